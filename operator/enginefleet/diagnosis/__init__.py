@@ -1,0 +1,6 @@
+"""Finds the root cause of a failure in TensorRT, Triton, CUDA and Kubernetes logs."""
+
+from enginefleet.diagnosis.failure import Diagnosis, Failure
+from enginefleet.diagnosis.reasons import Reason
+
+__all__ = ["Diagnosis", "Failure", "Reason"]

@@ -1,0 +1,32 @@
+"""A failure, as found in a log and as raised by the product's own code."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from enginefleet.diagnosis.reasons import Reason
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The root cause of a failure and the log lines that prove it."""
+
+    reason: Reason
+    evidence: tuple[str, ...]
+
+    @property
+    def remedy(self) -> str:
+        return self.reason.remedy
+
+
+class Failure(Exception):
+    """A failure whose reason is known where it happens."""
+
+    def __init__(self, reason: Reason, message: str, evidence: Iterable[str] = ()) -> None:
+        self.reason = reason
+        self.message = message
+        self.evidence = tuple(evidence)
+        # Passing every argument on lets the exception be pickled and copied.
+        super().__init__(reason, message, self.evidence)
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"

@@ -1,0 +1,392 @@
+"""Every reason a failure can have, with its remedy and whether a retry can help."""
+
+from enum import StrEnum
+from typing import Self
+
+# Transient: a retry in a fresh process can succeed. Permanent: the model or the machine must change first.
+_TRANSIENT = True
+_PERMANENT = False
+
+
+class Reason(StrEnum):
+    """Why something failed. The value is the name used in status, events, metrics and logs."""
+
+    transient: bool
+    remedy: str
+
+    def __new__(cls, value: str, transient: bool = _PERMANENT, remedy: str = "") -> Self:
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.transient = transient
+        member.remedy = remedy
+        return member
+
+    # The engine
+    ENGINE_WRONG_SM = (
+        "EngineWrongSM",
+        _PERMANENT,
+        "The engine was built for another compute capability than this GPU has. Build one engine on each "
+        "kind of GPU that serves it, and keep each away from the others (acceleratorSelector, or "
+        "CUDA_VISIBLE_DEVICES where a machine has several kinds).",
+    )
+    ENGINE_VERSION_MISMATCH = (
+        "EngineVersionMismatch",
+        _PERMANENT,
+        "An engine loads only in the exact TensorRT version and platform that built it. Rebuild it in the "
+        "image that serves it; in the chart, give runtimes.<name> a builder image made from its Triton "
+        "image.",
+    )
+    ENGINE_CORRUPT = (
+        "EngineCorrupt",
+        _TRANSIENT,
+        "The engine file is empty, cut short or not a plain TensorRT plan. Compare its size and checksum "
+        "with the original, check that no exporter put its own header before the plan, and rebuild it.",
+    )
+    ENGINE_WRITE_FAILED = (
+        "EngineWriteFailed",
+        _TRANSIENT,
+        "The engine could not be saved. Check that the output directory exists, is writable by the building "
+        "user and has room (chart value agent.cache).",
+    )
+    ENGINE_NOT_VERIFIED = (
+        "EngineNotVerified",
+        _TRANSIENT,
+        "The pod was given a GPU on which this engine has not been verified. Wait for the node's agent to "
+        "check that GPU, or see why it is skipped with `enginefleet explain MODEL --node NODE`.",
+    )
+    MIXED_GPUS = (
+        "MixedGPUs",
+        _PERMANENT,
+        "One process used GPUs of different kinds, although each may work alone. Run one server for each "
+        "kind of GPU, limited to it with CUDA_VISIBLE_DEVICES or a request for one GPU, with an engine "
+        "built on that kind.",
+    )
+    MISSING_PLUGIN = (
+        "MissingPlugin",
+        _PERMANENT,
+        "The engine needs a TensorRT plugin that is not registered in this process. Load the plugin library "
+        "that it was built with (initLibNvInferPlugins, trtexec --staticPlugins, or Triton's "
+        "--backend-config=tensorrt,plugins=), or name a runtime whose images hold it.",
+    )
+
+    # The build
+    WORKSPACE_TOO_SMALL = (
+        "WorkspaceTooSmall",
+        _PERMANENT,
+        "Every tactic for a layer needs more scratch memory than the builder may use. Raise "
+        "build.workspaceMiB (trtexec --memPoolSize=workspace:), or lower the largest shapes in "
+        "build.profiles.",
+    )
+    BUILDER_INTERNAL_ERROR = (
+        "BuilderInternalError",
+        _PERMANENT,
+        "TensorRT's optimiser failed on this graph. Try a newer TensorRT (runtime), build.precision: fp32 "
+        "or narrower build.profiles, and fold constants with `polygraphy surgeon sanitize "
+        "--fold-constants`. If it persists, report the layer to NVIDIA.",
+    )
+    BUILD_TIMEOUT = (
+        "BuildTimeout",
+        _TRANSIENT,
+        "The build was stopped at its time limit. Raise build.timeoutSeconds, use fewer build.profiles, or "
+        "check whether another workload keeps the GPU busy.",
+    )
+    ACCURACY_LOSS = (
+        "AccuracyLoss",
+        _PERMANENT,
+        "The engine's outputs differ from the original model's, often since values overflow FP16. Set "
+        "build.precision: fp32, or keep the sensitive layers in FP32 in the graph. If the error is "
+        "acceptable raise validation.maxRelativeError; if random inputs do not suit the model, give "
+        "validation.samples.",
+    )
+
+    # The model
+    UNSUPPORTED_OPERATOR = (
+        "UnsupportedOperator",
+        _PERMANENT,
+        "This TensorRT cannot import an operator of the graph, or this use of it. Export the model without "
+        "it or with another opset, fold constants with `polygraphy surgeon sanitize --fold-constants`, "
+        "choose a newer TensorRT (runtime), or supply a plugin for it.",
+    )
+    UNSUPPORTED_DATA_TYPE = (
+        "UnsupportedDataType",
+        _PERMANENT,
+        "A tensor has a type that TensorRT or Triton cannot handle there. Export the model with FP32, FP16, "
+        "BF16, INT8, UINT8, INT32, INT64 or BOOL inputs and outputs, and cast inside the graph.",
+    )
+    MISSING_EXTERNAL_DATA = (
+        "MissingExternalData",
+        _PERMANENT,
+        "The ONNX file keeps its weights in other files, which were not found. Put them beside it under the "
+        "names it records, point storageUri at the directory that holds them all, and parse the model by "
+        "path, not from bytes.",
+    )
+    UNSAFE_EXTERNAL_DATA = (
+        "UnsafeExternalData",
+        _PERMANENT,
+        "The ONNX file refers to weights outside its own directory. Save it again with relative locations "
+        "and no links, for example onnx.save(model, path, save_as_external_data=True, "
+        "location='weights.bin').",
+    )
+    GIT_LFS_POINTER = (
+        "GitLFSPointer",
+        _PERMANENT,
+        "The file is a git-LFS pointer, not the model. Run `git lfs install && git lfs pull`, or point "
+        "storageUri at the file's content (on Hugging Face, hf:// or a /resolve/ URL).",
+    )
+    CORRUPT_ONNX = (
+        "CorruptONNX",
+        _PERMANENT,
+        "The file is not a valid ONNX model: it may be cut short, a web page, a git-LFS pointer or another "
+        "format. Check its size and first bytes, run onnx.checker.check_model on it, then download or "
+        "export it again and set sha256.",
+    )
+    MODEL_TOO_LARGE = (
+        "ModelTooLarge",
+        _PERMANENT,
+        "The model exceeds a size limit. Save a graph above 2 GiB with external data, and point storageUri "
+        "at only the files that the model needs.",
+    )
+    MISSING_OPTIMIZATION_PROFILE = (
+        "MissingOptimizationProfile",
+        _PERMANENT,
+        "An input has dynamic dimensions but no range to build for. Give each such input min, opt and max "
+        "shapes in build.profiles (trtexec --minShapes, --optShapes, --maxShapes); build.maxBatchSize is "
+        "enough when only the batch axis is dynamic.",
+    )
+    INVALID_PROFILE = (
+        "InvalidProfile",
+        _PERMANENT,
+        "A profile does not fit the model. In build.profiles use the model's own input names and ranks, "
+        "repeat its fixed dimensions, and keep min <= opt <= max.",
+    )
+    INVALID_SAMPLES = (
+        "InvalidSamples",
+        _PERMANENT,
+        "The validation inputs do not fit the model. Give every input in validation.samples, with the "
+        "model's names and types and with shapes inside a profile.",
+    )
+    INVALID_SPEC = (
+        "InvalidSpec",
+        _PERMANENT,
+        "Correct the field that the message names. `enginefleet validate FILE` checks a manifest without a "
+        "cluster.",
+    )
+
+    # Serving
+    SHAPE_OUTSIDE_PROFILE = (
+        "ShapeOutsideProfile",
+        _PERMANENT,
+        "A request's shape is outside the range that the engine was built for. Send smaller batches or "
+        "accepted shapes, or rebuild with wider build.profiles or build.maxBatchSize. For a multimodal "
+        "TensorRT-LLM engine, set --max_multimodal_len to batch size x visual tokens an image x images a "
+        "request.",
+    )
+    TOKEN_LIMIT_EXCEEDED = (
+        "TokenLimitExceeded",
+        _PERMANENT,
+        "The request has more tokens than the engine or its KV cache allows. Shorten the prompt or the "
+        "output, raise max_input_len, max_seq_len and max_num_tokens, or enable chunked context.",
+    )
+    TRITON_CONFIG_MISMATCH = (
+        "TritonConfigMismatch",
+        _PERMANENT,
+        "Triton's model configuration disagrees with the engine. Make the names, types, dims and "
+        "max_batch_size in config.pbtxt match it (dims omit the batch axis when max_batch_size is above 0), "
+        "or leave them out and let Triton complete them.",
+    )
+
+    # The source
+    SOURCE_NOT_FOUND = (
+        "SourceNotFound",
+        _PERMANENT,
+        "No model was found at the given location. Check the path, the revision and the file name in "
+        "storageUri; a private repository can also look absent without secretName.",
+    )
+    SOURCE_UNAUTHORIZED = (
+        "SourceUnauthorized",
+        _PERMANENT,
+        "The source refused the download. Name a Secret with valid credentials in secretName, accept the "
+        "model's licence if it is gated, then set the annotation enginefleet.dev/retry to a new value.",
+    )
+    SOURCE_UNAVAILABLE = (
+        "SourceUnavailable",
+        _TRANSIENT,
+        "The download failed or was cut off. If retries fail too, check DNS, proxies and network policies "
+        "between the model's namespace and the host in storageUri.",
+    )
+    CHECKSUM_MISMATCH = (
+        "ChecksumMismatch",
+        _PERMANENT,
+        "The downloaded bytes do not have the expected digest. Check that storageUri names the intended "
+        "file, and update sha256 only if you trust the new content.",
+    )
+    SOURCE_CHANGED = (
+        "SourceChanged",
+        _PERMANENT,
+        "The bytes at the source differ from the digest pinned at the first fetch. Restore them, or accept "
+        "the new content by setting the annotation enginefleet.dev/refetch to a new value.",
+    )
+
+    # The GPU and its driver
+    GPU_OUT_OF_MEMORY = (
+        "GPUOutOfMemory",
+        _TRANSIENT,
+        "The GPU has too little free memory. See what else holds it with nvidia-smi, lower "
+        "build.maxBatchSize or the largest shapes in build.profiles, use build.precision: fp16, or choose "
+        "larger GPUs with acceleratorSelector.products.",
+    )
+    ILLEGAL_MEMORY_ACCESS = (
+        "IllegalMemoryAccess",
+        _TRANSIENT,
+        "A CUDA kernel faulted, which makes every later CUDA call in that process fail. Retry in a fresh "
+        "process, on another GPU if there is one. If it recurs, try another TensorRT version (runtime) or "
+        "build.precision, check buffer sizes and plugins with compute-sanitizer, and look for Xid lines in "
+        "dmesg.",
+    )
+    MEMORY_POOLS_UNSUPPORTED = (
+        "MemoryPoolsUnsupported",
+        _PERMANENT,
+        "This GPU offers no CUDA memory pools (cudaMallocAsync), as is usual for a vGPU without unified "
+        "memory. Enable unified memory in the hypervisor (on vSphere, pciPassthru0.cfg.enable_uvm=1); if "
+        "that is not enough, pass the whole GPU through.",
+    )
+    UNSUPPORTED_SM = (
+        "UnsupportedSM",
+        _PERMANENT,
+        "This GPU is too old or too new for this build of TensorRT or of another CUDA library; TensorRT "
+        "10.5 and later need SM 7.5. Choose a runtime that supports it, or leave it out with "
+        "acceleratorSelector.minComputeCapability or maxComputeCapability.",
+    )
+    DRIVER_TOO_OLD = (
+        "DriverTooOld",
+        _PERMANENT,
+        "The NVIDIA driver is older than this CUDA version needs (CUDA 12 needs r535 and CUDA 13 r580 with "
+        "TensorRT). Upgrade the node's driver, or choose a runtime with an older CUDA. If nvidia-smi fails "
+        "in the container, it was given no driver at all.",
+    )
+    DRIVER_NOT_VISIBLE = (
+        "DriverNotVisible",
+        _TRANSIENT,
+        "The process sees no NVIDIA driver or no GPU. Check that nvidia-smi works on the node and that the "
+        "container runs with the NVIDIA runtime (docker run --gpus all, runtimeClassName: nvidia, chart "
+        "value agent.gpuAccess).",
+    )
+    NVML_INIT_FAILURE = (
+        "NVMLInitFailure",
+        _TRANSIENT,
+        "The driver is present but cannot be used. After a driver upgrade, reboot the node so that the "
+        "kernel module and the libraries match, and drop stale CUDA compatibility libraries from the "
+        "library path. If a running container lost its GPUs (Unknown Error), restart it and inject devices "
+        "with CDI.",
+    )
+    GPU_LOST = (
+        "GPULost",
+        _TRANSIENT,
+        "The GPU no longer answers on the bus. Drain and power-cycle the node; if it recurs, check the "
+        "card's power, cooling and seating, and replace it.",
+    )
+    GPU_XID = (
+        "GPUXid",
+        _TRANSIENT,
+        "The driver reported a GPU fault. Look up the Xid number from dmesg in NVIDIA's Xid catalogue: 13, "
+        "31 and 43 usually blame the application, while ECC, NVLink and GSP faults need the node drained "
+        "and the GPU reset or replaced.",
+    )
+    MIG_NOT_CONFIGURED = (
+        "MIGNotConfigured",
+        _PERMANENT,
+        "MIG mode is on, but the GPU has no instances. Create them (nvidia-smi mig -cgi PROFILE -C, or the "
+        "GPU Operator's label nvidia.com/mig.config), or turn MIG off.",
+    )
+
+    # The node
+    HOST_OUT_OF_MEMORY = (
+        "HostOutOfMemory",
+        _TRANSIENT,
+        "The process ran out of host memory or was killed at its limit. Raise the memory limit (chart value "
+        "agent.resources for builds, resources for serving) or use a node with more RAM; a build can need "
+        "several times the model's size.",
+    )
+    SHARED_MEMORY_TOO_SMALL = (
+        "SharedMemoryTooSmall",
+        _PERMANENT,
+        "/dev/shm is too small; containers get 64 MiB by default. Mount an emptyDir with medium: Memory at "
+        "/dev/shm, or pass --shm-size=1g or more to Docker.",
+    )
+    DISK_FULL = (
+        "DiskFull",
+        _TRANSIENT,
+        "A disk or an ephemeral-storage allowance is full. Free space on the node, raise the pod's "
+        "ephemeral-storage limit, or move the engine cache to a larger volume (chart value agent.cache).",
+    )
+    CACHE_NOT_WRITABLE = (
+        "CacheNotWritable",
+        _TRANSIENT,
+        "The agent cannot write its engine cache. Point the chart value agent.cache at a writable "
+        "directory, and check its owner, mount options and SELinux label.",
+    )
+    UNUSABLE_GPU_ON_NODE = (
+        "UnusableGPUOnNode",
+        _PERMANENT,
+        "The node is left out: one of its GPUs cannot run this model, and the device plugin cannot choose "
+        "which GPU a pod gets. Remove that card or hide it from the device plugin and the agent, or choose "
+        "a runtime that supports it.",
+    )
+
+    # The cluster
+    RUNTIME_NOT_FOUND = (
+        "RuntimeNotFound",
+        _PERMANENT,
+        "No agent runs the model's runtime. Set runtime to a name under the chart value runtimes, or add "
+        "runtimes.<name>, and check that its agent pods are running.",
+    )
+    RUNTIME_BROKEN = (
+        "RuntimeBroken",
+        _PERMANENT,
+        "The image lacks TensorRT or Triton, or their versions differ. Build the builder image from the "
+        "Triton image of runtimes.<name>, with the TensorRT bindings of exactly that image's version.",
+    )
+    NO_ELIGIBLE_NODES = (
+        "NoEligibleNodes",
+        _PERMANENT,
+        "No node has a usable GPU that this model may run on. Loosen acceleratorSelector, nodeSelector or "
+        "tolerations; `enginefleet explain MODEL` says why each node is left out.",
+    )
+    IMAGE_PULL_FAILED = (
+        "ImagePullFailed",
+        _TRANSIENT,
+        "The node cannot pull the image. Check its name and tag (chart value runtimes.<name>), "
+        "imagePullSecrets, and that the node reaches the registry.",
+    )
+    UNSCHEDULABLE = (
+        "Unschedulable",
+        _TRANSIENT,
+        "No node can take the pod now. Free or add GPUs, lower replicas or resources, or add the "
+        "tolerations that the message asks for; if no node offers nvidia.com/gpu, check the device plugin.",
+    )
+    POD_EVICTED = (
+        "PodEvicted",
+        _TRANSIENT,
+        "The pod was evicted or preempted. Relieve the pressure that the message names, set resources to "
+        "what the pod really uses, or give it a higher priorityClassName.",
+    )
+    POD_REJECTED = (
+        "PodRejected",
+        _TRANSIENT,
+        "Kubernetes cannot create or configure the pod. Fix what the message names: a quota, a Pod Security "
+        "level, a RuntimeClass, or a missing service account or Secret (secretName).",
+    )
+    VOLUME_MOUNT_FAILED = (
+        "VolumeMountFailed",
+        _TRANSIENT,
+        "A volume cannot be mounted. Check that the claim, Secret or host directory that the message names "
+        "exists, and that the volume can be attached to this node.",
+    )
+
+    # Anything else
+    UNKNOWN = (
+        "Unknown",
+        _TRANSIENT,
+        "No known cause matches. Start from the first error shown, since later ones are usually its "
+        "symptoms, and run again with verbose logging (trtexec --verbose, tritonserver --log-verbose=1).",
+    )
