@@ -1,0 +1,67 @@
+"""`enginefleet diagnose`: explains a log without a cluster."""
+
+import json
+import shutil
+import textwrap
+from typing import IO
+
+import click
+
+from enginefleet.diagnosis import Diagnosis, diagnose_stream
+
+_MAX_WIDTH = 100
+
+
+@click.command()
+@click.argument("log", metavar="[FILE|-]", type=click.File("rb"), default="-")
+@click.option(
+    "--output",
+    "-o",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="Format of the result.",
+)
+def diagnose(log: IO[bytes], output: str) -> None:
+    """Find the root cause in a TensorRT, Triton or Kubernetes log.
+
+    Reads FILE or standard input, and exits 0 whenever it could be read.
+
+    \b
+      enginefleet diagnose build.log
+      kubectl logs POD --previous | enginefleet diagnose
+      kubectl describe pod POD | enginefleet diagnose -o json
+    """
+    if log.isatty():
+        click.echo("Paste the log, then press Ctrl-D.", err=True)
+    try:
+        diagnosis = diagnose_stream(log)
+    except OSError as error:
+        raise click.ClickException(f"Cannot read the log: {error.strerror or error}") from error
+    click.echo(_as_json(diagnosis) if output == "json" else _as_text(diagnosis))
+
+
+def _as_json(diagnosis: Diagnosis | None) -> str:
+    if diagnosis is None:
+        return json.dumps({"reason": None, "evidence": [], "remedy": None}, indent=2)
+    result = {"reason": diagnosis.reason, "evidence": diagnosis.evidence, "remedy": diagnosis.remedy}
+    return json.dumps(result, indent=2)
+
+
+def _as_text(diagnosis: Diagnosis | None) -> str:
+    if diagnosis is None:
+        return "No failure found in this log."
+    width = min(shutil.get_terminal_size().columns, _MAX_WIDTH)
+    return "\n".join(
+        [
+            f"{click.style('Reason:', bold=True)} {click.style(diagnosis.reason, fg='red', bold=True)}",
+            "",
+            click.style("Evidence:", bold=True),
+            *(f"  {line}" for line in diagnosis.evidence),
+            "",
+            click.style("Remedy:", bold=True),
+            textwrap.fill(
+                diagnosis.remedy, width, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+            ),
+        ]
+    )

@@ -1,0 +1,126 @@
+"""Reads a log one line at a time, in constant memory, and weighs what it saw."""
+
+import re
+from collections import defaultdict
+
+from enginefleet.diagnosis import outcomes
+from enginefleet.diagnosis.evidence import Evidence, excerpt, merged
+from enginefleet.diagnosis.failure import Diagnosis
+from enginefleet.diagnosis.phrases import Sign, SignFinder
+from enginefleet.diagnosis.reasons import Reason
+from enginefleet.diagnosis.rules import RULES, Rule
+from enginefleet.diagnosis.severity import Severity, is_error, severity_of
+
+_RULE_OF = {rule.sign: rule for rule in RULES}
+_HEALS = {
+    healer: [rule.sign for rule in RULES if rule.healed_by is healer]
+    for healer in (rule.healed_by for rule in RULES)
+    if healer
+}
+_FINDER = SignFinder(
+    [
+        *_RULE_OF,
+        *_HEALS,
+        *(rule.given for rule in RULES if rule.given),
+        outcomes.PASSED,
+        outcomes.SERVER_STARTED,
+        outcomes.GAVE_UP,
+        outcomes.BARE_ERROR,
+        outcomes.HARMLESS,
+    ]
+)
+# The product's own refusals. `Unknown` is left to the rules, which may know better.
+_OWN_VERDICT = re.compile(rf"enginefleet: ({'|'.join(Reason)}): ")
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._line_number = 0
+        self._last_line = ""
+        self._verdict: Diagnosis | None = None
+        self._seen: dict[Sign, Evidence] = defaultdict(Evidence)
+        self._proven: set[Sign] = set()
+        self._errors = Evidence()
+
+    def read(self, line: str) -> None:
+        self._line_number += 1
+        self._last_line = line
+        if "enginefleet: " in line:
+            self._read_own_verdict(line)
+        signs = _FINDER.find(line)
+        if signs:
+            self._read_signs(line, signs)
+        elif not self._errors.is_full and is_error(line):
+            self._errors.add(self._line_number, line)
+
+    def conclude(self, *, failed: bool) -> Diagnosis | None:
+        if self._verdict:
+            return self._verdict
+        gave_up = self._seen.get(outcomes.GAVE_UP)
+        if not (failed or gave_up or self._proven or self._errors.lines):
+            return None
+        if rule := self._root_cause():
+            signs = [sign for sign in (rule.sign, rule.given) if sign in self._seen]
+            return Diagnosis(rule.reason, merged(self._seen[sign] for sign in signs))
+        evidence = merged([self._errors]) or merged([gave_up] if gave_up else [])
+        return Diagnosis(Reason.UNKNOWN, evidence or tuple(filter(None, [excerpt(self._last_line)])))
+
+    def _read_own_verdict(self, line: str) -> None:
+        match = _OWN_VERDICT.search(line)
+        if match is None or self._verdict:
+            return
+        if match[1] == Reason.UNKNOWN:
+            self._errors.add(self._line_number, line)
+            self._seen[outcomes.GAVE_UP].add(self._line_number, line)
+        else:
+            self._verdict = Diagnosis(Reason(match[1]), (excerpt(line[match.start() :]),))
+
+    def _read_signs(self, line: str, signs: dict[Sign, str]) -> None:
+        for sign, keyword in signs.items():
+            self._seen[sign].add(self._line_number, line, keyword)
+            rule = _RULE_OF.get(sign)
+            if rule is None:
+                self._forgive(sign)
+            elif not (rule.hint or sign in self._proven or severity_of(line) is Severity.ROUTINE):
+                self._proven.add(sign)
+        # A line that a rule has taken as proof stands or falls with that rule.
+        if self._errors.is_full or outcomes.HARMLESS in signs or not self._stands_alone(signs):
+            return
+        if is_error(line) or (outcomes.BARE_ERROR in signs and severity_of(line) is not Severity.ROUTINE):
+            self._errors.add(self._line_number, line)
+
+    def _stands_alone(self, signs: dict[Sign, str]) -> bool:
+        return not any(sign in self._proven and _RULE_OF[sign].given is None for sign in signs)
+
+    def _forgive(self, success: Sign) -> None:
+        """Forgets the trouble that a sign of success shows to have passed."""
+        # Once something has given up, a success belongs to another model or another attempt.
+        if outcomes.GAVE_UP in self._seen and success not in outcomes.POD_PROGRESS:
+            return
+        healed = list(self._seen) if success is outcomes.PASSED else _HEALS.get(success, [])
+        for sign in healed:
+            self._proven.discard(sign)
+            self._seen.pop(sign, None)
+        if success in (outcomes.PASSED, outcomes.ENGINE_BUILT, outcomes.SERVER_STARTED):
+            self._errors = Evidence()
+
+    def _root_cause(self) -> Rule | None:
+        best: Rule | None = None
+        for rule in RULES:
+            if best and not rule.ties_with_previous:
+                break
+            if self._holds(rule) and (best is None or self._first_line(rule) < self._first_line(best)):
+                best = rule
+        return best
+
+    def _holds(self, rule: Rule) -> bool:
+        if rule.sign not in self._seen:
+            return False
+        # With no error to contradict it, a hint is the best account of a failure.
+        unexplained = not (self._proven or self._errors.lines or outcomes.GAVE_UP in self._seen)
+        if not rule.hint and rule.sign not in self._proven:
+            return unexplained
+        return rule.given is None or rule.given in self._seen or (rule.hint and unexplained)
+
+    def _first_line(self, rule: Rule) -> int:
+        return min(self._seen[rule.sign].lines)

@@ -1,0 +1,42 @@
+"""Diagnoses a log, in whichever form the caller has it."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import IO
+
+from enginefleet.diagnosis.failure import Diagnosis
+from enginefleet.diagnosis.findings import Findings
+from enginefleet.diagnosis.lines import CHUNK_SIZE, chunks_of, clean_lines
+
+
+def diagnose(lines: Iterable[str], *, failed: bool = False) -> Diagnosis | None:
+    """Returns the root cause of the failure in a log, or None if nothing failed.
+
+    Pass `failed=True` when an exit status says that the run failed: the result is then never None, and
+    warnings that healthy runs print too may count as the cause.
+    """
+    return _diagnose_chunks(_chunks_of_lines(lines), failed)
+
+
+def diagnose_text(text: str, *, failed: bool = False) -> Diagnosis | None:
+    """`diagnose` for a whole log in one string."""
+    return _diagnose_chunks(chunks_of(text), failed)
+
+
+def diagnose_stream(stream: IO[bytes], *, failed: bool = False) -> Diagnosis | None:
+    """`diagnose` for a binary file of any size, which is read to its end and left open."""
+    chunks = codecs.iterdecode(iter(partial(stream.read, CHUNK_SIZE), b""), "utf-8", errors="ignore")
+    return _diagnose_chunks(chunks, failed)
+
+
+def _chunks_of_lines(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        yield from chunks_of(line + "\n")
+
+
+def _diagnose_chunks(chunks: Iterable[str], failed: bool) -> Diagnosis | None:
+    findings = Findings()
+    for line in clean_lines(chunks):
+        findings.read(line)
+    return findings.conclude(failed=failed)

@@ -1,0 +1,61 @@
+"""Signs of how a run went, as opposed to why it failed."""
+
+from enginefleet.diagnosis.phrases import Sign
+
+# The program's own verdict. Whatever it printed before, it survived.
+PASSED = Sign("^ passed tensorrt", "passed ... runtime ... command")
+
+ENGINE_BUILT = Sign(
+    "engine (generation completed|built) in",
+    "finished engine building in",
+    "total time of building",
+    "tensorrt export success",
+)
+SERVER_STARTED = Sign("started (httpservice|grpcinferenceservice) at")
+POD_SCHEDULED = Sign("successfully assigned")
+IMAGE_PULLED = Sign("successfully pulled image")
+CONTAINER_STARTED = Sign("started container", "container started")
+POD_PROGRESS = (POD_SCHEDULED, IMAGE_PULLED, CONTAINER_STARTED)
+
+# A failure that no later success undoes. These lines seldom say why.
+GAVE_UP = Sign(
+    "^ failed tensorrt",
+    "failed ... runtime ... command",
+    "traceback most recent call last",
+    "terminate called",
+    "segmentation fault",
+    "core dumped",
+    "signal 11 received",
+    "failed to load all models",
+    "failed to load ... version",
+    "unavailable (internal|invalid argument|not found|unsupported|unknown|unavailable)",
+    "engine (set up|building|creation|deserialization) failed",
+    "crashloopbackoff",
+    "back-off restarting failed container",
+    "^ reason error $",
+    "^ (starterror|runcontainererror|createcontainererror|error exit code)",
+    "reason (starterror|runcontainererror|createcontainererror|containercannotrun)",
+)
+
+# Errors that come with no level when a program passes on only a library's message.
+BARE_ERROR = Sign(
+    "error code ... (internal error|api usage error|serialization|cuda runtime|cuda driver|myelin|cask)",
+    "assertion failed",
+    "assertion ... failed $",
+    "failed with cuda error",
+    "cuda (runtime|) error",
+    "oci runtime create failed",
+    "nvidia-container-cli ... error",
+    "failedcreatepodsandbox",
+    unless=["(w|v|i|warning|verbose|info) (trt|skipping)", "trt (w|v|i)", "tensorrt (warning|verbose|info)"],
+)
+
+# Printed as errors by runs that go on to succeed.
+HARMLESS = Sign(
+    "tactic device request",
+    "destroying a ... before destroying",
+    "unable to register (cudnn|cufft|cublas) factory",
+    "dependency resolver does not currently",
+    "unable to get (power|energy)",
+    "driver shutting down",
+)

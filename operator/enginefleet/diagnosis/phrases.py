@@ -1,0 +1,90 @@
+"""The small pattern language of the rules, and a linear-time search for all of their phrases at once.
+
+A phrase is a run of whole words. Case and punctuation are ignored, except that `-` and `_` belong to a word,
+so that a pod or a file named `out-of-memory` is no error message. `(a|b c|)` lists alternatives, `...` skips
+any words, and `^` and `$` are the ends of the line.
+"""
+
+import re
+import string
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import product
+
+_WORD_BYTES = frozenset((string.ascii_letters + string.digits + "-_").encode())
+_FOLD = bytes(byte if byte in _WORD_BYTES else ord(" ") for byte in range(256)).lower()
+_START, _END = b"^", b"$"
+
+
+class Sign:
+    """One thing that a log line can say: it has one of `phrases` and none of `unless`."""
+
+    def __init__(self, *phrases: str, unless: Iterable[str] = ()) -> None:
+        self.phrases = [_Phrase(text) for phrase in phrases for text in _spell_out(phrase)]
+        self.exceptions = [_Phrase(text) for phrase in unless for text in _spell_out(phrase)]
+
+
+class SignFinder:
+    """Files each phrase under its rarest word, so that a line meets only the few phrases it might have."""
+
+    def __init__(self, signs: Iterable[Sign]) -> None:
+        entries = [(phrase, sign) for sign in dict.fromkeys(signs) for phrase in sign.phrases]
+        uses = Counter(word for phrase, _ in entries for word in phrase.words)
+        self._by_word: dict[bytes, list[tuple[_Phrase, Sign]]] = defaultdict(list)
+        for phrase, sign in entries:
+            # Short words and numbers fill every log, however rare they are among the phrases.
+            rarest = min(phrase.words, key=lambda word: (len(word) < 5, uses[word], -len(word), word))
+            self._by_word[rarest].append((phrase, sign))
+        self._keys = frozenset(self._by_word)
+
+    def find(self, line: str) -> dict[Sign, str]:
+        """Maps each sign that the line shows to a word of the phrase that showed it."""
+        words = _words(line)
+        keys = self._keys.intersection(words)
+        found: dict[Sign, str] = {}
+        if not keys:
+            return found
+        present, sentence = set(words), b""
+        for key in sorted(keys):
+            for phrase, sign in self._by_word[key]:
+                if phrase.words <= present and sign not in found:
+                    sentence = sentence or _padded([_START, *words, _END])
+                    if phrase.is_in(sentence) and not any(
+                        other.words <= present and other.is_in(sentence) for other in sign.exceptions
+                    ):
+                        found[sign] = key.decode()
+        return found
+
+
+class _Phrase:
+    def __init__(self, text: str) -> None:
+        runs = [_words(run) for run in text.split("...")]
+        self.words = frozenset(word for run in runs for word in run)
+        if text.startswith("^"):
+            runs[0].insert(0, _START)
+        if text.endswith("$"):
+            runs[-1].append(_END)
+        self._runs = [_padded(run) for run in runs]
+
+    def is_in(self, sentence: bytes) -> bool:
+        position = 0
+        for run in self._runs:
+            position = sentence.find(run, position)
+            if position < 0:
+                return False
+            position += len(run) - 1  # neighbouring runs share the space between them
+        return True
+
+
+def _words(text: str) -> list[bytes]:
+    # Triton and the kubelet write a message's line breaks as a backslash and an n.
+    return text.replace("\\n", " ").encode("ascii", "replace").translate(_FOLD).split()
+
+
+def _padded(words: list[bytes]) -> bytes:
+    return b" %b " % b" ".join(words)
+
+
+def _spell_out(phrase: str) -> Iterator[str]:
+    choices = (part.split("|") for part in re.split(r"[()]", phrase))
+    return ("".join(parts) for parts in product(*choices))

@@ -1,0 +1,49 @@
+"""Tells from a line's form, in the formats of many loggers, whether it reports an error."""
+
+import re
+from enum import Enum, auto
+
+
+class Severity(Enum):
+    ERROR = auto()
+    ROUTINE = auto()
+    UNCLEAR = auto()  # a warning, or a line with no level
+
+
+_TAG_REACH = 120
+# The first tag counts: a message may quote another logger's line.
+_TAG = re.compile(
+    r"\[([EFWIVD!])(?:\]|:onnxruntime)"
+    r"|^([EFWI])\d{4} "
+    r"|(?<![\w/=-])(ERROR|FATAL|CRITICAL|WARN|WARNING|INFO|DEBUG|VERBOSE|TRACE)[^\w/=.,-]"
+    r"|\[(error|fatal|critical|warn|warning|info|debug)\]"
+    r"|level\"?[=:] ?\"?(error|fatal|warn|info|debug)"
+    r"|(W)arning[: ]"
+)
+_UNTAGGED_ERROR = re.compile(
+    r"(?:[\w.]{0,120}(?:Error|Exception)(?::|$)|(?i:error|fatal|panic)(?::| (?:in|from|while) |\[\d)"
+    r"|Failed to |Unable to |Cuda failure|what\(\):)"
+)
+_ERROR_STARTS = ("e", "f", "unable", "cuda", "panic", "what")
+_ERROR_MARKS = ("error", "[e", "[f", "[!", "exception", "fatal", "critical")
+_TROUBLE = re.compile(r"error|fail|unavailable|unhealthy", re.IGNORECASE)
+
+
+def severity_of(line: str) -> Severity:
+    if _UNTAGGED_ERROR.match(line):
+        return Severity.ERROR
+    tag = _TAG.search(line, 0, _TAG_REACH)
+    if tag is None:
+        return Severity.UNCLEAR
+    level = tag[tag.lastindex or 0][0].upper()
+    if level in "EFC!":
+        return Severity.ERROR
+    # The device plugin and Triton's Python stub report real faults at the information level.
+    return Severity.UNCLEAR if level == "W" or _TROUBLE.search(line) else Severity.ROUTINE
+
+
+def is_error(line: str) -> bool:
+    """Asks `severity_of` only about lines that might be errors, since it is slow for a log's many others."""
+    head = line[:_TAG_REACH].lower()
+    suspect = head.startswith(_ERROR_STARTS) or any(map(head.__contains__, _ERROR_MARKS))
+    return suspect and severity_of(line) is Severity.ERROR
