@@ -12,6 +12,8 @@ ENGINE_BUILT = Sign(
     "tensorrt export success",
 )
 SERVER_STARTED = Sign("started (httpservice|grpcinferenceservice) at")
+# Ends the banner of an NVIDIA image that found a way to run on this driver, after it lists what did not work.
+COMPATIBILITY_MODE = Sign("deploy cuda-compatibility for details")
 POD_SCHEDULED = Sign("successfully assigned")
 IMAGE_PULLED = Sign("successfully pulled image")
 CONTAINER_STARTED = Sign("started container", "container started")
@@ -43,6 +45,8 @@ BARE_ERROR = Sign(
     "assertion failed",
     "assertion ... failed $",
     "failed with cuda error",
+    "onnxruntimeerror",
+    "in node ... (invalid_node|invalid_graph|invalid_value)",
     "cuda (runtime|) error",
     "oci runtime create failed",
     "nvidia-container-cli ... error",
@@ -50,7 +54,7 @@ BARE_ERROR = Sign(
     unless=["(w|v|i|warning|verbose|info) (trt|skipping)", "trt (w|v|i)", "tensorrt (warning|verbose|info)"],
 )
 
-# Printed as errors by runs that go on to succeed.
+# Printed as errors, yet they prove nothing: most also appear in runs that succeed.
 HARMLESS = Sign(
     "tactic device request",
     "destroying a ... before destroying",
@@ -58,4 +62,7 @@ HARMLESS = Sign(
     "dependency resolver does not currently",
     "unable to get (power|energy)",
     "driver shutting down",
+    "--- (begin|end) node ---",
+    "unable to determine gpu memory usage",
+    "could not register plugin creator",
 )

@@ -39,7 +39,7 @@ class Reason(StrEnum):
     ENGINE_CORRUPT = (
         "EngineCorrupt",
         _TRANSIENT,
-        "The engine file is empty, cut short or not a plain TensorRT plan. Compare its size and checksum "
+        "The engine file is empty, cut short or not a plan of this TensorRT. Compare its size and checksum "
         "with the original, check that no exporter put its own header before the plan, and rebuild it.",
     )
     ENGINE_WRITE_FAILED = (
@@ -80,9 +80,9 @@ class Reason(StrEnum):
     BUILDER_INTERNAL_ERROR = (
         "BuilderInternalError",
         _PERMANENT,
-        "TensorRT's optimiser failed on this graph. Try a newer TensorRT (runtime), build.precision: fp32 "
-        "or narrower build.profiles, and fold constants with `polygraphy surgeon sanitize "
-        "--fold-constants`. If it persists, report the layer to NVIDIA.",
+        "TensorRT's optimiser failed on this graph. If it found no implementation for a node, first raise "
+        "build.workspaceMiB and read a verbose log for skipped tactics. Otherwise try a newer TensorRT "
+        "(runtime), build.precision: fp32 or narrower build.profiles, and report the layer to NVIDIA.",
     )
     BUILD_TIMEOUT = (
         "BuildTimeout",

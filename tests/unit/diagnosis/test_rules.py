@@ -141,6 +141,10 @@ def test_one_line_names_its_reason(reason: Reason, line: str) -> None:
     ("reason", "lines"),
     [
         (Reason.WORKSPACE_TOO_SMALL, [SKIPPED_TACTIC, NO_IMPLEMENTATION]),
+        (
+            Reason.WORKSPACE_TOO_SMALL,
+            [SKIPPED_TACTIC, NO_IMPLEMENTATION, "ERROR: opt.cpp (1) - OutOfMemory Error in computeCosts: 0"],
+        ),
         (Reason.GPU_OUT_OF_MEMORY, [DEVICE_SHORTAGE, SKIPPED_TACTIC, NO_IMPLEMENTATION]),
         (Reason.ILLEGAL_MEMORY_ACCESS, [SKIPPED_TACTIC, FAULT, OUT_OF_MEMORY, NO_IMPLEMENTATION]),
         (Reason.GPU_OUT_OF_MEMORY, [OUT_OF_MEMORY, FAULT]),
@@ -180,6 +184,7 @@ Events:
     [
         "",
         HEALTHY_POD,
+        "[[cuInit()=804]]\nSee https://docs.nvidia.com/deploy/cuda-compatibility/ for details.",
         f"{DEVICE_SHORTAGE}\n{SKIPPED_TACTIC}",
         f"{OUT_OF_MEMORY}\n{BUILT}",
         f"{NO_PLUGIN}\n[I] [TRT] Successfully created plugin: Warp",
