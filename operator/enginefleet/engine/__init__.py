@@ -1,0 +1,1 @@
+"""From an ONNX file to a verified plan. Knows nothing of Kubernetes."""

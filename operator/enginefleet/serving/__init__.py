@@ -1,0 +1,1 @@
+"""What runs inside a Triton pod. Standard library only, since the pod runs NVIDIA's stock image."""

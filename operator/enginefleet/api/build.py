@@ -1,0 +1,115 @@
+"""The parts of an InferenceModel that shape its engines and their Triton configuration."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from enginefleet.api.schema import Rule, Schema
+
+MAX_RANK = 8  # TensorRT's own limit
+MAX_PROFILES = 16
+
+Shape = Annotated[list[Annotated[int, Field(ge=0, le=2**31 - 1)]], Field(max_length=MAX_RANK)]
+
+
+def _ordered(low: str, high: str) -> Rule:
+    # CEL has no zip before Kubernetes 1.33, so the rule counts the axes out.
+    return Rule(
+        f"{low} must not be above {high} in any dimension",
+        f"{list(range(MAX_RANK))}.all(i, i >= size(self.{low}) || i >= size(self.{high})"
+        f" || self.{low}[i] <= self.{high}[i])",
+        lambda shapes: all(a <= b for a, b in zip(getattr(shapes, low), getattr(shapes, high), strict=True)),
+        field=low,
+    )
+
+
+class ShapeRange(Schema):
+    min: Shape
+    """The smallest shape that the engine accepts, batch axis included."""
+    opt: Shape
+    """The usual shape, for which TensorRT tunes."""
+    max: Shape
+    """The largest shape that the engine accepts."""
+
+    rules = (
+        Rule(
+            "min, opt and max must have the same number of dimensions",
+            "size(self.min) == size(self.opt) && size(self.opt) == size(self.max)",
+            lambda shapes: len(shapes.min) == len(shapes.opt) == len(shapes.max),
+        ),
+        _ordered("min", "max"),
+        _ordered("min", "opt"),
+        _ordered("opt", "max"),
+    )
+
+
+Profile = Annotated[dict[str, ShapeRange], Field(min_length=1, max_length=128)]
+
+
+class EngineOptions(Schema):
+    """Everything that changes the compiled plan."""
+
+    precision: Literal["fp32", "fp16"] | None = None
+    """`fp16` converts the graph and keeps its input and output types. `fp32` keeps the graph's types and
+    forbids TF32. By default the graph is built as it is."""
+    profiles: list[Profile] = Field([], max_length=MAX_PROFILES)
+    """Optimization profiles. Each maps an input's name, or `"*"` for every other dynamic input, to its shapes."""
+    max_batch_size: int | None = Field(None, ge=1, le=65536)
+    """The largest batch. Enough alone when only the batch axis is dynamic."""
+    workspace_mib: int | None = Field(None, ge=1, alias="workspaceMiB")
+    """GPU scratch memory that the engine may use. By default, TensorRT's choice."""
+    optimization_level: int | None = Field(None, ge=0, le=5)
+    """TensorRT's builder optimization level. Higher levels build for longer."""
+
+
+class Build(EngineOptions):
+    scope: Literal["Class", "Node"] = "Class"
+    """With `Class`, one node of each GPU class compiles and the others copy. With `Node`, each compiles."""
+    share_gpu: bool = True
+    """Whether a build may use the free memory of a serving GPU when no GPU is free."""
+    timeout_seconds: int = Field(3600, ge=1, le=86400)
+    """The time after which a build or a verification is killed."""
+
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(**{name: getattr(self, name) for name in EngineOptions.model_fields})
+
+
+class SampleTensor(Schema):
+    shape: Shape
+    """The shape, batch axis included."""
+    data: list[float] = Field(min_length=1, max_length=4096)
+    """The values, in row-major order."""
+
+    @property
+    def is_whole(self) -> bool:
+        return math.prod(self.shape) == len(self.data)
+
+
+class Validation(Schema):
+    max_relative_error: float | None = Field(None, gt=0)
+    """The largest relative L2 error of any output against ONNX Runtime. The default depends on the precision."""
+    samples: list[Annotated[dict[str, SampleTensor], Field(max_length=128)]] = Field([], max_length=8)
+    """Inputs by name, used in place of seeded ones, and repeated or cut to each profile's shapes."""
+    compare_outputs: bool = True
+    """Set to false for a graph that ONNX Runtime cannot run, such as one with plugins. NaN and Inf still fail."""
+
+
+class DynamicBatching(Schema):
+    enabled: bool = True
+    """Whether Triton joins requests into batches, where the model has a batch axis."""
+    max_queue_delay_microseconds: int = Field(0, ge=0)
+    """How long a request may wait for others."""
+    preferred_batch_sizes: list[Annotated[int, Field(ge=1)]] = Field([], max_length=16)
+    """Batch sizes that Triton tries to form."""
+
+
+class TritonOptions(Schema):
+    dynamic_batching: DynamicBatching = DynamicBatching()
+    """Triton's dynamic batcher."""
+    instance_count: int = Field(1, ge=1, le=64)
+    """Copies of the model that run side by side on a pod's GPU."""
+    cuda_graphs: bool = False
+    """Whether Triton captures CUDA graphs."""
+    warmup: bool = False
+    """Whether a pod runs one request at each profile's usual shape before it is ready."""

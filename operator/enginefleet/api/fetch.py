@@ -1,0 +1,46 @@
+"""What the operator asks of a source pod, and what the pod answers."""
+
+from enginefleet.api.network import Tensor
+from enginefleet.api.schema import Schema
+
+REQUEST_VARIABLE = "ENGINEFLEET_FETCH"
+
+
+class SourcePolicy(Schema):
+    """The administrator's limits on where models come from."""
+
+    schemes: list[str] = []
+    """Empty allows every scheme."""
+    hosts: list[str] = []
+    """Glob patterns for the hosts that may be contacted, after redirects too. Empty allows every host."""
+    allow_local_addresses: bool = False
+    """Whether loopback and link-local addresses may be sources."""
+    max_size_gib: int = 200
+
+
+class FetchRequest(Schema):
+    uri: str
+    sha256: str | None = None
+    digest: str | None = None
+    """Set when the source is fetched again: the tree digest that was pinned."""
+    version: str | None = None
+    """Set when the source is fetched again: the commit or object version that was pinned."""
+    directory: str
+    """Receives `model.onnx` and its external data, and nothing else."""
+    secret_directory: str | None = None
+    """Where `secretName` is mounted, one file for each key."""
+    claim_directory: str | None = None
+    """Where the claim of a `pvc://` URI is mounted."""
+    ca_bundle: str | None = None
+    """The administrator's extra certificate authorities, in PEM."""
+    policy: SourcePolicy = SourcePolicy()
+
+
+class Fetched(Schema):
+    """The fetcher's termination message, of which the kubelet keeps 4,096 bytes."""
+
+    digest: str
+    version: str | None = None
+    size_bytes: int
+    inputs: list[Tensor] | None = None
+    """Left out where they would not fit."""

@@ -1,0 +1,144 @@
+"""The status of an InferenceModel. Its size does not grow with the number of nodes."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from enginefleet.api.network import Interface, Measurements, Tensor
+from enginefleet.api.pod import PodSettings
+from enginefleet.api.problem import Problem
+from enginefleet.api.revision import Revision
+from enginefleet.api.schema import Schema
+
+
+class ModelState(StrEnum):
+    PENDING = "Pending"
+    FETCHING = "Fetching"
+    BUILDING = "Building"
+    ROLLING_OUT = "RollingOut"
+    READY = "Ready"
+    DEGRADED = "Degraded"
+    FAILED = "Failed"
+    SUSPENDED = "Suspended"
+
+
+class Condition(Schema):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str
+    message: str = ""
+    observed_generation: int = 0
+    last_transition_time: datetime
+
+
+class FailureInfo(Problem):
+    gpu_class: str | None = None
+    """The GPU class that it happened on."""
+    node: str | None = None
+    """One node that it happened on."""
+    time: datetime | None = None
+    """When it was first seen."""
+
+
+class Copies(Schema):
+    available: int = 0
+    """Nodes that have verified the engine."""
+    total: int = 0
+    """Nodes that should have it."""
+    failed: int = 0
+    """Nodes where building, verifying or loading it failed."""
+
+
+class ClassStatus(Measurements):
+    name: str
+    """The GPU class."""
+    product: str
+    """The GPU's product name."""
+    compute_capability: str
+    """Such as `8.6`."""
+    state: str
+    """`Waiting`, `Fetching`, `Building`, `Verifying`, `Ready`, `Failed` or `Skipped`."""
+    copies: Copies = Copies()
+    """Counts of nodes."""
+    progress: int | None = None
+    """Percent of the build, while it runs."""
+    reason: str | None = None
+    """Why it failed, waits or is skipped."""
+    message: str | None = None
+    """The detail of `reason`, or the build's current phase."""
+    build_seconds: float | None = None
+    """How long compiling took."""
+
+
+class PinnedSource(Schema):
+    request: str
+    """A hash of the fields that were resolved."""
+    digest: str
+    """The SHA-256 of the file, or of the list of files where there is external data."""
+    version: str | None = None
+    """The commit or object version that was read, where the source has one."""
+    size_bytes: int = 0
+    """The size of all files."""
+    inputs: list[Tensor] | None = None
+    """The graph's inputs, so that profiles are checked before any GPU is used."""
+
+
+class Release(Schema):
+    """All that goes into a pod template."""
+
+    revision: Revision
+    pod: PodSettings = PodSettings()
+    preferred_classes: list[str] = []
+    drain_seconds: int
+
+
+class Setback(Schema):
+    """A failure that is not tried again until `attempt` changes."""
+
+    attempt: str
+    problem: FailureInfo
+
+
+class History(Schema):
+    deployed: Release | None = None
+    deployed_at: datetime | None = None
+    last_good: Release | None = None
+    previous_revision: str | None = None
+    failed_fetch: Setback | None = None
+    failed_rollout: Setback | None = None
+
+
+class ModelStatus(Schema):
+    state: ModelState | None = None
+    """One word for a glance. `Degraded` means that pods serve while something has failed."""
+    url: str | None = None
+    """Triton's HTTP endpoint for this model. gRPC is on port 8001 of the same host."""
+    observed_generation: int = 0
+    """The generation that this status describes."""
+    replicas: int = 0
+    """Triton pods that exist."""
+    available_replicas: int = 0
+    """Triton pods that answer."""
+    selector: str | None = None
+    """The label selector of the Triton pods, for the scale subresource."""
+    engines: str | None = None
+    """GPU classes that have an engine, out of those that should, such as `3/4`."""
+    target_revision: str | None = None
+    """The revision that the spec asks for."""
+    serving_revision: str | None = None
+    """The last revision that rolled out in full."""
+    conditions: list[Condition] = []
+    """`Ready`, and while they hold, `Reconciling` or `Stalled`."""
+    last_failure_info: FailureInfo | None = None
+    """The weightiest current failure. Absent once it is mended."""
+    gpu_classes: list[ClassStatus] = []
+    """The target revision on each GPU class."""
+    interface: Interface | None = None
+    """The tensors and shapes that the pods accept."""
+    source: PinnedSource | None = None
+    """The bytes that `storageUri` resolved to."""
+    history: History = History()
+    """The operator's own record, from which it restores the last good revision. Not for programs to read."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)

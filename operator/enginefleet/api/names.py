@@ -1,0 +1,52 @@
+"""Every label, annotation and derived name. Users' selectors and scripts depend on these staying put."""
+
+import hashlib
+import json
+import re
+
+GROUP = "enginefleet.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+SM_LABEL = f"{GROUP}/sm"
+CLASS_LABEL_PREFIX = f"class.{GROUP}/"
+READY_LABEL_PREFIX = f"ready.{GROUP}/"
+
+# On every object that the operator watches, so that the rest of the cluster costs it nothing.
+ROLE_LABEL = f"{GROUP}/role"
+MODEL_LABEL = f"{GROUP}/model"
+REVISION_LABEL = f"{GROUP}/revision"
+RUNTIME_LABEL = f"{GROUP}/runtime"
+
+RETRY_ANNOTATION = f"{GROUP}/retry"
+REFETCH_ANNOTATION = f"{GROUP}/refetch"
+
+# The kubelet's pod-resources API shows no labels, so the agent knows these pods by their container.
+HOLDER_CONTAINER = "enginefleet-holder"
+PLACEHOLDER_CONTAINER = "enginefleet-placeholder"
+
+DEFAULT_GPU_RESOURCE = "nvidia.com/gpu"
+UNPRIVILEGED_ID = 65532
+
+_LONGEST_PLAIN_NAME = 46
+
+
+def is_our_node_label(key: str) -> bool:
+    return key.startswith((SM_LABEL, CLASS_LABEL_PREFIX, READY_LABEL_PREFIX))
+
+
+def fingerprint(value: object, length: int = 16) -> str:
+    canonical = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()[:length]
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
+def short_name(name: str) -> str:
+    """The name itself where it is a fit name for a Service, with room for a suffix; else a fit stand-in."""
+    if len(name) <= _LONGEST_PLAIN_NAME and re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name):
+        return name
+    stem = slug(name if name[:1].isalpha() else f"m-{name}")[: _LONGEST_PLAIN_NAME - 9].rstrip("-")
+    return f"{stem}-{fingerprint(name, 8)}"

@@ -1,0 +1,38 @@
+"""A network's inputs and outputs, and what was measured of an engine."""
+
+from enginefleet.api.build import ShapeRange
+from enginefleet.api.schema import Schema
+
+DYNAMIC = -1
+
+
+class Tensor(Schema):
+    name: str
+    datatype: str
+    """As Triton's protocol spells it, such as `FP32`."""
+    shape: list[int]
+    """-1 marks a dynamic dimension."""
+
+    @property
+    def is_dynamic(self) -> bool:
+        return DYNAMIC in self.shape
+
+
+class Interface(Schema):
+    """What clients send and get."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    max_batch_size: int = 0
+    """0 where Triton does not batch."""
+    accepted_shapes: list[dict[str, ShapeRange]] = []
+    """A request must fit one of these, batch axis included."""
+
+
+class Measurements(Schema):
+    relative_error: float | None = None
+    """The largest relative L2 error of any output against ONNX Runtime."""
+    latency_milliseconds: float | None = None
+    """The median time of a request at the first profile's usual shape, through Triton on loopback."""
+    throughput_per_second: float | None = None
+    """Batch items a second in the same run, from one client."""

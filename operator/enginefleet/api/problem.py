@@ -1,0 +1,57 @@
+"""How a failure is written into a status."""
+
+from enum import StrEnum
+from typing import Self
+
+from enginefleet.api.schema import Schema
+from enginefleet.diagnosis import Diagnosis, Failure, Reason
+
+_LONGEST_MESSAGE = 1500
+
+
+class Stage(StrEnum):
+    FETCH = "Fetch"
+    CHECK = "Check"
+    BUILD = "Build"
+    VERIFY = "Verify"
+    LOAD = "Load"
+    SCHEDULE = "Schedule"
+
+
+class Problem(Schema):
+    reason: str
+    """One word for the cause. docs/reasons.md lists them."""
+    message: str
+    """What happened."""
+    remedy: str = ""
+    """What to do about it."""
+    evidence: list[str] = []
+    """The log lines that prove it."""
+    stage: Stage = Stage.CHECK
+    """The step that failed."""
+    transient: bool = False
+    """Whether it is retried without anyone's help."""
+
+    @classmethod
+    def of(cls, reason: Reason, message: str, stage: Stage = Stage.CHECK) -> Self:
+        return cls.from_failure(Failure(reason, message), stage)
+
+    @classmethod
+    def from_failure(cls, failure: Failure, stage: Stage = Stage.CHECK) -> Self:
+        return cls(
+            reason=failure.reason.value,
+            message=failure.message[:_LONGEST_MESSAGE],
+            remedy=failure.reason.remedy,
+            evidence=list(failure.evidence),
+            stage=stage,
+            transient=failure.reason.transient,
+        )
+
+    @classmethod
+    def from_diagnosis(cls, diagnosis: Diagnosis, stage: Stage) -> Self:
+        proof = diagnosis.evidence[0] if diagnosis.evidence else "it failed without a word"
+        message = proof.removeprefix(f"enginefleet: {diagnosis.reason}: ")
+        return cls.from_failure(Failure(diagnosis.reason, message, diagnosis.evidence), stage)
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"

@@ -1,0 +1,17 @@
+"""A runtime, as the cluster's administrator defines it in the chart."""
+
+from pydantic import Field
+
+from enginefleet.api.schema import Schema
+
+
+class Plugin(Schema):
+    path: str
+    """Where the library is in the builder image."""
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+
+
+class Runtime(Schema):
+    triton_image: str
+    tensorrt_version: str = Field(pattern=r"^[0-9]+(\.[0-9]+){3}$")
+    plugins: list[Plugin] = []

@@ -1,0 +1,66 @@
+"""Judge an engine's outputs against the original graph's."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from enginefleet.api.build import EngineOptions
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.samples import Arrays
+
+# TF32, which TensorRT uses unless told not to, rounds as coarsely as FP16 does.
+_STRICT_FP32, _TEN_BIT_MANTISSA, _COARSER = 1e-3, 1e-2, 5e-2
+
+
+def default_tolerance(model: onnx.ModelProto, options: EngineOptions) -> float:
+    weight_types = {tensor.data_type for tensor in model.graph.initializer}
+    quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.node)
+    if quantized or onnx.TensorProto.BFLOAT16 in weight_types:
+        return _COARSER
+    if options.precision == "fp32" and onnx.TensorProto.FLOAT16 not in weight_types:
+        return _STRICT_FP32
+    return _TEN_BIT_MANTISSA
+
+
+def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    """Relative L2 error; for integers and booleans, which have no "nearly", the share that differs."""
+    if expected.dtype.kind in "biu":
+        return float(np.mean(actual != expected)) if expected.size else 0.0
+    finite = np.isfinite(expected)
+    reference = expected[finite].astype(np.float64)
+    difference = np.linalg.norm(actual[finite].astype(np.float64) - reference)
+    return float(difference / (np.linalg.norm(reference) or 1.0))
+
+
+def judge(actual: Arrays, expected: Arrays | None, tolerance: float, where: str) -> float | None:
+    """The largest error among the outputs, or None without a reference. Raises unless all of them pass."""
+    if expected is None:
+        for name, values in actual.items():
+            _refuse_non_finite(name, ~np.isfinite(values), where)
+        return None
+    return max(_judge_output(name, actual[name], expected[name], tolerance, where) for name in actual)
+
+
+def _judge_output(
+    name: str, actual: NDArray[Any], expected: NDArray[Any], tolerance: float, where: str
+) -> float:
+    if np.isnan(expected).any():
+        raise Failure(Reason.INVALID_SAMPLES, f"the original graph itself gives NaN in {name!r} at {where}")
+    if actual.shape != expected.shape:
+        message = f"output {name!r} has shape {list(actual.shape)} at {where}, not {list(expected.shape)}"
+        raise Failure(Reason.ACCURACY_LOSS, message)
+    # An infinity that the original also gives, such as a masked logit, is the right answer.
+    _refuse_non_finite(name, ~np.isfinite(actual) & (actual != expected), where)
+    error = relative_error(actual, expected)
+    if error > tolerance:
+        message = f"output {name!r} has relative error {error:.3g} at {where}; the limit is {tolerance:g}"
+        raise Failure(Reason.ACCURACY_LOSS, message)
+    return error
+
+
+def _refuse_non_finite(name: str, wrong: NDArray[np.bool_], where: str) -> None:
+    if wrong.any():
+        message = f"output {name!r} has NaN or Inf in {wrong.sum()} of {wrong.size} values at {where}"
+        raise Failure(Reason.ACCURACY_LOSS, message)

@@ -1,0 +1,48 @@
+"""The build child: `python -m enginefleet.engine.build`. One process, one GPU, one plan."""
+
+import ctypes
+import time
+from pathlib import Path
+
+from enginefleet.engine.child import run_task
+from enginefleet.engine.compiler import CompilerError, compile_plan
+from enginefleet.engine.graph import check_model
+from enginefleet.engine.precision import convert_to_fp16
+from enginefleet.engine.profiles import check_samples, resolve_profiles
+from enginefleet.engine.task import (
+    MODEL_FILE,
+    NETWORK_FILE,
+    PLAN_FILE,
+    TIMING_CACHE_FILE,
+    Network,
+    Task,
+    report_progress,
+)
+
+
+def build(task: Task, directory: Path) -> None:
+    started = time.monotonic()
+    options = task.revision.engine
+    graph = task.source / MODEL_FILE
+    inputs = check_model(graph)
+    profiles = resolve_profiles(inputs, options)
+    check_samples(inputs, task.revision.validation)
+
+    if options.precision == "fp16":
+        report_progress(0, "Converting to FP16")
+        graph = convert_to_fp16(graph, directory)
+    for plugin in task.revision.runtime.plugins:
+        ctypes.CDLL(plugin.path, ctypes.RTLD_GLOBAL)
+    timing_cache = directory / TIMING_CACHE_FILE
+    timing_cache.touch()
+    compiled = compile_plan(graph, profiles, options, timing_cache.read_bytes(), report_progress)
+
+    seconds = round(time.monotonic() - started, 1)
+    network = Network(inputs=compiled.inputs, outputs=compiled.outputs, build_seconds=seconds)
+    (directory / PLAN_FILE).write_bytes(compiled.plan)
+    (directory / NETWORK_FILE).write_text(network.model_dump_json(by_alias=True))
+    timing_cache.write_bytes(compiled.timing_cache)
+
+
+if __name__ == "__main__":
+    run_task(build, CompilerError)

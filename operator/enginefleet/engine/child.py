@@ -1,0 +1,19 @@
+"""How a build or verification child starts and ends."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from enginefleet.diagnosis import Failure
+from enginefleet.engine.task import Task
+
+
+def run_task(step: Callable[[Task, Path], None], explained_by_log: type[Exception]) -> None:
+    # If the container runs out of memory, the kernel should take this process and leave the agent.
+    Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        step(Task.model_validate_json(sys.stdin.read()), Path.cwd())
+    except Failure as failure:
+        sys.exit(f"enginefleet: {' '.join(str(failure).split())}")
+    except explained_by_log as error:
+        sys.exit(f"error: {error}")

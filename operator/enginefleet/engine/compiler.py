@@ -1,0 +1,129 @@
+"""Compile an ONNX graph with TensorRT 10 or 11. The only module that calls TensorRT."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tensorrt_bindings as trt
+
+from enginefleet.api.build import EngineOptions
+from enginefleet.api.network import Tensor
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.profiles import ResolvedProfile
+
+_TRITON_TYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # the other names agree
+
+
+class CompilerError(Exception):
+    """TensorRT gave up. The cause is in the lines that it logged before."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: memoryview
+    timing_cache: memoryview
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class _Logger(trt.ILogger):  # type: ignore[misc]
+    def __init__(self) -> None:
+        trt.ILogger.__init__(self)
+
+    def log(self, severity: Any, message: str) -> None:
+        if severity != trt.ILogger.Severity.VERBOSE:
+            letter = "E" if severity == trt.ILogger.Severity.INTERNAL_ERROR else severity.name[0]
+            print(f"[TRT] [{letter}] {message}", flush=True)
+
+
+class _Progress(trt.IProgressMonitor):  # type: ignore[misc]
+    """Folds TensorRT's nested phases into one fraction. Their names vary by version, so none is relied on."""
+
+    def __init__(self, report: Callable[[float, str], None]) -> None:
+        trt.IProgressMonitor.__init__(self)
+        self._report = report
+        self._open: dict[str, tuple[int, int]] = {}
+        self._furthest = 0.0
+
+    def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+        self._open[phase_name] = (0, max(num_steps, 1))
+
+    def step_complete(self, phase_name: str, step: int) -> bool:
+        if phase_name in self._open:
+            self._open[phase_name] = (step + 1, self._open[phase_name][1])
+        fraction, share = 0.0, 1.0
+        for done, steps in self._open.values():
+            share /= steps
+            fraction += done * share
+        self._furthest = min(max(self._furthest, fraction), 1.0)
+        self._report(self._furthest, phase_name)
+        return True
+
+    def phase_finish(self, phase_name: str) -> None:
+        self._open.pop(phase_name, None)
+
+
+def compile_plan(
+    graph: Path,
+    profiles: Sequence[ResolvedProfile],
+    options: EngineOptions,
+    timing_cache: bytes,
+    report: Callable[[float, str], None],
+) -> Compiled:
+    logger = _Logger()
+    trt.init_libnvinfer_plugins(logger, "")
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    # The parser owns the weights, so it must live until the build ends.
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(graph)):
+        for index in range(parser.num_errors):
+            print(f"[TRT] [E] {parser.get_error(index)}", flush=True)
+        raise CompilerError("TensorRT could not parse the graph")
+    inputs = [_tensor(network.get_input(index)) for index in range(network.num_inputs)]
+    outputs = [_tensor(network.get_output(index)) for index in range(network.num_outputs)]
+    for index, tensor in enumerate(inputs):
+        if network.get_input(index).is_shape_tensor:
+            raise Failure(
+                Reason.UNSUPPORTED_DATA_TYPE,
+                f"the values of input {tensor.name!r} set the shapes of other tensors, which a profile here"
+                " cannot describe: export it as a constant",
+            )
+
+    config = _configure(builder, [tensor for tensor in inputs if tensor.is_dynamic], profiles, options)
+    cache = config.create_timing_cache(timing_cache)
+    if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
+        cache = config.create_timing_cache(b"")
+        config.set_timing_cache(cache, ignore_mismatch=False)
+    progress = _Progress(report)
+    config.progress_monitor = progress
+
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise CompilerError("TensorRT could not build the engine")
+    return Compiled(memoryview(plan), memoryview(config.get_timing_cache().serialize()), inputs, outputs)
+
+
+def _configure(
+    builder: Any, dynamic: Sequence[Tensor], profiles: Sequence[ResolvedProfile], options: EngineOptions
+) -> Any:
+    config = builder.create_builder_config()
+    for ranges in profiles:
+        profile = builder.create_optimization_profile()
+        for tensor in dynamic:
+            shapes = ranges[tensor.name]
+            profile.set_shape(tensor.name, shapes.min, shapes.opt, shapes.max)
+        config.add_optimization_profile(profile)
+    if options.precision == "fp32":
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if options.workspace_mib:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    return config
+
+
+def _tensor(tensor: Any) -> Tensor:
+    datatype = _TRITON_TYPES.get(tensor.dtype.name, tensor.dtype.name)
+    return Tensor(name=tensor.name, datatype=datatype, shape=list(tensor.shape))

@@ -1,0 +1,131 @@
+"""Read an ONNX file and check all that can be checked without a GPU."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.diagnosis import Failure, Reason
+
+LARGEST_GRAPH_BYTES = 2**31 - 1  # protobuf's limit; larger models use external data
+
+_SERVABLE_TYPES = {
+    onnx.TensorProto.FLOAT: "FP32",
+    onnx.TensorProto.FLOAT16: "FP16",
+    onnx.TensorProto.BFLOAT16: "BF16",
+    onnx.TensorProto.INT8: "INT8",
+    onnx.TensorProto.UINT8: "UINT8",
+    onnx.TensorProto.INT32: "INT32",
+    onnx.TensorProto.INT64: "INT64",
+    onnx.TensorProto.BOOL: "BOOL",
+}
+ONNX_TYPES = {name: code for code, name in _SERVABLE_TYPES.items()}
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    """The model without its external data."""
+    size = path.stat().st_size
+    if size > LARGEST_GRAPH_BYTES:
+        raise Failure(Reason.MODEL_TOO_LARGE, f"the ONNX file has {size} bytes; the format allows 2 GiB")
+    _refuse_stand_ins(path, "the ONNX file")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise Failure(
+            Reason.CORRUPT_ONNX, f"the file ({size} bytes) is cut short or is not ONNX: {error}"
+        ) from error
+    # A file cut between two fields still parses. The operator sets come after the graph.
+    if not (model.graph.output and model.opset_import):
+        raise Failure(Reason.CORRUPT_ONNX, f"the file ({size} bytes) is cut short or holds no ONNX graph")
+    return model
+
+
+def check_model(path: Path) -> list[Tensor]:
+    """Check the file, its external data and its types, and return its inputs."""
+    model = read_graph(path)
+    for location, needed in external_files(model).items():
+        _check_external_file(path.parent, location, needed)
+    for output in model.graph.output:
+        _tensor(output, "output")
+    return graph_inputs(model)
+
+
+def graph_inputs(model: onnx.ModelProto) -> list[Tensor]:
+    # Older exporters list the weights among the inputs.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [_tensor(value, "input") for value in model.graph.input if value.name not in weights]
+
+
+def external_files(model: onnx.ModelProto) -> dict[str, int]:
+    """Each file that holds weights, relative to the model, with the size that it must at least have."""
+    files: dict[str, int] = {}
+    for tensor in all_tensors(model):
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            continue
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = PurePosixPath(entries.get("location", ""))
+        if location.is_absolute() or not location.parts or ".." in location.parts or "\0" in str(location):
+            raise Failure(
+                Reason.UNSAFE_EXTERNAL_DATA,
+                f"tensor {tensor.name!r} is stored at {str(location)!r}, outside the model's directory",
+            )
+        extent = [entries.get("offset", "0"), entries.get("length", "0")]
+        if not all(number.isdecimal() for number in extent):
+            raise Failure(Reason.CORRUPT_ONNX, f"tensor {tensor.name!r} has the offset and length {extent}")
+        files[str(location)] = max(files.get(str(location), 0), sum(map(int, extent)))
+    return files
+
+
+def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor, wherever it hides: initializers, attributes, subgraphs and functions."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for child in [value] if isinstance(value, Message) else value:
+                yield from all_tensors(child)
+
+
+def _check_external_file(directory: Path, location: str, needed: int) -> None:
+    path = directory / location
+    if not path.is_file():
+        raise Failure(Reason.MISSING_EXTERNAL_DATA, f"the weights file {location!r} is not beside the model")
+    _refuse_stand_ins(path, f"the weights file {location!r}")
+    if (size := path.stat().st_size) < needed:
+        raise Failure(
+            Reason.CORRUPT_ONNX, f"the weights file {location!r} is cut short: {size} of {needed} bytes"
+        )
+
+
+def _refuse_stand_ins(path: Path, what: str) -> None:
+    """The two things that servers hand out in place of a large file."""
+    with path.open("rb") as file:
+        start = file.read(256).decode("utf-8-sig", errors="replace").lstrip().lower()
+    if start.startswith("version https://git-lfs"):
+        raise Failure(Reason.GIT_LFS_POINTER, f"{what} is a git-LFS pointer of {path.stat().st_size} bytes")
+    if start.startswith(("<!doctype", "<html", "<head", "<?xml", "<!--")):
+        raise Failure(Reason.CORRUPT_ONNX, f"{what} is an HTML or XML page, such as a login or error page")
+
+
+def _tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
+    kind = value.type.WhichOneof("value")
+    described = value.type.tensor_type
+    if kind != "tensor_type" or described.elem_type not in _SERVABLE_TYPES:
+        found = onnx.TensorProto.DataType.Name(described.elem_type) if kind == "tensor_type" else kind
+        raise Failure(
+            Reason.UNSUPPORTED_DATA_TYPE,
+            f"{role} {value.name!r} has type {found}, which Triton's TensorRT backend cannot serve",
+        )
+    if not described.shape.dim and (role == "input" or described.HasField("shape")):
+        raise Failure(
+            Reason.UNSUPPORTED_DATA_TYPE,
+            f"{role} {value.name!r} has no dimensions, and Triton serves no scalar: export it with shape [1]",
+        )
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else DYNAMIC
+        for dim in described.shape.dim
+    ]
+    return Tensor(name=value.name, datatype=_SERVABLE_TYPES[described.elem_type], shape=shape)

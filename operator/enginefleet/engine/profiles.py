@@ -1,0 +1,131 @@
+"""Fit a spec's profiles and samples to a network's inputs. Pure, so the operator and the CLI use it too."""
+
+import difflib
+import json
+from collections.abc import Mapping, Sequence
+
+from enginefleet.api.build import EngineOptions, SampleTensor, ShapeRange, Validation
+from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.diagnosis import Failure, Reason
+
+ResolvedProfile = dict[str, ShapeRange]
+WILDCARD = "*"
+
+
+class FieldFailure(Failure):
+    """A failure that one field of the spec is to blame for."""
+
+    def __init__(self, reason: Reason, field: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.field = field
+
+
+def resolve_profiles(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
+    """At least one profile, each with a range for every input, static ones included."""
+    try:
+        profiles = [
+            _resolve(inputs, written, options.max_batch_size, f"spec.build.profiles[{index}]")
+            for index, written in enumerate(options.profiles)
+        ] or [_resolve(inputs, {}, options.max_batch_size, "spec.build.profiles")]
+    except FieldFailure as failure:
+        raise FieldFailure(failure.reason, failure.field, f"{failure.message}. {_advice(inputs)}") from None
+    _check_batch_limit(profiles, options.max_batch_size)
+    return profiles
+
+
+def check_samples(inputs: Sequence[Tensor], validation: Validation) -> None:
+    for index, sample in enumerate(validation.samples):
+        if message := _sample_fault(inputs, sample):
+            field = f"spec.validation.samples[{index}]"
+            raise FieldFailure(Reason.INVALID_SAMPLES, field, f"sample {index} {message}")
+
+
+def fits(shapes: Mapping[str, Sequence[int]], profile: ResolvedProfile) -> bool:
+    return all(
+        low <= size <= high
+        for name, shape in shapes.items()
+        for low, size, high in zip(profile[name].min, shape, profile[name].max, strict=True)
+    )
+
+
+def _resolve(
+    inputs: Sequence[Tensor], written: ResolvedProfile, max_batch_size: int | None, field: str
+) -> ResolvedProfile:
+    names = [tensor.name for tensor in inputs]
+    for name in written.keys() - {WILDCARD, *names}:
+        guess = "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(name, names, 1))
+        message = f"the profile names {name!r}{guess}, but the model's inputs are {', '.join(names)}"
+        raise FieldFailure(Reason.INVALID_PROFILE, field, message)
+    return {tensor.name: _range_of(tensor, written, max_batch_size, field) for tensor in inputs}
+
+
+def _range_of(tensor: Tensor, written: ResolvedProfile, max_batch_size: int | None, field: str) -> ShapeRange:
+    given = written.get(tensor.name) or (written.get(WILDCARD) if tensor.is_dynamic else None)
+    if given:
+        if contradiction := _contradiction(tensor, given):
+            message = f"input {tensor.name!r} has shape {tensor.shape}, but the profile {contradiction}"
+            raise FieldFailure(Reason.INVALID_PROFILE, field, message)
+        return given
+    if not tensor.is_dynamic:
+        return ShapeRange(min=tensor.shape, opt=tensor.shape, max=tensor.shape)
+    if max_batch_size and DYNAMIC not in (rest := tensor.shape[1:]):
+        return ShapeRange(min=[1, *rest], opt=[max_batch_size, *rest], max=[max_batch_size, *rest])
+    message = f"input {tensor.name!r} has the dynamic shape {tensor.shape} and no profile"
+    raise FieldFailure(Reason.MISSING_OPTIMIZATION_PROFILE, field, message)
+
+
+def _contradiction(tensor: Tensor, given: ShapeRange) -> str | None:
+    if len(given.min) != len(tensor.shape):
+        return f"gives it {len(given.min)} dimensions"
+    for axis, (size, low, high) in enumerate(zip(tensor.shape, given.min, given.max, strict=True)):
+        if size != DYNAMIC and not low == high == size:
+            return f"sets its fixed dimension {axis} to {low if low != size else high}"
+    return None
+
+
+def _check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int | None) -> None:
+    largest = {name: max(profile[name].max[0] for profile in profiles) for name in profiles[0]}
+    if max_batch_size and largest and max_batch_size not in largest.values():
+        name, size = next(iter(largest.items()))
+        raise FieldFailure(
+            Reason.INVALID_PROFILE,
+            "spec.build.maxBatchSize",
+            f"maxBatchSize is {max_batch_size}, but the model or its profiles end the first dimension of input"
+            f" {name!r} at {size}. Set maxBatchSize to {size} or leave it out",
+        )
+
+
+def _advice(inputs: Sequence[Tensor]) -> str:
+    def filled(tensor: Tensor, batch: int, other: int) -> list[int]:
+        return [
+            size if size != DYNAMIC else other if axis else batch for axis, size in enumerate(tensor.shape)
+        ]
+
+    ranges = {
+        tensor.name: {
+            "min": filled(tensor, 1, 1),
+            "opt": filled(tensor, 4, 64),
+            "max": filled(tensor, 8, 128),
+        }
+        for tensor in inputs
+        if tensor.is_dynamic
+    }
+    if not ranges:
+        return "Every input is static, so the model needs no profile"
+    first, *others = ranges.values()
+    if others and all(other == first for other in others):
+        ranges = {WILDCARD: first}
+    return f"A profile that fits the inputs: {json.dumps(ranges, ensure_ascii=False)}"
+
+
+def _sample_fault(inputs: Sequence[Tensor], sample: Mapping[str, SampleTensor]) -> str | None:
+    names = [tensor.name for tensor in inputs]
+    if sample.keys() != set(names):
+        return f"gives {', '.join(sample) or 'nothing'}, but the model's inputs are {', '.join(names)}"
+    for tensor in inputs:
+        given = sample[tensor.name]
+        if len(given.shape) != len(tensor.shape):
+            return f"gives {tensor.name!r} the shape {given.shape}, but the model has {tensor.shape}"
+        if not given.is_whole:
+            return f"gives {tensor.name!r} {len(given.data)} values for the shape {given.shape}"
+    return None

@@ -1,0 +1,64 @@
+"""Generate config.pbtxt in full, through Triton's own protobuf, so that any name stays text."""
+
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from enginefleet.api.build import TritonOptions
+from enginefleet.api.network import Interface, Tensor
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.batching import joined_requests_fit
+
+
+def render_config(name: str, interface: Interface, options: TritonOptions) -> str:
+    batched = interface.max_batch_size > 0
+    profiles = interface.accepted_shapes
+    config = model_config_pb2.ModelConfig(
+        name=name,
+        backend="tensorrt",
+        max_batch_size=interface.max_batch_size,
+        input=[_described(tensor, batched) for tensor in interface.inputs],
+        output=[_described(tensor, batched) for tensor in interface.outputs],
+        # Triton loads only profile 0 unless told. The default kind puts instances on the one visible GPU.
+        instance_group=[{"count": options.instance_count, "profile": [str(i) for i in range(len(profiles))]}],
+    )
+    batcher = options.dynamic_batching
+    if batched and batcher.enabled and joined_requests_fit(profiles, interface.max_batch_size):
+        if too_large := [size for size in batcher.preferred_batch_sizes if size > interface.max_batch_size]:
+            raise Failure(
+                Reason.INVALID_SPEC,
+                f"triton.dynamicBatching.preferredBatchSizes has {too_large[0]},"
+                f" above the largest batch of {interface.max_batch_size}",
+            )
+        config.dynamic_batching.SetInParent()
+        config.dynamic_batching.preferred_batch_size.extend(batcher.preferred_batch_sizes)
+        config.dynamic_batching.max_queue_delay_microseconds = batcher.max_queue_delay_microseconds
+    if options.cuda_graphs:
+        config.optimization.cuda.graphs = True
+    if options.warmup:
+        for index, profile in enumerate(profiles):
+            shapes = {tensor.name: profile[tensor.name].opt for tensor in interface.inputs}
+            config.model_warmup.add(name=f"profile {index}", **_warmup(interface.inputs, shapes, batched))
+    return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
+
+
+def _described(tensor: Tensor, batched: bool) -> dict[str, Any]:
+    described = {"name": tensor.name, "data_type": f"TYPE_{tensor.datatype}"}
+    dims = tensor.shape[1:] if batched else tensor.shape
+    # Triton refuses empty dims, so a [batch] tensor travels as [batch, 1].
+    return described | ({"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}})
+
+
+def _warmup(inputs: list[Tensor], shapes: dict[str, list[int]], batched: bool) -> dict[str, Any]:
+    return {
+        "batch_size": shapes[inputs[0].name][0] if batched else 1,
+        "inputs": {
+            tensor.name: {
+                "data_type": f"TYPE_{tensor.datatype}",
+                "dims": (shapes[tensor.name][1:] or [1]) if batched else shapes[tensor.name],
+                "zero_data": True,  # random integers would be invalid token ids
+            }
+            for tensor in inputs
+        },
+    }

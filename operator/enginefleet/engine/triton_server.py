@@ -1,0 +1,77 @@
+"""A Triton on loopback over a candidate repository, started as a pod would start it."""
+
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from tritonclient import grpc
+from tritonclient.utils import InferenceServerException
+
+from enginefleet.api.network import Interface
+from enginefleet.engine.samples import Arrays
+from enginefleet.serving.launcher import triton_command
+
+
+class TritonError(Exception):
+    """Triton refused the model or a request. The cause is in its log."""
+
+
+class ServedModel:
+    def __init__(self, client: grpc.InferenceServerClient, name: str, interface: Interface) -> None:
+        self._client, self._name, self._interface = client, name, interface
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        batched = self._interface.max_batch_size > 0
+        request = []
+        for tensor in self._interface.inputs:
+            array = inputs[tensor.name]
+            array = array[:, np.newaxis] if batched and array.ndim == 1 else array
+            request.append(grpc.InferInput(tensor.name, list(array.shape), tensor.datatype))
+            request[-1].set_data_from_numpy(array)
+        try:
+            response = self._client.infer(self._name, request)
+        except InferenceServerException as error:
+            raise TritonError(f"Triton refused a request: {error}") from error
+        return {
+            tensor.name: response.as_numpy(tensor.name).reshape(-1)
+            if batched and len(tensor.shape) == 1
+            else response.as_numpy(tensor.name)
+            for tensor in self._interface.outputs
+        }
+
+
+@contextmanager
+def serve(repository: Path, name: str, interface: Interface, plugins: Sequence[str]) -> Iterator[ServedModel]:
+    port = _free_port()
+    private = [
+        "--allow-http=false",
+        "--allow-metrics=false",
+        "--grpc-address=127.0.0.1",
+        f"--grpc-port={port}",
+    ]
+    with subprocess.Popen([*triton_command(repository, plugins), *private]) as server:
+        try:
+            _wait_for_port(server, port)
+            with grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
+                yield ServedModel(client, name, interface)
+        finally:
+            server.terminate()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port: int = listener.getsockname()[1]
+        return port
+
+
+def _wait_for_port(server: subprocess.Popen[bytes], port: int) -> None:
+    """Triton listens only once the model has loaded. The agent's time limit ends a wait that does not."""
+    while server.poll() is None:
+        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.05)
+    raise TritonError(f"Triton exited with status {server.returncode} while loading the model")

@@ -1,0 +1,113 @@
+"""Start Triton on the engine that was verified on this pod's GPU, or refuse and say why.
+
+The device plugin cannot promise which of a node's GPUs a pod gets, so the choice is made here.
+A revision's directory holds this launcher and `engines/<GPU class>/{manifest.json,repository/}`.
+"""
+
+import hashlib
+import json
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, libnvinfer_version
+
+Manifest = Mapping[str, Any]
+
+CLASS_PREFIX = "GPU class: "
+_TERMINATION_LOG = Path("/dev/termination-log")
+_TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
+_TRITON_COMPLAINT = re.compile(rb"[EFW]\d{4} |error|terminate called|Signal", re.IGNORECASE)
+
+
+class RefusalError(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(f"enginefleet: {reason}: {message}")
+
+
+def triton_command(repository: Path, plugins: Sequence[str]) -> list[str]:
+    # The configuration is complete, and auto-completion would discard TensorRT's explanation of a bad plan.
+    command = ["tritonserver", f"--model-repository={repository}", "--disable-auto-complete-config"]
+    return command + ([f"--backend-config=tensorrt,plugins={';'.join(plugins)}"] if plugins else [])
+
+
+def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, Manifest]) -> Path:
+    if not devices:
+        raise RefusalError("DriverNotVisible", "this pod was given no GPU")
+    if len(kinds := sorted({f"{device.name} (SM {device.sm})" for device in devices})) > 1:
+        raise RefusalError("MixedGPUs", f"one Triton cannot serve from {' and '.join(kinds)}")
+    given = {device.uuid for device in devices}
+    for directory, manifest in manifests.items():
+        verified = {uuid.partition("-")[2] for uuid in manifest["verifiedGpus"]}  # less "GPU-" or "MIG-"
+        if manifest["sm"] == devices[0].sm and given <= verified:
+            return directory
+    held = ", ".join(manifest["gpuClass"] for manifest in manifests.values()) or "none"
+    same_sm = any(manifest["sm"] == devices[0].sm for manifest in manifests.values())
+    raise RefusalError(
+        "EngineWrongSM" if manifests and not same_sm else "EngineNotVerified",
+        f"this pod was given {kinds[0]}, on which no engine was verified; this node holds: {held}",
+    )
+
+
+def check_engine(directory: Path, manifest: Manifest) -> None:
+    built_with = manifest["tensorrtVersion"]
+    try:
+        present = libnvinfer_version(int(built_with.split(".")[0]))
+    except OSError:
+        present = "another major version"
+    if present != built_with:
+        message = f"the plan was built with TensorRT {built_with}, but this image has {present}"
+        raise RefusalError("EngineVersionMismatch", message)
+    try:
+        with (directory / manifest["plan"]).open("rb") as plan:
+            checksum = hashlib.sha256()
+            while block := plan.read(1 << 20):
+                checksum.update(block)
+    except OSError as error:
+        raise RefusalError("EngineCorrupt", f"the plan cannot be read: {error}") from error
+    if checksum.hexdigest() != manifest["planSha256"]:
+        raise RefusalError(
+            "EngineCorrupt", "the plan on disk no longer has the checksum it was verified with"
+        )
+
+
+def _run(command: Sequence[str], complaints: list[str]) -> int:
+    """Pass Triton's log on, keeping its complaints: the tail that the kubelet would keep is only symptoms."""
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as triton:
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, lambda number, _: triton.send_signal(number))
+        assert triton.stderr is not None
+        for line in triton.stderr:
+            sys.stderr.buffer.write(line)
+            sys.stderr.buffer.flush()
+            if _TRITON_COMPLAINT.search(line) and len(complaints) < 50:
+                complaints.append(line.decode(errors="replace").strip()[:600])
+    return triton.returncode if triton.returncode >= 0 else 128 - triton.returncode
+
+
+def main() -> None:
+    revision = Path(sys.argv[0]).parent
+    last_words: list[str] = []
+    try:
+        found = sorted(revision.glob("engines/*/manifest.json"))
+        manifests = {path.parent: json.loads(path.read_bytes()) for path in found}
+        directory = choose_engine(Cuda().devices(), manifests)
+        manifest = manifests[directory]
+        last_words.append(f"{CLASS_PREFIX}{manifest['gpuClass']}")
+        print(last_words[0], flush=True)
+        check_engine(directory, manifest)
+        plugins = [str(directory / plugin) for plugin in manifest["plugins"]]
+        status = _run([*triton_command(directory / "repository", plugins), *sys.argv[1:]], last_words)
+    except (RefusalError, CudaError) as error:
+        print(error, file=sys.stderr)
+        last_words.append(str(error))
+        status = 1
+    if status:
+        with suppress(OSError):
+            _TERMINATION_LOG.write_bytes("\n".join(last_words).encode()[:_TERMINATION_LOG_BYTES])
+    sys.exit(status)
