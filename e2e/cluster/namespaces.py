@@ -1,0 +1,119 @@
+"""The Docker-free provider: real kubelets in Linux namespaces. It changes nothing machine-wide."""
+
+import os
+import platform
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+
+from e2e.cluster import cgroups, image_store, network, toolchain
+from e2e.cluster.base import Cluster, NodeSpec
+from e2e.cluster.control_plane import ControlPlane
+from e2e.cluster.node import Node
+from e2e.cluster.node_root import node_root
+from e2e.cluster.process import Daemon, kill_all
+from e2e.cluster.shell import REPOSITORY, CommandError, in_parallel, run
+from e2e.simulation.bases import device_plugin_image
+
+
+class NamespaceCluster(Cluster):
+    @classmethod
+    def missing(cls) -> list[str]:
+        if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+            return ["Linux on x86-64"]
+        lacks = [f"the package {package}" for package in toolchain.missing_programs()]
+        if os.geteuid():
+            lacks.append("root")
+        else:
+            try:
+                run("unshare", "--mount", "--net", "--pid", "--cgroup", "--fork", "true")
+            except (CommandError, FileNotFoundError):
+                lacks.append("permission to create namespaces")
+        if "memory" not in cgroups.hierarchies():
+            lacks.append("cgroup v1 or hybrid (a machine with only cgroup v2 is not handled)")
+        if not Path("/proc/sys/net/bridge").exists():
+            lacks.append("the br_netfilter kernel module")
+        if run("stat", "--file-system", "--format=%T", REPOSITORY).strip() == "overlayfs":
+            lacks.append("a checkout that is not on overlayfs")
+        return lacks
+
+    @property
+    def running(self) -> bool:
+        daemons = [self._network.holder, Daemon(self.directory, "kube-apiserver")]
+        daemons += [node.daemon for node in self._nodes()]
+        return self.kubectl_script.exists() and all(daemon.pid for daemon in daemons)
+
+    @property
+    def host_address(self) -> str:
+        return network.HOST_ADDRESS
+
+    @property
+    def prefix(self) -> list[str]:
+        return self._network.prefix
+
+    def network(self) -> AbstractContextManager[None]:
+        return self._network.entered()
+
+    def prepare(self) -> None:
+        in_parallel(
+            partial(toolchain.binary, "kubelet"), node_root, image_store.pause_image, device_plugin_image
+        )
+
+    def node_exec(self, node: str, *command: str) -> str:
+        return run(*self._node(node).prefix, *command)
+
+    def _create(self, nodes: Sequence[NodeSpec], images: Sequence[str]) -> None:
+        self._network.create()
+        plane = self._plane()
+        in_parallel(partial(plane.start_api_server, 2379, 2380), partial(image_store.seed, images))
+        plane.start_controllers()
+        plane.start_dns()
+        for slot, spec in zip(network.SLOTS, nodes, strict=False):
+            self._node(spec.name).reserve(slot)
+        in_parallel(*(partial(self._node(s.name).start, plane, self._network, s.all_labels) for s in nodes))
+        self._route_services()
+
+    def _add_node(self, spec: NodeSpec, images: Sequence[str]) -> None:
+        node = self._node(spec.name)
+        node.reserve(min(set(network.SLOTS) - {other.slot for other in self._nodes()}))
+        node.start(self._plane(), self._network, spec.all_labels)
+        self._load_on(node, images)
+        self._route_services()
+
+    def _remove_node(self, name: str) -> None:
+        node = self._node(name)
+        if node.daemon.pid:
+            self._network.detach(node.slot)
+        if node.directory.exists():
+            node.remove()
+        self._route_services()
+
+    def _load_images(self, images: Sequence[str]) -> None:
+        self._network.holder.require()
+        in_parallel(*(partial(self._load_on, node, images) for node in self._nodes()))
+
+    def _destroy(self) -> None:
+        kill_all(self.directory)
+        in_parallel(*(node.remove for node in self._nodes()))
+
+    @property
+    def _network(self) -> "network.Network":
+        return network.Network(self.directory)
+
+    def _plane(self) -> ControlPlane:
+        return ControlPlane(self.directory, network.HOST_ADDRESS, 6443, self.prefix)
+
+    def _node(self, name: str) -> Node:
+        return Node(self.directory / "nodes" / name)
+
+    def _nodes(self) -> list[Node]:
+        return [Node(slot.parent) for slot in self.directory.glob("nodes/*/slot")]
+
+    def _load_on(self, node: Node, images: Sequence[str]) -> None:
+        image_store.load(images, node.prefix, self.node_path(node.name, "/var/lib"))
+
+    def _route_services(self) -> None:
+        """Only nodes run kube-proxy, so one of them carries this machine's traffic to ClusterIPs."""
+        if slots := [node.slot for node in self._nodes()]:
+            self._network.route_services_through(min(slots))

@@ -1,0 +1,92 @@
+"""The programs that the tests need, installed on first use: from conda-forge under build/, or with apt."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from e2e.cluster.shell import cached, digest, locked, run
+
+KUBERNETES_VERSION = "1.34.3"
+
+_KUBERNETES = (
+    *(f"kubernetes-{part}={KUBERNETES_VERSION}" for part in ("server", "node", "client")),
+    "kubernetes-helm=4.2.0",
+    "etcd=3.4.16",
+    "coredns=1.8.4",
+)
+_PROMETHEUS = ("prometheus=2.34.0",)
+
+# Program to Debian package.
+_DEBIAN = {
+    "buildah": "buildah",
+    "gcc": "gcc",
+    "ip": "iproute2",
+    "mmdebstrap": "mmdebstrap",
+    "openssl": "openssl",
+}
+_DEBIAN_RELEASE = "bookworm"
+
+_CONDA_INSTALL = """
+import asyncio, os, sys, rattler
+
+async def install(prefix, *specs):
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, show_progress=False)
+
+asyncio.run(install(*sys.argv[1:]))
+os._exit(0)  # Rattler's native threads can outlive the interpreter's shutdown.
+"""
+
+
+def binary(name: str) -> Path:
+    """The path of helm, kubectl, kube-apiserver, etcd, prometheus, promtool, buildah and the like."""
+    if name in _DEBIAN:
+        return _debian_program(name)
+    specs = _PROMETHEUS if name in ("prometheus", "promtool") else _KUBERNETES
+    prefix = cached(
+        "conda", digest(*specs), lambda path: run(sys.executable, "-c", _CONDA_INSTALL, path, *specs)
+    )
+    path = prefix / "bin" / name
+    if not path.exists():
+        raise LookupError(f"the toolchain has no {name}")
+    return path
+
+
+def missing_programs() -> list[str]:
+    """Debian packages that are absent and that this user cannot install."""
+    if os.geteuid() == 0 and shutil.which("apt-get"):
+        return []
+    return [package for program, package in _DEBIAN.items() if not shutil.which(program)]
+
+
+def bootstrap_debian(target: Path, variant: str, packages: tuple[str, ...]) -> None:
+    """Make a Debian root, as a directory or a tar file."""
+    run(
+        *("unshare", "--mount", binary("mmdebstrap"), "--mode=root", f"--variant={variant}"),
+        f"--include={','.join(packages)}",
+        "--dpkgopt=force-unsafe-io",
+        *(f"--dpkgopt=path-exclude=/usr/share/{part}/*" for part in ("doc", "info", "locale", "man")),
+        *(_DEBIAN_RELEASE, target, *_apt_sources()),
+    )
+
+
+def _apt_sources() -> list[Path]:
+    """This machine's own mirror if it serves the release, or else none, for mmdebstrap's default."""
+    for path in (Path("/etc/apt/sources.list.d/debian.sources"), Path("/etc/apt/sources.list")):
+        if path.exists() and _DEBIAN_RELEASE in path.read_text():
+            return [path]
+    return []
+
+
+def _debian_program(name: str) -> Path:
+    with locked("apt"):
+        if not shutil.which(name):
+            if missing_programs():
+                raise LookupError(f"{name} is not installed: install the package {_DEBIAN[name]}")
+            absent = [package for program, package in _DEBIAN.items() if not shutil.which(program)]
+            env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+            run("apt-get", "update", env=env)
+            # gcc alone does not bring the C library's headers.
+            run("apt-get", "install", "--yes", "--no-install-recommends", "libc6-dev", *absent, env=env)
+    return Path(shutil.which(name) or name)

@@ -1,0 +1,49 @@
+"""Builds the repository's own Dockerfile over simulated bases. An image's tag is a hash of its inputs."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from e2e.cluster import image_builder
+from e2e.cluster.shell import REPOSITORY, digest, in_parallel
+from e2e.simulation.bases import TENSORRT_VERSION, python_image, triton_image
+
+__all__ = ["TENSORRT_VERSION", "Images", "build", "builder_image", "operator_image", "triton_image"]
+
+_SOURCES = ("Dockerfile", ".dockerignore", "pyproject.toml", "constraints.txt", "README.md", "operator")
+
+
+@dataclass(frozen=True)
+class Images:
+    operator: str
+    builder: str
+    triton: str
+
+    @property
+    def all(self) -> tuple[str, str, str]:
+        return self.operator, self.builder, self.triton
+
+
+def build(tensorrt_version: str = TENSORRT_VERSION) -> Images:
+    operator, builder = in_parallel(operator_image, partial(builder_image, tensorrt_version))
+    return Images(operator, builder, triton_image(tensorrt_version))
+
+
+def operator_image() -> str:
+    # Not this target's base, but a builder may look up every FROM in the file.
+    return _target("operator", python_image(), "scratch")
+
+
+def builder_image(tensorrt_version: str = TENSORRT_VERSION, library_version: str | None = None) -> str:
+    """Given a `library_version`, the base's libnvinfer differs from its bindings, and CommandError is due."""
+    python, triton = in_parallel(python_image, partial(triton_image, tensorrt_version, library_version))
+    return _target("builder", python, triton)
+
+
+def _target(target: str, python: str, triton: str) -> str:
+    return image_builder.ensure(
+        f"enginefleet-{target}",
+        digest(python, triton, *(REPOSITORY / name for name in _SOURCES)),
+        lambda image: image_builder.build(
+            image, REPOSITORY, target, {"PYTHON_IMAGE": python, "TRITON_IMAGE": triton}
+        ),
+    )

@@ -1,0 +1,161 @@
+"""The simulated base images. Large layers come first, so that what changes often is cheap to rebuild."""
+
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from e2e.cluster import toolchain
+from e2e.cluster.image_builder import docker_runs, ensure_from
+from e2e.cluster.shell import digest, in_parallel, run
+from e2e.simulation import libraries, packages
+
+TENSORRT_VERSION = "10.16.1.11"
+
+_HERE = Path(__file__).parent
+_CODE = ("__init__.py", "gpus.py", "plan.py", "inside")
+_DEBIAN_PACKAGES = ("python3", "python3-pip", "python3-venv", "libpython3.11", "libstdc++6", "findutils")
+# The bindings put this on the path of the product's own environment, so it holds no common package.
+_LIBRARY = "/opt/simulation"
+_SITE = "/opt/python"
+
+
+def python_image() -> str:
+    """Stands in for python:slim. Its pip installs from a wheelhouse."""
+    debian, wheels = in_parallel(_debian_image, packages.wheelhouse)
+    return _with_wheelhouse("simulated-python", debian, wheels)
+
+
+def triton_image(version: str = TENSORRT_VERSION, library_version: str | None = None) -> str:
+    """Stands in for NVIDIA's Triton image. With `library_version`, its libnvinfer is not what it claims."""
+    server, wheels = in_parallel(_server_image, packages.wheelhouse)
+    base = _with_wheelhouse("simulated-triton-wheels", server, wheels)
+
+    def fill(context: Path) -> None:
+        root = context / "root"
+        copy_code(root / _LIBRARY.lstrip("/"))
+        libraries.write_libnvinfer(root / "usr/lib/x86_64-linux-gnu", library_version or version)
+        libraries.compile_library("no_devices.c", root / "opt/tritonserver/lib/libcuda.so")
+        packages.write_bindings_wheel(root / "opt/wheelhouse", version, _LIBRARY)
+        backend = root / "opt/tritonserver/backends/tensorrt/model.py"
+        backend.parent.mkdir(parents=True)
+        backend.write_text("from simulation.inside.backend import TritonPythonModel\n")
+        (root / "opt/tritonserver/bin").mkdir()
+        shutil.copy(_HERE / "inside/tritonserver", root / "opt/tritonserver/bin")
+
+    return _image(
+        "simulated-triton",
+        f"""FROM {base}
+        COPY root /
+        ENV TRT_VERSION={version} NVIDIA_VISIBLE_DEVICES=all PATH=/opt/tritonserver/bin:$PATH
+        WORKDIR /opt/tritonserver
+        """,
+        fill,
+        library_version or version,
+        libraries.SOURCES,
+        *(_HERE / name for name in _CODE),
+        packages.bindings_module(version),
+    )
+
+
+def device_plugin_image() -> str:
+    requirements = [packages.pinned(name) for name in ("grpcio", "protobuf", "typing-extensions")]
+    proto = _HERE / "inside/deviceplugin.proto"
+
+    def fill(context: Path) -> None:
+        site = context / "site"
+        packages.install(site, requirements)
+        copy_code(site)
+        outputs = (f"--python_out={site}", f"--grpc_python_out={site}")
+        run(sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={proto.parent}", *outputs, proto)
+
+    return _image(
+        "simulated-device-plugin",
+        f"""FROM {_debian_image()}
+        COPY site {_SITE}
+        RUN python3 -m compileall -q {_SITE}
+        ENV PYTHONPATH={_SITE}
+        ENTRYPOINT ["python3", "-m", "simulation.inside.device_plugin"]
+        """,
+        fill,
+        *requirements,
+        proto,
+        _HERE / "gpus.py",
+        _HERE / "inside/device_plugin.py",
+    )
+
+
+def copy_code(site: Path) -> None:
+    """Copy the modules that run in containers, as the package `simulation`."""
+    package = site / "simulation"
+    package.mkdir(parents=True)
+    for name in _CODE:
+        if (_HERE / name).is_dir():
+            shutil.copytree(_HERE / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(_HERE / name, package)
+
+
+def _debian_image() -> str:
+    if docker_runs():
+        return f"python:{packages.IMAGE_PYTHON}-slim-bookworm"
+    return _image(
+        "debian-python",
+        """FROM scratch
+        ADD root.tar /
+        ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8
+        """,
+        lambda context: toolchain.bootstrap_debian(context / "root.tar", "essential", _DEBIAN_PACKAGES),
+        *_DEBIAN_PACKAGES,
+    )
+
+
+def _server_image() -> str:
+    """The real Triton server, the real TensorRT-RTX compiler, and ONNX Runtime to compute with."""
+    triton = "nvidia-pytriton==0.7.0"
+    # With numpy 2, this Triton's Python backend returns wrong tensors.
+    site = ("numpy==1.26.4", packages.pinned("onnxruntime"))
+
+    def fill(context: Path) -> None:
+        root = context / "root"
+        packages.install(root / _LIBRARY.lstrip("/"), packages.RTX)
+        packages.install(root / _SITE.lstrip("/"), site)
+        packages.install(root / "opt/pytriton", [triton])
+        server = root / "opt/pytriton/pytriton/tritonserver"
+        stub = server / "python_backend_stubs" / packages.IMAGE_PYTHON / "triton_python_backend_stub"
+        stub.rename(server / "backends/python" / stub.name)
+        shutil.rmtree(server / "python_backend_stubs")
+        for unused in root.glob("opt/pytriton/nvidia_pytriton.libs/libpython3*"):
+            unused.unlink()
+        (root / "opt/tritonserver/backends").mkdir(parents=True)
+        (root / "opt/tritonserver/backends/python").symlink_to(f"/{server.relative_to(root)}/backends/python")
+
+    return _image(
+        "triton-server",
+        f"""FROM {_debian_image()}
+        COPY root /
+        RUN site=$(python3 -c 'import site; print(site.getsitepackages()[0])') && mkdir -p $site \\
+         && printf '{_SITE}\\n{_LIBRARY}\\n' >$site/simulation.pth \\
+         && python3 -m compileall -q -x '/(tests|tools|transformers|quantization|distutils|f2py)/' {_SITE}
+        """,
+        fill,
+        triton,
+        *site,
+        *packages.RTX,
+    )
+
+
+def _with_wheelhouse(name: str, base: str, wheels: Path) -> str:
+    return _image(
+        name,
+        f"""FROM {base}
+        COPY wheels /opt/wheelhouse
+        ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/wheelhouse
+        """,
+        lambda context: shutil.copytree(wheels, context / "wheels"),
+        wheels.name,
+    )
+
+
+def _image(name: str, dockerfile: str, fill: Callable[[Path], object], *inputs: str | Path) -> str:
+    return ensure_from(name, digest(dockerfile, *inputs), dockerfile, fill)

@@ -1,0 +1,145 @@
+/* Stands in for libcuda.so.1: it lists devices and computes nothing. */
+#include "fixture.h"
+
+enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE };
+enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR, MEMORY_POOLS_SUPPORTED = 115 };
+enum { MAX_DEVICES = 64, CONTEXT_MIB = 256 };
+
+static const struct {
+    int code;
+    const char *name, *text;
+} errors[] = {
+    {SUCCESS, "CUDA_SUCCESS", "no error"},
+    {INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE", "invalid argument"},
+    {OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY", "out of memory"},
+    {NOT_INITIALIZED, "CUDA_ERROR_NOT_INITIALIZED", "initialization error"},
+    {NO_DEVICE, "CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"},
+    {INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"},
+};
+
+/* `self` is the card, or one of its MIG devices. */
+typedef struct {
+    Json gpu, self;
+} Device;
+
+static int initialized;
+
+static int list_granted(Device *devices) {
+    int count = 0;
+    Json node = fixture(), gpu, slice;
+    for (unsigned index = 0; count < MAX_DEVICES && (gpu = granted_gpu(node, index)); index++) {
+        if (flag(gpu, "lost")) continue;
+        if (!equals(member(gpu, "mig_mode"), "enabled")) devices[count++] = (Device){gpu, gpu};
+        for (unsigned at = 0; count < MAX_DEVICES && (slice = granted_slice(gpu, at)); at++)
+            devices[count++] = (Device){gpu, slice};
+    }
+    return count;
+}
+
+/* CUDA_VISIBLE_DEVICES lists indexes or UUID prefixes, and ends at the first entry that names nothing. */
+static int select_visible(const Device *all, int total, const char *list, Device *devices) {
+    int count = 0;
+    for (size_t length; count < MAX_DEVICES && (length = strcspn(list, ",")); list += length + !!list[length]) {
+        int found = 0;
+        if (strspn(list, "0123456789") == length) found = atoi(list);
+        else while (found < total && !starts_with(member(all[found].self, "uuid"), list, length)) found++;
+        if (found >= total) break;
+        devices[count++] = all[found];
+    }
+    return count;
+}
+
+static int list_visible(Device *devices) {
+    Device all[MAX_DEVICES];
+    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    int count = list ? select_visible(all, list_granted(all), list, devices) : list_granted(devices);
+    /* A process that can see a MIG device gets that one alone. */
+    for (int at = 0; at < count; at++)
+        if (devices[at].self != devices[at].gpu) {
+            devices[0] = devices[at];
+            return 1;
+        }
+    return count;
+}
+
+#define RESOLVE(ordinal)                                                        \
+    Device devices[MAX_DEVICES];                                                \
+    if (!initialized) return NOT_INITIALIZED;                                   \
+    if (ordinal < 0 || ordinal >= list_visible(devices)) return INVALID_DEVICE; \
+    Device device = devices[ordinal]
+
+int cuInit(unsigned flags) {
+    Device devices[MAX_DEVICES];
+    initialized = list_visible(devices) > 0;
+    return initialized ? SUCCESS : NO_DEVICE;
+}
+
+int cuDriverGetVersion(int *version) {
+    Json node = fixture();
+    *version = node ? number(node, "cuda_driver_version") : 0;
+    return SUCCESS;
+}
+
+int cuDeviceGetCount(int *count) {
+    Device devices[MAX_DEVICES];
+    if (!initialized) return NOT_INITIALIZED;
+    *count = list_visible(devices);
+    return SUCCESS;
+}
+
+int cuDeviceGet(int *handle, int ordinal) {
+    RESOLVE(ordinal);
+    (void)device;
+    *handle = ordinal;
+    return SUCCESS;
+}
+
+int cuDeviceGetName(char *name, int size, int ordinal) {
+    RESOLVE(ordinal);
+    copy_text(device.self, "name", name, size);
+    return SUCCESS;
+}
+
+int cuDeviceGetUuid_v2(unsigned char *uuid, int ordinal) {
+    RESOLVE(ordinal);
+    const char *digits = member(device.self, "uuid") + strlen("\"GPU-");
+    for (int at = 0; at < 16; at++, digits += 2) {
+        digits += *digits == '-';
+        uuid[at] = strtol((char[]){digits[0], digits[1], '\0'}, NULL, 16);
+    }
+    return SUCCESS;
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
+    RESOLVE(ordinal);
+    switch (attribute) {
+    case COMPUTE_CAPABILITY_MAJOR: *value = number(device.gpu, "sm") / 10; return SUCCESS;
+    case COMPUTE_CAPABILITY_MINOR: *value = number(device.gpu, "sm") % 10; return SUCCESS;
+    case MEMORY_POOLS_SUPPORTED: *value = flag(device.gpu, "memory_pools"); return SUCCESS;
+    default: return INVALID_VALUE;
+    }
+}
+
+int cuDevicePrimaryCtxRetain(void **context, int ordinal) {
+    RESOLVE(ordinal);
+    if (number(device.self, "memory_mib") - number(device.gpu, "used_memory_mib") < CONTEXT_MIB)
+        return OUT_OF_MEMORY;
+    *context = &initialized;
+    return SUCCESS;
+}
+
+int cuCtxSetCurrent(void *context) { return initialized ? SUCCESS : NOT_INITIALIZED; }
+
+static int describe(int code, int as_name, const char **result) {
+    for (size_t at = 0; at < sizeof errors / sizeof *errors; at++)
+        if (errors[at].code == code) {
+            *result = as_name ? errors[at].name : errors[at].text;
+            return SUCCESS;
+        }
+    *result = NULL;
+    return INVALID_VALUE;
+}
+
+int cuGetErrorName(int code, const char **name) { return describe(code, 1, name); }
+
+int cuGetErrorString(int code, const char **text) { return describe(code, 0, text); }

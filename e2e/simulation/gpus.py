@@ -1,0 +1,116 @@
+"""The fixture that says which GPUs a node has and how they fail, and a catalogue of cards."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Literal, Self
+from uuid import uuid4
+
+# Where containers that were given a GPU find the fixture. The variable overrides it; see driver/fixture.h.
+CONTAINER_PATH = "/run/gpu-simulation/gpus.json"
+PATH_VARIABLE = "NVIDIA_SIMULATION_FIXTURE"
+
+
+@dataclass(frozen=True)
+class MigDevice:
+    name: str
+    memory_mib: int
+    uuid: str = field(default_factory=lambda: f"MIG-{uuid4()}")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    sm: int
+    memory_mib: int
+    uuid: str = field(default_factory=lambda: f"GPU-{uuid4()}")
+    used_memory_mib: int = 0
+    virtualization: Literal["none", "passthrough", "vgpu"] = "none"
+    mig_mode: Literal["unsupported", "disabled", "enabled"] = "unsupported"
+    mig_devices: tuple[MigDevice, ...] = ()
+    memory_pools: bool = True
+    lost: bool = False
+    build_fault: Literal["illegal-access", "out-of-memory", "hang"] | None = None
+    # Spent in steps that the progress monitor sees, before any fault.
+    build_seconds: float = 0
+    # The relative L2 error added to every floating-point output.
+    inference_error: float = 0
+
+    def but(self, **changes: object) -> Self:
+        """The same card, UUID included, with some fields changed."""
+        return replace(self, **changes)
+
+    def devices(self) -> list["Gpu"]:
+        """What CUDA can run on: the card itself, or in MIG mode its slices."""
+        if self.mig_mode != "enabled":
+            return [self]
+        return [self.but(**asdict(device)) for device in self.mig_devices]
+
+
+@dataclass(frozen=True)
+class Fixture:
+    gpus: tuple[Gpu, ...] = ()
+    driver_version: str = "595.58.03"
+    cuda_driver_version: int = 13020
+    resource: str = "nvidia.com/gpu"
+
+    def devices(self) -> list[Gpu]:
+        return [device for gpu in self.gpus for device in gpu.devices()]
+
+    @classmethod
+    def read(cls, path: Path | None = None) -> Self:
+        fields = json.loads((path or Path(os.environ.get(PATH_VARIABLE, CONTAINER_PATH))).read_text())
+        gpus = tuple(
+            Gpu(**{**gpu, "mig_devices": tuple(MigDevice(**device) for device in gpu["mig_devices"])})
+            for gpu in fields.pop("gpus")
+        )
+        return cls(gpus, **fields)
+
+    def write(self, path: Path) -> None:
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps(asdict(self), indent=2))
+        draft.chmod(0o644)
+        draft.replace(path)
+
+
+def a100() -> Gpu:
+    return Gpu("NVIDIA A100-SXM4-40GB", 80, 40960, mig_mode="disabled")
+
+
+def a100_mig(*profiles: str) -> Gpu:
+    """An A100 split into slices such as "1g.5gb" and "3g.20gb"."""
+    card = a100()
+    slices = tuple(
+        MigDevice(f"{card.name} MIG {profile}", int(profile.split(".")[1].removesuffix("gb")) * 1024 - 256)
+        for profile in profiles
+    )
+    return card.but(mig_mode="enabled", mig_devices=slices)
+
+
+def a100_vgpu() -> Gpu:
+    return Gpu("GRID A100-20C", 80, 20480, virtualization="vgpu", memory_pools=False)
+
+
+def l4() -> Gpu:
+    return Gpu("NVIDIA L4", 89, 23034)
+
+
+def quadro_m4000() -> Gpu:
+    return Gpu("Quadro M4000", 52, 8192, memory_pools=False)
+
+
+def rtx_3090() -> Gpu:
+    return Gpu("NVIDIA GeForce RTX 3090", 86, 24576)
+
+
+def rtx_4090() -> Gpu:
+    return Gpu("NVIDIA GeForce RTX 4090", 89, 24564)
+
+
+def t4() -> Gpu:
+    return Gpu("Tesla T4", 75, 15360)
+
+
+def v100_vgpu() -> Gpu:
+    return Gpu("GRID V100S-32Q", 70, 32768, virtualization="vgpu", memory_pools=False)

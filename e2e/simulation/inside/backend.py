@@ -1,0 +1,57 @@
+"""Stands in for Triton's `tensorrt` backend, on top of its Python backend."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from .engine import Engine, EngineError
+from .model_config import MismatchError, check_request, loaded_profiles
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        config = json.loads(arguments["model_config"])
+        self.instance = arguments["model_instance_name"]
+        self.batching = config["max_batch_size"] > 0
+        try:
+            self.engine = Engine(
+                Path(triton.get_model_dir(), config.get("default_model_filename") or "model.plan")
+            )
+            self.profiles = loaded_profiles(config, self.engine.header)
+        except (EngineError, MismatchError) as error:
+            raise triton.TritonModelException(str(error)) from None
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        # Triton batches only requests whose shapes agree beyond the batch axis.
+        if self.batching:
+            return self._answer(requests)
+        return [response for request in requests for response in self._answer([request])]
+
+    def _answer(self, requests: list[Any]) -> list[Any]:
+        """Run the requests as one batch, which fails or succeeds as a whole."""
+        parts = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+        inputs = parts[0]
+        if len(parts) > 1:
+            inputs = {name: np.concatenate([part[name] for part in parts]) for name in inputs}
+        try:
+            check_request(self.instance, self.profiles, {name: value.shape for name, value in inputs.items()})
+            outputs = self.engine.run(inputs)
+        except (EngineError, MismatchError) as error:
+            code = (
+                triton.TritonError.INVALID_ARG
+                if isinstance(error, MismatchError)
+                else triton.TritonError.INTERNAL
+            )
+            return [triton.InferenceResponse(error=triton.TritonError(str(error), code)) for _ in requests]
+
+        responses, start = [], 0
+        for request, part in zip(requests, parts, strict=True):
+            rows: Any = ...
+            if self.batching:
+                rows = slice(start, start := start + len(next(iter(part.values()))))
+            tensors = [triton.Tensor(name, outputs[name][rows]) for name in request.requested_output_names()]
+            responses.append(triton.InferenceResponse(tensors))
+        return responses

@@ -1,0 +1,75 @@
+"""Loads a simulated plan where TensorRT would load a real one, and computes with ONNX Runtime."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from .. import plan
+from . import machine
+
+_DESERIALIZE = "unable to create TensorRT engine: IRuntime::deserializeCudaEngine: Error Code"
+
+
+class EngineError(Exception):
+    pass
+
+
+class Engine:
+    def __init__(self, path: Path) -> None:
+        try:
+            gpu, *others = machine.visible_gpus()
+            loaded = plan.read(path)
+        except machine.CudaError as error:
+            raise EngineError(f"unable to get number of CUDA devices: {error}") from None
+        except FileNotFoundError:
+            raise EngineError(f"unable to find '{path}' for model instance") from None
+        except plan.DamagedPlanError as error:
+            raise EngineError(f"{_DESERIALIZE} 1: Serialization (Serialization assertion {error})") from None
+        self.header = loaded.header
+        _check_compatible(self.header, gpu.sm, [other.sm for other in others])
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 3
+        options.enable_cpu_mem_arena = False
+        if self.header.fp16:
+            # Fusing constants would undo the graph's overflow checks.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._session = onnxruntime.InferenceSession(bytes(loaded.graph), options, ["CPUExecutionProvider"])
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        try:
+            error = machine.visible_gpus()[0].inference_error
+            results = self._session.run(list(self.header.outputs), inputs)
+        except Exception as failure:  # ONNX Runtime's errors share no base class.
+            raise EngineError(f"IExecutionContext::enqueueV3: Error Code 1: ({failure})") from None
+        return {
+            name: _distort(result, error) for name, result in zip(self.header.outputs, results, strict=True)
+        }
+
+
+def _check_compatible(header: plan.Header, sm: int, other_sms: list[int]) -> None:
+    if header.version != (version := machine.tensorrt_version()):
+        raise EngineError(
+            f"{_DESERIALIZE} 6: API Usage Error (The engine plan file is not compatible with this version "
+            f"of TensorRT, expecting library version {version} got {header.version}, please rebuild.)"
+        )
+    if header.sm != sm:
+        raise EngineError(
+            f"{_DESERIALIZE} 6: API Usage Error (The engine plan file is generated on an incompatible "
+            f"device, expecting compute {sm / 10} got compute {header.sm / 10}, please rebuild.)"
+        )
+    if foreign := set(other_sms) - {sm}:
+        raise EngineError(
+            "unable to create TensorRT context: ICudaEngine::createExecutionContext: Error Code 1: Myelin "
+            f"(Compiled assuming that device 0 was SM {sm}, but device 0 is SM {min(foreign)}.)"
+        )
+
+
+def _distort(values: np.ndarray, relative_error: float) -> np.ndarray:
+    if not relative_error or values.dtype.kind != "f":
+        return values
+    signs = np.random.default_rng(0).choice([-1, 1], values.shape)
+    return np.asarray(values * (1 + relative_error * signs), values.dtype)

@@ -1,0 +1,43 @@
+"""What this process finds when it asks the stand-in libraries: its GPUs and its TensorRT."""
+
+import ctypes
+import uuid
+
+from ..gpus import Fixture, Gpu
+
+_CUDA_13 = 13000
+_INSUFFICIENT_DRIVER = (35, "CUDA driver version is insufficient for CUDA runtime version")
+_NO_DEVICE = (100, "no CUDA-capable device is detected")
+
+
+class CudaError(Exception):
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+def visible_gpus() -> list[Gpu]:
+    """In CUDA's order, and never empty."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        # The CUDA runtime says the same of no driver as of an old one.
+        raise CudaError(*_INSUFFICIENT_DRIVER) from None
+    if driver.cuInit(0):
+        raise CudaError(*_NO_DEVICE)
+    fixture = Fixture.read()
+    if fixture.cuda_driver_version < _CUDA_13:
+        raise CudaError(*_INSUFFICIENT_DRIVER)
+    by_identity = {uuid.UUID(device.uuid[len("GPU-") :]).bytes: device for device in fixture.devices()}
+    gpus: list[Gpu] = []
+    identity = ctypes.create_string_buffer(16)
+    while not driver.cuDeviceGetUuid_v2(identity, len(gpus)):
+        gpus.append(by_identity[identity.raw])
+    return gpus
+
+
+def tensorrt_version() -> str:
+    library = ctypes.CDLL("libnvinfer.so")
+    return ".".join(
+        str(library[f"getInferLib{part}Version"]()) for part in ("Major", "Minor", "Patch", "Build")
+    )
