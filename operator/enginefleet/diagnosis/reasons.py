@@ -208,6 +208,12 @@ class Reason(StrEnum):
         "The source refused the download. Name a Secret with valid credentials in secretName, accept the "
         "model's licence if it is gated, then set the annotation enginefleet.dev/retry to a new value.",
     )
+    SOURCE_FORBIDDEN = (
+        "SourceForbidden",
+        _PERMANENT,
+        "The cluster's policy does not allow this source. Move the model to an allowed scheme and host, or "
+        "ask the administrator to widen the chart value source.policy.",
+    )
     SOURCE_UNAVAILABLE = (
         "SourceUnavailable",
         _TRANSIENT,

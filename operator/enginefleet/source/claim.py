@@ -1,0 +1,51 @@
+"""pvc://CLAIM/PATH"""
+
+import os
+from pathlib import Path
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source.base import CHUNK_BYTES, Context, Sink, beside, split_uri
+
+
+class ClaimSource:
+    version: str | None = None
+
+    def __init__(self, context: Context) -> None:
+        self._uri = context.request.uri
+        if not context.request.claim_directory:
+            raise Failure(Reason.VOLUME_MOUNT_FAILED, f"the claim of {self._uri} is not mounted")
+        self._root = _real(Path(context.request.claim_directory))
+        self._model = self._root / split_uri(self._uri)[1].lstrip("/")
+
+    def download(self, sibling: str | None, sink: Sink) -> None:
+        what = beside(self._uri, sibling)
+        path = self._model_file() if sibling is None else self._weights_file(sibling)
+        try:
+            if not path.is_file():  # Opening a pipe would hang.
+                raise Failure(Reason.SOURCE_NOT_FOUND, f"{what} is not a file")
+            file = path.open("rb")
+        except PermissionError as error:
+            raise Failure(
+                Reason.SOURCE_UNAUTHORIZED, f"{what} is not readable by user {os.getuid()}"
+            ) from error
+        with file:
+            sink.start(path.stat().st_size)
+            while chunk := file.read(CHUNK_BYTES):
+                sink.write(chunk)
+
+    def _model_file(self) -> Path:
+        if not (path := _real(self._model)).is_relative_to(self._root):
+            raise Failure(Reason.SOURCE_FORBIDDEN, f"{self._uri} leads out of the claim")
+        return path
+
+    def _weights_file(self, sibling: str) -> Path:
+        path = _real(self._model.parent / sibling)
+        # In a Hugging Face cache, the ONNX file and its weights are all links into one other directory.
+        directories = (_real(self._model.parent), self._model_file().parent)
+        if not (path.is_relative_to(self._root) and any(map(path.is_relative_to, directories))):
+            raise Failure(Reason.UNSAFE_EXTERNAL_DATA, f"{sibling!r} is a link out of the model's directory")
+        return path
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Path.resolve raises on a loop of links.

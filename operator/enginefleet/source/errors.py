@@ -1,0 +1,59 @@
+"""From statuses and exceptions to failure reasons."""
+
+import errno
+import ssl
+from collections.abc import Iterator
+from http.client import responses
+
+from enginefleet.diagnosis import Failure, Reason
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class Interruption(Failure):
+    """A failure that is worth another try at once."""
+
+
+def status_failure(status: int, what: str, detail: str = "") -> Failure:
+    message = f"{what} answered {status} {detail or responses.get(status, '')}"
+    if status in (404, 410):
+        return Failure(Reason.SOURCE_NOT_FOUND, message)
+    if status in (401, 403, 407):
+        return Failure(Reason.SOURCE_UNAUTHORIZED, message)
+    return (Interruption if status in _PASSING_STATUSES else Failure)(Reason.SOURCE_UNAVAILABLE, message)
+
+
+def network_failure(error: BaseException, what: str) -> Failure:
+    causes = list(_causes(error))
+    for cause in causes:
+        if isinstance(cause, Failure):  # The guard's, wrapped by a library.
+            return cause
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return Failure(
+                Reason.SOURCE_UNAVAILABLE,
+                f"the certificate of {what} is not trusted ({cause.verify_message}); "
+                "a private CA goes in the Secret's ca.crt or the chart value source.caBundle",
+            )
+    # The outer exceptions only repeat the innermost, with the URL.
+    root = causes[-1]
+    if "Tunnel connection failed: 407" in str(root):
+        return status_failure(407, f"the proxy for {what}")
+    through = " through the proxy" if any("Proxy" in type(cause).__name__ for cause in causes) else ""
+    return Interruption(
+        Reason.SOURCE_UNAVAILABLE, f"cannot download {what}{through}: {type(root).__name__}: {root}"
+    )
+
+
+def as_failure(error: Exception) -> Failure:
+    for cause in _causes(error):
+        if isinstance(cause, Failure):
+            return cause
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            return Failure(Reason.DISK_FULL, f"cannot store the model: {cause.strerror}")
+    return Failure(Reason.UNKNOWN, f"{type(error).__name__}: {error}")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,80 @@
+"""The source pod's init container: `python -m enginefleet.source.fetch TERMINATION_MESSAGE_PATH`."""
+
+import logging
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from enginefleet.api.fetch import REQUEST_VARIABLE, Fetched, FetchRequest
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.graph import check_model
+from enginefleet.engine.task import MODEL_FILE
+from enginefleet.source.base import Context
+from enginefleet.source.download import download_model
+from enginefleet.source.errors import as_failure
+from enginefleet.source.guard import Guard
+from enginefleet.source.redaction import redact
+from enginefleet.source.settings import Settings, network_environment, proxies, read_settings
+from enginefleet.transfer.tree import tree_bytes, tree_digest
+
+TERMINATION_MESSAGE_BYTES = 4096
+
+
+def fetch(request: FetchRequest) -> Fetched:
+    """Fill `request.directory`, or leave it empty and raise a Failure that holds no credentials."""
+    settings = read_settings(request)
+    directory = Path(request.directory)
+    try:
+        _empty(directory)  # A restarted container finds what the last one left.
+        return _fetch(request, settings, directory)
+    except Exception as error:
+        failure = as_failure(error)
+    if directory.is_dir():
+        _empty(directory)
+    raise Failure(failure.reason, redact(failure.message, request.uri, settings))
+
+
+def _fetch(request: FetchRequest, settings: Settings, directory: Path) -> Fetched:
+    guard = Guard(request.policy, proxies(settings.administrator), proxies(settings.tenant))
+    with network_environment(settings, request.ca_bundle), guard.watching():
+        version = download_model(Context(request, settings, guard), directory)
+    inputs = check_model(directory / MODEL_FILE)
+    digest = tree_digest(directory)
+    if request.digest not in (None, digest):
+        raise Failure(Reason.SOURCE_CHANGED, f"the source has the digest {digest}, not {request.digest}")
+    return Fetched(digest=digest, version=version, size_bytes=tree_bytes(directory), inputs=inputs)
+
+
+def _empty(directory: Path) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
+    for path in directory.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def termination_message(fetched: Fetched) -> bytes:
+    forms = (fetched, fetched.replace(inputs=None), fetched.replace(inputs=None, version=None))
+    messages = (form.model_dump_json(by_alias=True, exclude_none=True).encode() for form in forms)
+    return next(message for message in messages if len(message) <= TERMINATION_MESSAGE_BYTES)
+
+
+def main(message_path: Path) -> int:
+    logging.disable()  # The libraries' warnings quote whole URLs.
+    try:
+        fetched = fetch(FetchRequest.model_validate_json(os.environ[REQUEST_VARIABLE]))
+    except Failure as failure:
+        line = f"enginefleet: {failure}".encode(errors="replace")[:TERMINATION_MESSAGE_BYTES]
+        text = line.decode(errors="ignore")  # The cut can split a character.
+        print(text, file=sys.stderr)
+        message_path.write_text(text, encoding="utf-8")
+        return 1
+    print(f"fetched {fetched.size_bytes} bytes with the digest {fetched.digest}")
+    message_path.write_bytes(termination_message(fetched))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

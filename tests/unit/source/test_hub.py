@@ -1,0 +1,88 @@
+from collections.abc import Iterator
+
+import pytest
+
+from enginefleet.api.fetch import SourcePolicy
+from enginefleet.diagnosis import Reason
+from tests.servers.authority import PrivateAuthority
+from tests.servers.base import Reply
+from tests.servers.hub import HubServer
+from tests.servers.proxy import ProxyServer
+from tests.unit.source.models import WEIGHTS, write_model
+
+URI = "hf://acme/net/m.onnx"
+
+
+@pytest.fixture
+def hub(monkeypatch) -> Iterator[HubServer]:
+    with HubServer() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
+
+
+def test_every_file_comes_from_the_pinned_commit(pod, site, hub):
+    content = write_model(site / "onnx" / "m.onnx", "w #1")
+    commit = hub.publish("acme/net", site)
+    assert pod.fetch("hf://acme/net/onnx/m.onnx").version == commit
+    assert pod.files() == {"model.onnx": content, "w #1": WEIGHTS}
+    resolved = {path for path in hub.gets if not path.startswith("/blobs/")}
+    assert resolved == {f"/acme/net/resolve/{commit}/onnx/{name}" for name in ("m.onnx", "w #1")}
+
+
+def test_a_pin_outlasts_a_moving_branch(pod, site, hub):
+    write_model(site / "old" / "m.onnx", name="old")
+    write_model(site / "new" / "m.onnx", name="new")
+    hub.publish("acme/net", site / "old")
+    first = pod.fetch(URI)
+    hub.publish("acme/net", site / "new")
+    assert pod.fetch(URI, version=first.version, digest=first.digest) == first
+    assert pod.fetch(URI).digest != first.digest
+
+
+@pytest.mark.parametrize(("revision", "written"), [("v1", "v1"), ("a/b", "a%2Fb"), ("refs/pr/3",) * 2])
+def test_a_revision_can_be_named(pod, site, hub, revision, written):
+    write_model(site / "m.onnx")
+    commit = hub.publish("acme/net", site, revision)
+    assert pod.fetch(f"hf://acme/net@{written}/m.onnx").version == commit
+
+
+@pytest.mark.parametrize("uri", ["hf://acme/no/m.onnx", "hf://acme/net@no/m.onnx", "hf://acme/net/no.onnx"])
+def test_what_is_absent_is_not_found(pod, site, hub, uri):
+    write_model(site / "m.onnx")
+    hub.publish("acme/net", site)
+    assert pod.reason(uri) is Reason.SOURCE_NOT_FOUND
+
+
+@pytest.mark.parametrize(
+    ("gated", "reason"), [(False, Reason.SOURCE_NOT_FOUND), (True, Reason.SOURCE_UNAUTHORIZED)]
+)
+def test_a_closed_repository_needs_its_token(pod, site, hub, gated, reason):
+    write_model(site / "m.onnx")
+    commit = hub.publish("acme/net", site, token="hf_sesame", gated=gated)
+    assert pod.reason(URI) is reason
+    assert pod.fetch(URI, {"HF_TOKEN": "hf_sesame"}).version == commit
+
+
+def test_rate_limits_are_retried(pod, site, hub):
+    write_model(site / "m.onnx")
+    commit = hub.publish("acme/net", site)
+    hub.next_replies = [Reply(429), Reply(503)]
+    assert pod.fetch(URI).version == commit
+
+
+def test_the_secret_sets_endpoint_authority_and_proxy(pod, site):
+    write_model(site / "m.onnx")
+    authority = PrivateAuthority("hub.test")
+    with HubServer(tls=authority) as hub, ProxyServer(hosts={"hub.test": "127.0.0.1"}) as proxy:
+        commit = hub.publish("acme/net", site)
+        secret = {"HF_ENDPOINT": f"https://hub.test:{hub.port}/", "HTTPS_PROXY": proxy.url}
+        assert "is not trusted" in pod.failure(URI, secret).message
+        assert pod.fetch(URI, {**secret, "ca.crt": authority.pem}).version == commit
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "hub.test"])
+def test_a_local_endpoint_is_refused(pod, hub, dns, host):
+    dns["hub.test"] = "127.0.0.1"
+    secret = {"HF_ENDPOINT": f"http://{host}:{hub.port}"}
+    assert pod.reason(URI, secret, policy=SourcePolicy()) is Reason.SOURCE_FORBIDDEN
+    assert hub.requests == []
