@@ -1,6 +1,7 @@
 """gs://BUCKET/OBJECT"""
 
 import json
+import os
 from contextlib import nullcontext
 
 import google.auth
@@ -35,6 +36,8 @@ class GcsSource:
         session = checked_session(context.guard.check_url)
         session.auth = self._authorize
         endpoint = context.settings.get("GCS_ENDPOINT")
+        # The client would otherwise look the bucket up for its traces, from a thread of its own.
+        os.environ["DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA"] = "true"
         # The client's own session would look credentials up under the guard, so ours signs instead.
         client = Client(
             project=None,

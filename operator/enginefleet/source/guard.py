@@ -22,6 +22,8 @@ class Guard:
     tenant_proxies: tuple[str, ...] = ()
 
     def check_url(self, url: str) -> None:
+        if _active.get() is not self:
+            raise RuntimeError("a request from a thread whose connections are not watched")
         parsed = parse_url(url)
         check_host(self.policy, _host(parsed))
         # A proxy makes the connection out of our sight, so look the name up here as well.
@@ -35,9 +37,9 @@ class Guard:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        for proxy in self.tenant_proxies:
-            self.check_url(proxy)
         with _activated(self):
+            for proxy in self.tenant_proxies:  # Now, as the unguarded credential lookups use them too.
+                self.check_url(proxy)
             yield
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import certifi
+from urllib3.util import parse_url
 
 from enginefleet.api.fetch import FetchRequest
 from enginefleet.diagnosis import Failure, Reason
@@ -45,7 +46,7 @@ def read_settings(request: FetchRequest) -> Settings:
         for key in (*_VARIABLES, CA_KEY, GOOGLE_KEY):
             files = [Path(request.secret_directory, name) for name in _spellings(key)]
             if file := next(filter(Path.is_file, files), None):
-                tenant[key] = file.read_text(errors="replace").strip()
+                tenant[key] = _read(file)
     administrator = {
         key: os.environ[name].strip() for key in _VARIABLES for name in _spellings(key) if name in os.environ
     }
@@ -53,6 +54,10 @@ def read_settings(request: FetchRequest) -> Settings:
         # The libraries would quote such a value in their errors.
         if key in _VARIABLES and not (value.isascii() and value.isprintable()):
             raise Failure(Reason.INVALID_SPEC, f"the value of {key} must be one line of ASCII text")
+        if key in PROXY_KEYS and not all(map(_is_proxy_url, proxies({key: value}))):
+            raise Failure(
+                Reason.INVALID_SPEC, f"{key} must be http://[USER:PASSWORD@]HOST:PORT, percent-encoded"
+            )
     return Settings(tenant, administrator)
 
 
@@ -80,6 +85,21 @@ def network_environment(settings: Settings, ca_bundle: str | None) -> Iterator[N
             for name in os.environ.keys() - before.keys():
                 del os.environ[name]
             os.environ.update(before)
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8", errors="replace").strip()
+    except OSError as error:
+        raise Failure(Reason.VOLUME_MOUNT_FAILED, f"cannot read the Secret: {error}") from error
+
+
+def _is_proxy_url(url: str) -> bool:
+    try:
+        parsed = parse_url(url)
+    except ValueError:
+        return False
+    return bool(parsed.host) and parsed.request_uri == "/" and not parsed.fragment
 
 
 def _spellings(key: str) -> tuple[str, ...]:
