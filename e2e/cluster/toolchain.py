@@ -15,7 +15,6 @@ _KUBERNETES = (
     "etcd=3.4.16",
     "coredns=1.8.4",
 )
-_PROMETHEUS = ("prometheus=2.34.0",)
 
 # Program to Debian package.
 _DEBIAN = {
@@ -43,10 +42,9 @@ def binary(name: str) -> Path:
     """The path of helm, kubectl, kube-apiserver, etcd, prometheus, promtool, buildah and the like."""
     if name in _DEBIAN:
         return _debian_program(name)
-    specs = _PROMETHEUS if name in ("prometheus", "promtool") else _KUBERNETES
-    prefix = cached(
-        "conda", digest(*specs), lambda path: run(sys.executable, "-c", _CONDA_INSTALL, path, *specs)
-    )
+    if name in ("prometheus", "promtool"):
+        return cached("prometheus", "debian", _unpack_prometheus) / "usr/bin" / name
+    prefix = cached("conda", digest(*_KUBERNETES), _install_kubernetes)
     path = prefix / "bin" / name
     if not path.exists():
         raise LookupError(f"the toolchain has no {name}")
@@ -69,6 +67,21 @@ def bootstrap_debian(target: Path, variant: str, packages: tuple[str, ...]) -> N
         *(f"--dpkgopt=path-exclude=/usr/share/{part}/*" for part in ("doc", "info", "locale", "man")),
         *(_DEBIAN_RELEASE, target, *_apt_sources()),
     )
+
+
+def _install_kubernetes(prefix: Path) -> None:
+    run(sys.executable, "-c", _CONDA_INSTALL, prefix, *_KUBERNETES)
+
+
+def _unpack_prometheus(directory: Path) -> None:
+    """Installing Debian's package would start a service, and conda-forge's has no promtool."""
+    if os.geteuid() == 0:
+        with locked("apt"):
+            run("apt-get", "update")
+    run("env", "--chdir", directory, "apt-get", "download", "prometheus")
+    [package] = directory.glob("*.deb")
+    run("dpkg-deb", "--extract", package, directory)
+    package.unlink()
 
 
 def _apt_sources() -> list[Path]:

@@ -33,7 +33,8 @@ class Engine:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 3
-        options.enable_cpu_mem_arena = False
+        # A plan of memory for each input shape would double what the largest one takes.
+        options.enable_mem_pattern = False
         if self.header.fp16:
             # Fusing constants would undo the graph's overflow checks.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
