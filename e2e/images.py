@@ -43,7 +43,5 @@ def _target(target: str, python: str, triton: str) -> str:
     return image_builder.ensure(
         f"enginefleet-{target}",
         digest(python, triton, *(REPOSITORY / name for name in _SOURCES)),
-        lambda image: image_builder.build(
-            image, REPOSITORY, target, {"PYTHON_IMAGE": python, "TRITON_IMAGE": triton}
-        ),
+        lambda image: image_builder.build(image, REPOSITORY, target, {"PYTHON_IMAGE": python, "TRITON_IMAGE": triton}),
     )

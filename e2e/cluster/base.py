@@ -94,9 +94,7 @@ class Cluster(ABC):
         for spec in nodes:
             simulation.install(self.node_path(spec.name, simulation.DIRECTORY), spec.fixture)
         self._create(nodes, self._remember([device_plugin_image(), *images]))
-        command = shlex.join(
-            [*self.prefix, str(toolchain.binary("kubectl")), f"--kubeconfig={self.kubeconfig}"]
-        )
+        command = shlex.join([*self.prefix, str(toolchain.binary("kubectl")), f"--kubeconfig={self.kubeconfig}"])
         self.kubectl_script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         self.kubectl_script.chmod(0o755)
         self.kubectl("apply", "--validate=false", "--filename=-", input=simulation.manifests())

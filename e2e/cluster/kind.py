@@ -63,9 +63,7 @@ class KindCluster(Cluster):
         self._kind().create(self.directory / "kind.json")
         self._load_images(images)
         dns = ("--namespace=kube-system", "configmap/coredns")
-        corefile = self.kubectl("get", *dns, "--output=jsonpath={.data.Corefile}") + host_zone(
-            self.host_address
-        )
+        corefile = self.kubectl("get", *dns, "--output=jsonpath={.data.Corefile}") + host_zone(self.host_address)
         self.kubectl("patch", *dns, "--patch", json.dumps({"data": {"Corefile": corefile}}))
         self.kubectl("rollout", "restart", "--namespace=kube-system", "deployment/coredns")
 

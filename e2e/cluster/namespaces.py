@@ -56,9 +56,7 @@ class NamespaceCluster(Cluster):
         return self._network.entered()
 
     def prepare(self) -> None:
-        in_parallel(
-            partial(toolchain.binary, "kubelet"), node_root, image_store.pause_image, device_plugin_image
-        )
+        in_parallel(partial(toolchain.binary, "kubelet"), node_root, image_store.pause_image, device_plugin_image)
 
     def node_exec(self, node: str, *command: str) -> str:
         return run(*self._node(node).prefix, *command)

@@ -56,9 +56,7 @@ def _export(image: str) -> dict[str, Any]:
     buildah always gzips what it writes there, but skips a layer that it finds there uncompressed.
     """
     (_LAYOUT / "index.json").unlink(missing_ok=True)
-    image_builder.buildah(
-        "push", "--compression-format=gzip", "--compression-level=0", image, f"oci:{_LAYOUT}"
-    )
+    image_builder.buildah("push", "--compression-format=gzip", "--compression-level=0", image, f"oci:{_LAYOUT}")
     [descriptor] = json.loads((_LAYOUT / "index.json").read_text())["manifests"]
     manifest = json.loads(_blob(descriptor["digest"]).read_text())
     plain_digests = json.loads(_blob(manifest["config"]["digest"]).read_text())["rootfs"]["diff_ids"]

@@ -38,6 +38,4 @@ def install(directory: Path, fixture: Fixture) -> None:
 
 def manifests() -> str:
     template = Path(__file__).with_name("cluster.yaml").read_text()
-    return template.format(
-        image=bases.device_plugin_image(), directory=DIRECTORY, fixture=FIXTURE, label=GPU_LABEL
-    )
+    return template.format(image=bases.device_plugin_image(), directory=DIRECTORY, fixture=FIXTURE, label=GPU_LABEL)

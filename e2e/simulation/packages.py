@@ -39,9 +39,7 @@ def wheelhouse() -> Path:
 
     def download(directory: Path) -> None:
         # uv resolves for another Python, which pip cannot. pip keeps wheels, which uv cannot.
-        pins = run(
-            *_UV, "compile", "-", "--constraint", _CONSTRAINTS, *_FOR_IMAGES, input="\n".join(requirements)
-        )
+        pins = run(*_UV, "compile", "-", "--constraint", _CONSTRAINTS, *_FOR_IMAGES, input="\n".join(requirements))
         platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, _GLIBC_MINOR + 1))]
         run(
             *(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"),

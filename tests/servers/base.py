@@ -36,9 +36,7 @@ class Reply:
 
 
 class Server:
-    def __init__(
-        self, host: str = "127.0.0.1", *, port: int = 0, tls: PrivateAuthority | None = None
-    ) -> None:
+    def __init__(self, host: str = "127.0.0.1", *, port: int = 0, tls: PrivateAuthority | None = None) -> None:
         self.host, self.port, self._tls = host, port, tls
         self.requests: list[Request] = []
         self.next_replies: list[Reply] = []

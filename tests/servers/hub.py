@@ -22,9 +22,7 @@ class _Repository:
 
 
 class HubServer(Server):
-    def __init__(
-        self, host: str = "127.0.0.1", *, port: int = 0, tls: PrivateAuthority | None = None
-    ) -> None:
+    def __init__(self, host: str = "127.0.0.1", *, port: int = 0, tls: PrivateAuthority | None = None) -> None:
         super().__init__(host, port=port, tls=tls)
         self._repositories: dict[str, _Repository] = {}
         self._blobs: dict[str, Path] = {}
@@ -60,9 +58,7 @@ class HubServer(Server):
             return Reply(404)
         repo, revision, path = map(unquote, route.groups())
         repository = self._repositories.get(repo)
-        if not repository or (
-            repository.token and request.headers["Authorization"] != f"Bearer {repository.token}"
-        ):
+        if not repository or (repository.token and request.headers["Authorization"] != f"Bearer {repository.token}"):
             code = "GatedRepo" if repository and repository.gated else "RepoNotFound"
             return Reply(401, headers={"X-Error-Code": code})
         commit = repository.revisions.get(revision, revision)

@@ -17,9 +17,7 @@ class TritonPythonModel:
         self.instance = arguments["model_instance_name"]
         self.batching = config["max_batch_size"] > 0
         try:
-            self.engine = Engine(
-                Path(triton.get_model_dir(), config.get("default_model_filename") or "model.plan")
-            )
+            self.engine = Engine(Path(triton.get_model_dir(), config.get("default_model_filename") or "model.plan"))
             self.profiles = loaded_profiles(config, self.engine.header)
         except (EngineError, MismatchError) as error:
             raise triton.TritonModelException(str(error)) from None
@@ -40,11 +38,7 @@ class TritonPythonModel:
             check_request(self.instance, self.profiles, {name: value.shape for name, value in inputs.items()})
             outputs = self.engine.run(inputs)
         except (EngineError, MismatchError) as error:
-            code = (
-                triton.TritonError.INVALID_ARG
-                if isinstance(error, MismatchError)
-                else triton.TritonError.INTERNAL
-            )
+            code = triton.TritonError.INVALID_ARG if isinstance(error, MismatchError) else triton.TritonError.INTERNAL
             return [triton.InferenceResponse(error=triton.TritonError(str(error), code)) for _ in requests]
 
         responses, start = [], 0

@@ -85,9 +85,7 @@ class Builder(rtx.Builder):
         owner = f"{self._gpu.name} with TensorRT {self._version}"
         return BuilderConfig(super().create_builder_config(), self._logger, owner)
 
-    def build_serialized_network(
-        self, network: rtx.INetworkDefinition, config: BuilderConfig
-    ) -> memoryview | None:
+    def build_serialized_network(self, network: rtx.INetworkDefinition, config: BuilderConfig) -> memoryview | None:
         target = getattr(rtx.ComputeCapability, f"SM{self._gpu.sm}", None)
         if target is None:
             self._logger.log(
@@ -114,9 +112,7 @@ class Builder(rtx.Builder):
         from .graph import expose_fp16_overflow
 
         source = _sources[id(network)][1]
-        model = (
-            onnx.load(source, format="protobuf") if isinstance(source, str) else onnx.load_from_string(source)
-        )
+        model = onnx.load(source, format="protobuf") if isinstance(source, str) else onnx.load_from_string(source)
         fp16 = expose_fp16_overflow(model)
         inputs = dict(_describe(network.get_input(index)) for index in range(network.num_inputs))
         outputs = dict(_describe(network.get_output(index)) for index in range(network.num_outputs))

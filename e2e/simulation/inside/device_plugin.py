@@ -21,18 +21,13 @@ class Plugin(services.DevicePluginServicer):
     def __init__(self, fixture: Path, mounts: dict[str, str]) -> None:
         self.fixture = fixture
         self.mounts = [
-            messages.Mount(container_path=target, host_path=source, read_only=True)
-            for target, source in mounts.items()
+            messages.Mount(container_path=target, host_path=source, read_only=True) for target, source in mounts.items()
         ]
 
-    def GetDevicePluginOptions(
-        self, request: messages.Empty, context: grpc.ServicerContext
-    ) -> messages.Empty:
+    def GetDevicePluginOptions(self, request: messages.Empty, context: grpc.ServicerContext) -> messages.Empty:
         return messages.Empty()
 
-    def ListAndWatch(
-        self, request: messages.Empty, context: grpc.ServicerContext
-    ) -> Iterator[messages.Devices]:
+    def ListAndWatch(self, request: messages.Empty, context: grpc.ServicerContext) -> Iterator[messages.Devices]:
         sent = None
         while context.is_active():
             devices = [

@@ -46,9 +46,7 @@ class Engine:
             results = self._session.run(list(self.header.outputs), inputs)
         except Exception as failure:  # ONNX Runtime's errors share no base class.
             raise EngineError(f"IExecutionContext::enqueueV3: Error Code 1: ({failure})") from None
-        return {
-            name: _distort(result, error) for name, result in zip(self.header.outputs, results, strict=True)
-        }
+        return {name: _distort(result, error) for name, result in zip(self.header.outputs, results, strict=True)}
 
 
 def _check_compatible(header: plan.Header, sm: int, other_sms: list[int]) -> None:

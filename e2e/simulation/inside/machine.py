@@ -38,6 +38,4 @@ def visible_gpus() -> list[Gpu]:
 
 def tensorrt_version() -> str:
     library = ctypes.CDLL("libnvinfer.so")
-    return ".".join(
-        str(library[f"getInferLib{part}Version"]()) for part in ("Major", "Minor", "Patch", "Build")
-    )
+    return ".".join(str(library[f"getInferLib{part}Version"]()) for part in ("Major", "Minor", "Patch", "Build"))

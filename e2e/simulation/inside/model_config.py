@@ -15,9 +15,7 @@ class MismatchError(Exception):
 
 def loaded_profiles(config: Config, header: Header) -> list[Profile]:
     """The profiles that the configuration loads, after checking all of it."""
-    profiles = [
-        _profile(config, header, name) for name in config["instance_group"][0].get("profile") or ["0"]
-    ]
+    profiles = [_profile(config, header, name) for name in config["instance_group"][0].get("profile") or ["0"]]
     for side, tensors in (("input", header.inputs), ("output", header.outputs)):
         for entry in config[side]:
             _check_tensor(config, side, entry, tensors)
@@ -43,15 +41,11 @@ def loaded_profiles(config: Config, header: Header) -> list[Profile]:
 def check_request(instance: str, profiles: Sequence[Profile], shapes: Mapping[str, Sequence[int]]) -> None:
     """One profile must hold the shapes of all inputs."""
     for profile in profiles:
-        problems = [
-            (name, text) for name, shape in shapes.items() if (text := _outside(profile[name], shape))
-        ]
+        problems = [(name, text) for name, shape in shapes.items() if (text := _outside(profile[name], shape))]
         if not problems:
             return
     name, text = problems[0]
-    raise MismatchError(
-        f"request specifies invalid shape for input '{name}' for {instance}. Error details: {text}"
-    )
+    raise MismatchError(f"request specifies invalid shape for input '{name}' for {instance}. Error details: {text}")
 
 
 def _profile(config: Config, header: Header, name: str) -> Profile:
@@ -68,9 +62,7 @@ def _profile(config: Config, header: Header, name: str) -> Profile:
 def _check_tensor(config: Config, side: str, entry: Config, tensors: Mapping[str, Tensor]) -> None:
     name = entry["name"]
     if name not in tensors:
-        raise MismatchError(
-            f"unexpected inference {side} '{name}', allowed {side}s are: {', '.join(tensors)}"
-        )
+        raise MismatchError(f"unexpected inference {side} '{name}', allowed {side}s are: {', '.join(tensors)}")
     tensor, shape = tensors[name], _full_shape(config, entry)
     if entry["data_type"] != tensor.datatype:
         raise MismatchError(
@@ -83,9 +75,7 @@ def _check_tensor(config: Config, side: str, entry: Config, tensors: Mapping[str
             f"{subject}: for the model to support batching the shape should have at least 1 dimension "
             f"and the first dimension must be -1; but shape expected by the model is {_text(tensor.shape)}"
         )
-    if len(shape) != len(tensor.shape) or any(
-        a not in (-1, b) for a, b in zip(tensor.shape, shape, strict=True)
-    ):
+    if len(shape) != len(tensor.shape) or any(a not in (-1, b) for a, b in zip(tensor.shape, shape, strict=True)):
         raise MismatchError(
             f"{subject}: the model expects {len(tensor.shape)} dimensions (shape {_text(tensor.shape)}) "
             f"but the model configuration specifies {len(shape)} dimensions (shape {_text(shape)})"

@@ -47,26 +47,21 @@ class GpuFilter(Schema):
             "!has(self.minComputeCapability) || !has(self.maxComputeCapability)"
             " || double(self.minComputeCapability) <= double(self.maxComputeCapability)",
             lambda chosen: (
-                sm_of(chosen.min_compute_capability or "0.0")
-                <= sm_of(chosen.max_compute_capability or "99.9")
+                sm_of(chosen.min_compute_capability or "0.0") <= sm_of(chosen.max_compute_capability or "99.9")
             ),
             field="minComputeCapability",
         ),
     )
 
     def admits(self, product: str, sm: int) -> bool:
-        in_range = (
-            sm_of(self.min_compute_capability or "0.0") <= sm <= sm_of(self.max_compute_capability or "99.9")
-        )
-        named = not self.products or any(
-            f"-{slug(words)}-" in f"-{slug(product)}-" for words in self.products
-        )
+        in_range = sm_of(self.min_compute_capability or "0.0") <= sm <= sm_of(self.max_compute_capability or "99.9")
+        named = not self.products or any(f"-{slug(words)}-" in f"-{slug(product)}-" for words in self.products)
         return in_range and named
 
 
 class AcceleratorSelector(GpuFilter):
     preferred_classes: list[Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")]] = Field(
-        [], max_length=10
+        [], max_length=7
     )
     """GPU classes to fill first, best first, named as `kubectl get gpunodes -o wide` shows them."""
 

@@ -27,6 +27,8 @@ class FetchRequest(Schema):
     """Set when the source is fetched again: the commit or object version that was pinned."""
     directory: str
     """Receives `model.onnx` and its external data, and nothing else."""
+    identity: str | None = None
+    """Where to write the TLS identity with which the pod then offers the files."""
     secret_directory: str | None = None
     """Where `secretName` is mounted, one file for each key."""
     claim_directory: str | None = None
@@ -42,5 +44,7 @@ class Fetched(Schema):
     digest: str
     version: str | None = None
     size_bytes: int
+    certificate: str = ""
+    """The SHA-256 of the certificate with which the pod offers the files."""
     inputs: list[Tensor] | None = None
     """Left out where they would not fit."""

@@ -14,6 +14,8 @@ class Offer(Schema):
     """A place to download a source or an engine from."""
 
     url: str
+    certificate: str
+    """The SHA-256 of the server's certificate."""
     token: str
     digest: str
 
@@ -93,7 +95,7 @@ class EngineReport(Measurements):
     """The last failure. It stays while the next attempt runs."""
     attempts: int = 0
     retry: str = ""
-    """The assignment's `retry` when it failed."""
+    """A hash of the assignment's `retry` and of the GPUs when it failed. A change forgets the failure."""
     origin: str | None = None
     """`Compiled`, `Peer`, `Store` or `Cache`."""
     digest: str | None = None
@@ -112,8 +114,11 @@ class AgentReport(Schema):
     tensorrt_version: str | None = None
     """The version found in the builder image."""
     driver_version: str | None = None
+    cache_path: str | None = None
     url: str | None = None
     """Where peers download from."""
+    certificate: str | None = None
+    """The SHA-256 of the certificate at `url`."""
     problems: list[Problem] = []
     """What is wrong with the node, rather than with one usable GPU."""
     gpus: list[Gpu] = []
@@ -123,9 +128,6 @@ class AgentReport(Schema):
     sources: list[str] = []
     """Keys of the sources on disk."""
     reservation: Reservation | None = None
-
-    def engine(self, revision: str, gpu_class: str) -> EngineReport | None:
-        return next((e for e in self.engines if (e.revision, e.gpu_class) == (revision, gpu_class)), None)
 
 
 class NodeSummary(Schema):

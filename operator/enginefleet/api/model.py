@@ -12,9 +12,7 @@ from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerpr
 from enginefleet.api.pod import PodSettings
 from enginefleet.api.schema import Resource, Rule, Schema
 
-_URI_FORMS = (
-    "^(https?://[^/ ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$"  # the same in RE2 and in Python
-)
+_URI_FORMS = "^(https?://[^/ ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$"  # the same in RE2 and in Python
 
 
 class ModelFormat(Schema):

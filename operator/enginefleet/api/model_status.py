@@ -4,6 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
+from enginefleet.api.names import fingerprint
 from enginefleet.api.network import Interface, Measurements, Tensor
 from enginefleet.api.pod import PodSettings
 from enginefleet.api.problem import Problem
@@ -90,6 +91,12 @@ class Release(Schema):
     pod: PodSettings = PodSettings()
     preferred_classes: list[str] = []
     drain_seconds: int
+    dra: bool = False
+    """Whether pods claim a device, rather than ask the device plugin."""
+
+    @property
+    def id(self) -> str:
+        return fingerprint(self.without_defaults(), 10)
 
 
 class Setback(Schema):
@@ -99,9 +106,17 @@ class Setback(Schema):
     problem: FailureInfo
 
 
+class Roll(Schema):
+    """A replacement of pods that is under way."""
+
+    since: datetime
+    available_before: int
+    no_spare_gpu: bool = False
+
+
 class History(Schema):
     deployed: Release | None = None
-    deployed_at: datetime | None = None
+    roll: Roll | None = None
     last_good: Release | None = None
     previous_revision: str | None = None
     failed_fetch: Setback | None = None

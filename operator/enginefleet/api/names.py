@@ -17,6 +17,7 @@ ROLE_LABEL = f"{GROUP}/role"
 MODEL_LABEL = f"{GROUP}/model"
 REVISION_LABEL = f"{GROUP}/revision"
 RUNTIME_LABEL = f"{GROUP}/runtime"
+RELEASE_LABEL = f"{GROUP}/release"
 
 RETRY_ANNOTATION = f"{GROUP}/retry"
 REFETCH_ANNOTATION = f"{GROUP}/refetch"
@@ -38,6 +39,11 @@ def is_our_node_label(key: str) -> bool:
 def fingerprint(value: object, length: int = 16) -> str:
     canonical = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()[:length]
+
+
+def holder_prefix(node: str, runtime: str) -> str:
+    """The start of the names of the pods that reserve GPUs for this agent."""
+    return f"enginefleet-holder-{fingerprint([node, runtime], 10)}-"
 
 
 def slug(text: str) -> str:

@@ -40,9 +40,7 @@ class PreferredTerm(Schema):
 
 class NodeAffinity(Schema):
     required: NodeTerms | None = Field(None, alias="requiredDuringSchedulingIgnoredDuringExecution")
-    preferred: list[PreferredTerm] | None = Field(
-        None, alias="preferredDuringSchedulingIgnoredDuringExecution"
-    )
+    preferred: list[PreferredTerm] | None = Field(None, alias="preferredDuringSchedulingIgnoredDuringExecution")
 
 
 class Affinity(Schema):

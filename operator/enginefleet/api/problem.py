@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Self
 
 from enginefleet.api.schema import Schema
-from enginefleet.diagnosis import Diagnosis, Failure, Reason
+from enginefleet.diagnosis import Failure, Reason, diagnose_text
 
 _LONGEST_MESSAGE = 1500
 
@@ -48,10 +48,11 @@ class Problem(Schema):
         )
 
     @classmethod
-    def from_diagnosis(cls, diagnosis: Diagnosis, stage: Stage) -> Self:
-        proof = diagnosis.evidence[0] if diagnosis.evidence else "it failed without a word"
-        message = proof.removeprefix(f"enginefleet: {diagnosis.reason}: ")
-        return cls.from_failure(Failure(diagnosis.reason, message, diagnosis.evidence), stage)
+    def from_log(cls, log: str, stage: Stage) -> Self:
+        """The root cause in the log of something that is known to have failed."""
+        diagnosis = diagnose_text(log, failed=True)
+        assert diagnosis is not None
+        return cls.from_failure(Failure.diagnosed(diagnosis), stage)
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"

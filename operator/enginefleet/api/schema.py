@@ -30,8 +30,7 @@ class RuleError(ValueError):
 def _add_rules(schema: Json, kind: type["Schema"]) -> None:
     if kind.rules:
         schema["x-kubernetes-validations"] = [
-            {"rule": rule.cel, "message": rule.message}
-            | ({"fieldPath": f".{rule.field}"} if rule.field else {})
+            {"rule": rule.cel, "message": rule.message} | ({"fieldPath": f".{rule.field}"} if rule.field else {})
             for rule in kind.rules
         ]
 

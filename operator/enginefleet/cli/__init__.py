@@ -1,0 +1,1 @@
+"""The `enginefleet` command. Heavy libraries are imported by the subcommand that needs them."""

@@ -60,8 +60,6 @@ def _as_text(diagnosis: Diagnosis | None) -> str:
             *(f"  {line}" for line in diagnosis.evidence),
             "",
             click.style("Remedy:", bold=True),
-            textwrap.fill(
-                diagnosis.remedy, width, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
-            ),
+            textwrap.fill(diagnosis.remedy, width, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False),
         ]
     )

@@ -2,8 +2,20 @@
 
 import click
 
+from enginefleet.cli.cleanup import cleanup
+from enginefleet.cli.daemons import agent, operator
+from enginefleet.cli.diagnose import diagnose
+from enginefleet.cli.explain import explain
+from enginefleet.cli.logs import logs
+from enginefleet.cli.status import status
+from enginefleet.cli.validate import validate
 
-@click.group()
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="enginefleet")
 def main() -> None:
     """Build TensorRT engines on each kind of GPU in a cluster, and serve them with Triton."""
+
+
+for command in (validate, status, explain, logs, diagnose, cleanup, operator, agent):
+    main.add_command(command)

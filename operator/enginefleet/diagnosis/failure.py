@@ -28,5 +28,10 @@ class Failure(Exception):
         # Passing every argument on lets the exception be pickled and copied.
         super().__init__(reason, message, self.evidence)
 
+    @classmethod
+    def diagnosed(cls, diagnosis: Diagnosis) -> "Failure":
+        proof = diagnosis.evidence[0] if diagnosis.evidence else "it failed without a word"
+        return cls(diagnosis.reason, proof.removeprefix(f"enginefleet: {diagnosis.reason}: "), diagnosis.evidence)
+
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"

@@ -168,8 +168,7 @@ class Reason(StrEnum):
     INVALID_SPEC = (
         "InvalidSpec",
         _PERMANENT,
-        "Correct the field that the message names. `enginefleet validate FILE` checks a manifest without a "
-        "cluster.",
+        "Correct the field that the message names. `enginefleet validate FILE` checks a manifest without a cluster.",
     )
 
     # Serving

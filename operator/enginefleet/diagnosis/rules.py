@@ -619,9 +619,7 @@ RULES = (
         ),
         healed_by=outcomes.IMAGE_PULLED,
     ),
-    Rule(
-        Reason.SOURCE_UNAUTHORIZED, Sign("gatedrepoerror", "(401|403) client error", "http error (401|403)")
-    ),
+    Rule(Reason.SOURCE_UNAUTHORIZED, Sign("gatedrepoerror", "(401|403) client error", "http error (401|403)")),
     Rule(
         Reason.SOURCE_NOT_FOUND,
         Sign("(repository|entry|revision)notfounderror", "404 client error", "http error 404"),
@@ -662,7 +660,5 @@ RULES = (
     # Guesses from how a process ended.
     Rule(Reason.CORRUPT_ONNX, Sign("modelimporter cpp ... failed to parse onnx model from file")),
     Rule(Reason.SHARED_MEMORY_TOO_SMALL, Sign("^ bus error", "signal 7 (received|bus error)")),
-    Rule(
-        Reason.GPU_OUT_OF_MEMORY, Sign("out of memory", unless=[*_SKIPPED, "(avoid|prevent|if)"]), hint=True
-    ),
+    Rule(Reason.GPU_OUT_OF_MEMORY, Sign("out of memory", unless=[*_SKIPPED, "(avoid|prevent|if)"]), hint=True),
 )

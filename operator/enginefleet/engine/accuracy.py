@@ -43,9 +43,7 @@ def judge(actual: Arrays, expected: Arrays | None, tolerance: float, where: str)
     return max(_judge_output(name, actual[name], expected[name], tolerance, where) for name in actual)
 
 
-def _judge_output(
-    name: str, actual: NDArray[Any], expected: NDArray[Any], tolerance: float, where: str
-) -> float:
+def _judge_output(name: str, actual: NDArray[Any], expected: NDArray[Any], tolerance: float, where: str) -> float:
     if np.isnan(expected).any():
         raise Failure(Reason.INVALID_SAMPLES, f"the original graph itself gives NaN in {name!r} at {where}")
     if actual.shape != expected.shape:

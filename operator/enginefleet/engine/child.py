@@ -1,5 +1,6 @@
 """How a build or verification child starts and ends."""
 
+import ctypes
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -7,10 +8,13 @@ from pathlib import Path
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.task import Task
 
+_PR_SET_NO_NEW_PRIVS = 38
+
 
 def run_task(step: Callable[[Task, Path], None], explained_by_log: type[Exception]) -> None:
     # If the container runs out of memory, the kernel should take this process and leave the agent.
     Path("/proc/self/oom_score_adj").write_text("1000")
+    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     try:
         step(Task.model_validate_json(sys.stdin.read()), Path.cwd())
     except Failure as failure:

@@ -11,7 +11,7 @@ from enginefleet.diagnosis import Failure, Reason
 
 LARGEST_GRAPH_BYTES = 2**31 - 1  # protobuf's limit; larger models use external data
 
-_SERVABLE_TYPES = {
+_SERVABLE_TYPES: dict[int, str] = {
     onnx.TensorProto.FLOAT: "FP32",
     onnx.TensorProto.FLOAT16: "FP16",
     onnx.TensorProto.BFLOAT16: "BF16",
@@ -33,9 +33,7 @@ def read_graph(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:
-        raise Failure(
-            Reason.CORRUPT_ONNX, f"the file ({size} bytes) is cut short or is not ONNX: {error}"
-        ) from error
+        raise Failure(Reason.CORRUPT_ONNX, f"the file ({size} bytes) is cut short or is not ONNX: {error}") from error
     # A file cut between two fields still parses. The operator sets come after the graph.
     if not (model.graph.output and model.opset_import):
         raise Failure(Reason.CORRUPT_ONNX, f"the file ({size} bytes) is cut short or holds no ONNX graph")
@@ -95,9 +93,7 @@ def _check_external_file(directory: Path, location: str, needed: int) -> None:
         raise Failure(Reason.MISSING_EXTERNAL_DATA, f"the weights file {location!r} is not beside the model")
     _refuse_stand_ins(path, f"the weights file {location!r}")
     if (size := path.stat().st_size) < needed:
-        raise Failure(
-            Reason.CORRUPT_ONNX, f"the weights file {location!r} is cut short: {size} of {needed} bytes"
-        )
+        raise Failure(Reason.CORRUPT_ONNX, f"the weights file {location!r} is cut short: {size} of {needed} bytes")
 
 
 def _refuse_stand_ins(path: Path, what: str) -> None:
@@ -125,7 +121,6 @@ def _tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
             f"{role} {value.name!r} has no dimensions, and Triton serves no scalar: export it with shape [1]",
         )
     shape = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else DYNAMIC
-        for dim in described.shape.dim
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else DYNAMIC for dim in described.shape.dim
     ]
     return Tensor(name=value.name, datatype=_SERVABLE_TYPES[described.elem_type], shape=shape)

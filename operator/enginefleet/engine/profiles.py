@@ -97,9 +97,7 @@ def _check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int 
 
 def _advice(inputs: Sequence[Tensor]) -> str:
     def filled(tensor: Tensor, batch: int, other: int) -> list[int]:
-        return [
-            size if size != DYNAMIC else other if axis else batch for axis, size in enumerate(tensor.shape)
-        ]
+        return [size if size != DYNAMIC else other if axis else batch for axis, size in enumerate(tensor.shape)]
 
     ranges = {
         tensor.name: {

@@ -62,17 +62,12 @@ class Sampler:
         if self._samples:
             return {name: self._tiled(name, shape) for name, shape in shapes.items()}
         random = np.random.default_rng(0)
-        return {
-            name: self._seeded(name, shape, random).astype(self._types[name])
-            for name, shape in shapes.items()
-        }
+        return {name: self._seeded(name, shape, random).astype(self._types[name]) for name, shape in shapes.items()}
 
     def _tiled(self, name: str, shape: Sequence[int]) -> NDArray[Any]:
         def wrapped(array: NDArray[Any]) -> NDArray[Any]:
             sizes = [len(array), *shape[1:]]
-            return array[
-                np.ix_(*(np.arange(want) % have for want, have in zip(sizes, array.shape, strict=True)))
-            ]
+            return array[np.ix_(*(np.arange(want) % have for want, have in zip(sizes, array.shape, strict=True)))]
 
         rows = np.concatenate([wrapped(sample[name]) for sample in self._samples])
         return rows[np.arange(shape[0]) % len(rows)]

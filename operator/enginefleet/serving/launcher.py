@@ -19,6 +19,7 @@ from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, libnvinfer_v
 
 Manifest = Mapping[str, Any]
 
+LAUNCHER_FILE = "launcher.pyz"
 CLASS_PREFIX = "GPU class: "
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
@@ -71,9 +72,7 @@ def check_engine(directory: Path, manifest: Manifest) -> None:
     except OSError as error:
         raise RefusalError("EngineCorrupt", f"the plan cannot be read: {error}") from error
     if checksum.hexdigest() != manifest["planSha256"]:
-        raise RefusalError(
-            "EngineCorrupt", "the plan on disk no longer has the checksum it was verified with"
-        )
+        raise RefusalError("EngineCorrupt", "the plan on disk no longer has the checksum it was verified with")
 
 
 def _run(command: Sequence[str], complaints: list[str]) -> int:

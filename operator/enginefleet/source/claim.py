@@ -25,9 +25,7 @@ class ClaimSource:
                 raise Failure(Reason.SOURCE_NOT_FOUND, f"{what} is not a file")
             file = path.open("rb")
         except PermissionError as error:
-            raise Failure(
-                Reason.SOURCE_UNAUTHORIZED, f"{what} is not readable by user {os.getuid()}"
-            ) from error
+            raise Failure(Reason.SOURCE_UNAUTHORIZED, f"{what} is not readable by user {os.getuid()}") from error
         with file:
             sink.start(path.stat().st_size)
             while chunk := file.read(CHUNK_BYTES):

@@ -31,9 +31,7 @@ def download_model(context: Context, directory: Path) -> str | None:
         source.version = None
         room -= _save(source, None, model, *graph_limit)
     if request.sha256 and (found := file_digest(model)) != request.sha256.lower():
-        raise Failure(
-            Reason.CHECKSUM_MISMATCH, f"the ONNX file has the SHA-256 {found}, not {request.sha256.lower()}"
-        )
+        raise Failure(Reason.CHECKSUM_MISMATCH, f"the ONNX file has the SHA-256 {found}, not {request.sha256.lower()}")
     for location in _weights_files(model):
         try:
             room -= _save(source, location, directory / location, room, limit)

@@ -39,9 +39,7 @@ def network_failure(error: BaseException, what: str) -> Failure:
     if "Tunnel connection failed: 407" in str(root):
         return status_failure(407, f"the proxy for {what}")
     through = " through the proxy" if any("Proxy" in type(cause).__name__ for cause in causes) else ""
-    return Interruption(
-        Reason.SOURCE_UNAVAILABLE, f"cannot download {what}{through}: {type(root).__name__}: {root}"
-    )
+    return Interruption(Reason.SOURCE_UNAVAILABLE, f"cannot download {what}{through}: {type(root).__name__}: {root}")
 
 
 def as_failure(error: Exception) -> Failure:

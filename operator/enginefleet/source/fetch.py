@@ -16,6 +16,7 @@ from enginefleet.source.errors import as_failure
 from enginefleet.source.guard import Guard
 from enginefleet.source.redaction import redact
 from enginefleet.source.settings import Settings, network_environment, proxies, read_settings
+from enginefleet.transfer.identity import create_identity
 from enginefleet.transfer.tree import tree_bytes, tree_digest
 
 TERMINATION_MESSAGE_BYTES = 4096
@@ -43,7 +44,14 @@ def _fetch(request: FetchRequest, settings: Settings, directory: Path) -> Fetche
     digest = tree_digest(directory)
     if request.digest not in (None, digest):
         raise Failure(Reason.SOURCE_CHANGED, f"the source has the digest {digest}, not {request.digest}")
-    return Fetched(digest=digest, version=version, size_bytes=tree_bytes(directory), inputs=inputs)
+    certificate = create_identity(Path(request.identity)) if request.identity else ""
+    return Fetched(
+        digest=digest,
+        version=version,
+        size_bytes=tree_bytes(directory),
+        certificate=certificate,
+        inputs=inputs,
+    )
 
 
 def _empty(directory: Path) -> None:

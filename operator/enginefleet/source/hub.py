@@ -19,9 +19,7 @@ class HubSource:
 
     def __init__(self, context: Context) -> None:
         if not (parts := _URI.fullmatch(context.request.uri)):
-            raise Failure(
-                Reason.INVALID_SPEC, "storageUri must have the form hf://OWNER/REPO[@REVISION]/PATH"
-            )
+            raise Failure(Reason.INVALID_SPEC, "storageUri must have the form hf://OWNER/REPO[@REVISION]/PATH")
         self._repo, self._path = parts["repo"], parts["path"]
         self._revision = unquote(parts["revision"] or "main")
         self.version = context.request.version

@@ -26,9 +26,7 @@ _IPV4_CARRIERS = [ip_network(network) for network in ("::/96", "::ffff:0:0/96", 
 
 def check_scheme(policy: SourcePolicy, scheme: str) -> None:
     if policy.schemes and scheme not in policy.schemes:
-        raise Failure(
-            Reason.SOURCE_FORBIDDEN, f"the scheme {scheme} is not one of {', '.join(policy.schemes)}"
-        )
+        raise Failure(Reason.SOURCE_FORBIDDEN, f"the scheme {scheme} is not one of {', '.join(policy.schemes)}")
 
 
 def check_host(policy: SourcePolicy, host: str) -> None:

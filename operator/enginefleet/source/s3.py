@@ -49,9 +49,7 @@ class S3Source:
             self._client = session.client("s3", endpoint_url=endpoint, config=config)
         except ValueError as error:
             raise Failure(Reason.INVALID_SPEC, f"AWS_ENDPOINT_URL or AWS_REGION: {error}") from error
-        self._client.meta.events.register(
-            "before-send", lambda request, **_: context.guard.check_url(request.url)
-        )
+        self._client.meta.events.register("before-send", lambda request, **_: context.guard.check_url(request.url))
 
     def download(self, sibling: str | None, sink: Sink) -> None:
         self._refresh_credentials()
@@ -91,9 +89,7 @@ def _session(settings: Settings) -> boto3.Session:
     """The Secret's keys if it has any, or else the default chain, which starts with the environment."""
     key, secret = (settings.tenant.get(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
     if bool(key) != bool(secret):
-        raise Failure(
-            Reason.SOURCE_UNAUTHORIZED, "the Secret needs both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-        )
+        raise Failure(Reason.SOURCE_UNAUTHORIZED, "the Secret needs both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
     regions = (
         values.get(name)
         for values in (settings.tenant, settings.administrator)

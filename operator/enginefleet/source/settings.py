@@ -55,9 +55,7 @@ def read_settings(request: FetchRequest) -> Settings:
         if key in _VARIABLES and not (value.isascii() and value.isprintable()):
             raise Failure(Reason.INVALID_SPEC, f"the value of {key} must be one line of ASCII text")
         if key in PROXY_KEYS and not all(map(_is_proxy_url, proxies({key: value}))):
-            raise Failure(
-                Reason.INVALID_SPEC, f"{key} must be http://[USER:PASSWORD@]HOST:PORT, percent-encoded"
-            )
+            raise Failure(Reason.INVALID_SPEC, f"{key} must be http://[USER:PASSWORD@]HOST:PORT, percent-encoded")
     return Settings(tenant, administrator)
 
 

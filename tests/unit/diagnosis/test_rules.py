@@ -64,9 +64,7 @@ LINES = {
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
     ],
     Reason.ILLEGAL_MEMORY_ACCESS: [FAULT, "cuCtxSynchronize failed with CUDA error 700"],
-    Reason.MEMORY_POOLS_UNSUPPORTED: [
-        "CUDA runtime error in ::cudaMallocAsync(p, n): operation not supported"
-    ],
+    Reason.MEMORY_POOLS_UNSUPPORTED: ["CUDA runtime error in ::cudaMallocAsync(p, n): operation not supported"],
     Reason.UNSUPPORTED_SM: [
         "[E] 1: Unsupported SM: 0x502",
         "Target GPU SM 130 is not supported by this TensorRT",
@@ -216,9 +214,7 @@ def test_unknown_shows_the_first_real_error() -> None:
         ([DEVICE_SHORTAGE], Reason.GPU_OUT_OF_MEMORY, (DEVICE_SHORTAGE,)),
     ],
 )
-def test_a_known_failure_always_has_a_diagnosis(
-    lines: list[str], reason: Reason, evidence: tuple[str, ...]
-) -> None:
+def test_a_known_failure_always_has_a_diagnosis(lines: list[str], reason: Reason, evidence: tuple[str, ...]) -> None:
     diagnosis = diagnose(lines, failed=True)
     assert diagnosis is not None
     assert (diagnosis.reason, diagnosis.evidence) == (reason, evidence)

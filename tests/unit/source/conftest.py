@@ -26,9 +26,7 @@ class Pod:
         for key, value in (secret or {}).items():
             (self._secret / key).write_text(f"{value}\n")
         fields.setdefault("policy", SourcePolicy(allow_local_addresses=True))
-        return FetchRequest(
-            uri=uri, directory=str(self.directory), secret_directory=str(self._secret), **fields
-        )
+        return FetchRequest(uri=uri, directory=str(self.directory), secret_directory=str(self._secret), **fields)
 
     def fetch(self, uri: str, secret: Mapping[str, str] | None = None, **fields: object) -> Fetched:
         return fetch(self.request(uri, secret, **fields))

@@ -63,9 +63,7 @@ def test_only_the_pods_own_credentials_may_come_from_a_local_address(pod, gcs, t
     with ProxyServer(hosts={"gcs.test": "127.0.0.1"}) as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.url)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        assert (
-            pod.reason(URI, {"service-account.json": key}, policy=SourcePolicy()) is Reason.SOURCE_FORBIDDEN
-        )
+        assert pod.reason(URI, {"service-account.json": key}, policy=SourcePolicy()) is Reason.SOURCE_FORBIDDEN
         assert gcs.requests == []
         assert pod.fetch(URI, policy=SourcePolicy()).version == "1"
 

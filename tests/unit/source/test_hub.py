@@ -53,9 +53,7 @@ def test_what_is_absent_is_not_found(pod, site, hub, uri):
     assert pod.reason(uri) is Reason.SOURCE_NOT_FOUND
 
 
-@pytest.mark.parametrize(
-    ("gated", "reason"), [(False, Reason.SOURCE_NOT_FOUND), (True, Reason.SOURCE_UNAUTHORIZED)]
-)
+@pytest.mark.parametrize(("gated", "reason"), [(False, Reason.SOURCE_NOT_FOUND), (True, Reason.SOURCE_UNAUTHORIZED)])
 def test_a_closed_repository_needs_its_token(pod, site, hub, gated, reason):
     write_model(site / "m.onnx")
     commit = hub.publish("acme/net", site, token="hf_sesame", gated=gated)

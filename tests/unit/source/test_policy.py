@@ -75,9 +75,7 @@ def test_hosts_are_checked_after_redirects(pod, site, web, dns):
 
 def test_schemes_are_checked_after_redirects(pod, site, web):
     policy = SourcePolicy(schemes=["https"], allow_local_addresses=True)
-    assert (
-        pod.reason("pvc://claim/m.onnx", claim_directory=str(site), policy=policy) is Reason.SOURCE_FORBIDDEN
-    )
+    assert pod.reason("pvc://claim/m.onnx", claim_directory=str(site), policy=policy) is Reason.SOURCE_FORBIDDEN
     authority = PrivateAuthority()
     with FileServer(site, tls=authority) as secure:
         secure.next_replies = [Reply(302, headers={"Location": f"{web.url}/m.onnx"})]

@@ -69,9 +69,7 @@ def test_a_public_bucket_needs_no_credentials(pod, s3):
         "Action": "s3:GetObject",
         "Resource": "arn:aws:s3:::public/*",
     }
-    s3.client.put_bucket_policy(
-        Bucket="public", Policy=json.dumps({"Version": "2012-10-17", "Statement": [grant]})
-    )
+    s3.client.put_bucket_policy(Bucket="public", Policy=json.dumps({"Version": "2012-10-17", "Statement": [grant]}))
     pod.fetch("s3://public/m.onnx", secret)
     assert pod.files() == {"model.onnx": model_bytes()}
 

@@ -1,0 +1,40 @@
+{{/* Names are fixed: the CRDs, node labels and cache allow one installation in a cluster. */}}
+
+{{- define "enginefleet.labels" -}}
+app.kubernetes.io/name: enginefleet
+app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "enginefleet.operatorSelector" -}}
+app.kubernetes.io/name: enginefleet
+enginefleet.dev/role: operator
+{{- end }}
+
+{{/* A runtime as the operator and its agent both read it. */}}
+{{- define "enginefleet.runtime" -}}
+{{ pick . "tritonImage" "tensorrtVersion" "plugins" | toJson }}
+{{- end }}
+
+{{- define "enginefleet.settings" -}}
+{{- $runtimes := dict }}
+{{- range $name, $runtime := .Values.runtimes }}
+{{- $_ := set $runtimes $name (include "enginefleet.runtime" $runtime | fromJson) }}
+{{- end }}
+{{- dict
+  "namespace" .Release.Namespace
+  "image" .Values.operator.image
+  "imagePullSecrets" .Values.imagePullSecrets
+  "cachePath" .Values.agent.cache.hostPath
+  "runtimes" $runtimes
+  "placeholderPriorityClass" (ternary "enginefleet-placeholder" "" .Values.placeholders.enabled)
+  "source" .Values.source
+  "serving" .Values.serving
+  | toJson }}
+{{- end }}
+
+{{/* Text for a variable or an argument, in which Kubernetes would expand $(NAME). */}}
+{{- define "enginefleet.literal" -}}
+{{ replace "$" "$$" . | toJson }}
+{{- end }}

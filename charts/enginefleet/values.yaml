@@ -1,0 +1,91 @@
+# No image is published: build and push the two in the Dockerfile, and name them here.
+
+operator:
+  # Required. The Dockerfile's `operator` target. It also runs the pods that fetch models.
+  image: ""
+  # One acts, and the others stand by.
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 160Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+# Each runtime gets one agent DaemonSet. A model names its runtime in `spec.runtime`.
+runtimes:
+  default:
+    # NVIDIA's stock image, which the serving pods run.
+    tritonImage: nvcr.io/nvidia/tritonserver:26.05-py3
+    # The TensorRT in that image. The builder's build prints it, and the agent refuses to run another.
+    tensorrtVersion: 10.16.1.11
+    # Required. The Dockerfile's `builder` target, made from tritonImage.
+    builderImage: ""
+    # TensorRT plugin libraries in the builder image: [{path: /opt/plugins/libmine.so, sha256: ...}]
+    plugins: []
+
+imagePullSecrets: []
+
+agent:
+  nodeSelector:
+    nvidia.com/gpu.present: "true"
+  affinity: {}
+  tolerations:
+    - operator: Exists
+  priorityClassName: ""
+  # Builds run inside this container. One that nears the memory limit is killed, and the agent lives on.
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  # How the agent sees the node's GPUs without taking one from the scheduler. presets/ has other ways.
+  gpuAccess:
+    runtimeClassName: nvidia
+    privileged: true
+    env:
+      - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+      - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+    podAnnotations: {}
+    volumes: []
+    volumeMounts: []
+  cache:
+    hostPath: /var/lib/enginefleet
+    # Sources and engines, for each runtime on each node.
+    quotaMiB: 102400
+  # Reserve a free GPU from the scheduler while building. Needs a device plugin whose device IDs are UUIDs.
+  reserveGpus: true
+  kubeletDirectory: /var/lib/kubelet
+  # How often the GPUs and the published engines are checked.
+  checkIntervalSeconds: 30
+  serviceAccountAnnotations: {}
+
+# An S3-compatible bucket that keeps engines when no node does.
+engineStore:
+  # Such as s3://bucket/engines. Empty turns the store off.
+  uri: ""
+  # A Secret of AWS_* variables in the chart's namespace. Without one, the agent's service account is used.
+  secretName: ""
+
+serving:
+  gpuResource: nvidia.com/gpu
+  # For Triton pods, where the device plugin needs a runtime class that is not the default.
+  runtimeClassName: ""
+  dra:
+    # Claim GPUs through Dynamic Resource Allocation (Kubernetes 1.34) rather than from the device plugin.
+    enabled: false
+    deviceClass: gpu.nvidia.com
+
+# Pods that wake an autoscaled GPU pool when replicas cannot be placed.
+placeholders:
+  enabled: true
+
+# The pods that fetch models. Tenants can read all of this, so keep credentials out of it.
+source:
+  env: []
+  caBundle: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  policy:
+    # Empty allows all.
+    schemes: []
+    hosts: []
+    allowLocalAddresses: false
+    maxSizeGib: 200

@@ -1,0 +1,56 @@
+"""The agent's view of its own GpuNode, the only object that it reads or writes."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from pydantic import ValidationError
+
+from enginefleet.api.gpunode import AgentReport, GpuNode
+from enginefleet.kube.client import ApiError, Kube
+from enginefleet.kube.kinds import GPU_NODE
+
+logger = logging.getLogger(__name__)
+
+
+class Channel:
+    def __init__(self, kube: Kube, node: str, runtime_name: str, on_change: Callable[[], None]) -> None:
+        self._kube, self._name, self._runtime_name, self._on_change = kube, node, runtime_name, on_change
+        self.node: GpuNode | None = None
+        self._sent: AgentReport | None = None
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    @property
+    def last_report(self) -> AgentReport | None:
+        return self.node.status.runtimes.get(self._runtime_name) if self.node else None
+
+    def send(self, report: AgentReport) -> None:
+        # Both, since the watch may lag behind our last write, and someone else may have undone it.
+        if report == self._sent == self.last_report:
+            return
+        # Each runtime's agent is its own field manager, so none can overwrite another's entry.
+        body = GPU_NODE.manifest({"name": self._name}, status={"runtimes": {self._runtime_name: report.to_json()}})
+        try:
+            self._kube.apply(GPU_NODE, body, f"enginefleet-agent-{self._runtime_name}", "/status")
+            self._sent = report
+        except ApiError as error:
+            logger.warning("cannot report: %s", error)
+
+    def _follow(self) -> None:
+        while True:
+            try:
+                self._create_if_absent()
+                for event in self._kube.watch(GPU_NODE, self._name):
+                    if event["type"] not in ("ADDED", "MODIFIED"):
+                        break
+                    before, self.node = self.node, GpuNode.model_validate(event["object"])
+                    if before is None or before.spec != self.node.spec or not self.last_report:
+                        self._on_change()
+            except (ApiError, ValidationError) as error:
+                logger.warning("cannot watch GpuNode %s: %s", self._name, error)
+            time.sleep(2)
+
+    def _create_if_absent(self) -> None:
+        if self._kube.get(GPU_NODE, "", self._name) is None:
+            self._kube.create(GPU_NODE, GPU_NODE.manifest({"name": self._name}))

@@ -1,0 +1,71 @@
+"""Decide whether a GPU can run this runtime's engines."""
+
+from dataclasses import dataclass
+
+from enginefleet.api.accelerators import compute_capability_of
+from enginefleet.api.problem import Problem
+from enginefleet.diagnosis import Reason
+
+# The first TensorRT that builds for each SM after Hopper, from NVIDIA's release notes.
+_FIRST_RELEASE = {100: (10, 8), 101: (10, 8), 120: (10, 8), 103: (10, 13), 110: (10, 13), 121: (10, 13)}
+_FIRST_RELEASE |= {107: (11, 3)}
+_HOPPER = 90
+_NEWEST_KNOWN_RELEASE = (11, 4)
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU as NVML describes it."""
+
+    uuid: str
+    product: str
+    sm: int
+    vgpu: bool = False
+    mig_without_instances: bool = False
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The software that a GPU would run under."""
+
+    driver: str
+    driver_cuda: int
+    """As NVML gives it: 12040 for CUDA 12.4."""
+    tensorrt: str
+    cuda_major: int
+
+
+def unfit(device: Device, stack: Stack) -> Problem | None:
+    """What rules this GPU out before CUDA is even tried."""
+    if fault := _sm_fault(device.sm, stack.tensorrt):
+        message = f"{device.product} has compute capability {compute_capability_of(device.sm)}, {fault}"
+        return Problem.of(Reason.UNSUPPORTED_SM, message)
+    if stack.driver_cuda // 1000 < stack.cuda_major:
+        offered = f"{stack.driver_cuda // 1000}.{stack.driver_cuda % 1000 // 10}"
+        message = f"driver {stack.driver} supports CUDA {offered}, but this runtime needs CUDA {stack.cuda_major}"
+        return Problem.of(Reason.DRIVER_TOO_OLD, message)
+    if device.mig_without_instances:
+        return Problem.of(Reason.MIG_NOT_CONFIGURED, f"{device.product} is in MIG mode and has no instance")
+    return None
+
+
+def without_memory_pools(device: Device) -> Problem:
+    kind = "the vGPU" if device.vgpu else "the GPU"
+    return Problem.of(
+        Reason.MEMORY_POOLS_UNSUPPORTED,
+        f"{kind} {device.product} has no CUDA memory pools. ONNX models run; TensorRT-LLM would not load",
+    )
+
+
+def _sm_fault(sm: int, tensorrt: str) -> str | None:
+    major, minor = map(int, tensorrt.split(".")[:2])
+    release = (major, minor)
+    oldest = 75 if release >= (10, 5) else 70
+    if sm < oldest:
+        return f"too old for TensorRT {tensorrt}, which needs {compute_capability_of(oldest)}"
+    # A TensorRT newer than this table may know GPUs that it does not, so it gets to try.
+    if sm > _HOPPER and release <= _NEWEST_KNOWN_RELEASE and release < _FIRST_RELEASE.get(sm, (99, 0)):
+        return f"too new for TensorRT {tensorrt}"
+    return None

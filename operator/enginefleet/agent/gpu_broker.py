@@ -1,0 +1,78 @@
+"""Get a GPU for a build and give it back: a reservation against the scheduler, a lock against other runtimes."""
+
+import fcntl
+import time
+from contextlib import suppress
+from typing import IO
+
+from enginefleet.agent.gpu_choice import Allocations, Reserve, Use, choose_gpu
+from enginefleet.agent.inventory import Inventory
+from enginefleet.agent.orders import Order, Wait
+from enginefleet.agent.pod_resources import read_allocations
+from enginefleet.agent.settings import AgentSettings
+from enginefleet.api.gpunode import Reservation
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, holder_prefix
+
+_RESERVE_SECONDS = 20  # then the build starts unreserved, since serving must not depend on the operator
+_YIELD_SECONDS = 3
+
+
+class GpuBroker:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+        self._lock: IO[str] | None = None
+        self._reserving_since: float | None = None
+        self._yielding_until = 0.0
+        self.reservation: Reservation | None = None
+
+    def acquire(self, order: Order, inventory: Inventory, failed_on: str | None) -> Use | Wait:
+        now = time.monotonic()
+        if now < self._yielding_until:
+            return Wait("Queued", "waiting pods get the GPU first")
+        allocations = self._allocations()
+        may_reserve = now - (self._reserving_since or now) < _RESERVE_SECONDS
+        building: set[str] = set()
+        while True:
+            choice = choose_gpu(order, allocations, inventory.free_bytes, building, failed_on, may_reserve)
+            if not isinstance(choice, Use) or self._try_lock(choice.gpu_uuid):
+                break
+            building.add(choice.gpu_uuid)
+        if isinstance(choice, Reserve):
+            resource = order.assignment.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
+            self.reservation = Reservation(resource=resource, count=choice.count)
+            self._reserving_since = self._reserving_since or now
+            return Wait("ReservingGpu", "a holder pod is taking a GPU from the scheduler")
+        return choice
+
+    def obstacle(self, order: Order, inventory: Inventory) -> Wait | None:
+        """What would stop a build here, so that the operator can ask another node."""
+        choice = choose_gpu(order, self._allocations(), inventory.free_bytes, (), None, may_reserve=False)
+        return choice if isinstance(choice, Wait) else None
+
+    def unlock(self, *, pods_are_waiting: bool) -> None:
+        """Keeps the reservation for the next build, unless pods should have the GPU."""
+        if self._lock:
+            self._lock.close()
+        self._lock = self._reserving_since = None
+        if pods_are_waiting and self.reservation:
+            self._yielding_until = time.monotonic() + _YIELD_SECONDS
+
+    def drop_reservation(self) -> None:
+        self.reservation = self._reserving_since = None
+
+    def _allocations(self) -> Allocations | None:
+        socket = self._settings.pod_resources_socket
+        prefix = holder_prefix(self._settings.node, self._settings.runtime_name)
+        return read_allocations(socket, prefix) if socket else None
+
+    def _try_lock(self, uuid: str) -> bool:
+        # Beside the runtimes' directories, whose names cannot hold a dot. The kernel frees it if we die.
+        path = self._settings.cache / f"{uuid}.lock"
+        path.touch(0o600)
+        lock = path.open()
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = lock
+            return True
+        lock.close()
+        return False

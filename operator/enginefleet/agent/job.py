@@ -1,0 +1,228 @@
+"""Bring one engine of one revision onto this node: obtain, verify, publish."""
+
+import errno
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from enginefleet.agent.cache import Cache
+from enginefleet.agent.gpu_choice import Use
+from enginefleet.agent.orders import Order
+from enginefleet.agent.published import Manifest
+from enginefleet.agent.sandbox import CancelledError, Sandbox
+from enginefleet.agent.settings import AgentSettings
+from enginefleet.agent.shelf import Entry, Shelf, owner_of
+from enginefleet.api.gpunode import EngineState, Offer
+from enginefleet.api.problem import Problem, Stage
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.task import (
+    NETWORK_FILE,
+    PLAN_FILE,
+    TIMING_CACHE_FILE,
+    VERIFIED_FILE,
+    Network,
+    Task,
+    Verified,
+)
+from enginefleet.transfer.client import download
+from enginefleet.transfer.tree import file_digest, tree_bytes
+
+logger = logging.getLogger(__name__)
+
+_NOT_IN_STORE = 3
+_STAGES = {EngineState.FETCHING: Stage.FETCH, EngineState.BUILDING: Stage.BUILD}
+
+
+@dataclass(frozen=True)
+class Activity:
+    state: EngineState
+    message: str
+    progress: int | None = None
+
+
+class Job(threading.Thread):
+    def __init__(
+        self,
+        order: Order,
+        gpu: Use,
+        may_compile: bool,
+        settings: AgentSettings,
+        cache: Cache,
+        on_change: Callable[[], None],
+    ) -> None:
+        super().__init__(daemon=True)
+        self.order, self.gpu_uuid = order, gpu.gpu_uuid
+        self.activity = Activity(EngineState.FETCHING, "copying the model")
+        self.problem: Problem | None = None
+        self.done = False
+        self.cancelled = threading.Event()
+        self._workspace_mib, self._may_compile = gpu.workspace_mib, may_compile
+        self._settings, self._cache, self._on_change = settings, cache, on_change
+        self._assignment, self._revision = order.assignment, order.assignment.revision
+        self._owner = owner_of(order.assignment.token)
+
+    def run(self) -> None:
+        try:
+            self._deliver()
+        except CancelledError:
+            logger.info("%s: cancelled, since it is no longer assigned", self.order)
+        except Exception as error:
+            self.problem = Problem.from_failure(_as_failure(error), _STAGES.get(self.activity.state, Stage.VERIFY))
+        finally:
+            self.done = True
+            self._on_change()
+
+    def _deliver(self) -> None:
+        log = self._cache.log(self._owner, self._revision.name, self.order.gpu_class)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.write_text("")
+        sandbox = Sandbox(
+            self.gpu_uuid,
+            self._assignment.timeout_seconds,
+            self._settings.memory_limit_bytes,
+            log,
+            self.cancelled,
+            lambda percent, phase: self._report(EngineState.BUILDING, phase, percent),
+        )
+        self._check_plugins()
+        source = self._cache.sources.use(self.order.source_key, self._owner) or self._copy(
+            self._cache.sources,
+            self.order.source_key,
+            self._assignment.sources,
+            self._assignment.source_bytes,
+        )
+        task = Task(model=self._assignment.model, revision=self._revision, source=source.files)
+        engine, origin = self._obtain_engine(sandbox, task)
+        self._report(EngineState.VERIFYING, "testing through Triton")
+        with self._cache.scratch.directory() as work:
+            sandbox.run("enginefleet.engine.verify", task.replace(engine=engine.files), work)
+            with _written_by_child(work / VERIFIED_FILE) as file:
+                verified = Verified.model_validate_json(file.read())
+        self._publish(engine, origin, verified)
+        if origin == "Compiled":
+            self._store("put", engine.files)
+
+    def _obtain_engine(self, sandbox: Sandbox, task: Task) -> tuple[Entry, str]:
+        engines, key = self._cache.engines, self.order.engine_key
+        if cached := engines.use(key, self._owner):
+            return cached, "Cache"
+        if self.order.engine.peers:
+            self._report(EngineState.FETCHING, "copying the engine from a peer")
+            try:
+                return self._copy(engines, key, self.order.engine.peers, 0), "Peer"
+            except Failure:
+                if not self._may_compile:
+                    raise
+        if not self._may_compile:
+            raise Failure(Reason.ENGINE_CORRUPT, "the cached engine was damaged")
+        with self._cache.scratch.directory() as files:
+            origin = "Store" if self._store("get", files) else "Compiled"
+            if origin == "Compiled":
+                self._compile(sandbox, task, files)
+            self._cache.make_room(tree_bytes(files))
+            return engines.add(key, files, self._owner), origin
+
+    def _copy(self, shelf: Shelf, key: str, offers: Sequence[Offer], expected_bytes: int) -> Entry:
+        self._cache.make_room(expected_bytes)
+        failure = Failure(Reason.SOURCE_UNAVAILABLE, "the cached model was damaged")
+        for offer in offers:
+            with self._cache.scratch.directory() as files:
+                try:
+                    download(offer, files, self._settings.cache_quota_bytes)
+                except Failure as error:
+                    failure = error
+                    continue
+                self._cache.make_room(tree_bytes(files))
+                return shelf.add(key, files, self._owner, offer.digest)
+        raise failure
+
+    def _compile(self, sandbox: Sandbox, task: Task, files: Path) -> None:
+        self._report(EngineState.BUILDING, "starting", 0)
+        self._cache.make_room(0, scratch_bytes=3 * self._assignment.source_bytes)
+        if self._workspace_mib:
+            options = self._revision.engine.replace(workspace_mib=self._workspace_mib)
+            task = task.replace(revision=self._revision.replace(engine=options))
+        timing_cache = self._cache.timing_cache(
+            self._assignment.namespace, self.order.gpu_class, self._revision.runtime.tensorrt_version
+        )
+        with self._cache.scratch.directory() as work:
+            if timing_cache.exists():
+                shutil.copyfile(timing_cache, work / TIMING_CACHE_FILE)
+            sandbox.run("enginefleet.engine.build", task, work)
+            # Copied, not moved: the child may have kept a way to write to its own files.
+            for name in (PLAN_FILE, NETWORK_FILE, TIMING_CACHE_FILE):
+                with _written_by_child(work / name) as result, (files / name).open("wb") as copy:
+                    shutil.copyfileobj(result, copy, 1 << 20)
+        (files / TIMING_CACHE_FILE).replace(timing_cache)
+
+    def _store(self, verb: str, files: Path) -> bool:
+        """The store only saves time, so its failure is never the job's."""
+        if not (self._settings.engine_store and self._assignment.share_engine):
+            return False
+        uri = f"{self._settings.engine_store.rstrip('/')}/{self.order.engine_key}"
+        command = [sys.executable, "-m", "enginefleet.transfer.store", verb, uri, str(files)]
+        result = subprocess.run(command, capture_output=True, errors="replace")
+        if result.returncode not in (0, _NOT_IN_STORE):
+            logger.warning("%s: the engine store failed: %s", self.order, result.stderr.strip())
+            if verb == "get":
+                shutil.rmtree(files)
+                files.mkdir()
+        return result.returncode == 0
+
+    def _check_plugins(self) -> None:
+        for plugin in self._revision.runtime.plugins:
+            if not Path(plugin.path).is_file():
+                raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no plugin at {plugin.path}")
+            if (found := file_digest(Path(plugin.path))) != plugin.sha256:
+                raise Failure(Reason.RUNTIME_BROKEN, f"{plugin.path} has sha256 {found}, not {plugin.sha256}")
+
+    def _publish(self, engine: Entry, origin: str, verified: Verified) -> None:
+        plugins = self._revision.runtime.plugins
+        manifest = Manifest(
+            revision=self._revision.name,
+            gpu_class=self.order.gpu_class,
+            sm=self.order.gpus[0].sm,
+            tensorrt_version=self._revision.runtime.tensorrt_version,
+            driver_version=self.order.driver,
+            verified_gpus=[gpu.uuid for gpu in self.order.gpus],
+            plan=f"repository/{self._assignment.model}/1/{PLAN_FILE}",
+            plan_sha256=file_digest(engine.files / PLAN_FILE),
+            plugins=[f"plugin-{plugin.sha256[:16]}.so" for plugin in plugins],
+            owner=self._owner,
+            source_key=self.order.source_key,
+            engine_key=self.order.engine_key,
+            origin=origin,
+            build_seconds=Network.model_validate_json((engine.files / NETWORK_FILE).read_bytes()).build_seconds,
+            verified=verified,
+        )
+        self._cache.published.publish(manifest, engine.files / PLAN_FILE, plugins)
+        logger.info("%s: published (%s)", self.order, origin.lower())
+        self._on_change()
+
+    def _report(self, state: EngineState, message: str, progress: int | None = None) -> None:
+        previous, self.activity = self.activity, Activity(state, message[:200], progress)
+        if state != previous.state:  # progress within a state can wait for the next tick
+            self._on_change()
+
+
+def _written_by_child(path: Path) -> IO[bytes]:
+    """The agent is root, so it must not follow a link that the child left in place of a result."""
+    return os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+
+
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(Reason.DISK_FULL, str(error))
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
+        return Failure(Reason.CACHE_NOT_WRITABLE, str(error))
+    logger.error("the job failed in an unforeseen way", exc_info=error)
+    return Failure(Reason.UNKNOWN, f"{type(error).__name__}: {error}")

@@ -1,0 +1,65 @@
+"""What the agent remembers of each engine that it owes: since when, and how it last failed."""
+
+import logging
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from enginefleet.agent.job import Activity
+from enginefleet.agent.orders import Key, Order, Setback, Wait
+from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState
+from enginefleet.api.problem import Problem
+from enginefleet.diagnosis import Reason
+
+logger = logging.getLogger(__name__)
+
+
+class Ledger:
+    def __init__(self, earlier: AgentReport | None) -> None:
+        """Starts from the last report, so that a restart repeats no build that is known to fail."""
+        reports = {(report.revision, report.gpu_class): report for report in (earlier.engines if earlier else [])}
+        self._since = {key: report.since for key, report in reports.items() if report.since}
+        self._setbacks = {
+            key: Setback(report.problem, report.retry, report.attempts)
+            for key, report in reports.items()
+            if report.problem
+        }
+
+    def setback(self, order: Order) -> Setback | None:
+        return self._setbacks.get(order.key)
+
+    def record(self, order: Order, problem: Problem, gpu_uuid: str) -> None:
+        logger.warning("%s: %s", order, problem)
+        attempts = earlier.attempts + 1 if (earlier := self.setback(order)) else 1
+        self._setbacks[order.key] = Setback(problem, order.circumstances, attempts, time.monotonic(), gpu_uuid)
+
+    def record_damage(self, order: Order, problem: Problem) -> None:
+        """No attempt has failed, so the repair starts at once."""
+        logger.warning("%s: %s", order, problem)
+        self._setbacks[order.key] = Setback(problem, order.circumstances)
+
+    def keep_only(self, unmet: Sequence[Order]) -> list[tuple[Order, Setback]]:
+        """Forget what is met or no longer owed. Returns the failures that new circumstances have lifted."""
+        now = datetime.now(UTC).replace(microsecond=0)
+        self._since = {order.key: self._since.get(order.key, now) for order in unmet}
+        failed = [(order, setback) for order in unmet if (setback := self.setback(order))]
+        kept: dict[Key, Setback] = {o.key: s for o, s in failed if s.circumstances == o.circumstances}
+        self._setbacks = kept
+        return [(order, setback) for order, setback in failed if order.key not in kept]
+
+    def report(self, order: Order, doing: Activity | Wait | None) -> EngineReport:
+        report = EngineReport(
+            revision=order.key[0],
+            gpu_class=order.gpu_class,
+            state=EngineState.FAILED,
+            since=self._since[order.key],
+        )
+        if setback := self.setback(order):
+            report = report.replace(problem=setback.problem, attempts=setback.attempts, retry=setback.circumstances)
+        if isinstance(doing, Activity):
+            return report.replace(state=doing.state, message=doing.message, progress=doing.progress)
+        if isinstance(doing, Wait):
+            if isinstance(doing.reason, Reason):  # a failed check, with a remedy, rather than a turn in a queue
+                report = report.replace(problem=Problem.of(doing.reason, doing.message), retry="")
+            return report.replace(state=EngineState.WAITING, reason=str(doing.reason), message=doing.message)
+        return report

@@ -1,0 +1,63 @@
+"""Start the agent's threads, and reconcile for ever."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from enginefleet.agent.cache import Cache
+from enginefleet.agent.channel import Channel
+from enginefleet.agent.loop import Agent
+from enginefleet.agent.settings import AgentSettings
+from enginefleet.api.gpunode import AgentReport, EngineState
+from enginefleet.kube.client import Kube
+from enginefleet.transfer.identity import create_identity
+from enginefleet.transfer.server import HEALTH_PATH, TransferServer, base_url
+
+logger = logging.getLogger(__name__)
+
+_HUNG_SECONDS = 900  # above the longest check interval, plus hashing large plans
+
+
+def run_agent(settings: AgentSettings) -> None:
+    os.umask(0o022)  # Triton pods read what the agent publishes
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # every step can be cut off anywhere
+    changed = threading.Event()
+    channel = Channel(Kube(), settings.node, settings.runtime_name, changed.set)
+    cache = Cache(settings.cache / settings.runtime_name, settings.cache_quota_bytes)
+    cache.scratch.clear()
+    reconciled_at = float("-inf")
+
+    def lookup(path: str, token: str) -> Path | None:
+        if path == HEALTH_PATH:
+            return Path(os.devnull) if time.monotonic() - reconciled_at < _HUNG_SECONDS else None
+        return cache.shared_with(path, token)
+
+    with tempfile.TemporaryDirectory() as directory:
+        certificate = create_identity(Path(directory, "identity.pem"))
+        server = TransferServer(settings.address, settings.port, Path(directory, "identity.pem"), lookup)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    url = base_url(settings.address, server.server_port)
+
+    changed.wait()
+    logger.info("runtime %s on node %s", settings.runtime_name, settings.node)
+    agent = Agent(settings, cache, channel.last_report, changed.set)
+    while True:
+        changed.clear()
+        assert channel.node is not None
+        report = agent.reconcile(channel.node.spec)
+        channel.send(report.replace(url=url, certificate=certificate))
+        reconciled_at = time.monotonic()
+        changed.wait(_pause(report, settings.probe_seconds))
+
+
+def _pause(report: AgentReport, at_rest: float) -> float:
+    """The kubelet, a lock and a back-off send no event, so they are polled while something is owed."""
+    owed = [engine for engine in report.engines if engine.state != EngineState.READY]
+    if any(engine.reason == "ReservingGpu" for engine in owed):
+        return 0.2
+    return 1 if owed else at_rest

@@ -1,0 +1,103 @@
+"""What the node owes, and what stands in the way. Pure."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from enginefleet.agent.inventory import Inventory
+from enginefleet.agent.published import Manifest
+from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu
+from enginefleet.api.names import fingerprint
+from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.runtime import Runtime
+
+Key = tuple[str, str]
+"""A revision and a GPU class."""
+
+_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 5, 600
+_COPIES_BEFORE_COMPILING = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    assignment: Assignment
+    engine: EngineOrder
+    gpus: Sequence[Gpu]
+    driver: str
+
+    @property
+    def gpu_class(self) -> str:
+        return self.engine.gpu_class
+
+    @property
+    def key(self) -> Key:
+        return self.assignment.revision.name, self.gpu_class
+
+    @property
+    def source_key(self) -> str:
+        return self.assignment.revision.source_key(self.assignment.namespace)
+
+    @property
+    def engine_key(self) -> str:
+        return self.assignment.revision.engine_key(self.assignment.namespace, self.gpu_class)
+
+    @property
+    def circumstances(self) -> str:
+        """While these stay the same, so does a permanent failure."""
+        return fingerprint([self.assignment.retry, self.driver, sorted(gpu.uuid for gpu in self.gpus)])
+
+    def is_met_by(self, manifest: Manifest | None) -> bool:
+        """A new driver or a swapped card asks for a new verification."""
+        return (
+            manifest is not None
+            and manifest.driver_version == self.driver
+            and {gpu.uuid for gpu in self.gpus} <= set(manifest.verified_gpus)
+        )
+
+    def __str__(self) -> str:
+        return f"{self.assignment.namespace}/{self.assignment.revision.name} on {self.gpu_class}"
+
+
+@dataclass(frozen=True)
+class Setback:
+    problem: Problem
+    circumstances: str
+    attempts: int = 0
+    failed_at: float = float("-inf")
+    gpu_uuid: str | None = None
+
+    def is_due(self, now: float) -> bool:
+        delay = min(_FIRST_DELAY_SECONDS << min(max(self.attempts - 1, 0), 16), _LONGEST_DELAY_SECONDS)
+        return self.problem.transient and now >= self.failed_at + delay
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+    message: str
+
+
+def orders_of(assignments: Sequence[Assignment], inventory: Inventory) -> list[Order]:
+    """Those with pods waiting come first."""
+    return [
+        Order(assignment, engine, gpus, inventory.driver or "")
+        for assignment in sorted(assignments, key=lambda assignment: not assignment.urgent)
+        for engine in assignment.engines
+        if (gpus := inventory.usable(engine.gpu_class))
+    ]
+
+
+def may_compile(order: Order, setback: Setback | None) -> bool:
+    """Where peers cannot be reached, as under a strict network policy, compiling beats never serving."""
+    return order.engine.compile or bool(
+        setback and setback.problem.stage == Stage.FETCH and setback.attempts >= _COPIES_BEFORE_COMPILING
+    )
+
+
+def missing_input(order: Order, runtime: Runtime, cached: Collection[str]) -> Wait | None:
+    if order.assignment.revision.runtime != runtime:
+        return Wait("WaitingForRuntime", f"this node's agent still runs {runtime.triton_image}")
+    if order.source_key not in cached and not order.assignment.sources:
+        return Wait("WaitingForSource", "the model is being fetched")
+    if order.engine_key not in cached and not (order.engine.compile or order.engine.peers):
+        return Wait("WaitingForBuilder", "another node of this class compiles the engine")
+    return None

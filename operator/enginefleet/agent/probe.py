@@ -1,0 +1,91 @@
+"""Ask the driver and the image what they have: `python -m enginefleet.agent.probe nvml|cuda|runtime`.
+
+Each question gets a fresh process: a lost GPU can hang the driver's libraries, a CUDA fault outlives its call,
+and a process never sees a driver that was installed after it loaded the last one.
+"""
+
+import json
+import shutil
+import sys
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+import pynvml
+
+from enginefleet.engine.bindings import matching_version
+from enginefleet.serving.nvidia import Cuda, CudaError
+
+# A serving GPU may be too full, or too exclusive, for one more context. That is no fault of the GPU.
+_BUSY = ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_DEVICE_UNAVAILABLE")
+
+
+def ask_nvml() -> dict[str, Any]:
+    pynvml.nvmlInit()
+    gpus, errors = [], []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            gpus += _devices(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError as error:
+            errors.append(f"error: NVML cannot read GPU {index}: {error}")
+    return {
+        "driver": pynvml.nvmlSystemGetDriverVersion(),
+        "cuda": pynvml.nvmlSystemGetCudaDriverVersion_v2(),
+        "gpus": gpus,
+        "errors": errors,
+    }
+
+
+def _devices(card: Any) -> list[dict[str, Any]]:
+    """The card itself, or its MIG instances."""
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+    vgpu = mig_mode = False
+    with suppress(pynvml.NVMLError_NotSupported):
+        vgpu = pynvml.nvmlDeviceGetVirtualizationMode(card) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
+    with suppress(pynvml.NVMLError_NotSupported):
+        mig_mode = pynvml.nvmlDeviceGetMigMode(card)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    instances = []
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card) if mig_mode else 0):
+        with suppress(pynvml.NVMLError_NotFound):
+            instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+    shared = {"sm": major * 10 + minor, "vgpu": vgpu, "mig_without_instances": mig_mode and not instances}
+    return [shared | _identity(device) for device in instances or [card]]
+
+
+def _identity(device: Any) -> dict[str, Any]:
+    found = {"uuid": pynvml.nvmlDeviceGetUUID(device), "product": pynvml.nvmlDeviceGetName(device)}
+    with suppress(pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):  # unified memory; MIG
+        memory = pynvml.nvmlDeviceGetMemoryInfo(device)
+        found |= {"total_bytes": memory.total, "free_bytes": memory.free}
+    return found
+
+
+def ask_cuda() -> dict[str, Any]:
+    """About the one GPU that CUDA_VISIBLE_DEVICES names."""
+    cuda = Cuda()
+    device = cuda.devices()[0]
+    try:
+        cuda.open_context(device)
+    except CudaError as error:
+        if not any(name in str(error) for name in _BUSY):
+            raise
+    return {"memory_pools": device.memory_pools}
+
+
+def ask_runtime() -> dict[str, Any]:
+    if not shutil.which("tritonserver"):
+        sys.exit("error: this image has no tritonserver on its PATH")
+    version = matching_version()
+    # The bindings' distribution is named for the CUDA that it needs, such as tensorrt-cu13-bindings.
+    names = " ".join(metadata.packages_distributions().get("tensorrt_bindings", [])).replace("_", "-")
+    majors = [int(word[2:]) for word in names.split("-") if word.startswith("cu") and word[2:].isdecimal()]
+    return {"tensorrt": version, "cuda_major": max(majors, default=0)}
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps({"nvml": ask_nvml, "cuda": ask_cuda, "runtime": ask_runtime}[sys.argv[1]]()))
+    except pynvml.NVMLError as nvml_error:
+        sys.exit(f"Failed to initialize NVML: {nvml_error}")
+    except CudaError as cuda_error:
+        sys.exit(f"error: {cuda_error}")

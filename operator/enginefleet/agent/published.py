@@ -1,0 +1,111 @@
+"""The revision directories that pods mount."""
+
+import shutil
+import zipfile
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from enginefleet.agent.disk import Scratch
+from enginefleet.api.runtime import Plugin
+from enginefleet.api.schema import Schema
+from enginefleet.engine.task import Verified
+from enginefleet.serving.launcher import LAUNCHER_FILE
+from enginefleet.transfer.tree import file_digest
+
+_MANIFEST_FILE = "manifest.json"
+
+
+class Manifest(Schema):
+    """One verified engine of one revision. The launcher reads this too."""
+
+    format: int = 1
+    revision: str
+    gpu_class: str
+    sm: int
+    tensorrt_version: str
+    driver_version: str
+    verified_gpus: list[str]
+    plan: str
+    plan_sha256: str
+    plugins: list[str] = []
+    owner: str
+    source_key: str
+    engine_key: str
+    origin: str
+    build_seconds: float
+    verified: Verified
+
+
+class Published:
+    def __init__(self, directory: Path, scratch: Scratch) -> None:
+        self._directory, self._scratch = directory, scratch
+        self._found_whole: dict[Path, tuple[object, ...]] = {}
+
+    def revisions(self) -> set[str]:
+        return {path.name for path in self._directory.glob("*")}
+
+    def manifests(self) -> list[Manifest]:
+        found = []
+        for path in sorted(self._directory.glob(f"*/engines/*/{_MANIFEST_FILE}")):
+            with suppress(OSError, ValidationError):  # as good as absent, so it is built again
+                found.append(Manifest.model_validate_json(path.read_bytes()))
+        return found
+
+    def publish(self, manifest: Manifest, plan: Path, plugins: list[Plugin]) -> None:
+        target = self._engine_directory(manifest)
+        self._directory.mkdir(0o700, exist_ok=True)  # the kubelet mounts what is inside; nobody walks in
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with self._scratch.directory() as staged:
+            _write_launcher(staged / LAUNCHER_FILE)
+            (staged / LAUNCHER_FILE).replace(self._directory / manifest.revision / LAUNCHER_FILE)
+            (staged / manifest.plan).parent.mkdir(parents=True)
+            (staged / manifest.plan).hardlink_to(plan)
+            _config_path(staged, manifest).write_text(manifest.verified.config)
+            for plugin, name in zip(plugins, manifest.plugins, strict=True):
+                shutil.copyfile(plugin.path, staged / name)
+            (staged / _MANIFEST_FILE).write_text(manifest.model_dump_json(by_alias=True, indent=2))
+            self._scratch.install(staged, target)
+
+    def is_whole(self, manifest: Manifest, recheck: str) -> bool:
+        """Hashes the plan only the first time, when it looks touched, or when `recheck` is new."""
+        directory = self._engine_directory(manifest)
+        plan = directory / manifest.plan
+        try:
+            looks = (recheck, (found := plan.stat()).st_ino, found.st_size, found.st_mtime_ns)
+            whole = (
+                zipfile.is_zipfile(self._directory / manifest.revision / LAUNCHER_FILE)
+                and _config_path(directory, manifest).read_bytes() == manifest.verified.config.encode()
+                and (self._found_whole.get(plan) == looks or file_digest(plan) == manifest.plan_sha256)
+            )
+        except OSError:
+            return False
+        if whole:
+            self._found_whole[plan] = looks
+        return whole
+
+    def withdraw(self, manifest: Manifest) -> None:
+        self._scratch.remove(self._engine_directory(manifest))
+
+    def remove(self, revision: str) -> None:
+        directory = self._directory / revision
+        self._scratch.remove(directory)
+        self._found_whole = {p: looks for p, looks in self._found_whole.items() if directory not in p.parents}
+
+    def _engine_directory(self, manifest: Manifest) -> Path:
+        return self._directory / manifest.revision / "engines" / manifest.gpu_class
+
+
+def _config_path(directory: Path, manifest: Manifest) -> Path:
+    return (directory / manifest.plan).parent.parent / "config.pbtxt"
+
+
+def _write_launcher(path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("__main__.py", "from enginefleet.serving.launcher import main\n\nmain()\n")
+        archive.writestr("enginefleet/__init__.py", "")
+        for name in ("__init__.py", "launcher.py", "nvidia.py"):
+            source = resources.files("enginefleet.serving") / name
+            archive.writestr(f"enginefleet/serving/{name}", source.read_bytes())

@@ -1,0 +1,127 @@
+"""Run one step in an unprivileged child on one GPU, so that its death never takes the agent along."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from enginefleet.api.names import UNPRIVILEGED_ID
+from enginefleet.diagnosis import Failure, Reason, diagnose
+from enginefleet.engine.task import Task, parse_progress
+
+LOG_LIMIT_BYTES = 16 << 20
+_KEPT_LAST_LINES, _LONGEST_LINE = 200, 8192
+_INHERITED = ("PATH", "LD_LIBRARY_PATH", "NVIDIA_", "CUDA_")
+
+
+class CancelledError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    gpu_uuid: str
+    timeout_seconds: int
+    memory_limit_bytes: int | None
+    log: Path
+    cancelled: threading.Event
+    on_progress: Callable[[int, str], None]
+
+    def run(self, module: str, task: Task, directory: Path) -> None:
+        """Returns if the child succeeded, whatever it printed. Otherwise raises the cause."""
+        with self.log.open("a+", errors="replace") as log:
+            start = log.tell()
+            with self._start(module, directory) as child:
+                assert child.stdin is not None
+                assert child.stdout is not None
+                reader = threading.Thread(target=self._copy_log, args=(child.stdout, log), daemon=True)
+                reader.start()
+                try:
+                    with suppress(BrokenPipeError), child.stdin:
+                        child.stdin.write(task.model_dump_json(by_alias=True))
+                    self._supervise(child)
+                finally:
+                    with suppress(ProcessLookupError):
+                        os.killpg(child.pid, signal.SIGKILL)  # and any Triton that it left behind
+                    reader.join(5)
+            if child.returncode:
+                log.seek(start)
+                raise _cause(log, child.returncode)
+
+    def _start(self, module: str, directory: Path) -> subprocess.Popen[str]:
+        user: dict[str, Any] = {}
+        if os.geteuid() == 0:
+            user = {"user": UNPRIVILEGED_ID, "group": UNPRIVILEGED_ID, "extra_groups": []}
+            for path in [directory, *directory.iterdir()]:
+                os.chown(path, UNPRIVILEGED_ID, UNPRIVILEGED_ID)
+        inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+        own = {"CUDA_VISIBLE_DEVICES": self.gpu_uuid, "HOME": str(directory), "TMPDIR": str(directory)}
+        own["ORT_DISABLE_TELEMETRY"] = "1"
+        return subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", module],
+            cwd=directory,
+            env=inherited | own,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+            **user,
+        )
+
+    def _supervise(self, child: subprocess.Popen[str]) -> None:
+        deadline = time.monotonic() + self.timeout_seconds
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(0.25)
+                return
+            if self.cancelled.is_set():
+                raise CancelledError
+            if time.monotonic() > deadline:
+                raise Failure(Reason.BUILD_TIMEOUT, f"killed at the time limit of {self.timeout_seconds} s")
+            # CUDA reserves far more address space than it uses, so an rlimit cannot do this.
+            if self.memory_limit_bytes and _resident_bytes(child.pid) > self.memory_limit_bytes:
+                message = f"killed at the memory limit of {self.memory_limit_bytes >> 20} MiB"
+                raise Failure(Reason.HOST_OUT_OF_MEMORY, message)
+
+    def _copy_log(self, output: IO[str], log: IO[str]) -> None:
+        written = 0
+        overflow: deque[str] = deque(maxlen=_KEPT_LAST_LINES)
+        with suppress(OSError):  # a full disk; the child will say so itself
+            for line in iter(partial(output.readline, _LONGEST_LINE), ""):
+                if progress := parse_progress(line):
+                    self.on_progress(*progress)
+                elif (written := written + len(line)) > LOG_LIMIT_BYTES:
+                    overflow.append(line)
+                else:
+                    print(line, end="", file=log, flush=True)
+            if overflow:
+                print("[the log passed its size limit; its last lines follow]\n", *overflow, sep="", file=log)
+
+
+def _resident_bytes(pid: int) -> int:
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return sum(member.memory_info().rss for member in [process, *process.children(recursive=True)])
+    return 0
+
+
+def _cause(log: IO[str], status: int) -> Failure:
+    diagnosis = diagnose(log, failed=True)
+    assert diagnosis is not None
+    if diagnosis.reason is Reason.UNKNOWN and status < 0:
+        # Nothing but the kernel's out-of-memory killer sends a SIGKILL that we did not.
+        reason = Reason.HOST_OUT_OF_MEMORY if status == -signal.SIGKILL else Reason.UNKNOWN
+        return Failure(reason, f"the process was ended by {signal.Signals(-status).name}", diagnosis.evidence)
+    return Failure.diagnosed(diagnosis)

@@ -1,0 +1,48 @@
+"""How subcommands reach a cluster: with kubectl's flags, and with errors as one plain line."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import click
+
+from enginefleet.api.gpunode import GpuNode
+from enginefleet.api.model import InferenceModel
+from enginefleet.kube.client import ApiError, Kube
+from enginefleet.kube.kinds import GPU_NODE, INFERENCE_MODEL
+
+
+@contextmanager
+def api_errors() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        hint = " (is enginefleet installed in this cluster?)" if error.status == 404 else ""
+        raise click.ClickException(f"{str(error).strip()}{hint}") from error
+
+
+def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes `kube` and `namespace` to the command."""
+
+    @click.option("--namespace", "-n", help="By default, the context's.")
+    @click.option("--context", help="The kubeconfig context to use.")
+    @click.option("--kubeconfig", type=click.Path(exists=True, dir_okay=False))
+    @wraps(command)
+    def connected(namespace: str | None, context: str | None, kubeconfig: str | None, **options: Any) -> None:
+        with api_errors():
+            kube = Kube(context, kubeconfig)
+            command(kube=kube, namespace=namespace or kube.default_namespace, **options)
+
+    return connected
+
+
+def read_model(kube: Kube, namespace: str, name: str) -> InferenceModel:
+    if raw := kube.get(INFERENCE_MODEL, namespace, name):
+        return InferenceModel.model_validate(raw)
+    others = ", ".join(model["metadata"]["name"] for model in kube.list(INFERENCE_MODEL, namespace))
+    raise click.ClickException(f"namespace {namespace} has no model {name!r}" + (f", only: {others}" if others else ""))
+
+
+def read_gpu_nodes(kube: Kube) -> list[GpuNode]:
+    return [GpuNode.model_validate(raw) for raw in kube.list(GPU_NODE)]

@@ -1,0 +1,115 @@
+"""Why one node does or does not serve a model, by the operator's own rules. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from enginefleet.api.gpunode import Assignment
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import Release
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, READY_LABEL_PREFIX, RUNTIME_LABEL
+from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Runtime
+from enginefleet.api.schema import Json
+from enginefleet.controller.decide.placement import Copy, copies_on, resource_of
+from enginefleet.controller.decide.scheduling import why_not_schedulable
+from enginefleet.controller.snapshot import Role
+from enginefleet.controller.views import GpuNodeView, Node, Pod
+
+
+@dataclass(frozen=True)
+class Explanation:
+    summary: str
+    problems: Sequence[Problem] = ()
+    has_log: bool = False
+
+
+def release_in_question(model: InferenceModel, gpu_nodes: Sequence[Json]) -> Release:
+    """What the spec asks for. Only an assignment shows how the chart's defaults complete it."""
+    spec, deployed = model.spec, model.status.history.deployed
+    name = model.status.target_revision or (deployed.revision.name if deployed else "")
+    assignments = (raw for node in gpu_nodes for raw in node.get("spec", {}).get("revisions", []))
+    assigned = next((Assignment.model_validate(raw) for raw in assignments if raw["revision"]["name"] == name), None)
+    # Before any node has an assignment, only the runtime's name and the selector matter.
+    unassigned = Revision(
+        name=name,
+        runtime_name=spec.runtime,
+        runtime=Runtime(triton_image="", tensorrt_version="0.0.0.0"),
+        source_digest="",
+        gpus=spec.accelerator_selector.gpu_filter(DEFAULT_GPU_RESOURCE),
+    )
+    return Release(
+        revision=assigned.revision if assigned else unassigned,
+        pod=spec.pod_settings(),
+        drain_seconds=spec.rollout.drain_seconds,
+        dra=bool(deployed and deployed.dra),
+    )
+
+
+def explain_node(release: Release, node: Node, gpu_node: GpuNodeView | None, pods: Sequence[Pod]) -> Explanation:
+    """`pods` are the model's Triton pods and the agents on this node."""
+    servers = [pod for pod in pods if pod.role == Role.SERVER and pod.is_live]
+    serving = sum(pod.ready for pod in servers)
+    found = _find_obstacle(release, node, gpu_node, pods)
+    if complaints := [line for pod in servers for line in pod.complaints]:
+        found = Explanation("a Triton pod cannot start", [Problem.from_log("\n".join(complaints), Stage.LOAD)])
+    if serving:
+        headline = f"serving, with {serving} pod{'s' * (serving > 1)}"
+        return (
+            Explanation(f"{headline}, but {found.summary}", found.problems, found.has_log)
+            if found
+            else Explanation(headline)
+        )
+    if found:
+        return Explanation(f"not serving: {found.summary}", found.problems, found.has_log)
+    if servers:
+        return Explanation("a Triton pod is starting")
+    if not node.schedulable:
+        return Explanation("holds the engine, but is cordoned or not ready")
+    if not (release.dra or node.allocatable.get(resource_of(release))):
+        return Explanation(f"holds the engine, but offers no {resource_of(release)}. Check its device plugin")
+    return Explanation("holds the engine, but no replica was placed here. Raise `replicas`, or free one of its GPUs")
+
+
+def _find_obstacle(
+    release: Release, node: Node, gpu_node: GpuNodeView | None, pods: Sequence[Pod]
+) -> Explanation | None:
+    runtime = release.revision.runtime_name
+    if why := why_not_schedulable(release.pod, node):
+        return Explanation(why)
+    agent_pods = [pod for pod in pods if pod.metadata.labels.get(RUNTIME_LABEL) == runtime]
+    if gpu_node is None or runtime not in gpu_node.agents:
+        return _silent_agent(runtime, agent_pods)
+    if f"{READY_LABEL_PREFIX}{release.revision.name}" in node.labels:
+        return None
+    agent, copies = gpu_node.agents[runtime], copies_on(node, gpu_node, release)
+    if not agent.gpus:
+        return Explanation("the agent finds no GPU", agent.problems)
+    if not copies:
+        return Explanation(f"acceleratorSelector selects none of: {', '.join(sorted({g.product for g in agent.gpus}))}")
+    if not any(pod.ready for pod in agent_pods):
+        return _silent_agent(runtime, agent_pods)
+    return _unready(copies) if release.revision.name else Explanation("there is no revision to build yet")
+
+
+def _silent_agent(runtime: str, agent_pods: Sequence[Pod]) -> Explanation:
+    if not agent_pods:
+        return Explanation(f"no agent of runtime {runtime!r} runs here. Check the chart's agent.nodeSelector")
+    complaints = "\n".join(agent_pods[0].complaints)
+    problems = [Problem.from_log(complaints, Stage.CHECK)] if complaints else []
+    return Explanation(f"the agent's pod {agent_pods[0].metadata.name} is not ready", problems)
+
+
+def _unready(copies: Sequence[Copy]) -> Explanation:
+    def state_of(copy: Copy) -> str:
+        if copy.skipped or copy.report is None:
+            return "is skipped" if copy.skipped else "waits for the agent"
+        detail = f" ({copy.report.message})" if copy.report.message else ""
+        return f"is {copy.report.state.lower()}{detail}".replace("is failed", "has failed")
+
+    problems = [problem for copy in copies if (problem := copy.skipped or copy.problem)]
+    return Explanation(
+        "; ".join(f"{copy.gpu_class} {state_of(copy)}" for copy in copies),
+        list({str(problem): problem for problem in problems}.values()),
+        has_log=any(problem.stage in (Stage.BUILD, Stage.VERIFY) for problem in problems),
+    )

@@ -1,0 +1,72 @@
+"""Read manifests as kubectl reads them."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from enginefleet.api.schema import Json
+
+LARGEST_FILE_BYTES = 16 << 20
+
+
+class UnreadableError(Exception):
+    pass
+
+
+class _Loader(yaml.CSafeLoader):
+    """Where kubectl's YAML differs from PyYAML's: `1e-2` is a number, and a date is text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9]\.?[eE][-+]?[0-9]+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read_objects(content: bytes) -> list[Json]:
+    if len(content) > LARGEST_FILE_BYTES:
+        raise UnreadableError(f"a manifest may have {LARGEST_FILE_BYTES >> 20} MiB at most. A model goes after --model")
+    try:
+        return [found for document in _documents(content) for found in _objects(_as_sent(document))]
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UnreadableError(f"not YAML or JSON: {' '.join(str(error).split())}") from error
+
+
+def _documents(content: bytes) -> list[Any]:
+    try:
+        return list(yaml.load_all(content, _Loader))
+    except yaml.YAMLError:
+        # JSON objects one after another, as jq prints them, are not YAML.
+        text = content.decode("utf-8-sig").strip()
+        if not text.startswith("{"):
+            raise
+    documents = []
+    while text:
+        document, end = json.JSONDecoder().raw_decode(text)
+        documents.append(document)
+        text = text[end:].lstrip()
+    return documents
+
+
+def _objects(document: Any) -> Iterator[Json]:
+    if document is None:
+        return
+    if not isinstance(document, dict):
+        raise UnreadableError(f"a document holds {json.dumps(document)[:60]}, not a Kubernetes object")
+    if str(document.get("kind")).endswith("List") and isinstance(document.get("items"), list):
+        for item in document["items"]:
+            yield from _objects(item)
+    else:
+        yield document
+
+
+def _as_sent(value: Any) -> Any:
+    """What the API server would see: keys are text, `8.0` is 8, and a null field is no field."""
+    if isinstance(value, dict):
+        return {str(key): _as_sent(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_sent(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,98 @@
+"""The API server's checks of an InferenceModel, without an API server."""
+
+import difflib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from enginefleet.api.crd import openapi_schema
+from enginefleet.api.model import InferenceModel, ModelSpec
+from enginefleet.api.names import API_VERSION, GROUP
+from enginefleet.api.schema import Json, RuleError
+from enginefleet.diagnosis import Reason
+
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+
+
+@dataclass(frozen=True)
+class Finding:
+    reason: str
+    field: str
+    message: str
+
+
+def is_meant_for_us(document: Json) -> bool:
+    kind, group = str(document.get("kind")), str(document.get("apiVersion")).partition("/")[0]
+    # Other projects have an InferenceModel too, so the group decides, typing errors and all.
+    near = difflib.get_close_matches(group, [GROUP], cutoff=0.75) or (kind == "InferenceModel" and "." not in group)
+    return bool(near or "kind" not in document) and kind != "GpuNode"
+
+
+def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
+    faults = [
+        (field, f"must be {wanted}")
+        for field, wanted in (("apiVersion", API_VERSION), ("kind", "InferenceModel"))
+        if document.get(field) != wanted
+    ]
+    faults += [
+        (key, _unknown([key])) for key in document if key not in ("apiVersion", "kind", "metadata", "spec", "status")
+    ]
+    faults += _name_faults(document.get("metadata"))
+    spec = None
+    try:
+        text = json.dumps(document.get("spec", {}), default=str)
+        spec = ModelSpec.model_validate_json(text, strict=True, extra="forbid", by_name=False)
+    except ValidationError as error:
+        faults += [_described(fault) for fault in error.errors()]
+    return spec, [Finding(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
+
+
+def _name_faults(metadata: object) -> list[tuple[str, str]]:
+    name = metadata.get("name") if isinstance(metadata, dict) else None
+    if isinstance(name, str) and len(name) <= 253 and re.fullmatch(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", name):
+        return []
+    return [
+        (
+            "metadata.name",
+            "must be up to 253 lower-case letters, digits, '-' and '.'" if name else "is required",
+        )
+    ]
+
+
+def _described(fault: ErrorDetails) -> tuple[str, str]:
+    path: list[int | str] = ["spec", *fault["loc"]]
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, RuleError):
+        path, message = path + ([cause.rule.field] if cause.rule.field else []), cause.rule.message
+    elif fault["type"] == "extra_forbidden":
+        message = _unknown(path)
+    elif fault["type"] == "missing":
+        message = "is required"
+    elif fault["type"] == "string_type" and isinstance(fault["input"], int | float):
+        message = "must be text: put it in quotes"
+    else:
+        message = f"{fault['msg'].replace('Input should', 'must', 1)}, not {json.dumps(fault['input'])[:60]}"
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:], message
+
+
+def _unknown(path: Sequence[int | str]) -> str:
+    """Suggests a neighbour with a like name, or else the same name elsewhere in the spec."""
+    root = node = openapi_schema(InferenceModel)
+    for step in path[:-1]:
+        node = node.get("properties", {}).get(step) or node.get("items") or node.get("additionalProperties") or {}
+    typed = str(path[-1]).lower().replace("_", "")
+    siblings = {name.lower(): name for name in node.get("properties", {})}
+    spec = root["properties"]["spec"]["properties"]
+    elsewhere = {name.lower(): f"spec.{name}" for name in spec}
+    elsewhere |= {name.lower(): f"spec.{part}.{name}" for part in spec for name in spec[part].get("properties", {})}
+    close = difflib.get_close_matches(typed, siblings, 1, cutoff=0.7)
+    guess = siblings.get(typed) or elsewhere.get(typed) or (siblings[close[0]] if close else None)
+    return (
+        f"unknown field; did you mean {guess}?"
+        if guess
+        else f"unknown field; known here: {', '.join(siblings.values())}"
+    )

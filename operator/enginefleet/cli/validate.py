@@ -1,0 +1,87 @@
+"""`enginefleet validate`: check manifests, and a model against them, without a cluster or a GPU."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import click
+
+from enginefleet.api.model import ModelSpec
+from enginefleet.cli.manifests import LARGEST_FILE_BYTES, UnreadableError, read_objects
+from enginefleet.cli.spec_check import Finding, check_document, is_meant_for_us
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.profiles import FieldFailure, check_samples, resolve_profiles
+from enginefleet.transfer.tree import file_digest
+
+
+@click.command()
+@click.argument(
+    "files",
+    metavar="FILE...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, allow_dash=True, path_type=Path),
+)
+@click.option(
+    "--model",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A local copy of the ONNX file, to check as well.",
+)
+@click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", show_default=True)
+def validate(files: Sequence[Path], model: Path | None, output: str) -> None:
+    """Check InferenceModel manifests without a cluster or a GPU.
+
+    Takes files, directories and `-` as kubectl does, and exits 1 on a problem.
+    """
+    checked = [result for file in _expanded(files) for result in _check_file(file, model)]
+    problems = [(where, finding) for where, findings in checked for finding in findings]
+    if output == "json":
+        located = [f if len(checked) == 1 else replace(f, message=f"{where}: {f.message}") for where, f in problems]
+        click.echo(json.dumps({"valid": not problems, "problems": [asdict(f) for f in located]}, indent=2))
+    else:
+        for where, findings in checked:
+            click.echo(f"{where}: {click.style('invalid', fg='red') if findings else click.style('valid', fg='green')}")
+            for finding in findings:
+                click.echo(f"  {finding.field or 'file'}: {finding.message} ({finding.reason})")
+    if not checked:
+        click.echo("No InferenceModel found, so nothing was checked.", err=True)
+    if problems:
+        raise SystemExit(1)
+
+
+def _expanded(paths: Sequence[Path]) -> Iterator[Path]:
+    for path in paths:
+        yield from (
+            sorted(p for p in path.iterdir() if p.suffix in (".yaml", ".yml", ".json")) if path.is_dir() else [path]
+        )
+
+
+def _check_file(path: Path, model: Path | None) -> Iterator[tuple[str, list[Finding]]]:
+    try:
+        with click.open_file(path, "rb") as file:
+            documents = read_objects(file.read(LARGEST_FILE_BYTES + 1))
+    except (UnreadableError, OSError) as error:
+        yield str(path), [Finding(Reason.INVALID_SPEC.value, "", str(error))]
+        return
+    for document in filter(is_meant_for_us, documents):
+        spec, findings = check_document(document)
+        if spec and model:
+            findings += _check_model(spec, model)
+        metadata = document.get("metadata")
+        yield f"{path}: {metadata.get('name', '?') if isinstance(metadata, dict) else '?'}", findings
+
+
+def _check_model(spec: ModelSpec, path: Path) -> list[Finding]:
+    from enginefleet.engine.graph import check_model
+
+    try:
+        inputs = check_model(path)
+        if spec.sha256 and (found := file_digest(path)) != spec.sha256.lower():
+            raise FieldFailure(Reason.CHECKSUM_MISMATCH, "spec.sha256", f"{path} has the checksum {found}")
+        resolve_profiles(inputs, spec.build)
+        check_samples(inputs, spec.validation)
+    except Failure as failure:
+        field = failure.field if isinstance(failure, FieldFailure) else "spec.storageUri"
+        return [Finding(failure.reason.value, field, failure.message)]
+    return []

@@ -1,0 +1,1 @@
+"""Pure decisions over a snapshot of the cluster."""

@@ -1,0 +1,46 @@
+"""The events that a change of status is worth."""
+
+from dataclasses import dataclass
+
+from enginefleet.api.gpunode import EngineState
+from enginefleet.api.model_status import ClassStatus, ModelState, ModelStatus
+
+
+@dataclass(frozen=True)
+class Event:
+    type: str
+    reason: str
+    message: str
+
+
+def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
+    events = []
+    if after.source and after.source != before.source:
+        events.append(Event("Normal", "Fetched", f"the source has the digest {after.source.digest}"))
+    same_target = before.target_revision == after.target_revision
+    earlier = {entry.name: entry for entry in before.gpu_classes} if same_target else {}
+    events += filter(None, (_class_event(earlier.get(entry.name), entry) for entry in after.gpu_classes))
+
+    failure, last = after.last_failure_info, before.last_failure_info
+    is_new = failure and not (last and (last.reason, last.time) == (failure.reason, failure.time))
+    if failure and is_new and not any(event.reason == failure.reason for event in events):
+        events.append(Event("Warning", failure.reason, f"{failure.message} {failure.remedy}"))
+    deployed = after.history.deployed
+    if deployed and deployed != before.history.deployed:
+        restored = after.history.failed_rollout is not None
+        kind, reason = ("Warning", "RolledBack") if restored else ("Normal", "RollingOut")
+        events.append(Event(kind, reason, f"pods are moving to revision {deployed.revision.name}"))
+    if after.state == ModelState.READY and before.state != ModelState.READY:
+        events.append(Event("Normal", "Ready", f"revision {after.serving_revision} serves"))
+    return events
+
+
+def _class_event(before: ClassStatus | None, after: ClassStatus) -> Event | None:
+    failed_before = before is not None and before.copies.failed > 0 and before.reason == after.reason
+    if after.copies.failed and after.reason and not failed_before:
+        return Event("Warning", after.reason, f"{after.name}: {after.message}")
+    if after.state == EngineState.BUILDING and not (before and before.state == EngineState.BUILDING):
+        return Event("Normal", "Compiling", f"{after.name}: TensorRT has started")
+    if after.copies.available and not (before and before.copies.available):
+        return Event("Normal", "EngineVerified", f"{after.name}: the engine answered correctly")
+    return None

@@ -1,0 +1,147 @@
+"""Where a release could run, and how far each of those nodes has got with it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, Gpu
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import Release
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE
+from enginefleet.api.problem import Problem
+from enginefleet.controller.decide.scheduling import gpus_behind, why_not_schedulable
+from enginefleet.controller.snapshot import Role, Snapshot
+from enginefleet.controller.views import GpuNodeView, Node
+from enginefleet.diagnosis import Reason
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One GPU class on one node."""
+
+    node: str
+    gpus: Sequence[Gpu]
+    report: EngineReport | None
+    skipped: Problem | None
+
+    @property
+    def gpu_class(self) -> str:
+        return self.gpus[0].gpu_class
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.skipped and self.report is not None and self.report.state == EngineState.READY
+
+    @property
+    def problem(self) -> Problem | None:
+        return self.report.problem if self.report else None
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.problem is not None and not self.problem.transient
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node that the release's selectors allow."""
+
+    node: Node
+    gpu_node: GpuNodeView
+    agent: AgentReport
+    agent_is_up: bool
+    copies: Sequence[Copy]
+    capacity: int
+    """Pods of this model that it could run, as far as the operator can see."""
+
+    @property
+    def wanted(self) -> list[Copy]:
+        return [copy for copy in self.copies if not copy.skipped]
+
+
+@dataclass(frozen=True)
+class Placement:
+    release: Release
+    sites: Mapping[str, Site]
+
+    @cached_property
+    def classes(self) -> dict[str, list[Copy]]:
+        grouped = defaultdict(list)
+        for site in self.sites.values():
+            for copy in site.copies:
+                grouped[copy.gpu_class].append(copy)
+        return dict(sorted(grouped.items()))
+
+    @cached_property
+    def ready_classes(self) -> set[str]:
+        return {name for name, copies in self.classes.items() if any(copy.is_ready for copy in copies)}
+
+    @cached_property
+    def ready_sites(self) -> list[Site]:
+        return [site for site in self.sites.values() if self._is_ready(site)]
+
+    @cached_property
+    def working_sites(self) -> list[Site]:
+        """Those that should become ready with nobody's help."""
+        blocked = {
+            name for name, copies in self.classes.items() if any(copy.has_stalled for copy in copies)
+        } - self.ready_classes
+        return [
+            site
+            for site in self.sites.values()
+            if site.agent_is_up and any(not (c.is_ready or c.problem or c.gpu_class in blocked) for c in site.wanted)
+        ]
+
+    def _is_ready(self, site: Site) -> bool:
+        """Whether every GPU that a pod could get here has its engine."""
+        if not self.release.dra:
+            return all(copy.is_ready for copy in site.copies)
+        claimable = [copy for copy in site.copies if copy.gpu_class in self.ready_classes]
+        return bool(claimable) and all(copy.is_ready for copy in claimable)
+
+
+def place(model: InferenceModel, release: Release, snapshot: Snapshot) -> Placement:
+    own_pods = [pod.node for pod in snapshot.pods_of(model, Role.SERVER) if pod.is_live]
+    runtime = release.revision.runtime_name
+    sites = {}
+    for name, gpu_node in snapshot.gpu_nodes.items():
+        node, agent = snapshot.nodes.get(name), gpu_node.agents.get(runtime)
+        if not node or not agent or why_not_schedulable(release.pod, node):
+            continue
+        if copies := copies_on(node, gpu_node, release):
+            usable = sum(len(copy.gpus) for copy in copies if not copy.skipped)
+            offered = usable if release.dra else node.allocatable.get(resource_of(release), 0)
+            taken = snapshot.servers_on[name] - own_pods.count(name)
+            capacity = max(offered - taken, 0) if node.schedulable and usable else 0
+            sites[name] = Site(node, gpu_node, agent, snapshot.agent_is_up(name, runtime), copies, capacity)
+    return Placement(release, sites)
+
+
+def resource_of(release: Release) -> str:
+    return release.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
+
+
+def copies_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[Copy]:
+    """One for each GPU class that the model selects here. Empty where it selects none."""
+    revision = release.revision
+    agent = gpu_node.agents[revision.runtime_name]
+    gpus = agent.gpus if release.dra else gpus_behind(resource_of(release), agent.gpus, node)
+    selected = [gpu for gpu in gpus if revision.gpus.admits(gpu.product, gpu.sm)]
+    by_class = defaultdict(list)
+    for gpu in selected:
+        by_class[gpu.gpu_class].append(gpu)
+
+    left_out = None
+    if bad := None if release.dra else next((g for g in gpus if g.problem or g not in selected), None):
+        cause = bad.problem.reason if bad.problem else "acceleratorSelector excludes it"
+        message = f"node {node.name} is left out, since a pod there could be given its {bad.product} ({cause})"
+        left_out = Problem.of(Reason.UNUSABLE_GPU_ON_NODE, message)
+    return [
+        Copy(
+            node=node.name,
+            gpus=members,
+            report=gpu_node.engines.get((revision.name, name)),
+            skipped=next((gpu.problem for gpu in members if gpu.problem), left_out),
+        )
+        for name, members in sorted(by_class.items())
+    ]

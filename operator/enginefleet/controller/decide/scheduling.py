@@ -1,0 +1,66 @@
+"""Whether the scheduler could ever put a model's pod on a node, and which GPUs the pod could get there."""
+
+from collections.abc import Mapping, Sequence
+
+from enginefleet.api.gpunode import Gpu
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE
+from enginefleet.api.pod import NodeTerm, PodSettings, Requirement, Toleration
+from enginefleet.api.schema import Json
+from enginefleet.controller.views import Node
+
+GPU_TOLERATION = Toleration(key=DEFAULT_GPU_RESOURCE, operator="Exists")
+
+# These come and go. A cordoned node keeps its engines, and a starting one gets them early.
+_PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "karpenter.sh/", "ToBeDeleted")
+
+
+def why_not_schedulable(pod: PodSettings, node: Node) -> str | None:
+    for key, value in (pod.node_selector or {}).items():
+        if node.labels.get(key) != value:
+            return f"nodeSelector asks for {key}={value}"
+    required = pod.affinity and pod.affinity.node_affinity and pod.affinity.node_affinity.required
+    if required and not any(_matches(term, node) for term in required.node_selector_terms):
+        return "the required node affinity does not match"
+    for taint in node.taints:
+        binding = taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_PASSING_TAINTS)
+        if binding and not any(_tolerates(t, taint) for t in [GPU_TOLERATION, *(pod.tolerations or [])]):
+            return f"the taint {taint['key']} is not tolerated"
+    return None
+
+
+def gpus_behind(resource: str, gpus: Sequence[Gpu], node: Node) -> list[Gpu]:
+    """The GPUs that the device plugin may hand out under this resource name."""
+    _, is_mig, profile = resource.removesuffix(".shared").partition("/mig-")
+    if is_mig:
+        return [gpu for gpu in gpus if (gpu.mig_profile or "").replace("+", ".") == profile]
+    # Under the `mixed` strategy instances have names of their own; under `single` they share the common one.
+    named_apart = any("/mig-" in name and count for name, count in node.allocatable.items())
+    return [gpu for gpu in gpus if not (gpu.mig_profile and named_apart)]
+
+
+def _tolerates(toleration: Toleration, taint: Json) -> bool:
+    return (
+        toleration.effect in (None, "", taint["effect"])
+        and toleration.key in (None, "", taint["key"])
+        and (toleration.operator == "Exists" or (toleration.value or "") == taint.get("value", ""))
+    )
+
+
+def _matches(term: NodeTerm, node: Node) -> bool:
+    checks = [_holds(requirement, node.labels) for requirement in term.match_expressions or []]
+    checks += [_holds(requirement, {"metadata.name": node.name}) for requirement in term.match_fields or []]
+    return bool(checks) and all(checks)
+
+
+def _holds(requirement: Requirement, labels: Mapping[str, str]) -> bool:
+    found, values = labels.get(requirement.key), requirement.values or []
+    match requirement.operator:
+        case "In" | "NotIn":
+            return (found in values) == (requirement.operator == "In")
+        case "Exists" | "DoesNotExist":
+            return (found is not None) == (requirement.operator == "Exists")
+    try:
+        difference = int(found or "") - int(values[0])
+    except (ValueError, IndexError):
+        return False
+    return difference > 0 if requirement.operator == "Gt" else difference < 0

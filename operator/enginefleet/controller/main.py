@@ -1,0 +1,85 @@
+"""Wire the operator together. kopf runs the watches and the process; it keeps nothing on any object."""
+
+import asyncio
+import logging
+import os
+import secrets
+import socket
+import threading
+from typing import Any
+
+import kopf
+from prometheus_client import REGISTRY, start_http_server
+
+from enginefleet.controller.election import Election
+from enginefleet.controller.metrics import Metrics
+from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.reconciler import Reconciler
+from enginefleet.controller.settings import Settings
+from enginefleet.kube.client import Kube
+from enginefleet.kube.kinds import Kind
+
+logger = logging.getLogger(__name__)
+
+
+def run_operator(settings: Settings, address: str, metrics_port: int, health_port: int) -> None:
+    kube, mirror, metrics = Kube(), Mirror(settings), Metrics()
+    election = Election(kube, settings.namespace, f"{socket.gethostname()}-{secrets.token_hex(4)}")
+    reconciler = Reconciler(kube, mirror, metrics, election.is_leader)
+    stopping = threading.Event()
+    worker = threading.Thread(target=_reconcile_or_die, args=(reconciler, stopping), daemon=True)
+
+    REGISTRY.register(metrics)
+    start_http_server(metrics_port, address)
+    election.start()
+    worker.start()
+    host = f"[{address}]" if ":" in address else address
+    try:
+        asyncio.run(_watch(mirror, f"http://{host}:{health_port}/healthz"))
+    finally:
+        stopping.set()
+        mirror.changed.set()
+        worker.join(10)
+        if not worker.is_alive():
+            election.resign()
+
+
+def _reconcile_or_die(reconciler: Reconciler, stopping: threading.Event) -> None:
+    try:
+        reconciler.run(stopping)
+    except BaseException:
+        # An operator that watches but no longer acts must not look healthy.
+        logger.exception("the reconcile loop failed")
+        os._exit(1)
+
+
+async def _watch(mirror: Mirror, health_endpoint: str) -> None:
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # so that no right to watch CRDs or namespaces is needed
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 330
+    settings.watching.connect_timeout = 10
+    settings.watching.chunk_size = 100
+    settings.networking.error_backoffs = [1, 2, 4] + [5] * 120  # ten minutes without an API server
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+    for kind, selector in mirror.selectors.items():
+        _follow(kind, mirror, registry)
+        if selector:
+            settings.watching.label_selectors[kind.api_version, kind.plural] = selector
+    for chatty in ("kopf.objects", "kopf.activities", "kopf._core", "aiohttp.access"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    await kopf.operator(
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        clusterwide=True,
+        liveness_endpoint=health_endpoint,
+    )
+
+
+def _follow(kind: Kind, mirror: Mirror, registry: kopf.OperatorRegistry) -> None:
+    async def observe(event: kopf.RawEvent, **_: Any) -> None:
+        mirror.observe(kind, dict(event["object"]), deleted=event["type"] == "DELETED")
+
+    kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)(observe)

@@ -1,0 +1,94 @@
+"""What all of the operator's objects have in common."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.names import API_VERSION, MODEL_LABEL, ROLE_LABEL, UNPRIVILEGED_ID
+from enginefleet.api.pod import NodeAffinity, NodeTerm, NodeTerms, PodSettings, Requirement
+from enginefleet.api.schema import Json, Schema
+from enginefleet.controller.decide.scheduling import GPU_TOLERATION
+from enginefleet.controller.snapshot import ObjectKey, Role
+from enginefleet.kube.kinds import INFERENCE_MODEL, Kind
+
+# With POD_SECURITY, all that the `restricted` Pod Security Standard asks for.
+CONTAINER_SECURITY = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,
+}
+POD_SECURITY = {
+    "runAsNonRoot": True,
+    "runAsUser": UNPRIVILEGED_ID,
+    "runAsGroup": UNPRIVILEGED_ID,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+class OnDrift(Enum):
+    APPLY = auto()
+    REPLACE = auto()
+    LEAVE = auto()
+
+
+@dataclass(frozen=True)
+class Desired:
+    kind: Kind
+    body: Json
+    on_drift: OnDrift = OnDrift.APPLY
+
+    @property
+    def key(self) -> ObjectKey:
+        return self.kind, self.body["metadata"].get("namespace", ""), self.body["metadata"]["name"]
+
+
+def selector(model: InferenceModel, role: Role) -> dict[str, str]:
+    return {MODEL_LABEL: model.short_name, ROLE_LABEL: role.value}
+
+
+def owned_metadata(model: InferenceModel, role: Role, name: str, labels: Mapping[str, str] = {}) -> Json:
+    owner = {
+        "apiVersion": API_VERSION,
+        "kind": INFERENCE_MODEL.name,
+        "name": model.name,
+        "uid": model.metadata.uid,
+    }
+    return {
+        "name": name,
+        "namespace": model.namespace,
+        "labels": {**labels, **selector(model, role), "app.kubernetes.io/managed-by": "enginefleet"},
+        "ownerReferences": [owner | {"controller": True}],
+    }
+
+
+def pod_spec(settings: PodSettings, **fields: object) -> Json:
+    """The fields that all of a model's pods share, less any that is empty."""
+    spec = {
+        "securityContext": POD_SECURITY,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "serviceAccountName": settings.service_account_name,
+        "imagePullSecrets": settings.image_pull_secrets,
+        "tolerations": [GPU_TOLERATION, *(settings.tolerations or [])],
+    }
+    return {name: plain(value) for name, value in (spec | fields).items() if value not in (None, [], {}, "")}
+
+
+def plain(value: object) -> object:
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return value.to_json() if isinstance(value, Schema) else value
+
+
+def also_requiring(affinity: NodeAffinity | None, requirement: Requirement) -> NodeAffinity:
+    """Terms are alternatives, so the requirement goes into each."""
+    affinity = affinity or NodeAffinity()
+    terms = affinity.required.node_selector_terms if affinity.required else [NodeTerm()]
+    terms = [term.replace(match_expressions=[*(term.match_expressions or []), requirement]) for term in terms]
+    return affinity.replace(required=NodeTerms(node_selector_terms=terms))
+
+
+def literal(text: str) -> str:
+    """Kubernetes would expand $(NAME) in a variable or an argument."""
+    return text.replace("$", "$$")

@@ -1,0 +1,163 @@
+"""A model's Triton Deployment, and what stands around it.
+
+A change to the pod template restarts every pod in every cluster at the next upgrade. A test pins it.
+"""
+
+import json
+from collections.abc import Sequence
+
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import Release
+from enginefleet.api.names import CLASS_LABEL_PREFIX, READY_LABEL_PREFIX, RELEASE_LABEL, REVISION_LABEL
+from enginefleet.api.pod import Affinity, NodeTerm, PreferredTerm, Requirement, Resources
+from enginefleet.api.revision import Revision
+from enginefleet.api.schema import Json
+from enginefleet.controller.decide.placement import resource_of
+from enginefleet.controller.manifests.common import (
+    CONTAINER_SECURITY,
+    Desired,
+    OnDrift,
+    also_requiring,
+    owned_metadata,
+    plain,
+    pod_spec,
+    selector,
+)
+from enginefleet.controller.settings import Settings
+from enginefleet.controller.snapshot import Role
+from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET, SERVICE
+from enginefleet.serving.launcher import LAUNCHER_FILE
+
+HTTP_PORT = 8000
+_PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
+_MOUNT_PATH = "/engines"
+_TRITON_EXIT_SECONDS = 30
+_LONGEST_LOAD_SECONDS = 1800
+
+
+def service(model: InferenceModel) -> Desired:
+    ports = [{"name": name, "port": port, "targetPort": name} for name, port in _PORTS.items()]
+    spec = {"selector": selector(model, Role.SERVER), "ports": ports}
+    return Desired(SERVICE, SERVICE.manifest(owned_metadata(model, Role.SERVER, model.short_name), spec=spec))
+
+
+def disruption_budget(model: InferenceModel) -> Desired:
+    spec = {
+        "selector": {"matchLabels": selector(model, Role.SERVER)},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    metadata = owned_metadata(model, Role.SERVER, model.short_name)
+    return Desired(DISRUPTION_BUDGET, DISRUPTION_BUDGET.manifest(metadata, spec=spec))
+
+
+def deployment(model: InferenceModel, release: Release, max_unavailable: int) -> Desired:
+    spec = {
+        "replicas": model.spec.replicas,
+        "revisionHistoryLimit": 2,
+        "selector": {"matchLabels": selector(model, Role.SERVER)},
+        "strategy": {
+            "type": "RollingUpdate",
+            "rollingUpdate": {"maxSurge": 1, "maxUnavailable": max_unavailable},
+        },
+        "template": pod_template(model, release),
+    }
+    return Desired(DEPLOYMENT, DEPLOYMENT.manifest(owned_metadata(model, Role.SERVER, model.short_name), spec=spec))
+
+
+def gpu_claim_template(
+    model: InferenceModel, revision: Revision, products: Sequence[str], settings: Settings
+) -> Desired:
+    """Replaced under the same name as classes gain an engine, which restarts no pod."""
+    expression = f'device.attributes["gpu.nvidia.com"].productName in {json.dumps(products)}'
+    request = {
+        "deviceClassName": settings.serving.dra.device_class,
+        "selectors": [{"cel": {"expression": expression}}],
+    }
+    spec = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": request}]}}}
+    metadata = owned_metadata(model, Role.SERVER, revision.name, {REVISION_LABEL: revision.name})
+    return Desired(CLAIM_TEMPLATE, CLAIM_TEMPLATE.manifest(metadata, spec=spec), OnDrift.REPLACE)
+
+
+def pod_template(model: InferenceModel, release: Release) -> Json:
+    pod, revision = release.pod, release.revision.name
+    ours = selector(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id}
+    annotations = {"annotations": pod.pod_annotations} if pod.pod_annotations else {}
+    return {
+        "metadata": {"labels": (pod.pod_labels or {}) | ours, **annotations},
+        "spec": pod_spec(
+            pod,
+            nodeSelector=pod.node_selector,
+            affinity=_affinity(release),
+            runtimeClassName=pod.runtime_class_name,
+            priorityClassName=pod.priority_class_name,
+            terminationGracePeriodSeconds=release.drain_seconds + _TRITON_EXIT_SECONDS + 5,
+            resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": revision}] if release.dra else None,
+            containers=[_triton(model, release)],
+            volumes=[
+                {"name": "engines", "persistentVolumeClaim": {"claimName": revision, "readOnly": True}},
+                {"name": "shm", "emptyDir": {"medium": "Memory"}},
+                {"name": "tmp", "emptyDir": {}},
+            ],
+        ),
+    }
+
+
+def _affinity(release: Release) -> Affinity:
+    affinity = release.pod.affinity or Affinity()
+    ready = Requirement(key=f"{READY_LABEL_PREFIX}{release.revision.name}", operator="In", values=["true"])
+    nodes = also_requiring(affinity.node_affinity, ready)
+    preferred = [
+        PreferredTerm(
+            weight=max(100 >> rank, 1),
+            preference=NodeTerm(match_expressions=[Requirement(key=f"{CLASS_LABEL_PREFIX}{name}", operator="Exists")]),
+        )
+        for rank, name in enumerate(release.preferred_classes)
+    ]
+    return affinity.replace(node_affinity=nodes.replace(preferred=[*(nodes.preferred or []), *preferred] or None))
+
+
+def _triton(model: InferenceModel, release: Release) -> Json:
+    drain = release.drain_seconds
+    return {
+        "name": "triton",
+        "image": release.revision.runtime.triton_image,
+        "command": ["python3", "-I", f"{_MOUNT_PATH}/{LAUNCHER_FILE}"],
+        # gRPC clients hold one connection for ever. Ageing it out within the drain moves them to a live pod.
+        "args": [
+            f"--grpc-max-connection-age={drain * 250}",
+            f"--grpc-max-connection-age-grace={drain * 500}",
+            f"--exit-timeout-secs={_TRITON_EXIT_SECONDS}",
+        ],
+        "env": plain([{"name": "HOME", "value": "/tmp"}, *(release.pod.env or [])]),
+        "ports": [{"name": name, "containerPort": port} for name, port in _PORTS.items()],
+        "resources": _resources(release),
+        "securityContext": CONTAINER_SECURITY,
+        "startupProbe": _probe("/v2/health/ready", period=1, failures=_LONGEST_LOAD_SECONDS),
+        "readinessProbe": _probe(f"/v2/models/{model.name}/ready", period=2, failures=3),
+        "livenessProbe": _probe("/v2/health/live", period=10, failures=6),
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(drain)]}}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [
+            {"name": "engines", "mountPath": _MOUNT_PATH, "readOnly": True},
+            {"name": "shm", "mountPath": "/dev/shm"},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
+    }
+
+
+def _resources(release: Release) -> Json:
+    asked, gpu = release.pod.resources or Resources(), resource_of(release)
+    # Whatever the user wrote for the GPU, one Triton gets one.
+    amounts = {
+        side: {name: str(amount) for name, amount in values.items() if name != gpu}
+        for side, values in asked.to_json().items()
+    }
+    if release.dra:
+        return {**amounts, "claims": [{"name": "gpu"}]}
+    return amounts | {"limits": amounts.get("limits", {}) | {gpu: "1"}}
+
+
+def _probe(path: str, period: int, failures: int) -> Json:
+    target = {"path": path, "port": "http"}
+    return {"httpGet": target, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}

@@ -1,0 +1,120 @@
+"""The operator's metrics, rebuilt from each reconcile so that no series outlives its cause.
+
+Labels hold only names of models, classes, nodes and runtimes, and reasons from a fixed list.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from enginefleet.api.gpunode import EngineState
+from enginefleet.api.names import RUNTIME_LABEL
+from enginefleet.controller.decide.model import ModelPlan
+from enginefleet.controller.snapshot import Snapshot
+from enginefleet.diagnosis import Reason
+
+_MODEL = ("namespace", "model")
+_CLASS = (*_MODEL, "gpu_class")
+GAUGES = {
+    "model_ready": (_MODEL, "1 while the model's Ready condition is true."),
+    "model_replicas_desired": (_MODEL, "Replicas that the spec asks for."),
+    "model_replicas_available": (_MODEL, "Triton pods that answer."),
+    "model_replicas_missing": ((*_MODEL, "reason"), "Replicas that are asked for and do not answer."),
+    "model_failure": ((*_CLASS, "stage", "reason"), "1 for each current failure."),
+    "engine_copies": ((*_CLASS, "state"), "Nodes of a class: available, failed and total."),
+    "engine_build_seconds": (_CLASS, "How long compiling took."),
+    "engine_relative_error": (_CLASS, "The measured relative L2 error."),
+    "engine_latency_seconds": (_CLASS, "The median latency during verification."),
+    "engine_pending_since_timestamp_seconds": (
+        (*_CLASS, "reason"),
+        "When the longest wait for an engine began.",
+    ),
+    "gpus": (("gpu_class", "runtime"), "GPUs that agents have found."),
+    "gpu_unusable": (("node", "runtime", "reason"), "GPUs, or whole nodes, that fail their checks."),
+    "agent_up": (("node", "runtime"), "1 while the agent's pod is ready and the agent has reported."),
+}
+
+Sample = tuple[str, tuple[str, ...], float]
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self.samples: Sequence[Sample] = ()
+        self.is_leader = False
+        self.reconciled_at = 0.0
+        self.errors = 0
+
+    def collect(self) -> Iterable[Metric]:
+        yield GaugeMetricFamily("enginefleet_leader", "1 on the replica that acts.", self.is_leader)
+        yield GaugeMetricFamily(
+            "enginefleet_last_reconcile_timestamp_seconds", "When a reconcile last ended.", self.reconciled_at
+        )
+        yield CounterMetricFamily("enginefleet_reconcile_errors", "Failed writes and reconciles.", self.errors)
+        families = {
+            name: GaugeMetricFamily(f"enginefleet_{name}", text, labels=labels)
+            for name, (labels, text) in GAUGES.items()
+        }
+        for name, labels, value in self.samples if self.is_leader else ():
+            families[name].add_metric(labels, value)
+        yield from families.values()
+
+
+def samples_of(snapshot: Snapshot, plans: Sequence[ModelPlan]) -> list[Sample]:
+    return [
+        *_fleet_samples(snapshot),
+        *(s for plan in plans for s in (*_model_samples(plan), *_class_samples(plan))),
+    ]
+
+
+def _model_samples(plan: ModelPlan) -> Iterator[Sample]:
+    model, status = (plan.model.namespace, plan.model.name), plan.status
+    ready = status.conditions[0]
+    yield "model_ready", model, ready.status == "True"
+    yield "model_replicas_desired", model, plan.model.spec.replicas
+    yield "model_replicas_available", model, status.available_replicas
+    if (missing := plan.model.spec.replicas - status.available_replicas) > 0:
+        yield "model_replicas_missing", (*model, ready.reason), missing
+    for failure in sorted({(f.gpu_class or "", f.stage.value, _known(f.reason)) for f in plan.failures}):
+        yield "model_failure", (*model, *failure), 1
+
+
+def _class_samples(plan: ModelPlan) -> Iterator[Sample]:
+    for entry in plan.status.gpu_classes:
+        labels = (plan.model.namespace, plan.model.name, entry.name)
+        for state, count in entry.copies:
+            yield "engine_copies", (*labels, state), count
+        latency = entry.latency_milliseconds and entry.latency_milliseconds / 1000
+        measured = {
+            "build_seconds": entry.build_seconds,
+            "relative_error": entry.relative_error,
+            "latency_seconds": latency,
+        }
+        yield from ((f"engine_{name}", labels, value) for name, value in measured.items() if value is not None)
+        reports = [copy.report for copy in plan.placements[0].classes.get(entry.name, []) if copy.report]
+        began = [report.since.timestamp() for report in reports if report.since]
+        if began and entry.state != EngineState.FAILED:
+            yield "engine_pending_since_timestamp_seconds", (*labels, entry.reason or entry.state), min(began)
+
+
+def _fleet_samples(snapshot: Snapshot) -> Iterator[Sample]:
+    found: Counter[tuple[str, ...]] = Counter()
+    unusable: Counter[tuple[str, ...]] = Counter()
+    reported = set()
+    for node in snapshot.gpu_nodes.values():
+        for runtime in node.agents.keys() & snapshot.settings.runtimes.keys():
+            agent = node.agents[runtime]
+            reported.add((node.name, runtime))
+            found.update((gpu.gpu_class, runtime) for gpu in agent.gpus)
+            problems = [*agent.problems, *(gpu.problem for gpu in agent.gpus if gpu.problem)]
+            unusable.update((node.name, runtime, _known(problem.reason)) for problem in problems)
+    yield from (("gpus", labels, count) for labels, count in found.items())
+    yield from (("gpu_unusable", labels, count) for labels, count in unusable.items())
+    scheduled = {(pod.node, pod.metadata.labels.get(RUNTIME_LABEL, "")) for pod in snapshot.agent_pods if pod.node}
+    for key in scheduled | reported:
+        yield "agent_up", key, key in reported and snapshot.agent_is_up(*key)
+
+
+def _known(reason: str) -> str:
+    return reason if reason in list(Reason) else Reason.UNKNOWN.value

@@ -1,0 +1,38 @@
+"""How the chart configures the operator."""
+
+from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE
+from enginefleet.api.pod import EnvVar, LocalReference, Resources
+from enginefleet.api.runtime import Runtime
+from enginefleet.api.schema import Schema
+
+
+class SourceSettings(Schema):
+    env: list[EnvVar] = []
+    ca_bundle: str = ""
+    policy: SourcePolicy = SourcePolicy()
+    resources: Resources = Resources()
+
+
+class DraSettings(Schema):
+    enabled: bool = False
+    device_class: str = "gpu.nvidia.com"
+
+
+class ServingSettings(Schema):
+    gpu_resource: str = DEFAULT_GPU_RESOURCE
+    runtime_class_name: str = ""
+    dra: DraSettings = DraSettings()
+
+
+class Settings(Schema):
+    namespace: str
+    image: str
+    """The operator's own image, which also runs source, holder and placeholder pods."""
+    image_pull_secrets: list[LocalReference] = []
+    cache_path: str = "/var/lib/enginefleet"
+    runtimes: dict[str, Runtime]
+    placeholder_priority_class: str = ""
+    """Empty turns placeholders off."""
+    source: SourceSettings = SourceSettings()
+    serving: ServingSettings = ServingSettings()

@@ -1,0 +1,185 @@
+"""The little that the operator keeps of each kind of object. Two views are equal when nothing of note changed."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+
+from enginefleet.api.gpunode import AgentReport, EngineReport, GpuNode, NodeSummary
+from enginefleet.api.names import GROUP, MODEL_LABEL, RELEASE_LABEL, REVISION_LABEL, ROLE_LABEL, fingerprint
+from enginefleet.api.network import Interface
+from enginefleet.api.schema import Json, Metadata
+
+GUARD_ANNOTATION = f"{GROUP}/guarding"
+SCALE_DOWN_GUARDS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    uid: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    guards: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Json, ...] = ()
+    allocatable: Mapping[str, int] = field(default_factory=dict)
+    schedulable: bool = True
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Node":
+        metadata, spec, status = raw["metadata"], raw.get("spec", {}), raw.get("status", {})
+        annotations = metadata.get("annotations", {})
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            labels=metadata.get("labels", {}),
+            guards={key: annotations[key] for key in (GUARD_ANNOTATION, *SCALE_DOWN_GUARDS) if key in annotations},
+            taints=tuple(spec.get("taints", [])),
+            allocatable={
+                name: int(count)
+                for name, count in status.get("allocatable", {}).items()
+                if "/" in name and count.isdecimal()
+            },
+            schedulable=not spec.get("unschedulable") and _condition(status, "Ready").get("status") == "True",
+        )
+
+
+@dataclass(frozen=True)
+class GpuNodeView:
+    """A GpuNode without its spec, which is large and which only the operator writes."""
+
+    name: str
+    uid: str
+    owner_uid: str | None = None
+    spec_hash: str | None = None
+    compiling: frozenset[tuple[str, str]] = frozenset()
+    """The revisions and classes that the spec lets this node compile."""
+    agents: Mapping[str, AgentReport] = field(default_factory=dict)
+    engines: Mapping[tuple[str, str], EngineReport] = field(default_factory=dict)
+    summary: NodeSummary | None = None
+
+    @classmethod
+    def parse(cls, raw: Json) -> "GpuNodeView":
+        node = GpuNode.model_validate(raw)
+        agents = {
+            name: report.replace(interfaces={key: _shared(value) for key, value in report.interfaces.items()})
+            for name, report in node.status.runtimes.items()
+        }
+        assignments = node.spec.revisions if node.spec else []
+        return cls(
+            name=node.name,
+            uid=node.metadata.uid,
+            owner_uid=next((owner.uid for owner in node.metadata.owner_references), None),
+            spec_hash=fingerprint(node.spec.without_defaults()) if node.spec else None,
+            compiling=frozenset((a.revision.name, e.gpu_class) for a in assignments for e in a.engines if e.compile),
+            agents=agents,
+            engines={(e.revision, e.gpu_class): e for agent in agents.values() for e in agent.engines},
+            summary=node.status.summary,
+        )
+
+
+@dataclass(frozen=True)
+class Pod:
+    metadata: Metadata
+    node: str = ""
+    ip: str | None = None
+    phase: str = "Pending"
+    ready: bool = False
+    last_step: datetime | None = None
+    """When it was scheduled, was found unschedulable, or became ready, whichever came last."""
+    unschedulable: str | None = None
+    complaints: tuple[str, ...] = ()
+    """What its status says is wrong, as lines to diagnose."""
+    init_result: str | None = None
+
+    @property
+    def role(self) -> str | None:
+        return self.metadata.labels.get(ROLE_LABEL)
+
+    @property
+    def model(self) -> str | None:
+        return self.metadata.labels.get(MODEL_LABEL)
+
+    @property
+    def revision(self) -> str | None:
+        return self.metadata.labels.get(REVISION_LABEL)
+
+    @property
+    def release(self) -> str | None:
+        return self.metadata.labels.get(RELEASE_LABEL)
+
+    @property
+    def is_live(self) -> bool:
+        return not self.metadata.deletion_timestamp and self.phase not in ("Failed", "Succeeded")
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Pod":
+        status = raw.get("status", {})
+        scheduled, ready = _condition(status, "PodScheduled"), _condition(status, "Ready")
+        is_ready = ready.get("status") == "True"
+        step = (ready if is_ready else scheduled).get("lastTransitionTime")
+        inits = status.get("initContainerStatuses", [])
+        ended = next(
+            (container["state"].get("terminated") for container in inits if container["name"] == "fetch"),
+            None,
+        )
+        complaints = [f"{status['reason']}: {status.get('message', '')}"] if status.get("reason") else []
+        for container in [*inits, *status.get("containerStatuses", [])]:
+            complaints += [] if container.get("ready") else _complaints(container)
+        return cls(
+            metadata=_metadata(raw),
+            node=raw["spec"].get("nodeName", ""),
+            ip=status.get("podIP"),
+            phase=status.get("phase", "Pending"),
+            ready=is_ready,
+            last_step=datetime.fromisoformat(step) if step else None,
+            unschedulable=scheduled.get("message") if scheduled.get("reason") == "Unschedulable" else None,
+            complaints=tuple(complaints),
+            init_result=ended.get("message") if ended and ended["exitCode"] == 0 else None,
+        )
+
+
+@dataclass(frozen=True)
+class Child:
+    """Any other object that the operator owns."""
+
+    metadata: Metadata
+    spec: Json
+    phase: str | None = None
+    cannot_create_pods: str | None = None
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Child":
+        status = raw.get("status", {})
+        refusal = _condition(status, "ReplicaFailure")
+        return cls(_metadata(raw), raw.get("spec", {}), status.get("phase"), refusal.get("message"))
+
+
+def _complaints(container: Json) -> list[str]:
+    state = container.get("state", {})
+    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    waiting = state.get("waiting", {})
+    lines = []
+    if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff"):
+        lines.append(f"{waiting['reason']}: {waiting.get('message', '')}")
+    if ended and ended["exitCode"] != 0:
+        lines += [ended.get("message", ""), f"{ended.get('reason', 'Error')}: exit code {ended['exitCode']}"]
+    return lines
+
+
+def _condition(status: Json, kind: str) -> Json:
+    return next((condition for condition in status.get("conditions") or [] if condition["type"] == kind), {})
+
+
+def _metadata(raw: Json) -> Metadata:
+    return Metadata.model_validate(raw["metadata"] | {"resourceVersion": ""})
+
+
+def _shared(interface: Interface) -> Interface:
+    """Every node reports the same interface for a revision, so one copy serves them all."""
+    return _interface(interface.model_dump_json())
+
+
+@lru_cache(maxsize=1024)
+def _interface(text: str) -> Interface:
+    return Interface.model_validate(json.loads(text))

@@ -1,0 +1,1 @@
+"""The edge to the Kubernetes API. Nothing else imports its client."""
