@@ -89,3 +89,31 @@ source:
     hosts: []
     allowLocalAddresses: false
     maxSizeGib: 200
+
+# PodMonitors and alerts for the Prometheus operator. docs/alerts.md has a runbook for each alert.
+monitoring:
+  # true, false, or auto: where the cluster has the Prometheus operator's kinds.
+  enabled: auto
+  # On the PodMonitors and the PrometheusRule, for Prometheus's selectors. Such as {release: kube-prometheus-stack}.
+  labels: {}
+  scrapeInterval: 30s
+  # On every alert, for routing.
+  alertLabels: {}
+  # Where you serve docs/alerts.md. Each alert then links to its section.
+  runbookUrl: ""
+  alerts:
+    EngineBuildFailed: {enabled: true, for: 2m, severity: warning}
+    ModelLoadFailed: {enabled: true, for: 2m, severity: critical}
+    EngineAccuracyLoss: {enabled: true, for: 1m, severity: warning}
+    # Keep afterSeconds above the models' build.timeoutSeconds.
+    EngineBuildStuck: {enabled: true, for: 1m, severity: warning, afterSeconds: 5400}
+    GPUUnusable: {enabled: true, for: 5m, severity: warning}
+    ModelReplicasMissing: {enabled: true, for: 15m, severity: warning}
+    OperatorSilent: {enabled: true, for: 5m, severity: critical}
+    AgentSilent: {enabled: true, for: 15m, severity: warning}
+  # A ConfigMap for Grafana's dashboard sidecar. It does not depend on `enabled` above.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+    annotations: {}

@@ -1,0 +1,76 @@
+# What templates/monitoring.yaml makes its PrometheusRule from. Helm expands `expr`, and Prometheus the texts.
+
+# Has a result while a leader reconciles, which it does at least every 30 s.
+working: enginefleet_leader == 1 and time() - enginefleet_last_reconcile_timestamp_seconds < 120
+
+# `by` lists the labels that an alert keeps. It never names the operator's pod, which changes at a failover.
+rules:
+  - alert: EngineBuildFailed
+    by: [namespace, model, gpu_class, stage, reason]
+    expr: enginefleet_model_failure{stage=~"Fetch|Check|Build|Verify", reason!="AccuracyLoss"}
+    summary: No engine could be made for a model.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} failed at stage {{ $labels.stage }}
+      {{- with $labels.gpu_class }} on {{ . }}{{ end }}: {{ $labels.reason }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: ModelLoadFailed
+    by: [namespace, model, gpu_class, reason]
+    expr: enginefleet_model_failure{stage="Load"}
+    summary: Triton pods of a model cannot start.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} does not load
+      {{- with $labels.gpu_class }} on {{ . }}{{ end }}: {{ $labels.reason }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: EngineAccuracyLoss
+    by: [namespace, model, gpu_class, reason]
+    expr: enginefleet_model_failure{reason="AccuracyLoss"}
+    summary: An engine's answers differ from the original model's, so it does not serve.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} is outside its tolerance
+      {{- with $labels.gpu_class }} on {{ . }}{{ end }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: EngineBuildStuck
+    by: [namespace, model, gpu_class, reason]
+    expr: >-
+      time() - enginefleet_engine_pending_since_timestamp_seconds
+      > {{ int .Values.monitoring.alerts.EngineBuildStuck.afterSeconds }}
+    summary: An engine has been awaited for too long.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} still waits for its engine on {{ $labels.gpu_class }}:
+      {{ $labels.reason }}. Run `enginefleet status {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: GPUUnusable
+    by: [node, runtime, reason]
+    expr: enginefleet_gpu_unusable > 0
+    summary: A GPU, or its whole node, fails the agent's checks.
+    description: >-
+      Runtime {{ $labels.runtime }} cannot use a GPU of {{ $labels.node }}: {{ $labels.reason }}.
+      Run `kubectl describe gpunode {{ $labels.node }}`.
+
+  - alert: ModelReplicasMissing
+    by: [namespace, model, reason]
+    expr: enginefleet_model_replicas_missing{reason!="Suspended"} > 0
+    summary: Fewer Triton pods answer than a model asks for.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} lacks replicas: {{ $labels.reason }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: AgentSilent
+    by: [node, runtime]
+    expr: enginefleet_agent_up == 0
+    labels: {reason: AgentNotReady}
+    summary: A node's agent is not ready, or has never reported.
+    description: >-
+      The agent of runtime {{ $labels.runtime }} on {{ $labels.node }} is silent, so nothing is built or checked there.
+
+  # No `expr`: it fires while `working` has no result. It has one reason, since a crash loop moves between
+  # "not scraped", "no leader" and "no reconcile", and each change of a label would restart `for`.
+  - alert: OperatorSilent
+    labels: {reason: NotReconciling}
+    summary: No operator is known to be working.
+    description: >-
+      The operator is not scraped, has no leader, or has stopped reconciling.
+      Pods keep serving, but nothing changes, and the other alerts stay as they were.

@@ -1,0 +1,79 @@
+{{- $monitoring := .Values.monitoring }}
+{{- $mode := toString $monitoring.enabled }}
+{{- $apis := .Capabilities.APIVersions }}
+{{- $labels := merge (include "enginefleet.labels" . | fromYaml) $monitoring.labels }}
+
+{{- if or (eq $mode "true") (and (eq $mode "auto") ($apis.Has "monitoring.coreos.com/v1/PodMonitor")) }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: enginefleet-operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson $labels }}
+spec:
+  selector:
+    matchLabels: {{- include "enginefleet.operatorSelector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      interval: {{ quote $monitoring.scrapeInterval }}
+      # `namespace` and `node` name the model and the GPU's node, not where the operator runs.
+      honorLabels: true
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: enginefleet-triton
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson $labels }}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels:
+      enginefleet.dev/role: server
+  podMetricsEndpoints:
+    - port: metrics
+      interval: {{ quote $monitoring.scrapeInterval }}
+{{- end }}
+
+{{- if or (eq $mode "true") (and (eq $mode "auto") ($apis.Has "monitoring.coreos.com/v1/PrometheusRule")) }}
+{{- $alerts := .Files.Get "alerts.yaml" | fromYaml }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: enginefleet
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson $labels }}
+spec:
+  groups:
+    - name: enginefleet
+      rules:
+        {{- range $rule := $alerts.rules }}
+        {{- $settings := get $monitoring.alerts $rule.alert }}
+        {{- if $settings.enabled }}
+        - alert: {{ $rule.alert }}
+          expr: |-
+            {{- if $rule.expr }}
+            {{- /* Only a leader exports these metrics. Between leaders an alert repeats itself, and so keeps its age. */}}
+            max by ({{ join ", " $rule.by }}) (
+              {{ tpl $rule.expr $ }}
+              or
+              ALERTS{alertname="{{ $rule.alert }}"} unless on () ({{ $alerts.working }})
+            )
+            {{- else }}
+            absent({{ $alerts.working }})
+            {{- end }}
+          for: {{ quote $settings.for }}
+          labels: {{ merge (dict "severity" $settings.severity) (default dict $rule.labels) $monitoring.alertLabels | toJson }}
+          annotations:
+            summary: {{ toJson $rule.summary }}
+            description: {{ toJson $rule.description }}
+            {{- with $monitoring.runbookUrl }}
+            runbook_url: {{ printf "%s#%s" . (lower $rule.alert) | toJson }}
+            {{- end }}
+        {{- end }}
+        {{- else }}
+        {{- fail "alerts.yaml is missing from the chart, or is not YAML" }}
+        {{- end }}
+{{- end }}
