@@ -1,0 +1,56 @@
+"""The inventory, the GPU checks and the launcher's identification, against NVIDIA's own tool."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from enginefleet.agent.inventory import Surveyor
+from enginefleet.api.accelerators import sm_of
+from enginefleet.serving.launcher import RefusalError, choose_engine
+from enginefleet.serving.nvidia import CudaDevice
+
+_LIST_DEVICES = """
+import json
+from enginefleet.serving.nvidia import Cuda
+print(json.dumps([vars(device) for device in Cuda().devices()]))
+"""
+
+
+def test_the_inventory_agrees_with_nvidia_smi(inventory):
+    query = "--query-gpu=uuid,name,compute_cap,memory.total,driver_version,mig.mode.current"
+    table = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True)
+    cards = [line.split(", ") for line in table.splitlines()]
+    print(inventory)
+
+    whole = {(g.uuid, g.product, g.sm, g.memory_mib) for g in inventory.gpus if g.uuid.startswith("GPU-")}
+    assert whole == {(uuid, name, sm_of(cc), int(mib)) for uuid, name, cc, mib, _, mig in cards if mig != "Enabled"}
+    assert inventory.driver == cards[0][4]
+    assert {problem.reason for problem in inventory.problems} == (set() if inventory.tensorrt else {"RuntimeBroken"})
+
+
+def test_a_usable_gpu_has_started_cuda(inventory, gpu):
+    assert gpu.memory_pools is not None
+    assert (gpu.limitation is None) == gpu.memory_pools
+    assert 0 < inventory.free_bytes[gpu.uuid] <= (gpu.memory_mib + 1) << 20
+
+
+def test_the_launcher_knows_a_gpu_by_the_uuid_that_nvml_gave(gpu):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
+    listed = subprocess.check_output([sys.executable, "-c", _LIST_DEVICES], env=environment)
+    devices = [CudaDevice(**device) for device in json.loads(listed)]
+    ours = {"gpuClass": gpu.gpu_class, "sm": gpu.sm, "verifiedGpus": [gpu.uuid]}
+    twin = ours | {"verifiedGpus": ["GPU-00000000-0000-0000-0000-000000000000"]}
+
+    assert [(device.uuid, device.sm) for device in devices] == [(gpu.uuid.partition("-")[2], gpu.sm)]
+    assert choose_engine(devices, {Path("twin"): twin, Path("ours"): ours}) == Path("ours")
+    with pytest.raises(RefusalError, match="EngineNotVerified"):
+        choose_engine(devices, {Path("twin"): twin})
+
+
+def test_the_agents_own_visible_devices_change_nothing(runtime, inventory, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert Surveyor(runtime).inventory(0).gpus == inventory.gpus

@@ -1,0 +1,36 @@
+"""A real CUDA fault ends only the sandbox's child."""
+
+import pytest
+
+from enginefleet.agent.inventory import Surveyor
+from enginefleet.api.revision import Revision
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.task import Task
+from tests.gpu import kernels
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "proof"),
+    [
+        ("illegal_access", Reason.ILLEGAL_MEMORY_ACCESS, "CUDA_ERROR_ILLEGAL_ADDRESS"),
+        ("out_of_memory", Reason.GPU_OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY"),
+    ],
+)
+def test_a_fault_is_diagnosed_and_the_gpu_works_after_it(fault, reason, proof, sandbox, workspace, runtime, gpu):
+    revision = Revision(runtime_name="default", runtime=runtime, source_digest="none")
+    task = Task(model=fault, revision=revision, source=workspace)
+    work = workspace / "work"
+    work.mkdir()
+    assert kernels.healthy() == 42  # so that this process holds a context while the child faults
+
+    with pytest.raises(Failure) as raised:
+        sandbox.run("kernels", task, work)
+
+    print(raised.value)
+    assert raised.value.reason is reason
+    assert proof in raised.value.evidence[0]
+    assert raised.value.reason.transient
+    assert kernels.healthy() == 42
+    sandbox.run("kernels", task.replace(model="healthy"), work)
+    assert sandbox.log.read_text().endswith("result: 42\n")
+    assert gpu in Surveyor(runtime).inventory(0).gpus
