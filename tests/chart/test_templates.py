@@ -1,0 +1,157 @@
+import re
+
+import pytest
+
+from enginefleet.api.runtime import Runtime
+from enginefleet.controller.settings import Settings
+from tests.chart.helm import (
+    CHART,
+    IMAGES,
+    NAMESPACE,
+    RefusedError,
+    agent_pod,
+    container,
+    find,
+    operator_pod,
+    render,
+    run,
+    template,
+)
+
+NEXT = {"tritonImage": "images.test/triton:2", "tensorrtVersion": "11.1.0.106", "builderImage": "images.test/builder:2"}
+ODD = 'it\'s "$(POD_IP)" $$ $HOME {{ .Release.Name }} \\n # no: [a, é] <&>\n---\n\tkind: x'
+
+
+def as_received(text):
+    """What the kubelet makes of a variable or an argument, if every $(NAME) is defined."""
+    return re.sub(r"\$\$|\$\(\w+\)", lambda found: "$" if found[0] == "$$" else "expanded", text)
+
+
+def variable(pod, name):
+    return as_received(next(entry["value"] for entry in container(pod)["env"] if entry["name"] == name))
+
+
+def settings_of(manifests):
+    return Settings.model_validate_json(variable(operator_pod(manifests), "ENGINEFLEET_SETTINGS"), extra="forbid")
+
+
+def runtime_of(manifests, name):
+    return Runtime.model_validate_json(variable(agent_pod(manifests, name), "ENGINEFLEET_RUNTIME"), extra="forbid")
+
+
+def test_lint():
+    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, *IMAGES, "--set=monitoring.enabled=true")
+
+
+def test_renders_the_same_twice():
+    flags = (*IMAGES, "--set=monitoring.enabled=true,monitoring.dashboard.enabled=true")
+    assert template.__wrapped__(*flags) == template.__wrapped__(*flags)
+
+
+def test_no_template_asks_the_cluster_or_the_clock():
+    # `helm template` gives `lookup` nothing, so rendering twice would not show it.
+    actions = [action for path in (CHART / "templates").iterdir() for action in re.findall("{{.*?}}", path.read_text())]
+    assert actions
+    assert not [action for action in actions if re.search(r"\b(lookup|now|rand[A-Z]\w+|uuidv4)\b", action)]
+
+
+def test_operator_and_agents_read_the_same_runtimes():
+    plugins = [{"path": "/opt/libmine.so", "sha256": "a" * 64}]
+    manifests = render(values={"runtimes": {"next": NEXT, "10": NEXT | {"plugins": plugins}}})
+    settings = settings_of(manifests)
+    assert (settings.namespace, settings.image) == (NAMESPACE, "images.test/operator:1")
+    assert settings.runtimes == {name: runtime_of(manifests, name) for name in ("default", "next", "10")}
+    assert settings.runtimes["next"].plugins == []
+    assert settings.runtimes["10"].to_json()["plugins"] == plugins
+
+
+def test_null_removes_the_default_runtime():
+    manifests = render(values={"runtimes": {"default": None, "next": NEXT}}, images=IMAGES[:1])
+    assert [m["metadata"]["name"] for m in manifests if m["kind"] == "DaemonSet"] == ["enginefleet-agent-next"]
+    assert list(settings_of(manifests).runtimes) == ["next"]
+
+
+def test_odd_text_stays_text():
+    plugins = [{"path": f"/opt/{ODD}", "sha256": "a" * 64}]
+    manifests = render(
+        values={
+            "source": {"caBundle": ODD, "env": [{"name": "NO_PROXY", "value": ODD}]},
+            "runtimes": {"default": {"plugins": plugins}},
+            "agent": {"cache": {"hostPath": "/mnt/a: $(POD_IP)"}, "gpuAccess": {"podAnnotations": {"note": ODD}}},
+            "engineStore": {"uri": "s3://bucket/$(NODE_NAME) #1"},
+        }
+    )
+    settings, agent = settings_of(manifests), agent_pod(manifests)
+    assert settings.source.ca_bundle == settings.source.env[0].value == agent["metadata"]["annotations"]["note"] == ODD
+    assert runtime_of(manifests, "default").plugins[0].path == f"/opt/{ODD}"
+    assert settings.cache_path == "/mnt/a: $(POD_IP)"
+    arguments = {as_received(argument) for argument in container(agent)["args"]}
+    assert {"--cache=/mnt/a: $(POD_IP)", "--engine-store=s3://bucket/$(NODE_NAME) #1"} <= arguments
+
+
+def test_large_numbers_stay_integers():
+    manifests = render(values={"agent": {"cache": {"quotaMiB": 4_000_000}}})
+    assert "--cache-quota-mib=4000000" in container(agent_pod(manifests))["args"]
+
+
+def test_the_agent_reaches_only_gpu_nodes():
+    manifests = render()
+    bound = [m["roleRef"] for m in manifests if any(s["name"] == "enginefleet-agent" for s in m.get("subjects", []))]
+    rules = [rule for role in bound for rule in find(manifests, role["kind"], role["name"])["rules"]]
+    assert {resource for rule in rules for resource in rule["resources"]} == {"gpunodes", "gpunodes/status"}
+
+
+def test_no_role_has_wildcards_or_secrets():
+    roles = [m for m in render("--set=serving.dra.enabled=true") if m["kind"] in ("Role", "ClusterRole")]
+    granted = {word for role in roles for rule in role["rules"] for words in rule.values() for word in words}
+    assert {"gpunodes", "resourceclaimtemplates"} <= granted
+    assert not [word for word in granted if "*" in word or word == "secrets"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("operater.image=x", "operater"),
+        ("agent.cache.path=/x", "path"),
+        ("runtimes.default.image=x", "image"),
+        ("monitoring.alerts.EngineFailed.for=1m", "EngineFailed"),
+        ("monitoring.alerts.AgentSilent.for=soon", "AgentSilent"),
+        ("monitoring.enabled=yes", "enabled"),
+        ("agent.checkIntervalSeconds=0", "checkIntervalSeconds"),
+        ("agent.checkIntervalSeconds=601", "checkIntervalSeconds"),
+        ("agent.cache.hostPath=cache", "hostPath"),
+        ("agent.cache.hostPath=/", "hostPath"),
+        ("agent.nodeSelector.gpu=true", "nodeSelector"),
+        ("engineStore.uri=gs://bucket", "uri"),
+        ("source.policy.schemes={ftp}", "schemes"),
+        ("runtimes.default.tensorrtVersion=10.16", "tensorrtVersion"),
+        ("runtimes.default.tritonImage=", "tritonImage"),
+        ("runtimes.default.plugins[0].path=/a.so", "sha256"),
+        ("runtimes.next.builderImage=x", "tritonImage"),
+    ],
+)
+def test_schema_refuses(setting, named):
+    with pytest.raises(RefusedError, match=f"(?s)schema.*{named}"):
+        render(f"--set={setting}")
+
+
+@pytest.mark.parametrize("name", ["Next", "a.b", "a_b", "a-", "a" * 31])
+def test_schema_refuses_runtime_name(name):
+    with pytest.raises(RefusedError, match=f"(?s)schema.*{re.escape(name)}"):
+        render(values={"runtimes": {name: NEXT}})
+
+
+def test_schema_accepts_its_bounds():
+    manifests = render(values={"runtimes": {"a" * 30: NEXT}, "agent": {"checkIntervalSeconds": 600}})
+    assert "--check-interval=600" in container(agent_pod(manifests, "a" * 30))["args"]
+
+
+def test_one_runtime_must_remain():
+    with pytest.raises(RefusedError, match=r"(?s)schema.*runtimes"):
+        render(values={"runtimes": {"default": None}}, images=IMAGES[:1])
+
+
+@pytest.mark.parametrize(("given", "missing"), [(IMAGES[1], "operator.image"), (IMAGES[0], "default.builderImage")])
+def test_a_missing_image_says_how_to_make_it(given, missing):
+    with pytest.raises(RefusedError, match=f"{missing} is required: build and push"):
+        render(images=(given,))
