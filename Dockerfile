@@ -28,12 +28,15 @@ ENTRYPOINT ["enginefleet"]
 
 # Made from the image that serves, so that builder and server share one libnvinfer.
 FROM ${TRITON_IMAGE} AS builder
-ARG TENSORRT_BINDINGS=tensorrt-cu13-bindings
 COPY --from=requirements /requirements /tmp/requirements
-# NVIDIA's images export TRT_VERSION, at times with a "+cuda" suffix. The check below trusts only the library.
 RUN python3 -m venv --without-pip /opt/enginefleet && cd /tmp/requirements \
  && python3 -m pip --python /opt/enginefleet/bin/python install --no-cache-dir -c constraints.txt \
-      -r operator.txt -r builder.txt "${TENSORRT_BINDINGS}==${TRT_VERSION%%+*}"
+      -r operator.txt -r builder.txt
+# NVIDIA's images export TRT_VERSION, at times with a "+cuda" suffix. The check below trusts only the library.
+ARG TENSORRT_BINDINGS=tensorrt-cu13-bindings
+ARG TENSORRT_VERSION
+RUN python3 -m pip --python /opt/enginefleet/bin/python install --no-cache-dir \
+      "${TENSORRT_BINDINGS}==${TENSORRT_VERSION:-${TRT_VERSION%%+*}}"
 COPY --from=wheel /dist /tmp/dist
 RUN python3 -m pip --python /opt/enginefleet/bin/python install --no-cache-dir --no-deps /tmp/dist/*.whl \
  && /opt/enginefleet/bin/python -m enginefleet.engine.bindings \

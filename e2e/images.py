@@ -7,8 +7,6 @@ from e2e.cluster import image_builder
 from e2e.cluster.shell import REPOSITORY, digest, in_parallel
 from e2e.simulation.bases import TENSORRT_VERSION, python_image, triton_image
 
-__all__ = ["TENSORRT_VERSION", "Images", "build", "builder_image", "operator_image", "triton_image"]
-
 _SOURCES = ("Dockerfile", ".dockerignore", "pyproject.toml", "constraints.txt", "README.md", "operator")
 
 
@@ -30,18 +28,17 @@ def build(tensorrt_version: str = TENSORRT_VERSION) -> Images:
 
 def operator_image() -> str:
     # Not this target's base, but a builder may look up every FROM in the file.
-    return _target("operator", python_image(), "scratch")
+    return _target("operator", PYTHON_IMAGE=python_image(), TRITON_IMAGE="scratch")
 
 
-def builder_image(tensorrt_version: str = TENSORRT_VERSION, library_version: str | None = None) -> str:
-    """Given a `library_version`, the base's libnvinfer differs from its bindings, and CommandError is due."""
-    python, triton = in_parallel(python_image, partial(triton_image, tensorrt_version, library_version))
-    return _target("builder", python, triton)
+def builder_image(tensorrt_version: str = TENSORRT_VERSION, **build_arguments: str) -> str:
+    python, triton = in_parallel(python_image, partial(triton_image, tensorrt_version))
+    return _target("builder", PYTHON_IMAGE=python, TRITON_IMAGE=triton, **build_arguments)
 
 
-def _target(target: str, python: str, triton: str) -> str:
+def _target(target: str, **arguments: str) -> str:
     return image_builder.ensure(
         f"enginefleet-{target}",
-        digest(python, triton, *(REPOSITORY / name for name in _SOURCES)),
-        lambda image: image_builder.build(image, REPOSITORY, target, {"PYTHON_IMAGE": python, "TRITON_IMAGE": triton}),
+        digest(repr(arguments), *(REPOSITORY / name for name in _SOURCES)),
+        lambda image: image_builder.build(image, REPOSITORY, target, arguments),
     )

@@ -4,12 +4,13 @@ import json
 import shlex
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from e2e.cluster import toolchain
+from e2e.cluster.process import kill_all
 from e2e.cluster.shell import BUILD, run, wait_until
 from e2e.simulation import node as simulation
 from e2e.simulation.bases import device_plugin_image
@@ -105,6 +106,7 @@ class Cluster(ABC):
     def stop(self) -> None:
         """Remove the cluster, or whatever is left of it."""
         if self.directory.exists():
+            kill_all(self.directory)
             self._destroy()
             shutil.rmtree(self.directory)
 
@@ -135,6 +137,11 @@ class Cluster(ABC):
 
     def helm(self, *arguments: str | Path) -> str:
         return run(*self.prefix, toolchain.binary("helm"), f"--kubeconfig={self.kubeconfig}", *arguments)
+
+    @contextmanager
+    def service(self, namespace: str, name: str, port: int) -> Iterator[str]:
+        """The address at which a Service answers inside `network()`."""
+        yield self.kubectl("get", "service", name, f"-n={namespace}", "-o=jsonpath={.spec.clusterIP}") + f":{port}"
 
     def node_path(self, node: str, path: str) -> Path:
         """Where this machine sees a path under the node's /var/lib."""

@@ -3,8 +3,9 @@
 import json
 import os
 import platform
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from e2e.cluster import toolchain
@@ -42,6 +43,15 @@ class KindCluster(Cluster):
     def network(self) -> AbstractContextManager[None]:
         """The API is on loopback. Pod IPs and ClusterIPs need routes on the machine, which are not added."""
         return nullcontext()
+
+    @contextmanager
+    def service(self, namespace: str, name: str, port: int) -> Iterator[str]:
+        command = [self.kubectl_script, "port-forward", f"--namespace={namespace}", f"service/{name}", f":{port}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forwarder:
+            try:
+                yield forwarder.stdout.readline().split()[2]  # Forwarding from ADDRESS -> PORT
+            finally:
+                forwarder.terminate()
 
     def prepare(self) -> None:
         self._kind().ensure_kind()

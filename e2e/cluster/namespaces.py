@@ -12,7 +12,7 @@ from e2e.cluster.base import Cluster, NodeSpec
 from e2e.cluster.control_plane import ControlPlane
 from e2e.cluster.node import Node
 from e2e.cluster.node_root import node_root
-from e2e.cluster.process import Daemon, kill_all
+from e2e.cluster.process import Daemon
 from e2e.cluster.shell import REPOSITORY, CommandError, in_parallel, run
 from e2e.simulation.bases import device_plugin_image
 
@@ -61,6 +61,13 @@ class NamespaceCluster(Cluster):
     def node_exec(self, node: str, *command: str) -> str:
         return run(*self._node(node).prefix, *command)
 
+    def reboot_node(self, name: str) -> None:
+        node = self._node(name)
+        self._network.detach(node.slot)
+        node.power_off()
+        node.boot(self._network, {})
+        self._route_services()
+
     def _create(self, nodes: Sequence[NodeSpec], images: Sequence[str]) -> None:
         self._network.create()
         plane = self._plane()
@@ -92,7 +99,6 @@ class NamespaceCluster(Cluster):
         in_parallel(*(partial(self._load_on, node, images) for node in self._nodes()))
 
     def _destroy(self) -> None:
-        kill_all(self.directory)
         in_parallel(*(node.remove for node in self._nodes()))
 
     @property

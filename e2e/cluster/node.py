@@ -42,6 +42,11 @@ class Node:
     def start(self, plane: ControlPlane, net: network.Network, labels: Mapping[str, str]) -> None:
         self._configure(plane)
         image_store.clone(self.directory / "var-lib/containerd")
+        self.boot(net, labels)
+
+    def boot(self, net: network.Network, labels: Mapping[str, str]) -> None:
+        started = self.directory / "log/kubelet.log"
+        started.unlink(missing_ok=True)
         groups = cgroups.create(f"enginefleet-{self.name}-{secrets.token_hex(4)}", self.directory / "cgroups")
         self.daemon.start(
             *("sh", "-ec", _JOIN_CGROUPS, "sh", *groups, "--"),
@@ -53,13 +58,15 @@ class Node:
         )
         net.attach(self.daemon, self.slot)
         # Before this log exists, the node's root may still be the machine's.
-        started = self.directory / "log/kubelet.log"
         wait_until(f"the kubelet of {self.name}", lambda: self.daemon.require() and started.exists())
         wait_until(f"containerd on {self.name}", lambda: run(*self.prefix, "ctr", "version"))
 
-    def remove(self) -> None:
+    def power_off(self) -> None:
         self.daemon.kill()
         cgroups.remove(self.directory / "cgroups")
+
+    def remove(self) -> None:
+        self.power_off()
         shutil.rmtree(self.directory)
 
     def _configure(self, plane: ControlPlane) -> None:

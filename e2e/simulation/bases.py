@@ -11,6 +11,7 @@ from e2e.cluster.shell import digest, in_parallel, run
 from e2e.simulation import libraries, packages
 
 TENSORRT_VERSION = "10.16.1.11"
+NEXT_TENSORRT_VERSION = "11.1.0.106"
 
 _HERE = Path(__file__).parent
 _CODE = ("__init__.py", "gpus.py", "plan.py", "inside")
@@ -26,17 +27,18 @@ def python_image() -> str:
     return _with_wheelhouse("simulated-python", debian, wheels)
 
 
-def triton_image(version: str = TENSORRT_VERSION, library_version: str | None = None) -> str:
-    """Stands in for NVIDIA's Triton image. With `library_version`, its libnvinfer is not what it claims."""
+def triton_image(version: str = TENSORRT_VERSION) -> str:
+    """Stands in for NVIDIA's Triton image. Its pip, like the real one, can find bindings of other versions."""
     server, wheels = in_parallel(_server_image, packages.wheelhouse)
     base = _with_wheelhouse("simulated-triton-wheels", server, wheels)
 
     def fill(context: Path) -> None:
         root = context / "root"
         copy_code(root / _LIBRARY.lstrip("/"))
-        libraries.write_libnvinfer(root / "usr/lib/x86_64-linux-gnu", library_version or version)
+        libraries.write_libnvinfer(root / "usr/lib/x86_64-linux-gnu", version)
         libraries.compile_library("no_devices.c", root / "opt/tritonserver/lib/libcuda.so")
-        packages.write_bindings_wheel(root / "opt/wheelhouse", version, _LIBRARY)
+        for offered in (TENSORRT_VERSION, NEXT_TENSORRT_VERSION):
+            packages.write_bindings_wheel(root / "opt/wheelhouse", offered, _LIBRARY)
         backend = root / "opt/tritonserver/backends/tensorrt/model.py"
         backend.parent.mkdir(parents=True)
         backend.write_text("from simulation.inside.backend import TritonPythonModel\n")
@@ -51,7 +53,7 @@ def triton_image(version: str = TENSORRT_VERSION, library_version: str | None = 
         WORKDIR /opt/tritonserver
         """,
         fill,
-        library_version or version,
+        NEXT_TENSORRT_VERSION,
         libraries.SOURCES,
         *(_HERE / name for name in _CODE),
         packages.bindings_module(version),

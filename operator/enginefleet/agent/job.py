@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
@@ -82,7 +83,7 @@ class Job(threading.Thread):
     def _deliver(self) -> None:
         log = self._cache.log(self._owner, self._revision.name, self.order.gpu_class)
         log.parent.mkdir(parents=True, exist_ok=True)
-        log.write_text("")
+        log.write_text(f"{self.order}, using {self.gpu_uuid}\n")
         sandbox = Sandbox(
             self.gpu_uuid,
             self._assignment.timeout_seconds,
@@ -201,6 +202,7 @@ class Job(threading.Thread):
             origin=origin,
             build_seconds=Network.model_validate_json((engine.files / NETWORK_FILE).read_bytes()).build_seconds,
             verified=verified,
+            verified_at=datetime.now(UTC).replace(microsecond=0),
         )
         self._cache.published.publish(manifest, engine.files / PLAN_FILE, plugins)
         logger.info("%s: published (%s)", self.order, origin.lower())

@@ -60,8 +60,9 @@ class Agent:
         if not (self._job and self._job.done):
             return
         job, self._job = self._job, None
-        last_of_revision = job.order.engine == job.order.assignment.engines[-1]
-        self._broker.unlock(pods_are_waiting=job.order.assignment.urgent and last_of_revision and not job.problem)
+        assignment = job.order.assignment
+        held = sum(manifest.revision == assignment.revision.name for manifest in self._cache.published.manifests())
+        self._broker.unlock(pods_are_waiting=assignment.urgent and held >= len(assignment.engines))
         if job.problem:
             self._ledger.record(job.order, job.problem, job.gpu_uuid)
             self._surveyor.distrust(job.gpu_uuid)
@@ -108,6 +109,7 @@ class Agent:
             revision=manifest.revision,
             gpu_class=manifest.gpu_class,
             state=EngineState.READY,
+            since=manifest.verified_at,
             origin=manifest.origin,
             digest=shareable.digest if shareable and manifest.owner in shareable.owners else None,
             build_seconds=manifest.build_seconds,

@@ -3,6 +3,7 @@
 import shutil
 import zipfile
 from contextlib import suppress
+from datetime import datetime
 from importlib import resources
 from pathlib import Path
 
@@ -37,6 +38,7 @@ class Manifest(Schema):
     origin: str
     build_seconds: float
     verified: Verified
+    verified_at: datetime
 
 
 class Published:

@@ -86,7 +86,7 @@ class EngineReport(Measurements):
     gpu_class: str
     state: EngineState
     since: datetime | None = None
-    """When the node began to wait or work for this engine."""
+    """When the engine was verified, or else when the node began to wait or work for it."""
     progress: int | None = None
     reason: str | None = None
     """What a waiting engine waits for."""

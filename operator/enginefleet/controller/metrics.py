@@ -92,8 +92,8 @@ def _class_samples(plan: ModelPlan) -> Iterator[Sample]:
             "latency_seconds": latency,
         }
         yield from ((f"engine_{name}", labels, value) for name, value in measured.items() if value is not None)
-        reports = [copy.report for copy in plan.placements[0].classes.get(entry.name, []) if copy.report]
-        began = [report.since.timestamp() for report in reports if report.since]
+        reports = [copy.report for copy in plan.placements[0].classes.get(entry.name, []) if not copy.is_ready]
+        began = [report.since.timestamp() for report in reports if report and report.since]
         if began and entry.state != EngineState.FAILED:
             yield "engine_pending_since_timestamp_seconds", (*labels, entry.reason or entry.state), min(began)
 

@@ -53,7 +53,7 @@ def plan_model(model: InferenceModel, snapshot: Snapshot) -> ModelPlan:
 
     placements = list(by_release.values())
     target = placement_of(release)
-    workload = Workload(snapshot.pods_of(model, Role.SERVER), snapshot.now)
+    workload = Workload(snapshot.pods_of(model, Role.SERVER), snapshot.now, target.last_verified if target else None)
     failing_pods = load_failures(workload, model.spec.replicas, placements, snapshot)
     rollout = decide_rollout(model, target, placement_of(history.deployed), workload, failing_pods)
     deployed = placement_of(rollout.history.deployed)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 
 from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, Gpu
@@ -91,6 +92,11 @@ class Placement:
             for site in self.sites.values()
             if site.agent_is_up and any(not (c.is_ready or c.problem or c.gpu_class in blocked) for c in site.wanted)
         ]
+
+    @cached_property
+    def last_verified(self) -> datetime | None:
+        reports = [copy.report for site in self.ready_sites for copy in site.copies]
+        return max((report.since for report in reports if report and report.since), default=None)
 
     def _is_ready(self, site: Site) -> bool:
         """Whether every GPU that a pod could get here has its engine."""

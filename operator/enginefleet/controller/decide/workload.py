@@ -1,7 +1,7 @@
 """What a model's pods say about it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
 
@@ -21,6 +21,8 @@ _SCHEDULING_GRACE = timedelta(seconds=5)
 class Workload:
     pods: Sequence[Pod]
     now: datetime
+    nodes_changed_at: datetime | None = None
+    """When a node last gained an engine. The scheduler's verdicts from before then are stale."""
 
     @cached_property
     def live(self) -> list[Pod]:
@@ -32,11 +34,13 @@ class Workload:
 
     @cached_property
     def unschedulable(self) -> list[Pod]:
+        if self.nodes_changed_at and abs(self.now - self.nodes_changed_at) < _SCHEDULING_GRACE:
+            return []
         return [pod for pod in self.live if is_unschedulable(pod, self.now)]
 
     def of(self, release: Release) -> "Workload":
         release_id = release.id
-        return Workload([pod for pod in self.pods if pod.release == release_id], self.now)
+        return replace(self, pods=[pod for pod in self.pods if pod.release == release_id])
 
 
 def is_unschedulable(pod: Pod, now: datetime) -> bool:

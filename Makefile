@@ -1,0 +1,50 @@
+PYTHON ?= python3
+UV_VERSION := $(shell sed -n 's/^uv==\([0-9.]*\).*/\1/p' constraints.txt)
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: test lint test-unit test-api test-e2e test-gpu demo demo-down bench generate pins
+
+test: lint
+	$(BIN)/pytest tests e2e/scenarios --ignore=tests/gpu
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-unit: $(INSTALLED)
+	$(BIN)/pytest tests/unit tests/contract
+
+test-api: $(INSTALLED)
+	$(BIN)/pytest tests/api tests/chart
+
+test-e2e: $(INSTALLED)
+	$(BIN)/pytest e2e/scenarios
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest tests/gpu
+
+demo: $(INSTALLED)
+	@$(BIN)/python -m e2e.demo up
+
+demo-down: $(INSTALLED)
+	@$(BIN)/python -m e2e.demo down
+
+bench: $(INSTALLED)
+	$(BIN)/python -m e2e.bench $(ONLY)
+
+generate: $(INSTALLED)
+	$(BIN)/python -m enginefleet.api.generate .
+
+pins: $(INSTALLED)
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra builder --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file constraints.txt
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@echo "Installing the Python packages into .venv"
+	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==$(UV_VERSION)
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[builder]' --group dev
+	@touch $@

@@ -1,0 +1,144 @@
+"""A three-node cluster whose GPUs each scenario chooses, with a web server for its models."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+import onnx
+
+from e2e import images, minilm
+from e2e.cluster import toolchain
+from e2e.cluster.base import Cluster, NodeSpec
+from e2e.cluster.shell import in_parallel, wait_until
+from e2e.fleet import SYSTEM, Fleet, Json
+from e2e.simulation import gpus
+from e2e.simulation.bases import NEXT_TENSORRT_VERSION
+from e2e.simulation.gpus import Fixture, Gpu
+from enginefleet.api import names
+from enginefleet.api.gpunode import EngineReport
+from enginefleet.kube import kinds
+from tests.servers.files import FileServer
+from tests.servers.s3 import minio_binary
+
+NODES = ("one", "two", "three")
+CACHE = "/var/lib/enginefleet/default"
+DRAIN_SECONDS = 4
+_VALUES = {"agent": {"checkIntervalSeconds": 2}}
+_UNUSED = {"key": "e2e/unused", "effect": "NoSchedule"}
+_RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
+
+
+class Lab(Fleet):
+    def __init__(self, cluster: Cluster, built: images.Images, upgraded: images.Images, web: FileServer) -> None:
+        super().__init__(cluster, built)
+        self.upgraded, self.web = upgraded, web
+        self._numbers = count()
+
+    def install(self, *overrides: Json) -> None:
+        super().install(_VALUES, *overrides)
+
+    def new_namespace(self) -> str:
+        self.namespace = f"tenant-{next(self._numbers)}"
+        namespace = {"name": self.namespace, "labels": _RESTRICTED}
+        kind = kinds.Kind("v1", "Namespace", "namespaces")
+        self.kube.create(kind, kind.manifest(namespace))
+        account = (kinds.Kind("v1", "ServiceAccount", "serviceaccounts"), self.namespace, "default")
+        wait_until("the namespace's service account", lambda: self.kube.get(*account))
+        return self.namespace
+
+    def hardware(self, **nodes: Sequence[Gpu] | Fixture) -> None:
+        """Give these nodes these GPUs, and keep models off the other nodes."""
+        fixtures = {node: have if isinstance(have, Fixture) else Fixture(tuple(have)) for node, have in nodes.items()}
+        for node, fixture in fixtures.items():
+            self.cluster.set_gpus(node, fixture)
+        for node, fixture in fixtures.items():
+            wait_until(f"{node} to notice its GPUs", lambda n=node, f=fixture: self._has_noticed(n, f))
+        for node in NODES:
+            self.kube.merge(kinds.NODE, "", node, {"spec": {"taints": [] if node in nodes else [_UNUSED]}})
+
+    def change_gpus(self, node: str, **changes: object) -> None:
+        self.cluster.set_gpus(node, [gpu.but(**changes) for gpu in self.cluster.fixture(node).gpus])
+
+    def host(self, model: onnx.ModelProto | bytes, **save_options: object) -> str:
+        """Returns its URL."""
+        path = self.web.directory / str(next(self._numbers)) / "model.onnx"
+        path.parent.mkdir()
+        path.write_bytes(model) if isinstance(model, bytes) else onnx.save(model, path, **save_options)
+        return f"http://models.test:{self.web.port}/{path.relative_to(self.web.directory)}"
+
+    def serve(self, name: str, model: onnx.ModelProto | str, **spec: object) -> None:
+        """Apply a small model, with a short drain."""
+        uri = model if isinstance(model, str) else self.host(model)
+        spec["rollout"] = {"drainSeconds": DRAIN_SECONDS, **spec.get("rollout", {})}
+        spec["build"] = {"maxBatchSize": 8, **spec.get("build", {})}
+        self.apply(name, storageUri=uri, **spec)
+
+    def engines(self, node: str, revision: str | None = None) -> list[EngineReport]:
+        agent = self.agent(node)
+        return [engine for engine in (agent.engines if agent else []) if revision in (None, engine.revision)]
+
+    def cache(self, node: str, *parts: str) -> Path:
+        return self.cluster.node_path(node, CACHE).joinpath(*parts)
+
+    def events(self, name: str) -> list[Json]:
+        return list(self.kube.list(kinds.EVENT, self.namespace, field_selector=f"involvedObject.name={name}"))
+
+    def kill(self, pod: Json) -> None:
+        where = kinds.POD.path(pod["metadata"]["namespace"], pod["metadata"]["name"])
+        self.cluster.kubectl("delete", f"--raw={where}?gracePeriodSeconds=0")
+
+    def clear(self) -> None:
+        """Delete every model without waiting for drains, and wait until the agents have let go."""
+        self.cluster.kubectl("delete", "imodel", "--all", "--all-namespaces")
+
+        def is_empty() -> bool:
+            pods = list(self.kube.list(kinds.POD, label_selector=names.MODEL_LABEL))
+            for pod in pods:
+                if "deletionTimestamp" in pod["metadata"]:
+                    self.cluster.kubectl("delete", "pods", "-A", "-l", names.MODEL_LABEL, "--force", "--wait=false")
+                    break
+            return not (pods or self.system_pods("holder") or any(map(self.engines, filter(self._has_agent, NODES))))
+
+        wait_until("the models to go", is_empty)
+
+    def _has_agent(self, node: str) -> bool:
+        return bool(self.system_pods("agent", node))
+
+    def _has_noticed(self, node: str, fixture: Fixture) -> bool:
+        devices = {device.uuid for device in fixture.devices() if not device.lost}
+        offered = self.kube.get(kinds.NODE, "", node)["status"]["allocatable"].get(fixture.resource, "0")
+        agent = self.agent(node)
+        if int(offered) != len(devices):
+            return False
+        if not fixture.gpus:
+            return not self._has_agent(node)
+        is_up = any(
+            pod["status"].get("containerStatuses", [{}])[0].get("ready") for pod in self.system_pods("agent", node)
+        )
+        found = agent and {gpu.uuid for gpu in agent.gpus}
+        return is_up and found == devices and agent.driver_version == fixture.driver_version
+
+
+@contextmanager
+def open_lab(cluster: Cluster) -> Iterator[Lab]:
+    # Whatever needs the outside comes first: the cluster's network has no route out.
+    def others() -> None:
+        cluster.prepare(), minilm.files(), minio_binary(), toolchain.binary("prometheus")
+
+    built, upgraded, _ = in_parallel(images.build, lambda: images.build(NEXT_TENSORRT_VERSION), others)
+    with ExitStack() as stack:
+        stack.callback(cluster.stop)
+        cluster.start([NodeSpec(name, [gpus.l4()]) for name in NODES], [*built.all, *upgraded.all])
+        minilm.start_hub(cluster)
+        stack.enter_context(cluster.network())
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        lab = Lab(cluster, built, upgraded, stack.enter_context(FileServer(directory, cluster.host_address)))
+        lab.install()
+        yield lab
+
+
+def system_logs(lab: Lab) -> str:
+    selector = f"{names.ROLE_LABEL} in (operator,agent)"
+    return lab.cluster.kubectl("logs", "-n", SYSTEM, "-l", selector, "--prefix", "--tail=30", "--ignore-errors")

@@ -1,0 +1,65 @@
+"""Public incidents, made impossible or self-explaining. The fifth, a batch beyond its profile, is in test_minilm."""
+
+from e2e import models
+from e2e.cluster.shell import wait_until
+from e2e.simulation import gpus
+
+
+def test_one_triton_never_starts_on_two_kinds_of_gpu(lab):
+    lab.hardware(one=[gpus.rtx_3090(), gpus.rtx_4090()])
+    # Around the device plugin, as the reporter's `docker run --gpus all` did.
+    everything = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
+    lab.serve("double", models.times(2), env=everything, runtimeClassName="nvidia")
+
+    failure = lab.wait("double", lambda s: s.last_failure_info).last_failure_info
+    assert (failure.reason, failure.stage) == ("MixedGPUs", "Load")
+    assert "RTX 3090 (SM 86) and NVIDIA GeForce RTX 4090 (SM 89)" in failure.message
+
+    lab.edit("double", env=None, replicas=2)
+    lab.wait_ready("double")
+    assert sorted(map(lab.gpu_class_of, lab.pods("double"))) == ["rtx-3090-sm86", "rtx-4090-sm89"]
+
+
+def test_no_pod_lands_where_it_could_be_given_an_sm_52_card(lab):
+    lab.hardware(one=[gpus.quadro_m4000(), gpus.rtx_4090()], two=[gpus.l4()])
+    lab.serve("double", models.times(2), replicas=2)
+
+    status = lab.wait("double", lambda s: s.available_replicas == 1 and s.last_failure_info)
+    assert {entry.name: (entry.state, entry.reason) for entry in status.gpu_classes} == {
+        "l4-sm89": ("Ready", None),
+        "quadro-m4000-sm52": ("Skipped", "UnsupportedSM"),
+        "rtx-4090-sm89": ("Skipped", "UnusableGPUOnNode"),
+    }
+    assert {pod["spec"].get("nodeName") for pod in lab.pods("double")} == {"two", None}
+    assert "compute capability 5.2, too old" in lab.cli("explain", "double", "--node=one")
+    assert not lab.engines("one")
+
+
+def test_a_vgpu_without_memory_pools_says_so_and_still_serves_onnx(lab):
+    lab.hardware(one=[gpus.a100_vgpu()])
+    (gpu,) = lab.agent("one").gpus
+    assert (gpu.vgpu, gpu.memory_pools, gpu.problem) == (True, False, None)
+    assert gpu.limitation.reason == "MemoryPoolsUnsupported"
+    assert "pciPassthru0.cfg.enable_uvm=1" in gpu.limitation.remedy
+
+    lab.serve("double", models.times(2))
+    lab.wait_ready("double")
+    assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+
+
+def test_a_cuda_fault_is_named_and_retried_on_the_other_gpu(lab):
+    cards = [gpus.l4().but(build_fault="illegal-access") for _ in range(2)]
+    lab.hardware(one=cards)
+    (agent,) = lab.system_pods("agent", "one")
+    lab.serve("double", models.times(2))
+
+    failure = lab.wait("double", lambda s: s.last_failure_info).last_failure_info
+    assert (failure.reason, failure.transient) == ("IllegalMemoryAccess", True)
+    log = lab.cli("logs", "double")
+    assert "Could not find any implementation" in log
+    assert "Could not find any implementation" not in failure.message
+
+    # Only the card that has not been tried is mended.
+    lab.cluster.set_gpus("one", [card if card.uuid in log else card.but(build_fault=None) for card in cards])
+    wait_until("the retry", lambda: lab.model("double").status.available_replicas, 60)
+    assert lab.system_pods("agent", "one")[0]["status"]["containerStatuses"] == agent["status"]["containerStatuses"]
