@@ -17,13 +17,17 @@ class UnreadableError(Exception):
 
 
 class _Loader(yaml.CSafeLoader):
-    """Where kubectl's YAML differs from PyYAML's: `1e-2` is a number, and a date is text."""
+    """Where kubectl's YAML differs from PyYAML's: `1e-2` is a number, and a date, `12:30` and `=` are text."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        is_text = tag.endswith((":timestamp", ":value")) or (tag.endswith((":int", ":float")) and ":" in value)
+        return self.DEFAULT_SCALAR_TAG if is_text else tag
 
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9]\.?[eE][-+]?[0-9]+$"), list("-+.0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_objects(content: bytes) -> list[Json]:
@@ -31,6 +35,13 @@ def read_objects(content: bytes) -> list[Json]:
         raise UnreadableError(f"a manifest may have {LARGEST_FILE_BYTES >> 20} MiB at most. A model goes after --model")
     try:
         return [found for document in _documents(content) for found in _objects(_as_sent(document))]
+    except yaml.MarkedYAMLError as error:
+        # The scanner may notice a broken token only on a later line.
+        mark = (error.context_mark if isinstance(error, yaml.scanner.ScannerError) else None) or error.problem_mark
+        assert mark is not None
+        # Quoted, a tab or a no-break space shows.
+        line = b"".join(content.splitlines()[mark.line : mark.line + 1]).decode(errors="replace")[:80]
+        raise UnreadableError(f"not YAML or JSON: {error.problem} on line {mark.line + 1}: {line!r}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UnreadableError(f"not YAML or JSON: {' '.join(str(error).split())}") from error
 

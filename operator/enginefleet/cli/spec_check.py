@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,9 +12,11 @@ from enginefleet.api.crd import openapi_schema
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import API_VERSION, GROUP
 from enginefleet.api.schema import Json, RuleError
+from enginefleet.cli.metadata_check import metadata_faults
 from enginefleet.diagnosis import Reason
 
-_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+# pydantic reports a value that fits neither side of `int | str` twice, each time with the side added to its path.
+_QUANTITY_ALTERNATIVES = (("int_type", "int"), ("string_type", "str"))
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,14 @@ def is_meant_for_us(document: Json) -> bool:
 
 def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
     faults = [
-        (field, f"must be {wanted}")
+        (field, f"must be {wanted}, not {document[field]!r}" if field in document else f"is required: {wanted}")
         for field, wanted in (("apiVersion", API_VERSION), ("kind", "InferenceModel"))
         if document.get(field) != wanted
     ]
     faults += [
         (key, _unknown([key])) for key in document if key not in ("apiVersion", "kind", "metadata", "spec", "status")
     ]
-    faults += _name_faults(document.get("metadata"))
+    faults += metadata_faults(document.get("metadata"))
     spec = None
     try:
         text = json.dumps(document.get("spec", {}), default=str)
@@ -51,18 +52,6 @@ def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
     return spec, [Finding(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
 
 
-def _name_faults(metadata: object) -> list[tuple[str, str]]:
-    name = metadata.get("name") if isinstance(metadata, dict) else None
-    if isinstance(name, str) and len(name) <= 253 and re.fullmatch(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", name):
-        return []
-    return [
-        (
-            "metadata.name",
-            "must be up to 253 lower-case letters, digits, '-' and '.'" if name else "is required",
-        )
-    ]
-
-
 def _described(fault: ErrorDetails) -> tuple[str, str]:
     path: list[int | str] = ["spec", *fault["loc"]]
     cause = fault.get("ctx", {}).get("error")
@@ -70,6 +59,8 @@ def _described(fault: ErrorDetails) -> tuple[str, str]:
         path, message = path + ([cause.rule.field] if cause.rule.field else []), cause.rule.message
     elif fault["type"] == "extra_forbidden":
         message = _unknown(path)
+    elif (fault["type"], path[-1]) in _QUANTITY_ALTERNATIVES:
+        path, message = path[:-1], 'must be a whole number, or text such as "0.5" or "500m"'
     elif fault["type"] == "missing":
         message = "is required"
     elif fault["type"] == "string_type" and isinstance(fault["input"], int | float):

@@ -8,9 +8,11 @@ from pathlib import Path
 import click
 
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.schema import Json
 from enginefleet.cli.manifests import LARGEST_FILE_BYTES, UnreadableError, read_objects
 from enginefleet.cli.spec_check import Finding, check_document, is_meant_for_us
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.batching import check_preferred_batches, largest_batch
 from enginefleet.engine.profiles import FieldFailure, check_samples, resolve_profiles
 from enginefleet.transfer.tree import file_digest
 
@@ -34,7 +36,11 @@ def validate(files: Sequence[Path], model: Path | None, output: str) -> None:
 
     Takes files, directories and `-` as kubectl does, and exits 1 on a problem.
     """
-    checked = [result for file in _expanded(files) for result in _check_file(file, model)]
+    contents = {file: _read(file) for file in _expanded(files)}
+    checked = [result for file, content in contents.items() for result in _check_file(file, content, model)]
+    if not any(contents.values()):  # as a failed export leaves it, and kubectl refuses it
+        empty = Finding(Reason.INVALID_SPEC.value, "", "there is no Kubernetes object here")
+        checked = [(", ".join(map(str, files)), [empty])]
     problems = [(where, finding) for where, findings in checked for finding in findings]
     if output == "json":
         located = [f if len(checked) == 1 else replace(f, message=f"{where}: {f.message}") for where, f in problems]
@@ -57,29 +63,36 @@ def _expanded(paths: Sequence[Path]) -> Iterator[Path]:
         )
 
 
-def _check_file(path: Path, model: Path | None) -> Iterator[tuple[str, list[Finding]]]:
+def _read(path: Path) -> list[Json] | Finding:
     try:
         with click.open_file(path, "rb") as file:
-            documents = read_objects(file.read(LARGEST_FILE_BYTES + 1))
+            return read_objects(file.read(LARGEST_FILE_BYTES + 1))
     except (UnreadableError, OSError) as error:
-        yield str(path), [Finding(Reason.INVALID_SPEC.value, "", str(error))]
+        return Finding(Reason.INVALID_SPEC.value, "", str(error))
+
+
+def _check_file(path: Path, content: list[Json] | Finding, model: Path | None) -> Iterator[tuple[str, list[Finding]]]:
+    if isinstance(content, Finding):
+        yield str(path), [content]
         return
-    for document in filter(is_meant_for_us, documents):
+    for document in filter(is_meant_for_us, content):
         spec, findings = check_document(document)
-        if spec and model:
+        if model:
             findings += _check_model(spec, model)
         metadata = document.get("metadata")
         yield f"{path}: {metadata.get('name', '?') if isinstance(metadata, dict) else '?'}", findings
 
 
-def _check_model(spec: ModelSpec, path: Path) -> list[Finding]:
+def _check_model(spec: ModelSpec | None, path: Path) -> list[Finding]:
     from enginefleet.engine.graph import check_model
 
     try:
         inputs = check_model(path)
+        if spec is None:
+            return []
         if spec.sha256 and (found := file_digest(path)) != spec.sha256.lower():
             raise FieldFailure(Reason.CHECKSUM_MISMATCH, "spec.sha256", f"{path} has the checksum {found}")
-        resolve_profiles(inputs, spec.build)
+        check_preferred_batches(largest_batch(inputs, resolve_profiles(inputs, spec.build)), spec.triton)
         check_samples(inputs, spec.validation)
     except Failure as failure:
         field = failure.field if isinstance(failure, FieldFailure) else "spec.storageUri"

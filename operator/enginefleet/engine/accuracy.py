@@ -12,6 +12,8 @@ from enginefleet.engine.samples import Arrays
 
 # TF32, which TensorRT uses unless told not to, rounds as coarsely as FP16 does.
 _STRICT_FP32, _TEN_BIT_MANTISSA, _COARSER = 1e-3, 1e-2, 5e-2
+# A masked logit is "minus infinity", spelled with the lowest number of whichever type computed it.
+_MASKED, _MASKED_IN_FP16 = np.float64(-1e30), np.float64(-6e4)
 
 
 def default_tolerance(model: onnx.ModelProto, options: EngineOptions) -> float:
@@ -28,7 +30,8 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     """Relative L2 error; for integers and booleans, which have no "nearly", the share that differs."""
     if expected.dtype.kind in "biu":
         return float(np.mean(actual != expected)) if expected.size else 0.0
-    finite = np.isfinite(expected)
+    # One masked logit in the norm would drown every other error.
+    finite = np.isfinite(expected) & (expected > _MASKED)
     reference = expected[finite].astype(np.float64)
     difference = np.linalg.norm(actual[finite].astype(np.float64) - reference)
     return float(difference / (np.linalg.norm(reference) or 1.0))
@@ -49,8 +52,12 @@ def _judge_output(name: str, actual: NDArray[Any], expected: NDArray[Any], toler
     if actual.shape != expected.shape:
         message = f"output {name!r} has shape {list(actual.shape)} at {where}, not {list(expected.shape)}"
         raise Failure(Reason.ACCURACY_LOSS, message)
-    # An infinity that the original also gives, such as a masked logit, is the right answer.
-    _refuse_non_finite(name, ~np.isfinite(actual) & (actual != expected), where)
+    masked = expected <= _MASKED
+    alike = (actual == expected) | (masked & (actual <= _MASKED_IN_FP16))
+    _refuse_non_finite(name, ~np.isfinite(actual) & ~alike, where)
+    if lost := np.sum((masked | np.isinf(expected)) & ~alike):
+        message = f"output {name!r} has {lost} ordinary values at {where} where the original is infinite or masked"
+        raise Failure(Reason.ACCURACY_LOSS, message)
     error = relative_error(actual, expected)
     if error > tolerance:
         message = f"output {name!r} has relative error {error:.3g} at {where}; the limit is {tolerance:g}"

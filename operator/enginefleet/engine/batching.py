@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 
-from enginefleet.api.build import ShapeRange
+from enginefleet.api.build import ShapeRange, TritonOptions
 from enginefleet.api.network import DYNAMIC, Tensor
-from enginefleet.engine.profiles import ResolvedProfile
+from enginefleet.diagnosis import Reason
+from enginefleet.engine.profiles import FieldFailure, ResolvedProfile
 
 
 def largest_batch(tensors: Sequence[Tensor], profiles: Sequence[ResolvedProfile]) -> int:
     """0 unless every input and output leads with a dynamic axis, on whose range the inputs agree."""
     leading = all(tensor.shape[:1] == [DYNAMIC] for tensor in tensors)
-    agreed = all(len({(r.min[0], r.max[0]) for r in profile.values()}) == 1 for profile in profiles)
-    return max(_batch_range(profile).stop - 1 for profile in profiles) if leading and agreed else 0
+    agreed = all(len({(r.min[0], r.opt[0], r.max[0]) for r in profile.values()}) == 1 for profile in profiles)
+    if not (leading and agreed):
+        return 0
+    batches = [_batch_range(profile) for profile in profiles]
+    # A batch is never empty, so an axis that may be is something else, such as a list of boxes.
+    return 0 if any(0 in sizes for sizes in batches) else max(sizes[-1] for sizes in batches)
 
 
 def joined_requests_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int) -> bool:
@@ -25,6 +30,16 @@ def joined_requests_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int
         if not allowed.issuperset(range(_batch_range(profile).start, max_batch_size + 1)):
             return False
     return True
+
+
+def check_preferred_batches(max_batch_size: int, options: TritonOptions) -> None:
+    batcher = options.dynamic_batching
+    if batcher.enabled and 0 < max_batch_size < (largest := max(batcher.preferred_batch_sizes, default=0)):
+        raise FieldFailure(
+            Reason.INVALID_SPEC,
+            "spec.triton.dynamicBatching.preferredBatchSizes",
+            f"triton.dynamicBatching.preferredBatchSizes has {largest}, above the largest batch of {max_batch_size}",
+        )
 
 
 def _batch_range(profile: ResolvedProfile) -> range:

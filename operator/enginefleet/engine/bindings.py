@@ -11,7 +11,7 @@ def matching_version() -> str:
         import tensorrt_bindings
     except ImportError as error:
         sys.exit(f"error: the TensorRT bindings do not load over this image's libnvinfer: {error}")
-    bindings: str = tensorrt_bindings.__version__
+    bindings = ".".join(tensorrt_bindings.__version__.split(".")[:4])  # a wheel that was reissued adds ".post1"
     try:
         library = libnvinfer_version(int(bindings.split(".")[0]))
     except OSError as error:

@@ -9,7 +9,8 @@ import tensorrt_bindings as trt
 
 from enginefleet.api.build import EngineOptions
 from enginefleet.api.network import Tensor
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.diagnosis import Failure, Reason, diagnose
+from enginefleet.engine.graph import scalar_failure
 from enginefleet.engine.profiles import ResolvedProfile
 
 _TRITON_TYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # the other names agree
@@ -78,9 +79,7 @@ def compile_plan(
     # The parser owns the weights, so it must live until the build ends.
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(graph)):
-        for index in range(parser.num_errors):
-            print(f"[TRT] [E] {parser.get_error(index)}", flush=True)
-        raise CompilerError("TensorRT could not parse the graph")
+        raise _parse_failure([str(parser.get_error(index)) for index in range(parser.num_errors)])
     inputs = [_tensor(network.get_input(index)) for index in range(network.num_inputs)]
     outputs = [_tensor(network.get_output(index)) for index in range(network.num_outputs)]
     for index, tensor in enumerate(inputs):
@@ -90,6 +89,10 @@ def compile_plan(
                 f"the values of input {tensor.name!r} set the shapes of other tensors, which a profile here"
                 " cannot describe: export it as a constant",
             )
+
+    # The graph need not state its outputs' shapes, so this may be news.
+    if scalar := next((tensor for tensor in outputs if not tensor.shape), None):
+        raise scalar_failure("output", scalar.name)
 
     config = _configure(builder, [tensor for tensor in inputs if tensor.is_dynamic], profiles, options)
     cache = config.create_timing_cache(timing_cache)
@@ -105,6 +108,16 @@ def compile_plan(
     return Compiled(memoryview(plan), memoryview(config.get_timing_cache().serialize()), inputs, outputs)
 
 
+def _parse_failure(errors: Sequence[str]) -> Exception:
+    """The parser's own errors name the node and its operator, which the first lines of its log do not."""
+    for error in errors:
+        print(f"[TRT] [E] {error}", flush=True)
+    diagnosis = diagnose(errors, failed=True)
+    if diagnosis and diagnosis.reason is not Reason.UNKNOWN:
+        return Failure.diagnosed(diagnosis)
+    return CompilerError("TensorRT could not parse the graph")
+
+
 def _configure(
     builder: Any, dynamic: Sequence[Tensor], profiles: Sequence[ResolvedProfile], options: EngineOptions
 ) -> Any:
@@ -114,7 +127,8 @@ def _configure(
         for tensor in dynamic:
             shapes = ranges[tensor.name]
             profile.set_shape(tensor.name, shapes.min, shapes.opt, shapes.max)
-        config.add_optimization_profile(profile)
+        if config.add_optimization_profile(profile) < 0:
+            raise CompilerError("TensorRT refused an optimization profile")
     if options.precision == "fp32":
         config.clear_flag(trt.BuilderFlag.TF32)
     if options.workspace_mib:

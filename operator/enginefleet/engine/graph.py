@@ -1,5 +1,6 @@
 """Read an ONNX file and check all that can be checked without a GPU."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -45,9 +46,18 @@ def check_model(path: Path) -> list[Tensor]:
     model = read_graph(path)
     for location, needed in external_files(model).items():
         _check_external_file(path.parent, location, needed)
+    inputs = graph_inputs(model)
     for output in model.graph.output:
         _tensor(output, "output")
-    return graph_inputs(model)
+        if any(tensor.name == output.name for tensor in inputs):
+            message = f"{output.name!r} is both an input and an output, which Triton refuses: pass it through Identity"
+            raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
+    return inputs
+
+
+def scalar_failure(role: str, name: str) -> Failure:
+    message = f"{role} {name!r} has no dimensions, and Triton serves no scalar: export it with shape [1]"
+    return Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
 
 
 def graph_inputs(model: onnx.ModelProto) -> list[Tensor]:
@@ -69,7 +79,7 @@ def external_files(model: onnx.ModelProto) -> dict[str, int]:
                 Reason.UNSAFE_EXTERNAL_DATA,
                 f"tensor {tensor.name!r} is stored at {str(location)!r}, outside the model's directory",
             )
-        extent = [entries.get("offset", "0"), entries.get("length", "0")]
+        extent = [entries.get("offset", "0"), entries.get("length", str(_stored_bytes(tensor)))]
         if not all(number.isdecimal() for number in extent):
             raise Failure(Reason.CORRUPT_ONNX, f"tensor {tensor.name!r} has the offset and length {extent}")
         files[str(location)] = max(files.get(str(location), 0), sum(map(int, extent)))
@@ -85,6 +95,13 @@ def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
         if field.message_type and field.message_type.name != "ValueInfoProto":
             for child in [value] if isinstance(value, Message) else value:
                 yield from all_tensors(child)
+
+
+def _stored_bytes(tensor: onnx.TensorProto) -> int:
+    """0 for the rarer types, some of which pack several values into a byte."""
+    if tensor.data_type not in _SERVABLE_TYPES:
+        return 0
+    return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
 def _check_external_file(directory: Path, location: str, needed: int) -> None:
@@ -110,16 +127,14 @@ def _tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
     kind = value.type.WhichOneof("value")
     described = value.type.tensor_type
     if kind != "tensor_type" or described.elem_type not in _SERVABLE_TYPES:
-        found = onnx.TensorProto.DataType.Name(described.elem_type) if kind == "tensor_type" else kind
+        names = {code: name for name, code in onnx.TensorProto.DataType.items()}
+        found = names.get(described.elem_type, described.elem_type) if kind == "tensor_type" else kind
         raise Failure(
             Reason.UNSUPPORTED_DATA_TYPE,
             f"{role} {value.name!r} has type {found}, which Triton's TensorRT backend cannot serve",
         )
     if not described.shape.dim and (role == "input" or described.HasField("shape")):
-        raise Failure(
-            Reason.UNSUPPORTED_DATA_TYPE,
-            f"{role} {value.name!r} has no dimensions, and Triton serves no scalar: export it with shape [1]",
-        )
+        raise scalar_failure(role, value.name)
     shape = [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else DYNAMIC for dim in described.shape.dim
     ]

@@ -11,6 +11,17 @@ from enginefleet.diagnosis import Failure, Reason
 ResolvedProfile = dict[str, ShapeRange]
 WILDCARD = "*"
 
+_ADVISED_BATCH = 8
+# Convolutions and pooling need more than one pixel, and encoder-decoders a multiple of 32.
+_ADVISED_LENGTH, _ADVISED_IMAGE_SIDE = (1, 64, 128), (224, 256, 512)
+_WHOLE_NUMBERS = {
+    "BOOL": (0, 1),
+    "UINT8": (0, 255),
+    "INT8": (-128, 127),
+    "INT32": (-(2**31), 2**31 - 1),
+    "INT64": (-(2**63), 2**63 - 1),
+}
+
 
 class FieldFailure(Failure):
     """A failure that one field of the spec is to blame for."""
@@ -28,7 +39,8 @@ def resolve_profiles(inputs: Sequence[Tensor], options: EngineOptions) -> list[R
             for index, written in enumerate(options.profiles)
         ] or [_resolve(inputs, {}, options.max_batch_size, "spec.build.profiles")]
     except FieldFailure as failure:
-        raise FieldFailure(failure.reason, failure.field, f"{failure.message}. {_advice(inputs)}") from None
+        advice = _advice(inputs, options.max_batch_size or _ADVISED_BATCH)
+        raise FieldFailure(failure.reason, failure.field, f"{failure.message}. {advice}") from None
     _check_batch_limit(profiles, options.max_batch_size)
     return profiles
 
@@ -52,7 +64,7 @@ def _resolve(
     inputs: Sequence[Tensor], written: ResolvedProfile, max_batch_size: int | None, field: str
 ) -> ResolvedProfile:
     names = [tensor.name for tensor in inputs]
-    for name in written.keys() - {WILDCARD, *names}:
+    for name in sorted(written.keys() - {WILDCARD, *names}):
         guess = "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(name, names, 1))
         message = f"the profile names {name!r}{guess}, but the model's inputs are {', '.join(names)}"
         raise FieldFailure(Reason.INVALID_PROFILE, field, message)
@@ -95,16 +107,15 @@ def _check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int 
         )
 
 
-def _advice(inputs: Sequence[Tensor]) -> str:
-    def filled(tensor: Tensor, batch: int, other: int) -> list[int]:
+def _advice(inputs: Sequence[Tensor], largest_batch: int) -> str:
+    def filled(tensor: Tensor, corner: int) -> list[int]:
+        batch = (1, (largest_batch + 1) // 2, largest_batch)[corner]
+        is_image = len(tensor.shape) == 4 and tensor.shape[1:].count(DYNAMIC) > 1
+        other = (_ADVISED_IMAGE_SIDE if is_image else _ADVISED_LENGTH)[corner]
         return [size if size != DYNAMIC else other if axis else batch for axis, size in enumerate(tensor.shape)]
 
     ranges = {
-        tensor.name: {
-            "min": filled(tensor, 1, 1),
-            "opt": filled(tensor, 4, 64),
-            "max": filled(tensor, 8, 128),
-        }
+        tensor.name: {name: filled(tensor, corner) for corner, name in enumerate(("min", "opt", "max"))}
         for tensor in inputs
         if tensor.is_dynamic
     }
@@ -126,4 +137,8 @@ def _sample_fault(inputs: Sequence[Tensor], sample: Mapping[str, SampleTensor]) 
             return f"gives {tensor.name!r} the shape {given.shape}, but the model has {tensor.shape}"
         if not given.is_whole:
             return f"gives {tensor.name!r} {len(given.data)} values for the shape {given.shape}"
+        if limits := _WHOLE_NUMBERS.get(tensor.datatype):
+            for value in given.data:
+                if not (value.is_integer() and limits[0] <= value <= limits[1]):
+                    return f"gives {tensor.name!r} the value {value:g}, which its type {tensor.datatype} cannot hold"
     return None

@@ -1,5 +1,6 @@
 """The original graph on ONNX Runtime: the answer that an engine is held to."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import onnxruntime
@@ -9,7 +10,7 @@ from enginefleet.engine.accuracy import relative_error
 from enginefleet.engine.profiles import ResolvedProfile
 from enginefleet.engine.samples import Arrays, Sampler
 
-_SAME_ROW = 0.05
+_SAME_ROW = 0.01
 
 
 class Reference:
@@ -42,15 +43,22 @@ class Reference:
 
         A dynamic first axis may also be time or a list of boxes, and batching that would mix users' requests.
         """
-        inputs = sampler.at({name: [3, *shapes.opt[1:]] for name, shapes in profile.items()})
-        try:
-            together = self.run(inputs)
-            alone = self.run({name: array[1:2] for name, array in inputs.items()})
-        except Failure:
-            return False
-        return all(
-            len(rows) == 3
-            and alone[name].shape == rows[1:2].shape
-            and not relative_error(alone[name], rows[1:2]) > _SAME_ROW
-            for name, rows in together.items()
-        )
+        shapes = {name: [3, *shapes.opt[1:]] for name, shapes in profile.items()}
+        # One sample repeats into equal rows, which hide any mixing. Seeded rows differ, but may not run.
+        trials = [sampler.seeded_at(shapes), *([sampler.at(shapes)] if sampler.has_samples else [])]
+        verdicts = []
+        for inputs in trials:
+            with suppress(Failure):
+                verdicts.append(self._answers_rows_alike(inputs))
+        return bool(verdicts) and all(verdicts)
+
+    def _answers_rows_alike(self, inputs: Arrays) -> bool:
+        together = self.run(inputs)
+        for row in (slice(0, 1), slice(2, 3)):  # the ends, since mixing may run one way only
+            alone = self.run({name: array[row] for name, array in inputs.items()})
+            for name, rows in together.items():
+                if rows.shape[:1] != (3,) or alone[name].shape != rows[row].shape:
+                    return False
+                if relative_error(alone[name], rows[row]) > _SAME_ROW:
+                    return False
+        return True

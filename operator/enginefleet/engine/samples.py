@@ -45,6 +45,10 @@ class Sampler:
             for sample in samples
         ]
 
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._samples)
+
     def cases(self, profiles: Sequence[ResolvedProfile]) -> Iterator[Case]:
         """Each profile's smallest, usual and largest shapes, then each sample that fits as it is."""
         seen = []
@@ -61,6 +65,9 @@ class Sampler:
     def at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
         if self._samples:
             return {name: self._tiled(name, shape) for name, shape in shapes.items()}
+        return self.seeded_at(shapes)
+
+    def seeded_at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
         random = np.random.default_rng(0)
         return {name: self._seeded(name, shape, random).astype(self._types[name]) for name, shape in shapes.items()}
 

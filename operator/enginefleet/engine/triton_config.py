@@ -7,8 +7,7 @@ from tritonclient.grpc import model_config_pb2
 
 from enginefleet.api.build import TritonOptions
 from enginefleet.api.network import Interface, Tensor
-from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.batching import joined_requests_fit
+from enginefleet.engine.batching import check_preferred_batches, joined_requests_fit
 
 
 def render_config(name: str, interface: Interface, options: TritonOptions) -> str:
@@ -23,14 +22,9 @@ def render_config(name: str, interface: Interface, options: TritonOptions) -> st
         # Triton loads only profile 0 unless told. The default kind puts instances on the one visible GPU.
         instance_group=[{"count": options.instance_count, "profile": [str(i) for i in range(len(profiles))]}],
     )
+    check_preferred_batches(interface.max_batch_size, options)
     batcher = options.dynamic_batching
     if batched and batcher.enabled and joined_requests_fit(profiles, interface.max_batch_size):
-        if too_large := [size for size in batcher.preferred_batch_sizes if size > interface.max_batch_size]:
-            raise Failure(
-                Reason.INVALID_SPEC,
-                f"triton.dynamicBatching.preferredBatchSizes has {too_large[0]},"
-                f" above the largest batch of {interface.max_batch_size}",
-            )
         config.dynamic_batching.SetInParent()
         config.dynamic_batching.preferred_batch_size.extend(batcher.preferred_batch_sizes)
         config.dynamic_batching.max_queue_delay_microseconds = batcher.max_queue_delay_microseconds

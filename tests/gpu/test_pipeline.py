@@ -1,0 +1,120 @@
+"""Build, verify, publish and launch with the real TensorRT and Triton. Runs in the builder image."""
+
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+if not shutil.which("tritonserver"):
+    pytest.skip("needs the builder image, which has TensorRT and Triton", allow_module_level=True)
+
+from huggingface_hub import hf_hub_download
+from tritonclient import grpc
+from tritonclient.utils import InferenceServerException
+
+from enginefleet.agent.disk import Scratch
+from enginefleet.agent.published import Manifest, Published
+from enginefleet.api.revision import Revision
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.accuracy import judge
+from enginefleet.engine.graph import read_graph
+from enginefleet.engine.reference import Reference
+from enginefleet.engine.samples import Sampler
+from enginefleet.engine.task import MODEL_FILE, PLAN_FILE, VERIFIED_FILE, Task, Verified
+from enginefleet.engine.triton_server import ServedModel, TritonError
+from enginefleet.serving.launcher import LAUNCHER_FILE
+from enginefleet.transfer.tree import file_digest
+from tests.onnx_models import encoder, overflowing, save
+
+SHORT = {"*": {"min": [1, 1], "opt": [4, 32], "max": [8, 128]}}
+LONG = {"*": {"min": [1, 129], "opt": [1, 256], "max": [2, 256]}}
+
+
+@pytest.fixture
+def deliver(sandbox, workspace, runtime):
+    """Builds and verifies the model in `source`, as the agent does."""
+    for name in ("source", "engine", "verified"):
+        (workspace / name).mkdir()
+
+    def run(**options) -> Verified:
+        engine = {"precision": "fp16", **options}
+        revision = Revision(runtime_name="r", runtime=runtime, source_digest="", engine=engine, triton={"warmup": True})
+        task = Task(model="model", revision=revision, source=workspace / "source")
+        sandbox.run("enginefleet.engine.build", task, workspace / "engine")
+        sandbox.run("enginefleet.engine.verify", task.replace(engine=workspace / "engine"), workspace / "verified")
+        return Verified.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
+
+    yield run
+    print(sandbox.log.read_text())
+
+
+def publish(workspace: Path, gpu, runtime, verified: Verified) -> Path:
+    plan = workspace / "engine" / PLAN_FILE
+    manifest = Manifest(
+        **dict.fromkeys(("revision", "driver_version", "owner", "source_key", "engine_key", "origin"), "r"),
+        gpu_class=gpu.gpu_class,
+        sm=gpu.sm,
+        tensorrt_version=runtime.tensorrt_version,
+        verified_gpus=[gpu.uuid],
+        plan=f"repository/model/1/{PLAN_FILE}",
+        plan_sha256=file_digest(plan),
+        build_seconds=0,
+        verified_at=datetime.now(UTC),
+        verified=verified,
+    )
+    Published(workspace / "revisions", Scratch(workspace / "scratch")).publish(manifest, plan, [])
+    return workspace / "revisions/r" / LAUNCHER_FILE
+
+
+@contextmanager
+def launched(launcher: Path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    flags = ["--allow-http=false", "--allow-metrics=false", "--grpc-address=127.0.0.1", f"--grpc-port={port}"]
+    with subprocess.Popen([sys.executable, "-I", "-S", launcher, *flags]) as pod:
+        try:
+            while pod.poll() is None:
+                with suppress(InferenceServerException), grpc.InferenceServerClient(f"127.0.0.1:{port}") as probe:
+                    if probe.is_model_ready("model"):
+                        break
+                time.sleep(0.2)
+            with grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
+                yield client
+        finally:
+            pod.terminate()
+
+
+@pytest.mark.parametrize("model", ["small", "minilm"])
+def test_a_model_is_built_verified_and_served(model, deliver, workspace, gpu, runtime, monkeypatch):
+    source = workspace / "source" / MODEL_FILE
+    if model == "small":
+        save(encoder(), source.parent)
+    else:
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), source)
+
+    verified = deliver(profiles=[SHORT, LONG])
+
+    print(f"{model} on {gpu.product}, TensorRT {runtime.tensorrt_version}: {verified.measurements}")
+    assert verified.interface.max_batch_size == 8
+    names = [tensor.name for tensor in verified.interface.inputs]
+    sampler = Sampler(read_graph(source), verified.interface.inputs, [])
+    fitting, too_long = (sampler.at(dict.fromkeys(names, shape)) for shape in ([3, 17], [1, 257]))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu.uuid)
+    with launched(publish(workspace, gpu, runtime, verified)) as client:
+        served = ServedModel(client, "model", verified.interface)
+        with pytest.raises(TritonError, match="invalid shape"):
+            served.infer(too_long)
+        assert judge(served.infer(fitting), Reference(source).run(fitting), 0.01, "a new shape") > 0
+
+
+def test_an_overflow_in_fp16_is_stopped(deliver, workspace):
+    save(overflowing(), workspace / "source")
+    with pytest.raises(Failure) as raised:
+        deliver(max_batch_size=4)
+    assert raised.value.reason is Reason.ACCURACY_LOSS

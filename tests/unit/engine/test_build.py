@@ -1,0 +1,85 @@
+"""The build child, with NVIDIA's real parser and compiler (TensorRT-RTX) aimed at a simulated L4."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from e2e.simulation import gpus, host, plan
+from enginefleet.diagnosis import Reason, diagnose_text
+from enginefleet.engine.task import NETWORK_FILE, PLAN_FILE, TIMING_CACHE_FILE, Network, parse_progress
+from tests.onnx_models import dense, encoder, parse, save, unknown_operator
+from tests.unit.engine.specs import span, task, tensor
+
+
+def build(directory: Path, model, external=None, **options) -> subprocess.CompletedProcess[str]:
+    source = save(model, directory / "source", external).parent
+    return subprocess.run(
+        [sys.executable, "-m", "enginefleet.engine.build"],
+        input=task(source, engine=options).model_dump_json(),
+        cwd=directory,
+        env=os.environ | host.environment(directory, gpus.Fixture((gpus.l4(),))),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def test_fp16_with_two_profiles_and_external_data(tmp_path):
+    short, long = span([1, 1], [32, 16], [8, 8]), span([1, 17], [4, 128])
+    options = {"precision": "fp16", "profiles": [{"*": short}, {"*": long}], "workspace_mib": 64}
+
+    done = build(tmp_path, encoder(), "weights", **options)
+
+    assert done.returncode == 0, done.stdout
+    assert diagnose_text(done.stdout) is None
+    network = Network.model_validate_json((tmp_path / NETWORK_FILE).read_bytes())
+    assert network.inputs[0] == tensor("input_ids", -1, -1, datatype="INT64")
+    assert network.outputs == [tensor("hidden", -1, -1, 8), tensor("score", -1)]
+    header = plan.read(tmp_path / PLAN_FILE).header
+    assert (header.sm, header.fp16) == (89, True)
+    assert [profile["attention_mask"] for profile in header.profiles] == [[r.min, r.opt, r.max] for r in (short, long)]
+    percents = [progress[0] for line in done.stdout.splitlines() if (progress := parse_progress(line))]
+    assert percents == sorted(percents)
+    assert percents[0] == 0
+    assert 50 < percents[-1] <= 100
+    assert len(set(percents)) > 2
+
+
+def test_the_timing_cache_is_reused_and_a_foreign_one_replaced(tmp_path):
+    options = {"precision": "fp32", "optimization_level": 1}
+    (tmp_path / TIMING_CACHE_FILE).write_bytes(b"from another GPU")
+
+    first, second = (build(tmp_path, dense(batch=2), **options) for _ in range(2))
+
+    assert (first.returncode, second.returncode) == (0, 0), first.stdout
+    assert ["timing cache entries" in done.stdout for done in (first, second)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("model", "reason", "words"),
+    [
+        (unknown_operator(), Reason.UNSUPPORTED_OPERATOR, "Frobnicate"),
+        (
+            parse("g (float[n, 4] x, int64[2] size) => (float[a, b] y) { y = Reshape(x, size) }"),
+            Reason.UNSUPPORTED_DATA_TYPE,
+            "the values of input 'size' set the shapes",
+        ),
+        (
+            parse("g (float[n, 4] x) => (float[] y) { y = ReduceSum<keepdims = 0>(x) }"),
+            Reason.UNSUPPORTED_DATA_TYPE,
+            "output 'y' has no dimensions",
+        ),
+    ],
+    ids=["unknown-operator", "shape-input", "scalar-output"],
+)
+def test_a_models_own_fault_is_diagnosed(tmp_path, model, reason, words):
+    done = build(tmp_path, model, max_batch_size=4)
+
+    diagnosis = diagnose_text(done.stdout, failed=True)
+    assert (done.returncode, diagnosis.reason) == (1, reason), done.stdout
+    assert words in diagnosis.evidence[0]
+    assert "Traceback" not in done.stdout
+    assert not (tmp_path / PLAN_FILE).exists()

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from enginefleet.api.build import EngineOptions, Validation
+from enginefleet.diagnosis import Reason
+from enginefleet.engine.graph import check_model, read_graph
+from enginefleet.engine.profiles import FieldFailure, check_samples, resolve_profiles
+from enginefleet.engine.reference import Reference
+from enginefleet.engine.samples import Sampler
+from tests.onnx_models import dense, encoder, save, segmenter
+from tests.unit.engine.specs import span, tensor
+
+IMAGE = [tensor("image", -1, 3, 224, 224)]
+TEXT = [tensor("ids", -1, -1), tensor("mask", -1, -1), tensor("scale", 1)]
+
+
+def refusal(inputs, **options) -> FieldFailure:
+    with pytest.raises(FieldFailure) as raised:
+        resolve_profiles(inputs, EngineOptions(**options))
+    return raised.value
+
+
+def test_max_batch_size_is_enough_for_a_batch_axis():
+    assert resolve_profiles(IMAGE, EngineOptions(max_batch_size=16)) == [
+        {"image": span([1, 3, 224, 224], [16, 3, 224, 224])}
+    ]
+
+
+def test_a_static_model_needs_nothing():
+    assert resolve_profiles([tensor("x", 2, 3)], EngineOptions()) == [{"x": span([2, 3], [2, 3])}]
+
+
+def test_a_name_beats_the_wildcard_which_leaves_static_inputs_alone():
+    short, long = span([1, 1], [8, 16]), span([1, 1], [8, 64])
+    assert resolve_profiles(TEXT, EngineOptions(profiles=[{"*": short, "mask": long}, {"*": long}])) == [
+        {"ids": short, "mask": long, "scale": span([1], [1])},
+        {"ids": long, "mask": long, "scale": span([1], [1])},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("profile", "words"),
+    [
+        ({"imgae": span([1, 3, 224, 224], [1, 3, 224, 224])}, "names 'imgae' (did you mean 'image'?)"),
+        ({"image": span([3, 224, 224], [3, 224, 224])}, "gives it 3 dimensions"),
+        ({"*": span([1, 3, 224, 224], [8, 3, 224, 512])}, "sets its fixed dimension 3 to 512"),
+        ({"*": span([1, 1, 224, 224], [8, 3, 224, 224])}, "sets its fixed dimension 1 to 1"),
+    ],
+)
+def test_a_faulty_profile_is_named_by_its_index(profile, words):
+    failure = refusal(IMAGE, profiles=[{"*": span([1, 3, 224, 224], [1, 3, 224, 224])}, profile])
+    assert (failure.reason, failure.field) == (Reason.INVALID_PROFILE, "spec.build.profiles[1]")
+    assert words in failure.message
+
+
+def test_an_input_left_out_of_a_profile_is_named():
+    failure = refusal(TEXT, profiles=[{"ids": span([1, 1], [8, 16])}])
+    assert failure.reason is Reason.MISSING_OPTIMIZATION_PROFILE
+    assert failure.message.startswith("input 'mask' has the dynamic shape [-1, -1] and no profile")
+
+
+def test_max_batch_size_cannot_batch_a_static_model():
+    failure = refusal([tensor("x", 1, 3)], max_batch_size=8)
+    assert (failure.field, "Set maxBatchSize to 1" in failure.message) == ("spec.build.maxBatchSize", True)
+
+
+@pytest.mark.parametrize(
+    ("model", "limit"), [(dense, None), (encoder, None), (encoder, 1), (encoder, 32), (segmenter, None)]
+)
+def test_the_suggested_profile_works_when_pasted_in(tmp_path, model, limit):
+    path = save(model(), tmp_path)
+    inputs = check_model(path)
+    suggested = json.loads(refusal(inputs, max_batch_size=limit).message.partition("fits the inputs: ")[2])
+
+    profiles = resolve_profiles(inputs, EngineOptions(profiles=[suggested], max_batch_size=limit))
+
+    answers = [Reference(path).run(case.inputs) for case in Sampler(read_graph(path), inputs, []).cases(profiles)]
+    assert [len(next(iter(answer.values()))) for answer in (answers[0], answers[-1])] == [1, limit or 8]
+
+
+@pytest.mark.parametrize(
+    ("sample", "words"),
+    [
+        ({"y": {"shape": [1, 1], "data": [1]}}, "gives y, but the model's inputs are x"),
+        ({"x": {"shape": [2], "data": [1, 2]}}, "the shape [2], but the model has [-1, 2]"),
+        ({"x": {"shape": [1, 2], "data": [1, 2, 3]}}, "3 values for the shape [1, 2]"),
+        ({"x": {"shape": [1, 2], "data": [1, 0.5]}}, "the value 0.5, which its type UINT8 cannot hold"),
+        ({"x": {"shape": [1, 2], "data": [1, 256]}}, "the value 256"),
+    ],
+)
+def test_a_faulty_sample_is_named_by_its_index(sample, words):
+    validation = Validation(samples=[{"x": {"shape": [1, 2], "data": [0, 255]}}, sample])
+    with pytest.raises(FieldFailure) as raised:
+        check_samples([tensor("x", -1, 2, datatype="UINT8")], validation)
+    assert (raised.value.reason, raised.value.field) == (Reason.INVALID_SAMPLES, "spec.validation.samples[1]")
+    assert words in raised.value.message

@@ -1,0 +1,137 @@
+"""The launcher as the agent publishes it and a pod runs it: with no package installed, over a simulated driver."""
+
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from e2e.simulation import bases, gpus, host
+from enginefleet.agent.disk import Scratch
+from enginefleet.agent.published import Manifest, Published
+from enginefleet.diagnosis import diagnose_text
+from enginefleet.serving.launcher import LAUNCHER_FILE, triton_command
+
+RTX_3090, RTX_4090, SLICED = gpus.rtx_3090(), gpus.rtx_4090(), gpus.a100_mig("1g.5gb")
+ENGINES = {"rtx-3090": RTX_3090, "rtx-4090": RTX_4090, "slice": SLICED.devices()[0]}
+# A launcher that fails writes here, which outside a pod is none of the test's business.
+_IN_A_POD = """
+import pathlib, runpy, sys
+sys.argv.pop(0)
+sys.path.insert(0, sys.argv[0])
+from enginefleet.serving import launcher
+launcher._TERMINATION_LOG = pathlib.Path("termination-log")
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.fixture
+def revision(tmp_path) -> Path:
+    published = Published(tmp_path / "revisions", Scratch(tmp_path / "scratch"))
+    for name, gpu in ENGINES.items():
+        (tmp_path / name).write_text(name)
+        manifest = Manifest(
+            **dict.fromkeys(("revision", "driver_version", "owner", "source_key", "engine_key", "origin"), "r"),
+            gpu_class=name,
+            sm=gpu.sm,
+            tensorrt_version=bases.TENSORRT_VERSION,
+            verified_gpus=[gpu.uuid],
+            plan="repository/model/1/model.plan",
+            plan_sha256=hashlib.sha256(name.encode()).hexdigest(),
+            build_seconds=1,
+            verified_at="2026-01-01T00:00:00Z",
+            verified={"config": "", "interface": {"inputs": [], "outputs": []}, "measurements": {}},
+        )
+        published.publish(manifest, tmp_path / name, [])
+    return tmp_path / "revisions/r"
+
+
+@pytest.fixture
+def launch(tmp_path, revision):
+    def start(*given, triton='echo "triton $*"', version=bases.TENSORRT_VERSION) -> subprocess.Popen[str]:
+        (tmp_path / "tritonserver").write_text(f"#!/bin/sh\n{triton}\n")
+        (tmp_path / "tritonserver").chmod(0o755)
+        variables = host.environment(tmp_path, gpus.Fixture(given), version)
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _IN_A_POD, revision / LAUNCHER_FILE, "--exit-timeout-secs=5"],
+            cwd=tmp_path,
+            env=variables | {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    return start
+
+
+@pytest.fixture
+def refusal(launch, tmp_path):
+    """The reason that the operator would read from the pod's status."""
+
+    def reason(*given, **image) -> str:
+        launcher = launch(*given, **image)
+        assert "triton --" not in launcher.communicate()[0]
+        assert launcher.returncode == 1
+        return diagnose_text((tmp_path / "termination-log").read_text(), failed=True).reason
+
+    return reason
+
+
+@pytest.mark.parametrize(("card", "name"), [(RTX_3090, "rtx-3090"), (RTX_4090, "rtx-4090"), (SLICED, "slice")])
+def test_triton_gets_the_engine_of_the_gpu_that_the_pod_was_given(launch, revision, card, name):
+    launcher = launch(card)
+    assert launcher.communicate()[0].splitlines() == [
+        f"GPU class: {name}",
+        f"triton --model-repository={revision}/engines/{name}/repository --disable-auto-complete-config"
+        " --exit-timeout-secs=5",
+    ]
+    assert launcher.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        ([], "DriverNotVisible"),
+        ([gpus.t4()], "EngineWrongSM"),
+        ([gpus.l4()], "EngineNotVerified"),
+        ([gpus.rtx_4090()], "EngineNotVerified"),
+        ([RTX_4090, gpus.rtx_4090()], "EngineNotVerified"),
+        ([RTX_3090, RTX_4090], "MixedGPUs"),
+    ],
+    ids=["none", "other-sm", "same-sm", "swapped-card", "one-of-two", "mixed"],
+)
+def test_it_never_falls_back_to_another_gpus_plan(refusal, given, reason):
+    assert refusal(*given) == reason
+
+
+@pytest.mark.parametrize("version", ["10.16.1.12", "11.4.0.106"])
+def test_another_tensorrt_is_refused(refusal, version):
+    assert refusal(RTX_4090, version=version) == "EngineVersionMismatch"
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda plan: plan.write_text("rtx-4091")], ids=["gone", "changed"])
+def test_a_damaged_plan_is_refused(refusal, revision, damage):
+    damage(revision / "engines/rtx-4090/repository/model/1/model.plan")
+    assert refusal(RTX_4090) == "EngineCorrupt"
+
+
+def test_tritons_first_error_outlives_a_long_log(launch, tmp_path):
+    cause = "E1225 10:00:00.0 1 logging.cc:40] Error Code 2: OutOfMemory (Requested size was 1024 bytes.)"
+    launcher = launch(RTX_4090, triton=f"(echo '{cause}'; seq 5000) >&2; exit 3")
+    assert launcher.communicate()[0].endswith("5000\n")
+    assert launcher.returncode == 3
+    assert (tmp_path / "termination-log").read_text() == f"GPU class: rtx-4090\n{cause}"
+
+
+def test_a_stop_reaches_triton_which_may_finish(launch):
+    launcher = launch(RTX_4090, triton="trap 'echo drained; exit 0' TERM; echo up >&2; while sleep 0.02; do :; done")
+    assert [launcher.stdout.readline() for _ in range(2)][-1] == "up\n"
+    launcher.send_signal(signal.SIGTERM)
+    assert (launcher.communicate()[0], launcher.returncode) == ("drained\n", 0)
+
+
+def test_plugins_are_passed_as_the_backend_takes_them():
+    assert triton_command(Path("r"), ["a.so", "b.so"])[-1] == "--backend-config=tensorrt,plugins=a.so;b.so"
