@@ -86,6 +86,9 @@ class Cache:
             for entry in [*self.sources.entries(), *self.engines.entries()]:
                 if entry.key not in self._needed and not entry.owners & owners:
                     self.scratch.remove(entry.path)
+            for shelf in (self.sources, self.engines):
+                for key in set(shelf.unreadable()) - self._needed:
+                    shelf.remove(key)
             logs = self._directory / "logs"
             stale = [path for path in logs.glob("*/*") if path.name not in wanted]
             for path in stale + [path for path in logs.glob("*") if path.name not in owners]:

@@ -102,7 +102,7 @@ class Sandbox:
             for line in iter(partial(output.readline, _LONGEST_LINE), ""):
                 if progress := parse_progress(line):
                     self.on_progress(*progress)
-                elif (written := written + len(line)) > LOG_LIMIT_BYTES:
+                elif (written := written + len(line.encode())) > LOG_LIMIT_BYTES:
                     overflow.append(line)
                 else:
                     print(line, end="", file=log, flush=True)

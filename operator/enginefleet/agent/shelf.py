@@ -45,6 +45,10 @@ class Shelf:
     def entries(self) -> list[Entry]:
         return [entry for path in sorted(self._directory.glob("*")) if (entry := self.get(path.name))]
 
+    def unreadable(self) -> list[str]:
+        """Keys whose label is damaged, so that they count towards no quota."""
+        return [path.name for path in self._directory.glob("*") if not self.get(path.name)]
+
     def get(self, key: str) -> Entry | None:
         path = self._directory / key
         with suppress(OSError, ValidationError):

@@ -15,6 +15,8 @@ _RETRIES = urllib3.Retry(connect=6, read=0, other=0, redirect=False, backoff_fac
 
 
 def download(offer: Offer, directory: Path, limit_bytes: int) -> None:
+    if not offer.certificate:  # urllib3 would take that to mean any certificate
+        raise Failure(Reason.SOURCE_UNAVAILABLE, f"the offer of {offer.url} names no certificate")
     pool = urllib3.PoolManager(
         cert_reqs="CERT_NONE",
         assert_fingerprint=offer.certificate,

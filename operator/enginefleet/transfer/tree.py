@@ -54,6 +54,8 @@ def unpack(stream: IO[bytes], directory: Path, digest: str, limit_bytes: int) ->
                     shutil.copyfileobj(content, file, 1 << 20)
     except tarfile.TarError as error:
         raise DamagedTreeError(f"the stream broke off: {error}") from error
+    except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        raise DamagedTreeError(f"one name is both a file and a directory: {error}") from error
     if (found := tree_digest(directory)) != digest:
         raise DamagedTreeError(f"the files have the digest {found}, not {digest}")
 

@@ -1,0 +1,19 @@
+"""Small builders of what an agent is told."""
+
+from enginefleet.agent.orders import Order
+from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu
+from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Runtime
+
+RUNTIME = Runtime(triton_image="triton.test/server:25.08", tensorrt_version="10.13.2.6")
+GPUS = [Gpu(uuid=uuid, product="NVIDIA L4", sm=89, gpu_class="l4-sm89", memory_mib=10240) for uuid in "ab"]
+COMPILE = EngineOrder(gpu_class="l4-sm89", compile=True)
+
+
+def assignment(name="m", engine=COMPILE, **fields):
+    revision = Revision(name=f"{name}-1", runtime_name="default", runtime=RUNTIME, source_digest=name)
+    return Assignment(namespace="team", model=name, token=name, revision=revision, engines=[engine], **fields)
+
+
+def order(name="m", engine=COMPILE, driver="580", **fields):
+    return Order(assignment(name, engine, **fields), engine, GPUS, driver)

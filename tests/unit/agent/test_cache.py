@@ -1,0 +1,131 @@
+import os
+import shutil
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from enginefleet.agent.cache import Cache
+from enginefleet.agent.published import Manifest
+from enginefleet.agent.shelf import owner_of
+from enginefleet.api.network import Interface, Measurements
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.task import Verified
+from enginefleet.transfer.tree import file_digest
+from tests.unit.agent.orders import assignment, order
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path, quota_bytes=300)
+
+
+def shelve(cache, key, model="m", used_at=0):
+    with cache.scratch.directory() as files:
+        (files / "model.plan").write_bytes(b"p" * 100)
+        entry = cache.engines.add(key, files, owner_of(model))
+    os.utime(entry.path / f"owner-{owner_of(model)}", (used_at, used_at))
+    return entry
+
+
+def publish(cache, model="m"):
+    owed = order(model)
+    plan = shelve(cache, owed.engine_key, model).files / "model.plan"
+    manifest = Manifest(
+        revision=f"{model}-1",
+        gpu_class=owed.gpu_class,
+        sm=89,
+        tensorrt_version="10.13.2.6",
+        driver_version="580",
+        verified_gpus=["a", "b"],
+        plan="repository/m/1/model.plan",
+        plan_sha256=file_digest(plan),
+        owner=owner_of(model),
+        source_key=owed.source_key,
+        engine_key=owed.engine_key,
+        origin="Compiled",
+        build_seconds=1,
+        verified=Verified(config="name: 'm'", interface=Interface(inputs=[], outputs=[]), measurements=Measurements()),
+        verified_at=datetime(2026, 1, 1, tzinfo=UTC),
+    )
+    cache.published.publish(manifest, plan, [])
+    return manifest
+
+
+def keys(cache):
+    return {entry.key for entry in cache.engines.entries()}
+
+
+@pytest.mark.parametrize(("wanted", "left"), [(0, {"older", "newer"}), (1, {"newer"}), (101, set())])
+def test_the_least_recently_used_goes_first_and_a_retained_engine_never(cache, wanted, left):
+    retained = publish(cache)
+    shelve(cache, "newer", used_at=20)
+    shelve(cache, "older", used_at=10)
+    cache.sweep([], retain=["m-1"])
+    cache.make_room(wanted)
+    assert keys(cache) == left | {retained.engine_key}
+
+
+def test_nothing_is_evicted_in_vain(cache):
+    shelve(cache, order().engine_key)
+    shelve(cache, "spare")
+    cache.sweep([assignment()], retain=[])
+    with pytest.raises(Failure) as refusal:
+        cache.make_room(201)
+    assert (refusal.value.reason, len(keys(cache))) == (Reason.DISK_FULL, 2)
+
+
+def test_a_deleted_model_leaves_nothing_and_takes_nothing_along(cache, tmp_path):
+    kept, _ = publish(cache, "kept"), publish(cache, "gone")
+    cache.log(owner_of("gone"), "gone-1", "l4-sm89").parent.mkdir(parents=True)
+    (shelve(cache, "unreadable").path / "entry.json").write_text("{")
+    cache.sweep([assignment("kept")], retain=[])
+    assert cache.published.manifests() == [kept]
+    assert [path.name for path in tmp_path.glob("engines/*")] == [kept.engine_key]
+    assert [*tmp_path.glob("logs/*"), *tmp_path.glob("scratch/*")] == []
+
+
+@pytest.mark.parametrize("name", ["model.plan", "config.pbtxt", "launcher.pyz"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"x")])
+def test_damage_is_noticed(cache, tmp_path, name, damage):
+    manifest = publish(cache)
+    assert cache.published.is_whole(manifest, "")
+    damage(next((tmp_path / "revisions").rglob(name)))
+    assert not cache.published.is_whole(manifest, "")
+
+
+def test_a_recheck_finds_damage_that_left_no_trace(cache, tmp_path):
+    manifest = publish(cache)
+    plan = next((tmp_path / "revisions").rglob("model.plan"))
+    cache.published.is_whole(manifest, "")
+    before = plan.stat()
+    plan.write_bytes(b"q" * 100)
+    os.utime(plan, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert [cache.published.is_whole(manifest, recheck) for recheck in ("", "pod")] == [True, False]
+    assert cache.engines.use(manifest.engine_key, manifest.owner) is None
+
+
+@pytest.mark.parametrize("target", [order().engine_key, "l4-sm89"], ids=["shelving", "publishing"])
+def test_a_crash_before_the_rename_publishes_nothing_and_the_next_start_recovers(cache, tmp_path, monkeypatch, target):
+    rename = Path.rename
+    with monkeypatch.context() as crash:
+        crash.setattr(Path, "rename", lambda old, new: sys.exit() if new.name == target else rename(old, new))
+        crash.setattr(shutil, "rmtree", lambda *_, **__: None)  # a dead process tidies nothing up
+        with pytest.raises(SystemExit):
+            publish(cache)
+    restarted = Cache(tmp_path, 300)
+    assert (restarted.published.manifests(), list(tmp_path.rglob(target))) == ([], [])
+    assert list(tmp_path.glob("scratch/*"))
+    restarted.scratch.clear()
+    assert restarted.published.is_whole(publish(restarted), "")
+    assert list(tmp_path.glob("scratch/*")) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "token", "opens"),
+    [("/engines/key", "m", True), ("/engines/key", "other", False), ("/engines/..", "m", False), ("/", "m", False)],
+)
+def test_peers_read_only_their_models_entries(cache, path, token, opens):
+    entry = shelve(cache, "key")
+    assert cache.shared_with(path, token) == (entry.files if opens else None)

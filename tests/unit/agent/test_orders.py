@@ -1,0 +1,59 @@
+import pytest
+
+from enginefleet.agent.inventory import Inventory
+from enginefleet.agent.ledger import Ledger
+from enginefleet.agent.orders import Setback, may_compile, missing_input, orders_of
+from enginefleet.api.gpunode import AgentReport, EngineOrder
+from enginefleet.api.problem import Problem, Stage
+from enginefleet.diagnosis import Reason
+from tests.unit.agent.orders import COMPILE, GPUS, RUNTIME, assignment, order
+
+LOST = Problem.of(Reason.SOURCE_UNAVAILABLE, "refused", Stage.FETCH)
+WRONG = Problem.of(Reason.ACCURACY_LOSS, "wrong", Stage.VERIFY)
+COPY = EngineOrder(gpu_class="l4-sm89")
+
+
+def test_pending_pods_go_first_and_absent_classes_are_left_out():
+    jobs = [assignment("a"), assignment("b", EngineOrder(gpu_class="t4-sm75")), assignment("c", urgent=True)]
+    assert [found.assignment.model for found in orders_of(jobs, Inventory(gpus=GPUS))] == ["c", "a"]
+
+
+@pytest.mark.parametrize(("attempts", "delay"), [(1, 5), (2, 10), (7, 320), (8, 600), (10**6, 600)])
+def test_back_off_doubles_up_to_ten_minutes(attempts, delay):
+    setback = Setback(LOST, "", attempts, failed_at=100)
+    assert (setback.is_due(99 + delay), setback.is_due(100 + delay)) == (False, True)
+
+
+def test_a_lasting_fault_is_never_due():
+    assert not Setback(WRONG, "").is_due(1e9)
+
+
+@pytest.mark.parametrize(("problem", "attempts", "expected"), [(LOST, 1, False), (LOST, 2, True), (WRONG, 9, False)])
+def test_a_node_compiles_when_peers_stay_out_of_reach(problem, attempts, expected):
+    assert may_compile(order(engine=COPY), Setback(problem, "", attempts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("engine", "runtime", "cached", "reason"),
+    [
+        (COMPILE, RUNTIME.replace(triton_image="older"), ["source_key"], "WaitingForRuntime"),
+        (COMPILE, RUNTIME, [], "WaitingForSource"),
+        (COMPILE, RUNTIME, ["source_key"], None),
+        (COPY, RUNTIME, ["source_key"], "WaitingForBuilder"),
+        (COPY, RUNTIME, ["source_key", "engine_key"], None),
+    ],
+)
+def test_what_an_order_waits_for(engine, runtime, cached, reason):
+    owed = order(engine=engine)
+    wait = missing_input(owed, runtime, [getattr(owed, key) for key in cached])
+    assert (wait and wait.reason) == reason
+
+
+@pytest.mark.parametrize(("change", "remembered"), [({}, True), ({"retry": "1"}, False), ({"driver": "590"}, False)])
+def test_a_failure_outlives_a_restart_but_not_its_circumstances(change, remembered):
+    ledger = Ledger(None)
+    ledger.keep_only([order()])
+    ledger.record(order(), WRONG, "a")
+    restarted = Ledger(AgentReport(runtime=RUNTIME, engines=[ledger.report(order(), None)]))
+    restarted.keep_only([order(**change)])
+    assert (restarted.setback(order()) is not None) == remembered

@@ -1,0 +1,84 @@
+import os
+import sys
+import tempfile
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from e2e.cluster.shell import wait_until
+from enginefleet.agent.sandbox import LOG_LIMIT_BYTES, CancelledError, Sandbox
+from enginefleet.api.names import UNPRIVILEGED_ID
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.task import Task
+from tests.unit.agent.orders import assignment
+
+CUDA_FAULT = "echo '[E] Error Code 1: Cuda Runtime (an illegal memory access was encountered)'"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs a shell script in the interpreter's place, and returns the log."""
+
+    def run_script(script, **limits):
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+        sandbox = Sandbox("GPU-1", 60, None, tmp_path / "log", threading.Event(), lambda *_: None)
+        task = Task(model="m", revision=assignment().revision, source=tmp_path)
+        replace(sandbox, **limits).run("unused", task, program.parent)
+        return sandbox.log.read_text()
+
+    with tempfile.TemporaryDirectory() as directory:  # an unprivileged child cannot enter pytest's own
+        program = Path(directory, "python")
+        monkeypatch.setattr(sys, "executable", str(program))
+        yield run_script
+
+
+def test_the_child_has_one_gpu_no_privilege_and_none_of_the_agents_secrets(run, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    log = run('echo "$(id -u) $CUDA_VISIBLE_DEVICES [$AWS_SECRET_ACCESS_KEY]"')
+    assert log == f"{os.geteuid() or UNPRIVILEGED_ID} GPU-1 []\n"
+
+
+def test_the_exit_status_counts_before_the_log(run):
+    assert "illegal memory access" in run(CUDA_FAULT)
+    with pytest.raises(Failure) as failure:
+        run("exit 1")
+    assert failure.value.reason == Reason.UNKNOWN
+
+
+@pytest.mark.parametrize(
+    ("script", "limits", "reason", "words"),
+    [
+        ("sleep 60", {"timeout_seconds": 0}, Reason.BUILD_TIMEOUT, "time limit"),
+        ("sleep 60", {"memory_limit_bytes": 1}, Reason.HOST_OUT_OF_MEMORY, "memory limit"),
+        ("kill -KILL $$", {}, Reason.HOST_OUT_OF_MEMORY, "SIGKILL"),
+        ("kill -TERM $$", {}, Reason.UNKNOWN, "SIGTERM"),
+    ],
+)
+def test_each_ending_is_named(run, script, limits, reason, words):
+    with pytest.raises(Failure, match=words) as failure:
+        run(script, **limits)
+    assert failure.value.reason == reason
+
+
+def test_cancelling_kills_the_childs_children_too(run):
+    cancelled, started = threading.Event(), []
+
+    def cancel(_, pid):
+        started.append(psutil.Process(int(pid)))
+        cancelled.set()
+
+    with pytest.raises(CancelledError):
+        run('sleep 60 & echo "progress: 5 $!"; wait', cancelled=cancelled, on_progress=cancel)
+    (grandchild,) = started
+    wait_until("its end", lambda: not grandchild.is_running() or grandchild.status() == psutil.STATUS_ZOMBIE, 10)
+
+
+@pytest.mark.parametrize("filler", [r"yes $(printf %04000d 0)", r"yes $(printf %02000d 0 | sed s/0/é/g)"])
+def test_a_flood_is_cut_and_its_last_words_still_name_the_cause(run, tmp_path, filler):
+    with pytest.raises(Failure, match="illegal memory access"):
+        run(f"{filler} | head -n 5000; {CUDA_FAULT}; exit 1")
+    assert LOG_LIMIT_BYTES < (tmp_path / "log").stat().st_size < LOG_LIMIT_BYTES + (1 << 20)
