@@ -559,7 +559,8 @@ spec:
                           since:
                             format: date-time
                             type: string
-                            description: When the node began to wait or work for this engine.
+                            description: When the engine was verified, or else when the node began to wait or work
+                              for it.
                           progress:
                             type: integer
                           reason:
@@ -726,6 +727,7 @@ spec:
                   required:
                   - runtime
                   type: object
+                  x-kubernetes-map-type: atomic
                 description: One entry for each runtime, written by that runtime's agent.
                 type: object
               summary:

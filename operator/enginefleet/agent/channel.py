@@ -29,10 +29,13 @@ class Channel:
         # Both, since the watch may lag behind our last write, and someone else may have undone it.
         if report == self._sent == self.last_report:
             return
-        # Each runtime's agent is its own field manager, so none can overwrite another's entry.
-        body = GPU_NODE.manifest({"name": self._name}, status={"runtimes": {self._runtime_name: report.to_json()}})
+        # Either write touches only this runtime's entry.
         try:
-            self._kube.apply(GPU_NODE, body, f"enginefleet-agent-{self._runtime_name}", "/status")
+            if self.node and self.last_report:
+                self._kube.set_status(GPU_NODE, self.node.metadata, report.to_json(), f"/runtimes/{self._runtime_name}")
+            else:
+                first = {"status": {"runtimes": {self._runtime_name: report.to_json()}}}
+                self._kube.merge(GPU_NODE, "", self._name, first, "/status")
             self._sent = report
         except ApiError as error:
             logger.warning("cannot report: %s", error)
@@ -41,10 +44,8 @@ class Channel:
         while True:
             try:
                 self._create_if_absent()
-                for event in self._kube.watch(GPU_NODE, self._name):
-                    if event["type"] not in ("ADDED", "MODIFIED"):
-                        break
-                    before, self.node = self.node, GpuNode.model_validate(event["object"])
+                for raw in self._kube.follow(GPU_NODE, self._name):
+                    before, self.node = self.node, GpuNode.model_validate(raw)
                     if before is None or before.spec != self.node.spec or not self.last_report:
                         self._on_change()
             except (ApiError, ValidationError) as error:

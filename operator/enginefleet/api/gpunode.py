@@ -2,6 +2,9 @@
 
 from datetime import datetime
 from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
 
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.api.problem import Problem
@@ -140,7 +143,8 @@ class NodeSummary(Schema):
 
 
 class GpuNodeStatus(Schema):
-    runtimes: dict[str, AgentReport] = {}
+    # Atomic, or the API server would record and compare an owner for each field of each report at every write.
+    runtimes: dict[str, Annotated[AgentReport, Field(json_schema_extra={"x-kubernetes-map-type": "atomic"})]] = {}
     """One entry for each runtime, written by that runtime's agent."""
     summary: NodeSummary | None = None
     """The columns of `kubectl get`, written by the operator."""

@@ -103,7 +103,7 @@ def _silent_agent(runtime: str, agent_pods: Sequence[Pod]) -> Explanation:
 def _unready(copies: Sequence[Copy]) -> Explanation:
     def state_of(copy: Copy) -> str:
         if copy.skipped or copy.report is None:
-            return "is skipped" if copy.skipped else "waits for the agent"
+            return "is skipped" if copy.skipped else "waits for its turn"
         detail = f" ({copy.report.message})" if copy.report.message else ""
         return f"is {copy.report.state.lower()}{detail}".replace("is failed", "has failed")
 

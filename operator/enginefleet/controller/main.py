@@ -60,7 +60,8 @@ async def _watch(mirror: Mirror, health_endpoint: str) -> None:
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
     settings.watching.connect_timeout = 10
-    settings.watching.chunk_size = 100
+    settings.watching.chunk_size = 25
+    settings.queueing.idle_timeout = 0.01  # until then, each object's worker holds its last event in memory
     settings.networking.error_backoffs = [1, 2, 4] + [5] * 120  # ten minutes without an API server
     kopf.on.login(registry=registry)(kopf.login_via_client)
     for kind, selector in mirror.selectors.items():

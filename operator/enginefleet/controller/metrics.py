@@ -75,7 +75,7 @@ def _model_samples(plan: ModelPlan) -> Iterator[Sample]:
     yield "model_replicas_desired", model, plan.model.spec.replicas
     yield "model_replicas_available", model, status.available_replicas
     if (missing := plan.model.spec.replicas - status.available_replicas) > 0:
-        yield "model_replicas_missing", (*model, ready.reason), missing
+        yield "model_replicas_missing", (*model, _bounded(ready.reason, plan)), missing
     for failure in sorted({(f.gpu_class or "", f.stage.value, _known(f.reason)) for f in plan.failures}):
         yield "model_failure", (*model, *failure), 1
 
@@ -95,7 +95,8 @@ def _class_samples(plan: ModelPlan) -> Iterator[Sample]:
         reports = [copy.report for copy in plan.placements[0].classes.get(entry.name, []) if not copy.is_ready]
         began = [report.since.timestamp() for report in reports if report and report.since]
         if began and entry.state != EngineState.FAILED:
-            yield "engine_pending_since_timestamp_seconds", (*labels, entry.reason or entry.state), min(began)
+            reason = _bounded(entry.reason or entry.state, plan)
+            yield "engine_pending_since_timestamp_seconds", (*labels, reason), min(began)
 
 
 def _fleet_samples(snapshot: Snapshot) -> Iterator[Sample]:
@@ -114,6 +115,11 @@ def _fleet_samples(snapshot: Snapshot) -> Iterator[Sample]:
     scheduled = {(pod.node, pod.metadata.labels.get(RUNTIME_LABEL, "")) for pod in snapshot.agent_pods if pod.node}
     for key in scheduled | reported:
         yield "agent_up", key, key in reported and snapshot.agent_is_up(*key)
+
+
+def _bounded(reason: str, plan: ModelPlan) -> str:
+    """A failure's reason may come from an agent of another version. The others name our own phases."""
+    return _known(reason) if any(failure.reason == reason for failure in plan.failures) else reason
 
 
 def _known(reason: str) -> str:

@@ -62,11 +62,12 @@ class Reconciler:
             if not self._metrics.is_leader:
                 stopping.wait(0.2)
                 continue
-            at_rest, started = False, time.thread_time()
+            at_rest, began, cpu_before = False, time.monotonic(), time.thread_time()
             try:
                 if time.monotonic() >= relist_at:
                     self._mirror.relist(self._kube)
-                    relist_at, started = time.monotonic() + _RELIST_SECONDS, time.thread_time()
+                    relist_at = time.monotonic() + _RELIST_SECONDS
+                    began, cpu_before = time.monotonic(), time.thread_time()
                 self._mirror.changed.clear()
                 at_rest = self.reconcile()
             except ApiError as error:
@@ -74,5 +75,5 @@ class Reconciler:
                 logger.warning("cannot list the cluster: %s", error)
                 stopping.wait(_BUSY_TICK_SECONDS)
             # A large fleet's changes are gathered for longer, so that deciding takes half a core at most.
-            stopping.wait(max(time.thread_time() - started, _GATHER_SECONDS))
+            stopping.wait(max(began + 2 * (time.thread_time() - cpu_before) - time.monotonic(), _GATHER_SECONDS))
             self._mirror.changed.wait(_IDLE_TICK_SECONDS if at_rest else _BUSY_TICK_SECONDS)

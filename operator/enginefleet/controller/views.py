@@ -1,15 +1,17 @@
 """The little that the operator keeps of each kind of object. Two views are equal when nothing of note changed."""
 
-import json
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property
 
-from enginefleet.api.gpunode import AgentReport, EngineReport, GpuNode, NodeSummary
-from enginefleet.api.names import GROUP, MODEL_LABEL, RELEASE_LABEL, REVISION_LABEL, ROLE_LABEL, fingerprint
+from enginefleet.api.gpunode import AgentReport, Assignment, EngineOrder, EngineReport, GpuNodeSpec, NodeSummary, Offer
+from enginefleet.api.names import GROUP, MODEL_LABEL, RELEASE_LABEL, REVISION_LABEL, ROLE_LABEL
 from enginefleet.api.network import Interface
-from enginefleet.api.schema import Json, Metadata
+from enginefleet.api.revision import Revision
+from enginefleet.api.schema import Json, Metadata, Schema
+from enginefleet.controller.sharing import lean, shared
 
 GUARD_ANNOTATION = f"{GROUP}/guarding"
 SCALE_DOWN_GUARDS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
@@ -32,7 +34,7 @@ class Node:
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
-            labels=metadata.get("labels", {}),
+            labels=_interned(metadata.get("labels", {})),
             guards={key: annotations[key] for key in (GUARD_ANNOTATION, *SCALE_DOWN_GUARDS) if key in annotations},
             taints=tuple(spec.get("taints", [])),
             allocatable={
@@ -46,35 +48,38 @@ class Node:
 
 @dataclass(frozen=True)
 class GpuNodeView:
-    """A GpuNode without its spec, which is large and which only the operator writes."""
-
     name: str
     uid: str
     owner_uid: str | None = None
-    spec_hash: str | None = None
-    compiling: frozenset[tuple[str, str]] = frozenset()
-    """The revisions and classes that the spec lets this node compile."""
+    spec: GpuNodeSpec | None = None
     agents: Mapping[str, AgentReport] = field(default_factory=dict)
-    engines: Mapping[tuple[str, str], EngineReport] = field(default_factory=dict)
     summary: NodeSummary | None = None
+
+    @cached_property
+    def engines(self) -> dict[tuple[str, str], EngineReport]:
+        """By revision and GPU class."""
+        return {(e.revision, e.gpu_class): e for agent in self.agents.values() for e in agent.engines}
+
+    def order(self, revision: str, gpu_class: str) -> EngineOrder:
+        """What the node was last told to do about this engine."""
+        jobs = (job for job in (self.spec.revisions if self.spec else []) if job.revision.name == revision)
+        found = next((order for job in jobs for order in job.engines if order.gpu_class == gpu_class), None)
+        return found or EngineOrder(gpu_class=gpu_class)
+
+    def describes(self, node: Node | None) -> bool:
+        """A new machine that takes an old one's name has neither its GPUs nor its engines."""
+        return node is not None and self.owner_uid in (None, node.uid)
 
     @classmethod
     def parse(cls, raw: Json) -> "GpuNodeView":
-        node = GpuNode.model_validate(raw)
-        agents = {
-            name: report.replace(interfaces={key: _shared(value) for key, value in report.interfaces.items()})
-            for name, report in node.status.runtimes.items()
-        }
-        assignments = node.spec.revisions if node.spec else []
+        metadata, status = raw["metadata"], raw.get("status", {})
         return cls(
-            name=node.name,
-            uid=node.metadata.uid,
-            owner_uid=next((owner.uid for owner in node.metadata.owner_references), None),
-            spec_hash=fingerprint(node.spec.without_defaults()) if node.spec else None,
-            compiling=frozenset((a.revision.name, e.gpu_class) for a in assignments for e in a.engines if e.compile),
-            agents=agents,
-            engines={(e.revision, e.gpu_class): e for agent in agents.values() for e in agent.engines},
-            summary=node.status.summary,
+            name=metadata["name"],
+            uid=metadata["uid"],
+            owner_uid=next((owner["uid"] for owner in metadata.get("ownerReferences", [])), None),
+            spec=_spec(raw["spec"]) if "spec" in raw else None,
+            agents={name: _report(report) for name, report in status.get("runtimes", {}).items()},
+            summary=shared(NodeSummary, status["summary"]) if "summary" in status else None,
         )
 
 
@@ -175,11 +180,17 @@ def _metadata(raw: Json) -> Metadata:
     return Metadata.model_validate(raw["metadata"] | {"resourceVersion": ""})
 
 
-def _shared(interface: Interface) -> Interface:
-    """Every node reports the same interface for a revision, so one copy serves them all."""
-    return _interface(interface.model_dump_json())
+def _spec(raw: Json) -> GpuNodeSpec:
+    parts: dict[str, type[Schema]] = {"revision": Revision, "engines": EngineOrder, "sources": Offer, "peers": Offer}
+    jobs = [shared(Assignment, job, **parts) for job in raw.get("revisions", [])]
+    return GpuNodeSpec.model_validate(raw | {"revisions": jobs})
 
 
-@lru_cache(maxsize=1024)
-def _interface(text: str) -> Interface:
-    return Interface.model_validate(json.loads(text))
+def _report(raw: Json) -> AgentReport:
+    interfaces = {revision: shared(Interface, found) for revision, found in raw.get("interfaces", {}).items()}
+    engines = [lean(EngineReport.model_validate(_interned(engine))) for engine in raw.get("engines", [])]
+    return AgentReport.model_validate(raw | {"interfaces": _interned(interfaces), "engines": engines})
+
+
+def _interned(raw: Json) -> Json:
+    return {sys.intern(key): sys.intern(value) if isinstance(value, str) else value for key, value in raw.items()}

@@ -34,8 +34,10 @@ from enginefleet.kube.kinds import EVENT, GPU_NODE, INFERENCE_MODEL, NODE, POD
 
 logger = logging.getLogger(__name__)
 
+PARALLEL_WRITES = 8
 _MANAGER = "enginefleet-operator"
 _RETRY_SECONDS = 10
+_CHORES_WHILE_BUSY, _CHORES_AT_ONCE = 8, 250
 _REFUSALS = {
     HTTPStatus.BAD_REQUEST: Reason.INVALID_SPEC,
     HTTPStatus.UNPROCESSABLE_ENTITY: Reason.INVALID_SPEC,
@@ -53,10 +55,17 @@ class _Refusal:
 
 class Writer:
     def __init__(self, kube: Kube, mirror: Mirror, may_write: Callable[[], bool]) -> None:
-        self._kube, self._mirror, self._may_write = kube, mirror, may_write
-        self._pool = ThreadPoolExecutor(8)
+        self._client, self._mirror, self._may_write = kube, mirror, may_write
+        self._pool = ThreadPoolExecutor(PARALLEL_WRITES)
         self._refused: dict[ObjectKey, _Refusal] = {}
         self._applied: dict[ObjectKey, str] = {}
+
+    @property
+    def _kube(self) -> Kube:
+        """Checked at every request, since the lease can run out in the middle of a step."""
+        if not self._may_write():
+            raise ApiError(None, "this replica no longer leads")
+        return self._client
 
     @property
     def refusals(self) -> dict[str, Problem]:
@@ -70,17 +79,23 @@ class Writer:
         self._refused = {key: refusal for key, refusal in self._refused.items() if key in wanted}
         self._applied = {key: outcome for key, outcome in self._applied.items() if key in wanted}
         unwanted = [(key, live[key].metadata.uid) for key in surplus(live, wanted, models, snapshot)]
-        unwanted += [
-            ((GPU_NODE, "", n.name), n.uid) for n in snapshot.gpu_nodes.values() if n.name not in snapshot.nodes
-        ]
+        left_over = [n for n in snapshot.gpu_nodes.values() if not n.describes(snapshot.nodes.get(n.name))]
+        unwanted += [((GPU_NODE, "", gpu_node.name), gpu_node.uid) for gpu_node in left_over]
         stranded = [pod.metadata for plan in models for pod in plan.stranded_pods]
+        new_specs = [plan for plan in nodes if plan.has_new_spec]
+        orders = [partial(self._write_spec, plan) for plan in new_specs if not plan.only_tidies]
+        chores = [partial(self._write_summary, plan) for plan in nodes if plan.has_new_summary]
+        chores += [partial(self._write_spec, plan) for plan in new_specs if plan.only_tidies]
 
         # Labels first: a pod that is made or sent away next must land by the new ones.
-        failed = self._run(partial(self._write_node, plan) for plan in nodes)
-        failed += self._run(partial(self._kube.delete, *key, uid) for key, uid in unwanted)
+        failed = self._run(partial(self._write_node, plan) for plan in nodes if plan.labels or plan.annotations)
+        failed += self._run(orders)
+        failed += self._run(partial(self._delete, key, uid) for key, uid in unwanted)
         failed += self._run(partial(self._ensure, holder, live.get(holder.key)) for holder in holders)
         failed += self._run(partial(self._write_model, plan, live, snapshot.now) for plan in models)
-        return failed + self._run(partial(self._kube.delete, POD, m.namespace, m.name, m.uid) for m in stranded)
+        failed += self._run(partial(self._delete, (POD, m.namespace, m.name), m.uid) for m in stranded)
+        # Nobody waits for these, so a large fleet gets its engines first. Our own writes bring the next pass.
+        return failed + self._run(chores[:_CHORES_WHILE_BUSY] if orders else chores[:_CHORES_AT_ONCE])
 
     def _run(self, steps: Iterable[Callable[[], None]]) -> int:
         def has_failed(step: Callable[[], None]) -> bool:
@@ -94,30 +109,31 @@ class Writer:
 
         return sum(self._pool.map(has_failed, steps))
 
+    def _delete(self, key: ObjectKey, uid: str) -> None:
+        self._kube.delete(*key, uid)
+
     def _write_node(self, plan: NodePlan) -> None:
-        node, gpu_node = plan.node, plan.gpu_node
-        if plan.labels or plan.annotations:
-            patch: Json = {"metadata": {"labels": plan.labels, "annotations": plan.annotations}}
-            self._mirror.observe(NODE, self._kube.merge(NODE, "", node.name, patch))
-        if not (gpu_node and plan.spec and plan.summary):
-            return
-        spec = plan.spec.without_defaults()
-        if fingerprint(spec) != gpu_node.spec_hash or gpu_node.owner_uid != node.uid:
-            owner = {"apiVersion": NODE.api_version, "kind": NODE.name, "name": node.name, "uid": node.uid}
-            patch = {"metadata": {"ownerReferences": [owner]}, "spec": {"revisions": [], "retain": []} | spec}
-            self._mirror.observe(GPU_NODE, self._kube.merge(GPU_NODE, "", node.name, patch))
-        if plan.summary != gpu_node.summary:
-            patch = {"status": {"summary": plan.summary.to_json()}}
-            self._mirror.observe(GPU_NODE, self._kube.merge(GPU_NODE, "", node.name, patch, "/status"))
+        patch = {"metadata": {"labels": plan.labels, "annotations": plan.annotations}}
+        self._mirror.observe(NODE, self._kube.merge(NODE, "", plan.node.name, patch))
+
+    def _write_spec(self, plan: NodePlan) -> None:
+        assert plan.spec is not None
+        owner = {"apiVersion": NODE.api_version, "kind": NODE.name, "name": plan.node.name, "uid": plan.node.uid}
+        spec: Json = {"revisions": [], "retain": []} | plan.spec.without_defaults()
+        patch = {"metadata": {"ownerReferences": [owner]}, "spec": spec}
+        self._mirror.observe(GPU_NODE, self._kube.merge(GPU_NODE, "", plan.node.name, patch))
+
+    def _write_summary(self, plan: NodePlan) -> None:
+        assert plan.summary is not None
+        patch = {"status": {"summary": plan.summary.to_json()}}
+        self._mirror.observe(GPU_NODE, self._kube.merge(GPU_NODE, "", plan.node.name, patch, "/status"))
 
     def _write_model(self, plan: ModelPlan, live: Live, now: datetime) -> None:
         model = plan.model
         # The status goes first, since it records the decisions that the objects carry out.
         if plan.status != model.status:
             status = plan.status.to_json() | {"history": plan.status.history.without_defaults()}
-            identity = {"namespace": model.namespace, "name": model.name, "uid": model.metadata.uid}
-            body = INFERENCE_MODEL.manifest(identity, status=status)
-            self._mirror.observe(INFERENCE_MODEL, self._kube.apply(INFERENCE_MODEL, body, _MANAGER, "/status"))
+            self._mirror.observe(INFERENCE_MODEL, self._kube.set_status(INFERENCE_MODEL, model.metadata, status))
         for desired in plan.objects:
             self._ensure_for(model, desired, live.get(desired.key))
         for event in events_between(model.status, plan.status):
@@ -156,7 +172,7 @@ class Writer:
             return
         elif must_be_replaced(desired, live):
             self._kube.delete(*desired.key, live.metadata.uid)
-        # What the API server rewrites, such as 0.5 to 500m, looks like drift but is not worth a second write.
+        # What an admission webhook rewrites looks like drift but is not worth a second write.
         elif isinstance(live, Child) and has_drifted(desired, live) and not self._is_as_applied(desired, live):
             self._apply(desired)
 

@@ -11,12 +11,12 @@ from kubernetes.client import ApiClient, Configuration
 from kubernetes.dynamic import DynamicClient
 from kubernetes.dynamic.exceptions import DynamicApiError
 
-from enginefleet.api.schema import Json
+from enginefleet.api.schema import Json, Metadata
 from enginefleet.kube.kinds import Kind
 
 _TIMEOUT_SECONDS = 30
 _WATCH_SECONDS = 300
-_PAGE_SIZE = 100
+_PAGE_SIZE = 50
 
 
 class ApiError(Exception):
@@ -68,18 +68,29 @@ class Kube:
     def list(self, kind: Kind, namespace: str = "", **selectors: str | None) -> Iterator[Json]:
         return (item for page in self.pages(kind, namespace, **selectors) for item in page["items"])
 
-    def watch(self, kind: Kind, name: str) -> Iterator[Json]:
-        """Events of one cluster-scoped object, starting with its present state, for some minutes."""
+    def follow(self, kind: Kind, name: str) -> Iterator[Json]:
+        """Each state of one cluster-scoped object, from its present one, for some minutes or until it is gone."""
+        selector = f"metadata.name={name}"
+        listed = next(self.pages(kind, field_selector=selector))
+        yield from listed["items"]
+        if not listed["items"]:
+            return
         response = self._request(
             "get",
             kind.path(),
             watch=True,
-            field_selector=f"metadata.name={name}",
+            field_selector=selector,
+            resource_version=listed["metadata"]["resourceVersion"],
             timeout_seconds=_WATCH_SECONDS,
             _request_timeout=(_TIMEOUT_SECONDS, _WATCH_SECONDS + _TIMEOUT_SECONDS),
         )
         try:
-            yield from map(json.loads, response)
+            for event in map(json.loads, response):
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"]["code"], event["object"]["message"])
+                if event["type"] == "DELETED":
+                    return
+                yield event["object"]
         except (urllib3.exceptions.HTTPError, json.JSONDecodeError) as error:
             raise ApiError(None, f"the watch broke off: {error}") from error
         finally:
@@ -88,8 +99,8 @@ class Kube:
     def create(self, kind: Kind, body: Json) -> Json:
         return self._json("post", kind.path(body["metadata"].get("namespace", "")), body=body)
 
-    def apply(self, kind: Kind, body: Json, manager: str, subresource: str = "") -> Json:
-        path = kind.path(body["metadata"].get("namespace", ""), body["metadata"]["name"]) + subresource
+    def apply(self, kind: Kind, body: Json, manager: str) -> Json:
+        path = kind.path(body["metadata"].get("namespace", ""), body["metadata"]["name"])
         content_type = "application/apply-patch+yaml"
         return self._json(
             "patch", path, body=body, content_type=content_type, field_manager=manager, force_conflicts=True
@@ -98,6 +109,15 @@ class Kube:
     def merge(self, kind: Kind, namespace: str, name: str, patch: Json, subresource: str = "") -> Json:
         path = kind.path(namespace, name) + subresource
         return self._json("patch", path, body=patch, content_type="application/merge-patch+json")
+
+    def set_status(self, kind: Kind, metadata: Metadata, value: Json, below: str = "") -> Json:
+        """Replace this very object's status, or the part of it at the JSON pointer `below`, whole."""
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": metadata.uid},
+            {"op": "add", "path": f"/status{below}", "value": value},
+        ]
+        path = f"{kind.path(metadata.namespace, metadata.name)}/status"
+        return self._json("patch", path, body=patch, content_type="application/json-patch+json")
 
     def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
         """Delete this very object. It is no error if it is gone, or if another has taken its name."""

@@ -1,19 +1,26 @@
 """Tell each node what to hold: who compiles, who copies, and from whom."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
 
 from enginefleet.api.gpunode import Assignment, EngineOrder, EngineState, Offer
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import PinnedSource
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
+from enginefleet.api.revision import Revision
 from enginefleet.controller.decide.placement import Copy, Placement, Site
+from enginefleet.controller.sharing import lean, shared
 
 FAN_OUT = 3
 """How many nodes copy from one node at a time. Each then feeds as many again."""
 _BUILDERS_TRIED = 3  # so that a build that always fails backs off, rather than tour the fleet
 _AT_WORK = (EngineState.FETCHING, EngineState.BUILDING, EngineState.VERIFYING)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -36,14 +43,13 @@ def assign(
         for gpu_class in placement.classes
         for node, order in _order_class(model, placement, [placement, *others], gpu_class).items()
     }
-    holders = source_holders(model, placement, others)
     pinned = needs.source
     is_pinned = pinned is not None and pinned.digest == revision.source_digest
     template = Assignment(
         namespace=model.namespace,
         model=model.name,
         token=model.transfer_token,
-        revision=revision,
+        revision=shared(Revision, revision.without_defaults()),  # so that comparing it with a node's costs nothing
         engines=[],
         source_bytes=pinned.size_bytes if pinned and is_pinned else 0,
         timeout_seconds=model.spec.build.timeout_seconds,
@@ -51,23 +57,50 @@ def assign(
         share_engine=model.spec.build.scope == "Class",
         retry=model.retry_token,
     )
+    lean(template)
     source_key = revision.source_key(model.namespace)
+    holders = {str(holder.agent.url): holder for holder in source_holders(model, placement, others)}
+
+    @cache
+    def offer_at(url: str) -> Offer:
+        return _offer(model, holders[url], f"sources/{source_key}", revision.source_digest)
+
+    source_pod = [needs.source_pod] if needs.source_pod and is_pinned else []
+    first_in_line = {copy.node for copies in placement.classes.values() for copy in copies[: FAN_OUT + 1]}
+    settled: dict[tuple[str, ...], Assignment] = {}
     assignments = {}
     for name, site in placement.sites.items():
         if not (engines := [orders[name, copy.gpu_class] for copy in site.wanted]):
             continue
-        sources = []
-        if source_key not in site.agent.sources and any(order.compile or order.peers for order in engines):
-            nearest = sorted(holders, key=lambda holder: fingerprint([name, holder.node.name]))[:2]
-            sources = [_offer(model, holder, f"sources/{source_key}", revision.source_digest) for holder in nearest]
-            sources += [needs.source_pod] if needs.source_pod and is_pinned else []
-        assignments[name] = template.replace(
-            engines=engines,
-            sources=sources,
-            urgent=needs.urgent and not all(copy.is_ready for copy in site.wanted),
-            recheck=needs.recheck.get(name, ""),
-        )
+        has_source, recheck = source_key in site.agent.sources, needs.recheck.get(name, "")
+        has_work = any(order.compile or order.peers for order in engines)
+        if not (has_work or recheck) and all(copy.is_ready for copy in site.wanted):
+            classes = tuple(order.gpu_class for order in engines)
+            assignments[name] = settled[classes] = settled.get(classes) or template.replace(engines=engines)
+        # Telling a thousand nodes that they must wait would double the writes, so they hear when it is their turn.
+        elif has_work or has_source or name in first_in_line or _knows(site, revision.name):
+            fetches = has_work and not has_source
+            assignments[name] = template.replace(
+                engines=engines,
+                sources=[*map(offer_at, _source_urls(name, engines, holders)), *source_pod] if fetches else [],
+                urgent=needs.urgent and not all(copy.is_ready for copy in site.wanted),
+                recheck=recheck,
+            )
     return assignments
+
+
+def _knows(site: Site, revision: str) -> bool:
+    return revision in site.agent.interfaces or any(copy.report for copy in site.copies)
+
+
+def _source_urls(node: str, engines: Sequence[EngineOrder], holders: Collection[str]) -> list[str]:
+    """From the peers that feed the engine, so that FAN_OUT holds for sources too. Else from any two holders."""
+    feeders = dict.fromkeys(peer.url.partition("/engines/")[0] for order in engines for peer in order.peers)
+    return [url for url in feeders if url in holders] or _with_spare(list(holders), zlib.crc32(node.encode()))
+
+
+def _with_spare(offers: Sequence[_T], first: int) -> list[_T]:
+    return [offers[(first + step) % len(offers)] for step in range(min(2, len(offers)))]
 
 
 def source_holders(model: InferenceModel, placement: Placement, others: Sequence[Placement]) -> list[Site]:
@@ -111,13 +144,29 @@ def _order_class(
         return orders
     if offers := _engine_offers(model, placement, placements, gpu_class):
         takers = [c for c in needy if placement.sites[c.node].agent_is_up and not (c.has_stalled or _is_blocked(c))]
-        takers.sort(key=lambda copy: (not _is_at_work(copy), _attempts(copy), copy.node))
-        for index, copy in enumerate(takers[: FAN_OUT * len(offers)]):
-            peers = [offers[(index + spare) % len(offers)] for spare in range(min(2, len(offers)))]
-            orders[copy.node] = EngineOrder(gpu_class=gpu_class, peers=peers)
+        for node, peers in _match_peers(placement, takers, offers).items():
+            orders[node] = EngineOrder(gpu_class=gpu_class, peers=peers)
     else:
-        orders[_elect_builder(placement, needy).node] = EngineOrder(gpu_class=gpu_class, compile=True)
+        key = placement.release.revision.engine_key(model.namespace, gpu_class)
+        orders[_elect_builder(placement, needy, key).node] = EngineOrder(gpu_class=gpu_class, compile=True)
     return orders
+
+
+def _match_peers(placement: Placement, takers: Sequence[Copy], offers: Sequence[Offer]) -> dict[str, list[Offer]]:
+    """A node keeps its peers until it fails, since its download may be running. The rest share the free places."""
+    valid = {offer.url: offer for offer in offers}
+    load: Counter[str] = Counter()
+    matched = {}
+    for copy in takers:
+        peers = placement.sites[copy.node].gpu_node.order(placement.release.revision.name, copy.gpu_class).peers
+        is_backing_off = copy.report is not None and copy.report.state == EngineState.FAILED
+        if peers and not is_backing_off and valid.get(peers[0].url) == peers[0] and load[peers[0].url] < FAN_OUT:
+            matched[copy.node] = [valid[peer.url] for peer in peers if peer.url in valid]
+            load[peers[0].url] += 1
+    waiting = [copy for copy in takers if copy.node not in matched]
+    waiting.sort(key=lambda copy: (not _is_at_work(copy), _attempts(copy), copy.node))
+    places = (index for turn in range(FAN_OUT) for index, offer in enumerate(offers) if load[offer.url] <= turn)
+    return matched | {copy.node: _with_spare(offers, index) for copy, index in zip(waiting, places, strict=False)}
 
 
 def _engine_offers(
@@ -134,12 +183,12 @@ def _engine_offers(
     return [offers[node] for node in sorted(offers)]
 
 
-def _elect_builder(placement: Placement, candidates: Sequence[Copy]) -> Copy:
+def _elect_builder(placement: Placement, candidates: Sequence[Copy], engine_key: str) -> Copy:
     revision = placement.release.revision.name
 
     def fitness(copy: Copy) -> tuple[object, ...]:
         site = placement.sites[copy.node]
-        elected = (revision, copy.gpu_class) in site.gpu_node.compiling
+        elected = site.gpu_node.order(revision, copy.gpu_class).compile
         return (
             not site.agent_is_up,
             not copy.has_stalled,  # the model's own fault would only repeat on the next node
@@ -147,7 +196,7 @@ def _elect_builder(placement: Placement, candidates: Sequence[Copy]) -> Copy:
             _is_blocked(copy),
             not _attempts(copy),
             not elected,
-            fingerprint([revision, copy.node]),
+            fingerprint([engine_key, copy.node]),  # two revisions that share an engine then share its builder
         )
 
     shortlist = sorted(candidates, key=fitness)[:_BUILDERS_TRIED]

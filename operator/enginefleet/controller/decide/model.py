@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
 from enginefleet.api.gpunode import Assignment
 from enginefleet.api.model import InferenceModel
@@ -59,7 +60,7 @@ def plan_model(model: InferenceModel, snapshot: Snapshot) -> ModelPlan:
     deployed = placement_of(rollout.history.deployed)
 
     failures = _failures(model, snapshot, [spec_problem, source.problem], placements, rollout, failing_pods)
-    failures += _scheduling_failures(target, workload, snapshot)
+    failures += _scheduling_failures(model, target, workload, snapshot)
     is_refused = model.metadata.uid in snapshot.refusals
     status = summarise(model, Findings(source, target, deployed, rollout, workload, failures, failing_pods, is_refused))
 
@@ -116,7 +117,9 @@ def _failures(
     return [FailureInfo(**dict(problem)) for problem in whole_model if problem] + by_class
 
 
-def _scheduling_failures(target: Placement | None, workload: Workload, snapshot: Snapshot) -> list[FailureInfo]:
+def _scheduling_failures(
+    model: InferenceModel, target: Placement | None, workload: Workload, snapshot: Snapshot
+) -> list[FailureInfo]:
     if target is None or target.working_sites:
         return []
     copies = [copy for site in target.sites.values() for copy in site.copies]
@@ -132,12 +135,13 @@ def _scheduling_failures(target: Placement | None, workload: Workload, snapshot:
             default=Problem.of(Reason.NO_ELIGIBLE_NODES, message),
         )
         return [FailureInfo(**dict(cause.replace(stage=Stage.SCHEDULE)))]
-    # While old pods make way, a new one is expected to wait for their GPU.
+    # While old pods make way, a new one is expected to wait for their GPU, though not for ever.
     is_rolling = len(workload.of(target.release).pods) < len(workload.pods)
-    pending = [] if is_rolling else workload.unschedulable[:1]
+    patience = timedelta(seconds=model.spec.rollout.progress_deadline_seconds if is_rolling else 0)
+    pending = [pod for pod in workload.unschedulable if pod.last_step and workload.now - pod.last_step >= patience]
     return [
         FailureInfo(**dict(Problem.of(Reason.UNSCHEDULABLE, pod.unschedulable or "", Stage.SCHEDULE)))
-        for pod in pending
+        for pod in pending[:1]
     ]
 
 

@@ -26,6 +26,24 @@ class NodePlan:
     summary: NodeSummary | None = None
     holders: Sequence[Desired] = ()
 
+    @property
+    def has_new_spec(self) -> bool:
+        live = self.gpu_node
+        return live is not None and (live.spec, live.owner_uid) != (self.spec, self.node.uid)
+
+    @property
+    def only_tidies(self) -> bool:
+        """Whether a new spec just takes back the peers of engines that are done, and so can wait."""
+        if not (self.spec and self.gpu_node and self.gpu_node.spec):
+            return False
+        owed = ((job.revision.name, order.gpu_class) for job in self.spec.revisions for order in job.engines)
+        is_done = all(report and report.state == EngineState.READY for report in map(self.gpu_node.engines.get, owed))
+        return is_done and _duties(self.spec) == _duties(self.gpu_node.spec)
+
+    @property
+    def has_new_summary(self) -> bool:
+        return self.gpu_node is not None and self.gpu_node.summary != self.summary
+
 
 def plan_nodes(plans: Sequence[ModelPlan], snapshot: Snapshot) -> Iterator[NodePlan]:
     ready = defaultdict(set)
@@ -38,7 +56,7 @@ def plan_nodes(plans: Sequence[ModelPlan], snapshot: Snapshot) -> Iterator[NodeP
 
     for node in snapshot.nodes.values():
         gpu_node = snapshot.gpu_nodes.get(node.name)
-        if gpu_node is None or not gpu_node.agents:
+        if not (gpu_node and gpu_node.agents and gpu_node.describes(node)):
             yield NodePlan(node, label_changes(node, {}), guard_changes(node, building=False))
             continue
         agents = _current_agents(gpu_node, snapshot.settings.runtimes)
@@ -99,6 +117,10 @@ def _spec(gpu_node: GpuNodeView, assignments: Sequence[Assignment], kept: Collec
     return GpuNodeSpec.model_construct(
         revisions=list(assignments), retain=sorted(name for name in unassigned if name in kept)
     )
+
+
+def _duties(spec: GpuNodeSpec) -> object:
+    return spec.retain, [(job.revision.name, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
 
 
 def _summary(agents: Collection[AgentReport]) -> NodeSummary:

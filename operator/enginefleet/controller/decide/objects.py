@@ -1,6 +1,8 @@
 """Compare the objects that should exist with those that do."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
+from decimal import Decimal
 
 from enginefleet.api.names import GROUP, REVISION_LABEL, ROLE_LABEL, fingerprint
 from enginefleet.api.schema import Json, Metadata
@@ -11,6 +13,9 @@ from enginefleet.controller.views import Child, Pod
 from enginefleet.kube.kinds import POD, VOLUME
 
 _HASH_ANNOTATION = f"{GROUP}/applied"
+_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)([numkMGTPE]?|[KMGTPE]i)")
+_UNITS = {unit: Decimal(1000) ** power for power, unit in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)}
+_UNITS |= {f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)}
 
 Live = Mapping[ObjectKey, Child | Pod]
 
@@ -63,10 +68,18 @@ def surplus(
     ]
 
 
-def _contains(live: object, wanted: object) -> bool:
-    """The API server adds defaults and drops empty values; neither is drift."""
+def _contains(live: object, wanted: object, field: str = "") -> bool:
+    """The API server adds defaults, drops empty values and respells amounts; none of that is drift."""
     if isinstance(wanted, dict) and isinstance(live, dict):
-        return all(_contains(live.get(name), value) for name, value in wanted.items())
+        if field in ("requests", "limits"):
+            return all(_amount(live.get(name)) == _amount(value) for name, value in wanted.items())
+        return all(_contains(live.get(name), value, name) for name, value in wanted.items())
     if isinstance(wanted, list) and isinstance(live, list):
         return len(live) == len(wanted) and all(map(_contains, live, wanted))
     return live == wanted or (live is None and not wanted)
+
+
+def _amount(quantity: object) -> object:
+    """The same for 0.5 and 500m, or for 1024Mi and 1Gi."""
+    match = _QUANTITY.fullmatch(str(quantity))
+    return Decimal(match[1]) * _UNITS[match[2]] if match else quantity

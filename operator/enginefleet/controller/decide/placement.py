@@ -1,6 +1,6 @@
 """Where a release could run, and how far each of those nodes has got with it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,7 +17,7 @@ from enginefleet.controller.views import GpuNodeView, Node
 from enginefleet.diagnosis import Reason
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Copy:
     """One GPU class on one node."""
 
@@ -43,7 +43,7 @@ class Copy:
         return self.problem is not None and not self.problem.transient
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Site:
     """A node that the release's selectors allow."""
 
@@ -107,17 +107,17 @@ class Placement:
 
 
 def place(model: InferenceModel, release: Release, snapshot: Snapshot) -> Placement:
-    own_pods = [pod.node for pod in snapshot.pods_of(model, Role.SERVER) if pod.is_live]
+    own_pods = Counter(pod.node for pod in snapshot.pods_of(model, Role.SERVER) if pod.is_live)
     runtime = release.revision.runtime_name
     sites = {}
     for name, gpu_node in snapshot.gpu_nodes.items():
         node, agent = snapshot.nodes.get(name), gpu_node.agents.get(runtime)
-        if not node or not agent or why_not_schedulable(release.pod, node):
+        if not (node and agent and gpu_node.describes(node)) or why_not_schedulable(release.pod, node):
             continue
         if copies := copies_on(node, gpu_node, release):
             usable = sum(len(copy.gpus) for copy in copies if not copy.skipped)
             offered = usable if release.dra else node.allocatable.get(resource_of(release), 0)
-            taken = snapshot.servers_on[name] - own_pods.count(name)
+            taken = snapshot.servers_on.get(name, 0) - own_pods.get(name, 0)
             capacity = max(offered - taken, 0) if node.schedulable and usable else 0
             sites[name] = Site(node, gpu_node, agent, snapshot.agent_is_up(name, runtime), copies, capacity)
     return Placement(release, sites)
@@ -132,13 +132,13 @@ def copies_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[Copy]
     revision = release.revision
     agent = gpu_node.agents[revision.runtime_name]
     gpus = agent.gpus if release.dra else gpus_behind(resource_of(release), agent.gpus, node)
-    selected = [gpu for gpu in gpus if revision.gpus.admits(gpu.product, gpu.sm)]
     by_class = defaultdict(list)
-    for gpu in selected:
-        by_class[gpu.gpu_class].append(gpu)
+    for gpu in gpus:
+        if gpu.gpu_class in by_class or revision.gpus.admits(gpu.product, gpu.sm):
+            by_class[gpu.gpu_class].append(gpu)
 
     left_out = None
-    if bad := None if release.dra else next((g for g in gpus if g.problem or g not in selected), None):
+    if bad := None if release.dra else next((g for g in gpus if g.problem or g.gpu_class not in by_class), None):
         cause = bad.problem.reason if bad.problem else "acceleratorSelector excludes it"
         message = f"node {node.name} is left out, since a pod there could be given its {bad.product} ({cause})"
         left_out = Problem.of(Reason.UNUSABLE_GPU_ON_NODE, message)

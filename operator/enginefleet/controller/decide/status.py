@@ -94,8 +94,7 @@ def _judge(model: InferenceModel, findings: Findings) -> _Verdict:
     if failure and told:
         if failure.stage == Stage.SCHEDULE:  # an autoscaler or an administrator may bring nodes
             return _Verdict(ModelState.DEGRADED if available else ModelState.PENDING, failure.reason, told)
-        starting = any(pod.node and not (pod.ready or pod.complaints) for pod in findings.workload.live)
-        return _Verdict(troubled, failure.reason, told, stalled=not (failure.transient or starting))
+        return _Verdict(troubled, failure.reason, told, stalled=not (failure.transient or _pods_progress(findings)))
     if model.spec.suspend and not target:
         return _Verdict(ModelState.SUSPENDED, "Suspended", "nothing was rolled out before the model was suspended")
     if not findings.source.is_current:
@@ -103,6 +102,15 @@ def _judge(model: InferenceModel, findings: Findings) -> _Verdict:
     if hold:
         return _Verdict(ModelState.BUILDING, hold.reason, hold.message)
     return _Verdict(ModelState.ROLLING_OUT, "RollingOut", count)
+
+
+def _pods_progress(findings: Findings) -> bool:
+    """Flux and Argo CD give up on `Stalled`, so a class that the pods can do without must not raise it."""
+    target = findings.target
+    has_nodes = target is not None and target is findings.deployed and bool(target.ready_sites)
+    only_engines = all(failure.gpu_class for failure in findings.failures) and not findings.load_failures
+    starting = any(pod.node and not (pod.ready or pod.complaints) for pod in findings.workload.live)
+    return starting or (has_nodes and only_engines)
 
 
 def _conditions(model: InferenceModel, verdict: _Verdict, now: datetime) -> list[Condition]:

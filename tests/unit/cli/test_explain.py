@@ -1,0 +1,57 @@
+from dataclasses import replace
+
+import pytest
+
+from enginefleet.cli.explanation import explain_node, release_in_question
+from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, serving
+
+
+def explained(world):
+    raw = [{"spec": node.spec.without_defaults()} for node in world.gpu_nodes.values()]
+    pods = [pod for pod in world.snapshot().pods if pod.node == "n"]
+    found = explain_node(release_in_question(world.model, raw), world.nodes["n"], world.gpu_nodes.get("n"), pods)
+    assert all(problem.remedy for problem in found.problems)
+    return found.summary, [problem.reason for problem in found.problems]
+
+
+def hold_but(world, **fields):
+    world.report("n")
+    world.nodes["n"] = replace(world.nodes["n"], **fields)
+
+
+def crash(world):
+    world.report("n")
+    world.add_pod("n", ready=False, complaints=("enginefleet: EngineCorrupt: the plan cannot be read",))
+
+
+@pytest.mark.parametrize(
+    ("happen", "words", "reasons"),
+    [
+        (lambda w: None, "a100-sm80 waits for its turn", []),
+        (lambda w: w.edit(nodeSelector={"pool": "x"}), "nodeSelector asks for pool=x", []),
+        (lambda w: w.edit(acceleratorSelector={"products": ["L4"]}), "selects none of: NVIDIA A100", []),
+        (lambda w: w.agents_down.add("n"), "the agent's pod n is not ready", []),
+        (lambda w: w.change_agent("n", gpus=[]), "the agent finds no GPU", []),
+        (lambda w: w.change_agent("n", gpus=[L4, TOO_OLD]), "is skipped", ["UnusableGPUOnNode", "UnsupportedSM"]),
+        (lambda w: w.report("n", "Building", message="timing"), "a100-sm80 is building (timing)", []),
+        (lambda w: w.fail("n", PERMANENT), "a100-sm80 has failed", ["AccuracyLoss"]),
+        (lambda w: hold_but(w, schedulable=False), "cordoned", []),
+        (lambda w: hold_but(w, allocatable={}), "offers no nvidia.com/gpu", []),
+        (hold_but, "no replica was placed here", []),
+        (crash, "a Triton pod cannot start", ["EngineCorrupt"]),
+    ],
+)
+def test_why_a_node_does_not_serve(happen, words, reasons):
+    world = World({"n": [A100]})
+    happen(world)
+    summary, found = explained(world)
+    assert words in summary
+    assert found == reasons
+
+
+def test_a_node_that_serves_the_old_revision_and_fails_the_new():
+    world = serving({"n": [A100]}, ["n"])
+    assert explained(world) == ("serving, with 1 pod", [])
+    world.edit(build={"precision": "fp16"})
+    world.fail("n", PERMANENT)
+    assert explained(world) == ("serving, with 1 pod, but a100-sm80 has failed", ["AccuracyLoss"])

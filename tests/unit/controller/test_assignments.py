@@ -1,0 +1,111 @@
+from enginefleet.api.problem import Problem, Stage
+from enginefleet.diagnosis import Reason
+from tests.unit.controller.world import A100, L4, PERMANENT, TRANSIENT, World, alike, serving
+
+
+def test_one_node_of_each_class_compiles_unless_the_scope_is_the_node():
+    world = World({"a1": [A100], "a2": [A100], "l1": [L4], "l2": [L4]})
+    assert [node[0] for node in world.compilers()] == ["a", "l"]
+    world.edit(build={"scope": "Node"})
+    assert world.compilers() == ["a1", "a2", "l1", "l2"]
+
+
+def test_a_builder_keeps_its_job_when_nodes_join():
+    world = World(alike(1))
+    for index in range(10):
+        world.add_node(f"late{index}", [A100])
+    world.step()
+    assert world.compilers() == ["n000"]
+
+
+def test_another_node_takes_over_from_a_dead_builder_and_keeps_the_job():
+    world = World(alike(8))
+    (first,) = world.compilers()
+    world.report(first, "Building")
+    world.agents_down.add(first)
+    world.step()
+    (second,) = world.compilers()
+    assert second != first
+    world.report(second, "Building")
+    world.agents_down.clear()
+    world.step()
+    assert world.compilers() == [second]
+
+
+def test_a_builder_without_a_gpu_hands_over():
+    world = World(alike(2))
+    (first,) = world.compilers()
+    world.report(first, "Waiting", reason="WaitingForGpu")
+    assert {first, *world.compilers()} == set(world.nodes)
+
+
+def test_a_models_own_fault_is_not_repeated_on_another_node():
+    world = World(alike(8))
+    (first,) = world.compilers()
+    world.fail(first, PERMANENT)
+    assert (world.compilers(), world.verdict) == ([first], ("Failed", "Stalled", "AccuracyLoss"))
+
+
+def test_a_passing_fault_tours_three_nodes_and_no_more():
+    world, tried = World(alike(8)), []
+    for _ in range(9):
+        tried += world.compilers()
+        world.fail(tried[-1], TRANSIENT, attempts=tried.count(tried[-1]))
+    assert sorted(map(tried.count, set(tried))) == [3, 3, 3]
+
+
+def test_two_revisions_that_share_an_engine_share_its_builder():
+    world = serving({"old": [L4]}, ["old"])
+    for name, gpus in alike(20).items():
+        world.add_node(name, gpus)
+    world.edit(triton={"instanceCount": 2})
+    jobs = [(node, job) for node, jobs in world.plan.assignments.items() for job in jobs]
+    builders = [node for node, job in jobs if job.engines[0].compile]
+    assert (len(builders), len(set(builders))) == (2, 1)
+
+
+def test_copies_spread_in_waves_and_nodes_hear_only_when_it_is_their_turn():
+    world, waves = World(alike(40)), []
+    assert len(world.orders()) <= 5
+    world.report(*world.compilers())
+    while takers := world.feeders():
+        waves.append(len(takers))
+        assert all(world.assignment(node).sources[0].certificate == feeder for node, feeder in takers.items())
+        for node in takers:
+            world.report(node)
+    assert (waves, len(world.labelled()), world.compilers()) == ([3, 12, 24], 40, [])
+
+
+def test_a_node_keeps_its_peer_while_others_finish():
+    world = World(alike(12))
+    world.report("n011")
+    before = world.feeders()
+    world.report("n001", "Fetching")
+    world.report("n000")
+    assert {node: world.feeders()[node] for node in ("n001", "n002")} == {"n001": "n011", "n002": "n011"}
+    assert (len(before), len(world.feeders())) == (3, 6)
+
+
+def test_a_node_that_cannot_copy_gives_up_its_place_and_brings_the_source_pod_back():
+    world = World(alike(5))
+    world.report("n004")
+    assert world.object("Pod") is None
+    refused = Problem.of(Reason.SOURCE_UNAVAILABLE, "connection refused", Stage.FETCH)
+    world.fail("n000", refused)
+    world.change_agent("n000", sources=[])
+    world.step()
+    assert (sorted(world.feeders()), bool(world.object("Pod"))) == (["n001", "n002", "n003"], True)
+
+
+def test_a_dead_peer_is_offered_to_nobody():
+    world = World(alike(2))
+    world.report("n000")
+    world.agents_down.add("n000")
+    world.step()
+    assert (world.feeders(), world.compilers()) == ({}, ["n001"])
+
+
+def test_new_triton_options_compile_nothing():
+    world = serving(alike(6), ["n000"])
+    world.edit(triton={"instanceCount": 2})
+    assert (world.compilers(), len(world.feeders()), world.object("Pod")) == ([], 6, None)

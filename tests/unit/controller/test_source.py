@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
+from enginefleet.api.schema import Metadata
+from enginefleet.controller.views import Pod
+from tests.unit.controller.world import DIGEST, World, alike, serving
+
+
+def run_source_pod(world, **fields):
+    metadata = world.object("Pod")["metadata"]
+    world.pods.append(Pod(Metadata(name=metadata["name"], namespace="team", labels=metadata["labels"]), **fields))
+    world.step()
+
+
+def fetch(world, digest, **fields):
+    result = {"digest": digest, "version": "v7", "sizeBytes": 9, "certificate": "c"} | fields
+    run_source_pod(world, ip="10.0.0.9", init_result=json.dumps(result))
+
+
+def request_of(world):
+    return json.loads(world.object("Pod")["spec"]["initContainers"][0]["env"][-1]["value"])
+
+
+def test_a_source_is_pinned_once_and_fetched_again_by_its_pin():
+    world = World(alike(1), pinned=False)
+    assert (world.verdict, request_of(world)["digest"]) == (("Fetching", "Reconciling", "Fetching"), None)
+    fetch(world, DIGEST)
+    assert [offer.url for offer in world.assignment("n000").sources] == ["https://10.0.0.9:8443/source"]
+    world.report("n000")
+    assert world.object("Pod") is None
+
+    world.pods, world.nodes = [], {}
+    world.add_node("fresh", world.agent("n000").gpus)
+    world.step()
+    assert (request_of(world)["digest"], request_of(world)["version"]) == (DIGEST, "v7")
+
+
+@pytest.mark.parametrize(("digest", "is_new"), [(DIGEST, False), ("f" * 64, True)])
+def test_a_refetch_makes_a_revision_only_of_new_bytes(digest, is_new):
+    world = serving(alike(1), ["n000"])
+    before = world.status.serving_revision
+    world.annotate(REFETCH_ANNOTATION, "1")
+    assert (request_of(world)["digest"], world.labelled(before)) == (None, ["n000"])
+    fetch(world, digest)
+    assert (world.status.target_revision != before, world.status.serving_revision) == (is_new, before)
+
+
+def test_a_broken_file_stalls_until_a_retry_and_scaling_is_none():
+    world = World(alike(1), pinned=False)
+    run_source_pod(world, complaints=("enginefleet: GitLFSPointer: this is a git-LFS pointer",))
+    world.pods = []
+    world.edit(replicas=5)
+    assert (world.verdict, world.object("Pod")) == (("Failed", "Stalled", "GitLFSPointer"), None)
+    world.annotate(RETRY_ANNOTATION, "1")
+    assert (world.verdict[0], bool(world.object("Pod"))) == ("Fetching", True)
+
+
+def test_a_lost_download_leaves_the_retry_to_the_kubelet():
+    world = World(alike(1), pinned=False)
+    run_source_pod(world, complaints=("enginefleet: SourceUnavailable: the server answered 503",))
+    assert (world.verdict[1:], bool(world.object("Pod"))) == (("Reconciling", "SourceUnavailable"), True)
+
+
+def test_a_missing_profile_is_found_before_any_gpu_is_used():
+    world = World(alike(1), pinned=False)
+    fetch(world, DIGEST, inputs=[{"name": "ids", "datatype": "INT64", "shape": [-1, -1]}])
+    assert (world.verdict[:2], world.orders()) == (("Failed", "Stalled"), {})
+    assert "ids" in world.status.last_failure_info.message

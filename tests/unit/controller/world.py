@@ -1,0 +1,185 @@
+"""One model in a small cluster, held in memory. Each step plans, checks the invariants, and applies the plan."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from enginefleet.api import names
+from enginefleet.api.accelerators import gpu_class_name
+from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, Gpu
+from enginefleet.api.model import InferenceModel, ModelSpec
+from enginefleet.api.model_status import ModelStatus, PinnedSource
+from enginefleet.api.network import Interface
+from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.runtime import Runtime
+from enginefleet.api.schema import Metadata
+from enginefleet.controller.decide.model import plan_model
+from enginefleet.controller.decide.nodes import plan_nodes
+from enginefleet.controller.settings import Settings
+from enginefleet.controller.snapshot import Snapshot
+from enginefleet.controller.views import GpuNodeView, Node, Pod
+from enginefleet.diagnosis import Reason
+from tests.unit.controller.invariants import check_invariants
+
+RUNTIME = Runtime(triton_image="triton.test/server:25.08", tensorrt_version="10.13.2.6")
+SETTINGS = Settings(
+    namespace="system", image="operator:1", runtimes={"default": RUNTIME}, placeholder_priority_class="low"
+)
+DIGEST = "d" * 64
+NO_GPU = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
+
+PERMANENT = Problem.of(Reason.ACCURACY_LOSS, "the error is 0.5", Stage.VERIFY)
+TRANSIENT = Problem.of(Reason.GPU_OUT_OF_MEMORY, "out of memory", Stage.BUILD)
+
+
+def gpu(product, sm, **fields):
+    return Gpu(uuid="", product=product, sm=sm, gpu_class=gpu_class_name(product, sm, "x86_64"), **fields)
+
+
+A100, L4 = gpu("NVIDIA A100", 80), gpu("NVIDIA L4", 89)
+TOO_OLD = gpu("Tesla M60", 52, problem=Problem.of(Reason.UNSUPPORTED_SM, "too old"))
+
+
+def patched(values, patch):
+    return {key: value for key, value in {**values, **patch}.items() if value is not None}
+
+
+class World:
+    def __init__(self, nodes=(), *, dra=False, pinned=True, **spec):
+        """`nodes` maps names to lists of GPUs. `spec` is as a user writes it."""
+        self.now = datetime(2026, 1, 1, tzinfo=UTC)
+        serving = SETTINGS.serving.replace(dra=SETTINGS.serving.dra.replace(enabled=dra))
+        self.settings = SETTINGS.replace(serving=serving)
+        self.nodes, self.gpu_nodes, self.pods, self.refusals, self.agents_down = {}, {}, [], {}, set()
+        spec = ModelSpec.model_validate({"storageUri": "https://models.test/m.onnx"} | spec)
+        self.model = InferenceModel(metadata=Metadata(name="m", namespace="team", uid="uid-1"), spec=spec)
+        if pinned:
+            source = PinnedSource(request=self.model.source_request, digest=DIGEST)
+            self.model = self.model.replace(status=ModelStatus(source=source))
+        for name, gpus in dict(nodes).items():
+            self.add_node(name, gpus)
+        self.step()
+
+    @property
+    def status(self):
+        return self.model.status
+
+    @property
+    def verdict(self):
+        """The state, the one condition that is true, and its reason."""
+        (true,) = (condition for condition in self.status.conditions if condition.status == "True")
+        return self.status.state, true.type, true.reason
+
+    def snapshot(self):
+        labels = {names.ROLE_LABEL: "agent", names.RUNTIME_LABEL: "default"}
+        agents = [
+            Pod(Metadata(name=node, namespace="system", labels=labels), node, ready=node not in self.agents_down)
+            for node in self.nodes
+        ]
+        nodes, gpu_nodes = dict(self.nodes), dict(sorted(self.gpu_nodes.items()))
+        pods = self.pods + agents
+        return Snapshot(self.now, self.settings, [self.model], nodes, gpu_nodes, pods, refusals=self.refusals)
+
+    def step(self, seconds=0):
+        self.now += timedelta(seconds=seconds)
+        snapshot = self.snapshot()
+        self.plan = plan_model(self.model, snapshot)
+        self.model = self.model.replace(status=self.plan.status)
+        self.node_plans = {plan.node.name: plan for plan in plan_nodes([self.plan], snapshot)}
+        for name, plan in self.node_plans.items():
+            labels, guards = patched(plan.node.labels, plan.labels), patched(plan.node.guards, plan.annotations)
+            self.nodes[name] = replace(plan.node, labels=labels, guards=guards)
+            if plan.gpu_node:
+                view = replace(plan.gpu_node, spec=plan.spec, summary=plan.summary, owner_uid=plan.node.uid)
+                self.gpu_nodes[name] = view
+        check_invariants(self)
+
+    def add_node(self, name, gpus):
+        gpus = [found.replace(uuid=f"GPU-{name}-{index}") for index, found in enumerate(gpus)]
+        self.nodes[name] = Node(name, f"uid-{name}", allocatable={names.DEFAULT_GPU_RESOURCE: len(gpus)})
+        agent = AgentReport(runtime=RUNTIME, url=f"https://{name}", certificate=name, gpus=gpus)
+        self.gpu_nodes[name] = GpuNodeView(name, f"gpu-uid-{name}", agents={"default": agent})
+
+    def agent(self, node):
+        return self.gpu_nodes[node].agents["default"]
+
+    def change_agent(self, node, **fields):
+        self.gpu_nodes[node] = replace(self.gpu_nodes[node], agents={"default": self.agent(node).replace(**fields)})
+
+    def edit(self, **spec):
+        self.model = self.model.replace(spec=ModelSpec.model_validate(self.model.spec.to_json() | spec))
+        self.step()
+
+    def annotate(self, key, value):
+        self.model = self.model.replace(metadata=self.model.metadata.replace(annotations={key: value}))
+        self.step()
+
+    def report(self, node, state="Ready", on=None, **fields):
+        """What the node's agent says of the target, on one GPU's class or on all."""
+        revision, agent = self.plan.placements[0].release.revision, self.agent(node)
+        fields |= {"digest": "e" * 64} if state == "Ready" else {}
+        engines = {(engine.revision, engine.gpu_class): engine for engine in agent.engines}
+        for name in {found.gpu_class for found in ([on] if on else agent.gpus) if not found.problem}:
+            engines[revision.name, name] = EngineReport(
+                revision=revision.name, gpu_class=name, state=EngineState(state), since=self.now, **fields
+            )
+        held = {revision.name: Interface(inputs=[], outputs=[])} if state == "Ready" else {}
+        sources = agent.sources if state in ("Waiting", "Fetching") else [revision.source_key("team")]
+        self.change_agent(node, engines=list(engines.values()), interfaces=agent.interfaces | held, sources=sources)
+        self.step()
+
+    def fail(self, node, problem, on=None, attempts=1):
+        self.report(node, "Failed", on, problem=problem, attempts=attempts)
+
+    def verify_everywhere(self):
+        for node in self.nodes:
+            self.report(node)
+
+    def add_pod(self, node="", **fields):
+        """A Triton pod of the deployed release. It is ready, unless told otherwise or left without a node."""
+        labels = self.object("Deployment", "m")["spec"]["template"]["metadata"]["labels"]
+        name = f"m-{len(self.pods)}-{labels[names.RELEASE_LABEL]}"
+        metadata = Metadata(name=name, namespace="team", uid=name, labels=labels)
+        self.pods.append(Pod(metadata, node, **{"ready": bool(node), "last_step": self.now} | fields))
+        self.step()
+
+    def serve_from(self, *nodes):
+        """Finish a rollout: the old pods go, and one new pod is ready on each of these nodes."""
+        self.pods = []
+        for node in nodes:
+            self.add_pod(node)
+
+    def object(self, kind, name=""):
+        found = (d.body for d in self.plan.objects if d.kind.name == kind and d.key[2].startswith(name))
+        return next(found, None)
+
+    def assignment(self, node):
+        return next(iter(self.gpu_nodes[node].spec.revisions), None)
+
+    def orders(self):
+        """For the target, by node and class."""
+        jobs = ((node, job) for node, jobs in self.plan.assignments.items() for job in jobs)
+        target = self.status.target_revision
+        return {(node, o.gpu_class): o for node, job in jobs if job.revision.name == target for o in job.engines}
+
+    def compilers(self):
+        return sorted(node for (node, _), order in self.orders().items() if order.compile)
+
+    def feeders(self):
+        """The node that each copying node tries first."""
+        return {node: order.peers[0].certificate for (node, _), order in self.orders().items() if order.peers}
+
+    def labelled(self, revision=None):
+        label = names.READY_LABEL_PREFIX + (revision or self.status.target_revision)
+        return sorted(name for name, node in self.nodes.items() if label in node.labels)
+
+
+def serving(nodes, pods_on, **spec):
+    world = World(nodes, replicas=len(pods_on), **spec)
+    world.verify_everywhere()
+    world.serve_from(*pods_on)
+    world.step(60)
+    return world
+
+
+def alike(count):
+    return {f"n{index:03}": [A100] for index in range(count)}
