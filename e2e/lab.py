@@ -1,16 +1,19 @@
 """A three-node cluster whose GPUs each scenario chooses, with a web server for its models."""
 
+import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 import onnx
+import psutil
 
 from e2e import images, minilm
 from e2e.cluster import toolchain
 from e2e.cluster.base import Cluster, NodeSpec
+from e2e.cluster.process import Daemon
 from e2e.cluster.shell import in_parallel, wait_until
 from e2e.fleet import SYSTEM, Fleet, Json
 from e2e.simulation import gpus
@@ -40,7 +43,7 @@ class Lab(Fleet):
         super().install(_VALUES, *overrides)
 
     def new_namespace(self) -> str:
-        self.namespace = f"tenant-{next(self._numbers)}"
+        self.namespace = f"tenant-{secrets.token_hex(3)}"
         namespace = {"name": self.namespace, "labels": _RESTRICTED}
         kind = kinds.Kind("v1", "Namespace", "namespaces")
         self.kube.create(kind, kind.manifest(namespace))
@@ -85,6 +88,19 @@ class Lab(Fleet):
     def events(self, name: str) -> list[Json]:
         return list(self.kube.list(kinds.EVENT, self.namespace, field_selector=f"involvedObject.name={name}"))
 
+    def in_agent(self, node: str, *command: str) -> str:
+        (pod,) = self.system_pods("agent", node)
+        return self.cluster.kubectl("exec", "-n", SYSTEM, pod["metadata"]["name"], "--", *command)
+
+    def processes(self, node: str, *words: str) -> list[psutil.Process]:
+        """Those on this node of our own cluster whose command line has these words."""
+        found = []
+        root = psutil.Process(Daemon(self.cluster.directory / "nodes" / node, "node").require())
+        for process in root.children(recursive=True):
+            with suppress(psutil.Error):
+                found += [process] if set(words) <= {Path(word).name for word in process.cmdline()} else []
+        return found
+
     def kill(self, pod: Json) -> None:
         where = kinds.POD.path(pod["metadata"]["namespace"], pod["metadata"]["name"])
         self.cluster.kubectl("delete", f"--raw={where}?gracePeriodSeconds=0")
@@ -110,7 +126,7 @@ class Lab(Fleet):
         devices = {device.uuid for device in fixture.devices() if not device.lost}
         offered = self.kube.get(kinds.NODE, "", node)["status"]["allocatable"].get(fixture.resource, "0")
         agent = self.agent(node)
-        if int(offered) != len(devices):
+        if int(offered) != sum(not device.lost for device in fixture.offered().values()):
             return False
         if not fixture.gpus:
             return not self._has_agent(node)
@@ -122,20 +138,27 @@ class Lab(Fleet):
 
 
 @contextmanager
-def open_lab(cluster: Cluster) -> Iterator[Lab]:
+def open_lab(cluster: Cluster, *, keep: bool = False) -> Iterator[Lab]:
+    """With `keep`, a running cluster is used again and left running."""
+
     # Whatever needs the outside comes first: the cluster's network has no route out.
     def others() -> None:
         cluster.prepare(), minilm.files(), minio_binary(), toolchain.binary("prometheus")
 
     built, upgraded, _ = in_parallel(images.build, lambda: images.build(NEXT_TENSORRT_VERSION), others)
     with ExitStack() as stack:
-        stack.callback(cluster.stop)
-        cluster.start([NodeSpec(name, [gpus.l4()]) for name in NODES], [*built.all, *upgraded.all])
-        minilm.start_hub(cluster)
+        if not keep:
+            stack.callback(cluster.stop)
+        if keep and cluster.running:
+            cluster.load_images(*built.all, *upgraded.all)
+        else:
+            cluster.start([NodeSpec(name, [gpus.l4()]) for name in NODES], [*built.all, *upgraded.all])
+            minilm.start_hub(cluster)
         stack.enter_context(cluster.network())
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         lab = Lab(cluster, built, upgraded, stack.enter_context(FileServer(directory, cluster.host_address)))
         lab.install()
+        lab.clear()
         yield lab
 
 

@@ -10,8 +10,9 @@ import requests
 import yaml
 
 from e2e.cluster import toolchain
-from e2e.cluster.shell import run, wait_until
+from e2e.cluster.shell import wait_until
 from e2e.fleet import CHART, SYSTEM, Fleet, Json
+from tests.chart.helm import render
 
 _ADDRESS = "127.0.0.1:9090"  # in the cluster's own network namespace
 
@@ -66,10 +67,8 @@ def _is_up() -> bool:
 
 def _render_monitoring() -> list[Json]:
     alerts = yaml.safe_load((CHART / "values.yaml").read_text())["monitoring"]["alerts"]
-    values = ["operator.image=x", "runtimes.default.builderImage=x", "monitoring.enabled=true"]
-    values += ["monitoring.scrapeInterval=1s", *(f"monitoring.alerts.{name}.for=1s" for name in alerts)]
-    rendered = run(toolchain.binary("helm"), "template", CHART, f"--namespace={SYSTEM}", f"--set={','.join(values)}")
-    return list(filter(None, yaml.safe_load_all(rendered)))
+    values = ["monitoring.enabled=true", *(f"monitoring.alerts.{name}.for=1s" for name in alerts)]
+    return render(f"--set={','.join(values)}")
 
 
 def _job(monitor: Json, kubeconfig: Path) -> Json:

@@ -169,6 +169,6 @@ class Cluster(ABC):
             node = json.loads(self.kubectl("get", "--raw", f"/api/v1/nodes/{spec.name}"))
             offered = int(node["status"].get("capacity", {}).get(spec.fixture.resource, 0))
             # A new node is tainted until it is ready.
-            return not node["spec"].get("taints") and offered == len(spec.fixture.devices())
+            return not node["spec"].get("taints") and offered == len(spec.fixture.offered())
 
         wait_until(f"node {spec.name} and its GPUs (logs: {self.directory})", ready)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from e2e.cluster.provider import NoProviderError, get_cluster
@@ -11,7 +13,7 @@ def shared_lab():
         cluster = get_cluster("e2e")
     except NoProviderError as error:
         pytest.skip(str(error))
-    with open_lab(cluster) as lab:
+    with open_lab(cluster, keep=bool(os.environ.get("KEEP_CLUSTER"))) as lab:
         yield lab
 
 

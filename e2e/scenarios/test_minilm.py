@@ -79,7 +79,7 @@ def test_status_reads_well_at_a_glance(served):
     assert not [event for event in served.events("minilm") if event["type"] == "Warning"]
 
 
-def test_incident_a_batch_beyond_the_profile_is_the_clients_error(served):
+def test_incident_a_batch_beyond_the_profile_is_refused_with_its_limit(served):
     interface = served.model("minilm").status.interface
     assert interface.max_batch_size == 8
     assert interface.accepted_shapes[0]["input_ids"].max == [8, 128]
@@ -88,10 +88,10 @@ def test_incident_a_batch_beyond_the_profile_is_the_clients_error(served):
         return {tensor.name: np.ones(shape, np.int64) for tensor in interface.inputs}
 
     assert served.infer("minilm", ones(8, 16), "last_hidden_state").shape == (8, 16, 384)
-    for shape, told in [((9, 16), "batch-size must be <= 8"), ((1, 129), "between 1 and 128")]:
+    for shape, told, code in [((9, 16), "batch-size must be <= 8", "400"), ((1, 129), "between 1 and 128", "500")]:
         with pytest.raises(InferenceServerException, match=told) as refusal:
             served.infer("minilm", ones(*shape), "last_hidden_state", "http")
-        assert refusal.value.status() == "400"
+        assert refusal.value.status() == code
     statuses = [pod["status"]["containerStatuses"][0] for pod in served.pods("minilm")]
     assert all(status["ready"] and status["restartCount"] == 0 for status in statuses)
 

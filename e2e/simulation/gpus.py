@@ -54,9 +54,17 @@ class Fixture:
     driver_version: str = "595.58.03"
     cuda_driver_version: int = 13020
     resource: str = "nvidia.com/gpu"
+    # Above 1, the device plugin time-slices each GPU.
+    replicas: int = 1
 
     def devices(self) -> list[Gpu]:
         return [device for gpu in self.gpus for device in gpu.devices()]
+
+    def offered(self) -> dict[str, Gpu]:
+        """By the ID that the device plugin gives the kubelet. A resource named for a MIG profile has only that."""
+        profile = self.resource.partition("/mig-")[2]
+        suffixes = [f"::{replica}" for replica in range(self.replicas)] if self.replicas > 1 else [""]
+        return {d.uuid + suffix: d for d in self.devices() if d.name.endswith(profile) for suffix in suffixes}
 
     @classmethod
     def read(cls, path: Path | None = None) -> Self:

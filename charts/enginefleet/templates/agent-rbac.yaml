@@ -14,7 +14,7 @@ metadata:
 rules:
   - apiGroups: [enginefleet.dev]
     resources: [gpunodes]
-    verbs: [get, watch, create]
+    verbs: [get, list, watch, create]
   - apiGroups: [enginefleet.dev]
     resources: [gpunodes/status]
     verbs: [patch]

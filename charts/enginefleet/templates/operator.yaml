@@ -6,6 +6,9 @@ metadata:
   labels: {{- include "enginefleet.labels" . | nindent 4 }}
 spec:
   replicas: {{ .Values.operator.replicas }}
+  # The Lease, not the rollout, keeps two from acting at once.
+  strategy:
+    rollingUpdate: {maxSurge: 100%}
   selector:
     matchLabels: {{- include "enginefleet.operatorSelector" . | nindent 6 }}
   template:

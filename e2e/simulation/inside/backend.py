@@ -1,6 +1,8 @@
 """Stands in for Triton's `tensorrt` backend, on top of its Python backend."""
 
+import ctypes
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ class TritonPythonModel:
         config = json.loads(arguments["model_config"])
         self.instance = arguments["model_instance_name"]
         self.batching = config["max_batch_size"] > 0
+        _load_plugins()
         try:
             self.engine = Engine(Path(triton.get_model_dir(), config.get("default_model_filename") or "model.plan"))
             self.profiles = loaded_profiles(config, self.engine.header)
@@ -38,8 +41,9 @@ class TritonPythonModel:
             check_request(self.instance, self.profiles, {name: value.shape for name, value in inputs.items()})
             outputs = self.engine.run(inputs)
         except (EngineError, MismatchError) as error:
-            code = triton.TritonError.INVALID_ARG if isinstance(error, MismatchError) else triton.TritonError.INTERNAL
-            return [triton.InferenceResponse(error=triton.TritonError(str(error), code)) for _ in requests]
+            # The real backend calls even a shape outside the profile an internal error.
+            refusal = triton.TritonError(str(error), triton.TritonError.INTERNAL)
+            return [triton.InferenceResponse(error=refusal) for _ in requests]
 
         responses, start = [], 0
         for request, part in zip(requests, parts, strict=True):
@@ -49,3 +53,11 @@ class TritonPythonModel:
             tensors = [triton.Tensor(name, outputs[name][rows]) for name in request.requested_output_names()]
             responses.append(triton.InferenceResponse(tensors))
         return responses
+
+
+def _load_plugins() -> None:
+    """The Python backend passes on no backend configuration, so this reads the server's own command line."""
+    flag = "--backend-config=tensorrt,plugins="
+    for argument in Path(f"/proc/{os.getppid()}/cmdline").read_text().split("\0"):
+        for library in argument.removeprefix(flag).split(";") if argument.startswith(flag) else ():
+            ctypes.CDLL(library)

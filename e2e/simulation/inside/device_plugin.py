@@ -31,8 +31,8 @@ class Plugin(services.DevicePluginServicer):
         sent = None
         while context.is_active():
             devices = [
-                messages.Device(id=device.uuid, health="Unhealthy" if device.lost else "Healthy")
-                for device in Fixture.read(self.fixture).devices()
+                messages.Device(id=identity, health="Unhealthy" if device.lost else "Healthy")
+                for identity, device in Fixture.read(self.fixture).offered().items()
             ]
             if devices != sent:
                 yield messages.Devices(devices=devices)
@@ -40,11 +40,9 @@ class Plugin(services.DevicePluginServicer):
             time.sleep(_POLL_SECONDS)
 
     def Allocate(self, request: messages.Requests, context: grpc.ServicerContext) -> messages.Grants:
+        visible = [",".join(identity.partition("::")[0] for identity in c.ids) for c in request.containers]
         return messages.Grants(
-            containers=[
-                messages.Grant(envs={"NVIDIA_VISIBLE_DEVICES": ",".join(container.ids)}, mounts=self.mounts)
-                for container in request.containers
-            ]
+            containers=[messages.Grant(envs={"NVIDIA_VISIBLE_DEVICES": ids}, mounts=self.mounts) for ids in visible]
         )
 
 

@@ -129,3 +129,4 @@ def _parsed(kind: type[_Parsed], text: str, option: str) -> _Parsed:
 
 def _start_logging() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # it warns of each retry that then succeeds

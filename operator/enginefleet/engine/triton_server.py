@@ -59,7 +59,7 @@ def serve(repository: Path, name: str, interface: Interface, plugins: Sequence[s
             with grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
                 yield ServedModel(client, name, interface)
         finally:
-            server.terminate()
+            server.kill()  # nothing is in flight, and an orderly exit takes seconds
 
 
 def _free_port() -> int:

@@ -122,11 +122,12 @@ def _scheduling_failures(
 ) -> list[FailureInfo]:
     if target is None or target.working_sites:
         return []
-    copies = [copy for site in target.sites.values() for copy in site.copies]
-    if all(copy.skipped for copy in copies):
+    copies = [copy for site in target.sites.values() if site.agent_is_up for copy in site.copies]
+    if not target.ready_sites and all(copy.skipped for copy in copies):
         runtime = target.release.revision.runtime_name
-        agents = [node.agents[runtime] for node in snapshot.gpu_nodes.values() if runtime in node.agents]
-        message = f"none of the {len(agents)} nodes with an agent of runtime {runtime!r} has a GPU that fits"
+        up = [node for node in snapshot.gpu_nodes.values() if snapshot.agent_is_up(node.name, runtime)]
+        agents = [node.agents[runtime] for node in up if runtime in node.agents]
+        message = f"{len(agents)} nodes have a running agent of runtime {runtime!r}, and none has a GPU that fits"
         causes = [copy.skipped for copy in copies if copy.skipped]
         causes += [] if any(agent.gpus for agent in agents) else [p for agent in agents for p in agent.problems]
         cause = min(

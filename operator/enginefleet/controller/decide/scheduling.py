@@ -9,6 +9,7 @@ from enginefleet.api.schema import Json
 from enginefleet.controller.views import Node
 
 GPU_TOLERATION = Toleration(key=DEFAULT_GPU_RESOURCE, operator="Exists")
+_VENDOR = "nvidia.com/"
 
 # These come and go. A cordoned node keeps its engines, and a starting one gets them early.
 _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "karpenter.sh/", "ToBeDeleted")
@@ -30,11 +31,15 @@ def why_not_schedulable(pod: PodSettings, node: Node) -> str | None:
 
 def gpus_behind(resource: str, gpus: Sequence[Gpu], node: Node) -> list[Gpu]:
     """The GPUs that the device plugin may hand out under this resource name."""
+    # A node that offers no GPU at all may only be waiting for its device plugin, so it builds meanwhile.
+    offered = {name for name, count in node.allocatable.items() if count and name.startswith(_VENDOR)}
+    if offered and not node.allocatable.get(resource):
+        return []
     _, is_mig, profile = resource.removesuffix(".shared").partition("/mig-")
     if is_mig:
         return [gpu for gpu in gpus if (gpu.mig_profile or "").replace("+", ".") == profile]
     # Under the `mixed` strategy instances have names of their own; under `single` they share the common one.
-    named_apart = any("/mig-" in name and count for name, count in node.allocatable.items())
+    named_apart = any("/mig-" in name for name in offered)
     return [gpu for gpu in gpus if not (gpu.mig_profile and named_apart)]
 
 

@@ -1,0 +1,52 @@
+"""A model change, a failed change and a runtime upgrade, under load. A scenario and the benchmark both run it."""
+
+from e2e import models
+from e2e.cluster.shell import wait_until
+from e2e.fleet import is_ready, runtime_values
+from e2e.lab import Lab
+from e2e.load import Tally, steady_load
+from e2e.simulation import gpus
+from e2e.simulation.bases import NEXT_TENSORRT_VERSION
+
+
+def change_everything(lab: Lab) -> dict[str, Tally]:
+    """Leaves the chart upgraded to the next runtime."""
+    lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
+    lab.serve("model", models.times(2), replicas=2)
+    first = lab.wait_ready("model").serving_revision
+    lab.infer("model", models.X)
+
+    with steady_load(lab, "model") as tallies:
+        good = lab.host(models.times(3))
+        lab.edit("model", storageUri=good)
+        second = _await_roll(lab, first)
+
+        pods = _names(lab)
+        lab.edit("model", storageUri=lab.host(models.unknown_operator()))
+        held = lab.wait("model", lambda status: status.condition("Stalled"))
+        assert (held.state, held.serving_revision, _names(lab)) == ("Degraded", second, pods)
+        lab.edit("model", storageUri=good)
+        assert (lab.wait_ready("model").serving_revision, _names(lab)) == (second, pods)
+
+        lab.install({"runtimes": {"default": runtime_values(lab.upgraded, NEXT_TENSORRT_VERSION)}})
+        _await_roll(lab, second)
+        for pod in lab.pods("model"):
+            assert pod["spec"]["containers"][0]["image"] == lab.upgraded.triton
+            assert [plan["version"] for plan in lab.mounted_plans(pod)] == [NEXT_TENSORRT_VERSION]
+        selector = "--selector=enginefleet.dev/role=server"
+        wait_until("the last old pod to go", lambda: len(lab.kubectl("get", "pods", selector, "-o=name").split()) == 2)
+    return tallies
+
+
+def _await_roll(lab: Lab, old: str) -> str:
+    def has_rolled(status) -> bool:
+        for pod in lab.pods("model"):
+            if node := pod["spec"].get("nodeName"):  # built first, rolled after
+                assert lab.cache(node, "revisions", pod["metadata"]["labels"]["enginefleet.dev/revision"]).is_dir()
+        return is_ready(status) and status.serving_revision != old and status.available_replicas == 2
+
+    return lab.wait("model", has_rolled, 180).serving_revision
+
+
+def _names(lab: Lab) -> set[str]:
+    return {pod["metadata"]["name"] for pod in lab.pods("model")}

@@ -1,0 +1,111 @@
+"""Who builds, on which GPU, and what is kept."""
+
+import json
+
+from e2e import models
+from e2e.cluster.shell import wait_until
+from e2e.fleet import SYSTEM, is_ready, runtime_values
+from e2e.simulation import gpus
+from e2e.simulation.bases import NEXT_TENSORRT_VERSION
+from enginefleet.kube import kinds
+from tests.servers.s3 import S3Server
+
+NO_AGENT = "nvidia.com/gpu.present"
+
+
+def is_building(status):
+    return any(entry.state == "Building" for entry in status.gpu_classes)
+
+
+def test_another_node_takes_over_from_a_dead_builder(lab):
+    lab.hardware(one=[gpus.l4().but(build_fault="hang")], two=[gpus.l4().but(build_fault="hang")])
+    lab.serve("double", models.times(2), replicas=0)
+    lab.wait("double", is_building)
+    dead, heir = ("one", "two") if lab.engines("one")[0].state == "Building" else ("two", "one")
+
+    lab.change_gpus(heir, build_fault=None)
+    lab.kubectl("label", "node", dead, f"{NO_AGENT}-")
+    try:
+        lab.wait_ready("double")
+        assert lab.engines(heir)[0].origin == "Compiled"
+    finally:
+        lab.kubectl("label", "node", dead, f"{NO_AGENT}=true")
+    wait_until("the first to come back and copy", lambda: lab.engines(dead)[0].origin == "Peer")
+
+
+def test_a_serving_gpu_is_shared_only_when_allowed_and_within_its_memory(lab):
+    lab.hardware(one=[gpus.l4()])
+    lab.serve("serving", models.times(2))
+    lab.wait_ready("serving")
+
+    def waits_for(reason):
+        return lambda status: [(c.state, c.reason) for c in status.gpu_classes] == [("Waiting", reason)]
+
+    lab.serve("next", models.times(3), replicas=0, build={"shareGpu": False})
+    assert "shareGpu is false" in lab.wait("next", waits_for("WaitingForGpu")).gpu_classes[0].message
+    lab.change_gpus("one", used_memory_mib=22500)
+    lab.wait("next", waits_for("GPUOutOfMemory"))
+    lab.edit("next", build={"shareGpu": True})
+    assert lab.wait("next", waits_for("GPUOutOfMemory")).last_failure_info.remedy
+
+    lab.change_gpus("one", used_memory_mib=8000)
+    lab.wait_ready("next")
+    assert "timing cache entries" in lab.cli("logs", "next")  # from the first model's build
+
+
+def test_two_runtimes_take_turns_on_a_gpu(lab, reinstall):
+    lab.hardware(one=[gpus.l4().but(build_seconds=3)])
+    only_one = {"nodeSelector": {"kubernetes.io/hostname": "one"}}
+    reinstall({"agent": only_one, "runtimes": {"next": runtime_values(lab.upgraded, NEXT_TENSORRT_VERSION)}})
+    lab.serve("old", models.times(2), replicas=0)
+    lab.serve("new", models.times(2), replicas=0, runtime="next")
+    messages = set()
+
+    def both_are_ready():
+        runtimes = lab.kube.get(kinds.GPU_NODE, "", "one")["status"]["runtimes"]
+        engines = [engine for agent in runtimes.values() for engine in agent["engines"]]
+        messages.update(engine.get("message") for engine in engines)
+        assert [engine["state"] for engine in engines] != ["Building", "Building"]
+        return [engine["state"] for engine in engines] == ["Ready", "Ready"]
+
+    wait_until("both runtimes' engines", both_are_ready)
+    assert "another runtime is building on this GPU" in messages
+
+
+def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstall):
+    with S3Server(lab.cluster.host_address) as s3:
+        s3.create_bucket("engines")
+        s3.create_bucket("models", versioned=True)
+        s3.client.put_object(Bucket="models", Key="m.onnx", Body=models.times(2, width=10_000).SerializeToString())
+        for namespace in (SYSTEM, lab.namespace):
+            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": s3.environment}
+            lab.cluster.kubectl("apply", "-n", namespace, "-f=-", input=json.dumps(secret))
+        lab.hardware(one=[], two=[], three=[])
+        reinstall({"engineStore": {"uri": "s3://engines/e", "secretName": "s3"}, "agent": {"cache": {"quotaMiB": 2}}})
+
+        # An autoscaler would see pods that ask for a GPU and for nothing of ours.
+        lab.serve("double", "s3://models/m.onnx", secretName="s3")
+        status = lab.wait("double", lambda s: s.last_failure_info and lab.pods("double", "placeholder"))
+        assert (status.state, status.last_failure_info.reason) == ("Pending", "NoEligibleNodes")
+        (placeholder,) = lab.pods("double", "placeholder")
+        assert placeholder["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+        assert "affinity" not in placeholder["spec"]
+
+        # The object moves on, but the revision keeps the bytes that it pinned.
+        s3.client.put_object(Bucket="models", Key="m.onnx", Body=models.times(5).SerializeToString())
+        lab.hardware(one=[gpus.l4()])
+        lab.wait_ready("double")
+        assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+        assert not lab.pods("double", "placeholder")
+        wait_until("the upload", lambda: s3.client.list_objects_v2(Bucket="engines")["KeyCount"] == 1)
+
+        # The pool shrinks to nothing, and comes back as another node.
+        lab.hardware(one=[], two=[gpus.l4()])
+        wait_until("the second node's engine", lambda: [e.origin for e in lab.engines("two")] == ["Store"])
+
+        lab.serve("large", models.times(3, width=60_000), nodeSelector={"kubernetes.io/hostname": "two"})
+        failure = lab.wait("large", lambda s: s.last_failure_info).last_failure_info
+        assert (failure.reason, "quota of 2 MiB" in failure.message) == ("DiskFull", True)
+        assert is_ready(lab.model("double").status)
+        assert s3.secret_key not in lab.cluster.kubectl("get", "imodel,gpunodes,events", "-A", "-o=json")
+        lab.hardware(one=[gpus.l4()], three=[gpus.l4()])

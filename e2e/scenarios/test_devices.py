@@ -1,0 +1,54 @@
+"""GPUs that are not one whole card under `nvidia.com/gpu`."""
+
+import json
+
+from e2e import models
+from e2e.cluster.shell import wait_until
+from e2e.simulation import gpus
+from e2e.simulation.gpus import Fixture
+
+
+def test_mig_time_slicing_and_renamed_resources(lab):
+    lab.hardware(
+        one=[gpus.a100_mig("3g.20gb", "3g.20gb")],
+        two=Fixture((gpus.a100_mig("1g.5gb", "3g.20gb"),), resource="nvidia.com/mig-1g.5gb"),
+        three=Fixture((gpus.l4(),), resource="nvidia.com/gpu.shared", replicas=3),
+    )
+    served = {
+        "single": ("one", 2, "nvidia.com/gpu", "a100-sxm4-40gb-mig-3g-20gb-sm80"),
+        "mixed": ("two", 1, "nvidia.com/mig-1g.5gb", "a100-sxm4-40gb-mig-1g-5gb-sm80"),
+        "sliced": ("three", 3, "nvidia.com/gpu.shared", "l4-sm89"),
+    }
+    for name, (_, replicas, resource, _) in served.items():
+        lab.serve(name, models.times(2), replicas=replicas, acceleratorSelector={"resourceName": resource})
+
+    for name, (node, replicas, _, gpu_class) in served.items():
+        assert [entry.name for entry in lab.wait_ready(name).gpu_classes] == [gpu_class]
+        assert [(p["spec"]["nodeName"], lab.gpu_class_of(p)) for p in lab.pods(name)] == [(node, gpu_class)] * replicas
+        assert lab.infer(name, models.X).tolist() == [[2, 4, 6, 8]]
+
+
+def test_with_dra_the_scheduler_allocates_the_usable_gpu_of_a_mixed_node(lab, reinstall):
+    cards = [gpus.quadro_m4000(), gpus.rtx_4090()]
+    lab.hardware(one=cards)
+    reinstall({"serving": {"dra": {"enabled": True}}})
+    # What NVIDIA's DRA driver would publish. No driver runs, so the pod gets as far as its allocation.
+    devices = [{"name": f"gpu-{i}", "attributes": {"productName": {"string": c.name}}} for i, c in enumerate(cards)]
+    pool = {"name": "one", "generation": 1, "resourceSliceCount": 1}
+    published = [
+        ("DeviceClass", "gpu.nvidia.com", {}),
+        ("ResourceSlice", "one", {"driver": "gpu.nvidia.com", "nodeName": "one", "pool": pool, "devices": devices}),
+    ]
+    for kind, name, spec in published:
+        manifest = {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+        lab.kubectl("apply", "-f=-", input=json.dumps(manifest))
+
+    lab.serve("double", models.times(2), replicas=2)
+
+    def allocated():
+        return lab.kubectl("get", "resourceclaims", "-o=jsonpath={..allocation.devices.results[*].device}").split()
+
+    wait_until("an allocation", allocated)
+    wait_until("the second pod's verdict", lambda: "cannot allocate all claims" in str(lab.pods("double")))
+    assert allocated() == ["gpu-1"]
+    assert {pod["spec"].get("nodeName") for pod in lab.pods("double")} == {"one", None}

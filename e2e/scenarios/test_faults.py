@@ -1,0 +1,62 @@
+"""Faults in a seeded order, under load. After each, the promises must hold and the fleet must converge."""
+
+import json
+import os
+import random
+
+from e2e import models
+from e2e.cluster.shell import wait_until
+from e2e.faults import FAULTS
+from e2e.lab import NODES
+from e2e.load import steady_load
+from e2e.simulation import gpus, plan
+from e2e.simulation.bases import TENSORRT_VERSION
+
+
+def test_the_promises_hold_under_faults(lab):
+    chance = random.Random(os.environ.get("FAULT_SEED", "1"))
+    lab.hardware(**{node: [gpus.l4()] for node in NODES})
+    lab.serve("steady", models.times(2), replicas=2)
+    lab.serve("churn", models.times(3), replicas=0)
+    converge(lab)
+    lab.infer("steady", models.X)
+
+    with steady_load(lab, "steady") as tallies:
+        for fault in chance.sample(FAULTS, len(FAULTS)):
+            print(fault)
+            answered = tallies["http"].factors.total()
+            fault.inflict(lab, chance)
+            converge(lab)
+            for protocol, tally in tallies.items():
+                assert fault.may_drop_requests or not tally.failures, (str(fault), protocol)
+                assert set(tally.factors) == {2}
+                tally.failures.clear()
+            wait_until("more answers", lambda before=answered: tallies["http"].factors.total() > before)
+
+
+def converge(lab):
+    """Every status on the way is checked for a reason and a remedy by `lab.wait`."""
+
+    def is_whole(status):
+        ready = f"ready.enginefleet.dev/{status.serving_revision}"
+        everywhere = all(ready in lab.labels(node) and holds(lab, node, status.serving_revision) for node in NODES)
+        return status.state == "Ready" and status.replicas == status.available_replicas and everywhere
+
+    for name in ("churn", "steady"):
+        lab.wait(name, is_whole, timeout=180)
+    assert len(lab.pods("steady")) == 2
+
+
+def holds(lab, node, revision):
+    """Whatever is published must be whole, for this node's GPU and TensorRT, and verified on that GPU."""
+    (gpu,) = lab.cluster.fixture(node).gpus
+    for path in lab.cache(node, "revisions", revision).glob("engines/*/manifest.json"):
+        try:
+            manifest = json.loads(path.read_text())
+            built = plan.read(path.parent / manifest["plan"])
+        except FileNotFoundError:  # the fault itself, or its repair
+            return False
+        assert (built.compiled_sm, built.header.version) == (gpu.sm, TENSORRT_VERSION)
+        assert manifest["verifiedGpus"] == [gpu.uuid]
+        return True
+    return False

@@ -1,0 +1,74 @@
+"""Changes made while clients send requests, with no spare GPU."""
+
+from e2e import models
+from e2e.changes import change_everything
+from e2e.cluster.shell import wait_until
+from e2e.simulation import gpus
+
+
+def test_no_request_fails_over_a_change_a_failed_change_and_a_runtime_upgrade(lab, reinstall):
+    tallies = change_everything(lab)
+    for protocol, tally in tallies.items():
+        assert tally.failures == [], protocol
+        assert set(tally.factors) == {2, 3}, protocol
+
+
+def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
+    lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
+    lab.serve("double", models.times(2), replicas=2, rollout={"progressDeadlineSeconds": 8})
+    good = lab.wait_ready("double").serving_revision
+
+    lab.edit("double", env=[{"name": "CUDA_VISIBLE_DEVICES", "value": "GPU-none"}])
+
+    def is_restored(status):
+        assert status.available_replicas >= 1
+        return status.condition("Stalled") and status.history.failed_rollout and status.available_replicas == 2
+
+    status = lab.wait("double", is_restored)
+    assert (status.state, status.serving_revision) == ("Degraded", good)
+    assert status.last_failure_info.reason == "DriverNotVisible"
+    assert "RolledBack" in [event["reason"] for event in lab.events("double")]
+
+    lab.edit("double", env=None)
+    lab.wait("double", lambda s: s.state == "Ready")
+
+
+def test_a_lone_replica_waits_for_allow_downtime_and_going_back_builds_nothing(lab):
+    lab.hardware(one=[gpus.l4()])
+    lab.serve("double", models.times(2))
+    first = lab.wait_ready("double").serving_revision
+    (verified,) = lab.engines("one", first)
+
+    lab.edit("double", suspend=True, triton={"instanceCount": 2})
+    assert lab.wait("double", lambda s: s.state == "Suspended").target_revision == first
+
+    lab.edit("double", suspend=False)
+    status = lab.wait("double", lambda s: s.condition("Stalled"))
+    assert (status.condition("Stalled").reason, status.available_replicas) == ("WaitingForDowntime", 1)
+    assert lab.engines("one", status.target_revision)[0].origin == "Cache"
+
+    lab.edit("double", rollout={"allowDowntime": True})
+    assert lab.wait_ready("double").serving_revision == status.target_revision
+
+    lab.edit("double", triton=None)
+    assert lab.wait("double", lambda s: s.target_revision == first and s.engines == "1/1")
+    assert lab.engines("one", first) == [verified]
+
+
+def test_kubectl_scale_and_an_autoscaler_are_not_fought(lab):
+    lab.hardware(one=[gpus.a100()], two=[gpus.l4(), gpus.l4()])
+    lab.serve("double", models.times(2), replicas=0, acceleratorSelector={"preferredClasses": ["a100-sxm4-40gb-sm80"]})
+    lab.wait("double", lambda s: s.engines == "2/2")
+    engines = lab.engines("one") + lab.engines("two")
+
+    lab.kubectl("scale", "imodel/double", "--replicas=1")
+    lab.wait_ready("double")
+    assert [pod["spec"]["nodeName"] for pod in lab.pods("double")] == ["one"]
+
+    # The real HPA controller raises a target to its minimum without any metric.
+    lab.kubectl("autoscale", "imodel/double", "--min=3", "--max=4")
+    lab.wait("double", lambda s: s.available_replicas == 3)
+    assert lab.model("double").spec.replicas == 3
+    assert lab.engines("one") + lab.engines("two") == engines
+    allowed = ("get", "pdb/double", "-o=jsonpath={.status.disruptionsAllowed}")
+    wait_until("the budget to allow one eviction", lambda: lab.kubectl(*allowed) == "1")

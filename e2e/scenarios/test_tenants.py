@@ -1,0 +1,102 @@
+"""What one namespace, one agent and one build cannot reach."""
+
+import json
+import ssl
+
+import pytest
+import urllib3
+
+from e2e import models
+from e2e.cluster.shell import CommandError
+from e2e.fleet import SYSTEM
+from e2e.simulation import gpus
+from enginefleet.transfer.server import TOKEN_HEADER
+from tests.servers.authority import PrivateAuthority
+from tests.servers.files import FileServer
+
+
+def test_an_agent_writes_only_its_own_gpunode_and_reads_no_secret(lab):
+    lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
+    token = lab.in_agent("one", "cat", "/var/run/secrets/kubernetes.io/serviceaccount/token")
+    server = lab.cluster.kubectl("config", "view", "-o=jsonpath={.clusters[0].cluster.server}")
+    as_agent = ("--kubeconfig=/dev/null", f"--server={server}", "--insecure-skip-tls-verify", f"--token={token}")
+    report = (
+        "--subresource=status",
+        "--type=merge",
+        '--patch={"status":{"summary":{"problem":"x"}}}',
+        "--dry-run=server",
+    )
+
+    assert "patched" in lab.kubectl(*as_agent, "patch", "gpunode/one", *report)
+    with pytest.raises(CommandError, match="only the GpuNode of its own node"):
+        lab.kubectl(*as_agent, "patch", "gpunode/two", *report)
+    for forbidden in (["get", "secrets"], ["label", "node/one", "a=b"], ["patch", "gpunode/one", *report[1:]]):
+        with pytest.raises(CommandError, match="Forbidden"):
+            lab.kubectl(*as_agent, *forbidden)
+
+
+def test_a_private_model_stays_with_its_namespace(lab):
+    lab.hardware(one=[gpus.l4().but(build_seconds=4)])
+    authority, credential = PrivateAuthority("private.test"), "s3cr3t-$(HOME)"
+    path = lab.host(models.times(2)).split("/", 3)[3]
+    with FileServer(lab.web.directory, lab.cluster.host_address, tls=authority, token=credential) as private:
+        uri = f"https://private.test:{private.port}/{path}"
+
+        def apply_with(keys, **spec):
+            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "access"}, "stringData": keys}
+            lab.kubectl("apply", "-f=-", input=json.dumps(secret))
+            lab.serve("private", uri, secretName="access", replicas=0, **spec)
+
+        apply_with({"ca.crt": authority.pem, "HTTP_BEARER_TOKEN": credential})
+        lab.wait("private", lambda s: any(entry.progress for entry in s.gpu_classes))
+        _check_the_build_child(lab)
+        digest = lab.wait_ready("private").source.digest
+        owner = lab.model("private")
+        told = lab.cluster.kubectl("get", "imodel,gpunodes,events,pods", "-A", "-o=json") + lab.cli("logs", "private")
+        assert "s3cr3t" not in told + lab.cluster.kubectl("logs", "-n", SYSTEM, "-l=enginefleet.dev/role", "--tail=-1")
+
+        lab.new_namespace()
+        apply_with({"ca.crt": authority.pem}, sha256=digest)
+        assert lab.wait("private", lambda s: s.condition("Stalled")).last_failure_info.reason == "SourceUnauthorized"
+
+    agent = lab.agent("one")
+    peer = urllib3.PoolManager(cert_reqs=ssl.CERT_NONE, assert_fingerprint=agent.certificate)
+    engine = owner.status.history.deployed.revision.engine_key(owner.namespace, "l4-sm89")
+    for path in (f"sources/{agent.sources[0]}", f"engines/{engine}"):
+        tokens = (owner.transfer_token, lab.model("private").transfer_token, "")
+        answers = [peer.request("GET", f"{agent.url}/{path}", headers={TOKEN_HEADER: t}).status for t in tokens]
+        assert answers == [200, 404, 404]
+
+
+def _check_the_build_child(lab):
+    script = """
+import os, psutil
+(child,) = (p for p in psutil.process_iter() if p.cmdline()[-1:] == ["enginefleet.engine.build"])
+print(child.uids().effective, "KUBERNETES_SERVICE_HOST" in child.environ())
+os.setgroups([]), os.setgid(child.gids().effective), os.setuid(child.uids().effective)
+cache = "/var/lib/enginefleet/default"
+token = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+for path in [token, cache, *(f"{cache}/{part}" for part in ("sources", "scratch", "logs"))]:
+    print(os.path.exists(path), os.access(path, os.R_OK), os.access(path, os.W_OK))
+"""
+    identity, *paths = lab.in_agent("one", "/opt/enginefleet/bin/python", "-c", script).splitlines()
+    assert identity == "65532 False"
+    assert paths == ["True False False"] * 5
+
+
+def test_a_model_on_a_claim_needs_no_network(lab):
+    lab.hardware(one=[gpus.l4()])
+    for node in ("one", "two", "three"):
+        directory = lab.cluster.node_path(node, f"/var/lib/{lab.namespace}")
+        directory.mkdir()
+        (directory / "my $(model).onnx").write_bytes(models.times(4).SerializeToString())
+    shared = {"accessModes": ["ReadOnlyMany"], "storageClassName": lab.namespace}
+    volume = {"capacity": {"storage": "1Mi"}, "hostPath": {"path": f"/var/lib/{lab.namespace}"}}
+    claim = {"resources": {"requests": {"storage": "1Mi"}}}
+    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
+        manifest = {"apiVersion": "v1", "kind": kind, "metadata": {"name": lab.namespace}, "spec": shared | spec}
+        lab.kubectl("apply", "-f=-", input=json.dumps(manifest))
+
+    lab.serve("offline", f"pvc://{lab.namespace}/my $(model).onnx")
+    lab.wait_ready("offline")
+    assert lab.infer("offline", models.X).tolist() == [[4, 8, 12, 16]]
