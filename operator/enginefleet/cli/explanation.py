@@ -86,9 +86,8 @@ def _find_obstacle(
     if not agent.gpus:
         return Explanation("the agent finds no GPU", agent.problems)
     if not copies:
-        return Explanation(
-            f"acceleratorSelector, or the resource {resource_of(release)}, selects none of: {', '.join(sorted({g.product for g in agent.gpus}))}"
-        )
+        products = ", ".join(sorted({gpu.product for gpu in agent.gpus}))
+        return Explanation(f"acceleratorSelector, or the resource {resource_of(release)}, selects none of: {products}")
     if not any(pod.ready for pod in agent_pods):
         return _silent_agent(runtime, agent_pods)
     return _unready(copies) if release.revision.name else Explanation("there is no revision to build yet")
