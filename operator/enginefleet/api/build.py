@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from enginefleet.api.llm import LlmOptions
 from enginefleet.api.schema import Rule, Schema
 
 MAX_RANK = 8  # TensorRT's own limit
@@ -61,6 +62,8 @@ class EngineOptions(Schema):
     """GPU scratch memory that the engine may use. By default, TensorRT's choice."""
     optimization_level: int | None = Field(None, ge=0, le=5)
     """TensorRT's builder optimization level. Higher levels build for longer."""
+    llm: LlmOptions = LlmOptions()
+    """The limits of a `tensorrt-llm` model. The five fields above are for `onnx`."""
 
 
 class Build(EngineOptions):

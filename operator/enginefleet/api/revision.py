@@ -5,6 +5,7 @@ Changing either hash rebuilds every engine or restarts every pod in every cluste
 
 from enginefleet.api.accelerators import GpuFilter
 from enginefleet.api.build import EngineOptions, TritonOptions, Validation
+from enginefleet.api.llm import Checkpoint
 from enginefleet.api.names import fingerprint, short_name
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Metadata, Schema
@@ -17,10 +18,16 @@ class Revision(Schema):
     runtime_name: str
     runtime: Runtime
     source_digest: str
+    format: str = "onnx"
+    checkpoint: Checkpoint | None = None
     engine: EngineOptions = EngineOptions()
     triton: TritonOptions = TritonOptions()
     validation: Validation = Validation()
     gpus: GpuFilter = GpuFilter()
+
+    @property
+    def gpus_per_pod(self) -> int:
+        return self.engine.llm.tensor_parallelism
 
     def named_for(self, model: Metadata) -> "Revision":
         content = fingerprint([_HASH_VERSION, model.uid, self.replace(name="").without_defaults()])
@@ -35,7 +42,8 @@ class Revision(Schema):
             "tensorrt": self.runtime.tensorrt_version,
             "class": gpu_class,
         }
-        return fingerprint([_HASH_VERSION, inputs], 32)
+        llm = {"tensorrt-llm": self.runtime.tensorrt_llm_version} if self.runtime.tensorrt_llm_version else {}
+        return fingerprint([_HASH_VERSION, inputs | llm], 32)
 
     def source_key(self, namespace: str) -> str:
         return fingerprint([_HASH_VERSION, namespace, self.source_digest], 32)

@@ -13,5 +13,8 @@ class Plugin(Schema):
 
 class Runtime(Schema):
     triton_image: str
-    tensorrt_version: str = Field(pattern=r"^[0-9]+(\.[0-9]+){3}$")
+    tensorrt_version: str | None = Field(None, pattern=r"^[0-9]+(\.[0-9]+){3}$")
+    """Left out only where TensorRT-LLM runs without TensorRT."""
+    tensorrt_llm_version: str | None = None
+    """Set for a runtime that serves the format `tensorrt-llm`, and then no other."""
     plugins: list[Plugin] = []

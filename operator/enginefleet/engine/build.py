@@ -10,10 +10,13 @@ from enginefleet.engine.graph import check_model
 from enginefleet.engine.precision import convert_to_fp16
 from enginefleet.engine.profiles import check_samples, resolve_profiles
 from enginefleet.engine.task import (
+    BUILT_FILE,
+    ENGINE_DIRECTORY,
     MODEL_FILE,
     NETWORK_FILE,
     PLAN_FILE,
     TIMING_CACHE_FILE,
+    Built,
     Network,
     Task,
     report_progress,
@@ -37,10 +40,12 @@ def build(task: Task, directory: Path) -> None:
     timing_cache.touch()
     compiled = compile_plan(graph, profiles, options, timing_cache.read_bytes(), report_progress)
 
-    seconds = round(time.monotonic() - started, 1)
-    network = Network(inputs=compiled.inputs, outputs=compiled.outputs, build_seconds=seconds)
-    (directory / PLAN_FILE).write_bytes(compiled.plan)
-    (directory / NETWORK_FILE).write_text(network.model_dump_json(by_alias=True))
+    built = Built(build_seconds=round(time.monotonic() - started, 1))
+    network = Network(inputs=compiled.inputs, outputs=compiled.outputs)
+    (engine := directory / ENGINE_DIRECTORY).mkdir()
+    (engine / PLAN_FILE).write_bytes(compiled.plan)
+    (engine / NETWORK_FILE).write_text(network.model_dump_json(by_alias=True))
+    (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
     timing_cache.write_bytes(compiled.timing_cache)
 
 

@@ -5,8 +5,11 @@ from pathlib import Path
 from enginefleet.api.network import Interface, Measurements, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Schema
+from enginefleet.engine.repository import Repository
 
 MODEL_FILE = "model.onnx"
+ENGINE_DIRECTORY = "engine"
+BUILT_FILE = "built.json"
 PLAN_FILE = "model.plan"
 NETWORK_FILE = "network.json"
 TIMING_CACHE_FILE = "timing.cache"
@@ -15,13 +18,17 @@ PROGRESS_PREFIX = "progress: "
 
 
 class Task(Schema):
-    """Read from standard input. The child writes its results into its working directory."""
+    """Read from standard input. The child writes its results into its working directory.
+
+    A build leaves plain files under ENGINE_DIRECTORY, BUILT_FILE among them, and may update TIMING_CACHE_FILE.
+    A verification leaves VERIFIED_FILE.
+    """
 
     model: str
     revision: Revision
     source: Path
     engine: Path | None = None
-    """The directory of the plan to verify."""
+    """The ENGINE_DIRECTORY to verify."""
 
 
 class Network(Schema):
@@ -29,11 +36,14 @@ class Network(Schema):
 
     inputs: list[Tensor]
     outputs: list[Tensor]
+
+
+class Built(Schema):
     build_seconds: float
 
 
 class Verified(Schema):
-    config: str
+    repository: Repository
     interface: Interface
     measurements: Measurements
 

@@ -1,9 +1,10 @@
 """A Triton on loopback over a candidate repository, started as a pod would start it."""
 
+import os
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from tritonclient import grpc
 from tritonclient.utils import InferenceServerException
 
 from enginefleet.api.network import Interface
+from enginefleet.engine.repository import Repository
 from enginefleet.engine.samples import Arrays
-from enginefleet.serving.launcher import triton_command
+from enginefleet.engine.task import Task
+from enginefleet.serving.command import REPOSITORY_DIRECTORY, triton_command
 
 
 class TritonError(Exception):
@@ -45,7 +48,9 @@ class ServedModel:
 
 
 @contextmanager
-def serve(repository: Path, name: str, interface: Interface, plugins: Sequence[str]) -> Iterator[ServedModel]:
+def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.InferenceServerClient]:
+    assert task.engine is not None
+    repository.write(directory / REPOSITORY_DIRECTORY, task.engine, task.source, Path.symlink_to)
     port = _free_port()
     private = [
         "--allow-http=false",
@@ -53,11 +58,13 @@ def serve(repository: Path, name: str, interface: Interface, plugins: Sequence[s
         "--grpc-address=127.0.0.1",
         f"--grpc-port={port}",
     ]
-    with subprocess.Popen([*triton_command(repository, plugins), *private]) as server:
+    plugins = [plugin.path for plugin in task.revision.runtime.plugins]
+    command = triton_command(repository.launch.to_json(), plugins, private)
+    with subprocess.Popen(command, cwd=directory, env=os.environ | repository.launch.environment) as server:
         try:
             _wait_for_port(server, port)
             with grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
-                yield ServedModel(client, name, interface)
+                yield client
         finally:
             server.kill()  # nothing is in flight, and an orderly exit takes seconds
 

@@ -14,6 +14,7 @@ from enginefleet.engine.child import run_task
 from enginefleet.engine.graph import read_graph
 from enginefleet.engine.profiles import check_samples, resolve_profiles
 from enginefleet.engine.reference import Reference
+from enginefleet.engine.repository import Repository
 from enginefleet.engine.samples import Arrays, Sampler
 from enginefleet.engine.task import (
     MODEL_FILE,
@@ -49,15 +50,13 @@ def verify(task: Task, directory: Path) -> None:
     interface = Interface(
         inputs=network.inputs, outputs=network.outputs, max_batch_size=batch, accepted_shapes=profiles
     )
-    config = render_config(task.model, interface, revision.triton)
-    version = directory / "repository" / task.model / "1"
-    version.mkdir(parents=True)
-    (version / PLAN_FILE).symlink_to(task.engine / PLAN_FILE)
-    (version.parent / "config.pbtxt").write_text(config)
+    repository = Repository(
+        texts={f"{task.model}/config.pbtxt": render_config(task.model, interface, revision.triton)},
+        engine_files={f"{task.model}/1/{PLAN_FILE}": PLAN_FILE},
+    )
 
-    plugins = [plugin.path for plugin in revision.runtime.plugins]
-    with serve(directory / "repository", task.model, interface, plugins) as model:
-        errors = []
+    with serve(repository, task, directory) as client:
+        model, errors = ServedModel(client, task.model, interface), []
         for case in sampler.cases(profiles):
             expected = reference.run(case.inputs) if reference else None
             error = judge(model.infer(case.inputs), expected, tolerance, case.label)
@@ -72,7 +71,7 @@ def verify(task: Task, directory: Path) -> None:
         latency_milliseconds=round(statistics.median(seconds) * 1000, 2),
         throughput_per_second=round(items / statistics.mean(seconds), 1),
     )
-    verified = Verified(config=config, interface=interface, measurements=measurements)
+    verified = Verified(repository=repository, interface=interface, measurements=measurements)
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
 
 

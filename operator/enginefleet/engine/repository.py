@@ -1,0 +1,46 @@
+"""A Triton model repository as data: what verification tried is, file for file, what is published."""
+
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from enginefleet.api.schema import Schema
+
+
+def _staying_inside(path: str) -> str:
+    if not (parts := PurePosixPath(path).parts) or parts[0].startswith("/") or ".." in parts:
+        raise ValueError(f"{path!r} leads out of its directory")
+    return path
+
+
+InnerPath = Annotated[str, AfterValidator(_staying_inside)]
+
+
+class Launch(Schema):
+    """How Triton must be started, beyond what every model needs. `serving/command.py` reads this."""
+
+    ranks: int = 1
+    """MPI processes."""
+    arguments: list[str] = []
+    environment: dict[str, str] = {}
+
+
+class Repository(Schema):
+    """Keys are paths in the repository. Triton runs in its parent, so a configuration says `repository/PATH`."""
+
+    texts: dict[InnerPath, str] = {}
+    engine_files: dict[InnerPath, InnerPath] = {}
+    source_files: dict[InnerPath, InnerPath] = {}
+    launch: Launch = Launch()
+
+    def write(self, directory: Path, engine: Path, source: Path, link: Callable[[Path, Path], None]) -> None:
+        """`link` is `Path.symlink_to` or `Path.hardlink_to`."""
+        for name in [*self.texts, *self.engine_files, *self.source_files]:
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, text in self.texts.items():
+            (directory / name).write_text(text)
+        for origin, files in ((engine, self.engine_files), (source, self.source_files)):
+            for name, original in files.items():
+                link(directory / name, origin / original)
