@@ -58,6 +58,14 @@ rules:
       {{ $labels.namespace }}/{{ $labels.model }} lacks replicas: {{ $labels.reason }}.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
+  - alert: RolloutBlocked
+    by: [namespace, model, reason]
+    expr: enginefleet_model_rollout_blocked
+    summary: A model's old pods serve, and its change cannot roll out.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} cannot roll out: {{ $labels.reason }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
   - alert: AgentSilent
     by: [node, runtime]
     expr: enginefleet_agent_up == 0

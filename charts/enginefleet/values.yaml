@@ -23,6 +23,7 @@ runtimes:
     builderImage: ""
     # TensorRT plugin libraries in the builder image: [{path: /opt/plugins/libmine.so, sha256: ...}]
     plugins: []
+  # A runtime with a tensorrtLlmVersion serves language models, and no ONNX ones. See docs/llm.md.
 
 imagePullSecrets: []
 
@@ -109,6 +110,7 @@ monitoring:
     EngineBuildStuck: {enabled: true, for: 1m, severity: warning, afterSeconds: 5400}
     GPUUnusable: {enabled: true, for: 5m, severity: warning}
     ModelReplicasMissing: {enabled: true, for: 15m, severity: warning}
+    RolloutBlocked: {enabled: true, for: 15m, severity: warning}
     OperatorSilent: {enabled: true, for: 5m, severity: critical}
     AgentSilent: {enabled: true, for: 15m, severity: warning}
   # A ConfigMap for Grafana's dashboard sidecar. It does not depend on `enabled` above.

@@ -15,6 +15,8 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.cli.main import main
 
 _SHAPES = "spec.build.profiles[0]"
+_LLM = "modelFormat: {name: tensorrt-llm}"
+_CHECKPOINT = f"{_LLM}, storageUri: 'hf://owner/repository'"
 
 # What to change in a minimal manifest, as YAML, and the field that both must then name.
 BAD = [
@@ -25,6 +27,13 @@ BAD = [
     ("spec.storageUri: s3://bucket", "spec.storageUri"),
     ("spec.sha256: abc", "spec.sha256"),
     ("spec.modelFormat.name: pytorch", "spec.modelFormat.name"),
+    ("spec.build.llm.maxBatchSize: 8", "spec.build.llm"),
+    ("spec.build.llm.tensorParallelism: 2", "spec.build.llm"),
+    (f"spec: {{{_LLM}, storageUri: 'hf://owner'}}", "spec.storageUri"),
+    (f"spec: {{{_CHECKPOINT}, build: {{precision: fp16}}}}", "spec.build.precision"),
+    (f"spec: {{{_CHECKPOINT}, build: {{maxBatchSize: 8}}}}", "spec.build.maxBatchSize"),
+    (f"spec: {{{_CHECKPOINT}, build: {{llm: {{dtype: int4}}}}}}", "spec.build.llm.dtype"),
+    (f"spec: {{{_CHECKPOINT}, build: {{llm: {{maxInputLen: 9, maxSeqLen: 9}}}}}}", "spec.build.llm.maxInputLen"),
     ("spec.replicas: -1", "spec.replicas"),
     ("spec.replicas: '3'", "spec.replicas"),
     ("spec.replicas: 1.5", "spec.replicas"),
@@ -74,6 +83,9 @@ BAD = [
 GOOD = [
     "spec.replicas: 0",
     "spec.build: null",
+    "spec.build.llm: {}",
+    f"spec: {{{_LLM}, storageUri: 'pvc://claim'}}",
+    f"spec: {{{_CHECKPOINT}, build: {{scope: Node, profiles: [], llm: {{maxBatchSize: 32, tensorParallelism: 2}}}}}}",
     "spec.storageUri: https://models.test:8443/a b/model.onnx?signature=1",
     "spec.storageUri: hf://owner/repository@v1/onnx/model.onnx",
     "spec.storageUri: gs://bucket/model.onnx",

@@ -38,6 +38,7 @@ CASES = [
     Case("EngineBuildStuck", "engine_pending_since_timestamp_seconds", CLASS | {"reason": "WaitingForGpu"}, 92, 0),
     Case("GPUUnusable", "gpu_unusable", AGENT | {"reason": "DriverTooOld"}, 5),
     Case("ModelReplicasMissing", "model_replicas_missing", MODEL | {"reason": "Unschedulable"}, 15, 2),
+    Case("RolloutBlocked", "model_rollout_blocked", MODEL | {"reason": "WaitingForDowntime"}, 15),
     Case("AgentSilent", "agent_up", AGENT, 15, 0),
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.alert}-{case.labels.get('stage', '')}")

@@ -54,4 +54,4 @@ def sandbox(gpu: Gpu, workspace: Path, monkeypatch: pytest.MonkeyPatch) -> Sandb
     python.write_text(f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(site))} exec {shlex.quote(sys.executable)} "$@"\n')
     python.chmod(0o755)
     monkeypatch.setattr("enginefleet.agent.sandbox.sys", type("sys", (), {"executable": str(python)}))
-    return Sandbox(gpu.uuid, 900, None, workspace / "log", threading.Event(), lambda *_: None)
+    return Sandbox([gpu.uuid], 900, None, workspace / "log", threading.Event(), lambda *_: None)

@@ -19,17 +19,16 @@ from tritonclient import grpc
 from tritonclient.utils import InferenceServerException
 
 from enginefleet.agent.disk import Scratch
-from enginefleet.agent.published import Manifest, Published
+from enginefleet.agent.published import Manifest, Published, checksums
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.accuracy import judge
 from enginefleet.engine.graph import read_graph
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.samples import Sampler
-from enginefleet.engine.task import MODEL_FILE, PLAN_FILE, VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, VERIFIED_FILE, Task, Verified
 from enginefleet.engine.triton_server import ServedModel, TritonError
 from enginefleet.serving.launcher import LAUNCHER_FILE
-from enginefleet.transfer.tree import file_digest
 from tests.onnx_models import encoder, overflowing, save
 
 SHORT = {"*": {"min": [1, 1], "opt": [4, 32], "max": [8, 128]}}
@@ -47,28 +46,32 @@ def deliver(sandbox, workspace, runtime):
         revision = Revision(runtime_name="r", runtime=runtime, source_digest="", engine=engine, triton={"warmup": True})
         task = Task(model="model", revision=revision, source=workspace / "source")
         sandbox.run("enginefleet.engine.build", task, workspace / "engine")
-        sandbox.run("enginefleet.engine.verify", task.replace(engine=workspace / "engine"), workspace / "verified")
+        sandbox.run("enginefleet.engine.verify", task.replace(engine=engine_files(workspace)), workspace / "verified")
         return Verified.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
 
     yield run
     print(sandbox.log.read_text())
 
 
+def engine_files(workspace: Path) -> Path:
+    return workspace / "engine" / ENGINE_DIRECTORY
+
+
 def publish(workspace: Path, gpu, runtime, verified: Verified) -> Path:
-    plan = workspace / "engine" / PLAN_FILE
+    files = engine_files(workspace), workspace / "source"
     manifest = Manifest(
         **dict.fromkeys(("revision", "driver_version", "owner", "source_key", "engine_key", "origin"), "r"),
         gpu_class=gpu.gpu_class,
         sm=gpu.sm,
         tensorrt_version=runtime.tensorrt_version,
         verified_gpus=[gpu.uuid],
-        plan=f"repository/model/1/{PLAN_FILE}",
-        plan_sha256=file_digest(plan),
+        gpu_count=1,
+        checksums=checksums(verified.repository, *files),
         build_seconds=0,
         verified_at=datetime.now(UTC),
         verified=verified,
     )
-    Published(workspace / "revisions", Scratch(workspace / "scratch")).publish(manifest, plan, [])
+    Published(workspace / "revisions", Scratch(workspace / "scratch")).publish(manifest, *files, [])
     return workspace / "revisions/r" / LAUNCHER_FILE
 
 

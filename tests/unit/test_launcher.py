@@ -13,10 +13,14 @@ from e2e.simulation import bases, gpus, host
 from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import Manifest, Published
 from enginefleet.diagnosis import diagnose_text
-from enginefleet.serving.launcher import LAUNCHER_FILE, triton_command
+from enginefleet.engine.repository import Launch
+from enginefleet.serving.command import triton_command
+from enginefleet.serving.launcher import LAUNCHER_FILE
 
 RTX_3090, RTX_4090, SLICED = gpus.rtx_3090(), gpus.rtx_4090(), gpus.a100_mig("1g.5gb")
-ENGINES = {"rtx-3090": RTX_3090, "rtx-4090": RTX_4090, "slice": SLICED.devices()[0]}
+PAIR = [gpus.a100(), gpus.a100()]
+ENGINES = {"rtx-3090": RTX_3090, "rtx-4090": RTX_4090, "slice": SLICED.devices()[0], "pair": PAIR[0]}
+PLAN = "model/1/model.plan"
 # A launcher that fails writes here, which outside a pod is none of the test's business.
 _IN_A_POD = """
 import pathlib, runpy, sys
@@ -33,25 +37,28 @@ def revision(tmp_path) -> Path:
     published = Published(tmp_path / "revisions", Scratch(tmp_path / "scratch"))
     for name, gpu in ENGINES.items():
         (tmp_path / name).write_text(name)
+        repository = {"engine_files": {PLAN: name}, "launch": {"environment": {"ENGINE": name}}}
         manifest = Manifest(
             **dict.fromkeys(("revision", "driver_version", "owner", "source_key", "engine_key", "origin"), "r"),
             gpu_class=name,
             sm=gpu.sm,
             tensorrt_version=bases.TENSORRT_VERSION,
-            verified_gpus=[gpu.uuid],
-            plan="repository/model/1/model.plan",
-            plan_sha256=hashlib.sha256(name.encode()).hexdigest(),
+            verified_gpus=[gpu.uuid for gpu in (PAIR if name == "pair" else [gpu])],
+            gpu_count=2 if name == "pair" else 1,
+            checksums={f"repository/{PLAN}": hashlib.sha256(name.encode()).hexdigest()},
             build_seconds=1,
             verified_at="2026-01-01T00:00:00Z",
-            verified={"config": "", "interface": {"inputs": [], "outputs": []}, "measurements": {}},
+            verified={"repository": repository, "interface": {"inputs": [], "outputs": []}, "measurements": {}},
         )
-        published.publish(manifest, tmp_path / name, [])
+        published.publish(manifest, tmp_path, tmp_path, [])
     return tmp_path / "revisions/r"
 
 
 @pytest.fixture
 def launch(tmp_path, revision):
-    def start(*given, triton='echo "triton $*"', version=bases.TENSORRT_VERSION) -> subprocess.Popen[str]:
+    def start(
+        *given, triton='echo "triton $*"; echo "$ENGINE $PWD"', version=bases.TENSORRT_VERSION
+    ) -> subprocess.Popen[str]:
         (tmp_path / "tritonserver").write_text(f"#!/bin/sh\n{triton}\n")
         (tmp_path / "tritonserver").chmod(0o755)
         variables = host.environment(tmp_path, gpus.Fixture(given), version)
@@ -85,8 +92,8 @@ def test_triton_gets_the_engine_of_the_gpu_that_the_pod_was_given(launch, revisi
     launcher = launch(card)
     assert launcher.communicate()[0].splitlines() == [
         f"GPU class: {name}",
-        f"triton --model-repository={revision}/engines/{name}/repository --disable-auto-complete-config"
-        " --exit-timeout-secs=5",
+        "triton --model-repository=repository --disable-auto-complete-config --exit-timeout-secs=5",
+        f"{name} {revision}/engines/{name}",
     ]
     assert launcher.returncode == 0
 
@@ -100,8 +107,10 @@ def test_triton_gets_the_engine_of_the_gpu_that_the_pod_was_given(launch, revisi
         ([gpus.rtx_4090()], "EngineNotVerified"),
         ([RTX_4090, gpus.rtx_4090()], "EngineNotVerified"),
         ([RTX_3090, RTX_4090], "MixedGPUs"),
+        ([PAIR[0], RTX_4090], "MixedGPUs"),
+        (PAIR[:1], "TooFewGPUs"),
     ],
-    ids=["none", "other-sm", "same-sm", "swapped-card", "one-of-two", "mixed"],
+    ids=["none", "other-sm", "same-sm", "swapped-card", "one-of-two", "mixed", "mixed-pair", "half-a-pair"],
 )
 def test_it_never_falls_back_to_another_gpus_plan(refusal, given, reason):
     assert refusal(*given) == reason
@@ -134,4 +143,4 @@ def test_a_stop_reaches_triton_which_may_finish(launch):
 
 
 def test_plugins_are_passed_as_the_backend_takes_them():
-    assert triton_command(Path("r"), ["a.so", "b.so"])[-1] == "--backend-config=tensorrt,plugins=a.so;b.so"
+    assert triton_command(Launch().to_json(), ["a.so", "b.so"], [])[-1] == "--backend-config=tensorrt,plugins=a.so;b.so"

@@ -14,7 +14,7 @@ enginefleet.dev/role: operator
 
 {{/* A runtime as the operator and its agent both read it. */}}
 {{- define "enginefleet.runtime" -}}
-{{ pick . "tritonImage" "tensorrtVersion" "plugins" | toJson }}
+{{ pick . "tritonImage" "tensorrtVersion" "tensorrtLlmVersion" "plugins" | toJson }}
 {{- end }}
 
 {{- define "enginefleet.settings" -}}

@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from enginefleet.agent.disk import SEARCH_ONLY, Scratch
@@ -52,7 +53,7 @@ class Cache:
     def log(self, owner: str, revision: str, gpu_class: str) -> Path:
         return self._private("logs") / owner / revision / f"{gpu_class}.log"
 
-    def timing_cache(self, namespace: str, gpu_class: str, tensorrt: str) -> Path:
+    def timing_cache(self, namespace: str, gpu_class: str, tensorrt: str | None) -> Path:
         # One for each namespace too: it is written by a process that has parsed a tenant's file.
         return self._private("timing") / f"{gpu_class}-{tensorrt}-{fingerprint(namespace)}"
 
@@ -93,6 +94,9 @@ class Cache:
             stale = [path for path in logs.glob("*/*") if path.name not in wanted]
             for path in stale + [path for path in logs.glob("*") if path.name not in owners]:
                 self.scratch.remove(path)
+        # Others fill the disk too, and no job would start to make room. `problem` reports what cannot be helped.
+        with suppress(Failure, OSError):
+            self.make_room(0)
 
     def shared_with(self, path: str, token: str) -> Path | None:
         """What a peer, or `enginefleet logs`, may read at this URL path."""

@@ -34,13 +34,13 @@ class Stack:
     driver: str
     driver_cuda: int
     """As NVML gives it: 12040 for CUDA 12.4."""
-    tensorrt: str
+    tensorrt: str | None
     cuda_major: int
 
 
 def unfit(device: Device, stack: Stack) -> Problem | None:
     """What rules this GPU out before CUDA is even tried."""
-    if fault := _sm_fault(device.sm, stack.tensorrt):
+    if fault := stack.tensorrt and _sm_fault(device.sm, stack.tensorrt):
         message = f"{device.product} has compute capability {compute_capability_of(device.sm)}, {fault}"
         return Problem.of(Reason.UNSUPPORTED_SM, message)
     if stack.driver_cuda // 1000 < stack.cuda_major:

@@ -2,8 +2,8 @@
 
 import fcntl
 import time
-from contextlib import suppress
-from typing import IO
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 
 from enginefleet.agent.gpu_choice import Allocations, Reserve, Use, choose_gpu
 from enginefleet.agent.inventory import Inventory
@@ -20,12 +20,12 @@ _YIELD_SECONDS = 3
 class GpuBroker:
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
-        self._lock: IO[str] | None = None
+        self._locks = ExitStack()
         self._reserving_since: float | None = None
         self._yielding_until = 0.0
         self.reservation: Reservation | None = None
 
-    def acquire(self, order: Order, inventory: Inventory, failed_on: str | None) -> Use | Wait:
+    def acquire(self, order: Order, inventory: Inventory, failed_on: Collection[str]) -> Use | Wait:
         now = time.monotonic()
         if now < self._yielding_until:
             return Wait("Queued", "waiting pods get the GPU first")
@@ -34,9 +34,11 @@ class GpuBroker:
         building: set[str] = set()
         while True:
             choice = choose_gpu(order, allocations, inventory.free_bytes, building, failed_on, may_reserve)
-            if not isinstance(choice, Use) or self._try_lock(choice.gpu_uuid):
+            wanted = choice.gpu_uuids if isinstance(choice, Use) else ()
+            if not (locked := {uuid for uuid in wanted if not self._try_lock(uuid)}):
                 break
-            building.add(choice.gpu_uuid)
+            self._locks.close()  # all or none, or two runtimes could each wait for the other's half
+            building |= locked
         if isinstance(choice, Reserve):
             resource = order.assignment.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
             self.reservation = Reservation(resource=resource, count=choice.count)
@@ -46,14 +48,13 @@ class GpuBroker:
 
     def obstacle(self, order: Order, inventory: Inventory) -> Wait | None:
         """What would stop a build here, so that the operator can ask another node."""
-        choice = choose_gpu(order, self._allocations(), inventory.free_bytes, (), None, may_reserve=False)
+        choice = choose_gpu(order, self._allocations(), inventory.free_bytes, (), (), may_reserve=False)
         return choice if isinstance(choice, Wait) else None
 
     def unlock(self, *, pods_are_waiting: bool) -> None:
         """Keeps the reservation for the next build, unless pods should have the GPU."""
-        if self._lock:
-            self._lock.close()
-        self._lock = self._reserving_since = None
+        self._locks.close()
+        self._reserving_since = None
         if pods_are_waiting and self.reservation:
             self._yielding_until = time.monotonic() + _YIELD_SECONDS
 
@@ -69,10 +70,7 @@ class GpuBroker:
         # Beside the runtimes' directories, whose names cannot hold a dot. The kernel frees it if we die.
         path = self._settings.cache / f"{uuid}.lock"
         path.touch(0o600)
-        lock = path.open()
         with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._lock = lock
+            fcntl.flock(self._locks.enter_context(path.open()), fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
-        lock.close()
         return False

@@ -1,4 +1,4 @@
-"""Choose the GPU for a build: reserved if one is free, shared if that is allowed and fits. Pure."""
+"""Choose the GPUs for a build: reserved if one is free, shared if that is allowed and fits. Pure."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enginefleet.agent.orders import Order, Wait
 from enginefleet.api.gpunode import Gpu
 from enginefleet.diagnosis import Reason
+from enginefleet.formats import FORMATS
 
 _CONTEXT_BYTES = 1 << 30  # a CUDA context and the builder's kernels
 _IDLE_SHARE = 0.9
@@ -23,21 +24,23 @@ class Allocations:
 
 @dataclass(frozen=True)
 class Use:
-    gpu_uuid: str
+    gpu_uuids: tuple[str, ...]
     workspace_mib: int | None = None
     """Set where the GPU is shared, so that the builder stays within what is free."""
 
 
 @dataclass(frozen=True)
 class Reserve:
-    """One more holder is needed. The device plugin may well give it a GPU of another class."""
+    """More holders are needed. The device plugin may well give one a GPU of another class."""
 
     count: int
 
 
 def needed_bytes(order: Order) -> int:
-    workspace = (order.assignment.revision.engine.workspace_mib or 0) << 20
-    return _CONTEXT_BYTES + 2 * order.assignment.source_bytes + workspace
+    revision = order.assignment.revision
+    estimate = _CONTEXT_BYTES + FORMATS[revision.format].build_bytes(revision, order.assignment.source_bytes)
+    # It is only an estimate, so an idle GPU gets to try rather than wait for memory that it will never have.
+    return min(estimate, int(_IDLE_SHARE * (order.gpus[0].memory_mib << 20)) or estimate)
 
 
 def choose_gpu(
@@ -45,11 +48,11 @@ def choose_gpu(
     allocations: Allocations | None,
     free_bytes: Mapping[str, int],
     building: Collection[str],
-    failed_on: str | None,
+    failed_on: Collection[str],
     may_reserve: bool,
 ) -> Use | Reserve | Wait:
     """`allocations` is None where the kubelet cannot be asked; memory in use then marks a serving GPU."""
-    needed = needed_bytes(order)
+    needed, count = needed_bytes(order), order.assignment.revision.gpus_per_pod
 
     def free(gpu: Gpu) -> int:
         return free_bytes.get(gpu.uuid, needed)  # where NVML will not say, try
@@ -58,20 +61,21 @@ def choose_gpu(
         return gpu.uuid in allocations.serving if allocations else free(gpu) < _IDLE_SHARE * (gpu.memory_mib << 20)
 
     available = [gpu for gpu in order.gpus if gpu.uuid not in building]
-    if not available:
+    if len(available) < count:
         return Wait("WaitingForGpu", "another runtime is building on this GPU")
     roomy = sorted((gpu for gpu in available if free(gpu) >= needed), key=free, reverse=True)
-    if not roomy:
-        return Wait(Reason.GPU_OUT_OF_MEMORY, f"no GPU has the {needed >> 20} MiB free that the build needs")
+    if len(roomy) < count:
+        return Wait(Reason.GPU_OUT_OF_MEMORY, f"too few GPUs have the {needed >> 20} MiB free that the build needs")
     allowed = [gpu for gpu in roomy if order.assignment.share_gpu or not serves(gpu)]
-    if not allowed:
-        return Wait("WaitingForGpu", "every GPU is serving, and build.shareGpu is false")
-    candidates = [gpu for gpu in allowed if gpu.uuid != failed_on] or allowed
+    if len(allowed) < count:
+        return Wait("WaitingForGpu", "the GPUs are serving, and build.shareGpu is false")
+    held = allocations.held if allocations else ()
+    chosen = sorted(allowed, key=lambda gpu: (gpu.uuid in failed_on, serves(gpu), gpu.uuid not in held))[:count]
+    uuids = tuple(gpu.uuid for gpu in chosen)
 
-    if idle := [gpu for gpu in candidates if not serves(gpu)]:
-        held = [gpu for gpu in idle if allocations and gpu.uuid in allocations.held]
-        if allocations and may_reserve and not held:
-            return Reserve(allocations.holders + 1)
-        return Use((held or idle)[0].uuid)
+    if allocations and may_reserve and (unheld := sum(not serves(gpu) and gpu.uuid not in held for gpu in chosen)):
+        return Reserve(allocations.holders + unheld)
+    if not any(map(serves, chosen)):
+        return Use(uuids)
     asked = order.assignment.revision.engine.workspace_mib
-    return Use(candidates[0].uuid, asked or max((free(candidates[0]) - needed) >> 20, 1))
+    return Use(uuids, asked or max((min(map(free, chosen)) - needed) >> 20, 1))

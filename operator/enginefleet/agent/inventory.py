@@ -6,7 +6,7 @@ import platform
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from enginefleet.agent.fitness import Device, Stack, unfit, without_memory_pools
@@ -28,13 +28,14 @@ class Inventory:
     free_bytes: Mapping[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
-    def usable(self, gpu_class: str) -> list[Gpu]:
-        return [gpu for gpu in self.gpus if gpu.gpu_class == gpu_class and not gpu.problem]
+    def usable(self, gpu_class: str, *, by_this_runtime: bool = True) -> list[Gpu]:
+        of_class = (gpu for gpu in self.gpus if gpu.gpu_class == gpu_class)
+        return [gpu for gpu in of_class if (not gpu.problem if by_this_runtime else gpu.is_sound)]
 
 
 class Surveyor:
     def __init__(self, runtime: Runtime) -> None:
-        self._declared = runtime.tensorrt_version
+        self._runtime = runtime
         self._image: Json | None = None
         self._passed: dict[tuple[str, str], Json] = {}
         self._inventory = Inventory()
@@ -46,9 +47,9 @@ class Surveyor:
             self._surveyed_at = time.monotonic()
         return self._inventory
 
-    def distrust(self, uuid: str) -> None:
-        """Check this GPU afresh, as after a fault on it."""
-        self._passed = {key: answer for key, answer in self._passed.items() if uuid not in key}
+    def distrust(self, uuids: Collection[str]) -> None:
+        """Check these GPUs afresh, as after a fault on them."""
+        self._passed = {key: answer for key, answer in self._passed.items() if key[0] not in uuids}
         self._surveyed_at = float("-inf")
 
     def _survey(self) -> Inventory:
@@ -60,7 +61,7 @@ class Surveyor:
         devices = [Device(**described) for described in nvml["gpus"]]
         if not devices and not problems:
             problems.append(Problem.of(Reason.DRIVER_NOT_VISIBLE, "the driver shows no GPU to the agent"))
-        stack = Stack(nvml["driver"], nvml["cuda"], self._declared, image["cuda_major"])
+        stack = Stack(nvml["driver"], nvml["cuda"], self._runtime.tensorrt_version, image["cuda_major"])
         return Inventory(
             tensorrt=image["tensorrt"],
             driver=stack.driver,
@@ -74,9 +75,14 @@ class Surveyor:
         if isinstance(image, Problem):
             return {"tensorrt": None, "cuda_major": 0}, [Problem.of(Reason.RUNTIME_BROKEN, image.message)]
         self._image = image
-        if image["tensorrt"] != self._declared:
-            message = f"the builder image has TensorRT {image['tensorrt']}, but the chart says {self._declared}"
-            return image, [Problem.of(Reason.RUNTIME_BROKEN, message)]
+        versions = (
+            ("TensorRT-LLM", image["tensorrt_llm"], self._runtime.tensorrt_llm_version),
+            ("TensorRT", image["tensorrt"], self._runtime.tensorrt_version),
+        )
+        for library, found, declared in versions:
+            if found != declared:
+                message = f"the builder image has {library} {found or 'none'}, but the chart says {declared or 'none'}"
+                return image, [Problem.of(Reason.RUNTIME_BROKEN, message)]
         return image, []
 
     def _check(self, device: Device, stack: Stack) -> Gpu:

@@ -2,42 +2,42 @@
 
 import errno
 import logging
-import os
 import shutil
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO
 
 from enginefleet.agent.cache import Cache
+from enginefleet.agent.engine_store import use_store
 from enginefleet.agent.gpu_choice import Use
 from enginefleet.agent.orders import Order
-from enginefleet.agent.published import Manifest
+from enginefleet.agent.published import Manifest, checksums
+from enginefleet.agent.results import copy_result, copy_results, open_result
 from enginefleet.agent.sandbox import CancelledError, Sandbox
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.shelf import Entry, Shelf, owner_of
 from enginefleet.api.gpunode import EngineState, Offer
 from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.sizes import check_size
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import (
-    NETWORK_FILE,
-    PLAN_FILE,
+    BUILT_FILE,
+    ENGINE_DIRECTORY,
     TIMING_CACHE_FILE,
     VERIFIED_FILE,
-    Network,
+    Built,
     Task,
     Verified,
 )
+from enginefleet.formats import FORMATS
 from enginefleet.transfer.client import download
 from enginefleet.transfer.tree import file_digest, tree_bytes
 
 logger = logging.getLogger(__name__)
 
-_NOT_IN_STORE = 3
+_LARGEST_RESULT_BYTES = 16 << 20
 _STAGES = {EngineState.FETCHING: Stage.FETCH, EngineState.BUILDING: Stage.BUILD}
 
 
@@ -59,7 +59,7 @@ class Job(threading.Thread):
         on_change: Callable[[], None],
     ) -> None:
         super().__init__(daemon=True)
-        self.order, self.gpu_uuid = order, gpu.gpu_uuid
+        self.order, self.gpu_uuids = order, gpu.gpu_uuids
         self.activity = Activity(EngineState.FETCHING, "copying the model")
         self.problem: Problem | None = None
         self.done = False
@@ -67,6 +67,7 @@ class Job(threading.Thread):
         self._workspace_mib, self._may_compile = gpu.workspace_mib, may_compile
         self._settings, self._cache, self._on_change = settings, cache, on_change
         self._assignment, self._revision = order.assignment, order.assignment.revision
+        self._format = FORMATS[self._revision.format]
         self._owner = owner_of(order.assignment.token)
 
     def run(self) -> None:
@@ -83,9 +84,9 @@ class Job(threading.Thread):
     def _deliver(self) -> None:
         log = self._cache.log(self._owner, self._revision.name, self.order.gpu_class)
         log.parent.mkdir(parents=True, exist_ok=True)
-        log.write_text(f"{self.order}, using {self.gpu_uuid}\n")
+        log.write_text(f"{self.order}, using {', '.join(self.gpu_uuids)}\n")
         sandbox = Sandbox(
-            self.gpu_uuid,
+            self.gpu_uuids,
             self._assignment.timeout_seconds,
             self._settings.memory_limit_bytes,
             log,
@@ -101,14 +102,26 @@ class Job(threading.Thread):
         )
         task = Task(model=self._assignment.model, revision=self._revision, source=source.files)
         engine, origin = self._obtain_engine(sandbox, task)
-        self._report(EngineState.VERIFYING, "testing through Triton")
-        with self._cache.scratch.directory() as work:
-            sandbox.run("enginefleet.engine.verify", task.replace(engine=engine.files), work)
-            with _written_by_child(work / VERIFIED_FILE) as file:
-                verified = Verified.model_validate_json(file.read())
-        self._publish(engine, origin, verified)
+        try:
+            verified = self._verify(sandbox, task, engine)
+        except Failure:
+            if origin != "Store":
+                raise
+            # Every retry would fetch the same object. An engine that passes here takes its place.
+            engine, origin = self._make_engine(sandbox, task, try_store=False)
+            verified = self._verify(sandbox, task, engine)
+        self._publish(source, engine, origin, verified)
         if origin == "Compiled":
             self._store("put", engine.files)
+
+    def _verify(self, sandbox: Sandbox, task: Task, engine: Entry) -> Verified:
+        self._report(EngineState.VERIFYING, "testing through Triton")
+        with self._cache.scratch.directory() as work:
+            sandbox.run(self._format.verify_step, task.replace(engine=engine.files), work)
+            with open_result(work / VERIFIED_FILE) as file:
+                verified = Verified.model_validate_json(file.read(_LARGEST_RESULT_BYTES))
+        check_size("the model's inputs, outputs and profiles", verified.interface)
+        return verified
 
     def _obtain_engine(self, sandbox: Sandbox, task: Task) -> tuple[Entry, str]:
         engines, key = self._cache.engines, self.order.engine_key
@@ -123,12 +136,15 @@ class Job(threading.Thread):
                     raise
         if not self._may_compile:
             raise Failure(Reason.ENGINE_CORRUPT, "the cached engine was damaged")
+        return self._make_engine(sandbox, task, try_store=True)
+
+    def _make_engine(self, sandbox: Sandbox, task: Task, *, try_store: bool) -> tuple[Entry, str]:
         with self._cache.scratch.directory() as files:
-            origin = "Store" if self._store("get", files) else "Compiled"
+            origin = "Store" if try_store and self._store("get", files) else "Compiled"
             if origin == "Compiled":
                 self._compile(sandbox, task, files)
             self._cache.make_room(tree_bytes(files))
-            return engines.add(key, files, self._owner), origin
+            return self._cache.engines.add(self.order.engine_key, files, self._owner), origin
 
     def _copy(self, shelf: Shelf, key: str, offers: Sequence[Offer], expected_bytes: int) -> Entry:
         self._cache.make_room(expected_bytes)
@@ -156,26 +172,17 @@ class Job(threading.Thread):
         with self._cache.scratch.directory() as work:
             if timing_cache.exists():
                 shutil.copyfile(timing_cache, work / TIMING_CACHE_FILE)
-            sandbox.run("enginefleet.engine.build", task, work)
-            # Copied, not moved: the child may have kept a way to write to its own files.
-            for name in (PLAN_FILE, NETWORK_FILE, TIMING_CACHE_FILE):
-                with _written_by_child(work / name) as result, (files / name).open("wb") as copy:
-                    shutil.copyfileobj(result, copy, 1 << 20)
-        (files / TIMING_CACHE_FILE).replace(timing_cache)
+            sandbox.run(self._format.build_step, task, work)
+            copy_results(work / ENGINE_DIRECTORY, files)
+            if (work / TIMING_CACHE_FILE).exists():
+                copy_result(work / TIMING_CACHE_FILE, files / TIMING_CACHE_FILE)
+                (files / TIMING_CACHE_FILE).replace(timing_cache)
 
     def _store(self, verb: str, files: Path) -> bool:
-        """The store only saves time, so its failure is never the job's."""
         if not (self._settings.engine_store and self._assignment.share_engine):
             return False
         uri = f"{self._settings.engine_store.rstrip('/')}/{self.order.engine_key}"
-        command = [sys.executable, "-m", "enginefleet.transfer.store", verb, uri, str(files)]
-        result = subprocess.run(command, capture_output=True, errors="replace")
-        if result.returncode not in (0, _NOT_IN_STORE):
-            logger.warning("%s: the engine store failed: %s", self.order, result.stderr.strip())
-            if verb == "get":
-                shutil.rmtree(files)
-                files.mkdir()
-        return result.returncode == 0
+        return use_store(verb, uri, files, self._assignment.timeout_seconds)
 
     def _check_plugins(self) -> None:
         for plugin in self._revision.runtime.plugins:
@@ -184,27 +191,28 @@ class Job(threading.Thread):
             if (found := file_digest(Path(plugin.path))) != plugin.sha256:
                 raise Failure(Reason.RUNTIME_BROKEN, f"{plugin.path} has sha256 {found}, not {plugin.sha256}")
 
-    def _publish(self, engine: Entry, origin: str, verified: Verified) -> None:
+    def _publish(self, source: Entry, engine: Entry, origin: str, verified: Verified) -> None:
         plugins = self._revision.runtime.plugins
+        libraries = {f"plugin-{index}.so": plugin.sha256 for index, plugin in enumerate(plugins)}
         manifest = Manifest(
             revision=self._revision.name,
             gpu_class=self.order.gpu_class,
             sm=self.order.gpus[0].sm,
+            gpu_count=self._revision.gpus_per_pod,
             tensorrt_version=self._revision.runtime.tensorrt_version,
             driver_version=self.order.driver,
             verified_gpus=[gpu.uuid for gpu in self.order.gpus],
-            plan=f"repository/{self._assignment.model}/1/{PLAN_FILE}",
-            plan_sha256=file_digest(engine.files / PLAN_FILE),
-            plugins=[f"plugin-{plugin.sha256[:16]}.so" for plugin in plugins],
+            checksums=checksums(verified.repository, engine.files, source.files) | libraries,
+            plugins=list(libraries),
             owner=self._owner,
             source_key=self.order.source_key,
             engine_key=self.order.engine_key,
             origin=origin,
-            build_seconds=Network.model_validate_json((engine.files / NETWORK_FILE).read_bytes()).build_seconds,
+            build_seconds=Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds,
             verified=verified,
             verified_at=datetime.now(UTC).replace(microsecond=0),
         )
-        self._cache.published.publish(manifest, engine.files / PLAN_FILE, plugins)
+        self._cache.published.publish(manifest, engine.files, source.files, plugins)
         logger.info("%s: published (%s)", self.order, origin.lower())
         self._on_change()
 
@@ -212,11 +220,6 @@ class Job(threading.Thread):
         previous, self.activity = self.activity, Activity(state, message[:200], progress)
         if state != previous.state:  # progress within a state can wait for the next tick
             self._on_change()
-
-
-def _written_by_child(path: Path) -> IO[bytes]:
-    """The agent is root, so it must not follow a link that the child left in place of a result."""
-    return os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
 
 
 def _as_failure(error: Exception) -> Failure:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 
 from enginefleet.agent.job import Activity
@@ -28,10 +28,10 @@ class Ledger:
     def setback(self, order: Order) -> Setback | None:
         return self._setbacks.get(order.key)
 
-    def record(self, order: Order, problem: Problem, gpu_uuid: str) -> None:
+    def record(self, order: Order, problem: Problem, gpu_uuids: Collection[str]) -> None:
         logger.warning("%s: %s", order, problem)
         attempts = earlier.attempts + 1 if (earlier := self.setback(order)) else 1
-        self._setbacks[order.key] = Setback(problem, order.circumstances, attempts, time.monotonic(), gpu_uuid)
+        self._setbacks[order.key] = Setback(problem, order.circumstances, attempts, time.monotonic(), gpu_uuids)
 
     def record_damage(self, order: Order, problem: Problem) -> None:
         """No attempt has failed, so the repair starts at once."""

@@ -31,14 +31,14 @@ class Agent:
     def reconcile(self, spec: GpuNodeSpec | None) -> AgentReport:
         self._finish_job()
         inventory = self._surveyor.inventory(self._settings.probe_seconds)
-        problems = [*inventory.problems, *filter(None, [self._cache.problem()])]
         ours = self._settings.runtime_name
         assignments = [job for job in (spec.revisions if spec else []) if job.revision.runtime_name == ours]
-        orders = orders_of(assignments, inventory)
+        orders = orders_of(assignments, inventory, self._settings.runtime)
         if self._job and self._job.order.key not in {order.key for order in orders}:
             self._job.cancelled.set()
         if spec:
             self._cache.sweep(assignments + ([self._job.order.assignment] if self._job else []), spec.retain)
+        problems = [*inventory.problems, *filter(None, [self._cache.problem()])]
 
         manifests = self._whole_manifests(orders)
         unmet = [order for order in orders if not order.is_met_by(manifests.get(order.key))]
@@ -64,8 +64,8 @@ class Agent:
         held = sum(manifest.revision == assignment.revision.name for manifest in self._cache.published.manifests())
         self._broker.unlock(pods_are_waiting=assignment.urgent and held >= len(assignment.engines))
         if job.problem:
-            self._ledger.record(job.order, job.problem, job.gpu_uuid)
-            self._surveyor.distrust(job.gpu_uuid)
+            self._ledger.record(job.order, job.problem, job.gpu_uuids)
+            self._surveyor.distrust(job.gpu_uuids)
             if job.problem.reason == Reason.ENGINE_CORRUPT:
                 self._cache.engines.remove(job.order.engine_key)
 
@@ -96,7 +96,7 @@ class Agent:
         if self._job:
             return Wait("Queued", "this node is working on another engine")
         inventory = self._surveyor.inventory(_FRESH_MEMORY_SECONDS)
-        choice = self._broker.acquire(order, inventory, setback.gpu_uuid if setback else None)
+        choice = self._broker.acquire(order, inventory, setback.gpu_uuids if setback else ())
         if isinstance(choice, Wait):
             return choice
         self._job = Job(order, choice, may_compile(order, setback), self._settings, self._cache, self._wake)

@@ -63,7 +63,7 @@ class Setback:
     circumstances: str
     attempts: int = 0
     failed_at: float = float("-inf")
-    gpu_uuid: str | None = None
+    gpu_uuids: Collection[str] = ()
 
     def is_due(self, now: float) -> bool:
         delay = min(_FIRST_DELAY_SECONDS << min(max(self.attempts - 1, 0), 16), _LONGEST_DELAY_SECONDS)
@@ -76,13 +76,13 @@ class Wait:
     message: str
 
 
-def orders_of(assignments: Sequence[Assignment], inventory: Inventory) -> list[Order]:
-    """Those with pods waiting come first."""
+def orders_of(assignments: Sequence[Assignment], inventory: Inventory, runtime: Runtime) -> list[Order]:
+    """Those with pods waiting come first. An upgrade that a GPU cannot run takes no older engine from it."""
     return [
         Order(assignment, engine, gpus, inventory.driver or "")
         for assignment in sorted(assignments, key=lambda assignment: not assignment.urgent)
         for engine in assignment.engines
-        if (gpus := inventory.usable(engine.gpu_class))
+        if (gpus := inventory.usable(engine.gpu_class, by_this_runtime=assignment.revision.runtime == runtime))
     ]
 
 

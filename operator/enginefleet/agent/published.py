@@ -12,7 +12,9 @@ from pydantic import ValidationError
 from enginefleet.agent.disk import Scratch
 from enginefleet.api.runtime import Plugin
 from enginefleet.api.schema import Schema
+from enginefleet.engine.repository import Repository
 from enginefleet.engine.task import Verified
+from enginefleet.serving.command import REPOSITORY_DIRECTORY
 from enginefleet.serving.launcher import LAUNCHER_FILE
 from enginefleet.transfer.tree import file_digest
 
@@ -26,11 +28,12 @@ class Manifest(Schema):
     revision: str
     gpu_class: str
     sm: int
-    tensorrt_version: str
+    gpu_count: int
+    tensorrt_version: str | None
     driver_version: str
     verified_gpus: list[str]
-    plan: str
-    plan_sha256: str
+    checksums: dict[str, str]
+    """By path from the manifest's directory, for each file that is not one of the repository's texts."""
     plugins: list[str] = []
     owner: str
     source_key: str
@@ -39,6 +42,15 @@ class Manifest(Schema):
     build_seconds: float
     verified: Verified
     verified_at: datetime
+
+
+def checksums(repository: Repository, engine: Path, source: Path) -> dict[str, str]:
+    origins = ((engine, repository.engine_files), (source, repository.source_files))
+    return {
+        f"{REPOSITORY_DIRECTORY}/{name}": file_digest(origin / original)
+        for origin, files in origins
+        for name, original in files.items()
+    }
 
 
 class Published:
@@ -56,37 +68,38 @@ class Published:
                 found.append(Manifest.model_validate_json(path.read_bytes()))
         return found
 
-    def publish(self, manifest: Manifest, plan: Path, plugins: list[Plugin]) -> None:
+    def publish(self, manifest: Manifest, engine: Path, source: Path, plugins: list[Plugin]) -> None:
         target = self._engine_directory(manifest)
         self._directory.mkdir(0o700, exist_ok=True)  # the kubelet mounts what is inside; nobody walks in
         target.parent.mkdir(parents=True, exist_ok=True)
         with self._scratch.directory() as staged:
             _write_launcher(staged / LAUNCHER_FILE)
             (staged / LAUNCHER_FILE).replace(self._directory / manifest.revision / LAUNCHER_FILE)
-            (staged / manifest.plan).parent.mkdir(parents=True)
-            (staged / manifest.plan).hardlink_to(plan)
-            _config_path(staged, manifest).write_text(manifest.verified.config)
+            manifest.verified.repository.write(staged / REPOSITORY_DIRECTORY, engine, source, Path.hardlink_to)
             for plugin, name in zip(plugins, manifest.plugins, strict=True):
                 shutil.copyfile(plugin.path, staged / name)
             (staged / _MANIFEST_FILE).write_text(manifest.model_dump_json(by_alias=True, indent=2))
             self._scratch.install(staged, target)
 
     def is_whole(self, manifest: Manifest, recheck: str) -> bool:
-        """Hashes the plan only the first time, when it looks touched, or when `recheck` is new."""
         directory = self._engine_directory(manifest)
-        plan = directory / manifest.plan
+        repository, texts = directory / REPOSITORY_DIRECTORY, manifest.verified.repository.texts
         try:
-            looks = (recheck, (found := plan.stat()).st_ino, found.st_size, found.st_mtime_ns)
-            whole = (
+            return (
                 zipfile.is_zipfile(self._directory / manifest.revision / LAUNCHER_FILE)
-                and _config_path(directory, manifest).read_bytes() == manifest.verified.config.encode()
-                and (self._found_whole.get(plan) == looks or file_digest(plan) == manifest.plan_sha256)
+                and all((repository / name).read_bytes() == text.encode() for name, text in texts.items())
+                and all(self._matches(directory / name, known, recheck) for name, known in manifest.checksums.items())
             )
         except OSError:
             return False
-        if whole:
-            self._found_whole[plan] = looks
-        return whole
+
+    def _matches(self, path: Path, checksum: str, recheck: str) -> bool:
+        """Hashes a file only the first time, when it looks touched, or when `recheck` is new."""
+        looks = (recheck, (found := path.stat()).st_ino, found.st_size, found.st_mtime_ns)
+        if self._found_whole.get(path) != looks and file_digest(path) != checksum:
+            return False
+        self._found_whole[path] = looks
+        return True
 
     def withdraw(self, manifest: Manifest) -> None:
         self._scratch.remove(self._engine_directory(manifest))
@@ -100,14 +113,10 @@ class Published:
         return self._directory / manifest.revision / "engines" / manifest.gpu_class
 
 
-def _config_path(directory: Path, manifest: Manifest) -> Path:
-    return (directory / manifest.plan).parent.parent / "config.pbtxt"
-
-
 def _write_launcher(path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("__main__.py", "from enginefleet.serving.launcher import main\n\nmain()\n")
         archive.writestr("enginefleet/__init__.py", "")
-        for name in ("__init__.py", "launcher.py", "nvidia.py"):
+        for name in ("__init__.py", "command.py", "launcher.py", "nvidia.py"):
             source = resources.files("enginefleet.serving") / name
             archive.writestr(f"enginefleet/serving/{name}", source.read_bytes())

@@ -1,5 +1,6 @@
-"""Run one step in an unprivileged child on one GPU, so that its death never takes the agent along."""
+"""Run one step in an unprivileged child pinned to its GPUs, so that its death never takes the agent along."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,8 @@ from enginefleet.engine.task import Task, parse_progress
 
 LOG_LIMIT_BYTES = 16 << 20
 _KEPT_LAST_LINES, _LONGEST_LINE = 200, 8192
+_PR_SET_CHILD_SUBREAPER = 36
+_NODE_RESERVE_BYTES = 512 << 20  # above the kubelet's default, at which it starts to evict pods
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "NVIDIA_", "CUDA_")
 
 
@@ -31,7 +34,7 @@ class CancelledError(Exception):
 
 @dataclass(frozen=True)
 class Sandbox:
-    gpu_uuid: str
+    gpu_uuids: Sequence[str]
     timeout_seconds: int
     memory_limit_bytes: int | None
     log: Path
@@ -52,8 +55,7 @@ class Sandbox:
                         child.stdin.write(task.model_dump_json(by_alias=True))
                     self._supervise(child)
                 finally:
-                    with suppress(ProcessLookupError):
-                        os.killpg(child.pid, signal.SIGKILL)  # and any Triton that it left behind
+                    _end_with_descendants(child)
                     reader.join(5)
             if child.returncode:
                 log.seek(start)
@@ -65,8 +67,9 @@ class Sandbox:
             user = {"user": UNPRIVILEGED_ID, "group": UNPRIVILEGED_ID, "extra_groups": []}
             for path in [directory, *directory.iterdir()]:
                 os.chown(path, UNPRIVILEGED_ID, UNPRIVILEGED_ID)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its orphans become ours
         inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
-        own = {"CUDA_VISIBLE_DEVICES": self.gpu_uuid, "HOME": str(directory), "TMPDIR": str(directory)}
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpu_uuids), "HOME": str(directory), "TMPDIR": str(directory)}
         own["ORT_DISABLE_TELEMETRY"] = "1"
         return subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", module],
@@ -94,20 +97,43 @@ class Sandbox:
             if self.memory_limit_bytes and _resident_bytes(child.pid) > self.memory_limit_bytes:
                 message = f"killed at the memory limit of {self.memory_limit_bytes >> 20} MiB"
                 raise Failure(Reason.HOST_OUT_OF_MEMORY, message)
+            if (left := psutil.virtual_memory().available) < _NODE_RESERVE_BYTES:
+                raise Failure(Reason.HOST_OUT_OF_MEMORY, f"killed, since the node had only {left >> 20} MiB left")
 
     def _copy_log(self, output: IO[str], log: IO[str]) -> None:
         written = 0
         overflow: deque[str] = deque(maxlen=_KEPT_LAST_LINES)
-        with suppress(OSError):  # a full disk; the child will say so itself
-            for line in iter(partial(output.readline, _LONGEST_LINE), ""):
-                if progress := parse_progress(line):
-                    self.on_progress(*progress)
-                elif (written := written + len(line.encode())) > LOG_LIMIT_BYTES:
-                    overflow.append(line)
-                else:
-                    print(line, end="", file=log, flush=True)
-            if overflow:
-                print("[the log passed its size limit; its last lines follow]\n", *overflow, sep="", file=log)
+        for line in iter(partial(output.readline, _LONGEST_LINE), ""):
+            if progress := parse_progress(line):
+                self.on_progress(*progress)
+            elif (written := written + len(line.encode())) > LOG_LIMIT_BYTES:
+                overflow.append(line)
+            else:
+                _append(log, line)
+        if overflow:
+            _append(log, "".join(["[the log passed its size limit; its last lines follow]\n", *overflow]))
+
+
+def _append(log: IO[str], text: str) -> None:
+    with suppress(OSError):  # On a full disk the pipe must still be drained, or the child would hang.
+        print(text, end="", file=log, flush=True)
+
+
+def _end_with_descendants(child: subprocess.Popen[str]) -> None:
+    """All builds share one user, so nothing may outlive its own, not even in a session of its own."""
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
+    while orphans := [process for process in psutil.Process().children() if _is_unprivileged(process)]:
+        for orphan in orphans:
+            orphan.kill()
+            orphan.wait()
+
+
+def _is_unprivileged(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):  # a probe that has just ended
+        return process.uids().real == UNPRIVILEGED_ID != os.getuid()
+    return False
 
 
 def _resident_bytes(pid: int) -> int:

@@ -1,5 +1,6 @@
 """What the operator asks of a source pod, and what the pod answers."""
 
+from enginefleet.api.llm import Checkpoint
 from enginefleet.api.network import Tensor
 from enginefleet.api.schema import Schema
 
@@ -18,15 +19,25 @@ class SourcePolicy(Schema):
     max_size_gib: int = 200
 
 
+class Description(Schema):
+    """What a model's files say of it, so that its spec is checked before any GPU is used."""
+
+    inputs: list[Tensor] | None = None
+    """An ONNX graph's inputs, unless there are too many to report."""
+    checkpoint: Checkpoint | None = None
+    """A language model's configuration."""
+
+
 class FetchRequest(Schema):
     uri: str
+    format: str = "onnx"
     sha256: str | None = None
     digest: str | None = None
     """Set when the source is fetched again: the tree digest that was pinned."""
     version: str | None = None
     """Set when the source is fetched again: the commit or object version that was pinned."""
     directory: str
-    """Receives `model.onnx` and its external data, and nothing else."""
+    """Receives the model's files, and nothing else."""
     identity: str | None = None
     """Where to write the TLS identity with which the pod then offers the files."""
     secret_directory: str | None = None
@@ -38,7 +49,7 @@ class FetchRequest(Schema):
     policy: SourcePolicy = SourcePolicy()
 
 
-class Fetched(Schema):
+class Fetched(Description):
     """The fetcher's termination message, of which the kubelet keeps 4,096 bytes."""
 
     digest: str
@@ -46,5 +57,3 @@ class Fetched(Schema):
     size_bytes: int
     certificate: str = ""
     """The SHA-256 of the certificate with which the pod offers the files."""
-    inputs: list[Tensor] | None = None
-    """Left out where they would not fit."""

@@ -11,6 +11,7 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Resource, Schema
+from enginefleet.diagnosis import Reason
 
 
 class Offer(Schema):
@@ -73,6 +74,11 @@ class Gpu(Schema):
     """Why this GPU is not used."""
     limitation: Problem | None = None
     """What this GPU cannot do, though it is used."""
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it works, if not with this runtime, then perhaps with the one before."""
+        return self.problem is None or self.problem.reason in (Reason.UNSUPPORTED_SM, Reason.DRIVER_TOO_OLD)
 
 
 class EngineState(StrEnum):

@@ -1,23 +1,22 @@
 """InferenceModel: the one object that a user writes."""
 
-import re
 from typing import Literal
 
 from pydantic import Field
 
 from enginefleet.api.accelerators import AcceleratorSelector
 from enginefleet.api.build import Build, TritonOptions, Validation
+from enginefleet.api.format_rules import FORMAT_RULES
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
 from enginefleet.api.pod import PodSettings
-from enginefleet.api.schema import Resource, Rule, Schema
-
-_URI_FORMS = "^(https?://[^/ ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$"  # the same in RE2 and in Python
+from enginefleet.api.schema import Resource, Schema
+from enginefleet.api.sizes import check_size
 
 
 class ModelFormat(Schema):
-    name: Literal["onnx"] = "onnx"
-    """The format of the file at `storageUri`."""
+    name: Literal["onnx", "tensorrt-llm"] = "onnx"
+    """What is at `storageUri`: an ONNX file, or a Hugging Face checkpoint for TensorRT-LLM."""
 
 
 class Rollout(Schema):
@@ -32,9 +31,10 @@ class Rollout(Schema):
 class Source(Schema):
     storage_uri: str = Field(max_length=4096)
     """The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
-    `gs://BUCKET/OBJECT` or `pvc://CLAIM/PATH`. External data is fetched from beside it."""
+    `gs://BUCKET/OBJECT` or `pvc://CLAIM/PATH`. External data is fetched from beside it.
+    For `tensorrt-llm`, the checkpoint's directory, such as `hf://OWNER/REPO`."""
     sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
-    """The checksum that the ONNX file must have."""
+    """The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`."""
     secret_name: str | None = None
     """A Secret in the model's namespace with credentials, a proxy or a CA for the download."""
 
@@ -45,7 +45,7 @@ class ModelSpec(PodSettings, Source):
     runtime: str = "default"
     """One of the chart's `runtimes`: a Triton image and its TensorRT."""
     replicas: int = Field(1, ge=0, le=10000)
-    """Triton pods, each on one GPU."""
+    """Triton pods, each on one GPU, or on `build.llm.tensorParallelism` GPUs."""
     suspend: bool = False
     """Holds back every change but `replicas`. What serves keeps serving."""
     build: Build = Build()
@@ -59,15 +59,14 @@ class ModelSpec(PodSettings, Source):
     rollout: Rollout = Rollout()
     """How pods are replaced."""
 
-    rules = (
-        Rule(
-            "must name a file as https://HOST/PATH, http://HOST/PATH, hf://OWNER/REPO/PATH,"
-            " s3://BUCKET/KEY, gs://BUCKET/OBJECT or pvc://CLAIM/PATH",
-            f"self.storageUri.matches('{_URI_FORMS}')",
-            lambda spec: bool(re.fullmatch(_URI_FORMS, spec.storage_uri)),
-            field="storageUri",
-        ),
-    )
+    rules = FORMAT_RULES
+
+    @property
+    def is_llm(self) -> bool:
+        return self.model_format.name == "tensorrt-llm"
+
+    def check_size(self) -> None:
+        check_size("build, validation and acceleratorSelector", self.build, self.validation, self.accelerator_selector)
 
     def pod_settings(self) -> PodSettings:
         return PodSettings(**{name: getattr(self, name) for name in PodSettings.model_fields})
@@ -86,15 +85,18 @@ class InferenceModel(Resource):
 
     @property
     def retry_token(self) -> str:
-        return self.metadata.annotations.get(RETRY_ANNOTATION, "")
+        asked = self.metadata.annotations.get(RETRY_ANNOTATION)
+        return fingerprint(asked) if asked else ""
 
     @property
     def source_request(self) -> str:
         """Changes exactly when the source must be resolved again."""
         refetch = self.metadata.annotations.get(REFETCH_ANNOTATION, "")
-        return fingerprint([self.spec.storage_uri, (self.spec.sha256 or "").lower(), refetch])
+        return fingerprint(
+            [self.spec.model_format.name, self.spec.storage_uri, (self.spec.sha256 or "").lower(), refetch]
+        )
 
     @property
     def transfer_token(self) -> str:
-        """Opens this model's files on agents and source pods. Only who can read the model can derive it."""
+        """Opens this model's files on agents and source pods. Only who can view its namespace can derive it."""
         return fingerprint(["transfer", self.metadata.uid], 32)

@@ -4,8 +4,9 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
+from enginefleet.api.fetch import Description
 from enginefleet.api.names import fingerprint
-from enginefleet.api.network import Interface, Measurements, Tensor
+from enginefleet.api.network import Interface, Measurements
 from enginefleet.api.pod import PodSettings
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
@@ -71,17 +72,15 @@ class ClassStatus(Measurements):
     """How long compiling took."""
 
 
-class PinnedSource(Schema):
+class PinnedSource(Description):
     request: str
     """A hash of the fields that were resolved."""
     digest: str
-    """The SHA-256 of the file, or of the list of files where there is external data."""
+    """The SHA-256 of the file, or of the list of files where there are several."""
     version: str | None = None
     """The commit or object version that was read, where the source has one."""
     size_bytes: int = 0
     """The size of all files."""
-    inputs: list[Tensor] | None = None
-    """The graph's inputs, so that profiles are checked before any GPU is used."""
 
 
 class Release(Schema):

@@ -40,10 +40,10 @@ class Revision(Schema):
             "options": self.engine.without_defaults(),
             "plugins": [plugin.sha256 for plugin in self.runtime.plugins],
             "tensorrt": self.runtime.tensorrt_version,
+            "tensorrt-llm": self.runtime.tensorrt_llm_version,
             "class": gpu_class,
         }
-        llm = {"tensorrt-llm": self.runtime.tensorrt_llm_version} if self.runtime.tensorrt_llm_version else {}
-        return fingerprint([_HASH_VERSION, inputs | llm], 32)
+        return fingerprint([_HASH_VERSION, inputs], 32)
 
     def source_key(self, namespace: str) -> str:
         return fingerprint([_HASH_VERSION, namespace, self.source_digest], 32)

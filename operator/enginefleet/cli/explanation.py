@@ -34,7 +34,7 @@ def release_in_question(model: InferenceModel, gpu_nodes: Sequence[Json]) -> Rel
     unassigned = Revision(
         name=name,
         runtime_name=spec.runtime,
-        runtime=Runtime(triton_image="", tensorrt_version="0.0.0.0"),
+        runtime=Runtime(triton_image=""),
         source_digest="",
         gpus=spec.accelerator_selector.gpu_filter(DEFAULT_GPU_RESOURCE),
     )

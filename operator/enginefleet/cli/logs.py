@@ -4,12 +4,12 @@ from http import HTTPStatus
 
 import click
 
-from enginefleet.api.names import ROLE_LABEL, RUNTIME_LABEL
+from enginefleet.api.names import ROLE_LABEL
 from enginefleet.cli.cluster import read_gpu_nodes, read_model, with_cluster
 from enginefleet.controller.snapshot import Role
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import POD
-from enginefleet.transfer.server import PORT, TOKEN_HEADER
+from enginefleet.transfer.server import PORT, TOKEN_HEADER, base_url
 
 
 @click.command()
@@ -22,20 +22,18 @@ def logs(kube: Kube, namespace: str, name: str, node: str | None, gpu_class: str
     model = read_model(kube, namespace, name)
     revision = model.status.target_revision or model.status.serving_revision
     found = [
-        (gpu_node.name, runtime, engine)
+        (gpu_node.name, agent.url, engine)
         for gpu_node in read_gpu_nodes(kube)
-        for runtime, agent in gpu_node.status.runtimes.items()
+        for agent in gpu_node.status.runtimes.values()
         for engine in agent.engines
         if engine.revision == revision and node in (None, gpu_node.name) and gpu_class in (None, engine.gpu_class)
     ]
     if not found:
         raise click.ClickException(f"no such build of {name} is known. Try `enginefleet explain {name}`")
-    node, runtime, engine = min(found, key=lambda entry: (not entry[2].problem, entry[2].origin != "Compiled"))
-    agents = kube.list(
-        POD,
-        label_selector=f"{ROLE_LABEL}={Role.AGENT},{RUNTIME_LABEL}={runtime}",
-        field_selector=f"spec.nodeName={node}",
-    )
+    node, url, engine = min(found, key=lambda entry: (not entry[2].problem, entry[2].origin != "Compiled"))
+    labelled = kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}", field_selector=f"spec.nodeName={node}")
+    # Any tenant can put that label on a pod, and would be sent the model's token.
+    agents = (pod for pod in labelled if base_url(pod["status"].get("podIP", "")) == url)
     if not (agent := next(agents, None)):
         raise click.ClickException(f"no agent runs on {node}")
     pod = POD.path(agent["metadata"]["namespace"], f"https:{agent['metadata']['name']}:{PORT}")

@@ -13,7 +13,7 @@ from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import API_VERSION, GROUP
 from enginefleet.api.schema import Json, RuleError
 from enginefleet.cli.metadata_check import metadata_faults
-from enginefleet.diagnosis import Reason
+from enginefleet.diagnosis import Failure, Reason
 
 # pydantic reports a value that fits neither side of `int | str` twice, each time with the side added to its path.
 _QUANTITY_ALTERNATIVES = (("int_type", "int"), ("string_type", "str"))
@@ -49,7 +49,16 @@ def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
         spec = ModelSpec.model_validate_json(text, strict=True, extra="forbid", by_name=False)
     except ValidationError as error:
         faults += [_described(fault) for fault in error.errors()]
-    return spec, [Finding(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
+    findings = [Finding(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
+    return spec, findings + (_size_findings(spec) if spec else [])
+
+
+def _size_findings(spec: ModelSpec) -> list[Finding]:
+    try:
+        spec.check_size()
+    except Failure as failure:
+        return [Finding(failure.reason.value, "spec", failure.message)]
+    return []
 
 
 def _described(fault: ErrorDetails) -> tuple[str, str]:

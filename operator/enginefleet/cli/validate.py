@@ -12,9 +12,8 @@ from enginefleet.api.schema import Json
 from enginefleet.cli.manifests import LARGEST_FILE_BYTES, UnreadableError, read_objects
 from enginefleet.cli.spec_check import Finding, check_document, is_meant_for_us
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.batching import check_preferred_batches, largest_batch
-from enginefleet.engine.profiles import FieldFailure, check_samples, resolve_profiles
-from enginefleet.transfer.tree import file_digest
+from enginefleet.engine.profiles import FieldFailure
+from enginefleet.formats import FORMATS
 
 
 @click.command()
@@ -27,8 +26,8 @@ from enginefleet.transfer.tree import file_digest
 )
 @click.option(
     "--model",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A local copy of the ONNX file, to check as well.",
+    type=click.Path(exists=True, path_type=Path),
+    help="A local copy of the ONNX file, or of the checkpoint or just its config.json, to check as well.",
 )
 @click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def validate(files: Sequence[Path], model: Path | None, output: str) -> None:
@@ -84,16 +83,12 @@ def _check_file(path: Path, content: list[Json] | Finding, model: Path | None) -
 
 
 def _check_model(spec: ModelSpec | None, path: Path) -> list[Finding]:
-    from enginefleet.engine.graph import check_model
-
+    is_checkpoint = path.is_dir() or path.suffix == ".json"
+    model_format = FORMATS[spec.model_format.name if spec else "tensorrt-llm" if is_checkpoint else "onnx"]
     try:
-        inputs = check_model(path)
-        if spec is None:
-            return []
-        if spec.sha256 and (found := file_digest(path)) != spec.sha256.lower():
-            raise FieldFailure(Reason.CHECKSUM_MISMATCH, "spec.sha256", f"{path} has the checksum {found}")
-        check_preferred_batches(largest_batch(inputs, resolve_profiles(inputs, spec.build)), spec.triton)
-        check_samples(inputs, spec.validation)
+        description = model_format.describe_local(path, spec.sha256 if spec else None)
+        if spec:
+            model_format.check_spec(spec, description)
     except Failure as failure:
         field = failure.field if isinstance(failure, FieldFailure) else "spec.storageUri"
         return [Finding(failure.reason.value, field, failure.message)]

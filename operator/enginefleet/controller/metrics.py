@@ -11,17 +11,20 @@ from prometheus_client.registry import Collector
 
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
+from enginefleet.api.problem import Stage
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.snapshot import Snapshot
 from enginefleet.diagnosis import Reason
 
 _MODEL = ("namespace", "model")
 _CLASS = (*_MODEL, "gpu_class")
+_HELD = ("WaitingForDowntime", "RolloutHeld")
 GAUGES = {
     "model_ready": (_MODEL, "1 while the model's Ready condition is true."),
     "model_replicas_desired": (_MODEL, "Replicas that the spec asks for."),
     "model_replicas_available": (_MODEL, "Triton pods that answer."),
     "model_replicas_missing": ((*_MODEL, "reason"), "Replicas that are asked for and do not answer."),
+    "model_rollout_blocked": ((*_MODEL, "reason"), "1 while old pods serve, and a change finds no GPU or node."),
     "model_failure": ((*_CLASS, "stage", "reason"), "1 for each current failure."),
     "engine_copies": ((*_CLASS, "state"), "Nodes of a class: available, failed and total."),
     "engine_build_seconds": (_CLASS, "How long compiling took."),
@@ -76,6 +79,8 @@ def _model_samples(plan: ModelPlan) -> Iterator[Sample]:
     yield "model_replicas_available", model, status.available_replicas
     if (missing := plan.model.spec.replicas - status.available_replicas) > 0:
         yield "model_replicas_missing", (*model, _bounded(ready.reason, plan)), missing
+    elif ready.status != "True" and (ready.reason in _HELD or any(f.stage == Stage.SCHEDULE for f in plan.failures)):
+        yield "model_rollout_blocked", (*model, _bounded(ready.reason, plan)), 1
     for failure in sorted({(f.gpu_class or "", f.stage.value, _known(f.reason)) for f in plan.failures}):
         yield "model_failure", (*model, *failure), 1
 

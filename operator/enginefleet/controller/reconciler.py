@@ -8,13 +8,15 @@ from dataclasses import replace
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ModelState
-from enginefleet.controller.decide.model import ModelPlan, plan_model
+from enginefleet.api.problem import Problem
+from enginefleet.controller.decide.model import ModelPlan, hold_model, plan_model
 from enginefleet.controller.decide.nodes import plan_nodes
 from enginefleet.controller.metrics import Metrics, samples_of
 from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.snapshot import Snapshot
 from enginefleet.controller.warnings import WarningReader
 from enginefleet.controller.writer import Writer
+from enginefleet.diagnosis import Reason
 from enginefleet.kube.client import ApiError, Kube
 
 logger = logging.getLogger(__name__)
@@ -47,11 +49,12 @@ class Reconciler:
     def _plan(self, model: InferenceModel, snapshot: Snapshot) -> ModelPlan:
         try:
             return plan_model(model, snapshot)
-        except Exception:
+        except Exception as error:
             # One tenant's odd spec must not stop the others, and dropping the model would take its pods down.
-            logger.exception("cannot act on the spec of %s/%s, so it is suspended", model.namespace, model.name)
+            logger.exception("cannot act on the spec of %s/%s, so it is held", model.namespace, model.name)
             self._metrics.errors += 1
-            return plan_model(model.replace(spec=model.spec.replace(suspend=True)), snapshot)
+            problem = Problem.of(Reason.UNKNOWN, f"the operator cannot act on this spec: {type(error).__name__}")
+            return hold_model(model, problem, snapshot)
 
     def run(self, stopping: threading.Event) -> None:
         relist_at = 0.0

@@ -1,7 +1,7 @@
 """All that one reconcile knows, joined for look-up."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -26,6 +26,13 @@ class Role(StrEnum):
     PLACEHOLDER = "placeholder"
 
 
+def gpus_by_node(pods: Iterable[Pod]) -> Counter[str]:
+    taken: Counter[str] = Counter()
+    for pod in pods:
+        taken[pod.node] += pod.gpus if pod.is_live else 0
+    return taken
+
+
 @dataclass(frozen=True)
 class Snapshot:
     now: datetime
@@ -47,8 +54,8 @@ class Snapshot:
         return (node, runtime) in self._agents_up
 
     @cached_property
-    def servers_on(self) -> Counter[str]:
-        return Counter(pod.node for pod in self.pods if pod.role == Role.SERVER and pod.is_live)
+    def serving_gpus(self) -> Counter[str]:
+        return gpus_by_node(pod for pod in self.pods if pod.role == Role.SERVER)
 
     @cached_property
     def agent_pods(self) -> list[Pod]:

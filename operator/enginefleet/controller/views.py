@@ -96,6 +96,8 @@ class Pod:
     complaints: tuple[str, ...] = ()
     """What its status says is wrong, as lines to diagnose."""
     init_result: str | None = None
+    gpus: int = 1
+    """What it asks for, so that a pod with borrowed labels counts only for what it really holds."""
 
     @property
     def role(self) -> str | None:
@@ -141,6 +143,7 @@ class Pod:
             unschedulable=scheduled.get("message") if scheduled.get("reason") == "Unschedulable" else None,
             complaints=tuple(complaints),
             init_result=ended.get("message") if ended and ended["exitCode"] == 0 else None,
+            gpus=_gpus_asked(raw["spec"]),
         )
 
 
@@ -194,3 +197,13 @@ def _report(raw: Json) -> AgentReport:
 
 def _interned(raw: Json) -> Json:
     return {sys.intern(key): sys.intern(value) if isinstance(value, str) else value for key, value in raw.items()}
+
+
+def _gpus_asked(spec: Json) -> int:
+    limits = (
+        item
+        for container in spec.get("containers", [])
+        for item in container.get("resources", {}).get("limits", {}).items()
+    )
+    counts = (int(amount) for name, amount in limits if name.startswith("nvidia.com/") and amount.isdecimal())
+    return sum(counts) or len(spec.get("resourceClaims", []))

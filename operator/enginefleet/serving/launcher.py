@@ -6,6 +6,7 @@ A revision's directory holds this launcher and `engines/<GPU class>/{manifest.js
 
 import hashlib
 import json
+import os
 import re
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from enginefleet.serving.command import triton_command
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, libnvinfer_version
 
 Manifest = Mapping[str, Any]
@@ -31,12 +33,6 @@ class RefusalError(Exception):
         super().__init__(f"enginefleet: {reason}: {message}")
 
 
-def triton_command(repository: Path, plugins: Sequence[str]) -> list[str]:
-    # The configuration is complete, and auto-completion would discard TensorRT's explanation of a bad plan.
-    command = ["tritonserver", f"--model-repository={repository}", "--disable-auto-complete-config"]
-    return command + ([f"--backend-config=tensorrt,plugins={';'.join(plugins)}"] if plugins else [])
-
-
 def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, Manifest]) -> Path:
     if not devices:
         raise RefusalError("DriverNotVisible", "this pod was given no GPU")
@@ -46,6 +42,9 @@ def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, Manife
     for directory, manifest in manifests.items():
         verified = {uuid.partition("-")[2] for uuid in manifest["verifiedGpus"]}  # less "GPU-" or "MIG-"
         if manifest["sm"] == devices[0].sm and given <= verified:
+            if len(devices) < manifest["gpuCount"]:
+                message = f"the engine runs on {manifest['gpuCount']} GPUs, but this pod was given {len(devices)}"
+                raise RefusalError("TooFewGPUs", message)
             return directory
     held = ", ".join(manifest["gpuClass"] for manifest in manifests.values()) or "none"
     same_sm = any(manifest["sm"] == devices[0].sm for manifest in manifests.values())
@@ -56,7 +55,13 @@ def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, Manife
 
 
 def check_engine(directory: Path, manifest: Manifest) -> None:
-    built_with = manifest["tensorrtVersion"]
+    if manifest["tensorrtVersion"]:
+        _check_tensorrt(manifest["tensorrtVersion"])
+    for name, checksum in manifest["checksums"].items():
+        _check_file(directory / name, checksum)
+
+
+def _check_tensorrt(built_with: str) -> None:
     try:
         present = libnvinfer_version(int(built_with.split(".")[0]))
     except OSError:
@@ -64,20 +69,26 @@ def check_engine(directory: Path, manifest: Manifest) -> None:
     if present != built_with:
         message = f"the plan was built with TensorRT {built_with}, but this image has {present}"
         raise RefusalError("EngineVersionMismatch", message)
+
+
+def _check_file(path: Path, verified_with: str) -> None:
     try:
-        with (directory / manifest["plan"]).open("rb") as plan:
+        with path.open("rb") as file:
             checksum = hashlib.sha256()
-            while block := plan.read(1 << 20):
+            while block := file.read(1 << 20):
                 checksum.update(block)
     except OSError as error:
-        raise RefusalError("EngineCorrupt", f"the plan cannot be read: {error}") from error
-    if checksum.hexdigest() != manifest["planSha256"]:
-        raise RefusalError("EngineCorrupt", "the plan on disk no longer has the checksum it was verified with")
+        raise RefusalError("EngineCorrupt", f"{path.name} cannot be read: {error}") from error
+    if checksum.hexdigest() != verified_with:
+        raise RefusalError("EngineCorrupt", f"{path.name} on disk no longer has the checksum it was verified with")
 
 
-def _run(command: Sequence[str], complaints: list[str]) -> int:
+def _run(directory: Path, manifest: Manifest, complaints: list[str]) -> int:
     """Pass Triton's log on, keeping its complaints: the tail that the kubelet would keep is only symptoms."""
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as triton:
+    launch = manifest["verified"]["repository"]["launch"]
+    command = triton_command(launch, [str(directory / plugin) for plugin in manifest["plugins"]], sys.argv[1:])
+    environment = os.environ | launch["environment"]
+    with subprocess.Popen(command, cwd=directory, env=environment, stderr=subprocess.PIPE) as triton:
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda number, _: triton.send_signal(number))
         assert triton.stderr is not None
@@ -90,7 +101,7 @@ def _run(command: Sequence[str], complaints: list[str]) -> int:
 
 
 def main() -> None:
-    revision = Path(sys.argv[0]).parent
+    revision = Path(sys.argv[0]).absolute().parent
     last_words: list[str] = []
     try:
         found = sorted(revision.glob("engines/*/manifest.json"))
@@ -100,8 +111,7 @@ def main() -> None:
         last_words.append(f"{CLASS_PREFIX}{manifest['gpuClass']}")
         print(last_words[0], flush=True)
         check_engine(directory, manifest)
-        plugins = [str(directory / plugin) for plugin in manifest["plugins"]]
-        status = _run([*triton_command(directory / "repository", plugins), *sys.argv[1:]], last_words)
+        status = _run(directory, manifest, last_words)
     except (RefusalError, CudaError) as error:
         print(error, file=sys.stderr)
         last_words.append(str(error))

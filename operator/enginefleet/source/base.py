@@ -57,10 +57,10 @@ class Sink:
 
 class Source(Protocol):
     version: str | None
-    """The commit or object version: the pinned one, or else the one that the ONNX file came from."""
+    """The commit or object version: the pinned one, or else the one that the entry came from."""
 
     def download(self, sibling: str | None, sink: Sink) -> None:
-        """Write the ONNX file, or the file at the path `sibling` relative to it."""
+        """Write the entry, such as the ONNX file, or the file at the path `sibling` relative to it."""
 
 
 def split_uri(uri: str) -> tuple[str, str]:

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from enginefleet.api.fetch import REQUEST_VARIABLE, Fetched, FetchRequest
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.graph import check_model
-from enginefleet.engine.task import MODEL_FILE
+from enginefleet.formats import FORMATS
 from enginefleet.source.base import Context
-from enginefleet.source.download import download_model
+from enginefleet.source.download import Downloader
 from enginefleet.source.errors import as_failure
 from enginefleet.source.guard import Guard
 from enginefleet.source.redaction import redact
@@ -38,19 +37,22 @@ def fetch(request: FetchRequest) -> Fetched:
 
 def _fetch(request: FetchRequest, settings: Settings, directory: Path) -> Fetched:
     guard = Guard(request.policy, proxies(settings.administrator), proxies(settings.tenant))
+    model_format = FORMATS[request.format]
+    context = Context(request.replace(uri=model_format.entry_uri(request.uri)), settings, guard)
     with network_environment(settings, request.ca_bundle), guard.watching():
-        version = download_model(Context(request, settings, guard), directory)
-    inputs = check_model(directory / MODEL_FILE)
+        downloader = Downloader(context, directory)
+        model_format.collect(downloader, request.sha256)
+    description = model_format.describe_fetched(directory)
     digest = tree_digest(directory)
     if request.digest not in (None, digest):
         raise Failure(Reason.SOURCE_CHANGED, f"the source has the digest {digest}, not {request.digest}")
     certificate = create_identity(Path(request.identity)) if request.identity else ""
     return Fetched(
         digest=digest,
-        version=version,
+        version=downloader.version,
         size_bytes=tree_bytes(directory),
         certificate=certificate,
-        inputs=inputs,
+        **dict(description),
     )
 
 

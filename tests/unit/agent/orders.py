@@ -10,8 +10,9 @@ GPUS = [Gpu(uuid=uuid, product="NVIDIA L4", sm=89, gpu_class="l4-sm89", memory_m
 COMPILE = EngineOrder(gpu_class="l4-sm89", compile=True)
 
 
-def assignment(name="m", engine=COMPILE, **fields):
-    revision = Revision(name=f"{name}-1", runtime_name="default", runtime=RUNTIME, source_digest=name)
+def assignment(name="m", engine=COMPILE, gpus=1, **fields):
+    options = {"llm": {"tensor_parallelism": gpus}}
+    revision = Revision(engine=options, name=f"{name}-1", runtime_name="default", runtime=RUNTIME, source_digest=name)
     return Assignment(namespace="team", model=name, token=name, revision=revision, engines=[engine], **fields)
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from enginefleet.agent.cache import Cache
-from enginefleet.agent.published import Manifest
+from enginefleet.agent.published import Manifest, checksums
 from enginefleet.agent.shelf import owner_of
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.repository import Repository
 from enginefleet.engine.task import Verified
-from enginefleet.transfer.tree import file_digest
 from tests.unit.agent.orders import assignment, order
 
 
@@ -31,7 +31,8 @@ def shelve(cache, key, model="m", used_at=0):
 
 def publish(cache, model="m"):
     owed = order(model)
-    plan = shelve(cache, owed.engine_key, model).files / "model.plan"
+    files = shelve(cache, owed.engine_key, model).files
+    repository = Repository(texts={"m/config.pbtxt": "name: 'm'"}, engine_files={"m/1/model.plan": "model.plan"})
     manifest = Manifest(
         revision=f"{model}-1",
         gpu_class=owed.gpu_class,
@@ -39,17 +40,19 @@ def publish(cache, model="m"):
         tensorrt_version="10.13.2.6",
         driver_version="580",
         verified_gpus=["a", "b"],
-        plan="repository/m/1/model.plan",
-        plan_sha256=file_digest(plan),
+        gpu_count=1,
+        checksums=checksums(repository, files, files),
         owner=owner_of(model),
         source_key=owed.source_key,
         engine_key=owed.engine_key,
         origin="Compiled",
         build_seconds=1,
-        verified=Verified(config="name: 'm'", interface=Interface(inputs=[], outputs=[]), measurements=Measurements()),
+        verified=Verified(
+            repository=repository, interface=Interface(inputs=[], outputs=[]), measurements=Measurements()
+        ),
         verified_at=datetime(2026, 1, 1, tzinfo=UTC),
     )
-    cache.published.publish(manifest, plan, [])
+    cache.published.publish(manifest, files, files, [])
     return manifest
 
 

@@ -8,20 +8,24 @@ BOTH = Allocations(serving={"a", "b"})
 CASES = {
     "a free GPU is reserved first": ({}, Reserve(1)),
     "a holder landed on another class": ({"allocations": Allocations(held={"z"}, holders=1)}, Reserve(2)),
-    "the held GPU is used": ({"allocations": Allocations(held={"b"}, holders=1)}, Use("b")),
-    "no holder came": ({"may_reserve": False}, Use("a")),
-    "free before serving": ({"allocations": Allocations(serving={"a"}), "may_reserve": False}, Use("b")),
-    "sharing stays within free memory": ({"allocations": BOTH, "free": (2, 4)}, Use("b", 3072)),
+    "the held GPU is used": ({"allocations": Allocations(held={"b"}, holders=1)}, Use(("b",))),
+    "no holder came": ({"may_reserve": False}, Use(("a",))),
+    "free before serving": ({"allocations": Allocations(serving={"a"}), "may_reserve": False}, Use(("b",))),
+    "sharing stays within free memory": ({"allocations": BOTH, "free": (2, 4)}, Use(("b",), 3072)),
     "sharing is forbidden": ({"allocations": BOTH, "share_gpu": False}, "WaitingForGpu"),
     "too little memory": ({"free": (2, 2), "source_bytes": 1 << 30}, "GPUOutOfMemory"),
-    "another GPU after a fault": ({"allocations": None, "failed_on": "a"}, Use("b")),
-    "the same GPU if it is the only one": ({"allocations": None, "failed_on": "a", "building": "b"}, Use("a")),
+    "another GPU after a fault": ({"allocations": None, "failed_on": "a"}, Use(("b",))),
+    "the same GPU if it is the only one": ({"allocations": None, "failed_on": "a", "building": "b"}, Use(("a",))),
     "other runtimes have both": ({"building": "ab"}, "WaitingForGpu"),
     "without a kubelet, memory tells": ({"allocations": None, "free": (5, 5), "share_gpu": False}, "WaitingForGpu"),
+    "two GPUs are reserved at once": ({"gpus": 2}, Reserve(2)),
+    "one of two is held": ({"gpus": 2, "allocations": Allocations(held={"b"}, holders=1)}, Reserve(2)),
+    "both are held": ({"gpus": 2, "allocations": Allocations(held={"a", "b"}, holders=2)}, Use(("a", "b"))),
+    "one of two is building": ({"gpus": 2, "building": "a"}, "WaitingForGpu"),
 }
 
 
-def choose(allocations=Allocations(), free=(10, 10), building="", failed_on=None, may_reserve=True, **fields):  # noqa: B008
+def choose(allocations=Allocations(), free=(10, 10), building="", failed_on="", may_reserve=True, **fields):  # noqa: B008
     free_bytes = {uuid: gib << 30 for uuid, gib in zip("ab", free, strict=True)}
     choice = choose_gpu(order(**fields), allocations, free_bytes, set(building), failed_on, may_reserve)
     return choice.reason if isinstance(choice, Wait) else choice

@@ -25,7 +25,7 @@ def run(monkeypatch, tmp_path):
     def run_script(script, **limits):
         program.write_text(f"#!/bin/sh\n{script}\n")
         program.chmod(0o755)
-        sandbox = Sandbox("GPU-1", 60, None, tmp_path / "log", threading.Event(), lambda *_: None)
+        sandbox = Sandbox(["GPU-1"], 60, None, tmp_path / "log", threading.Event(), lambda *_: None)
         task = Task(model="m", revision=assignment().revision, source=tmp_path)
         replace(sandbox, **limits).run("unused", task, program.parent)
         return sandbox.log.read_text()

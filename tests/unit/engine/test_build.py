@@ -9,7 +9,14 @@ import pytest
 
 from e2e.simulation import gpus, host, plan
 from enginefleet.diagnosis import Reason, diagnose_text
-from enginefleet.engine.task import NETWORK_FILE, PLAN_FILE, TIMING_CACHE_FILE, Network, parse_progress
+from enginefleet.engine.task import (
+    ENGINE_DIRECTORY,
+    NETWORK_FILE,
+    PLAN_FILE,
+    TIMING_CACHE_FILE,
+    Network,
+    parse_progress,
+)
 from tests.onnx_models import dense, encoder, parse, save, unknown_operator
 from tests.unit.engine.specs import span, task, tensor
 
@@ -35,10 +42,10 @@ def test_fp16_with_two_profiles_and_external_data(tmp_path):
 
     assert done.returncode == 0, done.stdout
     assert diagnose_text(done.stdout) is None
-    network = Network.model_validate_json((tmp_path / NETWORK_FILE).read_bytes())
+    network = Network.model_validate_json((tmp_path / ENGINE_DIRECTORY / NETWORK_FILE).read_bytes())
     assert network.inputs[0] == tensor("input_ids", -1, -1, datatype="INT64")
     assert network.outputs == [tensor("hidden", -1, -1, 8), tensor("score", -1)]
-    header = plan.read(tmp_path / PLAN_FILE).header
+    header = plan.read(tmp_path / ENGINE_DIRECTORY / PLAN_FILE).header
     assert (header.sm, header.fp16) == (89, True)
     assert [profile["attention_mask"] for profile in header.profiles] == [[r.min, r.opt, r.max] for r in (short, long)]
     percents = [progress[0] for line in done.stdout.splitlines() if (progress := parse_progress(line))]
@@ -82,4 +89,4 @@ def test_a_models_own_fault_is_diagnosed(tmp_path, model, reason, words):
     assert (done.returncode, diagnosis.reason) == (1, reason), done.stdout
     assert words in diagnosis.evidence[0]
     assert "Traceback" not in done.stdout
-    assert not (tmp_path / PLAN_FILE).exists()
+    assert not (tmp_path / ENGINE_DIRECTORY / PLAN_FILE).exists()

@@ -25,10 +25,11 @@ def gate(tmp_path, monkeypatch):
             tensor(value.name, *(dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim))
             for value in read_graph(source).graph.output
         ]
-        network = Network(inputs=check_model(source), outputs=outputs, build_seconds=0)
+        network = Network(inputs=check_model(source), outputs=outputs)
         (tmp_path / NETWORK_FILE).write_text(network.model_dump_json())
         engine = HalfPrecision(convert_to_fp16(source, tmp_path))
-        monkeypatch.setattr(verify, "serve", lambda *_: nullcontext(engine))
+        monkeypatch.setattr(verify, "serve", lambda *_: nullcontext())
+        monkeypatch.setattr(verify, "ServedModel", lambda *_: engine)
         order = task(source.parent, engine={"precision": "fp16", **options}, validation=validation or {})
         verify.verify(order.replace(engine=tmp_path), tmp_path)
         return Verified.model_validate_json((tmp_path / VERIFIED_FILE).read_bytes())
@@ -48,7 +49,7 @@ def test_minilm_passes_in_fp16(gate):
     verified = gate(source, profiles=[{"*": span([1, 1], [8, 128], [4, 32])}])
     assert 1e-4 < verified.measurements.relative_error < 0.005
     assert verified.interface.max_batch_size == 8
-    assert "dynamic_batching" in verified.config
+    assert "dynamic_batching" in "".join(verified.repository.texts.values())
     assert verified.measurements.latency_milliseconds > 0
 
 
@@ -77,7 +78,7 @@ def test_an_axis_of_time_is_served_without_batching(gate, tmp_path):
     verified = gate(save(model, tmp_path / "source"), max_batch_size=8)
     assert verified.interface.max_batch_size == 0
     assert verified.interface.accepted_shapes == [{"x": span([1, 4], [8, 4])}]
-    assert "dynamic_batching" not in verified.config
+    assert "dynamic_batching" not in "".join(verified.repository.texts.values())
 
 
 def test_the_stand_in_rounds_between_operators(tmp_path):

@@ -1,12 +1,12 @@
 """Everything that one model should have, given a snapshot."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from enginefleet.api.gpunode import Assignment
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import FailureInfo, ModelStatus, Release
+from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus, Release
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.controller.decide.assignments import Needs, assign, lacks_source
 from enginefleet.controller.decide.classes import engine_failures
@@ -14,7 +14,7 @@ from enginefleet.controller.decide.placement import Placement, place
 from enginefleet.controller.decide.rollout import RolloutState, decide_rollout
 from enginefleet.controller.decide.source import SourceState, observe_source
 from enginefleet.controller.decide.status import Findings, summarise
-from enginefleet.controller.decide.target import check_runtime, target_release
+from enginefleet.controller.decide.target import check_before_fetching, target_release
 from enginefleet.controller.decide.workload import Workload, load_failures
 from enginefleet.controller.manifests import idle_pods, serving, volumes
 from enginefleet.controller.manifests.common import Desired
@@ -83,11 +83,19 @@ def plan_model(model: InferenceModel, snapshot: Snapshot) -> ModelPlan:
     )
 
 
+def hold_model(model: InferenceModel, problem: Problem, snapshot: Snapshot) -> ModelPlan:
+    """Keep what serves, as `suspend` would, and say why."""
+    held = model.replace(spec=model.spec.replace(suspend=True))
+    plan = plan_model(held, replace(snapshot, refusals={model.metadata.uid: problem}))
+    state = ModelState.DEGRADED if plan.status.available_replicas else ModelState.FAILED
+    return replace(plan, status=plan.status.replace(state=state))
+
+
 def _target(model: InferenceModel, source: SourceState, snapshot: Snapshot) -> tuple[Release | None, Problem | None]:
     if model.spec.suspend:
         return model.status.history.deployed, None
     try:
-        check_runtime(model, snapshot.settings)
+        check_before_fetching(model, snapshot.settings)
         pinned = source.pinned if source.is_current else None
         return (target_release(model, pinned, snapshot.settings) if pinned else None), None
     except Failure as failure:

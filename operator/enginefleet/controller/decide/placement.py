@@ -1,6 +1,6 @@
 """Where a release could run, and how far each of those nodes has got with it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,10 +11,12 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE
 from enginefleet.api.problem import Problem
+from enginefleet.api.revision import Revision
 from enginefleet.controller.decide.scheduling import gpus_behind, why_not_schedulable
-from enginefleet.controller.snapshot import Role, Snapshot
+from enginefleet.controller.snapshot import Role, Snapshot, gpus_by_node
 from enginefleet.controller.views import GpuNodeView, Node
 from enginefleet.diagnosis import Reason
+from enginefleet.formats import FORMATS
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +109,7 @@ class Placement:
 
 
 def place(model: InferenceModel, release: Release, snapshot: Snapshot) -> Placement:
-    own_pods = Counter(pod.node for pod in snapshot.pods_of(model, Role.SERVER) if pod.is_live)
+    own_gpus = gpus_by_node(snapshot.pods_of(model, Role.SERVER))
     runtime = release.revision.runtime_name
     sites = {}
     for name, gpu_node in snapshot.gpu_nodes.items():
@@ -117,8 +119,8 @@ def place(model: InferenceModel, release: Release, snapshot: Snapshot) -> Placem
         if copies := copies_on(node, gpu_node, release):
             usable = sum(len(copy.gpus) for copy in copies if not copy.skipped)
             offered = usable if release.dra else node.allocatable.get(resource_of(release), 0)
-            taken = snapshot.servers_on.get(name, 0) - own_pods.get(name, 0)
-            capacity = max(offered - taken, 0) if node.schedulable and usable else 0
+            taken = snapshot.serving_gpus.get(name, 0) - own_gpus.get(name, 0)
+            capacity = max(offered - taken, 0) // release.revision.gpus_per_pod if node.schedulable and usable else 0
             sites[name] = Site(node, gpu_node, agent, snapshot.agent_is_up(name, runtime), copies, capacity)
     return Placement(release, sites)
 
@@ -137,17 +139,38 @@ def copies_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[Copy]
         if gpu.gpu_class in by_class or revision.gpus.admits(gpu.product, gpu.sm):
             by_class[gpu.gpu_class].append(gpu)
 
-    left_out = None
-    if bad := None if release.dra else next((g for g in gpus if g.problem or g.gpu_class not in by_class), None):
-        cause = bad.problem.reason if bad.problem else "acceleratorSelector excludes it"
-        message = f"node {node.name} is left out, since a pod there could be given its {bad.product} ({cause})"
-        left_out = Problem.of(Reason.UNUSABLE_GPU_ON_NODE, message)
+    reports = {name: gpu_node.engines.get((revision.name, name)) for name in by_class}
+    unfit = {name: _why_unfit(revision, members, reports[name]) for name, members in by_class.items()}
+    left_out = None if release.dra else _why_left_out(node, revision, gpus, unfit)
     return [
-        Copy(
-            node=node.name,
-            gpus=members,
-            report=gpu_node.engines.get((revision.name, name)),
-            skipped=next((gpu.problem for gpu in members if gpu.problem), left_out),
-        )
+        Copy(node.name, members, reports[name], skipped=unfit[name] or left_out)
         for name, members in sorted(by_class.items())
     ]
+
+
+def _why_unfit(revision: Revision, members: Sequence[Gpu], report: EngineReport | None) -> Problem | None:
+    gpu, needed = members[0], revision.gpus_per_pod
+    # An agent whose new runtime cannot use a GPU still vouches for the engines that the old one verified on it.
+    is_vouched_for = report is not None and report.state == EngineState.READY
+    own_fault = next((m.problem for m in members if m.problem and not (is_vouched_for and m.is_sound)), None)
+    problem = own_fault or FORMATS[revision.format].why_not_gpu(revision, gpu)
+    # One process can use only one MIG instance.
+    if not problem and needed > (1 if gpu.mig_profile else len(members)):
+        has = "only MIG instances" if gpu.mig_profile else len(members)
+        return Problem.of(Reason.TOO_FEW_GPUS, f"a pod needs {needed} of {gpu.product}, and the node has {has}")
+    return problem
+
+
+def _why_left_out(
+    node: Node, revision: Revision, gpus: Sequence[Gpu], unfit: Mapping[str, Problem | None]
+) -> Problem | None:
+    """The device plugin may give a pod any of these GPUs."""
+    if bad := next((gpu for gpu in gpus if unfit.get(gpu.gpu_class, True)), None):
+        problem = unfit.get(bad.gpu_class)
+        given = f"its {bad.product} ({problem.reason if problem else 'acceleratorSelector excludes it'})"
+    elif revision.gpus_per_pod > 1 and len(unfit) > 1:
+        given = f"GPUs of different classes ({Reason.MIXED_GPUS.value})"
+    else:
+        return None
+    message = f"node {node.name} is left out, since a pod there could be given {given}"
+    return Problem.of(Reason.UNUSABLE_GPU_ON_NODE, message)

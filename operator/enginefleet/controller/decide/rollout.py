@@ -77,7 +77,10 @@ def _follow_roll(
     failures: Sequence[FailureInfo],
 ) -> History:
     new = workload.of(current.release)
-    if len(new.live) == len(workload.live) and (new.available or model.spec.replicas == 0):
+    is_whole = len(new.available) >= min(roll.available_before, model.spec.replicas)
+    # A pod that has a node and is not ready may yet fail. One that has none only waits for a GPU.
+    is_settled = is_whole or (not any(pod.node and not pod.ready for pod in new.live) and not _lingering(workload))
+    if len(new.live) == len(workload.live) and is_settled and (new.available or model.spec.replicas == 0):
         good = history.last_good
         replaced = good and good.revision != current.release.revision
         previous = good.revision.name if good and replaced else history.previous_revision
@@ -95,6 +98,11 @@ def _follow_roll(
     if out_of_gpus and not roll.no_spare_gpu and not current.working_sites:
         return history.replace(roll=roll.replace(no_spare_gpu=True))
     return history
+
+
+def _lingering(workload: Workload) -> bool:
+    """Whether a stopping pod still holds a GPU, on which a new one will then be tried."""
+    return any(pod.metadata.deletion_timestamp for pod in workload.pods)
 
 
 def _is_overdue(model: InferenceModel, roll: Roll, new: Workload, workload: Workload) -> bool:

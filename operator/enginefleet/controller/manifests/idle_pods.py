@@ -38,7 +38,7 @@ def holders(node: Node, runtime: str, reservation: Reservation, settings: Settin
         PodSettings(image_pull_secrets=settings.image_pull_secrets, tolerations=[Toleration(operator="Exists")]),
         affinity=Affinity(node_affinity=NodeAffinity(required=NodeTerms(node_selector_terms=[here]))),
         terminationGracePeriodSeconds=0,
-        containers=[_sleeper(HOLDER_CONTAINER, reservation.resource, settings)],
+        containers=[_sleeper(HOLDER_CONTAINER, reservation.resource, 1, settings)],
     )
     metadata = {"namespace": settings.namespace, "labels": {ROLE_LABEL: Role.HOLDER.value}}
     names = (f"{holder_prefix(node.name, runtime)}{i}" for i in range(min(reservation.count, _MOST_HOLDERS)))
@@ -56,7 +56,7 @@ def placeholders(model: InferenceModel, release: Release, count: int, settings: 
             affinity=Affinity(node_affinity=affinity.node_affinity) if affinity else None,
             priorityClassName=settings.placeholder_priority_class,  # low, so that any real pod preempts them
             terminationGracePeriodSeconds=0,
-            containers=[_sleeper(PLACEHOLDER_CONTAINER, resource_of(release), settings)],
+            containers=[_sleeper(PLACEHOLDER_CONTAINER, resource_of(release), release.revision.gpus_per_pod, settings)],
         ),
     }
     spec = {
@@ -68,11 +68,11 @@ def placeholders(model: InferenceModel, release: Release, count: int, settings: 
     return Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata, spec=spec))
 
 
-def _sleeper(name: str, resource: str, settings: Settings) -> Json:
+def _sleeper(name: str, resource: str, gpus: int, settings: Settings) -> Json:
     return {
         "name": name,
         "image": settings.image,
         "command": ["sleep", "infinity"],
-        "resources": {"requests": {"cpu": "1m"}, "limits": {"cpu": "100m", "memory": "32Mi", resource: "1"}},
+        "resources": {"requests": {"cpu": "1m"}, "limits": {"cpu": "100m", "memory": "32Mi", resource: str(gpus)}},
         "securityContext": CONTAINER_SECURITY,
     }

@@ -74,7 +74,11 @@ def gpu_claim_template(
         "deviceClassName": settings.serving.dra.device_class,
         "selectors": [{"cel": {"expression": expression}}],
     }
-    spec = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": request}]}}}
+    devices = {
+        "requests": [{"name": "gpu", "exactly": request | {"count": revision.gpus_per_pod}}],
+        "constraints": [{"matchAttribute": "gpu.nvidia.com/productName"}],
+    }
+    spec = {"spec": {"devices": devices}}
     metadata = owned_metadata(model, Role.SERVER, revision.name, {REVISION_LABEL: revision.name})
     return Desired(CLAIM_TEMPLATE, CLAIM_TEMPLATE.manifest(metadata, spec=spec), OnDrift.REPLACE)
 
@@ -148,14 +152,14 @@ def _triton(model: InferenceModel, release: Release) -> Json:
 
 def _resources(release: Release) -> Json:
     asked, gpu = release.pod.resources or Resources(), resource_of(release)
-    # Whatever the user wrote for the GPU, one Triton gets one.
+    # Whatever the user wrote for the GPU, Triton gets as many as its engine was built for.
     amounts = {
         side: {name: str(amount) for name, amount in values.items() if name != gpu}
         for side, values in asked.to_json().items()
     }
     if release.dra:
         return {**amounts, "claims": [{"name": "gpu"}]}
-    return amounts | {"limits": amounts.get("limits", {}) | {gpu: "1"}}
+    return amounts | {"limits": amounts.get("limits", {}) | {gpu: str(release.revision.gpus_per_pod)}}
 
 
 def _probe(path: str, period: int, failures: int) -> Json:

@@ -46,6 +46,7 @@ def source_pod(model: InferenceModel, pinned: PinnedSource | None, settings: Set
         private["claim"] = {"persistentVolumeClaim": {"claimName": location.partition("/")[0], "readOnly": True}}
     request = FetchRequest(
         uri=spec.storage_uri,
+        format=spec.model_format.name,
         sha256=spec.sha256,
         digest=pinned.digest if pinned else None,
         version=pinned.version if pinned else None,

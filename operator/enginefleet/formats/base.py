@@ -1,0 +1,50 @@
+"""What a model format must provide, in the order in which a model meets it."""
+
+from pathlib import Path
+from typing import Protocol
+
+from enginefleet.api.fetch import Description
+from enginefleet.api.gpunode import Gpu
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.problem import Problem
+from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Runtime
+
+
+class Downloads(Protocol):
+    def entry(self, name: str, limit_bytes: int, limit: str) -> Path:
+        """Save the file at `entry_uri` under this name."""
+
+    def beside(self, name: str) -> Path | None:
+        """Save the file at this path from the entry's directory. None if the source has no such file."""
+
+
+class ModelFormat(Protocol):
+    """A method that finds the model at fault raises a Failure."""
+
+    build_step: str
+    verify_step: str
+    """Modules that the agent runs as unprivileged children, on an `engine.task.Task`."""
+
+    def entry_uri(self, storage_uri: str) -> str:
+        """The file that is fetched first, and that names the others."""
+
+    def collect(self, downloads: Downloads, sha256: str | None) -> None:
+        """In the source pod."""
+
+    def describe_fetched(self, directory: Path) -> Description:
+        """In the source pod, of what `collect` saved."""
+
+    def describe_local(self, path: Path, sha256: str | None) -> Description:
+        """In `enginefleet validate`, of the user's own copy."""
+
+    def check_spec(self, spec: ModelSpec, description: Description) -> None:
+        """Before any GPU is used."""
+
+    def why_not_runtime(self, runtime: Runtime, description: Description) -> str | None: ...
+
+    def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
+        """What rules out a GPU that is otherwise healthy."""
+
+    def build_bytes(self, revision: Revision, source_bytes: int) -> int:
+        """The memory that must be free on each GPU, beyond a CUDA context, to build and verify."""

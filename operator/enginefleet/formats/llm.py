@@ -1,0 +1,63 @@
+"""A Hugging Face checkpoint, served by TensorRT-LLM: as engines up to 1.2, through its LLM API after."""
+
+from pathlib import Path
+
+from enginefleet.api.fetch import Description
+from enginefleet.api.gpunode import Gpu
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.problem import Problem
+from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Runtime
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.llm import checkpoint, limits
+from enginefleet.engine.profiles import FieldFailure
+from enginefleet.formats.base import Downloads
+from enginefleet.transfer.tree import tree_digest
+
+_CONFIG_FILE, _LARGEST_CONFIG_BYTES = "config.json", 16 << 20
+
+
+class TensorrtLlm:
+    build_step = "enginefleet.engine.llm.build"
+    verify_step = "enginefleet.engine.llm.verify"
+
+    def entry_uri(self, storage_uri: str) -> str:
+        # Elsewhere a question mark is part of a name.
+        path, mark, query = storage_uri.partition("?") if storage_uri.startswith("http") else (storage_uri, "", "")
+        return f"{path.removesuffix(f'/{_CONFIG_FILE}').rstrip('/')}/{_CONFIG_FILE}{mark}{query}"
+
+    def collect(self, downloads: Downloads, sha256: str | None) -> None:
+        config = downloads.entry(_CONFIG_FILE, _LARGEST_CONFIG_BYTES, "the limit of 16 MiB for a configuration")
+        checkpoint.collect(lambda name: config if name == _CONFIG_FILE else downloads.beside(name))
+        if sha256 and (found := tree_digest(config.parent)) != sha256.lower():
+            raise Failure(Reason.CHECKSUM_MISMATCH, f"the checkpoint has the digest {found}, not {sha256.lower()}")
+
+    def describe_fetched(self, directory: Path) -> Description:
+        return Description(checkpoint=checkpoint.describe(directory))
+
+    def describe_local(self, path: Path, sha256: str | None) -> Description:
+        """The configuration is enough, so that limits can be tried before 100 GB are downloaded."""
+        directory = path if path.is_dir() else path.parent
+        return Description(checkpoint=checkpoint.describe(directory, weights=any(directory.rglob("*.safetensors"))))
+
+    def check_spec(self, spec: ModelSpec, description: Description) -> None:
+        assert description.checkpoint is not None
+        try:
+            limits.resolve_limits(description.checkpoint, spec.build.llm)
+        except Failure as failure:
+            raise FieldFailure(failure.reason, "spec.build.llm", failure.message) from failure
+
+    def why_not_runtime(self, runtime: Runtime, description: Description) -> str | None:
+        if not runtime.tensorrt_llm_version:
+            return "it has no tensorrtLlmVersion"
+        if description.checkpoint:
+            limits.check_runtime_support(description.checkpoint, runtime)
+        return None
+
+    def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
+        assert revision.checkpoint is not None
+        return limits.objection(revision.checkpoint, revision.engine.llm, gpu)
+
+    def build_bytes(self, revision: Revision, source_bytes: int) -> int:
+        assert revision.checkpoint is not None
+        return limits.bytes_per_gpu(revision.checkpoint, revision.engine.llm)

@@ -1,0 +1,79 @@
+"""One ONNX graph, with its external data, compiled into one TensorRT plan."""
+
+from pathlib import Path, PurePosixPath
+
+from enginefleet.api.fetch import Description
+from enginefleet.api.gpunode import Gpu
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.problem import Problem
+from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Runtime
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.batching import check_preferred_batches, largest_batch
+from enginefleet.engine.profiles import FieldFailure, check_samples, resolve_profiles
+from enginefleet.engine.task import MODEL_FILE
+from enginefleet.formats.base import Downloads
+from enginefleet.transfer.tree import file_digest
+
+
+class Onnx:
+    """`engine.graph` is imported late: it loads onnx and numpy, which the operator and the agent do without."""
+
+    build_step = "enginefleet.engine.build"
+    verify_step = "enginefleet.engine.verify"
+
+    def entry_uri(self, storage_uri: str) -> str:
+        return storage_uri
+
+    def collect(self, downloads: Downloads, sha256: str | None) -> None:
+        from enginefleet.engine.graph import LARGEST_GRAPH_BYTES, external_files, read_graph
+
+        model = downloads.entry(MODEL_FILE, LARGEST_GRAPH_BYTES, "the ONNX format's limit of 2 GiB")
+        _check_checksum(model, sha256)
+        locations = list(external_files(read_graph(model)))
+        _check_no_clash(locations)
+        for location in locations:
+            if not downloads.beside(location):
+                raise Failure(Reason.MISSING_EXTERNAL_DATA, f"the weights file {location!r} is not beside the model")
+
+    def describe_fetched(self, directory: Path) -> Description:
+        return self.describe_local(directory / MODEL_FILE, None)
+
+    def describe_local(self, path: Path, sha256: str | None) -> Description:
+        from enginefleet.engine.graph import check_model
+
+        if path.is_dir():
+            raise Failure(Reason.INVALID_SPEC, f"{path} is a directory, but the format onnx takes one file")
+        inputs = check_model(path)
+        _check_checksum(path, sha256)
+        return Description(inputs=inputs)
+
+    def check_spec(self, spec: ModelSpec, description: Description) -> None:
+        if inputs := description.inputs:
+            check_preferred_batches(largest_batch(inputs, resolve_profiles(inputs, spec.build)), spec.triton)
+            check_samples(inputs, spec.validation)
+
+    def why_not_runtime(self, runtime: Runtime, description: Description) -> str | None:
+        return "it is for TensorRT-LLM, and has no backend for plans" if runtime.tensorrt_llm_version else None
+
+    def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
+        return None
+
+    def build_bytes(self, revision: Revision, source_bytes: int) -> int:
+        return 2 * source_bytes + ((revision.engine.workspace_mib or 0) << 20)
+
+
+def _check_checksum(model: Path, sha256: str | None) -> None:
+    if sha256 and (found := file_digest(model)) != sha256.lower():
+        message = f"the ONNX file has the SHA-256 {found}, not {sha256.lower()}"
+        raise FieldFailure(Reason.CHECKSUM_MISMATCH, "spec.sha256", message)
+
+
+def _check_no_clash(locations: list[str]) -> None:
+    files = {MODEL_FILE, *locations}
+    for location in locations:
+        if location == MODEL_FILE or not files.isdisjoint(map(str, PurePosixPath(location).parents)):
+            raise Failure(
+                Reason.UNSAFE_EXTERNAL_DATA,
+                f"the weights file {location!r} would take the place of {MODEL_FILE} or of other weights",
+            )
