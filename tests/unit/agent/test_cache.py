@@ -129,3 +129,14 @@ def test_a_crash_before_the_rename_publishes_nothing_and_the_next_start_recovers
 def test_peers_read_only_their_models_entries(cache, path, token, opens):
     entry = shelve(cache, "key")
     assert cache.shared_with(path, token) == (entry.files if opens else None)
+
+
+def test_another_user_can_list_nothing_and_learn_no_entrys_path(cache, tmp_path):
+    entry = cache.engines.get(publish(cache).engine_key)
+    log, timing = cache.log("owner", "m-1", "l4-sm89"), cache.timing_cache("team", "l4-sm89", "10")
+    closed = [tmp_path / "revisions", log.parents[2], timing.parent, entry.path / "entry.json"]
+    assert [path.stat().st_mode & 0o077 for path in closed] == [0] * 4
+    unlisted = [tmp_path / "scratch", entry.path.parent, entry.path]
+    assert [path.stat().st_mode & 0o066 for path in unlisted] == [0] * 3
+    assert shelve(cache, entry.key).files != entry.files  # so the key does not give the path away
+    assert cache.timing_cache("other", "l4-sm89", "10") != timing

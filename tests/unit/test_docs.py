@@ -1,0 +1,34 @@
+"""The manual cites tests that exist, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def is_defined(path, name):
+    return (ROOT / path).is_file() and f"\ndef {name}(" in (ROOT / path).read_text()
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not (target.exists() and anchor):
+        return target.exists()
+    headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_cited_test_exists():
+    cited = {found for page in PAGES for found in re.findall(r"([\w./-]*)::(test_\w+)", page.read_text())}
+    assert cited
+    assert sorted(citation for citation in cited if not is_defined(*citation)) == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    links = [link for link in re.findall(r"\]\(([^)\s]+)\)", page.read_text()) if "://" not in link]
+    assert [link for link in links if not leads_somewhere(page, link)] == []
