@@ -76,6 +76,11 @@ spec:
                             tensorrtVersion:
                               pattern: ^[0-9]+(\.[0-9]+){3}$
                               type: string
+                              description: Left out only where TensorRT-LLM runs without TensorRT.
+                            tensorrtLlmVersion:
+                              type: string
+                              description: Set for a runtime that serves the format `tensorrt-llm`, and then no
+                                other.
                             plugins:
                               items:
                                 properties:
@@ -92,10 +97,51 @@ spec:
                               type: array
                           required:
                           - tritonImage
-                          - tensorrtVersion
                           type: object
                         sourceDigest:
                           type: string
+                        format:
+                          type: string
+                        checkpoint:
+                          description: What a Hugging Face checkpoint's configuration says, as far as limits and
+                            memory depend on it.
+                          properties:
+                            modelType:
+                              type: string
+                            dtype:
+                              enum:
+                              - float16
+                              - bfloat16
+                              - float32
+                              type: string
+                            contextLength:
+                              type: integer
+                            layers:
+                              type: integer
+                            heads:
+                              type: integer
+                            kvHeads:
+                              type: integer
+                            headSize:
+                              type: integer
+                            parameters:
+                              type: integer
+                            visualTokens:
+                              description: For each image. 0 for a text model.
+                              type: integer
+                            imageSize:
+                              description: The height and width, in pixels, that the vision encoder takes.
+                              type: integer
+                          required:
+                          - modelType
+                          - dtype
+                          - contextLength
+                          - layers
+                          - heads
+                          - kvHeads
+                          - headSize
+                          - parameters
+                          type: object
                         engine:
                           description: Everything that changes the compiled plan.
                           properties:
@@ -160,6 +206,51 @@ spec:
                               minimum: 0
                               type: integer
                               description: TensorRT's builder optimization level. Higher levels build for longer.
+                            llm:
+                              properties:
+                                maxBatchSize:
+                                  maximum: 65536
+                                  minimum: 1
+                                  type: integer
+                                  description: Requests that generate at once. 8 by default.
+                                maxInputLen:
+                                  maximum: 16777216
+                                  minimum: 1
+                                  type: integer
+                                  description: The longest prompt in tokens, visual tokens included. By default,
+                                    maxSeqLen less room for an answer.
+                                maxSeqLen:
+                                  maximum: 16777216
+                                  minimum: 2
+                                  type: integer
+                                  description: The longest prompt and answer together. By default, the checkpoint's
+                                    context length, up to 8192.
+                                maxNumTokens:
+                                  maximum: 16777216
+                                  minimum: 1
+                                  type: integer
+                                  description: Tokens that one step may process, over the whole batch. By default
+                                    8192, or the longest prompt.
+                                maxImagesPerRequest:
+                                  maximum: 64
+                                  minimum: 1
+                                  type: integer
+                                  description: For a vision-language model. 1 by default.
+                                dtype:
+                                  enum:
+                                  - float16
+                                  - bfloat16
+                                  - float32
+                                  type: string
+                                  description: By default the checkpoint's, but `float16` in place of `float32`
+                                    and for a vision-language model.
+                                tensorParallelism:
+                                  description: GPUs of one class, on one node, that share the model in each pod.
+                                  maximum: 16
+                                  minimum: 1
+                                  type: integer
+                              type: object
+                              description: The limits of a `tensorrt-llm` model. The five fields above are for `onnx`.
                           type: object
                         triton:
                           properties:
@@ -368,6 +459,10 @@ spec:
                         tensorrtVersion:
                           pattern: ^[0-9]+(\.[0-9]+){3}$
                           type: string
+                          description: Left out only where TensorRT-LLM runs without TensorRT.
+                        tensorrtLlmVersion:
+                          type: string
+                          description: Set for a runtime that serves the format `tensorrt-llm`, and then no other.
                         plugins:
                           items:
                             properties:
@@ -384,7 +479,6 @@ spec:
                           type: array
                       required:
                       - tritonImage
-                      - tensorrtVersion
                       type: object
                     tensorrtVersion:
                       type: string
@@ -539,10 +633,12 @@ spec:
                           latencyMilliseconds:
                             type: number
                             description: The median time of a request at the first profile's usual shape, through
-                              Triton on loopback.
+                              Triton on loopback. For a language model, of one short prompt and an answer of up
+                              to 128 tokens.
                           throughputPerSecond:
                             type: number
-                            description: Batch items a second in the same run, from one client.
+                            description: Batch items a second in the same run, from one client. For a language model,
+                              requests a second at full batch.
                           revision:
                             type: string
                           gpuClass:
@@ -638,6 +734,9 @@ spec:
                                   items:
                                     type: integer
                                   type: array
+                                optional:
+                                  type: boolean
+                                  description: True for an input that a request may leave out.
                               required:
                               - name
                               - datatype
@@ -657,6 +756,9 @@ spec:
                                   items:
                                     type: integer
                                   type: array
+                                optional:
+                                  type: boolean
+                                  description: True for an input that a request may leave out.
                               required:
                               - name
                               - datatype

@@ -68,13 +68,14 @@ spec:
             properties:
               storageUri:
                 description: 'The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
-                  `gs://BUCKET/OBJECT` or `pvc://CLAIM/PATH`. External data is fetched from beside it.'
+                  `gs://BUCKET/OBJECT` or `pvc://CLAIM/PATH`. External data is fetched from beside it. For `tensorrt-llm`,
+                  the checkpoint''s directory, such as `hf://OWNER/REPO`.'
                 maxLength: 4096
                 type: string
               sha256:
                 pattern: ^[0-9a-fA-F]{64}$
                 type: string
-                description: The checksum that the ONNX file must have.
+                description: The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`.
               secretName:
                 type: string
                 description: A Secret in the model's namespace with credentials, a proxy or a CA for the download.
@@ -298,10 +299,11 @@ spec:
                 properties:
                   name:
                     default: onnx
-                    description: The format of the file at `storageUri`.
-                    type: string
+                    description: 'What is at `storageUri`: an ONNX file, or a Hugging Face checkpoint for TensorRT-LLM.'
                     enum:
                     - onnx
+                    - tensorrt-llm
+                    type: string
                 type: object
                 description: The model's format.
               runtime:
@@ -310,7 +312,7 @@ spec:
                 type: string
               replicas:
                 default: 1
-                description: Triton pods, each on one GPU.
+                description: Triton pods, each on one GPU, or on `build.llm.tensorParallelism` GPUs.
                 maximum: 10000
                 minimum: 0
                 type: integer
@@ -396,6 +398,63 @@ spec:
                     minimum: 0
                     type: integer
                     description: TensorRT's builder optimization level. Higher levels build for longer.
+                  llm:
+                    properties:
+                      maxBatchSize:
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                        description: Requests that generate at once. 8 by default.
+                      maxInputLen:
+                        maximum: 16777216
+                        minimum: 1
+                        type: integer
+                        description: The longest prompt in tokens, visual tokens included. By default, maxSeqLen
+                          less room for an answer.
+                      maxSeqLen:
+                        maximum: 16777216
+                        minimum: 2
+                        type: integer
+                        description: The longest prompt and answer together. By default, the checkpoint's context
+                          length, up to 8192.
+                      maxNumTokens:
+                        maximum: 16777216
+                        minimum: 1
+                        type: integer
+                        description: Tokens that one step may process, over the whole batch. By default 8192, or
+                          the longest prompt.
+                      maxImagesPerRequest:
+                        maximum: 64
+                        minimum: 1
+                        type: integer
+                        description: For a vision-language model. 1 by default.
+                      dtype:
+                        enum:
+                        - float16
+                        - bfloat16
+                        - float32
+                        type: string
+                        description: By default the checkpoint's, but `float16` in place of `float32` and for a
+                          vision-language model.
+                      tensorParallelism:
+                        default: 1
+                        description: GPUs of one class, on one node, that share the model in each pod.
+                        maximum: 16
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .maxInputLen
+                      message: must be below maxSeqLen, which counts the prompt and the answer together
+                      rule: '!has(self.maxInputLen) || !has(self.maxSeqLen) || self.maxInputLen < self.maxSeqLen'
+                    - fieldPath: .maxInputLen
+                      message: must not be above maxNumTokens, since a prompt is read in one step
+                      rule: '!has(self.maxInputLen) || !has(self.maxNumTokens) || self.maxInputLen <= self.maxNumTokens'
+                    - fieldPath: .maxBatchSize
+                      message: must not be above maxNumTokens, since each request of a batch takes a token of every
+                        step
+                      rule: '!has(self.maxBatchSize) || !has(self.maxNumTokens) || self.maxBatchSize <= self.maxNumTokens'
+                    description: The limits of a `tensorrt-llm` model. The five fields above are for `onnx`.
                   scope:
                     default: Class
                     description: With `Class`, one node of each GPU class compiles and the others copy. With `Node`,
@@ -564,7 +623,39 @@ spec:
             - fieldPath: .storageUri
               message: must name a file as https://HOST/PATH, http://HOST/PATH, hf://OWNER/REPO/PATH, s3://BUCKET/KEY,
                 gs://BUCKET/OBJECT or pvc://CLAIM/PATH
-              rule: self.storageUri.matches('^(https?://[^/ ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$')
+              rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || self.storageUri.matches('^(https?://[^/
+                ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$')
+            - fieldPath: .storageUri
+              message: must name a checkpoint as hf://OWNER/REPO, or as a directory under https://, http://, s3://,
+                gs:// or pvc://
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || self.storageUri.matches(''^((https?|s3|gs|pvc)://[^/
+                ]+|hf://[^/ ]+/[^/ ]+)(/.*)?$'')'
+            - fieldPath: .build.llm
+              message: 'is only for modelFormat.name: tensorrt-llm'
+              rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || !has(self.build) || !has(self.build.llm)
+                || (!has(self.build.llm.maxBatchSize) && !has(self.build.llm.maxInputLen) && !has(self.build.llm.maxSeqLen)
+                && !has(self.build.llm.maxNumTokens) && !has(self.build.llm.maxImagesPerRequest) && !has(self.build.llm.dtype)
+                && self.build.llm.tensorParallelism == 1)
+            - fieldPath: .build.precision
+              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
+                !has(self.build.precision)'
+            - fieldPath: .build.profiles
+              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
+                !has(self.build.profiles) || size(self.build.profiles) == 0'
+            - fieldPath: .build.maxBatchSize
+              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
+                !has(self.build.maxBatchSize)'
+            - fieldPath: .build.workspaceMiB
+              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
+                !has(self.build.workspaceMiB)'
+            - fieldPath: .build.optimizationLevel
+              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
+                !has(self.build.optimizationLevel)'
           status:
             properties:
               state:
@@ -685,10 +776,11 @@ spec:
                     latencyMilliseconds:
                       type: number
                       description: The median time of a request at the first profile's usual shape, through Triton
-                        on loopback.
+                        on loopback. For a language model, of one short prompt and an answer of up to 128 tokens.
                     throughputPerSecond:
                       type: number
-                      description: Batch items a second in the same run, from one client.
+                      description: Batch items a second in the same run, from one client. For a language model,
+                        requests a second at full batch.
                     name:
                       description: The GPU class.
                       type: string
@@ -749,6 +841,9 @@ spec:
                           items:
                             type: integer
                           type: array
+                        optional:
+                          type: boolean
+                          description: True for an input that a request may leave out.
                       required:
                       - name
                       - datatype
@@ -768,6 +863,9 @@ spec:
                           items:
                             type: integer
                           type: array
+                        optional:
+                          type: boolean
+                          description: True for an input that a request may leave out.
                       required:
                       - name
                       - datatype
@@ -819,18 +917,6 @@ spec:
                 type: object
               source:
                 properties:
-                  request:
-                    description: A hash of the fields that were resolved.
-                    type: string
-                  digest:
-                    description: The SHA-256 of the file, or of the list of files where there is external data.
-                    type: string
-                  version:
-                    type: string
-                    description: The commit or object version that was read, where the source has one.
-                  sizeBytes:
-                    description: The size of all files.
-                    type: integer
                   inputs:
                     items:
                       properties:
@@ -844,13 +930,67 @@ spec:
                           items:
                             type: integer
                           type: array
+                        optional:
+                          type: boolean
+                          description: True for an input that a request may leave out.
                       required:
                       - name
                       - datatype
                       - shape
                       type: object
                     type: array
-                    description: The graph's inputs, so that profiles are checked before any GPU is used.
+                    description: An ONNX graph's inputs, unless there are too many to report.
+                  checkpoint:
+                    description: A language model's configuration.
+                    properties:
+                      modelType:
+                        type: string
+                      dtype:
+                        enum:
+                        - float16
+                        - bfloat16
+                        - float32
+                        type: string
+                      contextLength:
+                        type: integer
+                      layers:
+                        type: integer
+                      heads:
+                        type: integer
+                      kvHeads:
+                        type: integer
+                      headSize:
+                        type: integer
+                      parameters:
+                        type: integer
+                      visualTokens:
+                        description: For each image. 0 for a text model.
+                        type: integer
+                      imageSize:
+                        description: The height and width, in pixels, that the vision encoder takes.
+                        type: integer
+                    required:
+                    - modelType
+                    - dtype
+                    - contextLength
+                    - layers
+                    - heads
+                    - kvHeads
+                    - headSize
+                    - parameters
+                    type: object
+                  request:
+                    description: A hash of the fields that were resolved.
+                    type: string
+                  digest:
+                    description: The SHA-256 of the file, or of the list of files where there are several.
+                    type: string
+                  version:
+                    type: string
+                    description: The commit or object version that was read, where the source has one.
+                  sizeBytes:
+                    description: The size of all files.
+                    type: integer
                 required:
                 - request
                 - digest
@@ -874,6 +1014,11 @@ spec:
                               tensorrtVersion:
                                 pattern: ^[0-9]+(\.[0-9]+){3}$
                                 type: string
+                                description: Left out only where TensorRT-LLM runs without TensorRT.
+                              tensorrtLlmVersion:
+                                type: string
+                                description: Set for a runtime that serves the format `tensorrt-llm`, and then no
+                                  other.
                               plugins:
                                 items:
                                   properties:
@@ -890,10 +1035,51 @@ spec:
                                 type: array
                             required:
                             - tritonImage
-                            - tensorrtVersion
                             type: object
                           sourceDigest:
                             type: string
+                          format:
+                            type: string
+                          checkpoint:
+                            description: What a Hugging Face checkpoint's configuration says, as far as limits and
+                              memory depend on it.
+                            properties:
+                              modelType:
+                                type: string
+                              dtype:
+                                enum:
+                                - float16
+                                - bfloat16
+                                - float32
+                                type: string
+                              contextLength:
+                                type: integer
+                              layers:
+                                type: integer
+                              heads:
+                                type: integer
+                              kvHeads:
+                                type: integer
+                              headSize:
+                                type: integer
+                              parameters:
+                                type: integer
+                              visualTokens:
+                                description: For each image. 0 for a text model.
+                                type: integer
+                              imageSize:
+                                description: The height and width, in pixels, that the vision encoder takes.
+                                type: integer
+                            required:
+                            - modelType
+                            - dtype
+                            - contextLength
+                            - layers
+                            - heads
+                            - kvHeads
+                            - headSize
+                            - parameters
+                            type: object
                           engine:
                             description: Everything that changes the compiled plan.
                             properties:
@@ -960,6 +1146,52 @@ spec:
                                 minimum: 0
                                 type: integer
                                 description: TensorRT's builder optimization level. Higher levels build for longer.
+                              llm:
+                                properties:
+                                  maxBatchSize:
+                                    maximum: 65536
+                                    minimum: 1
+                                    type: integer
+                                    description: Requests that generate at once. 8 by default.
+                                  maxInputLen:
+                                    maximum: 16777216
+                                    minimum: 1
+                                    type: integer
+                                    description: The longest prompt in tokens, visual tokens included. By default,
+                                      maxSeqLen less room for an answer.
+                                  maxSeqLen:
+                                    maximum: 16777216
+                                    minimum: 2
+                                    type: integer
+                                    description: The longest prompt and answer together. By default, the checkpoint's
+                                      context length, up to 8192.
+                                  maxNumTokens:
+                                    maximum: 16777216
+                                    minimum: 1
+                                    type: integer
+                                    description: Tokens that one step may process, over the whole batch. By default
+                                      8192, or the longest prompt.
+                                  maxImagesPerRequest:
+                                    maximum: 64
+                                    minimum: 1
+                                    type: integer
+                                    description: For a vision-language model. 1 by default.
+                                  dtype:
+                                    enum:
+                                    - float16
+                                    - bfloat16
+                                    - float32
+                                    type: string
+                                    description: By default the checkpoint's, but `float16` in place of `float32`
+                                      and for a vision-language model.
+                                  tensorParallelism:
+                                    description: GPUs of one class, on one node, that share the model in each pod.
+                                    maximum: 16
+                                    minimum: 1
+                                    type: integer
+                                type: object
+                                description: The limits of a `tensorrt-llm` model. The five fields above are for
+                                  `onnx`.
                             type: object
                           triton:
                             properties:
@@ -1333,6 +1565,11 @@ spec:
                               tensorrtVersion:
                                 pattern: ^[0-9]+(\.[0-9]+){3}$
                                 type: string
+                                description: Left out only where TensorRT-LLM runs without TensorRT.
+                              tensorrtLlmVersion:
+                                type: string
+                                description: Set for a runtime that serves the format `tensorrt-llm`, and then no
+                                  other.
                               plugins:
                                 items:
                                   properties:
@@ -1349,10 +1586,51 @@ spec:
                                 type: array
                             required:
                             - tritonImage
-                            - tensorrtVersion
                             type: object
                           sourceDigest:
                             type: string
+                          format:
+                            type: string
+                          checkpoint:
+                            description: What a Hugging Face checkpoint's configuration says, as far as limits and
+                              memory depend on it.
+                            properties:
+                              modelType:
+                                type: string
+                              dtype:
+                                enum:
+                                - float16
+                                - bfloat16
+                                - float32
+                                type: string
+                              contextLength:
+                                type: integer
+                              layers:
+                                type: integer
+                              heads:
+                                type: integer
+                              kvHeads:
+                                type: integer
+                              headSize:
+                                type: integer
+                              parameters:
+                                type: integer
+                              visualTokens:
+                                description: For each image. 0 for a text model.
+                                type: integer
+                              imageSize:
+                                description: The height and width, in pixels, that the vision encoder takes.
+                                type: integer
+                            required:
+                            - modelType
+                            - dtype
+                            - contextLength
+                            - layers
+                            - heads
+                            - kvHeads
+                            - headSize
+                            - parameters
+                            type: object
                           engine:
                             description: Everything that changes the compiled plan.
                             properties:
@@ -1419,6 +1697,52 @@ spec:
                                 minimum: 0
                                 type: integer
                                 description: TensorRT's builder optimization level. Higher levels build for longer.
+                              llm:
+                                properties:
+                                  maxBatchSize:
+                                    maximum: 65536
+                                    minimum: 1
+                                    type: integer
+                                    description: Requests that generate at once. 8 by default.
+                                  maxInputLen:
+                                    maximum: 16777216
+                                    minimum: 1
+                                    type: integer
+                                    description: The longest prompt in tokens, visual tokens included. By default,
+                                      maxSeqLen less room for an answer.
+                                  maxSeqLen:
+                                    maximum: 16777216
+                                    minimum: 2
+                                    type: integer
+                                    description: The longest prompt and answer together. By default, the checkpoint's
+                                      context length, up to 8192.
+                                  maxNumTokens:
+                                    maximum: 16777216
+                                    minimum: 1
+                                    type: integer
+                                    description: Tokens that one step may process, over the whole batch. By default
+                                      8192, or the longest prompt.
+                                  maxImagesPerRequest:
+                                    maximum: 64
+                                    minimum: 1
+                                    type: integer
+                                    description: For a vision-language model. 1 by default.
+                                  dtype:
+                                    enum:
+                                    - float16
+                                    - bfloat16
+                                    - float32
+                                    type: string
+                                    description: By default the checkpoint's, but `float16` in place of `float32`
+                                      and for a vision-language model.
+                                  tensorParallelism:
+                                    description: GPUs of one class, on one node, that share the model in each pod.
+                                    maximum: 16
+                                    minimum: 1
+                                    type: integer
+                                type: object
+                                description: The limits of a `tensorrt-llm` model. The five fields above are for
+                                  `onnx`.
                             type: object
                           triton:
                             properties:

@@ -42,7 +42,7 @@ def test_stored_objects_cause_no_build_and_no_rollout(release):
 def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
     node = GpuNode.model_validate(read(release, "gpunode"))
     agent = node.status.runtimes["default"]
-    (order,) = orders_of(node.spec.revisions, Inventory(driver=agent.driver_version, gpus=agent.gpus))
+    (order,) = orders_of(node.spec.revisions, Inventory(driver=agent.driver_version, gpus=agent.gpus), agent.runtime)
     cache = Cache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20)
     cache.sweep(node.spec.revisions, node.spec.retain)
 

@@ -200,10 +200,7 @@ def _interned(raw: Json) -> Json:
 
 
 def _gpus_asked(spec: Json) -> int:
-    limits = (
-        item
-        for container in spec.get("containers", [])
-        for item in container.get("resources", {}).get("limits", {}).items()
-    )
+    resources = (container.get("resources", {}) for container in spec.get("containers", []))
+    limits = (item for asked in resources for item in asked.get("limits", {}).items())
     counts = (int(amount) for name, amount in limits if name.startswith("nvidia.com/") and amount.isdecimal())
     return sum(counts) or len(spec.get("resourceClaims", []))

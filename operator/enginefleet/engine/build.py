@@ -42,7 +42,7 @@ def build(task: Task, directory: Path) -> None:
 
     built = Built(build_seconds=round(time.monotonic() - started, 1))
     network = Network(inputs=compiled.inputs, outputs=compiled.outputs)
-    (engine := directory / ENGINE_DIRECTORY).mkdir()
+    (engine := directory / ENGINE_DIRECTORY).mkdir(exist_ok=True)
     (engine / PLAN_FILE).write_bytes(compiled.plan)
     (engine / NETWORK_FILE).write_text(network.model_dump_json(by_alias=True))
     (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))

@@ -143,3 +143,12 @@ def test_another_user_can_list_nothing_and_learn_no_entrys_path(cache, tmp_path)
     assert [path.stat().st_mode & 0o066 for path in unlisted] == [0] * 3
     assert shelve(cache, entry.key).files != entry.files  # so the key does not give the path away
     assert cache.timing_cache("other", "l4-sm89", "10") != timing
+
+
+def test_a_disk_that_others_have_filled_gets_the_spare_engines_back(cache, monkeypatch):
+    kept = publish(cache)
+    shelve(cache, "spare")
+    usage = shutil.disk_usage("/")._replace(free=(256 << 20) - 50)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    cache.sweep([assignment()], retain=[])
+    assert keys(cache) == {kept.engine_key}

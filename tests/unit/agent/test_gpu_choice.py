@@ -14,6 +14,7 @@ CASES = {
     "sharing stays within free memory": ({"allocations": BOTH, "free": (2, 4)}, Use(("b",), 3072)),
     "sharing is forbidden": ({"allocations": BOTH, "share_gpu": False}, "WaitingForGpu"),
     "too little memory": ({"free": (2, 2), "source_bytes": 1 << 30}, "GPUOutOfMemory"),
+    "an idle GPU may try a model of any size": ({"source_bytes": 1 << 40}, Reserve(1)),
     "another GPU after a fault": ({"allocations": None, "failed_on": "a"}, Use(("b",))),
     "the same GPU if it is the only one": ({"allocations": None, "failed_on": "a", "building": "b"}, Use(("a",))),
     "other runtimes have both": ({"building": "ab"}, "WaitingForGpu"),

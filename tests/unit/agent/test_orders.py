@@ -15,7 +15,17 @@ COPY = EngineOrder(gpu_class="l4-sm89")
 
 def test_pending_pods_go_first_and_absent_classes_are_left_out():
     jobs = [assignment("a"), assignment("b", EngineOrder(gpu_class="t4-sm75")), assignment("c", urgent=True)]
-    assert [found.assignment.model for found in orders_of(jobs, Inventory(gpus=GPUS))] == ["c", "a"]
+    assert [found.assignment.model for found in orders_of(jobs, Inventory(gpus=GPUS), RUNTIME)] == ["c", "a"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "upgraded", "kept"),
+    [(Reason.DRIVER_TOO_OLD, True, True), (Reason.DRIVER_TOO_OLD, False, False), (Reason.GPU_LOST, True, False)],
+)
+def test_an_upgrade_that_the_gpu_cannot_run_leaves_it_the_older_engine(reason, upgraded, kept):
+    inventory = Inventory(gpus=[gpu.replace(problem=Problem.of(reason, "")) for gpu in GPUS])
+    runtime = RUNTIME.replace(tensorrt_version="11.1.0.106") if upgraded else RUNTIME
+    assert bool(orders_of([assignment()], inventory, runtime)) == kept
 
 
 @pytest.mark.parametrize(("attempts", "delay"), [(1, 5), (2, 10), (7, 320), (8, 600), (10**6, 600)])

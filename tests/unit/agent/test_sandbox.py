@@ -82,3 +82,16 @@ def test_a_flood_is_cut_and_its_last_words_still_name_the_cause(run, tmp_path, f
     with pytest.raises(Failure, match="illegal memory access"):
         run(f"{filler} | head -n 5000; {CUDA_FAULT}; exit 1")
     assert LOG_LIMIT_BYTES < (tmp_path / "log").stat().st_size < LOG_LIMIT_BYTES + (1 << 20)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give the child another user")
+def test_nothing_outlives_a_build_not_even_as_a_zombie(run):
+    log = run("setsid sleep 60 & echo $!; sleep 60 & echo $!; sleep 0.2")
+    assert [psutil.pid_exists(int(pid)) for pid in log.split()] == [False, False]
+
+
+def test_a_build_is_killed_before_the_node_runs_out_of_memory(run, monkeypatch):
+    nearly_full = psutil.virtual_memory()._replace(available=200 << 20)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: nearly_full)
+    with pytest.raises(Failure, match="HostOutOfMemory: killed, since the node had only 200 MiB left"):
+        run("sleep 60")

@@ -40,7 +40,7 @@ def llm_world(nodes, *, runtime=LLM_RUNTIME, dra=False, replicas=1, **llm):
         ([A100], {"tensorParallelism": 2}, "TooFewGPUs"),
         ([A100.replace(mig_profile="7g.80gb")] * 2, {"tensorParallelism": 2}, "TooFewGPUs"),
         ([A100, A100, H100, H100], {"tensorParallelism": 2}, "UnusableGPUOnNode"),
-        ([A100], {"maxSeqLen": 512, "maxNumTokens": 1, "maxBatchSize": 64}, "TokenLimitExceeded"),
+        ([A100], {"maxSeqLen": 8193}, "TokenLimitExceeded"),
     ],
 )
 def test_nothing_is_built_where_the_model_cannot_run(gpus, llm, reason):

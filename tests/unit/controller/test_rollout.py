@@ -1,7 +1,13 @@
+from dataclasses import replace
+
 import pytest
 
 from enginefleet.api.names import RETRY_ANNOTATION
-from tests.unit.controller.world import A100, L4, NO_GPU, PERMANENT, World, alike, serving
+from enginefleet.api.problem import Problem
+from enginefleet.controller.decide.model import hold_model
+from enginefleet.controller.metrics import samples_of
+from enginefleet.diagnosis import Reason
+from tests.unit.controller.world import A100, L4, NO_GPU, PERMANENT, RUNTIME, World, alike, serving
 
 FP16 = {"precision": "fp16"}
 CRASH = ("enginefleet: EngineVersionMismatch: this image has another TensorRT",)
@@ -130,3 +136,49 @@ def test_suspend_holds_back_everything_but_replicas():
     world.edit(suspend=True, build=FP16, replicas=2)
     assert (world.status.state, world.status.target_revision, world.compilers()) == ("Suspended", old, [])
     assert world.object("Deployment", "m")["spec"]["replicas"] == 2
+
+
+def test_a_last_pod_that_fails_undoes_the_roll_too():
+    world = rolling(alike(2), ["n000", "n001"])
+    good = world.status.serving_revision
+    world.add_pod("n000")
+    stopping = world.pods[1].metadata.replace(deletion_timestamp=world.now)
+    world.pods[:2] = [replace(world.pods[1], metadata=stopping)]
+    world.add_pod(unschedulable=NO_GPU)
+    assert world.status.serving_revision == good
+    world.pods = [world.pods[1]]
+    world.add_pod("n001", ready=False, complaints=CRASH)
+    world.step(601)
+    assert (deployed(world), world.status.serving_revision) == (good, good)
+
+
+def test_a_runtime_that_the_driver_cannot_run_leaves_the_serving_revision_its_nodes():
+    world = serving(alike(2), ["n000"])
+    old, newer = deployed(world), RUNTIME.replace(tensorrt_version="11.1.0.106")
+    world.settings = world.settings.replace(runtimes={"default": newer})
+    for node in world.nodes:
+        gpus = [found.replace(problem=Problem.of(Reason.DRIVER_TOO_OLD, "old")) for found in world.agent(node).gpus]
+        world.change_agent(node, runtime=newer, gpus=gpus)
+    world.step()
+    world.step()
+    assert (deployed(world), world.labelled(old), world.labelled()) == (old, ["n000", "n001"], [])
+    assert world.assignment("n001").revision.name == old
+    assert world.verdict == ("Degraded", "Stalled", "DriverTooOld")
+
+
+def test_a_blocked_roll_is_measured_though_every_replica_answers():
+    def blocked():
+        return [labels for name, labels, _ in samples_of(world.snapshot(), [world.plan]) if "blocked" in name]
+
+    world = rolling(alike(1), ["n000"])
+    assert blocked() == []
+    world.add_pod(unschedulable=NO_GPU)
+    world.step(10)
+    assert blocked() == [("team", "m", "WaitingForDowntime")]
+
+
+def test_a_spec_that_cannot_be_planned_keeps_its_pods_and_says_so():
+    world = serving(alike(1), ["n000"])
+    plan = hold_model(world.model, Problem.of(Reason.UNKNOWN, "cannot act"), world.snapshot())
+    assert plan.objects == world.plan.objects
+    assert (plan.status.state, plan.status.condition("Ready").message) == ("Degraded", "cannot act")

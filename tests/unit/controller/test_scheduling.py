@@ -64,7 +64,8 @@ def test_taints(key, effect, toleration, fits):
     ("resource", "offered", "profiles"),
     [
         pytest.param("gpu", "gpu", [None, "1g.5gb", "1g.5gb+me"], id="single"),
-        pytest.param("gpu", "mig-1g.5gb", [None], id="mixed"),
+        pytest.param("gpu", "gpu mig-1g.5gb", [None], id="mixed"),
+        pytest.param("gpu", "gpu.shared", [], id="renamed"),
         ("mig-1g.5gb", "mig-1g.5gb", ["1g.5gb"]),
         ("mig-1g.5gb.shared", "mig-1g.5gb.shared", ["1g.5gb"]),
         ("mig-1g.5gb.me", "mig-1g.5gb.me", ["1g.5gb+me"]),
@@ -73,5 +74,5 @@ def test_taints(key, effect, toleration, fits):
 )
 def test_gpus_behind_a_resource(resource, offered, profiles):
     gpus = [gpu("A100", 80, mig_profile=profile) for profile in (None, "1g.5gb", "1g.5gb+me")]
-    node = Node("n", "u", allocatable={f"nvidia.com/{offered}": 1})
+    node = Node("n", "u", allocatable={f"nvidia.com/{name}": 1 for name in offered.split()})
     assert [found.mig_profile for found in gpus_behind(f"nvidia.com/{resource}", gpus, node)] == profiles

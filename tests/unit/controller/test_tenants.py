@@ -7,6 +7,7 @@ import pytest
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.views import Pod
 from tests.unit.controller.world import SETTINGS, World, alike, serving
 
 LABEL_VALUE = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -48,3 +49,19 @@ def test_the_operator_watches_no_secret_and_only_labelled_pods():
     assert "Secret" not in selectors
     assert selectors["Pod"] == ROLE_LABEL
     assert {name for name, selector in selectors.items() if not selector} == {"InferenceModel", "GpuNode", "Node"}
+
+
+def test_no_model_can_fill_a_gpunode():
+    tensor = {"shape": [4096], "data": [0.123456789] * 4096}
+    world = World(alike(1), validation={"samples": [{"x": tensor, "y": tensor}]})
+    assert (world.status.last_failure_info.reason, world.assignment("n000")) == ("ModelTooLarge", None)
+
+    world = World(alike(1))
+    world.annotate("enginefleet.dev/retry", "x" * 200_000)
+    assert 0 < len(world.assignment("n000").retry) < 100
+
+
+@pytest.mark.parametrize(("limits", "gpus"), [({"cpu": "9"}, 0), ({"nvidia.com/gpu": "2"}, 2)])
+def test_a_pod_with_our_labels_counts_only_for_the_gpus_that_it_holds(limits, gpus):
+    raw = {"metadata": {"name": "p"}, "spec": {"containers": [{"resources": {"limits": limits}}]}}
+    assert Pod.parse(raw).gpus == gpus
