@@ -35,7 +35,9 @@ RUN python3 -m venv --without-pip /opt/enginefleet && cd /tmp/requirements \
 # NVIDIA's images export TRT_VERSION, at times with a "+cuda" suffix. The check below trusts only the library.
 ARG TENSORRT_BINDINGS=tensorrt-cu13-bindings
 ARG TENSORRT_VERSION
-RUN python3 -m pip --python /opt/enginefleet/bin/python install --no-cache-dir \
+# A TensorRT-LLM image needs no bindings: there, the image's own tools do the building.
+RUN python3 -m pip show --quiet tensorrt_llm 2>/dev/null \
+ || python3 -m pip --python /opt/enginefleet/bin/python install --no-cache-dir \
       "${TENSORRT_BINDINGS}==${TENSORRT_VERSION:-${TRT_VERSION%%+*}}"
 COPY --from=wheel /dist /tmp/dist
 RUN python3 -m pip --python /opt/enginefleet/bin/python install --no-cache-dir --no-deps /tmp/dist/*.whl \

@@ -36,6 +36,8 @@ class Gpu:
     build_seconds: float = 0
     # The relative L2 error added to every floating-point output.
     inference_error: float = 0
+    # A language model fails when more requests than this generate at once, whatever it was built for.
+    largest_working_batch: int | None = None
 
     def but(self, **changes: object) -> Self:
         """The same card, UUID included, with some fields changed."""

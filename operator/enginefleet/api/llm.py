@@ -10,19 +10,28 @@ Dtype = Literal["float16", "bfloat16", "float32"]
 _MOST_TOKENS = 1 << 24
 
 
+def _within_a_step(name: str, field: str, why: str) -> Rule:
+    return Rule(
+        f"must not be above maxNumTokens, since {why}",
+        f"!has(self.{field}) || !has(self.maxNumTokens) || self.{field} <= self.maxNumTokens",
+        lambda llm: None in (getattr(llm, name), llm.max_num_tokens) or getattr(llm, name) <= llm.max_num_tokens,
+        field=field,
+    )
+
+
 class LlmOptions(Schema):
     max_batch_size: int | None = Field(None, ge=1, le=65536)
-    """Requests that generate at once."""
+    """Requests that generate at once. 8 by default."""
     max_input_len: int | None = Field(None, ge=1, le=_MOST_TOKENS)
-    """The longest prompt in tokens, visual tokens included."""
+    """The longest prompt in tokens, visual tokens included. By default, maxSeqLen less room for an answer."""
     max_seq_len: int | None = Field(None, ge=2, le=_MOST_TOKENS)
-    """The longest prompt and answer together. By default, from the checkpoint's context length."""
+    """The longest prompt and answer together. By default, the checkpoint's context length, up to 8192."""
     max_num_tokens: int | None = Field(None, ge=1, le=_MOST_TOKENS)
-    """Tokens that one step may process, over the whole batch."""
+    """Tokens that one step may process, over the whole batch. By default 8192, or the longest prompt."""
     max_images_per_request: int | None = Field(None, ge=1, le=64)
     """For a vision-language model. 1 by default."""
     dtype: Dtype | None = None
-    """By default, the checkpoint's."""
+    """By default the checkpoint's, but `float16` in place of `float32` and for a vision-language model."""
     tensor_parallelism: int = Field(1, ge=1, le=16)
     """GPUs of one class, on one node, that share the model in each pod."""
 
@@ -33,6 +42,8 @@ class LlmOptions(Schema):
             lambda llm: None in (llm.max_input_len, llm.max_seq_len) or llm.max_input_len < llm.max_seq_len,
             field="maxInputLen",
         ),
+        _within_a_step("max_input_len", "maxInputLen", "a prompt is read in one step"),
+        _within_a_step("max_batch_size", "maxBatchSize", "each request of a batch takes a token of every step"),
     )
 
 
@@ -49,3 +60,5 @@ class Checkpoint(Schema):
     parameters: int
     visual_tokens: int = 0
     """For each image. 0 for a text model."""
+    image_size: int = 0
+    """The height and width, in pixels, that the vision encoder takes."""

@@ -12,6 +12,8 @@ class Tensor(Schema):
     """As Triton's protocol spells it, such as `FP32`."""
     shape: list[int]
     """-1 marks a dynamic dimension."""
+    optional: bool | None = None
+    """True for an input that a request may leave out."""
 
     @property
     def is_dynamic(self) -> bool:
@@ -33,6 +35,7 @@ class Measurements(Schema):
     relative_error: float | None = None
     """The largest relative L2 error of any output against ONNX Runtime."""
     latency_milliseconds: float | None = None
-    """The median time of a request at the first profile's usual shape, through Triton on loopback."""
+    """The median time of a request at the first profile's usual shape, through Triton on loopback.
+    For a language model, of one short prompt and an answer of up to 128 tokens."""
     throughput_per_second: float | None = None
-    """Batch items a second in the same run, from one client."""
+    """Batch items a second in the same run, from one client. For a language model, requests a second at full batch."""

@@ -140,6 +140,18 @@ class Reason(StrEnum):
         "format. Check its size and first bytes, run onnx.checker.check_model on it, then download or "
         "export it again and set sha256.",
     )
+    CORRUPT_CHECKPOINT = (
+        "CorruptCheckpoint",
+        _PERMANENT,
+        "The checkpoint is incomplete or damaged. Point storageUri at the directory that holds config.json, the "
+        "safetensors weights and the tokenizer, and download or save the file that the message names again.",
+    )
+    UNSUPPORTED_MODEL = (
+        "UnsupportedModel",
+        _PERMANENT,
+        "This runtime cannot serve this kind of checkpoint. Use an unquantised text generator with safetensors "
+        "weights and no code of its own, or name a runtime that supports its type; docs/llm.md lists them.",
+    )
     MODEL_TOO_LARGE = (
         "ModelTooLarge",
         _PERMANENT,
@@ -184,7 +196,8 @@ class Reason(StrEnum):
         "TokenLimitExceeded",
         _PERMANENT,
         "The request has more tokens than the engine or its KV cache allows. Shorten the prompt or the "
-        "output, raise max_input_len, max_seq_len and max_num_tokens, or enable chunked context.",
+        "output, or raise build.llm.maxInputLen, maxSeqLen and maxNumTokens (trtllm-build --max_input_len, "
+        "--max_seq_len, --max_num_tokens).",
     )
     TRITON_CONFIG_MISMATCH = (
         "TritonConfigMismatch",
@@ -239,6 +252,18 @@ class Reason(StrEnum):
         "The GPU has too little free memory. See what else holds it with nvidia-smi, lower "
         "build.maxBatchSize or the largest shapes in build.profiles, use build.precision: fp16, or choose "
         "larger GPUs with acceleratorSelector.products.",
+    )
+    MODEL_DOES_NOT_FIT = (
+        "ModelDoesNotFit",
+        _PERMANENT,
+        "The weights and the KV cache need more memory than this GPU has. Raise build.llm.tensorParallelism, "
+        "lower build.llm.maxSeqLen or maxBatchSize, or choose larger GPUs with acceleratorSelector.products.",
+    )
+    DTYPE_NOT_ON_GPU = (
+        "DtypeNotOnGPU",
+        _PERMANENT,
+        "This GPU cannot compute in the model's dtype. Set build.llm.dtype: float16, or leave the GPU out with "
+        "acceleratorSelector.minComputeCapability.",
     )
     ILLEGAL_MEMORY_ACCESS = (
         "IllegalMemoryAccess",
@@ -337,12 +362,17 @@ class Reason(StrEnum):
         "which GPU a pod gets. Remove that card or hide it from the device plugin and the agent, or choose "
         "a runtime that supports it.",
     )
+    TOO_FEW_GPUS = (
+        "TooFewGPUs",
+        _PERMANENT,
+        "A pod needs build.llm.tensorParallelism whole GPUs of one class on one node. Lower it, or add such a node.",
+    )
 
     # The cluster
     RUNTIME_NOT_FOUND = (
         "RuntimeNotFound",
         _PERMANENT,
-        "No agent runs the model's runtime. Set runtime to a name under the chart value runtimes, or add "
+        "No runtime of that name serves the model's format. Set runtime to one under the chart value runtimes, or add "
         "runtimes.<name>, and check that its agent pods are running.",
     )
     RUNTIME_BROKEN = (

@@ -1,7 +1,9 @@
 """Check that TensorRT's Python bindings match the library beside them. The builder image's build runs this."""
 
+import shutil
 import sys
 
+from enginefleet.engine.llm import image
 from enginefleet.serving.nvidia import libnvinfer_version
 
 
@@ -11,7 +13,11 @@ def matching_version() -> str:
         import tensorrt_bindings
     except ImportError as error:
         sys.exit(f"error: the TensorRT bindings do not load over this image's libnvinfer: {error}")
-    bindings = ".".join(tensorrt_bindings.__version__.split(".")[:4])  # a wheel that was reissued adds ".post1"
+    return _library_of(tensorrt_bindings.__version__)
+
+
+def _library_of(bindings: str) -> str:
+    bindings = ".".join(bindings.split(".")[:4])  # a wheel that was reissued adds ".post1"
     try:
         library = libnvinfer_version(int(bindings.split(".")[0]))
     except OSError as error:
@@ -21,5 +27,17 @@ def matching_version() -> str:
     return library
 
 
+def llm_tensorrt_version() -> str | None:
+    """The TensorRT that a TensorRT-LLM image builds engines with, through bindings of its own. None if it cannot."""
+    if not shutil.which(image.BUILD_TOOL):
+        return None
+    if not (bindings := image.installed("tensorrt")):
+        sys.exit(f"error: this image has {image.BUILD_TOOL}, but its python3 has no TensorRT bindings")
+    return _library_of(bindings)
+
+
 if __name__ == "__main__":
-    print(f"TensorRT {matching_version()}")
+    if llm_version := image.installed("tensorrt_llm"):
+        print(f"TensorRT-LLM {llm_version}, TensorRT {llm_tensorrt_version() or 'none'}")
+    else:
+        print(f"TensorRT {matching_version()}")

@@ -23,6 +23,8 @@ class Launch(Schema):
 
     ranks: int = 1
     """MPI processes."""
+    sharded_model: str = ""
+    """The one model that every rank loads. The first rank loads the others too, and answers clients."""
     arguments: list[str] = []
     environment: dict[str, str] = {}
 
@@ -40,7 +42,7 @@ class Repository(Schema):
         for name in [*self.texts, *self.engine_files, *self.source_files]:
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
         for name, text in self.texts.items():
-            (directory / name).write_text(text)
+            (directory / name).write_text(text, encoding="utf-8")
         for origin, files in ((engine, self.engine_files), (source, self.source_files)):
             for name, original in files.items():
                 link(directory / name, origin / original)

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from tritonclient import grpc
 from tritonclient.utils import InferenceServerException
 
@@ -17,6 +18,8 @@ from enginefleet.engine.repository import Repository
 from enginefleet.engine.samples import Arrays
 from enginefleet.engine.task import Task
 from enginefleet.serving.command import REPOSITORY_DIRECTORY, triton_command
+
+_PYTHON_REGIONS = "/dev/shm/triton_python_backend_shm_region"
 
 
 class TritonError(Exception):
@@ -66,7 +69,25 @@ def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.
             with grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
                 yield client
         finally:
-            server.kill()  # nothing is in flight, and an orderly exit takes seconds
+            _kill(server.pid)  # an orderly exit takes seconds
+
+
+def _kill(pid: int) -> None:
+    """MPI's ranks and Python models are processes of their own, and the latter leave shared memory behind."""
+    try:
+        server = psutil.Process(pid)
+        processes = [server, *server.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return
+    regions: set[str] = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            regions |= {region.path for region in process.memory_maps() if region.path.startswith(_PYTHON_REGIONS)}
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    for region in regions:
+        Path(region).unlink(missing_ok=True)
 
 
 def _free_port() -> int:

@@ -11,4 +11,11 @@ def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints:
     # The configuration is complete, and auto-completion would discard TensorRT's explanation of a bad plan.
     command = ["tritonserver", f"--model-repository={REPOSITORY_DIRECTORY}", "--disable-auto-complete-config"]
     command += [f"--backend-config=tensorrt,plugins={';'.join(plugins)}"] if plugins else []
-    return [*command, *launch["arguments"], *endpoints]
+    leader = [*command, *launch["arguments"], *endpoints]
+    if launch["ranks"] == 1:
+        return leader
+    # The other ranks stay inside the model's initialisation, and so never open these ports.
+    worker = [*command, "--model-control-mode=explicit", f"--load-model={launch['shardedModel']}", *endpoints]
+    # Open MPI would count the node's cores as slots, and pin the ranks of every pod to the same first ones.
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1", *leader]
+    return [*mpirun, ":", "-n", str(launch["ranks"] - 1), *worker]

@@ -1,0 +1,1 @@
+"""TensorRT-LLM: from a Hugging Face checkpoint to a verified Triton repository."""

@@ -1,0 +1,43 @@
+"""The build child of a language model: `python -m enginefleet.engine.llm.build`."""
+
+import shutil
+import time
+from pathlib import Path
+
+from enginefleet.engine.child import run_task
+from enginefleet.engine.llm import files, image
+from enginefleet.engine.llm.commands import CONVERTED, build_steps, checkpoint_name
+from enginefleet.engine.llm.limits import Limits, builds_engines, check_runtime_support, resolve_limits
+from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, Built, Task, report_progress
+
+
+def build(task: Task, directory: Path) -> None:
+    started = time.monotonic()
+    checkpoint, runtime = task.revision.checkpoint, task.revision.runtime
+    assert checkpoint is not None
+    check_runtime_support(checkpoint, runtime)
+    limits = resolve_limits(checkpoint, task.revision.engine.llm)
+    (engine := directory / ENGINE_DIRECTORY).mkdir()
+    if builds_engines(runtime):
+        _compile(checkpoint.model_type, limits, task.source, directory)
+    else:
+        print(f"TensorRT-LLM {runtime.tensorrt_llm_version} loads the checkpoint itself: there is nothing to compile.")
+    built = Built(build_seconds=round(time.monotonic() - started, 1))
+    (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
+
+
+def _compile(model_type: str, limits: Limits, source: Path, directory: Path) -> None:
+    steps = build_steps(model_type, limits)
+    for step in steps:
+        for path in step.needs:
+            image.require(path, step.phase.lower())
+    names = {f"{checkpoint_name(model_type)}/{name}": name for name in files.all_under(source)}
+    files.placed(source, names).write(directory, directory, source, Path.symlink_to)
+    for index, step in enumerate(steps):
+        report_progress(index / len(steps), step.phase)
+        image.run(step.command, directory)
+    shutil.rmtree(directory / CONVERTED)  # as large as the weights, and the agent is about to copy the engines
+
+
+if __name__ == "__main__":
+    run_task(build, image.ToolError)

@@ -1,0 +1,67 @@
+"""Fetch a Hugging Face checkpoint from a source that cannot list its files, and check what arrived."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from enginefleet.api.llm import Checkpoint
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.llm import files
+from enginefleet.engine.llm.configuration import check_kind, read_facts
+from enginefleet.engine.llm.families import language_part, parts
+
+Fetch = Callable[[str], Path | None]
+
+
+def collect(fetch: Fetch) -> None:
+    """`fetch` saves one file and returns its path, or None if the source lacks it. Weights come last."""
+    config = fetch(files.CONFIG)
+    if config is None:
+        raise Failure(Reason.SOURCE_NOT_FOUND, f"there is no {files.CONFIG}, so this is not a checkpoint's directory")
+    directory = config.parent
+    model_type = check_kind(files.read_json(directory, files.CONFIG))
+    for part in parts(model_type):
+        for name in [*([files.CONFIG] if part else []), *files.SETTINGS]:
+            fetch(part + name)
+    describe(directory, weights=False)
+    for name in files.TOKENIZER_FILES:
+        fetch(language_part(model_type) + name)
+    _check_tokenizer(directory, language_part(model_type))
+    for part in parts(model_type):
+        if not fetch(part + files.WEIGHTS):
+            fetch(part + files.WEIGHTS_INDEX)
+            for shard in _weight_files(directory, part):
+                if not fetch(shard):
+                    raise Failure(Reason.CORRUPT_CHECKPOINT, f"the index lists {shard}, which the source lacks")
+
+
+def describe(directory: Path, *, weights: bool = True) -> Checkpoint:
+    """Without `weights`, only the configuration is read, and the number of parameters is estimated from it."""
+    checkpoint = read_facts(partial(files.read_json, directory))
+    if not weights:
+        return checkpoint
+    _check_tokenizer(directory, language_part(checkpoint.model_type))
+    names = [name for part in parts(checkpoint.model_type) for name in _weight_files(directory, part)]
+    return checkpoint.replace(parameters=sum(files.count_parameters(directory, name) for name in names))
+
+
+def _weight_files(directory: Path, part: str) -> list[str]:
+    if (directory / (single := part + files.WEIGHTS)).is_file():
+        return [single]
+    if (directory / (index := part + files.WEIGHTS_INDEX)).is_file():
+        return [part + shard for shard in files.shard_names(files.read_json(directory, index), index)]
+    message = f"there is neither {single} nor {index}. Pickled weights (.bin, .pt) can run code, and are not loaded"
+    raise Failure(Reason.UNSUPPORTED_MODEL, message)
+
+
+def _check_tokenizer(directory: Path, part: str) -> None:
+    present = [name for name in files.TOKENIZER_FILES if (directory / (part + name)).is_file()]
+    if not any(set(names) <= set(present) for names in files.VOCABULARIES):
+        wanted = ", or ".join(" with ".join(part + name for name in names) for names in files.VOCABULARIES)
+        raise Failure(Reason.CORRUPT_CHECKPOINT, f"the checkpoint has no tokenizer: it needs {wanted}")
+    for name in present:
+        if not name.endswith(".json"):
+            files.check_content(directory, part + name)
+        elif files.read_json(directory, part + name).get("auto_map") and name == files.TOKENIZER_CONFIG:
+            message = f"{part}{name} has an auto_map, which asks to run the checkpoint's own code"
+            raise Failure(Reason.UNSUPPORTED_MODEL, message)

@@ -1,0 +1,77 @@
+"""Ask a served language model for text, and find out how many tokens it makes of a prompt."""
+
+import json
+import queue
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tritonclient import grpc
+from tritonclient.utils import InferenceServerException, triton_to_np_dtype
+
+from enginefleet.api.network import Interface
+from enginefleet.engine.llm import ensemble, image, stages
+from enginefleet.engine.triton_server import TritonError
+
+_COUNT_TOKENS = """
+import json, sys
+from transformers import AutoTokenizer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+print(json.dumps([len(tokenizer.encode(prompt)) for prompt in json.load(sys.stdin)]))
+"""
+
+
+class Generator:
+    def __init__(self, client: grpc.InferenceServerClient, name: str, interface: Interface) -> None:
+        self._client, self._name, self._interface = client, name, interface
+
+    def generate(self, prompt: str, tokens: int, copies: int = 1) -> list[str]:
+        """Sends all the copies before it waits for any, so that they generate side by side."""
+        values = {
+            ensemble.PROMPT: [prompt],
+            ensemble.MAX_TOKENS: [tokens],
+            ensemble.MIN_TOKENS: [tokens],
+            ensemble.ANSWER_ONLY: [True],
+        }
+        request = self._request(values | self._images())
+        replies: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+        for _ in range(copies):
+            self._client.async_infer(self._name, request, lambda result, error: replies.put((result, error)))
+        results, errors = zip(*(replies.get() for _ in range(copies)), strict=True)
+        if error := next(filter(None, errors), None):
+            raise TritonError(error.message())
+        return [result.as_numpy(ensemble.ANSWER).item().decode(errors="replace") for result in results]
+
+    def _images(self) -> dict[str, Any]:
+        """As many as a request may have, of noise at the scale of normalised pixels."""
+        ranges = [item for accepted in self._interface.accepted_shapes for item in accepted.items()]
+        return {name: np.random.default_rng(0).standard_normal(shapes.max) for name, shapes in ranges}
+
+    def _request(self, values: Mapping[str, Any]) -> list[grpc.InferInput]:
+        return [_input(t.name, t.datatype, values[t.name]) for t in self._interface.inputs if t.name in values]
+
+
+def count_by_preprocessor(client: grpc.InferenceServerClient, prompts: Sequence[str]) -> list[int]:
+    """With the visual tokens and the template that it adds."""
+    counts = []
+    for prompt in prompts:
+        request = [_input(stages.QUERY, "BYTES", [[prompt]]), _input(stages.OUTPUT_LENGTH, "INT32", [[1]])]
+        wanted = [grpc.InferRequestedOutput(stages.INPUT_LENGTH)]
+        try:
+            response = client.infer(stages.PREPROCESSING, request, outputs=wanted)
+        except InferenceServerException as error:
+            raise TritonError(f"the preprocessor refused a prompt: {error.message()}") from error
+        counts.append(response.as_numpy(stages.INPUT_LENGTH).item())
+    return counts
+
+
+def count_by_tokenizer(checkpoint: Path, prompts: Sequence[str]) -> list[int]:
+    """The LLM API's model reports no counts, so this asks the library that it tokenises with."""
+    printed = image.ask_python(_COUNT_TOKENS, str(checkpoint), given=json.dumps(prompts))
+    return [int(count) for count in json.loads(printed.splitlines()[-1])]
+
+
+def _input(name: str, datatype: str, values: object) -> grpc.InferInput:
+    array = np.asarray(values, triton_to_np_dtype(datatype))
+    return grpc.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array)

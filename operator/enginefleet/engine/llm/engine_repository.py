@@ -1,0 +1,72 @@
+"""The Triton repository around a TensorRT-LLM engine."""
+
+from pathlib import Path
+
+from enginefleet.api.llm import Checkpoint
+from enginefleet.api.network import Interface
+from enginefleet.engine.llm import files, image, stages
+from enginefleet.engine.llm.commands import LANGUAGE_ENGINE, VISION_ENGINE
+from enginefleet.engine.llm.ensemble import render_configs
+from enginefleet.engine.llm.families import language_part
+from enginefleet.engine.llm.limits import Limits
+from enginefleet.engine.repository import Launch, Repository
+
+_TRITON_POOL_BYTES = 64 << 20  # Triton's default
+
+# The image's encoder answers once for each image, where Triton needs one answer for each request.
+_SEVERAL_IMAGES = '''"""Written by enginefleet: hands the stock encoder a request's images as one long image."""
+
+import stock_encoder
+
+
+class TritonPythonModel(stock_encoder.TritonPythonModel):
+    def postprocess_output_tensors(self, features, requests, batch_sizes, image_counts, skipped, others):
+        responses, start = [], 0
+        for request, count in zip(requests, image_counts):
+            table = features[start : start + count].reshape(1, -1, features.shape[-1])
+            responses += super().postprocess_output_tensors(table, [request], [1], [1], [False], others)
+            start += count
+        return responses
+'''
+
+
+def engine_repository(
+    name: str, checkpoint: Checkpoint, limits: Limits, interface: Interface, engine: Path, source: Path
+) -> Repository:
+    part = language_part(checkpoint.model_type)
+    present = [file for file in (files.CONFIG, *files.TOKENIZER_FILES) if (source / (part + file)).is_file()]
+    tokenizer = files.placed(source, {f"{stages.TOKENIZER_FILES}/{file}": part + file for file in present})
+    engines = {LANGUAGE_ENGINE: stages.ENGINE_FILES} | ({VISION_ENGINE: stages.VISION_FILES} if limits.images else {})
+    configs = render_configs(name, interface, stages.engine_stages(interface, limits))
+    return Repository(
+        texts=configs | _model_code(limits) | tokenizer.texts,
+        engine_files={
+            f"{place}/{file}": f"{built}/{file}"
+            for built, place in engines.items()
+            for file in files.all_under(engine / built)
+        },
+        source_files=tokenizer.source_files,
+        launch=Launch(
+            ranks=limits.tensor_parallelism,
+            sharded_model=stages.ENGINE,
+            arguments=_pool_flags(checkpoint, limits),
+            environment=image.ENVIRONMENT,
+        ),
+    )
+
+
+def _model_code(limits: Limits) -> dict[str, str]:
+    code = image.model_code("inflight_batcher_llm/preprocessing", stages.PREPROCESSING)
+    code |= image.model_code("inflight_batcher_llm/postprocessing", stages.POSTPROCESSING)
+    if limits.images:
+        code |= image.model_code("multimodal/multimodal_encoders", stages.VISION)
+    if limits.images > 1:
+        entry = f"{stages.VISION}/1/model.py"
+        code |= {f"{stages.VISION}/1/stock_encoder.py": code[entry], entry: _SEVERAL_IMAGES}
+    return code
+
+
+def _pool_flags(checkpoint: Checkpoint, limits: Limits) -> list[str]:
+    """A batch's prompt tables pass from the encoder to the engine through Triton's pool, while the next is made."""
+    table_bytes = limits.prompt_table * checkpoint.heads * checkpoint.head_size * 2
+    return [f"--cuda-memory-pool-byte-size=0:{_TRITON_POOL_BYTES + 2 * table_bytes}"] if table_bytes else []

@@ -1,0 +1,39 @@
+"""The kinds of model that TensorRT-LLM's converters take, by the `model_type` of their configuration."""
+
+from dataclasses import dataclass
+
+LLAVA, VILA = "llava", "llava_llama"
+
+
+@dataclass(frozen=True)
+class Family:
+    converter: str
+    """A directory of the image's examples."""
+    converter_flags: tuple[str, ...] = ()
+    encoder: str | None = None
+    """What the multimodal builder calls the vision encoder."""
+    in_llm_api: bool = True
+
+
+FAMILIES = {
+    "llama": Family("llama"),
+    "mistral": Family("llama"),
+    "qwen2": Family("qwen"),
+    "qwen3": Family("qwen"),
+    # Left to itself, the converter guesses the variant from the directory's name.
+    "gpt2": Family("gpt", ("--gpt_variant", "gpt2"), in_llm_api=False),
+    LLAVA: Family("llama", encoder="llava", in_llm_api=False),
+    VILA: Family("llama", encoder="vila", in_llm_api=False),
+}
+
+VILA_TOWER, VILA_PROJECTOR = "vision_tower/", "mm_projector/"
+
+
+def language_part(model_type: object) -> str:
+    """The prefix of the language model's and the tokenizer's files."""
+    return "llm/" if model_type == VILA else ""
+
+
+def parts(model_type: object) -> list[str]:
+    """The prefix of each directory that has a configuration and weights of its own."""
+    return [language_part(model_type), *([VILA_TOWER, VILA_PROJECTOR] if model_type == VILA else [])]

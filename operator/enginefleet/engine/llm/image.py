@@ -1,0 +1,76 @@
+"""Where NVIDIA's `-trtllm-python-py3` image keeps its tools, and how they are run.
+
+They belong to the image's own Python, not to this package's environment, so each is a subprocess.
+"""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from enginefleet.diagnosis import Failure, Reason
+
+PYTHON = "python3"
+BUILD_TOOL = "trtllm-build"
+EXAMPLES = Path("/app/examples/models/core")
+TRITON_MODELS = Path("/app/all_models")
+VILA_SOURCE = Path("/opt/VILA")  # not in NVIDIA's image: the administrator adds it to the builder image
+
+ENVIRONMENT = {
+    # Upstream loads tokenizers with trust_remote_code, which must find nothing to download.
+    "HF_HUB_OFFLINE": "1",
+    # PyTorch names its caches for the user, and the unprivileged ID is in no /etc/passwd.
+    "USER": "enginefleet",
+}
+
+_VERSION = """
+import sys
+from importlib import metadata
+try:
+    print(metadata.version(sys.argv[1]))
+except metadata.PackageNotFoundError:
+    pass
+"""
+
+
+class ToolError(Exception):
+    """One of the image's tools failed. The cause is in its log."""
+
+
+def installed(distribution: str) -> str | None:
+    """The version of a package of the image's Python. Importing TensorRT-LLM would need a GPU."""
+    return ask_python(_VERSION, distribution).strip() or None
+
+
+def require(path: Path, purpose: str) -> Path:
+    if not path.exists():
+        raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {path}, which {purpose} needs")
+    return path
+
+
+def model_code(template: str, name: str) -> dict[str, str]:
+    """The Python files of one of the image's Triton models, by their path in a repository that calls it `name`."""
+    entry = require(TRITON_MODELS / template / "1/model.py", "the Triton repository")
+    return {f"{name}/1/{path.name}": path.read_text(encoding="utf-8") for path in sorted(entry.parent.glob("*.py"))}
+
+
+def run(command: Sequence[str], directory: Path) -> None:
+    print(f"Running {shlex.join(command)}", flush=True)
+    try:
+        status = subprocess.run(command, cwd=directory, env=os.environ | ENVIRONMENT).returncode
+    except FileNotFoundError as error:
+        raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {command[0]} on its PATH") from error
+    tool = Path(command[1]).name if command[0] == PYTHON else command[0]
+    if status == -9:  # the agent would have killed this process too
+        raise Failure(Reason.HOST_OUT_OF_MEMORY, f"{tool} was ended by SIGKILL")
+    if status:
+        raise ToolError(f"{tool} exited with status {status}")
+
+
+def ask_python(script: str, *arguments: str, given: str = "") -> str:
+    command = [PYTHON, "-c", script, *arguments]
+    done = subprocess.run(command, input=given, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENT)
+    if done.returncode:
+        raise ToolError(f"the image's {PYTHON} exited with status {done.returncode}")
+    return done.stdout

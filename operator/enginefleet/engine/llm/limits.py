@@ -1,0 +1,183 @@
+"""Derive every limit of a language model from the few that its user gives, and say where it cannot run."""
+
+import math
+from dataclasses import dataclass
+
+from enginefleet.api.accelerators import compute_capability_of
+from enginefleet.api.gpunode import Gpu
+from enginefleet.api.llm import Checkpoint, Dtype, LlmOptions
+from enginefleet.api.problem import Problem
+from enginefleet.api.runtime import Runtime
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.llm.families import FAMILIES
+
+_DEFAULT_BATCH = 8
+_DEFAULT_TOKENS = 8192
+_ANSWER_TOKENS = 512
+_TEXT_BESIDE_IMAGES = 64  # the preprocessor's own template, and a short question
+_KV_BLOCK_TOKENS = 64  # a multiple of the block in which the cache is handed out
+_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+_FIRST_BFLOAT16_SM = 80
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_input_len: int
+    max_seq_len: int
+    max_num_tokens: int
+    dtype: Dtype
+    tensor_parallelism: int
+    images: int
+    """For each request. 0 for a text model."""
+    visual_tokens: int
+    """For each image."""
+
+    @property
+    def encoder_batch(self) -> int:
+        return self.max_batch_size * self.images
+
+    @property
+    def prompt_table(self) -> int:
+        return self.encoder_batch * self.visual_tokens
+
+    @property
+    def most_cached_tokens(self) -> int:
+        """A full batch of the longest sequences. A larger KV cache would only take memory from others."""
+        return self.max_batch_size * math.ceil(self.max_seq_len / _KV_BLOCK_TOKENS) * _KV_BLOCK_TOKENS
+
+    @property
+    def fewest_cached_tokens(self) -> int:
+        """The longest sequence alone, or a full batch of short ones. Beyond that, requests wait their turn."""
+        short = min(self.images * self.visual_tokens + _KV_BLOCK_TOKENS, self.max_seq_len)
+        return max(self.max_seq_len, self.max_batch_size * short)
+
+
+def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> Limits:
+    _check_parallelism(checkpoint, options.tensor_parallelism)
+    if options.max_images_per_request and not checkpoint.visual_tokens:
+        message = f"maxImagesPerRequest is set, but a model of type {checkpoint.model_type} takes no images"
+        raise Failure(Reason.INVALID_SPEC, message)
+    images = (options.max_images_per_request or 1) if checkpoint.visual_tokens else 0
+    shortest = images * checkpoint.visual_tokens + _TEXT_BESIDE_IMAGES if images else 1
+    wanted = max(_DEFAULT_TOKENS, (options.max_input_len or shortest) + _ANSWER_TOKENS)
+    sequence = options.max_seq_len or min(checkpoint.context_length, wanted)
+    _check_lengths(checkpoint, options, sequence)
+    if images:
+        _check_room_for_images(checkpoint, options, images, sequence)
+
+    roomy = max(shortest, sequence - min(_ANSWER_TOKENS, math.ceil(sequence / 4)))
+    prompt = options.max_input_len or min(roomy, options.max_num_tokens or roomy)
+    batch = options.max_batch_size or min(_DEFAULT_BATCH, options.max_num_tokens or _DEFAULT_BATCH)
+    return Limits(
+        max_batch_size=batch,
+        max_input_len=prompt,
+        max_seq_len=sequence,
+        max_num_tokens=min(options.max_num_tokens or max(_DEFAULT_TOKENS, prompt, batch), batch * sequence),
+        dtype=_dtype(checkpoint, options),
+        tensor_parallelism=options.tensor_parallelism,
+        images=images,
+        visual_tokens=checkpoint.visual_tokens,
+    )
+
+
+def builds_engines(runtime: Runtime) -> bool:
+    """The agent holds this against its image: it reports a TensorRT only where there is `trtllm-build`."""
+    return runtime.tensorrt_version is not None
+
+
+def check_runtime_support(checkpoint: Checkpoint, runtime: Runtime) -> None:
+    """The LLM API knows many more types than are listed here, so it gets to try those that are not."""
+    family, name = FAMILIES.get(checkpoint.model_type), f"TensorRT-LLM {runtime.tensorrt_llm_version}"
+    if builds_engines(runtime) and not family:
+        message = f"on {name}, engines are built for {', '.join(FAMILIES)}, not for {checkpoint.model_type}"
+        raise Failure(Reason.UNSUPPORTED_MODEL, f"{message}; a runtime with 1.3 or later may load it directly")
+    if not builds_engines(runtime) and family and not family.in_llm_api:
+        message = f"{checkpoint.model_type} is served only as an engine, and {name} builds none"
+        raise Failure(Reason.UNSUPPORTED_MODEL, f"{message}; name a runtime with 1.2")
+
+
+def objection(checkpoint: Checkpoint, options: LlmOptions, gpu: Gpu) -> Problem | None:
+    limits = resolve_limits(checkpoint, options)
+    if gpu.memory_pools is False:
+        message = f"the {'vGPU' if gpu.vgpu else 'GPU'} {gpu.product} has no CUDA memory pools"
+        return Problem.of(Reason.MEMORY_POOLS_UNSUPPORTED, f"{message}, without which TensorRT-LLM does not load")
+    if limits.dtype == "bfloat16" and gpu.sm < _FIRST_BFLOAT16_SM:
+        message = f"bfloat16 needs compute capability 8.0, and {gpu.product} has {compute_capability_of(gpu.sm)}"
+        return Problem.of(Reason.DTYPE_NOT_ON_GPU, message)
+    weights, per_token = _weight_bytes(checkpoint, limits), _kv_bytes_per_token(checkpoint, limits)
+    cache = per_token * limits.fewest_cached_tokens
+    if gpu.memory_mib and weights + cache > gpu.memory_mib << 20:
+        return Problem.of(
+            Reason.MODEL_DOES_NOT_FIT,
+            f"each GPU needs {_mib(weights + cache)}, and {gpu.product} has {gpu.memory_mib:,} MiB:"
+            f" weights {_mib(weights)} ({checkpoint.parameters:,} parameters x {_BYTES[limits.dtype]} bytes"
+            f" / tensorParallelism {limits.tensor_parallelism})"
+            f" + KV cache {_mib(cache)} ({limits.fewest_cached_tokens:,} tokens x {per_token:,} bytes)",
+        )
+    return None
+
+
+def bytes_per_gpu(checkpoint: Checkpoint, options: LlmOptions) -> int:
+    """The weights and the smallest useful KV cache. Activations come on top, and only verification shows them."""
+    limits = resolve_limits(checkpoint, options)
+    return _weight_bytes(checkpoint, limits) + _kv_bytes_per_token(checkpoint, limits) * limits.fewest_cached_tokens
+
+
+def _weight_bytes(checkpoint: Checkpoint, limits: Limits) -> int:
+    return checkpoint.parameters * _BYTES[limits.dtype] // limits.tensor_parallelism
+
+
+def _kv_bytes_per_token(checkpoint: Checkpoint, limits: Limits) -> int:
+    heads = math.ceil(checkpoint.kv_heads / limits.tensor_parallelism)  # too few are copied to every rank
+    return 2 * checkpoint.layers * heads * checkpoint.head_size * _BYTES[limits.dtype]
+
+
+def _mib(size: int) -> str:
+    return f"{math.ceil(size / 2**20):,} MiB"
+
+
+def _dtype(checkpoint: Checkpoint, options: LlmOptions) -> Dtype:
+    if not checkpoint.visual_tokens:
+        return options.dtype or ("float16" if checkpoint.dtype == "float32" else checkpoint.dtype)
+    if options.dtype not in (None, "float16"):
+        message = f"dtype is {options.dtype}, but the vision encoder gives float16, which the language model must match"
+        raise Failure(Reason.INVALID_SPEC, message)
+    return "float16"
+
+
+def _check_parallelism(checkpoint: Checkpoint, ranks: int) -> None:
+    heads, kv_heads = checkpoint.heads, checkpoint.kv_heads
+    possible = [n for n in range(1, 17) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    if ranks not in possible:
+        raise Failure(
+            Reason.INVALID_SPEC,
+            f"tensorParallelism {ranks} cannot split {heads} attention heads and {kv_heads} KV heads evenly;"
+            f" it can be {', '.join(map(str, possible))}",
+        )
+
+
+def _check_lengths(checkpoint: Checkpoint, options: LlmOptions, sequence: int) -> None:
+    context = f"the checkpoint's context length of {checkpoint.context_length}"
+    if sequence > checkpoint.context_length:
+        raise Failure(Reason.TOKEN_LIMIT_EXCEEDED, f"maxSeqLen {sequence} is above {context}")
+    if (prompt := options.max_input_len or 1) >= sequence:
+        message = f"maxInputLen {prompt} + 1 token of answer = {prompt + 1} is above {context}"
+        raise Failure(Reason.TOKEN_LIMIT_EXCEEDED, message)
+
+
+def _check_room_for_images(checkpoint: Checkpoint, options: LlmOptions, images: int, sequence: int) -> None:
+    needed = images * checkpoint.visual_tokens + _TEXT_BESIDE_IMAGES
+    whole = "maxSeqLen" if options.max_seq_len else "the checkpoint's context length"
+    bounds = {
+        f"maxInputLen is {options.max_input_len}": options.max_input_len,
+        f"maxNumTokens is {options.max_num_tokens}": options.max_num_tokens,
+        f"{whole} is {sequence}, answer included": sequence - 1,
+    }
+    for words, bound in bounds.items():
+        if bound and bound < needed:
+            raise Failure(
+                Reason.TOKEN_LIMIT_EXCEEDED,
+                f"a prompt needs {images} x {checkpoint.visual_tokens} visual tokens"
+                f" + {_TEXT_BESIDE_IMAGES} of text = {needed}, but {words}",
+            )
