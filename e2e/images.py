@@ -5,6 +5,7 @@ from functools import partial
 
 from e2e.cluster import image_builder
 from e2e.cluster.shell import REPOSITORY, digest, in_parallel
+from e2e.simulation import llm_bases
 from e2e.simulation.bases import TENSORRT_VERSION, python_image, triton_image
 
 _SOURCES = ("Dockerfile", ".dockerignore", "pyproject.toml", "constraints.txt", "README.md", "operator")
@@ -24,6 +25,15 @@ class Images:
 def build(tensorrt_version: str = TENSORRT_VERSION) -> Images:
     operator, builder = in_parallel(operator_image, partial(builder_image, tensorrt_version))
     return Images(operator, builder, triton_image(tensorrt_version))
+
+
+def build_llm(version: str = llm_bases.ENGINE_VERSION) -> Images:
+    """A TensorRT-LLM runtime: `llm_bases.ENGINE_VERSION` builds engines, and `LLM_API_VERSION` does not."""
+    plain = build()
+    base, triton = in_parallel(
+        partial(llm_bases.builder_base, version, plain.builder), partial(llm_bases.triton_image, version, plain.triton)
+    )
+    return Images(plain.operator, _target("builder", PYTHON_IMAGE=python_image(), TRITON_IMAGE=base), triton)
 
 
 def operator_image() -> str:
