@@ -3,6 +3,9 @@ UV_VERSION := $(shell sed -n 's/^uv==\([0-9.]*\).*/\1/p' constraints.txt)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+# The tests start Python hundreds of times, each of which would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint test-unit test-api test-e2e test-gpu demo demo-down bench generate pins
 
 test: lint

@@ -134,13 +134,15 @@ class Fleet:
 def connect(address: str, protocol: str, name: str) -> Iterator[Callable[[Arrays], Any]]:
     """A function that sends one request with Triton's own client, on one connection."""
     library = tritonclient.grpc if protocol == "grpc" else tritonclient.http
-    with library.InferenceServerClient(address) as client:
+    # A node that is switched off answers nothing, not even with a reset.
+    for_client, for_request = ({}, {"client_timeout": 30}) if protocol == "grpc" else ({"network_timeout": 30}, {})
+    with library.InferenceServerClient(address, **for_client) as client:
 
         def infer(inputs: Arrays) -> Any:
             tensors = [library.InferInput(k, list(v.shape), np_to_triton_dtype(v.dtype)) for k, v in inputs.items()]
             for tensor, array in zip(tensors, inputs.values(), strict=True):
                 tensor.set_data_from_numpy(array)
-            return client.infer(name, tensors)
+            return client.infer(name, tensors, **for_request)
 
         yield infer
 

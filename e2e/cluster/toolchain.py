@@ -15,6 +15,7 @@ _KUBERNETES = (
     "etcd=3.4.16",
     "coredns=1.8.4",
 )
+_PROMETHEUS = ("prometheus=2.34.0",)  # Debian's is built without Kubernetes discovery
 
 # Program to Debian package.
 _DEBIAN = {
@@ -42,9 +43,10 @@ def binary(name: str) -> Path:
     """The path of helm, kubectl, kube-apiserver, etcd, prometheus, promtool, buildah and the like."""
     if name in _DEBIAN:
         return _debian_program(name)
-    if name in ("prometheus", "promtool"):
-        return cached("prometheus", "debian", _unpack_prometheus) / "usr/bin" / name
-    prefix = cached("conda", digest(*_KUBERNETES), _install_kubernetes)
+    if name == "promtool":
+        return cached("promtool", "debian", _unpack_promtool) / "usr/bin" / name
+    packages = _PROMETHEUS if name == "prometheus" else _KUBERNETES
+    prefix = cached("conda", digest(*packages), lambda to: run(sys.executable, "-c", _CONDA_INSTALL, to, *packages))
     path = prefix / "bin" / name
     if not path.exists():
         raise LookupError(f"the toolchain has no {name}")
@@ -69,11 +71,7 @@ def bootstrap_debian(target: Path, variant: str, packages: tuple[str, ...]) -> N
     )
 
 
-def _install_kubernetes(prefix: Path) -> None:
-    run(sys.executable, "-c", _CONDA_INSTALL, prefix, *_KUBERNETES)
-
-
-def _unpack_prometheus(directory: Path) -> None:
+def _unpack_promtool(directory: Path) -> None:
     """Installing Debian's package would start a service, and conda-forge's has no promtool."""
     if os.geteuid() == 0:
         with locked("apt"):

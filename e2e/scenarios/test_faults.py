@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import time
 
 from e2e import models
 from e2e.cluster.shell import wait_until
@@ -21,17 +22,15 @@ def test_the_promises_hold_under_faults(lab):
     converge(lab)
     lab.infer("steady", models.X)
 
-    with steady_load(lab, "steady") as tallies:
-        for fault in chance.sample(FAULTS, len(FAULTS)):
-            print(fault)
-            answered = tallies["http"].factors.total()
+    for fault in chance.sample(FAULTS, len(FAULTS)):
+        print(time.strftime("%T"), fault)
+        with steady_load(lab, "steady") as tallies:
             fault.inflict(lab, chance)
             converge(lab)
-            for protocol, tally in tallies.items():
-                assert fault.may_drop_requests or not tally.failures, (str(fault), protocol)
-                assert set(tally.factors) == {2}
-                tally.failures.clear()
-            wait_until("more answers", lambda before=answered: tallies["http"].factors.total() > before)
+        for protocol, tally in tallies.items():
+            assert fault.may_drop_requests or (tally.factors and not tally.failures), (str(fault), protocol)
+            assert set(tally.factors) <= {2}
+        assert lab.infer("steady", models.X).tolist() == [[2, 4, 6, 8]]
 
 
 def converge(lab):
@@ -44,7 +43,8 @@ def converge(lab):
 
     for name in ("churn", "steady"):
         lab.wait(name, is_whole, timeout=180)
-    assert len(lab.pods("steady")) == 2
+    wait_until("exactly the two replicas", lambda: len(lab.pods("steady")) == 2)
+    lab.wait("steady", is_whole)
 
 
 def holds(lab, node, revision):

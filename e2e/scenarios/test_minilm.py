@@ -74,7 +74,8 @@ def test_status_reads_well_at_a_glance(served):
     classes = served.model("minilm").status.gpu_classes
     assert all(0 < entry.relative_error < 0.01 for entry in classes)
     assert all(entry.latency_milliseconds and entry.throughput_per_second for entry in classes)
-    assert all(entry.name in served.cli("status") for entry in classes)
+    table = served.cli("status")
+    assert all(entry.name in table for entry in classes)
     assert "three: serving, with 2 pods" in served.cli("explain", "minilm")
     assert not [event for event in served.events("minilm") if event["type"] == "Warning"]
 

@@ -5,34 +5,41 @@ import ssl
 
 import pytest
 import urllib3
+import yaml
 
 from e2e import models
-from e2e.cluster.shell import CommandError
 from e2e.fleet import SYSTEM
 from e2e.simulation import gpus
+from enginefleet.kube import kinds
+from enginefleet.kube.client import ApiError, Kube
 from enginefleet.transfer.server import TOKEN_HEADER
 from tests.servers.authority import PrivateAuthority
 from tests.servers.files import FileServer
 
 
-def test_an_agent_writes_only_its_own_gpunode_and_reads_no_secret(lab):
+def test_an_agent_writes_only_its_own_gpunode_and_reads_no_secret(lab, tmp_path):
     lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
     token = lab.in_agent("one", "cat", "/var/run/secrets/kubernetes.io/serviceaccount/token")
-    server = lab.cluster.kubectl("config", "view", "-o=jsonpath={.clusters[0].cluster.server}")
-    as_agent = ("--kubeconfig=/dev/null", f"--server={server}", "--insecure-skip-tls-verify", f"--token={token}")
-    report = (
-        "--subresource=status",
-        "--type=merge",
-        '--patch={"status":{"summary":{"problem":"x"}}}',
-        "--dry-run=server",
-    )
+    config = yaml.safe_load(lab.cluster.kubectl("config", "view", "--flatten"))
+    config["users"][0]["user"] = {"token": token}
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    agent = Kube(kubeconfig=str(tmp_path / "kubeconfig"))
 
-    assert "patched" in lab.kubectl(*as_agent, "patch", "gpunode/one", *report)
-    with pytest.raises(CommandError, match="only the GpuNode of its own node"):
-        lab.kubectl(*as_agent, "patch", "gpunode/two", *report)
-    for forbidden in (["get", "secrets"], ["label", "node/one", "a=b"], ["patch", "gpunode/one", *report[1:]]):
-        with pytest.raises(CommandError, match="Forbidden"):
-            lab.kubectl(*as_agent, *forbidden)
+    def write(path):
+        node, slash, subresource = path.partition("/")
+        agent.merge(kinds.GPU_NODE, "", node, {"status": {"summary": {"problem": "x"}}}, slash + subresource)
+
+    write("one/status")
+    with pytest.raises(ApiError, match="only the GpuNode of its own node"):
+        write("two/status")
+    label = {"metadata": {"labels": {"a": "b"}}}
+    for forbidden in (
+        lambda: write("one"),
+        lambda: list(agent.list(kinds.Kind("v1", "Secret", "secrets"), lab.namespace)),
+        lambda: agent.merge(kinds.NODE, "", "one", label),
+    ):
+        with pytest.raises(ApiError, match="forbidden"):
+            forbidden()
 
 
 def test_a_private_model_stays_with_its_namespace(lab):
@@ -71,7 +78,7 @@ def test_a_private_model_stays_with_its_namespace(lab):
 def _check_the_build_child(lab):
     script = """
 import os, psutil
-(child,) = (p for p in psutil.process_iter() if p.cmdline()[-1:] == ["enginefleet.engine.build"])
+(child,) = (p for p in psutil.process_iter(["cmdline"]) if "enginefleet.engine.build" in (p.info["cmdline"] or ()))
 print(child.uids().effective, "KUBERNETES_SERVICE_HOST" in child.environ())
 os.setgroups([]), os.setgid(child.gids().effective), os.setuid(child.uids().effective)
 cache = "/var/lib/enginefleet/default"
