@@ -112,10 +112,13 @@ class Fleet:
     def address(self, name: str, protocol: str) -> AbstractContextManager[str]:
         return self.cluster.service(self.namespace, names.short_name(name), 8001 if protocol == "grpc" else 8000)
 
+    def await_route(self, address: str) -> None:
+        wait_until("kube-proxy to learn of the pods", lambda: _accepts(address), 20)
+
     def infer(self, name: str, inputs: Arrays, output: str = "y", protocol: str = "grpc") -> np.ndarray:
         """One request through the model's Service."""
         with self.address(name, protocol) as address:
-            wait_until("kube-proxy to learn of the pods", lambda: _accepts(address), 20)
+            self.await_route(address)
             with connect(address, protocol, name) as infer:
                 return infer(inputs).as_numpy(output)
 

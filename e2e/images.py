@@ -6,7 +6,7 @@ from functools import partial
 from e2e.cluster import image_builder
 from e2e.cluster.shell import REPOSITORY, digest, in_parallel
 from e2e.simulation import llm_bases
-from e2e.simulation.bases import TENSORRT_VERSION, python_image, triton_image
+from e2e.simulation.bases import NEXT_TENSORRT_VERSION, builder_base, python_image, triton_image
 
 _SOURCES = ("Dockerfile", ".dockerignore", "pyproject.toml", "constraints.txt", "README.md", "operator")
 
@@ -22,9 +22,16 @@ class Images:
         return self.operator, self.builder, self.triton
 
 
-def build(tensorrt_version: str = TENSORRT_VERSION) -> Images:
-    operator, builder = in_parallel(operator_image, partial(builder_image, tensorrt_version))
-    return Images(operator, builder, triton_image(tensorrt_version))
+def build() -> Images:
+    operator, builder = in_parallel(operator_image, builder_image)
+    return Images(operator, builder, triton_image())
+
+
+def build_next() -> Images:
+    """The runtime to upgrade to."""
+    plain = build()
+    builder = _builder_over(builder_base(NEXT_TENSORRT_VERSION, plain.builder))
+    return Images(plain.operator, builder, triton_image(NEXT_TENSORRT_VERSION))
 
 
 def build_llm(version: str = llm_bases.ENGINE_VERSION) -> Images:
@@ -33,7 +40,7 @@ def build_llm(version: str = llm_bases.ENGINE_VERSION) -> Images:
     base, triton = in_parallel(
         partial(llm_bases.builder_base, version, plain.builder), partial(llm_bases.triton_image, version, plain.triton)
     )
-    return Images(plain.operator, _target("builder", PYTHON_IMAGE=python_image(), TRITON_IMAGE=base), triton)
+    return Images(plain.operator, _builder_over(base), triton)
 
 
 def operator_image() -> str:
@@ -41,9 +48,12 @@ def operator_image() -> str:
     return _target("operator", PYTHON_IMAGE=python_image(), TRITON_IMAGE="scratch")
 
 
-def builder_image(tensorrt_version: str = TENSORRT_VERSION, **build_arguments: str) -> str:
-    python, triton = in_parallel(python_image, partial(triton_image, tensorrt_version))
-    return _target("builder", PYTHON_IMAGE=python, TRITON_IMAGE=triton, **build_arguments)
+def builder_image(**build_arguments: str) -> str:
+    return _builder_over(triton_image(), **build_arguments)
+
+
+def _builder_over(base: str, **build_arguments: str) -> str:
+    return _target("builder", PYTHON_IMAGE=python_image(), TRITON_IMAGE=base, **build_arguments)
 
 
 def _target(target: str, **arguments: str) -> str:

@@ -10,20 +10,18 @@ from pathlib import Path
 import onnx
 import psutil
 
-from e2e import images, minilm
-from e2e.cluster import toolchain
+from e2e import minilm
 from e2e.cluster.base import Cluster, NodeSpec
 from e2e.cluster.process import Daemon
-from e2e.cluster.shell import in_parallel, wait_until
+from e2e.cluster.shell import wait_until
 from e2e.fleet import SYSTEM, Fleet, Json
 from e2e.simulation import gpus
-from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 from e2e.simulation.gpus import Fixture, Gpu
+from e2e.supplies import Supplies, gather
 from enginefleet.api import names
 from enginefleet.api.gpunode import EngineReport
 from enginefleet.kube import kinds
 from tests.servers.files import FileServer
-from tests.servers.s3 import minio_binary
 
 NODES = ("one", "two", "three")
 CACHE = "/var/lib/enginefleet/default"
@@ -34,9 +32,9 @@ _RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 
 
 class Lab(Fleet):
-    def __init__(self, cluster: Cluster, built: images.Images, upgraded: images.Images, web: FileServer) -> None:
-        super().__init__(cluster, built)
-        self.upgraded, self.web = upgraded, web
+    def __init__(self, cluster: Cluster, supplies: Supplies, web: FileServer) -> None:
+        super().__init__(cluster, supplies.plain)
+        self.upgraded, self.llm, self.web = supplies.upgraded, supplies.llm, web
         self._numbers = count()
 
     def install(self, *overrides: Json) -> None:
@@ -78,8 +76,8 @@ class Lab(Fleet):
         spec["build"] = {"maxBatchSize": 8, **spec.get("build", {})}
         self.apply(name, storageUri=uri, **spec)
 
-    def engines(self, node: str, revision: str | None = None) -> list[EngineReport]:
-        agent = self.agent(node)
+    def engines(self, node: str, revision: str | None = None, runtime: str = "default") -> list[EngineReport]:
+        agent = self.agent(node, runtime)
         return [engine for engine in (agent.engines if agent else []) if revision in (None, engine.revision)]
 
     def cache(self, node: str, *parts: str) -> Path:
@@ -140,23 +138,18 @@ class Lab(Fleet):
 @contextmanager
 def open_lab(cluster: Cluster, *, keep: bool = False) -> Iterator[Lab]:
     """With `keep`, a running cluster is used again and left running."""
-
-    # Whatever needs the outside comes first: the cluster's network has no route out.
-    def others() -> None:
-        cluster.prepare(), minilm.files(), minio_binary(), toolchain.binary("prometheus")
-
-    built, upgraded, _ = in_parallel(images.build, lambda: images.build(NEXT_TENSORRT_VERSION), others)
+    supplies = gather(cluster)
     with ExitStack() as stack:
         if not keep:
             stack.callback(cluster.stop)
         if keep and cluster.running:
-            cluster.load_images(*built.all, *upgraded.all)
+            cluster.load_images(*supplies.images)
         else:
-            cluster.start([NodeSpec(name, [gpus.l4()]) for name in NODES], [*built.all, *upgraded.all])
+            cluster.start([NodeSpec(name, [gpus.l4()]) for name in NODES], supplies.images)
             minilm.start_hub(cluster)
         stack.enter_context(cluster.network())
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        lab = Lab(cluster, built, upgraded, stack.enter_context(FileServer(directory, cluster.host_address)))
+        lab = Lab(cluster, supplies, stack.enter_context(FileServer(directory, cluster.host_address)))
         lab.install()
         lab.clear()
         yield lab

@@ -23,6 +23,8 @@ runtimes:
     builderImage: ""
     # TensorRT plugin libraries in the builder image: [{path: /opt/plugins/libmine.so, sha256: ...}]
     plugins: []
+    # Added to agent.nodeSelector, to keep this runtime's agent and its large image to some nodes.
+    nodeSelector: {}
   # A runtime with a tensorrtLlmVersion serves language models, and no ONNX ones. See docs/llm.md.
 
 imagePullSecrets: []

@@ -12,29 +12,31 @@ started = time.monotonic()
 from enginefleet.api.fetch import FetchRequest  # noqa: E402
 from enginefleet.api.revision import Revision  # noqa: E402
 from enginefleet.engine.build import build  # noqa: E402
-from enginefleet.engine.task import VERIFIED_FILE, Task, Verified  # noqa: E402
+from enginefleet.engine.task import ENGINE_DIRECTORY, VERIFIED_FILE, Task, Verified  # noqa: E402
 from enginefleet.source.fetch import fetch  # noqa: E402
 
 
 def verify_and_serve(task: Task, work: Path) -> None:
     import numpy as np
 
-    from enginefleet.engine.triton_server import serve
+    from enginefleet.engine.triton_server import ServedModel, serve
     from enginefleet.engine.verify import verify
 
-    verify(task.replace(engine=work), work)
-    interface = Verified.model_validate_json((work / VERIFIED_FILE).read_bytes()).interface
-    with serve(work / "repository", task.model, interface, []) as model:
-        model.infer({tensor.name: np.ones((1, 8), np.int64) for tensor in interface.inputs})
+    verify(task, work)
+    verified = Verified.model_validate_json((work / VERIFIED_FILE).read_bytes())
+    with serve(verified.repository, task, work / "serving") as client:
+        request = {tensor.name: np.ones((1, 8), np.int64) for tensor in verified.interface.inputs}
+        ServedModel(client, task.model, verified.interface).infer(request)
         print(f"seconds {time.monotonic() - started}")
 
 
 if __name__ == "__main__":
     mode, revision, uri = sys.argv[1:]
-    work = Path("/work/minilm/1")
-    work.mkdir(parents=True)
+    work = Path("/work")
     fetch(FetchRequest(uri=uri, directory="/work/source"))
     task = Task(model="minilm", revision=Revision.model_validate_json(revision), source=Path("/work/source"))
     build(task, work)
     if mode == "serve":
-        verify_and_serve(task, work)
+        verify_and_serve(task.replace(engine=work / ENGINE_DIRECTORY), work)
+    else:
+        (work / ENGINE_DIRECTORY).rename(work / "minilm/1")

@@ -1,10 +1,12 @@
 """Who builds, on which GPU, and what is kept."""
 
 import json
+import shutil
+import sys
 
 from e2e import models
-from e2e.cluster.shell import wait_until
-from e2e.fleet import SYSTEM, is_ready, runtime_values
+from e2e.cluster.shell import run, wait_until
+from e2e.fleet import SYSTEM, runtime_values
 from e2e.simulation import gpus
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 from enginefleet.kube import kinds
@@ -56,7 +58,7 @@ def test_a_serving_gpu_is_shared_only_when_allowed_and_within_its_memory(lab):
 def test_two_runtimes_take_turns_on_a_gpu(lab, reinstall):
     lab.hardware(one=[gpus.l4().but(build_seconds=3)])
     only_one = {"nodeSelector": {"kubernetes.io/hostname": "one"}}
-    reinstall({"agent": only_one, "runtimes": {"next": runtime_values(lab.upgraded, NEXT_TENSORRT_VERSION)}})
+    reinstall({"runtimes": {"next": runtime_values(lab.upgraded, NEXT_TENSORRT_VERSION) | only_one}})
     lab.serve("old", models.times(2), replicas=0)
     lab.serve("new", models.times(2), replicas=0, runtime="next")
     messages = set()
@@ -72,7 +74,7 @@ def test_two_runtimes_take_turns_on_a_gpu(lab, reinstall):
     assert "another runtime is building on this GPU" in messages
 
 
-def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstall):
+def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstall, tmp_path):
     with S3Server(lab.cluster.host_address) as s3:
         s3.create_bucket("engines")
         s3.create_bucket("models", versioned=True)
@@ -103,9 +105,21 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
         lab.hardware(one=[], two=[gpus.l4()])
         wait_until("the second node's engine", lambda: [e.origin for e in lab.engines("two")] == ["Store"])
 
-        lab.serve("large", models.times(3, width=60_000), nodeSelector={"kubernetes.io/hostname": "two"})
+        # An object that passes its digest and fails on the GPU is replaced.
+        (key,) = (entry["Key"] for entry in s3.client.list_objects_v2(Bucket="engines")["Contents"])
+        (plan,) = shutil.copytree(next(lab.cache("two", "engines").glob("*/*/")), tmp_path / "bad").glob("*.plan")
+        plan.write_bytes(b"not a plan")
+        store = (sys.executable, "-m", "enginefleet.transfer.store", "put", f"s3://engines/{key}", plan.parent)
+        run(*store, env=s3.environment)
+        spoiled = s3.client.head_object(Bucket="engines", Key=key)["Metadata"]
+        lab.hardware(two=[], three=[gpus.l4()])
+        wait_until("the third node's engine", lambda: [e.origin for e in lab.engines("three")] == ["Compiled"])
+        wait_until("the new object", lambda: s3.client.head_object(Bucket="engines", Key=key)["Metadata"] != spoiled)
+        lab.wait("double", lambda s: s.available_replicas)
+
+        lab.serve("large", models.times(3, width=60_000), nodeSelector={"kubernetes.io/hostname": "three"})
         failure = lab.wait("large", lambda s: s.last_failure_info).last_failure_info
         assert (failure.reason, "quota of 2 MiB" in failure.message) == ("DiskFull", True)
-        assert is_ready(lab.model("double").status)
+        lab.wait_ready("double")
         assert s3.secret_key not in lab.cluster.kubectl("get", "imodel,gpunodes,events", "-A", "-o=json")
-        lab.hardware(one=[gpus.l4()], three=[gpus.l4()])
+        lab.hardware(one=[gpus.l4()], two=[gpus.l4()])

@@ -53,7 +53,7 @@ def holds(lab, node, revision):
     for path in lab.cache(node, "revisions", revision).glob("engines/*/manifest.json"):
         try:
             manifest = json.loads(path.read_text())
-            built = plan.read(path.parent / manifest["plan"])
+            built = plan.read(path.parent / next(iter(manifest["checksums"])))
         except FileNotFoundError:  # the fault itself, or its repair
             return False
         assert (built.compiled_sm, built.header.version) == (gpu.sm, TENSORRT_VERSION)

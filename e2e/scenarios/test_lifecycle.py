@@ -7,7 +7,7 @@ from e2e import images, models
 from e2e.cluster.base import NodeSpec
 from e2e.cluster.shell import CommandError, wait_until
 from e2e.simulation import gpus
-from e2e.simulation.bases import NEXT_TENSORRT_VERSION, TENSORRT_VERSION
+from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 from enginefleet.kube import kinds
 
 LONGEST_NAME = ".".join(["9" + "m" * 62] * 4)[:253]
@@ -82,4 +82,4 @@ def test_several_profiles_batch_tensors_and_the_longest_name(lab):
 
 def test_the_builder_image_refuses_bindings_of_another_version(shared_lab):
     with pytest.raises(CommandError, match=f"bindings are {NEXT_TENSORRT_VERSION}, but this image's libnvinfer is"):
-        images.builder_image(TENSORRT_VERSION, TENSORRT_VERSION=NEXT_TENSORRT_VERSION)
+        images.builder_image(TENSORRT_VERSION=NEXT_TENSORRT_VERSION)

@@ -19,6 +19,13 @@ _DEBIAN_PACKAGES = ("python3", "python3-pip", "python3-venv", "libpython3.11", "
 # The bindings put this on the path of the product's own environment, so it holds no common package.
 _LIBRARY = "/opt/simulation"
 _SITE = "/opt/python"
+_NVINFER = "usr/lib/x86_64-linux-gnu"
+_PRODUCT_SITE = "/opt/enginefleet/lib/python*/site-packages"
+# All that the repository's Dockerfile adds to a builder, but the dependencies.
+PRODUCT_FILES = (
+    *(f"{_PRODUCT_SITE}/{name}" for name in ("tensorrt_*", "simulation.pth", "enginefleet*")),
+    "/usr/local/bin/enginefleet",
+)
 
 
 def python_image() -> str:
@@ -35,7 +42,7 @@ def triton_image(version: str = TENSORRT_VERSION) -> str:
     def fill(context: Path) -> None:
         root = context / "root"
         copy_code(root / _LIBRARY.lstrip("/"))
-        libraries.write_libnvinfer(root / "usr/lib/x86_64-linux-gnu", version)
+        libraries.write_libnvinfer(root / _NVINFER, version)
         libraries.compile_library("no_devices.c", root / "opt/tritonserver/lib/libcuda.so")
         for offered in (TENSORRT_VERSION, NEXT_TENSORRT_VERSION):
             packages.write_bindings_wheel(root / "opt/wheelhouse", offered, _LIBRARY)
@@ -57,6 +64,19 @@ def triton_image(version: str = TENSORRT_VERSION) -> str:
         libraries.SOURCES,
         *(_HERE / name for name in _CODE),
         packages.bindings_module(version),
+    )
+
+
+def builder_base(version: str, builder: str) -> str:
+    """Another TensorRT's Triton image, made from a builder so that the Dockerfile finds its dependencies installed."""
+    return _image(
+        "simulated-builder-base",
+        f"""FROM {builder}
+        RUN rm -r {" ".join(PRODUCT_FILES)} /{_NVINFER}/libnvinfer*
+        COPY root /
+        ENV TRT_VERSION={version}
+        """,
+        lambda context: libraries.write_libnvinfer(context / "root" / _NVINFER, version),
     )
 
 

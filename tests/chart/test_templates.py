@@ -65,6 +65,12 @@ def test_operator_and_agents_read_the_same_runtimes():
     assert settings.runtimes["10"].to_json()["plugins"] == plugins
 
 
+def test_a_runtimes_node_selector_narrows_only_its_own_agent():
+    manifests = render(values={"runtimes": {"next": NEXT | {"nodeSelector": {"pool": "large"}}}})
+    assert agent_pod(manifests, "next")["spec"]["nodeSelector"] == {"nvidia.com/gpu.present": "true", "pool": "large"}
+    assert agent_pod(manifests, "default")["spec"]["nodeSelector"] == {"nvidia.com/gpu.present": "true"}
+
+
 def test_null_removes_the_default_runtime():
     manifests = render(values={"runtimes": {"default": None, "next": NEXT}}, images=IMAGES[:1])
     assert [m["metadata"]["name"] for m in manifests if m["kind"] == "DaemonSet"] == ["enginefleet-agent-next"]

@@ -30,7 +30,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
-      nodeSelector: {{ toJson $agent.nodeSelector }}
+      nodeSelector: {{ merge dict (default dict $runtime.nodeSelector) (default dict $agent.nodeSelector) | toJson }}
       affinity: {{ toJson $agent.affinity }}
       tolerations: {{ toJson $agent.tolerations }}
       {{- with $access.runtimeClassName }}

@@ -40,7 +40,7 @@ class Stack:
 
 def unfit(device: Device, stack: Stack) -> Problem | None:
     """What rules this GPU out before CUDA is even tried."""
-    if fault := stack.tensorrt and _sm_fault(device.sm, stack.tensorrt):
+    if fault := _sm_fault(device.sm, stack):
         message = f"{device.product} has compute capability {compute_capability_of(device.sm)}, {fault}"
         return Problem.of(Reason.UNSUPPORTED_SM, message)
     if stack.driver_cuda // 1000 < stack.cuda_major:
@@ -60,7 +60,10 @@ def without_memory_pools(device: Device) -> Problem:
     )
 
 
-def _sm_fault(sm: int, tensorrt: str) -> str | None:
+def _sm_fault(sm: int, stack: Stack) -> str | None:
+    if not (tensorrt := stack.tensorrt):
+        is_dropped = stack.cuda_major >= 13 and sm < 75
+        return f"too old for CUDA {stack.cuda_major}, which needs 7.5" if is_dropped else None
     major, minor = map(int, tensorrt.split(".")[:2])
     release = (major, minor)
     oldest = 75 if release >= (10, 5) else 70

@@ -155,8 +155,8 @@ class Reason(StrEnum):
     MODEL_TOO_LARGE = (
         "ModelTooLarge",
         _PERMANENT,
-        "The model exceeds a size limit. Save a graph above 2 GiB with external data, and point storageUri "
-        "at only the files that the model needs.",
+        "The model or its manifest exceeds a size limit; docs/security.md lists them. Save a graph above 2 GiB "
+        "with external data, and keep the spec, samples included, under 64 KiB.",
     )
     MISSING_OPTIMIZATION_PROFILE = (
         "MissingOptimizationProfile",

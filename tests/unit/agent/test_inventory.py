@@ -61,6 +61,12 @@ def test_each_gpu_of_a_mixed_node_is_judged_alone(node):
     assert inventory.usable("quadro-m4000-sm52") == []
 
 
+@pytest.mark.parametrize(("sm", "reason"), [(70, "UnsupportedSM"), (75, None), (130, None)])
+def test_without_tensorrt_only_cuda_bounds_the_sm(sm, reason):
+    problem = unfit(Device("GPU-1", "A card", sm), Stack("595.58.03", 13020, None, 13))
+    assert (problem and problem.reason) == reason
+
+
 def test_a_driver_upgrade_and_a_lost_gpu_are_noticed(node):
     first, second = gpus.l4(), gpus.t4()
     surveyor = node(first, second, driver_version="550.54.15", cuda_driver_version=12040)

@@ -42,4 +42,4 @@ def _check_labels(world):
                 expression = request["exactly"]["selectors"][0]["cel"]["expression"]
                 gpus = [gpu for gpu in gpus if f'"{gpu.product}"' in expression]
             assert gpus
-            assert all(gpu.gpu_class in verified and not gpu.problem for gpu in gpus)
+            assert all(gpu.gpu_class in verified and gpu.is_sound for gpu in gpus)

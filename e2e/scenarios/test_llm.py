@@ -1,0 +1,143 @@
+"""Language models, from the same kind of manifest. TensorRT-LLM's tools and backends are stand-ins."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import requests
+import yaml
+
+from e2e import checkpoints, images
+from e2e.cluster.shell import REPOSITORY, wait_until
+from e2e.fleet import connect
+from e2e.simulation import gpus
+from e2e.simulation.llm_bases import ENGINE_VERSION, LLM_API_VERSION, tensorrt_version
+from tests.servers.hub import HubServer
+
+TOKEN = "hf_private"
+
+
+def runtime(built, version):
+    values = {
+        "tritonImage": built.triton,
+        "builderImage": built.builder,
+        "tensorrtLlmVersion": version,
+        "tensorrtVersion": tensorrt_version(version),
+        "nodeSelector": {"kubernetes.io/hostname": "one"},
+    }
+    return {"runtimes": {"llm": {key: value for key, value in values.items() if value}}}
+
+
+@pytest.fixture(scope="module")
+def hub(shared_lab):
+    with HubServer(shared_lab.cluster.host_address) as server:
+        shared_lab.install(runtime(shared_lab.llm, ENGINE_VERSION))
+        yield server
+        shared_lab.install()
+
+
+@pytest.fixture
+def apply_example(lab, hub):
+    """Applies examples/NAME.yaml, with this checkpoint as the private repository that it names."""
+
+    def apply(name, checkpoint, **limits):
+        spec = yaml.safe_load((REPOSITORY / f"examples/{name}.yaml").read_text())["spec"]
+        hub.publish(spec["storageUri"].removeprefix("hf://"), checkpoint, token=TOKEN)
+        variables = {"HF_ENDPOINT": f"http://hub.test:{hub.port}", "HF_TOKEN": TOKEN}
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hub"}, "stringData": variables}
+        lab.kubectl("apply", "-f=-", input=json.dumps(secret))
+        spec["build"]["llm"] |= limits
+        lab.apply(name, **spec, secretName="hub", rollout={"drainSeconds": 1})
+
+    return apply
+
+
+def generate(lab, name, prompt, tokens):
+    with lab.address(name, "http") as address:
+        lab.await_route(address)
+        request = {"text_input": prompt, "max_tokens": tokens}
+        return requests.post(f"http://{address}/v2/models/{name}/generate", json=request, timeout=30).json()
+
+
+def test_a_real_checkpoint_is_refused_on_a_vgpu_and_served_once_that_is_mended(lab, apply_example):
+    lab.hardware(one=[gpus.a100_vgpu()])
+    apply_example("smollm", checkpoints.smollm())
+
+    failure = lab.wait("smollm", lambda s: s.last_failure_info and s.gpu_classes).last_failure_info
+    assert failure.reason == "MemoryPoolsUnsupported"
+    assert "pciPassthru0.cfg.enable_uvm=1" in lab.cli("explain", "smollm", "--node=one")
+    assert not lab.engines("one", runtime="llm")
+
+    lab.change_gpus("one", memory_pools=True)
+    status = lab.wait_ready("smollm")
+    assert status.gpu_classes[0].throughput_per_second
+    log = lab.cli("logs", "smollm")
+    assert "--max_batch_size 16 --max_input_len 768 --max_seq_len 1024" in log
+    assert "Answered a prompt of 768 tokens" in log
+    assert "Answered at batch 16" in log
+
+    answer = generate(lab, "smollm", "Once upon a time", 5)["text_output"]
+    assert answer.startswith("Once upon a time")
+    assert len(answer) > len("Once upon a time")
+    assert "768" in generate(lab, "smollm", "a" + " a" * 800, 5)["error"]
+
+
+def test_incident_llava_built_for_32_that_fails_at_7_never_serves(lab, apply_example, tmp_path):
+    lab.hardware(one=[gpus.l4().but(largest_working_batch=6)])
+    apply_example("llava", checkpoints.tiny_llava(tmp_path))
+
+    failure = lab.wait("llava", lambda s: s.condition("Stalled")).last_failure_info
+    assert (failure.reason, failure.stage) == ("ShapeOutsideProfile", "Verify")
+    assert "built for batch 32, it works at 6 and fails at 7" in failure.message
+    assert "--max_multimodal_len 18432" in lab.cli("logs", "llava")
+    assert not lab.pods("llava")
+
+    lab.change_gpus("one", largest_working_batch=None)
+    lab.kubectl("annotate", "imodel/llava", "enginefleet.dev/retry=1")
+    lab.wait_ready("llava")
+    request = {
+        "text_input": np.array(["word1 word2"], object),
+        "max_tokens": np.array([4], np.int32),
+        "image_input": np.zeros((1, 3, 336, 336), np.float16),
+    }
+    with lab.address("llava", "grpc") as address, ThreadPoolExecutor(32) as pool:
+        lab.await_route(address)
+        with connect(address, "grpc", "llava") as infer:
+            answers = [reply.as_numpy("text_output").item() for reply in pool.map(infer, [request] * 32)]
+    assert [len(answer.split()) for answer in answers] == [4] * 32
+
+
+@pytest.mark.long
+def test_tensor_parallelism_takes_two_gpus_of_one_class(lab, apply_example, tmp_path):
+    lab.hardware(one=[gpus.rtx_3090(), gpus.rtx_4090()])
+    apply_example("smollm", checkpoints.tiny_llama(tmp_path), tensorParallelism=2)
+    status = lab.wait("smollm", lambda s: len(s.gpu_classes) == 2)
+    assert {entry.reason for entry in status.gpu_classes} == {"TooFewGPUs"}
+
+    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    lab.wait_ready("smollm")
+    (pod,) = lab.pods("smollm")
+    assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "2"
+    assert generate(lab, "smollm", "a, a.", 5)["text_output"].count("word") == 5
+
+
+@pytest.mark.long
+def test_the_same_manifest_moves_to_a_runtime_without_engines(lab, apply_example):
+    direct = images.build_llm(LLM_API_VERSION)
+    lab.cluster.load_images(*direct.all)
+    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    apply_example("smollm", checkpoints.smollm())
+    first = lab.wait_ready("smollm").serving_revision
+    assert "trtllm-build" in lab.cli("logs", "smollm")
+
+    lab.install(runtime(direct, LLM_API_VERSION))
+    try:
+        lab.wait("smollm", lambda s: s.state == "Ready" and s.serving_revision != first)
+        assert "there is nothing to compile" in (log := lab.cli("logs", "smollm"))
+        assert "Answered at batch 16" in log
+        wait_until("the old pod to go", lambda: len(lab.kubectl("get", "pods", "-o=name").split()) == 1)
+        assert lab.pods("smollm")[0]["spec"]["containers"][0]["image"] == direct.triton
+        assert generate(lab, "smollm", "Once upon a time", 5)["text_output"].startswith("Once upon a time")
+    finally:
+        lab.install(runtime(lab.llm, ENGINE_VERSION))
