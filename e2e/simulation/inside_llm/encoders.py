@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from ..inside import machine
-from . import models
+from . import models, mpirun
 from .engines import LlmError, load_engine
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         _, parameters = models.configuration(arguments, ("IMAGE",), ("multimodal_model_path",), ("hf_model_path",))
+        if (ranks := mpirun.world()[1]) > 1:  # the real one would hang
+            raise LlmError(f"MPI_Init waits for {ranks} ranks, and only this one loads the encoder")
         load_engine(Path(parameters["multimodal_model_path"], "model.engine"), machine.visible_gpus()[0])
         self.built = models.read_config(parameters["multimodal_model_path"])["builder_config"]
 

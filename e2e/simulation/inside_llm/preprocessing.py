@@ -41,10 +41,8 @@ class TritonPythonModel:
 
     def _answer(self, inputs: dict[str, np.ndarray]) -> Any:
         text = inputs["QUERY"].item().decode()
-        try:
-            tokens = self._with_images(text) if self.images else self.tokenizer.encode(text)
-        except LlmError as error:
-            return models.refusal(error)
+        # As in the real model, an error here fails every request of the batch.
+        tokens = self._with_images(text) if self.images else self.tokenizer.encode(text)
         end = np.array([[self.tokenizer.eos_token_id]], np.int32)
         return models.response(
             INPUT_ID=np.array([tokens], np.int32),
@@ -59,6 +57,7 @@ class TritonPythonModel:
         first, *rest = text.split("<image>") if self.images > 1 else ("", text)
         if len(rest) > self.images:
             raise LlmError(f"the prompt places {len(rest)} images, and a request may have {self.images}")
+        rest = [part for part in rest[:-1] if part] + rest[-1:]  # the real one takes adjacent images for one
         tokens = self.tokenizer.encode(f"USER: {first}")
         for index, part in enumerate(rest):
             start = self.first_visual_token + index * self.visual_tokens

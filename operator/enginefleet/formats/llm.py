@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint, served by TensorRT-LLM: as engines up to 1.2, through its LLM API after."""
 
+from itertools import chain
 from pathlib import Path
 
 from enginefleet.api.fetch import Description
@@ -15,6 +16,7 @@ from enginefleet.formats.base import Downloads
 from enginefleet.transfer.tree import tree_digest
 
 _CONFIG_FILE, _LARGEST_CONFIG_BYTES = "config.json", 16 << 20
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 class TensorrtLlm:
@@ -37,8 +39,11 @@ class TensorrtLlm:
 
     def describe_local(self, path: Path, sha256: str | None) -> Description:
         """The configuration is enough, so that limits can be tried before 100 GB are downloaded."""
+        if path.is_file() and path.suffix not in _WEIGHT_SUFFIXES:
+            return Description(checkpoint=checkpoint.describe_configuration(path))
         directory = path if path.is_dir() else path.parent
-        return Description(checkpoint=checkpoint.describe(directory, weights=any(directory.rglob("*.safetensors"))))
+        has_weights = any(file.suffix in _WEIGHT_SUFFIXES for file in chain(directory.glob("*"), directory.glob("*/*")))
+        return Description(checkpoint=checkpoint.describe(directory, weights=has_weights))
 
     def check_spec(self, spec: ModelSpec, description: Description) -> None:
         assert description.checkpoint is not None

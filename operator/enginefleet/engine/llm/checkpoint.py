@@ -38,11 +38,27 @@ def collect(fetch: Fetch) -> None:
 def describe(directory: Path, *, weights: bool = True) -> Checkpoint:
     """Without `weights`, only the configuration is read, and the number of parameters is estimated from it."""
     checkpoint = read_facts(partial(files.read_json, directory))
+    for part in parts(checkpoint.model_type):
+        _check_settings(directory, part)
     if not weights:
         return checkpoint
     _check_tokenizer(directory, language_part(checkpoint.model_type))
     names = [name for part in parts(checkpoint.model_type) for name in _weight_files(directory, part)]
     return checkpoint.replace(parameters=sum(files.count_parameters(directory, name) for name in names))
+
+
+def describe_configuration(path: Path) -> Checkpoint:
+    """From a copy of config.json, under any name and whatever lies beside it."""
+    return read_facts(lambda name: files.read_json(path.parent, path.name if name == files.CONFIG else name))
+
+
+def _check_settings(directory: Path, part: str) -> None:
+    for name in files.SETTINGS:
+        if (directory / (part + name)).is_file():
+            files.read_json(directory, part + name)
+    if (directory / (name := part + files.QUANTISATION)).is_file():
+        message = f"the checkpoint is quantised, as {name} shows; only unquantised weights are supported"
+        raise Failure(Reason.UNSUPPORTED_MODEL, message)
 
 
 def _weight_files(directory: Path, part: str) -> list[str]:

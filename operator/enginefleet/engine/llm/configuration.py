@@ -14,6 +14,7 @@ from enginefleet.engine.llm.files import CONFIG, Json
 _Size = Annotated[int, Field(gt=0, le=1 << 24)]
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 _DTYPES: dict[str | None, Dtype] = {"float16": "float16", "bfloat16": "bfloat16", "float32": "float32", None: "float32"}
+_CLIP = "clip_vision_model"
 # LLaVA's text_config holds only what differs from Llama's defaults, which are those of the 7B model.
 _LLAMA_DEFAULTS = {
     "hidden_size": 4096,
@@ -48,6 +49,7 @@ class _Language(BaseModel):
 
 
 class _Vision(BaseModel):
+    model_type: str = Field(_CLIP, pattern=r"^[\w.-]{1,64}$")
     image_size: _Size
     patch_size: _Size
     hidden_size: _Size = 768
@@ -81,6 +83,8 @@ def read_facts(read: Callable[[str], Json]) -> Checkpoint:
         outer = {key: config[key] for key in ("dtype", "torch_dtype") if key in config}
         text, name = _LLAMA_DEFAULTS | outer | config.get("text_config", {}), f"text_config in {CONFIG}"
         vision = _parse(_Vision, config.get("vision_config") or {}, f"vision_config in {CONFIG}")
+        if vision.model_type != _CLIP:  # the builder drops the first token, which only in CLIP is not a patch
+            raise _unsupported(f"LLaVA's vision encoder must be {_CLIP}, not {vision.model_type}")
         visual_tokens = (vision.image_size // vision.patch_size) ** 2
     elif model_type == VILA:
         text = read(name := language_part(VILA) + CONFIG)

@@ -13,13 +13,22 @@ from enginefleet.engine.repository import Launch, Repository
 
 _TRITON_POOL_BYTES = 64 << 20  # Triton's default
 
-# The image's encoder answers once for each image, where Triton needs one answer for each request.
-_SEVERAL_IMAGES = '''"""Written by enginefleet: hands the stock encoder a request's images as one long image."""
+# The image's encoder joins MPI when it imports TensorRT-LLM. Only the first rank loads it, so it must be alone there.
+_ENCODER = '''"""Written by enginefleet: runs the stock encoder outside the MPI job of the Triton that started it."""
+
+import os
+
+for name in [name for name in os.environ if name.startswith(("OMPI_", "ORTE_", "PMIX_", "PMI_"))]:
+    del os.environ[name]
 
 import stock_encoder
 
 
 class TritonPythonModel(stock_encoder.TritonPythonModel):
+    """The image's own encoder."""
+'''
+# It answers once for each image, where Triton needs one answer for each request.
+_SEVERAL_IMAGES = """
     def postprocess_output_tensors(self, features, requests, batch_sizes, image_counts, skipped, others):
         responses, start = [], 0
         for request, count in zip(requests, image_counts):
@@ -27,7 +36,7 @@ class TritonPythonModel(stock_encoder.TritonPythonModel):
             responses += super().postprocess_output_tensors(table, [request], [1], [1], [False], others)
             start += count
         return responses
-'''
+"""
 
 
 def engine_repository(
@@ -60,9 +69,9 @@ def _model_code(limits: Limits) -> dict[str, str]:
     code |= image.model_code("inflight_batcher_llm/postprocessing", stages.POSTPROCESSING)
     if limits.images:
         code |= image.model_code("multimodal/multimodal_encoders", stages.VISION)
-    if limits.images > 1:
         entry = f"{stages.VISION}/1/model.py"
-        code |= {f"{stages.VISION}/1/stock_encoder.py": code[entry], entry: _SEVERAL_IMAGES}
+        ours = _ENCODER + (_SEVERAL_IMAGES if limits.images > 1 else "")
+        code |= {f"{stages.VISION}/1/stock_encoder.py": code[entry], entry: ours}
     return code
 
 

@@ -23,7 +23,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
-SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+QUANTISATION = "hf_quant_config.json"  # NVIDIA's Model Optimizer may say so here, and not in config.json
+SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json", QUANTISATION)
 
 _LARGEST_JSON_BYTES = 100 << 20  # also the limit of a safetensors header
 

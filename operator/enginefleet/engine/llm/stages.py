@@ -51,7 +51,9 @@ def _preprocessing(limits: Limits) -> Stage:
         Port("PIXEL_VALUES", "FP16", [-1, -1, -1, -1]),
         Port("IMAGE_SIZES", "INT64", [-1, 2]),
     ]
-    return Stage(PREPROCESSING, inputs, outputs, parameters, _batched("python", limits))
+    # No dynamic batching: the model raises on a prompt with too many images, which would fail its whole batch.
+    settings = {"backend": "python", "max_batch_size": limits.max_batch_size}
+    return Stage(PREPROCESSING, inputs, outputs, parameters, settings)
 
 
 def _vision(limits: Limits) -> Stage:
