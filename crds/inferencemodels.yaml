@@ -632,28 +632,41 @@ spec:
                 ]+|hf://[^/ ]+/[^/ ]+)(/.*)?$'')'
             - fieldPath: .build.llm
               message: 'is only for modelFormat.name: tensorrt-llm'
-              rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || !has(self.build) || !has(self.build.llm)
-                || (!has(self.build.llm.maxBatchSize) && !has(self.build.llm.maxInputLen) && !has(self.build.llm.maxSeqLen)
+              rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || !has(self.build) || (!has(self.build.llm)
+                || !has(self.build.llm.maxBatchSize) && !has(self.build.llm.maxInputLen) && !has(self.build.llm.maxSeqLen)
                 && !has(self.build.llm.maxNumTokens) && !has(self.build.llm.maxImagesPerRequest) && !has(self.build.llm.dtype)
-                && self.build.llm.tensorParallelism == 1)
+                && (!has(self.build.llm.tensorParallelism) || self.build.llm.tensorParallelism == 1))
+            - fieldPath: .triton
+              message: is only for ONNX; tensorrt-llm takes build.llm
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || (!has(self.triton)
+                || (!has(self.triton.dynamicBatching) || (!has(self.triton.dynamicBatching.enabled) || self.triton.dynamicBatching.enabled
+                == true) && (!has(self.triton.dynamicBatching.maxQueueDelayMicroseconds) || self.triton.dynamicBatching.maxQueueDelayMicroseconds
+                == 0) && (!has(self.triton.dynamicBatching.preferredBatchSizes) || size(self.triton.dynamicBatching.preferredBatchSizes)
+                == 0)) && (!has(self.triton.instanceCount) || self.triton.instanceCount == 1) && (!has(self.triton.cudaGraphs)
+                || self.triton.cudaGraphs == false) && (!has(self.triton.warmup) || self.triton.warmup == false))'
+            - fieldPath: .validation
+              message: is only for ONNX; tensorrt-llm takes build.llm
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || (!has(self.validation)
+                || !has(self.validation.maxRelativeError) && (!has(self.validation.samples) || size(self.validation.samples)
+                == 0) && (!has(self.validation.compareOutputs) || self.validation.compareOutputs == true))'
             - fieldPath: .build.precision
-              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
                 !has(self.build.precision)'
             - fieldPath: .build.profiles
-              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
-                !has(self.build.profiles) || size(self.build.profiles) == 0'
+                (!has(self.build.profiles) || size(self.build.profiles) == 0)'
             - fieldPath: .build.maxBatchSize
-              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
                 !has(self.build.maxBatchSize)'
             - fieldPath: .build.workspaceMiB
-              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
                 !has(self.build.workspaceMiB)'
             - fieldPath: .build.optimizationLevel
-              message: is only for ONNX; the limits of tensorrt-llm go under build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
                 !has(self.build.optimizationLevel)'
           status:

@@ -164,7 +164,8 @@ def check_invariants(status: ModelStatus) -> None:
 
 
 def _staying(pods: Iterator[Json]) -> list[Json]:
-    return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+    """Kubernetes keeps a pod that a kubelet refused or evicted, as Failed."""
+    return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"] and pod["status"]["phase"] != "Failed"]
 
 
 def _accepts(address: str) -> bool:

@@ -48,7 +48,7 @@ def apply_example(lab, hub):
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hub"}, "stringData": variables}
         lab.kubectl("apply", "-f=-", input=json.dumps(secret))
         spec["build"]["llm"] |= limits
-        lab.apply(name, **spec, secretName="hub", rollout={"drainSeconds": 1})
+        lab.apply(name, **spec, secretName="hub", rollout={"drainSeconds": 3})
 
     return apply
 
@@ -80,7 +80,7 @@ def test_a_real_checkpoint_is_refused_on_a_vgpu_and_served_once_that_is_mended(l
     answer = generate(lab, "smollm", "Once upon a time", 5)["text_output"]
     assert answer.startswith("Once upon a time")
     assert len(answer) > len("Once upon a time")
-    assert "768" in generate(lab, "smollm", "a" + " a" * 800, 5)["error"]
+    assert "1023" in generate(lab, "smollm", "a" + " a" * 1023, 5)["error"]
 
 
 def test_incident_llava_built_for_32_that_fails_at_7_never_serves(lab, apply_example, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from e2e.cluster.image_builder import ensure_from
 from e2e.cluster.shell import cached, digest
 from e2e.simulation import packages
-from e2e.simulation.bases import TENSORRT_VERSION
+from e2e.simulation.bases import PRODUCT_FILES, TENSORRT_VERSION
 
 ENGINE_VERSION, LLM_API_VERSION = "1.2.1", "1.3.0"
 
@@ -42,10 +42,8 @@ def builder_base(version: str, builder: str) -> str:
 
     The Dockerfile then finds those installed, which saves minutes. VILA's source is the administrator's addition.
     """
-    site = "/opt/enginefleet/lib/python*/site-packages"
-    added = (f"{site}/tensorrt_*", f"{site}/simulation.pth", f"{site}/enginefleet*", "/usr/local/bin/enginefleet")
     files = _files(version) | {"opt/VILA/llava/__init__.py": ""}
-    return _layer("simulated-builder-base-llm", version, builder, files, *added)
+    return _layer("simulated-builder-base-llm", version, builder, files, *PRODUCT_FILES)
 
 
 def _files(version: str) -> dict[str, str]:

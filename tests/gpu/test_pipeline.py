@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, VERIFIED_FILE,
 from enginefleet.engine.triton_server import ServedModel, TritonError
 from enginefleet.serving.launcher import LAUNCHER_FILE
 from tests.onnx_models import encoder, overflowing, save
+
+pytestmark = pytest.mark.skipif(not find_spec("tensorrt_bindings"), reason="this builder is for TensorRT-LLM")
 
 SHORT = {"*": {"min": [1, 1], "opt": [4, 32], "max": [8, 128]}}
 LONG = {"*": {"min": [1, 129], "opt": [1, 256], "max": [2, 256]}}

@@ -44,7 +44,7 @@ class Executor:
 
     def submit(self, generation: Generation) -> None:
         built, length = self._built, len(generation.prompt)
-        if length > (longest := min(built.max_input_len, built.max_num_tokens)):
+        if length > (longest := min(built.max_seq_len - 1, built.max_num_tokens)):
             raise LlmError(f"Prompt length ({length}) exceeds maximum input length ({longest}).")
         if max(generation.prompt, default=0) >= self._vocab_size + generation.table_rows:
             raise LlmError(f"the prompt has visual tokens beyond its table of {generation.table_rows} rows")

@@ -25,7 +25,7 @@ LOG_LIMIT_BYTES = 16 << 20
 _KEPT_LAST_LINES, _LONGEST_LINE = 200, 8192
 _PR_SET_CHILD_SUBREAPER = 36
 _NODE_RESERVE_BYTES = 512 << 20  # above the kubelet's default, at which it starts to evict pods
-_INHERITED = ("PATH", "LD_LIBRARY_PATH", "NVIDIA_", "CUDA_")
+_INHERITED = ("PATH", "LD_LIBRARY_PATH", "NVIDIA_", "CUDA_", "OPAL_", "OMPI_")  # the last two locate Open MPI
 
 
 class CancelledError(Exception):

@@ -1,10 +1,12 @@
 """The rules of a spec that depend on its model format."""
 
+import json
 import re
+from operator import attrgetter
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.build import EngineOptions, TritonOptions, Validation
 from enginefleet.api.llm import LlmOptions
-from enginefleet.api.schema import Rule
+from enginefleet.api.schema import Rule, Schema
 
 _IS_LLM = "(has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm')"
 
@@ -19,29 +21,26 @@ def _uri_rule(*, llm: bool, pattern: str, message: str) -> Rule:
     )
 
 
-def _onnx_only(option: str) -> Rule:
-    is_empty = f" || size(self.build.{option}) == 0" if option == "profiles" else ""
+def _only_for(path: str, attribute: str, default: object, *, llm: bool) -> Rule:
+    """An option that the other format would ignore must be left at its default."""
+    parents = "!has(self.build) || " if path.startswith("build.") else ""
     return Rule(
-        "is only for ONNX; the limits of tensorrt-llm go under build.llm",
-        f"!{_IS_LLM} || !has(self.build) || !has(self.build.{option}){is_empty}",
-        lambda spec: not spec.is_llm or option not in spec.build.without_defaults(),
-        field=f"build.{option}",
+        "is only for modelFormat.name: tensorrt-llm" if llm else "is only for ONNX; tensorrt-llm takes build.llm",
+        f"{'!' * (not llm)}{_IS_LLM} || {parents}{_is_default(f'self.{path}', default)}",
+        lambda spec: spec.is_llm == llm or attrgetter(attribute)(spec) == default,
+        field=path,
     )
 
 
-def _llm_only() -> Rule:
-    untouched = " && ".join(
-        f"!has(self.build.llm.{field.alias})"
-        if field.default is None
-        else f"self.build.llm.{field.alias} == {field.default}"
-        for field in LlmOptions.model_fields.values()
-    )
-    return Rule(
-        "is only for modelFormat.name: tensorrt-llm",
-        f"{_IS_LLM} || !has(self.build) || !has(self.build.llm) || ({untouched})",
-        lambda spec: spec.is_llm or not spec.build.llm.without_defaults(),
-        field="build.llm",
-    )
+def _is_default(path: str, default: object) -> str:
+    if default is None:
+        return f"!has({path})"
+    if isinstance(default, Schema):
+        fields = type(default).model_fields.values()
+        test = " && ".join(_is_default(f"{path}.{field.alias}", field.default) for field in fields)
+    else:
+        test = f"size({path}) == 0" if default == [] else f"{path} == {json.dumps(default)}"
+    return f"(!has({path}) || {test})"
 
 
 FORMAT_RULES = (
@@ -57,6 +56,12 @@ FORMAT_RULES = (
         message="must name a checkpoint as hf://OWNER/REPO, or as a directory under https://, http://, s3://, gs://"
         " or pvc://",
     ),
-    _llm_only(),
-    *(_onnx_only(str(field.alias)) for name, field in EngineOptions.model_fields.items() if name != "llm"),
+    _only_for("build.llm", "build.llm", LlmOptions(), llm=True),
+    _only_for("triton", "triton", TritonOptions(), llm=False),
+    _only_for("validation", "validation", Validation(), llm=False),
+    *(
+        _only_for(f"build.{field.alias}", f"build.{name}", field.default, llm=False)
+        for name, field in EngineOptions.model_fields.items()
+        if name != "llm"
+    ),
 )

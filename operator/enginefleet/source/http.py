@@ -31,7 +31,7 @@ class HttpSource:
             if sibling and failure.reason is Reason.SOURCE_UNAUTHORIZED and _signs_one_object(self._uri):
                 raise Failure(
                     Reason.MISSING_EXTERNAL_DATA,
-                    f"the presigned URL opens only the ONNX file, not {sibling!r} beside it: "
+                    f"the presigned URL opens only one file, not {sibling!r} beside it: "
                     "use s3:// or gs://, or a signature for the whole directory",
                 ) from failure
             raise

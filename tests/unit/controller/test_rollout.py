@@ -182,3 +182,20 @@ def test_a_spec_that_cannot_be_planned_keeps_its_pods_and_says_so():
     plan = hold_model(world.model, Problem.of(Reason.UNKNOWN, "cannot act"), world.snapshot())
     assert plan.objects == world.plan.objects
     assert (plan.status.state, plan.status.condition("Ready").message) == ("Degraded", "cannot act")
+
+
+def test_a_pod_that_failed_long_ago_keeps_no_revision_and_hides_no_shortage():
+    world = serving({"a": [A100]}, ["a"])
+    first = world.status.serving_revision
+    world.add_pod("a", phase="Failed", ready=False)
+    leftover = world.pods[-1]
+    for size in (4, 5):
+        world.edit(build={"maxBatchSize": size})
+        world.verify_everywhere()
+        world.serve_from("a")
+    world.pods.append(leftover)
+    world.edit(replicas=2)
+    world.add_pod(unschedulable=NO_GPU)
+    world.step(10)
+    assert first not in world.plan.revisions
+    assert world.status.last_failure_info.reason == "Unschedulable"

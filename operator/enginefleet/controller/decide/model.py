@@ -70,7 +70,7 @@ def plan_model(model: InferenceModel, snapshot: Snapshot) -> ModelPlan:
     if unplaced := _unplaced_replicas(model, target, deployed, workload, snapshot):
         assert target is not None
         objects.append(idle_pods.placeholders(model, target.release, unplaced, snapshot.settings))
-    in_use = {placement.release.revision.name for placement in placements} | {pod.revision for pod in workload.pods}
+    in_use = {p.release.revision.name for p in placements} | {pod.revision for pod in workload.running}
     return ModelPlan(
         model=model,
         status=status,
@@ -145,7 +145,7 @@ def _scheduling_failures(
         )
         return [FailureInfo(**dict(cause.replace(stage=Stage.SCHEDULE)))]
     # While old pods make way, a new one is expected to wait for their GPU, though not for ever.
-    is_rolling = len(workload.of(target.release).pods) < len(workload.pods)
+    is_rolling = len(workload.of(target.release).running) < len(workload.running)
     patience = timedelta(seconds=model.spec.rollout.progress_deadline_seconds if is_rolling else 0)
     pending = [pod for pod in workload.unschedulable if pod.last_step and workload.now - pod.last_step >= patience]
     return [

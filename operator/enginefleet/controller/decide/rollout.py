@@ -56,7 +56,7 @@ def decide_rollout(
     before = min(roll.available_before, model.spec.replicas)
     floor = max(before - 1, 0) if before > 1 or model.spec.rollout.allow_downtime else before
     # A pod that holds a GPU without serving, as after a failed change, can make way at no cost.
-    can_make_way = any(pod.node and pod.phase != "Failed" and not (pod.ready and pod.is_live) for pod in workload.pods)
+    can_make_way = any(pod.node and not (pod.ready and pod.is_live) for pod in workload.running)
     if floor == before and workload.available and not (can_make_way or workload.of(history.deployed).available):
         message = "no GPU is spare, and stopping the only pod needs rollout.allowDowntime"
         history = history.replace(roll=roll.replace(no_spare_gpu=False))

@@ -25,6 +25,11 @@ class Workload:
     """When a node last gained an engine. The scheduler's verdicts from before then are stale."""
 
     @cached_property
+    def running(self) -> list[Pod]:
+        """Stopping pods included. Kubernetes keeps one that a kubelet refused or evicted, but it holds nothing."""
+        return [pod for pod in self.pods if pod.phase != "Failed"]
+
+    @cached_property
     def live(self) -> list[Pod]:
         return [pod for pod in self.pods if pod.is_live]
 
