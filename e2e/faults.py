@@ -19,6 +19,7 @@ from enginefleet.kube import kinds
 
 _BATCH_SIZES = count(9)
 _OUTAGE_SECONDS = 60
+_MNT_DETACH = 2
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,14 @@ def kill_a_peer_that_others_copy_from(lab: Lab, chance: random.Random) -> None:
 
 def fill_a_disk(lab: Lab, chance: random.Random) -> None:
     node = chance.choice(NODES)
-    lab.in_agent(node, "mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", CACHE)
+    _system_call(lab, node, "mount", b"tmpfs", CACHE.encode(), b"tmpfs", 0, b"size=4k")
     lab.wait("churn", lambda status: status.last_failure_info and status.last_failure_info.reason == "DiskFull")
-    lab.in_agent(node, "umount", CACHE)
+    _system_call(lab, node, "umount2", CACHE.encode(), _MNT_DETACH)
+
+
+def _system_call(lab: Lab, node: str, name: str, *arguments: bytes | int) -> None:
+    """In the agent's container, which has no `mount` program."""
+    lab.in_agent(node, "python3", "-c", f"import ctypes; assert ctypes.CDLL(None).{name}(*{arguments!r}) == 0")
 
 
 def delete_a_plan_and_wipe_a_cache(lab: Lab, chance: random.Random) -> None:

@@ -3,7 +3,8 @@
 import json
 import os
 import random
-import time
+
+import pytest
 
 from e2e import models
 from e2e.cluster.shell import wait_until
@@ -14,23 +15,32 @@ from e2e.simulation import gpus, plan
 from e2e.simulation.bases import TENSORRT_VERSION
 
 
-def test_the_promises_hold_under_faults(lab):
-    chance = random.Random(os.environ.get("FAULT_SEED", "1"))
-    lab.hardware(**{node: [gpus.l4()] for node in NODES})
-    lab.serve("steady", models.times(2), replicas=2)
-    lab.serve("churn", models.times(3), replicas=0)
-    converge(lab)
-    lab.infer("steady", models.X)
+pytestmark = pytest.mark.long
+CHANCE = random.Random(os.environ.get("FAULT_SEED", "1"))
 
-    for fault in chance.sample(FAULTS, len(FAULTS)):
-        print(time.strftime("%T"), fault)
-        with steady_load(lab, "steady") as tallies:
-            fault.inflict(lab, chance)
-            converge(lab)
-        for protocol, tally in tallies.items():
-            assert fault.may_drop_requests or (tally.factors and not tally.failures), (str(fault), protocol)
-            assert set(tally.factors) <= {2}
-        assert lab.infer("steady", models.X).tolist() == [[2, 4, 6, 8]]
+
+@pytest.fixture(scope="module")
+def fleet(shared_lab):
+    """Each fault meets what the earlier ones left."""
+    shared_lab.new_namespace()
+    shared_lab.hardware(**{node: [gpus.l4()] for node in NODES})
+    shared_lab.serve("steady", models.times(2), replicas=2)
+    shared_lab.serve("churn", models.times(3), replicas=0)
+    converge(shared_lab)
+    shared_lab.infer("steady", models.X)
+    yield shared_lab
+    shared_lab.clear()
+
+
+@pytest.mark.parametrize("fault", CHANCE.sample(FAULTS, len(FAULTS)), ids=str)
+def test_the_promises_hold_under_faults(fleet, fault):
+    with steady_load(fleet, "steady") as tallies:
+        fault.inflict(fleet, CHANCE)
+        converge(fleet)
+    for protocol, tally in tallies.items():
+        assert fault.may_drop_requests or (tally.factors and not tally.failures), protocol
+        assert set(tally.factors) <= {2}
+    assert fleet.infer("steady", models.X).tolist() == [[2, 4, 6, 8]]
 
 
 def converge(lab):

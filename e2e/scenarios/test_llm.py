@@ -10,7 +10,7 @@ import yaml
 
 from e2e import checkpoints, images
 from e2e.cluster.shell import REPOSITORY, wait_until
-from e2e.fleet import connect
+from e2e.fleet import SYSTEM, connect
 from e2e.simulation import gpus
 from e2e.simulation.llm_bases import ENGINE_VERSION, LLM_API_VERSION, tensorrt_version
 from tests.servers.hub import HubServer
@@ -66,10 +66,13 @@ def test_a_real_checkpoint_is_refused_on_a_vgpu_and_served_once_that_is_mended(l
 
     failure = lab.wait("smollm", lambda s: s.last_failure_info and s.gpu_classes).last_failure_info
     assert failure.reason == "MemoryPoolsUnsupported"
-    assert "pciPassthru0.cfg.enable_uvm=1" in lab.cli("explain", "smollm", "--node=one")
+    assert "pciPassthru0.cfg.enable_uvm=1" in failure.remedy
+    assert "grid-a100-20c-sm80 is skipped" in lab.cli("explain", "smollm", "--node=one")
     assert not lab.engines("one", runtime="llm")
 
     lab.change_gpus("one", memory_pools=True)
+    # As the virtual machine's restart would.
+    lab.cluster.kubectl("delete", "pods", "-n", SYSTEM, "-l=enginefleet.dev/runtime=llm")
     status = lab.wait_ready("smollm")
     assert status.gpu_classes[0].throughput_per_second
     log = lab.cli("logs", "smollm")

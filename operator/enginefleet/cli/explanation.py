@@ -30,12 +30,17 @@ def release_in_question(model: InferenceModel, gpu_nodes: Sequence[Json]) -> Rel
     name = model.status.target_revision or (deployed.revision.name if deployed else "")
     assignments = (raw for node in gpu_nodes for raw in node.get("spec", {}).get("revisions", []))
     assigned = next((Assignment.model_validate(raw) for raw in assignments if raw["revision"]["name"] == name), None)
-    # Before any node has an assignment, only the runtime's name and the selector matter.
+    # Without a target, the limits may be ones that the checkpoint contradicts.
+    checkpoint = model.status.source.checkpoint if model.status.source and model.status.target_revision else None
+    # Before any node has an assignment, only what selects and rules out GPUs matters.
     unassigned = Revision(
         name=name,
         runtime_name=spec.runtime,
         runtime=Runtime(triton_image=""),
+        format=spec.model_format.name if checkpoint else "onnx",
         source_digest="",
+        checkpoint=checkpoint,
+        engine=spec.build.engine_options(),
         gpus=spec.accelerator_selector.gpu_filter(DEFAULT_GPU_RESOURCE),
     )
     return Release(

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from enginefleet.cli.explanation import explain_node, release_in_question
+from tests.unit.controller.test_llm_placement import llm_world
 from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, serving
 
 
@@ -55,3 +56,17 @@ def test_a_node_that_serves_the_old_revision_and_fails_the_new():
     world.edit(build={"precision": "fp16"})
     world.fail("n", PERMANENT)
     assert explained(world) == ("serving, with 1 pod, but a100-sm80 has failed", ["AccuracyLoss"])
+
+
+@pytest.mark.parametrize(
+    ("card", "limits", "words", "reasons"),
+    [
+        (A100.replace(memory_pools=False), {}, "is skipped", ["MemoryPoolsUnsupported"]),
+        (A100.replace(memory_mib=8192), {}, "is skipped", ["ModelDoesNotFit"]),
+        (A100, {"tensorParallelism": 2}, "is skipped", ["TooFewGPUs"]),
+        (A100, {"maxSeqLen": 8193}, "no revision to build", []),
+    ],
+)
+def test_a_language_model_that_no_node_was_given(card, limits, words, reasons):
+    summary, found = explained(llm_world({"n": [card]}, **limits))
+    assert (words in summary, found) == (True, reasons)
