@@ -131,6 +131,25 @@ def take_the_api_server_away(lab: Lab, chance: random.Random) -> None:
         server.resume()
 
 
+def expire_the_watches_around_a_deletion(lab: Lab, chance: random.Random) -> None:
+    """A restarted API server has no history, so a watch that resumes is told that it is too old."""
+    operators = [process for node in NODES for process in lab.processes(node, "enginefleet", "operator")]
+    server = Daemon(lab.cluster.directory, "kube-apiserver")
+    command = psutil.Process(server.require()).cmdline()
+    for operator in operators:
+        operator.suspend()
+    try:
+        server.kill()
+        server.start(*lab.cluster.prefix, *command)
+        wait_until("the API server", lambda: lab.kubectl("get", "--raw=/readyz"))
+        lab.kubectl("delete", "pdb/steady")
+    finally:
+        for operator in operators:
+            operator.resume()
+    wait_until("the budget", lambda: lab.kubectl("get", "pdb/steady"), 180)
+    assert [operator.is_running() for operator in operators] == [True, True]
+
+
 def recreate_a_model_and_meddle_with_children(lab: Lab, chance: random.Random) -> None:
     lab.kubectl("delete", "imodel/churn")
     lab.serve("churn", models.times(chance.randint(3, 9)), replicas=0)
@@ -158,6 +177,7 @@ FAULTS = [
     Fault(delete_a_plan_and_wipe_a_cache),
     Fault(drain_a_node),
     Fault(take_the_api_server_away),
+    Fault(expire_the_watches_around_a_deletion),
     Fault(recreate_a_model_and_meddle_with_children),
     Fault(reboot_a_node, may_drop_requests=True),
     Fault(replace_a_node_with_another_gpu, may_drop_requests=True),

@@ -18,6 +18,7 @@ TARGETS = {
     "operator_peak_mb": 260,
     "idle_writes": 0,
     "restart_writes": 0,
+    "failover_s": 30,
 }
 
 if __name__ == "__main__":

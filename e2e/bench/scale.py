@@ -15,10 +15,11 @@ from e2e.bench.scale_fleet import Fleet, model_manifest
 from e2e.bench.scale_floor import floor_seconds, read_state
 from e2e.bench.scale_stage import NAMESPACE, Api, Stage, for_each, open_stage
 from e2e.cluster.shell import in_parallel, wait_until
-from enginefleet.kube.kinds import INFERENCE_MODEL, POD, Kind
+from enginefleet.kube.kinds import DISRUPTION_BUDGET, INFERENCE_MODEL, POD, Kind
 
 MODELS = 20
 _QUIET_SECONDS = 5
+_STANDBY_SECONDS = 30  # to list the fleet, as one that has long been waiting would have
 _SECRET = Kind("v1", "Secret", "secrets")
 
 
@@ -77,13 +78,25 @@ def _rest_and_restart(stage: Stage, fleet: Fleet, first: subprocess.Popen[bytes]
     fleet.send_heartbeats(seconds)
     assert second.poll() is None, stage.log("second")
     assert fleet.is_labelled(MODELS)
-    return {
+    figures = {
         "idle_writes": before_restart - at_rest,
         "restart_writes": len(stage.writes()) - before_restart,
         "foreign_objects_growth_mb": grown,
         "operator_restart_peak_mb": _memory_mb(second, "VmHWM"),
         "operator_peak_mb": max(first_peak, _memory_mb(second, "VmHWM")),
     }
+    return figures | {"failover_s": _failover_seconds(stage, second)}
+
+
+def _failover_seconds(stage: Stage, leader: subprocess.Popen[bytes]) -> float:
+    """From the leader's death to its standby's first repair."""
+    stage.start_operator("standby")
+    time.sleep(_STANDBY_SECONDS)
+    started = time.monotonic()
+    leader.kill()
+    stage.api.delete(DISRUPTION_BUDGET, NAMESPACE, "model-00")
+    wait_until("the repair", lambda: len(stage.api.get(DISRUPTION_BUDGET)["items"]) == MODELS)
+    return time.monotonic() - started
 
 
 def _add_foreign_objects(api: Api) -> None:

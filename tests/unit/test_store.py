@@ -11,6 +11,7 @@ import pytest
 from enginefleet.transfer import store
 from enginefleet.transfer.tree import tree_digest
 from tests.servers.s3 import S3Server
+from tests.unit.test_stored import each_release, read, stored_order
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +115,12 @@ def test_an_unreachable_store_fails_soon(target, monkeypatch, capsys):
         assert store.main(["get", "s3://engines/any", str(target)]) == 1
     assert time.monotonic() - start < 10
     assert "Could not connect" in capsys.readouterr().err
+
+
+@each_release
+def test_an_earlier_releases_object_is_found_and_opens_whole(server, target, release):
+    stored, (order, report) = read(release, "store"), stored_order(release)
+    body = (release / "store.tar").read_bytes()
+    server.client.put_object(Bucket="engines", Key=stored["key"], Body=body, Metadata=stored["metadata"])
+    assert store.get(f"s3://engines/e/{order.engine_key}", target)
+    assert tree_digest(target) == report.digest

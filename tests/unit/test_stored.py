@@ -1,10 +1,11 @@
 """What each release left in the API server and on a node still opens, and causes no new work.
 
-The product's own code wrote each directory of tests/stored. A line of text stands in for the graph and the plan.
+`e2e/record_stored.py` recorded each directory of tests/stored from the simulated cluster.
 """
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,41 +17,52 @@ from enginefleet.agent.shelf import owner_of
 from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.model import InferenceModel
 from enginefleet.controller.views import GpuNodeView
-from enginefleet.engine.task import NETWORK_FILE, Network
+from enginefleet.engine.task import BUILT_FILE, Built
 from tests.unit.controller.world import L4, World
 
-RELEASES = sorted((Path(__file__).parents[1] / "stored").iterdir())
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+STORED = Path(__file__).parents[1] / "stored"
+each_release = pytest.mark.parametrize(
+    "release", sorted(STORED.glob("*/*")), ids=lambda path: str(path.relative_to(STORED))
+)
 
 
 def read(release, name):
     return json.loads((release / f"{name}.json").read_text())
 
 
+def stored_order(release):
+    node = GpuNode.model_validate(read(release, "gpunode"))
+    agent = node.status.runtimes["default"]
+    (order,) = orders_of(node.spec.revisions, Inventory(driver=agent.driver_version, gpus=agent.gpus), agent.runtime)
+    return order, agent.engines[0]
+
+
 @each_release
 def test_stored_objects_cause_no_build_and_no_rollout(release):
     model = InferenceModel.model_validate(read(release, "inferencemodel"))
-    world = World({"n": [L4]})
-    world.model, world.gpu_nodes["n"] = model, GpuNodeView.parse(read(release, "gpunode"))
+    gpu_node = GpuNodeView.parse(read(release, "gpunode"))
+    world = World({"one": [L4]})
+    world.settings = world.settings.replace(runtimes={"default": gpu_node.agents["default"].runtime})
+    world.nodes["one"] = replace(world.nodes["one"], uid=gpu_node.owner_uid)
+    world.model, world.gpu_nodes["one"] = model, gpu_node
     world.step()
-    world.serve_from("n")
+    world.serve_from("one")
     assert (world.status.state, world.status.history) == ("Ready", model.status.history)
-    assert (world.labelled(model.status.serving_revision), world.compilers(), world.object("Pod")) == (["n"], [], None)
+    assert world.labelled(model.status.serving_revision) == ["one"]
+    assert (world.compilers(), world.object("Pod")) == ([], None)
 
 
 @each_release
 def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
-    node = GpuNode.model_validate(read(release, "gpunode"))
-    agent = node.status.runtimes["default"]
-    (order,) = orders_of(node.spec.revisions, Inventory(driver=agent.driver_version, gpus=agent.gpus), agent.runtime)
+    order, report = stored_order(release)
     cache = Cache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20)
-    cache.sweep(node.spec.revisions, node.spec.retain)
+    cache.sweep([order.assignment], [])
 
     (manifest,) = cache.published.manifests()
     assert order.is_met_by(manifest)
     assert cache.published.is_whole(manifest, "")
     owner = owner_of(order.assignment.token)
     source, engine = cache.sources.use(order.source_key, owner), cache.engines.use(order.engine_key, owner)
-    assert (source.digest, engine.digest) == (order.assignment.revision.source_digest, agent.engines[0].digest)
+    assert (source.digest, engine.digest) == (order.assignment.revision.source_digest, report.digest)
     assert source.owners == engine.owners == {manifest.owner}
-    assert Network.model_validate_json((engine.files / NETWORK_FILE).read_bytes()).inputs
+    assert Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds == report.build_seconds

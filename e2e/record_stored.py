@@ -1,0 +1,60 @@
+"""`python -m e2e.record_stored tests/stored/VERSION` records what this release stores, for later ones to open."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from e2e import checkpoints, models
+from e2e.cluster.provider import get_cluster
+from e2e.cluster.shell import wait_until
+from e2e.fleet import SYSTEM, runtime_values
+from e2e.lab import Lab, open_lab
+from e2e.simulation import gpus
+from e2e.simulation.llm_bases import ENGINE_VERSION
+from tests.servers.s3 import S3Server
+
+
+def record(lab: Lab, directory: Path, runtime: dict, uri: str, **spec: object) -> None:
+    lab.new_namespace()
+    with S3Server(lab.cluster.host_address) as s3:
+        s3.create_bucket("engines")
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": s3.environment}
+        lab.cluster.kubectl("apply", "-n", SYSTEM, "-f=-", input=json.dumps(secret))
+        lab.install({"runtimes": {"default": runtime}, "engineStore": {"uri": "s3://engines/e", "secretName": "s3"}})
+        lab.hardware(one=[gpus.l4()])
+        lab.apply("m", storageUri=uri, **spec)
+        lab.wait_ready("m")
+        wait_until("the upload", lambda: s3.client.list_objects_v2(Bucket="engines")["KeyCount"])
+        (key,) = (entry["Key"] for entry in s3.client.list_objects_v2(Bucket="engines")["Contents"])
+        stored = s3.client.get_object(Bucket="engines", Key=key)
+        directory.mkdir(parents=True)
+        (directory / "store.tar").write_bytes(stored["Body"].read())
+
+    documents = {
+        "store": {"key": key, "metadata": stored["Metadata"]},
+        "inferencemodel": json.loads(lab.kubectl("get", "imodel/m", "-o=json")),
+        "gpunode": json.loads(lab.kubectl("get", "gpunode/one", "-o=json")),
+    }
+    for name, document in documents.items():
+        (directory / f"{name}.json").write_text(json.dumps(document, indent=2) + "\n")
+    for part in ("sources", "engines", "revisions"):
+        shutil.copytree(lab.cache("one", part), directory / "cache" / part)
+    lab.clear()
+
+
+if __name__ == "__main__":
+    release = Path(sys.argv[1]).resolve()
+    with open_lab(get_cluster("e2e"), keep=bool(os.environ.get("KEEP_CLUSTER"))) as lab:
+        record(lab, release / "onnx", {}, lab.host(models.times(2)), build={"maxBatchSize": 8})
+        checkpoint = checkpoints.tiny_llama(Path(tempfile.mkdtemp(dir=lab.web.directory)))
+        record(
+            lab,
+            release / "tensorrt-llm",
+            runtime_values(lab.llm) | {"tensorrtLlmVersion": ENGINE_VERSION},
+            f"http://models.test:{lab.web.port}/{checkpoint.name}",
+            modelFormat={"name": "tensorrt-llm"},
+        )
+        lab.install()
