@@ -6,10 +6,21 @@ INSTALLED := .venv/installed
 # The tests start Python hundreds of times, each of which would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint test-unit test-api test-e2e test-gpu demo demo-down bench generate pins
+.PHONY: test test-long test-local supplies lint test-unit test-api test-e2e test-gpu demo demo-down bench generate pins
 
+# The images build while the tests that need none run.
 test: lint
-	$(BIN)/pytest tests e2e/scenarios --ignore=tests/gpu
+	$(MAKE) --jobs=2 --no-print-directory supplies test-local
+	$(BIN)/pytest e2e -m 'not long'
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest e2e -m long
+
+test-local: $(INSTALLED)
+	$(BIN)/pytest tests --ignore=tests/gpu
+
+supplies: $(INSTALLED)
+	$(BIN)/python -m e2e.supplies
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -24,7 +35,7 @@ test-api: $(INSTALLED)
 	$(BIN)/pytest tests/api tests/chart
 
 test-e2e: $(INSTALLED)
-	$(BIN)/pytest e2e/scenarios
+	$(BIN)/pytest e2e
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest tests/gpu

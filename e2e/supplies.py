@@ -35,4 +35,5 @@ def gather(cluster: Cluster) -> Supplies:
 
 if __name__ == "__main__":
     with suppress(NoProviderError):  # the scenarios say what is missing
-        gather(get_cluster("e2e"))
+        provider = get_cluster("e2e")
+        provider.prepare(gather(provider).images)

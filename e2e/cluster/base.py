@@ -66,8 +66,8 @@ class Cluster(ABC):
         """Move the calling thread, and the threads and processes it then starts, into that network."""
 
     @abstractmethod
-    def prepare(self) -> None:
-        """Download and build what `start` needs. Optional: it lets that overlap with other work."""
+    def prepare(self, images: Sequence[str] = ()) -> None:
+        """Download, build and unpack what `start` needs. Optional: it lets that overlap with other work."""
 
     @abstractmethod
     def node_exec(self, node: str, *command: str) -> str: ...

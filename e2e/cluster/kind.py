@@ -53,7 +53,7 @@ class KindCluster(Cluster):
             finally:
                 forwarder.terminate()
 
-    def prepare(self) -> None:
+    def prepare(self, images: Sequence[str] = ()) -> None:
         self._kind().ensure_kind()
 
     def node_exec(self, node: str, *command: str) -> str:

@@ -55,8 +55,10 @@ class NamespaceCluster(Cluster):
     def network(self) -> AbstractContextManager[None]:
         return self._network.entered()
 
-    def prepare(self) -> None:
+    def prepare(self, images: Sequence[str] = ()) -> None:
         in_parallel(partial(toolchain.binary, "kubelet"), node_root, image_store.pause_image, device_plugin_image)
+        if images:
+            image_store.seed([device_plugin_image(), *images])
 
     def node_exec(self, node: str, *command: str) -> str:
         return run(*self._node(node).prefix, *command)

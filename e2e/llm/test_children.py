@@ -17,6 +17,8 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.engine.llm.checkpoint import describe
 from enginefleet.engine.task import Task
 
+pytestmark = pytest.mark.long
+
 BOTH = pytest.mark.parametrize("version", [ENGINE_VERSION, LLM_API_VERSION])
 
 

@@ -4,6 +4,8 @@ import json
 import shutil
 import sys
 
+import pytest
+
 from e2e import models
 from e2e.cluster.shell import run, wait_until
 from e2e.fleet import SYSTEM, runtime_values
@@ -11,6 +13,8 @@ from e2e.simulation import gpus
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 from enginefleet.kube import kinds
 from tests.servers.s3 import S3Server
+
+pytestmark = pytest.mark.long
 
 NO_AGENT = "nvidia.com/gpu.present"
 

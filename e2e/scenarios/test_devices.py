@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
+
 from e2e import models
 from e2e.cluster.shell import wait_until
 from e2e.simulation import gpus
 from e2e.simulation.gpus import Fixture
+
+pytestmark = pytest.mark.long
 
 
 def test_mig_time_slicing_and_renamed_resources(lab):

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from e2e import models
 from e2e.cluster.shell import wait_until
 from e2e.fleet import is_ready
@@ -104,6 +106,7 @@ def test_a_models_own_faults_stall_it(lab):
     assert not lab.pods("pointer", "source")
 
 
+@pytest.mark.long
 def test_a_hung_build_is_killed_and_an_outdated_one_is_cancelled(lab):
     lab.hardware(one=[gpus.l4().but(build_fault="hang")])
     lab.serve("double", models.times(2), build={"timeoutSeconds": 4})
@@ -119,6 +122,7 @@ def test_a_hung_build_is_killed_and_an_outdated_one_is_cancelled(lab):
     assert lab.wait_ready("double", timeout=60).interface.max_batch_size == 4
 
 
+@pytest.mark.long
 def test_labels_follow_the_driver_and_the_cards(lab, monitor):
     card = gpus.l4()
     lab.hardware(one=[card])

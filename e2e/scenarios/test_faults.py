@@ -14,7 +14,6 @@ from e2e.load import steady_load
 from e2e.simulation import gpus, plan
 from e2e.simulation.bases import TENSORRT_VERSION
 
-
 pytestmark = pytest.mark.long
 CHANCE = random.Random(os.environ.get("FAULT_SEED", "1"))
 

@@ -63,6 +63,7 @@ def test_one_build_feeds_a_class_and_a_late_node_and_deletion_leaves_nothing(lab
     )
 
 
+@pytest.mark.long
 def test_several_profiles_batch_tensors_and_the_longest_name(lab):
     lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
     profiles = [
@@ -80,6 +81,7 @@ def test_several_profiles_batch_tensors_and_the_longest_name(lab):
     assert [lab.engines(node)[0].origin for node in ("one", "two")] == ["Compiled", "Compiled"]
 
 
+@pytest.mark.long
 def test_the_builder_image_refuses_bindings_of_another_version(shared_lab):
     with pytest.raises(CommandError, match=f"bindings are {NEXT_TENSORRT_VERSION}, but this image's libnvinfer is"):
         images.builder_image(TENSORRT_VERSION=NEXT_TENSORRT_VERSION)

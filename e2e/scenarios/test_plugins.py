@@ -1,10 +1,14 @@
 """A runtime's plugin libraries, at build and at serve time."""
 
+import pytest
+
 from e2e import models
 from e2e.cluster import image_builder, toolchain
 from e2e.cluster.shell import digest, run
 from e2e.simulation import gpus
 from enginefleet.transfer.tree import file_digest
+
+pytestmark = pytest.mark.long
 
 # Like a real plugin, it acts when it is loaded.
 SOURCE = '#include <stdio.h>\n__attribute__((constructor)) void announce(void) { fputs("plugin loaded\\n", stderr); }'

@@ -1,5 +1,7 @@
 """Changes made while clients send requests, with no spare GPU."""
 
+import pytest
+
 from e2e import models
 from e2e.changes import change_everything
 from e2e.cluster.shell import wait_until
@@ -13,6 +15,7 @@ def test_no_request_fails_over_a_change_a_failed_change_and_a_runtime_upgrade(la
         assert set(tally.factors) == {2, 3}, protocol
 
 
+@pytest.mark.long
 def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
     lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
     lab.serve("double", models.times(2), replicas=2, rollout={"progressDeadlineSeconds": 8})
@@ -33,6 +36,7 @@ def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
     lab.wait("double", lambda s: s.state == "Ready")
 
 
+@pytest.mark.long
 def test_a_lone_replica_waits_for_allow_downtime_and_going_back_builds_nothing(lab):
     lab.hardware(one=[gpus.l4()])
     lab.serve("double", models.times(2))
@@ -55,6 +59,7 @@ def test_a_lone_replica_waits_for_allow_downtime_and_going_back_builds_nothing(l
     assert lab.engines("one", first) == [verified]
 
 
+@pytest.mark.long
 def test_kubectl_scale_and_an_autoscaler_are_not_fought(lab):
     lab.hardware(one=[gpus.a100()], two=[gpus.l4(), gpus.l4()])
     lab.serve("double", models.times(2), replicas=0, acceleratorSelector={"preferredClasses": ["a100-sxm4-40gb-sm80"]})

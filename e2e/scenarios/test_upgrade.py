@@ -9,6 +9,8 @@ from e2e.fleet import SYSTEM
 from e2e.lab import NODES
 from e2e.simulation import gpus
 
+pytestmark = pytest.mark.long
+
 
 def next_release(image):
     dockerfile = f"FROM {image}\nENV RELEASE=next\n"

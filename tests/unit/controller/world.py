@@ -138,7 +138,7 @@ class World:
         """A Triton pod of the deployed release. It is ready, unless told otherwise or left without a node."""
         labels = self.object("Deployment", "m")["spec"]["template"]["metadata"]["labels"]
         name = f"m-{len(self.pods)}-{labels[names.RELEASE_LABEL]}"
-        metadata = Metadata(name=name, namespace="team", uid=name, labels=labels)
+        metadata = Metadata(name=name, namespace=self.model.namespace, uid=name, labels=labels)
         self.pods.append(Pod(metadata, node, **{"ready": bool(node), "last_step": self.now} | fields))
         self.step()
 
