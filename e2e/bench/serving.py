@@ -1,6 +1,8 @@
 """How long a model and a replica take, beside the same work without enginefleet, with all-MiniLM-L6-v2."""
 
+import re
 import shutil
+import socket
 import statistics
 import time
 from collections.abc import Callable
@@ -25,6 +27,10 @@ _ROUNDS = 5
 _SPEC = yaml.safe_load(minilm.MANIFEST.read_text())["spec"] | {"replicas": 1, "rollout": {"drainSeconds": 3}}
 _REQUEST = {name: np.ones((1, 8), np.int64) for name in ("input_ids", "attention_mask", "token_type_ids")}
 _ONE_GPU = {"limits": {"nvidia.com/gpu": 1}}
+_SCRIPTS = {
+    "cold_script_s": 'for step in fetch build verify serve; do "$@" $step; done',
+    "cold_one_process_s": '"$@" fetch build verify serve',
+}
 
 
 def measure() -> dict[str, float]:
@@ -46,6 +52,7 @@ def _timings(lab: Lab) -> dict[str, float]:
     (agent,) = lab.processes("one", "enginefleet", "agent")
     return seconds | {
         "cold_ratio": seconds["cold_s"] / seconds["cold_script_s"],
+        "cold_one_process_ratio": seconds["cold_s"] / seconds["cold_one_process_s"],
         "replica_ratio": seconds["replica_s"] / seconds["replica_bare_s"],
         "replica_speedup": seconds["replica_building_s"] / seconds["replica_s"],
         "agent_idle_mb": agent.memory_info().rss / 1e6,
@@ -74,8 +81,8 @@ def _round(lab: Lab) -> dict[str, float]:
 
     scratch = lab.cluster.node_path("one", "/var/lib/bench")
     script = ["/opt/enginefleet/bin/python", "-c", Path(__file__).with_name("by_hand.py").read_text()]
-    arguments = [revision.model_dump_json(), _SPEC["storageUri"]]
-    building = _container("build", lab.images.builder, [*script, "build", *arguments], "/work")
+    script += [revision.model_dump_json(), _SPEC["storageUri"]]
+    building = _container("build", lab.images.builder, [*script, "fetch", "build", "place"], "/work")
     (scratch / "minilm").mkdir(parents=True)
     shutil.copy(lab.cluster.node_path("one", repository) / "minilm/config.pbtxt", scratch / "minilm")
     usual = triton | {"command": [*command, "--model-control-mode=explicit", "--load-model=minilm"]}
@@ -83,11 +90,14 @@ def _round(lab: Lab) -> dict[str, float]:
     seconds["replica_building_s"] = _run_pod(lab, spec, "/var/lib/bench", _is_ready)[0]
     shutil.rmtree(scratch)
 
-    by_hand = _container("script", lab.images.builder, [*script, "serve", *arguments], "/work")
-    _, log = _run_pod(lab, {"containers": [by_hand]}, "/var/lib/bench", lambda p: p["status"]["phase"] == "Succeeded")
-    shutil.rmtree(scratch)
-    (line,) = (line for line in log.splitlines() if line.startswith("seconds "))
-    return seconds | {"cold_script_s": float(line.split()[1])}
+    for key, commands in _SCRIPTS.items():
+        timed = f"set -e; date +time=%s.%N; {commands}; date +time=%s.%N"
+        spec = {"containers": [_container("script", lab.images.builder, ["sh", "-c", timed, "sh", *script], "/work")]}
+        _, log = _run_pod(lab, spec, "/var/lib/bench", lambda pod: pod["status"]["phase"] == "Succeeded")
+        shutil.rmtree(scratch)
+        started, ended = map(float, re.findall(r"time=([\d.]+)", log))
+        seconds[key] = ended - started
+    return seconds
 
 
 def _builds(lab: Lab) -> dict[str, float]:
@@ -124,8 +134,10 @@ def _answers(lab: Lab) -> bool:
     if not any(map(_is_ready, lab.pods("minilm"))):
         return False
     service = lab.kube.get(kinds.SERVICE, lab.namespace, "minilm")["spec"]["clusterIP"]
-    with suppress(OSError, InferenceServerException), connect(f"{service}:8000", "http", "minilm") as infer:
-        return infer(_REQUEST) is not None
+    with suppress(OSError, InferenceServerException):
+        socket.create_connection((service, 8000), timeout=0.1).close()  # until kube-proxy has the pod, too
+        with connect(f"{service}:8000", "http", "minilm") as infer:
+            return infer(_REQUEST) is not None
     return False
 
 

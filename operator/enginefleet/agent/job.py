@@ -5,6 +5,7 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +19,7 @@ from enginefleet.agent.results import copy_result, copy_results, open_result
 from enginefleet.agent.sandbox import CancelledError, Sandbox
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.shelf import Entry, Shelf, owner_of
+from enginefleet.agent.steps import Steps
 from enginefleet.api.gpunode import EngineState, Offer
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.sizes import check_size
@@ -94,6 +96,12 @@ class Job(threading.Thread):
             lambda percent, phase: self._report(EngineState.BUILDING, phase, percent),
         )
         self._check_plugins()
+        with closing(Steps(sandbox, self._cache.scratch)) as steps:
+            self._deliver_with(steps)
+
+    def _deliver_with(self, steps: Steps) -> None:
+        will_compile = self._may_compile and not self._cache.engines.get(self.order.engine_key)
+        steps.expect(self._format.build_step if will_compile else self._format.verify_step)
         source = self._cache.sources.use(self.order.source_key, self._owner) or self._copy(
             self._cache.sources,
             self.order.source_key,
@@ -101,29 +109,29 @@ class Job(threading.Thread):
             self._assignment.source_bytes,
         )
         task = Task(model=self._assignment.model, revision=self._revision, source=source.files)
-        engine, origin = self._obtain_engine(sandbox, task)
+        engine, origin = self._obtain_engine(steps, task)
         try:
-            verified = self._verify(sandbox, task, engine)
+            verified = self._verify(steps, task, engine)
         except Failure:
             if origin != "Store":
                 raise
             # Every retry would fetch the same object. An engine that passes here takes its place.
-            engine, origin = self._make_engine(sandbox, task, try_store=False)
-            verified = self._verify(sandbox, task, engine)
+            engine, origin = self._make_engine(steps, task, try_store=False)
+            verified = self._verify(steps, task, engine)
         self._publish(source, engine, origin, verified)
         if origin == "Compiled":
             self._store("put", engine.files)
 
-    def _verify(self, sandbox: Sandbox, task: Task, engine: Entry) -> Verified:
+    def _verify(self, steps: Steps, task: Task, engine: Entry) -> Verified:
         self._report(EngineState.VERIFYING, "testing through Triton")
-        with self._cache.scratch.directory() as work:
-            sandbox.run(self._format.verify_step, task.replace(engine=engine.files), work)
-            with open_result(work / VERIFIED_FILE) as file:
+        with steps.take(self._format.verify_step) as step:
+            step.run(task.replace(engine=engine.files))
+            with open_result(step.directory / VERIFIED_FILE) as file:
                 verified = Verified.model_validate_json(file.read(_LARGEST_RESULT_BYTES))
         check_size("the model's inputs, outputs and profiles", verified.interface)
         return verified
 
-    def _obtain_engine(self, sandbox: Sandbox, task: Task) -> tuple[Entry, str]:
+    def _obtain_engine(self, steps: Steps, task: Task) -> tuple[Entry, str]:
         engines, key = self._cache.engines, self.order.engine_key
         if cached := engines.use(key, self._owner):
             return cached, "Cache"
@@ -136,13 +144,13 @@ class Job(threading.Thread):
                     raise
         if not self._may_compile:
             raise Failure(Reason.ENGINE_CORRUPT, "the cached engine was damaged")
-        return self._make_engine(sandbox, task, try_store=True)
+        return self._make_engine(steps, task, try_store=True)
 
-    def _make_engine(self, sandbox: Sandbox, task: Task, *, try_store: bool) -> tuple[Entry, str]:
+    def _make_engine(self, steps: Steps, task: Task, *, try_store: bool) -> tuple[Entry, str]:
         with self._cache.scratch.directory() as files:
             origin = "Store" if try_store and self._store("get", files) else "Compiled"
             if origin == "Compiled":
-                self._compile(sandbox, task, files)
+                self._compile(steps, task, files)
             self._cache.make_room(tree_bytes(files))
             return self._cache.engines.add(self.order.engine_key, files, self._owner), origin
 
@@ -160,7 +168,7 @@ class Job(threading.Thread):
                 return shelf.add(key, files, self._owner, offer.digest)
         raise failure
 
-    def _compile(self, sandbox: Sandbox, task: Task, files: Path) -> None:
+    def _compile(self, steps: Steps, task: Task, files: Path) -> None:
         self._report(EngineState.BUILDING, "starting", 0)
         self._cache.make_room(0, scratch_bytes=3 * self._assignment.source_bytes)
         if self._workspace_mib:
@@ -169,10 +177,12 @@ class Job(threading.Thread):
         timing_cache = self._cache.timing_cache(
             self._assignment.namespace, self.order.gpu_class, self._revision.runtime.tensorrt_version
         )
-        with self._cache.scratch.directory() as work:
+        with steps.take(self._format.build_step) as step:
+            work = step.directory
             if timing_cache.exists():
                 shutil.copyfile(timing_cache, work / TIMING_CACHE_FILE)
-            sandbox.run(self._format.build_step, task, work)
+            step.run(task)
+            steps.expect(self._format.verify_step)
             copy_results(work / ENGINE_DIRECTORY, files)
             if (work / TIMING_CACHE_FILE).exists():
                 copy_result(work / TIMING_CACHE_FILE, files / TIMING_CACHE_FILE)

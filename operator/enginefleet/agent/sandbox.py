@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,13 @@ class CancelledError(Exception):
 
 
 @dataclass(frozen=True)
+class Step:
+    directory: Path
+    run: Callable[[Task], None]
+    """Returns if the child succeeded, whatever it printed. Otherwise raises the cause."""
+
+
+@dataclass(frozen=True)
 class Sandbox:
     gpu_uuids: Sequence[str]
     timeout_seconds: int
@@ -42,21 +49,34 @@ class Sandbox:
     on_progress: Callable[[int, str], None]
 
     def run(self, module: str, task: Task, directory: Path) -> None:
-        """Returns if the child succeeded, whatever it printed. Otherwise raises the cause."""
+        with self.prepare(module, directory) as step:
+            step.run(task)
+
+    @contextmanager
+    def prepare(self, module: str, directory: Path) -> Iterator[Step]:
+        """Start a child ahead of its task, so that it loads its libraries meanwhile. One at a time."""
+        with self._start(module, directory) as child:
+            try:
+                yield Step(directory, partial(self._run, child, directory))
+            finally:
+                if child.returncode is None:  # it never got a task
+                    _end_with_descendants(child)
+
+    def _run(self, child: subprocess.Popen[str], directory: Path, task: Task) -> None:
+        assert child.stdin is not None
+        assert child.stdout is not None
+        _hand_over(*directory.iterdir())
         with self.log.open("a+", errors="replace") as log:
             start = log.tell()
-            with self._start(module, directory) as child:
-                assert child.stdin is not None
-                assert child.stdout is not None
-                reader = threading.Thread(target=self._copy_log, args=(child.stdout, log), daemon=True)
-                reader.start()
-                try:
-                    with suppress(BrokenPipeError), child.stdin:
-                        child.stdin.write(task.model_dump_json(by_alias=True))
-                    self._supervise(child)
-                finally:
-                    _end_with_descendants(child)
-                    reader.join(5)
+            reader = threading.Thread(target=self._copy_log, args=(child.stdout, log), daemon=True)
+            reader.start()
+            try:
+                with suppress(BrokenPipeError), child.stdin:
+                    child.stdin.write(task.model_dump_json(by_alias=True))
+                self._supervise(child)
+            finally:
+                _end_with_descendants(child)
+                reader.join(5)
             if child.returncode:
                 log.seek(start)
                 raise _cause(log, child.returncode)
@@ -65,8 +85,7 @@ class Sandbox:
         user: dict[str, Any] = {}
         if os.geteuid() == 0:
             user = {"user": UNPRIVILEGED_ID, "group": UNPRIVILEGED_ID, "extra_groups": []}
-            for path in [directory, *directory.iterdir()]:
-                os.chown(path, UNPRIVILEGED_ID, UNPRIVILEGED_ID)
+        _hand_over(directory)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its orphans become ours
         inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
         own = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpu_uuids), "HOME": str(directory), "TMPDIR": str(directory)}
@@ -117,6 +136,11 @@ class Sandbox:
 def _append(log: IO[str], text: str) -> None:
     with suppress(OSError):  # On a full disk the pipe must still be drained, or the child would hang.
         print(text, end="", file=log, flush=True)
+
+
+def _hand_over(*paths: Path) -> None:
+    for path in paths if os.geteuid() == 0 else ():
+        os.chown(path, UNPRIVILEGED_ID, UNPRIVILEGED_ID, follow_symlinks=False)
 
 
 def _end_with_descendants(child: subprocess.Popen[str]) -> None:

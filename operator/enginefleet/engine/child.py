@@ -1,6 +1,7 @@
 """How a build or verification child starts and ends."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -21,3 +22,5 @@ def run_task(step: Callable[[Task, Path], None], explained_by_log: type[Exceptio
         sys.exit(f"enginefleet: {' '.join(str(failure).split())}")
     except explained_by_log as error:
         sys.exit(f"error: {error}")
+    sys.stdout.flush()
+    os._exit(0)  # the GPU is held for as long as the libraries take to unload
