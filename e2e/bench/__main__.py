@@ -1,12 +1,12 @@
-"""`python -m e2e.bench [serving|scale]` measures, and merges the figures into build/bench.json."""
+"""`python -m e2e.bench [serving|scale|diagnosis]` measures, and merges the figures into build/bench.json."""
 
 import json
 import sys
 
-from e2e.bench import scale, serving
+from e2e.bench import diagnosis, scale, serving
 from e2e.cluster.shell import BUILD
 
-PARTS = {"serving": serving.measure, "scale": scale.measure}
+PARTS = {"serving": serving.measure, "scale": scale.measure, "diagnosis": diagnosis.measure}
 TARGETS = {
     "cold_ratio": 1.5,
     "replica_ratio": 1.2,
@@ -19,6 +19,7 @@ TARGETS = {
     "idle_writes": 0,
     "restart_writes": 0,
     "failover_s": 30,
+    "diagnose_peak_mb": 200,
 }
 
 if __name__ == "__main__":
