@@ -11,12 +11,13 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from e2e import images, minilm
+from e2e import minilm
 from e2e.cluster.base import Cluster, NodeSpec
 from e2e.cluster.provider import NoProviderError, get_cluster
 from e2e.cluster.shell import REPOSITORY, in_parallel
 from e2e.fleet import CLI, Fleet, is_ready
 from e2e.simulation import gpus
+from e2e.supplies import plain_images
 from enginefleet.cli.status import render
 
 console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
@@ -41,7 +42,7 @@ def step(title: str) -> Iterator[None]:
 
 def up(cluster: Cluster) -> None:
     with step("Getting Kubernetes and the model, and building the images (a few minutes the first time)"):
-        built, _, _ = in_parallel(images.build, cluster.prepare, minilm.files)
+        built, _ = in_parallel(lambda: plain_images(cluster), minilm.files)
     with step("Starting three nodes with simulated GPUs"):
         cluster.start(nodes(), built.all)
         minilm.start_hub(cluster)

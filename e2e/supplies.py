@@ -13,6 +13,7 @@ from e2e.cluster.base import Cluster
 from e2e.cluster.provider import NoProviderError, get_cluster
 from e2e.cluster.shell import in_parallel
 from e2e.images import Images
+from e2e.simulation.bases import triton_image
 from tests.servers.s3 import minio_binary
 
 
@@ -27,10 +28,22 @@ class Supplies:
         return sorted({*self.plain.all, *self.upgraded.all, *self.llm.all})
 
 
+def plain_images(cluster: Cluster) -> Images:
+    """The bases are unpacked for the nodes while the builder is still being built."""
+
+    def unpack_early() -> None:
+        cluster.prepare()
+        for image in (triton_image, images.operator_image):
+            cluster.prepare([image()])
+
+    return in_parallel(images.build, unpack_early)[0]
+
+
 def gather(cluster: Cluster) -> Supplies:
     prometheus = partial(toolchain.binary, "prometheus")
-    downloads = (cluster.prepare, minilm.files, checkpoints.smollm, minio_binary, prometheus)
-    return Supplies(*in_parallel(images.build, images.build_next, images.build_llm, *downloads)[:3])
+    downloads = (minilm.files, checkpoints.smollm, minio_binary, prometheus)
+    builds = (partial(plain_images, cluster), images.build_next, images.build_llm)
+    return Supplies(*in_parallel(*builds, *downloads)[: len(builds)])
 
 
 if __name__ == "__main__":

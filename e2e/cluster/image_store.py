@@ -33,11 +33,12 @@ def pause_image() -> str:
     )
 
 
-def seed(images: Sequence[str]) -> None:
-    """Make the seed hold these images and no others."""
-    wanted = sorted({pause_image(), *images})
+def seed(images: Sequence[str], *, keep_others: bool = False) -> None:
+    """Make the seed hold these images."""
+    pause = pause_image()
     with locked("seed"):
         held = json.loads(_SEED_IMAGES.read_text()) if _SEED_IMAGES.exists() else None
+        wanted = sorted({pause, *images, *(held if held and keep_others else ())})
         if held == wanted:
             return
         if held is None:  # New, or left half-written.

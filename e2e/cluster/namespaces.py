@@ -58,7 +58,7 @@ class NamespaceCluster(Cluster):
     def prepare(self, images: Sequence[str] = ()) -> None:
         in_parallel(partial(toolchain.binary, "kubelet"), node_root, image_store.pause_image, device_plugin_image)
         if images:
-            image_store.seed([device_plugin_image(), *images])
+            image_store.seed([device_plugin_image(), *images], keep_others=True)
 
     def node_exec(self, node: str, *command: str) -> str:
         return run(*self._node(node).prefix, *command)
