@@ -67,6 +67,10 @@ class Fleet:
         metadata = {"namespace": self.namespace, "name": name}
         self.kube.apply(kinds.INFERENCE_MODEL, kinds.INFERENCE_MODEL.manifest(metadata, spec=spec), "user")
 
+    def apply_secret(self, namespace: str, name: str, values: dict[str, str]) -> None:
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
+        self.cluster.kubectl("apply", "-n", namespace, "-f=-", input=json.dumps(secret))
+
     def edit(self, name: str, **spec: object) -> None:
         self.kube.merge(kinds.INFERENCE_MODEL, self.namespace, name, {"spec": spec})
 

@@ -21,8 +21,7 @@ def record(lab: Lab, directory: Path, runtime: dict, uri: str, **spec: object) -
     lab.new_namespace()
     with S3Server(lab.cluster.host_address) as s3:
         s3.create_bucket("engines")
-        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": s3.environment}
-        lab.cluster.kubectl("apply", "-n", SYSTEM, "-f=-", input=json.dumps(secret))
+        lab.apply_secret(SYSTEM, "s3", s3.environment)
         lab.install({"runtimes": {"default": runtime}, "engineStore": {"uri": "s3://engines/e", "secretName": "s3"}})
         lab.hardware(one=[gpus.l4()])
         lab.apply("m", storageUri=uri, **spec)

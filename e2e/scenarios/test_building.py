@@ -1,6 +1,5 @@
 """Who builds, on which GPU, and what is kept."""
 
-import json
 import shutil
 import sys
 
@@ -84,8 +83,7 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
         s3.create_bucket("models", versioned=True)
         s3.client.put_object(Bucket="models", Key="m.onnx", Body=models.times(2, width=10_000).SerializeToString())
         for namespace in (SYSTEM, lab.namespace):
-            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": s3.environment}
-            lab.cluster.kubectl("apply", "-n", namespace, "-f=-", input=json.dumps(secret))
+            lab.apply_secret(namespace, "s3", s3.environment)
         lab.hardware(one=[], two=[], three=[])
         reinstall({"engineStore": {"uri": "s3://engines/e", "secretName": "s3"}, "agent": {"cache": {"quotaMiB": 2}}})
 

@@ -1,6 +1,5 @@
 """Language models, from the same kind of manifest. TensorRT-LLM's tools and backends are stand-ins."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -45,8 +44,7 @@ def apply_example(lab, hub):
         spec = yaml.safe_load((REPOSITORY / f"examples/{name}.yaml").read_text())["spec"]
         hub.publish(spec["storageUri"].removeprefix("hf://"), checkpoint, token=TOKEN)
         variables = {"HF_ENDPOINT": f"http://hub.test:{hub.port}", "HF_TOKEN": TOKEN}
-        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hub"}, "stringData": variables}
-        lab.kubectl("apply", "-f=-", input=json.dumps(secret))
+        lab.apply_secret(lab.namespace, "hub", variables)
         spec["build"]["llm"] |= limits
         lab.apply(name, **spec, secretName="hub", rollout={"drainSeconds": 3})
 

@@ -50,8 +50,7 @@ def test_a_private_model_stays_with_its_namespace(lab):
         uri = f"https://private.test:{private.port}/{path}"
 
         def apply_with(keys, **spec):
-            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "access"}, "stringData": keys}
-            lab.kubectl("apply", "-f=-", input=json.dumps(secret))
+            lab.apply_secret(lab.namespace, "access", keys)
             lab.serve("private", uri, secretName="access", replicas=0, **spec)
 
         apply_with({"ca.crt": authority.pem, "HTTP_BEARER_TOKEN": credential})

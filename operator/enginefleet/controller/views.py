@@ -116,6 +116,11 @@ class Pod:
         return self.metadata.labels.get(RELEASE_LABEL)
 
     @property
+    def has_failed(self) -> bool:
+        """Kubernetes keeps a pod that a kubelet refused or evicted, but it holds no GPU and mounts nothing."""
+        return self.phase == "Failed"
+
+    @property
     def is_live(self) -> bool:
         return not self.metadata.deletion_timestamp and self.phase not in ("Failed", "Succeeded")
 

@@ -51,7 +51,7 @@ def plan_nodes(plans: Sequence[ModelPlan], snapshot: Snapshot) -> Iterator[NodeP
         for site in placement.ready_sites:
             ready[site.node.name].add(placement.release.revision.name)
     # The pods of a deleted model still mount its files while they drain.
-    mounted = {pod.revision for pod in snapshot.pods if pod.role == Role.SERVER and pod.phase != "Failed"}
+    mounted = {pod.revision for pod in snapshot.pods if pod.role == Role.SERVER and not pod.has_failed}
     kept = mounted.union(*(plan.revisions for plan in plans))
 
     for node in snapshot.nodes.values():

@@ -26,8 +26,8 @@ class Workload:
 
     @cached_property
     def running(self) -> list[Pod]:
-        """Stopping pods included. Kubernetes keeps one that a kubelet refused or evicted, but it holds nothing."""
-        return [pod for pod in self.pods if pod.phase != "Failed"]
+        """Stopping pods included."""
+        return [pod for pod in self.pods if not pod.has_failed]
 
     @cached_property
     def live(self) -> list[Pod]:

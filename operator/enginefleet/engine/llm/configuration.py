@@ -12,6 +12,7 @@ from enginefleet.engine.llm.families import LLAVA, VILA, VILA_PROJECTOR, VILA_TO
 from enginefleet.engine.llm.files import CONFIG, Json
 
 _Size = Annotated[int, Field(gt=0, le=1 << 24)]
+_ModelType = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 _DTYPES: dict[str | None, Dtype] = {"float16": "float16", "bfloat16": "bfloat16", "float32": "float32", None: "float32"}
 _CLIP = "clip_vision_model"
@@ -27,7 +28,7 @@ _LLAMA_DEFAULTS = {
 
 
 class _Kind(BaseModel):
-    model_type: str = Field(pattern=r"^[\w.-]{1,64}$")
+    model_type: _ModelType
     architectures: list[str] | None = None
     quantization_config: Json | None = None
     auto_map: Json | None = None
@@ -49,7 +50,7 @@ class _Language(BaseModel):
 
 
 class _Vision(BaseModel):
-    model_type: str = Field(_CLIP, pattern=r"^[\w.-]{1,64}$")
+    model_type: _ModelType = _CLIP
     image_size: _Size
     patch_size: _Size
     hidden_size: _Size = 768
