@@ -100,7 +100,18 @@ spec:
                           type: object
                         sourceDigest:
                           type: string
+                        modelDigest:
+                          type: string
+                          description: 'Set where the source includes validation samples, which shape no engine:
+                            its digest without those.'
                         format:
+                          type: string
+                        conversion:
+                          description: The version of the steps before the compiler. A model keeps its own until
+                            it is built again.
+                          type: integer
+                        rebuild:
+                          description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                           type: string
                         checkpoint:
                           description: What a Hugging Face checkpoint's configuration says, as far as limits and
@@ -323,6 +334,11 @@ spec:
                                 type: object
                               maxItems: 8
                               type: array
+                            samplesUri:
+                              maxLength: 4096
+                              type: string
+                              description: An `.npz` file of real inputs by name, fetched like the model and with
+                                its credentials.
                             compareOutputs:
                               description: Set to false for a graph that ONNX Runtime cannot run, such as one with
                                 plugins. NaN and Inf still fail.
@@ -521,6 +537,15 @@ spec:
                             - Schedule
                             type: string
                             description: The step that failed.
+                          scope:
+                            description: 'What is at fault: the model, the model on this GPU class, one node, or
+                              one GPU.'
+                            enum:
+                            - Model
+                            - Class
+                            - Node
+                            - GPU
+                            type: string
                           transient:
                             description: Whether it is retried without anyone's help.
                             type: boolean
@@ -575,6 +600,15 @@ spec:
                                 - Schedule
                                 type: string
                                 description: The step that failed.
+                              scope:
+                                description: 'What is at fault: the model, the model on this GPU class, one node,
+                                  or one GPU.'
+                                enum:
+                                - Model
+                                - Class
+                                - Node
+                                - GPU
+                                type: string
                               transient:
                                 description: Whether it is retried without anyone's help.
                                 type: boolean
@@ -609,6 +643,15 @@ spec:
                                 - Schedule
                                 type: string
                                 description: The step that failed.
+                              scope:
+                                description: 'What is at fault: the model, the model on this GPU class, one node,
+                                  or one GPU.'
+                                enum:
+                                - Model
+                                - Class
+                                - Node
+                                - GPU
+                                type: string
                               transient:
                                 description: Whether it is retried without anyone's help.
                                 type: boolean
@@ -690,6 +733,15 @@ spec:
                                 - Schedule
                                 type: string
                                 description: The step that failed.
+                              scope:
+                                description: 'What is at fault: the model, the model on this GPU class, one node,
+                                  or one GPU.'
+                                enum:
+                                - Model
+                                - Class
+                                - Node
+                                - GPU
+                                type: string
                               transient:
                                 description: Whether it is retried without anyone's help.
                                 type: boolean
@@ -826,6 +878,18 @@ spec:
                       - resource
                       - count
                       type: object
+                    freeGpus:
+                      additionalProperties:
+                        type: integer
+                      type: object
+                      description: By resource name, the GPUs that no pod has, other than holders and placeholders.
+                        Absent where unknown.
+                    features:
+                      description: What this agent understands beyond the first release. It is given no revision
+                        that needs more.
+                      items:
+                        type: string
+                      type: array
                   required:
                   - runtime
                   type: object

@@ -512,6 +512,10 @@ spec:
                       type: object
                     maxItems: 8
                     type: array
+                  samplesUri:
+                    maxLength: 4096
+                    type: string
+                    description: An `.npz` file of real inputs by name, fetched like the model and with its credentials.
                   compareOutputs:
                     default: true
                     description: Set to false for a graph that ONNX Runtime cannot run, such as one with plugins.
@@ -597,6 +601,21 @@ spec:
                   rule: '!has(self.minComputeCapability) || !has(self.maxComputeCapability) || double(self.minComputeCapability)
                     <= double(self.maxComputeCapability)'
                 description: Which GPUs to use.
+              placement:
+                properties:
+                  spareNodes:
+                    default: 2
+                    description: Nodes of each GPU class that hold the engines beside those that run the pods, so
+                      that a new pod starts at once.
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  everywhere:
+                    default: false
+                    description: Whether every eligible node holds the engines.
+                    type: boolean
+                type: object
+                description: Which nodes hold the engines.
               rollout:
                 properties:
                   allowDowntime:
@@ -607,6 +626,13 @@ spec:
                     default: 600
                     description: How long new pods may fail before the last good revision is restored.
                     minimum: 1
+                    type: integer
+                  minReadySeconds:
+                    default: 30
+                    description: How long a new pod must stay ready before it replaces an old one, and before its
+                      release counts as good.
+                    maximum: 3600
+                    minimum: 0
                     type: integer
                   drainSeconds:
                     default: 20
@@ -648,7 +674,8 @@ spec:
               message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || (!has(self.validation)
                 || !has(self.validation.maxRelativeError) && (!has(self.validation.samples) || size(self.validation.samples)
-                == 0) && (!has(self.validation.compareOutputs) || self.validation.compareOutputs == true))'
+                == 0) && !has(self.validation.samplesUri) && (!has(self.validation.compareOutputs) || self.validation.compareOutputs
+                == true))'
             - fieldPath: .build.precision
               message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
@@ -761,6 +788,14 @@ spec:
                     - Schedule
                     type: string
                     description: The step that failed.
+                  scope:
+                    description: 'What is at fault: the model, the model on this GPU class, one node, or one GPU.'
+                    enum:
+                    - Model
+                    - Class
+                    - Node
+                    - GPU
+                    type: string
                   transient:
                     description: Whether it is retried without anyone's help.
                     type: boolean
@@ -992,6 +1027,9 @@ spec:
                     - headSize
                     - parameters
                     type: object
+                  modelDigest:
+                    type: string
+                    description: 'Set where the files include validation samples: their digest without those.'
                   request:
                     description: A hash of the fields that were resolved.
                     type: string
@@ -1051,7 +1089,18 @@ spec:
                             type: object
                           sourceDigest:
                             type: string
+                          modelDigest:
+                            type: string
+                            description: 'Set where the source includes validation samples, which shape no engine:
+                              its digest without those.'
                           format:
+                            type: string
+                          conversion:
+                            description: The version of the steps before the compiler. A model keeps its own until
+                              it is built again.
+                            type: integer
+                          rebuild:
+                            description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                             type: string
                           checkpoint:
                             description: What a Hugging Face checkpoint's configuration says, as far as limits and
@@ -1277,6 +1326,11 @@ spec:
                                   type: object
                                 maxItems: 8
                                 type: array
+                              samplesUri:
+                                maxLength: 4096
+                                type: string
+                                description: An `.npz` file of real inputs by name, fetched like the model and with
+                                  its credentials.
                               compareOutputs:
                                 description: Set to false for a graph that ONNX Runtime cannot run, such as one
                                   with plugins. NaN and Inf still fail.
@@ -1602,7 +1656,18 @@ spec:
                             type: object
                           sourceDigest:
                             type: string
+                          modelDigest:
+                            type: string
+                            description: 'Set where the source includes validation samples, which shape no engine:
+                              its digest without those.'
                           format:
+                            type: string
+                          conversion:
+                            description: The version of the steps before the compiler. A model keeps its own until
+                              it is built again.
+                            type: integer
+                          rebuild:
+                            description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                             type: string
                           checkpoint:
                             description: What a Hugging Face checkpoint's configuration says, as far as limits and
@@ -1828,6 +1893,11 @@ spec:
                                   type: object
                                 maxItems: 8
                                 type: array
+                              samplesUri:
+                                maxLength: 4096
+                                type: string
+                                description: An `.npz` file of real inputs by name, fetched like the model and with
+                                  its credentials.
                               compareOutputs:
                                 description: Set to false for a graph that ONNX Runtime cannot run, such as one
                                   with plugins. NaN and Inf still fail.
@@ -2132,6 +2202,15 @@ spec:
                             - Schedule
                             type: string
                             description: The step that failed.
+                          scope:
+                            description: 'What is at fault: the model, the model on this GPU class, one node, or
+                              one GPU.'
+                            enum:
+                            - Model
+                            - Class
+                            - Node
+                            - GPU
+                            type: string
                           transient:
                             description: Whether it is retried without anyone's help.
                             type: boolean
@@ -2184,6 +2263,15 @@ spec:
                             - Schedule
                             type: string
                             description: The step that failed.
+                          scope:
+                            description: 'What is at fault: the model, the model on this GPU class, one node, or
+                              one GPU.'
+                            enum:
+                            - Model
+                            - Class
+                            - Node
+                            - GPU
+                            type: string
                           transient:
                             description: Whether it is retried without anyone's help.
                             type: boolean

@@ -94,6 +94,8 @@ class Validation(Schema):
     """The largest relative L2 error of any output against ONNX Runtime. The default depends on the precision."""
     samples: list[Annotated[dict[str, SampleTensor], Field(max_length=128)]] = Field([], max_length=8)
     """Inputs by name, used in place of seeded ones, and repeated or cut to each profile's shapes."""
+    samples_uri: str | None = Field(None, max_length=4096)
+    """An `.npz` file of real inputs by name, fetched like the model and with its credentials."""
     compare_outputs: bool = True
     """Set to false for a graph that ONNX Runtime cannot run, such as one with plugins. NaN and Inf still fail."""
 

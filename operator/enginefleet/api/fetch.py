@@ -26,12 +26,16 @@ class Description(Schema):
     """An ONNX graph's inputs, unless there are too many to report."""
     checkpoint: Checkpoint | None = None
     """A language model's configuration."""
+    model_digest: str | None = None
+    """Set where the files include validation samples: their digest without those."""
 
 
 class FetchRequest(Schema):
     uri: str
     format: str = "onnx"
     sha256: str | None = None
+    samples_uri: str | None = None
+    """Validation samples, which are saved with the model's files."""
     digest: str | None = None
     """Set when the source is fetched again: the tree digest that was pinned."""
     version: str | None = None
@@ -47,6 +51,13 @@ class FetchRequest(Schema):
     ca_bundle: str | None = None
     """The administrator's extra certificate authorities, in PEM."""
     policy: SourcePolicy = SourcePolicy()
+
+
+class FetchProgress(Schema):
+    received_bytes: int = 0
+    """What has been downloaded so far."""
+    expected_bytes: int | None = None
+    """The size of the files begun so far, where the source states it."""
 
 
 class Fetched(Description):

@@ -137,6 +137,10 @@ class AgentReport(Schema):
     sources: list[str] = []
     """Keys of the sources on disk."""
     reservation: Reservation | None = None
+    free_gpus: dict[str, int] | None = None
+    """By resource name, the GPUs that no pod has, other than holders and placeholders. Absent where unknown."""
+    features: list[str] = []
+    """What this agent understands beyond the first release. It is given no revision that needs more."""
 
 
 class NodeSummary(Schema):

@@ -8,7 +8,7 @@ from enginefleet.api.accelerators import AcceleratorSelector
 from enginefleet.api.build import Build, TritonOptions, Validation
 from enginefleet.api.format_rules import FORMAT_RULES
 from enginefleet.api.model_status import ModelStatus
-from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
+from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
 from enginefleet.api.pod import PodSettings
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.sizes import check_size
@@ -24,8 +24,18 @@ class Rollout(Schema):
     """Whether the last pod may stop before its successor starts, when no GPU is spare."""
     progress_deadline_seconds: int = Field(600, ge=1)
     """How long new pods may fail before the last good revision is restored."""
+    min_ready_seconds: int = Field(30, ge=0, le=3600)
+    """How long a new pod must stay ready before it replaces an old one, and before its release counts as good."""
     drain_seconds: int = Field(20, ge=3, le=3600)
     """How long a stopping pod keeps answering, while clients move to other pods."""
+
+
+class Placement(Schema):
+    spare_nodes: int = Field(2, ge=0, le=10000)
+    """Nodes of each GPU class that hold the engines beside those that run the pods, so that a new pod starts at
+    once."""
+    everywhere: bool = False
+    """Whether every eligible node holds the engines."""
 
 
 class Source(Schema):
@@ -56,6 +66,8 @@ class ModelSpec(PodSettings, Source):
     """Triton's model configuration. A change here compiles nothing."""
     accelerator_selector: AcceleratorSelector = AcceleratorSelector()
     """Which GPUs to use."""
+    placement: Placement | None = None
+    """Which nodes hold the engines."""
     rollout: Rollout = Rollout()
     """How pods are replaced."""
 
@@ -89,12 +101,17 @@ class InferenceModel(Resource):
         return fingerprint(asked) if asked else ""
 
     @property
+    def rebuild_token(self) -> str:
+        asked = self.metadata.annotations.get(REBUILD_ANNOTATION)
+        return fingerprint(asked) if asked else ""
+
+    @property
     def source_request(self) -> str:
         """Changes exactly when the source must be resolved again."""
         refetch = self.metadata.annotations.get(REFETCH_ANNOTATION, "")
-        return fingerprint(
-            [self.spec.model_format.name, self.spec.storage_uri, (self.spec.sha256 or "").lower(), refetch]
-        )
+        spec = self.spec
+        samples = [spec.validation.samples_uri] if spec.validation.samples_uri else []
+        return fingerprint([spec.model_format.name, spec.storage_uri, (spec.sha256 or "").lower(), refetch, *samples])
 
     @property
     def transfer_token(self) -> str:

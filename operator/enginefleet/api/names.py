@@ -21,6 +21,7 @@ RELEASE_LABEL = f"{GROUP}/release"
 
 RETRY_ANNOTATION = f"{GROUP}/retry"
 REFETCH_ANNOTATION = f"{GROUP}/refetch"
+REBUILD_ANNOTATION = f"{GROUP}/rebuild"
 
 # The kubelet's pod-resources API shows no labels, so the agent knows these pods by their container.
 HOLDER_CONTAINER = "enginefleet-holder"

@@ -18,6 +18,15 @@ class Stage(StrEnum):
     SCHEDULE = "Schedule"
 
 
+class Scope(StrEnum):
+    """How far a failure reaches, and so where another try could go better."""
+
+    MODEL = "Model"
+    CLASS = "Class"
+    NODE = "Node"
+    GPU = "GPU"
+
+
 class Problem(Schema):
     reason: str
     """One word for the cause. docs/reasons.md lists them."""
@@ -29,30 +38,33 @@ class Problem(Schema):
     """The log lines that prove it."""
     stage: Stage = Stage.CHECK
     """The step that failed."""
+    scope: Scope | None = None
+    """What is at fault: the model, the model on this GPU class, one node, or one GPU."""
     transient: bool = False
     """Whether it is retried without anyone's help."""
 
     @classmethod
-    def of(cls, reason: Reason, message: str, stage: Stage = Stage.CHECK) -> Self:
-        return cls.from_failure(Failure(reason, message), stage)
+    def of(cls, reason: Reason, message: str, stage: Stage = Stage.CHECK, scope: Scope | None = None) -> Self:
+        return cls.from_failure(Failure(reason, message), stage, scope)
 
     @classmethod
-    def from_failure(cls, failure: Failure, stage: Stage = Stage.CHECK) -> Self:
+    def from_failure(cls, failure: Failure, stage: Stage = Stage.CHECK, scope: Scope | None = None) -> Self:
         return cls(
             reason=failure.reason.value,
             message=failure.message[:_LONGEST_MESSAGE],
             remedy=failure.reason.remedy,
             evidence=list(failure.evidence),
             stage=stage,
+            scope=scope,
             transient=failure.reason.transient,
         )
 
     @classmethod
-    def from_log(cls, log: str, stage: Stage) -> Self:
+    def from_log(cls, log: str, stage: Stage, scope: Scope | None = None) -> Self:
         """The root cause in the log of something that is known to have failed."""
         diagnosis = diagnose_text(log, failed=True)
         assert diagnosis is not None
-        return cls.from_failure(Failure.diagnosed(diagnosis), stage)
+        return cls.from_failure(Failure.diagnosed(diagnosis), stage, scope)
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"

@@ -12,13 +12,23 @@ from enginefleet.api.schema import Metadata, Schema
 
 _HASH_VERSION = 1
 
+_CONVERSION_2, _REBUILD, _SAMPLE_FILES = "Conversion2", "Rebuild", "SampleFiles"
+FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES)
+"""All that a revision may need of an agent. An older agent would drop the fields, and compute another key."""
+
 
 class Revision(Schema):
     name: str = ""
     runtime_name: str
     runtime: Runtime
     source_digest: str
+    model_digest: str | None = None
+    """Set where the source includes validation samples, which shape no engine: its digest without those."""
     format: str = "onnx"
+    conversion: int = 1
+    """The version of the steps before the compiler. A model keeps its own until it is built again."""
+    rebuild: str = ""
+    """A hash of the model's `enginefleet.dev/rebuild` annotation."""
     checkpoint: Checkpoint | None = None
     engine: EngineOptions = EngineOptions()
     triton: TritonOptions = TritonOptions()
@@ -29,6 +39,11 @@ class Revision(Schema):
     def gpus_per_pod(self) -> int:
         return self.engine.llm.tensor_parallelism
 
+    @property
+    def features(self) -> set[str]:
+        needs = {_CONVERSION_2: self.conversion > 1, _REBUILD: self.rebuild, _SAMPLE_FILES: self.validation.samples_uri}
+        return {feature for feature, is_needed in needs.items() if is_needed}
+
     def named_for(self, model: Metadata) -> "Revision":
         content = fingerprint([_HASH_VERSION, model.uid, self.replace(name="").without_defaults()])
         return self.replace(name=f"{short_name(model.name)}-{content}")
@@ -36,14 +51,15 @@ class Revision(Schema):
     def engine_key(self, namespace: str, gpu_class: str) -> str:
         inputs = {
             "namespace": namespace,
-            "source": self.source_digest,
+            "source": self.model_digest or self.source_digest,
             "options": self.engine.without_defaults(),
             "plugins": [plugin.sha256 for plugin in self.runtime.plugins],
             "tensorrt": self.runtime.tensorrt_version,
             "tensorrt-llm": self.runtime.tensorrt_llm_version,
             "class": gpu_class,
         }
-        return fingerprint([_HASH_VERSION, inputs], 32)
+        since_added = self.model_dump(include={"conversion", "rebuild"}, exclude_defaults=True)
+        return fingerprint([_HASH_VERSION, inputs | since_added], 32)
 
     def source_key(self, namespace: str) -> str:
         return fingerprint([_HASH_VERSION, namespace, self.source_digest], 32)

@@ -113,6 +113,19 @@ class Reason(StrEnum):
         "A tensor has a type that TensorRT or Triton cannot handle there. Export the model with FP32, FP16, "
         "BF16, INT8, UINT8, INT32, INT64 or BOOL inputs and outputs, and cast inside the graph.",
     )
+    UNSUPPORTED_QUANTIZATION = (
+        "UnsupportedQuantization",
+        _PERMANENT,
+        "TensorRT takes quantised graphs only as symmetric QuantizeLinear and DequantizeLinear pairs with fixed "
+        "scales. Point storageUri at the float export of the model (usually model.onnx) and set build.precision: "
+        "fp16, or quantise it again statically, in QDQ format, with symmetric INT8 weights and activations.",
+    )
+    INVALID_GRAPH = (
+        "InvalidGraph",
+        _PERMANENT,
+        "The graph breaks a rule of ONNX or TensorRT. Run onnx.checker.check_model(path, full_check=True) on it, "
+        "fold constants with `polygraphy surgeon sanitize --fold-constants`, or export it again.",
+    )
     MISSING_EXTERNAL_DATA = (
         "MissingExternalData",
         _PERMANENT,
@@ -231,6 +244,12 @@ class Reason(StrEnum):
         _TRANSIENT,
         "The download failed or was cut off. If retries fail too, check DNS, proxies and network policies "
         "between the model's namespace and the host in storageUri.",
+    )
+    SOURCE_TOO_SLOW = (
+        "SourceTooSlow",
+        _TRANSIENT,
+        "The source sent almost nothing for a long time, so the download was given up. Check the server and any "
+        "proxy before it, or move the model to a faster source.",
     )
     CHECKSUM_MISMATCH = (
         "ChecksumMismatch",
@@ -398,6 +417,18 @@ class Reason(StrEnum):
         _TRANSIENT,
         "No node can take the pod now. Free or add GPUs, lower replicas or resources, or add the "
         "tolerations that the message asks for; if no node offers nvidia.com/gpu, check the device plugin.",
+    )
+    GPU_TAKEN = (
+        "GPUTaken",
+        _TRANSIENT,
+        "A pod was stopped to make way for its successor, and another pod took the GPU. The change goes on when a "
+        "GPU comes free. Free or add one, or give the model a higher priorityClassName.",
+    )
+    WRITE_FAILED = (
+        "WriteFailed",
+        _TRANSIENT,
+        "The API server could not take one of the model's objects. If the message names an admission webhook, "
+        "have its owner repair it; otherwise check the API server's health.",
     )
     POD_EVICTED = (
         "PodEvicted",

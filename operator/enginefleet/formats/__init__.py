@@ -1,7 +1,7 @@
-"""All that differs between model formats. Sharing, caching, rollout and diagnosis know only `ModelFormat`."""
+"""All that differs between model formats. Sharing, caching, rollout and diagnosis know only `Format`."""
 
-from enginefleet.formats.base import ModelFormat
+from enginefleet.formats.base import Format
 from enginefleet.formats.llm import TensorrtLlm
 from enginefleet.formats.onnx import Onnx
 
-FORMATS: dict[str, ModelFormat] = {"onnx": Onnx(), "tensorrt-llm": TensorrtLlm()}
+FORMATS: dict[str, Format] = {"onnx": Onnx(), "tensorrt-llm": TensorrtLlm()}

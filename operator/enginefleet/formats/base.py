@@ -19,9 +19,11 @@ class Downloads(Protocol):
         """Save the file at this path from the entry's directory. None if the source has no such file."""
 
 
-class ModelFormat(Protocol):
+class Format(Protocol):
     """A method that finds the model at fault raises a Failure."""
 
+    conversion: int
+    """The version of the steps before the compiler that a new build gets."""
     build_step: str
     verify_step: str
     """Modules that the agent runs as unprivileged children, on an `engine.task.Task`."""

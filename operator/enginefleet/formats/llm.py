@@ -20,6 +20,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 class TensorrtLlm:
+    conversion = 1
     build_step = "enginefleet.engine.llm.build"
     verify_step = "enginefleet.engine.llm.verify"
 

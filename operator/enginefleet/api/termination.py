@@ -1,0 +1,36 @@
+"""What our own containers leave in their termination message, as data."""
+
+from typing import Self
+
+from pydantic import ValidationError
+
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.schema import Schema
+from enginefleet.diagnosis import Failure, Reason
+
+
+class LastWords(Schema):
+    """One line of JSON. The lines after it are another program's, such as Triton's."""
+
+    stage: Stage
+    scope: Scope | None = None
+    reason: Reason | None = None
+    """Absent where the cause is in the other program's lines."""
+    message: str = ""
+    evidence: list[str] = []
+    gpu_class: str | None = None
+
+    @classmethod
+    def split(cls, termination_message: str) -> tuple[Self | None, str]:
+        """Ours, if there are any, and the rest."""
+        first, _, rest = termination_message.partition("\n")
+        try:
+            return cls.model_validate_json(first), rest
+        except ValidationError:
+            return None, termination_message
+
+    @property
+    def problem(self) -> Problem | None:
+        if not self.reason:
+            return None
+        return Problem.from_failure(Failure(self.reason, self.message, self.evidence), self.stage, self.scope)

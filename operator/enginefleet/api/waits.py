@@ -1,0 +1,123 @@
+"""Everything that a model or an engine can wait for, how long that is normal, and what to do after that."""
+
+from datetime import timedelta
+from enum import StrEnum
+from typing import Self
+
+from enginefleet.api.problem import Problem, Stage
+
+
+class WaitReason(StrEnum):
+    """The value is the name used in statuses, events and metrics."""
+
+    patience: timedelta
+    stage: Stage
+    remedy: str
+
+    def __new__(cls, value: str, seconds: int = 0, stage: Stage = Stage.CHECK, remedy: str = "") -> Self:
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.patience, member.stage, member.remedy = timedelta(seconds=seconds), stage, remedy
+        return member
+
+    def overdue(self, message: str) -> Problem:
+        return Problem(reason=self.value, message=message, remedy=self.remedy, stage=self.stage, transient=True)
+
+    # An engine on a node
+    QUEUED = (
+        "Queued",
+        3600,
+        Stage.BUILD,
+        "A node works on one engine at a time. See what it is busy with in `kubectl describe gpunode NODE`, and "
+        "lower that model's build.timeoutSeconds if its build hangs.",
+    )
+    RESERVING_GPU = (
+        "ReservingGpu",
+        300,
+        Stage.BUILD,
+        "The pod that reserves a GPU for the build has not started. See why with `kubectl describe pods -l "
+        "enginefleet.dev/role=holder` in the operator's namespace.",
+    )
+    GPU = (
+        "WaitingForGpu",
+        600,
+        Stage.BUILD,
+        "No GPU of this class is free, or has enough free memory for a build. Free one, add a node of the class, "
+        "or allow build.shareGpu.",
+    )
+    BUILDER = (
+        "WaitingForBuilder",
+        3600,
+        Stage.BUILD,
+        "Another node of the class compiles the engine. `enginefleet logs MODEL` shows how far it has got.",
+    )
+    RUNTIME = (
+        "WaitingForRuntime",
+        900,
+        Stage.BUILD,
+        "The node's agent still runs another image than the runtime asks for. Check that the agents' DaemonSet "
+        "finishes its rollout.",
+    )
+    SOURCE = (
+        "WaitingForSource",
+        1800,
+        Stage.FETCH,
+        "The model's files have not reached the node. Check the model's source pod, and that network policies let "
+        "the agents reach it.",
+    )
+    AGENT = (
+        "WaitingForAgent",
+        300,
+        Stage.BUILD,
+        "The node's agent has not taken the order: it is down, or older than the operator. Check that the agents' "
+        "DaemonSet is ready and up to date.",
+    )
+
+    # A model
+    FETCHING = (
+        "Fetching",
+        1800,
+        Stage.FETCH,
+        "The download is slow, or its pod does not start. Look at the progress in the status and at the model's "
+        "source pod, and move the model to a faster source if need be.",
+    )
+    BUILDING = (
+        "Building",
+        3600,
+        Stage.BUILD,
+        "Engines are still being made. `enginefleet status MODEL` shows what each GPU class is doing.",
+    )
+    CAPACITY = (
+        "WaitingForCapacity",
+        15,
+        Stage.SCHEDULE,
+        "The nodes that the change allows cannot carry the replicas that serve now. Uncordon or add nodes, widen "
+        "acceleratorSelector or nodeSelector, or lower replicas.",
+    )
+    ROLLING_OUT = (
+        "RollingOut",
+        900,
+        Stage.LOAD,
+        "No new pod has become ready for a long time. See what they are doing with `kubectl describe pods -l "
+        "enginefleet.dev/model=MODEL`.",
+    )
+    DOWNTIME = (
+        "WaitingForDowntime",
+        0,
+        Stage.SCHEDULE,
+        "The only pod that serves is what keeps its successor out. Set rollout.allowDowntime: true, or make room "
+        "for a second pod.",
+    )
+    REPLICA = (
+        "WaitingForReplica",
+        15,
+        Stage.SCHEDULE,
+        "A replica was stopped for a change and has not come back, so no other one is stopped. Free or add a GPU, "
+        "lower replicas, or set the annotation enginefleet.dev/retry to a new value to go on with those that serve.",
+    )
+    PAUSED = (
+        "RolloutPaused",
+        0,
+        Stage.SCHEDULE,
+        "One of the model's Deployments is paused, so no change rolls out. Run `kubectl rollout resume` on it.",
+    )
