@@ -51,8 +51,9 @@ class Reason(StrEnum):
     ENGINE_NOT_VERIFIED = (
         "EngineNotVerified",
         _TRANSIENT,
-        "The pod was given a GPU on which this engine has not been verified. Wait for the node's agent to "
-        "check that GPU, or see why it is skipped with `enginefleet explain MODEL --node NODE`.",
+        "The pod was given a GPU on which this engine has not been verified. It starts once the node's agent has "
+        "checked that GPU. If it never does, ask the administrator whether the agent sees that GPU and finds it "
+        "healthy (kubectl describe gpunode NODE).",
     )
     MIXED_GPUS = (
         "MixedGPUs",
@@ -126,12 +127,19 @@ class Reason(StrEnum):
         "The graph breaks a rule of ONNX or TensorRT. Run onnx.checker.check_model(path, full_check=True) on it, "
         "fold constants with `polygraphy surgeon sanitize --fold-constants`, or export it again.",
     )
+    TENSOR_TOO_LARGE = (
+        "TensorTooLarge",
+        _PERMANENT,
+        "A tensor has more elements than TensorRT can index there, which for most layers is 2^31 - 1. Lower "
+        "build.maxBatchSize or the largest shapes in build.profiles (trtexec --maxShapes), or split the tensor in "
+        "the graph. A newer TensorRT (runtime) lifts the limit for some layers.",
+    )
     MISSING_EXTERNAL_DATA = (
         "MissingExternalData",
         _PERMANENT,
-        "The ONNX file keeps its weights in other files, which were not found. Put them beside it under the "
-        "names it records, point storageUri at the directory that holds them all, and parse the model by "
-        "path, not from bytes.",
+        "The ONNX file keeps its weights in other files, which were not found. Put them beside it, under the names "
+        "that it records, where the same credentials can read them; storageUri still names the ONNX file. In your "
+        "own code, parse the model by its path, not from bytes.",
     )
     UNSAFE_EXTERNAL_DATA = (
         "UnsafeExternalData",
@@ -193,7 +201,8 @@ class Reason(StrEnum):
     INVALID_SPEC = (
         "InvalidSpec",
         _PERMANENT,
-        "Correct the field that the message names. `enginefleet validate FILE` checks a manifest without a cluster.",
+        "Correct the field, or the key of the Secret, that the message names. `kubectl explain "
+        "inferencemodel.spec.FIELD` says what a field takes.",
     )
 
     # Serving
@@ -218,6 +227,57 @@ class Reason(StrEnum):
         "Triton's model configuration disagrees with the engine. Make the names, types, dims and "
         "max_batch_size in config.pbtxt match it (dims omit the batch axis when max_batch_size is above 0), "
         "or leave them out and let Triton complete them.",
+    )
+    TRITON_CONFIG_INVALID = (
+        "TritonConfigInvalid",
+        _PERMANENT,
+        "Triton cannot read the model's config.pbtxt. Correct it at the line and column that the message gives: "
+        "look for a misspelt field, a field that this Triton does not have, a missing bracket or quote, or a "
+        "${placeholder} that was never filled in.",
+    )
+    INVALID_REQUEST = (
+        "InvalidRequest",
+        _PERMANENT,
+        "The server refused a client's request. Compare its model name, version, input names, datatypes, shapes and "
+        "byte sizes with the answer to GET /v2/models/MODEL, and send HTTP to the HTTP port (8000) and gRPC to the "
+        "gRPC port (8001).",
+    )
+    MESSAGE_TOO_LARGE = (
+        "MessageTooLarge",
+        _PERMANENT,
+        "A request or an answer is larger than its transport allows. Send smaller batches, and tensors as binary "
+        "data instead of JSON, or raise the limit that the message names: the client's "
+        "grpc.max_receive_message_length, a proxy's body size, or Triton's --http-max-input-size. No gRPC message "
+        "can exceed 2 GiB.",
+    )
+    MISSING_PYTHON_MODULE = (
+        "MissingPythonModule",
+        _PERMANENT,
+        "Python code imports a module that its interpreter does not have. Install the package in the image that "
+        "runs it (chart value runtimes.<name>). A model of Triton's Python backend can instead bring a packed "
+        "environment, made for the backend's Python version, in its parameter EXECUTION_ENV_PATH.",
+    )
+    PORT_IN_USE = (
+        "PortInUse",
+        _TRANSIENT,
+        "Another process listens on a port that the server needs; the containers of a pod share their ports, and "
+        "with hostNetwork the node's too. Find it with `ss -ltnp` and stop it, or move one of the two (tritonserver "
+        "--http-port, --grpc-port, --metrics-port).",
+    )
+    PROBE_FAILED = (
+        "ProbeFailed",
+        _TRANSIENT,
+        "The container did not answer a health probe in time, so it was restarted or kept out of its Service. Read "
+        "its own log for the cause (kubectl logs POD, with --previous after a restart). If it was only slow, give "
+        "it more CPU in resources; in a pod that you wrote, also check the probe's port and path, and let a "
+        "startupProbe outlast the model's load.",
+    )
+    PARALLELISM_MISMATCH = (
+        "ParallelismMismatch",
+        _PERMANENT,
+        "The number of ranks does not fit the engine or the model. Start exactly tensor parallelism x pipeline "
+        "parallelism ranks (mpirun -n, --world_size), or rebuild for the GPUs that there are, with a "
+        "build.llm.tensorParallelism (--tp_size) that divides the number of attention heads.",
     )
 
     # The source
@@ -328,6 +388,14 @@ class Reason(StrEnum):
         "library path. If a running container lost its GPUs (Unknown Error), restart it and inject devices "
         "with CDI.",
     )
+    DRIVER_INSTALL_FAILED = (
+        "DriverInstallFailed",
+        _PERMANENT,
+        "The NVIDIA kernel module could not be built or loaded. Check that the headers of the running kernel can be "
+        "installed, that this driver version supports that kernel and this GPU, that nouveau or another NVIDIA "
+        "driver is not loaded, and that Secure Boot accepts the module. Or use a precompiled driver, or the node "
+        "image's own (the GPU Operator's driver.enabled=false).",
+    )
     GPU_LOST = (
         "GPULost",
         _TRANSIENT,
@@ -346,6 +414,28 @@ class Reason(StrEnum):
         _PERMANENT,
         "MIG mode is on, but the GPU has no instances. Create them (nvidia-smi mig -cgi PROFILE -C, or the "
         "GPU Operator's label nvidia.com/mig.config), or turn MIG off.",
+    )
+    NO_PEER_ACCESS = (
+        "NoPeerAccess",
+        _PERMANENT,
+        "GPUs that share a model cannot reach each other's memory; `nvidia-smi topo -p2p r` shows which can. Use "
+        "GPUs that can, or one GPU (build.llm.tensorParallelism: 1). Otherwise do without peer access: set "
+        "NCCL_P2P_DISABLE=1, and turn off TensorRT-LLM's own all-reduce (trtllm-build --use_custom_all_reduce "
+        "disable, in the versions that have it).",
+    )
+    FABRIC_MANAGER_NOT_READY = (
+        "FabricManagerNotReady",
+        _TRANSIENT,
+        "On a machine with NVSwitches, CUDA starts only after the fabric manager has set them up. Install "
+        "nvidia-fabricmanager in exactly the driver's version, start it, and wait until `nvidia-smi -q` shows the "
+        "fabric's state as Completed, or the service reports success.",
+    )
+    GPU_BUSY = (
+        "GPUBusy",
+        _TRANSIENT,
+        "The GPU takes no further process, usually since it is in exclusive mode and another one holds it. See "
+        "which with nvidia-smi, and wait for it or stop it, or let processes share the GPU with `nvidia-smi -c "
+        "DEFAULT`.",
     )
 
     # The node
@@ -403,8 +493,8 @@ class Reason(StrEnum):
     NO_ELIGIBLE_NODES = (
         "NoEligibleNodes",
         _PERMANENT,
-        "No node has a usable GPU that this model may run on. Loosen acceleratorSelector, nodeSelector or "
-        "tolerations; `enginefleet explain MODEL` says why each node is left out.",
+        "No node has a usable GPU that this model may run on. Loosen acceleratorSelector or nodeSelector, add "
+        "tolerations for the GPU nodes' taints, or ask the administrator for a node that fits.",
     )
     IMAGE_PULL_FAILED = (
         "ImagePullFailed",
