@@ -163,9 +163,18 @@ spec:
                               type: string
                               description: '`fp16` converts the graph and keeps its input and output types. `fp32`
                                 keeps the graph''s types and forbids TF32. By default the graph is built as it is.'
+                            keepFp32:
+                              description: 'With `fp16`, more nodes to leave in FP32: operator types, or node names
+                                in which `*` and `?` are wildcards.'
+                              items:
+                                maxLength: 256
+                                minLength: 1
+                                type: string
+                              maxItems: 64
+                              type: array
                             profiles:
                               description: Optimization profiles. Each maps an input's name, or `"*"` for every
-                                other dynamic input, to its shapes.
+                                other dynamic input, to its shapes. What is left out is derived from the graph.
                               items:
                                 additionalProperties:
                                   properties:
@@ -207,7 +216,7 @@ spec:
                               maximum: 65536
                               minimum: 1
                               type: integer
-                              description: The largest batch. Enough alone when only the batch axis is dynamic.
+                              description: The largest batch. A derived profile otherwise takes 8.
                             workspaceMiB:
                               minimum: 1
                               type: integer
@@ -261,7 +270,7 @@ spec:
                                   minimum: 1
                                   type: integer
                               type: object
-                              description: The limits of a `tensorrt-llm` model. The five fields above are for `onnx`.
+                              description: The limits of a `tensorrt-llm` model. The six fields above are for `onnx`.
                           type: object
                         triton:
                           properties:
@@ -856,6 +865,36 @@ spec:
                                 type: object
                               type: object
                             type: array
+                          derivedInputs:
+                            items:
+                              type: string
+                            type: array
+                            description: The inputs whose accepted shapes were derived from the graph, since `build.profiles`
+                              left them open.
+                          joining:
+                            properties:
+                              enabled:
+                                description: Whether Triton joins requests into batches.
+                                type: boolean
+                              reason:
+                                maxLength: 400
+                                type: string
+                                description: Why it does not.
+                              doubt:
+                                maxLength: 400
+                                type: string
+                                description: 'For an engine of an earlier conversion that joins requests: why a
+                                  rebuild would stop that.'
+                            required:
+                            - enabled
+                            type: object
+                            description: Whether requests are joined, and why not.
+                          comparisons:
+                            additionalProperties:
+                              maxLength: 400
+                              type: string
+                            type: object
+                            description: How each output was compared with the original graph's.
                         required:
                         - inputs
                         - outputs

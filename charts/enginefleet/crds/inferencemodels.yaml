@@ -329,9 +329,18 @@ spec:
                     type: string
                     description: '`fp16` converts the graph and keeps its input and output types. `fp32` keeps the
                       graph''s types and forbids TF32. By default the graph is built as it is.'
+                  keepFp32:
+                    description: 'With `fp16`, more nodes to leave in FP32: operator types, or node names in which
+                      `*` and `?` are wildcards.'
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
                   profiles:
                     description: Optimization profiles. Each maps an input's name, or `"*"` for every other dynamic
-                      input, to its shapes.
+                      input, to its shapes. What is left out is derived from the graph.
                     items:
                       additionalProperties:
                         properties:
@@ -388,7 +397,7 @@ spec:
                     maximum: 65536
                     minimum: 1
                     type: integer
-                    description: The largest batch. Enough alone when only the batch axis is dynamic.
+                    description: The largest batch. A derived profile otherwise takes 8.
                   workspaceMiB:
                     minimum: 1
                     type: integer
@@ -454,7 +463,7 @@ spec:
                       message: must not be above maxNumTokens, since each request of a batch takes a token of every
                         step
                       rule: '!has(self.maxBatchSize) || !has(self.maxNumTokens) || self.maxBatchSize <= self.maxNumTokens'
-                    description: The limits of a `tensorrt-llm` model. The five fields above are for `onnx`.
+                    description: The limits of a `tensorrt-llm` model. The six fields above are for `onnx`.
                   scope:
                     default: Class
                     description: With `Class`, one node of each GPU class compiles and the others copy. With `Node`,
@@ -680,6 +689,10 @@ spec:
               message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
                 !has(self.build.precision)'
+            - fieldPath: .build.keepFp32
+              message: is only for ONNX; tensorrt-llm takes build.llm
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
+                (!has(self.build.keepFp32) || size(self.build.keepFp32) == 0)'
             - fieldPath: .build.profiles
               message: is only for ONNX; tensorrt-llm takes build.llm
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
@@ -959,6 +972,36 @@ spec:
                         type: object
                       type: object
                     type: array
+                  derivedInputs:
+                    items:
+                      type: string
+                    type: array
+                    description: The inputs whose accepted shapes were derived from the graph, since `build.profiles`
+                      left them open.
+                  joining:
+                    properties:
+                      enabled:
+                        description: Whether Triton joins requests into batches.
+                        type: boolean
+                      reason:
+                        maxLength: 400
+                        type: string
+                        description: Why it does not.
+                      doubt:
+                        maxLength: 400
+                        type: string
+                        description: 'For an engine of an earlier conversion that joins requests: why a rebuild
+                          would stop that.'
+                    required:
+                    - enabled
+                    type: object
+                    description: Whether requests are joined, and why not.
+                  comparisons:
+                    additionalProperties:
+                      maxLength: 400
+                      type: string
+                    type: object
+                    description: How each output was compared with the original graph's.
                 required:
                 - inputs
                 - outputs
@@ -1153,9 +1196,18 @@ spec:
                                 description: '`fp16` converts the graph and keeps its input and output types. `fp32`
                                   keeps the graph''s types and forbids TF32. By default the graph is built as it
                                   is.'
+                              keepFp32:
+                                description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
+                                  names in which `*` and `?` are wildcards.'
+                                items:
+                                  maxLength: 256
+                                  minLength: 1
+                                  type: string
+                                maxItems: 64
+                                type: array
                               profiles:
                                 description: Optimization profiles. Each maps an input's name, or `"*"` for every
-                                  other dynamic input, to its shapes.
+                                  other dynamic input, to its shapes. What is left out is derived from the graph.
                                 items:
                                   additionalProperties:
                                     properties:
@@ -1197,7 +1249,7 @@ spec:
                                 maximum: 65536
                                 minimum: 1
                                 type: integer
-                                description: The largest batch. Enough alone when only the batch axis is dynamic.
+                                description: The largest batch. A derived profile otherwise takes 8.
                               workspaceMiB:
                                 minimum: 1
                                 type: integer
@@ -1252,7 +1304,7 @@ spec:
                                     minimum: 1
                                     type: integer
                                 type: object
-                                description: The limits of a `tensorrt-llm` model. The five fields above are for
+                                description: The limits of a `tensorrt-llm` model. The six fields above are for
                                   `onnx`.
                             type: object
                           triton:
@@ -1720,9 +1772,18 @@ spec:
                                 description: '`fp16` converts the graph and keeps its input and output types. `fp32`
                                   keeps the graph''s types and forbids TF32. By default the graph is built as it
                                   is.'
+                              keepFp32:
+                                description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
+                                  names in which `*` and `?` are wildcards.'
+                                items:
+                                  maxLength: 256
+                                  minLength: 1
+                                  type: string
+                                maxItems: 64
+                                type: array
                               profiles:
                                 description: Optimization profiles. Each maps an input's name, or `"*"` for every
-                                  other dynamic input, to its shapes.
+                                  other dynamic input, to its shapes. What is left out is derived from the graph.
                                 items:
                                   additionalProperties:
                                     properties:
@@ -1764,7 +1825,7 @@ spec:
                                 maximum: 65536
                                 minimum: 1
                                 type: integer
-                                description: The largest batch. Enough alone when only the batch axis is dynamic.
+                                description: The largest batch. A derived profile otherwise takes 8.
                               workspaceMiB:
                                 minimum: 1
                                 type: integer
@@ -1819,7 +1880,7 @@ spec:
                                     minimum: 1
                                     type: integer
                                 type: object
-                                description: The limits of a `tensorrt-llm` model. The five fields above are for
+                                description: The limits of a `tensorrt-llm` model. The six fields above are for
                                   `onnx`.
                             type: object
                           triton:

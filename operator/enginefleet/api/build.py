@@ -54,16 +54,19 @@ class EngineOptions(Schema):
     precision: Literal["fp32", "fp16"] | None = None
     """`fp16` converts the graph and keeps its input and output types. `fp32` keeps the graph's types and
     forbids TF32. By default the graph is built as it is."""
+    keep_fp32: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=64)
+    """With `fp16`, more nodes to leave in FP32: operator types, or node names in which `*` and `?` are wildcards."""
     profiles: list[Profile] = Field([], max_length=MAX_PROFILES)
-    """Optimization profiles. Each maps an input's name, or `"*"` for every other dynamic input, to its shapes."""
+    """Optimization profiles. Each maps an input's name, or `"*"` for every other dynamic input, to its shapes.
+    What is left out is derived from the graph."""
     max_batch_size: int | None = Field(None, ge=1, le=65536)
-    """The largest batch. Enough alone when only the batch axis is dynamic."""
+    """The largest batch. A derived profile otherwise takes 8."""
     workspace_mib: int | None = Field(None, ge=1, alias="workspaceMiB")
     """GPU scratch memory that the engine may use. By default, TensorRT's choice."""
     optimization_level: int | None = Field(None, ge=0, le=5)
     """TensorRT's builder optimization level. Higher levels build for longer."""
     llm: LlmOptions = LlmOptions()
-    """The limits of a `tensorrt-llm` model. The five fields above are for `onnx`."""
+    """The limits of a `tensorrt-llm` model. The six fields above are for `onnx`."""
 
 
 class Build(EngineOptions):

@@ -1,9 +1,14 @@
 """A network's inputs and outputs, and what was measured of an engine."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from enginefleet.api.build import ShapeRange
 from enginefleet.api.schema import Schema
 
 DYNAMIC = -1
+LONGEST_REASON = 400
 
 
 class Tensor(Schema):
@@ -20,6 +25,15 @@ class Tensor(Schema):
         return DYNAMIC in self.shape
 
 
+class Joining(Schema):
+    enabled: bool
+    """Whether Triton joins requests into batches."""
+    reason: str | None = Field(None, max_length=LONGEST_REASON)
+    """Why it does not."""
+    doubt: str | None = Field(None, max_length=LONGEST_REASON)
+    """For an engine of an earlier conversion that joins requests: why a rebuild would stop that."""
+
+
 class Interface(Schema):
     """What clients send and get."""
 
@@ -29,6 +43,12 @@ class Interface(Schema):
     """0 where Triton does not batch."""
     accepted_shapes: list[dict[str, ShapeRange]] = []
     """A request must fit one of these, batch axis included."""
+    derived_inputs: list[str] | None = None
+    """The inputs whose accepted shapes were derived from the graph, since `build.profiles` left them open."""
+    joining: Joining | None = None
+    """Whether requests are joined, and why not."""
+    comparisons: dict[str, Annotated[str, Field(max_length=LONGEST_REASON)]] | None = None
+    """How each output was compared with the original graph's."""
 
 
 class Measurements(Schema):

@@ -2,16 +2,19 @@
 
 from pathlib import Path
 
+from enginefleet.api.build import ShapeRange
 from enginefleet.api.network import Interface, Measurements, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Schema
 from enginefleet.engine.repository import Repository
 
 MODEL_FILE = "model.onnx"
+SAMPLES_FILE = "enginefleet-validation-samples.npz"  # beside MODEL_FILE and its weights
 ENGINE_DIRECTORY = "engine"
 BUILT_FILE = "built.json"
 PLAN_FILE = "model.plan"
 NETWORK_FILE = "network.json"
+DECISIONS_FILE = "decisions.json"
 TIMING_CACHE_FILE = "timing.cache"
 VERIFIED_FILE = "verified.json"
 PROGRESS_PREFIX = "progress: "
@@ -36,6 +39,20 @@ class Network(Schema):
 
     inputs: list[Tensor]
     outputs: list[Tensor]
+
+
+class Decisions(Schema):
+    """What was made of the graph before it was compiled. Stored with the plan, which is held to these ever after."""
+
+    profiles: list[dict[str, ShapeRange]]
+    derived_inputs: list[str] = []
+    """The inputs whose shapes the manifest left open."""
+    between: list[dict[str, list[int]]] = []
+    """Shapes inside the profiles, odd where the graph allows it, that keep what the graph demands of its axes."""
+    fp32_nodes: list[str] = []
+    """The nodes that an FP16 conversion left in FP32."""
+    why_rows_mix: str | None = None
+    """Absent where the graph shows that no row of a batch affects another."""
 
 
 class Built(Schema):
