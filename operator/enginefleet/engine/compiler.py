@@ -10,7 +10,6 @@ import tensorrt_bindings as trt
 from enginefleet.api.build import EngineOptions
 from enginefleet.api.network import Tensor
 from enginefleet.diagnosis import Failure, Reason, diagnose
-from enginefleet.engine.graph import scalar_failure
 from enginefleet.engine.profiles import ResolvedProfile
 
 _TRITON_TYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # the other names agree
@@ -92,7 +91,8 @@ def compile_plan(
 
     # The graph need not state its outputs' shapes, so this may be news.
     if scalar := next((tensor for tensor in outputs if not tensor.shape), None):
-        raise scalar_failure("output", scalar.name)
+        message = f"output {scalar.name!r} has no dimensions, which the graph does not state: export it with its shape"
+        raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
 
     config = _configure(builder, [tensor for tensor in inputs if tensor.is_dynamic], profiles, options)
     cache = config.create_timing_cache(timing_cache)

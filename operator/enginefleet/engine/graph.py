@@ -9,6 +9,9 @@ from google.protobuf.message import DecodeError, Message
 
 from enginefleet.api.network import DYNAMIC, Tensor
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.operators import check_operators
+from enginefleet.engine.quantization import check_quantization
+from enginefleet.engine.scalars import is_scalar
 
 LARGEST_GRAPH_BYTES = 2**31 - 1  # protobuf's limit; larger models use external data
 
@@ -42,10 +45,12 @@ def read_graph(path: Path) -> onnx.ModelProto:
 
 
 def check_model(path: Path) -> list[Tensor]:
-    """Check the file, its external data and its types, and return its inputs."""
+    """Check the file, its external data, its operators and its types, and return its inputs."""
     model = read_graph(path)
     for location, needed in external_files(model).items():
         _check_external_file(path.parent, location, needed)
+    check_quantization(model, path.parent)
+    check_operators(model)
     inputs = graph_inputs(model)
     for output in model.graph.output:
         _tensor(output, "output")
@@ -53,11 +58,6 @@ def check_model(path: Path) -> list[Tensor]:
             message = f"{output.name!r} is both an input and an output, which Triton refuses: pass it through Identity"
             raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
     return inputs
-
-
-def scalar_failure(role: str, name: str) -> Failure:
-    message = f"{role} {name!r} has no dimensions, and Triton serves no scalar: export it with shape [1]"
-    return Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
 
 
 def graph_inputs(model: onnx.ModelProto) -> list[Tensor]:
@@ -133,9 +133,12 @@ def _tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
             Reason.UNSUPPORTED_DATA_TYPE,
             f"{role} {value.name!r} has type {found}, which Triton's TensorRT backend cannot serve",
         )
-    if not described.shape.dim and (role == "input" or described.HasField("shape")):
-        raise scalar_failure(role, value.name)
+    if role == "input" and not described.HasField("shape"):
+        message = f"input {value.name!r} does not say how many dimensions it has: export it with a shape"
+        raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
     shape = [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else DYNAMIC for dim in described.shape.dim
     ]
-    return Tensor(name=value.name, datatype=_SERVABLE_TYPES[described.elem_type], shape=shape)
+    return Tensor(
+        name=value.name, datatype=_SERVABLE_TYPES[described.elem_type], shape=[1] if is_scalar(value) else shape
+    )

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 
 from enginefleet.diagnosis import Failure, Reason
@@ -29,8 +30,10 @@ class Reference:
 
     def run(self, inputs: Arrays) -> Arrays:
         names = [output.name for output in self._session.get_outputs()]
+        scalars = {value.name for value in self._session.get_inputs() if not value.shape}
         try:
-            return dict(zip(names, self._session.run(names, inputs), strict=True))
+            feed = {name: array.reshape(()) if name in scalars else array for name, array in inputs.items()}
+            return dict(zip(names, map(np.atleast_1d, self._session.run(names, feed)), strict=True))
         except Exception as error:
             shapes = {name: list(array.shape) for name, array in inputs.items()}
             raise Failure(

@@ -112,8 +112,7 @@ def test_external_data_is_found_inside_a_subgraph():
         ("(string[1] x) => (float[1] y)", "input 'x' has type STRING"),
         ("(float[1] x) => (int16[1] y)", "output 'y' has type INT16"),
         ("(float[1] x) => (seq(float[1]) y)", "output 'y' has type sequence_type"),
-        ("(float x) => (float[1] y)", "input 'x' has no dimensions"),
-        ("(float[1] x) => (float y)", "output 'y' has no dimensions"),
+        ("(float[] x) => (float[1] y)", "input 'x' does not say how many dimensions"),
         ("(float[1] x) => (float[1] y, float[1] x)", "'x' is both an input and an output"),
     ],
 )

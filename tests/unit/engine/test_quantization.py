@@ -1,0 +1,99 @@
+"""Graphs as ONNX Runtime's own quantizer writes them."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.graph import check_model, read_graph
+from enginefleet.engine.quantization import adapt_quantized
+from enginefleet.engine.reference import Reference
+from tests.onnx_models import normal, parse, save
+
+IMAGES = {"image": normal(4, 16, 8, 8)}
+SYMMETRIC = {"extra_options": {"ActivationSymmetric": True}}
+
+
+def float_export(directory: Path) -> Path:
+    model = parse(
+        """g (float[n, 16, 8, 8] image) => (float[n, 32] y) {
+            [stem] wide = Conv<pads = [1, 1, 1, 1]>(image, kernel, offset)
+            active = Relu(wide)
+            flat = Flatten(active)
+            [head] y = Gemm(flat, classes, bias)
+        }""",
+        kernel=normal(16, 16, 3, 3) / 12,
+        offset=normal(16),
+        classes=normal(1024, 32) / 32,
+        bias=normal(32),
+    )
+    model.opset_import.pop()
+    model.opset_import[0].version = 13
+    return save(model, directory / "float")
+
+
+def quantized(directory: Path, **options) -> Path:
+    batches = iter([IMAGES])
+    reader = SimpleNamespace(get_next=lambda: next(batches, None))
+    quantize_static(float_export(directory), path := directory / "model.onnx", reader, **options)
+    return path
+
+
+def refusal(path: Path) -> str:
+    with pytest.raises(Failure) as raised:
+        check_model(path)
+    assert raised.value.reason is Reason.UNSUPPORTED_QUANTIZATION
+    assert "float export" in raised.value.message
+    return raised.value.message
+
+
+@pytest.mark.parametrize("options", [{}, {"per_channel": True}, {"use_external_data_format": True}], ids=str)
+def test_an_int32_bias_becomes_floats_and_the_answer_stays(tmp_path, options):
+    original = quantized(tmp_path, **SYMMETRIC, **options)
+    model = read_graph(original)
+    assert check_model(original)
+
+    assert adapt_quantized(model, tmp_path)
+
+    assert not adapt_quantized(model, tmp_path)
+    assert onnx.TensorProto.INT32 not in {tensor.data_type for tensor in model.graph.initializer}
+    onnx.save(model, adapted := tmp_path / "adapted.onnx")
+    onnx.checker.check_model(adapted, full_check=True)
+    before, after = (Reference(path).run(IMAGES)["y"] for path in (original, adapted))
+    assert np.linalg.norm(after - before) < 0.002 * np.linalg.norm(before)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "asymmetric quantization, with a zero point other than 0 (QuantizeLinear at "),
+        ({"activation_type": QuantType.QUInt8, **SYMMETRIC}, "asymmetric quantization"),
+        ({"quant_format": QuantFormat.QOperator, **SYMMETRIC}, "compute on integers (QLinearConv at 'stem_quant'"),
+        ({"activation_type": QuantType.QInt16, **SYMMETRIC}, "quantization to 16 bits"),
+    ],
+    ids=["asymmetric", "unsigned", "operators", "int16"],
+)
+def test_other_static_forms_are_refused(tmp_path, options, words):
+    assert words in refusal(quantized(tmp_path, **options))
+
+
+def test_dynamic_quantization_is_refused(tmp_path):
+    quantize_dynamic(float_export(tmp_path), path := tmp_path / "model.onnx")
+    assert "dynamic quantization (DynamicQuantizeLinear at " in refusal(path)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)",
+        "c = Constant<value = int32 {3}>() z = Cast<to = 3>(c) q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s)",
+        "i = Cast<to = 6>(x) y = DequantizeLinear(i, s)",
+    ],
+    ids=["uint8-by-default", "zero-point-behind-a-cast", "computed-int32"],
+)
+def test_forms_from_other_tools_are_refused_too(tmp_path, body):
+    assert refusal(save(parse(f"g (float[4] x) => (float[4] y) {{ {body} }}", s=np.array(0.1, np.float32)), tmp_path))

@@ -1,0 +1,38 @@
+import numpy as np
+import onnx
+
+from enginefleet.engine.graph import check_model
+from enginefleet.engine.reference import Reference
+from enginefleet.engine.scalars import widen_scalars
+from tests.onnx_models import dense, parse, save
+from tests.unit.engine.specs import tensor
+
+
+def test_scalars_travel_as_one_value_and_stay_scalars_inside(tmp_path):
+    model = parse(
+        """g (float[n, 2] x, int64 row, bool negate) => (float[2] y, float total) {
+            picked = Gather(x, row)
+            total = ReduceSum<keepdims = 0>(x)
+            y = If(negate) <
+                then_branch = a () => (float[2] r) { again = Gather(x, row) r = Neg(again) },
+                else_branch = b () => (float[2] s) { s = Mul(picked, total) }>
+        }"""
+    )
+    original = save(model, tmp_path / "original")
+
+    assert widen_scalars(model)
+
+    onnx.checker.check_model(model, full_check=True)
+    widened = save(model, tmp_path / "widened")
+    assert check_model(original) == check_model(widened)
+    assert check_model(original)[1] == tensor("row", 1, datatype="INT64")
+    for negate, y in ((True, [-3, -4]), (False, [30, 40])):
+        inputs = {"x": np.array([[1, 2], [3, 4]], np.float32), "row": np.array([1]), "negate": np.array([negate])}
+        for path in (original, widened):
+            assert {name: out.tolist() for name, out in Reference(path).run(inputs).items()} == {"y": y, "total": [10]}
+
+
+def test_a_graph_without_scalars_is_left_alone():
+    model = dense()
+    assert not widen_scalars(model)
+    assert model == dense()
