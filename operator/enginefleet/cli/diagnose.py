@@ -3,6 +3,7 @@
 import json
 import shutil
 import textwrap
+import zlib
 from typing import IO
 
 import click
@@ -25,7 +26,7 @@ _MAX_WIDTH = 100
 def diagnose(log: IO[bytes], output: str) -> None:
     """Find the root cause in a TensorRT, Triton or Kubernetes log.
 
-    Reads FILE or standard input, and exits 0 whenever it could be read.
+    Reads FILE or standard input, plain or gzipped, and exits 0 whenever it could be read.
 
     \b
       enginefleet diagnose build.log
@@ -36,8 +37,8 @@ def diagnose(log: IO[bytes], output: str) -> None:
         click.echo("Paste the log, then press Ctrl-D.", err=True)
     try:
         diagnosis = diagnose_stream(log)
-    except OSError as error:
-        raise click.ClickException(f"Cannot read the log: {error.strerror or error}") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise click.ClickException(f"Cannot read the log: {error}") from error
     click.echo(_as_json(diagnosis) if output == "json" else _as_text(diagnosis))
 
 

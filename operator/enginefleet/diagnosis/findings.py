@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
+from functools import cache
 
 from enginefleet.diagnosis import outcomes
 from enginefleet.diagnosis.evidence import Evidence, excerpt, merged
 from enginefleet.diagnosis.failure import Diagnosis
 from enginefleet.diagnosis.phrases import Sign, SignFinder
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules import RULES, Rule
+from enginefleet.diagnosis.rules import RULES
+from enginefleet.diagnosis.rules.rule import Rule
 from enginefleet.diagnosis.severity import Severity, is_error, severity_of
 
 _RULE_OF = {rule.sign: rule for rule in RULES}
@@ -17,37 +19,44 @@ _HEALS = {
     for healer in (rule.healed_by for rule in RULES)
     if healer
 }
-_FINDER = SignFinder(
-    [
-        *_RULE_OF,
-        *_HEALS,
-        *(rule.given for rule in RULES if rule.given),
-        outcomes.PASSED,
-        outcomes.SERVER_STARTED,
-        outcomes.GAVE_UP,
-        outcomes.BARE_ERROR,
-        outcomes.HARMLESS,
-    ]
-)
-# The product's own refusals. `Unknown` is left to the rules, which may know better.
+# How the launchers of 0.1.0, which stay on nodes, refuse to start. `Unknown` is left to the rules.
 _OWN_VERDICT = re.compile(rf"enginefleet: ({'|'.join(Reason)}): ")
+
+
+@cache
+def _finder() -> SignFinder:
+    return SignFinder(
+        [
+            *_RULE_OF,
+            *_HEALS,
+            *(sign for rule in RULES for sign in (rule.given, rule.refuted_by) if sign),
+            outcomes.PASSED,
+            outcomes.SERVER_STARTED,
+            outcomes.GAVE_UP,
+            outcomes.BARE_ERROR,
+            outcomes.COMPLAINT,
+            outcomes.HARMLESS,
+        ]
+    )
 
 
 class Findings:
     def __init__(self) -> None:
+        self._find = _finder().find
         self._line_number = 0
         self._last_line = ""
         self._verdict: Diagnosis | None = None
         self._seen: dict[Sign, Evidence] = defaultdict(Evidence)
         self._proven: set[Sign] = set()
         self._errors = Evidence()
+        self._complaints = Evidence()
 
     def read(self, line: str) -> None:
         self._line_number += 1
         self._last_line = line
         if "enginefleet: " in line:
             self._read_own_verdict(line)
-        signs = _FINDER.find(line)
+        signs = self._find(line)
         if signs:
             self._read_signs(line, signs)
         elif not self._errors.is_full and is_error(line):
@@ -56,13 +65,16 @@ class Findings:
     def conclude(self, *, failed: bool) -> Diagnosis | None:
         if self._verdict:
             return self._verdict
+        for rule in RULES:
+            if rule.refuted_by in self._seen:
+                self._forget(rule.sign)
         gave_up = self._seen.get(outcomes.GAVE_UP)
-        if not (failed or gave_up or self._proven or self._errors.lines):
+        if not (failed or gave_up or self._proven or self._errors.lines or self._complaints.lines):
             return None
         if rule := self._root_cause():
             signs = [sign for sign in (rule.sign, rule.given) if sign in self._seen]
             return Diagnosis(rule.reason, merged(self._seen[sign] for sign in signs))
-        evidence = merged([self._errors]) or merged([gave_up] if gave_up else [])
+        evidence = merged([self._errors]) or merged([self._complaints, gave_up or Evidence()])
         return Diagnosis(Reason.UNKNOWN, evidence or tuple(filter(None, [excerpt(self._last_line)])))
 
     def _read_own_verdict(self, line: str) -> None:
@@ -76,21 +88,30 @@ class Findings:
             self._verdict = Diagnosis(Reason(match[1]), (excerpt(line[match.start() :]),))
 
     def _read_signs(self, line: str, signs: dict[Sign, str]) -> None:
+        severity = severity_of(line)
         for sign, keyword in signs.items():
-            self._seen[sign].add(self._line_number, line, keyword)
             rule = _RULE_OF.get(sign)
+            if rule and rule.errors_only and severity in (Severity.WARNING, Severity.ROUTINE):
+                continue
+            self._seen[sign].add(self._line_number, line, keyword)
             if rule is None:
                 self._forgive(sign)
-            elif not (rule.hint or sign in self._proven or severity_of(line) is Severity.ROUTINE):
+            elif not (rule.hint or severity is Severity.ROUTINE):
                 self._proven.add(sign)
         # A line that a rule has taken as proof stands or falls with that rule.
-        if self._errors.is_full or outcomes.HARMLESS in signs or not self._stands_alone(signs):
+        if outcomes.HARMLESS in signs or not self._stands_alone(signs):
             return
-        if is_error(line) or (outcomes.BARE_ERROR in signs and severity_of(line) is not Severity.ROUTINE):
+        if severity is Severity.ERROR or (outcomes.BARE_ERROR in signs and severity is not Severity.ROUTINE):
             self._errors.add(self._line_number, line)
+        elif severity is Severity.UNTAGGED and outcomes.COMPLAINT in signs:
+            self._complaints.add(self._line_number, line, signs[outcomes.COMPLAINT])
 
     def _stands_alone(self, signs: dict[Sign, str]) -> bool:
         return not any(sign in self._proven and _RULE_OF[sign].given is None for sign in signs)
+
+    def _forget(self, sign: Sign) -> None:
+        self._proven.discard(sign)
+        self._seen.pop(sign, None)
 
     def _forgive(self, success: Sign) -> None:
         """Forgets the trouble that a sign of success shows to have passed."""
@@ -99,10 +120,9 @@ class Findings:
             return
         healed = list(self._seen) if success is outcomes.PASSED else _HEALS.get(success, [])
         for sign in healed:
-            self._proven.discard(sign)
-            self._seen.pop(sign, None)
+            self._forget(sign)
         if success in (outcomes.PASSED, outcomes.ENGINE_BUILT, outcomes.SERVER_STARTED):
-            self._errors = Evidence()
+            self._errors, self._complaints = Evidence(), Evidence()
 
     def _root_cause(self) -> Rule | None:
         best: Rule | None = None

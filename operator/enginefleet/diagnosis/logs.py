@@ -1,13 +1,17 @@
 """Diagnoses a log, in whichever form the caller has it."""
 
 import codecs
+import gzip
+import io
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import IO
+from typing import IO, cast
 
 from enginefleet.diagnosis.failure import Diagnosis
 from enginefleet.diagnosis.findings import Findings
 from enginefleet.diagnosis.lines import CHUNK_SIZE, chunks_of, clean_lines
+
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def diagnose(lines: Iterable[str], *, failed: bool = False) -> Diagnosis | None:
@@ -25,9 +29,14 @@ def diagnose_text(text: str, *, failed: bool = False) -> Diagnosis | None:
 
 
 def diagnose_stream(stream: IO[bytes], *, failed: bool = False) -> Diagnosis | None:
-    """`diagnose` for a binary file of any size, which is read to its end and left open."""
-    chunks = codecs.iterdecode(iter(partial(stream.read, CHUNK_SIZE), b""), "utf-8", errors="ignore")
-    return _diagnose_chunks(chunks, failed)
+    """`diagnose` for a binary file of any size, plain or gzipped, which is read to its end and left open."""
+    buffered = io.BufferedReader(cast(io.RawIOBase, stream))
+    try:
+        log = gzip.GzipFile(fileobj=buffered) if buffered.peek().startswith(_GZIP_MAGIC) else buffered
+        chunks = codecs.iterdecode(iter(partial(log.read, CHUNK_SIZE), b""), "utf-8", errors="ignore")
+        return _diagnose_chunks(chunks, failed)
+    finally:
+        buffered.detach()
 
 
 def _chunks_of_lines(lines: Iterable[str]) -> Iterator[str]:

@@ -17,6 +17,7 @@ COMPATIBILITY_MODE = Sign("deploy cuda-compatibility for details")
 POD_SCHEDULED = Sign("successfully assigned")
 IMAGE_PULLED = Sign("successfully pulled image")
 CONTAINER_STARTED = Sign("started container", "container started")
+POD_READY = Sign("^ containersready true $")
 POD_PROGRESS = (POD_SCHEDULED, IMAGE_PULLED, CONTAINER_STARTED)
 
 # A failure that no later success undoes. These lines seldom say why.
@@ -27,10 +28,16 @@ GAVE_UP = Sign(
     "terminate called",
     "segmentation fault",
     "core dumped",
-    "signal 11 received",
+    "signal (4|6|8|11) received",
+    "(caught|received|exited on) signal (4|6|8|11)",
+    "process received signal",
+    "mpi_abort was invoked",
+    "stub process ... (is not healthy|is unhealthy)",
+    "(exited with|exit|non-zero exit) (code|status) (1|2|126|127|128|132|134|135|137|139|255)",
     "failed to load all models",
     "failed to load ... version",
     "unavailable (internal|invalid argument|not found|unsupported|unknown|unavailable)",
+    "not loaded no model version",
     "engine (set up|building|creation|deserialization) failed",
     "crashloopbackoff",
     "back-off restarting failed container",
@@ -51,7 +58,34 @@ BARE_ERROR = Sign(
     "oci runtime create failed",
     "nvidia-container-cli ... error",
     "failedcreatepodsandbox",
+    "^ warning (failed|backoff|failedkillpod|failedsync|networknotready|nodenotready|failedpoststarthook)",
+    "^ warning (failedcreatepodcontainer|failedpreparedynamicresources|failedvalidation|inspectfailed)",
+    "nccl warn ... (failure|error)",
+    "(could not|failed to) (register|start) device plugin",
+    "marking ... as unhealthy",
+    "infer failed",
     unless=["(w|v|i|warning|verbose|info) (trt|skipping)", "trt (w|v|i)", "tensorrt (warning|verbose|info)"],
+)
+
+# How any program words an error. On a line with no level, nothing else tells it from progress.
+COMPLAINT = Sign(
+    "(error|errno|exception|fatal|panic|failed|failure|fails|aborted|aborting|crashed|killed)",
+    "(cannot|can not|can t|could not|couldn t|unable to|not able to)",
+    "(not found|no such file|does not exist|not supported|unsupported|not permitted|not allowed|not implemented)",
+    "(denied|refused|forbidden|unauthorized|timed out|deadline exceeded|deadline_exceeded|unavailable)",
+    "(invalid|illegal|mismatch|incompatible|insufficient|exceeds|broken pipe|connection reset)",
+    unless=[
+        "(no|0|without|zero) (error|failure|failed)",
+        "(error|failed|failure|killed|unavailable|invalid|mismatch) (0|false|none|null|nil|n a)",
+        "(absolute|relative|mean|max|squared|elemwise|standard) error",
+        "error (metrics|rate|correction|handling|reporting|recorder)",
+        "(ignoring|ignored|skipping|retrying|falling back|fall back|fallback|instead|optional|deprecated|if)",
+        "(log_level|loglevel|log-level|log_severity|verbosity|severity)",
+        "success ... failure",  # a probe's settings
+        "(max unavailable|0 unavailable|not-ready|unreachable noexecute)",
+        "^ (help|type) ... (counter|gauge|number of)",  # Prometheus metrics
+        "warnings warn",
+    ],
 )
 
 # Printed as errors, yet they prove nothing: most also appear in runs that succeed.
@@ -65,4 +99,5 @@ HARMLESS = Sign(
     "--- (begin|end) node ---",
     "unable to determine gpu memory usage",
     "could not register plugin creator",
+    "module verification failed ... tainting kernel",
 )

@@ -1,14 +1,15 @@
 """The small pattern language of the rules, and a linear-time search for all of their phrases at once.
 
 A phrase is a run of whole words. Case and punctuation are ignored, except that `-` and `_` belong to a word,
-so that a pod or a file named `out-of-memory` is no error message. `(a|b c|)` lists alternatives, `...` skips
-any words, and `^` and `$` are the ends of the line.
+so that a pod or a file named `out-of-memory` is no error message. `(a|b c|)` lists alternatives, which do not
+nest, `...` skips any words, and `^` and `$` are the ends of the line.
 """
 
 import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import product
 
 _WORD_BYTES = frozenset((string.ascii_letters + string.digits + "-_").encode())
@@ -20,8 +21,16 @@ class Sign:
     """One thing that a log line can say: it has one of `phrases` and none of `unless`."""
 
     def __init__(self, *phrases: str, unless: Iterable[str] = ()) -> None:
-        self.phrases = [_Phrase(text) for phrase in phrases for text in _spell_out(phrase)]
-        self.exceptions = [_Phrase(text) for phrase in unless for text in _spell_out(phrase)]
+        self._phrases, self._unless = phrases, unless
+
+    # Spelt out on first use, since most processes that import the rules never read a log.
+    @cached_property
+    def phrases(self) -> list["_Phrase"]:
+        return [_Phrase(text) for phrase in self._phrases for text in _spell_out(phrase)]
+
+    @cached_property
+    def exceptions(self) -> list["_Phrase"]:
+        return [_Phrase(text) for phrase in self._unless for text in _spell_out(phrase)]
 
 
 class SignFinder:

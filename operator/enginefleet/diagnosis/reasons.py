@@ -490,6 +490,13 @@ class Reason(StrEnum):
         "The image lacks TensorRT or Triton, or their versions differ. Build the builder image from the "
         "Triton image of runtimes.<name>, with the TensorRT bindings of exactly that image's version.",
     )
+    VERSION_CONFLICT = (
+        "VersionConflict",
+        _PERMANENT,
+        "Code, a library or a model was made for another version of TensorRT, CUDA, PyTorch or ONNX than the one "
+        "installed. Take all of them from one release, such as one NGC image (chart value runtimes.<name>), rebuild "
+        "plugins and backends against it, and update or export again whatever the message names.",
+    )
     NO_ELIGIBLE_NODES = (
         "NoEligibleNodes",
         _PERMANENT,

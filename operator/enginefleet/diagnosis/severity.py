@@ -6,8 +6,10 @@ from enum import Enum, auto
 
 class Severity(Enum):
     ERROR = auto()
+    WARNING = auto()
+    TROUBLED = auto()  # the device plugin and Triton's Python stub report real faults at the information level
     ROUTINE = auto()
-    UNCLEAR = auto()  # a warning, or a line with no level
+    UNTAGGED = auto()
 
 
 _TAG_REACH = 120
@@ -15,10 +17,11 @@ _TAG_REACH = 120
 _TAG = re.compile(
     r"\[([EFWIVD!])(?:\]|:onnxruntime)"
     r"|^([EFWI])\d{4} "
+    r"|^(?:: )?([EFWI]) [\w/.-]{1,200}:\d+\]"
     r"|(?<![\w/=-])(ERROR|FATAL|CRITICAL|WARN|WARNING|INFO|DEBUG|VERBOSE|TRACE)[^\w/=.,-]"
     r"|\[(error|fatal|critical|warn|warning|info|debug)\]"
     r"|level\"?[=:] ?\"?(error|fatal|warn|info|debug)"
-    r"|(W)arning[: ]"
+    r"|(W)arning[: ]|\b(w)arning:"
 )
 _UNTAGGED_ERROR = re.compile(
     r"(?:[\w.]{0,120}(?:Error|Exception)(?::|$)|(?i:error|fatal|panic)(?::| (?:in|from|while) |\[\d)"
@@ -34,12 +37,13 @@ def severity_of(line: str) -> Severity:
         return Severity.ERROR
     tag = _TAG.search(line, 0, _TAG_REACH)
     if tag is None:
-        return Severity.UNCLEAR
+        return Severity.UNTAGGED
     level = tag[tag.lastindex or 0][0].upper()
     if level in "EFC!":
         return Severity.ERROR
-    # The device plugin and Triton's Python stub report real faults at the information level.
-    return Severity.UNCLEAR if level == "W" or _TROUBLE.search(line) else Severity.ROUTINE
+    if level == "W":
+        return Severity.WARNING
+    return Severity.TROUBLED if _TROUBLE.search(line) else Severity.ROUTINE
 
 
 def is_error(line: str) -> bool:

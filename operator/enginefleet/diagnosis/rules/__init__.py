@@ -1,0 +1,37 @@
+"""What a log must say for each reason, with root causes above their symptoms: the first rule that holds wins.
+
+`phrases.py` describes the phrases. They come from the programs' own sources, so a new wording goes into the rule
+of its kind, as the part of the message that does not depend on the model, the machine or the version.
+"""
+
+from enginefleet.diagnosis.rules import builder, cluster, driver, engine, files, graph, resources, serving, software
+
+RULES = (
+    # Broken hardware explains anything else.
+    *driver.FAULTS,
+    # Something was refused for a stated reason.
+    *engine.REFUSED,
+    *files.UNREADABLE,
+    *graph.UNSUPPORTED,
+    *graph.SHAPES,
+    *serving.REFUSED,
+    # A machine that cannot do the work.
+    *driver.UNFIT,
+    *resources.EXHAUSTED,
+    *engine.DAMAGED,
+    *software.BROKEN,
+    # The messages that all of the above also lead to.
+    *builder.SHORTAGES,
+    *builder.WRONG_ANSWERS,
+    *graph.INVALID,
+    *builder.INTERNAL,
+    *software.SUSPECTED,
+    *files.UNREACHABLE,
+    *serving.SUSPECTED,
+    *cluster.EVENTS,
+    # Guesses from how a process ended.
+    *files.GUESSES,
+    *engine.GUESSES,
+    *resources.GUESSES,
+    *cluster.GUESSES,
+)

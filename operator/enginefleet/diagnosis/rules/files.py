@@ -1,0 +1,149 @@
+"""The model's files: fetching them, finding them and reading them."""
+
+from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.reasons import Reason
+from enginefleet.diagnosis.rules.rule import Rule
+
+UNREADABLE = (
+    Rule(
+        Reason.GIT_LFS_POINTER,
+        Sign(
+            "modelproto has no field named version",
+            "git-lfs github com spec",
+            "(is|be|like) a (git-lfs|git lfs|lfs) pointer",
+            "without having git-lfs installed",
+            "invalid load key v",
+        ),
+    ),
+    Rule(
+        Reason.MODEL_TOO_LARGE,
+        Sign(
+            "(exceeds|exceeded) maximum protobuf size",
+            "protobuf ... (larger than 2gb|too large 2gb)",
+            "(proto size|serialized model) is larger than the (2 gb|2gb|2gib) limit",
+            "protocol message was rejected because it was too big",
+            unless=["warning", "(modelinferrequest|modelinferresponse)"],
+        ),
+    ),
+    Rule(
+        Reason.UNSAFE_EXTERNAL_DATA,
+        Sign(
+            "points outside the directory",
+            "relative paths to parent ... not allowed",
+            "should be a relative path but it is an absolute path",
+            "external data path ... escapes",
+        ),
+    ),
+    Rule(
+        Reason.MISSING_EXTERNAL_DATA,
+        Sign(
+            "(weightscontext|onnx2trt_utils|importerutils) cpp ... failed to open file",
+            "failed to open file ... (onnx data|onnx_data|weight|weights|bias)",
+            "data of tensorproto ... should be stored in",
+            "failed to read weights from external file",
+            "unexpected size for the external weights",
+            "external (data|weights|initializer) ... (not found|does not exist|no such file|out of bounds)",
+            "(no such file or directory|cannot get file size|getfilelength) ... (onnx data|onnx_data)",
+            "(onnx data|onnx_data) ... (no such file or directory|cannot find the file)",
+            "model_path must not be empty",
+            "deserialize tensor ... (no such file|cannot find the file)",
+        ),
+    ),
+    Rule(
+        Reason.MISSING_EXTERNAL_DATA,
+        Sign("failed to open file"),
+        hint=True,
+        given=Sign("failed to import (initializer|initialzer)", "convertonnxweights"),
+    ),
+    Rule(
+        Reason.SOURCE_NOT_FOUND,
+        Sign("input is not a regular file", "could not open file ... onnx $", "load model from ... file doesn t exist"),
+    ),
+    Rule(
+        Reason.CORRUPT_ONNX,
+        Sign(
+            "error parsing text-format ... modelproto",
+            "protobuf parsing failed",
+            "invalid_protobuf",
+            "decodeerror ... (error parsing message|truncated message|wire type|wire format)",
+            "error parsing message with type onnx",
+            "unable to parse proto from",
+            "model_deserialize_failed",
+            "modelproto does not have a graph",
+            "no graph was found in the protobuf",
+            "does not have an ir_version set",
+        ),
+    ),
+    Rule(
+        Reason.CORRUPT_CHECKPOINT,
+        Sign(
+            "error while deserializing header",
+            "(headertoolarge|headertoosmall|metadataincompletebuffer|invalidheaderdeserialization)",
+            "pytorchstreamreader failed",
+            "unable to load weights from pytorch checkpoint",
+            "does not appear to have a file named",
+            "no file named (pytorch_model|model safetensors)",
+            "required but not provided tensors",
+        ),
+        errors_only=True,
+    ),
+    Rule(
+        Reason.UNSUPPORTED_MODEL,
+        Sign(
+            "unsupported model architecture",
+            "(unknown|unsupported) architecture for automodelforcausallm",
+            "model architecture(|s) ... (is|are) not supported",
+            "transformers does not recognize this architecture",
+        ),
+        errors_only=True,
+    ),
+)
+
+UNREACHABLE = (
+    Rule(
+        Reason.SOURCE_UNAUTHORIZED,
+        Sign(
+            "(gatedrepoerror|cannot access gated repo|trying to access a gated repo)",
+            "(401|403) client error",
+            "http error (401|403)",
+            "(accessdenied|invalidaccesskeyid|signaturedoesnotmatch|expiredtoken|nocredentialserror)",
+            "unable to (locate credentials|create ... client check account credentials)",
+            "error occurred 403 when calling",
+            "does not have storage objects (get|list) access",
+            "cannot match credential for path",
+        ),
+    ),
+    Rule(
+        Reason.SOURCE_NOT_FOUND,
+        Sign(
+            "(repository|entry|revision)notfounderror",
+            "404 client error",
+            "http error 404",
+            "(nosuchbucket|nosuchkey)",
+            "error occurred 404 when calling",
+            "failed to fetch model no model found",
+            "failed to (stat file|open directory|open text file for read|determine modification time)",
+            "(directory or file does not exist at|repository path is not a valid directory)",
+            "at least one version must be available under the version policy",
+            "(version directory is not present|no model version was found|no version is available)",
+            "model not found in any model repository",
+            "unable to find ... for model instance",
+            "python model file not found in",
+            "error opening engine file",
+            "(no such file or directory|filenotfounderror) ... (onnx|engine|plan|safetensors|config json) $",
+        ),
+    ),
+    Rule(
+        Reason.SOURCE_UNAVAILABLE,
+        Sign(
+            "(incompleteread|chunkedencodingerror|endpointconnectionerror)",
+            "httpsconnectionpool ... (max retries exceeded|read timed out)",
+            "couldn t connect to https",
+            "could not (get metadata for|list contents of directory|connect to the endpoint url)",
+            "failed to (get object|download file) at",
+            unless=["retrying"],
+        ),
+    ),
+)
+
+GUESSES = (Rule(Reason.CORRUPT_ONNX, Sign("failed to parse onnx model from file", "failed to parse the onnx model $")),)

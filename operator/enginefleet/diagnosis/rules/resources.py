@@ -1,0 +1,110 @@
+"""Exhausted memory and disks, and the CUDA faults that look like them afterwards."""
+
+from enginefleet.diagnosis import outcomes
+from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.reasons import Reason
+from enginefleet.diagnosis.rules.rule import SKIPPED, Rule, cuda_code
+
+EXHAUSTED = (
+    Rule(
+        Reason.SHARED_MEMORY_TOO_SMALL,
+        Sign(
+            "failed to increase the shared memory pool",
+            "unable to initialize shared memory key",
+            "use --shm-size flag",
+            "interprocess bad_alloc",
+            "(failed to extend|error while creating shared memory segment) dev shm",
+            "(dev shm|shared memory|shm_open|posix_fallocate) ... no space left",
+            "no space left ... dev shm",
+            "(insufficient|out of) shared memory",
+            "not enough space ... dev shm",
+            "unable to allocate ... shared memory",
+            unless=SKIPPED,
+        ),
+    ),
+    Rule(
+        Reason.DISK_FULL,
+        Sign(
+            "no space left on device",
+            "enospc",
+            "disk quota exceeded",
+            "not enough space on the disk",
+            "low on resource (ephemeral-storage|inodes)",
+            "ephemeral (local|) storage usage exceeds",
+            "exceeded its local ephemeral storage limit",
+            "usage of emptydir volume ... exceeds",
+            "node had condition diskpressure",
+            "(freediskspacefailed|failed to garbage collect required amount of images)",
+            unless=["inotify(|_add_watch)"],
+        ),
+    ),
+    Rule(
+        Reason.HOST_OUT_OF_MEMORY,
+        Sign(
+            "(oomkilled|oom-killed)",
+            "(oom-kill|oom_kill|oomkilling|systemoom|invoked oom-killer)",
+            "out of memory (kill|killed) process",
+            "memory cgroup out of memory",
+            "low on resource memory",
+            unless=["oomkilled false", "oom_kill 0"],
+        ),
+    ),
+    Rule(
+        Reason.ILLEGAL_MEMORY_ACCESS,
+        Sign(
+            "illegal memory access",
+            "illegal instruction was encountered",
+            "misaligned address",
+            "unspecified launch failure",
+            "(hardware stack error|invalid program counter)",
+            "device-side assert triggered",
+            "cuda_error_(illegal_address|illegal_instruction|misaligned_address|launch_failed)",
+            "cudaerror(illegaladdress|illegalinstruction|misalignedaddress|launchfailure)",
+            cuda_code("700|710|714|715|716|718|719"),
+        ),
+    ),
+    Rule(
+        Reason.GPU_OUT_OF_MEMORY,
+        Sign(
+            "(cuda|gpu|cudamalloc|cudamallocasync|cumemalloc|cumemcreate|cuctxcreate|myelin) ... out of memory",
+            "(cuda_error_out_of_memory|cudaerrormemoryallocation|cnmem_status_out_of_memory)",
+            "(cublas|cudnn)_status_alloc_failed",
+            "outofmemory(|error)",
+            "(error|failed|failure) out of memory",
+            "oom when allocating tensor",
+            "(bfc_arena|bfcarena) ... failed to allocate memory",
+            "(failed|unable) to allocate (cuda|gpu|device) memory",
+            "unable to allocate memory for (input|output)",
+            "out of (gpu|device) memory",
+            "(no available|not enough|insufficient) (gpu|) memory for (the|) (kv|) cache",
+            cuda_code("2"),
+            # TensorRT 7 says "OutOfMemory Error in computeCosts" whenever it finds no tactic.
+            unless=[*SKIPPED, "pinned", "cudahostalloc", "cudamallochost", "error in computecosts"],
+        ),
+        healed_by=outcomes.ENGINE_BUILT,
+        ties_with_previous=True,
+    ),
+    Rule(
+        Reason.HOST_OUT_OF_MEMORY,
+        Sign(
+            "std bad_alloc",
+            "^ memoryerror",
+            "_arraymemoryerror",
+            "cannot allocate memory",
+            "(failed|unable) to allocate (host|cpu) memory",
+            "defaultcpuallocator ... (allocate memory|not enough memory)",
+            "(cudahostalloc|cudamallochost) ... out of memory",
+            "^ killed $",
+            "line ... killed",
+            "killed (python|python3|trtexec|tritonserver|trtllm-build)",
+            "(exited on|killed by|terminated by|terminated with) signal 9",
+            "died with signals sigkill",
+            unless=[*SKIPPED, "static tls block"],
+        ),
+    ),
+)
+
+GUESSES = (
+    Rule(Reason.SHARED_MEMORY_TOO_SMALL, Sign("^ bus error", "signal 7 (received|bus error)", "signal bus error")),
+    Rule(Reason.GPU_OUT_OF_MEMORY, Sign("out of memory", unless=[*SKIPPED, "(avoid|prevent|if)"]), hint=True),
+)

@@ -1,0 +1,36 @@
+"""The form of a rule, and the phrases that several subjects share."""
+
+from dataclasses import dataclass
+
+from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.reasons import Reason
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    reason: Reason
+    sign: Sign
+    # Healthy runs print it too: it explains a failure, but does not prove one.
+    hint: bool = False
+    # Warnings and progress reports use its words too, and say nothing by them.
+    errors_only: bool = False
+    # It holds only if the log also shows this.
+    given: Sign | None = None
+    # A later line with this sign shows that the trouble passed.
+    healed_by: Sign | None = None
+    # A line with this sign, earlier or later, shows that the trouble passed.
+    refuted_by: Sign | None = None
+    # It ranks with the rule above: either can cause the other, so the earlier in the log wins.
+    ties_with_previous: bool = False
+
+
+SKIPPED = ["tactic ... due to", "falling back"]
+
+
+def cuda_code(codes: str) -> str:
+    """The ways in which CUDA's callers print a bare error number."""
+    return (
+        "(cuda error|cuda error code|cuda failure|cuda initialization failure with error|cuda err|cudaerror"
+        "|cuinit 0 returned|cuinit|capable devices return status|cudagetdevicecount returned"
+        f"|cudagetdevicecount ... error|cuda driver error|cuda runtime error) ({codes})"
+    )

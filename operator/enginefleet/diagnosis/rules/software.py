@@ -1,0 +1,79 @@
+"""An installation with a part that is missing, or is made for another version."""
+
+from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.reasons import Reason
+from enginefleet.diagnosis.rules.rule import Rule
+
+_CUDA_LIBRARY = (
+    "lib(cudart|cublas|cublaslt|cudnn|cudnn_ops_infer|cudnn_cnn_infer|cudnn_ops|cudnn_graph|cufft|curand|cusparse"
+    "|cusparselt|nvrtc|nvjitlink|nccl|myelin|nvparsers|torch_cuda|torch_cuda_cu|torch_cuda_cpp|c10_cuda)"
+)
+_FAST_MOVING = (
+    "(tensorrt|tensorrt_bindings|tensorrt_llm|torch|torch_tensorrt|transformers|onnx|numpy|cuda|pynvml|modelopt"
+    "|huggingface_hub|polygraphy)"
+)
+
+BROKEN = (
+    Rule(
+        Reason.RUNTIME_BROKEN,
+        Sign(
+            "no module named tensorrt(|_bindings|_libs)",
+            "(libnvinfer|libnvonnxparser|libnvinfer_plugin) so ... cannot open shared object",
+            "unable to load library ... (libnvinfer_builder_resource|nvinfer_builder_resource)",
+            "(tritonserver|trtexec) (command not found|executable file not found)",
+            "unable to find (backend library for|python backend based backend library|libtriton_tensorrt)",
+            "unable to find ... for model ... searched",
+            unless=["dso_loader", "warning"],  # TensorFlow looks for TensorRT whenever it starts
+        ),
+    ),
+    Rule(
+        Reason.VERSION_CONFLICT,
+        Sign(
+            "(undefined symbol|symbol lookup error|undefined reference to ... nvinfer1)",
+            "so ... version ... not found required by",
+            "(tensorrt|tensorrt_bindings) ... has no attribute",
+            f"module {_FAST_MOVING} ... has no attribute",
+            f"cannot import name ... from {_FAST_MOVING}",
+            "incompatible function arguments",
+            "nvinfer1 ... has no member named",
+            "(is not a member of|no member named ... in) nvinfer1",
+            "(looser exception specification|looser throw specifier|marked override but does not override)",
+            "backend api version does not support this backend",
+            "unable to find required entrypoint",
+            "(compiled|built) (with|against|for|using) (a|) different (cuda|pytorch|tensorrt) (major|) version(|s)",
+            "detected cuda version ... mismatches the version",
+            "cudnn (version incompatibility|version mismatch)",
+            "(cudnn_status_version_mismatch|cudnn_status_sublibrary_version_mismatch)",
+            "loaded runtime cudnn library ... but source was compiled with",
+            "(compiled using numpy 1 x cannot be run|numpy dtype size changed|module compiled against api version)",
+            "(descriptors cannot ... be created directly|operator torchvision nms does not exist)",
+            "(unknown option|unrecognized arguments) ... (--workspace|--explicitbatch|--maxbatch|--buildonly|--fp16)",
+            f"{_CUDA_LIBRARY} so ... cannot open shared object",
+            unless=["dso_loader", "nonetype object has no attribute"],
+        ),
+        errors_only=True,
+    ),
+    Rule(
+        Reason.MISSING_PYTHON_MODULE,
+        Sign("no module named", "modulenotfounderror", "requires the ... library but it was not found"),
+        errors_only=True,
+    ),
+)
+
+SUSPECTED = (
+    # Healthy runs warn of a small difference too.
+    Rule(
+        Reason.VERSION_CONFLICT,
+        Sign("tensorrt was (linked|compiled) against ... but (loaded|is linked)"),
+        hint=True,
+        given=Sign(
+            "(cublas|cudnn) (error in|failure)", "error code 1 (cublas|cudnn)", "cublasstatus cublas_status_success"
+        ),
+    ),
+    Rule(Reason.MISSING_PYTHON_MODULE, Sign("python stub ... importerror", "internal importerror"), errors_only=True),
+    Rule(
+        Reason.RUNTIME_BROKEN,
+        Sign("cannot open shared object file", "unable to load (shared|backend) library", "dll load failed"),
+        errors_only=True,
+    ),
+)
