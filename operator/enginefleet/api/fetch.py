@@ -48,6 +48,8 @@ class FetchRequest(Schema):
     """Where `secretName` is mounted, one file for each key."""
     claim_directory: str | None = None
     """Where the claim of a `pvc://` URI is mounted."""
+    samples_claim_directory: str | None = None
+    """Where the claim of a `pvc://` URI of samples is mounted, if it is not the model's."""
     ca_bundle: str | None = None
     """The administrator's extra certificate authorities, in PEM."""
     policy: SourcePolicy = SourcePolicy()

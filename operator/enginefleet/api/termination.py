@@ -8,6 +8,9 @@ from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.schema import Schema
 from enginefleet.diagnosis import Failure, Reason
 
+# The kubelet keeps 4,096 bytes, and less where sidecars share the pod's 12 KiB.
+_LONGEST_LINE_BYTES = 2000
+
 
 class LastWords(Schema):
     """One line of JSON. The lines after it are another program's, such as Triton's."""
@@ -19,6 +22,14 @@ class LastWords(Schema):
     message: str = ""
     evidence: list[str] = []
     gpu_class: str | None = None
+
+    def line(self) -> str:
+        """With the texts cut until the whole fits."""
+        line = self.model_dump_json(by_alias=True, exclude_defaults=True)
+        if len(line.encode()) <= _LONGEST_LINE_BYTES:
+            return line
+        length = max(map(len, [self.message, *self.evidence])) * 3 // 4
+        return self.replace(message=self.message[:length], evidence=[e[:length] for e in self.evidence[:5]]).line()
 
     @classmethod
     def split(cls, termination_message: str) -> tuple[Self | None, str]:

@@ -2,16 +2,18 @@
 
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from enginefleet.api.fetch import FetchRequest
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.guard import Guard
 from enginefleet.source.settings import Settings
+from enginefleet.transfer.watch import LEAST_BYTES, WINDOW_SECONDS, Pace
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = LEAST_BYTES  # the libraries hand over nothing before a chunk is full
 CONNECT_SECONDS = 10
-READ_SECONDS = 60
+READ_SECONDS = WINDOW_SECONDS + 30  # so that silence is always named by the least rate
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Sink:
         self.written = 0
         self.announced: int | None = None
         self.etag: str | None = None
+        self.pace = Pace(Path(file.name).name)
 
     @property
     def resumable(self) -> bool:
@@ -48,6 +51,7 @@ class Sink:
     def write(self, chunk: bytes) -> int:
         self._check_limit(self.written + len(chunk))
         self.written += len(chunk)
+        self.pace.count(len(chunk))
         return self._file.write(chunk)
 
     def _check_limit(self, size: int) -> None:

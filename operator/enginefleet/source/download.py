@@ -4,23 +4,44 @@ from pathlib import Path
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential, wait_random
 
+from enginefleet.api.fetch import FetchProgress
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import Context, Sink, Source
 from enginefleet.source.errors import Interruption
 from enginefleet.source.schemes import open_source
+from enginefleet.transfer.watch import Pace, watched
+
+
+class Tally:
+    """The files of one fetch, from all of its sources."""
+
+    def __init__(self) -> None:
+        self.sinks: list[Sink] = []
+
+    def progress(self) -> FetchProgress:
+        begun = [sink for sink in self.sinks if sink.written or sink.announced]
+        sizes = [sink.announced for sink in begun if sink.announced is not None]
+        expected = sum(sizes) if begun and len(sizes) == len(begun) else None
+        return FetchProgress(received_bytes=sum(sink.written for sink in begun), expected_bytes=expected)
 
 
 class Downloader:
-    def __init__(self, context: Context, directory: Path) -> None:
-        self._source, self._directory = open_source(context), directory
+    def __init__(self, context: Context, directory: Path, tally: Tally) -> None:
+        self._source = watched(lambda: open_source(context), Pace("the credentials").check)
+        self._directory, self._tally = directory, tally
         self._is_refetch = bool(context.request.version and context.request.digest)
         gib = context.request.policy.max_size_gib
-        self._room, self._limit = gib << 30, f"the cluster's limit of {gib} GiB a model (source.policy.maxSizeGib)"
+        self._largest_bytes = gib << 30
+        self._limit = f"the cluster's limit of {gib} GiB a model (source.policy.maxSizeGib)"
 
     @property
     def version(self) -> str | None:
         """The version to pin."""
         return self._source.version
+
+    @property
+    def _room(self) -> int:
+        return self._largest_bytes - self._tally.progress().received_bytes
 
     def entry(self, name: str, limit_bytes: int, limit: str) -> Path:
         tighter = min((self._room, self._limit), (limit_bytes, limit))
@@ -47,8 +68,8 @@ class Downloader:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             sink = Sink(file, limit_bytes, limit)
+            self._tally.sinks.append(sink)
             _fill(sink, self._source, sibling, name)
-        self._room -= sink.written
         return path
 
 
@@ -60,6 +81,7 @@ class Downloader:
     reraise=True,
 )
 def _fill(sink: Sink, source: Source, sibling: str | None, name: str) -> None:
-    source.download(sibling, sink)
+    sink.pace = Pace(name)
+    watched(lambda: source.download(sibling, sink), sink.pace.check)
     if sink.announced not in (None, sink.written):
         raise Interruption(Reason.SOURCE_UNAVAILABLE, f"{name} arrived with {sink.written} bytes, not {sink.announced}")

@@ -48,6 +48,8 @@ def as_failure(error: Exception) -> Failure:
             return cause
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
             return Failure(Reason.DISK_FULL, f"cannot store the model: {cause.strerror}")
+        if isinstance(cause, OSError) and cause.errno in (errno.EROFS, errno.EIO):
+            return Failure(Reason.VOLUME_MOUNT_FAILED, f"a volume of the source pod failed: {cause}")
     return Failure(Reason.UNKNOWN, f"{type(error).__name__}: {error}")
 
 

@@ -4,46 +4,59 @@ import logging
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from enginefleet.api.fetch import REQUEST_VARIABLE, Fetched, FetchRequest
+from enginefleet.api.problem import Scope, Stage
+from enginefleet.api.termination import LastWords
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.task import SAMPLES_FILE
 from enginefleet.formats import FORMATS
 from enginefleet.source.base import Context
-from enginefleet.source.download import Downloader
+from enginefleet.source.download import Downloader, Tally
 from enginefleet.source.errors import as_failure
 from enginefleet.source.guard import Guard
 from enginefleet.source.redaction import redact
+from enginefleet.source.samples import fetch_samples
 from enginefleet.source.settings import Settings, network_environment, proxies, read_settings
 from enginefleet.transfer.identity import create_identity
-from enginefleet.transfer.tree import tree_bytes, tree_digest
+from enginefleet.transfer.offer import ADDRESS_VARIABLE
+from enginefleet.transfer.progress import serving_progress
+from enginefleet.transfer.tree import file_digests, joint_digest, tree_bytes
 
 TERMINATION_MESSAGE_BYTES = 4096
 
 
-def fetch(request: FetchRequest) -> Fetched:
+def fetch(request: FetchRequest, tally: Tally | None = None) -> Fetched:
     """Fill `request.directory`, or leave it empty and raise a Failure that holds no credentials."""
     settings = read_settings(request)
     directory = Path(request.directory)
     try:
         _empty(directory)  # A restarted container finds what the last one left.
-        return _fetch(request, settings, directory)
+        return _fetch(request, settings, directory, tally or Tally())
     except Exception as error:
         failure = as_failure(error)
     if directory.is_dir():
         _empty(directory)
-    raise Failure(failure.reason, redact(failure.message, request.uri, settings))
+    raise Failure(failure.reason, redact(failure.message, [request.uri, request.samples_uri or ""], settings))
 
 
-def _fetch(request: FetchRequest, settings: Settings, directory: Path) -> Fetched:
+def _fetch(request: FetchRequest, settings: Settings, directory: Path, tally: Tally) -> Fetched:
     guard = Guard(request.policy, proxies(settings.administrator), proxies(settings.tenant))
     model_format = FORMATS[request.format]
     context = Context(request.replace(uri=model_format.entry_uri(request.uri)), settings, guard)
     with network_environment(settings, request.ca_bundle), guard.watching():
-        downloader = Downloader(context, directory)
+        downloader = Downloader(context, directory, tally)
         model_format.collect(downloader, request.sha256)
+        if request.samples_uri:
+            fetch_samples(request.samples_uri, context, directory, tally)
     description = model_format.describe_fetched(directory)
-    digest = tree_digest(directory)
+    digests = file_digests(directory)
+    digest = joint_digest(digests)
+    if request.samples_uri:
+        del digests[SAMPLES_FILE]
+        description = description.replace(model_digest=joint_digest(digests))
     if request.digest not in (None, digest):
         raise Failure(Reason.SOURCE_CHANGED, f"the source has the digest {digest}, not {request.digest}")
     certificate = create_identity(Path(request.identity)) if request.identity else ""
@@ -71,15 +84,26 @@ def termination_message(fetched: Fetched) -> bytes:
     return next(message for message in messages if len(message) <= TERMINATION_MESSAGE_BYTES)
 
 
+def last_words(failure: Failure) -> LastWords:
+    message = failure.message.encode(errors="replace").decode()  # a file's name need not be text
+    return LastWords(
+        stage=Stage.FETCH,
+        scope=Scope.NODE if failure.reason is Reason.DISK_FULL else Scope.MODEL,
+        reason=failure.reason,
+        message=message,
+        evidence=[f"enginefleet: {failure.reason}: {message}"],
+    )
+
+
 def main(message_path: Path) -> int:
     logging.disable()  # The libraries' warnings quote whole URLs.
+    tally, address = Tally(), os.environ.get(ADDRESS_VARIABLE)
     try:
-        fetched = fetch(FetchRequest.model_validate_json(os.environ[REQUEST_VARIABLE]))
+        with serving_progress(address, tally.progress) if address else nullcontext():
+            fetched = fetch(FetchRequest.model_validate_json(os.environ[REQUEST_VARIABLE]), tally)
     except Failure as failure:
-        line = f"enginefleet: {failure}".encode(errors="replace")[:TERMINATION_MESSAGE_BYTES]
-        text = line.decode(errors="ignore")  # The cut can split a character.
-        print(text, file=sys.stderr)
-        message_path.write_text(text, encoding="utf-8")
+        print(f"enginefleet: {failure}", file=sys.stderr)
+        message_path.write_text(last_words(failure).line(), encoding="utf-8")
         return 1
     print(f"fetched {fetched.size_bytes} bytes with the digest {fetched.digest}")
     message_path.write_bytes(termination_message(fetched))

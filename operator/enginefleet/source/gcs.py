@@ -48,7 +48,7 @@ class GcsSource:
         try:
             self._bucket = client.bucket(bucket)
         except ValueError as error:
-            raise Failure(Reason.INVALID_SPEC, f"storageUri: {error}") from error
+            raise Failure(Reason.INVALID_SPEC, f"{bucket!r} is no bucket name: {error}") from error
 
     def download(self, sibling: str | None, sink: Sink) -> None:
         generation = int(self.version) if self.version and sibling is None else None

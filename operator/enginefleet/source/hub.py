@@ -19,7 +19,7 @@ class HubSource:
 
     def __init__(self, context: Context) -> None:
         if not (parts := _URI.fullmatch(context.request.uri)):
-            raise Failure(Reason.INVALID_SPEC, "storageUri must have the form hf://OWNER/REPO[@REVISION]/PATH")
+            raise Failure(Reason.INVALID_SPEC, "the URI must have the form hf://OWNER/REPO[@REVISION]/PATH")
         self._repo, self._path = parts["repo"], parts["path"]
         self._revision = unquote(parts["revision"] or "main")
         self.version = context.request.version
@@ -41,7 +41,7 @@ class HubSource:
         try:
             return hf_hub_url(self._repo, path, revision=revision, endpoint=self._endpoint)
         except errors.HFValidationError as error:
-            raise Failure(Reason.INVALID_SPEC, f"storageUri: {error}") from error
+            raise Failure(Reason.INVALID_SPEC, f"the URI names no repository: {error}") from error
 
     def _resolve_commit(self) -> str:
         url = self._url(self._path, self._revision)

@@ -1,6 +1,7 @@
 """Keeps credentials out of messages, which end in status, events and logs."""
 
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 from enginefleet.source.settings import CREDENTIAL_KEYS, Settings, proxies
@@ -10,16 +11,16 @@ _QUERY = re.compile(r"(?<=\S)\?[^\s'\"]+")
 _SHORTEST_SECRET = 6  # Hiding shorter ones would eat ordinary words.
 
 
-def redact(text: str, uri: str, settings: Settings) -> str:
+def redact(text: str, uris: Iterable[str], settings: Settings) -> str:
     text = _QUERY.sub("", _USERINFO.sub("", text))
-    for secret in sorted(_secrets(uri, settings), key=len, reverse=True):
+    for secret in sorted(_secrets(uris, settings), key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
     return " ".join(text.split())
 
 
-def _secrets(uri: str, settings: Settings) -> set[str]:
-    urls = [uri]
+def _secrets(uris: Iterable[str], settings: Settings) -> set[str]:
+    urls = list(uris)
     secrets = set()
     for values in (settings.tenant, settings.administrator):
         urls += proxies(values)

@@ -71,7 +71,7 @@ class S3Source:
         except ClientError as error:
             raise _refusal(error, what) from error
         except ParamValidationError as error:
-            raise Failure(Reason.INVALID_SPEC, f"storageUri: {self._bucket!r} is no bucket name") from error
+            raise Failure(Reason.INVALID_SPEC, f"{self._bucket!r} is no bucket name") from error
         except BotoCoreError as error:
             raise network_failure(error, what) from error
 

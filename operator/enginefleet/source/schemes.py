@@ -29,4 +29,4 @@ def open_source(context: Context) -> Source:
             from enginefleet.source.claim import ClaimSource
 
             return ClaimSource(context)
-    raise Failure(Reason.INVALID_SPEC, "storageUri must start with https, http, hf, s3, gs or pvc")
+    raise Failure(Reason.INVALID_SPEC, "the URI must start with https, http, hf, s3, gs or pvc")

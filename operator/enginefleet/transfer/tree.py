@@ -1,27 +1,46 @@
 """A directory as one digest, and as one tar stream."""
 
 import hashlib
-import shutil
 import tarfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
 from enginefleet.api.names import fingerprint
+from enginefleet.transfer.watch import Check, carry_on
+
+_BLOCK_BYTES = 1 << 20
 
 
 class DamagedTreeError(Exception):
     pass
 
 
-def file_digest(path: Path) -> str:
+def blocks(file: IO[bytes], check: Check) -> Iterator[bytes]:
+    while block := file.read(_BLOCK_BYTES):
+        check()
+        yield block
+
+
+def file_digest(path: Path, check: Check = carry_on) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        for block in blocks(file, check):
+            digest.update(block)
+    return digest.hexdigest()
 
 
-def tree_digest(directory: Path) -> str:
+def file_digests(directory: Path, check: Check = carry_on) -> dict[str, str]:
+    return {path.relative_to(directory).as_posix(): file_digest(path, check) for path in _files(directory)}
+
+
+def joint_digest(digests: Mapping[str, str]) -> str:
     """A lone file's own SHA-256, which its owner will recognise; else a hash of names and checksums."""
-    digests = {path.relative_to(directory).as_posix(): file_digest(path) for path in _files(directory)}
     return next(iter(digests.values())) if len(digests) == 1 else fingerprint(digests, 64)
+
+
+def tree_digest(directory: Path, check: Check = carry_on) -> str:
+    return joint_digest(file_digests(directory, check))
 
 
 def tree_bytes(directory: Path) -> int:
@@ -29,7 +48,7 @@ def tree_bytes(directory: Path) -> int:
 
 
 def pack(directory: Path, stream: IO[bytes]) -> None:
-    with tarfile.open(fileobj=stream, mode="w|", bufsize=1 << 20) as archive:
+    with tarfile.open(fileobj=stream, mode="w|", bufsize=_BLOCK_BYTES) as archive:
         for path in _files(directory):
             member = tarfile.TarInfo(path.relative_to(directory).as_posix())
             member.size = path.stat().st_size
@@ -37,27 +56,48 @@ def pack(directory: Path, stream: IO[bytes]) -> None:
                 archive.addfile(member, file)
 
 
-def unpack(stream: IO[bytes], directory: Path, digest: str, limit_bytes: int) -> None:
-    """Write plain files inside `directory`, and nothing else, whoever sent the stream."""
+def write_file(content: IO[bytes], target: Path, check: Check) -> str:
+    """Returns the digest of what it wrote."""
+    check()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
+    with target.open("wb") as file:
+        for block in blocks(content, check):
+            digest.update(block)
+            file.write(block)
+    return digest.hexdigest()
+
+
+def unpack(
+    stream: IO[bytes],
+    directory: Path,
+    digest: str,
+    limit_bytes: int,
+    check: Check = carry_on,
+    before_file: Callable[[int], None] | None = None,
+) -> dict[str, str]:
+    """Write plain files inside `directory`, and nothing else, whoever sent the stream. Returns their digests."""
+    digests, root = {}, directory.resolve()
     try:
-        with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 20) as archive:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=_BLOCK_BYTES) as archive:
             for member in archive:
                 target = (directory / member.name).resolve()
-                if not member.isreg() or not target.is_relative_to(directory.resolve()):
+                if not member.isreg() or not target.is_relative_to(root):
                     raise DamagedTreeError(f"{member.name!r} is not a plain file inside the directory")
+                if before_file:
+                    before_file(member.size)
                 if (limit_bytes := limit_bytes - member.size) < 0:
                     raise DamagedTreeError("the files are larger than announced")
-                target.parent.mkdir(parents=True, exist_ok=True)
                 content = archive.extractfile(member)
                 assert content is not None
-                with target.open("wb") as file:
-                    shutil.copyfileobj(content, file, 1 << 20)
+                digests[target.relative_to(root).as_posix()] = write_file(content, target, check)
     except tarfile.TarError as error:
         raise DamagedTreeError(f"the stream broke off: {error}") from error
     except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         raise DamagedTreeError(f"one name is both a file and a directory: {error}") from error
-    if (found := tree_digest(directory)) != digest:
+    if (found := joint_digest(digests)) != digest:
         raise DamagedTreeError(f"the files have the digest {found}, not {digest}")
+    return digests
 
 
 def _files(directory: Path) -> list[Path]:

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from enginefleet.api.fetch import REQUEST_VARIABLE, Fetched, SourcePolicy
-from enginefleet.diagnosis import Reason
+from enginefleet.api.termination import LastWords
+from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import Sink
-from enginefleet.source.fetch import termination_message
+from enginefleet.source.fetch import last_words, termination_message
 from enginefleet.source.redaction import redact
 from enginefleet.source.settings import Settings
 from tests.servers.base import Reply
@@ -43,7 +44,16 @@ def test_the_container_reports_a_failure_in_one_line(pod, web, tmp_path):
     done = run_container(pod.request(f"{web.url}/m.onnx?sig=sesame"), tmp_path / "message")
     line = f"enginefleet: SourceNotFound: {web.url}/m.onnx answered 404 Not Found"
     assert (done.returncode, done.stdout + done.stderr) == (1, f"{line}\n")
-    assert (tmp_path / "message").read_text() == line
+    problem = LastWords.split((tmp_path / "message").read_text())[0].problem
+    assert (f"enginefleet: {problem}", problem.evidence) == (line, [line])
+    assert (problem.stage, problem.scope) == ("Fetch", "Model")
+
+
+@pytest.mark.parametrize("character", ["a", "\N{SNOWMAN}", "\x01", "\udc80"], ids=ascii)
+def test_a_long_failure_is_cut_inside_its_json(character):
+    line = last_words(Failure(Reason.SOURCE_NOT_FOUND, character * 9000)).line()
+    assert len(line.encode()) <= 4096
+    assert len(LastWords.split(line)[0].message) > 100
 
 
 def test_inputs_that_do_not_fit_are_left_out(pod, site, web):
@@ -138,4 +148,4 @@ def test_a_malformed_value_is_named_and_not_quoted(pod, web, key, value):
 def test_redaction_hides_what_a_library_quotes():
     settings = Settings({"HTTP_AUTHORIZATION": "Basic c2VzYW1l"}, {"HTTPS_PROXY": "bob:hunter%402@proxy"})
     text = "GET https://a:p@ss@h/m?sig=1 with url: /m?sig=2\nsent c2VzYW1l and hunter@2"
-    assert redact(text, "", settings) == "GET https://h/m with url: /m sent *** and ***"
+    assert redact(text, [], settings) == "GET https://h/m with url: /m sent *** and ***"

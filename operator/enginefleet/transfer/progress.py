@@ -1,0 +1,60 @@
+"""How far a source pod's download has got. It holds no secret, so it is plain HTTP, on the port of the later offer."""
+
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+
+from enginefleet.api.fetch import FetchProgress
+from enginefleet.transfer.server import PORT
+
+_SECONDS, _LARGEST_BYTES = 1.0, 512
+_OK = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n"
+
+
+def read_progress(pod_ip: str, port: int = PORT) -> FetchProgress | None:
+    """The pod is a tenant's, so the whole exchange is bounded, and not each read as with an HTTP client."""
+    deadline, reply = time.monotonic() + _SECONDS, b""
+    with suppress(OSError, ValueError), socket.create_connection((str(ip_address(pod_ip)), port), _SECONDS) as pod:
+        pod.sendall(b"GET /progress HTTP/1.0\r\n\r\n")
+        while len(reply) < _LARGEST_BYTES and (left := deadline - time.monotonic()) > 0:
+            pod.settimeout(left)
+            if not (received := pod.recv(_LARGEST_BYTES - len(reply))):
+                return _parse(reply)
+            reply += received
+    return None
+
+
+def _parse(reply: bytes) -> FetchProgress | None:
+    head, _, body = reply.partition(b"\r\n\r\n")
+    progress = FetchProgress.model_validate_json(body)
+    is_sane = all(0 <= size < 1 << 62 for size in (progress.received_bytes, progress.expected_bytes or 0))
+    return progress if is_sane and head.split()[1:2] == [b"200"] else None
+
+
+@contextmanager
+def serving_progress(host: str, progress: Callable[[], FetchProgress], port: int = PORT) -> Iterator[int]:
+    """Gives the port."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        timeout = _SECONDS
+
+        def handle(self) -> None:
+            with suppress(OSError):
+                self.request.recv(4096)
+                self.wfile.write(_OK + progress().model_dump_json(by_alias=True, exclude_none=True).encode())
+
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+    with Server((host, port), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.socket.shutdown(socket.SHUT_RDWR)  # wakes the loop, which would sleep out its poll
+            server.shutdown()

@@ -1,0 +1,60 @@
+"""Give up on work that is blocked in a library or in the kernel, where it cannot be asked to stop."""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from enginefleet.diagnosis import Failure, Reason
+
+_Result = TypeVar("_Result")
+
+Check = Callable[[], None]
+"""Raises once the work should stop. Long work calls it between blocks."""
+
+LEAST_BYTES, WINDOW_SECONDS = 64 << 10, 60
+_POLL_SECONDS = 0.1
+
+
+def carry_on() -> None:
+    """The check of work that nothing stops."""
+
+
+def watched(work: Callable[[], _Result], check: Check) -> _Result:
+    """Do the work on a thread, which is left behind when `check` raises."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    check()
+    worker = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
+    worker.start()
+    while True:
+        worker.join(_POLL_SECONDS)
+        if outcome.done():
+            return outcome.result()
+        check()
+
+
+class Pace:
+    """The least rate of a download. A read time-out is no limit, since each byte starts it anew."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._bytes, self._since = 0, time.monotonic()
+
+    def count(self, received: int) -> None:
+        self._bytes += received
+        if self._bytes >= LEAST_BYTES:
+            self._bytes, self._since = 0, time.monotonic()
+
+    def check(self) -> None:
+        if time.monotonic() - self._since > WINDOW_SECONDS:
+            limit = f"{LEAST_BYTES >> 10} KiB in {WINDOW_SECONDS} s"
+            raise Failure(Reason.SOURCE_TOO_SLOW, f"less than {limit} arrived of {self._what}")
