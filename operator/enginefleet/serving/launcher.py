@@ -19,23 +19,27 @@ from typing import Any
 from enginefleet.serving.command import triton_command
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, libnvinfer_version
 
-Manifest = Mapping[str, Any]
+ManifestJson = Mapping[str, Any]
 
 LAUNCHER_FILE = "launcher.pyz"
 CLASS_PREFIX = "GPU class: "
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
+_LONGEST_MESSAGE = 300  # twice, at six bytes for the worst character, it still fits
 _TRITON_COMPLAINT = re.compile(rb"[EFW]\d{4} |error|terminate called|Signal", re.IGNORECASE)
 
 
 class RefusalError(Exception):
-    def __init__(self, reason: str, message: str) -> None:
+    """`reason` and `scope` are values of `Reason` and `Scope`, which a pod does not have."""
+
+    def __init__(self, reason: str, message: str, scope: str = "Node") -> None:
         super().__init__(f"enginefleet: {reason}: {message}")
+        self.reason, self.message, self.scope = reason, message, scope
 
 
-def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, Manifest]) -> Path:
+def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, ManifestJson]) -> Path:
     if not devices:
-        raise RefusalError("DriverNotVisible", "this pod was given no GPU")
+        raise RefusalError("DriverNotVisible", "this pod was given no GPU", _scope_of_no_gpu())
     if len(kinds := sorted({f"{device.name} (SM {device.sm})" for device in devices})) > 1:
         raise RefusalError("MixedGPUs", f"one Triton cannot serve from {' and '.join(kinds)}")
     given = {device.uuid for device in devices}
@@ -51,10 +55,23 @@ def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, Manife
     raise RefusalError(
         "EngineWrongSM" if manifests and not same_sm else "EngineNotVerified",
         f"this pod was given {kinds[0]}, on which no engine was verified; this node holds: {held}",
+        "GPU",
     )
 
 
-def check_engine(directory: Path, manifest: Manifest) -> None:
+def _scope_of_no_gpu() -> str:
+    """The device plugin does not set this variable, so it comes from the model's `env`."""
+    return "Model" if "CUDA_VISIBLE_DEVICES" in os.environ else "Node"
+
+
+def _read_manifests(revision: Path) -> dict[Path, ManifestJson]:
+    try:
+        return {path.parent: json.loads(path.read_bytes()) for path in sorted(revision.glob("engines/*/manifest.json"))}
+    except (OSError, ValueError) as error:
+        raise RefusalError("EngineCorrupt", f"an engine's manifest cannot be read: {error}") from error
+
+
+def check_engine(directory: Path, manifest: ManifestJson) -> None:
     if manifest["tensorrtVersion"]:
         _check_tensorrt(manifest["tensorrtVersion"])
     for name, checksum in manifest["checksums"].items():
@@ -68,7 +85,7 @@ def _check_tensorrt(built_with: str) -> None:
         present = "another major version"
     if present != built_with:
         message = f"the plan was built with TensorRT {built_with}, but this image has {present}"
-        raise RefusalError("EngineVersionMismatch", message)
+        raise RefusalError("EngineVersionMismatch", message, "Model")
 
 
 def _check_file(path: Path, verified_with: str) -> None:
@@ -83,12 +100,16 @@ def _check_file(path: Path, verified_with: str) -> None:
         raise RefusalError("EngineCorrupt", f"{path.name} on disk no longer has the checksum it was verified with")
 
 
-def _run(directory: Path, manifest: Manifest, complaints: list[str]) -> int:
+def _run(directory: Path, manifest: ManifestJson, complaints: list[str]) -> int:
     """Pass Triton's log on, keeping its complaints: the tail that the kubelet would keep is only symptoms."""
     launch = manifest["verified"]["repository"]["launch"]
     command = triton_command(launch, [str(directory / plugin) for plugin in manifest["plugins"]], sys.argv[1:])
     environment = os.environ | launch["environment"]
-    with subprocess.Popen(command, cwd=directory, env=environment, stderr=subprocess.PIPE) as triton:
+    try:
+        triton = subprocess.Popen(command, cwd=directory, env=environment, stderr=subprocess.PIPE)
+    except (FileNotFoundError, PermissionError) as error:
+        raise RefusalError("RuntimeBroken", f"this image cannot start {command[0]}: {error}", "Model") from error
+    with triton:
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda number, _: triton.send_signal(number))
         assert triton.stderr is not None
@@ -100,23 +121,37 @@ def _run(directory: Path, manifest: Manifest, complaints: list[str]) -> int:
     return triton.returncode if triton.returncode >= 0 else 128 - triton.returncode
 
 
+def _leave_word(last_words: Mapping[str, object], complaints: Sequence[str]) -> None:
+    """The first line is an `api.termination.LastWords`."""
+    text = "\n".join([json.dumps(last_words, ensure_ascii=False), *complaints])
+    with suppress(OSError):
+        _TERMINATION_LOG.write_bytes(text.encode(errors="replace")[:_TERMINATION_LOG_BYTES])
+
+
 def main() -> None:
-    revision = Path(sys.argv[0]).absolute().parent
-    last_words: list[str] = []
+    last_words: dict[str, object] = {"stage": "Load"}
+    complaints: list[str] = []
+    status = 1
     try:
-        found = sorted(revision.glob("engines/*/manifest.json"))
-        manifests = {path.parent: json.loads(path.read_bytes()) for path in found}
+        manifests = _read_manifests(Path(sys.argv[0]).absolute().parent)
         directory = choose_engine(Cuda().devices(), manifests)
         manifest = manifests[directory]
-        last_words.append(f"{CLASS_PREFIX}{manifest['gpuClass']}")
-        print(last_words[0], flush=True)
+        last_words["gpuClass"] = manifest["gpuClass"]
+        print(f"{CLASS_PREFIX}{manifest['gpuClass']}", flush=True)
         check_engine(directory, manifest)
-        status = _run(directory, manifest, last_words)
-    except (RefusalError, CudaError) as error:
+        status = _run(directory, manifest, complaints)
+    except RefusalError as refusal:
+        print(refusal, file=sys.stderr)
+        last_words |= {
+            "scope": refusal.scope,
+            "reason": refusal.reason,
+            "message": refusal.message[:_LONGEST_MESSAGE],
+            "evidence": [str(refusal)[:_LONGEST_MESSAGE]],
+        }
+    except CudaError as error:
         print(error, file=sys.stderr)
-        last_words.append(str(error))
-        status = 1
+        last_words["scope"] = _scope_of_no_gpu()
+        complaints.append(str(error))
     if status:
-        with suppress(OSError):
-            _TERMINATION_LOG.write_bytes("\n".join(last_words).encode()[:_TERMINATION_LOG_BYTES])
+        _leave_word(last_words, complaints)
     sys.exit(status)
