@@ -25,10 +25,8 @@ def deliver(task: Task, work: Path) -> dict:
     sandbox = Sandbox(gpus, 120, None, JOB / "log", threading.Event(), lambda *_: None)
     for name in ("build", "verify"):
         (work / name).mkdir()
-    sandbox.run("enginefleet.engine.llm.build", task, work / "build")
-    sandbox.run(
-        "enginefleet.engine.llm.verify", task.replace(engine=work / "build" / ENGINE_DIRECTORY), work / "verify"
-    )
+        with sandbox.prepare(f"enginefleet.engine.llm.{name}", work / name) as child:
+            child.run(task.replace(engine=work / "build" / ENGINE_DIRECTORY))
     verified = Verified.model_validate_json((work / "verify" / VERIFIED_FILE).read_bytes())
     takes_images = bool(verified.interface.accepted_shapes)
     return {"verified": verified.to_json(), "answer": None if takes_images else ask(task, verified, work / "verify")}

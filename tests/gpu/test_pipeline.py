@@ -20,7 +20,7 @@ from tritonclient import grpc
 from tritonclient.utils import InferenceServerException
 
 from enginefleet.agent.disk import Scratch
-from enginefleet.agent.published import Manifest, Published, checksums
+from enginefleet.agent.published import EngineManifest, Published, checksums
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.accuracy import judge
@@ -62,7 +62,7 @@ def engine_files(workspace: Path) -> Path:
 
 def publish(workspace: Path, gpu, runtime, verified: Verified) -> Path:
     files = engine_files(workspace), workspace / "source"
-    manifest = Manifest(
+    manifest = EngineManifest(
         **dict.fromkeys(("revision", "driver_version", "owner", "source_key", "engine_key", "origin"), "r"),
         gpu_class=gpu.gpu_class,
         sm=gpu.sm,

@@ -11,8 +11,9 @@ import pytest
 
 from e2e.simulation import bases, gpus, host
 from enginefleet.agent.disk import Scratch
-from enginefleet.agent.published import Manifest, Published
-from enginefleet.diagnosis import diagnose_text
+from enginefleet.agent.published import EngineManifest, Published
+from enginefleet.api.problem import Problem
+from enginefleet.api.termination import LastWords
 from enginefleet.engine.repository import Launch
 from enginefleet.serving.command import triton_command
 from enginefleet.serving.launcher import LAUNCHER_FILE
@@ -38,7 +39,7 @@ def revision(tmp_path) -> Path:
     for name, gpu in ENGINES.items():
         (tmp_path / name).write_text(name)
         repository = {"engine_files": {PLAN: name}, "launch": {"environment": {"ENGINE": name}}}
-        manifest = Manifest(
+        manifest = EngineManifest(
             **dict.fromkeys(("revision", "driver_version", "owner", "source_key", "engine_key", "origin"), "r"),
             gpu_class=name,
             sm=gpu.sm,
@@ -57,7 +58,7 @@ def revision(tmp_path) -> Path:
 @pytest.fixture
 def launch(tmp_path, revision):
     def start(
-        *given, triton='echo "triton $*"; echo "$ENGINE $PWD"', version=bases.TENSORRT_VERSION
+        *given, triton='echo "triton $*"; echo "$ENGINE $PWD"', version=bases.TENSORRT_VERSION, **env
     ) -> subprocess.Popen[str]:
         (tmp_path / "tritonserver").write_text(f"#!/bin/sh\n{triton}\n")
         (tmp_path / "tritonserver").chmod(0o755)
@@ -65,7 +66,7 @@ def launch(tmp_path, revision):
         return subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _IN_A_POD, revision / LAUNCHER_FILE, "--exit-timeout-secs=5"],
             cwd=tmp_path,
-            env=variables | {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"},
+            env=variables | env | {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -82,7 +83,10 @@ def refusal(launch, tmp_path):
         launcher = launch(*given, **image)
         assert "triton --" not in launcher.communicate()[0]
         assert launcher.returncode == 1
-        return diagnose_text((tmp_path / "termination-log").read_text(), failed=True).reason
+        words, rest = LastWords.split((tmp_path / "termination-log").read_text())
+        problem = words.problem or Problem.from_log(rest, words.stage, words.scope)
+        assert (problem.stage, bool(problem.evidence)) == ("Load", True)
+        return f"{problem.reason} of the {problem.scope}"
 
     return reason
 
@@ -101,14 +105,14 @@ def test_triton_gets_the_engine_of_the_gpu_that_the_pod_was_given(launch, revisi
 @pytest.mark.parametrize(
     ("given", "reason"),
     [
-        ([], "DriverNotVisible"),
-        ([gpus.t4()], "EngineWrongSM"),
-        ([gpus.l4()], "EngineNotVerified"),
-        ([gpus.rtx_4090()], "EngineNotVerified"),
-        ([RTX_4090, gpus.rtx_4090()], "EngineNotVerified"),
-        ([RTX_3090, RTX_4090], "MixedGPUs"),
-        ([PAIR[0], RTX_4090], "MixedGPUs"),
-        (PAIR[:1], "TooFewGPUs"),
+        ([], "DriverNotVisible of the Node"),
+        ([gpus.t4()], "EngineWrongSM of the GPU"),
+        ([gpus.l4()], "EngineNotVerified of the GPU"),
+        ([gpus.rtx_4090()], "EngineNotVerified of the GPU"),
+        ([RTX_4090, gpus.rtx_4090()], "EngineNotVerified of the GPU"),
+        ([RTX_3090, RTX_4090], "MixedGPUs of the Node"),
+        ([PAIR[0], RTX_4090], "MixedGPUs of the Node"),
+        (PAIR[:1], "TooFewGPUs of the Node"),
     ],
     ids=["none", "other-sm", "same-sm", "swapped-card", "one-of-two", "mixed", "mixed-pair", "half-a-pair"],
 )
@@ -118,13 +122,13 @@ def test_it_never_falls_back_to_another_gpus_plan(refusal, given, reason):
 
 @pytest.mark.parametrize("version", ["10.16.1.12", "11.4.0.106"])
 def test_another_tensorrt_is_refused(refusal, version):
-    assert refusal(RTX_4090, version=version) == "EngineVersionMismatch"
+    assert refusal(RTX_4090, version=version) == "EngineVersionMismatch of the Model"
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda plan: plan.write_text("rtx-4091")], ids=["gone", "changed"])
 def test_a_damaged_plan_is_refused(refusal, revision, damage):
     damage(revision / "engines/rtx-4090/repository/model/1/model.plan")
-    assert refusal(RTX_4090) == "EngineCorrupt"
+    assert refusal(RTX_4090) == "EngineCorrupt of the Node"
 
 
 def test_tritons_first_error_outlives_a_long_log(launch, tmp_path):
@@ -132,7 +136,23 @@ def test_tritons_first_error_outlives_a_long_log(launch, tmp_path):
     launcher = launch(RTX_4090, triton=f"(echo '{cause}'; seq 5000) >&2; exit 3")
     assert launcher.communicate()[0].endswith("5000\n")
     assert launcher.returncode == 3
-    assert (tmp_path / "termination-log").read_text() == f"GPU class: rtx-4090\n{cause}"
+    words = LastWords(stage="Load", gpu_class="rtx-4090")
+    assert LastWords.split((tmp_path / "termination-log").read_text()) == (words, cause)
+
+
+def test_a_flood_of_errors_leaves_the_first_line_whole(launch, tmp_path):
+    launch(RTX_4090, triton="yes error $(printf %0500d 0) | head -n 100 >&2; exit 3").communicate()
+    message = (tmp_path / "termination-log").read_text()
+    assert (LastWords.split(message)[0].gpu_class, len(message)) == ("rtx-4090", 4000)
+
+
+def test_a_gpu_that_the_models_env_hides_is_the_models_fault(refusal):
+    assert refusal(RTX_4090, CUDA_VISIBLE_DEVICES="GPU-none") == "DriverNotVisible of the Model"
+
+
+def test_a_damaged_manifest_is_refused(refusal, revision):
+    (revision / "engines/rtx-4090/manifest.json").write_text("{")
+    assert refusal(RTX_4090) == "EngineCorrupt of the Node"
 
 
 def test_a_stop_reaches_triton_which_may_finish(launch):

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from enginefleet.agent.artifacts import owner_of
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.orders import orders_of
-from enginefleet.agent.shelf import owner_of
 from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.model import InferenceModel
 from enginefleet.controller.views import GpuNodeView
@@ -62,7 +62,9 @@ def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
     assert order.is_met_by(manifest)
     assert cache.published.is_whole(manifest, "")
     owner = owner_of(order.assignment.token)
-    source, engine = cache.sources.use(order.source_key, owner), cache.engines.use(order.engine_key, owner)
+    assert cache.sources.use(order.source_key, owner)
+    assert cache.engines.use(order.engine_key, owner)
+    source, engine = cache.sources.get(order.source_key), cache.engines.get(order.engine_key)
     assert (source.digest, engine.digest) == (order.assignment.revision.source_digest, report.digest)
     assert source.owners == engine.owners == {manifest.owner}
     assert Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds == report.build_seconds

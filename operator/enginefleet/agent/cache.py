@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from enginefleet.agent.artifacts import ArtifactCache, Entry, owner_of
 from enginefleet.agent.disk import SEARCH_ONLY, Scratch
 from enginefleet.agent.published import Published
-from enginefleet.agent.shelf import Entry, Shelf, owner_of
 from enginefleet.api.gpunode import Assignment
 from enginefleet.api.names import fingerprint
-from enginefleet.api.problem import Problem
+from enginefleet.api.problem import Problem, Scope
 from enginefleet.diagnosis import Failure, Reason
 
 _SPARE_BYTES = 256 << 20
@@ -32,8 +32,8 @@ class Cache:
     def __init__(self, directory: Path, quota_bytes: int) -> None:
         self._directory, self._quota_bytes = directory, quota_bytes
         self.scratch = Scratch(directory / "scratch")
-        self.sources = Shelf(directory / "sources", self.scratch)
-        self.engines = Shelf(directory / "engines", self.scratch)
+        self.sources = ArtifactCache(directory / "sources", self.scratch)
+        self.engines = ArtifactCache(directory / "engines", self.scratch)
         self.published = Published(directory / "revisions", self.scratch)
         self._needed: set[str] = set()
         self._removing = threading.Lock()
@@ -43,11 +43,12 @@ class Cache:
         try:
             self._directory.mkdir(SEARCH_ONLY, parents=True, exist_ok=True)
         except OSError as error:
-            return Problem.of(Reason.CACHE_NOT_WRITABLE, str(error))
+            return Problem.of(Reason.CACHE_NOT_WRITABLE, str(error), scope=Scope.NODE)
         if not os.access(self._directory, os.W_OK):
-            return Problem.of(Reason.CACHE_NOT_WRITABLE, f"{self._directory} is read-only")
+            return Problem.of(Reason.CACHE_NOT_WRITABLE, f"{self._directory} is read-only", scope=Scope.NODE)
         if shutil.disk_usage(self._directory).free < _SPARE_BYTES:
-            return Problem.of(Reason.DISK_FULL, f"{self._directory} has under {_SPARE_BYTES >> 20} MiB free")
+            message = f"{self._directory} has under {_SPARE_BYTES >> 20} MiB free"
+            return Problem.of(Reason.DISK_FULL, message, scope=Scope.NODE)
         return None
 
     def log(self, owner: str, revision: str, gpu_class: str) -> Path:
@@ -57,18 +58,20 @@ class Cache:
         # One for each namespace too: it is written by a process that has parsed a tenant's file.
         return self._private("timing") / f"{gpu_class}-{tensorrt}-{fingerprint(namespace)}"
 
-    def make_room(self, keep_bytes: int, scratch_bytes: int = 0) -> None:
+    def make_room(self, keep_bytes: int, write_bytes: int = 0) -> None:
+        """`keep_bytes` will count towards the quota. `write_bytes` are yet to be written, whether kept or not."""
         with self._removing:
             entries = [*self.sources.entries(), *self.engines.entries()]
             used, free = sum(e.size_bytes for e in entries), shutil.disk_usage(self._directory).free
             over_quota = used + keep_bytes - self._quota_bytes
-            over_disk = keep_bytes + scratch_bytes + _SPARE_BYTES - free
+            over_disk = write_bytes + _SPARE_BYTES - free
             evictions = choose_evictions(entries, self._needed, max(over_quota, over_disk))
             if evictions is None:
                 limit = f"the disk has {free >> 20} MiB free"
                 if over_quota > over_disk:
                     limit = f"{used >> 20} MiB of the quota of {self._quota_bytes >> 20} MiB are in use"
-                raise Failure(Reason.DISK_FULL, f"{-(-keep_bytes >> 20)} MiB more must be cached, but {limit}")
+                needed_mib = -(-max(keep_bytes, write_bytes) >> 20)
+                raise Failure(Reason.DISK_FULL, f"{needed_mib} MiB more must be cached, but {limit}")
             for entry in evictions:
                 self.scratch.remove(entry.path)
 
@@ -87,9 +90,9 @@ class Cache:
             for entry in [*self.sources.entries(), *self.engines.entries()]:
                 if entry.key not in self._needed and not entry.owners & owners:
                     self.scratch.remove(entry.path)
-            for shelf in (self.sources, self.engines):
-                for key in set(shelf.unreadable()) - self._needed:
-                    shelf.remove(key)
+            for artifacts in (self.sources, self.engines):
+                for key in set(artifacts.unreadable()) - self._needed:
+                    artifacts.remove(key)
             logs = self._directory / "logs"
             stale = [path for path in logs.glob("*/*") if path.name not in wanted]
             for path in stale + [path for path in logs.glob("*") if path.name not in owners]:

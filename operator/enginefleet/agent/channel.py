@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from pydantic import ValidationError
 
-from enginefleet.api.gpunode import AgentReport, GpuNode
+from enginefleet.api.gpunode import AgentReport, GpuNode, GpuNodeStatus
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE
 
 logger = logging.getLogger(__name__)
+
+_RESEND_SECONDS = 240
 
 
 class Channel:
@@ -19,26 +21,39 @@ class Channel:
         self._kube, self._name, self._runtime_name, self._on_change = kube, node, runtime_name, on_change
         self.node: GpuNode | None = None
         self._sent: AgentReport | None = None
+        self._stored: AgentReport | None = None
+        self._sent_at = 0.0
         threading.Thread(target=self._follow, daemon=True).start()
 
     @property
     def last_report(self) -> AgentReport | None:
         return self.node.status.runtimes.get(self._runtime_name) if self.node else None
 
-    def send(self, report: AgentReport) -> None:
-        # Both, since the watch may lag behind our last write, and someone else may have undone it.
-        if report == self._sent == self.last_report:
-            return
+    def send(self, report: AgentReport) -> bool:
+        """False if it must be tried again."""
+        if report == self._sent and self._still_stands():
+            return True
         # Either write touches only this runtime's entry.
         try:
             if self.node and self.last_report:
-                self._kube.set_status(GPU_NODE, self.node.metadata, report.to_json(), f"/runtimes/{self._runtime_name}")
+                below = f"/runtimes/{self._runtime_name}"
+                answer = self._kube.set_status(GPU_NODE, self.node.metadata, report.to_json(), below)
             else:
                 first = {"status": {"runtimes": {self._runtime_name: report.to_json()}}}
-                self._kube.merge(GPU_NODE, "", self._name, first, "/status")
-            self._sent = report
+                answer = self._kube.merge(GPU_NODE, "", self._name, first, "/status")
         except ApiError as error:
             logger.warning("cannot report: %s", error)
+            return False
+        self._sent, self._sent_at = report, time.monotonic()
+        self._stored = GpuNodeStatus.model_validate(answer["status"]).runtimes[self._runtime_name]
+        return True
+
+    def _still_stands(self) -> bool:
+        """Someone may have undone our write. An older CRD drops some fields, which an upgraded one would take."""
+        is_pruned = self._stored != self._sent
+        return self.last_report == self._stored and not (
+            is_pruned and time.monotonic() - self._sent_at > _RESEND_SECONDS
+        )
 
     def _follow(self) -> None:
         while True:

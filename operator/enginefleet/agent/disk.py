@@ -3,9 +3,13 @@
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+"""Any other error says nothing about the file, so nothing may be concluded from it."""
 
 SEARCH_ONLY = 0o711  # a build child can enter what it is told the name of, and list nothing
 
@@ -37,11 +41,25 @@ class Scratch:
 
     def install(self, staged: Path, target: Path) -> None:
         """Make a finished directory appear at `target`, whole even after a power cut."""
-        for path in [*staged.rglob("*"), staged]:
-            _flush(path)
+        _flush_tree(staged)
         self.remove(target)
         staged.rename(target)
         _flush(target.parent)
+
+
+def start_flushing(directory: Path) -> None:
+    """So that `install` has little to wait for when these files are linked into what it installs."""
+
+    def flush() -> None:
+        with suppress(OSError):
+            _flush_tree(directory)
+
+    threading.Thread(target=flush, daemon=True).start()
+
+
+def _flush_tree(directory: Path) -> None:
+    for path in [*directory.rglob("*"), directory]:
+        _flush(path)
 
 
 def _flush(path: Path) -> None:

@@ -4,24 +4,39 @@ import logging
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.transfer.store_exits import EXIT_ABSENT, EXIT_DISK_FULL
+from enginefleet.transfer.watch import Check
 
 logger = logging.getLogger(__name__)
 
-_NOT_IN_STORE = 3
 
-
-def use_store(verb: str, uri: str, files: Path, timeout_seconds: int) -> bool:
-    """The store only saves time, so its failure is never the job's."""
-    command = [sys.executable, "-m", "enginefleet.transfer.store", verb, uri, str(files)]
+def use_store(verb: str, uri: str, files: Path, check: Check) -> bool:
+    """The store only saves time, so its failure is never the job's. A full disk is."""
     try:
-        result = subprocess.run(command, capture_output=True, errors="replace", timeout=timeout_seconds)
-        if result.returncode in (0, _NOT_IN_STORE):
-            return result.returncode == 0
-        logger.warning("the engine store failed: %s", result.stderr.strip())
-    except subprocess.TimeoutExpired:
-        logger.warning("the engine store took over %d seconds for %s", timeout_seconds, uri)
-    if verb == "get":
-        shutil.rmtree(files)
-        files.mkdir()
-    return False
+        status, complaint = _run([sys.executable, "-m", "enginefleet.transfer.store", verb, uri, str(files)], check)
+    except Failure as too_slow:
+        status, complaint = 1, too_slow.message
+    if status == EXIT_DISK_FULL:
+        raise Failure(Reason.DISK_FULL, complaint)
+    if status not in (0, EXIT_ABSENT):
+        logger.warning("the engine store failed: %s", complaint)
+        if verb == "get":
+            shutil.rmtree(files)
+            files.mkdir()
+    return status == 0
+
+
+def _run(command: list[str], check: Check) -> tuple[int, str]:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace") as child:
+        try:
+            while True:
+                check()
+                with suppress(subprocess.TimeoutExpired):
+                    complaint = child.communicate(timeout=0.1)[1]
+                    return child.returncode, complaint.strip()
+        finally:
+            child.kill()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from enginefleet.api.accelerators import compute_capability_of
-from enginefleet.api.problem import Problem
+from enginefleet.api.problem import Problem, Scope
 from enginefleet.diagnosis import Reason
 
 # The first TensorRT that builds for each SM after Hopper; docs/gpu.md has the sources. Where they leave doubt,
@@ -42,13 +42,14 @@ def unfit(device: Device, stack: Stack) -> Problem | None:
     """What rules this GPU out before CUDA is even tried."""
     if fault := _sm_fault(device.sm, stack):
         message = f"{device.product} has compute capability {compute_capability_of(device.sm)}, {fault}"
-        return Problem.of(Reason.UNSUPPORTED_SM, message)
+        return Problem.of(Reason.UNSUPPORTED_SM, message, scope=Scope.CLASS)
     if stack.driver_cuda // 1000 < stack.cuda_major:
         offered = f"{stack.driver_cuda // 1000}.{stack.driver_cuda % 1000 // 10}"
         message = f"driver {stack.driver} supports CUDA {offered}, but this runtime needs CUDA {stack.cuda_major}"
-        return Problem.of(Reason.DRIVER_TOO_OLD, message)
+        return Problem.of(Reason.DRIVER_TOO_OLD, message, scope=Scope.NODE)
     if device.mig_without_instances:
-        return Problem.of(Reason.MIG_NOT_CONFIGURED, f"{device.product} is in MIG mode and has no instance")
+        message = f"{device.product} is in MIG mode and has no instance"
+        return Problem.of(Reason.MIG_NOT_CONFIGURED, message, scope=Scope.GPU)
     return None
 
 
@@ -57,6 +58,7 @@ def without_memory_pools(device: Device) -> Problem:
     return Problem.of(
         Reason.MEMORY_POOLS_UNSUPPORTED,
         f"{kind} {device.product} has no CUDA memory pools. ONNX models run; TensorRT-LLM would not load",
+        scope=Scope.CLASS,
     )
 
 

@@ -5,21 +5,22 @@ import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
-from enginefleet.agent.gpu_choice import Allocations, Reserve, Use, choose_gpu
+from enginefleet.agent.gpu_choice import Reserve, Use, choose_gpu
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.orders import Order, Wait
-from enginefleet.agent.pod_resources import read_allocations
+from enginefleet.agent.pod_resources import PodResources
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import Reservation
-from enginefleet.api.names import DEFAULT_GPU_RESOURCE, holder_prefix
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE
+from enginefleet.api.waits import WaitReason
 
 _RESERVE_SECONDS = 20  # then the build starts unreserved, since serving must not depend on the operator
 _YIELD_SECONDS = 3
 
 
 class GpuBroker:
-    def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: AgentSettings, pod_resources: PodResources) -> None:
+        self._settings, self._pod_resources = settings, pod_resources
         self._locks = ExitStack()
         self._reserving_since: float | None = None
         self._yielding_until = 0.0
@@ -28,8 +29,8 @@ class GpuBroker:
     def acquire(self, order: Order, inventory: Inventory, failed_on: Collection[str]) -> Use | Wait:
         now = time.monotonic()
         if now < self._yielding_until:
-            return Wait("Queued", "waiting pods get the GPU first")
-        allocations = self._allocations()
+            return Wait(WaitReason.QUEUED, "waiting pods get the GPU first")
+        allocations = self._pod_resources.read()
         may_reserve = now - (self._reserving_since or now) < _RESERVE_SECONDS
         building: set[str] = set()
         while True:
@@ -43,12 +44,12 @@ class GpuBroker:
             resource = order.assignment.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
             self.reservation = Reservation(resource=resource, count=choice.count)
             self._reserving_since = self._reserving_since or now
-            return Wait("ReservingGpu", "a holder pod is taking a GPU from the scheduler")
+            return Wait(WaitReason.RESERVING_GPU, "a holder pod is taking a GPU from the scheduler")
         return choice
 
     def obstacle(self, order: Order, inventory: Inventory) -> Wait | None:
         """What would stop a build here, so that the operator can ask another node."""
-        choice = choose_gpu(order, self._allocations(), inventory.free_bytes, (), (), may_reserve=False)
+        choice = choose_gpu(order, self._pod_resources.read(), inventory.free_bytes, (), (), may_reserve=False)
         return choice if isinstance(choice, Wait) else None
 
     def unlock(self, *, pods_are_waiting: bool) -> None:
@@ -60,11 +61,6 @@ class GpuBroker:
 
     def drop_reservation(self) -> None:
         self.reservation = self._reserving_since = None
-
-    def _allocations(self) -> Allocations | None:
-        socket = self._settings.pod_resources_socket
-        prefix = holder_prefix(self._settings.node, self._settings.runtime_name)
-        return read_allocations(socket, prefix) if socket else None
 
     def _try_lock(self, uuid: str) -> bool:
         # Beside the runtimes' directories, whose names cannot hold a dot. The kernel frees it if we die.

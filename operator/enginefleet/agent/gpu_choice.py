@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from enginefleet.agent.orders import Order, Wait
 from enginefleet.api.gpunode import Gpu
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
 
@@ -19,7 +21,10 @@ class Allocations:
     serving: Collection[str] = field(default_factory=set)
     held: Collection[str] = field(default_factory=set)
     """By a pod that runs nothing: our holder, or a placeholder."""
-    holders: int = 0
+    holder_pods: int = 0
+    """This agent's own."""
+    free: Mapping[str, int] = field(default_factory=dict)
+    """By resource name. Those that are held count as free."""
 
 
 @dataclass(frozen=True)
@@ -62,19 +67,20 @@ def choose_gpu(
 
     available = [gpu for gpu in order.gpus if gpu.uuid not in building]
     if len(available) < count:
-        return Wait("WaitingForGpu", "another runtime is building on this GPU")
+        return Wait(WaitReason.GPU, "another runtime is building on this GPU")
     roomy = sorted((gpu for gpu in available if free(gpu) >= needed), key=free, reverse=True)
     if len(roomy) < count:
-        return Wait(Reason.GPU_OUT_OF_MEMORY, f"too few GPUs have the {needed >> 20} MiB free that the build needs")
+        message = f"too few GPUs have the {needed >> 20} MiB free that the build needs"
+        return Wait.on(Problem.of(Reason.GPU_OUT_OF_MEMORY, message, Stage.CHECK, Scope.NODE))
     allowed = [gpu for gpu in roomy if order.assignment.share_gpu or not serves(gpu)]
     if len(allowed) < count:
-        return Wait("WaitingForGpu", "the GPUs are serving, and build.shareGpu is false")
+        return Wait(WaitReason.GPU, "the GPUs are serving, and build.shareGpu is false")
     held = allocations.held if allocations else ()
     chosen = sorted(allowed, key=lambda gpu: (gpu.uuid in failed_on, serves(gpu), gpu.uuid not in held))[:count]
     uuids = tuple(gpu.uuid for gpu in chosen)
 
     if allocations and may_reserve and (unheld := sum(not serves(gpu) and gpu.uuid not in held for gpu in chosen)):
-        return Reserve(allocations.holders + unheld)
+        return Reserve(allocations.holder_pods + unheld)
     if not any(map(serves, chosen)):
         return Use(uuids)
     asked = order.assignment.revision.engine.workspace_mib

@@ -7,17 +7,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from enginefleet.agent.fitness import Device, Stack, unfit, without_memory_pools
 from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.diagnosis import Reason
 
 _PROBE_TIMEOUT_SECONDS = 60
+_GRACE_SECONDS = 20
+RECHECK_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -27,53 +29,93 @@ class Inventory:
     gpus: list[Gpu] = field(default_factory=list)
     free_bytes: Mapping[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    doubt: Problem | None = None
+    """A probe that has just failed. The GPUs that it hid are listed as they were last seen."""
 
     def usable(self, gpu_class: str, *, by_this_runtime: bool = True) -> list[Gpu]:
         of_class = (gpu for gpu in self.gpus if gpu.gpu_class == gpu_class)
         return [gpu for gpu in of_class if (not gpu.problem if by_this_runtime else gpu.is_sound)]
 
+    def with_hidden_gpus_of(self, earlier: "Inventory") -> "Inventory":
+        seen = {gpu.uuid: gpu for gpu in self.gpus}
+        hidden = {gpu.uuid: gpu for gpu in earlier.gpus if gpu.is_sound and _is_hidden(seen.get(gpu.uuid))}
+        if not (self.doubt and hidden):
+            return replace(self, doubt=None)
+        return replace(
+            self,
+            driver=self.driver or earlier.driver,
+            gpus=list(({gpu.uuid: gpu for gpu in earlier.gpus if gpu.uuid in seen | hidden} | seen | hidden).values()),
+            problems=self.problems if self.doubt in self.problems else [*self.problems, self.doubt],
+        )
+
+
+def _is_hidden(gpu: Gpu | None) -> bool:
+    return gpu is None or bool(gpu.problem and gpu.problem.transient)
+
 
 class Surveyor:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, last_seen: Inventory | None = None) -> None:
         self._runtime = runtime
         self._image: Json | None = None
         self._passed: dict[tuple[str, str], Json] = {}
-        self._inventory = Inventory()
+        self._inventory = last_seen or Inventory()
+        self._doubting_since: float | None = None
+        self._after_a_fault = False
         self._surveyed_at = float("-inf")
 
     def inventory(self, max_age_seconds: float) -> Inventory:
+        if self._inventory.doubt:
+            max_age_seconds = min(max_age_seconds, RECHECK_SECONDS)
         if time.monotonic() - self._surveyed_at > max_age_seconds:
-            self._inventory = self._survey()
+            self._inventory = self._believed(self._survey())
             self._surveyed_at = time.monotonic()
         return self._inventory
 
     def distrust(self, uuids: Collection[str]) -> None:
         """Check these GPUs afresh, as after a fault on them."""
         self._passed = {key: answer for key, answer in self._passed.items() if key[0] not in uuids}
-        self._surveyed_at = float("-inf")
+        self._surveyed_at, self._after_a_fault = float("-inf"), True
+
+    def _believed(self, found: Inventory) -> Inventory:
+        """A failed probe takes a GPU away only if it keeps failing, or if it confirms why a job has just failed."""
+        now = time.monotonic()
+        is_confirmed = self._after_a_fault and any(problem.reason == Reason.GPU_LOST for problem in found.problems)
+        if is_confirmed or now - (self._doubting_since or now) >= _GRACE_SECONDS:
+            found = replace(found, doubt=None)
+        believed = found.with_hidden_gpus_of(self._inventory)
+        self._doubting_since = (self._doubting_since or now) if believed.doubt else None
+        self._after_a_fault = False
+        return believed
 
     def _survey(self) -> Inventory:
         image, problems = self._check_image()
-        nvml = _ask("nvml")
+        nvml = _ask("nvml", Scope.NODE)
         if isinstance(nvml, Problem):
-            return Inventory(image["tensorrt"], problems=[nvml, *problems])
-        problems += [Problem.from_log(error, Stage.CHECK) for error in nvml["errors"]]
+            return Inventory(image["tensorrt"], problems=[nvml, *problems], doubt=nvml)
+        unread = [Problem.from_log(error, Stage.CHECK, Scope.GPU) for error in nvml["errors"]]
+        problems += unread
         devices = [Device(**described) for described in nvml["gpus"]]
         if not devices and not problems:
-            problems.append(Problem.of(Reason.DRIVER_NOT_VISIBLE, "the driver shows no GPU to the agent"))
+            problems.append(
+                Problem.of(Reason.DRIVER_NOT_VISIBLE, "the driver shows no GPU to the agent", scope=Scope.NODE)
+            )
         stack = Stack(nvml["driver"], nvml["cuda"], self._runtime.tensorrt_version, image["cuda_major"])
+        gpus = [self._check(device, stack) for device in devices]
+        failed = [*unread, *(gpu.problem for gpu in gpus if gpu.problem and gpu.problem.transient)]
         return Inventory(
             tensorrt=image["tensorrt"],
             driver=stack.driver,
-            gpus=[self._check(device, stack) for device in devices],
+            gpus=gpus,
             free_bytes={device.uuid: device.free_bytes for device in devices if device.free_bytes is not None},
             problems=problems,
+            doubt=failed[0] if failed else None,
         )
 
     def _check_image(self) -> tuple[Json, list[Problem]]:
-        image = self._image or _ask("runtime")
+        image = self._image or _ask("runtime", Scope.NODE)
         if isinstance(image, Problem):
-            return {"tensorrt": None, "cuda_major": 0}, [Problem.of(Reason.RUNTIME_BROKEN, image.message)]
+            broken = Problem.of(Reason.RUNTIME_BROKEN, image.message, scope=Scope.NODE)
+            return {"tensorrt": None, "cuda_major": 0}, [broken]
         self._image = image
         versions = (
             ("TensorRT-LLM", image["tensorrt_llm"], self._runtime.tensorrt_llm_version),
@@ -82,7 +124,7 @@ class Surveyor:
         for library, found, declared in versions:
             if found != declared:
                 message = f"the builder image has {library} {found or 'none'}, but the chart says {declared or 'none'}"
-                return image, [Problem.of(Reason.RUNTIME_BROKEN, message)]
+                return image, [Problem.of(Reason.RUNTIME_BROKEN, message, scope=Scope.NODE)]
         return image, []
 
     def _check(self, device: Device, stack: Stack) -> Gpu:
@@ -96,7 +138,9 @@ class Surveyor:
             vgpu=device.vgpu,
         )
         key = (device.uuid, stack.driver)
-        cuda = unfit(device, stack) or self._passed.get(key) or _ask("cuda", CUDA_VISIBLE_DEVICES=device.uuid)
+        cuda = (
+            unfit(device, stack) or self._passed.get(key) or _ask("cuda", Scope.GPU, CUDA_VISIBLE_DEVICES=device.uuid)
+        )
         if isinstance(cuda, Problem):
             return gpu.replace(problem=cuda)
         self._passed[key] = cuda
@@ -104,7 +148,7 @@ class Surveyor:
         return gpu.replace(memory_pools=pools, limitation=None if pools else without_memory_pools(device))
 
 
-def _ask(question: str, **environment: str) -> Json | Problem:
+def _ask(question: str, scope: Scope, **environment: str) -> Json | Problem:
     command = [sys.executable, "-m", "enginefleet.agent.probe", question]
     try:
         probe = subprocess.run(
@@ -114,9 +158,12 @@ def _ask(question: str, **environment: str) -> Json | Problem:
             errors="replace",
             timeout=_PROBE_TIMEOUT_SECONDS,
         )
+        if probe.returncode:
+            return Problem.from_log(probe.stderr, Stage.CHECK, scope)
+        answer: Json = json.loads(probe.stdout.strip().rpartition("\n")[2])
     except subprocess.TimeoutExpired:
-        return Problem.of(Reason.GPU_LOST, f"the driver did not answer in {_PROBE_TIMEOUT_SECONDS} seconds")
-    if probe.returncode:
-        return Problem.from_log(probe.stderr, Stage.CHECK)
-    answer: Json = json.loads(probe.stdout.splitlines()[-1])
+        message = f"the driver did not answer in {_PROBE_TIMEOUT_SECONDS} seconds"
+        return Problem.of(Reason.GPU_LOST, message, scope=scope)
+    except (OSError, ValueError) as error:
+        return Problem.of(Reason.UNKNOWN, f"the {question} probe gave no answer: {error}", scope=Scope.NODE)
     return answer

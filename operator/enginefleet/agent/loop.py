@@ -4,15 +4,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from enginefleet.agent.cache import Cache
+from enginefleet.agent.faults import DISK_FAULTS, problem_of
 from enginefleet.agent.gpu_broker import GpuBroker
 from enginefleet.agent.inventory import Inventory, Surveyor
 from enginefleet.agent.job import Activity, Job
 from enginefleet.agent.ledger import Ledger
 from enginefleet.agent.orders import Key, Order, Wait, may_compile, missing_input, orders_of
-from enginefleet.agent.published import Manifest
+from enginefleet.agent.pod_resources import PodResources
+from enginefleet.agent.published import EngineManifest
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, GpuNodeSpec
-from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.names import holder_prefix
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.revision import FEATURES
+from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 
 _FRESH_MEMORY_SECONDS = 5
@@ -23,12 +28,24 @@ class Agent:
         self, settings: AgentSettings, cache: Cache, earlier: AgentReport | None, wake: Callable[[], None]
     ) -> None:
         self._settings, self._cache, self._wake = settings, cache, wake
-        self._surveyor = Surveyor(settings.runtime)
-        self._broker = GpuBroker(settings)
+        self._last = earlier or AgentReport(runtime=settings.runtime)
+        self._surveyor = Surveyor(settings.runtime, Inventory(driver=self._last.driver_version, gpus=self._last.gpus))
+        self._pod_resources = PodResources(
+            settings.pod_resources_socket, holder_prefix(settings.node, settings.runtime_name)
+        )
+        self._pod_resources.follow(wake)
+        self._broker = GpuBroker(settings, self._pod_resources)
         self._ledger = Ledger(earlier)
         self._job: Job | None = None
 
     def reconcile(self, spec: GpuNodeSpec | None) -> AgentReport:
+        try:
+            self._last = self._reconcile(spec)
+        except OSError as error:  # what cannot be read is not therefore gone, so the last report stands
+            return self._last.replace(problems=[*self._last.problems, problem_of(error, Stage.CHECK, Scope.NODE)])
+        return self._last
+
+    def _reconcile(self, spec: GpuNodeSpec | None) -> AgentReport:
         self._finish_job()
         inventory = self._surveyor.inventory(self._settings.probe_seconds)
         ours = self._settings.runtime_name
@@ -42,12 +59,15 @@ class Agent:
 
         manifests = self._whole_manifests(orders)
         unmet = [order for order in orders if not order.is_met_by(manifests.get(order.key))]
-        for order, setback in self._ledger.keep_only(unmet):
-            if setback.problem.stage == Stage.VERIFY:  # a retry would only fail on the same plan again
+        assigned = {(job.revision.name, engine.gpu_class) for job in assignments for engine in job.engines}
+        for order, lifted in self._ledger.keep_only(unmet, without_gpu=assigned - {order.key for order in orders}):
+            # A retry would only fail on the same plan again.
+            if lifted.problem.stage == Stage.VERIFY and lifted.problem.reason not in DISK_FAULTS:
                 self._cache.engines.remove(order.engine_key)
-        blocker = next((problem for problem in problems if problem.reason != Reason.GPU_LOST), None)
+        blocker = next((problem for problem in problems if problem.reason != Reason.GPU_LOST), inventory.doubt)
         doing = {order.key: self._advance(order, blocker) for order in unmet}
-        if not self._job and not any(isinstance(d, Wait) and d.reason == "ReservingGpu" for d in doing.values()):
+        waits = {wait.reason for wait in doing.values() if isinstance(wait, Wait)}
+        if not self._job and WaitReason.RESERVING_GPU not in waits:
             self._broker.drop_reservation()
 
         engines = [
@@ -59,9 +79,9 @@ class Agent:
     def _finish_job(self) -> None:
         if not (self._job and self._job.done):
             return
-        job, self._job = self._job, None
-        assignment = job.order.assignment
+        job, assignment = self._job, self._job.order.assignment
         held = sum(manifest.revision == assignment.revision.name for manifest in self._cache.published.manifests())
+        self._job = None
         self._broker.unlock(pods_are_waiting=assignment.urgent and held >= len(assignment.engines))
         if job.problem:
             self._ledger.record(job.order, job.problem, job.gpu_uuids)
@@ -69,14 +89,14 @@ class Agent:
             if job.problem.reason == Reason.ENGINE_CORRUPT:
                 self._cache.engines.remove(job.order.engine_key)
 
-    def _whole_manifests(self, orders: Sequence[Order]) -> dict[Key, Manifest]:
+    def _whole_manifests(self, orders: Sequence[Order]) -> dict[Key, EngineManifest]:
         manifests = {(m.revision, m.gpu_class): m for m in self._cache.published.manifests()}
         for order in orders:
             manifest = manifests.get(order.key)
             if manifest and not self._cache.published.is_whole(manifest, order.assignment.recheck):
                 self._cache.published.withdraw(manifests.pop(order.key))
                 message = "the published engine was changed or damaged on disk"
-                self._ledger.record_damage(order, Problem.of(Reason.ENGINE_CORRUPT, message, Stage.LOAD))
+                self._ledger.record_damage(order, Problem.of(Reason.ENGINE_CORRUPT, message, Stage.LOAD, Scope.NODE))
                 self._cache.engines.remove(order.engine_key)
         return manifests
 
@@ -84,26 +104,30 @@ class Agent:
         """Start this order's job if it can start. None means that it has failed and is not due."""
         if self._job and self._job.order.key == order.key:
             return self._job.activity
-        setback = self._ledger.setback(order)
-        if setback and not setback.is_due(time.monotonic()):
+        failure = self._ledger.last_failure(order)
+        if failure and not failure.is_due(time.monotonic()):
             return None
         if blocker:
-            return Wait(Reason(blocker.reason), blocker.message)
-        cached = {entry.key for shelf in (self._cache.sources, self._cache.engines) for entry in shelf.entries()}
+            return Wait.on(blocker)
+        cached = {
+            entry.key for artifacts in (self._cache.sources, self._cache.engines) for entry in artifacts.entries()
+        }
         if wait := missing_input(order, self._settings.runtime, cached):
             inventory = self._surveyor.inventory(self._settings.probe_seconds)
             return (None if self._job else self._broker.obstacle(order, inventory)) or wait
         if self._job:
-            return Wait("Queued", "this node is working on another engine")
+            return Wait(WaitReason.QUEUED, "this node is working on another engine")
         inventory = self._surveyor.inventory(_FRESH_MEMORY_SECONDS)
-        choice = self._broker.acquire(order, inventory, setback.gpu_uuids if setback else ())
+        if inventory.doubt:
+            return Wait.on(inventory.doubt)
+        choice = self._broker.acquire(order, inventory, failure.gpu_uuids if failure else ())
         if isinstance(choice, Wait):
             return choice
-        self._job = Job(order, choice, may_compile(order, setback), self._settings, self._cache, self._wake)
+        self._job = Job(order, choice, may_compile(order, failure), self._settings, self._cache, self._wake)
         self._job.start()
         return self._job.activity
 
-    def _ready(self, manifest: Manifest) -> EngineReport:
+    def _ready(self, manifest: EngineManifest) -> EngineReport:
         shareable = self._cache.engines.get(manifest.engine_key)
         return EngineReport(
             revision=manifest.revision,
@@ -121,8 +145,9 @@ class Agent:
         inventory: Inventory,
         problems: list[Problem],
         engines: list[EngineReport],
-        manifests: Mapping[Key, Manifest],
+        manifests: Mapping[Key, EngineManifest],
     ) -> AgentReport:
+        allocations = self._pod_resources.latest
         return AgentReport(
             runtime=self._settings.runtime,
             tensorrt_version=inventory.tensorrt,
@@ -134,4 +159,6 @@ class Agent:
             interfaces={manifest.revision: manifest.verified.interface for manifest in manifests.values()},
             sources=[entry.key for entry in self._cache.sources.entries()],
             reservation=self._broker.reservation,
+            free_gpus=dict(allocations.free) if allocations else None,
+            features=list(FEATURES),
         )

@@ -11,9 +11,11 @@ from pathlib import Path
 
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.channel import Channel
+from enginefleet.agent.inventory import RECHECK_SECONDS
 from enginefleet.agent.loop import Agent
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import AgentReport, EngineState
+from enginefleet.api.waits import WaitReason
 from enginefleet.kube.client import Kube
 from enginefleet.transfer.identity import create_identity
 from enginefleet.transfer.server import HEALTH_PATH, TransferServer, base_url
@@ -50,14 +52,16 @@ def run_agent(settings: AgentSettings) -> None:
         changed.clear()
         assert channel.node is not None
         report = agent.reconcile(channel.node.spec)
-        channel.send(report.replace(url=url, certificate=certificate))
+        is_sent = channel.send(report.replace(url=url, certificate=certificate))
         reconciled_at = time.monotonic()
-        changed.wait(_pause(report, settings.probe_seconds))
+        changed.wait(_pause(report, settings.probe_seconds) if is_sent else RECHECK_SECONDS)
 
 
 def _pause(report: AgentReport, at_rest: float) -> float:
     """The kubelet, a lock and a back-off send no event, so they are polled while something is owed."""
     owed = [engine for engine in report.engines if engine.state != EngineState.READY]
-    if any(engine.reason == "ReservingGpu" for engine in owed):
-        return 0.2
-    return 1 if owed else at_rest
+    if any(engine.reason == WaitReason.RESERVING_GPU for engine in owed):
+        return 0.1
+    if owed:
+        return 1
+    return min(at_rest, RECHECK_SECONDS) if report.problems else at_rest

@@ -2,13 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Self
 
+from enginefleet.agent.artifacts import owner_of
 from enginefleet.agent.inventory import Inventory
-from enginefleet.agent.published import Manifest
+from enginefleet.agent.published import EngineManifest
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.waits import WaitReason
+from enginefleet.diagnosis import Reason
 
 Key = tuple[str, str]
 """A revision and a GPU class."""
@@ -33,6 +37,10 @@ class Order:
         return self.assignment.revision.name, self.gpu_class
 
     @property
+    def owner(self) -> str:
+        return owner_of(self.assignment.token)
+
+    @property
     def source_key(self) -> str:
         return self.assignment.revision.source_key(self.assignment.namespace)
 
@@ -45,7 +53,7 @@ class Order:
         """While these stay the same, so does a permanent failure."""
         return fingerprint([self.assignment.retry, self.driver, sorted(gpu.uuid for gpu in self.gpus)])
 
-    def is_met_by(self, manifest: Manifest | None) -> bool:
+    def is_met_by(self, manifest: EngineManifest | None) -> bool:
         """A new driver or a swapped card asks for a new verification."""
         return (
             manifest is not None
@@ -58,7 +66,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Setback:
+class LastFailure:
     problem: Problem
     circumstances: str
     attempts: int = 0
@@ -72,8 +80,14 @@ class Setback:
 
 @dataclass(frozen=True)
 class Wait:
-    reason: str
+    reason: WaitReason | Reason
     message: str
+    problem: Problem | None = None
+    """Set for a failed check, with a remedy, rather than a turn in a queue."""
+
+    @classmethod
+    def on(cls, problem: Problem) -> Self:
+        return cls(Reason(problem.reason), problem.message, problem)
 
 
 def orders_of(assignments: Sequence[Assignment], inventory: Inventory, runtime: Runtime) -> list[Order]:
@@ -86,18 +100,18 @@ def orders_of(assignments: Sequence[Assignment], inventory: Inventory, runtime: 
     ]
 
 
-def may_compile(order: Order, setback: Setback | None) -> bool:
+def may_compile(order: Order, failure: LastFailure | None) -> bool:
     """Where peers cannot be reached, as under a strict network policy, compiling beats never serving."""
     return order.engine.compile or bool(
-        setback and setback.problem.stage == Stage.FETCH and setback.attempts >= _COPIES_BEFORE_COMPILING
+        failure and failure.problem.stage == Stage.FETCH and failure.attempts >= _COPIES_BEFORE_COMPILING
     )
 
 
 def missing_input(order: Order, runtime: Runtime, cached: Collection[str]) -> Wait | None:
     if order.assignment.revision.runtime != runtime:
-        return Wait("WaitingForRuntime", f"this node's agent still runs {runtime.triton_image}")
+        return Wait(WaitReason.RUNTIME, f"this node's agent still runs {runtime.triton_image}")
     if order.source_key not in cached and not order.assignment.sources:
-        return Wait("WaitingForSource", "the model is being fetched")
+        return Wait(WaitReason.SOURCE, "the model is being fetched")
     if order.engine_key not in cached and not (order.engine.compile or order.engine.peers):
-        return Wait("WaitingForBuilder", "another node of this class compiles the engine")
+        return Wait(WaitReason.BUILDER, "another node of this class compiles the engine")
     return None

@@ -1,15 +1,17 @@
 """The revision directories that pods mount."""
 
+import io
 import shutil
 import zipfile
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from importlib import resources
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pydantic import ValidationError
 
-from enginefleet.agent.disk import Scratch
+from enginefleet.agent.disk import ABSENT, Scratch
 from enginefleet.api.runtime import Plugin
 from enginefleet.api.schema import Schema
 from enginefleet.engine.repository import Repository
@@ -21,7 +23,7 @@ from enginefleet.transfer.tree import file_digest
 _MANIFEST_FILE = "manifest.json"
 
 
-class Manifest(Schema):
+class EngineManifest(Schema):
     """One verified engine of one revision. The launcher reads this too."""
 
     format: int = 1
@@ -44,11 +46,12 @@ class Manifest(Schema):
     verified_at: datetime
 
 
-def checksums(repository: Repository, engine: Path, source: Path) -> dict[str, str]:
+def checksums(repository: Repository, engine: Mapping[str, str], source: Mapping[str, str]) -> dict[str, str]:
+    """From the digests of the engine's and the source's files."""
     origins = ((engine, repository.engine_files), (source, repository.source_files))
     return {
-        f"{REPOSITORY_DIRECTORY}/{name}": file_digest(origin / original)
-        for origin, files in origins
+        f"{REPOSITORY_DIRECTORY}/{name}": digests[str(PurePosixPath(original))]
+        for digests, files in origins
         for name, original in files.items()
     }
 
@@ -61,14 +64,14 @@ class Published:
     def revisions(self) -> set[str]:
         return {path.name for path in self._directory.glob("*")}
 
-    def manifests(self) -> list[Manifest]:
+    def manifests(self) -> list[EngineManifest]:
         found = []
         for path in sorted(self._directory.glob(f"*/engines/*/{_MANIFEST_FILE}")):
-            with suppress(OSError, ValidationError):  # as good as absent, so it is built again
-                found.append(Manifest.model_validate_json(path.read_bytes()))
+            with suppress(*ABSENT, ValidationError):  # as good as absent, so it is built again
+                found.append(EngineManifest.model_validate_json(path.read_bytes()))
         return found
 
-    def publish(self, manifest: Manifest, engine: Path, source: Path, plugins: list[Plugin]) -> None:
+    def publish(self, manifest: EngineManifest, engine: Path, source: Path, plugins: list[Plugin]) -> None:
         target = self._engine_directory(manifest)
         self._directory.mkdir(0o700, exist_ok=True)  # the kubelet mounts what is inside; nobody walks in
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -81,36 +84,48 @@ class Published:
             (staged / _MANIFEST_FILE).write_text(manifest.model_dump_json(by_alias=True, indent=2))
             self._scratch.install(staged, target)
 
-    def is_whole(self, manifest: Manifest, recheck: str) -> bool:
+    def vouch_for(self, manifest: EngineManifest, engine: Path, source: Path, recheck: str) -> None:
+        """The job has just hashed these files, so `is_whole` need not."""
+        directory, repository = self._engine_directory(manifest) / REPOSITORY_DIRECTORY, manifest.verified.repository
+        for origin, files in ((engine, repository.engine_files), (source, repository.source_files)):
+            for name, original in files.items():
+                self._found_whole[directory / name] = _looks(origin / original, recheck)
+
+    def is_whole(self, manifest: EngineManifest, recheck: str) -> bool:
         directory = self._engine_directory(manifest)
         repository, texts = directory / REPOSITORY_DIRECTORY, manifest.verified.repository.texts
         try:
             return (
-                zipfile.is_zipfile(self._directory / manifest.revision / LAUNCHER_FILE)
+                zipfile.is_zipfile(io.BytesIO((self._directory / manifest.revision / LAUNCHER_FILE).read_bytes()))
                 and all((repository / name).read_bytes() == text.encode() for name, text in texts.items())
                 and all(self._matches(directory / name, known, recheck) for name, known in manifest.checksums.items())
             )
-        except OSError:
+        except ABSENT:
             return False
 
     def _matches(self, path: Path, checksum: str, recheck: str) -> bool:
         """Hashes a file only the first time, when it looks touched, or when `recheck` is new."""
-        looks = (recheck, (found := path.stat()).st_ino, found.st_size, found.st_mtime_ns)
+        looks = _looks(path, recheck)
         if self._found_whole.get(path) != looks and file_digest(path) != checksum:
             return False
         self._found_whole[path] = looks
         return True
 
-    def withdraw(self, manifest: Manifest) -> None:
+    def withdraw(self, manifest: EngineManifest) -> None:
         self._scratch.remove(self._engine_directory(manifest))
 
     def remove(self, revision: str) -> None:
         directory = self._directory / revision
         self._scratch.remove(directory)
-        self._found_whole = {p: looks for p, looks in self._found_whole.items() if directory not in p.parents}
+        for path in [path for path in list(self._found_whole) if directory in path.parents]:
+            del self._found_whole[path]
 
-    def _engine_directory(self, manifest: Manifest) -> Path:
+    def _engine_directory(self, manifest: EngineManifest) -> Path:
         return self._directory / manifest.revision / "engines" / manifest.gpu_class
+
+
+def _looks(path: Path, recheck: str) -> tuple[object, ...]:
+    return recheck, (found := path.stat()).st_ino, found.st_size, found.st_mtime_ns
 
 
 def _write_launcher(path: Path) -> None:

@@ -16,24 +16,24 @@ from pathlib import Path
 from typing import IO, Any
 
 import psutil
+from pydantic import ValidationError
 
+from enginefleet.agent.results import read_result
+from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.names import UNPRIVILEGED_ID
 from enginefleet.diagnosis import Failure, Reason, diagnose
+from enginefleet.engine.child import FAILURE_FILE, StepFailure
 from enginefleet.engine.task import Task, parse_progress
 
 LOG_LIMIT_BYTES = 16 << 20
-_KEPT_LAST_LINES, _LONGEST_LINE = 200, 8192
+_KEPT_LAST_LINES, _LONGEST_LINE, _LONGEST_EVIDENCE = 200, 8192, 600
 _PR_SET_CHILD_SUBREAPER = 36
 _NODE_RESERVE_BYTES = 512 << 20  # above the kubelet's default, at which it starts to evict pods
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "NVIDIA_", "CUDA_", "OPAL_", "OMPI_")  # the last two locate Open MPI
 
 
-class CancelledError(Exception):
-    pass
-
-
 @dataclass(frozen=True)
-class Step:
+class Child:
     directory: Path
     run: Callable[[Task], None]
     """Returns if the child succeeded, whatever it printed. Otherwise raises the cause."""
@@ -48,16 +48,12 @@ class Sandbox:
     cancelled: threading.Event
     on_progress: Callable[[int, str], None]
 
-    def run(self, module: str, task: Task, directory: Path) -> None:
-        with self.prepare(module, directory) as step:
-            step.run(task)
-
     @contextmanager
-    def prepare(self, module: str, directory: Path) -> Iterator[Step]:
+    def prepare(self, module: str, directory: Path) -> Iterator[Child]:
         """Start a child ahead of its task, so that it loads its libraries meanwhile. One at a time."""
         with self._start(module, directory) as child:
             try:
-                yield Step(directory, partial(self._run, child, directory))
+                yield Child(directory, partial(self._run, child, directory))
             finally:
                 if child.returncode is None:  # it never got a task
                     _end_with_descendants(child)
@@ -79,7 +75,7 @@ class Sandbox:
                 reader.join(5)
             if child.returncode:
                 log.seek(start)
-                raise _cause(log, child.returncode)
+                raise _own_verdict(directory) or _cause(log, child.returncode)
 
     def _start(self, module: str, directory: Path) -> subprocess.Popen[str]:
         user: dict[str, Any] = {}
@@ -165,6 +161,13 @@ def _resident_bytes(pid: int) -> int:
         process = psutil.Process(pid)
         return sum(member.memory_info().rss for member in [process, *process.children(recursive=True)])
     return 0
+
+
+def _own_verdict(directory: Path) -> Failure | None:
+    with suppress(OSError, ValidationError):
+        verdict = StepFailure.model_validate_json(read_result(directory / FAILURE_FILE))
+        return Failure(verdict.reason, verdict.message, [line[:_LONGEST_EVIDENCE] for line in verdict.evidence[:5]])
+    return None
 
 
 def _cause(log: IO[str], status: int) -> Failure:

@@ -4,12 +4,23 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from enginefleet.diagnosis import Failure
+from enginefleet.api.schema import Schema
+from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import Task
 
+FAILURE_FILE = "failure.json"
 _PR_SET_NO_NEW_PRIVS = 38
+
+
+class StepFailure(Schema):
+    """What a child leaves in FAILURE_FILE when it knows the cause itself. Otherwise the cause is in its log."""
+
+    reason: Reason
+    message: str
+    evidence: list[str]
 
 
 def run_task(step: Callable[[Task, Path], None], explained_by_log: type[Exception]) -> None:
@@ -19,7 +30,12 @@ def run_task(step: Callable[[Task, Path], None], explained_by_log: type[Exceptio
     try:
         step(Task.model_validate_json(sys.stdin.read()), Path.cwd())
     except Failure as failure:
-        sys.exit(f"enginefleet: {' '.join(str(failure).split())}")
+        message = " ".join(failure.message.encode(errors="replace").decode().split())
+        line = f"enginefleet: {failure.reason}: {message}"
+        verdict = StepFailure(reason=failure.reason, message=message, evidence=list(failure.evidence) or [line])
+        with suppress(OSError):
+            Path(FAILURE_FILE).write_text(verdict.model_dump_json(), encoding="utf-8")
+        sys.exit(line)
     except explained_by_log as error:
         sys.exit(f"error: {error}")
     sys.stdout.flush()

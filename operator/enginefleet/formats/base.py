@@ -6,6 +6,7 @@ from typing import Protocol
 from enginefleet.api.fetch import Description
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
@@ -50,3 +51,6 @@ class Format(Protocol):
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         """The memory that must be free on each GPU, beyond a CUDA context, to build and verify."""
+
+    def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
+        """Sentences for `enginefleet explain`. Pure."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from enginefleet.api.fetch import Description
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
@@ -67,3 +68,6 @@ class TensorrtLlm:
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         assert revision.checkpoint is not None
         return limits.bytes_per_gpu(revision.checkpoint, revision.engine.llm)
+
+    def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
+        return []

@@ -1,5 +1,6 @@
 """Download a directory from the server that an offer names, and from no impostor."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, cast
 
@@ -9,12 +10,46 @@ from enginefleet.api.gpunode import Offer
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.transfer.server import TOKEN_HEADER
 from enginefleet.transfer.tree import DamagedTreeError, unpack
+from enginefleet.transfer.watch import LEAST_BYTES, Check, Pace, carry_on, watched
 
 # A source pod is offered the moment it runs, a little before it listens.
 _RETRIES = urllib3.Retry(connect=6, read=0, other=0, redirect=False, backoff_factor=0.1, backoff_max=1)
 
 
-def download(offer: Offer, directory: Path, limit_bytes: int) -> None:
+class _PacedReader:
+    def __init__(self, response: urllib3.BaseHTTPResponse, pace: Pace, check: Check) -> None:
+        self._response, self._pace, self._check = response, pace, check
+
+    def read(self, _: int) -> bytes:
+        """Less than tarfile asks for, which it allows."""
+        self._check()
+        chunk = self._response.read(LEAST_BYTES)
+        self._pace.count(len(chunk))
+        return chunk
+
+
+def download(
+    offer: Offer,
+    directory: Path,
+    limit_bytes: int,
+    check: Check = carry_on,
+    before_file: Callable[[int], None] | None = None,
+) -> dict[str, str]:
+    """Returns the files' digests. A local fault, or what `check` and `before_file` raise, passes through as it is."""
+    pace = Pace(offer.url)
+
+    def check_both() -> None:
+        check()
+        pace.check()
+
+    def receive(response: urllib3.BaseHTTPResponse) -> dict[str, str]:
+        stream = cast(IO[bytes], _PacedReader(response, pace, check_both))
+        return unpack(stream, directory, offer.digest, limit_bytes, check_both, before_file)
+
+    return watched(lambda: _request(offer, receive), check_both)
+
+
+def _request(offer: Offer, receive: Callable[[urllib3.BaseHTTPResponse], dict[str, str]]) -> dict[str, str]:
     if not offer.certificate:  # urllib3 would take that to mean any certificate
         raise Failure(Reason.SOURCE_UNAVAILABLE, f"the offer of {offer.url} names no certificate")
     pool = urllib3.PoolManager(
@@ -30,6 +65,6 @@ def download(offer: Offer, directory: Path, limit_bytes: int) -> None:
         ):
             if response.status != 200:
                 raise Failure(Reason.SOURCE_UNAVAILABLE, f"{offer.url} answered {response.status}")
-            unpack(cast(IO[bytes], response), directory, offer.digest, limit_bytes)
+            return receive(response)
     except (urllib3.exceptions.HTTPError, DamagedTreeError) as error:
         raise Failure(Reason.SOURCE_UNAVAILABLE, f"copying from {offer.url} failed: {error}") from error

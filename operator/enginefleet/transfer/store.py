@@ -4,6 +4,7 @@ The agent runs this as a child, so that boto3 never sits in its memory.
 """
 
 import argparse
+import errno
 import logging
 import os
 import re
@@ -20,12 +21,12 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from enginefleet.transfer.store_exits import EXIT_ABSENT, EXIT_DISK_FULL
 from enginefleet.transfer.tree import DamagedTreeError, pack, tree_bytes, tree_digest, unpack
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
 
-EXIT_ABSENT = 3
 
 # Hyphens, since proxies drop headers with underscores.
 _FORMAT_KEY = "enginefleet-format"
@@ -143,7 +144,7 @@ def main(arguments: list[str]) -> int:
         ValueError,
     ) as error:
         print(f"cannot {options.action} {options.uri}: {_describe(error)}", file=sys.stderr)
-        return 1
+        return EXIT_DISK_FULL if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) else 1
     return 0
 
 

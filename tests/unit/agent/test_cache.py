@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from enginefleet.agent.artifacts import Artifact, owner_of
 from enginefleet.agent.cache import Cache
-from enginefleet.agent.published import Manifest, checksums
-from enginefleet.agent.shelf import owner_of
+from enginefleet.agent.published import EngineManifest, checksums
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.repository import Repository
 from enginefleet.engine.task import Verified
+from enginefleet.transfer.tree import file_digests
 from tests.unit.agent.orders import assignment, order
 
 
@@ -24,7 +25,8 @@ def cache(tmp_path):
 def shelve(cache, key, model="m", used_at=0):
     with cache.scratch.directory() as files:
         (files / "model.plan").write_bytes(b"p" * 100)
-        entry = cache.engines.add(key, files, owner_of(model))
+        cache.engines.add(key, Artifact(files, file_digests(files)), owner_of(model))
+    entry = cache.engines.get(key)
     os.utime(entry.path / f"owner-{owner_of(model)}", (used_at, used_at))
     return entry
 
@@ -33,7 +35,7 @@ def publish(cache, model="m"):
     owed = order(model)
     files = shelve(cache, owed.engine_key, model).files
     repository = Repository(texts={"m/config.pbtxt": "name: 'm'"}, engine_files={"m/1/model.plan": "model.plan"})
-    manifest = Manifest(
+    manifest = EngineManifest(
         revision=f"{model}-1",
         gpu_class=owed.gpu_class,
         sm=89,
@@ -41,7 +43,7 @@ def publish(cache, model="m"):
         driver_version="580",
         verified_gpus=["a", "b"],
         gpu_count=1,
-        checksums=checksums(repository, files, files),
+        checksums=checksums(repository, file_digests(files), {}),
         owner=owner_of(model),
         source_key=owed.source_key,
         engine_key=owed.engine_key,

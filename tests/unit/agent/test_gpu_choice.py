@@ -7,8 +7,8 @@ from tests.unit.agent.orders import order
 BOTH = Allocations(serving={"a", "b"})
 CASES = {
     "a free GPU is reserved first": ({}, Reserve(1)),
-    "a holder landed on another class": ({"allocations": Allocations(held={"z"}, holders=1)}, Reserve(2)),
-    "the held GPU is used": ({"allocations": Allocations(held={"b"}, holders=1)}, Use(("b",))),
+    "a holder landed on another class": ({"allocations": Allocations(held={"z"}, holder_pods=1)}, Reserve(2)),
+    "the held GPU is used": ({"allocations": Allocations(held={"b"}, holder_pods=1)}, Use(("b",))),
     "no holder came": ({"may_reserve": False}, Use(("a",))),
     "free before serving": ({"allocations": Allocations(serving={"a"}), "may_reserve": False}, Use(("b",))),
     "sharing stays within free memory": ({"allocations": BOTH, "free": (2, 4)}, Use(("b",), 3072)),
@@ -20,8 +20,8 @@ CASES = {
     "other runtimes have both": ({"building": "ab"}, "WaitingForGpu"),
     "without a kubelet, memory tells": ({"allocations": None, "free": (5, 5), "share_gpu": False}, "WaitingForGpu"),
     "two GPUs are reserved at once": ({"gpus": 2}, Reserve(2)),
-    "one of two is held": ({"gpus": 2, "allocations": Allocations(held={"b"}, holders=1)}, Reserve(2)),
-    "both are held": ({"gpus": 2, "allocations": Allocations(held={"a", "b"}, holders=2)}, Use(("a", "b"))),
+    "one of two is held": ({"gpus": 2, "allocations": Allocations(held={"b"}, holder_pods=1)}, Reserve(2)),
+    "both are held": ({"gpus": 2, "allocations": Allocations(held={"a", "b"}, holder_pods=2)}, Use(("a", "b"))),
     "one of two is building": ({"gpus": 2, "building": "a"}, "WaitingForGpu"),
 }
 

@@ -2,7 +2,7 @@ import pytest
 
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.ledger import Ledger
-from enginefleet.agent.orders import Setback, may_compile, missing_input, orders_of
+from enginefleet.agent.orders import LastFailure, may_compile, missing_input, orders_of
 from enginefleet.api.gpunode import AgentReport, EngineOrder
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.diagnosis import Reason
@@ -30,17 +30,17 @@ def test_an_upgrade_that_the_gpu_cannot_run_leaves_it_the_older_engine(reason, u
 
 @pytest.mark.parametrize(("attempts", "delay"), [(1, 5), (2, 10), (7, 320), (8, 600), (10**6, 600)])
 def test_back_off_doubles_up_to_ten_minutes(attempts, delay):
-    setback = Setback(LOST, "", attempts, failed_at=100)
-    assert (setback.is_due(99 + delay), setback.is_due(100 + delay)) == (False, True)
+    failure = LastFailure(LOST, "", attempts, failed_at=100)
+    assert (failure.is_due(99 + delay), failure.is_due(100 + delay)) == (False, True)
 
 
 def test_a_lasting_fault_is_never_due():
-    assert not Setback(WRONG, "").is_due(1e9)
+    assert not LastFailure(WRONG, "").is_due(1e9)
 
 
 @pytest.mark.parametrize(("problem", "attempts", "expected"), [(LOST, 1, False), (LOST, 2, True), (WRONG, 9, False)])
 def test_a_node_compiles_when_peers_stay_out_of_reach(problem, attempts, expected):
-    assert may_compile(order(engine=COPY), Setback(problem, "", attempts)) == expected
+    assert may_compile(order(engine=COPY), LastFailure(problem, "", attempts)) == expected
 
 
 @pytest.mark.parametrize(
@@ -66,4 +66,4 @@ def test_a_failure_outlives_a_restart_but_not_its_circumstances(change, remember
     ledger.record(order(), WRONG, "a")
     restarted = Ledger(AgentReport(runtime=RUNTIME, engines=[ledger.report(order(), None)]))
     restarted.keep_only([order(**change)])
-    assert (restarted.setback(order()) is not None) == remembered
+    assert (restarted.last_failure(order()) is not None) == remembered

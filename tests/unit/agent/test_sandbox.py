@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from e2e.cluster.shell import wait_until
-from enginefleet.agent.sandbox import LOG_LIMIT_BYTES, CancelledError, Sandbox
+from enginefleet.agent.sandbox import LOG_LIMIT_BYTES, Sandbox
+from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.names import UNPRIVILEGED_ID
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import Task
@@ -27,7 +28,8 @@ def run(monkeypatch, tmp_path):
         program.chmod(0o755)
         sandbox = Sandbox(["GPU-1"], 60, None, tmp_path / "log", threading.Event(), lambda *_: None)
         task = Task(model="m", revision=assignment().revision, source=tmp_path)
-        replace(sandbox, **limits).run("unused", task, program.parent)
+        with replace(sandbox, **limits).prepare("unused", program.parent) as child:
+            child.run(task)
         return sandbox.log.read_text()
 
     with tempfile.TemporaryDirectory() as directory:  # an unprivileged child cannot enter pytest's own

@@ -13,7 +13,7 @@ LANGUAGE_ENGINE, VISION_ENGINE = "language", "vision"
 
 
 @dataclass(frozen=True)
-class Step:
+class ToolRun:
     phase: str
     command: list[str]
     needs: tuple[Path, ...] = ()
@@ -24,23 +24,23 @@ def checkpoint_name(model_type: str) -> str:
     return "llava" if model_type == LLAVA else "checkpoint"
 
 
-def build_steps(model_type: str, limits: Limits) -> list[Step]:
+def build_steps(model_type: str, limits: Limits) -> list[ToolRun]:
     """The vision encoder comes first: it is the quickest to build, and so to fail."""
     encoder = FAMILIES[model_type].encoder
     vision = [_encode(model_type, encoder, limits)] if encoder else []
     return [*vision, _convert(model_type, limits), _compile(limits)]
 
 
-def _convert(model_type: str, limits: Limits) -> Step:
+def _convert(model_type: str, limits: Limits) -> ToolRun:
     family = FAMILIES[model_type]
     script = image.EXAMPLES / family.converter / "convert_checkpoint.py"
     # VILA's language model is a plain Llama in a directory of its own, which converts without VILA's code.
     model = Path(checkpoint_name(model_type), language_part(model_type))
     flags = _flags(model_dir=model, output_dir=CONVERTED, dtype=limits.dtype, tp_size=limits.tensor_parallelism)
-    return Step("Converting the checkpoint", [image.PYTHON, str(script), *flags, *family.converter_flags], (script,))
+    return ToolRun("Converting the checkpoint", [image.PYTHON, str(script), *flags, *family.converter_flags], (script,))
 
 
-def _compile(limits: Limits) -> Step:
+def _compile(limits: Limits) -> ToolRun:
     flags = _flags(
         checkpoint_dir=CONVERTED,
         output_dir=f"{ENGINE_DIRECTORY}/{LANGUAGE_ENGINE}",
@@ -53,10 +53,10 @@ def _compile(limits: Limits) -> Step:
         input_timing_cache=TIMING_CACHE_FILE,
         output_timing_cache=TIMING_CACHE_FILE,
     )
-    return Step("Building the language model", [image.BUILD_TOOL, *flags])
+    return ToolRun("Building the language model", [image.BUILD_TOOL, *flags])
 
 
-def _encode(model_type: str, encoder: str, limits: Limits) -> Step:
+def _encode(model_type: str, encoder: str, limits: Limits) -> ToolRun:
     script = image.EXAMPLES / "multimodal/build_multimodal_engine.py"
     source = {"vila_path": image.VILA_SOURCE} if encoder == "vila" else {}
     flags = _flags(
@@ -66,7 +66,7 @@ def _encode(model_type: str, encoder: str, limits: Limits) -> Step:
         max_batch_size=limits.encoder_batch,
         **source,
     )
-    return Step("Building the vision encoder", [image.PYTHON, str(script), *flags], (script, *source.values()))
+    return ToolRun("Building the vision encoder", [image.PYTHON, str(script), *flags], (script, *source.values()))
 
 
 def _flags(**values: object) -> list[str]:

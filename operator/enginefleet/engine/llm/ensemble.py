@@ -37,7 +37,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Member:
     """A model behind the ensemble. Its name has an underscore, which no InferenceModel's can have."""
 
     name: str
@@ -72,7 +72,7 @@ def passed_on(interface: Interface, names: Mapping[str, str], **settings: object
     ]
 
 
-def render_configs(name: str, interface: Interface, stages: list[Stage]) -> dict[str, str]:
+def render_configs(name: str, interface: Interface, stages: list[Member]) -> dict[str, str]:
     """By path in the repository."""
     steps = [
         {"model_name": s.name, "model_version": -1, "input_map": _wires(s.inputs), "output_map": _wires(s.outputs)}
@@ -90,7 +90,7 @@ def render_configs(name: str, interface: Interface, stages: list[Stage]) -> dict
     return texts | {f"{stage.name}/config.pbtxt": _render_stage(stage) for stage in stages}
 
 
-def _render_stage(stage: Stage) -> str:
+def _render_stage(stage: Member) -> str:
     return _render(
         name=stage.name,
         input=[_tensor(port.name, port.datatype, port.dims) | dict(port.settings) for port in stage.inputs],

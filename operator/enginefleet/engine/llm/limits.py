@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enginefleet.api.accelerators import compute_capability_of
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.llm import Checkpoint, Dtype, LlmOptions
-from enginefleet.api.problem import Problem
+from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.families import FAMILIES
@@ -101,10 +101,11 @@ def objection(checkpoint: Checkpoint, options: LlmOptions, gpu: Gpu) -> Problem 
     limits = resolve_limits(checkpoint, options)
     if gpu.memory_pools is False:
         message = f"the {'vGPU' if gpu.vgpu else 'GPU'} {gpu.product} has no CUDA memory pools"
-        return Problem.of(Reason.MEMORY_POOLS_UNSUPPORTED, f"{message}, without which TensorRT-LLM does not load")
+        message += ", without which TensorRT-LLM does not load"
+        return Problem.of(Reason.MEMORY_POOLS_UNSUPPORTED, message, scope=Scope.CLASS)
     if limits.dtype == "bfloat16" and gpu.sm < _FIRST_BFLOAT16_SM:
         message = f"bfloat16 needs compute capability 8.0, and {gpu.product} has {compute_capability_of(gpu.sm)}"
-        return Problem.of(Reason.DTYPE_NOT_ON_GPU, message)
+        return Problem.of(Reason.DTYPE_NOT_ON_GPU, message, scope=Scope.CLASS)
     weights, per_token = _weight_bytes(checkpoint, limits), _kv_bytes_per_token(checkpoint, limits)
     cache = per_token * limits.fewest_cached_tokens
     if gpu.memory_mib and weights + cache > gpu.memory_mib << 20:
@@ -114,6 +115,7 @@ def objection(checkpoint: Checkpoint, options: LlmOptions, gpu: Gpu) -> Problem 
             f" weights {_mib(weights)} ({checkpoint.parameters:,} parameters x {_BYTES[limits.dtype]} bytes"
             f" / tensorParallelism {limits.tensor_parallelism})"
             f" + KV cache {_mib(cache)} ({limits.fewest_cached_tokens:,} tokens x {per_token:,} bytes)",
+            scope=Scope.CLASS,
         )
     return None
 

@@ -12,8 +12,8 @@ from enginefleet.engine.llm.ensemble import (
     MAX_TOKENS,
     PROMPT,
     SAMPLING,
+    Member,
     Port,
-    Stage,
     passed_on,
     render_configs,
 )
@@ -36,7 +36,7 @@ def llmapi_repository(name: str, limits: Limits, interface: Interface, source: P
     )
 
 
-def _stage(interface: Interface) -> Stage:
+def _stage(interface: Interface) -> Member:
     names = {name: f"sampling_param_{name}" for name in SAMPLING}
     names[ANSWER_ONLY] = "sampling_param_exclude_input_from_output"
     inputs = [
@@ -44,7 +44,7 @@ def _stage(interface: Interface) -> Stage:
         Port("sampling_param_max_tokens", "INT32", [1], MAX_TOKENS),
         *passed_on(interface, names),
     ]
-    return Stage(MODEL, inputs, [Port("text_output", "BYTES", [-1], ANSWER)], {}, {"backend": "python"})
+    return Member(MODEL, inputs, [Port("text_output", "BYTES", [-1], ANSWER)], {}, {"backend": "python"})
 
 
 def _arguments(limits: Limits) -> str:

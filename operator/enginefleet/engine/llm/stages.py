@@ -3,7 +3,7 @@
 from typing import Any
 
 from enginefleet.api.network import Interface
-from enginefleet.engine.llm.ensemble import ANSWER, IMAGES, MAX_TOKENS, PROMPT, Port, Stage, passed_on
+from enginefleet.engine.llm.ensemble import ANSWER, IMAGES, MAX_TOKENS, PROMPT, Member, Port, passed_on
 from enginefleet.engine.llm.limits import Limits
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
@@ -16,12 +16,12 @@ _RAGGED = {"allow_ragged_batch": True}
 _SCALAR: dict[str, Any] = {"shape": []}
 
 
-def engine_stages(interface: Interface, limits: Limits) -> list[Stage]:
+def engine_stages(interface: Interface, limits: Limits) -> list[Member]:
     vision = [_vision(limits)] if limits.images else []
     return [_preprocessing(limits), *vision, _engine(interface, limits), _postprocessing(limits)]
 
 
-def _preprocessing(limits: Limits) -> Stage:
+def _preprocessing(limits: Limits) -> Member:
     parameters: dict[str, object] = {
         "tokenizer_dir": _path(TOKENIZER_FILES),
         "add_special_tokens": "true",
@@ -53,19 +53,19 @@ def _preprocessing(limits: Limits) -> Stage:
     ]
     # No dynamic batching: the model raises on a prompt with too many images, which would fail its whole batch.
     settings = {"backend": "python", "max_batch_size": limits.max_batch_size}
-    return Stage(PREPROCESSING, inputs, outputs, parameters, settings)
+    return Member(PREPROCESSING, inputs, outputs, parameters, settings)
 
 
-def _vision(limits: Limits) -> Stage:
+def _vision(limits: Limits) -> Member:
     inputs = [Port("IMAGE", "FP16", [-1, -1, -1, -1], IMAGES)]
     outputs = [
         Port("OUT_PROMPT_EMBEDDING_TABLE", "FP16", [-1, -1], "_prompt_table"),
         Port("OUT_PROMPT_VOCAB_SIZE", "INT32", [1], "_prompt_table_rows"),
     ]
-    return Stage(VISION, inputs, outputs, {"multimodal_model_path": _path(VISION_FILES)}, _batched("python", limits))
+    return Member(VISION, inputs, outputs, {"multimodal_model_path": _path(VISION_FILES)}, _batched("python", limits))
 
 
-def _engine(interface: Interface, limits: Limits) -> Stage:
+def _engine(interface: Interface, limits: Limits) -> Member:
     scalar = {"reshape": _SCALAR}
     inputs = [
         Port("input_ids", "INT32", [-1], "_input_ids", _RAGGED),
@@ -99,17 +99,17 @@ def _engine(interface: Interface, limits: Limits) -> Stage:
         Port("sequence_length", "INT32", [-1], "_sequence_length"),
     ]
     settings = _batched("tensorrtllm", limits) | {"model_transaction_policy": {"decoupled": False}}
-    return Stage(ENGINE, inputs, outputs, parameters, settings)
+    return Member(ENGINE, inputs, outputs, parameters, settings)
 
 
-def _postprocessing(limits: Limits) -> Stage:
+def _postprocessing(limits: Limits) -> Member:
     inputs = [
         Port("TOKENS_BATCH", "INT32", [-1, -1], "_output_ids"),
         Port("SEQUENCE_LENGTH", "INT32", [-1], "_sequence_length"),
     ]
     parameters = {"tokenizer_dir": _path(TOKENIZER_FILES), "skip_special_tokens": "true"}
     outputs = [Port("OUTPUT", "BYTES", [-1], ANSWER)]
-    return Stage(POSTPROCESSING, inputs, outputs, parameters, _batched("python", limits))
+    return Member(POSTPROCESSING, inputs, outputs, parameters, _batched("python", limits))
 
 
 def _batched(backend: str, limits: Limits) -> dict[str, Any]:

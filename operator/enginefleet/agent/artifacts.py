@@ -1,16 +1,18 @@
 """Sources or engines on disk, each under its key, with the models that use it."""
 
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from enginefleet.agent.disk import SEARCH_ONLY, Scratch
+from enginefleet.agent.disk import ABSENT, SEARCH_ONLY, Scratch, start_flushing
 from enginefleet.api.names import fingerprint
 from enginefleet.api.schema import Schema
-from enginefleet.transfer.tree import tree_bytes, tree_digest
+from enginefleet.transfer.tree import file_digests, joint_digest, tree_bytes
+from enginefleet.transfer.watch import Check, carry_on
 
 _LABEL_FILE = "entry.json"
 
@@ -34,11 +36,19 @@ class Entry:
     last_used: float
 
 
+@dataclass(frozen=True)
+class Artifact:
+    """An entry's files, which have just been hashed."""
+
+    files: Path
+    digests: Mapping[str, str]
+
+
 def owner_of(token: str) -> str:
     return fingerprint(["owner", token], 32)
 
 
-class Shelf:
+class ArtifactCache:
     def __init__(self, directory: Path, scratch: Scratch) -> None:
         self._directory, self._scratch = directory, scratch
 
@@ -51,7 +61,7 @@ class Shelf:
 
     def get(self, key: str) -> Entry | None:
         path = self._directory / key
-        with suppress(OSError, ValidationError):
+        with suppress(*ABSENT, ValidationError):
             label = _Label.model_validate_json((path / _LABEL_FILE).read_bytes())
             marks = list(path.glob("owner-*"))
             owners = frozenset(mark.name.removeprefix("owner-") for mark in marks)
@@ -59,31 +69,31 @@ class Shelf:
             return Entry(key, path, path / label.directory, label.digest, label.size_bytes, owners, last_used)
         return None
 
-    def use(self, key: str, owner: str) -> Entry | None:
-        """The entry, if it is here and whole."""
+    def use(self, key: str, owner: str, check: Check = carry_on) -> Artifact | None:
+        """The entry's files, if they are here and whole."""
         entry = self.get(key)
-        if entry is None or tree_digest(entry.files) != entry.digest:
+        if entry is None or joint_digest(digests := file_digests(entry.files, check)) != entry.digest:
             self.remove(key)
             return None
         (entry.path / f"owner-{owner}").touch()
-        return entry
+        return Artifact(entry.files, digests)
 
-    def add(self, key: str, files: Path, owner: str, digest: str | None = None) -> Entry:
-        """Move a directory of files in."""
+    def add(self, key: str, new: Artifact, owner: str) -> Artifact:
+        """Move the files in. They need not outlive a power cut, since `use` would notice."""
         label = _Label(
-            digest=digest or tree_digest(files), size_bytes=tree_bytes(files), directory=secrets.token_hex(16)
+            digest=joint_digest(new.digests), size_bytes=tree_bytes(new.files), directory=secrets.token_hex(16)
         )
         self._directory.mkdir(SEARCH_ONLY, parents=True, exist_ok=True)
         with self._scratch.directory() as staged:
             staged.chmod(SEARCH_ONLY)
-            files.rename(staged / label.directory)
+            new.files.rename(staged / label.directory)
             (staged / _LABEL_FILE).touch(0o600)
             (staged / _LABEL_FILE).write_text(label.model_dump_json(by_alias=True))
             (staged / f"owner-{owner}").touch()
-            self._scratch.install(staged, self._directory / key)
-        entry = self.get(key)
-        assert entry is not None
-        return entry
+            self.remove(key)
+            path = staged.rename(self._directory / key)
+        start_flushing(path)
+        return Artifact(path / label.directory, new.digests)
 
     def remove(self, key: str) -> None:
         self._scratch.remove(self._directory / key)

@@ -1,0 +1,73 @@
+"""Bring a job's source or engine into the cache without a GPU: from the cache itself, a pod, or the store."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from enginefleet.agent.artifacts import Artifact, ArtifactCache
+from enginefleet.agent.cache import Cache
+from enginefleet.agent.engine_store import use_store
+from enginefleet.agent.faults import COPY_FAULTS, at_stage
+from enginefleet.agent.orders import Order
+from enginefleet.agent.settings import AgentSettings
+from enginefleet.agent.watchdog import Watchdog
+from enginefleet.api.gpunode import Offer
+from enginefleet.api.problem import Scope, Stage
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.transfer.client import download
+from enginefleet.transfer.tree import file_digests, tree_bytes
+from enginefleet.transfer.watch import Check
+
+
+class Copier:
+    def __init__(self, order: Order, settings: AgentSettings, cache: Cache, watchdog: Watchdog) -> None:
+        self._order, self._settings, self._cache, self._watchdog = order, settings, cache, watchdog
+        store = settings.engine_store if order.assignment.share_engine else None
+        self._store_uri = f"{store.rstrip('/')}/{order.engine_key}" if store else None
+
+    @at_stage(Stage.CHECK, Scope.NODE)
+    def cached(self, artifacts: ArtifactCache, key: str) -> Artifact | None:
+        return self._watchdog.run("hashing the cached files", partial(artifacts.use, key, self._order.owner))
+
+    @at_stage(Stage.FETCH, Scope.NODE)
+    def from_offers(self, artifacts: ArtifactCache, key: str, offers: Sequence[Offer], size_bytes: int = 0) -> Artifact:
+        self._cache.make_room(size_bytes, size_bytes)
+        check = self._watchdog.start("the copy", Reason.SOURCE_TOO_SLOW)
+        for offer in offers[:-1]:
+            try:
+                return self._from_offer(artifacts, key, offer, check)
+            except Failure as failure:
+                if failure.reason not in COPY_FAULTS:
+                    raise
+        return self._from_offer(artifacts, key, offers[-1], check)
+
+    def _from_offer(self, artifacts: ArtifactCache, key: str, offer: Offer, check: Check) -> Artifact:
+        sizes: list[int] = []
+
+        def make_room(file_bytes: int) -> None:
+            sizes.append(file_bytes)
+            # Each call reads every entry, and some models have thousands of small files.
+            if file_bytes >= 1 << 20 or sum(sizes) > self._settings.cache_quota_bytes:
+                self._cache.make_room(sum(sizes), file_bytes)
+
+        with self._cache.scratch.directory() as files:
+            digests = download(offer, files, self._settings.cache_quota_bytes, check, make_room)
+            self._cache.make_room(sum(sizes))
+            return artifacts.add(key, Artifact(files, digests), self._order.owner)
+
+    @at_stage(Stage.FETCH, Scope.NODE)
+    def from_store(self) -> Artifact | None:
+        with self._cache.scratch.directory() as files:
+            if not self._use_store("get", files):
+                return None
+            self._cache.make_room(tree_bytes(files))
+            digests = self._watchdog.run("hashing the stored engine", partial(file_digests, files))
+            return self._cache.engines.add(self._order.engine_key, Artifact(files, digests), self._order.owner)
+
+    def to_store(self, engine: Artifact) -> None:
+        self._use_store("put", engine.files)
+
+    def _use_store(self, verb: str, files: Path) -> bool:
+        if not self._store_uri:
+            return False
+        return use_store(verb, self._store_uri, files, self._watchdog.start(f"the {verb} of {self._store_uri}"))

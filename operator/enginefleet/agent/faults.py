@@ -1,0 +1,52 @@
+"""Give whatever stops a job the stage and the scope of the place where it arose."""
+
+import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from enginefleet.agent.watchdog import CancelledError
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.scopes import scoped
+from enginefleet.diagnosis import Failure, Reason
+
+logger = logging.getLogger(__name__)
+
+DISK_FAULTS = (Reason.DISK_FULL, Reason.CACHE_NOT_WRITABLE)
+COPY_FAULTS = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)
+
+
+class JobError(Exception):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(str(problem))
+        self.problem = problem
+
+
+@contextmanager
+def at_stage(stage: Stage, scope: Scope | None = None) -> Iterator[None]:
+    """The innermost one counts."""
+    try:
+        yield
+    except (JobError, CancelledError):
+        raise
+    except Exception as error:
+        raise JobError(problem_of(error, stage, scope)) from error
+
+
+def problem_of(error: Exception, stage: Stage, scope: Scope | None = None) -> Problem:
+    failure = _as_failure(error)
+    # A failed fetch has the model downloaded again, or the engine compiled. Neither mends a fault of this node.
+    if stage == Stage.FETCH and failure.reason not in COPY_FAULTS:
+        stage = Stage.CHECK
+    return scoped(Problem.from_failure(failure, stage, scope))
+
+
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(Reason.DISK_FULL, str(error))
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EIO):
+        return Failure(Reason.CACHE_NOT_WRITABLE, str(error))
+    logger.error("an unforeseen failure", exc_info=error)
+    return Failure(Reason.UNKNOWN, f"{type(error).__name__}: {error}")

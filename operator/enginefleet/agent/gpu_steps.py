@@ -1,0 +1,65 @@
+"""The two steps of a job that need its GPUs, each in a child: compile an engine, and verify one."""
+
+from functools import partial
+from pathlib import Path
+
+from enginefleet.agent.artifacts import Artifact
+from enginefleet.agent.cache import Cache
+from enginefleet.agent.children import Children
+from enginefleet.agent.faults import at_stage
+from enginefleet.agent.orders import Order
+from enginefleet.agent.results import copy_result, copy_results, read_result
+from enginefleet.agent.watchdog import Watchdog
+from enginefleet.api.problem import Scope, Stage
+from enginefleet.api.sizes import check_size
+from enginefleet.engine.task import ENGINE_DIRECTORY, TIMING_CACHE_FILE, VERIFIED_FILE, Task, Verified
+from enginefleet.formats import FORMATS
+from enginefleet.transfer.tree import tree_bytes
+from enginefleet.transfer.watch import Check
+
+
+class GpuSteps:
+    def __init__(self, order: Order, cache: Cache, children: Children, watchdog: Watchdog) -> None:
+        self._order, self._cache, self._children, self._watchdog = order, cache, children, watchdog
+        self._revision = order.assignment.revision
+        self._format = FORMATS[self._revision.format]
+
+    def prepare(self, *, will_compile: bool) -> None:
+        self._children.expect(self._format.build_step if will_compile else self._format.verify_step)
+
+    @at_stage(Stage.BUILD)
+    def compile(self, source: Artifact, workspace_mib: int | None) -> Artifact:
+        assignment, revision = self._order.assignment, self._revision
+        self._cache.make_room(0, write_bytes=3 * assignment.source_bytes)
+        if workspace_mib:
+            revision = revision.replace(engine=revision.engine.replace(workspace_mib=workspace_mib))
+        timing_cache = self._cache.timing_cache(
+            assignment.namespace, self._order.gpu_class, revision.runtime.tensorrt_version
+        )
+        with self._children.take(self._format.build_step) as child, self._cache.scratch.directory() as files:
+            if timing_cache.exists():
+                lend = partial(copy_result, timing_cache, child.directory / TIMING_CACHE_FILE)
+                self._watchdog.run("copying the timing cache", lend)
+            child.run(Task(model=assignment.model, revision=revision, source=source.files))
+            self.prepare(will_compile=False)
+            with at_stage(Stage.BUILD, Scope.NODE):
+                collect = partial(_collect, child.directory, files, timing_cache)
+                built = self._watchdog.run("copying the new engine", collect)
+                self._cache.make_room(tree_bytes(files))
+                return self._cache.engines.add(self._order.engine_key, built, self._order.owner)
+
+    @at_stage(Stage.VERIFY)
+    def verify(self, source: Artifact, engine: Artifact) -> Verified:
+        model = self._order.assignment.model
+        with self._children.take(self._format.verify_step) as child:
+            child.run(Task(model=model, revision=self._revision, source=source.files, engine=engine.files))
+            verified = Verified.model_validate_json(read_result(child.directory / VERIFIED_FILE))
+        check_size("the model's inputs, outputs and profiles", verified.interface)
+        return verified
+
+
+def _collect(work: Path, files: Path, timing_cache: Path, check: Check) -> Artifact:
+    if (work / TIMING_CACHE_FILE).exists():
+        copy_result(work / TIMING_CACHE_FILE, files / TIMING_CACHE_FILE, check)
+        (files / TIMING_CACHE_FILE).replace(timing_cache)
+    return Artifact(files, copy_results(work / ENGINE_DIRECTORY, files, check))

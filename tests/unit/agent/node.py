@@ -1,0 +1,81 @@
+"""A whole agent on one GPU. Its probes' answers are given, and its children are shell scripts."""
+
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from enginefleet.agent.cache import Cache
+from enginefleet.agent.loop import Agent
+from enginefleet.agent.settings import AgentSettings
+from enginefleet.api.gpunode import GpuNodeSpec, Offer
+from enginefleet.api.network import Interface, Measurements
+from enginefleet.engine.repository import Repository
+from enginefleet.engine.task import Verified
+from enginefleet.transfer.identity import create_identity
+from enginefleet.transfer.server import TransferServer, base_url
+from enginefleet.transfer.tree import tree_digest
+from tests.unit.agent.orders import RUNTIME
+
+_VERIFIED = Verified(
+    repository=Repository(engine_files={"m/1/model.plan": "model.plan"}),
+    interface=Interface(inputs=[], outputs=[]),
+    measurements=Measurements(),
+)
+_BUILD = """mkdir engine; echo plan >engine/model.plan; echo '{"buildSeconds": 1}' >engine/built.json"""
+_VERIFY = f"echo '{_VERIFIED.model_dump_json()}' >verified.json"
+_CARD = {"uuid": "GPU-a", "product": "NVIDIA L4", "sm": 89, "total_bytes": 20 << 30, "free_bytes": 20 << 30}
+
+
+class Node:
+    def __init__(self, directory: Path) -> None:
+        self.directory, self.python = directory, directory / "python"
+        self.answers = {
+            "runtime": {"tensorrt": RUNTIME.tensorrt_version, "tensorrt_llm": None, "cuda_major": 13},
+            "nvml": {"driver": "580", "cuda": 13000, "gpus": [_CARD], "errors": []},
+            "cuda": {"memory_pools": True},
+        }
+        self.requests: list[str] = []
+        self.spec = GpuNodeSpec()
+        self.children()
+        self.settings = AgentSettings(
+            "one", "default", RUNTIME, directory / "cache", 1 << 30, "127.0.0.1", 0, None, None, None, probe_seconds=0
+        )
+        self.restart()
+        self._certificate = create_identity(directory / "identity.pem")
+        self.server = TransferServer("127.0.0.1", 0, directory / "identity.pem", self._lookup)
+        threading.Thread(target=self.server.serve_forever, args=[0.01], daemon=True).start()
+
+    def restart(self, earlier=None, **settings) -> None:
+        self.settings = replace(self.settings, **settings)
+        self.cache = Cache(self.settings.cache / "default", self.settings.cache_quota_bytes)
+        self.agent = Agent(self.settings, self.cache, earlier, lambda: None)
+
+    def children(self, build=_BUILD, verify=_VERIFY, store="") -> None:
+        cases = f"*build) read -r task; {build};; *verify) read -r task; {verify};; *store*) {store};;"
+        self.python.write_text(f'#!/bin/sh\ncase "$*" in {cases} esac\n')
+        self.python.chmod(0o755)
+
+    def offer(self, name: str, size: int = 10) -> Offer:
+        (files := self.directory / "offered" / name).mkdir(parents=True)
+        (files / "file").write_bytes(bytes(size))
+        url = f"{base_url('127.0.0.1', self.server.server_port)}/{name}"
+        return Offer(url=url, certificate=self._certificate, token="", digest=tree_digest(files))
+
+    def assign(self, *assignments, retain=()) -> None:
+        self.spec = GpuNodeSpec(revisions=list(assignments), retain=list(retain))
+
+    def report(self):
+        return self.agent.reconcile(self.spec)
+
+    def until(self, state: str):
+        """The first engine's report, once it has this state."""
+        deadline = time.monotonic() + 15
+        while (engine := self.report().engines[0]).state != state:
+            assert time.monotonic() < deadline, engine
+            time.sleep(0.02)
+        return engine
+
+    def _lookup(self, path: str, _: str) -> Path:
+        self.requests.append(path)
+        return self.directory / "offered" / path.lstrip("/")
