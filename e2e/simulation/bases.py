@@ -61,7 +61,7 @@ def triton_image(version: str = TENSORRT_VERSION) -> str:
         """,
         fill,
         NEXT_TENSORRT_VERSION,
-        libraries.SOURCES,
+        *(libraries.SOURCES / name for name in ("nvinfer.c", "no_devices.c")),
         *(_HERE / name for name in _CODE),
         packages.bindings_module(version),
     )

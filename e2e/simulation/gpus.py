@@ -16,6 +16,7 @@ PATH_VARIABLE = "NVIDIA_SIMULATION_FIXTURE"
 class MigDevice:
     name: str
     memory_mib: int
+    pass_milliseconds: float
     uuid: str = field(default_factory=lambda: f"MIG-{uuid4()}")
 
 
@@ -25,6 +26,9 @@ class Gpu:
     sm: int
     memory_mib: int
     uuid: str = field(default_factory=lambda: f"GPU-{uuid4()}")
+    # What one run of an engine waits, on top of computing. Made up: classes only have to differ.
+    pass_milliseconds: float = 4
+    # Held by something outside the cluster. What its own processes hold comes on top; see driver/ledger.h.
     used_memory_mib: int = 0
     virtualization: Literal["none", "passthrough", "vgpu"] = "none"
     mig_mode: Literal["unsupported", "disabled", "enabled"] = "unsupported"
@@ -85,21 +89,22 @@ class Fixture:
 
 
 def a100() -> Gpu:
-    return Gpu("NVIDIA A100-SXM4-40GB", 80, 40960, mig_mode="disabled")
+    return Gpu("NVIDIA A100-SXM4-40GB", 80, 40960, pass_milliseconds=1, mig_mode="disabled")
 
 
 def a100_mig(*profiles: str) -> Gpu:
     """An A100 split into slices such as "1g.5gb" and "3g.20gb"."""
     card = a100()
-    slices = tuple(
-        MigDevice(f"{card.name} MIG {profile}", int(profile.split(".")[1].removesuffix("gb")) * 1024 - 256)
-        for profile in profiles
-    )
-    return card.but(mig_mode="enabled", mig_devices=slices)
+
+    def slice_of(profile: str) -> MigDevice:
+        sevenths, gigabytes = map(int, profile.removesuffix("gb").split("g."))
+        return MigDevice(f"{card.name} MIG {profile}", gigabytes * 1024 - 256, card.pass_milliseconds * 7 / sevenths)
+
+    return card.but(mig_mode="enabled", mig_devices=tuple(map(slice_of, profiles)))
 
 
 def a100_vgpu() -> Gpu:
-    return Gpu("GRID A100-20C", 80, 20480, virtualization="vgpu", memory_pools=False)
+    return Gpu("GRID A100-20C", 80, 20480, pass_milliseconds=2, virtualization="vgpu", memory_pools=False)
 
 
 def l4() -> Gpu:
@@ -111,15 +116,15 @@ def quadro_m4000() -> Gpu:
 
 
 def rtx_3090() -> Gpu:
-    return Gpu("NVIDIA GeForce RTX 3090", 86, 24576)
+    return Gpu("NVIDIA GeForce RTX 3090", 86, 24576, pass_milliseconds=2)
 
 
 def rtx_4090() -> Gpu:
-    return Gpu("NVIDIA GeForce RTX 4090", 89, 24564)
+    return Gpu("NVIDIA GeForce RTX 4090", 89, 24564, pass_milliseconds=1.5)
 
 
 def t4() -> Gpu:
-    return Gpu("Tesla T4", 75, 15360)
+    return Gpu("Tesla T4", 75, 15360, pass_milliseconds=8)
 
 
 def v100_vgpu() -> Gpu:

@@ -4,6 +4,8 @@ In a pod, `python3 -m simulation.plan FILE...` prints each file's header as a li
 """
 
 import json
+import math
+import re
 import struct
 import sys
 import zlib
@@ -28,6 +30,11 @@ class Tensor:
     datatype: str
     shape: list[int]
 
+    def size(self, shape: list[int]) -> int:
+        """In bytes."""
+        bits = re.search(r"\d+", self.datatype)
+        return math.prod(shape) * (int(bits[0]) if bits else 8) // 8
+
 
 @dataclass(frozen=True)
 class Header:
@@ -51,6 +58,13 @@ class Plan:
     def compiled_sm(self) -> int | None:
         """The SM according to the real compiler's own bytes."""
         return _RTX_TARGETS.get(_RTX_TARGET.unpack_from(self.compiled)[0])
+
+    @property
+    def device_bytes(self) -> int:
+        """What it takes of a GPU when loaded: the real plan, and buffers for the largest inputs of each profile."""
+        inputs = self.header.inputs
+        largest = (inputs[name].size(sizes[-1]) for profile in self.header.profiles for name, sizes in profile.items())
+        return len(self.compiled) + sum(largest)
 
     def serialize(self) -> bytes:
         parts = (json.dumps(asdict(self.header)).encode(), self.compiled, self.graph)

@@ -1,9 +1,12 @@
-/* Stands in for libcuda.so.1: it lists devices and computes nothing. */
-#include "fixture.h"
+/* Stands in for libcuda.so.1: it lists devices, accounts for their memory, and computes nothing. */
+#include "ledger.h"
 
-enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE };
+#include <stdint.h>
+#include <sys/random.h>
+
+enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
 enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR, MEMORY_POOLS_SUPPORTED = 115 };
-enum { MAX_DEVICES = 64, CONTEXT_MIB = 256 };
+enum { MAX_DEVICES = 64, CONTEXT_MIB = 518 /* measured on an H100 */ };
 
 static const struct {
     int code;
@@ -15,6 +18,7 @@ static const struct {
     {NOT_INITIALIZED, "CUDA_ERROR_NOT_INITIALIZED", "initialization error"},
     {NO_DEVICE, "CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"},
     {INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"},
+    {INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT", "invalid device context"},
 };
 
 /* `self` is the card, or one of its MIG devices. */
@@ -23,6 +27,9 @@ typedef struct {
 } Device;
 
 static int initialized;
+static int has_context[MAX_DEVICES];
+/* A context is its device's ordinal plus one. */
+static _Thread_local intptr_t current;
 
 static int list_granted(Device *devices) {
     int count = 0;
@@ -120,15 +127,58 @@ int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
     }
 }
 
-int cuDevicePrimaryCtxRetain(void **context, int ordinal) {
+/* The real Triton holds all its engines in one process. Its stand-ins are many, and share a context by this name. */
+static off_t context_slot(void) {
+    const char *name = getenv("NVIDIA_SIMULATION_PROCESS");
+    unsigned long slot = name ? hash(name) : 0;
+    if (!name && getrandom(&slot, sizeof slot, 0) < 0) abort();
+    return HALF + slot % (HALF / SLOT) * SLOT;
+}
+
+/* Takes memory at `slot`, or with none above all allocations. Returns the descriptor that holds it, or -1. */
+static int take(Device device, off_t slot, long mib) {
+    int ledger = open_ledger();
+    off_t region = region_of(device.self), start = region + slot;
+    flock(ledger, LOCK_EX);
+    if (!slot) held(ledger, region, region + HALF, &start);
+    long needed = mib - held(ledger, start, start + mib, NULL);
+    int taken = needed <= free_mib(device.gpu, device.self) && hold(ledger, start, mib);
+    flock(ledger, LOCK_UN);
+    if (!taken) close(ledger);
+    return taken ? ledger : -1;
+}
+
+int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
     RESOLVE(ordinal);
-    if (number(device.self, "memory_mib") - number(device.gpu, "used_memory_mib") < CONTEXT_MIB)
-        return OUT_OF_MEMORY;
-    *context = &initialized;
+    if (!has_context[ordinal] && take(device, context_slot(), CONTEXT_MIB) < 0) return OUT_OF_MEMORY;
+    has_context[ordinal] = 1;
+    *context = ordinal + 1;
     return SUCCESS;
 }
 
-int cuCtxSetCurrent(void *context) { return initialized ? SUCCESS : NOT_INITIALIZED; }
+int cuCtxSetCurrent(intptr_t context) {
+    current = context;
+    return initialized ? SUCCESS : NOT_INITIALIZED;
+}
+
+int cuMemGetInfo_v2(size_t *left, size_t *total) {
+    if (!current) return INVALID_CONTEXT;
+    RESOLVE(current - 1);
+    *left = free_mib(device.gpu, device.self) << 20;
+    *total = number(device.self, "memory_mib") << 20;
+    return SUCCESS;
+}
+
+int cuMemAlloc_v2(uint64_t *pointer, size_t bytes) {
+    if (!current) return INVALID_CONTEXT;
+    if (!bytes) return INVALID_VALUE;
+    RESOLVE(current - 1);
+    int holder = take(device, 0, ((bytes - 1) >> 20) + 1);
+    *pointer = holder + 1;
+    return holder < 0 ? OUT_OF_MEMORY : SUCCESS;
+}
+
+int cuMemFree_v2(uint64_t pointer) { return close(pointer - 1) ? INVALID_VALUE : SUCCESS; }
 
 static int describe(int code, int as_name, const char **result) {
     for (size_t at = 0; at < sizeof errors / sizeof *errors; at++)

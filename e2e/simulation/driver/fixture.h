@@ -5,13 +5,17 @@
 
 typedef const char *Json;
 
+static inline const char *fixture_path(void) {
+    const char *path = getenv("NVIDIA_SIMULATION_FIXTURE");
+    return path ? path : "/run/gpu-simulation/gpus.json";
+}
+
 /* Read again at every call, so that a test can change it. Valid until this thread's next call. */
 static inline Json fixture(void) {
     static _Thread_local char *text;
     enum { CAPACITY = 1 << 17 };
-    const char *path = getenv("NVIDIA_SIMULATION_FIXTURE");
     if (!text && !(text = malloc(CAPACITY))) return NULL;
-    FILE *file = fopen(path ? path : "/run/gpu-simulation/gpus.json", "r");
+    FILE *file = fopen(fixture_path(), "r");
     if (!file) return NULL;
     text[fread(text, 1, CAPACITY - 1, file)] = '\0';
     fclose(file);

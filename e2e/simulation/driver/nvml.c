@@ -1,7 +1,7 @@
 /* Stands in for libnvidia-ml.so.1, below the real nvidia-ml-py. */
-#include <stdint.h>
+#include "ledger.h"
 
-#include "fixture.h"
+#include <stdint.h>
 
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
 
@@ -94,9 +94,8 @@ int nvmlDeviceGetCudaComputeCapability(Handle handle, int *major, int *minor) {
 int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
     RESOLVE(handle);
     memory->total = number(device, "memory_mib") << 20;
-    memory->used = number(gpu, "used_memory_mib") << 20;
-    if (memory->used > memory->total) memory->used = memory->total;
-    memory->free = memory->total - memory->used;
+    memory->free = free_mib(gpu, device) << 20;
+    memory->used = memory->total - memory->free;
     return SUCCESS;
 }
 

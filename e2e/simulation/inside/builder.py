@@ -71,6 +71,7 @@ class Builder(rtx.Builder):
     def __init__(self, logger: rtx.ILogger) -> None:
         try:
             self._gpu = machine.visible_gpus()[0]
+            machine.open_context()
         except machine.CudaError as error:
             logger.log(
                 _Severity.ERROR,
@@ -103,7 +104,8 @@ class Builder(rtx.Builder):
             return None
         if config.cache:
             config.cache.entries |= {network.get_layer(index).name for index in range(network.num_layers)}
-        return memoryview(self._package(network, config, memoryview(compiled).cast("B")).serialize())
+        plan = self._package(network, config, memoryview(compiled).cast("B"))
+        return memoryview(plan.serialize()) if faults.tactics_fit(plan.device_bytes, self._logger) else None
 
     def _package(self, network: rtx.INetworkDefinition, config: BuilderConfig, compiled: memoryview) -> Plan:
         # Imported late: the real bindings load without ONNX.

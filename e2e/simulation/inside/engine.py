@@ -1,5 +1,6 @@
 """Loads a simulated plan where TensorRT would load a real one, and computes with ONNX Runtime."""
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class Engine:
             raise EngineError(f"{_DESERIALIZE} 1: Serialization (Serialization assertion {error})") from None
         self.header = loaded.header
         _check_compatible(self.header, gpu.sm, [other.sm for other in others])
+        _occupy(loaded.device_bytes)
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -42,11 +44,24 @@ class Engine:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         try:
-            error = machine.visible_gpus()[0].inference_error
+            gpu = machine.visible_gpus()[0]
             results = self._session.run(list(self.header.outputs), inputs)
         except Exception as failure:  # ONNX Runtime's errors share no base class.
             raise EngineError(f"IExecutionContext::enqueueV3: Error Code 1: ({failure})") from None
-        return {name: _distort(result, error) for name, result in zip(self.header.outputs, results, strict=True)}
+        time.sleep(gpu.pass_milliseconds / 1000)
+        distorted = (_distort(result, gpu.inference_error) for result in results)
+        return dict(zip(self.header.outputs, distorted, strict=True))
+
+
+def _occupy(size: int) -> None:
+    try:
+        machine.open_context()
+    except machine.CudaError as error:
+        raise EngineError(f"unable to set device for the model instance: CUDA error: {error}") from None
+    try:
+        machine.allocate(size)
+    except machine.CudaError:
+        raise EngineError(f"{_DESERIALIZE} 2: OutOfMemory (Requested size was {size} bytes.)") from None
 
 
 def _check_compatible(header: plan.Header, sm: int, other_sms: list[int]) -> None:

@@ -1,13 +1,16 @@
-"""What this process finds when it asks the stand-in libraries: its GPUs and its TensorRT."""
+"""What this process finds when it asks the stand-in libraries: its GPUs, their memory and its TensorRT."""
 
 import ctypes
 import uuid
+from collections.abc import Callable
+from functools import partial
 
 from ..gpus import Fixture, Gpu
 
 _CUDA_13 = 13000
 _INSUFFICIENT_DRIVER = (35, "CUDA driver version is insufficient for CUDA runtime version")
 _NO_DEVICE = (100, "no CUDA-capable device is detected")
+_OUT_OF_MEMORY = (2, "out of memory")
 
 
 class CudaError(Exception):
@@ -34,6 +37,23 @@ def visible_gpus() -> list[Gpu]:
     while not driver.cuDeviceGetUuid_v2(identity, len(gpus)):
         gpus.append(by_identity[identity.raw])
     return gpus
+
+
+def open_context(ordinal: int = 0) -> None:
+    """It lasts as long as the process. Call `visible_gpus` first."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal):
+        raise CudaError(*_OUT_OF_MEMORY)
+    driver.cuCtxSetCurrent(context)
+
+
+def allocate(size: int, ordinal: int = 0) -> Callable[[], object]:
+    """Returns what frees it. So does the end of the process."""
+    open_context(ordinal)
+    driver, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    if driver.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(max(size, 1))):
+        raise CudaError(*_OUT_OF_MEMORY)
+    return partial(driver.cuMemFree_v2, pointer)
 
 
 def tensorrt_version() -> str:

@@ -1,4 +1,4 @@
-"""A simulated engine is a note of the GPU, the TensorRT and the rank that it was built for."""
+"""A simulated engine is a note of the GPU, the TensorRT and the rank that it was built for, and of its size."""
 
 import json
 from pathlib import Path
@@ -11,9 +11,9 @@ class LlmError(Exception):
     pass
 
 
-def write_engine(path: Path, gpu: Gpu, rank: int = 0) -> None:
+def write_engine(path: Path, gpu: Gpu, size: int, rank: int = 0) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"sm": gpu.sm, "tensorrt": machine.tensorrt_version(), "rank": rank}))
+    path.write_text(json.dumps({"sm": gpu.sm, "tensorrt": machine.tensorrt_version(), "rank": rank, "size": size}))
 
 
 def load_engine(path: Path, gpu: Gpu, rank: int = 0) -> None:
@@ -25,6 +25,18 @@ def load_engine(path: Path, gpu: Gpu, rank: int = 0) -> None:
         raise LlmError(f"The plan is of another TensorRT, expecting library version {version} got {built['tensorrt']}")
     if built["rank"] != rank:
         raise LlmError(f"{path} holds the weights of rank {built['rank']}, not {rank}")
+    occupy(built["size"], rank)
+
+
+def occupy(size: int, ordinal: int) -> None:
+    try:
+        machine.allocate(size, ordinal)
+    except machine.CudaError as error:
+        raise LlmError(f"CUDA runtime error in ::cudaMallocAsync(ptr, n, stream): {error}") from None
+
+
+def weight_bytes(directory: Path) -> int:
+    return sum(path.stat().st_size for path in directory.glob("*.safetensors"))
 
 
 def usable_gpus(count: int, dtype: str) -> list[Gpu]:

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from ..inside import machine
 from .engines import LlmError
 
-_STEP_SECONDS = 0.004
-
 
 @dataclass(frozen=True)
 class Built:
@@ -39,6 +37,7 @@ class Executor:
         if cached_tokens < built.max_seq_len:
             raise LlmError(f"a KV cache of {cached_tokens} tokens cannot hold one sequence of {built.max_seq_len}")
         self._built, self._vocab_size = built, vocab_size
+        self._step_seconds = machine.visible_gpus()[0].pass_milliseconds / 1000
         self._waiting: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -61,7 +60,7 @@ class Executor:
                 for generation in active:
                     generation.finish(error)
                 active = []
-            time.sleep(_STEP_SECONDS)
+            time.sleep(self._step_seconds)
             for generation in active:
                 generation.steps += 1
                 if generation.steps >= generation.new_tokens:

@@ -8,7 +8,7 @@ import triton_python_backend_utils as triton
 import yaml
 
 from . import models
-from .engines import LlmError, check_split, tensor_names, usable_gpus
+from .engines import LlmError, check_split, occupy, tensor_names, usable_gpus, weight_bytes
 from .executor import Built, Executor, Generation
 from .tokenizer import AutoTokenizer
 
@@ -41,6 +41,8 @@ class TritonPythonModel:
         tensor_names(Path(model))
         check_split(config, tensor_parallel_size)
         usable_gpus(tensor_parallel_size, dtype)
+        for rank in range(tensor_parallel_size):
+            occupy(weight_bytes(Path(model)) // tensor_parallel_size, rank)
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.executor = Executor(Built(**limits), config["vocab_size"], kv_cache_config.pop("max_tokens"))
         if kv_cache_config:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..gpus import Gpu
 from ..inside import faults, machine
-from .engines import LlmError, check_dtype, check_split, tensor_names, write_engine
+from .engines import LlmError, check_dtype, check_split, tensor_names, weight_bytes, write_engine
 
 _TYPES = {"llama": ("llama", "mistral"), "qwen": ("qwen2", "qwen3"), "gpt": ("gpt2",)}
 _DTYPES = ("auto", "float16", "bfloat16", "float32")
@@ -43,6 +43,7 @@ def convert(family: str) -> None:
         "hidden_size": config.get("hidden_size") or config["n_embd"],
         "max_position_embeddings": config.get("max_position_embeddings") or config["n_positions"],
         "mapping": {"world_size": flags.tp_size, "tp_size": flags.tp_size},
+        "rank_bytes": weight_bytes(Path(flags.model_dir)) // flags.tp_size,
     }
     _write(flags.output_dir, converted)
 
@@ -60,7 +61,8 @@ def build() -> None:
     parser.add_argument("--output_timing_cache", type=Path, default=Path("model.cache"))
     flags = parser.parse_args()
 
-    model, gpu = _read(flags.checkpoint_dir), _building_gpu()
+    model = _read(flags.checkpoint_dir)
+    gpu = _building_gpu(model["rank_bytes"])
     check_dtype(gpu, model["dtype"])
     flags.max_seq_len = flags.max_seq_len or model["max_position_embeddings"]
     if flags.max_input_len > flags.max_seq_len:
@@ -68,7 +70,7 @@ def build() -> None:
     built = {name: getattr(flags, name) for name in (*limits, "max_prompt_embedding_table_size")}
     _write(flags.output_dir, {"pretrained_config": model, "build_config": built})
     for rank in range(model["mapping"]["world_size"]):
-        write_engine(flags.output_dir / f"rank{rank}.engine", gpu, rank)
+        write_engine(flags.output_dir / f"rank{rank}.engine", gpu, model["rank_bytes"], rank)
     flags.output_timing_cache.write_text(gpu.name)
     print(f"[TRT-LLM] [I] Built for {gpu.name}: {built}")
 
@@ -95,7 +97,8 @@ def build_encoder() -> None:
     tensor_names(flags.model_path / tower)
     _read(flags.model_path / tower, "preprocessor_config.json")
     side = -(-(vision["image_size"] // vision["patch_size"]) // merged)
-    write_engine(flags.output_dir / "model.engine", _building_gpu())
+    size = weight_bytes(flags.model_path / tower)
+    write_engine(flags.output_dir / "model.engine", _building_gpu(size), size)
     built = {"model_type": flags.model_type, "precision": "float16", "max_batch_size": flags.max_batch_size}
     shapes = {"input_shape": [-1, 3, *[vision["image_size"]] * 2], "output_shape": [-1, side * side, hidden]}
     _write(flags.output_dir, {"builder_config": built | shapes})
@@ -106,9 +109,9 @@ class _Logger:
         print(f"[TRT] [{severity.name[0]}] {line}", flush=True)
 
 
-def _building_gpu() -> Gpu:
+def _building_gpu(size: int) -> Gpu:
     gpu = machine.visible_gpus()[0]
-    if not faults.build_survives(gpu, _Logger(), None):
+    if not (faults.build_survives(gpu, _Logger(), None) and faults.tactics_fit(size, _Logger())):
         sys.exit("RuntimeError: Failed building the engine")
     return gpu
 
