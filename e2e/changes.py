@@ -1,16 +1,25 @@
-"""A model change, a failed change and a runtime upgrade, under load. A scenario and the benchmark both run it."""
+"""Changes that scenarios and benchmarks make to a model."""
+
+import secrets
 
 from e2e import models
 from e2e.cluster.shell import wait_until
-from e2e.fleet import is_ready, runtime_values
+from e2e.fleet import Json, is_ready, runtime_values
 from e2e.lab import Lab
 from e2e.load import Tally, steady_load
 from e2e.simulation import gpus
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 
+BAD_ENV = [{"name": "CUDA_VISIBLE_DEVICES", "value": "GPU-none"}]
+
+
+def harmless_env() -> list[Json]:
+    """New each time, so that pods are replaced and nothing is built."""
+    return [{"name": "EDIT", "value": secrets.token_hex(4)}]
+
 
 def change_everything(lab: Lab) -> dict[str, Tally]:
-    """Leaves the chart upgraded to the next runtime."""
+    """A model change, a failed change and a runtime upgrade, under load. Leaves the chart upgraded."""
     lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
     lab.serve("model", models.times(2), replicas=2)
     first = lab.wait_ready("model").serving_revision
@@ -21,12 +30,12 @@ def change_everything(lab: Lab) -> dict[str, Tally]:
         lab.edit("model", storageUri=good)
         second = _await_roll(lab, first)
 
-        pods = _names(lab)
+        pods = lab.pod_names("model")
         lab.edit("model", storageUri=lab.host(models.unknown_operator()))
         held = lab.wait("model", lambda status: status.condition("Stalled"))
-        assert (held.state, held.serving_revision, _names(lab)) == ("Degraded", second, pods)
+        assert (held.state, held.serving_revision, lab.pod_names("model")) == ("Degraded", second, pods)
         lab.edit("model", storageUri=good)
-        assert (lab.wait_ready("model").serving_revision, _names(lab)) == (second, pods)
+        assert (lab.wait_ready("model").serving_revision, lab.pod_names("model")) == (second, pods)
 
         lab.install({"runtimes": {"default": runtime_values(lab.upgraded, NEXT_TENSORRT_VERSION)}})
         _await_roll(lab, second)
@@ -46,7 +55,3 @@ def _await_roll(lab: Lab, old: str) -> str:
         return is_ready(status) and status.serving_revision != old and status.available_replicas == 2
 
     return lab.wait("model", has_rolled, 180).serving_revision
-
-
-def _names(lab: Lab) -> set[str]:
-    return {pod["metadata"]["name"] for pod in lab.pods("model")}

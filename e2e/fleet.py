@@ -20,7 +20,7 @@ from e2e.simulation.bases import TENSORRT_VERSION
 from enginefleet.api import names
 from enginefleet.api.gpunode import AgentReport, GpuNode
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import ModelStatus
+from enginefleet.api.model_status import FailureInfo, ModelStatus
 from enginefleet.kube import kinds
 from enginefleet.kube.client import Kube
 
@@ -43,7 +43,7 @@ class Fleet:
         self.cluster, self.images, self.namespace = cluster, built, namespace
         self.kube = Kube(kubeconfig=str(cluster.kubeconfig))
 
-    def install(self, *overrides: Json) -> None:
+    def install(self, *overrides: Json, chart: Path = CHART) -> None:
         """Install or upgrade, and wait for the operator and the agents."""
         simulated = {
             "operator": {"image": self.images.operator},
@@ -54,7 +54,7 @@ class Fleet:
         for index, values in enumerate([simulated, *overrides]):
             (path := self.cluster.directory / f"values-{index}.json").write_text(json.dumps(values))
             flags.append(f"--values={path}")
-        self.cluster.helm("upgrade", "--install", "enginefleet", CHART, "-n", SYSTEM, "--create-namespace", *flags)
+        self.cluster.helm("upgrade", "--install", "enginefleet", chart, "-n", SYSTEM, "--create-namespace", *flags)
         self.cluster.kubectl("rollout", "status", "-n", SYSTEM, "deployments,daemonsets", "--timeout=120s")
 
     def kubectl(self, *arguments: str | Path, input: str | None = None) -> str:
@@ -90,6 +90,14 @@ class Fleet:
         selector = f"{names.MODEL_LABEL}={names.short_name(name)},{names.ROLE_LABEL}={role}"
         return _staying(self.kube.list(kinds.POD, self.namespace, label_selector=selector))
 
+    def pod_names(self, name: str) -> set[str]:
+        return {pod["metadata"]["name"] for pod in self.pods(name)}
+
+    def deployments(self, name: str) -> list[str]:
+        """As `deployment.apps/NAME`: one for each release that runs."""
+        selector = f"{names.MODEL_LABEL}={names.short_name(name)},{names.ROLE_LABEL}=server"
+        return self.kubectl("get", "deployments", "-l", selector, "-o=name").split()
+
     def system_pods(self, role: str, node: str | None = None) -> list[Json]:
         pods = _staying(self.kube.list(kinds.POD, SYSTEM, label_selector=f"{names.ROLE_LABEL}={role}"))
         return [pod for pod in pods if node in (None, pod["spec"].get("nodeName"))]
@@ -112,6 +120,9 @@ class Fleet:
 
     def wait_ready(self, name: str, timeout: float = 120) -> ModelStatus:
         return self.wait(name, is_ready, timeout)
+
+    def wait_failure(self, name: str, reason: str, timeout: float = 120) -> FailureInfo:
+        return self.wait(name, lambda status: reason_of(status) == reason, timeout).last_failure_info
 
     def address(self, name: str, protocol: str) -> AbstractContextManager[str]:
         return self.cluster.service(self.namespace, names.short_name(name), 8001 if protocol == "grpc" else 8000)
@@ -156,6 +167,15 @@ def connect(address: str, protocol: str, name: str) -> Iterator[Callable[[Arrays
 
 def is_ready(status: ModelStatus) -> bool:
     return any(condition.type == "Ready" and condition.status == "True" for condition in status.conditions)
+
+
+def reason_of(status: ModelStatus) -> str | None:
+    return status.last_failure_info and status.last_failure_info.reason
+
+
+def is_serving(pod: Json) -> bool:
+    conditions = {condition["type"]: condition["status"] for condition in pod["status"].get("conditions", [])}
+    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
 
 
 def check_invariants(status: ModelStatus) -> None:

@@ -4,6 +4,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from itertools import count
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from e2e import minilm
 from e2e.cluster.base import Cluster, NodeSpec
 from e2e.cluster.process import Daemon
 from e2e.cluster.shell import wait_until
-from e2e.fleet import SYSTEM, Fleet, Json
+from e2e.fleet import CHART, SYSTEM, Fleet, Json
 from e2e.simulation import gpus
 from e2e.simulation.gpus import Fixture, Gpu
 from e2e.supplies import Supplies, gather
@@ -37,8 +38,8 @@ class Lab(Fleet):
         self.upgraded, self.llm, self.web = supplies.upgraded, supplies.llm, web
         self._numbers = count()
 
-    def install(self, *overrides: Json) -> None:
-        super().install(_VALUES, *overrides)
+    def install(self, *overrides: Json, chart: Path = CHART) -> None:
+        super().install(_VALUES, *overrides, chart=chart)
 
     def new_namespace(self) -> str:
         self.namespace = f"tenant-{secrets.token_hex(3)}"
@@ -48,6 +49,16 @@ class Lab(Fleet):
         account = (kinds.Kind("v1", "ServiceAccount", "serviceaccounts"), self.namespace, "default")
         wait_until("the namespace's service account", lambda: self.kube.get(*account))
         return self.namespace
+
+    @contextmanager
+    def other_tenant(self) -> Iterator["Lab"]:
+        """The same lab, seen from a namespace of its own. Its models go at the end."""
+        other = copy(self)
+        other.new_namespace()
+        try:
+            yield other
+        finally:
+            other.kubectl("delete", "imodel", "--all")
 
     def hardware(self, **nodes: Sequence[Gpu] | Fixture) -> None:
         """Give these nodes these GPUs, and keep models off the other nodes."""
@@ -70,9 +81,9 @@ class Lab(Fleet):
         return f"http://models.test:{self.web.port}/{path.relative_to(self.web.directory)}"
 
     def serve(self, name: str, model: onnx.ModelProto | str, **spec: object) -> None:
-        """Apply a small model, with a short drain."""
+        """Apply a small model, with short waits in its rollouts."""
         uri = model if isinstance(model, str) else self.host(model)
-        spec["rollout"] = {"drainSeconds": DRAIN_SECONDS, **spec.get("rollout", {})}
+        spec["rollout"] = {"drainSeconds": DRAIN_SECONDS, "minReadySeconds": 1, **spec.get("rollout", {})}
         spec["build"] = {"maxBatchSize": 8, **spec.get("build", {})}
         self.apply(name, storageUri=uri, **spec)
 
@@ -155,6 +166,7 @@ def open_lab(cluster: Cluster, *, keep: bool = False) -> Iterator[Lab]:
         yield lab
 
 
-def system_logs(lab: Lab) -> str:
+def post_mortem(lab: Lab) -> str:
     selector = f"{names.ROLE_LABEL} in (operator,agent)"
-    return lab.cluster.kubectl("logs", "-n", SYSTEM, "-l", selector, "--prefix", "--tail=30", "--ignore-errors")
+    logs = lab.cluster.kubectl("logs", "-n", SYSTEM, "-l", selector, "--prefix", "--tail=30", "--ignore-errors")
+    return lab.cluster.kubectl("get", "imodel,gpunodes,deployments,pods", "-A", "-o=wide") + logs

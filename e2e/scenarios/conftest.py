@@ -3,8 +3,9 @@ import os
 import pytest
 
 from e2e.cluster.provider import NoProviderError, get_cluster
-from e2e.lab import open_lab, system_logs
+from e2e.lab import open_lab, post_mortem
 from e2e.prometheus import prometheus
+from enginefleet.kube import kinds
 
 
 @pytest.fixture(scope="session")
@@ -22,9 +23,29 @@ def lab(shared_lab):
     """With no model, in a fresh namespace that enforces the `restricted` Pod Security Standard."""
     shared_lab.new_namespace()
     yield shared_lab
-    # Shown only if the test failed.
-    print(shared_lab.cluster.kubectl("get", "imodel,gpunodes,pods", "-A", "-o=wide"), system_logs(shared_lab))
+    print(post_mortem(shared_lab))  # shown only if the test failed
     shared_lab.clear()
+
+
+@pytest.fixture(scope="module")
+def module_lab(shared_lab):
+    shared_lab.new_namespace()
+    yield shared_lab
+    shared_lab.clear()
+
+
+@pytest.fixture
+def served(module_lab, request):
+    """A lab in which `model` is ready, as the module's `deploy` left it. A test that passes hands it on."""
+    if not module_lab.kube.get(kinds.INFERENCE_MODEL, module_lab.namespace, "model"):
+        request.module.deploy(module_lab)
+    module_lab.wait("model", lambda status: status.state == "Ready" and status.replicas == status.available_replicas)
+    failures = request.session.testsfailed
+    yield module_lab
+    if request.session.testsfailed > failures:
+        print(post_mortem(module_lab))
+        module_lab.clear()
+        module_lab.new_namespace()
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ from e2e.simulation.gpus import Fixture
 
 pytestmark = pytest.mark.long
 
+CONTEXT_MIB = 518
+
 
 def test_mig_time_slicing_and_renamed_resources(lab):
     lab.hardware(
@@ -30,6 +32,21 @@ def test_mig_time_slicing_and_renamed_resources(lab):
         assert [entry.name for entry in lab.wait_ready(name).gpu_classes] == [gpu_class]
         assert [(p["spec"]["nodeName"], lab.gpu_class_of(p)) for p in lab.pods(name)] == [(node, gpu_class)] * replicas
         assert lab.infer(name, models.X).tolist() == [[2, 4, 6, 8]]
+    latencies = {name: lab.model(name).status.gpu_classes[0].latency_milliseconds for name in ("mixed", "sliced")}
+    assert latencies["mixed"] > 7  # a seventh of an A100
+    assert latencies["sliced"] > gpus.l4().pass_milliseconds
+
+    # Three pods share the L4's memory. Once something else has taken the rest, one that stops cannot come back.
+    script = (
+        "from pynvml import *; nvmlInit(); print(nvmlDeviceGetMemoryInfo(nvmlDeviceGetHandleByIndex(0)).used >> 20)"
+    )
+    used = int(lab.in_agent("three", "/opt/enginefleet/bin/python", "-c", script))
+    assert 3 * CONTEXT_MIB < used < 4 * CONTEXT_MIB
+    lab.change_gpus("three", used_memory_mib=gpus.l4().memory_mib - used + 1)
+    lab.kill(lab.pods("sliced")[0])
+    assert lab.wait_failure("sliced", "GPUOutOfMemory").stage == "Load"
+    lab.change_gpus("three", used_memory_mib=gpus.l4().memory_mib - used)
+    lab.wait_ready("sliced")
 
 
 def test_with_dra_the_scheduler_allocates_the_usable_gpu_of_a_mixed_node(lab, reinstall):

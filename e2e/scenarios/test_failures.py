@@ -6,14 +6,10 @@ import pytest
 
 from e2e import models
 from e2e.cluster.shell import wait_until
-from e2e.fleet import is_ready
+from e2e.fleet import is_ready, reason_of
 from e2e.simulation import gpus
 from e2e.simulation.gpus import Fixture
 from tests.chart import dashboard
-
-
-def reason_of(status):
-    return status.last_failure_info and status.last_failure_info.reason
 
 
 def stalls_with(reason):
