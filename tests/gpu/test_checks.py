@@ -42,7 +42,7 @@ def test_the_launcher_knows_a_gpu_by_the_uuid_that_nvml_gave(gpu):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
     listed = subprocess.check_output([sys.executable, "-c", _LIST_DEVICES], env=environment)
     devices = [CudaDevice(**device) for device in json.loads(listed)]
-    ours = {"gpuClass": gpu.gpu_class, "sm": gpu.sm, "verifiedGpus": [gpu.uuid]}
+    ours = {"gpuClass": gpu.gpu_class, "sm": gpu.sm, "gpuCount": 1, "verifiedGpus": [gpu.uuid]}
     twin = ours | {"verifiedGpus": ["GPU-00000000-0000-0000-0000-000000000000"]}
 
     assert [(device.uuid, device.sm) for device in devices] == [(gpu.uuid.partition("-")[2], gpu.sm)]

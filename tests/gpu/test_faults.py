@@ -7,6 +7,7 @@ from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import Task
 from tests.gpu import kernels
+from tests.gpu.steps import run_step
 
 
 @pytest.mark.parametrize(
@@ -17,20 +18,22 @@ from tests.gpu import kernels
     ],
 )
 def test_a_fault_is_diagnosed_and_the_gpu_works_after_it(fault, reason, proof, sandbox, workspace, runtime, gpu):
+    if fault == "illegal_access" and not kernels.can_run():
+        pytest.skip("needs a driver that runs kernels")
     revision = Revision(runtime_name="default", runtime=runtime, source_digest="none")
     task = Task(model=fault, revision=revision, source=workspace)
     work = workspace / "work"
     work.mkdir()
-    assert kernels.healthy() == 42  # so that this process holds a context while the child faults
+    kernels.healthy()  # so that this process holds a context while the child faults
 
     with pytest.raises(Failure) as raised:
-        sandbox.run("kernels", task, work)
+        run_step(sandbox, "kernels", task, work)
 
     print(raised.value)
     assert raised.value.reason is reason
     assert proof in raised.value.evidence[0]
     assert raised.value.reason.transient
-    assert kernels.healthy() == 42
-    sandbox.run("kernels", task.replace(model="healthy"), work)
-    assert sandbox.log.read_text().endswith("result: 42\n")
+    kernels.healthy()
+    run_step(sandbox, "kernels", task.replace(model="healthy"), work)
+    assert sandbox.log.read_text().endswith("done\n")
     assert gpu in Surveyor(runtime).inventory(0).gpus

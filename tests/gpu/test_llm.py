@@ -28,6 +28,7 @@ from enginefleet.engine.llm.limits import builds_engines
 from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
 from enginefleet.formats import FORMATS
 from enginefleet.source.fetch import fetch
+from tests.gpu.steps import run_step
 from tests.gpu.test_pipeline import engine_files, launched, publish
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -78,8 +79,8 @@ def deliver(sandbox, workspace, gpu, llm_runtime, monkeypatch):
             pytest.skip(f"examples/{example}.yaml does not run on this GPU: {problem}")
         task = Task(model="model", revision=revision, source=source)
         child = replace(sandbox, timeout_seconds=spec.build.timeout_seconds)
-        child.run(FORMAT.build_step, task, workspace / "engine")
-        child.run(FORMAT.verify_step, task.replace(engine=engine_files(workspace)), workspace / "verified")
+        run_step(child, FORMAT.build_step, task, workspace / "engine")
+        run_step(child, FORMAT.verify_step, task.replace(engine=engine_files(workspace)), workspace / "verified")
         verified = Verified.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
         print(f"{example} on {gpu.product}, TensorRT-LLM {llm_runtime.tensorrt_llm_version}: {verified.measurements}")
         log = sandbox.log.read_text(errors="replace")

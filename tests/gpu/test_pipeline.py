@@ -30,6 +30,8 @@ from enginefleet.engine.samples import Sampler
 from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, VERIFIED_FILE, Task, Verified
 from enginefleet.engine.triton_server import ServedModel, TritonError
 from enginefleet.serving.launcher import LAUNCHER_FILE
+from enginefleet.transfer.tree import file_digests
+from tests.gpu.steps import run_step
 from tests.onnx_models import encoder, overflowing, save
 
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_bindings"), reason="this builder is for TensorRT-LLM")
@@ -48,8 +50,10 @@ def deliver(sandbox, workspace, runtime):
         engine = {"precision": "fp16", **options}
         revision = Revision(runtime_name="r", runtime=runtime, source_digest="", engine=engine, triton={"warmup": True})
         task = Task(model="model", revision=revision, source=workspace / "source")
-        sandbox.run("enginefleet.engine.build", task, workspace / "engine")
-        sandbox.run("enginefleet.engine.verify", task.replace(engine=engine_files(workspace)), workspace / "verified")
+        run_step(sandbox, "enginefleet.engine.build", task, workspace / "engine")
+        run_step(
+            sandbox, "enginefleet.engine.verify", task.replace(engine=engine_files(workspace)), workspace / "verified"
+        )
         return Verified.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
 
     yield run
@@ -69,7 +73,7 @@ def publish(workspace: Path, gpu, runtime, verified: Verified) -> Path:
         tensorrt_version=runtime.tensorrt_version,
         verified_gpus=[gpu.uuid],
         gpu_count=1,
-        checksums=checksums(verified.repository, *files),
+        checksums=checksums(verified.repository, *map(file_digests, files)),
         build_seconds=0,
         verified_at=datetime.now(UTC),
         verified=verified,
