@@ -16,6 +16,7 @@ from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.diagnosis import Reason
+from enginefleet.engine.builder_image import mismatch
 
 _PROBE_TIMEOUT_SECONDS = 60
 _GRACE_SECONDS = 20
@@ -117,14 +118,8 @@ class Surveyor:
             broken = Problem.of(Reason.RUNTIME_BROKEN, image.message, scope=Scope.NODE)
             return {"tensorrt": None, "cuda_major": 0}, [broken]
         self._image = image
-        versions = (
-            ("TensorRT-LLM", image["tensorrt_llm"], self._runtime.tensorrt_llm_version),
-            ("TensorRT", image["tensorrt"], self._runtime.tensorrt_version),
-        )
-        for library, found, declared in versions:
-            if found != declared:
-                message = f"the builder image has {library} {found or 'none'}, but the chart says {declared or 'none'}"
-                return image, [Problem.of(Reason.RUNTIME_BROKEN, message, scope=Scope.NODE)]
+        if message := mismatch(image, self._runtime):
+            return image, [Problem.of(Reason.RUNTIME_BROKEN, message, scope=Scope.NODE)]
         return image, []
 
     def _check(self, device: Device, stack: Stack) -> Gpu:

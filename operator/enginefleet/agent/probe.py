@@ -5,17 +5,12 @@ and a process never sees a driver that was installed after it loaded the last on
 """
 
 import json
-import os
-import shutil
 import sys
 from contextlib import suppress
-from importlib import metadata
 from typing import Any
 
 import pynvml
 
-from enginefleet.engine.bindings import llm_tensorrt_version, matching_version
-from enginefleet.engine.llm import image
 from enginefleet.serving.nvidia import Cuda, CudaError
 
 # A serving GPU may be too full, or too exclusive, for one more context. That is no fault of the GPU.
@@ -75,17 +70,9 @@ def ask_cuda() -> dict[str, Any]:
 
 
 def ask_runtime() -> dict[str, Any]:
-    if not shutil.which("tritonserver"):
-        sys.exit("error: this image has no tritonserver on its PATH")
-    if llm_version := image.installed("tensorrt_llm"):
-        cuda = os.environ.get("CUDA_VERSION", "").partition(".")[0]  # NVIDIA's images export it
-        major = int(cuda) if cuda.isdecimal() else 0
-        return {"tensorrt": llm_tensorrt_version(), "tensorrt_llm": llm_version, "cuda_major": major}
-    version = matching_version()
-    # The bindings' distribution is named for the CUDA that it needs, such as tensorrt-cu13-bindings.
-    names = " ".join(metadata.packages_distributions().get("tensorrt_bindings", [])).replace("_", "-")
-    majors = [int(word[2:]) for word in names.split("-") if word.startswith("cu") and word[2:].isdecimal()]
-    return {"tensorrt": version, "tensorrt_llm": None, "cuda_major": max(majors, default=0)}
+    from enginefleet.engine.builder_image import describe_image  # the other questions come often, and do without
+
+    return describe_image()
 
 
 if __name__ == "__main__":

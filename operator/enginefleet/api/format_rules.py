@@ -8,26 +8,35 @@ from enginefleet.api.build import EngineOptions, TritonOptions, Validation
 from enginefleet.api.llm import LlmOptions
 from enginefleet.api.schema import Rule, Schema
 
-_IS_LLM = "(has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm')"
+_ONNX, _LLM = "onnx", "tensorrt-llm"
+_ELSEWHERE = {
+    _ONNX: "is only for ONNX; tensorrt-llm takes build.llm",
+    _LLM: "is only for modelFormat.name: tensorrt-llm",
+}
 
 
-def _uri_rule(*, llm: bool, pattern: str, message: str) -> Rule:
+def _has_format(name: str) -> str:
+    unless_absent = "!has(self.modelFormat) ||" if name == _ONNX else "has(self.modelFormat) &&"
+    return f"({unless_absent} self.modelFormat.name == '{name}')"
+
+
+def _uri_rule(name: str, pattern: str, message: str) -> Rule:
     """`pattern` must mean the same in RE2 and in Python."""
     return Rule(
         message,
-        f"{'!' * llm}{_IS_LLM} || self.storageUri.matches('{pattern}')",
-        lambda spec: spec.is_llm != llm or bool(re.fullmatch(pattern, spec.storage_uri)),
+        f"!{_has_format(name)} || self.storageUri.matches('{pattern}')",
+        lambda spec: spec.model_format.name != name or bool(re.fullmatch(pattern, spec.storage_uri)),
         field="storageUri",
     )
 
 
-def _only_for(path: str, attribute: str, default: object, *, llm: bool) -> Rule:
-    """An option that the other format would ignore must be left at its default."""
+def _only_for(name: str, path: str, attribute: str, default: object) -> Rule:
+    """An option that another format would ignore must be left at its default."""
     parents = "!has(self.build) || " if path.startswith("build.") else ""
     return Rule(
-        "is only for modelFormat.name: tensorrt-llm" if llm else "is only for ONNX; tensorrt-llm takes build.llm",
-        f"{'!' * (not llm)}{_IS_LLM} || {parents}{_is_default(f'self.{path}', default)}",
-        lambda spec: spec.is_llm == llm or attrgetter(attribute)(spec) == default,
+        _ELSEWHERE[name],
+        f"{_has_format(name)} || {parents}{_is_default(f'self.{path}', default)}",
+        lambda spec: spec.model_format.name == name or attrgetter(attribute)(spec) == default,
         field=path,
     )
 
@@ -45,22 +54,22 @@ def _is_default(path: str, default: object) -> str:
 
 FORMAT_RULES = (
     _uri_rule(
-        llm=False,
+        _ONNX,
         pattern="^(https?://[^/ ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$",
         message="must name a file as https://HOST/PATH, http://HOST/PATH, hf://OWNER/REPO/PATH,"
         " s3://BUCKET/KEY, gs://BUCKET/OBJECT or pvc://CLAIM/PATH",
     ),
     _uri_rule(
-        llm=True,
+        _LLM,
         pattern="^((https?|s3|gs|pvc)://[^/ ]+|hf://[^/ ]+/[^/ ]+)(/.*)?$",
         message="must name a checkpoint as hf://OWNER/REPO, or as a directory under https://, http://, s3://, gs://"
         " or pvc://",
     ),
-    _only_for("build.llm", "build.llm", LlmOptions(), llm=True),
-    _only_for("triton", "triton", TritonOptions(), llm=False),
-    _only_for("validation", "validation", Validation(), llm=False),
+    _only_for(_LLM, "build.llm", "build.llm", LlmOptions()),
+    _only_for(_ONNX, "triton", "triton", TritonOptions()),
+    _only_for(_ONNX, "validation", "validation", Validation()),
     *(
-        _only_for(f"build.{field.alias}", f"build.{name}", field.default, llm=False)
+        _only_for(_ONNX, f"build.{field.alias}", f"build.{name}", field.default)
         for name, field in EngineOptions.model_fields.items()
         if name != "llm"
     ),

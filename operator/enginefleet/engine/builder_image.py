@@ -1,0 +1,37 @@
+"""Which compilers a builder image has, and whether they are those that its runtime declares."""
+
+import os
+import shutil
+import sys
+from importlib import metadata
+
+from enginefleet.api.runtime import Runtime
+from enginefleet.api.schema import Json
+from enginefleet.engine.bindings import llm_tensorrt_version, matching_version
+from enginefleet.engine.llm import image
+
+
+def describe_image() -> Json:
+    """Loads TensorRT, and exits if the image is broken, so it is for a process of its own."""
+    if not shutil.which("tritonserver"):
+        sys.exit("error: this image has no tritonserver on its PATH")
+    if llm_version := image.installed("tensorrt_llm"):
+        cuda = os.environ.get("CUDA_VERSION", "").partition(".")[0]  # NVIDIA's images export it
+        major = int(cuda) if cuda.isdecimal() else 0
+        return {"tensorrt": llm_tensorrt_version(), "tensorrt_llm": llm_version, "cuda_major": major}
+    version = matching_version()
+    # The bindings' distribution is named for the CUDA that it needs, such as tensorrt-cu13-bindings.
+    names = " ".join(metadata.packages_distributions().get("tensorrt_bindings", [])).replace("_", "-")
+    majors = [int(word[2:]) for word in names.split("-") if word.startswith("cu") and word[2:].isdecimal()]
+    return {"tensorrt": version, "tensorrt_llm": None, "cuda_major": max(majors, default=0)}
+
+
+def mismatch(described: Json, runtime: Runtime) -> str | None:
+    versions = (
+        ("TensorRT-LLM", described["tensorrt_llm"], runtime.tensorrt_llm_version),
+        ("TensorRT", described["tensorrt"], runtime.tensorrt_version),
+    )
+    for library, found, declared in versions:
+        if found != declared:
+            return f"the builder image has {library} {found or 'none'}, but the chart says {declared or 'none'}"
+    return None
