@@ -1,4 +1,4 @@
-"""A job's children, one at a time. Each loads its libraries while the agent still copies the files for it."""
+"""A job's children. Each loads its libraries ahead of its task: while files are copied, or while the last one works."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

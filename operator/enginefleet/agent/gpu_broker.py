@@ -47,6 +47,13 @@ class GpuBroker:
             return Wait(WaitReason.RESERVING_GPU, "a holder pod is taking a GPU from the scheduler")
         return choice
 
+    def would_reserve(self, order: Order, inventory: Inventory) -> bool:
+        """Whether `acquire` would only begin to ask for a holder."""
+        if self.reservation:
+            return False
+        choice = choose_gpu(order, self._pod_resources.read(), inventory.free_bytes, (), (), may_reserve=True)
+        return isinstance(choice, Reserve)
+
     def obstacle(self, order: Order, inventory: Inventory) -> Wait | None:
         """What would stop a build here, so that the operator can ask another node."""
         choice = choose_gpu(order, self._pod_resources.read(), inventory.free_bytes, (), (), may_reserve=False)

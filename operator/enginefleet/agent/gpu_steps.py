@@ -40,8 +40,8 @@ class GpuSteps:
             if timing_cache.exists():
                 lend = partial(copy_result, timing_cache, child.directory / TIMING_CACHE_FILE)
                 self._watchdog.run("copying the timing cache", lend)
-            child.run(Task(model=assignment.model, revision=revision, source=source.files))
             self.prepare(will_compile=False)
+            child.run(Task(model=assignment.model, revision=revision, source=source.files))
             with at_stage(Stage.BUILD, Scope.NODE):
                 collect = partial(_collect, child.directory, files, timing_cache)
                 built = self._watchdog.run("copying the new engine", collect)

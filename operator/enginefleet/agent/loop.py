@@ -112,12 +112,13 @@ class Agent:
         cached = {
             entry.key for artifacts in (self._cache.sources, self._cache.engines) for entry in artifacts.entries()
         }
+        inventory = self._surveyor.inventory(self._settings.probe_seconds)
         if wait := missing_input(order, self._settings.runtime, cached):
-            inventory = self._surveyor.inventory(self._settings.probe_seconds)
             return (None if self._job else self._broker.obstacle(order, inventory)) or wait
         if self._job:
             return Wait(WaitReason.QUEUED, "this node is working on another engine")
-        inventory = self._surveyor.inventory(_FRESH_MEMORY_SECONDS)
+        if not self._broker.would_reserve(order, inventory):  # else the probe runs while the holder is scheduled
+            inventory = self._surveyor.inventory(_FRESH_MEMORY_SECONDS)
         if inventory.doubt:
             return Wait.on(inventory.doubt)
         choice = self._broker.acquire(order, inventory, failure.gpu_uuids if failure else ())

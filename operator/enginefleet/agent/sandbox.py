@@ -8,9 +8,9 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -47,16 +47,18 @@ class Sandbox:
     log: Path
     cancelled: threading.Event
     on_progress: Callable[[int, str], None]
+    _pids: set[int] = field(default_factory=set, init=False)
 
     @contextmanager
     def prepare(self, module: str, directory: Path) -> Iterator[Child]:
-        """Start a child ahead of its task, so that it loads its libraries meanwhile. One at a time."""
+        """Start a child ahead of its task, so that it loads its libraries meanwhile."""
         with self._start(module, directory) as child:
+            self._pids.add(child.pid)
             try:
                 yield Child(directory, partial(self._run, child, directory))
             finally:
                 if child.returncode is None:  # it never got a task
-                    _end_with_descendants(child)
+                    self._end(child)
 
     def _run(self, child: subprocess.Popen[str], directory: Path, task: Task) -> None:
         assert child.stdin is not None
@@ -71,11 +73,15 @@ class Sandbox:
                     child.stdin.write(task.model_dump_json(by_alias=True))
                 self._supervise(child)
             finally:
-                _end_with_descendants(child)
+                self._end(child)
                 reader.join(5)
             if child.returncode:
                 log.seek(start)
                 raise _own_verdict(directory) or _cause(log, child.returncode)
+
+    def _end(self, child: subprocess.Popen[str]) -> None:
+        self._pids.remove(child.pid)
+        _end_with_descendants(child, spared=self._pids)
 
     def _start(self, module: str, directory: Path) -> subprocess.Popen[str]:
         user: dict[str, Any] = {}
@@ -109,7 +115,7 @@ class Sandbox:
             if time.monotonic() > deadline:
                 raise Failure(Reason.BUILD_TIMEOUT, f"killed at the time limit of {self.timeout_seconds} s")
             # CUDA reserves far more address space than it uses, so an rlimit cannot do this.
-            if self.memory_limit_bytes and _resident_bytes(child.pid) > self.memory_limit_bytes:
+            if self.memory_limit_bytes and sum(map(_resident_bytes, self._pids)) > self.memory_limit_bytes:
                 message = f"killed at the memory limit of {self.memory_limit_bytes >> 20} MiB"
                 raise Failure(Reason.HOST_OUT_OF_MEMORY, message)
             if (left := psutil.virtual_memory().available) < _NODE_RESERVE_BYTES:
@@ -139,12 +145,14 @@ def _hand_over(*paths: Path) -> None:
         os.chown(path, UNPRIVILEGED_ID, UNPRIVILEGED_ID, follow_symlinks=False)
 
 
-def _end_with_descendants(child: subprocess.Popen[str]) -> None:
+def _end_with_descendants(child: subprocess.Popen[str], spared: Collection[int]) -> None:
     """All builds share one user, so nothing may outlive its own, not even in a session of its own."""
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)
     child.wait()
-    while orphans := [process for process in psutil.Process().children() if _is_unprivileged(process)]:
+    while orphans := [
+        ours for ours in psutil.Process().children() if ours.pid not in spared and _is_unprivileged(ours)
+    ]:
         for orphan in orphans:
             orphan.kill()
             orphan.wait()

@@ -111,4 +111,6 @@ def main(message_path: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    status = main(Path(sys.argv[1]))
+    sys.stdout.flush()
+    os._exit(status)  # the offer would wait for the libraries to unload, and for a download that was given up

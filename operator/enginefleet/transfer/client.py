@@ -5,15 +5,13 @@ from pathlib import Path
 from typing import IO, cast
 
 import urllib3
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from enginefleet.api.gpunode import Offer
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.transfer.server import TOKEN_HEADER
 from enginefleet.transfer.tree import DamagedTreeError, unpack
 from enginefleet.transfer.watch import LEAST_BYTES, Check, Pace, carry_on, watched
-
-# A source pod is offered the moment it runs, a little before it listens.
-_RETRIES = urllib3.Retry(connect=6, read=0, other=0, redirect=False, backoff_factor=0.1, backoff_max=1)
 
 
 class _PacedReader:
@@ -55,16 +53,27 @@ def _request(offer: Offer, receive: Callable[[urllib3.BaseHTTPResponse], dict[st
     pool = urllib3.PoolManager(
         cert_reqs="CERT_NONE",
         assert_fingerprint=offer.certificate,
-        retries=_RETRIES,
+        retries=False,
         timeout=urllib3.Timeout(connect=3, read=30),
     )
     try:
         with (
             pool,
-            pool.request("GET", offer.url, headers={TOKEN_HEADER: offer.token}, preload_content=False) as response,
+            _get(pool, offer) as response,
         ):
             if response.status != 200:
                 raise Failure(Reason.SOURCE_UNAVAILABLE, f"{offer.url} answered {response.status}")
             return receive(response)
     except (urllib3.exceptions.HTTPError, DamagedTreeError) as error:
         raise Failure(Reason.SOURCE_UNAVAILABLE, f"copying from {offer.url} failed: {error}") from error
+
+
+# A source pod is offered the moment it runs, a little before it listens. A refusal is one of these errors too.
+@retry(
+    retry=retry_if_exception_type(urllib3.exceptions.ConnectTimeoutError),
+    stop=stop_after_delay(5),
+    wait=wait_fixed(0.05),
+    reraise=True,
+)
+def _get(pool: urllib3.PoolManager, offer: Offer) -> urllib3.BaseHTTPResponse:
+    return pool.request("GET", offer.url, headers={TOKEN_HEADER: offer.token}, preload_content=False, redirect=False)

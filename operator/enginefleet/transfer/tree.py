@@ -4,7 +4,7 @@ import hashlib
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from enginefleet.api.names import fingerprint
 from enginefleet.transfer.watch import Check, carry_on
@@ -48,7 +48,9 @@ def tree_bytes(directory: Path) -> int:
 
 
 def pack(directory: Path, stream: IO[bytes]) -> None:
-    with tarfile.open(fileobj=stream, mode="w|", bufsize=_BLOCK_BYTES) as archive:
+    # tarfile would add 16 KiB at a time to its buffer, and copy the buffer each time.
+    sizes: dict[str, Any] = {"bufsize": _BLOCK_BYTES, "copybufsize": _BLOCK_BYTES}
+    with tarfile.open(fileobj=stream, mode="w|", **sizes) as archive:
         for path in _files(directory):
             member = tarfile.TarInfo(path.relative_to(directory).as_posix())
             member.size = path.stat().st_size

@@ -40,8 +40,8 @@ def result_of(taken):
 def test_the_next_child_outlives_the_last_ones_clean_up(children):
     builder = expect(children, "build")
     with children.take("build") as taken:
-        assert result_of(taken) == ["build", str(builder.pid)]
         verifier = expect(children, "verify")
+        assert result_of(taken) == ["build", str(builder.pid)]
     assert not taken.directory.exists()
     with children.take("verify") as taken:
         assert result_of(taken) == ["verify", str(verifier.pid)]
