@@ -658,8 +658,8 @@ spec:
             - fieldPath: .storageUri
               message: must name a file as https://HOST/PATH, http://HOST/PATH, hf://OWNER/REPO/PATH, s3://BUCKET/KEY,
                 gs://BUCKET/OBJECT or pvc://CLAIM/PATH
-              rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || self.storageUri.matches('^(https?://[^/
-                ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$')
+              rule: '!(!has(self.modelFormat) || self.modelFormat.name == ''onnx'') || self.storageUri.matches(''^(https?://[^/
+                ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$'')'
             - fieldPath: .storageUri
               message: must name a checkpoint as hf://OWNER/REPO, or as a directory under https://, http://, s3://,
                 gs:// or pvc://
@@ -673,42 +673,37 @@ spec:
                 && (!has(self.build.llm.tensorParallelism) || self.build.llm.tensorParallelism == 1))
             - fieldPath: .triton
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || (!has(self.triton)
-                || (!has(self.triton.dynamicBatching) || (!has(self.triton.dynamicBatching.enabled) || self.triton.dynamicBatching.enabled
-                == true) && (!has(self.triton.dynamicBatching.maxQueueDelayMicroseconds) || self.triton.dynamicBatching.maxQueueDelayMicroseconds
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (!has(self.triton) || (!has(self.triton.dynamicBatching)
+                || (!has(self.triton.dynamicBatching.enabled) || self.triton.dynamicBatching.enabled == true) &&
+                (!has(self.triton.dynamicBatching.maxQueueDelayMicroseconds) || self.triton.dynamicBatching.maxQueueDelayMicroseconds
                 == 0) && (!has(self.triton.dynamicBatching.preferredBatchSizes) || size(self.triton.dynamicBatching.preferredBatchSizes)
                 == 0)) && (!has(self.triton.instanceCount) || self.triton.instanceCount == 1) && (!has(self.triton.cudaGraphs)
-                || self.triton.cudaGraphs == false) && (!has(self.triton.warmup) || self.triton.warmup == false))'
+                || self.triton.cudaGraphs == false) && (!has(self.triton.warmup) || self.triton.warmup == false))
             - fieldPath: .validation
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || (!has(self.validation)
-                || !has(self.validation.maxRelativeError) && (!has(self.validation.samples) || size(self.validation.samples)
-                == 0) && !has(self.validation.samplesUri) && (!has(self.validation.compareOutputs) || self.validation.compareOutputs
-                == true))'
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (!has(self.validation) || !has(self.validation.maxRelativeError)
+                && (!has(self.validation.samples) || size(self.validation.samples) == 0) && !has(self.validation.samplesUri)
+                && (!has(self.validation.compareOutputs) || self.validation.compareOutputs == true))
             - fieldPath: .build.precision
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
-                !has(self.build.precision)'
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.precision)
             - fieldPath: .build.keepFp32
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
-                (!has(self.build.keepFp32) || size(self.build.keepFp32) == 0)'
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || (!has(self.build.keepFp32)
+                || size(self.build.keepFp32) == 0)
             - fieldPath: .build.profiles
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
-                (!has(self.build.profiles) || size(self.build.profiles) == 0)'
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || (!has(self.build.profiles)
+                || size(self.build.profiles) == 0)
             - fieldPath: .build.maxBatchSize
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
-                !has(self.build.maxBatchSize)'
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.maxBatchSize)
             - fieldPath: .build.workspaceMiB
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
-                !has(self.build.workspaceMiB)'
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.workspaceMiB)
             - fieldPath: .build.optimizationLevel
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.build) ||
-                !has(self.build.optimizationLevel)'
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.optimizationLevel)
           status:
             properties:
               state:
