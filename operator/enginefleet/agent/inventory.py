@@ -16,7 +16,7 @@ from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.builder_image import mismatch
+from enginefleet.engine.runtime_match import mismatch
 
 _PROBE_TIMEOUT_SECONDS = 60
 _GRACE_SECONDS = 20

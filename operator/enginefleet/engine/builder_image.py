@@ -1,17 +1,16 @@
-"""Which compilers a builder image has, and whether they are those that its runtime declares."""
+"""Which compilers a builder image has."""
 
 import os
 import shutil
 import sys
 from importlib import metadata
+from typing import Any
 
-from enginefleet.api.runtime import Runtime
-from enginefleet.api.schema import Json
 from enginefleet.engine.bindings import llm_tensorrt_version, matching_version
 from enginefleet.engine.llm import image
 
 
-def describe_image() -> Json:
+def describe_image() -> dict[str, Any]:
     """Loads TensorRT, and exits if the image is broken, so it is for a process of its own."""
     if not shutil.which("tritonserver"):
         sys.exit("error: this image has no tritonserver on its PATH")
@@ -24,14 +23,3 @@ def describe_image() -> Json:
     names = " ".join(metadata.packages_distributions().get("tensorrt_bindings", [])).replace("_", "-")
     majors = [int(word[2:]) for word in names.split("-") if word.startswith("cu") and word[2:].isdecimal()]
     return {"tensorrt": version, "tensorrt_llm": None, "cuda_major": max(majors, default=0)}
-
-
-def mismatch(described: Json, runtime: Runtime) -> str | None:
-    versions = (
-        ("TensorRT-LLM", described["tensorrt_llm"], runtime.tensorrt_llm_version),
-        ("TensorRT", described["tensorrt"], runtime.tensorrt_version),
-    )
-    for library, found, declared in versions:
-        if found != declared:
-            return f"the builder image has {library} {found or 'none'}, but the chart says {declared or 'none'}"
-    return None

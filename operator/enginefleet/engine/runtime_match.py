@@ -1,0 +1,16 @@
+"""Whether a builder image has the compilers that its runtime declares."""
+
+from enginefleet.api.runtime import Runtime
+from enginefleet.api.schema import Json
+
+
+def mismatch(described: Json, runtime: Runtime) -> str | None:
+    """`described` comes from `builder_image.describe_image`."""
+    versions = (
+        ("TensorRT-LLM", described["tensorrt_llm"], runtime.tensorrt_llm_version),
+        ("TensorRT", described["tensorrt"], runtime.tensorrt_version),
+    )
+    for library, found, declared in versions:
+        if found != declared:
+            return f"the builder image has {library} {found or 'none'}, but the chart says {declared or 'none'}"
+    return None
