@@ -1,14 +1,15 @@
-"""`python -m e2e.bench [serving|scale|diagnosis]` measures, and merges the figures into build/bench.json."""
+"""`python -m e2e.bench [serving|scale|fleet|diagnosis]` measures, and merges the figures into build/bench.json."""
 
 import json
 import sys
 
-from e2e.bench import diagnosis, scale, serving
+from e2e.bench import diagnosis, fleet, scale, serving
 from e2e.cluster.shell import BUILD
 
-PARTS = {"serving": serving.measure, "scale": scale.measure, "diagnosis": diagnosis.measure}
+PARTS = {"serving": serving.measure, "scale": scale.measure, "fleet": fleet.measure, "diagnosis": diagnosis.measure}
 TARGETS = {
     "cold_ratio": 1.5,
+    "cold_one_process_ratio": 1.5,
     "replica_ratio": 1.2,
     "builds_per_class": 1,
     "rollout_failed_requests": 0,
@@ -18,15 +19,26 @@ TARGETS = {
     "operator_peak_mb": 260,
     "idle_writes": 0,
     "restart_writes": 0,
-    "failover_s": 30,
+    "failover_s": 20,
+    "fleet_peak_mb": 350,
+    "fleet_edit_growth": 1.5,
+    "fleet_idle_cpu_percent": 10,
     "diagnose_peak_mb": 200,
 }
+
+
+def _worse_of_both_fleets(figures: dict[str, float]) -> dict[str, float]:
+    both = {key: (f"scale_{key}", f"fleet_{key}") for key in ("idle_writes", "failover_s")}
+    measured = {key: [figures[name] for name in names if name in figures] for key, names in both.items()}
+    return {key: max(values) for key, values in measured.items() if values}
+
 
 if __name__ == "__main__":
     path = BUILD / "bench.json"
     figures = json.loads(path.read_text()) if sys.argv[1:] and path.exists() else {}
     for part in sys.argv[1:] or PARTS:
         figures |= PARTS[part]()
+        figures |= _worse_of_both_fleets(figures)
         path.write_text(json.dumps(figures, indent=2) + "\n")
     missed = [key for key, limit in TARGETS.items() if figures.get(key, 0) > limit]
     for key, value in figures.items():

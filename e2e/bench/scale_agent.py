@@ -8,8 +8,8 @@ from functools import cache
 from e2e.bench.scale_stage import RUNTIME
 from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.gpunode import AgentReport, Gpu
-from enginefleet.api.names import fingerprint
-from enginefleet.api.revision import Revision
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint
+from enginefleet.api.revision import FEATURES, Revision
 from enginefleet.api.schema import Json
 
 GPUS_PER_NODE = 4
@@ -49,7 +49,10 @@ class InstantAgent:
                 gpu.replace(uuid=f"GPU-{fingerprint([index, slot], 36)}", memory_pools=True)
                 for slot in range(GPUS_PER_NODE)
             ],
+            features=list(FEATURES),
         ).to_json()
+        self.serving_gpus: dict[str, int] = {}
+        """By pod UID, as the kubelet's pod-resources API would tell."""
         self._engines: dict[str, Json] = {}
         self._sources: set[str] = set()
 
@@ -61,7 +64,11 @@ class InstantAgent:
             "engines": [self._engines[name] for name in sorted(assignments)],
             "interfaces": {name: _INTERFACE for name, engine in self._engines.items() if engine["state"] == "Ready"},
             "sources": sorted(self._sources),
+            "freeGpus": {DEFAULT_GPU_RESOURCE: GPUS_PER_NODE - sum(self.serving_gpus.values())},
         }
+
+    def holds(self, revision: str) -> bool:
+        return self._engines.get(revision, {}).get("state") == "Ready"
 
     def _work_on(self, job: Json) -> Json:
         name, (order,) = job["revision"]["name"], job["engines"]

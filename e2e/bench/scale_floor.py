@@ -23,7 +23,7 @@ def read_state(api: Api) -> State:
 
 def floor_seconds(state: State) -> float:
     """Three writes a node and seven a model, on a fresh API server with the same idle nodes, and nobody watching."""
-    with open_stage() as stage:
+    with open_stage(controllers=()) as stage:
         api = stage.api
         Fleet(api, len(state[NODE]))
 

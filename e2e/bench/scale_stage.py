@@ -1,4 +1,4 @@
-"""A bare API server that records who writes, and real operator processes against it."""
+"""A control plane whose API server records who writes, and real operator processes against it."""
 
 import json
 import os
@@ -6,11 +6,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,22 @@ import urllib3
 
 from e2e.cluster import toolchain
 from e2e.cluster.control_plane import ControlPlane
-from e2e.cluster.process import kill_all
+from e2e.cluster.process import Daemon, kill_all
 from e2e.cluster.shell import REPOSITORY, run, wait_until
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.writer import PARALLEL_WRITES
 from enginefleet.kube.kinds import Kind
 
 NAMESPACE = "default"
 RUNTIME = Runtime(triton_image="triton.test/tritonserver:25.08-py3", tensorrt_version="10.13.2.6")
 SETTINGS = Settings(namespace=NAMESPACE, image="enginefleet:test", runtimes={"default": RUNTIME})
 
+WORKLOAD_CONTROLLERS = ("deployment", "replicaset", "persistentvolume-binder", "pvc-protection", "pv-protection")
+ALL_CONTROLLERS = (*WORKLOAD_CONTROLLERS, "disruption", "garbagecollector")
+"""All that act on the operator's objects. Tests go without the last two, so that what is removed is our doing."""
+
+_PARALLEL_WRITES = 8
 _OPERATORS = "operators"
 _WRITE_VERBS = ["create", "update", "patch", "delete", "deletecollection"]
 _AUDIT_POLICY = {
@@ -46,7 +51,12 @@ class Write:
 
     operator: str
     resource: str
+    name: str
     at: datetime
+
+
+class GoneError(RuntimeError):
+    """There is no such object."""
 
 
 class Api:
@@ -76,8 +86,8 @@ class Api:
     def edit_status(self, kind: Kind, name: str, operations: list[Json]) -> Json:
         return self._call("PATCH", f"{kind.path('', name)}/status", operations, "application/json-patch+json")
 
-    def delete(self, kind: Kind, namespace: str, name: str) -> None:
-        self._call("DELETE", kind.path(namespace, name))
+    def delete(self, kind: Kind, namespace: str, name: str, options: Json | None = None) -> None:
+        self._call("DELETE", kind.path(namespace, name), options)
 
     def watch(self, kind: Kind, selector: str = "") -> Iterator[Json]:
         fields = {"watch": "true", "labelSelector": selector}
@@ -88,7 +98,8 @@ class Api:
         content = body and json.dumps(body)
         response = self._pool.request(method, path, body=content, headers={"Content-Type": content_type})
         if response.status >= 300:
-            raise RuntimeError(f"{method} {path} answered {response.status}: {response.data[:500]!r}")
+            error = GoneError if response.status == HTTPStatus.NOT_FOUND else RuntimeError
+            raise error(f"{method} {path} answered {response.status}: {response.data[:500]!r}")
         return response.json()
 
 
@@ -96,6 +107,8 @@ class Stage:
     def __init__(self, plane: ControlPlane, cleanup: ExitStack) -> None:
         self._plane, self._cleanup = plane, cleanup
         self.api, self.kubeconfig = Api(plane), plane.kubeconfig
+        self._writes: list[Write] = []
+        self._audit_bytes_read = 0
 
     def start_operator(self, name: str) -> subprocess.Popen[bytes]:
         """Returns once it watches. Its name is its user in the audit log."""
@@ -124,20 +137,26 @@ class Stage:
 
     def writes(self) -> list[Write]:
         """Leases aside, in order of arrival."""
-        lines = (self._plane.directory / "audit.log").read_text().split("\n")[:-1]
-        found = [
+        with (self._plane.directory / "audit.log").open("rb") as audit:
+            audit.seek(self._audit_bytes_read)
+            *lines, unfinished = audit.read().split(b"\n")
+            self._audit_bytes_read = audit.tell() - len(unfinished)
+        found = (
             Write(
                 entry["user"]["username"],
                 "/".join(filter(None, map(entry["objectRef"].get, ("resource", "subresource")))),
+                entry["objectRef"].get("name", ""),
                 datetime.fromisoformat(entry["requestReceivedTimestamp"]),
             )
             for entry in map(json.loads, lines)
-        ]
-        return sorted((write for write in found if write.resource != "leases"), key=lambda write: write.at)
+        )
+        news = [write for write in found if write.resource != "leases"]
+        self._writes = sorted(self._writes + news, key=lambda write: write.at)
+        return self._writes
 
 
 @contextmanager
-def open_stage() -> Iterator[Stage]:
+def open_stage(controllers: Sequence[str] = WORKLOAD_CONTROLLERS) -> Iterator[Stage]:
     with tempfile.TemporaryDirectory(prefix="stage-") as name, ExitStack() as cleanup:
         directory, (port, *etcd_ports) = Path(name), _free_ports(3)
         (directory / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
@@ -150,18 +169,28 @@ def open_stage() -> Iterator[Stage]:
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             f"--audit-policy-file={directory / 'audit.json'}",
             f"--audit-log-path={directory / 'audit.log'}",
+            "--audit-log-maxsize=10000",
         )
         kubectl = (toolchain.binary("kubectl"), f"--kubeconfig={plane.kubeconfig}", f"--cache-dir={directory}/cache")
         run(*kubectl, "create", "--filename", REPOSITORY / "crds")
         wait_until("the CRDs", lambda: run(*kubectl, "get", "inferencemodels,gpunodes", "--output=json"))
+        if controllers:
+            _start_controllers(plane, controllers)
         yield Stage(plane, cleanup)
 
 
 def for_each(step: Callable[[Any], object], items: Iterable[object]) -> None:
-    """With the operator's own concurrency."""
-    with ThreadPoolExecutor(PARALLEL_WRITES) as pool:
+    with ThreadPoolExecutor(_PARALLEL_WRITES) as pool:
         for _ in pool.map(step, items):
             pass
+
+
+def _start_controllers(plane: ControlPlane, controllers: Sequence[str]) -> None:
+    common = [f"--kubeconfig={plane.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
+    common += ["--kube-api-qps=200", "--kube-api-burst=400"]
+    chosen = [f"--controllers={','.join(controllers)}", "--pvclaimbinder-sync-period=1s"]
+    for program, flags in {"kube-scheduler": common, "kube-controller-manager": common + chosen}.items():
+        Daemon(plane.directory, program).start(toolchain.binary(program), *flags)
 
 
 def _free_ports(count: int) -> list[int]:

@@ -1,0 +1,77 @@
+"""What both fleets measure of an operator process, and when it counts as at rest."""
+
+import re
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from e2e.bench.scale_fleet import Fleet
+from e2e.bench.scale_stage import NAMESPACE, GoneError, Stage, Write
+from e2e.cluster.shell import wait_until
+from enginefleet.kube.kinds import DISRUPTION_BUDGET
+
+Process = subprocess.Popen[bytes]
+
+_QUIET_SECONDS = 5
+
+
+def start_fleet(stage: Stage, nodes: int) -> tuple[Fleet, Process]:
+    """Nodes with no model, and an operator that has labelled them."""
+    fleet = Fleet(stage.api, nodes)
+    fleet.start()
+    operator = stage.start_operator("first")
+    note(f"{nodes} nodes joined", operator)
+    wait_for_rest(stage, fleet)
+    note("labelled", operator, stage.writes())
+    return fleet, operator
+
+
+def wait_for_rest(stage: Stage, fleet: Fleet) -> None:
+    """Silence alone proves nothing: an operator that is busy deciding writes nothing either."""
+
+    def is_at_rest() -> bool:
+        return fleet.is_settled() and time.time() - stage.writes()[-1].at.timestamp() > _QUIET_SECONDS
+
+    wait_until("the operator to come to rest", is_at_rest, timeout=1800)
+
+
+def failover_seconds(stage: Stage, leader: Process, model: str) -> float:
+    """From the leader's death to its standby's first repair."""
+    started = time.monotonic()
+    leader.kill()
+    provoke_repair(stage, model)
+    return time.monotonic() - started
+
+
+def provoke_repair(stage: Stage, model: str) -> None:
+    """Returns once the damage is mended."""
+
+    def is_mended() -> bool:
+        try:
+            return bool(stage.api.get(DISRUPTION_BUDGET, NAMESPACE, model))
+        except GoneError:
+            return False
+
+    stage.api.delete(DISRUPTION_BUDGET, NAMESPACE, model)
+    wait_until("the repair", is_mended, timeout=300)
+
+
+def cpu_seconds(process: Process) -> float:
+    return sum(psutil.Process(process.pid).cpu_times()[:2])
+
+
+def memory_mb(process: Process, field: str) -> float:
+    (kibibytes,) = re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(kibibytes) * 1024 / 1e6
+
+
+def note(step: str, operator: Process, writes: Sequence[Write] = ()) -> None:
+    """Progress, with what is needed to tell where a missed target was lost."""
+    cost = f"{cpu_seconds(operator):.1f} s of CPU so far, peak {memory_mb(operator, 'VmHWM'):.0f} MB"
+    by_resource = dict(Counter(write.resource for write in writes))
+    print(f"{time.strftime('%T')} {step}: {cost}, writes {by_resource}", file=sys.stderr)
