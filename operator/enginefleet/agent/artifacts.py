@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from enginefleet.agent.disk import ABSENT, SEARCH_ONLY, Scratch, start_flushing
+from enginefleet.agent.disk import ABSENT, SEARCH_ONLY, Scratch, listing, start_flushing
 from enginefleet.api.names import fingerprint
 from enginefleet.api.schema import Schema
 from enginefleet.transfer.tree import file_digests, joint_digest, tree_bytes
@@ -53,17 +53,17 @@ class ArtifactCache:
         self._directory, self._scratch = directory, scratch
 
     def entries(self) -> list[Entry]:
-        return [entry for path in sorted(self._directory.glob("*")) if (entry := self.get(path.name))]
+        return [entry for path in listing(self._directory) if (entry := self.get(path.name))]
 
     def unreadable(self) -> list[str]:
         """Keys whose label is damaged, so that they count towards no quota."""
-        return [path.name for path in self._directory.glob("*") if not self.get(path.name)]
+        return [path.name for path in listing(self._directory) if not self.get(path.name)]
 
     def get(self, key: str) -> Entry | None:
         path = self._directory / key
         with suppress(*ABSENT, ValidationError):
             label = _Label.model_validate_json((path / _LABEL_FILE).read_bytes())
-            marks = list(path.glob("owner-*"))
+            marks = [mark for mark in listing(path) if mark.name.startswith("owner-")]
             owners = frozenset(mark.name.removeprefix("owner-") for mark in marks)
             last_used = max((mark.stat().st_mtime for mark in marks), default=0)
             return Entry(key, path, path / label.directory, label.digest, label.size_bytes, owners, last_used)

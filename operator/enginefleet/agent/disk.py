@@ -14,6 +14,13 @@ ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 SEARCH_ONLY = 0o711  # a build child can enter what it is told the name of, and list nothing
 
 
+def listing(directory: Path) -> list[Path]:
+    """Unlike `Path.glob`, which takes a directory that it cannot read for an empty one."""
+    with suppress(*ABSENT):
+        return sorted(directory.iterdir())
+    return []
+
+
 class Scratch:
     """Where things are made before they appear, and put before they are removed. Emptied at each start."""
 

@@ -15,7 +15,7 @@ from enginefleet.api.gpunode import Gpu
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
-from enginefleet.diagnosis import Reason
+from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.runtime_match import mismatch
 
 _PROBE_TIMEOUT_SECONDS = 60
@@ -115,7 +115,9 @@ class Surveyor:
     def _check_image(self) -> tuple[Json, list[Problem]]:
         image = self._image or _ask("runtime", Scope.NODE)
         if isinstance(image, Problem):
-            broken = Problem.of(Reason.RUNTIME_BROKEN, image.message, scope=Scope.NODE)
+            broken = Problem.from_failure(
+                Failure(Reason.RUNTIME_BROKEN, image.message, image.evidence), scope=Scope.NODE
+            )
             return {"tensorrt": None, "cuda_major": 0}, [broken]
         self._image = image
         if message := mismatch(image, self._runtime):

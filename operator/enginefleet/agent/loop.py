@@ -42,7 +42,10 @@ class Agent:
         try:
             self._last = self._reconcile(spec)
         except OSError as error:  # what cannot be read is not therefore gone, so the last report stands
-            return self._last.replace(problems=[*self._last.problems, problem_of(error, Stage.CHECK, Scope.NODE)])
+            problems = [*self._last.problems, problem_of(error, Stage.CHECK, Scope.NODE)]
+            if not self._job or self._job.done:
+                self._broker.drop_reservation()
+            return self._last.replace(problems=problems, reservation=self._broker.reservation)
         return self._last
 
     def _reconcile(self, spec: GpuNodeSpec | None) -> AgentReport:

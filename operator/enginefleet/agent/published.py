@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import ValidationError
 
-from enginefleet.agent.disk import ABSENT, Scratch
+from enginefleet.agent.disk import ABSENT, Scratch, listing
 from enginefleet.api.runtime import Plugin
 from enginefleet.api.schema import Schema
 from enginefleet.engine.repository import Repository
@@ -62,13 +62,13 @@ class Published:
         self._found_whole: dict[Path, tuple[object, ...]] = {}
 
     def revisions(self) -> set[str]:
-        return {path.name for path in self._directory.glob("*")}
+        return {path.name for path in listing(self._directory)}
 
     def manifests(self) -> list[EngineManifest]:
         found = []
-        for path in sorted(self._directory.glob(f"*/engines/*/{_MANIFEST_FILE}")):
+        for engine in (engine for revision in listing(self._directory) for engine in listing(revision / "engines")):
             with suppress(*ABSENT, ValidationError):  # as good as absent, so it is built again
-                found.append(EngineManifest.model_validate_json(path.read_bytes()))
+                found.append(EngineManifest.model_validate_json((engine / _MANIFEST_FILE).read_bytes()))
         return found
 
     def publish(self, manifest: EngineManifest, engine: Path, source: Path, plugins: list[Plugin]) -> None:

@@ -1,6 +1,7 @@
 """A directory as one digest, and as one tar stream."""
 
 import hashlib
+import os
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -103,4 +104,11 @@ def unpack(
 
 
 def _files(directory: Path) -> list[Path]:
-    return sorted(path for path in directory.rglob("*") if path.is_file())
+    """Not by `rglob`, which takes a directory that it cannot read for an empty one."""
+
+    def unless_absent(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    paths = (Path(parent, name) for parent, _, names in os.walk(directory, onerror=unless_absent) for name in names)
+    return sorted(filter(Path.is_file, paths))

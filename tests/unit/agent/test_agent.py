@@ -156,19 +156,22 @@ def test_a_probe_that_keeps_failing_takes_the_gpus_away(node, monkeypatch):
     assert [node.report().gpus for _ in range(2)] == [[], []]
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "entry.json", "launcher.pyz"])
+@pytest.mark.parametrize("name", ["manifest.json", "entry.json", "launcher.pyz", "revisions", "engines"])
 def test_a_failed_read_removes_nothing(node, model, monkeypatch, name):
     node.assign(model)
     ready = node.until("Ready")
-    read_bytes = Path.read_bytes
 
-    def failing(path):
-        if path.name == name:
-            raise OSError(errno.EIO, "Input/output error", str(path))
-        return read_bytes(path)
+    def failing(read):
+        def read_or_fail(path):
+            if str(path).endswith(name):
+                raise OSError(errno.EACCES, "Permission denied", str(path))
+            return read(path)
+
+        return read_or_fail
 
     with monkeypatch.context() as disk:
-        disk.setattr(Path, "read_bytes", failing)
+        for owner, function in ((Path, "read_bytes"), (os, "scandir"), (os, "listdir")):
+            disk.setattr(owner, function, failing(getattr(owner, function)))
         report = node.report()
     assert report.engines == [ready]
     assert [(problem.reason, problem.scope) for problem in report.problems] == [("CacheNotWritable", "Node")]
