@@ -45,7 +45,7 @@ class Inventory:
         return replace(
             self,
             driver=self.driver or earlier.driver,
-            gpus=list(({gpu.uuid: gpu for gpu in earlier.gpus if gpu.uuid in seen | hidden} | seen | hidden).values()),
+            gpus=list((seen | hidden).values()),
             problems=self.problems if self.doubt in self.problems else [*self.problems, self.doubt],
         )
 
