@@ -7,6 +7,7 @@ from enginefleet.cli.daemons import agent, operator
 from enginefleet.cli.diagnose import diagnose
 from enginefleet.cli.explain import explain
 from enginefleet.cli.logs import logs
+from enginefleet.cli.prepare import prepare
 from enginefleet.cli.status import status
 from enginefleet.cli.validate import validate
 
@@ -17,5 +18,5 @@ def main() -> None:
     """Build TensorRT engines on each kind of GPU in a cluster, and serve them with Triton."""
 
 
-for command in (validate, status, explain, logs, diagnose, cleanup, operator, agent):
+for command in (validate, prepare, status, explain, logs, diagnose, cleanup, operator, agent):
     main.add_command(command)

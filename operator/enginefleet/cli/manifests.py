@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import click
 import yaml
 
 from enginefleet.api.schema import Json
@@ -28,6 +30,14 @@ class _Loader(yaml.CSafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9]\.?[eE][-+]?[0-9]+$"), list("-+.0123456789")
 )
+
+
+def read_file(path: Path) -> list[Json]:
+    try:
+        with click.open_file(path, "rb") as file:
+            return read_objects(file.read(LARGEST_FILE_BYTES + 1))
+    except OSError as error:
+        raise UnreadableError(str(error)) from error
 
 
 def read_objects(content: bytes) -> list[Json]:

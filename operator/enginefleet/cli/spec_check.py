@@ -14,6 +14,7 @@ from enginefleet.api.names import API_VERSION, GROUP
 from enginefleet.api.schema import Json, RuleError
 from enginefleet.cli.metadata_check import metadata_faults
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.profiles import FieldFailure
 
 # pydantic reports a value that fits neither side of `int | str` twice, each time with the side added to its path.
 _QUANTITY_ALTERNATIVES = (("int_type", "int"), ("string_type", "str"))
@@ -24,6 +25,14 @@ class Finding:
     reason: str
     field: str
     message: str
+
+    def __str__(self) -> str:
+        return f"{self.field or 'file'}: {self.message} ({self.reason})"
+
+
+def finding_of(failure: Failure) -> Finding:
+    field = failure.field if isinstance(failure, FieldFailure) else "spec.storageUri"
+    return Finding(failure.reason.value, field, failure.message)
 
 
 def is_meant_for_us(document: Json) -> bool:

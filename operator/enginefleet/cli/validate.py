@@ -3,16 +3,18 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.schema import Json
-from enginefleet.cli.manifests import LARGEST_FILE_BYTES, UnreadableError, read_objects
-from enginefleet.cli.spec_check import Finding, check_document, is_meant_for_us
+from enginefleet.cli.manifests import UnreadableError, read_file
+from enginefleet.cli.prepare import INSTALL_RUNTIME
+from enginefleet.cli.spec_check import Finding, check_document, finding_of, is_meant_for_us
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.profiles import FieldFailure
+from enginefleet.engine.batching import check_preferred_batches, largest_batch
 from enginefleet.formats import FORMATS
 
 
@@ -48,7 +50,7 @@ def validate(files: Sequence[Path], model: Path | None, output: str) -> None:
         for where, findings in checked:
             click.echo(f"{where}: {click.style('invalid', fg='red') if findings else click.style('valid', fg='green')}")
             for finding in findings:
-                click.echo(f"  {finding.field or 'file'}: {finding.message} ({finding.reason})")
+                click.echo(f"  {finding}")
     if not checked:
         click.echo("No InferenceModel found, so nothing was checked.", err=True)
     if problems:
@@ -64,9 +66,8 @@ def _expanded(paths: Sequence[Path]) -> Iterator[Path]:
 
 def _read(path: Path) -> list[Json] | Finding:
     try:
-        with click.open_file(path, "rb") as file:
-            return read_objects(file.read(LARGEST_FILE_BYTES + 1))
-    except (UnreadableError, OSError) as error:
+        return read_file(path)
+    except UnreadableError as error:
         return Finding(Reason.INVALID_SPEC.value, "", str(error))
 
 
@@ -89,7 +90,18 @@ def _check_model(spec: ModelSpec | None, path: Path) -> list[Finding]:
         description = model_format.describe_local(path, spec.sha256 if spec else None)
         if spec:
             model_format.check_spec(spec, description)
+        if spec and not spec.is_llm:
+            _check_graph(spec, path)
     except Failure as failure:
-        field = failure.field if isinstance(failure, FieldFailure) else "spec.storageUri"
-        return [Finding(failure.reason.value, field, failure.message)]
+        return [finding_of(failure)]
     return []
+
+
+def _check_graph(spec: ModelSpec, path: Path) -> None:
+    from enginefleet.engine.prepare import analyse, decide
+
+    if not find_spec("onnxruntime"):
+        click.echo(f"The profiles are checked against the graph, but not run: {INSTALL_RUNTIME}", err=True)
+    with analyse(path, spec.build) as analysis:
+        profiles = decide(analysis, spec.build).profiles
+    check_preferred_batches(largest_batch(analysis.inputs, profiles), spec.triton)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from enginefleet.api.build import ShapeRange, TritonOptions
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.network import DYNAMIC, Interface, Joining, Tensor
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.profiles import FieldFailure, ResolvedProfile
 
@@ -30,6 +30,16 @@ def joined_requests_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int
         if not allowed.issuperset(range(_batch_range(profile).start, max_batch_size + 1)):
             return False
     return True
+
+
+def joining_of(interface: Interface, options: TritonOptions) -> Joining:
+    if not interface.max_batch_size:
+        return Joining(enabled=False, reason="the inputs and outputs share no first axis that could be a batch")
+    if not options.dynamic_batching.enabled:
+        return Joining(enabled=False, reason="triton.dynamicBatching.enabled is false")
+    if not joined_requests_fit(interface.accepted_shapes, interface.max_batch_size):
+        return Joining(enabled=False, reason="requests that each fit a profile could make a batch that fits none")
+    return Joining(enabled=True)
 
 
 def check_preferred_batches(max_batch_size: int, options: TritonOptions) -> None:

@@ -8,9 +8,11 @@ from enginefleet.engine.child import run_task
 from enginefleet.engine.compiler import CompilerError, compile_plan
 from enginefleet.engine.graph import check_model
 from enginefleet.engine.precision import convert_to_fp16
+from enginefleet.engine.prepare import prepare
 from enginefleet.engine.profiles import check_samples, resolve_profiles
 from enginefleet.engine.task import (
     BUILT_FILE,
+    DECISIONS_FILE,
     ENGINE_DIRECTORY,
     MODEL_FILE,
     NETWORK_FILE,
@@ -26,14 +28,18 @@ from enginefleet.engine.task import (
 def build(task: Task, directory: Path) -> None:
     started = time.monotonic()
     options = task.revision.engine
-    graph = task.source / MODEL_FILE
-    inputs = check_model(graph)
-    profiles = resolve_profiles(inputs, options)
+    source = task.source / MODEL_FILE
+    inputs = check_model(source)
     check_samples(inputs, task.revision.validation)
 
-    if options.precision == "fp16":
-        report_progress(0, "Converting to FP16")
-        graph = convert_to_fp16(graph, directory)
+    report_progress(0, "Preparing the graph")
+    decisions = None
+    if task.revision.conversion == 1:
+        profiles = resolve_profiles(inputs, options)
+        graph = convert_to_fp16(source, directory) if options.precision == "fp16" else source
+    else:
+        decisions = prepare(source, options, directory)
+        profiles, graph = decisions.profiles, directory / MODEL_FILE
     for plugin in task.revision.runtime.plugins:
         ctypes.CDLL(plugin.path, ctypes.RTLD_GLOBAL)
     timing_cache = directory / TIMING_CACHE_FILE
@@ -46,6 +52,8 @@ def build(task: Task, directory: Path) -> None:
     (engine / PLAN_FILE).write_bytes(compiled.plan)
     (engine / NETWORK_FILE).write_text(network.model_dump_json(by_alias=True))
     (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
+    if decisions:
+        (engine / DECISIONS_FILE).write_text(decisions.model_dump_json(by_alias=True))
     timing_cache.write_bytes(compiled.timing_cache)
 
 

@@ -1,4 +1,4 @@
-"""Put the precision into the graph, where strongly typed builds expect it."""
+"""FP16 as conversion 1 makes it, for the revisions that still have that one. `half.py` has the current one."""
 
 from collections.abc import Iterator
 from graphlib import TopologicalSorter

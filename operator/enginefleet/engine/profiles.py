@@ -10,6 +10,7 @@ from enginefleet.diagnosis import Failure, Reason
 
 ResolvedProfile = dict[str, ShapeRange]
 WILDCARD = "*"
+CORNERS = ("min", "opt", "max")
 
 _ADVISED_BATCH = 8
 # Convolutions and pooling need more than one pixel, and encoder-decoders a multiple of 32.
@@ -31,17 +32,33 @@ class FieldFailure(Failure):
         self.field = field
 
 
-def resolve_profiles(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
-    """At least one profile, each with a range for every input, static ones included."""
+def written_profiles(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
+    """At least one profile, each with the ranges that the spec gives and those of the static inputs."""
     try:
-        profiles = [
-            _resolve(inputs, written, options.max_batch_size, f"spec.build.profiles[{index}]")
-            for index, written in enumerate(options.profiles)
-        ] or [_resolve(inputs, {}, options.max_batch_size, "spec.build.profiles")]
+        return [
+            _resolve(inputs, written, profile_field(options, index))
+            for index, written in enumerate(options.profiles or [{}])
+        ]
     except FieldFailure as failure:
-        advice = _advice(inputs, options.max_batch_size or _ADVISED_BATCH)
-        raise FieldFailure(failure.reason, failure.field, f"{failure.message}. {advice}") from None
-    _check_batch_limit(profiles, options.max_batch_size)
+        raise FieldFailure(failure.reason, failure.field, f"{failure.message}. {advice(inputs, options)}") from None
+
+
+def profile_field(options: EngineOptions, index: int) -> str:
+    return f"spec.build.profiles[{index}]" if options.profiles else "spec.build.profiles"
+
+
+def resolve_profiles(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
+    """A range for every input, from the spec alone. Conversion 1 knows no other way."""
+    profiles, batch = [], options.max_batch_size
+    for index, profile in enumerate(written_profiles(inputs, options)):
+        for tensor in (tensor for tensor in inputs if tensor.name not in profile):
+            if not batch or DYNAMIC in (rest := tensor.shape[1:]):
+                message = f"input {tensor.name!r} has the dynamic shape {tensor.shape} and no profile"
+                field = profile_field(options, index)
+                raise FieldFailure(Reason.MISSING_OPTIMIZATION_PROFILE, field, f"{message}. {advice(inputs, options)}")
+            profile[tensor.name] = ShapeRange(min=[1, *rest], opt=[batch, *rest], max=[batch, *rest])
+        profiles.append({tensor.name: profile[tensor.name] for tensor in inputs})
+    check_batch_limit(profiles, batch)
     return profiles
 
 
@@ -60,30 +77,23 @@ def fits(shapes: Mapping[str, Sequence[int]], profile: ResolvedProfile) -> bool:
     )
 
 
-def _resolve(
-    inputs: Sequence[Tensor], written: ResolvedProfile, max_batch_size: int | None, field: str
-) -> ResolvedProfile:
+def _resolve(inputs: Sequence[Tensor], written: ResolvedProfile, field: str) -> ResolvedProfile:
     names = [tensor.name for tensor in inputs]
     for name in sorted(written.keys() - {WILDCARD, *names}):
         guess = "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(name, names, 1))
         message = f"the profile names {name!r}{guess}, but the model's inputs are {', '.join(names)}"
         raise FieldFailure(Reason.INVALID_PROFILE, field, message)
-    return {tensor.name: _range_of(tensor, written, max_batch_size, field) for tensor in inputs}
+    return {tensor.name: shapes for tensor in inputs if (shapes := _range_of(tensor, written, field))}
 
 
-def _range_of(tensor: Tensor, written: ResolvedProfile, max_batch_size: int | None, field: str) -> ShapeRange:
+def _range_of(tensor: Tensor, written: ResolvedProfile, field: str) -> ShapeRange | None:
     given = written.get(tensor.name) or (written.get(WILDCARD) if tensor.is_dynamic else None)
     if given:
         if contradiction := _contradiction(tensor, given):
             message = f"input {tensor.name!r} has shape {tensor.shape}, but the profile {contradiction}"
             raise FieldFailure(Reason.INVALID_PROFILE, field, message)
         return given
-    if not tensor.is_dynamic:
-        return ShapeRange(min=tensor.shape, opt=tensor.shape, max=tensor.shape)
-    if max_batch_size and DYNAMIC not in (rest := tensor.shape[1:]):
-        return ShapeRange(min=[1, *rest], opt=[max_batch_size, *rest], max=[max_batch_size, *rest])
-    message = f"input {tensor.name!r} has the dynamic shape {tensor.shape} and no profile"
-    raise FieldFailure(Reason.MISSING_OPTIMIZATION_PROFILE, field, message)
+    return None if tensor.is_dynamic else ShapeRange(min=tensor.shape, opt=tensor.shape, max=tensor.shape)
 
 
 def _contradiction(tensor: Tensor, given: ShapeRange) -> str | None:
@@ -95,7 +105,7 @@ def _contradiction(tensor: Tensor, given: ShapeRange) -> str | None:
     return None
 
 
-def _check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int | None) -> None:
+def check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int | None) -> None:
     largest = {name: max(profile[name].max[0] for profile in profiles) for name in profiles[0]}
     if max_batch_size and largest and max_batch_size not in largest.values():
         name, size = next(iter(largest.items()))
@@ -107,7 +117,10 @@ def _check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int 
         )
 
 
-def _advice(inputs: Sequence[Tensor], largest_batch: int) -> str:
+def advice(inputs: Sequence[Tensor], options: EngineOptions) -> str:
+    """From the inputs' shapes alone."""
+    largest_batch = options.max_batch_size or _ADVISED_BATCH
+
     def filled(tensor: Tensor, corner: int) -> list[int]:
         batch = (1, (largest_batch + 1) // 2, largest_batch)[corner]
         is_image = len(tensor.shape) == 4 and tensor.shape[1:].count(DYNAMIC) > 1
@@ -115,16 +128,23 @@ def _advice(inputs: Sequence[Tensor], largest_batch: int) -> str:
         return [size if size != DYNAMIC else other if axis else batch for axis, size in enumerate(tensor.shape)]
 
     ranges = {
-        tensor.name: {name: filled(tensor, corner) for corner, name in enumerate(("min", "opt", "max"))}
+        tensor.name: ShapeRange(**{name: filled(tensor, corner) for corner, name in enumerate(CORNERS)})
         for tensor in inputs
         if tensor.is_dynamic
     }
     if not ranges:
         return "Every input is static, so the model needs no profile"
-    first, *others = ranges.values()
-    if others and all(other == first for other in others):
-        ranges = {WILDCARD: first}
-    return f"A profile that fits the inputs: {json.dumps(ranges, ensure_ascii=False)}"
+    return f"A value for build.profiles that fits the inputs: {pasteable(ranges)}"
+
+
+def pasteable(profile: ResolvedProfile) -> str:
+    """As the value of `build.profiles`. The commonest range is the wildcard's, since a message has little room."""
+    ranges = {name: shapes.to_json() for name, shapes in profile.items()}
+    commonest = max(ranges.values(), key=list(ranges.values()).count)
+    others = {name: shapes for name, shapes in ranges.items() if shapes != commonest}
+    return json.dumps(
+        [ranges if len(others) + 1 == len(ranges) else others | {WILDCARD: commonest}], ensure_ascii=False
+    )
 
 
 def _sample_fault(inputs: Sequence[Tensor], sample: Mapping[str, SampleTensor]) -> str | None:

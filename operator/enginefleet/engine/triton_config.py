@@ -7,7 +7,7 @@ from tritonclient.grpc import model_config_pb2
 
 from enginefleet.api.build import TritonOptions
 from enginefleet.api.network import Interface, Tensor
-from enginefleet.engine.batching import check_preferred_batches, joined_requests_fit
+from enginefleet.engine.batching import check_preferred_batches, joining_of
 
 
 def render_config(name: str, interface: Interface, options: TritonOptions) -> str:
@@ -24,7 +24,7 @@ def render_config(name: str, interface: Interface, options: TritonOptions) -> st
     )
     check_preferred_batches(interface.max_batch_size, options)
     batcher = options.dynamic_batching
-    if batched and batcher.enabled and joined_requests_fit(profiles, interface.max_batch_size):
+    if joining_of(interface, options).enabled:
         config.dynamic_batching.SetInParent()
         config.dynamic_batching.preferred_batch_size.extend(batcher.preferred_batch_sizes)
         config.dynamic_batching.max_queue_delay_microseconds = batcher.max_queue_delay_microseconds

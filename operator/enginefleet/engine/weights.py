@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from enginefleet.engine.graph import all_tensors, read_graph
 
 _LARGEST_INLINE = 1024  # values; shape inference and TensorRT's parser must see the small ones
+_LARGEST_INLINE_BIAS = 1 << 18  # quantized biases and their scales are rewritten in memory
 _CHUNK_BYTES = 16 << 20
 _ALIGNMENT = 64
 
@@ -24,7 +25,8 @@ def load_structure(path: Path, spill: Path) -> onnx.ModelProto:
     model = read_graph(path)
     with spill.open("wb") as file:
         for tensor in all_tensors(model):
-            is_large = math.prod(tensor.dims) > _LARGEST_INLINE
+            is_plain = len(tensor.dims) > 1 and tensor.data_type != onnx.TensorProto.INT32
+            is_large = math.prod(tensor.dims) > (_LARGEST_INLINE if is_plain else _LARGEST_INLINE_BIAS)
             if is_on_disk(tensor):
                 location, offset, length = _extent(tensor)
                 _point(tensor, str(path.parent.absolute() / location), offset, length)

@@ -5,12 +5,13 @@ from pathlib import Path, PurePosixPath
 from enginefleet.api.fetch import Description
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.network import DYNAMIC, Interface, Tensor
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.batching import check_preferred_batches, largest_batch
-from enginefleet.engine.profiles import FieldFailure, check_samples, resolve_profiles
+from enginefleet.engine.batching import check_preferred_batches, joining_of, largest_batch
+from enginefleet.engine.profiles import FieldFailure, check_batch_limit, check_samples, written_profiles
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats.base import Downloads
 from enginefleet.transfer.tree import file_digest
@@ -51,8 +52,25 @@ class Onnx:
 
     def check_spec(self, spec: ModelSpec, description: Description) -> None:
         if inputs := description.inputs:
-            check_preferred_batches(largest_batch(inputs, resolve_profiles(inputs, spec.build)), spec.triton)
+            _check_batches(inputs, spec)
             check_samples(inputs, spec.validation)
+
+    def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
+        if revision.conversion >= self.conversion:
+            return []
+        changes = [f"A rebuild would take the model from conversion {revision.conversion} to {self.conversion}."]
+        if revision.engine.precision == "fp16":
+            changes.append("It would keep lengths, indices, sums and norms in FP32, where FP16 can spoil them.")
+        if not (interface and joining_of(interface, revision.triton).enabled):
+            return changes
+        if not interface.joining:
+            changes.append(
+                "It would stop joining requests unless the graph shows that rows are independent. That has not"
+                " been examined for this engine: `enginefleet prepare` tells, without a GPU."
+            )
+        elif interface.joining.doubt:
+            changes.append(f"It would stop joining requests: {interface.joining.doubt}.")
+        return changes
 
     def why_not_runtime(self, runtime: Runtime, description: Description) -> str | None:
         return "it is for TensorRT-LLM, and has no backend for plans" if runtime.tensorrt_llm_version else None
@@ -62,6 +80,16 @@ class Onnx:
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         return 2 * source_bytes + ((revision.engine.workspace_mib or 0) << 20)
+
+
+def _check_batches(inputs: list[Tensor], spec: ModelSpec) -> None:
+    """As far as that can be done before the rest of a profile is derived."""
+    profiles, limit = written_profiles(inputs, spec.build), spec.build.max_batch_size
+    if all(len(profile) == len(inputs) for profile in profiles):
+        check_batch_limit(profiles, limit)
+        check_preferred_batches(largest_batch(inputs, profiles), spec.triton)
+    elif all(tensor.shape[0] == DYNAMIC for tensor in inputs):
+        check_preferred_batches(limit or 0, spec.triton)
 
 
 def _check_checksum(model: Path, sha256: str | None) -> None:

@@ -143,7 +143,7 @@ def test_every_file_of_a_directory_is_reported_by_name(tmp_path):
     ("lines", "expected"),
     [
         ("build: {maxBatchSize: 8}\n  sha256: SUM", []),
-        ("replicas: 1", [("MissingOptimizationProfile", "spec.build.profiles")]),
+        ("replicas: 1", []),
         ("build: {profiles: [{y: {min: [1], opt: [1], max: [1]}}]}", [("InvalidProfile", "spec.build.profiles[0]")]),
         (f"sha256: {'a' * 64}", [("ChecksumMismatch", "spec.sha256")]),
         (

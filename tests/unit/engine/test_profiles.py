@@ -73,7 +73,7 @@ def test_the_suggested_profile_works_when_pasted_in(tmp_path, model, limit):
     inputs = check_model(path)
     suggested = json.loads(refusal(inputs, max_batch_size=limit).message.partition("fits the inputs: ")[2])
 
-    profiles = resolve_profiles(inputs, EngineOptions(profiles=[suggested], max_batch_size=limit))
+    profiles = resolve_profiles(inputs, EngineOptions(profiles=suggested, max_batch_size=limit))
 
     answers = [Reference(path).run(case.inputs) for case in Sampler(read_graph(path), inputs, []).cases(profiles)]
     assert [len(next(iter(answer.values()))) for answer in (answers[0], answers[-1])] == [1, limit or 8]

@@ -1,0 +1,114 @@
+"""`enginefleet prepare`: do all that precedes the compiler, without a cluster or a GPU."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.network import Interface
+from enginefleet.cli.manifests import UnreadableError, read_file
+from enginefleet.cli.spec_check import Finding, check_document, finding_of, is_meant_for_us
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.task import MODEL_FILE
+from enginefleet.formats import FORMATS
+
+INSTALL_RUNTIME = 'ONNX Runtime is not installed. In a clone of enginefleet, run: pip install ".[builder]"'
+
+
+def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
+    for parameter in (
+        click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", show_default=True),
+        click.option(
+            "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The directory to write to."
+        ),
+        click.option(
+            "--filename",
+            "-f",
+            "manifest",
+            type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+            help="A manifest with one InferenceModel, or `-`. Without it, the model is taken as from its URI alone.",
+        ),
+        click.argument("model", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
+    ):
+        command = parameter(command)
+    return command
+
+
+@click.command()
+@model_arguments
+def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
+    """Do to an ONNX file all that an agent does before it compiles, without a cluster or a GPU.
+
+    Derives the profiles, converts to FP16 if asked, and decides whether requests may be joined. Writes the graph
+    that TensorRT would get to OUT/model.onnx, and exits 1 on a problem.
+    """
+    if not find_spec("onnxruntime"):
+        raise click.ClickException(INSTALL_RUNTIME)
+    if (out / MODEL_FILE).resolve() == model.resolve():
+        raise click.BadParameter(
+            f"{out / MODEL_FILE} is the model itself: choose another directory", param_hint="--out"
+        )
+    from enginefleet.engine.rehearsal import rehearse
+
+    spec, findings = read_spec(manifest)
+    interface = None
+    if spec and not findings:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            FORMATS["onnx"].check_spec(spec, FORMATS["onnx"].describe_local(model, spec.sha256))
+            interface, decisions = rehearse(model, spec, out)
+        except Failure as failure:
+            findings = [finding_of(failure)]
+        except OSError as error:
+            raise click.ClickException(str(error)) from error
+    if interface and output == "text":
+        _show(interface)
+        if spec and spec.build.precision == "fp16":
+            click.echo(f"FP16, with {len(decisions.fp32_nodes)} nodes left in FP32")
+        click.echo(f"Wrote {out / MODEL_FILE}")
+    profiles = interface.to_json()["acceptedShapes"] if interface else []
+    joins = bool(interface and interface.joining and interface.joining.enabled)
+    report(findings, output, profiles=profiles, dynamicBatching=joins)
+
+
+def read_spec(manifest: Path | None) -> tuple[ModelSpec | None, list[Finding]]:
+    if manifest is None:
+        return ModelSpec(storage_uri=f"pvc://local/{MODEL_FILE}"), []
+    try:
+        documents = list(filter(is_meant_for_us, read_file(manifest)))
+    except UnreadableError as error:
+        return None, [Finding(Reason.INVALID_SPEC.value, "", str(error))]
+    if len(documents) != 1:
+        message = f"the manifest must hold one InferenceModel, but holds {len(documents)}"
+        return None, [Finding(Reason.INVALID_SPEC.value, "", message)]
+    spec, findings = check_document(documents[0])
+    if spec and spec.is_llm:
+        return None, [Finding(Reason.INVALID_SPEC.value, "spec.modelFormat.name", "this command takes only onnx")]
+    return spec, findings
+
+
+def report(findings: Sequence[Finding], output: str, **more: object) -> None:
+    """Exits 1 on a problem."""
+    if output == "json":
+        click.echo(json.dumps({"valid": not findings, "problems": list(map(asdict, findings)), **more}, indent=2))
+    else:
+        for finding in findings:
+            click.echo(str(finding))
+    if findings:
+        raise SystemExit(1)
+
+
+def _show(interface: Interface) -> None:
+    for index, profile in enumerate(interface.accepted_shapes):
+        click.echo(f"Profile {index}")
+        for name, shapes in profile.items():
+            mark = " (derived)" if name in (interface.derived_inputs or ()) else ""
+            click.echo(f"  {name}: min {shapes.min}, opt {shapes.opt}, max {shapes.max}{mark}")
+    if interface.joining and interface.joining.reason:
+        click.echo(f"Requests are not joined: {interface.joining.reason}")
+    else:
+        click.echo(f"Requests are joined, into batches of up to {interface.max_batch_size}")

@@ -1,0 +1,118 @@
+"""Choose the nodes that may compute in FP16, and the constants that may be stored so."""
+
+from collections import defaultdict
+from collections.abc import Set
+from dataclasses import dataclass
+
+import onnx
+
+from enginefleet.engine.analysis.facts import Facts, Step
+from enginefleet.engine.analysis.operators import NORMS, PRODUCTS, REDUCTIONS, SOFTMAXES, family
+from enginefleet.engine.analysis.reach import FLOAT, LARGEST_FP16, SMALLEST_FP16, Reach, Reaches
+from enginefleet.engine.analysis.structure import in_running_order, schema_of, subgraphs
+from enginefleet.engine.nodes import all_graphs
+
+SHAPE_READERS = family("Shape Size")
+_BULK = 0.9
+_SMALLEST_WEIGHT = 8  # values; a smaller constant is a setting
+
+# They add up or divide inside, or their results are as good as indices.
+_DELICATE = NORMS | SOFTMAXES | (REDUCTIONS - family("ReduceMax ReduceMin"))
+_DELICATE |= family("""
+    Cast CastLike Ceil DequantizeLinear Floor GlobalAveragePool GlobalLpPool GridSample Log LpPool Mod NonMaxSuppression
+    Pow QuantizeLinear Range Reciprocal RoiAlign Round Softplus Sqrt STFT TopK""")
+
+
+@dataclass(frozen=True)
+class Precision:
+    half_inputs: dict[str, list[int]]
+    """For each node that computes in FP16, known by its first output: the inputs that it takes in FP16."""
+    half_constants: frozenset[str]
+    fp32_nodes: list[str]
+
+
+def key_of(node: onnx.NodeProto) -> str:
+    return next(filter(None, node.output), "")
+
+
+def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str]) -> Precision:
+    """`kept` has the keys of the nodes that the user wants in FP32."""
+    reaches = Reaches(model, facts)
+    steps = [Step(node, facts) for node in in_running_order(model.graph)]
+    steps = [step for step in steps if step.operator not in SHAPE_READERS and _touches_floats(step)]
+    dequantized = {step.node.output[0] for step in steps if step.operator == "DequantizeLinear"}
+    outputs = {value.name for graph in all_graphs(model.graph) for value in graph.output}
+
+    half_inputs: dict[str, list[int]] = {}
+    read_in_half: set[str] = set()
+    for step in reversed(steps):
+        is_weighty = step.operator in PRODUCTS or (step.operator == "Gather" and step.inputs[0] in reaches.origins)
+        # FP16 would save nothing where the result is cast back at once, and may lose it: a tiny probability, say.
+        is_worthwhile = is_weighty or not read_in_half.isdisjoint(step.node.output)
+        is_quantized = not dequantized.isdisjoint(step.inputs[1:2] if step.operator in PRODUCTS else step.inputs)
+        is_free = key_of(step.node) not in kept and not is_quantized and _is_safe(step, reaches)
+        if is_worthwhile and is_free and (indices := _convertible_inputs(step)):
+            half_inputs[key_of(step.node)] = indices
+            read_in_half.update(step.inputs[index] for index in indices)
+
+    fp32_nodes = [step.node.name or key_of(step.node) for step in steps if key_of(step.node) not in half_inputs]
+    return Precision(half_inputs, _half_constants(steps, half_inputs, kept, reaches, outputs), fp32_nodes)
+
+
+def _touches_floats(step: Step) -> bool:
+    kinds = {step.facts.element_type(name) for name in (*step.inputs, *step.node.output) if name}
+    return FLOAT in kinds or onnx.TensorProto.UNDEFINED in kinds
+
+
+def _is_safe(step: Step, reaches: Reaches) -> bool:
+    given = [reaches[name] for name in reaches.floats(step)]
+    result = reaches[key_of(step.node)]
+    if step.operator in _DELICATE or reaches.unfit(step) or result is Reach.CONSTANT or result >= Reach.RAW:
+        return False
+    return max(given, default=Reach.WIDE) <= (Reach.RAW if step.operator in PRODUCTS else Reach.LOUD)
+
+
+def _convertible_inputs(step: Step) -> list[int]:
+    """By the operator's schema. None, unless FP16 there makes all its float results FP16."""
+    schema, kind = schema_of(step.node, step.facts.opset), step.facts.element_type
+    if not schema or subgraphs(step.node) or not all(kind(name) for name in (*step.inputs, *step.node.output) if name):
+        return []
+
+    def variable(parameters: list[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
+        return parameters[min(index, len(parameters) - 1)].type_str
+
+    may_be_half = {c.type_param_str for c in schema.type_constraints if "tensor(float16)" in c.allowed_type_strs}
+    results = {variable(schema.outputs, index) for index, name in enumerate(step.node.output) if kind(name) == FLOAT}
+    floats = {index: variable(schema.inputs, index) for index, name in enumerate(step.inputs) if kind(name) == FLOAT}
+    if not results or not results <= may_be_half & set(floats.values()):
+        return []
+    # TensorRT wants a normalization's statistics in the type of its data, though ONNX does not.
+    return [index for index, name in floats.items() if name in results or step.operator == "BatchNormalization"]
+
+
+def _half_constants(
+    steps: list[Step], half_inputs: dict[str, list[int]], kept: Set[str], reaches: Reaches, outputs: set[str]
+) -> frozenset[str]:
+    """Those that only FP16 nodes read. Then the largest that FP32 nodes need for range alone, up to the bulk."""
+    readers: dict[str, list[bool]] = defaultdict(list)
+    precious = set(outputs)
+    for step in steps:
+        key = key_of(step.node)
+        is_precise = (
+            key in kept or reaches[key] is Reach.EXACT or step.operator in ("QuantizeLinear", "DequantizeLinear")
+        )
+        for index, name in enumerate(step.inputs):
+            if origin := reaches.origins.get(name):
+                if key not in reaches.origins:
+                    readers[origin].append(index in half_inputs.get(key, ()))
+                if is_precise or name not in reaches.floats(step):
+                    precious.add(origin)
+    precious |= {reaches.origins[name] for name in outputs & reaches.origins.keys()}
+    sizes = {name: reaches.size(name) for name in readers}
+    halved = {name for name in sizes.keys() - precious if all(readers[name])}
+    lacking = _BULK * sum(sizes.values()) - sum(sizes[name] for name in halved)
+    for name in sorted(sizes.keys() - precious - halved, key=lambda name: (-sizes[name], name)):
+        if lacking > 0 and sizes[name] >= _SMALLEST_WEIGHT and SMALLEST_FP16 <= reaches.peaks[name] <= LARGEST_FP16:
+            halved.add(name)
+            lacking -= sizes[name]
+    return frozenset(halved)

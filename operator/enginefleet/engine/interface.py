@@ -1,0 +1,49 @@
+"""What an engine offers its clients, from the decisions that were stored with it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from enginefleet.api.build import EngineOptions, TritonOptions
+from enginefleet.api.network import LONGEST_REASON, Interface, Joining
+from enginefleet.engine.analysis.rows import why_rows_mix
+from enginefleet.engine.batching import joining_of, largest_batch
+from enginefleet.engine.prepare import analyse
+from enginefleet.engine.profiles import resolve_profiles
+from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task
+
+
+def stored_decisions(task: Task, network: Network) -> Decisions:
+    assert task.engine is not None
+    if task.revision.conversion == 1:
+        return Decisions(profiles=resolve_profiles(network.inputs, task.revision.engine))
+    return Decisions.model_validate_json((task.engine / DECISIONS_FILE).read_bytes())
+
+
+def describe_interface(
+    network: Network, decisions: Decisions, options: TritonOptions, rows_agree: Callable[[], bool] | None
+) -> Interface:
+    """`rows_agree` tries the original graph on samples. It is None where the outputs are not to be compared."""
+    batch, reason = largest_batch([*network.inputs, *network.outputs], decisions.profiles), decisions.why_rows_mix
+    if batch and not reason and rows_agree and not rows_agree():
+        reason = "on samples, a row's answer depends on the other rows"
+    interface = Interface(
+        inputs=network.inputs,
+        outputs=network.outputs,
+        max_batch_size=0 if reason else batch,
+        accepted_shapes=decisions.profiles,
+        derived_inputs=decisions.derived_inputs or None,
+    )
+    joining = Joining(enabled=False, reason=reason[:LONGEST_REASON]) if reason else joining_of(interface, options)
+    return interface.replace(joining=joining)
+
+
+def with_doubt(interface: Interface, source: Path, scratch: Path) -> Interface:
+    """For an engine of conversion 1, which joins requests on samples alone: what a rebuild would find."""
+    if not (interface.joining and interface.joining.enabled):
+        return interface
+    try:
+        with analyse(source, EngineOptions(), scratch) as analysis:
+            doubt = why_rows_mix(analysis.model, analysis.axes)
+    except Exception as error:  # such an engine serves whatever the newer conversion makes of its graph
+        doubt = f"its graph cannot be analysed ({error})"
+    return interface.replace(joining=interface.joining.replace(doubt=doubt and doubt[:LONGEST_REASON]))

@@ -1,0 +1,92 @@
+"""All that precedes the compiler: read a graph, decide, and write the graph that TensorRT is to parse."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+
+from enginefleet.api.build import EngineOptions
+from enginefleet.api.network import Tensor
+from enginefleet.engine.analysis.axes import Axes, find_axes
+from enginefleet.engine.analysis.precision import choose_precision
+from enginefleet.engine.analysis.rows import why_rows_mix
+from enginefleet.engine.analysis.shapes import infer_types
+from enginefleet.engine.analysis.structure import drop_unused_constants, in_running_order, normalize
+from enginefleet.engine.derive import Deriver
+from enginefleet.engine.graph import check_model
+from enginefleet.engine.half import insert_casts, kept_nodes
+from enginefleet.engine.profiles import FieldFailure, check_batch_limit, written_profiles
+from enginefleet.engine.quantization import adapt_quantized
+from enginefleet.engine.scalars import widen_scalars
+from enginefleet.engine.task import MODEL_FILE, Decisions
+from enginefleet.engine.trial import Trial
+from enginefleet.engine.weights import load_structure, save
+
+
+@dataclass(frozen=True)
+class Analysis:
+    source: Path
+    inputs: list[Tensor]
+    model: onnx.ModelProto
+    axes: Axes
+    kept: set[str]
+    """The nodes that `build.keepFp32` names."""
+
+
+def prepare(source: Path, options: EngineOptions, directory: Path) -> Decisions:
+    """Writes MODEL_FILE and its weights into `directory`. The result depends on nothing but these arguments."""
+    with analyse(source, options, directory) as analysis:
+        model, facts = analysis.model, analysis.axes.facts
+        decisions, halved = decide(analysis, options), frozenset[str]()
+        if options.precision == "fp16":
+            precision = choose_precision(model, facts, analysis.kept)
+            insert_casts(model, facts, precision)
+            decisions, halved = decisions.replace(fp32_nodes=precision.fp32_nodes), precision.half_constants
+        save(model, directory / MODEL_FILE, halved)
+    return decisions
+
+
+@contextmanager
+def analyse(source: Path, options: EngineOptions, scratch: Path | None = None) -> Iterator[Analysis]:
+    inputs = check_model(source)
+    with TemporaryDirectory(dir=scratch) as temporary:
+        written = load_structure(source, Path(temporary, "weights"))
+        nodes = [
+            onnx.NodeProto(name=node.name, op_type=node.op_type, output=node.output)
+            for node in in_running_order(written.graph)
+        ]
+        model = normalize(written)
+        adapt_quantized(model, source.parent)
+        widen_scalars(model)
+        drop_unused_constants(model)
+        axes = find_axes(model, infer_types(model), inputs)
+        yield Analysis(source, inputs, model, axes, kept_nodes(nodes, model, options.keep_fp32))
+
+
+def decide(analysis: Analysis, options: EngineOptions) -> Decisions:
+    """The profiles, and whether rows mix."""
+    model, inputs = analysis.model, analysis.inputs
+    written, trial = written_profiles(inputs, options), Trial(analysis.source, model, inputs)
+
+    def on(axes: Axes) -> Decisions:
+        deriver = Deriver(axes, inputs, options, trial)
+        profiles = [deriver.complete(profile, index) for index, profile in enumerate(written)]
+        return Decisions(
+            profiles=profiles,
+            derived_inputs=[tensor.name for tensor in inputs if any(tensor.name not in given for given in written)],
+            between=[shapes for profile in profiles for shapes in deriver.between(profile)],
+            why_rows_mix=why_rows_mix(model, axes),
+        )
+
+    try:
+        decisions = on(analysis.axes)
+    except FieldFailure as failure:
+        try:  # axes may share a name by mistake
+            decisions = on(find_axes(model, analysis.axes.facts.types, inputs, trust_names=False))
+        except FieldFailure:
+            raise failure from None
+    check_batch_limit(decisions.profiles, options.max_batch_size)
+    return decisions
