@@ -60,7 +60,8 @@ class _Caster:
 
     def convert(self, graph: onnx.GraphProto, casts: ChainMap[str, str]) -> None:
         """`casts` has each tensor's copy in the other type, where this graph can see one."""
-        outputs, nodes = {value.name for value in graph.output}, []
+        outputs = {value.name for value in graph.output}
+        nodes: list[onnx.NodeProto] = []
         for node in graph.node:
             half_inputs = self._precision.half_inputs.get(key_of(node), ())
             for index, name in enumerate(node.input):

@@ -36,7 +36,7 @@ class Facts:
     types: dict[str, onnx.TypeProto]
     constants: dict[str, onnx.TensorProto]
     shapes: dict[str, Shape] = field(default_factory=dict)
-    values: dict[str, NDArray[np.object_]] = field(default_factory=dict)
+    values: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Of the small tensors that follow from constants and shapes."""
     tops: dict[str, Size] = field(default_factory=dict)
     """The largest value, of the tensors that count positions."""
@@ -45,7 +45,7 @@ class Facts:
     def element_type(self, name: str) -> int:
         return self.types[name].tensor_type.elem_type if name in self.types else onnx.TensorProto.UNDEFINED
 
-    def value(self, name: str) -> NDArray[np.object_] | None:
+    def value(self, name: str) -> NDArray[Any] | None:
         tensor = self.constants.get(name)
         if name not in self.values and tensor is not None and math.prod(tensor.dims) <= MOST_VALUES:
             self.values[name] = read(tensor).astype(object)
@@ -73,7 +73,7 @@ class Step:
     def shapes(self) -> list[Shape]:
         return [self.shape(index) for index in range(len(self.inputs))]
 
-    def value(self, index: int = 0) -> NDArray[np.object_]:
+    def value(self, index: int = 0) -> NDArray[Any]:
         if (value := self.facts.value(self.inputs[index])) is None:
             raise NotKnownError
         return value

@@ -1,7 +1,7 @@
 """Choose the nodes that may compute in FP16, and the constants that may be stored so."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 import onnx
@@ -78,7 +78,7 @@ def _convertible_inputs(step: Step) -> list[int]:
     if not schema or subgraphs(step.node) or not all(kind(name) for name in (*step.inputs, *step.node.output) if name):
         return []
 
-    def variable(parameters: list[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
+    def variable(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
         return parameters[min(index, len(parameters) - 1)].type_str
 
     may_be_half = {c.type_param_str for c in schema.type_constraints if "tensor(float16)" in c.allowed_type_strs}

@@ -159,7 +159,7 @@ class _Follower:
         self.walk(body)
         leaving = [self.places.get(value.name) for value in body.output]
         if skipped and (leaving.pop(0) or any(entering[:skipped])):
-            return [f"the batch as a whole decides how often {describe(step.node)} runs"] * len(step.node.output)
+            return [f"the batch as a whole may decide how often {describe(step.node)} runs"] * len(step.node.output)
         places = [_agreed(a, b) for a, b in zip(entering[skipped:count], leaving, strict=False)]
         if mixed := [place for place in places if isinstance(place, str)]:
             return [mixed[0]] * len(step.node.output)  # the next round may carry it anywhere

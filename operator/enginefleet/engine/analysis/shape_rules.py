@@ -21,7 +21,7 @@ from enginefleet.engine.analysis.sizes import (
 )
 from enginefleet.engine.analysis.values import choose, is_below
 
-_TO_THE_END = 2**31 - 1
+_TO_THE_END = 2**24  # exporters spell it with any large number
 
 
 def _with(shape: Shape, axis: int, size: Size) -> Shape:

@@ -65,7 +65,8 @@ def carried_count(step: Step) -> int:
 
 def _walk(graph: onnx.GraphProto, facts: Facts) -> None:
     for node in graph.node:
-        step, shapes = Step(node, facts), []
+        step = Step(node, facts)
+        shapes: Sequence[Shape | None] = []
         rule = _CONTROL_RULES.get(step.operator) or SHAPE_RULES.get(step.operator)
         with suppress(*UNDECIDED):
             shapes = rule(step) if rule else []
@@ -141,7 +142,8 @@ def _loop(step: Step) -> list[Shape | None]:
     entering: list[Shape] = [(), ()] if step.operator == "Loop" else []
     skipped = len(entering)  # Loop's body takes a counter and a condition, and gives a condition
     entering += map(step.shape, range(skipped, count))
-    rounds, slices = unknown(), []
+    trips = facts.value(step.inputs[0]) if skipped else None
+    rounds, slices = trips.item() if trips is not None and symbols_of(trips.item()) else unknown(), []
     for index in range(count, len(step.inputs)):
         shape = list(step.shape(index))
         rounds = step.same(rounds, shape.pop(scan_axis(step, "input", index - count)))
