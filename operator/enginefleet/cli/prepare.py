@@ -16,6 +16,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats import FORMATS
 
+_NAME = "model"
 INSTALL_RUNTIME = 'ONNX Runtime is not installed. In a clone of enginefleet, run: pip install ".[builder]"'
 
 
@@ -54,7 +55,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
         )
     from enginefleet.engine.rehearsal import rehearse
 
-    spec, findings = read_spec(manifest)
+    _, spec, findings = read_spec(manifest)
     interface = None
     if spec and not findings:
         try:
@@ -66,7 +67,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
         except OSError as error:
             raise click.ClickException(str(error)) from error
     if interface and output == "text":
-        _show(interface)
+        show_interface(interface)
         if spec and spec.build.precision == "fp16":
             click.echo(f"FP16, with {len(decisions.fp32_nodes)} nodes left in FP32")
         click.echo(f"Wrote {out / MODEL_FILE}")
@@ -75,20 +76,25 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
     report(findings, output, profiles=profiles, dynamicBatching=joins)
 
 
-def read_spec(manifest: Path | None) -> tuple[ModelSpec | None, list[Finding]]:
+def read_spec(manifest: Path | None) -> tuple[str, ModelSpec | None, list[Finding]]:
+    """The model's name, its spec, and what is wrong with either."""
     if manifest is None:
-        return ModelSpec(storage_uri=f"pvc://local/{MODEL_FILE}"), []
+        return _NAME, ModelSpec(storage_uri=f"pvc://local/{MODEL_FILE}"), []
     try:
         documents = list(filter(is_meant_for_us, read_file(manifest)))
     except UnreadableError as error:
-        return None, [Finding(Reason.INVALID_SPEC.value, "", str(error))]
+        return _NAME, None, [Finding(Reason.INVALID_SPEC.value, "", str(error))]
     if len(documents) != 1:
         message = f"the manifest must hold one InferenceModel, but holds {len(documents)}"
-        return None, [Finding(Reason.INVALID_SPEC.value, "", message)]
+        return _NAME, None, [Finding(Reason.INVALID_SPEC.value, "", message)]
     spec, findings = check_document(documents[0])
     if spec and spec.is_llm:
-        return None, [Finding(Reason.INVALID_SPEC.value, "spec.modelFormat.name", "this command takes only onnx")]
-    return spec, findings
+        return (
+            _NAME,
+            None,
+            [Finding(Reason.INVALID_SPEC.value, "spec.modelFormat.name", "this command takes only onnx")],
+        )
+    return _NAME if findings else documents[0]["metadata"].get("name", _NAME), spec, findings
 
 
 def report(findings: Sequence[Finding], output: str, **more: object) -> None:
@@ -102,7 +108,7 @@ def report(findings: Sequence[Finding], output: str, **more: object) -> None:
         raise SystemExit(1)
 
 
-def _show(interface: Interface) -> None:
+def show_interface(interface: Interface) -> None:
     for index, profile in enumerate(interface.accepted_shapes):
         click.echo(f"Profile {index}")
         for name, shapes in profile.items():

@@ -69,6 +69,8 @@ def _is_safe(step: Step, reaches: Reaches) -> bool:
     result = reaches[key_of(step.node)]
     if step.operator in _DELICATE or reaches.unfit(step) or result is Reach.CONSTANT or result >= Reach.RAW:
         return False
+    if step.operator == "Div" and reaches[step.inputs[1]] is not Reach.CONSTANT:
+        return False
     return max(given, default=Reach.WIDE) <= (Reach.RAW if step.operator in PRODUCTS else Reach.LOUD)
 
 

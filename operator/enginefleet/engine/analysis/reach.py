@@ -103,26 +103,33 @@ class Reaches:
                 self._walk(body)
             leaving = [min(self[value.name], Reach.WIDE) for body in inner for value in body.output]
             self._of.update(dict.fromkeys(node.output, max(leaving) if leaving else self._result(step)))
-            if step.operator in MOVING and step.inputs[0] in self.origins and self[node.output[0]] is Reach.CONSTANT:
+            if _hands_on(step) and step.inputs[0] in self.origins and self[node.output[0]] is Reach.CONSTANT:
                 self.origins.update(dict.fromkeys(node.output, self.origins[step.inputs[0]]))
 
     def _result(self, step: Step) -> Reach:
         if not any(self._facts.element_type(name) == FLOAT for name in step.node.output):
             is_constant = all(self[name] is Reach.CONSTANT for name in step.inputs if name)
             return Reach.CONSTANT if is_constant else Reach.USUAL
-        values = self._facts.values.get(step.node.output[0])
-        if values is not None and not symbols_of(*values.flat):
-            return Reach.WIDE if any(LARGEST_FP16 < abs(value) < math.inf for value in values.flat) else Reach.CONSTANT
-        if step.inputs and all(self[name] is Reach.CONSTANT for name in step.inputs if name):
-            return Reach.CONSTANT if step.operator != "ConstantOfShape" else self._from_nothing(step)
+        if (reach := self._of_constants(step)) is not None:
+            return reach
         if not self.floats(step) or step.operator == "Range":
             return self._from_nothing(step)
         if step.operator in _BOUNDING or self._is_clipped(step):
             return Reach.BOUNDED
-        if step.operator in _TAMING:
+        if step.operator in _TAMING or step.operator == "DequantizeLinear":
             return Reach.USUAL
         given = [self[name] for name in self.floats(step) if self[name] is not Reach.CONSTANT]
         return self._of_product(step, given) if step.operator in PRODUCTS else self._of_arithmetic(step, given)
+
+    def _of_constants(self, step: Step) -> Reach | None:
+        if _hands_on(step) and step.inputs[0] in self.origins:
+            return Reach.CONSTANT if step.operator != "Gather" or self[step.inputs[1]] is Reach.CONSTANT else None
+        values = self._facts.values.get(step.node.output[0])
+        if values is not None and not symbols_of(*values.flat):
+            return Reach.WIDE if any(_LARGE_GAIN < abs(value) < math.inf for value in values.flat) else Reach.CONSTANT
+        if self.floats(step) and all(self[name] is Reach.CONSTANT for name in step.inputs if name):
+            return Reach.WIDE if self._has_extreme_constant(step) else Reach.CONSTANT
+        return None
 
     def _from_nothing(self, step: Step) -> Reach:
         """Of a float that is not made from floats."""
@@ -134,6 +141,8 @@ class Reaches:
         if self._facts.tops.get(step.inputs[0]) == 1:
             return Reach.BOUNDED
         kind = self._facts.element_type(step.inputs[0])
+        if kind != onnx.TensorProto.INT64 and self[step.inputs[0]] is Reach.CONSTANT and step.operator != "Range":
+            return Reach.CONSTANT  # weights that are stored in another type
         return (
             Reach.RAW
             if kind in (onnx.TensorProto.UINT8, onnx.TensorProto.INT8, onnx.TensorProto.FLOAT16)
@@ -141,7 +150,7 @@ class Reaches:
         )
 
     def _is_clipped(self, step: Step) -> bool:
-        if step.operator != "Clip":
+        if step.operator != "Clip" or self.unfit(step):
             return False
         peaks = [self.peaks.get(name, math.inf) for name in [*step.inputs, "", ""][1:3]]
         return max(peaks if step.has(1) else [abs(step.attribute(side, math.inf)) for side in ("min", "max")]) <= 8
@@ -171,6 +180,8 @@ class Reaches:
         grows = step.operator in _GROWING and (step.operator != "Pow" or reach is not Reach.BOUNDED)
         if grows or self._is_square(step, given) or self._has_extreme_constant(step):
             return Reach.WIDE
+        if self.unfit(step):  # an epsilon or a bound, which must last until it is used
+            return max(reach, Reach.RAW)
         if reach is Reach.RAW and min(given) < Reach.RAW:
             return Reach.LOUD
         return reach if step.operator in MOVING else max(reach, Reach.USUAL)
@@ -201,5 +212,10 @@ class Reaches:
         peaks = [self.peaks[self.origins[name]] for name in self.floats(step) if name in self.origins]
         if step.operator == "Div":
             peaks = [1 / largest for largest in peaks if largest]
-        limit = _LARGE_GAIN if step.operator in ("Mul", "Div") else _LARGEST_WHOLE_FP16
-        return bool(self.unfit(step)) or max(peaks, default=0) > limit
+        if step.operator in ("Mul", "Div"):
+            return bool(self.unfit(step)) or max(peaks, default=0) > _LARGE_GAIN
+        return max(peaks, default=0) > _LARGEST_WHOLE_FP16
+
+
+def _hands_on(step: Step) -> bool:
+    return step.operator in MOVING or (step.operator == "Cast" and step.attribute("to") == FLOAT)
