@@ -42,8 +42,8 @@ GAVE_UP = Sign(
     "crashloopbackoff",
     "back-off restarting failed container",
     "^ reason error $",
-    "^ (starterror|runcontainererror|createcontainererror|error exit code)",
-    "reason (starterror|runcontainererror|createcontainererror|containercannotrun)",
+    "^ error exit code",
+    "(starterror|runcontainererror|createcontainererror|containercannotrun)",
 )
 
 # Errors that come with no level when a program passes on only a library's message.
@@ -63,7 +63,8 @@ BARE_ERROR = Sign(
     "nccl warn ... (failure|error)",
     "(could not|failed to) (register|start) device plugin",
     "marking ... as unhealthy",
-    "infer failed",
+    "(load|loading|infer|inference|request|build|export|startup) (failed|failure)",
+    "failed to (load model|initialize python stub)",
     unless=["(w|v|i|warning|verbose|info) (trt|skipping)", "trt (w|v|i)", "tensorrt (warning|verbose|info)"],
 )
 
@@ -76,7 +77,8 @@ COMPLAINT = Sign(
     "(invalid|illegal|mismatch|incompatible|insufficient|exceeds|broken pipe|connection reset)",
     unless=[
         "(no|0|without|zero) (error|failure|failed)",
-        "(error|failed|failure|killed|unavailable|invalid|mismatch) (0|false|none|null|nil|n a)",
+        "(failed|failure|killed|unavailable|invalid|mismatch) (0|false|none|null|nil|n a)",
+        "error (0 $|false|none|null|nil|n a)",
         "(absolute|relative|mean|max|squared|elemwise|standard) error",
         "error (metrics|rate|correction|handling|reporting|recorder)",
         "(ignoring|ignored|skipping|retrying|falling back|fall back|fallback|instead|optional|deprecated|if)",

@@ -25,9 +25,10 @@ _TAG = re.compile(
 )
 _UNTAGGED_ERROR = re.compile(
     r"(?:[\w.]{0,120}(?:Error|Exception)(?::|$)|(?i:error|fatal|panic)(?::| (?:in|from|while) |\[\d)"
-    r"|Failed to |Unable to |Cuda failure|what\(\):)"
+    r"|Failed to |Unable to |Cuda failure|what\(\):"
+    r"|段错误|已放弃|已杀死)"  # the shell's Segmentation fault, Aborted and Killed, in Chinese
 )
-_ERROR_STARTS = ("e", "f", "unable", "cuda", "panic", "what")
+_ERROR_STARTS = ("e", "f", "unable", "cuda", "panic", "what", "段", "已")
 _ERROR_MARKS = ("error", "[e", "[f", "[!", "exception", "fatal", "critical")
 _TROUBLE = re.compile(r"error|fail|unavailable|unhealthy", re.IGNORECASE)
 

@@ -29,9 +29,12 @@ RULES = (
     *files.UNREACHABLE,
     *serving.SUSPECTED,
     *cluster.EVENTS,
-    # Guesses from how a process ended.
+    # Guesses from where an error arose, or from how a process ended.
+    *graph.GUESSES,
     *files.GUESSES,
+    *serving.GUESSES,
     *engine.GUESSES,
     *resources.GUESSES,
+    *builder.GUESSES,
     *cluster.GUESSES,
 )

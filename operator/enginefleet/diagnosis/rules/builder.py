@@ -112,3 +112,23 @@ INTERNAL = (
         healed_by=outcomes.ENGINE_BUILT,
     ),
 )
+
+GUESSES = (
+    Rule(
+        Reason.BUILDER_INTERNAL_ERROR,
+        Sign(
+            "error code (1|2|9) (internal error|myelin|cask)",
+            unless=["assertion (engine|engineptr) nullptr failed"],
+        ),
+        errors_only=True,
+        given=_BUILD_FAILED,
+        healed_by=outcomes.ENGINE_BUILT,
+    ),
+    # A crash after the optimiser began, and before it finished.
+    Rule(
+        Reason.BUILDER_INTERNAL_ERROR,
+        Sign("segmentation fault"),
+        given=Sign("local timing cache in use", "applying generic optimizations", "timing runner"),
+        refuted_by=outcomes.ENGINE_BUILT,
+    ),
+)

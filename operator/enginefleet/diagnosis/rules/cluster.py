@@ -83,4 +83,6 @@ GUESSES = (
         ),
         refuted_by=outcomes.POD_READY,
     ),
+    # SIGKILL, where no probe explains it.
+    Rule(Reason.HOST_OUT_OF_MEMORY, Sign("(exit|exited with) (code|status) 137")),
 )

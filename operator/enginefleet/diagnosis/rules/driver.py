@@ -68,6 +68,7 @@ UNFIT = (
         Sign(
             "unable to locate package",
             "(failed to fetch|failed to download metadata|unable to find a match|no match for argument)",
+            "^ (error|fatal|e)",
             "make ... error",
             "modprobe (error|fatal)",
             "key was rejected by service",
@@ -98,7 +99,8 @@ UNFIT = (
             "sm ... is not supported by this tensorrt",
             "no kernel image is available",
             "cuda_error_no_binary_for_gpu",
-            "cudaerrornokernelimagefordevice",
+            "(cudaerrornokernelimagefordevice|cudaerrorinvaliddevicefunction|invalid device function)",
+            "(arch unsupported for|no valid ... gemm tactic)",
             "with cuda capability ... is not compatible",
             "(unsupported|not supported ... for) (gpu architecture|compute capability)",
             "does not support this compute capability",

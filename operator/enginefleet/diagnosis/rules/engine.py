@@ -56,7 +56,7 @@ DAMAGED = (
     Rule(
         Reason.ENGINE_WRITE_FAILED,
         Sign(
-            "saving engine to file failed",
+            "(saving|serializing|writing) (the|) engine (to file|) failed",
             "(failed|unable) to (save|write) (the|) (serialized|) (engine|plan)",
             "cannot (write|save) (to|) (the|) (engine|filestreamwriter)",
             "cannot open engine file ... (write|writing)",

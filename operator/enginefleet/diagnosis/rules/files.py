@@ -146,4 +146,17 @@ UNREACHABLE = (
     ),
 )
 
-GUESSES = (Rule(Reason.CORRUPT_ONNX, Sign("failed to parse onnx model from file", "failed to parse the onnx model $")),)
+GUESSES = (
+    Rule(Reason.CORRUPT_ONNX, Sign("failed to parse onnx model from file", "failed to parse the onnx model $")),
+    Rule(
+        Reason.SOURCE_NOT_FOUND,
+        Sign(
+            "(model|models|checkpoint|engine|onnx|repository) ... (does not exist|doesn t exist|no such file)",
+            "(could not|cannot|can t|unable to) (find|open) (base path|model|the model|checkpoint|engine file)",
+            "(model|engine|onnx|checkpoint) (file|path|directory) ... not found",
+            "filenotfounderror ... (model|models|checkpoint|engine|engines)",
+            "parse_error 101 ... line 1 column 1",  # TensorRT-LLM reads a missing config.json as empty
+        ),
+        errors_only=True,
+    ),
+)

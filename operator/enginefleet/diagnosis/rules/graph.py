@@ -74,6 +74,8 @@ UNSUPPORTED = (
         ),
         errors_only=True,
     ),
+    # The parser's code 8 usually blames an operator, but here it blames the graph's own input.
+    Rule(Reason.INVALID_GRAPH, Sign("addinput ... (parameter check failed|condition)"), errors_only=True),
     Rule(
         Reason.UNSUPPORTED_OPERATOR,
         Sign(
@@ -83,7 +85,7 @@ UNSUPPORTED = (
             "no (importer|checker) registered for op",
             "unsupported_node(|_attr|_input|_shape|_dynamic)",
             "(unsupported|unknown) (onnx|) (operator|op type)",
-            "unsupported operation _",
+            "(unsupported operation|could not parse layer type)",
             "(operator|op) ... (is not supported|is unsupported) (by|in) (tensorrt|tensorrt-rtx)",
             "(plugins are|plugin is) not supported",
             "no op registered for",
@@ -195,10 +197,22 @@ INVALID = (
         errors_only=True,
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    # A parser that gave up leaves a network without outputs, so this says least.
+)
+
+GUESSES = (
+    Rule(Reason.UNSUPPORTED_OPERATOR, Sign("while parsing node number"), errors_only=True),
+    # TensorRT's code 4 is an invalid configuration. A parser that gave up leaves a network without outputs.
     Rule(
         Reason.INVALID_GRAPH,
-        Sign("network must have at least one output", "network validation failed", "network cpp validate"),
+        Sign(
+            "network must have at least one output",
+            "network validation failed",
+            "(network cpp|layers cpp|inetworkdefinition) ... (parameter check failed|error code)",
+            "parameter check failed at ... (network|layers) (cpp|h)",
+            "error code 4 (internal error|miscellaneous|api usage error)",
+            unless=["(executioncontext|iexecutioncontext|runtime|iruntime|plugin)"],
+        ),
         errors_only=True,
+        healed_by=outcomes.ENGINE_BUILT,
     ),
 )

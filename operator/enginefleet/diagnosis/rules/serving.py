@@ -96,6 +96,7 @@ REFUSED = (
             "invalid datatype for input",
             "(inference header size should be|must specify valid infer-header-content-length)",
             "(invalid value type for ... parameter|contents field must not be specified|unable to find data for input)",
+            "explicit (model|) load unload ... not (allowed|currently supported)",
             "t support models with decoupled transaction policy",
             "must specify (the start flag|a non-zero or non-empty correlation id|batch-size 1 due to)",
             "(unable to find|invalid offset ...) (system|cuda|) shared memory region",
@@ -142,6 +143,7 @@ REFUSED = (
             "batching preferred (batch|) size must be",
             "instance group ... (has kind ... but specifies|specifies invalid profile)",
             "tensorrt backend supports only gpu device",
+            "specifies invalid or unsupported gpu id",
         ),
     ),
     Rule(
@@ -182,8 +184,36 @@ SUSPECTED = (
             "(invalid tensor name|cannot find binding of given name)",
             "(executioncontext|iexecutioncontext|shapemachine) ... (shape error|must be equal|reshape)",
             "(invalid_argument|invalid argument) ... (invalid feed input name|got invalid dimensions for input)",
+        ),
+        errors_only=True,
+    ),
+)
+
+GUESSES = (
+    Rule(Reason.PARALLELISM_MISMATCH, Sign("invalid device ordinal"), errors_only=True),
+    Rule(
+        Reason.TRITON_CONFIG_MISMATCH,
+        Sign(
+            "(unavailable|failed to load ...) invalid argument",
+            "poll failed for model directory",
+            "(model configuration is not provided|cannot find parameter with name)",
+            unless=["cuda"],
+        ),
+        errors_only=True,
+    ),
+    Rule(
+        Reason.SHAPE_OUTSIDE_PROFILE,
+        Sign("(setbindingdimensions|setinputshape|validateinputbindings) ... (parameter check failed|condition)"),
+        errors_only=True,
+    ),
+    Rule(
+        Reason.INVALID_REQUEST,
+        Sign(
+            "(executioncontext|iexecutioncontext) ... api usage error",
+            "parameter check failed at ... (enqueue|enqueuev2|enqueuev3|execute|executev2|resolveslots)",
             "statuscode invalid_argument",
             "inferenceserverexception 400",
+            unless=["empty response"],
         ),
         errors_only=True,
     ),

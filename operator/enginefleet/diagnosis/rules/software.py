@@ -34,7 +34,7 @@ BROKEN = (
             "(tensorrt|tensorrt_bindings) ... has no attribute",
             f"module {_FAST_MOVING} ... has no attribute",
             f"cannot import name ... from {_FAST_MOVING}",
-            "incompatible function arguments",
+            "tensor names in engine are not the same as expected",
             "nvinfer1 ... has no member named",
             "(is not a member of|no member named ... in) nvinfer1",
             "(looser exception specification|looser throw specifier|marked override but does not override)",
@@ -69,6 +69,18 @@ SUSPECTED = (
         given=Sign(
             "(cublas|cudnn) (error in|failure)", "error code 1 (cublas|cudnn)", "cublasstatus cublas_status_success"
         ),
+    ),
+    # Code that calls an interface which has since changed.
+    Rule(
+        Reason.VERSION_CONFLICT,
+        Sign(
+            "(cannot import name|got an unexpected keyword argument|unrecognized arguments|unknown option)",
+            "attributeerror module ... has no attribute",
+            "incompatible (function|constructor) arguments",
+            "json exception out_of_range ... key ... not found",
+            unless=["deserialize_cuda_engine"],  # it is given None after a build that failed
+        ),
+        errors_only=True,
     ),
     Rule(Reason.MISSING_PYTHON_MODULE, Sign("python stub ... importerror", "internal importerror"), errors_only=True),
     Rule(
