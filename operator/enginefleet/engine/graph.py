@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError, Message
 
 from enginefleet.api.network import DYNAMIC, Tensor
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.operators import check_operators
 from enginefleet.engine.quantization import check_quantization
+from enginefleet.engine.sample_files import read_sample_file
 from enginefleet.engine.scalars import is_scalar
+from enginefleet.engine.task import SAMPLES_FILE
 
 LARGEST_GRAPH_BYTES = 2**31 - 1  # protobuf's limit; larger models use external data
 
@@ -44,8 +47,14 @@ def read_graph(path: Path) -> onnx.ModelProto:
     return model
 
 
+def read_inlined(path: Path) -> onnx.ModelProto:
+    """The same, with the nodes of its local functions in the graph."""
+    model = read_graph(path)
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
 def check_model(path: Path) -> list[Tensor]:
-    """Check the file, its external data, its operators and its types, and return its inputs."""
+    """Check the file, its external data, its operators, its types and its samples, and return its inputs."""
     model = read_graph(path)
     for location, needed in external_files(model).items():
         _check_external_file(path.parent, location, needed)
@@ -57,6 +66,8 @@ def check_model(path: Path) -> list[Tensor]:
         if any(tensor.name == output.name for tensor in inputs):
             message = f"{output.name!r} is both an input and an output, which Triton refuses: pass it through Identity"
             raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
+    if (samples := path.with_name(SAMPLES_FILE)).exists():
+        read_sample_file(samples, inputs)
     return inputs
 
 

@@ -24,6 +24,20 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
             yield from graph.node
 
 
+def inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """The node itself, and those of its subgraphs."""
+    yield node
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            for graph in all_graphs(attribute.g):
+                yield from graph.node
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and whatever its subgraphs read."""
+    return [name for inner in inner_nodes(node) for name in inner.input if name]
+
+
 def node_name(node: onnx.NodeProto) -> str:
     """Many exporters name only the tensors."""
     return (node.name or "".join(node.output[:1]))[-_LONGEST_NAME:]

@@ -123,8 +123,8 @@ def _drop_unused(model: onnx.ModelProto, candidates: set[str]) -> None:
     unused = candidates - {name for node in all_nodes(model) for name in node.input}
     unused -= {value.name for graph in all_graphs(model.graph) for value in graph.output}
     for graph in all_graphs(model.graph):
-        inputs = (graph.input,) if graph is model.graph else ()
-        for entries in (graph.initializer, graph.value_info, *inputs):
+        lists: list[Any] = [graph.initializer, graph.value_info, graph.input if graph is model.graph else []]
+        for entries in lists:
             for index in reversed(range(len(entries))):
                 if entries[index].name in unused:
                     del entries[index]

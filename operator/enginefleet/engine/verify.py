@@ -5,26 +5,37 @@ It tests the plan, the generated configuration and this node's GPU in one step, 
 
 import statistics
 import time
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from enginefleet.api.network import Interface, Measurements
-from enginefleet.engine.accuracy import default_tolerance, judge
-from enginefleet.engine.batching import largest_batch
+from enginefleet.api.network import Measurements
+from enginefleet.diagnosis import Failure
+from enginefleet.engine import first_gate
+from enginefleet.engine.accuracy import computes_in_fp16, default_tolerance
 from enginefleet.engine.child import run_task
-from enginefleet.engine.graph import read_graph
-from enginefleet.engine.profiles import check_samples, resolve_profiles
+from enginefleet.engine.comparison import Comparison
+from enginefleet.engine.gate import Gate, modest_profile
+from enginefleet.engine.graph import read_graph, read_inlined
+from enginefleet.engine.interface import describe_interface, stored_decisions, with_doubt
+from enginefleet.engine.prepare import prepare
+from enginefleet.engine.profiles import check_samples
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.repository import Repository
+from enginefleet.engine.sample_files import read_sample_file
 from enginefleet.engine.samples import Arrays, Sampler
+from enginefleet.engine.seeds import Style
 from enginefleet.engine.task import (
     MODEL_FILE,
     NETWORK_FILE,
     PLAN_FILE,
+    SAMPLES_FILE,
     VERIFIED_FILE,
     Network,
     Task,
     Verified,
 )
+from enginefleet.engine.tracing import first_wrong_tensor
 from enginefleet.engine.triton_config import render_config
 from enginefleet.engine.triton_server import ServedModel, TritonError, serve
 
@@ -33,46 +44,68 @@ _TIMED_REQUESTS, _TIMING_SECONDS = 50, 0.5
 
 def verify(task: Task, directory: Path) -> None:
     assert task.engine is not None
-    revision = task.revision
+    revision, validation, source = task.revision, task.revision.validation, task.source / MODEL_FILE
+    is_first = revision.conversion == 1
     network = Network.model_validate_json((task.engine / NETWORK_FILE).read_bytes())
-    profiles = resolve_profiles(network.inputs, revision.engine)
-    check_samples(network.inputs, revision.validation)
-    graph = read_graph(task.source / MODEL_FILE)
-    sampler = Sampler(graph, network.inputs, revision.validation.samples)
-    tolerance = revision.validation.max_relative_error or default_tolerance(graph, revision.engine)
-    del graph
-    reference = Reference(task.source / MODEL_FILE) if revision.validation.compare_outputs else None
+    decisions = stored_decisions(task, network)
+    check_samples(network.inputs, validation)
+    from_file = read_sample_file(task.source / SAMPLES_FILE, network.inputs) if validation.samples_uri else []
 
-    batch = largest_batch([*network.inputs, *network.outputs], profiles)
-    if batch and reference and not reference.treats_rows_apart(sampler, profiles[0]):
-        print("The first axis is dynamic, but its rows depend on each other, so Triton will not batch.")
-        batch = 0
-    interface = Interface(
-        inputs=network.inputs, outputs=network.outputs, max_batch_size=batch, accepted_shapes=profiles
-    )
+    graph = read_graph(source) if is_first else read_inlined(source)
+    style = Style.PLAIN if is_first else Style.SUGGESTED
+    sampler = Sampler(graph, network.inputs, validation.samples, from_file, style)
+    tolerance = validation.max_relative_error or default_tolerance(graph, revision.engine)
+    comparison = Comparison(source, graph, tolerance, in_fp16=computes_in_fp16(graph, revision.engine))
+    del graph
+    reference = Reference(source) if validation.compare_outputs else None
+
+    def rows_agree() -> bool:
+        assert reference
+        if is_first:
+            return first_gate.rows_answer_alike(reference, sampler, decisions.profiles[0])
+        return reference.treats_rows_apart(sampler, modest_profile(decisions, decisions.profiles[0]))
+
+    interface = describe_interface(network, decisions, revision.triton, rows_agree if reference else None)
+    if interface.joining and interface.joining.reason:
+        print(f"Triton will not join requests: {interface.joining.reason}")
     repository = Repository(
         texts={f"{task.model}/config.pbtxt": render_config(task.model, interface, revision.triton)},
         engine_files={f"{task.model}/1/{PLAN_FILE}": PLAN_FILE},
     )
 
     with serve(repository, task, directory) as client:
-        model, errors = ServedModel(client, task.model, interface), []
-        for case in sampler.cases(profiles):
-            expected = reference.run(case.inputs) if reference else None
-            error = judge(model.infer(case.inputs), expected, tolerance, case.label)
-            print(f"Answered at {case.label}" + ("" if error is None else f", relative error {error:.3g}"))
-            errors += [] if error is None else [error]
-        usual = sampler.at({name: shapes.opt for name, shapes in profiles[0].items()})
+        model = ServedModel(client, task.model, interface)
+        if is_first:
+            error = first_gate.largest_error(model.infer, reference, sampler, decisions.profiles, tolerance)
+        else:
+            trace = partial(_trace, task, directory, tolerance)
+            style = Gate(model.infer, reference, sampler, comparison, decisions, interface, trace).run()
+            error, interface = comparison.largest_error, interface.replace(comparisons=comparison.descriptions())
+        usual = sampler.at({name: shapes.opt for name, shapes in decisions.profiles[0].items()}, style)
         seconds = _time_requests(model, usual)
 
-    items = len(next(iter(usual.values()))) if batch else 1
+    if is_first:
+        interface = with_doubt(interface, source, directory)
+    items = len(next(iter(usual.values()))) if interface.max_batch_size else 1
     measurements = Measurements(
-        relative_error=float(f"{max(errors):.3g}") if errors else None,
+        relative_error=None if error is None else float(f"{error:.3g}"),
         latency_milliseconds=round(statistics.median(seconds) * 1000, 2),
         throughput_per_second=round(items / statistics.mean(seconds), 1),
     )
     verified = Verified(repository=repository, interface=interface, measurements=measurements)
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
+
+
+def _trace(task: Task, directory: Path, tolerance: float, inputs: Arrays, output: str) -> str:
+    """The prepared graph is not kept with the plan, but comes out the same again."""
+    source = task.source / MODEL_FILE
+    with TemporaryDirectory(dir=directory) as scratch:
+        try:
+            prepare(source, task.revision.engine, Path(scratch))
+            return first_wrong_tensor(source, Path(scratch, MODEL_FILE), inputs, output, tolerance)
+        except (Failure, OSError) as error:  # the verdict stands without its explanation
+            print(f"The wrong output could not be traced ({type(error).__name__})")
+            return ""
 
 
 def _time_requests(model: ServedModel, inputs: Arrays) -> list[float]:

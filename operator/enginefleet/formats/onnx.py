@@ -20,7 +20,7 @@ from enginefleet.transfer.tree import file_digest
 class Onnx:
     """`engine.graph` is imported late: it loads onnx and numpy, which the operator and the agent do without."""
 
-    conversion = 1
+    conversion = 2
     build_step = "enginefleet.engine.build"
     verify_step = "enginefleet.engine.verify"
 

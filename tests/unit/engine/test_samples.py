@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from enginefleet.api.build import Validation
+from enginefleet.engine.cases import corners, whole_samples
 from enginefleet.engine.graph import graph_inputs
 from enginefleet.engine.samples import Sampler
-from tests.onnx_models import dense, encoder, normal, parse
+from enginefleet.engine.seeds import Style
+from tests.onnx_models import encoder, normal, parse
 from tests.unit.engine.specs import span
 
 
@@ -49,9 +51,48 @@ def test_other_whole_numbers_stay_in_a_safe_range(kind, dtype, low, high):
     assert (drawn.dtype, drawn.min(), drawn.max()) == (dtype, low, high)
 
 
+@pytest.mark.parametrize(
+    ("declared", "shape", "usual", "large"),
+    [
+        ("float[b, 3, h, w] inputImage", [2, 3, 32, 32], (0, 1), (0, 255)),
+        ("float[b, 3, h, w] raw_pixels", [2, 3, 32, 32], (0, 255), (0, 255)),
+        ("float[b, t] waveform", [2, 90_000], (-1, 1), (-1, 1)),
+        ("int64 sr", [1], (16_000, 16_000), (16_000, 16_000)),
+        ("int64[b, 2] orig_target_sizes", [2, 2], (640, 640), (640, 640)),
+        ("float[1] iou_threshold", [1], (0.5, 0.5), (0.5, 0.5)),
+        ("int64[b] wav_lens", [1], (1, 1), (480_000, 480_000)),
+    ],
+)
+def test_values_follow_an_inputs_name(declared, shape, usual, large):
+    name = declared.split()[-1]
+    seeds = sampler(parse(f"g ({declared}) => (float[1] y) {{ y = Identity({name}) }}"))
+    drawn = [seeds.seeded_at({name: shape}, style)[name] for style in (Style.SUGGESTED, Style.LARGE)]
+    assert [(array.min(), array.max()) for array in drawn] == [usual, large]
+
+
+def test_values_follow_an_inputs_use():
+    model = parse(
+        """g (float[b, n] a, float[b, n] c) => (float[b, n] y, float[b, n, 2] z) {
+            y = Div(a, full) ids = Cast<to = 7>(c) z = Gather(table, ids) }""",
+        full=np.array(127.5, np.float32),
+        table=normal(9, 2),
+    )
+    drawn = sampler(model).at({"a": [9, 999], "c": [9, 999]})
+    assert (drawn["a"].max(), set(drawn["c"].flat)) == (255, set(range(9)))
+
+
+def test_lengths_stay_within_the_axis_that_they_measure():
+    model = parse("g (float[b, 4, t] mel, int64[b] lengths) => (float[b, 4, t] y) { y = Identity(mel) }")
+    shapes = {"mel": [16, 4, 21], "lengths": [16]}
+    seeded = sampler(model).at(shapes)["lengths"]
+    assert 10 < seeded.min() < seeded.max() == 21
+    sample = {"mel": {"shape": [1, 4, 50], "data": [0] * 200}, "lengths": {"shape": [1], "data": [50]}}
+    assert set(sampler(model, sample).at(shapes)["lengths"]) == {21}
+
+
 def test_each_distinct_corner_of_each_profile_is_a_case():
     profiles = [{"x": span([1, 32], [8, 32], [4, 32])}, {"x": span([8, 32], [16, 32])}]
-    assert [(case.label, len(case.inputs["x"])) for case in sampler(dense()).cases(profiles)] == [
+    assert [(label, shapes["x"][0]) for label, shapes in corners(profiles)] == [
         ("the min shapes of profile 0", 1),
         ("the opt shapes of profile 0", 4),
         ("the max shapes of profile 0", 8),
@@ -59,12 +100,14 @@ def test_each_distinct_corner_of_each_profile_is_a_case():
     ]
 
 
-def test_samples_are_repeated_or_cut_to_each_corner_and_sent_whole_where_they_fit():
+def test_samples_are_repeated_or_cut_to_any_shape_and_sent_whole_where_they_fit():
     model = parse("g (int64[b, n] x) => (int64[b, n] y) { y = Identity(x) }")
-    samples = [{"x": {"shape": [1, 2], "data": [1, 2]}}, {"x": {"shape": [1, 4], "data": [3, 4, 5, 6]}}]
-    cases = sampler(model, *samples).cases([{"x": span([1, 1], [3, 3])}])
-    assert {case.label: case.inputs["x"].tolist() for case in cases} == {
-        "the min shapes of profile 0": [[1]],
-        "the opt shapes of profile 0": [[1, 2, 1], [3, 4, 5], [1, 2, 1]],
+    given = [([1, 2], [1, 2]), ([1, 4], [3, 4, 5, 6]), ([4, 1], [7, 8, 9, 0])]
+    samples = sampler(model, *({"x": {"shape": shape, "data": data}} for shape, data in given))
+    assert samples.at({"x": [3, 3]})["x"].tolist() == [[1, 2, 1], [3, 4, 5], [7, 7, 7]]
+    requests = whole_samples(samples.samples, [{"x": span([1, 1], [3, 3])}])
+    assert {label: inputs["x"].tolist() for label, inputs in requests} == {
         "sample 0": [[1, 2]],
+        "sample 2, from row 0": [[7], [8], [9]],
+        "sample 2, from row 3": [[0]],
     }

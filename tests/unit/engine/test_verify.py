@@ -1,6 +1,5 @@
-"""The accuracy gate with its defaults, on real models. FP16 arithmetic on the CPU stands in for Triton."""
+"""The accuracy gate as a whole. FP16 arithmetic on the CPU stands in for Triton."""
 
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -8,38 +7,43 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine import verify
-from enginefleet.engine.graph import check_model, read_graph
-from enginefleet.engine.precision import convert_to_fp16
 from enginefleet.engine.reference import Reference
-from enginefleet.engine.task import NETWORK_FILE, VERIFIED_FILE, Network, Verified
-from tests.onnx_models import normal, overflowing, parse, resnet18, save
+from enginefleet.engine.task import SAMPLES_FILE
+from tests.onnx_models import dense, normal, parse, resnet18, save, unknown_operator
 from tests.unit.engine.half import HalfPrecision
-from tests.unit.engine.specs import span, task, tensor
+from tests.unit.engine.specs import span
 
 
-@pytest.fixture
-def gate(tmp_path, monkeypatch):
-    def run(source: Path, validation: dict | None = None, **options) -> Verified:
-        outputs = [
-            tensor(value.name, *(dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim))
-            for value in read_graph(source).graph.output
-        ]
-        network = Network(inputs=check_model(source), outputs=outputs)
-        (tmp_path / NETWORK_FILE).write_text(network.model_dump_json())
-        engine = HalfPrecision(convert_to_fp16(source, tmp_path))
-        monkeypatch.setattr(verify, "serve", lambda *_: nullcontext())
-        monkeypatch.setattr(verify, "ServedModel", lambda *_: engine)
-        order = task(source.parent, engine={"precision": "fp16", **options}, validation=validation or {})
-        verify.verify(order.replace(engine=tmp_path), tmp_path)
-        return Verified.model_validate_json((tmp_path / VERIFIED_FILE).read_bytes())
-
-    return run
+def in_fp16(name: str = "x", gain: float = 1000):
+    """Exported in FP16, so no conversion can save it: the square of a large value overflows, and 1 / Inf is 0."""
+    return parse(
+        f"""g (float[n, 8] {name}) => (float[n, 8] y) {{
+            half = Cast<to = 10>({name})
+            large = Mul(half, gain)
+            [squarer] square = Mul(large, large)
+            sum = ReduceSum(square, last)
+            root = Sqrt(sum)
+            unit = Div(large, root)
+            y = Cast<to = 1>(unit)
+        }}""",
+        gain=np.array(gain, np.float16),
+        last=np.array([1]),
+    )
 
 
-def test_resnet18_passes_in_fp16(gate, tmp_path):
-    weights = Path(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    verified = gate(save(resnet18(weights), tmp_path / "source"), max_batch_size=4)
+def per_token():
+    return parse("g (float[n, t, 8] x) => (float[n, t, 8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+
+
+def refusal(gate, *arguments, **options) -> str:
+    with pytest.raises(Failure) as raised:
+        gate(*arguments, **options)
+    assert raised.value.reason is Reason.ACCURACY_LOSS
+    return raised.value.message
+
+
+def test_resnet18_passes_in_fp16(gate):
+    verified = gate(resnet18(Path(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))), max_batch_size=4)
     assert 1e-4 < verified.measurements.relative_error < 0.005
     assert verified.interface.max_batch_size == 4
 
@@ -53,36 +57,114 @@ def test_minilm_passes_in_fp16(gate):
     assert verified.measurements.latency_milliseconds > 0
 
 
+def test_an_overflow_is_traced_to_its_tensor(gate):
+    message = refusal(gate, in_fp16(), precision=None)
+    assert message.startswith("output 'y' has relative error 1 at the min shapes of profile 0")
+    assert "went wrong is 'square', from the Mul node 'squarer': it reaches " in message
+
+
+def test_a_length_that_rounds_is_found_between_the_corners_and_traced(gate):
+    model = parse(
+        """g (float[1, t] x) => (float[1] y) {
+            size = Shape<start = 1>(x)
+            rough = Cast<to = 10>(size)
+            less = Sub(rough, few)
+            late = Cast<to = 7>(less)
+            picked = Gather<axis = 1>(x, late)
+            y = Reshape(picked, flat)
+        }""",
+        few=np.array(8, np.float16),
+        flat=np.array([1]),
+    )
+    options = {"precision": None, "profiles": [{"x": span([1, 8], [1, 4096], [1, 512])}]}
+    assert "went wrong is 'rough', from the Cast node 'rough': it holds " in refusal(gate, model, **options)
+    assert gate(model, conversion=1, **options).interface.comparisons is None
+
+
+def test_pixels_are_tried_up_to_255_unless_there_are_samples(gate):
+    assert "values up to 2" in refusal(gate, in_fp16("image", 4), precision=None)
+    gate(in_fp16("image", 4), {"samples": [{"image": {"shape": [1, 2], "data": [0.1, 0.9]}}]}, precision=None)
+
+
 @pytest.mark.parametrize("validation", [{}, {"compareOutputs": False}, {"maxRelativeError": 100}])
-def test_an_overflow_inside_the_graph_fails_whatever_the_settings(gate, tmp_path, validation):
-    with pytest.raises(Failure) as raised:
-        gate(save(overflowing(), tmp_path / "source"), validation, max_batch_size=4)
-    assert raised.value.reason is Reason.ACCURACY_LOSS
-    assert "output 'y' has NaN or Inf" in raised.value.message
+def test_infinity_fails_whatever_the_settings(gate, validation):
+    message = refusal(gate, dense(), validation, fault=lambda answer, _: {"y": answer["y"] + np.inf})
+    assert "output 'y' has NaN or Inf" in message
+    assert "look to TensorRT or this GPU" in message
 
 
-def test_a_clamped_scalar_fails_at_the_gate(gate, tmp_path):
-    model = parse("g (float[1, 8] x) => (float[1, 8] y) { y = Div(x, scale) }", scale=np.array(131008, np.float32))
-    with pytest.raises(Failure, match=r"relative error (1|0\.99\d) "):
-        gate(save(model, tmp_path / "source"))
+def test_the_users_tolerance_replaces_the_default(gate):
+    assert "the limit is 1e-06" in refusal(gate, dense(), {"maxRelativeError": 1e-6})
 
 
-def test_the_users_samples_and_tolerance_replace_the_defaults(gate, tmp_path):
-    samples = [{"x": {"shape": [1, 2], "data": [0.1234, -0.2345]}}]
-    with pytest.raises(Failure, match="the limit is 1e-06"):
-        gate(save(overflowing(), tmp_path / "source"), {"samples": samples, "maxRelativeError": 1e-6}, max_batch_size=4)
+def test_a_file_of_samples_replaces_the_noise(gate, tmp_path):
+    source, real = save(in_fp16(), tmp_path / "source"), normal(11, 8) / 100
+    np.savez(source.with_name(SAMPLES_FILE), x=real)
+    gate(source, {"samplesUri": "hf://a/b/c.npz"}, precision=None, max_batch_size=4)
+    np.testing.assert_array_equal(np.concatenate([request["x"] for request in gate.requests[:3]]), real)
+
+    real[-1] *= 1000
+    np.savez(source.with_name(SAMPLES_FILE), x=real)
+    message = refusal(gate, source, {"samplesUri": "hf://a/b/c.npz"}, precision=None, max_batch_size=4)
+    assert "at sample 0, from row 8" in message
 
 
-def test_an_axis_of_time_is_served_without_batching(gate, tmp_path):
-    model = parse("g (float[time, 4] x) => (float[time, 4] y) { y = Softmax<axis = 0>(x) }")
-    verified = gate(save(model, tmp_path / "source"), max_batch_size=8)
+def test_a_graph_that_needs_positive_values_gets_them(gate):
+    model = parse("g (float[n, 8] x) => (float[n, 8] y) { l = Log(x) y = MatMul(l, w) }", w=normal(8, 8))
+    assert gate(model).interface.joining.enabled
+
+
+def test_a_graph_with_no_answer_at_all_blames_the_inputs(gate):
+    with pytest.raises(Failure, match="InvalidSamples: the original graph itself gives NaN in 'y'"):
+        gate(parse("g (float[2, 8] x) => (float[2, 8] y) { z = Sub(x, x) y = Div(z, z) }"))
+
+
+def test_an_axis_of_time_is_served_without_batching(gate):
+    verified = gate(parse("g (float[time, 4] x) => (float[time, 4] y) { y = Softmax<axis = 0>(x) }"), max_batch_size=8)
     assert verified.interface.max_batch_size == 0
-    assert verified.interface.accepted_shapes == [{"x": span([1, 4], [8, 4])}]
     assert "dynamic_batching" not in "".join(verified.repository.texts.values())
 
 
+def test_an_engine_whose_rows_mix_only_beside_a_loud_one_fails(gate):
+    def leak(answer, inputs):
+        return {"y": answer["y"] + np.float32(np.abs(inputs["x"]).max() > 50)}
+
+    assert "changes with the other rows of its batch" in refusal(gate, dense(), fault=leak)
+
+
+def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(gate, monkeypatch):
+    def spoil_one_row(answer, _):
+        answer["y"][40:41] = 0
+        return answer
+
+    batches, run = [], Reference.run
+    options = {"profiles": [{"x": span([1, 64, 8], [64, 128, 8], [32, 64, 8])}]}
+
+    def counted(self, inputs, **more):
+        batches.append(len(inputs["x"]))
+        return run(self, inputs, **more)
+
+    monkeypatch.setattr("enginefleet.engine.verify.Reference", type("Counted", (Reference,), {"run": counted}))
+    gate(per_token(), **options)
+    assert (max(batches), max(len(request["x"]) for request in gate.requests)) == (3, 64)
+    assert "relative error" in refusal(gate, per_token(), fault=spoil_one_row, **options)
+
+
+def test_an_engine_of_the_first_conversion_gets_the_requests_that_it_passed(gate):
+    gate(in_fp16("image", 4), precision=None, max_batch_size=2, conversion=1)
+    for request in gate.requests:
+        noise = np.random.default_rng(0).standard_normal(request["image"].shape, dtype=np.float32)
+        np.testing.assert_array_equal(request["image"], noise)
+
+
+def test_an_operator_that_the_reference_lacks_is_named(tmp_path):
+    with pytest.raises(Failure, match="UnsupportedOperator: ONNX has no Frobnicate at 'y'"):
+        Reference(save(unknown_operator(), tmp_path))
+
+
 def test_the_stand_in_rounds_between_operators(tmp_path):
-    model = parse("g (float[8] x) => (float[8] y) { a = Add(x, c) y = Sub(a, c) }", c=np.array(4096, np.float32))
-    source, inputs = save(model, tmp_path / "source"), {"x": normal(8) / 8}
+    text = "g (float16[8] x) => (float16[8] y) { a = Add(x, c) y = Sub(a, c) }"
+    source = save(parse(text, c=np.array(4096, np.float16)), tmp_path)
+    inputs = {"x": normal(8).astype(np.float16) / 8}
     assert Reference(source).run(inputs)["y"].any()
-    assert not HalfPrecision(convert_to_fp16(source, tmp_path)).infer(inputs)["y"].any()
+    assert not HalfPrecision(source).infer(inputs)["y"].any()

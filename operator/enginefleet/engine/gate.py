@@ -1,0 +1,149 @@
+"""The accuracy gate: which requests an engine gets, and what is said when it answers one wrongly."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from enginefleet.api.network import Interface
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.cases import corners, shapes_of, value_count, whole_samples
+from enginefleet.engine.comparison import Comparison, WrongOutputError
+from enginefleet.engine.profiles import ResolvedProfile, fits
+from enginefleet.engine.reference import Reference
+from enginefleet.engine.rows import ROWS, Run, output_changed_by_neighbours
+from enginefleet.engine.samples import Arrays, Sampler
+from enginefleet.engine.seeds import Shapes, Style
+from enginefleet.engine.task import Decisions
+
+_MOST_VALUES = 2**27  # of a request's inputs; gRPC carries 2 GiB
+_SMALL_ROW = 256
+
+
+class _UndefinedError(Failure):
+    """The graph runs, but has no answer, as a variance has none for one value."""
+
+
+@dataclass
+class Gate:
+    engine: Run
+    reference: Reference | None
+    sampler: Sampler
+    comparison: Comparison
+    decisions: Decisions
+    interface: Interface
+    trace: Callable[[Arrays, str], str]
+    """Given the inputs and the wrong output, says where that began."""
+    style: Style = Style.SUGGESTED
+    """Of the seeded values that the graph last took."""
+
+    def run(self) -> Style:
+        """Raises unless the engine passes. Returns a style of seeded values that the graph takes."""
+        between = [(f"the shapes {shapes}", shapes) for shapes in self.decisions.between]
+        # Small requests first: they fail sooner, and are cheaper to trace.
+        planned = sorted([*corners(self.decisions.profiles), *between], key=lambda case: value_count(case[1]))
+        for label, inputs in whole_samples(self.sampler.samples, self.decisions.profiles):
+            self._check(label, inputs, self._expected(inputs))
+        refusals = []
+        for index, (label, shapes) in enumerate(planned):
+            if index and value_count(shapes) > _MOST_VALUES:
+                print(f"Left out {label}: too large for one request")
+            elif refusal := self._try_shapes(label, shapes):
+                if not (isinstance(refusal, _UndefinedError) or shapes in self.decisions.between):
+                    raise refusal
+                print(f"Left out {label}, where the original graph has no answer")
+                refusals.append(refusal)
+        if refusals and not self.comparison.has_compared:
+            raise refusals[0]
+        self._try_large_values()
+        if self.interface.joining and self.interface.joining.enabled:
+            self._try_neighbours()
+        return self.style
+
+    def _try_shapes(self, label: str, shapes: Shapes) -> Failure | None:
+        """Returns why not, if the original graph has no answer at these shapes."""
+        rows = next(iter(shapes.values()))[0]
+        # The CPU is far slower than the GPU. It answers a few rows, and the engine a full batch of their copies.
+        repeats = self.interface.max_batch_size and rows > ROWS and value_count(shapes) > rows * _SMALL_ROW
+        distinct = {name: [ROWS, *shape[1:]] for name, shape in shapes.items()} if repeats else shapes
+        refusal = None
+        for style, inputs in self.sampler.attempts(distinct):
+            try:
+                expected = self._expected(inputs)
+            except Failure as failure:
+                refusal = refusal or failure
+                continue
+            if repeats:
+                inputs, expected = _repeated(inputs, rows), expected and _repeated(expected, rows)
+            self.style = style
+            self._check(label, inputs, expected)
+            return None
+        return refusal
+
+    def _try_large_values(self) -> None:
+        if self.sampler.samples or not self.reference:
+            return
+        shapes = _usual(modest_profile(self.decisions, self.decisions.profiles[0]))
+        inputs, usual = self.sampler.seeded_at(shapes, Style.LARGE), self.sampler.seeded_at(shapes)
+        if not (larger := [name for name in inputs if inputs[name].max(initial=0) > 9 * usual[name].max(initial=1)]):
+            return
+        try:
+            expected = self.reference.run(inputs)
+        except Failure:
+            return
+        if all(np.isfinite(array).all() for array in expected.values()):
+            label = f"values up to {inputs[larger[0]].max():g} in {larger[0]!r} (if it never has such, give samples)"
+            with self._traced(inputs):
+                self.comparison.check_roughly(label, inputs, expected, self.engine)
+            print(f"Answered at {label}")
+
+    def _try_neighbours(self) -> None:
+        profile = max(self.decisions.profiles, key=lambda profile: next(iter(profile.values())).max[0])
+        batch = next(iter(profile.values()))
+        rows = min(max(ROWS, batch.min[0]), batch.max[0])
+        shapes = {name: [rows, *r.opt[1:]] for name, r in modest_profile(self.decisions, profile).items()}
+        if rows > 1 and (output := output_changed_by_neighbours(self.engine, self.sampler, shapes, self.style)):
+            raise Failure(
+                Reason.ACCURACY_LOSS,
+                f"in the engine, a row of output {output!r} changes with the other rows of its batch, so requests"
+                " must not be joined: set triton.dynamicBatching.enabled to false",
+            )
+
+    def _expected(self, inputs: Arrays) -> Arrays | None:
+        expected = self.reference.run(inputs) if self.reference else None
+        for name, array in (expected or {}).items():
+            if np.isnan(array).any():
+                message = f"the original graph itself gives NaN in {name!r} on inputs of shapes {shapes_of(inputs)}"
+                raise _UndefinedError(Reason.INVALID_SAMPLES, message)
+        return expected
+
+    def _check(self, label: str, inputs: Arrays, expected: Arrays | None) -> None:
+        with self._traced(inputs):
+            original = self.reference.run if self.reference else self.engine
+            self.comparison.check(label, inputs, expected, self.engine, original)
+        print(f"Answered at {label}")
+
+    @contextmanager
+    def _traced(self, inputs: Arrays) -> Iterator[None]:
+        try:
+            yield
+        except WrongOutputError as wrong:
+            sentences = filter(None, [wrong.message, self.trace(inputs, wrong.output)])
+            raise Failure(wrong.reason, ". ".join(sentences)) from None
+
+
+def modest_profile(decisions: Decisions, profile: ResolvedProfile) -> ResolvedProfile:
+    """The profile, with the cheapest shapes whose rows are more than the bare minimum as its usual ones."""
+    inside = [shapes for shapes in decisions.between if fits(shapes, profile)]
+    fuller = [shapes for shapes in inside if any(shapes[name][1:] != profile[name].min[1:] for name in profile)]
+    modest = min([_usual(profile), *fuller], key=value_count)
+    return {name: shapes.replace(opt=modest[name]) for name, shapes in profile.items()}
+
+
+def _usual(profile: ResolvedProfile) -> Shapes:
+    return {name: shapes.opt for name, shapes in profile.items()}
+
+
+def _repeated(arrays: Arrays, rows: int) -> Arrays:
+    return {name: array[np.arange(rows) % len(array)] for name, array in arrays.items()}

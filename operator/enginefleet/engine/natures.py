@@ -1,0 +1,85 @@
+"""What the graph says of each output that bears on how two runs of it can be compared."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import onnx
+
+from enginefleet.engine.nodes import inner_nodes, names_read
+
+_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+_CHOICES = {"TopK", "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression"}
+_STEPS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Floor", "Ceil", "Sign"}
+# What follows these is a measurement. Before them a value may be a count or an id, where a step is no near tie.
+_ROUNDING = {
+    *("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention"),
+    *("Sigmoid", "Softmax", "Tanh", "LayerNormalization"),
+}
+_KEEP_ORDER = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_REARRANGE = {*_KEEP_ORDER, "Transpose", "Slice", "Gather", "ReduceMax", "TopK"}
+_FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE}
+
+
+@dataclass(frozen=True)
+class Nature:
+    """Nodes are given by their index in the graph."""
+
+    random: int | None = None
+    """A random node that it depends on."""
+    choice: int | None = None
+    """A node that it depends on, and whose result jumps where two values nearly tie."""
+    indices_of: int | None = None
+    """The TopK, ArgMax or ArgMin whose indices it is."""
+    is_probability: bool = False
+    from_inputs: bool = False
+    is_rounded: bool = False
+
+
+@dataclass(frozen=True)
+class Natures:
+    outputs: dict[str, Nature]
+    choices: list[int]
+    """Every node whose result jumps at a near tie."""
+
+
+def natures_of(graph: onnx.GraphProto) -> Natures:
+    weights = {tensor.name for tensor in graph.initializer}
+    known = {value.name: Nature(from_inputs=True) for value in graph.input if value.name not in weights}
+    choices = []
+    for index, node in enumerate(graph.node):
+        read = [known[name] for name in names_read(node) if name in known]
+        nature = _inherited(index, node, read)
+        first = known.get(node.input[0], Nature()) if node.input else Nature()
+        if node.op_type in ("Sigmoid", "Softmax") or (node.op_type in _REARRANGE and first.is_probability):
+            nature = replace(nature, is_probability=True)
+        if node.op_type in _KEEP_ORDER:
+            nature = replace(nature, indices_of=first.indices_of)
+        known |= dict.fromkeys(node.output, nature)
+        if _jumps(node, nature):
+            choices.append(index)
+            is_direct = node.op_type in ("TopK", "ArgMax", "ArgMin") and nature.choice is None
+            # Only the last output: the values of a TopK move as little as its input does.
+            known[node.output[-1]] = Nature(nature.random, index, index if is_direct else None, from_inputs=True)
+    return Natures({value.name: known.get(value.name, Nature()) for value in graph.output}, choices)
+
+
+def _inherited(index: int, node: onnx.NodeProto, read: list[Nature]) -> Nature:
+    if node.op_type in ("Shape", "Size"):
+        return Nature()
+    operators = {inner.op_type for inner in inner_nodes(node)}
+    random = index if operators & _RANDOM else _first(nature.random for nature in read)
+    choice = _first(nature.choice for nature in read)
+    from_inputs = any(nature.from_inputs for nature in read)
+    is_rounded = any(nature.is_rounded for nature in read) or (from_inputs and bool(operators & _ROUNDING))
+    return Nature(random, choice, from_inputs=from_inputs, is_rounded=is_rounded)
+
+
+def _jumps(node: onnx.NodeProto, nature: Nature) -> bool:
+    to_whole = node.op_type == "Cast" and any(a.name == "to" and a.i not in _FLOATS for a in node.attribute)
+    return (
+        nature.from_inputs if node.op_type in _CHOICES else nature.is_rounded and (node.op_type in _STEPS or to_whole)
+    )
+
+
+def _first(indices: Iterable[int | None]) -> int | None:
+    return next((index for index in indices if index is not None), None)

@@ -1,0 +1,185 @@
+"""Near ties. Where scores differ by less than the tolerance, an engine may choose among them as it likes."""
+
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper
+
+from enginefleet.engine.accuracy import MASKED_IN_FP16
+from enginefleet.engine.graph import read_inlined
+from enginefleet.engine.natures import Natures
+from enginefleet.engine.nodes import names_read
+from enginefleet.engine.reference import Reference
+from enginefleet.engine.samples import Arrays
+
+_NUDGES = 24
+_JUMP = 5  # tolerances; a value that nudging moves by less has made no other choice
+_LIST_AXES = {"TopK": -1, "NonMaxSuppression": 0, "NonZero": 1}
+
+
+class Ties:
+    """Splits the graph before its first choices. Nothing is loaded until an answer needs explaining."""
+
+    def __init__(self, path: Path, natures: Natures, tolerance: float) -> None:
+        self._path, self._natures, self._tolerance = path, natures, tolerance
+
+    def nearest_sound_answer(
+        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any]
+    ) -> NDArray[Any]:
+        """`expected`, with the engine's choices in place of the original's wherever those nearly tie."""
+        nature = self._natures.outputs[name]
+        crossing = self._split.head.run(self._split.fed(inputs), keep_scalars=True)
+        if nature.indices_of is not None and (node := self._split.nodes[nature.indices_of]).input[0] in crossing:
+            return self._by_scores(node, crossing[node.input[0]], actual, expected)
+        random = np.random.default_rng(0)
+        answers = [self._split.run_tail(self._nudged(crossing, random)) for _ in range(_NUDGES)]
+        variants = [expected, *(np.atleast_1d(answer[name]) for answer in answers)]
+        lengths = {_list_length(answer, node) for answer in answers for node in self._split.lists}
+        axis = _list_axis([actual, *variants], lengths)
+        if axis is not None:
+            return _by_items(actual, variants, axis, self._tolerance)
+        if actual.shape != expected.shape:
+            return expected
+        low, high = np.minimum.reduce(variants), np.maximum.reduce(variants)
+        return np.where(_jumped(low, high, expected, self._tolerance), np.clip(actual, low, high), expected)
+
+    @cached_property
+    def _split(self) -> "_Split":
+        return _Split(self._path, self._natures.choices)
+
+    def _nudged(self, crossing: Arrays, random: np.random.Generator) -> Arrays:
+        nudged = dict(crossing)
+        for name in self._split.scores:
+            if (scores := crossing[name]).dtype.kind == "f":
+                noise = _margins(scores, self._tolerance) * random.uniform(-1, 1, scores.shape)
+                nudged[name] = np.asarray(scores + noise, scores.dtype)
+        return nudged
+
+    def _by_scores(
+        self, node: onnx.NodeProto, scores: NDArray[Any], actual: NDArray[Any], expected: NDArray[Any]
+    ) -> NDArray[Any]:
+        """An index is sound if the original's score there is nearly the one at the original's own index."""
+        axis = _axis(node) % scores.ndim
+        if actual.shape != expected.shape or not expected.size or scores.dtype.kind != "f":
+            return expected
+        shape = [*scores.shape[:axis], -1, *scores.shape[axis + 1 :]]
+        chosen, best = actual.reshape(shape).astype(np.int64), expected.reshape(shape).astype(np.int64)
+        exists = (chosen >= 0) & (chosen < scores.shape[axis])
+        at_chosen, at_best = (np.take_along_axis(scores, at, axis) for at in (np.where(exists, chosen, 0), best))
+        margins = np.take_along_axis(_margins(scores, self._tolerance), best, axis)
+        ties = (at_chosen == at_best) | (np.abs(at_chosen - at_best) <= margins)
+        once = np.diff(np.sort(chosen, axis), axis=axis).all(axis, keepdims=True)
+        return np.where((exists & ties & once).reshape(expected.shape), actual, expected)
+
+
+class _Split:
+    """The head computes all that precedes the choices, once. The tail can then run many times on nudged scores."""
+
+    def __init__(self, path: Path, choices: list[int]) -> None:
+        self._path, model = path, read_inlined(path)
+        graph = model.graph
+        self.nodes = {index: onnx.NodeProto.FromString(graph.node[index].SerializeToString()) for index in choices}
+        weights = {tensor.name for tensor in graph.initializer}
+        constants = weights | {node.output[0] for node in graph.node if node.op_type == "Constant"}
+        before = {value.name for value in graph.input} | {name for node in graph.node for name in node.output}
+        tail, made = [], set[str]()
+        for index, node in enumerate(graph.node):
+            if index in self.nodes or not made.isdisjoint(names_read(node)):
+                tail.append(node)
+                made.update(node.output)
+        read = {name for node in tail for name in names_read(node)}
+        crossing = sorted((read & before) - made - weights)
+        # A suppression's boxes and limits are no scores.
+        scored = (
+            node.input[1:2] if node.op_type == "NonMaxSuppression" else node.input for node in self.nodes.values()
+        )
+        self.scores = sorted({name for names in scored for name in names if name in crossing} - constants)
+        self.lists = [node for node in tail if node.op_type in _LIST_AXES]
+        outputs = {value.name for value in graph.output} & made | {node.output[0] for node in self.lists}
+
+        self._tail = helper.make_model(
+            helper.make_graph(tail, "tail", [], [onnx.ValueInfoProto(name=name) for name in outputs]),
+            opset_imports=model.opset_import,
+            ir_version=max(model.ir_version, 4),
+        )
+        self._tail.graph.initializer.extend(tensor for tensor in graph.initializer if tensor.name in read)
+        self._tail_session: Reference | None = None
+        self._scalars = {value.name for value in graph.input if not value.type.tensor_type.shape.dim}
+        graph.ClearField("output")
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in crossing)
+        self.head = Reference(path, model)
+
+    def fed(self, inputs: Arrays) -> Arrays:
+        return {name: array.reshape(()) if name in self._scalars else array for name, array in inputs.items()}
+
+    def run_tail(self, crossing: Arrays) -> Arrays:
+        if not self._tail_session:  # only a run of the head tells the types
+            for name, array in crossing.items():
+                kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+                self._tail.graph.input.append(helper.make_tensor_value_info(name, kind, [None] * array.ndim))
+            self._tail_session = Reference(self._path, self._tail)
+        return self._tail_session.run(crossing, keep_scalars=True)
+
+
+def _margins(scores: NDArray[Any], tolerance: float) -> NDArray[Any]:
+    """How far rounding may move each score. One near zero is a difference of larger ones, and shares their error."""
+    sizes = np.where(np.isfinite(scores) & (scores > MASKED_IN_FP16), np.abs(scores), 0).astype(np.float32)
+    return np.asarray(tolerance * np.maximum(sizes, np.median(sizes[sizes > 0]) if sizes.any() else 0))
+
+
+def _jumped(low: NDArray[Any], high: NDArray[Any], expected: NDArray[Any], tolerance: float) -> NDArray[np.bool_]:
+    if expected.dtype.kind != "f":
+        return np.asarray(low != high)
+    return np.asarray(high - low > _JUMP * _margins(expected, tolerance))
+
+
+def _list_length(answer: Arrays, node: onnx.NodeProto) -> int:
+    return int(answer[node.output[0]].shape[_axis(node)])
+
+
+def _axis(node: onnx.NodeProto) -> int:
+    return next(
+        (attribute.i for attribute in node.attribute if attribute.name == "axis"), _LIST_AXES.get(node.op_type, 0)
+    )
+
+
+def _list_axis(arrays: list[NDArray[Any]], lengths: set[int]) -> int | None:
+    """The axis along which an output lists what was chosen, if it does."""
+    if len({array.ndim for array in arrays}) > 1:
+        return None
+    sizes = [set(along) for along in zip(*(array.shape for array in arrays), strict=True)]
+    if varying := [axis for axis, along in enumerate(sizes) if len(along) > 1]:
+        return varying[0]
+    # The batch may be as long as the list by chance, so it comes last.
+    return next((axis for axis in [*range(1, len(sizes)), 0] if sizes[axis] <= lengths - {0, 1}), None)
+
+
+def _by_items(actual: NDArray[Any], variants: list[NDArray[Any]], axis: int, tolerance: float) -> NDArray[Any]:
+    """Each item whose place is open is held to the most similar item of any variant."""
+    expected, counts = variants[0], [variant.shape[axis] for variant in variants]
+    others = {array.shape[:axis] + array.shape[axis + 1 :] for array in (actual, *variants)}
+    if len(others) > 1 or not min(counts) <= actual.shape[axis] <= max(counts):
+        return expected
+    if not actual.size:
+        return actual
+
+    def items(array: NDArray[Any]) -> NDArray[Any]:
+        return array.reshape(math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis + 1 :]))
+
+    given, known = items(actual), min(counts)
+    settled = np.zeros(given.shape[:2], bool)
+    first = [items(variant)[:, :known] for variant in variants]
+    settled[:, :known] = ~_jumped(np.minimum.reduce(first), np.maximum.reduce(first), first[0], tolerance).any(axis=2)
+    sound = np.empty_like(given)
+    sound[:, :known] = first[0]
+    for row, candidates in enumerate(np.concatenate([items(variant) for variant in variants], axis=1)):
+        candidates = np.unique(candidates, axis=0)
+        for place in np.flatnonzero(~settled[row]):
+            distances = np.square(candidates.astype(np.float64) - given[row, place]).sum(axis=1)
+            sound[row, place] = candidates[distances.argmin()]
+    return sound.reshape(actual.shape)

@@ -1,0 +1,146 @@
+"""After a failure, follow the wrong output back to the first tensor that went wrong."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from enginefleet.engine.accuracy import relative_error
+from enginefleet.engine.graph import read_inlined
+from enginefleet.engine.nodes import names_read, node_name
+from enginefleet.engine.reference import Reference
+from enginefleet.engine.samples import Arrays
+
+_PICKED = 4096  # values of each tensor; all tensors in full would not fit in memory
+_LARGEST_FP16 = 65504
+_OWN = "enginefleet"
+
+
+@dataclass(frozen=True)
+class _Glimpse:
+    size: int
+    peak: float
+    values: NDArray[Any]
+
+
+def store_every_result(model: onnx.ModelProto) -> None:
+    """Make each FP16 result round and overflow, in place. The session must not optimize the graph.
+
+    On a CPU, ONNX Runtime computes a chain of FP16 operators in FP32. Two that it does run in FP16 end the chain.
+    """
+    nodes = []
+    for node in model.graph.node:
+        nodes.append(node)
+        for index, name in enumerate(node.output):
+            if name and node.op_type != "Constant":
+                node.output[index] = f"{name}/{_OWN}/exact"
+                nodes.append(helper.make_node("Identity", [node.output[index]], [f"{name}/{_OWN}/stored"]))
+                nodes.append(helper.make_node("Identity", [f"{name}/{_OWN}/stored"], [name]))
+    rewritten = onnx.GraphProto(node=nodes)
+    model.graph.ClearField("node")
+    model.graph.node.extend(rewritten.node)
+
+
+def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: str, tolerance: float) -> str:
+    """A sentence about it. A tensor that differs harmlessly, such as a mask's fill, is on no path to the output."""
+    model = read_inlined(original)
+    producers = {name: (index, node) for index, node in enumerate(model.graph.node) for name in node.output}
+    expected = _glimpses(original, inputs, rounded=False)
+    actual = _glimpses(prepared, inputs, rounded=True)
+
+    faults, pending, seen = {}, [output], {output}
+    while pending:
+        if (name := pending.pop()) in actual and name in expected:
+            if not (fault := _fault(actual[name], expected[name], tolerance)):
+                continue
+            faults[name] = fault
+        earlier = {read for read in names_read(producers[name][1]) if read in producers} if name in producers else set()
+        pending += earlier - seen
+        seen |= earlier
+    if not faults:
+        return "On the CPU, the graph that was compiled gives the right answer, so look to TensorRT or this GPU"
+    first = min(faults, key=lambda name: producers[name][0])
+    node = producers[first][1]
+    place = f"{first!r}, from the {node.op_type} node {node_name(node)!r}"
+    return f"The first tensor that went wrong is {place}: {faults[first]}"
+
+
+def _fault(actual: _Glimpse, expected: _Glimpse, tolerance: float) -> str | None:
+    if actual.size != expected.size:
+        return f"it has {actual.size} values, not {expected.size}"
+    if np.isfinite(expected.peak) and not (np.isfinite(actual.peak) and np.isfinite(actual.values).all()):
+        beyond = f"it reaches {expected.peak:.3g}, and FP16 ends at {_LARGEST_FP16}"
+        return beyond if expected.peak > _LARGEST_FP16 else "it has NaN or Inf"
+    differing = np.flatnonzero(actual.values != expected.values)
+    if differing.size and expected.peak < 2**23 and (expected.values == expected.values.round()).all():
+        return f"it holds {actual.values[differing[0]]:g} in place of {expected.values[differing[0]]:g}"
+    error = relative_error(actual.values, expected.values)
+    return None if error <= tolerance else f"it has relative error {error:.3g}"
+
+
+def _glimpses(path: Path, inputs: Arrays, *, rounded: bool) -> dict[str, _Glimpse]:
+    model = read_inlined(path)
+    graph = model.graph
+    names = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name]
+    if rounded:
+        store_every_result(model)
+    else:
+        _widen(graph)
+    constants = {"flat": [-1], "zero": np.zeros(1, np.float32), "steps": np.arange(_PICKED), "picked": _PICKED}
+    graph.initializer.extend(numpy_helper.from_array(np.array(v), f"{_OWN}/{name}") for name, v in constants.items())
+    model.ir_version = max(model.ir_version, 4)
+    for name in names:
+        graph.node.extend(_glimpse_nodes(name))
+        graph.output.extend(onnx.ValueInfoProto(name=f"{name}/{_OWN}/{part}") for part in ("size", "peak", "values"))
+    found = Reference(path, model, optimize=False).run(inputs)
+    return {
+        name: _Glimpse(
+            found[f"{name}/{_OWN}/size"].item() - 1, found[f"{name}/{_OWN}/peak"].item(), found[f"{name}/{_OWN}/values"]
+        )
+        for name in names
+    }
+
+
+def _widen(graph: onnx.GraphProto) -> None:
+    """Make a graph that was exported in FP16 compute in FP32, which shows what it was meant to give."""
+    halves = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT16}
+    halves |= {value.name for value in graph.input if value.type.tensor_type.elem_type == TensorProto.FLOAT16}
+    nodes = [helper.make_node("Cast", [name], [f"{name}/{_OWN}/fp32"], to=TensorProto.FLOAT) for name in halves]
+    for node in graph.node:
+        node.input[:] = [f"{name}/{_OWN}/fp32" if name in halves else name for name in node.input]
+        for attribute in node.attribute:
+            if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT16:
+                attribute.i = TensorProto.FLOAT
+            elif attribute.t.data_type == TensorProto.FLOAT16 and attribute.t.data_location != TensorProto.EXTERNAL:
+                attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(np.float32)))
+    for node in nodes:
+        graph.node.insert(0, node)
+    graph.ClearField("value_info")
+    for value in graph.output:
+        value.ClearField("type")
+
+
+def _glimpse_nodes(name: str) -> list[onnx.NodeProto]:
+    """In operators that read the same in every opset. The added zero keeps an empty tensor from failing them."""
+
+    def node(operator: str, inputs: list[str], output: str, **attributes: Any) -> onnx.NodeProto:
+        return helper.make_node(operator, inputs, [own(output)], **attributes)
+
+    def own(part: str) -> str:
+        return f"{name}/{_OWN}/{part}"
+
+    return [
+        node("Cast", [name], "wide", to=TensorProto.FLOAT),
+        node("Reshape", [own("wide"), f"{_OWN}/flat"], "flat"),
+        node("Concat", [own("flat"), f"{_OWN}/zero"], "padded", axis=0),
+        node("Abs", [own("padded")], "sizes"),
+        node("ReduceMax", [own("sizes")], "peak"),
+        node("Size", [own("padded")], "size"),
+        node("Mul", [f"{_OWN}/steps", own("size")], "stretched"),
+        node("Div", [own("stretched"), f"{_OWN}/picked"], "places"),
+        node("Gather", [own("padded"), own("places")], "values"),
+    ]

@@ -1,0 +1,45 @@
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from enginefleet.engine import verify
+from enginefleet.engine.graph import check_model, read_graph
+from enginefleet.engine.prepare import prepare
+from enginefleet.engine.task import DECISIONS_FILE, MODEL_FILE, NETWORK_FILE, VERIFIED_FILE, Network, Verified
+from tests.onnx_models import save
+from tests.unit.engine.half import HalfPrecision
+from tests.unit.engine.specs import task, tensor
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    """Verification, with FP16 arithmetic on the CPU in Triton's place. `fault` spoils the engine's answers."""
+
+    def run(model, validation=None, *, fault=lambda answer, inputs: {}, conversion=2, **options) -> Verified:
+        source = model if isinstance(model, Path) else save(model, tmp_path / "source")
+        order = task(
+            source.parent, engine={"precision": "fp16", **options}, validation=validation or {}, conversion=conversion
+        )
+        (engine := tmp_path / "engine").mkdir(exist_ok=True)
+        decisions = prepare(source, order.revision.engine, engine)
+        outputs = [
+            tensor(value.name, *(dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim))
+            for value in read_graph(engine / MODEL_FILE).graph.output
+        ]
+        (engine / NETWORK_FILE).write_text(Network(inputs=check_model(source), outputs=outputs).model_dump_json())
+        (engine / DECISIONS_FILE).write_text(decisions.model_dump_json())
+        half, run.requests = HalfPrecision(engine / MODEL_FILE), []
+
+        def infer(inputs):
+            run.requests.append(inputs)
+            answer = half.infer(inputs)
+            return answer | fault(answer, inputs)
+
+        monkeypatch.setattr(verify, "serve", lambda *_: nullcontext())
+        monkeypatch.setattr(verify, "ServedModel", lambda *_: SimpleNamespace(infer=infer))
+        verify.verify(order.replace(engine=engine), tmp_path)
+        return Verified.model_validate_json((tmp_path / VERIFIED_FILE).read_bytes())
+
+    return run
