@@ -2,6 +2,7 @@
 
 import click
 
+from enginefleet.cli.build import build
 from enginefleet.cli.cleanup import cleanup
 from enginefleet.cli.daemons import agent, operator
 from enginefleet.cli.diagnose import diagnose
@@ -18,5 +19,5 @@ def main() -> None:
     """Build TensorRT engines on each kind of GPU in a cluster, and serve them with Triton."""
 
 
-for command in (validate, prepare, status, explain, logs, diagnose, cleanup, operator, agent):
+for command in (validate, prepare, build, status, explain, logs, diagnose, cleanup, operator, agent):
     main.add_command(command)

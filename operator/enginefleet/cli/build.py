@@ -1,0 +1,132 @@
+"""`enginefleet build`: what an agent does for a model, on this machine's GPU and without a cluster."""
+
+import os
+import shutil
+import threading
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Plugin, Runtime
+from enginefleet.cli.prepare import model_arguments, read_spec, report, show_interface
+from enginefleet.cli.spec_check import finding_of
+from enginefleet.diagnosis import Failure
+from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, VERIFIED_FILE, Task, Verified
+from enginefleet.formats import FORMATS
+from enginefleet.transfer.tree import file_digest
+
+LOG_FILE = "build.log"
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+_ONNX = FORMATS["onnx"]
+
+
+@click.command()
+@model_arguments
+@click.option("--samples", type=_FILE, help="An .npz file of real inputs, in place of validation.samplesUri.")
+@click.option("--plugin", "plugins", type=_FILE, multiple=True, help="A TensorRT plugin library. May be repeated.")
+def build(
+    model: Path, manifest: Path | None, out: Path, output: str, samples: Path | None, plugins: Sequence[Path]
+) -> None:
+    """Compile an ONNX file on this machine's first visible GPU, and verify it through Triton.
+
+    Runs in the builder image. Makes OUT a Triton model repository, logs to OUT/build.log, and exits 1 on a problem.
+    """
+    if not (find_spec("tensorrt_bindings") and shutil.which("tritonserver")):
+        raise click.ClickException("this command needs TensorRT and Triton: run it in the builder image")
+    name, spec, findings = read_spec(manifest)
+    verified = None
+    if spec and not findings:
+        if spec.validation.samples_uri and not samples:
+            raise click.UsageError("the manifest has validation.samplesUri: give that file with --samples")
+        try:
+            _ONNX.check_spec(spec, _ONNX.describe_local(model, spec.sha256))
+            with TemporaryDirectory(prefix="enginefleet-") as scratch:
+                source = _gather(model, samples, Path(scratch))
+                task = Task(model=name, revision=_revision(spec, samples, plugins), source=source)
+                verified = _deliver(task, spec.build.timeout_seconds, Path(scratch), out)
+        except Failure as failure:
+            findings = [finding_of(failure)]
+            click.echo(f"Remedy: {failure.reason.remedy}", err=True)
+        except OSError as error:
+            raise click.ClickException(str(error)) from error
+    if verified and output == "text":
+        _show(verified, out)
+    interface = verified.interface if verified else None
+    report(
+        findings,
+        output,
+        profiles=interface.to_json()["acceptedShapes"] if interface else [],
+        dynamicBatching=bool(interface and interface.joining and interface.joining.enabled),
+        interface=interface and interface.to_json(),
+        measurements=verified and verified.measurements.to_json(),
+    )
+
+
+def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) -> Revision:
+    libraries = [Plugin(path=str(path), sha256=file_digest(path)) for path in plugins]
+    return Revision(
+        runtime_name="local",
+        runtime=Runtime(triton_image="", plugins=libraries),
+        source_digest="",
+        conversion=_ONNX.conversion,
+        engine=spec.build.engine_options(),
+        triton=spec.triton,
+        validation=spec.validation.replace(samples_uri=samples and samples.name),
+    )
+
+
+def _gather(model: Path, samples: Path | None, scratch: Path) -> Path:
+    """Copies, laid out as a fetched source is. The children run unprivileged, and may not read the originals."""
+    from enginefleet.engine.graph import external_files, read_graph
+
+    source = scratch / "source"
+    files = {location: model.parent / location for location in external_files(read_graph(model))}
+    for name, original in (files | {MODEL_FILE: model} | ({SAMPLES_FILE: samples} if samples else {})).items():
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, source / name)
+    for path in (scratch, *scratch.rglob("*")):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    return source
+
+
+def _deliver(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> Verified:
+    """The repository is written only once the engine has passed."""
+    from enginefleet.agent.sandbox import Sandbox
+
+    out.mkdir(parents=True, exist_ok=True)
+    (out / LOG_FILE).write_text("")
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    say_once = cache(lambda phase: click.echo(phase, err=True))
+    sandbox = Sandbox([gpu], timeout_seconds, None, out / LOG_FILE, threading.Event(), lambda _, at: say_once(at))
+
+    def run(module: str, task: Task) -> Path:
+        (directory := scratch / module).mkdir()
+        with sandbox.prepare(module, directory) as child:
+            child.run(task)
+        return directory
+
+    engine = run(_ONNX.build_step, task) / ENGINE_DIRECTORY
+    say_once("Verifying through Triton")
+    verified = Verified.model_validate_json(
+        (run(_ONNX.verify_step, task.replace(engine=engine)) / VERIFIED_FILE).read_bytes()
+    )
+    verified.repository.write(out, engine, task.source, _copy)
+    return verified
+
+
+def _copy(target: Path, original: Path) -> None:
+    shutil.copyfile(original, target)
+
+
+def _show(verified: Verified, out: Path) -> None:
+    show_interface(verified.interface)
+    for name, comparison in (verified.interface.comparisons or {}).items():
+        click.echo(f"Output {name}: {comparison}")
+    click.echo(f"A request of the usual shape takes {verified.measurements.latency_milliseconds} ms")
+    click.echo(f"Serve it with: tritonserver --model-repository={out}")
