@@ -107,9 +107,10 @@ class Seeds:
             return setting
         if name in self._scaled_down or (words & _IMAGE and not words & _PREPROCESSED):
             is_raw = is_whole or name in self._scaled_down or words & _RAW or style is Style.LARGE
-            return random.integers(0, _BRIGHTEST, shape, np.uint8, endpoint=True) / np.float32(1 if is_raw else 255)
+            pixels = random.integers(0, _BRIGHTEST, shape, np.uint8, endpoint=True)
+            return pixels if is_raw else pixels.astype(np.float32) / _BRIGHTEST
         if words & _AUDIO and not words & _PREPROCESSED and not is_whole:
-            return np.asarray(np.clip(random.standard_normal(shape, dtype=np.float32) / 4, -1, 1))
+            return np.clip(random.standard_normal(shape, dtype=np.float32) / 4, -1, 1)
         return random.uniform(0.8, 1.2, shape) if tensor.shape == [1] and not is_whole else None
 
     def _lengths(self, name: str, shapes: Shapes, style: Style, random: np.random.Generator) -> NDArray[Any]:
