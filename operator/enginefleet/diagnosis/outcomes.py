@@ -65,6 +65,7 @@ BARE_ERROR = Sign(
     "marking ... as unhealthy",
     "(load|loading|infer|inference|request|build|export|startup) (failed|failure)",
     "failed to (load model|initialize python stub)",
+    "^ http (1 0|1 1|2) (400|401|403|404|405|413|429|500|502|503|504)",
     unless=["(w|v|i|warning|verbose|info) (trt|skipping)", "trt (w|v|i)", "tensorrt (warning|verbose|info)"],
 )
 

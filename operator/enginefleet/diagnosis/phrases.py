@@ -95,5 +95,7 @@ def _padded(words: list[bytes]) -> bytes:
 
 
 def _spell_out(phrase: str) -> Iterator[str]:
+    if re.search(r"\([^)]*\(", phrase):
+        raise ValueError(f"alternatives do not nest: {phrase}")
     choices = (part.split("|") for part in re.split(r"[()]", phrase))
     return ("".join(parts) for parts in product(*choices))

@@ -45,8 +45,8 @@ class Reason(StrEnum):
     ENGINE_WRITE_FAILED = (
         "EngineWriteFailed",
         _TRANSIENT,
-        "The engine could not be saved. Check that the output directory exists, is writable by the building "
-        "user and has room (chart value agent.cache).",
+        "The engine could not be saved. Check that the output directory exists, is writable by the building user "
+        "and has room (chart value agent.cache).",
     )
     ENGINE_NOT_VERIFIED = (
         "EngineNotVerified",
@@ -82,8 +82,8 @@ class Reason(StrEnum):
         "BuilderInternalError",
         _PERMANENT,
         "TensorRT's optimiser failed on this graph. If it found no implementation for a node, first raise "
-        "build.workspaceMiB and read a verbose log for skipped tactics. Otherwise try a newer TensorRT "
-        "(runtime), build.precision: fp32 or narrower build.profiles, and report the layer to NVIDIA.",
+        "build.workspaceMiB, if you set it. Otherwise try a newer TensorRT (runtime), build.precision: fp32 or "
+        "narrower build.profiles, and report the layer to NVIDIA with a verbose log (trtexec --verbose).",
     )
     BUILD_TIMEOUT = (
         "BuildTimeout",
@@ -94,10 +94,10 @@ class Reason(StrEnum):
     ACCURACY_LOSS = (
         "AccuracyLoss",
         _PERMANENT,
-        "The engine's outputs differ from the original model's, often since values overflow FP16. Set "
-        "build.precision: fp32, or keep the sensitive layers in FP32 in the graph. If the error is "
-        "acceptable raise validation.maxRelativeError; if random inputs do not suit the model, give "
-        "validation.samples.",
+        "The engine's outputs differ from the original model's, often since values overflow FP16. Add the node that "
+        "goes wrong first, or its operator type, to build.keepFp32, or set build.precision: fp32. If random inputs "
+        "do not suit the model, give real ones in validation.samplesUri; if the error is acceptable, raise "
+        "validation.maxRelativeError.",
     )
 
     # The model
@@ -182,21 +182,24 @@ class Reason(StrEnum):
     MISSING_OPTIMIZATION_PROFILE = (
         "MissingOptimizationProfile",
         _PERMANENT,
-        "An input has dynamic dimensions but no range to build for. Give each such input min, opt and max "
-        "shapes in build.profiles (trtexec --minShapes, --optShapes, --maxShapes); build.maxBatchSize is "
-        "enough when only the batch axis is dynamic.",
+        "An input has dynamic dimensions, and no range to build for was given or could be derived. Give it min, opt "
+        "and max shapes in build.profiles (trtexec --minShapes, --optShapes, --maxShapes); the other inputs' are "
+        "derived. `enginefleet prepare MODEL.onnx -f MANIFEST --out DIR` tries them without a GPU.",
     )
     INVALID_PROFILE = (
         "InvalidProfile",
         _PERMANENT,
-        "A profile does not fit the model. In build.profiles use the model's own input names and ranks, "
-        "repeat its fixed dimensions, and keep min <= opt <= max.",
+        "A profile does not fit the model. In build.profiles use the model's own input names and ranks, repeat its "
+        "fixed dimensions, keep min <= opt <= max, and stay within what the graph can run, such as its longest "
+        "sequence. Or leave the profile out, to have it derived: `enginefleet prepare MODEL.onnx --out DIR` shows "
+        "the result.",
     )
     INVALID_SAMPLES = (
         "InvalidSamples",
         _PERMANENT,
-        "The validation inputs do not fit the model. Give every input in validation.samples, with the "
-        "model's names and types and with shapes inside a profile.",
+        "The validation inputs do not fit the model. Give real ones, under the model's input names and with their "
+        "types and ranks: a few values in validation.samples, or an .npz file, as numpy.savez writes one, in "
+        "validation.samplesUri.",
     )
     INVALID_SPEC = (
         "InvalidSpec",

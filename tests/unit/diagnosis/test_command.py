@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -32,6 +33,13 @@ def test_nothing_failed() -> None:
     assert "No failure" in CliRunner().invoke(diagnose, input="[I] ready").stdout
     result = CliRunner().invoke(diagnose, ["-o", "json"], input="[I] ready")
     assert json.loads(result.stdout) == {"reason": None, "evidence": [], "remedy": None}
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-12], lambda data: data[:10] + b"\xff" * 20])
+def test_a_damaged_gzipped_log_is_an_error(damage) -> None:
+    result = CliRunner().invoke(diagnose, input=damage(gzip.compress(LINE.encode())))
+    assert result.exit_code == 1
+    assert "Cannot read the log" in result.stderr
 
 
 def test_a_missing_file_is_an_error(tmp_path: Path) -> None:

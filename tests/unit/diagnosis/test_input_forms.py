@@ -1,5 +1,6 @@
 """The way a log was captured changes nothing, and its size costs no memory."""
 
+import gzip
 import io
 import tracemalloc
 from pathlib import Path
@@ -34,6 +35,12 @@ def test_capture_changes_nothing(template: bytes) -> None:
     log = io.BytesIO(b"".join(template % line for line in LINES))
     assert diagnose_stream(log) == Diagnosis(Reason.HOST_OUT_OF_MEMORY, ("Killed",))
     assert diagnose_stream(io.BytesIO(template % LINES[0])) is None
+
+
+def test_a_gzipped_log_reads_like_a_plain_one_and_stays_open() -> None:
+    log = io.BytesIO(b"".join(gzip.compress(line + b"\n") for line in LINES))
+    assert diagnose_stream(log) == Diagnosis(Reason.HOST_OUT_OF_MEMORY, ("Killed",))
+    assert not log.closed
 
 
 @pytest.mark.parametrize("offset", [CHUNK_SIZE - 20, 2 * CHUNK_SIZE - 20, 5 * CHUNK_SIZE + 300])

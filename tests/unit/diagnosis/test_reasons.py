@@ -22,3 +22,8 @@ def test_only_passing_troubles_are_transient() -> None:
 def test_a_failure_crosses_a_process_boundary() -> None:
     failure = pickle.loads(pickle.dumps(Failure(Reason.DISK_FULL, "no room", ["df"])))
     assert (failure.reason, failure.message, failure.evidence) == (Reason.DISK_FULL, "no room", ("df",))
+
+
+@pytest.mark.parametrize("reason", Reason)
+def test_no_remedy_sends_the_reader_of_explain_back_to_it(reason: Reason) -> None:
+    assert "enginefleet explain" not in reason.remedy

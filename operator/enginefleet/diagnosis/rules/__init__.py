@@ -30,6 +30,7 @@ RULES = (
     *serving.SUSPECTED,
     *cluster.EVENTS,
     # Guesses from where an error arose, or from how a process ended.
+    *driver.GUESSES,
     *graph.GUESSES,
     *files.GUESSES,
     *serving.GUESSES,

@@ -20,7 +20,7 @@ EVENTS = (
         Reason.POD_EVICTED,
         Sign(
             "^ (evicted|preempted)",
-            "(reason|warning) evicted",
+            "(reason|warning|0 1|0 2) evicted",
             "preempted (by|in order to admit)",
             "node was low on resource",
             "terminated in response to imminent node shutdown",

@@ -268,3 +268,33 @@ UNFIT = (
         ),
     ),
 )
+
+GUESSES = (
+    # CUDA's errors 3 and 999 say only that the driver could not be used, whoever called it.
+    Rule(
+        Reason.NVML_INIT_FAILURE,
+        Sign(
+            "(cuda|cudasetdevice|cuinit) ... initialization error",
+            "(cudaerrorinitializationerror|cuda_error_not_initialized)",
+            "(initialize|initialization|init|cudasetdevice) ... (cuda|) unknown error",
+            "(failed|unable) to (initialize|init) cuda",
+            "cuda (initialization failure|initialization failed|failed to initialize)",
+            "cuda driver is present but cuda failed",
+        ),
+        errors_only=True,
+        healed_by=outcomes.COMPATIBILITY_MODE,
+    ),
+    # Whatever stops the container toolkit leaves the container without a GPU.
+    Rule(
+        Reason.DRIVER_NOT_VISIBLE,
+        Sign(
+            "error running (prestart|createcontainer|) hook ... (nvidia|auto-detected mode)",
+            "nvidia-container-(cli|runtime|runtime-hook) ... (error|did not terminate successfully)",
+            "(cdi device injection failed|failed to inject cdi devices|failed to generate cdi spec)",
+            "dev (nvidia0|nvidiactl|nvidia-uvm|nvidia-uvm-tools|nvidia-modeset) ... (no such file|not found)",
+            "cuda is not available",
+            "no (gpu|gpus|cuda devices) (found|detected|available)",
+        ),
+        errors_only=True,
+    ),
+)

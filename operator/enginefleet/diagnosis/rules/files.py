@@ -154,6 +154,8 @@ GUESSES = (
             "(model|models|checkpoint|engine|onnx|repository) ... (does not exist|doesn t exist|no such file)",
             "(could not|cannot|can t|unable to) (find|open) (base path|model|the model|checkpoint|engine file)",
             "(model|engine|onnx|checkpoint) (file|path|directory) ... not found",
+            "(engine|onnx|plan) open error",
+            "(cannot|could not|failed to|unable to) (open|read|access) ... (onnx|engine|plan) (file|$)",
             "filenotfounderror ... (model|models|checkpoint|engine|engines)",
             "parse_error 101 ... line 1 column 1",  # TensorRT-LLM reads a missing config.json as empty
         ),

@@ -34,6 +34,8 @@ UNSUPPORTED = (
             "(quantize|dequantize|iquantize|idequantize|dynamicquantize)layer ... (only|must|cannot)",
             "(superfluous|missing) (iquantizelayer|idequantizelayer|dequantization layer)",
             "(quantize|dequantize|quantizelinear|dequantizelinear) ... has type ... but must have type",
+            "(unsupported|unknown) ... (quantized|quantization|quant_algo)",
+            "(quantization|quant_algo) ... (is|are) not supported",
             "(qdqgraphoptimizer|qdqoptimizer)",
             "(block|sub-byte) quantization ... (not supported|requires|must)",
             "quantization to int4 is not supported",
@@ -200,7 +202,7 @@ INVALID = (
 )
 
 GUESSES = (
-    Rule(Reason.UNSUPPORTED_OPERATOR, Sign("while parsing node number"), errors_only=True),
+    Rule(Reason.UNSUPPORTED_OPERATOR, Sign("while parsing node number", "--- begin node ---"), errors_only=True),
     # TensorRT's code 4 is an invalid configuration. A parser that gave up leaves a network without outputs.
     Rule(
         Reason.INVALID_GRAPH,

@@ -106,5 +106,11 @@ EXHAUSTED = (
 
 GUESSES = (
     Rule(Reason.SHARED_MEMORY_TOO_SMALL, Sign("^ bus error", "signal 7 (received|bus error)", "signal bus error")),
+    Rule(
+        Reason.GPU_OUT_OF_MEMORY,
+        Sign("(cudamalloc|cudamallocasync|cumemalloc|mem_alloc) ... (failed|failure)", "resource_exhausted ... memory"),
+        errors_only=True,
+        healed_by=outcomes.ENGINE_BUILT,
+    ),
     Rule(Reason.GPU_OUT_OF_MEMORY, Sign("out of memory", unless=[*SKIPPED, "(avoid|prevent|if)"]), hint=True),
 )

@@ -169,6 +169,7 @@ REFUSED = (
             "no valid profile found",
             "input size ... (not equal to|greater than) max model size",
             "trt failed to set (binding dimension|input shape)",
+            "(failed to|could not|couldn t) (set|assign) (the|) (input|binding|) shape",
         ),
     ),
 )
@@ -203,7 +204,10 @@ GUESSES = (
     ),
     Rule(
         Reason.SHAPE_OUTSIDE_PROFILE,
-        Sign("(setbindingdimensions|setinputshape|validateinputbindings) ... (parameter check failed|condition)"),
+        Sign(
+            "(setbindingdimensions|setinputshape|validateinputbindings) ... (parameter check failed|condition)",
+            "__len__ should return 0",  # the Python bindings' length of a shape that TensorRT refused
+        ),
         errors_only=True,
     ),
     Rule(
@@ -213,6 +217,7 @@ GUESSES = (
             "parameter check failed at ... (enqueue|enqueuev2|enqueuev3|execute|executev2|resolveslots)",
             "statuscode invalid_argument",
             "inferenceserverexception 400",
+            "(400 bad request|405 method not allowed|400 client error)",
             unless=["empty response"],
         ),
         errors_only=True,

@@ -77,6 +77,7 @@ SUSPECTED = (
             "(cannot import name|got an unexpected keyword argument|unrecognized arguments|unknown option)",
             "attributeerror module ... has no attribute",
             "incompatible (function|constructor) arguments",
+            "(entry point not found|procedure entry point|specified procedure could not be found)",
             "json exception out_of_range ... key ... not found",
             unless=["deserialize_cuda_engine"],  # it is given None after a build that failed
         ),
@@ -85,7 +86,12 @@ SUSPECTED = (
     Rule(Reason.MISSING_PYTHON_MODULE, Sign("python stub ... importerror", "internal importerror"), errors_only=True),
     Rule(
         Reason.RUNTIME_BROKEN,
-        Sign("cannot open shared object file", "unable to load (shared|backend) library", "dll load failed"),
+        Sign(
+            "cannot open shared object file",
+            "unable to load (shared|backend) library",
+            "dll load failed",
+            "(could not find|cannot load|could not load) ... (nvinfer|nvinfer_10) dll",
+        ),
         errors_only=True,
     ),
 )
