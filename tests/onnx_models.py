@@ -1,6 +1,7 @@
 """Small ONNX graphs, written in ONNX's own text format, and a real ResNet-18."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,19 @@ import onnx
 import onnx.parser
 from onnx import helper, numpy_helper
 
-_HEADER = '<ir_version: 8, opset_import: ["": 17, "custom": 1]>'
 
-
-def parse(text: str, **weights: np.ndarray) -> onnx.ModelProto:
-    model = onnx.parser.parse_model(f"{_HEADER} {text}")
+def parse(text: str, opset: int = 17, **weights: np.ndarray) -> onnx.ModelProto:
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}, "custom": 1]> {text}')
     model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
     return model
+
+
+def small(text: str, opset: int = 17, **weights: object) -> onnx.ModelProto:
+    """A graph without its name. Python's numbers and lists become FP32 or INT64, and some constants need no stating."""
+    stock = {"w": normal(16, 16) / 4, "zero": 0, "one": 1, "two": 2, "first": [0], "second": [1], "last": [-1]}
+    used = {name: value for name, value in stock.items() if re.search(rf"[( ]{name}[,)]", text)}
+    arrays = {name: np.asarray(value) for name, value in (used | weights).items()}
+    return parse(f"g {text}", opset, **{n: a.astype(np.float32) if a.dtype == float else a for n, a in arrays.items()})
 
 
 def save(model: onnx.ModelProto, directory: Path, external: str | None = None) -> Path:
