@@ -49,10 +49,6 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
     """
     if not find_spec("onnxruntime"):
         raise click.ClickException(INSTALL_RUNTIME)
-    if (out / MODEL_FILE).resolve() == model.resolve():
-        raise click.BadParameter(
-            f"{out / MODEL_FILE} is the model itself: choose another directory", param_hint="--out"
-        )
     from enginefleet.engine.rehearsal import rehearse
 
     _, spec, findings = read_spec(manifest)
@@ -61,6 +57,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
         try:
             out.mkdir(parents=True, exist_ok=True)
             FORMATS["onnx"].check_spec(spec, FORMATS["onnx"].describe_local(model, spec.sha256))
+            _refuse_overwriting(model, out)
             interface, decisions = rehearse(model, spec, out)
         except Failure as failure:
             findings = [finding_of(failure)]
@@ -74,6 +71,16 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
     profiles = interface.to_json()["acceptedShapes"] if interface else []
     joins = bool(interface and interface.joining and interface.joining.enabled)
     report(findings, output, profiles=profiles, dynamicBatching=joins)
+
+
+def _refuse_overwriting(model: Path, out: Path) -> None:
+    from enginefleet.engine.graph import external_files, read_graph
+    from enginefleet.engine.weights import weights_beside
+
+    originals = [model, *(model.parent / location for location in external_files(read_graph(model)))]
+    for target in (out / MODEL_FILE, weights_beside(out / MODEL_FILE)):
+        if target.exists() and any(map(target.samefile, originals)):
+            raise click.BadParameter(f"{target} belongs to the model: choose another directory", param_hint="--out")
 
 
 def read_spec(manifest: Path | None) -> tuple[str, ModelSpec | None, list[Finding]]:

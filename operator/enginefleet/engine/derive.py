@@ -24,6 +24,7 @@ from enginefleet.engine.trial import Trial
 _LARGEST_DERIVED, _LARGEST_TRIED = 2**30, 2**28
 # What the lengths are multiplied by, in turn, while a corner does not run.
 _LONGER, _SHORTER = (1, 2, 3, 4, 7, 8, 16, 32, 64, 128, 256, 512), (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32)
+_BISECTIONS = 10
 _BETWEEN = (0.13, 0.38, 0.77)
 _LONGEST_COMPLAINT = 300
 
@@ -74,20 +75,33 @@ class Deriver:
         corners: list[_Corner] = []
         for name in CORNERS:
             floor = corners[-1].sizes if corners else {n: int(kind is not Kind.PAST) for n, kind in self._kinds.items()}
-            faults = []
-            for corner in self._candidates(name, floor, _corner(written, name)):
+            given, failed = _corner(written, name), []
+            for corner in self._candidates(name, floor, given):
                 if corners and not _is_within(corners[-1].shapes, corner.shapes):
                     continue
-                if not (confirm and (fault := self._fault(corner, any_values=True))):
-                    corners.append(corner)
-                    break
-                faults.append(fault)
+                if confirm and self._fault(corner, any_values=True):
+                    failed.append(corner)
+                    continue
+                corners.append(self._largest(corner, failed[-1], given) if failed and name == "max" else corner)
+                break
             else:
-                return None, faults[0] if faults else f"no {name} shapes meet all that the graph demands of its axes"
+                fault = self._fault(failed[0], any_values=True) if failed else None
+                return None, fault or f"no {name} shapes meet all that the graph demands of its axes"
         return {
             tensor.name: ShapeRange(**{name: c.shapes[tensor.name] for name, c in zip(CORNERS, corners, strict=True)})
             for tensor in self._inputs
         }, ""
+
+    def _largest(self, good: _Corner, bad: _Corner, given: Shapes) -> _Corner:
+        """Bisects for a limit that the analysis did not see."""
+        for _ in range(_BISECTIONS):
+            middle = {name: max(size, (size + bad.sizes[name]) // 2) for name, size in good.sizes.items()}
+            sizes = self._solver.solve(middle, good.sizes, given)
+            if not sizes or sizes in (good.sizes, bad.sizes):
+                break
+            corner = _Corner(sizes, self._solver.shapes(sizes) | given)
+            good, bad = (good, corner) if self._fault(corner, any_values=True) else (corner, bad)
+        return good
 
     def _candidates(self, corner: str, floor: Sizes, given: Shapes) -> Iterator[_Corner]:
         """The best first. The last is the corner before."""

@@ -57,9 +57,13 @@ def peak(tensor: onnx.TensorProto) -> float:
     return max((float(np.max(np.abs(part), initial=0, where=np.isfinite(part))) for part in parts), default=0)
 
 
+def weights_beside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.weights")
+
+
 def save(model: onnx.ModelProto, path: Path, halved: frozenset[str] = frozenset()) -> None:
     """Write the model, and its large tensors beside it. The FP32 tensors named in `halved` become FP16."""
-    weights = path.with_name(f"{path.name}.weights")
+    weights = weights_beside(path)
     with weights.open("wb") as file:
         for tensor in all_tensors(model):
             halve = tensor.name in halved

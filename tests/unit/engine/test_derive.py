@@ -70,7 +70,8 @@ DERIVED = {
         small(
             """(float[?, ?, 16] x) => (float[?, ?, 16] y) { y = custom.Place(x, table) }
             <domain: "custom", opset_import: ["": 17]> Place (a, rows) => (b) {
-                t = Shape<start = 1, end = 2>(a) z = Constant<value_ints = [0]>() p = Slice(rows, z, t) b = Add(a, p) }""",
+                t = Shape<start = 1, end = 2>(a) z = Constant<value_ints = [0]>()
+                p = Slice(rows, z, t) b = Add(a, p) }""",
             table=normal(99, 16),
         ),
         {"x": ([1, 1, 16], [8, 99, 16])},
@@ -133,7 +134,7 @@ DERIVED = {
                 s = Shape(x) t = Gather(s, one) r = Range(zero, t, one) y = GatherElements(table, r) }""",
             table=normal(300),
         ),
-        {"x": ([1, 1], [8, 256])},
+        {"x": ([1, 1], [8, 300])},
     ),
 }
 
@@ -174,7 +175,8 @@ def test_max_batch_size_sets_the_batch_of_a_derived_profile(tmp_path):
 
 def test_lengths_give_way_where_a_tensor_would_pass_tensorrts_limit(tmp_path):
     model = small(
-        "(float[n, t, 1] x) => (float[n, 1, 1] y) { u = Transpose<perm = [0, 2, 1]>(x) a = Mul(x, u) y = GlobalMaxPool(a) }"
+        """(float[n, t, 1] x) => (float[n, t, 1] y) {
+            u = Transpose<perm = [0, 2, 1]>(x) a = Mul(x, u) y = GlobalMaxPool(a) }"""
     )
     assert decided(model, tmp_path, max_batch_size=65536).profiles[0]["x"].max == [65536, 128, 1]
 

@@ -54,7 +54,8 @@ BLOCKS = st.one_of(
     ),
     block(
         f"""_t = {TURN}(IN) _d = AveragePool<kernel_shape = [{{by}}], strides = [{{by}}]>(_t)
-        _b = Constant<value_floats = [1.0, 1.0, {{by}}.0]>() _u = Resize(_d, "", _b) _s = Add(_t, _u) OUT = {TURN}(_s)""",
+        _b = Constant<value_floats = [1.0, 1.0, {{by}}.0]>() _u = Resize(_d, "", _b) _s = Add(_t, _u)
+        OUT = {TURN}(_s)""",
         by=[2, 4],
     ),
     block(

@@ -20,9 +20,12 @@ CONSTANTS = {
     "gates": normal(1, 64, 16),
 }
 SIZES = "s = Shape(x) n = Gather(s, zero) ns = Gather(s, first) t = Gather(s, one)"
-LOOP = 'y = Loop({trips}, "", x) <body = b (int64 i, bool go, float[?, ?, 16] a) => (bool on, float[?, ?, 16] c) {{ on = Identity(go) {body} }}>'
-BRANCH = "y = If({on}) <then_branch = a () => (float[?, ?, 16] r) {{ r = Neg(x) }}, else_branch = b () => (float[?, ?, 16] r) {{ {body} }}>"
-SCAN = "y = Scan(x) <num_scan_inputs = 1, scan_input_axes = [{0}], scan_output_axes = [{0}], body = b (float[?, 16] a) => (float[?, 16] c) {{ c = Softmax<axis = {1}>(a) }}>"
+LOOP = """y = Loop({trips}, "", x) <body = b (int64 i, bool go, float[?, ?, 16] a) => (bool on, float[?, ?, 16] c) {{
+    on = Identity(go) {body} }}>"""
+BRANCH = """y = If({on}) <then_branch = a () => (float[?, ?, 16] r) {{ r = Neg(x) }},
+    else_branch = b () => (float[?, ?, 16] r) {{ {body} }}>"""
+SCAN = """y = Scan(x) <num_scan_inputs = 1, scan_input_axes = [{0}], scan_output_axes = [{0}],
+    body = b (float[?, 16] a) => (float[?, 16] c) {{ c = Softmax<axis = {1}>(a) }}>"""
 LONG = "long = Greater(t, two)"
 
 APART = {

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import reduce
+from operator import or_
 
 import onnx
 
@@ -11,14 +13,14 @@ from enginefleet.api.network import DYNAMIC, Tensor
 from enginefleet.engine.analysis.facts import Demand, Facts, Shape
 from enginefleet.engine.analysis.shapes import trace
 from enginefleet.engine.analysis.sizes import Size, least, name_of, substitute, symbol, symbols_of, terms_of
-from enginefleet.engine.analysis.structure import attribute, operator
-from enginefleet.engine.nodes import all_nodes
+from enginefleet.engine.analysis.structure import attribute, in_running_order, operator
 
 _ROUNDS = 4
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _LENGTH = re.compile(r"seq|len|time|token|frame|sample|step|height|width|^t$", re.IGNORECASE)
 _SIDE = re.compile(r"height|width|^(h|w)$", re.IGNORECASE)
 SOUND = re.compile(r"audio|wav|speech|pcm|signal|input_values|samples", re.IGNORECASE)
+_PAST = re.compile(r"past|cache", re.IGNORECASE)
 _SPECTRUM = re.compile(r"mel|fbank|spectr|input_features", re.IGNORECASE)
 
 
@@ -50,16 +52,16 @@ def find_axes(
     model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Sequence[Tensor], *, trust_names: bool = True
 ) -> Axes:
     labels = {value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim] for value in model.graph.input}
-    pasts = _extended_axes(model, inputs)
+    extended = _extended_axes(model, inputs)
     kinds = {
-        (tensor.name, axis): Kind.PAST if (tensor.name, axis) in pasts else _kind(tensor, labels[tensor.name], axis)
+        (tensor.name, axis): _kind(tensor, labels[tensor.name], axis, (tensor.name, axis) in extended)
         for tensor in inputs
         for axis, size in enumerate(tensor.shape)
         if size == DYNAMIC
     }
     names = {place: _label(labels[place[0]][place[1]], trust_names) or f"{place[0]}[{place[1]}]" for place in kinds}
-    may_be_empty = {names[place] for place in pasts}
-    symbols = {name: symbol(name, 0 if name in may_be_empty else 1) for name in names.values()}
+    never_empty = {names[place] for place, kind in kinds.items() if kind is not Kind.PAST}
+    symbols = {name: symbol(name, int(name in never_empty)) for name in names.values()}
     symbols |= {name: total for name in symbols if (total := _spelled_sum(name, symbols))}
     shapes = {
         t.name: tuple(symbols[names[t.name, axis]] if size == DYNAMIC else size for axis, size in enumerate(t.shape))
@@ -74,7 +76,7 @@ def find_axes(
 
     free = {name: Kind.LENGTH for shape in shapes.values() for size in shape for name in sorted(symbols_of(size))}
     for (tensor, axis), kind in kinds.items():
-        if name := name_of(shapes[tensor][axis]):
+        if (name := name_of(shapes[tensor][axis])) and not (kind is Kind.PAST and name in never_empty):
             free[name] = min(free[name], kind, key=list(Kind).index)
     return Axes(shapes, free, facts)
 
@@ -89,7 +91,7 @@ def _spelled_sum(label: str, symbols: Mapping[str, Size]) -> Size | None:
     return sum(symbols[part] for part in parts) if len(parts) > 1 and set(parts) <= symbols.keys() else None
 
 
-def _kind(tensor: Tensor, labels: Sequence[str], axis: int) -> Kind:
+def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -> Kind:
     label, rank = labels[axis], len(tensor.shape)
     is_signal = tensor.datatype not in ("INT64", "BOOL")
     is_sound = is_signal and SOUND.search(f"{tensor.name} {label}") and not _LENGTH.search(tensor.name)
@@ -97,6 +99,10 @@ def _kind(tensor: Tensor, labels: Sequence[str], axis: int) -> Kind:
     leads = axis == 0 and not (is_sound or _LENGTH.search(label) or any(map(_BATCH.search, labels)))
     if leads or "batch" in label.lower() or (axis == 0 and _BATCH.search(label)):
         return Kind.BATCH
+    if is_sound:
+        return Kind.SOUND
+    if is_extended or (_PAST.search(label or tensor.name) and "+" not in label):
+        return Kind.PAST
     sides, has_colours = tensor.shape[1:].count(DYNAMIC), not {1, 3}.isdisjoint(tensor.shape[:2] + tensor.shape[-1:])
     if rank == 5 and sides > 2:
         return Kind.VOLUME_SIDE
@@ -104,20 +110,20 @@ def _kind(tensor: Tensor, labels: Sequence[str], axis: int) -> Kind:
         return Kind.SPECTRUM
     if _SIDE.search(label) or (is_signal and rank >= 4 and (sides > 1 or has_colours)):
         return Kind.IMAGE_SIDE
-    if is_sound:
-        return Kind.SOUND
     return Kind.IMAGE_SIDE if is_signal and rank == 3 and sides > 1 and has_colours else Kind.LENGTH
 
 
 def _extended_axes(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> set[tuple[str, int]]:
-    """Where the graph appends to an input, as a decoder does to its cache. That starts empty."""
-    shapes = {tensor.name: tensor.shape for tensor in inputs}
-    places = {
-        (node.input[0], attribute(node, "axis", 0) % len(shapes[node.input[0]]))
-        for node in all_nodes(model)
-        if operator(node) == "Concat" and len(node.input) == 2 and node.input[0] in shapes
-    }
-    return {(name, axis) for name, axis in places if axis and shapes[name][axis] == DYNAMIC}
+    """Where the graph appends to one input what it made of another, as a decoder does to its cache."""
+    ranks = {tensor.name: len(tensor.shape) for tensor in inputs}
+    sources = {name: 1 << index for index, name in enumerate(ranks)}  # a bit for each input
+    places = set()
+    for node in in_running_order(model.graph):
+        is_pair = operator(node) == "Concat" and len(node.input) == 2 and node.input[0] in ranks
+        if is_pair and sources.get(node.input[1], 0) & ~sources[node.input[0]]:
+            places.add((node.input[0], attribute(node, "axis", 0) % ranks[node.input[0]]))
+        sources.update(dict.fromkeys(node.output, reduce(or_, (sources.get(name, 0) for name in node.input), 0)))
+    return places
 
 
 def _ties(demands: list[Demand]) -> dict[str, Size]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx
 
 from enginefleet.engine.analysis.facts import Facts, Step
-from enginefleet.engine.analysis.operators import NORMS, PRODUCTS, REDUCTIONS, SOFTMAXES, family
+from enginefleet.engine.analysis.operators import NORMS, PRODUCTS, RECURRENT, REDUCTIONS, SOFTMAXES, family
 from enginefleet.engine.analysis.reach import FLOAT, LARGEST_FP16, SMALLEST_FP16, Reach, Reaches
 from enginefleet.engine.analysis.structure import in_running_order, schema_of, subgraphs
 from enginefleet.engine.nodes import all_graphs
@@ -70,6 +70,8 @@ def _is_safe(step: Step, reaches: Reaches) -> bool:
     if step.operator in _DELICATE or reaches.unfit(step) or result is Reach.CONSTANT or result >= Reach.RAW:
         return False
     if step.operator == "Div" and reaches[step.inputs[1]] is not Reach.CONSTANT:
+        return False
+    if step.operator in RECURRENT and step.has(4):  # TensorRT's parser pads shorter sequences with FP32 zeros
         return False
     return max(given, default=Reach.WIDE) <= (Reach.RAW if step.operator in PRODUCTS else Reach.LOUD)
 
