@@ -65,9 +65,8 @@ class Findings:
     def conclude(self, *, failed: bool) -> Diagnosis | None:
         if self._verdict:
             return self._verdict
-        for rule in RULES:
-            if rule.refuted_by in self._seen:
-                self._forget(rule.sign)
+        for refuted in (rule.sign for rule in RULES if rule.refuted_by in self._seen):
+            self._forget(refuted)
         gave_up = self._seen.get(outcomes.GAVE_UP)
         if not (failed or gave_up or self._proven or self._errors.lines or self._complaints.lines):
             return None

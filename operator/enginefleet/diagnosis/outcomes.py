@@ -31,6 +31,8 @@ GAVE_UP = Sign(
     "signal (4|6|8|11) received",
     "(caught|received|exited on) signal (4|6|8|11)",
     "process received signal",
+    "(sigsegv|sigabrt|sigbus|sigfpe|access violation|0xc0000005)",
+    "(double free or corruption|free invalid pointer|stack smashing detected)",
     "mpi_abort was invoked",
     "stub process ... (is not healthy|is unhealthy)",
     "(exited with|exit|non-zero exit) (code|status) (1|2|126|127|128|132|134|135|137|139|255)",

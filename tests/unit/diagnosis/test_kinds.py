@@ -39,6 +39,7 @@ LOGS = {
         "[400] unexpected shape for input 'ids' for model 'net'. Expected [-1,8], got [8]",
         '{"error":"expected 2 inputs but got 1 inputs for model \'net\'"}',
         "< HTTP/1.1 400 Bad Request",
+        "INVALID_ARGUMENT: unexpected 'content' for input tensor 'ids' for model 'net'",
     ],
     Reason.MESSAGE_TOO_LARGE: [
         "[StatusCode.RESOURCE_EXHAUSTED] Received message larger than max (9000000 vs. 4194304)"
@@ -52,7 +53,8 @@ LOGS = {
     Reason.UNSUPPORTED_MODEL: ["RuntimeError: Unsupported model architecture: WarpForCausalLM"],
     Reason.PORT_IN_USE: ["failed to start HTTP service: Unavailable - Socket '0.0.0.0:8000' already in use"],
     Reason.PROBE_FAILED: [MISSED_PROBE, "Container triton failed liveness probe, will be restarted\nExit Code: 137"],
-    Reason.HOST_OUT_OF_MEMORY: ["Exit Code: 137"],
+    Reason.HOST_OUT_OF_MEMORY: ["Exit Code: 137", "RuntimeError: bad allocation"],
+    Reason.GPU_XID: ["CUDA error: device is busy or unavailable\nNVRM: status NV_ERR_RESET_REQUIRED"],
     Reason.PARALLELISM_MISMATCH: ["AssertionError: Engine world size (4) != Runtime world size (1)"],
     Reason.NO_PEER_ACCESS: ["NCCL WARN Cuda failure 'peer access is not supported between these two devices'"],
     Reason.FABRIC_MANAGER_NOT_READY: ["cuInit failed with CUDA error 802", "Error: system not yet initialized"],

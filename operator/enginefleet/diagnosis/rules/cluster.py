@@ -65,7 +65,9 @@ EVENTS = (
         Reason.UNSCHEDULABLE,
         Sign(
             "unexpectedadmissionerror",
-            "requested number of devices unavailable",
+            "requested number of (devices|gpus) unavailable",
+            "allocate failed due to",
+            "(pod didn t trigger scale-up|didn t match pod s node affinity)",
             "(no healthy devices present|cannot allocate unhealthy devices)",
             "(outofnvidia com gpu|outofcpu|outofpods|topologyaffinityerror)",
             "maximum request size for shared resources is 1",

@@ -10,7 +10,7 @@ FAULTS = (
         Reason.GPU_LOST,
         Sign(
             "gpu is lost",
-            "(nvml_|)error_gpu_is_lost",
+            "(nvml_error|error|nv_err)_gpu_is_lost",
             "nvmlerror_gpuislost",
             "fallen off the bus",
             "unable to determine the device handle for",
@@ -27,7 +27,7 @@ FAULTS = (
             "cuda_error_(ecc|nvlink)_uncorrectable",
             "cudaerror(ecc|nvlink)uncorrectable",
             "gpu requires (reset|restart)",
-            "nvmlerror_resetrequired",
+            "(nvmlerror_resetrequired|nvml_error_reset_required|nv_err_reset_required)",
             "timeout ... waiting for rpc (response|) from ... gsp",
             cuda_code("214|220"),
             unless=["(skipping|ignoring) ... (event|xid|xids)"],

@@ -202,7 +202,11 @@ INVALID = (
 )
 
 GUESSES = (
-    Rule(Reason.UNSUPPORTED_OPERATOR, Sign("while parsing node number", "--- begin node ---"), errors_only=True),
+    Rule(
+        Reason.UNSUPPORTED_OPERATOR,
+        Sign("while parsing node number", "--- begin node ---", "(builtin_op_importers|onnxopimporters) cpp"),
+        errors_only=True,
+    ),
     # TensorRT's code 4 is an invalid configuration. A parser that gave up leaves a network without outputs.
     Rule(
         Reason.INVALID_GRAPH,

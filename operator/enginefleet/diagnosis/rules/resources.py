@@ -87,7 +87,7 @@ EXHAUSTED = (
     Rule(
         Reason.HOST_OUT_OF_MEMORY,
         Sign(
-            "std bad_alloc",
+            "(std bad_alloc|bad allocation)",
             "^ memoryerror",
             "_arraymemoryerror",
             "cannot allocate memory",

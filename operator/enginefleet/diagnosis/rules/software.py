@@ -83,6 +83,8 @@ SUSPECTED = (
         ),
         errors_only=True,
     ),
+    # ONNX Runtime only warns, and goes on without the GPU.
+    Rule(Reason.RUNTIME_BROKEN, Sign("failed to create (tensorrt|cuda)executionprovider")),
     Rule(Reason.MISSING_PYTHON_MODULE, Sign("python stub ... importerror", "internal importerror"), errors_only=True),
     Rule(
         Reason.RUNTIME_BROKEN,
