@@ -14,7 +14,7 @@ from enginefleet.engine.samples import Arrays
 _STRICT_FP32, _TEN_BIT_MANTISSA, _COARSER = 1e-3, 1e-2, 5e-2
 # A masked logit is "minus infinity", spelled with the lowest number of whichever type computed it.
 _MASKED, MASKED_IN_FP16 = np.float64(-1e30), np.float64(-6e4)
-_SMALLEST_FP16, _SMALLEST_NORMAL_FP16, _UNLIKELY = 2.0**-24, 2.0**-14, 0.01
+_SMALLEST_FP16, _SMALLEST_NORMAL_FP16 = 2.0**-24, 2.0**-14
 _REFERENCE_SIGMOID_ERROR = 2.0**-22  # ONNX Runtime approximates it, with an absolute error
 
 
@@ -43,12 +43,11 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     return float(difference / (np.linalg.norm(reference) or 1.0))
 
 
-def is_tiny(expected: NDArray[Any], is_probability: bool) -> bool:
-    limit = _UNLIKELY if is_probability else _SMALLEST_NORMAL_FP16
-    return expected.dtype.kind == "f" and bool(np.abs(expected).max(initial=0) < limit)
+def is_tiny(expected: NDArray[Any]) -> bool:
+    return expected.dtype.kind == "f" and bool(np.abs(expected).max(initial=0) < _SMALLEST_NORMAL_FP16)
 
 
-def nearest_tiny_answer(
+def nearest_resolvable(
     actual: NDArray[Any], expected: NDArray[Any], tolerance: float, *, is_probability: bool, in_fp16: bool
 ) -> NDArray[Any]:
     """`expected`, moved towards `actual` by what no arithmetic of this precision could have told apart."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from enginefleet.api.network import LONGEST_REASON
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.accuracy import is_tiny, judge, judge_output, nearest_tiny_answer, relative_error
+from enginefleet.engine.accuracy import is_tiny, judge, judge_output, nearest_resolvable, relative_error
 from enginefleet.engine.chance import how_draws_differ
 from enginefleet.engine.natures import natures_of
 from enginefleet.engine.nodes import name_nodes
@@ -37,7 +37,7 @@ class Comparison:
         self._node_names = {index: name_nodes([model.graph.node[index]]) for index in causes}
         self._errors: dict[str, list[float]] = defaultdict(list)
         self._whole: set[str] = set()
-        self._tiny: set[str] = set()
+        self._small: set[str] = set()
         self._rounds: dict[str, int] = defaultdict(int)
         self._drawing_seconds = 0.0
 
@@ -90,10 +90,11 @@ class Comparison:
             return expected
         if nature.choice is not None and not np.isnan(actual).any():
             expected = self._ties.nearest_sound_answer(name, inputs, actual, expected)
-        if actual.shape == expected.shape and is_tiny(expected, nature.is_probability) and np.isfinite(actual).all():
-            self._tiny.add(name)
+        is_small = is_tiny(expected) or (nature.is_probability and expected.dtype.kind == "f")
+        if is_small and actual.shape == expected.shape and np.isfinite(actual).all():
+            self._small.add(name)
             options = {"is_probability": nature.is_probability, "in_fp16": self._in_fp16}
-            return nearest_tiny_answer(actual, expected, self.tolerance, **options)
+            return nearest_resolvable(actual, expected, self.tolerance, **options)
         return expected
 
     def _check_draws(self, name: str, label: str, inputs: Arrays, engine: Run, original: Run) -> None:
@@ -122,8 +123,9 @@ class Comparison:
             return "Only checked for NaN and Inf"
         measure = "Share of differing values" if name in self._whole else "Relative L2 error"
         parts = [f"{measure}: at most {max(errors):.2g} in {len(errors)} requests, with a limit of {self.tolerance:g}"]
-        if name in self._tiny:
-            parts.append("Its values were all tiny, so differences below the arithmetic's resolution do not count")
+        if name in self._small:
+            allowed = "a small error in a probability's logit" if nature.is_probability else "what FP16 cannot hold"
+            parts.append(f"Where values are tiny, {allowed} does not count")
         if nature.choice is not None:
             parts.append(f"Near ties may fall either way in {self._node_names[nature.choice]}")
         return ". ".join(parts)

@@ -112,7 +112,8 @@ def _parse_failure(errors: Sequence[str]) -> Exception:
     """The parser's own errors name the node and its operator, which the first lines of its log do not."""
     for error in errors:
         print(f"[TRT] [E] {error}", flush=True)
-    diagnosis = diagnose(errors, failed=True)
+    # An error's first line has the node and its second the cause. The rest is what followed from that.
+    diagnosis = diagnose([" ".join(error.splitlines()[:2]) for error in errors], failed=True)
     if diagnosis and diagnosis.reason is not Reason.UNKNOWN:
         return Failure.diagnosed(diagnosis)
     return CompilerError("TensorRT could not parse the graph")

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from enginefleet.engine.accuracy import relative_error
 from enginefleet.engine.graph import read_inlined
+from enginefleet.engine.natures import natures_of
 from enginefleet.engine.nodes import names_read, node_name
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.samples import Arrays
@@ -18,6 +19,7 @@ from enginefleet.engine.samples import Arrays
 _PICKED = 4096  # values of each tensor; all tensors in full would not fit in memory
 _LARGEST_FP16 = 65504
 _OWN = "enginefleet"
+_PARTS = ("size", "peak", "values")
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,14 @@ def store_every_result(model: onnx.ModelProto) -> None:
 
 
 def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: str, tolerance: float) -> str:
-    """A sentence about it. A tensor that differs harmlessly, such as a mask's fill, is on no path to the output."""
+    """A sentence about it, if there is one to say.
+
+    Only an unbroken chain of wrong tensors counts, so a harmless difference, such as a mask's fill, is not blamed.
+    """
     model = read_inlined(original)
+    natures = natures_of(model.graph)
+    if natures.outputs[output].random is not None:
+        return ""
     producers = {name: (index, node) for index, node in enumerate(model.graph.node) for name in node.output}
     expected = _glimpses(original, inputs, rounded=False)
     actual = _glimpses(prepared, inputs, rounded=True)
@@ -64,7 +72,9 @@ def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: s
     if not faults:
         return "On the CPU, the graph that was compiled gives the right answer, so look to TensorRT or this GPU"
     first = min(faults, key=lambda name: producers[name][0])
-    node = producers[first][1]
+    index, node = producers[first]
+    if index in natures.choices:  # a near tie, which explains nothing
+        return ""
     place = f"{first!r}, from the {node.op_type} node {node_name(node)!r}"
     return f"The first tensor that went wrong is {place}: {faults[first]}"
 
@@ -95,14 +105,16 @@ def _glimpses(path: Path, inputs: Arrays, *, rounded: bool) -> dict[str, _Glimps
     model.ir_version = max(model.ir_version, 4)
     for name in names:
         graph.node.extend(_glimpse_nodes(name))
-        graph.output.extend(onnx.ValueInfoProto(name=f"{name}/{_OWN}/{part}") for part in ("size", "peak", "values"))
+        graph.output.extend(onnx.ValueInfoProto(name=f"{name}/{_OWN}/{part}") for part in _PARTS)
     found = Reference(path, model, optimize=False).run(inputs)
-    return {
-        name: _Glimpse(
-            found[f"{name}/{_OWN}/size"].item() - 1, found[f"{name}/{_OWN}/peak"].item(), found[f"{name}/{_OWN}/values"]
+    glimpses = {}
+    for name in names:
+        size, peak, values = (found[f"{name}/{_OWN}/{part}"] for part in _PARTS)
+        whole = found.get(name)  # of an output
+        glimpses[name] = _Glimpse(
+            size.item() - 1, peak.item(), values if whole is None else whole.ravel().astype(float)
         )
-        for name in names
-    }
+    return glimpses
 
 
 def _widen(graph: onnx.GraphProto) -> None:

@@ -114,7 +114,12 @@ def test_value_for_value_these_do_differ(gate, model):
 
 def test_probabilities_may_underflow(gate):
     verified = gate(unlikely(), max_batch_size=4, fault=lambda answer, _: {"y": np.zeros_like(answer["y"])})
-    assert "all tiny" in verified.interface.comparisons["y"]
+    assert "Where values are tiny" in verified.interface.comparisons["y"]
+
+
+def test_probabilities_that_matter_get_no_such_allowance(gate):
+    with pytest.raises(Failure, match=r"relative error 0\.01"):
+        gate(scored("float[n, 16] scores", "", 16), fault=lambda answer, _: {"scores": answer["scores"] * 1.02})
 
 
 def test_tiny_values_in_fp32_are_held_to_their_own_scale(gate):

@@ -1,5 +1,8 @@
 """Graphs as ONNX Runtime's own quantizer writes them."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,11 +11,13 @@ import onnx
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 
+from e2e.simulation import gpus, host
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.graph import check_model, read_graph
 from enginefleet.engine.quantization import adapt_quantized
 from enginefleet.engine.reference import Reference
 from tests.onnx_models import normal, parse, save
+from tests.unit.engine.specs import task
 
 IMAGES = {"image": normal(4, 16, 8, 8)}
 SYMMETRIC = {"extra_options": {"ActivationSymmetric": True}}
@@ -65,6 +70,37 @@ def test_an_int32_bias_becomes_floats_and_the_answer_stays(tmp_path, options):
     onnx.checker.check_model(adapted, full_check=True)
     before, after = (Reference(path).run(IMAGES)["y"] for path in (original, adapted))
     assert np.linalg.norm(after - before) < 0.002 * np.linalg.norm(before)
+
+
+def build(source: Path, **revision) -> subprocess.CompletedProcess[str]:
+    (directory := source.parent / "job").mkdir()
+    return subprocess.run(
+        [sys.executable, "-m", "enginefleet.engine.build"],
+        input=task(source.parent, **revision).model_dump_json(),
+        cwd=directory,
+        env=os.environ | host.environment(directory, gpus.Fixture((gpus.l4(),))),
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "precision"),
+    [({}, None), ({"per_channel": True}, "fp16"), ({"op_types_to_quantize": ["Conv"]}, "fp16")],
+    ids=["per-tensor", "per-channel-with-fp16", "in-part-with-fp16"],
+)
+def test_nvidias_compiler_builds_it_and_the_gate_passes_it(gate, tmp_path, options, precision):
+    source = quantized(tmp_path, **SYMMETRIC, **options)
+    done = build(source, conversion=2, engine={"precision": precision})
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert gate(source, precision=precision).interface.joining.enabled
+
+
+def test_nvidias_compiler_refuses_it_as_it_was_written(tmp_path):
+    done = build(quantized(tmp_path, **SYMMETRIC), conversion=1, engine={"max_batch_size": 2})
+    assert done.returncode == 1
+    assert "enginefleet: UnsupportedQuantization" in done.stderr
+    assert "_DequantizeLinear" in done.stderr
 
 
 @pytest.mark.parametrize(
