@@ -98,6 +98,16 @@ DERIVED = {
         decoder("ttt"),
         {"cache": ([1, 2, 0, 16], [8, 2, 100, 16]), "x": ([1, 2, 1, 16], [8, 2, 100, 16]), "mask": ([1, 1], [8, 200])},
     ),
+    "mask-read-by-coordinates": (
+        small(
+            """(float[n, p] cache, float[n, t] x, float[n, all] mask) => (float[n, ?] y) {
+                k = Concat<axis = 1>(cache, x) s = Shape(k) n = Gather(s, zero) both = Gather(s, one)
+                rows = Range(zero, n, one) r = Unsqueeze(rows, last) places = Range(zero, both, one)
+                a = Expand(r, s) b = Expand(places, s) u = Unsqueeze(a, last) v = Unsqueeze(b, last)
+                c = Concat<axis = -1>(u, v) m = GatherND(mask, c) y = Mul(k, m) }"""
+        ),
+        {"cache": ([1, 0], [8, 512]), "x": ([1, 1], [8, 512]), "mask": ([1, 1], [8, 1024])},
+    ),
     "stride-64": (hourglass(6), {"image": ([1, 1, 64, 64], [8, 1, 640, 640])}),
     "stride-256": (hourglass(8, "float[?, 1, ?, ?] image"), {"image": ([1, 1, 256, 256], [8, 1, 768, 768])}),
     "patches-fix-every-axis": (

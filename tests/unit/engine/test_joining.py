@@ -26,6 +26,9 @@ BRANCH = """y = If({on}) <then_branch = a () => (float[?, ?, 16] r) {{ r = Neg(x
     else_branch = b () => (float[?, ?, 16] r) {{ {body} }}>"""
 SCAN = """y = Scan(x) <num_scan_inputs = 1, scan_input_axes = [{0}], scan_output_axes = [{0}],
     body = b (float[?, 16] a) => (float[?, 16] c) {{ c = Softmax<axis = {1}>(a) }}>"""
+BEST = "r = Range(zero, n, one) m = ReduceMax<axes = [2], keepdims = 0>(x) best = ArgMax<axis = 1, keepdims = 0>(m)"
+OWN = BEST + " f = Reshape(x, tall) start = Mul(r, {by}) i = Add(best, start)"
+COLUMNS = BEST + " u = Unsqueeze(r, last) v = Unsqueeze(best, last)"
 LONG = "long = Greater(t, two)"
 
 APART = {
@@ -39,6 +42,8 @@ APART = {
     "sliced-to-the-end": "y = Slice(x, first, far)",
     "recurrent": """u = Transpose<perm = [1, 0, 2]>(x) all, h = LSTM<hidden_size = 16>(u, gates, gates)
         y = Squeeze(h, first)""",
+    "own-row-by-flat-index": f"{OWN.format(by='t')} y = Gather(f, i)",
+    "own-row-by-coordinates": f"{COLUMNS} c = Concat<axis = 1>(u, v) y = GatherND(x, c)",
     "noise": "z = RandomNormalLike(x) y = Add(x, z)",
     "loop": LOOP.format(trips="t", body="c = MatMul(a, w)"),
     "branch": f"{LONG} " + BRANCH.format(on="long", body="r = Softmax(x)"),
@@ -61,8 +66,14 @@ MIXED = {
     "divided-by-rows": ("f = Cast<to = 1>(n) y = Div(x, f)", "the number of rows enters the answer"),
     "numbered-rows": (
         "r = Range(zero, n, one) f = Cast<to = 1>(r) u = Transpose(x) a = Add(u, f) y = Transpose(a)",
-        "number of rows",
+        "place in the batch",
     ),
+    "other-row-by-flat-index": (f"{OWN.format(by='one')} y = Gather(f, i)", "place in the batch"),
+    "other-row-by-coordinates": (
+        f"{COLUMNS} c = Concat<axis = 1>(v, u) y = GatherND(x, c)",
+        "place in the batch",
+    ),
+    "row-numbers": ("r = Range(zero, n, one) y = Cast<to = 1>(r)", "place in the batch"),
     "rows-second": ("y = Transpose<perm = [1, 0, 2]>(x)", "output 'y' does not have one row for each"),
     "plugin": ("y = custom.Frobnicate(x)", "not known whether Frobnicate"),
     "in-a-loop": (LOOP.format(trips="t", body="c = Softmax<axis = 0>(a)"), "Softmax"),

@@ -68,8 +68,9 @@ def find_axes(
         for t in inputs
     }
     facts = trace(model, types, shapes)
+    batches = {names[place] for place, kind in kinds.items() if kind is Kind.BATCH}
     for _ in range(_ROUNDS):
-        if not (ties := _ties(list(facts.demands))):
+        if not (ties := _ties(list(facts.demands), batches)):
             break
         shapes = {name: tuple(substitute(size, ties) for size in shape) for name, shape in shapes.items()}
         facts = trace(model, types, shapes)
@@ -126,12 +127,13 @@ def _extended_axes(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> set[tupl
     return places
 
 
-def _ties(demands: list[Demand]) -> dict[str, Size]:
+def _ties(demands: list[Demand], batches: set[str]) -> dict[str, Size]:
     """The axes that follow from others. One that need only be long enough, such as a mask's, is made just so."""
     ties: dict[str, Size] = {}
     for demand in sorted(demands, key=lambda demand: not demand.is_equality):
         left, right = substitute(demand.left, ties), substitute(demand.right, ties)
-        if not (demand.is_equality or (name_of(right) and symbols_of(left))):
+        is_between_lengths = symbols_of(left) and batches.isdisjoint(symbols_of(left, right))
+        if not (demand.is_equality or is_between_lengths):
             continue
         found = [tie for tie in _solved(left - right) if demand.is_equality or tie[0] == name_of(right)]
         if found:

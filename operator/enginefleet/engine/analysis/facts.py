@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.engine.analysis.sizes import UNKNOWN, Formula, Size, atom_of, least, symbols_of
+from enginefleet.engine.analysis.sizes import UNKNOWN, Formula, Size, atom_of, least, sides_of, symbols_of
 from enginefleet.engine.analysis.structure import attribute, describe, operator
 from enginefleet.engine.weights import read
 
@@ -40,6 +40,8 @@ class Facts:
     """Of the small tensors that follow from constants and shapes."""
     tops: dict[str, Size] = field(default_factory=dict)
     """The largest value, of the tensors that count positions."""
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """Of a tensor of coordinates: the tensors that were put side by side to make it."""
     demands: dict[Demand, None] = field(default_factory=dict)
 
     def element_type(self, name: str) -> int:
@@ -100,7 +102,7 @@ class Step:
 
     def at_most(self, size: Size, limit: Size) -> None:
         if least(limit - size) < 0:
-            self._demand(size, limit, is_equality=False)
+            self._demand(*sides_of(size - limit), is_equality=False)
 
     def broadcast(self, *shapes: Shape) -> Shape:
         result = [1] * max(map(len, shapes))

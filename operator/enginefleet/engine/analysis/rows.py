@@ -4,22 +4,16 @@ The rows are followed from the inputs' first axis to the outputs'. What is not k
 """
 
 import math
-from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import onnx
 
 from enginefleet.engine.analysis.axes import Axes
+from enginefleet.engine.analysis.crossing import crosses
 from enginefleet.engine.analysis.facts import Facts, NotKnownError, Shape, Step
+from enginefleet.engine.analysis.numbering import Numberings
 from enginefleet.engine.analysis.operators import (
-    BROADCASTING,
-    POINTWISE,
-    POOLS,
-    RECURRENT,
-    REDUCTIONS,
     RESHAPING,
-    SOFTMAXES,
-    family,
 )
 from enginefleet.engine.analysis.shapes import UNDECIDED, branches, carried_count, scan_axis, trace
 from enginefleet.engine.analysis.sizes import UNKNOWN, Size, divide_exactly, name_of, substitute, symbol, symbols_of
@@ -37,12 +31,6 @@ class Rows:
 # Rows; or why they have been mixed; or None, for a tensor that is the same whatever the batch holds.
 Place = Rows | str | None
 
-# These work across an axis only by changing its size, which shows in the shapes.
-_PLAIN = POINTWISE | BROADCASTING | REDUCTIONS | RESHAPING
-_PLAIN |= family("Concat ConstantOfShape Expand Gemm MatMul OneHot Resize Split Tile Transpose Upsample")
-_ROWS_FIRST = POOLS | family("""
-    Attention Conv ConvTranspose DeformConv DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample
-    GroupNormalization InstanceNormalization LRN RotaryEmbedding SpaceToDepth STFT""")
 # The input that gives a shape, and so may hold the number of rows.
 _SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Slice": 2, "Tile": 1}
 
@@ -76,6 +64,7 @@ class _Follower:
     def __init__(self, facts: Facts, batch: str) -> None:
         self.facts, self.batch = facts, batch
         self.places: dict[str, Place] = {}
+        self._numberings = Numberings(batch)
 
     def walk(self, graph: onnx.GraphProto) -> None:
         for node in graph.node:
@@ -86,12 +75,17 @@ class _Follower:
             except UNDECIDED:
                 places = [f"it is not known whether {describe(node)} keeps the rows apart"] * len(node.output)
             self.places.update((name, place) for name, place in zip(node.output, places, strict=True) if name)
+        for name in filter(self._numberings.has, (value.name for value in graph.output)):
+            self.places[name] = f"{name!r} tells a row's place in the batch"
 
     def _plain(self, step: Step) -> list[Place]:
         count = len(step.node.output)
         places = {index: place for index, name in enumerate(step.inputs) if (place := self.places.get(name))}
         if step.operator == "CastLike":
             places.pop(1, None)
+        numbers_rows = self._numberings.note(step)
+        if numbers_rows and step.operator == "Range":
+            return [Rows()]
         if not places:
             return [None] * count
         if (symbols := self._symbols_in(step.node.output[0])) is not None:
@@ -102,7 +96,11 @@ class _Follower:
         if mixed := [place for place in places.values() if isinstance(place, str)]:
             return [mixed[0]] * count
         rows = {index: place for index, place in places.items() if isinstance(place, Rows)}
-        is_crossing = any(_crosses(step, index, place.axis) for index, place in rows.items())
+        if self._numberings.are_read_by(step) and not numbers_rows:
+            data = rows.pop(0, None)
+            if not (data and data.outer == 1 and self._numberings.picks_own_rows(step, data.axis)):
+                return [f"a row's place in the batch enters the answer, through {describe(step.node)}"] * count
+        is_crossing = any(crosses(step, index, place.axis) for index, place in rows.items())
         crossed = f"{describe(step.node)} works across the first axis"
         return [
             None if not name else crossed if is_crossing else self._follow(step, rows, name) or crossed
@@ -148,6 +146,8 @@ class _Follower:
 
     def _loop(self, step: Step) -> list[Place]:
         body, count, skipped = step.attribute("body"), carried_count(step), 2 if step.operator == "Loop" else 0
+        if self._numberings.are_read_by(step):
+            raise NotKnownError
         entering = [self.places.get(name) for name in step.inputs]
         for index, place in enumerate(entering[count:], count):
             axis = scan_axis(step, "input", index - count) % len(step.shape(index))
@@ -173,67 +173,3 @@ def _agreed(a: Place, b: Place) -> Place:
     if a != b and not isinstance(a, str) and not isinstance(b, str):
         raise NotKnownError
     return a if isinstance(a, str) else b
-
-
-def _crosses(step: Step, index: int, axis: int) -> bool:
-    """Whether the node works along this axis of this input."""
-    if step.operator in _PLAIN:
-        return False
-    if step.operator in _ROWS_FIRST:
-        return axis != 0 or (index != 0 and step.operator not in ("Attention", "GridSample", "RotaryEmbedding"))
-    if step.operator in RECURRENT:
-        return index not in (0, 4, 5, 6) or axis != (0 if index == 4 or step.attribute("layout") else 1)
-    if step.operator in _OF_SEVERAL_INPUTS:
-        return _OF_SEVERAL_INPUTS[step.operator](step, index, axis)
-    worked_on = _WORKED_ON[step.operator](step)
-    return index != 0 or axis in worked_on or axis - len(step.shape()) in worked_on
-
-
-def _from_axis(step: Step, default: int) -> range:
-    return range(step.axis(default), len(step.shape()))
-
-
-def _padded(step: Step) -> list[int]:
-    pads, axes = step.setting("pads", 1), step.setting("axes", 3, range(len(step.shape())))
-    return [axis for index, axis in enumerate(axes) if pads[index] != 0 or pads[index + len(axes)] != 0]
-
-
-def _strided(step: Step) -> list[int]:
-    strides = step.setting("steps", 4, [])
-    return [axis for axis, by in zip(step.setting("axes", 3, range(len(strides))), strides, strict=False) if by != 1]
-
-
-def _einsum_crosses(step: Step, index: int, axis: int) -> bool:
-    operands, arrow, result = step.attribute("equation").decode().replace(" ", "").replace("...", ".").partition("->")
-    letters = operands.split(",")[index]
-    letter = letters.replace(".", "." * (len(step.shape(index)) - len(letters) + 1))[axis]
-    return letter not in result if arrow else letter != "." and operands.count(letter) > 1
-
-
-def _elements_cross(step: Step, index: int, axis: int) -> bool:
-    """Along the other axes, each index meets the data in its own place."""
-    return axis == step.axis() or any(shape[axis] != step.shape(index)[axis] for shape in step.shapes())
-
-
-_WORKED_ON: dict[str, Callable[[Step], Container[int]]] = {
-    **dict.fromkeys(SOFTMAXES, lambda step: [step.axis(-1)] if step.facts.opset >= 13 else _from_axis(step, 1)),
-    "BatchNormalization": lambda step: range(len(step.shape())) if any(step.node.output[1:]) else [1],
-    "CumSum": lambda step: [int(step.value(1).item())],
-    "LayerNormalization": lambda step: _from_axis(step, -1),
-    "LpNormalization": lambda step: [step.axis(-1)],
-    "MeanVarianceNormalization": lambda step: step.attribute("axes", [0, 2, 3]),
-    "Pad": _padded,
-    "RMSNormalization": lambda step: _from_axis(step, -1),
-    "Slice": _strided,
-    "TopK": lambda step: [step.axis(-1)],
-    "Trilu": lambda step: [-2, -1],
-}
-_OF_SEVERAL_INPUTS: dict[str, Callable[[Step, int, int], bool]] = {
-    "Einsum": _einsum_crosses,
-    "Gather": lambda step, index, axis: index == 0 and axis == step.axis(),
-    "GatherElements": _elements_cross,
-    "GatherND": lambda step, index, axis: (
-        axis >= step.attribute("batch_dims", 0 if index == 0 else len(step.shape(1)) - 1)
-    ),
-    "ScatterElements": _elements_cross,
-}

@@ -110,6 +110,8 @@ def _concat(step: Step) -> list[Shape]:
     for shape in others:
         pairs = enumerate(zip(result, shape, strict=True))
         result = tuple(a + b if index == axis else step.same(a, b) for index, (a, b) in pairs)
+    if all(shape[axis:] == (1,) for shape in step.shapes()):
+        step.facts.columns[step.node.output[0]] = step.inputs
     return [result]
 
 
@@ -192,6 +194,14 @@ def _gather(step: Step) -> list[Shape]:
     return [(*shape[:axis], *step.shape(1), *shape[axis + 1 :])]
 
 
+def _gather_nd(step: Step) -> list[Shape]:
+    (shape, indices), skipped = step.shapes(), step.attribute("batch_dims", 0)
+    for size, column in zip(shape[skipped:], step.facts.columns.get(step.inputs[1], ()), strict=False):
+        if column in step.facts.tops:
+            step.at_most(step.facts.tops[column] + 1, size)
+    return [(*indices[:-1], *shape[skipped + indices[-1] :])]
+
+
 def _pad(step: Step) -> list[Shape]:
     shape, pads = list(step.shape()), step.setting("pads", 1)
     axes = step.setting("axes", 3, range(len(shape)))
@@ -261,6 +271,7 @@ SHAPE_RULES: dict[str, Callable[[Step], list[Shape]]] = {
     "Expand": lambda step: [step.broadcast(step.shape(), tuple(_sizes(step, 1)))],
     "Flatten": _flatten,
     "Gather": _gather,
+    "GatherND": _gather_nd,
     "Gemm": _gemm,
     "MatMul": _matmul,
     "Pad": _pad,

@@ -91,6 +91,12 @@ def terms_of(size: Size) -> tuple[tuple[Term, int], ...]:
     return size.terms if isinstance(size, Formula) else (((), int(size)),)
 
 
+def sides_of(difference: Size) -> tuple[Size, Size]:
+    """What is added and what is taken away, with nothing in common."""
+    added = _sum((term, factor) for term, factor in terms_of(difference) if factor > 0)
+    return added, added - difference
+
+
 def least(size: Size) -> float:
     """A bound below which the size never goes."""
     if not isinstance(size, Formula):

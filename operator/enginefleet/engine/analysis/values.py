@@ -129,6 +129,8 @@ def top_of(step: Step) -> Size:
         return 1
     if step.operator == "Range" and step.value(2).item() == 1:
         return step.value(1).item() - 1
+    if step.operator in ("ArgMax", "ArgMin"):
+        return step.shape()[step.axis()] - 1
     if not any(name in tops for name in step.inputs):
         raise NotKnownError
     if step.operator in MOVING or step.operator == "Cast":
