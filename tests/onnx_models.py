@@ -68,14 +68,16 @@ def segmenter() -> onnx.ModelProto:
 
 
 def overflowing() -> onnx.ModelProto:
-    """Weights, inputs and outputs all fit FP16. One value in between does not."""
+    """Weights, inputs and outputs all fit FP16. One value in between does not, and no single node gives that away."""
     return parse(
         """overflowing (float[batch, 32] x) => (float[batch, 32] y) {
-            large = Mul(x, scale)
-            square = Mul(large, large)
-            y = Sqrt(square)
+            a = MatMul(x, up)
+            b = MatMul(a, up)
+            large = MatMul(b, up)
+            y = MatMul(large, down)
         }""",
-        scale=np.array(1000, np.float32),
+        up=normal(32, 32) * 8,
+        down=normal(32, 32) / 100,
     )
 
 

@@ -12,7 +12,7 @@ from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.prepare import prepare
 from enginefleet.engine.profiles import FieldFailure
-from tests.onnx_models import normal, save, small
+from tests.onnx_models import normal, overflowing, save, small
 
 ROWS = "(float[n, 16] x) => (float[n, 16] y)"
 TIME = "(float[n, t, 16] x) => (float[] y)"
@@ -32,6 +32,12 @@ HAZARDS = {
     "mean-over-a-long-input": (
         small(f"{TIME} {{ {LENGTH} a = Abs(h) all = ReduceSum(a, second) m = Div(all, f) y = MatMul(m, w) }}"),
         LONG,
+    ),
+    "pooling-as-a-product": (
+        small(
+            f"{TIME} {{ h = MatMul(x, w) a = Abs(h) s = Sigmoid(h) u = Transpose<perm = [0, 2, 1]>(s) y = MatMul(u, a) }}"
+        ),
+        {"x": LONG["x"] * 4},
     ),
     "rotary-positions": (
         small(
@@ -212,6 +218,15 @@ def test_a_weight_beyond_fp16_stays_in_fp32(tmp_path):
     model = small("(int64[n] ids) => (float[n, 16] y) { e = Gather(table, ids) y = MatMul(e, w) }", table=TABLE)
     source, half, _ = converted(model, tmp_path)
     assert error(source, half, {"ids": np.array([1234])}) < 0.01
+
+
+def test_keep_fp32_mends_what_the_analysis_misses(tmp_path):
+    inputs = {"x": normal(4, 32)}
+    plain, mended = (
+        error(*converted(overflowing(), tmp_path, keep_fp32=kept)[:2], inputs) for kept in ([], ["large", "y"])
+    )
+    assert np.isnan(plain)
+    assert mended < 0.01
 
 
 def layers():

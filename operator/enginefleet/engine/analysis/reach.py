@@ -60,6 +60,7 @@ class Reaches:
         self._of |= {value.name: self._of_input(value.name) for value in model.graph.input}
         has_sound = any(SOUND.search(value.name) for value in model.graph.input)
         self._loudest = _LOUDEST_SOUND if has_sound else _LOUDEST_PIXEL
+        self._shares: set[str] = set()  # what comes from a softmax, and so adds up to 1
         self._walk(model.graph)
 
     def __getitem__(self, name: str) -> Reach:
@@ -103,6 +104,8 @@ class Reaches:
                 self._walk(body)
             leaving = [min(self[value.name], Reach.WIDE) for body in inner for value in body.output]
             self._of.update(dict.fromkeys(node.output, max(leaving) if leaving else self._result(step)))
+            if step.operator == "Softmax" or (step.operator not in PRODUCTS and self._shares & set(step.inputs)):
+                self._shares.update(node.output)
             if _hands_on(step) and step.inputs[0] in self.origins and self[node.output[0]] is Reach.CONSTANT:
                 self.origins.update(dict.fromkeys(node.output, self.origins[step.inputs[0]]))
 
@@ -117,7 +120,7 @@ class Reaches:
         if step.operator in _BOUNDING or self._is_clipped(step):
             return Reach.BOUNDED
         if step.operator in _TAMING or step.operator == "DequantizeLinear":
-            return Reach.USUAL
+            return self._calm(step)
         given = [self[name] for name in self.floats(step) if self[name] is not Reach.CONSTANT]
         return self._of_product(step, given) if step.operator in PRODUCTS else self._of_arithmetic(step, given)
 
@@ -160,7 +163,7 @@ class Reaches:
         shapes = [self._facts.constants[self.origins[name]].dims for name in weights]
         if set(given) == {Reach.EXACT} and all(math.prod(dims) == max(dims, default=1) for dims in shapes):
             return Reach.EXACT  # positions times frequencies
-        if self.unfit(step) or self._is_square(step, given):
+        if self.unfit(step) or self._is_square(step, given) or self._is_long_sum(step):
             return Reach.WIDE
         if reach > Reach.RAW:
             return Reach.LOUD if reach is Reach.FADING else Reach.FADING
@@ -184,7 +187,20 @@ class Reaches:
             return max(reach, Reach.RAW)
         if reach is Reach.RAW and min(given) < Reach.RAW:
             return Reach.LOUD
-        return reach if step.operator in MOVING else max(reach, Reach.USUAL)
+        return reach if step.operator in MOVING and given else max(reach, self._calm(step))
+
+    def _calm(self, step: Step) -> Reach:
+        """Unless its constants hold outliers."""
+        has_outliers = any(self.peaks.get(self.origins.get(name, ""), 0) > _LARGE_GAIN for name in step.inputs)
+        return Reach.LOUD if has_outliers else Reach.USUAL
+
+    def _is_long_sum(self, step: Step) -> bool:
+        """A product that adds up along a dynamic axis, as masked pooling does."""
+        if step.operator not in ("Einsum", "MatMul") or self._shares & set(step.inputs):
+            return False
+        given, result = (self._facts.shapes.get(name, ()) for name in (step.inputs[0], step.node.output[0]))
+        summed = given[-1:] if step.operator == "MatMul" else [size for size in given if size not in result]
+        return len(step.inputs) == 1 or bool(symbols_of(*summed))
 
     def _of_norm(self, step: Step, given: list[Reach]) -> Reach | None:
         """The steps of a norm that is spelled out."""

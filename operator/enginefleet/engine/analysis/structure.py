@@ -108,6 +108,9 @@ def _tidy(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         for inner in subgraphs(node):
             _tidy(inner)
+        for given in node.attribute:
+            if given.HasField("t"):
+                given.t.ClearField("name")  # it may be an initializer's too
         if (tensor := _constant(node)) is not None and node.output[0] not in outputs:
             graph.initializer.append(tensor)
             graph.initializer[-1].name = node.output[0]
