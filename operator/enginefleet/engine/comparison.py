@@ -71,7 +71,8 @@ class Comparison:
         """For inputs that the model may not be made for: only an overflow, or what comes of one, fails."""
         for name, actual in engine(inputs).items():
             nature = self._natures[name]
-            is_plain = nature.random is None and nature.choice is None and not nature.is_probability
+            is_small = nature.is_probability or is_tiny(expected[name])
+            is_plain = nature.random is None and nature.choice is None and not is_small
             try:
                 judge({name: actual}, expected if is_plain else None, max(0.25, self.tolerance), label)
             except Failure as failure:

@@ -16,6 +16,7 @@ from enginefleet.engine.rows import ROWS, Run, output_changed_by_neighbours
 from enginefleet.engine.samples import Arrays, Sampler
 from enginefleet.engine.seeds import Shapes, Style
 from enginefleet.engine.task import Decisions
+from enginefleet.engine.triton_server import TritonError
 
 _MOST_VALUES = 2**27  # of a request's inputs; gRPC carries 2 GiB
 _SMALL_ROW = 256
@@ -103,7 +104,9 @@ class Gate:
         batch = next(iter(profile.values()))
         rows = min(max(ROWS, batch.min[0]), batch.max[0])
         shapes = {name: [rows, *r.opt[1:]] for name, r in modest_profile(self.decisions, profile).items()}
-        if rows > 1 and (output := output_changed_by_neighbours(self.engine, self.sampler, shapes, self.style)):
+        if rows < 2:
+            return
+        if output := output_changed_by_neighbours(self.engine, self.sampler, shapes, self.style, TritonError):
             raise Failure(
                 Reason.ACCURACY_LOSS,
                 f"in the engine, a row of output {output!r} changes with the other rows of its batch, so requests"

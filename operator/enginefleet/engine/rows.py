@@ -18,6 +18,7 @@ ROWS = 3
 # Batches of one shape run the same kernels. A row alone may run others, which round differently.
 _BESIDE_OTHERS, _ALONE = 1e-3, 1e-2
 _LOUDER, _QUIETER = 100, 0.01
+_REPEATS = 8
 
 
 def treats_rows_apart(run: Run, sampler: Sampler, shapes: Shapes) -> bool:
@@ -31,12 +32,14 @@ def treats_rows_apart(run: Run, sampler: Sampler, shapes: Shapes) -> bool:
     return False
 
 
-def output_changed_by_neighbours(run: Run, sampler: Sampler, shapes: Shapes, style: Style) -> str | None:
+def output_changed_by_neighbours(
+    run: Run, sampler: Sampler, shapes: Shapes, style: Style, refusal: type[Exception]
+) -> str | None:
     """For an engine, which takes only its profiles' batch sizes."""
     inputs = sampler.at(shapes, style)
     # The samples' own rows are valid, which seeded ones need not be.
     others = inputs if sampler.samples else sampler.seeded_at(shapes, style, seed=1)
-    return _Trial(run, inputs, sampler.scalable).changed_by(others)
+    return _Trial(run, inputs, sampler.scalable).changed_by(others, refusal)
 
 
 class _Trial:
@@ -45,9 +48,7 @@ class _Trial:
         self._rows = len(next(iter(inputs.values())))
         self._ends = (slice(0, 1), slice(self._rows - 1, self._rows))  # mixing may run one way only
         self.together = run(inputs)
-        again = run(inputs)
-        # A random output differs from itself. For it, the graph's analysis has to suffice.
-        self._steady = [name for name in again if not _differs(again[name], self.together[name], _BESIDE_OTHERS / 10)]
+        self._random: set[str] = set()
 
     @property
     def is_batch(self) -> bool:
@@ -55,22 +56,33 @@ class _Trial:
 
     def changed_alone(self) -> str | None:
         for row in self._ends:
-            alone = self._run({name: array[row] for name, array in self._inputs.items()})
-            for name in self._steady:
-                if _differs(alone[name], self.together[name][row], _ALONE):
+            alone = self._run(inputs := {name: array[row] for name, array in self._inputs.items()})
+            for name, rows in self.together.items():
+                if _differs(alone[name], rows[row], _ALONE) and self._is_steady(name, inputs, alone):
                     return name
         return None
 
-    def changed_by(self, others: Arrays) -> str | None:
+    def changed_by(self, others: Arrays, refusal: type[Exception] = Failure) -> str | None:
         for row, inputs in self._companies(others):
             try:
                 answer = self._run(inputs)
-            except Failure:  # these neighbours are no valid request
+            except refusal:  # these neighbours are no valid request
                 continue
-            for name in self._steady:
-                if _differs(answer[name][row], self.together[name][row], _BESIDE_OTHERS):
+            for name, rows in self.together.items():
+                if _differs(answer[name][row], rows[row], _BESIDE_OTHERS) and self._is_steady(
+                    name, inputs, answer, row
+                ):
                     return name
         return None
+
+    def _is_steady(self, name: str, inputs: Arrays, answer: Arrays, row: slice = slice(None)) -> bool:
+        """A random output differs from itself too. For it, the graph's analysis has to suffice."""
+        repeats = [(inputs, answer), (self._inputs, self.together)] * _REPEATS
+        if name in self._random or any(
+            _differs(self._run(given)[name][row], got[name][row], _BESIDE_OTHERS / 10) for given, got in repeats
+        ):
+            self._random.add(name)
+        return name not in self._random
 
     def _companies(self, others: Arrays) -> Iterator[tuple[slice, Arrays]]:
         for row in self._ends:
@@ -83,4 +95,6 @@ class _Trial:
 
 
 def _differs(actual: NDArray[Any], expected: NDArray[Any], limit: float) -> bool:
+    if np.array_equal(actual, expected, equal_nan=True):
+        return False
     return actual.shape != expected.shape or not relative_error(actual, expected) <= limit

@@ -17,7 +17,8 @@ from enginefleet.engine.nodes import names_read
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.samples import Arrays
 
-_NUDGES = 24
+_MOST_NUDGES, _FEWEST_NUDGES, _BYTES_OF_VARIANTS = 24, 4, 1 << 29
+_MOST_SEARCHES = 300
 _JUMP = 5  # tolerances; a value that nudging moves by less has made no other choice
 _LIST_AXES = {"TopK": -1, "NonMaxSuppression": 0, "NonZero": 1}
 
@@ -37,9 +38,11 @@ class Ties:
         if nature.indices_of is not None and (node := self._split.nodes[nature.indices_of]).input[0] in crossing:
             return self._by_scores(node, crossing[node.input[0]], actual, expected)
         random = np.random.default_rng(0)
-        answers = [self._split.run_tail(self._nudged(crossing, random)) for _ in range(_NUDGES)]
-        variants = [expected, *(np.atleast_1d(answer[name]) for answer in answers)]
-        lengths = {_list_length(answer, node) for answer in answers for node in self._split.lists}
+        variants, lengths = [expected], set[int]()
+        for _ in range(min(_MOST_NUDGES, _FEWEST_NUDGES + _BYTES_OF_VARIANTS // (expected.nbytes + 1))):
+            answer = self._split.run_tail(self._nudged(crossing, random))
+            variants.append(np.atleast_1d(answer[name]))
+            lengths |= {answer[node.output[0]].shape[_axis(node)] for node in self._split.lists}
         axis = _list_axis([actual, *variants], lengths)
         if axis is not None:
             return _by_items(actual, variants, axis, self._tolerance)
@@ -138,10 +141,6 @@ def _jumped(low: NDArray[Any], high: NDArray[Any], expected: NDArray[Any], toler
     return np.asarray(high - low > _JUMP * _margins(expected, tolerance))
 
 
-def _list_length(answer: Arrays, node: onnx.NodeProto) -> int:
-    return int(answer[node.output[0]].shape[_axis(node)])
-
-
 def _axis(node: onnx.NodeProto) -> int:
     return next(
         (attribute.i for attribute in node.attribute if attribute.name == "axis"), _LIST_AXES.get(node.op_type, 0)
@@ -178,8 +177,16 @@ def _by_items(actual: NDArray[Any], variants: list[NDArray[Any]], axis: int, tol
     sound = np.empty_like(given)
     sound[:, :known] = first[0]
     for row, candidates in enumerate(np.concatenate([items(variant) for variant in variants], axis=1)):
-        candidates = np.unique(candidates, axis=0)
-        for place in np.flatnonzero(~settled[row]):
-            distances = np.square(candidates.astype(np.float64) - given[row, place]).sum(axis=1)
-            sound[row, place] = candidates[distances.argmin()]
+        open_places = np.flatnonzero(~settled[row])
+        sound[row, open_places] = _most_similar(given[row, open_places], candidates)
     return sound.reshape(actual.shape)
+
+
+def _most_similar(items: NDArray[Any], candidates: NDArray[Any]) -> NDArray[Any]:
+    """In a long list only some are searched for, and each stands for those up to the next."""
+    wide, candidates = items.astype(np.float64), np.unique(candidates, axis=0).astype(np.float64)
+    step = len(items) // _MOST_SEARCHES + 1
+    for start in range(0, len(items), step):
+        offsets = candidates - wide[start]
+        wide[start : start + step] += offsets[np.square(offsets).sum(axis=1).argmin()]
+    return wide.astype(items.dtype)

@@ -10,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from enginefleet.api.network import Measurements
-from enginefleet.diagnosis import Failure
 from enginefleet.engine import first_gate
 from enginefleet.engine.accuracy import computes_in_fp16, default_tolerance
 from enginefleet.engine.child import run_task
@@ -103,7 +102,7 @@ def _trace(task: Task, directory: Path, tolerance: float, inputs: Arrays, output
         try:
             prepare(source, task.revision.engine, Path(scratch))
             return first_wrong_tensor(source, Path(scratch, MODEL_FILE), inputs, output, tolerance)
-        except (Failure, OSError) as error:  # the verdict stands without its explanation
+        except Exception as error:  # the verdict stands without its explanation
             print(f"The wrong output could not be traced ({type(error).__name__})")
             return ""
 

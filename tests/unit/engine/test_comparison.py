@@ -141,3 +141,9 @@ def test_an_output_beside_a_random_one_is_compared_exactly(gate):
     model = scored("float[n, 16] y, float[n, 16] scores", "y = RandomNormalLike(logits)", 16)
     with pytest.raises(Failure, match=r"output 'scores' has relative error 0\.0[23]"):
         gate(model, fault=lambda answer, _: {"scores": answer["scores"] * np.float32(1.03)})
+
+
+def test_a_coin_that_falls_alike_twice_is_not_taken_for_rows_that_mix(gate):
+    body = "toss = RandomUniformLike(scores) y = Less(toss, odds)"
+    for _ in range(8):
+        assert gate(scored("bool[n, 1] y", body, 1, odds=np.float32(0.8)), max_batch_size=4).interface.joining.enabled
