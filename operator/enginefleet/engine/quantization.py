@@ -70,6 +70,9 @@ class _Constants:
             if node.input[0] in self._tensors:
                 self._tensors[output] = self._tensors[node.input[0]]
 
+    def is_stated(self, name: str) -> bool:
+        return name in self._tensors
+
     def values(self, name: str) -> NDArray[Any] | None:
         if name not in self._tensors:
             return None
@@ -87,6 +90,9 @@ def _fault(node: onnx.NodeProto, constants: _Constants) -> str | None:
         return "operators that compute on integers"
     if node.op_type in _PACKED:
         return "ONNX Runtime's packed weights"
+    data = _operands(node)[0]
+    if node.op_type == "Gather" and constants.is_stated(data) and constants.types[data] == TensorProto.INT8:
+        return "INT8 weights that are read before they are dequantized"
     return _pair_fault(node, constants) if node.op_type in (_QUANTIZE, _DEQUANTIZE) else None
 
 

@@ -128,8 +128,9 @@ def test_dynamic_quantization_is_refused(tmp_path):
         "q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)",
         "c = Constant<value = int32 {3}>() z = Cast<to = 3>(c) q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s)",
         "i = Cast<to = 6>(x) y = DequantizeLinear(i, s)",
+        "t = Constant<value = int8[2] {1, 2}>() i = Cast<to = 7>(x) q = Gather(t, i) y = DequantizeLinear(q, s)",
     ],
-    ids=["uint8-by-default", "zero-point-behind-a-cast", "computed-int32"],
+    ids=["uint8-by-default", "zero-point-behind-a-cast", "computed-int32", "int8-table"],
 )
 def test_forms_from_other_tools_are_refused_too(tmp_path, body):
     assert refusal(save(parse(f"g (float[4] x) => (float[4] y) {{ {body} }}", s=np.array(0.1, np.float32)), tmp_path))
