@@ -31,7 +31,8 @@ GAVE_UP = Sign(
     "signal (4|6|8|11) received",
     "(caught|received|exited on) signal (4|6|8|11)",
     "process received signal",
-    "(sigsegv|sigabrt|sigbus|sigfpe|access violation|0xc0000005)",
+    "(received|interrupted by|terminated by|killed by|died with) ... (sigsegv|sigabrt|sigbus|sigfpe)",
+    "0xc0000005",
     "(double free or corruption|free invalid pointer|stack smashing detected)",
     "mpi_abort was invoked",
     "stub process ... (is not healthy|is unhealthy)",
@@ -89,6 +90,9 @@ COMPLAINT = Sign(
         "success ... failure",  # a probe's settings
         "(max unavailable|0 unavailable|not-ready|unreachable noexecute)",
         "^ (help|type) ... (counter|gauge|number of)",  # Prometheus metrics
+        "failure occurred no",  # nvidia-smi -q
+        "^ (note|insufficient for)",  # the banner of NVIDIA's images
+        "(may|might) (be|fail)",
         "warnings warn",
     ],
 )

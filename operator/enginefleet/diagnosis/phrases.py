@@ -14,6 +14,10 @@ from itertools import product
 
 _WORD_BYTES = frozenset((string.ascii_letters + string.digits + "-_").encode())
 _FOLD = bytes(byte if byte in _WORD_BYTES else ord(" ") for byte in range(256)).lower()
+_COMMON = frozenset(
+    b"batch format input layer model node onnx output parsing request requested size tactic tensor timing "
+    b"version".split()
+)
 _START, _END = b"^", b"$"
 
 
@@ -41,8 +45,8 @@ class SignFinder:
         uses = Counter(word for phrase, _ in entries for word in phrase.words)
         self._by_word: dict[bytes, list[tuple[_Phrase, Sign]]] = defaultdict(list)
         for phrase, sign in entries:
-            # Short words and numbers fill every log, however rare they are among the phrases.
-            rarest = min(phrase.words, key=lambda word: (len(word) < 5, uses[word], -len(word), word))
+            # Some words fill every log, however rare they are among the phrases: short ones, numbers and these.
+            rarest = min(phrase.words, key=lambda word: (word in _COMMON, len(word) < 5, uses[word], -len(word), word))
             self._by_word[rarest].append((phrase, sign))
         self._keys = frozenset(self._by_word)
 

@@ -128,7 +128,7 @@ GUESSES = (
     Rule(
         Reason.BUILDER_INTERNAL_ERROR,
         Sign("segmentation fault"),
-        given=Sign("local timing cache in use", "applying generic optimizations", "timing runner"),
+        given=Sign("local timing cache in use", "applying generic optimizations"),
         refuted_by=outcomes.ENGINE_BUILT,
     ),
 )
