@@ -79,6 +79,19 @@ spec:
               secretName:
                 type: string
                 description: A Secret in the model's namespace with credentials, a proxy or a CA for the download.
+              sourceResources:
+                properties:
+                  requests:
+                    additionalProperties:
+                      x-kubernetes-int-or-string: true
+                    type: object
+                  limits:
+                    additionalProperties:
+                      x-kubernetes-int-or-string: true
+                    type: object
+                type: object
+                description: CPU and memory of the pod that fetches the model. By default the chart's `source.resources`,
+                  fitted to the namespace's limit ranges and quotas.
               nodeSelector:
                 additionalProperties:
                   type: string
@@ -822,6 +835,38 @@ spec:
                 - message
                 type: object
                 description: The weightiest current failure. Absent once it is mended.
+              waiting:
+                properties:
+                  reason:
+                    description: What the model waits for. docs/reasons.md lists the names.
+                    type: string
+                  message:
+                    description: The detail.
+                    type: string
+                  since:
+                    description: When the wait began.
+                    format: date-time
+                    type: string
+                required:
+                - reason
+                - message
+                - since
+                type: object
+                description: What the model waits for. A wait that has lasted too long is in `lastFailureInfo` too,
+                  with a remedy.
+              fetchProgress:
+                properties:
+                  receivedBytes:
+                    description: What has been downloaded so far.
+                    type: integer
+                  expectedBytes:
+                    type: integer
+                    description: The size of the files begun so far, where the source states it.
+                type: object
+                description: How far the download has got, while it runs.
+              placeholders:
+                description: Pods in the operator's namespace that ask an autoscaler for nodes on the model's behalf.
+                type: integer
               gpuClasses:
                 description: The target revision on each GPU class.
                 items:
@@ -1645,23 +1690,89 @@ spec:
                       dra:
                         description: Whether pods claim a device, rather than ask the device plugin.
                         type: boolean
+                      template:
+                        description: The version of the Deployment and its pod template. A model keeps its own until
+                          its next change.
+                        type: integer
+                      restartedAt:
+                        description: When `kubectl rollout restart` last asked for new pods.
+                        type: string
                     required:
                     - revision
                     - drainSeconds
                     type: object
                   roll:
-                    description: A replacement of pods that is under way.
+                    description: The deployed release is not good yet.
                     properties:
                       since:
                         format: date-time
                         type: string
+                        description: When the deadline began to run. It stands still while no new pod is being tried.
+                      proven:
+                        description: The most pods that had stayed ready at one time.
+                        type: integer
+                      failure:
+                        properties:
+                          reason:
+                            description: One word for the cause. docs/reasons.md lists them.
+                            type: string
+                          message:
+                            description: What happened.
+                            type: string
+                          remedy:
+                            description: What to do about it.
+                            type: string
+                          evidence:
+                            description: The log lines that prove it.
+                            items:
+                              type: string
+                            type: array
+                          stage:
+                            enum:
+                            - Fetch
+                            - Check
+                            - Build
+                            - Verify
+                            - Load
+                            - Schedule
+                            type: string
+                            description: The step that failed.
+                          scope:
+                            description: 'What is at fault: the model, the model on this GPU class, one node, or
+                              one GPU.'
+                            enum:
+                            - Model
+                            - Class
+                            - Node
+                            - GPU
+                            type: string
+                          transient:
+                            description: Whether it is retried without anyone's help.
+                            type: boolean
+                          gpuClass:
+                            type: string
+                            description: The GPU class that it happened on.
+                          node:
+                            type: string
+                            description: One node that it happened on.
+                          time:
+                            format: date-time
+                            type: string
+                            description: When it was first seen.
+                        required:
+                        - reason
+                        - message
+                        type: object
+                        description: What has gone wrong since then. It outlasts the pod that showed it.
+                      alone:
+                        description: Whether no other release has to serve meanwhile.
+                        type: boolean
                       availableBefore:
+                        description: No longer set.
                         type: integer
                       noSpareGpu:
+                        description: No longer set.
                         type: boolean
-                    required:
-                    - since
-                    - availableBefore
                     type: object
                   lastGood:
                     description: All that goes into a pod template.
@@ -2221,10 +2332,620 @@ spec:
                       dra:
                         description: Whether pods claim a device, rather than ask the device plugin.
                         type: boolean
+                      template:
+                        description: The version of the Deployment and its pod template. A model keeps its own until
+                          its next change.
+                        type: integer
+                      restartedAt:
+                        description: When `kubectl rollout restart` last asked for new pods.
+                        type: string
                     required:
                     - revision
                     - drainSeconds
                     type: object
+                  outgoing:
+                    description: A release that served, and was replaced before it had become good.
+                    properties:
+                      revision:
+                        properties:
+                          name:
+                            type: string
+                          runtimeName:
+                            type: string
+                          runtime:
+                            properties:
+                              tritonImage:
+                                type: string
+                              tensorrtVersion:
+                                pattern: ^[0-9]+(\.[0-9]+){3}$
+                                type: string
+                                description: Left out only where TensorRT-LLM runs without TensorRT.
+                              tensorrtLlmVersion:
+                                type: string
+                                description: Set for a runtime that serves the format `tensorrt-llm`, and then no
+                                  other.
+                              plugins:
+                                items:
+                                  properties:
+                                    path:
+                                      description: Where the library is in the builder image.
+                                      type: string
+                                    sha256:
+                                      pattern: ^[0-9a-f]{64}$
+                                      type: string
+                                  required:
+                                  - path
+                                  - sha256
+                                  type: object
+                                type: array
+                            required:
+                            - tritonImage
+                            type: object
+                          sourceDigest:
+                            type: string
+                          modelDigest:
+                            type: string
+                            description: 'Set where the source includes validation samples, which shape no engine:
+                              its digest without those.'
+                          format:
+                            type: string
+                          conversion:
+                            description: The version of the steps before the compiler. A model keeps its own until
+                              it is built again.
+                            type: integer
+                          rebuild:
+                            description: A hash of the model's `enginefleet.dev/rebuild` annotation.
+                            type: string
+                          checkpoint:
+                            description: What a Hugging Face checkpoint's configuration says, as far as limits and
+                              memory depend on it.
+                            properties:
+                              modelType:
+                                type: string
+                              dtype:
+                                enum:
+                                - float16
+                                - bfloat16
+                                - float32
+                                type: string
+                              contextLength:
+                                type: integer
+                              layers:
+                                type: integer
+                              heads:
+                                type: integer
+                              kvHeads:
+                                type: integer
+                              headSize:
+                                type: integer
+                              parameters:
+                                type: integer
+                              visualTokens:
+                                description: For each image. 0 for a text model.
+                                type: integer
+                              imageSize:
+                                description: The height and width, in pixels, that the vision encoder takes.
+                                type: integer
+                            required:
+                            - modelType
+                            - dtype
+                            - contextLength
+                            - layers
+                            - heads
+                            - kvHeads
+                            - headSize
+                            - parameters
+                            type: object
+                          engine:
+                            description: Everything that changes the compiled plan.
+                            properties:
+                              precision:
+                                enum:
+                                - fp32
+                                - fp16
+                                type: string
+                                description: '`fp16` converts the graph and keeps its input and output types. `fp32`
+                                  keeps the graph''s types and forbids TF32. By default the graph is built as it
+                                  is.'
+                              keepFp32:
+                                description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
+                                  names in which `*` and `?` are wildcards.'
+                                items:
+                                  maxLength: 256
+                                  minLength: 1
+                                  type: string
+                                maxItems: 64
+                                type: array
+                              profiles:
+                                description: Optimization profiles. Each maps an input's name, or `"*"` for every
+                                  other dynamic input, to its shapes. What is left out is derived from the graph.
+                                items:
+                                  additionalProperties:
+                                    properties:
+                                      min:
+                                        description: The smallest shape that the engine accepts, batch axis included.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      opt:
+                                        description: The usual shape, for which TensorRT tunes.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      max:
+                                        description: The largest shape that the engine accepts.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                    required:
+                                    - min
+                                    - opt
+                                    - max
+                                    type: object
+                                  maxProperties: 128
+                                  minProperties: 1
+                                  type: object
+                                maxItems: 16
+                                type: array
+                              maxBatchSize:
+                                maximum: 65536
+                                minimum: 1
+                                type: integer
+                                description: The largest batch. A derived profile otherwise takes 8.
+                              workspaceMiB:
+                                minimum: 1
+                                type: integer
+                                description: GPU scratch memory that the engine may use. By default, TensorRT's
+                                  choice.
+                              optimizationLevel:
+                                maximum: 5
+                                minimum: 0
+                                type: integer
+                                description: TensorRT's builder optimization level. Higher levels build for longer.
+                              llm:
+                                properties:
+                                  maxBatchSize:
+                                    maximum: 65536
+                                    minimum: 1
+                                    type: integer
+                                    description: Requests that generate at once. 8 by default.
+                                  maxInputLen:
+                                    maximum: 16777216
+                                    minimum: 1
+                                    type: integer
+                                    description: The longest prompt in tokens, visual tokens included. By default,
+                                      maxSeqLen less room for an answer.
+                                  maxSeqLen:
+                                    maximum: 16777216
+                                    minimum: 2
+                                    type: integer
+                                    description: The longest prompt and answer together. By default, the checkpoint's
+                                      context length, up to 8192.
+                                  maxNumTokens:
+                                    maximum: 16777216
+                                    minimum: 1
+                                    type: integer
+                                    description: Tokens that one step may process, over the whole batch. By default
+                                      8192, or the longest prompt.
+                                  maxImagesPerRequest:
+                                    maximum: 64
+                                    minimum: 1
+                                    type: integer
+                                    description: For a vision-language model. 1 by default.
+                                  dtype:
+                                    enum:
+                                    - float16
+                                    - bfloat16
+                                    - float32
+                                    type: string
+                                    description: By default the checkpoint's, but `float16` in place of `float32`
+                                      and for a vision-language model.
+                                  tensorParallelism:
+                                    description: GPUs of one class, on one node, that share the model in each pod.
+                                    maximum: 16
+                                    minimum: 1
+                                    type: integer
+                                type: object
+                                description: The limits of a `tensorrt-llm` model. The six fields above are for
+                                  `onnx`.
+                            type: object
+                          triton:
+                            properties:
+                              dynamicBatching:
+                                properties:
+                                  enabled:
+                                    description: Whether Triton joins requests into batches, where the model has
+                                      a batch axis.
+                                    type: boolean
+                                  maxQueueDelayMicroseconds:
+                                    description: How long a request may wait for others.
+                                    minimum: 0
+                                    type: integer
+                                  preferredBatchSizes:
+                                    description: Batch sizes that Triton tries to form.
+                                    items:
+                                      minimum: 1
+                                      type: integer
+                                    maxItems: 16
+                                    type: array
+                                type: object
+                                description: Triton's dynamic batcher.
+                              instanceCount:
+                                description: Copies of the model that run side by side on a pod's GPU.
+                                maximum: 64
+                                minimum: 1
+                                type: integer
+                              cudaGraphs:
+                                description: Whether Triton captures CUDA graphs.
+                                type: boolean
+                              warmup:
+                                description: Whether a pod runs one request at each profile's usual shape before
+                                  it is ready.
+                                type: boolean
+                            type: object
+                          validation:
+                            properties:
+                              maxRelativeError:
+                                exclusiveMinimum: true
+                                type: number
+                                description: The largest relative L2 error of any output against ONNX Runtime. The
+                                  default depends on the precision.
+                                minimum: 0
+                              samples:
+                                description: Inputs by name, used in place of seeded ones, and repeated or cut to
+                                  each profile's shapes.
+                                items:
+                                  additionalProperties:
+                                    properties:
+                                      shape:
+                                        description: The shape, batch axis included.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      data:
+                                        description: The values, in row-major order.
+                                        items:
+                                          type: number
+                                        maxItems: 4096
+                                        minItems: 1
+                                        type: array
+                                    required:
+                                    - shape
+                                    - data
+                                    type: object
+                                  maxProperties: 128
+                                  type: object
+                                maxItems: 8
+                                type: array
+                              samplesUri:
+                                maxLength: 4096
+                                type: string
+                                description: An `.npz` file of real inputs by name, fetched like the model and with
+                                  its credentials.
+                              compareOutputs:
+                                description: Set to false for a graph that ONNX Runtime cannot run, such as one
+                                  with plugins. NaN and Inf still fail.
+                                type: boolean
+                            type: object
+                          gpus:
+                            description: Which GPUs may serve a model.
+                            properties:
+                              minComputeCapability:
+                                maxLength: 4
+                                pattern: ^[0-9]{1,2}\.[0-9]$
+                                type: string
+                                description: The oldest GPU to use, such as `"8.0"`.
+                              maxComputeCapability:
+                                maxLength: 4
+                                pattern: ^[0-9]{1,2}\.[0-9]$
+                                type: string
+                                description: The newest GPU to use.
+                              products:
+                                description: Whole words of the product names to use, such as `A100` or `RTX 4090`.
+                                  By default, any.
+                                items:
+                                  type: string
+                                maxItems: 32
+                                type: array
+                              resourceName:
+                                maxLength: 253
+                                pattern: ^[a-z0-9.-]+/[A-Za-z0-9._+-]+$
+                                type: string
+                                description: The extended resource that a pod asks for, such as `nvidia.com/mig-1g.5gb`.
+                                  By default, the chart's `serving.gpuResource`.
+                            type: object
+                        required:
+                        - runtimeName
+                        - runtime
+                        - sourceDigest
+                        type: object
+                      pod:
+                        properties:
+                          nodeSelector:
+                            additionalProperties:
+                              type: string
+                            type: object
+                            description: Labels that a node needs, both to build and to serve.
+                          tolerations:
+                            items:
+                              properties:
+                                key:
+                                  type: string
+                                operator:
+                                  enum:
+                                  - Equal
+                                  - Exists
+                                  type: string
+                                value:
+                                  type: string
+                                effect:
+                                  enum:
+                                  - ''
+                                  - NoSchedule
+                                  - PreferNoSchedule
+                                  - NoExecute
+                                  type: string
+                                tolerationSeconds:
+                                  type: integer
+                              type: object
+                            type: array
+                            description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
+                          affinity:
+                            properties:
+                              nodeAffinity:
+                                properties:
+                                  requiredDuringSchedulingIgnoredDuringExecution:
+                                    properties:
+                                      nodeSelectorTerms:
+                                        items:
+                                          properties:
+                                            matchExpressions:
+                                              items:
+                                                properties:
+                                                  key:
+                                                    type: string
+                                                  operator:
+                                                    enum:
+                                                    - In
+                                                    - NotIn
+                                                    - Exists
+                                                    - DoesNotExist
+                                                    - Gt
+                                                    - Lt
+                                                    type: string
+                                                  values:
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                            matchFields:
+                                              items:
+                                                properties:
+                                                  key:
+                                                    type: string
+                                                  operator:
+                                                    enum:
+                                                    - In
+                                                    - NotIn
+                                                    - Exists
+                                                    - DoesNotExist
+                                                    - Gt
+                                                    - Lt
+                                                    type: string
+                                                  values:
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                          type: object
+                                        minItems: 1
+                                        type: array
+                                    required:
+                                    - nodeSelectorTerms
+                                    type: object
+                                  preferredDuringSchedulingIgnoredDuringExecution:
+                                    items:
+                                      properties:
+                                        weight:
+                                          maximum: 100
+                                          minimum: 1
+                                          type: integer
+                                        preference:
+                                          properties:
+                                            matchExpressions:
+                                              items:
+                                                properties:
+                                                  key:
+                                                    type: string
+                                                  operator:
+                                                    enum:
+                                                    - In
+                                                    - NotIn
+                                                    - Exists
+                                                    - DoesNotExist
+                                                    - Gt
+                                                    - Lt
+                                                    type: string
+                                                  values:
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                            matchFields:
+                                              items:
+                                                properties:
+                                                  key:
+                                                    type: string
+                                                  operator:
+                                                    enum:
+                                                    - In
+                                                    - NotIn
+                                                    - Exists
+                                                    - DoesNotExist
+                                                    - Gt
+                                                    - Lt
+                                                    type: string
+                                                  values:
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                          type: object
+                                      required:
+                                      - weight
+                                      - preference
+                                      type: object
+                                    type: array
+                                type: object
+                              podAffinity:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              podAntiAffinity:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                            type: object
+                            description: As in a pod. Required node affinity also limits where engines are built.
+                          resources:
+                            properties:
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                            type: object
+                            description: CPU and memory of the Triton container. Its one GPU is added for you.
+                          env:
+                            items:
+                              properties:
+                                name:
+                                  type: string
+                                value:
+                                  type: string
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                              required:
+                              - name
+                              type: object
+                            type: array
+                            description: Environment of the Triton container.
+                          runtimeClassName:
+                            type: string
+                            description: As in a pod. By default, the chart's `serving.runtimeClassName`.
+                          priorityClassName:
+                            type: string
+                            description: As in a pod.
+                          serviceAccountName:
+                            type: string
+                            description: The service account of the Triton pods and of the pod that fetches the
+                              model.
+                          imagePullSecrets:
+                            items:
+                              properties:
+                                name:
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            type: array
+                            description: As in a pod, for the Triton image and for the operator's image, which fetches
+                              the model.
+                          podLabels:
+                            additionalProperties:
+                              type: string
+                            type: object
+                            description: Extra labels on the model's pods.
+                          podAnnotations:
+                            additionalProperties:
+                              type: string
+                            type: object
+                            description: Extra annotations on the model's pods.
+                        type: object
+                      preferredClasses:
+                        items:
+                          type: string
+                        type: array
+                      drainSeconds:
+                        type: integer
+                      dra:
+                        description: Whether pods claim a device, rather than ask the device plugin.
+                        type: boolean
+                      template:
+                        description: The version of the Deployment and its pod template. A model keeps its own until
+                          its next change.
+                        type: integer
+                      restartedAt:
+                        description: When `kubectl rollout restart` last asked for new pods.
+                        type: string
+                    required:
+                    - revision
+                    - drainSeconds
+                    type: object
+                  handover:
+                    description: An old pod that made way for its successor.
+                    properties:
+                      deployment:
+                        type: string
+                      pod:
+                        type: string
+                      node:
+                        type: string
+                      since:
+                        format: date-time
+                        type: string
+                      keep:
+                        type: integer
+                        description: The most pods that the Deployment may have, until the place has changed hands.
+                      reserve:
+                        description: Whether a holder keeps the GPU, since a quota lets no successor exist yet.
+                        type: boolean
+                      freedAt:
+                        format: date-time
+                        type: string
+                      owed:
+                        description: How many pods served before. No other pod that serves is stopped until that
+                          is made good.
+                        type: integer
+                      retry:
+                        type: string
+                    required:
+                    - deployment
+                    - pod
+                    - since
+                    type: object
+                  restartedAt:
+                    type: string
                   previousRevision:
                     type: string
                   failedFetch:
@@ -2348,6 +3069,18 @@ spec:
                     required:
                     - attempt
                     - problem
+                    type: object
+                  misplaced:
+                    description: Nodes that a release's placeholders got, and that could not serve it.
+                    properties:
+                      release:
+                        type: string
+                      nodes:
+                        items:
+                          type: string
+                        type: array
+                    required:
+                    - release
                     type: object
                 type: object
                 description: The operator's own record, from which it restores the last good revision. Not for programs

@@ -49,6 +49,23 @@ def definitions() -> list[Json]:
     return [models, nodes]
 
 
+def is_current(installed: Json | None) -> bool:
+    """Whether a cluster's CRD has every field that this release writes."""
+    ours = next(
+        (d for d in definitions() if installed and d["metadata"]["name"] == installed["metadata"]["name"]), None
+    )
+    return bool(installed and ours) and _fields(ours) <= _fields(installed)
+
+
+def _fields(node: object, path: str = "") -> set[str]:
+    if isinstance(node, list):
+        return set[str]().union(*(_fields(item, path) for item in node))
+    if not isinstance(node, dict):
+        return set()
+    own = {f"{path}.{name}" for name in node.get("properties", {})}
+    return own.union(*(_fields(child, f"{path}/{name}") for name, child in node.items()))
+
+
 def openapi_schema(kind: type[Resource]) -> Json:
     source = kind.model_json_schema()
     fields = source["properties"]

@@ -9,7 +9,7 @@ from enginefleet.api.build import Build, TritonOptions, Validation
 from enginefleet.api.format_rules import FORMAT_RULES
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
-from enginefleet.api.pod import PodSettings
+from enginefleet.api.pod import PodSettings, Resources
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.sizes import check_size
 
@@ -47,6 +47,9 @@ class Source(Schema):
     """The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`."""
     secret_name: str | None = None
     """A Secret in the model's namespace with credentials, a proxy or a CA for the download."""
+    source_resources: Resources | None = None
+    """CPU and memory of the pod that fetches the model. By default the chart's `source.resources`, fitted to the
+    namespace's limit ranges and quotas."""
 
 
 class ModelSpec(PodSettings, Source):

@@ -1,11 +1,13 @@
 """The status of an InferenceModel. Its size does not grow with the number of nodes."""
 
+import json
 from datetime import datetime
 from enum import StrEnum
+from functools import lru_cache
 from typing import Literal
 
-from enginefleet.api.fetch import Description
-from enginefleet.api.names import fingerprint
+from enginefleet.api.fetch import Description, FetchProgress
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.api.pod import PodSettings
 from enginefleet.api.problem import Problem
@@ -92,10 +94,23 @@ class Release(Schema):
     drain_seconds: int
     dra: bool = False
     """Whether pods claim a device, rather than ask the device plugin."""
+    template: int = 1
+    """The version of the Deployment and its pod template. A model keeps its own until its next change."""
+    restarted_at: str = ""
+    """When `kubectl rollout restart` last asked for new pods."""
 
     @property
     def id(self) -> str:
-        return fingerprint(self.without_defaults(), 10)
+        return _release_id(self.model_dump_json(by_alias=True, exclude_defaults=True))
+
+    @property
+    def gpu_resource(self) -> str:
+        return self.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
+
+
+@lru_cache(maxsize=64)
+def _release_id(as_json: str) -> str:
+    return fingerprint(json.loads(as_json), 10)
 
 
 class Setback(Schema):
@@ -106,20 +121,76 @@ class Setback(Schema):
 
 
 class Roll(Schema):
-    """A replacement of pods that is under way."""
+    """The deployed release is not good yet."""
 
-    since: datetime
-    available_before: int
+    since: datetime | None = None
+    """When the deadline began to run. It stands still while no new pod is being tried."""
+    proven: int = 0
+    """The most pods that had stayed ready at one time."""
+    failure: FailureInfo | None = None
+    """What has gone wrong since then. It outlasts the pod that showed it."""
+    alone: bool = False
+    """Whether no other release has to serve meanwhile."""
+    available_before: int = 0
+    """No longer set."""
     no_spare_gpu: bool = False
+    """No longer set."""
+
+
+class Handover(Schema):
+    """An old pod that made way for its successor."""
+
+    deployment: str
+    pod: str
+    node: str = ""
+    since: datetime
+    keep: int | None = None
+    """The most pods that the Deployment may have, until the place has changed hands."""
+    reserve: bool = False
+    """Whether a holder keeps the GPU, since a quota lets no successor exist yet."""
+    freed_at: datetime | None = None
+    owed: int = 0
+    """How many pods served before. No other pod that serves is stopped until that is made good."""
+    retry: str = ""
+
+
+class Misplaced(Schema):
+    """Nodes that a release's placeholders got, and that could not serve it."""
+
+    release: str
+    nodes: list[str] = []
 
 
 class History(Schema):
     deployed: Release | None = None
     roll: Roll | None = None
     last_good: Release | None = None
+    outgoing: Release | None = None
+    """A release that served, and was replaced before it had become good."""
+    handover: Handover | None = None
+    restarted_at: str = ""
     previous_revision: str | None = None
     failed_fetch: Setback | None = None
     failed_rollout: Setback | None = None
+    misplaced: Misplaced | None = None
+
+    @property
+    def releases(self) -> list[Release]:
+        return [release for release in (self.deployed, self.outgoing, self.last_good) if release]
+
+    @property
+    def fallback(self) -> Release | None:
+        """What serves until the deployed release is good, and again if it fails."""
+        return next((release for release in self.releases if release != self.deployed), None)
+
+
+class Waiting(Schema):
+    reason: str
+    """What the model waits for. docs/reasons.md lists the names."""
+    message: str
+    """The detail."""
+    since: datetime
+    """When the wait began."""
 
 
 class ModelStatus(Schema):
@@ -145,6 +216,12 @@ class ModelStatus(Schema):
     """`Ready`, and while they hold, `Reconciling` or `Stalled`."""
     last_failure_info: FailureInfo | None = None
     """The weightiest current failure. Absent once it is mended."""
+    waiting: Waiting | None = None
+    """What the model waits for. A wait that has lasted too long is in `lastFailureInfo` too, with a remedy."""
+    fetch_progress: FetchProgress | None = None
+    """How far the download has got, while it runs."""
+    placeholders: int = 0
+    """Pods in the operator's namespace that ask an autoscaler for nodes on the model's behalf."""
     gpu_classes: list[ClassStatus] = []
     """The target revision on each GPU class."""
     interface: Interface | None = None

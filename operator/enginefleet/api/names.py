@@ -18,6 +18,7 @@ MODEL_LABEL = f"{GROUP}/model"
 REVISION_LABEL = f"{GROUP}/revision"
 RUNTIME_LABEL = f"{GROUP}/runtime"
 RELEASE_LABEL = f"{GROUP}/release"
+NAMESPACE_LABEL = f"{GROUP}/namespace"  # the model's, on what is made for it in the operator's namespace
 
 RETRY_ANNOTATION = f"{GROUP}/retry"
 REFETCH_ANNOTATION = f"{GROUP}/refetch"
@@ -45,6 +46,11 @@ def fingerprint(value: object, length: int = 16) -> str:
 def holder_prefix(node: str, runtime: str) -> str:
     """The start of the names of the pods that reserve GPUs for this agent."""
     return f"enginefleet-holder-{fingerprint([node, runtime], 10)}-"
+
+
+def revision_stem(revision: str) -> str:
+    """The short name of the revision's model."""
+    return revision.rpartition("-")[0]
 
 
 def slug(text: str) -> str:

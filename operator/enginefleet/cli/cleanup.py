@@ -12,10 +12,9 @@ from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_gpu_nodes, with_cluster
 from enginefleet.controller.decide.nodes import guard_changes, label_changes
 from enginefleet.controller.election import LEASE_NAME
-from enginefleet.controller.snapshot import Role
-from enginefleet.controller.views import Node
+from enginefleet.controller.views import Node, Role
 from enginefleet.kube.client import Kube
-from enginefleet.kube.kinds import GPU_NODE, INFERENCE_MODEL, LEASE, NODE, POD, VOLUME, Kind
+from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, INFERENCE_MODEL, LEASE, NODE, POD, VOLUME, Kind
 
 
 @click.command()
@@ -43,6 +42,7 @@ def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: i
 
     _delete_all(kube, INFERENCE_MODEL)
     _delete_all(kube, POD, label_selector=f"{ROLE_LABEL}={Role.HOLDER}")
+    _delete_all(kube, DEPLOYMENT, label_selector=f"{ROLE_LABEL}={Role.PLACEHOLDER}")
     _delete_all(kube, VOLUME, label_selector=ROLE_LABEL)
     _delete_all(kube, LEASE, field_selector=f"metadata.name={LEASE_NAME}")
     click.echo("Waiting for the pods to drain and the volumes to go")

@@ -11,8 +11,7 @@ from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.explanation import Explanation, explain_node, release_in_question
-from enginefleet.controller.snapshot import Role
-from enginefleet.controller.views import GpuNodeView, Node, Pod
+from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, NODE, POD
 

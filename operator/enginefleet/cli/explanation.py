@@ -11,10 +11,9 @@ from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
-from enginefleet.controller.decide.placement import Copy, copies_on, resource_of
+from enginefleet.controller.decide.eligibility import NodeEngine, engines_on
 from enginefleet.controller.decide.scheduling import why_not_schedulable
-from enginefleet.controller.snapshot import Role
-from enginefleet.controller.views import GpuNodeView, Node, Pod
+from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,8 @@ def explain_node(release: Release, node: Node, gpu_node: GpuNodeView | None, pod
         return Explanation("a Triton pod is starting")
     if not node.schedulable:
         return Explanation("holds the engine, but is cordoned or not ready")
-    if not (release.dra or node.allocatable.get(resource_of(release))):
-        return Explanation(f"holds the engine, but offers no {resource_of(release)}. Check its device plugin")
+    if not (release.dra or node.allocatable.get(release.gpu_resource)):
+        return Explanation(f"holds the engine, but offers no {release.gpu_resource}. Check its device plugin")
     return Explanation("holds the engine, but no replica was placed here. Raise `replicas`, or free one of its GPUs")
 
 
@@ -87,15 +86,15 @@ def _find_obstacle(
         return _silent_agent(runtime, agent_pods)
     if f"{READY_LABEL_PREFIX}{release.revision.name}" in node.labels:
         return None
-    agent, copies = gpu_node.agents[runtime], copies_on(node, gpu_node, release)
+    agent, engines = gpu_node.agents[runtime], engines_on(node, gpu_node, release)
     if not agent.gpus:
         return Explanation("the agent finds no GPU", agent.problems)
-    if not copies:
+    if not engines:
         products = ", ".join(sorted({gpu.product for gpu in agent.gpus}))
-        return Explanation(f"acceleratorSelector, or the resource {resource_of(release)}, selects none of: {products}")
+        return Explanation(f"acceleratorSelector, or the resource {release.gpu_resource}, selects none of: {products}")
     if not any(pod.ready for pod in agent_pods):
         return _silent_agent(runtime, agent_pods)
-    return _unready(copies) if release.revision.name else Explanation("there is no revision to build yet")
+    return _unready(engines) if release.revision.name else Explanation("there is no revision to build yet")
 
 
 def _silent_agent(runtime: str, agent_pods: Sequence[Pod]) -> Explanation:
@@ -106,16 +105,16 @@ def _silent_agent(runtime: str, agent_pods: Sequence[Pod]) -> Explanation:
     return Explanation(f"the agent's pod {agent_pods[0].metadata.name} is not ready", problems)
 
 
-def _unready(copies: Sequence[Copy]) -> Explanation:
-    def state_of(copy: Copy) -> str:
-        if copy.skipped or copy.report is None:
-            return "is skipped" if copy.skipped else "waits for its turn"
-        detail = f" ({copy.report.message})" if copy.report.message else ""
-        return f"is {copy.report.state.lower()}{detail}".replace("is failed", "has failed")
+def _unready(engines: Sequence[NodeEngine]) -> Explanation:
+    def state_of(engine: NodeEngine) -> str:
+        if engine.skipped or engine.report is None:
+            return "is skipped" if engine.skipped else "waits for its turn"
+        detail = f" ({engine.report.message})" if engine.report.message else ""
+        return f"is {engine.report.state.lower()}{detail}".replace("is failed", "has failed")
 
-    problems = [problem for copy in copies if (problem := copy.skipped or copy.problem)]
+    problems = [problem for engine in engines if (problem := engine.skipped or engine.problem)]
     return Explanation(
-        "; ".join(f"{copy.gpu_class} {state_of(copy)}" for copy in copies),
+        "; ".join(f"{engine.gpu_class} {state_of(engine)}" for engine in engines),
         list({str(problem): problem for problem in problems}.values()),
         has_log=any(problem.stage in (Stage.BUILD, Stage.VERIFY) for problem in problems),
     )

@@ -6,7 +6,7 @@ import click
 
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.cli.cluster import read_gpu_nodes, read_model, with_cluster
-from enginefleet.controller.snapshot import Role
+from enginefleet.controller.views import Role
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import POD
 from enginefleet.transfer.server import PORT, TOKEN_HEADER, base_url

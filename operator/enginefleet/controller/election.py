@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 LEASE_NAME = "enginefleet-operator"
 _LEASE_SECONDS = 15
 _ACTING_SECONDS = 9  # the rest of the lease lets a write that is under way arrive
-_RENEW_SECONDS = 2
+_RENEW_SECONDS = 1
 
 
 class Election:
@@ -49,8 +49,8 @@ class Election:
             try:
                 if self._claim():
                     self._acting_until = started + _ACTING_SECONDS
-            except ApiError as error:
-                logger.warning("cannot renew or take the lease: %s", error)
+            except Exception as error:  # nothing may end this thread, or the replica would never lead again
+                logger.warning("cannot renew or take the lease: %r", error)
             self._stopping.wait(_RENEW_SECONDS)
 
     def _claim(self) -> bool:

@@ -14,8 +14,8 @@ from prometheus_client import REGISTRY, start_http_server
 from enginefleet.controller.election import Election
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.reconciler import Reconciler
 from enginefleet.controller.settings import Settings
+from enginefleet.controller.supervisor import Supervisor
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import Kind
 
@@ -23,34 +23,31 @@ logger = logging.getLogger(__name__)
 
 
 def run_operator(settings: Settings, address: str, metrics_port: int, health_port: int) -> None:
-    kube, mirror, metrics = Kube(), Mirror(settings), Metrics()
+    kube, mirror = Kube(), Mirror(settings)
+    metrics = Metrics(mirror)
     election = Election(kube, settings.namespace, f"{socket.gethostname()}-{secrets.token_hex(4)}")
-    reconciler = Reconciler(kube, mirror, metrics, election.is_leader)
+    supervisor = Supervisor(kube, mirror, metrics, election.is_leader)
     stopping = threading.Event()
-    worker = threading.Thread(target=_reconcile_or_die, args=(reconciler, stopping), daemon=True)
 
     REGISTRY.register(metrics)
     start_http_server(metrics_port, address)
+    threading.excepthook = _die
     election.start()
-    worker.start()
+    for loop in (supervisor.keep_mirror, supervisor.lead):
+        threading.Thread(target=loop, args=(stopping,), daemon=True).start()
     host = f"[{address}]" if ":" in address else address
     try:
         asyncio.run(_watch(mirror, f"http://{host}:{health_port}/healthz"))
     finally:
         stopping.set()
-        mirror.changed.set()
-        worker.join(10)
-        if not worker.is_alive():
+        if supervisor.stop(10):
             election.resign()
 
 
-def _reconcile_or_die(reconciler: Reconciler, stopping: threading.Event) -> None:
-    try:
-        reconciler.run(stopping)
-    except BaseException:
-        # An operator that watches but no longer acts must not look healthy.
-        logger.exception("the reconcile loop failed")
-        os._exit(1)
+def _die(crash: threading.ExceptHookArgs) -> None:
+    """An operator that watches but has lost one of its threads must not look healthy."""
+    logger.critical("a thread failed", exc_info=crash.exc_value)
+    os._exit(1)
 
 
 async def _watch(mirror: Mirror, health_endpoint: str) -> None:

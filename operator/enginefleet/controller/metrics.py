@@ -1,10 +1,10 @@
-"""The operator's metrics, rebuilt from each reconcile so that no series outlives its cause.
+"""The operator's metrics, made from the current plans at each scrape so that no series outlives its cause.
 
 Labels hold only names of models, classes, nodes and runtimes, and reasons from a fixed list.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -12,19 +12,24 @@ from prometheus_client.registry import Collector
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.problem import Stage
+from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.model import ModelPlan
-from enginefleet.controller.snapshot import Snapshot
+from enginefleet.controller.decide.rollout import HELD
+from enginefleet.controller.index import Index
+from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.views import Role
 from enginefleet.diagnosis import Reason
 
 _MODEL = ("namespace", "model")
 _CLASS = (*_MODEL, "gpu_class")
-_HELD = ("WaitingForDowntime", "RolloutHeld")
+_WAITS, _REASONS = frozenset(WaitReason), frozenset(Reason)
 GAUGES = {
     "model_ready": (_MODEL, "1 while the model's Ready condition is true."),
     "model_replicas_desired": (_MODEL, "Replicas that the spec asks for."),
     "model_replicas_available": (_MODEL, "Triton pods that answer."),
     "model_replicas_missing": ((*_MODEL, "reason"), "Replicas that are asked for and do not answer."),
     "model_rollout_blocked": ((*_MODEL, "reason"), "1 while old pods serve, and a change finds no GPU or node."),
+    "model_wait_overdue": ((*_MODEL, "reason"), "1 while a wait has lasted longer than is normal."),
     "model_failure": ((*_CLASS, "stage", "reason"), "1 for each current failure."),
     "engine_copies": ((*_CLASS, "state"), "Nodes of a class: available, failed and total."),
     "engine_build_seconds": (_CLASS, "How long compiling took."),
@@ -43,8 +48,8 @@ Sample = tuple[str, tuple[str, ...], float]
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
-        self.samples: Sequence[Sample] = ()
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
         self.is_leader = False
         self.reconciled_at = 0.0
         self.errors = 0
@@ -59,15 +64,17 @@ class Metrics(Collector):
             name: GaugeMetricFamily(f"enginefleet_{name}", text, labels=labels)
             for name, (labels, text) in GAUGES.items()
         }
-        for name, labels, value in self.samples if self.is_leader else ():
+        with self._mirror.lock:
+            samples = samples_of(self._mirror.index) if self.is_leader else []
+        for name, labels, value in samples:
             families[name].add_metric(labels, value)
         yield from families.values()
 
 
-def samples_of(snapshot: Snapshot, plans: Sequence[ModelPlan]) -> list[Sample]:
+def samples_of(index: Index) -> list[Sample]:
     return [
-        *_fleet_samples(snapshot),
-        *(s for plan in plans for s in (*_model_samples(plan), *_class_samples(plan))),
+        *_fleet_samples(index),
+        *(s for plan in index.plans.values() for s in (*_model_samples(plan), *_class_samples(plan))),
     ]
 
 
@@ -77,12 +84,17 @@ def _model_samples(plan: ModelPlan) -> Iterator[Sample]:
     yield "model_ready", model, ready.status == "True"
     yield "model_replicas_desired", model, plan.model.spec.replicas
     yield "model_replicas_available", model, status.available_replicas
+    is_stuck = ready.reason == HELD or any(failure.stage == Stage.SCHEDULE for failure in plan.failures)
+    is_blocked = ready.status != "True" and is_stuck and status.available_replicas >= plan.model.spec.replicas
     if (missing := plan.model.spec.replicas - status.available_replicas) > 0:
         yield "model_replicas_missing", (*model, _bounded(ready.reason, plan)), missing
-    elif ready.status != "True" and (ready.reason in _HELD or any(f.stage == Stage.SCHEDULE for f in plan.failures)):
+    if is_blocked:
         yield "model_rollout_blocked", (*model, _bounded(ready.reason, plan)), 1
-    for failure in sorted({(f.gpu_class or "", f.stage.value, _known(f.reason)) for f in plan.failures}):
-        yield "model_failure", (*model, *failure), 1
+    else:
+        yield from (("model_wait_overdue", (*model, f.reason), 1) for f in plan.failures if f.reason in _WAITS)
+    failures = (failure for failure in plan.failures if failure.reason not in _WAITS)
+    for labels in sorted({(f.gpu_class or "", f.stage.value, _known(f.reason)) for f in failures}):
+        yield "model_failure", (*model, *labels), 1
 
 
 def _class_samples(plan: ModelPlan) -> Iterator[Sample]:
@@ -97,19 +109,20 @@ def _class_samples(plan: ModelPlan) -> Iterator[Sample]:
             "latency_seconds": latency,
         }
         yield from ((f"engine_{name}", labels, value) for name, value in measured.items() if value is not None)
-        reports = [copy.report for copy in plan.placements[0].classes.get(entry.name, []) if not copy.is_ready]
+        reports = [engine.report for engine in plan.placements[0].classes.get(entry.name, []) if not engine.is_ready]
         began = [report.since.timestamp() for report in reports if report and report.since]
         if began and entry.state != EngineState.FAILED:
             reason = _bounded(entry.reason or entry.state, plan)
             yield "engine_pending_since_timestamp_seconds", (*labels, reason), min(began)
 
 
-def _fleet_samples(snapshot: Snapshot) -> Iterator[Sample]:
+def _fleet_samples(index: Index) -> Iterator[Sample]:
+    fleet = index.fleet
     found: Counter[tuple[str, ...]] = Counter()
     unusable: Counter[tuple[str, ...]] = Counter()
     reported = set()
-    for node in snapshot.gpu_nodes.values():
-        for runtime in node.agents.keys() & snapshot.settings.runtimes.keys():
+    for node in fleet.gpu_nodes.values():
+        for runtime in node.agents.keys() & index.settings.runtimes.keys():
             agent = node.agents[runtime]
             reported.add((node.name, runtime))
             found.update((gpu.gpu_class, runtime) for gpu in agent.gpus)
@@ -117,9 +130,13 @@ def _fleet_samples(snapshot: Snapshot) -> Iterator[Sample]:
             unusable.update((node.name, runtime, _known(problem.reason)) for problem in problems)
     yield from (("gpus", labels, count) for labels, count in found.items())
     yield from (("gpu_unusable", labels, count) for labels, count in unusable.items())
-    scheduled = {(pod.node, pod.metadata.labels.get(RUNTIME_LABEL, "")) for pod in snapshot.agent_pods if pod.node}
+    scheduled = {
+        (node, pod.metadata.labels.get(RUNTIME_LABEL, ""))
+        for node in fleet.pods
+        for pod in fleet.pods_on(node, Role.AGENT)
+    }
     for key in scheduled | reported:
-        yield "agent_up", key, key in reported and snapshot.agent_is_up(*key)
+        yield "agent_up", key, key in reported and key[1] in fleet.agents_up(key[0])
 
 
 def _bounded(reason: str, plan: ModelPlan) -> str:
@@ -128,4 +145,4 @@ def _bounded(reason: str, plan: ModelPlan) -> str:
 
 
 def _known(reason: str) -> str:
-    return reason if reason in list(Reason) else Reason.UNKNOWN.value
+    return reason if reason in _REASONS or reason in _WAITS else Reason.UNKNOWN.value

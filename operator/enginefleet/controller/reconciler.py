@@ -1,82 +1,127 @@
-"""The one reconcile, over the whole fleet, and when it runs."""
+"""Reconcile one model or one node: gather, decide, act. Each returns in how many seconds it must run again."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import ModelState
-from enginefleet.api.problem import Problem
+from enginefleet.api.problem import Problem, Scope
+from enginefleet.controller.decide import writes
 from enginefleet.controller.decide.model import ModelPlan, hold_model, plan_model
-from enginefleet.controller.decide.nodes import plan_nodes
-from enginefleet.controller.metrics import Metrics, samples_of
+from enginefleet.controller.decide.nodes import plan_node
+from enginefleet.controller.lookups import Lookups
+from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.snapshot import Snapshot
-from enginefleet.controller.warnings import WarningReader
-from enginefleet.controller.writer import Writer
+from enginefleet.controller.snapshot import ModelKey, ModelSnapshot
+from enginefleet.controller.writer import Ledger, Writer
 from enginefleet.diagnosis import Reason
 from enginefleet.kube.client import ApiError, Kube
 
 logger = logging.getLogger(__name__)
 
-_RELIST_SECONDS = 120
-_BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS = 2, 30
-_GATHER_SECONDS = 0.05
+_ROUNDS_OF_QUESTIONS = 6
+_CHORE_SECONDS = 1
+
+
+@dataclass
+class _Memory:
+    lookups: Lookups
+    ledger: Ledger = field(default_factory=Ledger)
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, mirror: Mirror, metrics: Metrics, is_leader: Callable[[], bool]) -> None:
-        self._kube, self._mirror, self._metrics, self._is_leader = kube, mirror, metrics, is_leader
-        self._writer = Writer(kube, mirror, is_leader)
-        self._warnings = WarningReader(kube)
+    def __init__(
+        self,
+        kube: Kube,
+        mirror: Mirror,
+        metrics: Metrics,
+        may_write: Callable[[], bool],
+        wake_nodes: Callable[[Iterable[str]], None],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._kube, self._mirror, self._metrics, self._wake_nodes = kube, mirror, metrics, wake_nodes
+        self._index, self._writer, self._clock = mirror.index, Writer(kube, mirror, may_write, clock), clock
+        self._memories: dict[ModelKey, _Memory] = {}
+        self._chores_due: dict[str, float] = {}
 
-    def reconcile(self) -> bool:
-        """Gather, decide, act. Returns whether all is at rest, so that no deadline or retry is pending."""
-        snapshot = self._mirror.snapshot()
-        snapshot = replace(snapshot, warnings=self._warnings.read(snapshot), refusals=self._writer.refusals)
+    def reconcile_model(self, key: ModelKey) -> float | None:
+        memory = self._memories.setdefault(key, _Memory(Lookups(self._kube, self._clock)))
+        if not (planned := self._plan(key, memory)):
+            self._without_plan(key)
+            return None
+        snapshot, plan = planned
+        # The status goes first, since it records the decisions that the objects carry out.
+        for write in writes.for_status(plan):
+            self._writer.write(write)
+        self._metrics.errors += self._writer.write_all(
+            writes.for_model(plan, snapshot, memory.ledger.applied), memory.ledger
+        )
+        memory.ledger.applied = {d.key: seen for d in plan.objects if (seen := memory.ledger.applied.get(d.key))}
+        self._tell(plan, snapshot.now)
 
-        models = [self._plan(model, snapshot) for model in snapshot.models]
-        nodes = list(plan_nodes(models, snapshot))
+        if memory.ledger.problems != snapshot.refusals:
+            return 0
+        moments = (plan.next_run and plan.next_run.timestamp(), memory.ledger.retry_at)
+        return min((moment - self._clock() for moment in moments if moment), default=None)
 
-        failed_writes = self._writer.write(snapshot, models, nodes)
-        self._metrics.samples = samples_of(snapshot, models)
-        self._metrics.errors += failed_writes
-        self._metrics.reconciled_at = time.time()
-        return not failed_writes and all(plan.status.state == ModelState.READY for plan in models)
+    def reconcile_node(self, name: str) -> float | None:
+        with self._mirror.lock:
+            snapshot = self._index.node_snapshot(name)
+        urgent, chores = writes.for_node(plan_node(snapshot), snapshot)
+        # Nobody waits for a chore, and the next change often overtakes it.
+        due = self._chores_due.pop(name, None) or self._clock() + _CHORE_SECONDS
+        is_time = not urgent and due <= self._clock()
+        for write in chores if is_time else urgent:
+            self._writer.write(write)
+        if chores and not is_time:
+            self._chores_due[name] = due
+            return due - self._clock()
+        return None
 
-    def _plan(self, model: InferenceModel, snapshot: Snapshot) -> ModelPlan:
+    def _plan(self, key: ModelKey, memory: _Memory) -> tuple[ModelSnapshot, ModelPlan] | None:
+        answers = dict(memory.lookups.fresh())
+        for rounds_left in reversed(range(_ROUNDS_OF_QUESTIONS)):
+            with self._mirror.lock:
+                if not isinstance(model := self._index.model(key), InferenceModel):
+                    return None
+                snapshot = self._index.model_snapshot(model, datetime.fromtimestamp(int(self._clock()), UTC))
+                snapshot = replace(snapshot, answers=answers, refusals=memory.ledger.problems)
+                plan = self._decide(snapshot)
+                if not (plan.questions and rounds_left):
+                    self._wake_nodes(self._index.record(key, plan))
+                    break
+            answers |= {question: memory.lookups.answer(question) for question in plan.questions}
+        return snapshot, plan
+
+    def _decide(self, snapshot: ModelSnapshot) -> ModelPlan:
         try:
-            return plan_model(model, snapshot)
+            return plan_model(snapshot)
         except Exception as error:
-            # One tenant's odd spec must not stop the others, and dropping the model would take its pods down.
-            logger.exception("cannot act on the spec of %s/%s, so it is held", model.namespace, model.name)
+            # Without a plan, what serves would neither scale nor heal.
+            logger.exception("cannot act on the spec of %s/%s", snapshot.model.namespace, snapshot.model.name)
             self._metrics.errors += 1
-            problem = Problem.of(Reason.UNKNOWN, f"the operator cannot act on this spec: {type(error).__name__}")
-            return hold_model(model, problem, snapshot)
+            message = f"the operator cannot act on this spec: {type(error).__name__}"
+            return hold_model(snapshot, Problem.of(Reason.UNKNOWN, message, scope=Scope.MODEL))
 
-    def run(self, stopping: threading.Event) -> None:
-        relist_at = 0.0
-        while not stopping.is_set():
-            if self._metrics.is_leader != self._is_leader():
-                self._metrics.is_leader, relist_at = self._is_leader(), 0.0
-                logger.info("this replica now %s", "leads" if self._metrics.is_leader else "stands by")
-            if not self._metrics.is_leader:
-                stopping.wait(0.2)
-                continue
-            at_rest, began, cpu_before = False, time.monotonic(), time.thread_time()
+    def _without_plan(self, key: ModelKey) -> None:
+        del self._memories[key]
+        with self._mirror.lock:
+            model = self._index.model(key)
+            if model is None:
+                self._wake_nodes(self._index.record(key, None))
+            left = writes.for_absent_model(model, self._index.objects(key), self._index.settings)
+        for write in left:
+            self._writer.write(write)
+
+    def _tell(self, plan: ModelPlan, now: datetime) -> None:
+        for write in writes.for_events(plan, now):
+            logger.info(
+                "%s/%s: %s: %s", plan.model.namespace, plan.model.name, write.body["reason"], write.body["message"]
+            )
             try:
-                if time.monotonic() >= relist_at:
-                    self._mirror.relist(self._kube)
-                    relist_at = time.monotonic() + _RELIST_SECONDS
-                    began, cpu_before = time.monotonic(), time.thread_time()
-                self._mirror.changed.clear()
-                at_rest = self.reconcile()
-            except ApiError as error:
-                self._metrics.errors += 1
-                logger.warning("cannot list the cluster: %s", error)
-                stopping.wait(_BUSY_TICK_SECONDS)
-            # A large fleet's changes are gathered for longer, so that deciding takes half a core at most.
-            stopping.wait(max(began + 2 * (time.thread_time() - cpu_before) - time.monotonic(), _GATHER_SECONDS))
-            self._mirror.changed.wait(_IDLE_TICK_SECONDS if at_rest else _BUSY_TICK_SECONDS)
+                self._writer.write(write)
+            except ApiError as error:  # the status says the same
+                logger.warning("an event is lost: %s", error)
+                return

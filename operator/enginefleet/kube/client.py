@@ -15,6 +15,7 @@ from enginefleet.api.schema import Json, Metadata
 from enginefleet.kube.kinds import Kind
 
 _TIMEOUT_SECONDS = 30
+_WRITE_SECONDS = 20  # less than a webhook may take, so that one that hangs is reported within half a minute
 _WATCH_SECONDS = 300
 _PAGE_SIZE = 50
 
@@ -45,7 +46,7 @@ class Kube:
         except config.ConfigException as error:
             raise ApiError(None, f"no kubeconfig and no service account is usable: {error}") from error
         settings.retries = 1
-        settings.connection_pool_maxsize = 16
+        settings.connection_pool_maxsize = 48
         # Every path is known, so discovery would only cost requests and a cache file.
         self._client = DynamicClient(ApiClient(settings), discoverer=lambda *_: None)
 
@@ -61,6 +62,7 @@ class Kube:
         token = None
         while True:
             page = self._json("get", kind.path(namespace), limit=_PAGE_SIZE, _continue=token, **selectors)
+            selectors.pop("resource_version", None)  # the token holds it from here on
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
@@ -91,7 +93,7 @@ class Kube:
                 if event["type"] == "DELETED":
                     return
                 yield event["object"]
-        except (urllib3.exceptions.HTTPError, json.JSONDecodeError) as error:
+        except (urllib3.exceptions.HTTPError, ValueError, KeyError) as error:
             raise ApiError(None, f"the watch broke off: {error}") from error
         finally:
             response.close()
@@ -138,13 +140,22 @@ class Kube:
             answer: Json = json.loads(response.data)
         except urllib3.exceptions.HTTPError as error:
             raise ApiError(None, f"the API server's answer broke off: {error}") from error
+        except ValueError as error:
+            raise ApiError(None, f"the answer is not JSON, so it may be a proxy's: {response.data[:80]!r}") from error
         return answer
 
     def _request(self, method: str, path: str, **options: object) -> Any:
-        options.setdefault("_request_timeout", _TIMEOUT_SECONDS)
+        options.setdefault("_request_timeout", _TIMEOUT_SECONDS if method == "get" else _WRITE_SECONDS)
         try:
             return self._client.request(method, path, serialize=False, **options)
         except DynamicApiError as error:
-            raise ApiError(error.status or None, str(error.summary())) from error
+            raise ApiError(error.status or None, _explanation(error)) from error
         except urllib3.exceptions.HTTPError as error:
             raise ApiError(None, f"the API server did not answer: {error}") from error
+
+
+def _explanation(error: DynamicApiError) -> str:
+    try:
+        return str(error.summary())
+    except (ValueError, AttributeError):  # a proxy's page, which called itself JSON
+        return f"{error.status} {error.reason}"

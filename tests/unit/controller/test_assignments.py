@@ -59,7 +59,7 @@ def test_two_revisions_that_share_an_engine_share_its_builder():
     for name, gpus in alike(20).items():
         world.add_node(name, gpus)
     world.edit(triton={"instanceCount": 2})
-    jobs = [(node, job) for node, jobs in world.plan.assignments.items() for job in jobs]
+    jobs = [(node, job) for node, duty in world.plan.duties.items() for job in duty.assignments]
     builders = [node for node, job in jobs if job.engines[0].compile]
     assert (len(builders), len(set(builders))) == (2, 1)
 

@@ -45,9 +45,9 @@ def test_with_dra_a_node_waits_for_every_class_that_pods_may_claim():
 def test_a_node_that_loses_its_engine_loses_its_label_and_only_its_unready_pods():
     world = serving({"n": [A100, A100]}, ["n"])
     world.add_pod("n", ready=False)
-    assert world.plan.stranded_pods == []
+    assert world.plan.unwanted_pods == []
     world.fail("n", PERMANENT)
-    assert (world.labelled(), world.plan.stranded_pods) == ([], world.pods[1:])
+    assert (world.labelled(), world.plan.unwanted_pods) == ([], world.pods[1:])
 
 
 def test_a_new_machine_under_an_old_name_inherits_no_label():
@@ -98,7 +98,7 @@ def test_placeholders(nodes, dra, fails, expected):
     world = World(nodes, dra=dra, replicas=3)
     if fails:
         world.fail("n", PERMANENT)
-    placeholders = world.object("Deployment", "m.placeholder")
+    placeholders = world.placeholders()
     assert (placeholders and placeholders["spec"]["replicas"]) == expected
     assert "ready.enginefleet.dev" not in str(placeholders)
 

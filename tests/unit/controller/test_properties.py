@@ -68,6 +68,6 @@ def test_planning_again_changes_nothing_and_what_served_stays_placed(gpus, dra, 
         world.step()
         assert state(world) == settled
         if good := world.status.history.last_good:
-            assert world.object("Deployment", "m")
+            assert world.deployment()
             assert world.object("PersistentVolumeClaim", good.revision.name)
             assert good.revision.name in world.plan.revisions

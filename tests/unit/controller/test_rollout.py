@@ -1,201 +1,270 @@
-from dataclasses import replace
+"""Promise 3, on a cluster whose GPUs are all taken."""
 
 import pytest
 
 from enginefleet.api.names import RETRY_ANNOTATION
-from enginefleet.api.problem import Problem
-from enginefleet.controller.decide.model import hold_model
-from enginefleet.controller.metrics import samples_of
-from enginefleet.diagnosis import Reason
-from tests.unit.controller.world import A100, L4, NO_GPU, PERMANENT, RUNTIME, World, alike, serving
+from enginefleet.controller.decide.history import RESTART_ANNOTATION
+from enginefleet.kube import kinds
+from tests.unit.controller.toy.cluster import Cluster, fate
+from tests.unit.controller.world import A100, alike
 
-FP16 = {"precision": "fp16"}
-CRASH = ("enginefleet: EngineVersionMismatch: this image has another TensorRT",)
-
-
-def deployed(world):
-    return world.object("Deployment", "m")["spec"]["template"]["metadata"]["labels"]["enginefleet.dev/revision"]
-
-
-def max_unavailable(world):
-    return world.object("Deployment", "m")["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"]
+DEADLINE = {"progressDeadlineSeconds": 60}
+ONE_A_NODE = {
+    "podAntiAffinity": {
+        "requiredDuringSchedulingIgnoredDuringExecution": [
+            {"topologyKey": "host", "labelSelector": {"matchLabels": {"enginefleet.dev/role": "server"}}}
+        ]
+    }
+}
 
 
-def rolling(nodes, pods_on, **spec):
-    world = serving(nodes, pods_on, **spec)
-    world.edit(build=FP16)
-    world.verify_everywhere()
-    return world
+def full(replicas, **spec):
+    """With another team's pod waiting for the first GPU that comes free."""
+    cluster = Cluster(alike(replicas)).serve(replicas=replicas, **spec)
+    cluster.rival = cluster.add_rival()["metadata"]["name"]
+    cluster.run(2)
+    return cluster
 
 
-def test_the_first_pods_start_with_the_first_engine():
-    world = World(alike(3), replicas=3)
-    assert world.object("Deployment", "m") is None
-    world.report("n000")
-    assert deployed(world) == world.status.target_revision
+def rolls_out(cluster):
+    """Returns the fewest pods that served meanwhile."""
+    old = cluster.serving()
+    cluster.run(1)
+    cluster.until(lambda: cluster.status().state == "Ready")
+    assert len(cluster.serving() - old) == len(old)
+    return cluster.fewest_serving["m"]
 
 
-def test_a_roll_starts_when_the_new_nodes_can_carry_the_replicas():
-    world = serving(alike(3), ["n000", "n001"])
-    old = deployed(world)
-    world.edit(build=FP16)
-    world.report("n002")
-    assert (deployed(world), world.labelled(old)) == (old, ["n000", "n001", "n002"])
-    world.report("n001")
-    assert (deployed(world), max_unavailable(world)) == (world.status.target_revision, 0)
-    assert world.status.serving_revision == old
+def rival_node(cluster):
+    return cluster.api.get(kinds.POD, "rival", cluster.rival)["spec"].get("nodeName")
 
 
-@pytest.mark.parametrize(("fails_on", "holds"), [("a", True), ("idle", False)])
-def test_a_failure_holds_the_roll_only_on_a_class_that_serves(fails_on, holds):
-    world = serving({"a": [A100] * 2, "idle": [L4] * 2}, ["a"])
-    old = deployed(world)
-    world.edit(build=FP16)
-    world.fail(fails_on, PERMANENT)
-    world.report("idle" if fails_on == "a" else "a")
-    assert (deployed(world) == old) == holds
-    assert world.verdict[1] == ("Stalled" if holds else "Reconciling")
+@pytest.mark.parametrize("scheduler_clears_nominations", [False, True])
+def test_each_freed_gpu_goes_to_the_successor(scheduler_clears_nominations):
+    cluster = full(4)
+    cluster.kubernetes.clears_nominations = scheduler_clears_nominations
+    cluster.edit(**fate("fine"))
+    assert (rolls_out(cluster), rival_node(cluster), len(cluster.deployments())) == (3, None, 1)
 
 
-@pytest.mark.parametrize("edit", [{"runtime": "absent"}, {"storageUri": "https://models.test/2.onnx"}])
-def test_a_change_without_a_revision_leaves_pods_and_labels_alone(edit):
-    world = serving(alike(1), ["n000"])
-    before = world.object("Deployment", "m")
-    world.edit(**edit)
-    assert (world.object("Deployment", "m"), world.labelled(deployed(world))) == (before, ["n000"])
+def test_no_pod_stops_early_while_a_gpu_is_free_anywhere():
+    cluster = Cluster(alike(3)).serve(replicas=2, placement={"spareNodes": 0})
+    cluster.edit(build={"precision": "fp16"})
+    assert rolls_out(cluster) == 2
+
+
+def test_a_pod_of_higher_priority_that_takes_the_gpu_is_named_and_no_second_pod_stops():
+    cluster = full(4, rollout=DEADLINE)
+    urgent = cluster.add_rival(priority=1000)
+    cluster.edit(**fate("fine"))
+    cluster.run(300)
+    assert (cluster.reason(), cluster.fewest_serving["m"]) == ("GPUTaken", 3)
+    assert "of higher priority (1000 against 0)" in cluster.status().last_failure_info.message
+    assert urgent["metadata"]["name"] not in cluster.status().model_dump_json()
+    cluster.edit(**fate("fine", 2))
+    cluster.run(300)
+    assert (cluster.reason(), cluster.fewest_serving["m"]) == ("WaitingForReplica", 3)
+    cluster.api.remove(kinds.POD, cluster.api.get(kinds.POD, "rival", cluster.rival))
+    cluster.api.remove(kinds.POD, urgent)
+    cluster.until(lambda: cluster.status().state == "Ready")
+    assert cluster.fewest_serving["m"] == 3
+
+
+@pytest.mark.parametrize("pause", [2, 25, 100])
+@pytest.mark.parametrize("failure", ["crash", "die", "hang"])
+def test_failing_edits_in_a_row_cost_one_replica_in_all(failure, pause):
+    cluster = full(4, rollout=DEADLINE)
+    for number in range(3):
+        cluster.edit(**fate(failure, number))
+        cluster.run(pause)
+    cluster.run(200)
+    assert (cluster.fewest_serving["m"], cluster.status().state) == (3, "Degraded")
+    # A pod that is evicted loses its GPU to whoever has waited longest. No other does.
+    assert len(cluster.serving()) == 4 or failure == "die"
+
+
+def test_a_bad_edit_just_after_scaling_up_stops_one_pod():
+    cluster = Cluster(alike(4)).serve(rollout={"allowDowntime": True})
+    cluster.edit(replicas=4)
+    cluster.run(1)
+    cluster.edit(**fate("crash"))
+    cluster.run(15)
+    cluster.fewest_serving.clear()
+    cluster.run(300)
+    assert (cluster.fewest_serving["m"], cluster.reason()) == (3, "HostOutOfMemory")
+
+
+@pytest.mark.parametrize("gpus", [2, 3])
+def test_pods_that_die_soon_after_they_are_ready_give_a_rollback_and_one_steady_failure(gpus):
+    cluster, seen = Cluster(alike(gpus)).serve(replicas=2, rollout=DEADLINE), []
+    good = cluster.status().history.last_good
+    cluster.edit(**fate("die"))
+    cluster.until(cluster.reason)
+    cluster.after_each_change = lambda: seen.append((cluster.status().state, cluster.reason()))
+    cluster.run(300)
+    history = cluster.status().history
+    assert (history.deployed, history.last_good, len(cluster.serving())) == (good, good, 2)
+    assert (len(set(seen)), cluster.fewest_serving["m"]) == (1, gpus - 1)
+
+
+def test_a_failed_release_is_tried_again_only_when_asked():
+    cluster = full(2, rollout=DEADLINE)
+    cluster.edit(**fate("crash"))
+    cluster.run(200)
+    restored = cluster.serving()
+    cluster.run(2000)
+    assert (cluster.serving(), cluster.status().condition("Stalled").reason) == (restored, "HostOutOfMemory")
+    cluster.edit(annotations={RETRY_ANNOTATION: "1"})
+    cluster.run(20)
+    assert len(cluster.serving()) == 1
+
+
+@pytest.mark.parametrize("spare_gpus", [0, 2])
+def test_under_a_full_quota_one_pod_stops_at_a_time(spare_gpus):
+    cluster = Cluster(alike(3 + spare_gpus)).serve(replicas=3)
+    cluster.set_quota(3)
+    if not spare_gpus:
+        cluster.add_rival()
+    cluster.edit(**fate("fine"))
+    assert rolls_out(cluster) == 2
+    assert cluster.pods(role="holder") == []
+
+
+def test_under_a_full_quota_a_bad_edit_is_undone():
+    cluster = full(3, rollout=DEADLINE)
+    cluster.set_quota(3)
+    cluster.edit(**fate("crash"))
+    cluster.run(300)
+    assert (cluster.fewest_serving["m"], len(cluster.serving()), rival_node(cluster)) == (2, 3, None)
+
+
+@pytest.mark.parametrize("spec", [{"affinity": ONE_A_NODE}, {"resources": {"requests": {"memory": "40Gi"}}}])
+def test_an_old_pod_makes_way_when_it_is_not_its_gpu_that_is_wanted(spec):
+    cluster = Cluster({"a": [A100] * 2, "b": [A100] * 2}).serve(replicas=2, **spec)
+    cluster.edit(**fate("fine"))
+    assert rolls_out(cluster) == 1
+
+
+@pytest.mark.parametrize("quota", [False, True])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"resources": {"requests": {"memory": "900Gi"}}},
+        {
+            "affinity": {
+                "podAffinity": {
+                    "requiredDuringSchedulingIgnoredDuringExecution": [
+                        {"topologyKey": "host", "labelSelector": {"matchLabels": {"app": "absent"}}}
+                    ]
+                }
+            }
+        },
+    ],
+    ids=["memory", "affinity"],
+)
+def test_no_pod_stops_for_one_that_would_not_fit_anyway(edit, quota):
+    cluster = full(1, rollout={"allowDowntime": True})
+    if quota:
+        cluster.set_quota(1)
+    cluster.edit(**edit)
+    cluster.run(2000)
+    failure = cluster.status().last_failure_info
+    assert (cluster.fewest_serving["m"], failure.reason) == (1, "PodRejected" if quota else "Unschedulable")
+    assert quota or "nodes are available" in failure.evidence[0]
+    assert cluster.alerts()
+
+
+def test_the_only_pod_waits_for_allow_downtime_and_the_deadline_waits_with_it():
+    cluster = full(1, rollout=DEADLINE)
+    cluster.edit(**fate("fine"))
+    cluster.run(1000)
+    assert (cluster.reason(), cluster.fewest_serving["m"]) == ("WaitingForDowntime", 1)
+    assert cluster.alerts() == {("model_rollout_blocked", "WaitingForDowntime")}
+    cluster.edit(rollout={"allowDowntime": True})
+    assert rolls_out(cluster) == 0
 
 
 @pytest.mark.parametrize(
-    ("replicas", "allow_downtime", "expected", "reason"),
-    [(3, False, 1, "RollingOut"), (1, False, 0, "WaitingForDowntime"), (1, True, 1, "RollingOut")],
+    "edit",
+    [
+        {"podLabels": {"team": "ML Platform"}},
+        {"runtime": "absent"},
+        {"validation": {"maxRelativeError": 1e-9}},
+        fate("hang"),
+        {"suspend": True, **fate("crash")},
+    ],
+    ids=["refused", "invalid", "inaccurate", "hanging", "suspended"],
 )
-def test_without_a_spare_gpu(replicas, allow_downtime, expected, reason):
-    world = rolling(alike(replicas), list(alike(replicas)), rollout={"allowDowntime": allow_downtime})
-    world.add_pod(unschedulable=NO_GPU)
-    assert max_unavailable(world) == 0
-    world.step(10)
-    assert (max_unavailable(world), world.verdict[2]) == (expected, reason)
+def test_whatever_a_change_waits_for_the_release_that_serves_scales_and_heals(edit):
+    cluster = Cluster(alike(4)).serve()
+    cluster.edit(**edit)
+    cluster.run(30)
+    cluster.edit(replicas=3)
+    cluster.api.delete(kinds.POD, "team", cluster.serving().pop())
+    cluster.api.delete(kinds.SERVICE, "team", "m")
+    cluster.run(30)
+    assert (len(cluster.serving()), bool(cluster.api.get(kinds.SERVICE, "team", "m"))) == (3, True)
 
 
-def test_a_fix_replaces_the_broken_pod_without_asking_for_downtime():
-    world = rolling(alike(2), ["n000", "n001"])
-    del world.pods[1]
-    world.add_pod("n001", ready=False, complaints=CRASH)
-    world.edit(env=[{"name": "FIXED", "value": "1"}])
-    world.add_pod(unschedulable=NO_GPU)
-    world.step(10)
-    assert max_unavailable(world) == 1
+def test_kubectl_rollout_restart_follows_the_same_rules():
+    cluster = full(3)
+    (deployment,) = cluster.deployments()
+    annotations = {"annotations": {RESTART_ANNOTATION: cluster.api.stamp()}}
+    cluster.api.change(kinds.DEPLOYMENT, deployment, {"spec": {"template": {"metadata": annotations}}})
+    assert (rolls_out(cluster), rival_node(cluster), len(cluster.agents.compiled)) == (2, None, 1)
 
 
-def test_a_roll_that_the_scheduler_cannot_place_says_so_at_the_deadline():
-    world = rolling(alike(2), ["n000"])
-    world.add_pod(unschedulable="0/2 nodes are available: 2 Insufficient memory.")
-    world.step(599)
-    assert world.status.last_failure_info is None
-    world.step(1)
-    assert (world.verdict, max_unavailable(world)) == (("Degraded", "Reconciling", "Unschedulable"), 0)
+def test_a_pause_is_named_and_holds_the_change():
+    cluster = full(2)
+    before, (deployment,) = cluster.serving(), cluster.deployments()
+    cluster.api.change(kinds.DEPLOYMENT, deployment, {"spec": {"paused": True}})
+    cluster.edit(**fate("fine"))
+    cluster.run(100)
+    assert (cluster.serving(), cluster.alerts()) == (before, {("model_rollout_blocked", "RolloutPaused")})
+    cluster.api.change(kinds.DEPLOYMENT, deployment, {"spec": {"paused": None}})
+    assert rolls_out(cluster) == 1
 
 
-def test_failing_pods_are_replaced_by_the_last_good_release_until_a_retry():
-    world = rolling(alike(2), ["n000"])
-    good, bad = world.status.serving_revision, deployed(world)
-    world.add_pod("n001", ready=False, complaints=CRASH)
-    world.step(600)
-    assert deployed(world) == bad
-    world.step(1)
-    assert deployed(world) == good
-    world.serve_from("n000")
-    world.edit(replicas=2)
-    assert (deployed(world), world.verdict) == (good, ("Degraded", "Stalled", "EngineVersionMismatch"))
-    world.annotate(RETRY_ANNOTATION, "1")
-    assert deployed(world) == bad
+def test_with_fewer_gpus_than_replicas_a_change_still_goes_through():
+    cluster = full(3)
+    cluster.edit(replicas=5, **fate("fine"))
+    old = cluster.serving()
+    cluster.run(400)
+    assert (len(cluster.serving() - old), cluster.fewest_serving["m"], cluster.reason()) == (3, 2, "Unschedulable")
+    assert cluster.status().history.roll is None
 
 
-def test_a_slow_roll_that_makes_progress_is_not_undone():
-    world = rolling(alike(4), ["n000", "n001"])
-    world.step(500)
-    world.add_pod("n002")
-    world.add_pod("n003", ready=False)
-    world.step(500)
-    assert deployed(world) == world.status.target_revision
+def test_a_first_release_that_has_only_just_begun_to_serve_is_still_fallen_back_to():
+    cluster = Cluster(alike(2))
+    cluster.edit(replicas=2, rollout=DEADLINE)
+    cluster.until(lambda: cluster.status().state == "Ready")
+    cluster.fewest_serving.clear()
+    cluster.edit(**fate("crash"))
+    cluster.run(300)
+    assert (cluster.fewest_serving["m"], len(cluster.serving())) == (1, 2)
 
 
-def test_the_previous_revision_is_retained_and_going_back_builds_nothing():
-    world = rolling(alike(2), ["n000"])
-    old = world.status.serving_revision
-    world.serve_from("n001")
-    world.step()
-    assert (world.gpu_nodes["n000"].spec.retain, world.labelled(old)) == ([old], [])
-    world.edit(build={})
-    assert (deployed(world), world.compilers(), world.object("Pod")) == (old, [], None)
+def test_a_release_that_never_had_a_pod_is_not_good():
+    cluster = Cluster(alike(2)).serve(rollout=DEADLINE)
+    cluster.edit(replicas=0, **fate("crash"))
+    cluster.run(1000)
+    assert cluster.status().state == "Ready"
+    cluster.edit(replicas=2)
+    cluster.run(200)
+    assert (len(cluster.serving()), cluster.reason()) == (2, "HostOutOfMemory")
 
 
-def test_suspend_holds_back_everything_but_replicas():
-    world = serving(alike(2), ["n000"])
-    old = deployed(world)
-    world.edit(suspend=True, build=FP16, replicas=2)
-    assert (world.status.state, world.status.target_revision, world.compilers()) == ("Suspended", old, [])
-    assert world.object("Deployment", "m")["spec"]["replicas"] == 2
+def test_a_mended_first_release_gets_the_gpus_of_the_broken_one():
+    cluster = Cluster(alike(3))
+    cluster.edit(replicas=3, **fate("crash"))
+    cluster.run(60)
+    cluster.add_rival()
+    cluster.edit(**fate("fine"))
+    cluster.until(lambda: cluster.status().state == "Ready", 30)
 
 
-def test_a_last_pod_that_fails_undoes_the_roll_too():
-    world = rolling(alike(2), ["n000", "n001"])
-    good = world.status.serving_revision
-    world.add_pod("n000")
-    stopping = world.pods[1].metadata.replace(deletion_timestamp=world.now)
-    world.pods[:2] = [replace(world.pods[1], metadata=stopping)]
-    world.add_pod(unschedulable=NO_GPU)
-    assert world.status.serving_revision == good
-    world.pods = [world.pods[1]]
-    world.add_pod("n001", ready=False, complaints=CRASH)
-    world.step(601)
-    assert (deployed(world), world.status.serving_revision) == (good, good)
-
-
-def test_a_runtime_that_the_driver_cannot_run_leaves_the_serving_revision_its_nodes():
-    world = serving(alike(2), ["n000"])
-    old, newer = deployed(world), RUNTIME.replace(tensorrt_version="11.1.0.106")
-    world.settings = world.settings.replace(runtimes={"default": newer})
-    for node in world.nodes:
-        gpus = [found.replace(problem=Problem.of(Reason.DRIVER_TOO_OLD, "old")) for found in world.agent(node).gpus]
-        world.change_agent(node, runtime=newer, gpus=gpus)
-    world.step()
-    world.step()
-    assert (deployed(world), world.labelled(old), world.labelled()) == (old, ["n000", "n001"], [])
-    assert world.assignment("n001").revision.name == old
-    assert world.verdict == ("Degraded", "Stalled", "DriverTooOld")
-
-
-def test_a_blocked_roll_is_measured_though_every_replica_answers():
-    def blocked():
-        return [labels for name, labels, _ in samples_of(world.snapshot(), [world.plan]) if "blocked" in name]
-
-    world = rolling(alike(1), ["n000"])
-    assert blocked() == []
-    world.add_pod(unschedulable=NO_GPU)
-    world.step(10)
-    assert blocked() == [("team", "m", "WaitingForDowntime")]
-
-
-def test_a_spec_that_cannot_be_planned_keeps_its_pods_and_says_so():
-    world = serving(alike(1), ["n000"])
-    plan = hold_model(world.model, Problem.of(Reason.UNKNOWN, "cannot act"), world.snapshot())
-    assert plan.objects == world.plan.objects
-    assert (plan.status.state, plan.status.condition("Ready").message) == ("Degraded", "cannot act")
-
-
-def test_a_pod_that_failed_long_ago_keeps_no_revision_and_hides_no_shortage():
-    world = serving({"a": [A100]}, ["a"])
-    first = world.status.serving_revision
-    world.add_pod("a", phase="Failed", ready=False)
-    leftover = world.pods[-1]
-    for size in (4, 5):
-        world.edit(build={"maxBatchSize": size})
-        world.verify_everywhere()
-        world.serve_from("a")
-    world.pods.append(leftover)
-    world.edit(replicas=2)
-    world.add_pod(unschedulable=NO_GPU)
-    world.step(10)
-    assert first not in world.plan.revisions
-    assert world.status.last_failure_info.reason == "Unschedulable"
+def test_a_deadline_beyond_the_calendar_is_only_a_long_one():
+    cluster = full(2, rollout={"progressDeadlineSeconds": 888888888888})
+    cluster.edit(**fate("crash"))
+    cluster.run(5000)
+    assert (cluster.reason(), cluster.metrics.errors, len(cluster.serving())) == ("HostOutOfMemory", 0, 1)

@@ -71,7 +71,7 @@ def failing_everywhere(count):
 
 def test_neither_status_nor_a_models_metrics_grow_with_the_fleet():
     def sizes(world):
-        samples = samples_of(world.snapshot(), [world.plan])
+        samples = samples_of(world.index)
         return len(json.dumps(world.status.to_json())), sum(name != "agent_up" for name, *_ in samples)
 
     assert sizes(failing_everywhere(10)) == sizes(failing_everywhere(40))
@@ -79,7 +79,7 @@ def test_neither_status_nor_a_models_metrics_grow_with_the_fleet():
 
 def test_metric_labels_are_unique_and_hold_no_free_text():
     world = failing_everywhere(2)
-    series = [(name, labels) for name, labels, _ in samples_of(world.snapshot(), [world.plan])]
+    series = [(name, labels) for name, labels, _ in samples_of(world.index)]
     assert len(set(series)) == len(series)
     assert all(len(labels) == len(GAUGES[name][0]) for name, labels in series)
     assert ("model_failure", ("team", "m", "a100-sm80", "Verify", "Unknown")) in series

@@ -21,8 +21,8 @@ def test_the_same_bytes_in_two_namespaces_share_no_key():
 
 def test_a_models_pods_get_no_api_token():
     source = World(alike(1), pinned=False).object("Pod")
-    triton = serving(alike(1), ["n000"]).object("Deployment", "m")["spec"]["template"]
-    placeholder = World().object("Deployment", "m.placeholder")["spec"]["template"]
+    triton = serving(alike(1), ["n000"]).deployment()["spec"]["template"]
+    placeholder = World().placeholders()["spec"]["template"]
     assert [pod["spec"]["automountServiceAccountToken"] for pod in (source, triton, placeholder)] == [False] * 3
 
 

@@ -1,4 +1,4 @@
-"""One model in a small cluster, held in memory. Each step plans, checks the invariants, and applies the plan."""
+"""One model whose agents and pods the test moves by hand. Each step plans, applies, and checks the invariants."""
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -10,14 +10,19 @@ from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.model_status import ModelStatus, PinnedSource
 from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.revision import FEATURES
 from enginefleet.api.runtime import Runtime
-from enginefleet.api.schema import Metadata
+from enginefleet.api.schema import Metadata, OwnerReference
 from enginefleet.controller.decide.model import plan_model
-from enginefleet.controller.decide.nodes import plan_nodes
+from enginefleet.controller.decide.nodes import plan_node
+from enginefleet.controller.index import Index
+from enginefleet.controller.manifests.serving import deployment_name
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.snapshot import Snapshot
+from enginefleet.controller.snapshot import ModelKey
 from enginefleet.controller.views import GpuNodeView, Node, Pod
+from enginefleet.controller.views.demands import Demands
 from enginefleet.diagnosis import Reason
+from enginefleet.kube import kinds
 from tests.unit.controller.invariants import check_invariants
 
 RUNTIME = Runtime(triton_image="triton.test/server:25.08", tensorrt_version="10.13.2.6")
@@ -49,8 +54,10 @@ class World:
         self.now = datetime(2026, 1, 1, tzinfo=UTC)
         serving = SETTINGS.serving.replace(dra=SETTINGS.serving.dra.replace(enabled=dra))
         self.settings = SETTINGS.replace(serving=serving)
-        self.nodes, self.gpu_nodes, self.pods, self.refusals, self.agents_down = {}, {}, [], {}, set()
-        spec = ModelSpec.model_validate({"storageUri": "https://models.test/m.onnx"} | spec)
+        self.nodes, self.gpu_nodes, self.pods, self.refusals, self.agents_down = {}, {}, [], [], set()
+        spec = ModelSpec.model_validate(
+            {"storageUri": "https://models.test/m.onnx", "placement": {"everywhere": True}} | spec
+        )
         self.model = InferenceModel(metadata=Metadata(name="m", namespace="team", uid="uid-1"), spec=spec)
         if pinned:
             source = PinnedSource(request=self.model.source_request, digest=DIGEST)
@@ -70,33 +77,46 @@ class World:
         return self.status.state, true.type, true.reason
 
     def snapshot(self):
+        self.index = index = Index(self.settings)
         labels = {names.ROLE_LABEL: "agent", names.RUNTIME_LABEL: "default"}
         agents = [
-            Pod(Metadata(name=node, namespace="system", labels=labels), node, ready=node not in self.agents_down)
-            for node in self.nodes
+            Pod(Metadata(name=node, namespace="system", labels=labels), node, ready_at=self.now)
+            for node in self.nodes.keys() - self.agents_down
         ]
-        nodes, gpu_nodes = dict(self.nodes), dict(sorted(self.gpu_nodes.items()))
-        pods = self.pods + agents
-        return Snapshot(self.now, self.settings, [self.model], nodes, gpu_nodes, pods, refusals=self.refusals)
+        for kind, views in ((kinds.NODE, self.nodes), (kinds.GPU_NODE, self.gpu_nodes)):
+            for name, view in views.items():
+                index.put((kind, "", name), None, view)
+        for pod in self.pods + agents:
+            index.put((kinds.POD, pod.metadata.namespace, pod.name), None, pod)
+        return replace(index.model_snapshot(self.model, self.now), refusals=self.refusals)
 
     def step(self, seconds=0):
         self.now += timedelta(seconds=seconds)
-        snapshot = self.snapshot()
-        self.plan = plan_model(self.model, snapshot)
-        self.model = self.model.replace(status=self.plan.status)
-        self.node_plans = {plan.node.name: plan for plan in plan_nodes([self.plan], snapshot)}
-        for name, plan in self.node_plans.items():
-            labels, guards = patched(plan.node.labels, plan.labels), patched(plan.node.guards, plan.annotations)
-            self.nodes[name] = replace(plan.node, labels=labels, guards=guards)
-            if plan.gpu_node:
-                view = replace(plan.gpu_node, spec=plan.spec, summary=plan.summary, owner_uid=plan.node.uid)
-                self.gpu_nodes[name] = view
+        if self._plan_and_apply():
+            self._plan_and_apply()
         check_invariants(self)
+
+    def _plan_and_apply(self):
+        """Returns whether a label changed, which a model waits for."""
+        self.plan = plan_model(self.snapshot())
+        self.model = self.model.replace(status=self.plan.status)
+        self.index.record(ModelKey(self.model.namespace, self.model.short_name), self.plan)
+        self.node_plans = {name: plan_node(self.index.node_snapshot(name)) for name in self.nodes}
+        for name, plan in self.node_plans.items():
+            node = self.nodes[name]
+            labels, guards = patched(node.labels, plan.labels), patched(node.guards, plan.annotations)
+            self.nodes[name] = replace(node, labels=labels, guards=guards)
+            if plan.spec:
+                view = replace(self.gpu_nodes[name], spec=plan.spec, summary=plan.summary, owner_uid=node.uid)
+                self.gpu_nodes[name] = view
+        return any(names.READY_LABEL_PREFIX in label for plan in self.node_plans.values() for label in plan.labels)
 
     def add_node(self, name, gpus):
         gpus = [found.replace(uuid=f"GPU-{name}-{index}") for index, found in enumerate(gpus)]
-        self.nodes[name] = Node(name, f"uid-{name}", allocatable={names.DEFAULT_GPU_RESOURCE: len(gpus)})
-        agent = AgentReport(runtime=RUNTIME, url=f"https://{name}", certificate=name, gpus=gpus)
+        self.nodes[name] = Node(name, f"uid-{name}", allocatable={names.DEFAULT_GPU_RESOURCE: 1000 * len(gpus)})
+        agent = AgentReport(
+            runtime=RUNTIME, url=f"https://{name}", certificate=name, gpus=gpus, features=list(FEATURES)
+        )
         self.gpu_nodes[name] = GpuNodeView(name, f"gpu-uid-{name}", agents={"default": agent})
 
     def agent(self, node):
@@ -134,13 +154,24 @@ class World:
         for node in self.nodes:
             self.report(node)
 
-    def add_pod(self, node="", **fields):
+    def add_pod(self, node="", *, ready=True, **fields):
         """A Triton pod of the deployed release. It is ready, unless told otherwise or left without a node."""
-        labels = self.object("Deployment", "m")["spec"]["template"]["metadata"]["labels"]
-        name = f"m-{len(self.pods)}-{labels[names.RELEASE_LABEL]}"
-        metadata = Metadata(name=name, namespace=self.model.namespace, uid=name, labels=labels)
-        self.pods.append(Pod(metadata, node, **{"ready": bool(node), "last_step": self.now} | fields))
+        deployment = self.deployment()
+        owner = OwnerReference(kind="ReplicaSet", name=f"{deployment['metadata']['name']}-5d9c7b", uid="")
+        name, template = f"{owner.name}-{len(self.pods)}", deployment["spec"]["template"]
+        labels, namespace = template["metadata"]["labels"], self.model.namespace
+        metadata = Metadata(name=name, namespace=namespace, uid=name, labels=labels, owner_references=[owner])
+        times = {"scheduled_at": self.now, "ready_at": self.now if ready and node else None}
+        self.pods.append(Pod(metadata, node, demands=Demands.parse(template["spec"], namespace), **times | fields))
         self.step()
+
+    def deployment(self):
+        """Of the deployed release."""
+        deployed = self.status.history.deployed
+        return deployed and self.object("Deployment", deployment_name(self.model, deployed))
+
+    def placeholders(self):
+        return self.object("Deployment", "enginefleet-placeholder")
 
     def serve_from(self, *nodes):
         """Finish a rollout: the old pods go, and one new pod is ready on each of these nodes."""
@@ -157,7 +188,7 @@ class World:
 
     def orders(self):
         """For the target, by node and class."""
-        jobs = ((node, job) for node, jobs in self.plan.assignments.items() for job in jobs)
+        jobs = ((node, job) for node, duty in self.plan.duties.items() for job in duty.assignments)
         target = self.status.target_revision
         return {(node, o.gpu_class): o for node, job in jobs if job.revision.name == target for o in job.engines}
 

@@ -5,47 +5,39 @@ from collections.abc import Sequence
 from enginefleet.api.accelerators import compute_capability_of
 from enginefleet.api.gpunode import EngineReport, EngineState
 from enginefleet.api.model_status import ClassStatus, Copies, FailureInfo
-from enginefleet.controller.decide.placement import Copy, Placement
+from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.eligibility import NodeEngine
+from enginefleet.controller.decide.placement import Placement
 from enginefleet.diagnosis import Reason
 
 SKIPPED = "Skipped"
 _MOST_TELLING = (EngineState.BUILDING, EngineState.VERIFYING, EngineState.FETCHING, EngineState.FAILED)
 
 
-def engine_failures(placement: Placement) -> list[FailureInfo]:
-    """One for each class, stage and reason."""
-    found: dict[tuple[str, str, str], FailureInfo] = {}
-    for name, copies in placement.classes.items():
-        for copy in copies:
-            if (problem := copy.problem) and (key := (name, problem.stage, problem.reason)) not in found:
-                found[key] = FailureInfo(**dict(problem), gpu_class=name, node=copy.node)
-    return list(found.values())
-
-
 def class_statuses(placement: Placement, load_failures: Sequence[FailureInfo]) -> list[ClassStatus]:
     return [
-        _class_status(placement, copies, [failure for failure in load_failures if failure.gpu_class == name])
-        for name, copies in placement.classes.items()
+        _class_status(placement, engines, [failure for failure in load_failures if failure.gpu_class == name])
+        for name, engines in placement.classes.items()
     ]
 
 
-def _class_status(placement: Placement, copies: Sequence[Copy], failing: Sequence[FailureInfo]) -> ClassStatus:
-    gpu = copies[0].gpus[0]
+def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: Sequence[FailureInfo]) -> ClassStatus:
+    gpu = engines[0].gpus[0]
     status = ClassStatus(
         name=gpu.gpu_class,
         product=gpu.product,
         compute_capability=compute_capability_of(gpu.sm),
         state=SKIPPED,
     )
-    wanted = [copy for copy in copies if not copy.skipped]
-    skipped = next((copy.skipped for copy in copies if copy.skipped), None)
+    wanted = [engine for engine in engines if not engine.skipped]
+    skipped = next((engine.skipped for engine in engines if engine.skipped), None)
     if skipped:
         status = status.replace(reason=skipped.reason, message=skipped.message)
     if not wanted:
         return status
 
-    failed = {copy.node for copy in wanted if copy.problem} | {failure.node for failure in failing}
-    ready = [copy.report for copy in wanted if copy.report and copy.is_ready and copy.node not in failed]
+    failed = {engine.node for engine in wanted if engine.problem} | {failure.node for failure in failing}
+    ready = [engine.report for engine in wanted if engine.report and engine.is_ready and engine.node not in failed]
     status = status.replace(copies=Copies(available=len(ready), total=len(wanted), failed=len(failed)))
     if ready:
         worst = max(ready, key=lambda report: report.relative_error or 0)
@@ -53,10 +45,10 @@ def _class_status(placement: Placement, copies: Sequence[Copy], failing: Sequenc
         status = status.replace(**{name: getattr(worst, name) for name in measured})
     if failing:
         return status.replace(state=EngineState.FAILED.value, reason=failing[0].reason, message=failing[0].message)
-    if unready := [copy.report for copy in wanted if not copy.is_ready]:
+    if unready := [engine.report for engine in wanted if not engine.is_ready]:
         return _as_told_by(status, min(unready, key=_rank))
     status = status.replace(state=EngineState.READY.value)
-    neighbours = (other for copy in wanted for other in placement.sites[copy.node].copies)
+    neighbours = (other for engine in wanted for other in placement.nodes[engine.node].engines)
     if not placement.release.dra and (broken := next((other for other in neighbours if other.problem), None)):
         message = f"node {broken.node} is left out, since a pod there could be given its {broken.gpus[0].product}"
         return status.replace(reason=Reason.UNUSABLE_GPU_ON_NODE.value, message=message)
@@ -67,12 +59,12 @@ def _rank(report: EngineReport | None) -> tuple[int, bool, bool]:
     if report is None:
         return len(_MOST_TELLING) + 1, True, True
     place = _MOST_TELLING.index(report.state) if report.state in _MOST_TELLING else len(_MOST_TELLING)
-    return place, report.problem is None, report.reason == "WaitingForBuilder"
+    return place, report.problem is None, report.reason == WaitReason.BUILDER
 
 
 def _as_told_by(status: ClassStatus, report: EngineReport | None) -> ClassStatus:
     if report is None:
-        return status.replace(state=EngineState.WAITING.value, reason="WaitingForAgent", message=None)
+        return status.replace(state=EngineState.WAITING.value, reason=WaitReason.AGENT.value, message=None)
     problem = report.problem
     return status.replace(
         state=report.state.value,

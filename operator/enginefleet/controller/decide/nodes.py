@@ -1,83 +1,65 @@
-"""What each Node and GpuNode should say, given every model's plan."""
+"""What one Node and its GpuNode should say, given what the models' plans want of it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from enginefleet.api.gpunode import AgentReport, Assignment, EngineState, GpuNodeSpec, NodeSummary
 from enginefleet.api.names import CLASS_LABEL_PREFIX, READY_LABEL_PREFIX, SM_LABEL, is_our_node_label
-from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.manifests.common import Desired
-from enginefleet.controller.manifests.idle_pods import holders
-from enginefleet.controller.snapshot import Role, Snapshot
+from enginefleet.controller.manifests.idle_pods import build_holders
+from enginefleet.controller.snapshot import NodeSnapshot
 from enginefleet.controller.views import GUARD_ANNOTATION, SCALE_DOWN_GUARDS, GpuNodeView, Node
 
-Patch = dict[str, str | None]
+Patch = Mapping[str, str | None]
+
+_AT_WORK = (EngineState.FETCHING, EngineState.BUILDING, EngineState.VERIFYING)
 
 
 @dataclass(frozen=True)
 class NodePlan:
-    node: Node
     labels: Patch
     """Only what must change; None removes."""
     annotations: Patch
-    gpu_node: GpuNodeView | None = None
     spec: GpuNodeSpec | None = None
+    only_tidies: bool = False
+    """Whether the spec just takes back the peers of engines that are done, and so can wait."""
     summary: NodeSummary | None = None
     holders: Sequence[Desired] = ()
 
-    @property
-    def has_new_spec(self) -> bool:
-        live = self.gpu_node
-        return live is not None and (live.spec, live.owner_uid) != (self.spec, self.node.uid)
 
-    @property
-    def only_tidies(self) -> bool:
-        """Whether a new spec just takes back the peers of engines that are done, and so can wait."""
-        if not (self.spec and self.gpu_node and self.gpu_node.spec):
-            return False
-        owed = ((job.revision.name, order.gpu_class) for job in self.spec.revisions for order in job.engines)
-        is_done = all(report and report.state == EngineState.READY for report in map(self.gpu_node.engines.get, owed))
-        return is_done and _duties(self.spec) == _duties(self.gpu_node.spec)
+def plan_node(snapshot: NodeSnapshot) -> NodePlan:
+    node, gpu_node = snapshot.node, snapshot.gpu_node
+    if node is None:
+        return NodePlan({}, {})
+    if not (gpu_node and gpu_node.agents and gpu_node.describes(node)):
+        return NodePlan(label_changes(node, {}), guard_changes(node, building=False))
 
-    @property
-    def has_new_summary(self) -> bool:
-        return self.gpu_node is not None and self.gpu_node.summary != self.summary
+    assignments = [*snapshot.unplanned, *(job for duty in snapshot.duties for job in duty.assignments)]
+    assignments.sort(key=lambda job: (job.namespace, job.model))
+    still_ready = (job.revision.name for job in snapshot.unplanned if _is_done(job, gpu_node))
+    ready = [name for name in still_ready if READY_LABEL_PREFIX + name in node.labels]
+    ready += [name for duty in snapshot.duties for name in duty.ready]
+    retained = sorted(set(snapshot.kept) - {job.revision.name for job in assignments})
+    spec = GpuNodeSpec.model_construct(revisions=assignments, retain=retained)
 
-
-def plan_nodes(plans: Sequence[ModelPlan], snapshot: Snapshot) -> Iterator[NodePlan]:
-    ready = defaultdict(set)
-    for placement in (placement for plan in plans for placement in plan.placements):
-        for site in placement.ready_sites:
-            ready[site.node.name].add(placement.release.revision.name)
-    # The pods of a deleted model still mount its files while they drain.
-    mounted = {pod.revision for pod in snapshot.pods if pod.role == Role.SERVER and not pod.has_failed}
-    kept = mounted.union(*(plan.revisions for plan in plans))
-
-    for node in snapshot.nodes.values():
-        gpu_node = snapshot.gpu_nodes.get(node.name)
-        if not (gpu_node and gpu_node.agents and gpu_node.describes(node)):
-            yield NodePlan(node, label_changes(node, {}), guard_changes(node, building=False))
-            continue
-        agents = _current_agents(gpu_node, snapshot.settings.runtimes)
-        assignments = [assignment for plan in plans for assignment in plan.assignments.get(node.name, [])]
-        up = {name: agent for name, agent in agents.items() if snapshot.agent_is_up(node.name, name)}
-        working = (EngineState.FETCHING, EngineState.BUILDING, EngineState.VERIFYING)
-        building = any(engine.state in working for agent in up.values() for engine in agent.engines)
-        yield NodePlan(
-            node=node,
-            labels=label_changes(node, node_labels(agents.values(), ready[node.name])),
-            annotations=guard_changes(node, building=building),
-            gpu_node=gpu_node,
-            spec=_spec(gpu_node, assignments, kept),
-            summary=_summary(agents.values()),
-            holders=[
-                pod
-                for name, agent in up.items()
-                if agent.reservation
-                for pod in holders(node, name, agent.reservation, snapshot.settings)
-            ],
-        )
+    agents = _current_agents(gpu_node, snapshot.settings.runtimes)
+    up = {name: agent for name, agent in agents.items() if name in snapshot.agents_up}
+    building = any(engine.state in _AT_WORK for agent in up.values() for engine in agent.engines)
+    is_done = all(_is_done(job, gpu_node) for job in assignments)
+    return NodePlan(
+        labels=label_changes(node, node_labels(agents.values(), ready)),
+        annotations=guard_changes(node, building=building),
+        spec=spec,
+        only_tidies=is_done and gpu_node.spec is not None and _essence(spec) == _essence(gpu_node.spec),
+        summary=_summary(agents.values()),
+        holders=[
+            pod
+            for name, agent in up.items()
+            if agent.reservation
+            for pod in build_holders(node.name, name, agent.reservation, snapshot.settings)
+        ],
+    )
 
 
 def node_labels(agents: Collection[AgentReport], ready_revisions: Collection[str]) -> dict[str, str]:
@@ -96,7 +78,7 @@ def _current_agents(gpu_node: GpuNodeView, runtimes: Collection[str]) -> Mapping
 
 
 def label_changes(node: Node, wanted: Mapping[str, str]) -> Patch:
-    stale: Patch = {key: None for key in node.labels if is_our_node_label(key) and key not in wanted}
+    stale: dict[str, str | None] = {key: None for key in node.labels if is_our_node_label(key) and key not in wanted}
     return stale | {key: value for key, value in wanted.items() if node.labels.get(key) != value}
 
 
@@ -111,15 +93,12 @@ def guard_changes(node: Node, *, building: bool) -> Patch:
     return {}
 
 
-def _spec(gpu_node: GpuNodeView, assignments: Sequence[Assignment], kept: Collection[str | None]) -> GpuNodeSpec:
-    on_disk = {revision for agent in gpu_node.agents.values() for revision in agent.interfaces}
-    unassigned = on_disk - {assignment.revision.name for assignment in assignments}
-    return GpuNodeSpec.model_construct(
-        revisions=list(assignments), retain=sorted(name for name in unassigned if name in kept)
-    )
+def _is_done(job: Assignment, gpu_node: GpuNodeView) -> bool:
+    reports = (gpu_node.engines.get((job.revision.name, order.gpu_class)) for order in job.engines)
+    return all(report and report.state == EngineState.READY for report in reports)
 
 
-def _duties(spec: GpuNodeSpec) -> object:
+def _essence(spec: GpuNodeSpec) -> object:
     return spec.retain, [(job.revision.name, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
 
 

@@ -1,85 +1,102 @@
-"""Compare the objects that should exist with those that do."""
+"""The objects that a model should have."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
-from decimal import Decimal
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
-from enginefleet.api.names import GROUP, REVISION_LABEL, ROLE_LABEL, fingerprint
-from enginefleet.api.schema import Json, Metadata
-from enginefleet.controller.decide.model import ModelPlan
-from enginefleet.controller.manifests.common import Desired, OnDrift
-from enginefleet.controller.snapshot import ObjectKey, Role, Snapshot
-from enginefleet.controller.views import Child, Pod
-from enginefleet.kube.kinds import POD, VOLUME
+from enginefleet.api.model_status import History, Release
+from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.controller.decide.agenda import Agenda
+from enginefleet.controller.decide.assignments import lacks_source
+from enginefleet.controller.decide.handover import Moves
+from enginefleet.controller.decide.placeholders import Placeholders
+from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.policies import claim_size, fitted
+from enginefleet.controller.decide.source import SourceState
+from enginefleet.controller.decide.target import Target
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests import idle_pods, serving, volumes
+from enginefleet.controller.manifests.common import Desired
+from enginefleet.controller.manifests.source_pod import source_pod, source_pod_name
+from enginefleet.controller.questions import LimitsOf, QuotasOf
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.kube.kinds import CLAIM, POD, VOLUME
 
-_HASH_ANNOTATION = f"{GROUP}/applied"
-_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)([numkMGTPE]?|[KMGTPE]i)")
-_UNITS = {unit: Decimal(1000) ** power for power, unit in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)}
-_UNITS |= {f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)}
-
-Live = Mapping[ObjectKey, Child | Pod]
-
-
-def live_objects(snapshot: Snapshot) -> Live:
-    pods = {(POD, pod.metadata.namespace, pod.metadata.name): pod for pod in snapshot.pods}
-    return {**snapshot.children, **pods}
-
-
-def stamped(desired: Desired) -> Json:
-    """With a hash of itself, by which a field that we stopped setting is noticed."""
-    metadata = desired.body["metadata"]
-    annotations = metadata.get("annotations", {}) | {_HASH_ANNOTATION: fingerprint(desired.body)}
-    return desired.body | {"metadata": metadata | {"annotations": annotations}}
+_NUDGE_SECONDS, _NUDGE_SECONDS_IN_HANDOVER = 30, 2
 
 
-def has_drifted(desired: Desired, live: Child | Pod) -> bool:
-    if desired.on_drift is OnDrift.LEAVE or isinstance(live, Pod):
-        return False
-    return not (
-        live.metadata.annotations.get(_HASH_ANNOTATION) == fingerprint(desired.body)
-        and _contains(live.metadata.labels, desired.body["metadata"]["labels"])
-        and _contains(live.spec, desired.body["spec"])
-    )
+def for_source(
+    source: SourceState, target: Target, placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda
+) -> Iterator[Desired]:
+    model, pinned = snapshot.model, source.current
+    if model.spec.suspend or source.stalled or source.pod_is_outdated or target.problem:
+        return
+    of_this_source = (p for p in placements if pinned and p.release.revision.source_digest == pinned.digest)
+    if pinned and not any(lacks_source(model, placement, placements) for placement in of_this_source):
+        return
+    resources = model.spec.source_resources or snapshot.settings.source.resources
+    if not (model.spec.source_resources or (POD, model.namespace, source_pod_name(model)) in snapshot.objects):
+        limits, quotas = agenda.ask(LimitsOf(model.namespace)), agenda.ask(QuotasOf(model.namespace))
+        resources = fitted(resources, limits or [], quotas or [])
+    yield source_pod(model, pinned, resources, snapshot.settings)
 
 
-def must_be_replaced(desired: Desired, live: Child | Pod) -> bool:
-    is_spent = live.phase in ("Failed", "Succeeded", "Released", "Lost")
-    return is_spent or (desired.on_drift is OnDrift.REPLACE and has_drifted(desired, live))
+def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda) -> Iterator[Desired]:
+    """Made while the engines build, so that the claim is bound by the time a pod needs it."""
+    model, claims = snapshot.model, snapshot.children(CLAIM)
+    by_revision: dict[str, Placement] = {}
+    for placement in placements:
+        by_revision.setdefault(placement.release.revision.name, placement)
+    for name, placement in by_revision.items():
+        release = placement.release
+        size = claims[name].spec["resources"]["requests"]["storage"] if name in claims else None
+        size = size or claim_size(agenda.ask(LimitsOf(model.namespace)) or [])
+        volume = snapshot.children(VOLUME).get(volumes.volume_name(release.revision))
+        is_unbound = name not in claims and volume is not None and volume.phase == "Available"
+        yield volumes.volume(model, release.revision, size, snapshot.settings, may_be_replaced=is_unbound)
+        yield volumes.claim(model, release, size)
+        if release.dra and placement.ready_classes:
+            products = {placement.classes[gpu_class][0].gpus[0].product for gpu_class in placement.ready_classes}
+            yield serving.gpu_claim_template(model, release, sorted(products), snapshot.settings)
 
 
-def surplus(
-    live: Live, wanted: Collection[ObjectKey], plans: Sequence[ModelPlan], snapshot: Snapshot
-) -> list[ObjectKey]:
-    """What we made and no longer want. Kubernetes itself collects what a deleted model owned."""
-    owners = {plan.model.metadata.uid for plan in plans}
-    mounted = {pod.revision for pod in snapshot.pods if pod.role == Role.SERVER and pod.is_live}
-
-    def is_ours(key: ObjectKey, metadata: Metadata) -> bool:
-        is_holder = metadata.labels.get(ROLE_LABEL) == Role.HOLDER and key[1] == snapshot.settings.namespace
-        return key[0] == VOLUME or is_holder or any(owner.uid in owners for owner in metadata.owner_references)
-
-    return [
-        key
-        for key, found in live.items()
-        if key not in wanted
-        and not found.metadata.deletion_timestamp
-        and is_ours(key, found.metadata)
-        and found.metadata.labels.get(REVISION_LABEL, "") not in mounted
-    ]
+def for_serving(history: History, moves: Moves, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+    model = snapshot.model
+    # From what serves, so that an edit which the API server refuses cannot cost the Service.
+    proven = history.last_good or (history.deployed if workload.of(history.deployed).deployments else None)
+    labels = (proven.pod if proven else model.spec).pod_labels or {}
+    yield serving.service(model, labels)
+    if history.deployed:
+        yield serving.disruption_budget(model, labels)
+    handover = history.handover
+    has_successor = moves.nominations or any(pod.nominated_node for pod in workload.of(history.deployed).pending)
+    if history.deployed and handover and handover.reserve and handover.keep is not None and not has_successor:
+        yield idle_pods.handover_holder(model, history.deployed, handover.node, snapshot.settings)
+    for release in (history.fallback, history.deployed):
+        if release and (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
+            own = workload.of(release)
+            yield serving.deployment(model, release, count, _max_unavailable(release, own), _nudge(history, own))
 
 
-def _contains(live: object, wanted: object, field: str = "") -> bool:
-    """The API server adds defaults, drops empty values and respells amounts; none of that is drift."""
-    if isinstance(wanted, dict) and isinstance(live, dict):
-        if field in ("requests", "limits"):
-            return all(_amount(live.get(name)) == _amount(value) for name, value in wanted.items())
-        return all(_contains(live.get(name), value, name) for name, value in wanted.items())
-    if isinstance(wanted, list) and isinstance(live, list):
-        return len(live) == len(wanted) and all(map(_contains, live, wanted))
-    return live == wanted or (live is None and not wanted)
+def for_autoscaler(target: Target, placeholders: Placeholders, snapshot: ModelSnapshot) -> Iterator[Desired]:
+    if target.release and placeholders.count:
+        nodes = placeholders.misplaced.nodes if placeholders.misplaced else []
+        yield idle_pods.placeholders(
+            snapshot.model, target.release, placeholders.count, placeholders.avoided_classes, nodes, snapshot.settings
+        )
 
 
-def _amount(quantity: object) -> object:
-    """The same for 0.5 and 500m, or for 1024Mi and 1Gi."""
-    match = _QUANTITY.fullmatch(str(quantity))
-    return Decimal(match[1]) * _UNITS[match[2]] if match else quantity
+def _max_unavailable(release: Release, own: Workload) -> int:
+    """Only a Deployment of template 1 can hold another release's pods, from a roll that an upgrade met."""
+    leftovers = [pod for pod in own.placed if pod.metadata.labels.get(RELEASE_LABEL) != release.id]
+    spec = own.model.spec
+    return int(bool(leftovers) and (spec.replicas > 1 or spec.rollout.allow_downtime or not own.available))
+
+
+def _nudge(history: History, own: Workload) -> str | None:
+    """A ReplicaSet whose pod was refused backs off for up to 16 minutes, but tries at once when it is changed."""
+    if not own.refusal:
+        return None
+    is_awaited = history.handover and history.handover.keep is not None and history.handover.freed_at
+    seconds = _NUDGE_SECONDS_IN_HANDOVER if is_awaited else _NUDGE_SECONDS
+    own.agenda.run_again_in(timedelta(seconds=seconds))
+    return str(int(own.agenda.now.timestamp()) // seconds * seconds)

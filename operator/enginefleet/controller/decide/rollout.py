@@ -1,138 +1,147 @@
-"""Decide which release the Deployment runs: start a roll, finish it, or take it back."""
+"""Decide which release is deployed: start a roll, follow it, and call it good or take it back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, History, Release, Roll, Setback
-from enginefleet.api.names import fingerprint
-from enginefleet.api.problem import Problem, Stage
-from enginefleet.controller.decide.placement import Placement, resource_of
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.pods import unschedulable
+from enginefleet.controller.decide.target import attempt_at
+from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.diagnosis import Reason
+
+ROLLED_BACK, HELD = "RolledBack", "RolloutHeld"
+_LONGEST_DEADLINE_SECONDS = 2**31 - 1  # the first release's CRD set no bound
 
 
 @dataclass(frozen=True)
 class Hold:
-    """Why the pods do not run the target yet."""
+    """Why the target will not be deployed until a person acts."""
 
     reason: str
     message: str
-    needs_user: bool = False
 
 
-@dataclass(frozen=True)
-class RolloutState:
-    history: History
-    max_unavailable: int = 0
-    hold: Hold | None = None
+def follow(history: History, workload: Workload, failures: Sequence[FailureInfo], is_gpu_taken: bool) -> History:
+    """`failures` are those of the deployed release's pods."""
+    if not (roll := history.roll):
+        return history
+    new, old = workload.of(history.deployed), workload.without(history.deployed)
+    if len(new.proven) > roll.proven:
+        roll = Roll(proven=len(new.proven), alone=roll.alone)
+        # The pod that made way has its successor.
+        history = history.replace(handover=history.handover if _is_handing_over(history) else None)
+    if _is_good(history, new, old):
+        good, revision = history.last_good, history.deployed and history.deployed.revision
+        previous = good.revision.name if good and good.revision != revision else history.previous_revision
+        return history.replace(roll=None, last_good=history.deployed, outgoing=None, previous_revision=previous)
+
+    roll = roll.replace(failure=next(iter(failures), roll.failure))
+    if not workload.model.spec.replicas:
+        roll = Roll(alone=True)
+    elif workload.paused or (is_gpu_taken and not (roll.failure or new.is_on_trial)):
+        roll = roll.replace(since=None)
+    elif not roll.since and (roll.failure or new.is_on_trial or (history.handover and history.handover.freed_at)):
+        roll = roll.replace(since=workload.agenda.now)
+
+    if history.deployed and history.fallback and not history.failed_rollout and _is_overdue(roll, new):
+        setback = Setback(attempt=attempt_at(workload.model, history.deployed), problem=_cause(roll, new))
+        return _start(history, history.fallback, workload, undoing=True).replace(failed_rollout=setback)
+    return history.replace(roll=roll)
 
 
-def decide_rollout(
-    model: InferenceModel,
-    target: Placement | None,
-    current: Placement | None,
-    workload: Workload,
-    failures: Sequence[FailureInfo],
-) -> RolloutState:
-    history = model.status.history
-    if history.failed_rollout and (not target or history.failed_rollout.attempt != _attempt(model, target.release)):
+def advance(
+    history: History, target: Placement | None, current: Placement | None, workload: Workload
+) -> tuple[History, Hold | ModelWait | None]:
+    """Deploy the target, unless something stands in the way."""
+    failed = history.failed_rollout
+    if failed and not (target and failed.attempt == attempt_at(workload.model, target.release)):
         history = history.replace(failed_rollout=None)
-    if history.roll and current:
-        history = _follow_roll(model, history, history.roll, current, workload, failures)
-
-    hold = None
-    if target and target.release != history.deployed:
-        if history.failed_rollout:
-            hold = Hold("RolledBack", "its pods failed, so the last good revision was restored", needs_user=True)
-        elif not (hold := _reason_to_wait(model.spec.replicas, target, current, workload)):
-            history = _start(history, target.release, workload)
-
-    roll = history.roll
-    if not (roll and roll.no_spare_gpu and history.deployed):
-        return RolloutState(history, hold=hold)
-    # Without a spare GPU, one pod must stop before its successor can start.
-    before = min(roll.available_before, model.spec.replicas)
-    floor = max(before - 1, 0) if before > 1 or model.spec.rollout.allow_downtime else before
-    # A pod that holds a GPU without serving, as after a failed change, can make way at no cost.
-    can_make_way = any(pod.node and not (pod.ready and pod.is_live) for pod in workload.running)
-    if floor == before and workload.available and not (can_make_way or workload.of(history.deployed).available):
-        message = "no GPU is spare, and stopping the only pod needs rollout.allowDowntime"
-        history = history.replace(roll=roll.replace(no_spare_gpu=False))
-        return RolloutState(history, hold=hold or Hold("WaitingForDowntime", message, needs_user=True))
-    return RolloutState(history, model.spec.replicas - floor, hold)
+    if workload.paused:
+        return history, ModelWait(WaitReason.PAUSED, f"the Deployment {workload.paused} is paused")
+    if not target or target.release == history.deployed:
+        return history, None
+    if history.failed_rollout:
+        return history, Hold(ROLLED_BACK, "its pods failed, so the last good revision was restored")
+    if obstacle := _obstacle(target, current, workload):
+        return history, obstacle
+    return _start(history, target.release, workload), None
 
 
-def _start(history: History, release: Release, workload: Workload) -> History:
-    return history.replace(deployed=release, roll=Roll(since=workload.now, available_before=len(workload.available)))
+def _start(history: History, release: Release, workload: Workload, *, undoing: bool = False) -> History:
+    served_alone = history.roll and history.roll.alone and workload.of(history.deployed).available and not undoing
+    outgoing = history.deployed if served_alone else history.outgoing
+    history = history.replace(deployed=release, outgoing=None if outgoing == release else outgoing)
+    is_alone = not workload.without(release).available and not (
+        history.fallback and workload.of(history.fallback).names
+    )
+    handover = history.handover and history.handover.replace(
+        freed_at=None if history.handover.keep is None else history.handover.freed_at
+    )
+    return history.replace(roll=Roll(proven=len(workload.of(release).proven), alone=is_alone), handover=handover)
 
 
-def _follow_roll(
-    model: InferenceModel,
-    history: History,
-    roll: Roll,
-    current: Placement,
-    workload: Workload,
-    failures: Sequence[FailureInfo],
-) -> History:
-    new = workload.of(current.release)
-    is_whole = len(new.available) >= min(roll.available_before, model.spec.replicas)
-    # A pod that has a node and is not ready may yet fail. One that has none only waits for a GPU.
-    is_settled = is_whole or (not any(pod.node and not pod.ready for pod in new.live) and not _lingering(workload))
-    if len(new.live) == len(workload.live) and is_settled and (new.available or model.spec.replicas == 0):
-        good = history.last_good
-        replaced = good and good.revision != current.release.revision
-        previous = good.revision.name if good and replaced else history.previous_revision
-        return history.replace(roll=None, last_good=current.release, previous_revision=previous)
-
-    if history.last_good and history.last_good != current.release and _is_overdue(model, roll, new, workload):
-        deadline = model.spec.rollout.progress_deadline_seconds
-        unexplained = Problem.of(Reason.UNKNOWN, f"no new pod became ready in {deadline} seconds", Stage.LOAD)
-        cause = next(iter(failures), FailureInfo(**dict(unexplained))).replace(transient=False)
-        setback = Setback(attempt=_attempt(model, current.release), problem=cause)
-        return _start(history, history.last_good, workload).replace(failed_rollout=setback)
-
-    lack = "cannot allocate all claims" if current.release.dra else f"Insufficient {resource_of(current.release)}"
-    out_of_gpus = any(lack in (pod.unschedulable or "") for pod in new.unschedulable)
-    if out_of_gpus and not roll.no_spare_gpu and not current.working_sites:
-        return history.replace(roll=roll.replace(no_spare_gpu=True))
-    return history
+def _is_handing_over(history: History) -> bool:
+    return history.handover is not None and history.handover.keep is not None
 
 
-def _lingering(workload: Workload) -> bool:
-    """Whether a stopping pod still holds a GPU, on which a new one will then be tried."""
-    return any(pod.metadata.deletion_timestamp for pod in workload.pods)
+def _is_good(history: History, new: Workload, old: Workload) -> bool:
+    """Pods that only lack a GPU say nothing against a release, unless an old pod is about to give them one."""
+    is_whole = len(new.proven) >= new.model.spec.replicas
+    is_all_that_fits = not (new.is_on_trial or old.stopping or _is_handing_over(history))
+    return bool(new.proven) and not old.placed and (is_whole or is_all_that_fits)
 
 
-def _is_overdue(model: InferenceModel, roll: Roll, new: Workload, workload: Workload) -> bool:
-    """The deadline runs from the last sign of life, so that a long but healthy roll is not undone."""
-    starting = any(pod.node and not pod.ready for pod in new.live)
-    short = len(workload.available) < min(roll.available_before, model.spec.replicas)
-    steps = [pod.last_step for pod in new.live if pod.last_step and pod.node]
-    steps += [pod.metadata.deletion_timestamp for pod in workload.pods if pod.metadata.deletion_timestamp]
-    deadline = timedelta(seconds=model.spec.rollout.progress_deadline_seconds)
-    return (starting or short) and workload.now > max([roll.since, *steps]) + deadline
+def _is_overdue(roll: Roll, new: Workload) -> bool:
+    seconds = min(new.model.spec.rollout.progress_deadline_seconds, _LONGEST_DEADLINE_SECONDS)
+    if not (roll.since and new.agenda.has_passed(deadline := timedelta(seconds=seconds), roll.since)):
+        return False
+    # A pod that became ready in time may still prove itself.
+    return not any(
+        pod.ready_at and pod.ready_at - roll.since <= deadline for pod in new.available if pod not in new.proven
+    )
 
 
-def _reason_to_wait(replicas: int, target: Placement, current: Placement | None, workload: Workload) -> Hold | None:
-    serving_sites = [current.sites[p.node] for p in workload.available if current and p.node in current.sites]
-    serving_classes = {copy.gpu_class for site in serving_sites for copy in site.wanted}
+def _cause(roll: Roll, new: Workload) -> FailureInfo:
+    if roll.failure:
+        return roll.failure.replace(transient=False)
+    if waiting := next((pod for pod in new.pending if pod.unschedulable), None):
+        cause = unschedulable(waiting)
+    elif new.refusal:
+        cause = Problem.of(Reason.POD_REJECTED, new.refusal, Stage.LOAD, Scope.MODEL)
+    else:
+        message = f"no new pod became and stayed ready in {new.model.spec.rollout.progress_deadline_seconds} seconds"
+        cause = Problem.of(Reason.PROBE_FAILED, message, Stage.LOAD, Scope.MODEL)
+    return FailureInfo(**dict(cause)).replace(transient=False)
+
+
+def _obstacle(target: Placement, current: Placement | None, workload: Workload) -> Hold | ModelWait | None:
+    serving_nodes = [current.nodes[pod.node] for pod in workload.available if current and pod.node in current.nodes]
+    serving_classes = {engine.gpu_class for node in serving_nodes for engine in node.wanted}
     for name in sorted(serving_classes & target.classes.keys() - target.ready_classes):
-        copies = target.classes[name]
-        if any(copy.has_stalled or copy.gpus[0].problem for copy in copies):
-            return Hold("RolloutHeld", f"the new revision fails on {name}, which serves now", needs_user=True)
-        if not all(copy.skipped for copy in copies):
-            return Hold("Building", f"waiting for the engine for {name}, which serves now")
-    if not target.ready_sites:
-        return Hold("Building", "no node holds the revision yet")
-    capacity = sum(site.capacity for site in target.ready_sites)
+        engines = target.classes[name]
+        wanted = [engine for engine in engines if not engine.skipped]
+        is_broken = all(engine.has_stalled for engine in wanted) if wanted else any(e.gpus[0].problem for e in engines)
+        if name in target.doomed_classes or is_broken:
+            return Hold(HELD, f"the new revision fails on {name}, which serves now")
+        if wanted:
+            return ModelWait(WaitReason.BUILDING, f"waiting for the engine for {name}, which serves now")
+    if not target.open_nodes:
+        return ModelWait(WaitReason.BUILDING, "no node holds the revision yet")
+
+    usable = {node.name: node for node in target.open_nodes if node.node.schedulable}
+    gpus_held = sum(pod.demands.gpus for pod in workload.running if pod.node in usable)
+    capacity = sum(node.free_slots for node in usable.values()) + gpus_held // target.release.revision.gpus_per_pod
     # Where the cluster is too small for all replicas, carrying those that run now must do.
-    needed = replicas if target.working_sites else min(replicas, len(workload.available))
+    replicas = workload.model.spec.replicas
+    needed = replicas if target.working_nodes else min(replicas, len(workload.available))
     if workload.available and capacity < needed:
-        return Hold("Building", f"nodes with the new revision can carry {capacity} of {needed} replicas")
+        reason = WaitReason.BUILDING if target.working_nodes else WaitReason.CAPACITY
+        cordoned = [node.name for node in target.open_nodes if node.name not in usable]
+        note = f"; cordoned or not ready: {', '.join(cordoned[:3])}" if cordoned else ""
+        return ModelWait(reason, f"nodes with the new revision can carry {capacity} of {needed} replicas{note}")
     return None
-
-
-def _attempt(model: InferenceModel, release: Release) -> str:
-    return fingerprint([release.id, model.retry_token])

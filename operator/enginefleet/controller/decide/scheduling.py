@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.names import DEFAULT_GPU_RESOURCE
 from enginefleet.api.pod import NodeTerm, PodSettings, Requirement, Toleration
 from enginefleet.api.schema import Json
+from enginefleet.controller.manifests.common import GPU_TOLERATION
 from enginefleet.controller.views import Node
 
-GPU_TOLERATION = Toleration(key=DEFAULT_GPU_RESOURCE, operator="Exists")
 _VENDOR = "nvidia.com/"
 
 # These come and go. A cordoned node keeps its engines, and a starting one gets them early.
@@ -52,12 +51,12 @@ def _tolerates(toleration: Toleration, taint: Json) -> bool:
 
 
 def _matches(term: NodeTerm, node: Node) -> bool:
-    checks = [_holds(requirement, node.labels) for requirement in term.match_expressions or []]
-    checks += [_holds(requirement, {"metadata.name": node.name}) for requirement in term.match_fields or []]
+    checks = [holds(requirement, node.labels) for requirement in term.match_expressions or []]
+    checks += [holds(requirement, {"metadata.name": node.name}) for requirement in term.match_fields or []]
     return bool(checks) and all(checks)
 
 
-def _holds(requirement: Requirement, labels: Mapping[str, str]) -> bool:
+def holds(requirement: Requirement, labels: Mapping[str, str]) -> bool:
     found, values = labels.get(requirement.key), requirement.values or []
     match requirement.operator:
         case "In" | "NotIn":

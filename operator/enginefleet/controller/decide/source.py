@@ -4,16 +4,18 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from enginefleet.api.fetch import Fetched
+from enginefleet.api.fetch import Fetched, FetchProgress
 from enginefleet.api.gpunode import Offer
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, PinnedSource, Setback
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
-from enginefleet.controller.decide.workload import pod_problem
-from enginefleet.controller.manifests.source_pod import source_pod_name
-from enginefleet.controller.snapshot import Role, Snapshot
-from enginefleet.controller.views import Pod
+from enginefleet.controller.decide.agenda import Agenda
+from enginefleet.controller.decide.pods import pod_problem
+from enginefleet.controller.manifests.source_pod import SETTINGS_ANNOTATION, settings_hash, source_pod_name
+from enginefleet.controller.questions import ProgressAt
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Pod, Role
 from enginefleet.transfer.server import base_url
 
 
@@ -23,32 +25,44 @@ class SourceState:
     """Possibly of an earlier `storageUri`."""
     is_current: bool
     offer: Offer | None = None
+    progress: FetchProgress | None = None
     problem: FailureInfo | None = None
     stalled: Setback | None = None
+    pod_is_outdated: bool = False
+    """Whether it fails with settings that have been changed since."""
+
+    @property
+    def current(self) -> PinnedSource | None:
+        return self.pinned if self.is_current else None
 
 
-def observe_source(model: InferenceModel, snapshot: Snapshot) -> SourceState:
-    pinned = model.status.source
+def observe_source(snapshot: ModelSnapshot, agenda: Agenda) -> SourceState:
+    model, pinned = snapshot.model, snapshot.model.status.source
     is_current = pinned is not None and pinned.request == model.source_request
+    if model.spec.suspend:
+        return SourceState(pinned, is_current)
+    name, settings = source_pod_name(model), settings_hash(model, snapshot.settings)
     # Scaling is no reason to download a broken file again.
-    attempt = fingerprint([model.spec.replace(replicas=0).without_defaults(), source_pod_name(model)])
+    attempt = fingerprint([model.spec.replace(replicas=0).without_defaults(), name, settings])
     stalled = model.status.history.failed_fetch
     if stalled and stalled.attempt == attempt:
         return SourceState(pinned, is_current, problem=stalled.problem, stalled=stalled)
 
-    name = source_pod_name(model)
-    pod = next((pod for pod in snapshot.pods_of(model, Role.SOURCE) if pod.metadata.name == name), None)
+    pod = next((pod for pod in snapshot.pods(Role.SOURCE) if pod.name == name), None)
     if pod is None or pod.metadata.deletion_timestamp:
         return SourceState(pinned, is_current)
     if fetched := _result(pod):
         if not is_current:
             pinned = PinnedSource(request=model.source_request, **fetched.model_dump(exclude={"certificate"}))
         return SourceState(pinned, True, _offer(model, pod, fetched))
-    if problem := pod_problem(pod, snapshot, Stage.FETCH):
-        failure = FailureInfo(**dict(problem.replace(stage=Stage.FETCH)))
-        stalled = None if failure.transient else Setback(attempt=attempt, problem=failure)
-        return SourceState(pinned, is_current, problem=failure, stalled=stalled)
-    return SourceState(pinned, is_current)
+    progress = (agenda.ask(ProgressAt(pod.ip)) or model.status.fetch_progress) if pod.ip and pod.is_live else None
+    if not (problem := pod_problem(pod, agenda, Stage.FETCH)):
+        return SourceState(pinned, is_current, progress=progress)
+    if pod.metadata.annotations.get(SETTINGS_ANNOTATION) != settings:
+        return SourceState(pinned, is_current, pod_is_outdated=True)
+    failure = FailureInfo(**dict(problem.replace(stage=Stage.FETCH)))
+    stalled = None if failure.transient else Setback(attempt=attempt, problem=failure)
+    return SourceState(pinned, is_current, progress=progress, problem=failure, stalled=stalled)
 
 
 def _result(pod: Pod) -> Fetched | None:

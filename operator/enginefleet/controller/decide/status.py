@@ -7,30 +7,45 @@ from datetime import datetime
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Condition, FailureInfo, ModelState, ModelStatus
 from enginefleet.api.network import Interface
-from enginefleet.api.problem import Stage
+from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide import waiting
 from enginefleet.controller.decide.classes import SKIPPED, class_statuses
+from enginefleet.controller.decide.failures import engine_failures, in_order, lack_of_nodes, refused_pods
+from enginefleet.controller.decide.placeholders import Placeholders
 from enginefleet.controller.decide.placement import Placement
-from enginefleet.controller.decide.rollout import RolloutState
+from enginefleet.controller.decide.releases import RolloutStep
+from enginefleet.controller.decide.rollout import Hold
 from enginefleet.controller.decide.source import SourceState
+from enginefleet.controller.decide.target import Target
+from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import selector
 from enginefleet.controller.manifests.serving import HTTP_PORT
-from enginefleet.controller.snapshot import Role
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Role
+
+_NEEDS_A_PERSON = (WaitReason.DOWNTIME, WaitReason.PAUSED)
 
 
 @dataclass(frozen=True)
-class Findings:
+class Situation:
+    snapshot: ModelSnapshot
     source: SourceState
-    target: Placement | None
-    deployed: Placement | None
-    rollout: RolloutState
+    target: Target
+    placements: Sequence[Placement]
     workload: Workload
-    failures: Sequence[FailureInfo]
-    """The weightiest first."""
-    load_failures: Sequence[FailureInfo]
-    """Those of them that pods report."""
-    is_refused: bool
-    """Whether the API server refused one of the model's objects."""
+    rollout: RolloutStep
+    placeholders: Placeholders
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether what the spec asks for answers in full. A first release does before it has become good."""
+        history, workload = self.rollout.history, self.workload
+        is_deployed = self.target.release is not None and self.target.release == history.deployed
+        is_done = not history.roll or (history.roll.alone and not history.roll.failure)
+        has_all = len(workload.of(history.deployed).available) >= workload.model.spec.replicas
+        return is_deployed and is_done and has_all and not self.snapshot.refusals
 
 
 @dataclass(frozen=True)
@@ -42,14 +57,22 @@ class _Verdict:
     stalled: bool = False
 
 
-def summarise(model: InferenceModel, findings: Findings) -> ModelStatus:
-    workload, history = findings.workload, findings.rollout.history
-    verdict = _judge(model, findings)
-    shown = findings.target or findings.deployed
-    failing_pods = findings.load_failures if shown is findings.deployed else []
-    classes = class_statuses(shown, failing_pods) if shown else []
+def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
+    """Returns all current failures too, of which the status shows the first."""
+    model, workload, rollout = situation.snapshot.model, situation.workload, situation.rollout
+    failures = _failures(situation)
+    wait = _wait(situation, failures)
+    named, overdue = waiting.timed(wait, model.status, workload.agenda)
+    if wait and overdue:
+        failures.insert(0 if wait.reason in _NEEDS_A_PERSON else len(failures), FailureInfo(**dict(overdue)))
+    verdict = _judge(situation, failures, wait, bool(overdue))
+
+    shown = rollout.target or rollout.deployed
+    classes = class_statuses(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
     counted = [entry for entry in classes if entry.state != SKIPPED]
-    return ModelStatus(
+    history = rollout.history
+    serving = history.deployed if verdict.ready else history.outgoing or history.last_good
+    status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
         url=f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}/v2/models/{model.name}",
         observed_generation=model.metadata.generation,
@@ -57,60 +80,99 @@ def summarise(model: InferenceModel, findings: Findings) -> ModelStatus:
         available_replicas=len(workload.available),
         selector=",".join(f"{key}={value}" for key, value in selector(model, Role.SERVER).items()),
         engines=f"{sum(entry.copies.available > 0 for entry in counted)}/{len(counted)}",
-        target_revision=findings.target.release.revision.name if findings.target else None,
-        serving_revision=history.last_good.revision.name if history.last_good else None,
-        conditions=_conditions(model, verdict, workload.now),
-        last_failure_info=_stamped(findings.failures, model.status.last_failure_info, workload.now),
+        target_revision=rollout.target.release.revision.name if rollout.target else None,
+        serving_revision=serving.revision.name if serving else None,
+        conditions=_conditions(model, verdict, workload.agenda.now),
+        last_failure_info=_stamped(failures, model.status.last_failure_info, workload.agenda.now),
+        waiting=named,
+        fetch_progress=situation.source.progress,
+        placeholders=situation.placeholders.count,
         gpu_classes=classes,
-        interface=_interface(findings.deployed) or model.status.interface,
-        source=findings.source.pinned,
-        history=history.replace(failed_fetch=findings.source.stalled),
+        interface=_interface(rollout.deployed) or model.status.interface,
+        source=situation.source.pinned,
+        history=history.replace(failed_fetch=situation.source.stalled, misplaced=situation.placeholders.misplaced),
     )
+    return status, failures
 
 
-def _judge(model: InferenceModel, findings: Findings) -> _Verdict:
-    history, hold, target = findings.rollout.history, findings.rollout.hold, findings.target
-    available, replicas = len(findings.workload.available), model.spec.replicas
-    count = f"{available} of {replicas} replicas are available"
-    failure = next(iter(findings.failures), None)
+def _failures(situation: Situation) -> list[FailureInfo]:
+    rollout, workload, history = situation.rollout, situation.workload, situation.rollout.history
+    whole_model = [
+        situation.target.problem,
+        situation.source.problem,
+        *situation.snapshot.refusals,
+        history.failed_rollout.problem if history.failed_rollout else None,
+        rollout.obstacle if isinstance(rollout.obstacle, Problem) else None,
+        refused_pods(history, workload),
+    ]
+    by_class = [failure for placement in situation.placements for failure in engine_failures(placement)]
+    no_nodes = lack_of_nodes(rollout.target, history, workload, situation.snapshot.fleet)
+    return in_order(whole_model, [*by_class, *rollout.failing_pods], no_nodes)
+
+
+def _wait(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait | None:
+    """Whatever is neither served nor failed waits for something."""
+    rollout, target, workload = situation.rollout, situation.rollout.target, situation.workload
+    obstacle = rollout.obstacle
+    if isinstance(obstacle, ModelWait) and obstacle.reason not in (WaitReason.BUILDING, WaitReason.ROLLING_OUT):
+        return obstacle
+    is_working = bool(target and target.working_nodes) and not situation.snapshot.refusals
+    if situation.is_serving or isinstance(obstacle, Hold) or (failures and not is_working):
+        return None
+    if not target:
+        return None if workload.model.spec.suspend else waiting.fetching(situation.source.progress)
+    count = f"{len(workload.available)} of {workload.model.spec.replicas} replicas are available"
+    own = workload.of(target.release)
+    is_held_up = target is not rollout.deployed or own.pending or not (own.placed and rollout.history.roll)
+    if is_working and is_held_up:
+        wanted = sum(bool(node.wanted) for node in target.nodes.values())
+        return waiting.for_engines(target, f"{len(target.ready_nodes)} of {wanted} nodes hold the revision; {count}")
+    if isinstance(obstacle, ModelWait) and obstacle.reason == WaitReason.BUILDING:
+        return waiting.for_engines(target, obstacle.message)
+    if failures:
+        return None
+    is_replacing = rollout.history.roll and not rollout.history.roll.alone
+    progress = f"; {len(workload.of(target.release).proven)} new pods have stayed ready" if is_replacing else ""
+    return ModelWait(WaitReason.ROLLING_OUT, count + progress)
+
+
+def _judge(situation: Situation, failures: Sequence[FailureInfo], wait: ModelWait | None, is_overdue: bool) -> _Verdict:
+    available, replicas = len(situation.workload.available), situation.workload.model.spec.replicas
+    failure = next(iter(failures), None)
     told = f"{failure.gpu_class}: {failure.message}" if failure and failure.gpu_class else failure and failure.message
     troubled = ModelState.DEGRADED if available else ModelState.FAILED
 
-    rolled_out = target is not None and target.release == history.deployed and history.roll is None
-    if rolled_out and available >= replicas and not findings.is_refused:
+    if situation.is_serving:
+        count = f"{available} of {replicas} replicas are available"
         state = ModelState.DEGRADED if failure else ModelState.READY
         return _Verdict(state, "Serving", f"{count}; {told}" if told else count, ready=True)
-    if hold and hold.needs_user:
-        reason = failure.reason if failure and hold.reason != "WaitingForDowntime" else hold.reason
-        return _Verdict(
-            troubled,
-            reason,
-            f"{hold.message}: {told}" if reason != hold.reason else hold.message,
-            stalled=True,
-        )
-    if target and target.working_sites and not findings.is_refused:
-        built = f"{len(target.ready_sites)} of {sum(bool(site.wanted) for site in target.sites.values())} nodes"
-        return _Verdict(ModelState.BUILDING, "Building", f"{built} hold the revision; {count}")
+    if isinstance(hold := situation.rollout.obstacle, Hold):
+        message = f"{hold.message}: {told}" if told else hold.message
+        return _Verdict(troubled, failure.reason if failure else hold.reason, message, stalled=True)
+    if wait and is_overdue:
+        state = ModelState.DEGRADED if available else ModelState.PENDING
+        return _Verdict(state, wait.reason.value, wait.message, stalled=wait.reason in _NEEDS_A_PERSON)
+    if wait:
+        phases = {WaitReason.FETCHING: ModelState.FETCHING, WaitReason.ROLLING_OUT: ModelState.ROLLING_OUT}
+        is_rolling = situation.rollout.target is situation.rollout.deployed and wait.reason == WaitReason.REPLICA
+        state = phases.get(wait.reason, ModelState.ROLLING_OUT if is_rolling else ModelState.BUILDING)
+        return _Verdict(state, state.value, wait.message)
     if failure and told:
         if failure.stage == Stage.SCHEDULE:  # an autoscaler or an administrator may bring nodes
             return _Verdict(ModelState.DEGRADED if available else ModelState.PENDING, failure.reason, told)
-        return _Verdict(troubled, failure.reason, told, stalled=not (failure.transient or _pods_progress(findings)))
-    if model.spec.suspend and not target:
-        return _Verdict(ModelState.SUSPENDED, "Suspended", "nothing was rolled out before the model was suspended")
-    if not findings.source.is_current:
-        return _Verdict(ModelState.FETCHING, "Fetching", "fetching and checking the model")
-    if hold:
-        return _Verdict(ModelState.BUILDING, hold.reason, hold.message)
-    return _Verdict(ModelState.ROLLING_OUT, "RollingOut", count)
+        is_stalled = not (failure.transient or _pods_progress(situation, failures))
+        return _Verdict(troubled, failure.reason, told, stalled=is_stalled)
+    return _Verdict(ModelState.SUSPENDED, "Suspended", "nothing was rolled out before the model was suspended")
 
 
-def _pods_progress(findings: Findings) -> bool:
+def _pods_progress(situation: Situation, failures: Sequence[FailureInfo]) -> bool:
     """Flux and Argo CD give up on `Stalled`, so a class that the pods can do without must not raise it."""
-    target = findings.target
-    has_nodes = target is not None and target is findings.deployed and bool(target.ready_sites)
-    only_engines = all(failure.gpu_class for failure in findings.failures) and not findings.load_failures
-    starting = any(pod.node and not (pod.ready or pod.complaints) for pod in findings.workload.live)
-    return starting or (has_nodes and only_engines)
+    rollout = situation.rollout
+    has_nodes = rollout.target is not None and rollout.target is rollout.deployed and bool(rollout.target.ready_nodes)
+    only_engines = all(failure.gpu_class for failure in failures) and not rollout.failing_pods
+    starting = any(not (pod.ready or pod.complaints) for pod in situation.workload.placed)
+    is_remembered = rollout.history.roll and rollout.history.roll.failure
+    return (starting and not (is_remembered or situation.snapshot.refusals)) or (has_nodes and only_engines)
 
 
 def _conditions(model: InferenceModel, verdict: _Verdict, now: datetime) -> list[Condition]:
@@ -146,4 +208,4 @@ def _interface(placement: Placement | None) -> Interface | None:
     if placement is None:
         return None
     name = placement.release.revision.name
-    return next((found for site in placement.ready_sites if (found := site.agent.interfaces.get(name))), None)
+    return next((found for node in placement.ready_nodes if (found := node.agent.interfaces.get(name))), None)

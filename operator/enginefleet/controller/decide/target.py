@@ -1,37 +1,63 @@
 """The release that a model's spec asks for."""
 
+from dataclasses import dataclass
+
 from enginefleet.api.fetch import Description
 from enginefleet.api.model import InferenceModel, ModelSpec
-from enginefleet.api.model_status import PinnedSource, Release
+from enginefleet.api.model_status import History, PinnedSource, Release
+from enginefleet.api.names import fingerprint
+from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import Revision
+from enginefleet.controller.manifests.serving import TEMPLATE
 from enginefleet.controller.settings import Settings
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.formats import FORMATS
 
 
-def check_before_fetching(model: InferenceModel, settings: Settings) -> None:
-    model.spec.check_size()
-    if model.spec.runtime not in settings.runtimes:
+@dataclass(frozen=True)
+class Target:
+    release: Release | None = None
+    """None while the source is not pinned, or where the spec does not fit it."""
+    problem: Problem | None = None
+
+
+def choose_target(model: InferenceModel, history: History, source: PinnedSource | None, settings: Settings) -> Target:
+    if model.spec.suspend:
+        return Target(history.deployed)
+    try:
+        _check(model.spec, source, settings)
+    except Failure as failure:
+        return Target(problem=Problem.from_failure(failure, scope=Scope.MODEL))
+    return Target(_release(model, history, _revision(model, history, source, settings), settings) if source else None)
+
+
+def attempt_at(model: InferenceModel, release: Release) -> str:
+    """A rollout that failed is not tried again while this stays the same."""
+    return fingerprint([release.id, model.retry_token])
+
+
+def _check(spec: ModelSpec, source: PinnedSource | None, settings: Settings) -> None:
+    """So that no download, and then no GPU, is spent on finding out that the spec does not fit."""
+    spec.check_size()
+    if spec.runtime not in settings.runtimes:
         known = ", ".join(sorted(settings.runtimes))
-        raise Failure(Reason.RUNTIME_NOT_FOUND, f"there is no runtime {model.spec.runtime!r}, only: {known}")
-    _check_runtime_serves(model.spec, settings, Description())
-
-
-def _check_runtime_serves(spec: ModelSpec, settings: Settings, description: Description) -> None:
-    if why := FORMATS[spec.model_format.name].why_not_runtime(settings.runtimes[spec.runtime], description):
+        raise Failure(Reason.RUNTIME_NOT_FOUND, f"there is no runtime {spec.runtime!r}, only: {known}")
+    model_format = FORMATS[spec.model_format.name]
+    if why := model_format.why_not_runtime(settings.runtimes[spec.runtime], source or Description()):
         message = f"the runtime {spec.runtime!r} cannot serve this {spec.model_format.name} model: {why}"
         raise Failure(Reason.RUNTIME_NOT_FOUND, message)
+    if source:
+        model_format.check_spec(spec, source)
 
 
-def target_release(model: InferenceModel, source: PinnedSource, settings: Settings) -> Release:
-    """Raises where the spec does not fit the model, so that no GPU is spent on finding that out."""
+def _revision(model: InferenceModel, history: History, source: PinnedSource, settings: Settings) -> Revision:
+    """With the conversion of the engines that it has, as long as nothing else calls for a build."""
     spec = model.spec
-    _check_runtime_serves(spec, settings, source)
-    FORMATS[spec.model_format.name].check_spec(spec, source)
-    revision = Revision(
+    asked = Revision(
         runtime_name=spec.runtime,
         runtime=settings.runtimes[spec.runtime],
         source_digest=source.digest,
+        model_digest=source.model_digest,
         format=spec.model_format.name,
         checkpoint=source.checkpoint,
         engine=spec.build.engine_options(),
@@ -39,11 +65,31 @@ def target_release(model: InferenceModel, source: PinnedSource, settings: Settin
         validation=spec.validation,
         gpus=spec.accelerator_selector.gpu_filter(settings.serving.gpu_resource),
     )
+    engines = {release.revision.engine_key("", "") for release in history.releases}
+    newest = FORMATS[asked.format].conversion
+    # Taking the annotation away asks for nothing.
+    rebuild = model.rebuild_token or next((release.revision.rebuild for release in history.releases), "")
+    for conversion in range(1, newest + 1):
+        revision = asked.replace(conversion=conversion, rebuild=rebuild).named_for(model.metadata)
+        if revision.engine_key("", "") in engines or revision.name == model.status.target_revision:
+            break
+    return revision
+
+
+def _release(model: InferenceModel, history: History, revision: Revision, settings: Settings) -> Release:
+    """With the template that its pods have, as long as nothing else calls for new pods."""
+    spec = model.spec
     runtime_class = spec.runtime_class_name or settings.serving.runtime_class_name or None
-    return Release(
-        revision=revision.named_for(model.metadata),
+    asked = Release(
+        revision=revision,
         pod=spec.pod_settings().replace(runtime_class_name=runtime_class),
         preferred_classes=spec.accelerator_selector.preferred_classes,
         drain_seconds=spec.rollout.drain_seconds,
         dra=settings.serving.dra.enabled,
+        restarted_at=history.restarted_at,
     )
+    failed = history.failed_rollout and history.failed_rollout.attempt
+    for release in (asked.replace(template=template) for template in range(1, TEMPLATE)):
+        if release in history.releases or attempt_at(model, release) == failed:
+            return release
+    return asked.replace(template=TEMPLATE)

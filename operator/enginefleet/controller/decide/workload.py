@@ -1,88 +1,88 @@
-"""What a model's pods say about it."""
+"""A model's Triton pods and their Deployments."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from functools import cached_property, lru_cache
+from datetime import timedelta
+from functools import cached_property
 
-from enginefleet.api.model_status import FailureInfo, Release
-from enginefleet.api.problem import Problem, Stage
-from enginefleet.controller.decide.placement import Placement
-from enginefleet.controller.snapshot import Snapshot
-from enginefleet.controller.views import Pod
-from enginefleet.diagnosis import Reason, diagnose_text
-from enginefleet.serving.launcher import CLASS_PREFIX
-
-# For a moment a pod is unschedulable merely because a holder is leaving or a claim is binding.
-_SCHEDULING_GRACE = timedelta(seconds=5)
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import Release
+from enginefleet.controller.decide.agenda import Agenda
+from enginefleet.controller.manifests.serving import deployment_name
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Child, Pod, Role
+from enginefleet.kube.kinds import DEPLOYMENT
 
 
 @dataclass(frozen=True)
 class Workload:
+    model: InferenceModel
     pods: Sequence[Pod]
-    now: datetime
-    nodes_changed_at: datetime | None = None
-    """When a node last gained an engine. The scheduler's verdicts from before then are stale."""
+    deployments: Mapping[str, Child]
+    agenda: Agenda
+
+    @classmethod
+    def observe(cls, snapshot: ModelSnapshot, agenda: Agenda) -> "Workload":
+        """Whatever only borrows our labels is none of ours to count, or to wait for."""
+        model, stem = snapshot.model, snapshot.model.short_name
+        deployments = {name: found for name, found in snapshot.children(DEPLOYMENT).items() if found.is_owned_by(model)}
+        pods = [pod for pod in snapshot.pods(Role.SERVER) if stem in (name := pod.deployment or "", name[:-11])]
+        return cls(model, pods, deployments, agenda)
 
     @cached_property
     def running(self) -> list[Pod]:
         """Stopping pods included."""
-        return [pod for pod in self.pods if not pod.has_failed]
+        return [pod for pod in self.pods if not pod.has_ended]
+
+    @cached_property
+    def stopping(self) -> list[Pod]:
+        return [pod for pod in self.running if pod.node and not pod.is_live]
 
     @cached_property
     def live(self) -> list[Pod]:
         return [pod for pod in self.pods if pod.is_live]
 
     @cached_property
+    def placed(self) -> list[Pod]:
+        return [pod for pod in self.live if pod.node]
+
+    @cached_property
+    def pending(self) -> list[Pod]:
+        return [pod for pod in self.live if not pod.node]
+
+    @cached_property
     def available(self) -> list[Pod]:
         return [pod for pod in self.live if pod.ready]
 
     @cached_property
-    def unschedulable(self) -> list[Pod]:
-        if self.nodes_changed_at and abs(self.now - self.nodes_changed_at) < _SCHEDULING_GRACE:
-            return []
-        return [pod for pod in self.live if is_unschedulable(pod, self.now)]
+    def proven(self) -> list[Pod]:
+        span = timedelta(seconds=self.model.spec.rollout.min_ready_seconds)
+        return [pod for pod in self.available if pod.ready_at and self.agenda.has_passed(span, pod.ready_at)]
 
-    def of(self, release: Release) -> "Workload":
-        release_id = release.id
-        return replace(self, pods=[pod for pod in self.pods if pod.release == release_id])
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether some pod has its node, and has yet to show that it stays ready."""
+        return len(self.proven) < len(self.placed)
 
+    @property
+    def refusal(self) -> str | None:
+        """Why a pod could not be created."""
+        return next((found.cannot_create_pods for found in self.deployments.values() if found.cannot_create_pods), None)
 
-def is_unschedulable(pod: Pod, now: datetime) -> bool:
-    return bool(pod.unschedulable and pod.last_step and now - pod.last_step >= _SCHEDULING_GRACE)
+    @property
+    def paused(self) -> str | None:
+        return next((name for name, found in self.deployments.items() if found.spec.get("paused")), None)
 
+    @property
+    def names(self) -> set[str]:
+        return {*self.deployments, *(pod.deployment or "" for pod in self.running)}
 
-def pod_problem(pod: Pod, snapshot: Snapshot, stage: Stage) -> Problem | None:
-    if pod.ready or pod.metadata.deletion_timestamp:
-        return None
-    if is_unschedulable(pod, snapshot.now):
-        return Problem.of(Reason.UNSCHEDULABLE, pod.unschedulable or "", Stage.SCHEDULE)
-    log = "\n".join([*pod.complaints, *snapshot.warnings.get(pod.metadata.uid, [])])
-    return _diagnosed(log, stage, bool(pod.complaints)) if log else None
+    def of(self, release: Release | None) -> "Workload":
+        return self.only({deployment_name(self.model, release)} if release else set())
 
+    def without(self, *releases: Release | None) -> "Workload":
+        return self.only(self.names - {deployment_name(self.model, release) for release in releases if release})
 
-def load_failures(
-    workload: Workload, replicas: int, placements: Sequence[Placement], snapshot: Snapshot
-) -> list[FailureInfo]:
-    # An evicted pod lingers after its successor is up, and is then no longer news.
-    pods = workload.pods if len(workload.available) < replicas else workload.live
-    return [
-        FailureInfo(**dict(problem), node=pod.node, gpu_class=_class_of(pod, placements))
-        for pod in pods
-        if pod.node and (problem := pod_problem(pod, snapshot, Stage.LOAD))
-    ]
-
-
-def _class_of(pod: Pod, placements: Sequence[Placement]) -> str | None:
-    site = next((placement.sites[pod.node] for placement in placements if pod.node in placement.sites), None)
-    classes = [copy.gpu_class for copy in site.copies] if site else []
-    said = "\n".join(pod.complaints).splitlines()
-    return next((name for name in classes if len(classes) == 1 or f"{CLASS_PREFIX}{name}" in said), None)
-
-
-@lru_cache(maxsize=256)
-def _diagnosed(log: str, stage: Stage, has_failed: bool) -> Problem | None:
-    """Warnings alone, such as a startup probe that a slow load misses, count only if they name a cause."""
-    if not has_failed and ((found := diagnose_text(log)) is None or found.reason is Reason.UNKNOWN):
-        return None
-    return Problem.from_log(log, stage)
+    def only(self, names: set[str]) -> "Workload":
+        deployments = {name: found for name, found in self.deployments.items() if name in names}
+        return replace(self, pods=[pod for pod in self.pods if pod.deployment in names], deployments=deployments)

@@ -5,12 +5,22 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.names import API_VERSION, MODEL_LABEL, ROLE_LABEL, UNPRIVILEGED_ID
-from enginefleet.api.pod import NodeAffinity, NodeTerm, NodeTerms, PodSettings, Requirement
+from enginefleet.api.model_status import Release
+from enginefleet.api.names import (
+    API_VERSION,
+    DEFAULT_GPU_RESOURCE,
+    MODEL_LABEL,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    UNPRIVILEGED_ID,
+)
+from enginefleet.api.pod import NodeAffinity, NodeTerm, NodeTerms, PodSettings, Requirement, Toleration
 from enginefleet.api.schema import Json, Schema
-from enginefleet.controller.decide.scheduling import GPU_TOLERATION
-from enginefleet.controller.snapshot import ObjectKey, Role
+from enginefleet.controller.snapshot import ObjectKey
+from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import INFERENCE_MODEL, Kind
+
+GPU_TOLERATION = Toleration(key=DEFAULT_GPU_RESOURCE, operator="Exists")
 
 # With POD_SECURITY, all that the `restricted` Pod Security Standard asks for.
 CONTAINER_SECURITY = {
@@ -42,6 +52,11 @@ class Desired:
     def key(self) -> ObjectKey:
         return self.kind, self.body["metadata"].get("namespace", ""), self.body["metadata"]["name"]
 
+    @property
+    def role(self) -> str | None:
+        labels: Mapping[str, str] = self.body["metadata"]["labels"]
+        return labels.get(ROLE_LABEL)
+
 
 def selector(model: InferenceModel, role: Role) -> dict[str, str]:
     return {MODEL_LABEL: model.short_name, ROLE_LABEL: role.value}
@@ -60,6 +75,11 @@ def owned_metadata(model: InferenceModel, role: Role, name: str, labels: Mapping
         "labels": {**labels, **selector(model, role), "app.kubernetes.io/managed-by": "enginefleet"},
         "ownerReferences": [owner | {"controller": True}],
     }
+
+
+def revision_metadata(model: InferenceModel, release: Release) -> Json:
+    name = release.revision.name
+    return owned_metadata(model, Role.SERVER, name, (release.pod.pod_labels or {}) | {REVISION_LABEL: name})
 
 
 def pod_spec(settings: PodSettings, **fields: object) -> Json:
@@ -81,11 +101,11 @@ def plain(value: object) -> object:
     return value.to_json() if isinstance(value, Schema) else value
 
 
-def also_requiring(affinity: NodeAffinity | None, requirement: Requirement) -> NodeAffinity:
-    """Terms are alternatives, so the requirement goes into each."""
+def also_requiring(affinity: NodeAffinity | None, *requirements: Requirement) -> NodeAffinity:
+    """Terms are alternatives, so the requirements go into each."""
     affinity = affinity or NodeAffinity()
     terms = affinity.required.node_selector_terms if affinity.required else [NodeTerm()]
-    terms = [term.replace(match_expressions=[*(term.match_expressions or []), requirement]) for term in terms]
+    terms = [term.replace(match_expressions=[*(term.match_expressions or []), *requirements]) for term in terms]
     return affinity.replace(required=NodeTerms(node_selector_terms=terms))
 
 

@@ -1,18 +1,17 @@
 """A model's Triton Deployment, and what stands around it.
 
-A change to the pod template restarts every pod in every cluster at the next upgrade. A test pins it.
+A change to a pod template would restart its pods at the next upgrade, so each change is a new `TEMPLATE`, and a
+test pins the earlier ones.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release
-from enginefleet.api.names import CLASS_LABEL_PREFIX, READY_LABEL_PREFIX, RELEASE_LABEL, REVISION_LABEL
-from enginefleet.api.pod import Affinity, NodeTerm, PreferredTerm, Requirement, Resources
-from enginefleet.api.revision import Revision
+from enginefleet.api.names import CLASS_LABEL_PREFIX, GROUP, READY_LABEL_PREFIX, RELEASE_LABEL, REVISION_LABEL
+from enginefleet.api.pod import Affinity, EnvVar, NodeTerm, PreferredTerm, Requirement, Resources
 from enginefleet.api.schema import Json
-from enginefleet.controller.decide.placement import resource_of
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
     Desired,
@@ -21,12 +20,16 @@ from enginefleet.controller.manifests.common import (
     owned_metadata,
     plain,
     pod_spec,
+    revision_metadata,
     selector,
 )
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.snapshot import Role
+from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET, SERVICE
 from enginefleet.serving.launcher import LAUNCHER_FILE
+
+TEMPLATE = 2
+"""1: one Deployment, named as the model, for all releases. 2: one for each release."""
 
 HTTP_PORT = 8000
 _PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
@@ -35,39 +38,47 @@ _TRITON_EXIT_SECONDS = 30
 _LONGEST_LOAD_SECONDS = 1800
 
 
-def service(model: InferenceModel) -> Desired:
+def service(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
     ports = [{"name": name, "port": port, "targetPort": name} for name, port in _PORTS.items()]
     spec = {"selector": selector(model, Role.SERVER), "ports": ports}
-    return Desired(SERVICE, SERVICE.manifest(owned_metadata(model, Role.SERVER, model.short_name), spec=spec))
+    return Desired(SERVICE, SERVICE.manifest(owned_metadata(model, Role.SERVER, model.short_name, labels), spec=spec))
 
 
-def disruption_budget(model: InferenceModel) -> Desired:
+def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
     spec = {
         "selector": {"matchLabels": selector(model, Role.SERVER)},
         "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
-    metadata = owned_metadata(model, Role.SERVER, model.short_name)
+    metadata = owned_metadata(model, Role.SERVER, model.short_name, labels)
     return Desired(DISRUPTION_BUDGET, DISRUPTION_BUDGET.manifest(metadata, spec=spec))
 
 
-def deployment(model: InferenceModel, release: Release, max_unavailable: int) -> Desired:
+def deployment_name(model: InferenceModel, release: Release) -> str:
+    return model.short_name if release.template == 1 else f"{model.short_name}-{release.id}"
+
+
+def deployment(
+    model: InferenceModel, release: Release, replicas: int, max_unavailable: int, nudge: str | None
+) -> Desired:
+    own_pods = selector(model, Role.SERVER) | ({} if release.template == 1 else {RELEASE_LABEL: release.id})
     spec = {
-        "replicas": model.spec.replicas,
+        "replicas": replicas,
         "revisionHistoryLimit": 2,
-        "selector": {"matchLabels": selector(model, Role.SERVER)},
+        "selector": {"matchLabels": own_pods},
         "strategy": {
             "type": "RollingUpdate",
             "rollingUpdate": {"maxSurge": 1, "maxUnavailable": max_unavailable},
         },
         "template": pod_template(model, release),
     }
-    return Desired(DEPLOYMENT, DEPLOYMENT.manifest(owned_metadata(model, Role.SERVER, model.short_name), spec=spec))
+    labels = (release.pod.pod_labels or {}) | {RELEASE_LABEL: release.id}
+    metadata = owned_metadata(model, Role.SERVER, deployment_name(model, release), labels)
+    annotations = {"annotations": {f"{GROUP}/try-again": nudge}} if nudge else {}
+    return Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata | annotations, spec=spec))
 
 
-def gpu_claim_template(
-    model: InferenceModel, revision: Revision, products: Sequence[str], settings: Settings
-) -> Desired:
+def gpu_claim_template(model: InferenceModel, release: Release, products: Sequence[str], settings: Settings) -> Desired:
     """Replaced under the same name as classes gain an engine, which restarts no pod."""
     expression = f'device.attributes["gpu.nvidia.com"].productName in {json.dumps(products)}'
     request = {
@@ -75,11 +86,11 @@ def gpu_claim_template(
         "selectors": [{"cel": {"expression": expression}}],
     }
     devices = {
-        "requests": [{"name": "gpu", "exactly": request | {"count": revision.gpus_per_pod}}],
+        "requests": [{"name": "gpu", "exactly": request | {"count": release.revision.gpus_per_pod}}],
         "constraints": [{"matchAttribute": "gpu.nvidia.com/productName"}],
     }
     spec = {"spec": {"devices": devices}}
-    metadata = owned_metadata(model, Role.SERVER, revision.name, {REVISION_LABEL: revision.name})
+    metadata = revision_metadata(model, release)
     return Desired(CLAIM_TEMPLATE, CLAIM_TEMPLATE.manifest(metadata, spec=spec), OnDrift.REPLACE)
 
 
@@ -133,7 +144,7 @@ def _triton(model: InferenceModel, release: Release) -> Json:
             f"--grpc-max-connection-age-grace={drain * 500}",
             f"--exit-timeout-secs={_TRITON_EXIT_SECONDS}",
         ],
-        "env": plain([{"name": "HOME", "value": "/tmp"}, *(release.pod.env or [])]),
+        "env": plain(_environment(release)),
         "ports": [{"name": name, "containerPort": port} for name, port in _PORTS.items()],
         "resources": _resources(release),
         "securityContext": CONTAINER_SECURITY,
@@ -150,8 +161,14 @@ def _triton(model: InferenceModel, release: Release) -> Json:
     }
 
 
+def _environment(release: Release) -> list[EnvVar]:
+    """The API server refuses to apply a name twice, so the last one wins, as it would in the container."""
+    variables = [EnvVar(name="HOME", value="/tmp"), *(release.pod.env or [])]
+    return list({variable.name: variable for variable in variables}.values())
+
+
 def _resources(release: Release) -> Json:
-    asked, gpu = release.pod.resources or Resources(), resource_of(release)
+    asked, gpu = release.pod.resources or Resources(), release.gpu_resource
     # Whatever the user wrote for the GPU, Triton gets as many as its engine was built for.
     amounts = {
         side: {name: str(amount) for name, amount in values.items() if name != gpu}

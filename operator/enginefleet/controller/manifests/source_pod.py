@@ -3,7 +3,8 @@
 from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import PinnedSource
-from enginefleet.api.names import fingerprint
+from enginefleet.api.names import GROUP, fingerprint
+from enginefleet.api.pod import Resources
 from enginefleet.api.schema import Json
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
@@ -15,11 +16,12 @@ from enginefleet.controller.manifests.common import (
     pod_spec,
 )
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.snapshot import Role
+from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import POD
 from enginefleet.transfer.offer import ADDRESS_VARIABLE, TOKEN_VARIABLE
 from enginefleet.transfer.server import PORT
 
+SETTINGS_ANNOTATION = f"{GROUP}/fetch-settings"
 _FILES, _IDENTITY = "/data/model", "/data/identity.pem"
 
 
@@ -36,42 +38,52 @@ def source_pod_name(model: InferenceModel) -> str:
     return f"{model.short_name}-source-{request}"
 
 
-def source_pod(model: InferenceModel, pinned: PinnedSource | None, settings: Settings) -> Desired:
+def settings_hash(model: InferenceModel, settings: Settings) -> str:
+    """What a download that runs well can do without, but one that fails should be given at once."""
     spec = model.spec
-    scheme, _, location = spec.storage_uri.partition("://")
+    ours = [settings.image, settings.source.to_json()]
+    return fingerprint([*ours, plain(spec.source_resources), spec.pod_labels, spec.pod_annotations])
+
+
+def source_pod(model: InferenceModel, pinned: PinnedSource | None, resources: Resources, settings: Settings) -> Desired:
+    spec = model.spec
     private: dict[str, Json] = {}
     if spec.secret_name:
         private["secret"] = {"secret": {"secretName": spec.secret_name}}
-    if scheme == "pvc":
-        private["claim"] = {"persistentVolumeClaim": {"claimName": location.partition("/")[0], "readOnly": True}}
+    claim, samples_claim = _claim_of(spec.storage_uri), _claim_of(spec.validation.samples_uri or "")
+    for volume, name in {"claim": claim, "samples": samples_claim if samples_claim != claim else None}.items():
+        if name:
+            private[volume] = {"persistentVolumeClaim": {"claimName": name, "readOnly": True}}
     request = FetchRequest(
         uri=spec.storage_uri,
         format=spec.model_format.name,
         sha256=spec.sha256,
+        samples_uri=spec.validation.samples_uri,
         digest=pinned.digest if pinned else None,
         version=pinned.version if pinned else None,
         directory=_FILES,
         identity=_IDENTITY,
         secret_directory="/secret" if "secret" in private else None,
         claim_directory="/claim" if "claim" in private else None,
+        samples_claim_directory="/samples" if "samples" in private else "/claim" if samples_claim else None,
         ca_bundle=settings.source.ca_bundle or None,
         policy=settings.source.policy,
     )
     volumes: dict[str, Json] = {"data": {"emptyDir": {}}, "tmp": {"emptyDir": {}}} | private
+    address = {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     fetch = _container("fetch", settings, ["enginefleet.source.fetch", "/dev/termination-log"], list(volumes))
     fetch["env"] = plain(
         [
             *settings.source.env,
             {"name": "HOME", "value": "/tmp"},
+            address,
             {"name": REQUEST_VARIABLE, "value": literal(request.model_dump_json(by_alias=True))},
         ]
     )
     offer = _container("offer", settings, ["enginefleet.transfer.offer", _FILES, _IDENTITY], ["data"])
     offer["ports"] = [{"name": "transfer", "containerPort": PORT}]
-    offer["env"] = [
-        {"name": TOKEN_VARIABLE, "value": model.transfer_token},
-        {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-    ]
+    offer["env"] = [{"name": TOKEN_VARIABLE, "value": model.transfer_token}, address]
+    fetch["resources"] = offer["resources"] = resources.to_json()
     metadata = owned_metadata(model, Role.SOURCE, source_pod_name(model), spec.pod_labels or {})
     body = pod_spec(
         spec,
@@ -81,8 +93,13 @@ def source_pod(model: InferenceModel, pinned: PinnedSource | None, settings: Set
         containers=[offer],
         volumes=[{"name": name, **source} for name, source in volumes.items()],
     )
-    annotations = {"annotations": spec.pod_annotations or {}}
+    annotations = {"annotations": (spec.pod_annotations or {}) | {SETTINGS_ANNOTATION: settings_hash(model, settings)}}
     return Desired(POD, POD.manifest(metadata | annotations, spec=body), OnDrift.LEAVE)
+
+
+def _claim_of(uri: str) -> str | None:
+    scheme, _, location = uri.partition("://")
+    return location.partition("/")[0] if scheme == "pvc" else None
 
 
 def _container(name: str, settings: Settings, module_and_arguments: list[str], volumes: list[str]) -> Json:
@@ -90,7 +107,6 @@ def _container(name: str, settings: Settings, module_and_arguments: list[str], v
         "name": name,
         "image": settings.image,
         "command": ["python", "-m", *module_and_arguments],
-        "resources": settings.source.resources.to_json(),
         "securityContext": CONTAINER_SECURITY,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": volume, "mountPath": f"/{volume}"} for volume in volumes],

@@ -1,0 +1,32 @@
+"""A plan reads the time and asks its questions here, so that it knows when it must run again, and for what."""
+
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+from enginefleet.controller.questions import Answers, Question
+
+_Answer = TypeVar("_Answer")
+
+
+class Agenda:
+    def __init__(self, now: datetime, answers: Answers) -> None:
+        self.now, self._answers = now, answers
+        self.next_run: datetime | None = None
+        self.questions: set[Question[Any]] = set()
+
+    def has_passed(self, span: timedelta, since: datetime) -> bool:
+        if self.now - since >= span:
+            return True
+        self.run_again_in(since - self.now + span)
+        return False
+
+    def run_again_in(self, span: timedelta) -> None:
+        self.next_run = min(self.now + span, self.next_run or self.now + span)
+
+    def ask(self, question: Question[_Answer]) -> _Answer | None:
+        """None until it has been looked up, and where that failed."""
+        if question not in self._answers:
+            self.questions.add(question)
+        self.run_again_in(timedelta(seconds=question.poll_seconds))
+        answer: _Answer | None = self._answers.get(question)
+        return answer

@@ -1,0 +1,47 @@
+"""Compare an object that should exist with the one that does."""
+
+from enginefleet.api.names import GROUP, fingerprint
+from enginefleet.api.schema import Json
+from enginefleet.controller.manifests.common import Desired, OnDrift
+from enginefleet.controller.views import Child, Pod
+from enginefleet.kube.quantity import millis
+
+_HASH_ANNOTATION = f"{GROUP}/applied"
+
+
+def stamped(desired: Desired) -> Json:
+    """With a hash of itself, by which a field that we stopped setting is noticed."""
+    metadata = desired.body["metadata"]
+    annotations = metadata.get("annotations", {}) | {_HASH_ANNOTATION: fingerprint(desired.body)}
+    return desired.body | {"metadata": metadata | {"annotations": annotations}}
+
+
+def has_drifted(desired: Desired, live: Child | Pod) -> bool:
+    if desired.on_drift is OnDrift.LEAVE or isinstance(live, Pod):
+        return False
+    return not (
+        live.metadata.annotations.get(_HASH_ANNOTATION) == fingerprint(desired.body)
+        and _contains(live.metadata.labels, desired.body["metadata"]["labels"])
+        and _contains(live.spec, desired.body["spec"])
+    )
+
+
+def must_be_replaced(desired: Desired, live: Child | Pod) -> bool:
+    is_spent = live.phase in ("Failed", "Succeeded", "Released", "Lost")
+    return is_spent or (desired.on_drift is OnDrift.REPLACE and has_drifted(desired, live))
+
+
+def outcome(body: Json, live: Child) -> str:
+    """Of an apply. What an admission webhook rewrites looks like drift, but is not worth a second write."""
+    return fingerprint([body, live.spec, live.metadata.labels])
+
+
+def _contains(live: object, wanted: object, field: str = "") -> bool:
+    """The API server adds defaults, drops empty values and respells amounts; none of that is drift."""
+    if isinstance(wanted, dict) and isinstance(live, dict):
+        if field in ("requests", "limits"):
+            return all(millis(live.get(name)) == millis(value) for name, value in wanted.items())
+        return all(_contains(live.get(name), value, name) for name, value in wanted.items())
+    if isinstance(wanted, list) and isinstance(live, list):
+        return len(live) == len(wanted) and all(map(_contains, live, wanted))
+    return live == wanted or (live is None and not wanted)

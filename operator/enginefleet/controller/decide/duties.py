@@ -1,0 +1,47 @@
+"""What a model's plan wants of each of its nodes."""
+
+from collections.abc import Sequence
+
+from enginefleet.api.gpunode import Assignment
+from enginefleet.controller.decide.assignments import Needs, assign
+from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.source import SourceState
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.snapshot import Duty
+from enginefleet.controller.views import Pod
+
+
+def duties_of(placements: Sequence[Placement], source: SourceState, workload: Workload) -> dict[str, Duty]:
+    model = workload.model
+    needs = Needs(
+        source=source.pinned,
+        source_pod=source.offer,
+        urgent=len(workload.available) < model.spec.replicas,
+        recheck={pod.node: pod.metadata.uid for pod in workload.placed if pod.complaints},
+    )
+    assignments: dict[str, dict[str, Assignment]] = {name: {} for placement in placements for name in placement.nodes}
+    ready: dict[str, set[str]] = {name: set() for name in assignments}
+    for placement in placements:
+        others, revision = [other for other in placements if other is not placement], placement.release.revision
+        for node in placement.ready_nodes:
+            ready[node.name].add(revision.name)
+        for name, assignment in assign(model, placement, others, needs).items():
+            agent = placement.nodes[name].agent
+            # An upgraded agent can keep an older runtime's engines, but can make no more of them.
+            can_hold = (
+                placement is placements[0] or agent.runtime == revision.runtime or revision.name in agent.interfaces
+            )
+            if can_hold and revision.features.issubset(agent.features):
+                assignments[name].setdefault(revision.name, assignment)
+    return {name: Duty(tuple(jobs.values()), tuple(sorted(ready[name]))) for name, jobs in assignments.items()}
+
+
+def stranded_pods(placements: Sequence[Placement], workload: Workload) -> list[Pod]:
+    """Removing a label evicts nothing, so a pod that cannot start on its node has to be sent away."""
+    known = {placement.release.revision.name for placement in placements}
+    held = {(p.release.revision.name, node.name) for p in placements for node in p.ready_nodes}
+    return [
+        pod
+        for pod in workload.placed
+        if not pod.ready and pod.revision in known and (pod.revision, pod.node) not in held
+    ]

@@ -1,0 +1,211 @@
+"""Let an old pod make way for its successor, and see to it that the successor gets its place."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from enginefleet.api.model_status import Handover, History
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.obstruction import (
+    Successor,
+    find_successor,
+    in_the_way,
+    room_is_coming,
+    will_have_room,
+)
+from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.pods import unschedulable
+from enginefleet.controller.decide.waiting import ModelWait
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests.serving import deployment_name
+from enginefleet.controller.questions import PodsOn
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Pod, Role
+from enginefleet.diagnosis import Failure, Reason
+
+_PLACE_IS_KEPT = timedelta(seconds=20)
+
+
+@dataclass(frozen=True)
+class Moves:
+    handover: Handover | None
+    replicas: Mapping[str, int]
+    """By Deployment."""
+    nominations: Sequence[tuple[Pod, str]] = field(default_factory=list)
+    """Pending pods, each with the node whose next free GPU is to be theirs."""
+    obstacle: ModelWait | Problem | None = None
+
+
+def review(history: History, workload: Workload) -> History:
+    """Follow the last hand-over until the place has changed hands, and then until its cost is made good."""
+    if not (handover := history.handover):
+        return history
+    if handover.keep is not None:
+        old, now = workload.only({handover.deployment}), workload.agenda.now
+        if len(old.live) <= handover.keep and not old.stopping:
+            handover = handover.replace(freed_at=handover.freed_at or now)
+        others = workload.only(workload.names - {handover.deployment})
+        is_taken_over = any(pod.scheduled_at and pod.scheduled_at >= handover.since for pod in others.placed)
+        is_called_off = history.deployed and deployment_name(workload.model, history.deployed) == handover.deployment
+        freed_at = handover.freed_at
+        if is_called_off or (freed_at and (is_taken_over or workload.agenda.has_passed(_PLACE_IS_KEPT, freed_at))):
+            handover = handover.replace(keep=None)
+        return history.replace(handover=handover)
+    fallback = workload.of(history.fallback)
+    serving = len(fallback.available) + len(workload.without(history.fallback).proven)
+    is_made_good = (
+        serving >= min(handover.owed, workload.model.spec.replicas) and not workload.of(history.deployed).is_on_trial
+    )
+    return history.replace(handover=None) if is_made_good or handover.retry != workload.model.retry_token else history
+
+
+def lost_gpu(history: History, workload: Workload) -> Problem | None:
+    """Where a place was made for a successor, and another pod got it."""
+    handover = history.handover
+    if not (handover and handover.freed_at and handover.node and not workload.of(history.deployed).is_on_trial):
+        return None
+    waiting = next((pod for pod in workload.of(history.deployed).pending if pod.unschedulable), None)
+    others = (waiting and workload.agenda.ask(PodsOn(handover.node))) or []
+    newcomers = [pod for pod in others if pod.demands.gpus and pod.scheduled_at and pod.scheduled_at >= handover.since]
+    ours = {pod.metadata.uid for pod in workload.pods}
+    taker = next((pod for pod in newcomers if pod.metadata.uid not in ours and pod.role != Role.HOLDER), None)
+    if not (waiting and taker):
+        return None
+    # Another tenant's names are not this one's to see.
+    who = (
+        f"the pod {taker.name}" if taker.metadata.namespace == waiting.metadata.namespace else "another namespace's pod"
+    )
+    theirs, own = taker.demands.priority, waiting.demands.priority
+    rank = f", of higher priority ({theirs} against {own})," if theirs > own else ""
+    failure = Failure(
+        Reason.GPU_TAKEN, f"{who}{rank} took the GPU freed on {handover.node}", [waiting.unschedulable or ""]
+    )
+    return Problem.from_failure(failure, Stage.SCHEDULE, Scope.MODEL)
+
+
+def make_way(
+    history: History,
+    shares: Mapping[str, int],
+    placements: Sequence[Placement],
+    workload: Workload,
+    snapshot: ModelSnapshot,
+) -> Moves:
+    """`placements` are the deployed release's and, while that one serves too, the fallback's."""
+    handover, obstacle = history.handover, None
+    wanted = {p.release.id: shares.get(deployment_name(workload.model, p.release), 0) for p in placements}
+    lacking = [p for p in placements if len(workload.of(p.release).placed) < wanted[p.release.id]]
+    successors = [found for p in lacking if (found := find_successor(p, workload.of(p.release), wanted[p.release.id]))]
+    given_up = workload.without(*(placement.release for placement in placements))
+    is_busy = bool(handover and handover.keep is not None) or bool(workload.without(history.deployed).stopping)
+
+    is_undecided = (
+        is_busy or len(successors) < len(lacking) or any(room_is_coming(s, workload, snapshot) for s in successors)
+    )
+    if history.roll and not (is_busy or workload.paused):
+        handover, obstacle = _next_handover(history, successors, given_up, workload, snapshot)
+
+    replicas = dict(shares)
+    # The pods of a release that was given up keep their GPUs from other tenants, until those are handed over.
+    if is_undecided or handover != history.handover or workload.agenda.questions:
+        replicas |= {name: max(shares[name], len(given_up.only({name}).placed)) for name in given_up.deployments}
+    if workload.paused and history.roll:
+        replicas |= _as_they_are(history, workload)
+    if handover and handover.keep is not None and handover.deployment in replicas:
+        replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
+    return Moves(handover, replicas, _nominations(handover, placements, workload, snapshot), obstacle)
+
+
+def _as_they_are(history: History, workload: Workload) -> dict[str, int]:
+    """A pause starts no new pod."""
+    return {
+        name: found.spec["replicas"]
+        for name, found in workload.of(history.deployed).deployments.items()
+        if history.fallback
+    }
+
+
+def _next_handover(
+    history: History, successors: Sequence[Successor], given_up: Workload, workload: Workload, snapshot: ModelSnapshot
+) -> tuple[Handover | None, ModelWait | Problem | None]:
+    obstacle: ModelWait | Problem | None = None
+    for successor in (found for found in successors if not room_is_coming(found, workload, snapshot)):
+        leads = successor.placement.release == history.deployed
+        idle = [pod for pod in given_up.live if pod not in given_up.proven]
+        old = workload.without(history.deployed).live if leads else idle
+        old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
+        if not (pod := in_the_way(successor, old, workload, snapshot)):
+            if leads and old and not workload.of(history.deployed).is_on_trial:
+                obstacle = _kept_out(successor)
+            continue
+        is_free = not pod.ready or (pod in idle and len(workload.available) > 1)
+        if workload.agenda.questions:  # no pod stops on a guess
+            break
+        if not is_free and (wait := _why_not_stop(pod, history, workload)):
+            obstacle = obstacle or wait
+            continue
+        own = workload.only({pod.deployment or ""})
+        earlier = history.handover.owed if history.handover else 0
+        return Handover(
+            deployment=pod.deployment or "",
+            pod=pod.name,
+            node=pod.node,
+            since=workload.agenda.now,
+            # A ReplicaSet gives up pending pods first, then unready ones, and only then asks which we prefer.
+            keep=len(own.available if pod.ready else own.placed if pod.node else own.live) - 1,
+            reserve=bool(successor.quota_refusal and pod.node) and not successor.placement.release.dra,
+            owed=earlier if pod in idle or not pod.node else max(earlier, len(workload.available) + (not pod.ready)),
+            retry=workload.model.retry_token,
+        ), None
+    return history.handover, obstacle
+
+
+def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait | None:
+    """A pod that serves may stop only when the last one that stopped has been made good."""
+    spec, own = workload.model.spec, workload.only({pod.deployment or ""})
+    patience = timedelta(seconds=min(spec.rollout.progress_deadline_seconds, 3600))
+    starting = [other.scheduled_at for other in own.placed if not (other.ready or other.complaints)]
+    is_failing = history.roll and history.roll.failure and not history.failed_rollout
+    if (
+        is_failing
+        or workload.of(history.deployed).is_on_trial
+        or any(at and not workload.agenda.has_passed(patience, at) for at in starting)
+    ):
+        return ModelWait(WaitReason.ROLLING_OUT, "pods that have started must first stay ready")
+    if history.handover and history.handover.owed:
+        served = min(history.handover.owed, spec.replicas)
+        return ModelWait(
+            WaitReason.REPLICA, f"{len(workload.available)} pods serve, where {served} did before one made way"
+        )
+    if len(workload.available) == 1 and not spec.rollout.allow_downtime:
+        return ModelWait(WaitReason.DOWNTIME, "no GPU is spare, and stopping the only pod needs rollout.allowDowntime")
+    return None
+
+
+def _kept_out(successor: Successor) -> Problem:
+    why = "the new pod would not be let in even if an old one stopped"
+    if successor.quota_refusal:
+        return Problem.of(Reason.POD_REJECTED, f"{why}: {successor.quota_refusal}", Stage.LOAD, Scope.MODEL)
+    return unschedulable(successor.pod, why)
+
+
+def _nominations(
+    handover: Handover | None, placements: Sequence[Placement], workload: Workload, snapshot: ModelSnapshot
+) -> list[tuple[Pod, str]]:
+    """Made anew whenever one is missing, since most schedulers clear it each time that they fail to place the pod."""
+    waiting = [(pod, placement) for placement in placements for pod in workload.of(placement.release).pending]
+    is_open = handover is not None and handover.keep is not None
+    leaving = [
+        pod for pod in workload.placed if handover and is_open and not handover.freed_at and pod.name == handover.pod
+    ]
+    stopping = [
+        pod for pod in workload.stopping if pod.deployment != deployment_name(workload.model, placements[0].release)
+    ]
+    nodes = [pod.node for pod in stopping] or ([handover.node] if handover and is_open and handover.node else [])
+    found = []
+    for node in nodes:
+        waiting.sort(key=lambda entry: entry[0].nominated_node != node)
+        if chosen := next((e for e in waiting if will_have_room(*e, node, leaving, workload, snapshot)), None):
+            waiting.remove(chosen)
+            found.append((chosen[0], node))
+    return [(pod, node) for pod, node in found if not pod.nominated_node]

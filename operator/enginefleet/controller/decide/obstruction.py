@@ -1,0 +1,123 @@
+"""Find the old pod that keeps a successor out, by its GPU, its memory, an affinity rule or a quota."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+from enginefleet.controller.decide.fit import could_ever_fit, fits, is_within
+from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.pods import is_unschedulable
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.questions import QuotasOf
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Node, Pod, Role
+from enginefleet.kube.kinds import CLAIM
+
+_VERDICT_STANDS = timedelta(seconds=2)
+_NODES_ASKED_AT_ONCE, _MOST_NODES_ASKED = 8, 32
+_OVER_QUOTA, _OUT_OF_DEVICES = "exceeded quota", "cannot allocate all claims"  # Kubernetes' own words
+
+
+@dataclass(frozen=True)
+class Successor:
+    """A pod of one release that is wanted, and is not let in."""
+
+    placement: Placement
+    pod: Pod
+    quota_refusal: str | None = None
+    """Set where it could not even be created, and `pod` is only what it would be."""
+
+
+def find_successor(placement: Placement, own: Workload, wanted: int) -> Successor | None:
+    if waiting := next((pod for pod in own.pending if is_unschedulable(pod, own.agenda, _VERDICT_STANDS)), None):
+        return Successor(placement, waiting)
+    if own.refusal and _OVER_QUOTA in own.refusal and len(own.live) < wanted and not own.pending:
+        (deployment,) = own.deployments.values()
+        template = deployment.spec["template"]
+        metadata = template["metadata"] | {"name": "", "namespace": deployment.metadata.namespace}
+        return Successor(placement, Pod.parse(template | {"metadata": metadata}), own.refusal)
+    return None
+
+
+def room_is_coming(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> bool:
+    """Whether it has a place, or is about to be offered one, that the scheduler's verdict does not know of."""
+    if successor.quota_refusal:
+        return False
+    pod, placement, agenda = successor.pod, successor.placement, workload.agenda
+    if placement.last_verified and not agenda.has_passed(_VERDICT_STANDS, min(placement.last_verified, agenda.now)):
+        return True
+    reserved = (node for node in placement.open_nodes if node.agent.reservation)
+    if any(node.free_slots and could_ever_fit(pod, node.node) for node in [*placement.working_nodes, *reserved]):
+        return True
+    likely = [node.node for node in placement.open_nodes if node.free_slots or node.name == pod.nominated_node]
+    likely = [] if placement.release.dra else [node for node in likely if node.schedulable][:_NODES_ASKED_AT_ONCE]
+    return True in [fits(pod, node, [], snapshot.fleet, agenda) for node in likely]
+
+
+def in_the_way(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
+    """The first of `old` that keeps it out, and without which it gets in."""
+    if successor.quota_refusal:
+        return _over_quota(successor, old, workload, snapshot)
+    if not _has_its_volume(successor, snapshot):
+        return None
+    # The scheduler's count of devices is not in the pods, so there its word has to do.
+    lacks_device = _OUT_OF_DEVICES in (successor.pod.unschedulable or "")
+    for pod, node in _on_usable_nodes(successor, old):
+        fits_without = fits(successor.pod, node, [pod.metadata.uid], snapshot.fleet, workload.agenda)
+        if fits_without and (lacks_device or not fits(successor.pod, node, [], snapshot.fleet, workload.agenda)):
+            return pod
+        if len(workload.agenda.questions) >= _NODES_ASKED_AT_ONCE:
+            break
+    return None
+
+
+def will_have_room(
+    pod: Pod,
+    placement: Placement,
+    node_name: str,
+    also_leaving: Sequence[Pod],
+    workload: Workload,
+    snapshot: ModelSnapshot,
+) -> bool:
+    """A nomination keeps all of a pod's requests from others, so it is only for one that will use them."""
+    leaving = [other.metadata.uid for other in [*also_leaving, *workload.stopping, *snapshot.pods(Role.HOLDER)]]
+    node = _usable_nodes(placement).get(node_name)
+    return bool(node and fits(pod, node, leaving, snapshot.fleet, workload.agenda))
+
+
+def _over_quota(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
+    found = workload.agenda.ask(QuotasOf(snapshot.model.namespace)) or []
+    quotas = [quota for quota in found if not quota.is_scoped or f" {quota.name}," in (successor.quota_refusal or "")]
+    with_node = {pod.name: node for pod, node in _on_usable_nodes(successor, old)}
+    elsewhere = any(
+        node.free_slots and could_ever_fit(successor.pod, node.node) for node in successor.placement.open_nodes
+    )
+    for pod in old:
+        # What the template leaves out, a LimitRange would fill in as it did for the old pod.
+        own, other = successor.pod.demands, pod.demands
+        demands = replace(own, requests={**other.requests, **own.requests}, limits={**other.limits, **own.limits})
+        if is_within(quotas, demands) or not is_within(quotas, demands, leaving=other):
+            continue
+        node = with_node.get(pod.name)
+        if (
+            elsewhere
+            or not pod.node
+            or (node and fits(successor.pod, node, [pod.metadata.uid], snapshot.fleet, workload.agenda))
+        ):
+            return pod
+    return None
+
+
+def _usable_nodes(placement: Placement) -> dict[str, Node]:
+    return {node.name: node.node for node in placement.open_nodes if node.node.schedulable}
+
+
+def _on_usable_nodes(successor: Successor, pods: Sequence[Pod]) -> list[tuple[Pod, Node]]:
+    nodes = _usable_nodes(successor.placement)
+    found = [(pod, nodes[pod.node]) for pod in pods if pod.node in nodes]
+    return [(pod, node) for pod, node in found if could_ever_fit(successor.pod, node)][:_MOST_NODES_ASKED]
+
+
+def _has_its_volume(successor: Successor, snapshot: ModelSnapshot) -> bool:
+    claim = snapshot.children(CLAIM).get(successor.placement.release.revision.name)
+    return claim is not None and claim.phase == "Bound" and not claim.metadata.deletion_timestamp

@@ -1,0 +1,52 @@
+"""What is wrong with one pod."""
+
+from datetime import timedelta
+from functools import lru_cache
+
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.scopes import scoped
+from enginefleet.controller.decide.agenda import Agenda
+from enginefleet.controller.questions import WarningsOf
+from enginefleet.controller.views import Pod
+from enginefleet.diagnosis import Failure, Reason, diagnose_text
+
+# For a moment a pod is unschedulable merely because a holder is leaving or a claim is binding.
+SCHEDULING_GRACE = timedelta(seconds=5)
+_SILENT_START = timedelta(seconds=15)
+
+
+def is_unschedulable(pod: Pod, agenda: Agenda, grace: timedelta = SCHEDULING_GRACE) -> bool:
+    return bool(pod.unschedulable and pod.scheduled_at and agenda.has_passed(grace, pod.scheduled_at))
+
+
+def unschedulable(pod: Pod, why: str | None = None) -> Problem:
+    words = pod.unschedulable or ""
+    failure = Failure(Reason.UNSCHEDULABLE, f"{why}: {words}" if why else words, [words[:1500]])
+    return Problem.from_failure(failure, Stage.SCHEDULE, Scope.MODEL)
+
+
+def pod_problem(pod: Pod, agenda: Agenda, stage: Stage) -> Problem | None:
+    if pod.ready or pod.metadata.deletion_timestamp:
+        return None
+    if is_unschedulable(pod, agenda):
+        return unschedulable(pod)
+    if pod.last_words and pod.last_words.problem:
+        return pod.last_words.problem
+    if pod.complaints:
+        return _diagnosed("\n".join(pod.complaints), stage, pod.last_words.scope if pod.last_words else None)
+    if pod.node and pod.is_live and not pod.ip and agenda.has_passed(_SILENT_START, pod.scheduled_at or agenda.now):
+        return _warned_of("\n".join(agenda.ask(WarningsOf(pod.metadata.namespace, pod.metadata.uid)) or []), stage)
+    return None
+
+
+@lru_cache(maxsize=256)
+def _diagnosed(log: str, stage: Stage, scope: Scope | None) -> Problem:
+    return scoped(Problem.from_log(log, stage, scope))
+
+
+@lru_cache(maxsize=256)
+def _warned_of(events: str, stage: Stage) -> Problem | None:
+    """Warnings alone, such as a startup probe that a slow load misses, count only if they name a cause."""
+    found = diagnose_text(events)
+    names_cause = found and found.reason not in (Reason.UNKNOWN, Reason.PROBE_FAILED)
+    return _diagnosed(events, stage, None) if names_cause else None

@@ -1,0 +1,67 @@
+"""One step of a model's rollout, by four rules.
+
+1. How many pods may stop is worked out from what serves now (`replicas`).
+2. An old pod makes way when it is what keeps its successor out, and only then (`obstruction`, `handover`).
+3. A release is good once its pods have stayed ready, and the deadline is the release's (`rollout`).
+4. Every wait has a name, and whatever a change waits for, the release that serves scales and heals.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from enginefleet.api.model_status import FailureInfo, History, Release
+from enginefleet.api.problem import Problem
+from enginefleet.controller.decide.failures import load_failures
+from enginefleet.controller.decide.handover import Moves, lost_gpu, make_way, review
+from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.replicas import share_replicas
+from enginefleet.controller.decide.rollout import Hold, advance, follow
+from enginefleet.controller.decide.waiting import ModelWait
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.snapshot import ModelSnapshot
+
+
+@dataclass(frozen=True)
+class RolloutStep:
+    history: History
+    moves: Moves
+    target: Placement | None
+    deployed: Placement | None
+    obstacle: Hold | ModelWait | Problem | None
+    failing_pods: Sequence[FailureInfo]
+
+
+def roll_out(
+    history: History,
+    target: Release | None,
+    placements: Mapping[str, Placement],
+    workload: Workload,
+    snapshot: ModelSnapshot,
+) -> RolloutStep:
+    def placed(release: Release | None) -> Placement | None:
+        return placements[release.id] if release else None
+
+    def failures_of(release: Release | None) -> list[FailureInfo]:
+        own = workload.of(release)
+        is_short = len(workload.available) < snapshot.model.spec.replicas
+        is_unproven = bool(history.roll) and release == history.deployed != history.last_good and not own.proven
+        return load_failures(own, placed(release), with_ended=is_unproven or (is_short and not history.roll))
+
+    history = review(history, workload)
+    taken = lost_gpu(history, workload)
+    history = follow(history, workload, failures_of(history.deployed), is_gpu_taken=bool(taken))
+    history, held_by = advance(history, placed(target), placed(history.deployed), workload)
+
+    fallback = history.fallback if history.roll and not history.roll.alone else None
+    serving = [placements[release.id] for release in (history.deployed, fallback) if release]
+    shares = share_replicas(history, workload)
+    moves = make_way(history, shares, serving, workload, snapshot) if serving else Moves(None, shares)
+    remembered = [history.roll.failure] if history.roll and history.roll.failure else []
+    return RolloutStep(
+        history=history.replace(handover=moves.handover),
+        moves=moves,
+        target=placed(target),
+        deployed=placed(history.deployed),
+        obstacle=held_by or taken or moves.obstacle,
+        failing_pods=(failures_of(history.deployed) or remembered) + failures_of(fallback),
+    )

@@ -1,0 +1,30 @@
+"""How many pods each of a model's Deployments should have, worked out from what serves now."""
+
+from enginefleet.api.model_status import History
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests.serving import deployment_name
+
+
+def share_replicas(history: History, workload: Workload) -> dict[str, int]:
+    """By Deployment. An old pod is given up only for a new one that has stayed ready."""
+    model, roll, replicas = workload.model, history.roll, workload.model.spec.replicas
+    if not history.deployed:
+        return {}
+    leader, shares = deployment_name(model, history.deployed), dict.fromkeys(workload.names, 0)
+    if not roll:
+        return shares | {leader: replicas}
+
+    new, old = workload.of(history.deployed), workload.without(history.deployed)
+    fallback = None if roll.alone else history.fallback
+    owed = max(replicas - len(new.proven), 0)
+    # The fallback scales and heals. A release that was given up only keeps what still serves.
+    gap = max(owed - len(workload.of(fallback).available), 0)
+    for name in sorted(workload.without(history.deployed, fallback).names):
+        shares[name] = min(len(workload.only({name}).proven), gap)
+        gap, owed = gap - shares[name], owed - shares[name]
+    if fallback:
+        shares[deployment_name(model, fallback)], owed = owed, 0
+
+    established = max(roll.proven, len(new.proven) + owed, 0 if old.available else len(new.available))
+    surge = max(min(roll.proven, replicas // 4), 1)
+    return shares | {leader: min(max(established + surge, len(new.placed)), replicas)}

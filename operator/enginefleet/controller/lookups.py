@@ -1,0 +1,70 @@
+"""Answer a plan's questions, from the API server or from a source pod."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from enginefleet.controller.questions import (
+    Answers,
+    LimitsOf,
+    PodsMatching,
+    PodsOn,
+    ProgressAt,
+    Question,
+    QuotasOf,
+    WarningsOf,
+)
+from enginefleet.controller.views import Pod
+from enginefleet.controller.views.policy import Limit, Quota
+from enginefleet.kube import kinds
+from enginefleet.kube.client import Kube
+from enginefleet.transfer.progress import read_progress
+
+logger = logging.getLogger(__name__)
+
+_NOT_ENDED = "status.phase!=Failed,status.phase!=Succeeded"
+
+
+class Lookups:
+    """One model's."""
+
+    def __init__(self, kube: Kube, clock: Callable[[], float]) -> None:
+        self._kube, self._clock = kube, clock
+        self._known: dict[Question[Any], tuple[float, object]] = {}
+
+    def fresh(self) -> Answers:
+        self._known = {question: entry for question, entry in self._known.items() if entry[0] > self._clock()}
+        return {question: answer for question, (_, answer) in self._known.items()}
+
+    def answer(self, question: Question[Any]) -> object:
+        """None where it cannot be had, so that the rest of the plan still goes ahead."""
+        try:
+            answer = self._look_up(question)
+        except Exception as error:
+            logger.warning("cannot look up %s: %r", question, error)
+            answer = None
+        self._known[question] = (self._clock() + question.fresh_seconds, answer)
+        return answer
+
+    def _look_up(self, question: Question[Any]) -> object:
+        listed = self._kube.list
+        match question:
+            case WarningsOf(namespace, uid):
+                events = listed(kinds.EVENT, namespace, field_selector=f"involvedObject.uid={uid},type=Warning")
+                return [f"{event.get('reason', '')}: {event.get('message', '')}" for event in events]
+            case ProgressAt(ip):
+                return read_progress(ip)
+            case PodsOn(node):
+                return self._pods("", field_selector=f"spec.nodeName={node},{_NOT_ENDED}")
+            case PodsMatching(namespace, selector):
+                return self._pods(namespace, label_selector=selector, field_selector=_NOT_ENDED)
+            case QuotasOf(namespace):
+                return [*map(Quota.parse, listed(kinds.QUOTA, namespace))]
+            case LimitsOf(namespace):
+                ranges = listed(kinds.LIMIT_RANGE, namespace)
+                return [Limit.parse(entry) for found in ranges for entry in found["spec"].get("limits") or []]
+        raise NotImplementedError(question)
+
+    def _pods(self, namespace: str, **selectors: str) -> list[Pod]:
+        """From the API server's cache, since etcd would read every pod of the cluster to find them."""
+        return [Pod.parse(raw) for raw in self._kube.list(kinds.POD, namespace, resource_version="0", **selectors)]

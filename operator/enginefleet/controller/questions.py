@@ -1,0 +1,57 @@
+"""What a plan may ask about things that the operator does not watch, since watching them would cost far more."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from enginefleet.api.fetch import FetchProgress
+from enginefleet.controller.views import Pod
+from enginefleet.controller.views.policy import Limit, Quota
+
+_Answer = TypeVar("_Answer")
+
+
+class Question(Generic[_Answer]):
+    fresh_seconds: ClassVar[int] = 1
+    """How long an answer is used again."""
+    poll_seconds: ClassVar[int] = 15
+    """When a plan that depends on the answer runs again."""
+
+
+@dataclass(frozen=True)
+class WarningsOf(Question[Sequence[str]]):
+    """A failed mount or runtime hook shows only in a pod's events."""
+
+    namespace: str
+    pod_uid: str
+    fresh_seconds = 10
+
+
+@dataclass(frozen=True)
+class ProgressAt(Question[FetchProgress]):
+    ip: str
+    fresh_seconds, poll_seconds = 4, 5
+
+
+@dataclass(frozen=True)
+class PodsOn(Question[Sequence[Pod]]):
+    node: str
+
+
+@dataclass(frozen=True)
+class PodsMatching(Question[Sequence[Pod]]):
+    namespace: str
+    label_selector: str
+
+
+@dataclass(frozen=True)
+class QuotasOf(Question[Sequence[Quota]]):
+    namespace: str
+
+
+@dataclass(frozen=True)
+class LimitsOf(Question[Sequence[Limit]]):
+    namespace: str
+
+
+Answers = Mapping[Question[Any], Any]

@@ -1,0 +1,101 @@
+"""Keep the mirror true, and feed the queues while this replica leads."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+
+from enginefleet.api.crd import is_current
+from enginefleet.controller.index import Touched
+from enginefleet.controller.metrics import Metrics
+from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.queue import WorkQueue
+from enginefleet.controller.reconciler import Reconciler
+from enginefleet.controller.snapshot import ModelKey
+from enginefleet.controller.writer import NotLeadingError
+from enginefleet.kube import kinds
+from enginefleet.kube.client import ApiError, Kube
+
+logger = logging.getLogger(__name__)
+
+NODE_THREADS = 8
+_MODEL_THREADS, _THREADS_PER_NAMESPACE = 32, 4
+_RELIST_SECONDS, _RETRY_SECONDS = 120, 2
+_RELIST_CPU_SHARE = 0.01
+_STUCK_SECONDS = 60
+
+
+class Supervisor:
+    def __init__(self, kube: Kube, mirror: Mirror, metrics: Metrics, is_leader: Callable[[], bool]) -> None:
+        self._kube, self._mirror, self._metrics, self._is_leader = kube, mirror, metrics, is_leader
+        self._reconciler = Reconciler(kube, mirror, metrics, self._may_act, self._wake_nodes)
+        self._models = WorkQueue(self._model, self._on_error, lambda key: key.namespace, _THREADS_PER_NAMESPACE)
+        self._nodes = WorkQueue(self._node, self._on_error)
+        self._is_in_step = False
+        mirror.on_change = self._wake
+
+    def keep_mirror(self, stopping: threading.Event) -> None:
+        """On the standby too, which can then act the moment that it leads."""
+        while not stopping.is_set():
+            cpu_before = time.thread_time()
+            try:
+                self._check_definitions()
+                self._mirror.relist(self._kube)
+            except ApiError as error:
+                self._metrics.errors += 1
+                logger.warning("cannot list the cluster: %s", error)
+                stopping.wait(_RETRY_SECONDS)
+                continue
+            # The first list also parses everything, and so says little about the later ones.
+            cost, self._is_in_step = time.thread_time() - cpu_before if self._is_in_step else 0, True
+            stopping.wait(max(_RELIST_SECONDS, cost / _RELIST_CPU_SHARE))
+
+    def lead(self, stopping: threading.Event) -> None:
+        self._models.start(_MODEL_THREADS)
+        self._nodes.start(NODE_THREADS)
+        while not stopping.wait(0.1):
+            if self._metrics.is_leader != (leads := self._may_act()):
+                logger.info("this replica now %s", "leads" if leads else "stands by")
+                with self._mirror.lock:
+                    self._mirror.index.forget_plans()
+                    self._metrics.is_leader = leads
+                    self._wake(self._mirror.index.everything())
+            if leads and max(self._models.lag_seconds, self._nodes.lag_seconds) < _STUCK_SECONDS:
+                self._metrics.reconciled_at = time.time()
+
+    def stop(self, seconds: float) -> bool:
+        """Returns whether nothing writes any more."""
+        return all([self._models.stop(seconds / 2), self._nodes.stop(seconds / 2)])
+
+    def _check_definitions(self) -> None:
+        """Helm upgrades no CRD, and an old one would silently drop parts of what the operator records."""
+        for kind in (kinds.INFERENCE_MODEL, kinds.GPU_NODE):
+            name = f"{kind.plural}.{kind.api_version.partition('/')[0]}"
+            if not (self._is_in_step or is_current(self._kube.get(kinds.DEFINITION, "", name))):
+                raise ApiError(
+                    None, f"the CRD {name} is older than the operator: `kubectl apply --server-side -f crds/`"
+                )
+
+    def _may_act(self) -> bool:
+        return self._is_in_step and self._is_leader()
+
+    def _model(self, key: ModelKey) -> float | None:
+        return self._reconciler.reconcile_model(key) if self._metrics.is_leader else None
+
+    def _node(self, name: str) -> float | None:
+        return self._reconciler.reconcile_node(name) if self._metrics.is_leader else None
+
+    def _wake(self, touched: Touched) -> None:
+        if self._metrics.is_leader:
+            for key in touched.models:
+                self._models.add(key)
+            self._wake_nodes(touched.nodes)
+
+    def _wake_nodes(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._nodes.add(name)
+
+    def _on_error(self, key: Hashable, error: Exception) -> None:
+        if not isinstance(error, NotLeadingError):
+            self._metrics.errors += 1
+            logger.warning("%s will be tried again: %s", key, error, exc_info=not isinstance(error, ApiError))

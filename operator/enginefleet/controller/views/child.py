@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+from enginefleet.api.names import ROLE_LABEL
+from enginefleet.api.schema import Json, Metadata, Resource
+from enginefleet.controller.views.raw import condition, metadata_of
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    """Any object other than a pod that the operator owns."""
+
+    metadata: Metadata
+    spec: Json
+    phase: str | None = None
+    cannot_create_pods: str | None = None
+    finalizers: tuple[str, ...] = ()
+
+    @property
+    def role(self) -> str | None:
+        return self.metadata.labels.get(ROLE_LABEL)
+
+    def is_owned_by(self, owner: Resource) -> bool:
+        return any(reference.uid == owner.metadata.uid for reference in self.metadata.owner_references)
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Child":
+        status = raw.get("status", {})
+        return cls(
+            metadata=metadata_of(raw).replace(generation=0),
+            spec=raw.get("spec", {}),
+            phase=status.get("phase"),
+            cannot_create_pods=condition(status, "ReplicaFailure").get("message"),
+            finalizers=tuple(raw["metadata"].get("finalizers", ())),
+        )

@@ -1,0 +1,84 @@
+"""What a pod asks of a node and of its namespace's quota."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from enginefleet.api.pod import Requirement
+from enginefleet.api.schema import Json
+from enginefleet.kube.quantity import Amounts, amounts
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+@dataclass(frozen=True, slots=True)
+class PodTerm:
+    """A required term of pod affinity or anti-affinity."""
+
+    topology_key: str
+    requirements: tuple[Requirement, ...]
+    namespaces: tuple[str, ...]
+    """Empty for all, which also stands in for a selector of namespaces."""
+
+
+@dataclass(frozen=True, slots=True)
+class Demands:
+    requests: Amounts = field(default_factory=dict)
+    limits: Amounts = field(default_factory=dict)
+    claims: int = 0
+    priority: int = 0
+    attracted_by: tuple[PodTerm, ...] = ()
+    repelled_by: tuple[PodTerm, ...] = ()
+
+    @property
+    def gpus(self) -> int:
+        return (
+            sum(count // 1000 for name, count in self.limits.items() if name.startswith("nvidia.com/")) or self.claims
+        )
+
+    @classmethod
+    def parse(cls, spec: Json, namespace: str) -> "Demands":
+        affinity = spec.get("affinity", {})
+        return cls(
+            requests=_total(spec, "limits", "requests") | {"pods": 1000},
+            limits=_total(spec, "limits"),
+            claims=len(spec.get("resourceClaims", [])),
+            priority=spec.get("priority", 0),
+            attracted_by=_terms(affinity.get("podAffinity", {}), namespace),
+            repelled_by=_terms(affinity.get("podAntiAffinity", {}), namespace),
+        )
+
+
+def _total(spec: Json, *sides: str) -> dict[str, int]:
+    """As the scheduler adds up: containers and sidecars together, or the largest init container."""
+
+    def of(container: Json) -> Counter[str]:
+        resources: Mapping[str, Json] = container.get("resources", {})
+        return Counter({name: value for side in sides for name, value in amounts(resources.get(side)).items()})
+
+    inits = spec.get("initContainers", [])
+    sidecars = [container for container in inits if container.get("restartPolicy") == "Always"]
+    total = sum(map(of, [*spec.get("containers", []), *sidecars]), Counter[str]())
+    for container in inits:
+        total |= of(container)
+    return dict(total + Counter(amounts(spec.get("overhead"))))
+
+
+def _terms(affinity: Json, namespace: str) -> tuple[PodTerm, ...]:
+    return tuple(
+        PodTerm(
+            topology_key=term["topologyKey"],
+            requirements=_requirements(term.get("labelSelector")),
+            namespaces=() if "namespaceSelector" in term else tuple(term.get("namespaces") or [namespace]),
+        )
+        for term in affinity.get(_REQUIRED, [])
+    )
+
+
+def _requirements(selector: Json | None) -> tuple[Requirement, ...]:
+    if selector is None:  # which matches no pod
+        return Requirement(key="none", operator="Exists"), Requirement(key="none", operator="DoesNotExist")
+    equal = (
+        Requirement(key=key, operator="In", values=[value]) for key, value in selector.get("matchLabels", {}).items()
+    )
+    return *equal, *map(Requirement.model_validate, selector.get("matchExpressions", []))

@@ -1,0 +1,64 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from enginefleet.api.gpunode import AgentReport, Assignment, EngineOrder, EngineReport, GpuNodeSpec, NodeSummary, Offer
+from enginefleet.api.network import Interface
+from enginefleet.api.revision import Revision
+from enginefleet.api.schema import Json, Schema
+from enginefleet.controller.sharing import lean, shared
+from enginefleet.controller.views.node import Node
+from enginefleet.controller.views.raw import interned
+
+
+@dataclass(frozen=True)
+class GpuNodeView:
+    name: str
+    uid: str
+    owner_uid: str | None = None
+    spec: GpuNodeSpec | None = None
+    agents: Mapping[str, AgentReport] = field(default_factory=dict)
+    summary: NodeSummary | None = None
+
+    @cached_property
+    def engines(self) -> dict[tuple[str, str], EngineReport]:
+        """By revision and GPU class."""
+        return {(e.revision, e.gpu_class): e for agent in self.agents.values() for e in agent.engines}
+
+    @property
+    def assignments(self) -> list[Assignment]:
+        return self.spec.revisions if self.spec else []
+
+    def order(self, revision: str, gpu_class: str) -> EngineOrder:
+        """What the node was last told to do about this engine."""
+        jobs = (job for job in self.assignments if job.revision.name == revision)
+        found = next((order for job in jobs for order in job.engines if order.gpu_class == gpu_class), None)
+        return found or EngineOrder(gpu_class=gpu_class)
+
+    def describes(self, node: Node | None) -> bool:
+        """A new machine that takes an old one's name has neither its GPUs nor its engines."""
+        return node is not None and self.owner_uid in (None, node.uid)
+
+    @classmethod
+    def parse(cls, raw: Json) -> "GpuNodeView":
+        metadata, status = raw["metadata"], raw.get("status", {})
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            owner_uid=next((owner["uid"] for owner in metadata.get("ownerReferences", [])), None),
+            spec=_spec(raw["spec"]) if "spec" in raw else None,
+            agents={name: _report(report) for name, report in status.get("runtimes", {}).items()},
+            summary=shared(NodeSummary, status["summary"]) if "summary" in status else None,
+        )
+
+
+def _spec(raw: Json) -> GpuNodeSpec:
+    parts: dict[str, type[Schema]] = {"revision": Revision, "engines": EngineOrder, "sources": Offer, "peers": Offer}
+    jobs = [shared(Assignment, job, **parts) for job in raw.get("revisions", [])]
+    return GpuNodeSpec.model_validate(raw | {"revisions": jobs})
+
+
+def _report(raw: Json) -> AgentReport:
+    interfaces = {revision: shared(Interface, found) for revision, found in raw.get("interfaces", {}).items()}
+    engines = [lean(EngineReport.model_validate(interned(engine))) for engine in raw.get("engines", [])]
+    return AgentReport.model_validate(raw | {"interfaces": interned(interfaces), "engines": engines})

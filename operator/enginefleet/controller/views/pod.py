@@ -1,0 +1,124 @@
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+from enginefleet.api.names import MODEL_LABEL, REVISION_LABEL, ROLE_LABEL
+from enginefleet.api.schema import Json, Metadata
+from enginefleet.api.termination import LastWords
+from enginefleet.controller.views.demands import Demands
+from enginefleet.controller.views.raw import condition, metadata_of, moment
+
+_NOTHING = Demands()
+_STILL_STARTING = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
+
+
+class Role(StrEnum):
+    AGENT = "agent"
+    SERVER = "server"
+    SOURCE = "source"
+    HOLDER = "holder"
+    PLACEHOLDER = "placeholder"
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    metadata: Metadata
+    node: str = ""
+    nominated_node: str = ""
+    pinned_node: str = ""
+    """The one node that its affinity allows."""
+    ip: str | None = None
+    phase: str = "Pending"
+    scheduled_at: datetime | None = None
+    """When it got its node, or was first found unschedulable."""
+    ready_at: datetime | None = None
+    unschedulable: str | None = None
+    complaints: tuple[str, ...] = ()
+    """What the kubelet and other programs say is wrong, as lines to diagnose."""
+    last_words: LastWords | None = None
+    init_result: str | None = None
+    demands: Demands = _NOTHING
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def role(self) -> str | None:
+        return self.metadata.labels.get(ROLE_LABEL)
+
+    @property
+    def model(self) -> str | None:
+        return self.metadata.labels.get(MODEL_LABEL)
+
+    @property
+    def revision(self) -> str | None:
+        return self.metadata.labels.get(REVISION_LABEL)
+
+    @property
+    def deployment(self) -> str | None:
+        """A ReplicaSet is named after its Deployment."""
+        owners = (owner.name for owner in self.metadata.owner_references if owner.kind == "ReplicaSet")
+        return next((name.rpartition("-")[0] for name in owners), None)
+
+    @property
+    def ready(self) -> bool:
+        return self.ready_at is not None
+
+    @property
+    def has_ended(self) -> bool:
+        """Kubernetes keeps a pod that a kubelet refused or evicted, but it holds no GPU and mounts nothing."""
+        return self.phase in ("Failed", "Succeeded")
+
+    @property
+    def is_live(self) -> bool:
+        return not (self.metadata.deletion_timestamp or self.has_ended)
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Pod":
+        metadata, spec, status = metadata_of(raw), raw["spec"], raw.get("status", {})
+        scheduled, ready = condition(status, "PodScheduled"), condition(status, "Ready")
+        inits = status.get("initContainerStatuses", [])
+        fetched = next((entry.get("state", {}).get("terminated") for entry in inits if entry["name"] == "fetch"), None)
+        last_words, complaints = _what_is_wrong(status)
+        is_ready, is_agent = ready.get("status") == "True", metadata.labels.get(ROLE_LABEL) == Role.AGENT
+        return cls(
+            metadata=metadata,
+            node=spec.get("nodeName", ""),
+            nominated_node=status.get("nominatedNodeName", ""),
+            pinned_node=_pinned_node(spec),
+            ip=status.get("podIP"),
+            phase=status.get("phase", "Pending"),
+            scheduled_at=moment(scheduled.get("lastTransitionTime")),
+            ready_at=(moment(ready.get("lastTransitionTime")) or metadata.creation_timestamp) if is_ready else None,
+            unschedulable=scheduled.get("message") if scheduled.get("reason") == "Unschedulable" else None,
+            complaints=complaints,
+            last_words=last_words,
+            init_result=fetched.get("message") if fetched and fetched["exitCode"] == 0 else None,
+            # Every node has an agent, and what those ask for is of no interest.
+            demands=_NOTHING if is_agent else Demands.parse(spec, metadata.namespace),
+        )
+
+
+def _what_is_wrong(status: Json) -> tuple[LastWords | None, tuple[str, ...]]:
+    last_words, lines = None, [f"{status['reason']}: {status.get('message', '')}"] if status.get("reason") else []
+    for container in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]:
+        if container.get("ready"):
+            continue
+        state = container.get("state", {})
+        if (waiting := state.get("waiting", {})).get("reason") not in _STILL_STARTING:
+            lines.append(f"{waiting['reason']}: {waiting.get('message', '')}")
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if ended and ended["exitCode"] != 0:
+            ours, theirs = LastWords.split(ended.get("message", ""))
+            last_words = last_words or ours
+            lines += [theirs, f"{ended.get('reason', 'Error')}: exit code {ended['exitCode']}"]
+    return last_words, tuple(lines)
+
+
+def _pinned_node(spec: Json) -> str:
+    required = (
+        spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution", {})
+    )
+    fields = (found for term in required.get("nodeSelectorTerms", []) for found in term.get("matchFields", []))
+    return next((found["values"][0] for found in fields if found["operator"] == "In"), "")

@@ -1,0 +1,23 @@
+"""Parts that the API server's objects have in common."""
+
+import sys
+from datetime import datetime
+
+from enginefleet.api.schema import Json, Metadata
+from enginefleet.controller.sharing import lean
+
+
+def condition(status: Json, kind: str) -> Json:
+    return next((found for found in status.get("conditions") or [] if found["type"] == kind), {})
+
+
+def moment(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None
+
+
+def metadata_of(raw: Json) -> Metadata:
+    return lean(Metadata.model_validate(raw["metadata"] | {"resourceVersion": ""}))
+
+
+def interned(raw: Json) -> Json:
+    return {sys.intern(key): sys.intern(value) if isinstance(value, str) else value for key, value in raw.items()}

@@ -1,0 +1,72 @@
+"""Agents that make each ordered engine in two seconds, and keep only what their spec names."""
+
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.revision import Revision
+from enginefleet.diagnosis import Reason
+from enginefleet.kube import kinds
+from tests.unit.controller.toy.kubernetes import asks
+
+BUILD_SECONDS = 2
+WRONG_ANSWERS = Problem.of(Reason.ACCURACY_LOSS, "the error is 0.5", Stage.VERIFY, Scope.CLASS).to_json()
+
+
+class Agents:
+    def __init__(self, api):
+        self.api, self.compiled, self._source_keys = api, [], {}
+
+    def step(self):
+        pods = [pod for pod in self.api.all(kinds.POD) if pod["status"]["phase"] != "Failed"]
+        pods = [
+            pod for pod in pods if pod["metadata"].get("labels", {}).get(ROLE_LABEL) not in ("holder", "placeholder")
+        ]
+        for gpu_node in self.api.all(kinds.GPU_NODE):
+            name = gpu_node["metadata"]["name"]
+            if self.api.get(kinds.POD, "system", f"agent-{name}"):
+                used = (
+                    sum(asks(pod)[DEFAULT_GPU_RESOURCE] for pod in pods if pod["spec"].get("nodeName") == name) // 1000
+                )
+                report = gpu_node["status"]["runtimes"]["default"]
+                report = self._next(name, report, gpu_node.get("spec")) if "spec" in gpu_node else report
+                report = report | {"freeGpus": {DEFAULT_GPU_RESOURCE: len(report["gpus"]) - used}}
+                self.api.put(
+                    kinds.GPU_NODE, gpu_node | {"status": gpu_node["status"] | {"runtimes": {"default": report}}}
+                )
+
+    def _next(self, node, report, spec):
+        before = {(engine["revision"], engine["gpuClass"]): engine for engine in report.get("engines", [])}
+        engines, sources = [], set()
+        on_disk = {name: found for name, found in report.get("interfaces", {}).items() if name in spec["retain"]}
+        for job in spec["revisions"]:
+            name = job["revision"]["name"]
+            if name not in self._source_keys:
+                self._source_keys[name] = Revision.model_validate(job["revision"]).source_key(job["namespace"])
+            has_source = bool(job.get("sources")) or self._source_keys[name] in report.get("sources", [])
+            for order in job["engines"]:
+                engine = {"revision": name, "gpuClass": order["gpuClass"], "since": self.api.stamp()}
+                engine = self._advance(
+                    node, engine, before.get((name, order["gpuClass"]), {}), job, order, has_source, report
+                )
+                engines.append(engine)
+                sources |= {self._source_keys[name]} if has_source else set()
+                on_disk |= {name: {"inputs": [], "outputs": []}} if engine["state"] == "Ready" else {}
+        return report | {"engines": engines, "interfaces": on_disk, "sources": sorted(sources)}
+
+    def _advance(self, node, engine, before, job, order, has_source, report):
+        if before.get("state") in ("Ready", "Failed"):
+            return before
+        if before.get("state") == "Building":
+            if not self.api.has_passed(BUILD_SECONDS, before["since"]):
+                return before
+            if "maxRelativeError" in job["revision"].get("validation", {}):
+                return engine | {"state": "Failed", "problem": WRONG_ANSWERS}
+            return engine | {"state": "Ready", "digest": "e" * 64}
+        if not before and engine["revision"] in report.get("interfaces", {}):
+            return engine | {"state": "Ready", "digest": "e" * 64}
+        if has_source and (order.get("compile") or order.get("peers")):
+            self.compiled += [node] * order.get("compile", False)
+            return engine | {"state": "Building"}
+        return before or engine | {
+            "state": "Waiting",
+            "reason": "WaitingForBuilder" if has_source else "WaitingForSource",
+        }

@@ -1,0 +1,122 @@
+"""Objects as JSON, behind the calls of `Kube`."""
+
+import json
+from collections import defaultdict
+from datetime import UTC, datetime
+from itertools import count
+
+from enginefleet.kube import kinds
+from enginefleet.kube.client import ApiError
+
+
+def merged(target, patch):
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(target) if isinstance(target, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = merged(result.get(key), value)
+    return result
+
+
+def selects(selector, labels):
+    """`key`, and `key in (value)`."""
+    terms = (term.partition(" in ") for term in filter(None, (selector or "").split(",")))
+    return all(labels.get(key) == values[1:-1] if values else key in labels for key, _, values in terms)
+
+
+class Api:
+    def __init__(self):
+        self.now = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
+        self.alarms = set()
+        self.objects = defaultdict(dict)
+        self.version, self._uids = 0, count()
+        self.watch = lambda kind, raw, deleted: None
+        self.admit = lambda kind, body: None
+
+    def stamp(self, after=0):
+        return datetime.fromtimestamp(int(self.now + after), UTC).isoformat()
+
+    def has_passed(self, seconds, since):
+        """If not, the clock will stop there."""
+        moment = datetime.fromisoformat(since).timestamp() + seconds
+        self.alarms |= {moment} if moment > self.now else set()
+        return moment <= self.now
+
+    def all(self, kind):
+        return list(self.objects[kind].values())
+
+    def put(self, kind, raw):
+        """Stored objects are never changed in place."""
+        metadata = raw["metadata"]
+        key = metadata.get("namespace", ""), metadata["name"]
+        if raw != (old := self.objects[kind].get(key)):
+            self.version += 1
+            born = {"uid": f"uid-{next(self._uids)}", "creationTimestamp": self.stamp()} if old is None else {}
+            raw = raw | {"metadata": born | metadata | {"resourceVersion": str(self.version)}}
+            self.objects[kind][key] = raw
+            self.watch(kind, raw, False)
+        return raw
+
+    def change(self, kind, raw, patch):
+        return self.put(
+            kind, merged(self.get(kind, raw["metadata"].get("namespace", ""), raw["metadata"]["name"]), patch)
+        )
+
+    def remove(self, kind, raw):
+        raw = self.objects[kind].pop((raw["metadata"].get("namespace", ""), raw["metadata"]["name"]))
+        self.version += 1
+        self.watch(kind, merged(raw, {"metadata": {"resourceVersion": str(self.version)}}), True)
+
+    def get(self, kind, namespace, name):
+        return self.objects[kind].get((namespace, name))
+
+    def list(self, kind, namespace="", label_selector=None, field_selector="", resource_version=None):
+        fields = dict(term.split("=") for term in field_selector.split(",") if term.startswith("spec.nodeName"))
+        return [
+            raw
+            for raw in self.all(kind)
+            if namespace in ("", raw["metadata"].get("namespace"))
+            and selects(label_selector, raw["metadata"].get("labels", {}))
+            and all(raw["spec"].get("nodeName") == node for node in fields.values())
+            and not ("status.phase" in field_selector and raw["status"]["phase"] == "Failed")
+        ]
+
+    def pages(self, kind, **selectors):
+        yield {"metadata": {"resourceVersion": str(self.version)}, "items": self.list(kind, **selectors)}
+
+    def create(self, kind, body):
+        self.admit(kind, body)
+        name = body["metadata"].get("name") or f"{body['metadata']['generateName']}{self.version:05}"
+        status = {"status": {"phase": "Pending"}} if kind == kinds.POD else {}
+        return self.put(kind, merged(json.loads(json.dumps(body)), {"metadata": {"name": name}} | status))
+
+    def apply(self, kind, body, _manager):
+        self.admit(kind, body)
+        body = json.loads(json.dumps(body))
+        if not (old := self.get(kind, body["metadata"].get("namespace", ""), body["metadata"]["name"])):
+            return self.put(kind, body)
+        if kind == kinds.DEPLOYMENT and old["spec"]["selector"] != body["spec"]["selector"]:
+            raise ApiError(422, "spec.selector: field is immutable")
+        paused = {"paused": True} if old["spec"].get("paused") else {}
+        return self.put(kind, old | {"metadata": old["metadata"] | body["metadata"], "spec": body["spec"] | paused})
+
+    def merge(self, kind, namespace, name, patch, _subresource=""):
+        if not (old := self.get(kind, namespace, name)):
+            raise ApiError(404, f"{name} not found")
+        return self.put(kind, merged(old, patch))
+
+    def set_status(self, kind, metadata, value):
+        return self.put(kind, self.get(kind, metadata.namespace, metadata.name) | {"status": value})
+
+    def delete(self, kind, namespace, name, uid=None):
+        raw = self.get(kind, namespace, name)
+        if not raw or uid not in (None, raw["metadata"]["uid"]) or "deletionTimestamp" in raw["metadata"]:
+            return
+        drains = kind == kinds.POD and any(c["type"] == "Ready" for c in raw["status"].get("conditions", []))
+        if drains or raw["metadata"].get("finalizers"):
+            self.change(kind, raw, {"metadata": {"deletionTimestamp": self.stamp(4)}})
+        else:
+            self.remove(kind, raw)

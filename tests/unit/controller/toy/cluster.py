@@ -1,0 +1,198 @@
+"""The operator's own mirror, index and reconciler in the toy cluster. Only what is woken, or due, is planned."""
+
+import math
+from collections import Counter
+
+from enginefleet.api import names
+from enginefleet.api.model_status import ModelStatus
+from enginefleet.api.revision import FEATURES
+from enginefleet.controller.metrics import Metrics, samples_of
+from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.reconciler import Reconciler
+from enginefleet.controller.snapshot import ModelKey
+from enginefleet.kube import kinds
+from tests.unit.controller.toy.agents import Agents
+from tests.unit.controller.toy.api import Api, merged, selects
+from tests.unit.controller.toy.kubernetes import Kubernetes, is_live, is_ready
+from tests.unit.controller.world import RUNTIME, SETTINGS
+
+NAMESPACE = "team"
+
+
+def fate(what, number=0):
+    return {"env": [{"name": "FATE", "value": what}, {"name": "EDIT", "value": str(number)}]}
+
+
+class Cluster:
+    def __init__(self, nodes=(), settings=SETTINGS):
+        self.api, self.settings = Api(), settings
+        self.kubernetes, self.agents = Kubernetes(self.api), Agents(self.api)
+        self.fewest_serving, self.reconciles, self._settled_at = {}, Counter(), -1
+        self.after_each_change = lambda: None
+        self.restart_operator()
+        for name, gpus in dict(nodes).items():
+            self.add_node(name, gpus)
+
+    def restart_operator(self, *, models_first=True):
+        self._due, self._models_first = {}, models_first
+        self.mirror = Mirror(
+            self.settings, lambda touched: self._wake([*sorted(touched.models), *sorted(touched.nodes)])
+        )
+        self.metrics = Metrics(self.mirror)
+        self._reconciler = Reconciler(
+            self.api,
+            self.mirror,
+            self.metrics,
+            lambda: True,
+            lambda nodes: self._wake(sorted(nodes)),
+            lambda: self.api.now,
+        )
+        self.mirror.relist(self.api)
+        self.api.watch = self._watch
+
+    def run(self, seconds):
+        end = self.api.now + seconds
+        while self.api.now < end:
+            self.settle()
+            self.api.now = max(math.ceil(min([end, *self._due.values(), *self.api.alarms])), self.api.now + 1)
+        self.settle()
+
+    def until(self, condition, seconds=900):
+        end = self.api.now + seconds
+        while not condition():
+            assert self.api.now < end, [
+                self.status(m["metadata"]["name"]).conditions for m in self.api.all(kinds.INFERENCE_MODEL)
+            ]
+            self.run(1)
+
+    def settle(self):
+        is_due = min([*self._due.values(), *self.api.alarms], default=math.inf) <= self.api.now
+        if not is_due and self._settled_at == self.api.version:
+            return
+        self.api.alarms = {moment for moment in self.api.alarms if moment > self.api.now}
+        for _ in range(60):
+            version = self._settled_at = self.api.version
+            for act in (self._operate, self.kubernetes.step, self.agents.step):
+                act()
+            self._observe()
+            if self.api.version == version:
+                return
+        raise AssertionError("the cluster does not come to rest")
+
+    def add_node(self, name, gpus, memory="64Gi", features=FEATURES):
+        allocatable = {"cpu": "16", "memory": memory, "pods": "110", names.DEFAULT_GPU_RESOURCE: str(len(gpus))}
+        status = {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]}
+        self.api.put(kinds.NODE, {"metadata": {"name": name, "labels": {"host": name}}, "spec": {}, "status": status})
+        gpus = [gpu.replace(uuid=f"GPU-{name}-{index}").to_json() for index, gpu in enumerate(gpus)]
+        report = {
+            "runtime": RUNTIME.to_json(),
+            "url": f"https://{name}",
+            "certificate": name,
+            "gpus": gpus,
+            "features": list(features),
+        }
+        self.api.put(kinds.GPU_NODE, {"metadata": {"name": name}, "status": {"runtimes": {"default": report}}})
+        self.start_agent(name)
+
+    def start_agent(self, node):
+        labels = {names.ROLE_LABEL: "agent", names.RUNTIME_LABEL: "default"}
+        pod = {
+            "metadata": {"namespace": "system", "name": f"agent-{node}", "labels": labels},
+            "spec": {"nodeName": node, "containers": [{}]},
+        }
+        self.api.put(
+            kinds.POD, pod | {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
+        )
+
+    def remove_node(self, name):
+        self.api.remove(kinds.NODE, self.api.get(kinds.NODE, "", name))
+        for pod in self.api.list(kinds.POD, field_selector=f"spec.nodeName={name}"):
+            self.api.remove(kinds.POD, pod)
+
+    def cordon(self, node, *, cordoned=True):
+        self.api.merge(kinds.NODE, "", node, {"spec": {"unschedulable": cordoned}})
+
+    def add_rival(self, priority=0, labels=None):
+        """Another team's pod, which wants a GPU."""
+        spec = {"priority": priority, "containers": [{"resources": {"limits": {names.DEFAULT_GPU_RESOURCE: "1"}}}]}
+        metadata = {"namespace": "rival", "generateName": "job-", "labels": labels or {}}
+        return self.api.create(kinds.POD, {"metadata": metadata, "spec": spec})
+
+    def set_quota(self, gpus, namespace=NAMESPACE):
+        hard = {f"requests.{names.DEFAULT_GPU_RESOURCE}": str(gpus)}
+        self.api.put(kinds.QUOTA, {"metadata": {"namespace": namespace, "name": "gpus"}, "spec": {"hard": hard}})
+
+    def edit(self, name="m", namespace=NAMESPACE, annotations=None, **spec):
+        new = {"metadata": {"namespace": namespace, "name": name}, "spec": {"storageUri": "https://models.test/m.onnx"}}
+        old = self.api.get(kinds.INFERENCE_MODEL, namespace, name) or new
+        metadata = {"generation": old["metadata"].get("generation", 0) + 1, "annotations": annotations or {}}
+        self.api.put(kinds.INFERENCE_MODEL, merged(old, {"metadata": metadata, "spec": spec}))
+
+    def serve(self, name="m", namespace=NAMESPACE, **spec):
+        self.edit(name, namespace, **spec)
+        self.until(lambda: (status := self.status(name)).state == "Ready" and not status.history.roll)
+        self.run(10)
+        self.fewest_serving[name] = len(self.serving(name))
+        return self
+
+    def status(self, name="m"):
+        (model,) = (raw for raw in self.api.all(kinds.INFERENCE_MODEL) if raw["metadata"]["name"] == name)
+        return ModelStatus.model_validate(model.get("status", {}))
+
+    def reason(self, name="m"):
+        return (failure := self.status(name).last_failure_info) and failure.reason
+
+    def pods(self, name="m", role="server"):
+        selector = f"{names.MODEL_LABEL} in ({name}),{names.ROLE_LABEL} in ({role})"
+        return [pod for pod in self.api.list(kinds.POD, label_selector=selector) if is_live(pod)]
+
+    def serving(self, name="m"):
+        return {pod["metadata"]["name"] for pod in self.pods(name) if is_ready(pod)}
+
+    def deployments(self, name="m"):
+        return self.api.list(
+            kinds.DEPLOYMENT, label_selector=f"{names.MODEL_LABEL} in ({name}),{names.ROLE_LABEL} in (server)"
+        )
+
+    def holding(self, name="m"):
+        """The nodes that have the model's files."""
+        reports = (
+            (raw["metadata"]["name"], raw["status"]["runtimes"]["default"]) for raw in self.api.all(kinds.GPU_NODE)
+        )
+        return {node for node, report in reports if name in map(names.revision_stem, report.get("interfaces", {}))}
+
+    def alerts(self, name="m"):
+        """The series that the chart's alerts fire on."""
+        alerting = ("model_failure", "model_replicas_missing", "model_rollout_blocked", "model_wait_overdue")
+        return {
+            (gauge, labels[-1])
+            for gauge, labels, _ in samples_of(self.mirror.index)
+            if gauge in alerting and labels[1] == name
+        }
+
+    def _watch(self, kind, raw, deleted):
+        if kind in self.mirror.selectors and selects(self.mirror.selectors[kind], raw["metadata"].get("labels", {})):
+            self.mirror.observe(kind, raw, deleted=deleted)
+
+    def _wake(self, keys):
+        self._due |= dict.fromkeys(keys, 0)
+
+    def _operate(self):
+        for _ in range(30):
+            due = [key for key, at in self._due.items() if at <= self.api.now]
+            if not due:
+                return
+            for key in sorted(due, key=lambda key: isinstance(key, ModelKey) != self._models_first):
+                del self._due[key]
+                self.reconciles[key] += 1
+                reconcile = (
+                    self._reconciler.reconcile_model if isinstance(key, ModelKey) else self._reconciler.reconcile_node
+                )
+                if (again := reconcile(key)) is not None:
+                    self._due.setdefault(key, self.api.now + again)
+        raise AssertionError(f"the operator does not come to rest: {due}")
+
+    def _observe(self):
+        for name in (raw["metadata"]["name"] for raw in self.api.all(kinds.INFERENCE_MODEL)):
+            self.fewest_serving[name] = min(len(self.serving(name)), self.fewest_serving.get(name, 1 << 30))
+        self.after_each_change()

@@ -1,0 +1,231 @@
+"""What Kubernetes' own controllers, scheduler and kubelets would do next."""
+
+import json
+from collections import Counter
+from functools import cache
+
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL
+from enginefleet.kube import kinds
+from enginefleet.kube.client import ApiError
+from enginefleet.kube.quantity import amounts
+
+START_SECONDS, DYING_SECONDS = 3, 12
+
+
+def condition(pod, kind):
+    return next((found for found in pod["status"].get("conditions", []) if found["type"] == kind), {})
+
+
+def is_live(pod):
+    return "deletionTimestamp" not in pod["metadata"] and pod["status"]["phase"] != "Failed"
+
+
+def is_ready(pod):
+    return is_live(pod) and bool(condition(pod, "Ready"))
+
+
+def asks(pod):
+    resources = pod["spec"]["containers"][0].get("resources", {})
+    return _counted(tuple((resources.get("limits", {}) | resources.get("requests", {})).items()))
+
+
+@cache
+def _counted(quantities):
+    return Counter(amounts(dict(quantities)))
+
+
+def fate(pod):
+    """A test chooses it through the model's `env`: `crash`, `die` or `hang`."""
+    return next((v.get("value") for v in pod["spec"]["containers"][0].get("env", []) if v["name"] == "FATE"), None)
+
+
+class Kubernetes:
+    def __init__(self, api):
+        self.api, self.clears_nominations = api, False
+        self._steps = {}
+        api.admit = self._admit
+
+    def step(self):
+        for part in (self._collect, self._replicate, self._count_quotas, self._bind, self._schedule, self._run):
+            part()
+
+    def gpus_used(self, namespace):
+        pods = (pod for pod in self.api.list(kinds.POD, namespace) if pod["status"]["phase"] != "Failed")
+        return sum(asks(pod)[DEFAULT_GPU_RESOURCE] for pod in pods) // 1000
+
+    def _admit(self, kind, body):
+        if bad := [value for value in body["metadata"].get("labels", {}).values() if " " in value]:
+            raise ApiError(422, f"metadata.labels: Invalid value: {bad[0]!r}")
+        namespace = body["metadata"].get("namespace", "")
+        for quota in self.api.list(kinds.QUOTA, namespace) if kind == kinds.POD else []:
+            (hard,), asked = quota["spec"]["hard"].values(), asks(body)[DEFAULT_GPU_RESOURCE] // 1000
+            if asked and self.gpus_used(namespace) + asked > int(hard):
+                raise ApiError(403, f"exceeded quota: {quota['metadata']['name']}, requested: {asked}")
+
+    def _count_quotas(self):
+        for quota in self.api.all(kinds.QUOTA):
+            used = dict.fromkeys(quota["spec"]["hard"], str(self.gpus_used(quota["metadata"]["namespace"])))
+            self.api.change(kinds.QUOTA, quota, {"status": {"used": used}})
+
+    def _collect(self):
+        owners = {
+            raw["metadata"]["uid"] for kind in (kinds.INFERENCE_MODEL, kinds.DEPLOYMENT) for raw in self.api.all(kind)
+        }
+        for kind in (kinds.DEPLOYMENT, kinds.POD, kinds.CLAIM, kinds.SERVICE, kinds.DISRUPTION_BUDGET):
+            for metadata in [raw["metadata"] for raw in self.api.all(kind)]:
+                if any(owner["uid"] not in owners for owner in metadata.get("ownerReferences", [])):
+                    self.api.delete(kind, metadata["namespace"], metadata["name"])
+
+    def _replicate(self):
+        for deployment in self.api.all(kinds.DEPLOYMENT):
+            metadata, spec, refusal = deployment["metadata"], deployment["spec"], []
+            owner = {"kind": "ReplicaSet", "name": f"{metadata['name']}-5d9c7b", "uid": metadata["uid"]}
+            pods = [
+                p for p in self.api.all(kinds.POD) if p["metadata"].get("ownerReferences") == [owner] and is_live(p)
+            ]
+            for pod in sorted(pods, key=_first_to_go)[: max(len(pods) - spec["replicas"], 0)]:
+                self.api.delete(kinds.POD, metadata["namespace"], pod["metadata"]["name"])
+            ours = {"namespace": metadata["namespace"], "generateName": f"{owner['name']}-", "ownerReferences": [owner]}
+            try:
+                for _ in range(spec["replicas"] - len(pods)):
+                    self.api.create(kinds.POD, spec["template"] | {"metadata": spec["template"]["metadata"] | ours})
+            except ApiError as error:
+                refusal = [{"type": "ReplicaFailure", "message": str(error)}]
+            self.api.change(kinds.DEPLOYMENT, deployment, {"status": {"conditions": refusal}})
+
+    def _bind(self):
+        used = {(pod["metadata"]["namespace"], _claim(pod)) for pod in self.api.all(kinds.POD)}
+        for claim in self.api.all(kinds.CLAIM):
+            metadata = claim["metadata"]
+            if "deletionTimestamp" not in metadata:
+                protected = {"finalizers": ["kubernetes.io/pvc-protection"]}
+                self.api.change(kinds.CLAIM, claim, {"metadata": protected, "status": {"phase": "Bound"}})
+            elif not metadata["finalizers"] or (metadata["namespace"], metadata["name"]) not in used:
+                self.api.remove(kinds.CLAIM, claim)
+
+    def _schedule(self):
+        """The highest priority first, and then the oldest pod, whoever owns it."""
+        pending = [pod for pod in self.api.all(kinds.POD) if not pod["spec"].get("nodeName")]
+        for pod in sorted(
+            pending, key=lambda pod: -pod["spec"].get("priority", 0) + ("priorityClassName" in pod["spec"])
+        ):
+            nodes = sorted(
+                self.api.all(kinds.NODE), key=lambda n: n["metadata"]["name"] != pod["status"].get("nominatedNodeName")
+            )
+            verdicts = [(self._why_not(pod, node), node["metadata"]["name"]) for node in nodes]
+            scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": self.api.stamp()}
+            if name := next((name for why, name in verdicts if not why), None):
+                status = {"conditions": [scheduled], "nominatedNodeName": None}
+                self.api.change(kinds.POD, pod, {"spec": {"nodeName": name}, "status": status})
+                continue
+            counts = ", ".join(f"{count} {why}" for why, count in sorted(Counter(why for why, _ in verdicts).items()))
+            verdict = {
+                "status": "False",
+                "reason": "Unschedulable",
+                "message": f"0/{len(nodes)} nodes are available: {counts}.",
+            }
+            status = {"conditions": [scheduled | condition(pod, "PodScheduled") | verdict]}
+            if self.clears_nominations and self._steps.get(pod["metadata"]["uid"]) != self.api.now:
+                self._steps[pod["metadata"]["uid"]], status["nominatedNodeName"] = self.api.now, None
+            self.api.change(kinds.POD, pod, {"status": status})
+
+    def _why_not(self, pod, node):
+        name, spec = node["metadata"]["name"], pod["spec"]
+        claim = _claim(pod) and self.api.get(kinds.CLAIM, pod["metadata"]["namespace"], _claim(pod))
+        if _claim(pod) and (not claim or "deletionTimestamp" in claim["metadata"]):
+            return "persistentvolumeclaim is being deleted"
+        if node["spec"].get("unschedulable") and not any(
+            t == {"operator": "Exists"} for t in spec.get("tolerations", [])
+        ):
+            return "node(s) were unschedulable"
+        if not _is_allowed(spec, node["metadata"]["labels"] | {"metadata.name": name}):
+            return "node(s) didn't match Pod's node affinity/selector"
+        others = [
+            other
+            for other in self.api.all(kinds.POD)
+            if other["metadata"]["uid"] != pod["metadata"]["uid"] and other["status"]["phase"] != "Failed"
+            if other["spec"].get("nodeName") == name
+            or (
+                other["status"].get("nominatedNodeName") == name
+                and other["spec"].get("priority", 0) >= spec.get("priority", 0)
+            )
+        ]
+        used, room = sum(map(asks, [pod, *others]), Counter()), _counted(tuple(node["status"]["allocatable"].items()))
+        if short := [resource for resource in asks(pod) if used[resource] > room[resource]]:
+            return ", ".join(f"Insufficient {resource}" for resource in short)
+        terms = (
+            spec.get("affinity", {})
+            .get("podAntiAffinity", {})
+            .get("requiredDuringSchedulingIgnoredDuringExecution", [])
+        )
+        if any(
+            t["labelSelector"]["matchLabels"].items() <= o["metadata"].get("labels", {}).items()
+            for t in terms
+            for o in others
+        ):
+            return "node(s) didn't match pod anti-affinity rules"
+        return None
+
+    def _run(self):
+        for pod in self.api.all(kinds.POD):
+            metadata, scheduled = pod["metadata"], condition(pod, "PodScheduled")
+            role = metadata.get("labels", {}).get(ROLE_LABEL)
+            if "deletionTimestamp" in metadata:
+                if self.api.has_passed(0, metadata["deletionTimestamp"]):
+                    self.api.remove(kinds.POD, pod)
+            elif pod["spec"].get("nodeName") and role in ("server", "source") and is_live(pod):
+                has_started = self.api.has_passed(START_SECONDS, scheduled["lastTransitionTime"])
+                if has_started and (status := self._next_status(pod, role, scheduled)):
+                    self.api.change(kinds.POD, pod, {"status": {"podIP": "10.0.0.9"} | status})
+
+    def _next_status(self, pod, role, scheduled):
+        if role == "source":
+            result = json.dumps({"digest": "d" * 64, "sizeBytes": 9, "certificate": "c"})
+            return {
+                "initContainerStatuses": [
+                    {"name": "fetch", "state": {"terminated": {"exitCode": 0, "message": result}}}
+                ]
+            }
+        if ready := condition(pod, "Ready"):
+            if fate(pod) != "die" or not self.api.has_passed(DYING_SECONDS, ready["lastTransitionTime"]):
+                return None
+            message = "Pod ephemeral local storage usage exceeds the total limit of containers 1Ki."
+            return {"phase": "Failed", "reason": "Evicted", "message": message, "conditions": [scheduled]}
+        if fate(pod) == "crash":
+            return {"containerStatuses": [{"lastState": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}}]}
+        ready = {"type": "Ready", "status": "True", "lastTransitionTime": self.api.stamp()}
+        return {"phase": "Running", "conditions": [scheduled] + [ready] * (fate(pod) != "hang")}
+
+
+def _claim(pod):
+    claims = (
+        volume["persistentVolumeClaim"]
+        for volume in pod["spec"].get("volumes", [])
+        if "persistentVolumeClaim" in volume
+    )
+    return next((claim["claimName"] for claim in claims), None)
+
+
+def _first_to_go(pod):
+    cost = int(pod["metadata"].get("annotations", {}).get("controller.kubernetes.io/pod-deletion-cost", 0))
+    return (
+        bool(pod["spec"].get("nodeName")),
+        is_ready(pod),
+        cost,
+        [-ord(c) for c in pod["metadata"]["creationTimestamp"]],
+    )
+
+
+def _is_allowed(spec, labels):
+    def holds(requirement):
+        found, values = labels.get(requirement["key"]), requirement.get("values", [])
+        return {"In": found in values, "NotIn": found not in values, "DoesNotExist": found is None}[
+            requirement["operator"]
+        ]
+
+    required = (
+        spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution", {})
+    )
+    terms = required.get("nodeSelectorTerms", [{}])
+    matches = any(all(map(holds, term.get("matchExpressions", []) + term.get("matchFields", []))) for term in terms)
+    return matches and spec.get("nodeSelector", {}).items() <= labels.items()
