@@ -14,6 +14,7 @@ from enginefleet.engine.analysis.axes import Axes, find_axes
 from enginefleet.engine.analysis.precision import choose_precision
 from enginefleet.engine.analysis.rows import why_rows_mix
 from enginefleet.engine.analysis.shapes import infer_types
+from enginefleet.engine.analysis.soundness import check_nodes
 from enginefleet.engine.analysis.structure import drop_unused_constants, in_running_order, normalize
 from enginefleet.engine.derive import Deriver
 from enginefleet.engine.graph import check_model
@@ -59,6 +60,7 @@ def analyse(source: Path, options: EngineOptions, scratch: Path | None = None) -
             for node in in_running_order(written.graph)
         ]
         model = normalize(written)
+        check_nodes(model)
         adapt_quantized(model, source.parent)
         widen_scalars(model)
         drop_unused_constants(model)

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.graph import all_tensors, read_graph
 
 _LARGEST_INLINE = 1024  # values; shape inference and TensorRT's parser must see the small ones
@@ -23,22 +24,33 @@ _ALIGNMENT = 64
 def load_structure(path: Path, spill: Path) -> onnx.ModelProto:
     """The model, with the large tensors that its own file holds moved to `spill`."""
     model = read_graph(path)
-    with spill.open("wb") as file:
+    with spill.absolute().open("wb") as file:
         for tensor in all_tensors(model):
-            is_plain = len(tensor.dims) > 1 and tensor.data_type != onnx.TensorProto.INT32
-            is_large = math.prod(tensor.dims) > (_LARGEST_INLINE if is_plain else _LARGEST_INLINE_BIAS)
-            if is_on_disk(tensor):
-                location, offset, length = _extent(tensor)
-                _point(tensor, str(path.parent.absolute() / location), offset, length)
-                if not is_large:
-                    tensor.raw_data = b"".join(_chunks(tensor))
-                    tensor.ClearField("external_data")
-                    tensor.ClearField("data_location")
-            elif is_large and tensor.HasField("raw_data"):
-                offset = file.tell()
-                _point(tensor, str(spill.absolute()), offset, file.write(tensor.raw_data))
+            try:
+                _place(tensor, path.parent, file)
+            except (KeyError, TypeError, ValueError) as error:
+                raise Failure(Reason.CORRUPT_ONNX, f"tensor {tensor.name!r} cannot be read: {error}") from error
     # Protobuf gives no memory back while any part of a message lives.
     return onnx.ModelProto.FromString(model.SerializeToString())
+
+
+def _place(tensor: onnx.TensorProto, directory: Path, spill: IO[bytes]) -> None:
+    is_plain, count = len(tensor.dims) > 1 and tensor.data_type != onnx.TensorProto.INT32, math.prod(tensor.dims)
+    is_large = count > (_LARGEST_INLINE if is_plain else _LARGEST_INLINE_BIAS)
+    if is_on_disk(tensor):
+        location, offset, length = _extent(tensor)
+        _point(tensor, str(directory.absolute() / location), offset, length)
+        if not is_large:
+            tensor.raw_data = b"".join(_chunks(tensor))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    elif is_large and tensor.HasField("raw_data"):
+        offset = spill.tell()
+        _point(tensor, spill.name, offset, spill.write(tensor.raw_data))
+    if not is_on_disk(tensor):
+        read(tensor)
+    elif (length := _extent(tensor)[2]) != 4 * count and tensor.data_type == onnx.TensorProto.FLOAT:
+        raise ValueError(f"it has {length} bytes for {count} values")
 
 
 def is_on_disk(tensor: onnx.TensorProto) -> bool:

@@ -72,6 +72,23 @@ def test_a_problem_is_reported_as_validate_does(tmp_path, model, text, reason, f
     ]
 
 
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda graph: graph.node[0].input.pop(), "MatMul 'sum' has 1 inputs"),
+        (lambda graph: graph.node.pop(0), "Tanh 'y' reads 'sum', which nothing makes"),
+        (lambda graph: graph.node.pop(), "no node makes the output 'y'"),
+        (lambda graph: graph.node[0].input.__setitem__(0, "y"), "has a cycle"),
+        (lambda graph: graph.initializer[0].dims.append(2), "tensor 'w' cannot be read"),
+        (lambda graph: graph.initializer[0].dims.append(9), "2048 bytes for 4608 values"),
+    ],
+)
+def test_a_damaged_graph_is_named_so(tmp_path, damage, words):
+    damage((model := dense()).graph)
+    (problem,) = answer(model, tmp_path, manifest())["problems"]
+    assert (problem["reason"], words in problem["message"]) == ("CorruptONNX", True), problem
+
+
 @pytest.mark.parametrize(("name", "weights"), [("model.onnx", None), ("other.onnx", "model.onnx.weights")])
 def test_the_model_is_never_written_over(tmp_path, name, weights):
     model = small("(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, large) }", large=normal(64, 64))
@@ -89,6 +106,22 @@ def test_validate_refuses_a_profile_that_the_graph_cannot_run(tmp_path):
     result = run("validate", "-", "--model", save(counted(512), tmp_path), "-o", "json", text=text)
     (problem,) = json.loads(result.stdout)["problems"]
     assert (problem["reason"], problem["field"]) == ("InvalidProfile", "spec.build.profiles[0]")
+
+
+def test_without_onnx_runtime_validate_still_finds_limits_and_both_commands_name_the_extra(tmp_path):
+    def without(*arguments):
+        program = "import sys; sys.modules['onnxruntime'] = None; from enginefleet.cli.main import main; main()"
+        return subprocess.run([sys.executable, "-c", program, *arguments], input=text, capture_output=True, text=True)
+
+    text = manifest(build={"profiles": [{"*": {"min": [1, 1], "opt": [1, 8], "max": [1, 78]}}]})
+    source = save(counted(), tmp_path)
+    validated, prepared = (
+        without("validate", "-", "--model", source),
+        without("prepare", source, "--out", tmp_path / "o"),
+    )
+
+    assert "(InvalidProfile)" in validated.stdout
+    assert all('pip install ".[builder]"' in done.stderr and done.returncode == 1 for done in (validated, prepared))
 
 
 def test_every_process_writes_the_same(tmp_path):

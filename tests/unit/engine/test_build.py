@@ -9,6 +9,7 @@ import pytest
 
 from e2e.simulation import gpus, host, plan
 from enginefleet.diagnosis import Reason, diagnose_text
+from enginefleet.engine.interface import stored_decisions
 from enginefleet.engine.task import (
     ENGINE_DIRECTORY,
     NETWORK_FILE,
@@ -19,13 +20,14 @@ from enginefleet.engine.task import (
 )
 from tests.onnx_models import dense, encoder, parse, save, unknown_operator
 from tests.unit.engine.specs import span, task, tensor
+from tests.unit.engine.test_safe_fp16 import HAZARDS
 
 
-def build(directory: Path, model, external=None, **options) -> subprocess.CompletedProcess[str]:
+def build(directory: Path, model, external=None, conversion=1, **options) -> subprocess.CompletedProcess[str]:
     source = save(model, directory / "source", external).parent
     return subprocess.run(
         [sys.executable, "-m", "enginefleet.engine.build"],
-        input=task(source, engine=options).model_dump_json(),
+        input=task(source, engine=options, conversion=conversion).model_dump_json(),
         cwd=directory,
         env=os.environ | host.environment(directory, gpus.Fixture((gpus.l4(),))),
         stdout=subprocess.PIPE,
@@ -53,6 +55,23 @@ def test_fp16_with_two_profiles_and_external_data(tmp_path):
     assert percents[0] == 0
     assert 50 < percents[-1] <= 100
     assert len(set(percents)) > 2
+
+
+def test_decisions_are_stored_with_the_plan_and_read_back_from_there(tmp_path):
+    done = build(tmp_path, HAZARDS["in-a-branch"][0], conversion=2, precision="fp16")
+
+    assert done.returncode == 0, done.stdout
+    engine = tmp_path / ENGINE_DIRECTORY
+    network = Network.model_validate_json((engine / NETWORK_FILE).read_bytes())
+    # Without the source, nothing could be derived anew.
+    decisions = stored_decisions(task(tmp_path / "gone", conversion=2).replace(engine=engine), network)
+    assert decisions.profiles == [{"x": span([1, 16], [8, 16], [4, 16])}]
+    assert {"q", "v", "r"} <= set(decisions.fp32_nodes)
+    assert plan.read(engine / PLAN_FILE).header.profiles == [{"x": [[1, 16], [4, 16], [8, 16]]}]
+
+
+def test_conversion_1_derives_nothing(tmp_path):
+    assert diagnose_text(build(tmp_path, dense()).stdout).reason is Reason.MISSING_OPTIMIZATION_PROFILE
 
 
 def test_the_timing_cache_is_reused_and_a_foreign_one_replaced(tmp_path):

@@ -35,7 +35,8 @@ HAZARDS = {
     ),
     "pooling-as-a-product": (
         small(
-            f"{TIME} {{ h = MatMul(x, w) a = Abs(h) s = Sigmoid(h) u = Transpose<perm = [0, 2, 1]>(s) y = MatMul(u, a) }}"
+            f"""{TIME} {{ h = MatMul(x, w) a = Abs(h) s = Sigmoid(h)
+            u = Transpose<perm = [0, 2, 1]>(s) y = MatMul(u, a) }}"""
         ),
         {"x": LONG["x"] * 4},
     ),

@@ -16,7 +16,7 @@ from enginefleet.engine.nodes import all_graphs, all_nodes
 
 # A rule meets formulas where it needs numbers, and graphs that are wrong. Either way, its result is not known.
 UNDECIDED = (NotKnownError, ArithmeticError, LookupError, TypeError, ValueError)
-_REFUSED = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError)
+_REFUSED = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
 def infer_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:

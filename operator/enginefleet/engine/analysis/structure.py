@@ -66,7 +66,7 @@ class Names:
     """Hands out names that no tensor has."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self._last = {name: 1 for inner in all_graphs(graph) for name in _defined(inner)}
+        self._last = {name: 1 for inner in all_graphs(graph) for name in defined_in(inner)}
 
     def like(self, wanted: str) -> str:
         name = wanted
@@ -150,18 +150,19 @@ def _in_order(nodes: list[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def _read(node: onnx.NodeProto) -> set[str]:
     names = set(node.input)
     for inner in subgraphs(node):
-        names |= {value.name for value in inner.output}.union(*map(_read, inner.node)) - set(_defined(inner))
+        names |= {value.name for value in inner.output}.union(*map(_read, inner.node)) - set(defined_in(inner))
     return names
 
 
-def _defined(graph: onnx.GraphProto) -> list[str]:
+def defined_in(graph: onnx.GraphProto) -> list[str]:
     given = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
+    given += [tensor.values.name for tensor in graph.sparse_initializer]
     return given + [name for node in graph.node for name in node.output if name]
 
 
 def _rename_repeats(graph: onnx.GraphProto, outer: dict[str, str], seen: set[str], names: Names) -> None:
-    renamed = outer | {name: names.like(name) for name in dict.fromkeys(_defined(graph)) if name in seen}
-    seen.update(_defined(graph))
+    renamed = outer | {name: names.like(name) for name in dict.fromkeys(defined_in(graph)) if name in seen}
+    seen.update(defined_in(graph))
     for values in (graph.input, graph.output, graph.value_info, graph.initializer):
         for value in values:
             value.name = renamed.get(value.name, value.name)
