@@ -868,6 +868,7 @@ spec:
                           derivedInputs:
                             items:
                               type: string
+                            maxItems: 4096
                             type: array
                             description: The inputs whose accepted shapes were derived from the graph, since `build.profiles`
                               left them open.
@@ -893,6 +894,7 @@ spec:
                             additionalProperties:
                               maxLength: 400
                               type: string
+                            maxProperties: 4096
                             type: object
                             description: How each output was compared with the original graph's.
                         required:

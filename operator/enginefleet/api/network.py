@@ -9,6 +9,7 @@ from enginefleet.api.schema import Schema
 
 DYNAMIC = -1
 LONGEST_REASON = 400
+_MOST_TENSORS = 4096  # more than fit an interface's limit in bytes
 
 
 class Tensor(Schema):
@@ -43,11 +44,13 @@ class Interface(Schema):
     """0 where Triton does not batch."""
     accepted_shapes: list[dict[str, ShapeRange]] = []
     """A request must fit one of these, batch axis included."""
-    derived_inputs: list[str] | None = None
+    derived_inputs: list[str] | None = Field(None, max_length=_MOST_TENSORS)
     """The inputs whose accepted shapes were derived from the graph, since `build.profiles` left them open."""
     joining: Joining | None = None
     """Whether requests are joined, and why not."""
-    comparisons: dict[str, Annotated[str, Field(max_length=LONGEST_REASON)]] | None = None
+    comparisons: dict[str, Annotated[str, Field(max_length=LONGEST_REASON)]] | None = Field(
+        None, max_length=_MOST_TENSORS
+    )
     """How each output was compared with the original graph's."""
 
 

@@ -1,5 +1,6 @@
 """Whether the original graph runs on inputs of given shapes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -50,4 +51,5 @@ class Trial:
                 faults.append(" ".join(str(failure.__cause__ or failure.message).split()))
             else:
                 return None
-        return faults[0]
+        # A lack of memory is this machine's, and must not give it a profile of its own.
+        return None if re.search("bad_alloc|Failed to allocate", faults[0]) else faults[0]
