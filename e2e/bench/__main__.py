@@ -1,12 +1,18 @@
-"""`python -m e2e.bench [serving|scale|fleet|diagnosis]` measures, and merges the figures into build/bench.json."""
+"""`python -m e2e.bench [PART...]` measures, and merges the figures into build/bench.json."""
 
 import json
 import sys
 
-from e2e.bench import diagnosis, fleet, scale, serving
+from e2e.bench import diagnosis, fleet, prepare, scale, serving
 from e2e.cluster.shell import BUILD
 
-PARTS = {"serving": serving.measure, "scale": scale.measure, "fleet": fleet.measure, "diagnosis": diagnosis.measure}
+PARTS = {
+    "serving": serving.measure,
+    "scale": scale.measure,
+    "fleet": fleet.measure,
+    "prepare": prepare.measure,
+    "diagnosis": diagnosis.measure,
+}
 TARGETS = {
     "cold_ratio": 1.5,
     "cold_one_process_ratio": 1.5,
@@ -23,6 +29,8 @@ TARGETS = {
     "fleet_peak_mb": 350,
     "fleet_edit_growth": 1.5,
     "fleet_idle_cpu_percent": 10,
+    "prepare_memory_ratio": 3,
+    "prepare_growth": 15,
     "diagnose_peak_mb": 200,
 }
 
