@@ -109,6 +109,8 @@ class Seeds:
             is_raw = is_whole or name in self._scaled_down or words & _RAW or style is Style.LARGE
             pixels = random.integers(0, _BRIGHTEST, shape, np.uint8, endpoint=True)
             return pixels if is_raw else pixels.astype(np.float32) / _BRIGHTEST
+        if "bytes" in words and is_whole:
+            return random.integers(0, 256, shape)
         if words & _AUDIO and not words & _PREPROCESSED and not is_whole:
             return np.clip(random.standard_normal(shape, dtype=np.float32) / 4, -1, 1)
         return random.uniform(0.8, 1.2, shape) if tensor.shape == [1] and not is_whole else None

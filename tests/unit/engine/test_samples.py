@@ -57,6 +57,7 @@ def test_other_whole_numbers_stay_in_a_safe_range(kind, dtype, low, high):
         ("float[b, 3, h, w] inputImage", [2, 3, 32, 32], (0, 1), (0, 255)),
         ("float[b, 3, h, w] raw_pixels", [2, 3, 32, 32], (0, 255), (0, 255)),
         ("float[b, t] waveform", [2, 90_000], (-1, 1), (-1, 1)),
+        ("int32[b, n] file_bytes", [2, 9000], (0, 255), (0, 255)),
         ("int64 sr", [1], (16_000, 16_000), (16_000, 16_000)),
         ("int64[b, 2] orig_target_sizes", [2, 2], (640, 640), (640, 640)),
         ("float[1] iou_threshold", [1], (0.5, 0.5), (0.5, 0.5)),
