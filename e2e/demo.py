@@ -50,7 +50,7 @@ def up(cluster: Cluster) -> None:
         fleet = Fleet(cluster, built)
         with step("helm install enginefleet charts/enginefleet"):
             fleet.install()
-        with step("kubectl apply -f examples/minilm.yaml"):
+        with step("kubectl apply -f examples/minilm-tuned.yaml"):
             fleet.kubectl("apply", "--filename", minilm.MANIFEST)
             _show_progress(fleet)
         console.print("", _engine_table(fleet), "", _similarity_table(fleet))

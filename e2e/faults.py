@@ -152,9 +152,9 @@ def expire_the_watches_around_a_deletion(lab: Lab, chance: random.Random) -> Non
 
 def recreate_a_model_and_meddle_with_children(lab: Lab, chance: random.Random) -> None:
     lab.kubectl("delete", "imodel/churn")
-    lab.serve("churn", models.times(chance.randint(3, 9)), replicas=0)
+    lab.serve("churn", models.times(chance.randint(3, 9)), replicas=0, placement={"everywhere": True})
     lab.kubectl("delete", "pdb/steady")
-    lab.kubectl("patch", "deployment/steady", "--patch", '{"spec": {"replicas": 7}}')
+    lab.kubectl("patch", *lab.deployments("steady"), "--patch", '{"spec": {"replicas": 7}}')
     lab.kubectl("label", "nodes", "--all", "enginefleet.dev/sm=1", "--overwrite")
     lab.kubectl("delete", "gpunode", chance.choice(NODES))
     wait_until("the budget", lambda: lab.kubectl("get", "pdb/steady"))

@@ -102,6 +102,9 @@ class Fleet:
         pods = _staying(self.kube.list(kinds.POD, SYSTEM, label_selector=f"{names.ROLE_LABEL}={role}"))
         return [pod for pod in pods if node in (None, pod["spec"].get("nodeName"))]
 
+    def operator_restarts(self) -> int:
+        return sum(pod["status"]["containerStatuses"][0]["restartCount"] for pod in self.system_pods("operator"))
+
     def wait(self, name: str, condition: Callable[[ModelStatus], object], timeout: float = 120) -> ModelStatus:
         """Until a status of the current spec meets the condition."""
         seen = []

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from e2e.cluster import image_builder
-from e2e.cluster.shell import REPOSITORY, digest, in_parallel
+from e2e.cluster.shell import REPOSITORY, cached, digest, in_parallel, run
 from e2e.simulation import llm_bases
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION, builder_base, python_image, triton_image
 
@@ -43,22 +44,36 @@ def build_llm(version: str = llm_bases.ENGINE_VERSION) -> Images:
     return Images(plain.operator, _builder_over(base), triton)
 
 
-def operator_image() -> str:
+def build_release(commit: str) -> tuple[Path, Images]:
+    """An earlier release's files and images. Triton's image is today's, as an upgrade leaves it alone."""
+
+    def unpack(directory: Path) -> None:
+        run("git", "-C", REPOSITORY, "archive", f"--output={directory / 'release.tar'}", commit)
+        run("tar", "--extract", "--file", directory / "release.tar", "--directory", directory)
+
+    checkout = cached("release", commit, unpack)
+    operator, builder = in_parallel(
+        partial(operator_image, checkout), lambda: _builder_over(triton_image(checkout=checkout), checkout)
+    )
+    return checkout, Images(operator, builder, triton_image())
+
+
+def operator_image(checkout: Path = REPOSITORY) -> str:
     # Not this target's base, but a builder may look up every FROM in the file.
-    return _target("operator", PYTHON_IMAGE=python_image(), TRITON_IMAGE="scratch")
+    return _target("operator", checkout, PYTHON_IMAGE=python_image(checkout), TRITON_IMAGE="scratch")
 
 
 def builder_image(**build_arguments: str) -> str:
-    return _builder_over(triton_image(), **build_arguments)
+    return _builder_over(triton_image(), REPOSITORY, **build_arguments)
 
 
-def _builder_over(base: str, **build_arguments: str) -> str:
-    return _target("builder", PYTHON_IMAGE=python_image(), TRITON_IMAGE=base, **build_arguments)
+def _builder_over(base: str, checkout: Path = REPOSITORY, **build_arguments: str) -> str:
+    return _target("builder", checkout, PYTHON_IMAGE=python_image(checkout), TRITON_IMAGE=base, **build_arguments)
 
 
-def _target(target: str, **arguments: str) -> str:
+def _target(target: str, checkout: Path, **arguments: str) -> str:
     return image_builder.ensure(
         f"enginefleet-{target}",
-        digest(repr(arguments), *(REPOSITORY / name for name in _SOURCES)),
-        lambda image: image_builder.build(image, REPOSITORY, target, arguments),
+        digest(repr(arguments), *(checkout / name for name in _SOURCES)),
+        lambda image: image_builder.build(image, checkout, target, arguments),
     )

@@ -15,7 +15,7 @@ from e2e.cluster.shell import REPOSITORY, cached
 from tests.servers.hub import HubServer
 
 REPO = "Xenova/all-MiniLM-L6-v2"
-MANIFEST = REPOSITORY / "examples/minilm.yaml"
+MANIFEST = REPOSITORY / "examples/minilm-tuned.yaml"
 SENTENCES = ["A cat sits on the mat.", "A kitten rests on a rug.", "Interest rates rose again."]
 _PORT = 8090
 HUB_VARIABLE = {"name": "HF_ENDPOINT", "value": f"http://hub.test:{_PORT}"}

@@ -18,16 +18,6 @@ def unknown_operator() -> onnx.ModelProto:
     return _model([helper.make_node("Frobnicate", ["x"], ["y"])], {})
 
 
-def overflowing() -> onnx.ModelProto:
-    """Right in FP32, but its square passes FP16's 65504."""
-    nodes = [
-        helper.make_node("Mul", ["x", "big"], ["large"]),
-        helper.make_node("Mul", ["large", "large"], ["square"]),
-        helper.make_node("Sqrt", ["square"], ["y"]),
-    ]
-    return _model(nodes, {"big": np.array(10000, np.float32)})
-
-
 def scored() -> onnx.ModelProto:
     """With an input and an output of shape [batch]: score = sum(x) * weight."""
     nodes = [

@@ -2,18 +2,28 @@ import os
 
 import pytest
 
+from e2e import images
 from e2e.cluster.provider import NoProviderError, get_cluster
 from e2e.lab import open_lab, post_mortem
 from e2e.prometheus import prometheus
 from enginefleet.kube import kinds
 
+_COMMIT_OF_0_1_0 = "31f67c6"
+
 
 @pytest.fixture(scope="session")
-def shared_lab():
+def first_release():
+    return images.build_release(_COMMIT_OF_0_1_0)
+
+
+@pytest.fixture(scope="session")
+def shared_lab(request):
     try:
         cluster = get_cluster("e2e")
     except NoProviderError as error:
         pytest.skip(str(error))
+    if any("first_release" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("first_release")  # it downloads, and the cluster's network has no route out
     with open_lab(cluster, keep=bool(os.environ.get("KEEP_CLUSTER"))) as lab:
         yield lab
 

@@ -16,6 +16,7 @@ from tests.servers.s3 import S3Server
 pytestmark = pytest.mark.long
 
 NO_AGENT = "nvidia.com/gpu.present"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def is_building(status):
@@ -87,20 +88,21 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
         lab.hardware(one=[], two=[], three=[])
         reinstall({"engineStore": {"uri": "s3://engines/e", "secretName": "s3"}, "agent": {"cache": {"quotaMiB": 2}}})
 
-        # An autoscaler would see pods that ask for a GPU and for nothing of ours.
+        # An autoscaler would see pods that ask for a GPU and for no label of ours.
         lab.serve("double", "s3://models/m.onnx", secretName="s3")
-        status = lab.wait("double", lambda s: s.last_failure_info and lab.pods("double", "placeholder"))
+        status = lab.wait("double", lambda s: s.last_failure_info and lab.system_pods("placeholder"))
         assert (status.state, status.last_failure_info.reason) == ("Pending", "NoEligibleNodes")
-        (placeholder,) = lab.pods("double", "placeholder")
+        (placeholder,) = lab.system_pods("placeholder")
         assert placeholder["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
-        assert "affinity" not in placeholder["spec"]
+        (term,) = placeholder["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
+        assert {requirement["operator"] for requirement in term["matchExpressions"]} == {"DoesNotExist"}
 
         # The object moves on, but the revision keeps the bytes that it pinned.
         s3.client.put_object(Bucket="models", Key="m.onnx", Body=models.times(5).SerializeToString())
         lab.hardware(one=[gpus.l4()])
         lab.wait_ready("double")
         assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
-        assert not lab.pods("double", "placeholder")
+        wait_until("the placeholder to go", lambda: not lab.system_pods("placeholder"))
         wait_until("the upload", lambda: s3.client.list_objects_v2(Bucket="engines")["KeyCount"] == 1)
 
         # The pool shrinks to nothing, and comes back as another node.

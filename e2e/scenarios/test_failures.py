@@ -9,6 +9,7 @@ from e2e.cluster.shell import wait_until
 from e2e.fleet import is_ready, reason_of
 from e2e.simulation import gpus
 from e2e.simulation.gpus import Fixture
+from tests import onnx_models
 from tests.chart import dashboard
 
 
@@ -88,14 +89,12 @@ def test_a_models_own_faults_stall_it(lab):
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
     lab.serve("pointer", lab.host(pointer))
     lab.serve("missing", lab.host(b"") + ".absent")
-    lab.serve("unprofiled", models.scored())
-    lab.serve("overflow", models.overflowing(), build={"precision": "fp16"})
+    lab.serve("misprofiled", models.scored(), build={"profiles": [{"z": {"min": [1], "opt": [1], "max": [1]}}]})
+    lab.serve("overflow", onnx_models.overflowing(), build={"precision": "fp16"})
 
     lab.wait("pointer", stalls_with("GitLFSPointer"))
     lab.wait("missing", stalls_with("SourceNotFound"))
-    unprofiled = lab.wait("unprofiled", stalls_with("MissingOptimizationProfile")).last_failure_info
-    assert "input 'x'" in unprofiled.message
-    assert '"max": [8, 128]' in unprofiled.message
+    assert '"max": [8, 128]' in lab.wait("misprofiled", stalls_with("InvalidProfile")).last_failure_info.message
     overflow = lab.wait("overflow", stalls_with("AccuracyLoss"))
     assert "NaN or Inf" in overflow.last_failure_info.message
     assert [engine.revision for engine in lab.engines("one")] == [overflow.target_revision]  # no GPU for the others

@@ -24,7 +24,7 @@ def fleet(shared_lab):
     shared_lab.new_namespace()
     shared_lab.hardware(**{node: [gpus.l4()] for node in NODES})
     shared_lab.serve("steady", models.times(2), replicas=2)
-    shared_lab.serve("churn", models.times(3), replicas=0)
+    shared_lab.serve("churn", models.times(3), replicas=0, placement={"everywhere": True})
     converge(shared_lab)
     shared_lab.infer("steady", models.X)
     yield shared_lab

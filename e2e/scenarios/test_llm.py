@@ -46,7 +46,7 @@ def apply_example(lab, hub):
         variables = {"HF_ENDPOINT": f"http://hub.test:{hub.port}", "HF_TOKEN": TOKEN}
         lab.apply_secret(lab.namespace, "hub", variables)
         spec["build"]["llm"] |= limits
-        lab.apply(name, **spec, secretName="hub", rollout={"drainSeconds": 3})
+        lab.apply(name, **spec, secretName="hub", rollout={"drainSeconds": 3, "minReadySeconds": 1})
 
     return apply
 

@@ -1,4 +1,4 @@
-"""The README's example on the demo's nodes: one A100, one L4, and one with two kinds of RTX card."""
+"""The tuned MiniLM example on the demo's nodes: one A100, one L4, and one with two kinds of RTX card."""
 
 import json
 

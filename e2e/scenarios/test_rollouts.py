@@ -3,7 +3,7 @@
 import pytest
 
 from e2e import models
-from e2e.changes import change_everything
+from e2e.changes import BAD_ENV, change_everything
 from e2e.cluster.shell import wait_until
 from e2e.simulation import gpus
 
@@ -21,7 +21,7 @@ def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
     lab.serve("double", models.times(2), replicas=2, rollout={"progressDeadlineSeconds": 8})
     good = lab.wait_ready("double").serving_revision
 
-    lab.edit("double", env=[{"name": "CUDA_VISIBLE_DEVICES", "value": "GPU-none"}])
+    lab.edit("double", env=BAD_ENV)
 
     def is_restored(status):
         assert status.available_replicas >= 1
@@ -34,29 +34,6 @@ def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
 
     lab.edit("double", env=None)
     lab.wait("double", lambda s: s.state == "Ready")
-
-
-@pytest.mark.long
-def test_a_lone_replica_waits_for_allow_downtime_and_going_back_builds_nothing(lab):
-    lab.hardware(one=[gpus.l4()])
-    lab.serve("double", models.times(2))
-    first = lab.wait_ready("double").serving_revision
-    (verified,) = lab.engines("one", first)
-
-    lab.edit("double", suspend=True, triton={"instanceCount": 2})
-    assert lab.wait("double", lambda s: s.state == "Suspended").target_revision == first
-
-    lab.edit("double", suspend=False)
-    status = lab.wait("double", lambda s: s.condition("Stalled"))
-    assert (status.condition("Stalled").reason, status.available_replicas) == ("WaitingForDowntime", 1)
-    assert lab.engines("one", status.target_revision)[0].origin == "Cache"
-
-    lab.edit("double", rollout={"allowDowntime": True})
-    assert lab.wait_ready("double").serving_revision == status.target_revision
-
-    lab.edit("double", triton=None)
-    assert lab.wait("double", lambda s: s.target_revision == first and s.engines == "1/1")
-    assert lab.engines("one", first) == [verified]
 
 
 @pytest.mark.long

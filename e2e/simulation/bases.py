@@ -3,11 +3,12 @@
 import shutil
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from e2e.cluster import toolchain
 from e2e.cluster.image_builder import docker_runs, ensure_from
-from e2e.cluster.shell import digest, in_parallel, run
+from e2e.cluster.shell import REPOSITORY, digest, in_parallel, run
 from e2e.simulation import libraries, packages
 
 TENSORRT_VERSION = "10.16.1.11"
@@ -28,15 +29,15 @@ PRODUCT_FILES = (
 )
 
 
-def python_image() -> str:
+def python_image(checkout: Path = REPOSITORY) -> str:
     """Stands in for python:slim. Its pip installs from a wheelhouse."""
-    debian, wheels = in_parallel(_debian_image, packages.wheelhouse)
+    debian, wheels = in_parallel(_debian_image, partial(packages.wheelhouse, checkout))
     return _with_wheelhouse("simulated-python", debian, wheels)
 
 
-def triton_image(version: str = TENSORRT_VERSION) -> str:
+def triton_image(version: str = TENSORRT_VERSION, checkout: Path = REPOSITORY) -> str:
     """Stands in for NVIDIA's Triton image. Its pip, like the real one, can find bindings of other versions."""
-    server, wheels = in_parallel(_server_image, packages.wheelhouse)
+    server, wheels = in_parallel(_server_image, partial(packages.wheelhouse, checkout))
     base = _with_wheelhouse("simulated-triton-wheels", server, wheels)
 
     def fill(context: Path) -> None:

@@ -28,9 +28,9 @@ def install(target: Path, requirements: Sequence[str], for_images: bool = True) 
     run(*_UV, "install", "--python", sys.executable, "--no-deps", "--target", target, *options, *requirements)
 
 
-def wheelhouse() -> Path:
-    """Every wheel that the repository's Dockerfile installs, but for TensorRT's bindings."""
-    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+def wheelhouse(checkout: Path = REPOSITORY) -> Path:
+    """Every wheel that the checkout's Dockerfile installs, but for TensorRT's bindings."""
+    project, constraints = tomllib.loads((checkout / "pyproject.toml").read_text()), checkout / _CONSTRAINTS.name
     requirements = [
         *project["build-system"]["requires"],
         *project["project"]["dependencies"],
@@ -39,7 +39,7 @@ def wheelhouse() -> Path:
 
     def download(directory: Path) -> None:
         # uv resolves for another Python, which pip cannot. pip keeps wheels, which uv cannot.
-        pins = run(*_UV, "compile", "-", "--constraint", _CONSTRAINTS, *_FOR_IMAGES, input="\n".join(requirements))
+        pins = run(*_UV, "compile", "-", "--constraint", constraints, *_FOR_IMAGES, input="\n".join(requirements))
         platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, _GLIBC_MINOR + 1))]
         run(
             *(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"),
@@ -47,7 +47,7 @@ def wheelhouse() -> Path:
             *("--dest", directory, *(line for line in pins.splitlines() if line[:1].isalnum())),
         )
 
-    return cached("wheelhouse", digest(_CONSTRAINTS, *requirements), download)
+    return cached("wheelhouse", digest(constraints, *requirements), download)
 
 
 def bindings_module(version: str) -> str:
