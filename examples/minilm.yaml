@@ -1,15 +1,7 @@
-# Sentence embeddings from all-MiniLM-L6-v2, on every kind of GPU from Ampere on.
+# Sentence embeddings from all-MiniLM-L6-v2. It takes up to 8 sentences of 512 tokens, as derived from the graph.
 apiVersion: enginefleet.dev/v1alpha1
 kind: InferenceModel
 metadata:
   name: minilm
 spec:
   storageUri: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
-  replicas: 4
-  build:
-    precision: fp16
-    profiles:
-      # All three inputs are [batch, tokens].
-      - "*": {min: [1, 1], opt: [4, 32], max: [8, 128]}
-  acceleratorSelector:
-    minComputeCapability: "8.0"
