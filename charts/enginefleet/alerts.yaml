@@ -1,6 +1,6 @@
 # What templates/monitoring.yaml makes its PrometheusRule from. Helm expands `expr`, and Prometheus the texts.
 
-# Has a result while a leader reconciles, which it does at least every 30 s.
+# Has a result while a leader's queues move, of which it gives a sign several times a second.
 working: enginefleet_leader == 1 and time() - enginefleet_last_reconcile_timestamp_seconds < 120
 
 # `by` lists the labels that an alert keeps. It never names the operator's pod, which changes at a failover.
@@ -64,6 +64,14 @@ rules:
     summary: A model's old pods serve, and its change cannot roll out.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} cannot roll out: {{ $labels.reason }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: ModelWaitingTooLong
+    by: [namespace, model, reason]
+    expr: enginefleet_model_wait_overdue
+    summary: A model has waited for something for longer than is normal.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} still waits: {{ $labels.reason }}.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
   - alert: AgentSilent

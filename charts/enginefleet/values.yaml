@@ -113,6 +113,7 @@ monitoring:
     GPUUnusable: {enabled: true, for: 5m, severity: warning}
     ModelReplicasMissing: {enabled: true, for: 15m, severity: warning}
     RolloutBlocked: {enabled: true, for: 15m, severity: warning}
+    ModelWaitingTooLong: {enabled: true, for: 5m, severity: warning}
     OperatorSilent: {enabled: true, for: 5m, severity: critical}
     AgentSilent: {enabled: true, for: 15m, severity: warning}
   # A ConfigMap for Grafana's dashboard sidecar. It does not depend on `enabled` above.

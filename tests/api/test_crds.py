@@ -10,6 +10,7 @@ from kubernetes import config, dynamic
 from kubernetes.dynamic.exceptions import DynamicApiError
 
 from e2e.cluster.shell import REPOSITORY
+from enginefleet.api.crd import openapi_schema
 from enginefleet.api.generate import generated_files
 from enginefleet.api.model import InferenceModel
 from enginefleet.cli.main import main
@@ -70,6 +71,9 @@ BAD = [
         "spec.acceleratorSelector: {minComputeCapability: '10.0', maxComputeCapability: '9.0'}",
         "spec.acceleratorSelector.minComputeCapability",
     ),
+    ("spec.rollout.progressDeadlineSeconds: 888888888888", "spec.rollout.progressDeadlineSeconds"),
+    ("spec.resources.limits.memory: 3GB", "spec.resources.limits.memory"),
+    ("spec.placement.spareNodes: -1", "spec.placement.spareNodes"),
     ("spec.rollout.drainSeconds: 1", "spec.rollout.drainSeconds"),
     ("spec.nodeSelector: {gpu: true}", "spec.nodeSelector.gpu"),
     ("spec.tolerations: [{operator: exists}]", "spec.tolerations[0].operator"),
@@ -162,6 +166,18 @@ def test_both_accept_and_the_operator_reads_what_was_stored(create, change):
     assert validated(document) == []
     written = {key: value for key, value in document["spec"].items() if value is not None}
     assert stored.spec == type(stored.spec).model_validate(written)
+
+
+def test_every_number_and_length_of_a_spec_has_a_bound():
+    def unbounded(node, path):
+        if not (node.keys() & {"enum", "properties", "maximum", "maxLength", "maxItems", "maxProperties"}):
+            yield from [] if node.get("type") == "boolean" or node.get("x-kubernetes-preserve-unknown-fields") else [path]
+        children = node.get("properties", {}) | {key: node[key] for key in ("items", "additionalProperties") if key in node}
+        for name, child in children.items():
+            yield from unbounded(child, f"{path}.{name}")
+
+    assert list(unbounded(openapi_schema(InferenceModel)["properties"]["spec"], "spec")) == []
+    assert validated(manifest(f"spec.secretName: {'s' * 5000}")) == ["spec.secretName"]
 
 
 def test_the_examples_are_accepted(create):

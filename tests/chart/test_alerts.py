@@ -39,6 +39,7 @@ CASES = [
     Case("GPUUnusable", "gpu_unusable", AGENT | {"reason": "DriverTooOld"}, 5),
     Case("ModelReplicasMissing", "model_replicas_missing", MODEL | {"reason": "Unschedulable"}, 15, 2),
     Case("RolloutBlocked", "model_rollout_blocked", MODEL | {"reason": "WaitingForDowntime"}, 15),
+    Case("ModelWaitingTooLong", "model_wait_overdue", MODEL | {"reason": "WaitingForGpu"}, 5),
     Case("AgentSilent", "agent_up", AGENT, 15, 0),
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.alert}-{case.labels.get('stage', '')}")

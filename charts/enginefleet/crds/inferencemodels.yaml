@@ -76,32 +76,43 @@ spec:
                 pattern: ^[0-9a-fA-F]{64}$
                 type: string
                 description: The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`.
+                maxLength: 4096
               secretName:
                 type: string
                 description: A Secret in the model's namespace with credentials, a proxy or a CA for the download.
+                maxLength: 4096
               sourceResources:
                 properties:
                   requests:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
+                      maxLength: 64
+                      pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: object
+                    maxProperties: 1000
                   limits:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
+                      maxLength: 64
+                      pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: object
+                    maxProperties: 1000
                 type: object
                 description: CPU and memory of the pod that fetches the model. By default the chart's `source.resources`,
                   fitted to the namespace's limit ranges and quotas.
               nodeSelector:
                 additionalProperties:
                   type: string
+                  maxLength: 4096
                 type: object
                 description: Labels that a node needs, both to build and to serve.
+                maxProperties: 1000
               tolerations:
                 items:
                   properties:
                     key:
                       type: string
+                      maxLength: 4096
                     operator:
                       enum:
                       - Equal
@@ -109,6 +120,7 @@ spec:
                       type: string
                     value:
                       type: string
+                      maxLength: 262144
                     effect:
                       enum:
                       - ''
@@ -118,9 +130,12 @@ spec:
                       type: string
                     tolerationSeconds:
                       type: integer
+                      minimum: -2147483648
+                      maximum: 2147483647
                   type: object
                 type: array
                 description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
+                maxItems: 5000
               affinity:
                 properties:
                   nodeAffinity:
@@ -135,6 +150,7 @@ spec:
                                     properties:
                                       key:
                                         type: string
+                                        maxLength: 4096
                                       operator:
                                         enum:
                                         - In
@@ -147,17 +163,21 @@ spec:
                                       values:
                                         items:
                                           type: string
+                                          maxLength: 4096
                                         type: array
+                                        maxItems: 5000
                                     required:
                                     - key
                                     - operator
                                     type: object
                                   type: array
+                                  maxItems: 5000
                                 matchFields:
                                   items:
                                     properties:
                                       key:
                                         type: string
+                                        maxLength: 4096
                                       operator:
                                         enum:
                                         - In
@@ -170,15 +190,19 @@ spec:
                                       values:
                                         items:
                                           type: string
+                                          maxLength: 4096
                                         type: array
+                                        maxItems: 5000
                                     required:
                                     - key
                                     - operator
                                     type: object
                                   type: array
+                                  maxItems: 5000
                               type: object
                             minItems: 1
                             type: array
+                            maxItems: 5000
                         required:
                         - nodeSelectorTerms
                         type: object
@@ -196,6 +220,7 @@ spec:
                                     properties:
                                       key:
                                         type: string
+                                        maxLength: 4096
                                       operator:
                                         enum:
                                         - In
@@ -208,17 +233,21 @@ spec:
                                       values:
                                         items:
                                           type: string
+                                          maxLength: 4096
                                         type: array
+                                        maxItems: 5000
                                     required:
                                     - key
                                     - operator
                                     type: object
                                   type: array
+                                  maxItems: 5000
                                 matchFields:
                                   items:
                                     properties:
                                       key:
                                         type: string
+                                        maxLength: 4096
                                       operator:
                                         enum:
                                         - In
@@ -231,18 +260,22 @@ spec:
                                       values:
                                         items:
                                           type: string
+                                          maxLength: 4096
                                         type: array
+                                        maxItems: 5000
                                     required:
                                     - key
                                     - operator
                                     type: object
                                   type: array
+                                  maxItems: 5000
                               type: object
                           required:
                           - weight
                           - preference
                           type: object
                         type: array
+                        maxItems: 5000
                     type: object
                   podAffinity:
                     type: object
@@ -257,11 +290,17 @@ spec:
                   requests:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
+                      maxLength: 64
+                      pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: object
+                    maxProperties: 1000
                   limits:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
+                      maxLength: 64
+                      pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: object
+                    maxProperties: 1000
                 type: object
                 description: CPU and memory of the Triton container. Its one GPU is added for you.
               env:
@@ -269,8 +308,10 @@ spec:
                   properties:
                     name:
                       type: string
+                      maxLength: 4096
                     value:
                       type: string
+                      maxLength: 262144
                     valueFrom:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -279,35 +320,45 @@ spec:
                   type: object
                 type: array
                 description: Environment of the Triton container.
+                maxItems: 5000
               runtimeClassName:
                 type: string
                 description: As in a pod. By default, the chart's `serving.runtimeClassName`.
+                maxLength: 4096
               priorityClassName:
                 type: string
                 description: As in a pod.
+                maxLength: 4096
               serviceAccountName:
                 type: string
                 description: The service account of the Triton pods and of the pod that fetches the model.
+                maxLength: 4096
               imagePullSecrets:
                 items:
                   properties:
                     name:
                       type: string
+                      maxLength: 4096
                   required:
                   - name
                   type: object
                 type: array
                 description: As in a pod, for the Triton image and for the operator's image, which fetches the model.
+                maxItems: 5000
               podLabels:
                 additionalProperties:
                   type: string
+                  maxLength: 4096
                 type: object
                 description: Extra labels on the model's pods.
+                maxProperties: 1000
               podAnnotations:
                 additionalProperties:
                   type: string
+                  maxLength: 262144
                 type: object
                 description: Extra annotations on the model's pods.
+                maxProperties: 1000
               modelFormat:
                 properties:
                   name:
@@ -323,6 +374,7 @@ spec:
                 default: default
                 description: 'One of the chart''s `runtimes`: a Triton image and its TensorRT.'
                 type: string
+                maxLength: 4096
               replicas:
                 default: 1
                 description: Triton pods, each on one GPU, or on `build.llm.tensorParallelism` GPUs.
@@ -415,6 +467,7 @@ spec:
                     minimum: 1
                     type: integer
                     description: GPU scratch memory that the engine may use. By default, TensorRT's choice.
+                    maximum: 2147483647
                   optimizationLevel:
                     maximum: 5
                     minimum: 0
@@ -505,6 +558,7 @@ spec:
                     description: The largest relative L2 error of any output against ONNX Runtime. The default depends
                       on the precision.
                     minimum: 0
+                    maximum: 1.0e+39
                   samples:
                     description: Inputs by name, used in place of seeded ones, and repeated or cut to each profile's
                       shapes.
@@ -523,6 +577,8 @@ spec:
                             description: The values, in row-major order.
                             items:
                               type: number
+                              minimum: -1.0e+39
+                              maximum: 1.0e+39
                             maxItems: 4096
                             minItems: 1
                             type: array
@@ -558,11 +614,13 @@ spec:
                         description: How long a request may wait for others.
                         minimum: 0
                         type: integer
+                        maximum: 2147483647
                       preferredBatchSizes:
                         description: Batch sizes that Triton tries to form.
                         items:
                           minimum: 1
                           type: integer
+                          maximum: 2147483647
                         maxItems: 16
                         type: array
                     type: object
@@ -600,6 +658,7 @@ spec:
                       any.
                     items:
                       type: string
+                      maxLength: 4096
                     maxItems: 32
                     type: array
                   resourceName:
@@ -614,6 +673,7 @@ spec:
                     items:
                       pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
                       type: string
+                      maxLength: 4096
                     maxItems: 7
                     type: array
                 type: object
@@ -649,6 +709,7 @@ spec:
                     description: How long new pods may fail before the last good revision is restored.
                     minimum: 1
                     type: integer
+                    maximum: 2147483647
                   minReadySeconds:
                     default: 30
                     description: How long a new pod must stay ready before it replaces an old one, and before its

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from enginefleet.api.bounds import bounded
 from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, VERSION
@@ -70,11 +71,12 @@ def openapi_schema(kind: type[Resource]) -> Json:
     source = kind.model_json_schema()
     fields = source["properties"]
     # Defaults in the user's spec show in `kubectl explain`. Elsewhere they would only be stored and compared.
+    spec = _structural(fields["spec"], source["$defs"], enforce=kind is InferenceModel)
     properties = {
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
         "metadata": {"type": "object"},
-        "spec": _structural(fields["spec"], source["$defs"], enforce=kind is InferenceModel),
+        "spec": bounded(spec) if kind is InferenceModel else spec,
         "status": _structural(fields["status"], source["$defs"], enforce=False),
     }
     required = {"required": ["spec"]} if "spec" in source["required"] else {}

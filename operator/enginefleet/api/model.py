@@ -11,7 +11,7 @@ from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
 from enginefleet.api.pod import PodSettings, Resources
 from enginefleet.api.schema import Resource, Schema
-from enginefleet.api.sizes import check_size
+from enginefleet.api.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
 
 
 class ModelFormat(Schema):
@@ -82,6 +82,7 @@ class ModelSpec(PodSettings, Source):
 
     def check_size(self) -> None:
         check_size("build, validation and acceleratorSelector", self.build, self.validation, self.accelerator_selector)
+        check_size("the pod settings", self.pod_settings(), most=LARGEST_POD_SETTINGS_BYTES)
 
     def pod_settings(self) -> PodSettings:
         return PodSettings(**{name: getattr(self, name) for name in PodSettings.model_fields})

@@ -179,6 +179,10 @@ class History(Schema):
         return [release for release in (self.deployed, self.outgoing, self.last_good) if release]
 
     @property
+    def is_handing_over(self) -> bool:
+        return self.handover is not None and self.handover.keep is not None
+
+    @property
     def fallback(self) -> Release | None:
         """What serves until the deployed release is good, and again if it fails."""
         return next((release for release in self.releases if release != self.deployed), None)

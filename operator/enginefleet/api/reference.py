@@ -20,6 +20,7 @@ _NOT_EXPANDED = {
     "tolerations",
     "env",
     "resources",
+    "sourceResources",
     "imagePullSecrets",
     "history",
     "conditions",

@@ -7,11 +7,12 @@ from http import HTTPStatus
 import click
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
+from enginefleet.api.names import MODEL_LABEL, REBUILD_ANNOTATION, ROLE_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.explanation import Explanation, explain_node, release_in_question
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
+from enginefleet.formats import FORMATS
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, NODE, POD
 
@@ -40,6 +41,7 @@ def explain(kube: Kube, namespace: str, name: str, only_node: str | None) -> Non
     told = {problem.reason for explanation in nodes.values() for problem in explanation.problems}
     if failure and failure.reason not in told and failure.node in (None, only_node or failure.node):
         _show_problem(failure)
+    _show_rebuild(model)
     alike = defaultdict(list)
     for node, explanation in nodes.items():
         alike[explanation.summary, *map(str, explanation.problems)].append(node)
@@ -68,6 +70,14 @@ def _explain_nodes(kube: Kube, model: InferenceModel, only_node: str | None) -> 
         name: explain_node(release, nodes[name], gpu_nodes.get(name), [p for p in pods + agents if p.node == name])
         for name in of_interest
     }
+
+
+def _show_rebuild(model: InferenceModel) -> None:
+    revision = model.status.history.deployed.revision if model.status.history.deployed else None
+    if revision and (changes := FORMATS[revision.format].rebuild_would_change(revision, model.status.interface)):
+        click.echo(f"\nA rebuild would change it. Set the annotation {REBUILD_ANNOTATION} to a new value for one.")
+        for change in changes:
+            click.echo(textwrap.fill(change, 100, initial_indent="  - ", subsequent_indent="    "))
 
 
 def _show_problem(problem: Problem) -> None:

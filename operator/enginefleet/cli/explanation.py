@@ -12,6 +12,7 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.controller.decide.eligibility import NodeEngine, engines_on
+from enginefleet.controller.decide.pods import own_failure
 from enginefleet.controller.decide.scheduling import why_not_schedulable
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 
@@ -55,8 +56,8 @@ def explain_node(release: Release, node: Node, gpu_node: GpuNodeView | None, pod
     servers = [pod for pod in pods if pod.role == Role.SERVER and pod.is_live]
     serving = sum(pod.ready for pod in servers)
     found = _find_obstacle(release, node, gpu_node, pods)
-    if complaints := [line for pod in servers for line in pod.complaints]:
-        found = Explanation("a Triton pod cannot start", [Problem.from_log("\n".join(complaints), Stage.LOAD)])
+    if problems := [problem for pod in servers if (problem := own_failure(pod, Stage.LOAD))]:
+        found = Explanation("a Triton pod cannot start", problems[:1])
     if serving:
         headline = f"serving, with {serving} pod{'s' * (serving > 1)}"
         return (
@@ -94,7 +95,12 @@ def _find_obstacle(
         return Explanation(f"acceleratorSelector, or the resource {release.gpu_resource}, selects none of: {products}")
     if not any(pod.ready for pod in agent_pods):
         return _silent_agent(runtime, agent_pods)
-    return _unready(engines) if release.revision.name else Explanation("there is no revision to build yet")
+    if not release.revision.name:
+        return Explanation("there is no revision to build yet")
+    is_chosen = any(job.revision.name == release.revision.name for job in gpu_node.assignments)
+    if not (is_chosen or any(engine.skipped or engine.report for engine in engines)):
+        return Explanation("it is not among the nodes that hold the engine now. `placement` decides how many do")
+    return _unready(engines)
 
 
 def _silent_agent(runtime: str, agent_pods: Sequence[Pod]) -> Explanation:

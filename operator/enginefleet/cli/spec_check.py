@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from enginefleet.api.bounds import out_of_bounds
 from enginefleet.api.crd import openapi_schema
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import API_VERSION, GROUP
@@ -56,6 +57,7 @@ def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
     try:
         text = json.dumps(document.get("spec", {}), default=str)
         spec = ModelSpec.model_validate_json(text, strict=True, extra="forbid", by_name=False)
+        faults += out_of_bounds(json.loads(text), openapi_schema(InferenceModel)["properties"]["spec"], "spec")
     except ValidationError as error:
         faults += [_described(fault) for fault in error.errors()]
     findings = [Finding(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]

@@ -71,6 +71,8 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
         for entry in model.status.gpu_classes:
             table.add_row(*_cells(entry))
         parts.append(table)
+    if count := model.status.placeholders:
+        parts.append(Text(f"Placeholder pods ask an autoscaler for room for {count} more", "dim"))
     if failure := model.status.last_failure_info:
         parts.append(Text(f"{failure.reason}: see `enginefleet explain {model.name} -n {model.namespace}`", "yellow"))
     return parts

@@ -9,7 +9,7 @@ from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, ser
 
 def explained(world):
     raw = [{"spec": node.spec.without_defaults()} for node in world.gpu_nodes.values()]
-    pods = [pod for pod in world.snapshot().pods if pod.node == "n"]
+    pods = list(world.snapshot().fleet.pods.get("n", {}).values())
     found = explain_node(release_in_question(world.model, raw), world.nodes["n"], world.gpu_nodes.get("n"), pods)
     assert all(problem.remedy for problem in found.problems)
     return found.summary, [problem.reason for problem in found.problems]

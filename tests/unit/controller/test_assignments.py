@@ -1,3 +1,5 @@
+import pytest
+
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.diagnosis import Reason
 from tests.unit.controller.world import A100, L4, PERMANENT, TRANSIENT, World, alike, serving
@@ -44,6 +46,17 @@ def test_a_models_own_fault_is_not_repeated_on_another_node():
     (first,) = world.compilers()
     world.fail(first, PERMANENT)
     assert (world.compilers(), world.verdict) == ([first], ("Failed", "Stalled", "AccuracyLoss"))
+
+
+@pytest.mark.parametrize("told_as", ["the engine's", "the node's"])
+def test_a_broken_node_does_not_keep_the_build_from_healthy_ones(told_as):
+    world = World(alike(3))
+    (first,) = world.compilers()
+    broken = Problem.of(Reason.RUNTIME_BROKEN, "the image has no plugin")
+    world.fail(first, broken) if told_as == "the engine's" else world.change_agent(first, problems=[broken])
+    world.step()
+    (second,) = world.compilers()
+    assert (second != first, world.verdict[1]) == (True, "Reconciling")
 
 
 def test_a_passing_fault_tours_three_nodes_and_no_more():

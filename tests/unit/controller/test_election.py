@@ -23,7 +23,7 @@ class Leases:
         self.lease = {"metadata": {"resourceVersion": str(version)}, "spec": self.lease["spec"] | patch["spec"]}
 
 
-def test_a_frozen_leader_stops_acting_before_another_starts_within_30_seconds(monkeypatch):
+def test_a_frozen_leader_stops_acting_before_another_starts_within_20_seconds(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
     monkeypatch.setattr(election, "time", SimpleNamespace(monotonic=lambda: clock.now))
     leases = Leases()
@@ -39,5 +39,15 @@ def test_a_frozen_leader_stops_acting_before_another_starts_within_30_seconds(mo
         replica._campaign()
 
     campaign(frozen, until=1001)
-    campaign(standby, until=1030)
+    campaign(standby, until=1020)
     assert list(dict.fromkeys(acting)) == [(True, False), (False, False), (False, True)]
+
+
+def test_no_answer_can_end_the_campaign():
+    leases = Leases()
+    answers = iter([{"no": "lease at all"}, None])
+    leases.get = lambda *_: next(answers)
+    replica = Election(leases, "system", "one")
+    replica._stopping = SimpleNamespace(is_set=replica.is_leader, wait=lambda _: None)
+    replica._campaign()
+    assert leases.lease["spec"]["holderIdentity"] == "one"

@@ -68,15 +68,15 @@ def test_each_format_needs_its_own_kind_of_runtime():
 
 def test_a_pod_asks_for_all_of_its_gpus_and_so_does_its_placeholder():
     world = llm_world({"n": [A100] * 5}, tensorParallelism=2, replicas=3)
-    assert world.plan.placements[0].sites["n"].capacity == 2
+    assert world.plan.placements[0].nodes["n"].free_slots == 2
     placeholder = world.placeholders()["spec"]
     world.verify_everywhere()
-    world.add_pod("n", gpus=2)
+    world.add_pod("n")
 
     for spec in (placeholder, world.deployment()["spec"]):
         assert spec["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "2"
     assert placeholder["replicas"] == 1
-    assert world.snapshot().serving_gpus == {"n": 2}
+    assert world.plan.placements[0].nodes["n"].free_slots == 1
 
 
 def test_with_dra_a_mixed_node_gives_a_pod_gpus_of_one_product():

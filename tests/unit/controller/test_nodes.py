@@ -100,13 +100,13 @@ def test_placeholders(nodes, dra, fails, expected):
         world.fail("n", PERMANENT)
     placeholders = world.placeholders()
     assert (placeholders and placeholders["spec"]["replicas"]) == expected
-    assert "ready.enginefleet.dev" not in str(placeholders)
+    assert (world.status.placeholders, "'operator': 'In'" in str(placeholders)) == (expected or 0, False)
 
 
 def test_only_taking_back_what_is_done_can_wait():
     world = World({"n": [A100]})
-    assert (world.node_plans["n"].has_new_spec, world.node_plans["n"].only_tidies) == (True, False)
+    assert not world.node_plans["n"].only_tidies
     world.report("n")
-    assert (world.node_plans["n"].has_new_spec, world.node_plans["n"].only_tidies) == (True, True)
+    assert world.node_plans["n"].only_tidies
     world.add_pod("n", ready=False, complaints=("Error: exit code 1",))
-    assert (world.node_plans["n"].has_new_spec, world.node_plans["n"].only_tidies) == (True, False)
+    assert not world.node_plans["n"].only_tidies

@@ -1,10 +1,11 @@
 from copy import deepcopy
-from dataclasses import replace
 
 import pytest
 
-from enginefleet.controller.decide.objects import has_drifted, must_be_replaced, stamped, surplus
+from enginefleet.controller.decide.drift import has_drifted, must_be_replaced, stamped
 from enginefleet.controller.views import Child
+from enginefleet.kube import kinds
+from tests.unit.controller.toy.cluster import Cluster
 from tests.unit.controller.world import alike, serving
 
 
@@ -54,18 +55,40 @@ def test_a_released_volume_is_replaced(world, phase, spent):
     assert must_be_replaced(desired, Child.parse(desired.body | {"status": {"phase": phase}})) == spent
 
 
-@pytest.mark.parametrize(
-    ("model_exists", "pods_exist", "kinds"),
-    [
-        (True, True, {"Service", "Deployment", "PodDisruptionBudget"}),
-        (True, False, {"Service", "Deployment", "PodDisruptionBudget", "PersistentVolume", "PersistentVolumeClaim"}),
-        (False, True, set()),
-        (False, False, {"PersistentVolume"}),
-    ],
-)
-def test_surplus_spares_what_is_mounted_and_what_is_not_ours(world, model_exists, pods_exist, kinds):
-    live = {desired.key: Child.parse(desired.body) for desired in world.plan.objects}
-    snapshot = replace(world.snapshot(), pods=world.pods if pods_exist else [])
-    plans = [world.plan] if model_exists else []
-    assert {kind.name for kind, *_ in surplus(live, (), plans, snapshot)} == kinds
-    assert surplus(live, live.keys(), plans, snapshot) == []
+def test_a_deleted_models_volume_and_files_stay_until_its_pods_have_gone():
+    cluster = Cluster(alike(1)).serve()
+    cluster.api.delete(kinds.INFERENCE_MODEL, "team", "m")
+    cluster.run(1)
+    assert cluster.holding() == {"n000"}
+    cluster.run(10)
+    assert (cluster.holding(), cluster.api.all(kinds.VOLUME)) == (set(), [])
+
+
+@pytest.mark.parametrize("labels", [{}, {"enginefleet.dev/model": "m"}])
+def test_a_pod_that_borrows_our_labels_stops_no_clean_up_and_is_no_replica(labels):
+    cluster = Cluster(alike(2)).serve()
+    metadata = {"namespace": "team", "name": "impostor", "labels": {"enginefleet.dev/role": "server"} | labels}
+    cluster.api.create(kinds.POD, {"metadata": metadata, "spec": {"containers": [{}]}})
+    for count in (1, None):
+        reservation = count and {"resource": "nvidia.com/gpu", "count": count}
+        cluster.api.merge(
+            kinds.GPU_NODE, "", "n001", {"status": {"runtimes": {"default": {"reservation": reservation}}}}
+        )
+        cluster.run(10)
+        assert len(cluster.api.list(kinds.POD, label_selector="enginefleet.dev/role in (holder)")) == (count or 0)
+    assert (cluster.status().replicas, bool(cluster.api.get(kinds.POD, "team", "impostor"))) == (1, True)
+
+
+def test_new_pods_start_after_the_claim_was_deleted():
+    cluster = Cluster(alike(2)).serve()
+    before = cluster.serving()
+    cluster.api.delete(kinds.CLAIM, "team", cluster.status().serving_revision)
+    cluster.edit(replicas=2)
+    cluster.run(10)
+    assert before < cluster.serving()
+
+
+def test_a_variable_given_twice_or_named_home_is_applied_once():
+    env = [{"name": "HOME", "value": "/tmp/mine"}, {"name": "A", "value": "1"}, {"name": "A", "value": "2"}]
+    template = serving(alike(1), ["n000"], env=env).deployment()["spec"]["template"]
+    assert template["spec"]["containers"][0]["env"] == [env[0], env[2]]

@@ -1,22 +1,41 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from enginefleet.api.fetch import FetchProgress
 from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
+from enginefleet.api.problem import Stage
 from enginefleet.api.schema import Metadata
+from enginefleet.api.termination import LastWords
+from enginefleet.controller.decide.model import plan_model
+from enginefleet.controller.questions import ProgressAt
 from enginefleet.controller.views import Pod
+from enginefleet.diagnosis import Reason
 from tests.unit.controller.world import DIGEST, World, alike, serving
 
 
 def run_source_pod(world, **fields):
     metadata = world.object("Pod")["metadata"]
-    world.pods.append(Pod(Metadata(name=metadata["name"], namespace="team", labels=metadata["labels"]), **fields))
+    world.pods.append(
+        Pod(
+            Metadata(
+                name=metadata["name"], namespace="team", labels=metadata["labels"], annotations=metadata["annotations"]
+            ),
+            **fields,
+        )
+    )
     world.step()
 
 
 def fetch(world, digest, **fields):
     result = {"digest": digest, "version": "v7", "sizeBytes": 9, "certificate": "c"} | fields
     run_source_pod(world, ip="10.0.0.9", init_result=json.dumps(result))
+
+
+def failing(reason):
+    words = LastWords(stage=Stage.FETCH, reason=reason, message="in words that no rule knows")
+    return {"last_words": words, "complaints": ("Error: exit code 1",)}
 
 
 def request_of(world):
@@ -49,7 +68,7 @@ def test_a_refetch_makes_a_revision_only_of_new_bytes(digest, is_new):
 
 def test_a_broken_file_stalls_until_a_retry_and_scaling_is_none():
     world = World(alike(1), pinned=False)
-    run_source_pod(world, complaints=("enginefleet: GitLFSPointer: this is a git-LFS pointer",))
+    run_source_pod(world, **failing(Reason.GIT_LFS_POINTER))
     world.pods = []
     world.edit(replicas=5)
     assert (world.verdict, world.object("Pod")) == (("Failed", "Stalled", "GitLFSPointer"), None)
@@ -59,12 +78,36 @@ def test_a_broken_file_stalls_until_a_retry_and_scaling_is_none():
 
 def test_a_lost_download_leaves_the_retry_to_the_kubelet():
     world = World(alike(1), pinned=False)
-    run_source_pod(world, complaints=("enginefleet: SourceUnavailable: the server answered 503",))
+    run_source_pod(world, **failing(Reason.SOURCE_UNAVAILABLE))
     assert (world.verdict[1:], bool(world.object("Pod"))) == (("Reconciling", "SourceUnavailable"), True)
 
 
-def test_a_missing_profile_is_found_before_any_gpu_is_used():
-    world = World(alike(1), pinned=False)
+def test_a_profile_that_does_not_fit_is_found_before_any_gpu_is_used():
+    world = World(alike(1), pinned=False, build={"profiles": [{"ids": {"min": [1], "opt": [1], "max": [1]}}]})
     fetch(world, DIGEST, inputs=[{"name": "ids", "datatype": "INT64", "shape": [-1, -1]}])
     assert (world.verdict[:2], world.orders()) == (("Failed", "Stalled"), {})
     assert "ids" in world.status.last_failure_info.message
+
+
+@pytest.mark.parametrize("reason", [Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_FORBIDDEN])
+@pytest.mark.parametrize("mended", ["image", "source"])
+def test_a_failing_fetch_gets_the_charts_corrected_settings(reason, mended):
+    world = World(alike(1), pinned=False)
+    run_source_pod(world, **failing(reason))
+    better = {"image": "operator:2", "source": world.settings.source.replace(ca_bundle="PEM")}
+    world.settings = world.settings.replace(**{mended: better[mended]})
+    world.step()
+    assert (world.object("Pod"), world.verdict[0]) == (None, "Fetching")
+    world.pods = []
+    world.step()
+    assert world.object("Pod")
+
+
+def test_a_download_that_runs_is_left_alone_and_shows_its_progress():
+    world = World(alike(1), pinned=False)
+    run_source_pod(world, node="n000", ip="10.0.0.9")
+    world.settings = world.settings.replace(image="operator:2")
+    answers = {ProgressAt("10.0.0.9"): FetchProgress(received_bytes=1500, expected_bytes=9000)}
+    plan = plan_model(replace(world.snapshot(), answers=answers))
+    assert plan.status.waiting.message == "fetching the model: 1,500 of 9,000 bytes"
+    assert "Pod" in [desired.kind.name for desired in plan.objects]

@@ -57,7 +57,7 @@ def test_no_fitting_node_is_pending_since_one_may_come():
 
 def test_a_refused_object_is_never_ready():
     world = serving(alike(1), ["n000"])
-    world.refusals = {"uid-1": Problem.of(Reason.INVALID_SPEC, "the Service is not ours")}
+    world.refusals = [Problem.of(Reason.INVALID_SPEC, "the Service is not ours")]
     world.step()
     assert world.verdict == ("Degraded", "Stalled", "InvalidSpec")
 

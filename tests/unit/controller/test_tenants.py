@@ -5,7 +5,6 @@ import re
 import pytest
 
 from enginefleet.api.names import ROLE_LABEL
-from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.views import Pod
 from tests.unit.controller.world import SETTINGS, World, alike, serving
@@ -36,7 +35,9 @@ def test_only_the_fetching_container_mounts_the_secret():
 @pytest.mark.parametrize("name", ["m" * 46, "m" * 47, "7.b-c", ".".join(["9" + "m" * 62] * 4)[:253]], ids=len)
 def test_any_legal_name_gives_legal_names_and_labels(name):
     world = World(alike(1))
-    plan = plan_model(world.model.replace(metadata=world.model.metadata.replace(name=name)), world.snapshot())
+    world.model = world.model.replace(metadata=world.model.metadata.replace(name=name))
+    world.step()
+    plan = world.plan
     metadata = {desired.kind.name: desired.body["metadata"] for desired in plan.objects}
     words = [plan.status.target_revision, metadata["Pod"]["name"], metadata["Service"]["name"]]
     words += [value for entry in metadata.values() for value in entry["labels"].values()]
@@ -64,4 +65,4 @@ def test_no_model_can_fill_a_gpunode():
 @pytest.mark.parametrize(("limits", "gpus"), [({"cpu": "9"}, 0), ({"nvidia.com/gpu": "2"}, 2)])
 def test_a_pod_with_our_labels_counts_only_for_the_gpus_that_it_holds(limits, gpus):
     raw = {"metadata": {"name": "p"}, "spec": {"containers": [{"resources": {"limits": limits}}]}}
-    assert Pod.parse(raw).gpus == gpus
+    assert Pod.parse(raw).demands.gpus == gpus

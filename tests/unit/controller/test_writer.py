@@ -1,12 +1,85 @@
-from unittest.mock import Mock
+"""Whatever the API server answers reaches the status, and costs only the object that it was about."""
 
-from enginefleet.controller.writer import Writer
-from tests.unit.controller.world import World
+import pytest
+
+from enginefleet.controller.metrics import Metrics
+from enginefleet.controller.reconciler import Reconciler
+from enginefleet.controller.snapshot import ModelKey
+from enginefleet.controller.writer import NotLeadingError
+from enginefleet.kube import kinds
+from enginefleet.kube.client import ApiError
+from tests.unit.controller.toy.cluster import Cluster, fate
+from tests.unit.controller.world import alike
 
 
-def test_a_replica_that_loses_the_lease_stops_in_the_middle_of_a_step():
-    world, kube = World(), Mock()
-    kube.get.return_value = None
-    Writer(kube, Mock(), may_write=lambda: not kube.method_calls).write(world.snapshot(), [world.plan], [])
-    assert len(world.plan.objects) > 1
-    assert len(kube.method_calls) == 1
+def test_a_replica_that_loses_the_lease_stops_in_the_middle_of_a_plan():
+    cluster = Cluster()
+    cluster.edit()
+    api, version = cluster.api, cluster.api.version
+    reconciler = Reconciler(api, cluster.mirror, Metrics(cluster.mirror), lambda: api.version == version, list)
+    with pytest.raises(NotLeadingError):
+        reconciler.reconcile_model(ModelKey("team", "m"))
+    assert api.version == version + 1
+
+
+@pytest.mark.parametrize(
+    ("status", "seconds", "reason"),
+    [
+        (400, 0, "InvalidSpec"),
+        (403, 0, "PodRejected"),
+        (500, 0, "WriteFailed"),
+        (429, 0, "WriteFailed"),
+        (None, 20, "WriteFailed"),
+    ],
+)
+def test_a_failed_write_is_named_within_half_a_minute_and_tried_again(status, seconds, reason):
+    cluster = Cluster(alike(2)).serve()
+    admit, began = cluster.api.admit, cluster.api.now
+
+    def refuse(kind, body):
+        if kind == kinds.DEPLOYMENT:
+            cluster.api.now += seconds
+            raise ApiError(status, "failed calling webhook")
+
+    cluster.api.admit = refuse
+    cluster.edit(**fate("fine"))
+    cluster.until(cluster.reason)
+    assert (cluster.reason(), cluster.api.now - began < 30) == (reason, True)
+    assert "failed calling webhook" in cluster.status().last_failure_info.message
+    cluster.api.admit = admit
+    cluster.until(lambda: cluster.status().state == "Ready", 60)
+
+
+def test_a_model_that_cannot_be_read_keeps_all_that_it_has_and_is_told():
+    cluster = Cluster(alike(2)).serve()
+    labels, pods = [node["metadata"]["labels"] for node in cluster.api.all(kinds.NODE)], cluster.serving()
+    cluster.api.merge(kinds.INFERENCE_MODEL, "team", "m", {"spec": {"replicas": "many"}})
+    cluster.restart_operator()
+    cluster.run(60)
+    assert ([node["metadata"]["labels"] for node in cluster.api.all(kinds.NODE)], cluster.serving()) == (labels, pods)
+    assert (len(cluster.holding()), len(cluster.api.all(kinds.VOLUME))) == (2, 1)
+    assert "spec.replicas" in cluster.status().last_failure_info.message
+
+
+def test_a_spec_that_cannot_be_planned_still_scales_and_says_so(monkeypatch):
+    cluster = Cluster(alike(2)).serve()
+    monkeypatch.setattr("enginefleet.controller.decide.target._check", lambda *_: 1 / 0)
+    cluster.edit(replicas=2)
+    cluster.run(10)
+    assert (len(cluster.serving()), cluster.status().state, cluster.reason()) == (2, "Degraded", "Unknown")
+
+
+def test_a_warning_without_a_message_stops_nothing():
+    cluster = Cluster(alike(1))
+    cluster.kubernetes._run = lambda: None
+    cluster.api.create(kinds.EVENT, {"metadata": {"namespace": "team", "name": "mute"}, "type": "Warning"})
+    cluster.edit()
+    cluster.run(60)
+    assert (cluster.status().state, cluster.metrics.errors) == ("Fetching", 0)
+
+
+def test_a_list_leaves_no_tombstone():
+    cluster = Cluster(alike(3))
+    cluster.remove_node("n000")
+    cluster.mirror.relist(cluster.api)
+    assert all(view for table in cluster.mirror._tables.values() for _, view in table.values())

@@ -80,15 +80,20 @@ class World:
         self.index = index = Index(self.settings)
         labels = {names.ROLE_LABEL: "agent", names.RUNTIME_LABEL: "default"}
         agents = [
-            Pod(Metadata(name=node, namespace="system", labels=labels), node, ready_at=self.now)
-            for node in self.nodes.keys() - self.agents_down
+            Pod(
+                Metadata(name=node, namespace="system", labels=labels),
+                node,
+                ready_at=None if node in self.agents_down else self.now,
+            )
+            for node in self.nodes
         ]
         for kind, views in ((kinds.NODE, self.nodes), (kinds.GPU_NODE, self.gpu_nodes)):
             for name, view in views.items():
                 index.put((kind, "", name), None, view)
         for pod in self.pods + agents:
             index.put((kinds.POD, pod.metadata.namespace, pod.name), None, pod)
-        return replace(index.model_snapshot(self.model, self.now), refusals=self.refusals)
+        snapshot = index.model_snapshot(self.model, self.now)
+        return replace(snapshot, refusals=self.refusals)
 
     def step(self, seconds=0):
         self.now += timedelta(seconds=seconds)

@@ -58,7 +58,7 @@ def lack_of_nodes(target: Placement | None, history: History, workload: Workload
     is_stale = (
         verified and abs(verified - agenda.now) < SCHEDULING_GRACE and not agenda.has_passed(SCHEDULING_GRACE, verified)
     )
-    if is_stale or (history.roll and workload.without(history.deployed).running):
+    if is_stale or history.is_handing_over or (history.roll and workload.without(history.deployed).running):
         return None
     return next((unschedulable(pod) for pod in workload.pending if is_unschedulable(pod, agenda)), None)
 

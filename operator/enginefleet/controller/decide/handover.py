@@ -97,7 +97,7 @@ def make_way(
     lacking = [p for p in placements if len(workload.of(p.release).placed) < wanted[p.release.id]]
     successors = [found for p in lacking if (found := find_successor(p, workload.of(p.release), wanted[p.release.id]))]
     given_up = workload.without(*(placement.release for placement in placements))
-    is_busy = bool(handover and handover.keep is not None) or bool(workload.without(history.deployed).stopping)
+    is_busy = history.is_handing_over or bool(workload.without(history.deployed).stopping)
 
     is_undecided = (
         is_busy or len(successors) < len(lacking) or any(room_is_coming(s, workload, snapshot) for s in successors)

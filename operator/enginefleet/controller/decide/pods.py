@@ -25,15 +25,21 @@ def unschedulable(pod: Pod, why: str | None = None) -> Problem:
     return Problem.from_failure(failure, Stage.SCHEDULE, Scope.MODEL)
 
 
+def own_failure(pod: Pod, stage: Stage) -> Problem | None:
+    """What its status shows."""
+    words = pod.last_words
+    if words and words.problem:
+        return words.problem
+    return _diagnosed("\n".join(pod.complaints), stage, words.scope if words else None) if pod.complaints else None
+
+
 def pod_problem(pod: Pod, agenda: Agenda, stage: Stage) -> Problem | None:
     if pod.ready or pod.metadata.deletion_timestamp:
         return None
     if is_unschedulable(pod, agenda):
         return unschedulable(pod)
-    if pod.last_words and pod.last_words.problem:
-        return pod.last_words.problem
-    if pod.complaints:
-        return _diagnosed("\n".join(pod.complaints), stage, pod.last_words.scope if pod.last_words else None)
+    if problem := own_failure(pod, stage):
+        return problem
     if pod.node and pod.is_live and not pod.ip and agenda.has_passed(_SILENT_START, pod.scheduled_at or agenda.now):
         return _warned_of("\n".join(agenda.ask(WarningsOf(pod.metadata.namespace, pod.metadata.uid)) or []), stage)
     return None

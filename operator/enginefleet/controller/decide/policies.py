@@ -1,5 +1,6 @@
 """Fit what the operator makes in a tenant's namespace to that namespace's limit ranges and quotas."""
 
+import math
 from collections.abc import Sequence
 
 from enginefleet.api.pod import Quantity, Resources
@@ -21,9 +22,10 @@ def fitted(asked: Resources, limits: Sequence[Limit], quotas: Sequence[Quota]) -
         caps = [rule.most[name] for rule in rules if name in rule.most]
         caps += [max(room, request) for quota in quotas if (room := quota.room.get(f"limits.{name}")) is not None]
         ratios = [rule.ratio[name] for rule in rules if name in rule.ratio]
+        unit = 1 if name == "cpu" else 1000  # no fractions of a byte
         if caps or ratios or any(name in rule.default for rule in rules):
             ceiling = max(min([ceiling or max(generous, request), *caps]), least)
-            request = min(max([request, *(-(-ceiling // ratio) * 1000 for ratio in ratios)]), ceiling)
+            request = min(max([request, *(math.ceil(ceiling * 1000 / ratio / unit) * unit for ratio in ratios)]), ceiling)
             ceilings[name] = spelled(ceiling)
         if request and request != amounts(requests).get(name):
             requests[name] = spelled(request)

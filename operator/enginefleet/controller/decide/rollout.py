@@ -34,7 +34,7 @@ def follow(history: History, workload: Workload, failures: Sequence[FailureInfo]
     if len(new.proven) > roll.proven:
         roll = Roll(proven=len(new.proven), alone=roll.alone)
         # The pod that made way has its successor.
-        history = history.replace(handover=history.handover if _is_handing_over(history) else None)
+        history = history.replace(handover=history.handover if history.is_handing_over else None)
     if _is_good(history, new, old):
         good, revision = history.last_good, history.deployed and history.deployed.revision
         previous = good.revision.name if good and good.revision != revision else history.previous_revision
@@ -85,14 +85,10 @@ def _start(history: History, release: Release, workload: Workload, *, undoing: b
     return history.replace(roll=Roll(proven=len(workload.of(release).proven), alone=is_alone), handover=handover)
 
 
-def _is_handing_over(history: History) -> bool:
-    return history.handover is not None and history.handover.keep is not None
-
-
 def _is_good(history: History, new: Workload, old: Workload) -> bool:
     """Pods that only lack a GPU say nothing against a release, unless an old pod is about to give them one."""
     is_whole = len(new.proven) >= new.model.spec.replicas
-    is_all_that_fits = not (new.is_on_trial or old.stopping or _is_handing_over(history))
+    is_all_that_fits = not (new.is_on_trial or old.stopping or history.is_handing_over)
     return bool(new.proven) and not old.placed and (is_whole or is_all_that_fits)
 
 

@@ -33,7 +33,7 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
     has_pods = set(choice.nodes)
     short_of = frozenset(key for key in choice.pools if not choice.take_spares(key, options.spare_nodes, has_pods))
     lacks_room = not choice.make_room(_pods_to_come(release, history, workload, has_pods))
-    stuck = 0 if history.handover and history.handover.keep is not None else _reach(workload.of(release))
+    stuck = 0 if history.is_handing_over else _reach(workload.of(release))
     # While pods move, a node that has just lost its pod is about to get another.
     is_moving = history.roll or workload.pending or len(workload.live) < snapshot.model.spec.replicas
     staying = (

@@ -115,6 +115,7 @@ def _sleeper(name: str, resource: str, gpus: int, settings: Settings) -> Json:
         "name": name,
         "image": settings.image,
         "command": ["sleep", "infinity"],
-        "resources": {"requests": {"cpu": "1m"}, "limits": {"cpu": "100m", "memory": "32Mi", resource: str(gpus)}},
+        # A tight CPU limit would throttle the container's start for seconds.
+        "resources": {"requests": {"cpu": "1m"}, "limits": {"cpu": "1", "memory": "32Mi", resource: str(gpus)}},
         "securityContext": CONTAINER_SECURITY,
     }

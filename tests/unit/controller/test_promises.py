@@ -1,0 +1,180 @@
+"""Seeded histories of a small, full cluster that three models share. Promises 1, 3 and 4 hold after every step."""
+
+import os
+import random
+from datetime import datetime
+
+import pytest
+
+from enginefleet.api.names import READY_LABEL_PREFIX, RETRY_ANNOTATION, REVISION_LABEL
+from enginefleet.api.waits import WaitReason
+from enginefleet.kube import kinds
+from tests.unit.controller.toy.cluster import Cluster, fate
+from tests.unit.controller.world import A100, L4, TOO_OLD
+
+MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
+SEEDS = range(int(os.environ.get("PROMISE_SEEDS", "12")))
+STEPS = 25
+EDITS = [
+    {"build": {"precision": "fp16"}},
+    {"build": None, "validation": None, "podLabels": None, "resources": None, "acceleratorSelector": None},
+    {"validation": {"maxRelativeError": 1e-9}},
+    {"podLabels": {"team": "ML Platform"}},
+    {"resources": {"requests": {"memory": "900Gi"}}},
+    {"acceleratorSelector": {"products": ["L4"]}},
+    {"rollout": {"allowDowntime": True}},
+    {"placement": {"spareNodes": 0}},
+    {"suspend": True},
+    {"suspend": False},
+]
+
+
+class History:
+    """`entitled` is how many pods a model would have serving had nothing but changes happened to it."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        choices = [[A100], [A100], [A100, A100], [L4], [L4, A100], [L4, TOO_OLD]]
+        self.cluster = Cluster(
+            {"a": [A100] * 2, "l": [L4] * 2} | {f"n{i}": self.random.choice(choices) for i in range(3)}
+        )
+        self.cluster.kubernetes.clears_nominations = self.random.random() < 0.5
+        for name, namespace in MODELS.items():
+            self.cluster.edit(
+                name, namespace, replicas=self.random.randint(1, 3), rollout={"progressDeadlineSeconds": 60}
+            )
+        self.cluster.run(45)
+        self.edited, self.entitled, self.served, self.log = set(), {}, {}, []
+        self.cluster.after_each_change = self.check
+
+    def step(self):
+        happen = self.random.choice(
+            [self.edit_env] * 5
+            + [self.edit] * 3
+            + [self.add_rival] * 2
+            + [self.scale, self.change_quota, self.change_nodes, self.lose_pod, self.restart, self.retry]
+        )
+        name, seconds = self.random.choice(list(MODELS)), self.random.choice([1, 3, 8, 20, 45, 120])
+        self.log.append((happen.__name__, name, happen(name), seconds))
+        self.cluster.run(seconds)
+
+    def edit_env(self, name):
+        return self._edit(name, fate(self.random.choice(["fine", "fine", "crash", "die", "hang"]), len(self.log)))
+
+    def edit(self, name):
+        return self._edit(name, self.random.choice(EDITS))
+
+    def scale(self, name):
+        self.cluster.edit(name, MODELS[name], replicas=(replicas := self.random.randint(0, 4)))
+        return replicas
+
+    def retry(self, name):
+        self.entitled.pop(name, None)  # which accepts what was lost
+        self.cluster.edit(name, MODELS[name], annotations={RETRY_ANNOTATION: str(len(self.log))})
+
+    def add_rival(self, _):
+        rivals = self.cluster.api.list(kinds.POD, "rival")
+        if len(rivals) > 2:
+            return self.cluster.api.remove(kinds.POD, rivals[0])
+        return self.cluster.add_rival(self.random.choice([0, 0, 1000]))["spec"]["priority"]
+
+    def change_quota(self, name):
+        gpus = self.cluster.kubernetes.gpus_used(MODELS[name]) + self.random.choice([0, 0, 5])
+        self.cluster.set_quota(gpus, MODELS[name])
+        return gpus
+
+    def change_nodes(self, _):
+        node = self.random.choice(self.cluster.api.all(kinds.NODE))
+        name, what = node["metadata"]["name"], self.random.choice(["cordon", "add", "replace"])
+        if what == "cordon":
+            self.cluster.cordon(name, cordoned=not node["spec"].get("unschedulable"))
+        else:
+            self.cluster.add_node(f"late{len(self.log)}", [self.random.choice([A100, L4])])
+        if what == "replace":
+            self._by_misfortune(lambda: self.cluster.remove_node(name))
+        return what, name
+
+    def lose_pod(self, name):
+        for pod in sorted(self.cluster.serving(name))[:1]:
+            self._by_misfortune(lambda pod=pod: self.cluster.api.delete(kinds.POD, MODELS[name], pod))
+
+    def restart(self, _):
+        self.cluster.restart_operator(models_first=self.random.random() < 0.5)
+
+    def check(self):
+        self._pods_start_only_where_every_gpu_has_their_engine()
+        for name, namespace in MODELS.items():
+            self._a_change_costs_one_replica_and_others_none(
+                name, self.cluster.api.get(kinds.INFERENCE_MODEL, namespace, name)["spec"]
+            )
+
+    def check_at_rest(self):
+        for name in MODELS:
+            status, (true,) = (
+                self.cluster.status(name),
+                [c for c in self.cluster.status(name).conditions if c.status == "True"],
+            )
+            failure, waiting = status.last_failure_info, status.waiting
+            assert true.type == "Ready" or failure or waiting or status.state == "Suspended", self.log
+            assert not failure or (failure.remedy and failure.message and self.cluster.alerts(name)), self.log
+            if waiting and not failure:
+                waited = datetime.fromisoformat(self.cluster.api.stamp()) - waiting.since
+                assert waited < WaitReason(waiting.reason).patience, self.log
+        assert self.cluster.metrics.errors == 0 or any("ML Platform" in str(entry) for entry in self.log)
+
+    def _edit(self, name, spec):
+        self.edited.add(name)
+        self.cluster.edit(name, MODELS[name], **spec)
+        return spec
+
+    def _by_misfortune(self, act):
+        before = {name: self._sound_pods(name) for name in MODELS}
+        act()
+        for name in self.entitled:
+            self.entitled[name] -= before[name] - self._sound_pods(name)
+            self.served[name] = self._sound_pods(name)
+
+    def _sound_pods(self, name):
+        """Those that serve and will go on to."""
+        serving = self.cluster.serving(name)
+        return sum(
+            pod["metadata"]["name"] in serving and "'die'" not in str(pod["spec"]) for pod in self.cluster.pods(name)
+        )
+
+    def _a_change_costs_one_replica_and_others_none(self, name, spec):
+        serving, roll = (
+            self._sound_pods(name),
+            self.cluster.api.get(kinds.INFERENCE_MODEL, MODELS[name], name)["status"]["history"].get("roll"),
+        )
+        # While pods are replaced, the extra one does not count.
+        entitled = self.entitled[name] = min(max(self.entitled.get(name, 0), serving - bool(roll)), spec["replicas"])
+        assert serving >= entitled - (name in self.edited), (name, serving, entitled, self.log)
+        may_go_dark = spec["rollout"].get("allowDowntime") or not spec["replicas"]
+        assert serving or may_go_dark or not self.served.get(name), (name, self.log)
+        self.served[name] = serving
+
+    def _pods_start_only_where_every_gpu_has_their_engine(self):
+        for node in self.cluster.api.all(kinds.NODE):
+            name = node["metadata"]["name"]
+            report = self.cluster.api.get(kinds.GPU_NODE, "", name)["status"]["runtimes"]["default"]
+            verified = {(e["revision"], e["gpuClass"]) for e in report.get("engines", []) if e["state"] == "Ready"}
+            labels = [
+                key.removeprefix(READY_LABEL_PREFIX) for key in node["metadata"]["labels"] if READY_LABEL_PREFIX in key
+            ]
+            assert all((revision, gpu["gpuClass"]) in verified for revision in labels for gpu in report["gpus"]), (
+                self.log
+            )
+            pods = self.cluster.api.list(
+                kinds.POD, label_selector=REVISION_LABEL, field_selector=f"spec.nodeName={name},status.phase!=Failed"
+            )
+            assert all(pod["metadata"]["labels"][REVISION_LABEL] in report["interfaces"] for pod in pods), self.log
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold_through_a_random_history(seed):
+    history = History(seed)
+    for _ in range(STEPS):
+        history.step()
+        history.check_at_rest()
+    history.cluster.run(200)
+    history.check_at_rest()
