@@ -1,12 +1,23 @@
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from enginefleet.api.gpunode import AgentReport, Assignment, EngineOrder, EngineReport, GpuNodeSpec, NodeSummary, Offer
+from enginefleet.api.gpunode import (
+    AgentReport,
+    Assignment,
+    EngineOrder,
+    EngineReport,
+    Gpu,
+    GpuNodeSpec,
+    NodeSummary,
+    Offer,
+)
 from enginefleet.api.network import Interface
 from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Schema
-from enginefleet.controller.sharing import lean, shared
+from enginefleet.controller.sharing import lean, shared_as_stored
 from enginefleet.controller.views.node import Node
 from enginefleet.controller.views.raw import interned
 
@@ -48,17 +59,25 @@ class GpuNodeView:
             owner_uid=next((owner["uid"] for owner in metadata.get("ownerReferences", [])), None),
             spec=_spec(raw["spec"]) if "spec" in raw else None,
             agents={name: _report(report) for name, report in status.get("runtimes", {}).items()},
-            summary=shared(NodeSummary, status["summary"]) if "summary" in status else None,
+            summary=shared_as_stored(NodeSummary, status["summary"]) if "summary" in status else None,
         )
 
 
 def _spec(raw: Json) -> GpuNodeSpec:
     parts: dict[str, type[Schema]] = {"revision": Revision, "engines": EngineOrder, "sources": Offer, "peers": Offer}
-    jobs = [shared(Assignment, job, **parts) for job in raw.get("revisions", [])]
-    return GpuNodeSpec.model_validate(raw | {"revisions": jobs})
+    jobs = [shared_as_stored(Assignment, job, **parts) for job in raw.get("revisions", [])]
+    return lean(GpuNodeSpec.model_validate(raw | {"revisions": jobs}))
 
 
 def _report(raw: Json) -> AgentReport:
-    interfaces = {revision: shared(Interface, found) for revision, found in raw.get("interfaces", {}).items()}
-    engines = [lean(EngineReport.model_validate(interned(engine))) for engine in raw.get("engines", [])]
-    return AgentReport.model_validate(raw | {"interfaces": interned(interfaces), "engines": engines})
+    """An engine that has not changed since the node's last report is not parsed again."""
+    interfaces = {revision: shared_as_stored(Interface, found) for revision, found in raw.get("interfaces", {}).items()}
+    parts = {
+        "runtime": shared_as_stored(Runtime, raw["runtime"]),
+        "gpus": [lean(Gpu.model_validate(interned(gpu))) for gpu in raw.get("gpus", [])],
+        "engines": [shared_as_stored(EngineReport, engine) for engine in raw.get("engines", [])],
+        "interfaces": interned(interfaces),
+        "sources": [*map(sys.intern, raw.get("sources", []))],
+        "features": [*map(sys.intern, raw.get("features", []))],
+    }
+    return lean(AgentReport.model_validate(interned(raw) | parts))
