@@ -171,8 +171,12 @@ def test_both_accept_and_the_operator_reads_what_was_stored(create, change):
 def test_every_number_and_length_of_a_spec_has_a_bound():
     def unbounded(node, path):
         if not (node.keys() & {"enum", "properties", "maximum", "maxLength", "maxItems", "maxProperties"}):
-            yield from [] if node.get("type") == "boolean" or node.get("x-kubernetes-preserve-unknown-fields") else [path]
-        children = node.get("properties", {}) | {key: node[key] for key in ("items", "additionalProperties") if key in node}
+            yield from (
+                [] if node.get("type") == "boolean" or node.get("x-kubernetes-preserve-unknown-fields") else [path]
+            )
+        children = node.get("properties", {}) | {
+            key: node[key] for key in ("items", "additionalProperties") if key in node
+        }
         for name, child in children.items():
             yield from unbounded(child, f"{path}.{name}")
 

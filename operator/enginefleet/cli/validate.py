@@ -98,10 +98,14 @@ def _check_model(spec: ModelSpec | None, path: Path) -> list[Finding]:
 
 
 def _check_graph(spec: ModelSpec, path: Path) -> None:
+    from enginefleet.engine.operators import plugin_nodes
     from enginefleet.engine.prepare import analyse, decide
 
     if not find_spec("onnxruntime"):
         click.echo(f"The profiles are checked against the graph, but not run: {INSTALL_RUNTIME}", err=True)
     with analyse(path, spec.build) as analysis:
+        if spec.validation.compare_outputs and (nodes := plugin_nodes(analysis.model)):
+            message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"
+            raise Failure(Reason.UNSUPPORTED_OPERATOR, message)
         profiles = decide(analysis, spec.build).profiles
     check_preferred_batches(largest_batch(analysis.inputs, profiles), spec.triton)

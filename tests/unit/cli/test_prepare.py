@@ -108,6 +108,13 @@ def test_validate_refuses_a_profile_that_the_graph_cannot_run(tmp_path):
     assert (problem["reason"], problem["field"]) == ("InvalidProfile", "spec.build.profiles[0]")
 
 
+@pytest.mark.parametrize(("compare", "reasons"), [(True, ["UnsupportedOperator"]), (False, [])])
+def test_validate_takes_a_plugins_operator_only_where_outputs_are_not_compared(tmp_path, compare, reasons):
+    text = manifest(validation={"compareOutputs": compare})
+    result = run("validate", "-", "--model", save(unknown_operator(), tmp_path), "-o", "json", text=text)
+    assert [problem["reason"] for problem in json.loads(result.stdout)["problems"]] == reasons
+
+
 def test_without_onnx_runtime_validate_still_finds_limits_and_both_commands_name_the_extra(tmp_path):
     def without(*arguments):
         program = "import sys; sys.modules['onnxruntime'] = None; from enginefleet.cli.main import main; main()"

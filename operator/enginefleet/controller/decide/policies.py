@@ -25,7 +25,9 @@ def fitted(asked: Resources, limits: Sequence[Limit], quotas: Sequence[Quota]) -
         unit = 1 if name == "cpu" else 1000  # no fractions of a byte
         if caps or ratios or any(name in rule.default for rule in rules):
             ceiling = max(min([ceiling or max(generous, request), *caps]), least)
-            request = min(max([request, *(math.ceil(ceiling * 1000 / ratio / unit) * unit for ratio in ratios)]), ceiling)
+            request = min(
+                max([request, *(math.ceil(ceiling * 1000 / ratio / unit) * unit for ratio in ratios)]), ceiling
+            )
             ceilings[name] = spelled(ceiling)
         if request and request != amounts(requests).get(name):
             requests[name] = spelled(request)
