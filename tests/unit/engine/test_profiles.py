@@ -5,7 +5,7 @@ import pytest
 from enginefleet.api.build import EngineOptions, Validation
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.graph import check_model, read_graph
-from enginefleet.engine.profiles import FieldFailure, check_samples, resolve_profiles
+from enginefleet.engine.profiles import CORNERS, FieldFailure, check_samples, resolve_profiles
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.samples import Sampler
 from tests.onnx_models import dense, encoder, save, segmenter
@@ -75,7 +75,9 @@ def test_the_suggested_profile_works_when_pasted_in(tmp_path, model, limit):
 
     profiles = resolve_profiles(inputs, EngineOptions(profiles=suggested, max_batch_size=limit))
 
-    answers = [Reference(path).run(case.inputs) for case in Sampler(read_graph(path), inputs, []).cases(profiles)]
+    sampler = Sampler(read_graph(path), inputs, [])
+    corners = [{name: getattr(shapes, corner) for name, shapes in profiles[0].items()} for corner in CORNERS]
+    answers = [Reference(path).run(sampler.seeded_at(shapes)) for shapes in corners]
     assert [len(next(iter(answer.values()))) for answer in (answers[0], answers[-1])] == [1, limit or 8]
 
 

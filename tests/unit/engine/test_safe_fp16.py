@@ -98,6 +98,14 @@ HAZARDS = {
         small("(float[n, 16] audio) => (float[n, 16] y) { y = MatMul(audio, w) }", w=normal(16, 16)),
         {"audio": np.sign(normal(2, 16)) * 30000},
     ),
+    "spectrum-of-unnamed-sound": (
+        small(
+            f"{ROWS} {{ h = MatMul(x, w) c = Identity(h) p = Mul(c, c) m = MatMul(p, mel) y = Log(m) }}",
+            w=normal(16, 16),
+            mel=np.abs(normal(16, 16)),
+        ),
+        {"x": np.sign(normal(2, 16)) * 30000},
+    ),
     "exponentials": (
         small(f"{ROWS} {{ h = MatMul(x, w) e = Exp(h) all = ReduceSum(e, last) p = Div(e, all) y = MatMul(p, w) }}"),
         {"x": normal(2, 16) * 8},
@@ -194,9 +202,9 @@ def test_real_inputs_get_right_answers_with_the_weights_in_fp16(tmp_path, name):
     assert share_in_fp16(half) > 0.85
 
 
-def test_the_layers_around_a_norm_still_compute_in_fp16(tmp_path):
+def test_the_layer_after_a_norm_computes_in_fp16_again(tmp_path):
     _, _, decisions = converted(HAZARDS["norm-between-layers"][0], tmp_path)
-    assert decisions.fp32_nodes == ["q", "v", "e", "r", "o"]
+    assert decisions.fp32_nodes == ["h", "q", "v", "e", "r", "o"]
 
 
 @pytest.mark.parametrize("external", [None, "data/weights.bin"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx
 
 from enginefleet.engine.analysis.facts import Facts, Step
-from enginefleet.engine.analysis.operators import NORMS, PRODUCTS, RECURRENT, REDUCTIONS, SOFTMAXES, family
+from enginefleet.engine.analysis.operators import MOVING, NORMS, PRODUCTS, RECURRENT, REDUCTIONS, SOFTMAXES, family
 from enginefleet.engine.analysis.reach import FLOAT, LARGEST_FP16, SMALLEST_FP16, Reach, Reaches
 from enginefleet.engine.analysis.structure import in_running_order, schema_of, subgraphs
 from enginefleet.engine.nodes import all_graphs
@@ -21,6 +21,7 @@ _DELICATE = NORMS | SOFTMAXES | (REDUCTIONS - family("ReduceMax ReduceMin"))
 _DELICATE |= family("""
     Cast CastLike Ceil DequantizeLinear Floor GlobalAveragePool GlobalLpPool GridSample Log LpPool Mod NonMaxSuppression
     Pow QuantizeLinear Range Reciprocal RoiAlign Round Softplus Sqrt STFT TopK""")
+_SQUARING, _PASSING = family("Pow ReduceL2 ReduceSumSquare"), MOVING | family("Cast Concat Neg")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str]) -> Pr
     steps = [step for step in steps if step.operator not in SHAPE_READERS and _touches_floats(step)]
     dequantized = {step.node.output[0] for step in steps if step.operator == "DequantizeLinear"}
     outputs = {value.name for graph in all_graphs(model.graph) for value in graph.output}
+    spectra = _spectra(steps, reaches)
 
     half_inputs: dict[str, list[int]] = {}
     read_in_half: set[str] = set()
@@ -50,8 +52,8 @@ def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str]) -> Pr
         # FP16 would save nothing where the result is cast back at once, and may lose it: a tiny probability, say.
         is_worthwhile = is_weighty or not read_in_half.isdisjoint(step.node.output)
         is_quantized = not dequantized.isdisjoint(step.inputs[1:2] if step.operator in PRODUCTS else step.inputs)
-        is_free = key_of(step.node) not in kept and not is_quantized and _is_safe(step, reaches)
-        if is_worthwhile and is_free and (indices := _convertible_inputs(step)):
+        is_free = not (key_of(step.node) in kept or key_of(step.node) in spectra or is_quantized)
+        if is_worthwhile and is_free and _is_safe(step, reaches) and (indices := _convertible_inputs(step)):
             half_inputs[key_of(step.node)] = indices
             read_in_half.update(step.inputs[index] for index in indices)
 
@@ -62,6 +64,17 @@ def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str]) -> Pr
 def _touches_floats(step: Step) -> bool:
     kinds = {step.facts.element_type(name) for name in (*step.inputs, *step.node.output) if name}
     return FLOAT in kinds or onnx.TensorProto.UNDEFINED in kinds
+
+
+def _spectra(steps: list[Step], reaches: Reaches) -> set[str]:
+    """The products of a raw input that are squared at once. A Fourier transform adds a whole window up in phase."""
+    squared: set[str] = set()
+    for step in reversed(steps):
+        squares = step.operator in _SQUARING or (step.operator == "Mul" and len(set(step.inputs)) == 1)
+        if squares or (step.operator in _PASSING and not squared.isdisjoint(step.node.output)):
+            squared.update(step.inputs)
+    products = (step for step in steps if step.operator in PRODUCTS and key_of(step.node) in squared)
+    return {key_of(step.node) for step in products if any(reaches[name] is Reach.RAW for name in reaches.floats(step))}
 
 
 def _is_safe(step: Step, reaches: Reaches) -> bool:
