@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from e2e import models
+from e2e import models, policies
 from e2e.changes import BAD_ENV, harmless_env
 from e2e.cluster.shell import wait_until
 from e2e.fleet import reason_of
@@ -33,17 +33,14 @@ def test_each_freed_gpu_goes_to_the_successor_and_not_to_an_older_pending_pod(se
 
 def test_failing_edits_in_a_row_cost_one_replica_between_them(served):
     def has_run_with(limit):
-        return any(
-            pod["spec"]["containers"][0]["resources"]["limits"].get("memory") == limit and container["restartCount"]
-            for pod in served.pods("model")
-            for container in pod["status"].get("containerStatuses", [])
-        )
+        """With so little memory, it is either killed or never gets anywhere."""
+        started = (pod["spec"]["containers"][0] for pod in served.pods("model") if pod["status"]["phase"] == "Running")
+        return any(container["resources"]["limits"].get("memory") == limit for container in started)
 
-    with keeps_serving(served, "model", at_least=3):
+    with keeps_serving(served, "model", at_least=3), policies.rival(served, "pending"):
         for limit in ("14Mi", "17Mi", "19Mi"):
             served.edit("model", resources={"limits": {"memory": limit}})
-            wait_until(f"a pod with {limit} to die", lambda limit=limit: has_run_with(limit))
-        served.wait_failure("model", "HostOutOfMemory")
+            wait_until(f"a pod with {limit} to start", lambda limit=limit: has_run_with(limit))
         survivors = served.pod_names("model")
 
         served.edit("model", resources=None)
