@@ -67,37 +67,46 @@ def by_hand(stage, fleet):
     """The operator's reconciler with no watch at all, so that it misses every event."""
     kube, mirror = Kube(kubeconfig=str(stage.kubeconfig)), Mirror(SETTINGS)
     mirror.relist(kube)
-    return Reconciler(kube, mirror, Metrics(), lambda: True), lambda: mirror.relist(kube)
+    reconciler = Reconciler(kube, mirror, Metrics(mirror), lambda: True, list)
+
+    def reconcile():
+        everything = mirror.index.everything()
+        for key in everything.models:
+            reconciler.reconcile_model(key)
+        for name in everything.nodes:
+            reconciler.reconcile_node(name)
+
+    return reconcile, lambda: mirror.relist(kube)
 
 
 def test_a_deletion_that_the_watch_missed_is_repaired_by_the_relist(stage, by_hand):
-    reconciler, relist = by_hand
+    reconcile, relist = by_hand
     stage.api.delete(DISRUPTION_BUDGET, NAMESPACE, "served")
-    reconciler.reconcile()
+    reconcile()
     assert names(stage, DISRUPTION_BUDGET) == []
     relist()
-    reconciler.reconcile()
+    reconcile()
     assert names(stage, DISRUPTION_BUDGET) == ["served"]
 
 
 def test_the_gpunode_of_a_replaced_machine_is_removed(stage, by_hand):
-    reconciler, relist = by_hand
+    reconcile, relist = by_hand
     stage.api.create(NODE, NODE.manifest({"name": "replaced", "labels": {"pool": "gpu"}}))
     owner = {"apiVersion": "v1", "kind": "Node", "name": "replaced", "uid": "the-old-machine"}
     stage.api.create(GPU_NODE, GPU_NODE.manifest({"name": "replaced", "ownerReferences": [owner]}))
     relist()
-    reconciler.reconcile()
+    reconcile()
     assert names(stage, GPU_NODE) == ["node-0000", "node-0001"]
 
 
 def test_a_foreign_service_is_not_taken_over_and_status_says_so(stage, by_hand):
-    reconciler, relist = by_hand
+    reconcile, relist = by_hand
     theirs = SERVICE.manifest({"namespace": NAMESPACE, "name": "taken"}, spec={"ports": [{"port": 80}]})
     theirs = stage.api.create(SERVICE, theirs)
     stage.api.create(INFERENCE_MODEL, model_manifest("taken"))
     relist()
-    reconciler.reconcile()
-    reconciler.reconcile()
+    reconcile()
+    reconcile()
     stalled = status_of(stage, "taken").condition("Stalled")
     assert "a Service named taken exists and is not enginefleet's" in stalled.message
     assert stage.api.get(SERVICE, NAMESPACE, "taken") == theirs

@@ -28,10 +28,11 @@ def full(replicas, **spec):
 
 def rolls_out(cluster):
     """Returns the fewest pods that served meanwhile."""
-    old = cluster.serving()
+    old, told = cluster.serving(), len(cluster.api.all(kinds.EVENT))
     cluster.run(1)
     cluster.until(lambda: cluster.status().state == "Ready")
     assert len(cluster.serving() - old) == len(old)
+    assert [event["message"] for event in cluster.api.all(kinds.EVENT)[told:] if event["type"] == "Warning"] == []
     return cluster.fewest_serving["m"]
 
 
@@ -83,6 +84,17 @@ def test_failing_edits_in_a_row_cost_one_replica_in_all(failure, pause):
     assert len(cluster.serving()) == 4 or failure == "die"
 
 
+def test_the_next_edit_gets_the_failed_ones_gpu_without_a_detour():
+    cluster = full(3)
+    cluster.edit(**fate("crash"))
+    cluster.run(30)
+    started = set()
+    cluster.after_each_change = lambda: started.update(p["metadata"]["name"] for p in cluster.pods() if "nodeName" in p["spec"])
+    cluster.edit(**fate("crash", 2))
+    cluster.run(30)
+    assert len(started) == 4
+
+
 def test_a_bad_edit_just_after_scaling_up_stops_one_pod():
     cluster = Cluster(alike(4)).serve(rollout={"allowDowntime": True})
     cluster.edit(replicas=4)
@@ -105,6 +117,25 @@ def test_pods_that_die_soon_after_they_are_ready_give_a_rollback_and_one_steady_
     history = cluster.status().history
     assert (history.deployed, history.last_good, len(cluster.serving())) == (good, good, 2)
     assert (len(set(seen)), cluster.fewest_serving["m"]) == (1, gpus - 1)
+
+
+def test_a_last_pod_that_fails_undoes_the_roll_too():
+    cluster = Cluster(alike(2)).serve(replicas=2, rollout=DEADLINE)
+    good = cluster.status().history.last_good
+    cluster.edit(**fate("fine"))
+    cluster.until(lambda: cluster.status().history.roll and cluster.status().history.roll.proven)
+    (last,) = (pod for pod in cluster.pods() if "FATE" in str(pod) and "nodeName" not in pod["spec"])
+    cluster.api.change(kinds.POD, last, {"spec": {"containers": [last["spec"]["containers"][0] | fate("crash")]}})
+    cluster.run(300)
+    assert (cluster.status().history.deployed, len(cluster.serving()), cluster.fewest_serving["m"]) == (good, 2, 1)
+    assert "FATE" not in str(cluster.pods())
+
+
+def test_a_deployment_that_was_restored_without_its_owner_is_retired_like_any_other():
+    cluster = full(2)
+    cluster.api.change(kinds.DEPLOYMENT, cluster.deployments()[0], {"metadata": {"ownerReferences": None}})
+    cluster.edit(**fate("fine"))
+    assert (rolls_out(cluster), len(cluster.deployments())) == (1, 1)
 
 
 def test_a_failed_release_is_tried_again_only_when_asked():

@@ -60,7 +60,8 @@ def lack_of_nodes(target: Placement | None, history: History, workload: Workload
     )
     if is_stale or history.is_handing_over or (history.roll and workload.without(history.deployed).running):
         return None
-    return next((unschedulable(pod) for pod in workload.pending if is_unschedulable(pod, agenda)), None)
+    pending = workload.of(history.deployed).pending
+    return next((unschedulable(pod) for pod in pending if is_unschedulable(pod, agenda)), None)
 
 
 def in_order(

@@ -8,7 +8,7 @@ from functools import cached_property
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release
 from enginefleet.controller.decide.agenda import Agenda
-from enginefleet.controller.manifests.serving import deployment_name
+from enginefleet.controller.manifests.serving import deployment_name, is_deployment_of
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Child, Pod, Role
 from enginefleet.kube.kinds import DEPLOYMENT
@@ -24,9 +24,11 @@ class Workload:
     @classmethod
     def observe(cls, snapshot: ModelSnapshot, agenda: Agenda) -> "Workload":
         """Whatever only borrows our labels is none of ours to count, or to wait for."""
-        model, stem = snapshot.model, snapshot.model.short_name
-        deployments = {name: found for name, found in snapshot.children(DEPLOYMENT).items() if found.is_owned_by(model)}
-        pods = [pod for pod in snapshot.pods(Role.SERVER) if stem in (name := pod.deployment or "", name[:-11])]
+        model = snapshot.model
+        deployments = {
+            name: found for name, found in snapshot.children(DEPLOYMENT).items() if is_deployment_of(model, name)
+        }
+        pods = [pod for pod in snapshot.pods(Role.SERVER) if is_deployment_of(model, pod.deployment or "")]
         return cls(model, pods, deployments, agenda)
 
     @cached_property

@@ -177,14 +177,15 @@ def _restarts_taken_back(plan: ModelPlan) -> Iterator[Write]:
 def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
     """A release that was given up is only ever scaled down, so its template is not kept."""
     wanted = {desired.key for desired in plan.objects}
-    for key in _surplus(snapshot.objects, snapshot.settings, plan.model.metadata.uid):
-        found = snapshot.objects[key]
-        if key in wanted:
+    shares = {(DEPLOYMENT, plan.model.namespace, name): count for name, count in plan.moves.replicas.items()}
+    for key in dict.fromkeys([*shares, *_surplus(snapshot.objects, snapshot.settings, plan.model.metadata.uid)]):
+        found = snapshot.objects.get(key)
+        if key in wanted or not found or found.metadata.deletion_timestamp:
             continue
-        if not (isinstance(found, Child) and key[0] == DEPLOYMENT and (count := plan.moves.replicas.get(key[2]))):
+        if not (isinstance(found, Child) and shares.get(key)):
             yield _delete(key, found)
-        elif count != found.spec["replicas"]:
-            yield Write(Verb.PATCH, key, {"spec": {"replicas": count}})
+        elif shares[key] != found.spec["replicas"]:
+            yield Write(Verb.PATCH, key, {"spec": {"replicas": shares[key]}})
 
 
 def _surplus(live: Live, settings: Settings, owner: str | None) -> list[ObjectKey]:

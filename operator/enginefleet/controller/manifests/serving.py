@@ -5,6 +5,7 @@ test pins the earlier ones.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 from enginefleet.api.model import InferenceModel
@@ -33,6 +34,7 @@ TEMPLATE = 2
 
 HTTP_PORT = 8000
 _PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
+_RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
 _TRITON_EXIT_SECONDS = 30
 _LONGEST_LOAD_SECONDS = 1800
@@ -56,6 +58,10 @@ def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desir
 
 def deployment_name(model: InferenceModel, release: Release) -> str:
     return model.short_name if release.template == 1 else f"{model.short_name}-{release.id}"
+
+
+def is_deployment_of(model: InferenceModel, name: str) -> bool:
+    return name.startswith(model.short_name) and bool(_RELEASE_SUFFIX.fullmatch(name, len(model.short_name)))
 
 
 def deployment(

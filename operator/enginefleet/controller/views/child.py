@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from enginefleet.api.names import ROLE_LABEL
-from enginefleet.api.schema import Json, Metadata, Resource
+from enginefleet.api.schema import Json, Metadata
 from enginefleet.controller.views.raw import condition, metadata_of
 
 
@@ -18,9 +18,6 @@ class Child:
     @property
     def role(self) -> str | None:
         return self.metadata.labels.get(ROLE_LABEL)
-
-    def is_owned_by(self, owner: Resource) -> bool:
-        return any(reference.uid == owner.metadata.uid for reference in self.metadata.owner_references)
 
     @classmethod
     def parse(cls, raw: Json) -> "Child":
