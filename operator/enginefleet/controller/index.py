@@ -10,6 +10,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, NAMESPACE_LABEL, is_our_node_label, revision_stem, short_name
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.fleet import Fleet, PoolKey
+from enginefleet.controller.remembered import RememberedPlan
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.snapshot import Live, ModelKey, ModelSnapshot, NodeSnapshot, ObjectKey
 from enginefleet.controller.views import Child, GpuNodeView, Pod, Role
@@ -29,7 +30,7 @@ class Touched:
 class Index:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.fleet = settings, Fleet()
-        self.plans: dict[ModelKey, ModelPlan] = {}
+        self.plans: dict[ModelKey, RememberedPlan] = {}
         self._models: dict[ModelKey, dict[str, InferenceModel | UnreadableModel]] = {}
         self._objects: dict[ModelKey, dict[ObjectKey, Child | Pod]] = {}
         self._holders: dict[str, dict[ObjectKey, Child | Pod]] = {}
@@ -101,9 +102,9 @@ class Index:
             kept={revision for revision in on_disk if revision in mounted or self._is_kept(revision, name)},
         )
 
-    def record(self, key: ModelKey, plan: ModelPlan | None) -> set[str]:
+    def record(self, key: ModelKey, made: ModelPlan | None) -> set[str]:
         """Remember a model's plan, or that it is gone. Returns the nodes that must follow."""
-        last = self.plans.pop(key, None)
+        last, plan = self.plans.pop(key, None), made and RememberedPlan.of(made)
         before, after = last.duties if last else {}, plan.duties if plan else {}
         nodes = {node for node in before.keys() | after.keys() if before.get(node) != after.get(node)}
         for node in before.keys() ^ after.keys():

@@ -13,10 +13,10 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.problem import Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.rollout import HELD
 from enginefleet.controller.index import Index
 from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.remembered import RememberedPlan
 from enginefleet.controller.views import Role
 from enginefleet.diagnosis import Reason
 
@@ -78,7 +78,7 @@ def samples_of(index: Index) -> list[Sample]:
     ]
 
 
-def _model_samples(plan: ModelPlan) -> Iterator[Sample]:
+def _model_samples(plan: RememberedPlan) -> Iterator[Sample]:
     model, status = (plan.model.namespace, plan.model.name), plan.status
     ready = status.conditions[0]
     yield "model_ready", model, ready.status == "True"
@@ -97,7 +97,7 @@ def _model_samples(plan: ModelPlan) -> Iterator[Sample]:
         yield "model_failure", (*model, *labels), 1
 
 
-def _class_samples(plan: ModelPlan) -> Iterator[Sample]:
+def _class_samples(plan: RememberedPlan) -> Iterator[Sample]:
     for entry in plan.status.gpu_classes:
         labels = (plan.model.namespace, plan.model.name, entry.name)
         for state, count in entry.copies:
@@ -109,11 +109,9 @@ def _class_samples(plan: ModelPlan) -> Iterator[Sample]:
             "latency_seconds": latency,
         }
         yield from ((f"engine_{name}", labels, value) for name, value in measured.items() if value is not None)
-        reports = [engine.report for engine in plan.placements[0].classes.get(entry.name, []) if not engine.is_ready]
-        began = [report.since.timestamp() for report in reports if report and report.since]
-        if began and entry.state != EngineState.FAILED:
+        if (began := plan.pending_since.get(entry.name)) and entry.state != EngineState.FAILED:
             reason = _bounded(entry.reason or entry.state, plan)
-            yield "engine_pending_since_timestamp_seconds", (*labels, reason), min(began)
+            yield "engine_pending_since_timestamp_seconds", (*labels, reason), began.timestamp()
 
 
 def _fleet_samples(index: Index) -> Iterator[Sample]:
@@ -139,7 +137,7 @@ def _fleet_samples(index: Index) -> Iterator[Sample]:
         yield "agent_up", key, key in reported and key[1] in fleet.agents_up(key[0])
 
 
-def _bounded(reason: str, plan: ModelPlan) -> str:
+def _bounded(reason: str, plan: RememberedPlan) -> str:
     """A failure's reason may come from an agent of another version. The others name our own phases."""
     return _known(reason) if any(failure.reason == reason for failure in plan.failures) else reason
 

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 
 from enginefleet.api.crd import is_current
@@ -23,6 +24,7 @@ _MODEL_THREADS, _THREADS_PER_NAMESPACE = 32, 4
 _RELIST_SECONDS, _RETRY_SECONDS = 120, 2
 _RELIST_CPU_SHARE = 0.01
 _STUCK_SECONDS = 60
+_NEWS_KEPT = 1000
 
 
 class Supervisor:
@@ -32,6 +34,8 @@ class Supervisor:
         self._models = WorkQueue(self._model, self._on_error, lambda key: key.namespace, _THREADS_PER_NAMESPACE)
         self._nodes = WorkQueue(self._node, self._on_error)
         self._is_in_step = False
+        self._news = deque[ModelKey](maxlen=_NEWS_KEPT)
+        """What changed while this replica stood by, newest first. Nobody may have acted on the newest."""
         mirror.on_change = self._wake
 
     def keep_mirror(self, stopping: threading.Event) -> None:
@@ -59,6 +63,8 @@ class Supervisor:
                 with self._mirror.lock:
                     self._mirror.index.forget_plans()
                     self._metrics.is_leader = leads
+                    while self._news:
+                        self._models.add(self._news.popleft())
                     self._wake(self._mirror.index.everything())
             if leads and max(self._models.lag_seconds, self._nodes.lag_seconds) < _STUCK_SECONDS:
                 self._metrics.reconciled_at = time.time()
@@ -90,6 +96,8 @@ class Supervisor:
             for key in touched.models:
                 self._models.add(key)
             self._wake_nodes(touched.nodes)
+        else:
+            self._news.extendleft(touched.models)
 
     def _wake_nodes(self, names: Iterable[str]) -> None:
         for name in names:

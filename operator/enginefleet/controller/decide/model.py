@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 from enginefleet.api.model import InferenceModel
@@ -22,7 +21,6 @@ from enginefleet.controller.decide.source import observe_source
 from enginefleet.controller.decide.status import Situation, summarise
 from enginefleet.controller.decide.target import choose_target
 from enginefleet.controller.decide.workload import Workload
-from enginefleet.controller.fleet import PoolKey
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.questions import Question
 from enginefleet.controller.snapshot import Duty, ModelSnapshot
@@ -47,32 +45,6 @@ class ModelPlan:
     next_run: datetime | None
     questions: Collection[Question[Any]]
     """While there are any, the plan is provisional."""
-
-    @property
-    def held(self) -> dict[str, set[str]]:
-        held: dict[str, set[str]] = {}
-        for placement in self.placements:
-            name = placement.release.revision.name
-            held[name] = {*held.get(name, ()), *placement.nodes}
-        return held
-
-    @cached_property
-    def everywhere(self) -> bool:
-        return any(placement.is_everywhere for placement in self.placements)
-
-    @cached_property
-    def wants_nodes(self) -> frozenset[PoolKey]:
-        return frozenset[PoolKey]().union(*(placement.short_of for placement in self.placements))
-
-    @cached_property
-    def wants_gpus(self) -> bool:
-        return bool(self.status.placeholders) or any(placement.wants_gpus for placement in self.placements)
-
-    @cached_property
-    def is_at_rest(self) -> bool:
-        """Whether only a change to a node's engines or standing could alter it."""
-        is_spreading = any(placement.working_nodes for placement in self.placements)
-        return self.status.state == ModelState.READY and not (self.status.history.roll or is_spreading)
 
 
 def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
