@@ -153,6 +153,10 @@ class Handover(Schema):
     """How many pods served before. No other pod that serves is stopped until that is made good."""
     retry: str = ""
 
+    @property
+    def is_open(self) -> bool:
+        return self.keep is not None
+
 
 class Misplaced(Schema):
     """Nodes that a release's placeholders got, and that could not serve it."""
@@ -180,7 +184,7 @@ class History(Schema):
 
     @property
     def is_handing_over(self) -> bool:
-        return self.handover is not None and self.handover.keep is not None
+        return self.handover is not None and self.handover.is_open
 
     @property
     def fallback(self) -> Release | None:

@@ -80,8 +80,7 @@ def test_failing_edits_in_a_row_cost_one_replica_in_all(failure, pause):
         cluster.run(pause)
     cluster.run(200)
     assert (cluster.fewest_serving["m"], cluster.status().state) == (3, "Degraded")
-    # A pod that is evicted loses its GPU to whoever has waited longest. No other does.
-    assert len(cluster.serving()) == 4 or failure == "die"
+    assert len(cluster.serving()) == 4
 
 
 def test_the_next_edit_gets_the_failed_ones_gpu_without_a_detour():
@@ -89,7 +88,9 @@ def test_the_next_edit_gets_the_failed_ones_gpu_without_a_detour():
     cluster.edit(**fate("crash"))
     cluster.run(30)
     started = set()
-    cluster.after_each_change = lambda: started.update(p["metadata"]["name"] for p in cluster.pods() if "nodeName" in p["spec"])
+    cluster.after_each_change = lambda: started.update(
+        p["metadata"]["name"] for p in cluster.pods() if "nodeName" in p["spec"]
+    )
     cluster.edit(**fate("crash", 2))
     cluster.run(30)
     assert len(started) == 4

@@ -37,7 +37,7 @@ def engine_failures(placement: Placement) -> list[FailureInfo]:
 
 def refused_pods(history: History, workload: Workload) -> Problem | None:
     """While pods are replaced, a full quota is expected, and the hand-over deals with it."""
-    is_replacing = history.roll and workload.without(history.deployed).running
+    is_replacing = history.is_handing_over or (history.roll and workload.without(history.deployed).running)
     refusal = workload.of(history.deployed).refusal
     if not refusal or (is_replacing and "exceeded quota" in refusal):
         return None

@@ -7,12 +7,12 @@ from datetime import timedelta
 from enginefleet.api.model_status import Handover, History
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.nominations import nominate
 from enginefleet.controller.decide.obstruction import (
     Successor,
     find_successor,
     in_the_way,
     room_is_coming,
-    will_have_room,
 )
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import unschedulable
@@ -32,7 +32,7 @@ class Moves:
     handover: Handover | None
     replicas: Mapping[str, int]
     """By Deployment."""
-    nominations: Sequence[tuple[Pod, str]] = field(default_factory=list)
+    nominations: Sequence[tuple[Pod, str | None]] = field(default_factory=list)
     """Pending pods, each with the node whose next free GPU is to be theirs."""
     obstacle: ModelWait | Problem | None = None
 
@@ -102,7 +102,10 @@ def make_way(
     is_undecided = (
         is_busy or len(successors) < len(lacking) or any(room_is_coming(s, workload, snapshot) for s in successors)
     )
-    if history.roll and not (is_busy or workload.paused):
+    # The fallback gets no GPU that the deployed release is about to ask for.
+    new = workload.of(history.deployed)
+    has_no_verdict = placements[0] in lacking and not any(found.placement is placements[0] for found in successors)
+    if history.roll and not (is_busy or workload.paused or (has_no_verdict and not (snapshot.refusals or new.refusal))):
         handover, obstacle = _next_handover(history, successors, given_up, workload, snapshot)
 
     replicas = dict(shares)
@@ -113,7 +116,7 @@ def make_way(
         replicas |= _as_they_are(history, workload)
     if handover and handover.keep is not None and handover.deployment in replicas:
         replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
-    return Moves(handover, replicas, _nominations(handover, placements, workload, snapshot), obstacle)
+    return Moves(handover, replicas, nominate(handover, placements, workload, snapshot), obstacle)
 
 
 def _as_they_are(history: History, workload: Workload) -> dict[str, int]:
@@ -187,25 +190,3 @@ def _kept_out(successor: Successor) -> Problem:
     if successor.quota_refusal:
         return Problem.of(Reason.POD_REJECTED, f"{why}: {successor.quota_refusal}", Stage.LOAD, Scope.MODEL)
     return unschedulable(successor.pod, why)
-
-
-def _nominations(
-    handover: Handover | None, placements: Sequence[Placement], workload: Workload, snapshot: ModelSnapshot
-) -> list[tuple[Pod, str]]:
-    """Made anew whenever one is missing, since most schedulers clear it each time that they fail to place the pod."""
-    waiting = [(pod, placement) for placement in placements for pod in workload.of(placement.release).pending]
-    is_open = handover is not None and handover.keep is not None
-    leaving = [
-        pod for pod in workload.placed if handover and is_open and not handover.freed_at and pod.name == handover.pod
-    ]
-    stopping = [
-        pod for pod in workload.stopping if pod.deployment != deployment_name(workload.model, placements[0].release)
-    ]
-    nodes = [pod.node for pod in stopping] or ([handover.node] if handover and is_open and handover.node else [])
-    found = []
-    for node in nodes:
-        waiting.sort(key=lambda entry: entry[0].nominated_node != node)
-        if chosen := next((e for e in waiting if will_have_room(*e, node, leaving, workload, snapshot)), None):
-            waiting.remove(chosen)
-            found.append((chosen[0], node))
-    return [(pod, node) for pod, node in found if not pod.nominated_node]

@@ -69,7 +69,7 @@ def for_serving(history: History, moves: Moves, workload: Workload, snapshot: Mo
         yield serving.disruption_budget(model, labels)
     handover = history.handover
     has_successor = moves.nominations or any(pod.nominated_node for pod in workload.of(history.deployed).pending)
-    if history.deployed and handover and handover.reserve and handover.keep is not None and not has_successor:
+    if history.deployed and handover and handover.reserve and handover.is_open and not has_successor:
         yield idle_pods.handover_holder(model, history.deployed, handover.node, snapshot.settings)
     for release in (history.fallback, history.deployed):
         if release and (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
@@ -96,7 +96,7 @@ def _nudge(history: History, own: Workload) -> str | None:
     """A ReplicaSet whose pod was refused backs off for up to 16 minutes, but tries at once when it is changed."""
     if not own.refusal:
         return None
-    is_awaited = history.handover and history.handover.keep is not None and history.handover.freed_at
+    is_awaited = history.handover and history.handover.is_open and history.handover.freed_at
     seconds = _NUDGE_SECONDS_IN_HANDOVER if is_awaited else _NUDGE_SECONDS
     own.agenda.run_again_in(timedelta(seconds=seconds))
     return str(int(own.agenda.now.timestamp()) // seconds * seconds)

@@ -10,7 +10,7 @@ from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.questions import QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
-from enginefleet.controller.views import Node, Pod, Role
+from enginefleet.controller.views import Node, Pod
 from enginefleet.kube.kinds import CLAIM
 
 _VERDICT_STANDS = timedelta(seconds=2)
@@ -49,8 +49,10 @@ def room_is_coming(successor: Successor, workload: Workload, snapshot: ModelSnap
     reserved = (node for node in placement.open_nodes if node.agent.reservation)
     if any(node.free_slots and could_ever_fit(pod, node.node) for node in [*placement.working_nodes, *reserved]):
         return True
-    likely = [node.node for node in placement.open_nodes if node.free_slots or node.name == pod.nominated_node]
-    likely = [] if placement.release.dra else [node for node in likely if node.schedulable][:_NODES_ASKED_AT_ONCE]
+    likely = [
+        node.node for node in placement.usable_nodes.values() if node.free_slots or node.name == pod.nominated_node
+    ]
+    likely = [] if placement.release.dra else likely[:_NODES_ASKED_AT_ONCE]
     return True in [fits(pod, node, [], snapshot.fleet, agenda) for node in likely]
 
 
@@ -69,20 +71,6 @@ def in_the_way(successor: Successor, old: Sequence[Pod], workload: Workload, sna
         if len(workload.agenda.questions) >= _NODES_ASKED_AT_ONCE:
             break
     return None
-
-
-def will_have_room(
-    pod: Pod,
-    placement: Placement,
-    node_name: str,
-    also_leaving: Sequence[Pod],
-    workload: Workload,
-    snapshot: ModelSnapshot,
-) -> bool:
-    """A nomination keeps all of a pod's requests from others, so it is only for one that will use them."""
-    leaving = [other.metadata.uid for other in [*also_leaving, *workload.stopping, *snapshot.pods(Role.HOLDER)]]
-    node = _usable_nodes(placement).get(node_name)
-    return bool(node and fits(pod, node, leaving, snapshot.fleet, workload.agenda))
 
 
 def _over_quota(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
@@ -108,13 +96,9 @@ def _over_quota(successor: Successor, old: Sequence[Pod], workload: Workload, sn
     return None
 
 
-def _usable_nodes(placement: Placement) -> dict[str, Node]:
-    return {node.name: node.node for node in placement.open_nodes if node.node.schedulable}
-
-
 def _on_usable_nodes(successor: Successor, pods: Sequence[Pod]) -> list[tuple[Pod, Node]]:
-    nodes = _usable_nodes(successor.placement)
-    found = [(pod, nodes[pod.node]) for pod in pods if pod.node in nodes]
+    nodes = successor.placement.usable_nodes
+    found = [(pod, nodes[pod.node].node) for pod in pods if pod.node in nodes]
     return [(pod, node) for pod, node in found if could_ever_fit(successor.pod, node)][:_MOST_NODES_ASKED]
 
 

@@ -12,7 +12,7 @@ from enginefleet.controller.decide.eligibility import EligibleNode, NodeEngine
 from enginefleet.controller.fleet import PoolKey
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Placement:
     release: Release
     nodes: Mapping[str, EligibleNode]
@@ -49,6 +49,11 @@ class Placement:
         """The ready ones that the scheduler knows to be ready."""
         label = READY_LABEL_PREFIX + self.release.revision.name
         return [node for node in self.ready_nodes if label in node.node.labels]
+
+    @cached_property
+    def usable_nodes(self) -> dict[str, EligibleNode]:
+        """The open ones that take new pods, by name."""
+        return {node.name: node for node in self.open_nodes if node.node.schedulable}
 
     @cached_property
     def working_nodes(self) -> list[EligibleNode]:

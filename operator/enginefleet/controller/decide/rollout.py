@@ -79,9 +79,9 @@ def _start(history: History, release: Release, workload: Workload, *, undoing: b
     is_alone = not workload.without(release).available and not (
         history.fallback and workload.of(history.fallback).names
     )
-    handover = history.handover and history.handover.replace(
-        freed_at=None if history.handover.keep is None else history.handover.freed_at
-    )
+    # The deadline of this release must not start with the place that was made for the last.
+    handover = history.handover
+    handover = handover.replace(freed_at=None) if handover and not handover.is_open else handover
     return history.replace(roll=Roll(proven=len(workload.of(release).proven), alone=is_alone), handover=handover)
 
 
@@ -129,7 +129,7 @@ def _obstacle(target: Placement, current: Placement | None, workload: Workload) 
     if not target.open_nodes:
         return ModelWait(WaitReason.BUILDING, "no node holds the revision yet")
 
-    usable = {node.name: node for node in target.open_nodes if node.node.schedulable}
+    usable = target.usable_nodes
     gpus_held = sum(pod.demands.gpus for pod in workload.running if pod.node in usable)
     capacity = sum(node.free_slots for node in usable.values()) + gpus_held // target.release.revision.gpus_per_pod
     # Where the cluster is too small for all replicas, carrying those that run now must do.

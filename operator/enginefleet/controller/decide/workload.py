@@ -69,7 +69,10 @@ class Workload:
     @property
     def refusal(self) -> str | None:
         """Why a pod could not be created."""
-        return next((found.cannot_create_pods for found in self.deployments.values() if found.cannot_create_pods), None)
+        short = (
+            found for name, found in self.deployments.items() if len(self.only({name}).live) < found.spec["replicas"]
+        )
+        return next((found.cannot_create_pods for found in short if found.cannot_create_pods), None)
 
     @property
     def paused(self) -> str | None:

@@ -155,7 +155,7 @@ def _ensure(desired: Desired, live: Child | Pod | None, applied: str | None = No
 
 def _handing_over(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
     nominations = [(_key(pod), node) for pod, node in plan.moves.nominations]
-    if (handover := plan.moves.handover) and handover.keep is not None:
+    if (handover := plan.moves.handover) and handover.is_open:
         for key in (desired.key for desired in plan.objects if desired.role == Role.HOLDER):
             holder = snapshot.objects.get(key)
             nominations += (
