@@ -29,7 +29,8 @@ _TIMESTEP = {"timestep", "timesteps"}
 _FACTOR = {"scale", "scales", "factor", "speed", "temperature", "ratio", "gain", "sigma"}
 _THRESHOLD = {"threshold", "thresh"}
 
-_BRIGHTEST, _IMAGE_SIDE, _HERTZ, _LONG_RECORDING, _TIMESTEPS = 255, 640, 16_000, 480_000, 1000
+_BRIGHTEST, _IMAGE_SIDE, _TIMESTEPS = 255, 640, 1000
+_LOUDEST, _HERTZ, _LONG_RECORDING = 32_767, 16_000, 480_000
 
 
 class Style(Enum):
@@ -38,7 +39,7 @@ class Style(Enum):
     SUGGESTED = auto()
     """At the scale that an input's name, type and use suggest."""
     LARGE = auto()
-    """The same, with the larger reading where there are two: pixels up to 255, lengths in audio samples."""
+    """The same, with the larger of two readings: pixels up to 255, 16-bit sound, lengths in audio samples."""
     POSITIVE = auto()
     """For a graph that takes logarithms or roots of its inputs."""
 
@@ -49,6 +50,12 @@ class Seeds:
         self._words = {tensor.name: _words(tensor.name) for tensor in inputs}
         self._table_rows = {tensor.name: _smallest_table(model.graph, tensor.name) for tensor in inputs}
         self._scaled_down = _inputs_scaled_as_pixels(model.graph)
+        self._takes_logarithms = any(node.op_type == "Log" for node in model.graph.node)
+        self._counts_samples = {
+            value.name
+            for value in model.graph.input
+            if any("samples" in _words(axis.dim_param) for axis in value.type.tensor_type.shape.dim[1:])
+        }
 
     @property
     def signals(self) -> set[str]:
@@ -105,14 +112,23 @@ class Seeds:
             return self._lengths(name, shapes, style, random)
         if len(shape) <= 2 and (setting := _setting(words, shape, is_whole, random)) is not None:
             return setting
+        return self._signal(name, shape, style, random)
+
+    def _signal(
+        self, name: str, shape: Sequence[int], style: Style, random: np.random.Generator
+    ) -> NDArray[Any] | None:
+        tensor, words = self._inputs[name], self._words[name]
+        is_whole = numpy_type(tensor).kind in "iu"
         if name in self._scaled_down or (words & _IMAGE and not words & _PREPROCESSED):
             is_raw = is_whole or name in self._scaled_down or words & _RAW or style is Style.LARGE
             pixels = random.integers(0, _BRIGHTEST, shape, np.uint8, endpoint=True)
             return pixels if is_raw else pixels.astype(np.float32) / _BRIGHTEST
         if "bytes" in words and is_whole:
             return random.integers(0, 256, shape)
-        if words & _AUDIO and not words & _PREPROCESSED and not is_whole:
-            return np.clip(random.standard_normal(shape, dtype=np.float32) / 4, -1, 1)
+        if (words & _AUDIO or name in self._counts_samples) and not words & _PREPROCESSED and not is_whole:
+            # A graph that takes logarithms works at any level, so its users may well send 16-bit values.
+            loudest = _LOUDEST if style is Style.LARGE and self._takes_logarithms else 1
+            return np.clip(random.standard_normal(shape, dtype=np.float32) / 4, -1, 1) * loudest
         return random.uniform(0.8, 1.2, shape) if tensor.shape == [1] and not is_whole else None
 
     def _lengths(self, name: str, shapes: Shapes, style: Style, random: np.random.Generator) -> NDArray[Any]:

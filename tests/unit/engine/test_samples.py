@@ -71,6 +71,12 @@ def test_values_follow_an_inputs_name(declared, shape, usual, large):
     assert [(array.min(), array.max()) for array in drawn] == [usual, large]
 
 
+def test_sound_for_a_log_spectrum_is_also_tried_at_16_bits():
+    seeds = sampler(parse("g (float[b, num_samples] x) => (float[b, n] y) { power = Mul(x, x) y = Log(power) }"))
+    peaks = [seeds.seeded_at({"x": [2, 90_000]}, style)["x"].max() for style in (Style.SUGGESTED, Style.LARGE)]
+    assert peaks == [1, 32_767]
+
+
 def test_values_follow_an_inputs_use():
     model = parse(
         """g (float[b, n] a, float[b, n] c) => (float[b, n] y, float[b, n, 2] z) {
