@@ -1,0 +1,1 @@
+"""Public ONNX models, taken as their makers publish them."""
