@@ -62,6 +62,11 @@ def test_no_model_can_fill_a_gpunode():
     assert 0 < len(world.assignment("n000").retry) < 100
 
 
+def test_no_model_can_fill_its_own_status():
+    world = World(alike(1), env=[{"name": name, "value": "x" * 200_000} for name in "AB"])
+    assert (world.status.last_failure_info.reason, world.assignment("n000")) == ("ModelTooLarge", None)
+
+
 @pytest.mark.parametrize(("limits", "gpus"), [({"cpu": "9"}, 0), ({"nvidia.com/gpu": "2"}, 2)])
 def test_a_pod_with_our_labels_counts_only_for_the_gpus_that_it_holds(limits, gpus):
     raw = {"metadata": {"name": "p"}, "spec": {"containers": [{"resources": {"limits": limits}}]}}
