@@ -147,7 +147,7 @@ class Handover(Schema):
     keep: int | None = None
     """The most pods that the Deployment may have, until the place has changed hands."""
     reserve: bool = False
-    """Whether a holder keeps the GPU, since a quota lets no successor exist yet."""
+    """Whether a holder keeps the GPU, since the successor cannot exist yet."""
     freed_at: datetime | None = None
     owed: int = 0
     """How many pods served before. No other pod that serves is stopped until that is made good."""

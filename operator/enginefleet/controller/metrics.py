@@ -57,7 +57,9 @@ class Metrics(Collector):
     def collect(self) -> Iterable[Metric]:
         yield GaugeMetricFamily("enginefleet_leader", "1 on the replica that acts.", self.is_leader)
         yield GaugeMetricFamily(
-            "enginefleet_last_reconcile_timestamp_seconds", "When the queues were last seen to move.", self.reconciled_at
+            "enginefleet_last_reconcile_timestamp_seconds",
+            "When the queues were last seen to move.",
+            self.reconciled_at,
         )
         yield CounterMetricFamily("enginefleet_reconcile_errors", "Failed writes and reconciles.", self.errors)
         families = {

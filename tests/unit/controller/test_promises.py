@@ -24,6 +24,7 @@ EDITS = [
     {"acceleratorSelector": {"products": ["L4"]}},
     {"rollout": {"allowDowntime": True}},
     {"placement": {"spareNodes": 0}},
+    {"placement": {"everywhere": True}},
     {"suspend": True},
     {"suspend": False},
 ]

@@ -83,6 +83,17 @@ def test_failing_edits_in_a_row_cost_one_replica_in_all(failure, pause):
     assert len(cluster.serving()) == 4
 
 
+@pytest.mark.parametrize("edit", ["fine", "crash"])
+def test_a_change_of_a_model_with_priority_preempts_no_other_model(edit):
+    cluster = Cluster(alike(4)).serve("humble", "others", replicas=2)
+    cluster.serve(replicas=2, priorityClassName="high", rollout=DEADLINE)
+    before, theirs = cluster.serving(), cluster.serving("humble")
+    cluster.edit(**fate(edit))
+    cluster.run(200)
+    assert (cluster.serving("humble"), cluster.fewest_serving["m"], len(cluster.serving())) == (theirs, 1, 2)
+    assert len(cluster.serving() - before) == {"fine": 2, "crash": 1}[edit]
+
+
 def test_the_next_edit_gets_the_failed_ones_gpu_without_a_detour():
     cluster = full(3)
     cluster.edit(**fate("crash"))

@@ -38,10 +38,10 @@ def engine_failures(placement: Placement) -> list[FailureInfo]:
 def refused_pods(history: History, workload: Workload) -> Problem | None:
     """While pods are replaced, a full quota is expected, and the hand-over deals with it."""
     is_replacing = history.is_handing_over or (history.roll and workload.without(history.deployed).running)
-    refusal = workload.of(history.deployed).refusal
-    if not refusal or (is_replacing and "exceeded quota" in refusal):
+    own = workload.of(history.deployed)
+    if not own.refusal or (is_replacing and own.is_over_quota):
         return None
-    return Problem.of(Reason.POD_REJECTED, refusal, Stage.LOAD, Scope.MODEL)
+    return Problem.of(Reason.POD_REJECTED, own.refusal, Stage.LOAD, Scope.MODEL)
 
 
 def lack_of_nodes(target: Placement | None, history: History, workload: Workload, fleet: Fleet) -> Problem | None:

@@ -16,6 +16,7 @@ from enginefleet.controller.decide.obstruction import (
 )
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import unschedulable
+from enginefleet.controller.decide.replicas import without_preempting
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.serving import deployment_name
@@ -92,47 +93,38 @@ def make_way(
     snapshot: ModelSnapshot,
 ) -> Moves:
     """`placements` are the deployed release's and, while that one serves too, the fallback's."""
-    handover, obstacle = history.handover, None
-    wanted = {p.release.id: shares.get(deployment_name(workload.model, p.release), 0) for p in placements}
-    lacking = [p for p in placements if len(workload.of(p.release).placed) < wanted[p.release.id]]
-    successors = [found for p in lacking if (found := find_successor(p, workload.of(p.release), wanted[p.release.id]))]
-    given_up = workload.without(*(placement.release for placement in placements))
-    is_busy = history.is_handing_over or bool(workload.without(history.deployed).stopping)
+    names = {placement: deployment_name(workload.model, placement.release) for placement in placements}
+    replicas = without_preempting(shares, placements, workload) if history.roll else dict(shares)
+    successors = {
+        placement: find_successor(placement, own, shares[name], is_withheld=replicas[name] <= len(own.live))
+        for placement, name in names.items()
+        if len((own := workload.of(placement.release)).placed) < shares[name]
+    }
+    kept_out = [found for found in successors.values() if found and not room_is_coming(found, workload, snapshot)]
+    given_up, new = workload.without(*(placement.release for placement in placements)), workload.of(history.deployed)
 
-    is_undecided = (
-        is_busy or len(successors) < len(lacking) or any(room_is_coming(s, workload, snapshot) for s in successors)
-    )
     # The fallback gets no GPU that the deployed release is about to ask for.
-    new = workload.of(history.deployed)
-    has_no_verdict = placements[0] in lacking and not any(found.placement is placements[0] for found in successors)
-    if history.roll and not (is_busy or workload.paused or (has_no_verdict and not (snapshot.refusals or new.refusal))):
-        handover, obstacle = _next_handover(history, successors, given_up, workload, snapshot)
+    awaits_verdict = successors.get(placements[0], True) is None and not (snapshot.refusals or new.refusal)
+    is_busy = history.is_handing_over or workload.without(history.deployed).stopping or awaits_verdict
+    handover, obstacle = history.handover, None
+    if history.roll and not (is_busy or workload.paused):
+        handover, obstacle = _next_handover(history, kept_out, given_up, workload, snapshot)
 
-    replicas = dict(shares)
     # The pods of a release that was given up keep their GPUs from other tenants, until those are handed over.
-    if is_undecided or handover != history.handover or workload.agenda.questions:
+    if is_busy or len(kept_out) < len(successors) or handover != history.handover or workload.agenda.questions:
         replicas |= {name: max(shares[name], len(given_up.only({name}).placed)) for name in given_up.deployments}
-    if workload.paused and history.roll:
-        replicas |= _as_they_are(history, workload)
+    if workload.paused and history.fallback:
+        replicas |= {name: found.spec["replicas"] for name, found in new.deployments.items()}
     if handover and handover.keep is not None and handover.deployment in replicas:
         replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
     return Moves(handover, replicas, nominate(handover, placements, workload, snapshot), obstacle)
-
-
-def _as_they_are(history: History, workload: Workload) -> dict[str, int]:
-    """A pause starts no new pod."""
-    return {
-        name: found.spec["replicas"]
-        for name, found in workload.of(history.deployed).deployments.items()
-        if history.fallback
-    }
 
 
 def _next_handover(
     history: History, successors: Sequence[Successor], given_up: Workload, workload: Workload, snapshot: ModelSnapshot
 ) -> tuple[Handover | None, ModelWait | Problem | None]:
     obstacle: ModelWait | Problem | None = None
-    for successor in (found for found in successors if not room_is_coming(found, workload, snapshot)):
+    for successor in successors:
         leads = successor.placement.release == history.deployed
         idle = [pod for pod in given_up.live if pod not in given_up.proven]
         old = workload.without(history.deployed).live if leads else idle
@@ -156,7 +148,7 @@ def _next_handover(
             since=workload.agenda.now,
             # A ReplicaSet gives up pending pods first, then unready ones, and only then asks which we prefer.
             keep=len(own.available if pod.ready else own.placed if pod.node else own.live) - 1,
-            reserve=bool(successor.quota_refusal and pod.node) and not successor.placement.release.dra,
+            reserve=bool(pod.node) and not (successor.pod.name or successor.placement.release.dra),
             owed=earlier if pod in idle or not pod.node else max(earlier, len(workload.available) + (not pod.ready)),
             retry=workload.model.retry_token,
         ), None
@@ -189,4 +181,8 @@ def _kept_out(successor: Successor) -> Problem:
     why = "the new pod would not be let in even if an old one stopped"
     if successor.quota_refusal:
         return Problem.of(Reason.POD_REJECTED, f"{why}: {successor.quota_refusal}", Stage.LOAD, Scope.MODEL)
-    return unschedulable(successor.pod, why)
+    return (
+        unschedulable(successor.pod, why)
+        if successor.pod.name
+        else Problem.of(Reason.UNSCHEDULABLE, why, Stage.SCHEDULE, Scope.MODEL)
+    )

@@ -8,6 +8,7 @@ from enginefleet.controller.decide.fit import could_ever_fit, fits, is_within
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests.serving import pod_template
 from enginefleet.controller.questions import QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Node, Pod
@@ -15,7 +16,7 @@ from enginefleet.kube.kinds import CLAIM
 
 _VERDICT_STANDS = timedelta(seconds=2)
 _NODES_ASKED_AT_ONCE, _MOST_NODES_ASKED = 8, 32
-_OVER_QUOTA, _OUT_OF_DEVICES = "exceeded quota", "cannot allocate all claims"  # Kubernetes' own words
+_OUT_OF_DEVICES = "cannot allocate all claims"  # Kubernetes' own words
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,19 @@ class Successor:
 
     placement: Placement
     pod: Pod
+    """Without a name where it has not been created, and is only what it would be."""
     quota_refusal: str | None = None
-    """Set where it could not even be created, and `pod` is only what it would be."""
 
 
-def find_successor(placement: Placement, own: Workload, wanted: int) -> Successor | None:
+def find_successor(placement: Placement, own: Workload, wanted: int, *, is_withheld: bool) -> Successor | None:
     if waiting := next((pod for pod in own.pending if is_unschedulable(pod, own.agenda, _VERDICT_STANDS)), None):
         return Successor(placement, waiting)
-    if own.refusal and _OVER_QUOTA in own.refusal and len(own.live) < wanted and not own.pending:
-        (deployment,) = own.deployments.values()
-        template = deployment.spec["template"]
-        metadata = template["metadata"] | {"name": "", "namespace": deployment.metadata.namespace}
-        return Successor(placement, Pod.parse(template | {"metadata": metadata}), own.refusal)
-    return None
+    refusal = own.refusal if own.is_over_quota else None
+    if own.pending or len(own.live) >= wanted or not (refusal or is_withheld):
+        return None
+    template = pod_template(own.model, placement.release)
+    metadata = template["metadata"] | {"name": "", "namespace": own.model.namespace}
+    return Successor(placement, Pod.parse(template | {"metadata": metadata}), refusal)
 
 
 def room_is_coming(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> bool:

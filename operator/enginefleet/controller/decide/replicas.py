@@ -1,6 +1,9 @@
 """How many pods each of a model's Deployments should have, worked out from what serves now."""
 
+from collections.abc import Mapping, Sequence
+
 from enginefleet.api.model_status import History
+from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.serving import deployment_name
 
@@ -28,3 +31,17 @@ def share_replicas(history: History, workload: Workload) -> dict[str, int]:
     established = max(roll.proven, len(new.proven) + owed, 0 if old.available else len(new.available))
     surge = max(min(roll.proven, replicas // 4), 1)
     return shares | {leader: min(max(established + surge, len(new.placed)), replicas)}
+
+
+def without_preempting(
+    shares: Mapping[str, int], placements: Sequence[Placement], workload: Workload
+) -> dict[str, int]:
+    """The scheduler would find an extra pod of some priority its GPU by stopping another team's pod."""
+    allowed, room = dict(shares), max(workload.model.spec.replicas - len(workload.running), 0)
+    for placement in placements:
+        name, live = deployment_name(workload.model, placement.release), len(workload.of(placement.release).live)
+        if placement.release.pod.priority_class_name and not placement.release.dra:
+            free = sum(node.free_slots for node in placement.usable_nodes.values()) - len(workload.pending)
+            allowed[name] = min(shares[name], live + max(room, free))
+        room = max(room - max(allowed[name] - live, 0), 0)
+    return allowed

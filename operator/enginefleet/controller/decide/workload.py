@@ -75,6 +75,10 @@ class Workload:
         return next((found.cannot_create_pods for found in short if found.cannot_create_pods), None)
 
     @property
+    def is_over_quota(self) -> bool:
+        return "exceeded quota" in (self.refusal or "")  # the API server's own words
+
+    @property
     def paused(self) -> str | None:
         return next((name for name, found in self.deployments.items() if found.spec.get("paused")), None)
 

@@ -8,8 +8,10 @@ from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from enginefleet.kube.quantity import amounts
+from tests.unit.controller.toy.api import merged
 
 START_SECONDS, DYING_SECONDS = 3, 12
+PRIORITIES = {"low": -1, "high": 500}
 
 
 def condition(pod, kind):
@@ -86,9 +88,12 @@ class Kubernetes:
             for pod in sorted(pods, key=_first_to_go)[: max(len(pods) - spec["replicas"], 0)]:
                 self.api.delete(kinds.POD, metadata["namespace"], pod["metadata"]["name"])
             ours = {"namespace": metadata["namespace"], "generateName": f"{owner['name']}-", "ownerReferences": [owner]}
+            priority = PRIORITIES.get(spec["template"]["spec"].get("priorityClassName"), 0)
             try:
                 for _ in range(spec["replicas"] - len(pods)):
-                    self.api.create(kinds.POD, spec["template"] | {"metadata": spec["template"]["metadata"] | ours})
+                    self.api.create(
+                        kinds.POD, merged(spec["template"], {"metadata": ours, "spec": {"priority": priority}})
+                    )
             except ApiError as error:
                 refusal = [{"type": "ReplicaFailure", "message": str(error)}]
             self.api.change(kinds.DEPLOYMENT, deployment, {"status": {"conditions": refusal}})
@@ -106,9 +111,7 @@ class Kubernetes:
     def _schedule(self):
         """The highest priority first, and then the oldest pod, whoever owns it."""
         pending = [pod for pod in self.api.all(kinds.POD) if not pod["spec"].get("nodeName")]
-        for pod in sorted(
-            pending, key=lambda pod: -pod["spec"].get("priority", 0) + ("priorityClassName" in pod["spec"])
-        ):
+        for pod in sorted(pending, key=lambda pod: -pod["spec"].get("priority", 0)):
             nodes = sorted(
                 self.api.all(kinds.NODE), key=lambda n: n["metadata"]["name"] != pod["status"].get("nominatedNodeName")
             )
@@ -118,6 +121,7 @@ class Kubernetes:
                 status = {"conditions": [scheduled], "nominatedNodeName": None}
                 self.api.change(kinds.POD, pod, {"spec": {"nodeName": name}, "status": status})
                 continue
+            self._preempt(pod, nodes)
             counts = ", ".join(f"{count} {why}" for why, count in sorted(Counter(why for why, _ in verdicts).items()))
             verdict = {
                 "status": "False",
@@ -129,7 +133,17 @@ class Kubernetes:
                 self._steps[pod["metadata"]["uid"]], status["nominatedNodeName"] = self.api.now, None
             self.api.change(kinds.POD, pod, {"status": status})
 
-    def _why_not(self, pod, node):
+    def _preempt(self, pod, nodes):
+        """The newest pod of lower priority that is in its way, unless one is already leaving."""
+        placed = [other for other in self.api.all(kinds.POD) if other["spec"].get("nodeName")]
+        lower = [other for other in placed if other["spec"].get("priority", 0) < pod["spec"].get("priority", 0)]
+        nodes = {node["metadata"]["name"]: node for node in nodes}
+        for other in sorted(lower[::-1], key=is_live) if "priorityClassName" in pod["spec"] else []:
+            if not self._why_not(pod, nodes[other["spec"]["nodeName"]], without=other):
+                return self.api.delete(kinds.POD, other["metadata"]["namespace"], other["metadata"]["name"])
+        return None
+
+    def _why_not(self, pod, node, without=None):
         name, spec = node["metadata"]["name"], pod["spec"]
         claim = _claim(pod) and self.api.get(kinds.CLAIM, pod["metadata"]["namespace"], _claim(pod))
         if _claim(pod) and (not claim or "deletionTimestamp" in claim["metadata"]):
@@ -143,7 +157,9 @@ class Kubernetes:
         others = [
             other
             for other in self.api.all(kinds.POD)
-            if other["metadata"]["uid"] != pod["metadata"]["uid"] and other["status"]["phase"] != "Failed"
+            if other is not without
+            and other["metadata"]["uid"] != pod["metadata"]["uid"]
+            and other["status"]["phase"] != "Failed"
             if other["spec"].get("nodeName") == name
             or (
                 other["status"].get("nominatedNodeName") == name
