@@ -1,10 +1,10 @@
 """The status of an InferenceModel. Its size does not grow with the number of nodes."""
 
-import json
+from collections.abc import Mapping
 from datetime import datetime
 from enum import StrEnum
-from functools import lru_cache
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from enginefleet.api.fetch import Description, FetchProgress
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint
@@ -99,18 +99,18 @@ class Release(Schema):
     restarted_at: str = ""
     """When `kubectl rollout restart` last asked for new pods."""
 
-    @property
+    @cached_property
     def id(self) -> str:
-        return _release_id(self.model_dump_json(by_alias=True, exclude_defaults=True))
+        return fingerprint(self.without_defaults(), 10)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        vars(copy).pop("id", None)
+        return copy
 
     @property
     def gpu_resource(self) -> str:
         return self.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
-
-
-@lru_cache(maxsize=64)
-def _release_id(as_json: str) -> str:
-    return fingerprint(json.loads(as_json), 10)
 
 
 class Setback(Schema):

@@ -138,7 +138,9 @@ class Kubernetes:
         placed = [other for other in self.api.all(kinds.POD) if other["spec"].get("nodeName")]
         lower = [other for other in placed if other["spec"].get("priority", 0) < pod["spec"].get("priority", 0)]
         nodes = {node["metadata"]["name"]: node for node in nodes}
-        for other in sorted(lower[::-1], key=is_live) if "priorityClassName" in pod["spec"] else []:
+        for other in (
+            sorted(lower, key=lambda other: not is_live(other))[::-1] if "priorityClassName" in pod["spec"] else []
+        ):
             if not self._why_not(pod, nodes[other["spec"]["nodeName"]], without=other):
                 return self.api.delete(kinds.POD, other["metadata"]["namespace"], other["metadata"]["name"])
         return None
