@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from e2e.lab import DRAIN_SECONDS
 from e2e.simulation import gpus
 from tests.onnx_models import normal, parse
 
-QUICK = {"rollout": {"drainSeconds": 1, "minReadySeconds": 1}}
+QUICK = {"rollout": {"drainSeconds": DRAIN_SECONDS, "minReadySeconds": 1}}
 WORDS, PLACES = normal(30, 4), normal(48, 4)
 
 
