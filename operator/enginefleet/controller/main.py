@@ -50,9 +50,23 @@ def _die(crash: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf would copy and compare each event's object, for a kind of handler that we do not have."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        pass
+
+
 async def _watch(mirror: Mirror, health_endpoint: str) -> None:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.scanning.disabled = True  # so that no right to watch CRDs or namespaces is needed
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
