@@ -57,8 +57,9 @@ def test_an_upgrade_from_0_1_0_touches_nothing_and_its_models_go_on_to_change(ol
     lab = old_lab
     lab.hardware(**{node: [gpus.l4()] for node in NODES})
     rollout = {"drainSeconds": DRAIN_SECONDS, "progressDeadlineSeconds": BEYOND_TODAYS_BOUND}
-    lab.apply("double", storageUri=lab.host(models.times(2)), replicas=3, rollout=rollout)
-    lab.apply("idle", storageUri=lab.host(models.times(3)), replicas=0)  # today, two spare nodes would hold it
+    build = {"maxBatchSize": 8}
+    lab.apply("double", storageUri=lab.host(models.times(2)), build=build, replicas=3, rollout=rollout)
+    lab.apply("idle", storageUri=lab.host(models.times(3)), build=build, replicas=0)  # today, two nodes would hold it
     for name in ("double", "idle"):
         lab.wait(name, lambda s: s.state == "Ready" and s.gpu_classes[0].copies.available == 3)
         wait_until("the labels", lambda name=name: holding(lab, name) == list(NODES))
