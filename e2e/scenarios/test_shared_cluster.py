@@ -86,9 +86,12 @@ def test_a_doubtful_value_is_refused_or_named_or_rolled_out(served, field, value
         told = str(refusal)
     else:
         status = served.wait("model", lambda s: is_ready(s) or reason_of(s), NAMED_WITHIN_SECONDS * 2)
-        told = str(served.pods("model")[0]["spec"]) if is_ready(status) else status.last_failure_info.message
-        if not is_ready(status):
-            served.edit("model", **{field: before})
+        if is_ready(status):
+            (variable,) = value  # the one value that can work
+            assert all(variable in pod["spec"]["containers"][0]["env"] for pod in served.pods("model"))
+            return
+        told = status.last_failure_info.message
+        served.edit("model", **{field: before})
     assert named in told
 
 
