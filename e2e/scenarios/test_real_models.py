@@ -18,13 +18,13 @@ def encoder_of_48_places():
     return parse(
         """g (int64[batch, tokens] ids) => (float[batch, tokens, 4] y) {
             length = Shape<start = 1>(ids)
-            used = Slice(places, start, length)
+            used = Slice(places, zero, length, zero)
             meanings = Gather(words, ids)
             y = Add(meanings, used)
         }""",
         words=WORDS,
         places=PLACES,
-        start=np.array([0]),
+        zero=np.array([0]),
     )
 
 
