@@ -7,7 +7,7 @@ import pytest
 from e2e import models, policies
 from e2e.changes import BAD_ENV, harmless_env
 from e2e.cluster.shell import wait_until
-from e2e.fleet import reason_of
+from e2e.fleet import is_serving, reason_of
 from e2e.recording import keeps_serving, statuses
 from e2e.simulation import gpus
 
@@ -41,7 +41,7 @@ def test_failing_edits_in_a_row_cost_one_replica_between_them(served):
         for limit in ("14Mi", "17Mi", "19Mi"):
             served.edit("model", resources={"limits": {"memory": limit}})
             wait_until(f"a pod with {limit} to start", lambda limit=limit: has_run_with(limit))
-        survivors = served.pod_names("model")
+        survivors = {pod["metadata"]["name"] for pod in served.pods("model") if is_serving(pod)}
 
         served.edit("model", resources=None)
         served.wait_ready("model")

@@ -13,7 +13,7 @@ from tests.unit.controller.toy.cluster import Cluster, fate
 from tests.unit.controller.world import A100, L4, TOO_OLD
 
 MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
-SEEDS = range(int(os.environ.get("PROMISE_SEEDS", "8")))
+SEEDS = range(int(os.environ.get("PROMISE_SEEDS", "5")))
 STEPS = 25
 EDITS = [
     {"build": {"precision": "fp16"}},

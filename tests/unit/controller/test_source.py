@@ -12,7 +12,7 @@ from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.questions import ProgressAt
 from enginefleet.controller.views import Pod
 from enginefleet.diagnosis import Reason
-from tests.unit.controller.world import DIGEST, World, alike, serving
+from tests.unit.controller.world import A100, DIGEST, L4, World, alike, serving
 
 
 def run_source_pod(world, **fields):
@@ -101,6 +101,16 @@ def test_a_failing_fetch_gets_the_charts_corrected_settings(reason, mended):
     world.pods = []
     world.step()
     assert world.object("Pod")
+
+
+def test_the_source_pod_stays_until_the_nodes_that_copy_from_it_are_done():
+    world = World({"quick": [A100], "slow": [L4]}, pinned=False)
+    fetch(world, DIGEST)
+    world.report("slow", "Fetching")
+    world.report("quick", "Building")
+    assert world.object("Pod")
+    world.report("slow", "Building")
+    assert world.object("Pod") is None
 
 
 def test_a_download_that_runs_is_left_alone_and_shows_its_progress():

@@ -120,8 +120,8 @@ def nodes_with_source(model: InferenceModel, placement: Placement, others: Seque
     return list(found.values())
 
 
-def lacks_source(model: InferenceModel, placement: Placement, others: Sequence[Placement]) -> bool:
-    """Whether some node needs the source, and cannot have it from a peer."""
+def lacks_source(model: InferenceModel, placement: Placement, others: Sequence[Placement], *, is_offered: bool) -> bool:
+    """Whether some node needs the source and cannot have it from a peer, or may be copying it from the pod."""
     key = placement.release.revision.source_key(model.namespace)
     needy = [
         engine
@@ -131,6 +131,8 @@ def lacks_source(model: InferenceModel, placement: Placement, others: Sequence[P
         if not engine.is_ready
     ]
     if any(engine.problem and engine.problem.stage == Stage.FETCH for engine in needy):
+        return True
+    if is_offered and any(map(_is_at_work, needy)):
         return True
     return bool(needy) and not nodes_with_source(model, placement, others)
 

@@ -31,7 +31,9 @@ def for_source(
     if model.spec.suspend or source.stalled or source.pod_is_outdated or target.problem:
         return
     of_this_source = (p for p in placements if pinned and p.release.revision.source_digest == pinned.digest)
-    if pinned and not any(lacks_source(model, placement, placements) for placement in of_this_source):
+    if pinned and not any(
+        lacks_source(model, placement, placements, is_offered=bool(source.offer)) for placement in of_this_source
+    ):
         return
     resources = model.spec.source_resources or snapshot.settings.source.resources
     if not (model.spec.source_resources or (POD, model.namespace, source_pod_name(model)) in snapshot.objects):
