@@ -558,7 +558,6 @@ spec:
                     description: The largest relative L2 error of any output against ONNX Runtime. The default depends
                       on the precision.
                     minimum: 0
-                    maximum: 1.0e+39
                   samples:
                     description: Inputs by name, used in place of seeded ones, and repeated or cut to each profile's
                       shapes.
@@ -577,8 +576,6 @@ spec:
                             description: The values, in row-major order.
                             items:
                               type: number
-                              minimum: -1.0e+39
-                              maximum: 1.0e+39
                             maxItems: 4096
                             minItems: 1
                             type: array
@@ -2991,7 +2988,7 @@ spec:
                         type: integer
                         description: The most pods that the Deployment may have, until the place has changed hands.
                       reserve:
-                        description: Whether a holder keeps the GPU, since a quota lets no successor exist yet.
+                        description: Whether a holder keeps the GPU, since the successor cannot exist yet.
                         type: boolean
                       freedAt:
                         format: date-time

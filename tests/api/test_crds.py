@@ -168,11 +168,13 @@ def test_both_accept_and_the_operator_reads_what_was_stored(create, change):
     assert stored.spec == type(stored.spec).model_validate(written)
 
 
-def test_every_number_and_length_of_a_spec_has_a_bound():
+def test_every_whole_number_and_length_of_a_spec_has_a_bound():
     def unbounded(node, path):
         if not (node.keys() & {"enum", "properties", "maximum", "maxLength", "maxItems", "maxProperties"}):
             yield from (
-                [] if node.get("type") == "boolean" or node.get("x-kubernetes-preserve-unknown-fields") else [path]
+                []
+                if node.get("type") in ("boolean", "number") or node.get("x-kubernetes-preserve-unknown-fields")
+                else [path]
             )
         children = node.get("properties", {}) | {
             key: node[key] for key in ("items", "additionalProperties") if key in node

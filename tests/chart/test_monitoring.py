@@ -6,14 +6,16 @@ import yaml
 
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.controller.metrics import GAUGES, Metrics
-from enginefleet.controller.snapshot import Role
+from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.views import Role
 from tests.chart.dashboard import DASHBOARD, queries
 from tests.chart.helm import ROOT, alert_rules, container, find, operator_pod, render, run
+from tests.unit.controller.world import SETTINGS
 
 APIS = tuple(f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule"))
 ALL_KINDS = ["PodMonitor", "PodMonitor", "PrometheusRule"]
 RUNBOOK = ROOT / "docs/alerts.md"
-EXPORTED = {family.name + "_total" * (family.type == "counter") for family in Metrics().collect()}
+EXPORTED = {family.name + "_total" * (family.type == "counter") for family in Metrics(Mirror(SETTINGS)).collect()}
 
 
 def rules(*flags):

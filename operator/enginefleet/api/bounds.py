@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from enginefleet.api.schema import Json
 
+# A real number has none: the API server would compare a whole one with the bound as 64-bit integers.
 _BY_TYPE: dict[str, Json] = {
     "integer": {"minimum": -(2**31), "maximum": 2**31 - 1},
-    "number": {"minimum": -1e39, "maximum": 1e39},
     "string": {"maxLength": 4096},
     "array": {"maxItems": 5000},
     "map": {"maxProperties": 1000},
