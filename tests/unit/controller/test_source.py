@@ -106,8 +106,9 @@ def test_a_failing_fetch_gets_the_charts_corrected_settings(reason, mended):
 def test_the_source_pod_stays_until_the_nodes_that_copy_from_it_are_done():
     world = World({"quick": [A100], "slow": [L4]}, pinned=False)
     fetch(world, DIGEST)
-    world.report("slow", "Fetching")
     world.report("quick", "Building")
+    assert world.object("Pod")
+    world.report("slow", "Fetching")
     assert world.object("Pod")
     world.report("slow", "Building")
     assert world.object("Pod") is None

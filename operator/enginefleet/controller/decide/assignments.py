@@ -132,7 +132,7 @@ def lacks_source(model: InferenceModel, placement: Placement, others: Sequence[P
     ]
     if any(engine.problem and engine.problem.stage == Stage.FETCH for engine in needy):
         return True
-    if is_offered and any(map(_is_at_work, needy)):
+    if is_offered and any(_may_be_copying(placement, engine) for engine in needy):
         return True
     return bool(needy) and not nodes_with_source(model, placement, others)
 
@@ -222,6 +222,13 @@ def _offer(model: InferenceModel, eligible: EligibleNode, path: str, digest: str
 
 def _is_at_work(engine: NodeEngine) -> bool:
     return engine.report is not None and engine.report.state in _AT_WORK
+
+
+def _may_be_copying(placement: Placement, engine: NodeEngine) -> bool:
+    """A node that has its order starts before it reports."""
+    node = placement.nodes[engine.node]
+    order = node.gpu_node.order(placement.release.revision.name, engine.gpu_class)
+    return node.agent_is_up and (_is_at_work(engine) if engine.report else bool(order.compile or order.peers))
 
 
 def _has_begun(engine: NodeEngine) -> bool:
