@@ -30,6 +30,14 @@ def rolls_out(cluster):
     """Returns the fewest pods that served meanwhile."""
     old, told = cluster.serving(), len(cluster.api.all(kinds.EVENT))
     cluster.run(1)
+    set_status = cluster.api.set_status
+
+    def only_ready_once_the_old_pods_have_gone(kind, metadata, status):
+        releases = {pod["metadata"]["labels"]["enginefleet.dev/release"] for pod in cluster.pods()}
+        assert status["state"] != "Ready" or len(releases) == 1
+        return set_status(kind, metadata, status)
+
+    cluster.api.set_status = only_ready_once_the_old_pods_have_gone
     cluster.until(lambda: cluster.status().state == "Ready")
     assert len(cluster.serving() - old) == len(old)
     assert [event["message"] for event in cluster.api.all(kinds.EVENT)[told:] if event["type"] == "Warning"] == []

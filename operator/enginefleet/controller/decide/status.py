@@ -45,7 +45,8 @@ class Situation:
         is_deployed = self.target.release is not None and self.target.release == history.deployed
         is_done = not history.roll or (history.roll.alone and not history.roll.failure)
         has_all = len(workload.of(history.deployed).available) >= workload.model.spec.replicas
-        return is_deployed and is_done and has_all and not self.snapshot.refusals
+        has_others = bool(workload.without(history.deployed).live)
+        return is_deployed and is_done and has_all and not (has_others or self.snapshot.refusals)
 
 
 @dataclass(frozen=True)
