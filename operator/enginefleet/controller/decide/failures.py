@@ -47,7 +47,10 @@ def refused_pods(history: History, workload: Workload) -> Problem | None:
 def lack_of_nodes(target: Placement | None, history: History, workload: Workload, fleet: Fleet) -> Problem | None:
     if target is None or target.working_nodes:
         return None
-    engines = [engine for node in target.nodes.values() for engine in node.engines]
+    # A node whose agent has gone may have lost its GPUs too, so a new model cannot count on it.
+    runtime = target.release.revision.runtime_name
+    nodes = (node for node in target.nodes.values() if history.deployed or runtime in fleet.agents_up(node.name))
+    engines = [engine for node in nodes for engine in node.engines]
     if not target.ready_nodes and all(engine.skipped for engine in engines):
         workload.agenda.run_again_in(_LOOK_FOR_NODES_EVERY)  # a node without GPUs is in no class, and wakes no model
         causes = [engine.skipped for engine in engines if engine.skipped]
@@ -76,7 +79,7 @@ def _why_no_node(target: Placement, fleet: Fleet) -> Iterator[Problem]:
     runtime = target.release.revision.runtime_name
     classes = sorted(gpu_class for name, gpu_class in fleet.pools if name == runtime)
     if classes:
-        message = f"no node that the selectors allow has a GPU that fits; the GPU classes are {', '.join(classes)}"
+        message = f"no allowed node has a running agent and a GPU that fits; the GPU classes are {', '.join(classes)}"
     else:
         agents = [
             agent
