@@ -283,6 +283,35 @@ class Reason(StrEnum):
         "build.llm.tensorParallelism (--tp_size) that divides the number of attention heads.",
     )
 
+    # Changes and traffic
+    INTERFACE_CHANGED = (
+        "InterfaceChanged",
+        _PERMANENT,
+        "The change loses tensor names, types or shapes that the model accepts now, so today's requests would be "
+        "refused. Restore what the message names. Or prepare the clients for it, and then set "
+        "rollout.holdOnInterfaceChange: false to let it go on.",
+    )
+    CANARY_FAILED = (
+        "CanaryFailed",
+        _PERMANENT,
+        "The new release answered with clearly more server errors than the old one, so it gets no more requests. "
+        "Correct the change or take it back. If the errors had another cause, set the annotation "
+        "enginefleet.dev/retry to a new value to try it again.",
+    )
+    WAKE_TIMED_OUT = (
+        "WakeTimedOut",
+        _TRANSIENT,
+        "A request woke the model, and no pod became ready while the router held it. See what the pods wait for "
+        "with `kubectl describe pods -l enginefleet.dev/model=MODEL`. Free or add a GPU, or, if they are only slow "
+        "to start, raise router.wakeTimeoutSeconds.",
+    )
+    ROUTER_UNAVAILABLE = (
+        "RouterUnavailable",
+        _TRANSIENT,
+        "The router's pods are not ready, or the operator cannot read their counters. See why with `kubectl describe "
+        "pods -l enginefleet.dev/model=MODEL`, and check that network policies let the operator reach them.",
+    )
+
     # The source
     SOURCE_NOT_FOUND = (
         "SourceNotFound",
