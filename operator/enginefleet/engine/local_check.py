@@ -1,0 +1,20 @@
+"""What an agent would refuse in an ONNX graph before it needs a GPU, for `enginefleet validate`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from enginefleet.api.model import ModelSpec
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.batching import check_preferred_batches, largest_batch
+from enginefleet.engine.operators import plugin_nodes
+from enginefleet.engine.prepare import analyse, decide
+
+
+def check_graph(spec: ModelSpec, path: Path) -> list[str]:
+    with analyse(path, spec.build) as analysis:
+        if spec.validation.compare_outputs and (nodes := plugin_nodes(analysis.model)):
+            message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"
+            raise Failure(Reason.UNSUPPORTED_OPERATOR, message)
+        profiles = decide(analysis, spec.build).profiles
+    check_preferred_batches(largest_batch(analysis.inputs, profiles), spec.triton)
+    return [] if find_spec("onnxruntime") else ["The profiles are checked against the graph, but not run"]
