@@ -12,56 +12,80 @@ CoreObject = Annotated[Json, WithJsonSchema({"type": "object", "x-kubernetes-pre
 
 class Toleration(Schema):
     key: str | None = None
+    """The taint's key. Left out, with the operator `Exists`, every key."""
     operator: Literal["Equal", "Exists"] | None = None
+    """`Equal`, the default, compares `value`. `Exists` takes any value."""
     value: str | None = None
+    """The taint's value."""
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """The taint's effect. Left out, every effect."""
     toleration_seconds: int | None = None
+    """With `NoExecute`, how long a pod stays after the taint appears. By default, for ever."""
 
 
 class Requirement(Schema):
     key: str
+    """The name of the label or field."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+    """How its value is compared with `values`."""
     values: list[str] | None = None
+    """One or more for `In` and `NotIn`, one whole number for `Gt` and `Lt`, and otherwise none."""
 
 
 class NodeTerm(Schema):
     match_expressions: list[Requirement] | None = None
+    """Requirements on the node's labels. All must hold."""
     match_fields: list[Requirement] | None = None
+    """Requirements on the node's `metadata.name`. All must hold."""
 
 
 class NodeTerms(Schema):
     node_selector_terms: list[NodeTerm] = Field(min_length=1)
+    """Alternatives: a node must match one of them."""
 
 
 class PreferredTerm(Schema):
     weight: int = Field(ge=1, le=100)
+    """How much a match counts."""
     preference: NodeTerm
+    """What a node should match."""
 
 
 class NodeAffinity(Schema):
     required: NodeTerms | None = Field(None, alias="requiredDuringSchedulingIgnoredDuringExecution")
+    """What a node must match, both to build and to serve."""
     preferred: list[PreferredTerm] | None = Field(None, alias="preferredDuringSchedulingIgnoredDuringExecution")
+    """What the scheduler favours, beside `acceleratorSelector.preferredClasses`."""
 
 
 class Affinity(Schema):
     node_affinity: NodeAffinity | None = None
+    """As in a pod: the nodes to run on, by their labels."""
     pod_affinity: CoreObject | None = None
+    """As in a pod: the pods to run near."""
     pod_anti_affinity: CoreObject | None = None
+    """As in a pod: the pods to keep away from."""
 
 
 class Resources(Schema):
     requests: dict[str, Quantity] | None = None
+    """What the scheduler sets aside, by resource name, such as `cpu: 500m`."""
     limits: dict[str, Quantity] | None = None
+    """The most that the container may use, by resource name, such as `memory: 4Gi`."""
 
 
 class EnvVar(Schema):
     name: str
+    """The variable's name."""
     value: str | None = None
+    """Its value."""
     value_from: CoreObject | None = None
+    """As in a pod: a Secret, a ConfigMap or a field of the pod to take the value from."""
 
 
 class LocalReference(Schema):
     name: str
+    """A Secret in the model's namespace."""
 
 
 class PodSettings(Schema):
