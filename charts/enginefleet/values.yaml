@@ -76,6 +76,11 @@ serving:
     enabled: false
     deviceClass: gpu.nvidia.com
 
+# For the models that set `spec.router`.
+router:
+  # Stock HAProxy, from a branch with long-term support.
+  image: haproxy:3.2.21
+
 # Pods that wake an autoscaled GPU pool when replicas cannot be placed.
 placeholders:
   enabled: true

@@ -65,6 +65,12 @@ def test_operator_and_agents_read_the_same_runtimes():
     assert settings.runtimes["10"].to_json()["plugins"] == plugins
 
 
+def test_the_routers_image():
+    assert settings_of(render("--set=router.image=images.test/haproxy:3")).router.image == "images.test/haproxy:3"
+    # `helm upgrade --reuse-values` keeps an earlier chart's values, which lack the key.
+    assert settings_of(render("--set=router=null")).router == settings_of(render()).router
+
+
 def test_a_runtimes_node_selector_narrows_only_its_own_agent():
     manifests = render(values={"runtimes": {"next": NEXT | {"nodeSelector": {"pool": "large"}}}})
     assert agent_pod(manifests, "next")["spec"]["nodeSelector"] == {"nvidia.com/gpu.present": "true", "pool": "large"}

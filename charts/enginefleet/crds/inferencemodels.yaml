@@ -89,6 +89,7 @@ spec:
                       maxLength: 64
                       pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: object
+                    description: 'What the scheduler sets aside, by resource name, such as `cpu: 500m`.'
                     maxProperties: 1000
                   limits:
                     additionalProperties:
@@ -96,6 +97,7 @@ spec:
                       maxLength: 64
                       pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: object
+                    description: 'The most that the container may use, by resource name, such as `memory: 4Gi`.'
                     maxProperties: 1000
                 type: object
                 description: CPU and memory of the pod that fetches the model. By default the chart's `source.resources`,
@@ -112,14 +114,17 @@ spec:
                   properties:
                     key:
                       type: string
+                      description: The taint's key. Left out, with the operator `Exists`, every key.
                       maxLength: 4096
                     operator:
                       enum:
                       - Equal
                       - Exists
                       type: string
+                      description: '`Equal`, the default, compares `value`. `Exists` takes any value.'
                     value:
                       type: string
+                      description: The taint's value.
                       maxLength: 262144
                     effect:
                       enum:
@@ -128,8 +133,11 @@ spec:
                       - PreferNoSchedule
                       - NoExecute
                       type: string
+                      description: The taint's effect. Left out, every effect.
                     tolerationSeconds:
                       type: integer
+                      description: With `NoExecute`, how long a pod stays after the taint appears. By default, for
+                        ever.
                       minimum: -2147483648
                       maximum: 2147483647
                   type: object
@@ -143,15 +151,18 @@ spec:
                       requiredDuringSchedulingIgnoredDuringExecution:
                         properties:
                           nodeSelectorTerms:
+                            description: 'Alternatives: a node must match one of them.'
                             items:
                               properties:
                                 matchExpressions:
                                   items:
                                     properties:
                                       key:
+                                        description: The name of the label or field.
                                         type: string
                                         maxLength: 4096
                                       operator:
+                                        description: How its value is compared with `values`.
                                         enum:
                                         - In
                                         - NotIn
@@ -165,20 +176,25 @@ spec:
                                           type: string
                                           maxLength: 4096
                                         type: array
+                                        description: One or more for `In` and `NotIn`, one whole number for `Gt`
+                                          and `Lt`, and otherwise none.
                                         maxItems: 5000
                                     required:
                                     - key
                                     - operator
                                     type: object
                                   type: array
+                                  description: Requirements on the node's labels. All must hold.
                                   maxItems: 5000
                                 matchFields:
                                   items:
                                     properties:
                                       key:
+                                        description: The name of the label or field.
                                         type: string
                                         maxLength: 4096
                                       operator:
+                                        description: How its value is compared with `values`.
                                         enum:
                                         - In
                                         - NotIn
@@ -192,12 +208,15 @@ spec:
                                           type: string
                                           maxLength: 4096
                                         type: array
+                                        description: One or more for `In` and `NotIn`, one whole number for `Gt`
+                                          and `Lt`, and otherwise none.
                                         maxItems: 5000
                                     required:
                                     - key
                                     - operator
                                     type: object
                                   type: array
+                                  description: Requirements on the node's `metadata.name`. All must hold.
                                   maxItems: 5000
                               type: object
                             minItems: 1
@@ -206,10 +225,12 @@ spec:
                         required:
                         - nodeSelectorTerms
                         type: object
+                        description: What a node must match, both to build and to serve.
                       preferredDuringSchedulingIgnoredDuringExecution:
                         items:
                           properties:
                             weight:
+                              description: How much a match counts.
                               maximum: 100
                               minimum: 1
                               type: integer
@@ -219,9 +240,11 @@ spec:
                                   items:
                                     properties:
                                       key:
+                                        description: The name of the label or field.
                                         type: string
                                         maxLength: 4096
                                       operator:
+                                        description: How its value is compared with `values`.
                                         enum:
                                         - In
                                         - NotIn
@@ -235,20 +258,25 @@ spec:
                                           type: string
                                           maxLength: 4096
                                         type: array
+                                        description: One or more for `In` and `NotIn`, one whole number for `Gt`
+                                          and `Lt`, and otherwise none.
                                         maxItems: 5000
                                     required:
                                     - key
                                     - operator
                                     type: object
                                   type: array
+                                  description: Requirements on the node's labels. All must hold.
                                   maxItems: 5000
                                 matchFields:
                                   items:
                                     properties:
                                       key:
+                                        description: The name of the label or field.
                                         type: string
                                         maxLength: 4096
                                       operator:
+                                        description: How its value is compared with `values`.
                                         enum:
                                         - In
                                         - NotIn
@@ -262,27 +290,35 @@ spec:
                                           type: string
                                           maxLength: 4096
                                         type: array
+                                        description: One or more for `In` and `NotIn`, one whole number for `Gt`
+                                          and `Lt`, and otherwise none.
                                         maxItems: 5000
                                     required:
                                     - key
                                     - operator
                                     type: object
                                   type: array
+                                  description: Requirements on the node's `metadata.name`. All must hold.
                                   maxItems: 5000
                               type: object
+                              description: What a node should match.
                           required:
                           - weight
                           - preference
                           type: object
                         type: array
+                        description: What the scheduler favours, beside `acceleratorSelector.preferredClasses`.
                         maxItems: 5000
                     type: object
+                    description: 'As in a pod: the nodes to run on, by their labels.'
                   podAffinity:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    description: 'As in a pod: the pods to run near.'
                   podAntiAffinity:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    description: 'As in a pod: the pods to keep away from.'
                 type: object
                 description: As in a pod. Required node affinity also limits where engines are built.
               resources:
@@ -293,6 +329,7 @@ spec:
                       maxLength: 64
                       pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: object
+                    description: 'What the scheduler sets aside, by resource name, such as `cpu: 500m`.'
                     maxProperties: 1000
                   limits:
                     additionalProperties:
@@ -300,6 +337,7 @@ spec:
                       maxLength: 64
                       pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     type: object
+                    description: 'The most that the container may use, by resource name, such as `memory: 4Gi`.'
                     maxProperties: 1000
                 type: object
                 description: CPU and memory of the Triton container. Its one GPU is added for you.
@@ -307,14 +345,17 @@ spec:
                 items:
                   properties:
                     name:
+                      description: The variable's name.
                       type: string
                       maxLength: 4096
                     value:
                       type: string
+                      description: Its value.
                       maxLength: 262144
                     valueFrom:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                      description: 'As in a pod: a Secret, a ConfigMap or a field of the pod to take the value from.'
                   required:
                   - name
                   type: object
@@ -337,6 +378,7 @@ spec:
                 items:
                   properties:
                     name:
+                      description: A Secret in the model's namespace.
                       type: string
                       maxLength: 4096
                   required:
@@ -1532,13 +1574,16 @@ spec:
                               properties:
                                 key:
                                   type: string
+                                  description: The taint's key. Left out, with the operator `Exists`, every key.
                                 operator:
                                   enum:
                                   - Equal
                                   - Exists
                                   type: string
+                                  description: '`Equal`, the default, compares `value`. `Exists` takes any value.'
                                 value:
                                   type: string
+                                  description: The taint's value.
                                 effect:
                                   enum:
                                   - ''
@@ -1546,8 +1591,11 @@ spec:
                                   - PreferNoSchedule
                                   - NoExecute
                                   type: string
+                                  description: The taint's effect. Left out, every effect.
                                 tolerationSeconds:
                                   type: integer
+                                  description: With `NoExecute`, how long a pod stays after the taint appears. By
+                                    default, for ever.
                               type: object
                             type: array
                             description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
@@ -1558,14 +1606,17 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     properties:
                                       nodeSelectorTerms:
+                                        description: 'Alternatives: a node must match one of them.'
                                         items:
                                           properties:
                                             matchExpressions:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -1578,17 +1629,22 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's labels. All must hold.
                                             matchFields:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -1601,21 +1657,27 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's `metadata.name`. All must
+                                                hold.
                                           type: object
                                         minItems: 1
                                         type: array
                                     required:
                                     - nodeSelectorTerms
                                     type: object
+                                    description: What a node must match, both to build and to serve.
                                   preferredDuringSchedulingIgnoredDuringExecution:
                                     items:
                                       properties:
                                         weight:
+                                          description: How much a match counts.
                                           maximum: 100
                                           minimum: 1
                                           type: integer
@@ -1625,8 +1687,10 @@ spec:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -1639,17 +1703,22 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's labels. All must hold.
                                             matchFields:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -1662,24 +1731,33 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's `metadata.name`. All must
+                                                hold.
                                           type: object
+                                          description: What a node should match.
                                       required:
                                       - weight
                                       - preference
                                       type: object
                                     type: array
+                                    description: What the scheduler favours, beside `acceleratorSelector.preferredClasses`.
                                 type: object
+                                description: 'As in a pod: the nodes to run on, by their labels.'
                               podAffinity:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                description: 'As in a pod: the pods to run near.'
                               podAntiAffinity:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                description: 'As in a pod: the pods to keep away from.'
                             type: object
                             description: As in a pod. Required node affinity also limits where engines are built.
                           resources:
@@ -1688,22 +1766,29 @@ spec:
                                 additionalProperties:
                                   x-kubernetes-int-or-string: true
                                 type: object
+                                description: 'What the scheduler sets aside, by resource name, such as `cpu: 500m`.'
                               limits:
                                 additionalProperties:
                                   x-kubernetes-int-or-string: true
                                 type: object
+                                description: 'The most that the container may use, by resource name, such as `memory:
+                                  4Gi`.'
                             type: object
                             description: CPU and memory of the Triton container. Its one GPU is added for you.
                           env:
                             items:
                               properties:
                                 name:
+                                  description: The variable's name.
                                   type: string
                                 value:
                                   type: string
+                                  description: Its value.
                                 valueFrom:
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
+                                  description: 'As in a pod: a Secret, a ConfigMap or a field of the pod to take
+                                    the value from.'
                               required:
                               - name
                               type: object
@@ -1723,6 +1808,7 @@ spec:
                             items:
                               properties:
                                 name:
+                                  description: A Secret in the model's namespace.
                                   type: string
                               required:
                               - name
@@ -2174,13 +2260,16 @@ spec:
                               properties:
                                 key:
                                   type: string
+                                  description: The taint's key. Left out, with the operator `Exists`, every key.
                                 operator:
                                   enum:
                                   - Equal
                                   - Exists
                                   type: string
+                                  description: '`Equal`, the default, compares `value`. `Exists` takes any value.'
                                 value:
                                   type: string
+                                  description: The taint's value.
                                 effect:
                                   enum:
                                   - ''
@@ -2188,8 +2277,11 @@ spec:
                                   - PreferNoSchedule
                                   - NoExecute
                                   type: string
+                                  description: The taint's effect. Left out, every effect.
                                 tolerationSeconds:
                                   type: integer
+                                  description: With `NoExecute`, how long a pod stays after the taint appears. By
+                                    default, for ever.
                               type: object
                             type: array
                             description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
@@ -2200,14 +2292,17 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     properties:
                                       nodeSelectorTerms:
+                                        description: 'Alternatives: a node must match one of them.'
                                         items:
                                           properties:
                                             matchExpressions:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -2220,17 +2315,22 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's labels. All must hold.
                                             matchFields:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -2243,21 +2343,27 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's `metadata.name`. All must
+                                                hold.
                                           type: object
                                         minItems: 1
                                         type: array
                                     required:
                                     - nodeSelectorTerms
                                     type: object
+                                    description: What a node must match, both to build and to serve.
                                   preferredDuringSchedulingIgnoredDuringExecution:
                                     items:
                                       properties:
                                         weight:
+                                          description: How much a match counts.
                                           maximum: 100
                                           minimum: 1
                                           type: integer
@@ -2267,8 +2373,10 @@ spec:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -2281,17 +2389,22 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's labels. All must hold.
                                             matchFields:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -2304,24 +2417,33 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's `metadata.name`. All must
+                                                hold.
                                           type: object
+                                          description: What a node should match.
                                       required:
                                       - weight
                                       - preference
                                       type: object
                                     type: array
+                                    description: What the scheduler favours, beside `acceleratorSelector.preferredClasses`.
                                 type: object
+                                description: 'As in a pod: the nodes to run on, by their labels.'
                               podAffinity:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                description: 'As in a pod: the pods to run near.'
                               podAntiAffinity:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                description: 'As in a pod: the pods to keep away from.'
                             type: object
                             description: As in a pod. Required node affinity also limits where engines are built.
                           resources:
@@ -2330,22 +2452,29 @@ spec:
                                 additionalProperties:
                                   x-kubernetes-int-or-string: true
                                 type: object
+                                description: 'What the scheduler sets aside, by resource name, such as `cpu: 500m`.'
                               limits:
                                 additionalProperties:
                                   x-kubernetes-int-or-string: true
                                 type: object
+                                description: 'The most that the container may use, by resource name, such as `memory:
+                                  4Gi`.'
                             type: object
                             description: CPU and memory of the Triton container. Its one GPU is added for you.
                           env:
                             items:
                               properties:
                                 name:
+                                  description: The variable's name.
                                   type: string
                                 value:
                                   type: string
+                                  description: Its value.
                                 valueFrom:
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
+                                  description: 'As in a pod: a Secret, a ConfigMap or a field of the pod to take
+                                    the value from.'
                               required:
                               - name
                               type: object
@@ -2365,6 +2494,7 @@ spec:
                             items:
                               properties:
                                 name:
+                                  description: A Secret in the model's namespace.
                                   type: string
                               required:
                               - name
@@ -2743,13 +2873,16 @@ spec:
                               properties:
                                 key:
                                   type: string
+                                  description: The taint's key. Left out, with the operator `Exists`, every key.
                                 operator:
                                   enum:
                                   - Equal
                                   - Exists
                                   type: string
+                                  description: '`Equal`, the default, compares `value`. `Exists` takes any value.'
                                 value:
                                   type: string
+                                  description: The taint's value.
                                 effect:
                                   enum:
                                   - ''
@@ -2757,8 +2890,11 @@ spec:
                                   - PreferNoSchedule
                                   - NoExecute
                                   type: string
+                                  description: The taint's effect. Left out, every effect.
                                 tolerationSeconds:
                                   type: integer
+                                  description: With `NoExecute`, how long a pod stays after the taint appears. By
+                                    default, for ever.
                               type: object
                             type: array
                             description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
@@ -2769,14 +2905,17 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     properties:
                                       nodeSelectorTerms:
+                                        description: 'Alternatives: a node must match one of them.'
                                         items:
                                           properties:
                                             matchExpressions:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -2789,17 +2928,22 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's labels. All must hold.
                                             matchFields:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -2812,21 +2956,27 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's `metadata.name`. All must
+                                                hold.
                                           type: object
                                         minItems: 1
                                         type: array
                                     required:
                                     - nodeSelectorTerms
                                     type: object
+                                    description: What a node must match, both to build and to serve.
                                   preferredDuringSchedulingIgnoredDuringExecution:
                                     items:
                                       properties:
                                         weight:
+                                          description: How much a match counts.
                                           maximum: 100
                                           minimum: 1
                                           type: integer
@@ -2836,8 +2986,10 @@ spec:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -2850,17 +3002,22 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's labels. All must hold.
                                             matchFields:
                                               items:
                                                 properties:
                                                   key:
+                                                    description: The name of the label or field.
                                                     type: string
                                                   operator:
+                                                    description: How its value is compared with `values`.
                                                     enum:
                                                     - In
                                                     - NotIn
@@ -2873,24 +3030,33 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
+                                                    description: One or more for `In` and `NotIn`, one whole number
+                                                      for `Gt` and `Lt`, and otherwise none.
                                                 required:
                                                 - key
                                                 - operator
                                                 type: object
                                               type: array
+                                              description: Requirements on the node's `metadata.name`. All must
+                                                hold.
                                           type: object
+                                          description: What a node should match.
                                       required:
                                       - weight
                                       - preference
                                       type: object
                                     type: array
+                                    description: What the scheduler favours, beside `acceleratorSelector.preferredClasses`.
                                 type: object
+                                description: 'As in a pod: the nodes to run on, by their labels.'
                               podAffinity:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                description: 'As in a pod: the pods to run near.'
                               podAntiAffinity:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                description: 'As in a pod: the pods to keep away from.'
                             type: object
                             description: As in a pod. Required node affinity also limits where engines are built.
                           resources:
@@ -2899,22 +3065,29 @@ spec:
                                 additionalProperties:
                                   x-kubernetes-int-or-string: true
                                 type: object
+                                description: 'What the scheduler sets aside, by resource name, such as `cpu: 500m`.'
                               limits:
                                 additionalProperties:
                                   x-kubernetes-int-or-string: true
                                 type: object
+                                description: 'The most that the container may use, by resource name, such as `memory:
+                                  4Gi`.'
                             type: object
                             description: CPU and memory of the Triton container. Its one GPU is added for you.
                           env:
                             items:
                               properties:
                                 name:
+                                  description: The variable's name.
                                   type: string
                                 value:
                                   type: string
+                                  description: Its value.
                                 valueFrom:
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
+                                  description: 'As in a pod: a Secret, a ConfigMap or a field of the pod to take
+                                    the value from.'
                               required:
                               - name
                               type: object
@@ -2934,6 +3107,7 @@ spec:
                             items:
                               properties:
                                 name:
+                                  description: A Secret in the model's namespace.
                                   type: string
                               required:
                               - name

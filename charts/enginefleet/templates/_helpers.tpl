@@ -31,6 +31,7 @@ enginefleet.dev/role: operator
   "placeholderPriorityClass" (ternary "enginefleet-placeholder" "" .Values.placeholders.enabled)
   "source" .Values.source
   "serving" .Values.serving
+  "router" (default dict .Values.router)
   | toJson }}
 {{- end }}
 

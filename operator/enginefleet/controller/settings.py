@@ -25,6 +25,10 @@ class ServingSettings(Schema):
     dra: DraSettings = DraSettings()
 
 
+class RouterSettings(Schema):
+    image: str = "haproxy:3.2.21"
+
+
 class Settings(Schema):
     namespace: str
     image: str
@@ -36,3 +40,4 @@ class Settings(Schema):
     """Empty turns placeholders off."""
     source: SourceSettings = SourceSettings()
     serving: ServingSettings = ServingSettings()
+    router: RouterSettings = RouterSettings()
