@@ -52,6 +52,15 @@ class Mirror:
             if self._is_news(kind, key, version + deleted):
                 self._set(kind, key, version, view)
 
+    def observe_own_write(self, kind: Kind, raw: Json) -> None:
+        """A watch may skip our write and show its undoing first, which then looks like no change at all."""
+        self.observe(kind, raw)
+        key = (raw["metadata"].get("namespace", ""), raw["metadata"]["name"])
+        with self.lock:
+            version, view = self._tables[kind].get(key, (0, None))
+            if view and version > int(raw["metadata"]["resourceVersion"]):
+                self.on_change(self.index.put((kind, *key), view, view))
+
     def relist(self, kube: Kube) -> None:
         """A watch that expires drops its deletions, so only a list can prove that something is gone."""
         for kind, selector in self.selectors.items():

@@ -99,7 +99,7 @@ class Writer:
     def write(self, write: Write) -> Json | None:
         result = self._request(write)
         if result and write.key[0] in self._mirror.selectors:
-            self._mirror.observe(write.key[0], result)
+            self._mirror.observe_own_write(write.key[0], result)
         return result
 
     def _request(self, write: Write) -> Json | None:

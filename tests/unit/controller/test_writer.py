@@ -2,6 +2,7 @@
 
 import pytest
 
+from enginefleet.api.names import READY_LABEL_PREFIX
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.reconciler import Reconciler
 from enginefleet.controller.snapshot import ModelKey
@@ -83,3 +84,23 @@ def test_a_list_leaves_no_tombstone():
     cluster.remove_node("n000")
     cluster.mirror.relist(cluster.api)
     assert all(view for table in cluster.mirror._tables.values() for _, view in table.values())
+
+
+def test_a_write_that_is_undone_before_its_answer_arrives_is_made_again():
+    cluster = Cluster(alike(1))
+    cluster.run(5)
+    api, (node,) = cluster.api, alike(1)
+    stray = {"metadata": {"labels": {READY_LABEL_PREFIX + "gone": "true"}}}
+    merge, watch = api.merge, api.watch
+
+    def undone_at_once(*arguments):
+        api.merge, api.watch = merge, lambda *_: None
+        answer = merge(*arguments)
+        api.watch = watch
+        merge(kinds.NODE, "", node, stray)
+        return answer
+
+    merge(kinds.NODE, "", node, stray)
+    api.merge = undone_at_once
+    cluster.run(5)
+    assert READY_LABEL_PREFIX + "gone" not in api.get(kinds.NODE, "", node)["metadata"]["labels"]
