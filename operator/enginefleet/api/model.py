@@ -28,6 +28,8 @@ class Rollout(Schema):
     """How long a new pod must stay ready before it replaces an old one, and before its release counts as good."""
     drain_seconds: int = Field(20, ge=3, le=3600)
     """How long a stopping pod keeps answering, while clients move to other pods."""
+    hold_on_interface_change: bool = False
+    """Whether a change is held, and not only warned of, when it loses tensor names, types or accepted shapes."""
 
 
 class Placement(Schema):
@@ -92,7 +94,9 @@ class InferenceModel(Resource):
     """A model to compile for each kind of GPU and serve behind one Service."""
 
     spec: ModelSpec
+    """What to serve, and how."""
     status: ModelStatus = ModelStatus()
+    """What the operator has made of the spec."""
 
     @property
     def short_name(self) -> str:

@@ -14,6 +14,8 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Schema
 
+MOST_LOSSES = 16
+
 
 class ModelState(StrEnum):
     PENDING = "Pending"
@@ -28,11 +30,17 @@ class ModelState(StrEnum):
 
 class Condition(Schema):
     type: str
+    """`Ready`, `Reconciling` or `Stalled`."""
     status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
     reason: str
+    """One word for why."""
     message: str = ""
+    """The detail."""
     observed_generation: int = 0
+    """The generation that it describes."""
     last_transition_time: datetime
+    """When `status` last changed."""
 
 
 class FailureInfo(Problem):
@@ -89,9 +97,13 @@ class Release(Schema):
     """All that goes into a pod template."""
 
     revision: Revision
+    """The engines that the pods serve."""
     pod: PodSettings = PodSettings()
+    """The spec's pod settings."""
     preferred_classes: list[str] = []
+    """The spec's `acceleratorSelector.preferredClasses`."""
     drain_seconds: int
+    """The spec's `rollout.drainSeconds`."""
     dra: bool = False
     """Whether pods claim a device, rather than ask the device plugin."""
     template: int = 1
@@ -117,7 +129,9 @@ class Setback(Schema):
     """A failure that is not tried again until `attempt` changes."""
 
     attempt: str
+    """A hash of what was tried."""
     problem: FailureInfo
+    """What went wrong."""
 
 
 class Roll(Schema):
@@ -141,17 +155,23 @@ class Handover(Schema):
     """An old pod that made way for its successor."""
 
     deployment: str
+    """The old pod's Deployment."""
     pod: str
+    """The old pod."""
     node: str = ""
+    """The node whose place changes hands."""
     since: datetime
+    """When the handover began."""
     keep: int | None = None
     """The most pods that the Deployment may have, until the place has changed hands."""
     reserve: bool = False
     """Whether a holder keeps the GPU, since the successor cannot exist yet."""
     freed_at: datetime | None = None
+    """When the old pod was seen to be gone."""
     owed: int = 0
     """How many pods served before. No other pod that serves is stopped until that is made good."""
     retry: str = ""
+    """A hash of the model's `enginefleet.dev/retry` annotation at the time. A change ends the handover."""
 
     @property
     def is_open(self) -> bool:
@@ -162,21 +182,32 @@ class Misplaced(Schema):
     """Nodes that a release's placeholders got, and that could not serve it."""
 
     release: str
+    """The release's ID."""
     nodes: list[str] = []
+    """The nodes' names."""
 
 
 class History(Schema):
     deployed: Release | None = None
+    """The newest release that has been given pods."""
     roll: Roll | None = None
+    """Present until the deployed release is good."""
     last_good: Release | None = None
+    """The last release whose pods all served and stayed ready."""
     outgoing: Release | None = None
     """A release that served, and was replaced before it had become good."""
     handover: Handover | None = None
+    """An old pod that made way for its successor."""
     restarted_at: str = ""
+    """When `kubectl rollout restart` last asked for new pods."""
     previous_revision: str | None = None
+    """The good revision before the last, which nodes keep on disk for a quick way back."""
     failed_fetch: Setback | None = None
+    """A download that is not tried again until something changes."""
     failed_rollout: Setback | None = None
+    """A rollout that was taken back, and is not tried again until something changes."""
     misplaced: Misplaced | None = None
+    """Nodes that a release's placeholders got, and that could not serve it."""
 
     @property
     def releases(self) -> list[Release]:
@@ -199,6 +230,17 @@ class Waiting(Schema):
     """The detail."""
     since: datetime
     """When the wait began."""
+
+
+class InterfaceChange(Schema):
+    revision: str
+    """The revision that loses them."""
+    losses: list[str]
+    """Each tensor name, type or shape that clients could use before, up to 16."""
+
+    @property
+    def summary(self) -> str:
+        return f"clients of the earlier revision may break: {'; '.join(self.losses)}"
 
 
 class ModelStatus(Schema):
@@ -234,6 +276,8 @@ class ModelStatus(Schema):
     """The target revision on each GPU class."""
     interface: Interface | None = None
     """The tensors and shapes that the pods accept."""
+    interface_change: InterfaceChange | None = None
+    """Present while the target revision lacks tensor names, types or shapes that the one before it had."""
     source: PinnedSource | None = None
     """The bytes that `storageUri` resolved to."""
     history: History = History()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model_status import ClassStatus, ModelState, ModelStatus
+from enginefleet.diagnosis import Reason
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
     is_new = failure and not (last and (last.reason, last.time) == (failure.reason, failure.time))
     if failure and is_new and not any(event.reason == failure.reason for event in events):
         events.append(Event("Warning", failure.reason, f"{failure.message} {failure.remedy}"))
+    change = after.interface_change
+    if change and change != before.interface_change and not any(e.reason == Reason.INTERFACE_CHANGED for e in events):
+        events.append(Event("Warning", Reason.INTERFACE_CHANGED.value, change.summary))
     deployed = after.history.deployed
     if deployed and deployed != before.history.deployed:
         restored = after.history.failed_rollout is not None

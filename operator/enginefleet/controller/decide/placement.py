@@ -8,6 +8,7 @@ from functools import cached_property
 
 from enginefleet.api.model_status import Release
 from enginefleet.api.names import READY_LABEL_PREFIX
+from enginefleet.api.network import Interface
 from enginefleet.controller.decide.eligibility import EligibleNode, NodeEngine
 from enginefleet.controller.fleet import PoolKey
 
@@ -69,6 +70,11 @@ class Placement:
     def last_verified(self) -> datetime | None:
         reports = [engine.report for node in self.ready_nodes for engine in node.engines]
         return max((report.since for report in reports if report and report.since), default=None)
+
+    @cached_property
+    def interface(self) -> Interface | None:
+        name = self.release.revision.name
+        return next((found for node in self.ready_nodes if (found := node.agent.interfaces.get(name))), None)
 
     def _has_work(self, node: EligibleNode) -> bool:
         return any(not (e.is_ready or e.problem or e.gpu_class in self.doomed_classes) for e in node.wanted)

@@ -9,10 +9,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from enginefleet.api.model_status import FailureInfo, History, Release
+from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release
 from enginefleet.api.problem import Problem
 from enginefleet.controller.decide.failures import load_failures
 from enginefleet.controller.decide.handover import Moves, lost_gpu, make_way, review
+from enginefleet.controller.decide.interface import interface_change
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.replicas import share_replicas
 from enginefleet.controller.decide.rollout import Hold, advance, follow
@@ -29,6 +30,7 @@ class RolloutStep:
     deployed: Placement | None
     obstacle: Hold | ModelWait | Problem | None
     failing_pods: Sequence[FailureInfo]
+    interface_change: InterfaceChange | None
 
 
 def roll_out(
@@ -50,7 +52,8 @@ def roll_out(
     history = review(history, workload)
     taken = lost_gpu(history, workload)
     history = follow(history, workload, failures_of(history.deployed), is_gpu_taken=bool(taken))
-    history, held_by = advance(history, placed(target), placed(history.deployed), workload)
+    change = interface_change(placed(target), history, placements, snapshot.model.status)
+    history, held_by = advance(history, placed(target), placed(history.deployed), change, workload)
 
     fallback = history.fallback if history.roll and not history.roll.alone else None
     serving = [placements[release.id] for release in (history.deployed, fallback) if release]
@@ -64,4 +67,5 @@ def roll_out(
         deployed=placed(history.deployed),
         obstacle=held_by or taken or moves.obstacle,
         failing_pods=(failures_of(history.deployed) or remembered) + failures_of(fallback),
+        interface_change=change,
     )

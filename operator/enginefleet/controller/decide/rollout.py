@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from enginefleet.api.model_status import FailureInfo, History, Release, Roll, Setback
+from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release, Roll, Setback
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.interface import as_problem
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import unschedulable
 from enginefleet.controller.decide.target import attempt_at
@@ -24,6 +25,7 @@ class Hold:
 
     reason: str
     message: str
+    cause: Problem | None = None
 
 
 def follow(history: History, workload: Workload, failures: Sequence[FailureInfo], is_gpu_taken: bool) -> History:
@@ -55,7 +57,11 @@ def follow(history: History, workload: Workload, failures: Sequence[FailureInfo]
 
 
 def advance(
-    history: History, target: Placement | None, current: Placement | None, workload: Workload
+    history: History,
+    target: Placement | None,
+    current: Placement | None,
+    change: InterfaceChange | None,
+    workload: Workload,
 ) -> tuple[History, Hold | ModelWait | None]:
     """Deploy the target, unless something stands in the way."""
     failed = history.failed_rollout
@@ -67,6 +73,8 @@ def advance(
         return history, None
     if history.failed_rollout:
         return history, Hold(ROLLED_BACK, "its pods failed, so the last good revision was restored")
+    if change and workload.model.spec.rollout.hold_on_interface_change and target.release not in history.releases:
+        return history, Hold(HELD, "rollout.holdOnInterfaceChange holds the change", as_problem(change))
     if obstacle := _obstacle(target, current, workload):
         return history, obstacle
     return _start(history, target.release, workload), None

@@ -6,7 +6,6 @@ from datetime import datetime
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Condition, FailureInfo, ModelState, ModelStatus
-from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide import waiting
@@ -89,7 +88,8 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         fetch_progress=situation.source.progress,
         placeholders=situation.placeholders.count,
         gpu_classes=classes,
-        interface=_interface(rollout.deployed) or model.status.interface,
+        interface=(rollout.deployed and rollout.deployed.interface) or model.status.interface,
+        interface_change=rollout.interface_change,
         source=situation.source.pinned,
         history=history.replace(failed_fetch=situation.source.stalled, misplaced=situation.placeholders.misplaced),
     )
@@ -104,6 +104,7 @@ def _failures(situation: Situation) -> list[FailureInfo]:
         *situation.snapshot.refusals,
         history.failed_rollout.problem if history.failed_rollout else None,
         rollout.obstacle if isinstance(rollout.obstacle, Problem) else None,
+        rollout.obstacle.cause if isinstance(rollout.obstacle, Hold) else None,
         refused_pods(history, workload),
     ]
     by_class = [failure for placement in situation.placements for failure in engine_failures(placement)]
@@ -203,10 +204,3 @@ def _stamped(failures: Sequence[FailureInfo], before: FailureInfo | None, now: d
         return None
     same = before and (before.reason, before.gpu_class) == (failures[0].reason, failures[0].gpu_class)
     return failures[0].replace(time=before.time if before and same else now)
-
-
-def _interface(placement: Placement | None) -> Interface | None:
-    if placement is None:
-        return None
-    name = placement.release.revision.name
-    return next((found for node in placement.ready_nodes if (found := node.agent.interfaces.get(name))), None)

@@ -11,6 +11,15 @@ BUILD_SECONDS = 2
 WRONG_ANSWERS = Problem.of(Reason.ACCURACY_LOSS, "the error is 0.5", Stage.VERIFY, Scope.CLASS).to_json()
 
 
+def _interface(revision):
+    batch = revision.get("engine", {}).get("maxBatchSize") or 8
+    return {
+        "inputs": [{"name": "x", "datatype": "FP32", "shape": [-1, 4]}],
+        "outputs": [],
+        "acceptedShapes": [{"x": {"min": [1, 4], "opt": [1, 4], "max": [batch, 4]}}],
+    }
+
+
 class Agents:
     def __init__(self, api):
         self.api, self.compiled, self._source_keys = api, [], {}
@@ -49,7 +58,7 @@ class Agents:
                 )
                 engines.append(engine)
                 sources |= {self._source_keys[name]} if has_source else set()
-                on_disk |= {name: {"inputs": [], "outputs": []}} if engine["state"] == "Ready" else {}
+                on_disk |= {name: _interface(job["revision"])} if engine["state"] == "Ready" else {}
         return report | {"engines": engines, "interfaces": on_disk, "sources": sorted(sources)}
 
     def _advance(self, node, engine, before, job, order, has_source, report):
