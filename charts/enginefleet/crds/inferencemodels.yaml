@@ -762,6 +762,11 @@ spec:
                     maximum: 3600
                     minimum: 3
                     type: integer
+                  holdOnInterfaceChange:
+                    default: false
+                    description: Whether a change is held, and not only warned of, when it loses tensor names, types
+                      or accepted shapes.
+                    type: boolean
                 type: object
                 description: How pods are replaced.
             required:
@@ -817,6 +822,7 @@ spec:
             - fieldPath: .build.optimizationLevel
               message: is only for ONNX; tensorrt-llm takes build.llm
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.optimizationLevel)
+            description: What to serve, and how.
           status:
             properties:
               state:
@@ -860,20 +866,26 @@ spec:
                 items:
                   properties:
                     type:
+                      description: '`Ready`, `Reconciling` or `Stalled`.'
                       type: string
                     status:
+                      description: Whether it holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: One word for why.
                       type: string
                     message:
+                      description: The detail.
                       type: string
                     observedGeneration:
+                      description: The generation that it describes.
                       type: integer
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                   required:
@@ -1148,6 +1160,22 @@ spec:
                 - inputs
                 - outputs
                 type: object
+              interfaceChange:
+                properties:
+                  revision:
+                    description: The revision that loses them.
+                    type: string
+                  losses:
+                    description: Each tensor name, type or shape that clients could use before, up to 16.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - revision
+                - losses
+                type: object
+                description: Present while the target revision lacks tensor names, types or shapes that the one
+                  before it had.
               source:
                 properties:
                   inputs:
@@ -1235,7 +1263,7 @@ spec:
               history:
                 properties:
                   deployed:
-                    description: All that goes into a pod template.
+                    description: The newest release that has been given pods.
                     properties:
                       revision:
                         properties:
@@ -1562,6 +1590,7 @@ spec:
                         - runtime
                         - sourceDigest
                         type: object
+                        description: The engines that the pods serve.
                       pod:
                         properties:
                           nodeSelector:
@@ -1827,11 +1856,14 @@ spec:
                             type: object
                             description: Extra annotations on the model's pods.
                         type: object
+                        description: The spec's pod settings.
                       preferredClasses:
+                        description: The spec's `acceleratorSelector.preferredClasses`.
                         items:
                           type: string
                         type: array
                       drainSeconds:
+                        description: The spec's `rollout.drainSeconds`.
                         type: integer
                       dra:
                         description: Whether pods claim a device, rather than ask the device plugin.
@@ -1848,7 +1880,7 @@ spec:
                     - drainSeconds
                     type: object
                   roll:
-                    description: The deployed release is not good yet.
+                    description: Present until the deployed release is good.
                     properties:
                       since:
                         format: date-time
@@ -1921,7 +1953,7 @@ spec:
                         type: boolean
                     type: object
                   lastGood:
-                    description: All that goes into a pod template.
+                    description: The last release whose pods all served and stayed ready.
                     properties:
                       revision:
                         properties:
@@ -2248,6 +2280,7 @@ spec:
                         - runtime
                         - sourceDigest
                         type: object
+                        description: The engines that the pods serve.
                       pod:
                         properties:
                           nodeSelector:
@@ -2513,11 +2546,14 @@ spec:
                             type: object
                             description: Extra annotations on the model's pods.
                         type: object
+                        description: The spec's pod settings.
                       preferredClasses:
+                        description: The spec's `acceleratorSelector.preferredClasses`.
                         items:
                           type: string
                         type: array
                       drainSeconds:
+                        description: The spec's `rollout.drainSeconds`.
                         type: integer
                       dra:
                         description: Whether pods claim a device, rather than ask the device plugin.
@@ -2861,6 +2897,7 @@ spec:
                         - runtime
                         - sourceDigest
                         type: object
+                        description: The engines that the pods serve.
                       pod:
                         properties:
                           nodeSelector:
@@ -3126,11 +3163,14 @@ spec:
                             type: object
                             description: Extra annotations on the model's pods.
                         type: object
+                        description: The spec's pod settings.
                       preferredClasses:
+                        description: The spec's `acceleratorSelector.preferredClasses`.
                         items:
                           type: string
                         type: array
                       drainSeconds:
+                        description: The spec's `rollout.drainSeconds`.
                         type: integer
                       dra:
                         description: Whether pods claim a device, rather than ask the device plugin.
@@ -3150,12 +3190,16 @@ spec:
                     description: An old pod that made way for its successor.
                     properties:
                       deployment:
+                        description: The old pod's Deployment.
                         type: string
                       pod:
+                        description: The old pod.
                         type: string
                       node:
+                        description: The node whose place changes hands.
                         type: string
                       since:
+                        description: When the handover began.
                         format: date-time
                         type: string
                       keep:
@@ -3167,11 +3211,14 @@ spec:
                       freedAt:
                         format: date-time
                         type: string
+                        description: When the old pod was seen to be gone.
                       owed:
                         description: How many pods served before. No other pod that serves is stopped until that
                           is made good.
                         type: integer
                       retry:
+                        description: A hash of the model's `enginefleet.dev/retry` annotation at the time. A change
+                          ends the handover.
                         type: string
                     required:
                     - deployment
@@ -3179,13 +3226,16 @@ spec:
                     - since
                     type: object
                   restartedAt:
+                    description: When `kubectl rollout restart` last asked for new pods.
                     type: string
                   previousRevision:
                     type: string
+                    description: The good revision before the last, which nodes keep on disk for a quick way back.
                   failedFetch:
-                    description: A failure that is not tried again until `attempt` changes.
+                    description: A download that is not tried again until something changes.
                     properties:
                       attempt:
+                        description: A hash of what was tried.
                         type: string
                       problem:
                         properties:
@@ -3239,14 +3289,16 @@ spec:
                         - reason
                         - message
                         type: object
+                        description: What went wrong.
                     required:
                     - attempt
                     - problem
                     type: object
                   failedRollout:
-                    description: A failure that is not tried again until `attempt` changes.
+                    description: A rollout that was taken back, and is not tried again until something changes.
                     properties:
                       attempt:
+                        description: A hash of what was tried.
                         type: string
                       problem:
                         properties:
@@ -3300,6 +3352,7 @@ spec:
                         - reason
                         - message
                         type: object
+                        description: What went wrong.
                     required:
                     - attempt
                     - problem
@@ -3308,8 +3361,10 @@ spec:
                     description: Nodes that a release's placeholders got, and that could not serve it.
                     properties:
                       release:
+                        description: The release's ID.
                         type: string
                       nodes:
+                        description: The nodes' names.
                         items:
                           type: string
                         type: array
@@ -3320,5 +3375,6 @@ spec:
                 description: The operator's own record, from which it restores the last good revision. Not for programs
                   to read.
             type: object
+            description: What the operator has made of the spec.
         required:
         - spec

@@ -18,6 +18,7 @@ MODEL_LABEL = f"{GROUP}/model"
 REVISION_LABEL = f"{GROUP}/revision"
 RUNTIME_LABEL = f"{GROUP}/runtime"
 RELEASE_LABEL = f"{GROUP}/release"
+GPU_CLASS_LABEL = f"{GROUP}/gpu-class"  # on a running Triton pod, whose class is known only at launch
 NAMESPACE_LABEL = f"{GROUP}/namespace"  # the model's, on what is made for it in the operator's namespace
 
 RETRY_ANNOTATION = f"{GROUP}/retry"

@@ -15,6 +15,7 @@ _STILL_STARTING = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackO
 class Role(StrEnum):
     AGENT = "agent"
     SERVER = "server"
+    ROUTER = "router"
     SOURCE = "source"
     HOLDER = "holder"
     PLACEHOLDER = "placeholder"
