@@ -14,6 +14,7 @@ _MOST_TENSORS = 4096  # more than fit an interface's limit in bytes
 
 class Tensor(Schema):
     name: str
+    """The name that requests and answers use."""
     datatype: str
     """As Triton's protocol spells it, such as `FP32`."""
     shape: list[int]
@@ -39,7 +40,9 @@ class Interface(Schema):
     """What clients send and get."""
 
     inputs: list[Tensor]
+    """The tensors of a request."""
     outputs: list[Tensor]
+    """The tensors of an answer."""
     max_batch_size: int = 0
     """0 where Triton does not batch."""
     accepted_shapes: list[dict[str, ShapeRange]] = []

@@ -19,21 +19,31 @@ FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES)
 
 class Revision(Schema):
     name: str = ""
+    """The model's name and a hash of the other fields."""
     runtime_name: str
+    """The spec's `runtime`."""
     runtime: Runtime
+    """That runtime, as the chart defined it."""
     source_digest: str
+    """The digest of the model's files."""
     model_digest: str | None = None
     """Set where the source includes validation samples, which shape no engine: its digest without those."""
     format: str = "onnx"
+    """The spec's `modelFormat.name`."""
     conversion: int = 1
     """The version of the steps before the compiler. A model keeps its own until it is built again."""
     rebuild: str = ""
     """A hash of the model's `enginefleet.dev/rebuild` annotation."""
     checkpoint: Checkpoint | None = None
+    """A language model's configuration."""
     engine: EngineOptions = EngineOptions()
+    """The fields of the spec's `build` that shape the engine."""
     triton: TritonOptions = TritonOptions()
+    """The spec's `triton`."""
     validation: Validation = Validation()
+    """The spec's `validation`."""
     gpus: GpuFilter = GpuFilter()
+    """The GPUs that may serve it."""
 
     @property
     def gpus_per_pod(self) -> int:
