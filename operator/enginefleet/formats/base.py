@@ -28,6 +28,9 @@ class Format(Protocol):
     build_step: str
     verify_step: str
     """Modules that the agent runs as unprivileged children, on an `engine.task.Task`."""
+    local_checks: tuple[str, ...]
+    """Functions, as `module:name`, that `enginefleet validate` calls with a spec and the user's copy of its model.
+    They refuse what an agent would before it needs a GPU, and return a sentence for each check that they left out."""
 
     def entry_uri(self, storage_uri: str) -> str:
         """The file that is fetched first, and that names the others."""
@@ -40,6 +43,9 @@ class Format(Protocol):
 
     def describe_local(self, path: Path, sha256: str | None) -> Description:
         """In `enginefleet validate`, of the user's own copy."""
+
+    def looks_like_own(self, path: Path) -> bool:
+        """In `enginefleet validate`, where no valid spec names the format. The first format that says so is taken."""
 
     def check_spec(self, spec: ModelSpec, description: Description) -> None:
         """Before any GPU is used."""

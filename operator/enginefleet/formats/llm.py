@@ -24,6 +24,7 @@ class TensorrtLlm:
     conversion = 1
     build_step = "enginefleet.engine.llm.build"
     verify_step = "enginefleet.engine.llm.verify"
+    local_checks: tuple[str, ...] = ()
 
     def entry_uri(self, storage_uri: str) -> str:
         # Elsewhere a question mark is part of a name.
@@ -46,6 +47,9 @@ class TensorrtLlm:
         directory = path if path.is_dir() else path.parent
         has_weights = any(file.suffix in _WEIGHT_SUFFIXES for file in chain(directory.glob("*"), directory.glob("*/*")))
         return Description(checkpoint=checkpoint.describe(directory, weights=has_weights))
+
+    def looks_like_own(self, path: Path) -> bool:
+        return path.is_dir() or path.suffix == ".json"
 
     def check_spec(self, spec: ModelSpec, description: Description) -> None:
         assert description.checkpoint is not None

@@ -23,6 +23,7 @@ class Onnx:
     conversion = 2
     build_step = "enginefleet.engine.build"
     verify_step = "enginefleet.engine.verify"
+    local_checks: tuple[str, ...] = ("enginefleet.engine.local_check:check_graph",)
 
     def entry_uri(self, storage_uri: str) -> str:
         return storage_uri
@@ -49,6 +50,9 @@ class Onnx:
         inputs = check_model(path)
         _check_checksum(path, sha256)
         return Description(inputs=inputs)
+
+    def looks_like_own(self, path: Path) -> bool:
+        return not path.is_dir() and path.suffix != ".json"
 
     def check_spec(self, spec: ModelSpec, description: Description) -> None:
         if inputs := description.inputs:
