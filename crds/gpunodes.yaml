@@ -57,8 +57,10 @@ spec:
                 items:
                   properties:
                     namespace:
+                      description: The model's namespace.
                       type: string
                     model:
+                      description: The model's name.
                       type: string
                     token:
                       description: Marks the model's files in the cache, and opens them to peers.
@@ -66,8 +68,10 @@ spec:
                     revision:
                       properties:
                         name:
+                          description: The model's name and a hash of the other fields.
                           type: string
                         runtimeName:
+                          description: The spec's `runtime`.
                           type: string
                         runtime:
                           properties:
@@ -98,13 +102,16 @@ spec:
                           required:
                           - tritonImage
                           type: object
+                          description: That runtime, as the chart defined it.
                         sourceDigest:
+                          description: The digest of the model's files.
                           type: string
                         modelDigest:
                           type: string
                           description: 'Set where the source includes validation samples, which shape no engine:
                             its digest without those.'
                         format:
+                          description: The spec's `modelFormat.name`.
                           type: string
                         conversion:
                           description: The version of the steps before the compiler. A model keeps its own until
@@ -114,8 +121,7 @@ spec:
                           description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                           type: string
                         checkpoint:
-                          description: What a Hugging Face checkpoint's configuration says, as far as limits and
-                            memory depend on it.
+                          description: A language model's configuration.
                           properties:
                             modelType:
                               type: string
@@ -154,7 +160,7 @@ spec:
                           - parameters
                           type: object
                         engine:
-                          description: Everything that changes the compiled plan.
+                          description: The fields of the spec's `build` that shape the engine.
                           properties:
                             precision:
                               enum:
@@ -306,6 +312,7 @@ spec:
                                 is ready.
                               type: boolean
                           type: object
+                          description: The spec's `triton`.
                         validation:
                           properties:
                             maxRelativeError:
@@ -353,8 +360,9 @@ spec:
                                 plugins. NaN and Inf still fail.
                               type: boolean
                           type: object
+                          description: The spec's `validation`.
                         gpus:
-                          description: Which GPUs may serve a model.
+                          description: The GPUs that may serve it.
                           properties:
                             minComputeCapability:
                               maxLength: 4
@@ -385,27 +393,34 @@ spec:
                       - runtime
                       - sourceDigest
                       type: object
+                      description: What to build and verify.
                     engines:
+                      description: One order for each of the node's GPU classes that the revision may use.
                       items:
                         properties:
                           gpuClass:
+                            description: The GPU class that needs the engine.
                             type: string
                           compile:
                             description: Whether this node may compile. Otherwise it copies from `peers`, or waits
                               for them.
                             type: boolean
                           peers:
+                            description: Other nodes that have it.
                             items:
                               description: A place to download a source or an engine from.
                               properties:
                                 url:
+                                  description: The agent or source pod that has the files.
                                   type: string
                                 certificate:
                                   description: The SHA-256 of the server's certificate.
                                   type: string
                                 token:
+                                  description: Opens the model's files there.
                                   type: string
                                 digest:
+                                  description: The digest that the files must have.
                                   type: string
                               required:
                               - url
@@ -419,17 +434,21 @@ spec:
                         type: object
                       type: array
                     sources:
+                      description: Where the model's files can be downloaded.
                       items:
                         description: A place to download a source or an engine from.
                         properties:
                           url:
+                            description: The agent or source pod that has the files.
                             type: string
                           certificate:
                             description: The SHA-256 of the server's certificate.
                             type: string
                           token:
+                            description: Opens the model's files there.
                             type: string
                           digest:
+                            description: The digest that the files must have.
                             type: string
                         required:
                         - url
@@ -439,10 +458,13 @@ spec:
                         type: object
                       type: array
                     sourceBytes:
+                      description: The size of the model's files.
                       type: integer
                     timeoutSeconds:
+                      description: The model's `build.timeoutSeconds`.
                       type: integer
                     shareGpu:
+                      description: The model's `build.shareGpu`.
                       type: boolean
                     shareEngine:
                       description: False where each node compiles its own.
@@ -505,13 +527,16 @@ spec:
                       required:
                       - tritonImage
                       type: object
+                      description: The runtime that this agent was started for.
                     tensorrtVersion:
                       type: string
                       description: The version found in the builder image.
                     driverVersion:
                       type: string
+                      description: The version of the node's NVIDIA driver.
                     cachePath:
                       type: string
+                      description: The directory on the node that holds this runtime's engines.
                     url:
                       type: string
                       description: Where peers download from.
@@ -564,25 +589,34 @@ spec:
                         type: object
                       type: array
                     gpus:
+                      description: Each whole GPU or MIG instance of the node.
                       items:
                         description: A whole GPU, or one MIG instance.
                         properties:
                           uuid:
+                            description: The driver's ID for it.
                             type: string
                           product:
+                            description: Its product name, such as `NVIDIA L4`.
                             type: string
                           sm:
+                            description: Its compute capability without the dot, such as 89.
                             type: integer
                           gpuClass:
+                            description: Its GPU class, such as `l4-sm89`. GPUs of one class run the same engine.
                             type: string
                           memoryMib:
+                            description: Its memory, in MiB.
                             type: integer
                           migProfile:
                             type: string
+                            description: For a MIG instance, its profile, such as `1g.5gb`.
                           vgpu:
+                            description: Whether it is a hypervisor's virtual GPU.
                             type: boolean
                           memoryPools:
                             type: boolean
+                            description: Whether it offers CUDA memory pools. Absent where unknown.
                           problem:
                             properties:
                               reason:
@@ -677,6 +711,7 @@ spec:
                         type: object
                       type: array
                     engines:
+                      description: One entry for each revision and GPU class that the node holds or works on.
                       items:
                         properties:
                           relativeError:
@@ -692,8 +727,10 @@ spec:
                             description: Batch items a second in the same run, from one client. For a language model,
                               requests a second at full batch.
                           revision:
+                            description: The revision's name.
                             type: string
                           gpuClass:
+                            description: The GPU class that the engine is for.
                             type: string
                           state:
                             enum:
@@ -704,6 +741,7 @@ spec:
                             - Ready
                             - Failed
                             type: string
+                            description: How far the node has got. Only `Ready` lets pods start.
                           since:
                             format: date-time
                             type: string
@@ -711,11 +749,13 @@ spec:
                               for it.
                           progress:
                             type: integer
+                            description: Percent of the build, while it runs.
                           reason:
                             type: string
                             description: What a waiting engine waits for.
                           message:
                             type: string
+                            description: The detail of `reason`, or the build's current phase.
                           problem:
                             properties:
                               reason:
@@ -760,6 +800,7 @@ spec:
                             type: object
                             description: The last failure. It stays while the next attempt runs.
                           attempts:
+                            description: Failed attempts so far.
                             type: integer
                           retry:
                             description: A hash of the assignment's `retry` and of the GPUs when it failed. A change
@@ -770,8 +811,10 @@ spec:
                             description: '`Compiled`, `Peer`, `Store` or `Cache`.'
                           digest:
                             type: string
+                            description: The digest of the engine's files, which a peer checks its copy against.
                           buildSeconds:
                             type: number
+                            description: How long compiling took.
                         required:
                         - revision
                         - gpuClass
@@ -783,9 +826,11 @@ spec:
                         description: What clients send and get.
                         properties:
                           inputs:
+                            description: The tensors of a request.
                             items:
                               properties:
                                 name:
+                                  description: The name that requests and answers use.
                                   type: string
                                 datatype:
                                   description: As Triton's protocol spells it, such as `FP32`.
@@ -805,9 +850,11 @@ spec:
                               type: object
                             type: array
                           outputs:
+                            description: The tensors of an answer.
                             items:
                               properties:
                                 name:
+                                  description: The name that requests and answers use.
                                   type: string
                                 datatype:
                                   description: As Triton's protocol spells it, such as `FP32`.
@@ -912,8 +959,10 @@ spec:
                       description: GPUs to keep from the scheduler while a build runs.
                       properties:
                         resource:
+                          description: The extended resource, such as `nvidia.com/gpu`.
                           type: string
                         count:
+                          description: How many of it.
                           type: integer
                       required:
                       - resource
@@ -940,16 +989,22 @@ spec:
               summary:
                 properties:
                   gpus:
+                    description: How many there are of each product.
                     type: string
                   sm:
+                    description: Their compute capabilities, without the dot.
                     type: string
                   classes:
+                    description: Their GPU classes.
                     type: string
                   driver:
+                    description: The driver's version.
                     type: string
                   engines:
+                    description: Engines that are ready, out of all that the node reports, such as `3/4`.
                     type: string
                   problem:
+                    description: The reasons of all that is wrong with the node, its GPUs and its engines.
                     type: string
                 required:
                 - gpus
@@ -961,3 +1016,4 @@ spec:
                 type: object
                 description: The columns of `kubectl get`, written by the operator.
             type: object
+            description: What the node's agents have found and made.

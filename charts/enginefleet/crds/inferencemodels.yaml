@@ -1042,9 +1042,11 @@ spec:
                 description: The tensors and shapes that the pods accept.
                 properties:
                   inputs:
+                    description: The tensors of a request.
                     items:
                       properties:
                         name:
+                          description: The name that requests and answers use.
                           type: string
                         datatype:
                           description: As Triton's protocol spells it, such as `FP32`.
@@ -1064,9 +1066,11 @@ spec:
                       type: object
                     type: array
                   outputs:
+                    description: The tensors of an answer.
                     items:
                       properties:
                         name:
+                          description: The name that requests and answers use.
                           type: string
                         datatype:
                           description: As Triton's protocol spells it, such as `FP32`.
@@ -1182,6 +1186,7 @@ spec:
                     items:
                       properties:
                         name:
+                          description: The name that requests and answers use.
                           type: string
                         datatype:
                           description: As Triton's protocol spells it, such as `FP32`.
@@ -1268,8 +1273,10 @@ spec:
                       revision:
                         properties:
                           name:
+                            description: The model's name and a hash of the other fields.
                             type: string
                           runtimeName:
+                            description: The spec's `runtime`.
                             type: string
                           runtime:
                             properties:
@@ -1300,13 +1307,16 @@ spec:
                             required:
                             - tritonImage
                             type: object
+                            description: That runtime, as the chart defined it.
                           sourceDigest:
+                            description: The digest of the model's files.
                             type: string
                           modelDigest:
                             type: string
                             description: 'Set where the source includes validation samples, which shape no engine:
                               its digest without those.'
                           format:
+                            description: The spec's `modelFormat.name`.
                             type: string
                           conversion:
                             description: The version of the steps before the compiler. A model keeps its own until
@@ -1316,8 +1326,7 @@ spec:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                             type: string
                           checkpoint:
-                            description: What a Hugging Face checkpoint's configuration says, as far as limits and
-                              memory depend on it.
+                            description: A language model's configuration.
                             properties:
                               modelType:
                                 type: string
@@ -1356,7 +1365,7 @@ spec:
                             - parameters
                             type: object
                           engine:
-                            description: Everything that changes the compiled plan.
+                            description: The fields of the spec's `build` that shape the engine.
                             properties:
                               precision:
                                 enum:
@@ -1511,6 +1520,7 @@ spec:
                                   it is ready.
                                 type: boolean
                             type: object
+                            description: The spec's `triton`.
                           validation:
                             properties:
                               maxRelativeError:
@@ -1558,8 +1568,9 @@ spec:
                                   with plugins. NaN and Inf still fail.
                                 type: boolean
                             type: object
+                            description: The spec's `validation`.
                           gpus:
-                            description: Which GPUs may serve a model.
+                            description: The GPUs that may serve it.
                             properties:
                               minComputeCapability:
                                 maxLength: 4
@@ -1958,8 +1969,10 @@ spec:
                       revision:
                         properties:
                           name:
+                            description: The model's name and a hash of the other fields.
                             type: string
                           runtimeName:
+                            description: The spec's `runtime`.
                             type: string
                           runtime:
                             properties:
@@ -1990,13 +2003,16 @@ spec:
                             required:
                             - tritonImage
                             type: object
+                            description: That runtime, as the chart defined it.
                           sourceDigest:
+                            description: The digest of the model's files.
                             type: string
                           modelDigest:
                             type: string
                             description: 'Set where the source includes validation samples, which shape no engine:
                               its digest without those.'
                           format:
+                            description: The spec's `modelFormat.name`.
                             type: string
                           conversion:
                             description: The version of the steps before the compiler. A model keeps its own until
@@ -2006,8 +2022,7 @@ spec:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                             type: string
                           checkpoint:
-                            description: What a Hugging Face checkpoint's configuration says, as far as limits and
-                              memory depend on it.
+                            description: A language model's configuration.
                             properties:
                               modelType:
                                 type: string
@@ -2046,7 +2061,7 @@ spec:
                             - parameters
                             type: object
                           engine:
-                            description: Everything that changes the compiled plan.
+                            description: The fields of the spec's `build` that shape the engine.
                             properties:
                               precision:
                                 enum:
@@ -2201,6 +2216,7 @@ spec:
                                   it is ready.
                                 type: boolean
                             type: object
+                            description: The spec's `triton`.
                           validation:
                             properties:
                               maxRelativeError:
@@ -2248,8 +2264,9 @@ spec:
                                   with plugins. NaN and Inf still fail.
                                 type: boolean
                             type: object
+                            description: The spec's `validation`.
                           gpus:
-                            description: Which GPUs may serve a model.
+                            description: The GPUs that may serve it.
                             properties:
                               minComputeCapability:
                                 maxLength: 4
@@ -2575,8 +2592,10 @@ spec:
                       revision:
                         properties:
                           name:
+                            description: The model's name and a hash of the other fields.
                             type: string
                           runtimeName:
+                            description: The spec's `runtime`.
                             type: string
                           runtime:
                             properties:
@@ -2607,13 +2626,16 @@ spec:
                             required:
                             - tritonImage
                             type: object
+                            description: That runtime, as the chart defined it.
                           sourceDigest:
+                            description: The digest of the model's files.
                             type: string
                           modelDigest:
                             type: string
                             description: 'Set where the source includes validation samples, which shape no engine:
                               its digest without those.'
                           format:
+                            description: The spec's `modelFormat.name`.
                             type: string
                           conversion:
                             description: The version of the steps before the compiler. A model keeps its own until
@@ -2623,8 +2645,7 @@ spec:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                             type: string
                           checkpoint:
-                            description: What a Hugging Face checkpoint's configuration says, as far as limits and
-                              memory depend on it.
+                            description: A language model's configuration.
                             properties:
                               modelType:
                                 type: string
@@ -2663,7 +2684,7 @@ spec:
                             - parameters
                             type: object
                           engine:
-                            description: Everything that changes the compiled plan.
+                            description: The fields of the spec's `build` that shape the engine.
                             properties:
                               precision:
                                 enum:
@@ -2818,6 +2839,7 @@ spec:
                                   it is ready.
                                 type: boolean
                             type: object
+                            description: The spec's `triton`.
                           validation:
                             properties:
                               maxRelativeError:
@@ -2865,8 +2887,9 @@ spec:
                                   with plugins. NaN and Inf still fail.
                                 type: boolean
                             type: object
+                            description: The spec's `validation`.
                           gpus:
-                            description: Which GPUs may serve a model.
+                            description: The GPUs that may serve it.
                             properties:
                               minComputeCapability:
                                 maxLength: 4

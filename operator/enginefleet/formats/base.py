@@ -1,5 +1,6 @@
 """What a model format must provide, in the order in which a model meets it."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -57,6 +58,9 @@ class Format(Protocol):
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         """The memory that must be free on each GPU, beyond a CUDA context, to build and verify."""
+
+    def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
+        """For `enginefleet infer`: what fills the inputs for which zeros will not do. Pure."""
 
     def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
         """Sentences for `enginefleet explain`. Pure."""

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint, served by TensorRT-LLM: as engines up to 1.2, through its LLM API after."""
 
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -66,12 +67,17 @@ class TensorrtLlm:
         return None
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
-        assert revision.checkpoint is not None
-        return limits.objection(revision.checkpoint, revision.engine.llm, gpu)
+        # `enginefleet explain` asks before the checkpoint has been read.
+        return limits.objection(revision.checkpoint, revision.engine.llm, gpu) if revision.checkpoint else None
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         assert revision.checkpoint is not None
         return limits.bytes_per_gpu(revision.checkpoint, revision.engine.llm)
+
+    def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
+        # Where a model takes several images, the text must say where each goes.
+        takes_several = any(shapes.max[0] > 1 for accepted in interface.accepted_shapes for shapes in accepted.values())
+        return {"text_input": ["<image>\n" * takes_several + "Once upon a time"], "max_tokens": [16]}
 
     def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
         return []

@@ -1,5 +1,6 @@
 """One ONNX graph, with its external data, compiled into one TensorRT plan."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from enginefleet.api.fetch import Description
@@ -75,6 +76,11 @@ class Onnx:
         elif interface.joining.doubt:
             changes.append(f"It would stop joining requests: {interface.joining.doubt}.")
         return changes
+
+    def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
+        # A mask of zeros hides everything, and a mean over nothing is NaN.
+        masks = {tensor.name: [1.0] for tensor in interface.inputs if "mask" in tensor.name.lower()}
+        return masks | {name: tensor.data for sample in spec.validation.samples[:1] for name, tensor in sample.items()}
 
     def why_not_runtime(self, runtime: Runtime, description: Description) -> str | None:
         return "it is for TensorRT-LLM, and has no backend for plans" if runtime.tensorrt_llm_version else None
