@@ -80,6 +80,8 @@ serving:
 router:
   # Stock HAProxy, from a branch with long-term support.
   image: haproxy:3.2.21
+  # The router finds pods by their Services' full names.
+  clusterDomain: cluster.local
 
 # Pods that wake an autoscaled GPU pool when replicas cannot be placed.
 placeholders:

@@ -6,9 +6,7 @@ import pytest
 import yaml
 
 from e2e.cluster.control_plane import api_server
-from e2e.cluster.shell import wait_until
-from enginefleet.api.names import ROLE_LABEL
-from tests.chart.helm import CHART, NAMESPACE, PRESETS, ROOT, RefusedError, find, render, run
+from tests.chart.helm import CHART, NAMESPACE, PRESETS, ROOT, render, run
 
 EXAMPLES = ROOT / "examples"
 OTHER_BRANCHES = (
@@ -46,30 +44,6 @@ def test_what_no_preset_turns_on(kubectl):
 @pytest.mark.parametrize("example", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.stem)
 def test_example(kubectl, example):
     assert_accepted(kubectl, list(yaml.safe_load_all(example.read_text())))
-
-
-def test_the_operator_changes_only_its_own_config_maps(kubectl):
-    kinds = ("ClusterRole", "ClusterRoleBinding", "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding")
-    rules = [find(render(), kind, "enginefleet-operator") for kind in kinds]
-    kubectl("create", "--filename=-", stdin=yaml.dump_all(rules))
-    kubectl("create", "configmap", "theirs")
-    as_operator = partial(kubectl, f"--as=system:serviceaccount:{NAMESPACE}:enginefleet-operator")
-
-    def is_refused(*arguments):
-        try:
-            as_operator(*arguments, "--dry-run=server")
-        except RefusedError as error:
-            return "only its own ConfigMaps" in str(error)
-        return False
-
-    wait_until("the policy", lambda: is_refused("create", "configmap", "other"), timeout=20)
-    assert is_refused("label", "configmap", "theirs", f"{ROLE_LABEL}=router")
-    assert is_refused("delete", "configmap", "theirs")
-    ours = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "ours", "labels": {ROLE_LABEL: "router"}}}
-    as_operator("apply", "--server-side", "--filename=-", stdin=yaml.dump(ours))
-    as_operator("apply", "--server-side", "--filename=-", stdin=yaml.dump(ours | {"data": {"a": "b"}}))
-    assert as_operator("get", "configmaps", f"--selector={ROLE_LABEL}", "--output=name") == "configmap/ours\n"
-    as_operator("delete", "configmap", "ours")
 
 
 def test_the_autoscaler_targets_a_scale_subresource(kubectl):

@@ -134,6 +134,7 @@ def test_no_role_has_wildcards_or_secrets():
         ("agent.cache.hostPath=cache", "hostPath"),
         ("agent.cache.hostPath=/", "hostPath"),
         ("agent.nodeSelector.gpu=true", "nodeSelector"),
+        ("router.clusterDomain=a b", "clusterDomain"),
         ("engineStore.uri=gs://bucket", "uri"),
         ("source.policy.schemes={ftp}", "schemes"),
         ("runtimes.default.tensorrtVersion=10.16", "tensorrtVersion"),

@@ -43,10 +43,6 @@ rules:
   - apiGroups: [""]
     resources: [services, persistentvolumes, persistentvolumeclaims]
     verbs: &owned [get, list, watch, create, patch, delete]
-  # Routers' configurations. The policy below keeps it from changing any other.
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: *owned
   - apiGroups: [apps]
     resources: [deployments]
     verbs: *owned
@@ -67,42 +63,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: enginefleet-operator}
 subjects:
   - {kind: ServiceAccount, name: enginefleet-operator, namespace: {{ .Release.Namespace }}}
----
-# RBAC cannot select by label.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: enginefleet-operator
-  labels: {{- include "enginefleet.labels" . | nindent 4 }}
-spec:
-  failurePolicy: Fail
-  matchConstraints:
-    resourceRules:
-      - apiGroups: [""]
-        apiVersions: [v1]
-        operations: [CREATE, UPDATE, DELETE]
-        resources: [configmaps]
-  matchConditions:
-    - name: is-operator
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:enginefleet-operator"
-  variables:
-    - name: subject
-      expression: 'request.operation == "CREATE" ? object.metadata : oldObject.metadata'
-  validations:
-    - expression: >-
-        "enginefleet.dev/role" in variables.subject.?labels.orValue({}) ||
-        variables.subject.?ownerReferences.orValue([]).exists(owner, owner.apiVersion.startsWith("enginefleet.dev/"))
-      message: the operator may change only its own ConfigMaps
-      reason: Forbidden
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: enginefleet-operator
-  labels: {{- include "enginefleet.labels" . | nindent 4 }}
-spec:
-  policyName: enginefleet-operator
-  validationActions: [Deny]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -27,6 +27,7 @@ class ServingSettings(Schema):
 
 class RouterSettings(Schema):
     image: str = "haproxy:3.2.21"
+    cluster_domain: str = "cluster.local"
 
 
 class Settings(Schema):

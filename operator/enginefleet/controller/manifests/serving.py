@@ -33,7 +33,7 @@ TEMPLATE = 2
 """1: one Deployment, named as the model, for all releases. 2: one for each release."""
 
 HTTP_PORT = 8000
-_PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
+PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
 _RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
 _TRITON_EXIT_SECONDS = 30
@@ -41,7 +41,7 @@ _LONGEST_LOAD_SECONDS = 1800
 
 
 def service(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
-    ports = [{"name": name, "port": port, "targetPort": name} for name, port in _PORTS.items()]
+    ports = [{"name": name, "port": port, "targetPort": name} for name, port in PORTS.items()]
     spec = {"selector": selector(model, Role.SERVER), "ports": ports}
     return Desired(SERVICE, SERVICE.manifest(owned_metadata(model, Role.SERVER, model.short_name, labels), spec=spec))
 
@@ -151,7 +151,7 @@ def _triton(model: InferenceModel, release: Release) -> Json:
             f"--exit-timeout-secs={_TRITON_EXIT_SECONDS}",
         ],
         "env": plain(_environment(release)),
-        "ports": [{"name": name, "containerPort": port} for name, port in _PORTS.items()],
+        "ports": [{"name": name, "containerPort": port} for name, port in PORTS.items()],
         "resources": _resources(release),
         "securityContext": CONTAINER_SECURITY,
         "startupProbe": _probe("/v2/health/ready", period=1, failures=_LONGEST_LOAD_SECONDS),
