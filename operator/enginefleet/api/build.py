@@ -76,6 +76,8 @@ class Build(EngineOptions):
     """Whether a build may use the free memory of a serving GPU when no GPU is free."""
     timeout_seconds: int = Field(3600, ge=1, le=86400)
     """The time after which a build or a verification is killed."""
+    verbose_log: bool = False
+    """Whether the next build and verification log TensorRT's and Triton's verbose lines. It starts neither."""
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**{name: getattr(self, name) for name in EngineOptions.model_fields})

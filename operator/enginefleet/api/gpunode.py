@@ -59,6 +59,10 @@ class Assignment(Schema):
     """False where each node compiles its own."""
     urgent: bool = False
     """Whether pods wait for this revision."""
+    verbose_log: bool = False
+    """The spec's `build.verboseLog`."""
+    steady_speed: bool = False
+    """Whether a router weights by the speed, so that timing it is worth some seconds."""
     retry: str = ""
     """A new value forgets earlier failures."""
     recheck: str = ""
@@ -109,6 +113,10 @@ class EngineState(StrEnum):
     VERIFYING = "Verifying"
     READY = "Ready"
     FAILED = "Failed"
+
+    @property
+    def is_at_work(self) -> bool:
+        return self in (EngineState.FETCHING, EngineState.BUILDING, EngineState.VERIFYING)
 
 
 class EngineReport(Measurements):

@@ -1,5 +1,6 @@
 """A network's inputs and outputs, and what was measured of an engine."""
 
+from enum import StrEnum
 from typing import Annotated
 
 from pydantic import Field
@@ -57,6 +58,23 @@ class Interface(Schema):
     """How each output was compared with the original graph's."""
 
 
+class SpeedBasis(StrEnum):
+    """The best first."""
+
+    STEADY = "Steady"
+    BRIEF = "Brief"
+    BUSY_GPU = "BusyGpu"
+
+
+class Speed(Schema):
+    requests_per_second: float
+    """What one pod answers at the first profile's usual shape, by Triton's own clock.
+    For a language model, at full batch."""
+    basis: SpeedBasis
+    """`Steady`: timed for seconds on a GPU that no pod had. `Brief`: timed there for up to half a second.
+    `BusyGpu`: timed beside a pod, so perhaps too low. A better figure replaces a worse one."""
+
+
 class Measurements(Schema):
     relative_error: float | None = None
     """The largest relative L2 error of any output against ONNX Runtime."""
@@ -65,3 +83,7 @@ class Measurements(Schema):
     For a language model, of one short prompt and an answer of up to 128 tokens."""
     throughput_per_second: float | None = None
     """Batch items a second in the same run, from one client. For a language model, requests a second at full batch."""
+    speed: Speed | None = None
+    """The figure by which the router weights the class."""
+    memory_mib: int | None = Field(None, alias="memoryMiB")
+    """The GPU memory that Triton held after the largest shapes. Builds beside a pod leave it that much."""

@@ -7,13 +7,15 @@ from enginefleet.api.accelerators import GpuFilter
 from enginefleet.api.build import EngineOptions, TritonOptions, Validation
 from enginefleet.api.llm import Checkpoint
 from enginefleet.api.names import fingerprint, short_name
+from enginefleet.api.overrides import ClassOverride, ClassOverrides
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Metadata, Schema
 
 _HASH_VERSION = 1
 
 _CONVERSION_2, _REBUILD, _SAMPLE_FILES = "Conversion2", "Rebuild", "SampleFiles"
-FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES)
+_CLASS_OVERRIDES = "ClassOverrides"
+FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES, _CLASS_OVERRIDES)
 """All that a revision may need of an agent. An older agent would drop the fields, and compute another key."""
 
 
@@ -44,6 +46,10 @@ class Revision(Schema):
     """The spec's `validation`."""
     gpus: GpuFilter = GpuFilter()
     """The GPUs that may serve it."""
+    after: list[str] = []
+    """For a fallback: the runtimes that come first. It is only for GPUs that none of them can serve."""
+    overrides: ClassOverrides = []
+    """The spec's `classOverrides`."""
 
     @property
     def gpus_per_pod(self) -> int:
@@ -52,7 +58,17 @@ class Revision(Schema):
     @property
     def features(self) -> set[str]:
         needs = {_CONVERSION_2: self.conversion > 1, _REBUILD: self.rebuild, _SAMPLE_FILES: self.validation.samples_uri}
+        needs[_CLASS_OVERRIDES] = bool(self.overrides)
         return {feature for feature, is_needed in needs.items() if is_needed}
+
+    def override_for(self, gpu_class: str) -> ClassOverride | None:
+        return next((override for override in self.overrides if override.selector.matches(gpu_class)), None)
+
+    def for_class(self, gpu_class: str) -> "Revision":
+        """With the options that hold on this class."""
+        if not (override := self.override_for(gpu_class)):
+            return self
+        return self.replace(engine=override.engine_options(self.engine), triton=override.triton_options(self.triton))
 
     def named_for(self, model: Metadata) -> "Revision":
         content = fingerprint([_HASH_VERSION, model.uid, self.replace(name="").without_defaults()])
@@ -62,7 +78,7 @@ class Revision(Schema):
         inputs = {
             "namespace": namespace,
             "source": self.model_digest or self.source_digest,
-            "options": self.engine.without_defaults(),
+            "options": self.for_class(gpu_class).engine.without_defaults(),
             "plugins": [plugin.sha256 for plugin in self.runtime.plugins],
             "tensorrt": self.runtime.tensorrt_version,
             "tensorrt-llm": self.runtime.tensorrt_llm_version,

@@ -21,7 +21,6 @@ from enginefleet.controller.sharing import lean, shared
 FAN_OUT = 3
 """How many nodes copy from one node at a time. Each then feeds as many again."""
 _BUILDERS_TRIED = 3  # so that a build that always fails backs off, rather than tour the fleet
-_AT_WORK = (EngineState.FETCHING, EngineState.BUILDING, EngineState.VERIFYING)
 _T = TypeVar("_T")
 
 
@@ -221,7 +220,7 @@ def _offer(model: InferenceModel, eligible: EligibleNode, path: str, digest: str
 
 
 def _is_at_work(engine: NodeEngine) -> bool:
-    return engine.report is not None and engine.report.state in _AT_WORK
+    return engine.report is not None and engine.report.state.is_at_work
 
 
 def _may_be_copying(placement: Placement, engine: NodeEngine) -> bool:

@@ -9,6 +9,7 @@ from enginefleet.api.model_status import Release
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import Revision
 from enginefleet.api.scopes import scoped
+from enginefleet.controller.decide.fallback import awaits_earlier_runtime, left_to
 from enginefleet.controller.decide.scheduling import gpus_behind, why_not_schedulable
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.views import GpuNodeView, Node, Role
@@ -91,7 +92,9 @@ def examine(fleet: Fleet, name: str, release: Release) -> EligibleNode | None:
     agent = fleet.agent(name, revision.runtime_name)
     if agent is None or why_not_schedulable(release.pod, node := fleet.nodes[name]):
         return None
-    if not (engines := engines_on(node, fleet.gpu_nodes[name], release)):
+    if awaits_earlier_runtime(fleet, name, revision) or not (
+        engines := engines_on(node, fleet.gpu_nodes[name], release)
+    ):
         return None
     usable = sum(len(engine.gpus) for engine in engines if not engine.skipped)
     offered = usable if release.dra else node.devices(release.gpu_resource)
@@ -110,10 +113,11 @@ def examine(fleet: Fleet, name: str, release: Release) -> EligibleNode | None:
 
 
 def engines_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[NodeEngine]:
-    """One for each GPU class that the model selects here. Empty where it selects none."""
+    """One for each GPU class that the model selects here. Empty where it selects none, or an earlier runtime does."""
     revision = release.revision
     agent = gpu_node.agents[revision.runtime_name]
     gpus = agent.gpus if release.dra else gpus_behind(release.gpu_resource, agent.gpus, node)
+    gpus = left_to(release, gpus, gpu_node)
     by_class = defaultdict(list)
     for gpu in gpus:
         if gpu.gpu_class in by_class or revision.gpus.admits(gpu.product, gpu.sm):

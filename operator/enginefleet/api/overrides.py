@@ -1,0 +1,38 @@
+"""Options that differ by GPU class."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from enginefleet.api.accelerators import ClassSelector
+from enginefleet.api.build import MAX_PROFILES, EngineOptions, Profile, TritonOptions
+from enginefleet.api.schema import Rule, Schema
+
+
+class ClassOverride(Schema):
+    selector: ClassSelector
+    """The GPU classes that it is for."""
+    precision: Literal["fp32", "fp16"] | None = None
+    """In place of `build.precision`."""
+    profiles: Annotated[list[Profile], Field(min_length=1, max_length=MAX_PROFILES)] | None = None
+    """In place of `build.profiles`. Each of the model's own profiles must lie within one of these, since a client
+    cannot choose its pod."""
+    instance_count: int | None = Field(None, ge=1, le=64)
+    """In place of `triton.instanceCount`."""
+
+    rules = (
+        Rule(
+            "must set precision, profiles or instanceCount",
+            "has(self.precision) || has(self.profiles) || has(self.instanceCount)",
+            lambda override: bool(override.precision or override.profiles or override.instance_count),
+        ),
+    )
+
+    def engine_options(self, base: EngineOptions) -> EngineOptions:
+        return base.replace(precision=self.precision or base.precision, profiles=self.profiles or base.profiles)
+
+    def triton_options(self, base: TritonOptions) -> TritonOptions:
+        return base.replace(instance_count=self.instance_count or base.instance_count)
+
+
+ClassOverrides = Annotated[list[ClassOverride], Field(max_length=8)]
