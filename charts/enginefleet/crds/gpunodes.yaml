@@ -388,6 +388,103 @@ spec:
                               description: The extended resource that a pod asks for, such as `nvidia.com/mig-1g.5gb`.
                                 By default, the chart's `serving.gpuResource`.
                           type: object
+                        after:
+                          description: 'For a fallback: the runtimes that come first. It is only for GPUs that none
+                            of them can serve.'
+                          items:
+                            type: string
+                          type: array
+                        overrides:
+                          description: The spec's `classOverrides`.
+                          items:
+                            properties:
+                              selector:
+                                description: The GPU classes that it is for.
+                                properties:
+                                  classes:
+                                    description: Names of GPU classes, such as `t4-sm75`.
+                                    items:
+                                      pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                                      type: string
+                                    maxItems: 32
+                                    type: array
+                                  products:
+                                    description: Whole words of the product as the class's name has it, such as
+                                      `A100` or `RTX 4090`.
+                                    items:
+                                      maxLength: 64
+                                      minLength: 1
+                                      type: string
+                                    maxItems: 32
+                                    type: array
+                                  minComputeCapability:
+                                    maxLength: 4
+                                    pattern: ^[0-9]{1,2}\.[0-9]$
+                                    type: string
+                                    description: The oldest GPU that matches, such as `"8.0"`.
+                                  maxComputeCapability:
+                                    maxLength: 4
+                                    pattern: ^[0-9]{1,2}\.[0-9]$
+                                    type: string
+                                    description: The newest GPU that matches.
+                                type: object
+                              precision:
+                                enum:
+                                - fp32
+                                - fp16
+                                type: string
+                                description: In place of `build.precision`.
+                              profiles:
+                                items:
+                                  additionalProperties:
+                                    properties:
+                                      min:
+                                        description: The smallest shape that the engine accepts, batch axis included.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      opt:
+                                        description: The usual shape, for which TensorRT tunes.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      max:
+                                        description: The largest shape that the engine accepts.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                    required:
+                                    - min
+                                    - opt
+                                    - max
+                                    type: object
+                                  maxProperties: 128
+                                  minProperties: 1
+                                  type: object
+                                maxItems: 16
+                                minItems: 1
+                                type: array
+                                description: In place of `build.profiles`. Each of the model's own profiles must
+                                  lie within one of these, since a client cannot choose its pod.
+                              instanceCount:
+                                maximum: 64
+                                minimum: 1
+                                type: integer
+                                description: In place of `triton.instanceCount`.
+                            required:
+                            - selector
+                            type: object
+                          maxItems: 8
+                          type: array
                       required:
                       - runtimeName
                       - runtime
@@ -471,6 +568,12 @@ spec:
                       type: boolean
                     urgent:
                       description: Whether pods wait for this revision.
+                      type: boolean
+                    verboseLog:
+                      description: The spec's `build.verboseLog`.
+                      type: boolean
+                    steadySpeed:
+                      description: Whether a router weights by the speed, so that timing it is worth some seconds.
                       type: boolean
                     retry:
                       description: A new value forgets earlier failures.
@@ -617,6 +720,14 @@ spec:
                           memoryPools:
                             type: boolean
                             description: Whether it offers CUDA memory pools. Absent where unknown.
+                          exclusive:
+                            description: Whether it takes one process at a time, with no MPS server that the agent
+                              could join. No build shares it.
+                            type: boolean
+                          unifiedMemory:
+                            description: Whether it has no memory of its own, as a GB10. `memoryMiB` is then the
+                              node's.
+                            type: boolean
                           problem:
                             properties:
                               reason:
@@ -726,6 +837,30 @@ spec:
                             type: number
                             description: Batch items a second in the same run, from one client. For a language model,
                               requests a second at full batch.
+                          speed:
+                            properties:
+                              requestsPerSecond:
+                                description: What one pod answers at the first profile's usual shape, by Triton's
+                                  own clock. For a language model, at full batch.
+                                type: number
+                              basis:
+                                description: '`Steady`: timed for seconds on a GPU that no pod had. `Brief`: timed
+                                  there for up to half a second. `BusyGpu`: timed beside a pod, so perhaps too low.
+                                  A better figure replaces a worse one.'
+                                enum:
+                                - Steady
+                                - Brief
+                                - BusyGpu
+                                type: string
+                            required:
+                            - requestsPerSecond
+                            - basis
+                            type: object
+                            description: The figure by which the router weights the class.
+                          memoryMiB:
+                            type: integer
+                            description: The GPU memory that Triton held after the largest shapes. Builds beside
+                              a pod leave it that much.
                           revision:
                             description: The revision's name.
                             type: string
@@ -974,6 +1109,11 @@ spec:
                       type: object
                       description: By resource name, the GPUs that no pod has, other than holders and placeholders.
                         Absent where unknown.
+                    podClasses:
+                      additionalProperties:
+                        type: string
+                      description: On a node with several GPU classes, the class that each Triton pod got, by `namespace/name`.
+                      type: object
                     features:
                       description: What this agent understands beyond the first release. It is given no revision
                         that needs more.

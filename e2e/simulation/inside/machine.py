@@ -11,6 +11,7 @@ _CUDA_13 = 13000
 _INSUFFICIENT_DRIVER = (35, "CUDA driver version is insufficient for CUDA runtime version")
 _NO_DEVICE = (100, "no CUDA-capable device is detected")
 _OUT_OF_MEMORY = (2, "out of memory")
+_UNAVAILABLE = (46, "CUDA-capable device(s) is/are busy or unavailable")
 
 
 class CudaError(Exception):
@@ -28,8 +29,9 @@ def visible_gpus() -> list[Gpu]:
         raise CudaError(*_INSUFFICIENT_DRIVER) from None
     if driver.cuInit(0):
         raise CudaError(*_NO_DEVICE)
-    fixture = Fixture.read()
-    if fixture.cuda_driver_version < _CUDA_13:
+    fixture, version = Fixture.read(), ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    if version.value < _CUDA_13:
         raise CudaError(*_INSUFFICIENT_DRIVER)
     by_identity = {uuid.UUID(device.uuid[len("GPU-") :]).bytes: device for device in fixture.devices()}
     gpus: list[Gpu] = []
@@ -42,8 +44,8 @@ def visible_gpus() -> list[Gpu]:
 def open_context(ordinal: int = 0) -> None:
     """It lasts as long as the process. Call `visible_gpus` first."""
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal):
-        raise CudaError(*_OUT_OF_MEMORY)
+    if code := driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal):
+        raise CudaError(*(_UNAVAILABLE if code == _UNAVAILABLE[0] else _OUT_OF_MEMORY))
     driver.cuCtxSetCurrent(context)
 
 

@@ -95,6 +95,10 @@ class Gpu(Schema):
     """Whether it is a hypervisor's virtual GPU."""
     memory_pools: bool | None = None
     """Whether it offers CUDA memory pools. Absent where unknown."""
+    exclusive: bool = False
+    """Whether it takes one process at a time, with no MPS server that the agent could join. No build shares it."""
+    unified_memory: bool = False
+    """Whether it has no memory of its own, as a GB10. `memoryMiB` is then the node's."""
     problem: Problem | None = None
     """Why this GPU is not used."""
     limitation: Problem | None = None
@@ -184,6 +188,8 @@ class AgentReport(Schema):
     """GPUs to keep from the scheduler while a build runs."""
     free_gpus: dict[str, int] | None = None
     """By resource name, the GPUs that no pod has, other than holders and placeholders. Absent where unknown."""
+    pod_classes: dict[str, str] = {}
+    """On a node with several GPU classes, the class that each Triton pod got, by `namespace/name`."""
     features: list[str] = []
     """What this agent understands beyond the first release. It is given no revision that needs more."""
 
