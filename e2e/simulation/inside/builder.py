@@ -87,7 +87,7 @@ class Builder(rtx.Builder):
         return BuilderConfig(super().create_builder_config(), self._logger, owner)
 
     def build_serialized_network(self, network: rtx.INetworkDefinition, config: BuilderConfig) -> memoryview | None:
-        target = getattr(rtx.ComputeCapability, f"SM{self._gpu.sm}", None)
+        target = _target(self._gpu.sm, self._version)
         if target is None:
             self._logger.log(
                 _Severity.ERROR,
@@ -124,6 +124,14 @@ class Builder(rtx.Builder):
         ]
         header = Header(self._gpu.sm, self._gpu.name, self._version, inputs, outputs, profiles, fp16)
         return Plan(header, compiled, model.SerializeToString())
+
+
+def _target(sm: int, version: str) -> rtx.ComputeCapability | None:
+    """TensorRT-RTX has no Volta, so a V100's plan holds Ampere's code under a header that says SM 70."""
+    release = tuple(map(int, version.split(".")[:2]))
+    if sm >= 100 and release < (10, 8):
+        return None
+    return getattr(rtx.ComputeCapability, f"SM{80 if sm == 70 and release < (10, 5) else sm}", None)
 
 
 def _describe(tensor: rtx.ITensor) -> tuple[str, Tensor]:

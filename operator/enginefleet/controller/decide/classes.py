@@ -1,6 +1,6 @@
 """Sum a placement up by GPU class, so that a model's status does not grow with the fleet."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from enginefleet.api.accelerators import compute_capability_of
 from enginefleet.api.gpunode import EngineReport, EngineState
@@ -11,6 +11,7 @@ from enginefleet.controller.decide.placement import Placement
 from enginefleet.diagnosis import Reason
 
 SKIPPED = "Skipped"
+_MOST_NAMED = 20
 _MOST_TELLING = (EngineState.BUILDING, EngineState.VERIFYING, EngineState.FETCHING, EngineState.FAILED)
 
 
@@ -19,6 +20,16 @@ def class_statuses(placement: Placement, load_failures: Sequence[FailureInfo]) -
         _class_status(placement, engines, [failure for failure in load_failures if failure.gpu_class == name])
         for name, engines in placement.classes.items()
     ]
+
+
+def unknown_preferences(preferred: Sequence[str], existing: Collection[str]) -> str | None:
+    """What to tell a user whose `preferredClasses` name a class that no node has."""
+    if not (unknown := [name for name in dict.fromkeys(preferred) if name not in existing]):
+        return None
+    names = sorted(set(existing))
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    there = f"the GPU classes are {', '.join(names[:_MOST_NAMED])}{more}" if names else "no node has reported a GPU"
+    return f"acceleratorSelector.preferredClasses names {', '.join(unknown)}, which no node has; {there}"
 
 
 def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: Sequence[FailureInfo]) -> ClassStatus:
