@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,14 @@ class UnreadableError(Exception):
 
 
 class _Loader(yaml.CSafeLoader):
-    """Where kubectl's YAML differs from PyYAML's: `1e-2` is a number, and a date, `12:30` and `=` are text."""
+    """Where kubectl's YAML differs from PyYAML's: `1e-2` is a number, `y` and `n` are booleans, and a date, `12:30`
+    and `=` are text."""
+
+    bool_values = yaml.CSafeLoader.bool_values | {"y": True, "n": False}
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_keys(node, set())
+        return super().construct_document(node)  # type: ignore[no-untyped-call]
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
@@ -30,6 +38,35 @@ class _Loader(yaml.CSafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9]\.?[eE][-+]?[0-9]+$"), list("-+.0123456789")
 )
+_Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("[yYnN]$"), list("yYnN"))
+
+
+def _check_keys(node: yaml.Node, visited: set[yaml.Node]) -> None:
+    """Of a key given twice kubectl keeps the last without a word, and the first is then believed to be in force."""
+    if isinstance(node, yaml.ScalarNode) or node in visited:
+        return
+    visited.add(node)
+    lines: dict[str, int] = {}
+    for entry in node.value:
+        key, value = entry if isinstance(entry, tuple) else (None, entry)
+        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                where = f"line {line}" if lines[key.value] == line else f"lines {lines[key.value]} and {line}"
+                raise _given_twice(key.value, f", on {where}")
+            lines[key.value] = line
+        _check_keys(value, visited)
+
+
+def _json_object(entries: list[tuple[str, Any]]) -> Json:
+    for key, count in Counter(key for key, _ in entries).items():
+        if count > 1:
+            raise _given_twice(key)
+    return dict(entries)
+
+
+def _given_twice(key: str, where: str = "") -> UnreadableError:
+    return UnreadableError(f"the key {key[:80]!r} is given twice{where}, and only the last would count")
 
 
 def read_file(path: Path) -> list[Json]:
@@ -66,7 +103,7 @@ def _documents(content: bytes) -> list[Any]:
             raise
     documents = []
     while text:
-        document, end = json.JSONDecoder().raw_decode(text)
+        document, end = json.JSONDecoder(object_pairs_hook=_json_object).raw_decode(text)
         documents.append(document)
         text = text[end:].lstrip()
     return documents
@@ -84,10 +121,14 @@ def _objects(document: Any) -> Iterator[Json]:
         yield document
 
 
+def _key_as_sent(key: object) -> str:
+    return json.dumps(key) if isinstance(key, bool) else str(key)
+
+
 def _as_sent(value: Any) -> Any:
     """What the API server would see: keys are text, `8.0` is 8, and a null field is no field."""
     if isinstance(value, dict):
-        return {str(key): _as_sent(item) for key, item in value.items() if item is not None}
+        return {_key_as_sent(key): _as_sent(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_as_sent(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -14,6 +14,7 @@ from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import API_VERSION, GROUP
 from enginefleet.api.schema import Json, RuleError
 from enginefleet.cli.metadata_check import metadata_faults
+from enginefleet.cli.pod_check import pod_faults
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.profiles import FieldFailure
 
@@ -58,6 +59,8 @@ def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
         text = json.dumps(document.get("spec", {}), default=str)
         spec = ModelSpec.model_validate_json(text, strict=True, extra="forbid", by_name=False)
         faults += out_of_bounds(json.loads(text), openapi_schema(InferenceModel)["properties"]["spec"], "spec")
+        # Of two messages for one field the last is shown, and the CRD's is the one that kubectl would show.
+        faults = [*pod_faults(spec), *faults]
     except ValidationError as error:
         faults += [_described(fault) for fault in error.errors()]
     findings = [Finding(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
