@@ -1239,24 +1239,32 @@ spec:
                     description: A language model's configuration.
                     properties:
                       modelType:
+                        description: '`model_type` in its config.json, such as `llama`.'
                         type: string
                       dtype:
+                        description: The type of its weights.
                         enum:
                         - float16
                         - bfloat16
                         - float32
                         type: string
                       contextLength:
+                        description: The most tokens that it can attend to.
                         type: integer
                       layers:
+                        description: Its decoder layers.
                         type: integer
                       heads:
+                        description: Attention heads in each layer.
                         type: integer
                       kvHeads:
+                        description: Key and value heads in each layer.
                         type: integer
                       headSize:
+                        description: The width of one head.
                         type: integer
                       parameters:
+                        description: The number of its weights.
                         type: integer
                       visualTokens:
                         description: For each image. 0 for a text model.
@@ -1310,6 +1318,7 @@ spec:
                           runtime:
                             properties:
                               tritonImage:
+                                description: The image of the serving pods.
                                 type: string
                               tensorrtVersion:
                                 pattern: ^[0-9]+(\.[0-9]+){3}$
@@ -1320,12 +1329,14 @@ spec:
                                 description: Set for a runtime that serves the format `tensorrt-llm`, and then no
                                   other.
                               plugins:
+                                description: TensorRT plugin libraries that builds and pods load.
                                 items:
                                   properties:
                                     path:
                                       description: Where the library is in the builder image.
                                       type: string
                                     sha256:
+                                      description: The checksum that the library must have.
                                       pattern: ^[0-9a-f]{64}$
                                       type: string
                                   required:
@@ -1358,24 +1369,32 @@ spec:
                             description: A language model's configuration.
                             properties:
                               modelType:
+                                description: '`model_type` in its config.json, such as `llama`.'
                                 type: string
                               dtype:
+                                description: The type of its weights.
                                 enum:
                                 - float16
                                 - bfloat16
                                 - float32
                                 type: string
                               contextLength:
+                                description: The most tokens that it can attend to.
                                 type: integer
                               layers:
+                                description: Its decoder layers.
                                 type: integer
                               heads:
+                                description: Attention heads in each layer.
                                 type: integer
                               kvHeads:
+                                description: Key and value heads in each layer.
                                 type: integer
                               headSize:
+                                description: The width of one head.
                                 type: integer
                               parameters:
+                                description: The number of its weights.
                                 type: integer
                               visualTokens:
                                 description: For each image. 0 for a text model.
@@ -2103,6 +2122,7 @@ spec:
                           runtime:
                             properties:
                               tritonImage:
+                                description: The image of the serving pods.
                                 type: string
                               tensorrtVersion:
                                 pattern: ^[0-9]+(\.[0-9]+){3}$
@@ -2113,12 +2133,14 @@ spec:
                                 description: Set for a runtime that serves the format `tensorrt-llm`, and then no
                                   other.
                               plugins:
+                                description: TensorRT plugin libraries that builds and pods load.
                                 items:
                                   properties:
                                     path:
                                       description: Where the library is in the builder image.
                                       type: string
                                     sha256:
+                                      description: The checksum that the library must have.
                                       pattern: ^[0-9a-f]{64}$
                                       type: string
                                   required:
@@ -2151,24 +2173,32 @@ spec:
                             description: A language model's configuration.
                             properties:
                               modelType:
+                                description: '`model_type` in its config.json, such as `llama`.'
                                 type: string
                               dtype:
+                                description: The type of its weights.
                                 enum:
                                 - float16
                                 - bfloat16
                                 - float32
                                 type: string
                               contextLength:
+                                description: The most tokens that it can attend to.
                                 type: integer
                               layers:
+                                description: Its decoder layers.
                                 type: integer
                               heads:
+                                description: Attention heads in each layer.
                                 type: integer
                               kvHeads:
+                                description: Key and value heads in each layer.
                                 type: integer
                               headSize:
+                                description: The width of one head.
                                 type: integer
                               parameters:
+                                description: The number of its weights.
                                 type: integer
                               visualTokens:
                                 description: For each image. 0 for a text model.
@@ -2823,6 +2853,7 @@ spec:
                           runtime:
                             properties:
                               tritonImage:
+                                description: The image of the serving pods.
                                 type: string
                               tensorrtVersion:
                                 pattern: ^[0-9]+(\.[0-9]+){3}$
@@ -2833,12 +2864,14 @@ spec:
                                 description: Set for a runtime that serves the format `tensorrt-llm`, and then no
                                   other.
                               plugins:
+                                description: TensorRT plugin libraries that builds and pods load.
                                 items:
                                   properties:
                                     path:
                                       description: Where the library is in the builder image.
                                       type: string
                                     sha256:
+                                      description: The checksum that the library must have.
                                       pattern: ^[0-9a-f]{64}$
                                       type: string
                                   required:
@@ -2871,24 +2904,32 @@ spec:
                             description: A language model's configuration.
                             properties:
                               modelType:
+                                description: '`model_type` in its config.json, such as `llama`.'
                                 type: string
                               dtype:
+                                description: The type of its weights.
                                 enum:
                                 - float16
                                 - bfloat16
                                 - float32
                                 type: string
                               contextLength:
+                                description: The most tokens that it can attend to.
                                 type: integer
                               layers:
+                                description: Its decoder layers.
                                 type: integer
                               heads:
+                                description: Attention heads in each layer.
                                 type: integer
                               kvHeads:
+                                description: Key and value heads in each layer.
                                 type: integer
                               headSize:
+                                description: The width of one head.
                                 type: integer
                               parameters:
+                                description: The number of its weights.
                                 type: integer
                               visualTokens:
                                 description: For each image. 0 for a text model.

@@ -51,13 +51,21 @@ class Checkpoint(Schema):
     """What a Hugging Face checkpoint's configuration says, as far as limits and memory depend on it."""
 
     model_type: str
+    """`model_type` in its config.json, such as `llama`."""
     dtype: Dtype
+    """The type of its weights."""
     context_length: int
+    """The most tokens that it can attend to."""
     layers: int
+    """Its decoder layers."""
     heads: int
+    """Attention heads in each layer."""
     kv_heads: int
+    """Key and value heads in each layer."""
     head_size: int
+    """The width of one head."""
     parameters: int
+    """The number of its weights."""
     visual_tokens: int = 0
     """For each image. 0 for a text model."""
     image_size: int = 0

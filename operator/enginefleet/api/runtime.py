@@ -9,12 +9,15 @@ class Plugin(Schema):
     path: str
     """Where the library is in the builder image."""
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+    """The checksum that the library must have."""
 
 
 class Runtime(Schema):
     triton_image: str
+    """The image of the serving pods."""
     tensorrt_version: str | None = Field(None, pattern=r"^[0-9]+(\.[0-9]+){3}$")
     """Left out only where TensorRT-LLM runs without TensorRT."""
     tensorrt_llm_version: str | None = None
     """Set for a runtime that serves the format `tensorrt-llm`, and then no other."""
     plugins: list[Plugin] = []
+    """TensorRT plugin libraries that builds and pods load."""

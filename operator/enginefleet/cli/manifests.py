@@ -13,6 +13,7 @@ import yaml
 from enginefleet.api.schema import Json
 
 LARGEST_FILE_BYTES = 16 << 20
+_MOST_VALUES = 2_000_000  # more than fit the 3 MiB that the API server takes in a request
 
 
 class UnreadableError(Exception):
@@ -26,7 +27,8 @@ class _Loader(yaml.CSafeLoader):
     bool_values = yaml.CSafeLoader.bool_values | {"y": True, "n": False}
 
     def construct_document(self, node: yaml.Node) -> Any:
-        _check_keys(node, set())
+        if _checked_size(node, {}) > _MOST_VALUES:
+            raise UnreadableError(f"a document may have {_MOST_VALUES:,} values at most, with its aliases written out")
         return super().construct_document(node)  # type: ignore[no-untyped-call]
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
@@ -41,21 +43,27 @@ _Loader.add_implicit_resolver(
 _Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("[yYnN]$"), list("yYnN"))
 
 
-def _check_keys(node: yaml.Node, visited: set[yaml.Node]) -> None:
+def _checked_size(node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
+    """The number of values in a node, with its aliases written out."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if node not in sizes:
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            _check_keys([key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"])
+            children = [value for _, value in node.value]
+        sizes[node] = 1 + sum(_checked_size(child, sizes) for child in children)
+    return sizes[node]
+
+
+def _check_keys(keys: list[yaml.ScalarNode]) -> None:
     """Of a key given twice kubectl keeps the last without a word, and the first is then believed to be in force."""
-    if isinstance(node, yaml.ScalarNode) or node in visited:
-        return
-    visited.add(node)
     lines: dict[str, int] = {}
-    for entry in node.value:
-        key, value = entry if isinstance(entry, tuple) else (None, entry)
-        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-            line = key.start_mark.line + 1
-            if key.value in lines:
-                where = f"line {line}" if lines[key.value] == line else f"lines {lines[key.value]} and {line}"
-                raise _given_twice(key.value, f", on {where}")
-            lines[key.value] = line
-        _check_keys(value, visited)
+    for key in keys:
+        line = key.start_mark.line + 1
+        if first := lines.get(key.value):
+            raise _given_twice(key.value, f", on line {line}" if first == line else f", on lines {first} and {line}")
+        lines[key.value] = line
 
 
 def _json_object(entries: list[tuple[str, Any]]) -> Json:

@@ -4,6 +4,7 @@ import difflib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -58,13 +59,18 @@ def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
     try:
         text = json.dumps(document.get("spec", {}), default=str)
         spec = ModelSpec.model_validate_json(text, strict=True, extra="forbid", by_name=False)
-        faults += out_of_bounds(json.loads(text), openapi_schema(InferenceModel)["properties"]["spec"], "spec")
+        faults += out_of_bounds(json.loads(text), _schema()["properties"]["spec"], "spec")
         # Of two messages for one field the last is shown, and the CRD's is the one that kubectl would show.
         faults = [*pod_faults(spec), *faults]
     except ValidationError as error:
         faults += [_described(fault) for fault in error.errors()]
     findings = [Finding(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
     return spec, findings + (_size_findings(spec) if spec else [])
+
+
+@cache
+def _schema() -> Json:
+    return openapi_schema(InferenceModel)
 
 
 def _size_findings(spec: ModelSpec) -> list[Finding]:
@@ -95,7 +101,7 @@ def _described(fault: ErrorDetails) -> tuple[str, str]:
 
 def _unknown(path: Sequence[int | str]) -> str:
     """Suggests a neighbour with a like name, or else the same name elsewhere in the spec."""
-    root = node = openapi_schema(InferenceModel)
+    root = node = _schema()
     for step in path[:-1]:
         node = node.get("properties", {}).get(step) or node.get("items") or node.get("additionalProperties") or {}
     typed = str(path[-1]).lower().replace("_", "")

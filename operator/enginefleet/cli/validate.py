@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from importlib.util import find_spec
 from pathlib import Path
+from pkgutil import resolve_name
 
 import click
 
@@ -14,7 +14,6 @@ from enginefleet.cli.manifests import UnreadableError, read_file
 from enginefleet.cli.prepare import INSTALL_RUNTIME
 from enginefleet.cli.spec_check import Finding, check_document, finding_of, is_meant_for_us
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.batching import check_preferred_batches, largest_batch
 from enginefleet.formats import FORMATS
 
 
@@ -84,28 +83,14 @@ def _check_file(path: Path, content: list[Json] | Finding, model: Path | None) -
 
 
 def _check_model(spec: ModelSpec | None, path: Path) -> list[Finding]:
-    is_checkpoint = path.is_dir() or path.suffix == ".json"
-    model_format = FORMATS[spec.model_format.name if spec else "tensorrt-llm" if is_checkpoint else "onnx"]
+    guesses = (candidate for candidate in FORMATS.values() if candidate.looks_like_own(path))
+    model_format = FORMATS[spec.model_format.name] if spec else next(guesses)
     try:
         description = model_format.describe_local(path, spec.sha256 if spec else None)
         if spec:
             model_format.check_spec(spec, description)
-        if spec and not spec.is_llm:
-            _check_graph(spec, path)
+            for left_out in (text for check in model_format.local_checks for text in resolve_name(check)(spec, path)):
+                click.echo(f"{left_out}: {INSTALL_RUNTIME}", err=True)
     except Failure as failure:
         return [finding_of(failure)]
     return []
-
-
-def _check_graph(spec: ModelSpec, path: Path) -> None:
-    from enginefleet.engine.operators import plugin_nodes
-    from enginefleet.engine.prepare import analyse, decide
-
-    if not find_spec("onnxruntime"):
-        click.echo(f"The profiles are checked against the graph, but not run: {INSTALL_RUNTIME}", err=True)
-    with analyse(path, spec.build) as analysis:
-        if spec.validation.compare_outputs and (nodes := plugin_nodes(analysis.model)):
-            message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"
-            raise Failure(Reason.UNSUPPORTED_OPERATOR, message)
-        profiles = decide(analysis, spec.build).profiles
-    check_preferred_batches(largest_batch(analysis.inputs, profiles), spec.triton)

@@ -1,5 +1,6 @@
 """What an agent would refuse in an ONNX graph before it needs a GPU, for `enginefleet validate`."""
 
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,11 +11,12 @@ from enginefleet.engine.operators import plugin_nodes
 from enginefleet.engine.prepare import analyse, decide
 
 
-def check_graph(spec: ModelSpec, path: Path) -> list[str]:
+def check_graph(spec: ModelSpec, path: Path) -> Iterator[str]:
+    if not find_spec("onnxruntime"):
+        yield "The profiles are checked against the graph, but not run"
     with analyse(path, spec.build) as analysis:
         if spec.validation.compare_outputs and (nodes := plugin_nodes(analysis.model)):
             message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"
             raise Failure(Reason.UNSUPPORTED_OPERATOR, message)
         profiles = decide(analysis, spec.build).profiles
     check_preferred_batches(largest_batch(analysis.inputs, profiles), spec.triton)
-    return [] if find_spec("onnxruntime") else ["The profiles are checked against the graph, but not run"]
