@@ -73,6 +73,7 @@ def placeholders(
     metadata = _on_behalf_of(model, Role.PLACEHOLDER, settings)
     pod = pod_spec(
         PodSettings(image_pull_secrets=settings.image_pull_secrets, tolerations=release.pod.tolerations),
+        assigned_ids=settings.assigned_user_ids,
         nodeSelector=release.pod.node_selector,
         affinity=Affinity(node_affinity=nodes),
         priorityClassName=settings.placeholder_priority_class,  # low, so that any real pod preempts them
@@ -103,6 +104,7 @@ def _holder(metadata: Json, node: str, resource: str, gpus: int, settings: Setti
     here = NodeTerm(match_fields=[Requirement(key="metadata.name", operator="In", values=[node])])
     spec = pod_spec(
         PodSettings(image_pull_secrets=settings.image_pull_secrets, tolerations=[Toleration(operator="Exists")]),
+        assigned_ids=settings.assigned_user_ids,
         affinity=Affinity(node_affinity=NodeAffinity(required=NodeTerms(node_selector_terms=[here]))),
         terminationGracePeriodSeconds=0,
         containers=[_sleeper(HOLDER_CONTAINER, resource, gpus, settings)],
