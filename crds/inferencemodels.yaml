@@ -340,8 +340,7 @@ spec:
                     description: 'The most that the container may use, by resource name, such as `memory: 4Gi`.'
                     maxProperties: 1000
                 type: object
-                description: CPU and memory of the Triton container. Its GPUs are added for you. For either one
-                  that is not named here and has no default in the namespace, a request is derived from the model.
+                description: CPU and memory of the Triton container. Its one GPU is added for you.
               env:
                 items:
                   properties:
@@ -418,6 +417,14 @@ spec:
                 description: 'One of the chart''s `runtimes`: a Triton image and its TensorRT.'
                 type: string
                 maxLength: 4096
+              fallbackRuntimes:
+                items:
+                  maxLength: 63
+                  type: string
+                maxItems: 4
+                type: array
+                description: Further runtimes. A GPU class that `runtime` cannot serve takes the first of these
+                  that can.
               replicas:
                 default: 1
                 description: Triton pods, each on one GPU, or on `build.llm.tensorParallelism` GPUs.
@@ -686,6 +693,121 @@ spec:
                     type: boolean
                 type: object
                 description: Triton's model configuration. A change here compiles nothing.
+              classOverrides:
+                description: Other options for some GPU classes. A class takes the first entry that matches it.
+                items:
+                  properties:
+                    selector:
+                      description: The GPU classes that it is for.
+                      properties:
+                        classes:
+                          description: Names of GPU classes, such as `t4-sm75`.
+                          items:
+                            pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                            type: string
+                            maxLength: 4096
+                          maxItems: 32
+                          type: array
+                        products:
+                          description: Whole words of the product as the class's name has it, such as `A100` or
+                            `RTX 4090`.
+                          items:
+                            maxLength: 64
+                            minLength: 1
+                            type: string
+                          maxItems: 32
+                          type: array
+                        minComputeCapability:
+                          maxLength: 4
+                          pattern: ^[0-9]{1,2}\.[0-9]$
+                          type: string
+                          description: The oldest GPU that matches, such as `"8.0"`.
+                        maxComputeCapability:
+                          maxLength: 4
+                          pattern: ^[0-9]{1,2}\.[0-9]$
+                          type: string
+                          description: The newest GPU that matches.
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .minComputeCapability
+                        message: must not be above maxComputeCapability
+                        rule: '!has(self.minComputeCapability) || !has(self.maxComputeCapability) || double(self.minComputeCapability)
+                          <= double(self.maxComputeCapability)'
+                    precision:
+                      enum:
+                      - fp32
+                      - fp16
+                      type: string
+                      description: In place of `build.precision`.
+                    profiles:
+                      items:
+                        additionalProperties:
+                          properties:
+                            min:
+                              description: The smallest shape that the engine accepts, batch axis included.
+                              items:
+                                maximum: 2147483647
+                                minimum: 0
+                                type: integer
+                              maxItems: 8
+                              type: array
+                            opt:
+                              description: The usual shape, for which TensorRT tunes.
+                              items:
+                                maximum: 2147483647
+                                minimum: 0
+                                type: integer
+                              maxItems: 8
+                              type: array
+                            max:
+                              description: The largest shape that the engine accepts.
+                              items:
+                                maximum: 2147483647
+                                minimum: 0
+                                type: integer
+                              maxItems: 8
+                              type: array
+                          required:
+                          - min
+                          - opt
+                          - max
+                          type: object
+                          x-kubernetes-validations:
+                          - message: min, opt and max must have the same number of dimensions
+                            rule: size(self.min) == size(self.opt) && size(self.opt) == size(self.max)
+                          - fieldPath: .min
+                            message: min must not be above max in any dimension
+                            rule: '[0, 1, 2, 3, 4, 5, 6, 7].all(i, i >= size(self.min) || i >= size(self.max) ||
+                              self.min[i] <= self.max[i])'
+                          - fieldPath: .min
+                            message: min must not be above opt in any dimension
+                            rule: '[0, 1, 2, 3, 4, 5, 6, 7].all(i, i >= size(self.min) || i >= size(self.opt) ||
+                              self.min[i] <= self.opt[i])'
+                          - fieldPath: .opt
+                            message: opt must not be above max in any dimension
+                            rule: '[0, 1, 2, 3, 4, 5, 6, 7].all(i, i >= size(self.opt) || i >= size(self.max) ||
+                              self.opt[i] <= self.max[i])'
+                        maxProperties: 128
+                        minProperties: 1
+                        type: object
+                      maxItems: 16
+                      minItems: 1
+                      type: array
+                      description: In place of `build.profiles`. Each of the model's own profiles must lie within
+                        one of these, since a client cannot choose its pod.
+                    instanceCount:
+                      maximum: 64
+                      minimum: 1
+                      type: integer
+                      description: In place of `triton.instanceCount`.
+                  required:
+                  - selector
+                  type: object
+                  x-kubernetes-validations:
+                  - message: must set precision, profiles or instanceCount
+                    rule: has(self.precision) || has(self.profiles) || has(self.instanceCount)
+                maxItems: 8
+                type: array
               acceleratorSelector:
                 properties:
                   minComputeCapability:
@@ -775,6 +897,52 @@ spec:
                     type: boolean
                 type: object
                 description: How pods are replaced.
+              service:
+                properties:
+                  type:
+                    default: ClusterIP
+                    description: As in a Service. Triton asks for no credentials, so whoever reaches a node port
+                      or a load balancer can use the model and read its metrics.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    type: string
+                  annotations:
+                    additionalProperties:
+                      maxLength: 4096
+                      type: string
+                    maxProperties: 32
+                    type: object
+                    description: Annotations of the Service, such as those that make a cloud's load balancer internal.
+                  labels:
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                      type: string
+                    maxProperties: 32
+                    type: object
+                    description: Labels of the Service, beside `podLabels`.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .annotations
+                  message: each name, after any DOMAIN/, must be up to 63 letters, digits, '-', '_' and '.', with
+                    a letter or digit at each end
+                  rule: '!has(self.annotations) || self.annotations.all(key, key.matches(''^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'')
+                    && !key.matches(''^[^/]{254}''))'
+                - fieldPath: .annotations
+                  message: names that start with enginefleet.dev/ are the operator's own
+                  rule: '!has(self.annotations) || self.annotations.all(key, !key.startsWith(''enginefleet.dev/''))'
+                - fieldPath: .labels
+                  message: each name, after any DOMAIN/, must be up to 63 letters, digits, '-', '_' and '.', with
+                    a letter or digit at each end
+                  rule: '!has(self.labels) || self.labels.all(key, key.matches(''^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'')
+                    && !key.matches(''^[^/]{254}''))'
+                - fieldPath: .labels
+                  message: names that start with enginefleet.dev/ are the operator's own
+                  rule: '!has(self.labels) || self.labels.all(key, !key.startsWith(''enginefleet.dev/''))'
+                description: The Service in front of the pods. A change applies at once, also under `suspend`, and
+                  restarts nothing.
             required:
             - storageUri
             type: object
@@ -1061,6 +1229,9 @@ spec:
                     buildSeconds:
                       type: number
                       description: How long compiling took.
+                    runtime:
+                      type: string
+                      description: With `fallbackRuntimes`, the runtime that serves it.
                   required:
                   - name
                   - product
@@ -1960,9 +2131,7 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
-                              either one that is not named here and has no default in the namespace, a request is
-                              derived from the model.
+                            description: CPU and memory of the Triton container. Its one GPU is added for you.
                           env:
                             items:
                               properties:
@@ -2033,6 +2202,54 @@ spec:
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
+                        type: string
+                      fallbackRuntimes:
+                        description: The spec's `fallbackRuntimes`.
+                        items:
+                          properties:
+                            name:
+                              description: Its name in the chart's `runtimes`.
+                              type: string
+                            runtime:
+                              properties:
+                                tritonImage:
+                                  description: The image of the serving pods.
+                                  type: string
+                                tensorrtVersion:
+                                  pattern: ^[0-9]+(\.[0-9]+){3}$
+                                  type: string
+                                  description: Left out only where TensorRT-LLM runs without TensorRT.
+                                tensorrtLlmVersion:
+                                  type: string
+                                  description: Set for a runtime that serves the format `tensorrt-llm`, and then
+                                    no other.
+                                plugins:
+                                  description: TensorRT plugin libraries that builds and pods load.
+                                  items:
+                                    properties:
+                                      path:
+                                        description: Where the library is in the builder image.
+                                        type: string
+                                      sha256:
+                                        description: The checksum that the library must have.
+                                        pattern: ^[0-9a-f]{64}$
+                                        type: string
+                                    required:
+                                    - path
+                                    - sha256
+                                    type: object
+                                  type: array
+                              required:
+                              - tritonImage
+                              type: object
+                              description: As the chart defined it.
+                          required:
+                          - name
+                          - runtime
+                          type: object
+                        type: array
+                      partOf:
+                        description: For one runtime's part of a release, the ID of the whole.
                         type: string
                     required:
                     - revision
@@ -2766,9 +2983,7 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
-                              either one that is not named here and has no default in the namespace, a request is
-                              derived from the model.
+                            description: CPU and memory of the Triton container. Its one GPU is added for you.
                           env:
                             items:
                               properties:
@@ -2839,6 +3054,54 @@ spec:
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
+                        type: string
+                      fallbackRuntimes:
+                        description: The spec's `fallbackRuntimes`.
+                        items:
+                          properties:
+                            name:
+                              description: Its name in the chart's `runtimes`.
+                              type: string
+                            runtime:
+                              properties:
+                                tritonImage:
+                                  description: The image of the serving pods.
+                                  type: string
+                                tensorrtVersion:
+                                  pattern: ^[0-9]+(\.[0-9]+){3}$
+                                  type: string
+                                  description: Left out only where TensorRT-LLM runs without TensorRT.
+                                tensorrtLlmVersion:
+                                  type: string
+                                  description: Set for a runtime that serves the format `tensorrt-llm`, and then
+                                    no other.
+                                plugins:
+                                  description: TensorRT plugin libraries that builds and pods load.
+                                  items:
+                                    properties:
+                                      path:
+                                        description: Where the library is in the builder image.
+                                        type: string
+                                      sha256:
+                                        description: The checksum that the library must have.
+                                        pattern: ^[0-9a-f]{64}$
+                                        type: string
+                                    required:
+                                    - path
+                                    - sha256
+                                    type: object
+                                  type: array
+                              required:
+                              - tritonImage
+                              type: object
+                              description: As the chart defined it.
+                          required:
+                          - name
+                          - runtime
+                          type: object
+                        type: array
+                      partOf:
+                        description: For one runtime's part of a release, the ID of the whole.
                         type: string
                     required:
                     - revision
@@ -3499,9 +3762,7 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
-                              either one that is not named here and has no default in the namespace, a request is
-                              derived from the model.
+                            description: CPU and memory of the Triton container. Its one GPU is added for you.
                           env:
                             items:
                               properties:
@@ -3572,6 +3833,54 @@ spec:
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
+                        type: string
+                      fallbackRuntimes:
+                        description: The spec's `fallbackRuntimes`.
+                        items:
+                          properties:
+                            name:
+                              description: Its name in the chart's `runtimes`.
+                              type: string
+                            runtime:
+                              properties:
+                                tritonImage:
+                                  description: The image of the serving pods.
+                                  type: string
+                                tensorrtVersion:
+                                  pattern: ^[0-9]+(\.[0-9]+){3}$
+                                  type: string
+                                  description: Left out only where TensorRT-LLM runs without TensorRT.
+                                tensorrtLlmVersion:
+                                  type: string
+                                  description: Set for a runtime that serves the format `tensorrt-llm`, and then
+                                    no other.
+                                plugins:
+                                  description: TensorRT plugin libraries that builds and pods load.
+                                  items:
+                                    properties:
+                                      path:
+                                        description: Where the library is in the builder image.
+                                        type: string
+                                      sha256:
+                                        description: The checksum that the library must have.
+                                        pattern: ^[0-9a-f]{64}$
+                                        type: string
+                                    required:
+                                    - path
+                                    - sha256
+                                    type: object
+                                  type: array
+                              required:
+                              - tritonImage
+                              type: object
+                              description: As the chart defined it.
+                          required:
+                          - name
+                          - runtime
+                          type: object
+                        type: array
+                      partOf:
+                        description: For one runtime's part of a release, the ID of the whole.
                         type: string
                     required:
                     - revision

@@ -1,6 +1,6 @@
 """InferenceModel: the one object that a user writes."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -9,8 +9,10 @@ from enginefleet.api.build import Build, TritonOptions, Validation
 from enginefleet.api.format_rules import FORMAT_RULES
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
+from enginefleet.api.overrides import ClassOverrides
 from enginefleet.api.pod import PodSettings, Resources
 from enginefleet.api.schema import Resource, Schema
+from enginefleet.api.service import ServiceSettings
 from enginefleet.api.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
 
 
@@ -59,6 +61,8 @@ class ModelSpec(PodSettings, Source):
     """The model's format."""
     runtime: str = "default"
     """One of the chart's `runtimes`: a Triton image and its TensorRT."""
+    fallback_runtimes: list[Annotated[str, Field(max_length=63)]] | None = Field(None, max_length=4)
+    """Further runtimes. A GPU class that `runtime` cannot serve takes the first of these that can."""
     replicas: int = Field(1, ge=0, le=10000)
     """Triton pods, each on one GPU, or on `build.llm.tensorParallelism` GPUs."""
     suspend: bool = False
@@ -69,14 +73,22 @@ class ModelSpec(PodSettings, Source):
     """What an engine must pass on a node before it serves there."""
     triton: TritonOptions = TritonOptions()
     """Triton's model configuration. A change here compiles nothing."""
+    class_overrides: ClassOverrides = []
+    """Other options for some GPU classes. A class takes the first entry that matches it."""
     accelerator_selector: AcceleratorSelector = AcceleratorSelector()
     """Which GPUs to use."""
     placement: Placement | None = None
     """Which nodes hold the engines."""
     rollout: Rollout = Rollout()
     """How pods are replaced."""
+    service: ServiceSettings = ServiceSettings()
+    """The Service in front of the pods. A change applies at once, also under `suspend`, and restarts nothing."""
 
     rules = FORMAT_RULES
+
+    @property
+    def runtimes(self) -> list[str]:
+        return list(dict.fromkeys([self.runtime, *(self.fallback_runtimes or [])]))
 
     @property
     def is_llm(self) -> bool:
@@ -84,6 +96,7 @@ class ModelSpec(PodSettings, Source):
 
     def check_size(self) -> None:
         check_size("build, validation and acceleratorSelector", self.build, self.validation, self.accelerator_selector)
+        check_size("classOverrides", *self.class_overrides)
         check_size("the pod settings", self.pod_settings(), most=LARGEST_POD_SETTINGS_BYTES)
 
     def pod_settings(self) -> PodSettings:

@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from enginefleet.api.fetch import Description, FetchProgress
-from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.api.pod import PodSettings
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
 
 MOST_LOSSES = 16
@@ -80,6 +81,8 @@ class ClassStatus(Measurements):
     """The detail of `reason`, or the build's current phase."""
     build_seconds: float | None = None
     """How long compiling took."""
+    runtime: str | None = None
+    """With `fallbackRuntimes`, the runtime that serves it."""
 
 
 class PinnedSource(Description):
@@ -91,6 +94,13 @@ class PinnedSource(Description):
     """The commit or object version that was read, where the source has one."""
     size_bytes: int = 0
     """The size of all files."""
+
+
+class NamedRuntime(Schema):
+    name: str
+    """Its name in the chart's `runtimes`."""
+    runtime: Runtime
+    """As the chart defined it."""
 
 
 class Release(Schema):
@@ -110,6 +120,25 @@ class Release(Schema):
     """The version of the Deployment and its pod template. A model keeps its own until its next change."""
     restarted_at: str = ""
     """When `kubectl rollout restart` last asked for new pods."""
+    fallback_runtimes: list[NamedRuntime] = []
+    """The spec's `fallbackRuntimes`."""
+    part_of: str = ""
+    """For one runtime's part of a release, the ID of the whole."""
+
+    @property
+    def parts(self) -> list[Self]:
+        """One for each runtime, whose revision takes the GPU classes that the earlier runtimes cannot serve."""
+        return self._parts if self.fallback_runtimes else [self]
+
+    @cached_property
+    def _parts(self) -> list[Self]:
+        revisions = [first := self.revision]
+        for found in self.fallback_runtimes:
+            earlier = [revision.runtime_name for revision in revisions]
+            content = fingerprint([revisions[-1].name, found.without_defaults()])
+            name = f"{revision_stem(first.name)}-{content}"
+            revisions.append(first.replace(name=name, runtime_name=found.name, runtime=found.runtime, after=earlier))
+        return [self.replace(revision=revision, fallback_runtimes=[], part_of=self.id) for revision in revisions]
 
     @cached_property
     def id(self) -> str:
@@ -117,7 +146,8 @@ class Release(Schema):
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)
-        vars(copy).pop("id", None)
+        for cached in ("id", "_parts"):
+            vars(copy).pop(cached, None)
         return copy
 
     @property

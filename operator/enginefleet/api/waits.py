@@ -45,6 +45,13 @@ class WaitReason(StrEnum):
         "No GPU of this class is free, or has enough free memory for a build. Free one, add a node of the class, "
         "or allow build.shareGpu.",
     )
+    GPU_MEMORY = (
+        "WaitingForGpuMemory",
+        600,
+        Stage.BUILD,
+        "Every GPU of this class serves, and the work does not fit beside what their pods need at their largest "
+        "shapes. Free a GPU or add a node of the class, or lower build.profiles or triton.instanceCount.",
+    )
     BUILDER = (
         "WaitingForBuilder",
         3600,

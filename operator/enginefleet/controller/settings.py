@@ -12,8 +12,6 @@ class SourceSettings(Schema):
     ca_bundle: str = ""
     policy: SourcePolicy = SourcePolicy()
     resources: Resources = Resources()
-    pod_labels: dict[str, str] | None = None
-    pod_annotations: dict[str, str] | None = None
 
 
 class DraSettings(Schema):
@@ -25,7 +23,6 @@ class ServingSettings(Schema):
     gpu_resource: str = DEFAULT_GPU_RESOURCE
     runtime_class_name: str = ""
     dra: DraSettings = DraSettings()
-    empty_dirs: bool = True
 
 
 class RouterSettings(Schema):
@@ -42,8 +39,6 @@ class Settings(Schema):
     runtimes: dict[str, Runtime]
     placeholder_priority_class: str = ""
     """Empty turns placeholders off."""
-    assigned_user_ids: bool = False
-    mps: bool = False
     source: SourceSettings = SourceSettings()
     serving: ServingSettings = ServingSettings()
     router: RouterSettings = RouterSettings()

@@ -48,8 +48,8 @@ def lack_of_nodes(target: Placement | None, history: History, workload: Workload
     if target is None or target.working_nodes:
         return None
     # A node whose agent has gone may have lost its GPUs too, so a new model cannot count on it.
-    runtime = target.release.revision.runtime_name
-    nodes = (node for node in target.nodes.values() if history.deployed or runtime in fleet.agents_up(node.name))
+    runtimes = {part.revision.runtime_name for part in target.release.parts}
+    nodes = (node for node in target.nodes.values() if history.deployed or runtimes & fleet.agents_up(node.name))
     engines = [engine for node in nodes for engine in node.engines]
     if not target.ready_nodes and all(engine.skipped for engine in engines):
         workload.agenda.run_again_in(_LOOK_FOR_NODES_EVERY)  # a node without GPUs is in no class, and wakes no model

@@ -48,7 +48,7 @@ def review(history: History, workload: Workload) -> History:
             handover = handover.replace(freed_at=handover.freed_at or now)
         others = workload.only(workload.names - {handover.deployment})
         is_taken_over = any(pod.scheduled_at and pod.scheduled_at >= handover.since for pod in others.placed)
-        is_called_off = history.deployed and deployment_name(workload.model, history.deployed) == handover.deployment
+        is_called_off = handover.deployment in workload.names_of(history.deployed)
         freed_at = handover.freed_at
         if is_called_off or (freed_at and (is_taken_over or workload.agenda.has_passed(_PLACE_IS_KEPT, freed_at))):
             handover = handover.replace(keep=None)
@@ -92,7 +92,8 @@ def make_way(
     workload: Workload,
     snapshot: ModelSnapshot,
 ) -> Moves:
-    """`placements` are the deployed release's and, while that one serves too, the fallback's."""
+    """`placements` are those of the deployed release's parts and, while that one serves too, of the fallback's."""
+    leaders = [placement for placement in placements if _leads(placement, history)]
     names = {placement: deployment_name(workload.model, placement.release) for placement in placements}
     replicas = without_preempting(shares, placements, workload) if history.roll else dict(shares)
     successors = {
@@ -104,7 +105,7 @@ def make_way(
     given_up, new = workload.without(*(placement.release for placement in placements)), workload.of(history.deployed)
 
     # The fallback gets no GPU that the deployed release is about to ask for.
-    awaits_verdict = successors.get(placements[0], True) is None and not (snapshot.refusals or new.refusal)
+    awaits_verdict = not (all(successors.get(part, True) for part in leaders) or snapshot.refusals or new.refusal)
     is_busy = history.is_handing_over or workload.without(history.deployed).stopping or awaits_verdict
     handover, obstacle = history.handover, None
     if history.roll and not (is_busy or workload.paused):
@@ -117,7 +118,11 @@ def make_way(
         replicas |= {name: found.spec["replicas"] for name, found in new.deployments.items()}
     if handover and handover.keep is not None and handover.deployment in replicas:
         replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
-    return Moves(handover, replicas, nominate(handover, placements, workload, snapshot), obstacle)
+    return Moves(handover, replicas, nominate(handover, leaders, placements, workload, snapshot), obstacle)
+
+
+def _leads(placement: Placement, history: History) -> bool:
+    return history.deployed is not None and placement.release in history.deployed.parts
 
 
 def _next_handover(
@@ -125,7 +130,7 @@ def _next_handover(
 ) -> tuple[Handover | None, ModelWait | Problem | None]:
     obstacle: ModelWait | Problem | None = None
     for successor in successors:
-        leads = successor.placement.release == history.deployed
+        leads = _leads(successor.placement, history)
         idle = [pod for pod in given_up.live if pod not in given_up.proven]
         old = workload.without(history.deployed).live if leads else idle
         old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))

@@ -16,7 +16,7 @@ from enginefleet.controller.decide.history import catch_up, restarts
 from enginefleet.controller.decide.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.releases import roll_out
-from enginefleet.controller.decide.selection import place
+from enginefleet.controller.decide.runtimes import place_parts
 from enginefleet.controller.decide.source import observe_source
 from enginefleet.controller.decide.status import Situation, summarise
 from enginefleet.controller.decide.target import choose_target
@@ -56,8 +56,8 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     target = choose_target(model, history, source.current, snapshot.settings)
 
     releases = {release.id: release for release in (target.release, *history.releases) if release}
-    by_release = {key: place(release, snapshot, history, workload) for key, release in releases.items()}
-    placements = list(by_release.values())
+    by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}
+    placements = [part for placement in by_release.values() for part in placement.parts]
 
     rollout = roll_out(history, target.release, by_release, workload, snapshot)
     placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
@@ -70,7 +70,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     ]
     status, failures = summarise(Situation(snapshot, source, target, placements, workload, rollout, placeholders))
 
-    revisions = [*(release.revision.name for release in releases.values()), rollout.history.previous_revision]
+    revisions = [*(part.release.revision.name for part in placements), rollout.history.previous_revision]
     return ModelPlan(
         model=model,
         status=status,

@@ -15,15 +15,19 @@ from enginefleet.controller.views import Pod, Role
 
 
 def nominate(
-    handover: Handover | None, placements: Sequence[Placement], workload: Workload, snapshot: ModelSnapshot
+    handover: Handover | None,
+    leaders: Sequence[Placement],
+    placements: Sequence[Placement],
+    workload: Workload,
+    snapshot: ModelSnapshot,
 ) -> list[tuple[Pod, str | None]]:
-    """Only what must change. `placements` are the deployed release's, whose pods come first, and the fallback's."""
+    """Only what must change. `placements` are the `leaders`, whose pods come first, and the fallback's."""
     waiting = [(pod, placement) for placement in placements for pod in workload.of(placement.release).pending]
     gone = [pod.metadata.uid for pod in [*workload.stopping, *snapshot.pods(Role.HOLDER)]]
     chosen: dict[str, str] = {}
-    for name, leaving, heirs in _places(handover, placements, workload):
+    for name, leaving, heirs in _places(handover, leaders, placements, workload):
         for pod, placement in sorted(
-            waiting, key=lambda entry: (entry[1] is not heirs[0], entry[0].nominated_node != name)
+            waiting, key=lambda entry: (entry[1] not in leaders, entry[0].nominated_node != name)
         ):
             node = placement.usable_nodes.get(name) if placement in heirs and pod.name not in chosen else None
             # A nomination keeps all of a pod's requests from others, so it is only for one that will use them.
@@ -38,18 +42,18 @@ def nominate(
 
 
 def _places(
-    handover: Handover | None, placements: Sequence[Placement], workload: Workload
+    handover: Handover | None, leaders: Sequence[Placement], placements: Sequence[Placement], workload: Workload
 ) -> Iterator[tuple[str, list[str], Sequence[Placement]]]:
     """Each node where a GPU may come free, the UID of a pod that has yet to stop there, and who may have it."""
-    leader, fallback = placements[0], placements[1:]
-    if stopping := workload.without(leader.release).stopping:
+    leading, fallback = [part.release for part in leaders], [part for part in placements if part not in leaders]
+    if stopping := workload.without(*leading).stopping:
         yield from ((pod.node, [], placements) for pod in stopping)
     elif handover and handover.is_open and handover.node:
         leaving = [pod.metadata.uid for pod in workload.placed if pod.name == handover.pod and not handover.freed_at]
         yield handover.node, leaving, placements
     elif handover and fallback:
         # Should the successor be evicted, the release that made way gets its GPU back.
-        new = workload.of(leader.release)
+        new = workload.only(workload.names_of(*leading))
         on_trial = [pod for pod in new.running if pod.node == handover.node and pod not in new.proven]
         if on_trial or any(pod.has_ended for pod in new.pods):
             yield handover.node, [pod.metadata.uid for pod in on_trial], fallback

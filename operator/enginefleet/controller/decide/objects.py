@@ -16,6 +16,7 @@ from enginefleet.controller.decide.target import Target
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests import idle_pods, serving, volumes
 from enginefleet.controller.manifests.common import Desired
+from enginefleet.controller.manifests.service import service
 from enginefleet.controller.manifests.source_pod import source_pod, source_pod_name
 from enginefleet.controller.questions import LimitsOf, QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -66,15 +67,15 @@ def for_serving(history: History, moves: Moves, workload: Workload, snapshot: Mo
     # From what serves, so that an edit which the API server refuses cannot cost the Service.
     proven = history.last_good or (history.deployed if workload.of(history.deployed).deployments else None)
     labels = (proven.pod if proven else model.spec).pod_labels or {}
-    yield serving.service(model, labels)
+    yield service(model, labels)
     if history.deployed:
         yield serving.disruption_budget(model, labels)
     handover = history.handover
     has_successor = moves.nominations or any(pod.nominated_node for pod in workload.of(history.deployed).pending)
     if history.deployed and handover and handover.reserve and handover.is_open and not has_successor:
         yield idle_pods.handover_holder(model, history.deployed, handover.node, snapshot.settings)
-    for release in (history.fallback, history.deployed):
-        if release and (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
+    for release in (part for whole in (history.fallback, history.deployed) if whole for part in whole.parts):
+        if (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
             own = workload.of(release)
             yield serving.deployment(model, release, count, _max_unavailable(release, own), _nudge(history, own))
 

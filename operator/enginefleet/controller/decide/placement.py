@@ -23,6 +23,11 @@ class Placement:
     wants_gpus: bool = False
     """Whether it would take a node on which a GPU came free."""
 
+    @property
+    def parts(self) -> Sequence["Placement"]:
+        """One for each runtime."""
+        return [self]
+
     @cached_property
     def classes(self) -> dict[str, list[NodeEngine]]:
         grouped = defaultdict(list)
@@ -73,8 +78,8 @@ class Placement:
 
     @cached_property
     def interface(self) -> Interface | None:
-        name = self.release.revision.name
-        return next((found for node in self.ready_nodes if (found := node.agent.interfaces.get(name))), None)
+        known = (n.agent.interfaces.get(part.release.revision.name) for part in self.parts for n in part.ready_nodes)
+        return next(filter(None, known), None)
 
     def _has_work(self, node: EligibleNode) -> bool:
         return any(not (e.is_ready or e.problem or e.gpu_class in self.doomed_classes) for e in node.wanted)
@@ -84,3 +89,24 @@ class Placement:
         if self.release.dra:
             engines = [engine for engine in engines if engine.gpu_class in self.ready_classes]
         return bool(engines) and all(engine.is_ready for engine in engines)
+
+
+@dataclass(frozen=True, eq=False)
+class JointPlacement(Placement):
+    """Of a release with several runtimes. Each node is as the runtime that serves there sees it."""
+
+    by_runtime: Sequence[Placement] = ()
+
+    @classmethod
+    def of(cls, release: Release, parts: Sequence[Placement]) -> "JointPlacement":
+        seen = [node for part in reversed(parts) for node in part.nodes.values()]
+        nodes = {node.name: node for node in sorted(seen, key=lambda node: bool(node.wanted))}
+        return cls(release, dict(sorted(nodes.items())), by_runtime=parts)
+
+    @property
+    def parts(self) -> Sequence[Placement]:
+        return self.by_runtime
+
+    @cached_property
+    def open_nodes(self) -> list[EligibleNode]:
+        return [node for part in self.parts for node in part.open_nodes]

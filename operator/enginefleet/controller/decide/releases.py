@@ -56,8 +56,8 @@ def roll_out(
     history, held_by = advance(history, placed(target), placed(history.deployed), change, workload)
 
     fallback = history.fallback if history.roll and not history.roll.alone else None
-    serving = [placements[release.id] for release in (history.deployed, fallback) if release]
-    shares = share_replicas(history, workload)
+    serving = [part for release in (history.deployed, fallback) if release for part in placements[release.id].parts]
+    shares = share_replicas(history, placements, workload)
     moves = make_way(history, shares, serving, workload, snapshot) if serving else Moves(None, shares)
     remembered = [history.roll.failure] if history.roll and history.roll.failure else []
     return RolloutStep(

@@ -4,18 +4,19 @@ from collections.abc import Mapping, Sequence
 
 from enginefleet.api.model_status import History
 from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.runtimes import split
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.serving import deployment_name
 
 
-def share_replicas(history: History, workload: Workload) -> dict[str, int]:
+def share_replicas(history: History, placements: Mapping[str, Placement], workload: Workload) -> dict[str, int]:
     """By Deployment. An old pod is given up only for a new one that has stayed ready."""
-    model, roll, replicas = workload.model, history.roll, workload.model.spec.replicas
+    roll, replicas = history.roll, workload.model.spec.replicas
     if not history.deployed:
         return {}
-    leader, shares = deployment_name(model, history.deployed), dict.fromkeys(workload.names, 0)
+    leader, shares = placements[history.deployed.id], dict.fromkeys(workload.names, 0)
     if not roll:
-        return shares | {leader: replicas}
+        return shares | split(replicas, leader, history, workload)
 
     new, old = workload.of(history.deployed), workload.without(history.deployed)
     fallback = None if roll.alone else history.fallback
@@ -26,11 +27,11 @@ def share_replicas(history: History, workload: Workload) -> dict[str, int]:
         shares[name] = min(len(workload.only({name}).proven), gap)
         gap, owed = gap - shares[name], owed - shares[name]
     if fallback:
-        shares[deployment_name(model, fallback)], owed = owed, 0
+        shares, owed = shares | split(owed, placements[fallback.id], history, workload), 0
 
     established = max(roll.proven, len(new.proven) + owed, 0 if old.available else len(new.available))
     surge = max(min(roll.proven, replicas // 4), 1)
-    return shares | {leader: min(max(established + surge, len(new.placed)), replicas)}
+    return shares | split(min(max(established + surge, len(new.placed)), replicas), leader, history, workload)
 
 
 def without_preempting(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import Condition, FailureInfo, ModelState, ModelStatus
+from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide import waiting
@@ -68,7 +68,7 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
     verdict = _judge(situation, failures, wait, bool(overdue))
 
     shown = rollout.target or rollout.deployed
-    classes = class_statuses(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
+    classes = _classes(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
     counted = [entry for entry in classes if entry.state != SKIPPED]
     history = rollout.history
     serving = history.deployed if verdict.ready else history.outgoing or history.last_good
@@ -94,6 +94,19 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         history=history.replace(failed_fetch=situation.source.stalled, misplaced=situation.placeholders.misplaced),
     )
     return status, failures
+
+
+def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[ClassStatus]:
+    """Each as the runtime that serves it sees it, or else as the first does."""
+    if len(placement.parts) == 1:
+        return class_statuses(placement, failing_pods)
+    seen = [
+        entry.replace(runtime=None if entry.state == SKIPPED else part.release.revision.runtime_name)
+        for part in reversed(placement.parts)
+        for entry in class_statuses(part, failing_pods)
+    ]
+    by_name = {entry.name: entry for entry in sorted(seen, key=lambda entry: entry.state != SKIPPED)}
+    return [by_name[name] for name in sorted(by_name)]
 
 
 def _failures(situation: Situation) -> list[FailureInfo]:

@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 
 from enginefleet.api.fetch import FetchProgress
-from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model_status import ModelStatus, Waiting
 from enginefleet.api.problem import Problem
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.decide.placement import Placement
 
-_AT_WORK = (EngineState.FETCHING, EngineState.BUILDING, EngineState.VERIFYING)
-_MOST_TELLING = (WaitReason.GPU, WaitReason.RUNTIME, WaitReason.RESERVING_GPU, WaitReason.SOURCE, WaitReason.QUEUED)
+_MOST_TELLING = (
+    WaitReason.GPU_MEMORY,
+    WaitReason.GPU,
+    WaitReason.RUNTIME,
+    WaitReason.RESERVING_GPU,
+    WaitReason.SOURCE,
+    WaitReason.QUEUED,
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ def for_engines(placement: Placement, otherwise: str) -> ModelWait:
     for name in sorted(behind):
         engines = [engine for engine in placement.classes[name] if not (engine.skipped or engine.is_ready)]
         reports = [engine.report for engine in engines if engine.report]
-        if not engines or any(report.state in _AT_WORK or report.problem for report in reports):
+        if not engines or any(report.state.is_at_work or report.problem for report in reports):
             continue
         if not any(placement.nodes[engine.node].agent_is_up and engine.report for engine in engines):
             return ModelWait(

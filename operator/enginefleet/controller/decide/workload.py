@@ -86,11 +86,14 @@ class Workload:
     def names(self) -> set[str]:
         return {*self.deployments, *(pod.deployment or "" for pod in self.running)}
 
+    def names_of(self, *releases: Release | None) -> set[str]:
+        return {deployment_name(self.model, part) for release in releases if release for part in release.parts}
+
     def of(self, release: Release | None) -> "Workload":
-        return self.only({deployment_name(self.model, release)} if release else set())
+        return self.only(self.names_of(release))
 
     def without(self, *releases: Release | None) -> "Workload":
-        return self.only(self.names - {deployment_name(self.model, release) for release in releases if release})
+        return self.only(self.names - self.names_of(*releases))
 
     def only(self, names: set[str]) -> "Workload":
         deployments = {name: found for name, found in self.deployments.items() if name in names}

@@ -11,6 +11,15 @@ BUILD_SECONDS = 2
 WRONG_ANSWERS = Problem.of(Reason.ACCURACY_LOSS, "the error is 0.5", Stage.VERIFY, Scope.CLASS).to_json()
 
 
+def agent_name(node, runtime):
+    return f"agent-{node}" if runtime == "default" else f"agent-{runtime}-{node}"
+
+
+def as_seen_by(runtime, gpu):
+    is_served = gpu.sm in (range(70, 80) if runtime == "old" else range(75, 130))
+    return gpu if is_served or gpu.problem else gpu.replace(problem=Problem.of(Reason.UNSUPPORTED_SM, f"SM {gpu.sm}"))
+
+
 def _interface(revision):
     batch = revision.get("engine", {}).get("maxBatchSize") or 8
     return {
@@ -31,22 +40,19 @@ class Agents:
         ]
         for gpu_node in self.api.all(kinds.GPU_NODE):
             name = gpu_node["metadata"]["name"]
-            if self.api.get(kinds.POD, "system", f"agent-{name}"):
-                used = (
-                    sum(asks(pod)[DEFAULT_GPU_RESOURCE] for pod in pods if pod["spec"].get("nodeName") == name) // 1000
-                )
-                report = gpu_node["status"]["runtimes"]["default"]
-                report = self._next(name, report, gpu_node.get("spec")) if "spec" in gpu_node else report
-                report = report | {"freeGpus": {DEFAULT_GPU_RESOURCE: len(report["gpus"]) - used}}
-                self.api.put(
-                    kinds.GPU_NODE, gpu_node | {"status": gpu_node["status"] | {"runtimes": {"default": report}}}
-                )
+            used = sum(asks(pod)[DEFAULT_GPU_RESOURCE] for pod in pods if pod["spec"].get("nodeName") == name) // 1000
+            reports = dict(gpu_node["status"]["runtimes"])
+            for runtime, report in reports.items():
+                if self.api.get(kinds.POD, "system", agent_name(name, runtime)):
+                    report = self._next(name, runtime, report, gpu_node["spec"]) if "spec" in gpu_node else report
+                    reports[runtime] = report | {"freeGpus": {DEFAULT_GPU_RESOURCE: len(report["gpus"]) - used}}
+            self.api.put(kinds.GPU_NODE, gpu_node | {"status": gpu_node["status"] | {"runtimes": reports}})
 
-    def _next(self, node, report, spec):
+    def _next(self, node, runtime, report, spec):
         before = {(engine["revision"], engine["gpuClass"]): engine for engine in report.get("engines", [])}
         engines, sources = [], set()
         on_disk = {name: found for name, found in report.get("interfaces", {}).items() if name in spec["retain"]}
-        for job in spec["revisions"]:
+        for job in (job for job in spec["revisions"] if job["revision"]["runtimeName"] == runtime):
             name = job["revision"]["name"]
             if name not in self._source_keys:
                 self._source_keys[name] = Revision.model_validate(job["revision"]).source_key(job["namespace"])

@@ -11,10 +11,10 @@ from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.reconciler import Reconciler
 from enginefleet.controller.snapshot import ModelKey
 from enginefleet.kube import kinds
-from tests.unit.controller.toy.agents import Agents
+from tests.unit.controller.toy.agents import Agents, agent_name, as_seen_by
 from tests.unit.controller.toy.api import Api, merged, selects
 from tests.unit.controller.toy.kubernetes import Kubernetes, is_live, is_ready
-from tests.unit.controller.world import RUNTIME, SETTINGS
+from tests.unit.controller.world import SETTINGS
 
 NAMESPACE = "team"
 
@@ -83,21 +83,25 @@ class Cluster:
         allocatable = {"cpu": "16", "memory": memory, "pods": "110", names.DEFAULT_GPU_RESOURCE: str(len(gpus))}
         status = {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]}
         self.api.put(kinds.NODE, {"metadata": {"name": name, "labels": {"host": name}}, "spec": {}, "status": status})
-        gpus = [gpu.replace(uuid=f"GPU-{name}-{index}").to_json() for index, gpu in enumerate(gpus)]
-        report = {
-            "runtime": RUNTIME.to_json(),
-            "url": f"https://{name}",
-            "certificate": name,
-            "gpus": gpus,
-            "features": list(features),
+        gpus = [gpu.replace(uuid=f"GPU-{name}-{index}") for index, gpu in enumerate(gpus)]
+        reports = {
+            runtime: {
+                "runtime": defined.to_json(),
+                "url": f"https://{name}",
+                "certificate": name,
+                "gpus": [as_seen_by(runtime, gpu).to_json() for gpu in gpus],
+                "features": list(features),
+            }
+            for runtime, defined in self.settings.runtimes.items()
         }
-        self.api.put(kinds.GPU_NODE, {"metadata": {"name": name}, "status": {"runtimes": {"default": report}}})
-        self.start_agent(name)
+        self.api.put(kinds.GPU_NODE, {"metadata": {"name": name}, "status": {"runtimes": reports}})
+        for runtime in reports:
+            self.start_agent(name, runtime)
 
-    def start_agent(self, node):
-        labels = {names.ROLE_LABEL: "agent", names.RUNTIME_LABEL: "default"}
+    def start_agent(self, node, runtime="default"):
+        labels = {names.ROLE_LABEL: "agent", names.RUNTIME_LABEL: runtime}
         pod = {
-            "metadata": {"namespace": "system", "name": f"agent-{node}", "labels": labels},
+            "metadata": {"namespace": "system", "name": agent_name(node, runtime), "labels": labels},
             "spec": {"nodeName": node, "containers": [{}]},
         }
         self.api.put(

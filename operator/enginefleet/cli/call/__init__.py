@@ -1,1 +1,0 @@
-"""What `enginefleet infer` does. It loads numpy and onnx, which the operator and the agent do without."""
