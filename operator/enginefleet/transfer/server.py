@@ -50,13 +50,12 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
 
-class TransferServer(ThreadingHTTPServer):
+class TlsServer(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, host: str, port: int, identity: Path, lookup: Lookup) -> None:
+    def __init__(self, host: str, port: int, identity: Path, handler: type[BaseHTTPRequestHandler]) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__((host, port), _Handler)
-        self.lookup = lookup
+        super().__init__((host, port), handler)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(identity)
         # The handshake waits for the request's own thread, so that a silent client blocks nobody.
@@ -67,6 +66,12 @@ class TransferServer(ThreadingHTTPServer):
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
+
+
+class TransferServer(TlsServer):
+    def __init__(self, host: str, port: int, identity: Path, lookup: Lookup) -> None:
+        super().__init__(host, port, identity, _Handler)
+        self.lookup = lookup
 
 
 def base_url(host: str, port: int = PORT) -> str:
