@@ -29,6 +29,9 @@ runtimes:
 
 imagePullSecrets: []
 
+# Name no user in any pod but the agent's, where admission assigns one, as OpenShift's does.
+assignedUserIds: false
+
 agent:
   nodeSelector:
     nvidia.com/gpu.present: "true"
@@ -53,12 +56,16 @@ agent:
     hostPath: /var/lib/enginefleet
     # Sources and engines, for each runtime on each node.
     quotaMiB: 102400
+    # Given to the cache, where SELinux would otherwise keep Triton pods from reading it.
+    selinuxContext: ""
   # Reserve a free GPU from the scheduler while building. Needs a device plugin whose device IDs are UUIDs.
   reserveGpus: true
   kubeletDirectory: /var/lib/kubelet
   # How often the GPUs and the published engines are checked.
   checkIntervalSeconds: 30
   serviceAccountAnnotations: {}
+  # On OpenShift, the name of the constraints that the agent may use.
+  securityContextConstraints: ""
 
 # An S3-compatible bucket that keeps engines when no node does.
 engineStore:
@@ -75,6 +82,16 @@ serving:
     # Claim GPUs through Dynamic Resource Allocation (Kubernetes 1.34) rather than from the device plugin.
     enabled: false
     deviceClass: gpu.nvidia.com
+  # With false, an ONNX model's pods have a read-only /tmp and 64 MiB of /dev/shm, and the GPU Operator's driver
+  # upgrade deletes them without its deleteEmptyDir setting.
+  emptyDirs: true
+
+# For GPUs that the device plugin shares through MPS. See docs/gpu.md.
+mps:
+  enabled: false
+  # As the device plugin's own values have them.
+  root: /run/nvidia/mps
+  resourceName: nvidia.com/gpu
 
 # For the models that set `spec.router`.
 router:
@@ -93,6 +110,9 @@ source:
   caBundle: ""
   resources:
     requests: {cpu: 100m, memory: 256Mi}
+  # These win over a model's own. Such as a mesh's mark for a pod that it should leave alone.
+  podLabels: {}
+  podAnnotations: {}
   policy:
     # Empty allows all.
     schemes: []

@@ -12,7 +12,7 @@ EXAMPLES = ROOT / "examples"
 OTHER_BRANCHES = (
     "--set=serving.dra.enabled=true,agent.gpuAccess.privileged=false,monitoring.dashboard.enabled=true",
     "--set=engineStore.uri=s3://bucket/engines,engineStore.secretName=store,imagePullSecrets[0].name=pull",
-    "--set=agent.priorityClassName=high,operator.priorityClassName=high,agent.nodeSelector=null",
+    "--set=agent.priorityClassName=high,operator.priorityClassName=high,agent.nodeSelector=null,mps.enabled=true",
 )
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.chart.helm import CHART, PRESETS, ROOT, agent_pod, container, render
+from tests.chart.helm import CHART, PRESETS, ROOT, agent_pod, container, find, operator_pod, render
 
 VISIBLE = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
 # The runtime class, the variables that reach the driver, and whether GPUs are reserved.
@@ -9,7 +9,8 @@ EXPECTED = {
     "gpu-operator-nri": (None, {}, True),
     "eks-al2023": (None, VISIBLE, True),
     "eks-bottlerocket": (None, VISIBLE, False),
-    "gke": (None, {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}, False),
+    "gke": (None, {}, False),
+    "openshift": ("nvidia", VISIBLE, True),
 }
 
 
@@ -42,7 +43,8 @@ def test_nri_annotation_names_the_container():
 def test_gke_selects_by_googles_label_alone():
     spec = agent_pod(rendered("gke"))["spec"]
     (term,) = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
-    assert term["matchExpressions"] == [{"key": "cloud.google.com/gke-accelerator", "operator": "Exists"}]
+    needed = [requirement for requirement in term["matchExpressions"] if requirement["operator"] != "NotIn"]
+    assert needed == [{"key": "cloud.google.com/gke-accelerator", "operator": "Exists"}]
     assert not spec["nodeSelector"]
 
 
@@ -51,3 +53,13 @@ def test_gke_mounts_the_hosts_driver():
     on_host = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in pod["spec"]["volumes"]}
     mounted = {mount["mountPath"]: on_host[mount["name"]] for mount in container(pod)["volumeMounts"]}
     assert mounted["/usr/local/nvidia"] == "/home/kubernetes/bin/nvidia"
+
+
+def test_openshift_chooses_the_operators_user_and_lets_the_agent_label_its_cache():
+    manifests = rendered("openshift")
+    assert operator_pod(manifests)["spec"]["securityContext"].keys() == {"runAsNonRoot", "seccompProfile"}
+    assert operator_pod(render())["spec"]["securityContext"]["runAsUser"] == 65532
+    use = find(manifests, "ClusterRole", "enginefleet-agent")["rules"][-1]
+    assert (use["verbs"], use["resourceNames"]) == (["use"], ["privileged"])
+    (labeller,) = agent_pod(manifests)["spec"]["initContainers"]
+    assert labeller["args"] == [labeller["volumeMounts"][0]["mountPath"], "system_u:object_r:container_file_t:s0"]

@@ -2,8 +2,11 @@ import re
 
 import pytest
 
+from enginefleet.api.pod import PodSettings
 from enginefleet.api.runtime import Runtime
+from enginefleet.controller.decide.scheduling import why_not_schedulable
 from enginefleet.controller.settings import Settings
+from enginefleet.controller.views import Node
 from tests.chart.helm import (
     CHART,
     IMAGES,
@@ -69,6 +72,39 @@ def test_the_routers_image():
     assert settings_of(render("--set=router.image=images.test/haproxy:3")).router.image == "images.test/haproxy:3"
     # `helm upgrade --reuse-values` keeps an earlier chart's values, which lack the key.
     assert settings_of(render("--set=router=null")).router == settings_of(render()).router
+
+
+def test_what_the_platform_asks_of_pods_reaches_the_operator():
+    values = {"assignedUserIds": True, "mps": {"enabled": True}, "serving": {"emptyDirs": False}}
+    manifests = render(values=values | {"source": {"podLabels": {"mesh": "no"}}})
+    settings, agent = settings_of(manifests), agent_pod(manifests)
+    assert (settings.assigned_user_ids, settings.mps, settings.serving.empty_dirs) == (True, True, False)
+    assert settings.source.pod_labels == {"mesh": "no"}
+    on_host = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in agent["spec"]["volumes"]}
+    mounted = {mount["mountPath"]: on_host[mount["name"]] for mount in container(agent)["volumeMounts"]}
+    assert (mounted["/mps"], mounted["/dev/shm"]) == ("/run/nvidia/mps", "/run/nvidia/mps/shm")
+    assert variable(agent, "CUDA_MPS_PIPE_DIRECTORY") == "/mps/nvidia.com/gpu/pipe"
+
+
+def test_values_kept_from_the_first_chart_mean_the_defaults():
+    kept = render("--set=assignedUserIds=null,mps=null,serving.emptyDirs=null,agent.cache.selinuxContext=null")
+    assert (settings_of(kept), agent_pod(kept)) == (settings_of(render()), agent_pod(render()))
+
+
+@pytest.mark.parametrize(
+    ("client", "runs"), [(None, True), ("true", True), ("paused-for-driver-upgrade", False), ("false", False)]
+)
+def test_agents_leave_a_node_while_the_gpu_operator_pauses_its_clients(client, runs):
+    pools = [{"matchExpressions": [{"key": "pool", "operator": "In", "values": [name]}]} for name in "ab"]
+    own = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": pools}}}
+
+    def runs_in(pool, values):
+        labels = {"nvidia.com/gpu.present": "true", "pool": pool, "nvidia.com/gpu.deploy.client": client}
+        pod = PodSettings.model_validate(agent_pod(render(values=values))["spec"])
+        return not why_not_schedulable(pod, Node("n", "", {key: value for key, value in labels.items() if value}))
+
+    assert runs_in("c", {}) == runs
+    assert [runs_in(pool, {"agent": {"affinity": own}}) for pool in "abc"] == [runs, runs, False]
 
 
 def test_a_runtimes_node_selector_narrows_only_its_own_agent():

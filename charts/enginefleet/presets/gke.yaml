@@ -13,8 +13,8 @@ agent:
   gpuAccess:
     runtimeClassName: ""
     privileged: true
-    env:
-      - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
+    # NVIDIA's images have /usr/local/nvidia/lib64 in their LD_LIBRARY_PATH, beside directories that TensorRT needs.
+    env: []
     volumes:
       - name: nvidia-driver
         hostPath: {path: /home/kubernetes/bin/nvidia, type: Directory}

@@ -29,10 +29,26 @@ enginefleet.dev/role: operator
   "cachePath" .Values.agent.cache.hostPath
   "runtimes" $runtimes
   "placeholderPriorityClass" (ternary "enginefleet-placeholder" "" .Values.placeholders.enabled)
+  "assignedUserIds" (default false .Values.assignedUserIds)
+  "mps" (default false (.Values.mps).enabled)
   "source" .Values.source
   "serving" .Values.serving
   "router" (default dict .Values.router)
   | toJson }}
+{{- end }}
+
+{{/* agent.affinity, less the nodes from which the GPU Operator has sent the driver's clients away. */}}
+{{- define "enginefleet.agentAffinity" -}}
+{{- $away := list "paused-for-driver-upgrade" "paused-for-mig-change" "false" }}
+{{- $welcome := dict "key" "nvidia.com/gpu.deploy.client" "operator" "NotIn" "values" $away }}
+{{- $affinity := deepCopy (default dict .Values.agent.affinity) }}
+{{- $nodes := default dict $affinity.nodeAffinity }}
+{{- $terms := default (list dict) ($nodes.requiredDuringSchedulingIgnoredDuringExecution).nodeSelectorTerms }}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (append (default list .matchExpressions) $welcome) }}
+{{- end }}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) }}
+{{- set $affinity "nodeAffinity" $nodes | toJson }}
 {{- end }}
 
 {{/* Text for a variable or an argument, in which Kubernetes would expand $(NAME). */}}

@@ -18,6 +18,12 @@ rules:
   - apiGroups: [enginefleet.dev]
     resources: [gpunodes/status]
     verbs: [patch]
+  {{- with .Values.agent.securityContextConstraints }}
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [{{ quote . }}]
+    verbs: [use]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,6 +1,7 @@
 {{- $agent := .Values.agent }}
 {{- $access := $agent.gpuAccess }}
 {{- $reserves := and $agent.reserveGpus (not .Values.serving.dra.enabled) }}
+{{- $mps := default dict .Values.mps }}
 {{- range $name, $runtime := .Values.runtimes }}
 ---
 apiVersion: apps/v1
@@ -31,13 +32,25 @@ spec:
       terminationGracePeriodSeconds: 10
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
       nodeSelector: {{ merge dict (default dict $runtime.nodeSelector) (default dict $agent.nodeSelector) | toJson }}
-      affinity: {{ toJson $agent.affinity }}
+      affinity: {{ include "enginefleet.agentAffinity" $ }}
       tolerations: {{ toJson $agent.tolerations }}
       {{- with $access.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
       {{- with $agent.priorityClassName }}
       priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with $agent.cache.selinuxContext }}
+      # The kubelet relabels no host path. What the agent then writes there inherits the type.
+      initContainers:
+        - name: label-cache
+          image: {{ quote $runtime.builderImage }}
+          command: [python3, -I, -c, "import os, sys; os.setxattr(sys.argv[1], 'security.selinux', sys.argv[2].encode())"]
+          args: [/cache, {{ quote . }}]
+          resources: {{ toJson $agent.resources }}
+          securityContext: {runAsUser: 0, privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
       {{- end }}
       containers:
         - name: agent
@@ -63,6 +76,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: MEMORY_LIMIT_BYTES
               valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: "1"}}
+            {{- if $mps.enabled }}
+            - {name: CUDA_MPS_PIPE_DIRECTORY, value: "/mps/{{ $mps.resourceName }}/pipe"}
+            {{- end }}
             {{- range $access.env }}
             - {{ toJson . }}
             {{- end }}
@@ -98,7 +114,12 @@ spec:
             - {name: cache, mountPath: {{ quote $agent.cache.hostPath }}}
             - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if $mps.enabled }}
+            - {name: mps, mountPath: /mps, mountPropagation: HostToContainer}
+            - {name: shm, mountPath: /dev/shm, mountPropagation: HostToContainer}
+            {{- else }}
             - {name: shm, mountPath: /dev/shm}
+            {{- end }}
             {{- if $reserves }}
             - {name: pod-resources, mountPath: /pod-resources, readOnly: true}
             {{- end }}
@@ -118,7 +139,14 @@ spec:
                   name: kube-root-ca.crt
                   items: [{key: ca.crt, path: ca.crt}]
         - {name: tmp, emptyDir: {}}
+        {{- if $mps.enabled }}
+        - name: mps
+          hostPath: {path: {{ quote $mps.root }}, type: DirectoryOrCreate}
+        - name: shm
+          hostPath: {path: {{ printf "%s/shm" $mps.root | quote }}, type: DirectoryOrCreate}
+        {{- else }}
         - {name: shm, emptyDir: {medium: Memory}}
+        {{- end }}
         {{- if $reserves }}
         # The directory, not the socket, so that it survives a restart of the kubelet.
         - name: pod-resources

@@ -31,8 +31,10 @@ spec:
             matchLabels: {{- include "enginefleet.operatorSelector" . | nindent 14 }}
       securityContext:
         runAsNonRoot: true
+        {{- if not .Values.assignedUserIds }}
         runAsUser: 65532
         runAsGroup: 65532
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator

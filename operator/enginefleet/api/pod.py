@@ -96,7 +96,8 @@ class PodSettings(Schema):
     affinity: Affinity | None = None
     """As in a pod. Required node affinity also limits where engines are built."""
     resources: Resources | None = None
-    """CPU and memory of the Triton container. Its one GPU is added for you."""
+    """CPU and memory of the Triton container. Its GPUs are added for you. For either one that is not named here and
+    has no default in the namespace, a request is derived from the model."""
     env: list[EnvVar] | None = None
     """Environment of the Triton container."""
     runtime_class_name: str | None = None
@@ -111,3 +112,14 @@ class PodSettings(Schema):
     """Extra labels on the model's pods."""
     pod_annotations: dict[str, str] | None = None
     """Extra annotations on the model's pods."""
+
+
+class Platform(Schema):
+    """What the chart says of the cluster, as far as it shapes a Triton pod."""
+
+    assigned_user_ids: bool = False
+    """Whether admission chooses the pod's user."""
+    empty_dirs: bool = True
+    """Whether `/tmp` and `/dev/shm` are volumes."""
+    mps: bool = False
+    """Whether the device plugin mounts `/dev/shm`."""

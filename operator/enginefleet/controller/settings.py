@@ -12,6 +12,8 @@ class SourceSettings(Schema):
     ca_bundle: str = ""
     policy: SourcePolicy = SourcePolicy()
     resources: Resources = Resources()
+    pod_labels: dict[str, str] | None = None
+    pod_annotations: dict[str, str] | None = None
 
 
 class DraSettings(Schema):
@@ -23,6 +25,7 @@ class ServingSettings(Schema):
     gpu_resource: str = DEFAULT_GPU_RESOURCE
     runtime_class_name: str = ""
     dra: DraSettings = DraSettings()
+    empty_dirs: bool = True
 
 
 class RouterSettings(Schema):
@@ -39,6 +42,8 @@ class Settings(Schema):
     runtimes: dict[str, Runtime]
     placeholder_priority_class: str = ""
     """Empty turns placeholders off."""
+    assigned_user_ids: bool = False
+    mps: bool = False
     source: SourceSettings = SourceSettings()
     serving: ServingSettings = ServingSettings()
     router: RouterSettings = RouterSettings()

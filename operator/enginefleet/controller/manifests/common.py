@@ -22,18 +22,14 @@ from enginefleet.kube.kinds import INFERENCE_MODEL, Kind
 
 GPU_TOLERATION = Toleration(key=DEFAULT_GPU_RESOURCE, operator="Exists")
 
-# With POD_SECURITY, all that the `restricted` Pod Security Standard asks for.
+# With _POD_SECURITY, all that the `restricted` Pod Security Standard asks for.
 CONTAINER_SECURITY = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
 }
-POD_SECURITY = {
-    "runAsNonRoot": True,
-    "runAsUser": UNPRIVILEGED_ID,
-    "runAsGroup": UNPRIVILEGED_ID,
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
+_POD_SECURITY = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+_OUR_USER = {"runAsUser": UNPRIVILEGED_ID, "runAsGroup": UNPRIVILEGED_ID}
 
 
 class OnDrift(Enum):
@@ -82,10 +78,10 @@ def revision_metadata(model: InferenceModel, release: Release) -> Json:
     return owned_metadata(model, Role.SERVER, name, (release.pod.pod_labels or {}) | {REVISION_LABEL: name})
 
 
-def pod_spec(settings: PodSettings, **fields: object) -> Json:
+def pod_spec(settings: PodSettings, *, assigned_ids: bool = False, **fields: object) -> Json:
     """The fields that all of a model's pods share, less any that is empty."""
     spec = {
-        "securityContext": POD_SECURITY,
+        "securityContext": _POD_SECURITY | ({} if assigned_ids else _OUR_USER),
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "serviceAccountName": settings.service_account_name,

@@ -22,6 +22,10 @@ from enginefleet.transfer.offer import ADDRESS_VARIABLE, TOKEN_VARIABLE
 from enginefleet.transfer.server import PORT
 
 SETTINGS_ANNOTATION = f"{GROUP}/fetch-settings"
+# A mesh's classic sidecar starts after the init containers, whose traffic is already sent to it.
+_NATIVE_SIDECAR = ("sidecar.istio.io/nativeSidecar", "config.alpha.linkerd.io/proxy-enable-native-sidecar")
+# The agents and the operator are outside the mesh, and the offer has its own TLS and token.
+_UNMESHED_PORTS = ("traffic.sidecar.istio.io/excludeInboundPorts", "config.linkerd.io/skip-inbound-ports")
 _FILES, _IDENTITY = "/data/model", "/data/identity.pem"
 
 
@@ -41,7 +45,7 @@ def source_pod_name(model: InferenceModel) -> str:
 def settings_hash(model: InferenceModel, settings: Settings) -> str:
     """What a download that runs well can do without, but one that fails should be given at once."""
     spec = model.spec
-    ours = [settings.image, settings.source.to_json()]
+    ours = [settings.image, settings.source.to_json(), settings.assigned_user_ids]
     return fingerprint([*ours, plain(spec.source_resources), spec.pod_labels, spec.pod_annotations])
 
 
@@ -84,17 +88,32 @@ def source_pod(model: InferenceModel, pinned: PinnedSource | None, resources: Re
     offer["ports"] = [{"name": "transfer", "containerPort": PORT}]
     offer["env"] = [{"name": TOKEN_VARIABLE, "value": model.transfer_token}, address]
     fetch["resources"] = offer["resources"] = resources.to_json()
-    metadata = owned_metadata(model, Role.SOURCE, source_pod_name(model), spec.pod_labels or {})
+    labels = (spec.pod_labels or {}) | (settings.source.pod_labels or {})
+    metadata = owned_metadata(model, Role.SOURCE, source_pod_name(model), labels)
     body = pod_spec(
         spec,
+        assigned_ids=settings.assigned_user_ids,
         restartPolicy="OnFailure",  # the kubelet's back-off is the retry
         terminationGracePeriodSeconds=1,
         initContainers=[fetch],
         containers=[offer],
         volumes=[{"name": name, **source} for name, source in volumes.items()],
     )
-    annotations = {"annotations": (spec.pod_annotations or {}) | {SETTINGS_ANNOTATION: settings_hash(model, settings)}}
-    return Desired(POD, POD.manifest(metadata | annotations, spec=body), OnDrift.LEAVE)
+    metadata["annotations"] = _annotations(model, settings)
+    return Desired(POD, POD.manifest(metadata, spec=body), OnDrift.LEAVE)
+
+
+def _annotations(model: InferenceModel, settings: Settings) -> dict[str, str]:
+    """The model's own are written for its Triton pods too, so the chart's, for this pod alone, come after them."""
+    own = model.spec.pod_annotations or {}
+    ports = {key: ",".join(filter(None, [own.get(key), str(PORT)])) for key in _UNMESHED_PORTS}
+    for_meshes = dict.fromkeys(_NATIVE_SIDECAR, "true") | ports
+    return (
+        own
+        | for_meshes
+        | (settings.source.pod_annotations or {})
+        | {SETTINGS_ANNOTATION: settings_hash(model, settings)}
+    )
 
 
 def _claim_of(uri: str) -> str | None:
