@@ -340,7 +340,8 @@ spec:
                     description: 'The most that the container may use, by resource name, such as `memory: 4Gi`.'
                     maxProperties: 1000
                 type: object
-                description: CPU and memory of the Triton container. Its one GPU is added for you.
+                description: CPU and memory of the Triton container. Its GPUs are added for you. For either one
+                  that is not named here and has no default in the namespace, a request is derived from the model.
               env:
                 items:
                   properties:
@@ -2131,7 +2132,9 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its one GPU is added for you.
+                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
+                              either one that is not named here and has no default in the namespace, a request is
+                              derived from the model.
                           env:
                             items:
                               properties:
@@ -2983,7 +2986,9 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its one GPU is added for you.
+                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
+                              either one that is not named here and has no default in the namespace, a request is
+                              derived from the model.
                           env:
                             items:
                               properties:
@@ -3762,7 +3767,9 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its one GPU is added for you.
+                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
+                              either one that is not named here and has no default in the namespace, a request is
+                              derived from the model.
                           env:
                             items:
                               properties:

@@ -79,5 +79,5 @@ def _cannot_serve(pod: Pod, target: Placement, workload: Workload, snapshot: Mod
     agent = snapshot.fleet.agent(pod.node, target.release.revision.runtime_name)
     if not (agent and agent.gpus):
         return workload.agenda.has_passed(_AGENT_STARTS_WITHIN, pod.scheduled_at or workload.agenda.now)
-    node = examine(snapshot.fleet, pod.node, target.release)
-    return node is None or not node.wanted or node.is_faulty
+    nodes = (examine(snapshot.fleet, pod.node, part) for part in target.release.parts)
+    return not any(node and node.wanted and not node.is_faulty for node in nodes)

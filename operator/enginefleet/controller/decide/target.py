@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from enginefleet.api.fetch import Description
 from enginefleet.api.model import InferenceModel, ModelSpec
-from enginefleet.api.model_status import History, PinnedSource, Release
+from enginefleet.api.model_status import History, NamedRuntime, PinnedSource, Release
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import Revision
@@ -39,13 +39,14 @@ def attempt_at(model: InferenceModel, release: Release) -> str:
 def _check(spec: ModelSpec, source: PinnedSource | None, settings: Settings) -> None:
     """So that no download, and then no GPU, is spent on finding out that the spec does not fit."""
     spec.check_size()
-    if spec.runtime not in settings.runtimes:
-        known = ", ".join(sorted(settings.runtimes))
-        raise Failure(Reason.RUNTIME_NOT_FOUND, f"there is no runtime {spec.runtime!r}, only: {known}")
     model_format = FORMATS[spec.model_format.name]
-    if why := model_format.why_not_runtime(settings.runtimes[spec.runtime], source or Description()):
-        message = f"the runtime {spec.runtime!r} cannot serve this {spec.model_format.name} model: {why}"
-        raise Failure(Reason.RUNTIME_NOT_FOUND, message)
+    for name in spec.runtimes:
+        if name not in settings.runtimes:
+            known = ", ".join(sorted(settings.runtimes))
+            raise Failure(Reason.RUNTIME_NOT_FOUND, f"there is no runtime {name!r}, only: {known}")
+        if why := model_format.why_not_runtime(settings.runtimes[name], source or Description()):
+            message = f"the runtime {name!r} cannot serve this {spec.model_format.name} model: {why}"
+            raise Failure(Reason.RUNTIME_NOT_FOUND, message)
     if source:
         model_format.check_spec(spec, source)
 
@@ -63,6 +64,7 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
         engine=spec.build.engine_options(),
         triton=spec.triton,
         validation=spec.validation,
+        overrides=spec.class_overrides,
         gpus=spec.accelerator_selector.gpu_filter(settings.serving.gpu_resource),
     )
     engines = {release.revision.engine_key("", "") for release in history.releases}
@@ -87,6 +89,7 @@ def _release(model: InferenceModel, history: History, revision: Revision, settin
         drain_seconds=spec.rollout.drain_seconds,
         dra=settings.serving.dra.enabled,
         restarted_at=history.restarted_at,
+        fallback_runtimes=[NamedRuntime(name=name, runtime=settings.runtimes[name]) for name in spec.runtimes[1:]],
     )
     failed = history.failed_rollout and history.failed_rollout.attempt
     for release in (asked.replace(template=template) for template in range(1, TEMPLATE)):

@@ -61,7 +61,8 @@ def placeholders(
     settings: Settings,
 ) -> Desired:
     """No autoscaler makes a node for a pod that needs a ready label, so these ask for a node without one."""
-    absent = [READY_LABEL_PREFIX + release.revision.name, *(CLASS_LABEL_PREFIX + name for name in avoided_classes)]
+    absent = [READY_LABEL_PREFIX + part.revision.name for part in release.parts]
+    absent += [CLASS_LABEL_PREFIX + name for name in avoided_classes]
     requirements = [Requirement(key=label, operator="DoesNotExist") for label in absent]
     nodes = also_requiring((release.pod.affinity or Affinity()).node_affinity, *requirements)
     if nodes.required and avoided_nodes:

@@ -26,7 +26,7 @@ from enginefleet.controller.manifests.common import (
 )
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
-from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET, SERVICE
+from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
 TEMPLATE = 2
@@ -38,12 +38,6 @@ _RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
 _TRITON_EXIT_SECONDS = 30
 _LONGEST_LOAD_SECONDS = 1800
-
-
-def service(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
-    ports = [{"name": name, "port": port, "targetPort": name} for name, port in PORTS.items()]
-    spec = {"selector": selector(model, Role.SERVER), "ports": ports}
-    return Desired(SERVICE, SERVICE.manifest(owned_metadata(model, Role.SERVER, model.short_name, labels), spec=spec))
 
 
 def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
