@@ -21,6 +21,8 @@ _DEBIAN_PACKAGES = ("python3", "python3-pip", "python3-venv", "libpython3.11", "
 _LIBRARY = "/opt/simulation"
 _SITE = "/opt/python"
 _NVINFER = "usr/lib/x86_64-linux-gnu"
+_COMPAT = "/usr/local/cuda/compat"
+_DALI = "/opt/tritonserver/backends/dali/wheel/dali"
 _PRODUCT_SITE = "/opt/enginefleet/lib/python*/site-packages"
 # All that the repository's Dockerfile adds to a builder, but the dependencies.
 PRODUCT_FILES = (
@@ -45,6 +47,7 @@ def triton_image(version: str = TENSORRT_VERSION, checkout: Path = REPOSITORY) -
         copy_code(root / _LIBRARY.lstrip("/"))
         libraries.write_libnvinfer(root / _NVINFER, version)
         libraries.compile_library("no_devices.c", root / "opt/tritonserver/lib/libcuda.so")
+        libraries.write_forward_compatibility(root / _COMPAT.lstrip("/"))
         for offered in (TENSORRT_VERSION, NEXT_TENSORRT_VERSION):
             packages.write_bindings_wheel(root / "opt/wheelhouse", offered, _LIBRARY)
         backend = root / "opt/tritonserver/backends/tensorrt/model.py"
@@ -58,26 +61,36 @@ def triton_image(version: str = TENSORRT_VERSION, checkout: Path = REPOSITORY) -
         f"""FROM {base}
         COPY root /
         ENV TRT_VERSION={version} NVIDIA_VISIBLE_DEVICES=all PATH=/opt/tritonserver/bin:$PATH
+        ENV _CUDA_COMPAT_PATH={_COMPAT} LD_LIBRARY_PATH={_COMPAT}/lib:/usr/local/nvidia/lib:/usr/local/nvidia/lib64
         WORKDIR /opt/tritonserver
         """,
         fill,
         NEXT_TENSORRT_VERSION,
-        *(libraries.SOURCES / name for name in ("nvinfer.c", "no_devices.c")),
+        *(libraries.SOURCES / name for name in ("nvinfer.c", "no_devices.c", "cuda.c", "ledger.h", "fixture.h")),
         *(_HERE / name for name in _CODE),
         packages.bindings_module(version),
     )
 
 
 def builder_base(version: str, builder: str) -> str:
-    """Another TensorRT's Triton image, made from a builder so that the Dockerfile finds its dependencies installed."""
+    """Another TensorRT's Triton image, made from a builder so that the Dockerfile finds its dependencies installed.
+
+    Like NVIDIA's, it has DALI's own dependencies on its PYTHONPATH. Release 0.1.0 could not start over that.
+    """
+
+    def fill(context: Path) -> None:
+        libraries.write_libnvinfer(context / "root" / _NVINFER, version)
+        (dali := context / "root" / _DALI.lstrip("/")).mkdir(parents=True)
+        (dali / "click.py").write_text("raise ImportError('a package of the image has hidden that of the product')\n")
+
     return _image(
         "simulated-builder-base",
         f"""FROM {builder}
         RUN rm -r {" ".join(PRODUCT_FILES)} /{_NVINFER}/libnvinfer*
         COPY root /
-        ENV TRT_VERSION={version}
+        ENV TRT_VERSION={version} PYTHONPATH={_DALI}
         """,
-        lambda context: libraries.write_libnvinfer(context / "root" / _NVINFER, version),
+        fill,
     )
 
 

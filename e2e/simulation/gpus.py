@@ -10,6 +10,10 @@ from uuid import uuid4
 # Where containers that were given a GPU find the fixture. The variable overrides it; see driver/fixture.h.
 CONTAINER_PATH = "/run/gpu-simulation/gpus.json"
 PATH_VARIABLE = "NVIDIA_SIMULATION_FIXTURE"
+# The driver whose libraries a container was given. They stop working when the fixture names another.
+LIBRARIES_VARIABLE = "NVIDIA_SIMULATION_LIBRARIES"
+# On the node. <resource>/pipe/control stands for the server: its owner is its user, and it names its file in shm.
+MPS_ROOT = "/run/nvidia/mps"
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class Gpu:
     mig_mode: Literal["unsupported", "disabled", "enabled"] = "unsupported"
     mig_devices: tuple[MigDevice, ...] = ()
     memory_pools: bool = True
+    # NVML then gives no figure for its memory.
+    unified_memory: bool = False
+    # With "mps" the GPU is exclusive and an MPS server holds it, so only that server's clients get a context.
+    compute_mode: Literal["default", "exclusive", "mps", "prohibited"] = "default"
     lost: bool = False
     build_fault: Literal["illegal-access", "out-of-memory", "hang"] | None = None
     # Spent in steps that the progress monitor sees, before any fault.
@@ -105,6 +113,10 @@ def a100_mig(*profiles: str) -> Gpu:
 
 def a100_vgpu() -> Gpu:
     return Gpu("GRID A100-20C", 80, 20480, pass_milliseconds=2, virtualization="vgpu", memory_pools=False)
+
+
+def gb10() -> Gpu:
+    return Gpu("NVIDIA GB10", 121, 122548, unified_memory=True)
 
 
 def l4() -> Gpu:

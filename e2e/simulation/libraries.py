@@ -18,6 +18,11 @@ def driver() -> Path:
     return cached("driver", digest(SOURCES), fill)
 
 
+def write_forward_compatibility(directory: Path) -> None:
+    """As in NVIDIA's images, where `_CUDA_COMPAT_PATH` names this directory: CUDA 13.1 over r570 to r590."""
+    compile_library("cuda.c", directory / "lib.real/libcuda.so.1", "-DCOMPAT_BRANCH=590", "-DCOMPAT_CUDA=13010")
+
+
 def write_libnvinfer(directory: Path, version: str) -> None:
     parts = dict(zip(("MAJOR", "MINOR", "PATCH", "BUILD"), version.split("."), strict=True))
     library = directory / f"libnvinfer.so.{parts['MAJOR']}"

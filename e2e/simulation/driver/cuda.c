@@ -1,10 +1,13 @@
-/* Stands in for libcuda.so.1: it lists devices, accounts for their memory, and computes nothing. */
+/* Stands in for libcuda.so.1: it lists devices, accounts for their memory, and computes nothing.
+ * With COMPAT_BRANCH and COMPAT_CUDA it is an image's forward-compatibility library instead of the node's. */
 #include "ledger.h"
 
 #include <stdint.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 
 enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
+enum { DEVICE_UNAVAILABLE = 46, SYSTEM_DRIVER_MISMATCH = 803, COMPAT_NOT_SUPPORTED_ON_DEVICE };
 enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR, MEMORY_POOLS_SUPPORTED = 115 };
 enum { MAX_DEVICES = 64, CONTEXT_MIB = 518 /* measured on an H100 */ };
 
@@ -19,6 +22,11 @@ static const struct {
     {NO_DEVICE, "CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"},
     {INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"},
     {INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT", "invalid device context"},
+    {DEVICE_UNAVAILABLE, "CUDA_ERROR_DEVICE_UNAVAILABLE", "CUDA-capable device(s) is/are busy or unavailable"},
+    {SYSTEM_DRIVER_MISMATCH, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
+     "system has unsupported display driver / cuda driver combination"},
+    {COMPAT_NOT_SUPPORTED_ON_DEVICE, "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE",
+     "forward compatibility was attempted on non supported HW"},
 };
 
 /* `self` is the card, or one of its MIG devices. */
@@ -26,7 +34,7 @@ typedef struct {
     Json gpu, self;
 } Device;
 
-static int initialized;
+static int initialized, is_mps_client;
 static int has_context[MAX_DEVICES];
 /* A context is its device's ordinal plus one. */
 static _Thread_local intptr_t current;
@@ -75,15 +83,48 @@ static int list_visible(Device *devices) {
     if (ordinal < 0 || ordinal >= list_visible(devices)) return INVALID_DEVICE; \
     Device device = devices[ordinal]
 
+/* An MPS server has one user, and another's client waits for it to end. A client needs the server's /dev/shm. */
+static int join_mps(void) {
+    const char *pipes = getenv("CUDA_MPS_PIPE_DIRECTORY");
+    char path[4096];
+    struct stat server;
+    snprintf(path, sizeof path, "%s/control", pipes ? pipes : "/tmp/nvidia-mps");
+    while (!stat(path, &server) && server.st_uid != getuid()) sleep(1);
+    FILE *control = fopen(path, "r");
+    if (!control) return 0;
+    int is_named = fscanf(control, "%4095s", path) == 1;
+    fclose(control);
+    return is_named && !access(path, F_OK);
+}
+
+static int match_kernel_driver(const Device *devices, int count) {
+#ifdef COMPAT_BRANCH
+    enum { OLDEST_BRANCH = 570 };
+    long branch = atol(member(fixture(), "driver_version") + 1);
+    if (branch < OLDEST_BRANCH || branch > COMPAT_BRANCH) return SYSTEM_DRIVER_MISMATCH;
+    for (int at = 0; at < count; at++)
+        if (starts_with(member(devices[at].gpu, "name"), "NVIDIA GeForce", strlen("NVIDIA GeForce")))
+            return COMPAT_NOT_SUPPORTED_ON_DEVICE;
+    return SUCCESS;
+#else
+    return libraries_are_stale() ? SYSTEM_DRIVER_MISMATCH : SUCCESS;
+#endif
+}
+
 int cuInit(unsigned flags) {
     Device devices[MAX_DEVICES];
-    initialized = list_visible(devices) > 0;
-    return initialized ? SUCCESS : NO_DEVICE;
+    int count = list_visible(devices), status = count ? match_kernel_driver(devices, count) : NO_DEVICE;
+    if ((initialized = !status)) is_mps_client = join_mps();
+    return status;
 }
 
 int cuDriverGetVersion(int *version) {
+#ifdef COMPAT_CUDA
+    *version = COMPAT_CUDA;
+#else
     Json node = fixture();
     *version = node ? number(node, "cuda_driver_version") : 0;
+#endif
     return SUCCESS;
 }
 
@@ -148,9 +189,21 @@ static int take(Device device, off_t slot, long mib) {
     return taken ? ledger : -1;
 }
 
+static int admits(Device device, off_t slot) {
+    Json mode = member(device.gpu, "compute_mode");
+    if (!equals(mode, "exclusive")) return equals(mode, "default") || (equals(mode, "mps") && is_mps_client);
+    int ledger = open_ledger();
+    off_t region = region_of(device.self), own = region + slot;
+    long others = held(ledger, region + HALF, own, NULL) + held(ledger, own + SLOT, region + REGION, NULL);
+    close(ledger);
+    return !others;
+}
+
 int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
     RESOLVE(ordinal);
-    if (!has_context[ordinal] && take(device, context_slot(), CONTEXT_MIB) < 0) return OUT_OF_MEMORY;
+    off_t slot = context_slot();
+    if (!has_context[ordinal] && !admits(device, slot)) return DEVICE_UNAVAILABLE;
+    if (!has_context[ordinal] && take(device, slot, CONTEXT_MIB) < 0) return OUT_OF_MEMORY;
     has_context[ordinal] = 1;
     *context = ordinal + 1;
     return SUCCESS;

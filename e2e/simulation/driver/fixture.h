@@ -63,6 +63,12 @@ static inline void copy_text(Json object, const char *key, char *target, size_t 
     snprintf(target, size, "%.*s", (int)strcspn(text, "\""), text);
 }
 
+/* Whether the node's driver is no longer the one whose libraries the container was started with. */
+static inline int libraries_are_stale(void) {
+    const char *version = getenv("NVIDIA_SIMULATION_LIBRARIES");
+    return version && !equals(member(fixture(), "driver_version"), version);
+}
+
 /* Whether the container was given this GPU or MIG device. */
 static inline int granted(Json device) {
     const char *list = getenv("NVIDIA_VISIBLE_DEVICES");

@@ -4,6 +4,8 @@
 #include <stdint.h>
 
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
+enum { LIB_RM_VERSION_MISMATCH = 18 };
+enum { MODE_DEFAULT, MODE_PROHIBITED = 2, MODE_EXCLUSIVE_PROCESS };
 
 /* The GPU's index plus one, and above it the MIG device's index plus one. */
 typedef uintptr_t Handle;
@@ -35,6 +37,7 @@ static int resolve(Handle handle, Json *gpu, Json *device) {
 
 int nvmlInitWithFlags(unsigned flags) {
     if (!element(member(fixture(), "gpus"), 0)) return DRIVER_NOT_LOADED;
+    if (libraries_are_stale()) return LIB_RM_VERSION_MISMATCH;
     users++;
     return SUCCESS;
 }
@@ -93,6 +96,7 @@ int nvmlDeviceGetCudaComputeCapability(Handle handle, int *major, int *minor) {
 
 int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
     RESOLVE(handle);
+    if (flag(gpu, "unified_memory")) return NOT_SUPPORTED;
     memory->total = number(device, "memory_mib") << 20;
     memory->free = free_mib(gpu, device) << 20;
     memory->used = memory->total - memory->free;
@@ -103,6 +107,13 @@ int nvmlDeviceGetVirtualizationMode(Handle handle, unsigned *mode) {
     RESOLVE_CARD(handle);
     Json name = member(gpu, "virtualization");
     *mode = equals(name, "vgpu") ? 2 : equals(name, "passthrough");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetComputeMode(Handle handle, unsigned *mode) {
+    RESOLVE_CARD(handle);
+    Json name = member(gpu, "compute_mode");
+    *mode = equals(name, "default") ? MODE_DEFAULT : equals(name, "prohibited") ? MODE_PROHIBITED : MODE_EXCLUSIVE_PROCESS;
     return SUCCESS;
 }
 

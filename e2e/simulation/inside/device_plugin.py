@@ -11,7 +11,7 @@ import deviceplugin_pb2 as messages
 import deviceplugin_pb2_grpc as services
 import grpc
 
-from ..gpus import Fixture
+from ..gpus import MPS_ROOT, Fixture
 
 _SOCKETS = Path("/var/lib/kubelet/device-plugins")
 _POLL_SECONDS = 0.5
@@ -41,9 +41,13 @@ class Plugin(services.DevicePluginServicer):
 
     def Allocate(self, request: messages.Requests, context: grpc.ServicerContext) -> messages.Grants:
         visible = [",".join(identity.partition("::")[0] for identity in c.ids) for c in request.containers]
-        return messages.Grants(
-            containers=[messages.Grant(envs={"NVIDIA_VISIBLE_DEVICES": ids}, mounts=self.mounts) for ids in visible]
-        )
+        fixture, variables, mounts = Fixture.read(self.fixture), {}, list(self.mounts)
+        if any(gpu.compute_mode == "mps" for gpu in fixture.gpus):
+            pipes = variables["CUDA_MPS_PIPE_DIRECTORY"] = f"/mps/{fixture.resource}/pipe"
+            mounts.append(messages.Mount(container_path=pipes, host_path=f"{MPS_ROOT}/{fixture.resource}/pipe"))
+            mounts.append(messages.Mount(container_path="/dev/shm", host_path=f"{MPS_ROOT}/shm"))
+        grants = [messages.Grant(envs=variables | {"NVIDIA_VISIBLE_DEVICES": ids}, mounts=mounts) for ids in visible]
+        return messages.Grants(containers=grants)
 
 
 def serve(plugin: Plugin) -> None:
