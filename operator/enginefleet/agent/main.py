@@ -13,6 +13,7 @@ from enginefleet.agent.cache import Cache
 from enginefleet.agent.channel import Channel
 from enginefleet.agent.inventory import RECHECK_SECONDS
 from enginefleet.agent.loop import Agent
+from enginefleet.agent.restart import RestartRule
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import AgentReport, EngineState
 from enginefleet.api.waits import WaitReason
@@ -48,12 +49,15 @@ def run_agent(settings: AgentSettings) -> None:
     changed.wait()
     logger.info("runtime %s on node %s", settings.runtime_name, settings.node)
     agent = Agent(settings, cache, channel.last_report, changed.set)
+    restart = RestartRule()
     while True:
         changed.clear()
         assert channel.node is not None
         report = agent.reconcile(channel.node.spec)
         is_sent = channel.send(report.replace(url=url, certificate=certificate))
         reconciled_at = time.monotonic()
+        if cause := restart.cause(report, reconciled_at):
+            sys.exit(f"{cause}\nExiting, so that a new container gets the node's present driver.")
         changed.wait(_pause(report, settings.probe_seconds) if is_sent else RECHECK_SECONDS)
 
 
