@@ -28,6 +28,8 @@ ENTRYPOINT ["enginefleet"]
 
 # Made from the image that serves, so that builder and server share one libnvinfer.
 FROM ${TRITON_IMAGE} AS builder
+# NVIDIA's points at DALI's packages. They would hide ours, and pip would take them as installed.
+ENV PYTHONPATH=
 COPY --from=requirements /requirements /tmp/requirements
 RUN python3 -m venv --without-pip /opt/enginefleet && cd /tmp/requirements \
  && python3 -m pip --python /opt/enginefleet/bin/python install --no-cache-dir -c constraints.txt \

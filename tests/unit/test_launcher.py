@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e.simulation import bases, gpus, host
+from e2e.simulation import bases, gpus, host, libraries
 from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import EngineManifest, Published
 from enginefleet.api.problem import Problem
@@ -58,11 +58,15 @@ def revision(tmp_path) -> Path:
 @pytest.fixture
 def launch(tmp_path, revision):
     def start(
-        *given, triton='echo "triton $*"; echo "$ENGINE $PWD"', version=bases.TENSORRT_VERSION, **env
+        *given,
+        triton='echo "triton $*"; echo "$ENGINE $PWD"',
+        version=bases.TENSORRT_VERSION,
+        driver="595.58.03",
+        **env,
     ) -> subprocess.Popen[str]:
         (tmp_path / "tritonserver").write_text(f"#!/bin/sh\n{triton}\n")
         (tmp_path / "tritonserver").chmod(0o755)
-        variables = host.environment(tmp_path, gpus.Fixture(given), version)
+        variables = host.environment(tmp_path, gpus.Fixture(given, driver), version)
         return subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _IN_A_POD, revision / LAUNCHER_FILE, "--exit-timeout-secs=5"],
             cwd=tmp_path,
@@ -160,6 +164,25 @@ def test_a_stop_reaches_triton_which_may_finish(launch):
     assert [launcher.stdout.readline() for _ in range(2)][-1] == "up\n"
     launcher.send_signal(signal.SIGTERM)
     assert (launcher.communicate()[0], launcher.returncode) == ("drained\n", 0)
+
+
+@pytest.mark.parametrize(("address", "flags"), [("10.0.0.1", 0), ("fd00::1", 3)])
+def test_triton_listens_on_the_family_of_the_pods_address(launch, address, flags):
+    assert launch(RTX_4090, POD_IP=address).communicate()[0].count("[::]") == flags
+
+
+def test_the_images_own_cuda_is_used_only_where_it_starts(launch, tmp_path):
+    libraries.write_forward_compatibility(tmp_path / "compat")
+
+    def is_used(card, driver):
+        image = {"triton": "echo $LD_LIBRARY_PATH", "_CUDA_COMPAT_PATH": str(tmp_path / "compat")}
+        search_path = launch(card, driver=driver, **image).communicate()[0].splitlines()[-1]
+        assert str(libraries.driver()) in search_path
+        return search_path.startswith(f"{tmp_path}/compat/lib.real:")
+
+    assert is_used(SLICED, "570.172.08")
+    assert not is_used(SLICED, "595.58.03")
+    assert not is_used(RTX_4090, "570.172.08")
 
 
 def test_plugins_are_passed_as_the_backend_takes_them():

@@ -23,6 +23,9 @@ class Device:
     sm: int
     vgpu: bool = False
     mig_without_instances: bool = False
+    exclusive: bool = False
+    prohibited: bool = False
+    unified_memory: bool = False
     total_bytes: int | None = None
     free_bytes: int | None = None
 
@@ -37,19 +40,25 @@ class Stack:
     tensorrt: str | None
     cuda_major: int
 
+    @property
+    def driver_is_too_old(self) -> bool:
+        return self.driver_cuda // 1000 < self.cuda_major
+
 
 def unfit(device: Device, stack: Stack) -> Problem | None:
     """What rules this GPU out before CUDA is even tried."""
     if fault := _sm_fault(device.sm, stack):
         message = f"{device.product} has compute capability {compute_capability_of(device.sm)}, {fault}"
         return Problem.of(Reason.UNSUPPORTED_SM, message, scope=Scope.CLASS)
-    if stack.driver_cuda // 1000 < stack.cuda_major:
+    if stack.driver_is_too_old:
         offered = f"{stack.driver_cuda // 1000}.{stack.driver_cuda % 1000 // 10}"
         message = f"driver {stack.driver} supports CUDA {offered}, but this runtime needs CUDA {stack.cuda_major}"
         return Problem.of(Reason.DRIVER_TOO_OLD, message, scope=Scope.NODE)
     if device.mig_without_instances:
         message = f"{device.product} is in MIG mode and has no instance"
         return Problem.of(Reason.MIG_NOT_CONFIGURED, message, scope=Scope.GPU)
+    if device.prohibited:
+        return Problem.of(Reason.GPU_BUSY, f"{device.product} is in the compute mode Prohibited", scope=Scope.GPU)
     return None
 
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from enginefleet.agent.fitness import Device, Stack, unfit, without_memory_pools
 from enginefleet.api.accelerators import gpu_class_name
@@ -17,6 +18,7 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.runtime_match import mismatch
+from enginefleet.serving.nvidia import MPS_VARIABLE, WITHOUT_MPS, NewerCuda, forward_compatibility
 
 _PROBE_TIMEOUT_SECONDS = 60
 _GRACE_SECONDS = 20
@@ -59,6 +61,7 @@ class Surveyor:
         self._runtime = runtime
         self._image: Json | None = None
         self._passed: dict[tuple[str, str], Json] = {}
+        self._newer_cuda: dict[tuple[str, str], NewerCuda | None] = {}
         self._inventory = last_seen or Inventory()
         self._doubting_since: float | None = None
         self._after_a_fault = False
@@ -133,16 +136,26 @@ class Surveyor:
             memory_mib=(device.total_bytes or 0) >> 20,
             mig_profile=device.product.rpartition(" ")[2] if device.uuid.startswith("MIG-") else None,
             vgpu=device.vgpu,
+            exclusive=device.exclusive and not _can_join_mps(),
+            unified_memory=device.unified_memory,
         )
-        key = (device.uuid, stack.driver)
-        cuda = (
-            unfit(device, stack) or self._passed.get(key) or _ask("cuda", Scope.GPU, CUDA_VISIBLE_DEVICES=device.uuid)
-        )
+        key, alone = (device.uuid, stack.driver), {"CUDA_VISIBLE_DEVICES": device.uuid, **WITHOUT_MPS}
+        if stack.driver_is_too_old:
+            newer = self._newer_cuda[key] = self._newer_cuda.get(key) or forward_compatibility(os.environ | alone)
+            stack = replace(stack, driver_cuda=newer.version) if newer else stack
+        # On an exclusive GPU, our context would be refused, or would keep a starting pod out.
+        question = "attributes" if device.exclusive else "cuda"
+        cuda = unfit(device, stack) or self._passed.get(key) or _ask(question, Scope.GPU, **alone)
         if isinstance(cuda, Problem):
             return gpu.replace(problem=cuda)
         self._passed[key] = cuda
         pools = cuda["memory_pools"]
         return gpu.replace(memory_pools=pools, limitation=None if pools else without_memory_pools(device))
+
+
+def _can_join_mps() -> bool:
+    """The control daemon's socket, where CUDA looks for it."""
+    return MPS_VARIABLE in os.environ and Path(os.environ[MPS_VARIABLE], "control").exists()
 
 
 def _ask(question: str, scope: Scope, **environment: str) -> Json | Problem:

@@ -18,6 +18,7 @@ from typing import IO, Any
 import psutil
 from pydantic import ValidationError
 
+from enginefleet.agent.child_setup import child_environment, gpu_groups
 from enginefleet.agent.results import read_result
 from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.names import UNPRIVILEGED_ID
@@ -29,7 +30,6 @@ LOG_LIMIT_BYTES = 16 << 20
 _KEPT_LAST_LINES, _LONGEST_LINE, _LONGEST_EVIDENCE = 200, 8192, 600
 _PR_SET_CHILD_SUBREAPER = 36
 _NODE_RESERVE_BYTES = 512 << 20  # above the kubelet's default, at which it starts to evict pods
-_INHERITED = ("PATH", "LD_LIBRARY_PATH", "NVIDIA_", "CUDA_", "OPAL_", "OMPI_")  # the last two locate Open MPI
 
 
 @dataclass(frozen=True)
@@ -86,16 +86,13 @@ class Sandbox:
     def _start(self, module: str, directory: Path) -> subprocess.Popen[str]:
         user: dict[str, Any] = {}
         if os.geteuid() == 0:
-            user = {"user": UNPRIVILEGED_ID, "group": UNPRIVILEGED_ID, "extra_groups": []}
+            user = {"user": UNPRIVILEGED_ID, "group": UNPRIVILEGED_ID, "extra_groups": gpu_groups()}
         _hand_over(directory)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its orphans become ours
-        inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
-        own = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpu_uuids), "HOME": str(directory), "TMPDIR": str(directory)}
-        own["ORT_DISABLE_TELEMETRY"] = "1"
         return subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", module],
             cwd=directory,
-            env=inherited | own,
+            env=child_environment(self.gpu_uuids, directory),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -19,3 +19,10 @@ def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints:
     # Open MPI would count the node's cores as slots, and pin the ranks of every pod to the same first ones.
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1", *leader]
     return [*mpirun, ":", "-n", str(launch["ranks"] - 1), *worker]
+
+
+def listen_flags(pod_ip: str) -> list[str]:
+    """Triton's HTTP servers listen on one address family, by default IPv4. Probes come to the pod's first address."""
+    if ":" not in pod_ip:
+        return []
+    return ["--http-address=ipv6:[::]", "--metrics-address=ipv6:[::]", "--grpc-address=[::]"]

@@ -16,8 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from enginefleet.serving.command import triton_command
-from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, libnvinfer_version
+from enginefleet.serving.command import listen_flags, triton_command
+from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
 
 ManifestJson = Mapping[str, Any]
 
@@ -103,8 +103,12 @@ def _check_file(path: Path, verified_with: str) -> None:
 def _run(directory: Path, manifest: ManifestJson, complaints: list[str]) -> int:
     """Pass Triton's log on, keeping its complaints: the tail that the kubelet would keep is only symptoms."""
     launch = manifest["verified"]["repository"]["launch"]
-    command = triton_command(launch, [str(directory / plugin) for plugin in manifest["plugins"]], sys.argv[1:])
+    endpoints = [*listen_flags(os.environ.get("POD_IP", "")), *sys.argv[1:]]
+    command = triton_command(launch, [str(directory / plugin) for plugin in manifest["plugins"]], endpoints)
     environment = os.environ | launch["environment"]
+    if newer := forward_compatibility(environment):
+        print(f"Using the image's own libcuda, for CUDA {newer.version // 1000}", flush=True)
+        environment |= newer.environment
     try:
         triton = subprocess.Popen(command, cwd=directory, env=environment, stderr=subprocess.PIPE)
     except (FileNotFoundError, PermissionError) as error:

@@ -4,12 +4,29 @@ Standard library only: the launcher runs this file in the stock Triton image.
 """
 
 import ctypes
+import os
+import subprocess
+import sys
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
 _MEMORY_POOLS_SUPPORTED = 115
+
+MPS_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+WITHOUT_MPS = {MPS_VARIABLE: os.devnull}
+"""For a mere question. An MPS server has one user, and CUDA keeps any other waiting until that server ends."""
+
+_START_SECONDS = 60
+_START_CUDA = """
+import ctypes, sys
+driver, version = ctypes.CDLL(sys.argv[1]), ctypes.c_int()
+if not (driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(version))):
+    print(version.value)
+"""
 
 
 class CudaError(Exception):
@@ -66,6 +83,33 @@ class Cuda:
         result = ctypes.c_int()
         self.call(function, ctypes.byref(result), *arguments)
         return result.value
+
+
+@dataclass(frozen=True)
+class NewerCuda:
+    version: int
+    """13010 for CUDA 13.1."""
+    environment: dict[str, str]
+
+
+def forward_compatibility(environment: Mapping[str, str]) -> NewerCuda | None:
+    """The image's own libcuda, if it starts on this environment's GPUs: data-centre ones, under an older driver.
+
+    The entry point of NVIDIA's images makes the same trial, but neither an agent nor a pod starts through it.
+    """
+    if not (root := environment.get("_CUDA_COMPAT_PATH")):
+        return None
+    library = Path(root, "lib.real", "libcuda.so.1")
+    search_path = os.pathsep.join(filter(None, [str(library.parent), environment.get("LD_LIBRARY_PATH")]))
+    added = {"LD_LIBRARY_PATH": search_path}
+    command = [sys.executable, "-I", "-S", "-c", _START_CUDA, str(library)]
+    try:
+        trial = subprocess.run(
+            command, env={**environment, **added, **WITHOUT_MPS}, capture_output=True, timeout=_START_SECONDS
+        )
+        return NewerCuda(int(trial.stdout), added)
+    except (subprocess.TimeoutExpired, ValueError):
+        return None
 
 
 def libnvinfer_version(major: int) -> str:

@@ -44,6 +44,26 @@ def test_the_child_has_one_gpu_no_privilege_and_none_of_the_agents_secrets(run, 
     assert log == f"{os.geteuid() or UNPRIVILEGED_ID} GPU-1 []\n"
 
 
+def test_the_child_keeps_what_nvidias_image_sets_but_its_python_path(run, monkeypatch):
+    kept = ["TRITON_PTXAS_PATH", "TRT_ROOT", "NCCL_DEBUG", "UCX_MEM_EVENTS", "LD_LIBRARY_PATH", "OPAL_PREFIX"]
+    for name in [*kept, "PYTHONPATH"]:
+        monkeypatch.setenv(name, "/set")
+    assert {line.removesuffix("=/set") for line in run("env | grep '=/set$'").split()} == set(kept)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give the child another user")
+def test_the_child_can_open_a_gpu_that_is_kept_for_a_group(run, monkeypatch):
+    with tempfile.TemporaryDirectory() as devices:
+        Path(devices).chmod(0o755)
+        monkeypatch.setattr("enginefleet.agent.child_setup._DEVICES", Path(devices))
+        nodes = {"nvidia0": (44, 0o660), "nvidiactl": (45, 0o666), "nvidia-uvm": (0, 0o660), "sda": (6, 0o660)}
+        for name, (group, mode) in nodes.items():
+            (device := Path(devices, name)).touch()
+            device.chmod(mode)
+            os.chown(device, 0, group)
+        assert run(f"cat {devices}/nvidia0 && id -G") == f"{UNPRIVILEGED_ID} 44\n"
+
+
 def test_the_exit_status_counts_before_the_log(run):
     assert "illegal memory access" in run(CUDA_FAULT)
     with pytest.raises(Failure) as failure:

@@ -1,0 +1,32 @@
+"""What a sandboxed child is given of the agent's environment and groups: all that a GPU needs, and no secret."""
+
+import os
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from enginefleet.serving.nvidia import forward_compatibility
+
+# Prefixes of what NVIDIA's images set, and of what an administrator may add, for the libraries that a pod runs too.
+_INHERITED = (
+    *("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "LANG", "LC_"),
+    *("NVIDIA_", "CUDA_", "_CUDA_", "CUBLAS_", "CUDNN_", "TRITON_", "TRT_", "TRTLLM_", "TLLM_"),
+    *("NCCL_", "UCX_", "UCC_", "OPAL_", "OMPI_"),
+)
+_DEVICES = Path("/dev")
+_GPU_DEVICES = ("nvidia*", "nvhost*", "nvmap", "nvgpu/*/*", "dri/render*")
+_OPEN_TO_ALL = stat.S_IROTH | stat.S_IWOTH
+
+
+def child_environment(gpu_uuids: Sequence[str], directory: Path) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+    environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpu_uuids), "HOME": str(directory), "TMPDIR": str(directory)}
+    environment["ORT_DISABLE_TELEMETRY"] = "1"
+    newer = forward_compatibility(environment)
+    return environment | (newer.environment if newer else {})
+
+
+def gpu_groups() -> list[int]:
+    """Some systems open the GPU's devices only to a group such as `video`. Root's own is never passed on."""
+    found = (path.lstat() for pattern in _GPU_DEVICES for path in _DEVICES.glob(pattern) if not path.is_dir())
+    return sorted({device.st_gid for device in found if device.st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL} - {0})
