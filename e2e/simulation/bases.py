@@ -13,6 +13,7 @@ from e2e.simulation import libraries, packages
 
 TENSORRT_VERSION = "10.16.1.11"
 NEXT_TENSORRT_VERSION = "11.1.0.106"
+OLD_TENSORRT_VERSION = "10.4.0.26"  # the last for Volta, and before Blackwell
 
 _HERE = Path(__file__).parent
 _CODE = ("__init__.py", "gpus.py", "plan.py", "inside")
@@ -48,7 +49,7 @@ def triton_image(version: str = TENSORRT_VERSION, checkout: Path = REPOSITORY) -
         libraries.write_libnvinfer(root / _NVINFER, version)
         libraries.compile_library("no_devices.c", root / "opt/tritonserver/lib/libcuda.so")
         libraries.write_forward_compatibility(root / _COMPAT.lstrip("/"))
-        for offered in (TENSORRT_VERSION, NEXT_TENSORRT_VERSION):
+        for offered in (OLD_TENSORRT_VERSION, TENSORRT_VERSION, NEXT_TENSORRT_VERSION):
             packages.write_bindings_wheel(root / "opt/wheelhouse", offered, _LIBRARY)
         backend = root / "opt/tritonserver/backends/tensorrt/model.py"
         backend.parent.mkdir(parents=True)
@@ -65,6 +66,7 @@ def triton_image(version: str = TENSORRT_VERSION, checkout: Path = REPOSITORY) -
         WORKDIR /opt/tritonserver
         """,
         fill,
+        OLD_TENSORRT_VERSION,
         NEXT_TENSORRT_VERSION,
         *(libraries.SOURCES / name for name in ("nvinfer.c", "no_devices.c", "cuda.c", "ledger.h", "fixture.h")),
         *(_HERE / name for name in _CODE),

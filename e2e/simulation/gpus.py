@@ -135,8 +135,16 @@ def rtx_4090() -> Gpu:
     return Gpu("NVIDIA GeForce RTX 4090", 89, 24564, pass_milliseconds=1.5)
 
 
+def rtx_5090() -> Gpu:
+    return Gpu("NVIDIA GeForce RTX 5090", 120, 32607, pass_milliseconds=1)
+
+
 def t4() -> Gpu:
     return Gpu("Tesla T4", 75, 15360, pass_milliseconds=8)
+
+
+def v100() -> Gpu:
+    return Gpu("Tesla V100-SXM2-16GB", 70, 16384)
 
 
 def v100_vgpu() -> Gpu:
