@@ -106,7 +106,8 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
         wait_until("the upload", lambda: s3.client.list_objects_v2(Bucket="engines")["KeyCount"] == 1)
 
         # The pool shrinks to nothing, and comes back as another node.
-        lab.hardware(one=[], two=[gpus.l4()])
+        lab.hardware(one=[])
+        lab.hardware(two=[gpus.l4()])
         wait_until("the second node's engine", lambda: [e.origin for e in lab.engines("two")] == ["Store"])
 
         # An object that passes its digest and fails on the GPU is replaced.
@@ -116,7 +117,8 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
         store = (sys.executable, "-m", "enginefleet.transfer.store", "put", f"s3://engines/{key}", plan.parent)
         run(*store, env=s3.environment)
         spoiled = s3.client.head_object(Bucket="engines", Key=key)["Metadata"]
-        lab.hardware(two=[], three=[gpus.l4()])
+        lab.hardware(two=[])
+        lab.hardware(three=[gpus.l4()])
         wait_until("the third node's engine", lambda: [e.origin for e in lab.engines("three")] == ["Compiled"])
         wait_until("the new object", lambda: s3.client.head_object(Bucket="engines", Key=key)["Metadata"] != spoiled)
         lab.wait("double", lambda s: s.available_replicas)

@@ -19,7 +19,13 @@ def test_replicas_never_act_at_once_and_one_takes_over_from_the_stopped_and_the_
             """Gives the node a label that any acting operator takes away."""
             earlier = len(stage.writes())
             api.merge(NODE, "", "n", {"metadata": {"labels": {SM_LABEL: "1"}}})
-            wait_until("an operator to act", lambda: stage.writes()[earlier:])
+            try:
+                # Longer than the operator's relist takes to mend a watch that has missed the label.
+                wait_until("an operator to act", lambda: stage.writes()[earlier:], 180)
+            except TimeoutError as error:
+                for name, process in replicas.items():
+                    error.add_note(f"{name}, exit status {process.poll()}:\n{stage.log(name)}")
+                raise
             return stage.writes()[earlier].operator
 
         def holder():
