@@ -1233,6 +1233,9 @@ spec:
                     runtime:
                       type: string
                       description: With `fallbackRuntimes`, the runtime that serves it.
+                    revision:
+                      type: string
+                      description: With `fallbackRuntimes`, that runtime's revision.
                   required:
                   - name
                   - product

@@ -83,6 +83,8 @@ class ClassStatus(Measurements):
     """How long compiling took."""
     runtime: str | None = None
     """With `fallbackRuntimes`, the runtime that serves it."""
+    revision: str | None = None
+    """With `fallbackRuntimes`, that runtime's revision."""
 
 
 class PinnedSource(Description):

@@ -12,6 +12,7 @@ import kopf
 from prometheus_client import REGISTRY, start_http_server
 
 from enginefleet.controller.election import Election
+from enginefleet.controller.log_relay import LogRelay
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.settings import Settings
@@ -22,15 +23,18 @@ from enginefleet.kube.kinds import Kind
 logger = logging.getLogger(__name__)
 
 
-def run_operator(settings: Settings, address: str, metrics_port: int, health_port: int) -> None:
+def run_operator(settings: Settings, address: str, metrics_port: int, health_port: int, logs_port: int = 0) -> None:
     kube, mirror = Kube(), Mirror(settings)
     metrics = Metrics(mirror)
-    election = Election(kube, settings.namespace, f"{socket.gethostname()}-{secrets.token_hex(4)}")
+    # A renewal that waited as long as a 429 asks would lose the lease.
+    election = Election(kube.without_waiting(), settings.namespace, f"{socket.gethostname()}-{secrets.token_hex(4)}")
     supervisor = Supervisor(kube, mirror, metrics, election.is_leader)
     stopping = threading.Event()
 
     REGISTRY.register(metrics)
     start_http_server(metrics_port, address)
+    if logs_port:
+        LogRelay(mirror, address, logs_port).start()
     threading.excepthook = _die
     election.start()
     for loop in (supervisor.keep_mirror, supervisor.lead):

@@ -142,7 +142,7 @@ def _refusal(write: Write, error: ApiError, earlier: _Refusal | None, is_slow: b
         problem=Problem.of(reason, message, scope=Scope.MODEL) if is_certain else None,
         body_hash=fingerprint(write.body),
         attempts=attempts,
-        retry_at=now + back_off(attempts + 4 * is_slow, _LONGEST_DELAY_SECONDS),
+        retry_at=now + max(back_off(attempts + 4 * is_slow, _LONGEST_DELAY_SECONDS), error.retry_after),
     )
 
 

@@ -101,8 +101,8 @@ def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[
     if len(placement.parts) == 1:
         return class_statuses(placement, failing_pods)
     seen = [
-        entry.replace(runtime=None if entry.state == SKIPPED else part.release.revision.runtime_name)
-        for part in reversed(placement.parts)
+        entry if entry.state == SKIPPED else entry.replace(runtime=revision.runtime_name, revision=revision.name)
+        for part, revision in ((part, part.release.revision) for part in reversed(placement.parts))
         for entry in class_statuses(part, failing_pods)
     ]
     by_name = {entry.name: entry for entry in sorted(seen, key=lambda entry: entry.state != SKIPPED)}
