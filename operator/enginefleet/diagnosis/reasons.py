@@ -7,6 +7,14 @@ from typing import Self
 _TRANSIENT = True
 _PERMANENT = False
 
+# A permanent failure stands until the spec changes, so a remedy that lies elsewhere has one more step.
+_REFETCH = "If storageUri stays the same, then set the annotation enginefleet.dev/refetch to a new value."
+_RETRY = "If the model's spec stays the same, then set its annotation enginefleet.dev/retry to a new value."
+_VERBOSE_LOG = (
+    "set build.verboseLog: true, set the annotation enginefleet.dev/retry to a new value, and read `enginefleet logs "
+    "MODEL`"
+)
+
 
 class Reason(StrEnum):
     """Why something failed. The value is the name used in status, events, metrics and logs."""
@@ -32,15 +40,15 @@ class Reason(StrEnum):
     ENGINE_VERSION_MISMATCH = (
         "EngineVersionMismatch",
         _PERMANENT,
-        "An engine loads only in the exact TensorRT version and platform that built it. Rebuild it in the "
-        "image that serves it; in the chart, give runtimes.<name> a builder image made from its Triton "
-        "image.",
+        "An engine loads only in the exact TensorRT version and platform that built it. Rebuild it in the image that "
+        f"serves it; in the chart, give runtimes.<name> a builder image made from its Triton image. {_RETRY}",
     )
     ENGINE_CORRUPT = (
         "EngineCorrupt",
         _TRANSIENT,
-        "The engine file is empty, cut short or not a plan of this TensorRT. Compare its size and checksum "
-        "with the original, check that no exporter put its own header before the plan, and rebuild it.",
+        "The engine file is empty, cut short or not a plan of this TensorRT. An agent replaces its own by itself; if "
+        "that recurs, check the node's disk. Otherwise compare its size and checksum with the original, check that no "
+        "exporter put its own header before the plan, and rebuild it.",
     )
     ENGINE_WRITE_FAILED = (
         "EngineWriteFailed",
@@ -83,7 +91,8 @@ class Reason(StrEnum):
         _PERMANENT,
         "TensorRT's optimiser failed on this graph. If it found no implementation for a node, first raise "
         "build.workspaceMiB, if you set it. Otherwise try a newer TensorRT (runtime), build.precision: fp32 or "
-        "narrower build.profiles, and report the layer to NVIDIA with a verbose log (trtexec --verbose).",
+        "narrower build.profiles, and report the layer to NVIDIA. For a verbose log (trtexec --verbose), "
+        f"{_VERBOSE_LOG}.",
     )
     BUILD_TIMEOUT = (
         "BuildTimeout",
@@ -94,38 +103,39 @@ class Reason(StrEnum):
     ACCURACY_LOSS = (
         "AccuracyLoss",
         _PERMANENT,
-        "The engine's outputs differ from the original model's, often since values overflow FP16. Add the node that "
-        "goes wrong first, or its operator type, to build.keepFp32, or set build.precision: fp32. If random inputs "
-        "do not suit the model, give real ones in validation.samplesUri; if the error is acceptable, raise "
-        "validation.maxRelativeError.",
+        "The engine's outputs differ from the original model's, often since values overflow FP16. With "
+        "build.precision: fp16, add the node that goes wrong first, or its operator type, to build.keepFp32; or set "
+        "build.precision: fp32. If random inputs do not suit the model, give real ones in validation.samplesUri; if "
+        "the error is acceptable, raise validation.maxRelativeError. For a language model, try another "
+        "build.llm.dtype.",
     )
 
     # The model
     UNSUPPORTED_OPERATOR = (
         "UnsupportedOperator",
         _PERMANENT,
-        "This TensorRT cannot import an operator of the graph, or this use of it. Export the model without "
-        "it or with another opset, fold constants with `polygraphy surgeon sanitize --fold-constants`, "
-        "choose a newer TensorRT (runtime), or supply a plugin for it.",
+        "This TensorRT cannot import an operator of the graph, or this use of it. Choose a newer TensorRT (runtime), "
+        "or a runtime with a plugin for it together with validation.compareOutputs: false. Or export the model without "
+        f"it or with another opset, or fold constants with `polygraphy surgeon sanitize --fold-constants`. {_REFETCH}",
     )
     UNSUPPORTED_DATA_TYPE = (
         "UnsupportedDataType",
         _PERMANENT,
-        "A tensor has a type that TensorRT or Triton cannot handle there. Export the model with FP32, FP16, "
-        "BF16, INT8, UINT8, INT32, INT64 or BOOL inputs and outputs, and cast inside the graph.",
+        "A tensor has a type that TensorRT or Triton cannot handle there. Export the model with FP32, FP16, BF16, "
+        f"INT8, UINT8, INT32, INT64 or BOOL inputs and outputs, and cast inside the graph. {_REFETCH}",
     )
     UNSUPPORTED_QUANTIZATION = (
         "UnsupportedQuantization",
         _PERMANENT,
         "TensorRT takes quantised graphs only as symmetric QuantizeLinear and DequantizeLinear pairs with fixed "
-        "scales. Point storageUri at the float export of the model (usually model.onnx) and set build.precision: "
-        "fp16, or quantise it again statically, in QDQ format, with symmetric INT8 weights and activations.",
+        "scales. Point storageUri at the float export of the model (usually model.onnx) and set build.precision: fp16, "
+        f"or quantise it again statically, in QDQ format, with symmetric INT8 weights and activations. {_REFETCH}",
     )
     INVALID_GRAPH = (
         "InvalidGraph",
         _PERMANENT,
-        "The graph breaks a rule of ONNX or TensorRT. Run onnx.checker.check_model(path, full_check=True) on it, "
-        "fold constants with `polygraphy surgeon sanitize --fold-constants`, or export it again.",
+        "The graph breaks a rule of ONNX or TensorRT. Run onnx.checker.check_model(path, full_check=True) on it, fold "
+        f"constants with `polygraphy surgeon sanitize --fold-constants`, or export it again. {_REFETCH}",
     )
     TENSOR_TOO_LARGE = (
         "TensorTooLarge",
@@ -138,34 +148,34 @@ class Reason(StrEnum):
         "MissingExternalData",
         _PERMANENT,
         "The ONNX file keeps its weights in other files, which were not found. Put them beside it, under the names "
-        "that it records, where the same credentials can read them; storageUri still names the ONNX file. In your "
-        "own code, parse the model by its path, not from bytes.",
+        f"that it records, where the same credentials can read them; storageUri still names the ONNX file. {_REFETCH} "
+        "In your own code, parse the model by its path, not from bytes.",
     )
     UNSAFE_EXTERNAL_DATA = (
         "UnsafeExternalData",
         _PERMANENT,
-        "The ONNX file refers to weights outside its own directory. Save it again with relative locations "
-        "and no links, for example onnx.save(model, path, save_as_external_data=True, "
-        "location='weights.bin').",
+        "The ONNX file refers to weights outside its own directory. Save it again with relative locations and no "
+        f"links, for example onnx.save(model, path, save_as_external_data=True, location='weights.bin'). {_REFETCH}",
     )
     GIT_LFS_POINTER = (
         "GitLFSPointer",
         _PERMANENT,
-        "The file is a git-LFS pointer, not the model. Run `git lfs install && git lfs pull`, or point "
-        "storageUri at the file's content (on Hugging Face, hf:// or a /resolve/ URL).",
+        "The file is a git-LFS pointer, not the model. Run `git lfs install && git lfs pull`, or point storageUri at "
+        f"the file's content (on Hugging Face, hf:// or a /resolve/ URL). {_REFETCH}",
     )
     CORRUPT_ONNX = (
         "CorruptONNX",
         _PERMANENT,
-        "The file is not a valid ONNX model: it may be cut short, a web page, a git-LFS pointer or another "
-        "format. Check its size and first bytes, run onnx.checker.check_model on it, then download or "
-        "export it again and set sha256.",
+        "The file is not a valid ONNX model: it may be cut short, a web page, a git-LFS pointer or another format. "
+        "Check its size and first bytes, run onnx.checker.check_model on it, then download or export it again. "
+        f"{_REFETCH}",
     )
     CORRUPT_CHECKPOINT = (
         "CorruptCheckpoint",
         _PERMANENT,
         "The checkpoint is incomplete or damaged. Point storageUri at the directory that holds config.json, the "
-        "safetensors weights and the tokenizer, and download or save the file that the message names again.",
+        "safetensors weights and the tokenizer, and download or save the file that the message names again. "
+        f"{_REFETCH}",
     )
     UNSUPPORTED_MODEL = (
         "UnsupportedModel",
@@ -176,8 +186,10 @@ class Reason(StrEnum):
     MODEL_TOO_LARGE = (
         "ModelTooLarge",
         _PERMANENT,
-        "The model or its manifest exceeds a size limit; docs/security.md lists them. Save a graph above 2 GiB "
-        "with external data, and keep the spec, samples included, under 64 KiB.",
+        "The model or its manifest exceeds the size limit that the message names. Save a graph above 2 GiB with "
+        "external data. For larger files in all, ask the administrator to raise the chart value "
+        "source.policy.maxSizeGib. Move long validation.samples to a file in validation.samplesUri, and long env "
+        "values to a ConfigMap.",
     )
     MISSING_OPTIMIZATION_PROFILE = (
         "MissingOptimizationProfile",
@@ -199,13 +211,16 @@ class Reason(StrEnum):
         _PERMANENT,
         "The validation inputs do not fit the model. Give real ones, under the model's input names and with their "
         "types and ranks: a few values in validation.samples, or an .npz file, as numpy.savez writes one, in "
-        "validation.samplesUri.",
+        "validation.samplesUri. After you replace that file in place, set the annotation enginefleet.dev/refetch to a "
+        "new value.",
     )
     INVALID_SPEC = (
         "InvalidSpec",
         _PERMANENT,
-        "Correct the field, or the key of the Secret, that the message names. `kubectl explain "
-        "inferencemodel.spec.FIELD` says what a field takes.",
+        "Correct the field that the message names: `enginefleet validate FILE` finds it in the manifest, and `kubectl "
+        "explain inferencemodel.spec.FIELD` says what it takes. If the message is an admission policy's, give what "
+        "that asks for, such as a label in podLabels. If it names a key of the Secret, correct that, and set the "
+        "annotation enginefleet.dev/retry to a new value.",
     )
 
     # Serving
@@ -220,9 +235,10 @@ class Reason(StrEnum):
     TOKEN_LIMIT_EXCEEDED = (
         "TokenLimitExceeded",
         _PERMANENT,
-        "The request has more tokens than the engine or its KV cache allows. Shorten the prompt or the "
-        "output, or raise build.llm.maxInputLen, maxSeqLen and maxNumTokens (trtllm-build --max_input_len, "
-        "--max_seq_len, --max_num_tokens).",
+        "The request has more tokens than the engine or its KV cache allows. Shorten the prompt or the output, or "
+        "raise build.llm.maxInputLen, maxSeqLen and maxNumTokens (trtllm-build --max_input_len, --max_seq_len, "
+        "--max_num_tokens). Where the message says that one of them is above the checkpoint's context length, lower it "
+        "or leave it out.",
     )
     TRITON_CONFIG_MISMATCH = (
         "TritonConfigMismatch",
@@ -256,9 +272,9 @@ class Reason(StrEnum):
     MISSING_PYTHON_MODULE = (
         "MissingPythonModule",
         _PERMANENT,
-        "Python code imports a module that its interpreter does not have. Install the package in the image that "
-        "runs it (chart value runtimes.<name>). A model of Triton's Python backend can instead bring a packed "
-        "environment, made for the backend's Python version, in its parameter EXECUTION_ENV_PATH.",
+        "Python code imports a module that its interpreter does not have. Install the package in the image that runs "
+        "it (chart value runtimes.<name>). A model of Triton's Python backend can instead bring a packed environment, "
+        f"made for the backend's Python version, in its parameter EXECUTION_ENV_PATH. {_RETRY}",
     )
     PORT_IN_USE = (
         "PortInUse",
@@ -316,14 +332,15 @@ class Reason(StrEnum):
     SOURCE_NOT_FOUND = (
         "SourceNotFound",
         _PERMANENT,
-        "No model was found at the given location. Check the path, the revision and the file name in "
-        "storageUri; a private repository can also look absent without secretName.",
+        "No model was found at the given location. Check the path, the revision and the file name in storageUri; a "
+        f"private repository can also look absent without secretName. {_REFETCH}",
     )
     SOURCE_UNAUTHORIZED = (
         "SourceUnauthorized",
         _PERMANENT,
-        "The source refused the download. Name a Secret with valid credentials in secretName, accept the "
-        "model's licence if it is gated, then set the annotation enginefleet.dev/retry to a new value.",
+        "The source refused the download. Name a Secret with valid credentials in secretName, accept the model's "
+        "licence if it is gated, or make a file on a claim readable by all users; then set the annotation "
+        "enginefleet.dev/retry to a new value.",
     )
     SOURCE_FORBIDDEN = (
         "SourceForbidden",
@@ -334,8 +351,9 @@ class Reason(StrEnum):
     SOURCE_UNAVAILABLE = (
         "SourceUnavailable",
         _TRANSIENT,
-        "The download failed or was cut off. If retries fail too, check DNS, proxies and network policies "
-        "between the model's namespace and the host in storageUri.",
+        "The download failed or was cut off. If retries fail too, check DNS, proxies and network policies between the "
+        "model's namespace and the host in storageUri. For a server with a private certificate, put its authority in "
+        "the key ca.crt of a Secret, and name that in secretName.",
     )
     SOURCE_TOO_SLOW = (
         "SourceTooSlow",
@@ -346,23 +364,25 @@ class Reason(StrEnum):
     CHECKSUM_MISMATCH = (
         "ChecksumMismatch",
         _PERMANENT,
-        "The downloaded bytes do not have the expected digest. Check that storageUri names the intended "
-        "file, and update sha256 only if you trust the new content.",
+        "The downloaded bytes do not have the expected digest. Check that storageUri names the intended file, and "
+        "update sha256 only if you trust the new content. If you restore the file instead, set the annotation "
+        "enginefleet.dev/retry to a new value.",
     )
     SOURCE_CHANGED = (
         "SourceChanged",
         _PERMANENT,
-        "The bytes at the source differ from the digest pinned at the first fetch. Restore them, or accept "
-        "the new content by setting the annotation enginefleet.dev/refetch to a new value.",
+        "The bytes at the source differ from the digest pinned at the first fetch. Restore them and set the annotation "
+        "enginefleet.dev/retry to a new value, or accept the new content by setting the annotation "
+        "enginefleet.dev/refetch to a new value.",
     )
 
     # The GPU and its driver
     GPU_OUT_OF_MEMORY = (
         "GPUOutOfMemory",
         _TRANSIENT,
-        "The GPU has too little free memory. See what else holds it with nvidia-smi, lower "
-        "build.maxBatchSize or the largest shapes in build.profiles, use build.precision: fp16, or choose "
-        "larger GPUs with acceleratorSelector.products.",
+        "The GPU has too little free memory. See what else holds it with nvidia-smi, lower build.workspaceMiB, "
+        "build.maxBatchSize or the largest shapes in build.profiles, use build.precision: fp16, or choose larger GPUs "
+        "with acceleratorSelector.products.",
     )
     MODEL_DOES_NOT_FIT = (
         "ModelDoesNotFit",
@@ -401,9 +421,10 @@ class Reason(StrEnum):
     DRIVER_TOO_OLD = (
         "DriverTooOld",
         _PERMANENT,
-        "The NVIDIA driver is older than this CUDA version needs (CUDA 12 needs r535 and CUDA 13 r580 with "
-        "TensorRT). Upgrade the node's driver, or choose a runtime with an older CUDA. If nvidia-smi fails "
-        "in the container, it was given no driver at all.",
+        "The NVIDIA driver is older than this CUDA version needs (CUDA 12 needs r535 and CUDA 13 r580 with TensorRT). "
+        "Upgrade the node's driver, or choose a runtime with an older CUDA; on data-centre GPUs the image's "
+        "forward-compatibility libraries are tried first. If nvidia-smi fails in the container, it was given no driver "
+        "at all.",
     )
     DRIVER_NOT_VISIBLE = (
         "DriverNotVisible",
@@ -415,10 +436,10 @@ class Reason(StrEnum):
     NVML_INIT_FAILURE = (
         "NVMLInitFailure",
         _TRANSIENT,
-        "The driver is present but cannot be used. After a driver upgrade, reboot the node so that the "
-        "kernel module and the libraries match, and drop stale CUDA compatibility libraries from the "
-        "library path. If a running container lost its GPUs (Unknown Error), restart it and inject devices "
-        "with CDI.",
+        "The driver is present but cannot be used. After a driver upgrade, reboot the node so that the kernel module "
+        "and the libraries match, and drop stale CUDA compatibility libraries from the library path. If a running "
+        "container lost its GPUs (Unknown Error), restart it and inject devices with CDI. An agent restarts itself to "
+        "get a new driver's libraries.",
     )
     DRIVER_INSTALL_FAILED = (
         "DriverInstallFailed",
@@ -475,8 +496,8 @@ class Reason(StrEnum):
         "HostOutOfMemory",
         _TRANSIENT,
         "The process ran out of host memory or was killed at its limit. Raise the memory limit (chart value "
-        "agent.resources for builds, resources for serving) or use a node with more RAM; a build can need "
-        "several times the model's size.",
+        "agent.resources for builds, resources for serving, sourceResources for the download) or use a node with more "
+        "RAM; a build can need several times the model's size.",
     )
     SHARED_MEMORY_TOO_SMALL = (
         "SharedMemoryTooSmall",
@@ -487,21 +508,23 @@ class Reason(StrEnum):
     DISK_FULL = (
         "DiskFull",
         _TRANSIENT,
-        "A disk or an ephemeral-storage allowance is full. Free space on the node, raise the pod's "
-        "ephemeral-storage limit, or move the engine cache to a larger volume (chart value agent.cache).",
+        "A disk or an allowance is full. If the message names the cache's quota, raise the chart value "
+        "agent.cache.quotaMiB, or delete models. Otherwise free space on the node, raise the pod's ephemeral-storage "
+        "limit (sourceResources for the download), or move the engine cache to a larger volume (chart value "
+        "agent.cache.hostPath).",
     )
     CACHE_NOT_WRITABLE = (
         "CacheNotWritable",
         _TRANSIENT,
-        "The agent cannot write its engine cache. Point the chart value agent.cache at a writable "
-        "directory, and check its owner, mount options and SELinux label.",
+        "The agent cannot write its engine cache. Point the chart value agent.cache.hostPath at a writable directory, "
+        "and check its owner, mount options and SELinux label.",
     )
     UNUSABLE_GPU_ON_NODE = (
         "UnusableGPUOnNode",
         _PERMANENT,
-        "The node is left out: one of its GPUs cannot run this model, and the device plugin cannot choose "
-        "which GPU a pod gets. Remove that card or hide it from the device plugin and the agent, or choose "
-        "a runtime that supports it.",
+        "The node is left out: one of its GPUs cannot run this model, and the device plugin cannot choose which GPU a "
+        "pod gets. If acceleratorSelector excludes it, widen that. Otherwise remove that card or hide it from the "
+        "device plugin and the agent, or choose a runtime that supports it.",
     )
     TOO_FEW_GPUS = (
         "TooFewGPUs",
@@ -519,15 +542,16 @@ class Reason(StrEnum):
     RUNTIME_BROKEN = (
         "RuntimeBroken",
         _PERMANENT,
-        "The image lacks TensorRT or Triton, or their versions differ. Build the builder image from the "
-        "Triton image of runtimes.<name>, with the TensorRT bindings of exactly that image's version.",
+        "The image lacks TensorRT, Triton or a plugin, or their versions differ. Build the builder image from the "
+        "Triton image of the chart value runtimes.<name>, with the TensorRT bindings of exactly that image's version, "
+        f"and with each plugin at its path and checksum. {_RETRY}",
     )
     VERSION_CONFLICT = (
         "VersionConflict",
         _PERMANENT,
         "Code, a library or a model was made for another version of TensorRT, CUDA, PyTorch or ONNX than the one "
         "installed. Take all of them from one release, such as one NGC image (chart value runtimes.<name>), rebuild "
-        "plugins and backends against it, and update or export again whatever the message names.",
+        f"plugins and backends against it, and update or export again whatever the message names. {_RETRY}",
     )
     NO_ELIGIBLE_NODES = (
         "NoEligibleNodes",
@@ -538,8 +562,8 @@ class Reason(StrEnum):
     IMAGE_PULL_FAILED = (
         "ImagePullFailed",
         _TRANSIENT,
-        "The node cannot pull the image. Check its name and tag (chart value runtimes.<name>), "
-        "imagePullSecrets, and that the node reaches the registry.",
+        "The node cannot pull the image. Check its name and tag (chart value runtimes.<name>, or operator.image for "
+        "the pod that fetches the model), imagePullSecrets, and that the node reaches the registry.",
     )
     UNSCHEDULABLE = (
         "Unschedulable",
@@ -582,6 +606,7 @@ class Reason(StrEnum):
     UNKNOWN = (
         "Unknown",
         _TRANSIENT,
-        "No known cause matches. Start from the first error shown, since later ones are usually its "
-        "symptoms, and run again with verbose logging (trtexec --verbose, tritonserver --log-verbose=1).",
+        "No known cause matches. Start from the first error shown, since later ones are usually its symptoms. For a "
+        f"verbose log of a model's build, {_VERBOSE_LOG}; elsewhere use trtexec --verbose or tritonserver "
+        "--log-verbose=1.",
     )
