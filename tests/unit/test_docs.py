@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from e2e import tutorial
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -28,7 +30,24 @@ def test_every_cited_test_exists():
     assert sorted(citation for citation in cited if not is_defined(*citation)) == []
 
 
+@pytest.mark.parametrize("name", ["failure-modes.md", "security.md"])
+def test_claims_cite_their_tests_in_footnotes(name):
+    claims, tests = (ROOT / "docs" / name).read_text().split("\n## Tests\n")
+    defined = re.findall(r"^\[\^(\d+)\]: `[\w./]+::test_\w+`$", tests, re.MULTILINE)
+    assert sorted(set(re.findall(r"\[\^(\d+)\]", claims))) == sorted(defined) != []
+    assert "::test_" not in claims
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_relative_links_resolve(page):
     links = [link for link in re.findall(r"\]\(([^)\s]+)\)", page.read_text()) if "://" not in link]
     assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_tutorials_steps_are_all_found_and_other_output_is_noticed():
+    text = (ROOT / "docs/tutorial.md").read_text().partition("\n## 1. ")[2]
+    steps = tutorial.steps()
+    assert (len(steps), sum(bool(step.shown) for step in steps)) == (text.count("```sh"), text.count("```text"))
+    step = tutorial.Step("", "NAME  STATE ...\nminilm  Ready\n")
+    assert step.missing_from("NAME STATE AGE\nminilm     Ready 5s") == []
+    assert step.missing_from("NAME STATE AGE\nminilm Failed 5s") == ["minilm Ready"]
