@@ -29,7 +29,7 @@ class _Loader(yaml.CSafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         if _checked_size(node, {}) > _MOST_VALUES:
             raise UnreadableError(f"a document may have {_MOST_VALUES:,} values at most, with its aliases written out")
-        return super().construct_document(node)  # type: ignore[no-untyped-call]
+        return super().construct_document(node)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
