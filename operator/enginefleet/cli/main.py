@@ -7,6 +7,7 @@ from enginefleet.cli.cleanup import cleanup
 from enginefleet.cli.daemons import agent, operator
 from enginefleet.cli.diagnose import diagnose
 from enginefleet.cli.explain import explain
+from enginefleet.cli.infer import infer
 from enginefleet.cli.logs import logs
 from enginefleet.cli.prepare import prepare
 from enginefleet.cli.status import status
@@ -19,5 +20,5 @@ def main() -> None:
     """Build TensorRT engines on each kind of GPU in a cluster, and serve them with Triton."""
 
 
-for command in (validate, prepare, build, status, explain, logs, diagnose, cleanup, operator, agent):
+for command in (validate, prepare, build, status, infer, explain, logs, diagnose, cleanup, operator, agent):
     main.add_command(command)

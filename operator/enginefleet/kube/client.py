@@ -1,31 +1,39 @@
 """The few API calls that enginefleet makes, on plain JSON."""
 
+import copy
 import json
+import random
+import socket
+import time
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Self
 
 import urllib3
 from kubernetes import config
-from kubernetes.client import ApiClient, Configuration
+from kubernetes.client import ApiClient, ApiException, Configuration
 from kubernetes.dynamic import DynamicClient
 from kubernetes.dynamic.exceptions import DynamicApiError
+from kubernetes.stream.ws_client import portforward_call
 
 from enginefleet.api.schema import Json, Metadata
-from enginefleet.kube.kinds import Kind
+from enginefleet.kube.kinds import POD, Kind
 
 _TIMEOUT_SECONDS = 30
 _WRITE_SECONDS = 20  # less than a webhook may take, so that one that hangs is reported within half a minute
 _WATCH_SECONDS = 300
 _PAGE_SIZE = 50
+_LONGEST_RETRY_AFTER_SECONDS = 40  # API Priority and Fairness asks for 32 at most
+_PATIENCE_SECONDS = 60
 
 
 class ApiError(Exception):
-    """`status` is None where the API server did not answer."""
+    """`status` is None where the API server did not answer. `retry_after` is in seconds, and above 0 only for a 429."""
 
-    def __init__(self, status: int | None, message: str) -> None:
+    def __init__(self, status: int | None, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_after = status, retry_after
 
 
 class Kube:
@@ -45,10 +53,21 @@ class Kube:
                 config.load_incluster_config(settings)
         except config.ConfigException as error:
             raise ApiError(None, f"no kubeconfig and no service account is usable: {error}") from error
-        settings.retries = 1
+        # urllib3 would sleep for as long as a 429 says, and only for some verbs.
+        settings.retries = urllib3.Retry(1, respect_retry_after_header=False)
         settings.connection_pool_maxsize = 48
         # Every path is known, so discovery would only cost requests and a cache file.
         self._client = DynamicClient(ApiClient(settings), discoverer=lambda *_: None)
+        self._patience = _PATIENCE_SECONDS
+
+    def without_waiting(self) -> Self:
+        """The same connections, but a 429 is raised at once, for the caller to come back after `retry_after`.
+
+        For a thread that others need, and for a write that must not be sent after its writer's lease has run out.
+        """
+        impatient = copy.copy(self)
+        impatient._patience = 0
+        return impatient
 
     def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
         try:
@@ -131,8 +150,32 @@ class Kube:
                 raise
 
     def read(self, path: str, headers: dict[str, str]) -> bytes:
-        content: bytes = self._request("get", path, header_params={"Accept": "*/*", **headers}).data
+        try:
+            content: bytes = self._request("get", path, header_params={"Accept": "*/*", **headers}).data
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(None, f"the API server's answer broke off: {error}") from error
         return content
+
+    @contextmanager
+    def port_forward(self, namespace: str, pod: str, port: int) -> Iterator[socket.socket]:
+        """One connection to a port of the pod. An OSError on it is raised again with the kubelet's account of it."""
+        api, path = self._client.client, f"{POD.path(namespace, pod)}/portforward"
+        _, url, headers, *_ = api.param_serialize(
+            "GET", path, query_params=[("ports", port)], auth_settings=["BearerToken"]
+        )
+        try:
+            tunnel = portforward_call(
+                api.configuration, "GET", url, headers=headers, query_params=[("ports", str(port))]
+            )
+        except ApiException as error:
+            raise _refused_tunnel(pod, error) from error
+        with closing(tunnel):
+            try:
+                yield tunnel.socket(port)
+            except OSError as error:
+                if told := tunnel.error(port):
+                    raise ApiError(None, f"the port-forward to pod {pod} broke off: {told}") from error
+                raise
 
     def _json(self, method: str, path: str, **options: object) -> Json:
         response = self._request(method, path, **options)
@@ -145,11 +188,24 @@ class Kube:
         return answer
 
     def _request(self, method: str, path: str, **options: object) -> Any:
+        """A 429 means that nothing was done, so any verb may be sent again."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                return self._send(method, path, **options)
+            except ApiError as error:
+                # Agents that were turned away together must not all come back together.
+                pause = error.retry_after * random.uniform(1, 1.25)
+                if not pause or time.monotonic() + pause > deadline:
+                    raise
+            time.sleep(pause)
+
+    def _send(self, method: str, path: str, **options: object) -> Any:
         options.setdefault("_request_timeout", _TIMEOUT_SECONDS if method == "get" else _WRITE_SECONDS)
         try:
             return self._client.request(method, path, serialize=False, **options)
         except DynamicApiError as error:
-            raise ApiError(error.status or None, _explanation(error)) from error
+            raise ApiError(error.status or None, _explanation(error), _retry_after(error)) from error
         except urllib3.exceptions.HTTPError as error:
             raise ApiError(None, f"the API server did not answer: {error}") from error
 
@@ -159,3 +215,20 @@ def _explanation(error: DynamicApiError) -> str:
         return str(error.summary())
     except (ValueError, AttributeError):  # a proxy's page, which called itself JSON
         return f"{error.status} {error.reason}"
+
+
+def _retry_after(error: DynamicApiError) -> float:
+    if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+        return 0
+    asked = (error.headers or {}).get("Retry-After", "")
+    # A proxy may name a date, nothing, or a day.
+    return min(max(float(asked), 1), _LONGEST_RETRY_AFTER_SECONDS) if asked.isdecimal() else 1
+
+
+def _refused_tunnel(pod: str, error: ApiException) -> ApiError:
+    handshake = error.__context__
+    try:
+        told = json.loads(getattr(handshake, "resp_body", None) or "")["message"]
+    except (ValueError, KeyError):
+        told = error.reason
+    return ApiError(getattr(handshake, "status_code", None), f"cannot forward a port of pod {pod}: {told}")

@@ -1,0 +1,162 @@
+"""Send one request where the Service would, and show the answer."""
+
+import http.client
+import math
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+
+import click
+
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.network import Interface
+from enginefleet.api.schema import Json
+from enginefleet.cli.call import protocol, snippets
+from enginefleet.cli.call.tensors import InputError, Value, example_request, given_request, is_float, read_inputs
+from enginefleet.cli.cluster import read_model
+from enginefleet.cli.output import echo_json
+from enginefleet.controller.views import Pod
+from enginefleet.formats import FORMATS
+from enginefleet.kube.client import Kube
+from enginefleet.kube.kinds import POD, SERVICE
+
+_PORT_NAME = "http"
+_VALUES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where `kubectl port-forward service/NAME` would lead."""
+
+    service_port: int
+    pod: str
+    pod_port: int
+
+
+def exchange(kube: Kube, namespace: str, name: str, input_file: Path | None, timeout: int, as_json: bool) -> None:
+    model = read_model(kube, namespace, name)
+    route, interface = _find_route(kube, model), model.status.interface
+    if not (route and interface):
+        ready = model.status.condition("Ready")
+        said = f"It is {model.status.state}: {ready.message}" if ready else "The operator has not seen it yet"
+        raise click.ClickException(
+            f"no pod of {name} is ready. {said}\nSee `enginefleet explain {name} -n {namespace}`"
+        )
+    request = _request(model, interface, input_file)
+    if not model.status.available_replicas:
+        click.echo(f"No Triton pod is ready, so the answer waits for one to start, {timeout} s at most.", err=True)
+    began = time.monotonic()
+    answer = _send(kube, model, route, request, timeout)
+    seconds = time.monotonic() - began
+
+    address = f"localhost:{route.service_port}"
+    service = f"service/{model.short_name}"
+    report = {
+        "namespace": namespace,
+        "model": name,
+        "pod": route.pod,
+        "url": model.status.url,
+        "seconds": round(seconds, 4),
+        "portForward": shlex.join(["kubectl", "port-forward", "-n", namespace, service, str(route.service_port)]),
+        "curl": snippets.curl_call(address, name, request, interface.outputs),
+        "python": snippets.python_call(address, name, request, interface.outputs, timeout),
+    }
+    if as_json:
+        outputs = [protocol.described(value) | {"data": _data(value)} for value in answer]
+        echo_json(report | {"inputs": [*map(protocol.described, request)], "outputs": outputs})
+    else:
+        _show(report, request, answer)
+
+
+def _find_route(kube: Kube, model: InferenceModel) -> Route | None:
+    if not (service := kube.get(SERVICE, model.namespace, model.short_name)):
+        return None
+    selector = ",".join(f"{key}={value}" for key, value in service["spec"].get("selector", {}).items())
+    return route_to(service, list(kube.list(POD, model.namespace, label_selector=selector)) if selector else [])
+
+
+def route_to(service: Json, pods: Sequence[Json]) -> Route | None:
+    """The newest pod, since `status.interface` describes the newest release."""
+    ready = (raw for raw in pods if (pod := Pod.parse(raw)).ready and pod.is_live)
+    for raw in sorted(ready, key=lambda raw: raw["metadata"]["creationTimestamp"], reverse=True):
+        named = {
+            port.get("name"): port["containerPort"] for c in raw["spec"]["containers"] for port in c.get("ports", [])
+        }
+        for port in (port for port in service["spec"].get("ports", []) if port.get("name") == _PORT_NAME):
+            target = port["targetPort"]
+            if number := named.get(target) if isinstance(target, str) else target:
+                return Route(port["port"], raw["metadata"]["name"], number)
+    return None
+
+
+def _request(model: InferenceModel, interface: Interface, input_file: Path | None) -> list[Value]:
+    try:
+        if input_file:
+            return given_request(interface, read_inputs(input_file))
+        return example_request(interface, FORMATS[model.spec.model_format.name].example_values(model.spec, interface))
+    except InputError as error:
+        raise click.ClickException(f"{input_file}: {error}" if input_file else str(error)) from error
+
+
+def _send(kube: Kube, model: InferenceModel, route: Route, request: Sequence[Value], timeout: int) -> list[Value]:
+    try:
+        with kube.port_forward(model.namespace, route.pod, route.pod_port) as tunnel:
+            tunnel.settimeout(timeout)
+            connection = http.client.HTTPConnection(model.short_name, route.service_port)
+            connection.sock = tunnel
+            connection.request("POST", protocol.infer_path(model.name), *protocol.encode(request))
+            with connection.getresponse() as response:
+                body = response.read()
+    except TimeoutError as error:
+        hint = f"Raise --timeout, or see `enginefleet explain {model.name} -n {model.namespace}`"
+        raise click.ClickException(f"pod {route.pod} did not answer in {timeout} s. {hint}") from error
+    except (OSError, http.client.HTTPException) as error:
+        raise click.ClickException(f"the connection to pod {route.pod} broke off: {error}") from error
+    if response.status != HTTPStatus.OK:
+        raise click.ClickException(f"pod {route.pod} answered {response.status}: {protocol.refusal(body)}")
+    try:
+        return protocol.decode(body, response.getheader(protocol.HEADER_LENGTH))
+    except (ValueError, KeyError, TypeError) as error:
+        raise click.ClickException(f"the answer of pod {route.pod} is not Triton's: {body[:80]!r}") from error
+
+
+def _data(value: Value) -> list[object]:
+    """JSON has no NaN or infinity, so those become null."""
+    if not is_float(value.datatype):
+        return list(value.array.ravel().tolist())
+    return [number if math.isfinite(number) else None for number in value.array.astype(float).ravel().tolist()]
+
+
+def _show(report: Json, request: Sequence[Value], answer: Sequence[Value]) -> None:
+    def heading(text: str) -> None:
+        click.echo(f"\n{click.style(text, bold=True)}")
+
+    whose = click.style(f"{report['namespace']}/{report['model']}", bold=True)
+    click.echo(f"{whose} answered in {report['seconds']:.2f} s, through a port-forward to pod {report['pod']}.\n")
+    rows = [
+        (label, value.name, value.datatype, str(value.shape), _first_values(value))
+        for label, values in (("sent", request), ("got", answer))
+        for value in values
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    heading("To send it yourself, keep this running in another terminal:")
+    click.echo(report["portForward"])
+    heading("Then, with curl:")
+    click.echo(report["curl"])
+    heading("Or in Python, after `pip install 'tritonclient[http]'`:")
+    click.echo(report["python"])
+    if zeroed := snippets.left_out(request):
+        click.echo(f"\nTo stay short, both send zeros for {', '.join(zeroed)}.")
+    if report["url"]:
+        click.echo(f"\nInside the cluster, no port-forward is needed: the model is at {report['url']}")
+
+
+def _first_values(value: Value) -> str:
+    first = value.array.ravel()[:_VALUES_SHOWN]
+    shown = (f"{float(item):.4g}" for item in first) if is_float(value.datatype) else map(repr, first.tolist())
+    return " ".join(shown) + " ..." * (value.array.size > _VALUES_SHOWN)
