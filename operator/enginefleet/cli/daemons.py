@@ -36,13 +36,14 @@ _address = click.option(
 @_address
 @click.option("--metrics-port", default=8080, show_default=True)
 @click.option("--health-port", default=8081, show_default=True)
-def operator(settings: str, address: str, metrics_port: int, health_port: int) -> None:
+@click.option("--logs-port", default=0, help="Where tenants get build logs. By default, nowhere.")
+def operator(settings: str, address: str, metrics_port: int, health_port: int, logs_port: int) -> None:
     """Run the operator."""
     from enginefleet.controller.main import run_operator
 
     _start_logging()
     with api_errors():
-        run_operator(_parsed(Settings, settings, "--settings"), address, metrics_port, health_port)
+        run_operator(_parsed(Settings, settings, "--settings"), address, metrics_port, health_port, logs_port)
 
 
 @click.command()
