@@ -1154,6 +1154,9 @@ spec:
               placeholders:
                 description: Pods in the operator's namespace that ask an autoscaler for nodes on the model's behalf.
                 type: integer
+              operatorNamespace:
+                type: string
+                description: Where the operator runs, and so where `enginefleet logs` asks for a build's log.
               gpuClasses:
                 description: The target revision on each GPU class.
                 items:

@@ -304,6 +304,8 @@ class ModelStatus(Schema):
     """How far the download has got, while it runs."""
     placeholders: int = 0
     """Pods in the operator's namespace that ask an autoscaler for nodes on the model's behalf."""
+    operator_namespace: str | None = None
+    """Where the operator runs, and so where `enginefleet logs` asks for a build's log."""
     gpu_classes: list[ClassStatus] = []
     """The target revision on each GPU class."""
     interface: Interface | None = None

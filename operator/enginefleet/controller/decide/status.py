@@ -87,6 +87,7 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         waiting=named,
         fetch_progress=situation.source.progress,
         placeholders=situation.placeholders.count,
+        operator_namespace=situation.snapshot.settings.namespace,
         gpu_classes=classes,
         interface=(rollout.deployed and rollout.deployed.interface) or model.status.interface,
         interface_change=rollout.interface_change,
