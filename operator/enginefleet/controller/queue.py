@@ -21,12 +21,15 @@ def back_off(failures: int, longest: float = _LONGEST_DELAY_SECONDS) -> float:
 
 
 class WorkQueue(Generic[_Key]):
-    """`work` returns in how many seconds its key is due again, if at all. A group gets `share` threads at most."""
+    """`work` returns in how many seconds its key is due again, if at all. A group gets `share` threads at most.
+
+    `on_error` may return how many seconds its key must rest at least.
+    """
 
     def __init__(
         self,
         work: Callable[[_Key], float | None],
-        on_error: Callable[[_Key, Exception], None],
+        on_error: Callable[[_Key, Exception], float | None],
         group_of: Callable[[_Key], Hashable] = lambda key: key,
         share: int = 1,
     ) -> None:
@@ -98,8 +101,7 @@ class WorkQueue(Generic[_Key]):
             try:
                 again, has_failed = self._work(key), False
             except Exception as error:
-                self._on_error(key, error)
-                again, has_failed = 0, True
+                again, has_failed = self._on_error(key, error) or 0, True
             self._finish(key, again, has_failed, _REST_PER_CPU_SECOND * (time.thread_time() - cpu_before))
 
     def _finish(self, key: _Key, again: float | None, has_failed: bool, rest: float) -> None:
@@ -109,7 +111,7 @@ class WorkQueue(Generic[_Key]):
             self._busy -= Counter([group])
             if has_failed:
                 self._failures[key] += 1
-                rest = back_off(self._failures[key])
+                rest = max(back_off(self._failures[key]), again or 0)
             else:
                 del self._failures[key]
             asked = [self._due.pop(key, None), None if again is None else now + again]

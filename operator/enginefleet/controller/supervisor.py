@@ -30,7 +30,8 @@ _NEWS_KEPT = 1000
 class Supervisor:
     def __init__(self, kube: Kube, mirror: Mirror, metrics: Metrics, is_leader: Callable[[], bool]) -> None:
         self._kube, self._mirror, self._metrics, self._is_leader = kube, mirror, metrics, is_leader
-        self._reconciler = Reconciler(kube, mirror, metrics, self._may_act, self._wake_nodes)
+        # A key that is told 429 waits in its queue, where it holds no thread, and meets the lease again.
+        self._reconciler = Reconciler(kube.without_waiting(), mirror, metrics, self._may_act, self._wake_nodes)
         self._models = WorkQueue(self._model, self._on_error, lambda key: key.namespace, _THREADS_PER_NAMESPACE)
         self._nodes = WorkQueue(self._node, self._on_error)
         self._is_in_step = False
@@ -103,7 +104,8 @@ class Supervisor:
         for name in names:
             self._nodes.add(name)
 
-    def _on_error(self, key: Hashable, error: Exception) -> None:
+    def _on_error(self, key: Hashable, error: Exception) -> float:
         if not isinstance(error, NotLeadingError):
             self._metrics.errors += 1
             logger.warning("%s will be tried again: %s", key, error, exc_info=not isinstance(error, ApiError))
+        return error.retry_after if isinstance(error, ApiError) else 0
