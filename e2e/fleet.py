@@ -50,6 +50,8 @@ class Fleet:
             "runtimes": {"default": runtime_values(self.images)},
             "source": {"env": [minilm.HUB_VARIABLE]},
         }
+        if chart == CHART:  # 0.1.0's has no router
+            simulated["router"] = {"image": self.images.router}
         flags = []
         for index, values in enumerate([simulated, *overrides]):
             (path := self.cluster.directory / f"values-{index}.json").write_text(json.dumps(values))

@@ -1,11 +1,12 @@
 """Builds the repository's own Dockerfile over simulated bases. An image's tag is a hash of its inputs."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from pathlib import Path
 
 from e2e.cluster import image_builder
 from e2e.cluster.shell import REPOSITORY, cached, digest, in_parallel, run
+from e2e.router_image import router_image
 from e2e.simulation import llm_bases
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION, builder_base, python_image, triton_image
 
@@ -17,22 +18,23 @@ class Images:
     operator: str
     builder: str
     triton: str
+    router: str = field(default_factory=router_image)
 
     @property
-    def all(self) -> tuple[str, str, str]:
-        return self.operator, self.builder, self.triton
+    def all(self) -> tuple[str, ...]:
+        return astuple(self)
 
 
 def build() -> Images:
-    operator, builder = in_parallel(operator_image, builder_image)
-    return Images(operator, builder, triton_image())
+    operator, builder, router = in_parallel(operator_image, builder_image, router_image)
+    return Images(operator, builder, triton_image(), router)
 
 
-def build_next() -> Images:
-    """The runtime to upgrade to."""
+def build_next(version: str = NEXT_TENSORRT_VERSION) -> Images:
+    """The runtime to upgrade to, or one with another TensorRT."""
     plain = build()
-    builder = _builder_over(builder_base(NEXT_TENSORRT_VERSION, plain.builder))
-    return Images(plain.operator, builder, triton_image(NEXT_TENSORRT_VERSION))
+    builder = _builder_over(builder_base(version, plain.builder))
+    return Images(plain.operator, builder, triton_image(version))
 
 
 def build_llm(version: str = llm_bases.ENGINE_VERSION) -> Images:

@@ -71,15 +71,36 @@ def bootstrap_debian(target: Path, variant: str, packages: tuple[str, ...]) -> N
     )
 
 
+def haproxy() -> tuple[Path, dict[str, str]]:
+    """Debian's program, and the environment in which it finds its libraries."""
+
+    def unpack(directory: Path) -> None:
+        _update_apt()
+        plan = run("apt-get", "install", "--simulate", "--no-install-recommends", "haproxy").splitlines()
+        _unpack(directory, "haproxy", *(line.split()[1] for line in plan if line.startswith("Inst lib")))
+
+    root = cached("haproxy", "debian", unpack)
+    return root / "usr/sbin/haproxy", {"LD_LIBRARY_PATH": f"{root}/usr/lib/x86_64-linux-gnu:{root}/usr/lib"}
+
+
 def _unpack_promtool(directory: Path) -> None:
-    """Installing Debian's package would start a service, and conda-forge's has no promtool."""
+    """conda-forge's package has no promtool."""
+    _update_apt()
+    _unpack(directory, "prometheus")
+
+
+def _update_apt() -> None:
     if os.geteuid() == 0:
         with locked("apt"):
             run("apt-get", "update")
-    run("env", "--chdir", directory, "apt-get", "download", "prometheus")
-    [package] = directory.glob("*.deb")
-    run("dpkg-deb", "--extract", package, directory)
-    package.unlink()
+
+
+def _unpack(directory: Path, *packages: str) -> None:
+    """Installing them would start a service."""
+    run("env", "--chdir", directory, "apt-get", "download", *packages)
+    for package in list(directory.glob("*.deb")):
+        run("dpkg-deb", "--extract", package, directory)
+        package.unlink()
 
 
 def _apt_sources() -> list[Path]:

@@ -3,12 +3,11 @@
 import socket
 import socketserver
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from ipaddress import ip_address
 
 from enginefleet.api.fetch import FetchProgress
+from enginefleet.transfer.brief import ask
 from enginefleet.transfer.server import PORT
 
 _SECONDS, _LARGEST_BYTES = 1.0, 512
@@ -16,23 +15,11 @@ _OK = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n"
 
 
 def read_progress(pod_ip: str, port: int = PORT) -> FetchProgress | None:
-    """The pod is a tenant's, so the whole exchange is bounded, and not each read as with an HTTP client."""
-    deadline, reply = time.monotonic() + _SECONDS, b""
-    with suppress(OSError, ValueError), socket.create_connection((str(ip_address(pod_ip)), port), _SECONDS) as pod:
-        pod.sendall(b"GET /progress HTTP/1.0\r\n\r\n")
-        while len(reply) < _LARGEST_BYTES and (left := deadline - time.monotonic()) > 0:
-            pod.settimeout(left)
-            if not (received := pod.recv(_LARGEST_BYTES - len(reply))):
-                return _parse(reply)
-            reply += received
+    with suppress(OSError, ValueError):
+        progress = FetchProgress.model_validate_json(ask(pod_ip, port, "/progress", _SECONDS, _LARGEST_BYTES))
+        if all(0 <= size < 1 << 62 for size in (progress.received_bytes, progress.expected_bytes or 0)):
+            return progress
     return None
-
-
-def _parse(reply: bytes) -> FetchProgress | None:
-    head, _, body = reply.partition(b"\r\n\r\n")
-    progress = FetchProgress.model_validate_json(body)
-    is_sane = all(0 <= size < 1 << 62 for size in (progress.received_bytes, progress.expected_bytes or 0))
-    return progress if is_sane and head.split()[1:2] == [b"200"] else None
 
 
 @contextmanager

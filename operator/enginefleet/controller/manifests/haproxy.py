@@ -1,0 +1,235 @@
+"""HAProxy's configuration. It balances, finds pods and checks them; `router.lua` holds and counts requests."""
+
+import re
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.names import fingerprint
+from enginefleet.api.router import Router
+from enginefleet.controller.manifests.routing import Group, Routing
+from enginefleet.controller.manifests.serving import PORTS
+from enginefleet.controller.views.router import ADMIN_PORT
+
+DIRECTORY = "/etc/router"
+CONFIG_FILE, SCRIPT_FILE = "haproxy.cfg", "router.lua"
+ADDRESS_VARIABLE = "POD_IP"
+
+_SCRIPT = files(__package__).joinpath(SCRIPT_FILE).read_text()
+_MODEL_PATH = "/v2/models/[^/]+(/versions/[^/]+)?"
+_RPC = "/inference.GRPCInferenceService/"
+_NO_POD = "no pod of the model is ready"
+# Triton answers these mistakes of a client with 500.
+_UNREADABLE_REQUEST = (
+    "failed to parse the request JSON buffer",
+    "attempt to access JSON non-",
+    "attempt to access non-existing",
+    "Unable to parse",
+)
+
+
+def service_name(model: InferenceModel, group: Group) -> str:
+    return f"{model.short_name}-pods-{fingerprint([model.name, group.release, group.gpu_class], 10)}"
+
+
+def config(model: InferenceModel, routing: Routing, cluster_domain: str) -> str:
+    sections = [
+        _general(routing),
+        _http_frontend(model, routing),
+        _grpc_frontend(model, routing),
+        *_backends(model, routing, f"{model.namespace}.svc.{cluster_domain}"),
+        _own_services(),
+    ]
+    return "\n".join(sections)
+
+
+def script(model: InferenceModel, router: Router, routing: Routing) -> str:
+    groups = "".join(
+        f"  {{ release = {_lua(group.release)}, class = {_lua(group.gpu_class)}, weight = {group.weight},"
+        f" breadth = {group.breadth}, pool = {_lua(_pool(group))} }},\n"
+        for group in routing.groups
+    )
+    return (
+        f"local ROUTING, MAY_SLEEP = {_lua(routing.id)}, {str(routing.may_sleep).lower()}\n"
+        f"local HOLD_SECONDS, DRAIN_SECONDS = {router.wake_timeout_seconds}, {model.spec.rollout.drain_seconds}\n"
+        f"local GROUPS = {{\n{groups}}}\n{_SCRIPT}"
+    )
+
+
+def _general(routing: Routing) -> str:
+    # Only an answer that the name is gone empties a group. While DNS is down, the health checks are in charge.
+    holds = "".join(f"  hold {failure} 24h\n" for failure in ("other", "refused", "timeout"))
+    resolvers = "".join(
+        f"\nresolvers {name}\n  parse-resolv-conf\n  accepted_payload_size 8192\n  timeout resolve {period}\n"
+        f"  timeout retry {period}\n  hold valid {period}\n  hold nx 1ms\n{holds}"
+        for name, period in {"narrow": "1s", "broad": "250ms" if routing.may_sleep else "1s"}.items()
+    )
+    return f"""global
+  nbthread 1
+  maxconn 8200
+  no strict-limits
+  tune.h2.max-concurrent-streams 1000
+  tune.lua.session-timeout 0
+  tune.lua.service-timeout 0
+.if version_atleast(3.1)
+  tune.lua.burst-timeout 0
+  tune.lua.bool-sample-conversion normal
+.endif
+  lua-load {DIRECTORY}/{SCRIPT_FILE}
+
+defaults
+  mode http
+  maxconn 4000
+  option abortonclose
+  option tcpka
+  timeout connect 1s
+  timeout client 1h
+  timeout server 1h
+{resolvers}"""
+
+
+def _bind(port: int, options: str = "") -> str:
+    """The pod's own address may be of either family. Loopback is for `kubectl port-forward` and sidecars."""
+    return f'  bind "${{{ADDRESS_VARIABLE}}}:{port}"{options}\n  bind 127.0.0.1:{port}{options}'
+
+
+def _http_frontend(model: InferenceModel, routing: Routing) -> str:
+    own = f"/v2/models/{model.name}"
+    health = f"/v2/health/live /v2/health/ready {own}/ready {own}/versions/1/ready"
+    asleep = f"  http-request return status 200 if no_pod {{ path {health} }}\n" if routing.may_sleep else ""
+    unreadable = " ".join(f"'{words}'" for words in _UNREADABLE_REQUEST)
+    return f"""frontend http
+{_bind(PORTS["http"])}
+  acl use path_reg '^{_MODEL_PATH}/(infer|generate|generate_stream)$'
+  acl metadata path_reg '^(/v2|{_MODEL_PATH}(/config)?)$'
+{_admission("http", routing)}{asleep}\
+  http-request return status 503 content-type application/json string '{{"error":"{_NO_POD}"}}' if no_pod
+{_choice("http", routing)}\
+  http-response wait-for-body time 1s at-least 200 if {{ status 500 }}
+  http-response set-var(txn.unreadable) int(1) if {{ status 500 }} {{ res.body -m sub {unreadable} }}
+  http-after-response set-header connection close if {{ date,sub(proc.draining_until) lt 0 }} || {{ stopping }}
+"""
+
+
+def _grpc_frontend(model: InferenceModel, routing: Routing) -> str:
+    while_asleep = f"""\
+  acl health path {_RPC}ServerLive {_RPC}ServerReady /grpc.health.v1.Health/Check
+  acl model_health path {_RPC}ModelReady
+  acl own_name req.body,bytes(5),hex -m beg {_name_field(model.name)}
+  http-request wait-for-body time 1s if no_pod model_health
+  http-request set-var(txn.asleep) int(1) if no_pod health || no_pod model_health own_name
+"""
+    return f"""frontend grpc
+{_bind(PORTS["grpc"], " proto h2")}
+  acl use path {_RPC}ModelInfer {_RPC}ModelStreamInfer
+  acl metadata path {_RPC}ServerMetadata {_RPC}ModelMetadata {_RPC}ModelConfig
+  acl asleep var(txn.asleep) -m found
+  http-request set-var(txn.stream) int(1) if {{ path {_RPC}ModelStreamInfer }}
+{_admission("grpc", routing)}{while_asleep if routing.may_sleep else ""}\
+  http-request return status 200 hdr grpc-status 14 hdr grpc-message '{_NO_POD}' if no_pod !asleep
+  use_backend grpc_asleep if asleep
+{_choice("grpc", routing)}\
+  http-after-response set-header content-type application/grpc if {{ res.hdr(grpc-status) -m found }}
+"""
+
+
+def _admission(protocol: str, routing: Routing) -> str:
+    canary = ",add(txn.canary_pods)" if routing.canary_percent else ""
+    count = f"  http-request set-var(txn.canary_pods) nbsrv({protocol}_canary)\n" if routing.canary_percent else ""
+    return f"""\
+  acl no_pod nbsrv({protocol}_main){canary} eq 0
+{count}\
+  http-request track-sc0 int(0) table in_use if use
+  http-request lua.hold {protocol} if no_pod use || no_pod metadata
+{count}\
+  http-request set-var(txn.began) date(0,us) if use
+  http-after-response set-var(txn.recorded) lua.record if {{ var(txn.began) -m found }}
+"""
+
+
+def _choice(protocol: str, routing: Routing) -> str:
+    main, canary = f"{protocol}_main", f"{protocol}_canary"
+    share = f"""\
+  use_backend {canary} if {{ nbsrv({main}) eq 0 }}
+  use_backend {canary} if {{ nbsrv({canary}) gt 0 }} {{ rand(100) lt {routing.canary_percent} }}
+"""
+    return f"{share if routing.canary_percent else ''}  default_backend {main}\n"
+
+
+def _backends(model: InferenceModel, routing: Routing, domain: str) -> Iterator[str]:
+    numbered = list(enumerate(routing.groups, start=1))
+    for pool in sorted({_pool(group) for group in routing.groups}):
+        members = [(number, group) for number, group in numbered if _pool(group) == pool]
+        for protocol in ("http", "grpc"):
+            yield _backend(f"{protocol}_{pool}", protocol, model, members, routing.slots, domain)
+    catch_all = f"{service_name(model, routing.groups[-1])}.{domain}"
+    yield f"""listen triton_metrics
+{_bind(PORTS["metrics"])}
+  maxconn 100
+  server any {catch_all}:{PORTS["metrics"]} resolvers broad resolve-prefer ipv4 init-addr none
+"""
+
+
+def _backend(
+    name: str, protocol: str, model: InferenceModel, members: Sequence[tuple[int, Group]], slots: int, domain: str
+) -> str:
+    """A broad group's pods start with no weight. The script gives it to those that no narrower group has."""
+    servers = "".join(
+        f"  server-template {number}_ {slots} {service_name(model, group)}.{domain}:{PORTS[protocol]}"
+        f" resolvers {'broad' if group.breadth else 'narrow'} weight {0 if group.breadth else group.weight}"
+        f"{' proto h2' if protocol == 'grpc' else ''}\n"
+        for number, group in members
+    )
+    # A request that a pod took and never answered is not sent again: it may be what killed the pod.
+    return f"""backend {name}
+  balance leastconn
+  http-reuse always
+  retries 3
+  retry-on conn-failure 503
+  option redispatch 1
+  option httpchk
+  http-check connect port {PORTS["http"]} proto h1
+  http-check send meth GET uri /v2/models/{model.name}/ready
+  timeout check 5s
+  default-server init-addr none resolve-prefer ipv4 check inter 1s fall 2 rise 1
+{servers}"""
+
+
+def _own_services() -> str:
+    socket = f'"abns@asleep-${{{ADDRESS_VARIABLE}}}"'
+    return f"""backend in_use
+  stick-table type integer size 1 store conn_cur
+
+frontend admin
+{_bind(ADMIN_PORT)}
+  maxconn 100
+  timeout client 1h
+  timeout http-request 5s
+  option httpclose
+  http-request use-service lua.admin
+
+# HAProxy cannot make the trailers of a gRPC answer, but passes on those of an HTTP/1.1 server.
+backend grpc_asleep
+  http-reuse never
+  server script {socket}
+
+frontend grpc_asleep_script
+  mode tcp
+  bind {socket}
+  tcp-request content use-service lua.grpc_yes
+"""
+
+
+def _name_field(name: str) -> str:
+    """How a protobuf message begins whose first field is this name, in hexadecimal."""
+    length = [len(name)] if len(name) < 128 else [len(name) & 127 | 128, len(name) >> 7]
+    return (bytes([0x0A, *length]) + name.encode()).hex().upper()
+
+
+def _pool(group: Group) -> str:
+    return "canary" if group.is_canary else "main"
+
+
+def _lua(text: str) -> str:
+    escaped = re.sub(rb"[^-a-z0-9]", lambda found: b"\\%03d" % found[0][0], text.encode())
+    return f'"{escaped.decode()}"'
