@@ -13,7 +13,7 @@ from e2e.cluster.base import Cluster
 from e2e.cluster.provider import NoProviderError, get_cluster
 from e2e.cluster.shell import in_parallel
 from e2e.images import Images
-from e2e.simulation.bases import triton_image
+from e2e.simulation.bases import OLD_TENSORRT_VERSION, triton_image
 from tests.servers.s3 import minio_binary
 
 
@@ -22,10 +22,12 @@ class Supplies:
     plain: Images
     upgraded: Images
     llm: Images
+    old: Images
+    """A TensorRT that still serves Volta."""
 
     @property
     def images(self) -> list[str]:
-        return sorted({*self.plain.all, *self.upgraded.all, *self.llm.all})
+        return sorted({*self.plain.all, *self.upgraded.all, *self.llm.all, *self.old.all})
 
 
 def plain_images(cluster: Cluster) -> Images:
@@ -42,7 +44,8 @@ def plain_images(cluster: Cluster) -> Images:
 def gather(cluster: Cluster) -> Supplies:
     prometheus = partial(toolchain.binary, "prometheus")
     downloads = (minilm.files, checkpoints.smollm, minio_binary, prometheus)
-    builds = (partial(plain_images, cluster), images.build_next, images.build_llm)
+    old = partial(images.build_next, OLD_TENSORRT_VERSION)
+    builds = (partial(plain_images, cluster), images.build_next, images.build_llm, old)
     return Supplies(*in_parallel(*builds, *downloads)[: len(builds)])
 
 

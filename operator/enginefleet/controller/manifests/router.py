@@ -86,6 +86,7 @@ def _pod_template(
         },
         "spec": pod_spec(
             pod,
+            assigned_ids=settings.assigned_user_ids,
             priorityClassName=pod.priority_class_name,
             terminationGracePeriodSeconds=longest_stop,
             topologySpreadConstraints=[spread],
