@@ -36,7 +36,7 @@ class Lab(Fleet):
     def __init__(self, cluster: Cluster, supplies: Supplies, web: FileServer) -> None:
         super().__init__(cluster, supplies.plain)
         self.upgraded, self.llm, self.web = supplies.upgraded, supplies.llm, web
-        self._numbers = count()
+        self.supplies, self._numbers = supplies, count()
 
     def install(self, *overrides: Json, chart: Path = CHART) -> None:
         super().install(_VALUES, *overrides, chart=chart)

@@ -14,6 +14,17 @@ def times(factor: float, width: int = 4) -> onnx.ModelProto:
     return _model(nodes, {"there": there, "back": back})
 
 
+def failing_on(value: float) -> onnx.ModelProto:
+    """y = x, but for a request that holds this value, which no sample does. That one ends in a server error."""
+    nodes = [
+        helper.make_node("Equal", ["x", "value"], ["found"]),
+        helper.make_node("Cast", ["found"], ["index"], to=TensorProto.INT64),
+        helper.make_node("Gather", ["table", "index"], ["one"]),
+        helper.make_node("Mul", ["x", "one"], ["y"]),
+    ]
+    return _model(nodes, {"value": np.array(value, np.float32), "table": np.ones(1, np.float32)})
+
+
 def unknown_operator() -> onnx.ModelProto:
     return _model([helper.make_node("Frobnicate", ["x"], ["y"])], {})
 

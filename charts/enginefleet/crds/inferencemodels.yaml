@@ -898,6 +898,60 @@ spec:
                     type: boolean
                 type: object
                 description: How pods are replaced.
+              router:
+                properties:
+                  enabled:
+                    default: false
+                    description: Whether HAProxy balances each request over the pods, by requests in flight weighted
+                      by each GPU's speed.
+                    type: boolean
+                  replicas:
+                    default: 2
+                    description: Router pods. They need no GPU.
+                    maximum: 100
+                    minimum: 1
+                    type: integer
+                  wakeTimeoutSeconds:
+                    default: 300
+                    description: How long a request is held while no pod is ready, before it gets 503 or `UNAVAILABLE`.
+                    maximum: 3000
+                    minimum: 1
+                    type: integer
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          maxLength: 64
+                          pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                        type: object
+                        description: 'What the scheduler sets aside, by resource name, such as `cpu: 500m`.'
+                        maxProperties: 1000
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          maxLength: 64
+                          pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                        type: object
+                        description: 'The most that the container may use, by resource name, such as `memory: 4Gi`.'
+                        maxProperties: 1000
+                    type: object
+                    description: CPU and memory of each router pod. By default it requests 100m and 64Mi, and is
+                      limited to 512Mi.
+                type: object
+                description: Balances requests by each GPU's speed, and makes canaries and sleep possible.
+              canaryTrafficPercent:
+                maximum: 100
+                minimum: 0
+                type: integer
+                description: The share of requests that a new release gets, while the last good one keeps the rest.
+                  100, or removing the field, promotes it. Needs the router.
+              sleepAfterSeconds:
+                maximum: 31622400
+                minimum: 1
+                type: integer
+                description: After this long without a request the model gives up its GPUs, until the next one.
+                  Needs the router.
               service:
                 properties:
                   type:
@@ -997,6 +1051,15 @@ spec:
             - fieldPath: .build.optimizationLevel
               message: is only for ONNX; tensorrt-llm takes build.llm
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.optimizationLevel)
+            - fieldPath: .canaryTrafficPercent
+              message: 'needs router.enabled: true'
+              rule: '!has(self.canaryTrafficPercent) || (has(self.router) && self.router.enabled)'
+            - fieldPath: .sleepAfterSeconds
+              message: 'needs router.enabled: true'
+              rule: '!has(self.sleepAfterSeconds) || (has(self.router) && self.router.enabled)'
+            - fieldPath: .replicas
+              message: must be at most 256 with the router
+              rule: '!(has(self.router) && self.router.enabled) || self.replicas <= 256'
             description: What to serve, and how.
           status:
             properties:
@@ -1010,6 +1073,8 @@ spec:
                 - Degraded
                 - Failed
                 - Suspended
+                - Canary
+                - Sleeping
                 type: string
                 description: One word for a glance. `Degraded` means that pods serve while something has failed.
               url:
@@ -1036,6 +1101,27 @@ spec:
               servingRevision:
                 type: string
                 description: The last revision that rolled out in full.
+              canary:
+                properties:
+                  revision:
+                    description: The canary's revision. `servingRevision` has the other requests.
+                    type: string
+                  trafficPercent:
+                    description: Its share of the requests.
+                    type: integer
+                  replicas:
+                    description: Pods that it should have, beside `spec.replicas` of the last good release.
+                    type: integer
+                  availableReplicas:
+                    description: Those that answer. Where no GPU is free, it has only one.
+                    type: integer
+                required:
+                - revision
+                - trafficPercent
+                - replicas
+                - availableReplicas
+                type: object
+                description: Present while a new release has only `canaryTrafficPercent` of the requests.
               conditions:
                 description: '`Ready`, and while they hold, `Reconciling` or `Stalled`.'
                 items:
@@ -1122,6 +1208,21 @@ spec:
                 - message
                 type: object
                 description: The weightiest current failure. Absent once it is mended.
+              warnings:
+                items:
+                  properties:
+                    reason:
+                      description: A fixed name, such as `UnknownPreferredClass`.
+                      type: string
+                    message:
+                      description: The detail.
+                      type: string
+                  required:
+                  - reason
+                  - message
+                  type: object
+                type: array
+                description: What looks like a mistake in the spec, and stops nothing.
               waiting:
                 properties:
                   reason:
@@ -4084,6 +4185,28 @@ spec:
                     required:
                     - release
                     type: object
+                  canaryPercent:
+                    type: integer
+                    description: Set while the deployed release is a canary.
+                  withdrawn:
+                    description: The release labels of former canaries, whose pods get no requests.
+                    items:
+                      type: string
+                    type: array
+                  sleep:
+                    properties:
+                      since:
+                        description: When the model gave up its GPUs.
+                        format: date-time
+                        type: string
+                      wokenAt:
+                        format: date-time
+                        type: string
+                        description: When a request came for it.
+                    required:
+                    - since
+                    type: object
+                    description: Set from when the model falls asleep until its pods are back.
                 type: object
                 description: The operator's own record, from which it restores the last good revision. Not for programs
                   to read.

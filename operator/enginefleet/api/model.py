@@ -11,9 +11,11 @@ from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
 from enginefleet.api.overrides import ClassOverrides
 from enginefleet.api.pod import PodSettings, Resources
+from enginefleet.api.router import Router
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.service import ServiceSettings
 from enginefleet.api.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
+from enginefleet.api.traffic_rules import TRAFFIC_RULES
 
 
 class ModelFormat(Schema):
@@ -81,10 +83,21 @@ class ModelSpec(PodSettings, Source):
     """Which nodes hold the engines."""
     rollout: Rollout = Rollout()
     """How pods are replaced."""
+    router: Router | None = None
+    """Balances requests by each GPU's speed, and makes canaries and sleep possible."""
+    canary_traffic_percent: int | None = Field(None, ge=0, le=100)
+    """The share of requests that a new release gets, while the last good one keeps the rest. 100, or removing the
+    field, promotes it. Needs the router."""
+    sleep_after_seconds: int | None = Field(None, ge=1, le=366 * 86400)
+    """After this long without a request the model gives up its GPUs, until the next one. Needs the router."""
     service: ServiceSettings = ServiceSettings()
     """The Service in front of the pods. A change applies at once, also under `suspend`, and restarts nothing."""
 
-    rules = FORMAT_RULES
+    rules = (*FORMAT_RULES, *TRAFFIC_RULES)
+
+    @property
+    def router_settings(self) -> Router:
+        return self.router or Router()
 
     @property
     def runtimes(self) -> list[str]:

@@ -27,6 +27,8 @@ class ModelState(StrEnum):
     DEGRADED = "Degraded"
     FAILED = "Failed"
     SUSPENDED = "Suspended"
+    CANARY = "Canary"
+    SLEEPING = "Sleeping"
 
 
 class Condition(Schema):
@@ -219,6 +221,13 @@ class Misplaced(Schema):
     """The nodes' names."""
 
 
+class Sleep(Schema):
+    since: datetime
+    """When the model gave up its GPUs."""
+    woken_at: datetime | None = None
+    """When a request came for it."""
+
+
 class History(Schema):
     deployed: Release | None = None
     """The newest release that has been given pods."""
@@ -240,6 +249,16 @@ class History(Schema):
     """A rollout that was taken back, and is not tried again until something changes."""
     misplaced: Misplaced | None = None
     """Nodes that a release's placeholders got, and that could not serve it."""
+    canary_percent: int | None = None
+    """Set while the deployed release is a canary."""
+    withdrawn: list[str] = []
+    """The release labels of former canaries, whose pods get no requests."""
+    sleep: Sleep | None = None
+    """Set from when the model falls asleep until its pods are back."""
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.sleep is not None and not self.sleep.woken_at
 
     @property
     def releases(self) -> list[Release]:
@@ -264,6 +283,17 @@ class Waiting(Schema):
     """When the wait began."""
 
 
+class CanaryStatus(Schema):
+    revision: str
+    """The canary's revision. `servingRevision` has the other requests."""
+    traffic_percent: int
+    """Its share of the requests."""
+    replicas: int
+    """Pods that it should have, beside `spec.replicas` of the last good release."""
+    available_replicas: int
+    """Those that answer. Where no GPU is free, it has only one."""
+
+
 class InterfaceChange(Schema):
     revision: str
     """The revision that loses them."""
@@ -273,6 +303,13 @@ class InterfaceChange(Schema):
     @property
     def summary(self) -> str:
         return f"clients of the earlier revision may break: {'; '.join(self.losses)}"
+
+
+class Notice(Schema):
+    reason: str
+    """A fixed name, such as `UnknownPreferredClass`."""
+    message: str
+    """The detail."""
 
 
 class ModelStatus(Schema):
@@ -294,10 +331,14 @@ class ModelStatus(Schema):
     """The revision that the spec asks for."""
     serving_revision: str | None = None
     """The last revision that rolled out in full."""
+    canary: CanaryStatus | None = None
+    """Present while a new release has only `canaryTrafficPercent` of the requests."""
     conditions: list[Condition] = []
     """`Ready`, and while they hold, `Reconciling` or `Stalled`."""
     last_failure_info: FailureInfo | None = None
     """The weightiest current failure. Absent once it is mended."""
+    warnings: list[Notice] | None = None
+    """What looks like a mistake in the spec, and stops nothing."""
     waiting: Waiting | None = None
     """What the model waits for. A wait that has lasted too long is in `lastFailureInfo` too, with a remedy."""
     fetch_progress: FetchProgress | None = None

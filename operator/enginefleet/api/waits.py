@@ -122,6 +122,14 @@ class WaitReason(StrEnum):
         "A replica was stopped for a change and has not come back, so no other one is stopped. Free or add a GPU, "
         "lower replicas, or set the annotation enginefleet.dev/retry to a new value to go on with those that serve.",
     )
+    ROUTER = (
+        "WaitingForRouter",
+        60,
+        Stage.LOAD,
+        "See what the router's pods are doing with `kubectl describe pods -l "
+        "enginefleet.dev/model=MODEL,enginefleet.dev/role=router`. Network policies must let them reach the cluster's "
+        "DNS and the Triton pods, and let the operator reach their port 8404.",
+    )
     PAUSED = (
         "RolloutPaused",
         0,

@@ -1,11 +1,13 @@
-"""Answer a plan's questions, from the API server or from a source pod."""
+"""Answer a plan's questions, from the API server or from a model's source pod or router."""
 
 import logging
 from collections.abc import Callable
 from typing import Any
 
+from enginefleet.controller import router_counters
 from enginefleet.controller.questions import (
     Answers,
+    CountersAt,
     LimitsOf,
     PodsMatching,
     PodsOn,
@@ -54,6 +56,8 @@ class Lookups:
                 return [f"{event.get('reason', '')}: {event.get('message', '')}" for event in events]
             case ProgressAt(ip):
                 return read_progress(ip)
+            case CountersAt(ip):
+                return router_counters.read(ip)
             case PodsOn(node):
                 return self._pods("", field_selector=f"spec.nodeName={node},{_NOT_ENDED}")
             case PodsMatching(namespace, selector):

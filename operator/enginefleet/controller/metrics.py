@@ -88,7 +88,7 @@ def _model_samples(plan: RememberedPlan) -> Iterator[Sample]:
     yield "model_replicas_available", model, status.available_replicas
     is_stuck = ready.reason == HELD or any(failure.stage == Stage.SCHEDULE for failure in plan.failures)
     is_blocked = ready.status != "True" and is_stuck and status.available_replicas >= plan.model.spec.replicas
-    if (missing := plan.model.spec.replicas - status.available_replicas) > 0:
+    if (missing := plan.model.spec.replicas - status.available_replicas) > 0 and not status.history.is_asleep:
         yield "model_replicas_missing", (*model, _bounded(ready.reason, plan)), missing
     if is_blocked:
         yield "model_rollout_blocked", (*model, _bounded(ready.reason, plan)), 1

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from enginefleet.api.fetch import FetchProgress
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.policy import Limit, Quota
+from enginefleet.controller.views.router import RouterCounters
 
 _Answer = TypeVar("_Answer")
 
@@ -31,6 +32,12 @@ class WarningsOf(Question[Sequence[str]]):
 class ProgressAt(Question[FetchProgress]):
     ip: str
     fresh_seconds, poll_seconds = 4, 5
+
+
+@dataclass(frozen=True)
+class CountersAt(Question[RouterCounters]):
+    ip: str
+    fresh_seconds, poll_seconds = 0, 60
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -40,18 +40,22 @@ class Reconciler:
         may_write: Callable[[], bool],
         wake_nodes: Callable[[Iterable[str]], None],
         clock: Callable[[], float] = time.time,
+        listen: Callable[[ModelKey, Collection[str]], None] = lambda _key, _addresses: None,
     ) -> None:
         self._kube, self._mirror, self._metrics, self._wake_nodes = kube, mirror, metrics, wake_nodes
         self._index, self._writer, self._clock = mirror.index, Writer(kube, mirror, may_write, clock), clock
+        self._listen = listen
         self._memories: dict[ModelKey, _Memory] = {}
         self._chores_due: dict[str, float] = {}
 
     def reconcile_model(self, key: ModelKey) -> float | None:
         memory = self._memories.setdefault(key, _Memory(Lookups(self._kube, self._clock)))
         if not (planned := self._plan(key, memory)):
+            self._listen(key, ())
             self._without_plan(key)
             return None
         snapshot, plan = planned
+        self._listen(key, plan.traffic.doorbells)
         # The status goes first, since it records the decisions that the objects carry out.
         for write in writes.for_status(plan):
             self._writer.write(write)

@@ -6,7 +6,7 @@ from enginefleet.api.network import Interface
 from enginefleet.controller.decide.interface import losses
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster
-from tests.unit.controller.world import alike
+from tests.unit.controller.world import A100, alike
 
 X = {"name": "x", "datatype": "FP32", "shape": [-1, 4]}
 Y = X | {"name": "y"}
@@ -57,3 +57,9 @@ def test_a_held_change_stops_no_pod_until_it_is_let_through():
     assert cluster.status().condition("Stalled")
     assert ("model_failure", "InterfaceChanged") in cluster.alerts()
     assert not cluster.serve(rollout={"holdOnInterfaceChange": False}).serving() & pods
+
+
+def test_a_preferred_class_that_does_not_exist_is_warned_of_with_those_that_do():
+    cluster = Cluster(alike(1)).serve(acceleratorSelector={"preferredClasses": ["h100"]})
+    assert A100.gpu_class in cluster.status().warnings[0].message
+    assert warnings(cluster) == ["UnknownPreferredClass"]

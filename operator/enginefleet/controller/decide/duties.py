@@ -16,21 +16,20 @@ def duties_of(placements: Sequence[Placement], source: SourceState, workload: Wo
     needs = Needs(
         source=source.pinned,
         source_pod=source.offer,
-        urgent=len(workload.available) < model.spec.replicas,
+        urgent=len(workload.available) < workload.replicas,
         recheck={pod.node: pod.metadata.uid for pod in workload.placed if pod.complaints},
     )
     assignments: dict[str, dict[str, Assignment]] = {name: {} for placement in placements for name in placement.nodes}
     ready: dict[str, set[str]] = {name: set() for name in assignments}
     for placement in placements:
         others, revision = [other for other in placements if other is not placement], placement.release.revision
+        is_first = placement is placements[0] or "" != placement.release.part_of == placements[0].release.part_of
         for node in placement.ready_nodes:
             ready[node.name].add(revision.name)
         for name, assignment in assign(model, placement, others, needs).items():
             agent = placement.nodes[name].agent
             # An upgraded agent can keep an older runtime's engines, but can make no more of them.
-            can_hold = (
-                placement is placements[0] or agent.runtime == revision.runtime or revision.name in agent.interfaces
-            )
+            can_hold = is_first or agent.runtime == revision.runtime or revision.name in agent.interfaces
             if can_hold and revision.features.issubset(agent.features):
                 assignments[name].setdefault(revision.name, assignment)
     return {name: Duty(tuple(jobs.values()), tuple(sorted(ready[name]))) for name, jobs in assignments.items()}

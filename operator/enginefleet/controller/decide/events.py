@@ -1,9 +1,10 @@
 """The events that a change of status is worth."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from enginefleet.api.gpunode import EngineState
-from enginefleet.api.model_status import ClassStatus, ModelState, ModelStatus
+from enginefleet.api.model_status import ClassStatus, History, ModelState, ModelStatus
 from enginefleet.diagnosis import Reason
 
 
@@ -26,6 +27,7 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
     is_new = failure and not (last and (last.reason, last.time) == (failure.reason, failure.time))
     if failure and is_new and not any(event.reason == failure.reason for event in events):
         events.append(Event("Warning", failure.reason, f"{failure.message} {failure.remedy}"))
+    events += (Event("Warning", w.reason, w.message) for w in after.warnings or [] if w not in (before.warnings or []))
     change = after.interface_change
     if change and change != before.interface_change and not any(e.reason == Reason.INTERFACE_CHANGED for e in events):
         events.append(Event("Warning", Reason.INTERFACE_CHANGED.value, change.summary))
@@ -36,7 +38,20 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
         events.append(Event(kind, reason, f"pods are moving to revision {deployed.revision.name}"))
     if after.state == ModelState.READY and before.state != ModelState.READY:
         events.append(Event("Normal", "Ready", f"revision {after.serving_revision} serves"))
-    return events
+    return [*events, *_traffic_events(before.history, after.history)]
+
+
+def _traffic_events(before: History, after: History) -> Iterator[Event]:
+    if after.is_asleep and not before.is_asleep:
+        yield Event("Normal", "Sleeping", "the model is idle, and gives up its GPUs")
+    if before.is_asleep and after.sleep and after.sleep.woken_at:
+        yield Event("Normal", "Waking", "a request has come")
+    if after.deployed and after.canary_percent != before.canary_percent:
+        name = after.deployed.revision.name
+        if after.canary_percent is not None:
+            yield Event("Normal", "Canary", f"revision {name} is to get {after.canary_percent}% of the requests")
+        elif after.deployed == before.deployed:
+            yield Event("Normal", "Promoted", f"revision {name} replaces the last good one")
 
 
 def _class_event(before: ClassStatus | None, after: ClassStatus) -> Event | None:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from enginefleet.api.model_status import Handover, History
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.canary import may_take_a_gpu
 from enginefleet.controller.decide.nominations import nominate
 from enginefleet.controller.decide.obstruction import (
     Successor,
@@ -55,9 +56,7 @@ def review(history: History, workload: Workload) -> History:
         return history.replace(handover=handover)
     fallback = workload.of(history.fallback)
     serving = len(fallback.available) + len(workload.without(history.fallback).proven)
-    is_made_good = (
-        serving >= min(handover.owed, workload.model.spec.replicas) and not workload.of(history.deployed).is_on_trial
-    )
+    is_made_good = serving >= min(handover.owed, workload.replicas) and not workload.of(history.deployed).is_on_trial
     return history.replace(handover=None) if is_made_good or handover.retry != workload.model.retry_token else history
 
 
@@ -129,8 +128,9 @@ def _next_handover(
     history: History, successors: Sequence[Successor], given_up: Workload, workload: Workload, snapshot: ModelSnapshot
 ) -> tuple[Handover | None, ModelWait | Problem | None]:
     obstacle: ModelWait | Problem | None = None
+    is_canary = history.canary_percent is not None
     for successor in successors:
-        leads = _leads(successor.placement, history)
+        leads = _leads(successor.placement, history) and (not is_canary or may_take_a_gpu(history, workload))
         idle = [pod for pod in given_up.live if pod not in given_up.proven]
         old = workload.without(history.deployed).live if leads else idle
         old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
@@ -173,10 +173,12 @@ def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait |
     ):
         return ModelWait(WaitReason.ROLLING_OUT, "pods that have started must first stay ready")
     if history.handover and history.handover.owed:
-        served = min(history.handover.owed, spec.replicas)
+        served = min(history.handover.owed, workload.replicas)
         return ModelWait(
             WaitReason.REPLICA, f"{len(workload.available)} pods serve, where {served} did before one made way"
         )
+    if len(workload.available) == 1 and history.canary_percent is not None:
+        return ModelWait(WaitReason.CAPACITY, "no GPU is spare, and a canary needs one beside the only pod that serves")
     if len(workload.available) == 1 and not spec.rollout.allow_downtime:
         return ModelWait(WaitReason.DOWNTIME, "no GPU is spare, and stopping the only pod needs rollout.allowDowntime")
     return None

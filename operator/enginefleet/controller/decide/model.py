@@ -1,4 +1,4 @@
-"""Everything that one model should have: source, placement, rollout, objects, status."""
+"""Everything that one model should have: source, placement, rollout, traffic, objects, status."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +10,20 @@ from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
 from enginefleet.api.problem import Problem
 from enginefleet.controller.decide import objects
 from enginefleet.controller.decide.agenda import Agenda
+from enginefleet.controller.decide.canary import follow_spec
 from enginefleet.controller.decide.duties import duties_of, stranded_pods
 from enginefleet.controller.decide.handover import Moves
 from enginefleet.controller.decide.history import catch_up, restarts
 from enginefleet.controller.decide.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.releases import roll_out
+from enginefleet.controller.decide.routers import Routers
 from enginefleet.controller.decide.runtimes import place_parts
+from enginefleet.controller.decide.sleep import follow_use
 from enginefleet.controller.decide.source import observe_source
 from enginefleet.controller.decide.status import Situation, summarise
 from enginefleet.controller.decide.target import choose_target
+from enginefleet.controller.decide.traffic import Traffic, plan_traffic
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.questions import Question
@@ -40,6 +44,7 @@ class ModelPlan:
     """Those whose files stay on those nodes."""
     objects: Sequence[Desired]
     moves: Moves
+    traffic: Traffic
     restarts: Mapping[str, tuple[str, str | None]]
     unwanted_pods: Sequence[Pod]
     next_run: datetime | None
@@ -49,8 +54,9 @@ class ModelPlan:
 
 def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     model, agenda = snapshot.model, Agenda(snapshot.now, snapshot.answers)
-    workload = Workload.observe(snapshot, agenda)
-    history = catch_up(model.status.history, workload)
+    workload, routers = Workload.observe(snapshot, agenda), Routers.observe(snapshot, agenda)
+    history = follow_use(follow_spec(catch_up(model.status.history, workload), workload), routers, workload)
+    workload = workload.given(history)
 
     source = observe_source(snapshot, agenda)
     target = choose_target(model, history, source.current, snapshot.settings)
@@ -59,16 +65,20 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}
     placements = [part for placement in by_release.values() for part in placement.parts]
 
-    rollout = roll_out(history, target.release, by_release, workload, snapshot)
+    rollout = roll_out(history, target.release, by_release, routers, workload, snapshot)
+    traffic = plan_traffic(rollout.history, by_release, routers, workload)
     placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
 
     wanted = [
         *objects.for_source(source, target, placements, snapshot, agenda),
         *objects.for_revisions(placements, snapshot, agenda),
+        *objects.for_traffic(rollout.history, traffic, workload, snapshot),
         *objects.for_serving(rollout.history, rollout.moves, workload, snapshot),
         *objects.for_autoscaler(target, placeholders, snapshot),
     ]
-    status, failures = summarise(Situation(snapshot, source, target, placements, workload, rollout, placeholders))
+    status, failures = summarise(
+        Situation(snapshot, source, target, placements, workload, rollout, traffic, placeholders)
+    )
 
     revisions = [*(part.release.revision.name for part in placements), rollout.history.previous_revision]
     return ModelPlan(
@@ -80,6 +90,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         revisions=frozenset(filter(None, revisions)),
         objects=wanted,
         moves=rollout.moves,
+        traffic=traffic,
         restarts=restarts(workload),
         unwanted_pods=[*stranded_pods(placements, workload), *placeholders.stray_pods],
         next_run=agenda.next_run,

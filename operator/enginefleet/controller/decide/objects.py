@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.api.pod import PodSettings
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.decide.assignments import lacks_source
 from enginefleet.controller.decide.handover import Moves
@@ -13,13 +14,15 @@ from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.policies import claim_size, fitted
 from enginefleet.controller.decide.source import SourceState
 from enginefleet.controller.decide.target import Target
+from enginefleet.controller.decide.traffic import Traffic
 from enginefleet.controller.decide.workload import Workload
-from enginefleet.controller.manifests import idle_pods, serving, volumes
+from enginefleet.controller.manifests import idle_pods, router, serving, volumes
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.service import service
 from enginefleet.controller.manifests.source_pod import source_pod, source_pod_name
 from enginefleet.controller.questions import LimitsOf, QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import CLAIM, POD, VOLUME
 
 _NUDGE_SECONDS, _NUDGE_SECONDS_IN_HANDOVER = 30, 2
@@ -62,14 +65,19 @@ def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agen
             yield serving.gpu_claim_template(model, release, sorted(products), snapshot.settings)
 
 
+def for_traffic(history: History, traffic: Traffic, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+    model, pod = snapshot.model, _proven_settings(history, workload)
+    yield service(model, pod.pod_labels or {}, Role.ROUTER if traffic.through_router else Role.SERVER)
+    if traffic.routing and traffic.has_router:
+        yield from router.objects(model, model.spec.router_settings, traffic.routing, pod, snapshot.settings)
+    elif traffic.routing:  # router pods that drain must still find the Triton pods
+        yield from router.services(model, traffic.routing)
+
+
 def for_serving(history: History, moves: Moves, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
     model = snapshot.model
-    # From what serves, so that an edit which the API server refuses cannot cost the Service.
-    proven = history.last_good or (history.deployed if workload.of(history.deployed).deployments else None)
-    labels = (proven.pod if proven else model.spec).pod_labels or {}
-    yield service(model, labels)
     if history.deployed:
-        yield serving.disruption_budget(model, labels)
+        yield serving.disruption_budget(model, _proven_settings(history, workload).pod_labels or {})
     handover = history.handover
     has_successor = moves.nominations or any(pod.nominated_node for pod in workload.of(history.deployed).pending)
     if history.deployed and handover and handover.reserve and handover.is_open and not has_successor:
@@ -86,6 +94,12 @@ def for_autoscaler(target: Target, placeholders: Placeholders, snapshot: ModelSn
         yield idle_pods.placeholders(
             snapshot.model, target.release, placeholders.count, placeholders.avoided_classes, nodes, snapshot.settings
         )
+
+
+def _proven_settings(history: History, workload: Workload) -> PodSettings:
+    """From what serves, so that an edit which the API server refuses cannot cost the Service."""
+    proven = history.last_good or (history.deployed if workload.of(history.deployed).deployments else None)
+    return proven.pod if proven else workload.model.spec
 
 
 def _max_unavailable(release: Release, own: Workload) -> int:

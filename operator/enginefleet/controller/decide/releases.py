@@ -11,12 +11,14 @@ from dataclasses import dataclass
 
 from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release
 from enginefleet.api.problem import Problem
+from enginefleet.controller.decide.canary import too_many_errors
 from enginefleet.controller.decide.failures import load_failures
 from enginefleet.controller.decide.handover import Moves, lost_gpu, make_way, review
 from enginefleet.controller.decide.interface import interface_change
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.replicas import share_replicas
-from enginefleet.controller.decide.rollout import Hold, advance, follow
+from enginefleet.controller.decide.rollout import Hold, advance, follow, take_back
+from enginefleet.controller.decide.routers import Routers
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -37,6 +39,7 @@ def roll_out(
     history: History,
     target: Release | None,
     placements: Mapping[str, Placement],
+    routers: Routers,
     workload: Workload,
     snapshot: ModelSnapshot,
 ) -> RolloutStep:
@@ -45,15 +48,18 @@ def roll_out(
 
     def failures_of(release: Release | None) -> list[FailureInfo]:
         own = workload.of(release)
-        is_short = len(workload.available) < snapshot.model.spec.replicas
+        is_short = len(workload.available) < workload.replicas
         is_unproven = bool(history.roll) and release == history.deployed != history.last_good and not own.proven
         return load_failures(own, placed(release), with_ended=is_unproven or (is_short and not history.roll))
 
     history = review(history, workload)
     taken = lost_gpu(history, workload)
     history = follow(history, workload, failures_of(history.deployed), is_gpu_taken=bool(taken))
+    if verdict := too_many_errors(history, routers):
+        history = take_back(history, verdict, workload)
     change = interface_change(placed(target), history, placements, snapshot.model.status)
-    history, held_by = advance(history, placed(target), placed(history.deployed), change, workload)
+    history, held_by = advance(history, placed(target), placed(history.deployed), change, routers, workload)
+    workload = workload.given(history)
 
     fallback = history.fallback if history.roll and not history.roll.alone else None
     serving = [part for release in (history.deployed, fallback) if release for part in placements[release.id].parts]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from enginefleet.api.model_status import History
+from enginefleet.controller.decide.canary import canary_replicas
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.runtimes import split
 from enginefleet.controller.decide.workload import Workload
@@ -11,12 +12,18 @@ from enginefleet.controller.manifests.serving import deployment_name
 
 def share_replicas(history: History, placements: Mapping[str, Placement], workload: Workload) -> dict[str, int]:
     """By Deployment. An old pod is given up only for a new one that has stayed ready."""
-    roll, replicas = history.roll, workload.model.spec.replicas
+    roll, replicas = history.roll, workload.replicas
     if not history.deployed:
         return {}
     leader, shares = placements[history.deployed.id], dict.fromkeys(workload.names, 0)
     if not roll:
         return shares | split(replicas, leader, history, workload)
+
+    if history.canary_percent is not None and history.fallback:
+        shares |= split(replicas, placements[history.fallback.id], history, workload)
+        return shares | split(canary_replicas(history, workload), leader, history, workload)
+    if workload.is_asleep:  # one pod shows whether the change is good, before a request depends on it
+        return shares | split(1, leader, history, workload)
 
     new, old = workload.of(history.deployed), workload.without(history.deployed)
     fallback = None if roll.alone else history.fallback
@@ -38,7 +45,7 @@ def without_preempting(
     shares: Mapping[str, int], placements: Sequence[Placement], workload: Workload
 ) -> dict[str, int]:
     """The scheduler would find an extra pod of some priority its GPU by stopping another team's pod."""
-    allowed, room = dict(shares), max(workload.model.spec.replicas - len(workload.running), 0)
+    allowed, room = dict(shares), max(workload.replicas - len(workload.running), 0)
     for placement in placements:
         name, live = deployment_name(workload.model, placement.release), len(workload.of(placement.release).live)
         if placement.release.pod.priority_class_name and not placement.release.dra:

@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release, Roll, Setback
+from enginefleet.api.names import RETRY_ANNOTATION
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide import canary
 from enginefleet.controller.decide.interface import as_problem
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import unschedulable
+from enginefleet.controller.decide.routers import Routers
 from enginefleet.controller.decide.target import attempt_at
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.diagnosis import Reason
 
 ROLLED_BACK, HELD = "RolledBack", "RolloutHeld"
+_TRY_AGAIN = f"To try the same spec again, set the annotation {RETRY_ANNOTATION} to a new value."
 _LONGEST_DEADLINE_SECONDS = 2**31 - 1  # the first release's CRD set no bound
 
 
@@ -43,17 +47,27 @@ def follow(history: History, workload: Workload, failures: Sequence[FailureInfo]
         return history.replace(roll=None, last_good=history.deployed, outgoing=None, previous_revision=previous)
 
     roll = roll.replace(failure=next(iter(failures), roll.failure))
-    if not workload.model.spec.replicas:
+    is_canary = history.canary_percent is not None
+    is_blameless = is_gpu_taken or (is_canary and bool(roll.proven or not workload.replicas))
+    if not (workload.model.spec.replicas or is_canary):
         roll = Roll(alone=True)
-    elif workload.paused or (is_gpu_taken and not (roll.failure or new.is_on_trial)):
+    elif workload.paused or (is_blameless and not (roll.failure or new.is_on_trial)):
         roll = roll.replace(since=None)
     elif not roll.since and (roll.failure or new.is_on_trial or (history.handover and history.handover.freed_at)):
         roll = roll.replace(since=workload.agenda.now)
 
-    if history.deployed and history.fallback and not history.failed_rollout and _is_overdue(roll, new):
-        setback = Setback(attempt=attempt_at(workload.model, history.deployed), problem=_cause(roll, new))
-        return _start(history, history.fallback, workload, undoing=True).replace(failed_rollout=setback)
+    if history.fallback and not history.failed_rollout and _is_overdue(roll, new):
+        return take_back(history, _cause(roll, new), workload)
     return history.replace(roll=roll)
+
+
+def take_back(history: History, cause: Problem, workload: Workload) -> History:
+    assert history.deployed
+    assert history.fallback
+    remedy = cause.remedy if cause.reason == Reason.CANARY_FAILED else f"{cause.remedy} {_TRY_AGAIN}"
+    problem = FailureInfo(**dict(cause)).replace(remedy=remedy)
+    setback = Setback(attempt=attempt_at(workload.model, history.deployed), problem=problem)
+    return _start(history, history.fallback, workload, undoing=True).replace(failed_rollout=setback)
 
 
 def advance(
@@ -61,6 +75,7 @@ def advance(
     target: Placement | None,
     current: Placement | None,
     change: InterfaceChange | None,
+    routers: Routers,
     workload: Workload,
 ) -> tuple[History, Hold | ModelWait | None]:
     """Deploy the target, unless something stands in the way."""
@@ -77,13 +92,26 @@ def advance(
         return history, Hold(HELD, "rollout.holdOnInterfaceChange holds the change", as_problem(change))
     if obstacle := _obstacle(target, current, workload):
         return history, obstacle
-    return _start(history, target.release, workload), None
+    if not canary.would_be_canary(target.release, history, workload.model.spec):
+        return _start(history, target.release, workload), None
+    if wait := canary.why_not_yet(history, routers, workload):
+        return history, wait
+    history = _start(history, target.release, workload)
+    percent = canary.asked_percent(workload.model.spec) if history.fallback else None
+    return (history if percent is None else history.replace(canary_percent=percent, roll=Roll())), None
 
 
 def _start(history: History, release: Release, workload: Workload, *, undoing: bool = False) -> History:
     served_alone = history.roll and history.roll.alone and workload.of(history.deployed).available and not undoing
     outgoing = history.deployed if served_alone else history.outgoing
-    history = history.replace(deployed=release, outgoing=None if outgoing == release else outgoing)
+    former = history.deployed.parts if history.deployed and history.canary_percent is not None else []
+    withdrawn = {*history.withdrawn, *(part.id for part in former)} - {part.id for part in release.parts}
+    history = history.replace(
+        deployed=release,
+        outgoing=None if outgoing == release else outgoing,
+        canary_percent=None,
+        withdrawn=sorted(withdrawn),
+    )
     is_alone = not workload.without(release).available and not (
         history.fallback and workload.of(history.fallback).names
     )
@@ -95,9 +123,9 @@ def _start(history: History, release: Release, workload: Workload, *, undoing: b
 
 def _is_good(history: History, new: Workload, old: Workload) -> bool:
     """Pods that only lack a GPU say nothing against a release, unless an old pod is about to give them one."""
-    is_whole = len(new.proven) >= new.model.spec.replicas
+    is_whole = len(new.proven) >= new.replicas
     is_all_that_fits = not (new.is_on_trial or old.stopping or history.is_handing_over)
-    return bool(new.proven) and not old.placed and (is_whole or is_all_that_fits)
+    return bool(new.proven) and history.canary_percent is None and not old.placed and (is_whole or is_all_that_fits)
 
 
 def _is_overdue(roll: Roll, new: Workload) -> bool:
@@ -141,7 +169,7 @@ def _obstacle(target: Placement, current: Placement | None, workload: Workload) 
     gpus_held = sum(pod.demands.gpus for pod in workload.running if pod.node in usable)
     capacity = sum(node.free_slots for node in usable.values()) + gpus_held // target.release.revision.gpus_per_pod
     # Where the cluster is too small for all replicas, carrying those that run now must do.
-    replicas = workload.model.spec.replicas
+    replicas = workload.replicas
     needed = replicas if target.working_nodes else min(replicas, len(workload.available))
     if workload.available and capacity < needed:
         reason = WaitReason.BUILDING if target.working_nodes else WaitReason.CAPACITY

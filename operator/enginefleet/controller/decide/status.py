@@ -1,22 +1,25 @@
 """Sum everything up in a model's status. The only place that derives its state and conditions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus
+from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, History, ModelState, ModelStatus, Notice
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide import waiting
-from enginefleet.controller.decide.classes import SKIPPED, class_statuses
+from enginefleet.controller.decide.canary import canary_status
+from enginefleet.controller.decide.classes import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.failures import engine_failures, in_order, lack_of_nodes, refused_pods
 from enginefleet.controller.decide.placeholders import Placeholders
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.releases import RolloutStep
 from enginefleet.controller.decide.rollout import Hold
+from enginefleet.controller.decide.sleep import failed_wake, is_wake_overdue
 from enginefleet.controller.decide.source import SourceState
 from enginefleet.controller.decide.target import Target
+from enginefleet.controller.decide.traffic import Traffic
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import selector
@@ -25,6 +28,11 @@ from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
 
 _NEEDS_A_PERSON = (WaitReason.DOWNTIME, WaitReason.PAUSED)
+_PHASES = {
+    WaitReason.FETCHING: ModelState.FETCHING,
+    WaitReason.ROLLING_OUT: ModelState.ROLLING_OUT,
+    WaitReason.ROUTER: ModelState.ROLLING_OUT,
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Situation:
     placements: Sequence[Placement]
     workload: Workload
     rollout: RolloutStep
+    traffic: Traffic
     placeholders: Placeholders
 
     @property
@@ -42,10 +51,16 @@ class Situation:
         """Whether what the spec asks for answers in full. A first release does before it has become good."""
         history, workload = self.rollout.history, self.workload
         is_deployed = self.target.release is not None and self.target.release == history.deployed
-        is_done = not history.roll or (history.roll.alone and not history.roll.failure)
-        has_all = len(workload.of(history.deployed).available) >= workload.model.spec.replicas
-        has_others = bool(workload.without(history.deployed).live)
-        return is_deployed and is_done and has_all and not (has_others or self.snapshot.refusals)
+        if not (is_deployed and self.traffic.is_settled) or self.snapshot.refusals:
+            return False
+        own, roll = workload.of(history.deployed), history.roll
+        is_excused = bool(history.sleep) and not is_wake_overdue(history, workload)
+        if roll and history.canary_percent is not None:
+            has_all = (own.proven and len(workload.available) >= workload.replicas) or not workload.replicas
+            return bool(has_all or is_excused) and not roll.failure
+        is_done = not roll or (roll.alone and not roll.failure)
+        has_all = len(own.available) >= workload.replicas or is_excused
+        return is_done and has_all and not workload.without(history.deployed).live
 
 
 @dataclass(frozen=True)
@@ -71,7 +86,9 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
     classes = _classes(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
     counted = [entry for entry in classes if entry.state != SKIPPED]
     history = rollout.history
-    serving = history.deployed if verdict.ready else history.outgoing or history.last_good
+    serving = (
+        history.deployed if verdict.ready and history.canary_percent is None else history.outgoing or history.last_good
+    )
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
         url=f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}/v2/models/{model.name}",
@@ -82,8 +99,10 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         engines=f"{sum(entry.copies.available > 0 for entry in counted)}/{len(counted)}",
         target_revision=rollout.target.release.revision.name if rollout.target else None,
         serving_revision=serving.revision.name if serving else None,
+        canary=canary_status(history, workload),
         conditions=_conditions(model, verdict, workload.agenda.now),
         last_failure_info=_stamped(failures, model.status.last_failure_info, workload.agenda.now),
+        warnings=_warnings(situation.snapshot),
         waiting=named,
         fetch_progress=situation.source.progress,
         placeholders=situation.placeholders.count,
@@ -115,6 +134,7 @@ def _failures(situation: Situation) -> list[FailureInfo]:
     whole_model = [
         situation.target.problem,
         situation.source.problem,
+        failed_wake(history, workload),
         *situation.snapshot.refusals,
         history.failed_rollout.problem if history.failed_rollout else None,
         rollout.obstacle if isinstance(rollout.obstacle, Problem) else None,
@@ -126,6 +146,13 @@ def _failures(situation: Situation) -> list[FailureInfo]:
     return in_order(whole_model, [*by_class, *rollout.failing_pods], no_nodes)
 
 
+def _warnings(snapshot: ModelSnapshot) -> list[Notice] | None:
+    spec = snapshot.model.spec
+    classes = [gpu_class for runtime, gpu_class in snapshot.fleet.pools if runtime in spec.runtimes]
+    message = unknown_preferences(spec.accelerator_selector.preferred_classes, classes)
+    return [Notice(reason="UnknownPreferredClass", message=message)] if message else None
+
+
 def _wait(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait | None:
     """Whatever is neither served nor failed waits for something."""
     rollout, target, workload = situation.rollout, situation.rollout.target, situation.workload
@@ -133,11 +160,13 @@ def _wait(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait | 
     if isinstance(obstacle, ModelWait) and obstacle.reason not in (WaitReason.BUILDING, WaitReason.ROLLING_OUT):
         return obstacle
     is_working = bool(target and target.working_nodes) and not situation.snapshot.refusals
+    if situation.traffic.wait and (situation.is_serving or len(workload.available) >= workload.replicas):
+        return situation.traffic.wait
     if situation.is_serving or isinstance(obstacle, Hold) or (failures and not is_working):
         return None
     if not target:
         return None if workload.model.spec.suspend else waiting.fetching(situation.source.progress)
-    count = f"{len(workload.available)} of {workload.model.spec.replicas} replicas are available"
+    count = f"{len(workload.available)} of {workload.replicas} replicas are available"
     own = workload.of(target.release)
     is_held_up = target is not rollout.deployed or own.pending or not (own.placed and rollout.history.roll)
     if is_working and is_held_up:
@@ -153,15 +182,14 @@ def _wait(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait | 
 
 
 def _judge(situation: Situation, failures: Sequence[FailureInfo], wait: ModelWait | None, is_overdue: bool) -> _Verdict:
-    available, replicas = len(situation.workload.available), situation.workload.model.spec.replicas
+    available = len(situation.workload.available)
     failure = next(iter(failures), None)
     told = f"{failure.gpu_class}: {failure.message}" if failure and failure.gpu_class else failure and failure.message
-    troubled = ModelState.DEGRADED if available else ModelState.FAILED
+    troubled = ModelState.DEGRADED if available or situation.workload.is_asleep else ModelState.FAILED
 
     if situation.is_serving:
-        count = f"{available} of {replicas} replicas are available"
-        state = ModelState.DEGRADED if failure else ModelState.READY
-        return _Verdict(state, "Serving", f"{count}; {told}" if told else count, ready=True)
+        well = _serving(situation.rollout.history, situation.workload)
+        return replace(well, state=ModelState.DEGRADED, message=f"{well.message}; {told}") if failure else well
     if isinstance(hold := situation.rollout.obstacle, Hold):
         message = f"{hold.message}: {told}" if told else hold.message
         return _Verdict(troubled, failure.reason if failure else hold.reason, message, stalled=True)
@@ -169,9 +197,8 @@ def _judge(situation: Situation, failures: Sequence[FailureInfo], wait: ModelWai
         state = ModelState.DEGRADED if available else ModelState.PENDING
         return _Verdict(state, wait.reason.value, wait.message, stalled=wait.reason in _NEEDS_A_PERSON)
     if wait:
-        phases = {WaitReason.FETCHING: ModelState.FETCHING, WaitReason.ROLLING_OUT: ModelState.ROLLING_OUT}
         is_rolling = situation.rollout.target is situation.rollout.deployed and wait.reason == WaitReason.REPLICA
-        state = phases.get(wait.reason, ModelState.ROLLING_OUT if is_rolling else ModelState.BUILDING)
+        state = _PHASES.get(wait.reason, ModelState.ROLLING_OUT if is_rolling else ModelState.BUILDING)
         return _Verdict(state, state.value, wait.message)
     if failure and told:
         if failure.stage == Stage.SCHEDULE:  # an autoscaler or an administrator may bring nodes
@@ -179,6 +206,21 @@ def _judge(situation: Situation, failures: Sequence[FailureInfo], wait: ModelWai
         is_stalled = not (failure.transient or _pods_progress(situation, failures))
         return _Verdict(troubled, failure.reason, told, stalled=is_stalled)
     return _Verdict(ModelState.SUSPENDED, "Suspended", "nothing was rolled out before the model was suspended")
+
+
+def _serving(history: History, workload: Workload) -> _Verdict:
+    count = f"{len(workload.available)} of {workload.replicas} replicas are available"
+    if history.is_asleep:
+        return _Verdict(ModelState.SLEEPING, "Sleeping", "it is idle, and the next request wakes it", ready=True)
+    if history.sleep:
+        return _Verdict(ModelState.SLEEPING, "Waking", f"a request has woken it; {count}", ready=True)
+    if canary := canary_status(history, workload):
+        message = (
+            f"the canary has {canary.traffic_percent}% of the requests and {canary.available_replicas} of "
+            f"{canary.replicas} pods, beside {len(workload.of(history.fallback).available)} of the last good release"
+        )
+        return _Verdict(ModelState.CANARY, "Canary", message, ready=True)
+    return _Verdict(ModelState.READY, "Serving", count, ready=True)
 
 
 def _pods_progress(situation: Situation, failures: Sequence[FailureInfo]) -> bool:

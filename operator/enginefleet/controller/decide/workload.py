@@ -1,12 +1,13 @@
 """A model's Triton pods and their Deployments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import Release
+from enginefleet.api.model_status import History, Release
+from enginefleet.api.names import RELEASE_LABEL
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.manifests.serving import deployment_name, is_deployment_of
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -20,6 +21,8 @@ class Workload:
     pods: Sequence[Pod]
     deployments: Mapping[str, Child]
     agenda: Agenda
+    is_asleep: bool = False
+    withdrawn: Collection[str] = ()
 
     @classmethod
     def observe(cls, snapshot: ModelSnapshot, agenda: Agenda) -> "Workload":
@@ -30,6 +33,14 @@ class Workload:
         }
         pods = [pod for pod in snapshot.pods(Role.SERVER) if is_deployment_of(model, pod.deployment or "")]
         return cls(model, pods, deployments, agenda)
+
+    def given(self, history: History) -> "Workload":
+        return replace(self, is_asleep=history.is_asleep, withdrawn=history.withdrawn)
+
+    @property
+    def replicas(self) -> int:
+        """Pods that should serve now."""
+        return 0 if self.is_asleep else self.model.spec.replicas
 
     @cached_property
     def running(self) -> list[Pod]:
@@ -59,7 +70,8 @@ class Workload:
     @cached_property
     def proven(self) -> list[Pod]:
         span = timedelta(seconds=self.model.spec.rollout.min_ready_seconds)
-        return [pod for pod in self.available if pod.ready_at and self.agenda.has_passed(span, pod.ready_at)]
+        in_traffic = (pod for pod in self.available if pod.metadata.labels.get(RELEASE_LABEL) not in self.withdrawn)
+        return [pod for pod in in_traffic if pod.ready_at and self.agenda.has_passed(span, pod.ready_at)]
 
     @property
     def is_on_trial(self) -> bool:

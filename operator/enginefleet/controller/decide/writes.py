@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import Enum, auto
 
 from enginefleet.api.model_status import ModelState
-from enginefleet.api.names import API_VERSION, REVISION_LABEL
+from enginefleet.api.names import API_VERSION, GPU_CLASS_LABEL, REVISION_LABEL
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.schema import Json, Metadata
 from enginefleet.controller.decide.drift import has_drifted, must_be_replaced, outcome, stamped
@@ -67,6 +67,7 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
         *(write for write in ensured if write.key[0] != DEPLOYMENT),
         *_handing_over(plan, snapshot),
         *_restarts_taken_back(plan),
+        *_class_labels(plan),
         *(write for write in ensured if write.key[0] == DEPLOYMENT),
         *_retirements(plan, snapshot),
         *(_delete(_key(pod), pod) for pod in plan.unwanted_pods),
@@ -172,6 +173,12 @@ def _restarts_taken_back(plan: ModelPlan) -> Iterator[Write]:
     for name, (_, earlier) in plan.restarts.items():
         template = {"metadata": {"annotations": {RESTART_ANNOTATION: earlier}}}
         yield Write(Verb.PATCH, (DEPLOYMENT, plan.model.namespace, name), {"spec": {"template": template}})
+
+
+def _class_labels(plan: ModelPlan) -> Iterator[Write]:
+    for pod, gpu_class in plan.traffic.unlabelled:
+        if gpu_class:
+            yield Write(Verb.PATCH, _key(pod), {"metadata": {"labels": {GPU_CLASS_LABEL: gpu_class}}})
 
 
 def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:

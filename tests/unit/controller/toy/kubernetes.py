@@ -85,6 +85,7 @@ class Kubernetes:
             pods = [
                 p for p in self.api.all(kinds.POD) if p["metadata"].get("ownerReferences") == [owner] and is_live(p)
             ]
+            pods = self._restart(pods, spec["template"]) if metadata["labels"][ROLE_LABEL] == "router" else pods
             for pod in sorted(pods, key=_first_to_go)[: max(len(pods) - spec["replicas"], 0)]:
                 self.api.delete(kinds.POD, metadata["namespace"], pod["metadata"]["name"])
             ours = {"namespace": metadata["namespace"], "generateName": f"{owner['name']}-", "ownerReferences": [owner]}
@@ -97,6 +98,14 @@ class Kubernetes:
             except ApiError as error:
                 refusal = [{"type": "ReplicaFailure", "message": str(error)}]
             self.api.change(kinds.DEPLOYMENT, deployment, {"status": {"conditions": refusal}})
+
+    def _restart(self, pods, template):
+        """Returns those of the template. The others go once these are ready."""
+        current = [pod for pod in pods if pod["metadata"]["annotations"] == template["metadata"]["annotations"]]
+        for pod in pods if current and all(map(is_ready, current)) else []:
+            if pod not in current:
+                self.api.delete(kinds.POD, pod["metadata"]["namespace"], pod["metadata"]["name"])
+        return current
 
     def _bind(self):
         used = {(pod["metadata"]["namespace"], _claim(pod)) for pod in self.api.all(kinds.POD)}
@@ -191,7 +200,7 @@ class Kubernetes:
             if "deletionTimestamp" in metadata:
                 if self.api.has_passed(0, metadata["deletionTimestamp"]):
                     self.api.remove(kinds.POD, pod)
-            elif pod["spec"].get("nodeName") and role in ("server", "source") and is_live(pod):
+            elif pod["spec"].get("nodeName") and role in ("server", "source", "router") and is_live(pod):
                 has_started = self.api.has_passed(START_SECONDS, scheduled["lastTransitionTime"])
                 if has_started and (status := self._next_status(pod, role, scheduled)):
                     self.api.change(kinds.POD, pod, {"status": {"podIP": "10.0.0.9"} | status})

@@ -1,0 +1,114 @@
+"""Two replicas on the cluster's two GPUs, behind the router."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from e2e import models, policies
+from e2e.changes import BAD_ENV
+from e2e.cluster.shell import CommandError, wait_until
+from e2e.fleet import connect, is_ready
+from e2e.recording import keeps_serving, statuses
+from e2e.simulation import gpus
+
+PROTOCOLS = ("http", "grpc")
+
+
+def deploy(lab):
+    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    lab.serve("model", models.times(2), replicas=2, router={"enabled": True, "replicas": 1})
+
+
+def answers(lab, count, inputs=models.X, protocol="grpc"):
+    """By the factor of the model that gave them, over one connection. None counts the errors."""
+    factors = Counter()
+    with lab.address("model", protocol) as address, connect(address, protocol, "model") as infer:
+        for _ in range(count):
+            try:
+                factors[int(infer(inputs).as_numpy("y")[0, 0])] += 1
+            except InferenceServerException:
+                factors[None] += 1
+    return factors
+
+
+def has_canary(percent):
+    return lambda status: status.state == "Canary" and status.canary.traffic_percent == percent
+
+
+def await_sleep(lab):
+    lab.wait("model", lambda status: status.state == "Sleeping")
+    wait_until("the pods to go", lambda: not lab.kubectl("get", "pods", "-l=enginefleet.dev/role=server", "-o=name"))
+
+
+def test_a_canary_on_a_full_cluster_gets_its_share_and_is_promoted(served):
+    with keeps_serving(served, "model", at_least=1), policies.rival(served, "pending"):
+        served.edit("model", storageUri=served.host(models.times(3)), canaryTrafficPercent=20)
+        assert is_ready(served.wait("model", has_canary(20)))
+        for protocol in PROTOCOLS:
+            factors = answers(served, 200, protocol=protocol)
+            assert (factors.keys(), 15 <= factors[3] <= 70) == ({2, 3}, True), factors
+
+        served.edit("model", canaryTrafficPercent=0)
+        served.wait("model", has_canary(0))
+        wait_until("the canary to be out of traffic", lambda: answers(served, 50) == {2: 50}, 10)
+
+        served.edit("model", canaryTrafficPercent=None)
+        served.wait("model", lambda status: status.state == "Ready")
+    assert answers(served, 20) == {3: 20}
+
+
+def test_an_idle_model_sleeps_and_the_requests_that_wake_it_are_answered(served):
+    (factor,), engines = answers(served, 1), served.engines("one")
+    served.edit("model", sleepAfterSeconds=4)
+    served.wait_ready("model")
+    with statuses(served, "model") as seen:
+        await_sleep(served)
+        with ThreadPoolExecutor() as pool:
+            woken = list(pool.map(lambda protocol: answers(served, 1, protocol=protocol), PROTOCOLS * 2))
+    assert woken == [{factor: 1}] * 4
+    assert all(map(is_ready, seen))
+    assert served.model("model").spec.replicas == 2
+    assert {engine.digest for engine in served.engines("one")} >= {engine.digest for engine in engines[-1:]}
+    served.edit("model", sleepAfterSeconds=None)
+
+
+@pytest.mark.long
+def test_a_wake_that_gets_no_gpu_is_refused_in_time_and_says_why(served):
+    served.edit("model", sleepAfterSeconds=4, router={"wakeTimeoutSeconds": 5})
+    await_sleep(served)
+    with policies.rival(served, "first"), policies.rival(served, "second"):
+        served.cluster.kubectl("wait", "-n=default", "--for=condition=Ready", "pod/first", "pod/second")
+        for protocol, status in {"http": "503", "grpc": "UNAVAILABLE"}.items():
+            with pytest.raises(InferenceServerException, match=status):
+                served.infer("model", models.X, protocol=protocol)
+        assert "Insufficient nvidia.com/gpu" in served.wait_failure("model", "WakeTimedOut").message
+    served.edit("model", sleepAfterSeconds=None, router={"wakeTimeoutSeconds": None})
+
+
+@pytest.mark.long
+def test_a_canary_is_withdrawn_for_its_own_errors_and_never_for_a_clients(served):
+    good = served.model("model").spec.storage_uri
+    with pytest.raises(CommandError, match=r"needs router\.enabled"):
+        served.kubectl("patch", "imodel/model", "--type=merge", '-p={"spec":{"router":null,"canaryTrafficPercent":5}}')
+    served.edit("model", storageUri=served.host(models.failing_on(12345)), canaryTrafficPercent=50)
+    served.wait("model", has_canary(50))
+    for protocol in PROTOCOLS:
+        for mistake in ({"z": models.X["x"]}, {"x": np.ones((9, 4), np.float32)}):
+            assert answers(served, 30, mistake, protocol) == {None: 30}
+    assert None not in answers(served, 50)
+    assert served.model("model").status.state == "Canary"
+
+    fatal = {"x": np.array([[1, 2, 3, 12345]], np.float32)}
+    assert answers(served, 100, fatal)[None]
+    served.wait_failure("model", "CanaryFailed")
+    wait_until("the canary to be out of traffic", lambda: None not in answers(served, 50, fatal), 15)
+    served.wait("model", lambda status: status.available_replicas == 2 and not status.history.roll)
+
+    served.edit("model", storageUri=good, env=BAD_ENV, rollout={"progressDeadlineSeconds": 5})
+    served.wait("model", lambda status: status.condition("Stalled") and not status.canary)
+    served.wait_failure("model", "DriverNotVisible")
+    assert None not in answers(served, 20)
+    served.edit("model", env=None, canaryTrafficPercent=None, rollout={"progressDeadlineSeconds": None})

@@ -1,0 +1,181 @@
+"""The router's place behind the Service, canaries and sleep."""
+
+import pytest
+
+from enginefleet.api.names import RETRY_ANNOTATION
+from enginefleet.controller.decide.canary import is_clearly_worse
+from enginefleet.controller.views.router import ReleaseCounters
+from enginefleet.kube import kinds
+from tests.unit.controller.toy.cluster import fate
+from tests.unit.controller.toy.routers import RoutedCluster
+from tests.unit.controller.world import A100, L4, alike
+
+ROUTER = {"router": {"enabled": True, "replicas": 1, "wakeTimeoutSeconds": 20}}
+QUICK = {"rollout": {"progressDeadlineSeconds": 60, "minReadySeconds": 5}}
+
+
+@pytest.fixture
+def routed(monkeypatch):
+    return lambda nodes, **spec: RoutedCluster(monkeypatch, nodes).serve(**ROUTER | QUICK | spec)
+
+
+def reaches(cluster, state):
+    cluster.run(1)
+    cluster.until(lambda: cluster.status().state == state, 120)
+    return cluster.status()
+
+
+def with_canary(cluster, percent, number=0):
+    cluster.edit(canaryTrafficPercent=percent, **fate("fine", number))
+    return reaches(cluster, "Canary").history.deployed.id
+
+
+def test_the_service_leads_to_the_router_only_while_that_works(monkeypatch):
+    cluster = RoutedCluster(monkeypatch, {"a": [A100], "l": [L4]}).serve(replicas=2)
+    pods, cluster.is_reachable = cluster.serving(), False
+    cluster.edit(**ROUTER)
+    cluster.run(70)
+    assert (cluster.service_leads_to(), cluster.reason()) == ("server", "WaitingForRouter")
+    cluster.is_reachable = True
+    assert (cluster.serve().service_leads_to(), cluster.classes()) == ("router", sorted([A100.gpu_class, L4.gpu_class]))
+
+    def never_leads_nowhere():
+        assert cluster.pods(role=cluster.service_leads_to())
+
+    cluster.after_each_change = never_leads_nowhere
+    cluster.serve(router=None)
+    assert (cluster.serving(), cluster.pods(role="router"), len(cluster.api.all(kinds.SERVICE))) == (pods, [], 1)
+
+
+def test_a_canary_stays_beside_all_old_pods_until_it_is_promoted(routed):
+    cluster = routed(alike(6), replicas=4)
+    old, revision = cluster.serving(), cluster.status().serving_revision
+    with_canary(cluster, 30)
+    cluster.run(300)
+    status = cluster.status()
+    assert (status.state, status.condition("Ready").status, status.serving_revision) == ("Canary", "True", revision)
+    assert (status.canary.traffic_percent, status.canary.available_replicas) == (30, 2)
+    assert (old < cluster.serving(), len(cluster.releases_reached())) == (True, 2)
+    cluster.edit(canaryTrafficPercent=0)
+    assert (reaches(cluster, "Canary").canary.available_replicas, len(cluster.releases_reached())) == (1, 1)
+    assert not cluster.serve(canaryTrafficPercent=100).serving() & old
+    assert (cluster.status().canary, cluster.alerts()) == (None, set())
+
+
+@pytest.mark.parametrize("limit", ["rival", "quota"])
+def test_on_a_full_cluster_canaries_take_one_gpu_in_all(routed, limit):
+    cluster = routed(alike(4), replicas=4)
+    cluster.add_rival() if limit == "rival" else cluster.set_quota(4)
+    old = cluster.serving()
+    for number in range(2):
+        with_canary(cluster, 75, number)
+        cluster.run(100)
+        assert (len(cluster.serving() & old), cluster.status().canary.available_replicas) == (3, 1)
+    cluster.edit(canaryTrafficPercent=None)
+    reaches(cluster, "Ready")
+    assert (cluster.fewest_serving["m"], len(cluster.serving() - old)) == (3, 4)
+
+
+def test_a_canary_never_stops_the_only_pod(routed):
+    cluster = routed(alike(1), rollout={"allowDowntime": True})
+    cluster.edit(canaryTrafficPercent=10, **fate("fine"))
+    cluster.run(100)
+    assert (cluster.fewest_serving["m"], cluster.reason()) == (1, "WaitingForCapacity")
+
+
+def test_a_canary_with_too_many_errors_is_withdrawn_at_once_and_tried_again_on_request(routed):
+    cluster = routed(alike(4), replicas=4)
+    cluster.add_rival()
+    canary = with_canary(cluster, 50)
+    cluster.errors[canary] = 200
+    cluster.until(cluster.reason, 5)
+    assert (cluster.reason(), canary in cluster.releases_reached()) == ("CanaryFailed", False)
+    cluster.run(60)
+    assert (len(cluster.reached()), cluster.fewest_serving["m"], cluster.status().state) == (4, 3, "Degraded")
+    assert (cluster.status().history.withdrawn, cluster.alerts()) == ([], {("model_failure", "CanaryFailed")})
+    cluster.errors.clear()
+    cluster.edit(annotations={RETRY_ANNOTATION: "1"})
+    assert reaches(cluster, "Canary").history.deployed.id == canary
+
+
+def test_a_canary_that_cannot_load_is_taken_back(routed):
+    cluster = routed(alike(2), replicas=2)
+    cluster.edit(canaryTrafficPercent=50, **fate("crash"))
+    cluster.run(150)
+    assert (cluster.status().canary, len(cluster.reached()), cluster.fewest_serving["m"]) == (None, 2, 1)
+    assert cluster.reason() == "HostOutOfMemory"
+
+
+@pytest.mark.parametrize(
+    ("canary", "last_good", "is_worse"),
+    [
+        ((10, 10), (0, 90), True),
+        ((100, 1000), (10, 1000), True),
+        ((2, 2), (0, 1000), False),
+        ((12, 100), (90, 900), False),
+        ((50, 100_000), (0, 100_000), False),
+        ((10, 10), (0, 0), False),
+    ],
+)
+def test_only_a_clear_excess_of_errors_counts(canary, last_good, is_worse):
+    new, old = (ReleaseCounters(errors=errors, requests=requests) for errors, requests in (canary, last_good))
+    assert is_clearly_worse(new, old) == is_worse
+
+
+def test_an_idle_model_sleeps_with_its_engines_and_a_request_wakes_it(routed):
+    cluster = routed(alike(5), replicas=4, sleepAfterSeconds=60, placement={"spareNodes": 0})
+    holding, readiness = cluster.holding(), set()
+    cluster.after_each_change = lambda: readiness.add(cluster.status().condition("Ready").status)
+    for _ in range(4):
+        cluster.request()
+        cluster.run(40)
+    assert cluster.fewest_serving["m"] == 4
+    reaches(cluster, "Sleeping")
+    cluster.restart_operator()
+    cluster.run(600)
+    assert (cluster.kubernetes.gpus_used("team"), holding - cluster.holding(), cluster.alerts()) == (0, set(), set())
+    cluster.request()
+    cluster.run(4)
+    assert (len(cluster.serving()), cluster.status().state, readiness) == (4, "Ready", {"True"})
+
+
+def test_a_wake_that_finds_no_gpu_says_why(routed):
+    cluster = routed(alike(1), sleepAfterSeconds=30)
+    rival = cluster.add_rival()
+    reaches(cluster, "Sleeping")
+    cluster.run(10)
+    cluster.request()
+    cluster.run(25)
+    assert (cluster.reason(), cluster.status().condition("Ready").status) == ("WakeTimedOut", "False")
+    assert "Insufficient nvidia.com/gpu" in cluster.status().last_failure_info.message
+    cluster.api.remove(kinds.POD, rival)
+    assert reaches(cluster, "Ready").last_failure_info is None
+
+
+@pytest.mark.parametrize(("outcome", "state"), [("fine", "Sleeping"), ("crash", "Degraded")])
+def test_a_change_to_a_sleeping_model_is_tried_on_one_pod(routed, outcome, state):
+    cluster = routed(alike(3), replicas=3, sleepAfterSeconds=30)
+    before, most = reaches(cluster, "Sleeping").history.last_good, []
+    cluster.after_each_change = lambda: most.append(len(cluster.serving()))
+    cluster.edit(**fate(outcome))
+    cluster.run(150)
+    status = cluster.status()
+    assert (max(most), most[-1], status.state, status.history.last_good != before) == (1, 0, state, outcome == "fine")
+
+
+def test_a_model_whose_use_cannot_be_seen_stays_awake_and_says_so(routed):
+    cluster = routed(alike(1), sleepAfterSeconds=30)
+    cluster.is_reachable = False
+    cluster.run(200)
+    assert (cluster.fewest_serving["m"], cluster.reason()) == (1, "WaitingForRouter")
+
+
+def test_a_canary_sleeps_too_and_is_still_a_canary_on_waking(routed):
+    cluster = routed(alike(2), replicas=2, sleepAfterSeconds=100)
+    with_canary(cluster, 10)
+    reaches(cluster, "Sleeping")
+    cluster.run(200)
+    assert cluster.pods() == []
+    cluster.request()
+    cluster.run(40)
+    assert (cluster.status().state, len(cluster.releases_reached())) == ("Canary", 2)
