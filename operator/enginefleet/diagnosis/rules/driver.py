@@ -280,6 +280,7 @@ GUESSES = (
             "(failed|unable) to (initialize|init) cuda",
             "cuda (initialization failure|initialization failed|failed to initialize)",
             "cuda driver is present but cuda failed",
+            "unable to get (number of cuda devices|cuda device properties|cuda device count)",
         ),
         errors_only=True,
         healed_by=outcomes.COMPATIBILITY_MODE,

@@ -76,6 +76,7 @@ EXHAUSTED = (
             "(failed|unable) to allocate (cuda|gpu|device) memory",
             "unable to allocate memory for (input|output)",
             "out of (gpu|device) memory",
+            "memory limit set for gpu ... has exceeded",
             "(no available|not enough|insufficient) (gpu|) memory for (the|) (kv|) cache",
             cuda_code("2"),
             # TensorRT 7 says "OutOfMemory Error in computeCosts" whenever it finds no tactic.
@@ -92,6 +93,7 @@ EXHAUSTED = (
             "_arraymemoryerror",
             "cannot allocate memory",
             "(failed|unable) to allocate (host|cpu) memory",
+            "failed to allocate non-pinned system memory",
             "defaultcpuallocator ... (allocate memory|not enough memory)",
             "(cudahostalloc|cudamallochost) ... out of memory",
             "^ killed $",

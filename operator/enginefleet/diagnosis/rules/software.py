@@ -35,6 +35,7 @@ BROKEN = (
             f"module {_FAST_MOVING} ... has no attribute",
             f"cannot import name ... from {_FAST_MOVING}",
             "tensor names in engine are not the same as expected",
+            "triton no longer supports",
             "nvinfer1 ... has no member named",
             "(is not a member of|no member named ... in) nvinfer1",
             "(looser exception specification|looser throw specifier|marked override but does not override)",
@@ -91,6 +92,8 @@ SUSPECTED = (
         Sign(
             "cannot open shared object file",
             "unable to load (shared|backend) library",
+            "(python environment should contain an activate script|failed to get the canonical path for)",
+            "unable to find ... for (cache|repo agent ...) searched",
             "dll load failed",
             "(could not find|cannot load|could not load) ... (nvinfer|nvinfer_10) dll",
         ),
