@@ -67,7 +67,7 @@ BARE_ERROR = Sign(
     "(could not|failed to) (register|start) device plugin",
     "marking ... as unhealthy",
     "(load|loading|infer|inference|request|build|export|startup) (failed|failure)",
-    "failed to (load model|initialize python stub)",
+    "failed to (load model|initialize python stub|stop onnxloader)",
     "^ http (1 0|1 1|2) (400|401|403|404|405|413|429|500|502|503|504)",
     unless=["(w|v|i|warning|verbose|info) (trt|skipping)", "trt (w|v|i)", "tensorrt (warning|verbose|info)"],
 )

@@ -321,12 +321,6 @@ class Reason(StrEnum):
         "with `kubectl describe pods -l enginefleet.dev/model=MODEL`. Free or add a GPU, or, if they are only slow "
         "to start, raise router.wakeTimeoutSeconds.",
     )
-    ROUTER_UNAVAILABLE = (
-        "RouterUnavailable",
-        _TRANSIENT,
-        "The router's pods are not ready, or the operator cannot read their counters. See why with `kubectl describe "
-        "pods -l enginefleet.dev/model=MODEL`, and check that network policies let the operator reach them.",
-    )
 
     # The source
     SOURCE_NOT_FOUND = (

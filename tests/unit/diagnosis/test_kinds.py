@@ -32,6 +32,9 @@ LOGS = {
         "AttributeError: 'tensorrt.tensorrt.ICudaEngine' object has no attribute 'num_bindings'",
         "UNAVAILABLE: Not found: unable to load shared library: libwarp.so: undefined symbol: _Z4warpv",
         "ImportError: libcudart.so.11.0: cannot open shared object file",
+        "[E] API Usage Error (Parameter check failed, condition: !config.getFlag(BuilderFlag::kINT8).)",
+        "E0101 TRITONBACKEND API version: 1.2 does not support 'warp' TRITONBACKEND API version: 1.9",
+        "Error: Unknown model file format version",
     ],
     Reason.MISSING_PYTHON_MODULE: ["| net | 1 | UNAVAILABLE: Internal: ModuleNotFoundError: No module named 'cv2' |"],
     Reason.INVALID_REQUEST: [
@@ -46,8 +49,18 @@ LOGS = {
     ],
     Reason.TRITON_CONFIG_INVALID: ["Error parsing text-format inference.ModelConfig: 3:17: Expected integer, got: $"],
     Reason.TRITON_CONFIG_MISMATCH: [
-        "failed to load 'net' version 1: Invalid argument: unexpected inference input 'x' for model 'net'"
+        "failed to load 'net' version 1: Invalid argument: unexpected inference input 'x' for model 'net'",
+        "unable to find backend library for backend 'pytorch_libtorch'",
+        "warmup setting expects 16 bytes",
     ],
+    Reason.RUNTIME_BROKEN: ["Poll failed for model directory 'all': unexpected platform type 'ensemble' for all"],
+    Reason.ENGINE_VERSION_MISMATCH: ["[ERROR] Assertion failed: d == a + length (warpPlugin.cpp:1)"],
+    Reason.ILLEGAL_MEMORY_ACCESS: [
+        "warp.cu:9: kernel: block: [1,0,0], thread: [7,0,0] Assertion `i < n` failed.",
+        "[E] Cuda Error in execute: 719",
+    ],
+    Reason.GPU_OUT_OF_MEMORY: ["[E] Cuda Error in copyToDevice: 2"],
+    Reason.UNSUPPORTED_SM: ["CUDA error 98 at warp.cu:9"],
     Reason.SOURCE_NOT_FOUND: ["at least one version must be available under the version policy of model 'net'"],
     Reason.CORRUPT_CHECKPOINT: ["SafetensorError: Error while deserializing header: HeaderTooSmall"],
     Reason.UNSUPPORTED_MODEL: ["RuntimeError: Unsupported model architecture: WarpForCausalLM"],
@@ -66,7 +79,10 @@ LOGS = {
         f"{INSTALLER}\nE: Some index files could not be fetched",
     ],
     Reason.NVML_INIT_FAILURE: ["RuntimeError: CUDA failure 3: initialization error"],
-    Reason.DRIVER_NOT_VISIBLE: ["Error: lstat /dev/nvidiactl: no such file or directory"],
+    Reason.DRIVER_NOT_VISIBLE: [
+        "Error: lstat /dev/nvidiactl: no such file or directory",
+        "/dev/nvidia-uvm does not exist",
+    ],
 }
 
 
@@ -83,6 +99,7 @@ def test_a_kind_of_message_names_its_reason(reason, log):
         "dial tcp 192.0.2.1:80: connection refused",
         "INFO the model's load failed",
         "E warp.cc:12] something odd",
+        "I0101 00:00:00.0 1 onnxruntime.cc:1] failed to stop OnnxLoader",
         "Signal (6) received.",
         "finished (interrupted by signal 11: SIGSEGV)",
         "net-0   0/1   Error   0   5m",

@@ -38,6 +38,7 @@ REFUSED = (
             "engine ... (built|created) with (a different|a newer|an older) version of tensorrt",
             "program was serialized for a different torch-tensorrt",
             "different tensorrt-llm version to build engine and run engine",
+            "assertion failed d a length",  # a plugin of TensorRT-LLM reads what another version wrote
             unless=["got 0 0 0"],
         ),
     ),

@@ -72,6 +72,8 @@ UNSUPPORTED = (
             "only supports tensorrt inetworkdefinitions with an explicit batch dimension",
             "network must have explicit batch",
             "unsupported model ir version",
+            "unknown model file format version",
+            "condition config getflag builderflag (kfp16|kbf16|kint8|kfp8|kint4|kfp4)",  # where types are strict
             "only guarantees support for models stamped with official released onnx opset",
         ),
         errors_only=True,

@@ -58,9 +58,10 @@ EXHAUSTED = (
             "unspecified launch failure",
             "(hardware stack error|invalid program counter)",
             "device-side assert triggered",
+            "block ... thread ... assertion ... failed",
             "cuda_error_(illegal_address|illegal_instruction|misaligned_address|launch_failed)",
             "cudaerror(illegaladdress|illegalinstruction|misalignedaddress|launchfailure)",
-            cuda_code("700|710|714|715|716|718|719"),
+            *cuda_code("700|710|714|715|716|718|719"),
         ),
     ),
     Rule(
@@ -78,7 +79,7 @@ EXHAUSTED = (
             "out of (gpu|device) memory",
             "memory limit set for gpu ... has exceeded",
             "(no available|not enough|insufficient) (gpu|) memory for (the|) (kv|) cache",
-            cuda_code("2"),
+            *cuda_code("2"),
             # TensorRT 7 says "OutOfMemory Error in computeCosts" whenever it finds no tactic.
             unless=[*SKIPPED, "pinned", "cudahostalloc", "cudamallochost", "error in computecosts"],
         ),

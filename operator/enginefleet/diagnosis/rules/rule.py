@@ -27,10 +27,11 @@ class Rule:
 SKIPPED = ["tactic ... due to", "falling back"]
 
 
-def cuda_code(codes: str) -> str:
+def cuda_code(codes: str) -> tuple[str, ...]:
     """The ways in which CUDA's callers print a bare error number."""
     return (
+        f"cuda error in ... ({codes}) $",
         "(cuda error|cuda error code|cuda failure|cuda initialization failure with error|cuda err|cudaerror"
         "|cuinit 0 returned|cuinit|capable devices return status|cudagetdevicecount returned"
-        f"|cudagetdevicecount ... error|cuda driver error|cuda runtime error) ({codes})"
+        f"|cudagetdevicecount ... error|cuda driver error|cuda runtime error) ({codes})",
     )

@@ -163,6 +163,10 @@ REFUSED = (
             "unexpected (allow-ragged for|data type for control)",
             "expects (all dimensions|the first dimension) ... but the model specified",
             "model expected ... dimensions but received",
+            # A platform's name, given as the backend's.
+            "unable to find libtriton_(tensorrt_plan|onnxruntime_onnx|pytorch_libtorch|tensorflow_savedmodel)",
+            "library for backend (tensorrt_plan|onnxruntime_onnx|pytorch_libtorch|tensorflow_savedmodel)",
+            unless=["unexpected platform type ensemble"],
         ),
     ),
     Rule(

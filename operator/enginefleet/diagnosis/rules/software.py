@@ -23,6 +23,7 @@ BROKEN = (
             "(tritonserver|trtexec) (command not found|executable file not found)",
             "unable to find (backend library for|python backend based backend library|libtriton_tensorrt)",
             "unable to find ... for model ... searched",
+            "(unexpected platform type ensemble|ensemble scheduling not supported)",  # built without them
             unless=["dso_loader", "warning"],  # TensorFlow looks for TensorRT whenever it starts
         ),
     ),
@@ -40,6 +41,7 @@ BROKEN = (
             "(is not a member of|no member named ... in) nvinfer1",
             "(looser exception specification|looser throw specifier|marked override but does not override)",
             "backend api version does not support this backend",
+            "tritonbackend api version ... does not support",
             "unable to find required entrypoint",
             "(compiled|built) (with|against|for|using) (a|) different (cuda|pytorch|tensorrt) (major|) version(|s)",
             "detected cuda version ... mismatches the version",
