@@ -1,4 +1,4 @@
-"""The manual cites tests that exist, and its links lead somewhere."""
+"""The manual cites tests that exist, its links lead somewhere, and no field is left undescribed."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 from e2e import tutorial
+from enginefleet.api.crd import openapi_schema
+from enginefleet.api.gpunode import GpuNode
+from enginefleet.api.model import InferenceModel
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +31,20 @@ def test_every_cited_test_exists():
     cited = {found for page in PAGES for found in re.findall(r"([\w./-]*)::(test_\w+)", page.read_text())}
     assert cited
     assert sorted(citation for citation in cited if not is_defined(*citation)) == []
+
+
+def undescribed(node, path):
+    for name, child in node.get("properties", {}).items():
+        yield from [] if child.get("description") else [f"{path}.{name}"]
+        yield from undescribed(child, f"{path}.{name}")
+    if inner := node.get("items") or node.get("additionalProperties"):
+        yield from undescribed(inner, path)
+
+
+@pytest.mark.parametrize("kind", [InferenceModel, GpuNode])
+def test_kubectl_explain_describes_every_field(kind):
+    # The API server describes the first three itself.
+    assert list(undescribed(openapi_schema(kind), "")) == [".apiVersion", ".kind", ".metadata"]
 
 
 @pytest.mark.parametrize("name", ["failure-modes.md", "security.md"])

@@ -480,9 +480,9 @@ class Reason(StrEnum):
     GPU_BUSY = (
         "GPUBusy",
         _TRANSIENT,
-        "The GPU takes no further process, usually since it is in exclusive mode and another one holds it. See "
-        "which with nvidia-smi, and wait for it or stop it, or let processes share the GPU with `nvidia-smi -c "
-        "DEFAULT`.",
+        "The GPU takes no further process, usually since it is in exclusive mode and another one holds it. See which "
+        "with nvidia-smi, and wait for it or stop it, or let processes share the GPU with `nvidia-smi -c DEFAULT`. "
+        "If the device plugin shares the GPU through MPS, set the chart value mps.enabled.",
     )
 
     # The node
