@@ -11,6 +11,7 @@ from pathlib import Path
 
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.channel import Channel
+from enginefleet.agent.heap import return_free_memory, share_one_heap
 from enginefleet.agent.inventory import RECHECK_SECONDS
 from enginefleet.agent.loop import Agent
 from enginefleet.agent.restart import RestartRule
@@ -27,6 +28,7 @@ _HUNG_SECONDS = 900  # above the longest check interval, plus hashing large plan
 
 
 def run_agent(settings: AgentSettings) -> None:
+    share_one_heap()
     os.umask(0o022)  # Triton pods read what the agent publishes
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # every step can be cut off anywhere
     changed = threading.Event()
@@ -55,6 +57,7 @@ def run_agent(settings: AgentSettings) -> None:
         assert channel.node is not None
         report = agent.reconcile(channel.node.spec)
         is_sent = channel.send(report.replace(url=url, certificate=certificate))
+        return_free_memory()
         reconciled_at = time.monotonic()
         if cause := restart.cause(report, reconciled_at):
             sys.exit(f"{cause}\nExiting, so that a new container gets the node's present driver.")
