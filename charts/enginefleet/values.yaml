@@ -100,6 +100,11 @@ router:
   # The router finds pods by their Services' full names.
   clusterDomain: cluster.local
 
+# Who may ask the operator for a build's log, which `enginefleet logs` does for a user with rights in one namespace.
+# It answers only those who can read the model. Empty turns it off.
+tenantLogs:
+  groups: [system:authenticated]
+
 # Pods that wake an autoscaled GPU pool when replicas cannot be placed.
 placeholders:
   enabled: true

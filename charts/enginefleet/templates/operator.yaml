@@ -39,7 +39,7 @@ spec:
       containers:
         - name: operator
           image: {{ required "operator.image is required: build and push the Dockerfile's operator target" .Values.operator.image | quote }}
-          args: [operator]
+          args: [operator{{ if (.Values.tenantLogs).groups }}, --logs-port=8443{{ end }}]
           env:
             - name: ENGINEFLEET_SETTINGS
               value: {{ include "enginefleet.literal" (include "enginefleet.settings" .) }}
@@ -50,6 +50,7 @@ spec:
           ports:
             - {name: metrics, containerPort: 8080}
             - {name: health, containerPort: 8081}
+            - {name: logs, containerPort: 8443}
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 1
