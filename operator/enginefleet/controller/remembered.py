@@ -39,6 +39,7 @@ class RememberedPlan:
         for placement in placements:
             held.setdefault(placement.release.revision.name, set()).update(placement.nodes)
         is_spreading = any(placement.working_nodes for placement in placements)
+        is_well = status.state in (ModelState.READY, ModelState.SLEEPING)
         return cls(
             model=plan.model,
             status=status,
@@ -50,7 +51,7 @@ class RememberedPlan:
             everywhere=any(placement.is_everywhere for placement in placements),
             wants_nodes=frozenset[PoolKey]().union(*(placement.short_of for placement in placements)),
             wants_gpus=bool(status.placeholders) or any(placement.wants_gpus for placement in placements),
-            is_at_rest=status.state == ModelState.READY and not (status.history.roll or is_spreading),
+            is_at_rest=is_well and not (status.history.roll or is_spreading or plan.traffic.unlabelled),
         )
 
 

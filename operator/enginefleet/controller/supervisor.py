@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 
 from enginefleet.api.crd import is_current
+from enginefleet.controller.doorbells import Doorbells
 from enginefleet.controller.index import Touched
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.mirror import Mirror
@@ -30,8 +31,11 @@ _NEWS_KEPT = 1000
 class Supervisor:
     def __init__(self, kube: Kube, mirror: Mirror, metrics: Metrics, is_leader: Callable[[], bool]) -> None:
         self._kube, self._mirror, self._metrics, self._is_leader = kube, mirror, metrics, is_leader
+        doorbells = Doorbells(lambda key: self._models.add(key), self._may_act)
         # A key that is told 429 waits in its queue, where it holds no thread, and meets the lease again.
-        self._reconciler = Reconciler(kube.without_waiting(), mirror, metrics, self._may_act, self._wake_nodes)
+        self._reconciler = Reconciler(
+            kube.without_waiting(), mirror, metrics, self._may_act, self._wake_nodes, listen=doorbells.listen
+        )
         self._models = WorkQueue(self._model, self._on_error, lambda key: key.namespace, _THREADS_PER_NAMESPACE)
         self._nodes = WorkQueue(self._node, self._on_error)
         self._is_in_step = False
