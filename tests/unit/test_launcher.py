@@ -144,6 +144,16 @@ def test_tritons_first_error_outlives_a_long_log(launch, tmp_path):
     assert LastWords.split((tmp_path / "termination-log").read_text()) == (words, cause)
 
 
+def test_a_process_that_triton_leaves_behind_does_not_keep_the_pod_up(launch, tmp_path):
+    """As the Python backend's do, for as long as their dead parent has not been waited for."""
+    with launch(RTX_4090, triton="(while [ ! -e $0.end ]; do sleep 0.1; done) & echo error >&2; exit 3") as launcher:
+        try:
+            assert launcher.wait(20) == 3
+        finally:
+            (tmp_path / "tritonserver.end").touch()
+    assert (tmp_path / "termination-log").read_text().endswith("error")
+
+
 def test_a_flood_of_errors_leaves_the_first_line_whole(launch, tmp_path):
     launch(RTX_4090, triton="yes error $(printf %0500d 0) | head -n 100 >&2; exit 3").communicate()
     message = (tmp_path / "termination-log").read_text()

@@ -11,10 +11,11 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from enginefleet.serving.command import listen_flags, triton_command
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
@@ -26,6 +27,7 @@ CLASS_PREFIX = "GPU class: "
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
 _LONGEST_MESSAGE = 300  # twice, at six bytes for the worst character, it still fits
+_LAST_LINES_SECONDS = 3
 _TRITON_COMPLAINT = re.compile(rb"[EFW]\d{4} |error|terminate called|Signal", re.IGNORECASE)
 
 
@@ -113,16 +115,22 @@ def _run(directory: Path, manifest: ManifestJson, complaints: list[str]) -> int:
         triton = subprocess.Popen(command, cwd=directory, env=environment, stderr=subprocess.PIPE)
     except (FileNotFoundError, PermissionError) as error:
         raise RefusalError("RuntimeBroken", f"this image cannot start {command[0]}: {error}", "Model") from error
-    with triton:
-        for stop in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(stop, lambda number, _: triton.send_signal(number))
-        assert triton.stderr is not None
-        for line in triton.stderr:
-            sys.stderr.buffer.write(line)
-            sys.stderr.buffer.flush()
-            if _TRITON_COMPLAINT.search(line) and len(complaints) < 50:
-                complaints.append(line.decode(errors="replace").strip()[:600])
-    return triton.returncode if triton.returncode >= 0 else 128 - triton.returncode
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda number, _: triton.send_signal(number))
+    # Not to the end of the log: a process that Triton leaves behind holds it open.
+    reader = threading.Thread(target=_pass_on, args=(triton.stderr, complaints), daemon=True)
+    reader.start()
+    status = triton.wait()
+    reader.join(_LAST_LINES_SECONDS)
+    return status if status >= 0 else 128 - status
+
+
+def _pass_on(log: IO[bytes], complaints: list[str]) -> None:
+    for line in log:
+        sys.stderr.buffer.write(line)
+        sys.stderr.buffer.flush()
+        if _TRITON_COMPLAINT.search(line) and len(complaints) < 50:
+            complaints.append(line.decode(errors="replace").strip()[:600])
 
 
 def _leave_word(last_words: Mapping[str, object], complaints: Sequence[str]) -> None:
