@@ -1,23 +1,25 @@
 """Build, verify, publish and launch with the real TensorRT and Triton. Runs in the builder image."""
 
+import os
 import shutil
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import pytest
+import urllib3
 
 if not shutil.which("tritonserver"):
     pytest.skip("needs the builder image, which has TensorRT and Triton", allow_module_level=True)
 
 from huggingface_hub import hf_hub_download
 from tritonclient import grpc
-from tritonclient.utils import InferenceServerException
 
 from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import EngineManifest, Published, checksums
@@ -36,6 +38,7 @@ from tests.onnx_models import encoder, overflowing, save
 
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_bindings"), reason="this builder is for TensorRT-LLM")
 
+ENDPOINTS = ("http", "grpc", "metrics")
 SHORT = {"*": {"min": [1, 1], "opt": [4, 32], "max": [8, 128]}}
 LONG = {"*": {"min": [1, 129], "opt": [1, 256], "max": [2, 256]}}
 
@@ -84,17 +87,23 @@ def publish(workspace: Path, gpu, runtime, verified: Verified) -> Path:
 
 @contextmanager
 def launched(launcher: Path):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    flags = ["--allow-http=false", "--allow-metrics=false", "--grpc-address=127.0.0.1", f"--grpc-port={port}"]
-    with subprocess.Popen([sys.executable, "-I", "-S", launcher, *flags]) as pod:
+    """As a pod with IPv6, where the machine has that: the default family is what the cluster's scenarios use."""
+    host = "[::1]" if any(a.address == "::1" for a in psutil.net_if_addrs()["lo"]) else "127.0.0.1"
+    with ExitStack() as stack:
+        listeners = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))) for name in ENDPOINTS}
+        ports = {name: listener.getsockname()[1] for name, listener in listeners.items()}
+    command = [sys.executable, "-I", "-S", launcher, *(f"--{name}-port={port}" for name, port in ports.items())]
+    with subprocess.Popen(command, env=os.environ | {"POD_IP": host.strip("[]")}) as pod:
         try:
             while pod.poll() is None:
-                with suppress(InferenceServerException), grpc.InferenceServerClient(f"127.0.0.1:{port}") as probe:
-                    if probe.is_model_ready("model"):
-                        break
+                with suppress(OSError), socket.create_connection((host.strip("[]"), ports["grpc"])):
+                    break
                 time.sleep(0.2)
-            with grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
+            patient = urllib3.Retry(8, backoff_factor=0.1)  # these two open a moment later
+            for name, path in (("http", "v2/models/model/ready"), ("metrics", "metrics")):
+                with urllib3.PoolManager(retries=patient, headers={"Connection": "close"}) as http:
+                    assert http.request("GET", f"http://{host}:{ports[name]}/{path}").status == 200
+            with grpc.InferenceServerClient(f"{host}:{ports['grpc']}") as client:
                 yield client
         finally:
             pod.terminate()
