@@ -1,6 +1,6 @@
 #!/bin/sh
 # Process 1 of a node, in fresh namespaces: builds the node's root and runs its daemons.
-# Usage: node-init.sh NAME DIRECTORY DEBIAN_ROOT KUBERNETES_BIN ADDRESS LABELS CGROUP_CONTROLLERS...
+# Usage: node-init.sh NAME DIRECTORY DEBIAN_ROOT KUBERNETES_BIN ADDRESS LABELS [CGROUP_V1_CONTROLLERS...]
 set -eu
 name=$1 directory=$2 debian=$3 kubernetes=$4 address=$5 labels=$6
 shift 6
@@ -26,7 +26,12 @@ mount -t devpts -o newinstance,ptmxmode=0666 devpts dev/pts
 ln -s pts/ptmx dev/ptmx
 ln -s /proc/self/fd dev/fd
 
-mount -t tmpfs tmpfs sys/fs/cgroup
+if [ $# = 0 ]; then
+    mount -t cgroup2 cgroup2 sys/fs/cgroup
+    sed 's/[^ ][^ ]*/+&/g' sys/fs/cgroup/cgroup.controllers >sys/fs/cgroup/cgroup.subtree_control
+else
+    mount -t tmpfs tmpfs sys/fs/cgroup
+fi
 for controllers in "$@"; do
     hierarchy=sys/fs/cgroup/${controllers#name=}
     case $controllers in name=*) controllers=none,$controllers ;; esac

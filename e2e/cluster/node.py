@@ -12,9 +12,7 @@ from e2e.cluster.process import Daemon
 from e2e.cluster.shell import run, wait_until
 
 _INIT = Path(__file__).with_name("node-init.sh")
-# The cgroups are joined first, so that they become the root of the node's cgroup namespace.
-_JOIN_CGROUPS = 'until [ "$1" = -- ]; do echo $$ >"$1/cgroup.procs"; shift; done; shift; exec "$@"'
-_NAMESPACES = ("--mount", "--net", "--uts", "--ipc", "--cgroup")
+_NAMESPACES = ("--mount", "--net", "--uts", "--ipc")
 
 
 class Node:
@@ -30,7 +28,7 @@ class Node:
     def prefix(self) -> list[str]:
         pid = self.daemon.require()
         return [
-            *("nsenter", f"--target={pid}", *_NAMESPACES, f"--pid=/proc/{pid}/ns/pid_for_children"),
+            *("nsenter", f"--target={pid}", *_NAMESPACES, "--cgroup", f"--pid=/proc/{pid}/ns/pid_for_children"),
             *("/usr/bin/env", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"),
         ]
 
@@ -47,9 +45,9 @@ class Node:
     def boot(self, net: network.Network, labels: Mapping[str, str]) -> None:
         started = self.directory / "log/kubelet.log"
         started.unlink(missing_ok=True)
-        groups = cgroups.create(f"enginefleet-{self.name}-{secrets.token_hex(4)}", self.directory / "cgroups")
+        in_cgroups = cgroups.create(f"enginefleet-{self.name}-{secrets.token_hex(4)}", self.directory / "cgroups")
         self.daemon.start(
-            *("sh", "-ec", _JOIN_CGROUPS, "sh", *groups, "--"),
+            *in_cgroups,
             *("unshare", *_NAMESPACES, "--pid", "--fork", "--kill-child"),
             *("sh", _INIT, self.name, self.directory, node_root(), toolchain.binary("kubelet").parent),
             network.node_address(self.slot),
