@@ -20,7 +20,7 @@ def test_the_tests_for_real_gpus_pass_on_a_simulated_one(tmp_path):
     card = gpus.l4()
     fixture = gpus.Fixture((card,))
     fixture.write(tmp_path / "gpus.json")
-    row = f"{card.uuid}, {card.name}, 8.9, {card.memory_mib}, {fixture.driver_version}, [N/A]"
+    row = f"{card.uuid}, {card.name}, 8.9, {card.memory_mib}, {fixture.driver_version}, [N/A], Default"
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{row}'\n")
     for path in (tmp_path / "nvidia-smi", tmp_path):
         path.chmod(0o755)

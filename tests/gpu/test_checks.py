@@ -21,13 +21,19 @@ print(json.dumps([vars(device) for device in Cuda().devices()]))
 
 
 def test_the_inventory_agrees_with_nvidia_smi(inventory):
-    query = "--query-gpu=uuid,name,compute_cap,memory.total,driver_version,mig.mode.current"
+    query = "--query-gpu=uuid,name,compute_cap,memory.total,driver_version,mig.mode.current,compute_mode"
     table = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True)
     cards = [line.split(", ") for line in table.splitlines()]
     print(inventory)
 
-    whole = {(g.uuid, g.product, g.sm, g.memory_mib) for g in inventory.gpus if g.uuid.startswith("GPU-")}
-    assert whole == {(uuid, name, sm_of(cc), int(mib)) for uuid, name, cc, mib, _, mig in cards if mig != "Enabled"}
+    whole = {
+        (gpu.uuid, gpu.product, gpu.sm, "[N/A]" if gpu.unified_memory else str(gpu.memory_mib))
+        for gpu in inventory.gpus
+        if gpu.uuid.startswith("GPU-")
+    }
+    assert whole == {(uuid, name, sm_of(cc), mib) for uuid, name, cc, mib, _, mig, _ in cards if mig != "Enabled"}
+    exclusive = {card[0] for card in cards if card[6] == "Exclusive_Process"}
+    assert {gpu.uuid for gpu in inventory.gpus if gpu.exclusive} == exclusive
     assert inventory.driver == cards[0][4]
     assert {problem.reason for problem in inventory.problems} == (set() if inventory.tensorrt else {"RuntimeBroken"})
 
