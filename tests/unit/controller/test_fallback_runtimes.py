@@ -6,11 +6,9 @@ import pytest
 
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster, fate
-from tests.unit.controller.world import A100, RUNTIME, SETTINGS, gpu
+from tests.unit.controller.world import A100, TWO_RUNTIMES, V100, gpu
 
-V100, T4 = gpu("Tesla V100", 70), gpu("Tesla T4", 75)
-OLD = RUNTIME.replace(triton_image="triton.test/server:24.09", tensorrt_version="10.4.0.26")
-BOTH = SETTINGS.replace(runtimes={"default": RUNTIME, "old": OLD})
+T4 = gpu("Tesla T4", 75)
 SPEC = {"fallbackRuntimes": ["old"], "rollout": {"progressDeadlineSeconds": 60}}
 
 
@@ -21,11 +19,11 @@ def images(cluster):
 
 
 def full():
-    return Cluster({"new": [A100] * 2, "old": [V100] * 2}, BOTH).serve(replicas=4, **SPEC)
+    return Cluster({"new": [A100] * 2, "old": [V100] * 2}, TWO_RUNTIMES).serve(replicas=4, **SPEC)
 
 
 def test_each_class_takes_the_first_runtime_that_can_serve_it():
-    cluster = Cluster({"new": [A100], "both": [T4], "old": [V100]}, BOTH).serve(replicas=3, **SPEC)
+    cluster = Cluster({"new": [A100], "both": [T4], "old": [V100]}, TWO_RUNTIMES).serve(replicas=3, **SPEC)
     assert images(cluster) == {("new", "25.08"): 1, ("both", "25.08"): 1, ("old", "24.09"): 1}
     status = cluster.status()
     assert ({c.product: c.runtime for c in status.gpu_classes}, status.engines) == (
@@ -36,11 +34,11 @@ def test_each_class_takes_the_first_runtime_that_can_serve_it():
 
 
 def test_a_cluster_of_old_gpus_alone_serves():
-    assert images(Cluster({"old": [V100] * 2}, BOTH).serve(replicas=2, **SPEC)) == {("old", "24.09"): 2}
+    assert images(Cluster({"old": [V100] * 2}, TWO_RUNTIMES).serve(replicas=2, **SPEC)) == {("old", "24.09"): 2}
 
 
 def test_replicas_follow_the_gpus_that_there_are():
-    cluster = Cluster({"new": [A100] * 2, "old": [V100] * 2}, BOTH).serve(replicas=2, **SPEC)
+    cluster = Cluster({"new": [A100] * 2, "old": [V100] * 2}, TWO_RUNTIMES).serve(replicas=2, **SPEC)
     assert images(cluster.serve(replicas=4)) == {("new", "25.08"): 2, ("old", "24.09"): 2}
     assert images(cluster.serve(replicas=2)) == {("new", "25.08"): 2}
     cluster.remove_node("new")
@@ -49,7 +47,7 @@ def test_replicas_follow_the_gpus_that_there_are():
 
 
 def test_a_free_gpu_on_a_node_without_memory_does_not_keep_a_pod_from_the_other_runtime():
-    cluster = Cluster({"old": [V100]}, BOTH)
+    cluster = Cluster({"old": [V100]}, TWO_RUNTIMES)
     cluster.add_node("new", [A100], memory="1Gi")
     assert images(cluster.serve(resources={"requests": {"memory": "8Gi"}}, **SPEC)) == {("old", "24.09"): 1}
 
@@ -73,12 +71,12 @@ def test_a_failing_change_is_taken_back_in_both_runtimes():
 
 
 def test_adding_a_fallback_compiles_only_for_the_old_gpus():
-    cluster = Cluster({"new": [A100] * 2, "old": [V100]}, BOTH).serve(replicas=2)
+    cluster = Cluster({"new": [A100] * 2, "old": [V100]}, TWO_RUNTIMES).serve(replicas=2)
     assert (len(cluster.serve(replicas=3, **SPEC).serving()), cluster.agents.compiled) == (3, ["new", "old"])
 
 
 def test_an_unknown_fallback_is_named():
-    cluster = Cluster({"new": [A100]}, BOTH)
+    cluster = Cluster({"new": [A100]}, TWO_RUNTIMES)
     cluster.edit(fallbackRuntimes=["older"])
     cluster.run(5)
     assert cluster.status().last_failure_info.message == "there is no runtime 'older', only: default, old"

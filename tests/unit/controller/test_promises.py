@@ -10,7 +10,8 @@ from enginefleet.api.names import READY_LABEL_PREFIX, RETRY_ANNOTATION, REVISION
 from enginefleet.api.waits import WaitReason
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster, fate
-from tests.unit.controller.world import A100, L4, TOO_OLD
+from tests.unit.controller.toy.routers import RoutedCluster
+from tests.unit.controller.world import A100, L4, TOO_OLD, TWO_RUNTIMES, V100
 
 MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
 SEEDS = range(int(os.environ.get("PROMISE_SEEDS", "5")))
@@ -33,29 +34,31 @@ EDITS = [
 class History:
     """`entitled` is how many pods a model would have serving had nothing but changes happened to it."""
 
-    def __init__(self, seed):
+    subjects = tuple(MODELS)
+
+    def __init__(self, seed, make_cluster=Cluster, nodes=(), **spec):
         self.random = random.Random(seed)
         choices = [[A100], [A100], [A100, A100], [L4], [L4, A100], [L4, TOO_OLD]]
-        self.cluster = Cluster(
-            {"a": [A100] * 2, "l": [L4] * 2} | {f"n{i}": self.random.choice(choices) for i in range(3)}
+        self.cluster = make_cluster(
+            {"a": [A100] * 2, "l": [L4] * 2} | {f"n{i}": self.random.choice(choices) for i in range(3)} | dict(nodes)
         )
         self.cluster.kubernetes.clears_nominations = self.random.random() < 0.5
         for name, namespace in MODELS.items():
             self.cluster.edit(
                 name, namespace, replicas=self.random.randint(1, 3), rollout={"progressDeadlineSeconds": 60}
             )
+        self.cluster.edit(**spec)
         self.cluster.run(45)
         self.edited, self.entitled, self.served, self.log = set(), {}, {}, []
         self.cluster.after_each_change = self.check
 
+    def happenings(self):
+        often = [self.edit_env] * 5 + [self.edit] * 3 + [self.add_rival] * 2
+        return [*often, self.scale, self.change_quota, self.change_nodes, self.lose_pod, self.restart, self.retry]
+
     def step(self):
-        happen = self.random.choice(
-            [self.edit_env] * 5
-            + [self.edit] * 3
-            + [self.add_rival] * 2
-            + [self.scale, self.change_quota, self.change_nodes, self.lose_pod, self.restart, self.retry]
-        )
-        name, seconds = self.random.choice(list(MODELS)), self.random.choice([1, 3, 8, 20, 45, 120])
+        happen = self.random.choice(self.happenings())
+        name, seconds = self.random.choice(self.subjects), self.random.choice([1, 3, 8, 20, 45, 120])
         self.log.append((happen.__name__, name, happen(name), seconds))
         self.cluster.run(seconds)
 
@@ -157,23 +160,72 @@ class History:
     def _pods_start_only_where_every_gpu_has_their_engine(self):
         for node in self.cluster.api.all(kinds.NODE):
             name = node["metadata"]["name"]
-            report = self.cluster.api.get(kinds.GPU_NODE, "", name)["status"]["runtimes"]["default"]
-            verified = {(e["revision"], e["gpuClass"]) for e in report.get("engines", []) if e["state"] == "Ready"}
+            reports = self.cluster.api.get(kinds.GPU_NODE, "", name)["status"]["runtimes"]
+            engines = [engine for report in reports.values() for engine in report.get("engines", [])]
+            verified = {(e["revision"], e["gpuClass"]) for e in engines if e["state"] == "Ready"}
+            gpus = reports["default"]["gpus"]
             labels = [
                 key.removeprefix(READY_LABEL_PREFIX) for key in node["metadata"]["labels"] if READY_LABEL_PREFIX in key
             ]
-            assert all((revision, gpu["gpuClass"]) in verified for revision in labels for gpu in report["gpus"]), (
-                self.log
-            )
+            assert all((revision, gpu["gpuClass"]) in verified for revision in labels for gpu in gpus), self.log
             pods = self.cluster.api.list(
                 kinds.POD, label_selector=REVISION_LABEL, field_selector=f"spec.nodeName={name},status.phase!=Failed"
             )
-            assert all(pod["metadata"]["labels"][REVISION_LABEL] in report["interfaces"] for pod in pods), self.log
+            for pod in pods:
+                (own,) = (
+                    r for r in reports.values() if r["runtime"]["tritonImage"] == pod["spec"]["containers"][0]["image"]
+                )
+                assert pod["metadata"]["labels"][REVISION_LABEL] in own["interfaces"], self.log
 
 
+class RoutedHistory(History):
+    """The model `m` has two runtimes and the router, and goes through canaries and sleep."""
+
+    subjects = ("m", "m", "m", "sibling")
+
+    def __init__(self, seed, monkeypatch):
+        super().__init__(
+            seed,
+            lambda nodes: RoutedCluster(monkeypatch, nodes, TWO_RUNTIMES),
+            {"v": [V100] * 2},
+            fallbackRuntimes=["old"],
+            router={"enabled": True, "replicas": 1},
+            canaryTrafficPercent=50,
+        )
+
+    def happenings(self):
+        return [*super().happenings(), *[self.steer] * 3, *[self.request] * 2, self.spoil_canary]
+
+    def steer(self, _):
+        field, values = self.random.choice(
+            [("canaryTrafficPercent", [None, 0, 10, 90]), ("sleepAfterSeconds", [None, 60])]
+        )
+        return self._edit("m", {field: self.random.choice(values)})
+
+    def request(self, _):
+        self.cluster.request()
+
+    def spoil_canary(self, _):
+        if (history := self.cluster.status().history).canary_percent:
+            self.cluster.errors |= {part.id: 500 for part in history.deployed.parts}
+
+    def check(self):
+        if self.cluster.status().history.sleep:
+            self.entitled.pop("m", None)
+            self.served.pop("m", None)
+        super().check()
+
+    def _sound_pods(self, name):
+        """A pod that gets no request does not serve."""
+        if name != "m" or self.cluster.service_leads_to() != "router":
+            return super()._sound_pods(name)
+        return sum("'die'" not in str(pod["spec"]) for pod in self.cluster.reached())
+
+
+@pytest.mark.parametrize("is_routed", [False, True])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_promises_hold_through_a_random_history(seed):
-    history = History(seed)
+def test_the_promises_hold_through_a_random_history(seed, is_routed, monkeypatch):
+    history = RoutedHistory(seed, monkeypatch) if is_routed else History(seed)
     for _ in range(STEPS):
         history.step()
         history.check_at_rest()

@@ -29,6 +29,8 @@ RUNTIME = Runtime(triton_image="triton.test/server:25.08", tensorrt_version="10.
 SETTINGS = Settings(
     namespace="system", image="operator:1", runtimes={"default": RUNTIME}, placeholder_priority_class="low"
 )
+OLD_RUNTIME = Runtime(triton_image="triton.test/server:24.09", tensorrt_version="10.4.0.26")
+TWO_RUNTIMES = SETTINGS.replace(runtimes={"default": RUNTIME, "old": OLD_RUNTIME})
 DIGEST = "d" * 64
 NO_GPU = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
 
@@ -41,6 +43,7 @@ def gpu(product, sm, **fields):
 
 
 A100, L4 = gpu("NVIDIA A100", 80), gpu("NVIDIA L4", 89)
+V100 = gpu("Tesla V100", 70)
 TOO_OLD = gpu("Tesla M60", 52, problem=Problem.of(Reason.UNSUPPORTED_SM, "too old"))
 
 

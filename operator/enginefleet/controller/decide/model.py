@@ -19,9 +19,10 @@ from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.releases import roll_out
 from enginefleet.controller.decide.routers import Routers
 from enginefleet.controller.decide.runtimes import place_parts
+from enginefleet.controller.decide.situation import Situation
 from enginefleet.controller.decide.sleep import follow_use
 from enginefleet.controller.decide.source import observe_source
-from enginefleet.controller.decide.status import Situation, summarise
+from enginefleet.controller.decide.status import summarise
 from enginefleet.controller.decide.target import choose_target
 from enginefleet.controller.decide.traffic import Traffic, plan_traffic
 from enginefleet.controller.decide.workload import Workload
