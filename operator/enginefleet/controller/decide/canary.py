@@ -58,9 +58,17 @@ def canary_replicas(history: History, workload: Workload) -> int:
 
 
 def may_take_a_gpu(history: History, workload: Workload) -> bool:
-    is_first_try = not (history.roll and history.roll.proven)
+    """If the last good release is short already, an earlier canary may be why."""
     is_whole = len(workload.of(history.fallback).available) >= workload.replicas
-    return not workload.of(history.deployed).placed and (is_first_try or is_whole)
+    return is_whole and not workload.of(history.deployed).placed
+
+
+def lack_of_gpu(history: History, workload: Workload) -> ModelWait | None:
+    serving = len(workload.of(history.fallback).available)
+    if workload.of(history.deployed).placed or serving >= workload.replicas:
+        return None
+    message = f"the canary finds no GPU, and takes none while only {serving} of {workload.replicas} replicas serve"
+    return ModelWait(WaitReason.CAPACITY, message)
 
 
 def too_many_errors(history: History, routers: Routers) -> Problem | None:

@@ -7,7 +7,7 @@ from datetime import timedelta
 from enginefleet.api.model_status import Handover, History
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.canary import may_take_a_gpu
+from enginefleet.controller.decide.canary import lack_of_gpu, may_take_a_gpu
 from enginefleet.controller.decide.nominations import nominate
 from enginefleet.controller.decide.obstruction import (
     Successor,
@@ -137,6 +137,8 @@ def _next_handover(
         if not (pod := in_the_way(successor, old, workload, snapshot)):
             if leads and old and not workload.of(history.deployed).is_on_trial:
                 obstacle = _kept_out(successor)
+            elif is_canary and _leads(successor.placement, history):
+                obstacle = lack_of_gpu(history, workload)
             continue
         is_free = not pod.ready or (pod in idle and len(workload.available) > 1)
         if workload.agenda.questions:  # no pod stops on a guess
