@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from enginefleet.api.fetch import Description, FetchProgress
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
 from enginefleet.api.network import Interface, Measurements
-from enginefleet.api.pod import PodSettings
+from enginefleet.api.pod import Platform, PodSettings
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
@@ -120,6 +120,10 @@ class Release(Schema):
     """The spec's `rollout.drainSeconds`."""
     dra: bool = False
     """Whether pods claim a device, rather than ask the device plugin."""
+    platform: Platform = Platform()
+    """The chart's settings for Triton pods."""
+    requests: dict[str, str] = {}
+    """The CPU and memory that were derived for the pods. They are no part of the release's identity."""
     template: int = 1
     """The version of the Deployment and its pod template. A model keeps its own until its next change."""
     restarted_at: str = ""
@@ -146,7 +150,7 @@ class Release(Schema):
 
     @cached_property
     def id(self) -> str:
-        return fingerprint(self.without_defaults(), 10)
+        return fingerprint(self.replace(requests={}).without_defaults(), 10)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)

@@ -7,6 +7,7 @@ from typing import Any
 from enginefleet.controller import router_counters
 from enginefleet.controller.questions import (
     Answers,
+    BlockedDisruptions,
     CountersAt,
     LimitsOf,
     PodsMatching,
@@ -18,12 +19,14 @@ from enginefleet.controller.questions import (
 )
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.policy import Limit, Quota
+from enginefleet.controller.views.raw import moment
 from enginefleet.kube import kinds
 from enginefleet.kube.client import Kube
 from enginefleet.transfer.progress import read_progress
 
 logger = logging.getLogger(__name__)
 
+_DISRUPTION_BLOCKED = "reason=DisruptionBlocked,involvedObject.kind=Node"
 _NOT_ENDED = "status.phase!=Failed,status.phase!=Succeeded"
 
 
@@ -54,6 +57,10 @@ class Lookups:
             case WarningsOf(namespace, uid):
                 events = listed(kinds.EVENT, namespace, field_selector=f"involvedObject.uid={uid},type=Warning")
                 return [f"{event.get('reason', '')}: {event.get('message', '')}" for event in events]
+            case BlockedDisruptions():
+                # The events of objects that have no namespace are kept in `default`.
+                events = listed(kinds.EVENT, "default", field_selector=_DISRUPTION_BLOCKED)
+                return [(e.get("message", ""), at) for e in events if (at := moment(e.get("lastTimestamp")))]
             case ProgressAt(ip):
                 return read_progress(ip)
             case CountersAt(ip):

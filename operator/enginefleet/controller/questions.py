@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, ClassVar, Generic, TypeVar
 
 from enginefleet.api.fetch import FetchProgress
@@ -59,6 +60,13 @@ class QuotasOf(Question[Sequence[Quota]]):
 @dataclass(frozen=True)
 class LimitsOf(Question[Sequence[Limit]]):
     namespace: str
+
+
+@dataclass(frozen=True)
+class BlockedDisruptions(Question[Sequence[tuple[str, datetime]]]):
+    """Why Karpenter cannot replace a node, and when it last said so."""
+
+    fresh_seconds = poll_seconds = 120
 
 
 Answers = Mapping[Question[Any], Any]

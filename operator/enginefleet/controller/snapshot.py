@@ -59,6 +59,8 @@ class Duty:
     assignments: Sequence[Assignment] = ()
     ready: Collection[str] = ()
     """Revisions whose pods may come."""
+    is_awaited: bool = False
+    """Whether pods are about to move here, so that no autoscaler should remove it."""
 
 
 @dataclass(frozen=True)

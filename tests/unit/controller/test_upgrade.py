@@ -17,7 +17,9 @@ GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 
 
 def of_the_first_version(release, model):
-    return release.replace(template=1, revision=release.revision.replace(conversion=1).named_for(model.metadata))
+    return release.replace(
+        template=1, requests={}, revision=release.revision.replace(conversion=1).named_for(model.metadata)
+    )
 
 
 def identity(world, release=None):
@@ -114,4 +116,4 @@ def test_a_roll_that_the_upgrade_meets_goes_on_by_the_new_rules(monkeypatch):
     cluster.restart_operator()
     cluster.run(200)
     assert (cluster.status().state, cluster.fewest_serving["m"], conversion(cluster)) == ("Ready", 1, 1)
-    assert cluster.status().history.last_good == new.replace(template=2)
+    assert cluster.status().history.last_good.id == new.replace(template=2).id

@@ -32,7 +32,11 @@ def duties_of(placements: Sequence[Placement], source: SourceState, workload: Wo
             can_hold = is_first or agent.runtime == revision.runtime or revision.name in agent.interfaces
             if can_hold and revision.features.issubset(agent.features):
                 assignments[name].setdefault(revision.name, assignment)
-    return {name: Duty(tuple(jobs.values()), tuple(sorted(ready[name]))) for name, jobs in assignments.items()}
+    awaited = {name for p in placements if p.replacement for name in p.replacement.awaited(p.nodes)}
+    return {
+        name: Duty(tuple(jobs.values()), tuple(sorted(ready[name])), name in awaited)
+        for name, jobs in assignments.items()
+    }
 
 
 def stranded_pods(placements: Sequence[Placement], workload: Workload) -> list[Pod]:

@@ -17,6 +17,7 @@ from enginefleet.controller.decide.history import catch_up, restarts
 from enginefleet.controller.decide.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.releases import roll_out
+from enginefleet.controller.decide.requests import with_requests
 from enginefleet.controller.decide.routers import Routers
 from enginefleet.controller.decide.runtimes import place_parts
 from enginefleet.controller.decide.situation import Situation
@@ -61,6 +62,10 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
 
     source = observe_source(snapshot, agenda)
     target = choose_target(model, history, source.current, snapshot.settings)
+    if target.release:
+        target = replace(
+            target, release=with_requests(target.release, source.current, history, workload, snapshot.fleet)
+        )
 
     releases = {release.id: release for release in (target.release, *history.releases) if release}
     by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}

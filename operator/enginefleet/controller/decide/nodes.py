@@ -13,8 +13,6 @@ from enginefleet.controller.views import GUARD_ANNOTATION, SCALE_DOWN_GUARDS, Gp
 
 Patch = Mapping[str, str | None]
 
-_AT_WORK = (EngineState.FETCHING, EngineState.BUILDING, EngineState.VERIFYING)
-
 
 @dataclass(frozen=True)
 class NodePlan:
@@ -33,7 +31,7 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
     if node is None:
         return NodePlan({}, {})
     if not (gpu_node and gpu_node.agents and gpu_node.describes(node)):
-        return NodePlan(label_changes(node, {}), guard_changes(node, building=False))
+        return NodePlan(label_changes(node, {}), guard_changes(node, needed=False))
 
     assignments = [*snapshot.unplanned, *(job for duty in snapshot.duties for job in duty.assignments)]
     assignments.sort(key=lambda job: (job.namespace, job.model))
@@ -45,11 +43,12 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
 
     agents = _current_agents(gpu_node, snapshot.settings.runtimes)
     up = {name: agent for name, agent in agents.items() if name in snapshot.agents_up}
-    building = any(engine.state in _AT_WORK for agent in up.values() for engine in agent.engines)
+    building = any(engine.state.is_at_work for agent in up.values() for engine in agent.engines)
+    needed = building or any(duty.is_awaited for duty in snapshot.duties)
     is_done = all(_is_done(job, gpu_node) for job in assignments)
     return NodePlan(
         labels=label_changes(node, node_labels(agents.values(), ready)),
-        annotations=guard_changes(node, building=building),
+        annotations=guard_changes(node, needed=needed),
         spec=spec,
         only_tidies=is_done and gpu_node.spec is not None and _essence(spec) == _essence(gpu_node.spec),
         summary=_summary(agents.values()),
@@ -57,7 +56,7 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
             pod
             for name, agent in up.items()
             if agent.reservation
-            for pod in build_holders(node.name, name, agent.reservation, snapshot.settings)
+            for pod in build_holders(gpu_node, name, agent.reservation, snapshot.settings)
         ],
     )
 
@@ -82,13 +81,13 @@ def label_changes(node: Node, wanted: Mapping[str, str]) -> Patch:
     return stale | {key: value for key, value in wanted.items() if node.labels.get(key) != value}
 
 
-def guard_changes(node: Node, *, building: bool) -> Patch:
+def guard_changes(node: Node, *, needed: bool) -> Patch:
     """Our own annotation lists the guards that we set, so that an administrator's are never lifted."""
     ours = node.guards.get(GUARD_ANNOTATION)
-    if building and ours is None:
+    if needed and ours is None:
         missing = [key for key in SCALE_DOWN_GUARDS if key not in node.guards]
         return {GUARD_ANNOTATION: ",".join(missing), **dict.fromkeys(missing, "true")}
-    if not building and ours is not None:
+    if not needed and ours is not None:
         return dict.fromkeys([GUARD_ANNOTATION, *(key for key in SCALE_DOWN_GUARDS if key in ours)])
     return {}
 

@@ -81,7 +81,7 @@ def for_serving(history: History, moves: Moves, workload: Workload, snapshot: Mo
     handover = history.handover
     has_successor = moves.nominations or any(pod.nominated_node for pod in workload.of(history.deployed).pending)
     if history.deployed and handover and handover.reserve and handover.is_open and not has_successor:
-        yield idle_pods.handover_holder(model, history.deployed, handover.node, snapshot.settings)
+        yield from idle_pods.handover_holders(history.deployed, handover.node, snapshot)
     for release in (part for whole in (history.fallback, history.deployed) if whole for part in whole.parts):
         if (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
             own = workload.of(release)
@@ -90,9 +90,8 @@ def for_serving(history: History, moves: Moves, workload: Workload, snapshot: Mo
 
 def for_autoscaler(target: Target, placeholders: Placeholders, snapshot: ModelSnapshot) -> Iterator[Desired]:
     if target.release and placeholders.count:
-        nodes = placeholders.misplaced.nodes if placeholders.misplaced else []
         yield idle_pods.placeholders(
-            snapshot.model, target.release, placeholders.count, placeholders.avoided_classes, nodes, snapshot.settings
+            snapshot.model, target.release, placeholders.count, placeholders.shape, snapshot.settings
         )
 
 

@@ -1,26 +1,32 @@
 """How many pods ask an autoscaler for nodes on a model's behalf, and which nodes they must stay off."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
-from enginefleet.api.model_status import History, Misplaced
+from enginefleet.api.model_status import History, Misplaced, Release
+from enginefleet.api.names import CLASS_LABEL_PREFIX
 from enginefleet.controller.decide.eligibility import examine, is_local
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests.idle_pods import PlaceholderShape
+from enginefleet.controller.manifests.serving import pod_template
 from enginefleet.controller.questions import QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
+from enginefleet.controller.views.demands import Demands
+from enginefleet.kube.quantity import Amounts
 
 _AGENT_STARTS_WITHIN = timedelta(minutes=15)
+_SIZING = ("cpu", "memory", "ephemeral-storage")
 _MOST_MISSES = 8  # an autoscaler that keeps bringing the wrong nodes is asked for no more
 
 
 @dataclass(frozen=True)
 class Placeholders:
     count: int = 0
-    avoided_classes: Sequence[str] = ()
+    shape: PlaceholderShape = field(default_factory=PlaceholderShape)
     misplaced: Misplaced | None = None
     stray_pods: Sequence[Pod] = ()
     """Those on nodes that have no use for them."""
@@ -36,12 +42,23 @@ def plan_placeholders(
     missed = sorted({*known, *(pod.node for pod in placed if _cannot_serve(pod, target, workload, snapshot))})
     misplaced = Misplaced(release=target.release.id, nodes=missed[:_MOST_MISSES]) if missed else None
     useless = {*missed, *(node.name for node in target.open_nodes)}
-    count = _unplaced_replicas(target, history, workload) if len(missed) < _MOST_MISSES else 0
+    displaced = sum(part.replacement.missing_pods(part.nodes) for part in target.parts if part.replacement)
+    count = _unplaced_replicas(target, history, workload) + displaced if len(missed) < _MOST_MISSES else 0
     if not count:
         return Placeholders(misplaced=misplaced if len(missed) >= _MOST_MISSES else None)
-    return Placeholders(
-        count, _unfit_classes(target, snapshot), misplaced, [pod for pod in placed if pod.node in useless]
-    )
+    classes = _unfit_classes(target, snapshot)
+    # Karpenter ignores a pod that names a node, so none is named that has gone, or that its class keeps out.
+    labels, nodes = {CLASS_LABEL_PREFIX + name for name in classes}, snapshot.fleet.nodes
+    named = [name for name in missed if name in nodes and labels.isdisjoint(nodes[name].labels)]
+    shape = PlaceholderShape(_requests(target.release, workload), classes, named)
+    return Placeholders(count, shape, misplaced, [pod for pod in placed if pod.node in useless])
+
+
+def _requests(release: Release, workload: Workload) -> Amounts:
+    """A pod that exists also shows the sidecars and defaults that admission adds."""
+    pods = [pod.demands for pod in workload.of(release).live]
+    demands = pods[0] if pods else Demands.parse(pod_template(workload.model, release)["spec"], "")
+    return {name: amount for name, amount in demands.requests.items() if name in _SIZING and amount > 0}
 
 
 def _unplaced_replicas(target: Placement, history: History, workload: Workload) -> int:
@@ -61,8 +78,10 @@ def _unplaced_replicas(target: Placement, history: History, workload: Workload) 
         return max(missing, 0)
     # They run outside the tenant's quota, and must not ask for nodes that it would not let the model use.
     quotas = [quota.room for quota in agenda.ask(QuotasOf(model.namespace)) or [] if not quota.is_scoped]
-    gpus = (room[name] // 1000 for room in quotas if (name := f"requests.{target.release.gpu_resource}") in room)
-    return max(min([missing, *(count // target.release.revision.gpus_per_pod for count in gpus)]), 0)
+    release = target.release
+    each = {**_requests(release, workload), release.gpu_resource: 1000 * release.revision.gpus_per_pod}
+    allowed = (room[key] // each[name] for room in quotas for name in each if (key := f"requests.{name}") in room)
+    return max(min([missing, *allowed]), 0)
 
 
 def _unfit_classes(target: Placement, snapshot: ModelSnapshot) -> list[str]:

@@ -10,6 +10,7 @@ from enginefleet.api.model_status import Release
 from enginefleet.api.names import READY_LABEL_PREFIX
 from enginefleet.api.network import Interface
 from enginefleet.controller.decide.eligibility import EligibleNode, NodeEngine
+from enginefleet.controller.decide.replacement import Replacement
 from enginefleet.controller.fleet import PoolKey
 
 
@@ -22,6 +23,7 @@ class Placement:
     """Where it would take another node, if one became eligible."""
     wants_gpus: bool = False
     """Whether it would take a node on which a GPU came free."""
+    replacement: Replacement | None = None
 
     @property
     def parts(self) -> Sequence["Placement"]:

@@ -11,6 +11,7 @@ from enginefleet.api.model_status import History, Release
 from enginefleet.controller.decide.eligibility import EligibleNode, examine, is_local
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
+from enginefleet.controller.decide.replacement import find_replacement
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import PoolKey
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -25,14 +26,18 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
     # The first release held everything everywhere, and an upgrade takes nothing away.
     options = options or PlacementOptions(everywhere=release.template == 1)
     choice = _Choice(release, snapshot)
+    replacement = find_replacement(release, history, workload, snapshot.fleet)
     if options.everywhere:
         choice.take(choice.examined(node for key in choice.pools for node in snapshot.fleet.pools[key].walk(0)))
-        return Placement(release, choice.by_name(), is_everywhere=True, short_of=frozenset(choice.pools))
+        return Placement(
+            release, choice.by_name(), is_everywhere=True, short_of=frozenset(choice.pools), replacement=replacement
+        )
 
     choice.take(choice.examined(pod.node for pod in workload.running))
     has_pods = set(choice.nodes)
     short_of = frozenset(key for key in choice.pools if not choice.take_spares(key, options.spare_nodes, has_pods))
-    lacks_room = not choice.make_room(_pods_to_come(release, history, workload, has_pods))
+    to_come = _pods_to_come(release, history, workload, has_pods) + (replacement.slots if replacement else 0)
+    lacks_room = not choice.make_room(to_come)
     stuck = 0 if history.is_handing_over else _reach(workload.of(release))
     # While pods move, a node that has just lost its pod is about to get another.
     is_moving = history.roll or workload.pending or len(workload.live) < snapshot.model.spec.replicas
@@ -40,7 +45,9 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
         min(len(set(snapshot.held.get(release.revision.name, ())) - choice.nodes.keys()), _WIDEST) if is_moving else 0
     )
     choice.take(islice(choice.candidates(choice.pools), max(stuck, staying, not choice.promising)))
-    return Placement(release, choice.by_name(), short_of=short_of, wants_gpus=lacks_room or bool(stuck))
+    return Placement(
+        release, choice.by_name(), short_of=short_of, wants_gpus=lacks_room or bool(stuck), replacement=replacement
+    )
 
 
 def _pods_to_come(release: Release, history: History, workload: Workload, usable_nodes: set[str]) -> int:

@@ -6,6 +6,7 @@ from enginefleet.api.fetch import Description
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.model_status import History, NamedRuntime, PinnedSource, Release
 from enginefleet.api.names import fingerprint
+from enginefleet.api.pod import Platform
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import Revision
 from enginefleet.controller.manifests.serving import TEMPLATE
@@ -88,6 +89,12 @@ def _release(model: InferenceModel, history: History, revision: Revision, settin
         preferred_classes=spec.accelerator_selector.preferred_classes,
         drain_seconds=spec.rollout.drain_seconds,
         dra=settings.serving.dra.enabled,
+        platform=Platform(
+            assigned_user_ids=settings.assigned_user_ids,
+            # Python's backend and NCCL need more than 64 MiB of shared memory, and MPI needs /tmp.
+            empty_dirs=settings.serving.empty_dirs or spec.is_llm,
+            mps=settings.mps,
+        ),
         restarted_at=history.restarted_at,
         fallback_runtimes=[NamedRuntime(name=name, runtime=settings.runtimes[name]) for name in spec.runtimes[1:]],
     )

@@ -202,7 +202,8 @@ def _surplus(live: Live, settings: Settings, owner: str | None) -> list[ObjectKe
 
     def is_ours(key: ObjectKey, found: Child | Pod) -> bool:
         owners = found.metadata.owner_references
-        is_kept_for_it = key[1] == settings.namespace and found.role in (Role.HOLDER, Role.PLACEHOLDER) and not owners
+        is_idle = found.role == Role.HOLDER or (found.role == Role.PLACEHOLDER and not owners)
+        is_kept_for_it = key[1] == settings.namespace and is_idle
         return key[0] == VOLUME or is_kept_for_it or any(reference.uid == owner for reference in owners)
 
     return [

@@ -1,6 +1,7 @@
 """Pods that ask for a GPU and do nothing with it: holders keep it, placeholders wake autoscalers."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from enginefleet.api.gpunode import Reservation
 from enginefleet.api.model import InferenceModel
@@ -34,39 +35,49 @@ from enginefleet.controller.manifests.common import (
     selector,
 )
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.views import Role
-from enginefleet.kube.kinds import DEPLOYMENT, POD
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import GpuNodeView, Role
+from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, POD
+from enginefleet.kube.quantity import Amounts, amounts, spelled
 
 _MOST_HOLDERS = 64
+# A tight CPU limit would throttle the container's start for seconds.
+_SLEEPER_LIMITS = amounts({"cpu": "1", "memory": "32Mi"})
 
 
-def build_holders(node: str, runtime: str, reservation: Reservation, settings: Settings) -> list[Desired]:
-    names = (f"{holder_prefix(node, runtime)}{index}" for index in range(min(reservation.count, _MOST_HOLDERS)))
+@dataclass(frozen=True)
+class PlaceholderShape:
+    requests: Amounts = field(default_factory=dict)
+    """Those of the Triton pod, since Karpenter makes the smallest node that will do."""
+    avoided_classes: Sequence[str] = ()
+    avoided_nodes: Sequence[str] = ()
+
+
+def build_holders(node: GpuNodeView, runtime: str, reservation: Reservation, settings: Settings) -> list[Desired]:
+    names = (f"{holder_prefix(node.name, runtime)}{index}" for index in range(min(reservation.count, _MOST_HOLDERS)))
     metadata = {"namespace": settings.namespace, "labels": {ROLE_LABEL: Role.HOLDER.value}}
     return [_holder(metadata | {"name": name}, node, reservation.resource, 1, settings) for name in names]
 
 
-def handover_holder(model: InferenceModel, release: Release, node: str, settings: Settings) -> Desired:
-    metadata = _on_behalf_of(model, Role.HOLDER, settings)
+def handover_holders(release: Release, node: str, snapshot: ModelSnapshot) -> list[Desired]:
+    """One, unless the node has gone."""
+    if not (gpu_node := snapshot.fleet.gpu_nodes.get(node)):
+        return []
+    metadata = _on_behalf_of(snapshot.model, Role.HOLDER, snapshot.settings)
     metadata["name"] += f"-{fingerprint(node, 6)}"
-    return _holder(metadata, node, release.gpu_resource, release.revision.gpus_per_pod, settings)
+    return [_holder(metadata, gpu_node, release.gpu_resource, release.revision.gpus_per_pod, snapshot.settings)]
 
 
 def placeholders(
-    model: InferenceModel,
-    release: Release,
-    count: int,
-    avoided_classes: Sequence[str],
-    avoided_nodes: Sequence[str],
-    settings: Settings,
+    model: InferenceModel, release: Release, count: int, shape: PlaceholderShape, settings: Settings
 ) -> Desired:
     """No autoscaler makes a node for a pod that needs a ready label, so these ask for a node without one."""
     absent = [READY_LABEL_PREFIX + part.revision.name for part in release.parts]
-    absent += [CLASS_LABEL_PREFIX + name for name in avoided_classes]
+    absent += [CLASS_LABEL_PREFIX + name for name in shape.avoided_classes]
     requirements = [Requirement(key=label, operator="DoesNotExist") for label in absent]
     nodes = also_requiring((release.pod.affinity or Affinity()).node_affinity, *requirements)
-    if nodes.required and avoided_nodes:
-        elsewhere = [Requirement(key="metadata.name", operator="NotIn", values=[name]) for name in avoided_nodes]
+    if nodes.required and shape.avoided_nodes:
+        elsewhere = [Requirement(key="metadata.name", operator="NotIn", values=[name]) for name in shape.avoided_nodes]
         terms = [
             t.replace(match_fields=[*(t.match_fields or []), *elsewhere]) for t in nodes.required.node_selector_terms
         ]
@@ -79,7 +90,11 @@ def placeholders(
         affinity=Affinity(node_affinity=nodes),
         priorityClassName=settings.placeholder_priority_class,  # low, so that any real pod preempts them
         terminationGracePeriodSeconds=0,
-        containers=[_sleeper(PLACEHOLDER_CONTAINER, release.gpu_resource, release.revision.gpus_per_pod, settings)],
+        containers=[
+            _sleeper(
+                PLACEHOLDER_CONTAINER, release.gpu_resource, release.revision.gpus_per_pod, settings, shape.requests
+            )
+        ],
     )
     spec = {
         "replicas": count,
@@ -100,25 +115,29 @@ def _on_behalf_of(model: InferenceModel, role: Role, settings: Settings) -> Json
     }
 
 
-def _holder(metadata: Json, node: str, resource: str, gpus: int, settings: Settings) -> Desired:
+def _holder(metadata: Json, node: GpuNodeView, resource: str, gpus: int, settings: Settings) -> Desired:
     # Through the scheduler, not by nodeName, so that a holder never races a real pod for the same GPU.
-    here = NodeTerm(match_fields=[Requirement(key="metadata.name", operator="In", values=[node])])
+    here = NodeTerm(match_fields=[Requirement(key="metadata.name", operator="In", values=[node.name])])
     spec = pod_spec(
         PodSettings(image_pull_secrets=settings.image_pull_secrets, tolerations=[Toleration(operator="Exists")]),
         assigned_ids=settings.assigned_user_ids,
         affinity=Affinity(node_affinity=NodeAffinity(required=NodeTerms(node_selector_terms=[here]))),
         terminationGracePeriodSeconds=0,
-        containers=[_sleeper(HOLDER_CONTAINER, resource, gpus, settings)],
+        containers=[_sleeper(HOLDER_CONTAINER, resource, gpus, settings, {})],
     )
-    return Desired(POD, POD.manifest(metadata, spec=spec), OnDrift.LEAVE)
+    # A drain, and the GPU Operator's driver upgrade, stop at a pod that has no controller.
+    owner = {"apiVersion": GPU_NODE.api_version, "kind": GPU_NODE.name, "name": node.name, "uid": node.uid}
+    owned = metadata | {"ownerReferences": [owner | {"controller": True}]}
+    return Desired(POD, POD.manifest(owned, spec=spec), OnDrift.LEAVE)
 
 
-def _sleeper(name: str, resource: str, gpus: int, settings: Settings) -> Json:
+def _sleeper(name: str, resource: str, gpus: int, settings: Settings, requests: Amounts) -> Json:
+    limits = {key: max(amount, requests.get(key, 0)) for key, amount in _SLEEPER_LIMITS.items()}
+    sides = {"requests": {"cpu": 1, **requests}, "limits": limits | {resource: 1000 * gpus}}
     return {
         "name": name,
         "image": settings.image,
         "command": ["sleep", "infinity"],
-        # A tight CPU limit would throttle the container's start for seconds.
-        "resources": {"requests": {"cpu": "1m"}, "limits": {"cpu": "1", "memory": "32Mi", resource: str(gpus)}},
+        "resources": {side: {key: spelled(amount) for key, amount in each.items()} for side, each in sides.items()},
         "securityContext": CONTAINER_SECURITY,
     }

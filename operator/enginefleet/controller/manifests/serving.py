@@ -30,12 +30,15 @@ from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
 TEMPLATE = 2
-"""1: one Deployment, named as the model, for all releases. 2: one for each release."""
+"""1: one Deployment, named as the model, for all releases. 2: one for each release, and pods that have
+requests, know their address and let Cluster Autoscaler remove their node."""
 
 HTTP_PORT = 8000
 PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
 _RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
+_EMPTY_DIRS: dict[str, tuple[str, Json]] = {"shm": ("/dev/shm", {"medium": "Memory"}), "tmp": ("/tmp", {})}
+_SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 _TRITON_EXIT_SECONDS = 30
 _LONGEST_LOAD_SECONDS = 1800
 
@@ -97,11 +100,12 @@ def gpu_claim_template(model: InferenceModel, release: Release, products: Sequen
 def pod_template(model: InferenceModel, release: Release) -> Json:
     pod, revision = release.pod, release.revision.name
     ours = selector(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id}
-    annotations = {"annotations": pod.pod_annotations} if pod.pod_annotations else {}
+    annotations = _annotations(release)
     return {
-        "metadata": {"labels": (pod.pod_labels or {}) | ours, **annotations},
+        "metadata": {"labels": (pod.pod_labels or {}) | ours} | ({"annotations": annotations} if annotations else {}),
         "spec": pod_spec(
             pod,
+            assigned_ids=release.platform.assigned_user_ids,
             nodeSelector=pod.node_selector,
             affinity=_affinity(release),
             runtimeClassName=pod.runtime_class_name,
@@ -111,11 +115,21 @@ def pod_template(model: InferenceModel, release: Release) -> Json:
             containers=[_triton(model, release)],
             volumes=[
                 {"name": "engines", "persistentVolumeClaim": {"claimName": revision, "readOnly": True}},
-                {"name": "shm", "emptyDir": {"medium": "Memory"}},
-                {"name": "tmp", "emptyDir": {}},
+                *({"name": name, "emptyDir": _EMPTY_DIRS[name][1]} for name in _empty_dirs(release)),
             ],
         ),
     }
+
+
+def _empty_dirs(release: Release) -> list[str]:
+    """Under MPS, ours would cover the /dev/shm that the device plugin mounts."""
+    platform = release.platform
+    return [name for name in _EMPTY_DIRS if platform.empty_dirs and not (platform.mps and name == "shm")]
+
+
+def _annotations(release: Release) -> dict[str, str]:
+    volumes = _empty_dirs(release) if release.template > 1 else []
+    return ({_SAFE_TO_EVICT: ",".join(volumes)} if volumes else {}) | (release.pod.pod_annotations or {})
 
 
 def _affinity(release: Release) -> Affinity:
@@ -155,16 +169,19 @@ def _triton(model: InferenceModel, release: Release) -> Json:
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
             {"name": "engines", "mountPath": _MOUNT_PATH, "readOnly": True},
-            {"name": "shm", "mountPath": "/dev/shm"},
-            {"name": "tmp", "mountPath": "/tmp"},
+            *({"name": name, "mountPath": _EMPTY_DIRS[name][0]} for name in _empty_dirs(release)),
         ],
     }
 
 
 def _environment(release: Release) -> list[EnvVar]:
     """The API server refuses to apply a name twice, so the last one wins, as it would in the container."""
-    variables = [EnvVar(name="HOME", value="/tmp"), *(release.pod.env or [])]
-    return list({variable.name: variable for variable in variables}.values())
+    ours = [EnvVar(name="HOME", value="/tmp")]
+    if release.template > 1:  # by which the launcher knows the IP family to listen on
+        ours.append(EnvVar(name="POD_IP", value_from={"fieldRef": {"fieldPath": "status.podIP"}}))
+    if not release.platform.empty_dirs:
+        ours.append(EnvVar(name="TMPDIR", value="/dev/shm"))
+    return list({variable.name: variable for variable in [*ours, *(release.pod.env or [])]}.values())
 
 
 def _resources(release: Release) -> Json:
@@ -174,6 +191,8 @@ def _resources(release: Release) -> Json:
         side: {name: str(amount) for name, amount in values.items() if name != gpu}
         for side, values in asked.to_json().items()
     }
+    if release.requests:
+        amounts["requests"] = release.requests | amounts.get("requests", {})
     if release.dra:
         return {**amounts, "claims": [{"name": "gpu"}]}
     return amounts | {"limits": amounts.get("limits", {}) | {gpu: str(release.revision.gpus_per_pod)}}

@@ -12,6 +12,7 @@ class Quota:
     room: Amounts
     """What is left, under names such as `requests.cpu`, `limits.memory` and `requests.pods`."""
     is_scoped: bool = False
+    skips_best_effort: bool = False
 
     @classmethod
     def parse(cls, raw: Json) -> "Quota":
@@ -21,7 +22,9 @@ class Quota:
             bare = name.removeprefix("count/")
             full = f"requests.{bare}" if bare in ("cpu", "memory", "ephemeral-storage", "pods") else name
             room[full] = min(hard - used.get(name, 0), room.get(full, hard))
-        return cls(raw["metadata"]["name"], room, bool(spec.get("scopes") or spec.get("scopeSelector")))
+        selected = (found["scopeName"] for found in spec.get("scopeSelector", {}).get("matchExpressions", []))
+        scopes = {*spec.get("scopes", []), *selected}
+        return cls(raw["metadata"]["name"], room, bool(scopes), "NotBestEffort" in scopes)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,10 @@ class Limit:
     most: Amounts
     default: Amounts
     ratio: Amounts
+    default_request: Amounts
+    """The API server fills it in from `default`, `max` or `min`."""
 
     @classmethod
     def parse(cls, raw: Json) -> "Limit":
-        return cls(raw["type"], *(amounts(raw.get(key)) for key in ("min", "max", "default", "maxLimitRequestRatio")))
+        keys = ("min", "max", "default", "maxLimitRequestRatio", "defaultRequest")
+        return cls(raw["type"], *(amounts(raw.get(key)) for key in keys))

@@ -71,7 +71,9 @@ class Kubernetes:
 
     def _collect(self):
         owners = {
-            raw["metadata"]["uid"] for kind in (kinds.INFERENCE_MODEL, kinds.DEPLOYMENT) for raw in self.api.all(kind)
+            raw["metadata"]["uid"]
+            for kind in (kinds.INFERENCE_MODEL, kinds.DEPLOYMENT, kinds.GPU_NODE)
+            for raw in self.api.all(kind)
         }
         for kind in (kinds.DEPLOYMENT, kinds.POD, kinds.CLAIM, kinds.SERVICE, kinds.DISRUPTION_BUDGET):
             for metadata in [raw["metadata"] for raw in self.api.all(kind)]:
