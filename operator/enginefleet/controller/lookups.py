@@ -21,7 +21,7 @@ from enginefleet.controller.views import Pod
 from enginefleet.controller.views.policy import Limit, Quota
 from enginefleet.controller.views.raw import moment
 from enginefleet.kube import kinds
-from enginefleet.kube.client import Kube
+from enginefleet.kube.client import ApiError, Kube
 from enginefleet.transfer.progress import read_progress
 
 logger = logging.getLogger(__name__)
@@ -46,6 +46,8 @@ class Lookups:
         try:
             answer = self._look_up(question)
         except Exception as error:
+            if isinstance(error, ApiError) and error.retry_after:
+                raise  # the answer is only a moment away, and a plan without it may differ
             logger.warning("cannot look up %s: %r", question, error)
             answer = None
         self._known[question] = (self._clock() + question.fresh_seconds, answer)
