@@ -6,18 +6,17 @@ INSTALLED := .venv/installed
 # The tests start Python hundreds of times, each of which would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-long test-local supplies lint test-unit test-api test-e2e test-gpu demo demo-down bench generate pins
+.PHONY: test test-long test-local supplies lint test-unit test-engine test-api test-e2e test-gpu demo demo-down bench generate pins
 
 # The images build while the tests that need none run.
-test: lint
-	$(MAKE) --jobs=2 --no-print-directory supplies test-local
+test: $(INSTALLED)
+	$(MAKE) --jobs=3 --output-sync --no-print-directory supplies test-unit test-api lint test-engine
 	$(BIN)/pytest e2e -m 'not long'
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest e2e -m long
 
-test-local: $(INSTALLED)
-	$(BIN)/pytest tests --ignore=tests/gpu
+test-local: test-unit test-engine test-api
 
 supplies: $(INSTALLED)
 	$(BIN)/python -m e2e.supplies
@@ -29,10 +28,13 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 test-unit: $(INSTALLED)
-	$(BIN)/pytest tests/unit tests/contract
+	$(BIN)/pytest tests/unit --ignore=tests/unit/engine
+
+test-engine: $(INSTALLED)
+	$(BIN)/pytest tests/unit/engine tests/contract
 
 test-api: $(INSTALLED)
-	$(BIN)/pytest tests/api tests/chart
+	$(BIN)/pytest tests --ignore=tests/unit --ignore=tests/contract --ignore=tests/gpu
 
 test-e2e: $(INSTALLED)
 	$(BIN)/pytest e2e

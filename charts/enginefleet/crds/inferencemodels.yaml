@@ -2306,6 +2306,25 @@ spec:
                       dra:
                         description: Whether pods claim a device, rather than ask the device plugin.
                         type: boolean
+                      platform:
+                        description: The chart's settings for Triton pods.
+                        properties:
+                          assignedUserIds:
+                            description: Whether admission chooses the pod's user.
+                            type: boolean
+                          emptyDirs:
+                            description: Whether `/tmp` and `/dev/shm` are volumes.
+                            type: boolean
+                          mps:
+                            description: Whether the device plugin mounts `/dev/shm`.
+                            type: boolean
+                        type: object
+                      requests:
+                        additionalProperties:
+                          type: string
+                        description: The CPU and memory that were derived for the pods. They are no part of the
+                          release's identity.
+                        type: object
                       template:
                         description: The version of the Deployment and its pod template. A model keeps its own until
                           its next change.
@@ -3160,6 +3179,25 @@ spec:
                       dra:
                         description: Whether pods claim a device, rather than ask the device plugin.
                         type: boolean
+                      platform:
+                        description: The chart's settings for Triton pods.
+                        properties:
+                          assignedUserIds:
+                            description: Whether admission chooses the pod's user.
+                            type: boolean
+                          emptyDirs:
+                            description: Whether `/tmp` and `/dev/shm` are volumes.
+                            type: boolean
+                          mps:
+                            description: Whether the device plugin mounts `/dev/shm`.
+                            type: boolean
+                        type: object
+                      requests:
+                        additionalProperties:
+                          type: string
+                        description: The CPU and memory that were derived for the pods. They are no part of the
+                          release's identity.
+                        type: object
                       template:
                         description: The version of the Deployment and its pod template. A model keeps its own until
                           its next change.
@@ -3941,6 +3979,25 @@ spec:
                       dra:
                         description: Whether pods claim a device, rather than ask the device plugin.
                         type: boolean
+                      platform:
+                        description: The chart's settings for Triton pods.
+                        properties:
+                          assignedUserIds:
+                            description: Whether admission chooses the pod's user.
+                            type: boolean
+                          emptyDirs:
+                            description: Whether `/tmp` and `/dev/shm` are volumes.
+                            type: boolean
+                          mps:
+                            description: Whether the device plugin mounts `/dev/shm`.
+                            type: boolean
+                        type: object
+                      requests:
+                        additionalProperties:
+                          type: string
+                        description: The CPU and memory that were derived for the pods. They are no part of the
+                          release's identity.
+                        type: object
                       template:
                         description: The version of the Deployment and its pod template. A model keeps its own until
                           its next change.

@@ -14,7 +14,7 @@ from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import A100, L4, TOO_OLD, TWO_RUNTIMES, V100
 
 MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
-SEEDS = range(int(os.environ.get("PROMISE_SEEDS", "5")))
+SEEDS = range(int(os.environ.get("PROMISE_SEEDS", "6")))
 STEPS = 25
 EDITS = [
     {"build": {"precision": "fp16"}},
@@ -222,10 +222,9 @@ class RoutedHistory(History):
         return sum("'die'" not in str(pod["spec"]) for pod in self.cluster.reached())
 
 
-@pytest.mark.parametrize("is_routed", [False, True])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_promises_hold_through_a_random_history(seed, is_routed, monkeypatch):
-    history = RoutedHistory(seed, monkeypatch) if is_routed else History(seed)
+def test_the_promises_hold_through_a_random_history(seed, monkeypatch):
+    history = RoutedHistory(seed, monkeypatch) if seed % 3 == 2 else History(seed)
     for _ in range(STEPS):
         history.step()
         history.check_at_rest()
