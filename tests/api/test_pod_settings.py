@@ -10,6 +10,8 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History, PinnedSource
 from enginefleet.api.pod import Resources
 from enginefleet.controller.decide.target import choose_target
+from enginefleet.controller.manifests import router
+from enginefleet.controller.manifests.routing import Routing
 from enginefleet.controller.manifests.serving import deployment
 from enginefleet.controller.manifests.source_pod import source_pod
 from enginefleet.kube import kinds
@@ -102,6 +104,7 @@ BAD = [
     resources("{limits: {cpu: 1, hugepages-big: 2Mi}}", ".limits.hugepages-big"),
     resources("{requests: {cpu: 1, hugepages-2Mi: 2Mi}}", ".requests.hugepages-2Mi"),
     source_resources("{requests: {cpu: 2}, limits: {cpu: 1}}", ".requests.cpu"),
+    whole("router")("{enabled: true, resources: {limits: {ram: 1Gi}}}", ".resources.limits.ram"),
     source_resources("{limits: {storage: 1Gi}}", ".limits.storage"),
     whole("acceleratorSelector.resourceName")("nvidia.com/mig-1g.5gb+me"),
     whole("runtimeClassName")("NVIDIA"),
@@ -155,6 +158,7 @@ GOOD = [
     resources("{requests: {nvidia.com/gpu: 2}, limits: {rdma/hca: 1, memory: 1Gi, hugepages-2Mi: 1Gi}}"),
     resources("{limits: {cpu: 1m, memory: 1Mi}}"),
     source_resources("{limits: {cpu: 1}}"),
+    whole("router")("{enabled: true, resources: {limits: {memory: 1Gi}}}"),
     whole("acceleratorSelector.resourceName")("nvidia.com/mig-1g.5gb"),
     whole("runtimeClassName")("''"),
     whole("priorityClassName")("system-cluster-critical"),
@@ -169,13 +173,15 @@ GOOD = [
 
 
 def objects_of(document):
-    """The operator applies the first two. The last is what the Deployment's controller then creates."""
+    """The last is what the Deployment's controller creates. The operator applies the others."""
     metadata = {"name": "model", "namespace": "default", "uid": "1"}
     model = InferenceModel.model_validate(document | {"metadata": metadata})
     release = choose_target(model, History(), PinnedSource(request="", digest=DIGEST), SETTINGS).release
     serving = deployment(model, release, 1, 0, None).body
     template = serving["spec"]["template"]
+    routers = router.objects(model, model.spec.router, Routing(), release.pod, SETTINGS) if model.spec.router else []
     return [
+        *((desired.kind, desired.body) for desired in routers),
         (kinds.POD, source_pod(model, None, model.spec.source_resources or Resources(), SETTINGS).body),
         (kinds.DEPLOYMENT, serving),
         (kinds.POD, kinds.POD.manifest(template["metadata"] | {"name": "pod"}, spec=template["spec"])),

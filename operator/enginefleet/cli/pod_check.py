@@ -45,6 +45,7 @@ def pod_faults(spec: ModelSpec) -> Faults:
     yield from resource_name_faults("spec.acceleratorSelector.resourceName", gpu)
     yield from resource_faults("spec.resources", spec.resources or Resources(), ignored=gpu)
     yield from resource_faults("spec.sourceResources", spec.source_resources or Resources())
+    yield from resource_faults("spec.router.resources", spec.router_settings.resources or Resources())
     yield from _reference_faults(spec)
 
 

@@ -345,9 +345,9 @@ class Reason(StrEnum):
     SOURCE_UNAVAILABLE = (
         "SourceUnavailable",
         _TRANSIENT,
-        "The download failed or was cut off. If retries fail too, check DNS, proxies and network policies between the "
-        "model's namespace and the host in storageUri. For a server with a private certificate, put its authority in "
-        "the key ca.crt of a Secret, and name that in secretName.",
+        "The download failed or was cut off. If retries fail too, check DNS, proxies, network policies and any "
+        "service mesh (docs/platforms.md) between the model's namespace and the host in storageUri. For a server "
+        "with a private certificate, put its authority in the key ca.crt of a Secret, and name that in secretName.",
     )
     SOURCE_TOO_SLOW = (
         "SourceTooSlow",
@@ -496,8 +496,9 @@ class Reason(StrEnum):
     SHARED_MEMORY_TOO_SMALL = (
         "SharedMemoryTooSmall",
         _PERMANENT,
-        "/dev/shm is too small; containers get 64 MiB by default. Mount an emptyDir with medium: Memory at "
-        "/dev/shm, or pass --shm-size=1g or more to Docker.",
+        "/dev/shm is too small; containers get 64 MiB by default. For a model's pods, keep the chart value "
+        "serving.emptyDirs true. Elsewhere mount an emptyDir with medium: Memory at /dev/shm, or pass --shm-size=1g "
+        "or more to Docker.",
     )
     DISK_FULL = (
         "DiskFull",
@@ -586,8 +587,9 @@ class Reason(StrEnum):
     POD_REJECTED = (
         "PodRejected",
         _TRANSIENT,
-        "Kubernetes cannot create or configure the pod. Fix what the message names: a quota, a Pod Security "
-        "level, a RuntimeClass, or a missing service account or Secret (secretName).",
+        "Kubernetes cannot create or configure the pod. Fix what the message names: a quota, a Pod Security level, a "
+        "RuntimeClass, or a missing service account or Secret (secretName). If a security context constraint "
+        "refuses the user ID, as on OpenShift, set the chart value assignedUserIds.",
     )
     VOLUME_MOUNT_FAILED = (
         "VolumeMountFailed",
