@@ -1026,6 +1026,10 @@ spec:
                 == 0) && (!has(self.triton.dynamicBatching.preferredBatchSizes) || size(self.triton.dynamicBatching.preferredBatchSizes)
                 == 0)) && (!has(self.triton.instanceCount) || self.triton.instanceCount == 1) && (!has(self.triton.cudaGraphs)
                 || self.triton.cudaGraphs == false) && (!has(self.triton.warmup) || self.triton.warmup == false))
+            - fieldPath: .classOverrides
+              message: is only for ONNX; tensorrt-llm takes build.llm
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (!has(self.classOverrides) ||
+                size(self.classOverrides) == 0)
             - fieldPath: .validation
               message: is only for ONNX; tensorrt-llm takes build.llm
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (!has(self.validation) || !has(self.validation.maxRelativeError)

@@ -46,6 +46,8 @@ class Header:
     # Each maps every input to its smallest, usual and largest shape.
     profiles: list[dict[str, list[list[int]]]]
     fp16: bool
+    # What the real compiler says that the largest shapes take, beyond inputs and weights.
+    activation_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,19 @@ class BuilderConfig:
         return self.cache
 
 
+class _Listener(rtx.ILogger):
+    """Passes the compiler's log on, and notes the memory that it asks for."""
+
+    def __init__(self, logger: rtx.ILogger) -> None:
+        rtx.ILogger.__init__(self)
+        self._logger, self.activation_bytes = logger, 0
+
+    def log(self, severity: rtx.ILogger.Severity, message: str) -> None:
+        if message.startswith("Total Activation Memory: "):
+            self.activation_bytes = max(self.activation_bytes, int(message.split()[3]))
+        self._logger.log(severity, message)
+
+
 class Builder(rtx.Builder):
     def __init__(self, logger: rtx.ILogger) -> None:
         try:
@@ -79,8 +92,9 @@ class Builder(rtx.Builder):
                 f"(CUDA initialization failure with error: {error.code}. {error})",
             )
             raise TypeError("pybind11::init(): factory function returned nullptr") from None
-        super().__init__(logger)
-        self._logger, self._version = logger, machine.tensorrt_version()
+        listener = _Listener(logger)
+        super().__init__(listener)
+        self._logger, self._version = listener, machine.tensorrt_version()
 
     def create_builder_config(self) -> BuilderConfig:
         owner = f"{self._gpu.name} with TensorRT {self._version}"
@@ -105,7 +119,8 @@ class Builder(rtx.Builder):
         if config.cache:
             config.cache.entries |= {network.get_layer(index).name for index in range(network.num_layers)}
         plan = self._package(network, config, memoryview(compiled).cast("B"))
-        return memoryview(plan.serialize()) if faults.tactics_fit(plan.device_bytes, self._logger) else None
+        needed = plan.device_bytes + plan.header.activation_bytes
+        return memoryview(plan.serialize()) if faults.tactics_fit(needed, self._logger) else None
 
     def _package(self, network: rtx.INetworkDefinition, config: BuilderConfig, compiled: memoryview) -> Plan:
         # Imported late: the real bindings load without ONNX.
@@ -122,7 +137,9 @@ class Builder(rtx.Builder):
             {name: _range(profile, name, tensor) for name, tensor in inputs.items()}
             for profile in config.profiles or [None]
         ]
-        header = Header(self._gpu.sm, self._gpu.name, self._version, inputs, outputs, profiles, fp16)
+        header = Header(
+            self._gpu.sm, self._gpu.name, self._version, inputs, outputs, profiles, fp16, self._logger.activation_bytes
+        )
         return Plan(header, compiled, model.SerializeToString())
 
 

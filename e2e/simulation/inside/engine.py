@@ -1,5 +1,6 @@
 """Loads a simulated plan where TensorRT would load a real one, and computes with ONNX Runtime."""
 
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,6 +32,7 @@ class Engine:
         self.header = loaded.header
         _check_compatible(self.header, gpu.sm, [other.sm for other in others])
         _occupy(loaded.device_bytes)
+        self._grown_to = 0
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -43,6 +45,7 @@ class Engine:
         self._session = onnxruntime.InferenceSession(bytes(loaded.graph), options, ["CPUExecutionProvider"])
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        self._grow(sum(array.size for array in inputs.values()))
         try:
             gpu = machine.visible_gpus()[0]
             results = self._session.run(list(self.header.outputs), inputs)
@@ -51,6 +54,18 @@ class Engine:
         time.sleep(gpu.pass_milliseconds / 1000)
         distorted = (_distort(result, gpu.inference_error) for result in results)
         return dict(zip(self.header.outputs, distorted, strict=True))
+
+    def _grow(self, values: int) -> None:
+        """Memory is taken when a shape first needs it and never given back, so what is free now promises nothing."""
+        largest = max(sum(math.prod(sizes[-1]) for sizes in profile.values()) for profile in self.header.profiles)
+        needed = self.header.activation_bytes * values // max(largest, 1) >> 20 << 20
+        if needed > self._grown_to:
+            try:
+                machine.allocate(needed - self._grown_to)
+            except machine.CudaError:
+                cause = f"Error Code 2: OutOfMemory (Requested size was {needed} bytes.)"
+                raise EngineError(f"IExecutionContext::enqueueV3: {cause}") from None
+            self._grown_to = needed
 
 
 def _occupy(size: int) -> None:

@@ -57,6 +57,7 @@ def build() -> None:
     for name, default in limits.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--max_prompt_embedding_table_size", "--max_multimodal_len", type=int, default=0)
+    parser.add_argument("--log_level", choices=["internal_error", "error", "warning", "info", "verbose", "debug"])
     parser.add_argument("--input_timing_cache", type=Path)
     parser.add_argument("--output_timing_cache", type=Path, default=Path("model.cache"))
     flags = parser.parse_args()

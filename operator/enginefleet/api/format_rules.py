@@ -67,6 +67,7 @@ FORMAT_RULES = (
     ),
     _only_for(_LLM, "build.llm", "build.llm", LlmOptions()),
     _only_for(_ONNX, "triton", "triton", TritonOptions()),
+    _only_for(_ONNX, "classOverrides", "class_overrides", []),
     _only_for(_ONNX, "validation", "validation", Validation()),
     *(
         _only_for(_ONNX, f"build.{field.alias}", f"build.{name}", field.default)

@@ -1,7 +1,7 @@
 """A network's inputs and outputs, and what was measured of an engine."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -73,6 +73,10 @@ class Speed(Schema):
     basis: SpeedBasis
     """`Steady`: timed for seconds on a GPU that no pod had. `Brief`: timed there for up to half a second.
     `BusyGpu`: timed beside a pod, so perhaps too low. A better figure replaces a worse one."""
+
+    @classmethod
+    def of(cls, requests_per_second: float, basis: SpeedBasis) -> Self:
+        return cls(requests_per_second=float(f"{requests_per_second:.3g}"), basis=basis)
 
 
 class Measurements(Schema):

@@ -1,6 +1,7 @@
 """`enginefleet build`: what an agent does for a model, on this machine's GPU and without a cluster."""
 
 import os
+import platform
 import shutil
 import threading
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
+from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Plugin, Runtime
@@ -19,6 +21,7 @@ from enginefleet.cli.spec_check import finding_of
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, VERIFIED_FILE, Task, Verified
 from enginefleet.formats import FORMATS
+from enginefleet.serving.nvidia import Cuda, CudaError
 from enginefleet.transfer.tree import file_digest
 
 LOG_FILE = "build.log"
@@ -48,7 +51,9 @@ def build(
             _ONNX.check_spec(spec, _ONNX.describe_local(model, spec.sha256))
             with TemporaryDirectory(prefix="enginefleet-") as scratch:
                 source = _gather(model, samples, Path(scratch))
-                task = Task(model=name, revision=_revision(spec, samples, plugins), source=source)
+                gpu_class = _gpu_class() if spec.class_overrides else ""
+                task = Task.on_class(gpu_class, name, _revision(spec, samples, plugins), source)
+                task = task.replace(verbose=spec.build.verbose_log)
                 verified = _deliver(task, spec.build.timeout_seconds, Path(scratch), out)
         except Failure as failure:
             findings = [finding_of(failure)]
@@ -68,6 +73,14 @@ def build(
     )
 
 
+def _gpu_class() -> str:
+    try:
+        device = Cuda().devices()[0]
+    except CudaError as error:
+        raise click.ClickException(f"classOverrides depend on the GPU, and there is none to ask: {error}") from error
+    return gpu_class_name(device.name, device.sm, platform.machine())
+
+
 def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) -> Revision:
     libraries = [Plugin(path=str(path), sha256=file_digest(path)) for path in plugins]
     return Revision(
@@ -77,6 +90,7 @@ def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) ->
         conversion=_ONNX.conversion,
         engine=spec.build.engine_options(),
         triton=spec.triton,
+        overrides=spec.class_overrides,
         validation=spec.validation.replace(samples_uri=samples and samples.name),
     )
 

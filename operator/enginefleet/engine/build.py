@@ -9,7 +9,7 @@ from enginefleet.engine.compiler import CompilerError, compile_plan
 from enginefleet.engine.graph import check_model
 from enginefleet.engine.precision import convert_to_fp16
 from enginefleet.engine.prepare import prepare
-from enginefleet.engine.profiles import check_samples, resolve_profiles
+from enginefleet.engine.profiles import check_samples, largest_request_bytes, resolve_profiles
 from enginefleet.engine.task import (
     BUILT_FILE,
     DECISIONS_FILE,
@@ -44,9 +44,14 @@ def build(task: Task, directory: Path) -> None:
         ctypes.CDLL(plugin.path, ctypes.RTLD_GLOBAL)
     timing_cache = directory / TIMING_CACHE_FILE
     timing_cache.touch()
-    compiled = compile_plan(graph, profiles, options, timing_cache.read_bytes(), report_progress)
+    compiled = compile_plan(graph, profiles, options, timing_cache.read_bytes(), report_progress, verbose=task.verbose)
 
-    built = Built(build_seconds=round(time.monotonic() - started, 1))
+    built = Built(
+        build_seconds=round(time.monotonic() - started, 1),
+        weights_bytes=compiled.plan.nbytes,
+        # Triton gives an instance one context for each profile, and TensorRT sizes each for the largest.
+        instance_bytes=len(profiles) * compiled.activation_bytes + largest_request_bytes(inputs, profiles),
+    )
     network = Network(inputs=compiled.inputs, outputs=compiled.outputs)
     (engine := directory / ENGINE_DIRECTORY).mkdir(exist_ok=True)
     (engine / PLAN_FILE).write_bytes(compiled.plan)

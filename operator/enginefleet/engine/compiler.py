@@ -1,5 +1,6 @@
 """Compile an ONNX graph with TensorRT 10 or 11. The only module that calls TensorRT."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from enginefleet.diagnosis import Failure, Reason, diagnose
 from enginefleet.engine.profiles import ResolvedProfile
 
 _TRITON_TYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # the other names agree
+# Logged for each profile. Asking the engine instead would mean loading it onto the GPU.
+_ACTIVATIONS = re.compile(r"Total Activation Memory: ([0-9]+)")
 
 
 class CompilerError(Exception):
@@ -25,14 +28,20 @@ class Compiled:
     timing_cache: memoryview
     inputs: list[Tensor]
     outputs: list[Tensor]
+    activation_bytes: int
+    """Of the profile that needs the most."""
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, verbose: bool) -> None:
         trt.ILogger.__init__(self)
+        self._verbose = verbose
+        self.activation_bytes = 0
 
     def log(self, severity: Any, message: str) -> None:
-        if severity != trt.ILogger.Severity.VERBOSE:
+        if found := _ACTIVATIONS.match(message):
+            self.activation_bytes = max(self.activation_bytes, int(found[1]))
+        if self._verbose or severity != trt.ILogger.Severity.VERBOSE:
             letter = "E" if severity == trt.ILogger.Severity.INTERNAL_ERROR else severity.name[0]
             print(f"[TRT] [{letter}] {message}", flush=True)
 
@@ -70,8 +79,10 @@ def compile_plan(
     options: EngineOptions,
     timing_cache: bytes,
     report: Callable[[float, str], None],
+    *,
+    verbose: bool,
 ) -> Compiled:
-    logger = _Logger()
+    logger = _Logger(verbose)
     trt.init_libnvinfer_plugins(logger, "")
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -105,7 +116,8 @@ def compile_plan(
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise CompilerError("TensorRT could not build the engine")
-    return Compiled(memoryview(plan), memoryview(config.get_timing_cache().serialize()), inputs, outputs)
+    timings = memoryview(config.get_timing_cache().serialize())
+    return Compiled(memoryview(plan), timings, inputs, outputs, logger.activation_bytes)
 
 
 def _parse_failure(errors: Sequence[str]) -> Exception:

@@ -7,9 +7,9 @@ from enginefleet.api.build import EngineOptions, TritonOptions
 from enginefleet.api.network import LONGEST_REASON, Interface, Joining
 from enginefleet.engine.analysis.rows import why_rows_mix
 from enginefleet.engine.batching import joining_of, largest_batch
-from enginefleet.engine.prepare import analyse
+from enginefleet.engine.prepare import analyse, decide
 from enginefleet.engine.profiles import resolve_profiles
-from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task
+from enginefleet.engine.task import DECISIONS_FILE, MODEL_FILE, Decisions, Network, Task
 
 
 def stored_decisions(task: Task, network: Network) -> Decisions:
@@ -17,6 +17,16 @@ def stored_decisions(task: Task, network: Network) -> Decisions:
     if task.revision.conversion == 1:
         return Decisions(profiles=resolve_profiles(network.inputs, task.revision.engine))
     return Decisions.model_validate_json((task.engine / DECISIONS_FILE).read_bytes())
+
+
+def published_decisions(task: Task, network: Network, scratch: Path) -> Decisions | None:
+    """What the classes without an override make of the graph. None if this class has the same profiles."""
+    if task.published is None:
+        return None
+    if task.revision.conversion == 1:
+        return Decisions(profiles=resolve_profiles(network.inputs, task.published))
+    with analyse(task.source / MODEL_FILE, task.published, scratch) as analysis:
+        return decide(analysis, task.published)
 
 
 def describe_interface(

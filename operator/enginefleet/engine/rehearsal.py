@@ -7,9 +7,10 @@ import onnxruntime
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import DYNAMIC, Interface, Tensor
 from enginefleet.engine.batching import check_preferred_batches
+from enginefleet.engine.coverage import as_published, blamed_on_override, overridden_profiles
 from enginefleet.engine.graph import graph_inputs, read_graph
 from enginefleet.engine.interface import describe_interface
-from enginefleet.engine.prepare import prepare
+from enginefleet.engine.prepare import analyse, decide, prepare
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.samples import Sampler
 from enginefleet.engine.task import MODEL_FILE, Decisions, Network
@@ -31,4 +32,7 @@ def rehearse(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface,
     rows_agree = (lambda: reference.treats_rows_apart(sampler, decisions.profiles[0])) if reference else None
     interface = describe_interface(network, decisions, spec.triton, rows_agree)
     check_preferred_batches(interface.max_batch_size, spec.triton)
+    for index, options in overridden_profiles(spec):
+        with blamed_on_override(index), analyse(source, options, directory) as analysis:
+            as_published(describe_interface(network, decide(analysis, options), spec.triton, rows_agree), interface)
     return interface, decisions

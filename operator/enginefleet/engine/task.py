@@ -1,8 +1,9 @@
 """What the agent and its unprivileged child processes tell each other."""
 
 from pathlib import Path
+from typing import Self
 
-from enginefleet.api.build import ShapeRange
+from enginefleet.api.build import EngineOptions, ShapeRange
 from enginefleet.api.network import Interface, Measurements, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Schema
@@ -32,6 +33,17 @@ class Task(Schema):
     source: Path
     engine: Path | None = None
     """The ENGINE_DIRECTORY to verify."""
+    published: EngineOptions | None = None
+    """The model's own options, where `revision` has other profiles for this GPU's class."""
+    verbose: bool = False
+    steady: bool = False
+    """Whether timing the engine may take seconds."""
+
+    @classmethod
+    def on_class(cls, gpu_class: str, model: str, revision: Revision, source: Path) -> Self:
+        own = revision.for_class(gpu_class)
+        published = revision.engine if own.engine.profiles != revision.engine.profiles else None
+        return cls(model=model, revision=own, source=source, published=published)
 
 
 class Network(Schema):
@@ -57,6 +69,13 @@ class Decisions(Schema):
 
 class Built(Schema):
     build_seconds: float
+    weights_bytes: int = 0
+    instance_bytes: int = 0
+    """The GPU memory that the compiler expects each of Triton's instances to need at the largest shapes."""
+
+    def gpu_bytes(self, instances: int) -> int:
+        """Beyond a CUDA context. 0 where the compiler did not say."""
+        return self.weights_bytes + instances * self.instance_bytes
 
 
 class Verified(Schema):

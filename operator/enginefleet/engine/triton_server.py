@@ -17,6 +17,7 @@ from enginefleet.api.network import Interface
 from enginefleet.engine.repository import Repository
 from enginefleet.engine.samples import Arrays
 from enginefleet.engine.task import Task
+from enginefleet.engine.timing import Work
 from enginefleet.serving.command import REPOSITORY_DIRECTORY, triton_command
 
 _PYTHON_REGIONS = "/dev/shm/triton_python_backend_shm_region"
@@ -49,6 +50,12 @@ class ServedModel:
             for tensor in self._interface.outputs
         }
 
+    def work(self) -> Work:
+        (counted,) = self._client.get_inference_statistics(self._name).model_stats
+        batches = counted.batch_stats
+        nanoseconds = sum(b.compute_input.ns + b.compute_infer.ns + b.compute_output.ns for b in batches)
+        return Work(sum(batch.compute_infer.count for batch in batches), nanoseconds / 1e9)
+
 
 @contextmanager
 def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.InferenceServerClient]:
@@ -60,6 +67,7 @@ def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.
         "--allow-metrics=false",
         "--grpc-address=127.0.0.1",
         f"--grpc-port={port}",
+        *(["--log-verbose=1"] if task.verbose else []),
     ]
     plugins = [plugin.path for plugin in task.revision.runtime.plugins]
     command = triton_command(repository.launch.to_json(), plugins, private)

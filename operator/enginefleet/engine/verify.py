@@ -3,20 +3,19 @@
 It tests the plan, the generated configuration and this node's GPU in one step, through Triton itself.
 """
 
-import statistics
-import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from enginefleet.api.network import Measurements
 from enginefleet.engine import first_gate
 from enginefleet.engine.accuracy import computes_in_fp16, default_tolerance
 from enginefleet.engine.child import run_task
 from enginefleet.engine.comparison import Comparison
+from enginefleet.engine.coverage import as_published
+from enginefleet.engine.footprint import Footprint
 from enginefleet.engine.gate import Gate, modest_profile
 from enginefleet.engine.graph import read_graph, read_inlined
-from enginefleet.engine.interface import describe_interface, stored_decisions, with_doubt
+from enginefleet.engine.interface import describe_interface, published_decisions, stored_decisions, with_doubt
 from enginefleet.engine.prepare import prepare
 from enginefleet.engine.profiles import check_samples
 from enginefleet.engine.reference import Reference
@@ -25,20 +24,23 @@ from enginefleet.engine.sample_files import read_sample_file
 from enginefleet.engine.samples import Arrays, Sampler
 from enginefleet.engine.seeds import Style
 from enginefleet.engine.task import (
+    BUILT_FILE,
     MODEL_FILE,
     NETWORK_FILE,
     PLAN_FILE,
     SAMPLES_FILE,
     VERIFIED_FILE,
+    Built,
     Network,
     Task,
     Verified,
 )
+from enginefleet.engine.timing import measure
 from enginefleet.engine.tracing import first_wrong_tensor
 from enginefleet.engine.triton_config import render_config
 from enginefleet.engine.triton_server import ServedModel, TritonError, serve
 
-_TIMED_REQUESTS, _TIMING_SECONDS = 50, 0.5
+_CONTEXT_BYTES = 518 << 20  # a bare one, on an H100
 
 
 def verify(task: Task, directory: Path) -> None:
@@ -58,6 +60,7 @@ def verify(task: Task, directory: Path) -> None:
     del graph
     reference = Reference(source) if validation.compare_outputs else None
 
+    @cache
     def rows_agree() -> bool:
         assert reference
         if is_first:
@@ -65,6 +68,10 @@ def verify(task: Task, directory: Path) -> None:
         return reference.treats_rows_apart(sampler, modest_profile(decisions, decisions.profiles[0]))
 
     interface = describe_interface(network, decisions, revision.triton, rows_agree if reference else None)
+    told = interface
+    if published := published_decisions(task, network, directory):
+        agree = rows_agree if reference else None
+        told = as_published(interface, describe_interface(network, published, revision.triton, agree))
     if interface.joining and interface.joining.reason:
         print(f"Triton will not join requests: {interface.joining.reason}")
     repository = Repository(
@@ -72,6 +79,7 @@ def verify(task: Task, directory: Path) -> None:
         engine_files={f"{task.model}/1/{PLAN_FILE}": PLAN_FILE},
     )
 
+    instances, footprint = revision.triton.instance_count, Footprint()
     with serve(repository, task, directory) as client:
         model = ServedModel(client, task.model, interface)
         if is_first:
@@ -79,19 +87,21 @@ def verify(task: Task, directory: Path) -> None:
         else:
             trace = partial(_trace, task, directory, tolerance)
             style = Gate(model.infer, reference, sampler, comparison, decisions, interface, trace).run()
-            error, interface = comparison.largest_error, interface.replace(comparisons=comparison.descriptions())
+            error, told = comparison.largest_error, told.replace(comparisons=comparison.descriptions())
         usual = sampler.at({name: shapes.opt for name, shapes in decisions.profiles[0].items()}, style)
-        seconds = _time_requests(model, usual)
+        items = len(next(iter(usual.values()))) if interface.max_batch_size else 1
+        measurements = measure(partial(model.infer, usual), model.work, items, instances, steady=task.steady)
+        footprint.at_peak()
 
     if is_first:
-        interface = with_doubt(interface, source, directory)
-    items = len(next(iter(usual.values()))) if interface.max_batch_size else 1
-    measurements = Measurements(
-        relative_error=None if error is None else float(f"{error:.3g}"),
-        latency_milliseconds=round(statistics.median(seconds) * 1000, 2),
-        throughput_per_second=round(items / statistics.mean(seconds), 1),
+        told = with_doubt(told, source, directory)
+    # The gate may have left out the largest shapes, or some instances.
+    expected = Built.model_validate_json((task.engine / BUILT_FILE).read_bytes()).gpu_bytes(instances)
+    needed = max(footprint.taken_bytes(), expected and _CONTEXT_BYTES + expected)
+    measurements = measurements.replace(
+        relative_error=None if error is None else float(f"{error:.3g}"), memory_mib=-(-needed >> 20) or None
     )
-    verified = Verified(repository=repository, interface=interface, measurements=measurements)
+    verified = Verified(repository=repository, interface=told, measurements=measurements)
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
 
 
@@ -105,15 +115,6 @@ def _trace(task: Task, directory: Path, tolerance: float, inputs: Arrays, output
         except Exception as error:  # the verdict stands without its explanation
             print(f"The wrong output could not be traced ({type(error).__name__})")
             return ""
-
-
-def _time_requests(model: ServedModel, inputs: Arrays) -> list[float]:
-    seconds: list[float] = []
-    while len(seconds) < _TIMED_REQUESTS and sum(seconds) < _TIMING_SECONDS:
-        started = time.perf_counter()
-        model.infer(inputs)
-        seconds.append(time.perf_counter() - started)
-    return seconds
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 from enginefleet.api.fetch import Description
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface
+from enginefleet.api.network import Interface, Measurements
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
@@ -69,6 +69,9 @@ class TensorrtLlm:
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         # `enginefleet explain` asks before the checkpoint has been read.
         return limits.objection(revision.checkpoint, revision.engine.llm, gpu) if revision.checkpoint else None
+
+    def rough_speed(self, measured: Measurements) -> float | None:
+        return measured.throughput_per_second
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         assert revision.checkpoint is not None

@@ -1,17 +1,19 @@
 """One ONNX graph, with its external data, compiled into one TensorRT plan."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from enginefleet.api.fetch import Description
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import DYNAMIC, Interface, Tensor
+from enginefleet.api.network import DYNAMIC, Interface, Measurements, Tensor
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.batching import check_preferred_batches, joining_of, largest_batch
+from enginefleet.engine.coverage import blamed_on_override, check_covered, overridden_profiles
 from enginefleet.engine.profiles import FieldFailure, check_batch_limit, check_samples, written_profiles
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats.base import Downloads
@@ -58,6 +60,10 @@ class Onnx:
     def check_spec(self, spec: ModelSpec, description: Description) -> None:
         if inputs := description.inputs:
             _check_batches(inputs, spec)
+            for index, options in overridden_profiles(spec):
+                with blamed_on_override(index):
+                    check_covered(written_profiles(inputs, spec.build), written_profiles(inputs, options))
+                    _check_batches(inputs, spec.replace(build=options))
             check_samples(inputs, spec.validation)
 
     def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
@@ -88,8 +94,13 @@ class Onnx:
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         return None
 
+    def rough_speed(self, measured: Measurements) -> float | None:
+        return 1000 / measured.latency_milliseconds if measured.latency_milliseconds else None
+
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
-        return 2 * source_bytes + ((revision.engine.workspace_mib or 0) << 20)
+        # The builder times its kernels on tensors of the profiles' shapes, here taken to be of four bytes a value.
+        values = [sum(math.prod(shapes.max) for shapes in profile.values()) for profile in revision.engine.profiles]
+        return 2 * source_bytes + 4 * max(values, default=0) + ((revision.engine.workspace_mib or 0) << 20)
 
 
 def _check_batches(inputs: list[Tensor], spec: ModelSpec) -> None:

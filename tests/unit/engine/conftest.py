@@ -7,7 +7,16 @@ import pytest
 from enginefleet.engine import verify
 from enginefleet.engine.graph import check_model, read_graph
 from enginefleet.engine.prepare import prepare
-from enginefleet.engine.task import DECISIONS_FILE, MODEL_FILE, NETWORK_FILE, VERIFIED_FILE, Network, Verified
+from enginefleet.engine.task import (
+    BUILT_FILE,
+    DECISIONS_FILE,
+    MODEL_FILE,
+    NETWORK_FILE,
+    VERIFIED_FILE,
+    Network,
+    Verified,
+)
+from enginefleet.engine.timing import Work
 from tests.onnx_models import save
 from tests.unit.engine.half import HalfPrecision
 from tests.unit.engine.specs import task, tensor
@@ -17,7 +26,9 @@ from tests.unit.engine.specs import task, tensor
 def gate(tmp_path, monkeypatch):
     """Verification, with FP16 arithmetic on the CPU in Triton's place. `fault` spoils the engine's answers."""
 
-    def run(model, validation=None, *, fault=lambda answer, inputs: {}, conversion=2, **options) -> Verified:
+    def run(
+        model, validation=None, *, fault=lambda answer, inputs: {}, conversion=2, published=None, **options
+    ) -> Verified:
         source = model if isinstance(model, Path) else save(model, tmp_path / "source")
         order = task(
             source.parent, engine={"precision": "fp16", **options}, validation=validation or {}, conversion=conversion
@@ -30,6 +41,7 @@ def gate(tmp_path, monkeypatch):
         ]
         (engine / NETWORK_FILE).write_text(Network(inputs=check_model(source), outputs=outputs).model_dump_json())
         (engine / DECISIONS_FILE).write_text(decisions.model_dump_json())
+        (engine / BUILT_FILE).write_text('{"buildSeconds": 1}')
         half, run.requests = HalfPrecision(engine / MODEL_FILE), []
 
         def infer(inputs):
@@ -38,8 +50,8 @@ def gate(tmp_path, monkeypatch):
             return answer | fault(answer, inputs)
 
         monkeypatch.setattr(verify, "serve", lambda *_: nullcontext())
-        monkeypatch.setattr(verify, "ServedModel", lambda *_: SimpleNamespace(infer=infer))
-        verify.verify(order.replace(engine=engine), tmp_path)
+        monkeypatch.setattr(verify, "ServedModel", lambda *_: SimpleNamespace(infer=infer, work=lambda: Work(0, 0)))
+        verify.verify(order.replace(engine=engine, published=published), tmp_path)
         return Verified.model_validate_json((tmp_path / VERIFIED_FILE).read_bytes())
 
     return run

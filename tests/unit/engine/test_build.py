@@ -7,14 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from e2e.hungry_model import ROW_BYTES, hungry
 from e2e.simulation import gpus, host, plan
 from enginefleet.diagnosis import Reason, diagnose_text
 from enginefleet.engine.interface import stored_decisions
 from enginefleet.engine.task import (
+    BUILT_FILE,
     ENGINE_DIRECTORY,
     NETWORK_FILE,
     PLAN_FILE,
     TIMING_CACHE_FILE,
+    Built,
     Network,
     parse_progress,
 )
@@ -23,11 +26,13 @@ from tests.unit.engine.specs import span, task, tensor
 from tests.unit.engine.test_safe_fp16 import HAZARDS
 
 
-def build(directory: Path, model, external=None, conversion=1, **options) -> subprocess.CompletedProcess[str]:
+def build(
+    directory: Path, model, external=None, conversion=1, verbose=False, **options
+) -> subprocess.CompletedProcess[str]:
     source = save(model, directory / "source", external).parent
     return subprocess.run(
         [sys.executable, "-m", "enginefleet.engine.build"],
-        input=task(source, engine=options, conversion=conversion).model_dump_json(),
+        input=task(source, engine=options, conversion=conversion).replace(verbose=verbose).model_dump_json(),
         cwd=directory,
         env=os.environ | host.environment(directory, gpus.Fixture((gpus.l4(),))),
         stdout=subprocess.PIPE,
@@ -50,6 +55,7 @@ def test_fp16_with_two_profiles_and_external_data(tmp_path):
     header = plan.read(tmp_path / ENGINE_DIRECTORY / PLAN_FILE).header
     assert (header.sm, header.fp16) == (89, True)
     assert [profile["attention_mask"] for profile in header.profiles] == [[r.min, r.opt, r.max] for r in (short, long)]
+    assert "[TRT] [V]" not in done.stdout
     percents = [progress[0] for line in done.stdout.splitlines() if (progress := parse_progress(line))]
     assert percents == sorted(percents)
     assert percents[0] == 0
@@ -68,6 +74,15 @@ def test_decisions_are_stored_with_the_plan_and_read_back_from_there(tmp_path):
     assert decisions.profiles == [{"x": span([1, 16], [8, 16], [4, 16])}]
     assert {"q", "v", "r"} <= set(decisions.fp32_nodes)
     assert plan.read(engine / PLAN_FILE).header.profiles == [{"x": [[1, 16], [4, 16], [8, 16]]}]
+
+
+def test_the_memory_of_the_largest_shapes_is_recorded_even_from_a_verbose_log(tmp_path):
+    done = build(tmp_path, hungry(2), conversion=2, verbose=True, max_batch_size=1024)
+
+    assert ("[TRT] [V]" in done.stdout, diagnose_text(done.stdout)) == (True, None)
+    built = Built.model_validate_json((tmp_path / ENGINE_DIRECTORY / BUILT_FILE).read_bytes())
+    assert 1 <= built.instance_bytes / (1024 * ROW_BYTES) < 3
+    assert plan.read(tmp_path / ENGINE_DIRECTORY / PLAN_FILE).header.activation_bytes > 0.9 * built.instance_bytes
 
 
 def test_conversion_1_derives_nothing(tmp_path):

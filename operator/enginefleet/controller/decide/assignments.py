@@ -56,6 +56,8 @@ def assign(
         timeout_seconds=model.spec.build.timeout_seconds,
         share_gpu=model.spec.build.share_gpu,
         share_engine=model.spec.build.scope == "Class",
+        verbose_log=model.spec.build.verbose_log,
+        steady_speed=model.spec.router_settings.enabled,
         retry=model.retry_token,
     )
     lean(template)
@@ -237,7 +239,7 @@ def _has_begun(engine: NodeEngine) -> bool:
 
 def _is_blocked(placement: Placement, engine: NodeEngine) -> bool:
     """Whether the node could not start now even if it were asked to."""
-    waits_for_gpu = engine.report is not None and engine.report.reason == WaitReason.GPU
+    waits_for_gpu = engine.report is not None and engine.report.reason in (WaitReason.GPU, WaitReason.GPU_MEMORY)
     fails_its_checks = engine.problem is not None and engine.problem.stage == Stage.CHECK and is_local(engine.problem)
     return waits_for_gpu or fails_its_checks or placement.nodes[engine.node].is_faulty
 

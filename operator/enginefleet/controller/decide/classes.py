@@ -1,14 +1,18 @@
 """Sum a placement up by GPU class, so that a model's status does not grow with the fleet."""
 
 from collections.abc import Collection, Sequence
+from statistics import median_high
 
 from enginefleet.api.accelerators import compute_capability_of
 from enginefleet.api.gpunode import EngineReport, EngineState
 from enginefleet.api.model_status import ClassStatus, Copies, FailureInfo
+from enginefleet.api.network import Speed, SpeedBasis
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.eligibility import NodeEngine
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.diagnosis import Reason
+from enginefleet.formats import FORMATS
+from enginefleet.formats.base import Format
 
 SKIPPED = "Skipped"
 _MOST_NAMED = 20
@@ -53,7 +57,11 @@ def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: 
     if ready:
         worst = max(ready, key=lambda report: report.relative_error or 0)
         measured = ("relative_error", "latency_milliseconds", "throughput_per_second", "build_seconds")
-        status = status.replace(**{name: getattr(worst, name) for name in measured})
+        status = status.replace(
+            **{name: getattr(worst, name) for name in measured},
+            speed=_speed(ready, FORMATS[placement.release.revision.format]),
+            memory_mib=max(report.memory_mib or 0 for report in ready) or None,
+        )
     if failing:
         return status.replace(state=EngineState.FAILED.value, reason=failing[0].reason, message=failing[0].message)
     if unready := [engine.report for engine in wanted if not engine.is_ready]:
@@ -64,6 +72,18 @@ def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: 
         message = f"node {broken.node} is left out, since a pod there could be given its {broken.gpus[0].product}"
         return status.replace(reason=Reason.UNUSABLE_GPU_ON_NODE.value, message=message)
     return status
+
+
+def _speed(reports: Sequence[EngineReport], model_format: Format) -> Speed | None:
+    """The middle one of the figures with the best basis."""
+    speeds = [report.speed for report in reports if report.speed]
+    if all(speed.basis == SpeedBasis.BUSY_GPU for speed in speeds):
+        rough = (model_format.rough_speed(report) for report in reports if not report.speed)
+        speeds += [Speed.of(rate, SpeedBasis.BRIEF) for rate in rough if rate]
+    for basis in SpeedBasis:
+        if rates := [speed.requests_per_second for speed in speeds if speed.basis == basis]:
+            return Speed(requests_per_second=median_high(rates), basis=basis)
+    return None
 
 
 def _rank(report: EngineReport | None) -> tuple[int, bool, bool]:

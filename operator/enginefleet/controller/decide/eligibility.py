@@ -116,8 +116,8 @@ def engines_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[Node
     """One for each GPU class that the model selects here. Empty where it selects none, or an earlier runtime does."""
     revision = release.revision
     agent = gpu_node.agents[revision.runtime_name]
-    gpus = agent.gpus if release.dra else gpus_behind(release.gpu_resource, agent.gpus, node)
-    gpus = left_to(release, gpus, gpu_node)
+    offered = agent.gpus if release.dra else gpus_behind(release.gpu_resource, agent.gpus, node)
+    gpus = left_to(release, offered, gpu_node)
     by_class = defaultdict(list)
     for gpu in gpus:
         if gpu.gpu_class in by_class or revision.gpus.admits(gpu.product, gpu.sm):

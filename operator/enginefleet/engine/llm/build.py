@@ -19,15 +19,15 @@ def build(task: Task, directory: Path) -> None:
     limits = resolve_limits(checkpoint, task.revision.engine.llm)
     (engine := directory / ENGINE_DIRECTORY).mkdir()
     if builds_engines(runtime):
-        _compile(checkpoint.model_type, limits, task.source, directory)
+        _compile(checkpoint.model_type, limits, task, directory)
     else:
         print(f"TensorRT-LLM {runtime.tensorrt_llm_version} loads the checkpoint itself: there is nothing to compile.")
     built = Built(build_seconds=round(time.monotonic() - started, 1))
     (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
 
 
-def _compile(model_type: str, limits: Limits, source: Path, directory: Path) -> None:
-    steps = build_steps(model_type, limits)
+def _compile(model_type: str, limits: Limits, task: Task, directory: Path) -> None:
+    source, steps = task.source, build_steps(model_type, limits, verbose=task.verbose)
     for step in steps:
         for path in step.needs:
             image.require(path, step.phase.lower())

@@ -24,11 +24,11 @@ def checkpoint_name(model_type: str) -> str:
     return "llava" if model_type == LLAVA else "checkpoint"
 
 
-def build_steps(model_type: str, limits: Limits) -> list[ToolRun]:
+def build_steps(model_type: str, limits: Limits, *, verbose: bool = False) -> list[ToolRun]:
     """The vision encoder comes first: it is the quickest to build, and so to fail."""
     encoder = FAMILIES[model_type].encoder
     vision = [_encode(model_type, encoder, limits)] if encoder else []
-    return [*vision, _convert(model_type, limits), _compile(limits)]
+    return [*vision, _convert(model_type, limits), _compile(limits, verbose)]
 
 
 def _convert(model_type: str, limits: Limits) -> ToolRun:
@@ -40,7 +40,7 @@ def _convert(model_type: str, limits: Limits) -> ToolRun:
     return ToolRun("Converting the checkpoint", [image.PYTHON, str(script), *flags, *family.converter_flags], (script,))
 
 
-def _compile(limits: Limits) -> ToolRun:
+def _compile(limits: Limits, verbose: bool) -> ToolRun:
     flags = _flags(
         checkpoint_dir=CONVERTED,
         output_dir=f"{ENGINE_DIRECTORY}/{LANGUAGE_ENGINE}",
@@ -52,6 +52,7 @@ def _compile(limits: Limits) -> ToolRun:
         max_multimodal_len=limits.prompt_table,
         input_timing_cache=TIMING_CACHE_FILE,
         output_timing_cache=TIMING_CACHE_FILE,
+        **({"log_level": "verbose"} if verbose else {}),
     )
     return ToolRun("Building the language model", [image.BUILD_TOOL, *flags])
 

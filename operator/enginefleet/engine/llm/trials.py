@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable
 
-from enginefleet.api.network import Measurements
+from enginefleet.api.network import Measurements, Speed, SpeedBasis
 from enginefleet.diagnosis import Failure, Reason, diagnose_text
 from enginefleet.engine.llm.limits import Limits
 from enginefleet.engine.llm.prompts import Prompt
@@ -16,9 +16,12 @@ Generate = Callable[[str, int, int], list[str]]
 # Long enough that the first request of a batch still generates when the last one arrives.
 _ANSWER_TOKENS = 128
 _TOKENS_AFTER_LONGEST = 4
+_STEADY_RUNS = 3
 
 
-def run_trials(generate: Generate, limits: Limits, short: Prompt, longest: Prompt) -> Measurements:
+def run_trials(
+    generate: Generate, limits: Limits, short: Prompt, longest: Prompt, *, steady: bool = False
+) -> Measurements:
     tokens, batch = min(_ANSWER_TOKENS, limits.max_seq_len - short.tokens), limits.max_batch_size
 
     def seconds_at(copies: int) -> float:
@@ -43,11 +46,15 @@ def run_trials(generate: Generate, limits: Limits, short: Prompt, longest: Promp
         raise _explained("it fails at batch 1", error) from error
     print("Answered at batch 1")
     try:
-        together = seconds_at(batch)
+        together = min(seconds_at(batch) for _ in range(_STEADY_RUNS if steady else 1))
     except TritonError as error:
         raise _explained(f"built for batch {batch}, it {_breaking_point(seconds_at, batch)}", error) from error
     print(f"Answered at batch {batch}")
-    return Measurements(latency_milliseconds=round(alone * 1000, 2), throughput_per_second=round(batch / together, 1))
+    return Measurements(
+        latency_milliseconds=round(alone * 1000, 2),
+        throughput_per_second=round(batch / together, 1),
+        speed=Speed.of(batch / together, SpeedBasis.STEADY if steady else SpeedBasis.BRIEF),
+    )
 
 
 def _breaking_point(attempt: Callable[[int], object], batch: int) -> str:

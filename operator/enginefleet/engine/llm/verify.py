@@ -34,7 +34,7 @@ def verify(task: Task, directory: Path) -> None:
         else:
             count = partial(count_by_tokenizer, directory / REPOSITORY_DIRECTORY / CHECKPOINT_FILES)
         generator = Generator(client, task.model, interface)
-        measurements = run_trials(generator.generate, limits, *choose_prompts(limits, count))
+        measurements = run_trials(generator.generate, limits, *choose_prompts(limits, count), steady=task.steady)
 
     verified = Verified(repository=repository, interface=interface, measurements=measurements)
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
