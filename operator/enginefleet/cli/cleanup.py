@@ -52,7 +52,7 @@ def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: i
 
     nodes = {node.name: node for node in map(Node.parse, kube.list(NODE))}
     for node in nodes.values():
-        changes = {"labels": label_changes(node, {}), "annotations": guard_changes(node, building=False)}
+        changes = {"labels": label_changes(node, {}), "annotations": guard_changes(node, needed=False)}
         if any(changes.values()):
             kube.merge(NODE, "", node.name, {"metadata": changes})
     failed = _empty_caches(kube, namespace, [node for node in gpu_nodes if node.name in nodes], image, timeout)
