@@ -362,6 +362,18 @@ class Reason(StrEnum):
         "update sha256 only if you trust the new content. If you restore the file instead, set the annotation "
         "enginefleet.dev/retry to a new value.",
     )
+    UNSAFE_PATH = (
+        "UnsafePath",
+        _PERMANENT,
+        "The source has a name or a link that cannot be kept inside the model's directory. Rename or remove what the "
+        f"message names, or put the file itself in place of the link. {_REFETCH}",
+    )
+    UNUSABLE_IMAGE = (
+        "UnusableImage",
+        _PERMANENT,
+        "What the registry holds cannot be read as a model. Push it again, as an artifact of named files, or as an "
+        f"image with the model in /models and layers that are plain or compressed with gzip. {_REFETCH}",
+    )
     SOURCE_CHANGED = (
         "SourceChanged",
         _PERMANENT,

@@ -7,6 +7,7 @@ from pathlib import Path
 from enginefleet.api.model import ModelSpec
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.batching import check_preferred_batches, largest_batch
+from enginefleet.engine.coverage import blamed_on_override, check_covered, overridden_profiles
 from enginefleet.engine.operators import plugin_nodes
 from enginefleet.engine.prepare import analyse, decide
 
@@ -19,4 +20,7 @@ def check_graph(spec: ModelSpec, path: Path) -> Iterator[str]:
             message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"
             raise Failure(Reason.UNSUPPORTED_OPERATOR, message)
         profiles = decide(analysis, spec.build).profiles
+        for index, options in overridden_profiles(spec):
+            with blamed_on_override(index):
+                check_covered(profiles, decide(analysis, options).profiles)
     check_preferred_batches(largest_batch(analysis.inputs, profiles), spec.triton)
