@@ -1,6 +1,7 @@
 """Users with few rights, and a way to run the command as one of them."""
 
 import json
+import re
 from pathlib import Path
 
 from click.testing import CliRunner, Result
@@ -18,7 +19,8 @@ _CLUSTER_ROLE = Kind(f"{_RBAC}/v1", "ClusterRole", "clusterroles")
 def put(kube: Kube, manifest: dict) -> dict:
     """With its status, which no controller or kubelet is here to write."""
     name = manifest["kind"]
-    kind = Kind(manifest["apiVersion"], name, name.lower() + ("es" if name.endswith("s") else "s"))
+    plural = re.sub("ys$", "ies", name.lower() + ("es" if name.endswith("s") else "s"))
+    kind = Kind(manifest["apiVersion"], name, plural)
     stored = kube.apply(kind, {key: value for key, value in manifest.items() if key != "status"}, "test")
     if "status" not in manifest:
         return stored

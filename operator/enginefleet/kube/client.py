@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 import socket
 import time
@@ -11,6 +12,7 @@ from http import HTTPStatus
 from typing import Any, Self
 
 import urllib3
+import yaml
 from kubernetes import config
 from kubernetes.client import ApiClient, ApiException, Configuration
 from kubernetes.dynamic import DynamicClient
@@ -48,11 +50,13 @@ class Kube:
                 chosen = next((entry for entry in contexts if entry["name"] == context), current)
                 self.default_namespace = chosen["context"].get("namespace", "default")
             except config.ConfigException:
-                if context or kubeconfig:
+                if context or kubeconfig or "KUBERNETES_SERVICE_HOST" not in os.environ:
                     raise
                 config.load_incluster_config(settings)
         except config.ConfigException as error:
             raise ApiError(None, f"no kubeconfig and no service account is usable: {error}") from error
+        except (yaml.YAMLError, UnicodeError, TypeError, AttributeError) as error:
+            raise ApiError(None, f"the kubeconfig cannot be read: {error}") from error
         # urllib3 would sleep for as long as a 429 says, and only for some verbs.
         settings.retries = urllib3.Retry(1, respect_retry_after_header=False)
         settings.connection_pool_maxsize = 48
@@ -149,6 +153,10 @@ class Kube:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
 
+    def document(self, path: str) -> Json:
+        """What is not an object, such as /version."""
+        return self._json("get", path)
+
     def read(self, path: str, headers: dict[str, str]) -> bytes:
         try:
             content: bytes = self._request("get", path, header_params={"Accept": "*/*", **headers}).data
@@ -207,7 +215,9 @@ class Kube:
         except DynamicApiError as error:
             raise ApiError(error.status or None, _explanation(error), _retry_after(error)) from error
         except urllib3.exceptions.HTTPError as error:
-            raise ApiError(None, f"the API server did not answer: {error}") from error
+            cause = getattr(error, "reason", None) or error
+            where = self._client.client.configuration.host
+            raise ApiError(None, f"the API server did not answer at {where}: {cause.__cause__ or cause}") from error
 
 
 def _explanation(error: DynamicApiError) -> str:
