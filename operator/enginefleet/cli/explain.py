@@ -1,83 +1,176 @@
-"""`enginefleet explain`: why a node is not serving a model, and what to do."""
+"""`enginefleet explain`: why a model, or one node, is not serving, and what to do."""
 
-import textwrap
+import shlex
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
 import click
 
 from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import ModelState
 from enginefleet.api.names import MODEL_LABEL, REBUILD_ANNOTATION, ROLE_LABEL
 from enginefleet.api.problem import Problem
+from enginefleet.api.schema import Schema
 from enginefleet.cli.cluster import read_model, with_cluster
-from enginefleet.cli.explanation import Explanation, explain_node, release_in_question
+from enginefleet.cli.explanation import Explanation, explain_node, release_for, releases_in_question
+from enginefleet.cli.notes import notes_of, warnings_of
+from enginefleet.cli.output import echo_json, listed, output_option, wrapped
+from enginefleet.cli.tenant_view import REMEDIES, explain_classes, explain_own_nodes
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 from enginefleet.formats import FORMATS
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, NODE, POD
 
-_NAMES_SHOWN = 5
+_NO_POD_THERE = "has no pod of this model. Only someone who may read nodes can see why"
+
+
+class Entry(Schema):
+    """One GPU class or one node."""
+
+    name: str
+    summary: str
+    problems: list[Problem]
+    log_command: str | None
+
+
+class Account(Schema):
+    namespace: str
+    model: str
+    state: str | None
+    message: str
+    warnings: list[str]
+    notes: list[str]
+    problems: list[Problem]
+    """Those that no class or node below has."""
+    rebuild_would_change: list[str]
+    gpu_classes: list[Entry]
+    nodes: list[Entry]
+    all_nodes: bool
+    """False where the reader may see only the nodes that have the model's pods."""
 
 
 @click.command()
 @click.argument("name", metavar="MODEL")
 @click.option("--node", "only_node", help="Explain only this node.")
+@output_option
 @with_cluster
-def explain(kube: Kube, namespace: str, name: str, only_node: str | None) -> None:
-    """Say why a node is not serving a model, and what to do about it."""
+def explain(kube: Kube, namespace: str, name: str, only_node: str | None, as_json: bool) -> None:
+    """Say why a model, or one node, is not serving, and what to do about it."""
     model = read_model(kube, namespace, name)
-    ready = model.status.condition("Ready")
-    said = f"{model.status.state}: {ready.message}" if ready else "not yet seen by the operator. Is it running?"
-    click.echo(f"{click.style(f'{namespace}/{name}', bold=True)} is {said}")
+    pods: list[Pod] = []
     try:
-        nodes = _explain_nodes(kube, model, only_node)
+        servers = f"{MODEL_LABEL}={model.short_name},{ROLE_LABEL}={Role.SERVER}"
+        pods = [Pod.parse(raw) for raw in kube.list(POD, namespace, label_selector=servers)]
+        nodes = _explain_nodes(kube, model, pods, only_node)
     except ApiError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
-        nodes = {}
-        click.echo(f"Nodes are not shown: {error}")
-
-    failure = model.status.last_failure_info
-    told = {problem.reason for explanation in nodes.values() for problem in explanation.problems}
-    if failure and failure.reason not in told and failure.node in (None, only_node or failure.node):
-        _show_problem(failure)
-    _show_rebuild(model)
-    alike = defaultdict(list)
-    for node, explanation in nodes.items():
-        alike[explanation.summary, *map(str, explanation.problems)].append(node)
-    for names in alike.values():
-        explanation = nodes[names[0]]
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        click.echo(f"\n{click.style(', '.join(names[:_NAMES_SHOWN]) + more, bold=True)}: {explanation.summary}")
-        for problem in explanation.problems:
-            _show_problem(problem)
-        if explanation.has_log:
-            click.echo(f"  Full log: enginefleet logs {name} -n {namespace} --node {names[0]}")
+        nodes = None
+    account = account_of(model, pods, nodes, only_node)
+    if as_json:
+        echo_json(account.to_json())
+    else:
+        _show(account)
 
 
-def _explain_nodes(kube: Kube, model: InferenceModel, only_node: str | None) -> dict[str, Explanation]:
+def _explain_nodes(
+    kube: Kube, model: InferenceModel, pods: Sequence[Pod], only_node: str | None
+) -> dict[str, Explanation]:
     nodes = {raw["metadata"]["name"]: Node.parse(raw) for raw in kube.list(NODE)}
     if only_node and only_node not in nodes:
         raise click.ClickException(f"there is no node {only_node!r}")
-    raw_gpu_nodes = list(kube.list(GPU_NODE))
-    gpu_nodes = {raw["metadata"]["name"]: GpuNodeView.parse(raw) for raw in raw_gpu_nodes}
-    servers = f"{MODEL_LABEL}={model.short_name},{ROLE_LABEL}={Role.SERVER}"
-    pods = [Pod.parse(raw) for raw in kube.list(POD, model.namespace, label_selector=servers)]
+    gpu_nodes = {raw["metadata"]["name"]: GpuNodeView.parse(raw) for raw in kube.list(GPU_NODE)}
     agents = [Pod.parse(raw) for raw in kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}")]
-    release = release_in_question(model, raw_gpu_nodes)
+    releases = releases_in_question(model, gpu_nodes.values())
+    asleep = model.status.state == ModelState.SLEEPING
+
+    def explained(name: str) -> Explanation:
+        node, gpu_node, here = nodes[name], gpu_nodes.get(name), [pod for pod in (*pods, *agents) if pod.node == name]
+        return explain_node(release_for(releases, node, gpu_node), node, gpu_node, here, asleep=asleep)
+
     of_interest = [only_node] if only_node else sorted(nodes.keys() & {*gpu_nodes, *(pod.node for pod in agents)})
-    return {
-        name: explain_node(release, nodes[name], gpu_nodes.get(name), [p for p in pods + agents if p.node == name])
-        for name in of_interest
-    }
+    return {name: explained(name) for name in of_interest}
 
 
-def _show_rebuild(model: InferenceModel) -> None:
-    revision = model.status.history.deployed.revision if model.status.history.deployed else None
-    if revision and (changes := FORMATS[revision.format].rebuild_would_change(revision, model.status.interface)):
+def account_of(
+    model: InferenceModel, pods: Sequence[Pod], all_nodes: Mapping[str, Explanation] | None, only_node: str | None
+) -> Account:
+    status, ready = model.status, model.status.condition("Ready")
+    classes = explain_classes(status) if all_nodes is None and not only_node else {}
+    nodes = explain_own_nodes(pods) if all_nodes is None else all_nodes
+    failure = status.last_failure_info
+    if only_node:
+        had_failure = failure is not None and failure.node == only_node
+        nodes = {only_node: nodes.get(only_node, Explanation("is not serving" if had_failure else _NO_POD_THERE))}
+        failure = failure if failure and failure.node in (None, only_node) else None
+    told = {problem.reason for found in (*classes.values(), *nodes.values()) for problem in found.problems}
+    revision = status.history.deployed.revision if status.history.deployed else None
+
+    def entries(explanations: Mapping[str, Explanation], flag: str) -> list[Entry]:
+        logs = ["enginefleet", "logs", model.name, "-n", model.namespace, flag]
+        return [
+            Entry(
+                name=name,
+                summary=found.summary,
+                problems=[*map(_up_to_date, found.problems)],
+                log_command=shlex.join([*logs, name]) if found.has_log else None,
+            )
+            for name, found in explanations.items()
+        ]
+
+    return Account(
+        namespace=model.namespace,
+        model=model.name,
+        state=status.state,
+        message=ready.message if ready else "not yet seen by the operator. Is it running?",
+        warnings=warnings_of(model),
+        notes=notes_of(model),
+        problems=[_up_to_date(failure)] if failure and failure.reason not in told else [],
+        rebuild_would_change=FORMATS[revision.format].rebuild_would_change(revision, status.interface)
+        if revision
+        else [],
+        gpu_classes=entries(classes, "--gpu-class"),
+        nodes=entries(nodes, "--node"),
+        all_nodes=all_nodes is not None,
+    )
+
+
+def _up_to_date(problem: Problem) -> Problem:
+    """Two remedies that 0.1.0 stored send their reader here."""
+    is_circular = "enginefleet explain" in problem.remedy
+    return problem.replace(remedy=REMEDIES.get(problem.reason, "")) if is_circular else problem
+
+
+def _show(account: Account) -> None:
+    said = f"{account.state}: {account.message}" if account.state else account.message
+    click.echo(f"{click.style(f'{account.namespace}/{account.model}', bold=True)} is {said}")
+    for problem in account.problems:
+        _show_problem(problem)
+    for warning in account.warnings:
+        click.echo(f"{click.style('Warning', fg='yellow', bold=True)}: {warning}")
+    for note in account.notes:
+        click.echo(note)
+    if account.rebuild_would_change:
         click.echo(f"\nA rebuild would change it. Set the annotation {REBUILD_ANNOTATION} to a new value for one.")
-        for change in changes:
-            click.echo(textwrap.fill(change, 100, initial_indent="  - ", subsequent_indent="    "))
+        for change in account.rebuild_would_change:
+            click.echo(wrapped("  - ", change))
+    for entry in account.gpu_classes:
+        _show_entry(f"GPU class {click.style(entry.name, bold=True)} ", entry)
+    alike = defaultdict(list)
+    for entry in account.nodes:
+        alike[entry.summary, *map(str, entry.problems)].append(entry)
+    for entries in alike.values():
+        names = click.style(listed([entry.name for entry in entries]), bold=True)
+        _show_entry(f"Node{'s' * (len(entries) > 1)} {names}: ", entries[0])
+
+
+def _show_entry(subject: str, entry: Entry) -> None:
+    click.echo(f"\n{subject}{entry.summary}")
+    for problem in entry.problems:
+        _show_problem(problem)
+    if entry.log_command:
+        click.echo(f"  Full log: {entry.log_command}")
 
 
 def _show_problem(problem: Problem) -> None:
@@ -85,8 +178,4 @@ def _show_problem(problem: Problem) -> None:
     for line in problem.evidence:
         if problem.message not in line:
             click.echo(f"    | {line}")
-    click.echo(
-        textwrap.fill(
-            problem.remedy, 100, initial_indent="  Remedy: ", subsequent_indent="    ", break_on_hyphens=False
-        )
-    )
+    click.echo(wrapped("  Remedy: ", problem.remedy))

@@ -1,16 +1,14 @@
 """Why one node does or does not serve a model, by the operator's own rules. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from enginefleet.api.gpunode import Assignment
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, READY_LABEL_PREFIX, RUNTIME_LABEL
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
-from enginefleet.api.schema import Json
 from enginefleet.controller.decide.eligibility import NodeEngine, engines_on
 from enginefleet.controller.decide.pods import own_failure
 from enginefleet.controller.decide.scheduling import why_not_schedulable
@@ -24,38 +22,70 @@ class Explanation:
     has_log: bool = False
 
 
-def release_in_question(model: InferenceModel, gpu_nodes: Sequence[Json]) -> Release:
-    """What the spec asks for. Only an assignment shows how the chart's defaults complete it."""
-    spec, deployed = model.spec, model.status.history.deployed
-    name = model.status.target_revision or (deployed.revision.name if deployed else "")
-    assignments = (raw for node in gpu_nodes for raw in node.get("spec", {}).get("revisions", []))
-    assigned = next((Assignment.model_validate(raw) for raw in assignments if raw["revision"]["name"] == name), None)
-    # Without a target, the limits may be ones that the checkpoint contradicts.
-    checkpoint = model.status.source.checkpoint if model.status.source and model.status.target_revision else None
-    # Before any node has an assignment, only what selects and rules out GPUs matters.
-    unassigned = Revision(
+def releases_in_question(model: InferenceModel, gpu_nodes: Collection[GpuNodeView]) -> list[Release]:
+    """What the spec asks for, on its own runtime and then on each fallback that a GPU class is left to."""
+    status, deployed = model.status, model.status.history.deployed
+    names = {model.spec.runtime: status.target_revision or (deployed.revision.name if deployed else "")}
+    left = {entry.runtime: entry.revision for entry in status.gpu_classes if entry.runtime and entry.revision}
+    names |= {runtime: left[runtime] for runtime in model.spec.fallback_runtimes or [] if runtime in left}
+    assigned = {job.revision.name: job.revision for node in gpu_nodes for job in node.assignments}
+    return [
+        Release(
+            # Only an assignment shows how the chart's defaults complete the spec.
+            revision=assigned.get(name) or _unassigned(model, name, runtime, list(names)[:index]),
+            pod=model.spec.pod_settings(),
+            drain_seconds=model.spec.rollout.drain_seconds,
+            dra=bool(deployed and deployed.dra),
+        )
+        for index, (runtime, name) in enumerate(names.items())
+    ]
+
+
+def _unassigned(model: InferenceModel, name: str, runtime: str, after: list[str]) -> Revision:
+    """Before any node has an assignment, only what selects and rules out GPUs matters."""
+    spec, status = model.spec, model.status
+    return Revision(
         name=name,
-        runtime_name=spec.runtime,
+        runtime_name=runtime,
         runtime=Runtime(triton_image=""),
-        format=spec.model_format.name if checkpoint else "onnx",
+        after=after,
+        format=spec.model_format.name,
         source_digest="",
-        checkpoint=checkpoint,
+        # Without a target, the limits may be ones that the checkpoint contradicts.
+        checkpoint=status.source.checkpoint if status.source and status.target_revision else None,
         engine=spec.build.engine_options(),
         gpus=spec.accelerator_selector.gpu_filter(DEFAULT_GPU_RESOURCE),
     )
-    return Release(
-        revision=assigned.revision if assigned else unassigned,
-        pod=spec.pod_settings(),
-        drain_seconds=spec.rollout.drain_seconds,
-        dra=bool(deployed and deployed.dra),
-    )
 
 
-def explain_node(release: Release, node: Node, gpu_node: GpuNodeView | None, pods: Sequence[Pod]) -> Explanation:
+def release_for(releases: Sequence[Release], node: Node, gpu_node: GpuNodeView | None) -> Release:
+    """The first whose runtime can use the node, or else the model's own."""
+    for release in releases:
+        has_agent = gpu_node and release.revision.runtime_name in gpu_node.agents
+        if gpu_node and has_agent and not all(engine.skipped for engine in engines_on(node, gpu_node, release)):
+            return release
+    return releases[0]
+
+
+def explain_node(
+    release: Release, node: Node, gpu_node: GpuNodeView | None, pods: Sequence[Pod], *, asleep: bool = False
+) -> Explanation:
     """`pods` are the model's Triton pods and the agents on this node."""
     servers = [pod for pod in pods if pod.role == Role.SERVER and pod.is_live]
+    if told := explain_pods(servers, _find_obstacle(release, node, gpu_node, pods)):
+        return told
+    if not node.schedulable:
+        return Explanation("holds the engine, but is cordoned or not ready")
+    if not (release.dra or node.allocatable.get(release.gpu_resource)):
+        return Explanation(f"holds the engine, but offers no {release.gpu_resource}. Check its device plugin")
+    if asleep:
+        return Explanation("holds the engine, for when the model wakes")
+    return Explanation("holds the engine, but no replica was placed here. Raise `replicas`, or free one of its GPUs")
+
+
+def explain_pods(servers: Sequence[Pod], found: Explanation | None = None) -> Explanation | None:
+    """Of one node's live Triton pods, and of what else was `found` in the way there."""
     serving = sum(pod.ready for pod in servers)
-    found = _find_obstacle(release, node, gpu_node, pods)
     if problems := [problem for pod in servers if (problem := own_failure(pod, Stage.LOAD))]:
         found = Explanation("a Triton pod cannot start", problems[:1])
     if serving:
@@ -67,13 +97,7 @@ def explain_node(release: Release, node: Node, gpu_node: GpuNodeView | None, pod
         )
     if found:
         return Explanation(f"not serving: {found.summary}", found.problems, found.has_log)
-    if servers:
-        return Explanation("a Triton pod is starting")
-    if not node.schedulable:
-        return Explanation("holds the engine, but is cordoned or not ready")
-    if not (release.dra or node.allocatable.get(release.gpu_resource)):
-        return Explanation(f"holds the engine, but offers no {release.gpu_resource}. Check its device plugin")
-    return Explanation("holds the engine, but no replica was placed here. Raise `replicas`, or free one of its GPUs")
+    return Explanation("a Triton pod is starting") if servers else None
 
 
 def _find_obstacle(

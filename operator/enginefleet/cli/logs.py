@@ -1,15 +1,21 @@
 """`enginefleet logs`: the full log of a build, from the node that ran it."""
 
 from http import HTTPStatus
+from urllib.parse import urlencode
 
 import click
 
+from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import ROLE_LABEL
-from enginefleet.cli.cluster import read_gpu_nodes, read_model, with_cluster
-from enginefleet.controller.views import Role
+from enginefleet.cli.cluster import read_model, with_cluster
+from enginefleet.controller.decide.build_logs import NoLogError, choose_log
+from enginefleet.controller.views import GpuNodeView, Role
 from enginefleet.kube.client import ApiError, Kube
-from enginefleet.kube.kinds import POD
+from enginefleet.kube.kinds import GPU_NODE, POD, SERVICE
 from enginefleet.transfer.server import PORT, TOKEN_HEADER, base_url
+
+RELAY = "https:enginefleet-logs:logs"
+"""The chart's Service and its port, as a proxy's path and its Role both name them."""
 
 
 @click.command()
@@ -20,28 +26,48 @@ from enginefleet.transfer.server import PORT, TOKEN_HEADER, base_url
 def logs(kube: Kube, namespace: str, name: str, node: str | None, gpu_class: str | None) -> None:
     """Print the full log of a model's latest build and verification."""
     model = read_model(kube, namespace, name)
-    revision = model.status.target_revision or model.status.serving_revision
-    found = [
-        (gpu_node.name, agent.url, engine)
-        for gpu_node in read_gpu_nodes(kube)
-        for agent in gpu_node.status.runtimes.values()
-        for engine in agent.engines
-        if engine.revision == revision and node in (None, gpu_node.name) and gpu_class in (None, engine.gpu_class)
-    ]
-    if not found:
-        raise click.ClickException(f"no such build of {name} is known. Try `enginefleet explain {name}`")
-    node, url, engine = min(found, key=lambda entry: (not entry[2].problem, entry[2].origin != "Compiled"))
-    labelled = kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}", field_selector=f"spec.nodeName={node}")
+    try:
+        heading, log = _from_agent(kube, model, node, gpu_class)
+    except NoLogError as error:
+        raise click.ClickException(str(error)) from error
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        heading, log = _from_operator(kube, model, node, gpu_class)
+    click.echo(heading, err=True)
+    click.echo(log, nl=False)
+
+
+def _from_agent(kube: Kube, model: InferenceModel, node: str | None, gpu_class: str | None) -> tuple[str, bytes]:
+    """An administrator's way, which needs no operator."""
+    log = choose_log(model, map(GpuNodeView.parse, kube.list(GPU_NODE)), node, gpu_class)
+    labelled = kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}", field_selector=f"spec.nodeName={log.node}")
     # Any tenant can put that label on a pod, and would be sent the model's token.
-    agents = (pod for pod in labelled if base_url(pod["status"].get("podIP", "")) == url)
+    agents = (pod for pod in labelled if base_url(pod["status"].get("podIP", "")) == log.agent.url)
     if not (agent := next(agents, None)):
-        raise click.ClickException(f"no agent runs on {node}")
+        raise NoLogError(f"no agent runs on {log.node}")
     pod = POD.path(agent["metadata"]["namespace"], f"https:{agent['metadata']['name']}:{PORT}")
     try:
-        log = kube.read(f"{pod}/proxy/logs/{revision}/{engine.gpu_class}", {TOKEN_HEADER: model.transfer_token})
+        return log.heading, kube.read(f"{pod}/proxy{log.path}", {TOKEN_HEADER: model.transfer_token})
     except ApiError as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise
-        raise click.ClickException(f"{node} has not started on {engine.gpu_class} yet") from error
-    click.echo(f"Revision {revision} on {node}, {engine.gpu_class}:", err=True)
-    click.echo(log, nl=False)
+        raise log.not_started() from error
+
+
+def _from_operator(kube: Kube, model: InferenceModel, node: str | None, gpu_class: str | None) -> tuple[str, bytes]:
+    if not (system := model.status.operator_namespace):
+        raise click.ClickException(f"the operator has not seen {model.name} yet, or is too old to give tenants logs")
+    asked = {"namespace": model.namespace, "model": model.name, "node": node, "gpuClass": gpu_class}
+    query = urlencode({key: value for key, value in asked.items() if value})
+    try:
+        answer = kube.read(f"{SERVICE.path(system, RELAY)}/proxy/log?{query}", {TOKEN_HEADER: model.transfer_token})
+    except ApiError as error:
+        said: dict[int | None, str] = {
+            HTTPStatus.NOT_FOUND: str(error),
+            HTTPStatus.FORBIDDEN: "you may not ask for build logs. The chart's tenantLogs.groups says who may",
+        }
+        cause = said.get(error.status, f"the operator, which passes logs on to tenants, does not answer: {error}")
+        raise click.ClickException(cause) from error
+    heading, _, log = answer.partition(b"\n")
+    return heading.decode(errors="replace"), log

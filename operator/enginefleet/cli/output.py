@@ -1,12 +1,16 @@
-"""`--output json`, for programs."""
+"""What the commands print alike: JSON for programs, and lists and paragraphs for people."""
 
 import json
-from collections.abc import Callable
+import re
+import textwrap
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+_NAMES_SHOWN = 5
+_GLUE = "\N{NO-BREAK SPACE}"
 
 
 def output_option(command: _Command) -> _Command:
@@ -24,3 +28,16 @@ def output_option(command: _Command) -> _Command:
 
 def echo_json(document: object, *, on_one_line: bool = False) -> None:
     click.echo(json.dumps(document, indent=None if on_one_line else 2, allow_nan=False))
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def wrapped(start: str, text: str, indent: int = 4) -> str:
+    """A command in backticks stays on one line, so that it can be pasted."""
+    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", _GLUE), text)
+    return textwrap.fill(
+        glued, 100, initial_indent=start, subsequent_indent=" " * indent, break_on_hyphens=False, break_long_words=False
+    ).replace(_GLUE, " ")

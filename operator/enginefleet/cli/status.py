@@ -1,7 +1,7 @@
 """`enginefleet status`: each model's GPU classes as a table."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import click
 from rich.console import Console, Group, RenderableType
@@ -11,20 +11,33 @@ from rich.text import Text
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus
+from enginefleet.api.network import Speed, SpeedBasis
+from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model, with_cluster
+from enginefleet.cli.notes import notes_of, warnings_of
+from enginefleet.cli.output import echo_json, output_option
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL
 
-_COLOURS = {"Ready": "green", "Failed": "red", "Degraded": "yellow", "Skipped": "dim"}
+_COLOURS = {
+    "Ready": "green",
+    "Canary": "green",
+    "Sleeping": "cyan",
+    "Failed": "red",
+    "Degraded": "yellow",
+    "Skipped": "dim",
+}
 _BAR_WIDTH = 10
+_BUSY_MARK = "*"
 
 
 @click.command()
 @click.argument("name", metavar="[MODEL]", required=False)
 @click.option("--watch", "-w", is_flag=True, help="Keep showing changes until Ctrl-C.")
 @click.option("--all-namespaces", "-A", is_flag=True)
+@output_option
 @with_cluster
-def status(kube: Kube, namespace: str, name: str | None, watch: bool, all_namespaces: bool) -> None:
+def status(kube: Kube, namespace: str, name: str | None, watch: bool, all_namespaces: bool, as_json: bool) -> None:
     """Show how far each GPU class has got with a model."""
 
     def read() -> list[InferenceModel]:
@@ -33,6 +46,29 @@ def status(kube: Kube, namespace: str, name: str | None, watch: bool, all_namesp
         found = kube.list(INFERENCE_MODEL, "" if all_namespaces else namespace)
         return [InferenceModel.model_validate(raw) for raw in found]
 
+    if as_json:
+        _show_json(read, watch)
+    else:
+        _show_tables(read, watch)
+
+
+def _show_json(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
+    """A watch prints one line for each change."""
+    shown = None
+    while True:
+        if (document := {"models": [*map(_as_json, read())]}) != shown:
+            echo_json(shown := document, on_one_line=watch)
+        if not watch:
+            return
+        time.sleep(1)
+
+
+def _as_json(model: InferenceModel) -> Json:
+    told = {key: value for key, value in model.status.to_json().items() if key != "history"}
+    return {"namespace": model.namespace, "name": model.name, "generation": model.metadata.generation, **told}
+
+
+def _show_tables(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 160
@@ -65,14 +101,18 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
     )
     parts: list[RenderableType] = [headline]
     if model.status.gpu_classes:
-        table = Table("GPU CLASS", "STATE", "NODES", "BUILD", "ERROR", "LATENCY", "NOTE", box=None, pad_edge=False)
+        table = Table(
+            "GPU CLASS", "STATE", "NODES", "BUILD", "ERROR", "LATENCY", "SPEED", "NOTE", box=None, pad_edge=False
+        )
         for column in table.columns[:-1]:
             column.no_wrap = True
         for entry in model.status.gpu_classes:
             table.add_row(*_cells(entry))
         parts.append(table)
-    if count := model.status.placeholders:
-        parts.append(Text(f"Placeholder pods ask an autoscaler for room for {count} more", "dim"))
+    if any(entry.speed and entry.speed.basis == SpeedBasis.BUSY_GPU for entry in model.status.gpu_classes):
+        parts.append(Text(f"{_BUSY_MARK} Timed on a GPU that was serving, so perhaps too low", "dim"))
+    parts += [Text(note, "dim") for note in notes_of(model)]
+    parts += [Text(f"Warning: {warning}", "yellow") for warning in warnings_of(model)]
     if failure := model.status.last_failure_info:
         parts.append(Text(f"{failure.reason}: see `enginefleet explain {model.name} -n {model.namespace}`", "yellow"))
     return parts
@@ -90,5 +130,10 @@ def _cells(entry: ClassStatus) -> list[Text]:
         Text(build),
         Text("" if entry.relative_error is None else f"{entry.relative_error:.1e}"),
         Text("" if entry.latency_milliseconds is None else f"{entry.latency_milliseconds:g} ms"),
-        Text(entry.reason or (entry.message or "")[:60]),
+        Text(_speed(entry.speed) if entry.speed else ""),
+        Text(entry.reason or (entry.message or "")[:60] or (f"runtime {entry.runtime}" if entry.runtime else "")),
     ]
+
+
+def _speed(speed: Speed) -> str:
+    return f"{speed.requests_per_second:g} req/s{_BUSY_MARK * (speed.basis == SpeedBasis.BUSY_GPU)}"

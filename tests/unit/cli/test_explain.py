@@ -2,15 +2,23 @@ from dataclasses import replace
 
 import pytest
 
-from enginefleet.cli.explanation import explain_node, release_in_question
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import FailureInfo
+from enginefleet.cli.explain import account_of
+from enginefleet.cli.explanation import explain_node, release_for, releases_in_question
+from enginefleet.cli.tenant_view import REMEDIES
+from enginefleet.controller.decide.build_logs import choose_log
+from enginefleet.kube import kinds
 from tests.unit.controller.test_llm_placement import llm_world
-from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, serving
+from tests.unit.controller.toy.cluster import Cluster
+from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, TWO_RUNTIMES, V100, World, serving
 
 
 def explained(world):
-    raw = [{"spec": node.spec.without_defaults()} for node in world.gpu_nodes.values()]
+    node, gpu_node = world.nodes["n"], world.gpu_nodes.get("n")
+    release = release_for(releases_in_question(world.model, world.gpu_nodes.values()), node, gpu_node)
     pods = list(world.snapshot().fleet.pods.get("n", {}).values())
-    found = explain_node(release_in_question(world.model, raw), world.nodes["n"], world.gpu_nodes.get("n"), pods)
+    found = explain_node(release, node, gpu_node, pods)
     assert all(problem.remedy for problem in found.problems)
     return found.summary, [problem.reason for problem in found.problems]
 
@@ -70,3 +78,24 @@ def test_a_node_that_serves_the_old_revision_and_fails_the_new():
 def test_a_language_model_that_no_node_was_given(card, limits, words, reasons):
     summary, found = explained(llm_world({"n": [card]}, **limits))
     assert (words in summary, found) == (True, reasons)
+
+
+def test_a_node_of_a_fallback_runtime_is_judged_by_that_runtime():
+    cluster = Cluster({"new": [A100], "old": [V100]}, TWO_RUNTIMES).serve(replicas=1, fallbackRuntimes=["old"])
+    model, fleet = (
+        InferenceModel.model_validate(cluster.api.get(kinds.INFERENCE_MODEL, "team", "m")),
+        cluster.mirror.index.fleet,
+    )
+    node, gpu_node = fleet.nodes["old"], fleet.gpu_nodes["old"]
+    release = release_for(releases_in_question(model, fleet.gpu_nodes.values()), node, gpu_node)
+    assert "holds the engine, but no replica" in explain_node(release, node, gpu_node, []).summary
+    assert "when the model wakes" in explain_node(release, node, gpu_node, [], asleep=True).summary
+    assert choose_log(model, fleet.gpu_nodes.values(), "old", None).engine.revision == release.revision.name
+
+
+def test_no_remedy_sends_the_reader_back_to_explain():
+    assert [reason for reason, remedy in REMEDIES.items() if "enginefleet explain" in remedy] == []
+    model = World().model
+    stored = FailureInfo(reason="NoEligibleNodes", message="none", remedy="`enginefleet explain MODEL` says why.")
+    account = account_of(model.replace(status=model.status.replace(last_failure_info=stored)), [], None, None)
+    assert [problem.remedy for problem in account.problems] == [REMEDIES["NoEligibleNodes"]]

@@ -1,17 +1,26 @@
+import threading
 from unittest.mock import Mock
 
+import pytest
+import urllib3
 from click.testing import CliRunner
 
 from enginefleet.cli import cluster
 from enginefleet.cli.main import main
-from tests.unit.controller.world import alike, serving
+from enginefleet.controller.log_relay import LogRelay
+from enginefleet.controller.mirror import Mirror
+from enginefleet.kube import kinds
+from enginefleet.kube.client import ApiError
+from enginefleet.transfer.identity import create_identity
+from enginefleet.transfer.server import TransferServer, base_url
+from tests.unit.controller.world import A100, L4, PERMANENT, SETTINGS, World, alike, serving
 
 
 def test_the_token_goes_to_the_agent_and_not_to_a_pod_with_its_label(monkeypatch):
     world = serving(alike(1), ["n000"])
     agent = world.agent("n000").replace(url="https://10.0.0.2:8443")
     listed = {
-        "GpuNode": [{"metadata": {"name": "n000"}, "status": {"runtimes": {"default": agent.to_json()}}}],
+        "GpuNode": [{"metadata": {"name": "n000", "uid": "1"}, "status": {"runtimes": {"default": agent.to_json()}}}],
         "Pod": [
             {"metadata": {"namespace": namespace, "name": "agent"}, "status": {"podIP": address}}
             for namespace, address in (("a-tenant", "10.0.0.1"), ("system", "10.0.0.2"))
@@ -23,3 +32,74 @@ def test_the_token_goes_to_the_agent_and_not_to_a_pod_with_its_label(monkeypatch
 
     assert CliRunner().invoke(main, ["logs", "m"], catch_exceptions=False).stdout == "the log"
     assert "/namespaces/system/" in kube.read.call_args.args[0]
+
+
+@pytest.fixture
+def relayed(tmp_path, monkeypatch):
+    """`logs` for a tenant, over the real relay and a real agent's server. Only the API server's proxy is left out."""
+    world = World({"a": [A100], "l": [L4]})
+    world.report("a", origin="Compiled")
+    world.fail("l", PERMANENT)
+    world.model = world.model.replace(status=world.status.replace(operator_namespace="system"))
+    (tmp_path / "l4-sm89").write_bytes(b"it went\nwrong \xff\n" * 10_000)
+
+    def lookup(path, token):
+        revision, gpu_class = path.split("/")[2:]
+        is_right = (revision, token) == (world.status.target_revision, world.model.transfer_token)
+        return tmp_path / gpu_class if is_right else None
+
+    certificate = create_identity(tmp_path / "identity")
+    mirror = Mirror(SETTINGS)
+    with (
+        TransferServer("127.0.0.1", 0, tmp_path / "identity", lookup) as agent,
+        LogRelay(mirror, "127.0.0.1", 0) as relay,
+    ):
+        for server in (agent, relay):
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+        def read(path, headers):
+            prefix, _, rest = path.partition("/proxy")
+            assert prefix == "/api/v1/namespaces/system/services/https:enginefleet-logs:logs"
+            pool = urllib3.PoolManager(cert_reqs="CERT_NONE")
+            answer = pool.request("GET", base_url("127.0.0.1", relay.server_port) + rest, headers=headers)
+            if answer.status != 200:
+                raise ApiError(answer.status, answer.json()["message"])
+            return answer.data
+
+        def logs(*flags, certificate=certificate, **metadata):
+            for node in world.nodes:
+                world.change_agent(node, url=base_url("127.0.0.1", agent.server_port), certificate=certificate)
+            world.snapshot()
+            mirror.index = world.index
+            mirror.index.put((kinds.INFERENCE_MODEL, "team", "m"), None, world.model)
+            seen = world.model.replace(metadata=world.model.metadata.replace(**metadata))
+            kube = Mock(get=lambda *_: seen.to_json(), list=Mock(side_effect=ApiError(403, "forbidden")), read=read)
+            monkeypatch.setattr(cluster, "Kube", lambda *_: kube)
+            return CliRunner().invoke(main, ["logs", "m", *flags], catch_exceptions=False)
+
+        yield logs
+        agent.shutdown()
+        relay.shutdown()
+
+
+@pytest.mark.filterwarnings("ignore::urllib3.exceptions.InsecureRequestWarning")
+class TestForATenant:
+    def test_the_failed_build_comes_whole(self, relayed, tmp_path):
+        result = relayed()
+        assert result.stdout_bytes == (tmp_path / "l4-sm89").read_bytes()
+        assert result.stderr.endswith(" on l, l4-sm89:\n")
+
+    @pytest.mark.parametrize(
+        ("flags", "changes", "words"),
+        [
+            (["--node=a"], {}, "a has not started on a100-sm80 yet"),
+            (["--gpu-class=t4 &é"], {}, "no such build of m is known, only: a100-sm80 on a, l4-sm89 on l"),
+            ([], {"uid": "that of the reader's own model"}, "the operator knows no such model"),
+            ([], {"namespace": "other"}, "the operator knows no such model"),
+            ([], {"certificate": "0" * 64}, "cannot reach the agent on l"),
+            ([], {"certificate": None}, "has not said where it listens"),
+        ],
+    )
+    def test_what_gets_no_log(self, relayed, flags, changes, words):
+        result = relayed(*flags, **changes)
+        assert (result.exit_code, result.stdout, words in result.stderr) == (1, "", True)

@@ -36,6 +36,7 @@ def choose_log(
 ) -> BuildLog:
     """Its errors name only nodes that work for this model, since a tenant reads them."""
     revisions = {model.status.target_revision or model.status.serving_revision}
+    revisions |= {entry.revision for entry in model.status.gpu_classes}
     builds = [
         BuildLog(gpu_node.name, agent, engine)
         for gpu_node in gpu_nodes

@@ -1,0 +1,27 @@
+"""What `status` and `explain` both say of a model as a whole. Pure."""
+
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import ModelState
+
+
+def warnings_of(model: InferenceModel) -> list[str]:
+    status, warnings = model.status, []
+    if status.conditions and status.observed_generation < model.metadata.generation:
+        warnings.append("the operator has not yet seen the latest change, so this describes the spec before it")
+    if status.interface_change:
+        warnings.append(status.interface_change.summary)
+    return warnings + [notice.message for notice in status.warnings or []]
+
+
+def notes_of(model: InferenceModel) -> list[str]:
+    status, notes = model.status, []
+    if canary := status.canary:
+        notes.append(
+            f"The canary {canary.revision} gets {canary.traffic_percent}% of the requests, on "
+            f"{canary.available_replicas} of {canary.replicas} pods. {status.serving_revision} gets the rest"
+        )
+    if status.state == ModelState.SLEEPING:
+        notes.append("No Triton pod runs. The next request starts one, and waits for it")
+    if status.placeholders:
+        notes.append(f"Placeholder pods ask an autoscaler for room for {status.placeholders} more")
+    return notes
