@@ -81,6 +81,7 @@ def test_a_real_checkpoint_is_refused_on_a_vgpu_and_served_once_that_is_mended(l
     answer = generate(lab, "smollm", "Once upon a time", 5)["text_output"]
     assert answer.startswith("Once upon a time")
     assert len(answer) > len("Once upon a time")
+    assert "Once upon a time" in lab.cli("infer", "smollm").partition("text_output")[2].splitlines()[0]
     assert "1023" in generate(lab, "smollm", "a" + " a" * 1023, 5)["error"]
 
 
@@ -97,6 +98,7 @@ def test_incident_llava_built_for_32_that_fails_at_7_never_serves(lab, apply_exa
     lab.change_gpus("one", largest_working_batch=None)
     lab.kubectl("annotate", "imodel/llava", "enginefleet.dev/retry=1")
     lab.wait_ready("llava")
+    assert "text_output" in lab.cli("infer", "llava")
     request = {
         "text_input": np.array(["word1 word2"], object),
         "max_tokens": np.array([4], np.int32),

@@ -12,29 +12,44 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, INFERENCE_MODEL
 
+_HINTS: dict[int | None, str] = {
+    401: " (the cluster does not accept your credentials: sign in again)",
+    404: " (is enginefleet installed in this cluster?)",
+}
+
 
 @contextmanager
 def api_errors() -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        hint = " (is enginefleet installed in this cluster?)" if error.status == 404 else ""
+        hint = _HINTS.get(error.status, "")
         raise click.ClickException(f"{str(error).strip()}{hint}") from error
+
+
+def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes `kube` to the command."""
+
+    @click.option("--context", help="The kubeconfig context to use.")
+    @click.option("--kubeconfig", type=click.Path(exists=True, dir_okay=False))
+    @wraps(command)
+    def connected(context: str | None, kubeconfig: str | None, **options: Any) -> None:
+        with api_errors():
+            command(kube=Kube(context, kubeconfig), **options)
+
+    return connected
 
 
 def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
     """Passes `kube` and `namespace` to the command."""
 
     @click.option("--namespace", "-n", help="By default, the context's.")
-    @click.option("--context", help="The kubeconfig context to use.")
-    @click.option("--kubeconfig", type=click.Path(exists=True, dir_okay=False))
+    @cluster_options
     @wraps(command)
-    def connected(namespace: str | None, context: str | None, kubeconfig: str | None, **options: Any) -> None:
-        with api_errors():
-            kube = Kube(context, kubeconfig)
-            command(kube=kube, namespace=namespace or kube.default_namespace, **options)
+    def in_namespace(kube: Kube, namespace: str | None, **options: Any) -> None:
+        command(kube=kube, namespace=namespace or kube.default_namespace, **options)
 
-    return connected
+    return in_namespace
 
 
 def read_model(kube: Kube, namespace: str, name: str) -> InferenceModel:

@@ -6,6 +6,7 @@ from enginefleet.cli.build import build
 from enginefleet.cli.cleanup import cleanup
 from enginefleet.cli.daemons import agent, operator
 from enginefleet.cli.diagnose import diagnose
+from enginefleet.cli.doctor import doctor
 from enginefleet.cli.explain import explain
 from enginefleet.cli.infer import infer
 from enginefleet.cli.logs import logs
@@ -20,5 +21,5 @@ def main() -> None:
     """Build TensorRT engines on each kind of GPU in a cluster, and serve them with Triton."""
 
 
-for command in (validate, prepare, build, status, infer, explain, logs, diagnose, cleanup, operator, agent):
+for command in (doctor, validate, prepare, build, status, infer, explain, logs, diagnose, cleanup, operator, agent):
     main.add_command(command)

@@ -1,0 +1,23 @@
+"""What `enginefleet doctor` does: `gather` reads a `Survey`, and pure checks turn it into findings."""
+
+from enginefleet.cli.checkup import gpus, installation, monitoring, platform
+from enginefleet.cli.checkup.finding import Finding
+from enginefleet.cli.checkup.survey import Survey
+
+_CHECKS = (
+    installation.versions,
+    platform.preset,
+    platform.device_plugin,
+    platform.runtime_class,
+    platform.pod_security,
+    installation.operator,
+    installation.agents,
+    gpus.drivers,
+    platform.driver_upgrades,
+    gpus.classes,
+    monitoring.monitoring,
+)
+
+
+def examine(survey: Survey) -> list[Finding]:
+    return [finding for check in _CHECKS for finding in check(survey)]

@@ -1,0 +1,54 @@
+"""What one check found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from enginefleet.api.schema import Schema
+from enginefleet.cli.output import listed
+
+
+class Level(StrEnum):
+    OK = "ok"
+    NOTE = "note"
+    """Nothing is known to be wrong, but there is something to do or to know."""
+    WARNING = "warning"
+    """Models can be served, but not on every GPU, or unwatched."""
+    FAILED = "failed"
+
+
+class Finding(Schema):
+    check: str
+    level: Level
+    message: str
+    remedy: str | None = None
+    evidence: list[str] = []
+    nodes: list[str] = []
+    """All that the message speaks of. It names only the first few."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """Makes findings, and none but `ok` without a remedy."""
+
+    name: str
+
+    def ok(self, message: str) -> Finding:
+        return Finding(check=self.name, level=Level.OK, message=message)
+
+    def found(
+        self, level: Level, message: str, remedy: str, nodes: Sequence[str] = (), evidence: Sequence[str] = ()
+    ) -> Finding:
+        where = f" ({'node' if len(nodes) == 1 else 'nodes'} {listed(sorted(nodes))})" if nodes else ""
+        return Finding(
+            check=self.name,
+            level=level,
+            message=message + where,
+            remedy=remedy,
+            evidence=list(evidence),
+            nodes=sorted(nodes),
+        )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,121 @@
+"""Read a cluster. Nothing here writes to it."""
+
+from datetime import UTC, datetime
+from http import HTTPStatus
+from importlib.metadata import version
+
+import click
+
+from enginefleet.api.crd import is_current
+from enginefleet.api.names import GROUP, ROLE_LABEL
+from enginefleet.api.schema import Json
+from enginefleet.cli.checkup.survey import Installation, Monitoring, Survey
+from enginefleet.controller.election import LEASE_NAME
+from enginefleet.controller.settings import Settings
+from enginefleet.controller.views import GpuNodeView, Node, Pod
+from enginefleet.kube import kinds
+from enginefleet.kube.client import ApiError, Kube
+from enginefleet.kube.kinds import Kind
+
+OPERATOR = "enginefleet-operator"
+_OURS = "app.kubernetes.io/name=enginefleet"
+_PROMETHEUS_API = "monitoring.coreos.com/v1"
+
+_NAMESPACE = Kind("v1", "Namespace", "namespaces")
+_BINDING = Kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings")
+_DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets")
+_RUNTIME_CLASS = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")
+_DEVICE_CLASS = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
+_CLUSTER_POLICY = Kind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies")
+_PROMETHEUS = Kind(_PROMETHEUS_API, "Prometheus", "prometheuses")
+_MONITORING = (
+    Kind(_PROMETHEUS_API, "PodMonitor", "podmonitors"),
+    Kind(_PROMETHEUS_API, "PrometheusRule", "prometheusrules"),
+)
+
+
+def gather(kube: Kube, planned_namespace: str) -> Survey:
+    kubernetes = kube.document("/version")["gitVersion"]
+    groups = frozenset(group["name"] for group in kube.document("/apis")["groups"])
+    nodes = list(kube.list(kinds.NODE))
+    # Anyone can give a Deployment the operator's name, but only an administrator this binding.
+    binding = kube.get(_BINDING, "", OPERATOR)
+    namespace = next(
+        (s["namespace"] for s in (binding or {}).get("subjects", []) if "namespace" in s), planned_namespace
+    )
+    crds = (
+        kube.get(kinds.DEFINITION, "", f"{kind.plural}.{GROUP}") for kind in (kinds.INFERENCE_MODEL, kinds.GPU_NODE)
+    )
+    policies = _if_served(kube, _CLUSTER_POLICY) if "nvidia.com" in groups else []
+    return Survey(
+        now=datetime.now(UTC),
+        own_version=version("enginefleet"),
+        kubernetes=kubernetes,
+        namespace=namespace,
+        namespace_labels=(kube.get(_NAMESPACE, "", namespace) or {}).get("metadata", {}).get("labels", {}),
+        api_groups=groups,
+        nodes=[*map(Node.parse, nodes)],
+        operating_systems={_name(raw): raw.get("status", {}).get("nodeInfo", {}).get("osImage", "") for raw in nodes},
+        gpu_nodes={_name(raw): GpuNodeView.parse(raw) for raw in _if_served(kube, kinds.GPU_NODE)},
+        runtime_classes=[*map(_name, kube.list(_RUNTIME_CLASS))],
+        device_classes=[*map(_name, _if_served(kube, _DEVICE_CLASS))],
+        gpu_operator=policies[0].get("spec", {}) if policies else None,
+        current_definitions={_name(crd): is_current(crd) for crd in crds if crd},
+        installation=_installation(kube, namespace) if binding else None,
+        monitoring=_monitoring(kube, namespace) if "monitoring.coreos.com" in groups else None,
+    )
+
+
+def _installation(kube: Kube, namespace: str) -> Installation | None:
+    if not (operator := kube.get(kinds.DEPLOYMENT, namespace, OPERATOR)):
+        return None
+    events = sorted(
+        kube.list(kinds.EVENT, namespace, field_selector="reason=FailedCreate"),
+        key=lambda event: event.get("lastTimestamp") or "",
+    )
+    return Installation(
+        operator=operator,
+        settings=_settings(operator),
+        lease=kube.get(kinds.LEASE, namespace, LEASE_NAME),
+        agent_sets=list(kube.list(_DAEMON_SET, namespace, label_selector=_OURS)),
+        pods=[
+            pod for raw in kube.list(kinds.POD, namespace, label_selector=ROLE_LABEL) if (pod := Pod.parse(raw)).is_live
+        ],
+        refusals={event["involvedObject"].get("name", ""): event.get("message", "") for event in events},
+    )
+
+
+def _settings(operator: Json) -> Settings:
+    variables = (entry for c in operator["spec"]["template"]["spec"]["containers"] for entry in c.get("env", []))
+    text = next((entry.get("value", "") for entry in variables if entry["name"] == "ENGINEFLEET_SETTINGS"), "")
+    try:
+        return Settings.model_validate_json(text.replace("$$", "$"))
+    except ValueError as error:
+        raise click.ClickException(
+            f"ENGINEFLEET_SETTINGS of the Deployment {OPERATOR} is not what this release's chart writes. "
+            f"`helm upgrade` writes it anew.\n{error}"
+        ) from error
+
+
+def _monitoring(kube: Kube, namespace: str) -> Monitoring:
+    try:
+        ours = {kind.name: _if_served(kube, kind, namespace, label_selector=_OURS) for kind in _MONITORING}
+        return Monitoring(_if_served(kube, _PROMETHEUS), ours)
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        return Monitoring(refusal=str(error))
+
+
+def _if_served(kube: Kube, kind: Kind, namespace: str = "", **selectors: str) -> list[Json]:
+    """A cluster that lacks the kind has none of it."""
+    try:
+        return list(kube.list(kind, namespace, **selectors))
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        return []
+
+
+def _name(raw: Json) -> str:
+    return str(raw["metadata"]["name"])

@@ -1,0 +1,138 @@
+"""Checks of what the cluster must bring."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from enginefleet.cli.checkup.finding import Check, Finding, Level, counted
+from enginefleet.cli.checkup.presets import fitting_preset
+from enginefleet.cli.checkup.survey import PRESENT_LABEL, VENDOR, Survey
+from enginefleet.cli.output import listed
+from enginefleet.controller.settings import ServingSettings
+
+_ENFORCE = "pod-security.kubernetes.io/enforce"
+_SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
+
+
+def preset(survey: Survey) -> Iterator[Finding]:
+    check, fitting = Check("preset"), fitting_preset(survey)
+    if survey.installation:
+        if fitting and fitting.name == "openshift" and not survey.installation.settings.assigned_user_ids:
+            message = "this is OpenShift, which refuses the user ID that the models' pods name"
+            yield check.found(Level.FAILED, message, f"Run `helm upgrade` with `{fitting.flag}`.")
+        return
+    if fitting:
+        remedy = f"Give `helm install` the flag `{fitting.flag}`. docs/platforms.md says what else it needs."
+        yield check.found(Level.NOTE, f"{fitting.name} fits, since {fitting.sign}", remedy)
+    else:
+        yield check.found(
+            Level.WARNING,
+            "none fits: there is no GPU Operator and no runtime class nvidia, and no GPU node is GKE's or EKS's",
+            "Install NVIDIA's GPU Operator. Or, if NVIDIA's container runtime is the nodes' default, give "
+            "`helm install` the flag `--set agent.gpuAccess.runtimeClassName=`.",
+        )
+    label = fitting.node_label if fitting else PRESENT_LABEL
+    if unlabelled := [node.name for node in survey.nodes_with_gpus if label not in node.labels]:
+        yield check.found(
+            Level.FAILED if len(unlabelled) == len(survey.nodes_with_gpus) else Level.WARNING,
+            f"agents run on nodes with the label {label}, which {counted(len(unlabelled), 'GPU node')} would lack",
+            f"Put {label}=true on the node group, or set the chart's agent.nodeSelector to a label that it has.",
+            unlabelled,
+        )
+
+
+def device_plugin(survey: Survey) -> Iterator[Finding]:
+    check, nodes, installed = Check("device plugin"), survey.nodes_with_gpus, survey.installation
+    serving = installed.settings.serving if installed else ServingSettings()
+    offers = {n.name: {name: n.devices(name) for name in n.allocatable if name.startswith(VENDOR)} for n in nodes}
+    offered: Counter[str] = sum(map(Counter, offers.values()), Counter())
+    silent = [name for name, offer in offers.items() if not any(offer.values())]
+    has_dra = serving.dra.device_class in survey.device_classes
+    if serving.dra.enabled:
+        missing = f"serving.dra is enabled, but there is no DeviceClass {serving.dra.device_class}"
+        remedy = "Install NVIDIA's DRA driver on Kubernetes 1.34 or later, or correct the chart's serving.dra."
+        found = f"GPUs are claimed through the DeviceClass {serving.dra.device_class}"
+        yield check.ok(found) if has_dra else check.found(Level.FAILED, missing, remedy)
+    elif has_dra and not offered:
+        level = Level.FAILED if installed else Level.NOTE
+        yield check.found(level, "GPUs are offered through DRA alone", "Set the chart's serving.dra.enabled to true.")
+    elif not nodes:
+        remedy = (
+            "Add a GPU node with NVIDIA's driver, container toolkit and device plugin. If the pool is scaled to zero, "
+            "start one node for this check."
+        )
+        yield check.found(Level.FAILED, "no node offers a GPU, or has a label that says it has one", remedy)
+    else:
+        if offered:
+            amounts = ", ".join(f"{count} {name}" for name, count in sorted(offered.items()))
+            yield check.ok(f"{amounts} on {counted(len(nodes) - len(silent), 'node')}")
+        if silent:
+            remedy = "Install NVIDIA's device plugin, or read the log of its pod there. It needs a working driver."
+            message = f"no GPU is offered to pods on {counted(len(silent), 'GPU node')}"
+            yield check.found(Level.WARNING if offered else Level.FAILED, message, remedy, silent)
+        if offered and serving.gpu_resource not in offered:
+            message = f"models ask for {serving.gpu_resource}, which no node offers"
+            remedy = f"Set the chart's serving.gpuResource to one of: {listed(sorted(offered))}."
+            yield check.found(Level.WARNING, message, remedy)
+    shared = [node.name for node in nodes if node.labels.get(_SHARING_LABEL) == "mps"]
+    if shared and not (installed and installed.settings.mps):
+        level = Level.WARNING if installed else Level.NOTE
+        yield check.found(level, "GPUs are shared through MPS", "Set the chart's mps.enabled to true.", shared)
+
+
+def runtime_class(survey: Survey) -> Iterator[Finding]:
+    check, fitting = Check("runtime class"), fitting_preset(survey)
+    if installed := survey.installation:
+        pods = (agents["spec"]["template"]["spec"] for agents in installed.agent_sets)
+        needed = {pod.get("runtimeClassName"): "agent.gpuAccess.runtimeClassName" for pod in pods}
+        needed.setdefault(installed.settings.serving.runtime_class_name, "serving.runtimeClassName")
+    elif fitting:
+        needed = {fitting.runtime_class: "agent.gpuAccess.runtimeClassName"}
+    else:
+        return
+    if not any(needed):
+        yield check.ok("none is needed")
+    for name in filter(None, needed):
+        if name in survey.runtime_classes:
+            yield check.ok(f"{name} exists")
+            continue
+        others = f", only {listed(survey.runtime_classes)}" if survey.runtime_classes else ""
+        remedy = f"Create it, or set the chart's {needed[name]} to the class of NVIDIA's runtime, or to \"\" for none."
+        if fitting and fitting.runtime_class != name:
+            remedy += f" The preset {fitting.name} fits this cluster: `{fitting.flag}`."
+        yield check.found(
+            Level.FAILED, f"there is no RuntimeClass {name}{others}, so no pod that names it starts", remedy
+        )
+
+
+def pod_security(survey: Survey) -> Iterator[Finding]:
+    check, namespace, level = Check("Pod Security"), survey.namespace, survey.namespace_labels.get(_ENFORCE)
+    allow = f"`kubectl label --overwrite namespace {namespace} {_ENFORCE}=privileged`"
+    installed = survey.installation
+    runtimes = installed.settings.runtimes if installed else {}
+    if level == "privileged":
+        yield check.ok(f"namespace {namespace} allows privileged pods")
+    elif level:
+        message = f"namespace {namespace} enforces {level}, which refuses the agents: they mount the node's directories"
+        yield check.found(Level.FAILED, message, f"Run {allow}. Models' namespaces may stay restricted.")
+    elif any(map(survey.agent_pods, runtimes)):
+        yield check.ok(f"namespace {namespace} has admitted the agents")
+    else:
+        state = "names no level" if survey.namespace_labels else "does not exist yet"
+        level_of = Level.FAILED if installed and "PodSecurity" in str(installed.refusals) else Level.NOTE
+        first = "" if survey.namespace_labels else "create the namespace and "
+        remedy = f"The agents need the level privileged. If your cluster's default is stricter, {first}run {allow}."
+        yield check.found(level_of, f"namespace {namespace} {state}, so the cluster's default applies", remedy)
+
+
+def driver_upgrades(survey: Survey) -> Iterator[Finding]:
+    driver, installed = (survey.gpu_operator or {}).get("driver", {}), survey.installation
+    policy = driver.get("upgradePolicy", {})
+    is_automatic = driver.get("enabled", True) and policy.get("autoUpgrade")
+    has_empty_dirs = not installed or installed.settings.serving.empty_dirs
+    if is_automatic and has_empty_dirs and not policy.get("gpuPodDeletion", {}).get("deleteEmptyDir"):
+        yield Check("driver").found(
+            Level.WARNING,
+            "the GPU Operator's next driver upgrade will fail on each node that has a Triton pod, for its emptyDir",
+            "Set the GPU Operator's driver.upgradePolicy.gpuPodDeletion.deleteEmptyDir to true. With only ONNX models, "
+            "serving.emptyDirs=false in enginefleet's chart does too.",
+        )

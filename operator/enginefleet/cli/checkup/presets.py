@@ -1,0 +1,39 @@
+"""Which of the chart's presets fits a cluster. A test holds these facts to the presets' own files."""
+
+from dataclasses import dataclass
+
+from enginefleet.cli.checkup.survey import GKE_LABEL, PRESENT_LABEL, Survey
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    sign: str
+    """What shows that it fits."""
+    runtime_class: str = ""
+    node_label: str = PRESENT_LABEL
+
+    @property
+    def flag(self) -> str:
+        return f"-f charts/enginefleet/presets/{self.name}.yaml"
+
+
+def fitting_preset(survey: Survey) -> Preset | None:
+    """The GPU Operator brings its own toolkit and plugin to any cloud, so it counts before the nodes' image."""
+    nodes = survey.nodes_with_gpus
+    systems = [survey.operating_systems.get(node.name, "") for node in nodes]
+    if "security.openshift.io" in survey.api_groups:
+        return Preset("openshift", "this is OpenShift", "nvidia")
+    if survey.gpu_operator is not None:
+        if survey.gpu_operator.get("cdi", {}).get("nriPluginEnabled"):
+            return Preset("gpu-operator-nri", "NVIDIA's GPU Operator runs with its NRI plugin")
+        return Preset("gpu-operator", "NVIDIA's GPU Operator is installed", "nvidia")
+    if any(GKE_LABEL in node.labels for node in nodes):
+        return Preset("gke", "the GPU nodes are GKE's", node_label=GKE_LABEL)
+    for system, name in (("Bottlerocket", "eks-bottlerocket"), ("Amazon Linux 2023", "eks-al2023")):
+        # Bottlerocket's preset also suits AL2023, though not the other way round.
+        if any(found.startswith(system) for found in systems):
+            return Preset(name, f"GPU nodes run {system}")
+    if "nvidia" in survey.runtime_classes:
+        return Preset("gpu-operator", "the runtime class nvidia exists", "nvidia")
+    return None

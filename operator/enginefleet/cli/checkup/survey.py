@@ -1,0 +1,86 @@
+"""All that the checks know of a cluster."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+
+from enginefleet.api.gpunode import AgentReport
+from enginefleet.api.names import RUNTIME_LABEL
+from enginefleet.api.schema import Json
+from enginefleet.controller.settings import Settings
+from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
+
+VENDOR = "nvidia.com/"
+PRESENT_LABEL, GKE_LABEL = "nvidia.com/gpu.present", "cloud.google.com/gke-accelerator"
+_PCI_LABEL = "feature.node.kubernetes.io/pci-10de.present"
+
+
+@dataclass(frozen=True)
+class Installation:
+    operator: Json
+    """The Deployment."""
+    settings: Settings
+    lease: Json | None = None
+    agent_sets: Sequence[Json] = ()
+    pods: Sequence[Pod] = ()
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    """By the name of a DaemonSet or ReplicaSet, why it last could not create a pod."""
+
+
+@dataclass(frozen=True)
+class Monitoring:
+    servers: Sequence[Json] = ()
+    """The Prometheus objects."""
+    ours: Mapping[str, Sequence[Json]] = field(default_factory=dict)
+    """The chart's objects, by kind."""
+    refusal: str | None = None
+    """Why these could not be read."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    now: datetime
+    own_version: str
+    kubernetes: str
+    namespace: str
+    """Where the chart is, or is to go."""
+    namespace_labels: Mapping[str, str] = field(default_factory=dict)
+    api_groups: frozenset[str] = frozenset()
+    nodes: Sequence[Node] = ()
+    operating_systems: Mapping[str, str] = field(default_factory=dict)
+    gpu_nodes: Mapping[str, GpuNodeView] = field(default_factory=dict)
+    runtime_classes: Sequence[str] = ()
+    device_classes: Sequence[str] = ()
+    gpu_operator: Json | None = None
+    """The spec of its ClusterPolicy."""
+    current_definitions: Mapping[str, bool] = field(default_factory=dict)
+    """For each of our CRDs that exists, whether it has every field of this release."""
+    installation: Installation | None = None
+    monitoring: Monitoring | None = None
+    """None without the Prometheus operator."""
+
+    @cached_property
+    def nodes_with_gpus(self) -> list[Node]:
+        """By any sign, since each is missing when something else is broken."""
+        return [
+            node
+            for node in self.nodes
+            if any(name.startswith(VENDOR) and count for name, count in node.allocatable.items())
+            or "true" in (node.labels.get(PRESENT_LABEL), node.labels.get(_PCI_LABEL))
+            or GKE_LABEL in node.labels
+        ]
+
+    def reports(self, runtime: str) -> dict[str, AgentReport]:
+        """By node, from the agents that still have a pod there."""
+        found = {}
+        for node in self.nodes:
+            gpu_node = self.gpu_nodes.get(node.name)
+            if gpu_node and gpu_node.describes(node) and runtime in gpu_node.agents:
+                found[node.name] = gpu_node.agents[runtime]
+        manned = {pod.node for pod in self.agent_pods(runtime)}
+        return {name: report for name, report in found.items() if name in manned}
+
+    def agent_pods(self, runtime: str) -> list[Pod]:
+        pods = self.installation.pods if self.installation else ()
+        return [p for p in pods if p.role == Role.AGENT and p.metadata.labels.get(RUNTIME_LABEL) == runtime]

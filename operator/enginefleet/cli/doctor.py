@@ -1,0 +1,71 @@
+"""`enginefleet doctor`: whether a cluster is fit for enginefleet, before or after the install."""
+
+import sys
+from collections.abc import Sequence
+from http import HTTPStatus
+
+import click
+
+from enginefleet.cli.checkup import examine
+from enginefleet.cli.checkup.finding import Finding, Level, counted
+from enginefleet.cli.checkup.gather import gather
+from enginefleet.cli.checkup.presets import fitting_preset
+from enginefleet.cli.cluster import cluster_options
+from enginefleet.cli.output import echo_json, output_option, wrapped
+from enginefleet.kube.client import ApiError, Kube
+
+_COLOURS = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level.FAILED: "red"}
+_LEVEL_WIDTH, _CHECK_WIDTH = 9, 15
+
+
+@click.command()
+@click.option(
+    "--namespace",
+    "-n",
+    default="enginefleet",
+    show_default=True,
+    help="Where the chart is to go. Once it is installed, it is found.",
+)
+@output_option
+@cluster_options
+def doctor(kube: Kube, namespace: str, as_json: bool) -> None:
+    """Check a cluster, before or after the install. Exits 1 if a check fails."""
+    try:
+        survey = gather(kube, namespace)
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        raise click.ClickException(
+            f"doctor must read the whole cluster, so ask its administrator to run it. {error}\n"
+            "With rights in one namespace, `enginefleet explain MODEL` says what keeps a model from serving."
+        ) from error
+    findings = examine(survey)
+    is_sound = all(finding.level != Level.FAILED for finding in findings)
+    if as_json:
+        preset = fitting_preset(survey)
+        facts = {
+            "installed": bool(survey.installation),
+            "namespace": survey.namespace,
+            "preset": preset and preset.name,
+        }
+        echo_json({"sound": is_sound, **facts, "findings": [finding.to_json() for finding in findings]})
+    else:
+        is_in = "is installed in" if survey.installation else "is not installed yet. Checking for"
+        click.echo(f"enginefleet {is_in} namespace {survey.namespace}.\n")
+        _show(findings)
+    sys.exit(0 if is_sound else 1)
+
+
+def _show(findings: Sequence[Finding]) -> None:
+    indent = _LEVEL_WIDTH + _CHECK_WIDTH
+    for finding in findings:
+        line = wrapped(f"{finding.level:{_LEVEL_WIDTH}}{finding.check:{_CHECK_WIDTH}}", finding.message, indent)
+        click.echo(click.style(line[:_LEVEL_WIDTH], fg=_COLOURS[finding.level]) + line[_LEVEL_WIDTH:])
+        for evidence in finding.evidence:
+            if evidence not in finding.message:
+                click.echo(f"{'':{indent}}| {evidence}")
+        if finding.remedy:
+            click.echo(wrapped(f"{'':{indent}}Remedy: ", finding.remedy, indent + 2))
+    failed, warned = (sum(finding.level == level for finding in findings) for level in (Level.FAILED, Level.WARNING))
+    verdict = f"{counted(failed, 'check')} failed" if failed else "No check failed"
+    click.echo(f"\n{verdict}{', with ' + counted(warned, 'warning') if warned else ''}.")
