@@ -9,7 +9,7 @@ from pathlib import Path
 
 from enginefleet.agent.artifacts import ArtifactCache, Entry, owner_of
 from enginefleet.agent.disk import SEARCH_ONLY, Scratch
-from enginefleet.agent.published import Published
+from enginefleet.agent.published import REVISIONS_DIRECTORY, Published
 from enginefleet.api.gpunode import Assignment
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Scope
@@ -34,7 +34,7 @@ class Cache:
         self.scratch = Scratch(directory / "scratch")
         self.sources = ArtifactCache(directory / "sources", self.scratch)
         self.engines = ArtifactCache(directory / "engines", self.scratch)
-        self.published = Published(directory / "revisions", self.scratch)
+        self.published = Published(directory / REVISIONS_DIRECTORY, self.scratch)
         self._needed: set[str] = set()
         self._removing = threading.Lock()
 

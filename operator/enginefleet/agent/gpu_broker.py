@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
+from enginefleet.agent.budget import Budgeter
 from enginefleet.agent.gpu_choice import Reserve, Use, choose_gpu
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.orders import Order, Wait
@@ -19,8 +20,8 @@ _YIELD_SECONDS = 3
 
 
 class GpuBroker:
-    def __init__(self, settings: AgentSettings, pod_resources: PodResources) -> None:
-        self._settings, self._pod_resources = settings, pod_resources
+    def __init__(self, settings: AgentSettings, pod_resources: PodResources, budgeter: Budgeter) -> None:
+        self._settings, self._pod_resources, self._budgeter = settings, pod_resources, budgeter
         self._locks = ExitStack()
         self._reserving_since: float | None = None
         self._yielding_until = 0.0
@@ -30,11 +31,10 @@ class GpuBroker:
         now = time.monotonic()
         if now < self._yielding_until:
             return Wait(WaitReason.QUEUED, "waiting pods get the GPU first")
-        allocations = self._pod_resources.read()
         may_reserve = now - (self._reserving_since or now) < _RESERVE_SECONDS
         building: set[str] = set()
         while True:
-            choice = choose_gpu(order, allocations, inventory.free_bytes, building, failed_on, may_reserve)
+            choice = self._choose(order, inventory, building, failed_on, may_reserve=may_reserve)
             wanted = choice.gpu_uuids if isinstance(choice, Use) else ()
             if not (locked := {uuid for uuid in wanted if not self._try_lock(uuid)}):
                 break
@@ -51,13 +51,24 @@ class GpuBroker:
         """Whether `acquire` would only begin to ask for a holder."""
         if self.reservation:
             return False
-        choice = choose_gpu(order, self._pod_resources.read(), inventory.free_bytes, (), (), may_reserve=True)
+        choice = self._choose(order, inventory, may_reserve=True)
         return isinstance(choice, Reserve)
 
     def obstacle(self, order: Order, inventory: Inventory) -> Wait | None:
         """What would stop a build here, so that the operator can ask another node."""
-        choice = choose_gpu(order, self._pod_resources.read(), inventory.free_bytes, (), (), may_reserve=False)
+        choice = self._choose(order, inventory, may_reserve=False)
         return choice if isinstance(choice, Wait) else None
+
+    def borrow(self, uuids: Collection[str]) -> bool:
+        """Lock these, and leave them to the scheduler."""
+        if not (is_locked := all(map(self._try_lock, uuids))):
+            self._locks.close()
+        return is_locked
+
+    def is_taken(self, uuids: Collection[str]) -> bool:
+        """Whether a pod has one of these now. Any thread may ask."""
+        allocations = self._pod_resources.read()
+        return allocations is not None and any(uuid in allocations.serving for uuid in uuids)
 
     def unlock(self, *, pods_are_waiting: bool) -> None:
         """Keeps the reservation for the next build, unless pods should have the GPU."""
@@ -68,6 +79,19 @@ class GpuBroker:
 
     def drop_reservation(self) -> None:
         self.reservation = self._reserving_since = None
+
+    def _choose(
+        self,
+        order: Order,
+        inventory: Inventory,
+        building: Collection[str] = (),
+        failed_on: Collection[str] = (),
+        *,
+        may_reserve: bool,
+    ) -> Use | Reserve | Wait:
+        allocations = self._pod_resources.read()
+        budget = self._budgeter.budget(order, allocations)
+        return choose_gpu(order, allocations, inventory.free_bytes, building, failed_on, may_reserve, budget)
 
     def _try_lock(self, uuid: str) -> bool:
         # Beside the runtimes' directories, whose names cannot hold a dot. The kernel frees it if we die.

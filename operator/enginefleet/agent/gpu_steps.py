@@ -21,7 +21,7 @@ from enginefleet.transfer.watch import Check
 class GpuSteps:
     def __init__(self, order: Order, cache: Cache, children: Children, watchdog: Watchdog) -> None:
         self._order, self._cache, self._children, self._watchdog = order, cache, children, watchdog
-        self._revision = order.assignment.revision
+        self._revision = order.revision
         self._format = FORMATS[self._revision.format]
 
     def prepare(self, *, will_compile: bool) -> None:
@@ -41,7 +41,7 @@ class GpuSteps:
                 lend = partial(copy_result, timing_cache, child.directory / TIMING_CACHE_FILE)
                 self._watchdog.run("copying the timing cache", lend)
             self.prepare(will_compile=False)
-            child.run(Task(model=assignment.model, revision=revision, source=source.files))
+            child.run(self._task(source).replace(revision=revision))
             with at_stage(Stage.BUILD, Scope.NODE):
                 collect = partial(_collect, child.directory, files, timing_cache)
                 built = self._watchdog.run("copying the new engine", collect)
@@ -49,13 +49,19 @@ class GpuSteps:
                 return self._cache.engines.add(self._order.engine_key, built, self._order.owner)
 
     @at_stage(Stage.VERIFY)
-    def verify(self, source: Artifact, engine: Artifact) -> Verified:
-        model = self._order.assignment.model
+    def verify(self, source: Artifact, engine: Artifact, *, steady: bool) -> Verified:
+        task = self._task(source).replace(engine=engine.files, steady=steady)
         with self._children.take(self._format.verify_step) as child:
-            child.run(Task(model=model, revision=self._revision, source=source.files, engine=engine.files))
+            # A line of log for each request would be timed too.
+            child.run(task.replace(verbose=task.verbose and not steady))
             verified = Verified.model_validate_json(read_result(child.directory / VERIFIED_FILE))
         check_size("the model's inputs, outputs and profiles", verified.interface)
         return verified
+
+    def _task(self, source: Artifact) -> Task:
+        assignment = self._order.assignment
+        task = Task.on_class(self._order.gpu_class, assignment.model, assignment.revision, source.files)
+        return task.replace(verbose=assignment.verbose_log)
 
 
 def _collect(work: Path, files: Path, timing_cache: Path, check: Check) -> Artifact:

@@ -12,7 +12,7 @@ from enginefleet.agent.cache import Cache
 from enginefleet.agent.children import Children
 from enginefleet.agent.copying import Copier
 from enginefleet.agent.faults import COPY_FAULTS, DISK_FAULTS, JobError, at_stage
-from enginefleet.agent.gpu_choice import Use
+from enginefleet.agent.gpu_choice import CONTEXT_BYTES, Use
 from enginefleet.agent.gpu_steps import GpuSteps
 from enginefleet.agent.orders import Order
 from enginefleet.agent.publishing import check_plugins, publish
@@ -20,11 +20,14 @@ from enginefleet.agent.sandbox import Sandbox
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.watchdog import CancelledError, Watchdog
 from enginefleet.api.gpunode import EngineState
+from enginefleet.api.network import SpeedBasis
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.task import Verified
+from enginefleet.engine.task import BUILT_FILE, Built, Verified
 
 logger = logging.getLogger(__name__)
+
+_MORE_ROOM = 1.5  # than a build had that ran out of it, before it is tried again beside a pod
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,13 @@ class Activity:
     progress: int | None = None
 
 
+class _NoRoomError(CancelledError):
+    """No failure: the job stops short of the memory that belongs to a pod, and waits for more."""
+
+
 class Job(threading.Thread):
+    _log_mode = "w"
+
     def __init__(
         self,
         order: Order,
@@ -43,14 +52,17 @@ class Job(threading.Thread):
         settings: AgentSettings,
         cache: Cache,
         on_change: Callable[[], None],
+        is_taken: Callable[[], bool],
     ) -> None:
         super().__init__(daemon=True)
         self.order, self.gpu_uuids = order, gpu.gpu_uuids
         self.activity = Activity(EngineState.FETCHING, "copying the model")
         self.problem: Problem | None = None
+        self.needed_bytes: int | None = None
+        """Set if it stopped since its GPU has less room than this."""
         self.done = False
         self.cancelled = threading.Event()
-        self._workspace_mib, self._may_compile = gpu.workspace_mib, may_compile
+        self._gpu, self._may_compile, self._is_taken = gpu, may_compile, is_taken
         self._settings, self._cache, self._on_change = settings, cache, on_change
         self._watchdog = Watchdog(self.cancelled, order.assignment.timeout_seconds)
         self._copier = Copier(order, settings, cache, self._watchdog)
@@ -59,8 +71,10 @@ class Job(threading.Thread):
         try:
             with at_stage(Stage.CHECK, Scope.NODE), closing(Children(self._sandbox(), self._cache.scratch)) as children:
                 self._deliver(GpuSteps(self.order, self._cache, children, self._watchdog))
+        except _NoRoomError:
+            logger.info("%s: does not fit beside the pods on its GPU", self.order)
         except CancelledError:
-            logger.info("%s: cancelled, since it is no longer assigned", self.order)
+            logger.info("%s: cancelled", self.order)
         except JobError as error:
             self.problem = error.problem
         finally:
@@ -70,7 +84,8 @@ class Job(threading.Thread):
     def _sandbox(self) -> Sandbox:
         log = self._cache.log(self.order.owner, self.order.assignment.revision.name, self.order.gpu_class)
         log.parent.mkdir(parents=True, exist_ok=True)
-        log.write_text(f"{self.order}, using {', '.join(self.gpu_uuids)}\n")
+        with log.open(self._log_mode) as file:
+            print(f"{self.order}, using {', '.join(self.gpu_uuids)}", file=file)
         return Sandbox(
             self.gpu_uuids,
             self.order.assignment.timeout_seconds,
@@ -127,11 +142,31 @@ class Job(threading.Thread):
 
     def _compile(self, steps: GpuSteps, source: Artifact) -> tuple[Artifact, str]:
         self._report(EngineState.BUILDING, "starting", 0)
-        return steps.compile(source, self._workspace_mib), "Compiled"
+        try:
+            return steps.compile(source, self._gpu.workspace_mib), "Compiled"
+        except JobError as error:
+            is_our_limit = self._gpu.workspace_mib != self.order.revision.engine.workspace_mib
+            lacks_memory = error.problem.reason in (Reason.GPU_OUT_OF_MEMORY, Reason.WORKSPACE_TOO_SMALL)
+            if self._gpu.room_bytes and is_our_limit and lacks_memory:
+                self._demand(int(_MORE_ROOM * self._gpu.room_bytes))
+            raise
 
+    @at_stage(Stage.VERIFY)
     def _verify(self, steps: GpuSteps, source: Artifact, engine: Artifact) -> Verified:
+        built, assignment = Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()), self.order.assignment
+        self._demand(CONTEXT_BYTES + built.gpu_bytes(self.order.revision.triton.instance_count))
         self._report(EngineState.VERIFYING, "testing through Triton")
-        return steps.verify(source, engine)
+        steady = assignment.steady_speed and not assignment.verbose_log
+        verified = steps.verify(source, engine, steady=steady)
+        if (speed := verified.measurements.speed) and (self._gpu.is_shared or self._is_taken()):
+            marked = verified.measurements.replace(speed=speed.replace(basis=SpeedBasis.BUSY_GPU))
+            return verified.replace(measurements=marked)
+        return verified
+
+    def _demand(self, needed_bytes: int) -> None:
+        if self._gpu.room_bytes is not None and needed_bytes > self._gpu.room_bytes:
+            self.needed_bytes = needed_bytes
+            raise _NoRoomError
 
     def _report(self, state: EngineState, message: str, progress: int | None = None) -> None:
         previous, self.activity = self.activity, Activity(state, message[:200], progress)

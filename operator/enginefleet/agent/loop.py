@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
+from enginefleet.agent.budget import Budgeter
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.faults import DISK_FAULTS, problem_of
 from enginefleet.agent.gpu_broker import GpuBroker
+from enginefleet.agent.gpu_choice import Allocations, Use
 from enginefleet.agent.inventory import Inventory, Surveyor
 from enginefleet.agent.job import Activity, Job
 from enginefleet.agent.ledger import Ledger
 from enginefleet.agent.orders import Key, Order, Wait, may_compile, missing_input, orders_of
 from enginefleet.agent.pod_resources import PodResources
 from enginefleet.agent.published import EngineManifest
+from enginefleet.agent.retiming import Retimer, RetimingJob
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, GpuNodeSpec
 from enginefleet.api.names import holder_prefix
@@ -34,7 +38,8 @@ class Agent:
             settings.pod_resources_socket, holder_prefix(settings.node, settings.runtime_name)
         )
         self._pod_resources.follow(wake)
-        self._broker = GpuBroker(settings, self._pod_resources)
+        self._budgeter, self._retimer = Budgeter(settings.cache), Retimer()
+        self._broker = GpuBroker(settings, self._pod_resources, self._budgeter)
         self._ledger = Ledger(earlier)
         self._job: Job | None = None
 
@@ -67,11 +72,14 @@ class Agent:
             # A retry would only fail on the same plan again.
             if lifted.problem.stage == Stage.VERIFY and lifted.problem.reason not in DISK_FAULTS:
                 self._cache.engines.remove(order.engine_key)
+        self._budgeter.refresh(spec.revisions if spec else [], unmet)
         blocker = next((problem for problem in problems if problem.reason != Reason.GPU_LOST), inventory.doubt)
         doing = {order.key: self._advance(order, blocker) for order in unmet}
         waits = {wait.reason for wait in doing.values() if isinstance(wait, Wait)}
         if not self._job and WaitReason.RESERVING_GPU not in waits:
             self._broker.drop_reservation()
+        is_wanted = bool(blocker or waits & {WaitReason.QUEUED, WaitReason.RESERVING_GPU})
+        self._retime([order for order in orders if order.key not in doing], manifests, inventory, give_way=is_wanted)
 
         engines = [
             self._ledger.report(order, doing[order.key]) if order.key in doing else self._ready(manifests[order.key])
@@ -86,7 +94,12 @@ class Agent:
         held = sum(manifest.revision == assignment.revision.name for manifest in self._cache.published.manifests())
         self._job = None
         self._broker.unlock(pods_are_waiting=assignment.urgent and held >= len(assignment.engines))
-        if job.problem:
+        if isinstance(job, RetimingJob):
+            if not job.cancelled.is_set():
+                self._retimer.finish(job.order)
+        elif job.needed_bytes:
+            self._budgeter.note_need(job.order, job.needed_bytes)
+        elif job.problem:
             self._ledger.record(job.order, job.problem, job.gpu_uuids)
             self._surveyor.distrust(job.gpu_uuids)
             if job.problem.reason == Reason.ENGINE_CORRUPT:
@@ -105,7 +118,7 @@ class Agent:
 
     def _advance(self, order: Order, blocker: Problem | None) -> Activity | Wait | None:
         """Start this order's job if it can start. None means that it has failed and is not due."""
-        if self._job and self._job.order.key == order.key:
+        if self._job and self._job.order.key == order.key and not isinstance(self._job, RetimingJob):
             return self._job.activity
         failure = self._ledger.last_failure(order)
         if failure and not failure.is_due(time.monotonic()):
@@ -127,9 +140,26 @@ class Agent:
         choice = self._broker.acquire(order, inventory, failure.gpu_uuids if failure else ())
         if isinstance(choice, Wait):
             return choice
-        self._job = Job(order, choice, may_compile(order, failure), self._settings, self._cache, self._wake)
+        return self._start(Job, order, choice, may_compile(order, failure)).activity
+
+    def _retime(
+        self, met: Sequence[Order], manifests: Mapping[Key, EngineManifest], inventory: Inventory, *, give_way: bool
+    ) -> None:
+        self._retimer.observe(inventory.gpus, self._pod_resources.latest, now := time.monotonic())
+        if give_way and isinstance(self._job, RetimingJob):
+            self._job.cancelled.set()
+        if give_way or self._job:
+            self._retimer.interrupt()
+            return
+        ours = [order for order in met if order.assignment.revision.runtime == self._settings.runtime]
+        if (due := self._retimer.next_due(ours, manifests, now)) and self._broker.borrow(due[1]):
+            self._start(RetimingJob, due[0], Use(tuple(due[1])), False)
+
+    def _start(self, kind: type[Job], order: Order, gpu: Use, compiles: bool) -> Job:
+        is_taken = partial(self._broker.is_taken, gpu.gpu_uuids)
+        self._job = kind(order, gpu, compiles, self._settings, self._cache, self._wake, is_taken)
         self._job.start()
-        return self._job.activity
+        return self._job
 
     def _ready(self, manifest: EngineManifest) -> EngineReport:
         shareable = self._cache.engines.get(manifest.engine_key)
@@ -164,5 +194,14 @@ class Agent:
             sources=[entry.key for entry in self._cache.sources.entries()],
             reservation=self._broker.reservation,
             free_gpus=dict(allocations.free) if allocations else None,
+            pod_classes=_pod_classes(inventory, allocations) if allocations else {},
             features=list(FEATURES),
         )
+
+
+def _pod_classes(inventory: Inventory, allocations: Allocations) -> dict[str, str]:
+    classes = {gpu.uuid: gpu.gpu_class for gpu in inventory.gpus}
+    if len(set(classes.values())) < 2:
+        return {}
+    servers = (tenant for tenant in allocations.tenants if tenant.is_triton and tenant.gpu_uuid in classes)
+    return {f"{tenant.namespace}/{tenant.pod}": classes[tenant.gpu_uuid] for tenant in servers}

@@ -10,6 +10,7 @@ from enginefleet.agent.published import EngineManifest
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
@@ -35,6 +36,11 @@ class Order:
     @property
     def key(self) -> Key:
         return self.assignment.revision.name, self.gpu_class
+
+    @property
+    def revision(self) -> Revision:
+        """With the options that hold on this class."""
+        return self.assignment.revision.for_class(self.gpu_class)
 
     @property
     def owner(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from enginefleet.agent.gpu_choice import Allocations
+from enginefleet.agent.gpu_choice import Allocations, Tenant
 from enginefleet.agent.podresources_pb2 import (
     AllocatableResourcesResponse,
     ContainerDevices,
@@ -75,16 +75,21 @@ def _allocations(
 ) -> Allocations:
     taken: set[tuple[str, str]] = set()
     held: set[tuple[str, str]] = set()
+    tenants: set[Tenant] = set()
     holder_pods = 0
     for pod in listed.pod_resources:
         for container in pod.containers:
             gpus = _gpus(container.devices)
             holder_pods += bool(gpus and container.name == HOLDER_CONTAINER and pod.name.startswith(holder_prefix))
-            (held if container.name in (HOLDER_CONTAINER, PLACEHOLDER_CONTAINER) else taken).update(gpus)
+            if container.name in (HOLDER_CONTAINER, PLACEHOLDER_CONTAINER):
+                held.update(gpus)
+            else:
+                taken.update(gpus)
+                tenants.update(Tenant(pod.namespace, pod.name, container.name, uuid) for uuid in _uuids(gpus))
     offered = _gpus(allocatable.devices)
     free = [resource for resource, _ in offered - taken]
     counts = {resource: free.count(resource) for resource, _ in sorted(offered)}
-    return Allocations(_uuids(taken), _uuids(held), holder_pods, counts)
+    return Allocations(_uuids(taken), _uuids(held), holder_pods, counts, tenants)
 
 
 def _gpus(groups: Iterable[ContainerDevices]) -> set[tuple[str, str]]:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$enginefleet/agent/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources\"H\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"\x1d\n\x1b\x41llocatableResourcesRequest\"E\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices2\xb5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$enginefleet/agent/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"\x1d\n\x1b\x41llocatableResourcesRequest\"E\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices2\xb5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,15 +36,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTPODRESOURCESRESPONSE']._serialized_start=71
   _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=138
   _globals['_PODRESOURCES']._serialized_start=140
-  _globals['_PODRESOURCES']._serialized_end=212
-  _globals['_CONTAINERRESOURCES']._serialized_start=214
-  _globals['_CONTAINERRESOURCES']._serialized_end=287
-  _globals['_CONTAINERDEVICES']._serialized_start=289
-  _globals['_CONTAINERDEVICES']._serialized_end=350
-  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_start=352
-  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=381
-  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=383
-  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=452
-  _globals['_PODRESOURCESLISTER']._serialized_start=455
-  _globals['_PODRESOURCESLISTER']._serialized_end=636
+  _globals['_PODRESOURCES']._serialized_end=231
+  _globals['_CONTAINERRESOURCES']._serialized_start=233
+  _globals['_CONTAINERRESOURCES']._serialized_end=306
+  _globals['_CONTAINERDEVICES']._serialized_start=308
+  _globals['_CONTAINERDEVICES']._serialized_end=369
+  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_start=371
+  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=400
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=402
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=471
+  _globals['_PODRESOURCESLISTER']._serialized_start=474
+  _globals['_PODRESOURCESLISTER']._serialized_end=655
 # @@protoc_insertion_point(module_scope)

@@ -1,6 +1,7 @@
 """The revision directories that pods mount."""
 
 import io
+import os
 import shutil
 import zipfile
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from pydantic import ValidationError
 
 from enginefleet.agent.disk import ABSENT, Scratch, listing
+from enginefleet.api.network import Measurements
 from enginefleet.api.runtime import Plugin
 from enginefleet.api.schema import Schema
 from enginefleet.engine.repository import Repository
@@ -20,6 +22,7 @@ from enginefleet.serving.command import REPOSITORY_DIRECTORY
 from enginefleet.serving.launcher import LAUNCHER_FILE
 from enginefleet.transfer.tree import file_digest
 
+REVISIONS_DIRECTORY = "revisions"
 _MANIFEST_FILE = "manifest.json"
 
 
@@ -56,6 +59,14 @@ def checksums(repository: Repository, engine: Mapping[str, str], source: Mapping
     }
 
 
+def manifests_in(revisions: Path) -> list[EngineManifest]:
+    found = []
+    for engine in (engine for revision in listing(revisions) for engine in listing(revision / "engines")):
+        with suppress(*ABSENT, ValidationError):  # as good as absent, so it is built again
+            found.append(EngineManifest.model_validate_json((engine / _MANIFEST_FILE).read_bytes()))
+    return found
+
+
 class Published:
     def __init__(self, directory: Path, scratch: Scratch) -> None:
         self._directory, self._scratch = directory, scratch
@@ -65,11 +76,7 @@ class Published:
         return {path.name for path in listing(self._directory)}
 
     def manifests(self) -> list[EngineManifest]:
-        found = []
-        for engine in (engine for revision in listing(self._directory) for engine in listing(revision / "engines")):
-            with suppress(*ABSENT, ValidationError):  # as good as absent, so it is built again
-                found.append(EngineManifest.model_validate_json((engine / _MANIFEST_FILE).read_bytes()))
-        return found
+        return manifests_in(self._directory)
 
     def publish(self, manifest: EngineManifest, engine: Path, source: Path, plugins: list[Plugin]) -> None:
         target = self._engine_directory(manifest)
@@ -83,6 +90,17 @@ class Published:
                 shutil.copyfile(plugin.path, staged / name)
             (staged / _MANIFEST_FILE).write_text(manifest.model_dump_json(by_alias=True, indent=2))
             self._scratch.install(staged, target)
+
+    def amend(self, key: tuple[str, str], measurements: Measurements) -> None:
+        """By revision and class. A launcher reads either the old manifest or the new one."""
+        for manifest in self.manifests():
+            if (manifest.revision, manifest.gpu_class) == key:
+                amended = manifest.replace(verified=manifest.verified.replace(measurements=measurements))
+                with self._scratch.directory() as staged:
+                    with (staged / _MANIFEST_FILE).open("w") as draft:
+                        print(amended.model_dump_json(by_alias=True, indent=2), file=draft, flush=True)
+                        os.fsync(draft.fileno())
+                    (staged / _MANIFEST_FILE).replace(self._engine_directory(manifest) / _MANIFEST_FILE)
 
     def vouch_for(self, manifest: EngineManifest, engine: Path, source: Path, recheck: str) -> None:
         """The job has just hashed these files, so `is_whole` need not."""

@@ -1,6 +1,6 @@
 import pytest
 
-from enginefleet.agent.gpu_choice import Allocations, Reserve, Use, choose_gpu
+from enginefleet.agent.gpu_choice import Allocations, Budget, Reserve, Use, choose_gpu
 from enginefleet.agent.orders import Wait
 from tests.unit.agent.orders import order
 
@@ -11,7 +11,21 @@ CASES = {
     "the held GPU is used": ({"allocations": Allocations(held={"b"}, holder_pods=1)}, Use(("b",))),
     "no holder came": ({"may_reserve": False}, Use(("a",))),
     "free before serving": ({"allocations": Allocations(serving={"a"}), "may_reserve": False}, Use(("b",))),
-    "sharing stays within free memory": ({"allocations": BOTH, "free": (2, 4)}, Use(("b",), 3072)),
+    "sharing stays within free memory": ({"allocations": BOTH, "free": (2, 4)}, Use(("b",), 3072, True, 4 << 30)),
+    "a pod keeps what it may yet need": (
+        {"allocations": BOTH, "free": (9, 9), "budget": Budget({"a": 9 << 30, "b": 6 << 30})},
+        Use(("b",), 2560, True, 3584 << 20),
+    ),
+    "what a pod has taken already counts once": (
+        {"allocations": BOTH, "free": (0, 3.5), "budget": Budget({"b": 6 << 30})},
+        Use(("b",), 2560, True, 3584 << 20),
+    ),
+    "a stranger's memory is not the pod's": (
+        {"allocations": BOTH, "free": (0, 6.5), "budget": Budget({"b": 6 << 30}, unknown={"b"})},
+        "WaitingForGpuMemory",
+    ),
+    "a known need is waited for": ({"allocations": BOTH, "budget": Budget(known_need=11 << 30)}, "WaitingForGpuMemory"),
+    "an idle GPU may try whatever is known": ({"budget": Budget(known_need=11 << 30)}, Reserve(1)),
     "sharing is forbidden": ({"allocations": BOTH, "share_gpu": False}, "WaitingForGpu"),
     "too little memory": ({"free": (2, 2), "source_bytes": 1 << 30}, "GPUOutOfMemory"),
     "an idle GPU may try a model of any size": ({"source_bytes": 1 << 40}, Reserve(1)),
@@ -27,8 +41,9 @@ CASES = {
 
 
 def choose(allocations=Allocations(), free=(10, 10), building="", failed_on="", may_reserve=True, **fields):  # noqa: B008
-    free_bytes = {uuid: gib << 30 for uuid, gib in zip("ab", free, strict=True)}
-    choice = choose_gpu(order(**fields), allocations, free_bytes, set(building), failed_on, may_reserve)
+    budget = fields.pop("budget", Budget())
+    free_bytes = {uuid: int(gib * 2**30) for uuid, gib in zip("ab", free, strict=True)}
+    choice = choose_gpu(order(**fields), allocations, free_bytes, set(building), failed_on, may_reserve, budget)
     return choice.reason if isinstance(choice, Wait) else choice
 
 
