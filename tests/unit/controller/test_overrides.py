@@ -1,0 +1,26 @@
+"""What a change to `classOverrides` asks of the nodes."""
+
+from tests.unit.controller.world import A100, L4, serving
+
+FP32_ON_L4 = [{"selector": {"products": ["L4"]}, "precision": "fp32"}]
+
+
+def test_only_the_class_that_matches_compiles():
+    world = serving({"a": [A100], "l": [L4]}, ["a"], build={"precision": "fp16"})
+    world.edit(classOverrides=FP32_ON_L4)
+    assert (world.compilers(), list(world.feeders())) == (["l"], ["a"])
+
+
+def test_an_agent_that_would_drop_the_overrides_gets_no_order():
+    world = serving({"a": [A100], "l": [L4]}, ["a"])
+    world.change_agent("l", features=[name for name in world.agent("l").features if name != "ClassOverrides"])
+    world.edit(classOverrides=FP32_ON_L4)
+    assert list(world.orders()) == [("a", "a100-sm80")]
+    assert world.status.gpu_classes[1].reason == "WaitingForAgent"
+
+
+def test_a_router_asks_for_steady_speeds():
+    world = serving({"a": [A100]}, ["a"])
+    assert not world.assignment("a").steady_speed
+    world.edit(router={"enabled": True})
+    assert world.assignment("a").steady_speed
