@@ -14,7 +14,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest e2e -m 'not long'
 
 test-long: $(INSTALLED)
-	$(BIN)/pytest e2e -m long
+	$(BIN)/pytest tests e2e --ignore=tests/gpu -m long
 
 test-local: test-unit test-engine test-api
 
@@ -28,13 +28,13 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 test-unit: $(INSTALLED)
-	$(BIN)/pytest tests/unit --ignore=tests/unit/engine
+	$(BIN)/pytest tests/unit --ignore=tests/unit/engine -m 'not long'
 
 test-engine: $(INSTALLED)
-	$(BIN)/pytest tests/unit/engine tests/contract
+	$(BIN)/pytest tests/unit/engine tests/contract -m 'not long'
 
 test-api: $(INSTALLED)
-	$(BIN)/pytest tests --ignore=tests/unit --ignore=tests/contract --ignore=tests/gpu
+	$(BIN)/pytest tests --ignore=tests/unit --ignore=tests/contract --ignore=tests/gpu -m 'not long'
 
 test-e2e: $(INSTALLED)
 	$(BIN)/pytest e2e

@@ -68,14 +68,20 @@ spec:
             properties:
               storageUri:
                 description: 'The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
-                  `gs://BUCKET/OBJECT` or `pvc://CLAIM/PATH`. External data is fetched from beside it. For `tensorrt-llm`,
-                  the checkpoint''s directory, such as `hf://OWNER/REPO`.'
+                  `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]` or `pvc://CLAIM/PATH`. External data
+                  is fetched from beside it. For `tensorrt-llm`, the checkpoint''s directory, such as `hf://OWNER/REPO`.'
                 maxLength: 4096
                 type: string
               sha256:
                 pattern: ^[0-9a-fA-F]{64}$
                 type: string
                 description: The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`.
+                maxLength: 4096
+              digest:
+                pattern: ^[0-9a-fA-F]{64}$
+                type: string
+                description: The digest that all the model's files together must have, in any format. It is the
+                  value of `status.source.digest`, and `enginefleet validate --model` prints it.
                 maxLength: 4096
               secretName:
                 type: string

@@ -47,10 +47,14 @@ class Placement(Schema):
 class Source(Schema):
     storage_uri: str = Field(max_length=4096)
     """The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
-    `gs://BUCKET/OBJECT` or `pvc://CLAIM/PATH`. External data is fetched from beside it.
+    `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]` or `pvc://CLAIM/PATH`. External data is fetched from
+    beside it.
     For `tensorrt-llm`, the checkpoint's directory, such as `hf://OWNER/REPO`."""
     sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
     """The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`."""
+    digest: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
+    """The digest that all the model's files together must have, in any format. It is the value of
+    `status.source.digest`, and `enginefleet validate --model` prints it."""
     secret_name: str | None = None
     """A Secret in the model's namespace with credentials, a proxy or a CA for the download."""
     source_resources: Resources | None = None
@@ -145,7 +149,9 @@ class InferenceModel(Resource):
         refetch = self.metadata.annotations.get(REFETCH_ANNOTATION, "")
         spec = self.spec
         samples = [spec.validation.samples_uri] if spec.validation.samples_uri else []
-        return fingerprint([spec.model_format.name, spec.storage_uri, (spec.sha256 or "").lower(), refetch, *samples])
+        digest = [["digest", spec.digest.lower()]] if spec.digest else []
+        sha256 = (spec.sha256 or "").lower()
+        return fingerprint([spec.model_format.name, spec.storage_uri, sha256, refetch, *samples, *digest])
 
     @property
     def transfer_token(self) -> str:
