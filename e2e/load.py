@@ -23,8 +23,8 @@ class Tally:
 
 
 @contextmanager
-def steady_load(fleet: Fleet, name: str) -> Iterator[dict[str, Tally]]:
-    """One gRPC client on one channel throughout, and one HTTP client that renews its connection."""
+def steady_load(fleet: Fleet, name: str, *, keep_alive: bool = False) -> Iterator[dict[str, Tally]]:
+    """One gRPC client on one channel throughout, and one HTTP client that renews its connection, or keeps it."""
     stop, deadline = threading.Event(), time.monotonic() + _LONGEST_RUN_SECONDS
     tallies = {"grpc": Tally(), "http": Tally()}
     addresses = {protocol: fleet.address(name, protocol) for protocol in tallies}
@@ -42,7 +42,9 @@ def steady_load(fleet: Fleet, name: str) -> Iterator[dict[str, Tally]]:
     with addresses["grpc"] as grpc, addresses["http"] as http:
         clients = [
             threading.Thread(target=run, args=("grpc", grpc, _LONGEST_RUN_SECONDS)),
-            threading.Thread(target=run, args=("http", http, _HTTP_CONNECTION_SECONDS)),
+            threading.Thread(
+                target=run, args=("http", http, _LONGEST_RUN_SECONDS if keep_alive else _HTTP_CONNECTION_SECONDS)
+            ),
         ]
         for client in clients:
             client.start()

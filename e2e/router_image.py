@@ -1,12 +1,11 @@
 """The router's image: the chart's own where Docker can pull it, and otherwise Debian's HAProxy with its libraries."""
 
-import re
 import shutil
 from pathlib import Path
 
 from e2e.cluster import toolchain
 from e2e.cluster.image_builder import docker_runs, ensure_from
-from e2e.cluster.shell import digest, run
+from e2e.cluster.shell import digest
 from enginefleet.controller.settings import RouterSettings
 
 # The official image's path, user and stop signal.
@@ -22,14 +21,13 @@ def router_image() -> str:
     if docker_runs():
         official = f"FROM {RouterSettings().image}"
         return ensure_from("haproxy", digest(official), official, lambda context: None)
-    program, environment = toolchain.haproxy()
+    usr = toolchain.haproxy_root() / "usr"
 
     def fill(context: Path) -> None:
-        linked = run("env", *(f"{name}={value}" for name, value in environment.items()), "ldd", program)
-        files = {f"usr/lib/{name}": path for name, path in re.findall(r"(\S+) => (/\S+)", linked)}
-        files |= {path.lstrip("/"): path for path in re.findall(r"^\s*(/\S+) \(", linked, re.MULTILINE)}
-        for place, path in (files | {"usr/local/sbin/haproxy": program}).items():
-            (context / "root" / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, context / "root" / place)
+        root = context / "root"
+        shutil.copytree(usr / "lib", root / "usr/lib", symlinks=True, ignore=shutil.ignore_patterns("gconv"))
+        (root / "lib64").symlink_to("usr/lib/x86_64-linux-gnu")
+        (root / "usr/local/sbin").mkdir(parents=True)
+        shutil.copy(usr / "sbin/haproxy", root / "usr/local/sbin")
 
-    return ensure_from("haproxy", digest(_FROM_DEBIAN, program), _FROM_DEBIAN, fill)
+    return ensure_from("haproxy", digest(_FROM_DEBIAN, usr / "sbin/haproxy"), _FROM_DEBIAN, fill)

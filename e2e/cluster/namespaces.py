@@ -30,8 +30,7 @@ class NamespaceCluster(Cluster):
                 run("unshare", "--mount", "--net", "--pid", "--cgroup", "--fork", "true")
             except (CommandError, FileNotFoundError):
                 lacks.append("permission to create namespaces")
-        if "memory" not in cgroups.hierarchies():
-            lacks.append("cgroup v1 or hybrid (a machine with only cgroup v2 is not handled)")
+        lacks += cgroups.missing()
         if not Path("/proc/sys/net/bridge").exists():
             lacks.append("the br_netfilter kernel module")
         if run("stat", "--file-system", "--format=%T", REPOSITORY).strip() == "overlayfs":

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from e2e.cluster.shell import cached, digest, locked, run
@@ -26,6 +27,7 @@ _DEBIAN = {
     "openssl": "openssl",
 }
 _DEBIAN_RELEASE = "bookworm"
+_RELEASE_WITH_HAPROXY_3 = "trixie"
 
 _CONDA_INSTALL = """
 import asyncio, os, sys, rattler
@@ -60,47 +62,44 @@ def missing_programs() -> list[str]:
     return [package for program, package in _DEBIAN.items() if not shutil.which(program)]
 
 
-def bootstrap_debian(target: Path, variant: str, packages: tuple[str, ...]) -> None:
+def bootstrap_debian(target: Path, variant: str, packages: tuple[str, ...], release: str = _DEBIAN_RELEASE) -> None:
     """Make a Debian root, as a directory or a tar file."""
-    run(
-        *("unshare", "--mount", binary("mmdebstrap"), "--mode=root", f"--variant={variant}"),
-        f"--include={','.join(packages)}",
-        "--dpkgopt=force-unsafe-io",
-        *(f"--dpkgopt=path-exclude=/usr/share/{part}/*" for part in ("doc", "info", "locale", "man")),
-        *(_DEBIAN_RELEASE, target, *_apt_sources()),
+    sources = "".join(path.read_text() for path in _apt_sources()).replace(_DEBIAN_RELEASE, release)
+    with tempfile.NamedTemporaryFile("w", suffix=".sources" if "Types:" in sources else ".list") as file:
+        print(sources, file=file, flush=True)
+        run(
+            *("unshare", "--mount", binary("mmdebstrap"), "--mode=root", f"--variant={variant}"),
+            f"--include={','.join(packages)}",
+            "--dpkgopt=force-unsafe-io",
+            *(f"--dpkgopt=path-exclude=/usr/share/{part}/*" for part in ("doc", "info", "locale", "man")),
+            *(release, target, *([file.name] if sources else [])),
+        )
+
+
+def haproxy_root() -> Path:
+    """Debian's HAProxy 3.0 with all of its libraries, the C library included."""
+    return cached(
+        "haproxy",
+        _RELEASE_WITH_HAPROXY_3,
+        lambda to: bootstrap_debian(to, "extract", ("haproxy",), _RELEASE_WITH_HAPROXY_3),
     )
 
 
-def haproxy() -> tuple[Path, dict[str, str]]:
-    """Debian's program, and the environment in which it finds its libraries."""
-
-    def unpack(directory: Path) -> None:
-        _update_apt()
-        plan = run("apt-get", "install", "--simulate", "--no-install-recommends", "haproxy").splitlines()
-        _unpack(directory, "haproxy", *(line.split()[1] for line in plan if line.startswith("Inst lib")))
-
-    root = cached("haproxy", "debian", unpack)
-    return root / "usr/sbin/haproxy", {"LD_LIBRARY_PATH": f"{root}/usr/lib/x86_64-linux-gnu:{root}/usr/lib"}
+def haproxy_command() -> list[str | Path]:
+    usr = haproxy_root() / "usr"
+    libraries = usr / "lib/x86_64-linux-gnu"
+    return [libraries / "ld-linux-x86-64.so.2", "--library-path", f"{libraries}:{usr / 'lib'}", usr / "sbin/haproxy"]
 
 
 def _unpack_promtool(directory: Path) -> None:
-    """conda-forge's package has no promtool."""
-    _update_apt()
-    _unpack(directory, "prometheus")
-
-
-def _update_apt() -> None:
+    """Installing Debian's package would start a service, and conda-forge's has no promtool."""
     if os.geteuid() == 0:
         with locked("apt"):
             run("apt-get", "update")
-
-
-def _unpack(directory: Path, *packages: str) -> None:
-    """Installing them would start a service."""
-    run("env", "--chdir", directory, "apt-get", "download", *packages)
-    for package in list(directory.glob("*.deb")):
-        run("dpkg-deb", "--extract", package, directory)
-        package.unlink()
+    run("env", "--chdir", directory, "apt-get", "download", "prometheus")
+    [package] = directory.glob("*.deb")
+    run("dpkg-deb", "--extract", package, directory)
+    package.unlink()
 
 
 def _apt_sources() -> list[Path]:

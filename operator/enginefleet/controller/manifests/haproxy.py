@@ -1,4 +1,4 @@
-"""HAProxy's configuration. It balances, finds pods and checks them; `router.lua` holds and counts requests."""
+"""The configuration of HAProxy 3.0 or later. What it cannot do itself, holding and counting, is in `router.lua`."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,14 @@ _SCRIPT = files(__package__).joinpath(SCRIPT_FILE).read_text()
 _MODEL_PATH = "/v2/models/[^/]+(/versions/[^/]+)?"
 _RPC = "/inference.GRPCInferenceService/"
 _NO_POD = "no pod of the model is ready"
-# Triton answers these mistakes of a client with 500.
-_UNREADABLE_REQUEST = (
+# Triton calls these mistakes of a client internal errors.
+_MISTAKES = (
     "failed to parse the request JSON buffer",
-    "attempt to access JSON non-",
-    "attempt to access non-existing",
     "Unable to parse",
+    "request specifies invalid shape",
+    "exceeds maximum input length",
 )
+_IS_MISTAKE = "-m sub " + " ".join(f"'{words}'" for words in _MISTAKES)
 
 
 def service_name(model: InferenceModel, group: Group) -> str:
@@ -50,7 +51,7 @@ def script(model: InferenceModel, router: Router, routing: Routing) -> str:
         for group in routing.groups
     )
     return (
-        f"local ROUTING, MAY_SLEEP = {_lua(routing.id)}, {str(routing.may_sleep).lower()}\n"
+        f"local MODEL, ROUTING, MAY_SLEEP = {_lua(model.name)}, {_lua(routing.id)}, {str(routing.may_sleep).lower()}\n"
         f"local HOLD_SECONDS, DRAIN_SECONDS = {router.wake_timeout_seconds}, {model.spec.rollout.drain_seconds}\n"
         f"local GROUPS = {{\n{groups}}}\n{_SCRIPT}"
     )
@@ -71,8 +72,8 @@ def _general(routing: Routing) -> str:
   tune.h2.max-concurrent-streams 1000
   tune.lua.session-timeout 0
   tune.lua.service-timeout 0
-.if version_atleast(3.1)
   tune.lua.burst-timeout 0
+.if version_atleast(3.1)
   tune.lua.bool-sample-conversion normal
 .endif
   lua-load {DIRECTORY}/{SCRIPT_FILE}
@@ -84,6 +85,7 @@ defaults
   option tcpka
   timeout connect 1s
   timeout client 1h
+  timeout client-fin 5s
   timeout server 1h
 {resolvers}"""
 
@@ -97,7 +99,6 @@ def _http_frontend(model: InferenceModel, routing: Routing) -> str:
     own = f"/v2/models/{model.name}"
     health = f"/v2/health/live /v2/health/ready {own}/ready {own}/versions/1/ready"
     asleep = f"  http-request return status 200 if no_pod {{ path {health} }}\n" if routing.may_sleep else ""
-    unreadable = " ".join(f"'{words}'" for words in _UNREADABLE_REQUEST)
     return f"""frontend http
 {_bind(PORTS["http"])}
   acl use path_reg '^{_MODEL_PATH}/(infer|generate|generate_stream)$'
@@ -105,8 +106,8 @@ def _http_frontend(model: InferenceModel, routing: Routing) -> str:
 {_admission("http", routing)}{asleep}\
   http-request return status 503 content-type application/json string '{{"error":"{_NO_POD}"}}' if no_pod
 {_choice("http", routing)}\
-  http-response wait-for-body time 1s at-least 200 if {{ status 500 }}
-  http-response set-var(txn.unreadable) int(1) if {{ status 500 }} {{ res.body -m sub {unreadable} }}
+  http-response wait-for-body time 1s at-least 1000 if {{ status 500 }}
+  http-response set-var(txn.mistake) int(1) if {{ status 500 }} {{ res.body {_IS_MISTAKE} }}
   http-after-response set-header connection close if {{ date,sub(proc.draining_until) lt 0 }} || {{ stopping }}
 """
 
@@ -129,6 +130,7 @@ def _grpc_frontend(model: InferenceModel, routing: Routing) -> str:
   http-request return status 200 hdr grpc-status 14 hdr grpc-message '{_NO_POD}' if no_pod !asleep
   use_backend grpc_asleep if asleep
 {_choice("grpc", routing)}\
+  http-response set-var(txn.mistake) int(1) if {{ res.fhdr(grpc-message),url_dec {_IS_MISTAKE} }}
   http-after-response set-header content-type application/grpc if {{ res.hdr(grpc-status) -m found }}
 """
 
@@ -174,16 +176,19 @@ def _backend(
     name: str, protocol: str, model: InferenceModel, members: Sequence[tuple[int, Group]], slots: int, domain: str
 ) -> str:
     """A broad group's pods start with no weight. The script gives it to those that no narrower group has."""
+    # Triton ends a gRPC connection after a quarter of the drain, and a call that meets that moment can be lost. So a
+    # connection takes calls only in the first fifth of its life.
+    grpc = f" proto h2 pool-conn-name date(0,ms),div({model.spec.rollout.drain_seconds * 50})"
     servers = "".join(
         f"  server-template {number}_ {slots} {service_name(model, group)}.{domain}:{PORTS[protocol]}"
         f" resolvers {'broad' if group.breadth else 'narrow'} weight {0 if group.breadth else group.weight}"
-        f"{' proto h2' if protocol == 'grpc' else ''}\n"
+        f"{grpc if protocol == 'grpc' else ''}\n"
         for number, group in members
     )
     # A request that a pod took and never answered is not sent again: it may be what killed the pod.
     return f"""backend {name}
   balance leastconn
-  http-reuse always
+  http-reuse {"safe" if protocol == "grpc" else "always"}
   retries 3
   retry-on conn-failure 503
   option redispatch 1

@@ -92,9 +92,11 @@ end, 1)
 
 local function outcome_of(txn)
   local status, grpc_status = txn.f:status(), txn.f:res_hdr("grpc-status")
-  if grpc_status then
+  if txn:get_var("txn.mistake") then
+    return "client_error"
+  elseif grpc_status then
     return GRPC_SERVER_ERRORS[grpc_status] and "server_error" or grpc_status == "0" and "ok" or "client_error"
-  elseif status >= 500 and status ~= 501 and not txn:get_var("txn.unreadable") then
+  elseif status >= 500 and status ~= 501 then
     return "server_error"
   end
   return status < 400 and "ok" or "client_error"
@@ -120,6 +122,10 @@ end)
 
 local function quoted(text)
   return '"' .. text:gsub('[%c"\\]', "?") .. '"'
+end
+
+local function known(name)
+  return quoted(name == "" and "unknown" or name)
 end
 
 local function counters()
@@ -148,11 +154,11 @@ local function metrics()
   local function family(name, kind, help, of_group)
     name = "enginefleet_router_" .. name
     table.insert(lines, ("# HELP %s %s\n# TYPE %s %s"):format(name, help, name, kind))
-    if type(of_group) == "number" then return table.insert(lines, name .. " " .. of_group) end
+    if type(of_group) == "number" then
+      return table.insert(lines, ("%s{model=%s} %d"):format(name, quoted(MODEL), of_group))
+    end
     for _, group in ipairs(GROUPS) do
-      local labels = ("release=%s,gpu_class=%s"):format(
-        quoted(group.release == "" and "unknown" or group.release), quoted(group.class == "" and "unknown" or group.class)
-      )
+      local labels = ("model=%s,release=%s,gpu_class=%s"):format(quoted(MODEL), known(group.release), known(group.class))
       of_group(group, function(value, suffix, label)
         table.insert(lines, ("%s%s{%s%s} %s"):format(name, suffix or "", labels, label and "," .. label or "", value))
       end)
@@ -217,12 +223,12 @@ end)
 
 -- Field 1 is 1: `live`, `ready` and SERVING alike.
 core.register_service("grpc_yes", "tcp", function(applet)
-  applet:getline()
+  local line
+  repeat line = applet:getline() until not line or line == "" or line == "0\r\n" -- the request's last chunk
   applet:send(
     "HTTP/1.1 200 OK\r\ncontent-type: application/grpc\r\ntransfer-encoding: chunked\r\nconnection: close\r\n\r\n"
       .. "7\r\n\0\0\0\0\2\8\1\r\n0\r\ngrpc-status: 0\r\n\r\n"
   )
-  while applet:getline() ~= "" do end
 end)
 
 core.register_init(function()

@@ -1,0 +1,11 @@
+import pytest
+
+from tests.router.stage import Stage
+
+
+@pytest.fixture
+def stage(tmp_path, capfd):
+    with Stage(tmp_path) as stage:
+        yield stage
+    # HAProxy says "yield not allowed" when a held client leaves.
+    assert [line for line in capfd.readouterr().err.splitlines() if "Lua" in line and "yield" not in line] == []

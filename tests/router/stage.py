@@ -1,0 +1,265 @@
+"""The router's own manifests, run with the real HAProxy on loopback addresses, against DNS and pods that are stubs.
+
+The variable HAPROXY names another build to try.
+"""
+
+import itertools
+import os
+import random
+import signal
+import socket
+import socketserver
+import struct
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from e2e.cluster import toolchain
+from enginefleet.api import names
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.pod import PodSettings
+from enginefleet.api.router import Router
+from enginefleet.controller import router_counters
+from enginefleet.controller.manifests import haproxy, router
+from enginefleet.controller.settings import Settings
+from enginefleet.controller.views.router import ADMIN_PORT
+
+MODEL = InferenceModel.model_validate(
+    {
+        "metadata": {"name": "m", "namespace": "tenant", "uid": "u"},
+        "spec": {"storageUri": "https://models.test/m.onnx", "rollout": {"drainSeconds": 3}},
+    }
+)
+SETTINGS = Settings(namespace="system", image="operator:1", runtimes={})
+INFER = "/v2/models/m/infer"
+_ANY_SIZE = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+
+
+def until(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.03)
+    return found
+
+
+def _family(address):
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _target(address, port):
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
+    """Answers with its name and the request's size, unless it is told to fail or to wait."""
+
+    def __init__(self, name, address, labels):
+        self.name, self.address, self.labels = name, address, labels
+        self.is_ready, self.failure, self.in_flight, self.go = True, None, [], threading.Event()
+        self.go.set()
+        self._connections = set()
+        self._http = [self._serve_http(port) for port in (8000, 8002)]
+        # The age that Triton is given at this drain.
+        ageing = [("grpc.max_connection_age_ms", 750), ("grpc.max_connection_age_grace_ms", 20000)]
+        self._grpc = grpc.server(ThreadPoolExecutor(64), options=_ANY_SIZE + ageing)
+        service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(self, self._grpc)
+        self._grpc.add_insecure_port(_target(address, 8001))
+        self._grpc.start()
+
+    def stop(self):
+        self.is_ready = False
+        self._grpc.stop(0)
+        for server in self._http:
+            with suppress(OSError):
+                server.socket.shutdown(socket.SHUT_RDWR)
+            server.shutdown()
+            server.server_close()
+        for connection in list(self._connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self.go.set()
+
+    def _work(self, size):
+        self.in_flight.append(size)
+        self.go.wait()
+        self.in_flight.remove(size)
+        return f"{self.name} {size}"
+
+    def ModelInfer(self, request, context):
+        if self.failure:
+            context.abort(self.failure[2], self.failure[1])
+        return service_pb2.ModelInferResponse(id=self._work(sum(map(len, request.raw_input_contents))))
+
+    def ModelStreamInfer(self, requests, context):
+        for request in requests:
+            yield service_pb2.ModelStreamInferResponse(infer_response=self.ModelInfer(request, context))
+
+    def ModelMetadata(self, request, context):
+        return service_pb2.ModelMetadataResponse(name=self.name)
+
+    def _serve_http(self, port):
+        pod = self
+
+        class Handler(BaseHTTPRequestHandler):
+            protocol_version, wbufsize = "HTTP/1.1", -1
+
+            def do_GET(self):
+                self.reply(200, f"{pod.name} {port}")
+
+            def do_POST(self):
+                size = len(self.rfile.read(int(self.headers["content-length"])))
+                self.reply(*(pod.failure[:2] if pod.failure else (200, pod._work(size))))
+
+            def reply(self, status, text):
+                self.send_response_only(status)
+                self.send_header("content-length", str(len(text.encode())))
+                self.end_headers()
+                self.wfile.write(text.encode())
+
+            def handle(self):
+                pod._connections.add(self.connection)
+                with suppress(OSError):
+                    super().handle()
+
+        class Server(ThreadingHTTPServer):
+            address_family, request_queue_size = _family(self.address), 128
+            server_bind = socketserver.TCPServer.server_bind  # which looks up no name
+
+            def handle_error(self, request, client_address):
+                pass
+
+        server = Server((self.address, port), Handler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        return server
+
+
+class Haproxy:
+    """One router pod."""
+
+    def __init__(self, address, process):
+        self.address, self.process = address, process
+
+    def http(self, port=8000):
+        return HTTPConnection(self.address, port, timeout=30)
+
+    def call(self, path=INFER, body=b"{}", port=8000):
+        """On a connection of its own. No body makes it a GET."""
+        connection = self.http(port)
+        try:
+            return exchange(connection, path, body)
+        finally:
+            connection.close()
+
+    def grpc(self):
+        options = [*_ANY_SIZE, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        return grpc.insecure_channel(f"ipv{6 if ':' in self.address else 4}:{_target(self.address, 8001)}", options)
+
+    def admin(self, path):
+        return self.call(path, None, ADMIN_PORT)
+
+    def counters(self):
+        return router_counters.read(self.address)
+
+    def await_pods(self, count):
+        until(lambda: (counters := self.counters()) and counters.pods == count)
+
+    def terminate(self):
+        """As the kubelet does."""
+        assert self.admin("/drain")[0] == 200
+        self.process.send_signal(signal.SIGUSR1)
+        assert self.process.wait(20) == 0
+
+
+def exchange(connection, path=INFER, body=b"{}"):
+    connection.request("GET" if body is None else "POST", path, body)
+    response = connection.getresponse()
+    return response.status, response.read().decode()
+
+
+def stub(channel):
+    return service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+def request(size=0):
+    return service_pb2.ModelInferRequest(model_name="m", raw_input_contents=[bytes(size)])
+
+
+class Stage(ExitStack):
+    def __init__(self, directory):
+        super().__init__()
+        self.directory, self.pods, self.selectors, self.dns_is_up = directory, [], {}, True
+        network = f"127.{random.randrange(100, 250)}.{random.randrange(256)}"
+        self._addresses = (f"{network}.{host}" for host in itertools.count(1))
+        self._dns = socket.socket(type=socket.SOCK_DGRAM)
+        self._dns.bind((next(self._addresses), 0))
+        self._dns_address = self._dns.getsockname()
+        threading.Thread(target=self._serve_dns, daemon=True).start()
+        self.callback(self._stop_dns)
+
+    def pod(self, name, release="old", gpu_class=None, address=None):
+        labels = {names.MODEL_LABEL: "m", names.ROLE_LABEL: "server", names.RELEASE_LABEL: release}
+        pod = Pod(name, address or next(self._addresses), labels | {names.GPU_CLASS_LABEL: gpu_class})
+        self.callback(pod.stop)
+        self.pods.append(pod)
+        return pod
+
+    def apply_services(self, routing):
+        self.selectors = {
+            f"{service.key[2]}.tenant.svc.cluster.local": service.body["spec"]["selector"]
+            for service in router.services(MODEL, routing)
+        }
+
+    def router(self, routing, address=None, grpc_address=None, **spec):
+        self.apply_services(routing)
+        address = address or next(self._addresses)
+        template = router.objects(MODEL, Router(**spec), routing, PodSettings(), SETTINGS)[-1].body["spec"]["template"]
+        (directory := self.directory / address.replace(":", "-")).mkdir()
+        # These two would reach beyond the test: to the machine's DNS, and to its own ports.
+        changes = {"parse-resolv-conf": "nameserver stub {}:{}".format(*self._dns_address), "bind 127.0.0.1": "#"}
+        changes["${POD_IP}:8001"] = f"{grpc_address or address}:8001"
+        for item in template["spec"]["volumes"][0]["downwardAPI"]["items"]:
+            text = template["metadata"]["annotations"][item["fieldRef"]["fieldPath"].split("'")[1]]
+            for old, new in (changes | {haproxy.DIRECTORY: str(directory)}).items():
+                text = text.replace(old, new)
+            (directory / item["path"]).write_text(text)
+        _, *arguments = template["spec"]["containers"][0]["command"]
+        program = [os.environ["HAPROXY"]] if "HAPROXY" in os.environ else toolchain.haproxy_command()
+        command = [*program, *(argument.replace(haproxy.DIRECTORY, str(directory)) for argument in arguments)]
+        process = self.enter_context(subprocess.Popen(command, env={haproxy.ADDRESS_VARIABLE: address}))
+        self.callback(process.kill)
+        started = Haproxy(address, process)
+        until(lambda: process.poll() is not None or started.counters())
+        assert process.returncode is None
+        return started
+
+    def _stop_dns(self):
+        with socket.socket(type=socket.SOCK_DGRAM) as waker:
+            waker.sendto(b"", self._dns_address)
+
+    def _serve_dns(self):
+        with self._dns:
+            while (received := self._dns.recvfrom(512))[0]:
+                if self.dns_is_up:
+                    self._dns.sendto(self._answer(received[0]), received[1])
+
+    def _answer(self, query):
+        """As CoreDNS, for which a headless Service with no ready pod is no name at all."""
+        labels, at = [], 12
+        while length := query[at]:
+            labels.append(query[at + 1 : at + 1 + length].decode())
+            at += 1 + length
+        (kind,), selector = struct.unpack_from("!H", query, at + 1), self.selectors.get(".".join(labels))
+        pods = [pod for pod in self.pods if selector and pod.is_ready and selector.items() <= pod.labels.items()]
+        family = {1: socket.AF_INET, 28: socket.AF_INET6}[kind]
+        addresses = [socket.inet_pton(family, pod.address) for pod in pods if _family(pod.address) == family]
+        records = [struct.pack("!HHHIH", 0xC00C, kind, 1, 5, len(address)) + address for address in addresses]
+        header = query[:2] + struct.pack("!5H", 0x8400 if pods else 0x8403, 1, len(records), 0, 0)
+        return header + query[12 : at + 5] + b"".join(records)

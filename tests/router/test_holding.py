@@ -1,0 +1,76 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from tritonclient.grpc import service_pb2
+
+from enginefleet.controller.manifests.routing import Route, Routing
+from enginefleet.controller.router_counters import has_callers
+from tests.router.stage import request, stub, until
+
+ROUTES = (Route("old", {"fast": 40}),)
+SLEEPER = Routing(ROUTES, may_sleep=True)
+
+
+def test_a_sleeping_model_is_healthy_and_holds_requests_until_a_pod_is_there_even_as_the_router_stops(stage):
+    router = stage.router(SLEEPER)
+    with router.grpc() as channel, ThreadPoolExecutor() as pool:
+        triton = stub(channel)
+        for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/m/ready"):
+            assert router.call(path, None)[0] == 200
+        for path in ("/v2/models/other/ready", "/v2/models/m/stats", "/"):
+            assert router.call(path, None)[0] == 503
+        assert router.call("/metrics", None, 8002)[0] == 503
+        assert triton.ServerLive(service_pb2.ServerLiveRequest()).live
+        assert triton.ServerReady(service_pb2.ServerReadyRequest()).ready
+        assert triton.ModelReady(service_pb2.ModelReadyRequest(name="m")).ready
+        with pytest.raises(grpc.RpcError):
+            triton.ModelReady(service_pb2.ModelReadyRequest(name="mm"))
+        assert not router.counters().was_used
+        assert not has_callers(router.address, 0)
+
+        watcher = pool.submit(has_callers, router.address, 20)
+        over_http = [pool.submit(router.call, body=bytes(5 << 20)), pool.submit(router.call, "/v2/models/m", None)]
+        over_grpc = [triton.ModelInfer.future(request(size)) for size in (1, 2)]
+        until(lambda: router.counters().held == 4)
+        over_grpc.append(triton.ModelInfer.future(request(5 << 20)))
+        until(lambda: router.counters().held == 5)
+        assert watcher.result(10)
+        assert router.counters().used_within(1)
+
+        stopping = pool.submit(router.terminate)
+        with pytest.raises(TimeoutError):
+            stopping.result(3.5)
+        assert router.admin("/ready")[0] == 200
+        stage.pod("woken")
+        assert [call.result() for call in over_http] == [(200, f"woken {5 << 20}"), (200, "woken 8000")]
+        assert [call.result().id for call in over_grpc] == ["woken 1", "woken 2", f"woken {5 << 20}"]
+        stopping.result()
+
+
+def test_held_requests_are_refused_in_the_end(stage):
+    router = stage.router(Routing(ROUTES), wake_timeout_seconds=1)
+    assert router.admin("/ready")[0] == router.call("/v2/health/ready", None)[0] == 503
+    with router.grpc() as channel:
+        over_grpc = stub(channel).ModelInfer.future(request())
+        assert router.call() == (503, '{"error":"no pod of the model is ready"}')
+        assert (over_grpc.code(), over_grpc.details()) == (grpc.StatusCode.UNAVAILABLE, "no pod of the model is ready")
+    counters = router.counters()
+    assert (counters.held, counters.expired, counters.of(["", "old"]).errors) == (0, 2, 0)
+
+
+def test_a_grpc_client_that_has_left_is_not_waited_for_and_probes_are_no_use(stage):
+    router = stage.router(SLEEPER)
+    with router.grpc() as channel:
+        impatient = stub(channel).ModelInfer.future(request())
+        until(lambda: router.counters().held == 1)
+        impatient.cancel()
+        until(lambda: router.counters().held == 0)
+
+        stage.pod("a")
+        router.await_pods(1)
+        idle = until(lambda: router.counters().idle_seconds)
+        for path in ("/v2/health/ready", "/v2/models/m", "/v2/models/m/config", "/v2/models/m/stats"):
+            assert router.call(path, None) == (200, "a 8000")
+        assert stub(channel).ModelMetadata(service_pb2.ModelMetadataRequest()).name == "a"
+        assert router.counters().idle_seconds > idle
