@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def is_defined(path, name):
-    return (ROOT / path).is_file() and f"\ndef {name}(" in (ROOT / path).read_text()
+    return (ROOT / path).is_file() and f"def {name}(" in (ROOT / path).read_text()
 
 
 def leads_somewhere(page, link):
@@ -28,7 +28,8 @@ def leads_somewhere(page, link):
 
 
 def test_every_cited_test_exists():
-    cited = {found for page in PAGES for found in re.findall(r"([\w./-]*)::(test_\w+)", page.read_text())}
+    citation_form = re.compile(r"([\w./-]*)::(?:\w+::)?(test_\w+)")
+    cited = {found for page in PAGES for found in citation_form.findall(page.read_text())}
     assert cited
     assert sorted(citation for citation in cited if not is_defined(*citation)) == []
 
@@ -50,7 +51,7 @@ def test_kubectl_explain_describes_every_field(kind):
 @pytest.mark.parametrize("name", ["failure-modes.md", "security.md"])
 def test_claims_cite_their_tests_in_footnotes(name):
     claims, tests = (ROOT / "docs" / name).read_text().split("\n## Tests\n")
-    defined = re.findall(r"^\[\^(\d+)\]: `[\w./]+::test_\w+`$", tests, re.MULTILINE)
+    defined = re.findall(r"^\[\^(\d+)\]: `[\w./]+::[\w:]+`$", tests, re.MULTILINE)
     assert sorted(set(re.findall(r"\[\^(\d+)\]", claims))) == sorted(defined) != []
     assert "::test_" not in claims
 
