@@ -18,6 +18,16 @@ import json
 from enginefleet.serving.nvidia import Cuda
 print(json.dumps([vars(device) for device in Cuda().devices()]))
 """
+_TAKE_A_GIB = """
+import ctypes
+from enginefleet.engine.footprint import Footprint
+from enginefleet.serving.nvidia import Cuda
+footprint, cuda = Footprint(), Cuda()
+cuda.open_context(cuda.devices()[0])
+cuda.call("cuMemAlloc_v2", ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(1 << 30))
+footprint.at_peak()
+print(footprint.taken_bytes() >> 20)
+"""
 
 
 def test_the_inventory_agrees_with_nvidia_smi(inventory):
@@ -60,3 +70,12 @@ def test_the_launcher_knows_a_gpu_by_the_uuid_that_nvml_gave(gpu):
 def test_the_agents_own_visible_devices_change_nothing(runtime, inventory, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert Surveyor(runtime).inventory(0).gpus == inventory.gpus
+
+
+def test_a_footprint_is_what_was_allocated_and_a_context(gpu):
+    if gpu.unified_memory or gpu.mig_profile:
+        pytest.skip("needs a whole card with memory of its own")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
+    taken_mib = int(subprocess.check_output([sys.executable, "-c", _TAKE_A_GIB], env=environment))
+    print(f"{taken_mib} MiB")
+    assert 1024 < taken_mib < 2048
