@@ -33,14 +33,13 @@ class Compiled:
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
-    def __init__(self, verbose: bool) -> None:
+    def __init__(self, verbose: bool = False, on_activations: Callable[[int], object] = lambda _: None) -> None:
         trt.ILogger.__init__(self)
-        self._verbose = verbose
-        self.activation_bytes = 0
+        self._verbose, self._on_activations = verbose, on_activations
 
     def log(self, severity: Any, message: str) -> None:
         if found := _ACTIVATIONS.match(message):
-            self.activation_bytes = max(self.activation_bytes, int(found[1]))
+            self._on_activations(int(found[1]))
         if self._verbose or severity != trt.ILogger.Severity.VERBOSE:
             letter = "E" if severity == trt.ILogger.Severity.INTERNAL_ERROR else severity.name[0]
             print(f"[TRT] [{letter}] {message}", flush=True)
@@ -82,7 +81,8 @@ def compile_plan(
     *,
     verbose: bool,
 ) -> Compiled:
-    logger = _Logger(verbose)
+    activations = [0]
+    logger = _Logger(verbose, activations.append)
     trt.init_libnvinfer_plugins(logger, "")
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -117,7 +117,7 @@ def compile_plan(
     if plan is None:
         raise CompilerError("TensorRT could not build the engine")
     timings = memoryview(config.get_timing_cache().serialize())
-    return Compiled(memoryview(plan), timings, inputs, outputs, logger.activation_bytes)
+    return Compiled(memoryview(plan), timings, inputs, outputs, max(activations))
 
 
 def _parse_failure(errors: Sequence[str]) -> Exception:
