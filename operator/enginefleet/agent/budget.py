@@ -30,6 +30,9 @@ class Budgeter:
 
     def budget(self, order: Order, allocations: Allocations | None) -> Budget:
         promised, unknown = Counter[str](), set()
+        for manifest in () if allocations else self._published():  # any of them may be what runs there
+            for uuid in manifest.verified_gpus:
+                promised[uuid] = max(promised[uuid], (manifest.verified.measurements.memory_mib or 0) << 20)
         for tenant in allocations.tenants if allocations else ():
             if tenant.is_triton and (needed := recorded_need(tenant, self._published(), self._assignments)):
                 promised[tenant.gpu_uuid] += needed

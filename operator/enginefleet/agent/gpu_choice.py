@@ -99,7 +99,8 @@ def choose_gpu(
         return free_bytes.get(gpu.uuid, needed)  # where NVML will not say, try
 
     def room(gpu: Gpu) -> int | None:
-        return budget.room(gpu, free_bytes[gpu.uuid]) if gpu.uuid in free_bytes else None
+        known = free_bytes.get(gpu.uuid)
+        return budget.room(gpu, known) if known is not None and serves(gpu) else known
 
     def serves(gpu: Gpu) -> bool:
         return gpu.uuid in allocations.serving if allocations else free(gpu) < _IDLE_SHARE * (gpu.memory_mib << 20)

@@ -59,6 +59,16 @@ def test_no_build_starts_in_memory_that_a_pod_will_need(shared):
     shared.until("Ready")
 
 
+def test_without_the_kubelet_a_gpu_in_use_is_taken_to_serve_its_largest_engine(shared):
+    beside_a_pod_that_needs(shared, 19)
+    shared.agent._pod_resources.latest = None
+    (card,) = shared.answers["nvml"]["gpus"]
+    shared.answers["nvml"]["gpus"] = [card | {"free_bytes": 15 * GIB}]
+    assert shared.report().engines[0].reason == "WaitingForGpuMemory"
+    shared.answers["nvml"]["gpus"] = [card]
+    shared.until("Ready")
+
+
 def test_an_engine_that_turns_out_too_large_is_kept_and_not_loaded(shared):
     beside_a_pod_that_needs(shared, 12, build=builds(8 * GIB), verify="exit 1")
     engine = shared.until("Waiting")
