@@ -95,7 +95,7 @@ mps:
 
 # For the models that set `spec.router`.
 router:
-  # Stock HAProxy, from a branch with long-term support.
+  # Stock HAProxy. Another image needs version 3.0 or later, Lua, and SIGUSR1 as its stop signal.
   image: haproxy:3.2.21
   # The router finds pods by their Services' full names.
   clusterDomain: cluster.local
@@ -146,6 +146,11 @@ monitoring:
     ModelReplicasMissing: {enabled: true, for: 15m, severity: warning}
     RolloutBlocked: {enabled: true, for: 15m, severity: warning}
     ModelWaitingTooLong: {enabled: true, for: 5m, severity: warning}
+    CanaryWithdrawn: {enabled: true, for: 1m, severity: warning}
+    RouterServerErrors: {enabled: true, for: 5m, severity: critical, abovePercent: 5}
+    # Of the 99th percentile, which is known up to 60 s.
+    RouterSlowAnswers: {enabled: true, for: 10m, severity: warning, aboveSeconds: 30}
+    RouterRefusing: {enabled: true, for: 1m, severity: critical}
     OperatorSilent: {enabled: true, for: 5m, severity: critical}
     AgentSilent: {enabled: true, for: 15m, severity: warning}
   # A ConfigMap for Grafana's dashboard sidecar. It does not depend on `enabled` above.
