@@ -23,8 +23,13 @@ class Tally:
 
 
 @contextmanager
-def steady_load(fleet: Fleet, name: str, *, keep_alive: bool = False) -> Iterator[dict[str, Tally]]:
-    """One gRPC client on one channel throughout, and one HTTP client that renews its connection, or keeps it."""
+def steady_load(
+    fleet: Fleet, name: str, *, keep_alive: bool = False, pause: threading.Event | None = None
+) -> Iterator[dict[str, Tally]]:
+    """One gRPC client on one channel throughout, and one HTTP client that renews its connection, or keeps it.
+
+    While `pause` is set, they send nothing and leave their connections open.
+    """
     stop, deadline = threading.Event(), time.monotonic() + _LONGEST_RUN_SECONDS
     tallies = {"grpc": Tally(), "http": Tally()}
     addresses = {protocol: fleet.address(name, protocol) for protocol in tallies}
@@ -34,6 +39,8 @@ def steady_load(fleet: Fleet, name: str, *, keep_alive: bool = False) -> Iterato
             renew_at = min(time.monotonic() + connection_seconds, deadline)
             with connect(address, protocol, name) as infer:
                 while not stop.wait(_PAUSE_SECONDS) and time.monotonic() < renew_at:
+                    if pause and pause.is_set():
+                        continue
                     try:
                         tallies[protocol].factors[float(infer(X).as_numpy("y")[0, 0])] += 1
                     except Exception as error:

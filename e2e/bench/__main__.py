@@ -3,11 +3,12 @@
 import json
 import sys
 
-from e2e.bench import diagnosis, fleet, prepare, scale, serving
+from e2e.bench import diagnosis, fleet, prepare, router, scale, serving
 from e2e.cluster.shell import BUILD
 
 PARTS = {
     "serving": serving.measure,
+    "router": router.measure,
     "scale": scale.measure,
     "fleet": fleet.measure,
     "prepare": prepare.measure,
@@ -19,6 +20,9 @@ TARGETS = {
     "replica_ratio": 1.2,
     "builds_per_class": 1,
     "rollout_failed_requests": 0,
+    "router_added_ms": 1,
+    "router_failed_requests": 0,
+    "wake_ratio": 1.5,
     "agent_idle_mb": 120,
     "scale_floor_ratio": 3,
     "scale_growth": 12,
@@ -33,6 +37,7 @@ TARGETS = {
     "prepare_growth": 15,
     "diagnose_peak_mb": 200,
 }
+FLOORS = {"router_goodput_share": 0.9, "router_gain": 2.5}
 
 
 def _worse_of_both_fleets(figures: dict[str, float]) -> dict[str, float]:
@@ -49,7 +54,8 @@ if __name__ == "__main__":
         figures |= _worse_of_both_fleets(figures)
         path.write_text(json.dumps(figures, indent=2) + "\n")
     missed = [key for key, limit in TARGETS.items() if figures.get(key, 0) > limit]
+    missed += [key for key, floor in FLOORS.items() if figures.get(key, floor) < floor]
     for key, value in figures.items():
-        target = f"at most {TARGETS[key]}" if key in TARGETS else ""
+        target = f"at most {TARGETS[key]}" if key in TARGETS else f"at least {FLOORS[key]}" if key in FLOORS else ""
         print(f"{key:34}{value:>10.4g}  {target}{'  MISSED' if key in missed else ''}")
     sys.exit(bool(missed))

@@ -8,7 +8,8 @@ DASHBOARD = Path(__file__).parents[2] / "charts/enginefleet/dashboards/enginefle
 _EVERYTHING = {"namespace": ".*", "model": ".*", "__rate_interval": "1m"}
 
 
-def queries() -> list[str]:
-    """Every panel's queries, with each variable set to "All"."""
+def queries(*, of_router: bool = False) -> list[str]:
+    """Those of the router's panels or of all others, with each variable set to "All"."""
     panels = json.loads(DASHBOARD.read_text(encoding="utf-8"))["panels"]
-    return [Template(target["expr"]).substitute(_EVERYTHING) for panel in panels for target in panel.get("targets", [])]
+    found = [target["expr"] for panel in panels for target in panel.get("targets", [])]
+    return [Template(query).substitute(_EVERYTHING) for query in found if ("_router_" in query) == of_router]

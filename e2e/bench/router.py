@@ -1,0 +1,175 @@
+"""What the router gains and costs. docs/benchmarks.md has the method."""
+
+import asyncio
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from e2e import models
+from e2e.bench.goodput import goodput
+from e2e.changes import harmless_env
+from e2e.cluster.provider import get_cluster
+from e2e.cluster.shell import wait_until
+from e2e.fleet import connect, is_serving
+from e2e.lab import Lab, open_lab
+from e2e.load import steady_load
+from e2e.routers import await_pods, await_steady_speeds, by_class
+from e2e.simulation import gpus
+from enginefleet.api.names import GPU_CLASS_LABEL
+
+_PASS_MILLISECONDS = {"t4-sm75": 80, "l4-sm89": 40, "rtx-3090-sm86": 20, "rtx-4090-sm89": 10}
+_LIMIT_SECONDS = 10 * max(_PASS_MILLISECONDS.values()) / 1000
+_PAIRS, _WAKES = 500, 3
+
+
+def measure() -> dict[str, float]:
+    figures: dict[str, float] = {}
+    with open_lab(get_cluster("bench")) as lab:
+        lab.install({"agent": {"checkIntervalSeconds": 30}})  # the chart's default
+        for part in (_goodputs, _one_class):
+            lab.new_namespace()
+            figures |= (found := part(lab))
+            print(found, flush=True)
+            lab.clear()
+    return figures
+
+
+def _goodputs(lab: Lab) -> dict[str, float]:
+    kinds = (gpus.t4(), gpus.l4(), gpus.rtx_3090(), gpus.rtx_4090())
+    four = [gpu.but(pass_milliseconds=wait) for gpu, wait in zip(kinds, _PASS_MILLISECONDS.values(), strict=True)]
+    lab.hardware(one=four[:1], two=four[1:2], three=four[2:])
+    # A simulated pass takes as long for a batch as for one request, so batching would hide a GPU's speed.
+    options = {"triton": {"dynamicBatching": {"enabled": False}}, "rollout": {"drainSeconds": 20}}
+    lab.serve("model", models.times(2), replicas=4, router={"enabled": True}, **options)
+    lab.wait_ready("model", 240)
+    await_steady_speeds(lab, "model")
+    time.sleep(2)  # for the last speed to reach the routers' Deployment
+    routers = await_pods(lab, "router", 2)
+    known = dict.fromkeys(_PASS_MILLISECONDS, 1)
+    wait_until("the routers to know each pod's class", lambda: all(by_class(one, "pods") == known for one in routers))
+    pods = {pod["metadata"]["labels"][GPU_CLASS_LABEL]: pod["status"]["podIP"] for pod in lab.pods("model")}
+    nominal = {name: 1000 / wait for name, wait in _PASS_MILLISECONDS.items()}
+    total = sum(nominal.values())
+
+    with lab.address("model", "http") as service:
+        own = _goodputs_of((f"{pods[name]}:8000", 0.3 * rate, 1.1 * rate) for name, rate in nominal.items())
+        (routed,) = _goodputs_of([(service, 0.3 * total, 1.1 * total)])
+        lab.edit("model", router=None)
+        lab.wait_ready("model")
+        time.sleep(2)  # for kube-proxy
+        (plain,) = _goodputs_of([(service, 0.1 * total, 0.5 * total)])
+    return {f"router_pod_{name}_rps": rate for name, rate in zip(nominal, own, strict=True)} | {
+        "router_goodput_rps": routed,
+        "router_plain_goodput_rps": plain,
+        "router_goodput_share": routed / sum(own),
+        "router_gain": routed / plain,
+    }
+
+
+def _goodputs_of(searches: Iterable[tuple[str, float, float]]) -> list[float]:
+    async def side_by_side() -> list[float]:
+        return await asyncio.gather(*(goodput(address, _LIMIT_SECONDS, low, high) for address, low, high in searches))
+
+    rates = asyncio.run(side_by_side())
+    assert all(rates), f"a search found no rate that passes: {rates}"
+    return rates
+
+
+def _one_class(lab: Lab) -> dict[str, float]:
+    lab.hardware(one=[gpus.l4() for _ in range(3)])
+    lab.serve("model", models.times(2), router={"enabled": True}, rollout={"drainSeconds": 8})
+    lab.wait_ready("model")
+    await_steady_speeds(lab, "model")
+    return _added_latency(lab) | _failures(lab) | _wakes(lab)
+
+
+def _added_latency(lab: Lab) -> dict[str, float]:
+    await_pods(lab, "router", 2)
+    (pod,), figures = lab.pods("model"), {}
+    for protocol, port in {"http": 8000, "grpc": 8001}.items():
+        with (
+            lab.address("model", protocol) as service,
+            connect(service, protocol, "model") as routed,
+            connect(f"{pod['status']['podIP']}:{port}", protocol, "model") as direct,
+        ):
+            pairs = [[_seconds(infer, models.X) for infer in (routed, direct)] for _ in range(_PAIRS)]
+        through, straight = (1000 * statistics.median(side) for side in zip(*pairs, strict=True))
+        figures |= {f"router_direct_{protocol}_ms": straight, f"router_added_{protocol}_ms": through - straight}
+    return figures | {"router_added_ms": max(figures["router_added_http_ms"], figures["router_added_grpc_ms"])}
+
+
+def _failures(lab: Lab) -> dict[str, float]:
+    pause = threading.Event()
+    with steady_load(lab, "model", keep_alive=True, pause=pause) as tallies:
+
+        def await_answers(factor: float) -> None:
+            before = {protocol: tally.factors[factor] for protocol, tally in tallies.items()}
+            wait_until(
+                "answers", lambda: all(tallies[key].factors[factor] > count + 10 for key, count in before.items())
+            )
+
+        await_answers(2)
+        old = lab.pods("model")
+        lab.edit("model", env=harmless_env())
+        await_pods(lab, "server", 1, but=old)
+
+        old = lab.pods("model")
+        lab.edit("model", storageUri=lab.host(models.times(3)), canaryTrafficPercent=30)
+        await_answers(3)
+        lab.edit("model", canaryTrafficPercent=None)
+        await_pods(lab, "server", 1, but=old)
+        lab.wait_ready("model")
+
+        old = lab.pods("model", "router")
+        lab.kubectl("rollout", "restart", "deployments", "--selector=enginefleet.dev/role=router")
+        await_pods(lab, "router", 2, but=old)
+
+        old = lab.pods("model", "router")
+        lab.edit("model", sleepAfterSeconds=3)
+        await_pods(lab, "router", 2, but=old)
+
+        await_answers(3)
+        pause.set()
+        _await_sleep(lab)
+        pause.clear()
+        await_answers(3)
+    for tally in tallies.values():
+        print(*tally.failures, sep="\n")
+    answered = {f"router_{protocol}_answered": tally.factors.total() for protocol, tally in tallies.items()}
+    return answered | {"router_failed_requests": sum(len(tally.failures) for tally in tallies.values())}
+
+
+def _wakes(lab: Lab) -> dict[str, float]:
+    wakes, starts = [], []
+    with lab.address("model", "http") as service:
+        for _ in range(_WAKES):
+            _await_sleep(lab)
+            with connect(service, "http", "model") as infer:
+                wakes.append(_seconds(infer, models.X))
+    lab.edit("model", sleepAfterSeconds=None)
+    lab.wait_ready("model")
+    await_pods(lab, "router", 2)
+
+    def add_replica() -> None:
+        lab.edit("model", replicas=2)
+        while sum(map(is_serving, lab.pods("model"))) < 2:
+            time.sleep(0.1)
+
+    for _ in range(_WAKES):
+        await_pods(lab, "server", 1)
+        starts.append(_seconds(add_replica))
+        lab.edit("model", replicas=1)
+    wake, start = statistics.median(wakes), statistics.median(starts)
+    return {"wake_s": wake, "wake_replica_s": start, "wake_ratio": wake / start}
+
+
+def _await_sleep(lab: Lab) -> None:
+    lab.wait("model", lambda status: status.state == "Sleeping")
+    await_pods(lab, "server", 0)
+
+
+def _seconds(work: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
