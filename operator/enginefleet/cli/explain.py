@@ -8,7 +8,6 @@ from http import HTTPStatus
 import click
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import ModelState
 from enginefleet.api.names import MODEL_LABEL, REBUILD_ANNOTATION, ROLE_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.api.schema import Schema
@@ -83,7 +82,7 @@ def _explain_nodes(
     gpu_nodes = {raw["metadata"]["name"]: GpuNodeView.parse(raw) for raw in kube.list(GPU_NODE)}
     agents = [Pod.parse(raw) for raw in kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}")]
     releases = releases_in_question(model, gpu_nodes.values())
-    asleep = model.status.state == ModelState.SLEEPING
+    asleep = model.status.history.is_asleep
 
     def explained(name: str) -> Explanation:
         node, gpu_node, here = nodes[name], gpu_nodes.get(name), [pod for pod in (*pods, *agents) if pod.node == name]

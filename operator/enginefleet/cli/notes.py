@@ -1,7 +1,6 @@
 """What `status` and `explain` both say of a model as a whole. Pure."""
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import ModelState
 
 
 def warnings_of(model: InferenceModel) -> list[str]:
@@ -16,12 +15,7 @@ def warnings_of(model: InferenceModel) -> list[str]:
 def notes_of(model: InferenceModel) -> list[str]:
     status, notes = model.status, []
     if canary := status.canary:
-        notes.append(
-            f"The canary {canary.revision} gets {canary.traffic_percent}% of the requests, on "
-            f"{canary.available_replicas} of {canary.replicas} pods. {status.serving_revision} gets the rest"
-        )
-    if status.state == ModelState.SLEEPING:
-        notes.append("No Triton pod runs. The next request starts one, and waits for it")
+        notes.append(f"The canary is revision {canary.revision}. The other requests go to {status.serving_revision}")
     if status.placeholders:
         notes.append(f"Placeholder pods ask an autoscaler for room for {status.placeholders} more")
     return notes

@@ -50,10 +50,9 @@ def test_each_class_has_its_speed_and_a_doubtful_one_is_marked():
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"state": "Sleeping"}, "The next request starts one"),
         (
             {"canary": {"revision": "m-2", "trafficPercent": 10, "replicas": 2, "availableReplicas": 1}},
-            "The canary m-2 gets 10% of the requests, on 1 of 2 pods",
+            "The canary is revision m-2",
         ),
         ({"interfaceChange": {"revision": "m-2", "losses": ["[b]x[/b] is gone"]}}, "may break: [b]x[/b] is gone"),
         ({"warnings": [{"reason": "UnknownPreferredClass", "message": "no h100"}]}, "Warning: no h100"),
