@@ -1,5 +1,6 @@
 """Two replicas on the cluster's two GPUs, behind the router."""
 
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -67,8 +68,10 @@ def test_an_idle_model_sleeps_and_the_requests_that_wake_it_are_answered(served)
     with statuses(served, "model") as seen:
         await_sleep(served)
         with ThreadPoolExecutor() as pool:
+            asked = pool.submit(served.cli, "infer", "model")
             woken = list(pool.map(lambda protocol: answers(served, 1, protocol=protocol), PROTOCOLS * 2))
     assert woken == [{factor: 1}] * 4
+    assert re.search(r"got +y +FP32", asked.result())
     assert all(map(is_ready, seen))
     assert served.model("model").spec.replicas == 2
     assert {engine.digest for engine in served.engines("one")} >= {engine.digest for engine in engines[-1:]}
