@@ -16,7 +16,7 @@ rules:
 
   - alert: ModelLoadFailed
     by: [namespace, model, gpu_class, reason]
-    expr: enginefleet_model_failure{stage="Load"}
+    expr: enginefleet_model_failure{stage="Load", reason!="CanaryFailed"}
     summary: Triton pods of a model cannot start.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} does not load
@@ -72,6 +72,45 @@ rules:
     summary: A model has waited for something for longer than is normal.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} still waits: {{ $labels.reason }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: CanaryWithdrawn
+    by: [namespace, model, reason]
+    expr: enginefleet_model_failure{reason="CanaryFailed"}
+    summary: A canary was taken out of traffic for its server errors.
+    description: >-
+      The last good release of {{ $labels.namespace }}/{{ $labels.model }} has all requests again.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  # No `by`: these come from the routers, and do not depend on the operator.
+  - alert: RouterServerErrors
+    expr: >-
+      sum by (namespace, model, release, gpu_class) (rate(enginefleet_router_requests_total{outcome="server_error"}[5m]))
+      / sum by (namespace, model, release, gpu_class) (rate(enginefleet_router_requests_total{outcome!="client_error"}[5m]))
+      > {{ dig "RouterServerErrors" "abovePercent" 5 .Values.monitoring.alerts }} / 100
+    labels: {reason: ServerErrors}
+    summary: The pods of one release and GPU class fail too many requests.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} fails {{ $value | humanizePercentage }} of its requests
+      on {{ $labels.gpu_class }}, in release {{ $labels.release }}. Read those pods' logs.
+
+  - alert: RouterSlowAnswers
+    expr: >-
+      histogram_quantile(0.99,
+      sum by (namespace, model, release, gpu_class, le) (rate(enginefleet_router_request_seconds_bucket[5m])))
+      > {{ dig "RouterSlowAnswers" "aboveSeconds" 30 .Values.monitoring.alerts }}
+    labels: {reason: SlowAnswers}
+    summary: The pods of one release and GPU class answer slowly.
+    description: >-
+      One request in a hundred to {{ $labels.namespace }}/{{ $labels.model }} takes {{ $value | humanizeDuration }}
+      or more on {{ $labels.gpu_class }}, in release {{ $labels.release }}.
+
+  - alert: RouterRefusing
+    expr: sum by (namespace, model) (increase(enginefleet_router_expired_requests_total[5m])) > 0
+    labels: {reason: NoPodReady}
+    summary: A router held requests for as long as it may, and no pod came.
+    description: >-
+      Requests to {{ $labels.namespace }}/{{ $labels.model }} get 503 or UNAVAILABLE.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
   - alert: AgentSilent

@@ -62,6 +62,10 @@ def test_one_channel_uses_both_gpus_by_their_speed_and_kept_alive_clients_live_t
 @pytest.mark.long
 def test_the_router_follows_pods_without_the_operator_and_is_watched_by_prometheus(served, monitor):
     routers = settled_routers(served)
+
+    def unknown_requests():
+        return sum(by_class(router, "requests_total").get("unknown", 0) for router in routers)
+
     operator = ("--namespace", SYSTEM, "deployment/enginefleet-operator")
     replicas = served.cluster.kubectl("get", *operator, "-o=jsonpath={.spec.replicas}")
     served.cluster.kubectl("scale", *operator, "--replicas=0")
@@ -70,9 +74,8 @@ def test_the_router_follows_pods_without_the_operator_and_is_watched_by_promethe
             served.cluster.kubectl("wait", "-n", SYSTEM, "--for=delete", "pods", "-l=enginefleet.dev/role=operator")
             (slow,) = (pod for pod in served.pods("model") if pod["spec"]["nodeName"] == "two")
             served.kubectl("delete", "pod", slow["metadata"]["name"])
-            wait_until(
-                "requests to the new pod", lambda: any("unknown" in by_class(r, "requests_total") for r in routers)
-            )
+            before = unknown_requests()
+            wait_until("requests to the new pod, which has no class label", lambda: unknown_requests() > before + 5)
         assert_nothing_failed(tallies)
     finally:
         served.cluster.kubectl("scale", *operator, f"--replicas={replicas}")

@@ -40,8 +40,32 @@ CASES = [
     Case("ModelReplicasMissing", "model_replicas_missing", MODEL | {"reason": "Unschedulable"}, 15, 2),
     Case("RolloutBlocked", "model_rollout_blocked", MODEL | {"reason": "WaitingForDowntime"}, 15),
     Case("ModelWaitingTooLong", "model_wait_overdue", MODEL | {"reason": "WaitingForGpu"}, 5),
+    failure("CanaryWithdrawn", "Load", "CanaryFailed", fires_after=1, gpu_class=""),
     Case("AgentSilent", "agent_up", AGENT, 15, 0),
 ]
+ROUTED = CLASS | {"release": "abc"}
+# The reason, the labels, the minutes until it fires, and each counter's growth a minute when all is well and when not.
+ROUTER_CASES = {
+    "RouterServerErrors": (
+        "ServerErrors",
+        ROUTED,
+        6,
+        [
+            ("requests_total", {"outcome": outcome}, *growth)
+            for outcome, growth in {"ok": (96, 94), "server_error": (4, 6), "client_error": (900, 900)}.items()
+        ],
+    ),
+    "RouterSlowAnswers": (
+        "SlowAnswers",
+        ROUTED,
+        11,
+        [
+            ("request_seconds_bucket", {"le": bound}, *growth)
+            for bound, growth in {"30": (995, 980), "60": (1000, 1000), "+Inf": (1000, 1000)}.items()
+        ],
+    ),
+    "RouterRefusing": ("NoPodReady", MODEL, 2, [("expired_requests_total", {}, 0, 1)]),
+}
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.alert}-{case.labels.get('stage', '')}")
 
 
@@ -100,7 +124,7 @@ def promtool(spec, tmp_path):
 
 def test_every_alert_has_a_case(spec):
     alerts = {rule["alert"] for group in spec["groups"] for rule in group["rules"]}
-    assert alerts == {case.alert for case in CASES} | {"OperatorSilent"}
+    assert alerts == {case.alert for case in CASES} | {"OperatorSilent", *ROUTER_CASES}
 
 
 @each_case
@@ -121,6 +145,17 @@ def test_fires_through_a_failover(promtool, case):
         symptom(case, "b", lost + 2, lost + 4),
     ]
     promtool(inputs, {minute: [alert_of(case)] for minute in range(lost, lost + 4)} | {lost + 4: []})
+
+
+@pytest.mark.parametrize("alert", ROUTER_CASES)
+def test_the_routers_alerts_fire_only_past_their_limit(promtool, alert):
+    reason, labels, due, counters = ROUTER_CASES[alert]
+    inputs = [
+        {"series": f"enginefleet_router_{metric}{selector(labels | own | model)}", "values": f"0+{growth}x20"}
+        for metric, own, well, unwell in counters
+        for model, growth in (({"model": "well"}, well), ({}, unwell))
+    ]
+    promtool([*replica("a"), *inputs], {due - 1: [], due: [labels | {"alertname": alert, "reason": reason}]})
 
 
 def test_a_failover_does_not_restart_the_wait(promtool):

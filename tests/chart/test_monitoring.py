@@ -13,9 +13,11 @@ from tests.chart.helm import ROOT, alert_rules, container, find, operator_pod, r
 from tests.unit.controller.world import SETTINGS
 
 APIS = tuple(f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule"))
-ALL_KINDS = ["PodMonitor", "PodMonitor", "PrometheusRule"]
+ALL_KINDS = [*["PodMonitor"] * 3, "PrometheusRule"]
 RUNBOOK = ROOT / "docs/alerts.md"
 EXPORTED = {family.name + "_total" * (family.type == "counter") for family in Metrics(Mirror(SETTINGS)).collect()}
+# tests/router checks these against a running router.
+OF_ROUTER = set(re.findall(r"`(enginefleet_router_\w+)`", RUNBOOK.read_text()))
 
 
 def rules(*flags):
@@ -45,9 +47,10 @@ def test_operator_is_scraped_with_its_own_labels():
     assert endpoint["honorLabels"]
 
 
-def test_triton_is_scraped_in_every_namespace():
-    monitor = find(render(*APIS), "PodMonitor", "enginefleet-triton")["spec"]
-    assert monitor["selector"] == {"matchLabels": {ROLE_LABEL: Role.SERVER.value}}
+@pytest.mark.parametrize(("name", "role"), [("triton", Role.SERVER), ("router", Role.ROUTER)])
+def test_a_models_pods_are_scraped_in_every_namespace(name, role):
+    monitor = find(render(*APIS), "PodMonitor", f"enginefleet-{name}")["spec"]
+    assert monitor["selector"] == {"matchLabels": {ROLE_LABEL: role.value}}
     assert monitor["namespaceSelector"] == {"any": True}
 
 
@@ -70,6 +73,16 @@ def test_alerts_are_tuned_one_by_one():
     assert "> 7\n" in tuned["EngineBuildStuck"]["expr"]
 
 
+def test_the_routers_alerts_take_their_limits_and_do_without_values():
+    assert rules("--set=monitoring.alerts.RouterSlowAnswers.aboveSeconds=0.5")["RouterSlowAnswers"]["expr"].endswith(
+        "> 0.5"
+    )
+    assert (
+        rules("--set=monitoring.alerts.RouterServerErrors=null")["RouterServerErrors"]
+        == rules("--set=monitoring.alerts.RouterServerErrors.severity=warning")["RouterServerErrors"]
+    )
+
+
 def test_dashboard_is_shipped_on_request():
     assert "enginefleet-dashboard" not in [manifest["metadata"]["name"] for manifest in render(*APIS)]
     shipped = find(render("--set=monitoring.dashboard.enabled=true"), "ConfigMap", "enginefleet-dashboard")
@@ -78,7 +91,9 @@ def test_dashboard_is_shipped_on_request():
 
 
 def test_dashboard_queries_parse():
-    recorded = [{"record": f"panel_{index}", "expr": query} for index, query in enumerate(queries())]
+    recorded = [
+        {"record": f"panel_{index}", "expr": query} for index, query in enumerate(queries() + queries(of_router=True))
+    ]
     text = yaml.dump({"groups": [{"name": "dashboard", "rules": recorded}]})
     assert f"SUCCESS: {len(recorded)} rules" in run("promtool", "check", "rules", "/dev/stdin", stdin=text)
 
@@ -87,14 +102,14 @@ def test_rules_and_dashboard_use_only_exported_metrics():
     for text in (" ".join(rule["expr"] for rule in rules().values()), DASHBOARD.read_text(encoding="utf-8")):
         used = set(re.findall(r"\benginefleet_\w+", text))
         assert used
-        assert used <= EXPORTED
+        assert {name.removesuffix("_bucket") for name in used} <= EXPORTED | OF_ROUTER
     assert all(name.startswith("nv_inference_") for query in queries() for name in re.findall(r"\bnv_\w+", query))
 
 
 def test_docs_list_every_metric_with_its_labels():
     rows = re.findall(r"^\| `(enginefleet_\w+)` \|(.*?)\|", RUNBOOK.read_text(), re.MULTILINE)
     exported = dict.fromkeys(EXPORTED, ()) | {f"enginefleet_{name}": labels for name, (labels, _) in GAUGES.items()}
-    assert {name: tuple(re.findall(r"\w+", labels)) for name, labels in rows} == exported
+    assert {name: tuple(re.findall(r"\w+", labels)) for name, labels in rows if name not in OF_ROUTER} == exported
 
 
 def test_every_alert_has_a_runbook_and_its_defaults_listed():

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -6,6 +7,7 @@ import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from e2e.cluster.shell import REPOSITORY
 from enginefleet.controller.manifests.routing import Route, Routing
 from tests.router.stage import exchange, request, stub, until
 
@@ -44,6 +46,15 @@ def test_requests_in_flight_follow_speed_and_one_channel_uses_every_pod(stage):
             assert all(call.result() for call in calls)
     assert sum(samples(router, "request_seconds_count").values()) == router.counters().releases["old"].requests == 50
     assert set(samples(router, "requests_total")) == {("old", "slow", "ok"), ("old", "fast", "ok")}
+
+
+def test_the_docs_list_every_metric_with_its_labels(stage):
+    rows = re.findall(r"^\| `(enginefleet_router_\w+)` \|(.*?)\|", (REPOSITORY / "docs/alerts.md").read_text(), re.M)
+    families = text_string_to_metric_families(stage.router(PLAIN).admin("/metrics")[1])
+    exported = {
+        family.name + "_total" * (family.type == "counter"): [*family.samples[-1].labels] for family in families
+    }
+    assert {name: re.findall(r"\w+", labels) for name, labels in rows} == exported
 
 
 def test_streams_large_bodies_and_tritons_metrics_pass(stage):

@@ -34,6 +34,21 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ quote $monitoring.scrapeInterval }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: enginefleet-router
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson $labels }}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels:
+      enginefleet.dev/role: router
+  podMetricsEndpoints:
+    - port: router
+      interval: {{ quote $monitoring.scrapeInterval }}
 {{- end }}
 
 {{- if or (eq $mode "true") (and (eq $mode "auto") ($apis.Has "monitoring.coreos.com/v1/PrometheusRule")) }}
@@ -50,17 +65,20 @@ spec:
     - name: enginefleet
       rules:
         {{- range $rule := $alerts.rules }}
-        {{- $settings := get $monitoring.alerts $rule.alert }}
+        {{- /* `helm upgrade --reuse-values` brings no values for an alert that is new. */}}
+        {{- $settings := get $monitoring.alerts $rule.alert | default (dict "enabled" true "for" "5m" "severity" "warning") }}
         {{- if $settings.enabled }}
         - alert: {{ $rule.alert }}
           expr: |-
-            {{- if $rule.expr }}
+            {{- if $rule.by }}
             {{- /* Only a leader exports these metrics. Between leaders an alert repeats itself, and so keeps its age. */}}
             max by ({{ join ", " $rule.by }}) (
               {{ tpl $rule.expr $ }}
               or
               ALERTS{alertname="{{ $rule.alert }}"} unless on () ({{ $alerts.working }})
             )
+            {{- else if $rule.expr }}
+            {{ tpl $rule.expr $ }}
             {{- else }}
             absent({{ $alerts.working }})
             {{- end }}
