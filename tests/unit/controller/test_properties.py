@@ -1,5 +1,6 @@
 """Random histories of a small cluster. `World.step` checks the invariants at each point of them."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -56,9 +57,13 @@ def live_through(world, event):
     world.step()
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=25)
-@given(nodes, st.booleans(), histories)
-def test_planning_again_changes_nothing_and_what_served_stays_placed(gpus, dra, history):
+@pytest.mark.parametrize("examples", [10, pytest.param(25, marks=pytest.mark.long)])
+def test_planning_again_changes_nothing_and_what_served_stays_placed(examples):
+    so_many = settings(derandomize=True, deadline=None, database=None, max_examples=examples)
+    so_many(given(nodes, st.booleans(), histories)(check_history))()
+
+
+def check_history(gpus, dra, history):
     world = World(zip(NAMES, gpus, strict=True), dra=dra)
     for event in history:
         live_through(world, event)

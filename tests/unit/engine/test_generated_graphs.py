@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -87,9 +88,14 @@ def chained(blocks, axes):
     return small(f"{signature} {{ {' '.join(body)} }}", **CONSTANTS)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(st.lists(BLOCKS, min_size=1, max_size=4), st.sampled_from(["batch, time", "?, ?"]))
-def test_every_derived_corner_runs_and_joined_rows_ignore_their_neighbours(blocks, axes):
+@pytest.mark.parametrize("examples", [25, pytest.param(60, marks=pytest.mark.long)])
+def test_every_derived_corner_runs_and_joined_rows_ignore_their_neighbours(examples):
+    chains = given(st.lists(BLOCKS, min_size=1, max_size=4), st.sampled_from(["batch, time", "?, ?"]))
+    so_many = settings(max_examples=examples, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+    so_many(chains(check_chain))()
+
+
+def check_chain(blocks, axes):
     with tempfile.TemporaryDirectory() as directory:
         source = save(chained(blocks, axes), Path(directory, "source"))
         decisions = prepare(source, EngineOptions(precision="fp16"), Path(directory))
