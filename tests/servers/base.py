@@ -1,7 +1,9 @@
 """An HTTP server on a thread, and the reply that its subclasses give."""
 
+import re
 import socket
 import threading
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from email.message import Message
@@ -35,12 +37,24 @@ class Reply:
     """None leaves out a header that is otherwise sent. A Content-Length above the body's cuts the reply."""
 
 
+def ranged(request: Request, content: bytes, headers: dict[str, str | None] | None = None) -> Reply:
+    """From a server that honours Range and If-Range."""
+    headers = {"Accept-Ranges": "bytes", "ETag": f'"{zlib.crc32(content)}"', **(headers or {})}
+    asked = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers["Range"] or "")
+    if not asked or request.headers["If-Range"] not in (None, headers["ETag"]):
+        return Reply(200, content, headers)
+    first, last = int(asked[1]), min(int(asked[2] or len(content)), len(content) - 1)
+    return Reply(206, content[first : last + 1], headers | {"Content-Range": f"bytes {first}-{last}/{len(content)}"})
+
+
 class Server:
     def __init__(self, host: str = "127.0.0.1", *, port: int = 0, tls: PrivateAuthority | None = None) -> None:
         self.host, self.port, self._tls = host, port, tls
         self.requests: list[Request] = []
         self.next_replies: list[Reply] = []
         """Given, in order, in place of the server's own answers."""
+        self.cut_after: int | None = None
+        """Every longer body of bytes breaks off here."""
 
     @property
     def url(self) -> str:
@@ -88,6 +102,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self) -> None:
         owner = self.server.owner
+        if self.headers["Expect"] == "100-continue":
+            self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = Request(self.command, self.path, self.headers, body, self.connection)
         owner.requests.append(request)
@@ -109,7 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
             with reply.body.open("rb") as file:
                 self.connection.sendfile(file)
         else:
-            self.wfile.write(reply.body)
+            self.wfile.write(reply.body[: self.server.owner.cut_after])
 
     def log_message(self, *_: object) -> None:
         pass

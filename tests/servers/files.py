@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.servers.authority import PrivateAuthority
-from tests.servers.base import Reply, Request, Server
+from tests.servers.base import Reply, Request, Server, ranged
 
 
 class FileServer(Server):
@@ -24,3 +24,11 @@ class FileServer(Server):
             return Reply(401)
         file = self.directory / request.path.lstrip("/")
         return Reply(200, file) if ".." not in request.path.split("/") and file.is_file() else Reply(404)
+
+
+class RangeServer(FileServer):
+    """For small files, which it reads whole."""
+
+    def answer(self, request: Request) -> Reply:
+        reply = super().answer(request)
+        return ranged(request, reply.body.read_bytes()) if isinstance(reply.body, Path) else reply

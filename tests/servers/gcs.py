@@ -10,9 +10,10 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from tests.servers.authority import PrivateAuthority
-from tests.servers.base import Reply, Request, Server
+from tests.servers.base import Reply, Request, Server, ranged
 
 _OBJECT = re.compile(r"(?:/download)?/storage/v1/b/([^/]+)/o/(.+)")
+_NO_PROJECT = "Bucket is a requester pays bucket but no user project provided."
 
 
 class GcsServer(Server):
@@ -27,7 +28,7 @@ class GcsServer(Server):
         token: str | None = None,
     ) -> None:
         super().__init__(host, port=port, tls=tls)
-        self.token = token
+        self.token, self.requester_pays = token, False
         self._generations: dict[tuple[str, ...], dict[str, bytes]] = {}
 
     def put(self, bucket: str, name: str, content: bytes) -> str:
@@ -52,17 +53,30 @@ class GcsServer(Server):
             return _json({"access_token": self.token, "expires_in": 3600})
         if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
             return Reply(401)
+        query = parse_qs(urlsplit(request.target).query)
+        if self.requester_pays and "userProject" not in query:
+            return _json({"error": {"code": 400, "message": _NO_PROJECT}}, 400)
+        if listed := re.fullmatch("/storage/v1/b/([^/]+)/o", request.path):
+            return self._page(listed[1], query.get("prefix", [""])[0], int(query.get("pageToken", ["0"])[0]))
         route = _OBJECT.fullmatch(request.path)
         generations = self._generations.get(route.groups(), {}) if route else {}
-        query = parse_qs(urlsplit(request.target).query)
         generation = query.get("generation", [str(len(generations))])[0]
         if not route or (content := generations.get(generation)) is None:
             return Reply(404)
-        if query.get("alt") != ["media"]:
-            return _json({"name": route[2], "generation": generation, "size": str(len(content))})
         checksum = base64.b64encode(google_crc32c.Checksum(content).digest()).decode()
-        return Reply(200, content, {"X-Goog-Generation": generation, "X-Goog-Hash": f"crc32c={checksum}"})
+        if query.get("alt") != ["media"]:
+            return _json({"name": route[2], "generation": generation, "size": str(len(content)), "crc32c": checksum})
+        return ranged(request, content, {"X-Goog-Generation": generation, "X-Goog-Hash": f"crc32c={checksum}"})
+
+    def _page(self, bucket: str, prefix: str, start: int) -> Reply:
+        items = [
+            {"name": name, "size": str(len(generations[str(len(generations))]))}
+            for (owner, name), generations in sorted(self._generations.items())
+            if owner == bucket and name.startswith(prefix)
+        ]
+        more = {"nextPageToken": str(start + 2)} if items[start + 2 :] else {}
+        return _json({"items": items[start : start + 2], **more})
 
 
-def _json(value: object) -> Reply:
-    return Reply(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
+def _json(value: object, status: int = 200) -> Reply:
+    return Reply(status, json.dumps(value).encode(), {"Content-Type": "application/json"})

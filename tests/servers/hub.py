@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face hub's download routes, over local files. Its `url` is HF_ENDPOINT."""
 
 import hashlib
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,9 +9,10 @@ from urllib.parse import unquote, urlsplit
 
 from enginefleet.transfer.tree import file_digest
 from tests.servers.authority import PrivateAuthority
-from tests.servers.base import Reply, Request, Server
+from tests.servers.base import Reply, Request, Server, ranged
 
 _RESOLVE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+_API = re.compile(r"/api/models/([^/]+/[^/]+)/(?:revision|tree)/([^/]+)/?(.*)")
 
 
 @dataclass
@@ -53,8 +55,10 @@ class HubServer(Server):
 
     def answer(self, request: Request) -> Reply:
         if blob := self._blobs.get(request.path.removeprefix("/blobs/")):
-            return Reply(200, blob)
-        if not (route := _RESOLVE.fullmatch(urlsplit(request.target).path)):
+            is_plain = not (request.headers["Range"] or self.cut_after)
+            return Reply(200, blob) if is_plain else ranged(request, blob.read_bytes())
+        target = urlsplit(request.target).path
+        if not (route := _RESOLVE.fullmatch(target) or _API.fullmatch(target)):
             return Reply(404)
         repo, revision, path = map(unquote, route.groups())
         repository = self._repositories.get(repo)
@@ -64,6 +68,9 @@ class HubServer(Server):
         commit = repository.revisions.get(revision, revision)
         if commit not in repository.commits:
             return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if route.re is _API:
+            is_tree = target.split("/")[5] == "tree"
+            return self._tree(repository.commits[commit], path) if is_tree else _json({"id": repo, "sha": commit})
         if not (digest := repository.commits[commit].get(path)):
             return Reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         # As the hub does for a large file: describe it, and redirect to its content.
@@ -74,3 +81,17 @@ class HubServer(Server):
             "Location": f"/blobs/{digest}",
         }
         return Reply(302, headers=headers)
+
+    def _tree(self, files: dict[str, str], directory: str) -> Reply:
+        entries = [
+            {"type": "file", "path": path, "oid": digest[:40], "size": self._blobs[digest].stat().st_size}
+            for path, digest in files.items()
+            if not directory or path.startswith(f"{directory}/")
+        ]
+        folders = {str(Path(entry["path"]).parent) for entry in entries} - {directory, "."}
+        entries += [{"type": "directory", "path": folder, "oid": "0" * 40, "size": 0} for folder in folders]
+        return _json(entries) if entries else Reply(404, headers={"X-Error-Code": "EntryNotFound"})
+
+
+def _json(value: object) -> Reply:
+    return Reply(200, json.dumps(value).encode(), {"Content-Type": "application/json"})

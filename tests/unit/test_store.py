@@ -1,3 +1,5 @@
+import base64
+import hashlib
 import os
 import socket
 import subprocess
@@ -5,11 +7,14 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from enginefleet.transfer import store
 from enginefleet.transfer.tree import tree_digest
+from tests.servers.authority import PrivateAuthority
+from tests.servers.base import Reply, Server
 from tests.servers.s3 import S3Server
 from tests.unit.test_stored import each_release, read, stored_order
 
@@ -22,13 +27,15 @@ def server() -> Iterator[S3Server]:
 
 
 @pytest.fixture(autouse=True)
-def _environment(server, monkeypatch, tmp_path) -> None:
+def _environment(server, monkeypatch, tmp_path) -> Iterator[None]:
     for name in list(os.environ):
         if name.upper().endswith("_PROXY") or name.startswith("AWS_"):
             monkeypatch.delenv(name)
     for name, value in {**server.environment, "HOME": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("boto3.DEFAULT_SESSION", None)
+    with patch.dict(os.environ):  # The store has a process of its own, and changes its variables.
+        yield
 
 
 @pytest.fixture
@@ -124,3 +131,25 @@ def test_an_earlier_releases_object_is_found_and_opens_whole(server, target, rel
     server.client.put_object(Bucket="engines", Key=stored["key"], Body=body, Metadata=stored["metadata"])
     assert store.get(f"s3://engines/e/{order.engine_key}", target)
     assert tree_digest(target) == report.digest
+
+
+@pytest.mark.parametrize("authority_variable", ["ENGINEFLEET_CA_BUNDLE", "ca.crt"])
+def test_an_upload_has_the_region_the_authority_and_a_checksum(engine, authority_variable):
+    authority = PrivateAuthority()
+    with Server(tls=authority) as s3:
+        s3.next_replies = [Reply(200)]
+        variables = {"AWS_ENDPOINT_URL": s3.url, "AWS_REGION": "eu-north-1", "AWS_REQUEST_PAYER": "requester"}
+        os.environ.update(variables | {authority_variable: authority.pem})
+        assert store.main(["put", "s3://engines/a", str(engine)]) == 0
+    [upload] = s3.requests
+    assert "/eu-north-1/" in upload.headers["Authorization"]
+    assert upload.headers["x-amz-request-payer"] == "requester"
+    assert base64.b64decode(upload.headers["Content-MD5"]) == hashlib.md5(upload.body).digest()
+
+
+def test_a_bucket_with_object_lock_takes_an_engine(server, engine, target):
+    server.client.create_bucket(Bucket="locked", ObjectLockEnabledForBucket=True)
+    lock = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}}
+    server.client.put_object_lock_configuration(Bucket="locked", ObjectLockConfiguration=lock)
+    store.put("s3://locked/a", engine)
+    assert store.get("s3://locked/a", target)

@@ -79,6 +79,9 @@ spec:
             {{- if $mps.enabled }}
             - {name: CUDA_MPS_PIPE_DIRECTORY, value: "/mps/{{ $mps.resourceName }}/pipe"}
             {{- end }}
+            {{- if and $.Values.engineStore.uri $.Values.source.caBundle }}
+            - {name: ENGINEFLEET_CA_BUNDLE, value: {{ include "enginefleet.literal" $.Values.source.caBundle }}}
+            {{- end }}
             {{- range $access.env }}
             - {{ toJson . }}
             {{- end }}

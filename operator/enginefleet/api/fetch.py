@@ -34,6 +34,8 @@ class FetchRequest(Schema):
     uri: str
     format: str = "onnx"
     sha256: str | None = None
+    expected_digest: str | None = None
+    """`spec.digest`."""
     samples_uri: str | None = None
     """Validation samples, which are saved with the model's files."""
     digest: str | None = None
@@ -46,6 +48,11 @@ class FetchRequest(Schema):
     """Where to write the TLS identity with which the pod then offers the files."""
     secret_directory: str | None = None
     """Where `secretName` is mounted, one file for each key."""
+    secret_name: str | None = None
+    token_directory: str | None = None
+    """Where the service account's token is mounted, with which the pod asks for that Secret's annotations."""
+    pull_secret_directories: list[str] = []
+    """Where `imagePullSecrets` are mounted, for an `oci://` URI."""
     claim_directory: str | None = None
     """Where the claim of a `pvc://` URI is mounted."""
     samples_claim_directory: str | None = None

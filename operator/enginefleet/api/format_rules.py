@@ -55,15 +55,15 @@ def _is_default(path: str, default: object) -> str:
 FORMAT_RULES = (
     _uri_rule(
         _ONNX,
-        pattern="^(https?://[^/ ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$",
+        pattern="^(https?://[^/ ]+/.+|hf://[^/ ]+/[^/ ]+(/.*)?|oci://[^/ ].*|(s3|gs|pvc)://[^/ ]+/.+)$",
         message="must name a file as https://HOST/PATH, http://HOST/PATH, hf://OWNER/REPO/PATH,"
-        " s3://BUCKET/KEY, gs://BUCKET/OBJECT or pvc://CLAIM/PATH",
+        " s3://BUCKET/KEY, gs://BUCKET/OBJECT, oci://REGISTRY/REPOSITORY:TAG or pvc://CLAIM/PATH",
     ),
     _uri_rule(
         _LLM,
-        pattern="^((https?|s3|gs|pvc)://[^/ ]+|hf://[^/ ]+/[^/ ]+)(/.*)?$",
-        message="must name a checkpoint as hf://OWNER/REPO, or as a directory under https://, http://, s3://, gs://"
-        " or pvc://",
+        pattern="^((https?|s3|gs|oci|pvc)://[^/ ]+|hf://[^/ ]+/[^/ ]+)(/.*)?$",
+        message="must name a checkpoint as hf://OWNER/REPO, or as a directory under https://, http://, s3://, gs://,"
+        " oci:// or pvc://",
     ),
     _only_for(_LLM, "build.llm", "build.llm", LlmOptions()),
     _only_for(_ONNX, "triton", "triton", TritonOptions()),

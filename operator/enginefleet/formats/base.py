@@ -1,6 +1,6 @@
 """What a model format must provide, in the order in which a model meets it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -19,6 +19,12 @@ class Downloads(Protocol):
 
     def beside(self, name: str) -> Path | None:
         """Save the file at this path from the entry's directory. None if the source has no such file."""
+
+    def several(self, names: Sequence[str]) -> list[Path | None]:
+        """The same for each of these names, at once."""
+
+    def tree(self, wanted: Callable[[str], bool] = ...) -> list[str]:
+        """Save every wanted file in and below `entry_uri`, which ends in a slash. Returns their paths, sorted."""
 
 
 class Format(Protocol):

@@ -34,7 +34,7 @@ class TensorrtLlm:
 
     def collect(self, downloads: Downloads, sha256: str | None) -> None:
         config = downloads.entry(_CONFIG_FILE, _LARGEST_CONFIG_BYTES, "the limit of 16 MiB for a configuration")
-        checkpoint.collect(lambda name: config if name == _CONFIG_FILE else downloads.beside(name))
+        checkpoint.collect(lambda name: config if name == _CONFIG_FILE else downloads.beside(name), downloads.several)
         if sha256 and (found := tree_digest(config.parent)) != sha256.lower():
             raise Failure(Reason.CHECKSUM_MISMATCH, f"the checkpoint has the digest {found}, not {sha256.lower()}")
 

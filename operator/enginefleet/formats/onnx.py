@@ -38,8 +38,8 @@ class Onnx:
         _check_checksum(model, sha256)
         locations = list(external_files(read_graph(model)))
         _check_no_clash(locations)
-        for location in locations:
-            if not downloads.beside(location):
+        for location, path in zip(locations, downloads.several(locations), strict=True):
+            if not path:
                 raise Failure(Reason.MISSING_EXTERNAL_DATA, f"the weights file {location!r} is not beside the model")
 
     def describe_fetched(self, directory: Path) -> Description:

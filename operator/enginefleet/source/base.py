@@ -1,14 +1,15 @@
 """What each scheme is given, and what it must provide."""
 
-import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Protocol, runtime_checkable
 
 from enginefleet.api.fetch import FetchRequest
-from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.guard import Guard
+from enginefleet.source.saving import Saver
 from enginefleet.source.settings import Settings
+from enginefleet.source.sink import Sink
+from enginefleet.transfer.listing import Listed
 from enginefleet.transfer.watch import LEAST_BYTES, WINDOW_SECONDS, Pace
 
 CHUNK_BYTES = LEAST_BYTES  # the libraries hand over nothing before a chunk is full
@@ -21,42 +22,7 @@ class Context:
     request: FetchRequest
     settings: Settings
     guard: Guard
-
-
-class Sink:
-    """One file being written. It outlives a broken attempt, so that the next can resume."""
-
-    def __init__(self, file: BinaryIO, limit_bytes: int, limit: str) -> None:
-        self._file = file
-        self._limit_bytes = limit_bytes
-        self._limit = limit
-        self.written = 0
-        self.announced: int | None = None
-        self.etag: str | None = None
-        self.pace = Pace(Path(file.name).name)
-
-    @property
-    def resumable(self) -> bool:
-        return bool(self.etag) and 0 < self.written < (self.announced or 0)
-
-    def start(self, announced: int | None, etag: str | None = None) -> None:
-        self._file.seek(0)
-        self._file.truncate()
-        self.written, self.announced, self.etag = 0, announced, etag
-        if announced is not None:
-            self._check_limit(announced)
-            if announced > (free := shutil.disk_usage(self._file.name).free):
-                raise Failure(Reason.DISK_FULL, f"a file has {announced} bytes, and {free} are free")
-
-    def write(self, chunk: bytes) -> int:
-        self._check_limit(self.written + len(chunk))
-        self.written += len(chunk)
-        self.pace.count(len(chunk))
-        return self._file.write(chunk)
-
-    def _check_limit(self, size: int) -> None:
-        if size > self._limit_bytes:
-            raise Failure(Reason.MODEL_TOO_LARGE, f"a file of {size} bytes or more exceeds {self._limit}")
+    saver: Saver
 
 
 class Source(Protocol):
@@ -64,7 +30,16 @@ class Source(Protocol):
     """The commit or object version: the pinned one, or else the one that the entry came from."""
 
     def download(self, sibling: str | None, sink: Sink) -> None:
-        """Write the entry, such as the ONNX file, or the file at the path `sibling` relative to it."""
+        """Write the entry, such as the ONNX file, or the file at the path `sibling` relative to it.
+
+        Several threads call this at once, after a first call of this or of `listing` has ended.
+        """
+
+
+@runtime_checkable
+class Listable(Protocol):
+    def listing(self, pace: Pace) -> Iterator[Listed]:
+        """All that lies in and below the entry's directory. The names are not yet checked."""
 
 
 def split_uri(uri: str) -> tuple[str, str]:

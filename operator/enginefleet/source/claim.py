@@ -1,10 +1,14 @@
 """pvc://CLAIM/PATH"""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CHUNK_BYTES, Context, Sink, beside, split_uri
+from enginefleet.source.base import CHUNK_BYTES, Context, beside, split_uri
+from enginefleet.source.sink import Sink
+from enginefleet.transfer.listing import Listed, real_path, walk
+from enginefleet.transfer.watch import Pace
 
 
 class ClaimSource:
@@ -14,8 +18,9 @@ class ClaimSource:
         self._uri = context.request.uri
         if not context.request.claim_directory:
             raise Failure(Reason.VOLUME_MOUNT_FAILED, f"the claim of {self._uri} is not mounted")
-        self._root = _real(Path(context.request.claim_directory))
-        self._model = self._root / split_uri(self._uri)[1].lstrip("/")
+        self._root = real_path(Path(context.request.claim_directory))
+        path = split_uri(self._uri)[1].lstrip("/")
+        self._model, self._directory = self._root / path, self._root / beside(path, "")
 
     def download(self, sibling: str | None, sink: Sink) -> None:
         what = beside(self._uri, sibling)
@@ -29,21 +34,29 @@ class ClaimSource:
         with file:
             sink.start(path.stat().st_size)
             while chunk := file.read(CHUNK_BYTES):
-                sink.write(chunk)
+                sink.parts[0].write(chunk)
+
+    def listing(self, pace: Pace) -> Iterator[Listed]:
+        self._model_file()
+        try:
+            yield from walk(self._directory, self._weights_file)
+        except PermissionError as error:
+            what = Path(error.filename).relative_to(self._root)
+            raise Failure(Reason.SOURCE_UNAUTHORIZED, f"{what} is not readable by user {os.getuid()}") from error
 
     def _model_file(self) -> Path:
-        if not (path := _real(self._model)).is_relative_to(self._root):
+        if not (path := real_path(self._model)).is_relative_to(self._root):
             raise Failure(Reason.SOURCE_FORBIDDEN, f"{self._uri} leads out of the claim")
         return path
 
     def _weights_file(self, sibling: str) -> Path:
-        path = _real(self._model.parent / sibling)
+        path = real_path(self._directory / sibling)
+        if self._uri.endswith("/"):  # Its owner may have linked it together from all over the claim.
+            if not path.is_relative_to(self._root):
+                raise Failure(Reason.UNSAFE_PATH, f"{sibling!r} is a link out of the claim")
+            return path
         # In a Hugging Face cache, the ONNX file and its weights are all links into one other directory.
-        directories = (_real(self._model.parent), self._model_file().parent)
+        directories = (real_path(self._directory), self._model_file().parent)
         if not (path.is_relative_to(self._root) and any(map(path.is_relative_to, directories))):
             raise Failure(Reason.UNSAFE_EXTERNAL_DATA, f"{sibling!r} is a link out of the model's directory")
         return path
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Path.resolve raises on a loop of links.

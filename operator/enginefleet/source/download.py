@@ -1,87 +1,101 @@
-"""Brings a model's files from a source into a directory, within the administrator's size limit."""
+"""Brings the files that a format asks for from a source into a directory."""
 
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
-from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential, wait_random
-
-from enginefleet.api.fetch import FetchProgress
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import Context, Sink, Source
-from enginefleet.source.errors import Interruption
+from enginefleet.source.base import Context, Listable, beside
+from enginefleet.source.saving import asked
 from enginefleet.source.schemes import open_source
-from enginefleet.transfer.watch import Pace, watched
+from enginefleet.source.sink import Room
+from enginefleet.transfer.listing import Listed, checked_listing
+from enginefleet.transfer.watch import LEAST_BYTES, Pace
 
+_Result = TypeVar("_Result")
 
-class Tally:
-    """The files of one fetch, from all of its sources."""
-
-    def __init__(self) -> None:
-        self.sinks: list[Sink] = []
-
-    def progress(self) -> FetchProgress:
-        begun = [sink for sink in self.sinks if sink.written or sink.announced]
-        sizes = [sink.announced for sink in begun if sink.announced is not None]
-        expected = sum(sizes) if begun and len(sizes) == len(begun) else None
-        return FetchProgress(received_bytes=sum(sink.written for sink in begun), expected_bytes=expected)
+LONE_FILE_MARK = ".enginefleet-tree"
+"""An empty file that joins a tree of one file, whose digest would otherwise leave out its name."""
 
 
 class Downloader:
-    def __init__(self, context: Context, directory: Path, tally: Tally) -> None:
-        self._source = watched(lambda: open_source(context), Pace("the credentials").check)
-        self._directory, self._tally = directory, tally
+    def __init__(self, context: Context, directory: Path) -> None:
+        self._source = open_source(context)
+        self._uri, self._saver, self._directory = context.request.uri, context.saver, directory
         self._is_refetch = bool(context.request.version and context.request.digest)
-        gib = context.request.policy.max_size_gib
-        self._largest_bytes = gib << 30
-        self._limit = f"the cluster's limit of {gib} GiB a model (source.policy.maxSizeGib)"
+        self._entry = ""
 
     @property
     def version(self) -> str | None:
         """The version to pin."""
         return self._source.version
 
-    @property
-    def _room(self) -> int:
-        return self._largest_bytes - self._tally.progress().received_bytes
-
     def entry(self, name: str, limit_bytes: int, limit: str) -> Path:
-        tighter = min((self._room, self._limit), (limit_bytes, limit))
+        if self._uri.endswith("/") and isinstance(self._source, Listable):
+            self._entry = choose_entry(self._listing(), name, self._uri)
+        return self._pinned_or_newest(lambda: self._save(self._entry or None, name, Room(limit_bytes, limit)))
+
+    def beside(self, name: str) -> Path | None:
         try:
-            return self._save(None, name, *tighter)
+            return self._save(beside(self._entry, name), name)
+        except Failure as failure:
+            if failure.reason is not Reason.SOURCE_NOT_FOUND:
+                raise
+        return None
+
+    def several(self, names: Sequence[str]) -> list[Path | None]:
+        return self._saver.together(self.beside, names)
+
+    def tree(self, wanted: Callable[[str], bool] = lambda _: True) -> list[str]:
+        sizes = {name: size for name, size in self._listing().items() if wanted(name)}
+        if (size := sum(sizes.values())) > self._saver.room.left:
+            raise Failure(Reason.MODEL_TOO_LARGE, f"{self._uri} holds {size} bytes, above {self._saver.room.limit}")
+        largest_first = sorted(sizes, key=lambda name: -sizes[name])
+        for name, path in zip(largest_first, self.several(largest_first), strict=True):
+            if not path:
+                raise Failure(Reason.SOURCE_UNAVAILABLE, f"{name!r} left {self._uri} during the download")
+        if len(sizes) == 1:
+            (self._directory / LONE_FILE_MARK).touch()
+        return list(sizes)
+
+    def _listing(self) -> dict[str, int]:
+        if not isinstance(source := self._source, Listable):
+            message = "a web server cannot list a directory: use s3://, gs://, hf://, oci:// or pvc://"
+            raise Failure(Reason.INVALID_SPEC, message)
+
+        def entries(pace: Pace) -> Iterator[Listed]:
+            for entry in source.listing(pace):
+                pace.count(LEAST_BYTES)
+                yield entry
+
+        def listing(pace: Pace) -> dict[str, int]:
+            return checked_listing(entries(pace), beside(self._uri, ""))
+
+        return self._pinned_or_newest(lambda: asked("the list of files", listing))
+
+    def _pinned_or_newest(self, read: Callable[[], _Result]) -> _Result:
+        try:
+            return read()
         except Failure as failure:
             if not (self._is_refetch and failure.reason in (Reason.SOURCE_NOT_FOUND, Reason.SOURCE_UNAUTHORIZED)):
                 raise
         # Old versions expire, and reading one takes a permission of its own. The digest judges the newest.
         self._source.version = None
-        return self._save(None, name, *tighter)
+        return read()
 
-    def beside(self, name: str) -> Path | None:
-        try:
-            return self._save(name, name, self._room, self._limit)
-        except Failure as failure:
-            if failure.reason is not Reason.SOURCE_NOT_FOUND:
-                raise
-        (self._directory / name).unlink()
-        return None
-
-    def _save(self, sibling: str | None, name: str, limit_bytes: int, limit: str) -> Path:
-        path = self._directory / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            sink = Sink(file, limit_bytes, limit)
-            self._tally.sinks.append(sink)
-            _fill(sink, self._source, sibling, name)
-        return path
+    def _save(self, sibling: str | None, name: str, *limits: Room) -> Path:
+        return self._saver.save(self._directory / name, name, partial(self._source.download, sibling), *limits).path
 
 
-# Briefly: the kubelet restarts the container afterwards, with a longer back-off.
-@retry(
-    retry=retry_if_exception_type(Interruption),
-    stop=stop_after_attempt(4),
-    wait=wait_exponential(0.5) + wait_random(0, 0.5),
-    reraise=True,
-)
-def _fill(sink: Sink, source: Source, sibling: str | None, name: str) -> None:
-    sink.pace = Pace(name)
-    watched(lambda: source.download(sibling, sink), sink.pace.check)
-    if sink.announced not in (None, sink.written):
-        raise Interruption(Reason.SOURCE_UNAVAILABLE, f"{name} arrived with {sink.written} bytes, not {sink.announced}")
+def choose_entry(names: Collection[str], usual_name: str, directory: str) -> str:
+    """A directory's only file of the kind, or else its only one with the usual name."""
+    suffix = PurePosixPath(usual_name).suffix
+    of_kind = [name for name in names if name.endswith(suffix)]
+    for candidates in (of_kind, [name for name in of_kind if PurePosixPath(name).name == usual_name]):
+        if len(candidates) == 1:
+            return candidates[0]
+    if not of_kind:
+        raise Failure(Reason.SOURCE_NOT_FOUND, f"{directory} holds no {suffix} file")
+    message = f"{directory} holds {len(of_kind)} {suffix} files, so add the path of one: {', '.join(of_kind[:10])}"
+    raise Failure(Reason.INVALID_SPEC, message)

@@ -14,49 +14,87 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import SAMPLES_FILE
 from enginefleet.formats import FORMATS
 from enginefleet.source.base import Context
-from enginefleet.source.download import Downloader, Tally
+from enginefleet.source.download import Downloader
 from enginefleet.source.errors import as_failure
 from enginefleet.source.guard import Guard
 from enginefleet.source.redaction import redact
 from enginefleet.source.samples import fetch_samples
+from enginefleet.source.saving import Saver, Tally
+from enginefleet.source.schemes import canonical_uri
 from enginefleet.source.settings import Settings, network_environment, proxies, read_settings
+from enginefleet.source.sink import ATTEMPTS
 from enginefleet.transfer.identity import create_identity
 from enginefleet.transfer.offer import ADDRESS_VARIABLE
 from enginefleet.transfer.progress import serving_progress
-from enginefleet.transfer.tree import file_digests, joint_digest, tree_bytes
+from enginefleet.transfer.tree import joint_digest, tree_bytes
 
 TERMINATION_MESSAGE_BYTES = 4096
+_WORTH_KEEPING = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)  # finished files, for the container's next run
+_SIGNS_OF_A_CUT = (
+    Reason.CORRUPT_ONNX,
+    Reason.MISSING_EXTERNAL_DATA,
+    Reason.CORRUPT_CHECKPOINT,
+    Reason.INVALID_SAMPLES,
+    Reason.CHECKSUM_MISMATCH,
+    Reason.SOURCE_CHANGED,
+)
 
 
 def fetch(request: FetchRequest, tally: Tally | None = None) -> Fetched:
     """Fill `request.directory`, or leave it empty and raise a Failure that holds no credentials."""
     settings = read_settings(request)
     directory = Path(request.directory)
+    scratch = directory.with_name(f"{directory.name}.partial")
     try:
-        _empty(directory)  # A restarted container finds what the last one left.
-        return _fetch(request, settings, directory, tally or Tally())
+        fetched = _fetch_whole(request, settings, scratch, tally or Tally())
+        shutil.rmtree(scratch)
+        return fetched
     except Exception as error:
         failure = as_failure(error)
     if directory.is_dir():
         _empty(directory)
+    if failure.reason not in _WORTH_KEEPING:
+        shutil.rmtree(scratch, ignore_errors=True)
     raise Failure(failure.reason, redact(failure.message, [request.uri, request.samples_uri or ""], settings))
 
 
-def _fetch(request: FetchRequest, settings: Settings, directory: Path, tally: Tally) -> Fetched:
+def _fetch_whole(request: FetchRequest, settings: Settings, scratch: Path, tally: Tally) -> Fetched:
+    """A reply that states no size looks whole wherever it is cut, so only its content can raise the doubt."""
+    arrivals = []
+    while True:
+        _empty(Path(request.directory))  # A restarted container finds what the last one left.
+        tally.sinks = []
+        try:
+            return _fetch(request, settings, Saver(request.policy, scratch, tally))
+        except Failure as failure:
+            if failure.reason not in _SIGNS_OF_A_CUT or not (sizes := tally.unmeasured()):
+                raise
+            arrivals.append(sizes)
+            if len(arrivals) < ATTEMPTS:
+                continue
+            if arrivals[-2] == sizes:
+                raise
+            message = f"the source states no size, and each of {ATTEMPTS} downloads broke off: {failure.message}"
+            raise Failure(Reason.SOURCE_UNAVAILABLE, message) from failure
+
+
+def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> Fetched:
     guard = Guard(request.policy, proxies(settings.administrator), proxies(settings.tenant))
-    model_format = FORMATS[request.format]
-    context = Context(request.replace(uri=model_format.entry_uri(request.uri)), settings, guard)
+    model_format, directory = FORMATS[request.format], Path(request.directory)
+    context = Context(request.replace(uri=model_format.entry_uri(canonical_uri(request.uri))), settings, guard, saver)
     with network_environment(settings, request.ca_bundle), guard.watching():
-        downloader = Downloader(context, directory, tally)
+        downloader = Downloader(context, directory)
         model_format.collect(downloader, request.sha256)
         if request.samples_uri:
-            fetch_samples(request.samples_uri, context, directory, tally)
+            fetch_samples(request.samples_uri, context, directory)
     description = model_format.describe_fetched(directory)
-    digests = file_digests(directory)
+    digests = saver.digests(directory)
     digest = joint_digest(digests)
     if request.samples_uri:
         del digests[SAMPLES_FILE]
         description = description.replace(model_digest=joint_digest(digests))
+    if (expected := request.expected_digest) and expected.lower() not in (digest, description.model_digest):
+        raise Failure(Reason.CHECKSUM_MISMATCH, f"the files have the digest {digest}, not spec.digest, {expected}")
     if request.digest not in (None, digest):
         raise Failure(Reason.SOURCE_CHANGED, f"the source has the digest {digest}, not {request.digest}")
     certificate = create_identity(Path(request.identity)) if request.identity else ""

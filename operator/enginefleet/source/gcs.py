@@ -1,10 +1,14 @@
 """gs://BUCKET/OBJECT"""
 
+import base64
 import json
 import os
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import google.auth
+import google_crc32c
 import requests
 from google.api_core.exceptions import GoogleAPICallError
 from google.auth.credentials import AnonymousCredentials, Credentials
@@ -12,18 +16,23 @@ from google.auth.exceptions import DefaultCredentialsError, RefreshError, Transp
 from google.auth.transport.requests import Request
 from google.cloud.storage import Client
 from google.cloud.storage.exceptions import DataCorruption
+from google.cloud.storage.retry import DEFAULT_RETRY
 from google.oauth2 import service_account
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, Context, Sink, beside, split_uri
+from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, Context, beside, split_uri
 from enginefleet.source.errors import Interruption, network_failure, status_failure
 from enginefleet.source.guard import unguarded
 from enginefleet.source.settings import GOOGLE_KEY
+from enginefleet.source.sink import Part, Sink, Tries
 from enginefleet.source.web import checked_session
+from enginefleet.transfer.listing import Listed
+from enginefleet.transfer.tree import blocks
+from enginefleet.transfer.watch import Pace, carry_on
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
 _GOOGLE_TOKEN_URI = "https://oauth2.googleapis.com/token"
-_ONE_ATTEMPT = {"retry": None, "timeout": (CONNECT_SECONDS, READ_SECONDS)}  # The caller retries.
+_PROXY_HINT = ". Behind a proxy, NO_PROXY needs both metadata.google.internal and 169.254.169.254"
 
 
 class GcsSource:
@@ -46,30 +55,62 @@ class GcsSource:
             _http=session,
         )
         try:
-            self._bucket = client.bucket(bucket)
+            self._bucket = client.bucket(bucket, user_project=context.settings.get("GCS_USER_PROJECT"))
         except ValueError as error:
             raise Failure(Reason.INVALID_SPEC, f"{bucket!r} is no bucket name: {error}") from error
 
     def download(self, sibling: str | None, sink: Sink) -> None:
         generation = int(self.version) if self.version and sibling is None else None
         blob = self._bucket.blob(beside(self._name, sibling), generation=generation)
-        what = f"gs://{self._bucket.name}/{blob.name}"
-        try:
-            blob.reload(**_ONE_ATTEMPT)
+
+        def fetch(part: Part) -> None:
+            start = part.start + part.written
+            stretch = {"start": start, "end": part.last} if start or part.last else {}
+            # Each download writes its reply's headers into its blob.
+            own = self._bucket.blob(blob.name, generation=blob.generation)
+            own.download_to_file(
+                part, **stretch, checksum=None if is_plain else "auto", **_patiently(lambda: part.written)
+            )
+
+        with self._asking(blob.name):
+            blob.reload(**_patiently())
             if sibling is None:
                 self.version = str(blob.generation)
-            sink.start(None if blob.content_encoding == "gzip" else blob.size)
-            blob.download_to_file(sink, **_ONE_ATTEMPT)
+            is_plain = blob.content_encoding != "gzip"
+            sink.start(blob.size if is_plain else None, str(blob.generation) if is_plain else None, in_parts=True)
+            sink.fill(fetch)
+        # The library checks only a download that came in one piece.
+        if is_plain and blob.crc32c and blob.crc32c != _crc32c(sink):
+            raise sink.spoilt("arrived damaged")
+
+    def listing(self, pace: Pace) -> Iterator[Listed]:
+        prefix = beside(self._name, "")
+        with self._asking(prefix):
+            for blob in self._bucket.list_blobs(prefix=prefix, **_patiently()):
+                yield blob.name.removeprefix(prefix), blob.size
+
+    @contextmanager
+    def _asking(self, name: str) -> Iterator[None]:
+        """The library has retried all but damage."""
+        what = f"gs://{self._bucket.name}/{name}"
+        try:
+            yield
         except GoogleAPICallError as error:
-            raise status_failure(error.code or 0, what) from error
+            if error.code == 400 and "requester pays" in str(error).lower():
+                message = f"{what} is in a Requester Pays bucket: name the project to bill in GCS_USER_PROJECT"
+                raise Failure(Reason.SOURCE_UNAUTHORIZED, message) from error
+            failure = status_failure(error.code or 0, what)
+            raise Failure(failure.reason, failure.message) from error
         except DataCorruption as error:
             raise Interruption(Reason.SOURCE_UNAVAILABLE, f"{what} arrived damaged") from error
         except RefreshError as error:
             passing = error.retryable or isinstance(error.__cause__, TransportError)
             reason = Reason.SOURCE_UNAVAILABLE if passing else Reason.SOURCE_UNAUTHORIZED
-            raise Failure(reason, f"cannot get a Google access token: {error.args[0]}") from error
+            hint = _PROXY_HINT if self._guard.has_proxies and not self._key else ""
+            raise Failure(reason, f"cannot get a Google access token: {error.args[0]}{hint}") from error
         except (requests.RequestException, ConnectionError, TransportError) as error:
-            raise network_failure(error, what) from error
+            failure = network_failure(error, what)
+            raise Failure(failure.reason, failure.message) from error
 
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._credentials:
@@ -84,6 +125,26 @@ class GcsSource:
     def _check_token_uri(self, url: str) -> None:
         if url != _GOOGLE_TOKEN_URI:
             self._guard.check_url(url)
+
+
+def _patiently(progress: Callable[[], int] = lambda: 0) -> dict[str, Any]:
+    """The library's retries and resumption, less its deadline, which a large file outlasts before its first cut."""
+    tries = Tries(progress)
+
+    def is_worth_retrying(error: Exception) -> bool:
+        return bool(DEFAULT_RETRY._predicate(error)) and not tries.fail()
+
+    retry = DEFAULT_RETRY.with_predicate(is_worth_retrying).with_timeout(None).with_delay(maximum=8)
+    return {"retry": retry, "timeout": (CONNECT_SECONDS, READ_SECONDS)}
+
+
+def _crc32c(sink: Sink) -> str:
+    checksum: Any = google_crc32c.Checksum()  # type: ignore[no-untyped-call]
+    with sink.path.open("rb") as file:
+        for block in blocks(file, carry_on):
+            checksum.update(block)
+            sink.pace.count(len(block))
+    return base64.b64encode(checksum.digest()).decode()
 
 
 def _key_credentials(key: str) -> Credentials:

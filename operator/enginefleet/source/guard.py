@@ -21,13 +21,17 @@ class Guard:
     """These may be local, as a proxy on the node is."""
     tenant_proxies: tuple[str, ...] = ()
 
+    @property
+    def has_proxies(self) -> bool:
+        return bool(self.administrator_proxies or self.tenant_proxies)
+
     def check_url(self, url: str) -> None:
         if _active.get() is not self:
             raise RuntimeError("a request from a thread whose connections are not watched")
         parsed = parse_url(url)
         check_host(self.policy, _host(parsed))
         # A proxy makes the connection out of our sight, so look the name up here as well.
-        if (self.administrator_proxies or self.tenant_proxies) and not self.policy.allow_local_addresses:
+        if self.has_proxies and not self.policy.allow_local_addresses:
             for address, _ in _resolve(parsed):
                 check_address(self.policy, address)
 

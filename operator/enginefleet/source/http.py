@@ -3,8 +3,10 @@
 from urllib.parse import parse_qsl, quote, urlsplit
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import Context, Sink, beside
+from enginefleet.source.base import Context, beside
+from enginefleet.source.kserve import headers_for
 from enginefleet.source.policy import check_scheme
+from enginefleet.source.sink import Sink
 from enginefleet.source.web import checked_session, stream
 
 _ONE_OBJECT_SIGNATURES = {"x-amz-signature", "x-goog-signature", "awsaccesskeyid", "googleaccessid"}
@@ -16,13 +18,15 @@ class HttpSource:
     def __init__(self, context: Context) -> None:
         self._guard = context.guard
         self._uri = context.request.uri
-        self._session = checked_session(self._check_url)
+        private = headers_for(context.settings.tenant, urlsplit(self._uri).hostname)
+        self._session = checked_session(self._check_url, private)
         self._headers = {}
         for values in (context.settings.administrator, context.settings.tenant):
             if token := values.get("HTTP_BEARER_TOKEN"):
                 self._headers["Authorization"] = f"Bearer {token}"
             if header := values.get("HTTP_AUTHORIZATION"):
                 self._headers["Authorization"] = header
+        self._headers |= private
 
     def download(self, sibling: str | None, sink: Sink) -> None:
         try:

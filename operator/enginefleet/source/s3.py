@@ -1,82 +1,145 @@
 """s3://BUCKET/KEY"""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import boto3
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
+from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError, S3ValidationError
+from s3transfer.manager import TransferConfig, TransferManager
+from s3transfer.subscribers import BaseSubscriber
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import (
-    CHUNK_BYTES,
-    CONNECT_SECONDS,
-    READ_SECONDS,
-    Context,
-    Sink,
-    beside,
-    split_uri,
-)
-from enginefleet.source.errors import Interruption, network_failure, status_failure
+from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS, Context, beside, split_uri
+from enginefleet.source.errors import network_failure, status_failure
 from enginefleet.source.guard import unguarded
+from enginefleet.source.kserve import ACCELERATE, ANONYMOUS, VERIFY, is_on
 from enginefleet.source.settings import Settings
+from enginefleet.source.sink import PARTS_AT_ONCE, Sink
+from enginefleet.source.web import CONNECTIONS
+from enginefleet.transfer import aws
+from enginefleet.transfer.listing import Listed
+from enginefleet.transfer.parallel import ContextPool
+from enginefleet.transfer.watch import Pace
 
-# S3 answers these with status 400, which says nothing by itself.
+# S3 and STS answer these with status 400, which says nothing by itself.
 _REFUSALS = ("ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired")
-_PASSING = ("RequestTimeout",)
+_PASSING_AT_STS = ("IDPCommunicationError", "Throttling", "ThrottlingException", "RequestLimitExceeded")
+_PART_BYTES = 16 << 20
+_LARGE_CHUNK_BYTES = 512 << 10  # each chunk of a part is a job for the library's writing thread
 
 
 class S3Source:
+    """botocore retries each request, and s3transfer fetches a large object in parts, and each cut part again."""
+
     def __init__(self, context: Context) -> None:
         self._bucket, self._key = split_uri(context.request.uri)
-        self.version = context.request.version
+        self.version = self._pinned = context.request.version
+        settings = context.settings
+        values = {**settings.administrator, **settings.tenant}
+        self._hint = settings.hint
+        aws.keep_endpoint_to_s3()
         try:
             with unguarded():
-                session = _session(context.settings)
-                self._credentials = session.get_credentials()
+                session = _session(settings)
+                self._credentials = None if is_on(values.get(ANONYMOUS)) else session.get_credentials()
         except (BotoCoreError, ClientError) as error:
             raise _credentials_failure(error) from error
-        config = Config(
-            signature_version=None if self._credentials else UNSIGNED,
-            connect_timeout=CONNECT_SECONDS,
-            read_timeout=READ_SECONDS,
-            # The caller retries, broken bodies too.
-            retries={"mode": "standard", "total_max_attempts": 1},
-        )
-        # An argument, because as a variable the tenant's endpoint would get the unguarded STS calls too.
-        endpoint = context.settings.tenant.get("AWS_ENDPOINT_URL") or None
         try:
-            self._client = session.client("s3", endpoint_url=endpoint, config=config)
+            self._payer = aws.payer(values)
+            config = Config(
+                signature_version=None if self._credentials else UNSIGNED,
+                connect_timeout=CONNECT_SECONDS,
+                read_timeout=READ_SECONDS,
+                retries={"mode": "standard", "total_max_attempts": 4},
+                max_pool_connections=CONNECTIONS,
+                s3=aws.addressing(values) | {"use_accelerate_endpoint": is_on(values.get(ACCELERATE))},
+            )
+            self._client = session.client(
+                "s3",
+                # An argument, because as a variable the tenant's endpoint would get the unguarded STS calls too.
+                endpoint_url=settings.tenant.get("AWS_ENDPOINT_URL") or None,
+                verify=None if is_on(values.get(VERIFY) or "1") else False,
+                config=config,
+            )
         except ValueError as error:
-            raise Failure(Reason.INVALID_SPEC, f"AWS_ENDPOINT_URL or AWS_REGION: {error}") from error
+            raise Failure(Reason.INVALID_SPEC, f"a setting for S3, such as AWS_ENDPOINT_URL: {error}") from error
+        self._client.meta.events.register("before-sign.s3", self._refresh_credentials)
         self._client.meta.events.register("before-send", lambda request, **_: context.guard.check_url(request.url))
 
     def download(self, sibling: str | None, sink: Sink) -> None:
-        self._refresh_credentials()
-        key = beside(self._key, sibling)
-        what = f"s3://{self._bucket}/{key}"
-        options: dict[str, Any] = {"VersionId": self.version} if self.version and sibling is None else {}
-        if resuming := sink.resumable:
-            options |= {"Range": f"bytes={sink.written}-", "IfMatch": sink.etag}
+        key, options = beside(self._key, sibling), dict(self._payer)
+        # VersionId takes a permission of its own, so a first fetch holds on to its object by the ETag.
+        if sibling is None and self.version and self.version == self._pinned:
+            options["VersionId"] = self.version
+        with self._asking(key):
+            size, etag, version = self._describe(key, options)
+            if sibling is None:
+                self.version = version
+            sink.start(size, etag)
+            if size:
+                self._transfer(key, options, sink)
+
+    def listing(self, pace: Pace) -> Iterator[Listed]:
+        prefix = beside(self._key, "")
+        with self._asking(prefix):
+            paginator = self._client.get_paginator("list_objects_v2")
+            for page in paginator.paginate(Bucket=self._bucket, Prefix=prefix, **self._payer):
+                yield from ((found["Key"].removeprefix(prefix), found["Size"]) for found in page.get("Contents", []))
+
+    def _describe(self, key: str, options: dict[str, Any]) -> tuple[int, str | None, str | None]:
+        """By its first byte, since the refusal of a HEAD request gives no cause."""
         try:
-            reply = self._client.get_object(Bucket=self._bucket, Key=key, **options)
-            with reply["Body"]:
-                if not resuming:
-                    sink.start(reply.get("ContentLength"), reply.get("ETag"))
-                # The version "null" names whatever was written while versioning was off.
-                if sibling is None and reply.get("VersionId", "null") != "null":
-                    self.version = reply["VersionId"]
-                for chunk in reply["Body"].iter_chunks(CHUNK_BYTES):
-                    sink.write(chunk)
+            reply = self._client.get_object(Bucket=self._bucket, Key=key, Range="bytes=0-0", **options)
         except ClientError as error:
-            raise _refusal(error, what) from error
+            if _code(error) == "InvalidRange":
+                return 0, None, None
+            raise
+        with reply["Body"] as body:
+            if whole := reply.get("ContentRange", "").partition("/")[2]:
+                body.read(2)  # which frees the connection for the next request
+        # The version "null" names whatever was written while versioning was off.
+        version = reply.get("VersionId", "null")
+        return int(whole or reply["ContentLength"]), reply.get("ETag"), None if version == "null" else version
+
+    def _transfer(self, key: str, options: dict[str, Any], sink: Sink) -> None:
+        config = TransferConfig(
+            multipart_threshold=_PART_BYTES,
+            multipart_chunksize=_PART_BYTES,
+            max_request_concurrency=PARTS_AT_ONCE,
+            io_chunksize=CHUNK_BYTES if (sink.announced or 0) < _PART_BYTES else _LARGE_CHUNK_BYTES,
+            max_io_queue_size=PARTS_AT_ONCE,
+        )
+        sink.parts[0].seek(0)
+        target = _Target(sink)
+        try:
+            with TransferManager(self._client, config, executor_cls=ContextPool) as manager:  # type: ignore[arg-type]
+                manager.download(self._bucket, key, target, options, [target]).result()
+        except (S3DownloadFailedError, S3ValidationError) as error:
+            raise sink.spoilt("changed during the download") from error
+
+    @contextmanager
+    def _asking(self, key: str) -> Iterator[None]:
+        """No failure here is an Interruption: the libraries have retried."""
+        what = f"s3://{self._bucket}/{key}"
+        try:
+            yield
         except ParamValidationError as error:
             raise Failure(Reason.INVALID_SPEC, f"{self._bucket!r} is no bucket name") from error
-        except BotoCoreError as error:
-            raise network_failure(error, what) from error
+        except ClientError as error:
+            # Only the code: S3's messages can quote the key ID and the token.
+            failure = status_failure(error.response["ResponseMetadata"]["HTTPStatusCode"], what, _code(error))
+            reason = Reason.SOURCE_UNAUTHORIZED if _code(error) in _REFUSALS else failure.reason
+            raise Failure(reason, failure.message + self._hint) from error
+        except (BotoCoreError, RetriesExceededError) as error:
+            failure = network_failure(getattr(error, "last_exception", error), what)
+            raise Failure(failure.reason, failure.message + self._hint) from error
 
-    def _refresh_credentials(self) -> None:
-        """Now, so that signing the request finds them fresh and looks nothing up under the guard."""
+    def _refresh_credentials(self, **_: object) -> None:
+        """So that signing finds them fresh, and looks nothing up under the guard."""
         try:
             with unguarded():
                 if self._credentials:
@@ -85,34 +148,53 @@ class S3Source:
             raise _credentials_failure(error) from error
 
 
+class _Target(BaseSubscriber):
+    """The sink as s3transfer wants it: a file that is written in any order, by one thread."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._offset = sink, 0
+        self._reached: dict[int, int] = {}
+
+    def on_queued(self, future: Any, **_: Any) -> None:
+        future.meta.provide_transfer_size(self._sink.announced)
+        future.meta.provide_object_etag(self._sink.etag)
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int) -> None:
+        self._offset = offset
+
+    def write(self, chunk: bytes) -> None:
+        self._sink.write_at(self._offset, chunk)
+        part, within = divmod(self._offset, _PART_BYTES)
+        # A part that was cut comes again from its start.
+        self._sink.parts[0].written += within + len(chunk) - self._reached.get(part, 0)
+        self._reached[part] = within + len(chunk)
+
+
 def _session(settings: Settings) -> boto3.Session:
     """The Secret's keys if it has any, or else the default chain, which starts with the environment."""
     key, secret = (settings.tenant.get(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
     if bool(key) != bool(secret):
         raise Failure(Reason.SOURCE_UNAUTHORIZED, "the Secret needs both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-    regions = (
-        values.get(name)
-        for values in (settings.tenant, settings.administrator)
-        for name in ("AWS_REGION", "AWS_DEFAULT_REGION")
-    )
     return boto3.Session(
         aws_access_key_id=key or None,
         aws_secret_access_key=secret or None,
         aws_session_token=(key and settings.tenant.get("AWS_SESSION_TOKEN")) or None,
-        region_name=next(filter(None, regions), None),
+        region_name=aws.region(settings.tenant, settings.administrator),
     )
 
 
-def _refusal(error: ClientError, what: str) -> Failure:
-    # Only the code: S3's messages can quote the key ID and the token.
-    code = error.response.get("Error", {}).get("Code", "")
-    failure = status_failure(error.response["ResponseMetadata"]["HTTPStatusCode"], what, code)
-    if code in _REFUSALS:
-        return Failure(Reason.SOURCE_UNAUTHORIZED, failure.message)
-    return Interruption(Reason.SOURCE_UNAVAILABLE, failure.message) if code in _PASSING else failure
+def _code(error: ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
 
 
 def _credentials_failure(error: BotoCoreError | ClientError) -> Failure:
-    refused = isinstance(error, ClientError) and error.response["ResponseMetadata"]["HTTPStatusCode"] < 500
+    refused = (
+        isinstance(error, ClientError)
+        and error.response["ResponseMetadata"]["HTTPStatusCode"] < 500
+        and _code(error) not in _PASSING_AT_STS
+    )
     reason = Reason.SOURCE_UNAUTHORIZED if refused else Reason.SOURCE_UNAVAILABLE
     return Failure(reason, f"cannot get the pod's AWS credentials: {error}")

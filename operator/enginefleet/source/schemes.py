@@ -1,8 +1,19 @@
 """Picks a scheme's module, and imports no other: their libraries take long to load."""
 
+import re
+
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import Context, Source
 from enginefleet.source.policy import check_scheme
+from enginefleet.source.reference import parse_reference
+from enginefleet.source.saving import asked
+
+
+def canonical_uri(uri: str) -> str:
+    """A repository or an image as a directory, to which a file's name can be added."""
+    if uri.startswith("oci://"):
+        return parse_reference(uri).uri
+    return f"{uri}/" if re.fullmatch(r"hf://[^/]+/[^/]+?([@:]refs/pr/\d+)?", uri) else uri
 
 
 def open_source(context: Context) -> Source:
@@ -20,13 +31,17 @@ def open_source(context: Context) -> Source:
         case "s3":
             from enginefleet.source.s3 import S3Source
 
-            return S3Source(context)
+            return asked("the credentials", lambda _: S3Source(context))
         case "gs":
             from enginefleet.source.gcs import GcsSource
 
-            return GcsSource(context)
+            return asked("the credentials", lambda _: GcsSource(context))
+        case "oci":
+            from enginefleet.source.oci import OciSource
+
+            return OciSource(context)
         case "pvc":
             from enginefleet.source.claim import ClaimSource
 
             return ClaimSource(context)
-    raise Failure(Reason.INVALID_SPEC, "the URI must start with https, http, hf, s3, gs or pvc")
+    raise Failure(Reason.INVALID_SPEC, "the URI must start with https, http, hf, s3, gs, oci or pvc")

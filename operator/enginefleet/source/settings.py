@@ -13,6 +13,9 @@ from urllib3.util import parse_url
 
 from enginefleet.api.fetch import FetchRequest
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source import kserve
+from enginefleet.source.annotations import with_annotations
+from enginefleet.transfer.aws import ADDRESSING_STYLE, REQUEST_PAYER
 
 CA_KEY = "ca.crt"
 GOOGLE_KEY = "service-account.json"
@@ -26,7 +29,12 @@ CREDENTIAL_KEYS = (
 )
 PROXY_KEYS = ("HTTPS_PROXY", "HTTP_PROXY")
 _ROUTING_KEYS = (*PROXY_KEYS, "NO_PROXY")
-_LOCATION_KEYS = ("HF_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", "GCS_ENDPOINT")
+_LOCATION_KEYS = (
+    "HF_ENDPOINT",
+    *("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", ADDRESSING_STYLE, REQUEST_PAYER),
+    *("GCS_ENDPOINT", "GCS_USER_PROJECT"),
+    "OCI_HTTP_REGISTRIES",
+)
 _VARIABLES = (*CREDENTIAL_KEYS, *_ROUTING_KEYS, *_LOCATION_KEYS)
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 
@@ -35,18 +43,23 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 class Settings:
     tenant: Mapping[str, str] = field(repr=False)
     administrator: Mapping[str, str] = field(repr=False)
+    hint: str = ""
+    """Ends the message of a failure at S3."""
 
     def get(self, key: str) -> str | None:
         return self.tenant.get(key) or self.administrator.get(key)
 
 
 def read_settings(request: FetchRequest) -> Settings:
-    tenant = {}
+    tenant, hint = {}, ""
     if request.secret_directory:
-        for key in (*_VARIABLES, CA_KEY, GOOGLE_KEY):
+        for key in (*_VARIABLES, CA_KEY, GOOGLE_KEY, *kserve.KEYS):
             files = [Path(request.secret_directory, name) for name in _spellings(key)]
             if file := next(filter(Path.is_file, files), None):
                 tenant[key] = _read(file)
+    if request.secret_name and request.token_directory and not tenant.get("AWS_ENDPOINT_URL"):
+        tenant, hint = with_annotations(tenant, request.secret_name, Path(request.token_directory))
+    tenant = kserve.translated(tenant)
     administrator = {
         key: os.environ[name].strip() for key in _VARIABLES for name in _spellings(key) if name in os.environ
     }
@@ -56,7 +69,7 @@ def read_settings(request: FetchRequest) -> Settings:
             raise Failure(Reason.INVALID_SPEC, f"the value of {key} must be one line of ASCII text")
         if key in PROXY_KEYS and not all(map(_is_proxy_url, proxies({key: value}))):
             raise Failure(Reason.INVALID_SPEC, f"{key} must be http://[USER:PASSWORD@]HOST:PORT, percent-encoded")
-    return Settings(tenant, administrator)
+    return Settings(tenant, administrator, hint)
 
 
 def proxies(values: Mapping[str, str]) -> tuple[str, ...]:

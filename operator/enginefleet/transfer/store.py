@@ -4,25 +4,32 @@ The agent runs this as a child, so that boto3 never sits in its memory.
 """
 
 import argparse
+import base64
 import errno
+import hashlib
 import logging
 import os
 import re
 import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import boto3
+import certifi
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from enginefleet.transfer import aws
 from enginefleet.transfer.store_exits import EXIT_ABSENT, EXIT_DISK_FULL
-from enginefleet.transfer.tree import DamagedTreeError, pack, tree_bytes, tree_digest, unpack
+from enginefleet.transfer.tree import DamagedTreeError, blocks, pack, tree_bytes, tree_digest, unpack
+from enginefleet.transfer.watch import carry_on
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -48,7 +55,7 @@ def get(uri: str, directory: Path) -> bool:
         raise StoreError(f"{directory} is not empty")
     client = _client(read_seconds=5)
     try:
-        reply = client.get_object(Bucket=bucket, Key=key)
+        reply = client.get_object(Bucket=bucket, Key=key, **aws.payer(os.environ))
     except client.exceptions.NoSuchKey:
         return False
     metadata = {name.lower(): value for name, value in reply["Metadata"].items()}
@@ -76,7 +83,7 @@ def put(uri: str, directory: Path) -> None:
     with ThreadPoolExecutor(1) as pool, os.fdopen(read_end, "rb") as pipe:
         archive = _Archive(pipe, pool.submit(_pack_into, directory, write_end))
         _client(read_seconds=30).upload_fileobj(
-            cast(IO[bytes], archive), bucket, key, {"Metadata": metadata}, Config=config
+            cast(IO[bytes], archive), bucket, key, {"Metadata": metadata, **aws.payer(os.environ)}, Config=config
         )
 
 
@@ -108,8 +115,34 @@ def _client(read_seconds: int) -> "S3Client":
         # Many S3-compatible stores refuse the SDK's default checksums. The digest does their job.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
+        s3=aws.addressing(os.environ),
     )
-    return cast("S3Client", boto3.client("s3", config=config))
+    aws.keep_endpoint_to_s3()
+    client = boto3.Session(region_name=aws.region(os.environ)).client("s3", config=config)
+    for operation in ("PutObject", "UploadPart"):
+        client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
+    return cast("S3Client", client)
+
+
+def _add_md5(params: dict[str, Any], **_: object) -> None:
+    """A bucket with Object Lock takes no upload without a checksum, and this is the one that every store knows."""
+    body, digest = params["body"], hashlib.md5(usedforsecurity=False)
+    for block in blocks(body, carry_on):
+        digest.update(block)
+    body.seek(0)
+    params["headers"]["Content-MD5"] = base64.b64encode(digest.digest()).decode()
+
+
+@contextmanager
+def _private_authorities() -> Iterator[None]:
+    """The chart's source.caBundle, and the key ca.crt of the store's Secret, beside the default roots."""
+    with ExitStack() as stack:
+        if private := list(filter(None, map(os.environ.get, ("ENGINEFLEET_CA_BUNDLE", "ca.crt")))):
+            bundle = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
+            roots = Path(os.environ.get("AWS_CA_BUNDLE") or certifi.where()).read_bytes()
+            bundle.write(b"\n".join([roots, *map(os.fsencode, private)]))
+            os.environ["AWS_CA_BUNDLE"] = bundle.name
+        yield
 
 
 def _split(uri: str) -> tuple[str, str]:
@@ -131,9 +164,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("directory", type=Path)
     options = parser.parse_args(arguments)
     try:
-        if options.action == "get":
-            return 0 if get(options.uri, options.directory) else EXIT_ABSENT
-        put(options.uri, options.directory)
+        with _private_authorities():
+            if options.action == "get":
+                return 0 if get(options.uri, options.directory) else EXIT_ABSENT
+            put(options.uri, options.directory)
     except (
         StoreError,
         DamagedTreeError,

@@ -32,7 +32,7 @@ def file_digest(path: Path, check: Check = carry_on) -> str:
 
 
 def file_digests(directory: Path, check: Check = carry_on) -> dict[str, str]:
-    return {path.relative_to(directory).as_posix(): file_digest(path, check) for path in _files(directory)}
+    return {path.relative_to(directory).as_posix(): file_digest(path, check) for path in tree_files(directory)}
 
 
 def joint_digest(digests: Mapping[str, str]) -> str:
@@ -45,14 +45,14 @@ def tree_digest(directory: Path, check: Check = carry_on) -> str:
 
 
 def tree_bytes(directory: Path) -> int:
-    return sum(path.stat().st_size for path in _files(directory))
+    return sum(path.stat().st_size for path in tree_files(directory))
 
 
 def pack(directory: Path, stream: IO[bytes]) -> None:
     # tarfile would add 16 KiB at a time to its buffer, and copy the buffer each time.
     sizes: dict[str, Any] = {"bufsize": _BLOCK_BYTES, "copybufsize": _BLOCK_BYTES}
     with tarfile.open(fileobj=stream, mode="w|", **sizes) as archive:
-        for path in _files(directory):
+        for path in tree_files(directory):
             member = tarfile.TarInfo(path.relative_to(directory).as_posix())
             member.size = path.stat().st_size
             with path.open("rb") as file:
@@ -103,7 +103,7 @@ def unpack(
     return digests
 
 
-def _files(directory: Path) -> list[Path]:
+def tree_files(directory: Path) -> list[Path]:
     """Not by `rglob`, which takes a directory that it cannot read for an empty one."""
 
     def unless_absent(error: OSError) -> None:

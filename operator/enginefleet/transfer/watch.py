@@ -52,7 +52,11 @@ class Pace:
     def count(self, received: int) -> None:
         self._bytes += received
         if self._bytes >= LEAST_BYTES:
-            self._bytes, self._since = 0, time.monotonic()
+            self._bytes, self._since = 0, max(self._since, time.monotonic())
+
+    def excuse(self, seconds: float) -> None:
+        """The source has asked for a pause, so the window starts after it."""
+        self._since = max(self._since, time.monotonic() + seconds)
 
     def check(self) -> None:
         if time.monotonic() - self._since > WINDOW_SECONDS:

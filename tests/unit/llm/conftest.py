@@ -1,5 +1,5 @@
 """The source pod's fixtures, and with them its isolation from this machine's network and credentials."""
 
-from tests.unit.source.conftest import _isolated, dns, pod, site, web
+from tests.unit.source.conftest import _isolated, dns, pauses, pod, site, web
 
-__all__ = ["_isolated", "dns", "pod", "site", "web"]
+__all__ = ["_isolated", "dns", "pauses", "pod", "site", "web"]

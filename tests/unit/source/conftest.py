@@ -1,16 +1,27 @@
 import os
 import shutil
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from enginefleet.api.fetch import Fetched, FetchRequest, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source import download
+from enginefleet.source import saving, sink
 from enginefleet.source.fetch import fetch
-from tests.servers.files import FileServer
+from tests.servers.files import FileServer, RangeServer
+from tests.servers.registry import RegistryServer
+from tests.servers.s3 import S3Server
+
+_PAUSING = (
+    "botocore.endpoint",
+    "google.api_core.retry.retry_unary",
+    "huggingface_hub.file_download",
+    "huggingface_hub.utils._http",
+)
 
 
 class Pod:
@@ -62,6 +73,31 @@ def web(site: Path) -> Iterator[FileServer]:
         yield server
 
 
+@pytest.fixture
+def ranges(site: Path) -> Iterator[RangeServer]:
+    with RangeServer(site) as server:
+        yield server
+
+
+@pytest.fixture
+def small_parts(monkeypatch: pytest.MonkeyPatch) -> int:
+    monkeypatch.setattr(sink, "PART_BYTES", 256 << 10)
+    monkeypatch.setattr("enginefleet.source.s3._PART_BYTES", 256 << 10)
+    return 256 << 10
+
+
+@pytest.fixture(scope="module")
+def minio() -> Iterator[S3Server]:
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def registry() -> Iterator[RegistryServer]:
+    with RegistryServer() as server:
+        yield server
+
+
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
     """No credentials, proxies or metadata lookups of this machine, and no pauses between retries."""
@@ -72,7 +108,17 @@ def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setattr("google.auth.compute_engine._metadata.is_on_gce", lambda *_, **__: False)
-    monkeypatch.setattr(download._fill.retry, "sleep", lambda _: None)
+    monkeypatch.setattr(saving, "sleep", lambda _: None)
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch: pytest.MonkeyPatch) -> list[float]:
+    """Those that the libraries would have made between their retries."""
+    asked: list[float] = []
+    clock = SimpleNamespace(**vars(time) | {"sleep": asked.append})
+    for module in _PAUSING:
+        monkeypatch.setattr(f"{module}.time", clock)
+    return asked
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ import pytest
 from enginefleet.api.fetch import REQUEST_VARIABLE, Fetched, SourcePolicy
 from enginefleet.api.termination import LastWords
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import Sink
 from enginefleet.source.fetch import last_words, termination_message
 from enginefleet.source.redaction import redact
 from enginefleet.source.settings import Settings
+from enginefleet.source.sink import Sink
 from tests.servers.base import Reply
 from tests.unit.source.models import model_bytes, write_model
 
@@ -120,7 +120,7 @@ def test_a_disk_that_fills_is_not_retried(pod, site, web, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     write_model(site / "m.onnx")
-    monkeypatch.setattr(Sink, "write", write)
+    monkeypatch.setattr(Sink, "write_at", write)
     assert (pod.reason(f"{web.url}/m.onnx"), len(web.requests)) == (Reason.DISK_FULL, 1)
 
 

@@ -2,6 +2,7 @@ import json
 from collections.abc import Iterator
 
 import pytest
+import requests
 
 from enginefleet.api.fetch import SourcePolicy
 from enginefleet.diagnosis import Reason
@@ -70,10 +71,10 @@ def test_only_the_pods_own_credentials_may_come_from_a_local_address(pod, gcs, t
 
 def test_outages_damage_and_cuts_are_retried(pod, gcs):
     content = model_bytes()
-    described = Reply(200, json.dumps({"name": "m.onnx", "generation": "1", "size": len(content)}).encode())
+    described = Reply(200, requests.get(f"{gcs.url}/storage/v1/b/bucket/o/m.onnx").content)
     gcs.next_replies = [
         Reply(503),
-        *(described, Reply(200, bytes(len(content)), {"X-Goog-Hash": "crc32c=AAAAAA=="})),
+        *(described, Reply(200, bytes(len(content)))),
         *(described, Reply(200, content[:9], {"Content-Length": str(len(content))})),
     ]
     pod.fetch(URI)
@@ -85,3 +86,29 @@ def test_a_local_endpoint_is_refused(pod, gcs, dns):
     secret = {"GCS_ENDPOINT": f"http://gcs.test:{gcs.port}"}
     assert pod.reason(URI, secret, policy=SourcePolicy()) is Reason.SOURCE_FORBIDDEN
     assert gcs.requests == []
+
+
+def test_any_number_of_cuts_is_survived_while_bytes_arrive(pod, gcs):
+    gcs.put("bucket", "m.onnx", content := model_bytes(name="x" * (1 << 20)))
+    gcs.cut_after = 128 << 10
+    pod.fetch(URI)
+    assert pod.files() == {"model.onnx": content}
+    assert len(gcs.requests) == 1 + 9
+
+
+def test_an_outage_ends_with_its_cause(pod, gcs):
+    gcs.next_replies = [Reply(503)] * 9
+    assert str(pod.failure(URI)) == f"SourceUnavailable: {URI} answered 503 Service Unavailable"
+    assert len(gcs.requests) == 4
+
+
+def test_requester_pays_needs_a_project(pod, gcs):
+    gcs.requester_pays = True
+    failure = pod.failure(URI)
+    assert (failure.reason, "GCS_USER_PROJECT" in failure.message) == (Reason.SOURCE_UNAUTHORIZED, True)
+    assert pod.fetch(URI, {"GCS_USER_PROJECT": "mine"}).version == "1"
+
+
+def test_kserves_name_for_the_key(pod, gcs):
+    gcs.token = "sesame"
+    assert pod.fetch(URI, {"gcloud-application-credentials.json": gcs.service_account_key()}).version == "1"

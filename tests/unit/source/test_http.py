@@ -71,7 +71,7 @@ def test_a_cut_download_with_an_etag_resumes(pod, web, honoured):
     content, cut = model_bytes(name="x" * (3 << 20)), 1 << 20
     web.next_replies = [
         Reply(200, content[:cut], {"Content-Length": str(len(content)), "ETag": '"1"'}),
-        Reply(206, content[cut:]) if honoured else Reply(200, content),
+        Reply(206, content[cut:], {"Content-Range": f"bytes {cut}-"}) if honoured else Reply(200, content),
     ]
     pod.fetch(f"{web.url}/m.onnx")
     headers = web.requests[1].headers
@@ -141,3 +141,46 @@ def test_the_secrets_proxy_is_used_and_its_password_hidden(pod, site):
     assert proxy.passed == [f"CONNECT 127.0.0.1:{server.port}"]
     assert failure.reason is Reason.SOURCE_UNAUTHORIZED
     assert "hunter" not in failure.message
+
+
+def unmeasured(content):
+    return Reply(200, content, {"Content-Length": None})
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_cut_with_no_length_is_tried_again(pod, web, pinned):
+    content = model_bytes("w")
+    web.next_replies = list(map(unmeasured, [content[:20], content[:20], content, WEIGHTS[:3], content, WEIGHTS]))
+    pod.fetch(f"{web.url}/m.onnx", sha256=hashlib.sha256(content).hexdigest() if pinned else None)
+    assert pod.files() == {"model.onnx": content, "w": WEIGHTS}
+
+
+@pytest.mark.parametrize(
+    ("replies", "reason"),
+    [
+        ([Reply(200, model_bytes()[:20])], Reason.CORRUPT_ONNX),
+        ([unmeasured(model_bytes()[:20])] * 4, Reason.CORRUPT_ONNX),
+        ([unmeasured(model_bytes()[:size]) for size in (20, 30, 10, 25)], Reason.SOURCE_UNAVAILABLE),
+    ],
+)
+def test_only_a_file_that_ends_in_the_same_place_is_corrupt(pod, web, replies, reason):
+    web.next_replies = list(replies)
+    assert (pod.reason(f"{web.url}/m.onnx"), len(web.requests)) == (reason, len(replies))
+
+
+def test_any_number_of_cuts_is_survived_while_bytes_arrive(pod, site, ranges):
+    content = write_model(site / "m.onnx", name="x" * (1 << 20))
+    ranges.cut_after = 128 << 10
+    pod.fetch(f"{ranges.url}/m.onnx")
+    assert (pod.files(), len(ranges.requests)) == ({"model.onnx": content}, 9)
+
+
+def test_kserves_headers_go_to_their_host_alone(pod, site, web):
+    write_model(site / "m.onnx")
+    secret = {"https-host": "127.0.0.1", "headers": '{\n  "X-Api-Key": "sesame"\n}'}
+    with FileServer(site) as other:
+        web.next_replies = [Reply(302, headers={"Location": f"{other.url}/m.onnx"})]
+        pod.fetch(f"{web.url}/m.onnx", secret)
+    pod.fetch(f"{web.url}/m.onnx", secret | {"https-host": "other.test"})
+    assert [request.headers["X-Api-Key"] for request in web.requests + other.requests] == ["sesame", None, None]
+    assert pod.reason(f"{web.url}/m.onnx", secret | {"headers": "X-Api-Key: sesame"}) is Reason.INVALID_SPEC

@@ -7,8 +7,8 @@ import pytest
 
 from e2e.cluster.shell import wait_until
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.download import Tally
 from enginefleet.source.fetch import fetch
+from enginefleet.source.saving import Tally
 from enginefleet.transfer import watch
 from enginefleet.transfer.progress import read_progress, serving_progress
 from tests.servers.base import Reply, Server
@@ -29,7 +29,7 @@ from tests.servers.trickle import TrickleServer
 def test_a_trickle_hits_the_limit(pod, monkeypatch, uri, endpoint, head):
     with TrickleServer(head) as server, ThreadPoolExecutor() as pool:
         if uri.startswith("hf") and head == TrickleServer.BODY:
-            server.next_replies = [Reply(200, b"", {"X-Repo-Commit": "a" * 40, "ETag": '"e"'})]
+            server.next_replies = [Reply(200, b"", {"X-Repo-Commit": "a" * 40, "Content-Length": None})] * 2
         failure = pool.submit(pod.failure, uri.format(url=server.url), {endpoint: server.url})
         wait_until("a request", lambda: server.requests, 60)  # loading a library may take longer than the window
         monkeypatch.setattr(watch, "WINDOW_SECONDS", 0.3)

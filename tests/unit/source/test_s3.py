@@ -1,5 +1,4 @@
 import json
-from collections.abc import Iterator
 
 import pytest
 
@@ -7,7 +6,7 @@ from enginefleet.api.fetch import SourcePolicy
 from enginefleet.diagnosis import Reason
 from tests.servers.authority import PrivateAuthority
 from tests.servers.base import Reply
-from tests.servers.files import FileServer
+from tests.servers.files import FileServer, RangeServer
 from tests.servers.proxy import ProxyServer
 from tests.servers.s3 import S3Server
 from tests.unit.source.models import WEIGHTS, model_bytes, write_model
@@ -16,14 +15,13 @@ KEYS = {"AWS_ACCESS_KEY_ID": "tenant", "AWS_SECRET_ACCESS_KEY": "sesame"}
 
 
 @pytest.fixture(scope="module")
-def s3() -> Iterator[S3Server]:
-    with S3Server() as server:
-        server.create_bucket("plain")
-        server.create_bucket("versioned", versioned=True)
-        server.client.put_object(Bucket="plain", Key="d 1?%20/m.onnx", Body=model_bytes("w#+1"))
-        server.client.put_object(Bucket="plain", Key="d 1?%20/w#+1", Body=WEIGHTS)
-        server.client.put_object(Bucket="plain", Key="alone.onnx", Body=model_bytes("absent"))
-        yield server
+def s3(minio) -> S3Server:
+    minio.create_bucket("plain")
+    minio.create_bucket("versioned", versioned=True)
+    minio.client.put_object(Bucket="plain", Key="d 1?%20/m.onnx", Body=model_bytes("w#+1"))
+    minio.client.put_object(Bucket="plain", Key="d 1?%20/w#+1", Body=WEIGHTS)
+    minio.client.put_object(Bucket="plain", Key="alone.onnx", Body=model_bytes("absent"))
+    return minio
 
 
 def test_keys_are_taken_as_written(pod, s3):
@@ -51,6 +49,7 @@ def test_a_pin_outlasts_an_overwrite_until_the_version_is_deleted(pod, s3):
         ("s3://plain/alone.onnx", {"AWS_SECRET_ACCESS_KEY": "wrong"}, Reason.SOURCE_UNAUTHORIZED),
         ("s3://plain/alone.onnx", {"AWS_SECRET_ACCESS_KEY": ""}, Reason.SOURCE_UNAUTHORIZED),
         ("s3://plain/alone.onnx", {"AWS_ENDPOINT_URL": "no url"}, Reason.INVALID_SPEC),
+        ("s3://plain/alone.onnx", {"AWS_S3_ADDRESSING_STYLE": "sideways"}, Reason.INVALID_SPEC),
         ("s3://no!bucket/m.onnx", {}, Reason.INVALID_SPEC),
     ],
 )
@@ -90,7 +89,7 @@ def test_the_pods_own_credentials_may_come_from_a_local_address(pod, s3, web, dn
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         secret = {"AWS_ENDPOINT_URL": f"http://s3.test:{s3.port}"}
         pod.fetch("s3://plain/d 1?%20/m.onnx", secret, policy=SourcePolicy(hosts=["s3.test"]))
-    assert (web.gets, len(proxy.passed)) == ({"/credentials": 1}, 2)
+    assert (web.gets, len(proxy.passed)) == ({"/credentials": 1}, 4)
 
 
 def test_a_bucket_in_another_region_is_followed(pod, site, web):
@@ -109,16 +108,73 @@ def test_a_local_endpoint_is_refused(pod, web, dns, host):
     assert web.requests == []
 
 
-def test_a_cut_download_resumes(pod, web):
-    content, cut = model_bytes(name="x" * (3 << 20)), 1 << 20
-    web.next_replies = [
-        Reply(200, content[:cut], {"Content-Length": str(len(content)), "ETag": '"1"'}),
-        Reply(206, content[cut:]),
-    ]
-    pod.fetch("s3://bucket/m.onnx", {**KEYS, "AWS_ENDPOINT_URL": web.url})
-    headers = web.requests[1].headers
-    assert (headers["Range"], headers["If-Match"]) == (f"bytes={cut}-", '"1"')
+def test_a_cut_part_comes_again_without_the_permission_for_versions(pod, site, small_parts):
+    class Versioned(RangeServer):
+        cuts = 3
+
+        def answer(self, request):
+            if "versionId" in request.target:
+                return Reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+            reply = super().answer(request)
+            headers = reply.headers | {"x-amz-version-id": "v1", "Content-Length": str(len(reply.body))}
+            if is_cut := len(reply.body) >= small_parts and self.cuts > 0:
+                self.cuts -= 1
+            return Reply(reply.status, reply.body[: 100_000 if is_cut else None], headers)
+
+    content = write_model(site / "bucket" / "m.onnx", name="x" * (1 << 20))
+    with Versioned(site) as s3:
+        assert pod.fetch("s3://bucket/m.onnx", {**KEYS, "AWS_ENDPOINT_URL": s3.url}).version == "v1"
     assert pod.files() == {"model.onnx": content}
+    assert len(s3.requests) == 1 + 5 + 3
+    assert all(request.headers["If-Match"] for request in s3.requests[1:])
+
+
+@pytest.mark.parametrize("setting", [{"AWS_S3_ADDRESSING_STYLE": "virtual"}, {"S3_USER_VIRTUAL_BUCKET": "true"}])
+def test_a_store_may_want_the_bucket_in_the_host_and_a_payer(pod, site, ranges, dns, setting):
+    dns["bucket.s3.test"] = "127.0.0.1"
+    content = write_model(site / "m.onnx")
+    secret = {**KEYS, **setting, "AWS_ENDPOINT_URL": f"http://s3.test:{ranges.port}", "AWS_REQUEST_PAYER": "requester"}
+    pod.fetch("s3://bucket/m.onnx", secret)
+    assert pod.files() == {"model.onnx": content}
+    assert {request.headers["x-amz-request-payer"] for request in ranges.requests} == {"requester"}
+
+
+def with_a_role(monkeypatch, tmp_path):
+    (tmp_path / "token").write_text("the pod's token")
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/reader")
+
+
+def test_the_administrators_endpoint_is_not_asked_for_the_pods_role(pod, web, monkeypatch, tmp_path):
+    with_a_role(monkeypatch, tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    assert "https://sts." in pod.failure("s3://bucket/m.onnx").message  # whose name the dns fixture does not resolve
+    assert web.requests == []
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [("IDPCommunicationError", Reason.SOURCE_UNAVAILABLE), ("AccessDenied", Reason.SOURCE_UNAUTHORIZED)],
+)
+def test_an_identity_provider_that_is_down_is_no_refusal(pod, web, monkeypatch, tmp_path, code, reason):
+    with_a_role(monkeypatch, tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", web.url)
+    web.next_replies = [Reply(400, f"<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>".encode())] * 9
+    assert pod.reason("s3://bucket/m.onnx", {"AWS_ENDPOINT_URL": web.url}) is reason
+
+
+def test_the_threads_that_fetch_parts_are_guarded_too(pod, site, dns, monkeypatch):
+    class Moving(RangeServer):
+        def answer(self, request):
+            dns["s3.test"] = "127.0.0.1"
+            return super().answer(request)
+
+    write_model(site / "bucket" / "m.onnx")
+    with Moving(site) as s3, ProxyServer(hosts={"s3.test": "127.0.0.1"}) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        secret = {**KEYS, "AWS_ENDPOINT_URL": f"http://s3.test:{s3.port}"}
+        assert pod.reason("s3://bucket/m.onnx", secret, policy=SourcePolicy()) is Reason.SOURCE_FORBIDDEN
+    assert len(s3.requests) == 1
 
 
 def test_throttling_and_cuts_are_retried_over_a_private_authority(pod, site):
@@ -128,6 +184,7 @@ def test_throttling_and_cuts_are_retried_over_a_private_authority(pod, site):
         server.next_replies = [
             Reply(503, b"<Error><Code>SlowDown</Code></Error>"),
             Reply(400, b"<Error><Code>RequestTimeout</Code></Error>"),
+            Reply(206, content[:1], {"Content-Range": f"bytes 0-0/{len(content)}", "ETag": '"1"'}),
             Reply(200, content[:9], {"Content-Length": str(len(content))}),
         ]
         pod.fetch("s3://bucket/m.onnx", {**KEYS, "AWS_ENDPOINT_URL": server.url, "ca.crt": authority.pem})

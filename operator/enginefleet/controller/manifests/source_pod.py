@@ -27,6 +27,16 @@ _NATIVE_SIDECAR = ("sidecar.istio.io/nativeSidecar", "config.alpha.linkerd.io/pr
 # The agents and the operator are outside the mesh, and the offer has its own TLS and token.
 _UNMESHED_PORTS = ("traffic.sidecar.istio.io/excludeInboundPorts", "config.linkerd.io/skip-inbound-ports")
 _FILES, _IDENTITY = "/data/model", "/data/identity.pem"
+# KServe keeps S3's endpoint in the Secret's annotations, which only the API server tells, if the tenant allows it.
+_TOKEN: Json = {
+    "projected": {
+        "sources": [
+            {"serviceAccountToken": {"path": "token", "expirationSeconds": 600}},
+            {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
+            {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
+        ]
+    }
+}
 
 
 def source_pod_name(model: InferenceModel) -> str:
@@ -58,16 +68,27 @@ def source_pod(model: InferenceModel, pinned: PinnedSource | None, resources: Re
     for volume, name in {"claim": claim, "samples": samples_claim if samples_claim != claim else None}.items():
         if name:
             private[volume] = {"persistentVolumeClaim": {"claimName": name, "readOnly": True}}
+    uris = (spec.storage_uri, spec.validation.samples_uri or "")
+    if spec.secret_name and any(uri.startswith("s3://") for uri in uris):
+        private["token"] = _TOKEN
+    logins = (spec.image_pull_secrets or []) if any(uri.startswith("oci://") for uri in uris) else []
+    # Optional, as they are to the kubelet.
+    pulls = {f"pull-{n}": {"secret": {"secretName": login.name, "optional": True}} for n, login in enumerate(logins)}
+    private |= pulls
     request = FetchRequest(
         uri=spec.storage_uri,
         format=spec.model_format.name,
         sha256=spec.sha256,
+        expected_digest=spec.digest,
         samples_uri=spec.validation.samples_uri,
         digest=pinned.digest if pinned else None,
         version=pinned.version if pinned else None,
         directory=_FILES,
         identity=_IDENTITY,
         secret_directory="/secret" if "secret" in private else None,
+        secret_name=spec.secret_name,
+        token_directory="/token" if "token" in private else None,
+        pull_secret_directories=[f"/{volume}" for volume in pulls],
         claim_directory="/claim" if "claim" in private else None,
         samples_claim_directory="/samples" if "samples" in private else "/claim" if samples_claim else None,
         ca_bundle=settings.source.ca_bundle or None,

@@ -13,8 +13,11 @@ from enginefleet.engine.llm.families import language_part, parts
 Fetch = Callable[[str], Path | None]
 
 
-def collect(fetch: Fetch) -> None:
-    """`fetch` saves one file and returns its path, or None if the source lacks it. Weights come last."""
+def collect(fetch: Fetch, several: Callable[[list[str]], list[Path | None]] | None = None) -> None:
+    """`fetch` saves one file and returns its path, or None if the source lacks it.
+
+    Weights come last, and `several` saves their shards at once.
+    """
     config = fetch(files.CONFIG)
     if config is None:
         raise Failure(Reason.SOURCE_NOT_FOUND, f"there is no {files.CONFIG}, so this is not a checkpoint's directory")
@@ -30,8 +33,9 @@ def collect(fetch: Fetch) -> None:
     for part in parts(model_type):
         if not fetch(part + files.WEIGHTS):
             fetch(part + files.WEIGHTS_INDEX)
-            for shard in _weight_files(directory, part):
-                if not fetch(shard):
+            shards = _weight_files(directory, part)
+            for shard, path in zip(shards, several(shards) if several else map(fetch, shards), strict=True):
+                if not path:
                     raise Failure(Reason.CORRUPT_CHECKPOINT, f"the index lists {shard}, which the source lacks")
 
 

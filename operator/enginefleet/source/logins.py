@@ -1,0 +1,42 @@
+"""The logins for a registry, from Secrets of the kind that the kubelet pulls images with."""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source.reference import DOCKER_HUB, Reference
+
+_DOCKER_HUB_NAMES = ("index.docker.io", "registry-1.docker.io")
+
+
+def logins_for(reference: Reference, directories: Iterable[str]) -> list[str]:
+    """Values for the Authorization header, the most specific first."""
+    files = (Path(directory, name) for directory in directories for name in (".dockerconfigjson", ".dockercfg"))
+    found = [entry for file in files if file.is_file() for entry in _entries(file) if _covers(entry[0], reference)]
+    return list(dict.fromkeys(login for _, login in sorted(found, key=lambda entry: -len(entry[0]))))
+
+
+def _entries(file: Path) -> Iterator[tuple[str, str]]:
+    try:
+        config = json.loads(file.read_bytes())
+        for place, entry in (config if file.name == ".dockercfg" else config.get("auths", {})).items():
+            if pair := base64.b64decode(entry.get("auth", "")) or _pair(entry):
+                yield place.split("://")[-1].lower(), f"Basic {base64.b64encode(pair).decode()}"
+    except (ValueError, AttributeError, TypeError):
+        raise Failure(Reason.SOURCE_UNAUTHORIZED, f"a Secret's {file.name} is not a Docker configuration") from None
+
+
+def _pair(entry: dict[str, str]) -> bytes:
+    return f"{entry['username']}:{entry.get('password', '')}".encode() if entry.get("username") else b""
+
+
+def _covers(place: str, reference: Reference) -> bool:
+    """A glob stands for one label of the host, and a path for the repositories below it."""
+    host, _, path = place.rstrip("/").partition("/")
+    patterns = (DOCKER_HUB if host in _DOCKER_HUB_NAMES else host).replace("[", "[[]").split(".")
+    labels = reference.registry.split(".")
+    same_host = len(labels) == len(patterns) and all(map(fnmatchcase, labels, patterns))
+    return same_host and (path in ("", "v1", "v2") or f"{reference.repository}/".startswith(f"{path}/"))

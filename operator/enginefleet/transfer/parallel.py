@@ -1,0 +1,28 @@
+"""Several jobs at once, each in the caller's context, where the guard of a download lives."""
+
+import contextvars
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class ContextPool(ThreadPoolExecutor):
+    def submit(self, work: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        return super().submit(contextvars.copy_context().run, work, *args, **kwargs)
+
+
+def each(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int, stop: Callable[[], None] = lambda: None
+) -> list[_Result]:
+    """At the first failure, starts no further job, calls `stop`, and waits for those that run."""
+    with ContextPool(at_once) as pool:
+        jobs = [pool.submit(work, item) for item in items]
+        for job in as_completed(jobs):
+            if error := job.exception():
+                pool.shutdown(wait=False, cancel_futures=True)
+                stop()
+                raise error
+    return [job.result() for job in jobs]
