@@ -188,7 +188,8 @@ def check_invariants(status: ModelStatus) -> None:
     true = [condition.type for condition in status.conditions if condition.status == "True"]
     assert len(true) == bool(status.conditions), status.conditions
     assert all(condition.observed_generation == status.observed_generation for condition in status.conditions)
-    assert not is_ready(status) or status.serving_revision == status.target_revision
+    newest = status.canary.revision if status.canary else status.serving_revision
+    assert not is_ready(status) or newest == status.target_revision
     assert status.last_failure_info is None or status.last_failure_info.remedy
 
 

@@ -170,6 +170,159 @@ spec:
                           - headSize
                           - parameters
                           type: object
+                        members:
+                          items:
+                            properties:
+                              name:
+                                description: Its directory, and the name that clients call.
+                                type: string
+                              backend:
+                                description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                type: string
+                              graphs:
+                                additionalProperties:
+                                  type: string
+                                type: object
+                                description: 'For an ONNX model, by served version: a hash of the graph and of what
+                                  its config.pbtxt says of its shapes.'
+                              instances:
+                                type: integer
+                                description: For an ONNX model, its instance count if that is above 1.
+                            required:
+                            - name
+                            - backend
+                            type: object
+                          type: array
+                          description: A repository's models.
+                        models:
+                          additionalProperties:
+                            properties:
+                              backend:
+                                enum:
+                                - tensorrt
+                                - onnxruntime
+                                type: string
+                                description: '`onnxruntime` serves the ONNX file as it is, and builds no engine
+                                  for it.'
+                              precision:
+                                enum:
+                                - fp32
+                                - fp16
+                                type: string
+                                description: In place of `build.precision`.
+                              keepFp32:
+                                items:
+                                  maxLength: 256
+                                  minLength: 1
+                                  type: string
+                                maxItems: 64
+                                type: array
+                                description: In place of `build.keepFp32`.
+                              profiles:
+                                items:
+                                  additionalProperties:
+                                    properties:
+                                      min:
+                                        description: The smallest shape that the engine accepts, batch axis included.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      opt:
+                                        description: The usual shape, for which TensorRT tunes.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      max:
+                                        description: The largest shape that the engine accepts.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                    required:
+                                    - min
+                                    - opt
+                                    - max
+                                    type: object
+                                  maxProperties: 128
+                                  minProperties: 1
+                                  type: object
+                                maxItems: 16
+                                type: array
+                                description: In place of `build.profiles`.
+                              maxBatchSize:
+                                maximum: 65536
+                                minimum: 1
+                                type: integer
+                                description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                              workspaceMiB:
+                                minimum: 1
+                                type: integer
+                                description: In place of `build.workspaceMiB`.
+                              optimizationLevel:
+                                maximum: 5
+                                minimum: 0
+                                type: integer
+                                description: In place of `build.optimizationLevel`.
+                              validation:
+                                properties:
+                                  maxRelativeError:
+                                    exclusiveMinimum: true
+                                    type: number
+                                    description: The largest relative L2 error of any output against ONNX Runtime.
+                                      The default depends on the precision.
+                                    minimum: 0
+                                  samples:
+                                    description: Inputs by name, used in place of seeded ones, and repeated or cut
+                                      to each profile's shapes.
+                                    items:
+                                      additionalProperties:
+                                        properties:
+                                          shape:
+                                            description: The shape, batch axis included.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          data:
+                                            description: The values, in row-major order.
+                                            items:
+                                              type: number
+                                            maxItems: 4096
+                                            minItems: 1
+                                            type: array
+                                        required:
+                                        - shape
+                                        - data
+                                        type: object
+                                      maxProperties: 128
+                                      type: object
+                                    maxItems: 8
+                                    type: array
+                                  samplesUri:
+                                    maxLength: 4096
+                                    type: string
+                                    description: An `.npz` file of real inputs by name, fetched like the model and
+                                      with its credentials.
+                                  compareOutputs:
+                                    description: Set to false for a graph that ONNX Runtime cannot run, such as
+                                      one with plugins. NaN and Inf still fail.
+                                    type: boolean
+                                type: object
+                                description: In place of the spec's `validation`.
+                            type: object
+                          maxProperties: 32
+                          type: object
+                          description: The spec's `models`.
                         engine:
                           description: The fields of the spec's `build` that shape the engine.
                           properties:
@@ -1093,6 +1246,156 @@ spec:
                             maxProperties: 4096
                             type: object
                             description: How each output was compared with the original graph's.
+                          entry:
+                            type: string
+                            description: For a repository, the model that `url` and the fields above describe.
+                          models:
+                            items:
+                              properties:
+                                inputs:
+                                  description: The tensors of a request.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: The name that requests and answers use.
+                                        type: string
+                                      datatype:
+                                        description: As Triton's protocol spells it, such as `FP32`.
+                                        type: string
+                                      shape:
+                                        description: -1 marks a dynamic dimension.
+                                        items:
+                                          type: integer
+                                        type: array
+                                      optional:
+                                        type: boolean
+                                        description: True for an input that a request may leave out.
+                                    required:
+                                    - name
+                                    - datatype
+                                    - shape
+                                    type: object
+                                  type: array
+                                outputs:
+                                  description: The tensors of an answer.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: The name that requests and answers use.
+                                        type: string
+                                      datatype:
+                                        description: As Triton's protocol spells it, such as `FP32`.
+                                        type: string
+                                      shape:
+                                        description: -1 marks a dynamic dimension.
+                                        items:
+                                          type: integer
+                                        type: array
+                                      optional:
+                                        type: boolean
+                                        description: True for an input that a request may leave out.
+                                    required:
+                                    - name
+                                    - datatype
+                                    - shape
+                                    type: object
+                                  type: array
+                                maxBatchSize:
+                                  description: 0 where Triton does not batch.
+                                  type: integer
+                                acceptedShapes:
+                                  description: A request must fit one of these, batch axis included.
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    type: object
+                                  type: array
+                                derivedInputs:
+                                  items:
+                                    type: string
+                                  maxItems: 4096
+                                  type: array
+                                  description: The inputs whose accepted shapes were derived from the graph, since
+                                    `build.profiles` left them open.
+                                joining:
+                                  properties:
+                                    enabled:
+                                      description: Whether Triton joins requests into batches.
+                                      type: boolean
+                                    reason:
+                                      maxLength: 400
+                                      type: string
+                                      description: Why it does not.
+                                    doubt:
+                                      maxLength: 400
+                                      type: string
+                                      description: 'For an engine of an earlier conversion that joins requests:
+                                        why a rebuild would stop that.'
+                                  required:
+                                  - enabled
+                                  type: object
+                                  description: Whether requests are joined, and why not.
+                                comparisons:
+                                  additionalProperties:
+                                    maxLength: 400
+                                    type: string
+                                  maxProperties: 4096
+                                  type: object
+                                  description: How each output was compared with the original graph's.
+                                name:
+                                  description: The name that clients call.
+                                  type: string
+                                backend:
+                                  description: What serves it, such as `tensorrt`, `python` or `ensemble`.
+                                  type: string
+                                versions:
+                                  description: The versions that are served. The other fields describe the highest.
+                                  items:
+                                    type: integer
+                                  type: array
+                                steps:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: The models that an ensemble calls.
+                              required:
+                              - inputs
+                              - outputs
+                              - name
+                              - backend
+                              - versions
+                              type: object
+                            type: array
+                            description: Each model of a repository.
                         required:
                         - inputs
                         - outputs

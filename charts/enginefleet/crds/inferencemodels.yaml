@@ -69,7 +69,8 @@ spec:
               storageUri:
                 description: 'The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
                   `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]` or `pvc://CLAIM/PATH`. External data
-                  is fetched from beside it. For `tensorrt-llm`, the checkpoint''s directory, such as `hf://OWNER/REPO`.'
+                  is fetched from beside it. For `triton`, the repository''s directory. For `tensorrt-llm`, the
+                  checkpoint''s directory, such as `hf://OWNER/REPO`.'
                 maxLength: 4096
                 type: string
               sha256:
@@ -412,9 +413,11 @@ spec:
                 properties:
                   name:
                     default: onnx
-                    description: 'What is at `storageUri`: an ONNX file, or a Hugging Face checkpoint for TensorRT-LLM.'
+                    description: 'What is at `storageUri`: an ONNX file, a Triton repository, or a Hugging Face
+                      checkpoint for TensorRT-LLM.'
                     enum:
                     - onnx
+                    - triton
                     - tensorrt-llm
                     type: string
                 type: object
@@ -700,6 +703,151 @@ spec:
                     type: boolean
                 type: object
                 description: Triton's model configuration. A change here compiles nothing.
+              models:
+                additionalProperties:
+                  properties:
+                    backend:
+                      enum:
+                      - tensorrt
+                      - onnxruntime
+                      type: string
+                      description: '`onnxruntime` serves the ONNX file as it is, and builds no engine for it.'
+                    precision:
+                      enum:
+                      - fp32
+                      - fp16
+                      type: string
+                      description: In place of `build.precision`.
+                    keepFp32:
+                      items:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      maxItems: 64
+                      type: array
+                      description: In place of `build.keepFp32`.
+                    profiles:
+                      items:
+                        additionalProperties:
+                          properties:
+                            min:
+                              description: The smallest shape that the engine accepts, batch axis included.
+                              items:
+                                maximum: 2147483647
+                                minimum: 0
+                                type: integer
+                              maxItems: 8
+                              type: array
+                            opt:
+                              description: The usual shape, for which TensorRT tunes.
+                              items:
+                                maximum: 2147483647
+                                minimum: 0
+                                type: integer
+                              maxItems: 8
+                              type: array
+                            max:
+                              description: The largest shape that the engine accepts.
+                              items:
+                                maximum: 2147483647
+                                minimum: 0
+                                type: integer
+                              maxItems: 8
+                              type: array
+                          required:
+                          - min
+                          - opt
+                          - max
+                          type: object
+                          x-kubernetes-validations:
+                          - message: min, opt and max must have the same number of dimensions
+                            rule: size(self.min) == size(self.opt) && size(self.opt) == size(self.max)
+                          - fieldPath: .min
+                            message: min must not be above max in any dimension
+                            rule: '[0, 1, 2, 3, 4, 5, 6, 7].all(i, i >= size(self.min) || i >= size(self.max) ||
+                              self.min[i] <= self.max[i])'
+                          - fieldPath: .min
+                            message: min must not be above opt in any dimension
+                            rule: '[0, 1, 2, 3, 4, 5, 6, 7].all(i, i >= size(self.min) || i >= size(self.opt) ||
+                              self.min[i] <= self.opt[i])'
+                          - fieldPath: .opt
+                            message: opt must not be above max in any dimension
+                            rule: '[0, 1, 2, 3, 4, 5, 6, 7].all(i, i >= size(self.opt) || i >= size(self.max) ||
+                              self.opt[i] <= self.max[i])'
+                        maxProperties: 128
+                        minProperties: 1
+                        type: object
+                      maxItems: 16
+                      type: array
+                      description: In place of `build.profiles`.
+                    maxBatchSize:
+                      maximum: 65536
+                      minimum: 1
+                      type: integer
+                      description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                    workspaceMiB:
+                      minimum: 1
+                      type: integer
+                      description: In place of `build.workspaceMiB`.
+                      maximum: 2147483647
+                    optimizationLevel:
+                      maximum: 5
+                      minimum: 0
+                      type: integer
+                      description: In place of `build.optimizationLevel`.
+                    validation:
+                      properties:
+                        maxRelativeError:
+                          exclusiveMinimum: true
+                          type: number
+                          description: The largest relative L2 error of any output against ONNX Runtime. The default
+                            depends on the precision.
+                          minimum: 0
+                        samples:
+                          description: Inputs by name, used in place of seeded ones, and repeated or cut to each
+                            profile's shapes.
+                          items:
+                            additionalProperties:
+                              properties:
+                                shape:
+                                  description: The shape, batch axis included.
+                                  items:
+                                    maximum: 2147483647
+                                    minimum: 0
+                                    type: integer
+                                  maxItems: 8
+                                  type: array
+                                data:
+                                  description: The values, in row-major order.
+                                  items:
+                                    type: number
+                                  maxItems: 4096
+                                  minItems: 1
+                                  type: array
+                              required:
+                              - shape
+                              - data
+                              type: object
+                            maxProperties: 128
+                            type: object
+                          maxItems: 8
+                          type: array
+                        samplesUri:
+                          maxLength: 4096
+                          type: string
+                          description: An `.npz` file of real inputs by name, fetched like the model and with its
+                            credentials.
+                        compareOutputs:
+                          default: true
+                          description: Set to false for a graph that ONNX Runtime cannot run, such as one with plugins.
+                            NaN and Inf still fail.
+                          type: boolean
+                      type: object
+                      description: In place of the spec's `validation`.
+                  type: object
+                maxProperties: 32
+                type: object
+                description: 'For a Triton repository: other options for some of its ONNX models, by name.'
               classOverrides:
                 description: Other options for some GPU classes. A class takes the first entry that matches it.
                 items:
@@ -1010,13 +1158,18 @@ spec:
             x-kubernetes-validations:
             - fieldPath: .storageUri
               message: must name a file as https://HOST/PATH, http://HOST/PATH, hf://OWNER/REPO/PATH, s3://BUCKET/KEY,
-                gs://BUCKET/OBJECT or pvc://CLAIM/PATH
+                gs://BUCKET/OBJECT, oci://REGISTRY/REPOSITORY:TAG or pvc://CLAIM/PATH
               rule: '!(!has(self.modelFormat) || self.modelFormat.name == ''onnx'') || self.storageUri.matches(''^(https?://[^/
-                ]+/.+|hf://[^/ ]+/[^/ ]+/.+|(s3|gs|pvc)://[^/ ]+/.+)$'')'
+                ]+/.+|hf://[^/ ]+/[^/ ]+(/.*)?|oci://[^/ ].*|(s3|gs|pvc)://[^/ ]+/.+)$'')'
             - fieldPath: .storageUri
               message: must name a checkpoint as hf://OWNER/REPO, or as a directory under https://, http://, s3://,
-                gs:// or pvc://
-              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || self.storageUri.matches(''^((https?|s3|gs|pvc)://[^/
+                gs://, oci:// or pvc://
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || self.storageUri.matches(''^((https?|s3|gs|oci|pvc)://[^/
+                ]+|hf://[^/ ]+/[^/ ]+)(/.*)?$'')'
+            - fieldPath: .storageUri
+              message: must name a repository's directory under s3://, gs://, hf://, oci:// or pvc://. A web server
+                cannot list one
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''triton'') || self.storageUri.matches(''^((s3|gs|oci|pvc)://[^/
                 ]+|hf://[^/ ]+/[^/ ]+)(/.*)?$'')'
             - fieldPath: .build.llm
               message: 'is only for modelFormat.name: tensorrt-llm'
@@ -1024,8 +1177,23 @@ spec:
                 || !has(self.build.llm.maxBatchSize) && !has(self.build.llm.maxInputLen) && !has(self.build.llm.maxSeqLen)
                 && !has(self.build.llm.maxNumTokens) && !has(self.build.llm.maxImagesPerRequest) && !has(self.build.llm.dtype)
                 && (!has(self.build.llm.tensorParallelism) || self.build.llm.tensorParallelism == 1))
+            - fieldPath: .sha256
+              message: 'is for one file: pin a repository with digest'
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''triton'') || !(has(self.sha256))'
+            - fieldPath: .validation
+              message: 'takes no samplesUri for a repository: give samples under models.<name>.validation'
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''triton'') || !(has(self.validation) &&
+                has(self.validation.samplesUri) || has(self.models) && self.models.exists(m, has(self.models[m].validation)
+                && has(self.models[m].validation.samplesUri)))'
+            - fieldPath: .classOverrides
+              message: can set only precision for a repository, whose models differ in their inputs
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''triton'') || !(has(self.classOverrides)
+                && self.classOverrides.exists(o, has(o.profiles) || has(o.instanceCount)))'
+            - fieldPath: .models
+              message: 'is only for modelFormat.name: triton'
+              rule: (has(self.modelFormat) && self.modelFormat.name == 'triton') || !has(self.models)
             - fieldPath: .triton
-              message: is only for ONNX; tensorrt-llm takes build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm, and a repository's models have their config.pbtxt
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (!has(self.triton) || (!has(self.triton.dynamicBatching)
                 || (!has(self.triton.dynamicBatching.enabled) || self.triton.dynamicBatching.enabled == true) &&
                 (!has(self.triton.dynamicBatching.maxQueueDelayMicroseconds) || self.triton.dynamicBatching.maxQueueDelayMicroseconds
@@ -1034,33 +1202,38 @@ spec:
                 || self.triton.cudaGraphs == false) && (!has(self.triton.warmup) || self.triton.warmup == false))
             - fieldPath: .classOverrides
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (!has(self.classOverrides) ||
-                size(self.classOverrides) == 0)
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || (!has(self.classOverrides) || size(self.classOverrides) == 0)
             - fieldPath: .validation
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (!has(self.validation) || !has(self.validation.maxRelativeError)
-                && (!has(self.validation.samples) || size(self.validation.samples) == 0) && !has(self.validation.samplesUri)
-                && (!has(self.validation.compareOutputs) || self.validation.compareOutputs == true))
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || (!has(self.validation) || !has(self.validation.maxRelativeError) && (!has(self.validation.samples)
+                || size(self.validation.samples) == 0) && !has(self.validation.samplesUri) && (!has(self.validation.compareOutputs)
+                || self.validation.compareOutputs == true))
             - fieldPath: .build.precision
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.precision)
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.build) || !has(self.build.precision)
             - fieldPath: .build.keepFp32
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || (!has(self.build.keepFp32)
-                || size(self.build.keepFp32) == 0)
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.build) || (!has(self.build.keepFp32) || size(self.build.keepFp32) == 0)
             - fieldPath: .build.profiles
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || (!has(self.build.profiles)
-                || size(self.build.profiles) == 0)
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.build) || (!has(self.build.profiles) || size(self.build.profiles) == 0)
             - fieldPath: .build.maxBatchSize
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.maxBatchSize)
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.build) || !has(self.build.maxBatchSize)
             - fieldPath: .build.workspaceMiB
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.workspaceMiB)
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.build) || !has(self.build.workspaceMiB)
             - fieldPath: .build.optimizationLevel
               message: is only for ONNX; tensorrt-llm takes build.llm
-              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.build) || !has(self.build.optimizationLevel)
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.build) || !has(self.build.optimizationLevel)
             - fieldPath: .canaryTrafficPercent
               message: 'needs router.enabled: true'
               rule: '!has(self.canaryTrafficPercent) || (has(self.router) && self.router.enabled)'
@@ -1479,6 +1652,156 @@ spec:
                     maxProperties: 4096
                     type: object
                     description: How each output was compared with the original graph's.
+                  entry:
+                    type: string
+                    description: For a repository, the model that `url` and the fields above describe.
+                  models:
+                    items:
+                      properties:
+                        inputs:
+                          description: The tensors of a request.
+                          items:
+                            properties:
+                              name:
+                                description: The name that requests and answers use.
+                                type: string
+                              datatype:
+                                description: As Triton's protocol spells it, such as `FP32`.
+                                type: string
+                              shape:
+                                description: -1 marks a dynamic dimension.
+                                items:
+                                  type: integer
+                                type: array
+                              optional:
+                                type: boolean
+                                description: True for an input that a request may leave out.
+                            required:
+                            - name
+                            - datatype
+                            - shape
+                            type: object
+                          type: array
+                        outputs:
+                          description: The tensors of an answer.
+                          items:
+                            properties:
+                              name:
+                                description: The name that requests and answers use.
+                                type: string
+                              datatype:
+                                description: As Triton's protocol spells it, such as `FP32`.
+                                type: string
+                              shape:
+                                description: -1 marks a dynamic dimension.
+                                items:
+                                  type: integer
+                                type: array
+                              optional:
+                                type: boolean
+                                description: True for an input that a request may leave out.
+                            required:
+                            - name
+                            - datatype
+                            - shape
+                            type: object
+                          type: array
+                        maxBatchSize:
+                          description: 0 where Triton does not batch.
+                          type: integer
+                        acceptedShapes:
+                          description: A request must fit one of these, batch axis included.
+                          items:
+                            additionalProperties:
+                              properties:
+                                min:
+                                  description: The smallest shape that the engine accepts, batch axis included.
+                                  items:
+                                    maximum: 2147483647
+                                    minimum: 0
+                                    type: integer
+                                  maxItems: 8
+                                  type: array
+                                opt:
+                                  description: The usual shape, for which TensorRT tunes.
+                                  items:
+                                    maximum: 2147483647
+                                    minimum: 0
+                                    type: integer
+                                  maxItems: 8
+                                  type: array
+                                max:
+                                  description: The largest shape that the engine accepts.
+                                  items:
+                                    maximum: 2147483647
+                                    minimum: 0
+                                    type: integer
+                                  maxItems: 8
+                                  type: array
+                              required:
+                              - min
+                              - opt
+                              - max
+                              type: object
+                            type: object
+                          type: array
+                        derivedInputs:
+                          items:
+                            type: string
+                          maxItems: 4096
+                          type: array
+                          description: The inputs whose accepted shapes were derived from the graph, since `build.profiles`
+                            left them open.
+                        joining:
+                          properties:
+                            enabled:
+                              description: Whether Triton joins requests into batches.
+                              type: boolean
+                            reason:
+                              maxLength: 400
+                              type: string
+                              description: Why it does not.
+                            doubt:
+                              maxLength: 400
+                              type: string
+                              description: 'For an engine of an earlier conversion that joins requests: why a rebuild
+                                would stop that.'
+                          required:
+                          - enabled
+                          type: object
+                          description: Whether requests are joined, and why not.
+                        comparisons:
+                          additionalProperties:
+                            maxLength: 400
+                            type: string
+                          maxProperties: 4096
+                          type: object
+                          description: How each output was compared with the original graph's.
+                        name:
+                          description: The name that clients call.
+                          type: string
+                        backend:
+                          description: What serves it, such as `tensorrt`, `python` or `ensemble`.
+                          type: string
+                        versions:
+                          description: The versions that are served. The other fields describe the highest.
+                          items:
+                            type: integer
+                          type: array
+                        steps:
+                          items:
+                            type: string
+                          type: array
+                          description: The models that an ensemble calls.
+                      required:
+                      - inputs
+                      - outputs
+                      - name
+                      - backend
+                      - versions
+                      type: object
+                    type: array
+                    description: Each model of a repository.
                 required:
                 - inputs
                 - outputs
@@ -1572,6 +1895,30 @@ spec:
                     - headSize
                     - parameters
                     type: object
+                  members:
+                    items:
+                      properties:
+                        name:
+                          description: Its directory, and the name that clients call.
+                          type: string
+                        backend:
+                          description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                          type: string
+                        graphs:
+                          additionalProperties:
+                            type: string
+                          type: object
+                          description: 'For an ONNX model, by served version: a hash of the graph and of what its
+                            config.pbtxt says of its shapes.'
+                        instances:
+                          type: integer
+                          description: For an ONNX model, its instance count if that is above 1.
+                      required:
+                      - name
+                      - backend
+                      type: object
+                    type: array
+                    description: A Triton repository's models.
                   modelDigest:
                     type: string
                     description: 'Set where the files include validation samples: their digest without those.'
@@ -1702,6 +2049,159 @@ spec:
                             - headSize
                             - parameters
                             type: object
+                          members:
+                            items:
+                              properties:
+                                name:
+                                  description: Its directory, and the name that clients call.
+                                  type: string
+                                backend:
+                                  description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                  type: string
+                                graphs:
+                                  additionalProperties:
+                                    type: string
+                                  type: object
+                                  description: 'For an ONNX model, by served version: a hash of the graph and of
+                                    what its config.pbtxt says of its shapes.'
+                                instances:
+                                  type: integer
+                                  description: For an ONNX model, its instance count if that is above 1.
+                              required:
+                              - name
+                              - backend
+                              type: object
+                            type: array
+                            description: A repository's models.
+                          models:
+                            additionalProperties:
+                              properties:
+                                backend:
+                                  enum:
+                                  - tensorrt
+                                  - onnxruntime
+                                  type: string
+                                  description: '`onnxruntime` serves the ONNX file as it is, and builds no engine
+                                    for it.'
+                                precision:
+                                  enum:
+                                  - fp32
+                                  - fp16
+                                  type: string
+                                  description: In place of `build.precision`.
+                                keepFp32:
+                                  items:
+                                    maxLength: 256
+                                    minLength: 1
+                                    type: string
+                                  maxItems: 64
+                                  type: array
+                                  description: In place of `build.keepFp32`.
+                                profiles:
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    maxProperties: 128
+                                    minProperties: 1
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                                  description: In place of `build.profiles`.
+                                maxBatchSize:
+                                  maximum: 65536
+                                  minimum: 1
+                                  type: integer
+                                  description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                                workspaceMiB:
+                                  minimum: 1
+                                  type: integer
+                                  description: In place of `build.workspaceMiB`.
+                                optimizationLevel:
+                                  maximum: 5
+                                  minimum: 0
+                                  type: integer
+                                  description: In place of `build.optimizationLevel`.
+                                validation:
+                                  properties:
+                                    maxRelativeError:
+                                      exclusiveMinimum: true
+                                      type: number
+                                      description: The largest relative L2 error of any output against ONNX Runtime.
+                                        The default depends on the precision.
+                                      minimum: 0
+                                    samples:
+                                      description: Inputs by name, used in place of seeded ones, and repeated or
+                                        cut to each profile's shapes.
+                                      items:
+                                        additionalProperties:
+                                          properties:
+                                            shape:
+                                              description: The shape, batch axis included.
+                                              items:
+                                                maximum: 2147483647
+                                                minimum: 0
+                                                type: integer
+                                              maxItems: 8
+                                              type: array
+                                            data:
+                                              description: The values, in row-major order.
+                                              items:
+                                                type: number
+                                              maxItems: 4096
+                                              minItems: 1
+                                              type: array
+                                          required:
+                                          - shape
+                                          - data
+                                          type: object
+                                        maxProperties: 128
+                                        type: object
+                                      maxItems: 8
+                                      type: array
+                                    samplesUri:
+                                      maxLength: 4096
+                                      type: string
+                                      description: An `.npz` file of real inputs by name, fetched like the model
+                                        and with its credentials.
+                                    compareOutputs:
+                                      description: Set to false for a graph that ONNX Runtime cannot run, such as
+                                        one with plugins. NaN and Inf still fail.
+                                      type: boolean
+                                  type: object
+                                  description: In place of the spec's `validation`.
+                              type: object
+                            maxProperties: 32
+                            type: object
+                            description: The spec's `models`.
                           engine:
                             description: The fields of the spec's `build` that shape the engine.
                             properties:
@@ -2575,6 +3075,159 @@ spec:
                             - headSize
                             - parameters
                             type: object
+                          members:
+                            items:
+                              properties:
+                                name:
+                                  description: Its directory, and the name that clients call.
+                                  type: string
+                                backend:
+                                  description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                  type: string
+                                graphs:
+                                  additionalProperties:
+                                    type: string
+                                  type: object
+                                  description: 'For an ONNX model, by served version: a hash of the graph and of
+                                    what its config.pbtxt says of its shapes.'
+                                instances:
+                                  type: integer
+                                  description: For an ONNX model, its instance count if that is above 1.
+                              required:
+                              - name
+                              - backend
+                              type: object
+                            type: array
+                            description: A repository's models.
+                          models:
+                            additionalProperties:
+                              properties:
+                                backend:
+                                  enum:
+                                  - tensorrt
+                                  - onnxruntime
+                                  type: string
+                                  description: '`onnxruntime` serves the ONNX file as it is, and builds no engine
+                                    for it.'
+                                precision:
+                                  enum:
+                                  - fp32
+                                  - fp16
+                                  type: string
+                                  description: In place of `build.precision`.
+                                keepFp32:
+                                  items:
+                                    maxLength: 256
+                                    minLength: 1
+                                    type: string
+                                  maxItems: 64
+                                  type: array
+                                  description: In place of `build.keepFp32`.
+                                profiles:
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    maxProperties: 128
+                                    minProperties: 1
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                                  description: In place of `build.profiles`.
+                                maxBatchSize:
+                                  maximum: 65536
+                                  minimum: 1
+                                  type: integer
+                                  description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                                workspaceMiB:
+                                  minimum: 1
+                                  type: integer
+                                  description: In place of `build.workspaceMiB`.
+                                optimizationLevel:
+                                  maximum: 5
+                                  minimum: 0
+                                  type: integer
+                                  description: In place of `build.optimizationLevel`.
+                                validation:
+                                  properties:
+                                    maxRelativeError:
+                                      exclusiveMinimum: true
+                                      type: number
+                                      description: The largest relative L2 error of any output against ONNX Runtime.
+                                        The default depends on the precision.
+                                      minimum: 0
+                                    samples:
+                                      description: Inputs by name, used in place of seeded ones, and repeated or
+                                        cut to each profile's shapes.
+                                      items:
+                                        additionalProperties:
+                                          properties:
+                                            shape:
+                                              description: The shape, batch axis included.
+                                              items:
+                                                maximum: 2147483647
+                                                minimum: 0
+                                                type: integer
+                                              maxItems: 8
+                                              type: array
+                                            data:
+                                              description: The values, in row-major order.
+                                              items:
+                                                type: number
+                                              maxItems: 4096
+                                              minItems: 1
+                                              type: array
+                                          required:
+                                          - shape
+                                          - data
+                                          type: object
+                                        maxProperties: 128
+                                        type: object
+                                      maxItems: 8
+                                      type: array
+                                    samplesUri:
+                                      maxLength: 4096
+                                      type: string
+                                      description: An `.npz` file of real inputs by name, fetched like the model
+                                        and with its credentials.
+                                    compareOutputs:
+                                      description: Set to false for a graph that ONNX Runtime cannot run, such as
+                                        one with plugins. NaN and Inf still fail.
+                                      type: boolean
+                                  type: object
+                                  description: In place of the spec's `validation`.
+                              type: object
+                            maxProperties: 32
+                            type: object
+                            description: The spec's `models`.
                           engine:
                             description: The fields of the spec's `build` that shape the engine.
                             properties:
@@ -3375,6 +4028,159 @@ spec:
                             - headSize
                             - parameters
                             type: object
+                          members:
+                            items:
+                              properties:
+                                name:
+                                  description: Its directory, and the name that clients call.
+                                  type: string
+                                backend:
+                                  description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                  type: string
+                                graphs:
+                                  additionalProperties:
+                                    type: string
+                                  type: object
+                                  description: 'For an ONNX model, by served version: a hash of the graph and of
+                                    what its config.pbtxt says of its shapes.'
+                                instances:
+                                  type: integer
+                                  description: For an ONNX model, its instance count if that is above 1.
+                              required:
+                              - name
+                              - backend
+                              type: object
+                            type: array
+                            description: A repository's models.
+                          models:
+                            additionalProperties:
+                              properties:
+                                backend:
+                                  enum:
+                                  - tensorrt
+                                  - onnxruntime
+                                  type: string
+                                  description: '`onnxruntime` serves the ONNX file as it is, and builds no engine
+                                    for it.'
+                                precision:
+                                  enum:
+                                  - fp32
+                                  - fp16
+                                  type: string
+                                  description: In place of `build.precision`.
+                                keepFp32:
+                                  items:
+                                    maxLength: 256
+                                    minLength: 1
+                                    type: string
+                                  maxItems: 64
+                                  type: array
+                                  description: In place of `build.keepFp32`.
+                                profiles:
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    maxProperties: 128
+                                    minProperties: 1
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                                  description: In place of `build.profiles`.
+                                maxBatchSize:
+                                  maximum: 65536
+                                  minimum: 1
+                                  type: integer
+                                  description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                                workspaceMiB:
+                                  minimum: 1
+                                  type: integer
+                                  description: In place of `build.workspaceMiB`.
+                                optimizationLevel:
+                                  maximum: 5
+                                  minimum: 0
+                                  type: integer
+                                  description: In place of `build.optimizationLevel`.
+                                validation:
+                                  properties:
+                                    maxRelativeError:
+                                      exclusiveMinimum: true
+                                      type: number
+                                      description: The largest relative L2 error of any output against ONNX Runtime.
+                                        The default depends on the precision.
+                                      minimum: 0
+                                    samples:
+                                      description: Inputs by name, used in place of seeded ones, and repeated or
+                                        cut to each profile's shapes.
+                                      items:
+                                        additionalProperties:
+                                          properties:
+                                            shape:
+                                              description: The shape, batch axis included.
+                                              items:
+                                                maximum: 2147483647
+                                                minimum: 0
+                                                type: integer
+                                              maxItems: 8
+                                              type: array
+                                            data:
+                                              description: The values, in row-major order.
+                                              items:
+                                                type: number
+                                              maxItems: 4096
+                                              minItems: 1
+                                              type: array
+                                          required:
+                                          - shape
+                                          - data
+                                          type: object
+                                        maxProperties: 128
+                                        type: object
+                                      maxItems: 8
+                                      type: array
+                                    samplesUri:
+                                      maxLength: 4096
+                                      type: string
+                                      description: An `.npz` file of real inputs by name, fetched like the model
+                                        and with its credentials.
+                                    compareOutputs:
+                                      description: Set to false for a graph that ONNX Runtime cannot run, such as
+                                        one with plugins. NaN and Inf still fail.
+                                      type: boolean
+                                  type: object
+                                  description: In place of the spec's `validation`.
+                              type: object
+                            maxProperties: 32
+                            type: object
+                            description: The spec's `models`.
                           engine:
                             description: The fields of the spec's `build` that shape the engine.
                             properties:

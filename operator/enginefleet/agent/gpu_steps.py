@@ -12,7 +12,7 @@ from enginefleet.agent.results import copy_result, copy_results, read_result
 from enginefleet.agent.watchdog import Watchdog
 from enginefleet.api.problem import Scope, Stage
 from enginefleet.api.sizes import check_size
-from enginefleet.engine.task import ENGINE_DIRECTORY, TIMING_CACHE_FILE, VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import ENGINE_DIRECTORY, PLANS_DIRECTORY, TIMING_CACHE_FILE, VERIFIED_FILE, Task, Verified
 from enginefleet.formats import FORMATS
 from enginefleet.transfer.tree import tree_bytes
 from enginefleet.transfer.watch import Check
@@ -41,7 +41,9 @@ class GpuSteps:
                 lend = partial(copy_result, timing_cache, child.directory / TIMING_CACHE_FILE)
                 self._watchdog.run("copying the timing cache", lend)
             self.prepare(will_compile=False)
-            child.run(self._task(source).replace(revision=revision))
+            task = self._task(source)
+            earlier = self._watchdog.run("hashing the earlier plans", partial(self._earlier_plans, task))
+            child.run(task.replace(revision=revision, earlier_plans=earlier))
             with at_stage(Stage.BUILD, Scope.NODE):
                 collect = partial(_collect, child.directory, files, timing_cache)
                 built = self._watchdog.run("copying the new engine", collect)
@@ -57,6 +59,17 @@ class GpuSteps:
             verified = Verified.model_validate_json(read_result(child.directory / VERIFIED_FILE))
         check_size("the model's inputs, outputs and profiles", verified.interface)
         return verified
+
+    def _earlier_plans(self, task: Task, check: Check) -> dict[str, Path]:
+        """Of a repository's networks that have not changed, in this model's other engines."""
+        engines, owner, missing = self._cache.engines, self._order.owner, set(task.plan_keys.values())
+        found: dict[str, Path] = {}
+        for entry in engines.entries() if missing else ():
+            held = {key: path for key in missing if (path := entry.files / PLANS_DIRECTORY / key).is_dir()}
+            if held and owner in entry.owners and engines.use(entry.key, owner, check):
+                found |= held
+                missing -= held.keys()
+        return found
 
     def _task(self, source: Artifact) -> Task:
         assignment = self._order.assignment

@@ -86,6 +86,8 @@ class Published:
             _write_launcher(staged / LAUNCHER_FILE)
             (staged / LAUNCHER_FILE).replace(self._directory / manifest.revision / LAUNCHER_FILE)
             manifest.verified.repository.write(staged / REPOSITORY_DIRECTORY, engine, source, Path.hardlink_to)
+            for name in manifest.verified.repository.executables:
+                (staged / REPOSITORY_DIRECTORY / name).chmod(0o755)
             for plugin, name in zip(plugins, manifest.plugins, strict=True):
                 shutil.copyfile(plugin.path, staged / name)
             (staged / _MANIFEST_FILE).write_text(manifest.model_dump_json(by_alias=True, indent=2))
@@ -150,6 +152,6 @@ def _write_launcher(path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("__main__.py", "from enginefleet.serving.launcher import main\n\nmain()\n")
         archive.writestr("enginefleet/__init__.py", "")
-        for name in ("__init__.py", "command.py", "launcher.py", "nvidia.py"):
+        for name in ("__init__.py", "command.py", "launcher.py", "nvidia.py", "tracebacks.py"):
             source = resources.files("enginefleet.serving") / name
             archive.writestr(f"enginefleet/serving/{name}", source.read_bytes())

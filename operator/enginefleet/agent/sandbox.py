@@ -24,7 +24,7 @@ from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.names import UNPRIVILEGED_ID
 from enginefleet.diagnosis import Failure, Reason, diagnose
 from enginefleet.engine.child import FAILURE_FILE, StepFailure
-from enginefleet.engine.task import Task, parse_progress
+from enginefleet.engine.task import SUBJECT_FILE, Task, parse_progress
 
 LOG_LIMIT_BYTES = 16 << 20
 _KEPT_LAST_LINES, _LONGEST_LINE, _LONGEST_EVIDENCE = 200, 8192, 600
@@ -77,7 +77,7 @@ class Sandbox:
                 reader.join(5)
             if child.returncode:
                 log.seek(start)
-                raise _own_verdict(directory) or _cause(log, child.returncode)
+                raise _with_subject(directory, _own_verdict(directory) or _cause(log, child.returncode))
 
     def _end(self, child: subprocess.Popen[str]) -> None:
         self._pids.remove(child.pid)
@@ -173,6 +173,13 @@ def _own_verdict(directory: Path) -> Failure | None:
         verdict = StepFailure.model_validate_json(read_result(directory / FAILURE_FILE))
         return Failure(verdict.reason, verdict.message, [line[:_LONGEST_EVIDENCE] for line in verdict.evidence[:5]])
     return None
+
+
+def _with_subject(directory: Path, failure: Failure) -> Failure:
+    with suppress(OSError):
+        subject = read_result(directory / SUBJECT_FILE)[:_LONGEST_EVIDENCE].decode(errors="replace")
+        return Failure(failure.reason, f"{subject}: {failure.message}", failure.evidence)
+    return failure
 
 
 def _cause(log: IO[str], status: int) -> Failure:

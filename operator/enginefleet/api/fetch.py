@@ -2,9 +2,11 @@
 
 from enginefleet.api.llm import Checkpoint
 from enginefleet.api.network import Tensor
+from enginefleet.api.repository import Member
 from enginefleet.api.schema import Schema
 
 REQUEST_VARIABLE = "ENGINEFLEET_FETCH"
+TERMINATION_MESSAGE_BYTES = 4096
 
 
 class SourcePolicy(Schema):
@@ -26,6 +28,8 @@ class Description(Schema):
     """An ONNX graph's inputs, unless there are too many to report."""
     checkpoint: Checkpoint | None = None
     """A language model's configuration."""
+    members: list[Member] | None = None
+    """A Triton repository's models."""
     model_digest: str | None = None
     """Set where the files include validation samples: their digest without those."""
 

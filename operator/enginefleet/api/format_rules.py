@@ -2,16 +2,21 @@
 
 import json
 import re
+from collections.abc import Callable
 from operator import attrgetter
+from typing import Any
 
 from enginefleet.api.build import EngineOptions, TritonOptions, Validation
 from enginefleet.api.llm import LlmOptions
 from enginefleet.api.schema import Rule, Schema
 
-_ONNX, _LLM = "onnx", "tensorrt-llm"
-_ELSEWHERE = {
-    _ONNX: "is only for ONNX; tensorrt-llm takes build.llm",
-    _LLM: "is only for modelFormat.name: tensorrt-llm",
+_ONNX, _REPOSITORY, _LLM = "onnx", "triton", "tensorrt-llm"
+_GRAPHS = (_ONNX, _REPOSITORY)
+_ELSEWHERE: dict[tuple[str, ...], str] = {
+    _GRAPHS: "is only for ONNX; tensorrt-llm takes build.llm",
+    (_ONNX,): "is only for ONNX; tensorrt-llm takes build.llm, and a repository's models have their config.pbtxt",
+    (_REPOSITORY,): "is only for modelFormat.name: triton",
+    (_LLM,): "is only for modelFormat.name: tensorrt-llm",
 }
 
 
@@ -30,14 +35,24 @@ def _uri_rule(name: str, pattern: str, message: str) -> Rule:
     )
 
 
-def _only_for(name: str, path: str, attribute: str, default: object) -> Rule:
+def _only_for(names: tuple[str, ...], path: str, attribute: str, default: object) -> Rule:
     """An option that another format would ignore must be left at its default."""
-    parents = "!has(self.build) || " if path.startswith("build.") else ""
+    parent, dot, _ = path.partition(".")
+    allowed = " || ".join([*map(_has_format, names), *([f"!has(self.{parent})"] if dot else [])])
     return Rule(
-        _ELSEWHERE[name],
-        f"{_has_format(name)} || {parents}{_is_default(f'self.{path}', default)}",
-        lambda spec: spec.model_format.name == name or attrgetter(attribute)(spec) == default,
+        _ELSEWHERE[names],
+        f"{allowed} || {_is_default(f'self.{path}', default)}",
+        lambda spec: spec.model_format.name in names or attrgetter(attribute)(spec) == default,
         field=path,
+    )
+
+
+def _not_for_repository(field: str, message: str, cel: str, is_given: Callable[[Any], object]) -> Rule:
+    return Rule(
+        message,
+        f"!{_has_format(_REPOSITORY)} || !({cel})",
+        lambda spec: not (spec.is_repository and is_given(spec)),
+        field,
     )
 
 
@@ -65,12 +80,38 @@ FORMAT_RULES = (
         message="must name a checkpoint as hf://OWNER/REPO, or as a directory under https://, http://, s3://, gs://,"
         " oci:// or pvc://",
     ),
-    _only_for(_LLM, "build.llm", "build.llm", LlmOptions()),
-    _only_for(_ONNX, "triton", "triton", TritonOptions()),
-    _only_for(_ONNX, "classOverrides", "class_overrides", []),
-    _only_for(_ONNX, "validation", "validation", Validation()),
+    _uri_rule(
+        _REPOSITORY,
+        pattern="^((s3|gs|oci|pvc)://[^/ ]+|hf://[^/ ]+/[^/ ]+)(/.*)?$",
+        message="must name a repository's directory under s3://, gs://, hf://, oci:// or pvc://."
+        " A web server cannot list one",
+    ),
+    _only_for((_LLM,), "build.llm", "build.llm", LlmOptions()),
+    _not_for_repository(
+        "sha256", "is for one file: pin a repository with digest", "has(self.sha256)", lambda spec: spec.sha256
+    ),
+    _not_for_repository(
+        "validation",
+        "takes no samplesUri for a repository: give samples under models.<name>.validation",
+        "has(self.validation) && has(self.validation.samplesUri)"
+        " || has(self.models) && self.models.exists(m,"
+        " has(self.models[m].validation) && has(self.models[m].validation.samplesUri))",
+        lambda spec: any(
+            v and v.samples_uri for v in [spec.validation, *(m.validation for m in (spec.models or {}).values())]
+        ),
+    ),
+    _not_for_repository(
+        "classOverrides",
+        "can set only precision for a repository, whose models differ in their inputs",
+        "has(self.classOverrides) && self.classOverrides.exists(o, has(o.profiles) || has(o.instanceCount))",
+        lambda spec: any(override.profiles or override.instance_count for override in spec.class_overrides),
+    ),
+    _only_for((_REPOSITORY,), "models", "models", None),
+    _only_for((_ONNX,), "triton", "triton", TritonOptions()),
+    _only_for(_GRAPHS, "classOverrides", "class_overrides", []),
+    _only_for(_GRAPHS, "validation", "validation", Validation()),
     *(
-        _only_for(_ONNX, f"build.{field.alias}", f"build.{name}", field.default)
+        _only_for(_GRAPHS, f"build.{field.alias}", f"build.{name}", field.default)
         for name, field in EngineOptions.model_fields.items()
         if name != "llm"
     ),

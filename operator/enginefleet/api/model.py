@@ -11,6 +11,7 @@ from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
 from enginefleet.api.overrides import ClassOverrides
 from enginefleet.api.pod import PodSettings, Resources
+from enginefleet.api.repository import MembersOptions
 from enginefleet.api.router import Router
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.service import ServiceSettings
@@ -19,8 +20,8 @@ from enginefleet.api.traffic_rules import TRAFFIC_RULES
 
 
 class ModelFormat(Schema):
-    name: Literal["onnx", "tensorrt-llm"] = "onnx"
-    """What is at `storageUri`: an ONNX file, or a Hugging Face checkpoint for TensorRT-LLM."""
+    name: Literal["onnx", "triton", "tensorrt-llm"] = "onnx"
+    """What is at `storageUri`: an ONNX file, a Triton repository, or a Hugging Face checkpoint for TensorRT-LLM."""
 
 
 class Rollout(Schema):
@@ -49,7 +50,7 @@ class Source(Schema):
     """The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
     `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]` or `pvc://CLAIM/PATH`. External data is fetched from
     beside it.
-    For `tensorrt-llm`, the checkpoint's directory, such as `hf://OWNER/REPO`."""
+    For `triton`, the repository's directory. For `tensorrt-llm`, the checkpoint's directory, such as `hf://OWNER/REPO`."""
     sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
     """The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`."""
     digest: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
@@ -79,6 +80,8 @@ class ModelSpec(PodSettings, Source):
     """What an engine must pass on a node before it serves there."""
     triton: TritonOptions = TritonOptions()
     """Triton's model configuration. A change here compiles nothing."""
+    models: MembersOptions | None = None
+    """For a Triton repository: other options for some of its ONNX models, by name."""
     class_overrides: ClassOverrides = []
     """Other options for some GPU classes. A class takes the first entry that matches it."""
     accelerator_selector: AcceleratorSelector = AcceleratorSelector()
@@ -111,9 +114,14 @@ class ModelSpec(PodSettings, Source):
     def is_llm(self) -> bool:
         return self.model_format.name == "tensorrt-llm"
 
+    @property
+    def is_repository(self) -> bool:
+        return self.model_format.name == "triton"
+
     def check_size(self) -> None:
         check_size("build, validation and acceleratorSelector", self.build, self.validation, self.accelerator_selector)
         check_size("classOverrides", *self.class_overrides)
+        check_size("models", *(self.models or {}).values())
         check_size("the pod settings", self.pod_settings(), most=LARGEST_POD_SETTINGS_BYTES)
 
     def pod_settings(self) -> PodSettings:

@@ -37,9 +37,7 @@ class Joining(Schema):
     """For an engine of an earlier conversion that joins requests: why a rebuild would stop that."""
 
 
-class Interface(Schema):
-    """What clients send and get."""
-
+class Signature(Schema):
     inputs: list[Tensor]
     """The tensors of a request."""
     outputs: list[Tensor]
@@ -56,6 +54,26 @@ class Interface(Schema):
         None, max_length=_MOST_TENSORS
     )
     """How each output was compared with the original graph's."""
+
+
+class MemberInterface(Signature):
+    name: str
+    """The name that clients call."""
+    backend: str
+    """What serves it, such as `tensorrt`, `python` or `ensemble`."""
+    versions: list[int]
+    """The versions that are served. The other fields describe the highest."""
+    steps: list[str] | None = None
+    """The models that an ensemble calls."""
+
+
+class Interface(Signature):
+    """What clients send and get."""
+
+    entry: str | None = None
+    """For a repository, the model that `url` and the fields above describe."""
+    models: list[MemberInterface] | None = None
+    """Each model of a repository."""
 
 
 class SpeedBasis(StrEnum):

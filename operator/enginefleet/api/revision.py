@@ -8,14 +8,15 @@ from enginefleet.api.build import EngineOptions, TritonOptions, Validation
 from enginefleet.api.llm import Checkpoint
 from enginefleet.api.names import fingerprint, short_name
 from enginefleet.api.overrides import ClassOverride, ClassOverrides
+from enginefleet.api.repository import ONNX_RUNTIME, Member, MemberOptions, MembersOptions
 from enginefleet.api.runtime import Runtime
-from enginefleet.api.schema import Metadata, Schema
+from enginefleet.api.schema import Json, Metadata, Schema
 
 _HASH_VERSION = 1
 
 _CONVERSION_2, _REBUILD, _SAMPLE_FILES = "Conversion2", "Rebuild", "SampleFiles"
-_CLASS_OVERRIDES = "ClassOverrides"
-FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES, _CLASS_OVERRIDES)
+_CLASS_OVERRIDES, _REPOSITORIES = "ClassOverrides", "Repositories"
+FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES, _CLASS_OVERRIDES, _REPOSITORIES)
 """All that a revision may need of an agent. An older agent would drop the fields, and compute another key."""
 
 
@@ -38,6 +39,10 @@ class Revision(Schema):
     """A hash of the model's `enginefleet.dev/rebuild` annotation."""
     checkpoint: Checkpoint | None = None
     """A language model's configuration."""
+    members: list[Member] | None = None
+    """A repository's models."""
+    models: MembersOptions | None = None
+    """The spec's `models`."""
     engine: EngineOptions = EngineOptions()
     """The fields of the spec's `build` that shape the engine."""
     triton: TritonOptions = TritonOptions()
@@ -58,7 +63,7 @@ class Revision(Schema):
     @property
     def features(self) -> set[str]:
         needs = {_CONVERSION_2: self.conversion > 1, _REBUILD: self.rebuild, _SAMPLE_FILES: self.validation.samples_uri}
-        needs[_CLASS_OVERRIDES] = bool(self.overrides)
+        needs |= {_CLASS_OVERRIDES: bool(self.overrides), _REPOSITORIES: bool(self.members)}
         return {feature for feature, is_needed in needs.items() if is_needed}
 
     def override_for(self, gpu_class: str) -> ClassOverride | None:
@@ -68,17 +73,47 @@ class Revision(Schema):
         """With the options that hold on this class."""
         if not (override := self.override_for(gpu_class)):
             return self
-        return self.replace(engine=override.engine_options(self.engine), triton=override.triton_options(self.triton))
+        models = self.models and {
+            name: own.replace(precision=override.precision or own.precision) for name, own in self.models.items()
+        }
+        engine, triton = override.engine_options(self.engine), override.triton_options(self.triton)
+        return self.replace(engine=engine, triton=triton, models=models)
+
+    @property
+    def most_instances(self) -> int:
+        return max([self.triton.instance_count, *(member.instances or 1 for member in self.members or [])])
+
+    def options_of(self, member: str) -> MemberOptions:
+        return (self.models or {}).get(member) or MemberOptions()
+
+    def plan_keys(self, gpu_class: str) -> dict[str, str]:
+        """For each `MODEL/VERSION` of a repository that becomes an engine: a hash of all that shapes its plan."""
+        keys, revision = {}, self.for_class(gpu_class)
+        for member in self.members or []:
+            own = revision.options_of(member.name)
+            for version, graph in (member.graphs or {}).items() if own.backend != ONNX_RUNTIME else ():
+                # Unlike the defaults, these two outrank config.pbtxt and must fit the graph.
+                insisted = own.model_dump(include={"max_batch_size", "profiles"}, exclude_none=True)
+                options = own.engine_options(revision.engine).without_defaults()
+                keys[f"{member.name}/{version}"] = self._key([graph, sorted(insisted)], options, "", gpu_class)
+        return keys
 
     def named_for(self, model: Metadata) -> "Revision":
         content = fingerprint([_HASH_VERSION, model.uid, self.replace(name="").without_defaults()])
         return self.replace(name=f"{short_name(model.name)}-{content}")
 
     def engine_key(self, namespace: str, gpu_class: str) -> str:
+        """A repository's engine is its plans together, so its other files may change."""
+        if self.members:
+            return self._key(sorted({*self.plan_keys(gpu_class).values()}), {}, namespace, gpu_class)
+        options = self.for_class(gpu_class).engine.without_defaults()
+        return self._key(self.model_digest or self.source_digest, options, namespace, gpu_class)
+
+    def _key(self, source: object, options: Json, namespace: str, gpu_class: str) -> str:
         inputs = {
             "namespace": namespace,
-            "source": self.model_digest or self.source_digest,
-            "options": self.for_class(gpu_class).engine.without_defaults(),
+            "source": source,
+            "options": options,
             "plugins": [plugin.sha256 for plugin in self.runtime.plugins],
             "tensorrt": self.runtime.tensorrt_version,
             "tensorrt-llm": self.runtime.tensorrt_llm_version,

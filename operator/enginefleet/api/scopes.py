@@ -5,6 +5,7 @@ from enginefleet.diagnosis import Reason
 
 _REASONS = {
     Scope.MODEL: (
+        Reason.BACKEND_MISSING,
         Reason.CHECKSUM_MISMATCH,
         Reason.CORRUPT_CHECKPOINT,
         Reason.CORRUPT_ONNX,
@@ -12,12 +13,15 @@ _REASONS = {
         Reason.GIT_LFS_POINTER,
         Reason.INVALID_GRAPH,
         Reason.INVALID_PROFILE,
+        Reason.INVALID_REPOSITORY,
         Reason.INVALID_SAMPLES,
         Reason.INVALID_SPEC,
         Reason.MISSING_EXTERNAL_DATA,
         Reason.MISSING_OPTIMIZATION_PROFILE,
         Reason.MISSING_PLUGIN,
         Reason.MODEL_TOO_LARGE,
+        Reason.PREBUILT_ENGINE,
+        Reason.PYTHON_MODEL_FAILED,
         Reason.SHAPE_OUTSIDE_PROFILE,
         Reason.SOURCE_CHANGED,
         Reason.SOURCE_FORBIDDEN,

@@ -13,6 +13,7 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.schema import Schema
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.explanation import Explanation, explain_node, release_for, releases_in_question
+from enginefleet.cli.members import MemberLine, member_lines
 from enginefleet.cli.notes import notes_of, warnings_of
 from enginefleet.cli.output import echo_json, listed, output_option, wrapped
 from enginefleet.cli.tenant_view import REMEDIES, explain_classes, explain_own_nodes
@@ -43,6 +44,8 @@ class Account(Schema):
     problems: list[Problem]
     """Those that no class or node below has."""
     rebuild_would_change: list[str]
+    models: list[MemberLine]
+    """Of a repository."""
     gpu_classes: list[Entry]
     nodes: list[Entry]
     all_nodes: bool
@@ -129,6 +132,7 @@ def account_of(
         rebuild_would_change=FORMATS[revision.format].rebuild_would_change(revision, status.interface)
         if revision
         else [],
+        models=member_lines(status),
         gpu_classes=entries(classes, "--gpu-class"),
         nodes=entries(nodes, "--node"),
         all_nodes=all_nodes is not None,
@@ -154,6 +158,11 @@ def _show(account: Account) -> None:
         click.echo(f"\nA rebuild would change it. Set the annotation {REBUILD_ANNOTATION} to a new value for one.")
         for change in account.rebuild_would_change:
             click.echo(wrapped("  - ", change))
+    for line in account.models:
+        told = "; ".join(
+            filter(None, [line.backend, line.versions and f"version {line.versions}", line.tensors, line.note])
+        )
+        click.echo(wrapped(f"Model {click.style(line.name, bold=True)}: ", told))
     for entry in account.gpu_classes:
         _show_entry(f"GPU class {click.style(entry.name, bold=True)} ", entry)
     alike = defaultdict(list)

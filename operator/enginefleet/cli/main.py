@@ -8,6 +8,7 @@ from enginefleet.cli.daemons import agent, operator
 from enginefleet.cli.diagnose import diagnose
 from enginefleet.cli.doctor import doctor
 from enginefleet.cli.explain import explain
+from enginefleet.cli.importing import import_
 from enginefleet.cli.infer import infer
 from enginefleet.cli.logs import logs
 from enginefleet.cli.prepare import prepare
@@ -21,5 +22,19 @@ def main() -> None:
     """Build TensorRT engines on each kind of GPU in a cluster, and serve them with Triton."""
 
 
-for command in (doctor, validate, prepare, build, status, infer, explain, logs, diagnose, cleanup, operator, agent):
+for command in (
+    doctor,
+    import_,
+    validate,
+    prepare,
+    build,
+    status,
+    infer,
+    explain,
+    logs,
+    diagnose,
+    cleanup,
+    operator,
+    agent,
+):
     main.add_command(command)

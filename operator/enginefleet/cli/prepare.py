@@ -95,7 +95,7 @@ def read_spec(manifest: Path | None) -> tuple[str, ModelSpec | None, list[Findin
         message = f"the manifest must hold one InferenceModel, but holds {len(documents)}"
         return _NAME, None, [Finding(Reason.INVALID_SPEC.value, "", message)]
     spec, findings = check_document(documents[0])
-    if spec and spec.is_llm:
+    if spec and spec.model_format.name != "onnx":
         return (
             _NAME,
             None,

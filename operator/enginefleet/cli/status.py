@@ -14,6 +14,7 @@ from enginefleet.api.model_status import ClassStatus
 from enginefleet.api.network import Speed, SpeedBasis
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model, with_cluster
+from enginefleet.cli.members import member_lines
 from enginefleet.cli.notes import notes_of, warnings_of
 from enginefleet.cli.output import echo_json, output_option
 from enginefleet.kube.client import Kube
@@ -111,6 +112,11 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
         parts.append(table)
     if any(entry.speed and entry.speed.basis == SpeedBasis.BUSY_GPU for entry in model.status.gpu_classes):
         parts.append(Text(f"{_BUSY_MARK} Timed on a GPU that was serving, so perhaps too low", "dim"))
+    if members := member_lines(model.status):
+        table = Table("MODEL", "BACKEND", "VERSIONS", "NOTE", box=None, pad_edge=False)
+        for line in members:
+            table.add_row(*map(Text, (line.name, line.backend, line.versions, line.note)))
+        parts.append(table)
     parts += [Text(note, "dim") for note in notes_of(model)]
     parts += [Text(f"Warning: {warning}", "yellow") for warning in warnings_of(model)]
     if failure := model.status.last_failure_info:

@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 import click
 
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.pinning import unpinned_files
 from enginefleet.api.schema import Json
 from enginefleet.cli.manifests import UnreadableError, read_file
 from enginefleet.cli.prepare import INSTALL_RUNTIME
@@ -28,7 +29,7 @@ from enginefleet.formats import FORMATS
 @click.option(
     "--model",
     type=click.Path(exists=True, path_type=Path),
-    help="A local copy of the ONNX file, or of the checkpoint or just its config.json, to check as well.",
+    help="A local copy to check as well: the ONNX file, the repository, or the checkpoint or just its config.json.",
 )
 @click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def validate(files: Sequence[Path], model: Path | None, output: str) -> None:
@@ -36,20 +37,24 @@ def validate(files: Sequence[Path], model: Path | None, output: str) -> None:
 
     Takes files, directories and `-` as kubectl does, and exits 1 on a problem.
     """
+    digests: dict[str, str] = {}
     contents = {file: _read(file) for file in _expanded(files)}
-    checked = [result for file, content in contents.items() for result in _check_file(file, content, model)]
+    checked = [result for file, content in contents.items() for result in _check_file(file, content, model, digests)]
     if not any(contents.values()):  # as a failed export leaves it, and kubectl refuses it
         empty = Finding(Reason.INVALID_SPEC.value, "", "there is no Kubernetes object here")
         checked = [(", ".join(map(str, files)), [empty])]
     problems = [(where, finding) for where, findings in checked for finding in findings]
     if output == "json":
         located = [f if len(checked) == 1 else replace(f, message=f"{where}: {f.message}") for where, f in problems]
-        click.echo(json.dumps({"valid": not problems, "problems": [asdict(f) for f in located]}, indent=2))
+        report = {"valid": not problems, "problems": [asdict(f) for f in located]}
+        click.echo(json.dumps(report | ({"digest": next(iter(digests.values()))} if digests else {}), indent=2))
     else:
         for where, findings in checked:
             click.echo(f"{where}: {click.style('invalid', fg='red') if findings else click.style('valid', fg='green')}")
             for finding in findings:
                 click.echo(f"  {finding}")
+            if where in digests:
+                click.echo(f"  digest: {digests[where]}")
     if not checked:
         click.echo("No InferenceModel found, so nothing was checked.", err=True)
     if problems:
@@ -70,19 +75,43 @@ def _read(path: Path) -> list[Json] | Finding:
         return Finding(Reason.INVALID_SPEC.value, "", str(error))
 
 
-def _check_file(path: Path, content: list[Json] | Finding, model: Path | None) -> Iterator[tuple[str, list[Finding]]]:
+def _check_file(
+    path: Path, content: list[Json] | Finding, model: Path | None, digests: dict[str, str]
+) -> Iterator[tuple[str, list[Finding]]]:
+    """Notes in `digests` what `model` has as each manifest's source."""
     if isinstance(content, Finding):
         yield str(path), [content]
         return
     for document in filter(is_meant_for_us, content):
         spec, findings = check_document(document)
-        if model:
-            findings += _check_model(spec, model)
         metadata = document.get("metadata")
-        yield f"{path}: {metadata.get('name', '?') if isinstance(metadata, dict) else '?'}", findings
+        where = f"{path}: {metadata.get('name', '?') if isinstance(metadata, dict) else '?'}"
+        if model:
+            findings += (faults := check_model(spec, model))
+            if spec and not faults and (digest := _digest(spec, model)):
+                digests[where] = digest
+                findings += _check_pins(spec, digest)
+        yield where, findings
 
 
-def _check_model(spec: ModelSpec | None, path: Path) -> list[Finding]:
+def _digest(spec: ModelSpec, path: Path) -> str | None:
+    from enginefleet.source.local import local_digest
+
+    try:
+        return local_digest(FORMATS[spec.model_format.name], path)
+    except Failure:  # the copy has passed its checks, so it is a configuration without its weights
+        return None
+
+
+def _check_pins(spec: ModelSpec, digest: str) -> list[Finding]:
+    if warning := unpinned_files(spec, digest):
+        click.echo(f"Warning: {warning}", err=True)
+    if spec.digest and spec.digest.lower() != digest and not spec.validation.samples_uri:
+        return [Finding(Reason.CHECKSUM_MISMATCH.value, "spec.digest", f"the files have the digest {digest}")]
+    return []
+
+
+def check_model(spec: ModelSpec | None, path: Path) -> list[Finding]:
     guesses = (candidate for candidate in FORMATS.values() if candidate.looks_like_own(path))
     model_format = FORMATS[spec.model_format.name] if spec else next(guesses)
     try:

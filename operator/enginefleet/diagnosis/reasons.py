@@ -269,6 +269,30 @@ class Reason(StrEnum):
         "grpc.max_receive_message_length, a proxy's body size, or Triton's --http-max-input-size. No gRPC message "
         "can exceed 2 GiB.",
     )
+    INVALID_REPOSITORY = (
+        "InvalidRepository",
+        _PERMANENT,
+        "Triton would not load this repository. Mend the model that the message names; `enginefleet validate MANIFEST "
+        f"--model DIRECTORY` checks a local copy. {_REFETCH}",
+    )
+    PREBUILT_ENGINE = (
+        "PrebuiltEngine",
+        _PERMANENT,
+        "A plan runs only on the GPU kind and TensorRT version that built it. Put its ONNX file there, as model.onnx, "
+        f"and an engine is built for each kind of GPU. {_REFETCH}",
+    )
+    BACKEND_MISSING = (
+        "BackendMissing",
+        _PERMANENT,
+        "The runtime's Triton image has no such backend. Export the model to ONNX, put the backend's library in the "
+        "model's directory, or set `runtime` to one whose image has it (chart value runtimes.<name>).",
+    )
+    PYTHON_MODEL_FAILED = (
+        "PythonModelFailed",
+        _PERMANENT,
+        "A Python model of the repository raised an exception while it loaded. Mend it at the line shown; the "
+        f"pod's log has all that it printed. {_REFETCH}",
+    )
     MISSING_PYTHON_MODULE = (
         "MissingPythonModule",
         _PERMANENT,

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from enginefleet.engine.child import run_task
@@ -25,26 +26,26 @@ from enginefleet.engine.task import (
 )
 
 
-def build(task: Task, directory: Path) -> None:
+def build(task: Task, directory: Path, progress: Callable[[float, str], None] = report_progress) -> None:
     started = time.monotonic()
     options = task.revision.engine
-    source = task.source / MODEL_FILE
+    source = task.graph
     inputs = check_model(source)
     check_samples(inputs, task.revision.validation)
 
-    report_progress(0, "Preparing the graph")
+    progress(0, "Preparing the graph")
     decisions = None
     if task.revision.conversion == 1:
         profiles = resolve_profiles(inputs, options)
         graph = convert_to_fp16(source, directory) if options.precision == "fp16" else source
     else:
-        decisions = prepare(source, options, directory)
+        decisions = prepare(source, options, directory, task.fixed_shapes)
         profiles, graph = decisions.profiles, directory / MODEL_FILE
     for plugin in task.revision.runtime.plugins:
         ctypes.CDLL(plugin.path, ctypes.RTLD_GLOBAL)
     timing_cache = directory / TIMING_CACHE_FILE
     timing_cache.touch()
-    compiled = compile_plan(graph, profiles, options, timing_cache.read_bytes(), report_progress, verbose=task.verbose)
+    compiled = compile_plan(graph, profiles, options, timing_cache.read_bytes(), progress, verbose=task.verbose)
 
     built = Built(
         build_seconds=round(time.monotonic() - started, 1),

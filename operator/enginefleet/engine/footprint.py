@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import pynvml
 
+_CONTEXT_BYTES = 518 << 20  # a bare one, on an H100
+
 
 class Footprint:
     """Make it before Triton starts, call `at_peak` while it runs, and read `taken_bytes` once it has gone.
@@ -23,6 +25,10 @@ class Footprint:
         if self._before is None or self._peak is None:
             return 0
         return max(self._before, _free_bytes() or 0, self._peak) - self._peak
+
+    def needed_mib(self, expected_bytes: int) -> int | None:
+        """That, or what the compiler expects beyond a context, whichever is more."""
+        return -(-max(self.taken_bytes(), expected_bytes and _CONTEXT_BYTES + expected_bytes) >> 20) or None
 
 
 def _free_bytes() -> int | None:

@@ -9,7 +9,7 @@ from enginefleet.engine.analysis.rows import why_rows_mix
 from enginefleet.engine.batching import joining_of, largest_batch
 from enginefleet.engine.prepare import analyse, decide
 from enginefleet.engine.profiles import resolve_profiles
-from enginefleet.engine.task import DECISIONS_FILE, MODEL_FILE, Decisions, Network, Task
+from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task
 
 
 def stored_decisions(task: Task, network: Network) -> Decisions:
@@ -25,7 +25,7 @@ def published_decisions(task: Task, network: Network, scratch: Path) -> Decision
         return None
     if task.revision.conversion == 1:
         return Decisions(profiles=resolve_profiles(network.inputs, task.published))
-    with analyse(task.source / MODEL_FILE, task.published, scratch) as analysis:
+    with analyse(task.graph, task.published, scratch) as analysis:
         return decide(analysis, task.published)
 
 

@@ -1,6 +1,6 @@
 """All that precedes the compiler: read a graph, decide, and write the graph that TensorRT is to parse."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import onnx
 
 from enginefleet.api.build import EngineOptions
-from enginefleet.api.network import Tensor
+from enginefleet.api.network import DYNAMIC, Tensor
 from enginefleet.engine.analysis.axes import Axes, find_axes
 from enginefleet.engine.analysis.precision import choose_precision
 from enginefleet.engine.analysis.rows import why_rows_mix
@@ -17,7 +17,7 @@ from enginefleet.engine.analysis.shapes import infer_types
 from enginefleet.engine.analysis.soundness import check_nodes
 from enginefleet.engine.analysis.structure import drop_unused_constants, in_running_order, normalize
 from enginefleet.engine.derive import Deriver
-from enginefleet.engine.graph import check_model
+from enginefleet.engine.graph import check_model, graph_inputs
 from enginefleet.engine.half import insert_casts, kept_nodes
 from enginefleet.engine.profiles import FieldFailure, check_batch_limit, written_profiles
 from enginefleet.engine.quantization import adapt_quantized
@@ -25,6 +25,8 @@ from enginefleet.engine.scalars import widen_scalars
 from enginefleet.engine.task import MODEL_FILE, Decisions
 from enginefleet.engine.trial import Trial
 from enginefleet.engine.weights import load_structure, save
+
+Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,9 @@ class Analysis:
     """The nodes that `build.keepFp32` names."""
 
 
-def prepare(source: Path, options: EngineOptions, directory: Path) -> Decisions:
+def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes | None = None) -> Decisions:
     """Writes MODEL_FILE and its weights into `directory`. The result depends on nothing but these arguments."""
-    with analyse(source, options, directory) as analysis:
+    with analyse(source, options, directory, fixed) as analysis:
         model, facts = analysis.model, analysis.axes.facts
         decisions, halved = decide(analysis, options), frozenset[str]()
         if options.precision == "fp16":
@@ -51,10 +53,16 @@ def prepare(source: Path, options: EngineOptions, directory: Path) -> Decisions:
 
 
 @contextmanager
-def analyse(source: Path, options: EngineOptions, scratch: Path | None = None) -> Iterator[Analysis]:
+def analyse(
+    source: Path, options: EngineOptions, scratch: Path | None = None, fixed: Shapes | None = None
+) -> Iterator[Analysis]:
+    """`fixed` gives inputs narrower shapes than the graph does."""
     inputs = check_model(source)
     with TemporaryDirectory(dir=scratch) as temporary:
         written = load_structure(source, Path(temporary, "weights"))
+        if fixed:
+            _narrow(written, fixed)
+            inputs = graph_inputs(written)
         nodes = [
             onnx.NodeProto(name=node.name, op_type=node.op_type, output=node.output)
             for node in in_running_order(written.graph)
@@ -66,6 +74,13 @@ def analyse(source: Path, options: EngineOptions, scratch: Path | None = None) -
         drop_unused_constants(model)
         axes = find_axes(model, infer_types(model), inputs)
         yield Analysis(source, inputs, model, axes, kept_nodes(nodes, model, options.keep_fp32))
+
+
+def _narrow(model: onnx.ModelProto, fixed: Shapes) -> None:
+    for value in model.graph.input:
+        for axis, size in zip(value.type.tensor_type.shape.dim, fixed.get(value.name, ()), strict=False):
+            if size != DYNAMIC:
+                axis.dim_value = size
 
 
 def decide(analysis: Analysis, options: EngineOptions) -> Decisions:

@@ -27,6 +27,8 @@ class Launch(Schema):
     """The one model that every rank loads. The first rank loads the others too, and answers clients."""
     arguments: list[str] = []
     environment: dict[str, str] = {}
+    tenant_models: bool = False
+    """Whether some models are the tenant's own, whose configurations Triton may have to complete."""
 
 
 class Repository(Schema):
@@ -35,6 +37,8 @@ class Repository(Schema):
     texts: dict[InnerPath, str] = {}
     engine_files: dict[InnerPath, InnerPath] = {}
     source_files: dict[InnerPath, InnerPath] = {}
+    executables: list[InnerPath] = []
+    """Few sources keep a file's mode."""
     launch: Launch = Launch()
 
     def write(self, directory: Path, engine: Path, source: Path, link: Callable[[Path, Path], None]) -> None:

@@ -18,6 +18,8 @@ NETWORK_FILE = "network.json"
 DECISIONS_FILE = "decisions.json"
 TIMING_CACHE_FILE = "timing.cache"
 VERIFIED_FILE = "verified.json"
+SUBJECT_FILE = "subject.txt"
+PLANS_DIRECTORY = "plans"  # of a repository, in ENGINE_DIRECTORY
 PROGRESS_PREFIX = "progress: "
 
 
@@ -25,12 +27,20 @@ class Task(Schema):
     """Read from standard input. The child writes its results into its working directory.
 
     A build leaves plain files under ENGINE_DIRECTORY, BUILT_FILE among them, and may update TIMING_CACHE_FILE.
-    A verification leaves VERIFIED_FILE.
+    A verification leaves VERIFIED_FILE. While SUBJECT_FILE exists, it names the part that a failure concerns.
     """
 
     model: str
     revision: Revision
     source: Path
+    graph_file: str = MODEL_FILE
+    """The ONNX file, within `source`."""
+    fixed_shapes: dict[str, list[int]] = {}
+    """Inputs whose dynamic axes a config.pbtxt fixes, wholly or in part."""
+    plan_keys: dict[str, str] = {}
+    """A repository's, on this GPU's class."""
+    earlier_plans: dict[str, Path] = {}
+    """Those that an earlier engine has, by key."""
     engine: Path | None = None
     """The ENGINE_DIRECTORY to verify."""
     published: EngineOptions | None = None
@@ -43,7 +53,13 @@ class Task(Schema):
     def on_class(cls, gpu_class: str, model: str, revision: Revision, source: Path) -> Self:
         own = revision.for_class(gpu_class)
         published = revision.engine if own.engine.profiles != revision.engine.profiles else None
-        return cls(model=model, revision=own, source=source, published=published)
+        return cls(
+            model=model, revision=own, source=source, published=published, plan_keys=revision.plan_keys(gpu_class)
+        )
+
+    @property
+    def graph(self) -> Path:
+        return self.source / self.graph_file
 
 
 class Network(Schema):

@@ -40,12 +40,14 @@ from enginefleet.engine.tracing import first_wrong_tensor
 from enginefleet.engine.triton_config import render_config
 from enginefleet.engine.triton_server import ServedModel, TritonError, serve
 
-_CONTEXT_BYTES = 518 << 20  # a bare one, on an H100
-
 
 def verify(task: Task, directory: Path) -> None:
+    (directory / VERIFIED_FILE).write_text(verified_plan(task, directory).model_dump_json(by_alias=True))
+
+
+def verified_plan(task: Task, directory: Path) -> Verified:
     assert task.engine is not None
-    revision, validation, source = task.revision, task.revision.validation, task.source / MODEL_FILE
+    revision, validation, source = task.revision, task.revision.validation, task.graph
     is_first = revision.conversion == 1
     network = Network.model_validate_json((task.engine / NETWORK_FILE).read_bytes())
     decisions = stored_decisions(task, network)
@@ -97,20 +99,18 @@ def verify(task: Task, directory: Path) -> None:
         told = with_doubt(told, source, directory)
     # The gate may have left out the largest shapes, or some instances.
     expected = Built.model_validate_json((task.engine / BUILT_FILE).read_bytes()).gpu_bytes(instances)
-    needed = max(footprint.taken_bytes(), expected and _CONTEXT_BYTES + expected)
     measurements = measurements.replace(
-        relative_error=None if error is None else float(f"{error:.3g}"), memory_mib=-(-needed >> 20) or None
+        relative_error=None if error is None else float(f"{error:.3g}"), memory_mib=footprint.needed_mib(expected)
     )
-    verified = Verified(repository=repository, interface=told, measurements=measurements)
-    (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
+    return Verified(repository=repository, interface=told, measurements=measurements)
 
 
 def _trace(task: Task, directory: Path, tolerance: float, inputs: Arrays, output: str) -> str:
     """The prepared graph is not kept with the plan, but comes out the same again."""
-    source = task.source / MODEL_FILE
+    source = task.graph
     with TemporaryDirectory(dir=directory) as scratch:
         try:
-            prepare(source, task.revision.engine, Path(scratch))
+            prepare(source, task.revision.engine, Path(scratch), task.fixed_shapes)
             return first_wrong_tensor(source, Path(scratch, MODEL_FILE), inputs, output, tolerance)
         except Exception as error:  # the verdict stands without its explanation
             print(f"The wrong output could not be traced ({type(error).__name__})")

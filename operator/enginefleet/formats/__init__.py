@@ -3,5 +3,6 @@
 from enginefleet.formats.base import Format
 from enginefleet.formats.llm import TensorrtLlm
 from enginefleet.formats.onnx import Onnx
+from enginefleet.formats.repository import TritonRepository
 
-FORMATS: dict[str, Format] = {"onnx": Onnx(), "tensorrt-llm": TensorrtLlm()}
+FORMATS: dict[str, Format] = {"onnx": Onnx(), "triton": TritonRepository(), "tensorrt-llm": TensorrtLlm()}

@@ -8,8 +8,9 @@ REPOSITORY_DIRECTORY = "repository"
 
 def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints: Sequence[str]) -> list[str]:
     """`endpoints` are the flags of the process that answers clients."""
-    # The configuration is complete, and auto-completion would discard TensorRT's explanation of a bad plan.
-    command = ["tritonserver", f"--model-repository={REPOSITORY_DIRECTORY}", "--disable-auto-complete-config"]
+    command = ["tritonserver", f"--model-repository={REPOSITORY_DIRECTORY}"]
+    # Our configurations are complete, and auto-completion would discard TensorRT's explanation of a bad plan.
+    command += [] if launch.get("tenantModels") else ["--disable-auto-complete-config"]
     command += [f"--backend-config=tensorrt,plugins={';'.join(plugins)}"] if plugins else []
     leader = [*command, *launch["arguments"], *endpoints]
     if launch["ranks"] == 1:

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from typing import IO, Any
 
 from enginefleet.serving.command import listen_flags, triton_command
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
+from enginefleet.serving.tracebacks import python_failure
 
 ManifestJson = Mapping[str, Any]
 
@@ -28,6 +30,7 @@ _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
 _LONGEST_MESSAGE = 300  # twice, at six bytes for the worst character, it still fits
 _LAST_LINES_SECONDS = 3
+_KEPT_LINES, _LONGEST_LINE_BYTES = 1000, 8000
 _TRITON_COMPLAINT = re.compile(rb"[EFW]\d{4} |error|terminate called|Signal", re.IGNORECASE)
 
 
@@ -102,7 +105,7 @@ def _check_file(path: Path, verified_with: str) -> None:
         raise RefusalError("EngineCorrupt", f"{path.name} on disk no longer has the checksum it was verified with")
 
 
-def _run(directory: Path, manifest: ManifestJson, complaints: list[str]) -> int:
+def _run(directory: Path, manifest: ManifestJson, complaints: list[str], tail: deque[str]) -> int:
     """Pass Triton's log on, keeping its complaints: the tail that the kubelet would keep is only symptoms."""
     launch = manifest["verified"]["repository"]["launch"]
     endpoints = [*listen_flags(os.environ.get("POD_IP", "")), *sys.argv[1:]]
@@ -118,17 +121,18 @@ def _run(directory: Path, manifest: ManifestJson, complaints: list[str]) -> int:
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda number, _: triton.send_signal(number))
     # Not to the end of the log: a process that Triton leaves behind holds it open.
-    reader = threading.Thread(target=_pass_on, args=(triton.stderr, complaints), daemon=True)
+    reader = threading.Thread(target=_pass_on, args=(triton.stderr, complaints, tail), daemon=True)
     reader.start()
     status = triton.wait()
     reader.join(_LAST_LINES_SECONDS)
     return status if status >= 0 else 128 - status
 
 
-def _pass_on(log: IO[bytes], complaints: list[str]) -> None:
+def _pass_on(log: IO[bytes], complaints: list[str], tail: deque[str]) -> None:
     for line in log:
         sys.stderr.buffer.write(line)
         sys.stderr.buffer.flush()
+        tail.append(line[:_LONGEST_LINE_BYTES].decode(errors="replace"))
         if _TRITON_COMPLAINT.search(line) and len(complaints) < 50:
             complaints.append(line.decode(errors="replace").strip()[:600])
 
@@ -151,7 +155,10 @@ def main() -> None:
         last_words["gpuClass"] = manifest["gpuClass"]
         print(f"{CLASS_PREFIX}{manifest['gpuClass']}", flush=True)
         check_engine(directory, manifest)
-        status = _run(directory, manifest, complaints)
+        tail: deque[str] = deque(maxlen=_KEPT_LINES)
+        status = _run(directory, manifest, complaints, tail)
+        if manifest["verified"]["repository"]["launch"].get("tenantModels"):
+            last_words |= python_failure(tail)
     except RefusalError as refusal:
         print(refusal, file=sys.stderr)
         last_words |= {

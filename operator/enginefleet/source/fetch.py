@@ -7,7 +7,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, Fetched, FetchRequest
+from enginefleet.api.fetch import REQUEST_VARIABLE, TERMINATION_MESSAGE_BYTES, Fetched, FetchRequest
 from enginefleet.api.problem import Scope, Stage
 from enginefleet.api.termination import LastWords
 from enginefleet.diagnosis import Failure, Reason
@@ -28,7 +28,6 @@ from enginefleet.transfer.offer import ADDRESS_VARIABLE
 from enginefleet.transfer.progress import serving_progress
 from enginefleet.transfer.tree import joint_digest, tree_bytes
 
-TERMINATION_MESSAGE_BYTES = 4096
 _WORTH_KEEPING = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)  # finished files, for the container's next run
 _SIGNS_OF_A_CUT = (
     Reason.CORRUPT_ONNX,

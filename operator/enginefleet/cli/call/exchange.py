@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.network import Interface
+from enginefleet.api.network import Interface, Signature
 from enginefleet.api.schema import Json
 from enginefleet.cli.call import protocol, snippets
 from enginefleet.cli.call.tensors import InputError, Value, example_request, given_request, is_float, read_inputs
@@ -36,7 +36,15 @@ class Route:
     pod_port: int
 
 
-def exchange(kube: Kube, namespace: str, name: str, input_file: Path | None, timeout: int, as_json: bool) -> None:
+def exchange(
+    kube: Kube,
+    namespace: str,
+    name: str,
+    input_file: Path | None,
+    timeout: int,
+    as_json: bool,
+    member: str | None = None,
+) -> None:
     model = read_model(kube, namespace, name)
     route, interface = _find_route(kube, model), model.status.interface
     if not (route and interface):
@@ -45,11 +53,12 @@ def exchange(kube: Kube, namespace: str, name: str, input_file: Path | None, tim
         raise click.ClickException(
             f"no pod of {name} is ready. {said}\nSee `enginefleet explain {name} -n {namespace}`"
         )
-    request = _request(model, interface, input_file)
+    interface = _of_member(interface, member) if member else interface
+    called, request = interface.entry or name, _request(model, interface, input_file)
     if not model.status.available_replicas:
         click.echo(f"No Triton pod is ready, so the answer waits for one to start, {timeout} s at most.", err=True)
     began = time.monotonic()
-    answer = _send(kube, model, route, request, timeout)
+    answer = _send(kube, model, called, route, request, timeout)
     seconds = time.monotonic() - began
 
     address = f"localhost:{route.service_port}"
@@ -61,8 +70,8 @@ def exchange(kube: Kube, namespace: str, name: str, input_file: Path | None, tim
         "url": model.status.url,
         "seconds": round(seconds, 4),
         "portForward": shlex.join(["kubectl", "port-forward", "-n", namespace, service, str(route.service_port)]),
-        "curl": snippets.curl_call(address, name, request, interface.outputs),
-        "python": snippets.python_call(address, name, request, interface.outputs, timeout),
+        "curl": snippets.curl_call(address, called, request, interface.outputs),
+        "python": snippets.python_call(address, called, request, interface.outputs, timeout),
     }
     if as_json:
         outputs = [protocol.described(value) | {"data": _data(value)} for value in answer]
@@ -92,6 +101,14 @@ def route_to(service: Json, pods: Sequence[Json]) -> Route | None:
     return None
 
 
+def _of_member(interface: Interface, name: str) -> Interface:
+    models = {model.name: model for model in interface.models or []}
+    if name not in models:
+        known = f"its models are {', '.join(models)}" if models else "it is no repository"
+        raise click.ClickException(f"there is no model {name!r} in it: {known}")
+    return Interface(entry=name, **{field: getattr(models[name], field) for field in Signature.model_fields})
+
+
 def _request(model: InferenceModel, interface: Interface, input_file: Path | None) -> list[Value]:
     try:
         if input_file:
@@ -101,13 +118,15 @@ def _request(model: InferenceModel, interface: Interface, input_file: Path | Non
         raise click.ClickException(f"{input_file}: {error}" if input_file else str(error)) from error
 
 
-def _send(kube: Kube, model: InferenceModel, route: Route, request: Sequence[Value], timeout: int) -> list[Value]:
+def _send(
+    kube: Kube, model: InferenceModel, called: str, route: Route, request: Sequence[Value], timeout: int
+) -> list[Value]:
     try:
         with kube.port_forward(model.namespace, route.pod, route.pod_port) as tunnel:
             tunnel.settimeout(timeout)
             connection = http.client.HTTPConnection(model.short_name, route.service_port)
             connection.sock = tunnel
-            connection.request("POST", protocol.infer_path(model.name), *protocol.encode(request))
+            connection.request("POST", protocol.infer_path(called), *protocol.encode(request))
             with connection.getresponse() as response:
                 body = response.read()
     except TimeoutError as error:

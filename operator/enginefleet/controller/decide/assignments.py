@@ -157,7 +157,9 @@ def _order_class(
             orders[node] = EngineOrder(gpu_class=gpu_class, peers=peers)
     else:
         key = placement.release.revision.engine_key(model.namespace, gpu_class)
-        orders[_elect_builder(placement, needy, key).node] = EngineOrder(gpu_class=gpu_class, compile=True)
+        orders[_elect_builder(placement, needy, key, _with_plans(placement, placements, gpu_class)).node] = EngineOrder(
+            gpu_class=gpu_class, compile=True
+        )
     return orders
 
 
@@ -192,7 +194,16 @@ def _engine_offers(
     return [offers[node] for node in sorted(offers)]
 
 
-def _elect_builder(placement: Placement, candidates: Sequence[NodeEngine], engine_key: str) -> NodeEngine:
+def _with_plans(placement: Placement, placements: Sequence[Placement], gpu_class: str) -> set[str]:
+    """The nodes that hold some of a repository's plans, and so would compile only the others."""
+    wanted = {*placement.release.revision.plan_keys(gpu_class).values()}
+    sharing = (p for p in placements if wanted.intersection(p.release.revision.plan_keys(gpu_class).values()))
+    return {engine.node for other in sharing for engine in other.classes.get(gpu_class, []) if engine.is_ready}
+
+
+def _elect_builder(
+    placement: Placement, candidates: Sequence[NodeEngine], engine_key: str, with_plans: Collection[str]
+) -> NodeEngine:
     revision = placement.release.revision.name
 
     def fitness(engine: NodeEngine) -> tuple[object, ...]:
@@ -205,6 +216,7 @@ def _elect_builder(placement: Placement, candidates: Sequence[NodeEngine], engin
             _is_blocked(placement, engine),
             not _attempts(engine),
             not elected,
+            engine.node not in with_plans,
             fingerprint([engine_key, engine.node]),  # two revisions that share an engine then share its builder
         )
 

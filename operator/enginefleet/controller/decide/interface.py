@@ -4,18 +4,19 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from enginefleet.api.build import ShapeRange
-from enginefleet.api.model_status import MOST_LOSSES, History, InterfaceChange, ModelStatus
-from enginefleet.api.network import DYNAMIC, LONGEST_REASON, Interface, Tensor
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import MOST_LOSSES, History, InterfaceChange
+from enginefleet.api.network import DYNAMIC, LONGEST_REASON, Interface, MemberInterface, Signature, Tensor
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.diagnosis import Failure, Reason
 
 
 def interface_change(
-    target: Placement | None, history: History, placements: Mapping[str, Placement], status: ModelStatus
+    target: Placement | None, history: History, placements: Mapping[str, Placement], model: InferenceModel
 ) -> InterfaceChange | None:
     """Against the release that clients know. It outlasts that release, and stays until the next revision."""
-    known = history.outgoing or history.last_good or history.deployed
+    status, known = model.status, history.outgoing or history.last_good or history.deployed
     if not (target and known):
         return status.interface_change
     revision = target.release.revision.name
@@ -25,7 +26,7 @@ def interface_change(
     if revision == known.revision.name or not (before and after):
         earlier = status.interface_change
         return earlier if earlier and earlier.revision == revision else None
-    lost = [loss[:LONGEST_REASON] for loss in islice(losses(before, after), MOST_LOSSES)]
+    lost = [loss[:LONGEST_REASON] for loss in islice(losses(before, after, model.name), MOST_LOSSES)]
     return InterfaceChange(revision=revision, losses=lost) if lost else None
 
 
@@ -34,7 +35,26 @@ def as_problem(change: InterfaceChange) -> Problem:
     return Problem.from_failure(failure, Stage.CHECK, Scope.MODEL)
 
 
-def losses(before: Interface, after: Interface) -> Iterator[str]:
+def losses(before: Interface, after: Interface, name: str = "") -> Iterator[str]:
+    """`name` is that of a model that is no repository."""
+    if not (before.models or after.models):
+        yield from _lost_tensors(before, after)
+        return
+    remaining = {model.name: model for model in _models(after, name)}
+    for old in _models(before, name):
+        if not (new := remaining.get(old.name)):
+            yield f"the model {old.name} is gone"
+            continue
+        yield from (f"version {number} of {old.name} is gone" for number in old.versions if number not in new.versions)
+        yield from (f"in {old.name}, {loss}" for loss in _lost_tensors(old, new))
+
+
+def _models(interface: Interface, name: str) -> list[MemberInterface]:
+    own = {field: getattr(interface, field) for field in Signature.model_fields}
+    return interface.models or [MemberInterface(name=name, backend="", versions=[1], **own)]
+
+
+def _lost_tensors(before: Signature, after: Signature) -> Iterator[str]:
     inputs, outputs = {t.name: t for t in after.inputs}, {t.name: t for t in after.outputs}
     for old in before.inputs:
         yield from _lost_of("input", old, inputs.get(old.name))
@@ -60,7 +80,7 @@ def _could_be_same(old: list[int], new: list[int]) -> bool:
     return len(old) == len(new) and all(a == b or DYNAMIC in (a, b) for a, b in zip(old, new, strict=True))
 
 
-def _lost_shapes(before: Interface, after: Interface) -> Iterator[str]:
+def _lost_shapes(before: Signature, after: Signature) -> Iterator[str]:
     """A profile may have been split in several, so requests are tried: its corners, and just past each new one."""
     profiles, told = _profiles(after), set()
     for old in _profiles(before):
@@ -82,7 +102,7 @@ def _just_past(new: Mapping[str, ShapeRange], old: Mapping[str, ShapeRange]) -> 
     return request
 
 
-def _profiles(interface: Interface) -> list[dict[str, ShapeRange]]:
+def _profiles(interface: Signature) -> list[dict[str, ShapeRange]]:
     fixed = {t.name: ShapeRange(min=t.shape, opt=t.shape, max=t.shape) for t in interface.inputs if not t.is_dynamic}
     return [fixed | profile for profile in interface.accepted_shapes or [{}]]
 

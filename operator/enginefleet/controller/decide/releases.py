@@ -57,7 +57,7 @@ def roll_out(
     history = follow(history, workload, failures_of(history.deployed), is_gpu_taken=bool(taken))
     if verdict := too_many_errors(history, routers):
         history = take_back(history, verdict, workload)
-    change = interface_change(placed(target), history, placements, snapshot.model.status)
+    change = interface_change(placed(target), history, placements, snapshot.model)
     history, held_by = advance(history, placed(target), placed(history.deployed), change, routers, workload)
     workload = workload.given(history)
 

@@ -2,9 +2,19 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from urllib.parse import quote
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
+from enginefleet.api.model_status import (
+    ClassStatus,
+    Condition,
+    FailureInfo,
+    ModelState,
+    ModelStatus,
+    Notice,
+    PinnedSource,
+)
+from enginefleet.api.pinning import UNPINNED_FILES, unpinned_files
 from enginefleet.controller.decide import waiting
 from enginefleet.controller.decide.canary import canary_status
 from enginefleet.controller.decide.classes import SKIPPED, class_statuses, unknown_preferences
@@ -34,9 +44,11 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
     serving = (
         history.deployed if verdict.ready and history.canary_percent is None else history.outgoing or history.last_good
     )
+    interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
+    called = (interface and interface.entry) or model.name
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
-        url=f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}/v2/models/{model.name}",
+        url=f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}/v2/models/{quote(called, safe='')}",
         observed_generation=model.metadata.generation,
         replicas=len(workload.live),
         available_replicas=len(workload.available),
@@ -47,13 +59,13 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         canary=canary_status(history, workload),
         conditions=_conditions(model, verdict, workload.agenda.now),
         last_failure_info=_stamped(failures, model.status.last_failure_info, workload.agenda.now),
-        warnings=_warnings(situation.snapshot),
+        warnings=_warnings(situation.snapshot, situation.source.current),
         waiting=named,
         fetch_progress=situation.source.progress,
         placeholders=situation.placeholders.count,
         operator_namespace=situation.snapshot.settings.namespace,
         gpu_classes=classes,
-        interface=(rollout.deployed and rollout.deployed.interface) or model.status.interface,
+        interface=interface,
         interface_change=rollout.interface_change,
         source=situation.source.pinned,
         history=history.replace(failed_fetch=situation.source.stalled, misplaced=situation.placeholders.misplaced),
@@ -74,11 +86,14 @@ def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[
     return [by_name[name] for name in sorted(by_name)]
 
 
-def _warnings(snapshot: ModelSnapshot) -> list[Notice] | None:
+def _warnings(snapshot: ModelSnapshot, source: PinnedSource | None) -> list[Notice] | None:
     spec = snapshot.model.spec
     classes = [gpu_class for runtime, gpu_class in snapshot.fleet.pools if runtime in spec.runtimes]
-    message = unknown_preferences(spec.accelerator_selector.preferred_classes, classes)
-    return [Notice(reason="UnknownPreferredClass", message=message)] if message else None
+    messages = {
+        "UnknownPreferredClass": unknown_preferences(spec.accelerator_selector.preferred_classes, classes),
+        UNPINNED_FILES: unpinned_files(spec, source.model_digest or source.digest) if source else None,
+    }
+    return [Notice(reason=reason, message=message) for reason, message in messages.items() if message] or None
 
 
 def _conditions(model: InferenceModel, verdict: Verdict, now: datetime) -> list[Condition]:

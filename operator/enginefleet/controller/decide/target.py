@@ -62,6 +62,8 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
         model_digest=source.model_digest,
         format=spec.model_format.name,
         checkpoint=source.checkpoint,
+        members=source.members,
+        models=spec.models or None,
         engine=spec.build.engine_options(),
         triton=spec.triton,
         validation=spec.validation,
@@ -92,7 +94,7 @@ def _release(model: InferenceModel, history: History, revision: Revision, settin
         platform=Platform(
             assigned_user_ids=settings.assigned_user_ids,
             # Python's backend and NCCL need more than 64 MiB of shared memory, and MPI needs /tmp.
-            empty_dirs=settings.serving.empty_dirs or spec.is_llm,
+            empty_dirs=settings.serving.empty_dirs or spec.is_llm or spec.is_repository,
             mps=settings.mps,
         ),
         restarted_at=history.restarted_at,

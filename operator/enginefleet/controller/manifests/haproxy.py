@@ -97,8 +97,10 @@ def _bind(port: int, options: str = "") -> str:
 
 def _http_frontend(model: InferenceModel, routing: Routing) -> str:
     own = f"/v2/models/{model.name}"
-    health = f"/v2/health/live /v2/health/ready {own}/ready {own}/versions/1/ready"
-    asleep = f"  http-request return status 200 if no_pod {{ path {health} }}\n" if routing.may_sleep else ""
+    health = f"{{ path /v2/health/live /v2/health/ready {own}/ready {own}/versions/1/ready }}"
+    if model.spec.is_repository:
+        health += f" || no_pod {{ path_reg '^{_MODEL_PATH}/ready$' }}"
+    asleep = f"  http-request return status 200 if no_pod {health}\n" if routing.may_sleep else ""
     return f"""frontend http
 {_bind(PORTS["http"])}
   acl use path_reg '^{_MODEL_PATH}/(infer|generate|generate_stream)$'
@@ -113,10 +115,11 @@ def _http_frontend(model: InferenceModel, routing: Routing) -> str:
 
 
 def _grpc_frontend(model: InferenceModel, routing: Routing) -> str:
+    own_name = "always_true" if model.spec.is_repository else f"req.body,bytes(5),hex -m beg {_name_field(model.name)}"
     while_asleep = f"""\
   acl health path {_RPC}ServerLive {_RPC}ServerReady /grpc.health.v1.Health/Check
   acl model_health path {_RPC}ModelReady
-  acl own_name req.body,bytes(5),hex -m beg {_name_field(model.name)}
+  acl own_name {own_name}
   http-request wait-for-body time 1s if no_pod model_health
   http-request set-var(txn.asleep) int(1) if no_pod health || no_pod model_health own_name
 """
@@ -194,7 +197,7 @@ def _backend(
   option redispatch 1
   option httpchk
   http-check connect port {PORTS["http"]} proto h1
-  http-check send meth GET uri /v2/models/{model.name}/ready
+  http-check send meth GET uri /v2/health/ready
   timeout check 5s
   default-server init-addr none resolve-prefer ipv4 check inter 1s fall 2 rise 1
 {servers}"""

@@ -39,6 +39,7 @@ _RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
 _EMPTY_DIRS: dict[str, tuple[str, Json]] = {"shm": ("/dev/shm", {"medium": "Memory"}), "tmp": ("/tmp", {})}
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+_ALL_READY = "/v2/health/ready"
 _TRITON_EXIT_SECONDS = 30
 _LONGEST_LOAD_SECONDS = 1800
 
@@ -162,8 +163,10 @@ def _triton(model: InferenceModel, release: Release) -> Json:
         "ports": [{"name": name, "containerPort": port} for name, port in PORTS.items()],
         "resources": _resources(release),
         "securityContext": CONTAINER_SECURITY,
-        "startupProbe": _probe("/v2/health/ready", period=1, failures=_LONGEST_LOAD_SECONDS),
-        "readinessProbe": _probe(f"/v2/models/{model.name}/ready", period=2, failures=3),
+        "startupProbe": _probe(_ALL_READY, period=1, failures=_LONGEST_LOAD_SECONDS),
+        "readinessProbe": _probe(
+            _ALL_READY if release.revision.members else f"/v2/models/{model.name}/ready", period=2, failures=3
+        ),
         "livenessProbe": _probe("/v2/health/live", period=10, failures=6),
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(drain)]}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",

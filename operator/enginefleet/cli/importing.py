@@ -1,0 +1,73 @@
+"""`enginefleet import`: an InferenceModel from a KServe InferenceService, or from a Triton repository."""
+
+from pathlib import Path
+
+import click
+import yaml
+
+from enginefleet.api.names import slug
+from enginefleet.api.repository import ONNX_RUNTIME
+from enginefleet.api.schema import Json
+from enginefleet.cli.kserve import Imported, NotImportableError, is_inference_service, manifest_of, translate
+from enginefleet.cli.manifests import UnreadableError, read_file
+from enginefleet.cli.spec_check import Finding, check_document
+from enginefleet.cli.validate import check_model
+
+_MODELS = "spec.models."
+
+
+@click.command("import")
+@click.argument("source", metavar="FILE|DIRECTORY", type=click.Path(exists=True, allow_dash=True, path_type=Path))
+@click.option("--storage-uri", help="Where the cluster finds the model. Needed for a directory.")
+@click.option("--name", help="The model's name. By default the InferenceService's, or the directory's.")
+@click.option("--namespace", "-n", help="By default the InferenceService's.")
+def import_(source: Path, storage_uri: str | None, name: str | None, namespace: str | None) -> None:
+    """Print an InferenceModel for a KServe InferenceService, or for a local Triton repository.
+
+    What cannot be carried over is listed on stderr.
+    """
+    renamed = {key: value for key, value in (("name", name), ("namespace", namespace)) if value}
+    try:
+        found = [_of_repository(source, storage_uri)] if source.is_dir() else _of_services(source, storage_uri)
+    except (UnreadableError, NotImportableError) as error:
+        raise click.ClickException(f"{source}: {error}") from error
+    if len(found) > 1 and (name or storage_uri):
+        raise click.UsageError(f"{source} has {len(found)} InferenceServices, and --name and --storage-uri are for one")
+    for imported in found:
+        imported.manifest["metadata"] |= renamed
+        _refuse(imported.manifest, check_document(imported.manifest)[1])
+    click.echo(yaml.safe_dump_all([one.manifest for one in found], sort_keys=False, allow_unicode=True), nl=False)
+    for imported in (one for one in found if one.left_behind):
+        click.echo(f"Not carried over to {imported.manifest['metadata']['name']}:", err=True)
+        for note in imported.left_behind:
+            click.echo(f"  - {note}", err=True)
+
+
+def _of_services(path: Path, storage_uri: str | None) -> list[Imported]:
+    if not (services := list(filter(is_inference_service, read_file(path)))):
+        raise NotImportableError("there is no InferenceService here")
+    return [translate(service, storage_uri) for service in services]
+
+
+def _of_repository(directory: Path, storage_uri: str | None) -> Imported:
+    """A network that TensorRT cannot take stays on ONNX Runtime, where it ran before."""
+    if not storage_uri:
+        raise click.UsageError("a repository needs --storage-uri: the address at which the cluster finds it")
+    spec: Json = {"modelFormat": {"name": "triton"}, "storageUri": storage_uri}
+    manifest = manifest_of({"name": slug(directory.resolve().name) or "models"}, spec)
+    notes: list[str] = []
+    while True:
+        parsed, findings = check_document(manifest)
+        findings = findings or check_model(parsed, directory)
+        if not (findings and findings[0].field.startswith(_MODELS)):
+            _refuse(manifest, findings)
+            return Imported(manifest, notes)
+        member = findings[0].field.removeprefix(_MODELS)
+        spec.setdefault("models", {})[member] = {"backend": ONNX_RUNTIME}
+        notes.append(f"an engine for {findings[0].message}")
+
+
+def _refuse(manifest: Json, findings: list[Finding]) -> None:
+    if findings:
+        reasons = "".join(f"\n  {finding}" for finding in findings)
+        raise click.ClickException(f"{manifest['metadata'].get('name', 'it')} cannot be carried over:{reasons}")

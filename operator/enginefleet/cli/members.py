@@ -1,0 +1,40 @@
+"""A repository's models, as `status` and `explain` show them. Pure."""
+
+from enginefleet.api.model_status import ModelStatus
+from enginefleet.api.network import MemberInterface, Tensor
+from enginefleet.api.repository import TENSORRT
+from enginefleet.api.schema import Schema
+
+
+class MemberLine(Schema):
+    name: str
+    backend: str
+    versions: str = ""
+    tensors: str = ""
+    note: str = ""
+
+
+def member_lines(status: ModelStatus) -> list[MemberLine]:
+    """Those that serve, or until then those that were fetched."""
+    if status.interface and status.interface.models:
+        return [_served(model) for model in status.interface.models]
+    fetched = (status.source and status.source.members) or []
+    return [MemberLine(name=member.name, backend=member.backend, note="fetched") for member in fetched]
+
+
+def _served(model: MemberInterface) -> MemberLine:
+    note = f"calls {', '.join(model.steps)}" if model.steps else ""
+    if model.backend == TENSORRT and model.joining:
+        joined = f"joins requests, up to {model.max_batch_size}"
+        note = joined if model.joining.enabled else f"joins no requests: {model.joining.reason}"
+    return MemberLine(
+        name=model.name,
+        backend=model.backend,
+        versions=", ".join(map(str, model.versions)),
+        tensors=f"{_names(model.inputs)} -> {_names(model.outputs)}" if model.inputs else "",
+        note=note,
+    )
+
+
+def _names(tensors: list[Tensor]) -> str:
+    return ", ".join(tensor.name for tensor in tensors)

@@ -1,0 +1,77 @@
+"""Read and write config.pbtxt with Triton's own schema, and say what shapes it gives."""
+
+import posixpath
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.diagnosis import Failure, Reason
+
+Config = Any
+"""A `ModelConfig`, for which there are no type stubs."""
+Port = Any
+"""One of its inputs or outputs."""
+
+CONFIG_FILE = "config.pbtxt"
+_LARGEST_BYTES = 1 << 20
+
+
+def invalid(message: str) -> Failure:
+    return Failure(Reason.INVALID_REPOSITORY, message)
+
+
+def read_config(path: Path) -> Config:
+    """An absent file says nothing."""
+    config = model_config_pb2.ModelConfig()
+    if not path.is_file():
+        return config
+    if (size := path.stat().st_size) > _LARGEST_BYTES:
+        raise Failure(Reason.MODEL_TOO_LARGE, f"{CONFIG_FILE} has {size} bytes; the limit is 1 MiB")
+    try:
+        return text_format.Parse(path.read_text(encoding="utf-8-sig", errors="replace"), config)
+    except text_format.ParseError as error:
+        raise invalid(f"{CONFIG_FILE} cannot be read at {' '.join(str(error).split())[:300]}") from error
+
+
+def config_text(config: Config) -> str:
+    return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
+
+
+def copy_of(config: Config) -> Config:
+    return model_config_pb2.ModelConfig.FromString(config.SerializeToString())
+
+
+def datatype(port: Port) -> str:
+    """As Triton's protocol spells it."""
+    name: str = model_config_pb2.DataType.Name(port.data_type).removeprefix("TYPE_")
+    return "BYTES" if name == "STRING" else name
+
+
+def inner_dims(port: Port) -> list[int]:
+    """What the model itself sees, without a batch axis."""
+    return list(port.reshape.shape if port.HasField("reshape") else port.dims)
+
+
+def client_tensor(config: Config, port: Port) -> Tensor:
+    shape = [DYNAMIC] * (config.max_batch_size > 0) + list(port.dims)
+    return Tensor(
+        name=port.name, datatype=datatype(port), shape=shape, optional=getattr(port, "optional", None) or None
+    )
+
+
+def named_files(config: Config) -> list[str]:
+    """Labels and data that Triton itself reads, from the model's directory."""
+    warmups = (given for warmup in config.model_warmup for given in warmup.inputs.values())
+    states = (first for state in config.sequence_batching.state for first in state.initial_state)
+    return [
+        *(posixpath.normpath(port.label_filename) for port in config.output if port.label_filename),
+        *(f"warmup/{given.input_data_file}" for given in warmups if given.input_data_file),
+        *(f"initial_state/{first.data_file}" for first in states if first.data_file),
+    ]
+
+
+def could_be_same(one: list[int], other: list[int]) -> bool:
+    return len(one) == len(other) and all(a == b or DYNAMIC in (a, b) for a, b in zip(one, other, strict=True))

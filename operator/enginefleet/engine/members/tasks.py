@@ -1,0 +1,32 @@
+"""A repository's task, split into one for each graph, as if that were a model of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from enginefleet.engine.members.graphs import Graph
+from enginefleet.engine.task import PLANS_DIRECTORY, SUBJECT_FILE, Task
+
+
+def task_of(graph: Graph, task: Task) -> Task:
+    revision, own = task.revision, task.revision.options_of(graph.model.name)
+    engine, validation = graph.engine_options(revision.engine, own), graph.validation(revision.validation, own)
+    return task.replace(
+        model=graph.model.name,
+        revision=revision.replace(engine=engine, validation=validation),
+        graph_file=graph.file,
+        fixed_shapes=graph.fixed_shapes,
+        engine=task.engine and task.engine / PLANS_DIRECTORY / task.plan_keys[graph.name],
+    )
+
+
+@contextmanager
+def working_on(graph: Graph, directory: Path) -> Iterator[Path]:
+    """Gives a directory for it. A crash, too, is then laid to this model."""
+    subject = f"model {graph.model.name!r}" + f", version {graph.version}" * (len(graph.model.versions) > 1)
+    (directory / SUBJECT_FILE).write_text(subject, encoding="utf-8")
+    print(f"Working on {subject}", flush=True)
+    with TemporaryDirectory(dir=directory) as scratch:
+        yield Path(scratch)
+    (directory / SUBJECT_FILE).unlink()

@@ -1,0 +1,72 @@
+"""The verification child of a repository: `python -m enginefleet.engine.members.verify`.
+
+Each plan passes the gate by itself. Then Triton loads them all, with the configurations that pods will have.
+The other models first run in the tenant's own pod.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from enginefleet.api.network import Interface, Measurements, Signature, Speed, SpeedBasis
+from enginefleet.engine.child import run_task
+from enginefleet.engine.footprint import Footprint
+from enginefleet.engine.members.backends import check_image
+from enginefleet.engine.members.engine_config import engine_config, engine_interface
+from enginefleet.engine.members.placing import carried, engines, together
+from enginefleet.engine.members.survey import entry_of, instance_count, survey
+from enginefleet.engine.members.tasks import task_of, working_on
+from enginefleet.engine.task import BUILT_FILE, VERIFIED_FILE, Built, Task, Verified
+from enginefleet.engine.triton_server import TritonError, serve
+from enginefleet.engine.verify import verified_plan
+
+
+def verify(task: Task, directory: Path) -> None:
+    found, options = survey(task.source), task.revision.models or {}
+    check_image(found, options)
+    graphs, expected_bytes = found.compiled(options), 0
+    results: dict[str, list[Verified]] = defaultdict(list)
+    for graph in graphs:
+        own = task_of(graph, task)
+        assert own.engine is not None
+        with working_on(graph, directory) as scratch:
+            results[graph.model.name].append(verified_plan(own, scratch))
+        built = Built.model_validate_json((own.engine / BUILT_FILE).read_bytes())
+        expected_bytes += built.gpu_bytes(instance_count(graph.model))
+
+    interfaces, configs = found.interfaces(), {}
+    for name, graph in {graph.model.name: graph for graph in graphs}.items():
+        gated = [result.interface for result in results[name]]
+        configs[name] = engine_config(graph, gated)
+        interfaces[name] = engine_interface(graph, configs[name], gated)
+    found.check_ensembles(interfaces)
+
+    ours, footprint = engines(graphs, configs, task.plan_keys), Footprint()
+    if graphs:
+        with serve(ours, task, directory):
+            footprint.at_peak()
+    entry = entry_of(task.model, list(interfaces.values()))
+    signature = {name: getattr(entry, name) for name in Signature.model_fields}
+    verified = Verified(
+        repository=together(ours, carried(found, configs)),
+        interface=Interface(entry=entry.name, models=list(interfaces.values()), **signature),
+        measurements=_in_a_row(list(results.values())).replace(memory_mib=footprint.needed_mib(expected_bytes)),
+    )
+    (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
+
+
+def _in_a_row(models: Sequence[Sequence[Verified]]) -> Measurements:
+    """As if a request passed through the highest version of each engine once."""
+    errors = [result.measurements.relative_error for versions in models for result in versions]
+    newest = [versions[-1].measurements for versions in models]
+    speeds = [measured.speed for measured in newest if measured.speed]
+    worst = max((speed.basis for speed in speeds), key=list(SpeedBasis).index, default=None)
+    return Measurements(
+        relative_error=max((error for error in errors if error is not None), default=None),
+        latency_milliseconds=round(sum(measured.latency_milliseconds or 0 for measured in newest), 2) or None,
+        speed=worst and Speed.of(1 / sum(1 / speed.requests_per_second for speed in speeds), worst),
+    )
+
+
+if __name__ == "__main__":
+    run_task(verify, TritonError)

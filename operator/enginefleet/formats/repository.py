@@ -1,0 +1,60 @@
+"""A Triton repository: each ONNX model in it becomes an engine, and the rest is carried as it is."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from enginefleet.api.fetch import TERMINATION_MESSAGE_BYTES, Description
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.network import Interface
+from enginefleet.api.revision import Revision
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.members.wanted import is_wanted
+from enginefleet.engine.profiles import FieldFailure
+from enginefleet.formats.base import Downloads
+from enginefleet.formats.onnx import Onnx
+
+_LONGEST_DESCRIPTION = TERMINATION_MESSAGE_BYTES - 512  # the rest is for the digest, the version and the certificate
+
+
+class TritonRepository(Onnx):
+    """`engine.members.survey` is imported late, for the same reason as `engine.graph`."""
+
+    build_step = "enginefleet.engine.members.build"
+    verify_step = "enginefleet.engine.members.verify"
+    local_checks: tuple[str, ...] = ("enginefleet.engine.members.local_check:check_repository",)
+
+    def entry_uri(self, storage_uri: str) -> str:
+        return f"{storage_uri.rstrip('/')}/"
+
+    def collect(self, downloads: Downloads, sha256: str | None) -> None:
+        downloads.tree(is_wanted)
+
+    def describe_fetched(self, directory: Path) -> Description:
+        return self.describe_local(directory, None)
+
+    def describe_local(self, path: Path, sha256: str | None) -> Description:
+        from enginefleet.engine.members.survey import survey
+
+        if not path.is_dir():
+            raise Failure(Reason.INVALID_SPEC, f"{path} is a file, but the format triton takes a directory")
+        description = Description(members=survey(path).members())
+        if (size := len(description.model_dump_json(by_alias=True, exclude_none=True).encode())) > _LONGEST_DESCRIPTION:
+            message = f"the names and versions of the models take {size} bytes to list, above {_LONGEST_DESCRIPTION}"
+            raise Failure(Reason.MODEL_TOO_LARGE, f"{message}: split the repository, or serve fewer versions")
+        return description
+
+    def looks_like_own(self, path: Path) -> bool:
+        return path.is_dir() and any(any(path.glob(pattern)) for pattern in ("*/config.pbtxt", "*/[0-9]*/model.*"))
+
+    def check_spec(self, spec: ModelSpec, description: Description) -> None:
+        graphs = [member.name for member in description.members or [] if member.graphs]
+        for name in (name for name in spec.models or {} if name not in graphs):
+            message = f"{name!r} is no ONNX model of the repository, which has {', '.join(graphs) or 'none'}"
+            raise FieldFailure(Reason.INVALID_SPEC, f"spec.models.{name}", message)
+
+    def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
+        texts = {tensor.name: ["Hello, world."] for tensor in interface.inputs if tensor.datatype == "BYTES"}
+        return {**super().example_values(spec, interface), **texts}
+
+    def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
+        return []
