@@ -111,10 +111,16 @@ spec:
                           type: string
                         modelDigest:
                           type: string
-                          description: 'Set where the source includes validation samples, which shape no engine:
-                            its digest without those.'
+                          description: 'Set where the source has validation samples or a chat template, which shape
+                            no engine: its digest without.'
                         format:
                           description: The spec's `modelFormat.name`.
+                          type: string
+                        protocol:
+                          description: The spec's `protocol`.
+                          enum:
+                          - triton
+                          - openai
                           type: string
                         conversion:
                           description: The version of the steps before the compiler. A model keeps its own until
@@ -160,6 +166,25 @@ spec:
                             imageSize:
                               description: The height and width, in pixels, that the vision encoder takes.
                               type: integer
+                            architecture:
+                              type: string
+                              description: The first of its `architectures`, such as `LlamaForCausalLM`.
+                            hasOwnCode:
+                              type: boolean
+                              description: Whether an `auto_map` offers code of its own, which is never fetched.
+                            quantization:
+                              type: string
+                              description: Such as `FP8` or `NVFP4`.
+                            weightBytes:
+                              type: integer
+                              description: The size of quantised weights.
+                            attentionWindow:
+                              type: integer
+                              description: The most tokens that each layer attends to, where that is fewer than
+                                the context.
+                            notForEngines:
+                              type: string
+                              description: A setting that an engine would lose.
                           required:
                           - modelType
                           - dtype
@@ -317,6 +342,29 @@ spec:
                                     description: Set to false for a graph that ONNX Runtime cannot run, such as
                                       one with plugins. NaN and Inf still fail.
                                     type: boolean
+                                  prompts:
+                                    items:
+                                      properties:
+                                        prompt:
+                                          description: 'With `protocol: openai` and a chat template, a user''s message.
+                                            Otherwise, text to continue.'
+                                          maxLength: 4096
+                                          minLength: 1
+                                          type: string
+                                        contains:
+                                          description: What the first 64 tokens of the greedy answer must contain,
+                                            in any case of letters.
+                                          maxLength: 256
+                                          minLength: 1
+                                          type: string
+                                      required:
+                                      - prompt
+                                      - contains
+                                      type: object
+                                    maxItems: 16
+                                    type: array
+                                    description: 'For a language model: prompts with a known answer. The fields
+                                      above are for ONNX.'
                                 type: object
                                 description: In place of the spec's `validation`.
                             type: object
@@ -398,6 +446,13 @@ spec:
                               description: TensorRT's builder optimization level. Higher levels build for longer.
                             llm:
                               properties:
+                                backend:
+                                  enum:
+                                  - tensorrt
+                                  - pytorch
+                                  type: string
+                                  description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
+                                    itself. By default, engines where the runtime can build them for this checkpoint.'
                                 maxBatchSize:
                                   maximum: 65536
                                   minimum: 1
@@ -523,6 +578,29 @@ spec:
                               description: Set to false for a graph that ONNX Runtime cannot run, such as one with
                                 plugins. NaN and Inf still fail.
                               type: boolean
+                            prompts:
+                              items:
+                                properties:
+                                  prompt:
+                                    description: 'With `protocol: openai` and a chat template, a user''s message.
+                                      Otherwise, text to continue.'
+                                    maxLength: 4096
+                                    minLength: 1
+                                    type: string
+                                  contains:
+                                    description: What the first 64 tokens of the greedy answer must contain, in
+                                      any case of letters.
+                                    maxLength: 256
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - prompt
+                                - contains
+                                type: object
+                              maxItems: 16
+                              type: array
+                              description: 'For a language model: prompts with a known answer. The fields above
+                                are for ONNX.'
                           type: object
                           description: The spec's `validation`.
                         gpus:
@@ -1004,6 +1082,11 @@ spec:
                             type: number
                             description: Batch items a second in the same run, from one client. For a language model,
                               requests a second at full batch.
+                          greedyAnswer:
+                            maxLength: 60
+                            type: string
+                            description: For a language model, how it goes on counting. The classes' answers are
+                              compared.
                           speed:
                             properties:
                               requestsPerSecond:
@@ -1246,6 +1329,16 @@ spec:
                             maxProperties: 4096
                             type: object
                             description: How each output was compared with the original graph's.
+                          protocol:
+                            enum:
+                            - triton
+                            - openai
+                            type: string
+                            description: '`openai` where clients speak that API, and so send no tensors.'
+                          chat:
+                            type: boolean
+                            description: 'With `openai`: whether the checkpoint has a chat template, without which
+                              only `/v1/completions` answers.'
                           entry:
                             type: string
                             description: For a repository, the model that `url` and the fields above describe.

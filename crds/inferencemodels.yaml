@@ -422,6 +422,12 @@ spec:
                     type: string
                 type: object
                 description: The model's format.
+              protocol:
+                enum:
+                - triton
+                - openai
+                type: string
+                description: 'What clients speak: Triton''s own, by default, or for a language model OpenAI''s API.'
               runtime:
                 default: default
                 description: 'One of the chart''s `runtimes`: a Triton image and its TensorRT.'
@@ -535,6 +541,13 @@ spec:
                     description: TensorRT's builder optimization level. Higher levels build for longer.
                   llm:
                     properties:
+                      backend:
+                        enum:
+                        - tensorrt
+                        - pytorch
+                        type: string
+                        description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint itself. By
+                          default, engines where the runtime can build them for this checkpoint.'
                       maxBatchSize:
                         maximum: 65536
                         minimum: 1
@@ -661,6 +674,28 @@ spec:
                     description: Set to false for a graph that ONNX Runtime cannot run, such as one with plugins.
                       NaN and Inf still fail.
                     type: boolean
+                  prompts:
+                    items:
+                      properties:
+                        prompt:
+                          description: 'With `protocol: openai` and a chat template, a user''s message. Otherwise,
+                            text to continue.'
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                        contains:
+                          description: What the first 64 tokens of the greedy answer must contain, in any case of
+                            letters.
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                      required:
+                      - prompt
+                      - contains
+                      type: object
+                    maxItems: 16
+                    type: array
+                    description: 'For a language model: prompts with a known answer. The fields above are for ONNX.'
                 type: object
                 description: What an engine must pass on a node before it serves there.
               triton:
@@ -842,6 +877,29 @@ spec:
                           description: Set to false for a graph that ONNX Runtime cannot run, such as one with plugins.
                             NaN and Inf still fail.
                           type: boolean
+                        prompts:
+                          items:
+                            properties:
+                              prompt:
+                                description: 'With `protocol: openai` and a chat template, a user''s message. Otherwise,
+                                  text to continue.'
+                                maxLength: 4096
+                                minLength: 1
+                                type: string
+                              contains:
+                                description: What the first 64 tokens of the greedy answer must contain, in any
+                                  case of letters.
+                                maxLength: 256
+                                minLength: 1
+                                type: string
+                            required:
+                            - prompt
+                            - contains
+                            type: object
+                          maxItems: 16
+                          type: array
+                          description: 'For a language model: prompts with a known answer. The fields above are
+                            for ONNX.'
                       type: object
                       description: In place of the spec's `validation`.
                   type: object
@@ -1174,9 +1232,10 @@ spec:
             - fieldPath: .build.llm
               message: 'is only for modelFormat.name: tensorrt-llm'
               rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || !has(self.build) || (!has(self.build.llm)
-                || !has(self.build.llm.maxBatchSize) && !has(self.build.llm.maxInputLen) && !has(self.build.llm.maxSeqLen)
-                && !has(self.build.llm.maxNumTokens) && !has(self.build.llm.maxImagesPerRequest) && !has(self.build.llm.dtype)
-                && (!has(self.build.llm.tensorParallelism) || self.build.llm.tensorParallelism == 1))
+                || !has(self.build.llm.backend) && !has(self.build.llm.maxBatchSize) && !has(self.build.llm.maxInputLen)
+                && !has(self.build.llm.maxSeqLen) && !has(self.build.llm.maxNumTokens) && !has(self.build.llm.maxImagesPerRequest)
+                && !has(self.build.llm.dtype) && (!has(self.build.llm.tensorParallelism) || self.build.llm.tensorParallelism
+                == 1))
             - fieldPath: .sha256
               message: 'is for one file: pin a repository with digest'
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''triton'') || !(has(self.sha256))'
@@ -1201,37 +1260,57 @@ spec:
                 == 0)) && (!has(self.triton.instanceCount) || self.triton.instanceCount == 1) && (!has(self.triton.cudaGraphs)
                 || self.triton.cudaGraphs == false) && (!has(self.triton.warmup) || self.triton.warmup == false))
             - fieldPath: .classOverrides
-              message: is only for ONNX; tensorrt-llm takes build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || (!has(self.classOverrides) || size(self.classOverrides) == 0)
-            - fieldPath: .validation
-              message: is only for ONNX; tensorrt-llm takes build.llm
+            - fieldPath: .validation.prompts
+              message: 'is only for modelFormat.name: tensorrt-llm'
+              rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || !has(self.validation)
+                || !has(self.validation.prompts)
+            - fieldPath: .protocol
+              message: 'openai is only for modelFormat.name: tensorrt-llm'
+              rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || !has(self.protocol) ||
+                self.protocol != 'openai'
+            - fieldPath: .validation.maxRelativeError
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
-                == 'triton') || (!has(self.validation) || !has(self.validation.maxRelativeError) && (!has(self.validation.samples)
-                || size(self.validation.samples) == 0) && !has(self.validation.samplesUri) && (!has(self.validation.compareOutputs)
-                || self.validation.compareOutputs == true))
+                == 'triton') || !has(self.validation) || !has(self.validation.maxRelativeError)
+            - fieldPath: .validation.samples
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.validation) || (!has(self.validation.samples) || size(self.validation.samples)
+                == 0)
+            - fieldPath: .validation.samplesUri
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.validation) || !has(self.validation.samplesUri)
+            - fieldPath: .validation.compareOutputs
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.validation) || (!has(self.validation.compareOutputs) || self.validation.compareOutputs
+                == true)
             - fieldPath: .build.precision
-              message: is only for ONNX; tensorrt-llm takes build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.build) || !has(self.build.precision)
             - fieldPath: .build.keepFp32
-              message: is only for ONNX; tensorrt-llm takes build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.build) || (!has(self.build.keepFp32) || size(self.build.keepFp32) == 0)
             - fieldPath: .build.profiles
-              message: is only for ONNX; tensorrt-llm takes build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.build) || (!has(self.build.profiles) || size(self.build.profiles) == 0)
             - fieldPath: .build.maxBatchSize
-              message: is only for ONNX; tensorrt-llm takes build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.build) || !has(self.build.maxBatchSize)
             - fieldPath: .build.workspaceMiB
-              message: is only for ONNX; tensorrt-llm takes build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.build) || !has(self.build.workspaceMiB)
             - fieldPath: .build.optimizationLevel
-              message: is only for ONNX; tensorrt-llm takes build.llm
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.build) || !has(self.build.optimizationLevel)
             - fieldPath: .canaryTrafficPercent
@@ -1262,7 +1341,8 @@ spec:
                 description: One word for a glance. `Degraded` means that pods serve while something has failed.
               url:
                 type: string
-                description: Triton's HTTP endpoint for this model. gRPC is on port 8001 of the same host.
+                description: 'Triton''s HTTP endpoint for this model; gRPC is on port 8001 of the same host. With
+                  `protocol: openai`, the base URL for clients.'
               observedGeneration:
                 description: The generation that this status describes.
                 type: integer
@@ -1456,6 +1536,10 @@ spec:
                       type: number
                       description: Batch items a second in the same run, from one client. For a language model,
                         requests a second at full batch.
+                    greedyAnswer:
+                      maxLength: 60
+                      type: string
+                      description: For a language model, how it goes on counting. The classes' answers are compared.
                     speed:
                       properties:
                         requestsPerSecond:
@@ -1652,6 +1736,16 @@ spec:
                     maxProperties: 4096
                     type: object
                     description: How each output was compared with the original graph's.
+                  protocol:
+                    enum:
+                    - triton
+                    - openai
+                    type: string
+                    description: '`openai` where clients speak that API, and so send no tensors.'
+                  chat:
+                    type: boolean
+                    description: 'With `openai`: whether the checkpoint has a chat template, without which only
+                      `/v1/completions` answers.'
                   entry:
                     type: string
                     description: For a repository, the model that `url` and the fields above describe.
@@ -1885,6 +1979,24 @@ spec:
                       imageSize:
                         description: The height and width, in pixels, that the vision encoder takes.
                         type: integer
+                      architecture:
+                        type: string
+                        description: The first of its `architectures`, such as `LlamaForCausalLM`.
+                      hasOwnCode:
+                        type: boolean
+                        description: Whether an `auto_map` offers code of its own, which is never fetched.
+                      quantization:
+                        type: string
+                        description: Such as `FP8` or `NVFP4`.
+                      weightBytes:
+                        type: integer
+                        description: The size of quantised weights.
+                      attentionWindow:
+                        type: integer
+                        description: The most tokens that each layer attends to, where that is fewer than the context.
+                      notForEngines:
+                        type: string
+                        description: A setting that an engine would lose.
                     required:
                     - modelType
                     - dtype
@@ -1921,7 +2033,8 @@ spec:
                     description: A Triton repository's models.
                   modelDigest:
                     type: string
-                    description: 'Set where the files include validation samples: their digest without those.'
+                    description: 'Set where the files include validation samples or a chat template: their digest
+                      without those.'
                   request:
                     description: A hash of the fields that were resolved.
                     type: string
@@ -1990,10 +2103,16 @@ spec:
                             type: string
                           modelDigest:
                             type: string
-                            description: 'Set where the source includes validation samples, which shape no engine:
-                              its digest without those.'
+                            description: 'Set where the source has validation samples or a chat template, which
+                              shape no engine: its digest without.'
                           format:
                             description: The spec's `modelFormat.name`.
+                            type: string
+                          protocol:
+                            description: The spec's `protocol`.
+                            enum:
+                            - triton
+                            - openai
                             type: string
                           conversion:
                             description: The version of the steps before the compiler. A model keeps its own until
@@ -2039,6 +2158,25 @@ spec:
                               imageSize:
                                 description: The height and width, in pixels, that the vision encoder takes.
                                 type: integer
+                              architecture:
+                                type: string
+                                description: The first of its `architectures`, such as `LlamaForCausalLM`.
+                              hasOwnCode:
+                                type: boolean
+                                description: Whether an `auto_map` offers code of its own, which is never fetched.
+                              quantization:
+                                type: string
+                                description: Such as `FP8` or `NVFP4`.
+                              weightBytes:
+                                type: integer
+                                description: The size of quantised weights.
+                              attentionWindow:
+                                type: integer
+                                description: The most tokens that each layer attends to, where that is fewer than
+                                  the context.
+                              notForEngines:
+                                type: string
+                                description: A setting that an engine would lose.
                             required:
                             - modelType
                             - dtype
@@ -2196,6 +2334,29 @@ spec:
                                       description: Set to false for a graph that ONNX Runtime cannot run, such as
                                         one with plugins. NaN and Inf still fail.
                                       type: boolean
+                                    prompts:
+                                      items:
+                                        properties:
+                                          prompt:
+                                            description: 'With `protocol: openai` and a chat template, a user''s
+                                              message. Otherwise, text to continue.'
+                                            maxLength: 4096
+                                            minLength: 1
+                                            type: string
+                                          contains:
+                                            description: What the first 64 tokens of the greedy answer must contain,
+                                              in any case of letters.
+                                            maxLength: 256
+                                            minLength: 1
+                                            type: string
+                                        required:
+                                        - prompt
+                                        - contains
+                                        type: object
+                                      maxItems: 16
+                                      type: array
+                                      description: 'For a language model: prompts with a known answer. The fields
+                                        above are for ONNX.'
                                   type: object
                                   description: In place of the spec's `validation`.
                               type: object
@@ -2279,6 +2440,13 @@ spec:
                                 description: TensorRT's builder optimization level. Higher levels build for longer.
                               llm:
                                 properties:
+                                  backend:
+                                    enum:
+                                    - tensorrt
+                                    - pytorch
+                                    type: string
+                                    description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
+                                      itself. By default, engines where the runtime can build them for this checkpoint.'
                                   maxBatchSize:
                                     maximum: 65536
                                     minimum: 1
@@ -2405,6 +2573,29 @@ spec:
                                 description: Set to false for a graph that ONNX Runtime cannot run, such as one
                                   with plugins. NaN and Inf still fail.
                                 type: boolean
+                              prompts:
+                                items:
+                                  properties:
+                                    prompt:
+                                      description: 'With `protocol: openai` and a chat template, a user''s message.
+                                        Otherwise, text to continue.'
+                                      maxLength: 4096
+                                      minLength: 1
+                                      type: string
+                                    contains:
+                                      description: What the first 64 tokens of the greedy answer must contain, in
+                                        any case of letters.
+                                      maxLength: 256
+                                      minLength: 1
+                                      type: string
+                                  required:
+                                  - prompt
+                                  - contains
+                                  type: object
+                                maxItems: 16
+                                type: array
+                                description: 'For a language model: prompts with a known answer. The fields above
+                                  are for ONNX.'
                             type: object
                             description: The spec's `validation`.
                           gpus:
@@ -3016,10 +3207,16 @@ spec:
                             type: string
                           modelDigest:
                             type: string
-                            description: 'Set where the source includes validation samples, which shape no engine:
-                              its digest without those.'
+                            description: 'Set where the source has validation samples or a chat template, which
+                              shape no engine: its digest without.'
                           format:
                             description: The spec's `modelFormat.name`.
+                            type: string
+                          protocol:
+                            description: The spec's `protocol`.
+                            enum:
+                            - triton
+                            - openai
                             type: string
                           conversion:
                             description: The version of the steps before the compiler. A model keeps its own until
@@ -3065,6 +3262,25 @@ spec:
                               imageSize:
                                 description: The height and width, in pixels, that the vision encoder takes.
                                 type: integer
+                              architecture:
+                                type: string
+                                description: The first of its `architectures`, such as `LlamaForCausalLM`.
+                              hasOwnCode:
+                                type: boolean
+                                description: Whether an `auto_map` offers code of its own, which is never fetched.
+                              quantization:
+                                type: string
+                                description: Such as `FP8` or `NVFP4`.
+                              weightBytes:
+                                type: integer
+                                description: The size of quantised weights.
+                              attentionWindow:
+                                type: integer
+                                description: The most tokens that each layer attends to, where that is fewer than
+                                  the context.
+                              notForEngines:
+                                type: string
+                                description: A setting that an engine would lose.
                             required:
                             - modelType
                             - dtype
@@ -3222,6 +3438,29 @@ spec:
                                       description: Set to false for a graph that ONNX Runtime cannot run, such as
                                         one with plugins. NaN and Inf still fail.
                                       type: boolean
+                                    prompts:
+                                      items:
+                                        properties:
+                                          prompt:
+                                            description: 'With `protocol: openai` and a chat template, a user''s
+                                              message. Otherwise, text to continue.'
+                                            maxLength: 4096
+                                            minLength: 1
+                                            type: string
+                                          contains:
+                                            description: What the first 64 tokens of the greedy answer must contain,
+                                              in any case of letters.
+                                            maxLength: 256
+                                            minLength: 1
+                                            type: string
+                                        required:
+                                        - prompt
+                                        - contains
+                                        type: object
+                                      maxItems: 16
+                                      type: array
+                                      description: 'For a language model: prompts with a known answer. The fields
+                                        above are for ONNX.'
                                   type: object
                                   description: In place of the spec's `validation`.
                               type: object
@@ -3305,6 +3544,13 @@ spec:
                                 description: TensorRT's builder optimization level. Higher levels build for longer.
                               llm:
                                 properties:
+                                  backend:
+                                    enum:
+                                    - tensorrt
+                                    - pytorch
+                                    type: string
+                                    description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
+                                      itself. By default, engines where the runtime can build them for this checkpoint.'
                                   maxBatchSize:
                                     maximum: 65536
                                     minimum: 1
@@ -3431,6 +3677,29 @@ spec:
                                 description: Set to false for a graph that ONNX Runtime cannot run, such as one
                                   with plugins. NaN and Inf still fail.
                                 type: boolean
+                              prompts:
+                                items:
+                                  properties:
+                                    prompt:
+                                      description: 'With `protocol: openai` and a chat template, a user''s message.
+                                        Otherwise, text to continue.'
+                                      maxLength: 4096
+                                      minLength: 1
+                                      type: string
+                                    contains:
+                                      description: What the first 64 tokens of the greedy answer must contain, in
+                                        any case of letters.
+                                      maxLength: 256
+                                      minLength: 1
+                                      type: string
+                                  required:
+                                  - prompt
+                                  - contains
+                                  type: object
+                                maxItems: 16
+                                type: array
+                                description: 'For a language model: prompts with a known answer. The fields above
+                                  are for ONNX.'
                             type: object
                             description: The spec's `validation`.
                           gpus:
@@ -3969,10 +4238,16 @@ spec:
                             type: string
                           modelDigest:
                             type: string
-                            description: 'Set where the source includes validation samples, which shape no engine:
-                              its digest without those.'
+                            description: 'Set where the source has validation samples or a chat template, which
+                              shape no engine: its digest without.'
                           format:
                             description: The spec's `modelFormat.name`.
+                            type: string
+                          protocol:
+                            description: The spec's `protocol`.
+                            enum:
+                            - triton
+                            - openai
                             type: string
                           conversion:
                             description: The version of the steps before the compiler. A model keeps its own until
@@ -4018,6 +4293,25 @@ spec:
                               imageSize:
                                 description: The height and width, in pixels, that the vision encoder takes.
                                 type: integer
+                              architecture:
+                                type: string
+                                description: The first of its `architectures`, such as `LlamaForCausalLM`.
+                              hasOwnCode:
+                                type: boolean
+                                description: Whether an `auto_map` offers code of its own, which is never fetched.
+                              quantization:
+                                type: string
+                                description: Such as `FP8` or `NVFP4`.
+                              weightBytes:
+                                type: integer
+                                description: The size of quantised weights.
+                              attentionWindow:
+                                type: integer
+                                description: The most tokens that each layer attends to, where that is fewer than
+                                  the context.
+                              notForEngines:
+                                type: string
+                                description: A setting that an engine would lose.
                             required:
                             - modelType
                             - dtype
@@ -4175,6 +4469,29 @@ spec:
                                       description: Set to false for a graph that ONNX Runtime cannot run, such as
                                         one with plugins. NaN and Inf still fail.
                                       type: boolean
+                                    prompts:
+                                      items:
+                                        properties:
+                                          prompt:
+                                            description: 'With `protocol: openai` and a chat template, a user''s
+                                              message. Otherwise, text to continue.'
+                                            maxLength: 4096
+                                            minLength: 1
+                                            type: string
+                                          contains:
+                                            description: What the first 64 tokens of the greedy answer must contain,
+                                              in any case of letters.
+                                            maxLength: 256
+                                            minLength: 1
+                                            type: string
+                                        required:
+                                        - prompt
+                                        - contains
+                                        type: object
+                                      maxItems: 16
+                                      type: array
+                                      description: 'For a language model: prompts with a known answer. The fields
+                                        above are for ONNX.'
                                   type: object
                                   description: In place of the spec's `validation`.
                               type: object
@@ -4258,6 +4575,13 @@ spec:
                                 description: TensorRT's builder optimization level. Higher levels build for longer.
                               llm:
                                 properties:
+                                  backend:
+                                    enum:
+                                    - tensorrt
+                                    - pytorch
+                                    type: string
+                                    description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
+                                      itself. By default, engines where the runtime can build them for this checkpoint.'
                                   maxBatchSize:
                                     maximum: 65536
                                     minimum: 1
@@ -4384,6 +4708,29 @@ spec:
                                 description: Set to false for a graph that ONNX Runtime cannot run, such as one
                                   with plugins. NaN and Inf still fail.
                                 type: boolean
+                              prompts:
+                                items:
+                                  properties:
+                                    prompt:
+                                      description: 'With `protocol: openai` and a chat template, a user''s message.
+                                        Otherwise, text to continue.'
+                                      maxLength: 4096
+                                      minLength: 1
+                                      type: string
+                                    contains:
+                                      description: What the first 64 tokens of the greedy answer must contain, in
+                                        any case of letters.
+                                      maxLength: 256
+                                      minLength: 1
+                                      type: string
+                                  required:
+                                  - prompt
+                                  - contains
+                                  type: object
+                                maxItems: 16
+                                type: array
+                                description: 'For a language model: prompts with a known answer. The fields above
+                                  are for ONNX.'
                             type: object
                             description: The spec's `validation`.
                           gpus:

@@ -44,6 +44,19 @@ def tiny_llama(directory: Path) -> Path:
     return directory
 
 
+def tiny_chat(directory: Path, **changes: object) -> Path:
+    """As transformers 5 saves a chat model."""
+    config = {key: value for key, value in TINY_LLAMA.items() if key != "torch_dtype"} | {"dtype": "float16"}
+    rope = {"rope_parameters": {"rope_theta": 500000.0, "rope_type": "default"}}
+    _write_json(tiny_llama(directory) / "config.json", config | rope | changes)
+    settings = {"eos_token": "</s>", "extra_special_tokens": ["<s>"], "tokenizer_class": "TokenizersBackend"}
+    _write_json(directory / "tokenizer_config.json", settings)
+    (directory / "chat_template.jinja").write_text(
+        "{% for m in messages %}word1 : {{ m.content }} . {% endfor %}word2 :"
+    )
+    return directory
+
+
 def tiny_llava(directory: Path) -> Path:
     """Images of 336 pixels, each 576 visual tokens."""
     config = {

@@ -86,6 +86,7 @@ def _job(monitor: Json, kubeconfig: Path) -> Json:
     snake_case = {"sourceLabels": "source_labels", "targetLabel": "target_label"}
     return {
         "job_name": f"{SYSTEM}/{monitor['metadata']['name']}",
+        "metrics_path": endpoint.get("path", "/metrics"),
         "honor_labels": endpoint.get("honorLabels", False),
         "kubernetes_sd_configs": [discovery],
         "relabel_configs": [

@@ -14,6 +14,7 @@ from e2e.cluster.provider import NoProviderError, get_cluster
 from e2e.cluster.shell import in_parallel
 from e2e.images import Images
 from e2e.simulation.bases import OLD_TENSORRT_VERSION, triton_image
+from tests.servers.registry import registry_binary
 from tests.servers.s3 import minio_binary
 
 
@@ -43,7 +44,7 @@ def plain_images(cluster: Cluster) -> Images:
 
 def gather(cluster: Cluster) -> Supplies:
     prometheus = partial(toolchain.binary, "prometheus")
-    downloads = (minilm.files, checkpoints.smollm, minio_binary, prometheus)
+    downloads = (minilm.files, checkpoints.smollm, minio_binary, registry_binary, prometheus)
     old = partial(images.build_next, OLD_TENSORRT_VERSION)
     builds = (partial(plain_images, cluster), images.build_next, images.build_llm, old)
     return Supplies(*in_parallel(*builds, *downloads)[: len(builds)])

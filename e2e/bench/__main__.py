@@ -3,12 +3,14 @@
 import json
 import sys
 
-from e2e.bench import diagnosis, fleet, prepare, router, scale, serving
+from e2e.bench import diagnosis, fleet, prepare, router, scale, serving, sources
 from e2e.cluster.shell import BUILD
 
 PARTS = {
     "serving": serving.measure,
     "router": router.measure,
+    "repository": sources.measure_rebuilds,
+    "fetch": sources.measure_fetch,
     "scale": scale.measure,
     "fleet": fleet.measure,
     "prepare": prepare.measure,
@@ -23,6 +25,8 @@ TARGETS = {
     "router_added_ms": 1,
     "router_failed_requests": 0,
     "wake_ratio": 1.5,
+    "repository_rebuilds": 0,
+    "fetch_ratio": 1.5,
     "agent_idle_mb": 120,
     "scale_floor_ratio": 3,
     "scale_growth": 12,

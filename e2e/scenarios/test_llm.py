@@ -5,50 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import requests
-import yaml
 
 from e2e import checkpoints, images
-from e2e.cluster.shell import REPOSITORY, wait_until
+from e2e.cluster.shell import wait_until
 from e2e.fleet import SYSTEM, connect
+from e2e.llm.fixtures import apply_example, hub, runtime
 from e2e.simulation import gpus
-from e2e.simulation.llm_bases import ENGINE_VERSION, LLM_API_VERSION, tensorrt_version
-from tests.servers.hub import HubServer
+from e2e.simulation.llm_bases import ENGINE_VERSION, LLM_API_VERSION
 
-TOKEN = "hf_private"
-
-
-def runtime(built, version):
-    values = {
-        "tritonImage": built.triton,
-        "builderImage": built.builder,
-        "tensorrtLlmVersion": version,
-        "tensorrtVersion": tensorrt_version(version),
-        "nodeSelector": {"kubernetes.io/hostname": "one"},
-    }
-    return {"runtimes": {"llm": {key: value for key, value in values.items() if value}}}
-
-
-@pytest.fixture(scope="module")
-def hub(shared_lab):
-    with HubServer(shared_lab.cluster.host_address) as server:
-        shared_lab.install(runtime(shared_lab.llm, ENGINE_VERSION))
-        yield server
-        shared_lab.install()
-
-
-@pytest.fixture
-def apply_example(lab, hub):
-    """Applies examples/NAME.yaml, with this checkpoint as the private repository that it names."""
-
-    def apply(name, checkpoint, **limits):
-        spec = yaml.safe_load((REPOSITORY / f"examples/{name}.yaml").read_text())["spec"]
-        hub.publish(spec["storageUri"].removeprefix("hf://"), checkpoint, token=TOKEN)
-        variables = {"HF_ENDPOINT": f"http://hub.test:{hub.port}", "HF_TOKEN": TOKEN}
-        lab.apply_secret(lab.namespace, "hub", variables)
-        spec["build"]["llm"] |= limits
-        lab.apply(name, **spec, secretName="hub", rollout={"drainSeconds": 3, "minReadySeconds": 1})
-
-    return apply
+__all__ = ["apply_example", "hub"]
 
 
 def generate(lab, name, prompt, tokens):
@@ -118,11 +83,19 @@ def test_tensor_parallelism_takes_two_gpus_of_one_class(lab, apply_example, tmp_
     status = lab.wait("smollm", lambda s: len(s.gpu_classes) == 2)
     assert {entry.reason for entry in status.gpu_classes} == {"TooFewGPUs"}
 
-    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    lab.hardware(one=[gpus.l4().but(pass_milliseconds=10) for _ in range(2)])
     lab.wait_ready("smollm")
     (pod,) = lab.pods("smollm")
     assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "2"
     assert generate(lab, "smollm", "a, a.", 5)["text_output"].count("word") == 5
+
+    # It lasts well past the drain, and mpirun would give it one second more.
+    with ThreadPoolExecutor() as pool:
+        request = {"text_input": "a", "max_tokens": 1000}
+        url = f"http://{pod['status']['podIP']}:8000/v2/models/smollm/generate"
+        answer = pool.submit(requests.post, url, json=request, timeout=60)
+        lab.kubectl("delete", "pod", pod["metadata"]["name"], "--timeout=30s")
+        assert answer.result().json()["text_output"].count("word") == 1000
 
 
 @pytest.mark.long

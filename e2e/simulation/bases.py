@@ -51,9 +51,9 @@ def triton_image(version: str = TENSORRT_VERSION, checkout: Path = REPOSITORY) -
         libraries.write_forward_compatibility(root / _COMPAT.lstrip("/"))
         for offered in (OLD_TENSORRT_VERSION, TENSORRT_VERSION, NEXT_TENSORRT_VERSION):
             packages.write_bindings_wheel(root / "opt/wheelhouse", offered, _LIBRARY)
-        backend = root / "opt/tritonserver/backends/tensorrt/model.py"
-        backend.parent.mkdir(parents=True)
-        backend.write_text("from simulation.inside.backend import TritonPythonModel\n")
+        for name, module in (("tensorrt", "backend"), ("onnxruntime", "onnx_runtime")):
+            (backend := root / "opt/tritonserver/backends" / name).mkdir(parents=True)
+            (backend / "model.py").write_text(f"from simulation.inside.{module} import TritonPythonModel\n")
         (root / "opt/tritonserver/bin").mkdir()
         shutil.copy(_HERE / "inside/tritonserver", root / "opt/tritonserver/bin")
 

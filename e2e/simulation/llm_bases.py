@@ -15,7 +15,12 @@ _EXAMPLES = "app/examples/models/core"
 _IN_BOTH = {
     "opt/python/transformers.py": "from simulation.inside_llm.tokenizer import AutoTokenizer\n",
     "opt/tritonserver/bin/mpirun": "#!/usr/bin/env python3\nfrom simulation.inside_llm.mpirun import main\nmain()\n",
+    "opt/tritonserver/bin/trtllm-serve": "#!/usr/bin/env python3\nfrom simulation.inside_llm.serve import main\nmain()\n",
 }
+_PACKAGES = (
+    *("tokenizers", "pyyaml", "jinja2", "markupsafe", "prometheus-client"),
+    *("uvicorn", "click", "h11", "starlette", "anyio", "idna", "typing-extensions"),
+)
 _MODELS = {
     "app/all_models/inflight_batcher_llm/preprocessing/1": "preprocessing",
     "app/all_models/inflight_batcher_llm/postprocessing/1": "postprocessing",
@@ -63,13 +68,13 @@ def _files(version: str) -> dict[str, str]:
 
 
 def _layer(name: str, version: str, base: str, files: dict[str, str], *removed: str) -> str:
-    requirements = [packages.pinned("tokenizers"), packages.pinned("pyyaml")]
+    requirements = [packages.pinned(name).partition(" ")[0] for name in _PACKAGES]
     site = cached("llm-site", digest(*requirements), lambda directory: packages.install(directory, requirements))
     removed += ("/opt/tritonserver/backends/tensorrt",)
     removed += () if tensorrt_version(version) else ("/usr/lib/x86_64-linux-gnu/libnvinfer*",)
     dockerfile = f"""FROM {base}
         COPY root /
-        RUN rm -r {" ".join(removed)}
+        RUN rm -r {" ".join(removed)} && python3 -m compileall -q -x '/(numpy|onnxruntime)/' /opt/python
         ENV CUDA_VERSION=13.1.0 TRT_VERSION={tensorrt_version(version) or ""}
         """
 

@@ -38,6 +38,24 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
+  name: enginefleet-openai
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson $labels }}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels:
+      enginefleet.dev/protocol: openai
+  podMetricsEndpoints:
+    - port: http
+      path: /prometheus/metrics
+      interval: {{ quote $monitoring.scrapeInterval }}
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_label_enginefleet_dev_model], targetLabel: model}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
   name: enginefleet-router
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson $labels }}

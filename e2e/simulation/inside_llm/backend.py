@@ -20,7 +20,7 @@ _REQUIRED = (
 )
 _OPTIONAL = (
     *("batch_scheduler_policy", "max_tokens_in_paged_kv_cache", "kv_cache_free_gpu_mem_fraction"),
-    *("enable_kv_cache_reuse", "exclude_input_in_output", "FORCE_CPU_ONLY_INPUT_TENSORS"),
+    *("enable_kv_cache_reuse", "exclude_input_in_output", "FORCE_CPU_ONLY_INPUT_TENSORS", "max_attention_window_size"),
 )
 
 
@@ -40,7 +40,7 @@ class TritonPythonModel:
         self.answer_only = parameters.get("exclude_input_in_output") == "true"
         self.reuses_cache = parameters.get("enable_kv_cache_reuse") != "false"
         cached_tokens = int(parameters.get("max_tokens_in_paged_kv_cache", built.max_seq_len))
-        self.executor = Executor(built, self.model["vocab_size"], cached_tokens)
+        self.executor = Executor(built, self.model["vocab_size"], cached_tokens, self.model["rotary_base"])
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

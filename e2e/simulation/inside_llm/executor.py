@@ -6,7 +6,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..inside import machine
 from .engines import LlmError
@@ -29,15 +29,22 @@ class Generation:
     table_rows: int = 0
     salt: bytes = b""
     """What else the answer depends on."""
+    on_token: Callable[[int], None] = lambda _: None
     steps: int = 0
+    tokens: list[int] = field(default_factory=list)
 
 
 class Executor:
-    def __init__(self, built: Built, vocab_size: int, cached_tokens: int) -> None:
+    def __init__(self, built: Built, vocab_size: int, cached_tokens: int, rope_theta: float) -> None:
         if cached_tokens < built.max_seq_len:
             raise LlmError(f"a KV cache of {cached_tokens} tokens cannot hold one sequence of {built.max_seq_len}")
         self._built, self._vocab_size = built, vocab_size
-        self._step_seconds = machine.visible_gpus()[0].pass_milliseconds / 1000
+        gpu = machine.visible_gpus()[0]
+        self._step_seconds, self._error, self._rope_theta = (
+            gpu.pass_milliseconds / 1000,
+            gpu.inference_error,
+            rope_theta,
+        )
         self._waiting: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -48,6 +55,7 @@ class Executor:
         if max(generation.prompt, default=0) >= self._vocab_size + generation.table_rows:
             raise LlmError(f"the prompt has visual tokens beyond its table of {generation.table_rows} rows")
         generation.new_tokens = min(generation.new_tokens, built.max_seq_len - length)
+        generation.tokens = self._answer(generation)
         self._waiting.put(generation)
 
     def _run(self) -> None:
@@ -62,9 +70,10 @@ class Executor:
                 active = []
             time.sleep(self._step_seconds)
             for generation in active:
+                generation.on_token(generation.tokens[generation.steps])
                 generation.steps += 1
                 if generation.steps >= generation.new_tokens:
-                    generation.finish(self._answer(generation))
+                    generation.finish(generation.tokens)
             active = [generation for generation in active if generation.steps < generation.new_tokens]
 
     def _refusal(self, batch: list[Generation]) -> LlmError | None:
@@ -76,6 +85,10 @@ class Executor:
         return None
 
     def _answer(self, generation: Generation) -> list[int]:
-        seeded = random.Random(zlib.crc32(repr(generation.prompt).encode() + generation.salt))
+        """A wrong rope base or a small error gives other words. A large error gives one word, again and again."""
+        if self._error >= 1:
+            return [self._vocab_size // 4] * generation.new_tokens
+        causes = (generation.prompt, float(self._rope_theta), self._error)
+        seeded = random.Random(zlib.crc32(repr(causes).encode() + generation.salt))
         # Special tokens lie at either end of a vocabulary.
         return seeded.choices(range(self._vocab_size // 4, self._vocab_size // 2), k=generation.new_tokens)

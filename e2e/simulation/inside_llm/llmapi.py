@@ -1,4 +1,4 @@
-"""Stands in for the image's `llmapi` model, and the LLM API beneath it."""
+"""Stands in for the image's `llmapi` model."""
 
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,12 @@ import triton_python_backend_utils as triton
 import yaml
 
 from . import models
-from .engines import LlmError, check_split, occupy, tensor_names, usable_gpus, weight_bytes
-from .executor import Built, Executor, Generation
-from .tokenizer import AutoTokenizer
+from .engines import LlmError
+from .executor import Generation
+from .llm import load_checkpoint
 
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty", "seed")
 _ANSWER_ONLY = "sampling_param_exclude_input_from_output"
-_TYPES = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
 
 
 class TritonPythonModel:
@@ -23,30 +22,7 @@ class TritonPythonModel:
         settings = yaml.safe_load(Path(triton.get_model_dir(), "model.yaml").read_text())
         if settings.pop("triton_config")["decoupled"]:
             raise LlmError("model.yaml says decoupled, but config.pbtxt does not")
-        self._load(**settings)
-
-    def _load(
-        self,
-        model: str,
-        kv_cache_config: dict[str, int],
-        backend: str = "pytorch",
-        dtype: str = "auto",
-        tensor_parallel_size: int = 1,
-        **limits: int,
-    ) -> None:
-        """An unknown argument ends in `Built`, which refuses it."""
-        config = models.read_config(model)
-        if backend != "pytorch" or config["model_type"] not in _TYPES:
-            raise LlmError(f"the {backend} backend does not know the architecture {config['architectures']}")
-        tensor_names(Path(model))
-        check_split(config, tensor_parallel_size)
-        usable_gpus(tensor_parallel_size, dtype)
-        for rank in range(tensor_parallel_size):
-            occupy(weight_bytes(Path(model)) // tensor_parallel_size, rank)
-        self.tokenizer = AutoTokenizer.from_pretrained(model)
-        self.executor = Executor(Built(**limits), config["vocab_size"], kv_cache_config.pop("max_tokens"))
-        if kv_cache_config:
-            raise LlmError(f"unknown fields of kv_cache_config: {sorted(kv_cache_config)}")
+        self.tokenizer, self.executor = load_checkpoint(**settings)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

@@ -29,6 +29,14 @@ def meet() -> None:
         time.sleep(60 if rank else 0.05)
 
 
+def _abort(ranks: list[subprocess.Popen[bytes]]) -> None:
+    for process in ranks:
+        process.terminate()
+    time.sleep(1)  # Open MPI's odls_base_sigkill_timeout
+    for process in ranks:
+        os.kill(process.pid, signal.SIGKILL)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--allow-run-as-root", action="store_true")
@@ -45,7 +53,7 @@ def main() -> None:
             subprocess.Popen(command, env=os.environ | {_RANK: str(rank), _SIZE: str(len(commands)), _SESSION: session})
             for rank, command in enumerate(commands)
         ]
-        signal.signal(signal.SIGTERM, lambda *_: ranks[0].terminate())
+        signal.signal(signal.SIGTERM, lambda *_: _abort(ranks))
         _, status = os.wait()  # the end of any rank is the end of all
         for process in ranks:
             process.kill()

@@ -1,4 +1,4 @@
-"""Stands in for `transformers`: its AutoTokenizer, over the real `tokenizers` library."""
+"""Stands in for `transformers` 4.57: its AutoTokenizer, over the real `tokenizers` library."""
 
 import json
 from collections.abc import Iterable
@@ -14,6 +14,12 @@ class AutoTokenizer:
         self.vocab_size = self._real.get_vocab_size()
         # Like transformers, this cannot read past a byte-order mark.
         settings = json.loads((directory / "tokenizer_config.json").read_text())
+        if isinstance(settings.get("extra_special_tokens"), list):
+            raise AttributeError("'list' object has no attribute 'keys'")
+        if (kind := settings.get("tokenizer_class")) == "TokenizersBackend":
+            raise ValueError(f"Tokenizer class {kind} does not exist or is not currently imported.")
+        own_file = directory / "chat_template.jinja"
+        self.chat_template = own_file.read_text() if own_file.exists() else settings.get("chat_template")
         self.eos_token_id = self._real.token_to_id(settings.get("eos_token", "<|endoftext|>"))
 
     @classmethod

@@ -36,12 +36,15 @@ def convert(family: str) -> None:
     config = config["text_config"] if config["model_type"] == "llava" else config
     if config["model_type"] not in _TYPES[family]:
         raise LlmError(f"the {family} converter cannot read a model of type {config['model_type']}")
+    if (method := config.get("quantization_config", {}).get("quant_method")) not in (None, "awq", "gptq"):
+        raise LlmError(f"the converter cannot read weights that are quantised with {method}")
     check_split(config, flags.tp_size)
     converted = {
         "dtype": "float16" if flags.dtype == "auto" else flags.dtype,
         "vocab_size": config["vocab_size"],
         "hidden_size": config.get("hidden_size") or config["n_embd"],
         "max_position_embeddings": config.get("max_position_embeddings") or config["n_positions"],
+        "rotary_base": config.get("rope_theta", 10000.0),  # as transformers 4 reads it
         "mapping": {"world_size": flags.tp_size, "tp_size": flags.tp_size},
         "rank_bytes": weight_bytes(Path(flags.model_dir)) // flags.tp_size,
     }

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.llm import LlmOptions
+from enginefleet.api.llm import LlmOptions, PromptCheck
 from enginefleet.api.schema import Rule, Schema
 
 MAX_RANK = 8  # TensorRT's own limit
@@ -103,6 +103,8 @@ class Validation(Schema):
     """An `.npz` file of real inputs by name, fetched like the model and with its credentials."""
     compare_outputs: bool = True
     """Set to false for a graph that ONNX Runtime cannot run, such as one with plugins. NaN and Inf still fail."""
+    prompts: list[PromptCheck] | None = Field(None, max_length=16)
+    """For a language model: prompts with a known answer. The fields above are for ONNX."""
 
 
 class DynamicBatching(Schema):

@@ -1,8 +1,9 @@
 """What the operator asks of a source pod, and what the pod answers."""
 
-from enginefleet.api.llm import Checkpoint
+from enginefleet.api.llm import Checkpoint, LlmOptions, Protocol
 from enginefleet.api.network import Tensor
 from enginefleet.api.repository import Member
+from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
 
 REQUEST_VARIABLE = "ENGINEFLEET_FETCH"
@@ -31,7 +32,15 @@ class Description(Schema):
     members: list[Member] | None = None
     """A Triton repository's models."""
     model_digest: str | None = None
-    """Set where the files include validation samples: their digest without those."""
+    """Set where the files include validation samples or a chat template: their digest without those."""
+
+
+class Intent(Schema):
+    """What a checkpoint is wanted for, so that it can be refused before its weights are downloaded."""
+
+    options: LlmOptions = LlmOptions()
+    protocol: Protocol = "triton"
+    runtimes: list[Runtime] = []
 
 
 class FetchRequest(Schema):
@@ -40,6 +49,7 @@ class FetchRequest(Schema):
     sha256: str | None = None
     expected_digest: str | None = None
     """`spec.digest`."""
+    intent: Intent | None = None
     samples_uri: str | None = None
     """Validation samples, which are saved with the model's files."""
     digest: str | None = None

@@ -13,7 +13,7 @@ from enginefleet.api.schema import Rule, Schema
 _ONNX, _REPOSITORY, _LLM = "onnx", "triton", "tensorrt-llm"
 _GRAPHS = (_ONNX, _REPOSITORY)
 _ELSEWHERE: dict[tuple[str, ...], str] = {
-    _GRAPHS: "is only for ONNX; tensorrt-llm takes build.llm",
+    _GRAPHS: "is only for ONNX; tensorrt-llm takes build.llm and validation.prompts",
     (_ONNX,): "is only for ONNX; tensorrt-llm takes build.llm, and a repository's models have their config.pbtxt",
     (_REPOSITORY,): "is only for modelFormat.name: triton",
     (_LLM,): "is only for modelFormat.name: tensorrt-llm",
@@ -109,7 +109,18 @@ FORMAT_RULES = (
     _only_for((_REPOSITORY,), "models", "models", None),
     _only_for((_ONNX,), "triton", "triton", TritonOptions()),
     _only_for(_GRAPHS, "classOverrides", "class_overrides", []),
-    _only_for(_GRAPHS, "validation", "validation", Validation()),
+    _only_for((_LLM,), "validation.prompts", "validation.prompts", None),
+    Rule(
+        "openai is only for modelFormat.name: tensorrt-llm",
+        f"{_has_format(_LLM)} || !has(self.protocol) || self.protocol != 'openai'",
+        lambda spec: spec.is_llm or not spec.speaks_openai,
+        field="protocol",
+    ),
+    *(
+        _only_for(_GRAPHS, f"validation.{field.alias}", f"validation.{name}", field.default)
+        for name, field in Validation.model_fields.items()
+        if name != "prompts"
+    ),
     *(
         _only_for(_GRAPHS, f"build.{field.alias}", f"build.{name}", field.default)
         for name, field in EngineOptions.model_fields.items()

@@ -7,6 +7,8 @@ from pydantic import Field
 from enginefleet.api.schema import Rule, Schema
 
 Dtype = Literal["float16", "bfloat16", "float32"]
+Backend = Literal["tensorrt", "pytorch"]
+Protocol = Literal["triton", "openai"]
 _MOST_TOKENS = 1 << 24
 
 
@@ -20,6 +22,9 @@ def _within_a_step(name: str, field: str, why: str) -> Rule:
 
 
 class LlmOptions(Schema):
+    backend: Backend | None = None
+    """`tensorrt` compiles engines, and `pytorch` loads the checkpoint itself. By default, engines where the runtime
+    can build them for this checkpoint."""
     max_batch_size: int | None = Field(None, ge=1, le=65536)
     """Requests that generate at once. 8 by default."""
     max_input_len: int | None = Field(None, ge=1, le=_MOST_TOKENS)
@@ -70,3 +75,22 @@ class Checkpoint(Schema):
     """For each image. 0 for a text model."""
     image_size: int = 0
     """The height and width, in pixels, that the vision encoder takes."""
+    architecture: str | None = None
+    """The first of its `architectures`, such as `LlamaForCausalLM`."""
+    has_own_code: bool | None = None
+    """Whether an `auto_map` offers code of its own, which is never fetched."""
+    quantization: str | None = None
+    """Such as `FP8` or `NVFP4`."""
+    weight_bytes: int | None = None
+    """The size of quantised weights."""
+    attention_window: int | None = None
+    """The most tokens that each layer attends to, where that is fewer than the context."""
+    not_for_engines: str | None = None
+    """A setting that an engine would lose."""
+
+
+class PromptCheck(Schema):
+    prompt: str = Field(min_length=1, max_length=4096)
+    """With `protocol: openai` and a chat template, a user's message. Otherwise, text to continue."""
+    contains: str = Field(min_length=1, max_length=256)
+    """What the first 64 tokens of the greedy answer must contain, in any case of letters."""

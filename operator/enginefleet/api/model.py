@@ -7,6 +7,7 @@ from pydantic import Field
 from enginefleet.api.accelerators import AcceleratorSelector
 from enginefleet.api.build import Build, TritonOptions, Validation
 from enginefleet.api.format_rules import FORMAT_RULES
+from enginefleet.api.llm import Protocol
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
 from enginefleet.api.overrides import ClassOverrides
@@ -66,6 +67,8 @@ class Source(Schema):
 class ModelSpec(PodSettings, Source):
     model_format: ModelFormat = ModelFormat()
     """The model's format."""
+    protocol: Protocol | None = None
+    """What clients speak: Triton's own, by default, or for a language model OpenAI's API."""
     runtime: str = "default"
     """One of the chart's `runtimes`: a Triton image and its TensorRT."""
     fallback_runtimes: list[Annotated[str, Field(max_length=63)]] | None = Field(None, max_length=4)
@@ -118,6 +121,10 @@ class ModelSpec(PodSettings, Source):
     def is_repository(self) -> bool:
         return self.model_format.name == "triton"
 
+    @property
+    def speaks_openai(self) -> bool:
+        return self.protocol == "openai"
+
     def check_size(self) -> None:
         check_size("build, validation and acceleratorSelector", self.build, self.validation, self.accelerator_selector)
         check_size("classOverrides", *self.class_overrides)
@@ -159,7 +166,8 @@ class InferenceModel(Resource):
         samples = [spec.validation.samples_uri] if spec.validation.samples_uri else []
         digest = [["digest", spec.digest.lower()]] if spec.digest else []
         sha256 = (spec.sha256 or "").lower()
-        return fingerprint([spec.model_format.name, spec.storage_uri, sha256, refetch, *samples, *digest])
+        chat = ["chat template"] if spec.speaks_openai else []  # which a source that 0.1.0 pinned may lack
+        return fingerprint([spec.model_format.name, spec.storage_uri, sha256, refetch, *samples, *digest, *chat])
 
     @property
     def transfer_token(self) -> str:

@@ -320,7 +320,8 @@ class ModelStatus(Schema):
     state: ModelState | None = None
     """One word for a glance. `Degraded` means that pods serve while something has failed."""
     url: str | None = None
-    """Triton's HTTP endpoint for this model. gRPC is on port 8001 of the same host."""
+    """Triton's HTTP endpoint for this model; gRPC is on port 8001 of the same host. With `protocol: openai`, the
+    base URL for clients."""
     observed_generation: int = 0
     """The generation that this status describes."""
     replicas: int = 0

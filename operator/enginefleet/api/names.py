@@ -17,6 +17,7 @@ ROLE_LABEL = f"{GROUP}/role"
 MODEL_LABEL = f"{GROUP}/model"
 REVISION_LABEL = f"{GROUP}/revision"
 RUNTIME_LABEL = f"{GROUP}/runtime"
+PROTOCOL_LABEL = f"{GROUP}/protocol"  # on a pod that speaks another than Triton's
 RELEASE_LABEL = f"{GROUP}/release"
 GPU_CLASS_LABEL = f"{GROUP}/gpu-class"  # on a running Triton pod, whose class is known only at launch
 NAMESPACE_LABEL = f"{GROUP}/namespace"  # the model's, on what is made for it in the operator's namespace

@@ -6,10 +6,11 @@ from typing import Annotated, Self
 from pydantic import Field
 
 from enginefleet.api.build import ShapeRange
+from enginefleet.api.llm import Protocol
 from enginefleet.api.schema import Schema
 
 DYNAMIC = -1
-LONGEST_REASON = 400
+LONGEST_REASON, LONGEST_ANSWER = 400, 60
 _MOST_TENSORS = 4096  # more than fit an interface's limit in bytes
 
 
@@ -70,6 +71,10 @@ class MemberInterface(Signature):
 class Interface(Signature):
     """What clients send and get."""
 
+    protocol: Protocol | None = None
+    """`openai` where clients speak that API, and so send no tensors."""
+    chat: bool | None = None
+    """With `openai`: whether the checkpoint has a chat template, without which only `/v1/completions` answers."""
     entry: str | None = None
     """For a repository, the model that `url` and the fields above describe."""
     models: list[MemberInterface] | None = None
@@ -105,6 +110,8 @@ class Measurements(Schema):
     For a language model, of one short prompt and an answer of up to 128 tokens."""
     throughput_per_second: float | None = None
     """Batch items a second in the same run, from one client. For a language model, requests a second at full batch."""
+    greedy_answer: str | None = Field(None, max_length=LONGEST_ANSWER)
+    """For a language model, how it goes on counting. The classes' answers are compared."""
     speed: Speed | None = None
     """The figure by which the router weights the class."""
     memory_mib: int | None = Field(None, alias="memoryMiB")

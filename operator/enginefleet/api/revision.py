@@ -5,7 +5,7 @@ Changing either hash rebuilds every engine or restarts every pod in every cluste
 
 from enginefleet.api.accelerators import GpuFilter
 from enginefleet.api.build import EngineOptions, TritonOptions, Validation
-from enginefleet.api.llm import Checkpoint
+from enginefleet.api.llm import Checkpoint, Protocol
 from enginefleet.api.names import fingerprint, short_name
 from enginefleet.api.overrides import ClassOverride, ClassOverrides
 from enginefleet.api.repository import ONNX_RUNTIME, Member, MemberOptions, MembersOptions
@@ -15,8 +15,8 @@ from enginefleet.api.schema import Json, Metadata, Schema
 _HASH_VERSION = 1
 
 _CONVERSION_2, _REBUILD, _SAMPLE_FILES = "Conversion2", "Rebuild", "SampleFiles"
-_CLASS_OVERRIDES, _REPOSITORIES = "ClassOverrides", "Repositories"
-FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES, _CLASS_OVERRIDES, _REPOSITORIES)
+_CLASS_OVERRIDES, _REPOSITORIES, _LANGUAGE_MODELS_2 = "ClassOverrides", "Repositories", "LanguageModels2"
+FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES, _CLASS_OVERRIDES, _REPOSITORIES, _LANGUAGE_MODELS_2)
 """All that a revision may need of an agent. An older agent would drop the fields, and compute another key."""
 
 
@@ -30,9 +30,11 @@ class Revision(Schema):
     source_digest: str
     """The digest of the model's files."""
     model_digest: str | None = None
-    """Set where the source includes validation samples, which shape no engine: its digest without those."""
+    """Set where the source has validation samples or a chat template, which shape no engine: its digest without."""
     format: str = "onnx"
     """The spec's `modelFormat.name`."""
+    protocol: Protocol = "triton"
+    """The spec's `protocol`."""
     conversion: int = 1
     """The version of the steps before the compiler. A model keeps its own until it is built again."""
     rebuild: str = ""
@@ -64,6 +66,8 @@ class Revision(Schema):
     def features(self) -> set[str]:
         needs = {_CONVERSION_2: self.conversion > 1, _REBUILD: self.rebuild, _SAMPLE_FILES: self.validation.samples_uri}
         needs |= {_CLASS_OVERRIDES: bool(self.overrides), _REPOSITORIES: bool(self.members)}
+        is_read_anew = self.checkpoint and self.checkpoint.architecture
+        needs[_LANGUAGE_MODELS_2] = bool(is_read_anew or self.engine.llm.backend or self.validation.prompts)
         return {feature for feature, is_needed in needs.items() if is_needed}
 
     def override_for(self, gpu_class: str) -> ClassOverride | None:

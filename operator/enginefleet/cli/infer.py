@@ -1,5 +1,6 @@
 """`enginefleet infer`: one request through a port-forward, and how to send it from a program."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -19,6 +20,13 @@ from enginefleet.kube.client import Kube
 )
 @click.option("--model", "member", help="For a repository, the model to call. By default, the one at `status.url`.")
 @click.option(
+    "--message",
+    "-m",
+    "messages",
+    multiple=True,
+    help="What to say in a chat, once for each turn. By default, what you type.",
+)
+@click.option(
     "--timeout",
     type=click.IntRange(1, 86400),
     default=600,
@@ -28,9 +36,19 @@ from enginefleet.kube.client import Kube
 @output_option
 @with_cluster
 def infer(
-    kube: Kube, namespace: str, name: str, input_file: Path | None, member: str | None, timeout: int, as_json: bool
+    kube: Kube,
+    namespace: str,
+    name: str,
+    input_file: Path | None,
+    member: str | None,
+    messages: Sequence[str],
+    timeout: int,
+    as_json: bool,
 ) -> None:
-    """Send a model one request, and print a curl and a Python call that do the same."""
-    from enginefleet.cli.call.exchange import exchange
+    """Send a model one request, and print a curl and a Python call that do the same.
 
-    exchange(kube, namespace, name, input_file, timeout, as_json, member)
+    With a model that speaks OpenAI's API, this holds a chat.
+    """
+    from enginefleet.cli.call.exchange import Question, exchange
+
+    exchange(kube, namespace, name, Question(input_file, member, messages), timeout, as_json)

@@ -107,7 +107,7 @@ class Reason(StrEnum):
         "build.precision: fp16, add the node that goes wrong first, or its operator type, to build.keepFp32; or set "
         "build.precision: fp32. If random inputs do not suit the model, give real ones in validation.samplesUri; if "
         "the error is acceptable, raise validation.maxRelativeError. For a language model, try another "
-        "build.llm.dtype.",
+        "build.llm.dtype or build.llm.backend, and check what validation.prompts expects.",
     )
 
     # The model
@@ -180,8 +180,9 @@ class Reason(StrEnum):
     UNSUPPORTED_MODEL = (
         "UnsupportedModel",
         _PERMANENT,
-        "This runtime cannot serve this kind of checkpoint. Use an unquantised text generator with safetensors "
-        "weights and no code of its own, or name a runtime that supports its type; docs/llm.md lists them.",
+        "This runtime cannot serve this kind of checkpoint. Use a text generator with safetensors weights, or "
+        "name a runtime or a build.llm.backend that supports its architecture and its quantisation; docs/llm.md "
+        "lists them.",
     )
     MODEL_TOO_LARGE = (
         "ModelTooLarge",
@@ -423,8 +424,8 @@ class Reason(StrEnum):
     DTYPE_NOT_ON_GPU = (
         "DtypeNotOnGPU",
         _PERMANENT,
-        "This GPU cannot compute in the model's dtype. Set build.llm.dtype: float16, or leave the GPU out with "
-        "acceleratorSelector.minComputeCapability.",
+        "This GPU cannot compute in the model's dtype or quantisation. Set build.llm.dtype: float16, use a checkpoint "
+        "that is quantised for it, or leave the GPU out with acceleratorSelector.minComputeCapability.",
     )
     ILLEGAL_MEMORY_ACCESS = (
         "IllegalMemoryAccess",

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from enginefleet.api.llm import Protocol
 from enginefleet.api.schema import Schema
 
 
@@ -21,6 +22,8 @@ InnerPath = Annotated[str, AfterValidator(_staying_inside)]
 class Launch(Schema):
     """How Triton must be started, beyond what every model needs. `serving/command.py` reads this."""
 
+    protocol: Protocol = "triton"
+    """With `openai`, the program is `trtllm-serve`."""
     ranks: int = 1
     """MPI processes."""
     sharded_model: str = ""

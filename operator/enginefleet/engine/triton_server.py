@@ -1,6 +1,7 @@
-"""A Triton on loopback over a candidate repository, started as a pod would start it."""
+"""A server on loopback over a candidate repository, started as a pod would start it."""
 
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -14,17 +15,18 @@ from tritonclient import grpc
 from tritonclient.utils import InferenceServerException
 
 from enginefleet.api.network import Interface
+from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.repository import Repository
 from enginefleet.engine.samples import Arrays
 from enginefleet.engine.task import Task
 from enginefleet.engine.timing import Work
-from enginefleet.serving.command import REPOSITORY_DIRECTORY, triton_command
+from enginefleet.serving.command import REPOSITORY_DIRECTORY, openai_command, triton_command
 
 _PYTHON_REGIONS = "/dev/shm/triton_python_backend_shm_region"
 
 
 class TritonError(Exception):
-    """Triton refused the model or a request. The cause is in its log."""
+    """The server refused the model or a request. The cause is in its log."""
 
 
 class ServedModel:
@@ -59,23 +61,30 @@ class ServedModel:
 
 @contextmanager
 def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.InferenceServerClient]:
+    with running(repository, task, directory) as port, grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
+        yield client
+
+
+@contextmanager
+def running(repository: Repository, task: Task, directory: Path) -> Iterator[int]:
+    """Gives the server's only port, once it answers there."""
     assert task.engine is not None
     repository.write(directory / REPOSITORY_DIRECTORY, task.engine, task.source, Path.symlink_to)
-    port = _free_port()
-    private = [
-        "--allow-http=false",
-        "--allow-metrics=false",
-        "--grpc-address=127.0.0.1",
-        f"--grpc-port={port}",
-        *(["--log-verbose=1"] if task.verbose else []),
-    ]
-    plugins = [plugin.path for plugin in task.revision.runtime.plugins]
-    command = triton_command(repository.launch.to_json(), plugins, private)
-    with subprocess.Popen(command, cwd=directory, env=os.environ | repository.launch.environment) as server:
+    port, launch = _free_port(), repository.launch
+    if launch.protocol == "openai":
+        command = openai_command(
+            launch.to_json(), "127.0.0.1", [f"--port={port}", *["--log_level=verbose"] * task.verbose]
+        )
+    else:
+        private = ["--allow-http=false", "--allow-metrics=false", "--grpc-address=127.0.0.1", f"--grpc-port={port}"]
+        plugins = [plugin.path for plugin in task.revision.runtime.plugins]
+        command = triton_command(launch.to_json(), plugins, [*private, *["--log-verbose=1"] * task.verbose])
+    if not shutil.which(command[0]):
+        raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {command[0]} on its PATH")
+    with subprocess.Popen(command, cwd=directory, env=os.environ | launch.environment) as server:
         try:
-            _wait_for_port(server, port)
-            with grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
-                yield client
+            _wait_for_port(server, port, "trtllm-serve" if launch.protocol == "openai" else "Triton")
+            yield port
         finally:
             _kill(server.pid)  # an orderly exit takes seconds
 
@@ -104,10 +113,10 @@ def _free_port() -> int:
         return port
 
 
-def _wait_for_port(server: subprocess.Popen[bytes], port: int) -> None:
-    """Triton listens only once the model has loaded. The agent's time limit ends a wait that does not."""
+def _wait_for_port(server: subprocess.Popen[bytes], port: int, name: str) -> None:
+    """Either listens only once the model has loaded. The agent's time limit ends a wait that does not."""
     while server.poll() is None:
         with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
             return
         time.sleep(0.05)
-    raise TritonError(f"Triton exited with status {server.returncode} while loading the model")
+    raise TritonError(f"{name} exited with status {server.returncode} while loading the model")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from enginefleet.api.fetch import Description
+from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import Interface, Measurements
@@ -35,6 +35,8 @@ class Format(Protocol):
     build_step: str
     verify_step: str
     """Modules that the agent runs as unprivileged children, on an `engine.task.Task`."""
+    late_files: tuple[str, ...]
+    """Files that shape no engine, and that a source which an earlier release pinned does not include."""
     local_checks: tuple[str, ...]
     """Functions, as `module:name`, that `enginefleet validate` calls with a spec and the user's copy of its model.
     They refuse what an agent would before it needs a GPU, and return a sentence for each check that they left out."""
@@ -42,7 +44,7 @@ class Format(Protocol):
     def entry_uri(self, storage_uri: str) -> str:
         """The file that is fetched first, and that names the others."""
 
-    def collect(self, downloads: Downloads, sha256: str | None) -> None:
+    def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
         """In the source pod."""
 
     def describe_fetched(self, directory: Path) -> Description:
@@ -57,7 +59,7 @@ class Format(Protocol):
     def check_spec(self, spec: ModelSpec, description: Description) -> None:
         """Before any GPU is used."""
 
-    def why_not_runtime(self, runtime: Runtime, description: Description) -> str | None: ...
+    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: Description) -> str | None: ...
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         """What rules out a GPU that is otherwise healthy."""

@@ -1,10 +1,10 @@
-"""A Hugging Face checkpoint, served by TensorRT-LLM: as engines up to 1.2, through its LLM API after."""
+"""A Hugging Face checkpoint, served by TensorRT-LLM: as engines, or by its PyTorch backend."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from enginefleet.api.fetch import Description
+from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import Interface, Measurements
@@ -12,19 +12,22 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm import checkpoint, limits
+from enginefleet.engine.llm import checkpoint, files
+from enginefleet.engine.llm.backend import check_intent, choose_backend
+from enginefleet.engine.llm.fit import bytes_per_gpu, objection
 from enginefleet.engine.profiles import FieldFailure
 from enginefleet.formats.base import Downloads
-from enginefleet.transfer.tree import tree_digest
+from enginefleet.transfer.tree import file_digests, joint_digest
 
 _CONFIG_FILE, _LARGEST_CONFIG_BYTES = "config.json", 16 << 20
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 class TensorrtLlm:
-    conversion = 1
+    conversion = 2
     build_step = "enginefleet.engine.llm.build"
     verify_step = "enginefleet.engine.llm.verify"
+    late_files: tuple[str, ...] = files.CHAT_TEMPLATES
     local_checks: tuple[str, ...] = ()
 
     def entry_uri(self, storage_uri: str) -> str:
@@ -32,11 +35,16 @@ class TensorrtLlm:
         path, mark, query = storage_uri.partition("?") if storage_uri.startswith("http") else (storage_uri, "", "")
         return f"{path.removesuffix(f'/{_CONFIG_FILE}').rstrip('/')}/{_CONFIG_FILE}{mark}{query}"
 
-    def collect(self, downloads: Downloads, sha256: str | None) -> None:
+    def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
         config = downloads.entry(_CONFIG_FILE, _LARGEST_CONFIG_BYTES, "the limit of 16 MiB for a configuration")
-        checkpoint.collect(lambda name: config if name == _CONFIG_FILE else downloads.beside(name), downloads.several)
-        if sha256 and (found := tree_digest(config.parent)) != sha256.lower():
-            raise Failure(Reason.CHECKSUM_MISMATCH, f"the checkpoint has the digest {found}, not {sha256.lower()}")
+        checkpoint.collect(
+            lambda name: config if name == _CONFIG_FILE else downloads.beside(name), downloads.several, intent
+        )
+        if sha256:
+            digests = file_digests(config.parent)
+            earlier = {name: digest for name, digest in digests.items() if name not in self.late_files}
+            if sha256.lower() not in (found := joint_digest(digests), joint_digest(earlier)):
+                raise Failure(Reason.CHECKSUM_MISMATCH, f"the checkpoint has the digest {found}, not {sha256.lower()}")
 
     def describe_fetched(self, directory: Path) -> Description:
         return Description(checkpoint=checkpoint.describe(directory))
@@ -55,27 +63,29 @@ class TensorrtLlm:
     def check_spec(self, spec: ModelSpec, description: Description) -> None:
         assert description.checkpoint is not None
         try:
-            limits.resolve_limits(description.checkpoint, spec.build.llm)
+            check_intent(description.checkpoint, Intent(options=spec.build.llm, protocol=spec.protocol or "triton"))
         except Failure as failure:
             raise FieldFailure(failure.reason, "spec.build.llm", failure.message) from failure
 
-    def why_not_runtime(self, runtime: Runtime, description: Description) -> str | None:
+    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: Description) -> str | None:
         if not runtime.tensorrt_llm_version:
             return "it has no tensorrtLlmVersion"
         if description.checkpoint:
-            limits.check_runtime_support(description.checkpoint, runtime)
+            choose_backend(description.checkpoint, spec.build.llm, runtime)
         return None
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         # `enginefleet explain` asks before the checkpoint has been read.
-        return limits.objection(revision.checkpoint, revision.engine.llm, gpu) if revision.checkpoint else None
+        return (
+            objection(revision.checkpoint, revision.engine.llm, revision.runtime, gpu) if revision.checkpoint else None
+        )
 
     def rough_speed(self, measured: Measurements) -> float | None:
         return measured.throughput_per_second
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         assert revision.checkpoint is not None
-        return limits.bytes_per_gpu(revision.checkpoint, revision.engine.llm)
+        return bytes_per_gpu(revision.checkpoint, revision.engine.llm)
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         # Where a model takes several images, the text must say where each goes.
@@ -83,4 +93,9 @@ class TensorrtLlm:
         return {"text_input": ["<image>\n" * takes_several + "Once upon a time"], "max_tokens": [16]}
 
     def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
-        return []
+        if revision.conversion >= self.conversion:
+            return []
+        return [
+            "If transformers 5 saved this checkpoint, its config.json has rope_parameters, and an engine that release"
+            " 0.1.0 built from it has the wrong rope base. A rebuild mends that."
+        ]

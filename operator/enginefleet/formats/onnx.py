@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from enginefleet.api.fetch import Description
+from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import DYNAMIC, Interface, Measurements, Tensor
@@ -26,12 +26,13 @@ class Onnx:
     conversion = 2
     build_step = "enginefleet.engine.build"
     verify_step = "enginefleet.engine.verify"
+    late_files: tuple[str, ...] = ()
     local_checks: tuple[str, ...] = ("enginefleet.engine.local_check:check_graph",)
 
     def entry_uri(self, storage_uri: str) -> str:
         return storage_uri
 
-    def collect(self, downloads: Downloads, sha256: str | None) -> None:
+    def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
         from enginefleet.engine.graph import LARGEST_GRAPH_BYTES, external_files, read_graph
 
         model = downloads.entry(MODEL_FILE, LARGEST_GRAPH_BYTES, "the ONNX format's limit of 2 GiB")
@@ -88,7 +89,7 @@ class Onnx:
         masks = {tensor.name: [1.0] for tensor in interface.inputs if "mask" in tensor.name.lower()}
         return masks | {name: tensor.data for sample in spec.validation.samples[:1] for name, tensor in sample.items()}
 
-    def why_not_runtime(self, runtime: Runtime, description: Description) -> str | None:
+    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: Description) -> str | None:
         return "it is for TensorRT-LLM, and has no backend for plans" if runtime.tensorrt_llm_version else None
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from enginefleet.api.fetch import TERMINATION_MESSAGE_BYTES, Description
+from enginefleet.api.fetch import TERMINATION_MESSAGE_BYTES, Description, Intent
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import Interface
 from enginefleet.api.revision import Revision
@@ -26,7 +26,7 @@ class TritonRepository(Onnx):
     def entry_uri(self, storage_uri: str) -> str:
         return f"{storage_uri.rstrip('/')}/"
 
-    def collect(self, downloads: Downloads, sha256: str | None) -> None:
+    def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
         downloads.tree(is_wanted)
 
     def describe_fetched(self, directory: Path) -> Description:

@@ -1,9 +1,10 @@
-"""The command that starts Triton, the same for verification and for pods. It runs in the repository's parent."""
+"""The command that starts the server, the same for verification and for pods. It runs in the repository's parent."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 REPOSITORY_DIRECTORY = "repository"
+WORKER_FLAG = "--model-control-mode=explicit"
 
 
 def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints: Sequence[str]) -> list[str]:
@@ -16,10 +17,15 @@ def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints:
     if launch["ranks"] == 1:
         return leader
     # The other ranks stay inside the model's initialisation, and so never open these ports.
-    worker = [*command, "--model-control-mode=explicit", f"--load-model={launch['shardedModel']}", *endpoints]
+    worker = [*command, WORKER_FLAG, f"--load-model={launch['shardedModel']}", *endpoints]
     # Open MPI would count the node's cores as slots, and pin the ranks of every pod to the same first ones.
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1", *leader]
     return [*mpirun, ":", "-n", str(launch["ranks"] - 1), *worker]
+
+
+def openai_command(launch: Mapping[str, Any], host: str, flags: Sequence[str]) -> list[str]:
+    """One process, whatever the parallelism: it starts its own workers."""
+    return ["trtllm-serve", *launch["arguments"], f"--host={host}", *flags]
 
 
 def listen_flags(pod_ip: str) -> list[str]:

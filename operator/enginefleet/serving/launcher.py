@@ -18,8 +18,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from enginefleet.serving.command import listen_flags, triton_command
+from enginefleet.serving.command import listen_flags, openai_command, triton_command
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
+from enginefleet.serving.stopping import pass_on_signal
 from enginefleet.serving.tracebacks import python_failure
 
 ManifestJson = Mapping[str, Any]
@@ -108,8 +109,11 @@ def _check_file(path: Path, verified_with: str) -> None:
 def _run(directory: Path, manifest: ManifestJson, complaints: list[str], tail: deque[str]) -> int:
     """Pass Triton's log on, keeping its complaints: the tail that the kubelet would keep is only symptoms."""
     launch = manifest["verified"]["repository"]["launch"]
-    endpoints = [*listen_flags(os.environ.get("POD_IP", "")), *sys.argv[1:]]
-    command = triton_command(launch, [str(directory / plugin) for plugin in manifest["plugins"]], endpoints)
+    pod_ip, plugins = os.environ.get("POD_IP", ""), [str(directory / plugin) for plugin in manifest["plugins"]]
+    if launch.get("protocol") == "openai":
+        command = openai_command(launch, "::" if ":" in pod_ip else "0.0.0.0", sys.argv[1:])
+    else:
+        command = triton_command(launch, plugins, [*listen_flags(pod_ip), *sys.argv[1:]])
     environment = os.environ | launch["environment"]
     if newer := forward_compatibility(environment):
         print(f"Using the image's own libcuda, for CUDA {newer.version // 1000}", flush=True)
@@ -119,7 +123,7 @@ def _run(directory: Path, manifest: ManifestJson, complaints: list[str], tail: d
     except (FileNotFoundError, PermissionError) as error:
         raise RefusalError("RuntimeBroken", f"this image cannot start {command[0]}: {error}", "Model") from error
     for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, lambda number, _: triton.send_signal(number))
+        signal.signal(stop, lambda number, _: pass_on_signal(triton, launch["ranks"], number))
     # Not to the end of the log: a process that Triton leaves behind holds it open.
     reader = threading.Thread(target=_pass_on, args=(triton.stderr, complaints, tail), daemon=True)
     reader.start()

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sys
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -83,16 +84,19 @@ def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> Fetched:
     context = Context(request.replace(uri=model_format.entry_uri(canonical_uri(request.uri))), settings, guard, saver)
     with network_environment(settings, request.ca_bundle), guard.watching():
         downloader = Downloader(context, directory)
-        model_format.collect(downloader, request.sha256)
+        model_format.collect(downloader, request.sha256, request.intent)
         if request.samples_uri:
             fetch_samples(request.samples_uri, context, directory)
     description = model_format.describe_fetched(directory)
     digests = saver.digests(directory)
+    if request.digest == _without(digests, model_format.late_files):
+        for name in digests.keys() & model_format.late_files:
+            (directory / name).unlink()
+            del digests[name]
     digest = joint_digest(digests)
-    if request.samples_uri:
-        del digests[SAMPLES_FILE]
-        description = description.replace(model_digest=joint_digest(digests))
-    if (expected := request.expected_digest) and expected.lower() not in (digest, description.model_digest):
+    if (of_model := _without(digests, [SAMPLES_FILE, *model_format.late_files])) != digest:
+        description = description.replace(model_digest=of_model)
+    if (expected := request.expected_digest) and expected.lower() not in (digest, _without(digests, [SAMPLES_FILE])):
         raise Failure(Reason.CHECKSUM_MISMATCH, f"the files have the digest {digest}, not spec.digest, {expected}")
     if request.digest not in (None, digest):
         raise Failure(Reason.SOURCE_CHANGED, f"the source has the digest {digest}, not {request.digest}")
@@ -104,6 +108,10 @@ def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> Fetched:
         certificate=certificate,
         **dict(description),
     )
+
+
+def _without(digests: Mapping[str, str], names: Collection[str]) -> str:
+    return joint_digest({name: digest for name, digest in digests.items() if name not in names})
 
 
 def _empty(directory: Path) -> None:

@@ -116,8 +116,8 @@ class S3Source:
         sink.parts[0].seek(0)
         target = _Target(sink)
         try:
-            with TransferManager(self._client, config, executor_cls=ContextPool) as manager:  # type: ignore[arg-type]
-                manager.download(self._bucket, key, target, options, [target]).result()
+            with TransferManager(self._client, config, executor_cls=ContextPool) as manager:
+                manager.download(self._bucket, key, target, options, [target]).result()  # type: ignore[arg-type]
         except (S3DownloadFailedError, S3ValidationError) as error:
             raise sink.spoilt("changed during the download") from error
 

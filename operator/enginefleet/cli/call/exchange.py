@@ -4,8 +4,10 @@ import http.client
 import math
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.network import Interface, Signature
 from enginefleet.api.schema import Json
 from enginefleet.cli.call import protocol, snippets
+from enginefleet.cli.call.chat import Post, chat
 from enginefleet.cli.call.tensors import InputError, Value, example_request, given_request, is_float, read_inputs
 from enginefleet.cli.cluster import read_model
 from enginefleet.cli.output import echo_json
@@ -36,15 +39,14 @@ class Route:
     pod_port: int
 
 
-def exchange(
-    kube: Kube,
-    namespace: str,
-    name: str,
-    input_file: Path | None,
-    timeout: int,
-    as_json: bool,
-    member: str | None = None,
-) -> None:
+@dataclass(frozen=True)
+class Question:
+    input_file: Path | None = None
+    member: str | None = None
+    messages: Sequence[str] = ()
+
+
+def exchange(kube: Kube, namespace: str, name: str, question: Question, timeout: int, as_json: bool) -> None:
     model = read_model(kube, namespace, name)
     route, interface = _find_route(kube, model), model.status.interface
     if not (route and interface):
@@ -53,23 +55,28 @@ def exchange(
         raise click.ClickException(
             f"no pod of {name} is ready. {said}\nSee `enginefleet explain {name} -n {namespace}`"
         )
-    interface = _of_member(interface, member) if member else interface
-    called, request = interface.entry or name, _request(model, interface, input_file)
+    is_openai = interface.protocol == "openai"
+    if question.input_file if is_openai else question.messages:
+        raise click.UsageError(f"{name} takes {'--message, not --input' if is_openai else '--input, not --message'}")
+    interface = _of_member(interface, question.member) if question.member else interface
+    request = [] if is_openai else _request(model, interface, question.input_file)
     if not model.status.available_replicas:
         click.echo(f"No Triton pod is ready, so the answer waits for one to start, {timeout} s at most.", err=True)
-    began = time.monotonic()
-    answer = _send(kube, model, called, route, request, timeout)
-    seconds = time.monotonic() - began
-
-    address = f"localhost:{route.service_port}"
-    service = f"service/{model.short_name}"
-    report = {
+    post, service = partial(_post, kube, model, route, timeout), f"service/{model.short_name}"
+    report: Json = {
         "namespace": namespace,
         "model": name,
         "pod": route.pod,
         "url": model.status.url,
-        "seconds": round(seconds, 4),
         "portForward": shlex.join(["kubectl", "port-forward", "-n", namespace, service, str(route.service_port)]),
+    }
+    if is_openai:
+        chat(model, post, question.messages, report, route.service_port, as_json)
+        return
+    began, called, address = time.monotonic(), interface.entry or name, f"localhost:{route.service_port}"
+    answer = _send(post, called, request, route.pod)
+    report |= {
+        "seconds": round(time.monotonic() - began, 4),
         "curl": snippets.curl_call(address, called, request, interface.outputs),
         "python": snippets.python_call(address, called, request, interface.outputs, timeout),
     }
@@ -118,28 +125,35 @@ def _request(model: InferenceModel, interface: Interface, input_file: Path | Non
         raise click.ClickException(f"{input_file}: {error}" if input_file else str(error)) from error
 
 
-def _send(
-    kube: Kube, model: InferenceModel, called: str, route: Route, request: Sequence[Value], timeout: int
-) -> list[Value]:
+@contextmanager
+def _post(
+    kube: Kube, model: InferenceModel, route: Route, timeout: int, path: str, body: bytes, headers: dict[str, str]
+) -> Iterator[http.client.HTTPResponse]:
     try:
         with kube.port_forward(model.namespace, route.pod, route.pod_port) as tunnel:
             tunnel.settimeout(timeout)
             connection = http.client.HTTPConnection(model.short_name, route.service_port)
             connection.sock = tunnel
-            connection.request("POST", protocol.infer_path(called), *protocol.encode(request))
+            connection.request("POST", path, body, headers)
             with connection.getresponse() as response:
-                body = response.read()
+                if response.status != HTTPStatus.OK:
+                    said = protocol.refusal(response.read())
+                    raise click.ClickException(f"pod {route.pod} answered {response.status}: {said}")
+                yield response
     except TimeoutError as error:
         hint = f"Raise --timeout, or see `enginefleet explain {model.name} -n {model.namespace}`"
         raise click.ClickException(f"pod {route.pod} did not answer in {timeout} s. {hint}") from error
     except (OSError, http.client.HTTPException) as error:
         raise click.ClickException(f"the connection to pod {route.pod} broke off: {error}") from error
-    if response.status != HTTPStatus.OK:
-        raise click.ClickException(f"pod {route.pod} answered {response.status}: {protocol.refusal(body)}")
+
+
+def _send(post: Post, called: str, request: Sequence[Value], pod: str) -> list[Value]:
+    with post(protocol.infer_path(called), *protocol.encode(request)) as response:
+        body = response.read()
     try:
         return protocol.decode(body, response.getheader(protocol.HEADER_LENGTH))
     except (ValueError, KeyError, TypeError) as error:
-        raise click.ClickException(f"the answer of pod {route.pod} is not Triton's: {body[:80]!r}") from error
+        raise click.ClickException(f"the answer of pod {pod} is not Triton's: {body[:80]!r}") from error
 
 
 def _data(value: Value) -> list[object]:

@@ -45,10 +45,11 @@ def decode(body: bytes, header_length: str | None) -> list[Value]:
 
 
 def refusal(body: bytes) -> str:
-    """Triton's own words, or those of a router in front of it."""
+    """The server's own words, or those of a router in front of it."""
     try:
-        return str(json.loads(body)["error"])
-    except (ValueError, KeyError, TypeError):
+        said = json.loads(body)
+        return str(said.get("error") or said["message"])
+    except (ValueError, KeyError, AttributeError):
         return " ".join(body[:300].decode(errors="replace").split())
 
 

@@ -37,6 +37,11 @@ def as_problem(change: InterfaceChange) -> Problem:
 
 def losses(before: Interface, after: Interface, name: str = "") -> Iterator[str]:
     """`name` is that of a model that is no repository."""
+    if before.protocol != after.protocol:
+        yield f"the protocol is now {after.protocol or 'triton'}, not {before.protocol or 'triton'}"
+        return
+    if before.chat and not after.chat:
+        yield "the chat template is gone"
     if not (before.models or after.models):
         yield from _lost_tensors(before, after)
         return

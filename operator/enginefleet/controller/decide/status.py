@@ -14,10 +14,11 @@ from enginefleet.api.model_status import (
     Notice,
     PinnedSource,
 )
+from enginefleet.api.network import Interface
 from enginefleet.api.pinning import UNPINNED_FILES, unpinned_files
 from enginefleet.controller.decide import waiting
 from enginefleet.controller.decide.canary import canary_status
-from enginefleet.controller.decide.classes import SKIPPED, class_statuses, unknown_preferences
+from enginefleet.controller.decide.classes import SKIPPED, class_statuses, differing_answers, unknown_preferences
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.situation import Situation, failures_in, wait_in
 from enginefleet.controller.decide.verdict import NEEDS_A_PERSON, Verdict, judge
@@ -45,10 +46,9 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         history.deployed if verdict.ready and history.canary_percent is None else history.outgoing or history.last_good
     )
     interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
-    called = (interface and interface.entry) or model.name
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
-        url=f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}/v2/models/{quote(called, safe='')}",
+        url=_url(model, interface),
         observed_generation=model.metadata.generation,
         replicas=len(workload.live),
         available_replicas=len(workload.available),
@@ -59,7 +59,7 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         canary=canary_status(history, workload),
         conditions=_conditions(model, verdict, workload.agenda.now),
         last_failure_info=_stamped(failures, model.status.last_failure_info, workload.agenda.now),
-        warnings=_warnings(situation.snapshot, situation.source.current),
+        warnings=_warnings(situation.snapshot, situation.source.current, classes),
         waiting=named,
         fetch_progress=situation.source.progress,
         placeholders=situation.placeholders.count,
@@ -71,6 +71,13 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         history=history.replace(failed_fetch=situation.source.stalled, misplaced=situation.placeholders.misplaced),
     )
     return status, failures
+
+
+def _url(model: InferenceModel, interface: Interface | None) -> str:
+    host = f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}"
+    if (interface or model.spec).protocol == "openai":
+        return f"{host}/v1"
+    return f"{host}/v2/models/{quote((interface and interface.entry) or model.name, safe='')}"
 
 
 def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[ClassStatus]:
@@ -86,11 +93,14 @@ def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[
     return [by_name[name] for name in sorted(by_name)]
 
 
-def _warnings(snapshot: ModelSnapshot, source: PinnedSource | None) -> list[Notice] | None:
+def _warnings(
+    snapshot: ModelSnapshot, source: PinnedSource | None, shown: Sequence[ClassStatus]
+) -> list[Notice] | None:
     spec = snapshot.model.spec
     classes = [gpu_class for runtime, gpu_class in snapshot.fleet.pools if runtime in spec.runtimes]
     messages = {
         "UnknownPreferredClass": unknown_preferences(spec.accelerator_selector.preferred_classes, classes),
+        "ClassesDisagree": differing_answers(shown),
         UNPINNED_FILES: unpinned_files(spec, source.model_digest or source.digest) if source else None,
     }
     return [Notice(reason=reason, message=message) for reason, message in messages.items() if message] or None

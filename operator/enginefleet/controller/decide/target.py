@@ -45,7 +45,7 @@ def _check(spec: ModelSpec, source: PinnedSource | None, settings: Settings) -> 
         if name not in settings.runtimes:
             known = ", ".join(sorted(settings.runtimes))
             raise Failure(Reason.RUNTIME_NOT_FOUND, f"there is no runtime {name!r}, only: {known}")
-        if why := model_format.why_not_runtime(settings.runtimes[name], source or Description()):
+        if why := model_format.why_not_runtime(settings.runtimes[name], spec, source or Description()):
             message = f"the runtime {name!r} cannot serve this {spec.model_format.name} model: {why}"
             raise Failure(Reason.RUNTIME_NOT_FOUND, message)
     if source:
@@ -61,6 +61,7 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
         source_digest=source.digest,
         model_digest=source.model_digest,
         format=spec.model_format.name,
+        protocol=spec.protocol or "triton",
         checkpoint=source.checkpoint,
         members=source.members,
         models=spec.models or None,

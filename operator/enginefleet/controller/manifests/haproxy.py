@@ -8,7 +8,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import fingerprint
 from enginefleet.api.router import Router
 from enginefleet.controller.manifests.routing import Group, Routing
-from enginefleet.controller.manifests.serving import PORTS
+from enginefleet.controller.manifests.serving import OPENAI_HEALTH, PORTS
 from enginefleet.controller.views.router import ADMIN_PORT
 
 DIRECTORY = "/etc/router"
@@ -100,11 +100,13 @@ def _http_frontend(model: InferenceModel, routing: Routing) -> str:
     health = f"{{ path /v2/health/live /v2/health/ready {own}/ready {own}/versions/1/ready }}"
     if model.spec.is_repository:
         health += f" || no_pod {{ path_reg '^{_MODEL_PATH}/ready$' }}"
+    elif model.spec.speaks_openai:
+        health = f"{{ path {OPENAI_HEALTH} }}"
     asleep = f"  http-request return status 200 if no_pod {health}\n" if routing.may_sleep else ""
     return f"""frontend http
 {_bind(PORTS["http"])}
-  acl use path_reg '^{_MODEL_PATH}/(infer|generate|generate_stream)$'
-  acl metadata path_reg '^(/v2|{_MODEL_PATH}(/config)?)$'
+  acl use path_reg '^{_MODEL_PATH}/(infer|generate|generate_stream)$' '^/v1/(chat/completions|completions|responses)$'
+  acl metadata path_reg '^(/v2|{_MODEL_PATH}(/config)?|/v1/models)$'
 {_admission("http", routing)}{asleep}\
   http-request return status 503 content-type application/json string '{{"error":"{_NO_POD}"}}' if no_pod
 {_choice("http", routing)}\
@@ -188,16 +190,21 @@ def _backend(
         f"{grpc if protocol == 'grpc' else ''}\n"
         for number, group in members
     )
+    # While the protocol changes, pods of the other one still serve, and answer that they do not know the path.
+    connections, path, statuses = "http-reuse always", "/v2/health/ready", "200,404"
+    if model.spec.speaks_openai:  # its server closes an idle connection after 5 s, perhaps under a request
+        connections, path, statuses = "option http-server-close", OPENAI_HEALTH, "200,400,404"
     # A request that a pod took and never answered is not sent again: it may be what killed the pod.
     return f"""backend {name}
   balance leastconn
-  http-reuse {"safe" if protocol == "grpc" else "always"}
+  {"http-reuse safe" if protocol == "grpc" else connections}
   retries 3
   retry-on conn-failure 503
   option redispatch 1
   option httpchk
   http-check connect port {PORTS["http"]} proto h1
-  http-check send meth GET uri /v2/health/ready
+  http-check send meth GET uri {path}
+  http-check expect status {statuses}
   timeout check 5s
   default-server init-addr none resolve-prefer ipv4 check inter 1s fall 2 rise 1
 {servers}"""

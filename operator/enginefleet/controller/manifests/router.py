@@ -12,7 +12,7 @@ from enginefleet.api.schema import Json
 from enginefleet.controller.manifests import haproxy
 from enginefleet.controller.manifests.common import CONTAINER_SECURITY, Desired, owned_metadata, pod_spec, selector
 from enginefleet.controller.manifests.routing import Routing
-from enginefleet.controller.manifests.serving import PORTS
+from enginefleet.controller.manifests.serving import LONGEST_STREAM_SECONDS, PORTS
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.controller.views.router import ADMIN_PORT
@@ -78,7 +78,8 @@ def _pod_template(
         "labelSelector": {"matchLabels": selector(model, Role.ROUTER)},
         "matchLabelKeys": ["pod-template-hash"],
     }
-    longest_stop = model.spec.rollout.drain_seconds + router.wake_timeout_seconds + _LAST_REQUEST_SECONDS
+    last_request = LONGEST_STREAM_SECONDS if model.spec.speaks_openai else _LAST_REQUEST_SECONDS
+    longest_stop = model.spec.rollout.drain_seconds + router.wake_timeout_seconds + last_request
     return {
         "metadata": {
             "labels": (pod.pod_labels or {}) | selector(model, Role.ROUTER),

@@ -10,7 +10,14 @@ from collections.abc import Mapping, Sequence
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release
-from enginefleet.api.names import CLASS_LABEL_PREFIX, GROUP, READY_LABEL_PREFIX, RELEASE_LABEL, REVISION_LABEL
+from enginefleet.api.names import (
+    CLASS_LABEL_PREFIX,
+    GROUP,
+    PROTOCOL_LABEL,
+    READY_LABEL_PREFIX,
+    RELEASE_LABEL,
+    REVISION_LABEL,
+)
 from enginefleet.api.pod import Affinity, EnvVar, NodeTerm, PreferredTerm, Requirement, Resources
 from enginefleet.api.schema import Json
 from enginefleet.controller.manifests.common import (
@@ -39,9 +46,10 @@ _RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
 _EMPTY_DIRS: dict[str, tuple[str, Json]] = {"shm": ("/dev/shm", {"medium": "Memory"}), "tmp": ("/tmp", {})}
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
-_ALL_READY = "/v2/health/ready"
+_ALL_READY, OPENAI_HEALTH = "/v2/health/ready", "/health"
 _TRITON_EXIT_SECONDS = 30
 _LONGEST_LOAD_SECONDS = 1800
+LONGEST_STREAM_SECONDS = 600
 
 
 def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
@@ -101,7 +109,9 @@ def gpu_claim_template(model: InferenceModel, release: Release, products: Sequen
 def pod_template(model: InferenceModel, release: Release) -> Json:
     pod, revision = release.pod, release.revision.name
     ours = selector(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id}
-    annotations = _annotations(release)
+    annotations, is_openai = _annotations(release), release.revision.protocol == "openai"
+    ours |= {PROTOCOL_LABEL: "openai"} if is_openai else {}
+    last_request = LONGEST_STREAM_SECONDS if is_openai else _TRITON_EXIT_SECONDS
     return {
         "metadata": {"labels": (pod.pod_labels or {}) | ours} | ({"annotations": annotations} if annotations else {}),
         "spec": pod_spec(
@@ -111,9 +121,9 @@ def pod_template(model: InferenceModel, release: Release) -> Json:
             affinity=_affinity(release),
             runtimeClassName=pod.runtime_class_name,
             priorityClassName=pod.priority_class_name,
-            terminationGracePeriodSeconds=release.drain_seconds + _TRITON_EXIT_SECONDS + 5,
+            terminationGracePeriodSeconds=release.drain_seconds + last_request + 5,
             resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": revision}] if release.dra else None,
-            containers=[_triton(model, release)],
+            containers=[_triton(model, release) | (_openai_server() if is_openai else {})],
             volumes=[
                 {"name": "engines", "persistentVolumeClaim": {"claimName": revision, "readOnly": True}},
                 *({"name": name, "emptyDir": _EMPTY_DIRS[name][1]} for name in _empty_dirs(release)),
@@ -174,6 +184,17 @@ def _triton(model: InferenceModel, release: Release) -> Json:
             {"name": "engines", "mountPath": _MOUNT_PATH, "readOnly": True},
             *({"name": name, "mountPath": _EMPTY_DIRS[name][0]} for name in _empty_dirs(release)),
         ],
+    }
+
+
+def _openai_server() -> Json:
+    """It has one port, and takes none of Triton's flags."""
+    return {
+        "args": [f"--port={HTTP_PORT}"],
+        "ports": [{"name": "http", "containerPort": HTTP_PORT}],
+        "startupProbe": _probe(OPENAI_HEALTH, period=1, failures=_LONGEST_LOAD_SECONDS),
+        "readinessProbe": _probe(OPENAI_HEALTH, period=2, failures=3),
+        "livenessProbe": _probe(OPENAI_HEALTH, period=10, failures=6),
     }
 
 

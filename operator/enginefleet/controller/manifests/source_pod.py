@@ -1,6 +1,6 @@
 """The pod that fetches a model as its tenant, and then offers it to the agents."""
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest
+from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, Intent
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import PinnedSource
 from enginefleet.api.names import GROUP, fingerprint
@@ -56,7 +56,15 @@ def settings_hash(model: InferenceModel, settings: Settings) -> str:
     """What a download that runs well can do without, but one that fails should be given at once."""
     spec = model.spec
     ours = [settings.image, settings.source.to_json(), settings.assigned_user_ids]
-    return fingerprint([*ours, plain(spec.source_resources), spec.pod_labels, spec.pod_annotations])
+    wanted = [intent.to_json()] if (intent := _intent(model, settings)) else []
+    return fingerprint([*ours, plain(spec.source_resources), spec.pod_labels, spec.pod_annotations, *wanted])
+
+
+def _intent(model: InferenceModel, settings: Settings) -> Intent | None:
+    if not (spec := model.spec).is_llm:
+        return None
+    runtimes = [settings.runtimes[name] for name in spec.runtimes if name in settings.runtimes]
+    return Intent(options=spec.build.llm, protocol=spec.protocol or "triton", runtimes=runtimes)
 
 
 def source_pod(model: InferenceModel, pinned: PinnedSource | None, resources: Resources, settings: Settings) -> Desired:
@@ -80,6 +88,7 @@ def source_pod(model: InferenceModel, pinned: PinnedSource | None, resources: Re
         format=spec.model_format.name,
         sha256=spec.sha256,
         expected_digest=spec.digest,
+        intent=None if pinned else _intent(model, settings),  # what serves may need the files, whatever the spec says
         samples_uri=spec.validation.samples_uri,
         digest=pinned.digest if pinned else None,
         version=pinned.version if pinned else None,

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from enginefleet.engine.child import run_task
 from enginefleet.engine.llm import files, image
+from enginefleet.engine.llm.backend import choose_backend
 from enginefleet.engine.llm.commands import CONVERTED, build_steps, checkpoint_name
-from enginefleet.engine.llm.limits import Limits, builds_engines, check_runtime_support, resolve_limits
+from enginefleet.engine.llm.limits import Limits, resolve_limits
+from enginefleet.engine.llm.older_form import placed
 from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, Built, Task, report_progress
 
 
@@ -15,13 +17,13 @@ def build(task: Task, directory: Path) -> None:
     started = time.monotonic()
     checkpoint, runtime = task.revision.checkpoint, task.revision.runtime
     assert checkpoint is not None
-    check_runtime_support(checkpoint, runtime)
+    backend = choose_backend(checkpoint, task.revision.engine.llm, runtime)
     limits = resolve_limits(checkpoint, task.revision.engine.llm)
     (engine := directory / ENGINE_DIRECTORY).mkdir()
-    if builds_engines(runtime):
+    if backend == "tensorrt":
         _compile(checkpoint.model_type, limits, task, directory)
     else:
-        print(f"TensorRT-LLM {runtime.tensorrt_llm_version} loads the checkpoint itself: there is nothing to compile.")
+        print("The PyTorch backend loads the checkpoint itself: there is nothing to compile.")
     built = Built(build_seconds=round(time.monotonic() - started, 1))
     (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
 
@@ -32,7 +34,7 @@ def _compile(model_type: str, limits: Limits, task: Task, directory: Path) -> No
         for path in step.needs:
             image.require(path, step.phase.lower())
     names = {f"{checkpoint_name(model_type)}/{name}": name for name in files.all_under(source)}
-    files.placed(source, names).write(directory, directory, source, Path.symlink_to)
+    placed(source, names).write(directory, directory, source, Path.symlink_to)
     for index, step in enumerate(steps):
         report_progress(index / len(steps), step.phase)
         image.run(step.command, directory)

@@ -28,13 +28,14 @@ class Generator:
 
     def generate(self, prompt: str, tokens: int, copies: int = 1) -> list[str]:
         """Sends all the copies before it waits for any, so that they generate side by side."""
-        values = {
-            ensemble.PROMPT: [prompt],
-            ensemble.MAX_TOKENS: [tokens],
-            ensemble.MIN_TOKENS: [tokens],
-            ensemble.ANSWER_ONLY: [True],
-        }
-        request = self._request(values | self._images())
+        return self._ask(prompt, tokens, copies, {ensemble.MIN_TOKENS: [tokens]})
+
+    def complete(self, prompt: str, tokens: int) -> str:
+        return self._ask(prompt, tokens, 1, {"top_k": [1]})[0]
+
+    def _ask(self, prompt: str, tokens: int, copies: int, settings: dict[str, Any]) -> list[str]:
+        values = {ensemble.PROMPT: [prompt], ensemble.MAX_TOKENS: [tokens], ensemble.ANSWER_ONLY: [True]}
+        request = self._request(values | settings | self._images())
         replies: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
         for _ in range(copies):
             self._client.async_infer(self._name, request, lambda result, error: replies.put((result, error)))

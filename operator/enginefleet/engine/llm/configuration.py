@@ -8,15 +8,17 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from enginefleet.api.llm import Checkpoint, Dtype
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.families import LLAVA, VILA, VILA_PROJECTOR, VILA_TOWER, language_part
+from enginefleet.engine.llm.decoder import Decoder, Size
+from enginefleet.engine.llm.families import FAMILIES, LLAVA, VILA, VILA_PROJECTOR, VILA_TOWER, language_part
 from enginefleet.engine.llm.files import CONFIG, Json
+from enginefleet.engine.llm.older_form import older_config
+from enginefleet.engine.llm.quantisation import SCHEMES, scheme_of
+from enginefleet.engine.llm.rope import ENGINE_TYPES, check_rope, kind_of
 
-_Size = Annotated[int, Field(gt=0, le=1 << 24)]
 _ModelType = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 _DTYPES: dict[str | None, Dtype] = {"float16": "float16", "bfloat16": "bfloat16", "float32": "float32", None: "float32"}
 _CLIP = "clip_vision_model"
-# LLaVA's text_config holds only what differs from Llama's defaults, which are those of the 7B model.
 _LLAMA_DEFAULTS = {
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -25,80 +27,62 @@ _LLAMA_DEFAULTS = {
     "max_position_embeddings": 2048,
     "vocab_size": 32000,
 }
+_GEMMA_DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "vocab_size": 262208,
+    "tie_word_embeddings": True,
+}
+# A text_config that transformers 4 saved holds only what differs from these.
+_DEFAULTS: dict[str, Json] = {"llama": _LLAMA_DEFAULTS, "mistral": _LLAMA_DEFAULTS, "gemma3_text": _GEMMA_DEFAULTS}
 
 
 class _Kind(BaseModel):
     model_type: _ModelType
-    architectures: list[str] | None = None
+    architectures: list[_ModelType] | None = None
     quantization_config: Json | None = None
     auto_map: Json | None = None
     text_config: Json = {}
     vision_config: Json | None = None
 
 
-class _Language(BaseModel):
-    hidden_size: _Size = Field(validation_alias=AliasChoices("hidden_size", "n_embd"))
-    layers: _Size = Field(validation_alias=AliasChoices("num_hidden_layers", "n_layer"))
-    heads: _Size = Field(validation_alias=AliasChoices("num_attention_heads", "n_head"))
-    context: _Size = Field(validation_alias=AliasChoices("max_position_embeddings", "n_positions"))
-    dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
-    vocab_size: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    intermediate_size: _Size | None = None
-    tie_word_embeddings: bool = False
+class _Tower(BaseModel):
+    hidden_size: Size = Field(768, validation_alias=AliasChoices("embed_dim", "hidden_size"))
+    num_hidden_layers: Size = Field(12, validation_alias=AliasChoices("num_hidden_layers", "depth"))
 
 
-class _Vision(BaseModel):
+class _Vision(_Tower):
     model_type: _ModelType = _CLIP
-    image_size: _Size
-    patch_size: _Size
-    hidden_size: _Size = 768
-    num_hidden_layers: _Size = 12
+    image_size: Size
+    patch_size: Size
 
 
 def check_kind(config: Json) -> str:
     """The model's type, if it is a kind of model that can be served at all."""
     kind = _parse(_Kind, config, CONFIG)
-    if kind.quantization_config:
-        method = kind.quantization_config.get("quant_method", "an unnamed method")
-        raise _unsupported(f"the checkpoint is quantised with {method}; only unquantised weights are supported")
-    if kind.auto_map:
-        raise _unsupported(f"{CONFIG} has an auto_map, which asks to run the checkpoint's own code")
-    if kind.model_type in (LLAVA, VILA):
-        return kind.model_type
-    if kind.vision_config is not None:
-        raise _unsupported(f"of vision-language models, only LLaVA and VILA are supported, not {kind.model_type}")
-    if not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in kind.architectures or []):
+    endings = ("ForCausalLM", "LMHeadModel", *(["ForConditionalGeneration"] if kind.vision_config is not None else []))
+    if kind.model_type not in (LLAVA, VILA) and not any(name.endswith(endings) for name in kind.architectures or []):
         raise _unsupported(f"the architectures {kind.architectures or []} of {CONFIG} name no text generator")
     return kind.model_type
 
 
-def read_facts(read: Callable[[str], Json]) -> Checkpoint:
-    """`read` gives a JSON file by its name. The number of parameters is an estimate."""
+def read_facts(read: Callable[[str], Json], exported: Json | None = None) -> Checkpoint:
+    """`read` gives a JSON file by its name, and `exported` is hf_quant_config.json. The sizes are estimates."""
     config = read(CONFIG)
-    model_type = check_kind(config)
-    text, name = config, CONFIG
-    vision, visual_tokens = None, 0
-    if model_type == LLAVA:
-        outer = {key: config[key] for key in ("dtype", "torch_dtype") if key in config}
-        text, name = _LLAMA_DEFAULTS | outer | config.get("text_config", {}), f"text_config in {CONFIG}"
-        vision = _parse(_Vision, config.get("vision_config") or {}, f"vision_config in {CONFIG}")
-        if vision.model_type != _CLIP:  # the builder drops the first token, which only in CLIP is not a patch
-            raise _unsupported(f"LLaVA's vision encoder must be {_CLIP}, not {vision.model_type}")
-        visual_tokens = (vision.image_size // vision.patch_size) ** 2
-    elif model_type == VILA:
-        text = read(name := language_part(VILA) + CONFIG)
-        vision = _parse(_Vision, read(VILA_TOWER + CONFIG), VILA_TOWER + CONFIG)
-        visual_tokens = _projected_side(vision, read(VILA_PROJECTOR + CONFIG)) ** 2
+    model_type, kind = check_kind(config), _parse(_Kind, config, CONFIG)
+    text, name = _language_settings(model_type, older_config(config), read)
+    check_rope(text)
+    vision, visual_tokens = _encoder(model_type, config, read)
     if vision:
         _check_vision_language(text, visual_tokens, vision)
-    language = _parse(_Language, text, name)
+    language = _parse(Decoder, text, name)
     if language.dtype not in _DTYPES:
         raise _unsupported(f"the weights are {language.dtype}; only float16, bfloat16 and float32 are supported")
-    head_size = language.head_dim or language.hidden_size // language.heads
-    kv_heads = language.num_key_value_heads or language.heads
-    tower = 12 * vision.hidden_size**2 * vision.num_hidden_layers if vision else 0
+    quantization = scheme_of(kind.quantization_config or text.get("quantization_config"), exported)
+    linear, other = language.linear_parameters, language.embedding_parameters + _tower_parameters(vision, kind)
+    kv_heads, head_size = language.cached_shape
     return Checkpoint(
         model_type=model_type,
         dtype=_DTYPES[language.dtype],
@@ -107,10 +91,52 @@ def read_facts(read: Callable[[str], Json]) -> Checkpoint:
         heads=language.heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        parameters=_estimate_parameters(language, kv_heads, head_size) + tower,
+        parameters=linear + other,
         visual_tokens=visual_tokens,
         image_size=vision.image_size if vision else 0,
+        architecture=next(iter(kind.architectures or []), None),
+        has_own_code=bool(kind.auto_map) or None,
+        quantization=quantization,
+        weight_bytes=int(linear * SCHEMES[quantization].bits / 8) + 2 * other if quantization else None,
+        attention_window=language.sliding_window if text.get("model_type") == "mistral" else None,
+        not_for_engines=_lost_in_an_engine(text) if model_type in FAMILIES else None,
     )
+
+
+def _language_settings(model_type: str, config: Json, read: Callable[[str], Json]) -> tuple[Json, str]:
+    """With the name of their place."""
+    if model_type == VILA:
+        return older_config(read(name := language_part(VILA) + CONFIG)), name
+    if model_type != LLAVA and not config.get("text_config"):
+        return config, CONFIG
+    inner = config.get("text_config", {})
+    outer = {key: config[key] for key in ("dtype", "torch_dtype") if key in config}
+    return _DEFAULTS.get(str(inner.get("model_type", "llama")), {}) | outer | inner, f"text_config in {CONFIG}"
+
+
+def _encoder(model_type: str, config: Json, read: Callable[[str], Json]) -> tuple[_Vision | None, int]:
+    """One that is built into an engine, and its tokens for each image. PyTorch's backend brings its own."""
+    if model_type == LLAVA:
+        vision = _parse(_Vision, config.get("vision_config") or {}, f"vision_config in {CONFIG}")
+        if vision.model_type != _CLIP:  # the builder drops the first token, which only in CLIP is not a patch
+            raise _unsupported(f"LLaVA's vision encoder must be {_CLIP}, not {vision.model_type}")
+        return vision, (vision.image_size // vision.patch_size) ** 2
+    if model_type == VILA:
+        vision = _parse(_Vision, read(VILA_TOWER + CONFIG), VILA_TOWER + CONFIG)
+        return vision, _projected_side(vision, read(VILA_PROJECTOR + CONFIG)) ** 2
+    return None, 0
+
+
+def _tower_parameters(vision: _Vision | None, kind: _Kind) -> int:
+    tower = vision or (kind.vision_config and _parse(_Tower, kind.vision_config, f"vision_config in {CONFIG}"))
+    return 12 * tower.hidden_size**2 * tower.num_hidden_layers if tower else 0
+
+
+def _lost_in_an_engine(text: Json) -> str | None:
+    if (scaling := kind_of(text.get("rope_scaling") or {})) not in ("default", *ENGINE_TYPES):
+        return f"the rope type {scaling}"
+    neutral = {"partial_rotary_factor": 1, "use_sliding_window": False}
+    return next((name for name, value in neutral.items() if text.get(name) not in (None, value)), None)
 
 
 def _check_vision_language(text: Json, visual_tokens: int, vision: _Vision) -> None:
@@ -129,14 +155,6 @@ def _projected_side(vision: _Vision, projector: Json) -> int:
     if kind in ("linear", "mlp2x_gelu"):
         return side
     raise _unsupported(f"the number of visual tokens is not known for the mm_projector_type {kind!r}")
-
-
-def _estimate_parameters(model: _Language, kv_heads: int, head_size: int) -> int:
-    """Of a dense model. Without an intermediate_size it is GPT-2's shape: no gate, and tied embeddings."""
-    attention = 2 * (model.heads + kv_heads) * head_size
-    feed_forward = 3 * model.intermediate_size if model.intermediate_size else 8 * model.hidden_size
-    embeddings = model.vocab_size * (1 if model.tie_word_embeddings or not model.intermediate_size else 2)
-    return model.hidden_size * (model.layers * (attention + feed_forward) + embeddings)
 
 
 def _parse(kind: type[_Parsed], fields: Json, name: str) -> _Parsed:

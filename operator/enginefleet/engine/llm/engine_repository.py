@@ -9,6 +9,7 @@ from enginefleet.engine.llm.commands import LANGUAGE_ENGINE, VISION_ENGINE
 from enginefleet.engine.llm.ensemble import render_configs
 from enginefleet.engine.llm.families import language_part
 from enginefleet.engine.llm.limits import Limits
+from enginefleet.engine.llm.older_form import placed
 from enginefleet.engine.repository import Launch, Repository
 
 _TRITON_POOL_BYTES = 64 << 20  # Triton's default
@@ -44,7 +45,7 @@ def engine_repository(
 ) -> Repository:
     part = language_part(checkpoint.model_type)
     present = [file for file in (files.CONFIG, *files.TOKENIZER_FILES) if (source / (part + file)).is_file()]
-    tokenizer = files.placed(source, {f"{stages.TOKENIZER_FILES}/{file}": part + file for file in present})
+    tokenizer = placed(source, {f"{stages.TOKENIZER_FILES}/{file}": part + file for file in present})
     engines = {LANGUAGE_ENGINE: stages.ENGINE_FILES} | ({VISION_ENGINE: stages.VISION_FILES} if limits.images else {})
     configs = render_configs(name, interface, stages.engine_stages(interface, limits))
     return Repository(

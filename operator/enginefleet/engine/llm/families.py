@@ -1,4 +1,4 @@
-"""The kinds of model that TensorRT-LLM's converters take, by the `model_type` of their configuration."""
+"""The kinds of model that TensorRT-LLM takes: its converters by `model_type`, its PyTorch backend by architecture."""
 
 from dataclasses import dataclass
 
@@ -25,6 +25,18 @@ FAMILIES = {
     LLAVA: Family("llama", encoder="llava", in_llm_api=False),
     VILA: Family("llama", encoder="vila", in_llm_api=False),
 }
+
+# The text generators of the PyTorch backend at 1.3.0rc3. No earlier release has others.
+_OF_TEXT = (
+    *("DeciLM", "DeepseekV3", "DeepseekV32", "Exaone4", "ExaoneMoE", "Gemma3", "Glm4Moe", "GptOss", "HCXVision"),
+    *("HunYuanDenseV1", "HunYuanMoEV1", "Llama", "MiniMaxM2", "Mistral", "MistralLarge3", "Mixtral", "Nemotron"),
+    *("NemotronH", "Phi3", "Phi4MM", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Qwen3Next", "SeedOss", "Starcoder2"),
+)
+_OF_IMAGES = (
+    *("Gemma3", "Llama4", "LlavaNext", "Mistral3", "Mllama", "Pixtral"),
+    *("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe"),
+)
+ARCHITECTURES = {f"{name}ForCausalLM" for name in _OF_TEXT} | {f"{name}ForConditionalGeneration" for name in _OF_IMAGES}
 
 VILA_TOWER, VILA_PROJECTOR = "vision_tower/", "mm_projector/"
 

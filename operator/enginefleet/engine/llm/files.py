@@ -1,30 +1,30 @@
 """The files of a Hugging Face checkpoint: their names, and whether each is what it claims to be."""
 
-import codecs
 import json
 import math
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.repository import Repository
 
 Json = dict[str, Any]
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+GENERATION_SETTINGS, VIDEO_SETTINGS = "generation_config.json", "video_preprocessor_config.json"
 # Any one of these makes a tokenizer.
-VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 TOKENIZER_FILES = (
     *(name for names in VOCABULARIES for name in names),
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
 )
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 QUANTISATION = "hf_quant_config.json"  # NVIDIA's Model Optimizer may say so here, and not in config.json
-SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json", QUANTISATION)
+SETTINGS = (GENERATION_SETTINGS, "preprocessor_config.json", "processor_config.json", QUANTISATION)
 
 _LARGEST_JSON_BYTES = 100 << 20  # also the limit of a safetensors header
 
@@ -85,19 +85,6 @@ def count_parameters(directory: Path, name: str) -> int:
     if not 0 <= parameters <= 8 * size:
         raise Failure(Reason.CORRUPT_CHECKPOINT, f"{name} has {size} bytes, but claims {parameters} parameters")
     return parameters
-
-
-def placed(source: Path, names: dict[str, str]) -> Repository:
-    """The source's files under new names. JSON loses its byte-order mark, which transformers cannot read."""
-    texts, links = {}, {}
-    for name, original in names.items():
-        with (source / original).open("rb") as file:
-            marked = original.endswith(".json") and file.read(3) == codecs.BOM_UTF8
-        if marked:
-            texts[name] = (source / original).read_text(encoding="utf-8-sig")
-        else:
-            links[name] = original
-    return Repository(texts=texts, source_files=links)
 
 
 def all_under(directory: Path) -> list[str]:

@@ -1,23 +1,16 @@
-"""Derive every limit of a language model from the few that its user gives, and say where it cannot run."""
+"""Derive every limit of a language model from the few that its user gives."""
 
 import math
 from dataclasses import dataclass
 
-from enginefleet.api.accelerators import compute_capability_of
-from enginefleet.api.gpunode import Gpu
 from enginefleet.api.llm import Checkpoint, Dtype, LlmOptions
-from enginefleet.api.problem import Problem, Scope
-from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.families import FAMILIES
 
 _DEFAULT_BATCH = 8
 _DEFAULT_TOKENS = 8192
 _ANSWER_TOKENS = 512
 _TEXT_BESIDE_IMAGES = 64  # the preprocessor's own template, and a short question
 _KV_BLOCK_TOKENS = 64  # a multiple of the block in which the cache is handed out
-_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
-_FIRST_BFLOAT16_SM = 80
 
 
 @dataclass(frozen=True)
@@ -32,6 +25,8 @@ class Limits:
     """For each request. 0 for a text model."""
     visual_tokens: int
     """For each image."""
+    attention_window: int | None = None
+    """Set where sequences may be longer than what the model attends to."""
 
     @property
     def encoder_batch(self) -> int:
@@ -56,7 +51,7 @@ class Limits:
 def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> Limits:
     _check_parallelism(checkpoint, options.tensor_parallelism)
     if options.max_images_per_request and not checkpoint.visual_tokens:
-        message = f"maxImagesPerRequest is set, but a model of type {checkpoint.model_type} takes no images"
+        message = f"maxImagesPerRequest is set, but a model of type {checkpoint.model_type} takes no image tensors"
         raise Failure(Reason.INVALID_SPEC, message)
     images = (options.max_images_per_request or 1) if checkpoint.visual_tokens else 0
     shortest = images * checkpoint.visual_tokens + _TEXT_BESIDE_IMAGES if images else 1
@@ -78,65 +73,8 @@ def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> Limits:
         tensor_parallelism=options.tensor_parallelism,
         images=images,
         visual_tokens=checkpoint.visual_tokens,
+        attention_window=window if (window := checkpoint.attention_window) and window < sequence else None,
     )
-
-
-def builds_engines(runtime: Runtime) -> bool:
-    """The agent holds this against its image: it reports a TensorRT only where there is `trtllm-build`."""
-    return runtime.tensorrt_version is not None
-
-
-def check_runtime_support(checkpoint: Checkpoint, runtime: Runtime) -> None:
-    """The LLM API knows many more types than are listed here, so it gets to try those that are not."""
-    family, name = FAMILIES.get(checkpoint.model_type), f"TensorRT-LLM {runtime.tensorrt_llm_version}"
-    if builds_engines(runtime) and not family:
-        message = f"on {name}, engines are built for {', '.join(FAMILIES)}, not for {checkpoint.model_type}"
-        raise Failure(Reason.UNSUPPORTED_MODEL, f"{message}; a runtime with 1.3 or later may load it directly")
-    if not builds_engines(runtime) and family and not family.in_llm_api:
-        message = f"{checkpoint.model_type} is served only as an engine, and {name} builds none"
-        raise Failure(Reason.UNSUPPORTED_MODEL, f"{message}; name a runtime with 1.2")
-
-
-def objection(checkpoint: Checkpoint, options: LlmOptions, gpu: Gpu) -> Problem | None:
-    limits = resolve_limits(checkpoint, options)
-    if gpu.memory_pools is False:
-        message = f"the {'vGPU' if gpu.vgpu else 'GPU'} {gpu.product} has no CUDA memory pools"
-        message += ", without which TensorRT-LLM does not load"
-        return Problem.of(Reason.MEMORY_POOLS_UNSUPPORTED, message, scope=Scope.CLASS)
-    if limits.dtype == "bfloat16" and gpu.sm < _FIRST_BFLOAT16_SM:
-        message = f"bfloat16 needs compute capability 8.0, and {gpu.product} has {compute_capability_of(gpu.sm)}"
-        return Problem.of(Reason.DTYPE_NOT_ON_GPU, message, scope=Scope.CLASS)
-    weights, per_token = _weight_bytes(checkpoint, limits), _kv_bytes_per_token(checkpoint, limits)
-    cache = per_token * limits.fewest_cached_tokens
-    if gpu.memory_mib and weights + cache > gpu.memory_mib << 20:
-        return Problem.of(
-            Reason.MODEL_DOES_NOT_FIT,
-            f"each GPU needs {_mib(weights + cache)}, and {gpu.product} has {gpu.memory_mib:,} MiB:"
-            f" weights {_mib(weights)} ({checkpoint.parameters:,} parameters x {_BYTES[limits.dtype]} bytes"
-            f" / tensorParallelism {limits.tensor_parallelism})"
-            f" + KV cache {_mib(cache)} ({limits.fewest_cached_tokens:,} tokens x {per_token:,} bytes)",
-            scope=Scope.CLASS,
-        )
-    return None
-
-
-def bytes_per_gpu(checkpoint: Checkpoint, options: LlmOptions) -> int:
-    """The weights and the smallest useful KV cache. Activations come on top, and only verification shows them."""
-    limits = resolve_limits(checkpoint, options)
-    return _weight_bytes(checkpoint, limits) + _kv_bytes_per_token(checkpoint, limits) * limits.fewest_cached_tokens
-
-
-def _weight_bytes(checkpoint: Checkpoint, limits: Limits) -> int:
-    return checkpoint.parameters * _BYTES[limits.dtype] // limits.tensor_parallelism
-
-
-def _kv_bytes_per_token(checkpoint: Checkpoint, limits: Limits) -> int:
-    heads = math.ceil(checkpoint.kv_heads / limits.tensor_parallelism)  # too few are copied to every rank
-    return 2 * checkpoint.layers * heads * checkpoint.head_size * _BYTES[limits.dtype]
-
-
-def _mib(size: int) -> str:
-    return f"{math.ceil(size / 2**20):,} MiB"
 
 
 def _dtype(checkpoint: Checkpoint, options: LlmOptions) -> Dtype:

@@ -18,6 +18,7 @@ from enginefleet.engine.llm.ensemble import (
     render_configs,
 )
 from enginefleet.engine.llm.limits import Limits
+from enginefleet.engine.llm.older_form import placed
 from enginefleet.engine.repository import Launch, Repository
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
@@ -26,7 +27,7 @@ CHECKPOINT_FILES = f"{MODEL}/1/checkpoint"
 
 
 def llmapi_repository(name: str, limits: Limits, interface: Interface, source: Path) -> Repository:
-    checkpoint = files.placed(source, {f"{CHECKPOINT_FILES}/{file}": file for file in files.all_under(source)})
+    checkpoint = placed(source, {f"{CHECKPOINT_FILES}/{file}": file for file in files.all_under(source)})
     texts = render_configs(name, interface, [_stage(interface)]) | image.model_code("llmapi/tensorrt_llm", MODEL)
     return Repository(
         texts=texts | checkpoint.texts | {f"{MODEL}/1/model.yaml": _arguments(limits)},
@@ -47,6 +48,11 @@ def _stage(interface: Interface) -> Member:
     return Member(MODEL, inputs, [Port("text_output", "BYTES", [-1], ANSWER)], {}, {"backend": "python"})
 
 
+def cache_settings(limits: Limits) -> dict[str, object]:
+    window = {"max_attention_window": [limits.attention_window]} if limits.attention_window else {}
+    return {"max_tokens": limits.most_cached_tokens, **window}
+
+
 def _arguments(limits: Limits) -> str:
     return yaml.safe_dump(
         {
@@ -58,7 +64,7 @@ def _arguments(limits: Limits) -> str:
             "max_input_len": limits.max_input_len,
             "max_seq_len": limits.max_seq_len,
             "max_num_tokens": limits.max_num_tokens,
-            "kv_cache_config": {"max_tokens": limits.most_cached_tokens},
+            "kv_cache_config": cache_settings(limits),
             "triton_config": {"max_batch_size": 0, "decoupled": False},
         }
     )

@@ -7,6 +7,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.limits import Limits
 
 _COUNTING = "Count to 500: 1, 2, 3, 4,"
+STORY = "Once upon a time, there was a"
 _FILLER, _PROBE_WORDS = " a", 8
 _ENDINGS = ("", ".", ".a")  # to reach the limit exactly where a word of filler is several tokens
 
@@ -17,10 +18,14 @@ class Prompt:
     tokens: int
 
 
+def image_marks(limits: Limits) -> str:
+    """With one image, the preprocessor puts it first. With more, the text says where each goes."""
+    return "<image>\n" * limits.images if limits.images > 1 else ""
+
+
 def choose_prompts(limits: Limits, count: Callable[[Sequence[str]], list[int]]) -> tuple[Prompt, Prompt]:
     """`count` gives the length of each text as the model will see it."""
-    # With one image, the preprocessor puts it first. With more, the text says where each goes.
-    start = "<image>\n" * limits.images if limits.images > 1 else ""
+    start = image_marks(limits)
 
     def filled(words: int) -> str:
         return f"{start}a{_FILLER * words}"

@@ -83,6 +83,8 @@ def _engine(interface: Interface, limits: Limits) -> Member:
         # For guided decoding, which is off. The backend refuses to load if they are absent.
         **dict.fromkeys(("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend"), ""),
     }
+    if limits.attention_window:
+        parameters["max_attention_window_size"] = limits.attention_window
     if limits.images:
         inputs.append(Port("prompt_embedding_table", "FP16", [-1, -1], "_prompt_table", _RAGGED))
         inputs.append(Port("prompt_vocab_size", "INT32", [1], "_prompt_table_rows", scalar))

@@ -1,0 +1,154 @@
+"""`protocol: openai`, with OpenAI's own client. `trtllm-serve` is a stand-in under the real uvicorn."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import openai
+import pytest
+import requests
+
+from e2e import checkpoints
+from e2e.cluster.shell import wait_until
+from e2e.llm.fixtures import apply_example, hub
+from e2e.simulation import gpus
+
+__all__ = ["apply_example", "hub"]
+
+NAME = "smollm-chat"
+HELLO = [{"role": "user", "content": "a, a."}]
+ROUTED = {"router": {"enabled": True, "replicas": 1}}
+
+
+@contextmanager
+def client_of(lab):
+    with lab.address(NAME, "http") as address:
+        lab.await_route(address)
+        with openai.OpenAI(base_url=f"http://{address}/v1", api_key="unused", max_retries=0, timeout=60) as client:
+            yield client
+
+
+def said(client, **fields):
+    return client.chat.completions.create(model=NAME, messages=HELLO, **{"max_tokens": 8} | fields).choices[0]
+
+
+def streams_through_a_change(lab, client, **change):
+    """Each stream lasts 10 s, so the pod that is replaced has some in flight long after its drain of 3 s."""
+    before, old_pods = lab.wait_ready(NAME).history.deployed.id, lab.pod_names(NAME)
+
+    def has_changed():
+        pods = {name.removeprefix("pod/") for name in lab.kubectl("get", "pods", "-o=name").split()}
+        return lab.model(NAME).status.history.last_good.id != before and not old_pods & pods
+
+    def stream():
+        usage = {"include_usage": True}
+        chunks = list(
+            client.chat.completions.create(
+                model=NAME, messages=HELLO, max_tokens=1000, stream=True, stream_options=usage
+            )
+        )
+        return chunks[-2].choices[0].finish_reason, chunks[-1].usage.completion_tokens
+
+    with ThreadPoolExecutor(16) as pool:
+        streams = [pool.submit(stream)]
+        lab.edit(NAME, **change)
+        while not has_changed():
+            assert len(streams) < 120
+            streams.append(pool.submit(stream))
+            time.sleep(1)
+        assert {future.result() for future in streams} == {("length", 1000)}
+
+
+def slow_l4s(count):
+    return [gpus.l4().but(pass_milliseconds=10) for _ in range(count)]
+
+
+def test_a_real_checkpoint_chats_and_streams_through_a_rollout_behind_the_router(lab, apply_example, monitor):
+    lab.hardware(one=slow_l4s(2))
+    apply_example(NAME, checkpoints.smollm(), ROUTED)
+    assert lab.wait_ready(NAME).url == f"http://{NAME}.{lab.namespace}.svc:8000/v1"
+
+    with client_of(lab) as client:
+        assert [model.id for model in client.models.list()] == [NAME]
+        chat = client.chat.completions.create(model=NAME, messages=HELLO, max_tokens=8)
+        plain = client.completions.create(model=NAME, prompt=HELLO[0]["content"], max_tokens=8)
+        assert chat.usage.prompt_tokens > plain.usage.prompt_tokens + 20  # the template's system message
+        assert (chat.model, chat.usage.completion_tokens) == (NAME, 8)
+        text = chat.choices[0].message.content
+        stopped = said(client, stop=[text[12:]])
+        assert (stopped.message.content, stopped.finish_reason) == (text[:12], "stop")
+        with pytest.raises(openai.BadRequestError):
+            client.completions.create(model=NAME, prompt="a" + " a" * 3000)
+
+        messages = json.loads(lab.cli("infer", NAME, "-m", "a, a.", "-m", "Go on.", "-o", "json"))["messages"]
+        assert [message["role"] for message in messages] == ["user", "assistant"] * 2
+        assert messages[1]["content"].startswith(text)
+
+        own = f'{{namespace="{lab.namespace}", model="{NAME}"}}'
+        for series in ("trtllm_request_success_total", "enginefleet_router_requests_total"):
+            wait_until(series, lambda name=series: monitor.query(f"{name}{own} > 0"), 30)
+        streams_through_a_change(lab, client, env=[{"name": "CHANGED", "value": "yes"}])
+
+
+@pytest.mark.long
+def test_streams_outlast_a_rollout_with_tensor_parallelism_and_no_router(lab, apply_example, tmp_path):
+    lab.hardware(one=slow_l4s(4))
+    apply_example(NAME, checkpoints.tiny_chat(tmp_path), tensorParallelism=2)
+    lab.wait_ready(NAME)
+    with client_of(lab) as client:
+        # Without the router, a connection that is kept alive stays with its pod.
+        closing = client.with_options(default_headers={"Connection": "close"})
+        streams_through_a_change(lab, closing, env=[{"name": "CHANGED", "value": "yes"}])
+
+
+@pytest.mark.long
+def test_a_canary_gets_its_share_of_chats_and_a_sleeping_model_wakes_for_one(lab, apply_example, tmp_path):
+    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    apply_example(NAME, checkpoints.tiny_chat(tmp_path / "first"), ROUTED)
+    lab.wait_ready(NAME)
+    with client_of(lab) as client:
+        first = said(client).message.content
+        other = checkpoints.tiny_chat(tmp_path / "second", rope_parameters={"rope_theta": 1e6, "rope_type": "default"})
+        apply_example(NAME, other, ROUTED | {"canaryTrafficPercent": 50, "storageUri": "hf://team/second"})
+        lab.wait(NAME, lambda status: status.state == "Canary")
+        assert 10 <= sum(said(client).message.content == first for _ in range(60)) <= 50
+
+        lab.edit(NAME, canaryTrafficPercent=100, sleepAfterSeconds=5)
+        lab.wait(NAME, lambda status: status.state == "Sleeping")
+        wait_until(
+            "the pods to go", lambda: not lab.kubectl("get", "pods", "-l=enginefleet.dev/role=server", "-o=name")
+        )
+    with client_of(lab) as client:
+        assert requests.get(str(client.base_url.join("/health")), timeout=5).ok
+        assert lab.model(NAME).status.state == "Sleeping"
+        assert said(client).message.content != first
+
+
+def test_a_quantised_mixture_goes_to_pytorch_on_the_gpus_that_can_and_is_held_to_its_answers(
+    lab, apply_example, tmp_path
+):
+    lab.hardware(one=[gpus.t4(), gpus.a100(), gpus.l4(), gpus.rtx_4090().but(inference_error=0.1)])
+    mixtral = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
+    checkpoint = checkpoints.tiny_chat(tmp_path, **mixtral, auto_map={"AutoConfig": "code.Config"})
+    (checkpoint / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    apply_example(NAME, checkpoint, {"replicas": 0})
+    status = lab.wait(NAME, lambda status: status.warnings)
+    reasons = {entry.compute_capability: entry.reason for entry in status.gpu_classes if entry.state == "Skipped"}
+    assert reasons == {"7.5": "UnsupportedSM", "8.0": "DtypeNotOnGPU"}
+    assert status.warnings[0].reason == "ClassesDisagree"
+
+    lab.hardware(one=[gpus.l4()])
+    lab.edit(NAME, replicas=1, validation={"prompts": [{"prompt": "a, a.", "contains": "Paris"}]})
+    assert "validation.prompts[0]: the answer lacks 'Paris'" in lab.wait_failure(NAME, "AccuracyLoss").message
+
+
+@pytest.mark.long
+def test_what_the_runtime_cannot_serve_is_refused_before_its_weights_are_asked_for(lab, apply_example, hub, tmp_path):
+    lab.hardware(one=[gpus.l4()])
+    hub.requests.clear()
+    apply_example(NAME, checkpoints.tiny_chat(tmp_path, model_type="olmo2", architectures=["Olmo2ForCausalLM"]))
+    assert "does not know Olmo2ForCausalLM" in lab.wait_failure(NAME, "UnsupportedModel").message
+    asked = " ".join(request.path for request in hub.requests)
+    assert "config.json" in asked
+    assert "safetensors" not in asked

@@ -1,0 +1,134 @@
+"""Whole Triton repositories, from a real registry, in the real Triton."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import requests
+
+from e2e import minilm, models, repositories
+from e2e.repositories import call, compilations
+from e2e.simulation import gpus
+
+SENTENCES = [*minilm.SENTENCES, "Crème brûlée, naïvely: 3.50 euros!"]
+TEXT = {"text": np.array([[sentence.encode()] for sentence in SENTENCES], object)}
+PORTS = 'input { name: "x" data_type: TYPE_FP32 dims: [4] } output { name: "y" data_type: TYPE_FP32 dims: [4] }'
+CALLER = """
+import triton_python_backend_utils as triton
+from offsets import OFFSET
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [self.answer(triton.get_input_tensor_by_name(request, "x")) for request in requests]
+
+    def answer(self, x):
+        reply = triton.InferenceRequest(model_name="first", requested_output_names=["y"], inputs=[x]).exec()
+        y = triton.get_output_tensor_by_name(reply, "y").as_numpy()
+        return triton.InferenceResponse([triton.Tensor("y", y + OFFSET)])
+"""
+PACKED = 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "$$TRITON_MODEL_DIRECTORY/env.tar.gz" } }'
+
+
+@pytest.fixture
+def shelf(lab):
+    with repositories.shelf(lab) as found:
+        yield found
+
+
+def test_the_example_embeds_text_on_every_class_and_an_edit_of_its_code_compiles_nothing(lab, shelf, tmp_path):
+    lab.hardware(one=[gpus.a100()], two=[gpus.l4()], three=[gpus.rtx_3090(), gpus.rtx_4090()])
+    files = repositories.example()
+    lab.apply("embedder", **repositories.EXAMPLE_SPEC | shelf.spec(files), replicas=4)
+    status = lab.wait_ready("embedder", 300)
+
+    encoded = minilm.encode(SENTENCES)
+    (states,) = onnxruntime.InferenceSession(files["minilm/1/model.onnx"]).run(None, encoded)
+    expected = minilm.embed(states, encoded["attention_mask"])
+    pods = {lab.gpu_class_of(pod): pod["status"]["podIP"] for pod in lab.pods("embedder")}
+    assert len(pods) == 4
+    for address in pods.values():
+        np.testing.assert_allclose(call(f"{address}:8001", "embedder", TEXT, "embedding"), expected, atol=0.01)
+
+    assert status.url.endswith("/v2/models/embedder")
+    backends = {model.name: model.backend for model in status.interface.models}
+    assert backends == {"embedder": "ensemble", "minilm": "tensorrt", "pooling": "python", "tokenizer": "python"}
+    assert "calls tokenizer, minilm, pooling" in lab.cli("status", "embedder")
+    assert "Model minilm: tensorrt; version 1" in lab.cli("explain", "embedder")
+    assert "[1, 384]" in lab.cli("infer", "embedder")
+    assert "last_hidden_state" in lab.cli("infer", "embedder", "--model=minilm")
+    assert status.source.digest == repositories.digest(repositories.write(tmp_path, files))
+
+    lab.edit("embedder", **shelf.spec(repositories.with_edited_code(files)), replicas=1)
+    edited = lab.wait("embedder", lambda s: s.state == "Ready" and s.serving_revision != status.serving_revision, 300)
+    assert compilations(lab, ["one", "two", "three"], edited.serving_revision) == 0
+    assert edited.interface_change.losses == ["in embedder, the output embedding is gone"]
+    (pod,) = lab.pods("embedder")
+    np.testing.assert_allclose(call(f"{pod['status']['podIP']}:8001", "embedder", TEXT, "vector"), -expected, atol=0.01)
+
+
+def test_a_repository_as_teams_save_it_changes_one_network_and_survives_broken_code(lab, shelf):
+    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    files = {
+        "README.md": "Ours.",
+        ".DS_Store": b"\0",
+        "first/config.pbtxt": '\ufeff# by Ann\r\nplatform: "onnxruntime_onnx"\r\nmax_batch_size: 16\r\n'
+        'default_model_filename: "net.onnx"\r\nversion_policy { all {} }\r\ninstance_group { count: 2 gpus: [3] }\r\n'
+        'output { name: "y" data_type: TYPE_FP32 dims: [4] label_filename: "labels.txt" }\r\n',
+        "first/labels.txt": "north\neast\nsouth\nwest\n",
+        "first/1/net.onnx": models.times(2).SerializeToString(),
+        "first/2/net.onnx": models.times(3).SerializeToString(),
+        "first/3/.gitkeep": "",
+        "second/1/model.onnx": models.times(5).SerializeToString(),
+        "kept/config.pbtxt": f'backend: "onnxruntime" max_batch_size: 4 {PORTS}',
+        "kept/1/model.onnx": models.times(7).SerializeToString(),
+        "caller/config.pbtxt": f'backend: "python" max_batch_size: 4 {PORTS} {PACKED}',
+        "caller/env.tar.gz": repositories.packed_environment("offsets", "OFFSET = 100"),
+        "caller/1/model.py": CALLER,
+    }
+    lab.apply("team", **shelf.spec(files), models={"kept": {"backend": "onnxruntime"}})
+    first = lab.wait_ready("team").serving_revision
+
+    def first_values():
+        with lab.address("team", "grpc") as address:
+            lab.await_route(address)
+            return [call(address, name, models.X, "y")[0, 0] for name in ("first", "second", "kept", "caller")]
+
+    assert first_values() == [3, 5, 7, 103]
+    with lab.address("team", "http") as address:
+        request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 9, 2, 3]}]}
+        request["outputs"] = [{"name": "y", "parameters": {"classification": 1}}]
+        answer = requests.post(f"http://{address}/v2/models/first/versions/1/infer", json.dumps(request), timeout=10)
+        assert answer.json()["outputs"][0]["data"] == ["18.000000:1:east"]
+        config = requests.get(f"http://{address}/v2/models/first/config", timeout=10).json()
+    assert (config["backend"], config["max_batch_size"], config["instance_group"][0]["count"]) == ("tensorrt", 16, 2)
+
+    files["second/1/model.onnx"] = models.times(6).SerializeToString()
+    lab.edit("team", **shelf.spec(files))
+    lab.wait("team", lambda s: s.state == "Ready" and s.serving_revision != first and s.replicas == 1)
+    built = lab.cli("logs", "team").partition("Working on model 'first'")[0]
+    assert "first/1 has not changed" in built
+    assert "first/2 has not changed" in built
+    assert "Working on model 'second'" in built
+    assert first_values() == [3, 6, 7, 103]
+
+    lab.edit("team", **shelf.spec(files | {"caller/1/model.py": f"{CALLER}\nthreshold = 1 / 0\n"}))
+    failure = lab.wait_failure("team", "PythonModelFailed")
+    assert "'caller' failed to load: ZeroDivisionError" in failure.message
+    assert "at caller/1/model.py(15): <module>" in failure.evidence
+    assert first_values() == [3, 6, 7, 103]
+
+
+@pytest.mark.long
+def test_what_is_wrong_with_a_repository_is_laid_to_its_model(lab, shelf):
+    lab.hardware(one=[gpus.l4()])
+    good = {"good/1/model.onnx": models.times(2).SerializeToString()}
+    faults = {
+        "PrebuiltEngine": {"bad/1/model.plan": b"plan"},
+        "BackendMissing": {"bad/1/model.savedmodel/saved_model.pb": b"graph"},
+        "UnsupportedOperator": {"bad/1/model.onnx": models.unknown_operator().SerializeToString()},
+    }
+    for reason, files in faults.items():
+        lab.apply("team", **shelf.spec(good | files))
+        assert lab.wait_failure("team", reason).message.startswith("model 'bad': ")

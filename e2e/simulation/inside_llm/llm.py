@@ -1,0 +1,71 @@
+"""Stands in for the LLM API, with either of its backends. An unknown argument ends in `Built`, which refuses it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .engines import LlmError, check_split, load_engine, occupy, tensor_names, usable_gpus, weight_bytes
+from .executor import Built, Executor
+from .tokenizer import AutoTokenizer
+
+_ARCHITECTURES = tuple(
+    f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Phi3")
+)
+_FIRST_SM = {"FP8": 89, "NVFP4": 100}
+
+
+def load_checkpoint(
+    model: str,
+    kv_cache_config: dict[str, Any],
+    backend: str = "pytorch",
+    dtype: str = "auto",
+    tensor_parallel_size: int = 1,
+    **limits: int,
+) -> tuple[AutoTokenizer, Executor]:
+    directory = Path(model)
+    config = _read(directory / "config.json")
+    if backend != "pytorch" or config["architectures"][0] not in _ARCHITECTURES:
+        raise LlmError(f"Unknown architecture for AutoModelForCausalLM: {config['architectures'][0]}")
+    if "auto_map" in config:  # upstream reads the configuration with trust_remote_code
+        raise OSError(f"{model} does not appear to have a file named {config['auto_map']['AutoConfig']}")
+    tensor_names(directory)
+    check_split(config, tensor_parallel_size)
+    gpus = usable_gpus(tensor_parallel_size, dtype)
+    if (exported := directory / "hf_quant_config.json").exists():
+        if gpus[0].sm < _FIRST_SM[scheme := _read(exported)["quantization"]["quant_algo"]]:
+            raise LlmError(f"{scheme} is not supported on SM {gpus[0].sm}")
+    elif "quantization_config" in config:
+        raise NotImplementedError(f"Unsupported quantization_config: {config['quantization_config']}.")
+    for rank in range(tensor_parallel_size):
+        occupy(weight_bytes(directory) // tensor_parallel_size, rank)
+    executor = Executor(
+        Built(**limits), config["vocab_size"], _cached(kv_cache_config), config.get("rope_theta", 10000)
+    )
+    return AutoTokenizer.from_pretrained(model), executor
+
+
+def load_engines(
+    model: str, tokenizer: str, kv_cache_config: dict[str, Any], tensor_parallel_size: int, **limits: int
+) -> tuple[AutoTokenizer, Executor]:
+    saved = _read(Path(model, "config.json"))
+    config, built = saved["pretrained_config"], saved["build_config"]
+    if beyond := [name for name, value in limits.items() if value > built[name]]:
+        raise LlmError(f"{beyond[0]} is above what the engine was built for")
+    if tensor_parallel_size != config["mapping"]["tp_size"]:
+        raise LlmError(
+            f"tp_size {tensor_parallel_size} is not consistent with the engine's {config['mapping']['tp_size']}"
+        )
+    for rank, gpu in enumerate(usable_gpus(tensor_parallel_size, config["dtype"])):
+        load_engine(Path(model, f"rank{rank}.engine"), gpu, rank)
+    executor = Executor(Built(**built), config["vocab_size"], _cached(kv_cache_config), config["rotary_base"])
+    return AutoTokenizer.from_pretrained(tokenizer), executor
+
+
+def _cached(kv_cache_config: dict[str, Any]) -> int:
+    if unknown := kv_cache_config.keys() - {"max_tokens", "max_attention_window"}:
+        raise LlmError(f"unknown fields of kv_cache_config: {sorted(unknown)}")
+    return kv_cache_config["max_tokens"]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text())

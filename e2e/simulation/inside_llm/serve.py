@@ -1,0 +1,168 @@
+"""Stands in for `trtllm-serve`: its flags, routes, refusals and metrics, under the real uvicorn."""
+
+import argparse
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import jinja2.sandbox
+import prometheus_client
+import uvicorn
+import yaml
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from .engines import LlmError
+from .executor import Executor, Generation
+from .llm import load_checkpoint, load_engines
+from .tokenizer import AutoTokenizer
+
+Json = dict[str, Any]
+
+_FIELDS = {
+    "model",
+    "max_tokens",
+    "min_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "stop",
+    "stream",
+    "stream_options",
+}
+_LABELS = {"model_name": "undefined", "engine_type": "undefined"}
+_FINISHED = prometheus_client.Counter(
+    "trtllm_request_success_total", "Finished requests.", [*_LABELS, "finished_reason"]
+)
+_FIRST_TOKEN = prometheus_client.Histogram("trtllm_time_to_first_token_seconds", "Time to the first token.", [*_LABELS])
+
+
+class Server:
+    def __init__(self, name: str, tokenizer: AutoTokenizer, executor: Executor) -> None:
+        self.name, self.tokenizer, self.executor = name, tokenizer, executor
+
+    async def models(self, _: Request) -> Response:
+        card = {"id": self.name, "object": "model", "created": int(time.time()), "owned_by": "tensorrt_llm"}
+        return JSONResponse({"object": "list", "data": [card]})
+
+    async def complete(self, request: Request) -> Response:
+        is_chat, asked = "chat" in request.url.path, await request.json()
+        needed = {"model", "messages" if is_chat else "prompt"}
+        try:
+            if wrong := (asked.keys() - _FIELDS - needed) | (needed - asked.keys()):
+                raise LlmError(f"extra or missing fields: {sorted(wrong)}")
+            prompt = self.tokenizer.encode(self._rendered(asked["messages"]) if is_chat else asked["prompt"])
+            tokens: asyncio.Queue[int | LlmError | list[int]] = asyncio.Queue()
+            loop = asyncio.get_running_loop()
+
+            def put(item: int | LlmError | list[int]) -> None:
+                loop.call_soon_threadsafe(tokens.put_nowait, item)
+
+            self.executor.submit(Generation(prompt, asked.get("max_tokens") or 1 << 30, put, on_token=put))
+            answer = Answer(self, asked, len(prompt), tokens)
+            if asked.get("stream"):
+                return StreamingResponse(answer.events(), media_type="text/event-stream")
+            return JSONResponse(await answer.whole())
+        except (LlmError, jinja2.TemplateError) as error:
+            return JSONResponse({"object": "error", "message": str(error), "type": "BadRequestError", "code": 400}, 400)
+
+    def _rendered(self, messages: list[Json]) -> str:
+        if not self.tokenizer.chat_template:
+            raise LlmError("No chat template found for the given tokenizer and tools.")
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        return environment.from_string(self.tokenizer.chat_template).render(
+            messages=messages, add_generation_prompt=True
+        )
+
+
+class Answer:
+    def __init__(self, server: Server, asked: Json, prompt_tokens: int, tokens: asyncio.Queue) -> None:
+        self._server, self._asked, self._prompt_tokens, self._tokens = server, asked, prompt_tokens, tokens
+        self._is_chat, self._reason, self._made = "messages" in asked, "length", []
+
+    async def whole(self) -> Json:
+        text = "".join([piece async for piece in self._pieces()])
+        said = {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
+        return self._frame([{"index": 0, "finish_reason": self._reason, **said}]) | self._usage()
+
+    async def events(self) -> AsyncIterator[str]:
+        def event(text: str, reason: str | None) -> str:
+            said = {"delta": {"content": text}} if self._is_chat else {"text": text}
+            return f"data: {json.dumps(self._frame([{'index': 0, 'finish_reason': reason, **said}], '.chunk'))}\n\n"
+
+        async for piece in self._pieces():
+            yield event(piece, None)
+        yield event("", self._reason)
+        if (self._asked.get("stream_options") or {}).get("include_usage"):
+            yield f"data: {json.dumps(self._frame([], '.chunk') | self._usage())}\n\n"
+        yield "data: [DONE]\n\n"
+
+    async def _pieces(self) -> AsyncIterator[str]:
+        began, sent, stop = time.monotonic(), 0, self._asked.get("stop") or []
+        while self._reason == "length" and not isinstance(token := await self._tokens.get(), list):
+            if isinstance(token, LlmError):
+                raise token
+            if not self._made:
+                _FIRST_TOKEN.labels(**_LABELS).observe(time.monotonic() - began)
+            self._made.append(token)
+            text = self._server.tokenizer.decode(self._made)
+            for sequence in (sequence for sequence in ([stop] if isinstance(stop, str) else stop) if sequence in text):
+                text, self._reason = text.partition(sequence)[0], "stop"
+            yield text[sent:]
+            sent = len(text)
+        _FINISHED.labels(**_LABELS, finished_reason=self._reason).inc()
+
+    def _frame(self, choices: list[Json], suffix: str = "") -> Json:
+        kind = f"chat.completion{suffix}" if self._is_chat else "text_completion"
+        return {
+            "id": f"cmpl-{id(self)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": self._server.name,
+            "choices": choices,
+        }
+
+    def _usage(self) -> Json:
+        counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": len(self._made)}
+        return {"usage": counts | {"total_tokens": sum(counts.values())}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("--backend", choices=["pytorch", "tensorrt"], default="pytorch")
+    parser.add_argument("--tokenizer")
+    parser.add_argument("--host", default="localhost")
+    parser.add_argument("--log_level", choices=["error", "warning", "info", "verbose", "debug"])
+    parser.add_argument("--extra_llm_api_options", type=Path, required=True)
+    numbers = {"port": 8000, "tp_size": 1, "max_batch_size": 2048, "max_num_tokens": 8192, "max_seq_len": None}
+    for name, default in numbers.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    flags = parser.parse_args()
+
+    options = yaml.safe_load(flags.extra_llm_api_options.read_text())
+    has_metrics = options.pop("return_perf_metrics", False)
+    options |= {name: getattr(flags, name) for name in numbers if name.startswith("max_")}
+    options["tensor_parallel_size"] = flags.tp_size
+    if flags.backend == "tensorrt":
+        loaded = load_engines(flags.model, flags.tokenizer, **options)
+    else:
+        loaded = load_checkpoint(flags.model, **options)
+    server = Server(Path(flags.model).name, *loaded)
+    routes = [
+        Route("/health", lambda _: Response()),
+        Route("/v1/models", server.models),
+        *(Route(f"/v1/{path}", server.complete, methods=["POST"]) for path in ("completions", "chat/completions")),
+    ]
+    if has_metrics:
+        kind = prometheus_client.CONTENT_TYPE_LATEST
+        routes.append(
+            Route("/prometheus/metrics", lambda _: Response(prometheus_client.generate_latest(), media_type=kind))
+        )
+    uvicorn.run(Starlette(routes=routes), host=flags.host, port=flags.port, timeout_keep_alive=5, access_log=False)

@@ -1,0 +1,54 @@
+"""A checkpoint's files as transformers 4 must find them, since that is what TensorRT-LLM reads them with."""
+
+import codecs
+import json
+from pathlib import Path, PurePosixPath
+
+from enginefleet.engine.llm import files
+from enginefleet.engine.llm.files import Json
+from enginefleet.engine.llm.rope import older_rope
+from enginefleet.engine.repository import Repository
+
+_PLAIN_TOKENIZER = "PreTrainedTokenizerFast"
+_RENAMED = {"dtype": "torch_dtype", "_sliding_window_pattern": "sliding_window_pattern"}
+_RENAMED_FOR_QWEN = {"num_local_experts": "num_experts"}
+
+
+def older_config(config: Json) -> Json:
+    """Without its `auto_map`: the runtime would follow one even for an architecture that it knows."""
+    older = {key: value for key, value in older_rope(config).items() if key != "auto_map"}
+    renamed = _RENAMED | (_RENAMED_FOR_QWEN if str(config.get("model_type")).startswith("qwen") else {})
+    older = {old: older[new] for new, old in renamed.items() if new in older} | older
+    if isinstance(text := older.get("text_config"), dict):
+        older["text_config"] = older_config(text)
+    return older
+
+
+def older_tokenizer(settings: Json) -> Json:
+    older = {key: value for key, value in settings.items() if key != "auto_map"}
+    if settings.get("auto_map") or settings.get("tokenizer_class") == "TokenizersBackend":
+        older["tokenizer_class"] = _PLAIN_TOKENIZER
+    if isinstance(listed := older.get("extra_special_tokens"), list):  # version 4 takes only a mapping there
+        del older["extra_special_tokens"]
+        known = older.get("additional_special_tokens") or []
+        older["additional_special_tokens"] = [*known, *(token for token in listed if token not in known)]
+    return older
+
+
+def placed(source: Path, names: dict[str, str]) -> Repository:
+    """The source's files under new names. Those that need no change are linked."""
+    texts = {name: text for name, original in names.items() if (text := _rewritten(source, original))}
+    return Repository(texts=texts, source_files={name: file for name, file in names.items() if name not in texts})
+
+
+def _rewritten(source: Path, name: str) -> str | None:
+    if not name.endswith(".json"):
+        return None
+    if (kind := PurePosixPath(name).name) in (files.CONFIG, files.TOKENIZER_CONFIG, *files.SETTINGS):
+        saved = files.read_json(source, name)
+        older = older_tokenizer(saved) if kind == files.TOKENIZER_CONFIG else older_config(saved)
+        if older != saved:
+            return json.dumps(older, indent=2)
+    with (source / name).open("rb") as file:
+        is_marked = file.read(3) == codecs.BOM_UTF8  # which transformers cannot read
+    return (source / name).read_text(encoding="utf-8-sig") if is_marked else None

@@ -1,0 +1,41 @@
+"""Ask the OpenAI server for text, on loopback."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import requests
+
+from enginefleet.engine.triton_server import TritonError
+
+_MOST_AT_ONCE = 1024
+
+
+class OpenAiGenerator:
+    def __init__(self, port: int, name: str) -> None:
+        self._url, self._name = f"http://127.0.0.1:{port}/v1", name
+
+    def generate(self, prompt: str, tokens: int, copies: int = 1) -> list[str]:
+        def once(_: int) -> str:
+            return str(self._ask("completions", tokens, prompt=prompt, min_tokens=tokens)["text"])
+
+        with ThreadPoolExecutor(min(copies, _MOST_AT_ONCE)) as pool:
+            return list(pool.map(once, range(copies)))
+
+    def complete(self, prompt: str, tokens: int) -> str:
+        return str(self._ask("completions", tokens, prompt=prompt)["text"])
+
+    def chat(self, message: str, tokens: int) -> str:
+        choice = self._ask("chat/completions", tokens, messages=[{"role": "user", "content": message}])
+        return str(choice["message"]["content"] or "")
+
+    def _ask(self, path: str, tokens: int, **fields: object) -> Any:
+        request = {"model": self._name, "max_tokens": tokens, "temperature": 0, **fields}
+        with requests.Session() as session:
+            session.trust_env = False  # a proxy is for the world outside
+            try:
+                reply = session.post(f"{self._url}/{path}", json=request)
+            except requests.ConnectionError as error:
+                raise TritonError(f"the server dropped a request: {error}") from error
+        if not reply.ok:
+            raise TritonError(f"the server answered {reply.status_code}: {reply.text[:500]}")
+        return reply.json()["choices"][0]

@@ -1,0 +1,36 @@
+"""Stop a server so that it finishes the requests that it has."""
+
+import os
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from enginefleet.serving.command import WORKER_FLAG
+
+
+def pass_on_signal(server: "subprocess.Popen[bytes]", ranks: int, number: int) -> None:
+    """mpirun kills its ranks a second after a signal, so it gets one only when the first rank has ended by itself."""
+    if ranks > 1 and (leader := _leader(server.pid)):
+        threading.Thread(target=_leader_first, args=(leader, server, number), daemon=True).start()
+    else:
+        server.send_signal(number)
+
+
+def _leader(mpirun: int) -> int | None:
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            parent = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+            if parent == mpirun and WORKER_FLAG.encode() not in (process / "cmdline").read_bytes():
+                return int(process.name)
+    return None
+
+
+def _leader_first(leader: int, mpirun: "subprocess.Popen[bytes]", number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(leader, number)
+        while True:
+            time.sleep(0.1)
+            os.kill(leader, 0)
+    mpirun.send_signal(number)
