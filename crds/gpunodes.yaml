@@ -368,7 +368,7 @@ spec:
                                 type: object
                                 description: In place of the spec's `validation`.
                             type: object
-                          maxProperties: 32
+                          maxProperties: 16
                           type: object
                           description: The spec's `models`.
                         engine:

@@ -57,7 +57,15 @@ class Fleet:
             (path := self.cluster.directory / f"values-{index}.json").write_text(json.dumps(values))
             flags.append(f"--values={path}")
         self.cluster.helm("upgrade", "--install", "enginefleet", chart, "-n", SYSTEM, "--create-namespace", *flags)
-        self.cluster.kubectl("rollout", "status", "-n", SYSTEM, "deployments,daemonsets", "--timeout=120s")
+        self.cluster.kubectl(
+            "rollout",
+            "status",
+            "-n",
+            SYSTEM,
+            "deployments,daemonsets",
+            "-l=app.kubernetes.io/managed-by=Helm",
+            "--timeout=120s",
+        )
 
     def kubectl(self, *arguments: str | Path, input: str | None = None) -> str:
         return self.cluster.kubectl(f"--namespace={self.namespace}", *arguments, input=input)

@@ -12,10 +12,11 @@ ENGINE_VERSION, LLM_API_VERSION = "1.2.1", "1.3.0"
 
 _CODE = Path(__file__).with_name("inside_llm")
 _EXAMPLES = "app/examples/models/core"
+_SCRIPT = "#!/usr/bin/env python3\nfrom simulation.inside_llm.{} import main\nmain()\n"
 _IN_BOTH = {
     "opt/python/transformers.py": "from simulation.inside_llm.tokenizer import AutoTokenizer\n",
-    "opt/tritonserver/bin/mpirun": "#!/usr/bin/env python3\nfrom simulation.inside_llm.mpirun import main\nmain()\n",
-    "opt/tritonserver/bin/trtllm-serve": "#!/usr/bin/env python3\nfrom simulation.inside_llm.serve import main\nmain()\n",
+    "opt/tritonserver/bin/mpirun": _SCRIPT.format("mpirun"),
+    "opt/tritonserver/bin/trtllm-serve": _SCRIPT.format("serve"),
 }
 _PACKAGES = (
     *("tokenizers", "pyyaml", "jinja2", "markupsafe", "prometheus-client"),

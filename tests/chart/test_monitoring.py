@@ -13,7 +13,7 @@ from tests.chart.helm import ROOT, alert_rules, container, find, operator_pod, r
 from tests.unit.controller.world import SETTINGS
 
 APIS = tuple(f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule"))
-ALL_KINDS = [*["PodMonitor"] * 3, "PrometheusRule"]
+ALL_KINDS = [*["PodMonitor"] * 4, "PrometheusRule"]
 RUNBOOK = ROOT / "docs/alerts.md"
 EXPORTED = {family.name + "_total" * (family.type == "counter") for family in Metrics(Mirror(SETTINGS)).collect()}
 # tests/router checks these against a running router.

@@ -903,7 +903,7 @@ spec:
                       type: object
                       description: In place of the spec's `validation`.
                   type: object
-                maxProperties: 32
+                maxProperties: 16
                 type: object
                 description: 'For a Triton repository: other options for some of its ONNX models, by name.'
               classOverrides:
@@ -2360,7 +2360,7 @@ spec:
                                   type: object
                                   description: In place of the spec's `validation`.
                               type: object
-                            maxProperties: 32
+                            maxProperties: 16
                             type: object
                             description: The spec's `models`.
                           engine:
@@ -3464,7 +3464,7 @@ spec:
                                   type: object
                                   description: In place of the spec's `validation`.
                               type: object
-                            maxProperties: 32
+                            maxProperties: 16
                             type: object
                             description: The spec's `models`.
                           engine:
@@ -4495,7 +4495,7 @@ spec:
                                   type: object
                                   description: In place of the spec's `validation`.
                               type: object
-                            maxProperties: 32
+                            maxProperties: 16
                             type: object
                             description: The spec's `models`.
                           engine:

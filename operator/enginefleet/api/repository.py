@@ -45,4 +45,4 @@ class MemberOptions(Schema):
         return base.replace(**{name: value for name, value in given.items() if value is not None})
 
 
-MembersOptions = Annotated[dict[str, MemberOptions], Field(max_length=MOST_MODELS)]
+MembersOptions = Annotated[dict[str, MemberOptions], Field(max_length=16)]  # more would cost the API server too much

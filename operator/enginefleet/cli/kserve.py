@@ -56,6 +56,7 @@ def translate(service: Json, storage_uri: str | None = None) -> Imported:
     notes += _pod_settings(predictor, model, spec)
     if spec["modelFormat"]["name"] == "tensorrt-llm":
         spec["protocol"] = "openai"
+        notes.append("its runtime: set `runtime` to one of the chart's that has a tensorrtLlmVersion")
         limits = {
             ours: int(flags.pop(theirs)) for theirs, ours in _LLM_FLAGS.items() if flags.get(theirs, "").isdecimal()
         }
@@ -127,6 +128,8 @@ def _pod_settings(predictor: Json, model: Json, spec: Json) -> list[str]:
         spec["resources"] = resources
     for name in gpus.keys() - {DEFAULT_GPU_RESOURCE}:
         spec["acceleratorSelector"] = {"resourceName": name}
+    if not gpus:
+        return ["its running without a GPU: each pod now gets one"]
     several = [f"{name}: {count}" for name, count in gpus.items() if str(count) != "1"]
     return [f"{asked}. A pod gets one GPU, or build.llm.tensorParallelism of them" for asked in several]
 

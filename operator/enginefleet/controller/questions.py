@@ -55,6 +55,8 @@ class PodsMatching(Question[Sequence[Pod]]):
 @dataclass(frozen=True)
 class QuotasOf(Question[Sequence[Quota]]):
     namespace: str
+    after: str | None = None
+    """A refusal that the answer is to explain, so that one from before it will not do."""
 
 
 @dataclass(frozen=True)

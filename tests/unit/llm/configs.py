@@ -1,28 +1,26 @@
-"""The configurations of published models, as far as enginefleet reads them."""
+"""Configurations: published ones by name, and the sizes and layouts of those that are too closed or large for that."""
 
 import json
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
+from e2e.cluster.shell import cached
 from enginefleet.api.llm import Checkpoint, LlmOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.configuration import read_facts
 from enginefleet.engine.llm.limits import Limits, resolve_limits
 
-SMOLLM = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "torch_dtype": "bfloat16",
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "vocab_size": 49152,
-    "tie_word_embeddings": True,
-}
+
+def published(repository: str) -> dict:
+    def download(directory: Path) -> None:
+        hf_hub_download(repository, "config.json", local_dir=directory)
+
+    return json.loads((cached(f"config-{repository.partition('/')[2]}", "1", download) / "config.json").read_text())
+
+
+SMOLLM, GPT2 = published("HuggingFaceTB/SmolLM2-135M-Instruct"), published("openai-community/gpt2")
 LLAMA_8B = SMOLLM | {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -32,15 +30,6 @@ LLAMA_8B = SMOLLM | {
     "max_position_embeddings": 131072,
     "vocab_size": 128256,
     "tie_word_embeddings": False,
-}
-GPT2 = {
-    "model_type": "gpt2",
-    "architectures": ["GPT2LMHeadModel"],
-    "n_embd": 768,
-    "n_layer": 12,
-    "n_head": 12,
-    "n_positions": 1024,
-    "vocab_size": 50257,
 }
 CLIP = {"model_type": "clip_vision_model", "image_size": 336, "patch_size": 14}
 LLAVA = {

@@ -75,7 +75,7 @@ def in_the_way(successor: Successor, old: Sequence[Pod], workload: Workload, sna
 
 
 def _over_quota(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
-    found = workload.agenda.ask(QuotasOf(snapshot.model.namespace)) or []
+    found = workload.agenda.ask(QuotasOf(snapshot.model.namespace, successor.quota_refusal)) or []
     quotas = [quota for quota in found if not quota.is_scoped or f" {quota.name}," in (successor.quota_refusal or "")]
     with_node = {pod.name: node for pod, node in _on_usable_nodes(successor, old)}
     elsewhere = any(

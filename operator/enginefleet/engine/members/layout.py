@@ -132,6 +132,8 @@ def _guessed_backend(name: str, config: Config, contents: dict[int, list[str]]) 
         present = {f"model{PurePosixPath(config.default_model_filename).suffix}"}
     if found := next((backend for file, backend in _USUAL_FILES.items() if file in present), None):
         return found
+    if CONFIG_FILE in present:
+        raise invalid(f"its {CONFIG_FILE} lies in a version's directory, and belongs beside that")
     if suffix := PurePosixPath(name).suffix:  # Triton's convention for a model without a configuration
         return suffix[1:]
     raise invalid(f"no backend is named in {CONFIG_FILE}, and no version has a file such as {MODEL_FILE} or model.py")

@@ -45,7 +45,7 @@ class RoutedCluster(Cluster):
         self._used_at = self.api.now if self._is_held else self._used_at
         scripts = " ".join(str(pod["metadata"]["annotations"]) for pod in self.pods(role="router"))
         counters = RouterCounters(
-            routing="".join(set(re.findall(r"ROUTING, MAY_SLEEP = \W*(\w+)", scripts))),
+            routing="".join(set(re.findall(r"ROUTING, MAY_SLEEP = \W*\w+\W*(\w+)", scripts))),
             pods=len(self.reached()),
             held=self._is_held,
             idle_seconds=self.api.now - (self._used_at or 0),

@@ -1,0 +1,55 @@
+"""What transformers 5 saves, as transformers 4.57 reads it once we have placed it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from e2e import checkpoints
+from e2e.cluster.shell import CommandError
+from enginefleet.engine.llm.files import all_under
+from enginefleet.engine.llm.older_form import placed
+from tests.contract.transformers_releases import FAMILIES, READING, SAVING, as_read, python, saved_configurations
+
+
+def place(source: Path, target: Path) -> Path:
+    placed(source, {name: name for name in all_under(source)}).write(target, source, source, Path.symlink_to)
+    return target
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    return as_read(place(saved_configurations(), tmp_path_factory.mktemp("placed")))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_rope_base_arrives(read, family):
+    assert read[family]["rope_theta"] == 123456
+
+
+def test_without_our_help_it_would_be_lost_in_silence(tmp_path):
+    (tmp_path / "qwen2").symlink_to(saved_configurations() / "qwen2")
+    assert as_read(tmp_path)["qwen2"]["rope_theta"] == 10000
+
+
+def test_the_other_settings_that_change_answers_arrive(read):
+    scaling = {name: config.get("rope_scaling") for name, config in read.items()}
+    assert (scaling["llama"]["rope_type"], scaling["llama"]["high_freq_factor"]) == ("llama3", 4)
+    assert (scaling["qwen3"]["type"], scaling["qwen3"]["factor"], scaling["qwen2"]) == ("yarn", 8, None)
+    assert (scaling["phi3"]["long_factor"][0], read["phi3"]["original_max_position_embeddings"]) == (2, 4096)
+    assert scaling["qwen2_5_vl"]["mrope_section"] == [16, 24, 24]
+    assert (scaling["gemma3"]["factor"], read["gemma3"]["rope_local_base_freq"]) == (8, 777)
+    assert read["qwen3_moe"]["num_experts"] == 64
+
+
+def test_a_tokenizer_loads_with_its_special_tokens_and_its_template(tmp_path):
+    save = "import sys, transformers as t; k = t.PreTrainedTokenizerFast.from_pretrained(sys.argv[1]);"
+    save += "k.add_special_tokens({'extra_special_tokens': ['<|tool|>']}); k.save_pretrained(sys.argv[2])"
+    python(SAVING, save, checkpoints.smollm(), tmp_path / "saved")
+    ask = "import json, sys, transformers as t; k = t.AutoTokenizer.from_pretrained(sys.argv[1]);"
+    ask += "print(json.dumps([k.all_special_tokens, k.apply_chat_template([{'role': 'user', 'content': 'Hi'}], tokenize=False)]))"
+    with pytest.raises(CommandError):
+        python(READING, ask, tmp_path / "saved")
+    special, chat = json.loads(python(READING, ask, place(tmp_path / "saved", tmp_path / "placed")))
+    assert "<|tool|>" in special
+    assert "<|im_start|>user\nHi" in chat
