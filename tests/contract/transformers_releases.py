@@ -10,16 +10,16 @@ from e2e.cluster.shell import cached, digest, run
 SAVING, READING = "5.27.1", "4.57.6"
 _SAVE = """
 import json, sys, transformers
-from transformers.models.auto import modeling_auto as names
 for name, (kind, fields) in json.load(sys.stdin).items():
-    heads = names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    config = transformers.AutoConfig.for_model(kind, architectures=[heads[kind]], dtype="bfloat16", **fields)
+    config = transformers.AutoConfig.for_model(kind, dtype="bfloat16", **fields)
+    family = type(config).__name__.removesuffix("Config").removesuffix("Text")
+    config.architectures = [family + ("ForConditionalGeneration" if "text_config" in fields else "ForCausalLM")]
     config.save_pretrained(f"{sys.argv[1]}/{name}")
 """
 _READ = """
 import json, pathlib, sys, transformers
 read = {path.name: transformers.AutoConfig.from_pretrained(path) for path in pathlib.Path(sys.argv[1]).iterdir()}
-print(json.dumps({name: json.loads(config.get_text_config().to_json_string(use_diff=False)) for name, config in read.items()}))
+print(json.dumps({name: config.get_text_config().to_dict() for name, config in read.items()}, default=str))
 """
 
 

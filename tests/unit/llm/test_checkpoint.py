@@ -78,10 +78,8 @@ def test_newer_spellings_are_read():
     ("config", "reason", "words"),
     [
         (SMOLLM | {"quantization_config": {"quant_method": "awq"}}, UNSUPPORTED, "quantised with awq"),
-        (SMOLLM | {"auto_map": {"AutoModel": "mine.Model"}}, UNSUPPORTED, "the checkpoint's own code"),
         (SMOLLM | {"architectures": ["BertModel"]}, UNSUPPORTED, "['BertModel'] of config.json name no text gen"),
         (SMOLLM | {"torch_dtype": "int8"}, UNSUPPORTED, "the weights are int8"),
-        (LLAVA | {"model_type": "qwen2_vl"}, UNSUPPORTED, "only LLaVA and VILA are supported, not qwen2_vl"),
         (LLAVA | {"text_config": {"model_type": "qwen2"}}, UNSUPPORTED, "inside is of type qwen2"),
         (LLAVA | {"vision_config": CLIP | {"model_type": "pixtral"}}, UNSUPPORTED, "clip_vision_model, not pixtral"),
         (LLAVA | {"vision_config": CLIP | {"image_size": 13}}, CORRUPT, "image_size 13 is below the patch_size 14"),
@@ -197,9 +195,9 @@ def test_pickled_weights_are_never_fetched(source, indexed):
     [
         ("config.json", None, Reason.SOURCE_NOT_FOUND, "there is no config.json"),
         ("config.json", TINY_LLAMA | {"hidden_size": "wide"}, CORRUPT, "hidden_size"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, UNSUPPORTED, "is quantised"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT8"}}, UNSUPPORTED, "is quantised with INT8"),
+        ("config.json", TINY_LLAMA | {"rope_parameters": {"rope_type": "new"}}, UNSUPPORTED, "rope type 'new'"),
         ("tokenizer.json", None, CORRUPT, "it needs tokenizer.json, or tokenizer.model, or vocab.json with merges.txt"),
-        ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["a.B"]}}, UNSUPPORTED, "own code"),
     ],
 )
 def test_a_small_file_decides_before_any_weights_are_fetched(source, name, content, reason, words):

@@ -93,3 +93,25 @@ def test_a_failure_leaves_no_files(pod, site, web):
     weights = tiny_llama(site) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1])
     assert pod.reason(web.url, **LLM) is Reason.CORRUPT_CHECKPOINT
+
+
+def test_a_chat_template_comes_too_and_changes_neither_an_engine_nor_what_was_pinned_without_it(pod, site, web):
+    tiny_llama(site / "m")
+    without = pod.fetch(f"{web.url}/m", **LLM).digest
+    (site / "m/chat_template.jinja").write_text("{{ messages }}")
+    fetched = pod.fetch(f"{web.url}/m", sha256=without, **LLM)
+    assert "chat_template.jinja" in pod.files()
+    assert (fetched.digest != without, fetched.model_digest) == (True, without)
+    assert pod.fetch(f"{web.url}/m", digest=without, **LLM).digest == without
+    assert "chat_template.jinja" not in pod.files()
+    assert pod.reason(f"{web.url}/m", expected_digest=without, **LLM) is Reason.CHECKSUM_MISMATCH
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"maxSeqLen": 5000}, "TokenLimitExceeded"), ({"backend": "tensorrt"}, "UnsupportedModel")]
+)
+def test_the_spec_and_the_runtime_decide_before_the_weights_are_fetched(pod, site, web, options, reason):
+    tiny_llama(site / "m")
+    intent = {"options": options, "runtimes": [{"tritonImage": "triton", "tensorrtLlmVersion": "1.3.0"}]}
+    assert pod.reason(f"{web.url}/m", intent=intent, **LLM) == reason
+    assert "/m/model.safetensors" not in web.gets

@@ -24,7 +24,7 @@ def engine_config(graph: Graph, engines: Sequence[Interface]) -> Config:
     newest, config = engines[-1], copy_of(graph.model.config)
     for name in _OF_THE_OLD_BACKEND:
         config.ClearField(name)
-    for name in ("graph", "execution_accelerators"):
+    for name in ("graph", "execution_accelerators") if config.HasField("optimization") else ():
         config.optimization.ClearField(name)
     config.name, config.backend = graph.model.name, TENSORRT
     profiles = range(min(len(engine.accepted_shapes) for engine in engines))
@@ -101,7 +101,8 @@ def _without_batch_axis(config: Config) -> None:
     """The same shapes for clients, in the only form in which Triton never joins requests."""
     config.max_batch_size = 0
     config.ClearField("dynamic_batching")
-    config.optimization.cuda.ClearField("graph_spec")
+    if config.optimization.cuda.graph_spec:
+        config.optimization.cuda.ClearField("graph_spec")
     for port in (*config.input, *config.output):
         port.dims.insert(0, DYNAMIC)
         if port.HasField("reshape"):
