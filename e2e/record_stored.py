@@ -5,9 +5,10 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from e2e import checkpoints, models
+from e2e import checkpoints, models, repositories
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.shell import wait_until
 from e2e.fleet import SYSTEM, runtime_values
@@ -17,14 +18,15 @@ from e2e.simulation.llm_bases import ENGINE_VERSION
 from tests.servers.s3 import S3Server
 
 
-def record(lab: Lab, directory: Path, runtime: dict, uri: str, **spec: object) -> None:
+def record(lab: Lab, directory: Path, runtime: dict, spec: Callable[[], dict]) -> None:
+    """`spec` is called in the model's namespace, where it may put Secrets."""
     lab.new_namespace()
     with S3Server(lab.cluster.host_address) as s3:
         s3.create_bucket("engines")
         lab.apply_secret(SYSTEM, "s3", s3.environment)
         lab.install({"runtimes": {"default": runtime}, "engineStore": {"uri": "s3://engines/e", "secretName": "s3"}})
         lab.hardware(one=[gpus.l4()])
-        lab.apply("m", storageUri=uri, **spec)
+        lab.apply("m", **spec())
         lab.wait_ready("m")
         wait_until("the upload", lambda: s3.client.list_objects_v2(Bucket="engines")["KeyCount"])
         (key,) = (entry["Key"] for entry in s3.client.list_objects_v2(Bucket="engines")["Contents"])
@@ -47,13 +49,17 @@ def record(lab: Lab, directory: Path, runtime: dict, uri: str, **spec: object) -
 if __name__ == "__main__":
     release = Path(sys.argv[1]).resolve()
     with open_lab(get_cluster("e2e"), keep=bool(os.environ.get("KEEP_CLUSTER"))) as lab:
-        record(lab, release / "onnx", {}, lab.host(models.times(2)), build={"maxBatchSize": 8})
+        lone = {"storageUri": lab.host(models.times(2)), "build": {"maxBatchSize": 8}}
+        record(lab, release / "onnx", {}, lambda: lone)
+        with repositories.shelf(lab) as shelf:
+            files = {f"times{n}/1/model.onnx": models.times(n).SerializeToString() for n in (2, 3)}
+            record(lab, release / "triton", {}, lambda: shelf.spec(files))
         checkpoint = checkpoints.tiny_llama(Path(tempfile.mkdtemp(dir=lab.web.directory)))
+        uri = f"http://models.test:{lab.web.port}/{checkpoint.name}"
         record(
             lab,
             release / "tensorrt-llm",
             runtime_values(lab.llm) | {"tensorrtLlmVersion": ENGINE_VERSION},
-            f"http://models.test:{lab.web.port}/{checkpoint.name}",
-            modelFormat={"name": "tensorrt-llm"},
+            lambda: {"storageUri": uri, "modelFormat": {"name": "tensorrt-llm"}},
         )
         lab.install()

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from e2e import checkpoints
+from e2e.fleet import CHART
 from enginefleet.api.llm import LlmOptions
 from enginefleet.engine.llm import rope
 from enginefleet.engine.llm.checkpoint import describe
@@ -23,7 +24,6 @@ from enginefleet.engine.llm.limits import resolve_limits
 from enginefleet.engine.llm.openai_repository import openai_repository
 from enginefleet.engine.llm.quantisation import SCHEMES
 from enginefleet.serving.command import openai_command
-from e2e.fleet import CHART
 
 SOURCE = Path(os.environ.get("TENSORRT_LLM_SOURCE", ""))
 __test__ = "TENSORRT_LLM_SOURCE" in os.environ

@@ -47,7 +47,8 @@ def test_a_tokenizer_loads_with_its_special_tokens_and_its_template(tmp_path):
     save += "k.add_special_tokens({'extra_special_tokens': ['<|tool|>']}); k.save_pretrained(sys.argv[2])"
     python(SAVING, save, checkpoints.smollm(), tmp_path / "saved")
     ask = "import json, sys, transformers as t; k = t.AutoTokenizer.from_pretrained(sys.argv[1]);"
-    ask += "print(json.dumps([k.all_special_tokens, k.apply_chat_template([{'role': 'user', 'content': 'Hi'}], tokenize=False)]))"
+    ask += "chat = k.apply_chat_template([{'role': 'user', 'content': 'Hi'}], tokenize=False);"
+    ask += "print(json.dumps([k.all_special_tokens, chat]))"
     with pytest.raises(CommandError):
         python(READING, ask, tmp_path / "saved")
     special, chat = json.loads(python(READING, ask, place(tmp_path / "saved", tmp_path / "placed")))

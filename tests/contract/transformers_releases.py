@@ -1,4 +1,4 @@
-"""Two real releases of transformers: the one that saves today's checkpoints, and the one that TensorRT-LLM reads with."""
+"""Two real releases of transformers: one saves today's checkpoints, and TensorRT-LLM reads with the other."""
 
 import json
 import sys
