@@ -9,7 +9,9 @@ from enginefleet.api.gpunode import Gpu
 from enginefleet.api.llm import LlmOptions
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.limits import bytes_per_gpu, check_runtime_support, objection, resolve_limits
+from enginefleet.engine.llm.backend import choose_backend
+from enginefleet.engine.llm.fit import bytes_per_gpu, objection
+from enginefleet.engine.llm.limits import resolve_limits
 from tests.unit.llm.configs import GPT2, LLAMA_8B, LLAVA, SMOLLM, VILA, facts, limits, refusal
 
 TOKENS, SPEC = Reason.TOKEN_LIMIT_EXCEEDED, Reason.INVALID_SPEC
@@ -97,7 +99,7 @@ def test_the_dtype(config, given, expected):
         (LLAVA, {"max_seq_len": 640}, TOKENS, "= 640, but maxSeqLen is 640, answer included"),
         (LLAVA, {"max_images_per_request": 7}, TOKENS, "7 x 576 visual tokens + 64 of text = 4096, but the checkp"),
         (LLAVA, {"dtype": "bfloat16"}, SPEC, "dtype is bfloat16, but the vision encoder gives float16"),
-        (SMOLLM, {"max_images_per_request": 1}, SPEC, "a model of type llama takes no images"),
+        (SMOLLM, {"max_images_per_request": 1}, SPEC, "a model of type llama takes no image tensors"),
         (SMOLLM, {"tensor_parallelism": 2}, SPEC, "9 attention heads and 3 KV heads evenly; it can be 1, 3, 9"),
         (LLAMA_8B, {"tensor_parallelism": 3}, SPEC, "it can be 1, 2, 4, 8, 16"),
     ],
@@ -109,48 +111,46 @@ def test_a_refusal_shows_its_arithmetic(config, options, reason, words):
 
 
 def test_each_runtime_takes_its_own_families():
-    def takes(runtime, checkpoint):
+    def backend(runtime, checkpoint):
         try:
-            check_runtime_support(checkpoint, runtime)
+            return choose_backend(checkpoint, LlmOptions(), runtime)
         except Failure as failure:
-            return failure.reason.value, failure.message.rpartition("; ")[2]
-        return True
+            return failure.reason.value
 
-    checkpoints = [facts(config) for config in (SMOLLM, SMOLLM | {"model_type": "gemma2"}, GPT2, LLAVA, VILA)]
-    newer = ("UnsupportedModel", "a runtime with 1.3 or later may load it directly")
-    older = ("UnsupportedModel", "name a runtime with 1.2")
-    assert [takes(ENGINES, checkpoint) for checkpoint in checkpoints] == [True, newer, True, True, True]
-    assert [takes(LLM_API, checkpoint) for checkpoint in checkpoints] == [True, True, older, older, older]
+    checkpoints = [facts(config) for config in (SMOLLM, GPT2, LLAVA, VILA)]
+    assert [backend(ENGINES, checkpoint) for checkpoint in checkpoints] == ["tensorrt"] * 4
+    assert [backend(LLM_API, checkpoint) for checkpoint in checkpoints] == ["pytorch", *["UnsupportedModel"] * 3]
 
 
 def test_a_vgpu_without_memory_pools_gets_the_hypervisors_setting():
-    problem = objection(EIGHT_B, LlmOptions(), gpu("GRID A100-40C", vgpu=True, memory_pools=False))
+    problem = objection(EIGHT_B, LlmOptions(), ENGINES, gpu("GRID A100-40C", vgpu=True, memory_pools=False))
     assert problem.reason == "MemoryPoolsUnsupported"
     assert "the vGPU GRID A100-40C has no CUDA memory pools" in problem.message
     assert "enable_uvm=1" in problem.remedy
-    assert objection(EIGHT_B, LlmOptions(), gpu(vgpu=True, memory_pools=True)) is None
+    assert objection(EIGHT_B, LlmOptions(), ENGINES, gpu(vgpu=True, memory_pools=True)) is None
 
 
-def test_bfloat16_needs_ampere():
-    t4 = gpu("Tesla T4", 75, memory_mib=15360)
-    problem = objection(facts(SMOLLM), LlmOptions(), t4)
+def test_tensorrt_llm_1_needs_ampere_and_so_does_bfloat16_before_it():
+    t4, older = gpu("Tesla T4", 75, memory_mib=15360), ENGINES.replace(tensorrt_llm_version="0.21.0")
+    assert objection(facts(SMOLLM), LlmOptions(dtype="float16"), ENGINES, t4).reason == "UnsupportedSM"
+    problem = objection(facts(SMOLLM), LlmOptions(), older, t4)
     assert problem.reason == "DtypeNotOnGPU"
     assert problem.message == "bfloat16 needs compute capability 8.0, and Tesla T4 has 7.5"
-    assert objection(facts(SMOLLM), LlmOptions(dtype="float16"), t4) is None
-    assert objection(facts(SMOLLM), LlmOptions(), gpu(sm=80)) is None
+    assert objection(facts(SMOLLM), LlmOptions(dtype="float16"), older, t4) is None
+    assert objection(facts(SMOLLM), LlmOptions(), ENGINES, gpu(sm=80)) is None
 
 
 def test_a_model_that_does_not_fit_is_refused_with_the_figures():
     # 16e9 bytes are 15,258.8 MiB. A token takes 2 x 32 layers x 8 heads x 128 x 2 bytes = 128 KiB.
-    problem = objection(EIGHT_B, LlmOptions(), gpu("NVIDIA A2", 86, memory_mib=16282))
+    problem = objection(EIGHT_B, LlmOptions(), ENGINES, gpu("NVIDIA A2", 86, memory_mib=16282))
     assert problem.reason == "ModelDoesNotFit"
     assert problem.message == (
         "each GPU needs 16,283 MiB, and NVIDIA A2 has 16,282 MiB:"
         " weights 15,259 MiB (8,000,000,000 parameters x 2 bytes / tensorParallelism 1)"
         " + KV cache 1,024 MiB (8,192 tokens x 131,072 bytes)"
     )
-    assert objection(EIGHT_B, LlmOptions(), gpu(memory_mib=16283)) is None
-    assert objection(EIGHT_B, LlmOptions(), gpu(memory_mib=0)) is None  # unknown
+    assert objection(EIGHT_B, LlmOptions(), ENGINES, gpu(memory_mib=16283)) is None
+    assert objection(EIGHT_B, LlmOptions(), ENGINES, gpu(memory_mib=0)) is None  # unknown
 
 
 @pytest.mark.parametrize(
