@@ -17,6 +17,7 @@ from enginefleet.cli.main import main
 
 _SHAPES = "spec.build.profiles[0]"
 _LLM = "modelFormat: {name: tensorrt-llm}"
+_REPOSITORY = "modelFormat: {name: triton}"
 _CHECKPOINT = f"{_LLM}, storageUri: 'hf://owner/repository'"
 
 # What to change in a minimal manifest, as YAML, and the field that both must then name.
@@ -24,7 +25,7 @@ BAD = [
     ("spec.storageUri: null", "spec.storageUri"),
     ("spec.storageUri: ftp://models.test/model.onnx", "spec.storageUri"),
     ("spec.storageUri: /models/model.onnx", "spec.storageUri"),
-    ("spec.storageUri: hf://owner/repository", "spec.storageUri"),
+    ("spec.storageUri: hf://owner", "spec.storageUri"),
     ("spec.storageUri: s3://bucket", "spec.storageUri"),
     ("spec.sha256: abc", "spec.sha256"),
     ("spec.modelFormat.name: pytorch", "spec.modelFormat.name"),
@@ -34,7 +35,13 @@ BAD = [
     (f"spec: {{{_CHECKPOINT}, build: {{precision: fp16}}}}", "spec.build.precision"),
     (f"spec: {{{_CHECKPOINT}, build: {{maxBatchSize: 8}}}}", "spec.build.maxBatchSize"),
     (f"spec: {{{_CHECKPOINT}, triton: {{dynamicBatching: {{enabled: false}}}}}}", "spec.triton"),
-    (f"spec: {{{_CHECKPOINT}, validation: {{maxRelativeError: 0.1}}}}", "spec.validation"),
+    (f"spec: {{{_CHECKPOINT}, validation: {{maxRelativeError: 0.1}}}}", "spec.validation.maxRelativeError"),
+    ("spec.protocol: openai", "spec.protocol"),
+    ("spec.validation.prompts: [{prompt: a, contains: b}]", "spec.validation.prompts"),
+    ("spec.models.net.precision: fp16", "spec.models"),
+    (f"spec: {{{_REPOSITORY}, storageUri: 'https://models.test/repository'}}", "spec.storageUri"),
+    (f"spec: {{{_REPOSITORY}, storageUri: 's3://bucket', sha256: {'a' * 64}}}", "spec.sha256"),
+    (f"spec: {{{_REPOSITORY}, storageUri: 's3://bucket', triton: {{instanceCount: 2}}}}", "spec.triton"),
     (f"spec: {{{_CHECKPOINT}, build: {{llm: {{dtype: int4}}}}}}", "spec.build.llm.dtype"),
     (f"spec: {{{_CHECKPOINT}, build: {{llm: {{maxInputLen: 9, maxSeqLen: 9}}}}}}", "spec.build.llm.maxInputLen"),
     ("spec.replicas: -1", "spec.replicas"),
@@ -95,6 +102,9 @@ GOOD = [
     f"spec: {{{_CHECKPOINT}, triton: {{instanceCount: 1, dynamicBatching: {{}}}}, validation: {{samples: []}}}}",
     "spec.storageUri: https://models.test:8443/a b/model.onnx?signature=1",
     "spec.storageUri: hf://owner/repository@v1/onnx/model.onnx",
+    "spec.storageUri: hf://owner/repository:v1",
+    f"spec: {{{_CHECKPOINT}, protocol: openai, validation: {{prompts: [{{prompt: a, contains: b}}]}}}}",
+    f"spec: {{{_REPOSITORY}, storageUri: 'oci://registry.test/team/models:1', models: {{a: {{backend: onnxruntime}}}}}}",
     "spec.storageUri: gs://bucket/model.onnx",
     "spec.storageUri: pvc://claim/model.onnx",
     f"spec.sha256: {'aB' * 32}",

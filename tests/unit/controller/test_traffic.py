@@ -1,8 +1,10 @@
 """The router's place behind the Service, canaries and sleep."""
 
+from collections import Counter
+
 import pytest
 
-from enginefleet.api.names import RETRY_ANNOTATION
+from enginefleet.api.names import RELEASE_LABEL, RETRY_ANNOTATION
 from enginefleet.controller.decide.canary import is_clearly_worse
 from enginefleet.controller.views.router import ReleaseCounters
 from enginefleet.kube import kinds
@@ -66,14 +68,18 @@ def test_a_canary_stays_beside_all_old_pods_until_it_is_promoted(routed):
 def test_on_a_full_cluster_canaries_take_one_gpu_in_all(routed, limit):
     cluster = routed(alike(4), replicas=4)
     cluster.add_rival() if limit == "rival" else cluster.set_quota(4)
-    old = cluster.serving()
+    old = cluster.status().history.deployed.id
+
+    def releases():
+        return Counter(pod["metadata"]["labels"][RELEASE_LABEL] for pod in cluster.reached())
+
     for number in range(2):
-        with_canary(cluster, 75, number)
+        canary = with_canary(cluster, 75, number)
         cluster.run(100)
-        assert (len(cluster.serving() & old), cluster.status().canary.available_replicas) == (3, 1)
+        assert releases() == {old: 3, canary: 1}
     cluster.edit(canaryTrafficPercent=None)
     reaches(cluster, "Ready")
-    assert (cluster.fewest_serving["m"], len(cluster.serving() - old)) == (3, 4)
+    assert (cluster.fewest_serving["m"], releases()) == (3, {canary: 4})
 
 
 def test_a_canary_never_stops_the_only_pod(routed):

@@ -20,7 +20,7 @@ class Tree:
     def entry_uri(self, storage_uri):
         return storage_uri.rstrip("/") + "/"
 
-    def collect(self, downloads, sha256):
+    def collect(self, downloads, sha256, intent=None):
         downloads.tree(lambda name: not name.endswith(".DS_Store"))
 
     def describe_fetched(self, directory):
