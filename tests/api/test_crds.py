@@ -104,7 +104,7 @@ GOOD = [
     "spec.storageUri: hf://owner/repository@v1/onnx/model.onnx",
     "spec.storageUri: hf://owner/repository:v1",
     f"spec: {{{_CHECKPOINT}, protocol: openai, validation: {{prompts: [{{prompt: a, contains: b}}]}}}}",
-    f"spec: {{{_REPOSITORY}, storageUri: 'oci://registry.test/team/models:1', models: {{a: {{backend: onnxruntime}}}}}}",
+    f"spec: {{{_REPOSITORY}, storageUri: 'oci://registry.test/models:1', models: {{a: {{backend: onnxruntime}}}}}}",
     "spec.storageUri: gs://bucket/model.onnx",
     "spec.storageUri: pvc://claim/model.onnx",
     f"spec.sha256: {'aB' * 32}",

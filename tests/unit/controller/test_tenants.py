@@ -25,6 +25,14 @@ def test_a_models_pods_get_no_api_token():
     assert [pod["spec"]["automountServiceAccountToken"] for pod in (source, triton, placeholder)] == [False] * 3
 
 
+@pytest.mark.parametrize(("uri", "expected"), [("s3://b/m.onnx", ["fetch"]), ("gs://b/m.onnx", [])])
+def test_only_a_fetch_from_s3_with_a_secret_gets_the_tenants_own_token(uri, expected):
+    spec = World(pinned=False, storageUri=uri, secretName="access").object("Pod")["spec"]
+    tokens = {volume["name"] for volume in spec["volumes"] if "serviceAccountToken" in str(volume)}
+    containers = spec["initContainers"] + spec["containers"]
+    assert [c["name"] for c in containers if tokens & {mount["name"] for mount in c["volumeMounts"]}] == expected
+
+
 def test_only_the_fetching_container_mounts_the_secret():
     spec = World(pinned=False, secretName="access").object("Pod")["spec"]
     (volume,) = (volume["name"] for volume in spec["volumes"] if "secret" in volume)

@@ -17,6 +17,8 @@ TREE = {"format": "tree"}
 
 
 class Tree:
+    late_files = ()
+
     def entry_uri(self, storage_uri):
         return storage_uri.rstrip("/") + "/"
 
