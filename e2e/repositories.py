@@ -15,6 +15,7 @@ from e2e import minilm
 from e2e.cluster.shell import REPOSITORY, run
 from e2e.fleet import CLI, Json, connect
 from e2e.lab import Lab
+from e2e.simulation.packages import IMAGE_PYTHON
 from tests.servers.registry import RegistryServer, docker_config, tar
 
 Files = dict[str, bytes | str]
@@ -53,12 +54,17 @@ def digest(directory: Path) -> str:
 
 
 def packed_environment(module: str, code: str) -> bytes:
-    """The least that Triton takes for what conda-pack makes: an archive whose `bin/activate` it runs."""
-    activate = 'export PYTHONPATH="$(dirname "${BASH_SOURCE[0]}")/../site-packages"\n'
+    """As with conda-pack's, `bin/activate` puts its Python first on the PATH. Triton ignores a PYTHONPATH."""
+    texts = {
+        "bin/activate": 'export PATH="$(dirname "${BASH_SOURCE[0]}"):$PATH"\n',
+        "bin/python3": '#!/bin/sh\nexec /usr/bin/python3 "$@"\n',
+        "pyvenv.cfg": "home = /usr/bin\ninclude-system-site-packages = true\n",
+        f"lib/python{IMAGE_PYTHON}/site-packages/{module}.py": code,
+    }
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
-        for name, text in {"bin/activate": activate, f"site-packages/{module}.py": code}.items():
+        for name, text in texts.items():
             member = tarfile.TarInfo(name)
-            member.size = len(text)
+            member.size, member.mode = len(text), 0o755
             archive.addfile(member, io.BytesIO(text.encode()))
     return buffer.getvalue()
 

@@ -35,7 +35,8 @@ def said(client, **fields):
 
 def streams_through_a_change(lab, client, **change):
     """Each stream lasts 10 s, so the pod that is replaced has some in flight long after its drain of 3 s."""
-    before, old_pods = lab.wait_ready(NAME).history.deployed.id, lab.pod_names(NAME)
+    before = lab.wait(NAME, lambda status: status.history.last_good).history.last_good.id
+    old_pods = lab.pod_names(NAME)
 
     def has_changed():
         pods = {name.removeprefix("pod/") for name in lab.kubectl("get", "pods", "-o=name").split()}
@@ -128,7 +129,7 @@ def test_a_canary_gets_its_share_of_chats_and_a_sleeping_model_wakes_for_one(lab
 def test_a_quantised_mixture_goes_to_pytorch_on_the_gpus_that_can_and_is_held_to_its_answers(
     lab, apply_example, tmp_path
 ):
-    lab.hardware(one=[gpus.t4(), gpus.a100(), gpus.l4(), gpus.rtx_4090().but(inference_error=0.1)])
+    lab.hardware(one=[gpus.l4(), gpus.rtx_4090().but(inference_error=0.1)], two=[gpus.t4()], three=[gpus.a100()])
     mixtral = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
     checkpoint = checkpoints.tiny_chat(tmp_path, **mixtral, auto_map={"AutoConfig": "code.Config"})
     (checkpoint / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))

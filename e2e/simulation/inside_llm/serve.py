@@ -85,9 +85,10 @@ class Answer:
     def __init__(self, server: Server, asked: Json, prompt_tokens: int, tokens: asyncio.Queue) -> None:
         self._server, self._asked, self._prompt_tokens, self._tokens = server, asked, prompt_tokens, tokens
         self._is_chat, self._reason, self._made = "messages" in asked, "length", []
+        self._length = 0  # a stop sequence may begin in a piece that has gone out
 
     async def whole(self) -> Json:
-        text = "".join([piece async for piece in self._pieces()])
+        text = "".join([piece async for piece in self._pieces()])[: self._length]
         said = {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
         return self._frame([{"index": 0, "finish_reason": self._reason, **said}]) | self._usage()
 
@@ -104,7 +105,7 @@ class Answer:
         yield "data: [DONE]\n\n"
 
     async def _pieces(self) -> AsyncIterator[str]:
-        began, sent, stop = time.monotonic(), 0, self._asked.get("stop") or []
+        began, stop = time.monotonic(), self._asked.get("stop") or []
         while self._reason == "length" and not isinstance(token := await self._tokens.get(), list):
             if isinstance(token, LlmError):
                 raise token
@@ -114,8 +115,8 @@ class Answer:
             text = self._server.tokenizer.decode(self._made)
             for sequence in (sequence for sequence in ([stop] if isinstance(stop, str) else stop) if sequence in text):
                 text, self._reason = text.partition(sequence)[0], "stop"
-            yield text[sent:]
-            sent = len(text)
+            yield text[self._length :]
+            self._length = len(text)
         _FINISHED.labels(**_LABELS, finished_reason=self._reason).inc()
 
     def _frame(self, choices: list[Json], suffix: str = "") -> Json:

@@ -1,6 +1,6 @@
 """Why one node does or does not serve a model, by the operator's own rules. Pure."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from enginefleet.api.model import InferenceModel
@@ -29,10 +29,11 @@ def releases_in_question(model: InferenceModel, gpu_nodes: Collection[GpuNodeVie
     left = {entry.runtime: entry.revision for entry in status.gpu_classes if entry.runtime and entry.revision}
     names |= {runtime: left[runtime] for runtime in model.spec.fallback_runtimes or [] if runtime in left}
     assigned = {job.revision.name: job.revision for node in gpu_nodes for job in node.assignments}
+    reported = {name: agent.runtime for node in gpu_nodes for name, agent in node.agents.items()}
     return [
         Release(
             # Only an assignment shows how the chart's defaults complete the spec.
-            revision=assigned.get(name) or _unassigned(model, name, runtime, list(names)[:index]),
+            revision=assigned.get(name) or _unassigned(model, name, runtime, reported, list(names)[:index]),
             pod=model.spec.pod_settings(),
             drain_seconds=model.spec.rollout.drain_seconds,
             dra=bool(deployed and deployed.dra),
@@ -41,13 +42,15 @@ def releases_in_question(model: InferenceModel, gpu_nodes: Collection[GpuNodeVie
     ]
 
 
-def _unassigned(model: InferenceModel, name: str, runtime: str, after: list[str]) -> Revision:
+def _unassigned(
+    model: InferenceModel, name: str, runtime: str, reported: Mapping[str, Runtime], after: list[str]
+) -> Revision:
     """Before any node has an assignment, only what selects and rules out GPUs matters."""
     spec, status = model.spec, model.status
     return Revision(
         name=name,
         runtime_name=runtime,
-        runtime=Runtime(triton_image=""),
+        runtime=reported.get(runtime) or Runtime(triton_image=""),
         after=after,
         format=spec.model_format.name,
         source_digest="",

@@ -71,6 +71,7 @@ def test_a_node_that_serves_the_old_revision_and_fails_the_new():
     [
         (A100.replace(memory_pools=False), {}, "is skipped", ["MemoryPoolsUnsupported"]),
         (A100.replace(memory_mib=8192), {}, "is skipped", ["ModelDoesNotFit"]),
+        (A100.replace(sm=75), {"dtype": "float16"}, "is skipped", ["UnsupportedSM"]),
         (A100, {"tensorParallelism": 2}, "is skipped", ["TooFewGPUs"]),
         (A100, {"maxSeqLen": 8193}, "no revision to build", []),
     ],
