@@ -93,7 +93,7 @@ def test_tensor_parallelism_takes_two_gpus_of_one_class(lab, apply_example, tmp_
     with ThreadPoolExecutor() as pool:
         request = {"text_input": "a", "max_tokens": 1000}
         url = f"http://{pod['status']['podIP']}:8000/v2/models/smollm/generate"
-        answer = pool.submit(requests.post, url, json=request, timeout=60)
+        answer = pool.submit(requests.post, url, json=request, headers={"Connection": "close"}, timeout=60)
         lab.kubectl("delete", "pod", pod["metadata"]["name"], "--timeout=30s")
         assert answer.result().json()["text_output"].count("word") == 1000
 

@@ -129,15 +129,17 @@ def test_a_canary_gets_its_share_of_chats_and_a_sleeping_model_wakes_for_one(lab
 def test_a_quantised_mixture_goes_to_pytorch_on_the_gpus_that_can_and_is_held_to_its_answers(
     lab, apply_example, tmp_path
 ):
-    lab.hardware(one=[gpus.l4(), gpus.rtx_4090().but(inference_error=0.1)], two=[gpus.t4()], three=[gpus.a100()])
+    lab.hardware(one=[gpus.t4(), gpus.a100()])
     mixtral = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
     checkpoint = checkpoints.tiny_chat(tmp_path, **mixtral, auto_map={"AutoConfig": "code.Config"})
     (checkpoint / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     apply_example(NAME, checkpoint, {"replicas": 0})
-    status = lab.wait(NAME, lambda status: status.warnings)
+    status = lab.wait(NAME, lambda status: len(status.gpu_classes) == 2)
     reasons = {entry.compute_capability: entry.reason for entry in status.gpu_classes if entry.state == "Skipped"}
     assert reasons == {"7.5": "UnsupportedSM", "8.0": "DtypeNotOnGPU"}
-    assert status.warnings[0].reason == "ClassesDisagree"
+
+    lab.hardware(one=[gpus.l4(), gpus.rtx_4090().but(inference_error=0.1)])
+    assert lab.wait(NAME, lambda status: status.warnings).warnings[0].reason == "ClassesDisagree"
 
     lab.hardware(one=[gpus.l4()])
     lab.edit(NAME, replicas=1, validation={"prompts": [{"prompt": "a, a.", "contains": "Paris"}]})
