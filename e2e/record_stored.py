@@ -23,8 +23,9 @@ def record(lab: Lab, directory: Path, runtime: dict, spec: Callable[[], dict]) -
     lab.new_namespace()
     with S3Server(lab.cluster.host_address) as s3:
         s3.create_bucket("engines")
-        lab.apply_secret(SYSTEM, "s3", s3.environment)
-        lab.install({"runtimes": {"default": runtime}, "engineStore": {"uri": "s3://engines/e", "secretName": "s3"}})
+        secret = f"store-{s3.port}"  # a new name restarts the agents, which read it once
+        lab.apply_secret(SYSTEM, secret, s3.environment)
+        lab.install({"runtimes": {"default": runtime}, "engineStore": {"uri": "s3://engines/e", "secretName": secret}})
         lab.hardware(one=[gpus.l4()])
         lab.apply("m", **spec())
         lab.wait_ready("m")
