@@ -62,5 +62,5 @@ def test_a_suspended_change_waits_and_going_back_builds_nothing(served):
     assert served.wait_ready("model").serving_revision == status.target_revision
 
     served.edit("model", triton=None)
-    assert served.wait("model", lambda s: s.target_revision == first and s.engines == "1/1")
+    served.wait("model", lambda s: s.state == "Ready" and s.serving_revision == first)
     assert served.engines("one", first) == [verified]

@@ -68,6 +68,7 @@ def test_the_example_embeds_text_on_every_class_and_an_edit_of_its_code_compiles
     np.testing.assert_allclose(call(f"{pod['status']['podIP']}:8001", "embedder", TEXT, "vector"), -expected, atol=0.01)
 
 
+@pytest.mark.long
 def test_a_repository_as_teams_save_it_changes_one_network_and_survives_broken_code(lab, shelf):
     lab.hardware(one=[gpus.l4(), gpus.l4()])
     files = {
