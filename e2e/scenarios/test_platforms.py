@@ -40,7 +40,7 @@ def test_assigned_users_a_mesh_and_a_driver_upgrade(lab, reinstall):
         assert "must be in the ranges" in lab.wait_failure("double", "PodRejected").message
 
         reinstall({"assignedUserIds": True, "serving": {"emptyDirs": False}})
-        lab.wait_failure("double", "SourceUnreachable")
+        lab.wait_failure("double", "SourceUnavailable")
 
         admission.has_native_sidecars = True
         lab.kill(*lab.pods("double", "source"))
