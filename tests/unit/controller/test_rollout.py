@@ -319,3 +319,13 @@ def test_a_deadline_beyond_the_calendar_is_only_a_long_one():
     cluster.edit(**fate("crash"))
     cluster.run(5000)
     assert (cluster.reason(), cluster.metrics.errors, len(cluster.serving())) == ("HostOutOfMemory", 0, 1)
+
+
+def test_a_first_release_that_is_restored_is_named_before_it_has_proven_itself():
+    cluster = Cluster(alike(2))
+    cluster.edit(replicas=2, rollout=DEADLINE | {"minReadySeconds": 300})
+    cluster.until(lambda: cluster.status().state == "Ready")
+    first = cluster.status().serving_revision
+    cluster.edit(**fate("crash"))
+    cluster.until(lambda: cluster.status().history.failed_rollout)
+    assert (cluster.status().history.last_good, cluster.status().serving_revision) == (None, first)

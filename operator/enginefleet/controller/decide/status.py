@@ -42,9 +42,8 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
     classes = _classes(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
     counted = [entry for entry in classes if entry.state != SKIPPED]
     history = rollout.history
-    serving = (
-        history.deployed if verdict.ready and history.canary_percent is None else history.outgoing or history.last_good
-    )
+    is_established = history.failed_rollout or (verdict.ready and history.canary_percent is None)
+    serving = history.deployed if is_established else history.outgoing or history.last_good
     interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
