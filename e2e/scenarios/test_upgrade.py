@@ -1,5 +1,7 @@
 """Upgrading enginefleet itself, and removing it."""
 
+import shutil
+
 import pytest
 
 from e2e import models, policies
@@ -125,10 +127,14 @@ def test_models_serve_without_the_chart_and_cleanup_leaves_nothing(lab, reinstal
     uninstall(lab)
     assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
 
+    for node in NODES:
+        shutil.copytree(lab.cache(node), lab.cache(node).with_name("retired"))
+        for part in ("scratch", "photos"):
+            (lab.cache(node).with_name("foreign") / part).mkdir(parents=True, exist_ok=True)
     lab.namespace = SYSTEM
     lab.cli("cleanup", "--yes")
     assert lab.cluster.kubectl("get", "imodel,gpunodes", "-A", "-o=name") == ""
     assert lab.cluster.kubectl("get", "all,pv,pvc,pdb", "-A", "-l=enginefleet.dev/role", "-o=name") == ""
     for node in NODES:
         assert lab.labels(node) == {}
-        assert [path.name for path in lab.cache(node).parent.iterdir()] == []
+        assert [path.name for path in lab.cache(node).parent.iterdir()] == ["foreign"]

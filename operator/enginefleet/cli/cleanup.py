@@ -16,6 +16,19 @@ from enginefleet.controller.views import Node, Role
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, INFERENCE_MODEL, LEASE, NODE, POD, VOLUME, Kind
 
+# The arguments are the runtimes. One that left the chart earlier is known by its layout, and anything else stays.
+_WIPE = """
+for runtime; do rm -rf -- "/cache/$runtime"; done
+for directory in /cache/*; do
+  [ -d "$directory/scratch" ] || continue
+  for part in "$directory"/*; do
+    case "${part##*/}" in engines | logs | revisions | scratch | sources | timing) ;; *) continue 2 ;; esac
+  done
+  rm -rf "$directory"
+done
+rm -f /cache/GPU-*.lock /cache/MIG-*.lock
+"""
+
 
 @click.command()
 @click.option("--yes", is_flag=True, help="Do not ask.")
@@ -69,12 +82,9 @@ def _empty_caches(kube: Kube, namespace: str, nodes: list[GpuNode], image: str |
     selector = f"{ROLE_LABEL}=cleanup"
     _delete_all(kube, POD, label_selector=selector)
     for node in nodes:
-        for runtime, agent in node.status.runtimes.items():
-            if agent.cache_path:
-                kube.create(
-                    POD,
-                    _wiper(namespace, node.name, runtime, agent.cache_path, image or agent.runtime.triton_image),
-                )
+        caches = {agent.cache_path: agent.runtime for agent in node.status.runtimes.values() if agent.cache_path}
+        for cache, runtime in caches.items():
+            kube.create(POD, _wiper(namespace, node, cache, image or runtime.triton_image))
 
     def not_in(*phases: str) -> list[str]:
         pods = kube.list(POD, namespace, label_selector=selector)
@@ -86,28 +96,23 @@ def _empty_caches(kube: Kube, namespace: str, nodes: list[GpuNode], image: str |
     return failed
 
 
-def _wiper(namespace: str, node: str, runtime: str, cache: str, image: str) -> Json:
+def _wiper(namespace: str, node: GpuNode, cache: str, image: str) -> Json:
     container = {
         "name": "cleanup",
         "image": image,
-        "command": [
-            "sh",
-            "-c",
-            'rm -rf -- "/cache/$0" /cache/GPU-*.lock /cache/MIG-*.lock',
-            PurePosixPath(runtime).name,
-        ],
+        "command": ["sh", "-ec", _WIPE, "sh", *(PurePosixPath(name).name for name in node.status.runtimes)],
         "securityContext": {"runAsUser": 0},
         "volumeMounts": [{"name": "cache", "mountPath": "/cache"}],
     }
     spec = {
-        "nodeName": node,
+        "nodeName": node.name,
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "tolerations": [{"operator": "Exists"}],
         "containers": [container],
         "volumes": [{"name": "cache", "hostPath": {"path": cache, "type": "DirectoryOrCreate"}}],
     }
-    prefix = f"enginefleet-cleanup-{fingerprint([node, runtime], 8)}-"
+    prefix = f"enginefleet-cleanup-{fingerprint([node.name, cache], 8)}-"
     return POD.manifest({"namespace": namespace, "generateName": prefix, "labels": {ROLE_LABEL: "cleanup"}}, spec=spec)
 
 
