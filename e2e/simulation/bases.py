@@ -48,6 +48,7 @@ def triton_image(version: str = TENSORRT_VERSION, checkout: Path = REPOSITORY) -
         copy_code(root / _LIBRARY.lstrip("/"))
         libraries.write_libnvinfer(root / _NVINFER, version)
         libraries.compile_library("no_devices.c", root / "opt/tritonserver/lib/libcuda.so")
+        libraries.compile_library("no_tmp.c", root / "opt/tritonserver/lib/libno_tmp.so")
         libraries.write_forward_compatibility(root / _COMPAT.lstrip("/"))
         for offered in (OLD_TENSORRT_VERSION, TENSORRT_VERSION, NEXT_TENSORRT_VERSION):
             packages.write_bindings_wheel(root / "opt/wheelhouse", offered, _LIBRARY)
@@ -68,7 +69,7 @@ def triton_image(version: str = TENSORRT_VERSION, checkout: Path = REPOSITORY) -
         fill,
         OLD_TENSORRT_VERSION,
         NEXT_TENSORRT_VERSION,
-        *(libraries.SOURCES / name for name in ("nvinfer.c", "no_devices.c", "cuda.c", "ledger.h", "fixture.h")),
+        *sorted(libraries.SOURCES.iterdir()),
         *(_HERE / name for name in _CODE),
         packages.bindings_module(version),
     )
