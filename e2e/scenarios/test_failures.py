@@ -45,6 +45,7 @@ def test_an_unknown_operator_stalls_alerts_and_clears_after_the_fix(lab, monitor
     monitor.await_clear("EngineBuildFailed", model="broken")
 
 
+@pytest.mark.long
 def test_a_damaged_plan_is_refused_alerts_and_is_built_again(lab, monitor):
     lab.hardware(one=[gpus.a100()], two=[gpus.l4()])
     lab.serve("double", models.times(2), replicas=2)
@@ -84,6 +85,7 @@ def test_wrong_answers_block_only_their_class_until_a_forced_retry(lab, monitor)
     lab.wait("double", lambda s: s.state == "Ready" and s.engines == "2/2")
 
 
+@pytest.mark.long
 def test_a_models_own_faults_stall_it(lab):
     lab.hardware(one=[gpus.l4()])
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"

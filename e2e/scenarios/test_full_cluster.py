@@ -31,6 +31,7 @@ def test_each_freed_gpu_goes_to_the_successor_and_not_to_an_older_pending_pod(se
         assert [pod["spec"].get("nodeName") for pod in other.pods("waiting")] == [None, None]
 
 
+@pytest.mark.long
 def test_failing_edits_in_a_row_cost_one_replica_between_them(served):
     def has_run_with(limit):
         """With so little memory, it is either killed or never gets anywhere."""

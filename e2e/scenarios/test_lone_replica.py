@@ -13,6 +13,7 @@ def deploy(lab):
     lab.serve("model", models.times(2))
 
 
+@pytest.mark.long
 def test_it_stops_only_when_allowed_and_only_for_a_successor_that_fits(served, monitor):
     with keeps_serving(served, "model", at_least=1):
         served.edit("model", env=harmless_env())

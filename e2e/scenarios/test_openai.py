@@ -13,6 +13,7 @@ from e2e import checkpoints
 from e2e.cluster.shell import wait_until
 from e2e.llm.fixtures import apply_example, hub
 from e2e.simulation import gpus
+from tests.chart import dashboard
 
 __all__ = ["apply_example", "hub"]
 
@@ -89,6 +90,8 @@ def test_a_real_checkpoint_chats_and_streams_through_a_rollout_behind_the_router
         own = f'{{namespace="{lab.namespace}", model="{NAME}"}}'
         for series in ("trtllm_request_success_total", "enginefleet_router_requests_total"):
             wait_until(series, lambda name=series: monitor.query(f"{name}{own} > 0"), 30)
+        for query in dashboard.queries("openai"):
+            wait_until(query, lambda query=query: said(client) and monitor.query(query), 30)
         streams_through_a_change(lab, client, env=[{"name": "CHANGED", "value": "yes"}])
 
 
@@ -126,6 +129,7 @@ def test_a_canary_gets_its_share_of_chats_and_a_sleeping_model_wakes_for_one(lab
         assert said(client).message.content != first
 
 
+@pytest.mark.long
 def test_a_quantised_mixture_goes_to_pytorch_on_the_gpus_that_can_and_is_held_to_its_answers(
     lab, apply_example, tmp_path
 ):

@@ -65,6 +65,7 @@ def test_a_uri_alone_serves_and_the_status_says_what_was_decided(lab):
     assert "ReduceMean 'centre'" in joining.reason
 
 
+@pytest.mark.long
 def test_samples_from_a_uri_replace_noise_that_does_not_suit_the_model(lab):
     lab.hardware(one=[gpus.l4(), gpus.l4()])
     lab.apply("faint", storageUri=lab.host(norm_for_faint_values()), **QUICK)

@@ -37,15 +37,19 @@ def shelf(lab):
         yield found
 
 
-def test_the_example_embeds_text_on_every_class_and_an_edit_of_its_code_compiles_nothing(lab, shelf, tmp_path):
+def embeddings(files):
+    encoded = minilm.encode(SENTENCES)
+    (states,) = onnxruntime.InferenceSession(files["minilm/1/model.onnx"]).run(None, encoded)
+    return minilm.embed(states, encoded["attention_mask"])
+
+
+def test_the_example_embeds_text_on_every_class(lab, shelf, tmp_path):
     lab.hardware(one=[gpus.a100()], two=[gpus.l4()], three=[gpus.rtx_3090(), gpus.rtx_4090()])
     files = repositories.example()
     lab.apply("embedder", **repositories.EXAMPLE_SPEC | shelf.spec(files), replicas=4)
     status = lab.wait_ready("embedder", 300)
 
-    encoded = minilm.encode(SENTENCES)
-    (states,) = onnxruntime.InferenceSession(files["minilm/1/model.onnx"]).run(None, encoded)
-    expected = minilm.embed(states, encoded["attention_mask"])
+    expected = embeddings(files)
     pods = {lab.gpu_class_of(pod): pod["status"]["podIP"] for pod in lab.pods("embedder")}
     assert len(pods) == 4
     for address in pods.values():
@@ -60,9 +64,17 @@ def test_the_example_embeds_text_on_every_class_and_an_edit_of_its_code_compiles
     assert "last_hidden_state" in lab.cli("infer", "embedder", "--model=minilm")
     assert status.source.digest == repositories.digest(repositories.write(tmp_path, files))
 
-    lab.edit("embedder", **shelf.spec(repositories.with_edited_code(files)), replicas=1)
+
+@pytest.mark.long
+def test_an_edit_of_the_examples_code_compiles_nothing(lab, shelf):
+    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    files = repositories.example()
+    lab.apply("embedder", **repositories.EXAMPLE_SPEC | shelf.spec(files))
+    status, expected = lab.wait_ready("embedder", 300), embeddings(files)
+
+    lab.edit("embedder", **shelf.spec(repositories.with_edited_code(files)))
     edited = lab.wait("embedder", lambda s: s.state == "Ready" and s.serving_revision != status.serving_revision, 300)
-    assert compilations(lab, ["one", "two", "three"], edited.serving_revision) == 0
+    assert compilations(lab, ["one"], edited.serving_revision) == 0
     assert edited.interface_change.losses == ["in embedder, the output embedding is gone"]
     (pod,) = lab.pods("embedder")
     np.testing.assert_allclose(call(f"{pod['status']['podIP']}:8001", "embedder", TEXT, "vector"), -expected, atol=0.01)

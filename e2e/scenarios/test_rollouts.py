@@ -8,6 +8,7 @@ from e2e.cluster.shell import wait_until
 from e2e.simulation import gpus
 
 
+@pytest.mark.long
 def test_no_request_fails_over_a_change_a_failed_change_and_a_runtime_upgrade(lab, reinstall):
     tallies = change_everything(lab)
     for protocol, tally in tallies.items():

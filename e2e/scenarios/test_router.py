@@ -81,7 +81,7 @@ def test_the_router_follows_pods_without_the_operator_and_is_watched_by_promethe
         served.cluster.kubectl("scale", *operator, f"--replicas={replicas}")
     settled_routers(served)
 
-    unanswered = set(dashboard.queries(of_router=True))
+    unanswered = set(dashboard.queries("router"))
 
     def is_all_shown():
         with pytest.raises(InferenceServerException):

@@ -62,6 +62,7 @@ def test_a_slow_webhook_holds_up_only_its_own_namespace(served):
         other.kubectl("delete", "imodel", "--all", "--wait=false")
 
 
+@pytest.mark.long
 def test_a_webhook_that_is_down_is_named_and_the_change_goes_on_without_it(served):
     with replacing_every_pod(served, at_least=2), policies.dead_webhook(served):
         served.edit("model", env=harmless_env())

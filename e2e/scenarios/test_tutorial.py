@@ -3,6 +3,7 @@
 import os
 import time
 
+import pytest
 import yaml
 
 from e2e import tutorial
@@ -24,6 +25,7 @@ def kubeconfig_of_a_tenant(lab, path):
     return path
 
 
+@pytest.mark.long
 def test_the_tutorials_commands_print_what_it_shows(lab, tmp_path):
     lab.hardware(one=[gpus.a100()], two=[gpus.l4()])
     (tmp_path / "charts").symlink_to(REPOSITORY / "charts")

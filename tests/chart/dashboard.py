@@ -6,10 +6,15 @@ from string import Template
 
 DASHBOARD = Path(__file__).parents[2] / "charts/enginefleet/dashboards/enginefleet.json"
 _EVERYTHING = {"namespace": ".*", "model": ".*", "__rate_interval": "1m"}
+_OPTIONAL_PARTS = {"router": "_router_", "openai": "trtllm_"}
 
 
-def queries(*, of_router: bool = False) -> list[str]:
-    """Those of the router's panels or of all others, with each variable set to "All"."""
+def queries(part: str | None = None) -> list[str]:
+    """Those of an optional part's panels, or of all others, with each variable set to "All"."""
     panels = json.loads(DASHBOARD.read_text(encoding="utf-8"))["panels"]
     found = [target["expr"] for panel in panels for target in panel.get("targets", [])]
-    return [Template(query).substitute(_EVERYTHING) for query in found if ("_router_" in query) == of_router]
+    return [Template(query).substitute(_EVERYTHING) for query in found if _part_of(query) == part]
+
+
+def _part_of(query: str) -> str | None:
+    return next((part for part, word in _OPTIONAL_PARTS.items() if word in query), None)

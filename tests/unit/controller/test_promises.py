@@ -14,8 +14,8 @@ from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import A100, L4, TOO_OLD, TWO_RUNTIMES, V100
 
 MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
-LONG_SEEDS = range(3, int(os.environ.get("PROMISE_SEEDS", "8")))
-SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.long) for seed in LONG_SEEDS)]
+LONG_SEEDS = range(1, int(os.environ.get("PROMISE_SEEDS", "8")))
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in LONG_SEEDS)]
 STEPS = 25
 EDITS = [
     {"build": {"precision": "fp16"}},
