@@ -18,7 +18,7 @@ from e2e.routers import await_pods, await_steady_speeds, by_class
 from e2e.simulation import gpus
 from enginefleet.api.names import GPU_CLASS_LABEL
 
-_PASS_MILLISECONDS = {"t4-sm75": 80, "l4-sm89": 40, "rtx-3090-sm86": 20, "rtx-4090-sm89": 10}
+_PASS_MILLISECONDS = {"a100-sxm4-40gb-sm80": 80, "l4-sm89": 40, "rtx-3090-sm86": 20, "rtx-4090-sm89": 10}
 _LIMIT_SECONDS = 10 * max(_PASS_MILLISECONDS.values()) / 1000
 _PAIRS, _WAKES = 500, 3
 
@@ -36,7 +36,7 @@ def measure() -> dict[str, float]:
 
 
 def _goodputs(lab: Lab) -> dict[str, float]:
-    kinds = (gpus.t4(), gpus.l4(), gpus.rtx_3090(), gpus.rtx_4090())
+    kinds = (gpus.a100(), gpus.l4(), gpus.rtx_3090(), gpus.rtx_4090())
     four = [gpu.but(pass_milliseconds=wait) for gpu, wait in zip(kinds, _PASS_MILLISECONDS.values(), strict=True)]
     lab.hardware(one=four[:1], two=four[1:2], three=four[2:])
     # A simulated pass takes as long for a batch as for one request, so batching would hide a GPU's speed.
