@@ -76,7 +76,7 @@ def test_on_a_full_cluster_canaries_take_one_gpu_in_all(routed, limit):
     for number in range(2):
         canary = with_canary(cluster, 75, number)
         cluster.run(100)
-        assert releases() == {old: 3, canary: 1}
+        assert (releases(), cluster.status().canary.available_replicas) == ({old: 3, canary: 1}, 1)
     cluster.edit(canaryTrafficPercent=None)
     reaches(cluster, "Ready")
     assert (cluster.fewest_serving["m"], releases()) == (3, {canary: 4})

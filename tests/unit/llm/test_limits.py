@@ -115,11 +115,12 @@ def test_each_runtime_takes_its_own_families():
         try:
             return choose_backend(checkpoint, LlmOptions(), runtime)
         except Failure as failure:
-            return failure.reason.value
+            return failure.reason.value, failure.message.rpartition("; ")[2]
 
     checkpoints = [facts(config) for config in (SMOLLM, GPT2, LLAVA, VILA)]
     assert [backend(ENGINES, checkpoint) for checkpoint in checkpoints] == ["tensorrt"] * 4
-    assert [backend(LLM_API, checkpoint) for checkpoint in checkpoints] == ["pytorch", *["UnsupportedModel"] * 3]
+    refused = [("UnsupportedModel", f"{name} is served only as an engine") for name in ("gpt2", "llava", "llava_llama")]
+    assert [backend(LLM_API, checkpoint) for checkpoint in checkpoints] == ["pytorch", *refused]
 
 
 def test_a_vgpu_without_memory_pools_gets_the_hypervisors_setting():
