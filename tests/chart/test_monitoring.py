@@ -91,9 +91,8 @@ def test_dashboard_is_shipped_on_request():
 
 
 def test_dashboard_queries_parse():
-    recorded = [
-        {"record": f"panel_{index}", "expr": query} for index, query in enumerate(queries() + queries(of_router=True))
-    ]
+    everything = queries() + queries("router") + queries("openai")
+    recorded = [{"record": f"panel_{index}", "expr": query} for index, query in enumerate(everything)]
     text = yaml.dump({"groups": [{"name": "dashboard", "rules": recorded}]})
     assert f"SUCCESS: {len(recorded)} rules" in run("promtool", "check", "rules", "/dev/stdin", stdin=text)
 
