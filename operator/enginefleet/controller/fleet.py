@@ -1,7 +1,7 @@
 """The nodes, by name and by GPU class, so that a model finds a few of them without reading all."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from enginefleet.api.gpunode import AgentReport, Gpu
@@ -37,9 +37,9 @@ class Fleet:
     def agent(self, node: str, runtime: str) -> AgentReport | None:
         return self.agents(node).get(runtime)
 
-    def agents(self, node: str) -> dict[str, AgentReport]:
+    def agents(self, node: str) -> Mapping[str, AgentReport]:
         gpu_node = self.gpu_nodes.get(node)
-        return dict(gpu_node.agents) if gpu_node and gpu_node.describes(self.nodes.get(node)) else {}
+        return gpu_node.agents if gpu_node and gpu_node.describes(self.nodes.get(node)) else {}
 
     def pods_on(self, node: str, role: Role) -> list[Pod]:
         return [pod for pod in self.pods.get(node, {}).values() if pod.role == role]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
+from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, NAMESPACE_LABEL, is_our_node_label, revision_stem, short_name
 from enginefleet.controller.decide.model import ModelPlan
@@ -25,6 +26,8 @@ _Value = TypeVar("_Value")
 class Touched:
     models: set[ModelKey] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)
+    is_progress: bool = False
+    """Whether the models would only learn of a step forward, which many more may be about to follow."""
 
 
 class Index:
@@ -53,7 +56,7 @@ class Index:
             owner = ModelKey(namespace, short_name(name))
             _file(self._models, owner, name, new if new and not new.metadata.deletion_timestamp else None)
             self._note_unplanned(owner)
-            return Touched({owner})
+            return Touched({owner}, is_progress=_only_reports_more(old, new))
         if kind in (kinds.NODE, kinds.GPU_NODE):
             return self._put_node(kind, name, new)
         touched = Touched()
@@ -101,6 +104,10 @@ class Index:
             ],
             kept={revision for revision in on_disk if revision in mounted or self._is_kept(revision, name)},
         )
+
+    def nodes_at_work(self, node: str) -> int:
+        """The most nodes that one of this node's models is still spreading to."""
+        return max((self.plans[key].nodes_at_work for key in self._planned_on.get(node, {})), default=0)
 
     def record(self, key: ModelKey, made: ModelPlan | None) -> set[str]:
         """Remember a model's plan, or that it is gone. Returns the nodes that must follow."""
@@ -170,13 +177,14 @@ class Index:
         if self._standing(name) != standing:
             return Touched(self._hear_of_standing(name, pools | fleet.pools_of(name)), {name})
         models = {key for key in self._planned_on.get(name, {}) if not self.plans[key].is_at_rest}
-        if before and after and before is not after:
-            engines = before.engines.keys() | after.engines.keys()
-            revisions = (engine[0] for engine in engines if before.engines.get(engine) != after.engines.get(engine))
-            models.update(self._planned_for[revision] for revision in revisions if revision in self._planned_for)
-        if self._free(name) > free:
+        was, now = (before.engines, after.engines) if before and after and before is not after else ({}, {})
+        changed = [engine for engine in was.keys() | now.keys() if was.get(engine) != now.get(engine)]
+        models.update(self._planned_for[revision] for revision, _ in changed if revision in self._planned_for)
+        # A node that loses an engine must lose its label at once.
+        has_lost = any(engine in was and was[engine].state == EngineState.READY for engine in changed)
+        if has_freed := self._free(name) > free:
             models.update(key for key, plan in self.plans.items() if plan.wants_gpus)
-        return Touched(models, {name})
+        return Touched(models, {name}, is_progress=not (has_lost or has_freed))
 
     def _hear_of_standing(self, node: str, pools: Iterable[PoolKey]) -> set[ModelKey]:
         seekers = (key for key, plan in self.plans.items() if plan.wants_gpus or not plan.wants_nodes.isdisjoint(pools))
@@ -206,6 +214,15 @@ class Index:
         )
         for revision in was.keys() | now.keys():
             _file(self._assigned, revision, name, now.get(revision))
+
+
+def _only_reports_more(old: object, new: object) -> bool:
+    """Of a model's status, only the history holds decisions that a next plan carries on from."""
+
+    def essence(model: InferenceModel) -> object:
+        return model.metadata.replace(resource_version=""), model.status.history, model.status.source
+
+    return isinstance(old, InferenceModel) and isinstance(new, InferenceModel) and essence(old) == essence(new)
 
 
 def _file(table: MutableMapping[Any, dict[_Key, _Value]], group: Hashable, key: _Key, value: _Value | None) -> None:

@@ -1,6 +1,7 @@
 """Wire the operator together. kopf runs the watches and the process; it keeps nothing on any object."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -22,8 +23,12 @@ from enginefleet.kube.kinds import Kind
 
 logger = logging.getLogger(__name__)
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 
 def run_operator(settings: Settings, address: str, metrics_port: int, health_port: int, logs_port: int = 0) -> None:
+    # A plan makes objects by the thousand and few cycles, and each full collection walks the whole mirror.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     kube, mirror = Kube(), Mirror(settings)
     metrics = Metrics(mirror)
     # A renewal that waited as long as a 429 asks would lose the lease.

@@ -23,7 +23,7 @@ def back_off(failures: int, longest: float = _LONGEST_DELAY_SECONDS) -> float:
 class WorkQueue(Generic[_Key]):
     """`work` returns in how many seconds its key is due again, if at all. A group gets `share` threads at most.
 
-    `on_error` may return how many seconds its key must rest at least.
+    `on_error` may return how many seconds its key must rest at least. `on_idle` hears when the work has run out.
     """
 
     def __init__(
@@ -32,13 +32,16 @@ class WorkQueue(Generic[_Key]):
         on_error: Callable[[_Key, Exception], float | None],
         group_of: Callable[[_Key], Hashable] = lambda key: key,
         share: int = 1,
+        on_idle: Callable[[], None] = lambda: None,
     ) -> None:
         self._work, self._on_error, self._group_of, self._share = work, on_error, group_of, share
+        self._on_idle = on_idle
         self._changed = threading.Condition()
         self._heap: list[tuple[float, int, _Key]] = []
         self._order = count()
         self._due: dict[_Key, float] = {}
         self._not_before: dict[_Key, float] = {}
+        self._put_off: dict[_Key, None] = {}
         self._failures: Counter[_Key] = Counter()
         self._running: set[_Key] = set()
         self._busy: Counter[Hashable] = Counter()
@@ -52,6 +55,18 @@ class WorkQueue(Generic[_Key]):
             if due < self._due.get(key, float("inf")):
                 self._due[key] = due
                 self._push(key)
+
+    def put_off(self, key: _Key, at_most_seconds: float) -> None:
+        """Add the key, to run once `catch_up` is called or the time is over."""
+        with self._changed:
+            self._put_off[key] = None
+            self.add(key, at_most_seconds)
+
+    def catch_up(self) -> None:
+        with self._changed:
+            for key in self._put_off:
+                self.add(key)
+            self._put_off.clear()
 
     def start(self, threads: int) -> None:
         self._threads = [threading.Thread(target=self._serve, daemon=True) for _ in range(threads)]
@@ -71,6 +86,12 @@ class WorkQueue(Generic[_Key]):
         with self._changed:
             return max(time.monotonic() - self._heap[0][0], 0) if self._heap else 0
 
+    @property
+    def is_idle(self) -> bool:
+        with self._changed:
+            now = time.monotonic()
+            return not self._running and all(due > now for due in self._due.values())
+
     def _push(self, key: _Key) -> None:
         heapq.heappush(self._heap, (self._due[key], next(self._order), key))
         self._changed.notify()
@@ -89,6 +110,7 @@ class WorkQueue(Generic[_Key]):
                     continue
                 del self._due[key]
                 self._not_before.pop(key, None)
+                self._put_off.pop(key, None)
                 self._running.add(key)
                 self._busy[group] += 1
                 self._changed.notify()  # another thread must take over the wait for the next key
@@ -103,6 +125,8 @@ class WorkQueue(Generic[_Key]):
             except Exception as error:
                 again, has_failed = self._on_error(key, error) or 0, True
             self._finish(key, again, has_failed, _REST_PER_CPU_SECOND * (time.thread_time() - cpu_before))
+            if self.is_idle:
+                self._on_idle()
 
     def _finish(self, key: _Key, again: float | None, has_failed: bool, rest: float) -> None:
         with self._changed:

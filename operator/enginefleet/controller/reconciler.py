@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -22,7 +22,7 @@ from enginefleet.kube.client import ApiError, Kube
 logger = logging.getLogger(__name__)
 
 _ROUNDS_OF_QUESTIONS = 6
-_CHORE_SECONDS = 1
+_CHORE_SECONDS, _CHORE_SECONDS_PER_NODE_AT_WORK, _LONGEST_CHORE_SECONDS = 1, 0.2, 120
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Reconciler:
         mirror: Mirror,
         metrics: Metrics,
         may_write: Callable[[], bool],
-        wake_nodes: Callable[[Iterable[str]], None],
+        wake_nodes: Callable[[Collection[str]], None],
         clock: Callable[[], float] = time.time,
         listen: Callable[[ModelKey, Collection[str]], None] = lambda _key, _addresses: None,
     ) -> None:
@@ -46,7 +46,7 @@ class Reconciler:
         self._index, self._writer, self._clock = mirror.index, Writer(kube, mirror, may_write, clock), clock
         self._listen = listen
         self._memories: dict[ModelKey, _Memory] = {}
-        self._chores_due: dict[str, float] = {}
+        self._chores_since: dict[str, float] = {}
 
     def reconcile_model(self, key: ModelKey) -> float | None:
         memory = self._memories.setdefault(key, _Memory(Lookups(self._kube, self._clock)))
@@ -72,15 +72,16 @@ class Reconciler:
 
     def reconcile_node(self, name: str) -> float | None:
         with self._mirror.lock:
-            snapshot = self._index.node_snapshot(name)
+            snapshot, at_work = self._index.node_snapshot(name), self._index.nodes_at_work(name)
         urgent, chores = writes.for_node(plan_node(snapshot), snapshot)
         # Nobody waits for a chore, and the next change often overtakes it.
-        due = self._chores_due.pop(name, None) or self._clock() + _CHORE_SECONDS
+        since = self._chores_since.pop(name, None) or self._clock()
+        due = since + min(_CHORE_SECONDS + at_work * _CHORE_SECONDS_PER_NODE_AT_WORK, _LONGEST_CHORE_SECONDS)
         is_time = not urgent and due <= self._clock()
         for write in chores if is_time else urgent:
             self._writer.write(write)
         if chores and not is_time:
-            self._chores_due[name] = due
+            self._chores_since[name] = since
             return due - self._clock()
         return None
 

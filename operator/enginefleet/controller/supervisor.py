@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 
 from enginefleet.api.crd import is_current
 from enginefleet.controller.doorbells import Doorbells
@@ -26,6 +26,7 @@ _RELIST_SECONDS, _RETRY_SECONDS = 120, 2
 _RELIST_CPU_SHARE = 0.01
 _STUCK_SECONDS = 60
 _NEWS_KEPT = 1000
+_PATIENCE_SECONDS_PER_NODE, _LONGEST_PATIENCE_SECONDS = 0.05, 30
 
 
 class Supervisor:
@@ -36,8 +37,10 @@ class Supervisor:
         self._reconciler = Reconciler(
             kube.without_waiting(), mirror, metrics, self._may_act, self._wake_nodes, listen=doorbells.listen
         )
-        self._models = WorkQueue(self._model, self._on_error, lambda key: key.namespace, _THREADS_PER_NAMESPACE)
-        self._nodes = WorkQueue(self._node, self._on_error)
+        self._models = WorkQueue(
+            self._model, self._on_error, lambda key: key.namespace, _THREADS_PER_NAMESPACE, on_idle=self._take_turns
+        )
+        self._nodes = WorkQueue(self._node, self._on_error, on_idle=self._take_turns)
         self._is_in_step = False
         self._news = deque[ModelKey](maxlen=_NEWS_KEPT)
         """What changed while this replica stood by, newest first. Nobody may have acted on the newest."""
@@ -99,17 +102,33 @@ class Supervisor:
     def _wake(self, touched: Touched) -> None:
         if self._metrics.is_leader:
             for key in touched.models:
-                self._models.add(key)
-            self._wake_nodes(touched.nodes)
+                if touched.is_progress and (plan := self._mirror.index.plans.get(key)):
+                    self._models.put_off(key, _patience(len(plan.duties)))
+                else:
+                    self._models.add(key)
+            for name in touched.nodes:
+                self._nodes.add(name)
         else:
             self._news.extendleft(touched.models)
 
-    def _wake_nodes(self, names: Iterable[str]) -> None:
+    def _wake_nodes(self, names: Collection[str]) -> None:
         for name in names:
-            self._nodes.add(name)
+            self._nodes.put_off(name, _patience(len(names)))
+
+    def _take_turns(self) -> None:
+        """A node's one write then serves all its models, and a model's one plan hears from all its nodes."""
+        if self._models.is_idle:
+            self._nodes.catch_up()
+        if self._nodes.is_idle:
+            self._models.catch_up()
 
     def _on_error(self, key: Hashable, error: Exception) -> float:
         if not isinstance(error, NotLeadingError):
             self._metrics.errors += 1
             logger.warning("%s will be tried again: %s", key, error, exc_info=not isinstance(error, ApiError))
         return error.retry_after if isinstance(error, ApiError) else 0
+
+
+def _patience(nodes: int) -> float:
+    """How long one queue waits for the other at most, so that a small model is not held up by a large one."""
+    return min(nodes * _PATIENCE_SECONDS_PER_NODE, _LONGEST_PATIENCE_SECONDS)

@@ -58,3 +58,19 @@ def test_changes_during_a_run_give_one_more_and_so_does_its_own_wish():
     wait_until("three runs", lambda: len(runs) >= 3)
     time.sleep(0.2)
     assert (queue.stop(5), len(runs)) == (True, 3)
+
+
+def test_keys_that_are_put_off_wait_until_other_work_has_run_out_or_their_time_is_over():
+    release, runs = threading.Event(), []
+    patient = WorkQueue(runs.append, print)
+    busy = WorkQueue(lambda _: release.wait(60) and None, print, on_idle=patient.catch_up)
+    busy.add("work")
+    for key, seconds in (("large", 600), ("large", 600), ("small", 0.05)):
+        patient.put_off(key, seconds)
+    for queue in (busy, patient):
+        queue.start(1)
+    wait_until("the small key", lambda: runs, 30)
+    assert (runs, busy.is_idle) == (["small"], False)
+    release.set()
+    wait_until("the large key", lambda: len(runs) > 1, 30)
+    assert (patient.stop(5), busy.stop(5), runs) == (True, True, ["small", "large"])

@@ -66,7 +66,7 @@ def assign(
 
     @cache
     def offer_at(url: str) -> Offer:
-        return _offer(model, keepers[url], f"sources/{source_key}", revision.source_digest)
+        return _offer(template.token, keepers[url], f"sources/{source_key}", revision.source_digest)
 
     source_pod = [needs.source_pod] if needs.source_pod and is_pinned else []
     first_in_line = {engine.node for engines in placement.classes.values() for engine in engines[: FAN_OUT + 1]}
@@ -184,8 +184,9 @@ def _engine_offers(
     model: InferenceModel, placement: Placement, placements: Sequence[Placement], gpu_class: str
 ) -> list[Offer]:
     key = placement.release.revision.engine_key(model.namespace, gpu_class)
+    token = model.transfer_token
     offers = {
-        engine.node: _offer(model, other.nodes[engine.node], f"engines/{key}", engine.report.digest)
+        engine.node: _offer(token, other.nodes[engine.node], f"engines/{key}", engine.report.digest)
         for other in placements
         if other.release.revision.engine_key(model.namespace, gpu_class) == key
         for engine in other.classes.get(gpu_class, [])
@@ -224,11 +225,11 @@ def _elect_builder(
     return min(shortlist, key=lambda engine: (*fitness(engine)[:4], _attempts(engine)))
 
 
-def _offer(model: InferenceModel, eligible: EligibleNode, path: str, digest: str) -> Offer:
+def _offer(token: str, eligible: EligibleNode, path: str, digest: str) -> Offer:
     return Offer(
         url=f"{eligible.agent.url}/{path}",
         certificate=eligible.agent.certificate or "",
-        token=model.transfer_token,
+        token=token,
         digest=digest,
     )
 

@@ -31,15 +31,17 @@ def why_not_schedulable(pod: PodSettings, node: Node) -> str | None:
 def gpus_behind(resource: str, gpus: Sequence[Gpu], node: Node) -> list[Gpu]:
     """The GPUs that the device plugin may hand out under this resource name."""
     # A node that offers no GPU at all may only be waiting for its device plugin, so it builds meanwhile.
-    offered = {name for name, count in node.allocatable.items() if count and name.startswith(_VENDOR)}
-    if offered and not node.allocatable.get(resource):
+    if not node.allocatable.get(resource) and _offered(node):
         return []
     _, is_mig, profile = resource.removesuffix(".shared").partition("/mig-")
     if is_mig:
         return [gpu for gpu in gpus if (gpu.mig_profile or "").replace("+", ".") == profile]
     # Under the `mixed` strategy instances have names of their own; under `single` they share the common one.
-    named_apart = any("/mig-" in name for name in offered)
-    return [gpu for gpu in gpus if not (gpu.mig_profile and named_apart)]
+    return [gpu for gpu in gpus if not (gpu.mig_profile and any("/mig-" in name for name in _offered(node)))]
+
+
+def _offered(node: Node) -> set[str]:
+    return {name for name, count in node.allocatable.items() if count and name.startswith(_VENDOR)}
 
 
 def _tolerates(toleration: Toleration, taint: Json) -> bool:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
 from enginefleet.api.model import Placement as PlacementOptions
@@ -68,7 +68,7 @@ def _reach(workload: Workload) -> int:
 
 class _Choice:
     def __init__(self, release: Release, snapshot: ModelSnapshot) -> None:
-        revision, self._fleet = release.revision, snapshot.fleet
+        revision, self._fleet, self._held = release.revision, snapshot.fleet, snapshot.held
         self._release, self._seed = release, zlib.crc32(snapshot.model.metadata.uid.encode())
         self._examine = cache(lambda name: examine(snapshot.fleet, name, release))
         self.nodes: dict[str, EligibleNode] = {}
@@ -77,10 +77,13 @@ class _Choice:
             for key, pool in self._fleet.pools.items()
             if key[0] == revision.runtime_name and revision.gpus.admits(pool.sample.product, pool.sample.sm)
         )
-        # Nodes that have the model's other revisions have its source too, and often its engines.
-        held = snapshot.held.get(revision.name, ())
-        self._familiar = sorted(
-            self.examined({node for nodes in snapshot.held.values() for node in nodes}),
+
+    @cached_property
+    def _familiar(self) -> list[EligibleNode]:
+        """Nodes that have the model's other revisions have its source too, and often its engines."""
+        held = self._held.get(self._release.revision.name, ())
+        return sorted(
+            self.examined({node for nodes in self._held.values() for node in nodes}),
             key=lambda node: (
                 not all(engine.is_ready for engine in node.wanted),
                 not any(engine.report for engine in node.wanted),

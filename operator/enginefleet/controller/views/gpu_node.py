@@ -1,7 +1,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from enginefleet.api.gpunode import (
     AgentReport,
@@ -44,7 +44,7 @@ class GpuNodeView:
         """What the node was last told to do about this engine."""
         jobs = (job for job in self.assignments if job.revision.name == revision)
         found = next((order for job in jobs for order in job.engines if order.gpu_class == gpu_class), None)
-        return found or EngineOrder(gpu_class=gpu_class)
+        return found or _no_order(gpu_class)
 
     def describes(self, node: Node | None) -> bool:
         """A new machine that takes an old one's name has neither its GPUs nor its engines."""
@@ -61,6 +61,11 @@ class GpuNodeView:
             agents={name: _report(report) for name, report in status.get("runtimes", {}).items()},
             summary=shared_as_stored(NodeSummary, status["summary"]) if "summary" in status else None,
         )
+
+
+@lru_cache(maxsize=256)
+def _no_order(gpu_class: str) -> EngineOrder:
+    return EngineOrder(gpu_class=gpu_class)
 
 
 def _spec(raw: Json) -> GpuNodeSpec:

@@ -1,0 +1,35 @@
+"""Which changes a model may hear of late, together with others."""
+
+import pytest
+
+from enginefleet.kube import kinds
+from tests.unit.controller.toy.cluster import NAMESPACE, Cluster
+from tests.unit.controller.world import alike
+
+
+def status(cluster, **fields):
+    cluster.api.merge(kinds.INFERENCE_MODEL, NAMESPACE, "m", {"status": fields}, "/status")
+
+
+def report(cluster, state):
+    raw = next(iter(cluster.api.all(kinds.GPU_NODE)))
+    (engine,) = raw["status"]["runtimes"]["default"]["engines"]
+    patch = {"status": {"runtimes": {"default": {"engines": [engine | {"state": state}]}}}}
+    cluster.api.merge(kinds.GPU_NODE, "", raw["metadata"]["name"], patch, "/status")
+
+
+@pytest.mark.parametrize(
+    ("change", "can_wait"),
+    [
+        (lambda cluster: status(cluster, engines="7/9"), [True]),
+        (lambda cluster: status(cluster, history={"previousRevision": "m-other"}), [False]),
+        (lambda cluster: cluster.edit(replicas=2), [False]),
+        (lambda cluster: [report(cluster, state) for state in ("Fetching", "Verifying", "Ready")], [False, True, True]),
+    ],
+    ids=["its own counts", "a decision", "an edit", "an engine that is lost and comes back"],
+)
+def test_only_progress_can_wait(change, can_wait):
+    cluster, news = Cluster(alike(3)).serve(placement={"everywhere": True}), []
+    cluster.mirror.on_change = news.append
+    change(cluster)
+    assert [touched.is_progress for touched in news if touched.models] == can_wait
