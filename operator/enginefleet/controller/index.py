@@ -105,9 +105,10 @@ class Index:
             kept={revision for revision in on_disk if revision in mounted or self._is_kept(revision, name)},
         )
 
-    def nodes_at_work(self, node: str) -> int:
-        """The most nodes that one of this node's models is still spreading to."""
-        return max((self.plans[key].nodes_at_work for key in self._planned_on.get(node, {})), default=0)
+    def widest_spread(self, node: str) -> int:
+        """How many nodes the largest of this node's models has, of those that are not yet on all of theirs."""
+        plans = (self.plans[key] for key in self._planned_on.get(node, {}))
+        return max((len(plan.duties) for plan in plans if plan.is_spreading), default=0)
 
     def record(self, key: ModelKey, made: ModelPlan | None) -> set[str]:
         """Remember a model's plan, or that it is gone. Returns the nodes that must follow."""

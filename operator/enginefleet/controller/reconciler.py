@@ -22,7 +22,7 @@ from enginefleet.kube.client import ApiError, Kube
 logger = logging.getLogger(__name__)
 
 _ROUNDS_OF_QUESTIONS = 6
-_CHORE_SECONDS, _CHORE_SECONDS_PER_NODE_AT_WORK, _LONGEST_CHORE_SECONDS = 1, 0.2, 120
+_CHORE_SECONDS, _CHORE_SECONDS_PER_NODE, _LONGEST_CHORE_SECONDS = 1, 0.2, 120
 
 
 @dataclass
@@ -72,17 +72,17 @@ class Reconciler:
 
     def reconcile_node(self, name: str) -> float | None:
         with self._mirror.lock:
-            snapshot, at_work = self._index.node_snapshot(name), self._index.nodes_at_work(name)
+            snapshot, spread = self._index.node_snapshot(name), self._index.widest_spread(name)
         urgent, chores = writes.for_node(plan_node(snapshot), snapshot)
-        # Nobody waits for a chore, and the next change often overtakes it.
+        # Nobody waits for a chore, the next change often overtakes it, and it would stand in other nodes' way.
         since = self._chores_since.pop(name, None) or self._clock()
-        due = since + min(_CHORE_SECONDS + at_work * _CHORE_SECONDS_PER_NODE_AT_WORK, _LONGEST_CHORE_SECONDS)
+        due = since + min(_CHORE_SECONDS + spread * _CHORE_SECONDS_PER_NODE, _LONGEST_CHORE_SECONDS)
         is_time = not urgent and due <= self._clock()
         for write in chores if is_time else urgent:
             self._writer.write(write)
         if chores and not is_time:
             self._chores_since[name] = since
-            return due - self._clock()
+            return max(due - self._clock(), 0)
         return None
 
     def _plan(self, key: ModelKey, memory: _Memory) -> tuple[ModelSnapshot, ModelPlan] | None:

@@ -29,7 +29,7 @@ class RememberedPlan:
     everywhere: bool
     wants_nodes: frozenset[PoolKey]
     wants_gpus: bool
-    nodes_at_work: int
+    is_spreading: bool
     is_at_rest: bool
     """Whether only a change to a node's engines or standing could alter it."""
 
@@ -39,7 +39,7 @@ class RememberedPlan:
         held: dict[str, set[str]] = {}
         for placement in placements:
             held.setdefault(placement.release.revision.name, set()).update(placement.nodes)
-        at_work = sum(len(placement.working_nodes) for placement in placements)
+        is_spreading = any(placement.working_nodes for placement in placements)
         is_well = status.state in (ModelState.READY, ModelState.SLEEPING)
         return cls(
             model=plan.model,
@@ -52,8 +52,8 @@ class RememberedPlan:
             everywhere=any(placement.is_everywhere for placement in placements),
             wants_nodes=frozenset[PoolKey]().union(*(placement.short_of for placement in placements)),
             wants_gpus=bool(status.placeholders) or any(placement.wants_gpus for placement in placements),
-            nodes_at_work=at_work,
-            is_at_rest=is_well and not (status.history.roll or at_work or plan.traffic.unlabelled),
+            is_spreading=is_spreading,
+            is_at_rest=is_well and not (status.history.roll or is_spreading or plan.traffic.unlabelled),
         )
 
 

@@ -1,4 +1,4 @@
-"""Which changes a model may hear of late, together with others."""
+"""Which changes may wait, to be dealt with together with others."""
 
 import pytest
 
@@ -33,3 +33,17 @@ def test_only_progress_can_wait(change, can_wait):
     cluster.mirror.on_change = news.append
     change(cluster)
     assert [touched.is_progress for touched in news if touched.models] == can_wait
+
+
+@pytest.mark.parametrize(("is_spreading", "seconds"), [(False, 1), (True, 9)])
+def test_a_summary_gives_way_to_a_model_that_is_spreading(is_spreading, seconds):
+    cluster = Cluster(alike(40)).serve(placement={"everywhere": True})
+    cluster.run(10)
+    cluster.agents.step = lambda: None
+    if is_spreading:
+        report(cluster, "Fetching")
+    name, began = list(cluster.api.all(kinds.GPU_NODE))[-1]["metadata"]["name"], cluster.api.now
+    cluster.settle()
+    cluster.api.merge(kinds.GPU_NODE, "", name, {"status": {"summary": {"engines": "0/0"}}}, "/status")
+    cluster.until(lambda: cluster.api.get(kinds.GPU_NODE, "", name)["status"]["summary"]["engines"] == "1/1")
+    assert cluster.api.now - began == seconds
