@@ -144,6 +144,12 @@ def test_tritons_first_error_outlives_a_long_log(launch, tmp_path):
     assert LastWords.split((tmp_path / "termination-log").read_text()) == (words, cause)
 
 
+def test_an_abort_with_no_error_leaves_the_last_lines_as_evidence(launch, tmp_path):
+    launch(RTX_4090, triton="(seq 50; echo 'free(): invalid pointer') >&2; kill -ABRT $$").communicate()
+    _, lines = LastWords.split((tmp_path / "termination-log").read_text())
+    assert lines.splitlines() == ["49", "50", "free(): invalid pointer"]
+
+
 def test_a_process_that_triton_leaves_behind_does_not_keep_the_pod_up(launch, tmp_path):
     """As the Python backend's do, for as long as their dead parent has not been waited for."""
     with launch(RTX_4090, triton="(while [ ! -e $0.end ]; do sleep 0.1; done) & echo error >&2; exit 3") as launcher:

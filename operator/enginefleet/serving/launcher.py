@@ -30,7 +30,7 @@ CLASS_PREFIX = "GPU class: "
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
 _LONGEST_MESSAGE = 300  # twice, at six bytes for the worst character, it still fits
-_LAST_LINES_SECONDS = 3
+_LAST_LINES_SECONDS, _LINES_BEFORE_A_CRASH = 3, 3
 _KEPT_LINES, _LONGEST_LINE_BYTES = 1000, 8000
 _TRITON_COMPLAINT = re.compile(rb"[EFW]\d{4} |error|terminate called|Signal", re.IGNORECASE)
 
@@ -161,6 +161,8 @@ def main() -> None:
         check_engine(directory, manifest)
         tail: deque[str] = deque(maxlen=_KEPT_LINES)
         status = _run(directory, manifest, complaints, tail)
+        if not complaints and status != 128 + signal.SIGKILL:  # a process that is killed cannot say why
+            complaints += [line.strip()[:_LONGEST_MESSAGE] for line in list(tail)[-_LINES_BEFORE_A_CRASH:]]
         if manifest["verified"]["repository"]["launch"].get("tenantModels"):
             last_words |= python_failure(tail)
     except RefusalError as refusal:

@@ -9,10 +9,12 @@ from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.questions import WarningsOf
 from enginefleet.controller.views import Pod
 from enginefleet.diagnosis import Failure, Reason, diagnose_text
+from enginefleet.diagnosis.evidence import excerpt
 
 # For a moment a pod is unschedulable merely because a holder is leaving or a claim is binding.
 SCHEDULING_GRACE = timedelta(seconds=5)
 _SILENT_START = timedelta(seconds=15)
+_LAST_LINES = 4
 
 
 def is_unschedulable(pod: Pod, agenda: Agenda, grace: timedelta = SCHEDULING_GRACE) -> bool:
@@ -47,7 +49,10 @@ def pod_problem(pod: Pod, agenda: Agenda, stage: Stage) -> Problem | None:
 
 @lru_cache(maxsize=256)
 def _diagnosed(log: str, stage: Stage, scope: Scope | None) -> Problem:
-    return scoped(Problem.from_log(log, stage, scope))
+    problem, lines = scoped(Problem.from_log(log, stage, scope)), log.strip().splitlines()
+    if problem.reason == Reason.UNKNOWN and problem.evidence == lines[-1:]:  # an exit code alone explains nothing
+        return problem.replace(evidence=[*map(excerpt, lines[-_LAST_LINES:])])
+    return problem
 
 
 @lru_cache(maxsize=256)
