@@ -19,7 +19,8 @@ BEYOND_TODAYS_BOUND = 888888888888
 
 
 def uninstall(lab):
-    lab.cluster.helm("uninstall", "enginefleet", "-n", SYSTEM, "--wait", "--cascade=foreground")
+    # Helm 4's default waiter can miss a foreground deletion, and then fails (helm/helm#31766).
+    lab.cluster.helm("uninstall", "enginefleet", "-n", SYSTEM, "--wait=legacy", "--cascade=foreground")
 
 
 def apply_crds(lab):
