@@ -83,5 +83,5 @@ def test_each_remedy_leads_on_to_the_next_fault_and_the_last_to_an_answer(lab, t
     told("Unschedulable", "lower replicas")
     lab.edit("model", replicas=1)
 
-    assert lab.wait_ready("model").last_failure_info is None
+    assert lab.wait("model", lambda s: s.state == "Ready").last_failure_info is None
     assert lab.infer("model", {"x": np.zeros((1, 32), np.float32)}).tolist() == [[0] * 32]
