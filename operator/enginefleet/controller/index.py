@@ -1,7 +1,7 @@
 """File each object under the model or node that it matters to, and say whose plans a change touches."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, MutableMapping
+from collections.abc import Collection, Hashable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
@@ -105,10 +105,14 @@ class Index:
             kept={revision for revision in on_disk if revision in mounted or self._is_kept(revision, name)},
         )
 
+    def spread_of(self, key: ModelKey) -> Collection[str]:
+        """A model's nodes, for as long as it is not on all of them."""
+        plan = self.plans.get(key)
+        return plan.duties.keys() if plan and plan.is_spreading else ()
+
     def widest_spread(self, node: str) -> int:
         """How many nodes the largest of this node's models has, of those that are not yet on all of theirs."""
-        plans = (self.plans[key] for key in self._planned_on.get(node, {}))
-        return max((len(plan.duties) for plan in plans if plan.is_spreading), default=0)
+        return max((len(self.spread_of(key)) for key in self._planned_on.get(node, {})), default=0)
 
     def record(self, key: ModelKey, made: ModelPlan | None) -> set[str]:
         """Remember a model's plan, or that it is gone. Returns the nodes that must follow."""

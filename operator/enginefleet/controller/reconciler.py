@@ -22,7 +22,7 @@ from enginefleet.kube.client import ApiError, Kube
 logger = logging.getLogger(__name__)
 
 _ROUNDS_OF_QUESTIONS = 6
-_CHORE_SECONDS, _CHORE_SECONDS_PER_NODE, _LONGEST_CHORE_SECONDS = 1, 0.2, 120
+_CHORE_SECONDS, _CHORE_SECONDS_PER_NODE, _LONGEST_CHORE_SECONDS = 1, 0.2, 300
 
 
 @dataclass
@@ -95,10 +95,17 @@ class Reconciler:
                 snapshot = replace(snapshot, answers=answers, refusals=memory.ledger.problems)
                 plan = self._decide(snapshot)
                 if not (plan.questions and rounds_left):
-                    self._wake_nodes(self._index.record(key, plan))
+                    self._record(key, plan)
                     break
             answers |= {question: memory.lookups.answer(question) for question in plan.questions}
         return snapshot, plan
+
+    def _record(self, key: ModelKey, plan: ModelPlan | None) -> None:
+        spread = self._index.spread_of(key)
+        self._wake_nodes(self._index.record(key, plan))
+        # Chores that gave way to this model are due now. They go behind its last labels.
+        if spread and not self._index.spread_of(key):
+            self._wake_nodes([node for node in spread if self._index.widest_spread(node) < len(spread)])
 
     def _decide(self, snapshot: ModelSnapshot) -> ModelPlan:
         try:
@@ -115,7 +122,7 @@ class Reconciler:
         with self._mirror.lock:
             model = self._index.model(key)
             if model is None:
-                self._wake_nodes(self._index.record(key, None))
+                self._record(key, None)
             left = writes.for_absent_model(model, self._index.objects(key), self._index.settings)
         for write in left:
             self._writer.write(write)

@@ -47,3 +47,17 @@ def test_a_summary_gives_way_to_a_model_that_is_spreading(is_spreading, seconds)
     cluster.api.merge(kinds.GPU_NODE, "", name, {"status": {"summary": {"engines": "0/0"}}}, "/status")
     cluster.until(lambda: cluster.api.get(kinds.GPU_NODE, "", name)["status"]["summary"]["engines"] == "1/1")
     assert cluster.api.now - began == seconds
+
+
+def test_a_summary_waits_no_longer_than_the_spreading_lasts():
+    cluster = Cluster(alike(40)).serve(placement={"everywhere": True})
+    cluster.run(10)
+    cluster.agents.step = lambda: None
+    report(cluster, "Fetching")
+    name, began = list(cluster.api.all(kinds.GPU_NODE))[-1]["metadata"]["name"], cluster.api.now
+    cluster.settle()
+    cluster.api.merge(kinds.GPU_NODE, "", name, {"status": {"summary": {"engines": "0/0"}}}, "/status")
+    cluster.run(3)
+    report(cluster, "Ready")
+    cluster.until(lambda: cluster.api.get(kinds.GPU_NODE, "", name)["status"]["summary"]["engines"] == "1/1")
+    assert cluster.api.now - began <= 4
