@@ -41,7 +41,7 @@ def test_an_unknown_operator_stalls_alerts_and_clears_after_the_fix(lab, monitor
     assert [engine.attempts for engine in lab.engines("one", status.target_revision)] == [1]
 
     lab.edit("broken", storageUri=lab.host(models.times(3)))
-    assert lab.wait("broken", lambda s: s.state == "Ready").last_failure_info is None
+    assert lab.wait_ready("broken").last_failure_info is None
     monitor.await_clear("EngineBuildFailed", model="broken")
 
 
@@ -66,7 +66,7 @@ def test_a_damaged_plan_is_refused_alerts_and_is_built_again(lab, monitor):
     monitor.await_alert("ModelLoadFailed", model="double", gpu_class="l4-sm89", reason="EngineCorrupt")
     assert "EngineCorrupt" in [event["reason"] for event in lab.events("double")]
 
-    assert lab.wait("double", lambda s: s.state == "Ready").last_failure_info is None
+    assert lab.wait_ready("double").last_failure_info is None
     monitor.await_clear("ModelLoadFailed", model="double")
 
 
