@@ -35,8 +35,8 @@ def test_only_progress_can_wait(change, can_wait):
     assert [touched.is_progress for touched in news if touched.models] == can_wait
 
 
-@pytest.mark.parametrize(("is_spreading", "seconds"), [(False, 1), (True, 9)])
-def test_a_summary_gives_way_to_a_model_that_is_spreading(is_spreading, seconds):
+def with_a_stale_summary(is_spreading):
+    """Returns the cluster, and a function that runs it until the summary is mended and gives the seconds in all."""
     cluster = Cluster(alike(40)).serve(placement={"everywhere": True})
     cluster.run(10)
     cluster.agents.step = lambda: None
@@ -45,19 +45,22 @@ def test_a_summary_gives_way_to_a_model_that_is_spreading(is_spreading, seconds)
     name, began = list(cluster.api.all(kinds.GPU_NODE))[-1]["metadata"]["name"], cluster.api.now
     cluster.settle()
     cluster.api.merge(kinds.GPU_NODE, "", name, {"status": {"summary": {"engines": "0/0"}}}, "/status")
-    cluster.until(lambda: cluster.api.get(kinds.GPU_NODE, "", name)["status"]["summary"]["engines"] == "1/1")
-    assert cluster.api.now - began == seconds
+
+    def seconds_to_mend():
+        cluster.until(lambda: cluster.api.get(kinds.GPU_NODE, "", name)["status"]["summary"]["engines"] == "1/1")
+        return cluster.api.now - began
+
+    return cluster, seconds_to_mend
+
+
+@pytest.mark.parametrize(("is_spreading", "seconds"), [(False, 1), (True, 9)])
+def test_a_summary_gives_way_to_a_model_that_is_spreading(is_spreading, seconds):
+    _, seconds_to_mend = with_a_stale_summary(is_spreading)
+    assert seconds_to_mend() == seconds
 
 
 def test_a_summary_waits_no_longer_than_the_spreading_lasts():
-    cluster = Cluster(alike(40)).serve(placement={"everywhere": True})
-    cluster.run(10)
-    cluster.agents.step = lambda: None
-    report(cluster, "Fetching")
-    name, began = list(cluster.api.all(kinds.GPU_NODE))[-1]["metadata"]["name"], cluster.api.now
-    cluster.settle()
-    cluster.api.merge(kinds.GPU_NODE, "", name, {"status": {"summary": {"engines": "0/0"}}}, "/status")
+    cluster, seconds_to_mend = with_a_stale_summary(is_spreading=True)
     cluster.run(3)
     report(cluster, "Ready")
-    cluster.until(lambda: cluster.api.get(kinds.GPU_NODE, "", name)["status"]["summary"]["engines"] == "1/1")
-    assert cluster.api.now - began <= 4
+    assert seconds_to_mend() <= 4
