@@ -6,8 +6,9 @@ import pytest
 from kubernetes import config, dynamic
 from kubernetes.dynamic.exceptions import DynamicApiError
 
+from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import History, PinnedSource
+from enginefleet.api.model_status import History
 from enginefleet.api.pod import Resources
 from enginefleet.controller.decide.target import choose_target
 from enginefleet.controller.manifests import router

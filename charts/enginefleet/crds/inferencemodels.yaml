@@ -1528,6 +1528,17 @@ spec:
                     relativeError:
                       type: number
                       description: The largest relative L2 error of any output against ONNX Runtime.
+                    comparedWith:
+                      maxLength: 400
+                      type: string
+                      description: The reference that the engine's answers were compared with.
+                    realSamples:
+                      type: boolean
+                      description: Whether the inputs were the user's own, and not seeded ones.
+                    notChecked:
+                      maxLength: 400
+                      type: string
+                      description: What verification left out, and why.
                     latencyMilliseconds:
                       type: number
                       description: The median time of a request at the first profile's usual shape, through Triton

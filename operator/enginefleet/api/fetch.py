@@ -91,3 +91,14 @@ class Fetched(Description):
     size_bytes: int
     certificate: str = ""
     """The SHA-256 of the certificate with which the pod offers the files."""
+
+
+class PinnedSource(Description):
+    request: str
+    """A hash of the fields that were resolved."""
+    digest: str
+    """The SHA-256 of the file, or of the list of files where there are several."""
+    version: str | None = None
+    """The commit or object version that was read, where the source has one."""
+    size_bytes: int = 0
+    """The size of all files."""

@@ -6,7 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from enginefleet.api.fetch import Description, FetchProgress
+from enginefleet.api.fetch import FetchProgress, PinnedSource
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.api.pod import Platform, PodSettings
@@ -87,17 +87,6 @@ class ClassStatus(Measurements):
     """With `fallbackRuntimes`, the runtime that serves it."""
     revision: str | None = None
     """With `fallbackRuntimes`, that runtime's revision."""
-
-
-class PinnedSource(Description):
-    request: str
-    """A hash of the fields that were resolved."""
-    digest: str
-    """The SHA-256 of the file, or of the list of files where there are several."""
-    version: str | None = None
-    """The commit or object version that was read, where the source has one."""
-    size_bytes: int = 0
-    """The size of all files."""
 
 
 class NamedRuntime(Schema):

@@ -105,6 +105,12 @@ class Speed(Schema):
 class Measurements(Schema):
     relative_error: float | None = None
     """The largest relative L2 error of any output against ONNX Runtime."""
+    compared_with: str | None = Field(None, max_length=LONGEST_REASON)
+    """The reference that the engine's answers were compared with."""
+    real_samples: bool | None = None
+    """Whether the inputs were the user's own, and not seeded ones."""
+    not_checked: str | None = Field(None, max_length=LONGEST_REASON)
+    """What verification left out, and why."""
     latency_milliseconds: float | None = None
     """The median time of a request at the first profile's usual shape, through Triton on loopback.
     For a language model, of one short prompt and an answer of up to 128 tokens."""

@@ -5,9 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 from enginefleet.api import names
 from enginefleet.api.accelerators import gpu_class_name
+from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, Gpu
 from enginefleet.api.model import InferenceModel, ModelSpec
-from enginefleet.api.model_status import ModelStatus, PinnedSource
+from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.revision import FEATURES

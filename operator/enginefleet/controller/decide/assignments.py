@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
+from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.gpunode import Assignment, EngineOrder, EngineState, Offer
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import PinnedSource
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
 from enginefleet.api.revision import Revision

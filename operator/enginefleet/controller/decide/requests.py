@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from enginefleet.api.model_status import History, PinnedSource, Release
+from enginefleet.api.fetch import PinnedSource
+from enginefleet.api.model_status import History, Release
 from enginefleet.api.pod import Resources
 from enginefleet.api.revision import Revision
 from enginefleet.controller.decide.scheduling import why_not_schedulable

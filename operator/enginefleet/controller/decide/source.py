@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from enginefleet.api.fetch import Fetched, FetchProgress
+from enginefleet.api.fetch import Fetched, FetchProgress, PinnedSource
 from enginefleet.api.gpunode import Offer
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import FailureInfo, PinnedSource, Setback
+from enginefleet.api.model_status import FailureInfo, Setback
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
 from enginefleet.controller.decide.agenda import Agenda

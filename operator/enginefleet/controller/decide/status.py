@@ -4,16 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from urllib.parse import quote
 
+from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import (
-    ClassStatus,
-    Condition,
-    FailureInfo,
-    ModelState,
-    ModelStatus,
-    Notice,
-    PinnedSource,
-)
+from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
 from enginefleet.api.network import Interface
 from enginefleet.api.pinning import UNPINNED_FILES, unpinned_files
 from enginefleet.controller.decide import waiting

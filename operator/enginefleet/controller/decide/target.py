@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from enginefleet.api.fetch import Description
+from enginefleet.api.fetch import Description, PinnedSource
 from enginefleet.api.model import InferenceModel, ModelSpec
-from enginefleet.api.model_status import History, NamedRuntime, PinnedSource, Release
+from enginefleet.api.model_status import History, NamedRuntime, Release
 from enginefleet.api.names import fingerprint
 from enginefleet.api.pod import Platform
 from enginefleet.api.problem import Problem, Scope

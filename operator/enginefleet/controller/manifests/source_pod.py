@@ -1,8 +1,7 @@
 """The pod that fetches a model as its tenant, and then offers it to the agents."""
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, Intent
+from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, Intent, PinnedSource
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import PinnedSource
 from enginefleet.api.names import GROUP, fingerprint
 from enginefleet.api.pod import Resources
 from enginefleet.api.schema import Json
