@@ -1324,11 +1324,6 @@ spec:
                                 maxLength: 400
                                 type: string
                                 description: Why it does not.
-                              doubt:
-                                maxLength: 400
-                                type: string
-                                description: 'For an engine of an earlier conversion that joins requests: why a
-                                  rebuild would stop that.'
                             required:
                             - enabled
                             type: object
@@ -1459,11 +1454,6 @@ spec:
                                       maxLength: 400
                                       type: string
                                       description: Why it does not.
-                                    doubt:
-                                      maxLength: 400
-                                      type: string
-                                      description: 'For an engine of an earlier conversion that joins requests:
-                                        why a rebuild would stop that.'
                                   required:
                                   - enabled
                                   type: object

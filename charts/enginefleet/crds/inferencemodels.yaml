@@ -1731,11 +1731,6 @@ spec:
                         maxLength: 400
                         type: string
                         description: Why it does not.
-                      doubt:
-                        maxLength: 400
-                        type: string
-                        description: 'For an engine of an earlier conversion that joins requests: why a rebuild
-                          would stop that.'
                     required:
                     - enabled
                     type: object
@@ -1866,11 +1861,6 @@ spec:
                               maxLength: 400
                               type: string
                               description: Why it does not.
-                            doubt:
-                              maxLength: 400
-                              type: string
-                              description: 'For an engine of an earlier conversion that joins requests: why a rebuild
-                                would stop that.'
                           required:
                           - enabled
                           type: object

@@ -34,8 +34,6 @@ class Joining(Schema):
     """Whether Triton joins requests into batches."""
     reason: str | None = Field(None, max_length=LONGEST_REASON)
     """Why it does not."""
-    doubt: str | None = Field(None, max_length=LONGEST_REASON)
-    """For an engine of an earlier conversion that joins requests: why a rebuild would stop that."""
 
 
 class Signature(Schema):

@@ -3,28 +3,22 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from enginefleet.api.build import EngineOptions, TritonOptions
+from enginefleet.api.build import TritonOptions
 from enginefleet.api.network import LONGEST_REASON, Interface, Joining
-from enginefleet.engine.analysis.rows import why_rows_mix
 from enginefleet.engine.batching import joining_of, largest_batch
 from enginefleet.engine.prepare import analyse, decide
-from enginefleet.engine.profiles import resolve_profiles
 from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task
 
 
-def stored_decisions(task: Task, network: Network) -> Decisions:
+def stored_decisions(task: Task) -> Decisions:
     assert task.engine is not None
-    if task.revision.conversion == 1:
-        return Decisions(profiles=resolve_profiles(network.inputs, task.revision.engine))
     return Decisions.model_validate_json((task.engine / DECISIONS_FILE).read_bytes())
 
 
-def published_decisions(task: Task, network: Network, scratch: Path) -> Decisions | None:
+def published_decisions(task: Task, scratch: Path) -> Decisions | None:
     """What the classes without an override make of the graph. None if this class has the same profiles."""
     if task.published is None:
         return None
-    if task.revision.conversion == 1:
-        return Decisions(profiles=resolve_profiles(network.inputs, task.published))
     with analyse(task.graph, task.published, scratch) as analysis:
         return decide(analysis, task.published)
 
@@ -45,15 +39,3 @@ def describe_interface(
     )
     joining = Joining(enabled=False, reason=reason[:LONGEST_REASON]) if reason else joining_of(interface, options)
     return interface.replace(joining=joining)
-
-
-def with_doubt(interface: Interface, source: Path, scratch: Path) -> Interface:
-    """For an engine of conversion 1, which joins requests on samples alone: what a rebuild would find."""
-    if not (interface.joining and interface.joining.enabled):
-        return interface
-    try:
-        with analyse(source, EngineOptions(), scratch) as analysis:
-            doubt = why_rows_mix(analysis.model, analysis.axes)
-    except Exception as error:  # such an engine serves whatever the newer conversion makes of its graph
-        doubt = f"its graph cannot be analysed ({error})"
-    return interface.replace(joining=interface.joining.replace(doubt=doubt and doubt[:LONGEST_REASON]))

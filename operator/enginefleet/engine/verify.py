@@ -7,22 +7,20 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from enginefleet.engine import first_gate
 from enginefleet.engine.accuracy import computes_in_fp16, default_tolerance
 from enginefleet.engine.child import run_task
 from enginefleet.engine.comparison import Comparison
 from enginefleet.engine.coverage import as_published
 from enginefleet.engine.footprint import Footprint
 from enginefleet.engine.gate import Gate, modest_profile
-from enginefleet.engine.graph import read_graph, read_inlined
-from enginefleet.engine.interface import describe_interface, published_decisions, stored_decisions, with_doubt
+from enginefleet.engine.graph import read_inlined
+from enginefleet.engine.interface import describe_interface, published_decisions, stored_decisions
 from enginefleet.engine.prepare import prepare
 from enginefleet.engine.profiles import check_samples
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.repository import Repository
 from enginefleet.engine.sample_files import read_sample_file
 from enginefleet.engine.samples import Arrays, Sampler
-from enginefleet.engine.seeds import Style
 from enginefleet.engine.task import (
     BUILT_FILE,
     MODEL_FILE,
@@ -48,15 +46,13 @@ def verify(task: Task, directory: Path) -> None:
 def verified_plan(task: Task, directory: Path) -> Verified:
     assert task.engine is not None
     revision, validation, source = task.revision, task.revision.validation, task.graph
-    is_first = revision.conversion == 1
     network = Network.model_validate_json((task.engine / NETWORK_FILE).read_bytes())
-    decisions = stored_decisions(task, network)
+    decisions = stored_decisions(task)
     check_samples(network.inputs, validation)
     from_file = read_sample_file(task.source / SAMPLES_FILE, network.inputs) if validation.samples_uri else []
 
-    graph = read_graph(source) if is_first else read_inlined(source)
-    style = Style.PLAIN if is_first else Style.SUGGESTED
-    sampler = Sampler(graph, network.inputs, validation.samples, from_file, style)
+    graph = read_inlined(source)
+    sampler = Sampler(graph, network.inputs, validation.samples, from_file)
     tolerance = validation.max_relative_error or default_tolerance(graph, revision.engine)
     comparison = Comparison(source, graph, tolerance, in_fp16=computes_in_fp16(graph, revision.engine))
     del graph
@@ -65,13 +61,11 @@ def verified_plan(task: Task, directory: Path) -> Verified:
     @cache
     def rows_agree() -> bool:
         assert reference
-        if is_first:
-            return first_gate.rows_answer_alike(reference, sampler, decisions.profiles[0])
         return reference.treats_rows_apart(sampler, modest_profile(decisions, decisions.profiles[0]))
 
     interface = describe_interface(network, decisions, revision.triton, rows_agree if reference else None)
     told = interface
-    if published := published_decisions(task, network, directory):
+    if published := published_decisions(task, directory):
         agree = rows_agree if reference else None
         told = as_published(interface, describe_interface(network, published, revision.triton, agree))
     if interface.joining and interface.joining.reason:
@@ -84,19 +78,14 @@ def verified_plan(task: Task, directory: Path) -> Verified:
     instances, footprint = revision.triton.instance_count, Footprint()
     with serve(repository, task, directory) as client:
         model = ServedModel(client, task.model, interface)
-        if is_first:
-            error = first_gate.largest_error(model.infer, reference, sampler, decisions.profiles, tolerance)
-        else:
-            trace = partial(_trace, task, directory, tolerance)
-            style = Gate(model.infer, reference, sampler, comparison, decisions, interface, trace).run()
-            error, told = comparison.largest_error, told.replace(comparisons=comparison.descriptions())
+        trace = partial(_trace, task, directory, tolerance)
+        style = Gate(model.infer, reference, sampler, comparison, decisions, interface, trace).run()
+        error, told = comparison.largest_error, told.replace(comparisons=comparison.descriptions())
         usual = sampler.at({name: shapes.opt for name, shapes in decisions.profiles[0].items()}, style)
         items = len(next(iter(usual.values()))) if interface.max_batch_size else 1
         measurements = measure(partial(model.infer, usual), model.work, items, instances, steady=task.steady)
         footprint.at_peak()
 
-    if is_first:
-        told = with_doubt(told, source, directory)
     # The gate may have left out the largest shapes, or some instances.
     expected = Built.model_validate_json((task.engine / BUILT_FILE).read_bytes()).gpu_bytes(instances)
     measurements = measurements.replace(

@@ -106,12 +106,6 @@ def test_a_sound_engine_passes_and_a_spoiled_one_does_not(gate, model, words, sp
     assert raised.value.reason is Reason.ACCURACY_LOSS
 
 
-@pytest.mark.parametrize("model", [ranking, detector, segmenter, codebook, painter, finder, suppressor, noisy])
-def test_value_for_value_these_do_differ(gate, model):
-    with pytest.raises(Failure):
-        gate(model(), max_batch_size=16, conversion=1)
-
-
 def test_probabilities_may_underflow(gate):
     verified = gate(unlikely(), max_batch_size=4, fault=lambda answer, _: {"y": np.zeros_like(answer["y"])})
     assert "Where values are tiny" in verified.interface.comparisons["y"]

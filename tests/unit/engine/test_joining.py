@@ -1,14 +1,13 @@
 import pytest
 
 from enginefleet.api.build import EngineOptions, TritonOptions
-from enginefleet.api.network import Interface, Joining
+from enginefleet.api.network import Joining
 from enginefleet.engine.analysis.rows import why_rows_mix
-from enginefleet.engine.interface import describe_interface, with_doubt
+from enginefleet.engine.interface import describe_interface
 from enginefleet.engine.prepare import analyse
 from enginefleet.engine.task import Decisions, Network
-from enginefleet.formats import FORMATS
 from tests.onnx_models import normal, save, small
-from tests.unit.engine.specs import span, task, tensor
+from tests.unit.engine.specs import span, tensor
 
 CONSTANTS = {
     "tall": [-1, 16],
@@ -131,19 +130,3 @@ def test_graph_samples_and_spec_must_all_allow_joining(mixing, agree, enabled, b
     interface = describe_interface(NETWORK, DECISIONS.replace(why_rows_mix=mixing), options, lambda: agree)
     assert (interface.max_batch_size, interface.joining) == (batch, Joining(enabled=not words, reason=words))
     assert interface.derived_inputs == ["x"]
-
-
-def test_what_a_rebuild_would_change_is_told_as_far_as_it_is_known(tmp_path):
-    def told(interface, **revision):
-        return " ".join(FORMATS["onnx"].rebuild_would_change(task(tmp_path, **revision).revision, interface))
-
-    joined = describe_interface(NETWORK, DECISIONS, TritonOptions(), None)
-    stored = Interface(**NETWORK.model_dump(), max_batch_size=8, accepted_shapes=DECISIONS.profiles)
-
-    assert told(joined, conversion=2) == ""
-    assert "stop joining requests: ReduceMax" in told(
-        with_doubt(joined, saved(MIXED["maximum"][0], tmp_path), tmp_path)
-    )
-    assert "joining" not in told(with_doubt(joined, saved(APART["attention"], tmp_path), tmp_path))
-    assert "not been examined" in told(stored)
-    assert ["FP32" in told(None, engine={"precision": precision}) for precision in ("fp16", None)] == [True, False]

@@ -91,16 +91,9 @@ def build(source: Path, **revision) -> subprocess.CompletedProcess[str]:
 )
 def test_nvidias_compiler_builds_it_and_the_gate_passes_it(gate, tmp_path, options, precision):
     source = quantized(tmp_path, **SYMMETRIC, **options)
-    done = build(source, conversion=2, engine={"precision": precision})
+    done = build(source, engine={"precision": precision})
     assert done.returncode == 0, done.stdout + done.stderr
     assert gate(source, precision=precision).interface.joining.enabled
-
-
-def test_nvidias_compiler_refuses_it_as_it_was_written(tmp_path):
-    done = build(quantized(tmp_path, **SYMMETRIC), conversion=1, engine={"max_batch_size": 2})
-    assert done.returncode == 1
-    assert "enginefleet: UnsupportedQuantization" in done.stderr
-    assert "_DequantizeLinear" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,6 @@ def test_a_length_that_rounds_is_found_between_the_corners_and_traced(gate):
     )
     options = {"precision": None, "profiles": [{"x": span([1, 8], [1, 4096], [1, 512])}]}
     assert "went wrong is 'rough', from the Cast node 'rough': it holds " in refusal(gate, model, **options)
-    assert gate(model, conversion=1, **options).interface.comparisons is None
 
 
 def test_pixels_are_tried_up_to_255_unless_there_are_samples(gate):
@@ -148,13 +147,6 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
     gate(per_token(), **options)
     assert (max(batches), max(len(request["x"]) for request in gate.requests)) == (3, 64)
     assert "relative error" in refusal(gate, per_token(), fault=spoil_one_row, **options)
-
-
-def test_an_engine_of_the_first_conversion_gets_the_requests_that_it_passed(gate):
-    gate(in_fp16("image", 4), precision=None, max_batch_size=2, conversion=1)
-    for request in gate.requests:
-        noise = np.random.default_rng(0).standard_normal(request["image"].shape, dtype=np.float32)
-        np.testing.assert_array_equal(request["image"], noise)
 
 
 def test_an_operator_that_the_reference_lacks_is_named(tmp_path):
