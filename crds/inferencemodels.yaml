@@ -1731,11 +1731,6 @@ spec:
                         maxLength: 400
                         type: string
                         description: Why it does not.
-                      doubt:
-                        maxLength: 400
-                        type: string
-                        description: 'For an engine of an earlier conversion that joins requests: why a rebuild
-                          would stop that.'
                     required:
                     - enabled
                     type: object
@@ -1866,11 +1861,6 @@ spec:
                               maxLength: 400
                               type: string
                               description: Why it does not.
-                            doubt:
-                              maxLength: 400
-                              type: string
-                              description: 'For an engine of an earlier conversion that joins requests: why a rebuild
-                                would stop that.'
                           required:
                           - enabled
                           type: object
@@ -2126,8 +2116,8 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler. A model keeps its own until
-                              it is built again.
+                            description: The version of the steps before the compiler, and of the gate, in the release
+                              that named the revision.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
@@ -3230,8 +3220,8 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler. A model keeps its own until
-                              it is built again.
+                            description: The version of the steps before the compiler, and of the gate, in the release
+                              that named the revision.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
@@ -4261,8 +4251,8 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler. A model keeps its own until
-                              it is built again.
+                            description: The version of the steps before the compiler, and of the gate, in the release
+                              that named the revision.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.

@@ -7,9 +7,9 @@ from functools import cache
 
 from e2e.bench.scale_stage import RUNTIME
 from enginefleet.api.accelerators import gpu_class_name
-from enginefleet.api.gpunode import AgentReport, Gpu
+from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, Gpu
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint
-from enginefleet.api.revision import FEATURES, Revision
+from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Json
 
 GPUS_PER_NODE = 4
@@ -49,7 +49,7 @@ class InstantAgent:
                 gpu.replace(uuid=f"GPU-{fingerprint([index, slot], 36)}", memory_pools=True)
                 for slot in range(GPUS_PER_NODE)
             ],
-            features=list(FEATURES),
+            protocol_version=PROTOCOL_VERSION,
         ).to_json()
         self.serving_gpus: dict[str, int] = {}
         """By pod UID, as the kubelet's pod-resources API would tell."""

@@ -123,8 +123,8 @@ spec:
                           - openai
                           type: string
                         conversion:
-                          description: The version of the steps before the compiler. A model keeps its own until
-                            it is built again.
+                          description: The version of the steps before the compiler, and of the gate, in the release
+                            that named the revision.
                           type: integer
                         rebuild:
                           description: A hash of the model's `enginefleet.dev/rebuild` annotation.
@@ -837,6 +837,9 @@ spec:
                 items:
                   type: string
                 type: array
+              protocolVersion:
+                description: The operator's. An agent with another leaves the node and its last report as they are.
+                type: integer
             type: object
             description: Absent until the operator has spoken, so that a new GpuNode never empties the cache.
           status:
@@ -1525,16 +1528,14 @@ spec:
                         type: string
                       description: On a node with several GPU classes, the class that each Triton pod got, by `namespace/name`.
                       type: object
-                    features:
-                      description: What this agent understands beyond the first release. It is given no revision
-                        that needs more.
-                      items:
-                        type: string
-                      type: array
+                    protocolVersion:
+                      description: The agent's. A node gets new work only once this is the operator's.
+                      type: integer
                   required:
                   - runtime
                   type: object
                   x-kubernetes-map-type: atomic
+                  x-kubernetes-preserve-unknown-fields: true
                 description: One entry for each runtime, written by that runtime's agent.
                 type: object
               summary:

@@ -2116,8 +2116,8 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler. A model keeps its own until
-                              it is built again.
+                            description: The version of the steps before the compiler, and of the gate, in the release
+                              that named the revision.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
@@ -3220,8 +3220,8 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler. A model keeps its own until
-                              it is built again.
+                            description: The version of the steps before the compiler, and of the gate, in the release
+                              that named the revision.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
@@ -4251,8 +4251,8 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler. A model keeps its own until
-                              it is built again.
+                            description: The version of the steps before the compiler, and of the gate, in the release
+                              that named the revision.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.

@@ -17,10 +17,9 @@ from enginefleet.agent.pod_resources import PodResources
 from enginefleet.agent.published import EngineManifest
 from enginefleet.agent.retiming import Retimer, RetimingJob
 from enginefleet.agent.settings import AgentSettings
-from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, GpuNodeSpec
+from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineReport, EngineState, GpuNodeSpec
 from enginefleet.api.names import holder_prefix
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.api.revision import FEATURES
 from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 
@@ -120,6 +119,9 @@ class Agent:
         """Start this order's job if it can start. None means that it has failed and is not due."""
         if self._job and self._job.order.key == order.key and not isinstance(self._job, RetimingJob):
             return self._job.activity
+        if order.assignment.revision.is_outdated:
+            message = "an earlier release of enginefleet made this engine, so this node cannot verify it again"
+            return Wait.on(Problem.of(Reason.ENGINE_OUTDATED, message, Stage.VERIFY, Scope.NODE))
         failure = self._ledger.last_failure(order)
         if failure and not failure.is_due(time.monotonic()):
             return None
@@ -151,7 +153,7 @@ class Agent:
         if give_way or self._job:
             self._retimer.interrupt()
             return
-        ours = [order for order in met if order.assignment.revision.runtime == self._settings.runtime]
+        ours = [order for order in met if order.assignment.revision.can_be_made_by(self._settings.runtime)]
         if (due := self._retimer.next_due(ours, manifests, now)) and self._broker.borrow(due[1]):
             self._start(RetimingJob, due[0], Use(tuple(due[1])), False)
 
@@ -195,7 +197,7 @@ class Agent:
             reservation=self._broker.reservation,
             free_gpus=dict(allocations.free) if allocations else None,
             pod_classes=_pod_classes(inventory, allocations) if allocations else {},
-            features=list(FEATURES),
+            protocol_version=PROTOCOL_VERSION,
         )
 
 

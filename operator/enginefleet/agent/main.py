@@ -16,7 +16,7 @@ from enginefleet.agent.inventory import RECHECK_SECONDS
 from enginefleet.agent.loop import Agent
 from enginefleet.agent.restart import RestartRule
 from enginefleet.agent.settings import AgentSettings
-from enginefleet.api.gpunode import AgentReport, EngineState
+from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineState
 from enginefleet.api.waits import WaitReason
 from enginefleet.kube.client import Kube
 from enginefleet.transfer.identity import create_identity
@@ -55,7 +55,12 @@ def run_agent(settings: AgentSettings) -> None:
     while True:
         changed.clear()
         assert channel.node is not None
-        report = agent.reconcile(channel.node.spec)
+        if (spec := channel.node.spec) and spec.protocol_version != PROTOCOL_VERSION:
+            logger.info("waiting for the operator: it has protocol %d, not %d", spec.protocol_version, PROTOCOL_VERSION)
+            reconciled_at = time.monotonic()
+            changed.wait(settings.probe_seconds)
+            continue
+        report = agent.reconcile(spec)
         is_sent = channel.send(report.replace(url=url, certificate=certificate))
         return_free_memory()
         reconciled_at = time.monotonic()

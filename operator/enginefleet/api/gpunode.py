@@ -13,6 +13,9 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.diagnosis import Reason
 
+PROTOCOL_VERSION = 1
+"""Raised whenever an operator and an agent of the release before would misread each other."""
+
 
 class Offer(Schema):
     """A place to download a source or an engine from."""
@@ -74,6 +77,8 @@ class GpuNodeSpec(Schema):
     """Revisions that this node should hold."""
     retain: list[str] = []
     """Revisions to keep on disk though not assigned: a pod mounts them, or a rollback may need them."""
+    protocol_version: int = 0
+    """The operator's. An agent with another leaves the node and its last report as they are."""
 
 
 class Gpu(Schema):
@@ -190,8 +195,8 @@ class AgentReport(Schema):
     """By resource name, the GPUs that no pod has, other than holders and placeholders. Absent where unknown."""
     pod_classes: dict[str, str] = {}
     """On a node with several GPU classes, the class that each Triton pod got, by `namespace/name`."""
-    features: list[str] = []
-    """What this agent understands beyond the first release. It is given no revision that needs more."""
+    protocol_version: int = 0
+    """The agent's. A node gets new work only once this is the operator's."""
 
 
 class NodeSummary(Schema):
@@ -209,9 +214,18 @@ class NodeSummary(Schema):
     """The reasons of all that is wrong with the node, its GPUs and its engines."""
 
 
+_AS_WRITTEN = Field(
+    json_schema_extra={
+        # Or the API server would record and compare an owner for each field of each report at every write.
+        "x-kubernetes-map-type": "atomic",
+        # CRDs are upgraded first, and must hide nothing from the operator and the agents that still run.
+        "x-kubernetes-preserve-unknown-fields": True,
+    }
+)
+
+
 class GpuNodeStatus(Schema):
-    # Atomic, or the API server would record and compare an owner for each field of each report at every write.
-    runtimes: dict[str, Annotated[AgentReport, Field(json_schema_extra={"x-kubernetes-map-type": "atomic"})]] = {}
+    runtimes: dict[str, Annotated[AgentReport, _AS_WRITTEN]] = {}
     """One entry for each runtime, written by that runtime's agent."""
     summary: NodeSummary | None = None
     """The columns of `kubectl get`, written by the operator."""

@@ -14,10 +14,8 @@ from enginefleet.api.schema import Json, Metadata, Schema
 
 _HASH_VERSION = 1
 
-_CONVERSION_2, _REBUILD, _SAMPLE_FILES = "Conversion2", "Rebuild", "SampleFiles"
-_CLASS_OVERRIDES, _REPOSITORIES, _LANGUAGE_MODELS_2 = "ClassOverrides", "Repositories", "LanguageModels2"
-FEATURES = (_CONVERSION_2, _REBUILD, _SAMPLE_FILES, _CLASS_OVERRIDES, _REPOSITORIES, _LANGUAGE_MODELS_2)
-"""All that a revision may need of an agent. An older agent would drop the fields, and compute another key."""
+CONVERSION = 3
+"""The version of the steps before the compiler, and of the gate. Raising it rebuilds and rolls out every model."""
 
 
 class Revision(Schema):
@@ -36,7 +34,7 @@ class Revision(Schema):
     protocol: Protocol = "triton"
     """The spec's `protocol`."""
     conversion: int = 1
-    """The version of the steps before the compiler. A model keeps its own until it is built again."""
+    """The version of the steps before the compiler, and of the gate, in the release that named the revision."""
     rebuild: str = ""
     """A hash of the model's `enginefleet.dev/rebuild` annotation."""
     checkpoint: Checkpoint | None = None
@@ -63,12 +61,12 @@ class Revision(Schema):
         return self.engine.llm.tensor_parallelism
 
     @property
-    def features(self) -> set[str]:
-        needs = {_CONVERSION_2: self.conversion > 1, _REBUILD: self.rebuild, _SAMPLE_FILES: self.validation.samples_uri}
-        needs |= {_CLASS_OVERRIDES: bool(self.overrides), _REPOSITORIES: bool(self.members)}
-        is_read_anew = self.checkpoint and self.checkpoint.architecture
-        needs[_LANGUAGE_MODELS_2] = bool(is_read_anew or self.engine.llm.backend or self.validation.prompts)
-        return {feature for feature, is_needed in needs.items() if is_needed}
+    def is_outdated(self) -> bool:
+        """Whether another release of enginefleet made it. Nodes keep its engines, and can make no more."""
+        return self.conversion != CONVERSION
+
+    def can_be_made_by(self, runtime: Runtime) -> bool:
+        return runtime == self.runtime and not self.is_outdated
 
     def override_for(self, gpu_class: str) -> ClassOverride | None:
         return next((override for override in self.overrides if override.selector.matches(gpu_class)), None)

@@ -14,7 +14,7 @@ import click
 
 from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.revision import Revision
+from enginefleet.api.revision import CONVERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
 from enginefleet.cli.prepare import model_arguments, read_spec, report, show_interface
 from enginefleet.cli.spec_check import finding_of
@@ -87,7 +87,7 @@ def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) ->
         runtime_name="local",
         runtime=Runtime(triton_image="", plugins=libraries),
         source_digest="",
-        conversion=_ONNX.conversion,
+        conversion=CONVERSION,
         engine=spec.build.engine_options(),
         triton=spec.triton,
         overrides=spec.class_overrides,

@@ -8,7 +8,7 @@ from http import HTTPStatus
 import click
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.names import MODEL_LABEL, REBUILD_ANNOTATION, ROLE_LABEL
+from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.api.schema import Schema
 from enginefleet.cli.cluster import read_model, with_cluster
@@ -16,13 +16,16 @@ from enginefleet.cli.explanation import Explanation, explain_node, release_for, 
 from enginefleet.cli.members import MemberLine, member_lines
 from enginefleet.cli.notes import notes_of, warnings_of
 from enginefleet.cli.output import echo_json, listed, output_option, wrapped
-from enginefleet.cli.tenant_view import REMEDIES, explain_classes, explain_own_nodes
+from enginefleet.cli.tenant_view import explain_classes, explain_own_nodes
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
-from enginefleet.formats import FORMATS
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, NODE, POD
 
 _NO_POD_THERE = "has no pod of this model. Only someone who may read nodes can see why"
+_OUTDATED = (
+    "An earlier release of enginefleet made the engines that serve. They are replaced by ones that have passed today's "
+    "accuracy gate, as soon as nothing holds the rollout."
+)
 
 
 class Entry(Schema):
@@ -115,7 +118,7 @@ def account_of(
             Entry(
                 name=name,
                 summary=found.summary,
-                problems=[*map(_up_to_date, found.problems)],
+                problems=list(found.problems),
                 log_command=shlex.join([*logs, name]) if found.has_log else None,
             )
             for name, found in explanations.items()
@@ -128,21 +131,13 @@ def account_of(
         message=ready.message if ready else "not yet seen by the operator. Is it running?",
         warnings=warnings_of(model),
         notes=notes_of(model),
-        problems=[_up_to_date(failure)] if failure and failure.reason not in told else [],
-        rebuild_would_change=FORMATS[revision.format].rebuild_would_change(revision, status.interface)
-        if revision
-        else [],
+        problems=[failure] if failure and failure.reason not in told else [],
+        rebuild_would_change=[_OUTDATED] if revision and revision.is_outdated else [],
         models=member_lines(status),
         gpu_classes=entries(classes, "--gpu-class"),
         nodes=entries(nodes, "--node"),
         all_nodes=all_nodes is not None,
     )
-
-
-def _up_to_date(problem: Problem) -> Problem:
-    """Two remedies that 0.1.0 stored send their reader here."""
-    is_circular = "enginefleet explain" in problem.remedy
-    return problem.replace(remedy=REMEDIES.get(problem.reason, "")) if is_circular else problem
 
 
 def _show(account: Account) -> None:
@@ -154,10 +149,8 @@ def _show(account: Account) -> None:
         click.echo(f"{click.style('Warning', fg='yellow', bold=True)}: {warning}")
     for note in account.notes:
         click.echo(note)
-    if account.rebuild_would_change:
-        click.echo(f"\nA rebuild would change it. Set the annotation {REBUILD_ANNOTATION} to a new value for one.")
-        for change in account.rebuild_would_change:
-            click.echo(wrapped("  - ", change))
+    for change in account.rebuild_would_change:
+        click.echo(change)
     for line in account.models:
         told = "; ".join(
             filter(None, [line.backend, line.versions and f"version {line.versions}", line.tensors, line.note])

@@ -74,7 +74,8 @@ class Index:
 
     def model_snapshot(self, model: InferenceModel, now: datetime) -> ModelSnapshot:
         key, history = ModelKey(model.namespace, model.short_name), model.status.history
-        known = [release.revision.name for release in history.releases] + [model.status.target_revision or ""]
+        known = [part.revision.name for release in history.releases for part in release.parts]
+        known.append(model.status.target_revision or "")
         held = {name: {node for node, assigned in self._assigned.get(name, {}).items() if assigned} for name in known}
         # A node that waits for its turn is not told so, and only the last plan knows of it.
         if plan := self.plans.get(key):
@@ -202,8 +203,8 @@ class Index:
             {key: value for key, value in node.labels.items() if not is_our_node_label(key)},
             (node.taints, node.allocatable, node.schedulable),
             {
-                runtime: (agent.runtime, agent.gpus, agent.problems, agent.features, agent.url, agent.certificate)
-                for runtime, agent in self.fleet.agents(name).items()
+                runtime: (a.runtime, a.gpus, a.problems, a.protocol_version, a.url, a.certificate)
+                for runtime, a in self.fleet.agents(name).items()
             },
         )
 

@@ -109,6 +109,19 @@ class Reason(StrEnum):
         "the error is acceptable, raise validation.maxRelativeError. For a language model, try another "
         "build.llm.dtype or build.llm.backend, and check what validation.prompts expects.",
     )
+    SERVING_FAILED_ENGINE = (
+        "ServingFailedEngine",
+        _PERMANENT,
+        "The pods serve an engine that an earlier release of enginefleet passed, and its rebuild fails today's "
+        "accuracy gate, so clients may be getting wrong answers. No pod is stopped for that. Follow the remedy of "
+        "the model's AccuracyLoss, or set replicas to 0 until it is mended.",
+    )
+    ENGINE_OUTDATED = (
+        "EngineOutdated",
+        _PERMANENT,
+        "This node's driver, GPUs or files have changed, and an engine that an earlier release of enginefleet made "
+        "cannot be verified again. Let the model roll out: remove suspend, or mend what holds the rollout.",
+    )
 
     # The model
     UNSUPPORTED_OPERATOR = (

@@ -2,7 +2,7 @@
 
 from enginefleet.agent.orders import Order
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu
-from enginefleet.api.revision import Revision
+from enginefleet.api.revision import CONVERSION, Revision
 from enginefleet.api.runtime import Runtime
 
 RUNTIME = Runtime(triton_image="triton.test/server:25.08", tensorrt_version="10.13.2.6")
@@ -13,6 +13,7 @@ COMPILE = EngineOrder(gpu_class="l4-sm89", compile=True)
 def assignment(name="m", engine=COMPILE, gpus=1, **fields):
     options = {"llm": {"tensor_parallelism": gpus}}
     revision = Revision(engine=options, name=f"{name}-1", runtime_name="default", runtime=RUNTIME, source_digest=name)
+    revision = revision.replace(conversion=CONVERSION)
     return Assignment(namespace="team", model=name, token=name, revision=revision, engines=[engine], **fields)
 
 

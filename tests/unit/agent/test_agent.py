@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from enginefleet.agent import inventory
+from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.problem import Problem, Scope
-from enginefleet.api.revision import FEATURES
 from enginefleet.diagnosis import Reason
 from tests.servers.authority import PrivateAuthority
 from tests.servers.trickle import TrickleServer
@@ -70,7 +70,7 @@ def test_a_node_that_leaves_the_set_gives_the_files_up(node, model):
 
     node.assign(model)
     node.until("Ready")
-    assert node.report().features == list(FEATURES)
+    assert node.report().protocol_version == PROTOCOL_VERSION
     node.assign(retain=["m-1"])
     assert list(node.report().interfaces) == ["m-1"]
     assert {"model.plan", "file"} <= {path.name for path in files()}

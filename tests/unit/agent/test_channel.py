@@ -6,7 +6,7 @@ from enginefleet.api.gpunode import AgentReport, GpuNode
 from enginefleet.kube.client import ApiError
 from tests.unit.agent.orders import RUNTIME
 
-REPORT = AgentReport(runtime=RUNTIME, features=["Rebuild"], free_gpus={"nvidia.com/gpu": 1})
+REPORT = AgentReport(runtime=RUNTIME, protocol_version=1, free_gpus={"nvidia.com/gpu": 1})
 
 
 class Server:
@@ -35,7 +35,9 @@ def _no_watch(monkeypatch):
     monkeypatch.setattr(Channel, "_follow", lambda _: None)
 
 
-@pytest.mark.parametrize(("unknown", "later"), [([], 1), (["features", "freeGpus"], 2)], ids=["current", "0.1.0"])
+@pytest.mark.parametrize(
+    ("unknown", "later"), [([], 1), (["protocolVersion", "freeGpus"], 2)], ids=["current", "0.1.0"]
+)
 def test_a_report_is_written_once_and_a_pruned_one_again_after_minutes(monkeypatch, unknown, later):
     server = Server(unknown)
     for _ in range(3):

@@ -3,8 +3,6 @@ from dataclasses import replace
 import pytest
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import FailureInfo
-from enginefleet.cli.explain import account_of
 from enginefleet.cli.explanation import explain_node, release_for, releases_in_question
 from enginefleet.cli.tenant_view import REMEDIES
 from enginefleet.controller.decide.build_logs import choose_log
@@ -96,7 +94,3 @@ def test_a_node_of_a_fallback_runtime_is_judged_by_that_runtime():
 
 def test_no_remedy_sends_the_reader_back_to_explain():
     assert [reason for reason, remedy in REMEDIES.items() if "enginefleet explain" in remedy] == []
-    model = World().model
-    stored = FailureInfo(reason="NoEligibleNodes", message="none", remedy="`enginefleet explain MODEL` says why.")
-    account = account_of(model.replace(status=model.status.replace(last_failure_info=stored)), [], None, None)
-    assert [problem.remedy for problem in account.problems] == [REMEDIES["NoEligibleNodes"]]

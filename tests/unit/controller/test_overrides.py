@@ -11,14 +11,6 @@ def test_only_the_class_that_matches_compiles():
     assert (world.compilers(), list(world.feeders())) == (["l"], ["a"])
 
 
-def test_an_agent_that_would_drop_the_overrides_gets_no_order():
-    world = serving({"a": [A100], "l": [L4]}, ["a"])
-    world.change_agent("l", features=[name for name in world.agent("l").features if name != "ClassOverrides"])
-    world.edit(classOverrides=FP32_ON_L4)
-    assert list(world.orders()) == [("a", "a100-sm80")]
-    assert world.status.gpu_classes[1].reason == "WaitingForAgent"
-
-
 def test_a_router_asks_for_steady_speeds():
     world = serving({"a": [A100]}, ["a"])
     assert not world.assignment("a").steady_speed

@@ -6,12 +6,11 @@ from datetime import UTC, datetime, timedelta
 from enginefleet.api import names
 from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.fetch import PinnedSource
-from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, Gpu
+from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineReport, EngineState, Gpu
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem, Stage
-from enginefleet.api.revision import FEATURES
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Metadata, OwnerReference
 from enginefleet.controller.decide.model import plan_model
@@ -124,7 +123,7 @@ class World:
         gpus = [found.replace(uuid=f"GPU-{name}-{index}") for index, found in enumerate(gpus)]
         self.nodes[name] = Node(name, f"uid-{name}", allocatable={names.DEFAULT_GPU_RESOURCE: 1000 * len(gpus)})
         agent = AgentReport(
-            runtime=RUNTIME, url=f"https://{name}", certificate=name, gpus=gpus, features=list(FEATURES)
+            runtime=RUNTIME, url=f"https://{name}", certificate=name, gpus=gpus, protocol_version=PROTOCOL_VERSION
         )
         self.gpu_nodes[name] = GpuNodeView(name, f"gpu-uid-{name}", agents={"default": agent})
 

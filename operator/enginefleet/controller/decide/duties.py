@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from enginefleet.api.gpunode import Assignment
+from enginefleet.api.gpunode import PROTOCOL_VERSION, Assignment
 from enginefleet.controller.decide.assignments import Needs, assign
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.source import SourceState
@@ -29,8 +29,8 @@ def duties_of(placements: Sequence[Placement], source: SourceState, workload: Wo
         for name, assignment in assign(model, placement, others, needs).items():
             agent = placement.nodes[name].agent
             # An upgraded agent can keep an older runtime's engines, but can make no more of them.
-            can_hold = is_first or agent.runtime == revision.runtime or revision.name in agent.interfaces
-            if can_hold and revision.features.issubset(agent.features):
+            can_make = agent.protocol_version == PROTOCOL_VERSION and (is_first or agent.runtime == revision.runtime)
+            if can_make or revision.name in agent.interfaces:
                 assignments[name].setdefault(revision.name, assignment)
     awaited = {name for p in placements if p.replacement for name in p.replacement.awaited(p.nodes)}
     return {

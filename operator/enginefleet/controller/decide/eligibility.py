@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState, Gpu
+from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineReport, EngineState, Gpu
 from enginefleet.api.model_status import Release
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import Revision
@@ -56,7 +56,7 @@ class EligibleNode:
     gpu_node: GpuNodeView
     agent: AgentReport
     agent_is_up: bool
-    """And new enough for the revision."""
+    """Whether the node's agent is running, and speaks the operator's protocol."""
     engines: Sequence[NodeEngine]
     free_slots: int
     """Further pods that its GPUs could take."""
@@ -106,7 +106,7 @@ def examine(fleet: Fleet, name: str, release: Release) -> EligibleNode | None:
         node=node,
         gpu_node=fleet.gpu_nodes[name],
         agent=agent,
-        agent_is_up=revision.runtime_name in fleet.agents_up(name) and revision.features.issubset(agent.features),
+        agent_is_up=revision.runtime_name in fleet.agents_up(name) and agent.protocol_version == PROTOCOL_VERSION,
         engines=engines,
         free_slots=max(free, 0) // revision.gpus_per_pod if node.schedulable and usable else 0,
     )

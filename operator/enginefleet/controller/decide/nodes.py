@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from enginefleet.api.gpunode import AgentReport, Assignment, EngineState, GpuNodeSpec, NodeSummary
+from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, Assignment, EngineState, GpuNodeSpec, NodeSummary
 from enginefleet.api.names import CLASS_LABEL_PREFIX, READY_LABEL_PREFIX, SM_LABEL, is_our_node_label
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.idle_pods import build_holders
@@ -39,7 +39,7 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
     ready = [name for name in still_ready if READY_LABEL_PREFIX + name in node.labels]
     ready += [name for duty in snapshot.duties for name in duty.ready]
     retained = sorted(set(snapshot.kept) - {job.revision.name for job in assignments})
-    spec = GpuNodeSpec.model_construct(revisions=assignments, retain=retained)
+    spec = GpuNodeSpec.model_construct(revisions=assignments, retain=retained, protocol_version=PROTOCOL_VERSION)
 
     agents = _current_agents(gpu_node, snapshot.settings.runtimes)
     up = {name: agent for name, agent in agents.items() if name in snapshot.agents_up}
@@ -98,7 +98,8 @@ def _is_done(job: Assignment, gpu_node: GpuNodeView) -> bool:
 
 
 def _essence(spec: GpuNodeSpec) -> object:
-    return spec.retain, [(job.revision.name, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
+    jobs = [(job.revision.name, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
+    return spec.protocol_version, spec.retain, jobs
 
 
 def _summary(agents: Collection[AgentReport]) -> NodeSummary:

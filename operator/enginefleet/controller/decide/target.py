@@ -8,7 +8,7 @@ from enginefleet.api.model_status import History, NamedRuntime, Release
 from enginefleet.api.names import fingerprint
 from enginefleet.api.pod import Platform
 from enginefleet.api.problem import Problem, Scope
-from enginefleet.api.revision import Revision
+from enginefleet.api.revision import CONVERSION, Revision
 from enginefleet.controller.manifests.serving import TEMPLATE
 from enginefleet.controller.settings import Settings
 from enginefleet.diagnosis import Failure, Reason
@@ -53,9 +53,12 @@ def _check(spec: ModelSpec, source: PinnedSource | None, settings: Settings) -> 
 
 
 def _revision(model: InferenceModel, history: History, source: PinnedSource, settings: Settings) -> Revision:
-    """With the conversion of the engines that it has, as long as nothing else calls for a build."""
     spec = model.spec
-    asked = Revision(
+    # Taking the annotation away asks for nothing.
+    rebuild = model.rebuild_token or next((release.revision.rebuild for release in history.releases), "")
+    return Revision(
+        conversion=CONVERSION,
+        rebuild=rebuild,
         runtime_name=spec.runtime,
         runtime=settings.runtimes[spec.runtime],
         source_digest=source.digest,
@@ -70,23 +73,14 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
         validation=spec.validation,
         overrides=spec.class_overrides,
         gpus=spec.accelerator_selector.gpu_filter(settings.serving.gpu_resource),
-    )
-    engines = {release.revision.engine_key("", "") for release in history.releases}
-    newest = FORMATS[asked.format].conversion
-    # Taking the annotation away asks for nothing.
-    rebuild = model.rebuild_token or next((release.revision.rebuild for release in history.releases), "")
-    for conversion in range(1, newest + 1):
-        revision = asked.replace(conversion=conversion, rebuild=rebuild).named_for(model.metadata)
-        if revision.engine_key("", "") in engines or revision.name == model.status.target_revision:
-            break
-    return revision
+    ).named_for(model.metadata)
 
 
 def _release(model: InferenceModel, history: History, revision: Revision, settings: Settings) -> Release:
-    """With the template that its pods have, as long as nothing else calls for new pods."""
     spec = model.spec
     runtime_class = spec.runtime_class_name or settings.serving.runtime_class_name or None
-    asked = Release(
+    return Release(
+        template=TEMPLATE,
         revision=revision,
         pod=spec.pod_settings().replace(runtime_class_name=runtime_class),
         preferred_classes=spec.accelerator_selector.preferred_classes,
@@ -101,8 +95,3 @@ def _release(model: InferenceModel, history: History, revision: Revision, settin
         restarted_at=history.restarted_at,
         fallback_runtimes=[NamedRuntime(name=name, runtime=settings.runtimes[name]) for name in spec.runtimes[1:]],
     )
-    failed = history.failed_rollout and history.failed_rollout.attempt
-    for release in (asked.replace(template=template) for template in range(1, TEMPLATE)):
-        if release in history.releases or attempt_at(model, release) == failed:
-            return release
-    return asked.replace(template=TEMPLATE)

@@ -83,6 +83,5 @@ def _report(raw: Json) -> AgentReport:
         "engines": [shared_as_stored(EngineReport, engine) for engine in raw.get("engines", [])],
         "interfaces": interned(interfaces),
         "sources": [*map(sys.intern, raw.get("sources", []))],
-        "features": [*map(sys.intern, raw.get("features", []))],
     }
     return lean(AgentReport.model_validate(interned(raw) | parts))

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 
 from enginefleet.api import names
+from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.model_status import ModelStatus
-from enginefleet.api.revision import FEATURES
 from enginefleet.controller.metrics import Metrics, samples_of
 from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.reconciler import Reconciler
@@ -79,7 +79,7 @@ class Cluster:
                 return
         raise AssertionError("the cluster does not come to rest")
 
-    def add_node(self, name, gpus, memory="64Gi", features=FEATURES):
+    def add_node(self, name, gpus, memory="64Gi"):
         allocatable = {"cpu": "16", "memory": memory, "pods": "110", names.DEFAULT_GPU_RESOURCE: str(len(gpus))}
         status = {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]}
         self.api.put(kinds.NODE, {"metadata": {"name": name, "labels": {"host": name}}, "spec": {}, "status": status})
@@ -90,7 +90,7 @@ class Cluster:
                 "url": f"https://{name}",
                 "certificate": name,
                 "gpus": [as_seen_by(runtime, gpu).to_json() for gpu in gpus],
-                "features": list(features),
+                "protocolVersion": PROTOCOL_VERSION,
             }
             for runtime, defined in self.settings.runtimes.items()
         }
