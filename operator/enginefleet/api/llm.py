@@ -94,3 +94,9 @@ class PromptCheck(Schema):
     """With `protocol: openai` and a chat template, a user's message. Otherwise, text to continue."""
     contains: str = Field(min_length=1, max_length=256)
     """What the first 64 tokens of the greedy answer must contain, in any case of letters."""
+
+
+NO_REFERENCE = "Only the answers of other GPU classes, where there are any"
+"""`comparedWith` of a language model for which no reference could be run."""
+HASH_DIGITS = 2
+"""For each answer in `answerHashes`."""

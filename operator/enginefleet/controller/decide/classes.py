@@ -5,6 +5,7 @@ from statistics import median_high
 
 from enginefleet.api.accelerators import compute_capability_of
 from enginefleet.api.gpunode import EngineReport, EngineState
+from enginefleet.api.llm import NO_REFERENCE
 from enginefleet.api.model_status import ClassStatus, Copies, FailureInfo
 from enginefleet.api.network import Speed, SpeedBasis
 from enginefleet.api.waits import WaitReason
@@ -17,6 +18,10 @@ from enginefleet.formats.base import Format
 SKIPPED = "Skipped"
 _MOST_NAMED = 20
 _MOST_TELLING = (EngineState.BUILDING, EngineState.VERIFYING, EngineState.FETCHING, EngineState.FAILED)
+_MEASURED = (
+    *("relative_error", "compared_with", "real_samples", "not_checked", "greedy_answer"),
+    *("latency_milliseconds", "throughput_per_second", "build_seconds"),
+)
 
 
 def class_statuses(placement: Placement, load_failures: Sequence[FailureInfo]) -> list[ClassStatus]:
@@ -69,10 +74,9 @@ def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: 
     ready = [engine.report for engine in wanted if engine.report and engine.is_ready and engine.node not in failed]
     status = status.replace(copies=Copies(available=len(ready), total=len(wanted), failed=len(failed)))
     if ready:
-        worst = max(ready, key=lambda report: report.relative_error or 0)
-        measured = ("relative_error", "latency_milliseconds", "throughput_per_second", "greedy_answer", "build_seconds")
+        worst = max(ready, key=lambda report: (report.relative_error or 0, report.compared_with == NO_REFERENCE))
         status = status.replace(
-            **{name: getattr(worst, name) for name in measured},
+            **{name: getattr(worst, name) for name in _MEASURED},
             speed=_speed(ready, FORMATS[placement.release.revision.format]),
             memory_mib=max(report.memory_mib or 0 for report in ready) or None,
         )
