@@ -8,9 +8,8 @@ from pathlib import Path
 from enginefleet.engine.child import run_task
 from enginefleet.engine.compiler import CompilerError, compile_plan
 from enginefleet.engine.graph import check_model
-from enginefleet.engine.precision import convert_to_fp16
 from enginefleet.engine.prepare import prepare
-from enginefleet.engine.profiles import check_samples, largest_request_bytes, resolve_profiles
+from enginefleet.engine.profiles import check_samples, largest_request_bytes
 from enginefleet.engine.task import (
     BUILT_FILE,
     DECISIONS_FILE,
@@ -34,13 +33,8 @@ def build(task: Task, directory: Path, progress: Callable[[float, str], None] = 
     check_samples(inputs, task.revision.validation)
 
     progress(0, "Preparing the graph")
-    decisions = None
-    if task.revision.conversion == 1:
-        profiles = resolve_profiles(inputs, options)
-        graph = convert_to_fp16(source, directory) if options.precision == "fp16" else source
-    else:
-        decisions = prepare(source, options, directory, task.fixed_shapes)
-        profiles, graph = decisions.profiles, directory / MODEL_FILE
+    decisions = prepare(source, options, directory, task.fixed_shapes)
+    profiles, graph = decisions.profiles, directory / MODEL_FILE
     for plugin in task.revision.runtime.plugins:
         ctypes.CDLL(plugin.path, ctypes.RTLD_GLOBAL)
     timing_cache = directory / TIMING_CACHE_FILE
@@ -58,8 +52,7 @@ def build(task: Task, directory: Path, progress: Callable[[float, str], None] = 
     (engine / PLAN_FILE).write_bytes(compiled.plan)
     (engine / NETWORK_FILE).write_text(network.model_dump_json(by_alias=True))
     (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
-    if decisions:
-        (engine / DECISIONS_FILE).write_text(decisions.model_dump_json(by_alias=True))
+    (engine / DECISIONS_FILE).write_text(decisions.model_dump_json(by_alias=True))
     timing_cache.write_bytes(compiled.timing_cache)
 
 

@@ -48,21 +48,6 @@ def profile_field(options: EngineOptions, index: int) -> str:
     return f"spec.build.profiles[{index}]" if options.profiles else "spec.build.profiles"
 
 
-def resolve_profiles(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
-    """A range for every input, from the spec alone. Conversion 1 knows no other way."""
-    profiles, batch = [], options.max_batch_size
-    for index, profile in enumerate(written_profiles(inputs, options)):
-        for tensor in (tensor for tensor in inputs if tensor.name not in profile):
-            if not batch or DYNAMIC in (rest := tensor.shape[1:]):
-                message = f"input {tensor.name!r} has the dynamic shape {tensor.shape} and no profile"
-                field = profile_field(options, index)
-                raise FieldFailure(Reason.MISSING_OPTIMIZATION_PROFILE, field, f"{message}. {advice(inputs, options)}")
-            profile[tensor.name] = ShapeRange(min=[1, *rest], opt=[batch, *rest], max=[batch, *rest])
-        profiles.append({tensor.name: profile[tensor.name] for tensor in inputs})
-    check_batch_limit(profiles, batch)
-    return profiles
-
-
 def check_samples(inputs: Sequence[Tensor], validation: Validation) -> None:
     for index, sample in enumerate(validation.samples):
         if message := _sample_fault(inputs, sample):

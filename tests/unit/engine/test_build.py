@@ -26,13 +26,11 @@ from tests.unit.engine.specs import span, task, tensor
 from tests.unit.engine.test_safe_fp16 import HAZARDS
 
 
-def build(
-    directory: Path, model, external=None, conversion=1, verbose=False, **options
-) -> subprocess.CompletedProcess[str]:
+def build(directory: Path, model, external=None, verbose=False, **options) -> subprocess.CompletedProcess[str]:
     source = save(model, directory / "source", external).parent
     return subprocess.run(
         [sys.executable, "-m", "enginefleet.engine.build"],
-        input=task(source, engine=options, conversion=conversion).replace(verbose=verbose).model_dump_json(),
+        input=task(source, engine=options).replace(verbose=verbose).model_dump_json(),
         cwd=directory,
         env=os.environ | host.environment(directory, gpus.Fixture((gpus.l4(),))),
         stdout=subprocess.PIPE,
@@ -64,29 +62,24 @@ def test_fp16_with_two_profiles_and_external_data(tmp_path):
 
 
 def test_decisions_are_stored_with_the_plan_and_read_back_from_there(tmp_path):
-    done = build(tmp_path, HAZARDS["in-a-branch"][0], conversion=2, precision="fp16")
+    done = build(tmp_path, HAZARDS["in-a-branch"][0], precision="fp16")
 
     assert done.returncode == 0, done.stdout
     engine = tmp_path / ENGINE_DIRECTORY
-    network = Network.model_validate_json((engine / NETWORK_FILE).read_bytes())
     # Without the source, nothing could be derived anew.
-    decisions = stored_decisions(task(tmp_path / "gone", conversion=2).replace(engine=engine), network)
+    decisions = stored_decisions(task(tmp_path / "gone").replace(engine=engine))
     assert decisions.profiles == [{"x": span([1, 16], [8, 16], [4, 16])}]
     assert {"q", "v", "r"} <= set(decisions.fp32_nodes)
     assert plan.read(engine / PLAN_FILE).header.profiles == [{"x": [[1, 16], [4, 16], [8, 16]]}]
 
 
 def test_the_memory_of_the_largest_shapes_is_recorded_even_from_a_verbose_log(tmp_path):
-    done = build(tmp_path, hungry(2), conversion=2, verbose=True, max_batch_size=1024)
+    done = build(tmp_path, hungry(2), verbose=True, max_batch_size=1024)
 
     assert ("[TRT] [V]" in done.stdout, diagnose_text(done.stdout)) == (True, None)
     built = Built.model_validate_json((tmp_path / ENGINE_DIRECTORY / BUILT_FILE).read_bytes())
     assert 1 <= built.instance_bytes / (1024 * ROW_BYTES) < 3
     assert plan.read(tmp_path / ENGINE_DIRECTORY / PLAN_FILE).header.activation_bytes > 0.9 * built.instance_bytes
-
-
-def test_conversion_1_derives_nothing(tmp_path):
-    assert diagnose_text(build(tmp_path, dense()).stdout).reason is Reason.MISSING_OPTIMIZATION_PROFILE
 
 
 def test_the_timing_cache_is_reused_and_a_foreign_one_replaced(tmp_path):

@@ -5,7 +5,14 @@ import pytest
 from enginefleet.api.build import EngineOptions, Validation
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.graph import check_model, read_graph
-from enginefleet.engine.profiles import CORNERS, FieldFailure, check_samples, resolve_profiles
+from enginefleet.engine.profiles import (
+    CORNERS,
+    FieldFailure,
+    advice,
+    check_batch_limit,
+    check_samples,
+    written_profiles,
+)
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.samples import Sampler
 from tests.onnx_models import dense, encoder, save, segmenter
@@ -17,23 +24,17 @@ TEXT = [tensor("ids", -1, -1), tensor("mask", -1, -1), tensor("scale", 1)]
 
 def refusal(inputs, **options) -> FieldFailure:
     with pytest.raises(FieldFailure) as raised:
-        resolve_profiles(inputs, EngineOptions(**options))
+        check_batch_limit(written_profiles(inputs, EngineOptions(**options)), options.get("max_batch_size"))
     return raised.value
 
 
-def test_max_batch_size_is_enough_for_a_batch_axis():
-    assert resolve_profiles(IMAGE, EngineOptions(max_batch_size=16)) == [
-        {"image": span([1, 3, 224, 224], [16, 3, 224, 224])}
-    ]
-
-
 def test_a_static_model_needs_nothing():
-    assert resolve_profiles([tensor("x", 2, 3)], EngineOptions()) == [{"x": span([2, 3], [2, 3])}]
+    assert written_profiles([tensor("x", 2, 3)], EngineOptions()) == [{"x": span([2, 3], [2, 3])}]
 
 
 def test_a_name_beats_the_wildcard_which_leaves_static_inputs_alone():
     short, long = span([1, 1], [8, 16]), span([1, 1], [8, 64])
-    assert resolve_profiles(TEXT, EngineOptions(profiles=[{"*": short, "mask": long}, {"*": long}])) == [
+    assert written_profiles(TEXT, EngineOptions(profiles=[{"*": short, "mask": long}, {"*": long}])) == [
         {"ids": short, "mask": long, "scale": span([1], [1])},
         {"ids": long, "mask": long, "scale": span([1], [1])},
     ]
@@ -54,12 +55,6 @@ def test_a_faulty_profile_is_named_by_its_index(profile, words):
     assert words in failure.message
 
 
-def test_an_input_left_out_of_a_profile_is_named():
-    failure = refusal(TEXT, profiles=[{"ids": span([1, 1], [8, 16])}])
-    assert failure.reason is Reason.MISSING_OPTIMIZATION_PROFILE
-    assert failure.message.startswith("input 'mask' has the dynamic shape [-1, -1] and no profile")
-
-
 def test_max_batch_size_cannot_batch_a_static_model():
     failure = refusal([tensor("x", 1, 3)], max_batch_size=8)
     assert (failure.field, "Set maxBatchSize to 1" in failure.message) == ("spec.build.maxBatchSize", True)
@@ -71,9 +66,9 @@ def test_max_batch_size_cannot_batch_a_static_model():
 def test_the_suggested_profile_works_when_pasted_in(tmp_path, model, limit):
     path = save(model(), tmp_path)
     inputs = check_model(path)
-    suggested = json.loads(refusal(inputs, max_batch_size=limit).message.partition("fits the inputs: ")[2])
+    suggested = json.loads(advice(inputs, EngineOptions(max_batch_size=limit)).partition("fits the inputs: ")[2])
 
-    profiles = resolve_profiles(inputs, EngineOptions(profiles=suggested, max_batch_size=limit))
+    profiles = written_profiles(inputs, EngineOptions(profiles=suggested, max_batch_size=limit))
 
     sampler = Sampler(read_graph(path), inputs, [])
     corners = [{name: getattr(shapes, corner) for name, shapes in profiles[0].items()} for corner in CORNERS]
