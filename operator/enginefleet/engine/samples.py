@@ -21,9 +21,8 @@ class Sampler:
         inputs: Sequence[Tensor],
         inline: Sequence[Mapping[str, SampleTensor]] = (),
         from_file: Sequence[Arrays] = (),
-        style: Style = Style.SUGGESTED,
     ) -> None:
-        self._seeds, self._style = Seeds(model, inputs), style
+        self._seeds = Seeds(model, inputs)
         types = {tensor.name: numpy_type(tensor) for tensor in inputs}
         written = [{name: np.reshape(t.data, t.shape).astype(types[name]) for name, t in s.items()} for s in inline]
         self.samples = [*written, *from_file]
@@ -35,21 +34,21 @@ class Sampler:
 
     def attempts(self, shapes: Shapes) -> Iterator[tuple[Style, Arrays]]:
         """The best inputs of these shapes, and then others, for a graph that cannot take those."""
-        for style in (self._style,) if self.samples else (self._style, Style.PLAIN, Style.POSITIVE):
+        for style in (Style.SUGGESTED,) if self.samples else (Style.SUGGESTED, Style.PLAIN, Style.POSITIVE):
             yield style, self.at(shapes, style)
 
-    def at(self, shapes: Shapes, style: Style | None = None) -> Arrays:
+    def at(self, shapes: Shapes, style: Style = Style.SUGGESTED) -> Arrays:
         """The samples, repeated or cut to these shapes. Without any, seeded values."""
         if not self.samples:
             return self.seeded_at(shapes, style)
         inputs = {name: self._tiled(name, shape) for name, shape in shapes.items()}
         for name, array in inputs.items():
-            if self._style is not Style.PLAIN and (longest := self._seeds.longest(name, shapes)) is not None:
+            if (longest := self._seeds.longest(name, shapes)) is not None:
                 np.minimum(array, longest, out=array, casting="unsafe")
         return inputs
 
-    def seeded_at(self, shapes: Shapes, style: Style | None = None, seed: int = 0) -> Arrays:
-        return self._seeds.draw(shapes, style or self._style, seed)
+    def seeded_at(self, shapes: Shapes, style: Style = Style.SUGGESTED, seed: int = 0) -> Arrays:
+        return self._seeds.draw(shapes, style, seed)
 
     def _tiled(self, name: str, shape: Sequence[int]) -> NDArray[Any]:
         def wrapped(array: NDArray[Any]) -> NDArray[Any]:

@@ -4,9 +4,10 @@ import pytest
 from enginefleet.api.build import Validation
 from enginefleet.engine.cases import corners, whole_samples
 from enginefleet.engine.graph import graph_inputs
+from enginefleet.engine.meanings import Meaning, meaning_of
 from enginefleet.engine.samples import Sampler
 from enginefleet.engine.seeds import Style
-from tests.onnx_models import encoder, normal, parse
+from tests.onnx_models import encoder, normal, parse, small
 from tests.unit.engine.specs import span
 
 
@@ -56,7 +57,6 @@ def test_other_whole_numbers_stay_in_a_safe_range(kind, dtype, low, high):
     [
         ("float[b, 3, h, w] inputImage", [2, 3, 32, 32], (0, 1), (0, 255)),
         ("float[b, 3, h, w] raw_pixels", [2, 3, 32, 32], (0, 255), (0, 255)),
-        ("float[b, t] waveform", [2, 90_000], (-1, 1), (-1, 1)),
         ("int32[b, n] file_bytes", [2, 9000], (0, 255), (0, 255)),
         ("int64 sr", [1], (16_000, 16_000), (16_000, 16_000)),
         ("int64[b, 2] orig_target_sizes", [2, 2], (640, 640), (640, 640)),
@@ -73,8 +73,76 @@ def test_values_follow_an_inputs_name(declared, shape, usual, large):
 
 def test_sound_for_a_log_spectrum_is_also_tried_at_16_bits():
     seeds = sampler(parse("g (float[b, num_samples] x) => (float[b, n] y) { power = Mul(x, x) y = Log(power) }"))
-    peaks = [seeds.seeded_at({"x": [2, 90_000]}, style)["x"].max() for style in (Style.SUGGESTED, Style.LARGE)]
+    peaks = [abs(seeds.seeded_at({"x": [2, 90_000]}, style)["x"]).max() for style in (Style.SUGGESTED, Style.LARGE)]
     assert peaks == [1, 32_767]
+
+
+@pytest.mark.parametrize(
+    ("name", "rank", "meaning"),
+    [
+        ("attentionMask", 2, Meaning.MASK),
+        ("pixel_mask", 3, Meaning.MASK),
+        ("wav_lens", 1, Meaning.LENGTH),
+        ("image_shape", 2, Meaning.SIZE),
+        ("multi_scale_image", 4, Meaning.IMAGE),
+        ("pixel_values", 4, Meaning.NORMALIZED_IMAGE),
+        ("image_embeddings", 4, Meaning.FEATURES),
+        ("input_values", 2, Meaning.NORMALIZED_SOUND),
+        ("audio_mel", 3, Meaning.SPECTRUM),
+        ("batch_size", 1, Meaning.UNKNOWN),
+    ],
+)
+def test_a_name_has_one_meaning(name, rank, meaning):
+    assert meaning_of(name, rank) is meaning
+
+
+@pytest.mark.parametrize(
+    ("declared", "body", "shape"),
+    [
+        ("float[b, t] waveform", "y = Identity(waveform)", [2, 64_000]),
+        ("float[b, t, 1] audio", "y = Identity(audio)", [2, 64_000, 1]),
+        ("float[b, t] x", "u = Unsqueeze(x, second) y = Conv(u, kernel)", [2, 64_000]),
+    ],
+)
+def test_sound_has_harmonics_little_treble_and_pauses(declared, body, shape):
+    name = declared.split()[-1]
+    model = small(f"({declared}) => (float[] y) {{ {body} }}", kernel=normal(4, 1, 10))
+    frames = sampler(model).at({name: shape})[name].reshape(-1, 800)
+
+    levels, power = frames.std(axis=1), abs(np.fft.rfft(frames * np.hanning(800))) ** 2
+    assert np.quantile(levels, 0.1) < levels.max() / 100
+    assert power[:, 200:].sum() < power.sum() / 20
+    loudest = frames[levels.argmax()]
+    assert max(np.corrcoef(loudest[lag:], loudest[:-lag])[0, 1] for lag in range(50, 220)) > 0.5
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape", "colours"),
+    [("float[b, 3, h, w] x", [2, 3, 96, 128], 1), ("uint8[b, h, w, 3] image", [2, 96, 128, 3], 3)],
+)
+def test_pictures_are_smooth_with_flat_areas_and_edges(declared, shape, colours):
+    name = declared.split()[-1]
+    drawn = sampler(parse(f"g ({declared}) => (float[1] y) {{ y = Identity({name}) }}")).at({name: shape})[name]
+
+    planes = np.moveaxis(drawn, colours, 1).astype(float)
+    steps = abs(np.diff(planes)) / np.ptp(planes)
+    assert np.median(steps) < 0.06
+    assert (steps == 0).mean() > 0.05
+    assert steps.max() == 1
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        "t = Reshape(flat, rows) y = Gather(t, ids)",
+        "r = Reshape(flat, rows) h = Cast<to = 10>(r) t = Cast<to = 1>(h) y = Gather(t, ids)",
+        "r = Reshape(flat, rows) m = Mul(r, r) t = Transpose(m) y = Gather<axis = 1>(t, ids)",
+        "t = Reshape(flat, rows) own = Gather<axis = 1>(ids, first) i = Max(zero, own) y = Gather(t, i)",
+    ],
+)
+def test_ids_cover_a_table_that_the_graph_computes(lookup):
+    model = small(f"(int64[b, n] ids) => (float[] y) {{ {lookup} }}", flat=normal(200), rows=[-1, 4])
+    assert set(sampler(model).at({"ids": [64, 32]})["ids"].flat) == set(range(50))
 
 
 def test_values_follow_an_inputs_use():

@@ -14,14 +14,13 @@ from enginefleet.engine.analysis.facts import Demand, Facts, Shape
 from enginefleet.engine.analysis.shapes import trace
 from enginefleet.engine.analysis.sizes import Size, least, name_of, substitute, symbol, symbols_of, terms_of
 from enginefleet.engine.analysis.structure import attribute, in_running_order, operator
+from enginefleet.engine.meanings import SOUNDS, Meaning, meaning_of
 
 _ROUNDS = 4
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _LENGTH = re.compile(r"seq|len|time|token|frame|sample|step|height|width|^t$", re.IGNORECASE)
 _SIDE = re.compile(r"height|width|^(h|w)$", re.IGNORECASE)
-SOUND = re.compile(r"audio|wav|speech|pcm|signal|input_values|samples", re.IGNORECASE)
 _PAST = re.compile(r"past|cache", re.IGNORECASE)
-_SPECTRUM = re.compile(r"mel|fbank|spectr|input_features", re.IGNORECASE)
 
 
 class Kind(Enum):
@@ -95,7 +94,7 @@ def _spelled_sum(label: str, symbols: Mapping[str, Size]) -> Size | None:
 def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -> Kind:
     label, rank = labels[axis], len(tensor.shape)
     is_signal = tensor.datatype not in ("INT64", "BOOL")
-    is_sound = is_signal and SOUND.search(f"{tensor.name} {label}") and not _LENGTH.search(tensor.name)
+    is_sound = is_signal and meaning_of(f"{tensor.name} {label}", rank) in SOUNDS and not _LENGTH.search(tensor.name)
     is_sound = is_sound and axis == rank - 1 and all(size in (1, 2, DYNAMIC) for size in tensor.shape)
     leads = axis == 0 and not (is_sound or _LENGTH.search(label) or any(map(_BATCH.search, labels)))
     if leads or "batch" in label.lower() or (axis == 0 and _BATCH.search(label)):
@@ -107,7 +106,7 @@ def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -
     sides, has_colours = tensor.shape[1:].count(DYNAMIC), not {1, 3}.isdisjoint(tensor.shape[:2] + tensor.shape[-1:])
     if rank == 5 and sides > 2:
         return Kind.VOLUME_SIDE
-    if _SPECTRUM.search(tensor.name):
+    if meaning_of(tensor.name, rank) is Meaning.SPECTRUM:
         return Kind.SPECTRUM
     if _SIDE.search(label) or (is_signal and rank >= 4 and (sides > 1 or has_colours)):
         return Kind.IMAGE_SIDE

@@ -1,16 +1,15 @@
 """How far each float tensor's values may reach, judged from where they come from."""
 
 import math
-import re
 from enum import IntEnum, auto
 
 import onnx
 
-from enginefleet.engine.analysis.axes import SOUND
 from enginefleet.engine.analysis.facts import Facts, Step
 from enginefleet.engine.analysis.operators import MOVING, NORMS, PRODUCTS, RECURRENT, family
 from enginefleet.engine.analysis.sizes import symbols_of
 from enginefleet.engine.analysis.structure import subgraphs
+from enginefleet.engine.meanings import COUNTS, SOUNDS, meaning_of
 from enginefleet.engine.weights import peak
 
 FLOAT = onnx.TensorProto.FLOAT
@@ -19,7 +18,6 @@ _LARGEST_WHOLE_FP16 = 2048
 _LARGE_GAIN = 64
 _LOUDEST_PIXEL, _LOUDEST_SOUND = 255, 32768
 _FEW_VALUES = 4  # a length, a rate, an image's size or a box
-_COUNTS = re.compile(r"len(gth)?s?\b|timest|position|offset|ind(ex|ices)", re.IGNORECASE)
 
 _BOUNDING = family("Atan Cos Erf Hardmax HardSigmoid Sigmoid Sign Sin Softmax Softsign Tanh") | RECURRENT
 _TAMING = NORMS | family("BatchNormalization Log LogSoftmax ReduceLogSum ReduceLogSumExp")
@@ -58,7 +56,7 @@ class Reaches:
         self.peaks = {name: peak(facts.constants[name]) for name in self.origins}
         self._of = dict.fromkeys(facts.constants, Reach.CONSTANT)
         self._of |= {value.name: self._of_input(value.name) for value in model.graph.input}
-        has_sound = any(SOUND.search(value.name) for value in model.graph.input)
+        has_sound = any(meaning_of(value.name) in SOUNDS for value in model.graph.input)
         self._loudest = _LOUDEST_SOUND if has_sound else _LOUDEST_PIXEL
         self._shares: set[str] = set()  # what comes from a softmax, and so adds up to 1
         self._walk(model.graph)
@@ -92,7 +90,7 @@ class Reaches:
     def _of_input(self, name: str) -> Reach:
         row = self._facts.shapes[name][1:]
         is_few = len(row) < 2 and not symbols_of(*row) and math.prod(row) <= _FEW_VALUES
-        return Reach.EXACT if is_few or _COUNTS.search(name) else Reach.RAW
+        return Reach.EXACT if is_few or meaning_of(name) in COUNTS else Reach.RAW
 
     def _walk(self, graph: onnx.GraphProto) -> None:
         for node in graph.node:

@@ -12,6 +12,7 @@ from enginefleet.engine.analysis.shape_rules import SHAPE_RULES
 from enginefleet.engine.analysis.sizes import Formula, Size, symbols_of, unknown
 from enginefleet.engine.analysis.structure import constants_of, opset_of, schema_of
 from enginefleet.engine.analysis.values import choose, top_of, value_of
+from enginefleet.engine.meanings import Meaning, meaning_of
 from enginefleet.engine.nodes import all_graphs, all_nodes
 
 # A rule meets formulas where it needs numbers, and graphs that are wrong. Either way, its result is not known.
@@ -41,9 +42,9 @@ def trace(model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Mapp
     facts = Facts(opset_of(model), types, constants_of(model))
     facts.shapes = {name: tuple(tensor.dims) for name, tensor in facts.constants.items()} | dict(inputs)
     for name, shape in inputs.items():
-        if "mask" in name.lower() or facts.element_type(name) == onnx.TensorProto.BOOL:
+        if meaning_of(name) is Meaning.MASK or facts.element_type(name) == onnx.TensorProto.BOOL:
             facts.tops[name] = 1
-        elif "position" in name.lower() and symbols_of(*shape[1:]):
+        elif meaning_of(name) is Meaning.POSITIONS and symbols_of(*shape[1:]):
             facts.tops[name] = shape[-1] - 1
     _walk(model.graph, facts)
     return facts

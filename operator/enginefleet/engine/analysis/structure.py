@@ -131,7 +131,7 @@ def _constant(node: onnx.NodeProto) -> onnx.TensorProto | None:
 def _in_order(nodes: list[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """Nodes that are in order already stay as they are."""
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    awaited = [{producers[name] for name in _read(node) if name in producers} for node in nodes]
+    awaited = [{producers[name] for name in names_needed(node) if name in producers} for node in nodes]
     readers: list[list[int]] = [[] for _ in nodes]
     for index, needs in enumerate(awaited):
         for producer in needs:
@@ -147,10 +147,11 @@ def _in_order(nodes: list[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         raise Failure(Reason.CORRUPT_ONNX, f"the graph has a cycle, at or before {describe(stuck[0])}")
 
 
-def _read(node: onnx.NodeProto) -> set[str]:
+def names_needed(node: onnx.NodeProto) -> set[str]:
+    """Its inputs, and what its subgraphs read from outside."""
     names = set(node.input)
     for inner in subgraphs(node):
-        names |= {value.name for value in inner.output}.union(*map(_read, inner.node)) - set(defined_in(inner))
+        names |= {value.name for value in inner.output}.union(*map(names_needed, inner.node)) - set(defined_in(inner))
     return names
 
 

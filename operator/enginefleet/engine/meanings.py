@@ -1,0 +1,42 @@
+"""The one guess at what an input means, from its name. Pure, so the operator and the CLI use it too."""
+
+import re
+from enum import Enum
+
+
+class Meaning(Enum):
+    """Each value is a pattern for the name's words, in lower case with spaces between. The first match decides."""
+
+    MASK = r"mask"
+    POSITIONS = r"position"
+    LENGTH = r"len(gth)?s?\b"
+    TIMESTEP = r"timest|\btime steps?\b"
+    INDEX = r"offset|ind(ex|ices)"
+    SAMPLE_RATE = r"\b(sr|sampl(e|ing) ?rate)\b"
+    SIZE = r"^(?!.*batch).*\b(sizes?|shape|height|width)\b"
+    THRESHOLD = r"\bthresh(old)?\b"
+    FACTOR = r"\b(scales?|factor|speed|temperature|ratio|gain|sigma)\b"
+    SPECTRUM = r"\b(log)?mel|fbank|spectr|input features"
+    FEATURES = r"\b(embeds|embeddings|features|feats|latents)\b"
+    """What another network made of a picture or a sound."""
+    NORMALIZED_IMAGE = r"\bpixel values\b|^(?=.*\bnormali[sz]ed\b).*\b(images?|imgs?|pixels?|rgb|bgr)\b"
+    RAW_IMAGE = r"\bpixels\b|^(?=.*\braw\b).*\b(images?|imgs?|pixel|rgb|bgr|photo|picture)\b"
+    IMAGE = r"\b(images?|imgs?|pixel|rgb|bgr|photo|picture)\b"
+    BYTES = r"\bbytes\b"
+    NORMALIZED_SOUND = r"\binput values\b"
+    """With a variance of 1, as wav2vec2 and its relatives take it."""
+    SOUND = r"audio|wav|speech|pcm|signal|samples"
+    UNKNOWN = r""
+
+
+COUNTS = frozenset({Meaning.POSITIONS, Meaning.LENGTH, Meaning.TIMESTEP, Meaning.INDEX})
+IMAGES = frozenset({Meaning.NORMALIZED_IMAGE, Meaning.RAW_IMAGE, Meaning.IMAGE})
+SOUNDS = frozenset({Meaning.NORMALIZED_SOUND, Meaning.SOUND})
+_SETTINGS = frozenset({Meaning.SAMPLE_RATE, Meaning.SIZE, Meaning.THRESHOLD, Meaning.FACTOR})
+
+
+def meaning_of(name: str, rank: int = 0) -> Meaning:
+    """An input with more than two axes is no setting, even if it is called `multi_scale_image`."""
+    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    candidates = (meaning for meaning in Meaning if rank <= 2 or meaning not in _SETTINGS)
+    return next(meaning for meaning in candidates if re.search(meaning.value, words))
