@@ -113,6 +113,10 @@ spec:
                           type: string
                           description: 'Set where the source has validation samples or a chat template, which shape
                             no engine: its digest without.'
+                        samplesDigest:
+                          type: string
+                          description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
+                            among the source's files.
                         format:
                           description: The spec's `modelFormat.name`.
                           type: string

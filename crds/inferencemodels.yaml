@@ -2034,20 +2034,66 @@ spec:
                     description: A Triton repository's models.
                   modelDigest:
                     type: string
-                    description: 'Set where the files include validation samples or a chat template: their digest
-                      without those.'
+                    description: 'Set for a model with validation samples or a chat template: the digest of its
+                      files without those.'
                   request:
                     description: A hash of the fields that were resolved.
                     type: string
+                  origin:
+                    description: Those of them that concern the model.
+                    properties:
+                      uri:
+                        description: A hash of the URI.
+                        type: string
+                      refetch:
+                        description: A hash of the model's `enginefleet.dev/refetch` annotation.
+                        type: string
+                      checksums:
+                        description: A hash of `sha256` and `digest`.
+                        type: string
+                    required:
+                    - uri
+                    type: object
                   digest:
                     description: The SHA-256 of the file, or of the list of files where there are several.
                     type: string
+                  sha256:
+                    type: string
+                    description: 'Where weights lie beside the ONNX file: the SHA-256 of that file alone.'
                   version:
                     type: string
                     description: The commit or object version that was read, where the source has one.
                   sizeBytes:
                     description: The size of all files.
                     type: integer
+                  samples:
+                    properties:
+                      origin:
+                        description: What was resolved.
+                        properties:
+                          uri:
+                            description: A hash of the URI.
+                            type: string
+                          refetch:
+                            description: A hash of the model's `enginefleet.dev/refetch` annotation.
+                            type: string
+                          checksums:
+                            description: A hash of `sha256` and `digest`.
+                            type: string
+                        required:
+                        - uri
+                        type: object
+                      digest:
+                        type: string
+                        description: The SHA-256 of the file. Absent where 0.2.0 pinned it as one of the model's
+                          files.
+                      sizeBytes:
+                        description: The size of the file.
+                        type: integer
+                    required:
+                    - origin
+                    type: object
+                    description: The bytes that `validation.samplesUri` resolved to.
                 required:
                 - request
                 - digest
@@ -2106,6 +2152,10 @@ spec:
                             type: string
                             description: 'Set where the source has validation samples or a chat template, which
                               shape no engine: its digest without.'
+                          samplesDigest:
+                            type: string
+                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
+                              among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -3028,8 +3078,8 @@ spec:
                           release's identity.
                         type: object
                       template:
-                        description: The version of the Deployment and its pod template. A model keeps its own until
-                          its next change.
+                        description: The version of the Deployment and its pod template, in the release of enginefleet
+                          that made them.
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
@@ -3210,6 +3260,10 @@ spec:
                             type: string
                             description: 'Set where the source has validation samples or a chat template, which
                               shape no engine: its digest without.'
+                          samplesDigest:
+                            type: string
+                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
+                              among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -4132,8 +4186,8 @@ spec:
                           release's identity.
                         type: object
                       template:
-                        description: The version of the Deployment and its pod template. A model keeps its own until
-                          its next change.
+                        description: The version of the Deployment and its pod template, in the release of enginefleet
+                          that made them.
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
@@ -4241,6 +4295,10 @@ spec:
                             type: string
                             description: 'Set where the source has validation samples or a chat template, which
                               shape no engine: its digest without.'
+                          samplesDigest:
+                            type: string
+                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
+                              among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -5163,8 +5221,8 @@ spec:
                           release's identity.
                         type: object
                       template:
-                        description: The version of the Deployment and its pod template. A model keeps its own until
-                          its next change.
+                        description: The version of the Deployment and its pod template, in the release of enginefleet
+                          that made them.
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
