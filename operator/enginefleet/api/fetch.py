@@ -1,5 +1,7 @@
 """What the operator asks of a source pod, and what the pod answers."""
 
+from enum import StrEnum
+
 from enginefleet.api.llm import Checkpoint, LlmOptions, Protocol
 from enginefleet.api.network import Tensor
 from enginefleet.api.repository import Member
@@ -8,6 +10,13 @@ from enginefleet.api.schema import Schema
 
 REQUEST_VARIABLE = "ENGINEFLEET_FETCH"
 TERMINATION_MESSAGE_BYTES = 4096
+
+
+class Part(StrEnum):
+    """What is fetched, pinned and cached apart."""
+
+    MODEL = "model"
+    SAMPLES = "samples"
 
 
 class SourcePolicy(Schema):
@@ -32,7 +41,7 @@ class Description(Schema):
     members: list[Member] | None = None
     """A Triton repository's models."""
     model_digest: str | None = None
-    """Set where the files include validation samples or a chat template: their digest without those."""
+    """Set for a model with validation samples or a chat template: the digest of its files without those."""
 
 
 class Intent(Schema):
@@ -51,7 +60,12 @@ class FetchRequest(Schema):
     """`spec.digest`."""
     intent: Intent | None = None
     samples_uri: str | None = None
-    """Validation samples, which are saved with the model's files."""
+    parts: list[Part] = list(Part)
+    """What to download. The nodes have the rest."""
+    inputs: list[Tensor] | None = None
+    """The pinned graph's, for samples that are fetched without it."""
+    samples_digest: str | None = None
+    """Set once the samples are pinned."""
     digest: str | None = None
     """Set when the source is fetched again: the tree digest that was pinned."""
     version: str | None = None
@@ -83,22 +97,75 @@ class FetchProgress(Schema):
     """The size of the files begun so far, where the source states it."""
 
 
+class FetchedSamples(Schema):
+    digest: str
+    size_bytes: int
+
+
 class Fetched(Description):
     """The fetcher's termination message, of which the kubelet keeps 4,096 bytes."""
 
     digest: str
+    """Empty where only the samples were asked for."""
+    sha256: str | None = None
+    """Where weights lie beside the ONNX file: the checksum of that file alone."""
     version: str | None = None
     size_bytes: int
+    samples: FetchedSamples | None = None
     certificate: str = ""
     """The SHA-256 of the certificate with which the pod offers the files."""
+
+
+class Origin(Schema):
+    """What a pin was made for. These are hashes, since a URI may hold a password."""
+
+    uri: str
+    """A hash of the URI."""
+    refetch: str = ""
+    """A hash of the model's `enginefleet.dev/refetch` annotation."""
+    checksums: str = ""
+    """A hash of `sha256` and `digest`."""
+
+
+class PinnedSamples(Schema):
+    origin: Origin
+    """What was resolved."""
+    digest: str | None = None
+    """The SHA-256 of the file. Absent where 0.2.0 pinned it as one of the model's files."""
+    size_bytes: int = 0
+    """The size of the file."""
 
 
 class PinnedSource(Description):
     request: str
     """A hash of the fields that were resolved."""
+    origin: Origin | None = None
+    """Those of them that concern the model."""
     digest: str
     """The SHA-256 of the file, or of the list of files where there are several."""
+    sha256: str | None = None
+    """Where weights lie beside the ONNX file: the SHA-256 of that file alone."""
     version: str | None = None
     """The commit or object version that was read, where the source has one."""
     size_bytes: int = 0
     """The size of all files."""
+    samples: PinnedSamples | None = None
+    """The bytes that `validation.samplesUri` resolved to."""
+
+    @property
+    def format(self) -> str:
+        return "tensorrt-llm" if self.checkpoint else "triton" if self.members else "onnx"
+
+    @property
+    def includes_samples(self) -> bool:
+        """Whether `digest` covers a file of samples too, as in a pin that 0.2.0 made."""
+        return self.format == "onnx" and self.model_digest not in (None, self.digest)
+
+    @property
+    def own_digest(self) -> str:
+        """The digest of the model's own files: what `spec.digest` takes, and what a fetch reports."""
+        return self.model_digest if self.model_digest and self.includes_samples else self.digest
+
+    @property
+    def samples_digest(self) -> str | None:
+        return self.samples.digest if self.samples else None

@@ -13,6 +13,7 @@ from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_
 from enginefleet.api.overrides import ClassOverrides
 from enginefleet.api.pod import PodSettings, Resources
 from enginefleet.api.repository import MembersOptions
+from enginefleet.api.rollout import Placement, Rollout
 from enginefleet.api.router import Router
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.service import ServiceSettings
@@ -23,27 +24,6 @@ from enginefleet.api.traffic_rules import TRAFFIC_RULES
 class ModelFormat(Schema):
     name: Literal["onnx", "triton", "tensorrt-llm"] = "onnx"
     """What is at `storageUri`: an ONNX file, a Triton repository, or a Hugging Face checkpoint for TensorRT-LLM."""
-
-
-class Rollout(Schema):
-    allow_downtime: bool = False
-    """Whether the last pod may stop before its successor starts, when no GPU is spare."""
-    progress_deadline_seconds: int = Field(600, ge=1)
-    """How long new pods may fail before the last good revision is restored."""
-    min_ready_seconds: int = Field(30, ge=0, le=3600)
-    """How long a new pod must stay ready before it replaces an old one, and before its release counts as good."""
-    drain_seconds: int = Field(20, ge=3, le=3600)
-    """How long a stopping pod keeps answering, while clients move to other pods."""
-    hold_on_interface_change: bool = False
-    """Whether a change is held, and not only warned of, when it loses tensor names, types or accepted shapes."""
-
-
-class Placement(Schema):
-    spare_nodes: int = Field(2, ge=0, le=10000)
-    """Nodes of each GPU class that hold the engines beside those that run the pods, so that a new pod starts at
-    once."""
-    everywhere: bool = False
-    """Whether every eligible node holds the engines."""
 
 
 class Source(Schema):

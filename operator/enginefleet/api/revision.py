@@ -29,6 +29,8 @@ class Revision(Schema):
     """The digest of the model's files."""
     model_digest: str | None = None
     """Set where the source has validation samples or a chat template, which shape no engine: its digest without."""
+    samples_digest: str | None = None
+    """The SHA-256 of the file at `validation.samplesUri`. Absent where that lies among the source's files."""
     format: str = "onnx"
     """The spec's `modelFormat.name`."""
     protocol: Protocol = "triton"
@@ -55,6 +57,11 @@ class Revision(Schema):
     """For a fallback: the runtimes that come first. It is only for GPUs that none of them can serve."""
     overrides: ClassOverrides = []
     """The spec's `classOverrides`."""
+
+    @property
+    def weights_digest(self) -> str:
+        """Differs between two revisions exactly when their models do."""
+        return self.model_digest or self.source_digest
 
     @property
     def gpus_per_pod(self) -> int:
@@ -109,7 +116,7 @@ class Revision(Schema):
         if self.members:
             return self._key(sorted({*self.plan_keys(gpu_class).values()}), {}, namespace, gpu_class)
         options = self.for_class(gpu_class).engine.without_defaults()
-        return self._key(self.model_digest or self.source_digest, options, namespace, gpu_class)
+        return self._key(self.weights_digest, options, namespace, gpu_class)
 
     def _key(self, source: object, options: Json, namespace: str, gpu_class: str) -> str:
         inputs = {
@@ -126,3 +133,13 @@ class Revision(Schema):
 
     def source_key(self, namespace: str) -> str:
         return fingerprint([_HASH_VERSION, namespace, self.source_digest], 32)
+
+    def samples_key(self, namespace: str) -> str | None:
+        return (
+            fingerprint([_HASH_VERSION, namespace, "samples", self.samples_digest], 32) if self.samples_digest else None
+        )
+
+    def source_digests(self, namespace: str) -> dict[str, str]:
+        """By key, the digest of each entry that a node needs among its cached sources."""
+        entries = {self.source_key(namespace): self.source_digest, self.samples_key(namespace): self.samples_digest}
+        return {key: digest for key, digest in entries.items() if key and digest}

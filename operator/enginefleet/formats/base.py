@@ -30,13 +30,11 @@ class Downloads(Protocol):
 class Format(Protocol):
     """A method that finds the model at fault raises a Failure."""
 
-    conversion: int
-    """The version of the steps before the compiler that a new build gets."""
     build_step: str
     verify_step: str
     """Modules that the agent runs as unprivileged children, on an `engine.task.Task`."""
     late_files: tuple[str, ...]
-    """Files that shape no engine, and that a source which an earlier release pinned does not include."""
+    """Files that shape no engine. A pin that was made without them stays without."""
     local_checks: tuple[str, ...]
     """Functions, as `module:name`, that `enginefleet validate` calls with a spec and the user's copy of its model.
     They refuse what an agent would before it needs a GPU, and return a sentence for each check that they left out."""
@@ -72,6 +70,3 @@ class Format(Protocol):
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         """For `enginefleet infer`: what fills the inputs for which zeros will not do. Pure."""
-
-    def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
-        """Sentences for `enginefleet explain`. Pure."""

@@ -12,7 +12,7 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.batching import check_preferred_batches, joining_of, largest_batch
+from enginefleet.engine.batching import check_preferred_batches, largest_batch
 from enginefleet.engine.coverage import blamed_on_override, check_covered, overridden_profiles
 from enginefleet.engine.profiles import FieldFailure, check_batch_limit, check_samples, written_profiles
 from enginefleet.engine.task import MODEL_FILE
@@ -23,7 +23,6 @@ from enginefleet.transfer.tree import file_digest
 class Onnx:
     """`engine.graph` is imported late: it loads onnx and numpy, which the operator and the agent do without."""
 
-    conversion = 2
     build_step = "enginefleet.engine.build"
     verify_step = "enginefleet.engine.verify"
     late_files: tuple[str, ...] = ()
@@ -66,23 +65,6 @@ class Onnx:
                     check_covered(written_profiles(inputs, spec.build), written_profiles(inputs, options))
                     _check_batches(inputs, spec.replace(build=options))
             check_samples(inputs, spec.validation)
-
-    def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
-        if revision.conversion >= self.conversion:
-            return []
-        changes = [f"A rebuild would take the model from conversion {revision.conversion} to {self.conversion}."]
-        if revision.engine.precision == "fp16":
-            changes.append("It would keep lengths, indices, sums and norms in FP32, where FP16 can spoil them.")
-        if not (interface and joining_of(interface, revision.triton).enabled):
-            return changes
-        if not interface.joining:
-            changes.append(
-                "It would stop joining requests unless the graph shows that rows are independent. That has not"
-                " been examined for this engine: `enginefleet prepare` tells, without a GPU."
-            )
-        elif interface.joining.doubt:
-            changes.append(f"It would stop joining requests: {interface.joining.doubt}.")
-        return changes
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         # A mask of zeros hides everything, and a mean over nothing is NaN.

@@ -29,7 +29,7 @@ class Needs:
     """What the rest of the model's plan adds to its assignments."""
 
     source: PinnedSource | None
-    source_pod: Offer | None
+    source_pod: Sequence[Offer]
     urgent: bool
     recheck: Mapping[str, str]
 
@@ -68,7 +68,9 @@ def assign(
     def offer_at(url: str) -> Offer:
         return _offer(template.token, keepers[url], f"sources/{source_key}", revision.source_digest)
 
-    source_pod = [needs.source_pod] if needs.source_pod and is_pinned else []
+    source_pod = (
+        ([needs.source_pod] if isinstance(needs.source_pod, Offer) else needs.source_pod or []) if is_pinned else []
+    )
     first_in_line = {engine.node for engines in placement.classes.values() for engine in engines[: FAN_OUT + 1]}
     settled: dict[tuple[str, ...], Assignment] = {}
     assignments = {}

@@ -1,6 +1,6 @@
 """Pin a model's source once, from what its source pod reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
@@ -12,6 +12,7 @@ from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.decide.pods import pod_problem
+from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import SETTINGS_ANNOTATION, settings_hash, source_pod_name
 from enginefleet.controller.questions import ProgressAt
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -30,6 +31,13 @@ class SourceState:
     stalled: Setback | None = None
     pod_is_outdated: bool = False
     """Whether it fails with settings that have been changed since."""
+
+    pods: tuple[Desired, ...] = ()
+    earlier: dict[str, PinnedSource] = field(default_factory=dict)
+
+    @property
+    def offers(self) -> list[Offer]:
+        return [self.offer] if self.offer else []
 
     @property
     def current(self) -> PinnedSource | None:

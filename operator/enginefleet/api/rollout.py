@@ -1,0 +1,26 @@
+"""How a model's pods are replaced, and which nodes hold its engines."""
+
+from pydantic import Field
+
+from enginefleet.api.schema import Schema
+
+
+class Rollout(Schema):
+    allow_downtime: bool = False
+    """Whether the last pod may stop before its successor starts, when no GPU is spare."""
+    progress_deadline_seconds: int = Field(600, ge=1)
+    """How long new pods may fail before the last good revision is restored."""
+    min_ready_seconds: int = Field(30, ge=0, le=3600)
+    """How long a new pod must stay ready before it replaces an old one, and before its release counts as good."""
+    drain_seconds: int = Field(20, ge=3, le=3600)
+    """How long a stopping pod keeps answering, while clients move to other pods."""
+    hold_on_interface_change: bool = False
+    """Whether a change is held, and not only warned of, when it loses tensor names, types or accepted shapes."""
+
+
+class Placement(Schema):
+    spare_nodes: int = Field(2, ge=0, le=10000)
+    """Nodes of each GPU class that hold the engines beside those that run the pods, so that a new pod starts at
+    once."""
+    everywhere: bool = False
+    """Whether every eligible node holds the engines."""
