@@ -305,8 +305,9 @@ spec:
                                   maxRelativeError:
                                     exclusiveMinimum: true
                                     type: number
-                                    description: The largest relative L2 error of any output against ONNX Runtime.
-                                      The default depends on the precision.
+                                    description: The largest relative L2 error of any output against ONNX Runtime,
+                                      beyond a quantized graph's own rounding. The limits for single values, slices
+                                      and decisions grow with it. The default depends on the precision.
                                     minimum: 0
                                   samples:
                                     description: Inputs by name, used in place of seeded ones, and repeated or cut
@@ -541,8 +542,9 @@ spec:
                             maxRelativeError:
                               exclusiveMinimum: true
                               type: number
-                              description: The largest relative L2 error of any output against ONNX Runtime. The
-                                default depends on the precision.
+                              description: The largest relative L2 error of any output against ONNX Runtime, beyond
+                                a quantized graph's own rounding. The limits for single values, slices and decisions
+                                grow with it. The default depends on the precision.
                               minimum: 0
                             samples:
                               description: Inputs by name, used in place of seeded ones, and repeated or cut to
@@ -1079,7 +1081,7 @@ spec:
                         properties:
                           relativeError:
                             type: number
-                            description: The largest relative L2 error of any output against ONNX Runtime.
+                            description: The largest relative L2 error of any output against the reference in `comparedWith`.
                           comparedWith:
                             maxLength: 400
                             type: string
@@ -1103,8 +1105,12 @@ spec:
                           greedyAnswer:
                             maxLength: 60
                             type: string
-                            description: For a language model, how it goes on counting. The classes' answers are
-                              compared.
+                            description: For a language model, how it goes on counting.
+                          answerHashes:
+                            maxLength: 128
+                            type: string
+                            description: For a language model, two hex digits for its answer to each of a fixed
+                              set of prompts. GPUs are compared by them.
                           speed:
                             properties:
                               requestsPerSecond:
@@ -1488,6 +1494,10 @@ spec:
                                     type: string
                                   type: array
                                   description: The models that an ensemble calls.
+                                sequenceIdleSeconds:
+                                  type: number
+                                  description: 'Set for a stateful model, which has `sequence_batching`: how long
+                                    Triton keeps a sequence that gets no request.'
                               required:
                               - inputs
                               - outputs

@@ -633,8 +633,9 @@ spec:
                   maxRelativeError:
                     exclusiveMinimum: true
                     type: number
-                    description: The largest relative L2 error of any output against ONNX Runtime. The default depends
-                      on the precision.
+                    description: The largest relative L2 error of any output against ONNX Runtime, beyond a quantized
+                      graph's own rounding. The limits for single values, slices and decisions grow with it. The
+                      default depends on the precision.
                     minimum: 0
                   samples:
                     description: Inputs by name, used in place of seeded ones, and repeated or cut to each profile's
@@ -835,8 +836,9 @@ spec:
                         maxRelativeError:
                           exclusiveMinimum: true
                           type: number
-                          description: The largest relative L2 error of any output against ONNX Runtime. The default
-                            depends on the precision.
+                          description: The largest relative L2 error of any output against ONNX Runtime, beyond
+                            a quantized graph's own rounding. The limits for single values, slices and decisions
+                            grow with it. The default depends on the precision.
                           minimum: 0
                         samples:
                           description: Inputs by name, used in place of seeded ones, and repeated or cut to each
@@ -1527,7 +1529,7 @@ spec:
                   properties:
                     relativeError:
                       type: number
-                      description: The largest relative L2 error of any output against ONNX Runtime.
+                      description: The largest relative L2 error of any output against the reference in `comparedWith`.
                     comparedWith:
                       maxLength: 400
                       type: string
@@ -1550,7 +1552,12 @@ spec:
                     greedyAnswer:
                       maxLength: 60
                       type: string
-                      description: For a language model, how it goes on counting. The classes' answers are compared.
+                      description: For a language model, how it goes on counting.
+                    answerHashes:
+                      maxLength: 128
+                      type: string
+                      description: For a language model, two hex digits for its answer to each of a fixed set of
+                        prompts. GPUs are compared by them.
                     speed:
                       properties:
                         requestsPerSecond:
@@ -1888,6 +1895,10 @@ spec:
                             type: string
                           type: array
                           description: The models that an ensemble calls.
+                        sequenceIdleSeconds:
+                          type: number
+                          description: 'Set for a stateful model, which has `sequence_batching`: how long Triton
+                            keeps a sequence that gets no request.'
                       required:
                       - inputs
                       - outputs
@@ -2034,20 +2045,66 @@ spec:
                     description: A Triton repository's models.
                   modelDigest:
                     type: string
-                    description: 'Set where the files include validation samples or a chat template: their digest
-                      without those.'
+                    description: 'Set for a model with validation samples or a chat template: the digest of its
+                      files without those.'
                   request:
                     description: A hash of the fields that were resolved.
                     type: string
+                  origin:
+                    description: Those of them that concern the model.
+                    properties:
+                      uri:
+                        description: A hash of the URI.
+                        type: string
+                      refetch:
+                        description: A hash of the model's `enginefleet.dev/refetch` annotation.
+                        type: string
+                      checksums:
+                        description: A hash of `sha256` and `digest`.
+                        type: string
+                    required:
+                    - uri
+                    type: object
                   digest:
                     description: The SHA-256 of the file, or of the list of files where there are several.
                     type: string
+                  sha256:
+                    type: string
+                    description: 'Where weights lie beside the ONNX file: the SHA-256 of that file alone.'
                   version:
                     type: string
                     description: The commit or object version that was read, where the source has one.
                   sizeBytes:
                     description: The size of all files.
                     type: integer
+                  samples:
+                    properties:
+                      origin:
+                        description: What was resolved.
+                        properties:
+                          uri:
+                            description: A hash of the URI.
+                            type: string
+                          refetch:
+                            description: A hash of the model's `enginefleet.dev/refetch` annotation.
+                            type: string
+                          checksums:
+                            description: A hash of `sha256` and `digest`.
+                            type: string
+                        required:
+                        - uri
+                        type: object
+                      digest:
+                        type: string
+                        description: The SHA-256 of the file. Absent where 0.2.0 pinned it as one of the model's
+                          files.
+                      sizeBytes:
+                        description: The size of the file.
+                        type: integer
+                    required:
+                    - origin
+                    type: object
+                    description: The bytes that `validation.samplesUri` resolved to.
                 required:
                 - request
                 - digest
@@ -2106,6 +2163,10 @@ spec:
                             type: string
                             description: 'Set where the source has validation samples or a chat template, which
                               shape no engine: its digest without.'
+                          samplesDigest:
+                            type: string
+                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
+                              among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -2294,8 +2355,9 @@ spec:
                                     maxRelativeError:
                                       exclusiveMinimum: true
                                       type: number
-                                      description: The largest relative L2 error of any output against ONNX Runtime.
-                                        The default depends on the precision.
+                                      description: The largest relative L2 error of any output against ONNX Runtime,
+                                        beyond a quantized graph's own rounding. The limits for single values, slices
+                                        and decisions grow with it. The default depends on the precision.
                                       minimum: 0
                                     samples:
                                       description: Inputs by name, used in place of seeded ones, and repeated or
@@ -2533,8 +2595,9 @@ spec:
                               maxRelativeError:
                                 exclusiveMinimum: true
                                 type: number
-                                description: The largest relative L2 error of any output against ONNX Runtime. The
-                                  default depends on the precision.
+                                description: The largest relative L2 error of any output against ONNX Runtime, beyond
+                                  a quantized graph's own rounding. The limits for single values, slices and decisions
+                                  grow with it. The default depends on the precision.
                                 minimum: 0
                               samples:
                                 description: Inputs by name, used in place of seeded ones, and repeated or cut to
@@ -3028,8 +3091,8 @@ spec:
                           release's identity.
                         type: object
                       template:
-                        description: The version of the Deployment and its pod template. A model keeps its own until
-                          its next change.
+                        description: The version of the Deployment and its pod template, in the release of enginefleet
+                          that made them.
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
@@ -3210,6 +3273,10 @@ spec:
                             type: string
                             description: 'Set where the source has validation samples or a chat template, which
                               shape no engine: its digest without.'
+                          samplesDigest:
+                            type: string
+                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
+                              among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -3398,8 +3465,9 @@ spec:
                                     maxRelativeError:
                                       exclusiveMinimum: true
                                       type: number
-                                      description: The largest relative L2 error of any output against ONNX Runtime.
-                                        The default depends on the precision.
+                                      description: The largest relative L2 error of any output against ONNX Runtime,
+                                        beyond a quantized graph's own rounding. The limits for single values, slices
+                                        and decisions grow with it. The default depends on the precision.
                                       minimum: 0
                                     samples:
                                       description: Inputs by name, used in place of seeded ones, and repeated or
@@ -3637,8 +3705,9 @@ spec:
                               maxRelativeError:
                                 exclusiveMinimum: true
                                 type: number
-                                description: The largest relative L2 error of any output against ONNX Runtime. The
-                                  default depends on the precision.
+                                description: The largest relative L2 error of any output against ONNX Runtime, beyond
+                                  a quantized graph's own rounding. The limits for single values, slices and decisions
+                                  grow with it. The default depends on the precision.
                                 minimum: 0
                               samples:
                                 description: Inputs by name, used in place of seeded ones, and repeated or cut to
@@ -4132,8 +4201,8 @@ spec:
                           release's identity.
                         type: object
                       template:
-                        description: The version of the Deployment and its pod template. A model keeps its own until
-                          its next change.
+                        description: The version of the Deployment and its pod template, in the release of enginefleet
+                          that made them.
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
@@ -4241,6 +4310,10 @@ spec:
                             type: string
                             description: 'Set where the source has validation samples or a chat template, which
                               shape no engine: its digest without.'
+                          samplesDigest:
+                            type: string
+                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
+                              among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -4429,8 +4502,9 @@ spec:
                                     maxRelativeError:
                                       exclusiveMinimum: true
                                       type: number
-                                      description: The largest relative L2 error of any output against ONNX Runtime.
-                                        The default depends on the precision.
+                                      description: The largest relative L2 error of any output against ONNX Runtime,
+                                        beyond a quantized graph's own rounding. The limits for single values, slices
+                                        and decisions grow with it. The default depends on the precision.
                                       minimum: 0
                                     samples:
                                       description: Inputs by name, used in place of seeded ones, and repeated or
@@ -4668,8 +4742,9 @@ spec:
                               maxRelativeError:
                                 exclusiveMinimum: true
                                 type: number
-                                description: The largest relative L2 error of any output against ONNX Runtime. The
-                                  default depends on the precision.
+                                description: The largest relative L2 error of any output against ONNX Runtime, beyond
+                                  a quantized graph's own rounding. The limits for single values, slices and decisions
+                                  grow with it. The default depends on the precision.
                                 minimum: 0
                               samples:
                                 description: Inputs by name, used in place of seeded ones, and repeated or cut to
@@ -5163,8 +5238,8 @@ spec:
                           release's identity.
                         type: object
                       template:
-                        description: The version of the Deployment and its pod template. A model keeps its own until
-                          its next change.
+                        description: The version of the Deployment and its pod template, in the release of enginefleet
+                          that made them.
                         type: integer
                       restartedAt:
                         description: When `kubectl rollout restart` last asked for new pods.
@@ -5266,6 +5341,191 @@ spec:
                   previousRevision:
                     type: string
                     description: The good revision before the last, which nodes keep on disk for a quick way back.
+                  earlierSources:
+                    additionalProperties:
+                      properties:
+                        inputs:
+                          items:
+                            properties:
+                              name:
+                                description: The name that requests and answers use.
+                                type: string
+                              datatype:
+                                description: As Triton's protocol spells it, such as `FP32`.
+                                type: string
+                              shape:
+                                description: -1 marks a dynamic dimension.
+                                items:
+                                  type: integer
+                                type: array
+                              optional:
+                                type: boolean
+                                description: True for an input that a request may leave out.
+                            required:
+                            - name
+                            - datatype
+                            - shape
+                            type: object
+                          type: array
+                          description: An ONNX graph's inputs, unless there are too many to report.
+                        checkpoint:
+                          description: A language model's configuration.
+                          properties:
+                            modelType:
+                              description: '`model_type` in its config.json, such as `llama`.'
+                              type: string
+                            dtype:
+                              description: The type of its weights.
+                              enum:
+                              - float16
+                              - bfloat16
+                              - float32
+                              type: string
+                            contextLength:
+                              description: The most tokens that it can attend to.
+                              type: integer
+                            layers:
+                              description: Its decoder layers.
+                              type: integer
+                            heads:
+                              description: Attention heads in each layer.
+                              type: integer
+                            kvHeads:
+                              description: Key and value heads in each layer.
+                              type: integer
+                            headSize:
+                              description: The width of one head.
+                              type: integer
+                            parameters:
+                              description: The number of its weights.
+                              type: integer
+                            visualTokens:
+                              description: For each image. 0 for a text model.
+                              type: integer
+                            imageSize:
+                              description: The height and width, in pixels, that the vision encoder takes.
+                              type: integer
+                            architecture:
+                              type: string
+                              description: The first of its `architectures`, such as `LlamaForCausalLM`.
+                            hasOwnCode:
+                              type: boolean
+                              description: Whether an `auto_map` offers code of its own, which is never fetched.
+                            quantization:
+                              type: string
+                              description: Such as `FP8` or `NVFP4`.
+                            weightBytes:
+                              type: integer
+                              description: The size of quantised weights.
+                            attentionWindow:
+                              type: integer
+                              description: The most tokens that each layer attends to, where that is fewer than
+                                the context.
+                            notForEngines:
+                              type: string
+                              description: A setting that an engine would lose.
+                          required:
+                          - modelType
+                          - dtype
+                          - contextLength
+                          - layers
+                          - heads
+                          - kvHeads
+                          - headSize
+                          - parameters
+                          type: object
+                        members:
+                          items:
+                            properties:
+                              name:
+                                description: Its directory, and the name that clients call.
+                                type: string
+                              backend:
+                                description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                type: string
+                              graphs:
+                                additionalProperties:
+                                  type: string
+                                type: object
+                                description: 'For an ONNX model, by served version: a hash of the graph and of what
+                                  its config.pbtxt says of its shapes.'
+                              instances:
+                                type: integer
+                                description: For an ONNX model, its instance count if that is above 1.
+                            required:
+                            - name
+                            - backend
+                            type: object
+                          type: array
+                          description: A Triton repository's models.
+                        modelDigest:
+                          type: string
+                          description: 'Set for a model with validation samples or a chat template: the digest of
+                            its files without those.'
+                        request:
+                          description: A hash of the fields that were resolved.
+                          type: string
+                        origin:
+                          description: Those of them that concern the model.
+                          properties:
+                            uri:
+                              description: A hash of the URI.
+                              type: string
+                            refetch:
+                              description: A hash of the model's `enginefleet.dev/refetch` annotation.
+                              type: string
+                            checksums:
+                              description: A hash of `sha256` and `digest`.
+                              type: string
+                          required:
+                          - uri
+                          type: object
+                        digest:
+                          description: The SHA-256 of the file, or of the list of files where there are several.
+                          type: string
+                        sha256:
+                          type: string
+                          description: 'Where weights lie beside the ONNX file: the SHA-256 of that file alone.'
+                        version:
+                          type: string
+                          description: The commit or object version that was read, where the source has one.
+                        sizeBytes:
+                          description: The size of all files.
+                          type: integer
+                        samples:
+                          properties:
+                            origin:
+                              description: What was resolved.
+                              properties:
+                                uri:
+                                  description: A hash of the URI.
+                                  type: string
+                                refetch:
+                                  description: A hash of the model's `enginefleet.dev/refetch` annotation.
+                                  type: string
+                                checksums:
+                                  description: A hash of `sha256` and `digest`.
+                                  type: string
+                              required:
+                              - uri
+                              type: object
+                            digest:
+                              type: string
+                              description: The SHA-256 of the file. Absent where 0.2.0 pinned it as one of the model's
+                                files.
+                            sizeBytes:
+                              description: The size of the file.
+                              type: integer
+                          required:
+                          - origin
+                          type: object
+                          description: The bytes that `validation.samplesUri` resolved to.
+                      required:
+                      - request
+                      - digest
+                      type: object
+                    description: By revision, the pins that `status.source` has replaced, to which an edit may return.
+                    type: object
                   failedFetch:
                     description: A download that is not tried again until something changes.
                     properties:

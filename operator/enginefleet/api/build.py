@@ -96,7 +96,8 @@ class SampleTensor(Schema):
 
 class Validation(Schema):
     max_relative_error: float | None = Field(None, gt=0)
-    """The largest relative L2 error of any output against ONNX Runtime. The default depends on the precision."""
+    """The largest relative L2 error of any output against ONNX Runtime, beyond a quantized graph's own rounding. The
+    limits for single values, slices and decisions grow with it. The default depends on the precision."""
     samples: list[Annotated[dict[str, SampleTensor], Field(max_length=128)]] = Field([], max_length=8)
     """Inputs by name, used in place of seeded ones, and repeated or cut to each profile's shapes."""
     samples_uri: str | None = Field(None, max_length=4096)

@@ -64,6 +64,9 @@ class MemberInterface(Signature):
     """The versions that are served. The other fields describe the highest."""
     steps: list[str] | None = None
     """The models that an ensemble calls."""
+    sequence_idle_seconds: float | None = None
+    """Set for a stateful model, which has `sequence_batching`: how long Triton keeps a sequence that gets no
+    request."""
 
 
 class Interface(Signature):
@@ -102,7 +105,7 @@ class Speed(Schema):
 
 class Measurements(Schema):
     relative_error: float | None = None
-    """The largest relative L2 error of any output against ONNX Runtime."""
+    """The largest relative L2 error of any output against the reference in `comparedWith`."""
     compared_with: str | None = Field(None, max_length=LONGEST_REASON)
     """The reference that the engine's answers were compared with."""
     real_samples: bool | None = None
@@ -115,7 +118,10 @@ class Measurements(Schema):
     throughput_per_second: float | None = None
     """Batch items a second in the same run, from one client. For a language model, requests a second at full batch."""
     greedy_answer: str | None = Field(None, max_length=LONGEST_ANSWER)
-    """For a language model, how it goes on counting. The classes' answers are compared."""
+    """For a language model, how it goes on counting."""
+    answer_hashes: str | None = Field(None, max_length=128)
+    """For a language model, two hex digits for its answer to each of a fixed set of prompts. GPUs are compared by
+    them."""
     speed: Speed | None = None
     """The figure by which the router weights the class."""
     memory_mib: int | None = Field(None, alias="memoryMiB")
