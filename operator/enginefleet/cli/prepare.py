@@ -11,6 +11,7 @@ import click
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import Interface
 from enginefleet.cli.manifests import UnreadableError, read_file
+from enginefleet.cli.pin_check import check_pins
 from enginefleet.cli.spec_check import Finding, check_document, finding_of, is_meant_for_us
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE
@@ -57,6 +58,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
         try:
             out.mkdir(parents=True, exist_ok=True)
             FORMATS["onnx"].check_spec(spec, FORMATS["onnx"].describe_local(model, spec.sha256))
+            check_pins(spec, model)
             _refuse_overwriting(model, out)
             interface, decisions = rehearse(model, spec, out)
         except Failure as failure:

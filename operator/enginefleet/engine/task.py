@@ -10,7 +10,7 @@ from enginefleet.api.schema import Schema
 from enginefleet.engine.repository import Repository
 
 MODEL_FILE = "model.onnx"
-SAMPLES_FILE = "enginefleet-validation-samples.npz"  # beside MODEL_FILE and its weights
+SAMPLES_FILE = "enginefleet-validation-samples.npz"
 ENGINE_DIRECTORY = "engine"
 BUILT_FILE = "built.json"
 PLAN_FILE = "model.plan"
@@ -33,6 +33,8 @@ class Task(Schema):
     model: str
     revision: Revision
     source: Path
+    samples: Path | None = None
+    """The directory that holds SAMPLES_FILE, where that is not `source`."""
     graph_file: str = MODEL_FILE
     """The ONNX file, within `source`."""
     fixed_shapes: dict[str, list[int]] = {}
@@ -48,6 +50,9 @@ class Task(Schema):
     verbose: bool = False
     steady: bool = False
     """Whether timing the engine may take seconds."""
+    timeout_seconds: int = 3600
+    memory_limit_bytes: int | None = None
+    """The limits at which the agent kills the child, so that it can leave out work that would pass them."""
 
     @classmethod
     def on_class(cls, gpu_class: str, model: str, revision: Revision, source: Path) -> Self:
@@ -60,6 +65,10 @@ class Task(Schema):
     @property
     def graph(self) -> Path:
         return self.source / self.graph_file
+
+    @property
+    def samples_file(self) -> Path:
+        return (self.samples or self.source) / SAMPLES_FILE
 
 
 class Network(Schema):
@@ -79,6 +88,8 @@ class Decisions(Schema):
     """Shapes inside the profiles, odd where the graph allows it, that keep what the graph demands of its axes."""
     fp32_nodes: list[str] = []
     """The nodes that an FP16 conversion left in FP32."""
+    loud_rows: dict[str, list[int]] = {}
+    """For each input that indexes an embedding table: the rows that lead to the largest values, loudest first."""
     why_rows_mix: str | None = None
     """Absent where the graph shows that no row of a batch affects another."""
 
