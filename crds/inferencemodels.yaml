@@ -76,13 +76,15 @@ spec:
               sha256:
                 pattern: ^[0-9a-fA-F]{64}$
                 type: string
-                description: The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`.
+                description: The checksum that the ONNX file must have. A model with external data needs `digest`
+                  instead. For a checkpoint, the value of `status.source.digest`.
                 maxLength: 4096
               digest:
                 pattern: ^[0-9a-fA-F]{64}$
                 type: string
                 description: The digest that all the model's files together must have, in any format. It is the
-                  value of `status.source.digest`, and `enginefleet validate --model` prints it.
+                  value of `status.source.digest`, and `enginefleet validate --model` prints it. Files that nodes
+                  hold under this digest are not downloaded again.
                 maxLength: 4096
               secretName:
                 type: string
@@ -5688,6 +5690,97 @@ spec:
                     - since
                     type: object
                     description: Set from when the model falls asleep until its pods are back.
+                  settings:
+                    description: Those in force, which stay as they are while the model is suspended.
+                    properties:
+                      router:
+                        properties:
+                          enabled:
+                            description: Whether HAProxy balances each request over the pods, by requests in flight
+                              weighted by each GPU's speed.
+                            type: boolean
+                          replicas:
+                            description: Router pods. They need no GPU.
+                            maximum: 100
+                            minimum: 1
+                            type: integer
+                          wakeTimeoutSeconds:
+                            description: How long a request is held while no pod is ready, before it gets 503 or
+                              `UNAVAILABLE`.
+                            maximum: 3000
+                            minimum: 1
+                            type: integer
+                          resources:
+                            properties:
+                              requests:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                                description: 'What the scheduler sets aside, by resource name, such as `cpu: 500m`.'
+                              limits:
+                                additionalProperties:
+                                  x-kubernetes-int-or-string: true
+                                type: object
+                                description: 'The most that the container may use, by resource name, such as `memory:
+                                  4Gi`.'
+                            type: object
+                            description: CPU and memory of each router pod. By default it requests 100m and 64Mi,
+                              and is limited to 512Mi.
+                        type: object
+                        description: The spec's `router`.
+                      canaryTrafficPercent:
+                        type: integer
+                        description: The spec's `canaryTrafficPercent`.
+                      sleepAfterSeconds:
+                        type: integer
+                        description: The spec's `sleepAfterSeconds`.
+                      protocol:
+                        enum:
+                        - triton
+                        - openai
+                        type: string
+                        description: The spec's `protocol`, which the router follows.
+                      placement:
+                        properties:
+                          spareNodes:
+                            description: Nodes of each GPU class that hold the engines beside those that run the
+                              pods, so that a new pod starts at once.
+                            maximum: 10000
+                            minimum: 0
+                            type: integer
+                          everywhere:
+                            description: Whether every eligible node holds the engines.
+                            type: boolean
+                        type: object
+                        description: The spec's `placement`.
+                      rollout:
+                        properties:
+                          allowDowntime:
+                            description: Whether the last pod may stop before its successor starts, when no GPU
+                              is spare.
+                            type: boolean
+                          progressDeadlineSeconds:
+                            description: How long new pods may fail before the last good revision is restored.
+                            minimum: 1
+                            type: integer
+                          minReadySeconds:
+                            description: How long a new pod must stay ready before it replaces an old one, and before
+                              its release counts as good.
+                            maximum: 3600
+                            minimum: 0
+                            type: integer
+                          drainSeconds:
+                            description: How long a stopping pod keeps answering, while clients move to other pods.
+                            maximum: 3600
+                            minimum: 3
+                            type: integer
+                          holdOnInterfaceChange:
+                            description: Whether a change is held, and not only warned of, when it loses tensor
+                              names, types or accepted shapes.
+                            type: boolean
+                        type: object
+                        description: The spec's `rollout`.
+                    type: object
                 type: object
                 description: The operator's own record, from which it restores the last good revision. Not for programs
                   to read.

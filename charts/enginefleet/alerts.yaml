@@ -7,7 +7,7 @@ working: enginefleet_leader == 1 and time() - enginefleet_last_reconcile_timesta
 rules:
   - alert: EngineBuildFailed
     by: [namespace, model, gpu_class, stage, reason]
-    expr: enginefleet_model_failure{stage=~"Fetch|Check|Build|Verify", reason!="AccuracyLoss"}
+    expr: enginefleet_model_failure{stage=~"Fetch|Check|Build|Verify", reason!~"AccuracyLoss|ServingFailedEngine"}
     summary: No engine could be made for a model.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} failed at stage {{ $labels.stage }}
@@ -29,6 +29,15 @@ rules:
     summary: An engine's answers differ from the original model's, so it does not serve.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} is outside its tolerance
+      {{- with $labels.gpu_class }} on {{ . }}{{ end }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: FailedEngineServing
+    by: [namespace, model, gpu_class, reason]
+    expr: enginefleet_model_failure{reason="ServingFailedEngine"}
+    summary: Pods serve an engine from before an upgrade, whose rebuild fails the accuracy gate.
+    description: >-
+      Clients of {{ $labels.namespace }}/{{ $labels.model }} may be getting wrong answers
       {{- with $labels.gpu_class }} on {{ . }}{{ end }}.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 

@@ -140,6 +140,7 @@ monitoring:
     EngineBuildFailed: {enabled: true, for: 2m, severity: warning}
     ModelLoadFailed: {enabled: true, for: 2m, severity: critical}
     EngineAccuracyLoss: {enabled: true, for: 1m, severity: warning}
+    FailedEngineServing: {enabled: true, for: 1m, severity: critical}
     # Keep afterSeconds above the models' build.timeoutSeconds.
     EngineBuildStuck: {enabled: true, for: 1m, severity: warning, afterSeconds: 5400}
     GPUUnusable: {enabled: true, for: 5m, severity: warning}

@@ -35,6 +35,7 @@ CASES = [
     failure("EngineBuildFailed", "Verify", "TritonConfigMismatch"),
     failure("ModelLoadFailed", "Load", "EngineCorrupt"),
     failure("EngineAccuracyLoss", "Verify", "AccuracyLoss", fires_after=1),
+    failure("FailedEngineServing", "Verify", "ServingFailedEngine", fires_after=1),
     Case("EngineBuildStuck", "engine_pending_since_timestamp_seconds", CLASS | {"reason": "WaitingForGpu"}, 92, 0),
     Case("GPUUnusable", "gpu_unusable", AGENT | {"reason": "DriverTooOld"}, 5),
     Case("ModelReplicasMissing", "model_replicas_missing", MODEL | {"reason": "Unschedulable"}, 15, 2),

@@ -1,4 +1,4 @@
-"""What each release left in the API server and on a node still opens, and causes no new work.
+"""What each release left in the API server and on a node still opens, and serves until it is rebuilt.
 
 `e2e/record_stored.py` recorded each directory of tests/stored from the simulated cluster.
 """
@@ -14,7 +14,7 @@ from enginefleet.agent.artifacts import owner_of
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.orders import orders_of
-from enginefleet.api.gpunode import GpuNode
+from enginefleet.api.gpunode import PROTOCOL_VERSION, GpuNode
 from enginefleet.api.model import InferenceModel
 from enginefleet.controller.views import GpuNodeView
 from enginefleet.engine.task import BUILT_FILE, Built
@@ -38,7 +38,7 @@ def stored_order(release):
 
 
 @each_release
-def test_stored_objects_cause_no_build_and_no_rollout(release):
+def test_stored_objects_keep_serving_and_are_rebuilt_from_the_pinned_source(release):
     model = InferenceModel.model_validate(read(release, "inferencemodel"))
     gpu_node = GpuNodeView.parse(read(release, "gpunode"))
     world = World({"one": [L4]})
@@ -47,9 +47,15 @@ def test_stored_objects_cause_no_build_and_no_rollout(release):
     world.model, world.gpu_nodes["one"] = model, gpu_node
     world.step()
     world.serve_from("one")
-    assert (world.status.state, world.status.history) == ("Ready", model.status.history)
-    assert world.labelled(model.status.serving_revision) == ["one"]
-    assert (world.compilers(), world.object("Pod")) == ([], None)
+    stored = model.status.history.deployed
+    assert (world.status.history.deployed, world.status.available_replicas) == (stored, 1)
+    assert (world.labelled(stored.revision.name), world.compilers()) == (["one"], [])
+
+    world.change_agent("one", protocol_version=PROTOCOL_VERSION)
+    world.step()
+    rebuilt = world.plan.placements[0].release.revision
+    assert (rebuilt.source_digest, rebuilt.is_outdated) == (stored.revision.source_digest, False)
+    assert (world.labelled(stored.revision.name), world.compilers(), world.object("Pod")) == (["one"], ["one"], None)
 
 
 @each_release

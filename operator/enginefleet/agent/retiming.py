@@ -60,7 +60,7 @@ class RetimingJob(Job):
         threading.Thread(target=self._give_way, daemon=True).start()
         cache, order = self._cache, self.order
         try:
-            source = self._copier.cached(cache.sources, order.source_key)
+            source = self._copier.source()
             if not (source and (engine := self._copier.cached(cache.engines, order.engine_key))):
                 return
             measurements = steps.verify(source, engine, steady=True).measurements

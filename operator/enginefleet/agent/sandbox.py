@@ -70,7 +70,10 @@ class Sandbox:
             reader.start()
             try:
                 with suppress(BrokenPipeError), child.stdin:
-                    child.stdin.write(task.model_dump_json(by_alias=True))
+                    limited = task.replace(
+                        timeout_seconds=self.timeout_seconds, memory_limit_bytes=self.memory_limit_bytes
+                    )
+                    child.stdin.write(limited.model_dump_json(by_alias=True))
                 self._supervise(child)
             finally:
                 self._end(child)

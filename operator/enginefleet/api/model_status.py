@@ -7,11 +7,14 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from enginefleet.api.fetch import FetchProgress, PinnedSource
+from enginefleet.api.llm import Protocol
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.api.pod import Platform, PodSettings
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
+from enginefleet.api.rollout import Placement, Rollout
+from enginefleet.api.router import Router
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
 
@@ -114,7 +117,7 @@ class Release(Schema):
     requests: dict[str, str] = {}
     """The CPU and memory that were derived for the pods. They are no part of the release's identity."""
     template: int = 1
-    """The version of the Deployment and its pod template. A model keeps its own until its next change."""
+    """The version of the Deployment and its pod template, in the release of enginefleet that made them."""
     restarted_at: str = ""
     """When `kubectl rollout restart` last asked for new pods."""
     fallback_runtimes: list[NamedRuntime] = []
@@ -221,6 +224,23 @@ class Sleep(Schema):
     """When a request came for it."""
 
 
+class LiveSettings(Schema):
+    """The fields of a spec that act at once, with no new release."""
+
+    router: Router | None = None
+    """The spec's `router`."""
+    canary_traffic_percent: int | None = None
+    """The spec's `canaryTrafficPercent`."""
+    sleep_after_seconds: int | None = None
+    """The spec's `sleepAfterSeconds`."""
+    protocol: Protocol | None = None
+    """The spec's `protocol`, which the router follows."""
+    placement: Placement | None = None
+    """The spec's `placement`."""
+    rollout: Rollout = Rollout()
+    """The spec's `rollout`."""
+
+
 class History(Schema):
     deployed: Release | None = None
     """The newest release that has been given pods."""
@@ -236,6 +256,8 @@ class History(Schema):
     """When `kubectl rollout restart` last asked for new pods."""
     previous_revision: str | None = None
     """The good revision before the last, which nodes keep on disk for a quick way back."""
+    earlier_sources: dict[str, PinnedSource] = {}
+    """By revision, the pins that `status.source` has replaced, to which an edit may return."""
     failed_fetch: Setback | None = None
     """A download that is not tried again until something changes."""
     failed_rollout: Setback | None = None
@@ -248,6 +270,8 @@ class History(Schema):
     """The release labels of former canaries, whose pods get no requests."""
     sleep: Sleep | None = None
     """Set from when the model falls asleep until its pods are back."""
+    settings: LiveSettings | None = None
+    """Those in force, which stay as they are while the model is suspended."""
 
     @property
     def is_asleep(self) -> bool:

@@ -15,6 +15,7 @@ READY_LABEL_PREFIX = f"ready.{GROUP}/"
 # On every object that the operator watches, so that the rest of the cluster costs it nothing.
 ROLE_LABEL = f"{GROUP}/role"
 MODEL_LABEL = f"{GROUP}/model"
+MODEL_UID_LABEL = f"{GROUP}/model-uid"  # tells a model's pods from those of a deleted model of its name
 REVISION_LABEL = f"{GROUP}/revision"
 RUNTIME_LABEL = f"{GROUP}/runtime"
 PROTOCOL_LABEL = f"{GROUP}/protocol"  # on a pod that speaks another than Triton's

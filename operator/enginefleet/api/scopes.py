@@ -29,6 +29,7 @@ _REASONS = {
         Reason.SOURCE_UNAUTHORIZED,
         Reason.TOKEN_LIMIT_EXCEEDED,
         Reason.TRITON_CONFIG_MISMATCH,
+        Reason.UNPINNED_FILES,
         Reason.UNSAFE_EXTERNAL_DATA,
         Reason.UNSUPPORTED_DATA_TYPE,
         Reason.UNSUPPORTED_MODEL,

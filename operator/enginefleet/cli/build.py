@@ -16,6 +16,7 @@ from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import CONVERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
+from enginefleet.cli.pin_check import check_pins
 from enginefleet.cli.prepare import model_arguments, read_spec, report, show_interface
 from enginefleet.cli.spec_check import finding_of
 from enginefleet.diagnosis import Failure
@@ -49,6 +50,7 @@ def build(
             raise click.UsageError("the manifest has validation.samplesUri: give that file with --samples")
         try:
             _ONNX.check_spec(spec, _ONNX.describe_local(model, spec.sha256))
+            check_pins(spec, model)
             with TemporaryDirectory(prefix="enginefleet-") as scratch:
                 source = _gather(model, samples, Path(scratch))
                 gpu_class = _gpu_class() if spec.class_overrides else ""

@@ -17,7 +17,7 @@ from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.snapshot import ModelKey, ModelSnapshot
 from enginefleet.controller.writer import Ledger, Writer
 from enginefleet.diagnosis import Reason
-from enginefleet.kube.client import ApiError, Kube
+from enginefleet.kube.client import Kube
 
 logger = logging.getLogger(__name__)
 
@@ -59,11 +59,13 @@ class Reconciler:
         # The status goes first, since it records the decisions that the objects carry out.
         for write in writes.for_status(plan):
             self._writer.write(write)
-        self._metrics.errors += self._writer.write_all(
-            writes.for_model(plan, snapshot, memory.ledger.applied), memory.ledger
-        )
+        try:
+            self._metrics.errors += self._writer.write_all(
+                writes.for_model(plan, snapshot, memory.ledger.applied), memory.ledger
+            )
+        finally:  # the next plan starts from the new status, and would find nothing to tell
+            self._tell(plan, snapshot.now, memory.ledger)
         memory.ledger.applied = {d.key: seen for d in plan.objects if (seen := memory.ledger.applied.get(d.key))}
-        self._tell(plan, snapshot.now)
 
         if memory.ledger.problems != snapshot.refusals:
             return 0
@@ -127,13 +129,10 @@ class Reconciler:
         for write in left:
             self._writer.write(write)
 
-    def _tell(self, plan: ModelPlan, now: datetime) -> None:
-        for write in writes.for_events(plan, now):
+    def _tell(self, plan: ModelPlan, now: datetime, ledger: Ledger) -> None:
+        events = list(writes.for_events(plan, now))
+        for write in events:
             logger.info(
                 "%s/%s: %s: %s", plan.model.namespace, plan.model.name, write.body["reason"], write.body["message"]
             )
-            try:
-                self._writer.write(write)
-            except ApiError as error:  # the status says the same
-                logger.warning("an event is lost: %s", error)
-                return
+        self._writer.post_events(events, ledger)

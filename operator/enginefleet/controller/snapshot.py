@@ -1,12 +1,13 @@
 """All that one reconcile knows."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
 from enginefleet.api.gpunode import Assignment
 from enginefleet.api.model import InferenceModel
+from enginefleet.api.names import MODEL_UID_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.questions import Answers
@@ -42,7 +43,22 @@ class ModelSnapshot:
 
     def pods(self, role: Role) -> list[Pod]:
         found = (entry for entry in self.objects.values() if isinstance(entry, Pod) and entry.role == role)
-        return sorted(found, key=lambda pod: pod.name)
+        return sorted(map(self._stopping_if_inherited, found), key=lambda pod: pod.name)
+
+    def is_inherited(self, pod: Pod) -> bool:
+        """Whether it served a deleted model of the same name."""
+        if pod.role not in (Role.SERVER, Role.ROUTER):
+            return False
+        if uid := pod.metadata.labels.get(MODEL_UID_LABEL):
+            return uid != self.model.metadata.uid
+        made, born = pod.metadata.creation_timestamp, self.model.metadata.creation_timestamp
+        return bool(made and born and made < born)
+
+    def _stopping_if_inherited(self, pod: Pod) -> Pod:
+        """It still has its GPU, and must not count as a replica, even before the garbage collector gets to it."""
+        if pod.is_live and self.is_inherited(pod):
+            return replace(pod, metadata=pod.metadata.replace(deletion_timestamp=self.now))
+        return pod
 
     def children(self, kind: Kind, role: Role = Role.SERVER) -> dict[str, Child]:
         return {

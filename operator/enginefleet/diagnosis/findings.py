@@ -19,7 +19,7 @@ _HEALS = {
     for healer in (rule.healed_by for rule in RULES)
     if healer
 }
-# How the launchers of 0.1.0, which stay on nodes, refuse to start. `Unknown` is left to the rules.
+# How our own processes end their logs. `Unknown` is left to the rules.
 _OWN_VERDICT = re.compile(rf"enginefleet: ({'|'.join(Reason)}): ")
 
 

@@ -107,7 +107,8 @@ class Reason(StrEnum):
         "build.precision: fp16, add the node that goes wrong first, or its operator type, to build.keepFp32; or set "
         "build.precision: fp32. If random inputs do not suit the model, give real ones in validation.samplesUri; if "
         "the error is acceptable, raise validation.maxRelativeError. For a language model, try another "
-        "build.llm.dtype or build.llm.backend, and check what validation.prompts expects.",
+        "build.llm.dtype or build.llm.backend, check what validation.prompts expects, and leave out with "
+        "acceleratorSelector a GPU class whose answers differ from the others'.",
     )
     SERVING_FAILED_ENGINE = (
         "ServingFailedEngine",
@@ -225,8 +226,8 @@ class Reason(StrEnum):
         _PERMANENT,
         "The validation inputs do not fit the model. Give real ones, under the model's input names and with their "
         "types and ranks: a few values in validation.samples, or an .npz file, as numpy.savez writes one, in "
-        "validation.samplesUri. After you replace that file in place, set the annotation enginefleet.dev/refetch to a "
-        "new value.",
+        "validation.samplesUri. After you correct the file, give it a new URI. The annotation enginefleet.dev/refetch "
+        "would also read it again, and the model with it.",
     )
     INVALID_SPEC = (
         "InvalidSpec",
@@ -399,6 +400,12 @@ class Reason(StrEnum):
         "The downloaded bytes do not have the expected digest. Check that storageUri names the intended file, and "
         "update sha256 only if you trust the new content. If you restore the file instead, set the annotation "
         "enginefleet.dev/retry to a new value.",
+    )
+    UNPINNED_FILES = (
+        "UnpinnedFiles",
+        _PERMANENT,
+        "sha256 covers only the ONNX file, and this model keeps its weights in other files. Set digest, in its place, "
+        "to the value in the message.",
     )
     UNSAFE_PATH = (
         "UnsafePath",

@@ -13,7 +13,7 @@ def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints:
     # Our configurations are complete, and auto-completion would discard TensorRT's explanation of a bad plan.
     command += [] if launch.get("tenantModels") else ["--disable-auto-complete-config"]
     command += [f"--backend-config=tensorrt,plugins={';'.join(plugins)}"] if plugins else []
-    leader = [*command, *launch["arguments"], *endpoints]
+    leader = [*command, *endpoints, *launch["arguments"]]  # Triton takes the last value of a flag
     if launch["ranks"] == 1:
         return leader
     # The other ranks stay inside the model's initialisation, and so never open these ports.

@@ -26,7 +26,6 @@ from enginefleet.serving.tracebacks import python_failure
 ManifestJson = Mapping[str, Any]
 
 LAUNCHER_FILE = "launcher.pyz"
-CLASS_PREFIX = "GPU class: "
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
 _LONGEST_MESSAGE = 300  # twice, at six bytes for the worst character, it still fits
@@ -157,7 +156,7 @@ def main() -> None:
         directory = choose_engine(Cuda().devices(), manifests)
         manifest = manifests[directory]
         last_words["gpuClass"] = manifest["gpuClass"]
-        print(f"{CLASS_PREFIX}{manifest['gpuClass']}", flush=True)
+        print(f"GPU class: {manifest['gpuClass']}", flush=True)
         check_engine(directory, manifest)
         tail: deque[str] = deque(maxlen=_KEPT_LINES)
         status = _run(directory, manifest, complaints, tail)

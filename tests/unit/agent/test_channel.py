@@ -36,7 +36,7 @@ def _no_watch(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("unknown", "later"), [([], 1), (["protocolVersion", "freeGpus"], 2)], ids=["current", "0.1.0"]
+    ("unknown", "later"), [([], 1), (["protocolVersion", "freeGpus"], 2)], ids=["current", "older"]
 )
 def test_a_report_is_written_once_and_a_pruned_one_again_after_minutes(monkeypatch, unknown, later):
     server = Server(unknown)

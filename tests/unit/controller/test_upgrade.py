@@ -1,43 +1,50 @@
-"""If a pinned value here changes, upgrading the operator rebuilds engines or restarts pods in every cluster."""
+"""An upgrade is a rollout. A value of golden.json may change only with `CONVERSION` or `TEMPLATE`."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from enginefleet.api.names import REBUILD_ANNOTATION
+from enginefleet.api import revision
+from enginefleet.api.gpunode import PROTOCOL_VERSION
+from enginefleet.api.names import MODEL_UID_LABEL
 from enginefleet.controller.decide import target
-from enginefleet.controller.manifests.serving import pod_template
-from enginefleet.formats import FORMATS
+from enginefleet.controller.manifests import common, router, serving
 from enginefleet.kube import kinds
-from tests.unit.controller.toy.cluster import Cluster, fate
+from tests.unit.controller.toy.agents import WRONG_ANSWERS
+from tests.unit.controller.toy.cluster import NAMESPACE, fate
+from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import A100, World, alike
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
+ROUTER = {"enabled": True, "replicas": 1}
 
 
-def of_the_first_version(release, model):
-    return release.replace(
-        template=1, requests={}, revision=release.revision.replace(conversion=1).named_for(model.metadata)
-    )
-
-
-def identity(world, release=None):
-    release = release or world.plan.placements[0].release
+def hashes(release):
     return {
         "sourceKey": release.revision.source_key("team"),
         "engineKey": release.revision.engine_key("team", "a100-sm80"),
         "revision": release.revision.name,
         "release": release.id,
-        "podTemplate": pod_template(world.model, release),
     }
+
+
+def identity(world):
+    release = world.plan.placements[0].release
+    return hashes(release) | {"podTemplate": serving.pod_template(world.model, release)}
 
 
 @pytest.mark.parametrize("case", GOLDEN)
 def test_hashes_and_pod_templates_stay_as_they_are(case):
+    assert identity(World(**GOLDEN[case]["given"])) == GOLDEN[case]["expected"]
+
+
+@pytest.mark.parametrize("case", GOLDEN)
+def test_a_release_that_0_1_0_stored_keeps_its_names(case):
     world = World(**GOLDEN[case]["given"])
-    release = of_the_first_version(world.plan.placements[0].release, world.model)
-    assert identity(world, release) == GOLDEN[case]["expected"]
+    release = world.plan.placements[0].release
+    stored = release.revision.replace(conversion=1).named_for(world.model.metadata)
+    assert hashes(release.replace(template=1, revision=stored)) == GOLDEN[case]["0.1.0"]
 
 
 @pytest.mark.parametrize(
@@ -56,64 +63,124 @@ def test_what_each_edit_costs(edit, changed):
     assert [key for key in before if before[key] != after[key]] == changed
 
 
-def upgraded(monkeypatch, nodes, **spec):
-    """A model as the first version deployed it, and then today's operator."""
-    with monkeypatch.context() as first_version:
-        first_version.setattr(target, "TEMPLATE", 1)
-        first_version.setattr(FORMATS["onnx"], "conversion", 1)
-        cluster = Cluster(nodes).serve(**spec)
-    cluster.agents.compiled.clear()
-    return cluster
+@pytest.fixture(params=[1, 2], ids=["0.1.0", "0.2.0"])
+def earlier(request, monkeypatch):
+    """A cluster as an earlier release left it. Its operator has just been upgraded, and its agents have not."""
+
+    def make(nodes, then=lambda _: None, *, models_first=True, **spec):
+        cluster = RoutedCluster(monkeypatch, nodes)
+        with monkeypatch.context() as old:
+            for module, name in ((target, "TEMPLATE"), (serving, "TEMPLATE")):
+                old.setattr(module, name, request.param)
+            for module, name in ((target, "CONVERSION"), (revision, "CONVERSION")):
+                old.setattr(module, name, request.param)
+            for module in (serving, router):
+                old.setattr(module, "pod_labels", common.selector)
+            then(cluster.serve(**spec))
+        set_protocol(cluster, 0)
+        cluster.api.merge(kinds.INFERENCE_MODEL, NAMESPACE, "m", {"status": {"history": {"settings": None}}})
+        cluster.agents.compiled.clear()
+        cluster.restart_operator(models_first=models_first)
+        return cluster
+
+    return make
 
 
-def conversion(cluster):
-    return cluster.status().history.deployed.revision.conversion
+def set_protocol(cluster, version):
+    for node in cluster.api.all(kinds.GPU_NODE):
+        cluster.api.change(kinds.GPU_NODE, node, {"status": {"runtimes": {"default": {"protocolVersion": version}}}})
+
+
+def templates(cluster):
+    return [found["spec"]["template"] for found in cluster.deployments()]
 
 
 @pytest.mark.parametrize("models_first", [True, False])
-def test_an_upgrade_takes_no_pod_label_or_engine_even_if_nodes_are_planned_first(monkeypatch, models_first):
-    cluster = upgraded(monkeypatch, alike(8), replicas=2)
-    version = cluster.api.version
-    cluster.restart_operator(models_first=models_first)
-    cluster.run(100)
-    assert (cluster.api.version, len(cluster.holding())) == (version, 8)
+def test_until_its_agents_are_upgraded_a_model_keeps_all_it_has_and_scales(earlier, models_first):
+    cluster = earlier(alike(4), replicas=2, models_first=models_first)
+    before = cluster.serving(), cluster.holding(), templates(cluster)
+    cluster.run(400)
+    assert (cluster.serving(), cluster.holding(), templates(cluster)) == before
+    assert (cluster.agents.compiled, cluster.reason()) == ([], "WaitingForAgent")
+    for replicas in (0, 3):
+        cluster.edit(replicas=replicas)
+        cluster.run(20)
+        assert (len(cluster.behind_service()), templates(cluster)) == (replicas, before[2])
+
+
+@pytest.mark.parametrize("router", [None, ROUTER])
+@pytest.mark.parametrize(("nodes", "fewest"), [(3, 2), (2, 1)])
+def test_an_upgrade_rebuilds_from_the_nodes_own_source_and_rolls_out(earlier, router, nodes, fewest):
+    cluster = earlier(alike(nodes), replicas=2, router=router)
+    old, reached = cluster.serving(), []
+    cluster.origin.remove("https://models.test/m.onnx")
+    cluster.after_each_change = lambda: reached.append({pod["metadata"]["name"] for pod in cluster.behind_service()})
+    set_protocol(cluster, PROTOCOL_VERSION)
+    cluster.run(300)
+    status = cluster.status()
+    assert (status.state, len(cluster.agents.compiled), min(map(len, reached))) == ("Ready", 1, fewest)
+    assert not (status.history.last_good.revision.is_outdated or old & cluster.serving())
+    assert all(MODEL_UID_LABEL in found["spec"]["selector"] for found in cluster.api.all(kinds.SERVICE))
+
+
+def test_an_engine_whose_rebuild_fails_the_gate_serves_on_with_a_reason_and_an_alert(earlier, monkeypatch):
+    cluster = earlier(alike(3), replicas=2)
+    pods, advance = cluster.serving(), cluster.agents._advance
+
+    def with_a_stricter_gate(*arguments):
+        engine = advance(*arguments)
+        is_new = engine["revision"] != cluster.status().serving_revision
+        return (
+            engine | {"state": "Failed", "problem": WRONG_ANSWERS} if is_new and engine["state"] == "Ready" else engine
+        )
+
+    monkeypatch.setattr(cluster.agents, "_advance", with_a_stricter_gate)
+    set_protocol(cluster, PROTOCOL_VERSION)
+    cluster.run(900)
+    assert (cluster.serving(), cluster.status().state, cluster.reason()) == (pods, "Degraded", "AccuracyLoss")
+    assert ("model_failure", "ServingFailedEngine") in cluster.alerts()
+    cluster.edit(build={"precision": "fp32"})
+    cluster.run(30)
+    assert ("model_failure", "ServingFailedEngine") not in cluster.alerts()
+
+
+def test_a_suspended_model_keeps_its_old_engines_and_gets_its_deployment_back(earlier):
+    cluster = earlier(alike(2), lambda cluster: cluster.edit(suspend=True), replicas=1)
+    set_protocol(cluster, PROTOCOL_VERSION)
+    cluster.add_node("new", [A100])
+    (deployment,) = cluster.deployments()
+    cluster.api.remove(kinds.DEPLOYMENT, deployment)
     cluster.edit(replicas=3)
     cluster.run(100)
-    assert ([found["metadata"]["name"] for found in cluster.deployments()], len(cluster.holding())) == (["m"], 8)
+    assert (len(cluster.behind_service()), cluster.holding()) == (2, set(alike(2)))
+    assert (cluster.agents.compiled, cluster.status().placeholders) == ([], 0)
+    assert len(cluster.serve(suspend=False).serving()) == 3
 
 
-def test_the_next_change_leaves_the_first_deployment_and_compiles_only_if_it_must(monkeypatch):
-    cluster = upgraded(monkeypatch, alike(8), replicas=2)
-    cluster.restart_operator()
-    cluster.edit(triton={"warmup": True})
-    cluster.run(200)
-    assert (cluster.status().state, cluster.fewest_serving["m"], cluster.agents.compiled) == ("Ready", 2, [])
-    assert (cluster.api.get(kinds.DEPLOYMENT, "team", "m"), conversion(cluster), len(cluster.holding())) == (None, 1, 4)
-
-
-@pytest.mark.parametrize("edit", [{"build": {"precision": "fp16"}}, {"annotations": {REBUILD_ANNOTATION: "1"}}])
-def test_the_next_build_gets_the_newest_conversion_once_the_agent_knows_it(monkeypatch, edit):
-    cluster = upgraded(monkeypatch, alike(2))
-    for node in alike(2):
-        cluster.api.merge(kinds.GPU_NODE, "", node, {"status": {"runtimes": {"default": {"features": []}}}})
-    cluster.restart_operator()
-    cluster.edit(**edit)
-    cluster.run(400)
-    assert (cluster.agents.compiled, cluster.reason()) == ([], "WaitingForAgent")
-    cluster.add_node("upgraded", [A100])
+def test_a_sleeping_model_is_upgraded_and_wakes_meanwhile(earlier):
+    cluster = earlier(alike(2), lambda cluster: cluster.run(100), router=ROUTER, sleepAfterSeconds=60)
+    cluster.run(30)
+    assert cluster.serving() == set()
+    cluster.request()
+    cluster.run(5)
+    assert len(cluster.reached()) == 1
     cluster.run(100)
-    assert (cluster.agents.compiled, conversion(cluster)) == (["upgraded"], FORMATS["onnx"].conversion)
-    assert conversion(cluster) > 1
+    set_protocol(cluster, PROTOCOL_VERSION)
+    cluster.run(300)
+    assert (cluster.status().state, cluster.status().history.last_good.revision.is_outdated) == ("Sleeping", False)
 
 
-def test_a_roll_that_the_upgrade_meets_goes_on_by_the_new_rules(monkeypatch):
-    cluster = upgraded(monkeypatch, alike(2), replicas=2)
+def test_a_rollout_that_the_upgrade_meets_ends_with_the_new_engines(earlier):
+    def begin_a_rollout(cluster):
+        good = cluster.status().history.last_good
+        new = good.replace(pod=type(good.pod).model_validate(fate("fine")))
+        history = {"deployed": new.without_defaults(), "roll": {"since": cluster.api.stamp()}}
+        cluster.api.merge(kinds.INFERENCE_MODEL, "team", "m", {"spec": fate("fine"), "status": {"history": history}})
+
+    cluster = earlier(alike(2), begin_a_rollout, replicas=2)
+    cluster.run(10)
+    set_protocol(cluster, PROTOCOL_VERSION)
+    cluster.run(300)
     good = cluster.status().history.last_good
-    new = good.replace(pod=type(good.pod).model_validate(fate("fine")))
-    roll = {"since": cluster.api.stamp(), "availableBefore": 2}
-    history = {"deployed": new.without_defaults(), "lastGood": good.without_defaults(), "roll": roll}
-    cluster.api.merge(kinds.INFERENCE_MODEL, "team", "m", {"spec": fate("fine"), "status": {"history": history}})
-    cluster.restart_operator()
-    cluster.run(200)
-    assert (cluster.status().state, cluster.fewest_serving["m"], conversion(cluster)) == ("Ready", 1, 1)
-    assert cluster.status().history.last_good.id == new.replace(template=2).id
+    assert (cluster.status().state, cluster.fewest_serving["m"]) == ("Ready", 1)
+    assert (good.revision.is_outdated, good.pod.env[0].value) == (False, "fine")

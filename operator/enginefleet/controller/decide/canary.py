@@ -26,11 +26,12 @@ def asked_percent(spec: ModelSpec) -> int | None:
     return None if spec.canary_traffic_percent == 100 else spec.canary_traffic_percent
 
 
-def follow_spec(history: History, workload: Workload) -> History:
+def follow_spec(history: History, target: Release | None, workload: Workload) -> History:
     """Take up a new share or a promotion, and forget the withdrawn canaries whose pods have gone."""
     present = {pod.metadata.labels.get(RELEASE_LABEL) for pod in workload.running}
     history = history.replace(withdrawn=[release for release in history.withdrawn if release in present])
-    if history.canary_percent is None or workload.model.spec.suspend:
+    # The share belongs to the release that the spec names. An edit that drops both promotes nothing.
+    if history.canary_percent is None or target != history.deployed or workload.model.spec.suspend:
         return history
     return history.replace(canary_percent=asked_percent(workload.model.spec))
 

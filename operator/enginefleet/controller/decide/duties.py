@@ -15,7 +15,7 @@ def duties_of(placements: Sequence[Placement], source: SourceState, workload: Wo
     model = workload.model
     needs = Needs(
         source=source.pinned,
-        source_pod=source.offer,
+        source_pod=source.offers,
         urgent=len(workload.available) < workload.replicas,
         recheck={pod.node: pod.metadata.uid for pod in workload.placed if pod.complaints},
     )
@@ -40,11 +40,14 @@ def duties_of(placements: Sequence[Placement], source: SourceState, workload: Wo
 
 
 def stranded_pods(placements: Sequence[Placement], workload: Workload) -> list[Pod]:
-    """Removing a label evicts nothing, so a pod that cannot start on its node has to be sent away."""
+    """Removing a label evicts nothing, so a pod that cannot start on its node, or answers wrongly, has to be sent away."""
     known = {placement.release.revision.name for placement in placements}
     held = {(p.release.revision.name, node.name) for p in placements for node in p.ready_nodes}
+    wrong = {(p.release.revision.name, name) for p in placements for name in p.outvoted}
     return [
         pod
         for pod in workload.placed
-        if not pod.ready and pod.revision in known and (pod.revision, pod.node) not in held
+        if (not pod.ready or (pod.revision, pod.node) in wrong)
+        and pod.revision in known
+        and (pod.revision, pod.node) not in held
     ]

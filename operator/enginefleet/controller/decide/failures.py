@@ -11,7 +11,6 @@ from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.views import Pod
 from enginefleet.diagnosis import Reason
-from enginefleet.serving.launcher import CLASS_PREFIX
 
 _LOOK_FOR_NODES_EVERY = timedelta(seconds=30)
 
@@ -33,6 +32,25 @@ def engine_failures(placement: Placement) -> list[FailureInfo]:
             if (problem := engine.problem) and (key := (name, problem.stage, problem.reason)) not in found:
                 found[key] = FailureInfo(**dict(problem), gpu_class=name, node=engine.node)
     return list(found.values())
+
+
+def failed_engines_in_service(target: Placement | None, history: History) -> Iterator[FailureInfo]:
+    """An upgrade rebuilds the engine that serves. If the gate refuses that build, it is a verdict on both."""
+    serving = history.deployed.revision if history.deployed else None
+    if not (target and serving and serving.is_outdated):
+        return
+    rebuilt = target.release.revision
+    for failure in (failure for part in target.parts for failure in engine_failures(part)):
+        gpu_class = failure.gpu_class or ""
+        is_same = serving.replace(conversion=rebuilt.conversion).engine_key("", gpu_class) == rebuilt.engine_key(
+            "", gpu_class
+        )
+        if is_same and failure.reason == Reason.ACCURACY_LOSS:
+            message = f"revision {serving.name} still serves, and its rebuild fails the gate: {failure.message}"
+            problem = Problem.of(Reason.SERVING_FAILED_ENGINE, message, Stage.VERIFY, Scope.CLASS)
+            yield FailureInfo(
+                **dict(problem.replace(evidence=failure.evidence)), gpu_class=gpu_class, node=failure.node
+            )
 
 
 def refused_pods(history: History, workload: Workload) -> Problem | None:
@@ -94,10 +112,5 @@ def _why_no_node(target: Placement, fleet: Fleet) -> Iterator[Problem]:
 def _class_of(pod: Pod, placement: Placement | None) -> str | None:
     node = placement.nodes.get(pod.node) if placement else None
     classes = [engine.gpu_class for engine in node.engines] if node else []
-    # The first release's launchers, which stay on nodes, say it as a line of text.
-    said = (
-        [pod.last_words.gpu_class]
-        if pod.last_words
-        else [line.removeprefix(CLASS_PREFIX) for text in pod.complaints for line in text.splitlines()]
-    )
-    return next((name for name in classes if len(classes) == 1 or name in said), None)
+    said = pod.last_words and pod.last_words.gpu_class
+    return next((name for name in classes if len(classes) == 1 or name == said), None)

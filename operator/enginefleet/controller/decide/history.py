@@ -1,7 +1,6 @@
 """Take into a model's history what was done to its Deployments outside a plan."""
 
-from enginefleet.api.model_status import History, Roll
-from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.api.model_status import History
 from enginefleet.controller.decide.workload import Workload
 
 RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
@@ -9,7 +8,7 @@ RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 
 def catch_up(history: History, workload: Workload) -> History:
     asked = (asked for asked, _ in restarts(workload).values())
-    return _one_release_a_deployment(history, workload).replace(restarted_at=max(asked, default=history.restarted_at))
+    return history.replace(restarted_at=max(asked, default=history.restarted_at))
 
 
 def restarts(workload: Workload) -> dict[str, tuple[str, str | None]]:
@@ -24,13 +23,3 @@ def restarts(workload: Workload) -> dict[str, tuple[str, str | None]]:
         if asked and (others := [value for value in earlier if value != asked]):
             found[name] = asked[:64], others[0]
     return found
-
-
-def _one_release_a_deployment(history: History, workload: Workload) -> History:
-    """Template 1 rolled two releases through one Deployment. The one that serves more keeps it."""
-    new, old = history.deployed, history.last_good
-    if not (new and old and new != old and new.template == old.template == 1):
-        return history
-    serving = [pod.metadata.labels.get(RELEASE_LABEL) for pod in workload.available]
-    kept = max(old, new, key=lambda release: serving.count(release.id))
-    return history.replace(deployed=kept, last_good=kept, roll=Roll())

@@ -12,6 +12,7 @@ from enginefleet.controller.decide import objects
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.decide.canary import follow_spec
 from enginefleet.controller.decide.duties import duties_of, stranded_pods
+from enginefleet.controller.decide.fetching import plan_fetch
 from enginefleet.controller.decide.handover import Moves
 from enginefleet.controller.decide.history import catch_up, restarts
 from enginefleet.controller.decide.placeholders import plan_placeholders
@@ -24,6 +25,7 @@ from enginefleet.controller.decide.situation import Situation
 from enginefleet.controller.decide.sleep import follow_use
 from enginefleet.controller.decide.source import observe_source
 from enginefleet.controller.decide.status import summarise
+from enginefleet.controller.decide.suspension import settings_in_force, with_settings
 from enginefleet.controller.decide.target import choose_target
 from enginefleet.controller.decide.traffic import Traffic, plan_traffic
 from enginefleet.controller.decide.workload import Workload
@@ -55,10 +57,11 @@ class ModelPlan:
 
 
 def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
+    settings = settings_in_force(snapshot.model)
+    snapshot = replace(snapshot, model=with_settings(snapshot.model, settings))
     model, agenda = snapshot.model, Agenda(snapshot.now, snapshot.answers)
     workload, routers = Workload.observe(snapshot, agenda), Routers.observe(snapshot, agenda)
-    history = follow_use(follow_spec(catch_up(model.status.history, workload), workload), routers, workload)
-    workload = workload.given(history)
+    history = catch_up(model.status.history, workload).replace(settings=settings)
 
     source = observe_source(snapshot, agenda)
     target = choose_target(model, history, source.current, snapshot.settings)
@@ -66,6 +69,9 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         target = replace(
             target, release=with_requests(target.release, source.current, history, workload, snapshot.fleet)
         )
+
+    history = follow_use(follow_spec(history, target.release, workload), routers, workload)
+    workload = workload.given(history)
 
     releases = {release.id: release for release in (target.release, *history.releases) if release}
     by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}
@@ -75,8 +81,9 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     traffic = plan_traffic(rollout.history, by_release, routers, workload)
     placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
 
+    source = plan_fetch(source, target, placements, snapshot, agenda)
     wanted = [
-        *objects.for_source(source, target, placements, snapshot, agenda),
+        *source.pods,
         *objects.for_revisions(placements, snapshot, agenda),
         *objects.for_traffic(rollout.history, traffic, workload, snapshot),
         *objects.for_serving(rollout.history, rollout.moves, workload, snapshot),

@@ -3,47 +3,26 @@
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from enginefleet.api.model_status import History, Release
-from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.api.model_status import History
+from enginefleet.api.names import MODEL_UID_LABEL, ROLE_LABEL
 from enginefleet.api.pod import PodSettings
 from enginefleet.controller.decide.agenda import Agenda
-from enginefleet.controller.decide.assignments import lacks_source
 from enginefleet.controller.decide.handover import Moves
 from enginefleet.controller.decide.placeholders import Placeholders
 from enginefleet.controller.decide.placement import Placement
-from enginefleet.controller.decide.policies import claim_size, fitted
-from enginefleet.controller.decide.source import SourceState
+from enginefleet.controller.decide.policies import claim_size
 from enginefleet.controller.decide.target import Target
 from enginefleet.controller.decide.traffic import Traffic
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests import idle_pods, router, serving, volumes
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.service import service
-from enginefleet.controller.manifests.source_pod import source_pod, source_pod_name
-from enginefleet.controller.questions import LimitsOf, QuotasOf
+from enginefleet.controller.questions import LimitsOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
-from enginefleet.kube.kinds import CLAIM, POD, VOLUME
+from enginefleet.kube.kinds import CLAIM, DEPLOYMENT, SERVICE, VOLUME
 
 _NUDGE_SECONDS, _NUDGE_SECONDS_IN_HANDOVER = 30, 2
-
-
-def for_source(
-    source: SourceState, target: Target, placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda
-) -> Iterator[Desired]:
-    model, pinned = snapshot.model, source.current
-    if model.spec.suspend or source.stalled or source.pod_is_outdated or target.problem:
-        return
-    of_this_source = (p for p in placements if pinned and p.release.revision.source_digest == pinned.digest)
-    if pinned and not any(
-        lacks_source(model, placement, placements, is_offered=bool(source.offer)) for placement in of_this_source
-    ):
-        return
-    resources = model.spec.source_resources or snapshot.settings.source.resources
-    if not (model.spec.source_resources or (POD, model.namespace, source_pod_name(model)) in snapshot.objects):
-        limits, quotas = agenda.ask(LimitsOf(model.namespace)), agenda.ask(QuotasOf(model.namespace))
-        resources = fitted(resources, limits or [], quotas or [])
-    yield source_pod(model, pinned, resources, snapshot.settings)
 
 
 def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda) -> Iterator[Desired]:
@@ -66,8 +45,33 @@ def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agen
 
 
 def for_traffic(history: History, traffic: Traffic, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+    """Services select by the model's UID too, or the draining pods of a deleted model would answer for this one."""
+    for desired in _services_and_router(history, traffic, workload, snapshot):
+        selector = desired.body["spec"]["selector"] if desired.kind == SERVICE else None
+        if selector and _all_have_the_uid(Role(selector[ROLE_LABEL]), snapshot):
+            selector[MODEL_UID_LABEL] = snapshot.model.metadata.uid
+        yield desired
+
+
+def _all_have_the_uid(role: Role, snapshot: ModelSnapshot) -> bool:
+    """The pods of an earlier template lack the label, and serve until they are replaced."""
+    uid = snapshot.model.metadata.uid
+    labels = [pod.metadata.labels for pod in snapshot.pods(role) if pod.is_live and pod.deployment]
+    labels += [
+        found.spec["template"]["metadata"]["labels"]
+        for found in snapshot.children(DEPLOYMENT, role).values()
+        if any(owner.uid == uid for owner in found.metadata.owner_references)
+    ]
+    return all(MODEL_UID_LABEL in found for found in labels)
+
+
+def _services_and_router(
+    history: History, traffic: Traffic, workload: Workload, snapshot: ModelSnapshot
+) -> Iterator[Desired]:
     model, pod = snapshot.model, _proven_settings(history, workload)
-    yield service(model, pod.pod_labels or {}, Role.ROUTER if traffic.through_router else Role.SERVER)
+    yield service(
+        model, pod.pod_labels or {}, Role.ROUTER if traffic.through_router else Role.SERVER, traffic.only_pods_with
+    )
     if traffic.routing and traffic.has_router:
         yield from router.objects(model, model.spec.router_settings, traffic.routing, pod, snapshot.settings)
     elif traffic.routing:  # router pods that drain must still find the Triton pods
@@ -84,8 +88,7 @@ def for_serving(history: History, moves: Moves, workload: Workload, snapshot: Mo
         yield from idle_pods.handover_holders(history.deployed, handover.node, snapshot)
     for release in (part for whole in (history.fallback, history.deployed) if whole for part in whole.parts):
         if (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
-            own = workload.of(release)
-            yield serving.deployment(model, release, count, _max_unavailable(release, own), _nudge(history, own))
+            yield serving.deployment(model, release, count, _nudge(history, workload.of(release)))
 
 
 def for_autoscaler(target: Target, placeholders: Placeholders, snapshot: ModelSnapshot) -> Iterator[Desired]:
@@ -99,13 +102,6 @@ def _proven_settings(history: History, workload: Workload) -> PodSettings:
     """From what serves, so that an edit which the API server refuses cannot cost the Service."""
     proven = history.last_good or (history.deployed if workload.of(history.deployed).deployments else None)
     return proven.pod if proven else workload.model.spec
-
-
-def _max_unavailable(release: Release, own: Workload) -> int:
-    """Only a Deployment of template 1 can hold another release's pods, from a roll that an upgrade met."""
-    leftovers = [pod for pod in own.placed if pod.metadata.labels.get(RELEASE_LABEL) != release.id]
-    spec = own.model.spec
-    return int(bool(leftovers) and (spec.replicas > 1 or spec.rollout.allow_downtime or not own.available))
 
 
 def _nudge(history: History, own: Workload) -> str | None:

@@ -37,6 +37,8 @@ def plan_placeholders(
 ) -> Placeholders:
     if not target or target.release.dra or not snapshot.settings.placeholder_priority_class:
         return Placeholders()
+    if target.release.revision.is_outdated:  # no new node could get its engines
+        return Placeholders()
     placed = [pod for pod in snapshot.pods(Role.PLACEHOLDER) if pod.node and pod.is_live]
     known = history.misplaced.nodes if history.misplaced and history.misplaced.release == target.release.id else []
     missed = sorted({*known, *(pod.node for pod in placed if _cannot_serve(pod, target, workload, snapshot))})

@@ -1,9 +1,10 @@
-"""One step of a model's rollout, by four rules.
+"""One step of a model's rollout, by five rules.
 
 1. How many pods may stop is worked out from what serves now (`replicas`).
 2. An old pod makes way when it is what keeps its successor out, and only then (`obstruction`, `handover`).
 3. A release is good once its pods have stayed ready, and the deadline is the release's (`rollout`).
 4. Every wait has a name, and whatever a change waits for, the release that serves scales and heals.
+5. A release that the spec no longer names gains no pod, unless it is the last good one (`rollout`).
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from enginefleet.controller.decide.handover import Moves, lost_gpu, make_way, re
 from enginefleet.controller.decide.interface import interface_change
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.replicas import share_replicas
-from enginefleet.controller.decide.rollout import Hold, advance, follow, take_back
+from enginefleet.controller.decide.rollout import Hold, advance, follow, give_up_superseded, is_superseded, take_back
 from enginefleet.controller.decide.routers import Routers
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
@@ -59,11 +60,15 @@ def roll_out(
         history = take_back(history, verdict, workload)
     change = interface_change(placed(target), history, placements, snapshot.model)
     history, held_by = advance(history, placed(target), placed(history.deployed), change, routers, workload)
+    history = give_up_superseded(history, target, workload)
     workload = workload.given(history)
 
     fallback = history.fallback if history.roll and not history.roll.alone else None
     serving = [part for release in (history.deployed, fallback) if release for part in placements[release.id].parts]
-    shares = share_replicas(history, placements, workload)
+    # A suspended canary keeps its pods, and any other suspended rollout stops where it is.
+    is_suspended = snapshot.model.spec.suspend and history.canary_percent is None
+    is_halted = is_superseded(history, None if is_suspended else target)
+    shares = share_replicas(history, placements, workload, is_halted=is_halted)
     moves = make_way(history, shares, serving, workload, snapshot) if serving else Moves(None, shares)
     remembered = [history.roll.failure] if history.roll and history.roll.failure else []
     return RolloutStep(

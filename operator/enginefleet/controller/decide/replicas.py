@@ -10,7 +10,9 @@ from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.serving import deployment_name
 
 
-def share_replicas(history: History, placements: Mapping[str, Placement], workload: Workload) -> dict[str, int]:
+def share_replicas(
+    history: History, placements: Mapping[str, Placement], workload: Workload, *, is_halted: bool
+) -> dict[str, int]:
     """By Deployment. An old pod is given up only for a new one that has stayed ready."""
     roll, replicas = history.roll, workload.replicas
     if not history.deployed:
@@ -19,13 +21,15 @@ def share_replicas(history: History, placements: Mapping[str, Placement], worklo
     if not roll:
         return shares | split(replicas, leader, history, workload)
 
+    new, old = workload.of(history.deployed), workload.without(history.deployed)
+    # A halted rollout still takes the place that was made for it, or that replica would be lost.
+    most = min(len(new.placed) + history.is_handing_over, replicas) if is_halted and not roll.alone else replicas
     if history.canary_percent is not None and history.fallback:
         shares |= split(replicas, placements[history.fallback.id], history, workload)
-        return shares | split(canary_replicas(history, workload), leader, history, workload)
+        return shares | split(min(canary_replicas(history, workload), most), leader, history, workload)
     if workload.is_asleep:  # one pod shows whether the change is good, before a request depends on it
-        return shares | split(1, leader, history, workload)
+        return shares | split(0 if is_halted else 1, leader, history, workload)
 
-    new, old = workload.of(history.deployed), workload.without(history.deployed)
     fallback = None if roll.alone else history.fallback
     owed = max(replicas - len(new.proven), 0)
     # The fallback scales and heals. A release that was given up only keeps what still serves.
@@ -38,7 +42,7 @@ def share_replicas(history: History, placements: Mapping[str, Placement], worklo
 
     established = max(roll.proven, len(new.proven) + owed, 0 if old.available else len(new.available))
     surge = max(min(roll.proven, replicas // 4), 1)
-    return shares | split(min(max(established + surge, len(new.placed)), replicas), leader, history, workload)
+    return shares | split(min(max(established + surge, len(new.placed)), most), leader, history, workload)
 
 
 def without_preempting(

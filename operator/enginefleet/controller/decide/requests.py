@@ -28,7 +28,7 @@ def with_requests(
     own = release.pod.resources or Resources()
     # Kubernetes makes a lone limit the request too.
     named = {*(own.requests or {}), *(own.limits or {})}
-    if release.template == 1 or named >= _STEPS.keys():
+    if named >= _STEPS.keys():
         return release
     limits = workload.agenda.ask(LimitsOf(workload.model.namespace)) or []
     quotas = workload.agenda.ask(QuotasOf(workload.model.namespace)) or []

@@ -20,7 +20,7 @@ from enginefleet.diagnosis import Reason
 
 ROLLED_BACK, HELD = "RolledBack", "RolloutHeld"
 _TRY_AGAIN = f"To try the same spec again, set the annotation {RETRY_ANNOTATION} to a new value."
-_LONGEST_DEADLINE_SECONDS = 2**31 - 1  # the first release's CRD set no bound
+_LONGEST_DEADLINE_SECONDS = 2**31 - 1  # 0.1.0 stored larger ones
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,28 @@ def advance(
     history = _start(history, target.release, workload)
     percent = canary.asked_percent(workload.model.spec) if history.fallback else None
     return (history if percent is None else history.replace(canary_percent=percent, roll=Roll())), None
+
+
+def give_up_superseded(history: History, target: Release | None, workload: Workload) -> History:
+    """Take back a release that is not good yet, once the spec names another that cannot be deployed so far.
+
+    A plain rollout of the target's own weights is only halted, since going back would replace its pods twice.
+    """
+    deployed, roll = history.deployed, history.roll
+    if not (deployed and roll and is_superseded(history, target)) or workload.paused:
+        return history
+    has_right_weights = target and target.revision.weights_digest == deployed.revision.weights_digest
+    if has_right_weights and history.canary_percent is None:
+        return history
+    if history.fallback:
+        return _start(history, history.fallback, workload, undoing=True)
+    has_served = roll.proven or workload.available
+    return history if has_served else history.replace(deployed=None, roll=None, handover=None)
+
+
+def is_superseded(history: History, target: Release | None) -> bool:
+    """Whether the deployed release is neither the target, nor one that was gone back to."""
+    return history.deployed not in (target, history.last_good) and not history.failed_rollout
 
 
 def _start(history: History, release: Release, workload: Workload, *, undoing: bool = False) -> History:

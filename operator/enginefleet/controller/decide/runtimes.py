@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from enginefleet.api.model_status import History, Release
+from enginefleet.controller.decide.agreement import without_outvoted
 from enginefleet.controller.decide.placement import JointPlacement, Placement
 from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.selection import place
@@ -16,7 +17,10 @@ _FREE_GPU_IS_NO_USE = timedelta(seconds=30)
 
 
 def place_parts(release: Release, snapshot: ModelSnapshot, history: History, workload: Workload) -> Placement:
-    parts = [place(part, snapshot, history, workload) for part in release.parts]
+    parts = [
+        without_outvoted(place(part, snapshot, history, workload), {pod.node for pod in workload.of(part).running})
+        for part in release.parts
+    ]
     return JointPlacement.of(release, parts) if release.fallback_runtimes else parts[0]
 
 

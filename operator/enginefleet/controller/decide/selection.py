@@ -22,10 +22,13 @@ _WIDEN_EVERY = timedelta(seconds=15)
 
 
 def place(release: Release, snapshot: ModelSnapshot, history: History, workload: Workload) -> Placement:
-    options = snapshot.model.spec.placement
-    # The first release held everything everywhere, and an upgrade takes nothing away.
-    options = options or PlacementOptions(everywhere=release.template == 1)
-    choice = _Choice(release, snapshot)
+    options, choice = snapshot.model.spec.placement or PlacementOptions(), _Choice(release, snapshot)
+    if release.revision.is_outdated:
+        name = release.revision.name
+        known = choice.examined({*snapshot.held.get(name, ()), *(pod.node for pod in workload.running)})
+        choice.take(node for node in known if name in node.agent.interfaces)
+        return Placement(release, choice.by_name())
+
     replacement = find_replacement(release, history, workload, snapshot.fleet)
     if options.everywhere:
         choice.take(choice.examined(node for key in choice.pools for node in snapshot.fleet.pools[key].walk(0)))

@@ -2,12 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
 from enginefleet.api.model_status import FailureInfo
 from enginefleet.api.problem import Problem
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide import waiting
-from enginefleet.controller.decide.failures import engine_failures, in_order, lack_of_nodes, refused_pods
+from enginefleet.controller.decide.failures import (
+    engine_failures,
+    failed_engines_in_service,
+    in_order,
+    lack_of_nodes,
+    refused_pods,
+)
 from enginefleet.controller.decide.placeholders import Placeholders
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.releases import RolloutStep
@@ -33,11 +40,17 @@ class Situation:
     placeholders: Placeholders
 
     @property
+    def awaits_deleted_model(self) -> bool:
+        """Its pods answer on the connections that they have, until their grace period ends at the latest."""
+        ends = (pod.metadata.deletion_timestamp for pod in self.workload.stopping if self.snapshot.is_inherited(pod))
+        return any(end and not self.workload.agenda.has_passed(timedelta(0), end) for end in ends)
+
+    @property
     def is_serving(self) -> bool:
         """Whether what the spec asks for answers in full. A first release does before it has become good."""
         history, workload = self.rollout.history, self.workload
         is_deployed = self.target.release is not None and self.target.release == history.deployed
-        if not (is_deployed and self.traffic.is_settled) or self.snapshot.refusals:
+        if not (is_deployed and self.traffic.is_settled) or self.snapshot.refusals or self.awaits_deleted_model:
             return False
         own, roll = workload.of(history.deployed), history.roll
         is_excused = bool(history.sleep) and not is_wake_overdue(history, workload)
@@ -63,7 +76,8 @@ def failures_in(situation: Situation) -> list[FailureInfo]:
     ]
     by_class = [failure for placement in situation.placements for failure in engine_failures(placement)]
     no_nodes = lack_of_nodes(rollout.target, history, workload, situation.snapshot.fleet)
-    return in_order(whole_model, [*by_class, *rollout.failing_pods], no_nodes)
+    in_service = failed_engines_in_service(rollout.target, history)
+    return in_order(whole_model, [*by_class, *in_service, *rollout.failing_pods], no_nodes)
 
 
 def wait_in(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait | None:
@@ -87,8 +101,10 @@ def wait_in(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait 
         return waiting.for_engines(target, f"{len(target.ready_nodes)} of {wanted} nodes hold the revision; {count}")
     if isinstance(obstacle, ModelWait) and obstacle.reason == WaitReason.BUILDING:
         return waiting.for_engines(target, obstacle.message)
-    if failures:
+    if failures or workload.model.spec.suspend:
         return None
+    if situation.awaits_deleted_model:
+        return ModelWait(WaitReason.ROLLING_OUT, f"{count}; the pods of a deleted model of this name are stopping")
     is_replacing = rollout.history.roll and not rollout.history.roll.alone
     progress = f"; {len(workload.of(target.release).proven)} new pods have stayed ready" if is_replacing else ""
     return ModelWait(WaitReason.ROLLING_OUT, count + progress)

@@ -11,7 +11,7 @@ from enginefleet.api.network import Interface
 from enginefleet.api.pinning import UNPINNED_FILES, unpinned_files
 from enginefleet.controller.decide import waiting
 from enginefleet.controller.decide.canary import canary_status
-from enginefleet.controller.decide.classes import SKIPPED, class_statuses, differing_answers, unknown_preferences
+from enginefleet.controller.decide.classes import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.situation import Situation, failures_in, wait_in
 from enginefleet.controller.decide.verdict import NEEDS_A_PERSON, Verdict, judge
@@ -51,7 +51,7 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         canary=canary_status(history, workload),
         conditions=_conditions(model, verdict, workload.agenda.now),
         last_failure_info=_stamped(failures, model.status.last_failure_info, workload.agenda.now),
-        warnings=_warnings(situation.snapshot, situation.source.current, classes),
+        warnings=_warnings(situation.snapshot, situation.source.current),
         waiting=named,
         fetch_progress=situation.source.progress,
         placeholders=situation.placeholders.count,
@@ -60,7 +60,11 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
         interface=interface,
         interface_change=rollout.interface_change,
         source=situation.source.pinned,
-        history=history.replace(failed_fetch=situation.source.stalled, misplaced=situation.placeholders.misplaced),
+        history=history.replace(
+            failed_fetch=situation.source.stalled,
+            earlier_sources=situation.source.earlier,
+            misplaced=situation.placeholders.misplaced,
+        ),
     )
     return status, failures
 
@@ -85,14 +89,11 @@ def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[
     return [by_name[name] for name in sorted(by_name)]
 
 
-def _warnings(
-    snapshot: ModelSnapshot, source: PinnedSource | None, shown: Sequence[ClassStatus]
-) -> list[Notice] | None:
+def _warnings(snapshot: ModelSnapshot, source: PinnedSource | None) -> list[Notice] | None:
     spec = snapshot.model.spec
     classes = [gpu_class for runtime, gpu_class in snapshot.fleet.pools if runtime in spec.runtimes]
     messages = {
         "UnknownPreferredClass": unknown_preferences(spec.accelerator_selector.preferred_classes, classes),
-        "ClassesDisagree": differing_answers(shown),
         UNPINNED_FILES: unpinned_files(spec, source.model_digest or source.digest) if source else None,
     }
     return [Notice(reason=reason, message=message) for reason, message in messages.items() if message] or None

@@ -63,6 +63,7 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
         runtime=settings.runtimes[spec.runtime],
         source_digest=source.digest,
         model_digest=source.model_digest,
+        samples_digest=source.samples_digest,
         format=spec.model_format.name,
         protocol=spec.protocol or "triton",
         checkpoint=source.checkpoint,

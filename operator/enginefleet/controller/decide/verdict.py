@@ -53,6 +53,9 @@ def judge(situation: Situation, failures: Sequence[FailureInfo], wait: ModelWait
             return Verdict(ModelState.DEGRADED if available else ModelState.PENDING, failure.reason, told)
         is_stalled = not (failure.transient or _pods_progress(situation, failures))
         return Verdict(troubled, failure.reason, told, stalled=is_stalled)
+    if situation.rollout.history.deployed:
+        message = f"changes are held back; {available} of {situation.workload.replicas} replicas are available"
+        return Verdict(ModelState.SUSPENDED, "Suspended", message)
     return Verdict(ModelState.SUSPENDED, "Suspended", "nothing was rolled out before the model was suspended")
 
 

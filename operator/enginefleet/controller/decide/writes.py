@@ -14,7 +14,7 @@ from enginefleet.controller.decide.events import events_between
 from enginefleet.controller.decide.history import RESTART_ANNOTATION
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.nodes import NodePlan
-from enginefleet.controller.manifests.common import Desired
+from enginefleet.controller.manifests.common import Desired, OnDrift
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.snapshot import Live, ModelSnapshot, NodeSnapshot, ObjectKey
 from enginefleet.controller.views import Child, Pod, Role
@@ -64,6 +64,11 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
     live = snapshot.objects
     ensured = [write for d in plan.objects for write in _ensure(d, live.get(d.key), applied.get(d.key))]
     return [
+        # A pod gets these labels before a Service selects by them.
+        *(
+            Write(Verb.PATCH, _key(pod), {"metadata": {"labels": dict(labels)}})
+            for pod, labels in plan.traffic.sequence_labels
+        ),
         *(write for write in ensured if write.key[0] != DEPLOYMENT),
         *_handing_over(plan, snapshot),
         *_restarts_taken_back(plan),
@@ -150,6 +155,12 @@ def _ensure(desired: Desired, live: Child | Pod | None, applied: str | None = No
             yield Write(Verb.PATCH, desired.key, {"metadata": {"finalizers": others}})
     elif must_be_replaced(desired, live):
         yield _delete(desired.key, live)
+    elif isinstance(live, Child) and desired.on_drift is OnDrift.SCALE:
+        replicas, annotations = desired.body["spec"]["replicas"], desired.body["metadata"].get("annotations", {})
+        if replicas != live.spec["replicas"] or not annotations.items() <= live.metadata.annotations.items():
+            yield Write(
+                Verb.PATCH, desired.key, {"metadata": {"annotations": annotations}, "spec": {"replicas": replicas}}
+            )
     elif isinstance(live, Child) and has_drifted(desired, live) and applied != outcome(stamped(desired), live):
         yield Write(Verb.APPLY, desired.key, stamped(desired))
 

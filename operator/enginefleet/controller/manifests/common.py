@@ -10,6 +10,7 @@ from enginefleet.api.names import (
     API_VERSION,
     DEFAULT_GPU_RESOURCE,
     MODEL_LABEL,
+    MODEL_UID_LABEL,
     REVISION_LABEL,
     ROLE_LABEL,
     UNPRIVILEGED_ID,
@@ -36,6 +37,8 @@ class OnDrift(Enum):
     APPLY = auto()
     REPLACE = auto()
     LEAVE = auto()
+    SCALE = auto()
+    """A Deployment gets its replicas and annotations, and keeps its pod template."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class Desired:
 
 def selector(model: InferenceModel, role: Role) -> dict[str, str]:
     return {MODEL_LABEL: model.short_name, ROLE_LABEL: role.value}
+
+
+def pod_labels(model: InferenceModel, role: Role) -> dict[str, str]:
+    return selector(model, role) | {MODEL_UID_LABEL: model.metadata.uid}
 
 
 def owned_metadata(model: InferenceModel, role: Role, name: str, labels: Mapping[str, str] = {}) -> Json:

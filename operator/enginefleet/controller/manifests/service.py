@@ -9,12 +9,14 @@ from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import SERVICE
 
 
-def service(model: InferenceModel, labels: Mapping[str, str], role: Role = Role.SERVER) -> Desired:
+def service(
+    model: InferenceModel, labels: Mapping[str, str], role: Role = Role.SERVER, narrowing: Mapping[str, str] = {}
+) -> Desired:
     """`role` is that of the pods behind it. It has the cluster's first IP family, as Triton listens on only one."""
     asked = model.spec.service
     metadata = owned_metadata(model, Role.SERVER, model.short_name, {**labels, **(asked.labels or {})})
     if asked.annotations:
         metadata["annotations"] = asked.annotations
     ports = [{"name": name, "port": port, "targetPort": name} for name, port in PORTS.items()]
-    spec = {"type": asked.type, "selector": selector(model, role), "ports": ports}
+    spec = {"type": asked.type, "selector": selector(model, role) | dict(narrowing), "ports": ports}
     return Desired(SERVICE, SERVICE.manifest(metadata, spec=spec))

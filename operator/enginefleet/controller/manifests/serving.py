@@ -1,7 +1,6 @@
 """A model's Triton Deployment, and what stands around it.
 
-A change to a pod template would restart its pods at the next upgrade, so each change is a new `TEMPLATE`, and a
-test pins the earlier ones.
+A change to the pod template needs a new `TEMPLATE`, so that an upgrade rolls it out by the ordinary rules.
 """
 
 import json
@@ -27,6 +26,7 @@ from enginefleet.controller.manifests.common import (
     also_requiring,
     owned_metadata,
     plain,
+    pod_labels,
     pod_spec,
     revision_metadata,
     selector,
@@ -36,9 +36,7 @@ from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
-TEMPLATE = 2
-"""1: one Deployment, named as the model, for all releases. 2: one for each release, and pods that have
-requests, know their address and let Cluster Autoscaler remove their node."""
+TEMPLATE = 3
 
 HTTP_PORT = 8000
 PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
@@ -63,6 +61,7 @@ def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desir
 
 
 def deployment_name(model: InferenceModel, release: Release) -> str:
+    """0.1.0 stored releases whose Deployment has the model's own name."""
     return model.short_name if release.template == 1 else f"{model.short_name}-{release.id}"
 
 
@@ -70,24 +69,24 @@ def is_deployment_of(model: InferenceModel, name: str) -> bool:
     return name.startswith(model.short_name) and bool(_RELEASE_SUFFIX.fullmatch(name, len(model.short_name)))
 
 
-def deployment(
-    model: InferenceModel, release: Release, replicas: int, max_unavailable: int, nudge: str | None
-) -> Desired:
-    own_pods = selector(model, Role.SERVER) | ({} if release.template == 1 else {RELEASE_LABEL: release.id})
+def deployment(model: InferenceModel, release: Release, replicas: int, nudge: str | None) -> Desired:
+    """One that was made from an earlier template is only scaled, since a new template would restart its pods."""
+    own_pods = selector(model, Role.SERVER) | {RELEASE_LABEL: release.id}
     spec = {
         "replicas": replicas,
         "revisionHistoryLimit": 2,
         "selector": {"matchLabels": own_pods},
         "strategy": {
             "type": "RollingUpdate",
-            "rollingUpdate": {"maxSurge": 1, "maxUnavailable": max_unavailable},
+            "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0},
         },
         "template": pod_template(model, release),
     }
     labels = (release.pod.pod_labels or {}) | {RELEASE_LABEL: release.id}
     metadata = owned_metadata(model, Role.SERVER, deployment_name(model, release), labels)
     annotations = {"annotations": {f"{GROUP}/try-again": nudge}} if nudge else {}
-    return Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata | annotations, spec=spec))
+    on_drift = OnDrift.APPLY if release.template == TEMPLATE else OnDrift.SCALE
+    return Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata | annotations, spec=spec), on_drift)
 
 
 def gpu_claim_template(model: InferenceModel, release: Release, products: Sequence[str], settings: Settings) -> Desired:
@@ -108,7 +107,7 @@ def gpu_claim_template(model: InferenceModel, release: Release, products: Sequen
 
 def pod_template(model: InferenceModel, release: Release) -> Json:
     pod, revision = release.pod, release.revision.name
-    ours = selector(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id}
+    ours = pod_labels(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id}
     annotations, is_openai = _annotations(release), release.revision.protocol == "openai"
     ours |= {PROTOCOL_LABEL: "openai"} if is_openai else {}
     last_request = LONGEST_STREAM_SECONDS if is_openai else _TRITON_EXIT_SECONDS
@@ -139,7 +138,7 @@ def _empty_dirs(release: Release) -> list[str]:
 
 
 def _annotations(release: Release) -> dict[str, str]:
-    volumes = _empty_dirs(release) if release.template > 1 else []
+    volumes = _empty_dirs(release)
     return ({_SAFE_TO_EVICT: ",".join(volumes)} if volumes else {}) | (release.pod.pod_annotations or {})
 
 
@@ -201,8 +200,8 @@ def _openai_server() -> Json:
 def _environment(release: Release) -> list[EnvVar]:
     """The API server refuses to apply a name twice, so the last one wins, as it would in the container."""
     ours = [EnvVar(name="HOME", value="/tmp")]
-    if release.template > 1:  # by which the launcher knows the IP family to listen on
-        ours.append(EnvVar(name="POD_IP", value_from={"fieldRef": {"fieldPath": "status.podIP"}}))
+    # The launcher listens on the IP family of this address.
+    ours.append(EnvVar(name="POD_IP", value_from={"fieldRef": {"fieldPath": "status.podIP"}}))
     if not release.platform.empty_dirs:
         ours.append(EnvVar(name="TMPDIR", value="/dev/shm"))
     return list({variable.name: variable for variable in [*ours, *(release.pod.env or [])]}.values())

@@ -30,7 +30,7 @@ def selects(selector, labels):
 class Api:
     def __init__(self):
         self.now = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
-        self.alarms = set()
+        self.alarms, self.drain_seconds = set(), 4
         self.objects = defaultdict(dict)
         self.version, self._uids = 0, count()
         self.watch = lambda kind, raw, deleted: None
@@ -117,6 +117,6 @@ class Api:
             return
         drains = kind == kinds.POD and any(c["type"] == "Ready" for c in raw["status"].get("conditions", []))
         if drains or raw["metadata"].get("finalizers"):
-            self.change(kind, raw, {"metadata": {"deletionTimestamp": self.stamp(4)}})
+            self.change(kind, raw, {"metadata": {"deletionTimestamp": self.stamp(self.drain_seconds)}})
         else:
             self.remove(kind, raw)

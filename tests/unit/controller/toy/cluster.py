@@ -13,7 +13,7 @@ from enginefleet.controller.snapshot import ModelKey
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import Agents, agent_name, as_seen_by
 from tests.unit.controller.toy.api import Api, merged, selects
-from tests.unit.controller.toy.kubernetes import Kubernetes, is_live, is_ready
+from tests.unit.controller.toy.kubernetes import Kubernetes, condition, is_live, is_ready
 from tests.unit.controller.world import SETTINGS
 
 NAMESPACE = "team"
@@ -27,8 +27,9 @@ class Cluster:
     def __init__(self, nodes=(), settings=SETTINGS):
         self.api, self.settings = Api(), settings
         self.kubernetes, self.agents = Kubernetes(self.api), Agents(self.api)
+        self.origin = self.kubernetes.origin
         self.fewest_serving, self.reconciles, self._settled_at = {}, Counter(), -1
-        self.after_each_change = lambda: None
+        self.after_each_change, self._weights = lambda: None, {}
         self.restart_operator()
         for name, gpus in dict(nodes).items():
             self.add_node(name, gpus)
@@ -132,6 +133,14 @@ class Cluster:
         metadata = {"generation": old["metadata"].get("generation", 0) + 1, "annotations": annotations or {}}
         self.api.put(kinds.INFERENCE_MODEL, merged(old, {"metadata": metadata, "spec": spec}))
 
+    def delete(self, name="m", namespace=NAMESPACE, *, orphan=False):
+        model = self.api.get(kinds.INFERENCE_MODEL, namespace, name)
+        owned = (kinds.DEPLOYMENT, kinds.SERVICE, kinds.CLAIM, kinds.DISRUPTION_BUDGET) if orphan else ()
+        for kind, raw in [(each, raw) for each in owned for raw in self.api.all(each)]:
+            if any(owner["uid"] == model["metadata"]["uid"] for owner in raw["metadata"].get("ownerReferences", [])):
+                self.api.change(kind, raw, {"metadata": {"ownerReferences": None}})
+        self.api.remove(kinds.INFERENCE_MODEL, model)
+
     def serve(self, name="m", namespace=NAMESPACE, **spec):
         self.edit(name, namespace, **spec)
         self.until(lambda: (status := self.status(name)).state == "Ready" and not status.history.roll)
@@ -152,6 +161,26 @@ class Cluster:
 
     def serving(self, name="m"):
         return {pod["metadata"]["name"] for pod in self.pods(name) if is_ready(pod)}
+
+    def endpoints(self, service):
+        """With no ready pod, kube-proxy falls back to those that are stopping and still answer."""
+        pods = self.api.list(kinds.POD, service["metadata"]["namespace"])
+        selector = service["spec"]["selector"].items()
+        answering = [p for p in pods if selector <= p["metadata"].get("labels", {}).items() and condition(p, "Ready")]
+        ready = [*filter(is_live, answering)]
+        return ready or (answering if service["spec"].get("clusterIP") != "None" else [])
+
+    def behind_service(self, name="m", namespace=NAMESPACE):
+        """The Triton pods that a new connection to the model's Service may reach."""
+        service = self.api.get(kinds.SERVICE, namespace, name)
+        pods = self.endpoints(service) if service else []
+        if not any(pod["metadata"]["labels"][names.ROLE_LABEL] == "router" for pod in pods):
+            return pods
+        selector = f"{names.MODEL_LABEL} in ({name}),{names.ROLE_LABEL} in (router)"
+        return [pod for found in self.api.list(kinds.SERVICE, namespace, selector) for pod in self.endpoints(found)]
+
+    def weights_of(self, pod):
+        return self._weights[pod["metadata"]["labels"][names.REVISION_LABEL]]
 
     def deployments(self, name="m"):
         return self.api.list(
@@ -197,6 +226,8 @@ class Cluster:
         raise AssertionError(f"the operator does not come to rest: {due}")
 
     def _observe(self):
+        jobs = (job for raw in self.api.all(kinds.GPU_NODE) for job in raw.get("spec", {}).get("revisions", []))
+        self._weights |= {job["revision"]["name"]: job["revision"]["sourceDigest"] for job in jobs}
         for name in (raw["metadata"]["name"] for raw in self.api.all(kinds.INFERENCE_MODEL)):
             self.fewest_serving[name] = min(len(self.serving(name)), self.fewest_serving.get(name, 1 << 30))
         self.after_each_change()

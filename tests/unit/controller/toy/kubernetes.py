@@ -1,6 +1,5 @@
 """What Kubernetes' own controllers, scheduler and kubelets would do next."""
 
-import json
 from collections import Counter
 from functools import cache
 
@@ -9,6 +8,7 @@ from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from enginefleet.kube.quantity import amounts
 from tests.unit.controller.toy.api import merged
+from tests.unit.controller.toy.origin import Origin
 
 START_SECONDS, DYING_SECONDS = 3, 12
 PRIORITIES = {"low": -1, "high": 500}
@@ -44,7 +44,7 @@ def fate(pod):
 class Kubernetes:
     def __init__(self, api):
         self.api, self.clears_nominations = api, False
-        self._steps = {}
+        self.origin, self._steps = Origin(api), {}
         api.admit = self._admit
 
     def step(self):
@@ -209,12 +209,7 @@ class Kubernetes:
 
     def _next_status(self, pod, role, scheduled):
         if role == "source":
-            result = json.dumps({"digest": "d" * 64, "sizeBytes": 9, "certificate": "c"})
-            return {
-                "initContainerStatuses": [
-                    {"name": "fetch", "state": {"terminated": {"exitCode": 0, "message": result}}}
-                ]
-            }
+            return self.origin.status_of(pod)
         if ready := condition(pod, "Ready"):
             if fate(pod) != "die" or not self.api.has_passed(DYING_SECONDS, ready["lastTransitionTime"]):
                 return None
