@@ -2,7 +2,6 @@
 
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.network import MemberInterface, Tensor
-from enginefleet.api.repository import TENSORRT
 from enginefleet.api.schema import Schema
 
 
@@ -24,9 +23,11 @@ def member_lines(status: ModelStatus) -> list[MemberLine]:
 
 def _served(model: MemberInterface) -> MemberLine:
     note = f"calls {', '.join(model.steps)}" if model.steps else ""
-    if model.backend == TENSORRT and model.joining:
+    if model.joining:
         joined = f"joins requests, up to {model.max_batch_size}"
         note = joined if model.joining.enabled else f"joins no requests: {model.joining.reason}"
+    if model.sequence_idle_seconds:
+        note = "; ".join(filter(None, ["stateful", note]))
     return MemberLine(
         name=model.name,
         backend=model.backend,

@@ -6,7 +6,6 @@ from pathlib import Path
 from enginefleet.api.fetch import TERMINATION_MESSAGE_BYTES, Description, Intent
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import Interface
-from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.members.wanted import is_wanted
 from enginefleet.engine.profiles import FieldFailure
@@ -55,6 +54,3 @@ class TritonRepository(Onnx):
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         texts = {tensor.name: ["Hello, world."] for tensor in interface.inputs if tensor.datatype == "BYTES"}
         return {**super().example_values(spec, interface), **texts}
-
-    def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
-        return []

@@ -4,10 +4,17 @@ import json
 from pathlib import Path
 
 from click.testing import CliRunner
+from onnx import parser
 
 from e2e import models
 from e2e.repositories import Files, write
+from enginefleet.api.revision import Revision
+from enginefleet.api.runtime import Runtime
 from enginefleet.cli.main import main
+from enginefleet.engine.members.backends import STOCK_BACKENDS
+from enginefleet.engine.members.survey import survey
+from enginefleet.engine.members.verify import verify
+from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
 
 DOUBLE = models.times(2).SerializeToString()
 
@@ -49,3 +56,26 @@ def validate(directory: Path, **spec) -> dict:
     arguments = ["validate", "-", "--model", str(directory), "-o", "json"]
     result = CliRunner().invoke(main, arguments, input=json.dumps(manifest | {"spec": spec}), catch_exceptions=False)
     return json.loads(result.stdout)
+
+
+def graph(body: str, signature: str = "(float[n, 4] x) => (float[n, 4] y)") -> bytes:
+    header = '<ir_version: 9, opset_import: ["": 17, "ours": 1]>'
+    return parser.parse_model(f"{header} g {signature} {{ {body} }}").SerializeToString()
+
+
+MIXING = graph("mean = ReduceMean<axes = [0]>(x) y = Add(x, mean)")
+"""A row that is alone gets twice its values."""
+
+
+def verified(directory: Path, monkeypatch, files: Files) -> Verified:
+    """What an agent makes of a repository whose ONNX models all have `backend: onnxruntime`."""
+    source, backends = write(directory / "source", files), directory / "backends"
+    write(backends, {f"{name}/library": "" for name in STOCK_BACKENDS})
+    monkeypatch.setattr("enginefleet.engine.members.backends._BACKENDS_DIRECTORY", backends)
+    members = survey(source).members()
+    kept = {member.name: {"backend": "onnxruntime"} for member in members if member.graphs}
+    revision = Revision(
+        runtime_name="r", runtime=Runtime(triton_image="triton"), source_digest="d", members=members, models=kept
+    )
+    verify(Task(model="all", revision=revision, source=source), directory)
+    return Verified.model_validate_json((directory / VERIFIED_FILE).read_bytes())

@@ -78,6 +78,8 @@ def gated(*, joins):
 ENGINE = 'name: "net" backend: "tensorrt" instance_group { count: 1 profile: "0" }'
 WARMUP = 'model_warmup {{ name: "w" batch_size: {} inputs {{ key: "x" value {{ dims: {} zero_data: true }} }} }}'
 BATCHED = f"{ENGINE} max_batch_size: 8 {ports()}"
+ONE_ROW = f"{ENGINE} max_batch_size: 1 {ports()}"
+STATE = 'state { input_name: "before" output_name: "after" data_type: TYPE_FP32 dims: 4 }'
 
 
 @pytest.mark.parametrize(
@@ -98,6 +100,22 @@ BATCHED = f"{ENGINE} max_batch_size: 8 {ports()}"
             False,
             f"{ENGINE} {ports(dims='[-1, 4]')} {WARMUP.format(1, [1, 4])}",
         ),
+        (f"{NET} sequence_batching {{ direct {{}} }}", True, f"{BATCHED} sequence_batching {{ direct {{}} }}"),
+        (
+            f"{NET} sequence_batching {{ oldest {{ preferred_batch_size: [4, 16] }} }}",
+            True,
+            f"{BATCHED} sequence_batching {{ oldest {{ preferred_batch_size: 4 }} }}",
+        ),
+        (
+            f"{NET} sequence_batching {{ direct {{ minimum_slot_utilization: 1 }} {STATE} }} {WARMUP.format(2, [4])}",
+            False,
+            f"{ONE_ROW} sequence_batching {{ oldest {{ max_candidate_sequences: 8 }} {STATE} }} {WARMUP.format(1, [4])}",
+        ),
+        (
+            f"{NET} sequence_batching {{ oldest {{ max_candidate_sequences: 50 preferred_batch_size: 4 }} }}",
+            False,
+            f"{ONE_ROW} sequence_batching {{ oldest {{ max_candidate_sequences: 50 }} }}",
+        ),
     ],
 )
 def test_clients_keep_their_shapes_and_rows_that_mix_are_never_joined(tmp_path, given, joins, expected):
@@ -116,7 +134,7 @@ def test_an_agent_loads_no_file_of_the_tenants_but_labels(tmp_path):
     found = survey(saved(tmp_path, extra | {"before/triton_python_backend_stub": b"", "README.md": ""}))
     configs = {"net": engine_config(found.graphs[0], [gated(joins=True)])}
     assert list(engines(found.graphs, configs, {"net/1": "key"}).source_files) == ["net/labels.txt"]
-    rest = carried(found, configs)
+    rest = carried(found, configs, {})
     assert {"README.md", "net/notes.txt", "before/1/model.py", "all/config.pbtxt"} <= rest.source_files.keys()
     assert not {"net/1/model.onnx", "net/config.pbtxt", "net/libtriton_tensorrt.so"} & rest.source_files.keys()
     assert (list(rest.texts), rest.executables) == (["all/1/.keep"], ["before/triton_python_backend_stub"])

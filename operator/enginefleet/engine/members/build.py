@@ -35,6 +35,7 @@ def build(task: Task, directory: Path) -> None:
             print(f"{graph.name} has not changed, and keeps its plan")
             continue
         with working_on(graph, directory) as scratch:
+            graph.check_compilable()
             with suppress(FileNotFoundError):
                 (directory / TIMING_CACHE_FILE).rename(scratch / TIMING_CACHE_FILE)
             single.build(task_of(graph, task), scratch, partial(_report, graph.name, index, len(graphs)))

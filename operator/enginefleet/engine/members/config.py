@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.network import DYNAMIC, Joining, Tensor
 from enginefleet.diagnosis import Failure, Reason
 
 Config = Any
@@ -16,7 +16,9 @@ Port = Any
 """One of its inputs or outputs."""
 
 CONFIG_FILE = "config.pbtxt"
+NO_BATCH_AXIS = Joining(enabled=False, reason=f"its {CONFIG_FILE} has no batch axis")
 _LARGEST_BYTES = 1 << 20
+_DEFAULT_IDLE_SECONDS = 1.0
 
 
 def invalid(message: str) -> Failure:
@@ -42,6 +44,29 @@ def config_text(config: Config) -> str:
 
 def copy_of(config: Config) -> Config:
     return model_config_pb2.ModelConfig.FromString(config.SerializeToString())
+
+
+def is_stateful(config: Config) -> bool:
+    return bool(config.HasField("sequence_batching"))
+
+
+def sequence_idle_seconds(config: Config) -> float | None:
+    stated: int = config.sequence_batching.max_sequence_idle_microseconds
+    return (stated / 1e6 or _DEFAULT_IDLE_SECONDS) if is_stateful(config) else None
+
+
+def is_ragged(config: Config) -> bool:
+    """Whether Triton gives the graph a batch as one run of elements, or tensors that describe the batch."""
+    return bool(config.batch_input or config.batch_output or any(port.allow_ragged_batch for port in config.input))
+
+
+def describe_port(port: Port, tensor: Tensor, is_batched: bool) -> None:
+    """Fills in what the configuration leaves out, as Triton would."""
+    port.data_type = "TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}"
+    if not port.dims:
+        port.dims[:] = tensor.shape[is_batched:] or [1]
+        if is_batched and not tensor.shape[1:]:  # Triton refuses empty dims
+            port.reshape.SetInParent()
 
 
 def datatype(port: Port) -> str:

@@ -2,11 +2,22 @@
 
 from collections.abc import Sequence
 
-from enginefleet.api.network import DYNAMIC, Interface, Joining, MemberInterface, Tensor
+from enginefleet.api.network import Interface, MemberInterface, Tensor
 from enginefleet.api.repository import TENSORRT
-from enginefleet.engine.members.config import CONFIG_FILE, Config, Port, client_tensor, copy_of, inner_dims
+from enginefleet.engine.members.config import (
+    NO_BATCH_AXIS,
+    Config,
+    Port,
+    client_tensor,
+    copy_of,
+    describe_port,
+    inner_dims,
+    is_stateful,
+    sequence_idle_seconds,
+)
 from enginefleet.engine.members.graphs import Graph
 from enginefleet.engine.members.survey import instance_count
+from enginefleet.engine.members.unjoined import stop_joining
 
 _OF_THE_OLD_BACKEND = (
     "platform",
@@ -30,18 +41,18 @@ def engine_config(graph: Graph, engines: Sequence[Interface]) -> Config:
     profiles = range(min(len(engine.accepted_shapes) for engine in engines))
     config.instance_group.add(count=instance_count(graph.model), profile=[str(index) for index in profiles])
 
-    is_stateful, may_join = config.HasField("sequence_batching"), all(map(_may_join, engines))
+    may_join = all(map(_may_join, engines))
     is_batched = may_join if graph.is_batched is None else graph.is_batched
     largest = min(max(next(iter(p.values())).max[0] for p in engine.accepted_shapes) for engine in engines)
     config.max_batch_size = largest if is_batched else 0
-    _complete(config.input, [t for t in newest.inputs if not (is_stateful and config.input)])
+    _complete(config.input, [t for t in newest.inputs if not (is_stateful(config) and config.input)])
     _complete(config.output, [] if config.output else newest.outputs)
     for ports, tensors in ((config.input, newest.inputs), (config.output, newest.outputs)):
         for port in ports:
             _fit(port, next(tensor for tensor in tensors if tensor.name == port.name), is_batched)
-    if is_batched and not (may_join or is_stateful):
-        _without_batch_axis(config)
-    elif is_batched and not is_stateful:
+    if is_batched and not may_join:
+        stop_joining(config)
+    elif is_batched:
         _with_batcher(config)
     return config
 
@@ -49,7 +60,7 @@ def engine_config(graph: Graph, engines: Sequence[Interface]) -> Config:
 def engine_interface(graph: Graph, config: Config, engines: Sequence[Interface]) -> MemberInterface:
     joining = next((engine.joining for engine in engines if not _may_join(engine)), engines[-1].joining)
     if not config.max_batch_size and all(map(_may_join, engines)):
-        joining = Joining(enabled=False, reason=f"its {CONFIG_FILE} has no batch axis")
+        joining = NO_BATCH_AXIS
     inputs = [client_tensor(config, port) for port in config.input]
     as_sent = {port.name for port in config.input if not port.HasField("reshape")}
     return MemberInterface(
@@ -63,6 +74,7 @@ def engine_interface(graph: Graph, config: Config, engines: Sequence[Interface])
         derived_inputs=engines[-1].derived_inputs,
         joining=joining,
         comparisons=engines[-1].comparisons,
+        sequence_idle_seconds=sequence_idle_seconds(config),
     )
 
 
@@ -78,13 +90,9 @@ def _complete(ports: Port, tensors: Sequence[Tensor]) -> None:
 
 def _fit(port: Port, tensor: Tensor, is_batched: bool) -> None:
     """TensorRT's backend refuses a dynamic axis where the plan has a size."""
+    describe_port(port, tensor, is_batched)
     shape, stated = tensor.shape[is_batched:], inner_dims(port)
-    port.data_type = f"TYPE_{tensor.datatype}"
-    if not port.dims:
-        port.dims[:] = shape or [1]
-        if not shape:  # Triton refuses empty dims
-            port.reshape.SetInParent()
-    elif not port.HasField("reshape"):
+    if not port.HasField("reshape"):
         port.dims[:] = map(max, stated, shape) if len(stated) == len(shape) else stated
     elif not stated and shape == [1]:  # a scalar, which the plan has with one axis
         port.ClearField("reshape")
@@ -92,22 +100,8 @@ def _fit(port: Port, tensor: Tensor, is_batched: bool) -> None:
 
 def _with_batcher(config: Config) -> None:
     """Triton adds one to every model that has a batch axis and no scheduler."""
-    batcher = config.dynamic_batching
+    if is_stateful(config) and not config.sequence_batching.HasField("oldest"):
+        return
+    batcher = config.sequence_batching.oldest if is_stateful(config) else config.dynamic_batching
     batcher.SetInParent()
     batcher.preferred_batch_size[:] = [size for size in batcher.preferred_batch_size if size <= config.max_batch_size]
-
-
-def _without_batch_axis(config: Config) -> None:
-    """The same shapes for clients, in the only form in which Triton never joins requests."""
-    config.max_batch_size = 0
-    config.ClearField("dynamic_batching")
-    if config.optimization.cuda.graph_spec:
-        config.optimization.cuda.ClearField("graph_spec")
-    for port in (*config.input, *config.output):
-        port.dims.insert(0, DYNAMIC)
-        if port.HasField("reshape"):
-            port.reshape.shape.insert(0, DYNAMIC)
-    for warmup in config.model_warmup:
-        for given in warmup.inputs.values():
-            given.dims.insert(0, 1)
-        warmup.batch_size = 1

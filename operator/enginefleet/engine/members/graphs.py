@@ -11,7 +11,16 @@ from enginefleet.api.network import DYNAMIC, Tensor
 from enginefleet.api.repository import MemberOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.graph import external_files, read_graph
-from enginefleet.engine.members.config import CONFIG_FILE, Config, Port, could_be_same, datatype, inner_dims, invalid
+from enginefleet.engine.members.config import (
+    CONFIG_FILE,
+    Config,
+    Port,
+    could_be_same,
+    datatype,
+    inner_dims,
+    invalid,
+    is_ragged,
+)
 from enginefleet.engine.members.layout import Model
 from enginefleet.engine.profiles import WILDCARD
 from enginefleet.transfer.tree import file_digest
@@ -49,6 +58,12 @@ class Graph:
         files = [file_digest(root / name) for name in (self.file, *self.weights)]
         return fingerprint([files, self.model.config.max_batch_size, self.fixed_shapes], 20)
 
+    def check_compilable(self) -> None:
+        if is_ragged(self.model.config):
+            raise Failure(
+                Reason.UNSUPPORTED_DATA_TYPE, f"no engine is built for the ragged batches of its {CONFIG_FILE}"
+            )
+
     def engine_options(self, defaults: EngineOptions, own: MemberOptions) -> EngineOptions:
         """The model's own options outrank its configuration, and that outranks the defaults."""
         shapes = {tensor.name: tensor.shape for tensor in self.inputs} | self.fixed_shapes
@@ -79,9 +94,13 @@ def _read(root: Path, model: Model, version: int, file: str) -> Graph:
     inputs = [_tensor(value) for value in proto.graph.input if value.name not in constants]
     outputs = [_tensor(value) for value in proto.graph.output]
     is_batched = _is_batched(model.config, [*inputs, *outputs])
+    # In a ragged batch, the graph's shapes are not those of a request.
+    ragged = {port.name for port in model.config.input if port.allow_ragged_batch}
+    ragged |= {name for output in model.config.batch_output for name in output.target_name}
     for side, ports, tensors in (("input", model.config.input, inputs), ("output", model.config.output, outputs)):
+        known = {tensor.name: tensor.replace(shape=[]) if tensor.name in ragged else tensor for tensor in tensors}
         for port in ports:
-            _check_port(side, port, {tensor.name: tensor for tensor in tensors}, bool(is_batched), file)
+            _check_port(side, port, known, bool(is_batched), file)
     return Graph(model, version, file, weights, inputs, outputs, is_batched)
 
 

@@ -28,6 +28,7 @@ def check_repository(spec: ModelSpec, path: Path) -> Iterator[str]:
         )
         with about(name):
             try:
+                graph.check_compilable()
                 left_out.update(check_graph(alone, path / graph.file, graph.fixed_shapes))
                 check_samples(graph.inputs, alone.validation)
             except Failure as failure:

@@ -11,6 +11,8 @@ from enginefleet.engine.repository import Launch, Repository
 from enginefleet.engine.task import PLAN_FILE, PLANS_DIRECTORY
 
 _PYTHON_STUB = "triton_python_backend_stub"
+# Triton would cut a stream in the middle of its sequences. The router, which such a model has, moves clients instead.
+_NO_AGEING = "--grpc-max-connection-age=0"
 
 
 def engines(graphs: Sequence[Graph], configs: Mapping[str, Config], plan_keys: Mapping[str, str]) -> Repository:
@@ -23,9 +25,10 @@ def engines(graphs: Sequence[Graph], configs: Mapping[str, Config], plan_keys: M
     )
 
 
-def carried(found: Survey, compiled: Collection[str]) -> Repository:
+def carried(found: Survey, compiled: Collection[str], edited: Mapping[str, Config]) -> Repository:
+    """`edited` take the place of the configurations that were saved."""
     paths = [file for file in files_of(found.root) if "/" not in file]
-    texts: dict[str, str] = {}
+    texts = {f"{name}/{CONFIG_FILE}": config_text(config) for name, config in edited.items()}
     for model in found.models:
         paths += [f"{model.name}/{file}" for file in model.files if model.name not in compiled or _is_loose(file)]
         if model.name in compiled:
@@ -36,7 +39,7 @@ def carried(found: Survey, compiled: Collection[str]) -> Repository:
         }
         config = found.root / model.name / CONFIG_FILE
         if config.is_file() and config.read_bytes().startswith(codecs.BOM_UTF8):  # which Triton cannot read
-            texts[f"{model.name}/{CONFIG_FILE}"] = config_text(model.config)
+            texts.setdefault(f"{model.name}/{CONFIG_FILE}", config_text(model.config))
     return Repository(
         texts=texts,
         source_files={path: path for path in paths if path not in texts},
@@ -44,13 +47,13 @@ def carried(found: Survey, compiled: Collection[str]) -> Repository:
     )
 
 
-def together(ours: Repository, theirs: Repository) -> Repository:
+def together(ours: Repository, theirs: Repository, *, is_stateful: bool) -> Repository:
     return Repository(
         texts=theirs.texts | ours.texts,
         engine_files=ours.engine_files,
         source_files=theirs.source_files | ours.source_files,
         executables=theirs.executables,
-        launch=Launch(tenant_models=True),
+        launch=Launch(tenant_models=True, arguments=[_NO_AGEING] * is_stateful),
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from enginefleet.api.network import DYNAMIC, MemberInterface, Tensor
 from enginefleet.api.repository import ENSEMBLE, ONNX_RUNTIME, Member, MemberOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.members.config import client_tensor, invalid, named_files
+from enginefleet.engine.members.config import client_tensor, invalid, named_files, sequence_idle_seconds
 from enginefleet.engine.members.ensembles import check_ensemble, check_no_cycle
 from enginefleet.engine.members.graphs import Graph, read_graphs
 from enginefleet.engine.members.layout import PYTHON, Model, about, read_models
@@ -108,6 +108,7 @@ def _interface(model: Model, graph: Graph | None) -> MemberInterface:
         inputs=inputs,
         outputs=outputs,
         max_batch_size=config.max_batch_size,
+        sequence_idle_seconds=sequence_idle_seconds(config),
     )
 
 

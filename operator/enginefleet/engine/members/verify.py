@@ -5,17 +5,21 @@ The other models first run in the tenant's own pod.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from enginefleet.api.network import Interface, Measurements, Signature, Speed, SpeedBasis
+from enginefleet.api.network import Interface, Measurements, MemberInterface, Signature, Speed, SpeedBasis
 from enginefleet.engine.child import run_task
 from enginefleet.engine.footprint import Footprint
+from enginefleet.engine.members import uncompiled
 from enginefleet.engine.members.backends import check_image
+from enginefleet.engine.members.config import Config
 from enginefleet.engine.members.engine_config import engine_config, engine_interface
+from enginefleet.engine.members.layout import about
 from enginefleet.engine.members.placing import carried, engines, together
-from enginefleet.engine.members.survey import entry_of, instance_count, survey
+from enginefleet.engine.members.survey import Survey, entry_of, instance_count, survey
 from enginefleet.engine.members.tasks import task_of, working_on
+from enginefleet.engine.members.unjoined import narrowed_ensembles
 from enginefleet.engine.task import BUILT_FILE, VERIFIED_FILE, Built, Task, Verified
 from enginefleet.engine.triton_server import TritonError, serve
 from enginefleet.engine.verify import verified_plan
@@ -39,6 +43,7 @@ def verify(task: Task, directory: Path) -> None:
         gated = [result.interface for result in results[name]]
         configs[name] = engine_config(graph, gated)
         interfaces[name] = engine_interface(graph, configs[name], gated)
+    edited = _guard_uncompiled(found, configs, interfaces, directory)
     found.check_ensembles(interfaces)
 
     ours, footprint = engines(graphs, configs, task.plan_keys), Footprint()
@@ -47,12 +52,33 @@ def verify(task: Task, directory: Path) -> None:
             footprint.at_peak()
     entry = entry_of(task.model, list(interfaces.values()))
     signature = {name: getattr(entry, name) for name in Signature.model_fields}
+    is_stateful = any(model.sequence_idle_seconds for model in interfaces.values())
     verified = Verified(
-        repository=together(ours, carried(found, configs)),
+        repository=together(ours, carried(found, configs, edited), is_stateful=is_stateful),
         interface=Interface(entry=entry.name, models=list(interfaces.values()), **signature),
         measurements=_in_a_row(list(results.values())).replace(memory_mib=footprint.needed_mib(expected_bytes)),
     )
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
+
+
+def _guard_uncompiled(
+    found: Survey, compiled: Mapping[str, Config], interfaces: dict[str, MemberInterface], directory: Path
+) -> dict[str, Config]:
+    """Gives the configurations that must change beside those of the engines, and updates their interfaces."""
+    edited = {}
+    for model in (model for model in found.models if model.name not in compiled):
+        with about(model.name):
+            graphs = uncompiled.graphs_of(found.root, model)
+        if graphs:
+            with working_on(graphs[-1], directory) as scratch:
+                verdict = uncompiled.judge(found.root, graphs, scratch)
+            interfaces[model.name] = interfaces[model.name].replace(
+                joining=verdict.joining, max_batch_size=verdict.max_batch_size
+            )
+            edited |= {model.name: verdict.config} if verdict.config else {}
+    ensembles = narrowed_ensembles(found.models, {**compiled, **edited})
+    interfaces |= {name: interfaces[name].replace(max_batch_size=1) for name in ensembles}
+    return edited | ensembles
 
 
 def _in_a_row(models: Sequence[Sequence[Verified]]) -> Measurements:
