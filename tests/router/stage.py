@@ -1,4 +1,6 @@
-"""The router's own manifests, run with the real HAProxy on loopback addresses, against DNS and pods that are stubs.
+"""The router's own manifests, run with the real HAProxy on loopback addresses, against a stub of DNS.
+
+Its pods are stubs too, or real Tritons.
 
 The variable HAPROXY names another build to try.
 """
@@ -30,6 +32,7 @@ from enginefleet.controller import router_counters
 from enginefleet.controller.manifests import haproxy, router
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views.router import ADMIN_PORT
+from tests.router.tritons import Triton
 
 MODEL = InferenceModel.model_validate(
     {
@@ -210,6 +213,15 @@ class Stage(ExitStack):
         self.callback(pod.stop)
         self.pods.append(pod)
         return pod
+
+    def tritons(self, count, repository, flags=()):
+        labels = {names.MODEL_LABEL: "m", names.ROLE_LABEL: "server", names.RELEASE_LABEL: "old"}
+        started = [Triton(repository, next(self._addresses), labels, flags) for _ in range(count)]
+        for triton in started:
+            self.callback(triton.stop)
+        self.pods += started
+        until(lambda: all(triton.has_loaded() for triton in started), 120)
+        return started
 
     def apply_services(self, routing):
         self.selectors = {

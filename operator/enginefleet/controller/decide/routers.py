@@ -43,6 +43,12 @@ class Routers:
         """Ready ones that the operator cannot reach."""
         return [pod for pod in self.ready if pod.name not in self._answers]
 
+    @property
+    def have_no_sequence_pod(self) -> bool:
+        """Whether each one that may have clients, stopping ones too, says that it holds the steps of sequences."""
+        have_answered = all(pod.name in self._answers for pod in self.pods if pod.ready)
+        return self.are_in_front and have_answered and self.counters.sequence_pods == 0
+
     @cached_property
     def counters(self) -> RouterCounters:
         return RouterCounters.total(self._answers.values())

@@ -1,4 +1,8 @@
-"""The configuration of HAProxy 3.0 or later. What it cannot do itself, holding and counting, is in `router.lua`."""
+"""The configuration of HAProxy 3.0 or later.
+
+What it cannot do itself is in Lua: holding and counting in `router.lua`, and finding a sequence's pod in
+`sequences.lua`.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,7 +11,7 @@ from importlib.resources import files
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import fingerprint
 from enginefleet.api.router import Router
-from enginefleet.controller.manifests.routing import Group, Routing
+from enginefleet.controller.manifests.routing import Group, Routing, Sequences
 from enginefleet.controller.manifests.serving import OPENAI_HEALTH, PORTS
 from enginefleet.controller.views.router import ADMIN_PORT
 
@@ -16,9 +20,11 @@ CONFIG_FILE, SCRIPT_FILE = "haproxy.cfg", "router.lua"
 ADDRESS_VARIABLE = "POD_IP"
 
 _SCRIPT = files(__package__).joinpath(SCRIPT_FILE).read_text()
+_SEQUENCES_SCRIPT = files(__package__).joinpath("sequences.lua").read_text()
 _MODEL_PATH = "/v2/models/[^/]+(/versions/[^/]+)?"
 _RPC = "/inference.GRPCInferenceService/"
 _NO_POD = "no pod of the model is ready"
+_NO_STATE = "the pod that keeps the state of this sequence is not ready"
 # Triton calls these mistakes of a client internal errors.
 _MISTAKES = (
     "failed to parse the request JSON buffer",
@@ -31,6 +37,10 @@ _IS_MISTAKE = "-m sub " + " ".join(f"'{words}'" for words in _MISTAKES)
 
 def service_name(model: InferenceModel, group: Group) -> str:
     return f"{model.short_name}-pods-{fingerprint([model.name, group.release, group.gpu_class], 10)}"
+
+
+def sequence_service_name(model: InferenceModel) -> str:
+    return f"{model.short_name}-pods-{fingerprint([model.name, 'sequences'], 10)}"
 
 
 def config(model: InferenceModel, routing: Routing, cluster_domain: str) -> str:
@@ -54,7 +64,13 @@ def script(model: InferenceModel, router: Router, routing: Routing) -> str:
         f"local MODEL, ROUTING, MAY_SLEEP = {_lua(model.name)}, {_lua(routing.id)}, {str(routing.may_sleep).lower()}\n"
         f"local HOLD_SECONDS, DRAIN_SECONDS = {router.wake_timeout_seconds}, {model.spec.rollout.drain_seconds}\n"
         f"local GROUPS = {{\n{groups}}}\n{_SCRIPT}"
+        f"{_sequences_script(routing.sequences) if routing.sequences else ''}"
     )
+
+
+def _sequences_script(sequences: Sequences) -> str:
+    stateless = ", ".join(f"[{_lua(name)}] = true" for name in sequences.stateless)
+    return f"\nlocal IDLE_SECONDS, STATELESS = {sequences.idle_seconds}, {{ {stateless} }}\n{_SEQUENCES_SCRIPT}"
 
 
 def _general(routing: Routing) -> str:
@@ -109,6 +125,7 @@ def _http_frontend(model: InferenceModel, routing: Routing) -> str:
   acl metadata path_reg '^(/v2|{_MODEL_PATH}(/config)?|/v1/models)$'
 {_admission("http", routing)}{asleep}\
   http-request return status 503 content-type application/json string '{{"error":"{_NO_POD}"}}' if no_pod
+{_to_sequences("http") if routing.sequences else ""}\
 {_choice("http", routing)}\
   http-response wait-for-body time 1s at-least 1000 if {{ status 500 }}
   http-response set-var(txn.mistake) int(1) if {{ status 500 }} {{ res.body {_IS_MISTAKE} }}
@@ -133,6 +150,7 @@ def _grpc_frontend(model: InferenceModel, routing: Routing) -> str:
   http-request set-var(txn.stream) int(1) if {{ path {_RPC}ModelStreamInfer }}
 {_admission("grpc", routing)}{while_asleep if routing.may_sleep else ""}\
   http-request return status 200 hdr grpc-status 14 hdr grpc-message '{_NO_POD}' if no_pod !asleep
+{_to_sequences("grpc") if routing.sequences else ""}\
   use_backend grpc_asleep if asleep
 {_choice("grpc", routing)}\
   http-response set-var(txn.mistake) int(1) if {{ res.fhdr(grpc-message),url_dec {_IS_MISTAKE} }}
@@ -154,6 +172,19 @@ def _admission(protocol: str, routing: Routing) -> str:
 """
 
 
+def _to_sequences(protocol: str) -> str:
+    """The script names a backend for each request that may belong to a sequence."""
+    first_message, refusal = "", f"""status 503 content-type application/json string '{{"error":"{_NO_STATE}"}}'"""
+    if protocol == "grpc":
+        first_message = "  http-request wait-for-body time 1h at-least 5 if use\n"
+        refusal = f"status 200 hdr grpc-status 14 hdr grpc-message '{_NO_STATE}'"
+    return f"""{first_message}\
+  http-request lua.find_sequence {protocol} if use
+  http-request return {refusal} if {{ var(txn.no_sequence_pod) -m found }}
+  use_backend %[var(txn.backend)] if {{ var(txn.backend) -m found }}
+"""
+
+
 def _choice(protocol: str, routing: Routing) -> str:
     main, canary = f"{protocol}_main", f"{protocol}_canary"
     share = f"""\
@@ -168,8 +199,11 @@ def _backends(model: InferenceModel, routing: Routing, domain: str) -> Iterator[
     for pool in sorted({_pool(group) for group in routing.groups}):
         members = [(number, group) for number, group in numbered if _pool(group) == pool]
         for protocol in ("http", "grpc"):
-            yield _backend(f"{protocol}_{pool}", protocol, model, members, routing.slots, domain)
+            pods = _balanced(protocol, model, members, routing.slots, domain)
+            yield _backend(f"{protocol}_{pool}", protocol, model, pods)
     catch_all = f"{service_name(model, routing.groups[-1])}.{domain}"
+    if routing.sequences:
+        yield from _sequence_backends(model, routing.slots, f"{sequence_service_name(model)}.{domain}", catch_all)
     yield f"""listen triton_metrics
 {_bind(PORTS["metrics"])}
   maxconn 100
@@ -177,37 +211,52 @@ def _backends(model: InferenceModel, routing: Routing, domain: str) -> Iterator[
 """
 
 
-def _backend(
-    name: str, protocol: str, model: InferenceModel, members: Sequence[tuple[int, Group]], slots: int, domain: str
+def _balanced(
+    protocol: str, model: InferenceModel, members: Sequence[tuple[int, Group]], slots: int, domain: str
 ) -> str:
     """A broad group's pods start with no weight. The script gives it to those that no narrower group has."""
+    servers = "".join(
+        _servers(f"{number}_ {slots} {service_name(model, group)}.{domain}", protocol, model)
+        + f" resolvers {'broad' if group.breadth else 'narrow'} weight {0 if group.breadth else group.weight}\n"
+        for number, group in members
+    )
+    # A request that a pod took and never answered is not sent again: it may be what killed the pod.
+    return f"  balance leastconn\n  retry-on conn-failure 503\n  option redispatch 1\n{servers}"
+
+
+def _sequence_backends(model: InferenceModel, slots: int, sequence_pod: str, catch_all: str) -> Iterator[str]:
+    """Only the script chooses among their pods, so none has a weight, and no retry goes to another."""
+    for name, protocol, pods in (
+        ("http_sequences", "http", f"2 {sequence_pod}"),  # with room to notice a second one
+        ("grpc_sequences", "grpc", f"2 {sequence_pod}"),
+        ("grpc_streams", "grpc", f"{slots} {catch_all}"),
+    ):
+        servers = f"{_servers(f'{name}_ {pods}', protocol, model)} resolvers broad weight 0\n"
+        yield _backend(name, protocol, model, f"  use-server %[var(txn.pod)] if TRUE\n{servers}")
+
+
+def _servers(template: str, protocol: str, model: InferenceModel) -> str:
     # Triton ends a gRPC connection after a quarter of the drain, and a call that meets that moment can be lost. So a
     # connection takes calls only in the first fifth of its life.
     grpc = f" proto h2 pool-conn-name date(0,ms),div({model.spec.rollout.drain_seconds * 50})"
-    servers = "".join(
-        f"  server-template {number}_ {slots} {service_name(model, group)}.{domain}:{PORTS[protocol]}"
-        f" resolvers {'broad' if group.breadth else 'narrow'} weight {0 if group.breadth else group.weight}"
-        f"{grpc if protocol == 'grpc' else ''}\n"
-        for number, group in members
-    )
+    return f"  server-template {template}:{PORTS[protocol]}{grpc if protocol == 'grpc' else ''}"
+
+
+def _backend(name: str, protocol: str, model: InferenceModel, pods: str) -> str:
     # While the protocol changes, pods of the other one still serve, and answer that they do not know the path.
     connections, path, statuses = "http-reuse always", "/v2/health/ready", "200,404"
     if model.spec.speaks_openai:  # its server closes an idle connection after 5 s, perhaps under a request
         connections, path, statuses = "option http-server-close", OPENAI_HEALTH, "200,400,404"
-    # A request that a pod took and never answered is not sent again: it may be what killed the pod.
     return f"""backend {name}
-  balance leastconn
   {"http-reuse safe" if protocol == "grpc" else connections}
   retries 3
-  retry-on conn-failure 503
-  option redispatch 1
   option httpchk
   http-check connect port {PORTS["http"]} proto h1
   http-check send meth GET uri {path}
   http-check expect status {statuses}
   timeout check 5s
   default-server init-addr none resolve-prefer ipv4 check inter 1s fall 2 rise 1
-{servers}"""
+{pods}"""
 
 
 def _own_services() -> str:

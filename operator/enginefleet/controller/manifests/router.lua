@@ -13,6 +13,8 @@ end
 local started, last_use, has_reached_a_pod
 local waiting, expired = {}, 0
 local slots, group_of_server = {}, {}
+-- By backend, the slots that `sequences.lua` chooses from. Their requests count for the group that has the same pod.
+local sequence_slots = {}
 
 for _, group in ipairs(GROUPS) do
   group.outcomes = { ok = 0, client_error = 0, server_error = 0 }
@@ -33,12 +35,25 @@ local function share_out()
   for _, slot in ipairs(slots) do
     local address = address_of(slot)
     local counts = address ~= nil and not taken[address]
-    if counts then taken[address] = true end
+    if counts then taken[address] = slot.group end
     if counts ~= slot.counts and slot.group.breadth > 0 then
       slot.server:set_weight(tostring(counts and slot.group.weight or 0))
     end
     slot.counts = counts
   end
+  for _, backend in pairs(sequence_slots) do
+    for _, slot in ipairs(backend) do
+      group_of_server[slot.name] = taken[address_of(slot)] or group_of_server[slot.name] or GROUPS[#GROUPS]
+    end
+  end
+end
+
+local function occupied(backend)
+  local found = {}
+  for _, slot in ipairs(sequence_slots[backend]) do
+    if address_of(slot) then table.insert(found, slot) end
+  end
+  return found
 end
 
 local function survey()
@@ -50,6 +65,12 @@ local function survey()
       if slot.protocol == "http" and stats.status:find("^UP") and (stats.check_status or ""):find("L7OK") then
         pods[group], total = (pods[group] or 0) + 1, total + 1
       end
+    end
+  end
+  for backend in pairs(sequence_slots) do
+    for _, slot in ipairs(occupied(backend)) do
+      local group = group_of_server[slot.name] or GROUPS[#GROUPS]
+      in_flight[group] = (in_flight[group] or 0) + (slot.server:get_stats().scur or 0)
     end
   end
   return pods, in_flight, total
@@ -74,12 +95,9 @@ local function note_use()
   end
 end
 
-core.register_action("hold", { "http-req" }, function(txn, protocol)
+local function hold_until(is_over)
   local wait, deadline = {}, now() + HOLD_SECONDS
-  local function is_empty(pool)
-    return not core.backends[protocol .. pool] or txn.f:nbsrv(protocol .. pool) == 0
-  end
-  while is_empty("_main") and is_empty("_canary") do
+  while not is_over() do
     if now() > deadline then
       expired = expired + 1
       break
@@ -88,6 +106,13 @@ core.register_action("hold", { "http-req" }, function(txn, protocol)
     core.msleep(40)
   end
   waiting[wait] = nil
+end
+
+core.register_action("hold", { "http-req" }, function(txn, protocol)
+  local function has_pod(pool)
+    return core.backends[protocol .. pool] and txn.f:nbsrv(protocol .. pool) > 0
+  end
+  hold_until(function() return has_pod("_main") or has_pod("_canary") end)
 end, 1)
 
 local function outcome_of(txn)
@@ -141,10 +166,13 @@ local function counters()
     table.insert(entries, ('%s:{"requests":%d,"errors":%d,"inFlight":%d}'):format(quoted(release), table.unpack(sum)))
   end
   local idle = (note_use() and 0) or math.max(0, now() - (last_use or started))
+  local sequence_pods = next(sequence_slots) and math.max(#occupied("http_sequences"), #occupied("grpc_sequences"))
   return 200, (
-    '{"routing":%s,"pods":%d,"held":%d,"expired":%d,"idleSeconds":%.3f,"uptimeSeconds":%.3f,"wasUsed":%s,"releases":{%s}}'
+    '{"routing":%s,"pods":%d,"sequencePods":%s,"held":%d,"expired":%d,"idleSeconds":%.3f,"uptimeSeconds":%.3f,'
+      .. '"wasUsed":%s,"releases":{%s}}'
   ):format(
-    quoted(ROUTING), pods, held(), expired, idle, math.max(0, now() - started), last_use ~= nil, table.concat(entries, ",")
+    quoted(ROUTING), pods, sequence_pods or "null", held(), expired, idle, math.max(0, now() - started),
+    last_use ~= nil, table.concat(entries, ",")
   )
 end
 

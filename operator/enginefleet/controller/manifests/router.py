@@ -4,14 +4,23 @@ The configuration is part of the pod template. A change is then a rolling restar
 takes seconds where a mounted ConfigMap takes a minute.
 """
 
+from collections.abc import Mapping
+
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, RELEASE_LABEL, fingerprint
 from enginefleet.api.pod import PodSettings, Resources
 from enginefleet.api.router import Router
 from enginefleet.api.schema import Json
 from enginefleet.controller.manifests import haproxy
-from enginefleet.controller.manifests.common import CONTAINER_SECURITY, Desired, owned_metadata, pod_spec, selector
-from enginefleet.controller.manifests.routing import Routing
+from enginefleet.controller.manifests.common import (
+    CONTAINER_SECURITY,
+    Desired,
+    owned_metadata,
+    pod_labels,
+    pod_spec,
+    selector,
+)
+from enginefleet.controller.manifests.routing import SEQUENCE_POD, Routing
 from enginefleet.controller.manifests.serving import LONGEST_STREAM_SECONDS, PORTS
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
@@ -52,15 +61,20 @@ def services(model: InferenceModel, routing: Routing) -> list[Desired]:
     found = []
     for group in reversed(routing.groups):
         narrowing = {RELEASE_LABEL: routing.release_selected_by(group), GPU_CLASS_LABEL: group.gpu_class}
-        spec = {
-            "clusterIP": "None",
-            "selector": selector(model, Role.SERVER) | {label: value for label, value in narrowing.items() if value},
-            # Named so that a service mesh leaves the protocols alone, and no monitor takes a port for metrics.
-            "ports": [{"name": f"tcp-{port}", "port": port} for port in PORTS.values()],
-        }
-        metadata = owned_metadata(model, Role.ROUTER, haproxy.service_name(model, group))
-        found.append(Desired(SERVICE, SERVICE.manifest(metadata, spec=spec)))
+        found.append(_headless(model, haproxy.service_name(model, group), narrowing))
+    if routing.sequences:
+        found.append(_headless(model, haproxy.sequence_service_name(model), SEQUENCE_POD))
     return found
+
+
+def _headless(model: InferenceModel, service_name: str, narrowing: Mapping[str, str]) -> Desired:
+    spec = {
+        "clusterIP": "None",
+        "selector": selector(model, Role.SERVER) | {label: value for label, value in narrowing.items() if value},
+        # Named so that a service mesh leaves the protocols alone, and no monitor takes a port for metrics.
+        "ports": [{"name": f"tcp-{port}", "port": port} for port in PORTS.values()],
+    }
+    return Desired(SERVICE, SERVICE.manifest(owned_metadata(model, Role.ROUTER, service_name), spec=spec))
 
 
 def _pod_template(
@@ -82,7 +96,7 @@ def _pod_template(
     longest_stop = model.spec.rollout.drain_seconds + router.wake_timeout_seconds + last_request
     return {
         "metadata": {
-            "labels": (pod.pod_labels or {}) | selector(model, Role.ROUTER),
+            "labels": (pod.pod_labels or {}) | pod_labels(model, Role.ROUTER),
             "annotations": (pod.pod_annotations or {}) | {f"{GROUP}/{file}": text for file, text in files.items()},
         },
         "spec": pod_spec(

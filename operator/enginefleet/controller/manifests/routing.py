@@ -4,8 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from statistics import fmean
 
-from enginefleet.api.names import fingerprint
+from enginefleet.api.names import GROUP, fingerprint
 from enginefleet.api.router import MOST_ROUTED_PODS
+
+SEQUENCES_LABEL = f"{GROUP}/sequences"
+"""On a Triton pod: `active` on the sequence pod, and on a former one the Unix time at which it stopped being that."""
+SEQUENCE_POD = {SEQUENCES_LABEL: "active"}
 
 _WEIGHT_OF_FASTEST = 128
 _FEWEST_SLOTS = 16
@@ -38,15 +42,27 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Sequences:
+    """What the router must know of a repository that has a stateful model."""
+
+    idle_seconds: int
+    """The longest that a pod keeps the state of a sequence which gets no request."""
+    stateless: tuple[str, ...] = ()
+    """The models whose requests cannot reach a stateful one."""
+
+
+@dataclass(frozen=True)
 class Routing:
     routes: tuple[Route, ...] = ()
     replicas: int = 1
     may_sleep: bool = False
+    sequences: Sequences | None = None
 
     @property
     def id(self) -> str:
         """The same for two values that give the same configuration."""
-        return fingerprint([[asdict(group) for group in self.groups], self.canary_percent, self.slots, self.may_sleep])
+        groups, sequences = [asdict(group) for group in self.groups], self.sequences and asdict(self.sequences)
+        return fingerprint([groups, self.canary_percent, self.slots, self.may_sleep, sequences])
 
     @property
     def canary_percent(self) -> int | None:
@@ -77,6 +93,10 @@ class Routing:
             if self.canary_percent is not None:
                 yield Group(route.release, "", weight(None), is_canary)
             yield from (Group(route.release, name, weight(speed), is_canary) for name, speed in route.speeds.items())
+
+    def is_established(self, release: str | None) -> bool:
+        """Whether its pods get requests, and are no canary."""
+        return self.canary_percent is None or any(r.release == release and r.percent is None for r in self.routes)
 
     def release_selected_by(self, group: Group) -> str:
         """Beside a canary, the catch-all is narrowed, so that not even a router that knows of no canary finds it."""

@@ -25,6 +25,8 @@ class RouterCounters(Schema):
     """The `Routing.id` that it runs."""
     pods: _Count = 0
     """Triton pods that pass its health check."""
+    sequence_pods: _Count | None = None
+    """The sequence pods whose address it has. None for a router that knows of no stateful model."""
     held: _Count = 0
     expired: _Count = 0
     """Held requests that no pod came for."""
@@ -47,9 +49,11 @@ class RouterCounters(Schema):
         if not each:
             return cls()
         idlest_last = sorted(each, key=lambda one: one.idle_seconds)
+        sequence_pods = [one.sequence_pods for one in each if one.sequence_pods is not None]
         return cls.model_construct(
             routing=each[0].routing if len({one.routing for one in each}) == 1 else "",
             pods=min(one.pods for one in each),
+            sequence_pods=max(sequence_pods) if len(sequence_pods) == len(each) else None,
             held=sum(one.held for one in each),
             expired=sum(one.expired for one in each),
             idle_seconds=idlest_last[0].idle_seconds,
