@@ -69,10 +69,10 @@ class ArtifactCache:
             return Entry(key, path, path / label.directory, label.digest, label.size_bytes, owners, last_used)
         return None
 
-    def use(self, key: str, owner: str, check: Check = carry_on) -> Artifact | None:
-        """The entry's files, if they are here and whole."""
+    def use(self, key: str, owner: str, check: Check = carry_on, digest: str | None = None) -> Artifact | None:
+        """The entry's files, if they are here and whole, and have `digest` where one is given."""
         entry = self.get(key)
-        if entry is None or joint_digest(digests := file_digests(entry.files, check)) != entry.digest:
+        if entry is None or joint_digest(digests := file_digests(entry.files, check)) != (digest or entry.digest):
             self.remove(key)
             return None
         (entry.path / f"owner-{owner}").touch()

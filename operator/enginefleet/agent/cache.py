@@ -84,7 +84,7 @@ class Cache:
             manifests = self.published.manifests()
             self._needed = {key for m in manifests for key in (m.source_key, m.engine_key)}
             for job in assignments:
-                self._needed.add(job.revision.source_key(job.namespace))
+                self._needed.update(job.revision.source_digests(job.namespace))
                 self._needed.update(job.revision.engine_key(job.namespace, e.gpu_class) for e in job.engines)
             owners = {m.owner for m in manifests} | {owner_of(assignment.token) for assignment in assignments}
             for entry in [*self.sources.entries(), *self.engines.entries()]:

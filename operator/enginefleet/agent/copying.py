@@ -1,6 +1,7 @@
 """Bring a job's source or engine into the cache without a GPU: from the cache itself, a pod, or the store."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -19,15 +20,38 @@ from enginefleet.transfer.tree import file_digests, tree_bytes
 from enginefleet.transfer.watch import Check
 
 
+@dataclass(frozen=True)
+class Source:
+    """A revision's files, which have just been found to have its digests."""
+
+    model: Artifact
+    samples: Path | None
+
+
 class Copier:
     def __init__(self, order: Order, settings: AgentSettings, cache: Cache, watchdog: Watchdog) -> None:
         self._order, self._settings, self._cache, self._watchdog = order, settings, cache, watchdog
         store = settings.engine_store if order.assignment.share_engine else None
         self._store_uri = f"{store.rstrip('/')}/{order.engine_key}" if store else None
 
+    def source(self) -> Source | None:
+        """None if a part is neither in the cache nor offered."""
+        order, found = self._order, {}
+        for key, digest in order.source_digests.items():
+            files = self.cached(self._cache.sources, key, digest)
+            if not files and (offers := order.offers_of(key)):
+                size_bytes = order.assignment.source_bytes if key == order.source_key else 0
+                files = self.from_offers(self._cache.sources, key, offers, size_bytes)
+            if not files:
+                return None
+            found[key] = files
+        model = found.pop(order.source_key)
+        return Source(model, next((samples.files for samples in found.values()), None))
+
     @at_stage(Stage.CHECK, Scope.NODE)
-    def cached(self, artifacts: ArtifactCache, key: str) -> Artifact | None:
-        return self._watchdog.run("hashing the cached files", partial(artifacts.use, key, self._order.owner))
+    def cached(self, artifacts: ArtifactCache, key: str, digest: str | None = None) -> Artifact | None:
+        use = partial(artifacts.use, key, self._order.owner, digest=digest)
+        return self._watchdog.run("hashing the cached files", use)
 
     @at_stage(Stage.FETCH, Scope.NODE)
     def from_offers(self, artifacts: ArtifactCache, key: str, offers: Sequence[Offer], size_bytes: int = 0) -> Artifact:

@@ -6,6 +6,7 @@ from pathlib import Path
 from enginefleet.agent.artifacts import Artifact
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.children import Children
+from enginefleet.agent.copying import Source
 from enginefleet.agent.faults import at_stage
 from enginefleet.agent.orders import Order
 from enginefleet.agent.results import copy_result, copy_results, read_result
@@ -51,8 +52,8 @@ class GpuSteps:
                 return self._cache.engines.add(self._order.engine_key, built, self._order.owner)
 
     @at_stage(Stage.VERIFY)
-    def verify(self, source: Artifact, engine: Artifact, *, steady: bool) -> Verified:
-        task = self._task(source).replace(engine=engine.files, steady=steady)
+    def verify(self, source: Source, engine: Artifact, *, steady: bool) -> Verified:
+        task = self._task(source.model).replace(samples=source.samples, engine=engine.files, steady=steady)
         with self._children.take(self._format.verify_step) as child:
             # A line of log for each request would be timed too.
             child.run(task.replace(verbose=task.verbose and not steady))

@@ -10,7 +10,7 @@ from functools import partial
 from enginefleet.agent.artifacts import Artifact
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.children import Children
-from enginefleet.agent.copying import Copier
+from enginefleet.agent.copying import Copier, Source
 from enginefleet.agent.faults import COPY_FAULTS, DISK_FAULTS, JobError, at_stage
 from enginefleet.agent.gpu_choice import CONTEXT_BYTES, Use
 from enginefleet.agent.gpu_steps import GpuSteps
@@ -98,8 +98,10 @@ class Job(threading.Thread):
     def _deliver(self, steps: GpuSteps) -> None:
         self._watchdog.run("hashing the plugins", partial(check_plugins, self.order.assignment.revision.runtime))
         steps.prepare(will_compile=self._may_compile and not self._cache.engines.get(self.order.engine_key))
-        if not (source := self._source()):
-            logger.warning("%s: the cached model was damaged, so the node waits for it again", self.order)
+        if not (source := self._copier.source()):
+            logger.warning(
+                "%s: the cached files were not the pinned ones, so the node waits for them again", self.order
+            )
             return
         engine, origin = self._ready_made_engine() or self._compile(steps, source)
         try:
@@ -111,18 +113,12 @@ class Job(threading.Thread):
             engine, origin = self._compile(steps, source)
             verified = self._verify(steps, source, engine)
         with at_stage(Stage.VERIFY, Scope.NODE):
-            published = self._cache.published
-            self._watchdog.run("publishing", lambda _: publish(published, self.order, source, engine, origin, verified))
+            published, model = self._cache.published, source.model
+            self._watchdog.run("publishing", lambda _: publish(published, self.order, model, engine, origin, verified))
         logger.info("%s: published (%s)", self.order, origin.lower())
         self._on_change()
         if origin == "Compiled":
             self._copier.to_store(engine)
-
-    def _source(self) -> Artifact | None:
-        sources, key, assignment = self._cache.sources, self.order.source_key, self.order.assignment
-        if (cached := self._copier.cached(sources, key)) or not assignment.sources:
-            return cached
-        return self._copier.from_offers(sources, key, assignment.sources, assignment.source_bytes)
 
     def _ready_made_engine(self) -> tuple[Artifact, str] | None:
         """With its origin. None means that this node is to compile."""
@@ -140,10 +136,10 @@ class Job(threading.Thread):
             raise Failure(Reason.ENGINE_CORRUPT, "the cached engine was damaged")
         return (stored, "Store") if (stored := self._copier.from_store()) else None
 
-    def _compile(self, steps: GpuSteps, source: Artifact) -> tuple[Artifact, str]:
+    def _compile(self, steps: GpuSteps, source: Source) -> tuple[Artifact, str]:
         self._report(EngineState.BUILDING, "starting", 0)
         try:
-            return steps.compile(source, self._gpu.workspace_mib), "Compiled"
+            return steps.compile(source.model, self._gpu.workspace_mib), "Compiled"
         except JobError as error:
             is_our_limit = self._gpu.workspace_mib != self.order.revision.engine.workspace_mib
             lacks_memory = error.problem.reason in (Reason.GPU_OUT_OF_MEMORY, Reason.WORKSPACE_TOO_SMALL)
@@ -152,7 +148,7 @@ class Job(threading.Thread):
             raise
 
     @at_stage(Stage.VERIFY)
-    def _verify(self, steps: GpuSteps, source: Artifact, engine: Artifact) -> Verified:
+    def _verify(self, steps: GpuSteps, source: Source, engine: Artifact) -> Verified:
         built, assignment = Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()), self.order.assignment
         self._demand(CONTEXT_BYTES + built.gpu_bytes(self.order.revision.most_instances))
         self._report(EngineState.VERIFYING, "testing through Triton")

@@ -7,7 +7,7 @@ from typing import Self
 from enginefleet.agent.artifacts import owner_of
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.published import EngineManifest
-from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu
+from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu, Offer
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.revision import Revision
@@ -49,6 +49,14 @@ class Order:
     @property
     def source_key(self) -> str:
         return self.assignment.revision.source_key(self.assignment.namespace)
+
+    @property
+    def source_digests(self) -> dict[str, str]:
+        return self.assignment.revision.source_digests(self.assignment.namespace)
+
+    def offers_of(self, key: str) -> list[Offer]:
+        """The revision says which bytes it is made of. An offer of any others is none."""
+        return [offer for offer in self.assignment.sources if offer.digest == self.source_digests[key]]
 
     @property
     def engine_key(self) -> str:
@@ -116,7 +124,7 @@ def may_compile(order: Order, failure: LastFailure | None) -> bool:
 def missing_input(order: Order, runtime: Runtime, cached: Collection[str]) -> Wait | None:
     if order.assignment.revision.runtime != runtime:
         return Wait(WaitReason.RUNTIME, f"this node's agent still runs {runtime.triton_image}")
-    if order.source_key not in cached and not order.assignment.sources:
+    if any(key not in cached and not order.offers_of(key) for key in order.source_digests):
         return Wait(WaitReason.SOURCE, "the model is being fetched")
     if order.engine_key not in cached and not (order.engine.compile or order.engine.peers):
         return Wait(WaitReason.BUILDER, "another node of this class compiles the engine")

@@ -33,10 +33,12 @@ class Source(Schema):
     beside it.
     For `triton`, the repository's directory. For `tensorrt-llm`, the checkpoint's directory, such as `hf://OWNER/REPO`."""
     sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
-    """The checksum that the ONNX file must have. For a checkpoint, the value of `status.source.digest`."""
+    """The checksum that the ONNX file must have. A model with external data needs `digest` instead. For a checkpoint,
+    the value of `status.source.digest`."""
     digest: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
     """The digest that all the model's files together must have, in any format. It is the value of
-    `status.source.digest`, and `enginefleet validate --model` prints it."""
+    `status.source.digest`, and `enginefleet validate --model` prints it. Files that nodes hold under this digest are
+    not downloaded again."""
     secret_name: str | None = None
     """A Secret in the model's namespace with credentials, a proxy or a CA for the download."""
     source_resources: Resources | None = None
@@ -139,14 +141,19 @@ class InferenceModel(Resource):
         return fingerprint(asked) if asked else ""
 
     @property
+    def refetch_token(self) -> str:
+        asked = self.metadata.annotations.get(REFETCH_ANNOTATION)
+        return fingerprint(asked) if asked else ""
+
+    @property
     def source_request(self) -> str:
-        """Changes exactly when the source must be resolved again."""
+        """A hash of all that bears on the source. Stored pins are recognised by it, so it must stay as it is."""
         refetch = self.metadata.annotations.get(REFETCH_ANNOTATION, "")
         spec = self.spec
         samples = [spec.validation.samples_uri] if spec.validation.samples_uri else []
         digest = [["digest", spec.digest.lower()]] if spec.digest else []
         sha256 = (spec.sha256 or "").lower()
-        chat = ["chat template"] if spec.speaks_openai else []  # which a source that 0.1.0 pinned may lack
+        chat = ["chat template"] if spec.speaks_openai else []
         return fingerprint([spec.model_format.name, spec.storage_uri, sha256, refetch, *samples, *digest, *chat])
 
     @property

@@ -1,8 +1,39 @@
-"""Whether a spec pins all that its author may think it does."""
+"""What a spec asks to have pinned, and whether its checksums pin all that its author may think they do."""
 
-from enginefleet.api.model import ModelSpec
+from enginefleet.api.fetch import Origin, PinnedSource
+from enginefleet.api.model import InferenceModel, ModelSpec
+from enginefleet.api.names import fingerprint
 
 UNPINNED_FILES = "UnpinnedFiles"
+
+
+def model_origin(model: InferenceModel) -> Origin:
+    spec = model.spec
+    checksums = [(checksum or "").lower() for checksum in (spec.sha256, spec.digest)]
+    return Origin(
+        uri=fingerprint([spec.model_format.name, spec.storage_uri]),
+        refetch=model.refetch_token,
+        checksums=fingerprint(checksums) if any(checksums) else "",
+    )
+
+
+def samples_origin(model: InferenceModel, uri: str) -> Origin:
+    return Origin(uri=fingerprint(uri), refetch=model.refetch_token)
+
+
+def admits(spec: ModelSpec, pinned: PinnedSource) -> bool:
+    """Whether these files are known to have the checksums that the spec gives, if it gives any."""
+    sha256s = (pinned.sha256,) if pinned.sha256 else (pinned.digest, pinned.model_digest)
+    return (
+        pinned.format == spec.model_format.name
+        and (not spec.sha256 or spec.sha256.lower() in sha256s)
+        and (not spec.digest or spec.digest.lower() in (pinned.digest, pinned.own_digest))
+    )
+
+
+def identifies(spec: ModelSpec, pinned: PinnedSource) -> bool:
+    """Whether the spec's checksums admit these files and no others, so that a download could bring nothing new."""
+    return admits(spec, pinned) and bool(spec.digest or (spec.sha256 or "").lower() == pinned.own_digest)
 
 
 def unpinned_files(spec: ModelSpec, model_digest: str) -> str | None:

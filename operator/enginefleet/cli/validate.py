@@ -9,9 +9,9 @@ from pkgutil import resolve_name
 import click
 
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.pinning import unpinned_files
 from enginefleet.api.schema import Json
 from enginefleet.cli.manifests import UnreadableError, read_file
+from enginefleet.cli.pin_check import check_digest, model_digest
 from enginefleet.cli.prepare import INSTALL_RUNTIME
 from enginefleet.cli.spec_check import Finding, check_document, finding_of, is_meant_for_us
 from enginefleet.diagnosis import Failure, Reason
@@ -88,26 +88,17 @@ def _check_file(
         where = f"{path}: {metadata.get('name', '?') if isinstance(metadata, dict) else '?'}"
         if model:
             findings += (faults := check_model(spec, model))
-            if spec and not faults and (digest := _digest(spec, model)):
+            if spec and not faults and (digest := model_digest(spec, model)):
                 digests[where] = digest
                 findings += _check_pins(spec, digest)
         yield where, findings
 
 
-def _digest(spec: ModelSpec, path: Path) -> str | None:
-    from enginefleet.source.local import local_digest
-
-    try:
-        return local_digest(FORMATS[spec.model_format.name], path)
-    except Failure:  # the copy has passed its checks, so it is a configuration without its weights
-        return None
-
-
 def _check_pins(spec: ModelSpec, digest: str) -> list[Finding]:
-    if warning := unpinned_files(spec, digest):
-        click.echo(f"Warning: {warning}", err=True)
-    if spec.digest and spec.digest.lower() != digest and not spec.validation.samples_uri:
-        return [Finding(Reason.CHECKSUM_MISMATCH.value, "spec.digest", f"the files have the digest {digest}")]
+    try:
+        check_digest(spec, digest)
+    except Failure as failure:
+        return [finding_of(failure)]
     return []
 
 

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _MANAGER = "enginefleet-operator"
 _LONGEST_DELAY_SECONDS = 15
 _SLOW_SECONDS = 3
+_MOST_UNSENT_EVENTS = 64  # of one model
 _VERDICTS: dict[int | None, Reason] = {
     HTTPStatus.BAD_REQUEST: Reason.INVALID_SPEC,
     HTTPStatus.UNPROCESSABLE_ENTITY: Reason.INVALID_SPEC,
@@ -49,6 +50,8 @@ class Ledger:
 
     refused: dict[tuple[ObjectKey, Verb], _Refusal] = field(default_factory=dict)
     applied: dict[ObjectKey, str] = field(default_factory=dict)
+    unsent_events: list[Write] = field(default_factory=list)
+    events_due_at: float | None = None
 
     @property
     def problems(self) -> list[Problem]:
@@ -56,7 +59,8 @@ class Ledger:
 
     @property
     def retry_at(self) -> float | None:
-        return min((refusal.retry_at for refusal in self.refused.values()), default=None)
+        moments = [refusal.retry_at for refusal in self.refused.values()]
+        return min(moments if self.events_due_at is None else [*moments, self.events_due_at], default=None)
 
 
 class Writer:
@@ -95,6 +99,23 @@ class Writer:
                 if result and write.verb in (Verb.CREATE, Verb.APPLY) and write.key[0] != POD:
                     ledger.applied[write.key] = outcome(write.body, Child.parse(result))
         return failed
+
+    def post_events(self, events: Sequence[Write], ledger: Ledger) -> None:
+        """An event comes from one change of the status and is never made again, so it waits for the API server."""
+        ledger.unsent_events = [*ledger.unsent_events, *events][-_MOST_UNSENT_EVENTS:]
+        if ledger.events_due_at and self._clock() < ledger.events_due_at:
+            return
+        while ledger.unsent_events:
+            try:
+                self.write(ledger.unsent_events[0])
+            except ApiError as error:
+                if error.status not in _VERDICTS:
+                    logger.warning("an event is delayed: %s", error)
+                    ledger.events_due_at = self._clock() + max(_LONGEST_DELAY_SECONDS, error.retry_after)
+                    return
+                logger.warning("an event is lost: %s", error)
+            ledger.unsent_events.pop(0)
+        ledger.events_due_at = None
 
     def write(self, write: Write) -> Json | None:
         result = self._request(write)

@@ -14,6 +14,7 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.batching import check_preferred_batches, largest_batch
 from enginefleet.engine.coverage import blamed_on_override, check_covered, overridden_profiles
+from enginefleet.engine.meanings import Meaning, meaning_of
 from enginefleet.engine.profiles import FieldFailure, check_batch_limit, check_samples, written_profiles
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats.base import Downloads
@@ -68,7 +69,7 @@ class Onnx:
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         # A mask of zeros hides everything, and a mean over nothing is NaN.
-        masks = {tensor.name: [1.0] for tensor in interface.inputs if "mask" in tensor.name.lower()}
+        masks = {tensor.name: [1.0] for tensor in interface.inputs if meaning_of(tensor.name) is Meaning.MASK}
         return masks | {name: tensor.data for sample in spec.validation.samples[:1] for name, tensor in sample.items()}
 
     def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: Description) -> str | None:

@@ -6,13 +6,14 @@ import shutil
 import sys
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, TERMINATION_MESSAGE_BYTES, Fetched, FetchRequest
+from enginefleet.api.fetch import REQUEST_VARIABLE, TERMINATION_MESSAGE_BYTES, Fetched, FetchRequest, Part
 from enginefleet.api.problem import Scope, Stage
 from enginefleet.api.termination import LastWords
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.task import SAMPLES_FILE
+from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE
 from enginefleet.formats import FORMATS
 from enginefleet.source.base import Context
 from enginefleet.source.download import Downloader
@@ -25,7 +26,7 @@ from enginefleet.source.schemes import canonical_uri
 from enginefleet.source.settings import Settings, network_environment, proxies, read_settings
 from enginefleet.source.sink import ATTEMPTS
 from enginefleet.transfer.identity import create_identity
-from enginefleet.transfer.offer import ADDRESS_VARIABLE
+from enginefleet.transfer.offer import ADDRESS_VARIABLE, samples_beside
 from enginefleet.transfer.progress import serving_progress
 from enginefleet.transfer.tree import joint_digest, tree_bytes
 
@@ -80,34 +81,52 @@ def _fetch_whole(request: FetchRequest, settings: Settings, scratch: Path, tally
 
 def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> Fetched:
     guard = Guard(request.policy, proxies(settings.administrator), proxies(settings.tenant))
-    model_format, directory = FORMATS[request.format], Path(request.directory)
-    context = Context(request.replace(uri=model_format.entry_uri(canonical_uri(request.uri))), settings, guard, saver)
+    context, directory = Context(request, settings, guard, saver), Path(request.directory)
+    fetched = Fetched(digest="", size_bytes=0)
     with network_environment(settings, request.ca_bundle), guard.watching():
-        downloader = Downloader(context, directory)
-        model_format.collect(downloader, request.sha256, request.intent)
-        if request.samples_uri:
-            fetch_samples(request.samples_uri, context, directory)
+        if Part.MODEL in request.parts:
+            fetched = _fetch_model(context, directory)
+        if Part.SAMPLES in request.parts and request.samples_uri:
+            inputs = fetched.inputs or request.inputs
+            samples = fetch_samples(request.samples_uri, context, samples_beside(directory), inputs)
+            fetched = fetched.replace(samples=samples)
+    if fetched.digest:
+        _check_digest(request, saver.digests(directory), fetched)
+    return fetched.replace(certificate=create_identity(Path(request.identity)) if request.identity else "")
+
+
+def _fetch_model(context: Context, directory: Path) -> Fetched:
+    request = context.request
+    model_format = FORMATS[request.format]
+    entry = request.replace(uri=model_format.entry_uri(canonical_uri(request.uri)))
+    downloader = Downloader(replace(context, request=entry), directory)
+    model_format.collect(downloader, request.sha256, request.intent)
     description = model_format.describe_fetched(directory)
-    digests = saver.digests(directory)
-    if request.digest == _without(digests, model_format.late_files):
+    digests = context.saver.digests(directory)
+    essential = _without(digests, model_format.late_files)
+    if request.digest == essential:
         for name in digests.keys() & model_format.late_files:
             (directory / name).unlink()
             del digests[name]
     digest = joint_digest(digests)
-    if (of_model := _without(digests, [SAMPLES_FILE, *model_format.late_files])) != digest:
-        description = description.replace(model_digest=of_model)
-    if (expected := request.expected_digest) and expected.lower() not in (digest, _without(digests, [SAMPLES_FILE])):
+    return Fetched(
+        digest=digest,
+        sha256=digests[MODEL_FILE] if request.format == "onnx" and len(digests) > 1 else None,
+        version=downloader.version,
+        size_bytes=tree_bytes(directory),
+        **dict(description.replace(model_digest=essential if essential != digest else None)),
+    )
+
+
+def _check_digest(request: FetchRequest, digests: Mapping[str, str], fetched: Fetched) -> None:
+    accepted = [digest := fetched.digest]
+    # A manifest may have its `digest` from a status that covered the model and its samples together.
+    if samples := (fetched.samples.digest if fetched.samples else request.samples_digest):
+        accepted.append(joint_digest({**digests, SAMPLES_FILE: samples}))
+    if (expected := request.expected_digest) and expected.lower() not in accepted:
         raise Failure(Reason.CHECKSUM_MISMATCH, f"the files have the digest {digest}, not spec.digest, {expected}")
     if request.digest not in (None, digest):
         raise Failure(Reason.SOURCE_CHANGED, f"the source has the digest {digest}, not {request.digest}")
-    certificate = create_identity(Path(request.identity)) if request.identity else ""
-    return Fetched(
-        digest=digest,
-        version=downloader.version,
-        size_bytes=tree_bytes(directory),
-        certificate=certificate,
-        **dict(description),
-    )
 
 
 def _without(digests: Mapping[str, str], names: Collection[str]) -> str:
@@ -115,6 +134,7 @@ def _without(digests: Mapping[str, str], names: Collection[str]) -> str:
 
 
 def _empty(directory: Path) -> None:
+    shutil.rmtree(samples_beside(directory), ignore_errors=True)
     directory.mkdir(parents=True, exist_ok=True)
     for path in directory.iterdir():
         if path.is_dir():

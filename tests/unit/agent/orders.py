@@ -13,7 +13,8 @@ COMPILE = EngineOrder(gpu_class="l4-sm89", compile=True)
 def assignment(name="m", engine=COMPILE, gpus=1, **fields):
     options = {"llm": {"tensor_parallelism": gpus}}
     revision = Revision(engine=options, name=f"{name}-1", runtime_name="default", runtime=RUNTIME, source_digest=name)
-    revision = revision.replace(conversion=CONVERSION)
+    digest = fields["sources"][0].digest if fields.get("sources") else name
+    revision = revision.replace(conversion=CONVERSION, source_digest=digest, model_digest=name)
     return Assignment(namespace="team", model=name, token=name, revision=revision, engines=[engine], **fields)
 
 

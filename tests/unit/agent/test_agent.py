@@ -208,7 +208,7 @@ def test_a_slow_copy_ends_at_the_time_limit(node, model, trickling):
 
 @pytest.mark.parametrize("slow", ["copy", "store", "hash"])
 def test_slow_work_that_is_cancelled_frees_the_node(node, model, trickling, slow):
-    stuck = assignment("stuck", sources=[trickling] if slow == "copy" else model.sources)
+    stuck = assignment("stuck", sources=[trickling if slow == "copy" else node.offer("stuck", 11)])
     if slow == "store":
         node.restart(engine_store="s3://bucket")
         node.children(store="exec sleep 60")

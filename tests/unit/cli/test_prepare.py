@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from enginefleet.cli.main import main
+from enginefleet.transfer.tree import file_digest
 from tests.onnx_models import dense, normal, save, small, unknown_operator
 from tests.unit.engine.test_derive import counted, decoder
 
@@ -143,3 +144,18 @@ def test_every_process_writes_the_same(tmp_path):
 
     source = save(decoder("???"), tmp_path)
     assert written("1") == written("2")
+
+
+@pytest.mark.parametrize("command", ["prepare", "validate"])
+def test_sha256_beside_external_weights_is_refused_with_the_digest_to_use(tmp_path, command):
+    path = tmp_path / "net.onnx"
+    onnx.save(dense(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    arguments = {"prepare": [path, "-f", "-", "--out", tmp_path / "out"], "validate": ["-", "--model", path]}[command]
+
+    def problems(**pins):
+        return json.loads(run(command, *arguments, "-o", "json", text=manifest(**pins)).stdout)["problems"]
+
+    (refusal,) = problems(sha256=file_digest(path))
+    assert (refusal["reason"], refusal["field"]) == ("UnpinnedFiles", "spec.sha256")
+    assert problems(digest=refusal["message"].split()[-1]) == []
+    assert [found["reason"] for found in problems(digest=file_digest(path))] == ["ChecksumMismatch"]

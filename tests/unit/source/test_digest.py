@@ -1,4 +1,4 @@
-"""`spec.digest`, and the warning where `sha256` is not enough."""
+"""`spec.digest`, and the refusal where `sha256` is not enough."""
 
 import hashlib
 
@@ -28,7 +28,7 @@ def test_a_local_checkpoint_has_the_digest_of_what_is_fetched(pod, site, web, na
     assert local_digest(FORMATS["tensorrt-llm"], site / named) == pod.fetch(web.url, format="tensorrt-llm").digest
 
 
-def test_only_a_checksum_that_leaves_files_out_is_warned_of():
+def test_only_a_checksum_that_leaves_files_out_is_faulted():
     spec = ModelSpec(storage_uri="s3://bucket/m.onnx", sha256="A" * 64)
     assert unpinned_files(spec, "b" * 64).endswith(f"set digest: {'b' * 64}")
     assert unpinned_files(spec, "a" * 64) is None

@@ -44,15 +44,13 @@ def assign(
         for gpu_class in placement.classes
         for node, order in _order_class(model, placement, [placement, *others], gpu_class).items()
     }
-    pinned = needs.source
-    is_pinned = pinned is not None and pinned.digest == revision.source_digest
     template = Assignment(
         namespace=model.namespace,
         model=model.name,
         token=model.transfer_token,
         revision=shared(Revision, revision.without_defaults()),  # so that comparing it with a node's costs nothing
         engines=[],
-        source_bytes=pinned.size_bytes if pinned and is_pinned else 0,
+        source_bytes=_source_bytes(model, revision, needs.source),
         timeout_seconds=model.spec.build.timeout_seconds,
         share_gpu=model.spec.build.share_gpu,
         share_engine=model.spec.build.scope == "Class",
@@ -61,37 +59,45 @@ def assign(
         retry=model.retry_token,
     )
     lean(template)
-    source_key = revision.source_key(model.namespace)
-    keepers = {str(keeper.agent.url): keeper for keeper in nodes_with_source(model, placement, others)}
+    digests = revision.source_digests(model.namespace)
+    keepers = {
+        key: {str(keeper.agent.url): keeper for keeper in nodes_with_source(model, key, [placement, *others])}
+        for key in digests
+    }
 
     @cache
-    def offer_at(url: str) -> Offer:
-        return _offer(template.token, keepers[url], f"sources/{source_key}", revision.source_digest)
+    def offer_at(key: str, url: str) -> Offer:
+        return _offer(template.token, keepers[key][url], f"sources/{key}", digests[key])
 
-    source_pod = (
-        ([needs.source_pod] if isinstance(needs.source_pod, Offer) else needs.source_pod or []) if is_pinned else []
-    )
+    def offers_of(key: str, node: str, own: Sequence[EngineOrder]) -> list[Offer]:
+        peers = (offer_at(key, url) for url in _source_urls(node, own, keepers[key]))
+        return [*peers, *(offer for offer in needs.source_pod if offer.digest == digests[key])]
+
     first_in_line = {engine.node for engines in placement.classes.values() for engine in engines[: FAN_OUT + 1]}
     settled: dict[tuple[str, ...], Assignment] = {}
     assignments = {}
     for name, eligible in placement.nodes.items():
         if not (own := [orders[name, engine.gpu_class] for engine in eligible.wanted]):
             continue
-        has_source, recheck = source_key in eligible.agent.sources, needs.recheck.get(name, "")
+        lacking, recheck = [key for key in digests if key not in eligible.agent.sources], needs.recheck.get(name, "")
         has_work = any(order.compile or order.peers for order in own)
         if not (has_work or recheck) and all(engine.is_ready for engine in eligible.wanted):
             classes = tuple(order.gpu_class for order in own)
             assignments[name] = settled[classes] = settled.get(classes) or template.replace(engines=own)
         # Telling a thousand nodes that they must wait would double the writes, so they hear when it is their turn.
-        elif has_work or has_source or name in first_in_line or _knows(eligible, revision.name):
-            fetches = has_work and not has_source
+        elif has_work or not lacking or name in first_in_line or _knows(eligible, revision.name):
             assignments[name] = template.replace(
                 engines=own,
-                sources=[*map(offer_at, _source_urls(name, own, keepers)), *source_pod] if fetches else [],
+                sources=[offer for key in lacking for offer in offers_of(key, name, own)] if has_work else [],
                 urgent=needs.urgent and not all(engine.is_ready for engine in eligible.wanted),
                 recheck=recheck,
             )
     return assignments
+
+
+def _source_bytes(model: InferenceModel, revision: Revision, pinned: PinnedSource | None) -> int:
+    pins = filter(None, [pinned, *model.status.history.earlier_sources.values()])
+    return next((pin.size_bytes for pin in pins if pin.digest == revision.source_digest), 0)
 
 
 def _knows(eligible: EligibleNode, revision: str) -> bool:
@@ -108,24 +114,28 @@ def _with_spare(offers: Sequence[_T], first: int) -> list[_T]:
     return [offers[(first + step) % len(offers)] for step in range(min(2, len(offers)))]
 
 
-def nodes_with_source(model: InferenceModel, placement: Placement, others: Sequence[Placement]) -> list[EligibleNode]:
-    """Nodes that have this revision's source, and have used it for this model, whose token then opens it."""
-    key = placement.release.revision.source_key(model.namespace)
+def nodes_with_source(model: InferenceModel, key: str, placements: Sequence[Placement]) -> list[EligibleNode]:
+    """Nodes that have this entry among their sources, and have used it for this model, whose token then opens it."""
+    using = [p for p in placements if key in p.release.revision.source_digests(model.namespace)]
+    digest = using[0].release.revision.source_digests(model.namespace)[key]
+    # The previous good revision has no placement, but nodes keep it.
+    earlier = model.status.history.earlier_sources
+    revisions = [name for name, pin in earlier.items() if digest in (pin.digest, pin.samples_digest)]
     found = {
         name: eligible
-        for other in [placement, *others]
-        if other.release.revision.source_digest == placement.release.revision.source_digest
-        for name, eligible in other.nodes.items()
-        if eligible.agent_is_up
-        and key in eligible.agent.sources
-        and any(_has_begun(engine) for engine in eligible.wanted)
+        for placement in (placements if revisions else using)
+        for name, eligible in placement.nodes.items()
+        if eligible.agent_is_up and key in eligible.agent.sources
+        if (placement in using and any(_has_begun(engine) for engine in eligible.wanted))
+        or any(revision in eligible.agent.interfaces for revision in revisions)
     }
     return list(found.values())
 
 
-def lacks_source(model: InferenceModel, placement: Placement, others: Sequence[Placement], *, is_offered: bool) -> bool:
-    """Whether some node needs the source and cannot have it from a peer, or may be copying it from the pod."""
-    key = placement.release.revision.source_key(model.namespace)
+def lacks_source(
+    model: InferenceModel, key: str, placement: Placement, placements: Sequence[Placement], *, is_offered: bool
+) -> bool:
+    """Whether some node needs this entry and cannot have it from a peer, or may be copying it from the pod."""
     needy = [
         engine
         for eligible in placement.nodes.values()
@@ -137,7 +147,7 @@ def lacks_source(model: InferenceModel, placement: Placement, others: Sequence[P
         return True
     if is_offered and any(_may_be_copying(placement, engine) for engine in needy):
         return True
-    return bool(needy) and not nodes_with_source(model, placement, others)
+    return bool(needy) and not nodes_with_source(model, key, placements)
 
 
 def _order_class(

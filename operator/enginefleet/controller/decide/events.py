@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model_status import ClassStatus, History, ModelState, ModelStatus
 from enginefleet.diagnosis import Reason
@@ -16,9 +17,7 @@ class Event:
 
 
 def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
-    events = []
-    if after.source and after.source != before.source:
-        events.append(Event("Normal", "Fetched", f"the source has the digest {after.source.digest}"))
+    events = list(_source_events(before, after.source)) if after.source else []
     same_target = before.target_revision == after.target_revision
     earlier = {entry.name: entry for entry in before.gpu_classes} if same_target else {}
     events += filter(None, (_class_event(earlier.get(entry.name), entry) for entry in after.gpu_classes))
@@ -35,10 +34,35 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
     if deployed and deployed != before.history.deployed:
         restored = after.history.failed_rollout is not None
         kind, reason = ("Warning", "RolledBack") if restored else ("Normal", "RollingOut")
-        events.append(Event(kind, reason, f"pods are moving to revision {deployed.revision.name}"))
+        message = f"pods are moving to revision {deployed.revision.name}"
+        left = before.history.deployed
+        if left and (old := left.revision.weights_digest) != (new := deployed.revision.weights_digest):
+            message += f", whose weights have the digest {new} in place of {old}"
+        events.append(Event(kind, reason, message))
     if after.state == ModelState.READY and before.state != ModelState.READY:
         events.append(Event("Normal", "Ready", f"revision {after.serving_revision} serves"))
     return [*events, *_traffic_events(before.history, after.history)]
+
+
+def _source_events(status: ModelStatus, after: PinnedSource) -> Iterator[Event]:
+    before = status.source
+    is_changed = before is not None and before.own_digest != after.own_digest
+    was, now = before.origin if before else None, after.origin
+    asks_anew = bool(was and now and (now.uri != was.uri or now.refetch not in ("", was.refetch)))
+    is_remembered = any(pin.digest == after.digest for pin in status.history.earlier_sources.values())
+    is_decided_by_checksum = bool(now and now.checksums) and not is_changed
+    if asks_anew and is_decided_by_checksum and was and now and now.checksums == was.checksums:
+        # The author may have meant other files, and forgotten the checksum.
+        message = f"the checksum in the spec is that of the files already pinned, {after.own_digest}, so they stay"
+        yield Event("Warning", "SourceNotRead", f"{message}. To take other files, change or remove it")
+    elif not before or ((is_changed or asks_anew) and not (is_remembered or is_decided_by_checksum)):
+        yield Event("Normal", "Fetched", f"the source has the digest {after.own_digest}")
+    if before and is_changed:
+        yield Event(
+            "Normal", "WeightsChanged", f"the pinned digest changes from {before.own_digest} to {after.own_digest}"
+        )
+    if after.samples_digest and after.samples_digest != (before.samples_digest if before else None):
+        yield Event("Normal", "SamplesPinned", f"the validation samples have the digest {after.samples_digest}")
 
 
 def _traffic_events(before: History, after: History) -> Iterator[Event]:

@@ -1,22 +1,24 @@
-"""Pin a model's source once, from what its source pod reports."""
+"""Pin a model's files and its samples once, from what its source pod reports."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
-from enginefleet.api.fetch import Fetched, FetchProgress, PinnedSource
+from enginefleet.api.fetch import Fetched, FetchProgress, Part, PinnedSource
 from enginefleet.api.gpunode import Offer
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, Setback
-from enginefleet.api.names import fingerprint
-from enginefleet.api.problem import Stage
+from enginefleet.api.pinning import model_origin, unpinned_files
+from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.controller.decide.agenda import Agenda
-from enginefleet.controller.decide.pods import pod_problem
+from enginefleet.controller.decide.pins import Pins, earlier_pins, recall, with_origin
 from enginefleet.controller.manifests.common import Desired
-from enginefleet.controller.manifests.source_pod import SETTINGS_ANNOTATION, settings_hash, source_pod_name
-from enginefleet.controller.questions import ProgressAt
+from enginefleet.controller.manifests.source_pod import source_pod_name
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
+from enginefleet.diagnosis import Reason
+from enginefleet.transfer.offer import MODEL_PATH, SAMPLES_PATH
 from enginefleet.transfer.server import base_url
 
 
@@ -25,52 +27,52 @@ class SourceState:
     pinned: PinnedSource | None
     """Possibly of an earlier `storageUri`."""
     is_current: bool
-    offer: Offer | None = None
-    progress: FetchProgress | None = None
+    pins: Pins
+    """As much as is pinned of what the spec asks for."""
+    earlier: dict[str, PinnedSource]
+    pod: Pod | None = None
+    supplied: Mapping[Part, Offer | None] | None = None
+    """Once the pod has fetched: the parts of which it has the pinned bytes, and where, if it has an address."""
     problem: FailureInfo | None = None
+    # `plan_fetch` adds the rest, and may add the problem.
+    progress: FetchProgress | None = None
     stalled: Setback | None = None
-    pod_is_outdated: bool = False
-    """Whether it fails with settings that have been changed since."""
-
     pods: tuple[Desired, ...] = ()
-    earlier: dict[str, PinnedSource] = field(default_factory=dict)
-
-    @property
-    def offers(self) -> list[Offer]:
-        return [self.offer] if self.offer else []
 
     @property
     def current(self) -> PinnedSource | None:
         return self.pinned if self.is_current else None
 
+    @property
+    def offers(self) -> list[Offer]:
+        return [offer for offer in (self.supplied or {}).values() if offer]
+
 
 def observe_source(snapshot: ModelSnapshot, agenda: Agenda) -> SourceState:
-    model, pinned = snapshot.model, snapshot.model.status.source
-    is_current = pinned is not None and pinned.request == model.source_request
+    model = snapshot.model
+    stored = with_origin(model.status.source, model) if model.status.source else None
+    state = SourceState(stored, False, recall(model), earlier_pins(model, stored))
     if model.spec.suspend:
-        return SourceState(pinned, is_current)
-    name, settings = source_pod_name(model), settings_hash(model, snapshot.settings)
-    # Scaling is no reason to download a broken file again.
-    attempt = fingerprint([model.spec.replace(replicas=0).without_defaults(), name, settings])
-    stalled = model.status.history.failed_fetch
-    if stalled and stalled.attempt == attempt:
-        return SourceState(pinned, is_current, problem=stalled.problem, stalled=stalled)
+        return replace(state, is_current=stored is not None and stored.request == model.source_request)
 
-    pod = next((pod for pod in snapshot.pods(Role.SOURCE) if pod.name == name), None)
-    if pod is None or pod.metadata.deletion_timestamp:
-        return SourceState(pinned, is_current)
-    if fetched := _result(pod):
-        if not is_current:
-            pinned = PinnedSource(request=model.source_request, **fetched.model_dump(exclude={"certificate"}))
-        return SourceState(pinned, True, _offer(model, pod, fetched))
-    progress = (agenda.ask(ProgressAt(pod.ip)) or model.status.fetch_progress) if pod.ip and pod.is_live else None
-    if not (problem := pod_problem(pod, agenda, Stage.FETCH)):
-        return SourceState(pinned, is_current, progress=progress)
-    if pod.metadata.annotations.get(SETTINGS_ANNOTATION) != settings:
-        return SourceState(pinned, is_current, pod_is_outdated=True)
-    failure = FailureInfo(**dict(problem.replace(stage=Stage.FETCH)))
-    stalled = None if failure.transient else Setback(attempt=attempt, problem=failure)
-    return SourceState(pinned, is_current, progress=progress, problem=failure, stalled=stalled)
+    name = source_pod_name(model)
+    pod = next((p for p in snapshot.pods(Role.SOURCE) if p.name == name and not p.metadata.deletion_timestamp), None)
+    fetched = _result(pod) if pod else None
+    pins = state.pins.completed_by(fetched, model) if fetched else state.pins
+    if problem := _refusal(model, pins.model):
+        return replace(state, problem=problem)
+    state = replace(state, pod=pod, supplied={} if fetched else None)
+    if pins.missing(model):
+        return state
+    pinned = pins.for_status(model)
+    return SourceState(
+        pinned=pinned,
+        is_current=True,
+        pins=Pins(pinned, pinned.samples),
+        earlier=earlier_pins(model, pinned),
+        pod=pod,
+        supplied=_supplied(model, pod, fetched, pinned) if pod and fetched else None,
+    )
 
 
 def _result(pod: Pod) -> Fetched | None:
@@ -80,12 +82,27 @@ def _result(pod: Pod) -> Fetched | None:
         return None
 
 
-def _offer(model: InferenceModel, pod: Pod, fetched: Fetched) -> Offer | None:
-    if not pod.ip:
+def _refusal(model: InferenceModel, pinned: PinnedSource | None) -> FailureInfo | None:
+    """Files that are already pinned for this very `sha256` stay in service, and the status only warns."""
+    if not pinned or (pinned.origin and pinned.origin.checksums == model_origin(model).checksums):
         return None
-    return Offer(
-        url=f"{base_url(pod.ip)}/source",
-        certificate=fetched.certificate,
-        token=model.transfer_token,
-        digest=fetched.digest,
+    message = unpinned_files(model.spec, pinned.own_digest)
+    return (
+        FailureInfo(**dict(Problem.of(Reason.UNPINNED_FILES, message, Stage.FETCH, Scope.MODEL))) if message else None
     )
+
+
+def _supplied(model: InferenceModel, pod: Pod, fetched: Fetched, pinned: PinnedSource) -> dict[Part, Offer | None]:
+    """The pod that made the pin was given no digest to check, so it has other bytes if its fetch ran again too late."""
+    found = {
+        Part.MODEL: (MODEL_PATH, fetched.digest, pinned.digest),
+        Part.SAMPLES: (SAMPLES_PATH, fetched.samples.digest if fetched.samples else "", pinned.samples_digest),
+    }
+
+    def offer(path: str, digest: str) -> Offer | None:
+        url = f"{base_url(pod.ip)}{path}" if pod.ip else None
+        return (
+            Offer(url=url, certificate=fetched.certificate, token=model.transfer_token, digest=digest) if url else None
+        )
+
+    return {part: offer(path, digest) for part, (path, digest, wanted) in found.items() if digest == wanted}

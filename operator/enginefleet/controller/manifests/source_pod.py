@@ -1,6 +1,8 @@
 """The pod that fetches a model as its tenant, and then offers it to the agents."""
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, Intent, PinnedSource
+from dataclasses import dataclass
+
+from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, Intent, Part, PinnedSource
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, fingerprint
 from enginefleet.api.pod import Resources
@@ -38,6 +40,15 @@ _TOKEN: Json = {
 }
 
 
+@dataclass(frozen=True)
+class Download:
+    """What a pod is to fetch, and the pins that the bytes must match."""
+
+    parts: frozenset[Part] = frozenset(Part)
+    model: PinnedSource | None = None
+    samples_digest: str | None = None
+
+
 def source_pod_name(model: InferenceModel) -> str:
     """A pod cannot be edited, so whatever should start a new download gives a new name."""
     spec = model.spec
@@ -51,12 +62,13 @@ def source_pod_name(model: InferenceModel) -> str:
     return f"{model.short_name}-source-{request}"
 
 
-def settings_hash(model: InferenceModel, settings: Settings) -> str:
+def settings_hash(model: InferenceModel, download: Download, settings: Settings) -> str:
     """What a download that runs well can do without, but one that fails should be given at once."""
     spec = model.spec
     ours = [settings.image, settings.source.to_json(), settings.assigned_user_ids]
     wanted = [intent.to_json()] if (intent := _intent(model, settings)) else []
-    return fingerprint([*ours, plain(spec.source_resources), spec.pod_labels, spec.pod_annotations, *wanted])
+    pins = [sorted(download.parts), download.model and download.model.digest, download.samples_digest]
+    return fingerprint([*ours, pins, plain(spec.source_resources), spec.pod_labels, spec.pod_annotations, *wanted])
 
 
 def _intent(model: InferenceModel, settings: Settings) -> Intent | None:
@@ -66,16 +78,20 @@ def _intent(model: InferenceModel, settings: Settings) -> Intent | None:
     return Intent(options=spec.build.llm, protocol=spec.protocol or "triton", runtimes=runtimes)
 
 
-def source_pod(model: InferenceModel, pinned: PinnedSource | None, resources: Resources, settings: Settings) -> Desired:
-    spec = model.spec
+def source_pod(model: InferenceModel, download: Download, resources: Resources, settings: Settings) -> Desired:
+    spec, pinned = model.spec, download.model
+    # A part that is not fetched needs no claim, which may be gone.
+    uris = (
+        spec.storage_uri if Part.MODEL in download.parts else "",
+        (spec.validation.samples_uri or "") if Part.SAMPLES in download.parts else "",
+    )
     private: dict[str, Json] = {}
     if spec.secret_name:
         private["secret"] = {"secret": {"secretName": spec.secret_name}}
-    claim, samples_claim = _claim_of(spec.storage_uri), _claim_of(spec.validation.samples_uri or "")
+    claim, samples_claim = map(_claim_of, uris)
     for volume, name in {"claim": claim, "samples": samples_claim if samples_claim != claim else None}.items():
         if name:
             private[volume] = {"persistentVolumeClaim": {"claimName": name, "readOnly": True}}
-    uris = (spec.storage_uri, spec.validation.samples_uri or "")
     if spec.secret_name and any(uri.startswith("s3://") for uri in uris):
         private["token"] = _TOKEN
     logins = (spec.image_pull_secrets or []) if any(uri.startswith("oci://") for uri in uris) else []
@@ -86,10 +102,13 @@ def source_pod(model: InferenceModel, pinned: PinnedSource | None, resources: Re
         uri=spec.storage_uri,
         format=spec.model_format.name,
         sha256=spec.sha256,
-        expected_digest=spec.digest,
+        expected_digest=spec.digest if not pinned or (spec.digest or "").lower() == pinned.own_digest else None,
         intent=None if pinned else _intent(model, settings),  # what serves may need the files, whatever the spec says
         samples_uri=spec.validation.samples_uri,
-        digest=pinned.digest if pinned else None,
+        parts=sorted(download.parts),
+        inputs=pinned.inputs if pinned and Part.MODEL not in download.parts else None,
+        samples_digest=download.samples_digest,
+        digest=pinned.own_digest if pinned else None,
         version=pinned.version if pinned else None,
         directory=_FILES,
         identity=_IDENTITY,
@@ -128,11 +147,11 @@ def source_pod(model: InferenceModel, pinned: PinnedSource | None, resources: Re
         containers=[offer],
         volumes=[{"name": name, **source} for name, source in volumes.items()],
     )
-    metadata["annotations"] = _annotations(model, settings)
+    metadata["annotations"] = _annotations(model, download, settings)
     return Desired(POD, POD.manifest(metadata, spec=body), OnDrift.LEAVE)
 
 
-def _annotations(model: InferenceModel, settings: Settings) -> dict[str, str]:
+def _annotations(model: InferenceModel, download: Download, settings: Settings) -> dict[str, str]:
     """The model's own are written for its Triton pods too, so the chart's, for this pod alone, come after them."""
     own = model.spec.pod_annotations or {}
     ports = {key: ",".join(filter(None, [own.get(key), str(PORT)])) for key in _UNMESHED_PORTS}
@@ -141,7 +160,7 @@ def _annotations(model: InferenceModel, settings: Settings) -> dict[str, str]:
         own
         | for_meshes
         | (settings.source.pod_annotations or {})
-        | {SETTINGS_ANNOTATION: settings_hash(model, settings)}
+        | {SETTINGS_ANNOTATION: settings_hash(model, download, settings)}
     )
 
 

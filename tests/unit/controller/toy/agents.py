@@ -1,6 +1,6 @@
 """Agents that make each ordered engine in two seconds, and keep only what their spec names."""
 
-from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL, revision_stem
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Reason
@@ -31,7 +31,7 @@ def _interface(revision):
 
 class Agents:
     def __init__(self, api):
-        self.api, self.compiled, self._source_keys = api, [], {}
+        self.api, self.compiled, self._source_digests, self._owners = api, [], {}, {}
 
     def step(self):
         pods = [pod for pod in self.api.all(kinds.POD) if pod["status"]["phase"] != "Failed"]
@@ -50,21 +50,27 @@ class Agents:
 
     def _next(self, node, runtime, report, spec):
         before = {(engine["revision"], engine["gpuClass"]): engine for engine in report.get("engines", [])}
-        engines, sources = [], set()
+        engines, sources = [], set(report.get("sources", []))
         on_disk = {name: found for name, found in report.get("interfaces", {}).items() if name in spec["retain"]}
         for job in (job for job in spec["revisions"] if job["revision"]["runtimeName"] == runtime):
             name = job["revision"]["name"]
-            if name not in self._source_keys:
-                self._source_keys[name] = Revision.model_validate(job["revision"]).source_key(job["namespace"])
-            has_source = bool(job.get("sources")) or self._source_keys[name] in report.get("sources", [])
+            if name not in self._source_digests:
+                self._source_digests[name] = Revision.model_validate(job["revision"]).source_digests(job["namespace"])
+            offered = {offer["digest"] for offer in job.get("sources", [])}
+            for key, digest in self._source_digests[name].items():
+                self._owners.setdefault(key, set()).add(revision_stem(name))
+                sources |= {key} if digest in offered else set()
+            has_source = self._source_digests[name].keys() <= sources
             for order in job["engines"]:
                 engine = {"revision": name, "gpuClass": order["gpuClass"], "since": self.api.stamp()}
                 engine = self._advance(
                     node, engine, before.get((name, order["gpuClass"]), {}), job, order, has_source, report
                 )
                 engines.append(engine)
-                sources |= {self._source_keys[name]} if has_source else set()
                 on_disk |= {name: _interface(job["revision"])} if engine["state"] == "Ready" else {}
+        # A source stays for as long as the node has any revision of its model.
+        models = {revision_stem(name) for name in [*on_disk, *(job["revision"]["name"] for job in spec["revisions"])]}
+        sources = {key for key in sources if self._owners.get(key, models) & models}
         return report | {"engines": engines, "interfaces": on_disk, "sources": sorted(sources)}
 
     def _advance(self, node, engine, before, job, order, has_source, report):

@@ -1,0 +1,132 @@
+"""Which of the pins that a model remembers its spec asks for. Only what it has no pin for is read from its URI."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from enginefleet.api.fetch import Fetched, Origin, Part, PinnedSamples, PinnedSource
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.pinning import admits, identifies, model_origin, samples_origin
+from enginefleet.api.revision import Revision
+
+
+@dataclass(frozen=True)
+class Pins:
+    model: PinnedSource | None
+    """Still with the `origin` that it was made for, and none if it is new. Its own `samples` do not count."""
+    samples: PinnedSamples | None
+
+    def missing(self, model: InferenceModel) -> frozenset[Part]:
+        lacks = {Part.MODEL: not self.model, Part.SAMPLES: model.spec.validation.samples_uri and not self.samples}
+        return frozenset(part for part, is_lacking in lacks.items() if is_lacking)
+
+    def completed_by(self, fetched: Fetched, model: InferenceModel) -> "Pins":
+        """What is pinned stays, whatever was fetched."""
+        source, samples, uri = self.model, self.samples, model.spec.validation.samples_uri
+        # Files that were pinned together with their samples come back apart.
+        is_same_model = source and source.includes_samples and fetched.digest == source.own_digest
+        if fetched.digest and (not source or is_same_model):
+            found = fetched.model_dump(exclude={"certificate", "samples"})
+            source = PinnedSource(request="", origin=source.origin if source else None, **found)
+            samples = samples if samples and samples.digest else None
+        if uri and fetched.samples and not samples:
+            samples = PinnedSamples(origin=samples_origin(model, uri), **dict(fetched.samples))
+        return Pins(source, samples)
+
+    def for_status(self, model: InferenceModel) -> PinnedSource:
+        assert self.model
+        source, origin, uri = self.model, model_origin(model), model.spec.validation.samples_uri
+        if source.origin and source.origin.uri != origin.uri:
+            source = source.replace(version=None)  # it means nothing at another URI
+        if source.format == "onnx" and not source.includes_samples:
+            source = source.replace(model_digest=source.digest if self.samples else None)
+        samples = self.samples.replace(origin=samples_origin(model, uri)) if self.samples and uri else None
+        return source.replace(request=model.source_request, origin=origin, samples=samples)
+
+
+def recall(model: InferenceModel) -> Pins:
+    history, origin = model.status.history, model_origin(model)
+    current = with_origin(model.status.source, model) if model.status.source else None
+    earlier = {name: with_origin(pin, model) for name, pin in history.earlier_sources.items()}
+    revisions = [release.revision for release in history.releases]
+    in_use = [*filter(None, [current]), *(earlier[r.name] for r in revisions if r.name in earlier)]
+    known = [*in_use, *earlier.values(), *(_pin_of(revision, model) for revision in revisions)]
+
+    chosen = next(_candidates(model, origin, in_use, known), None)
+    if not (uri := model.spec.validation.samples_uri):
+        return Pins(chosen, None)
+    wanted = samples_origin(model, uri)
+    usable = [
+        (pin, pin.samples)
+        for pin in filter(None, [chosen, *in_use])
+        if pin.samples and pin.samples.origin.uri == wanted.uri
+        if pin.samples.digest or (chosen and chosen.digest == pin.digest)
+    ]
+    # An edit that names a model by its checksum goes back to that release, with the samples that it passed.
+    goes_back = chosen and (chosen is not current or not chosen.origin or chosen.origin.checksums != origin.checksums)
+    fitting = (s for pin, s in usable if (goes_back and pin is chosen) or _still_holds(s.origin, wanted))
+    return Pins(chosen, next(fitting, None))
+
+
+def _candidates(
+    model: InferenceModel, origin: Origin, in_use: Sequence[PinnedSource], known: Sequence[PinnedSource]
+) -> Iterator[PinnedSource]:
+    """The best first. A URI that no release uses any more is read again, since it may be meant to hold new files."""
+    # Either the spec is as it was, or an edit has been reverted.
+    yield from (pin for pin in in_use if pin.origin == origin)
+    yield from (pin for pin in known if identifies(model.spec, pin))
+    yield from (pin for pin in in_use if pin.origin and _still_holds(pin.origin, origin) and admits(model.spec, pin))
+
+
+def _still_holds(pinned_for: Origin, wanted: Origin) -> bool:
+    """Taking the annotation `refetch` away asks for nothing."""
+    return pinned_for.uri == wanted.uri and wanted.refetch in ("", pinned_for.refetch)
+
+
+def earlier_pins(model: InferenceModel, pinned: PinnedSource | None) -> dict[str, PinnedSource]:
+    """By revision, the pins to remember once the status shows `pinned`: those whose files nodes keep."""
+    history, replaced = model.status.history, model.status.source and with_origin(model.status.source, model)
+    revisions = [release.revision for release in history.releases]
+    kept = {history.previous_revision, *(revision.name for revision in revisions)}
+    pins = {name: pin for name, pin in history.earlier_sources.items() if name in kept}
+    if replaced and replaced != pinned:
+        files = (replaced.digest, replaced.samples_digest)
+        pins |= {r.name: replaced for r in revisions if (r.source_digest, r.samples_digest) == files}
+    return pins
+
+
+def with_origin(pin: PinnedSource, model: InferenceModel) -> PinnedSource:
+    """A pin that 0.1.0 or 0.2.0 stored has only one hash, of fields that need not all be the same today."""
+    if pin.origin:
+        return pin
+    spec = model.spec
+    uris = [spec.validation.samples_uri, *(r.revision.validation.samples_uri for r in model.status.history.releases)]
+    for sha256, digest, uri, protocol in product(
+        dict.fromkeys([spec.sha256, None, pin.digest, pin.model_digest]),
+        dict.fromkeys([spec.digest, None, pin.digest, pin.model_digest]),
+        dict.fromkeys([*uris, None]),
+        (None, "openai"),
+    ):
+        validation = spec.validation.replace(samples_uri=uri)
+        then = model.replace(spec=spec.replace(sha256=sha256, digest=digest, validation=validation, protocol=protocol))
+        if then.source_request == pin.request:
+            is_of_graph_alone = sha256 and sha256.lower() not in (pin.digest, pin.model_digest)
+            return pin.replace(
+                origin=model_origin(then),
+                sha256=sha256.lower() if sha256 and is_of_graph_alone else None,
+                samples=PinnedSamples(origin=samples_origin(then, uri)) if uri else None,
+            )
+    return pin
+
+
+def _pin_of(revision: Revision, model: InferenceModel) -> PinnedSource:
+    """For a release whose pin was replaced before the upgrade, and so is not remembered."""
+    uri = revision.validation.samples_uri
+    return PinnedSource(
+        request="",
+        digest=revision.source_digest,
+        model_digest=revision.model_digest,
+        checkpoint=revision.checkpoint,
+        members=revision.members,
+        samples=PinnedSamples(origin=samples_origin(model, uri), digest=revision.samples_digest) if uri else None,
+    )
