@@ -1,6 +1,9 @@
 """A repository that sums each sequence, and the ordinary ways in which clients send it a step."""
 
+import itertools
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
@@ -156,3 +159,40 @@ STREAMS: dict[str, Step] = {
     "stream gzip": partial(_new_stream, size=1000, compression_algorithm="gzip"),
 }
 CLIENTS = SINGLE_REQUESTS | STREAMS
+IDS = itertools.count(1)
+
+
+def check_every_client(hosts: list[str]) -> None:
+    """Each step goes to the next of the hosts."""
+    for (name, send), model in itertools.product(CLIENTS.items(), MODELS):
+        for sequence in (next(IDS), f"call é {next(IDS)}"):
+            answers = [send(hosts[at % len(hosts)], model, sequence, 1, start=not at) for at in range(4)]
+            assert [answer and answer.sum for answer in answers] == [1, 2, 3, 4], (name, model)
+
+
+def pods_reached(send: Step, host: str) -> int:
+    return len({send(host, "sum", next(IDS), 1, start=True).pod for _ in range(30)})
+
+
+@contextmanager
+def never_a_wrong_sum(hosts: list[str], streams: int, pause: float) -> Iterator[None]:
+    """The clients go on after an error, and half of them start their IDs anew without having ended them."""
+    is_over = threading.Event()
+
+    def client(send: Step, length: int) -> list[tuple[int, Answer]]:
+        sequence, answers = next(IDS), []
+        for at in itertools.takewhile(lambda _: not is_over.wait(pause), itertools.count()):
+            if answer := send(hosts[at % len(hosts)], "sum", sequence, 1, start=at % length == 0):
+                answers.append((at % length + 1, answer))
+        return answers
+
+    kinds = [_plain, SINGLE_REQUESTS["gzip"], _unary, *[_new_stream] * streams]
+    with ThreadPoolExecutor(2 * len(kinds)) as pool:
+        clients = [pool.submit(client, send, length) for send in kinds for length in (7, 1_000_000)]
+        try:
+            yield
+        finally:
+            is_over.set()
+    for answers in (found.result() for found in clients):
+        assert answers
+        assert [(expected, answer) for expected, answer in answers if answer.sum != expected] == []

@@ -7,9 +7,12 @@ import onnxruntime
 import pytest
 import requests
 
-from e2e import minilm, models, repositories
+from e2e import minilm, models, repositories, sequences
+from e2e.changes import harmless_env
 from e2e.repositories import call, compilations
+from e2e.routers import all_pods, await_pods
 from e2e.simulation import gpus
+from tests.unit.repository.saved import MIXING, ensemble, step
 
 SENTENCES = [*minilm.SENTENCES, "Crème brûlée, naïvely: 3.50 euros!"]
 TEXT = {"text": np.array([[sentence.encode()] for sentence in SENTENCES], object)}
@@ -145,3 +148,31 @@ def test_what_is_wrong_with_a_repository_is_laid_to_its_model(lab, shelf):
     for reason, files in faults.items():
         lab.apply("team", **shelf.spec(good | files))
         assert lab.wait_failure("team", reason).message.startswith("model 'bad': ")
+
+
+@pytest.mark.long
+def test_a_stateful_model_gives_no_wrong_sum_through_a_rollout_and_the_loss_of_a_router(lab, shelf):
+    lab.hardware(one=[gpus.l4(), gpus.l4()], two=[gpus.l4(), gpus.l4()])
+    files = sequences.repository(20) | {
+        "mixing/config.pbtxt": f'backend: "onnxruntime" max_batch_size: 4 {PORTS} sequence_batching {{}}',
+        "mixing/1/model.onnx": MIXING,
+        "to-mixing/config.pbtxt": ensemble(step("mixing", "x", "y"), batch=4),
+        "kept/1/model.onnx": MIXING,
+    }
+    lab.apply("team", **shelf.spec(files), models={"kept": {"backend": "onnxruntime"}}, replicas=3)
+    told = {model.name: model for model in lab.wait_ready("team", 300).interface.models}
+    for name, batch in {"mixing": 1, "kept": 0}.items():
+        assert (told[name].max_batch_size, "first axis" in told[name].joining.reason) == (batch, True)
+
+    with lab.address("team", "grpc") as address:
+        routers, host = await_pods(lab, "router", 2), address.rpartition(":")[0]
+        assert call(address, "kept", models.X, "y")[0, 0] == 2
+        sequences.check_every_client([host])
+        assert sequences.pods_reached(sequences.STREAMS["stream"], host) == 3
+        with sequences.never_a_wrong_sum([host], streams=2, pause=0.3):
+            lab.kubectl("delete", "pod", routers[0]["metadata"]["name"])
+            old = all_pods(lab, "server")
+            lab.edit("team", env=harmless_env())
+            lab.wait_ready("team", 300)
+            await_pods(lab, "server", 3, but=old)
+        assert [sequences.CLIENTS["json"](host, "sum", "last", 1, start=not at).sum for at in range(2)] == [1, 2]

@@ -1,6 +1,5 @@
 """Stateful models in real Tritons, behind two real routers."""
 
-import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,12 +10,10 @@ from tritonclient import grpc
 
 from e2e import sequences
 from e2e.repositories import write
-from e2e.sequences import CLIENTS, MODELS, SINGLE_REQUESTS, STREAMS
+from e2e.sequences import CLIENTS, MODELS, STREAMS
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Route, Routing, Sequences
 from tests.router.stage import request, stub, until
 from tests.unit.repository.saved import MIXING, ensemble, ports, step, verified
-
-IDS = itertools.count(1)
 
 
 def routing(idle_seconds=60, stateless=()):
@@ -39,12 +36,8 @@ def test_every_client_gets_the_right_sum_and_streams_spread(stage, tmp_path):
     pods = stage.tritons(2, write(tmp_path / "repository", sequences.repository(60)))
     both = routers(stage, 2)
     appoint(pods[0], both)
-    for (name, send), model in itertools.product(CLIENTS.items(), MODELS):
-        for sequence in (next(IDS), f"call é {next(IDS)}"):
-            answers = [send(both[at % 2].address, model, sequence, 1, start=not at) for at in range(4)]
-            assert [answer and answer.sum for answer in answers] == [1, 2, 3, 4], (name, model)
-    for name in ("stream", "large stream"):
-        assert len({STREAMS[name](both[0].address, "sum", next(IDS), 1, start=True).pod for _ in range(20)}) == 2
+    sequences.check_every_client([router.address for router in both])
+    assert [sequences.pods_reached(STREAMS[name], both[0].address) for name in ("stream", "large stream")] == [2, 2]
     assert both[1].counters().releases[""].requests == len(CLIENTS) * len(MODELS) * 4
 
 
@@ -76,37 +69,19 @@ def test_only_stateless_models_are_balanced_and_steps_wait_for_one_sequence_pod(
 
 @pytest.mark.long
 def test_no_sum_is_wrong_while_pods_come_and_go_and_a_router_restarts(stage, tmp_path):
-    """The clients go on after an error, and some start their IDs anew without having ended them."""
     pods = stage.tritons(3, write(tmp_path / "repository", sequences.repository(5)))
     pods[2].is_ready = False
     both = routers(stage, 2, 5)
     appoint(pods[0], both)
-    is_over, wrong = False, []
-
-    def client(send, length):
-        sequence, right = next(IDS), 0
-        for at in itertools.takewhile(lambda _: not is_over, itertools.count()):
-            if answer := send(both[at % 2].address, "sum", sequence, 1, start=at % length == 0):
-                right += 1
-                wrong.extend([(sequence, at, answer)] * (answer.sum != at % length + 1))
-            time.sleep(0.1)
-        return right
-
-    kinds = [*SINGLE_REQUESTS.values(), *[STREAMS["stream"]] * 10]
-    with ThreadPoolExecutor(2 * len(kinds)) as pool:
-        clients = [pool.submit(client, send, length) for send in kinds for length in (7, 10_000)]
-        try:
-            for pod, seconds in ((2, 4), (2, 4), (1, 1), (1, 4), (2, 10)):
-                time.sleep(1)
-                pods[pod].is_ready = not pods[pod].is_ready
-                time.sleep(seconds)
-            old, new = both[0], stage.router(routing(5))
-            new.await_pods(3)
-            both[0] = new
-            old.terminate()
-        finally:
-            is_over = True
-    assert (wrong, min(found.result() for found in clients) > 0) == ([], True)
+    hosts = [router.address for router in both]
+    with sequences.never_a_wrong_sum(hosts, streams=10, pause=0.1):
+        for pod, seconds in ((2, 4), (2, 4), (1, 1), (1, 4), (2, 10)):
+            time.sleep(1)
+            pods[pod].is_ready = not pods[pod].is_ready
+            time.sleep(seconds)
+        (new := stage.router(routing(5))).await_pods(3)
+        hosts[0] = new.address
+        both[0].terminate()
 
 
 @pytest.mark.long

@@ -109,7 +109,8 @@ STATE = 'state { input_name: "before" output_name: "after" data_type: TYPE_FP32 
         (
             f"{NET} sequence_batching {{ direct {{ minimum_slot_utilization: 1 }} {STATE} }} {WARMUP.format(2, [4])}",
             False,
-            f"{ONE_ROW} sequence_batching {{ oldest {{ max_candidate_sequences: 8 }} {STATE} }} {WARMUP.format(1, [4])}",
+            f"{ONE_ROW} sequence_batching {{ oldest {{ max_candidate_sequences: 8 }} {STATE} }}"
+            f" {WARMUP.format(1, [4])}",
         ),
         (
             f"{NET} sequence_batching {{ oldest {{ max_candidate_sequences: 50 preferred_batch_size: 4 }} }}",

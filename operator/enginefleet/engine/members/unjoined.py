@@ -13,9 +13,8 @@ def stop_joining(config: Config) -> None:
         config.optimization.cuda.ClearField("graph_spec")
     if is_stateful(config):
         _one_step_at_a_time(config)
-    elif is_ragged(
-        config
-    ):  # which needs its batch axis. ONNX Runtime's backend adds no batcher to a whole configuration
+    elif is_ragged(config):
+        # It needs its batch axis. ONNX Runtime's backend adds no batcher to a whole configuration.
         config.ClearField("dynamic_batching")
     else:
         _without_batch_axis(config)
