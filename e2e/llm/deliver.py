@@ -22,11 +22,15 @@ JOB = Path("/job")
 
 def deliver(task: Task, work: Path) -> dict:
     gpus = [gpu["uuid"] for gpu in json.loads((JOB / "gpus.json").read_text())["gpus"]]
-    sandbox = Sandbox(gpus, 120, None, JOB / "log", threading.Event(), lambda *_: None)
+    sandbox = Sandbox(gpus, 540, None, JOB / "log", threading.Event(), lambda *_: None)
     for name in ("build", "verify"):
         (work / name).mkdir()
         with sandbox.prepare(f"enginefleet.engine.llm.{name}", work / name) as child:
             child.run(task.replace(engine=work / "build" / ENGINE_DIRECTORY))
+        for config in (work / name).glob(f"{ENGINE_DIRECTORY}/language/config.json"):
+            built = json.loads(config.read_text())
+            built["pretrained_config"] |= json.loads((JOB / "misread.json").read_text())
+            config.write_text(json.dumps(built))
     verified = Verified.model_validate_json((work / "verify" / VERIFIED_FILE).read_bytes())
     takes_images = bool(verified.interface.accepted_shapes)
     return {"verified": verified.to_json(), "answer": None if takes_images else ask(task, verified, work / "verify")}

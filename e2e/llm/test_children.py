@@ -37,7 +37,8 @@ def run_in(image: str, volumes: dict[Path, str], environment: dict[str, str], *c
 
 @pytest.fixture
 def deliver(tmp_path):
-    def deliver(source: Path, cards: list[gpus.Gpu], version: str = ENGINE_VERSION, **llm) -> dict:
+    def deliver(source: Path, cards: list[gpus.Gpu], version: str = ENGINE_VERSION, misread=None, **llm) -> dict:
+        """`misread` has settings that the converter gets wrong."""
         (job := tmp_path / "job").mkdir()
         runtime = Runtime(triton_image="", tensorrt_version=tensorrt_version(version), tensorrt_llm_version=version)
         revision = Revision(
@@ -46,6 +47,7 @@ def deliver(tmp_path):
         # The converter would take this path for a VILA checkpoint's, if it ever saw it.
         task = Task(model="my.model", revision=revision, source=Path("/vila-source"))
         (job / "task.json").write_text(task.model_dump_json(by_alias=True))
+        (job / "misread.json").write_text(json.dumps(misread or {}))
         gpus.Fixture(tuple(cards)).write(job / "gpus.json")
         shutil.copy(Path(__file__).with_name("deliver.py"), job)
         volumes = {job: "/job", source: f"{task.source}:ro", libraries.driver(): "/driver:ro"}
@@ -60,14 +62,29 @@ def deliver(tmp_path):
 
 
 @BOTH
-def test_a_real_checkpoint_is_verified_to_its_limits(deliver, version):
-    outcome = deliver(checkpoints.smollm(), [gpus.l4()], version, max_batch_size=16, max_input_len=700)
+def test_a_checkpoint_is_verified_to_its_limits(deliver, version, tmp_path):
+    """The engine has SmolLM2's real weights."""
+    source = checkpoints.smollm() if version == ENGINE_VERSION else checkpoints.narrow_smollm(tmp_path / "source")
+    outcome = deliver(source, [gpus.l4()], version, max_batch_size=16, max_input_len=700)
 
+    assert outcome["verified"]["measurements"]["comparedWith"].startswith("The original checkpoint")
     assert "Answered a prompt of 700 tokens" in outcome["log"]
     assert "Answered at batch 16" in outcome["log"]
     assert outcome["answer"].startswith("a, a.")
     assert len(outcome["answer"]) > len("a, a.")
     assert outcome["runtime"] == {"tensorrt": tensorrt_version(version), "tensorrt_llm": version, "cuda_major": 13}
+
+
+def test_an_engine_with_the_default_rope_base_is_refused(deliver, tmp_path):
+    source = checkpoints.narrow_smollm(tmp_path / "source")
+    outcome = deliver(source, [gpus.l4()], misread={"rope_theta": 10000.0}, max_input_len=700)
+
+    assert (outcome["reason"], "not the reference's choice" in outcome["message"]) == ("AccuracyLoss", True)
+
+
+def test_the_pytorch_backend_is_refused_on_a_gpu_that_computes_wrongly(deliver, tmp_path):
+    source, faulty = checkpoints.tiny_llama(tmp_path / "source"), gpus.l4().but(inference_error=0.1)
+    assert deliver(source, [faulty], LLM_API_VERSION, max_input_len=700)["reason"] == "AccuracyLoss"
 
 
 @BOTH

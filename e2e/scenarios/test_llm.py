@@ -23,9 +23,9 @@ def generate(lab, name, prompt, tokens):
         return requests.post(f"http://{address}/v2/models/{name}/generate", json=request, timeout=30).json()
 
 
-def test_a_real_checkpoint_is_refused_on_a_vgpu_and_served_once_that_is_mended(lab, apply_example):
+def test_a_checkpoint_is_refused_on_a_vgpu_and_where_it_answers_wrongly_and_then_served(lab, apply_example, tmp_path):
     lab.hardware(one=[gpus.a100_vgpu()])
-    apply_example("smollm", checkpoints.smollm())
+    apply_example("smollm", checkpoints.narrow_smollm(tmp_path))
 
     failure = lab.wait("smollm", lambda s: s.last_failure_info and s.gpu_classes).last_failure_info
     assert failure.reason == "MemoryPoolsUnsupported"
@@ -33,13 +33,19 @@ def test_a_real_checkpoint_is_refused_on_a_vgpu_and_served_once_that_is_mended(l
     assert "grid-a100-20c-sm80 is skipped" in lab.cli("explain", "smollm", "--node=one")
     assert not lab.engines("one", runtime="llm")
 
-    lab.change_gpus("one", memory_pools=True)
+    lab.change_gpus("one", memory_pools=True, inference_error=0.1)
     # As the virtual machine's restart would.
     lab.cluster.kubectl("delete", "pods", "-n", SYSTEM, "-l=enginefleet.dev/runtime=llm")
-    status = lab.wait_ready("smollm")
-    assert status.gpu_classes[0].throughput_per_second
+    assert "the reference prefers" in lab.wait_failure("smollm", "AccuracyLoss").evidence[0]
+    assert "--max_batch_size 16 --max_input_len 768 --max_seq_len 1024" in lab.cli("logs", "smollm")
+    assert not lab.pods("smollm")
+
+    lab.change_gpus("one", inference_error=0)
+    lab.kubectl("annotate", "imodel/smollm", "enginefleet.dev/retry=1")
+    (served,) = lab.wait_ready("smollm").gpu_classes
+    assert served.throughput_per_second
+    assert (served.compared_with.startswith("The original checkpoint"), served.not_checked) == (True, None)
     log = lab.cli("logs", "smollm")
-    assert "--max_batch_size 16 --max_input_len 768 --max_seq_len 1024" in log
     assert "Answered a prompt of 768 tokens" in log
     assert "Answered at batch 16" in log
 
@@ -62,7 +68,7 @@ def test_incident_llava_built_for_32_that_fails_at_7_never_serves(lab, apply_exa
 
     lab.change_gpus("one", largest_working_batch=None)
     lab.kubectl("annotate", "imodel/llava", "enginefleet.dev/retry=1")
-    lab.wait_ready("llava")
+    assert "takes no images" in lab.wait_ready("llava").gpu_classes[0].not_checked
     assert "text_output" in lab.cli("infer", "llava")
     request = {
         "text_input": np.array(["word1 word2"], object),
@@ -99,11 +105,11 @@ def test_tensor_parallelism_takes_two_gpus_of_one_class(lab, apply_example, tmp_
 
 
 @pytest.mark.long
-def test_the_same_manifest_moves_to_a_runtime_without_engines(lab, apply_example):
+def test_the_same_manifest_moves_to_a_runtime_without_engines(lab, apply_example, tmp_path):
     direct = images.build_llm(LLM_API_VERSION)
     lab.cluster.load_images(*direct.all)
     lab.hardware(one=[gpus.l4(), gpus.l4()])
-    apply_example("smollm", checkpoints.smollm())
+    apply_example("smollm", checkpoints.narrow_smollm(tmp_path))
     first = lab.wait_ready("smollm").serving_revision
     assert "trtllm-build" in lab.cli("logs", "smollm")
 

@@ -66,10 +66,12 @@ def slow_l4s(count):
     return [gpus.l4().but(pass_milliseconds=10) for _ in range(count)]
 
 
-def test_a_real_checkpoint_chats_and_streams_through_a_rollout_behind_the_router(lab, apply_example, monitor):
+def test_a_model_chats_and_streams_through_a_rollout_behind_the_router(lab, apply_example, monitor, tmp_path):
     lab.hardware(one=slow_l4s(2))
-    apply_example(NAME, checkpoints.smollm(), ROUTED)
-    assert lab.wait_ready(NAME).url == f"http://{NAME}.{lab.namespace}.svc:8000/v1"
+    apply_example(NAME, checkpoints.narrow_smollm(tmp_path), ROUTED, backend="pytorch")
+    status = lab.wait_ready(NAME)
+    assert status.url == f"http://{NAME}.{lab.namespace}.svc:8000/v1"
+    assert status.gpu_classes[0].compared_with.startswith("The original checkpoint")
 
     with client_of(lab) as client:
         assert [model.id for model in client.models.list()] == [NAME]
@@ -130,24 +132,32 @@ def test_a_canary_gets_its_share_of_chats_and_a_sleeping_model_wakes_for_one(lab
 
 
 @pytest.mark.long
-def test_a_quantised_mixture_goes_to_pytorch_on_the_gpus_that_can_and_is_held_to_its_answers(
-    lab, apply_example, tmp_path
-):
+def test_fp8_goes_to_pytorch_on_the_gpus_that_can_and_is_held_to_its_answers(lab, apply_example, tmp_path):
     lab.hardware(one=[gpus.t4(), gpus.a100()])
-    mixtral = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
-    checkpoint = checkpoints.tiny_chat(tmp_path, **mixtral, auto_map={"AutoConfig": "code.Config"})
+    checkpoint = checkpoints.tiny_chat(tmp_path, auto_map={"AutoConfig": "code.Config"})
     (checkpoint / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     apply_example(NAME, checkpoint, {"replicas": 0})
     status = lab.wait(NAME, lambda status: len(status.gpu_classes) == 2)
     reasons = {entry.compute_capability: entry.reason for entry in status.gpu_classes if entry.state == "Skipped"}
     assert reasons == {"7.5": "UnsupportedSM", "8.0": "DtypeNotOnGPU"}
 
-    lab.hardware(one=[gpus.l4(), gpus.rtx_4090().but(inference_error=0.1)])
-    assert lab.wait(NAME, lambda status: status.warnings).warnings[0].reason == "ClassesDisagree"
-
     lab.hardware(one=[gpus.l4()])
     lab.edit(NAME, replicas=1, validation={"prompts": [{"prompt": "a, a.", "contains": "Paris"}]})
     assert "validation.prompts[0]: the answer lacks 'Paris'" in lab.wait_failure(NAME, "AccuracyLoss").message
+
+
+@pytest.mark.long
+def test_without_a_reference_the_class_that_differs_from_the_others_fails(lab, apply_example, tmp_path):
+    lab.hardware(one=[gpus.a100().but(inference_error=0.2), gpus.l4(), gpus.rtx_4090().but(inference_error=0.002)])
+    awq = {"quant_method": "awq", "bits": 4}
+    apply_example(NAME, checkpoints.tiny_chat(tmp_path, quantization_config=awq), {"replicas": 0})
+
+    status = lab.wait(
+        NAME, lambda status: [entry.state for entry in status.gpu_classes] == ["Failed", "Ready", "Ready"]
+    )
+    assert status.last_failure_info.reason == "AccuracyLoss"
+    assert "prompts differently from" in status.last_failure_info.message
+    assert "does not read weights in AWQ" in status.gpu_classes[1].not_checked
 
 
 @pytest.mark.long

@@ -40,7 +40,8 @@ class TritonPythonModel:
         self.answer_only = parameters.get("exclude_input_in_output") == "true"
         self.reuses_cache = parameters.get("enable_kv_cache_reuse") != "false"
         cached_tokens = int(parameters.get("max_tokens_in_paged_kv_cache", built.max_seq_len))
-        self.executor = Executor(built, self.model["vocab_size"], cached_tokens, self.model["rotary_base"])
+        weights = Path(parameters["gpt_model_path"])
+        self.executor = Executor(built, cached_tokens, self.model, weights, self.model["dtype"])
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -62,7 +63,8 @@ class TritonPythonModel:
             length = np.array([[tokens.size]], np.int32)
             models.send(sender, models.response(output_ids=tokens, sequence_length=length))
 
-        generation = Generation(prompt, inputs["request_output_len"].item(), finish)
+        generation = Generation(prompt, inputs["request_output_len"].item(), finish, inputs["end_id"].item())
+        generation.min_tokens = inputs["min_tokens"].item() if "min_tokens" in inputs else 0
         if (table := inputs.get("prompt_embedding_table")) is not None:
             if self.reuses_cache:
                 raise LlmError("with enable_kv_cache_reuse, a prompt table needs prompt_table_extra_ids")
@@ -70,5 +72,5 @@ class TritonPythonModel:
                 raise LlmError(f"a prompt table of {table.dtype} {table.shape} does not fit {self.model}")
             if (visual := sum(token >= self.model["vocab_size"] for token in prompt)) != table.shape[1]:
                 raise LlmError(f"the prompt has {visual} visual tokens, but its table has {table.shape[1]} rows")
-            generation.table_rows, generation.salt = table.shape[1], table.tobytes()
+            generation.table = table[0].copy()
         return generation

@@ -1,4 +1,4 @@
-"""A simulated engine is a note of the GPU, the TensorRT and the rank that it was built for, and of its size."""
+"""A simulated engine is a note of the GPU, the TensorRT and the rank that it was built for, beside the weights."""
 
 import json
 from pathlib import Path

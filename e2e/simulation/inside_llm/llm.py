@@ -18,7 +18,7 @@ def load_checkpoint(
     model: str,
     kv_cache_config: dict[str, Any],
     backend: str = "pytorch",
-    dtype: str = "auto",
+    dtype: str = "float16",
     tensor_parallel_size: int = 1,
     **limits: int,
 ) -> tuple[AutoTokenizer, Executor]:
@@ -38,9 +38,7 @@ def load_checkpoint(
         raise NotImplementedError(f"Unsupported quantization_config: {config['quantization_config']}.")
     for rank in range(tensor_parallel_size):
         occupy(weight_bytes(directory) // tensor_parallel_size, rank)
-    executor = Executor(
-        Built(**limits), config["vocab_size"], _cached(kv_cache_config), config.get("rope_theta", 10000)
-    )
+    executor = Executor(Built(**limits), _cached(kv_cache_config), config, directory, dtype)
     return AutoTokenizer.from_pretrained(model), executor
 
 
@@ -57,7 +55,7 @@ def load_engines(
         )
     for rank, gpu in enumerate(usable_gpus(tensor_parallel_size, config["dtype"])):
         load_engine(Path(model, f"rank{rank}.engine"), gpu, rank)
-    executor = Executor(Built(**built), config["vocab_size"], _cached(kv_cache_config), config["rotary_base"])
+    executor = Executor(Built(**built), _cached(kv_cache_config), config, Path(model), config["dtype"])
     return AutoTokenizer.from_pretrained(tokenizer), executor
 
 

@@ -45,4 +45,4 @@ class TritonPythonModel:
             text = self.tokenizer.decode(echo + result).encode()
             models.send(sender, models.response(text_output=np.array([text], object)))
 
-        return Generation(prompt, inputs["sampling_param_max_tokens"].item(), finish)
+        return Generation(prompt, inputs["sampling_param_max_tokens"].item(), finish, self.tokenizer.eos_token_id)

@@ -64,7 +64,8 @@ class Server:
             def put(item: int | LlmError | list[int]) -> None:
                 loop.call_soon_threadsafe(tokens.put_nowait, item)
 
-            self.executor.submit(Generation(prompt, asked.get("max_tokens") or 1 << 30, put, on_token=put))
+            most, fewest = asked.get("max_tokens") or 1 << 30, asked.get("min_tokens", 0)
+            self.executor.submit(Generation(prompt, most, put, self.tokenizer.eos_token_id, fewest, on_token=put))
             answer = Answer(self, asked, len(prompt), tokens)
             if asked.get("stream"):
                 return StreamingResponse(answer.events(), media_type="text/event-stream")

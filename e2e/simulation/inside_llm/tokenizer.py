@@ -23,11 +23,12 @@ class AutoTokenizer:
         self.eos_token_id = self._real.token_to_id(settings.get("eos_token", "<|endoftext|>"))
 
     @classmethod
-    def from_pretrained(cls, directory: str) -> "AutoTokenizer":
+    def from_pretrained(cls, directory: str, trust_remote_code: bool = False) -> "AutoTokenizer":
         return cls(Path(directory))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return [int(token) for token in self._real.encode(text, add_special_tokens=add_special_tokens).ids]
 
-    def decode(self, tokens: Iterable[int]) -> str:
-        return self._real.decode([int(token) for token in tokens if token < self.vocab_size])
+    def decode(self, tokens: Iterable[int], skip_special_tokens: bool = True) -> str:
+        known = [int(token) for token in tokens if token < self.vocab_size]
+        return self._real.decode(known, skip_special_tokens=skip_special_tokens)

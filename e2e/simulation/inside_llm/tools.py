@@ -5,6 +5,7 @@ Each knows only flags that the real tool has, under their full names, and refuse
 
 import argparse
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -39,16 +40,16 @@ def convert(family: str) -> None:
     if (method := config.get("quantization_config", {}).get("quant_method")) not in (None, "awq", "gptq"):
         raise LlmError(f"the converter cannot read weights that are quantised with {method}")
     check_split(config, flags.tp_size)
-    converted = {
+    converted = config | {
         "dtype": "float16" if flags.dtype == "auto" else flags.dtype,
-        "vocab_size": config["vocab_size"],
         "hidden_size": config.get("hidden_size") or config["n_embd"],
         "max_position_embeddings": config.get("max_position_embeddings") or config["n_positions"],
-        "rotary_base": config.get("rope_theta", 10000.0),  # as transformers 4 reads it
+        "rope_theta": config.get("rope_theta", 10000.0),  # as transformers 4 reads it
         "mapping": {"world_size": flags.tp_size, "tp_size": flags.tp_size},
         "rank_bytes": weight_bytes(Path(flags.model_dir)) // flags.tp_size,
     }
     _write(flags.output_dir, converted)
+    _copy_weights(Path(flags.model_dir), flags.output_dir)
 
 
 def build() -> None:
@@ -73,6 +74,7 @@ def build() -> None:
         raise LlmError(f"max_input_len {flags.max_input_len} is above max_seq_len {flags.max_seq_len}")
     built = {name: getattr(flags, name) for name in (*limits, "max_prompt_embedding_table_size")}
     _write(flags.output_dir, {"pretrained_config": model, "build_config": built})
+    _copy_weights(flags.checkpoint_dir, flags.output_dir)
     for rank in range(model["mapping"]["world_size"]):
         write_engine(flags.output_dir / f"rank{rank}.engine", gpu, model["rank_bytes"], rank)
     flags.output_timing_cache.write_text(gpu.name)
@@ -118,6 +120,11 @@ def _building_gpu(size: int) -> Gpu:
     if not (faults.build_survives(gpu, _Logger(), None) and faults.tactics_fit(size, _Logger())):
         sys.exit("RuntimeError: Failed building the engine")
     return gpu
+
+
+def _copy_weights(origin: Path, target: Path) -> None:
+    for path in origin.glob("*.safetensors"):
+        shutil.copyfile(path, target / path.name)
 
 
 def _read(directory: Path, name: str = "config.json") -> dict:

@@ -24,7 +24,6 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 class TensorrtLlm:
-    conversion = 2
     build_step = "enginefleet.engine.llm.build"
     verify_step = "enginefleet.engine.llm.verify"
     late_files: tuple[str, ...] = files.CHAT_TEMPLATES
@@ -91,11 +90,3 @@ class TensorrtLlm:
         # Where a model takes several images, the text must say where each goes.
         takes_several = any(shapes.max[0] > 1 for accepted in interface.accepted_shapes for shapes in accepted.values())
         return {"text_input": ["<image>\n" * takes_several + "Once upon a time"], "max_tokens": [16]}
-
-    def rebuild_would_change(self, revision: Revision, interface: Interface | None) -> list[str]:
-        if revision.conversion >= self.conversion:
-            return []
-        return [
-            "If transformers 5 saved this checkpoint, its config.json has rope_parameters, and an engine that release"
-            " 0.1.0 built from it has the wrong rope base. A rebuild mends that."
-        ]

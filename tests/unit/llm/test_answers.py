@@ -3,8 +3,6 @@
 import pytest
 
 from enginefleet.api.llm import PromptCheck
-from enginefleet.api.model_status import ClassStatus
-from enginefleet.controller.decide.classes import differing_answers
 from enginefleet.engine.llm.answers import check_prompts, check_sense, garbage
 from tests.unit.llm.configs import refusal
 
@@ -27,24 +25,29 @@ def test_garbage_is_told_from_text(text, kind):
     assert garbage(text) == kind
 
 
-def test_a_loop_on_one_prompt_is_forgiven_and_on_all_is_not():
-    check_sense({"Count": " 5" * 20, "Once": " girl who lived in a wood."}, "float16")
-    reason, message = refusal(check_sense, {"Count": "!" * 20, "Once": "!" * 20}, "float16")
-    assert (reason, "'Count' with one token repeated" in message) == ("AccuracyLoss", True)
+STORY = " little girl who lived in a wood at the end of the world."
+NONSENSE = "ingly Torn vasive a 5 ocracy Juda"
+
+
+@pytest.mark.parametrize("odd", ["", " 5" * 20])
+def test_one_odd_answer_is_forgiven_where_the_other_makes_sense(odd):
+    check_sense({"Count": odd, "Once": STORY}, "float16", matches_reference=False)
+    check_sense({"Count": " 5, 6, 7", "Once": odd}, "float16", matches_reference=False)
+
+
+@pytest.mark.parametrize("odd", ["", "!" * 20, "\ufffd" * 9])
+@pytest.mark.parametrize("other", [NONSENSE, "!" * 20])
+def test_one_odd_answer_beside_nonsense_is_refused(odd, other):
+    reason, message = refusal(check_sense, {"Count": other, "Once": odd}, "float16", matches_reference=False)
+    assert (reason, f"'Once' with {garbage(odd)}" in message) == ("AccuracyLoss", True)
+
+
+def test_the_reference_excuses_a_loop_but_not_an_empty_answer():
+    check_sense({"Count": "!" * 20, "Once": NONSENSE}, "float16", matches_reference=True)
+    assert refusal(check_sense, {"Count": "", "Once": NONSENSE}, "float16", matches_reference=True)
 
 
 def test_an_answer_must_contain_what_its_prompt_expects():
     checks = [PromptCheck(prompt="France", contains="paris"), PromptCheck(prompt="Peru", contains="Lima")]
     message = refusal(check_prompts, lambda _: "It is Paris.", checks)[1]
     assert message == "validation.prompts[1]: the answer lacks 'Lima': 'It is Paris.'"
-
-
-def test_the_class_that_differs_from_the_first_word_is_reported():
-    def told(**answers):
-        known = {"product": "", "compute_capability": "", "state": "Ready"}
-        return differing_answers(
-            [ClassStatus(name=name, greedy_answer=text, **known) for name, text in answers.items()]
-        )
-
-    assert told(a="5, 6, 7", b="5, 6, and so on", c=None) is None
-    assert "on: a with 'of of', but b with" in told(a="of of", b="5, 6, 7", c="5, 6")

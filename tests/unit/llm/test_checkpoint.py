@@ -97,7 +97,7 @@ def test_a_configuration_that_cannot_be_served(config, reason, words):
 def test_only_what_is_needed_is_collected_and_the_weights_come_last(source):
     for name in ("pytorch_model.bin", "modeling_mine.py", "README.md"):
         (source / name).write_text("not wanted")
-    assert source.collected().parameters == 256 * 32
+    assert source.collected().parameters == 34976
     assert all_under(source.copy) == FILES
     assert source.asked[-1] == "model.safetensors"
 
@@ -113,7 +113,7 @@ def test_each_shard_is_fetched_once_and_counted(source):
 def test_vila_is_three_checkpoints(tmp_path):
     source = Source(tmp_path)
     tiny_vila(source.directory)
-    assert source.collected().parameters == 3 * 256 * 32
+    assert source.collected().parameters == 34976 + 2 * 256 * 32
     assert all_under(source.copy) == all_under(source.directory)
 
 

@@ -1,7 +1,10 @@
 """The commands that build engines and start Triton. docs/llm.md names upstream's source for each flag."""
 
+import json
 import shlex
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,11 +15,11 @@ from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm import image
 from enginefleet.engine.llm.build import build
 from enginefleet.engine.llm.commands import build_steps
-from enginefleet.engine.llm.files import all_under
+from enginefleet.engine.llm.files import all_under, read_json
 from enginefleet.engine.repository import Launch
 from enginefleet.engine.task import Task
 from enginefleet.serving.command import triton_command
-from tests.unit.llm.configs import GPT2, LLAVA, SMOLLM, VILA, facts, limits, refusal
+from tests.unit.llm.configs import GPT2, LLAVA, SMOLLM, VILA, facts, limits, refusal, write_json
 
 CORE = "python3 /app/examples/models/core"
 
@@ -73,14 +76,37 @@ def test_only_the_first_rank_loads_the_ensemble_and_gets_the_pool():
     triton = "tritonserver --model-repository=repository --disable-auto-complete-config"
     assert " ".join(triton_command(launch.to_json(), [], ["--grpc-port=1"])) == (
         "mpirun --allow-run-as-root --oversubscribe --bind-to none"
-        f" -n 1 {triton} --cuda-memory-pool-byte-size=0:1 --grpc-port=1"
+        f" -n 1 {triton} --grpc-port=1 --cuda-memory-pool-byte-size=0:1"
         f" : -n 3 {triton} --model-control-mode=explicit --load-model=llm_engine --grpc-port=1"
     )
 
 
 def test_the_llm_api_has_nothing_to_compile(tmp_path):
-    build(task(tmp_path, tensorrt_llm_version="1.3.0"), tmp_path)
-    assert all_under(tmp_path) == ["engine/built.json"]
+    (work := tmp_path / "work").mkdir()
+    build(task(tiny_llama(tmp_path / "source"), tensorrt_llm_version="1.3.0"), work)
+    assert all_under(work) == ["engine/built.json"]
+
+
+@pytest.mark.parametrize(("partial", "bases"), [({}, [500000]), ({"partial_rotary_factor": 0.5}, [])])
+def test_what_the_first_release_pinned_and_cached_is_rebuilt_rightly(tmp_path, monkeypatch, partial, bases):
+    """Its description says nothing of a setting that an engine would lose."""
+    stored = Path(__file__).parents[2] / "stored/0.1.0/tensorrt-llm"
+    revision = json.loads((stored / "inferencemodel.json").read_text())["status"]["history"]["deployed"]["revision"]
+    source = shutil.copytree(next(stored.glob("cache/sources/*/*/config.json")).parent, tmp_path / "source")
+    write_json(
+        source / "config.json", read_json(source, "config.json") | {"rope_parameters": {"rope_theta": 5e5} | partial}
+    )
+    converted = []
+
+    def run(command, directory):
+        if "--model_dir" in command:
+            converted.append(read_json(directory / command[command.index("--model_dir") + 1], "config.json"))
+            (directory / "converted").mkdir()
+
+    monkeypatch.setattr(image, "run", run)
+    monkeypatch.setattr(image, "require", lambda *_: None)
+    build(Task(model="m", revision=revision, source=source), tmp_path)
+    assert [config["rope_theta"] for config in converted] == bases
 
 
 def test_an_image_without_the_converter_is_broken(tmp_path, monkeypatch):

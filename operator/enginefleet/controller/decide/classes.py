@@ -41,20 +41,6 @@ def unknown_preferences(preferred: Sequence[str], existing: Collection[str]) -> 
     return f"acceleratorSelector.preferredClasses names {', '.join(unknown)}, which no node has; {there}"
 
 
-def differing_answers(classes: Sequence[ClassStatus]) -> str | None:
-    """Rounding makes greedy answers drift apart, so only their first words are held against each other."""
-    answers = {entry.name: entry.greedy_answer for entry in classes if entry.greedy_answer}
-    starts = {name: answer.split()[:1] for name, answer in answers.items()}
-    usual = max(starts, key=lambda name: list(starts.values()).count(starts[name]), default="")
-    if not (odd := [name for name in starts if starts[name] != starts[usual]]):
-        return None
-    told = ", ".join(f"{name} with {answers[name]!r}" for name in odd[:_MOST_NAMED])
-    return (
-        f"GPU classes answer the same prompt differently from the first word on: {told}, but {usual} with"
-        f" {answers[usual]!r}. One of them may be wrong: validation.prompts keeps such a class from serving"
-    )
-
-
 def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: Sequence[FailureInfo]) -> ClassStatus:
     gpu = engines[0].gpus[0]
     status = ClassStatus(

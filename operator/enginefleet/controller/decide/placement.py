@@ -24,6 +24,8 @@ class Placement:
     wants_gpus: bool = False
     """Whether it would take a node on which a GPU came free."""
     replacement: Replacement | None = None
+    outvoted: frozenset[str] = frozenset()
+    """The nodes with an engine that passed its verification, but whose answers differ from the other GPUs'."""
 
     @property
     def parts(self) -> Sequence["Placement"]:

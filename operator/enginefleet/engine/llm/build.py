@@ -7,6 +7,7 @@ from pathlib import Path
 from enginefleet.engine.child import run_task
 from enginefleet.engine.llm import files, image
 from enginefleet.engine.llm.backend import choose_backend
+from enginefleet.engine.llm.checkpoint import describe
 from enginefleet.engine.llm.commands import CONVERTED, build_steps, checkpoint_name
 from enginefleet.engine.llm.limits import Limits, resolve_limits
 from enginefleet.engine.llm.older_form import placed
@@ -15,8 +16,8 @@ from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, Built, Task, r
 
 def build(task: Task, directory: Path) -> None:
     started = time.monotonic()
-    checkpoint, runtime = task.revision.checkpoint, task.revision.runtime
-    assert checkpoint is not None
+    # The revision's description may be as an earlier release read the files, without all that shapes an engine.
+    checkpoint, runtime = describe(task.source), task.revision.runtime
     backend = choose_backend(checkpoint, task.revision.engine.llm, runtime)
     limits = resolve_limits(checkpoint, task.revision.engine.llm)
     (engine := directory / ENGINE_DIRECTORY).mkdir()

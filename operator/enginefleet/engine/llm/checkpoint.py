@@ -42,7 +42,7 @@ def collect(
     for part in parts(model_type):
         if not fetch(part + files.WEIGHTS):
             fetch(part + files.WEIGHTS_INDEX)
-            shards = _weight_files(directory, part)
+            shards = weight_files(directory, part)
             for shard, path in zip(shards, several(shards) if several else map(fetch, shards), strict=True):
                 if not path:
                     raise Failure(Reason.CORRUPT_CHECKPOINT, f"the index lists {shard}, which the source lacks")
@@ -56,7 +56,7 @@ def describe(directory: Path, *, weights: bool = True) -> Checkpoint:
     if not weights:
         return checkpoint
     _check_tokenizer(directory, language_part(checkpoint.model_type))
-    names = [name for part in parts(checkpoint.model_type) for name in _weight_files(directory, part)]
+    names = [name for part in parts(checkpoint.model_type) for name in weight_files(directory, part)]
     parameters = sum(files.count_parameters(directory, name) for name in names)
     if checkpoint.quantization:  # several weights share one stored value
         return checkpoint.replace(weight_bytes=sum((directory / name).stat().st_size for name in names))
@@ -87,7 +87,7 @@ def _check_exported(directory: Path) -> None:
         raise Failure(Reason.CORRUPT_CHECKPOINT, message)
 
 
-def _weight_files(directory: Path, part: str) -> list[str]:
+def weight_files(directory: Path, part: str) -> list[str]:
     if (directory / (single := part + files.WEIGHTS)).is_file():
         return [single]
     if (directory / (index := part + files.WEIGHTS_INDEX)).is_file():

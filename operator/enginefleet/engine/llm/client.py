@@ -1,9 +1,7 @@
 """Ask a served language model for text, and find out how many tokens it makes of a prompt."""
 
-import json
 import queue
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,8 @@ from tritonclient import grpc
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from enginefleet.api.network import Interface
-from enginefleet.engine.llm import ensemble, image, stages
+from enginefleet.engine.llm import ensemble, stages
 from enginefleet.engine.triton_server import TritonError
-
-_COUNT_TOKENS = """
-import json, sys
-from transformers import AutoTokenizer
-tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
-print(json.dumps([len(tokenizer.encode(prompt)) for prompt in json.load(sys.stdin)]))
-"""
 
 
 class Generator:
@@ -65,12 +56,6 @@ def count_by_preprocessor(client: grpc.InferenceServerClient, prompts: Sequence[
             raise TritonError(f"the preprocessor refused a prompt: {error.message()}") from error
         counts.append(response.as_numpy(stages.INPUT_LENGTH).item())
     return counts
-
-
-def count_by_tokenizer(checkpoint: Path, prompts: Sequence[str]) -> list[int]:
-    """The LLM API's model reports no counts, so this asks the library that it tokenises with."""
-    printed = image.ask_python(_COUNT_TOKENS, str(checkpoint), given=json.dumps(prompts))
-    return [int(count) for count in json.loads(printed.splitlines()[-1])]
 
 
 def _input(name: str, datatype: str, values: object) -> grpc.InferInput:

@@ -65,8 +65,8 @@ def shard_names(index: Json, name: str) -> list[str]:
     return shards
 
 
-def count_parameters(directory: Path, name: str) -> int:
-    """From the header of a safetensors file, which must hold all the bytes that its header promises."""
+def read_header(directory: Path, name: str) -> tuple[Json, int]:
+    """The tensors of a safetensors file, and where their data start."""
     path = check_content(directory, name)
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -75,8 +75,14 @@ def count_parameters(directory: Path, name: str) -> int:
             raise Failure(Reason.CORRUPT_CHECKPOINT, f"{name} ({size} bytes) is cut short or is not safetensors")
         header = _parse(file.read(header_bytes), f"the header of {name}")
     header.pop("__metadata__", None)
+    return header, 8 + header_bytes
+
+
+def count_parameters(directory: Path, name: str) -> int:
+    """From the header of a safetensors file, which must hold all the bytes that its header promises."""
+    (header, start), size = read_header(directory, name), (directory / name).stat().st_size
     try:
-        needed = 8 + header_bytes + max(int(tensor["data_offsets"][1]) for tensor in header.values())
+        needed = start + max(int(tensor["data_offsets"][1]) for tensor in header.values())
         parameters = sum(math.prod(map(int, tensor["shape"])) for tensor in header.values())
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise Failure(Reason.CORRUPT_CHECKPOINT, f"the header of {name} does not describe tensors") from error

@@ -68,9 +68,11 @@ def run(command: Sequence[str], directory: Path) -> None:
         raise ToolError(f"{tool} exited with status {status}")
 
 
-def ask_python(script: str, *arguments: str, given: str = "") -> str:
+def ask_python(script: str, *arguments: str) -> str:
     command = [PYTHON, "-c", script, *arguments]
-    done = subprocess.run(command, input=given, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENT)
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENT
+    )
     if done.returncode:
         raise ToolError(f"the image's {PYTHON} exited with status {done.returncode}")
     return done.stdout

@@ -1,5 +1,6 @@
 """The two prompts of a verification: a short one that keeps a model talking, and the longest that it must take."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,11 @@ _ENDINGS = ("", ".", ".a")  # to reach the limit exactly where a word of filler 
 class Prompt:
     text: str
     tokens: int
+
+
+def counts_on(answer: str) -> bool:
+    """Whether this is how the short prompt goes on."""
+    return bool(re.search(r"\b5\b\D{1,3}6\b", answer))
 
 
 def image_marks(limits: Limits) -> str:

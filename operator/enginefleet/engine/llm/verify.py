@@ -1,93 +1,117 @@
 """The verification child of a language model: `python -m enginefleet.engine.llm.verify`."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from enginefleet.api.llm import Checkpoint
-from enginefleet.api.network import LONGEST_ANSWER, Interface, Measurements
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.api.llm import NO_REFERENCE, Checkpoint
+from enginefleet.api.network import LONGEST_ANSWER, LONGEST_REASON, Interface, Measurements
 from enginefleet.engine.child import run_task
-from enginefleet.engine.llm.answers import ANSWER_TOKENS, check_prompts, check_sense
+from enginefleet.engine.llm import stages
+from enginefleet.engine.llm.answers import check_sense
 from enginefleet.engine.llm.backend import choose_backend
-from enginefleet.engine.llm.client import Generator, count_by_preprocessor, count_by_tokenizer
+from enginefleet.engine.llm.checkpoint import describe
+from enginefleet.engine.llm.client import Generator, count_by_preprocessor
+from enginefleet.engine.llm.comparison import compare
 from enginefleet.engine.llm.engine_repository import engine_repository
 from enginefleet.engine.llm.ensemble import client_interface
 from enginefleet.engine.llm.limits import Limits, resolve_limits
 from enginefleet.engine.llm.llmapi_repository import CHECKPOINT_FILES, llmapi_repository
 from enginefleet.engine.llm.openai_client import OpenAiGenerator
 from enginefleet.engine.llm.openai_repository import has_chat_template, openai_repository, tokenizer_directory
-from enginefleet.engine.llm.prompts import STORY, choose_prompts, image_marks
+from enginefleet.engine.llm.prompts import choose_prompts
+from enginefleet.engine.llm.reference import NoReferenceError
+from enginefleet.engine.llm.reference.budget import Budget
+from enginefleet.engine.llm.replies import Client, Replies, collect_replies
+from enginefleet.engine.llm.tokenizer import Tokenizer, image_tokenizer
 from enginefleet.engine.llm.trials import run_trials
+from enginefleet.engine.repository import Repository
 from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
 from enginefleet.engine.triton_server import TritonError, running, serve
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
-Count = Callable[[Sequence[str]], list[int]]
-Complete = Callable[[str, int], str]
+_SENTENCE_TOKENS = 40  # a prompt ends at a chosen word, and so a little short of its limit
 
 
 def verify(task: Task, directory: Path) -> None:
-    checkpoint, options = task.revision.checkpoint, task.revision.engine.llm
-    assert checkpoint is not None
+    deadline = time.monotonic() + task.timeout_seconds
+    checkpoint, options = describe(task.source), task.revision.engine.llm
     limits = resolve_limits(checkpoint, options)
     engine = task.engine if choose_backend(checkpoint, options, task.revision.runtime) == "tensorrt" else None
-    if task.revision.protocol == "openai":
-        verified = _through_openai(task, limits, engine, directory)
-    else:
-        verified = _through_triton(task, checkpoint, limits, engine, directory)
+    repository, interface, tokenizer_files = _repository(task, checkpoint, limits, engine)
+    with image_tokenizer(directory / tokenizer_files) as tokenizer:
+        with _served(task, repository, interface, tokenizer, directory) as client:
+            short, longest = choose_prompts(limits, client.count)
+            measurements = run_trials(client.generate, limits, short, longest, steady=task.steady)
+            replies = collect_replies(client, limits, short, task.revision.validation.prompts or [])
+        # The server has ended, and left its memory to the reference.
+        budget = Budget.measure(deadline - time.monotonic(), task.memory_limit_bytes)
+        judged = judge_replies(task.source, checkpoint, limits, replies, tokenizer, budget)
+    measurements = measurements.replace(**judged.model_dump(exclude_none=True, by_alias=False))
+    verified = Verified(repository=repository, interface=interface, measurements=measurements)
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
 
 
-def _through_triton(
-    task: Task, checkpoint: Checkpoint, limits: Limits, engine: Path | None, directory: Path
-) -> Verified:
+def judge_replies(
+    source: Path, checkpoint: Checkpoint, limits: Limits, replies: Replies, tokenizer: Tokenizer, budget: Budget
+) -> Measurements:
+    """Raises AccuracyLoss, or says what was and was not checked."""
+    try:
+        longest = compare(source, checkpoint, [*replies.short, *replies.long, *replies.users], tokenizer, budget)
+    except NoReferenceError as error:
+        print(not_checked := f"The answers were not compared with the checkpoint's own: {error}")
+        found = Measurements(compared_with=NO_REFERENCE, not_checked=not_checked[:LONGEST_REASON], real_samples=False)
+    else:
+        is_whole = longest + _SENTENCE_TOKENS >= limits.max_input_len
+        found = Measurements(
+            compared_with=f"The original checkpoint in FP32 on the CPU, after prompts of up to {longest} tokens",
+            not_checked=None
+            if is_whole
+            else f"The answers to prompts of {longest + 1} to {limits.max_input_len} tokens",
+            real_samples=any(reply.prompt.tokens <= longest for reply in replies.users),
+        )
+    answers = {reply.prompt.text: reply.text for reply in replies.short}
+    check_sense(answers, limits.dtype, matches_reference=found.compared_with != NO_REFERENCE)
+    counting = " ".join(replies.short[0].text.split())[:LONGEST_ANSWER]
+    return found.replace(greedy_answer=counting or None, answer_hashes=replies.hashes(tokenizer) or None)
+
+
+def _repository(
+    task: Task, checkpoint: Checkpoint, limits: Limits, engine: Path | None
+) -> tuple[Repository, Interface, str]:
+    """With the place of its tokenizer."""
+    if task.revision.protocol == "openai":
+        interface = Interface(inputs=[], outputs=[], protocol="openai", chat=has_chat_template(task.source))
+        tokenizer = tokenizer_directory(task.model, has_engine=engine is not None)
+        return openai_repository(task.model, limits, task.source, engine), interface, tokenizer
     interface = client_interface(checkpoint, limits, engine=engine is not None)
     if engine:
         repository = engine_repository(task.model, checkpoint, limits, interface, engine, task.source)
-    else:
-        repository = llmapi_repository(task.model, limits, interface, task.source)
-    with serve(repository, task, directory) as client:
-        count = partial(count_by_tokenizer, directory / REPOSITORY_DIRECTORY / CHECKPOINT_FILES)
-        generator = Generator(client, task.model, interface)
-        counting = partial(count_by_preprocessor, client) if engine else count
-        measurements = _examine(task, limits, generator, generator.complete, counting)
-    return Verified(repository=repository, interface=interface, measurements=measurements)
+        return repository, interface, f"{REPOSITORY_DIRECTORY}/{stages.TOKENIZER_FILES}"
+    repository = llmapi_repository(task.model, limits, interface, task.source)
+    return repository, interface, f"{REPOSITORY_DIRECTORY}/{CHECKPOINT_FILES}"
 
 
-def _through_openai(task: Task, limits: Limits, engine: Path | None, directory: Path) -> Verified:
-    repository, chats = openai_repository(task.model, limits, task.source, engine), has_chat_template(task.source)
-    count = partial(count_by_tokenizer, directory / tokenizer_directory(task.model, has_engine=engine is not None))
-    with running(repository, task, directory) as port:
-        generator = OpenAiGenerator(port, task.model)
-        measurements = _examine(task, limits, generator, generator.chat if chats else generator.complete, count)
-        if chats:  # a template that cannot be rendered would otherwise first fail on a client
-            generator.chat("Hello", 1)
-    interface = Interface(inputs=[], outputs=[], protocol="openai", chat=chats)
-    return Verified(repository=repository, interface=interface, measurements=measurements)
+@contextmanager
+def _served(
+    task: Task, repository: Repository, interface: Interface, tokenizer: Tokenizer, directory: Path
+) -> Iterator[Client]:
+    def count(prompts: Sequence[str]) -> list[int]:
+        return [len(tokenizer.encode(prompt)) for prompt in prompts]
 
-
-def _examine(
-    task: Task, limits: Limits, model: Generator | OpenAiGenerator, ask: Complete, count: Count
-) -> Measurements:
-    short, longest = choose_prompts(limits, count)
-    measurements = run_trials(model.generate, limits, short, longest, steady=task.steady)
-    checks, story = task.revision.validation.prompts or [], image_marks(limits) + STORY
-    texts = [story, *(check.prompt for check in checks)]
-    lengths = dict(zip(texts, count(texts), strict=True)) | {short.text: short.tokens}
-    for index, check in enumerate(checks):
-        if (length := lengths[check.prompt]) > limits.max_input_len:
-            message = f"validation.prompts[{index}] has {length} tokens, but maxInputLen is {limits.max_input_len}"
-            raise Failure(Reason.TOKEN_LIMIT_EXCEEDED, message)
-
-    def greedy(complete: Complete, prompt: str) -> str:
-        return complete(prompt, min(ANSWER_TOKENS, limits.max_seq_len - lengths[prompt]))
-
-    fitting = [prompt for prompt in (short.text, story) if lengths[prompt] <= limits.max_input_len]
-    answers = {prompt: greedy(model.complete, prompt) for prompt in fitting}
-    check_sense(answers, limits.dtype)
-    check_prompts(partial(greedy, ask), checks)
-    return measurements.replace(greedy_answer=" ".join(answers[short.text].split())[:LONGEST_ANSWER] or None)
+    if interface.protocol == "openai":
+        with running(repository, task, directory) as port:
+            server = OpenAiGenerator(port, task.model)
+            yield Client(server.generate, server.complete, server.chat if interface.chat else server.complete, count)
+            if interface.chat:  # a template that cannot be rendered would otherwise first fail on a client
+                server.chat("Hello", 1)
+        return
+    with serve(repository, task, directory) as triton:
+        model = Generator(triton, task.model, interface)
+        counting = partial(count_by_preprocessor, triton) if repository.engine_files else count
+        yield Client(model.generate, model.complete, model.complete, counting)
 
 
 if __name__ == "__main__":
