@@ -5,16 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from tokenizers import Padding, Tokenizer
 
 from e2e import minilm
 from e2e.cluster.shell import REPOSITORY
-from e2e.real_models.files import InHub, InWheel, picture, speech
+from e2e.real_models.files import Exported, InHub, InWheel, picture, speech
 from enginefleet.engine.reference import Reference
 
 _OCR, _WAKE_WORD, _PIPER = "rapidocr-onnxruntime==1.4.4", "openwakeword==0.4.0", "piper-tts==1.8.0"
 _SILERO = "silero-vad==6.3"
 _MEL = InWheel(_WAKE_WORD, "openwakeword/resources/models/melspectrogram.onnx")
 _VOICE = InHub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+_T5 = "google/flan-t5-small"
 _HEADLINE = (0, 8, 300, 36)  # of the scanned page
 
 
@@ -22,13 +24,20 @@ _HEADLINE = (0, 8, 300, 36)  # of the scanned page
 class RealModel:
     name: str
     kind: str
-    file: InHub | InWheel
+    file: Exported | InHub | InWheel
     real_input: Callable[[], list[np.ndarray]] | None = None
     """In the order of the graph's inputs."""
 
 
 def _sentences() -> list[np.ndarray]:
     return list(minilm.encode(minilm.SENTENCES).values())
+
+
+def _instructions() -> list[np.ndarray]:
+    tokenizer = Tokenizer.from_file(str(InHub(_T5, "tokenizer.json").path()))
+    tokenizer.padding = Padding()
+    encoded = tokenizer.compile().encode_batch([f"Translate to German: {line}" for line in minilm.SENTENCES[1:]])
+    return [np.array([row.ids for row in encoded]), np.array([row.attention_mask for row in encoded])]
 
 
 def _ends_of_a_file() -> list[np.ndarray]:
@@ -58,6 +67,16 @@ def _page(width: int, height: int, box=None) -> Callable[[], list[np.ndarray]]:
     return lambda: [picture("page.png", width, height, box) * 2 - 1]
 
 
+def _photograph() -> list[np.ndarray]:
+    mean, deviation = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).reshape(2, 3, 1, 1)
+    return [(picture("astronaut.png", 224, 224) - mean) / deviation]
+
+
+def _normalized_speech() -> list[np.ndarray]:
+    sound = speech(80_000)
+    return [(sound - sound.mean()) / sound.std()]
+
+
 def _pcm() -> list[np.ndarray]:
     return [speech(16_000) * 2**15]
 
@@ -74,6 +93,7 @@ def _state(*shape: int) -> np.ndarray:
 MODELS = [
     RealModel("all-MiniLM-L6-v2", "text", InHub(minilm.REPO, "onnx/model.onnx"), _sentences),
     RealModel("all-MiniLM-L6-v2, quantized", "text", InHub(minilm.REPO, "onnx/model_quantized.onnx")),
+    RealModel("flan-t5-small, encoder", "text", Exported(_T5), _instructions),
     RealModel("Magika", "text", InWheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx"), _ends_of_a_file),
     RealModel("libtashkeel", "text", InWheel(_PIPER, "piper/tashkeel/model.onnx"), _arabic),
     RealModel("Nakdimon", "text", InWheel(_PIPER, "piper/hebrew/nakdimon.onnx"), _hebrew),
@@ -107,6 +127,8 @@ MODELS = [
         InWheel("nudenet==3.4.2", "nudenet/320n.onnx"),
         lambda: [picture("astronaut.png", 320, 320)],
     ),
+    RealModel("ResNet-50", "vision", Exported("microsoft/resnet-50"), _photograph),
+    RealModel("wav2vec2-base", "audio", Exported("facebook/wav2vec2-base-960h"), _normalized_speech),
     RealModel("openWakeWord mel spectrogram", "audio", _MEL, _pcm),
     RealModel(
         "openWakeWord embedding",

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from e2e.cluster.shell import cached, run
+from e2e.cluster.shell import cached, digest, run
 
 _PILLOW = "pillow==13.0.0"
+_EXPORT_TOOLS = ("torch==2.13.0", "transformers==5.27.1", "onnxscript==0.7.2")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,33 @@ class InWheel:
 
     def __str__(self) -> str:
         return f"PyPI `{self.package}`"
+
+
+@dataclass(frozen=True)
+class Exported:
+    repository: str
+
+    def path(self) -> Path:
+        def export(directory: Path) -> None:
+            exporter = Path(__file__).with_name("exporter.py")
+            run(pytorch_python(), "-P", exporter, self.repository, directory / "model.onnx")
+
+        key = f"{self.repository.replace('/', '-')}-{digest(*_EXPORT_TOOLS)}"
+        return cached("exported", key, export) / "model.onnx"
+
+    def __str__(self) -> str:
+        return f"`hf://{self.repository}`, exported"
+
+
+def pytorch_python() -> Path:
+    """The interpreter of a virtual environment with PyTorch, which is too large for the project's own."""
+
+    def install(directory: Path) -> None:
+        run(sys.executable, "-m", "venv", "--without-pip", directory)
+        pip = (sys.executable, "-m", "pip", "--python", directory / "bin/python")
+        run(*pip, "install", "--quiet", "--no-compile", *_EXPORT_TOOLS)
+
+    return cached("export-tools", digest(*_EXPORT_TOOLS), install) / "bin/python"
 
 
 def picture(name: str, width: int, height: int, box: tuple[int, int, int, int] | None = None) -> np.ndarray:
