@@ -126,6 +126,10 @@ class Origin(Schema):
     checksums: str = ""
     """A hash of `sha256` and `digest`."""
 
+    def holds_for(self, wanted: "Origin") -> bool:
+        """Whether `wanted` asks for no new download. Taking the annotation `refetch` away asks for none."""
+        return self.uri == wanted.uri and wanted.refetch in ("", self.refetch)
+
 
 class PinnedSamples(Schema):
     origin: Origin

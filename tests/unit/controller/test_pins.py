@@ -6,11 +6,13 @@ import pytest
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import REFETCH_ANNOTATION
+from enginefleet.controller.decide.pins import recall
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from tests.unit.controller.toy.origin import digest_of
 from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import L4, alike
+from tests.unit.test_stored import STORED
 
 URI, OTHER_URI = "https://models.test/m.onnx", "https://models.test/other.onnx"
 SAMPLES_URI, OTHER_SAMPLES_URI = "https://models.test/s.npz", "https://models.test/other.npz"
@@ -292,3 +294,15 @@ def test_files_that_were_pinned_with_their_samples_serve_from_the_nodes(cluster)
     cluster.serve(validation={"samplesUri": OTHER_SAMPLES_URI})
     assert (good(cluster).source_digest, good(cluster).weights_digest) == (both, OLD)
     assert (bool(good(cluster).samples_digest), cluster.origin.downloads) == (True, [OTHER_SAMPLES_URI])
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(STORED.glob("*/*/inferencemodel.json")), ids=lambda path: str(path.parent.relative_to(STORED))
+)
+def test_stored_pins_hold_through_edits_that_ask_for_no_other_files(stored):
+    model = InferenceModel.model_validate_json(stored.read_text())
+    digest = model.status.source.digest
+    edits = [{}, {"digest": digest}, {"sha256": digest}, {"protocol": "openai" if model.spec.is_llm else "triton"}]
+    for edit in edits:
+        assert recall(model.replace(spec=model.spec.replace(**edit))).model.digest == digest
+    assert recall(model.replace(spec=model.spec.replace(storage_uri=OTHER_URI))).model is None

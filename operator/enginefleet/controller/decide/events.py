@@ -45,22 +45,20 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
 
 
 def _source_events(status: ModelStatus, after: PinnedSource) -> Iterator[Event]:
-    before = status.source
-    is_changed = before is not None and before.own_digest != after.own_digest
-    was, now = before.origin if before else None, after.origin
-    asks_anew = bool(was and now and (now.uri != was.uri or now.refetch not in ("", was.refetch)))
+    before, digest = status.source, after.own_digest
     is_remembered = any(pin.digest == after.digest for pin in status.history.earlier_sources.values())
-    is_decided_by_checksum = bool(now and now.checksums) and not is_changed
-    if asks_anew and is_decided_by_checksum and was and now and now.checksums == was.checksums:
-        # The author may have meant other files, and forgotten the checksum.
-        message = f"the checksum in the spec is that of the files already pinned, {after.own_digest}, so they stay"
-        yield Event("Warning", "SourceNotRead", f"{message}. To take other files, change or remove it")
-    elif not before or ((is_changed or asks_anew) and not (is_remembered or is_decided_by_checksum)):
-        yield Event("Normal", "Fetched", f"the source has the digest {after.own_digest}")
-    if before and is_changed:
-        yield Event(
-            "Normal", "WeightsChanged", f"the pinned digest changes from {before.own_digest} to {after.own_digest}"
-        )
+    fetched = Event("Normal", "Fetched", f"the source has the digest {digest}")
+    if not before:
+        yield fetched
+    elif before.own_digest != digest:
+        yield from () if is_remembered else (fetched,)
+        yield Event("Normal", "WeightsChanged", f"the pinned digest changes from {before.own_digest} to {digest}")
+    elif (was := before.origin) and (now := after.origin) and not was.holds_for(now):
+        if now.checksums and now.checksums == was.checksums:  # its author may have forgotten to change it
+            message = f"the checksum in the spec is that of the files already pinned, {digest}, so they stay"
+            yield Event("Warning", "SourceNotRead", f"{message}. To take other files, change or remove it")
+        elif not (now.checksums or is_remembered):
+            yield fetched
     if after.samples_digest and after.samples_digest != (before.samples_digest if before else None):
         yield Event("Normal", "SamplesPinned", f"the validation samples have the digest {after.samples_digest}")
 

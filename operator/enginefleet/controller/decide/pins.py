@@ -64,7 +64,7 @@ def recall(model: InferenceModel) -> Pins:
     ]
     # An edit that names a model by its checksum goes back to that release, with the samples that it passed.
     goes_back = chosen and (chosen is not current or not chosen.origin or chosen.origin.checksums != origin.checksums)
-    fitting = (s for pin, s in usable if (goes_back and pin is chosen) or _still_holds(s.origin, wanted))
+    fitting = (s for pin, s in usable if (goes_back and pin is chosen) or s.origin.holds_for(wanted))
     return Pins(chosen, next(fitting, None))
 
 
@@ -75,12 +75,7 @@ def _candidates(
     # Either the spec is as it was, or an edit has been reverted.
     yield from (pin for pin in in_use if pin.origin == origin)
     yield from (pin for pin in known if identifies(model.spec, pin))
-    yield from (pin for pin in in_use if pin.origin and _still_holds(pin.origin, origin) and admits(model.spec, pin))
-
-
-def _still_holds(pinned_for: Origin, wanted: Origin) -> bool:
-    """Taking the annotation `refetch` away asks for nothing."""
-    return pinned_for.uri == wanted.uri and wanted.refetch in ("", pinned_for.refetch)
+    yield from (pin for pin in in_use if pin.origin and pin.origin.holds_for(origin) and admits(model.spec, pin))
 
 
 def earlier_pins(model: InferenceModel, pinned: PinnedSource | None) -> dict[str, PinnedSource]:
