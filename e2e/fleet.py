@@ -50,7 +50,7 @@ class Fleet:
             "runtimes": {"default": runtime_values(self.images)},
             "source": {"env": [minilm.HUB_VARIABLE]},
         }
-        if chart == CHART:  # 0.1.0's has no router
+        if chart == CHART:
             simulated["router"] = {"image": self.images.router}
         flags = []
         for index, values in enumerate([simulated, *overrides]):
@@ -141,7 +141,7 @@ class Fleet:
         return self.cluster.service(self.namespace, names.short_name(name), 8001 if protocol == "grpc" else 8000)
 
     def await_route(self, address: str) -> None:
-        wait_until("kube-proxy to learn of the pods", lambda: _accepts(address), 20)
+        wait_until("kube-proxy to learn of the pods", lambda: accepts(address), 20)
 
     def infer(self, name: str, inputs: Arrays, output: str = "y", protocol: str = "grpc") -> np.ndarray:
         """One request through the model's Service."""
@@ -206,7 +206,7 @@ def _staying(pods: Iterator[Json]) -> list[Json]:
     return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"] and pod["status"]["phase"] != "Failed"]
 
 
-def _accepts(address: str) -> bool:
+def accepts(address: str) -> bool:
     host, _, port = address.rpartition(":")
     with suppress(OSError), socket.create_connection((host, int(port)), timeout=0.5):
         return True

@@ -8,12 +8,12 @@ from e2e.lab import open_lab, post_mortem
 from e2e.prometheus import prometheus
 from enginefleet.kube import kinds
 
-_COMMIT_OF_0_1_0 = "31f67c6"
+_RELEASES = {"0.1.0": "31f67c6", "0.2.0": "448ae02"}
 
 
 @pytest.fixture(scope="session")
-def first_release():
-    return images.build_release(_COMMIT_OF_0_1_0)
+def earlier_releases():
+    return {version: images.build_release(commit) for version, commit in _RELEASES.items()}
 
 
 @pytest.fixture(scope="session")
@@ -22,8 +22,8 @@ def shared_lab(request):
         cluster = get_cluster("e2e")
     except NoProviderError as error:
         pytest.skip(str(error))
-    if any("first_release" in item.fixturenames for item in request.session.items):
-        request.getfixturevalue("first_release")  # it downloads, and the cluster's network has no route out
+    if any("earlier_releases" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("earlier_releases")  # it downloads, and the cluster's network has no route out
     with open_lab(cluster, keep=bool(os.environ.get("KEEP_CLUSTER"))) as lab:
         yield lab
 

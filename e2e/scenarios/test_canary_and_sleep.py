@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -59,6 +60,20 @@ def test_a_canary_on_a_full_cluster_gets_its_share_and_is_promoted(served):
         served.edit("model", canaryTrafficPercent=None)
         served.wait("model", lambda status: status.state == "Ready")
     assert answers(served, 20) == {3: 20}
+
+
+def test_a_canary_that_is_reverted_is_not_promoted_though_the_good_file_is_gone(served):
+    good, (factor,) = served.model("model").spec.storage_uri, answers(served, 1)
+    served.edit("model", storageUri=served.host(models.times(7)), canaryTrafficPercent=50)
+    served.wait("model", has_canary(50))
+    file = served.web.directory / urlsplit(good).path.lstrip("/")
+    hidden = file.rename(file.with_suffix(".gone"))
+    with keeps_serving(served, "model", at_least=1), statuses(served, "model") as seen:
+        served.edit("model", storageUri=good, canaryTrafficPercent=None)
+        served.wait("model", lambda status: status.state == "Ready")
+    hidden.rename(file)
+    assert len({status.serving_revision for status in seen}) == 1
+    assert answers(served, 20) == {factor: 20}
 
 
 def test_an_idle_model_sleeps_and_the_requests_that_wake_it_are_answered(served):

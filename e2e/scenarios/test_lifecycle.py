@@ -6,6 +6,8 @@ import pytest
 from e2e import images, models
 from e2e.cluster.base import NodeSpec
 from e2e.cluster.shell import CommandError, wait_until
+from e2e.fleet import accepts, connect
+from e2e.routers import all_pods
 from e2e.simulation import gpus
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 from enginefleet.kube import kinds
@@ -61,6 +63,24 @@ def test_one_build_feeds_a_class_and_a_late_node_and_deletion_leaves_nothing(lab
     assert "enginefleet" not in str(
         lab.kube.get(kinds.NODE, "", builder["metadata"]["name"])["metadata"].get("annotations")
     )
+
+
+@pytest.mark.long
+def test_a_deleted_models_pods_do_not_answer_for_the_next_model_of_its_name(lab):
+    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    lab.serve("again", models.times(2), rollout={"drainSeconds": 30})
+    lab.wait_ready("again")
+    lab.kubectl("delete", "imodel/again")
+    lab.serve("again", models.times(3))
+    lab.wait("again", lambda status: status.target_revision)
+    assert len(all_pods(lab, "server")) == 1  # the old one, which drains
+
+    with lab.address("again", "http") as address:
+        wait_until("a pod behind the Service", lambda: accepts(address))
+        with connect(address, "http", "again") as infer:
+            assert infer(models.X).as_numpy("y").tolist() == [[3, 6, 9, 12]]
+    assert len(all_pods(lab, "server")) == 2
+    lab.wait_ready("again")
 
 
 @pytest.mark.long

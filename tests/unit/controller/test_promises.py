@@ -1,4 +1,4 @@
-"""Seeded histories of a small, full cluster that three models share. Promises 1, 3 and 4 hold after every step."""
+"""Seeded histories of a small, full cluster that three models share. Promises 1 to 4 hold after every step."""
 
 import os
 import random
@@ -6,16 +6,18 @@ from datetime import datetime
 
 import pytest
 
-from enginefleet.api.names import READY_LABEL_PREFIX, RETRY_ANNOTATION, REVISION_LABEL
+from enginefleet.api.names import MODEL_UID_LABEL, READY_LABEL_PREFIX, RETRY_ANNOTATION, REVISION_LABEL
 from enginefleet.api.waits import WaitReason
 from enginefleet.kube import kinds
+from tests.unit.controller.right_weights import RightWeights
 from tests.unit.controller.toy.cluster import Cluster, fate
+from tests.unit.controller.toy.kubernetes import is_ready
 from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import A100, L4, TOO_OLD, TWO_RUNTIMES, V100
 
 MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
-LONG_SEEDS = range(1, int(os.environ.get("PROMISE_SEEDS", "8")))
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in LONG_SEEDS)]
+LONG_SEEDS = [1, *range(3, int(os.environ.get("PROMISE_SEEDS", "9")))]
+SEEDS = [0, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in LONG_SEEDS)]
 STEPS = 25
 EDITS = [
     {"build": {"precision": "fp16"}},
@@ -27,7 +29,6 @@ EDITS = [
     {"rollout": {"allowDowntime": True}},
     {"placement": {"spareNodes": 0}},
     {"placement": {"everywhere": True}},
-    {"suspend": True},
     {"suspend": False},
 ]
 
@@ -51,10 +52,12 @@ class History:
         self.cluster.edit(**spec)
         self.cluster.run(45)
         self.edited, self.entitled, self.served, self.log = set(), {}, {}, []
+        self.weights, self.earlier_specs = RightWeights(self.cluster), {name: [] for name in MODELS}
         self.cluster.after_each_change = self.check
 
     def happenings(self):
         often = [self.edit_env] * 5 + [self.edit] * 3 + [self.add_rival] * 2
+        often += [self.new_weights] * 4 + [self.revert] * 3 + [self.suspend, self.lose_file, self.recreate]
         return [*often, self.scale, self.change_quota, self.change_nodes, self.lose_pod, self.restart, self.retry]
 
     def step(self):
@@ -68,6 +71,39 @@ class History:
 
     def edit(self, name):
         return self._edit(name, self.random.choice(EDITS))
+
+    def new_weights(self, name, **more):
+        uri, origin = f"https://models.test/{len(self.log)}.onnx", self.cluster.origin
+        self.weights.digests[uri], origin.seconds[uri] = origin.put(uri, uri), self.random.choice([0, 0, 30])
+        if is_missing := self.random.random() < 0.25:
+            origin.remove(uri)
+        return self._edit(name, {"storageUri": uri} | more), is_missing
+
+    def revert(self, name):
+        """As `git revert` would."""
+        if not self.earlier_specs[name]:
+            return None
+        model, spec = self._model(name), self.earlier_specs[name].pop()
+        metadata = model["metadata"] | {"generation": model["metadata"]["generation"] + 1}
+        self.cluster.api.put(kinds.INFERENCE_MODEL, model | {"metadata": metadata, "spec": spec})
+        return spec
+
+    def suspend(self, name):
+        return self._edit(name, {"suspend": not self._model(name)["spec"].get("suspend")})
+
+    def lose_file(self, name):
+        self.cluster.origin.remove(
+            uri := self.random.choice([*self.earlier_specs[name], self._model(name)["spec"]])["storageUri"]
+        )
+        return uri
+
+    def recreate(self, name):
+        spec = self._model(name)["spec"] | {"suspend": False}
+        self.cluster.delete(name, MODELS[name])
+        for record in (self.entitled, self.served):
+            record.pop(name, None)
+        self.cluster.edit(name, MODELS[name], **spec)
+        return self.new_weights(name)
 
     def scale(self, name):
         self.cluster.edit(name, MODELS[name], replicas=(replicas := self.random.randint(0, 4)))
@@ -109,9 +145,8 @@ class History:
     def check(self):
         self._pods_start_only_where_every_gpu_has_their_engine()
         for name, namespace in MODELS.items():
-            self._a_change_costs_one_replica_and_others_none(
-                name, self.cluster.api.get(kinds.INFERENCE_MODEL, namespace, name)["spec"]
-            )
+            self._a_change_costs_one_replica_and_others_none(name, self._model(name)["spec"])
+            assert not self.weights.wrong_pods(name, namespace), (name, self.log)
 
     def check_at_rest(self):
         for name in MODELS:
@@ -127,7 +162,11 @@ class History:
                 assert waited < WaitReason(waiting.reason).patience, self.log
         assert self.cluster.metrics.errors == 0 or any("ML Platform" in str(entry) for entry in self.log)
 
+    def _model(self, name):
+        return self.cluster.api.get(kinds.INFERENCE_MODEL, MODELS[name], name)
+
     def _edit(self, name, spec):
+        self.earlier_specs[name].append(self._model(name)["spec"])
         self.edited.add(name)
         self.cluster.edit(name, MODELS[name], **spec)
         return spec
@@ -141,16 +180,12 @@ class History:
 
     def _sound_pods(self, name):
         """Those that serve and will go on to."""
-        serving = self.cluster.serving(name)
-        return sum(
-            pod["metadata"]["name"] in serving and "'die'" not in str(pod["spec"]) for pod in self.cluster.pods(name)
-        )
+        uid = self._model(name)["metadata"]["uid"]
+        own = (pod for pod in self.cluster.pods(name) if pod["metadata"]["labels"][MODEL_UID_LABEL] == uid)
+        return sum(is_ready(pod) and "'die'" not in str(pod["spec"]) for pod in own)
 
     def _a_change_costs_one_replica_and_others_none(self, name, spec):
-        serving, roll = (
-            self._sound_pods(name),
-            self.cluster.api.get(kinds.INFERENCE_MODEL, MODELS[name], name)["status"]["history"].get("roll"),
-        )
+        serving, roll = self._sound_pods(name), self._model(name)["status"]["history"].get("roll")
         # While pods are replaced, the extra one does not count.
         entitled = self.entitled[name] = min(max(self.entitled.get(name, 0), serving - bool(roll)), spec["replicas"])
         assert serving >= entitled - (name in self.edited), (name, serving, entitled, self.log)
@@ -195,13 +230,16 @@ class RoutedHistory(History):
         )
 
     def happenings(self):
-        return [*super().happenings(), *[self.steer] * 3, *[self.request] * 2, self.spoil_canary]
+        return [*super().happenings(), *[self.steer, self.new_canary] * 3, *[self.request] * 2, self.spoil_canary]
 
     def steer(self, _):
         field, values = self.random.choice(
             [("canaryTrafficPercent", [None, 0, 10, 90]), ("sleepAfterSeconds", [None, 60])]
         )
         return self._edit("m", {field: self.random.choice(values)})
+
+    def new_canary(self, _):
+        return self.new_weights("m", canaryTrafficPercent=self.random.choice([10, 50]))
 
     def request(self, _):
         self.cluster.request()

@@ -119,7 +119,7 @@ def test_an_upgrade_rebuilds_from_the_nodes_own_source_and_rolls_out(earlier, ro
     cluster.run(300)
     status = cluster.status()
     assert (status.state, len(cluster.agents.compiled), min(map(len, reached))) == ("Ready", 1, fewest)
-    assert not (status.history.last_good.revision.is_outdated or old & cluster.serving())
+    assert (status.history.last_good.revision.is_outdated, old & cluster.serving()) == (False, set())
     assert all(MODEL_UID_LABEL in found["spec"]["selector"] for found in cluster.api.all(kinds.SERVICE))
 
 

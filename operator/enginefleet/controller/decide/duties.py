@@ -40,7 +40,7 @@ def duties_of(placements: Sequence[Placement], source: SourceState, workload: Wo
 
 
 def stranded_pods(placements: Sequence[Placement], workload: Workload) -> list[Pod]:
-    """Removing a label evicts nothing, so a pod that cannot start on its node, or answers wrongly, has to be sent away."""
+    """Removing a label evicts nothing, so a pod that cannot start on its node, or answers wrongly, is deleted."""
     known = {placement.release.revision.name for placement in placements}
     held = {(p.release.revision.name, node.name) for p in placements for node in p.ready_nodes}
     wrong = {(p.release.revision.name, name) for p in placements for name in p.outvoted}

@@ -177,7 +177,13 @@ class Cluster:
         if not any(pod["metadata"]["labels"][names.ROLE_LABEL] == "router" for pod in pods):
             return pods
         selector = f"{names.MODEL_LABEL} in ({name}),{names.ROLE_LABEL} in (router)"
-        return [pod for found in self.api.list(kinds.SERVICE, namespace, selector) for pod in self.endpoints(found)]
+        owners = service["metadata"].get("ownerReferences")
+        groups = (
+            s
+            for s in self.api.list(kinds.SERVICE, namespace, selector)
+            if s["metadata"].get("ownerReferences") == owners
+        )
+        return [pod for group in groups for pod in self.endpoints(group)]
 
     def weights_of(self, pod):
         return self._weights[pod["metadata"]["labels"][names.REVISION_LABEL]]

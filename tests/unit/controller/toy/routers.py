@@ -23,7 +23,8 @@ class RoutedCluster(Cluster):
         self.run(1)
 
     def service_leads_to(self):
-        return self.api.get(kinds.SERVICE, NAMESPACE, "m")["spec"]["selector"][ROLE_LABEL]
+        service = self.api.get(kinds.SERVICE, NAMESPACE, "m")
+        return service and service["spec"]["selector"][ROLE_LABEL]
 
     def reached(self):
         """The ready pods that a router finds through its Services."""
