@@ -25,7 +25,7 @@ from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import EngineManifest, Published, checksums
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.accuracy import judge
+from enginefleet.engine.findings import Standard
 from enginefleet.engine.graph import read_graph
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.samples import Sampler
@@ -129,7 +129,11 @@ def test_a_model_is_built_verified_and_served(model, deliver, workspace, gpu, ru
         served = ServedModel(client, "model", verified.interface)
         with pytest.raises(TritonError, match="invalid shape"):
             served.infer(too_long)
-        assert judge(served.infer(fitting), Reference(source).run(fitting), 0.01, "a new shape") > 0
+        expected = Reference(source).run(fitting)
+        for name, actual in served.infer(fitting).items():
+            found = Standard(0.01).measure(actual, expected[name])
+            assert found.error > 0
+            assert not found.fault("a new shape")
 
 
 def test_an_overflow_in_fp16_is_stopped(deliver, workspace):

@@ -14,6 +14,23 @@ _GROWING = {
 _HEADROOM = 2.0**112
 
 
+def round_differently(model: onnx.ModelProto) -> None:
+    """Make a quantized graph's values fall on other steps than in a run on the CPU, as a GPU's do. In place.
+
+    A GPU's sums differ in their last bits. That takes some values across a step, and those take many more in each
+    later layer. Quantizing with scales that are one step of FP16 larger does the same.
+    """
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    stored |= {node.output[0]: node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"}
+    for node in model.graph.node:
+        if node.op_type == "QuantizeLinear" and node.input[0] not in stored and node.input[1] in stored:
+            scale = numpy_helper.to_array(stored[node.input[1]])
+            node.input[1] = f"{node.output[0]}/scale-on-a-gpu"
+            model.graph.initializer.append(
+                numpy_helper.from_array(np.asarray(scale * (1 + 2**-10), scale.dtype), node.input[1])
+            )
+
+
 def expose_fp16_overflow(model: onnx.ModelProto) -> bool:
     """Make FP16 results overflow as on a GPU, in place. False if the graph has none.
 

@@ -4,6 +4,7 @@ import click
 
 from enginefleet.cli.build import build
 from enginefleet.cli.cleanup import cleanup
+from enginefleet.cli.compare import compare
 from enginefleet.cli.daemons import agent, operator
 from enginefleet.cli.diagnose import diagnose
 from enginefleet.cli.doctor import doctor
@@ -27,6 +28,7 @@ for command in (
     import_,
     validate,
     prepare,
+    compare,
     build,
     status,
     infer,

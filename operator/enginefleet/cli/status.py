@@ -1,7 +1,8 @@
 """`enginefleet status`: each model's GPU classes as a table."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 import click
 from rich.console import Console, Group, RenderableType
@@ -16,7 +17,7 @@ from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.members import member_lines
 from enginefleet.cli.notes import notes_of, warnings_of
-from enginefleet.cli.output import echo_json, output_option
+from enginefleet.cli.output import echo_json, listed, output_option
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL
 
@@ -112,6 +113,7 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
         parts.append(table)
     if any(entry.speed and entry.speed.basis == SpeedBasis.BUSY_GPU for entry in model.status.gpu_classes):
         parts.append(Text(f"{_BUSY_MARK} Timed on a GPU that was serving, so perhaps too low", "dim"))
+    parts += [Text(line, "dim") for line in _checks(model.status.gpu_classes)]
     if members := member_lines(model.status):
         table = Table("MODEL", "BACKEND", "VERSIONS", "NOTE", box=None, pad_edge=False)
         for line in members:
@@ -122,6 +124,19 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
     if failure := model.status.last_failure_info:
         parts.append(Text(f"{failure.reason}: see `enginefleet explain {model.name} -n {model.namespace}`", "yellow"))
     return parts
+
+
+def _checks(classes: Sequence[ClassStatus]) -> Iterator[str]:
+    """What each class's engine was compared with. The classes are named only where they differ."""
+    told, verified = defaultdict(list), [entry for entry in classes if entry.compared_with or entry.not_checked]
+    for entry in verified:
+        if entry.compared_with:
+            inputs = {True: " (on real samples)", False: " (on no real samples)", None: ""}[entry.real_samples]
+            told["Compared with", entry.compared_with + inputs].append(entry.name)
+        if entry.not_checked:
+            told["Not checked", entry.not_checked].append(entry.name)
+    for (label, text), names in told.items():
+        yield f"{label}: {text}" if len(names) == len(verified) else f"{label}, on {listed(names)}: {text}"
 
 
 def _cells(entry: ClassStatus) -> list[Text]:

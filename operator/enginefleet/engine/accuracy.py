@@ -1,4 +1,4 @@
-"""Judge an engine's outputs against the original graph's."""
+"""The tolerance, and the measures that take an output as a whole."""
 
 from typing import Any
 
@@ -7,8 +7,6 @@ import onnx
 from numpy.typing import NDArray
 
 from enginefleet.api.build import EngineOptions
-from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.samples import Arrays
 
 # TF32, which TensorRT uses unless told not to, rounds as coarsely as FP16 does.
 _STRICT_FP32, _TEN_BIT_MANTISSA, _COARSER = 1e-3, 1e-2, 5e-2
@@ -20,7 +18,7 @@ _REFERENCE_SIGMOID_ERROR = 2.0**-22  # ONNX Runtime approximates it, with an abs
 
 def default_tolerance(model: onnx.ModelProto, options: EngineOptions) -> float:
     weight_types = {tensor.data_type for tensor in model.graph.initializer}
-    quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.node)
+    quantized = any(node.op_type in ("DequantizeLinear", "DynamicQuantizeLinear") for node in model.graph.node)
     if quantized or onnx.TensorProto.BFLOAT16 in weight_types:
         return _COARSER
     if options.precision == "fp32" and onnx.TensorProto.FLOAT16 not in weight_types:
@@ -62,35 +60,24 @@ def nearest_resolvable(
     return np.asarray(np.clip(actual, expected - slack, expected + slack))
 
 
-def judge(actual: Arrays, expected: Arrays | None, tolerance: float, where: str) -> float | None:
-    """The largest error among the outputs, or None without a reference. Raises unless all of them pass."""
+def comparable(expected: NDArray[Any]) -> NDArray[Any]:
+    """With NaN in place of what is masked or infinite."""
+    return np.where(np.isfinite(expected) & (expected > _MASKED), expected, np.float32(np.nan))
+
+
+def malformation(actual: NDArray[Any], expected: NDArray[Any] | None) -> str | None:
+    """What is wrong at any tolerance. It completes "output 'y' ..."."""
     if expected is None:
-        for name, values in actual.items():
-            _refuse_non_finite(name, ~np.isfinite(values), where)
-        return None
-    return max(judge_output(name, actual[name], expected[name], tolerance, where) for name in actual)
-
-
-def judge_output(name: str, actual: NDArray[Any], expected: NDArray[Any], tolerance: float, where: str) -> float:
-    if np.isnan(expected).any():
-        raise Failure(Reason.INVALID_SAMPLES, f"the original graph itself gives NaN in {name!r} at {where}")
+        return _non_finite(~np.isfinite(actual))
     if actual.shape != expected.shape:
-        message = f"output {name!r} has shape {list(actual.shape)} at {where}, not {list(expected.shape)}"
-        raise Failure(Reason.ACCURACY_LOSS, message)
+        return f"has the shape {list(actual.shape)} in place of {list(expected.shape)}"
     masked = expected <= _MASKED
     alike = (actual == expected) | (masked & (actual <= MASKED_IN_FP16))
-    _refuse_non_finite(name, ~np.isfinite(actual) & ~alike, where)
-    if lost := np.sum((masked | np.isinf(expected)) & ~alike):
-        message = f"output {name!r} has {lost} ordinary values at {where} where the original is infinite or masked"
-        raise Failure(Reason.ACCURACY_LOSS, message)
-    error = relative_error(actual, expected)
-    if error > tolerance:
-        message = f"output {name!r} has relative error {error:.3g} at {where}; the limit is {tolerance:g}"
-        raise Failure(Reason.ACCURACY_LOSS, message)
-    return error
+    if fault := _non_finite(~np.isfinite(actual) & ~alike):
+        return fault
+    lost = np.sum((masked | np.isinf(expected)) & ~alike)
+    return f"has {lost} ordinary values where the original is infinite or masked" if lost else None
 
 
-def _refuse_non_finite(name: str, wrong: NDArray[np.bool_], where: str) -> None:
-    if wrong.any():
-        message = f"output {name!r} has NaN or Inf in {wrong.sum()} of {wrong.size} values at {where}"
-        raise Failure(Reason.ACCURACY_LOSS, message)
+def _non_finite(wrong: NDArray[np.bool_]) -> str | None:
+    return f"has NaN or Inf in {wrong.sum()} of {wrong.size} values" if wrong.any() else None

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from enginefleet.engine.accuracy import comparable
+from enginefleet.engine.local_errors import Yardstick
+
 _DEVIATIONS = 6
 _MOST_VALUES = 1 << 16
 _WIDER = 16  # in variance
@@ -27,7 +30,25 @@ def how_draws_differ(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[
             and _spreads_wider(ours[:, usable], theirs[:, usable], tolerance)
         ):
             return "spread"
+    if "mean" in views and actual[0].dtype.kind == "f" and _a_part_differs(actual, expected, tolerance):
+        return "mean in some of its values"
     return None
+
+
+def _a_part_differs(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]], tolerance: float) -> bool:
+    """The noise of large values hides the small ones from the tests above."""
+    if not expected[0].size or all(np.array_equal(draw, actual[0]) for draw in actual):
+        return False  # one draw, repeated, may hold a rare event
+    with np.errstate(invalid="ignore", over="ignore"):
+        (ours, our_variance), (theirs, their_variance) = _moments(actual), _moments(expected)
+        yardstick = Yardstick(comparable(theirs), tolerance, np.sqrt(our_variance + their_variance))
+    return yardstick.worst_value(ours, yardstick.errors(ours)).share > 1
+
+
+def _moments(draws: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The mean of each value, and that mean's variance."""
+    mean = np.asarray(sum(draw.astype(np.float64) for draw in draws)) / len(draws)
+    return mean, np.asarray(sum(np.square(draw - mean) for draw in draws)) / (len(draws) * (len(draws) - 1))
 
 
 def _magnitude(draw: NDArray[Any]) -> list[Any]:

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from textwrap import shorten
 
 import numpy as np
 
-from enginefleet.api.network import Interface
+from enginefleet.api.network import LONGEST_REASON, Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.cases import corners, shapes_of, value_count, whole_samples
+from enginefleet.engine.cases import corners, loud_requests, shapes_of, value_count, whole_samples
 from enginefleet.engine.comparison import Comparison, WrongOutputError
 from enginefleet.engine.profiles import ResolvedProfile, fits
 from enginefleet.engine.reference import Reference
-from enginefleet.engine.rows import ROWS, Run, output_changed_by_neighbours
+from enginefleet.engine.rows import ROWS, Run, output_changed_by_neighbours, repeated
 from enginefleet.engine.samples import Arrays, Sampler
 from enginefleet.engine.seeds import Shapes, Style
 from enginefleet.engine.task import Decisions
-from enginefleet.engine.triton_server import TritonError
 
 _MOST_VALUES = 2**27  # of a request's inputs; gRPC carries 2 GiB
 _SMALL_ROW = 256
@@ -36,31 +36,66 @@ class Gate:
     interface: Interface
     trace: Callable[[Arrays, str], str]
     """Given the inputs and the wrong output, says where that began."""
+    refusal: type[Exception]
+    """What the engine raises for a request that it does not take."""
+    failures: dict[str, Failure] | None = None
+    """If given, it gets the first failure of each wrong output, and the run goes on."""
     style: Style = Style.SUGGESTED
     """Of the seeded values that the graph last took."""
+    left_out: list[str] = field(default_factory=list)
 
-    def run(self) -> Style:
+    def run(self, *, takes_any_shape: bool = False) -> Style:
         """Raises unless the engine passes. Returns a style of seeded values that the graph takes."""
         between = [(f"the shapes {shapes}", shapes) for shapes in self.decisions.between]
         # Small requests first: they fail sooner, and are cheaper to trace.
         planned = sorted([*corners(self.decisions.profiles), *between], key=lambda case: value_count(case[1]))
         for label, inputs in whole_samples(self.sampler.samples, self.decisions.profiles):
             self._check(label, inputs, self._expected(inputs))
+        for index, sample in enumerate(self.sampler.samples):
+            if any(whole_samples([sample], self.decisions.profiles)):
+                continue
+            if takes_any_shape:
+                self._check(f"sample {index}", sample, self._expected(sample))
+            else:
+                self._leave_out(f"sample {index} as it is", "it fits no profile")
         refusals = []
         for index, (label, shapes) in enumerate(planned):
             if index and value_count(shapes) > _MOST_VALUES:
-                print(f"Left out {label}: too large for one request")
+                self._leave_out(label, "too large for one request")
             elif refusal := self._try_shapes(label, shapes):
                 if not (isinstance(refusal, _UndefinedError) or shapes in self.decisions.between):
                     raise refusal
-                print(f"Left out {label}, where the original graph has no answer")
+                self._leave_out(label, "the original graph has no answer")
                 refusals.append(refusal)
         if refusals and not self.comparison.has_compared:
             raise refusals[0]
+        with self._traced(None):
+            self.comparison.check_rounding("the samples" if self.sampler.samples else "seeded inputs")
+        self._try_loud_rows()
         self._try_large_values()
-        if self.interface.joining and self.interface.joining.enabled:
+        if self.interface.joining and self.interface.joining.enabled and not self.failures:
             self._try_neighbours()
         return self.style
+
+    def measurements(self) -> Measurements:
+        """What the run has shown, and what it has not."""
+        error, gaps = self.comparison.largest_error, self.left_out
+        compared_with = "The original graph, on ONNX Runtime"
+        if not self.reference:
+            compared_with = "Nothing"
+            gaps = ["Whether the answers are right, since validation.compareOutputs is false", *gaps]
+        elif self.reference.is_edited:
+            compared_with = "The float graph that the quantized one stands for, on ONNX Runtime"
+        return Measurements(
+            relative_error=None if error is None else float(f"{error:.3g}"),
+            compared_with=compared_with,
+            real_samples=bool(self.sampler.samples),
+            not_checked=shorten(". ".join(gaps), LONGEST_REASON) or None,
+        )
+
+    def _leave_out(self, label: str, why: str) -> None:
+        print(f"Left out {label}: {why}")
+        self.left_out.append(f"{label[0].upper()}{label[1:]}: {why}")
 
     def _try_shapes(self, label: str, shapes: Shapes) -> Failure | None:
         """Returns why not, if the original graph has no answer at these shapes."""
@@ -76,11 +111,20 @@ class Gate:
                 refusal = refusal or failure
                 continue
             if repeats:
-                inputs, expected = _repeated(inputs, rows), expected and _repeated(expected, rows)
+                inputs, expected = repeated(inputs, rows), expected and repeated(expected, rows)
             self.style = style
-            self._check(label, inputs, expected)
+            self._check(label, inputs, expected, ROWS if repeats else None)
             return None
         return refusal
+
+    def _try_loud_rows(self) -> None:
+        for label, inputs in loud_requests(self.sampler, self.decisions):
+            try:
+                expected = self._expected(inputs)
+            except Failure:
+                self._leave_out(label, "the original graph has no answer")
+            else:
+                self._check(label, inputs, expected)
 
     def _try_large_values(self) -> None:
         if self.sampler.samples or not self.reference:
@@ -106,7 +150,7 @@ class Gate:
         shapes = {name: [rows, *r.opt[1:]] for name, r in modest_profile(self.decisions, profile).items()}
         if rows < 2:
             return
-        if output := output_changed_by_neighbours(self.engine, self.sampler, shapes, self.style, TritonError):
+        if output := output_changed_by_neighbours(self.engine, self.sampler, shapes, self.style, self.refusal):
             raise Failure(
                 Reason.ACCURACY_LOSS,
                 f"in the engine, a row of output {output!r} changes with the other rows of its batch, so requests"
@@ -121,19 +165,26 @@ class Gate:
                 raise _UndefinedError(Reason.INVALID_SAMPLES, message)
         return expected
 
-    def _check(self, label: str, inputs: Arrays, expected: Arrays | None) -> None:
+    def _check(self, label: str, inputs: Arrays, expected: Arrays | None, distinct_rows: int | None = None) -> None:
         with self._traced(inputs):
             original = self.reference.run if self.reference else self.engine
-            self.comparison.check(label, inputs, expected, self.engine, original)
+            self.comparison.check(label, inputs, expected, self.engine, original, distinct_rows)
         print(f"Answered at {label}")
 
     @contextmanager
-    def _traced(self, inputs: Arrays) -> Iterator[None]:
+    def _traced(self, inputs: Arrays | None) -> Iterator[None]:
         try:
             yield
         except WrongOutputError as wrong:
-            sentences = filter(None, [wrong.message, self.trace(inputs, wrong.output)])
-            raise Failure(wrong.reason, ". ".join(sentences)) from None
+            for output, message in wrong.messages.items():
+                if output in (self.failures or ()):
+                    continue
+                failure = Failure(
+                    wrong.reason, ". ".join(filter(None, [message, inputs and self.trace(inputs, output)]))
+                )
+                if self.failures is None:
+                    raise failure from None
+                self.failures[output] = failure
 
 
 def modest_profile(decisions: Decisions, profile: ResolvedProfile) -> ResolvedProfile:
@@ -146,7 +197,3 @@ def modest_profile(decisions: Decisions, profile: ResolvedProfile) -> ResolvedPr
 
 def _usual(profile: ResolvedProfile) -> Shapes:
     return {name: shapes.opt for name, shapes in profile.items()}
-
-
-def _repeated(arrays: Arrays, rows: int) -> Arrays:
-    return {name: array[np.arange(rows) % len(array)] for name, array in arrays.items()}

@@ -56,8 +56,7 @@ def read_inlined(path: Path) -> onnx.ModelProto:
 def check_model(path: Path) -> list[Tensor]:
     """Check the file, its external data, its operators, its types and its samples, and return its inputs."""
     model = read_graph(path)
-    for location, needed in external_files(model).items():
-        _check_external_file(path.parent, location, needed)
+    check_external_data(model, path.parent)
     check_quantization(model, path.parent)
     check_operators(model)
     inputs = graph_inputs(model)
@@ -69,6 +68,11 @@ def check_model(path: Path) -> list[Tensor]:
     if (samples := path.with_name(SAMPLES_FILE)).exists():
         read_sample_file(samples, inputs)
     return inputs
+
+
+def check_external_data(model: onnx.ModelProto, directory: Path) -> None:
+    for location, needed in external_files(model).items():
+        _check_external_file(directory, location, needed)
 
 
 def graph_inputs(model: onnx.ModelProto) -> list[Tensor]:

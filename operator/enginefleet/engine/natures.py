@@ -30,6 +30,10 @@ class Nature:
     """A node that it depends on, and whose result jumps where two values nearly tie."""
     indices_of: int | None = None
     """The TopK, ArgMax or ArgMin whose indices it is."""
+    has_other_ties: bool = False
+    """Whether it also depends on near ties that nudging the first scores does not reach."""
+    has_steps: bool = False
+    """Whether it depends on any comparison or rounding to whole numbers."""
     is_probability: bool = False
     from_inputs: bool = False
     is_rounded: bool = False
@@ -40,6 +44,8 @@ class Natures:
     outputs: dict[str, Nature]
     choices: list[int]
     """Every node whose result jumps at a near tie."""
+    probabilities: set[str]
+    """Every tensor that holds probabilities."""
 
 
 def natures_of(graph: onnx.GraphProto) -> Natures:
@@ -59,8 +65,13 @@ def natures_of(graph: onnx.GraphProto) -> Natures:
             choices.append(index)
             is_direct = node.op_type in ("TopK", "ArgMax", "ArgMin") and nature.choice is None
             # Only the last output: the values of a TopK move as little as its input does.
-            known[node.output[-1]] = Nature(nature.random, index, index if is_direct else None, from_inputs=True)
-    return Natures({value.name: known.get(value.name, Nature()) for value in graph.output}, choices)
+            # A suppression also compares the overlap of boxes.
+            others = nature.has_other_ties or nature.choice is not None or node.op_type == "NonMaxSuppression"
+            known[node.output[-1]] = Nature(
+                nature.random, index, index if is_direct else None, others, has_steps=True, from_inputs=True
+            )
+    outputs = {value.name: known.get(value.name, Nature()) for value in graph.output}
+    return Natures(outputs, choices, {name for name, nature in known.items() if nature.is_probability})
 
 
 def _inherited(index: int, node: onnx.NodeProto, read: list[Nature]) -> Nature:
@@ -71,14 +82,27 @@ def _inherited(index: int, node: onnx.NodeProto, read: list[Nature]) -> Nature:
     choice = _first(nature.choice for nature in read)
     from_inputs = any(nature.from_inputs for nature in read)
     is_rounded = any(nature.is_rounded for nature in read) or (from_inputs and bool(operators & _ROUNDING))
-    return Nature(random, choice, from_inputs=from_inputs, is_rounded=is_rounded)
+    steps = [inner for inner in inner_nodes(node) if _is_step(inner) or inner.op_type in _CHOICES]
+    # A body is not split at its choices, and the scores of a later choice are no longer counted as rounded.
+    is_hidden = any(inner.op_type in _CHOICES for inner in steps if inner is not node)
+    is_hidden |= any(inner.op_type in _STEPS for inner in steps) and choice is not None
+    return Nature(
+        random,
+        choice,
+        has_other_ties=is_hidden or any(nature.has_other_ties for nature in read),
+        has_steps=bool(steps) or any(nature.has_steps for nature in read),
+        from_inputs=from_inputs,
+        is_rounded=is_rounded,
+    )
 
 
 def _jumps(node: onnx.NodeProto, nature: Nature) -> bool:
+    return nature.from_inputs if node.op_type in _CHOICES else nature.is_rounded and _is_step(node)
+
+
+def _is_step(node: onnx.NodeProto) -> bool:
     to_whole = node.op_type == "Cast" and any(a.name == "to" and a.i not in _FLOATS for a in node.attribute)
-    return (
-        nature.from_inputs if node.op_type in _CHOICES else nature.is_rounded and (node.op_type in _STEPS or to_whole)
-    )
+    return to_whole or node.op_type in _STEPS
 
 
 def _first(indices: Iterable[int | None]) -> int | None:

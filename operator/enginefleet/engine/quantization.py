@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.nodes import all_graphs, all_nodes, name_nodes
 
-_QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _DYNAMIC = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
 _ON_INTEGERS = {
     *("ConvInteger", "MatMulInteger", "MatMulInteger16", "MatMulIntegerToFloat"),
@@ -24,7 +24,7 @@ _UNSIGNED = {TensorProto.UINT4, TensorProto.UINT8, TensorProto.UINT16}
 
 def check_quantization(model: onnx.ModelProto, directory: Path) -> None:
     """`directory` holds the model's external data."""
-    constants = _Constants(model, directory)
+    constants = Constants(model, directory)
     faults = defaultdict(list)
     for node in all_nodes(model):
         if fault := _fault(node, constants):
@@ -36,11 +36,11 @@ def check_quantization(model: onnx.ModelProto, directory: Path) -> None:
 
 def adapt_quantized(model: onnx.ModelProto, directory: Path) -> bool:
     """Replace each INT32 bias by its float values, in place: TensorRT quantizes a bias itself. False if none."""
-    constants = _Constants(model, directory)
+    constants = Constants(model, directory)
     released: set[str] = set()
     for graph in list(all_graphs(model.graph)):
         for index, node in reversed(list(enumerate(graph.node))):
-            if node.op_type == _DEQUANTIZE and (values := _dequantized_bias(node, constants)) is not None:
+            if node.op_type == DEQUANTIZE and (values := _dequantized_bias(node, constants)) is not None:
                 graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
                 released.update(node.input)
                 del graph.node[index]
@@ -50,7 +50,7 @@ def adapt_quantized(model: onnx.ModelProto, directory: Path) -> bool:
     return bool(released)
 
 
-class _Constants:
+class Constants:
     """The tensors whose values the file states, also behind the Identity and Cast that exporters add."""
 
     def __init__(self, model: onnx.ModelProto, directory: Path) -> None:
@@ -83,7 +83,7 @@ class _Constants:
             raise Failure(Reason.CORRUPT_ONNX, f"tensor {name!r} cannot be read: {error}") from error
 
 
-def _fault(node: onnx.NodeProto, constants: _Constants) -> str | None:
+def _fault(node: onnx.NodeProto, constants: Constants) -> str | None:
     if node.op_type in _DYNAMIC:
         return "dynamic quantization"
     if node.op_type in _ON_INTEGERS or node.op_type.startswith(("QLinear", "QOrdered")):
@@ -93,12 +93,12 @@ def _fault(node: onnx.NodeProto, constants: _Constants) -> str | None:
     data = _operands(node)[0]
     if node.op_type == "Gather" and constants.is_stated(data) and constants.types[data] == TensorProto.INT8:
         return "INT8 weights that are read before they are dequantized"
-    return _pair_fault(node, constants) if node.op_type in (_QUANTIZE, _DEQUANTIZE) else None
+    return _pair_fault(node, constants) if node.op_type in (QUANTIZE, DEQUANTIZE) else None
 
 
-def _pair_fault(node: onnx.NodeProto, constants: _Constants) -> str | None:
+def _pair_fault(node: onnx.NodeProto, constants: Constants) -> str | None:
     data, _, zero_point = _operands(node)
-    if node.op_type == _DEQUANTIZE:
+    if node.op_type == DEQUANTIZE:
         kind = constants.types.get(zero_point or data)
     else:
         kind = constants.types.get(zero_point) if zero_point else _attribute(node, "output_dtype", TensorProto.UINT8)
@@ -111,7 +111,7 @@ def _pair_fault(node: onnx.NodeProto, constants: _Constants) -> str | None:
     return "quantization to 16 bits" if kind == TensorProto.INT16 else None
 
 
-def _dequantized_bias(node: onnx.NodeProto, constants: _Constants) -> NDArray[Any] | None:
+def _dequantized_bias(node: onnx.NodeProto, constants: Constants) -> NDArray[Any] | None:
     names = _operands(node)
     if constants.types.get(names[0]) != TensorProto.INT32:
         return None

@@ -13,10 +13,14 @@ from enginefleet.engine.operators import plugin_nodes
 from enginefleet.engine.profiles import ResolvedProfile
 from enginefleet.engine.samples import Arrays, Sampler
 
+# A converted copy of a graph may take its inputs in another width.
+_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int32)": "int32", "tensor(int64)": "int64"}
+
 
 class Reference:
     def __init__(self, path: Path, edited: onnx.ModelProto | None = None, *, optimize: bool = True) -> None:
         """`edited` runs in place of the graph in the file, with the same external data."""
+        self.is_edited = edited is not None
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # an input that fails is often just a trial; errors are raised anyway
         # Spinning threads, an arena kept at its peak and second copies of weights would take from this node's pods.
@@ -40,6 +44,8 @@ class Reference:
         names = [output.name for output in self._session.get_outputs()]
         scalars = {value.name for value in self._session.get_inputs() if not value.shape}
         feed = {name: a.reshape(()) if name in scalars and not keep_scalars else a for name, a in inputs.items()}
+        types = {value.name: _TYPES.get(value.type) for value in self._session.get_inputs()}
+        feed = {name: a.astype(types.get(name) or a.dtype, copy=False) for name, a in feed.items()}
         try:
             outputs = self._session.run(names, feed)
         except Exception as error:

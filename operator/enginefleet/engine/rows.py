@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.accuracy import relative_error
+from enginefleet.engine.findings import Standard
 from enginefleet.engine.samples import Arrays, Sampler
 from enginefleet.engine.seeds import Shapes, Style
 
@@ -40,6 +40,10 @@ def output_changed_by_neighbours(
     # The samples' own rows are valid, which seeded ones need not be.
     others = inputs if sampler.samples else sampler.seeded_at(shapes, style, seed=1)
     return _Trial(run, inputs, sampler.scalable).changed_by(others, refusal)
+
+
+def repeated(arrays: Arrays, rows: int) -> Arrays:
+    return {name: array[np.arange(rows) % len(array)] for name, array in arrays.items()}
 
 
 class _Trial:
@@ -97,4 +101,7 @@ class _Trial:
 def _differs(actual: NDArray[Any], expected: NDArray[Any], limit: float) -> bool:
     if np.array_equal(actual, expected, equal_nan=True):
         return False
-    return actual.shape != expected.shape or not relative_error(actual, expected) <= limit
+    # Whole numbers of a row alone may follow a near tie. The limits for parts of an output are made for FP16.
+    spared = limit if limit >= _ALONE and expected.dtype.kind in "biu" else 0
+    found = Standard(limit, spared).measure(actual, expected)
+    return not found.is_near or max(found.value, found.slice, found.decision).share > limit / _ALONE

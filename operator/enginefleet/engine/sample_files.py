@@ -23,11 +23,17 @@ _FLOATS = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, RuntimeError, TokenError)
 
 
+class _InvalidError(Exception):
+    """Completes "the file ..."."""
+
+
 def numpy_type(tensor: Tensor) -> np.dtype[Any]:
     return np.dtype(_FLOATS.get(tensor.datatype, tensor.datatype.lower()))
 
 
-def read_sample_file(path: Path, inputs: Sequence[Tensor]) -> list[Arrays]:
+def read_sample_file(
+    path: Path, inputs: Sequence[Tensor], called: str = "the file of validation.samplesUri"
+) -> list[Arrays]:
     """An array named `INPUT` belongs to the one sample, and one named `LABEL/INPUT` to the sample of that label."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -35,10 +41,13 @@ def read_sample_file(path: Path, inputs: Sequence[Tensor]) -> list[Arrays]:
             return [
                 {tensor.name: _read(archive, sample[tensor.name], tensor) for tensor in inputs} for sample in samples
             ]
+    except _InvalidError as error:
+        fault = str(error)
     except _UNREADABLE as error:
-        raise _invalid(f"is damaged, or was not written by numpy.savez: {error}") from error
-    except MemoryError as error:
-        raise _invalid("describes an array that is larger than the file") from error
+        fault = f"is damaged, or was not written by numpy.savez: {error}"
+    except MemoryError:
+        fault = "describes an array that is larger than the file"
+    raise Failure(Reason.INVALID_SAMPLES, f"{called} {fault}")
 
 
 def _members(archive: zipfile.ZipFile, inputs: Sequence[Tensor]) -> list[dict[str, zipfile.ZipInfo]]:
@@ -54,15 +63,15 @@ def _members(archive: zipfile.ZipFile, inputs: Sequence[Tensor]) -> list[dict[st
 
     if not samples or any(len(sample) < len(names) for sample in samples.values()):
         found = ", ".join(list(arrays)[:12])[:300] or "nothing"
-        raise _invalid(f"holds {found}, but each sample needs the model's inputs: {', '.join(names)}")
+        raise _InvalidError(f"holds {found}, but each sample needs the model's inputs: {', '.join(names)}")
     if len(samples) > MOST_SAMPLES:
-        raise _invalid(f"holds {len(samples)} samples; the limit is {MOST_SAMPLES}")
+        raise _InvalidError(f"holds {len(samples)} samples; the limit is {MOST_SAMPLES}")
     members = [member for sample in samples.values() for member in sample.values()]
     # zipfile stops at a member's stated size, but reads the other methods' streams without a bound.
     if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
-        raise _invalid("is compressed in another way than numpy.savez_compressed does it")
+        raise _InvalidError("is compressed in another way than numpy.savez_compressed does it")
     if (size := sum(member.file_size for member in members)) > LARGEST_UNPACKED_BYTES:
-        raise _invalid(f"unpacks to {size >> 20} MiB; the limit is {LARGEST_UNPACKED_BYTES >> 20} MiB")
+        raise _InvalidError(f"unpacks to {size >> 20} MiB; the limit is {LARGEST_UNPACKED_BYTES >> 20} MiB")
     return list(samples.values())
 
 
@@ -73,7 +82,7 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, tensor: Tensor) -> 
         except ValueError as error:
             if "allow_pickle" not in str(error):
                 raise
-            raise _invalid(f"gives {tensor.name!r} as Python objects, which are never unpickled") from None
+            raise _InvalidError(f"gives {tensor.name!r} as Python objects, which are never unpickled") from None
     return _typed(_shaped(array, tensor), tensor)
 
 
@@ -84,23 +93,19 @@ def _shaped(array: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
         array = array[np.newaxis]
     fixed = zip(array.shape[1:], tensor.shape[1:], strict=False)
     if array.ndim != len(tensor.shape) or any(wanted not in (size, DYNAMIC) for size, wanted in fixed):
-        raise _invalid(f"gives {tensor.name!r} the shape {given}, but the model has {tensor.shape}")
+        raise _InvalidError(f"gives {tensor.name!r} the shape {given}, but the model has {tensor.shape}")
     if not len(array) or (tensor.shape[0] > 0 and len(array) % tensor.shape[0]):
-        raise _invalid(f"gives {tensor.name!r} {len(array)} rows, but the model has the shape {tensor.shape}")
+        raise _InvalidError(f"gives {tensor.name!r} {len(array)} rows, but the model has the shape {tensor.shape}")
     return array
 
 
 def _typed(array: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
-        raise _invalid(f"gives {tensor.name!r} values of type {array.dtype}, which are not real numbers")
+        raise _InvalidError(f"gives {tensor.name!r} values of type {array.dtype}, which are not real numbers")
     with np.errstate(all="ignore"):
         typed = array.astype(numpy_type(tensor), order="C", copy=False)
     # Minus infinity is how a mask may be spelled.
     kept = np.isfinite(typed) | np.isneginf(array) if tensor.datatype in _FLOATS else typed == array
     if not kept.all():
-        raise _invalid(f"gives {tensor.name!r} the value {array[~kept][0]}, which is no valid {tensor.datatype}")
+        raise _InvalidError(f"gives {tensor.name!r} the value {array[~kept][0]}, which is no valid {tensor.datatype}")
     return typed
-
-
-def _invalid(fault: str) -> Failure:
-    return Failure(Reason.INVALID_SAMPLES, f"the file of validation.samplesUri {fault}")

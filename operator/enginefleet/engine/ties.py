@@ -1,6 +1,7 @@
 """Near ties. Where scores differ by less than the tolerance, an engine may choose among them as it likes."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from enginefleet.engine.accuracy import MASKED_IN_FP16
-from enginefleet.engine.graph import read_inlined
+from enginefleet.engine.local_errors import Limits, Yardstick
 from enginefleet.engine.natures import Natures
 from enginefleet.engine.nodes import names_read
 from enginefleet.engine.reference import Reference
+from enginefleet.engine.rounding import float_graph
 from enginefleet.engine.samples import Arrays
 
 _MOST_NUDGES, _FEWEST_NUDGES, _BYTES_OF_VARIANTS = 24, 4, 1 << 29
@@ -23,48 +25,74 @@ _JUMP = 5  # tolerances; a value that nudging moves by less has made no other ch
 _LIST_AXES = {"TopK": -1, "NonMaxSuppression": 0, "NonZero": 1}
 
 
+@dataclass(frozen=True)
+class Nearness:
+    tolerance: float
+    is_wide: bool = False
+    """Whether scores tie within all that one value may be off by, and not only within its usual error."""
+
+    def margins(self, scores: NDArray[Any]) -> NDArray[Any]:
+        """How far rounding may move each score. An offset that all scores share earns them little."""
+        usable = np.where(scores > MASKED_IN_FP16, np.where(np.isfinite(scores), scores, np.nan), np.nan)
+        if not scores.size:
+            return usable
+        utmost = Yardstick(np.atleast_1d(usable), self.tolerance).allowance(Limits.of_a_value(self.tolerance))
+        utmost = np.where(np.isnan(usable), 0, utmost.reshape(scores.shape))
+        return utmost if self.is_wide else np.minimum(_by_size(scores, self.tolerance), utmost / 2)
+
+    def jumped(self, low: NDArray[Any], high: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
+        if expected.dtype.kind != "f" or self.is_wide:
+            return np.asarray(low != high)
+        return np.asarray(high - low > _JUMP * _by_size(expected, self.tolerance))
+
+
 class Ties:
     """Splits the graph before its first choices. Nothing is loaded until an answer needs explaining."""
 
-    def __init__(self, path: Path, natures: Natures, tolerance: float) -> None:
-        self._path, self._natures, self._tolerance = path, natures, tolerance
+    def __init__(self, path: Path, natures: Natures) -> None:
+        self._path, self._natures = path, natures
+        self._inputs: Arrays | None = None
+        self._crossing: Arrays = {}
 
     def nearest_sound_answer(
-        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any]
+        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], nearness: Nearness
     ) -> NDArray[Any]:
         """`expected`, with the engine's choices in place of the original's wherever those nearly tie."""
-        nature = self._natures.outputs[name]
-        crossing = self._split.head.run(self._split.fed(inputs), keep_scalars=True)
+        if inputs is not self._inputs:
+            self._inputs, self._crossing = inputs, self._split.head.run(self._split.fed(inputs), keep_scalars=True)
+        nature, crossing = self._natures.outputs[name], self._crossing
         if nature.indices_of is not None and (node := self._split.nodes[nature.indices_of]).input[0] in crossing:
-            return self._by_scores(node, crossing[node.input[0]], actual, expected)
+            return self._by_scores(node, crossing[node.input[0]], actual, expected, nearness)
         random = np.random.default_rng(0)
+        margins = {n: nearness.margins(crossing[n]) for n in self._split.scores if crossing[n].dtype.kind == "f"}
         variants, lengths = [expected], set[int]()
         for _ in range(min(_MOST_NUDGES, _FEWEST_NUDGES + _BYTES_OF_VARIANTS // (expected.nbytes + 1))):
-            answer = self._split.run_tail(self._nudged(crossing, random))
+            nudged = {
+                n: np.asarray(crossing[n] + margin * random.uniform(-1, 1, margin.shape), crossing[n].dtype)
+                for n, margin in margins.items()
+            }
+            answer = self._split.run_tail(crossing | nudged)
             variants.append(np.atleast_1d(answer[name]))
             lengths |= {answer[node.output[0]].shape[_axis(node)] for node in self._split.lists}
         axis = _list_axis([actual, *variants], lengths)
         if axis is not None:
-            return _by_items(actual, variants, axis, self._tolerance)
+            return _by_items(actual, variants, axis, nearness)
         if actual.shape != expected.shape:
             return expected
         low, high = np.minimum.reduce(variants), np.maximum.reduce(variants)
-        return np.where(_jumped(low, high, expected, self._tolerance), np.clip(actual, low, high), expected)
+        return np.where(nearness.jumped(low, high, expected), np.clip(actual, low, high), expected)
 
     @cached_property
     def _split(self) -> "_Split":
         return _Split(self._path, self._natures.choices)
 
-    def _nudged(self, crossing: Arrays, random: np.random.Generator) -> Arrays:
-        nudged = dict(crossing)
-        for name in self._split.scores:
-            if (scores := crossing[name]).dtype.kind == "f":
-                noise = _margins(scores, self._tolerance) * random.uniform(-1, 1, scores.shape)
-                nudged[name] = np.asarray(scores + noise, scores.dtype)
-        return nudged
-
     def _by_scores(
-        self, node: onnx.NodeProto, scores: NDArray[Any], actual: NDArray[Any], expected: NDArray[Any]
+        self,
+        node: onnx.NodeProto,
+        scores: NDArray[Any],
+        actual: NDArray[Any],
+        expected: NDArray[Any],
+        nearness: Nearness,
     ) -> NDArray[Any]:
         """An index is sound if the original's score there is nearly the one at the original's own index."""
         axis = _axis(node) % scores.ndim
@@ -74,7 +102,7 @@ class Ties:
         chosen, best = actual.reshape(shape).astype(np.int64), expected.reshape(shape).astype(np.int64)
         exists = (chosen >= 0) & (chosen < scores.shape[axis])
         at_chosen, at_best = (np.take_along_axis(scores, at, axis) for at in (np.where(exists, chosen, 0), best))
-        margins = np.take_along_axis(_margins(scores, self._tolerance), best, axis)
+        margins = np.take_along_axis(nearness.margins(scores), best, axis)
         ties = (at_chosen == at_best) | (np.abs(at_chosen - at_best) <= margins)
         once = np.diff(np.sort(chosen, axis), axis=axis).all(axis, keepdims=True)
         return np.where((exists & ties & once).reshape(expected.shape), actual, expected)
@@ -84,7 +112,7 @@ class _Split:
     """The head computes all that precedes the choices, once. The tail can then run many times on nudged scores."""
 
     def __init__(self, path: Path, choices: list[int]) -> None:
-        self._path, model = path, read_inlined(path)
+        self._path, model = path, float_graph(path)
         graph = model.graph
         self.nodes = {index: onnx.NodeProto.FromString(graph.node[index].SerializeToString()) for index in choices}
         weights = {tensor.name for tensor in graph.initializer}
@@ -129,16 +157,10 @@ class _Split:
         return self._tail_session.run(crossing, keep_scalars=True)
 
 
-def _margins(scores: NDArray[Any], tolerance: float) -> NDArray[Any]:
-    """How far rounding may move each score. One near zero is a difference of larger ones, and shares their error."""
+def _by_size(scores: NDArray[Any], tolerance: float) -> NDArray[Any]:
+    """A value near zero is a difference of larger ones, and shares their error."""
     sizes = np.where(np.isfinite(scores) & (scores > MASKED_IN_FP16), np.abs(scores), 0).astype(np.float32)
     return np.asarray(tolerance * np.maximum(sizes, np.median(sizes[sizes > 0]) if sizes.any() else 0))
-
-
-def _jumped(low: NDArray[Any], high: NDArray[Any], expected: NDArray[Any], tolerance: float) -> NDArray[np.bool_]:
-    if expected.dtype.kind != "f":
-        return np.asarray(low != high)
-    return np.asarray(high - low > _JUMP * _margins(expected, tolerance))
 
 
 def _axis(node: onnx.NodeProto) -> int:
@@ -158,7 +180,7 @@ def _list_axis(arrays: list[NDArray[Any]], lengths: set[int]) -> int | None:
     return next((axis for axis in [*range(1, len(sizes)), 0] if sizes[axis] <= lengths - {0, 1}), None)
 
 
-def _by_items(actual: NDArray[Any], variants: list[NDArray[Any]], axis: int, tolerance: float) -> NDArray[Any]:
+def _by_items(actual: NDArray[Any], variants: list[NDArray[Any]], axis: int, nearness: Nearness) -> NDArray[Any]:
     """Each item whose place is open is held to the most similar item of any variant."""
     expected, counts = variants[0], [variant.shape[axis] for variant in variants]
     others = {array.shape[:axis] + array.shape[axis + 1 :] for array in (actual, *variants)}
@@ -173,7 +195,7 @@ def _by_items(actual: NDArray[Any], variants: list[NDArray[Any]], axis: int, tol
     given, known = items(actual), min(counts)
     settled = np.zeros(given.shape[:2], bool)
     first = [items(variant)[:, :known] for variant in variants]
-    settled[:, :known] = ~_jumped(np.minimum.reduce(first), np.maximum.reduce(first), first[0], tolerance).any(axis=2)
+    settled[:, :known] = ~nearness.jumped(np.minimum.reduce(first), np.maximum.reduce(first), first[0]).any(axis=2)
     sound = np.empty_like(given)
     sound[:, :known] = first[0]
     for row, candidates in enumerate(np.concatenate([items(variant) for variant in variants], axis=1)):

@@ -10,15 +10,19 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from enginefleet.engine.accuracy import relative_error
+from enginefleet.engine.findings import Standard
 from enginefleet.engine.graph import read_inlined
 from enginefleet.engine.natures import natures_of
-from enginefleet.engine.nodes import names_read, node_name
+from enginefleet.engine.nodes import all_graphs, names_read, node_name
 from enginefleet.engine.reference import Reference
 from enginefleet.engine.samples import Arrays
 
 _PICKED = 4096  # values of each tensor; all tensors in full would not fit in memory
 _LARGEST_FP16 = 65504
 _OWN = "enginefleet"
+ON_THE_CPU_IT_IS_RIGHT = (
+    "On the CPU, the graph that was compiled gives the right answer, so look to TensorRT or this GPU"
+)
 _PARTS = ("size", "peak", "values")
 
 
@@ -34,17 +38,18 @@ def store_every_result(model: onnx.ModelProto) -> None:
 
     On a CPU, ONNX Runtime computes a chain of FP16 operators in FP32. Two that it does run in FP16 end the chain.
     """
-    nodes = []
-    for node in model.graph.node:
-        nodes.append(node)
-        for index, name in enumerate(node.output):
-            if name and node.op_type != "Constant":
-                node.output[index] = f"{name}/{_OWN}/exact"
-                nodes.append(helper.make_node("Identity", [node.output[index]], [f"{name}/{_OWN}/stored"]))
-                nodes.append(helper.make_node("Identity", [f"{name}/{_OWN}/stored"], [name]))
-    rewritten = onnx.GraphProto(node=nodes)
-    model.graph.ClearField("node")
-    model.graph.node.extend(rewritten.node)
+    for graph in reversed(list(all_graphs(model.graph))):  # bodies first, since replacing a node copies its bodies
+        nodes = []
+        for node in graph.node:
+            nodes.append(node)
+            for index, name in enumerate(node.output):
+                if name and node.op_type != "Constant":
+                    node.output[index] = f"{name}/{_OWN}/exact"
+                    nodes.append(helper.make_node("Identity", [node.output[index]], [f"{name}/{_OWN}/stored"]))
+                    nodes.append(helper.make_node("Identity", [f"{name}/{_OWN}/stored"], [name]))
+        rewritten = onnx.GraphProto(node=nodes)
+        graph.ClearField("node")
+        graph.node.extend(rewritten.node)
 
 
 def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: str, tolerance: float) -> str:
@@ -70,7 +75,9 @@ def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: s
         pending += earlier - seen
         seen |= earlier
     if not faults:
-        return "On the CPU, the graph that was compiled gives the right answer, so look to TensorRT or this GPU"
+        if Standard(tolerance).measure(actual[output].values, expected[output].values).fault():
+            return "On the CPU, the graph that was compiled has such an error too, but no tensor is wrong as a whole"
+        return ON_THE_CPU_IT_IS_RIGHT
     first = min(faults, key=lambda name: producers[name][0])
     index, node = producers[first]
     if index in natures.choices:  # a near tie, which explains nothing
@@ -85,9 +92,11 @@ def _fault(actual: _Glimpse, expected: _Glimpse, tolerance: float) -> str | None
     if np.isfinite(expected.peak) and not (np.isfinite(actual.peak) and np.isfinite(actual.values).all()):
         beyond = f"it reaches {expected.peak:.3g}, and FP16 ends at {_LARGEST_FP16}"
         return beyond if expected.peak > _LARGEST_FP16 else "it has NaN or Inf"
+    if actual.values.shape != expected.values.shape:
+        return f"it has the shape {list(actual.values.shape)}, not {list(expected.values.shape)}"
     differing = np.flatnonzero(actual.values != expected.values)
     if differing.size and expected.peak < 2**23 and (expected.values == expected.values.round()).all():
-        return f"it holds {actual.values[differing[0]]:g} in place of {expected.values[differing[0]]:g}"
+        return f"it holds {actual.values.flat[differing[0]]:g} in place of {expected.values.flat[differing[0]]:g}"
     error = relative_error(actual.values, expected.values)
     return None if error <= tolerance else f"it has relative error {error:.3g}"
 
@@ -111,9 +120,7 @@ def _glimpses(path: Path, inputs: Arrays, *, rounded: bool) -> dict[str, _Glimps
     for name in names:
         size, peak, values = (found[f"{name}/{_OWN}/{part}"] for part in _PARTS)
         whole = found.get(name)  # of an output
-        glimpses[name] = _Glimpse(
-            size.item() - 1, peak.item(), values if whole is None else whole.ravel().astype(float)
-        )
+        glimpses[name] = _Glimpse(size.item() - 1, peak.item(), values if whole is None else whole.astype(float))
     return glimpses
 
 

@@ -17,8 +17,8 @@ from enginefleet.engine.graph import read_inlined
 from enginefleet.engine.interface import describe_interface, published_decisions, stored_decisions
 from enginefleet.engine.prepare import prepare
 from enginefleet.engine.profiles import check_samples
-from enginefleet.engine.reference import Reference
 from enginefleet.engine.repository import Repository
+from enginefleet.engine.rounding import reference_for, rounding_of
 from enginefleet.engine.sample_files import read_sample_file
 from enginefleet.engine.samples import Arrays, Sampler
 from enginefleet.engine.task import (
@@ -26,7 +26,6 @@ from enginefleet.engine.task import (
     MODEL_FILE,
     NETWORK_FILE,
     PLAN_FILE,
-    SAMPLES_FILE,
     VERIFIED_FILE,
     Built,
     Network,
@@ -49,14 +48,15 @@ def verified_plan(task: Task, directory: Path) -> Verified:
     network = Network.model_validate_json((task.engine / NETWORK_FILE).read_bytes())
     decisions = stored_decisions(task)
     check_samples(network.inputs, validation)
-    from_file = read_sample_file(task.source / SAMPLES_FILE, network.inputs) if validation.samples_uri else []
+    from_file = read_sample_file(task.samples_file, network.inputs) if validation.samples_uri else []
 
     graph = read_inlined(source)
     sampler = Sampler(graph, network.inputs, validation.samples, from_file)
     tolerance = validation.max_relative_error or default_tolerance(graph, revision.engine)
-    comparison = Comparison(source, graph, tolerance, in_fp16=computes_in_fp16(graph, revision.engine))
+    in_fp16, rounding = computes_in_fp16(graph, revision.engine), rounding_of(source, graph)
+    comparison = Comparison(source, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
     del graph
-    reference = Reference(source) if validation.compare_outputs else None
+    reference = reference_for(source, rounding) if validation.compare_outputs else None
 
     @cache
     def rows_agree() -> bool:
@@ -78,9 +78,9 @@ def verified_plan(task: Task, directory: Path) -> Verified:
     instances, footprint = revision.triton.instance_count, Footprint()
     with serve(repository, task, directory) as client:
         model = ServedModel(client, task.model, interface)
-        trace = partial(_trace, task, directory, tolerance)
-        style = Gate(model.infer, reference, sampler, comparison, decisions, interface, trace).run()
-        error, told = comparison.largest_error, told.replace(comparisons=comparison.descriptions())
+        trace = partial(_trace, task, directory, comparison.most_rounding if rounding else tolerance)
+        gate = Gate(model.infer, reference, sampler, comparison, decisions, interface, trace, TritonError)
+        style = gate.run()
         usual = sampler.at({name: shapes.opt for name, shapes in decisions.profiles[0].items()}, style)
         items = len(next(iter(usual.values()))) if interface.max_batch_size else 1
         measurements = measure(partial(model.infer, usual), model.work, items, instances, steady=task.steady)
@@ -88,9 +88,9 @@ def verified_plan(task: Task, directory: Path) -> Verified:
 
     # The gate may have left out the largest shapes, or some instances.
     expected = Built.model_validate_json((task.engine / BUILT_FILE).read_bytes()).gpu_bytes(instances)
-    measurements = measurements.replace(
-        relative_error=None if error is None else float(f"{error:.3g}"), memory_mib=footprint.needed_mib(expected)
-    )
+    found = gate.measurements().model_dump(exclude_none=True)
+    measurements = measurements.replace(**found, memory_mib=footprint.needed_mib(expected))
+    told = told.replace(comparisons=comparison.descriptions())
     return Verified(repository=repository, interface=told, measurements=measurements)
 
 

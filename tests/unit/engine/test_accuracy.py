@@ -3,16 +3,15 @@ import pytest
 from numpy import inf, nan
 
 from enginefleet.api.build import EngineOptions
-from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.accuracy import default_tolerance, judge
+from enginefleet.engine.accuracy import default_tolerance, malformation
+from enginefleet.engine.findings import Standard
 from tests.onnx_models import dense, parse
 
 LOWEST = float(np.finfo(np.float32).min)
 
 
-def judged(actual, expected, dtype=np.float32):
-    reference = None if expected is None else {"y": np.array(expected, dtype)}
-    return judge({"y": np.array(actual, dtype)}, reference, 0.01, "the test")
+def judged(actual, expected, dtype=np.float32, **standard):
+    return Standard(0.01, **standard).measure(np.array(actual, dtype), np.array(expected, dtype))
 
 
 @pytest.mark.parametrize(
@@ -28,46 +27,37 @@ def judged(actual, expected, dtype=np.float32):
     ids=["plain", "small", "zeros", "empty", "same-infinity", "masked-in-fp16"],
 )
 def test_what_passes_and_with_which_error(actual, expected, error):
-    assert judged(actual, expected) == pytest.approx(error, abs=1e-6)
+    found = judged(actual, expected)
+    assert (found.fault(), found.error) == (None, pytest.approx(error, abs=1e-6))
 
 
 @pytest.mark.parametrize(
     ("actual", "expected", "words"),
     [
-        ([3, 4.1], [3, 4], "output 'y' has relative error 0.02 at the test; the limit is 0.01"),
+        ([3, 4.1], [3, 4], "has relative error 0.02 at the test; the limit is 0.01"),
         ([3, 9, LOWEST], [3, 4, LOWEST], "relative error 1 "),
         ([3, nan], [3, 4], "NaN or Inf in 1 of 2 values"),
         ([3, inf], [3, 1e35], "NaN or Inf in 1 of 2 values"),
         ([3, inf], [3, -inf], "NaN or Inf in 1 of 2 values"),
-        ([3, inf], None, "NaN or Inf in 1 of 2 values"),
         ([3, 0], [3, -inf], "the original is infinite or masked"),
-        ([[3, 4]], [3, 4], "has shape [1, 2] at the test, not [2]"),
+        ([[3, 4]], [3, 4], "has the shape [1, 2] in place of [2] at the test"),
     ],
-    ids=["error", "beside-a-mask", "nan", "overflow", "other-sign", "no-reference", "mask-lost", "shape"],
+    ids=["error", "beside-a-mask", "nan", "overflow", "other-sign", "mask-lost", "shape"],
 )
 def test_what_fails_and_why(actual, expected, words):
-    with pytest.raises(Failure) as raised:
-        judged(actual, expected)
-    assert raised.value.reason is Reason.ACCURACY_LOSS
-    assert words in raised.value.message
+    assert words in judged(actual, expected).fault("the test")
 
 
-def test_whole_numbers_are_right_or_wrong():
-    assert judged([999] + [1000] * 199, [1000] * 200, np.int64) == 0.005
-    with pytest.raises(Failure, match=r"relative error 0\.5 "):
-        judged([999, 1000], [1000, 1000], np.int64)
+def test_one_wrong_whole_number_fails_unless_a_tie_may_be_behind_it():
+    one_off = ([999] + [1000] * 199, [1000] * 200, np.int64)
+    assert "has 999 in place of 1000 at [0]" in judged(*one_off).fault()
+    assert judged(*one_off, spared=0.01).fault() is None
+    assert "relative error 0.5 " in judged([999, 1000], [1000, 1000], np.int64, spared=0.01).fault()
 
 
-def test_nan_from_the_original_blames_the_inputs():
-    with pytest.raises(Failure) as raised:
-        judged([nan], [nan])
-    assert raised.value.reason is Reason.INVALID_SAMPLES
-
-
-def test_a_small_output_is_not_hidden_by_a_large_one():
-    expected = {"boxes": np.array([1000.0]), "score": np.array([0.5])}
-    with pytest.raises(Failure, match="output 'score'"):
-        judge(expected | {"score": np.array([0.4])}, expected, 0.01, "the test")
+def test_no_tie_is_behind_a_whole_row_of_wrong_numbers():
+    expected = np.arange(2000).reshape(200, 10)
+    assert "row 7" in judged(expected * (np.arange(200) != 7)[:, None], expected, np.int64, spared=0.01).fault()
 
 
 def test_the_default_tolerance_follows_the_coarsest_arithmetic():
@@ -78,5 +68,6 @@ def test_the_default_tolerance_follows_the_coarsest_arithmetic():
     assert tolerances == [0.001, 0.01, 0.01, 0.01, 0.05]
 
 
-def test_without_a_reference_finite_outputs_pass_unmeasured():
-    assert judged([1, 2], None) is None
+def test_without_a_reference_only_nan_and_inf_fail():
+    assert malformation(np.array([1.0, 2]), None) is None
+    assert malformation(np.array([1.0, inf]), None) == "has NaN or Inf in 1 of 2 values"

@@ -143,7 +143,7 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
         batches.append(len(inputs["x"]))
         return run(self, inputs, **more)
 
-    monkeypatch.setattr("enginefleet.engine.verify.Reference", type("Counted", (Reference,), {"run": counted}))
+    monkeypatch.setattr("enginefleet.engine.rounding.Reference", type("Counted", (Reference,), {"run": counted}))
     gate(per_token(), **options)
     assert (max(batches), max(len(request["x"]) for request in gate.requests)) == (3, 64)
     assert "relative error" in refusal(gate, per_token(), fault=spoil_one_row, **options)

@@ -1,0 +1,102 @@
+"""Measure one answer against the right one, in every way that the gate has."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from enginefleet.engine.accuracy import comparable, malformation, relative_error
+from enginefleet.engine.local_errors import Excess, Yardstick
+from enginefleet.engine.parts import Part
+from enginefleet.engine.spread import Floats
+
+_FEWEST_IN_A_ROW = 8
+_NONE = Excess()
+
+
+@dataclass(frozen=True)
+class Findings:
+    error: float | None = None
+    """Of the whole output. None where the answer is malformed."""
+    limit: float = 0
+    malformed: str | None = None
+    value: Excess = _NONE
+    slice: Excess = _NONE
+    decision: Excess = _NONE
+
+    @property
+    def is_near(self) -> bool:
+        """As a whole."""
+        return self.error is not None and self.error <= self.limit
+
+    def fault(self, where: str = "") -> str | None:
+        """Completes "output 'y' ..."."""
+        if self.malformed:
+            return f"{self.malformed} at {where}"
+        if not self.is_near:
+            return f"has relative error {self.error:.3g} at {where}; the limit is {self.limit:.3g}"
+        worst = next((excess for excess in (self.decision, self.value, self.slice) if excess.share > 1), None)
+        times = f"; that is {worst.share:.3g} times the limit" if worst and math.isfinite(worst.share) else ""
+        return worst and f"{worst.what}, at {where}{times}"
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What an answer is held to."""
+
+    tolerance: float
+    spared: float = 0
+    """The share of the values that may be anything, since they may follow a near tie that cannot be tried."""
+    parts: Sequence[Part] = ()
+    deviations: Sequence[Floats] = ()
+    """How far other sound answers lie from the right one."""
+
+    def measure(self, actual: NDArray[Any], expected: NDArray[Any]) -> Findings:
+        return self.in_detail(self.as_a_whole(actual, expected), actual, expected)
+
+    def as_a_whole(self, actual: NDArray[Any], expected: NDArray[Any]) -> Findings:
+        if malformed := malformation(actual, expected):
+            return Findings(malformed=malformed)
+        own = max((relative_error(expected + deviation, expected) for deviation in self.deviations), default=0)
+        # The error of a few values differs much from one run to the next.
+        room = own * (1.4 + 3 / math.sqrt(expected.size or 1))
+        return Findings(relative_error(actual, expected), math.hypot(self.tolerance, room))
+
+    def in_detail(self, whole: Findings, actual: NDArray[Any], expected: NDArray[Any]) -> Findings:
+        if whole.malformed or np.array_equal(actual, expected):
+            return whole
+        if expected.dtype.kind in "biu":
+            return self._of_whole_numbers(whole, actual != expected, actual, expected)
+        right = comparable(expected)
+        noise = np.sqrt(np.mean(np.square(self.deviations), axis=0)) if self.deviations else None
+        for part in (None, *self.parts):
+            at = part.index(right.ndim) if part else (slice(None),)
+            if right[at].size:
+                found = self._of_floats(actual[at], right[at], None if noise is None else noise[at])
+                where = f" of its probabilities from index {part.start} of axis {part.axis}" if part else ""
+                for kind, excess in found.items():
+                    whole = replace(whole, **{kind: max(getattr(whole, kind), excess.within(where))})
+        return whole
+
+    def _of_floats(self, actual: NDArray[Any], expected: NDArray[Any], noise: Floats | None) -> dict[str, Excess]:
+        yardstick = Yardstick(expected, self.tolerance, noise)
+        errors = yardstick.errors(actual)
+        found = {"value": yardstick.worst_value(actual, errors, self.spared)}
+        if not self.spared:
+            found |= {"slice": yardstick.worst_slice(errors), "decision": yardstick.worst_decision(actual, errors)}
+        return found
+
+    def _of_whole_numbers(
+        self, whole: Findings, wrong: NDArray[np.bool_], actual: NDArray[Any], expected: NDArray[Any]
+    ) -> Findings:
+        if not self.spared:
+            at = np.unravel_index(wrong.argmax(), wrong.shape)
+            what = f"has {actual[at]} in place of {expected[at]} at {list(map(int, at))}, which no near tie explains"
+            return replace(whole, decision=Excess(math.inf, what))
+        if (rows := wrong.reshape(len(wrong), -1)).shape[1] < _FEWEST_IN_A_ROW:
+            return whole
+        shares = rows.mean(axis=1) / (0.5 + 5 * self.tolerance)
+        return replace(whole, slice=Excess(float(shares.max()), f"is off throughout row {shares.argmax()}"))
