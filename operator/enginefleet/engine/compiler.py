@@ -142,7 +142,7 @@ def _configure(
             profile.set_shape(tensor.name, shapes.min, shapes.opt, shapes.max)
         if config.add_optimization_profile(profile) < 0:
             raise CompilerError("TensorRT refused an optimization profile")
-    if options.precision == "fp32":
+    if options.precision:  # TF32 rounds as coarsely as FP16, which would undo keeping a node in FP32
         config.clear_flag(trt.BuilderFlag.TF32)
     if options.workspace_mib:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)

@@ -8,7 +8,7 @@ from enginefleet.api.network import DYNAMIC, Tensor
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.analysis.axes import Axes, Kind
 from enginefleet.engine.analysis.sizes import name_of
-from enginefleet.engine.analysis.solve import Shapes, Sizes, Solver, unmet_demands
+from enginefleet.engine.analysis.solve import Shapes, Sizes, Solver, sizes_in, unmet_demands
 from enginefleet.engine.profiles import (
     CORNERS,
     FieldFailure,
@@ -62,7 +62,7 @@ class Deriver:
 
     def between(self, profile: ResolvedProfile) -> Iterator[Shapes]:
         """Odd shapes inside the profile. They are not tried here."""
-        low, high = (self._sizes_in(_corner(profile, corner)) for corner in ("min", "max"))
+        low, high = (sizes_in(self._axes, _corner(profile, corner)) for corner in ("min", "max"))
         seen = [_corner(profile, corner) for corner in CORNERS]
         for share in _BETWEEN:
             wanted = {name: min(int(low[name] + share * (high[name] - low[name])) | 1, high[name]) for name in low}
@@ -140,7 +140,7 @@ class Deriver:
         """A graph that runs at no shapes at all may only need real values, which is for the accuracy gate to find."""
         if not self._kinds:
             return
-        corners = {name: _Corner(self._sizes_in(shapes := _corner(profile, name)), shapes) for name in CORNERS}
+        corners = {name: _Corner(sizes_in(self._axes, shapes := _corner(profile, name)), shapes) for name in CORNERS}
         for name, corner in corners.items():
             unmet = unmet_demands(self._axes.facts.demands, corner.sizes)
             is_suspect = bool(unmet) or self._solver.shapes(corner.sizes) != corner.shapes
@@ -171,11 +171,6 @@ class Deriver:
         sizes = corner.sizes | {name: min(corner.sizes[name], 2) for name, k in self._kinds.items() if k is Kind.BATCH}
         before, after = self._solver.shapes(corner.sizes), self._solver.shapes(sizes)
         return _Corner(sizes, after if before == corner.shapes else corner.shapes)
-
-    def _sizes_in(self, shapes: Shapes) -> Sizes:
-        stated = [zip(self._axes.shapes[name], shape, strict=True) for name, shape in reversed(shapes.items())]
-        found = {name: number for pairs in stated for size, number in pairs if (name := name_of(size))}
-        return {name: found.get(name, 1) for name in self._kinds}
 
     def _advice(self) -> str:
         for confirm, words in ((True, "that the graph runs"), (False, "to start from")):

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import onnx
 
 from enginefleet.api.build import EngineOptions
 from enginefleet.api.network import DYNAMIC, Tensor
 from enginefleet.engine.analysis.axes import Axes, find_axes
-from enginefleet.engine.analysis.precision import choose_precision
+from enginefleet.engine.analysis.precision import Precision, choose_precision
 from enginefleet.engine.analysis.rows import why_rows_mix
 from enginefleet.engine.analysis.shapes import infer_types
 from enginefleet.engine.analysis.soundness import check_nodes
@@ -25,6 +26,9 @@ from enginefleet.engine.scalars import widen_scalars
 from enginefleet.engine.task import MODEL_FILE, Decisions
 from enginefleet.engine.trial import Trial
 from enginefleet.engine.weights import load_structure, save
+
+if TYPE_CHECKING:
+    from enginefleet.engine.measuring.survey import Survey
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -45,11 +49,31 @@ def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes
         model, facts = analysis.model, analysis.axes.facts
         decisions, halved = decide(analysis, options), frozenset[str]()
         if options.precision == "fp16":
-            precision = choose_precision(model, facts, analysis.kept)
+            surveyed = measure(analysis, decisions)
+            precision = _precision(analysis, surveyed)
             insert_casts(model, facts, precision)
-            decisions, halved = decisions.replace(fp32_nodes=precision.fp32_nodes), precision.half_constants
+            decisions = decisions.replace(fp32_nodes=precision.fp32_nodes, loud_rows=surveyed.loud_rows)
+            halved = precision.half_constants
+        elif any(facts.element_type(name) == onnx.TensorProto.FLOAT16 for name in facts.types):
+            decisions = decisions.replace(loud_rows=measure(analysis, decisions).loud_rows)
         save(model, directory / MODEL_FILE, halved)
     return decisions
+
+
+def measure(analysis: Analysis, decisions: Decisions) -> "Survey":
+    from enginefleet.engine.measuring.survey import survey  # `validate` does without ONNX Runtime
+
+    return survey(analysis.model, analysis.inputs, analysis.axes, decisions.profiles)
+
+
+def _precision(analysis: Analysis, surveyed: "Survey") -> Precision:
+    """From the rules and the measured ranges, and then from what that choice does to the outputs."""
+    from enginefleet.engine.measuring.rounding import sensitive_nodes
+
+    model, facts, loud = analysis.model, analysis.axes.facts, surveyed.loud_tensors
+    precision = choose_precision(model, facts, analysis.kept, loud)
+    sensitive = sensitive_nodes(model, precision, surveyed.typical) if surveyed.typical else set()
+    return choose_precision(model, facts, analysis.kept | sensitive, loud) if sensitive else precision
 
 
 @contextmanager

@@ -47,6 +47,9 @@ class Sampler:
                 np.minimum(array, longest, out=array, casting="unsafe")
         return inputs
 
+    def unpadded_at(self, shapes: Shapes) -> Arrays:
+        return self._seeds.unpadded(self.at(shapes))
+
     def seeded_at(self, shapes: Shapes, style: Style = Style.SUGGESTED, seed: int = 0) -> Arrays:
         return self._seeds.draw(shapes, style, seed)
 

@@ -19,6 +19,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 _IMAGE_SIDE, _TIMESTEPS = 640, 1000
 _LOUDEST, _LONG_RECORDING = 32_767, 480_000
+_QUIET = 0.05
 _SMALLEST_SIDE, _SHORTEST_SOUND = 16, 256
 _MEAN_PIXEL, _PIXEL_DEVIATION = 0.45, 0.225  # ImageNet's
 
@@ -121,6 +122,8 @@ class Seeds:
         sound = speech(shape, random) if is_wave else np.clip(random.standard_normal(shape, np.float32) / 4, -1, 1)
         if meaning is Meaning.NORMALIZED_SOUND:
             return np.asarray(sound / (sound.std() or 1) if sound.size > 1 else sound)
+        if len(shape) > 1:  # most recordings are far from full scale
+            sound[1::2] *= _QUIET
         # A graph that takes logarithms works at any level, so its users may well send 16-bit values.
         return sound * (_LOUDEST if style is Style.LARGE and self._takes_logarithms else 1)
 

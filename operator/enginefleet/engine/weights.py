@@ -63,6 +63,15 @@ def read(tensor: onnx.TensorProto) -> NDArray[Any]:
     return onnx.numpy_helper.to_array(tensor)
 
 
+def mapped(tensor: onnx.TensorProto) -> NDArray[Any]:
+    """The same values, which take memory only while they are used."""
+    kind = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if not is_on_disk(tensor) or (extent := _extent(tensor))[2] != math.prod(tensor.dims) * kind.itemsize:
+        return read(tensor)
+    values = np.memmap(extent[0], kind, "r", extent[1], tuple(tensor.dims))
+    return np.require(values, requirements=["ALIGNED", "ENSUREARRAY"])
+
+
 def peak(tensor: onnx.TensorProto) -> float:
     """The largest finite magnitude in an FP32 tensor."""
     parts = (np.frombuffer(chunk, np.float32) for chunk in _chunks(tensor)) if is_on_disk(tensor) else [read(tensor)]

@@ -36,8 +36,8 @@ def key_of(node: onnx.NodeProto) -> str:
     return next(filter(None, node.output), "")
 
 
-def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str]) -> Precision:
-    """`kept` has the keys of the nodes that the user wants in FP32."""
+def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str], loud: Set[str]) -> Precision:
+    """`kept` has the keys of the nodes that stay in FP32 with their weights. `loud` tensors are too large for FP16."""
     reaches = Reaches(model, facts)
     steps = [Step(node, facts) for node in in_running_order(model.graph)]
     steps = [step for step in steps if step.operator not in SHAPE_READERS and _touches_floats(step)]
@@ -53,6 +53,7 @@ def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str]) -> Pr
         is_worthwhile = is_weighty or not read_in_half.isdisjoint(step.node.output)
         is_quantized = not dequantized.isdisjoint(step.inputs[1:2] if step.operator in PRODUCTS else step.inputs)
         is_free = not (key_of(step.node) in kept or key_of(step.node) in spectra or is_quantized)
+        is_free = is_free and loud.isdisjoint([*reaches.floats(step), *step.node.output])
         if is_worthwhile and is_free and _is_safe(step, reaches) and (indices := _convertible_inputs(step)):
             half_inputs[key_of(step.node)] = indices
             read_in_half.update(step.inputs[index] for index in indices)

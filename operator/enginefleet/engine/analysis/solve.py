@@ -38,10 +38,11 @@ class Solver:
     def shapes(self, sizes: Sizes) -> Shapes:
         return {name: [int(substitute(size, sizes)) for size in shape] for name, shape in self.axes.shapes.items()}
 
-    def largest_tensor(self, sizes: Sizes) -> int:
+    def largest_tensor(self, sizes: Sizes, *, only_dynamic: bool = False) -> int:
         """How many values it has."""
         known: dict[Atom, Size] = {}
-        return int(max((substitute(volume, sizes, known) for volume in self._volumes), default=0))
+        volumes = (volume for volume in self._volumes if symbols_of(volume) or not only_dynamic)
+        return int(max((substitute(volume, sizes, known) for volume in volumes), default=0))
 
     def solve(self, wanted: Sizes, floor: Sizes, given: Mapping[str, Sequence[int]]) -> Sizes | None:
         """No size is below its `floor`, and the inputs in `given` have those shapes."""
@@ -81,6 +82,13 @@ class Solver:
             if symbols <= values.keys() and not symbols.isdisjoint(names):
                 allowed &= _holds(demand, values, {})
         return _CANDIDATES[allowed]
+
+
+def sizes_in(axes: Axes, shapes: Mapping[str, Sequence[int]]) -> Sizes:
+    """Of the free axes, in inputs of these shapes."""
+    stated = [zip(axes.shapes[name], shapes[name], strict=True) for name in reversed(list(shapes))]
+    found = {name: number for pairs in stated for size, number in pairs if (name := name_of(size))}
+    return {name: found.get(name, 1) for name in axes.kinds}
 
 
 def unmet_demands(demands: Iterable[Demand], sizes: Sizes) -> list[Demand]:

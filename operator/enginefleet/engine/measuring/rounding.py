@@ -1,0 +1,116 @@
+"""Find the few nodes whose rounding to FP16 spoils the outputs, though none of their values overflows.
+
+Attention scores of 18,000 are an example: FP16 counts them in steps of 16, and the softmax after them needs fractions.
+Cancellation and underflow are others. The errors of separate nodes add up as their squares do, so rounding one group
+of nodes at a time, and halving the worst group, finds them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from enginefleet.engine.accuracy import relative_error
+from enginefleet.engine.analysis.precision import Precision, key_of
+from enginefleet.engine.analysis.structure import in_running_order
+from enginefleet.engine.measuring.stepper import Array, Changes, Stepper, UnrunnableError
+from enginefleet.engine.natures import natures_of
+
+_GOOD_ENOUGH = 0.003  # the gate allows 0.01, and real inputs are harder than invented ones
+_WORK, _MOST_RUNS = 1.5e12, 64
+# Shares of the graph's work that may go back to FP32: without looking any closer, and at all.
+_CHEAP, _DEAR = 0.03, 0.5
+
+
+@dataclass(frozen=True)
+class _Group:
+    keys: Sequence[str]
+    squared_error: float
+    share: float
+
+
+def sensitive_nodes(model: onnx.ModelProto, precision: Precision, inputs: Mapping[str, Array]) -> set[str]:
+    try:
+        return _Search(model, precision, inputs).run()
+    except UnrunnableError:
+        return set()
+
+
+class _Search:
+    def __init__(self, model: onnx.ModelProto, precision: Precision, inputs: Mapping[str, Array]) -> None:
+        self._stepper, self._inputs, self._half_nodes = Stepper(model), inputs, precision.half_inputs.keys()
+        self._rounded = _rounded_inputs(model, precision)
+        self._judged = _judged_tensors(model.graph)
+        self._work: dict[str, int] = {}
+        self._expected: dict[str, Array] = {}
+        work = 0
+        for result in self._stepper.run(inputs):
+            key = key_of(result.node)
+            self._work[key] = self._work.get(key, 0) + result.work
+            self._expected |= {n: a for n, a in result.outputs.items() if n in self._judged and a.dtype.kind == "f"}
+            if (work := work + result.work) > _WORK / 4:
+                raise UnrunnableError("one run is too much work")
+        self._total = max(work, 1)
+
+    def run(self) -> set[str]:
+        keys = [key for key in self._work if key in self._rounded]
+        if not (keys and self._expected):
+            return set()
+        groups = [whole := self._group(keys)]
+        for _ in range(int(min(_WORK / self._total, _MOST_RUNS)) // 2 - 1):
+            worst = _worst(groups)
+            divisible = [group for group in worst if len(group.keys) > 1]
+            if not divisible or sum(group.share for group in worst) <= _CHEAP:
+                break
+            groups.remove(group := max(divisible, key=lambda group: group.share))
+            middle = len(group.keys) // 2
+            groups += [self._group(group.keys[:middle]), self._group(group.keys[middle:])]
+
+        kept, share = set[str](), 0.0
+        for group in _worst(groups):
+            if (share := share + group.share) <= _DEAR or len(group.keys) == 1:
+                kept.update(group.keys)
+        # An error that comes from everywhere is FP16's own, and the gate's to judge.
+        helps = kept and self._group([key for key in keys if key not in kept]).squared_error < whole.squared_error / 2
+        return kept if helps else set()
+
+    def _group(self, keys: Sequence[str]) -> _Group:
+        changes = Changes({key: self._rounded[key] for key in keys}, self._half_nodes & set(keys))
+        errors = [0.0]
+        for result in self._stepper.run(self._inputs, changes):
+            for name in result.outputs.keys() & self._expected.keys():
+                if result.outputs[name].shape == self._expected[name].shape:
+                    with np.errstate(all="ignore"):
+                        error = relative_error(result.outputs[name], self._expected[name])
+                    errors.append(min(error, 1) if math.isfinite(error) else 1)
+        return _Group(keys, max(errors) ** 2, sum(self._work[key] for key in keys) / self._total)
+
+
+def _worst(groups: Sequence[_Group]) -> list[_Group]:
+    """Those that must stay in FP32 for the others to be good enough, with the most error for their work first."""
+    worst = sorted(groups, key=lambda group: -group.squared_error / group.share)
+    allowed = _GOOD_ENOUGH**2
+    for group in worst[::-1]:
+        if group.squared_error <= allowed:
+            allowed -= group.squared_error
+            worst.remove(group)
+    return worst
+
+
+def _rounded_inputs(model: onnx.ModelProto, precision: Precision) -> dict[str, Sequence[int]]:
+    """An FP32 node may still read weights that are stored in FP16."""
+    rounded: dict[str, Sequence[int]] = {
+        key_of(node): stored
+        for node in in_running_order(model.graph)
+        if (stored := [index for index, name in enumerate(node.input) if name in precision.half_constants])
+    }
+    return rounded | precision.half_inputs
+
+
+def _judged_tensors(graph: onnx.GraphProto) -> Set[str]:
+    """What follows a choice, such as the top k, jumps at any near tie. There the scores before it are judged."""
+    natures = natures_of(graph)
+    steady = {name for name, nature in natures.outputs.items() if nature.choice is None}
+    return steady.union(*(graph.node[index].input for index in natures.choices[:1]))
