@@ -61,6 +61,7 @@ def test_the_example_embeds_text_on_every_class(lab, shelf, tmp_path):
     assert status.url.endswith("/v2/models/embedder")
     backends = {model.name: model.backend for model in status.interface.models}
     assert backends == {"embedder": "ensemble", "minilm": "tensorrt", "pooling": "python", "tokenizer": "python"}
+    assert all("pooling, tokenizer" in entry.not_checked and entry.compared_with for entry in status.gpu_classes)
     assert "calls tokenizer, minilm, pooling" in lab.cli("status", "embedder")
     assert "Model minilm: tensorrt; version 1" in lab.cli("explain", "embedder")
     assert "[1, 384]" in lab.cli("infer", "embedder")

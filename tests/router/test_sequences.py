@@ -68,18 +68,42 @@ def test_only_stateless_models_are_balanced_and_steps_wait_for_one_sequence_pod(
 
 
 @pytest.mark.long
+def test_a_stream_waits_after_its_id_has_moved_and_longer_after_it_has_moved_back(stage):
+    idle, pods = 6, {name: stage.pod(name) for name in "ab"}
+    router = stage.router(routing(idle))
+    router.await_pods(2)
+
+    def timed(*, start):
+        step, began = request(), time.monotonic()
+        step.parameters["sequence_id"].int64_param, step.parameters["sequence_start"].bool_param = 7, start
+        (answer,) = stub(channel).ModelStreamInfer(iter([step]))
+        return answer.infer_response.id[0], time.monotonic() - began
+
+    with router.grpc() as channel:
+        own, _ = timed(start=True)
+        pods[own].is_ready, left = False, time.monotonic()
+        router.await_pods(1)
+        other, seconds = timed(start=True)
+        assert (other != own, seconds > 2) == (True, True)
+        pods[own].is_ready = True
+        router.await_pods(2)
+        assert timed(start=True)[0] == timed(start=False)[0] == own
+        assert time.monotonic() - left > idle + 3
+
+
+@pytest.mark.long
 def test_no_sum_is_wrong_while_pods_come_and_go_and_a_router_restarts(stage, tmp_path):
-    pods = stage.tritons(3, write(tmp_path / "repository", sequences.repository(5)))
+    pods = stage.tritons(3, write(tmp_path / "repository", sequences.repository(12)))
     pods[2].is_ready = False
-    both = routers(stage, 2, 5)
+    both = routers(stage, 2, 12)
     appoint(pods[0], both)
     hosts = [router.address for router in both]
     with sequences.never_a_wrong_sum(hosts, streams=10, pause=0.1):
-        for pod, seconds in ((2, 4), (2, 4), (1, 1), (1, 4), (2, 10)):
+        for pod, seconds in ((2, 5), (2, 5), (1, 4), (1, 4), (2, 16)):
             time.sleep(1)
             pods[pod].is_ready = not pods[pod].is_ready
             time.sleep(seconds)
-        (new := stage.router(routing(5))).await_pods(3)
+        (new := stage.router(routing(12))).await_pods(3)
         hosts[0] = new.address
         both[0].terminate()
 

@@ -1119,7 +1119,7 @@ spec:
                   enabled:
                     default: false
                     description: Whether HAProxy balances each request over the pods, by requests in flight weighted
-                      by each GPU's speed.
+                      by each GPU's speed. A repository with a stateful model always has the router.
                     type: boolean
                   replicas:
                     default: 2
@@ -5697,7 +5697,7 @@ spec:
                         properties:
                           enabled:
                             description: Whether HAProxy balances each request over the pods, by requests in flight
-                              weighted by each GPU's speed.
+                              weighted by each GPU's speed. A repository with a stateful model always has the router.
                             type: boolean
                           replicas:
                             description: Router pods. They need no GPU.

@@ -11,7 +11,8 @@ MOST_ROUTED_PODS = 256
 
 class Router(Schema):
     enabled: bool = False
-    """Whether HAProxy balances each request over the pods, by requests in flight weighted by each GPU's speed."""
+    """Whether HAProxy balances each request over the pods, by requests in flight weighted by each GPU's speed.
+    A repository with a stateful model always has the router."""
     replicas: int = Field(2, ge=1, le=100)
     """Router pods. They need no GPU."""
     wake_timeout_seconds: int = Field(300, ge=1, le=3000)

@@ -117,3 +117,4 @@ def test_a_stateful_model_is_reported_and_its_streams_are_not_cut(tmp_path, monk
     told = {model.name: (model.max_batch_size, model.sequence_idle_seconds) for model in found.interface.models}
     assert told == {"all": (1, None), "inner": (1, None), "net": (1, 2.5)}
     assert found.repository.launch.arguments == ["--grpc-max-connection-age=0"]
+    assert found.measurements.not_checked == "the answers of the models that have no engine: net"

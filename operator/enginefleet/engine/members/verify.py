@@ -5,10 +5,20 @@ The other models first run in the tenant's own pod.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from textwrap import shorten
 
-from enginefleet.api.network import Interface, Measurements, MemberInterface, Signature, Speed, SpeedBasis
+from enginefleet.api.network import (
+    LONGEST_REASON,
+    Interface,
+    Measurements,
+    MemberInterface,
+    Signature,
+    Speed,
+    SpeedBasis,
+)
+from enginefleet.api.repository import ENSEMBLE
 from enginefleet.engine.child import run_task
 from enginefleet.engine.footprint import Footprint
 from enginefleet.engine.members import uncompiled
@@ -56,7 +66,9 @@ def verify(task: Task, directory: Path) -> None:
     verified = Verified(
         repository=together(ours, carried(found, configs, edited), is_stateful=is_stateful),
         interface=Interface(entry=entry.name, models=list(interfaces.values()), **signature),
-        measurements=_in_a_row(list(results.values())).replace(memory_mib=footprint.needed_mib(expected_bytes)),
+        measurements=_in_a_row(list(results.values())).replace(
+            **_what_was_checked(found, results), memory_mib=footprint.needed_mib(expected_bytes)
+        ),
     )
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
 
@@ -79,6 +91,23 @@ def _guard_uncompiled(
     ensembles = narrowed_ensembles(found.models, {**compiled, **edited})
     interfaces |= {name: interfaces[name].replace(max_batch_size=1) for name in ensembles}
     return edited | ensembles
+
+
+def _what_was_checked(found: Survey, results: Mapping[str, Sequence[Verified]]) -> dict[str, str | bool | None]:
+    """Over every version of every engine."""
+    measured = [(name, result.measurements) for name, versions in results.items() for result in versions]
+    others = [model.name for model in found.models if model.name not in results and model.backend != ENSEMBLE]
+    gaps = [f"the answers of the models that have no engine: {', '.join(others)}"] if others else []
+    gaps += [f"{name}: {own.not_checked}" for name, own in measured if own.not_checked]
+    return {
+        "compared_with": _listed(own.compared_with for _, own in measured),
+        "real_samples": all(own.real_samples for _, own in measured) if measured else None,
+        "not_checked": _listed(gaps),
+    }
+
+
+def _listed(texts: Iterable[str | None]) -> str | None:
+    return shorten("; ".join(dict.fromkeys(filter(None, texts))), LONGEST_REASON) or None
 
 
 def _in_a_row(models: Sequence[Sequence[Verified]]) -> Measurements:
