@@ -143,7 +143,8 @@ class Reason(StrEnum):
         _PERMANENT,
         "TensorRT takes quantised graphs only as symmetric QuantizeLinear and DequantizeLinear pairs with fixed "
         "scales. Point storageUri at the float export of the model (usually model.onnx) and set build.precision: fp16, "
-        f"or quantise it again statically, in QDQ format, with symmetric INT8 weights and activations. {_REFETCH}",
+        "or quantise only its Conv, Gemm and MatMul nodes with weights, statically and symmetrically, as "
+        f"docs/validation.md shows, and check the result with `enginefleet compare`. {_REFETCH}",
     )
     INVALID_GRAPH = (
         "InvalidGraph",

@@ -5,6 +5,7 @@ import pytest
 from enginefleet.api.names import RELEASE_LABEL
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate
+from tests.unit.controller.toy.kubernetes import START_SECONDS, is_ready
 from tests.unit.controller.toy.origin import digest_of
 from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import alike
@@ -177,3 +178,16 @@ def test_a_suspended_model_sleeps_and_wakes_as_it_did_before(monkeypatch):
     cluster.request()
     cluster.run(10)
     assert len(cluster.serving()) == 1
+
+
+@pytest.mark.parametrize("seconds", range(1, 4))
+def test_a_pod_that_is_still_starting_at_a_revert_gets_no_request_and_its_gpu_goes_back(seconds):
+    cluster = with_origin(Cluster(alike(2))).serve(storageUri=A, replicas=2, rollout=QUICK)
+    cluster.add_rival()
+    cluster.edit(storageUri=B)
+    cluster.until(lambda: any(pod["spec"].get("nodeName") and not is_ready(pod) for pod in cluster.pods()))
+    cluster.run(START_SECONDS - seconds)
+    seen = record_weights(cluster)
+    cluster.edit(storageUri=A)
+    cluster.run(100)
+    assert (seen, len(cluster.serving())) == ({"a"}, 2)

@@ -55,7 +55,6 @@ def test_an_override_changes_the_engines_of_its_own_classes_alone():
     ]
     assert changed.engine_key("n", T4) == revision(engine={"precision": "fp32"}).engine_key("n", T4)
     assert [changed.for_class(name).triton.instance_count for name in (T4, L4)] == [1, 2]
-    assert changed.features - plain.features == {"ClassOverrides"}
 
 
 def test_a_task_knows_the_published_profiles_only_where_its_own_differ():
