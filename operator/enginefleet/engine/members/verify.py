@@ -77,7 +77,7 @@ def _guard_uncompiled(
     found: Survey, compiled: Mapping[str, Config], interfaces: dict[str, MemberInterface], directory: Path
 ) -> dict[str, Config]:
     """Gives the configurations that must change beside those of the engines, and updates their interfaces."""
-    edited = {}
+    edited: dict[str, Config] = {}
     for model in (model for model in found.models if model.name not in compiled):
         with about(model.name):
             graphs = uncompiled.graphs_of(found.root, model)
