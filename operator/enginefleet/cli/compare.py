@@ -12,7 +12,7 @@ import click
 from enginefleet.api.schema import Json
 from enginefleet.cli.output import output_option, wrapped
 from enginefleet.cli.prepare import INSTALL_RUNTIME, read_spec, report
-from enginefleet.cli.spec_check import finding_of
+from enginefleet.cli.spec_check import Finding
 from enginefleet.diagnosis import Failure
 
 if TYPE_CHECKING:
@@ -62,14 +62,24 @@ def compare(
         try:
             with redirect_stdout(io.StringIO()):  # the gate's log of requests
                 verdict = judge_file(original, other, spec, samples)
-            findings = list(map(finding_of, verdict.failures))
+            findings = list(map(_finding, verdict.failures))
         except Failure as failure:
-            findings = [finding_of(failure)]
+            findings = [_finding(failure)]
         except OSError as error:
             raise click.ClickException(str(error)) from error
-    if verdict and not as_json:
+    if as_json:
+        report(findings, "json", **_as_json(verdict))
+        return
+    if verdict:
         _show(verdict, other)
-    report(findings, "json" if as_json else "text", **_as_json(verdict))
+    for finding in findings:
+        click.echo(str(finding) if finding.field else f"{finding.reason}: {finding.message}")
+    if findings:
+        raise SystemExit(1)
+
+
+def _finding(failure: Failure) -> Finding:
+    return Finding(failure.reason.value, "", failure.message)
 
 
 def _show(verdict: "Verdict", other: Path) -> None:

@@ -41,7 +41,8 @@ def _a_part_differs(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[A
         return False  # one draw, repeated, may hold a rare event
     with np.errstate(invalid="ignore", over="ignore"):
         (ours, our_variance), (theirs, their_variance) = _moments(actual), _moments(expected)
-        yardstick = Yardstick(comparable(theirs), tolerance, np.sqrt(our_variance + their_variance))
+        noise = np.nan_to_num(np.sqrt(our_variance + their_variance))
+    yardstick = Yardstick(comparable(theirs), tolerance, noise, pool=False)
     return yardstick.worst_value(ours, yardstick.errors(ours)).share > 1
 
 

@@ -64,7 +64,9 @@ def _loosened(tolerance: float) -> float:
 class Yardstick:
     """What the original's answer says about the error that each of its values may have."""
 
-    def __init__(self, expected: NDArray[Any], tolerance: float, noise: Floats | None = None) -> None:
+    def __init__(
+        self, expected: NDArray[Any], tolerance: float, noise: Floats | None = None, *, pool: bool = True
+    ) -> None:
         """`noise` is each value's measured deviation between sound answers. Values that are NaN are left out."""
         self._expected = expected.astype(np.float32, copy=False)
         self._tolerance = tolerance
@@ -72,7 +74,7 @@ class Yardstick:
         peak = float(self._sizes.max())
         self._are_probabilities = peak <= 1 and not (self._expected < 0).any()
         self._least = _SMALLEST_NORMAL_FP16 if self._are_probabilities else min(_SMALLEST_NORMAL_FP16, peak / 10 or 1)
-        self._noise = None if noise is None else self._pooled(noise)
+        self._noise = self._pooled(noise) if pool and noise is not None else noise
 
     def _pooled(self, noise: Floats) -> Floats:
         """A few runs say little about one value, and much about its slices."""

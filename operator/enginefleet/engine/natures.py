@@ -16,7 +16,7 @@ _ROUNDING = {
     *("Sigmoid", "Softmax", "Tanh", "LayerNormalization"),
 }
 _KEEP_ORDER = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
-_REARRANGE = {*_KEEP_ORDER, "Transpose", "Slice", "Gather", "ReduceMax", "TopK"}
+_REARRANGE = {*_KEEP_ORDER, "Transpose", "Slice", "Gather", "ReduceMax", "TopK", "QuantizeLinear", "DequantizeLinear"}
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE}
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
+_KEEP_AXES = {"Cast", "Identity", "Transpose", "QuantizeLinear", "DequantizeLinear"}
 _LARGEST_KEPT = 1024  # values; shape inference reads only small tensors
 
 
@@ -27,18 +28,24 @@ def probability_parts(model: onnx.ModelProto, probabilities: Set[str]) -> dict[s
     producers = {name: node for node in model.graph.node for name in node.output}
     joins = {}
     for output in model.graph.output:
-        node = producers.get(output.name)
-        while node and node.op_type in ("Cast", "Identity"):
+        node, orders = producers.get(output.name), list[list[int]]()
+        while node and node.op_type in _KEEP_AXES:
+            if node.op_type == "Transpose":
+                orders.insert(0, [axis for attribute in node.attribute for axis in attribute.ints])
             node = producers.get(node.input[0])
         if node and node.op_type == "Concat" and not probabilities.isdisjoint(node.input):
-            joins[output.name] = node
+            joins[output.name] = node, orders
     shapes = _shapes(model) if joins else {}
-    return {name: _parts(node, shapes, probabilities) for name, node in joins.items()}
+    return {name: _parts(node, orders, shapes, probabilities) for name, (node, orders) in joins.items()}
 
 
-def _parts(node: onnx.NodeProto, shapes: dict[str, list[int]], probabilities: Set[str]) -> list[Part]:
+def _parts(
+    node: onnx.NodeProto, orders: list[list[int]], shapes: dict[str, list[int]], probabilities: Set[str]
+) -> list[Part]:
     axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
     sizes = [shapes[name][axis] if shapes.get(name) else 0 for name in node.input]
+    for order in orders:  # a Transpose without one reverses the axes
+        axis = order.index(axis % len(order)) if order else -1 - axis
 
     def edge(place: int) -> int | None:
         return sum(sizes[:place]) if all(sizes[:place]) else -sum(sizes[place:]) if all(sizes[place:]) else None

@@ -35,6 +35,16 @@ def test_each_class_has_a_row_and_users_text_stays_text():
     ]
 
 
+def test_it_says_what_the_engines_were_compared_with_and_what_was_not_checked():
+    world = World({"a": [A100], "l": [L4]})
+    world.report("a", compared_with="The [b]original[/b]", real_samples=False)
+    world.report("l", compared_with="The [b]original[/b]", real_samples=False, not_checked="The max shapes")
+    assert lines(world.model)[-2:] == [
+        "Compared with: The [b]original[/b] (on no real samples)",
+        "Not checked, on l4-sm89: The max shapes",
+    ]
+
+
 def test_each_class_has_its_speed_and_a_doubtful_one_is_marked():
     world = World({"a": [A100], "l": [L4]})
     world.report("a", speed=Speed(requests_per_second=1250, basis="Steady"))

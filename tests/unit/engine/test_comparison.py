@@ -74,7 +74,50 @@ def faint():
     return scored("float[n, 16] y", "y = Mul(logits, scale)", 16, scale=np.float32(1e-6))
 
 
+def on_an_offset():
+    return scored("int64[n, 1] y", "low = Add(logits, offset) y = ArgMax<axis = 1>(low)", 50, offset=np.float32(-70))
+
+
+def labeller():
+    return scored("int64[n, 500, 1] y", "cells = Reshape(logits, grid) y = ArgMax<axis = 2>(cells)", grid=[0, 500, 6])
+
+
+def masker():
+    return scored("bool[n, 3000] y", "y = Greater(scores, bar)", bar=np.float32(0.5))
+
+
+def one_box():
+    body = "box = Mul(logits, pixels) score = ReduceMax<axes = [1]>(scores) y = Concat<axis = 1>(box, score)"
+    return scored("float[n, 5] y", body, 4, pixels=np.float32(2000))
+
+
+def best_boxes():
+    body = """best, at = TopK(scores, k) boxes = Gather(anchors, at) column = Unsqueeze(best, last)
+        y = Concat<axis = 2>(boxes, column)"""
+    return scored("float[n, 60, 5] y", body, k=[60], last=[2], anchors=normal(3000, 4) * 300)
+
+
+def noisy_beside_small():
+    body = "noise = RandomNormalLike<scale = 300.0>(logits) y = Concat<axis = 1>(noise, logits)"
+    return scored("float[n, 32] y", body, 16)
+
+
+def at(where, change):
+    def spoil(y):
+        y = y.copy()
+        y[where] = change(y[where])
+        return y
+
+    return spoil
+
+
 KINDS = [
+    (on_an_offset, "ArgMax", lambda y: (y + 1) % 50),
+    (labeller, "ArgMax", at(np.s_[0, 7], lambda label: (label + 1) % 6)),
+    (masker, "Greater", at(np.s_[0, :5], np.logical_not)),
+    (one_box, "Relative L2 error", at(np.s_[:, 4], np.zeros_like)),
+    (best_boxes, "TopK", at(np.s_[..., 4], np.zeros_like)),
+    (noisy_beside_small, "repeated runs", at(np.s_[:, 16:], np.negative)),
     (ranking, "Near ties may fall either way in TopK", lambda y: y[:, ::-1]),
     (ranking, "Share of differing values", lambda y: np.repeat(y[:, ::2], 2, axis=1)),
     (ranking, "TopK", lambda y: y + 3000),

@@ -108,6 +108,35 @@ def test_a_file_of_samples_replaces_the_noise(gate, tmp_path):
     assert "at sample 0, from row 8" in message
 
 
+def test_the_status_says_what_was_compared_and_what_was_not(gate):
+    def told(*arguments, **options):
+        found = gate(*arguments, **options).measurements
+        return found.compared_with, found.real_samples, found.not_checked
+
+    assert told(dense()) == ("The original graph, on ONNX Runtime", False, None)
+    assert told(dense(), {"compareOutputs": False})[::2] == (
+        "Nothing",
+        "Whether the answers are right, since validation.compareOutputs is false",
+    )
+    long = {"samples": [{"x": {"shape": [1, 9, 8], "data": normal(72).tolist()}}]}
+    found = told(per_token(), long, profiles=[{"x": span([1, 1, 8], [2, 4, 8])}])
+    assert found[1:] == (True, "Sample 0 as it is: it fits no profile")
+    variance = "m = ReduceMean<axes = [1]>(x) d = Sub(x, m) s = ReduceL2<axes = [1]>(d) y = Div(d, s)"
+    standardized = parse(f"g (float[1, t] x) => (float[1, t] y) {{ {variance} }}")
+    found = told(standardized, profiles=[{"x": span([1, 1], [1, 64])}])
+    assert found[2] == "The min shapes of profile 0: the original graph has no answer"
+
+
+def test_an_engine_whose_scores_alone_change_with_their_neighbours_fails(gate):
+    text = "g (float[n, 8] x) => (float[n, 64] y) { e = MatMul(x, w) y = Add(e, large) }"
+    model = parse(text, w=normal(8, 64), large=np.float32(9000) * (np.arange(64) < 4))
+
+    def leak(answer, inputs):
+        return {"y": answer["y"] + np.float32(np.abs(inputs["x"]).max() > 50) * (np.arange(64) == 9)}
+
+    assert "changes with the other rows of its batch" in refusal(gate, model, fault=leak)
+
+
 def test_a_graph_that_needs_positive_values_gets_them(gate):
     model = parse("g (float[n, 8] x) => (float[n, 8] y) { l = Log(x) y = MatMul(l, w) }", w=normal(8, 8))
     assert gate(model).interface.joining.enabled
