@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.network import Interface, MemberInterface
 from enginefleet.controller.decide.sequences import sequences_of
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Sequences
@@ -77,7 +77,7 @@ def name(pod):
     return pod["metadata"]["name"]
 
 
-@pytest.mark.parametrize("spec", [{}, {"router": {"enabled": False}}])
+@pytest.mark.parametrize("spec", [{}, pytest.param({"router": {"enabled": False}}, marks=pytest.mark.long)])
 def test_a_stateful_model_gets_the_router_and_keeps_its_sequence_pod_until_that_must_go(monkeypatch, spec):
     cluster = Stateful(monkeypatch, alike(5)).serve(replicas=3, **spec)
     first = name(cluster.sequence_pod())
@@ -119,3 +119,12 @@ def test_a_pod_that_was_not_ready_gets_sequences_again_only_once_it_has_forgotte
     cluster.api.delete(kinds.POD, NAMESPACE, name(second))
     cluster.run(IDLE_SECONDS)
     assert name(cluster.sequence_pod()) == name(first)
+
+
+def test_the_sequence_pod_of_a_deleted_model_of_the_same_name_is_not_waited_for(monkeypatch):
+    cluster = Stateful(monkeypatch, alike(2)).serve(replicas=2)
+    cluster.after_each_change, inherited = lambda: None, name(cluster.sequence_pod())
+    (own,) = cluster.serving() - {inherited}
+    cluster.api.merge(kinds.POD, NAMESPACE, inherited, {"metadata": {"labels": {MODEL_UID_LABEL: "earlier"}}})
+    cluster.run(1)
+    assert SEQUENCE_POD.items() <= cluster.api.get(kinds.POD, NAMESPACE, own)["metadata"]["labels"].items()

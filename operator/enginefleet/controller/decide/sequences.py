@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from enginefleet.api.model_status import History
-from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.network import Interface, MemberInterface
 from enginefleet.api.repository import ENSEMBLE, ONNX_RUNTIME, TENSORRT
 from enginefleet.controller.decide.routers import Routers
@@ -52,7 +52,9 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
     if not routing.sequences:
         return Succession()
     agenda, drain = workload.agenda, timedelta(seconds=workload.model.spec.rollout.drain_seconds)
-    established = [pod for pod in workload.running if routing.is_established(pod.metadata.labels.get(RELEASE_LABEL))]
+    uid = workload.model.metadata.uid  # no request reaches the pods of a deleted model of this name
+    pods = [pod for pod in workload.running if pod.metadata.labels.get(MODEL_UID_LABEL, uid) == uid]
+    established = [pod for pod in pods if routing.is_established(pod.metadata.labels.get(RELEASE_LABEL))]
     deployed = workload.names_of(history.deployed)
     ready = [pod for pod in established if pod.is_live and pod.ready]
     # A pod of the new release, and the oldest, is the least likely to be stopped next.
@@ -65,14 +67,14 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
             return pod in established and (pod.ready or not candidates)
         return pod.ready and not routers.are_in_front  # its clients' own connections still lead to it
 
-    if active := [pod for pod in workload.running if SEQUENCE_POD.items() <= pod.metadata.labels.items()]:
+    if active := [pod for pod in pods if SEQUENCE_POD.items() <= pod.metadata.labels.items()]:
         staying = next(filter(may_stay, active), None)
         now = {SEQUENCES_LABEL: str(math.ceil(agenda.now.timestamp()))}
         return Succession([(pod, now) for pod in active if pod is not staying])
     if not candidates:
         return Succession(why_vacant="each ready pod may still have the state of old sequences" if ready else None)
     # A pod that is stopping and no longer ready has shut down, or has lost its node.
-    earlier = (_left_at(pod) for pod in workload.running if pod.is_live or pod.ready)
+    earlier = (_left_at(pod) for pod in pods if pod.is_live or pod.ready)
     if any(left and not agenda.has_passed(drain, left) for left in earlier) and not routers.have_no_sequence_pod:
         agenda.run_again_in(_ASK_AGAIN)
         return Succession(why_vacant="requests may still reach the pod that had the state of sequences")
