@@ -67,8 +67,11 @@ def segmenter() -> onnx.ModelProto:
     return parse(text, kernel=normal(4, 3, 7, 7))
 
 
-def overflowing() -> onnx.ModelProto:
-    """Weights, inputs and outputs all fit FP16. One value in between does not, and no single node gives that away."""
+def overflowing(gain: float = 1) -> onnx.ModelProto:
+    """Weights, inputs and outputs all fit FP16. One value in between does not, and no single node gives that away.
+
+    With a gain of 1 that takes OVERFLOWING_SAMPLES, which no build sees. With a gain of 8, any input does it.
+    """
     return parse(
         """overflowing (float[batch, 32] x) => (float[batch, 32] y) {
             a = MatMul(x, up)
@@ -76,9 +79,12 @@ def overflowing() -> onnx.ModelProto:
             large = MatMul(b, up)
             y = MatMul(large, down)
         }""",
-        up=normal(32, 32) * 8,
+        up=normal(32, 32) * gain,
         down=normal(32, 32) / 100,
     )
+
+
+OVERFLOWING_SAMPLES = {"samples": [{"x": {"shape": [1, 32], "data": [300] * 32}}]}
 
 
 def unknown_operator() -> onnx.ModelProto:

@@ -1,4 +1,4 @@
-"""`python -m e2e.real_models [WORD...]` remakes the table in docs/real-models.md, or prints the rows that match."""
+"""`python -m e2e.real_models [WORD...]` remakes the table in docs/real-models.md, or the rows that match."""
 
 import re
 import sys
@@ -8,13 +8,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from e2e import builder_cli, images
-from e2e.cluster.shell import REPOSITORY
+from e2e.cluster.shell import REPOSITORY, locked
 from e2e.real_models.catalog import MODELS, RealModel
 from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.accuracy import relative_error
+from enginefleet.engine.accuracy import default_tolerance, relative_error
 from enginefleet.engine.cases import shapes_of
-from enginefleet.engine.graph import check_model
+from enginefleet.engine.comparison import Comparison
+from enginefleet.engine.graph import check_model, read_inlined
 from enginefleet.engine.prepare import prepare
 from enginefleet.engine.profiles import fits
 from enginefleet.engine.reference import Reference
@@ -44,8 +45,9 @@ def row(model: RealModel, image: str, scratch: Path) -> str:
 
 def _in_fp16(model: RealModel, path: Path, scratch: Path) -> tuple[str, str]:
     """The derived profile, and the largest relative error of an output on the real input."""
+    options = EngineOptions(precision="fp16")
     try:
-        decisions = prepare(path, EngineOptions(precision="fp16"), scratch)
+        decisions = prepare(path, options, scratch)
     except Failure:
         return "", ""
     ranges = {}
@@ -56,12 +58,20 @@ def _in_fp16(model: RealModel, path: Path, scratch: Path) -> tuple[str, str]:
     if not model.real_input:
         return profile, ""
     inputs = dict(zip((tensor.name for tensor in check_model(path)), model.real_input(), strict=True))
-    expected, actual = Reference(path).run(inputs), HalfPrecision(scratch / MODEL_FILE).infer(inputs)
+    reference, engine = Reference(path), HalfPrecision(scratch / MODEL_FILE)
+    expected, actual = reference.run(inputs), engine.infer(inputs)
     if any(actual[name].shape != expected[name].shape for name in expected):
         return profile, "another shape"
     error = np.max([relative_error(actual[name], expected[name]) for name in expected])
-    is_taken = fits(shapes_of(inputs), decisions.profiles[0])
-    return profile, f"{error:.2g}" + ("" if is_taken else ", on an input outside the profile")
+    notes = [] if fits(shapes_of(inputs), decisions.profiles[0]) else ["on an input outside the profile"]
+    try:
+        graph = read_inlined(path)
+        comparison = Comparison(path, graph, default_tolerance(graph, options), in_fp16=True)
+        comparison.check("the real input", inputs, expected, engine.infer, reference.run)
+    except Failure as failure:
+        print(f"{model.name}: {failure.message}", file=sys.stderr)
+        notes.append("refused as a sample")
+    return profile, ", ".join([f"{error:.2g}", *notes])
 
 
 def _verdict(answer: dict | None) -> str:
@@ -72,15 +82,23 @@ def _line(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |\n"
 
 
+def _write(line: str) -> None:
+    """In place of the model's old row. Several runs may write at once."""
+    with locked("real-models-page"):
+        page = PAGE.read_text()
+        rows = {old.split(" | ")[0]: old for old in [*_TABLE.findall(page)[0].splitlines(keepends=True), line]}
+        table = _line(*_COLUMNS) + f"|{'---|' * len(_COLUMNS)}\n"
+        table += "".join(rows.get(f"| {model.name}", "") for model in MODELS)
+        PAGE.write_text(_TABLE.sub(lambda _: table, page))
+
+
 def main(words: list[str]) -> None:
-    image, table = images.builder_image(), _line(*_COLUMNS) + f"|{'---|' * len(_COLUMNS)}\n"
+    image = images.builder_image()
     for model in MODELS:
         if not words or any(word.lower() in model.name.lower() for word in words):
             with TemporaryDirectory() as scratch:
-                table += (line := row(model, image, Path(scratch)))
+                _write(line := row(model, image, Path(scratch)))
             print(line, end="", flush=True)
-    if not words:
-        PAGE.write_text(_TABLE.sub(lambda _: table, PAGE.read_text()))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,9 @@ def test_a_models_own_faults_stall_it(lab):
     lab.serve("pointer", lab.host(pointer))
     lab.serve("missing", lab.host(b"") + ".absent")
     lab.serve("misprofiled", models.scored(), build={"profiles": [{"z": {"min": [1], "opt": [1], "max": [1]}}]})
-    lab.serve("overflow", onnx_models.overflowing(), build={"precision": "fp16"})
+    lab.serve(
+        "overflow", onnx_models.overflowing(), build={"precision": "fp16"}, validation=onnx_models.OVERFLOWING_SAMPLES
+    )
 
     lab.wait("pointer", stalls_with("GitLFSPointer"))
     lab.wait("missing", stalls_with("SourceNotFound"))

@@ -75,6 +75,7 @@ def test_each_remedy_leads_on_to_the_next_fault_and_the_last_to_an_answer(lab, t
     lab.edit("model", acceleratorSelector=None)
 
     told("UnsupportedOperator", "export the model without it", _REFETCH)
+    lab.edit("model", validation=onnx_models.OVERFLOWING_SAMPLES)
     upload("model.onnx", onnx_models.overflowing().SerializeToString())
 
     told("AccuracyLoss", "build.precision: fp32")

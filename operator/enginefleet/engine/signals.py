@@ -15,26 +15,30 @@ Signal = NDArray[np.float32]
 HERTZ = 16_000
 _SYLLABLE = HERTZ // 5
 _FORMANTS = ((300, 800), (900, 2200), (2400, 3200))  # the ranges of a vowel's resonances, in Hz
-_ROOM_NOISE = 5e-4
+_ROOM_NOISE, _BEYOND_THE_BAND = 5e-4, 0.02
 _SHAPES = 12
 
 
 def speech(shape: Sequence[int], random: np.random.Generator) -> Signal:
-    """From -1 to 1, along the longest axis after the batch's. Each row has a voice of its own."""
+    """From -1 to 1, along the longest axis after the batch's. Each row has a voice of its own, and every second one
+    is on the telephone."""
     time = max(range(len(shape)), key=lambda axis: (axis > 0, shape[axis], axis))
     others = [size for axis, size in enumerate(shape) if axis != time]
     rows = np.empty((math.prod(others), shape[time]), np.float32)
-    for row in rows if rows.size else ():
-        row[:] = _utterance(shape[time], random)
+    for index, row in enumerate(rows if rows.size else ()):
+        row[:] = _utterance(shape[time], random, on_the_telephone=bool(index % 2))
     return np.ascontiguousarray(np.moveaxis(rows.reshape(*others, shape[time]), -1, time))
 
 
-def _utterance(length: int, random: np.random.Generator) -> Signal:
+def _utterance(length: int, random: np.random.Generator, *, on_the_telephone: bool) -> Signal:
     """Vowels, hisses and pauses over a room's noise. It starts in a vowel, so that a short one is not silent."""
     pitch, count = random.uniform(90, 240), length // _SYLLABLE + 2
     kinds = ["vowel", *random.choice(["vowel", "hiss", "pause"], count - 1, p=[0.6, 0.15, 0.25])]
     sound = np.concatenate([_syllable(kind, pitch, random) for kind in kinds])[_SYLLABLE // 3 :][:length]
     sound += _ROOM_NOISE * np.abs(sound).max() * random.standard_normal(length)
+    if on_the_telephone:
+        gains = np.interp(np.fft.rfftfreq(length, 1 / HERTZ), (3400, 4000), (1, _BEYOND_THE_BAND))
+        sound = np.fft.irfft(np.fft.rfft(sound) * gains, length)
     return np.asarray(sound / np.abs(sound).max(), np.float32)
 
 

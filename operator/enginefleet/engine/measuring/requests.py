@@ -22,10 +22,14 @@ class Requests:
             {corner: sizes_in(axes, {n: getattr(r, corner) for n, r in p.items()}) for corner in ("min", "opt", "max")}
             for p in profiles
         ]
-        self._first = self._corners[0]
+        self._first, self._unseen = self._corners[0], 1.0
 
     def usual(self) -> Shapes:
         return self._shapes(self._with_rows(self._first["opt"], 2), self._first["min"], _MODEST)
+
+    def calibrate(self, largest: int) -> None:
+        """With the largest tensor of a usual run. The analysis misses sizes that depend on values, as speech's do."""
+        self._unseen = max(largest / max(self._largest(sizes_in(self._solver.axes, self.usual())), 1), 1)
 
     def extremes(self) -> Iterator[Shapes]:
         """One row of each profile's smallest and largest shapes. The largest reaches every position."""
@@ -33,11 +37,11 @@ class Requests:
             for corner in ("min", "max"):
                 yield self._shapes(self._with_rows(corners[corner], 1), corners["min"], _LARGE)
 
-    def many_tokens(self) -> Shapes:
-        """Short rows, which need little attention, and as many as fit."""
+    def many_tokens(self, wanted: int) -> Shapes:
+        """Short rows, which need little attention, and as many as fit or are wanted."""
         lengths = [name for name, kind in self._kinds.items() if kind in (Kind.LENGTH, Kind.PAST)]
         short = self._first["opt"] | {name: min(self._first["max"][name], _TOKENS) for name in lengths}
-        rows = _MOST_ROWS
+        rows = min(wanted + 1, _MOST_ROWS)
         while rows > 1 and self._largest(self._with_rows(short, rows)) > _MODEST:
             rows //= 2
         return self._shapes(self._with_rows(short, rows - 1 or 1), self._first["min"], _MODEST)
@@ -50,8 +54,8 @@ class Requests:
         yield from (self._seeds.draw(shapes, style) for style in (Style.PLAIN, Style.POSITIVE))
         yield from ({name: np.full_like(array, fill) for name, array in suggested.items()} for fill in (1, 0))
 
-    def _largest(self, sizes: Sizes) -> int:
-        return self._solver.largest_tensor(sizes, only_dynamic=True)
+    def _largest(self, sizes: Sizes) -> float:
+        return self._solver.largest_tensor(sizes, only_dynamic=True) * self._unseen
 
     def _with_rows(self, sizes: Sizes, rows: int) -> Sizes:
         return sizes | {name: rows for name, kind in self._kinds.items() if kind is Kind.BATCH}

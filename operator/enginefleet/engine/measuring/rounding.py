@@ -6,22 +6,22 @@ of nodes at a time, and halving the worst group, finds them.
 """
 
 import math
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
-from enginefleet.engine.accuracy import relative_error
+from enginefleet.engine.accuracy import nearest_resolvable, relative_error
 from enginefleet.engine.analysis.precision import Precision, key_of
 from enginefleet.engine.analysis.structure import in_running_order
 from enginefleet.engine.measuring.stepper import Array, Changes, Stepper, UnrunnableError
 from enginefleet.engine.natures import natures_of
 
-_GOOD_ENOUGH = 0.003  # the gate allows 0.01, and real inputs are harder than invented ones
+_GOOD_ENOUGH, _AT_RISK = 0.003, 0.006  # the gate allows 0.01, and real inputs are harder than invented ones
 _WORK, _MOST_RUNS = 1.5e12, 64
-# Shares of the graph's work that may go back to FP32: without looking any closer, and at all.
-_CHEAP, _DEAR = 0.03, 0.5
+# Shares of the graph's work that may go back to FP32: without looking any closer, for a margin, and to avoid a risk.
+_CHEAP, _MODERATE, _DEAR = 0.03, 0.1, 0.5
 
 
 @dataclass(frozen=True)
@@ -53,39 +53,59 @@ class _Search:
             if (work := work + result.work) > _WORK / 4:
                 raise UnrunnableError("one run is too much work")
         self._total = max(work, 1)
+        self._runs_left = min(_WORK // self._total, _MOST_RUNS)
 
     def run(self) -> set[str]:
         keys = [key for key in self._work if key in self._rounded]
         if not (keys and self._expected):
             return set()
-        groups = [whole := self._group(keys)]
-        for _ in range(int(min(_WORK / self._total, _MOST_RUNS)) // 2 - 1):
+        whole = best = rest = self._group(keys)
+        is_at_risk = whole.squared_error > _AT_RISK**2
+        # Errors add up only roughly, so what is left is searched again.
+        while rest.squared_error > _GOOD_ENOUGH**2 and self._runs_left > 2:
+            kept, share = set[str](), whole.share - rest.share
+            for group in self._culprits(rest):
+                share += group.share
+                if share <= _MODERATE or (is_at_risk and (share <= _DEAR or len(group.keys) == 1)):
+                    kept.update(group.keys)
+            if not kept:
+                break
+            rest = self._group([key for key in rest.keys if key not in kept])
+            # An error that comes from everywhere is FP16's own, and the gate's to judge.
+            best = rest if rest.squared_error < best.squared_error / 2 else best
+        return set(keys) - set(best.keys)
+
+    def _culprits(self, whole: _Group) -> list[_Group]:
+        groups = [whole]
+        while True:
             worst = _worst(groups)
             divisible = [group for group in worst if len(group.keys) > 1]
-            if not divisible or sum(group.share for group in worst) <= _CHEAP:
-                break
+            if self._runs_left < 3 or not divisible or sum(group.share for group in worst) <= _CHEAP:
+                return worst
             groups.remove(group := max(divisible, key=lambda group: group.share))
             middle = len(group.keys) // 2
-            groups += [self._group(group.keys[:middle]), self._group(group.keys[middle:])]
-
-        kept, share = set[str](), 0.0
-        for group in _worst(groups):
-            if (share := share + group.share) <= _DEAR or len(group.keys) == 1:
-                kept.update(group.keys)
-        # An error that comes from everywhere is FP16's own, and the gate's to judge.
-        helps = kept and self._group([key for key in keys if key not in kept]).squared_error < whole.squared_error / 2
-        return kept if helps else set()
+            halves = [self._group(group.keys[:middle]), self._group(group.keys[middle:])]
+            # What only shows when both are rounded is still theirs.
+            gain = max(group.squared_error / (sum(half.squared_error for half in halves) or math.inf), 1)
+            groups += [replace(half, squared_error=half.squared_error * gain) for half in halves]
 
     def _group(self, keys: Sequence[str]) -> _Group:
         changes = Changes({key: self._rounded[key] for key in keys}, self._half_nodes & set(keys))
         errors = [0.0]
+        self._runs_left -= 1
         for result in self._stepper.run(self._inputs, changes):
             for name in result.outputs.keys() & self._expected.keys():
                 if result.outputs[name].shape == self._expected[name].shape:
-                    with np.errstate(all="ignore"):
-                        error = relative_error(result.outputs[name], self._expected[name])
-                    errors.append(min(error, 1) if math.isfinite(error) else 1)
+                    errors.append(self._error(name, result.outputs[name]))
         return _Group(keys, max(errors) ** 2, sum(self._work[key] for key in keys) / self._total)
+
+    def _error(self, name: str, actual: Array) -> float:
+        expected = self._expected[name]
+        with np.errstate(all="ignore"):
+            if self._judged[name] and np.isfinite(actual).all():
+                expected = nearest_resolvable(actual, expected, _GOOD_ENOUGH, is_probability=True, in_fp16=False)
+            error = relative_error(actual, expected)
+        return min(error, 1) if math.isfinite(error) else 1
 
 
 def _worst(groups: Sequence[_Group]) -> list[_Group]:
@@ -109,8 +129,11 @@ def _rounded_inputs(model: onnx.ModelProto, precision: Precision) -> dict[str, S
     return rounded | precision.half_inputs
 
 
-def _judged_tensors(graph: onnx.GraphProto) -> Set[str]:
-    """What follows a choice, such as the top k, jumps at any near tie. There the scores before it are judged."""
+def _judged_tensors(graph: onnx.GraphProto) -> dict[str, bool]:
+    """Each with whether it holds probabilities.
+
+    What follows a choice, such as the top k, jumps at any near tie. There the scores before it are judged.
+    """
     natures = natures_of(graph)
-    steady = {name for name, nature in natures.outputs.items() if nature.choice is None}
-    return steady.union(*(graph.node[index].input for index in natures.choices[:1]))
+    scores = {name: False for index in natures.choices[:1] for name in graph.node[index].input}
+    return scores | {name: nature.is_probability for name, nature in natures.outputs.items() if nature.choice is None}

@@ -10,6 +10,7 @@ import onnx
 from enginefleet.api.network import Tensor
 from enginefleet.engine.analysis.axes import Axes
 from enginefleet.engine.analysis.precision import key_of
+from enginefleet.engine.analysis.sizes import UNKNOWN, symbols_of
 from enginefleet.engine.analysis.solve import Shapes
 from enginefleet.engine.cases import filled_with_loudest, mixed_with_loudest
 from enginefleet.engine.measuring.ranges import Ranges
@@ -46,10 +47,14 @@ class _Surveyor:
         self._seeds, self._uses = Seeds(model, inputs), Uses(model)
         self._requests, self._stepper, self._ranges = Requests(axes, profiles, self._seeds), Stepper(model), Ranges()
         self._answered: dict[str, Arrays | None] = {}
+        self._largest = 0
+        """The most values in a tensor of unknown size, in any run so far."""
 
     def survey(self) -> Survey:
         usual = self._requests.usual()
-        typical, loud_rows = self._answerable(usual), self._loud_rows(usual)
+        typical = self._answerable(usual)
+        self._requests.calibrate(self._largest)
+        loud_rows = self._loud_rows(usual)
         for shapes in (usual, *self._requests.extremes()):
             if (inputs := self._answerable(shapes)) and loud_rows:
                 self._answers(filled_with_loudest(inputs, loud_rows))
@@ -63,7 +68,7 @@ class _Surveyor:
     def _loud_rows(self, usual: Shapes) -> dict[str, list[int]]:
         if not (tables := find_tables(self._model, self._facts, self._uses)):
             return {}
-        many = self._requests.many_tokens()
+        many = self._requests.many_tokens(max(tables.values()))
         inputs = self._answerable(many) or self._answerable(usual) or next(self._requests.attempts(many))
         loudest = loudest_rows(
             tables, lambda changes, work: self._ranges.watch(self._stepper.run(inputs, changes), work)
@@ -91,7 +96,12 @@ class _Surveyor:
         for result in self._ranges.watch(self._stepper.run(inputs), _WORK_OF_A_RUN):
             missing -= {name for name in missing & result.outputs.keys() if not np.isnan(result.outputs[name]).any()}
             work += result.work
+            unsized = (array for name, array in result.outputs.items() if not self._is_sized(name))
+            self._largest = max([self._largest, *(array.size for array in unsized)])
         return not missing or work > _WORK_OF_A_RUN
+
+    def _is_sized(self, name: str) -> bool:
+        return name in self._facts.shapes and UNKNOWN not in symbols_of(*self._facts.shapes[name])
 
 
 def _are_equal(some: Arrays, others: Arrays) -> bool:

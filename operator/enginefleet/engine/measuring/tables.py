@@ -19,7 +19,7 @@ Watch = Callable[[Changes, float], Iterator[Result]]
 
 _WORK, _LEAST_WORK = 2e12, 2e9  # for all requests, and for one
 _ENDS, _SUSPECTS = 256, 1024  # vocabularies keep their special tokens at either end
-_LOUDEST = 12
+_LOUDEST, _FILL = 12, 1e9
 _NOT_WEIGHTS = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
@@ -27,7 +27,7 @@ class _Table:
     def __init__(self, rows: int) -> None:
         self.peaks = np.zeros(rows, np.float32)
         """The largest value that each row led to."""
-        self.ratios = np.zeros(rows, np.float32)
+        self.ratios = np.zeros(rows)
         """How far each row stood out from the others of its request, in any tensor."""
         self.last = self._queue = np.zeros(0, int)
         """The indices of the latest request."""
@@ -55,8 +55,9 @@ class _Table:
 
     def note(self, tensor: Array) -> None:
         if (peaks := _token_peaks(tensor, self.last.shape)) is not None:
-            np.fmax.at(self.peaks, self.last.ravel(), peaks)
-            np.fmax.at(self.ratios, self.last.ravel(), peaks / max(np.median(peaks), 1e-6))
+            # A mask's fill is as large at every token, and would hide what the tokens themselves do.
+            np.fmax.at(self.peaks, self.last.ravel(), np.where(peaks < _FILL, peaks, 0))
+            np.fmax.at(self.ratios, self.last.ravel(), peaks.astype(float) / max(float(np.median(peaks)), 1e-6))
 
     def loudest(self, count: int) -> list[int]:
         """The highest by either measure, in turn."""
