@@ -37,6 +37,11 @@ _SETTINGS = frozenset({Meaning.SAMPLE_RATE, Meaning.SIZE, Meaning.THRESHOLD, Mea
 
 def meaning_of(name: str, rank: int = 0) -> Meaning:
     """An input with more than two axes is no setting, even if it is called `multi_scale_image`."""
-    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
     candidates = (meaning for meaning in Meaning if rank <= 2 or meaning not in _SETTINGS)
-    return next(meaning for meaning in candidates if re.search(meaning.value, words))
+    return next(meaning for meaning in candidates if suggests(name, meaning))
+
+
+def suggests(text: str, meaning: Meaning) -> bool:
+    """Whatever else it suggests: an axis called `audio_length` runs along sound."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)
+    return bool(re.search(meaning.value, " ".join(words).lower()))

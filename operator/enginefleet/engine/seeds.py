@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 
 from enginefleet.api.network import DYNAMIC, Tensor
-from enginefleet.engine.meanings import IMAGES, SOUNDS, Meaning, meaning_of
+from enginefleet.engine.meanings import IMAGES, SOUNDS, Meaning, meaning_of, suggests
 from enginefleet.engine.sample_files import Arrays, numpy_type
 from enginefleet.engine.signals import HERTZ, pictures, speech
 from enginefleet.engine.uses import BRIGHTEST, Uses
@@ -142,18 +142,23 @@ def _meaning(tensor: Tensor, labels: Sequence[str], uses: Uses) -> Meaning:
     named = meaning_of(tensor.name, len(tensor.shape))
     if named is not Meaning.MASK and uses.is_scaled_as_pixels(tensor.name):
         return Meaning.RAW_IMAGE
+    if named in (Meaning.UNKNOWN, Meaning.SOUND) and _is_shaped_as_pictures(tensor):  # DETR calls them `samples`
+        return Meaning.NORMALIZED_IMAGE
     if named is not Meaning.UNKNOWN:
         return named
-    if any(meaning_of(label) is Meaning.SOUND for label in labels[1:]):
+    if any(suggests(label, Meaning.SOUND) for label in labels[1:]):
         return Meaning.SOUND
-    if uses.is_filtered_as_sound(tensor.name):
-        return Meaning.NORMALIZED_SOUND
-    if len(tensor.shape) == 4 and tensor.datatype not in ("INT32", "INT64"):
-        _, first, *middle, last = tensor.shape
-        for colours, sides in ((first, [*middle, last]), (last, [first, *middle])):
-            if colours in (1, 3) and all(side == DYNAMIC or side >= _SMALLEST_SIDE for side in sides):
-                return Meaning.NORMALIZED_IMAGE
-    return named
+    return Meaning.NORMALIZED_SOUND if uses.is_filtered_as_sound(tensor.name) else named
+
+
+def _is_shaped_as_pictures(tensor: Tensor) -> bool:
+    if len(tensor.shape) != 4 or tensor.datatype in ("INT32", "INT64"):
+        return False
+    _, first, middle, last = tensor.shape
+    return any(
+        colours in (1, 3) and all(side == DYNAMIC or side >= _SMALLEST_SIDE for side in (middle, other))
+        for colours, other in ((first, last), (last, first))
+    )
 
 
 def _image(meaning: Meaning, shape: Sequence[int], style: Style, random: np.random.Generator) -> NDArray[Any]:

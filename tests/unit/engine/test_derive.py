@@ -126,6 +126,10 @@ DERIVED = {
         ),
         {"audio": ([1, 1, 1600], [8, 1, 160000])},
     ),
+    "sound-whose-axis-is-called-a-length": (
+        small("(float[n, sequence_length] input_values) => (float[n, t] y) { y = Relu(input_values) }"),
+        {"input_values": ([1, 1600], [8, 160000])},
+    ),
     "time-first": (
         small("(float[time, batch, 16] x) => (float[time, batch, 16] y) { y = MatMul(x, w) }"),
         {"x": ([1, 1, 16], [512, 8, 16])},

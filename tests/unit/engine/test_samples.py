@@ -118,7 +118,11 @@ def test_sound_has_harmonics_little_treble_and_pauses(declared, body, shape):
 
 @pytest.mark.parametrize(
     ("declared", "shape", "colours"),
-    [("float[b, 3, h, w] x", [2, 3, 96, 128], 1), ("uint8[b, h, w, 3] image", [2, 96, 128, 3], 3)],
+    [
+        ("float[b, 3, h, w] x", [2, 3, 96, 128], 1),
+        ("float[b, 3, h, w] samples", [2, 3, 96, 128], 1),
+        ("uint8[b, h, w, 3] image", [2, 96, 128, 3], 3),
+    ],
 )
 def test_pictures_are_smooth_with_flat_areas_and_edges(declared, shape, colours):
     name = declared.split()[-1]

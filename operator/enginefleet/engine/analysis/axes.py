@@ -14,7 +14,7 @@ from enginefleet.engine.analysis.facts import Demand, Facts, Shape
 from enginefleet.engine.analysis.shapes import trace
 from enginefleet.engine.analysis.sizes import Size, least, name_of, substitute, symbol, symbols_of, terms_of
 from enginefleet.engine.analysis.structure import attribute, in_running_order, operator
-from enginefleet.engine.meanings import SOUNDS, Meaning, meaning_of
+from enginefleet.engine.meanings import SOUNDS, Meaning, meaning_of, suggests
 
 _ROUNDS = 4
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
@@ -94,7 +94,8 @@ def _spelled_sum(label: str, symbols: Mapping[str, Size]) -> Size | None:
 def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -> Kind:
     label, rank = labels[axis], len(tensor.shape)
     is_signal = tensor.datatype not in ("INT64", "BOOL")
-    is_sound = is_signal and meaning_of(f"{tensor.name} {label}", rank) in SOUNDS and not _LENGTH.search(tensor.name)
+    is_sound = meaning_of(tensor.name, rank) in SOUNDS or suggests(label, Meaning.SOUND)
+    is_sound = is_sound and is_signal and not _LENGTH.search(tensor.name)
     is_sound = is_sound and axis == rank - 1 and all(size in (1, 2, DYNAMIC) for size in tensor.shape)
     leads = axis == 0 and not (is_sound or _LENGTH.search(label) or any(map(_BATCH.search, labels)))
     if leads or "batch" in label.lower() or (axis == 0 and _BATCH.search(label)):
