@@ -7,7 +7,7 @@ from pathlib import Path
 from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface, Measurements
+from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
@@ -78,9 +78,6 @@ class TensorrtLlm:
         return (
             objection(revision.checkpoint, revision.engine.llm, revision.runtime, gpu) if revision.checkpoint else None
         )
-
-    def rough_speed(self, measured: Measurements) -> float | None:
-        return measured.throughput_per_second
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         assert revision.checkpoint is not None

@@ -17,7 +17,7 @@ def speed(rate, basis):
         ([speed(40, "BusyGpu")], speed(40, "BusyGpu")),
         ([speed(400, "BusyGpu"), speed(90, "Brief")], speed(90, "Brief")),
         ([speed(300, "Brief"), *(speed(rate, "Steady") for rate in (101, 10, 100))], speed(100, "Steady")),
-        ([{"latency_milliseconds": 3}], speed(333, "Brief")),
+        ([{"latency_milliseconds": 3}], {"speed": None}),
         ([{"latency_milliseconds": 3}, speed(400, "Brief")], speed(400, "Brief")),
     ],
 )

@@ -12,8 +12,6 @@ from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.eligibility import NodeEngine
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.diagnosis import Reason
-from enginefleet.formats import FORMATS
-from enginefleet.formats.base import Format
 
 SKIPPED = "Skipped"
 _MOST_NAMED = 20
@@ -63,7 +61,7 @@ def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: 
         worst = max(ready, key=lambda report: (report.relative_error or 0, report.compared_with == NO_REFERENCE))
         status = status.replace(
             **{name: getattr(worst, name) for name in _MEASURED},
-            speed=_speed(ready, FORMATS[placement.release.revision.format]),
+            speed=_speed(ready),
             memory_mib=max(report.memory_mib or 0 for report in ready) or None,
         )
     if failing:
@@ -78,12 +76,9 @@ def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: 
     return status
 
 
-def _speed(reports: Sequence[EngineReport], model_format: Format) -> Speed | None:
+def _speed(reports: Sequence[EngineReport]) -> Speed | None:
     """The middle one of the figures with the best basis."""
     speeds = [report.speed for report in reports if report.speed]
-    if all(speed.basis == SpeedBasis.BUSY_GPU for speed in speeds):
-        rough = (model_format.rough_speed(report) for report in reports if not report.speed)
-        speeds += [Speed.of(rate, SpeedBasis.BRIEF) for rate in rough if rate]
     for basis in SpeedBasis:
         if rates := [speed.requests_per_second for speed in speeds if speed.basis == basis]:
             return Speed(requests_per_second=median_high(rates), basis=basis)
