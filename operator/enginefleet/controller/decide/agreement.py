@@ -17,6 +17,8 @@ from enginefleet.controller.decide.placement import Placement
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm.prompts import counts_on
 
+_MOST_DIFFERENT = 0.4
+_FEWEST_ANSWERS = 20  # a short maxInputLen leaves so few that chance could turn that share
 _MOST_NAMED = 10
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
@@ -80,9 +82,9 @@ def _differences(one: EngineReport, other: EngineReport) -> list[bool]:
 
 
 def _agree(one: EngineReport, other: EngineReport) -> bool:
-    """Rounding turns the odd near tie, and so changes a few answers. It does not change most of them."""
+    """Rounding turns near ties, and so changes some answers: about one in seven in FP8."""
     differences = _differences(one, other)
-    return 2 * sum(differences) <= len(differences)
+    return sum(differences) <= _MOST_DIFFERENT * max(len(differences), _FEWEST_ANSWERS)
 
 
 def _failed(engine: NodeEngine, report: EngineReport, winner: EngineReport, allies: Sequence[str]) -> NodeEngine:

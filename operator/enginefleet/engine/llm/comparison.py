@@ -16,7 +16,7 @@ from enginefleet.engine.llm.replies import Reply
 from enginefleet.engine.llm.tokenizer import Tokenizer
 
 # The largest mean regret, in logits. docs/llm.md has what sound and spoiled models come to.
-_ALLOWED, _ALLOWED_IN_FP8 = 0.03, 0.1
+_ALLOWED, _ALLOWED_IN_FP8 = 0.03, 0.06
 _FP8 = "FP8"
 _WORST_COUNTED = 3.0  # so that one token, such as one that rounding sent to another expert, refuses no engine
 _FEWEST_TOKENS = 150  # a group with fewer still has the allowance of this many

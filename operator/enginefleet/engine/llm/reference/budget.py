@@ -28,7 +28,8 @@ class Budget:
     def measure(cls, seconds_left: float, memory_limit_bytes: int | None) -> "Budget":
         free = psutil.virtual_memory().available - _NODE_RESERVE_BYTES
         if memory_limit_bytes:
-            free = min(free, memory_limit_bytes - psutil.Process().memory_info().rss)
+            own = psutil.Process()
+            free = min(free, memory_limit_bytes - sum(each.memory_info().rss for each in [own, *own.children()]))
         return cls(time.monotonic() + 0.8 * seconds_left, max(free, 0), _EFFICIENCY * _operations_per_second())
 
     def longest_prompt(self, network: Network, wanted: int, answer_tokens: int) -> int:
@@ -68,10 +69,11 @@ def _memory_bytes(network: Network, tokens: int, scored_tokens: int) -> int:
 
 
 def _operations_per_second() -> float:
-    side, times = 768, []
-    matrix = np.ones((side, side), np.float32)
-    for _ in range(5):
-        started = time.perf_counter()
-        np.dot(matrix, matrix.copy())
-        times.append(time.perf_counter() - started)
-    return 2 * side**3 / min(times)
+    """Over several products, so that a CPU limit or a busy node shows."""
+    side, count = 768, 10
+    left, right = np.ones((2, side, side), np.float32)
+    np.dot(left, right)  # starts the threads
+    started = time.perf_counter()
+    for _ in range(count):
+        np.dot(left, right)
+    return 2 * side**3 * count / (time.perf_counter() - started)

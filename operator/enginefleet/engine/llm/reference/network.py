@@ -147,8 +147,9 @@ class Network:
 
     def _activate(self, state: Floats) -> Floats:
         """SiLU and the usual form of GELU are both x (1 + tanh f(x)) / 2, which cannot overflow."""
-        is_silu = self.settings.activation == "silu"
-        result = state / 2 if is_silu else math.sqrt(2 / math.pi) * state * (1 + 0.044715 * np.square(state))
+        result = state * np.float32(0.5 if self.settings.activation == "silu" else math.sqrt(2 / math.pi))
+        if self.settings.activation != "silu":
+            result *= 1 + 0.044715 * np.square(state)
         np.tanh(result, out=result)
         result += 1
         result *= state

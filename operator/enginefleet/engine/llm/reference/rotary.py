@@ -3,11 +3,13 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from enginefleet.engine.llm.files import Json
 from enginefleet.engine.llm.reference import NoReferenceError
 from enginefleet.engine.llm.reference.weights import Floats
 
+_Doubles = NDArray[np.float64]
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -24,7 +26,7 @@ class Rotation:
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def _frequencies(rope: Json, width: int, context: int) -> tuple[Floats, float]:
+def _frequencies(rope: Json, width: int, context: int) -> tuple[_Doubles, float]:
     """With the factor by which queries and keys grow."""
     plain = float(rope["rope_theta"]) ** -(np.arange(0, width, 2) / width)
     match kind := rope.get("rope_type") or rope.get("type") or "default":
@@ -43,7 +45,7 @@ def _frequencies(rope: Json, width: int, context: int) -> tuple[Floats, float]:
     raise NoReferenceError(f"the reference does not compute the rope type {kind}")
 
 
-def _yarn(rope: Json, plain: Floats, context: int) -> tuple[Floats, float]:
+def _yarn(rope: Json, plain: _Doubles, context: int) -> tuple[_Doubles, float]:
     original = rope.get(_ORIGINAL, context)
     factor = rope.get("factor", context / original)
 

@@ -92,7 +92,8 @@ def _read(tensor: _Tensor, first: int, count: int) -> Floats:
     stored = np.dtype(_STORED[tensor.dtype])
     values = np.fromfile(tensor.path, stored, count, offset=tensor.offset + first * stored.itemsize)
     if tensor.dtype == "BF16":
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        widened: NDArray[np.uint32] = np.left_shift(values, 16, dtype=np.uint32)
+        return widened.view(np.float32)
     if tensor.dtype == _FP8:  # its bits are those of an FP16 that is 256 times smaller, but for the place of the sign
         wide = values.astype(np.uint16)
         return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).view(np.float16).astype(np.float32) * np.float32(256)
