@@ -461,7 +461,7 @@ spec:
                     - fp16
                     type: string
                     description: '`fp16` converts the graph and keeps its input and output types. `fp32` keeps the
-                      graph''s types and forbids TF32. By default the graph is built as it is.'
+                      graph''s types. Both forbid TF32. By default the graph is built as it is.'
                   keepFp32:
                     description: 'With `fp16`, more nodes to leave in FP32: operator types, or node names in which
                       `*` and `?` are wildcards.'
@@ -1119,7 +1119,7 @@ spec:
                   enabled:
                     default: false
                     description: Whether HAProxy balances each request over the pods, by requests in flight weighted
-                      by each GPU's speed.
+                      by each GPU's speed. A repository with a stateful model always has the router.
                     type: boolean
                   replicas:
                     default: 2
@@ -2437,7 +2437,7 @@ spec:
                                 - fp16
                                 type: string
                                 description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types and forbids TF32. By default the graph is built as it
+                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
                                   is.'
                               keepFp32:
                                 description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
@@ -3547,7 +3547,7 @@ spec:
                                 - fp16
                                 type: string
                                 description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types and forbids TF32. By default the graph is built as it
+                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
                                   is.'
                               keepFp32:
                                 description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
@@ -4584,7 +4584,7 @@ spec:
                                 - fp16
                                 type: string
                                 description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types and forbids TF32. By default the graph is built as it
+                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
                                   is.'
                               keepFp32:
                                 description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
@@ -5697,7 +5697,7 @@ spec:
                         properties:
                           enabled:
                             description: Whether HAProxy balances each request over the pods, by requests in flight
-                              weighted by each GPU's speed.
+                              weighted by each GPU's speed. A repository with a stateful model always has the router.
                             type: boolean
                           replicas:
                             description: Router pods. They need no GPU.

@@ -34,7 +34,7 @@ from enginefleet.engine.triton_server import ServedModel, TritonError
 from enginefleet.serving.launcher import LAUNCHER_FILE
 from enginefleet.transfer.tree import file_digests
 from tests.gpu.steps import run_step
-from tests.onnx_models import encoder, overflowing, save
+from tests.onnx_models import OVERFLOWING_SAMPLES, encoder, overflowing, save
 
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_bindings"), reason="this builder is for TensorRT-LLM")
 
@@ -49,9 +49,16 @@ def deliver(sandbox, workspace, runtime):
     for name in ("source", "engine", "verified"):
         (workspace / name).mkdir()
 
-    def run(**options) -> Verified:
+    def run(validation=None, **options) -> Verified:
         engine = {"precision": "fp16", **options}
-        revision = Revision(runtime_name="r", runtime=runtime, source_digest="", engine=engine, triton={"warmup": True})
+        revision = Revision(
+            runtime_name="r",
+            runtime=runtime,
+            source_digest="",
+            engine=engine,
+            triton={"warmup": True},
+            validation=validation or {},
+        )
         task = Task(model="model", revision=revision, source=workspace / "source")
         run_step(sandbox, "enginefleet.engine.build", task, workspace / "engine")
         run_step(
@@ -139,5 +146,5 @@ def test_a_model_is_built_verified_and_served(model, deliver, workspace, gpu, ru
 def test_an_overflow_in_fp16_is_stopped(deliver, workspace):
     save(overflowing(), workspace / "source")
     with pytest.raises(Failure) as raised:
-        deliver(max_batch_size=4)
+        deliver(OVERFLOWING_SAMPLES, max_batch_size=4)
     assert raised.value.reason is Reason.ACCURACY_LOSS

@@ -385,7 +385,8 @@ spec:
                               - fp16
                               type: string
                               description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                keeps the graph''s types and forbids TF32. By default the graph is built as it is.'
+                                keeps the graph''s types. Both forbid TF32. By default the graph is built as it
+                                is.'
                             keepFp32:
                               description: 'With `fp16`, more nodes to leave in FP32: operator types, or node names
                                 in which `*` and `?` are wildcards.'

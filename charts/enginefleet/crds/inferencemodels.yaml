@@ -461,7 +461,7 @@ spec:
                     - fp16
                     type: string
                     description: '`fp16` converts the graph and keeps its input and output types. `fp32` keeps the
-                      graph''s types and forbids TF32. By default the graph is built as it is.'
+                      graph''s types. Both forbid TF32. By default the graph is built as it is.'
                   keepFp32:
                     description: 'With `fp16`, more nodes to leave in FP32: operator types, or node names in which
                       `*` and `?` are wildcards.'
@@ -2437,7 +2437,7 @@ spec:
                                 - fp16
                                 type: string
                                 description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types and forbids TF32. By default the graph is built as it
+                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
                                   is.'
                               keepFp32:
                                 description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
@@ -3547,7 +3547,7 @@ spec:
                                 - fp16
                                 type: string
                                 description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types and forbids TF32. By default the graph is built as it
+                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
                                   is.'
                               keepFp32:
                                 description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
@@ -4584,7 +4584,7 @@ spec:
                                 - fp16
                                 type: string
                                 description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types and forbids TF32. By default the graph is built as it
+                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
                                   is.'
                               keepFp32:
                                 description: 'With `fp16`, more nodes to leave in FP32: operator types, or node

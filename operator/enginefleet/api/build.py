@@ -52,8 +52,8 @@ class EngineOptions(Schema):
     """Everything that changes the compiled plan."""
 
     precision: Literal["fp32", "fp16"] | None = None
-    """`fp16` converts the graph and keeps its input and output types. `fp32` keeps the graph's types and
-    forbids TF32. By default the graph is built as it is."""
+    """`fp16` converts the graph and keeps its input and output types. `fp32` keeps the graph's types.
+    Both forbid TF32. By default the graph is built as it is."""
     keep_fp32: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=64)
     """With `fp16`, more nodes to leave in FP32: operator types, or node names in which `*` and `?` are wildcards."""
     profiles: list[Profile] = Field([], max_length=MAX_PROFILES)

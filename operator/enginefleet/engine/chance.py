@@ -42,7 +42,9 @@ def _a_part_differs(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[A
     with np.errstate(invalid="ignore", over="ignore"):
         (ours, our_variance), (theirs, their_variance) = _moments(actual), _moments(expected)
         noise = np.nan_to_num(np.sqrt(our_variance + their_variance))
-    yardstick = Yardstick(comparable(theirs), tolerance, noise, pool=False)
+    # A mean that is mostly noise would pass for the output's spread.
+    yardstick = Yardstick(np.where(np.abs(theirs) < _DEVIATIONS * noise, np.nan, comparable(theirs)), tolerance)
+    yardstick.allow_for(noise)
     return yardstick.worst_value(ours, yardstick.errors(ours)).share > 1
 
 

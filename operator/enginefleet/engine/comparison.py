@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -117,7 +118,7 @@ class Comparison:
     def descriptions(self) -> dict[str, str]:
         return {name: self._description(name)[:LONGEST_REASON] for name in self._natures}
 
-    def _refuse(self, faults: dict[str, str | None]) -> None:
+    def _refuse(self, faults: Mapping[str, str | None]) -> None:
         wrong = {name: f"output {name!r} {fault}" for name, fault in faults.items() if fault}
         for name, message in wrong.items():
             self.figures[name].fault = self.figures[name].fault or message

@@ -14,6 +14,7 @@ from enginefleet.engine.parts import Part
 from enginefleet.engine.spread import Floats
 
 _FEWEST_IN_A_ROW = 8
+_MOST_AT_ONCE = 1 << 24  # values; judging them takes a dozen copies
 _NONE = Excess()
 
 
@@ -32,15 +33,17 @@ class Findings:
         """As a whole."""
         return self.error is not None and self.error <= self.limit
 
-    def fault(self, where: str = "") -> str | None:
+    def fault(self, where: str = "this request") -> str | None:
         """Completes "output 'y' ..."."""
         if self.malformed:
             return f"{self.malformed} at {where}"
         if not self.is_near:
             return f"has relative error {self.error:.3g} at {where}; the limit is {self.limit:.3g}"
-        worst = next((excess for excess in (self.decision, self.value, self.slice) if excess.share > 1), None)
-        times = f"; that is {worst.share:.3g} times the limit" if worst and math.isfinite(worst.share) else ""
-        return worst and f"{worst.what}, at {where}{times}"
+        for excess in (self.decision, self.value, self.slice):
+            if excess.share > 1:
+                times = f"; that is {excess.share:.3g} times the limit" if math.isfinite(excess.share) else ""
+                return f"{excess.what}, at {where}{times}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -70,19 +73,25 @@ class Standard:
             return whole
         if expected.dtype.kind in "biu":
             return self._of_whole_numbers(whole, actual != expected, actual, expected)
-        right = comparable(expected)
-        noise = np.sqrt(np.mean(np.square(self.deviations), axis=0)) if self.deviations else None
-        for part in (None, *self.parts):
-            at = part.index(right.ndim) if part else (slice(None),)
-            if right[at].size:
-                found = self._of_floats(actual[at], right[at], None if noise is None else noise[at])
-                where = f" of its probabilities from index {part.start} of axis {part.axis}" if part else ""
-                for kind, excess in found.items():
-                    whole = replace(whole, **{kind: max(getattr(whole, kind), excess.within(where))})
+        parts = [(part, "probabilities") for part in self.parts] + [
+            (part, "values") for part in _pieces(expected.shape)
+        ]
+        for part, kind in parts:
+            at = part.index(expected.ndim)
+            if np.array_equal(actual[at], expected[at]):
+                continue
+            with np.errstate(all="ignore"):  # values may be near either end of FP32's range
+                found = self._of_floats(actual[at], comparable(expected[at]), [d[at] for d in self.deviations])
+            where = f" of its {kind} from index {part.start} of axis {part.axis}" if part.start else ""
+            whole = replace(whole, **{k: max(getattr(whole, k), excess.within(where)) for k, excess in found.items()})
         return whole
 
-    def _of_floats(self, actual: NDArray[Any], expected: NDArray[Any], noise: Floats | None) -> dict[str, Excess]:
-        yardstick = Yardstick(expected, self.tolerance, noise)
+    def _of_floats(
+        self, actual: NDArray[Any], expected: NDArray[Any], deviations: Sequence[Floats]
+    ) -> dict[str, Excess]:
+        yardstick = Yardstick(expected, self.tolerance)
+        if deviations:
+            yardstick.allow_for_runs(deviations)
         errors = yardstick.errors(actual)
         found = {"value": yardstick.worst_value(actual, errors, self.spared)}
         if not self.spared:
@@ -100,3 +109,10 @@ class Standard:
             return whole
         shares = rows.mean(axis=1) / (0.5 + 5 * self.tolerance)
         return replace(whole, slice=Excess(float(shares.max()), f"is off throughout row {shares.argmax()}"))
+
+
+def _pieces(shape: Sequence[int]) -> list[Part]:
+    """The whole output, cut along its first long enough axis if it is large."""
+    count = min(math.prod(shape) // _MOST_AT_ONCE + 1, max(shape) or 1)
+    axis = next((axis for axis, size in enumerate(shape) if size >= count), 0)
+    return [Part(axis, shape[axis] * piece // count, shape[axis] * (piece + 1) // count) for piece in range(count)]

@@ -180,7 +180,7 @@ class Gate:
                 if output in (self.failures or ()):
                     continue
                 failure = Failure(
-                    wrong.reason, ". ".join(filter(None, [message, inputs and self.trace(inputs, output)]))
+                    wrong.reason, ". ".join(filter(None, [message, self.trace(inputs, output) if inputs else None]))
                 )
                 if self.failures is None:
                     raise failure from None

@@ -3,7 +3,7 @@
 Each is given as a share of its limit, so above 1 it fails. Every limit grows with the tolerance.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ _SHIFT = 0.01
 _THRESHOLDS = (0, 0.5)
 # Multiples of measured noise. The largest of millions of errors is many times their mean.
 _NOISE_IN_A_VALUE, _NOISE_IN_A_SLICE, _NOISE_IN_A_DECISION = 8, 2, 20
+_WORST_RUNS = 2.5
 
 
 @dataclass(frozen=True, order=True)
@@ -64,35 +65,40 @@ def _loosened(tolerance: float) -> float:
 class Yardstick:
     """What the original's answer says about the error that each of its values may have."""
 
-    def __init__(
-        self, expected: NDArray[Any], tolerance: float, noise: Floats | None = None, *, pool: bool = True
-    ) -> None:
-        """`noise` is each value's measured deviation between sound answers. Values that are NaN are left out."""
+    def __init__(self, expected: NDArray[Any], tolerance: float) -> None:
+        """Values that are NaN are left out."""
         self._expected = expected.astype(np.float32, copy=False)
         self._tolerance = tolerance
         self._spread, self._sizes = spread_of(self._expected), np.nan_to_num(np.abs(self._expected))
         peak = float(self._sizes.max())
         self._are_probabilities = peak <= 1 and not (self._expected < 0).any()
         self._least = _SMALLEST_NORMAL_FP16 if self._are_probabilities else min(_SMALLEST_NORMAL_FP16, peak / 10 or 1)
-        self._noise = self._pooled(noise) if pool and noise is not None else noise
+        self._noise: Floats | float = 0
+        self._peaks: Floats | float = 0
 
-    def _pooled(self, noise: Floats) -> Floats:
-        """A few runs say little about one value, and much about its slices."""
+    def allow_for(self, noise: Floats) -> None:
+        """`noise` is each value's standard deviation between sound answers."""
+        self._noise, self._peaks = noise, _NOISE_IN_A_VALUE * noise
+
+    def allow_for_runs(self, deviations: Sequence[Floats]) -> None:
+        """A few sound answers say little about one value, and much about its slices."""
         unit = np.maximum(self._spread.around, self._spread.distance / 2)
-        squares = pooled = np.square(np.nan_to_num(noise) / unit)
-        for axis in range(noise.ndim):
-            others = tuple(index for index in range(noise.ndim) if index != axis)
-            pooled = np.maximum(pooled, squares.mean(others, keepdims=True))
-        return np.asarray(np.sqrt(np.maximum(pooled, squares.mean())) * unit)
+        squares = pooled = np.asarray(sum(np.square(deviation / unit) for deviation in deviations)) / len(deviations)
+        for axis in range(unit.ndim):
+            pooled = np.maximum(pooled, squares.mean(_other_axes(axis, unit.ndim), keepdims=True))
+        self._noise = np.sqrt(np.maximum(squares, np.median(sample_of(squares)))) * unit
+        # Now and then a token takes another course altogether, and the next run may hit any other.
+        worst = max(float(np.abs(deviation / unit).max()) for deviation in deviations)
+        self._peaks = np.maximum(_NOISE_IN_A_VALUE * np.sqrt(pooled), _WORST_RUNS * worst) * unit
 
-    def allowance(self, limits: Limits, noises: float = 0) -> Floats:
+    def allowance(self, limits: Limits, noise: Floats | float = 0) -> Floats:
         # Where channels differ but hardly vary, rounding goes by their differences.
         spreads = max(limits.spread, limits.spread * self._tolerance * 10 * self._spread.contrast)
         allowed = np.maximum(self._spread.around * np.float32(spreads), self._spread.distance * limits.distance)
         np.maximum(allowed, self._sizes * limits.size + self._least, out=allowed)
         if self._are_probabilities:
             np.maximum(allowed, self._sizes * (1 - self._sizes) * limits.logit, out=allowed)
-        return allowed if self._noise is None else np.hypot(allowed, noises * self._noise)
+        return np.asarray(allowed if np.isscalar(noise) else np.hypot(allowed, noise))
 
     def errors(self, actual: NDArray[Any]) -> Floats:
         """Less a small shift of the whole output, or of a whole row of logits. The norm judges those."""
@@ -108,19 +114,19 @@ class Yardstick:
 
     def worst_value(self, actual: NDArray[Any], errors: Floats, spared: float = 0) -> Excess:
         """`spared` is the share of the values that may be anything."""
-        shares = errors / self.allowance(Limits.of_a_value(self._tolerance), _NOISE_IN_A_VALUE)
+        shares = errors / self.allowance(Limits.of_a_value(self._tolerance), self._peaks)
         rank = shares.size - 1 - int(min(spared, 1) * (shares.size - 1))
         at = np.unravel_index(np.argpartition(shares.ravel(), rank)[rank] if spared else shares.argmax(), shares.shape)
-        what = f"has {actual[at]:.4g} in place of {self._expected[at]:.4g} at {_index(at)}"
+        what = f"has {float(actual[at]):.4g} in place of {self._expected[at]:.4g} at {_index(at)}"
         return Excess(float(shares[at]), what)
 
     def worst_slice(self, errors: Floats) -> Excess:
-        allowed = self.allowance(Limits.of_a_slice(self._tolerance), _NOISE_IN_A_SLICE)
+        allowed = self.allowance(Limits.of_a_slice(self._tolerance), _NOISE_IN_A_SLICE * self._noise)
         unit = np.maximum(self._spread.around, allowed / 10)
         wrong, allowed, worst = np.square(errors / unit), np.square(allowed / unit), Excess()
         for axis, size in enumerate(errors.shape):
             if errors.size >= size * _FEWEST_IN_A_SLICE:
-                others = tuple(index for index in range(errors.ndim) if index != axis)
+                others = _other_axes(axis, errors.ndim)
                 # Without its worst value, which has a limit of its own.
                 shares = np.sqrt(np.maximum(wrong.sum(others) - wrong.max(others), 0) / allowed.sum(others))
                 at = [str(shares.argmax()) if index == axis and size > 1 else ":" for index in range(errors.ndim)]
@@ -139,7 +145,7 @@ class Yardstick:
 
         def margin(at: tuple[Any, ...], nearby: Floats | float) -> Floats:
             units = np.maximum(2 * self._tolerance, _NOISE_IN_A_DECISION * np.maximum(usual, nearby))
-            own = 0 if self._noise is None else _NOISE_IN_A_VALUE * self._noise[at]
+            own = np.broadcast_to(self._peaks, errors.shape)[at]
             sizes = max(2 * _STEP_OF_FP16, _loosened(self._tolerance))
             return np.asarray(unit[at] * units + self._sizes[at] * sizes + self._least + own)
 
@@ -155,7 +161,7 @@ class Yardstick:
             nearby = np.max([_in_line(noise, crossed, axis) for axis in range(errors.ndim)], axis=0)
             shares = errors[crossed] / (margin(crossed, nearby) + 3 * self._tolerance * unit[crossed])
             place = tuple(index[shares.argmax()] for index in crossed)
-            what = f"has {actual[place]:.4g} in place of {self._expected[place]:.4g} at {_index(place)}"
+            what = f"has {float(actual[place]):.4g} in place of {self._expected[place]:.4g} at {_index(place)}"
             worst = max(worst, Excess(float(shares.max()), f"{what}, across the threshold {threshold:g}"))
         return worst
 
@@ -179,6 +185,10 @@ def _in_line(noise: Floats, at: tuple[Any, ...], axis: int) -> Floats:
     first = np.clip(at[axis] - _FEWEST_IN_A_LINE, 0, max(size - 2 * _FEWEST_IN_A_LINE, 0))
     window = first + np.arange(min(size, 2 * _FEWEST_IN_A_LINE))[:, np.newaxis]
     return np.asarray(np.median(noise[(*at[:axis], window, *at[axis + 1 :])], axis=0))
+
+
+def _other_axes(axis: int, rank: int) -> tuple[int, ...]:
+    return tuple(index for index in range(rank) if index != axis)
 
 
 def _index(at: Any) -> str:

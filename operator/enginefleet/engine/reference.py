@@ -29,6 +29,8 @@ class Reference:
         options.enable_cpu_mem_arena = False
         # Its integer kernels saturate on some processors, which would make the answer depend on the node.
         options.add_session_config_entry("session.x64quantprecision", "1")
+        # It would also round the other input of a MatMul whose weights are quantized.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if edited:

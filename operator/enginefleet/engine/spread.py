@@ -75,7 +75,8 @@ def _sampled(values: Floats, axis: int, most: int = _SAMPLED) -> Floats:
     if (size := values.size // len(moved)) <= most:
         return moved.reshape(len(moved), size)
     places = np.sort(np.random.default_rng(0).choice(size, most, replace=False))
-    return moved[(slice(None), *np.unravel_index(places, moved.shape[1:]))]
+    index: tuple[Any, ...] = (slice(None), *np.unravel_index(places, moved.shape[1:]))
+    return moved[index]
 
 
 def _distinct(rows: Floats) -> Floats:
@@ -101,4 +102,4 @@ def _factors(distances: Floats) -> Floats:
     medians, counts = _medians(ordered)
     mean_squares = np.nansum(np.square(np.minimum(ordered, _OUTLIER)), axis=1) / np.maximum(counts, 1)
     factors = np.fmax(medians, np.sqrt(mean_squares)).astype(distances.dtype)
-    return np.where(counts >= _FEWEST_DISTINCT - 1, np.maximum(factors, 1e-12), np.maximum(factors, 1))
+    return np.asarray(np.maximum(factors, np.where(counts >= _FEWEST_DISTINCT - 1, 1e-12, 1)), distances.dtype)

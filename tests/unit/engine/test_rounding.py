@@ -98,6 +98,7 @@ def test_choices_may_change_as_much_as_in_the_graphs_own_runs(gate, tmp_path):
     path = quantized(deep(tmp_path, "int64[n, 20, 1] y", "y = ArgMax<axis = 2>(m8)"))
     assert gate(path, precision=None, fault=on_a_gpu(path)).measurements.relative_error is not None
     assert "output 'y' " in refusal(gate, path, lambda y: (y + 1) % 48)
+    assert "output 'y' " in refusal(gate, quantized(tmp_path / "float/model.onnx", gain=40))
 
 
 def test_where_the_file_has_the_float_weights_the_float_graph_is_the_original(tmp_path):

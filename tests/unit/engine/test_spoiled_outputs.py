@@ -217,6 +217,21 @@ def test_from_a_tolerance_of_a_tenth_each_value_may_be_off_by_that_share(name):
     assert Standard(0.1).measure(expected * (1 + 0.099 * np.sign(noise(*expected.shape))), expected).fault() is None
 
 
+def test_a_large_output_is_judged_in_pieces(monkeypatch):
+    monkeypatch.setattr("enginefleet.engine.findings._MOST_AT_ONCE", 10_000)
+    assert Standard(0.01).measure(rounded("frames"), right("frames")).fault() is None
+    assert "of its values from index 30 of axis 0" in Standard(0.01).measure(*spoiled("frames: one frame flat")).fault()
+
+
+@pytest.mark.parametrize("mask", [-np.inf, -3e38, -1e9, -1e4])
+def test_masked_logits_hide_nothing(mask):
+    expected, actual = right("classes").copy(), rounded("classes").copy()
+    expected[:, 30:] = actual[:, 30:] = expected[9] = actual[9] = mask
+    assert Standard(0.01).measure(actual, expected).fault() is None
+    actual[3, :30] = 0
+    assert Standard(0.01).measure(actual, expected).fault()
+
+
 def test_a_near_tie_may_fall_either_way():
     expected = right("classes").copy()
     expected[:, :2] = 9 + np.float32([0.002, 0])
