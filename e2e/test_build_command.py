@@ -8,6 +8,7 @@ from e2e.builder_cli import build
 from e2e.simulation import gpus, plan
 from enginefleet.cli.main import main
 from tests.onnx_models import dense, normal, parse, save, unknown_operator
+from tests.unit.engine.test_rounding import deep, quantized
 
 
 def test_a_model_alone_becomes_a_triton_repository(tmp_path):
@@ -67,3 +68,12 @@ def test_outside_the_image_it_says_where_to_run(tmp_path):
     result = CliRunner().invoke(main, ["build", str(save(dense(), tmp_path)), "--out", str(tmp_path / "out")])
     assert result.exit_code == 1
     assert "run it in the builder image" in result.output
+
+
+@pytest.mark.long
+def test_a_quantized_engine_is_judged_against_the_float_graph(tmp_path):
+    done = build(tmp_path / "job", quantized(deep(tmp_path)), "--output=json")
+
+    assert (done.status, done.json["problems"]) == (0, [])
+    assert done.json["measurements"]["comparedWith"].startswith("The float graph")
+    assert 0.05 < done.json["measurements"]["relativeError"] < 0.4
