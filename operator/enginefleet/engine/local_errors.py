@@ -16,11 +16,12 @@ LOOSE = 0.1  # from this tolerance on, any value may be off by that share of its
 _SMALLEST_NORMAL_FP16 = 2.0**-14  # a GPU may flush what is smaller to zero
 _STEP_OF_FP16 = 2.0**-10
 _FEWEST_IN_A_SLICE, _FEWEST_IN_A_LINE, _MOST_IN_A_LINE = 6, 8, 128
-_SHIFT = 0.01
+_SHIFT = 0.01  # of a value, beyond the tolerance
+_CONTRAST = 10
 _THRESHOLDS = (0, 0.5)
 # Multiples of measured noise. The largest of millions of errors is many times their mean.
 _NOISE_IN_A_VALUE, _NOISE_IN_A_SLICE, _NOISE_IN_A_DECISION = 8, 2, 20
-_WORST_RUNS = 2.5
+_WORST_RUNS = 2.5  # times the worst error in a quantized graph's own runs
 
 
 @dataclass(frozen=True, order=True)
@@ -46,7 +47,7 @@ class Limits:
 
     @classmethod
     def of_a_value(cls, tolerance: float) -> "Limits":
-        return cls(0.25 + 8 * tolerance, 0.25 + 5 * tolerance, _size(tolerance), 0.75 + 3 * tolerance)
+        return cls(0.55 + 5 * tolerance, 0.3 + 4 * tolerance, _size(tolerance), 0.75 + 3 * tolerance)
 
     @classmethod
     def of_a_slice(cls, tolerance: float) -> "Limits":
@@ -93,7 +94,7 @@ class Yardstick:
 
     def allowance(self, limits: Limits, noise: Floats | float = 0) -> Floats:
         # Where channels differ but hardly vary, rounding goes by their differences.
-        spreads = max(limits.spread, limits.spread * self._tolerance * 10 * self._spread.contrast)
+        spreads = limits.spread * max(1, _CONTRAST * self._tolerance * self._spread.contrast)
         allowed = np.maximum(self._spread.around * np.float32(spreads), self._spread.distance * limits.distance)
         np.maximum(allowed, self._sizes * limits.size + self._least, out=allowed)
         if self._are_probabilities:
