@@ -83,20 +83,26 @@ class Standard:
             with np.errstate(all="ignore"):  # values may be near either end of FP32's range
                 found = self._of_floats(actual[at], comparable(expected[at]), [d[at] for d in self.deviations])
             where = f" of its {kind} from index {part.start} of axis {part.axis}" if part.start else ""
-            whole = replace(whole, **{k: max(getattr(whole, k), excess.within(where)) for k, excess in found.items()})
+            value, slice_, decision = (excess.within(where) for excess in found)
+            whole = replace(
+                whole,
+                value=max(whole.value, value),
+                slice=max(whole.slice, slice_),
+                decision=max(whole.decision, decision),
+            )
         return whole
 
     def _of_floats(
         self, actual: NDArray[Any], expected: NDArray[Any], deviations: Sequence[Floats]
-    ) -> dict[str, Excess]:
+    ) -> tuple[Excess, Excess, Excess]:
         yardstick = Yardstick(expected, self.tolerance)
         if deviations:
             yardstick.allow_for_runs(deviations)
         errors = yardstick.errors(actual)
-        found = {"value": yardstick.worst_value(actual, errors, self.spared)}
-        if not self.spared:
-            found |= {"slice": yardstick.worst_slice(errors), "decision": yardstick.worst_decision(actual, errors)}
-        return found
+        value = yardstick.worst_value(actual, errors, self.spared)
+        if self.spared:
+            return value, _NONE, _NONE
+        return value, yardstick.worst_slice(errors), yardstick.worst_decision(actual, errors)
 
     def _of_whole_numbers(
         self, whole: Findings, wrong: NDArray[np.bool_], actual: NDArray[Any], expected: NDArray[Any]

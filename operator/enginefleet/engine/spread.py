@@ -76,7 +76,7 @@ def _sampled(values: Floats, axis: int, most: int = _SAMPLED) -> Floats:
         return moved.reshape(len(moved), size)
     places = np.sort(np.random.default_rng(0).choice(size, most, replace=False))
     index: tuple[Any, ...] = (slice(None), *np.unravel_index(places, moved.shape[1:]))
-    return moved[index]
+    return np.asarray(moved[index])
 
 
 def _distinct(rows: Floats) -> Floats:
