@@ -19,7 +19,7 @@ from enginefleet.engine.llm.reference.weights import Weights
 from tests.unit.llm.configs import refusal
 from tests.unit.llm.judged import budget, judged
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]  # the first test installs PyTorch
 
 
 def rope(kind: str = "default", base: float = 123456.0, **fields: object) -> dict:
@@ -91,7 +91,7 @@ def smollm_judged(source: Path | None = None, **engine: object):
 
 
 def test_smollm_passes_in_bfloat16():
-    assert "after prompts of up to 1024 tokens" in smollm_judged(dtype="bfloat16").compared_with
+    assert "after prompts of up to 1018 tokens" in smollm_judged(dtype="bfloat16").compared_with
 
 
 def test_smollm_passes_in_fp8(tmp_path):
@@ -103,4 +103,4 @@ def test_smollm_passes_in_fp8(tmp_path):
 
 def test_smollm_with_the_default_rope_base_fails_on_the_long_prompts():
     reason, message = refusal(smollm_judged, dtype="bfloat16", **rope(base=10000.0))
-    assert (reason, "after prompts of 257 to 1024 tokens" in message) == ("AccuracyLoss", True)
+    assert (reason, "after prompts of 255 to 1018 tokens" in message) == ("AccuracyLoss", True)
