@@ -7,7 +7,7 @@ from typing import Protocol
 from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface, Measurements
+from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
@@ -61,9 +61,6 @@ class Format(Protocol):
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         """What rules out a GPU that is otherwise healthy."""
-
-    def rough_speed(self, measured: Measurements) -> float | None:
-        """Requests a second, for an engine whose verification recorded no `speed`."""
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         """The memory that must be free on each GPU, beyond a CUDA context, to build and verify."""

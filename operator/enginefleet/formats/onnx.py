@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import DYNAMIC, Interface, Measurements, Tensor
+from enginefleet.api.network import DYNAMIC, Interface, Tensor
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
@@ -77,9 +77,6 @@ class Onnx:
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         return None
-
-    def rough_speed(self, measured: Measurements) -> float | None:
-        return 1000 / measured.latency_milliseconds if measured.latency_milliseconds else None
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         # The builder times its kernels on tensors of the profiles' shapes, here taken to be of four bytes a value.

@@ -63,7 +63,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     workload, routers = Workload.observe(snapshot, agenda), Routers.observe(snapshot, agenda)
     history = catch_up(model.status.history, workload).replace(settings=settings)
 
-    source = observe_source(snapshot, agenda)
+    source = observe_source(snapshot)
     target = choose_target(model, history, source.current, snapshot.settings)
     if target.release:
         target = replace(

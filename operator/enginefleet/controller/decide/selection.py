@@ -6,8 +6,8 @@ from datetime import timedelta
 from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
-from enginefleet.api.model import Placement as PlacementOptions
 from enginefleet.api.model_status import History, Release
+from enginefleet.api.rollout import Placement as PlacementOptions
 from enginefleet.controller.decide.eligibility import EligibleNode, examine, is_local
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import is_unschedulable

@@ -11,7 +11,6 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, Setback
 from enginefleet.api.pinning import model_origin, unpinned_files
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.decide.pins import Pins, earlier_pins, recall, with_origin
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import source_pod_name
@@ -48,7 +47,7 @@ class SourceState:
         return [offer for offer in (self.supplied or {}).values() if offer]
 
 
-def observe_source(snapshot: ModelSnapshot, agenda: Agenda) -> SourceState:
+def observe_source(snapshot: ModelSnapshot) -> SourceState:
     model = snapshot.model
     stored = with_origin(model.status.source, model) if model.status.source else None
     state = SourceState(stored, False, recall(model), earlier_pins(model, stored))
