@@ -76,14 +76,30 @@ def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: s
         seen |= earlier
     if not faults:
         if Standard(tolerance).measure(actual[output].values, expected[output].values).fault():
-            return "On the CPU, the graph that was compiled has such an error too, but no tensor is wrong as a whole"
+            errors = {
+                name: _error(actual[name], expected[name]) for name in producers if name in actual and name in expected
+            }
+            worst = max(errors, key=lambda name: errors[name])
+            return (
+                "On the CPU, the graph that was compiled has such an error too. The tensor that is furthest off is"
+                f" {_place(worst, producers[worst][1])}: it has relative error {errors[worst]:.3g}"
+            )
         return ON_THE_CPU_IT_IS_RIGHT
     first = min(faults, key=lambda name: producers[name][0])
     index, node = producers[first]
     if index in natures.choices:  # a near tie, which explains nothing
         return ""
-    place = f"{first!r}, from the {node.op_type} node {node_name(node)!r}"
-    return f"The first tensor that went wrong is {place}: {faults[first]}"
+    return f"The first tensor that went wrong is {_place(first, node)}: {faults[first]}"
+
+
+def _place(tensor: str, node: onnx.NodeProto) -> str:
+    return f"{tensor!r}, from the {node.op_type} node {node_name(node)!r}"
+
+
+def _error(actual: _Glimpse, expected: _Glimpse) -> float:
+    """0 where the two cannot be compared."""
+    is_alike = actual.values.shape == expected.values.shape and np.isfinite(actual.values).all()
+    return relative_error(actual.values, expected.values) if is_alike else 0
 
 
 def _fault(actual: _Glimpse, expected: _Glimpse, tolerance: float) -> str | None:

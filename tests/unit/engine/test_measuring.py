@@ -10,6 +10,7 @@ from enginefleet.engine.measuring import tables
 from enginefleet.engine.measuring.stepper import Stepper
 from enginefleet.engine.prepare import analyse, prepare
 from enginefleet.engine.reference import Reference
+from enginefleet.engine.tracing import first_wrong_tensor
 from tests.onnx_models import OVERFLOWING_SAMPLES, normal, overflowing, save, small
 from tests.unit.engine.test_safe_fp16 import HAZARDS, converted, error, share_in_fp16
 
@@ -232,3 +233,20 @@ def test_a_graph_run_in_stretches_gives_its_own_answer(tmp_path, name):
             name: array for result in Stepper(analysis.model).run(inputs) for name, array in result.outputs.items()
         }
     np.testing.assert_allclose(found["y"], Reference(source).run(inputs)["y"], rtol=1e-3, atol=1e-4)
+
+
+def test_an_error_that_hides_in_the_whole_output_is_traced_to_a_node(tmp_path):
+    model = small(
+        """(float[n, 16] x) => (float[n, 32] y) { h = Cast<to = 10>(x) up = Add(h, offset) lost = Sub(up, offset)
+            f = Cast<to = 1>(lost) large = Mul(x, gain) y = Concat<axis = 1>(large, f) }""",
+        offset=np.float16(8000),
+        gain=1e4,
+    )
+    original = small(
+        """(float[n, 16] x) => (float[n, 32] y) {
+            lost = Identity(x) large = Mul(x, gain) y = Concat<axis = 1>(large, lost) }""",
+        gain=1e4,
+    )
+    paths = [save(graph, tmp_path / name) for name, graph in (("original", original), ("half", model))]
+    found = first_wrong_tensor(*paths, {"x": normal(8, 16)}, "y", 0.01)
+    assert "The tensor that is furthest off is 'lost'" in found
