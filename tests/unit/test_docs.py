@@ -11,7 +11,7 @@ from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.model import InferenceModel
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def is_defined(path, name):
