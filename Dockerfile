@@ -1,5 +1,5 @@
-# docker build --target operator -t REGISTRY/enginefleet-operator:0.2.0 .
-# docker build --target builder  -t REGISTRY/enginefleet-builder:0.2.0-26.05 .
+# docker build --target operator -t REGISTRY/enginefleet-operator:0.3.0 .
+# docker build --target builder  -t REGISTRY/enginefleet-builder:0.3.0-26.05 .
 ARG PYTHON_IMAGE=python:3.12-slim
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.05-py3
 

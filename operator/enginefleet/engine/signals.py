@@ -49,7 +49,8 @@ def _syllable(kind: str, pitch: float, random: np.random.Generator) -> NDArray[n
     if kind == "hiss":
         source, tract, level = random.standard_normal(_SYLLABLE), np.minimum(hertz / 4000, 1) ** 2, 0.05
     else:  # the pulses of the vocal folds, at a gliding pitch, have every harmonic
-        cycles = np.cumsum(np.linspace(*pitch * random.uniform(0.85, 1.15, 2), _SYLLABLE)) / HERTZ
+        first, last = pitch * random.uniform(0.85, 1.15, 2)
+        cycles = np.cumsum(np.linspace(first, last, _SYLLABLE)) / HERTZ
         source, tract, level = np.diff(np.floor(cycles), prepend=0), hertz / (1 + (hertz / 120) ** 2), 1
         for low, high in _FORMANTS:
             formant = random.uniform(low, high)

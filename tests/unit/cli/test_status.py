@@ -21,7 +21,13 @@ def lines(*models):
 
 def test_each_class_has_a_row_and_users_text_stays_text():
     world = World({"a": [A100], "l": [L4], "m": [TOO_OLD], "t": [gpu("Tesla T4", 75)]})
-    world.report("a", build_seconds=41.5, relative_error=0.0012, latency_milliseconds=2.5)
+    world.report(
+        "a",
+        build_seconds=41.5,
+        relative_error=0.0012,
+        latency_milliseconds=2.5,
+        speed={"requestsPerSecond": 400, "basis": "Brief"},
+    )
     world.report("l", "Building", progress=47, message="[/red] timing")
     world.fail("t", PERMANENT)
     assert lines(world.model) == [

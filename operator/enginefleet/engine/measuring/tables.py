@@ -29,7 +29,8 @@ class _Table:
         """The largest value that each row led to."""
         self.ratios = np.zeros(rows)
         """How far each row stood out from the others of its request, in any tensor."""
-        self.last = self._queue = np.zeros(0, int)
+        self.last: Array = np.zeros(0, int)
+        self._queue: Array = np.zeros(0, int)
         """The indices of the latest request."""
         self._sent = 0
 
@@ -41,7 +42,8 @@ class _Table:
         """The suspects first. Shuffled, since special tokens are neighbours in a table, but not in a text."""
         rows, random = np.arange(len(self.peaks)), np.random.default_rng(0)
         parts = [self.loudest(_LOUDEST), [*rows[:_ENDS], *rows[-_ENDS:]], self.loudest(_SUSPECTS)]
-        queue = np.concatenate([random.permutation(part) for part in (parts if only_suspects else [*parts, rows])])
+        shuffled = [random.permutation(part) for part in parts]
+        queue = np.concatenate(shuffled if only_suspects else [*shuffled, random.permutation(rows)])
         self._queue, self._sent = queue[np.sort(np.unique(queue, return_index=True)[1])], 0
 
     def next_indices(self, table: Array, own: Array) -> Array:
@@ -128,6 +130,6 @@ def _token_peaks(tensor: Array, tokens: tuple[int, ...]) -> Array | None:
             axes += [axis for axis, own in enumerate(tensor.shape) if own == size and axis not in axes][:1]
         if len(axes) == len(sizes) and tensor.size:
             others = tuple(axis for axis in range(tensor.ndim) if axis not in axes)
-            peaks = np.maximum(tensor.max(others, keepdims=True), -tensor.min(others, keepdims=True))
+            peaks: Array = np.maximum(tensor.max(others, keepdims=True), -tensor.min(others, keepdims=True))
             return np.nan_to_num(peaks.transpose([*axes, *others]).ravel(), posinf=0)
     return None
