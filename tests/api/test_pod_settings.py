@@ -178,7 +178,7 @@ def objects_of(document):
     metadata = {"name": "model", "namespace": "default", "uid": "1"}
     model = InferenceModel.model_validate(document | {"metadata": metadata})
     release = choose_target(model, History(), PinnedSource(request="", digest=DIGEST), SETTINGS).release
-    serving = deployment(model, release, 1, 0, None).body
+    serving = deployment(model, release, 1, None).body
     template = serving["spec"]["template"]
     routers = router.objects(model, model.spec.router, Routing(), release.pod, SETTINGS) if model.spec.router else []
     return [

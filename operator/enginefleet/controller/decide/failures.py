@@ -39,18 +39,14 @@ def failed_engines_in_service(target: Placement | None, history: History) -> Ite
     serving = history.deployed.revision if history.deployed else None
     if not (target and serving and serving.is_outdated):
         return
-    rebuilt = target.release.revision
+    asked = target.release.revision
+    rebuilt = serving.replace(conversion=asked.conversion)
     for failure in (failure for part in target.parts for failure in engine_failures(part)):
-        gpu_class = failure.gpu_class or ""
-        is_same = serving.replace(conversion=rebuilt.conversion).engine_key("", gpu_class) == rebuilt.engine_key(
-            "", gpu_class
-        )
-        if is_same and failure.reason == Reason.ACCURACY_LOSS:
+        name = failure.gpu_class or ""
+        if failure.reason == Reason.ACCURACY_LOSS and rebuilt.engine_key("", name) == asked.engine_key("", name):
+            reason = Reason.SERVING_FAILED_ENGINE
             message = f"revision {serving.name} still serves, and its rebuild fails the gate: {failure.message}"
-            problem = Problem.of(Reason.SERVING_FAILED_ENGINE, message, Stage.VERIFY, Scope.CLASS)
-            yield FailureInfo(
-                **dict(problem.replace(evidence=failure.evidence)), gpu_class=gpu_class, node=failure.node
-            )
+            yield failure.replace(reason=reason.value, message=message, remedy=reason.remedy)
 
 
 def refused_pods(history: History, workload: Workload) -> Problem | None:
