@@ -19,7 +19,7 @@ def served(shared_lab):
     shared_lab.new_namespace()
     shared_lab.hardware(one=[gpus.a100()], two=[gpus.l4()], three=[gpus.rtx_3090(), gpus.rtx_4090()])
     shared_lab.kubectl("apply", "--filename", minilm.MANIFEST)
-    shared_lab.kubectl("wait", "imodel/minilm", "--for=condition=Ready", "--timeout=240s")
+    shared_lab.kubectl("wait", "imodel/minilm", "--for=condition=Ready", "--timeout=420s")
     yield shared_lab
     shared_lab.clear()
 

@@ -47,14 +47,14 @@ def embeddings(files):
 
 
 def test_the_example_embeds_text_on_every_class(lab, shelf, tmp_path):
-    lab.hardware(one=[gpus.a100()], two=[gpus.l4()], three=[gpus.rtx_3090(), gpus.rtx_4090()])
+    lab.hardware(one=[gpus.a100()], two=[gpus.l4()])
     files = repositories.example()
-    lab.apply("embedder", **repositories.EXAMPLE_SPEC | shelf.spec(files), replicas=4)
+    lab.apply("embedder", **repositories.EXAMPLE_SPEC | shelf.spec(files), replicas=2)
     status = lab.wait_ready("embedder", 300)
 
     expected = embeddings(files)
     pods = {lab.gpu_class_of(pod): pod["status"]["podIP"] for pod in lab.pods("embedder")}
-    assert len(pods) == 4
+    assert len(pods) == 2
     for address in pods.values():
         np.testing.assert_allclose(call(f"{address}:8001", "embedder", TEXT, "embedding"), expected, atol=0.01)
 

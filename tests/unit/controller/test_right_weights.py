@@ -191,3 +191,13 @@ def test_a_pod_that_is_still_starting_at_a_revert_gets_no_request_and_its_gpu_go
     cluster.edit(storageUri=A)
     cluster.run(100)
     assert (seen, len(cluster.serving())) == ({"a"}, 2)
+
+
+@pytest.mark.parametrize("mistake", [{"runtime": "unknown"}, {"storageUri": B}])
+def test_a_mistake_that_is_undone_costs_a_model_without_pods_no_build(mistake):
+    cluster = with_origin(Cluster(alike(1)))
+    cluster.origin.remove(B)
+    for edit in ({"replicas": 0}, mistake, {"runtime": "default"}):
+        cluster.edit(**{"storageUri": A} | edit)
+        cluster.run(30)
+    assert (cluster.status().state, cluster.agents.compiled) == ("Ready", ["n000"])

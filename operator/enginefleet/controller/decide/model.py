@@ -77,7 +77,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}
     placements = [part for placement in by_release.values() for part in placement.parts]
 
-    rollout = roll_out(history, target.release, by_release, routers, workload, snapshot)
+    rollout = roll_out(history, target, by_release, routers, workload, snapshot)
     traffic = plan_traffic(rollout.history, by_release, routers, workload)
     placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
 

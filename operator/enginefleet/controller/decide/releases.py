@@ -4,7 +4,7 @@
 2. An old pod makes way when it is what keeps its successor out, and only then (`obstruction`, `handover`).
 3. A release is good once its pods have stayed ready, and the deadline is the release's (`rollout`).
 4. Every wait has a name, and whatever a change waits for, the release that serves scales and heals.
-5. A release that the spec no longer names gains no pod, unless it is the last good one (`rollout`).
+5. A release that the spec no longer names gains no pod, unless it is the last good one (`superseded`).
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,16 @@ from dataclasses import dataclass
 
 from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release
 from enginefleet.api.problem import Problem
+from enginefleet.controller.decide import superseded
 from enginefleet.controller.decide.canary import too_many_errors
 from enginefleet.controller.decide.failures import load_failures
 from enginefleet.controller.decide.handover import Moves, lost_gpu, make_way, review
 from enginefleet.controller.decide.interface import interface_change
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.replicas import share_replicas
-from enginefleet.controller.decide.rollout import Hold, advance, follow, give_up_superseded, is_superseded, take_back
+from enginefleet.controller.decide.rollout import Hold, advance, follow, take_back
 from enginefleet.controller.decide.routers import Routers
+from enginefleet.controller.decide.target import Target
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -38,7 +40,7 @@ class RolloutStep:
 
 def roll_out(
     history: History,
-    target: Release | None,
+    target: Target,
     placements: Mapping[str, Placement],
     routers: Routers,
     workload: Workload,
@@ -58,23 +60,20 @@ def roll_out(
     history = follow(history, workload, failures_of(history.deployed), is_gpu_taken=bool(taken))
     if verdict := too_many_errors(history, routers):
         history = take_back(history, verdict, workload)
-    change = interface_change(placed(target), history, placements, snapshot.model)
-    history, held_by = advance(history, placed(target), placed(history.deployed), change, routers, workload)
-    history = give_up_superseded(history, target, workload)
+    change = interface_change(placed(target.release), history, placements, snapshot.model)
+    history, held_by = advance(history, placed(target.release), placed(history.deployed), change, routers, workload)
+    history = superseded.give_up(history, target, workload)
     workload = workload.given(history)
 
     fallback = history.fallback if history.roll and not history.roll.alone else None
     serving = [part for release in (history.deployed, fallback) if release for part in placements[release.id].parts]
-    # A suspended canary keeps its pods, and any other suspended rollout stops where it is.
-    is_suspended = snapshot.model.spec.suspend and history.canary_percent is None
-    is_halted = is_superseded(history, None if is_suspended else target)
-    shares = share_replicas(history, placements, workload, is_halted=is_halted)
+    shares = share_replicas(history, placements, workload, superseded.most_pods(history, target, workload))
     moves = make_way(history, shares, serving, workload, snapshot) if serving else Moves(None, shares)
     remembered = [history.roll.failure] if history.roll and history.roll.failure else []
     return RolloutStep(
         history=history.replace(handover=moves.handover),
         moves=moves,
-        target=placed(target),
+        target=placed(target.release),
         deployed=placed(history.deployed),
         obstacle=held_by or taken or moves.obstacle,
         failing_pods=(failures_of(history.deployed) or remembered) + failures_of(fallback),

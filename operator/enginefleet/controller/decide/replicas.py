@@ -11,9 +11,12 @@ from enginefleet.controller.manifests.serving import deployment_name
 
 
 def share_replicas(
-    history: History, placements: Mapping[str, Placement], workload: Workload, *, is_halted: bool
+    history: History, placements: Mapping[str, Placement], workload: Workload, most: int | None
 ) -> dict[str, int]:
-    """By Deployment. An old pod is given up only for a new one that has stayed ready."""
+    """By Deployment. An old pod is given up only for a new one that has stayed ready.
+
+    `most` limits the deployed release.
+    """
     roll, replicas = history.roll, workload.replicas
     if not history.deployed:
         return {}
@@ -21,15 +24,16 @@ def share_replicas(
     if not roll:
         return shares | split(replicas, leader, history, workload)
 
-    new, old = workload.of(history.deployed), workload.without(history.deployed)
-    # A halted rollout still takes the place that was made for it, or that replica would be lost.
-    most = min(len(new.placed) + history.is_handing_over, replicas) if is_halted and not roll.alone else replicas
+    def for_leader(count: int) -> dict[str, int]:
+        return split(count if most is None else min(count, most), leader, history, workload)
+
     if history.canary_percent is not None and history.fallback:
         shares |= split(replicas, placements[history.fallback.id], history, workload)
-        return shares | split(min(canary_replicas(history, workload), most), leader, history, workload)
+        return shares | for_leader(canary_replicas(history, workload))
     if workload.is_asleep:  # one pod shows whether the change is good, before a request depends on it
-        return shares | split(0 if is_halted else 1, leader, history, workload)
+        return shares | for_leader(1)
 
+    new, old = workload.of(history.deployed), workload.without(history.deployed)
     fallback = None if roll.alone else history.fallback
     owed = max(replicas - len(new.proven), 0)
     # The fallback scales and heals. A release that was given up only keeps what still serves.
@@ -42,7 +46,7 @@ def share_replicas(
 
     established = max(roll.proven, len(new.proven) + owed, 0 if old.available else len(new.available))
     surge = max(min(roll.proven, replicas // 4), 1)
-    return shares | split(min(max(established + surge, len(new.placed)), most), leader, history, workload)
+    return shares | for_leader(min(max(established + surge, len(new.placed)), replicas))
 
 
 def without_preempting(

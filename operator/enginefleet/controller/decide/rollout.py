@@ -67,7 +67,7 @@ def take_back(history: History, cause: Problem, workload: Workload) -> History:
     remedy = cause.remedy if cause.reason == Reason.CANARY_FAILED else f"{cause.remedy} {_TRY_AGAIN}"
     problem = FailureInfo(**dict(cause)).replace(remedy=remedy)
     setback = Setback(attempt=attempt_at(workload.model, history.deployed), problem=problem)
-    return _start(history, history.fallback, workload, undoing=True).replace(failed_rollout=setback)
+    return start(history, history.fallback, workload, undoing=True).replace(failed_rollout=setback)
 
 
 def advance(
@@ -93,37 +93,15 @@ def advance(
     if obstacle := _obstacle(target, current, workload):
         return history, obstacle
     if not canary.would_be_canary(target.release, history, workload.model.spec):
-        return _start(history, target.release, workload), None
+        return start(history, target.release, workload), None
     if wait := canary.why_not_yet(history, routers, workload):
         return history, wait
-    history = _start(history, target.release, workload)
+    history = start(history, target.release, workload)
     percent = canary.asked_percent(workload.model.spec) if history.fallback else None
     return (history if percent is None else history.replace(canary_percent=percent, roll=Roll())), None
 
 
-def give_up_superseded(history: History, target: Release | None, workload: Workload) -> History:
-    """Take back a release that is not good yet, once the spec names another that cannot be deployed so far.
-
-    A plain rollout of the target's own weights is only halted, since going back would replace its pods twice.
-    """
-    deployed, roll = history.deployed, history.roll
-    if not (deployed and roll and is_superseded(history, target)) or workload.paused:
-        return history
-    has_right_weights = target and target.revision.weights_digest == deployed.revision.weights_digest
-    if has_right_weights and history.canary_percent is None:
-        return history
-    if history.fallback:
-        return _start(history, history.fallback, workload, undoing=True)
-    has_served = roll.proven or workload.available
-    return history if has_served else history.replace(deployed=None, roll=None, handover=None)
-
-
-def is_superseded(history: History, target: Release | None) -> bool:
-    """Whether the deployed release is neither the target, nor one that was gone back to."""
-    return history.deployed not in (target, history.last_good) and not history.failed_rollout
-
-
-def _start(history: History, release: Release, workload: Workload, *, undoing: bool = False) -> History:
+def start(history: History, release: Release, workload: Workload, *, undoing: bool = False) -> History:
     served_alone = history.roll and history.roll.alone and workload.of(history.deployed).available and not undoing
     outgoing = history.deployed if served_alone else history.outgoing
     former = history.deployed.parts if history.deployed and history.canary_percent is not None else []

@@ -20,16 +20,22 @@ class Target:
     release: Release | None = None
     """None while the source is not pinned, or where the spec does not fit it."""
     problem: Problem | None = None
+    weights_digest: str | None = None
+    """The weights that the spec names, once they are pinned, even if the rest of the spec is refused."""
 
 
 def choose_target(model: InferenceModel, history: History, source: PinnedSource | None, settings: Settings) -> Target:
     if model.spec.suspend:
-        return Target(history.deployed)
+        return Target(
+            history.deployed, weights_digest=history.deployed.revision.weights_digest if history.deployed else None
+        )
+    weights = (source.model_digest or source.digest) if source else None
     try:
         _check(model.spec, source, settings)
     except Failure as failure:
-        return Target(problem=Problem.from_failure(failure, scope=Scope.MODEL))
-    return Target(_release(model, history, _revision(model, history, source, settings), settings) if source else None)
+        return Target(problem=Problem.from_failure(failure, scope=Scope.MODEL), weights_digest=weights)
+    release = _release(model, history, _revision(model, history, source, settings), settings) if source else None
+    return Target(release, weights_digest=weights)
 
 
 def attempt_at(model: InferenceModel, release: Release) -> str:

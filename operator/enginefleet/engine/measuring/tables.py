@@ -30,8 +30,8 @@ class _Table:
         self.ratios = np.zeros(rows)
         """How far each row stood out from the others of its request, in any tensor."""
         self.last: Array = np.zeros(0, int)
-        self._queue: Array = np.zeros(0, int)
         """The indices of the latest request."""
+        self._queue: Array = np.zeros(0, int)
         self._sent = 0
 
     @property
@@ -55,8 +55,8 @@ class _Table:
         self._sent += own.size
         return self.last.astype(own.dtype)
 
-    def note(self, tensor: Array) -> None:
-        if (peaks := _token_peaks(tensor, self.last.shape)) is not None:
+    def note(self, peaks: Array | None) -> None:
+        if peaks is not None:
             # A mask's fill is as large at every token, and would hide what the tokens themselves do.
             np.fmax.at(self.peaks, self.last.ravel(), np.where(peaks < _FILL, peaks, 0))
             np.fmax.at(self.ratios, self.last.ravel(), peaks.astype(float) / max(float(np.median(peaks)), 1e-6))
@@ -117,8 +117,10 @@ def _send(tables: Mapping[str, _Table], watch: Watch, most_work: float) -> int:
         carried.update(dict.fromkeys(node.output, sources))
         is_telling = key in tables or node.op_type in PRODUCTS or (len(sources) < 3 and node.op_type not in MOVING)
         if is_telling and key and result.outputs[key].dtype.kind == "f":
+            shapes = {tables[source].last.shape for source in sources}
+            peaks = {shape: _token_peaks(result.outputs[key], shape) for shape in shapes}
             for source in sources:
-                tables[source].note(result.outputs[key])
+                tables[source].note(peaks[tables[source].last.shape])
     return work
 
 
