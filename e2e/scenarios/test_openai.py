@@ -115,7 +115,9 @@ def test_a_canary_gets_its_share_of_chats_and_a_sleeping_model_wakes_for_one(lab
     lab.wait_ready(NAME)
     with client_of(lab) as client:
         first = said(client).message.content
-        other = checkpoints.tiny_chat(tmp_path / "second", rope_parameters={"rope_theta": 1e6, "rope_type": "default"})
+        other = checkpoints.tiny_chat(tmp_path / "second")
+        weights = checkpoints.llama_tensors(checkpoints.TINY_LLAMA)
+        checkpoints.write_tensors(other / "model.safetensors", weights | {"lm_head.weight": -weights["lm_head.weight"]})
         apply_example(NAME, other, ROUTED | {"canaryTrafficPercent": 50, "storageUri": "hf://team/second"})
         lab.wait(NAME, lambda status: status.state == "Canary")
         assert 10 <= sum(said(client).message.content == first for _ in range(60)) <= 50
