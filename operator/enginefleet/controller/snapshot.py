@@ -43,9 +43,9 @@ class ModelSnapshot:
 
     def pods(self, role: Role) -> list[Pod]:
         found = (entry for entry in self.objects.values() if isinstance(entry, Pod) and entry.role == role)
-        return sorted(map(self._stopping_if_inherited, found), key=lambda pod: pod.name)
+        return sorted(map(self._stopping_if_left_over, found), key=lambda pod: pod.name)
 
-    def is_inherited(self, pod: Pod) -> bool:
+    def is_of_deleted_model(self, pod: Pod) -> bool:
         """Whether it served a deleted model of the same name."""
         if pod.role not in (Role.SERVER, Role.ROUTER):
             return False
@@ -54,9 +54,9 @@ class ModelSnapshot:
         made, born = pod.metadata.creation_timestamp, self.model.metadata.creation_timestamp
         return bool(made and born and made < born)
 
-    def _stopping_if_inherited(self, pod: Pod) -> Pod:
-        """It still has its GPU, and must not count as a replica, even before the garbage collector gets to it."""
-        if pod.is_live and self.is_inherited(pod):
+    def _stopping_if_left_over(self, pod: Pod) -> Pod:
+        """A deleted model's pod still has its GPU, and is no replica, even before the garbage collector deletes it."""
+        if pod.is_live and self.is_of_deleted_model(pod):
             return replace(pod, metadata=pod.metadata.replace(deletion_timestamp=self.now))
         return pod
 

@@ -41,8 +41,10 @@ class Situation:
 
     @property
     def awaits_deleted_model(self) -> bool:
-        """Its pods answer on the connections that they have, until their grace period ends at the latest."""
-        ends = (pod.metadata.deletion_timestamp for pod in self.workload.stopping if self.snapshot.is_inherited(pod))
+        """Whether a deleted model of this name has pods that may still answer on their open connections."""
+        ends = (
+            pod.metadata.deletion_timestamp for pod in self.workload.stopping if self.snapshot.is_of_deleted_model(pod)
+        )
         return any(end and not self.workload.agenda.has_passed(timedelta(0), end) for end in ends)
 
     @property

@@ -37,6 +37,7 @@ from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
 TEMPLATE = 3
+"""The version of the Deployment and its pod template."""
 
 HTTP_PORT = 8000
 PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
@@ -199,9 +200,11 @@ def _openai_server() -> Json:
 
 def _environment(release: Release) -> list[EnvVar]:
     """The API server refuses to apply a name twice, so the last one wins, as it would in the container."""
-    ours = [EnvVar(name="HOME", value="/tmp")]
-    # The launcher listens on the IP family of this address.
-    ours.append(EnvVar(name="POD_IP", value_from={"fieldRef": {"fieldPath": "status.podIP"}}))
+    ours = [
+        EnvVar(name="HOME", value="/tmp"),
+        # The launcher listens on the IP family of this address.
+        EnvVar(name="POD_IP", value_from={"fieldRef": {"fieldPath": "status.podIP"}}),
+    ]
     if not release.platform.empty_dirs:
         ours.append(EnvVar(name="TMPDIR", value="/dev/shm"))
     return list({variable.name: variable for variable in [*ours, *(release.pod.env or [])]}.values())
