@@ -58,6 +58,11 @@ class Cluster(ABC):
 
     @property
     @abstractmethod
+    def client_range(self) -> str:
+        """Where pods see calls from inside `network()` come from: `host_address`, or a node that passes them on."""
+
+    @property
+    @abstractmethod
     def prefix(self) -> list[str]:
         """Put before a command, runs it with access to the cluster's network."""
 

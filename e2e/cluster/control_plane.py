@@ -1,6 +1,7 @@
 """Kubernetes' control plane as plain processes."""
 
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,7 +11,9 @@ from e2e.cluster import toolchain
 from e2e.cluster.network import API_SERVICE_ADDRESS, SERVICE_RANGE
 from e2e.cluster.pki import Authority
 from e2e.cluster.process import Daemon, kill_all
-from e2e.cluster.shell import run, wait_until
+from e2e.cluster.shell import REPOSITORY, run, wait_until
+
+_DNS_SECONDS = 30
 
 
 class ControlPlane:
@@ -86,17 +89,24 @@ class ControlPlane:
         )
 
     def start_dns(self) -> None:
+        """Answers and denials live for 30 seconds, and are cached, as with kube-dns or NodeLocal DNSCache."""
         corefile = self.directory / "Corefile"
         corefile.write_text(
             f"""cluster.local {{
                 bind {self.address}
                 kubernetes cluster.local {{
                     kubeconfig "{self.kubeconfig}" e2e
+                    ttl {_DNS_SECONDS}
                 }}
+                cache {_DNS_SECONDS}
             }}
             {host_zone(self.address, f"bind {self.address}")}"""
         )
         self._start("coredns", "-conf", str(corefile))
+
+    def start_policy_enforcer(self) -> None:
+        module = ("env", f"--chdir={REPOSITORY}", sys.executable, "-m", "e2e.cluster.policy_enforcer")
+        Daemon(self.directory, "policy-enforcer").start(*self.prefix, *module, self.directory, self.url)
 
     def _start(self, program: str, *flags: str) -> Daemon:
         daemon = Daemon(self.directory, program)

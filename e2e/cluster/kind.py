@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,7 +20,14 @@ _KIND_VERSION = "v0.31.0"
 _SHARED_PATHS = (simulation.DIRECTORY, "/var/lib/enginefleet")
 
 
+def _docker_network() -> dict[str, str]:
+    ranges = json.loads(run("docker", "network", "inspect", "kind"))[0]["IPAM"]["Config"]
+    return next(entry for entry in ranges if "." in entry.get("Gateway", ""))
+
+
 class KindCluster(Cluster):
+    """kind's own network plugin enforces NetworkPolicies."""
+
     @classmethod
     def missing(cls) -> list[str]:
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
@@ -33,8 +41,11 @@ class KindCluster(Cluster):
 
     @property
     def host_address(self) -> str:
-        ranges = json.loads(run("docker", "network", "inspect", "kind"))[0]["IPAM"]["Config"]
-        return next(entry["Gateway"] for entry in ranges if "." in entry.get("Gateway", ""))
+        return _docker_network()["Gateway"]
+
+    @property
+    def client_range(self) -> str:
+        return _docker_network()["Subnet"]
 
     @property
     def prefix(self) -> list[str]:
@@ -74,6 +85,8 @@ class KindCluster(Cluster):
         self._load_images(images)
         dns = ("--namespace=kube-system", "configmap/coredns")
         corefile = self.kubectl("get", *dns, "--output=jsonpath={.data.Corefile}") + host_zone(self.host_address)
+        # kubeadm exempts the cluster's own names from the cache of 30 seconds, which kube-dns does not.
+        corefile = re.sub(r"disable (success|denial) \S+", "", corefile)
         self.kubectl("patch", *dns, "--patch", json.dumps({"data": {"Corefile": corefile}}))
         self.kubectl("rollout", "restart", "--namespace=kube-system", "deployment/coredns")
 

@@ -39,13 +39,17 @@ class NamespaceCluster(Cluster):
 
     @property
     def running(self) -> bool:
-        daemons = [self._network.holder, Daemon(self.directory, "kube-apiserver")]
+        daemons = [self._network.holder, *(Daemon(self.directory, n) for n in ("kube-apiserver", "policy-enforcer"))]
         daemons += [node.daemon for node in self._nodes()]
         return self.kubectl_script.exists() and all(daemon.pid for daemon in daemons)
 
     @property
     def host_address(self) -> str:
         return network.HOST_ADDRESS
+
+    @property
+    def client_range(self) -> str:
+        return network.NODE_RANGE
 
     @property
     def prefix(self) -> list[str]:
@@ -75,6 +79,7 @@ class NamespaceCluster(Cluster):
         in_parallel(partial(plane.start_api_server, 2379, 2380), partial(image_store.seed, images))
         plane.start_controllers()
         plane.start_dns()
+        plane.start_policy_enforcer()
         for slot, spec in zip(network.SLOTS, nodes, strict=False):
             self._node(spec.name).reserve(slot)
         in_parallel(*(partial(self._node(s.name).start, plane, self._network, s.all_labels) for s in nodes))

@@ -32,6 +32,11 @@ class Node:
             *("/usr/bin/env", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"),
         ]
 
+    @property
+    def has_booted(self) -> bool:
+        """Before the kubelet's log exists, the node's root and network may still be the machine's."""
+        return (self.directory / "log/kubelet.log").exists()
+
     def reserve(self, slot: int) -> None:
         for part in ("var-lib", "log", "upper"):
             (self.directory / part).mkdir(parents=True, exist_ok=True)
@@ -43,8 +48,7 @@ class Node:
         self.boot(net, labels)
 
     def boot(self, net: network.Network, labels: Mapping[str, str]) -> None:
-        started = self.directory / "log/kubelet.log"
-        started.unlink(missing_ok=True)
+        (self.directory / "log/kubelet.log").unlink(missing_ok=True)
         in_cgroups = cgroups.create(f"enginefleet-{self.name}-{secrets.token_hex(4)}", self.directory / "cgroups")
         self.daemon.start(
             *in_cgroups,
@@ -55,8 +59,7 @@ class Node:
             *cgroups.hierarchies(),
         )
         net.attach(self.daemon, self.slot)
-        # Before this log exists, the node's root may still be the machine's.
-        wait_until(f"the kubelet of {self.name}", lambda: self.daemon.require() and started.exists())
+        wait_until(f"the kubelet of {self.name}", lambda: self.daemon.require() and self.has_booted)
         wait_until(f"containerd on {self.name}", lambda: run(*self.prefix, "ctr", "version"))
 
     def power_off(self) -> None:
