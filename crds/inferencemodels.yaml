@@ -1525,6 +1525,9 @@ spec:
               operatorNamespace:
                 type: string
                 description: Where the operator runs, and so where `enginefleet logs` asks for a build's log.
+              logToken:
+                type: string
+                description: What `enginefleet logs` presents. It opens this model's build logs, and nothing else.
               gpuClasses:
                 description: The target revision on each GPU class.
                 items:
@@ -5781,6 +5784,10 @@ spec:
                         type: object
                         description: The spec's `rollout`.
                     type: object
+                  rotation:
+                    description: A hash of the UID and the `enginefleet.dev/rotate-tokens` annotation that the tokens
+                      were made for.
+                    type: string
                 type: object
                 description: The operator's own record, from which it restores the last good revision. Not for programs
                   to read.

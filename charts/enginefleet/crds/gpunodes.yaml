@@ -63,7 +63,14 @@ spec:
                       description: The model's name.
                       type: string
                     token:
-                      description: Marks the model's files in the cache, and opens them to peers.
+                      description: The model's transfer token, which opens its files to peers.
+                      type: string
+                    logTokenHash:
+                      description: The SHA-256 of the model's `status.logToken`.
+                      type: string
+                    owner:
+                      description: Marks the model's files in the cache, and outlasts its tokens. Without it, the
+                        assignment opens nothing.
                       type: string
                     revision:
                       properties:

@@ -11,6 +11,7 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Resource, Schema
+from enginefleet.api.tokens import owner_of
 from enginefleet.diagnosis import Reason
 
 PROTOCOL_VERSION = 1
@@ -45,7 +46,11 @@ class Assignment(Schema):
     model: str
     """The model's name."""
     token: str
-    """Marks the model's files in the cache, and opens them to peers."""
+    """The model's transfer token, which opens its files to peers."""
+    log_token_hash: str = ""
+    """The SHA-256 of the model's `status.logToken`."""
+    owner: str = ""
+    """Marks the model's files in the cache, and outlasts its tokens. Without it, the assignment opens nothing."""
     revision: Revision
     """What to build and verify."""
     engines: list[EngineOrder]
@@ -70,6 +75,11 @@ class Assignment(Schema):
     """A new value forgets earlier failures."""
     recheck: str = ""
     """A new value has the plans on disk hashed again."""
+
+    @property
+    def cache_owner(self) -> str:
+        """An assignment that an earlier release wrote has the legacy token, and no `owner`."""
+        return self.owner or owner_of(self.token)
 
 
 class GpuNodeSpec(Schema):

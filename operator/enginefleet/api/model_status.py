@@ -272,6 +272,8 @@ class History(Schema):
     """Set from when the model falls asleep until its pods are back."""
     settings: LiveSettings | None = None
     """Those in force, which stay as they are while the model is suspended."""
+    rotation: str = ""
+    """A hash of the UID and the `enginefleet.dev/rotate-tokens` annotation that the tokens were made for."""
 
     @property
     def is_asleep(self) -> bool:
@@ -365,6 +367,8 @@ class ModelStatus(Schema):
     """Pods in the operator's namespace that ask an autoscaler for nodes on the model's behalf."""
     operator_namespace: str | None = None
     """Where the operator runs, and so where `enginefleet logs` asks for a build's log."""
+    log_token: str | None = None
+    """What `enginefleet logs` presents. It opens this model's build logs, and nothing else."""
     gpu_classes: list[ClassStatus] = []
     """The target revision on each GPU class."""
     interface: Interface | None = None

@@ -14,6 +14,10 @@ from enginefleet.transfer.tree import DamagedTreeError, unpack
 from enginefleet.transfer.watch import LEAST_BYTES, Check, Pace, carry_on, watched
 
 
+class TokenRefused(Failure):
+    """The server does not know the offer's token, which passes if the tokens are being rotated."""
+
+
 class _PacedReader:
     def __init__(self, response: urllib3.BaseHTTPResponse, pace: Pace, check: Check) -> None:
         self._response, self._pace, self._check = response, pace, check
@@ -61,6 +65,8 @@ def _request(offer: Offer, receive: Callable[[urllib3.BaseHTTPResponse], dict[st
             pool,
             _get(pool, offer) as response,
         ):
+            if response.status == 404 and "Retry-After" in response.headers:
+                raise TokenRefused(Reason.SOURCE_UNAVAILABLE, f"{offer.url} answered 404: it does not know the token")
             if response.status != 200:
                 raise Failure(Reason.SOURCE_UNAVAILABLE, f"{offer.url} answered {response.status}")
             return receive(response)

@@ -20,7 +20,11 @@ HEALTH_PATH = "/healthz"
 TOKEN_HEADER = "X-Enginefleet-Token"  # the API server's pod proxy would drop Authorization
 
 Lookup = Callable[[str, str], Path | None]
-"""From a request's path and token to what it may read."""
+"""From a request's path and token to what it may read. It may raise UnknownTokenError."""
+
+
+class UnknownTokenError(Exception):
+    """The token is wrong, or a rotation has reached only one of the client and the server so far."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -28,9 +32,15 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60
 
     def do_GET(self) -> None:
-        found = self.server.lookup(self.path, self.headers.get(TOKEN_HEADER, ""))
+        try:
+            found = self.server.lookup(self.path, self.headers.get(TOKEN_HEADER, ""))
+        except UnknownTokenError:
+            # The same answer at every path, so that a guess does not even confirm a digest.
+            self.send_response(HTTPStatus.NOT_FOUND)
+            self.send_header("Retry-After", "1")
+            self.end_headers()
+            return
         if found is None or not found.exists():
-            # The same answer for a wrong token, so that a guess does not even confirm a digest.
             self.send_error(HTTPStatus.NOT_FOUND)
             return
         self.send_response(HTTPStatus.OK)
