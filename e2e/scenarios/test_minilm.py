@@ -100,6 +100,7 @@ def test_incident_a_batch_beyond_the_profile_is_refused_with_its_limit(served):
 def test_triton_runs_the_generated_configuration(served):
     with served.address("minilm", "http") as address:
         config = json.loads(requests.get(f"http://{address}/v2/models/minilm/config", timeout=10).content)
+        assert requests.post(f"http://{address}/v2/logging", json={"log_error": False}, timeout=10).status_code == 403
     assert config["max_batch_size"] == 8
     assert "dynamic_batching" in config
     assert {(tensor["data_type"], *tensor["dims"]) for tensor in config["input"]} == {("TYPE_INT64", -1)}

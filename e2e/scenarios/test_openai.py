@@ -74,6 +74,7 @@ def test_a_model_chats_and_streams_through_a_rollout_behind_the_router(lab, appl
     assert status.gpu_classes[0].compared_with.startswith("The original checkpoint")
 
     with client_of(lab) as client:
+        assert requests.post(str(client.base_url.join("/release_memory")), timeout=10).status_code == 403
         assert [model.id for model in client.models.list()] == [NAME]
         chat = client.chat.completions.create(model=NAME, messages=HELLO, max_tokens=8)
         plain = client.completions.create(model=NAME, prompt=HELLO[0]["content"], max_tokens=8)

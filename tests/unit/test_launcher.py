@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -98,7 +99,7 @@ def refusal(launch, tmp_path):
 @pytest.mark.parametrize(("card", "name"), [(RTX_3090, "rtx-3090"), (RTX_4090, "rtx-4090"), (SLICED, "slice")])
 def test_triton_gets_the_engine_of_the_gpu_that_the_pod_was_given(launch, revision, card, name):
     launcher = launch(card)
-    assert launcher.communicate()[0].splitlines() == [
+    assert re.sub(r" --\w+-restricted-\S+", "", launcher.communicate()[0]).splitlines() == [
         f"GPU class: {name}",
         "triton --model-repository=repository --disable-auto-complete-config --exit-timeout-secs=5",
         f"{name} {revision}/engines/{name}",
@@ -202,4 +203,11 @@ def test_the_images_own_cuda_is_used_only_where_it_starts(launch, tmp_path):
 
 
 def test_plugins_are_passed_as_the_backend_takes_them():
-    assert triton_command(Launch().to_json(), ["a.so", "b.so"], [])[-1] == "--backend-config=tensorrt,plugins=a.so;b.so"
+    assert "--backend-config=tensorrt,plugins=a.so;b.so" in triton_command(Launch().to_json(), ["a.so", "b.so"], [])
+
+
+def test_each_start_closes_tritons_controls_with_a_new_key_that_the_log_does_not_show(launch, tmp_path):
+    logs = [launch(RTX_4090, triton='echo "$*" >>"$0.flags"').communicate()[0] for _ in range(2)]
+    keys = set(re.findall(r"-restricted-\S+=(\w{64})\b", (tmp_path / "tritonserver.flags").read_text()))
+    assert len(keys) == 2
+    assert not any(key in log for key in keys for log in logs)

@@ -36,6 +36,12 @@ _FIELDS = {
     "stream",
     "stream_options",
 }
+_CONTROLS = ("/release_memory", "/resume_memory", "/update_weights")
+_OTHERS = {
+    **{path: ["GET"] for path in ("/version", "/metrics", "/perf_metrics", "/server_info", "/docs", "/openapi.json")},
+    "/steady_clock_offset": ["GET", "POST"],
+    "/kv_cache_events": ["POST"],
+}
 _LABELS = {"model_name": "undefined", "engine_type": "undefined"}
 _FINISHED = prometheus_client.Counter(
     "trtllm_request_success_total", "Finished requests.", [*_LABELS, "finished_reason"]
@@ -46,6 +52,12 @@ _FIRST_TOKEN = prometheus_client.Histogram("trtllm_time_to_first_token_seconds",
 class Server:
     def __init__(self, name: str, tokenizer: AutoTokenizer, executor: Executor) -> None:
         self.name, self.tokenizer, self.executor = name, tokenizer, executor
+        self.has_weights = True
+
+    async def administer(self, request: Request) -> Response:
+        """As in the real server, any caller can take the weights away from every other."""
+        self.has_weights = request.url.path == "/resume_memory"
+        return JSONResponse({"status": "success"})
 
     async def models(self, _: Request) -> Response:
         card = {"id": self.name, "object": "model", "created": int(time.time()), "owned_by": "tensorrt_llm"}
@@ -57,6 +69,8 @@ class Server:
         try:
             if wrong := (asked.keys() - _FIELDS - needed) | (needed - asked.keys()):
                 raise LlmError(f"extra or missing fields: {sorted(wrong)}")
+            if not self.has_weights:
+                raise LlmError("the model's weights were released or replaced")
             prompt = self.tokenizer.encode(self._rendered(asked["messages"]) if is_chat else asked["prompt"])
             tokens: asyncio.Queue[int | LlmError | list[int]] = asyncio.Queue()
             loop = asyncio.get_running_loop()
@@ -160,6 +174,8 @@ def main() -> None:
     routes = [
         Route("/health", lambda _: Response()),
         Route("/v1/models", server.models),
+        *(Route(path, server.administer, methods=["POST"]) for path in _CONTROLS),
+        *(Route(path, lambda _: JSONResponse({}), methods=methods) for path, methods in _OTHERS.items()),
         *(Route(f"/v1/{path}", server.complete, methods=["POST"]) for path in ("completions", "chat/completions")),
     ]
     if has_metrics:

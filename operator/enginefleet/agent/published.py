@@ -152,6 +152,6 @@ def _write_launcher(path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("__main__.py", "from enginefleet.serving.launcher import main\n\nmain()\n")
         archive.writestr("enginefleet/__init__.py", "")
-        for name in ("__init__.py", "command.py", "launcher.py", "nvidia.py", "stopping.py", "tracebacks.py"):
-            source = resources.files("enginefleet.serving") / name
-            archive.writestr(f"enginefleet/serving/{name}", source.read_bytes())
+        for source in resources.files("enginefleet.serving").iterdir():
+            if source.name.endswith(".py"):
+                archive.writestr(f"enginefleet/serving/{source.name}", source.read_bytes())

@@ -20,7 +20,7 @@ from enginefleet.engine.repository import Repository
 from enginefleet.engine.samples import Arrays
 from enginefleet.engine.task import Task
 from enginefleet.engine.timing import Work
-from enginefleet.serving.command import REPOSITORY_DIRECTORY, openai_command, triton_command
+from enginefleet.serving.command import REPOSITORY_DIRECTORY, openai_command, server_program, triton_command
 
 _PYTHON_REGIONS = "/dev/shm/triton_python_backend_shm_region"
 
@@ -79,8 +79,9 @@ def running(repository: Repository, task: Task, directory: Path) -> Iterator[int
         private = ["--allow-http=false", "--allow-metrics=false", "--grpc-address=127.0.0.1", f"--grpc-port={port}"]
         plugins = [plugin.path for plugin in task.revision.runtime.plugins]
         command = triton_command(launch.to_json(), plugins, [*private, *["--log-verbose=1"] * task.verbose])
-    if not shutil.which(command[0]):
-        raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {command[0]} on its PATH")
+    for program in (server_program(launch.to_json()), command[0]):
+        if not shutil.which(program):
+            raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {program} on its PATH")
     with subprocess.Popen(command, cwd=directory, env=os.environ | launch.environment) as server:
         try:
             _wait_for_port(server, port, "trtllm-serve" if launch.protocol == "openai" else "Triton")

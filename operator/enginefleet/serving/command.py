@@ -1,10 +1,18 @@
 """The command that starts the server, the same for verification and for pods. It runs in the repository's parent."""
 
+import secrets
 from collections.abc import Mapping, Sequence
+from importlib import resources
 from typing import Any
 
 REPOSITORY_DIRECTORY = "repository"
 WORKER_FLAG = "--model-control-mode=explicit"
+# All of Triton's categories but health, metadata, model-config, inference and statistics.
+_CLOSED_APIS = "logging,trace,shared-memory,model-repository"
+
+
+def server_program(launch: Mapping[str, Any]) -> str:
+    return "trtllm-serve" if launch.get("protocol") == "openai" else "tritonserver"
 
 
 def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints: Sequence[str]) -> list[str]:
@@ -13,6 +21,7 @@ def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints:
     # Our configurations are complete, and auto-completion would discard TensorRT's explanation of a bad plan.
     command += [] if launch.get("tenantModels") else ["--disable-auto-complete-config"]
     command += [f"--backend-config=tensorrt,plugins={';'.join(plugins)}"] if plugins else []
+    command += _restriction_flags()
     leader = [*command, *endpoints, *launch["arguments"]]  # Triton takes the last value of a flag
     if launch["ranks"] == 1:
         return leader
@@ -23,9 +32,16 @@ def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints:
     return [*mpirun, ":", "-n", str(launch["ranks"] - 1), *worker]
 
 
+def _restriction_flags() -> list[str]:
+    """Triton can only put an API behind a header, so that gets a new random value which is given to nobody."""
+    restriction = f"{_CLOSED_APIS}:closed-by-enginefleet={secrets.token_hex(32)}"
+    return [f"--http-restricted-api={restriction}", f"--grpc-restricted-protocol={restriction}"]
+
+
 def openai_command(launch: Mapping[str, Any], host: str, flags: Sequence[str]) -> list[str]:
     """One process, whatever the parallelism: it starts its own workers."""
-    return ["trtllm-serve", *launch["arguments"], f"--host={host}", *flags]
+    restricting = (resources.files("enginefleet.serving") / "openai_routes.py").read_text(encoding="utf-8")
+    return ["python3", "-c", restricting, server_program(launch), *launch["arguments"], f"--host={host}", *flags]
 
 
 def listen_flags(pod_ip: str) -> list[str]:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from enginefleet.serving.command import listen_flags, openai_command, triton_command
+from enginefleet.serving.command import listen_flags, openai_command, server_program, triton_command
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
 from enginefleet.serving.stopping import pass_on_signal
 from enginefleet.serving.tracebacks import python_failure
@@ -117,6 +118,8 @@ def _run(directory: Path, manifest: ManifestJson, complaints: list[str], tail: d
     if newer := forward_compatibility(environment):
         print(f"Using the image's own libcuda, for CUDA {newer.version // 1000}", flush=True)
         environment |= newer.environment
+    if not shutil.which(program := server_program(launch)):
+        raise RefusalError("RuntimeBroken", f"this image has no {program} on its PATH", "Model")
     try:
         triton = subprocess.Popen(command, cwd=directory, env=environment, stderr=subprocess.PIPE)
     except (FileNotFoundError, PermissionError) as error:

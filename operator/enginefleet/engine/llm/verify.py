@@ -104,6 +104,7 @@ def _served(
     if interface.protocol == "openai":
         with running(repository, task, directory) as port:
             server = OpenAiGenerator(port, task.model)
+            server.check_closed()
             yield Client(server.generate, server.complete, server.chat if interface.chat else server.complete, count)
             if interface.chat:  # a template that cannot be rendered would otherwise first fail on a client
                 server.chat("Hello", 1)
