@@ -7,7 +7,9 @@ working: enginefleet_leader == 1 and time() - enginefleet_last_reconcile_timesta
 rules:
   - alert: EngineBuildFailed
     by: [namespace, model, gpu_class, stage, reason]
-    expr: enginefleet_model_failure{stage=~"Fetch|Check|Build|Verify", reason!~"AccuracyLoss|ServingFailedEngine"}
+    expr: >-
+      enginefleet_model_failure{stage=~"Fetch|Check|Build|Verify",
+      reason!~"AccuracyLoss|ServingFailedEngine|InterfaceChanged"}
     summary: No engine could be made for a model.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} failed at stage {{ $labels.stage }}
@@ -74,6 +76,14 @@ rules:
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} cannot roll out: {{ $labels.reason }}.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
+  - alert: InterfaceChangeHeld
+    by: [namespace, model, reason]
+    expr: enginefleet_model_failure{reason="InterfaceChanged"}
+    summary: A change would break a model's clients, and waits for approval.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} keeps its earlier revision.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}` to see what would be lost.
 
   - alert: ModelWaitingTooLong
     by: [namespace, model, reason]

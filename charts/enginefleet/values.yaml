@@ -146,6 +146,7 @@ monitoring:
     GPUUnusable: {enabled: true, for: 5m, severity: warning}
     ModelReplicasMissing: {enabled: true, for: 15m, severity: warning}
     RolloutBlocked: {enabled: true, for: 15m, severity: warning}
+    InterfaceChangeHeld: {enabled: true, for: 1m, severity: warning}
     ModelWaitingTooLong: {enabled: true, for: 5m, severity: warning}
     CanaryWithdrawn: {enabled: true, for: 1m, severity: warning}
     RouterServerErrors: {enabled: true, for: 5m, severity: critical, abovePercent: 5}

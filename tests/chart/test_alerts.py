@@ -40,6 +40,7 @@ CASES = [
     Case("GPUUnusable", "gpu_unusable", AGENT | {"reason": "DriverTooOld"}, 5),
     Case("ModelReplicasMissing", "model_replicas_missing", MODEL | {"reason": "Unschedulable"}, 15, 2),
     Case("RolloutBlocked", "model_rollout_blocked", MODEL | {"reason": "WaitingForDowntime"}, 15),
+    failure("InterfaceChangeHeld", "Check", "InterfaceChanged", fires_after=1, gpu_class=""),
     Case("ModelWaitingTooLong", "model_wait_overdue", MODEL | {"reason": "WaitingForGpu"}, 5),
     failure("CanaryWithdrawn", "Load", "CanaryFailed", fires_after=1, gpu_class=""),
     Case("AgentSilent", "agent_up", AGENT, 15, 0),

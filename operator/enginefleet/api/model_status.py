@@ -264,6 +264,8 @@ class History(Schema):
     """A rollout that was taken back, and is not tried again until something changes."""
     misplaced: Misplaced | None = None
     """Nodes that a release's placeholders got, and that could not serve it."""
+    used_approval: str = ""
+    """The approval of the last interface change that rolled out in full. It approves no later one."""
     canary_percent: int | None = None
     """Set while the deployed release is a canary."""
     withdrawn: list[str] = []
@@ -317,7 +319,11 @@ class InterfaceChange(Schema):
     revision: str
     """The revision that loses them."""
     losses: list[str]
-    """Each tensor name, type or shape that clients could use before, up to 16."""
+    """Each model, version, tensor, type, shape or limit that clients could use before, up to 16."""
+    approval: str = ""
+    """The value of the annotation `enginefleet.dev/approve-interface-change` that approves this change alone."""
+    approve_command: str | None = None
+    """Present while the change is held: the command that sets that annotation."""
 
     @property
     def summary(self) -> str:
@@ -374,7 +380,7 @@ class ModelStatus(Schema):
     interface: Interface | None = None
     """The tensors and shapes that the pods accept."""
     interface_change: InterfaceChange | None = None
-    """Present while the target revision lacks tensor names, types or shapes that the one before it had."""
+    """Present while the target revision refuses requests, or lacks outputs, that the one before it had."""
     source: PinnedSource | None = None
     """The bytes that `storageUri` resolved to."""
     history: History = History()

@@ -26,6 +26,7 @@ NAMESPACE_LABEL = f"{GROUP}/namespace"  # the model's, on what is made for it in
 RETRY_ANNOTATION = f"{GROUP}/retry"
 REFETCH_ANNOTATION = f"{GROUP}/refetch"
 REBUILD_ANNOTATION = f"{GROUP}/rebuild"
+APPROVE_ANNOTATION = f"{GROUP}/approve-interface-change"
 ROTATE_ANNOTATION = f"{GROUP}/rotate-tokens"
 
 # The kubelet's pod-resources API shows no labels, so the agent knows these pods by their container.

@@ -343,9 +343,9 @@ class Reason(StrEnum):
     INTERFACE_CHANGED = (
         "InterfaceChanged",
         _PERMANENT,
-        "The change loses tensor names, types or shapes that the model accepts now, so today's requests would be "
-        "refused. Restore what the message names. Or prepare the clients for it, and then set "
-        "rollout.holdOnInterfaceChange: false to let it go on.",
+        "The change would break clients that work today, so it is held and the earlier revision keeps serving. Restore "
+        "what the message names. Or prepare the clients, and then approve this change with the annotation "
+        "enginefleet.dev/approve-interface-change, whose value is in status.interfaceChange.approval.",
     )
     CANARY_FAILED = (
         "CanaryFailed",
