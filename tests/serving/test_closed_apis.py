@@ -77,8 +77,8 @@ def test_triton_opens_only_inference_metadata_statistics_and_health(triton, prot
         for call, arguments in _CONTROLS.items():
             with pytest.raises(InferenceServerException, match="restricted, expecting header"):
                 getattr(client, call)(*arguments)
+        guesses = dict.fromkeys(("closed-by-enginefleet", "triton-grpc-protocol-closed-by-enginefleet"), "")
         with pytest.raises(InferenceServerException, match="restricted"):
-            guesses = dict.fromkeys(("closed-by-enginefleet", "triton-grpc-protocol-closed-by-enginefleet"), "")
             client.get_log_settings(headers=guesses)
 
         assert all([client.is_server_live(), client.is_server_ready(), client.is_model_ready("m")])

@@ -6,12 +6,12 @@ It has no option that closes the others, such as `/update_weights`. This file is
 
 import importlib
 import json
-import os
 import re
 import runpy
 import shutil
 import sys
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 Application = Callable[[dict[str, Any], Any, Any], Awaitable[None]]
@@ -42,7 +42,7 @@ def main() -> None:
     """The arguments are the server's own command."""
     del sys.argv[0]
     script = shutil.which(sys.argv[0]) or sys.argv[0]
-    sys.path[:] = [entry or os.path.dirname(script) for entry in sys.path]  # as if it had been started itself
+    sys.path[:] = [entry or str(Path(script).parent) for entry in sys.path]  # as if it had been started itself
     config = importlib.import_module("uvicorn").Config
     load = config.load
 
