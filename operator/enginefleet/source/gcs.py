@@ -23,6 +23,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, Context, beside, split_uri
 from enginefleet.source.errors import Interruption, network_failure, status_failure
 from enginefleet.source.guard import unguarded
+from enginefleet.source.origins import is_same_origin
 from enginefleet.source.settings import GOOGLE_KEY
 from enginefleet.source.sink import Part, Sink, Tries
 from enginefleet.source.web import checked_session
@@ -123,6 +124,9 @@ class GcsSource:
         return request
 
     def _check_token_uri(self, url: str) -> None:
+        """A redirect would carry the signed assertion along, with which anyone can get an access token."""
+        if not is_same_origin(json.loads(self._key or "{}")["token_uri"], url):
+            raise Failure(Reason.SOURCE_FORBIDDEN, f"the token server of {GOOGLE_KEY} redirects to {url}")
         if url != _GOOGLE_TOKEN_URI:
             self._guard.check_url(url)
 

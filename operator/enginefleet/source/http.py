@@ -5,6 +5,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import Context, beside
 from enginefleet.source.kserve import headers_for
+from enginefleet.source.origins import host_of
 from enginefleet.source.policy import check_scheme
 from enginefleet.source.sink import Sink
 from enginefleet.source.web import checked_session, stream
@@ -18,7 +19,7 @@ class HttpSource:
     def __init__(self, context: Context) -> None:
         self._guard = context.guard
         self._uri = context.request.uri
-        private = headers_for(context.settings.tenant, urlsplit(self._uri).hostname)
+        private = headers_for(context.settings.tenant, host_of(self._uri))
         self._session = checked_session(self._check_url, private)
         self._headers = {}
         for values in (context.settings.administrator, context.settings.tenant):

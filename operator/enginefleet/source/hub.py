@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import BinaryIO, cast
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_hf_file_metadata, hf_hub_url, set_client_factory
@@ -15,12 +15,15 @@ from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS, Context, beside
 from enginefleet.source.errors import Interruption, network_failure, status_failure
+from enginefleet.source.origins import is_same_origin
+from enginefleet.source.settings import Settings
 from enginefleet.source.sink import Part, Sink
 from enginefleet.transfer.listing import Listed
 from enginefleet.transfer.watch import Pace
 
 _URI = re.compile(r"hf://(?P<repo>[^/@:]+/[^/@:]+)([@:](?P<revision>refs/pr/\d+|[^/]*))?/(?P<path>.*)")
 _HUB = "https://huggingface.co"
+_HUB_TOKEN_PREFIX = "hf_"
 _LONGEST_PAUSE_SECONDS = 600
 _pace: ContextVar[Pace] = ContextVar("pace")
 
@@ -35,7 +38,7 @@ class HubSource:
         self._revision = unquote(parts["revision"] or "main")
         self.version = context.request.version
         self._endpoint = (context.settings.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
-        self._token = context.settings.get("HF_TOKEN")
+        self._token = _token_for(self._endpoint, context.settings)
         # Telemetry would make requests of its own, to another endpoint than ours.
         constants.HF_HUB_DISABLE_TELEMETRY = True
         constants.HF_HUB_DISABLE_XET = True
@@ -44,7 +47,7 @@ class HubSource:
         set_client_factory(
             lambda: httpx2.Client(
                 event_hooks={
-                    "request": [lambda request: context.guard.check_url(str(request.url))],
+                    "request": [lambda request: context.guard.check_url(str(request.url)), self._confine_token],
                     "response": [_excuse_pause],
                 },
                 follow_redirects=True,
@@ -81,9 +84,17 @@ class HubSource:
             raise Failure(Reason.SOURCE_UNAVAILABLE, f"{self._endpoint} named no commit: is HF_ENDPOINT a hub?")
         self.version = commit
 
+    def _confine_token(self, request: httpx2.Request) -> None:
+        """The library would send it to any next page of a listing, and send a mirror's own token on to the Hub."""
+        url = str(request.url)
+        # The library follows a look-up's redirect only to the Hub's own hosts.
+        is_hub = request.method == "HEAD" or is_same_origin(_HUB, url)
+        if not (is_same_origin(self._endpoint, url) or (is_hub and (self._token or "").startswith(_HUB_TOKEN_PREFIX))):
+            request.headers.pop("Authorization", None)
+
     def _fetch(self, url: str, part: Part, sink: Sink) -> None:
         # A mirror may send us on to the Hub itself, and either to a CDN, which must not see the token.
-        is_hub = urlsplit(url)[:2] in (urlsplit(self._endpoint)[:2], urlsplit(_HUB)[:2])
+        is_hub = any(is_same_origin(hub, url) for hub in (self._endpoint, _HUB))
         headers = {"Accept-Encoding": "identity"}
         if self._token and is_hub:
             headers["Authorization"] = f"Bearer {self._token}"
@@ -120,6 +131,12 @@ class HubSource:
         except httpx2.HTTPError as error:
             failure = network_failure(error, what)
             raise Failure(failure.reason, failure.message) from error  # The library has retried.
+
+
+def _token_for(endpoint: str, settings: Settings) -> str | None:
+    """The administrator's token is for the administrator's endpoint."""
+    is_theirs = is_same_origin(settings.administrator.get("HF_ENDPOINT") or _HUB, endpoint)
+    return settings.get("HF_TOKEN") if is_theirs else settings.tenant.get("HF_TOKEN")
 
 
 def _unless_retried(failure: Failure, method: str) -> Failure:

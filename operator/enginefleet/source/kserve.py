@@ -52,14 +52,17 @@ def translated(secret: Mapping[str, str]) -> dict[str, str]:
 
 
 def headers_for(secret: Mapping[str, str], host: str | None) -> dict[str, str]:
-    if not (HEADERS in secret and secret.get(HOST, "").lower() == host):
-        return {}
+    is_for_host = HEADERS in secret and secret.get(HOST, "").lower() == host
+    return parse_headers(HEADERS, secret[HEADERS]) if is_for_host else {}
+
+
+def parse_headers(key: str, text: str) -> dict[str, str]:
     try:
-        headers = dict(json.loads(secret[HEADERS]).items())
+        headers = dict(json.loads(text).items())
     except (ValueError, AttributeError):
         headers = {"": None}
     if not all(_is_line(name) and _is_line(value) for name, value in headers.items()):
-        raise Failure(Reason.INVALID_SPEC, f"{HEADERS} in the Secret must be a JSON object of one-line ASCII strings")
+        raise Failure(Reason.INVALID_SPEC, f"{key} in the Secret must be a JSON object of one-line ASCII strings")
     return headers
 
 

@@ -34,9 +34,14 @@ def _pair(entry: dict[str, str]) -> bytes:
 
 
 def _covers(place: str, reference: Reference) -> bool:
-    """A glob stands for one label of the host, and a path for the repositories below it."""
+    """A glob stands for one label of the host and never for a port, and a path for the repositories below it."""
     host, _, path = place.rstrip("/").partition("/")
     patterns = (DOCKER_HUB if host in _DOCKER_HUB_NAMES else host).replace("[", "[[]").split(".")
     labels = reference.registry.split(".")
     same_host = len(labels) == len(patterns) and all(map(fnmatchcase, labels, patterns))
-    return same_host and (path in ("", "v1", "v2") or f"{reference.repository}/".startswith(f"{path}/"))
+    same_port = _port(host) == _port(reference.registry)
+    return same_host and same_port and (path in ("", "v1", "v2") or f"{reference.repository}/".startswith(f"{path}/"))
+
+
+def _port(host: str) -> str:
+    return host.rpartition("]")[2].partition(":")[2]

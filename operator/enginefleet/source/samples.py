@@ -11,9 +11,12 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import SAMPLES_FILE
 from enginefleet.source.base import Context
 from enginefleet.source.download import Downloader
+from enginefleet.source.sample_credentials import SampleCredentials, credentials_for_samples
 from enginefleet.source.schemes import canonical_uri
+from enginefleet.source.settings import Settings
 
 _LARGEST_MIB = 256
+_REFUSALS = (Reason.SOURCE_UNAUTHORIZED, Reason.SOURCE_NOT_FOUND)  # some servers hide what is private
 
 
 def fetch_samples(uri: str, context: Context, directory: Path, inputs: Sequence[Tensor] | None) -> FetchedSamples:
@@ -22,17 +25,37 @@ def fetch_samples(uri: str, context: Context, directory: Path, inputs: Sequence[
 
     claim = context.request.samples_claim_directory or context.request.claim_directory
     request = context.request.replace(uri=canonical_uri(uri), version=None, claim_directory=claim)
+    credentials = credentials_for_samples(context.settings, context.request.uri, uri)
     try:
-        downloader = Downloader(replace(context, request=request), directory)
-        samples = downloader.entry(SAMPLES_FILE, _LARGEST_MIB << 20, f"the limit of {_LARGEST_MIB} MiB for samples")
+        samples = _download(replace(context, request=request), credentials, directory)
     except Failure as failure:
-        raise Failure(failure.reason, f"validation.samplesUri: {failure.message}") from failure
+        advice = credentials.advice if failure.reason in _REFUSALS else ""
+        raise Failure(failure.reason, f"validation.samplesUri: {failure.message}{advice}") from failure
+    advice = "" if (is_archive := zipfile.is_zipfile(samples)) else credentials.advice
     digest = context.saver.digests(directory)[SAMPLES_FILE]
     if request.samples_digest not in (None, digest):
-        message = f"validation.samplesUri has the digest {digest}, not {request.samples_digest}"
+        message = f"validation.samplesUri has the digest {digest}, not {request.samples_digest}{advice}"
         raise Failure(Reason.SOURCE_CHANGED, message)
-    if not zipfile.is_zipfile(samples):
-        raise Failure(Reason.INVALID_SAMPLES, "validation.samplesUri is no .npz file, as numpy.savez writes one")
+    if not is_archive:
+        message = f"validation.samplesUri is no .npz file, as numpy.savez writes one{advice}"
+        raise Failure(Reason.INVALID_SAMPLES, message)
     if inputs:
         read_sample_file(samples, inputs)
     return FetchedSamples(digest=digest, size_bytes=samples.stat().st_size)
+
+
+def _download(context: Context, credentials: SampleCredentials, directory: Path) -> Path:
+    def download_with(settings: Settings) -> Path:
+        downloader = Downloader(replace(context, settings=settings), directory)
+        return downloader.entry(SAMPLES_FILE, _LARGEST_MIB << 20, f"the limit of {_LARGEST_MIB} MiB for samples")
+
+    if not credentials.if_refused:
+        return download_with(credentials.first)
+    try:
+        if zipfile.is_zipfile(samples := download_with(credentials.first)):
+            return samples
+        samples.unlink()  # a page to sign in on
+    except Failure as failure:
+        if failure.reason not in _REFUSALS:
+            raise
+    return download_with(credentials.if_refused)

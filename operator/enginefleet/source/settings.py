@@ -19,9 +19,13 @@ from enginefleet.transfer.aws import ADDRESSING_STYLE, REQUEST_PAYER
 
 CA_KEY = "ca.crt"
 GOOGLE_KEY = "service-account.json"
+HTTP_KEYS = ("HTTP_AUTHORIZATION", "HTTP_BEARER_TOKEN")
+SAMPLES_KEYS = {f"SAMPLES_{key}": key for key in HTTP_KEYS}
+"""The keys for the web server of `validation.samplesUri`, and those of the model's that they stand in for."""
+SAMPLES_HEADERS = "SAMPLES_HTTP_HEADERS"
 CREDENTIAL_KEYS = (
-    "HTTP_AUTHORIZATION",
-    "HTTP_BEARER_TOKEN",
+    *HTTP_KEYS,
+    *SAMPLES_KEYS,
     "HF_TOKEN",
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
@@ -49,11 +53,18 @@ class Settings:
     def get(self, key: str) -> str | None:
         return self.tenant.get(key) or self.administrator.get(key)
 
+    def without(self, *keys: str) -> "Settings":
+        tenant, administrator = (
+            {key: value for key, value in values.items() if key not in keys}
+            for values in (self.tenant, self.administrator)
+        )
+        return Settings(tenant, administrator, self.hint)
+
 
 def read_settings(request: FetchRequest) -> Settings:
     tenant, hint = {}, ""
     if request.secret_directory:
-        for key in (*_VARIABLES, CA_KEY, GOOGLE_KEY, *kserve.KEYS):
+        for key in (*_VARIABLES, CA_KEY, GOOGLE_KEY, SAMPLES_HEADERS, *kserve.KEYS):
             files = [Path(request.secret_directory, name) for name in _spellings(key)]
             if file := next(filter(Path.is_file, files), None):
                 tenant[key] = _read(file)

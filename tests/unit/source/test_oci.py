@@ -197,6 +197,8 @@ def test_a_malformed_name_is_refused(written):
         ("*.r.test", "eu.r.test/net", True),
         ("*.test", "eu.r.test/net", False),
         ("r.test", "r.test:5000/net", False),
+        ("r.*", "r.test:5000/net", False),
+        ("r.*:5000", "r.test:5000/net", True),
         ("r.test/team", "r.test/team/net", True),
         ("r.test/team", "r.test/teams/net", False),
     ],
