@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from enginefleet.agent.artifacts import owner_of
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.orders import orders_of
@@ -67,7 +66,7 @@ def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
     (manifest,) = cache.published.manifests()
     assert order.is_met_by(manifest)
     assert cache.published.is_whole(manifest, "")
-    owner = owner_of(order.assignment.token)
+    owner = order.owner
     assert cache.sources.use(order.source_key, owner)
     assert cache.engines.use(order.engine_key, owner)
     source, engine = cache.sources.get(order.source_key), cache.engines.get(order.engine_key)

@@ -9,7 +9,6 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from enginefleet.agent.disk import ABSENT, SEARCH_ONLY, Scratch, listing, start_flushing
-from enginefleet.api.names import fingerprint
 from enginefleet.api.schema import Schema
 from enginefleet.transfer.tree import file_digests, joint_digest, tree_bytes
 from enginefleet.transfer.watch import Check, carry_on
@@ -42,10 +41,6 @@ class Artifact:
 
     files: Path
     digests: Mapping[str, str]
-
-
-def owner_of(token: str) -> str:
-    return fingerprint(["owner", token], 32)
 
 
 class ArtifactCache:

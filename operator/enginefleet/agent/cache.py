@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from enginefleet.agent.artifacts import ArtifactCache, Entry, owner_of
+from enginefleet.agent.artifacts import ArtifactCache, Entry
 from enginefleet.agent.disk import SEARCH_ONLY, Scratch
 from enginefleet.agent.published import REVISIONS_DIRECTORY, Published
+from enginefleet.agent.tokens import AssignedTokens
 from enginefleet.api.gpunode import Assignment
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Scope
@@ -29,8 +30,9 @@ def choose_evictions(entries: Sequence[Entry], needed: Collection[str], shortfal
 
 
 class Cache:
-    def __init__(self, directory: Path, quota_bytes: int) -> None:
+    def __init__(self, directory: Path, quota_bytes: int, tokens: AssignedTokens | None = None) -> None:
         self._directory, self._quota_bytes = directory, quota_bytes
+        self.tokens = tokens or AssignedTokens()
         self.scratch = Scratch(directory / "scratch")
         self.sources = ArtifactCache(directory / "sources", self.scratch)
         self.engines = ArtifactCache(directory / "engines", self.scratch)
@@ -86,7 +88,7 @@ class Cache:
             for job in assignments:
                 self._needed.update(job.revision.source_digests(job.namespace))
                 self._needed.update(job.revision.engine_key(job.namespace, e.gpu_class) for e in job.engines)
-            owners = {m.owner for m in manifests} | {owner_of(assignment.token) for assignment in assignments}
+            owners = {m.owner for m in manifests} | {assignment.cache_owner for assignment in assignments}
             for entry in [*self.sources.entries(), *self.engines.entries()]:
                 if entry.key not in self._needed and not entry.owners & owners:
                     self.scratch.remove(entry.path)
@@ -103,13 +105,13 @@ class Cache:
 
     def shared_with(self, path: str, token: str) -> Path | None:
         """What a peer, or `enginefleet logs`, may read at this URL path."""
-        owner = owner_of(token)
         match [part for part in path.split("/") if part.replace("-", "").isalnum()]:
             case ["sources" | "engines" as kind, key]:
+                owner = self.tokens.file_owner(token)
                 entry = (self.sources if kind == "sources" else self.engines).get(key)
                 return entry.files if entry and owner in entry.owners else None
             case ["logs", revision, gpu_class]:
-                return self.log(owner, revision, gpu_class)
+                return self.log(self.tokens.log_owner(token), revision, gpu_class)
         return None
 
     def _private(self, name: str) -> Path:

@@ -1,5 +1,6 @@
 """Bring a job's source or engine into the cache without a GPU: from the cache itself, a pod, or the store."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,9 +16,12 @@ from enginefleet.agent.watchdog import Watchdog
 from enginefleet.api.gpunode import Offer
 from enginefleet.api.problem import Scope, Stage
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.transfer.client import download
+from enginefleet.transfer.client import TokenRefused, download
 from enginefleet.transfer.tree import file_digests, tree_bytes
 from enginefleet.transfer.watch import Check
+
+_ROTATION_SECONDS = 90  # for a new token to reach both ends. At worst, a source pod waits for the kubelet's next sync.
+_RETRY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,26 @@ class Copier:
     def from_offers(self, artifacts: ArtifactCache, key: str, offers: Sequence[Offer], size_bytes: int = 0) -> Artifact:
         self._cache.make_room(size_bytes, size_bytes)
         check = self._watchdog.start("the copy", Reason.SOURCE_TOO_SLOW)
-        for offer in offers[:-1]:
-            try:
-                return self._from_offer(artifacts, key, offer, check)
-            except Failure as failure:
-                if failure.reason not in COPY_FAULTS:
-                    raise
-        return self._from_offer(artifacts, key, offers[-1], check)
+        # A failure here has the model downloaded again or the engine compiled, which a rotation must not cause.
+        deadline = time.monotonic() + _ROTATION_SECONDS
+        while True:
+            failures: list[tuple[Offer, Failure]] = []
+            for offer in offers:
+                try:
+                    return self._from_offer(artifacts, key, self._with_current_token(offer), check)
+                except Failure as failure:
+                    if failure.reason not in COPY_FAULTS:
+                        raise
+                    failures.append((offer, failure))
+            offers = [offer for offer, failure in failures if isinstance(failure, TokenRefused)]
+            if not offers or time.monotonic() > deadline:
+                raise failures[-1][1]
+            time.sleep(_RETRY_SECONDS)
+
+    def _with_current_token(self, offer: Offer) -> Offer:
+        """The job's order dates from its start."""
+        current = self._cache.tokens.transfer_token(self._order.owner)
+        return offer.replace(token=current) if current else offer
 
     def _from_offer(self, artifacts: ArtifactCache, key: str, offer: Offer, check: Check) -> Artifact:
         sizes: list[int] = []

@@ -16,6 +16,7 @@ from enginefleet.agent.inventory import RECHECK_SECONDS
 from enginefleet.agent.loop import Agent
 from enginefleet.agent.restart import RestartRule
 from enginefleet.agent.settings import AgentSettings
+from enginefleet.agent.tokens import AssignedTokens
 from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineState
 from enginefleet.api.waits import WaitReason
 from enginefleet.kube.client import Kube
@@ -33,7 +34,8 @@ def run_agent(settings: AgentSettings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # every step can be cut off anywhere
     changed = threading.Event()
     channel = Channel(Kube(), settings.node, settings.runtime_name, changed.set)
-    cache = Cache(settings.cache / settings.runtime_name, settings.cache_quota_bytes)
+    tokens = AssignedTokens(lambda: channel.node.spec if channel.node else None)
+    cache = Cache(settings.cache / settings.runtime_name, settings.cache_quota_bytes, tokens)
     cache.scratch.clear()
     reconciled_at = float("-inf")
 

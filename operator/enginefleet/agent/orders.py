@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from enginefleet.agent.artifacts import owner_of
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.published import EngineManifest
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu, Offer
@@ -44,7 +43,7 @@ class Order:
 
     @property
     def owner(self) -> str:
-        return owner_of(self.assignment.token)
+        return self.assignment.cache_owner
 
     @property
     def source_key(self) -> str:

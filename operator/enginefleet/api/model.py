@@ -155,8 +155,3 @@ class InferenceModel(Resource):
         sha256 = (spec.sha256 or "").lower()
         chat = ["chat template"] if spec.speaks_openai else []
         return fingerprint([spec.model_format.name, spec.storage_uri, sha256, refetch, *samples, *digest, *chat])
-
-    @property
-    def transfer_token(self) -> str:
-        """Opens this model's files on agents and source pods. Only who can view its namespace can derive it."""
-        return fingerprint(["transfer", self.metadata.uid], 32)

@@ -42,13 +42,13 @@ def _from_agent(kube: Kube, model: InferenceModel, node: str | None, gpu_class: 
     """An administrator's way, which needs no operator."""
     log = choose_log(model, map(GpuNodeView.parse, kube.list(GPU_NODE)), node, gpu_class)
     labelled = kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}", field_selector=f"spec.nodeName={log.node}")
-    # Any tenant can put that label on a pod, and would be sent the model's token.
+    # Any tenant can put that label on a pod, and would be sent the model's log token.
     agents = (pod for pod in labelled if base_url(pod["status"].get("podIP", "")) == log.agent.url)
     if not (agent := next(agents, None)):
         raise NoLogError(f"no agent runs on {log.node}")
     pod = POD.path(agent["metadata"]["namespace"], f"https:{agent['metadata']['name']}:{PORT}")
     try:
-        return log.heading, kube.read(f"{pod}/proxy{log.path}", {TOKEN_HEADER: model.transfer_token})
+        return log.heading, kube.read(f"{pod}/proxy{log.path}", _credentials(model))
     except ApiError as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise
@@ -61,7 +61,7 @@ def _from_operator(kube: Kube, model: InferenceModel, node: str | None, gpu_clas
     asked = {"namespace": model.namespace, "model": model.name, "node": node, "gpuClass": gpu_class}
     query = urlencode({key: value for key, value in asked.items() if value})
     try:
-        answer = kube.read(f"{SERVICE.path(system, RELAY)}/proxy/log?{query}", {TOKEN_HEADER: model.transfer_token})
+        answer = kube.read(f"{SERVICE.path(system, RELAY)}/proxy/log?{query}", _credentials(model))
     except ApiError as error:
         said: dict[int | None, str] = {
             HTTPStatus.NOT_FOUND: str(error),
@@ -71,3 +71,9 @@ def _from_operator(kube: Kube, model: InferenceModel, node: str | None, gpu_clas
         raise click.ClickException(cause) from error
     heading, _, log = answer.partition(b"\n")
     return heading.decode(errors="replace"), log
+
+
+def _credentials(model: InferenceModel) -> dict[str, str]:
+    if not model.status.log_token:
+        raise click.ClickException(f"the operator has not seen {model.name} yet, or is older than this command")
+    return {TOKEN_HEADER: model.status.log_token}

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, NAMESPACE_LABEL, is_our_node_label, revision_stem, short_name
+from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.model import ModelPlan
+from enginefleet.controller.decide.tokens import choose_tokens
 from enginefleet.controller.fleet import Fleet, PoolKey
 from enginefleet.controller.remembered import RememberedPlan
 from enginefleet.controller.settings import Settings
@@ -80,7 +82,11 @@ class Index:
         # A node that waits for its turn is not told so, and only the last plan knows of it.
         if plan := self.plans.get(key):
             held |= plan.held
-        return ModelSnapshot(now, self.settings, model, self.fleet, self.objects(key), held)
+        revisions = [*known, *filter(None, (entry.revision for entry in model.status.gpu_classes))]
+        nodes = (node for revision in revisions for node in self._assigned.get(revision, {}))
+        assigned = (job for node in nodes for job in self.fleet.gpu_nodes[node].assignments)
+        tokens = choose_tokens(model, plan.tokens if plan else None, assigned, Tokens.generate(model.metadata))
+        return ModelSnapshot(now, self.settings, model, self.fleet, tokens, self.objects(key), held)
 
     def node_snapshot(self, name: str) -> NodeSnapshot:
         gpu_node = self.fleet.gpu_nodes.get(name)

@@ -1,10 +1,9 @@
 """Pass a build's log from its agent to a tenant, who may reach no pod in the operator's namespace.
 
-The API server lets any signed-in user ask. Only the model's token gets an answer, and that takes the right to read
+The API server lets any signed-in user ask. Only the model's log token gets an answer, and that takes the right to read
 the model.
 """
 
-import hmac
 import json
 import os
 import shutil
@@ -19,6 +18,7 @@ import urllib3
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import short_name
+from enginefleet.api.tokens import matches, token_hash
 from enginefleet.controller.decide.build_logs import BuildLog, NoLogError, choose_log
 from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.snapshot import ModelKey
@@ -38,7 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
             gpu_nodes = list(mirror.index.fleet.gpu_nodes.values())
         # The same answer for a wrong token, so that a guess does not even confirm a name.
         if not (
-            isinstance(model, InferenceModel) and hmac.compare_digest(token.encode(), model.transfer_token.encode())
+            isinstance(model, InferenceModel) and token and matches(token, token_hash(model.status.log_token or ""))
         ):
             self._refuse("the operator knows no such model")
             return

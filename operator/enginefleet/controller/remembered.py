@@ -7,6 +7,7 @@ from typing import Self
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
+from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.fleet import PoolKey
@@ -19,6 +20,7 @@ class RememberedPlan:
 
     model: InferenceModel
     status: ModelStatus
+    tokens: Tokens
     failures: Sequence[FailureInfo]
     duties: Mapping[str, Duty]
     revisions: frozenset[str]
@@ -44,6 +46,7 @@ class RememberedPlan:
         return cls(
             model=plan.model,
             status=status,
+            tokens=plan.tokens,
             failures=plan.failures,
             duties=plan.duties,
             revisions=plan.revisions,

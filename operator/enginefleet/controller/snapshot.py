@@ -9,6 +9,7 @@ from enginefleet.api.gpunode import Assignment
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_UID_LABEL
 from enginefleet.api.problem import Problem
+from enginefleet.api.tokens import Tokens
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.questions import Answers
 from enginefleet.controller.settings import Settings
@@ -33,6 +34,7 @@ class ModelSnapshot:
     settings: Settings
     model: InferenceModel
     fleet: Fleet
+    tokens: Tokens
     objects: Live = field(default_factory=dict)
     """Those with the model's labels."""
     held: Mapping[str, Collection[str]] = field(default_factory=dict)

@@ -1,14 +1,13 @@
-"""The main container of a source pod: `python -m enginefleet.transfer.offer DIRECTORY IDENTITY`."""
+"""The main container of a source pod: `python -m enginefleet.transfer.offer DIRECTORY IDENTITY TOKEN_HASH_FILE`."""
 
-import hmac
 import os
 import signal
 import sys
 from pathlib import Path
 
-from enginefleet.transfer.server import PORT, TransferServer
+from enginefleet.api.tokens import matches
+from enginefleet.transfer.server import PORT, Lookup, TransferServer, UnknownTokenError
 
-TOKEN_VARIABLE = "ENGINEFLEET_TOKEN"
 ADDRESS_VARIABLE = "POD_IP"
 MODEL_PATH, SAMPLES_PATH = "/source", "/samples"
 
@@ -18,16 +17,20 @@ def samples_beside(directory: Path) -> Path:
     return directory.with_name(f"{directory.name}.samples")
 
 
+def offering(directory: Path, hash_file: Path) -> Lookup:
+    def lookup(path: str, token: str) -> Path:
+        # Read at each request, since the kubelet rewrites it when the tokens are rotated.
+        if not matches(token, hash_file.read_text().strip()):
+            raise UnknownTokenError
+        return samples_beside(directory) if path == SAMPLES_PATH else directory
+
+    return lookup
+
+
 def main() -> None:
-    directory, identity = map(Path, sys.argv[1:])
-    secret = os.environb[TOKEN_VARIABLE.encode()]
-
-    def lookup(path: str, token: str) -> Path | None:
-        files = samples_beside(directory) if path == SAMPLES_PATH else directory
-        return files if hmac.compare_digest(token.encode(), secret) else None
-
+    directory, identity, hash_file = map(Path, sys.argv[1:])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # process 1 ignores signals that it does not handle
-    TransferServer(os.environ[ADDRESS_VARIABLE], PORT, identity, lookup).serve_forever()
+    TransferServer(os.environ[ADDRESS_VARIABLE], PORT, identity, offering(directory, hash_file)).serve_forever()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.loop import Agent
 from enginefleet.agent.settings import AgentSettings
+from enginefleet.agent.tokens import AssignedTokens
 from enginefleet.api.gpunode import GpuNodeSpec, Offer
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.engine.repository import Repository
@@ -48,7 +49,9 @@ class Node:
 
     def restart(self, earlier=None, **settings) -> None:
         self.settings = replace(self.settings, **settings)
-        self.cache = Cache(self.settings.cache / "default", self.settings.cache_quota_bytes)
+        self.cache = Cache(
+            self.settings.cache / "default", self.settings.cache_quota_bytes, AssignedTokens(lambda: self.spec)
+        )
         self.agent = Agent(self.settings, self.cache, earlier, lambda: None)
 
     def children(self, build=_BUILD, verify=_VERIFY, store="") -> None:

@@ -15,7 +15,8 @@ def assignment(name="m", engine=COMPILE, gpus=1, **fields):
     revision = Revision(engine=options, name=f"{name}-1", runtime_name="default", runtime=RUNTIME, source_digest=name)
     digest = fields["sources"][0].digest if fields.get("sources") else name
     revision = revision.replace(conversion=CONVERSION, source_digest=digest, model_digest=name)
-    return Assignment(namespace="team", model=name, token=name, revision=revision, engines=[engine], **fields)
+    fields = {"token": f"token of {name}", "owner": name} | fields
+    return Assignment(namespace="team", model=name, revision=revision, engines=[engine], **fields)
 
 
 def order(name="m", engine=COMPILE, driver="580", **fields):

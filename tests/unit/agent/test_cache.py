@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from enginefleet.agent.artifacts import Artifact, owner_of
+from enginefleet.agent.artifacts import Artifact
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.published import EngineManifest, checksums
 from enginefleet.api.network import Interface, Measurements
@@ -25,9 +25,9 @@ def cache(tmp_path):
 def shelve(cache, key, model="m", used_at=0):
     with cache.scratch.directory() as files:
         (files / "model.plan").write_bytes(b"p" * 100)
-        cache.engines.add(key, Artifact(files, file_digests(files)), owner_of(model))
+        cache.engines.add(key, Artifact(files, file_digests(files)), model)
     entry = cache.engines.get(key)
-    os.utime(entry.path / f"owner-{owner_of(model)}", (used_at, used_at))
+    os.utime(entry.path / f"owner-{model}", (used_at, used_at))
     return entry
 
 
@@ -44,7 +44,7 @@ def publish(cache, model="m"):
         verified_gpus=["a", "b"],
         gpu_count=1,
         checksums=checksums(repository, file_digests(files), {}),
-        owner=owner_of(model),
+        owner=model,
         source_key=owed.source_key,
         engine_key=owed.engine_key,
         origin="Compiled",
@@ -83,7 +83,7 @@ def test_nothing_is_evicted_in_vain(cache):
 
 def test_a_deleted_model_leaves_nothing_and_takes_nothing_along(cache, tmp_path):
     kept, _ = publish(cache, "kept"), publish(cache, "gone")
-    cache.log(owner_of("gone"), "gone-1", "l4-sm89").parent.mkdir(parents=True)
+    cache.log("gone", "gone-1", "l4-sm89").parent.mkdir(parents=True)
     (shelve(cache, "unreadable").path / "entry.json").write_text("{")
     cache.sweep([assignment("kept")], retain=[])
     assert cache.published.manifests() == [kept]
@@ -125,15 +125,6 @@ def test_a_crash_before_the_rename_publishes_nothing_and_the_next_start_recovers
     restarted.scratch.clear()
     assert restarted.published.is_whole(publish(restarted), "")
     assert list(tmp_path.glob("scratch/*")) == []
-
-
-@pytest.mark.parametrize(
-    ("path", "token", "opens"),
-    [("/engines/key", "m", True), ("/engines/key", "other", False), ("/engines/..", "m", False), ("/", "m", False)],
-)
-def test_peers_read_only_their_models_entries(cache, path, token, opens):
-    entry = shelve(cache, "key")
-    assert cache.shared_with(path, token) == (entry.files if opens else None)
 
 
 def test_another_user_can_list_nothing_and_learn_no_entrys_path(cache, tmp_path):

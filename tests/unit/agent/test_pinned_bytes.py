@@ -2,7 +2,7 @@
 
 import json
 
-from enginefleet.agent.artifacts import Artifact, owner_of
+from enginefleet.agent.artifacts import Artifact
 from enginefleet.transfer.tree import file_digests
 from tests.unit.agent.orders import assignment
 from tests.unit.agent.test_agent import node  # noqa: F401
@@ -22,7 +22,7 @@ def test_other_bytes_that_were_cached_under_the_revisions_key_are_dropped(node):
     model = assignment(sources=[node.offer("pinned")])
     key, files = model.revision.source_key("team"), node.directory / "offered/other"
     node.offer("other", 11)
-    node.cache.sources.add(key, Artifact(files, file_digests(files)), owner_of(model.token))
+    node.cache.sources.add(key, Artifact(files, file_digests(files)), model.owner)
     node.assign(model.replace(sources=[]))
     assert (node.until("Waiting").reason, node.report().sources) == ("WaitingForSource", [])
     node.assign(model)
@@ -38,6 +38,6 @@ def test_new_samples_are_copied_alone_and_given_to_the_verification(node):  # no
     revision = model.revision.replace(name="m-2", samples_digest=samples.digest)
     node.assign(model.replace(revision=revision, sources=[samples]))
     assert (node.until("Failed").problem.stage, node.requests) == ("Verify", ["/model", "/samples"])
-    log = node.cache.log(owner_of(model.token), "m-2", "l4-sm89").read_text()
+    log = node.cache.log(model.owner, "m-2", "l4-sm89").read_text()
     (task,) = (json.loads(line) for line in log.splitlines() if line.startswith("{"))
     assert task["samples"] == str(node.cache.sources.get(revision.samples_key("team")).files)

@@ -45,7 +45,7 @@ def relayed(tmp_path, monkeypatch):
 
     def lookup(path, token):
         revision, gpu_class = path.split("/")[2:]
-        is_right = (revision, token) == (world.status.target_revision, world.model.transfer_token)
+        is_right = (revision, token) == (world.status.target_revision, world.status.log_token)
         return tmp_path / gpu_class if is_right else None
 
     certificate = create_identity(tmp_path / "identity")
@@ -66,13 +66,14 @@ def relayed(tmp_path, monkeypatch):
                 raise ApiError(answer.status, answer.json()["message"])
             return answer.data
 
-        def logs(*flags, certificate=certificate, **metadata):
+        def logs(*flags, certificate=certificate, token=world.status.log_token, **metadata):
             for node in world.nodes:
                 world.change_agent(node, url=base_url("127.0.0.1", agent.server_port), certificate=certificate)
             world.snapshot()
             mirror.index = world.index
             mirror.index.put((kinds.INFERENCE_MODEL, "team", "m"), None, world.model)
             seen = world.model.replace(metadata=world.model.metadata.replace(**metadata))
+            seen = seen.replace(status=seen.status.replace(log_token=token))
             kube = Mock(get=lambda *_: seen.to_json(), list=Mock(side_effect=ApiError(403, "forbidden")), read=read)
             monkeypatch.setattr(cluster, "Kube", lambda *_: kube)
             return CliRunner().invoke(main, ["logs", "m", *flags], catch_exceptions=False)
@@ -94,7 +95,8 @@ class TestForATenant:
         [
             (["--node=a"], {}, "a has not started on a100-sm80 yet"),
             (["--gpu-class=t4 &é"], {}, "no such build of m is known, only: a100-sm80 on a, l4-sm89 on l"),
-            ([], {"uid": "that of the reader's own model"}, "the operator knows no such model"),
+            ([], {"token": "that of the reader's own model"}, "the operator knows no such model"),
+            ([], {"token": None}, "has not seen m yet"),
             ([], {"namespace": "other"}, "the operator knows no such model"),
             ([], {"certificate": "0" * 64}, "cannot reach the agent on l"),
             ([], {"certificate": None}, "has not said where it listens"),

@@ -13,6 +13,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
 from enginefleet.api.revision import Revision
+from enginefleet.api.tokens import Tokens, legacy_token, owner_of, token_hash
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.eligibility import EligibleNode, NodeEngine, is_local
 from enginefleet.controller.decide.placement import Placement
@@ -28,6 +29,7 @@ _T = TypeVar("_T")
 class Needs:
     """What the rest of the model's plan adds to its assignments."""
 
+    tokens: Tokens
     source: PinnedSource | None
     source_pod: Sequence[Offer]
     urgent: bool
@@ -42,12 +44,16 @@ def assign(
     orders = {
         (node, gpu_class): order
         for gpu_class in placement.classes
-        for node, order in _order_class(model, placement, [placement, *others], gpu_class).items()
+        for node, order in _order_class(
+            model, placement, [placement, *others], gpu_class, needs.tokens.transfer
+        ).items()
     }
     template = Assignment(
         namespace=model.namespace,
         model=model.name,
-        token=model.transfer_token,
+        token=needs.tokens.transfer,
+        log_token_hash=token_hash(needs.tokens.log),
+        owner=owner_of(legacy_token(model.metadata)),
         revision=shared(Revision, revision.without_defaults()),  # so that comparing it with a node's costs nothing
         engines=[],
         source_bytes=_source_bytes(model, revision, needs.source),
@@ -74,6 +80,13 @@ def assign(
         return [*peers, *(offer for offer in needs.source_pod if offer.digest == digests[key])]
 
     first_in_line = {engine.node for engines in placement.classes.values() for engine in engines[: FAN_OUT + 1]}
+    # An agent serves only the models that it is assigned, and these may have just the previous good revision.
+    sole_keepers = {
+        keeper.name
+        for found in keepers.values()
+        for keeper in found.values()
+        if not any(keeper.name in other.nodes for other in others)
+    }
     settled: dict[tuple[str, ...], Assignment] = {}
     assignments = {}
     for name, eligible in placement.nodes.items():
@@ -85,7 +98,9 @@ def assign(
             classes = tuple(order.gpu_class for order in own)
             assignments[name] = settled[classes] = settled.get(classes) or template.replace(engines=own)
         # Telling a thousand nodes that they must wait would double the writes, so they hear when it is their turn.
-        elif has_work or not lacking or name in first_in_line or _knows(eligible, revision.name):
+        elif (
+            has_work or not lacking or name in first_in_line or name in sole_keepers or _knows(eligible, revision.name)
+        ):
             assignments[name] = template.replace(
                 engines=own,
                 sources=[offer for key in lacking for offer in offers_of(key, name, own)] if has_work else [],
@@ -151,7 +166,7 @@ def lacks_source(
 
 
 def _order_class(
-    model: InferenceModel, placement: Placement, placements: Sequence[Placement], gpu_class: str
+    model: InferenceModel, placement: Placement, placements: Sequence[Placement], gpu_class: str, token: str
 ) -> dict[str, EngineOrder]:
     engines = [engine for engine in placement.classes[gpu_class] if not engine.skipped]
     if model.spec.build.scope == "Node":
@@ -161,7 +176,7 @@ def _order_class(
     needy = [c for c in engines if not c.is_ready and placement.nodes[c.node].agent.runtime == runtime]
     if not needy:
         return orders
-    if offers := _engine_offers(model, placement, placements, gpu_class):
+    if offers := _engine_offers(model, placement, placements, gpu_class, token):
         takers = [
             c for c in needy if placement.nodes[c.node].agent_is_up and not (c.has_stalled or _is_blocked(placement, c))
         ]
@@ -183,7 +198,8 @@ def _match_peers(placement: Placement, takers: Sequence[NodeEngine], offers: Seq
     for engine in takers:
         peers = placement.nodes[engine.node].gpu_node.order(placement.release.revision.name, engine.gpu_class).peers
         is_backing_off = engine.report is not None and engine.report.state == EngineState.FAILED
-        if peers and not is_backing_off and valid.get(peers[0].url) == peers[0] and load[peers[0].url] < FAN_OUT:
+        is_valid = peers and (first := valid.get(peers[0].url)) and first == peers[0].replace(token=first.token)
+        if is_valid and not is_backing_off and load[peers[0].url] < FAN_OUT:
             matched[engine.node] = [valid[peer.url] for peer in peers if peer.url in valid]
             load[peers[0].url] += 1
     waiting = [engine for engine in takers if engine.node not in matched]
@@ -193,10 +209,9 @@ def _match_peers(placement: Placement, takers: Sequence[NodeEngine], offers: Seq
 
 
 def _engine_offers(
-    model: InferenceModel, placement: Placement, placements: Sequence[Placement], gpu_class: str
+    model: InferenceModel, placement: Placement, placements: Sequence[Placement], gpu_class: str, token: str
 ) -> list[Offer]:
     key = placement.release.revision.engine_key(model.namespace, gpu_class)
-    token = model.transfer_token
     offers = {
         engine.node: _offer(token, other.nodes[engine.node], f"engines/{key}", engine.report.digest)
         for other in placements

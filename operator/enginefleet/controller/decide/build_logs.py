@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState
+from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineReport, EngineState
 from enginefleet.api.model import InferenceModel
 from enginefleet.controller.views import GpuNodeView
 
@@ -28,6 +28,8 @@ class BuildLog:
         return f"Revision {self.engine.revision} on {self.node}, {self.engine.gpu_class}:"
 
     def not_started(self) -> NoLogError:
+        if self.agent.protocol_version != PROTOCOL_VERSION:
+            return NoLogError(f"the agent on {self.node} is of another release, and gives no log until it is upgraded")
         return NoLogError(f"{self.node} has not started on {self.engine.gpu_class} yet")
 
 

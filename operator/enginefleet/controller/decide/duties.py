@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 
 from enginefleet.api.gpunode import PROTOCOL_VERSION, Assignment
+from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.assignments import Needs, assign
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.source import SourceState
+from enginefleet.controller.decide.tokens import for_earlier_agent
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.snapshot import Duty
 from enginefleet.controller.views import Pod
 
 
-def duties_of(placements: Sequence[Placement], source: SourceState, workload: Workload) -> dict[str, Duty]:
+def duties_of(
+    placements: Sequence[Placement], source: SourceState, workload: Workload, tokens: Tokens
+) -> dict[str, Duty]:
     model = workload.model
     needs = Needs(
+        tokens=tokens,
         source=source.pinned,
         source_pod=source.offers,
         urgent=len(workload.available) < workload.replicas,
@@ -28,10 +33,12 @@ def duties_of(placements: Sequence[Placement], source: SourceState, workload: Wo
             ready[node.name].add(revision.name)
         for name, assignment in assign(model, placement, others, needs).items():
             agent = placement.nodes[name].agent
+            is_current = agent.protocol_version == PROTOCOL_VERSION
             # An upgraded agent can keep an older runtime's engines, but can make no more of them.
-            can_make = agent.protocol_version == PROTOCOL_VERSION and (is_first or agent.runtime == revision.runtime)
+            can_make = is_current and (is_first or agent.runtime == revision.runtime)
             if can_make or revision.name in agent.interfaces:
-                assignments[name].setdefault(revision.name, assignment)
+                job = assignment if is_current else for_earlier_agent(assignment, model)
+                assignments[name].setdefault(revision.name, job)
     awaited = {name for p in placements if p.replacement for name in p.replacement.awaited(p.nodes)}
     return {
         name: Duty(tuple(jobs.values()), tuple(sorted(ready[name])), name in awaited)

@@ -7,6 +7,7 @@ from enginefleet.api.fetch import Part, PinnedSource
 from enginefleet.api.model_status import FailureInfo, Setback
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
+from enginefleet.api.tokens import token_hash
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.decide.assignments import lacks_source
 from enginefleet.controller.decide.placement import Placement
@@ -84,4 +85,4 @@ def _pod(download: Download, snapshot: ModelSnapshot, agenda: Agenda) -> Desired
     if not (model.spec.source_resources or (POD, model.namespace, source_pod_name(model)) in snapshot.objects):
         limits, quotas = agenda.ask(LimitsOf(model.namespace)), agenda.ask(QuotasOf(model.namespace))
         resources = fitted(resources, limits or [], quotas or [])
-    return source_pod(model, download, resources, snapshot.settings)
+    return source_pod(model, download, resources, snapshot.settings, token_hash(snapshot.tokens.transfer))

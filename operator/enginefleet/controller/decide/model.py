@@ -8,6 +8,7 @@ from typing import Any
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
 from enginefleet.api.problem import Problem
+from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide import objects
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.decide.canary import follow_spec
@@ -27,6 +28,7 @@ from enginefleet.controller.decide.source import observe_source
 from enginefleet.controller.decide.status import summarise
 from enginefleet.controller.decide.suspension import settings_in_force, with_settings
 from enginefleet.controller.decide.target import choose_target
+from enginefleet.controller.decide.tokens import with_tokens
 from enginefleet.controller.decide.traffic import Traffic, plan_traffic
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import Desired
@@ -39,6 +41,7 @@ from enginefleet.controller.views import Pod
 class ModelPlan:
     model: InferenceModel
     status: ModelStatus
+    tokens: Tokens
     failures: Sequence[FailureInfo]
     placements: Sequence[Placement]
     """The target's first, then those of the releases that serve or may have to again."""
@@ -96,10 +99,11 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     revisions = [*(part.release.revision.name for part in placements), rollout.history.previous_revision]
     return ModelPlan(
         model=model,
-        status=status,
+        status=with_tokens(status, snapshot.tokens),
+        tokens=snapshot.tokens,
         failures=failures,
         placements=placements,
-        duties=duties_of(placements, source, workload),
+        duties=duties_of(placements, source, workload, snapshot.tokens),
         revisions=frozenset(filter(None, revisions)),
         objects=wanted,
         moves=rollout.moves,

@@ -98,7 +98,7 @@ def _is_done(job: Assignment, gpu_node: GpuNodeView) -> bool:
 
 
 def _essence(spec: GpuNodeSpec) -> object:
-    jobs = [(job.revision.name, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
+    jobs = [(job.revision.name, job.token, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
     return spec.protocol_version, spec.retain, jobs
 
 

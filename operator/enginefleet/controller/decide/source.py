@@ -70,7 +70,7 @@ def observe_source(snapshot: ModelSnapshot) -> SourceState:
         pins=Pins(pinned, pinned.samples),
         earlier=earlier_pins(model, pinned),
         pod=pod,
-        supplied=_supplied(model, pod, fetched, pinned) if pod and fetched else None,
+        supplied=_supplied(snapshot.tokens.transfer, pod, fetched, pinned) if pod and fetched else None,
     )
 
 
@@ -91,7 +91,7 @@ def _refusal(model: InferenceModel, pinned: PinnedSource | None) -> FailureInfo 
     )
 
 
-def _supplied(model: InferenceModel, pod: Pod, fetched: Fetched, pinned: PinnedSource) -> dict[Part, Offer | None]:
+def _supplied(token: str, pod: Pod, fetched: Fetched, pinned: PinnedSource) -> dict[Part, Offer | None]:
     """The pod that made the pin was given no digest to check, so it has other bytes if its fetch ran again too late."""
     found = {
         Part.MODEL: (MODEL_PATH, fetched.digest, pinned.digest),
@@ -100,8 +100,6 @@ def _supplied(model: InferenceModel, pod: Pod, fetched: Fetched, pinned: PinnedS
 
     def offer(path: str, digest: str) -> Offer | None:
         url = f"{base_url(pod.ip)}{path}" if pod.ip else None
-        return (
-            Offer(url=url, certificate=fetched.certificate, token=model.transfer_token, digest=digest) if url else None
-        )
+        return Offer(url=url, certificate=fetched.certificate, token=token, digest=digest) if url else None
 
     return {part: offer(path, digest) for part, (path, digest, wanted) in found.items() if digest == wanted}

@@ -9,12 +9,14 @@ from enginefleet.api.model_status import ModelState
 from enginefleet.api.names import API_VERSION, GPU_CLASS_LABEL, REVISION_LABEL
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.schema import Json, Metadata
+from enginefleet.api.tokens import token_hash
 from enginefleet.controller.decide.drift import has_drifted, must_be_replaced, outcome, stamped
 from enginefleet.controller.decide.events import events_between
 from enginefleet.controller.decide.history import RESTART_ANNOTATION
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.nodes import NodePlan
 from enginefleet.controller.manifests.common import Desired, OnDrift
+from enginefleet.controller.manifests.source_pod import TOKEN_HASH_ANNOTATION
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.snapshot import Live, ModelSnapshot, NodeSnapshot, ObjectKey
 from enginefleet.controller.views import Child, Pod, Role
@@ -73,6 +75,7 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
         *_handing_over(plan, snapshot),
         *_restarts_taken_back(plan),
         *_class_labels(plan),
+        *_token_hashes(plan, live),
         *(write for write in ensured if write.key[0] == DEPLOYMENT),
         *_retirements(plan, snapshot),
         *(_delete(_key(pod), pod) for pod in plan.unwanted_pods),
@@ -190,6 +193,14 @@ def _class_labels(plan: ModelPlan) -> Iterator[Write]:
     for pod, gpu_class in plan.traffic.unlabelled:
         if gpu_class:
             yield Write(Verb.PATCH, _key(pod), {"metadata": {"labels": {GPU_CLASS_LABEL: gpu_class}}})
+
+
+def _token_hashes(plan: ModelPlan, live: Live) -> Iterator[Write]:
+    """A source pod takes a new token as it runs, and keeps what it has downloaded."""
+    for desired in (desired for desired in plan.objects if desired.role == Role.SOURCE):
+        pod, wanted = live.get(desired.key), token_hash(plan.tokens.transfer)
+        if isinstance(pod, Pod) and pod.is_live and pod.metadata.annotations.get(TOKEN_HASH_ANNOTATION) != wanted:
+            yield Write(Verb.PATCH, desired.key, {"metadata": {"annotations": {TOKEN_HASH_ANNOTATION: wanted}}})
 
 
 def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:

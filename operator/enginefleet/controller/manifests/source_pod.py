@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, Intent, Part, PinnedSource
+from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, fingerprint
 from enginefleet.api.pod import Resources
@@ -19,10 +20,11 @@ from enginefleet.controller.manifests.common import (
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import POD
-from enginefleet.transfer.offer import ADDRESS_VARIABLE, TOKEN_VARIABLE
+from enginefleet.transfer.offer import ADDRESS_VARIABLE
 from enginefleet.transfer.server import PORT
 
 SETTINGS_ANNOTATION = f"{GROUP}/fetch-settings"
+TOKEN_HASH_ANNOTATION = f"{GROUP}/token-hash"
 # A mesh's classic sidecar starts after the init containers, whose traffic is already sent to it.
 _NATIVE_SIDECAR = ("sidecar.istio.io/nativeSidecar", "config.alpha.linkerd.io/proxy-enable-native-sidecar")
 # The agents and the operator are outside the mesh, and the offer has its own TLS and token.
@@ -36,6 +38,12 @@ _TOKEN: Json = {
             {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
             {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
         ]
+    }
+}
+# A variable could not be changed without a new pod, and so a new download.
+_TOKEN_HASH: Json = {
+    "downwardAPI": {
+        "items": [{"path": "token-hash", "fieldRef": {"fieldPath": f"metadata.annotations['{TOKEN_HASH_ANNOTATION}']"}}]
     }
 }
 
@@ -58,7 +66,8 @@ def source_pod_name(model: InferenceModel) -> str:
         plain(spec.image_pull_secrets),
         plain(spec.tolerations),
     ]
-    request = fingerprint([model.metadata.uid, model.source_request, model.retry_token, access], 8)
+    # The protocol is in it, so that an upgrade ends the pods that take an earlier release's token.
+    request = fingerprint([model.metadata.uid, model.source_request, model.retry_token, access, PROTOCOL_VERSION], 8)
     return f"{model.short_name}-source-{request}"
 
 
@@ -78,7 +87,9 @@ def _intent(model: InferenceModel, settings: Settings) -> Intent | None:
     return Intent(options=spec.build.llm, protocol=spec.protocol or "triton", runtimes=runtimes)
 
 
-def source_pod(model: InferenceModel, download: Download, resources: Resources, settings: Settings) -> Desired:
+def source_pod(
+    model: InferenceModel, download: Download, resources: Resources, settings: Settings, token_hash: str = ""
+) -> Desired:
     spec, pinned = model.spec, download.model
     # A part that is not fetched needs no claim, which may be gone.
     uris = (
@@ -132,9 +143,11 @@ def source_pod(model: InferenceModel, download: Download, resources: Resources, 
             {"name": REQUEST_VARIABLE, "value": literal(request.model_dump_json(by_alias=True))},
         ]
     )
-    offer = _container("offer", settings, ["enginefleet.transfer.offer", _FILES, _IDENTITY], ["data"])
+    volumes["access"] = _TOKEN_HASH
+    offering = ["enginefleet.transfer.offer", _FILES, _IDENTITY, "/access/token-hash"]
+    offer = _container("offer", settings, offering, ["data", "access"])
     offer["ports"] = [{"name": "transfer", "containerPort": PORT}]
-    offer["env"] = [{"name": TOKEN_VARIABLE, "value": model.transfer_token}, address]
+    offer["env"] = [address]
     fetch["resources"] = offer["resources"] = resources.to_json()
     labels = (spec.pod_labels or {}) | (settings.source.pod_labels or {})
     metadata = owned_metadata(model, Role.SOURCE, source_pod_name(model), labels)
@@ -147,7 +160,7 @@ def source_pod(model: InferenceModel, download: Download, resources: Resources, 
         containers=[offer],
         volumes=[{"name": name, **source} for name, source in volumes.items()],
     )
-    metadata["annotations"] = _annotations(model, download, settings)
+    metadata["annotations"] = _annotations(model, download, settings) | {TOKEN_HASH_ANNOTATION: token_hash}
     return Desired(POD, POD.manifest(metadata, spec=body), OnDrift.LEAVE)
 
 
