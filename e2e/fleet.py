@@ -52,6 +52,9 @@ class Fleet:
         }
         if chart == CHART:
             simulated["router"] = {"image": self.images.router}
+            # The tests' clients and their Prometheus are no pods, so they are admitted by address.
+            simulated["access"] = {"from": [{"ipBlock": {"cidr": self.cluster.client_range}}]}
+            simulated["monitoring"] = {"from": [{"ipBlock": {"cidr": f"{self.cluster.host_address}/32"}}]}
         flags = []
         for index, values in enumerate([simulated, *overrides]):
             (path := self.cluster.directory / f"values-{index}.json").write_text(json.dumps(values))

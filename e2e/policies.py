@@ -13,10 +13,13 @@ from tests.servers.base import Reply, Request, Server
 
 _ADMISSION = "admissionregistration.k8s.io/v1"
 _WORKLOADS = {
-    "apiGroups": ["", "apps", "policy"],
+    "apiGroups": ["", "apps", "policy", "networking.k8s.io"],
     "apiVersions": ["v1"],
     "operations": ["CREATE", "UPDATE"],
-    "resources": ["pods", "services", "persistentvolumeclaims", "deployments", "poddisruptionbudgets"],
+    "resources": [
+        *("pods", "services", "persistentvolumeclaims"),
+        *("deployments", "poddisruptionbudgets", "networkpolicies"),
+    ],
 }
 
 

@@ -100,6 +100,14 @@ router:
   # The router finds pods by their Services' full names.
   clusterDomain: cluster.local
 
+# Who may call the models. Each has a NetworkPolicy that admits its own namespace. See docs/access.md.
+access:
+  # NetworkPolicy peers that may call every model, such as an ingress controller:
+  # [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: gateway}}}]
+  from: []
+  # With false, no NetworkPolicy is made, and any pod may call any model unless policies of your own refuse it.
+  networkPolicies: true
+
 # Who may ask the operator for a build's log, which `enginefleet logs` does for a user with rights in one namespace.
 # It answers only those who can read the model. Empty turns it off.
 tenantLogs:
@@ -132,6 +140,9 @@ monitoring:
   # On the PodMonitors and the PrometheusRule, for Prometheus's selectors. Such as {release: kube-prometheus-stack}.
   labels: {}
   scrapeInterval: 30s
+  # NetworkPolicy peers that may read the metrics of the operator and of every model. Empty admits the chart's
+  # namespace and those where Prometheus usually runs, such as `monitoring`. docs/access.md lists them.
+  from: []
   # On every alert, for routing.
   alertLabels: {}
   # Where you serve docs/alerts.md. Each alert then links to its section.

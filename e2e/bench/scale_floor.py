@@ -10,7 +10,7 @@ from enginefleet.api.schema import Json
 from enginefleet.kube import kinds
 from enginefleet.kube.kinds import GPU_NODE, INFERENCE_MODEL, NODE, Kind
 
-_CHILDREN = (kinds.SERVICE, kinds.DEPLOYMENT, kinds.DISRUPTION_BUDGET, kinds.VOLUME, kinds.CLAIM)
+_CHILDREN = (kinds.SERVICE, kinds.DEPLOYMENT, kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY, kinds.VOLUME, kinds.CLAIM)
 
 State = Mapping[Kind, Sequence[Json]]
 
@@ -22,7 +22,7 @@ def read_state(api: Api) -> State:
 
 
 def floor_seconds(state: State) -> float:
-    """Three writes a node and seven a model, on a fresh API server with the same idle nodes, and nobody watching."""
+    """Three writes a node and eight a model, on a fresh API server with the same idle nodes, and nobody watching."""
     with open_stage(controllers=()) as stage:
         api = stage.api
         Fleet(api, len(state[NODE]))

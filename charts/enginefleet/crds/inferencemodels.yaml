@@ -1172,8 +1172,8 @@ spec:
                 properties:
                   type:
                     default: ClusterIP
-                    description: As in a Service. Triton asks for no credentials, so whoever reaches a node port
-                      or a load balancer can use the model and read its metrics.
+                    description: As in a Service. `NodePort` and `LoadBalancer` open the model and its metrics to
+                      everyone, inside the cluster too, whatever `access` says. Triton asks for no credentials.
                     enum:
                     - ClusterIP
                     - NodePort
@@ -1214,6 +1214,171 @@ spec:
                   rule: '!has(self.labels) || self.labels.all(key, !key.startsWith(''enginefleet.dev/''))'
                 description: The Service in front of the pods. A change applies at once, also under `suspend`, and
                   restarts nothing.
+              access:
+                properties:
+                  from:
+                    items:
+                      properties:
+                        namespaceSelector:
+                          properties:
+                            matchLabels:
+                              additionalProperties:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                type: string
+                              maxProperties: 16
+                              type: object
+                              description: Labels that must all be there.
+                            matchExpressions:
+                              items:
+                                properties:
+                                  key:
+                                    description: The label's name.
+                                    maxLength: 317
+                                    type: string
+                                  operator:
+                                    description: How its value is compared with `values`.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    items:
+                                      maxLength: 63
+                                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                      type: string
+                                    maxItems: 256
+                                    type: array
+                                    description: One or more for `In` and `NotIn`, and otherwise none.
+                                required:
+                                - key
+                                - operator
+                                type: object
+                                x-kubernetes-validations:
+                                - fieldPath: .key
+                                  message: the name, after any DOMAIN/, must be up to 63 letters, digits, '-', '_'
+                                    and '.', with a letter or digit at each end
+                                  rule: self.key.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
+                                    && !self.key.matches('^[^/]{254}')
+                                - fieldPath: .values
+                                  message: In and NotIn need one or more values, and Exists and DoesNotExist take
+                                    none
+                                  rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
+                                    > 0)
+                              maxItems: 8
+                              type: array
+                              description: Requirements that must all hold.
+                          type: object
+                          x-kubernetes-validations:
+                          - fieldPath: .matchLabels
+                            message: each name, after any DOMAIN/, must be up to 63 letters, digits, '-', '_' and
+                              '.', with a letter or digit at each end
+                            rule: '!has(self.matchLabels) || self.matchLabels.all(key, key.matches(''^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'')
+                              && !key.matches(''^[^/]{254}''))'
+                          description: The pods of the namespaces with these labels. `kubernetes.io/metadata.name`
+                            holds a namespace's name, and `{}` selects every namespace.
+                        podSelector:
+                          properties:
+                            matchLabels:
+                              additionalProperties:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                type: string
+                              maxProperties: 16
+                              type: object
+                              description: Labels that must all be there.
+                            matchExpressions:
+                              items:
+                                properties:
+                                  key:
+                                    description: The label's name.
+                                    maxLength: 317
+                                    type: string
+                                  operator:
+                                    description: How its value is compared with `values`.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    items:
+                                      maxLength: 63
+                                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                      type: string
+                                    maxItems: 256
+                                    type: array
+                                    description: One or more for `In` and `NotIn`, and otherwise none.
+                                required:
+                                - key
+                                - operator
+                                type: object
+                                x-kubernetes-validations:
+                                - fieldPath: .key
+                                  message: the name, after any DOMAIN/, must be up to 63 letters, digits, '-', '_'
+                                    and '.', with a letter or digit at each end
+                                  rule: self.key.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
+                                    && !self.key.matches('^[^/]{254}')
+                                - fieldPath: .values
+                                  message: In and NotIn need one or more values, and Exists and DoesNotExist take
+                                    none
+                                  rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
+                                    > 0)
+                              maxItems: 8
+                              type: array
+                              description: Requirements that must all hold.
+                          type: object
+                          x-kubernetes-validations:
+                          - fieldPath: .matchLabels
+                            message: each name, after any DOMAIN/, must be up to 63 letters, digits, '-', '_' and
+                              '.', with a letter or digit at each end
+                            rule: '!has(self.matchLabels) || self.matchLabels.all(key, key.matches(''^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'')
+                              && !key.matches(''^[^/]{254}''))'
+                          description: Only the pods with these labels. Without `namespaceSelector`, it selects
+                            in the model's own namespace.
+                        ipBlock:
+                          properties:
+                            cidr:
+                              description: Such as `10.0.0.0/16` or `2001:db8::/64`.
+                              maxLength: 43
+                              type: string
+                            except:
+                              items:
+                                maxLength: 43
+                                type: string
+                              maxItems: 16
+                              type: array
+                              description: Smaller ranges inside it that are left out.
+                          required:
+                          - cidr
+                          type: object
+                          x-kubernetes-validations:
+                          - fieldPath: .cidr
+                            message: must be a range's first address and prefix length, such as 10.0.0.0/16, or
+                              10.0.0.7/32 for one address
+                            rule: isCIDR(self.cidr) && cidr(self.cidr) == cidr(self.cidr).masked()
+                          - fieldPath: .except
+                            message: each must be a smaller range inside cidr, such as 10.0.1.0/24 in 10.0.0.0/16
+                            rule: '!has(self.except) || !isCIDR(self.cidr) || self.except.all(part, isCIDR(part)
+                              && cidr(part) == cidr(part).masked() && cidr(self.cidr).containsCIDR(cidr(part)) &&
+                              cidr(part).prefixLength() > cidr(self.cidr).prefixLength())'
+                          description: Addresses outside the pod network.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: a peer needs either namespaceSelector and podSelector, or one of them, or else
+                          ipBlock alone
+                        rule: has(self.ipBlock) != (has(self.namespaceSelector) || has(self.podSelector))
+                    maxItems: 32
+                    type: array
+                    description: Peers, as in a NetworkPolicy, that may call the model beside the pods of its own
+                      namespace and the chart's `access.from`. Unlike in a NetworkPolicy, an empty list admits nobody
+                      more.
+                type: object
+                description: Who may call the model from outside its namespace. A change applies at once, also under
+                  `suspend`, and restarts nothing.
             required:
             - storageUri
             type: object
@@ -1347,6 +1512,19 @@ spec:
                 type: string
                 description: 'Triton''s HTTP endpoint for this model; gRPC is on port 8001 of the same host. With
                   `protocol: openai`, the base URL for clients.'
+              access:
+                properties:
+                  open:
+                    description: Whether anyone who reaches the model may call it.
+                    type: boolean
+                  callers:
+                    description: Who may call it, in words. It holds only where the cluster's network plugin enforces
+                      NetworkPolicies.
+                    items:
+                      type: string
+                    type: array
+                type: object
+                description: Who may call the model.
               observedGeneration:
                 description: The generation that this status describes.
                 type: integer
@@ -1923,15 +2101,23 @@ spec:
                     description: The revision that loses them.
                     type: string
                   losses:
-                    description: Each tensor name, type or shape that clients could use before, up to 16.
+                    description: Each model, version, tensor, type, shape or limit that clients could use before,
+                      up to 16.
                     items:
                       type: string
                     type: array
+                  approval:
+                    description: The value of the annotation `enginefleet.dev/approve-interface-change` that approves
+                      this change alone.
+                    type: string
+                  approveCommand:
+                    type: string
+                    description: 'Present while the change is held: the command that sets that annotation.'
                 required:
                 - revision
                 - losses
                 type: object
-                description: Present while the target revision lacks tensor names, types or shapes that the one
+                description: Present while the target revision refuses requests, or lacks outputs, that the one
                   before it had.
               source:
                 properties:
@@ -5671,6 +5857,10 @@ spec:
                     required:
                     - release
                     type: object
+                  usedApproval:
+                    description: The approval of the last interface change that rolled out in full. It approves
+                      no later one.
+                    type: string
                   canaryPercent:
                     type: integer
                     description: Set while the deployed release is a canary.

@@ -34,7 +34,17 @@ enginefleet.dev/role: operator
   "source" .Values.source
   "serving" .Values.serving
   "router" (default dict .Values.router)
+  "access" (default dict .Values.access)
+  "monitoring" (dict "from" (include "enginefleet.prometheusPeers" . | fromJsonArray))
   | toJson }}
+{{- end }}
+
+{{/* monitoring.from. Its default is here, since `helm upgrade --reuse-values` brings no value that is new. */}}
+{{- define "enginefleet.prometheusPeers" -}}
+{{- $names := list .Release.Namespace "monitoring" "observability" "prometheus" "kube-prometheus-stack" "kube-system" }}
+{{- $names = concat $names (list "cattle-monitoring-system" "gmp-system" "openshift-monitoring" "openshift-user-workload-monitoring") }}
+{{- $named := dict "key" "kubernetes.io/metadata.name" "operator" "In" "values" $names }}
+{{- .Values.monitoring.from | default (list (dict "namespaceSelector" (dict "matchExpressions" (list $named)))) | toJson }}
 {{- end }}
 
 {{/* agent.affinity, less the nodes from which the GPU Operator has sent the driver's clients away. */}}

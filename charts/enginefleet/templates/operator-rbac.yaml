@@ -49,6 +49,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: *owned
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: *owned
   {{- if .Values.serving.dra.enabled }}
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaimtemplates]

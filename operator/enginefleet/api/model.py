@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from enginefleet.api.accelerators import AcceleratorSelector
+from enginefleet.api.access import Access
 from enginefleet.api.build import Build, TritonOptions, Validation
 from enginefleet.api.format_rules import FORMAT_RULES
 from enginefleet.api.llm import Protocol
@@ -84,6 +85,9 @@ class ModelSpec(PodSettings, Source):
     """After this long without a request the model gives up its GPUs, until the next one. Needs the router."""
     service: ServiceSettings = ServiceSettings()
     """The Service in front of the pods. A change applies at once, also under `suspend`, and restarts nothing."""
+    access: Access = Access()
+    """Who may call the model from outside its namespace. A change applies at once, also under `suspend`, and restarts
+    nothing."""
 
     rules = (*FORMAT_RULES, *TRAFFIC_RULES)
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, Self
 
+from enginefleet.api.access import AccessStatus
 from enginefleet.api.fetch import FetchProgress, PinnedSource
 from enginefleet.api.llm import Protocol
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
@@ -343,6 +344,8 @@ class ModelStatus(Schema):
     url: str | None = None
     """Triton's HTTP endpoint for this model; gRPC is on port 8001 of the same host. With `protocol: openai`, the
     base URL for clients."""
+    access: AccessStatus | None = None
+    """Who may call the model."""
     observed_generation: int = 0
     """The generation that this status describes."""
     replicas: int = 0

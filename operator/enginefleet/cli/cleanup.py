@@ -10,11 +10,12 @@ from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.names import ROLE_LABEL, fingerprint
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_gpu_nodes, with_cluster
+from enginefleet.controller.decide.access import is_models_policy
 from enginefleet.controller.decide.nodes import guard_changes, label_changes
 from enginefleet.controller.election import LEASE_NAME
-from enginefleet.controller.views import Node, Role
+from enginefleet.controller.views import Child, Node, Role
 from enginefleet.kube.client import Kube
-from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, INFERENCE_MODEL, LEASE, NODE, POD, VOLUME, Kind
+from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, INFERENCE_MODEL, LEASE, NETWORK_POLICY, NODE, POD, VOLUME, Kind
 
 # The arguments are the runtimes. One that left the chart earlier is known by its layout, and anything else stays.
 _WIPE = """
@@ -39,7 +40,7 @@ rm -f /cache/GPU-*.lock /cache/MIG-*.lock
 @click.option("--timeout", default=600, show_default=True, help="Seconds to wait for each step.")
 @with_cluster
 def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: int) -> None:
-    """Delete every model, volume, node label and cached file, after `helm uninstall`.
+    """Delete every model, volume, NetworkPolicy, node label and cached file, after `helm uninstall`.
 
     The pods that empty the nodes' caches run in --namespace, which must allow host paths.
     """
@@ -62,6 +63,10 @@ def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: i
     ours = f"{ROLE_LABEL},{ROLE_LABEL}!=cleanup"
     if not _wait(lambda: not any(any(kube.list(kind, label_selector=ours)) for kind in (POD, VOLUME)), timeout):
         raise click.ClickException(f"some remain: see `kubectl get pods,pv -A -l {ROLE_LABEL}`, then run this again")
+    for policy in [*map(Child.parse, kube.list(NETWORK_POLICY, label_selector=ROLE_LABEL))]:
+        key = (NETWORK_POLICY, policy.metadata.namespace, policy.metadata.name)
+        if is_models_policy(key, policy):
+            kube.delete(*key, policy.metadata.uid)
 
     nodes = {node.name: node for node in map(Node.parse, kube.list(NODE))}
     for node in nodes.values():

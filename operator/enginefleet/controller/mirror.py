@@ -23,7 +23,14 @@ _PARSERS: dict[Kind, Callable[[Json], object]] = {
     kinds.NODE: Node.parse,
     kinds.POD: Pod.parse,
 }
-_CHILD_KINDS = (kinds.DEPLOYMENT, kinds.SERVICE, kinds.DISRUPTION_BUDGET, kinds.VOLUME, kinds.CLAIM)
+_CHILD_KINDS = (
+    kinds.DEPLOYMENT,
+    kinds.SERVICE,
+    kinds.DISRUPTION_BUDGET,
+    kinds.NETWORK_POLICY,
+    kinds.VOLUME,
+    kinds.CLAIM,
+)
 
 
 class Mirror:

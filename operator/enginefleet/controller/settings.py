@@ -1,10 +1,19 @@
 """How the chart configures the operator."""
 
+from pydantic import Field
+
+from enginefleet.api.access import Peer, in_namespaces
 from enginefleet.api.fetch import SourcePolicy
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE
 from enginefleet.api.pod import EnvVar, LocalReference, Resources
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
+
+# Where Prometheus and its kin are usually installed. Only who may create namespaces can take one of these names.
+MONITORING_NAMESPACES = (
+    *("monitoring", "observability", "prometheus", "kube-prometheus-stack", "kube-system"),
+    *("cattle-monitoring-system", "gmp-system", "openshift-monitoring", "openshift-user-workload-monitoring"),
+)
 
 
 class SourceSettings(Schema):
@@ -33,6 +42,15 @@ class RouterSettings(Schema):
     cluster_domain: str = "cluster.local"
 
 
+class AccessSettings(Schema):
+    network_policies: bool = True
+    from_: list[Peer] = Field([], alias="from")
+
+
+class MonitoringSettings(Schema):
+    from_: list[Peer] = Field([], alias="from")
+
+
 class Settings(Schema):
     namespace: str
     image: str
@@ -47,3 +65,9 @@ class Settings(Schema):
     source: SourceSettings = SourceSettings()
     serving: ServingSettings = ServingSettings()
     router: RouterSettings = RouterSettings()
+    access: AccessSettings = AccessSettings()
+    monitoring: MonitoringSettings = MonitoringSettings()
+
+    @property
+    def prometheus_peers(self) -> list[Peer]:
+        return self.monitoring.from_ or [in_namespaces(self.namespace, *MONITORING_NAMESPACES)]

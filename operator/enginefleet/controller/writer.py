@@ -83,6 +83,8 @@ class Writer:
             earlier, began = ledger.refused.get((write.key, write.verb)), self._clock()
             if earlier and earlier.body_hash == fingerprint(write.body) and began < earlier.retry_at:
                 continue
+            if (write.needs, Verb.CREATE) in ledger.refused:
+                continue
             try:
                 result = self.write(write)
             except ApiError as error:

@@ -111,5 +111,6 @@ def test_all_that_is_made_in_the_namespace_carries_the_pod_labels():
         "Deployment",
         "PersistentVolumeClaim",
         "PodDisruptionBudget",
+        "NetworkPolicy",
     }
     assert all(metadata["labels"]["team"] == "ml" for found in inside.values() for metadata in found)

@@ -19,6 +19,8 @@ def stamped(desired: Desired) -> Json:
 def has_drifted(desired: Desired, live: Child | Pod) -> bool:
     if desired.on_drift is OnDrift.LEAVE or isinstance(live, Pod):
         return False
+    if desired.on_drift is OnDrift.APPLY_EXACTLY and live.spec != desired.body["spec"]:
+        return True
     return not (
         live.metadata.annotations.get(_HASH_ANNOTATION) == fingerprint(desired.body)
         and _contains(live.metadata.labels, desired.body["metadata"]["labels"])

@@ -85,7 +85,9 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
 
     source = plan_fetch(source, target, placements, snapshot, agenda)
+    policy = objects.for_access(rollout.history, workload, snapshot)
     wanted = [
+        *([policy] if policy else []),  # before any pod
         *source.pods,
         *objects.for_revisions(placements, snapshot, agenda),
         *objects.for_traffic(rollout.history, traffic, workload, snapshot),
@@ -93,7 +95,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         *objects.for_autoscaler(target, placeholders, snapshot),
     ]
     status, failures = summarise(
-        Situation(snapshot, source, target, placements, workload, rollout, traffic, placeholders)
+        Situation(snapshot, source, target, placements, workload, rollout, traffic, placeholders, policy)
     )
 
     revisions = [*(part.release.revision.name for part in placements), rollout.history.previous_revision]

@@ -6,6 +6,7 @@ from datetime import timedelta
 from enginefleet.api.model_status import History
 from enginefleet.api.names import MODEL_UID_LABEL, ROLE_LABEL
 from enginefleet.api.pod import PodSettings
+from enginefleet.controller.decide.access import wanted_policy
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.decide.handover import Moves
 from enginefleet.controller.decide.placeholders import Placeholders
@@ -23,6 +24,10 @@ from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import CLAIM, DEPLOYMENT, SERVICE, VOLUME
 
 _NUDGE_SECONDS, _NUDGE_SECONDS_IN_HANDOVER = 30, 2
+
+
+def for_access(history: History, workload: Workload, snapshot: ModelSnapshot) -> Desired | None:
+    return wanted_policy(snapshot, _proven_settings(history, workload).pod_labels or {})
 
 
 def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda) -> Iterator[Desired]:

@@ -25,6 +25,7 @@ from enginefleet.controller.decide.target import Target
 from enginefleet.controller.decide.traffic import Traffic
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.snapshot import ModelSnapshot
 
 
@@ -38,6 +39,7 @@ class Situation:
     rollout: RolloutStep
     traffic: Traffic
     placeholders: Placeholders
+    network_policy: Desired | None
 
     @property
     def awaits_deleted_model(self) -> bool:

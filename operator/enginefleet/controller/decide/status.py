@@ -10,6 +10,7 @@ from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, Mo
 from enginefleet.api.network import Interface
 from enginefleet.api.pinning import UNPINNED_FILES, unpinned_files
 from enginefleet.controller.decide import waiting
+from enginefleet.controller.decide.access import access_status
 from enginefleet.controller.decide.canary import canary_status
 from enginefleet.controller.decide.classes import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement import Placement
@@ -41,6 +42,7 @@ def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
         url=_url(model, interface),
+        access=access_status(situation.snapshot, situation.network_policy),
         observed_generation=model.metadata.generation,
         replicas=len(workload.live),
         available_replicas=len(workload.available),

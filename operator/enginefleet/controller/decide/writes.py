@@ -1,7 +1,7 @@
 """The writes that make the cluster match a plan, in their order. Nothing is written that is already right."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, auto
 
@@ -10,6 +10,7 @@ from enginefleet.api.names import API_VERSION, GPU_CLASS_LABEL, REVISION_LABEL
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.schema import Json, Metadata
 from enginefleet.api.tokens import token_hash
+from enginefleet.controller.decide.access import has_pods_to_protect, is_models_policy
 from enginefleet.controller.decide.drift import has_drifted, must_be_replaced, outcome, stamped
 from enginefleet.controller.decide.events import events_between
 from enginefleet.controller.decide.history import RESTART_ANNOTATION
@@ -22,7 +23,17 @@ from enginefleet.controller.snapshot import Live, ModelSnapshot, NodeSnapshot, O
 from enginefleet.controller.views import Child, Pod, Role
 from enginefleet.controller.views.model import UnreadableModel
 from enginefleet.diagnosis import Reason
-from enginefleet.kube.kinds import CLAIM, DEPLOYMENT, EVENT, GPU_NODE, INFERENCE_MODEL, NODE, POD, VOLUME
+from enginefleet.kube.kinds import (
+    CLAIM,
+    DEPLOYMENT,
+    EVENT,
+    GPU_NODE,
+    INFERENCE_MODEL,
+    NETWORK_POLICY,
+    NODE,
+    POD,
+    VOLUME,
+)
 
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 _CLAIM_PROTECTION = "kubernetes.io/pvc-protection"
@@ -52,6 +63,8 @@ class Write:
     """Of the very object that is meant, where another might take its name."""
     must_come_first: bool = False
     """Whether the writes after it wait for it, unless it is refused for good."""
+    needs: ObjectKey | None = None
+    """An object that an earlier write creates. While that is refused, this one is not made."""
 
 
 def for_status(plan: ModelPlan) -> Iterator[Write]:
@@ -65,6 +78,7 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
     """A successor is given its claim on a GPU before the Deployments let any pod stop."""
     live = snapshot.objects
     ensured = [write for d in plan.objects for write in _ensure(d, live.get(d.key), applied.get(d.key))]
+    ensured = _no_pod_before_its_policy(ensured, snapshot)
     return [
         # A pod gets these labels before a Service selects by them.
         *(
@@ -168,6 +182,14 @@ def _ensure(desired: Desired, live: Child | Pod | None, applied: str | None = No
         yield Write(Verb.APPLY, desired.key, stamped(desired))
 
 
+def _no_pod_before_its_policy(writes: list[Write], snapshot: ModelSnapshot) -> list[Write]:
+    """A model that already serves without one, as after an upgrade, must go on healing and scaling."""
+    policy = next((write.key for write in writes if write.key[0] == NETWORK_POLICY), None)
+    if not policy or snapshot.children(DEPLOYMENT):
+        return writes
+    return [replace(write, needs=policy) if write.key[0] in (POD, DEPLOYMENT) else write for write in writes]
+
+
 def _handing_over(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
     nominations = [(_key(pod), node) for pod, node in plan.moves.nominations]
     if (handover := plan.moves.handover) and handover.is_open:
@@ -223,6 +245,8 @@ def _surplus(live: Live, settings: Settings, owner: str | None) -> list[ObjectKe
     mounted = {pod.revision for pod in pods if pod.role == Role.SERVER and pod.is_live and pod.revision}
 
     def is_ours(key: ObjectKey, found: Child | Pod) -> bool:
+        if is_models_policy(key, found):
+            return owner is not None or not has_pods_to_protect(live)
         owners = found.metadata.owner_references
         is_idle = found.role == Role.HOLDER or (found.role == Role.PLACEHOLDER and not owners)
         is_kept_for_it = key[1] == settings.namespace and is_idle

@@ -35,6 +35,8 @@ _OUR_USER = {"runAsUser": UNPRIVILEGED_ID, "runAsGroup": UNPRIVILEGED_ID}
 
 class OnDrift(Enum):
     APPLY = auto()
+    APPLY_EXACTLY = auto()
+    """A field that was added to the spec is drift too, since it can widen a selector."""
     REPLACE = auto()
     LEAVE = auto()
     SCALE = auto()

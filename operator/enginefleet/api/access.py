@@ -1,0 +1,119 @@
+"""Who may call a model. A peer is a NetworkPolicy's, and is checked here as the API server checks one there."""
+
+import re
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from enginefleet.api.labels import LabelKey, LabelValue, key_rule, map_keys_rule
+from enginefleet.api.schema import Rule, Schema
+
+NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"  # the API server sets it, so no tenant can forge it
+_Cidr = Annotated[str, Field(max_length=43)]
+
+
+class LabelRequirement(Schema):
+    key: LabelKey
+    """The label's name."""
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    """How its value is compared with `values`."""
+    values: list[LabelValue] | None = Field(None, max_length=256)
+    """One or more for `In` and `NotIn`, and otherwise none."""
+
+    rules = (
+        key_rule("key"),
+        Rule(
+            "In and NotIn need one or more values, and Exists and DoesNotExist take none",
+            "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+            lambda requirement: (requirement.operator in ("In", "NotIn")) == bool(requirement.values),
+            "values",
+        ),
+    )
+
+
+class LabelSelector(Schema):
+    match_labels: dict[str, LabelValue] | None = Field(None, max_length=16)
+    """Labels that must all be there."""
+    match_expressions: list[LabelRequirement] | None = Field(None, max_length=8)
+    """Requirements that must all hold."""
+
+    rules = (map_keys_rule("match_labels"),)
+
+
+def _range(text: str) -> IPv4Network | IPv6Network | None:
+    try:
+        found = ip_network(text) if re.fullmatch("[0-9a-fA-F.:]+/(0|[1-9][0-9]*)", text) else None
+    except ValueError:
+        return None
+    return None if isinstance(found, IPv6Network) and found.network_address.ipv4_mapped else found
+
+
+def _is_range_in_cel(text: str) -> str:
+    return f"isCIDR({text}) && cidr({text}) == cidr({text}).masked()"
+
+
+def _has_sound_exceptions(block: "IpBlock") -> bool:
+    whole, parts = _range(block.cidr), map(_range, block.except_ or [])
+    return not whole or all(
+        part and part.network_address in whole and part.prefixlen > whole.prefixlen for part in parts
+    )
+
+
+class IpBlock(Schema):
+    cidr: _Cidr
+    """Such as `10.0.0.0/16` or `2001:db8::/64`."""
+    except_: list[_Cidr] | None = Field(None, alias="except", max_length=16)
+    """Smaller ranges inside it that are left out."""
+
+    rules = (
+        Rule(
+            "must be a range's first address and prefix length, such as 10.0.0.0/16, or 10.0.0.7/32 for one address",
+            _is_range_in_cel("self.cidr"),
+            lambda block: _range(block.cidr) is not None,
+            "cidr",
+        ),
+        Rule(
+            "each must be a smaller range inside cidr, such as 10.0.1.0/24 in 10.0.0.0/16",
+            f"!has(self.except) || !isCIDR(self.cidr) || self.except.all(part, {_is_range_in_cel('part')} && "
+            "cidr(self.cidr).containsCIDR(cidr(part)) && cidr(part).prefixLength() > cidr(self.cidr).prefixLength())",
+            _has_sound_exceptions,
+            "except",
+        ),
+    )
+
+
+class Peer(Schema):
+    namespace_selector: LabelSelector | None = None
+    """The pods of the namespaces with these labels. `kubernetes.io/metadata.name` holds a namespace's name, and `{}`
+    selects every namespace."""
+    pod_selector: LabelSelector | None = None
+    """Only the pods with these labels. Without `namespaceSelector`, it selects in the model's own namespace."""
+    ip_block: IpBlock | None = None
+    """Addresses outside the pod network."""
+
+    rules = (
+        Rule(
+            "a peer needs either namespaceSelector and podSelector, or one of them, or else ipBlock alone",
+            "has(self.ipBlock) != (has(self.namespaceSelector) || has(self.podSelector))",
+            lambda peer: bool(peer.ip_block) != bool(peer.namespace_selector or peer.pod_selector),
+        ),
+    )
+
+
+def in_namespaces(*names: str) -> Peer:
+    requirement = LabelRequirement(key=NAMESPACE_NAME_LABEL, operator="In", values=list(names))
+    return Peer(namespace_selector=LabelSelector(match_expressions=[requirement]))
+
+
+class Access(Schema):
+    from_: list[Peer] | None = Field(None, alias="from", max_length=32)
+    """Peers, as in a NetworkPolicy, that may call the model beside the pods of its own namespace and the chart's
+    `access.from`. Unlike in a NetworkPolicy, an empty list admits nobody more."""
+
+
+class AccessStatus(Schema):
+    open: bool = False
+    """Whether anyone who reaches the model may call it."""
+    callers: list[str] = []
+    """Who may call it, in words. It holds only where the cluster's network plugin enforces NetworkPolicies."""

@@ -1,0 +1,72 @@
+"""The NetworkPolicy that closes a model's routers, Triton pods and source pod. One serves all: their ports differ."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from enginefleet.api.access import LabelRequirement, LabelSelector, Peer, in_namespaces
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
+from enginefleet.api.schema import Json
+from enginefleet.controller.manifests.common import Desired, OnDrift, owned_metadata, selector
+from enginefleet.controller.manifests.serving import HTTP_PORT, PORTS
+from enginefleet.controller.settings import Settings
+from enginefleet.controller.views import Role
+from enginefleet.controller.views.router import ADMIN_PORT
+from enginefleet.kube.kinds import NETWORK_POLICY
+from enginefleet.transfer.server import PORT as TRANSFER_PORT
+
+CLOSED_ROLES = (Role.ROUTER, Role.SERVER, Role.SOURCE)
+# Between meshed pods, Istio's ambient mode and Linkerd carry a call to any port through one of these.
+_MESH_TUNNELS = (15008, 4143)
+# Istio's ambient mode gives the kubelet's probes these link-local addresses, which no plugin takes for the node's.
+_AMBIENT_PROBES = ("169.254.7.127/32", "fd16:9254:7127:1337:ffff:ffff:ffff:ffff/128")
+
+
+def policy_name(short_name: str) -> str:
+    """A user's own policy is likely to have the model's plain name."""
+    return f"enginefleet-model-{short_name}"
+
+
+def network_policy(
+    model: InferenceModel, labels: Mapping[str, str], settings: Settings, *, has_metrics_on_http: bool
+) -> Desired:
+    """It has no owner, or Kubernetes would delete it while a deleted model's pods still answer."""
+    metadata = owned_metadata(model, Role.SERVER, policy_name(model.short_name), labels)
+    del metadata["ownerReferences"]
+    callers = [Peer(pod_selector=LabelSelector()), *(model.spec.access.from_ or []), *settings.access.from_]
+    client_ports = [*PORTS.values(), *_MESH_TUNNELS]
+    metrics_ports = [PORTS["metrics"], ADMIN_PORT, *([HTTP_PORT] if has_metrics_on_http else [])]
+    own_routers = {"podSelector": {"matchLabels": selector(model, Role.ROUTER)}}
+    ingress = [
+        # A node port or a load balancer may give a call any source address, and a rule with no peers admits all.
+        _rule(callers, client_ports) if model.spec.service.type == "ClusterIP" else {"ports": _tcp(client_ports)},
+        _rule(settings.prometheus_peers, metrics_ports),
+        _rule([_ours(settings, "operator")], [ADMIN_PORT, TRANSFER_PORT]),
+        _rule([_ours(settings, Role.AGENT.value)], [TRANSFER_PORT]),
+        {"from": [own_routers, *({"ipBlock": {"cidr": cidr}} for cidr in _AMBIENT_PROBES)]},
+    ]
+    roles = LabelRequirement(key=ROLE_LABEL, operator="In", values=[role.value for role in CLOSED_ROLES])
+    pods = LabelSelector(match_labels={MODEL_LABEL: model.short_name}, match_expressions=[roles])
+    spec = {"podSelector": pods.to_json(), "policyTypes": ["Ingress"], "ingress": ingress}
+    return Desired(NETWORK_POLICY, NETWORK_POLICY.manifest(metadata, spec=spec), OnDrift.APPLY_EXACTLY)
+
+
+def _ours(settings: Settings, role: str) -> Peer:
+    return in_namespaces(settings.namespace).replace(pod_selector=LabelSelector(match_labels={ROLE_LABEL: role}))
+
+
+def _rule(peers: Sequence[Peer], ports: Iterable[int]) -> Json:
+    assert peers, "a rule with no peers admits everyone"
+    return {"from": [_as_stored(peer.to_json()) for peer in peers], "ports": _tcp(ports)}
+
+
+def _tcp(ports: Iterable[int]) -> list[Json]:
+    return [{"protocol": "TCP", "port": port} for port in ports]
+
+
+def _as_stored(value: object, field: str = "") -> object:
+    """The API server drops empty lists and maps. An empty selector stays, since it selects everything."""
+    if isinstance(value, list):
+        return [_as_stored(item) for item in value]
+    if isinstance(value, dict) and field != "matchLabels":
+        return {name: _as_stored(part, name) for name, part in value.items() if part or name.endswith("Selector")}
+    return value
