@@ -70,7 +70,7 @@ def test_a_tenants_first_day(lab, tmp_path):
     with pytest.raises(ApiError, match="knows no such model"):
         Kube(kubeconfig=str(kubeconfig)).read(
             f"{kinds.SERVICE.path(SYSTEM, RELAY)}/proxy/log?namespace={lab.namespace}&model=broken",
-            {TOKEN_HEADER: lab.model("awkward").transfer_token},
+            {TOKEN_HEADER: lab.model("awkward").status.log_token},
         )
 
     lab.wait_ready("awkward")

@@ -13,10 +13,13 @@ import pytest
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.inventory import Inventory
 from enginefleet.agent.orders import orders_of
-from enginefleet.api.gpunode import PROTOCOL_VERSION, GpuNode
+from enginefleet.agent.tokens import AssignedTokens
+from enginefleet.api.gpunode import PROTOCOL_VERSION, GpuNode, GpuNodeSpec
 from enginefleet.api.model import InferenceModel
+from enginefleet.api.tokens import legacy_token, owner_of
 from enginefleet.controller.views import GpuNodeView
 from enginefleet.engine.task import BUILT_FILE, Built
+from enginefleet.transfer.server import UnknownTokenError
 from tests.unit.controller.world import L4, World
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -73,3 +76,21 @@ def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
     assert (source.digest, engine.digest) == (order.assignment.revision.source_digest, report.digest)
     assert source.owners == engine.owners == {manifest.owner}
     assert Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds == report.build_seconds
+
+
+@each_release
+def test_a_stored_cache_keeps_its_owner_and_opens_to_the_new_token_alone(release, tmp_path):
+    order, _ = stored_order(release)
+    metadata, stored = InferenceModel.model_validate(read(release, "inferencemodel")).metadata, order.assignment
+    assert stored.token == legacy_token(metadata)
+    jobs = [stored]
+    tokens = AssignedTokens(lambda: GpuNodeSpec(revisions=jobs))
+    cache = Cache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20, tokens)
+    paths = (f"/sources/{order.source_key}", f"/engines/{order.engine_key}")
+    for job in (stored, stored.replace(token="random", owner=owner_of(legacy_token(metadata)))):
+        jobs[0] = job
+        cache.sweep(jobs, [])
+        for path in (*paths, f"/logs/{order.key[0]}/{order.gpu_class}"):
+            with pytest.raises(UnknownTokenError):
+                cache.shared_with(path, stored.token)
+    assert all(cache.shared_with(path, "random").is_dir() for path in paths)

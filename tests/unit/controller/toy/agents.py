@@ -1,8 +1,12 @@
 """Agents that make each ordered engine in two seconds, and keep only what their spec names."""
 
+from urllib.parse import urlsplit
+
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL, revision_stem
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.revision import Revision
+from enginefleet.api.tokens import matches
+from enginefleet.controller.manifests.source_pod import TOKEN_HASH_ANNOTATION
 from enginefleet.diagnosis import Reason
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.kubernetes import asks
@@ -48,6 +52,14 @@ class Agents:
                     reports[runtime] = report | {"freeGpus": {DEFAULT_GPU_RESOURCE: len(report["gpus"]) - used}}
             self.api.put(kinds.GPU_NODE, gpu_node | {"status": gpu_node["status"] | {"runtimes": reports}})
 
+    def opens(self, offer):
+        """Whether the agent or source pod at the offer's URL takes its token."""
+        host = urlsplit(offer["url"]).hostname
+        if node := self.api.get(kinds.GPU_NODE, "", host):
+            return any(job.get("owner") and job["token"] == offer["token"] for job in node["spec"]["revisions"])
+        pods = (pod["metadata"] for pod in self.api.all(kinds.POD) if pod["status"].get("podIP") == host)
+        return any(matches(offer["token"], pod.get("annotations", {}).get(TOKEN_HASH_ANNOTATION, "")) for pod in pods)
+
     def _next(self, node, runtime, report, spec):
         before = {(engine["revision"], engine["gpuClass"]): engine for engine in report.get("engines", [])}
         engines, sources = [], set(report.get("sources", []))
@@ -56,7 +68,7 @@ class Agents:
             name = job["revision"]["name"]
             if name not in self._source_digests:
                 self._source_digests[name] = Revision.model_validate(job["revision"]).source_digests(job["namespace"])
-            offered = {offer["digest"] for offer in job.get("sources", [])}
+            offered = {offer["digest"] for offer in job.get("sources", []) if self.opens(offer)}
             for key, digest in self._source_digests[name].items():
                 self._owners.setdefault(key, set()).add(revision_stem(name))
                 sources |= {key} if digest in offered else set()
@@ -84,7 +96,7 @@ class Agents:
             return engine | {"state": "Ready", "digest": "e" * 64}
         if not before and engine["revision"] in report.get("interfaces", {}):
             return engine | {"state": "Ready", "digest": "e" * 64}
-        if has_source and (order.get("compile") or order.get("peers")):
+        if has_source and (order.get("compile") or any(map(self.opens, order.get("peers", [])))):
             self.compiled += [node] * order.get("compile", False)
             return engine | {"state": "Building"}
         return before or engine | {
