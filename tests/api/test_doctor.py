@@ -91,6 +91,9 @@ def test_from_an_empty_cluster_to_a_sound_one(kubeconfig, tmp_path):
     install(kube)
     assert doctor() == (True, "gpu-operator", {"monitoring": "warning"})
     install(kube, "--set=monitoring.labels.release=stack")
+    assert doctor() == (True, "gpu-operator", {"monitoring": "warning"})
+    peers = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "default"}}}]
+    install(kube, "--set=monitoring.labels.release=stack", f"--set-json=monitoring.from={json.dumps(peers)}")
     assert doctor() == (True, "gpu-operator", {})
 
 

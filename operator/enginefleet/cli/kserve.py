@@ -17,7 +17,7 @@ _OF_THE_CONTAINER = ("resources", "env")
 _LLM_FLAGS = {"max_model_len": "maxSeqLen", "max_num_seqs": "maxBatchSize", "tensor_parallel_size": "tensorParallelism"}
 _INSTEAD = {
     "spec.predictor.maxReplicas": "point a HorizontalPodAutoscaler at the InferenceModel",
-    "spec.predictor.canaryTrafficPercent": "the field of that name works once router.enabled is true",
+    "spec.predictor.canaryTrafficPercent": "set the field of that name with the model's next change",
     "spec.transformer": "make it a Python model of the repository, and join the two in an ensemble",
     "spec.predictor.model.runtime": "`runtime` names one of the chart's runtimes",
     "spec.predictor.model.runtimeVersion": "`runtime` names one of the chart's runtimes",
@@ -74,6 +74,7 @@ def translate(service: Json, storage_uri: str | None = None) -> Imported:
     for ignored in ("name", "protocolVersion") if model.get("protocolVersion") != "v1" else ("name",):
         model.pop(ignored, None)
     notes += _remaining(rest, "spec", field)
+    notes.append("callers in other namespaces, a gateway among them: name them in access.from")
     return Imported(manifest_of(metadata | ({"annotations": kept} if kept else {}), spec), notes)
 
 
@@ -109,7 +110,7 @@ def _source(field: str, model: Json, flags: dict[str, str], storage_uri: str | N
 def _replicas(predictor: Json, spec: Json) -> Iterator[str]:
     spec["replicas"] = (fewest := predictor.pop("minReplicas", 1)) or 1
     if fewest == 0:
-        yield "spec.predictor.minReplicas: 0. To give up idle GPUs, set router.enabled and sleepAfterSeconds"
+        yield "spec.predictor.minReplicas: 0. To give up idle GPUs, set sleepAfterSeconds"
     if predictor.get("maxReplicas") == spec["replicas"]:
         del predictor["maxReplicas"]
 

@@ -50,6 +50,9 @@ class AccessSettings(Schema):
 class MonitoringSettings(Schema):
     from_: list[Peer] = Field([], alias="from")
 
+    def peers(self, charts_namespace: str) -> list[Peer]:
+        return self.from_ or [in_namespaces(charts_namespace, *MONITORING_NAMESPACES)]
+
 
 class Settings(Schema):
     namespace: str
@@ -70,4 +73,4 @@ class Settings(Schema):
 
     @property
     def prometheus_peers(self) -> list[Peer]:
-        return self.monitoring.from_ or [in_namespaces(self.namespace, *MONITORING_NAMESPACES)]
+        return self.monitoring.peers(self.namespace)

@@ -12,7 +12,7 @@ from enginefleet.cli.checkup.gpus import DEFAULT_TENSORRT
 from enginefleet.cli.checkup.installation import OLDEST_KUBERNETES
 from enginefleet.cli.checkup.presets import fitting_preset
 from enginefleet.cli.checkup.survey import GKE_LABEL, PRESENT_LABEL, Installation, Monitoring, Survey
-from enginefleet.controller.settings import DraSettings
+from enginefleet.controller.settings import AccessSettings, DraSettings, MonitoringSettings
 from enginefleet.controller.views import GpuNodeView, Node, Pod
 from enginefleet.diagnosis import Reason
 from tests.chart.helm import CHART, PRESETS, agent_pod, render
@@ -52,15 +52,15 @@ def operator(replicas=1, version="1.0"):
     return {"metadata": metadata, "spec": {"replicas": replicas}}
 
 
-def watched(spec=ALL, kinds=("PodMonitor", "PrometheusRule")):
-    server = {"metadata": {"namespace": "watch", "name": "p"}, "spec": spec}
+def watched(spec=ALL, kinds=("PodMonitor", "PrometheusRule"), namespace="monitoring"):
+    server = {"metadata": {"namespace": namespace, "name": "p"}, "spec": spec}
     return Monitoring([server], {kind: [{"metadata": {"labels": {"team": "a"}}}] for kind in kinds})
 
 
 OPERATOR, A, B = pod("operator", "a"), pod("agent", "a"), pod("agent", "b")
 INSTALLED = Installation(
     operator(),
-    SETTINGS,
+    SETTINGS.replace(access=AccessSettings()),
     {"spec": {"holderIdentity": "o", "renewTime": NOW.isoformat()}},
     agent_set(2),
     [OPERATOR, A, B],
@@ -85,7 +85,28 @@ def installed(**changes):
 
 
 def serving(**changes):
-    return installed(settings=SETTINGS.replace(serving=SETTINGS.serving.replace(**changes)))
+    return installed(settings=INSTALLED.settings.replace(serving=SETTINGS.serving.replace(**changes)))
+
+
+def scraped_by(peer):
+    monitoring = MonitoringSettings.model_validate({"from": [peer]})
+    return installed(settings=INSTALLED.settings.replace(monitoring=monitoring))
+
+
+def plugin(name, *containers, args=(), nodes=2):
+    pod = {"hostNetwork": True, "containers": [{"name": each, "args": args} for each in containers or [name]]}
+    return {
+        "metadata": {"name": name},
+        "spec": {"template": {"spec": pod}},
+        "status": {"desiredNumberScheduled": nodes},
+    }
+
+
+def on_gke(*daemon_sets):
+    return {
+        "nodes": [*SOUND.nodes, node("c", "cpu", {"cloud.google.com/gke-nodepool": "a"})],
+        "daemon_sets": daemon_sets,
+    }
 
 
 def before(*nodes, **labels):
@@ -114,6 +135,13 @@ def troubles(changes):
         {"gpu_operator": {"driver": UPGRADES["driver"] | {"enabled": False}}},
         {"gpu_nodes": reports(a={}, b={}, cpu={"problems": [NO_DRIVER]})},  # left by an agent that has gone
         installed(refusals={"agents": "PodSecurity, before it was mended"}),
+        {"daemon_sets": [plugin("canal", "calico-node", "kube-flannel")]},
+        {"daemon_sets": [plugin("aws-node", args=["--enable-network-policy=true"])]},
+        on_gke(plugin("anetd")),
+        scraped_by(
+            {"namespaceSelector": {"matchLabels": {"a": "b"}}, "podSelector": {"matchLabels": {"prometheus": "p"}}}
+        )
+        | {"labels_by_namespace": {"monitoring": {"a": "b"}}},
     ],
 )
 def test_a_sound_cluster(changes):
@@ -171,6 +199,11 @@ def test_a_sound_cluster(changes):
         ({"gpu_nodes": reports(a={}, b={"gpus": [TOO_OLD]})}, "warning GPU classes", "m60-sm52 with runtime default"),
         ({"gpu_nodes": reports(a={"gpus": []}, b={"gpus": []})}, "failed GPU classes", "finds no GPU"),
         (before(gpu_compute_major="7", gpu_compute_minor="0", gpu_product="V100"), "warning GPU", "V100 has compute"),
+        ({"daemon_sets": [plugin("kube-flannel-ds", "kube-flannel")]}, "warning access", "Flannel enforces no"),
+        ({"daemon_sets": [plugin("aws-node", args=["--enable-network-policy=false"])]}, "warning access", "VPC CNI"),
+        (on_gke(plugin("calico-node", nodes=0)), "warning access", "any pod can call any model"),
+        ({"monitoring": watched(namespace="watch")}, "warning monitoring", '"watch"}}}` to the chart'),
+        (scraped_by({"podSelector": {}}), "warning monitoring", "monitoring.from"),
         ({"monitoring": Monitoring(refusal="forbidden")}, "warning monitoring", "not checked"),
         ({"monitoring": watched(kinds=["PodMonitor"])}, "warning monitoring", "no PrometheusRule"),
         ({"monitoring": watched(ALL | {"ruleNamespaceSelector": None})}, "warning monitoring", "ruleNamespaceSelector"),
@@ -183,6 +216,33 @@ def test_one_fault_is_one_finding(changes, start, words):
     (found,) = troubles(changes)
     assert found.startswith(start)
     assert words in found
+
+
+def test_before_an_upgrade_the_models_that_it_would_close_are_listed():
+    def model(namespace, name, **spec):
+        return {"metadata": {"namespace": namespace, "name": name}, "spec": spec}
+
+    def policy(namespace, selector, kind="Ingress"):
+        return {"metadata": {"namespace": namespace}, "spec": {"podSelector": selector, "policyTypes": [kind]}}
+
+    models = [
+        model("a", "plain"),
+        model("a", "public", service={"type": "NodePort"}),
+        model("a", "prepared", access={"from": []}),
+        model("a", "guarded", podLabels={"guard": "yes"}),
+        model("b", "denied"),
+        model("c", "half"),
+    ]
+    policies = [
+        policy("a", {"matchLabels": {"guard": "yes"}}),
+        policy("a", {}, "Egress"),
+        policy("b", {}),
+        policy("c", {"matchLabels": {ROLE_LABEL: "server"}}),
+    ]
+    cluster = {"models": models, "network_policies": policies}
+    (found,) = troubles(cluster | installed(settings=SETTINGS))
+    assert "closes 2 models to callers in other namespaces ['a/plain', 'c/half']" in found
+    assert troubles(cluster) == []
 
 
 SIGNS = {

@@ -47,7 +47,8 @@ def test_a_service_keeps_its_name_source_replicas_resources_placement_and_accoun
         "resources": {"requests": {"cpu": "0.5"}, "limits": {"memory": "8Gi"}},
         **PLACEMENT,
     }
-    assert notes == ""
+    (note,) = notes.splitlines()[1:]
+    assert "access.from" in note
 
 
 def test_all_that_is_left_behind_is_listed():

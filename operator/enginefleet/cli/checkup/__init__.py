@@ -1,6 +1,6 @@
 """What `enginefleet doctor` does: `gather` reads a `Survey`, and pure checks turn it into findings."""
 
-from enginefleet.cli.checkup import gpus, installation, monitoring, platform
+from enginefleet.cli.checkup import access, gpus, installation, monitoring, platform
 from enginefleet.cli.checkup.finding import Finding
 from enginefleet.cli.checkup.survey import Survey
 
@@ -15,6 +15,8 @@ _CHECKS = (
     gpus.drivers,
     platform.driver_upgrades,
     gpus.classes,
+    access.enforcement,
+    access.upgrade,
     monitoring.monitoring,
 )
 

@@ -13,7 +13,7 @@ class Level(StrEnum):
     NOTE = "note"
     """Nothing is known to be wrong, but there is something to do or to know."""
     WARNING = "warning"
-    """Models can be served, but not on every GPU, or unwatched."""
+    """Models can be served, but not on every GPU, or unwatched, or to other callers than is meant."""
     FAILED = "failed"
 
 

@@ -47,12 +47,15 @@ def gather(kube: Kube, planned_namespace: str) -> Survey:
         kube.get(kinds.DEFINITION, "", f"{kind.plural}.{GROUP}") for kind in (kinds.INFERENCE_MODEL, kinds.GPU_NODE)
     )
     policies = _if_served(kube, _CLUSTER_POLICY) if "nvidia.com" in groups else []
+    labels = {_name(raw): raw["metadata"].get("labels", {}) for raw in kube.list(_NAMESPACE)}
+    installation = _installation(kube, namespace) if binding else None
+    would_close = installation and installation.predates_policies
     return Survey(
         now=datetime.now(UTC),
         own_version=version("enginefleet"),
         kubernetes=kubernetes,
         namespace=namespace,
-        namespace_labels=(kube.get(_NAMESPACE, "", namespace) or {}).get("metadata", {}).get("labels", {}),
+        namespace_labels=labels.get(namespace, {}),
         api_groups=groups,
         nodes=[*map(Node.parse, nodes)],
         operating_systems={_name(raw): raw.get("status", {}).get("nodeInfo", {}).get("osImage", "") for raw in nodes},
@@ -61,8 +64,12 @@ def gather(kube: Kube, planned_namespace: str) -> Survey:
         device_classes=[*map(_name, _if_served(kube, _DEVICE_CLASS))],
         gpu_operator=policies[0].get("spec", {}) if policies else None,
         current_definitions={_name(crd): is_current(crd) for crd in crds if crd},
-        installation=_installation(kube, namespace) if binding else None,
+        installation=installation,
         monitoring=_monitoring(kube, namespace) if "monitoring.coreos.com" in groups else None,
+        labels_by_namespace=labels,
+        daemon_sets=list(kube.list(_DAEMON_SET)),
+        models=_if_served(kube, kinds.INFERENCE_MODEL) if would_close else [],
+        network_policies=list(kube.list(kinds.NETWORK_POLICY)) if would_close else [],
     )
 
 

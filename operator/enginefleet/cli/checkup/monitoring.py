@@ -3,9 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
+from enginefleet.api.access import NAMESPACE_NAME_LABEL
 from enginefleet.api.schema import Json
 from enginefleet.cli.checkup.finding import Check, Finding, Level
+from enginefleet.cli.checkup.selectors import selects
 from enginefleet.cli.checkup.survey import Survey
+from enginefleet.controller.settings import MonitoringSettings
 
 _FIELDS = {"PodMonitor": "podMonitor", "PrometheusRule": "rule"}
 _CHECK = Check("monitoring")
@@ -38,16 +41,16 @@ def _verdict(survey: Survey, server: Json, ours: Mapping[str, Sequence[Json]]) -
         f"Prometheus {metadata['namespace']}/{metadata['name']}",
         Level.WARNING if survey.installation else Level.NOTE,
     )
-    namespace_labels = survey.namespace_labels or {"kubernetes.io/metadata.name": survey.namespace}
+    namespace_labels = survey.namespace_labels or {NAMESPACE_NAME_LABEL: survey.namespace}
     for kind, stem in _FIELDS.items():
         # No selector of namespaces means its own alone, and no selector of objects means none.
         namespaces, selector = spec.get(f"{stem}NamespaceSelector"), spec.get(f"{stem}Selector")
         is_own = metadata["namespace"] == survey.namespace
-        if not (is_own if namespaces is None else _selects(namespaces, namespace_labels)):
+        if not (is_own if namespaces is None else selects(namespaces, namespace_labels)):
             message = f"{name} reads no {kind} in namespace {survey.namespace}"
             return _CHECK.found(level, message, f"Widen its {stem}NamespaceSelector, or label the namespace to match.")
         labelled = [found["metadata"].get("labels", {}) for found in ours.get(kind, [])] or [{}]
-        if selector is None or not all(_selects(selector, labels) for labels in labelled):
+        if selector is None or not all(selects(selector, labels) for labels in labelled):
             wanted = (selector or {}).get("matchLabels")
             remedy = (
                 f"Set the chart's monitoring.labels to {json.dumps(wanted)}."
@@ -55,17 +58,32 @@ def _verdict(survey: Survey, server: Json, ours: Mapping[str, Sequence[Json]]) -
                 else f"Make its {stem}Selector match the chart's monitoring.labels."
             )
             return _CHECK.found(level, f"{name} does not select the chart's {kind}", remedy)
+    if not _is_admitted(survey, server):
+        peer = {"namespaceSelector": {"matchLabels": {NAMESPACE_NAME_LABEL: metadata["namespace"]}}}
+        message = f"the NetworkPolicies of {survey.own_version} do not let {name} read any metrics"
+        return _CHECK.found(level, message, f"Add `{json.dumps(peer)}` to the chart's monitoring.from.")
     return _CHECK.ok(f"{name} selects the chart's monitors and alerts")
 
 
-def _selects(selector: Json, labels: Mapping[str, str]) -> bool:
-    def holds(term: Json) -> bool:
-        is_listed = labels.get(term["key"]) in term.get("values", [])
-        exists = term["key"] in labels
-        return {"In": is_listed, "NotIn": not is_listed, "Exists": exists, "DoesNotExist": not exists}.get(
-            term["operator"], False
+def _is_admitted(survey: Survey, server: Json) -> bool:
+    """An address range cannot be judged before there is a pod, so it gets the benefit of the doubt."""
+    settings = survey.installation.settings if survey.installation else None
+    if settings and not settings.access.network_policies:
+        return True
+    namespace, name = server["metadata"]["namespace"], server["metadata"]["name"]
+    labels = (server.get("spec", {}).get("podMetadata") or {}).get("labels", {}) | {
+        "app.kubernetes.io/name": "prometheus",
+        "app.kubernetes.io/managed-by": "prometheus-operator",
+        **dict.fromkeys(("app.kubernetes.io/instance", "operator.prometheus.io/name", "prometheus"), name),
+    }
+    of_namespace = survey.labels_by_namespace.get(namespace, {NAMESPACE_NAME_LABEL: namespace})
+    peers = (settings.monitoring if settings else MonitoringSettings()).peers(survey.namespace)
+    return any(
+        peer.ip_block
+        or (
+            peer.namespace_selector
+            and selects(peer.namespace_selector.to_json(), of_namespace)
+            and selects(peer.pod_selector.to_json() if peer.pod_selector else {}, labels)
         )
-
-    return selector.get("matchLabels", {}).items() <= labels.items() and all(
-        map(holds, selector.get("matchExpressions", []))
+        for peer in peers
     )

@@ -27,6 +27,11 @@ class Installation:
     refusals: Mapping[str, str] = field(default_factory=dict)
     """By the name of a DaemonSet or ReplicaSet, why it last could not create a pod."""
 
+    @property
+    def predates_policies(self) -> bool:
+        """Whether its chart is of a release that made no NetworkPolicies."""
+        return "access" not in self.settings.model_fields_set
+
 
 @dataclass(frozen=True)
 class Monitoring:
@@ -59,6 +64,12 @@ class Survey:
     installation: Installation | None = None
     monitoring: Monitoring | None = None
     """None without the Prometheus operator."""
+    labels_by_namespace: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    daemon_sets: Sequence[Json] = ()
+    """Of the whole cluster."""
+    models: Sequence[Json] = ()
+    network_policies: Sequence[Json] = ()
+    """These and the models are read only where an upgrade would close models."""
 
     @cached_property
     def nodes_with_gpus(self) -> list[Node]:

@@ -1,0 +1,92 @@
+"""Whether the cluster enforces the models' NetworkPolicies, and which models an upgrade would close."""
+
+from collections.abc import Iterator, Sequence
+
+from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL, short_name
+from enginefleet.api.schema import Json
+from enginefleet.cli.checkup.finding import Check, Finding, Level, counted
+from enginefleet.cli.checkup.selectors import selects
+from enginefleet.cli.checkup.survey import Survey
+from enginefleet.controller.views import Role
+
+_CHECK = Check("access")
+# By the name of a DaemonSet or of its container.
+_ENFORCERS = (
+    *("calico-node", "cilium-agent", "anetd", "azure-npm", "antrea-agent", "ovnkube-node", "kube-ovn-cni"),
+    *("kube-router", "weave-npc", "kube-network-policies"),
+)
+_AWS_FLAG = "--enable-network-policy=true"
+_PLUGINS_WITHOUT = {
+    "aws-node": ("Amazon's VPC CNI, as it is set up,", "Set enableNetworkPolicy to true in its add-on."),
+    "kube-flannel": ("Flannel", "Run kube-network-policies or Calico beside it."),
+}
+_CLOUDS_WITHOUT = {
+    "cloud.google.com/gke-nodepool": (
+        "GKE, as it is set up,",
+        "Turn on network policy enforcement, or use Dataplane V2.",
+    ),
+    "kubernetes.azure.com/cluster": ("AKS, as it is set up,", "Give the cluster a network policy engine."),
+}
+
+
+def enforcement(survey: Survey) -> Iterator[Finding]:
+    """No API tells whether policies are enforced, so this goes by the plugin's DaemonSet."""
+    if survey.installation and not survey.installation.settings.access.network_policies:
+        remedy = "Close the models with policies of your own, or set it to true. docs/access.md has the ports."
+        yield _CHECK.found(Level.NOTE, "access.networkPolicies is false, so no model is closed to other pods", remedy)
+        return
+    words = set(_words_of(survey.daemon_sets))
+    enforcers = [name for name in _ENFORCERS if name in words] + ["aws-node"] * (_AWS_FLAG in words)
+    lacking = [told for name, told in _PLUGINS_WITHOUT.items() if name in words]
+    lacking += [told for label, told in _CLOUDS_WITHOUT.items() if any(label in node.labels for node in survey.nodes)]
+    if enforcers:
+        yield _CHECK.ok(f"{enforcers[0]} enforces NetworkPolicies")
+    elif lacking:
+        plugin, remedy = lacking[0]
+        yield _CHECK.found(Level.WARNING, f"{plugin} enforces no NetworkPolicy, so any pod can call any model", remedy)
+    else:
+        remedy = "Call a model from a pod in another namespace. The call should time out."
+        yield _CHECK.found(Level.NOTE, "whether the network plugin enforces NetworkPolicies cannot be told", remedy)
+
+
+def _words_of(daemon_sets: Sequence[Json]) -> Iterator[str]:
+    """GKE keeps a calico-node that matches no node, where enforcement is off."""
+    for found in daemon_sets:
+        pod = found["spec"]["template"]["spec"]
+        if pod.get("hostNetwork") and found.get("status", {}).get("desiredNumberScheduled"):
+            yield found["metadata"]["name"]
+            for container in pod["containers"]:
+                yield from (container["name"], *container.get("args", []))
+
+
+def upgrade(survey: Survey) -> Iterator[Finding]:
+    if not (survey.installation and survey.installation.predates_policies):
+        return
+    closing = [model for model in survey.models if _would_close(model, survey.network_policies)]
+    if names := sorted(f"{model['metadata']['namespace']}/{model['metadata']['name']}" for model in closing):
+        yield _CHECK.found(
+            Level.WARNING,
+            f"the upgrade to {survey.own_version} closes {counted(len(names), 'model')} to callers in other namespaces",
+            "Apply the new CRDs. Then name those callers, ingress controllers and gateways among them, in each model's "
+            "access.from, or for all models in the chart's access.from. See docs/access.md.",
+            evidence=names,
+        )
+    else:
+        yield _CHECK.ok(f"the upgrade to {survey.own_version} closes no model that has not said who may call it")
+
+
+def _would_close(model: Json, policies: Sequence[Json]) -> bool:
+    """Policies add up, so one more takes nothing from a model that the user's own has already closed."""
+    metadata, spec = model["metadata"], model["spec"]
+    if spec.get("service", {}).get("type", "ClusterIP") != "ClusterIP" or "from" in spec.get("access", {}):
+        return False
+    selectors = [
+        policy["spec"].get("podSelector", {})
+        for policy in policies
+        if policy["metadata"]["namespace"] == metadata["namespace"] and "Ingress" in policy["spec"]["policyTypes"]
+    ]
+    labels = spec.get("podLabels", {}) | {MODEL_LABEL: short_name(metadata["name"])}
+    return not all(
+        any(selects(selector, labels | {ROLE_LABEL: role.value}) for selector in selectors)
+        for role in (Role.SERVER, Role.ROUTER)
+    )
