@@ -8,8 +8,13 @@ import urllib3
 import yaml
 
 from e2e import models
+from e2e.callers import caller
+from e2e.cluster.shell import wait_until
 from e2e.fleet import SYSTEM
 from e2e.simulation import gpus
+from e2e.tokens import transfer_token
+from enginefleet.api.access import NAMESPACE_NAME_LABEL
+from enginefleet.api.tokens import legacy_token
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.transfer.server import TOKEN_HEADER
@@ -57,7 +62,7 @@ def test_a_private_model_stays_with_its_namespace(lab):
         lab.wait("private", lambda s: any(entry.progress for entry in s.gpu_classes))
         _check_the_build_child(lab)
         digest = lab.wait_ready("private").source.digest
-        owner = lab.model("private")
+        owner, token = lab.model("private"), transfer_token(lab, "one", "private")
         told = lab.cluster.kubectl("get", "imodel,gpunodes,events,pods", "-A", "-o=json") + lab.cli("logs", "private")
         assert "s3cr3t" not in told + lab.cluster.kubectl("logs", "-n", SYSTEM, "-l=enginefleet.dev/role", "--tail=-1")
 
@@ -69,7 +74,7 @@ def test_a_private_model_stays_with_its_namespace(lab):
     peer = urllib3.PoolManager(cert_reqs=ssl.CERT_NONE, assert_fingerprint=agent.certificate)
     engine = owner.status.history.deployed.revision.engine_key(owner.namespace, "l4-sm89")
     for path in (f"sources/{agent.sources[0]}", f"engines/{engine}"):
-        tokens = (owner.transfer_token, lab.model("private").transfer_token, "")
+        tokens = (token, legacy_token(owner.metadata), lab.model("private").status.log_token)
         answers = [peer.request("GET", f"{agent.url}/{path}", headers={TOKEN_HEADER: t}).status for t in tokens]
         assert answers == [200, 404, 404]
 
@@ -90,8 +95,8 @@ for path in [token, cache, *(f"{cache}/{part}" for part in ("sources", "scratch"
     assert paths == ["True False False"] * 5
 
 
-def test_a_model_on_a_claim_needs_no_network(lab):
-    lab.hardware(one=[gpus.l4()])
+def _on_a_claim(lab):
+    """Returns the URI of a model that no network is needed for."""
     for node in ("one", "two", "three"):
         directory = lab.cluster.node_path(node, f"/var/lib/{lab.namespace}")
         directory.mkdir()
@@ -102,7 +107,36 @@ def test_a_model_on_a_claim_needs_no_network(lab):
     for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
         manifest = {"apiVersion": "v1", "kind": kind, "metadata": {"name": lab.namespace}, "spec": shared | spec}
         lab.kubectl("apply", "-f=-", input=json.dumps(manifest))
+    return f"pvc://{lab.namespace}/my $(model).onnx"
 
-    lab.serve("offline", f"pvc://{lab.namespace}/my $(model).onnx")
-    lab.wait_ready("offline")
-    assert lab.infer("offline", models.X).tolist() == [[4, 8, 12, 16]]
+
+def test_a_model_answers_its_own_namespace_and_those_that_it_names(lab, monitor):
+    lab.hardware(one=[gpus.l4()])
+    with (
+        lab.other_tenant() as other,
+        caller(other, "one", {"app.kubernetes.io/name": "prometheus"}) as stranger,
+        caller(lab, "two") as neighbour,
+    ):
+        lab.serve("own", _on_a_claim(lab), router={"enabled": True})
+        # By now the agent has reached the source pod, and the operator and the kubelet the routers.
+        assert lab.wait_ready("own").access.callers[0] == f"namespace {lab.namespace}"
+        assert lab.infer("own", models.X).tolist() == [[4, 8, 12, 16]]
+
+        pods = [*lab.pods("own", "router"), *lab.pods("own")]
+        router, *_, server = (pod["status"]["podIP"] for pod in pods)
+        hosts = (f"own.{lab.namespace}.svc.cluster.local.", router, server)
+        for_callers = [f"{host}:{port}" for host in hosts for port in (8000, 8001, 8002)]
+        operator = lab.system_pods("operator")[0]["status"]["podIP"]
+        every = [*for_callers, f"{router}:8404", f"{router}:8405", f"{server}:8003", f"{operator}:8080"]
+        assert neighbour.reaches(every) == for_callers
+        assert stranger.reaches(every) == []
+
+        peer = {"namespaceSelector": {"matchLabels": {NAMESPACE_NAME_LABEL: other.namespace}}}
+        lab.edit("own", access={"from": [peer]})
+        lab.wait("own", lambda status: f"namespace {other.namespace}" in status.access.callers)
+        wait_until("the policy to admit it", lambda: stranger.reaches(every) == for_callers, 20)
+
+    names = {pod["metadata"]["name"] for pod in pods}
+    assert {pod["metadata"]["name"] for pod in (*lab.pods("own", "router"), *lab.pods("own"))} == names
+    scraped = f'up{{namespace="{lab.namespace}"}} == 1'
+    wait_until("Prometheus to read each pod", lambda: {s["metric"]["pod"] for s in monitor.query(scraped)} == names, 30)
