@@ -16,6 +16,8 @@ from e2e.load import steady_load
 from e2e.recording import keeps_node_labels, keeps_serving
 from e2e.routers import await_pods
 from e2e.simulation import gpus
+from e2e.tokens import opened_by, paths_of, transfer_token
+from enginefleet.api.tokens import legacy_token
 
 pytestmark = pytest.mark.long
 
@@ -98,6 +100,10 @@ def test_an_upgrade_is_a_rollout_that_loses_no_request_and_no_stored_object(old_
         await_pods(lab, "server", 3)
     for protocol, tally in tallies.items():
         assert (tally.failures, set(tally.factors)) == ([], {2}), protocol
+
+    paths, legacy = paths_of(lab, "double"), legacy_token(lab.model("double").metadata)
+    assert opened_by(lab, "one", paths, legacy) == []
+    assert opened_by(lab, "one", paths, transfer_token(lab, "one", "double")) == ["source", "engine"]
 
     lab.wait_failure("wrong", "AccuracyLoss")
     assert (lab.pod_names("wrong"), lab.model("wrong").status.serving_revision) == (doubtful, old["wrong"])
