@@ -647,7 +647,8 @@ class Reason(StrEnum):
         _TRANSIENT,
         "Kubernetes cannot create or configure the pod. Fix what the message names: a quota, a Pod Security level, a "
         "RuntimeClass, or a missing service account or Secret (secretName). If a security context constraint "
-        "refuses the user ID, as on OpenShift, set the chart value assignedUserIds.",
+        "refuses the user ID, as on OpenShift, set the chart value assignedUserIds. If the cluster allows no "
+        "NetworkPolicy of the operator's, see access.networkPolicies in docs/access.md.",
     )
     VOLUME_MOUNT_FAILED = (
         "VolumeMountFailed",
