@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from enginefleet.agent.disk import ABSENT, SEARCH_ONLY, Scratch, listing, start_flushing
+from enginefleet.agent.disk import ABSENT, SEARCH_ONLY, Scratch, copy_file, listing
 from enginefleet.api.schema import Schema
-from enginefleet.transfer.tree import file_digests, joint_digest, tree_bytes
+from enginefleet.transfer.tree import file_digests, joint_digest, tree_bytes, tree_files
 from enginefleet.transfer.watch import Check, carry_on
 
 _LABEL_FILE = "entry.json"
@@ -67,11 +67,23 @@ class ArtifactCache:
     def use(self, key: str, owner: str, check: Check = carry_on, digest: str | None = None) -> Artifact | None:
         """The entry's files, if they are here and whole, and have `digest` where one is given."""
         entry = self.get(key)
-        if entry is None or joint_digest(digests := file_digests(entry.files, check)) != (digest or entry.digest):
+        digests = file_digests(entry.files, check) if entry and self._unshare(entry, check) else {}
+        if entry is None or joint_digest(digests) != (digest or entry.digest):
             self.remove(key)
             return None
         (entry.path / f"owner-{owner}").touch()
         return Artifact(entry.files, digests)
+
+    def _unshare(self, entry: Entry, check: Check) -> bool:
+        """Earlier releases published hard links, through which a pod can write. False if it changed a size."""
+        shared = [path for path in tree_files(entry.files) if path.stat().st_nlink > 1]
+        if shared and tree_bytes(entry.files) != entry.size_bytes:
+            return False
+        for path in shared:
+            with self._scratch.directory() as staged:
+                copy_file(path, staged / "copy", lambda _: check())
+                (staged / "copy").replace(path)
+        return True
 
     def add(self, key: str, new: Artifact, owner: str) -> Artifact:
         """Move the files in. They need not outlive a power cut, since `use` would notice."""
@@ -87,7 +99,6 @@ class ArtifactCache:
             (staged / f"owner-{owner}").touch()
             self.remove(key)
             path = staged.rename(self._directory / key)
-        start_flushing(path)
         return Artifact(path / label.directory, new.digests)
 
     def remove(self, key: str) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from enginefleet.agent.disk import listing
 from enginefleet.agent.gpu_choice import Allocations, Budget, Tenant
 from enginefleet.agent.orders import Key, Order
-from enginefleet.agent.published import REVISIONS_DIRECTORY, EngineManifest, manifests_in
+from enginefleet.agent.published import REVISIONS_DIRECTORY
+from enginefleet.agent.records import EngineManifest, manifests_in
 from enginefleet.api.gpunode import Assignment
 from enginefleet.api.names import revision_stem
 

@@ -1,10 +1,11 @@
 """Directory operations that a crash at any point leaves either done or undone."""
 
+import fcntl
 import os
 import secrets
 import shutil
-import threading
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +13,8 @@ ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 """Any other error says nothing about the file, so nothing may be concluded from it."""
 
 SEARCH_ONLY = 0o711  # a build child can enter what it is told the name of, and list nothing
+_FICLONE = 0x40049409
+_COPY_BYTES = 64 << 20
 
 
 def listing(directory: Path) -> list[Path]:
@@ -28,7 +31,7 @@ class Scratch:
         self._directory = directory
 
     def clear(self) -> None:
-        shutil.rmtree(self._directory, ignore_errors=True)
+        _delete(self._directory)
 
     @contextmanager
     def directory(self) -> Iterator[Path]:
@@ -38,33 +41,56 @@ class Scratch:
         try:
             yield path
         finally:
-            shutil.rmtree(path, ignore_errors=True)
+            _delete(path)
 
     def remove(self, path: Path) -> None:
-        if path.exists():
+        if os.path.lexists(path):
             # A rename needs no new block, so this works on a full disk too.
             self._directory.mkdir(SEARCH_ONLY, parents=True, exist_ok=True)
-            shutil.rmtree(path.rename(self._directory / secrets.token_hex(16)), ignore_errors=True)
+            _delete(path.rename(self._directory / secrets.token_hex(16)))
 
     def install(self, staged: Path, target: Path) -> None:
-        """Make a finished directory appear at `target`, whole even after a power cut."""
-        _flush_tree(staged)
+        """Make a finished directory appear at `target`. After `flush_tree`, it is whole even after a power cut."""
         self.remove(target)
         staged.rename(target)
         _flush(target.parent)
 
+    def write(self, target: Path, content: bytes) -> None:
+        """A reader gets the old file or the new one. A link at `target` is replaced, not followed."""
+        with self.directory() as staged:
+            (draft := staged / "draft").write_bytes(content)
+            _flush(draft)
+            draft.replace(target)
+        _flush(target.parent)
 
-def start_flushing(directory: Path) -> None:
-    """So that `install` has little to wait for when these files are linked into what it installs."""
 
-    def flush() -> None:
+def copy_file(origin: Path, target: Path, before_writing: Callable[[int], None] = lambda _: None) -> None:
+    """On XFS and Btrfs, the copy shares its blocks until either is written. Elsewhere it is written piece by piece."""
+    with origin.open("rb") as reading, target.open("xb") as writing:
         with suppress(OSError):
-            _flush_tree(directory)
+            fcntl.ioctl(writing, _FICLONE, reading.fileno())
+            return
+        size = os.fstat(reading.fileno()).st_size
+        for offset in range(0, size, _COPY_BYTES):
+            before_writing(size - offset)
+            end = min(offset + _COPY_BYTES, size)
+            while offset < end and (sent := os.sendfile(writing.fileno(), reading.fileno(), offset, end - offset)):
+                offset += sent
 
-    threading.Thread(target=flush, daemon=True).start()
+
+def _delete(path: Path) -> None:
+    """A pod or a build may have nested directories deeper than Python can descend, which `rm` can."""
+    with suppress(OSError, RecursionError):
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+        else:
+            shutil.rmtree(path)
+    if os.path.lexists(path):
+        with suppress(OSError):
+            subprocess.run(["rm", "-rf", "--", path], stderr=subprocess.DEVNULL)
 
 
-def _flush_tree(directory: Path) -> None:
+def flush_tree(directory: Path) -> None:
     for path in [*directory.rglob("*"), directory]:
         _flush(path)
 

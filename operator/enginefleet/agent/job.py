@@ -113,8 +113,8 @@ class Job(threading.Thread):
             engine, origin = self._compile(steps, source)
             verified = self._verify(steps, source, engine)
         with at_stage(Stage.VERIFY, Scope.NODE):
-            published, model = self._cache.published, source.model
-            self._watchdog.run("publishing", lambda _: publish(published, self.order, model, engine, origin, verified))
+            publishing = partial(publish, self._cache, self.order, source.model, engine, origin, verified)
+            self._watchdog.run("publishing", publishing)
         logger.info("%s: published (%s)", self.order, origin.lower())
         self._on_change()
         if origin == "Compiled":

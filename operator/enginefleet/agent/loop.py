@@ -81,7 +81,9 @@ class Agent:
         self._retime([order for order in orders if order.key not in doing], manifests, inventory, give_way=is_wanted)
 
         engines = [
-            self._ledger.report(order, doing[order.key]) if order.key in doing else self._ready(manifests[order.key])
+            self._ledger.report(order, doing[order.key])
+            if order.key in doing
+            else self._ready(order, manifests[order.key])
             for order in orders
         ]
         return self._report(inventory, problems, engines, manifests)
@@ -112,7 +114,6 @@ class Agent:
                 self._cache.published.withdraw(manifests.pop(order.key))
                 message = "the published engine was changed or damaged on disk"
                 self._ledger.record_damage(order, Problem.of(Reason.ENGINE_CORRUPT, message, Stage.LOAD, Scope.NODE))
-                self._cache.engines.remove(order.engine_key)
         return manifests
 
     def _advance(self, order: Order, blocker: Problem | None) -> Activity | Wait | None:
@@ -163,15 +164,15 @@ class Agent:
         self._job.start()
         return self._job
 
-    def _ready(self, manifest: EngineManifest) -> EngineReport:
-        shareable = self._cache.engines.get(manifest.engine_key)
+    def _ready(self, order: Order, manifest: EngineManifest) -> EngineReport:
+        shareable = self._cache.engines.get(order.engine_key)
         return EngineReport(
             revision=manifest.revision,
             gpu_class=manifest.gpu_class,
             state=EngineState.READY,
             since=manifest.verified_at,
             origin=manifest.origin,
-            digest=shareable.digest if shareable and manifest.owner in shareable.owners else None,
+            digest=shareable.digest if shareable and order.owner in shareable.owners else None,
             build_seconds=manifest.build_seconds,
             **dict(manifest.verified.measurements),
         )

@@ -1,16 +1,21 @@
 """Describe a verified engine, and put it where pods mount it."""
 
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from enginefleet.agent.artifacts import Artifact
+from enginefleet.agent.cache import Cache
+from enginefleet.agent.disk import copy_file
 from enginefleet.agent.orders import Order
-from enginefleet.agent.published import EngineManifest, Published, checksums
+from enginefleet.agent.published import EngineManifest, checksums
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import BUILT_FILE, Built, Verified
 from enginefleet.transfer.tree import file_digest
 from enginefleet.transfer.watch import Check
+
+_LARGE_FILE_BYTES = 1 << 20  # making room reads every entry, and some models have thousands of small files
 
 
 def check_plugins(runtime: Runtime, check: Check) -> None:
@@ -23,7 +28,7 @@ def check_plugins(runtime: Runtime, check: Check) -> None:
 
 
 def publish(
-    published: Published, order: Order, source: Artifact, engine: Artifact, origin: str, verified: Verified
+    cache: Cache, order: Order, source: Artifact, engine: Artifact, origin: str, verified: Verified, check: Check
 ) -> None:
     revision = order.assignment.revision
     plugins = revision.runtime.plugins
@@ -46,5 +51,11 @@ def publish(
         verified=verified,
         verified_at=datetime.now(UTC).replace(microsecond=0),
     )
-    published.vouch_for(manifest, engine.files, source.files, order.assignment.recheck)
-    published.publish(manifest, engine.files, source.files, plugins)
+
+    def before_writing(left_bytes: int) -> None:
+        check()
+        if left_bytes >= _LARGE_FILE_BYTES:
+            cache.make_room(0, write_bytes=left_bytes)
+
+    copy = partial(copy_file, before_writing=before_writing)
+    cache.published.publish(manifest, engine.files, source.files, plugins, copy, order.assignment.recheck)

@@ -45,7 +45,7 @@ class Repository(Schema):
     launch: Launch = Launch()
 
     def write(self, directory: Path, engine: Path, source: Path, link: Callable[[Path, Path], None]) -> None:
-        """`link` is `Path.symlink_to` or `Path.hardlink_to`."""
+        """`link` makes its first argument a link to the second, or a copy of it."""
         for name in [*self.texts, *self.engine_files, *self.source_files]:
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
         for name, text in self.texts.items():

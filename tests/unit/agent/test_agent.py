@@ -156,21 +156,21 @@ def test_a_probe_that_keeps_failing_takes_the_gpus_away(node, monkeypatch):
     assert [node.report().gpus for _ in range(2)] == [[], []]
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "entry.json", "launcher.pyz", "revisions", "engines"])
+@pytest.mark.parametrize("name", ["m-1.json", "entry.json", "launcher.pyz", "revisions", "engines"])
 def test_a_failed_read_removes_nothing(node, model, monkeypatch, name):
     node.assign(model)
     ready = node.until("Ready")
 
     def failing(read):
-        def read_or_fail(path):
+        def read_or_fail(path, *flags, **options):
             if str(path).endswith(name):
                 raise OSError(errno.EACCES, "Permission denied", str(path))
-            return read(path)
+            return read(path, *flags, **options)
 
         return read_or_fail
 
     with monkeypatch.context() as disk:
-        for owner, function in ((Path, "read_bytes"), (os, "scandir"), (os, "listdir")):
+        for owner, function in ((Path, "read_bytes"), (os, "scandir"), (os, "listdir"), (os, "open")):
             disk.setattr(owner, function, failing(getattr(owner, function)))
         report = node.report()
     assert report.engines == [ready]

@@ -8,6 +8,7 @@ import pytest
 
 from enginefleet.agent.artifacts import Artifact
 from enginefleet.agent.cache import Cache
+from enginefleet.agent.disk import copy_file
 from enginefleet.agent.published import EngineManifest, checksums
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
@@ -100,15 +101,23 @@ def test_damage_is_noticed(cache, tmp_path, name, damage):
     assert not cache.published.is_whole(manifest, "")
 
 
-def test_a_recheck_finds_damage_that_left_no_trace(cache, tmp_path):
+def test_a_recheck_finds_rot_that_left_no_trace(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("enginefleet.agent.published._looks", lambda _, recheck: recheck)
     manifest = publish(cache)
-    plan = next((tmp_path / "revisions").rglob("model.plan"))
     cache.published.is_whole(manifest, "")
-    before = plan.stat()
-    plan.write_bytes(b"q" * 100)
-    os.utime(plan, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for plan in tmp_path.rglob("model.plan"):
+        plan.write_bytes(b"q" * 100)
     assert [cache.published.is_whole(manifest, recheck) for recheck in ("", "pod")] == [True, False]
     assert cache.engines.use(manifest.engine_key, manifest.owner) is None
+
+
+def test_a_copy_in_several_pieces_is_whole_and_asks_for_room_before_each(tmp_path, monkeypatch):
+    monkeypatch.setattr("enginefleet.agent.disk._COPY_BYTES", 400)
+    monkeypatch.setattr("enginefleet.agent.disk._FICLONE", 0)  # as on ext4
+    (origin := tmp_path / "origin").write_bytes(content := os.urandom(1000))
+    asked = []
+    copy_file(origin, tmp_path / "copy", asked.append)
+    assert ((tmp_path / "copy").read_bytes(), asked) == (content, [1000, 600, 200])
 
 
 @pytest.mark.parametrize("target", [order().engine_key, "l4-sm89"], ids=["shelving", "publishing"])
@@ -116,7 +125,7 @@ def test_a_crash_before_the_rename_publishes_nothing_and_the_next_start_recovers
     rename = Path.rename
     with monkeypatch.context() as crash:
         crash.setattr(Path, "rename", lambda old, new: sys.exit() if new.name == target else rename(old, new))
-        crash.setattr(shutil, "rmtree", lambda *_, **__: None)  # a dead process tidies nothing up
+        crash.setattr("enginefleet.agent.disk._delete", lambda _: None)  # a dead process tidies nothing up
         with pytest.raises(SystemExit):
             publish(cache)
     restarted = Cache(tmp_path, 300)
