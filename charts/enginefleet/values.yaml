@@ -42,6 +42,8 @@ agent:
   # Builds run inside this container. One that nears the memory limit is killed, and the agent lives on.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
+  # A build's own memory limit is this, plus eight times the model's files. docs/operations.md has the whole rule.
+  buildMemoryBaseMiB: 8192
   # How the agent sees the node's GPUs without taking one from the scheduler. presets/ has other ways.
   gpuAccess:
     runtimeClassName: nvidia
@@ -93,11 +95,11 @@ mps:
   root: /run/nvidia/mps
   resourceName: nvidia.com/gpu
 
-# For the models that set `spec.router`.
+# The HAProxy pods in front of each model.
 router:
   # Stock HAProxy. Another image needs version 3.0 or later, Lua, and SIGUSR1 as its stop signal.
   image: haproxy:3.2.21
-  # The router finds pods by their Services' full names.
+  # While the operator is down, the router finds new pods by their Service's full name.
   clusterDomain: cluster.local
 
 # Who may call the models. Each has a NetworkPolicy that admits its own namespace. See docs/access.md.
@@ -164,6 +166,7 @@ monitoring:
     # Of the 99th percentile, which is known up to 60 s.
     RouterSlowAnswers: {enabled: true, for: 10m, severity: warning, aboveSeconds: 30}
     RouterRefusing: {enabled: true, for: 1m, severity: critical}
+    RouterOverloaded: {enabled: true, for: 1m, severity: critical}
     OperatorSilent: {enabled: true, for: 5m, severity: critical}
     AgentSilent: {enabled: true, for: 15m, severity: warning}
   # A ConfigMap for Grafana's dashboard sidecar. It does not depend on `enabled` above.

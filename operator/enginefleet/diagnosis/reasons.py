@@ -547,9 +547,9 @@ class Reason(StrEnum):
     HOST_OUT_OF_MEMORY = (
         "HostOutOfMemory",
         _TRANSIENT,
-        "The process ran out of host memory or was killed at its limit. Raise the memory limit (chart value "
-        "agent.resources for builds, resources for serving, sourceResources for the download) or use a node with more "
-        "RAM; a build can need several times the model's size.",
+        "The process ran out of host memory or was killed at its limit. Raise that limit, or use a node with more RAM. "
+        "A build's limit follows the model: raise it with the chart value agent.buildMemoryBaseMiB, within "
+        "agent.resources. For serving it is resources, and for the download sourceResources.",
     )
     SHARED_MEMORY_TOO_SMALL = (
         "SharedMemoryTooSmall",
@@ -571,6 +571,13 @@ class Reason(StrEnum):
         _TRANSIENT,
         "The agent cannot write its engine cache. Point the chart value agent.cache.hostPath at a writable directory, "
         "and check its owner, mount options and SELinux label.",
+    )
+    BUILD_NOT_ISOLATED = (
+        "BuildNotIsolated",
+        _TRANSIENT,
+        "The agent cannot cut a build off from the network, so it runs none. Its container needs the capabilities "
+        "SYS_ADMIN and NET_ADMIN, and a seccomp profile that allows unshare. Exempt it from the policy that takes "
+        "those away, or set the chart value agent.gpuAccess.privileged to true.",
     )
     UNUSABLE_GPU_ON_NODE = (
         "UnusableGPUOnNode",
