@@ -108,6 +108,13 @@ class WaitReason(StrEnum):
         "No new pod has become ready for a long time. See what they are doing with `kubectl describe pods -l "
         "enginefleet.dev/model=MODEL`.",
     )
+    STOPPING_POD = (
+        "WaitingForStoppingPod",
+        120,
+        Stage.SCHEDULE,
+        "The GPU that the new pod needs is held by a pod that is slow to stop. It is waited for until 30 s after its "
+        "grace period ends, so that no pod that serves has to stop. To go on sooner, free or add another GPU.",
+    )
     DOWNTIME = (
         "WaitingForDowntime",
         0,
@@ -127,8 +134,8 @@ class WaitReason(StrEnum):
         60,
         Stage.LOAD,
         "See what the router's pods are doing with `kubectl describe pods -l "
-        "enginefleet.dev/model=MODEL,enginefleet.dev/role=router`. Network policies must let them reach the cluster's "
-        "DNS and the Triton pods, and let the operator reach their port 8404.",
+        "enginefleet.dev/model=MODEL,enginefleet.dev/role=router`. Network policies must let them reach the Triton pods' "
+        "ports 8000 to 8003, and let the operator reach their port 8404. To do without them, set router.enabled: false.",
     )
     PAUSED = (
         "RolloutPaused",

@@ -11,6 +11,7 @@ from enginefleet.controller.questions import (
     CountersAt,
     LimitsOf,
     PodsMatching,
+    PodsNominatedFor,
     PodsOn,
     ProgressAt,
     Question,
@@ -69,6 +70,8 @@ class Lookups:
                 return router_counters.read(ip)
             case PodsOn(node):
                 return self._pods("", field_selector=f"spec.nodeName={node},{_NOT_ENDED}")
+            case PodsNominatedFor(node):
+                return self._pods("", field_selector=f"spec.nodeName=,status.nominatedNodeName={node}")
             case PodsMatching(namespace, selector):
                 return self._pods(namespace, label_selector=selector, field_selector=_NOT_ENDED)
             case QuotasOf(namespace):

@@ -47,6 +47,13 @@ class PodsOn(Question[Sequence[Pod]]):
 
 
 @dataclass(frozen=True)
+class PodsNominatedFor(Question[Sequence[Pod]]):
+    """The pending pods for which the scheduler keeps room on a node."""
+
+    node: str
+
+
+@dataclass(frozen=True)
 class PodsMatching(Question[Sequence[Pod]]):
     namespace: str
     label_selector: str
@@ -56,7 +63,7 @@ class PodsMatching(Question[Sequence[Pod]]):
 class QuotasOf(Question[Sequence[Quota]]):
     namespace: str
     after: str | None = None
-    """A refusal that the answer is to explain, so that one from before it will not do."""
+    """A refusal or pods that the answer must include, so that one from before will not do."""
 
 
 @dataclass(frozen=True)

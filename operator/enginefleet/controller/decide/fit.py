@@ -56,6 +56,16 @@ def is_within(quotas: Sequence[Quota], pod: Demands, leaving: Demands | None = N
     )
 
 
+def counts_ended_pods(quotas: Sequence[Quota], pods: Sequence[Pod], pod: Demands) -> bool:
+    """Whether a quota that keeps `pod` out counts more than `pods`, which are all that its namespace has left."""
+    asked, total = _usage(pod), sum((Counter(_usage(other.demands)) for other in pods), Counter[str]())
+    return any(
+        name in asked and asked[name] > quota.room[name] and used > total[name]
+        for quota in quotas
+        for name, used in quota.used.items()
+    )
+
+
 def _usage(demands: Demands) -> dict[str, int]:
     sides = {"requests": demands.requests, "limits": demands.limits}
     return {f"{side}.{name}": amount for side, amounts in sides.items() for name, amount in amounts.items()}

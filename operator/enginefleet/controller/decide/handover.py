@@ -18,6 +18,7 @@ from enginefleet.controller.decide.obstruction import (
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.pods import unschedulable
 from enginefleet.controller.decide.replicas import without_preempting
+from enginefleet.controller.decide.stopping_pods import wait_for_stopping_pod
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.serving import deployment_name
@@ -72,10 +73,7 @@ def lost_gpu(history: History, workload: Workload) -> Problem | None:
     taker = next((pod for pod in newcomers if pod.metadata.uid not in ours and pod.role != Role.HOLDER), None)
     if not (waiting and taker):
         return None
-    # Another tenant's names are not this one's to see.
-    who = (
-        f"the pod {taker.name}" if taker.metadata.namespace == waiting.metadata.namespace else "another namespace's pod"
-    )
+    who = taker.named_for(workload.model.namespace)
     theirs, own = taker.demands.priority, waiting.demands.priority
     rank = f", of higher priority ({theirs} against {own})," if theirs > own else ""
     failure = Failure(
@@ -109,6 +107,8 @@ def make_way(
     handover, obstacle = history.handover, None
     if history.roll and not (is_busy or workload.paused):
         handover, obstacle = _next_handover(history, kept_out, given_up, workload, snapshot)
+    elif not history.roll:
+        obstacle = next(filter(None, (_room_for_all(found, workload, snapshot) for found in kept_out)), None)
 
     # The pods of a release that was given up keep their GPUs from other tenants, until those are handed over.
     if is_busy or len(kept_out) < len(successors) or handover != history.handover or workload.agenda.questions:
@@ -135,15 +135,18 @@ def _next_handover(
         old = workload.without(history.deployed).live if leads else idle
         old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
         if not (pod := in_the_way(successor, old, workload, snapshot)):
-            if leads and old and not workload.of(history.deployed).is_on_trial:
+            if wait := _room_for_all(successor, workload, snapshot):
+                obstacle = obstacle or wait
+            elif leads and old and not workload.of(history.deployed).is_on_trial:
                 obstacle = _kept_out(successor)
             elif is_canary and _leads(successor.placement, history):
                 obstacle = lack_of_gpu(history, workload)
             continue
         is_free = not pod.ready or (pod in idle and len(workload.available) > 1)
+        coming = None if is_free else wait_for_stopping_pod(successor, workload, snapshot)
         if workload.agenda.questions:  # no pod stops on a guess
             break
-        if not is_free and (wait := _why_not_stop(pod, history, workload)):
+        if not is_free and (wait := coming or _why_not_stop(pod, history, workload)):
             obstacle = obstacle or wait
             continue
         own = workload.only({pod.deployment or ""})
@@ -160,6 +163,12 @@ def _next_handover(
             retry=workload.model.retry_token,
         ), None
     return history.handover, obstacle
+
+
+def _room_for_all(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> ModelWait | None:
+    """If fewer GPUs are coming free than pods are pending, the lack of GPUs is what the user must hear of."""
+    pending = len(workload.of(successor.placement.release).pending)
+    return wait_for_stopping_pod(successor, workload, snapshot, max(pending, 1))
 
 
 def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait | None:

@@ -12,10 +12,11 @@ from enginefleet.controller.manifests.serving import pod_template
 from enginefleet.controller.questions import QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Node, Pod
+from enginefleet.controller.views.policy import Quota
 from enginefleet.kube.kinds import CLAIM
 
 _VERDICT_STANDS = timedelta(seconds=2)
-_NODES_ASKED_AT_ONCE, _MOST_NODES_ASKED = 8, 32
+NODES_ASKED_AT_ONCE, _MOST_NODES_ASKED = 8, 32
 _OUT_OF_DEVICES = "cannot allocate all claims"  # Kubernetes' own words
 
 
@@ -53,7 +54,7 @@ def room_is_coming(successor: Successor, workload: Workload, snapshot: ModelSnap
     likely = [
         node.node for node in placement.usable_nodes.values() if node.free_slots or node.name == pod.nominated_node
     ]
-    likely = [] if placement.release.dra else likely[:_NODES_ASKED_AT_ONCE]
+    likely = [] if placement.release.dra else likely[:NODES_ASKED_AT_ONCE]
     return True in [fits(pod, node, [], snapshot.fleet, agenda) for node in likely]
 
 
@@ -69,14 +70,18 @@ def in_the_way(successor: Successor, old: Sequence[Pod], workload: Workload, sna
         fits_without = fits(successor.pod, node, [pod.metadata.uid], snapshot.fleet, workload.agenda)
         if fits_without and (lacks_device or not fits(successor.pod, node, [], snapshot.fleet, workload.agenda)):
             return pod
-        if len(workload.agenda.questions) >= _NODES_ASKED_AT_ONCE:
+        if len(workload.agenda.questions) >= NODES_ASKED_AT_ONCE:
             break
     return None
 
 
+def refusing_quotas(successor: Successor, workload: Workload) -> list[Quota]:
+    found = workload.agenda.ask(QuotasOf(workload.model.namespace, successor.quota_refusal)) or []
+    return [quota for quota in found if not quota.is_scoped or f" {quota.name}," in (successor.quota_refusal or "")]
+
+
 def _over_quota(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
-    found = workload.agenda.ask(QuotasOf(snapshot.model.namespace, successor.quota_refusal)) or []
-    quotas = [quota for quota in found if not quota.is_scoped or f" {quota.name}," in (successor.quota_refusal or "")]
+    quotas = refusing_quotas(successor, workload)
     with_node = {pod.name: node for pod, node in _on_usable_nodes(successor, old)}
     elsewhere = any(
         node.free_slots and could_ever_fit(successor.pod, node.node) for node in successor.placement.open_nodes

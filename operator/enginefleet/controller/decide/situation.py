@@ -79,7 +79,8 @@ def failures_in(situation: Situation) -> list[FailureInfo]:
         refused_pods(history, workload),
     ]
     by_class = [failure for placement in situation.placements for failure in engine_failures(placement)]
-    no_nodes = lack_of_nodes(rollout.target, history, workload, situation.snapshot.fleet)
+    is_gpu_coming = isinstance(rollout.obstacle, ModelWait) and rollout.obstacle.reason == WaitReason.STOPPING_POD
+    no_nodes = None if is_gpu_coming else lack_of_nodes(rollout.target, history, workload, situation.snapshot.fleet)
     in_service = failed_engines_in_service(rollout.target, history)
     return in_order(whole_model, [*by_class, *in_service, *rollout.failing_pods], no_nodes)
 
@@ -91,7 +92,8 @@ def wait_in(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait 
     if isinstance(obstacle, ModelWait) and obstacle.reason not in (WaitReason.BUILDING, WaitReason.ROLLING_OUT):
         return obstacle
     is_working = bool(target and target.working_nodes) and not situation.snapshot.refusals
-    if situation.traffic.wait and (situation.is_serving or len(workload.available) >= workload.replicas):
+    is_all_that_lacks = not (situation.traffic.is_settled or failures) and len(workload.available) >= workload.replicas
+    if situation.traffic.wait and (situation.is_serving or is_all_that_lacks):
         return situation.traffic.wait
     if situation.is_serving or isinstance(obstacle, Hold) or (failures and not is_working):
         return None

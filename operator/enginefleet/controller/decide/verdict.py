@@ -16,6 +16,7 @@ NEEDS_A_PERSON = (WaitReason.DOWNTIME, WaitReason.PAUSED)
 _PHASES = {
     WaitReason.FETCHING: ModelState.FETCHING,
     WaitReason.ROLLING_OUT: ModelState.ROLLING_OUT,
+    WaitReason.STOPPING_POD: ModelState.ROLLING_OUT,
     WaitReason.ROUTER: ModelState.ROLLING_OUT,
 }
 
@@ -37,6 +38,8 @@ def judge(situation: Situation, failures: Sequence[FailureInfo], wait: ModelWait
 
     if situation.is_serving:
         well = _serving(situation.rollout.history, situation.workload)
+        if wait and not failure:
+            return replace(well, message=f"{well.message}; {wait.message}")
         return replace(well, state=ModelState.DEGRADED, message=f"{well.message}; {told}") if failure else well
     if isinstance(hold := situation.rollout.obstacle, Hold):
         message = f"{hold.message}: {told}" if told else hold.message

@@ -75,6 +75,10 @@ class Pod:
     def is_live(self) -> bool:
         return not (self.metadata.deletion_timestamp or self.has_ended)
 
+    def named_for(self, namespace: str) -> str:
+        """As a status in that namespace may call it. Another tenant's names are not this one's to see."""
+        return f"the pod {self.name}" if self.metadata.namespace == namespace else "another namespace's pod"
+
     @classmethod
     def parse(cls, raw: Json) -> "Pod":
         metadata, spec, status = metadata_of(raw), raw["spec"], raw.get("status", {})

@@ -1,6 +1,6 @@
 """A namespace's quotas and limit ranges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from enginefleet.api.schema import Json
 from enginefleet.kube.quantity import Amounts, amounts
@@ -13,18 +13,22 @@ class Quota:
     """What is left, under names such as `requests.cpu`, `limits.memory` and `requests.pods`."""
     is_scoped: bool = False
     skips_best_effort: bool = False
+    used: Amounts = field(default_factory=dict)
+    """As Kubernetes last counted it, under the same names."""
 
     @classmethod
     def parse(cls, raw: Json) -> "Quota":
         spec, used = raw.get("spec", {}), amounts(raw.get("status", {}).get("used"))
         room: dict[str, int] = {}
+        counted: dict[str, int] = {}
         for name, hard in amounts(spec.get("hard")).items():
             bare = name.removeprefix("count/")
             full = f"requests.{bare}" if bare in ("cpu", "memory", "ephemeral-storage", "pods") else name
+            counted[full] = used.get(name, 0)
             room[full] = min(hard - used.get(name, 0), room.get(full, hard))
         selected = (found["scopeName"] for found in spec.get("scopeSelector", {}).get("matchExpressions", []))
         scopes = {*spec.get("scopes", []), *selected}
-        return cls(raw["metadata"]["name"], room, bool(scopes), "NotBestEffort" in scopes)
+        return cls(raw["metadata"]["name"], room, bool(scopes), "NotBestEffort" in scopes, counted)
 
 
 @dataclass(frozen=True)

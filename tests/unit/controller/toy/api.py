@@ -74,13 +74,13 @@ class Api:
         return self.objects[kind].get((namespace, name))
 
     def list(self, kind, namespace="", label_selector=None, field_selector="", resource_version=None):
-        fields = dict(term.split("=") for term in field_selector.split(",") if term.startswith("spec.nodeName"))
+        fields = dict(term.split("=") for term in field_selector.split(",") if "odeName=" in term)
         return [
             raw
             for raw in self.all(kind)
             if namespace in ("", raw["metadata"].get("namespace"))
             and selects(label_selector, raw["metadata"].get("labels", {}))
-            and all(raw["spec"].get("nodeName") == node for node in fields.values())
+            and all(raw[path.split(".")[0]].get(path.split(".")[1], "") == node for path, node in fields.items())
             and not ("status.phase" in field_selector and raw["status"]["phase"] == "Failed")
         ]
 
