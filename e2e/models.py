@@ -7,11 +7,14 @@ from onnx import TensorProto, helper, numpy_helper
 X = {"x": np.array([[1, 2, 3, 4]], np.float32)}
 
 
-def times(factor: float, width: int = 4) -> onnx.ModelProto:
+def times(factor: float, width: int = 4, input_name: str = "x") -> onnx.ModelProto:
     """y = factor * x, through a weight matrix of 4 x `width` x 2 values."""
     there, back = np.eye(4, width, dtype=np.float32) * factor, np.eye(width, 4, dtype=np.float32)
-    nodes = [helper.make_node("MatMul", ["x", "there"], ["wide"]), helper.make_node("MatMul", ["wide", "back"], ["y"])]
-    return _model(nodes, {"there": there, "back": back})
+    nodes = [
+        helper.make_node("MatMul", [input_name, "there"], ["wide"]),
+        helper.make_node("MatMul", ["wide", "back"], ["y"]),
+    ]
+    return _model(nodes, {"there": there, "back": back}, [_value(input_name, ["batch", 4])])
 
 
 def failing_on(value: float) -> onnx.ModelProto:

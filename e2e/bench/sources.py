@@ -34,7 +34,9 @@ def measure_rebuilds() -> dict[str, float]:
         lab.hardware(one=[gpus.l4(), gpus.l4()], two=[gpus.a100()])
         files, counts, known = repositories.example(), [], None
         for version in (files, repositories.with_edited_code(files)):
-            lab.apply("embedder", **repositories.EXAMPLE_SPEC | shelf.spec(version))
+            # The edit renames an output, which would be held.
+            rollout = {"rollout": {"holdOnInterfaceChange": False}}
+            lab.apply("embedder", **repositories.EXAMPLE_SPEC | shelf.spec(version) | rollout)
             known = lab.wait(
                 "embedder",
                 lambda s, old=known: (s.state, s.engines) == ("Ready", "2/2") and s.serving_revision != old,

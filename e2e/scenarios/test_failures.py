@@ -1,8 +1,10 @@
 """Failures that really happen, as status, events and a real Prometheus tell of them."""
 
 import os
+import shlex
 
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from e2e import models
 from e2e.cluster.shell import wait_until
@@ -13,12 +15,20 @@ from tests import onnx_models
 from tests.chart import dashboard
 
 
+def _answers(lab, inputs):
+    """None while the old pod, which is draining, still gets the request."""
+    try:
+        return lab.infer("healthy", inputs).tolist()
+    except InferenceServerException:
+        return None
+
+
 def stalls_with(reason):
     return lambda status: status.condition("Stalled") and reason_of(status) == reason
 
 
-def test_an_unknown_operator_stalls_alerts_and_clears_after_the_fix(lab, monitor):
-    lab.hardware(one=[gpus.l4(), gpus.l4()])
+def test_an_unknown_operator_and_a_renamed_input_stall_alert_and_clear(lab, monitor):
+    lab.hardware(one=[gpus.l4(), gpus.l4(), gpus.l4()])
     lab.serve("healthy", models.times(2))
     lab.serve("broken", models.unknown_operator())
 
@@ -40,9 +50,23 @@ def test_an_unknown_operator_stalls_alerts_and_clears_after_the_fix(lab, monitor
     wait_until("data for every panel of the dashboard", all_panels_have_data, 30)
     assert [engine.attempts for engine in lab.engines("one", status.target_revision)] == [1]
 
+    pods = lab.pod_names("healthy")
+    lab.edit("healthy", storageUri=lab.host(models.times(5, input_name="features")))
     lab.edit("broken", storageUri=lab.host(models.times(3)))
+    change = lab.wait("healthy", stalls_with("InterfaceChanged")).interface_change
+    assert change.losses == ["the input x is gone", "the input features is now required"]
+    assert all(change.approve_command in lab.cli(command, "healthy") for command in ("status", "explain"))
+    monitor.await_alert("InterfaceChangeHeld", model="healthy", namespace=lab.namespace)
+    assert not monitor.firing("EngineBuildFailed", model="healthy")
+    assert (lab.pod_names("healthy"), lab.infer("healthy", models.X).tolist()) == (pods, [[2, 4, 6, 8]])
+    lab.cluster.kubectl(*shlex.split(change.approve_command)[1:])
+
     assert lab.wait_ready("broken").last_failure_info is None
     monitor.await_clear("EngineBuildFailed", model="broken")
+    monitor.await_clear("InterfaceChangeHeld", model="healthy")
+    lab.wait("healthy", lambda status: status.state == "Ready" and status.serving_revision == change.revision)
+    renamed = {"features": models.X["x"]}
+    wait_until("the new pod's answer", lambda: _answers(lab, renamed) == [[5, 10, 15, 20]], 20)
 
 
 @pytest.mark.long
@@ -51,12 +75,15 @@ def test_a_damaged_plan_is_refused_alerts_and_is_built_again(lab, monitor):
     lab.serve("double", models.times(2), replicas=2)
     revision = lab.wait_ready("double").serving_revision
 
-    # Rot, which leaves size and time as they were. The repair hangs until the alert has been seen.
+    # Rot in both copies, which leaves size and time as they were. The repair hangs until the alert has been seen.
     lab.change_gpus("two", build_seconds=8)
-    (plan,) = lab.cache("two", "revisions", revision).rglob("model.plan")
-    before = plan.stat()
-    plan.write_bytes(bytes(before.st_size))
-    os.utime(plan, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for plan in [
+        *lab.cache("two", "engines").rglob("*.plan"),
+        *lab.cache("two", "revisions", revision).rglob("*.plan"),
+    ]:
+        before = plan.stat()
+        plan.write_bytes(bytes(before.st_size))
+        os.utime(plan, ns=(before.st_atime_ns, before.st_mtime_ns))
     (victim,) = (pod for pod in lab.pods("double") if pod["spec"]["nodeName"] == "two")
     lab.kill(victim)
 

@@ -14,8 +14,8 @@ class Rollout(Schema):
     """How long a new pod must stay ready before it replaces an old one, and before its release counts as good."""
     drain_seconds: int = Field(20, ge=3, le=3600)
     """How long a stopping pod keeps answering, while clients move to other pods."""
-    hold_on_interface_change: bool = False
-    """Whether a change is held, and not only warned of, when it loses tensor names, types or accepted shapes."""
+    hold_on_interface_change: bool = True
+    """Whether a change that would break clients waits until it is approved. Otherwise it rolls out, with a warning."""
 
 
 class Placement(Schema):

@@ -76,7 +76,7 @@ def _show_tables(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
         console.width = 160
     shown = read()
     if not (watch and console.is_terminal):
-        console.print(render(shown))
+        console.print(render(shown), crop=False)
     if watch:
         with Live(console=console, auto_refresh=False) as live:
             while True:
@@ -84,7 +84,7 @@ def _show_tables(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
                 if console.is_terminal:
                     live.update(render(models), refresh=True)
                 elif models != shown:
-                    console.print("", render(shown := models))
+                    console.print("", render(shown := models), crop=False)
                 time.sleep(1)
 
 
@@ -121,6 +121,9 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
         parts.append(table)
     parts += [Text(note, "dim") for note in notes_of(model)]
     parts += [Text(f"Warning: {warning}", "yellow") for warning in warnings_of(model)]
+    if (change := model.status.interface_change) and change.approve_command:
+        parts.append(Text("Once its clients are ready, approve this change alone with:", "yellow"))
+        parts.append(Text(f"  {change.approve_command}", no_wrap=True, overflow="ignore"))  # so that it can be pasted
     if failure := model.status.last_failure_info:
         parts.append(Text(f"{failure.reason}: see `enginefleet explain {model.name} -n {model.namespace}`", "yellow"))
     return parts

@@ -65,5 +65,8 @@ class Format(Protocol):
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         """The memory that must be free on each GPU, beyond a CUDA context, to build and verify."""
 
+    def lost_limits(self, before: Revision, after: Revision) -> list[str]:
+        """The limits on a request that `after`, of this format, lowers, and that no tensor's shape shows. Pure."""
+
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         """For `enginefleet infer`: what fills the inputs for which zeros will not do. Pure."""

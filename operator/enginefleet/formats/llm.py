@@ -15,6 +15,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm import checkpoint, files
 from enginefleet.engine.llm.backend import check_intent, choose_backend
 from enginefleet.engine.llm.fit import bytes_per_gpu, objection
+from enginefleet.engine.llm.limits import resolve_limits
 from enginefleet.engine.profiles import FieldFailure
 from enginefleet.formats.base import Downloads
 from enginefleet.transfer.tree import file_digests, joint_digest
@@ -82,6 +83,24 @@ class TensorrtLlm:
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         assert revision.checkpoint is not None
         return bytes_per_gpu(revision.checkpoint, revision.engine.llm)
+
+    def lost_limits(self, before: Revision, after: Revision) -> list[str]:
+        if not (before.checkpoint and after.checkpoint):
+            return []
+        try:
+            old = resolve_limits(before.checkpoint, before.engine.llm)
+        except Failure:  # an earlier release of enginefleet took options that this one refuses
+            return []
+        new = resolve_limits(after.checkpoint, after.engine.llm)
+        # A smaller batch refuses nothing: requests wait their turn.
+        limits = {
+            "maxInputLen": (old.max_input_len, new.max_input_len),
+            "maxSeqLen": (old.max_seq_len, new.max_seq_len),
+        }
+        # The server takes any prompt that fits one step and leaves a token for the answer.
+        if new.max_num_tokens < min(old.max_seq_len, new.max_seq_len) - 1:
+            limits["maxNumTokens"] = (old.max_num_tokens, new.max_num_tokens)
+        return [f"{name} is now {now} tokens, not {was}" for name, (was, now) in limits.items() if now < was]
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         # Where a model takes several images, the text must say where each goes.

@@ -78,6 +78,9 @@ class Onnx:
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         return None
 
+    def lost_limits(self, before: Revision, after: Revision) -> list[str]:
+        return []
+
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         # The builder times its kernels on tensors of the profiles' shapes, here taken to be of four bytes a value.
         values = [sum(math.prod(shapes.max) for shapes in profile.values()) for profile in revision.engine.profiles]

@@ -1,62 +1,208 @@
-"""A change that would break clients is warned of, or held."""
+"""A change that would break clients is held until it is approved."""
+
+import json
+import shlex
+from pathlib import Path
 
 import pytest
+from rich.console import Console
 
-from enginefleet.api.network import Interface
-from enginefleet.controller.decide.interface import losses
+from enginefleet.api import revision
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.names import APPROVE_ANNOTATION
+from enginefleet.cli import explain, status
+from enginefleet.controller.decide import target
 from enginefleet.kube import kinds
-from tests.unit.controller.toy.cluster import Cluster
+from tests.unit.controller.toy import agents
+from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate
 from tests.unit.controller.world import A100, alike
 
-X = {"name": "x", "datatype": "FP32", "shape": [-1, 4]}
-Y = X | {"name": "y"}
-
-
-def interface(inputs=(X,), outputs=(Y,), batches=((1, 8),)):
-    dynamic = [tensor["name"] for tensor in inputs if -1 in tensor["shape"]]
-    profiles = [{name: {"min": [a, 4], "opt": [a, 4], "max": [b, 4]} for name in dynamic} for a, b in batches]
-    return Interface(inputs=inputs, outputs=outputs, accepted_shapes=profiles)
-
-
-@pytest.mark.parametrize(
-    ("after", "lost"),
-    [
-        (interface(inputs=[X | {"name": "z"}]), ["the input x is gone", "the input z is now required"]),
-        (interface(inputs=[X | {"datatype": "FP16"}]), ["the input x is now FP16, not FP32"]),
-        (interface(outputs=[]), ["the output y is gone"]),
-        (interface(outputs=[Y | {"shape": [-1, 5]}]), ["the output y now has the shape [-1, 5], not [-1, 4]"]),
-        (interface(batches=[(1, 4)]), ["the input x no longer takes the shape [8, 4]"]),
-        (interface(batches=[(2, 8)]), ["the input x no longer takes the shape [1, 4]"]),
-        (interface(batches=[(1, 2), (6, 8)]), ["the input x no longer takes the shape [3, 4]"]),
-        (interface(inputs=[X | {"shape": [1, 4]}]), ["the input x no longer takes the shape [8, 4]"]),
-        (interface(batches=[(1, 2), (3, 16)]), []),
-        (interface(inputs=[X, X | {"name": "z", "optional": True}], outputs=[Y, Y | {"name": "more"}]), []),
-    ],
-)
-def test_what_clients_lose(after, lost):
-    assert list(losses(interface(), after)) == lost
+HELD = ("model_failure", "InterfaceChanged")
+LOSS = "the input x no longer takes the shape [8, 4]"
 
 
 def warnings(cluster):
     return [event["reason"] for event in cluster.api.all(kinds.EVENT) if event["type"] == "Warning"]
 
 
-def test_a_loss_rolls_out_with_one_warning_that_stays_until_the_next_revision():
-    cluster = Cluster(alike(2)).serve().serve(build={"maxBatchSize": 4})
-    assert cluster.status().interface_change.losses == ["the input x no longer takes the shape [8, 4]"]
+def narrow(cluster, batch=4, seconds=100, **spec):
+    cluster.edit(build={"maxBatchSize": batch}, **spec)
+    cluster.run(seconds)
+    return cluster.status().interface_change
+
+
+def approve(cluster):
+    """By the command in the status."""
+    *command, annotation, overwrite = shlex.split(cluster.status().interface_change.approve_command)
+    assert [*command, overwrite] == ["kubectl", "annotate", "imodel/m", "-n", NAMESPACE, "--overwrite"]
+    patch = {"metadata": {"annotations": dict([annotation.split("=")])}}
+    cluster.api.merge(kinds.INFERENCE_MODEL, NAMESPACE, "m", patch)
+    cluster.run(200)
+
+
+def is_held(cluster):
+    found = cluster.status()
+    is_deployed = found.history.deployed.revision.name == found.target_revision
+    assert is_deployed != (HELD in cluster.alerts()) == bool(found.condition("Stalled"))
+    return not is_deployed
+
+
+def test_a_change_is_held_by_default_and_rolls_out_once_it_is_approved():
+    cluster = Cluster(alike(2)).serve()
+    pods, change = cluster.serving(), narrow(cluster)
+    assert (is_held(cluster), cluster.serving(), len(cluster.deployments())) == (True, pods, 1)
+    assert (change.losses, cluster.alerts(), warnings(cluster)) == ([LOSS], {HELD}, ["InterfaceChanged"])
+    failure = cluster.status().last_failure_info
+    assert LOSS in failure.message
+    assert f"`{change.approve_command}`" in failure.remedy
+
+    approve(cluster)
+    assert (cluster.status().state, cluster.serving() & pods, cluster.alerts()) == ("Ready", set(), set())
+    assert cluster.status().interface_change == change.replace(approve_command=None)
+    assert warnings(cluster) == ["InterfaceChanged"]
+    assert [event["reason"] for event in cluster.api.all(kinds.EVENT)].count("InterfaceChangeApproved") == 1
+
+
+def test_status_and_explain_print_the_command_on_one_line(capsys):
+    cluster = Cluster(alike(2)).serve()
+    command = narrow(cluster).approve_command
+    model = InferenceModel.model_validate(cluster.api.get(kinds.INFERENCE_MODEL, NAMESPACE, "m"))
+    Console(width=80).print(status.render([model]), crop=False)
+    assert command in capsys.readouterr().out
+    explain._show(explain.account_of(model, [], None, None))
+    assert command in (explained := capsys.readouterr().out)
+    assert LOSS in explained
+
+
+def test_without_the_hold_a_loss_rolls_out_with_one_warning_that_stays_until_the_next_revision():
+    cluster = Cluster(alike(2)).serve(rollout={"holdOnInterfaceChange": False}).serve(build={"maxBatchSize": 4})
+    assert cluster.status().interface_change.losses == [LOSS]
     assert (warnings(cluster), cluster.reason()) == (["InterfaceChanged"], None)
     assert cluster.serve(build={"maxBatchSize": 16}).status().interface_change is None
 
 
-def test_a_held_change_stops_no_pod_until_it_is_let_through():
-    cluster = Cluster(alike(2)).serve(rollout={"holdOnInterfaceChange": True})
+def test_an_approval_is_for_one_change_alone():
+    cluster = Cluster(alike(2)).serve()
+    first = narrow(cluster, 4).approval
+    narrow(cluster, 2, annotations={APPROVE_ANNOTATION: first})
+    assert is_held(cluster)
+    narrow(cluster, 4)
+    assert not is_held(cluster)
+
+    # The annotation stays while the loss is made good, and then made again.
+    for _ in range(3):
+        narrow(cluster, 8)
+        assert not is_held(cluster)
+        narrow(cluster, 4)
+        assert is_held(cluster)
+        approve(cluster)
+        assert not is_held(cluster)
+
+
+def test_an_approval_from_staging_can_be_committed_with_the_change():
+    staging, production = Cluster(alike(2)).serve(), Cluster(alike(3)).serve("other").serve(namespace="production")
+    approval = narrow(staging).approval
+    narrow(production, namespace="production", annotations={APPROVE_ANNOTATION: approval})
+    assert not is_held(production)
+    assert warnings(production) == ["InterfaceChanged"]
+
+
+def test_a_held_model_scales_and_forgets_the_change_when_it_is_taken_back():
+    cluster = Cluster(alike(3)).serve()
+    narrow(cluster, replicas=2)
     pods = cluster.serving()
-    cluster.edit(build={"maxBatchSize": 4})
-    cluster.run(100)
-    assert (cluster.serving(), cluster.reason(), warnings(cluster)) == (pods, "InterfaceChanged", ["InterfaceChanged"])
-    assert cluster.status().condition("Stalled")
-    assert ("model_failure", "InterfaceChanged") in cluster.alerts()
-    assert not cluster.serve(rollout={"holdOnInterfaceChange": False}).serving() & pods
+    assert (is_held(cluster), len(pods)) == (True, 2)
+    assert narrow(cluster, None) is None
+    assert (cluster.status().state, cluster.serving(), cluster.alerts()) == ("Ready", pods, set())
+
+
+def test_no_command_is_offered_while_the_next_edit_is_fetched():
+    cluster = Cluster(alike(2)).serve()
+    narrow(cluster)
+    cluster.origin.seconds["https://models.test/slow.onnx"] = 600
+    assert narrow(cluster, storageUri="https://models.test/slow.onnx") is None
+
+
+def test_going_back_is_held_only_once_the_wider_release_has_replaced_the_other():
+    cluster = Cluster(alike(4)).serve(replicas=3)
+    narrow(cluster, 16, seconds=50)
+    assert len(cluster.deployments()) == 2
+    narrow(cluster, None, seconds=300, **fate("fine"))
+    assert (cluster.status().state, warnings(cluster)) == ("Ready", [])
+    narrow(cluster, 16, seconds=300)
+    narrow(cluster, None)
+    assert is_held(cluster)
+
+
+def test_a_held_canary_gets_no_pod_and_no_share(monkeypatch):
+    cluster = Cluster(alike(3)).serve(replicas=2, router={"enabled": True})
+    pods = cluster.serving()
+    narrow(cluster, canaryTrafficPercent=20)
+    assert (is_held(cluster), cluster.status().canary) == (True, None)
+    assert {pod["metadata"]["name"] for pod in cluster.pods()} == pods
+    approve(cluster)
+    assert (cluster.status().state, cluster.status().canary.traffic_percent) == ("Canary", 20)
+
+
+def test_a_sleeping_model_is_held_and_wakes_as_it_was(monkeypatch):
+    cluster = Cluster(alike(2)).serve(router={"enabled": True}, sleepAfterSeconds=60)
+    served = cluster.status().serving_revision
+    cluster.until(lambda: cluster.status().state == "Sleeping" and not cluster.pods())
+    narrow(cluster)
+    assert (is_held(cluster), cluster.pods()) == (True, [])
+    cluster.request()
+    cluster.until(cluster.serving)
+    assert [pod["metadata"]["labels"]["enginefleet.dev/revision"] for pod in cluster.pods()] == [served]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_model_at_zero_replicas_is_held_and_stays_so_as_it_scales_up(first):
+    cluster = Cluster(alike(2))
+    narrow(cluster, None, replicas=first)
+    narrow(cluster, None, replicas=0)
+    narrow(cluster)
+    assert is_held(cluster)
+    narrow(cluster, replicas=1)
+    assert (is_held(cluster), len(cluster.serving())) == (True, 1)
+
+
+def test_a_first_release_that_only_ever_failed_has_no_clients():
+    cluster = Cluster(alike(2))
+    narrow(cluster, None, **fate("crash"))
+    narrow(cluster, **fate("fine"))
+    assert cluster.status().state == "Ready"
+
+
+def stored_interface(path):
+    stored = json.loads((Path(__file__).parents[2] / "stored" / path / "inferencemodel.json").read_text())
+    return stored["status"]["interface"]
+
+
+def with_members(**fields):
+    interface = stored_interface("0.2.0/triton")
+    return interface | {"models": [model | {"acceptedShapes": []} | fields for model in interface["models"]]}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "held"),
+    [
+        (stored_interface("0.1.0/onnx"), stored_interface("0.2.0/onnx") | {"maxBatchSize": 0}, False),
+        (stored_interface("0.1.0/tensorrt-llm"), stored_interface("0.2.0/tensorrt-llm"), False),
+        # 0.2.0 recorded neither the batch that Triton fills in, nor that a model is stateful.
+        (with_members(maxBatchSize=0), with_members(maxBatchSize=4), False),
+        (with_members(), with_members(maxBatchSize=1, sequenceIdleSeconds=1), False),
+        (stored_interface("0.2.0/onnx"), stored_interface("0.2.0/onnx") | {"outputs": []}, True),
+    ],
+)
+def test_the_rebuild_of_an_upgrade_is_held_only_if_it_breaks_clients(monkeypatch, before, after, held):
+    old = revision.CONVERSION
+    monkeypatch.setattr(agents, "_interface", lambda built: before if built["conversion"] == old else after)
+    cluster = Cluster(alike(2)).serve()
+    for module in (revision, target):
+        monkeypatch.setattr(module, "CONVERSION", old + 1)
+    cluster.restart_operator()
+    cluster.run(200)
+    assert (is_held(cluster), cluster.status().history.deployed.revision.is_outdated) == (held, held)
 
 
 def test_a_preferred_class_that_does_not_exist_is_warned_of_with_those_that_do():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.gpunode import EngineState
-from enginefleet.api.model_status import ClassStatus, History, ModelState, ModelStatus
+from enginefleet.api.model_status import ClassStatus, History, InterfaceChange, ModelState, ModelStatus
 from enginefleet.diagnosis import Reason
 
 
@@ -28,8 +28,8 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
         events.append(Event("Warning", failure.reason, f"{failure.message} {failure.remedy}"))
     events += (Event("Warning", w.reason, w.message) for w in after.warnings or [] if w not in (before.warnings or []))
     change = after.interface_change
-    if change and change != before.interface_change and not any(e.reason == Reason.INTERFACE_CHANGED for e in events):
-        events.append(Event("Warning", Reason.INTERFACE_CHANGED.value, change.summary))
+    if change and not any(event.reason == Reason.INTERFACE_CHANGED for event in events):
+        events += _interface_events(before.interface_change, change)
     deployed = after.history.deployed
     if deployed and deployed != before.history.deployed:
         restored = after.history.failed_rollout is not None
@@ -41,6 +41,8 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
         events.append(Event(kind, reason, message))
     if after.state == ModelState.READY and before.state != ModelState.READY:
         events.append(Event("Normal", "Ready", f"revision {after.serving_revision} serves"))
+    if before.log_token and after.log_token != before.log_token:
+        events.append(Event("Normal", "TokensRotated", "the model has a new transfer token and a new log token"))
     return [*events, *_traffic_events(before.history, after.history)]
 
 
@@ -61,6 +63,13 @@ def _source_events(status: ModelStatus, after: PinnedSource) -> Iterator[Event]:
             yield fetched
     if after.samples_digest and after.samples_digest != (before.samples_digest if before else None):
         yield Event("Normal", "SamplesPinned", f"the validation samples have the digest {after.samples_digest}")
+
+
+def _interface_events(before: InterfaceChange | None, after: InterfaceChange) -> Iterator[Event]:
+    if not before or (before.revision, before.losses) != (after.revision, after.losses):
+        yield Event("Warning", Reason.INTERFACE_CHANGED.value, after.summary)
+    elif before.approve_command and not after.approve_command:
+        yield Event("Normal", "InterfaceChangeApproved", f"revision {after.revision} is no longer held")
 
 
 def _traffic_events(before: History, after: History) -> Iterator[Event]:

@@ -1,121 +1,120 @@
-"""What a change takes from a model's clients: tensor names, types, or shapes that were accepted."""
+"""Whether the target release would break a model's clients, and whether it is held for that until it is approved."""
 
-from collections.abc import Iterator, Mapping
-from itertools import islice
+import shlex
+from collections.abc import Mapping
 
-from enginefleet.api.build import ShapeRange
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import MOST_LOSSES, History, InterfaceChange
-from enginefleet.api.network import DYNAMIC, LONGEST_REASON, Interface, MemberInterface, Signature, Tensor
+from enginefleet.api.model_status import MOST_LOSSES, History, InterfaceChange, Release
+from enginefleet.api.names import APPROVE_ANNOTATION, fingerprint
+from enginefleet.api.network import LONGEST_REASON, Interface
 from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.controller.decide.interface_losses import accepted_profiles, losses, models_of
 from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.workload import Workload
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.formats import FORMATS
+
+_FROM_GIT = "If you deploy from git, put that annotation in the manifest instead."
 
 
 def interface_change(
-    target: Placement | None, history: History, placements: Mapping[str, Placement], model: InferenceModel
+    target: Placement | None, history: History, placements: Mapping[str, Placement], workload: Workload
 ) -> InterfaceChange | None:
     """Against the release that clients know. It outlasts that release, and stays until the next revision."""
-    status, known = model.status, history.outgoing or history.last_good or history.deployed
+    model, known = workload.model, _known_release(history)
     if not (target and known):
-        return status.interface_change
-    revision = target.release.revision.name
-    before, after = placements[known.id].interface, target.interface
-    if not before and target.release != history.deployed:
-        before = status.interface
-    if revision == known.revision.name or not (before and after):
-        earlier = status.interface_change
-        return earlier if earlier and earlier.revision == revision else None
-    lost = [loss[:LONGEST_REASON] for loss in islice(losses(before, after, model.name), MOST_LOSSES)]
-    return InterfaceChange(revision=revision, losses=lost) if lost else None
+        earlier = model.status.interface_change
+        return None if earlier and earlier.approve_command else earlier
+    if not (change := _compare(placements[known.id], target, history, model)):
+        return None
+    is_held = (
+        model.spec.rollout.hold_on_interface_change
+        and not _is_approved(change, model)
+        and change.revision not in (release.revision.name for release in history.releases)
+        and not _has_only_failed(history, workload)
+    )
+    return change.replace(approve_command=_approve_command(change, model) if is_held else None)
+
+
+def use_up_approval(history: History, change: InterfaceChange | None, model: InferenceModel) -> History:
+    """An annotation stays in a manifest for good, and must not let the same loss through a second time."""
+    known = _known_release(history)
+    if change and known and known.revision.name == change.revision and _is_approved(change, model):
+        return history.replace(used_approval=change.approval)
+    return history
 
 
 def as_problem(change: InterfaceChange) -> Problem:
     failure = Failure(Reason.INTERFACE_CHANGED, change.summary, change.losses)
-    return Problem.from_failure(failure, Stage.CHECK, Scope.MODEL)
+    problem = Problem.from_failure(failure, Stage.CHECK, Scope.MODEL)
+    return problem.replace(remedy=f"{problem.remedy} To set it, run `{change.approve_command}`. {_FROM_GIT}")
 
 
-def losses(before: Interface, after: Interface, name: str = "") -> Iterator[str]:
-    """`name` is that of a model that is no repository."""
-    if before.protocol != after.protocol:
-        yield f"the protocol is now {after.protocol or 'triton'}, not {before.protocol or 'triton'}"
-        return
-    if before.chat and not after.chat:
-        yield "the chat template is gone"
-    if not (before.models or after.models):
-        yield from _lost_tensors(before, after)
-        return
-    remaining = {model.name: model for model in _models(after, name)}
-    for old in _models(before, name):
-        if not (new := remaining.get(old.name)):
-            yield f"the model {old.name} is gone"
-            continue
-        yield from (f"version {number} of {old.name} is gone" for number in old.versions if number not in new.versions)
-        yield from (f"in {old.name}, {loss}" for loss in _lost_tensors(old, new))
+def _known_release(history: History) -> Release | None:
+    return history.outgoing or history.last_good or history.deployed
 
 
-def _models(interface: Interface, name: str) -> list[MemberInterface]:
-    own = {field: getattr(interface, field) for field in Signature.model_fields}
-    return interface.models or [MemberInterface(name=name, backend="", versions=[1], **own)]
-
-
-def _lost_tensors(before: Signature, after: Signature) -> Iterator[str]:
-    inputs, outputs = {t.name: t for t in after.inputs}, {t.name: t for t in after.outputs}
-    for old in before.inputs:
-        yield from _lost_of("input", old, inputs.get(old.name))
-    was_required = {tensor.name for tensor in before.inputs if not tensor.optional}
-    yield from (
-        f"the input {t.name} is now required" for t in after.inputs if not (t.optional or t.name in was_required)
+def _compare(known: Placement, target: Placement, history: History, model: InferenceModel) -> InterfaceChange | None:
+    old, new = known.release.revision, target.release.revision
+    before, after = known.interface, target.interface
+    if not before and target.release != history.deployed:
+        before = model.status.interface
+    if new.name == old.name or not (before and after):
+        earlier = model.status.interface_change
+        return earlier if earlier and earlier.revision == new.name else None
+    if old.is_outdated:
+        before = _completed(before, after, has_same_files=old.source_digest == new.source_digest)
+    lost = [*losses(before, after, model.name), *FORMATS[new.format].lost_limits(old, new)]
+    if not lost:
+        return None
+    # No UID or digest goes in, so a change that was approved in staging has the same approval in production.
+    approval = fingerprint([sorted(lost), _offered(after, model.name)], 12)
+    return InterfaceChange(
+        revision=new.name,
+        losses=[loss[:LONGEST_REASON] for loss in _shortened(lost)],
+        # With a letter first, YAML cannot take it for a number.
+        approval=f"change-{approval}-again" if history.used_approval == f"change-{approval}" else f"change-{approval}",
     )
-    for old in before.outputs:
-        yield from _lost_of("output", old, outputs.get(old.name))
-    yield from _lost_shapes(before, after)
 
 
-def _lost_of(role: str, old: Tensor, new: Tensor | None) -> Iterator[str]:
-    if new is None:
-        yield f"the {role} {old.name} is gone"
-    elif new.datatype != old.datatype:
-        yield f"the {role} {old.name} is now {new.datatype}, not {old.datatype}"
-    elif role == "output" and not _could_be_same(old.shape, new.shape):
-        yield f"the output {old.name} now has the shape {new.shape}, not {old.shape}"
+def _completed(before: Interface, after: Interface, *, has_same_files: bool) -> Interface:
+    """Earlier releases of enginefleet recorded neither `sequence_batching` nor the batch size that Triton fills in."""
+    rebuilt = {model.name: model for model in after.models or []}
+    fields = ["sequence_idle_seconds", *["max_batch_size"] * has_same_files]
+    models = [
+        model.replace(**{field: getattr(rebuilt.get(model.name, model), field) for field in fields})
+        for model in before.models or []
+    ]
+    return before.replace(models=models or None)
 
 
-def _could_be_same(old: list[int], new: list[int]) -> bool:
-    return len(old) == len(new) and all(a == b or DYNAMIC in (a, b) for a, b in zip(old, new, strict=True))
+def _offered(interface: Interface, name: str) -> object:
+    """What clients can send and get afterwards. Narrowing a shape to 4 and to 2 loses the same largest request."""
+    return [
+        [
+            model.name,
+            [tensor.to_json() for tensor in (*model.inputs, *model.outputs)],
+            [{tensor: [shapes.min, shapes.max] for tensor, shapes in p.items()} for p in accepted_profiles(model)],
+        ]
+        for model in models_of(interface, name)
+    ]
 
 
-def _lost_shapes(before: Signature, after: Signature) -> Iterator[str]:
-    """A profile may have been split in several, so requests are tried: its corners, and just past each new one."""
-    profiles, told = _profiles(after), set()
-    for old in _profiles(before):
-        corners = [{name: getattr(shapes, end) for name, shapes in old.items()} for end in ("max", "min", "opt")]
-        for request in [*corners, *(_just_past(profile, old) for profile in profiles)]:
-            refused = min((_refused(request, profile) for profile in profiles), key=len)
-            for name in (name for name in refused if name not in told):
-                told.add(name)
-                yield f"the input {name} no longer takes the shape {request[name]}"
+def _shortened(lost: list[str]) -> list[str]:
+    shown = MOST_LOSSES - 1
+    return lost if len(lost) <= MOST_LOSSES else [*lost[:shown], f"and {len(lost) - shown} more"]
 
 
-def _just_past(new: Mapping[str, ShapeRange], old: Mapping[str, ShapeRange]) -> dict[str, list[int]]:
-    """The request that `old` took which comes first after the largest of `new`."""
-    request = {name: shapes.max for name, shapes in old.items()}
-    for name, shapes in old.items():
-        if name in new and len(new[name].max) == len(shapes.max):
-            axes = zip(shapes.min, new[name].max, shapes.max, strict=True)
-            request[name] = [min(max(low, size + 1), high) for low, size, high in axes]
-    return request
+def _is_approved(change: InterfaceChange, model: InferenceModel) -> bool:
+    return bool(change.approval) and model.metadata.annotations.get(APPROVE_ANNOTATION, "").strip() == change.approval
 
 
-def _profiles(interface: Signature) -> list[dict[str, ShapeRange]]:
-    fixed = {t.name: ShapeRange(min=t.shape, opt=t.shape, max=t.shape) for t in interface.inputs if not t.is_dynamic}
-    return [fixed | profile for profile in interface.accepted_shapes or [{}]]
+def _has_only_failed(history: History, workload: Workload) -> bool:
+    """A first release whose pods have never answered has no clients to protect."""
+    roll = history.roll
+    return bool(roll and roll.failure and not (roll.proven or history.fallback or workload.available))
 
 
-def _refused(request: Mapping[str, list[int]], profile: Mapping[str, ShapeRange]) -> list[str]:
-    return [name for name, shape in request.items() if name in profile and not _is_within(shape, profile[name])]
-
-
-def _is_within(shape: list[int], allowed: ShapeRange) -> bool:
-    bounds = zip(allowed.min, shape, allowed.max, strict=False)
-    return len(shape) == len(allowed.min) and all(low <= size <= high for low, size, high in bounds)
+def _approve_command(change: InterfaceChange, model: InferenceModel) -> str:
+    annotation = f"{APPROVE_ANNOTATION}={change.approval}"
+    return shlex.join(["kubectl", "annotate", f"imodel/{model.name}", "-n", model.namespace, annotation, "--overwrite"])

@@ -16,7 +16,7 @@ from enginefleet.controller.decide import superseded
 from enginefleet.controller.decide.canary import too_many_errors
 from enginefleet.controller.decide.failures import load_failures
 from enginefleet.controller.decide.handover import Moves, lost_gpu, make_way, review
-from enginefleet.controller.decide.interface import interface_change
+from enginefleet.controller.decide.interface import interface_change, use_up_approval
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.replicas import share_replicas
 from enginefleet.controller.decide.rollout import Hold, advance, follow, take_back
@@ -60,7 +60,8 @@ def roll_out(
     history = follow(history, workload, failures_of(history.deployed), is_gpu_taken=bool(taken))
     if verdict := too_many_errors(history, routers):
         history = take_back(history, verdict, workload)
-    change = interface_change(placed(target.release), history, placements, snapshot.model)
+    change = interface_change(placed(target.release), history, placements, workload)
+    history = use_up_approval(history, change, snapshot.model)
     history, held_by = advance(history, placed(target.release), placed(history.deployed), change, routers, workload)
     history = superseded.give_up(history, target, workload)
     workload = workload.given(history)

@@ -88,8 +88,8 @@ def advance(
         return history, None
     if history.failed_rollout:
         return history, Hold(ROLLED_BACK, "its pods failed, so the last good revision was restored")
-    if change and workload.model.spec.rollout.hold_on_interface_change and target.release not in history.releases:
-        return history, Hold(HELD, "rollout.holdOnInterfaceChange holds the change", as_problem(change))
+    if change and change.approve_command:
+        return history, Hold(HELD, "the change is held until it is approved", as_problem(change))
     if obstacle := _obstacle(target, current, workload):
         return history, obstacle
     if not canary.would_be_canary(target.release, history, workload.model.spec):
