@@ -22,9 +22,12 @@ pytestmark = pytest.mark.long
 BOTH = pytest.mark.parametrize("version", [ENGINE_VERSION, LLM_API_VERSION])
 
 
-def run_in(image: str, volumes: dict[Path, str], environment: dict[str, str], *command: str) -> None:
+def run_in(
+    image: str, volumes: dict[Path, str], environment: dict[str, str], *command: str, capabilities: tuple[str, ...] = ()
+) -> None:
     options = [f"--volume={host}:{inside}" for host, inside in volumes.items()]
     options += [f"--env={name}={value}" for name, value in environment.items()]
+    options += [f"--cap-add={name}" for name in capabilities]
     if docker_runs():
         run("docker", "run", "--rm", "--shm-size=1g", *options, "--entrypoint=", image, *command)
         return
@@ -52,9 +55,8 @@ def deliver(tmp_path):
         shutil.copy(Path(__file__).with_name("deliver.py"), job)
         volumes = {job: "/job", source: f"{task.source}:ro", libraries.driver(): "/driver:ro"}
         environment = {"LD_LIBRARY_PATH": "/driver", gpus.PATH_VARIABLE: "/job/gpus.json"}
-        run_in(
-            images.build_llm(version).builder, volumes, environment, "/opt/enginefleet/bin/python", "/job/deliver.py"
-        )
+        command, agents = ("/opt/enginefleet/bin/python", "/job/deliver.py"), ("SYS_ADMIN", "NET_ADMIN")
+        run_in(images.build_llm(version).builder, volumes, environment, *command, capabilities=agents)
         print(log := (job / "log").read_text())
         return json.loads((job / "outcome.json").read_text()) | {"log": log}
 

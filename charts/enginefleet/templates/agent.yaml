@@ -60,6 +60,7 @@ spec:
             - --runtime-name={{ $name }}
             - {{ include "enginefleet.literal" (print "--cache=" $agent.cache.hostPath) }}
             - --cache-quota-mib={{ int $agent.cache.quotaMiB }}
+            - --build-memory-base-mib={{ int (default 8192 $agent.buildMemoryBaseMiB) }}
             - --check-interval={{ int $agent.checkIntervalSeconds }}
             {{- if $reserves }}
             - --pod-resources-socket=/pod-resources/kubelet.sock
@@ -111,7 +112,8 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: [CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID, SETUID]
+              # NET_ADMIN and SYS_ADMIN give each build a network namespace of its own. A build gets no capability.
+              add: [CHOWN, DAC_OVERRIDE, FOWNER, KILL, NET_ADMIN, SETGID, SETUID, SYS_ADMIN]
             {{- end }}
           volumeMounts:
             - {name: cache, mountPath: {{ quote $agent.cache.hostPath }}}

@@ -11,7 +11,11 @@ from enginefleet.serving.nvidia import forward_compatibility
 _INHERITED = (
     *("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LIBRARY_PATH", "LANG", "LC_"),
     *("NVIDIA_", "CUDA_", "_CUDA_", "CUBLAS_", "CUDNN_", "TRITON_", "TRT_", "TRTLLM_", "TLLM_"),
-    *("NCCL_", "UCX_", "UCC_", "OPAL_", "OMPI_"),
+    *("NCCL_", "UCX_", "UCC_", "OPAL_", "OMPI_", "TIKTOKEN_"),
+)
+# Open MPI passes loopback over unless told, so TensorRT-LLM could not reach the workers that it spawns.
+_OVER_LOOPBACK = dict.fromkeys(
+    ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), "lo"
 )
 _DEVICES = Path("/dev")
 _GPU_DEVICES = ("nvidia*", "nvhost*", "nvmap", "nvgpu/*/*", "dri/render*")
@@ -19,7 +23,8 @@ _OPEN_TO_ALL = stat.S_IROTH | stat.S_IWOTH
 
 
 def child_environment(gpu_uuids: Sequence[str], directory: Path) -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+    inherited = (name for name in os.environ if name.startswith(_INHERITED) and not name.endswith("_tcp_if_exclude"))
+    environment = {name: os.environ[name] for name in inherited} | _OVER_LOOPBACK
     environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpu_uuids), "HOME": str(directory), "TMPDIR": str(directory)}
     environment["ORT_DISABLE_TELEMETRY"] = "1"
     newer = forward_compatibility(environment)

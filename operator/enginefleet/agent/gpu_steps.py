@@ -8,21 +8,31 @@ from enginefleet.agent.cache import Cache
 from enginefleet.agent.children import Children
 from enginefleet.agent.copying import Source
 from enginefleet.agent.faults import at_stage
+from enginefleet.agent.host_memory import memory_limit, reference_bytes
 from enginefleet.agent.orders import Order
 from enginefleet.agent.results import copy_result, copy_results, read_result
 from enginefleet.agent.watchdog import Watchdog
 from enginefleet.api.problem import Scope, Stage
 from enginefleet.api.sizes import check_size
-from enginefleet.engine.task import ENGINE_DIRECTORY, PLANS_DIRECTORY, TIMING_CACHE_FILE, VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import (
+    BUILT_FILE,
+    ENGINE_DIRECTORY,
+    PLANS_DIRECTORY,
+    TIMING_CACHE_FILE,
+    VERIFIED_FILE,
+    Built,
+    Task,
+    Verified,
+)
 from enginefleet.formats import FORMATS
 from enginefleet.transfer.tree import tree_bytes
 from enginefleet.transfer.watch import Check
 
 
 class GpuSteps:
-    def __init__(self, order: Order, cache: Cache, children: Children, watchdog: Watchdog) -> None:
+    def __init__(self, order: Order, cache: Cache, children: Children, watchdog: Watchdog, base_bytes: int) -> None:
         self._order, self._cache, self._children, self._watchdog = order, cache, children, watchdog
-        self._revision = order.revision
+        self._revision, self._base_bytes = order.revision, base_bytes
         self._format = FORMATS[self._revision.format]
 
     def prepare(self, *, will_compile: bool) -> None:
@@ -53,7 +63,9 @@ class GpuSteps:
 
     @at_stage(Stage.VERIFY)
     def verify(self, source: Source, engine: Artifact, *, steady: bool) -> Verified:
-        task = self._task(source.model).replace(samples=source.samples, engine=engine.files, steady=steady)
+        built = Built.model_validate_json((engine.files / BUILT_FILE).read_bytes())
+        reference = reference_bytes(self._revision, built.instance_bytes, self._order.gpus[0].memory_mib << 20)
+        task = self._task(source.model, reference).replace(samples=source.samples, engine=engine.files, steady=steady)
         with self._children.take(self._format.verify_step) as child:
             # A line of log for each request would be timed too.
             child.run(task.replace(verbose=task.verbose and not steady))
@@ -72,10 +84,11 @@ class GpuSteps:
                 missing -= held.keys()
         return found
 
-    def _task(self, source: Artifact) -> Task:
+    def _task(self, source: Artifact, more_bytes: int = 0) -> Task:
         assignment = self._order.assignment
         task = Task.on_class(self._order.gpu_class, assignment.model, assignment.revision, source.files)
-        return task.replace(verbose=assignment.verbose_log)
+        limit = memory_limit(self._base_bytes, self._revision, tree_bytes(source.files)) + more_bytes
+        return task.replace(verbose=assignment.verbose_log, memory_limit_bytes=limit)
 
 
 def _collect(work: Path, files: Path, timing_cache: Path, check: Check) -> Artifact:

@@ -70,7 +70,8 @@ class Job(threading.Thread):
     def run(self) -> None:
         try:
             with at_stage(Stage.CHECK, Scope.NODE), closing(Children(self._sandbox(), self._cache.scratch)) as children:
-                self._deliver(GpuSteps(self.order, self._cache, children, self._watchdog))
+                base_bytes = self._settings.build_memory_base_bytes
+                self._deliver(GpuSteps(self.order, self._cache, children, self._watchdog, base_bytes))
         except _NoRoomError:
             logger.info("%s: does not fit beside the pods on its GPU", self.order)
         except CancelledError:

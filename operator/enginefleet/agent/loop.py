@@ -10,6 +10,7 @@ from enginefleet.agent.faults import DISK_FAULTS, problem_of
 from enginefleet.agent.gpu_broker import GpuBroker
 from enginefleet.agent.gpu_choice import Allocations, Use
 from enginefleet.agent.inventory import Inventory, Surveyor
+from enginefleet.agent.isolation import why_not_isolated
 from enginefleet.agent.job import Activity, Job
 from enginefleet.agent.ledger import Ledger
 from enginefleet.agent.orders import Key, Order, Wait, may_compile, missing_input, orders_of
@@ -41,6 +42,7 @@ class Agent:
         self._broker = GpuBroker(settings, self._pod_resources, self._budgeter)
         self._ledger = Ledger(earlier)
         self._job: Job | None = None
+        self._can_isolate = False
 
     def reconcile(self, spec: GpuNodeSpec | None) -> AgentReport:
         try:
@@ -62,7 +64,7 @@ class Agent:
             self._job.cancelled.set()
         if spec:
             self._cache.sweep(assignments + ([self._job.order.assignment] if self._job else []), spec.retain)
-        problems = [*inventory.problems, *filter(None, [self._cache.problem()])]
+        problems = [*inventory.problems, *filter(None, [self._cache.problem(), self._isolation_problem()])]
 
         manifests = self._whole_manifests(orders)
         unmet = [order for order in orders if not order.is_met_by(manifests.get(order.key))]
@@ -87,6 +89,13 @@ class Agent:
             for order in orders
         ]
         return self._report(inventory, problems, engines, manifests)
+
+    def _isolation_problem(self) -> Problem | None:
+        """No build runs in the open. What is published keeps serving."""
+        if not self._can_isolate and (failure := why_not_isolated()):
+            return Problem.from_failure(failure, Stage.CHECK, Scope.NODE)
+        self._can_isolate = True
+        return None
 
     def _finish_job(self) -> None:
         if not (self._job and self._job.done):

@@ -1,4 +1,4 @@
-"""Run one step in an unprivileged child pinned to its GPUs, so that its death never takes the agent along."""
+"""Run one step in an unprivileged, isolated child pinned to its GPUs. Its death never takes the agent along."""
 
 import ctypes
 import os
@@ -19,6 +19,8 @@ import psutil
 from pydantic import ValidationError
 
 from enginefleet.agent.child_setup import child_environment, gpu_groups
+from enginefleet.agent.host_memory import held_bytes
+from enginefleet.agent.isolation import isolated
 from enginefleet.agent.results import read_result
 from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.names import UNPRIVILEGED_ID
@@ -44,9 +46,11 @@ class Sandbox:
     gpu_uuids: Sequence[str]
     timeout_seconds: int
     memory_limit_bytes: int | None
+    """The container's. A task may have a lower one."""
     log: Path
     cancelled: threading.Event
     on_progress: Callable[[int, str], None]
+    isolate: bool = True
     _pids: set[int] = field(default_factory=set, init=False)
 
     @contextmanager
@@ -64,17 +68,16 @@ class Sandbox:
         assert child.stdin is not None
         assert child.stdout is not None
         _hand_over(*directory.iterdir())
+        limit = min(filter(None, [task.memory_limit_bytes, self.memory_limit_bytes]), default=None)
         with self.log.open("a+", errors="replace") as log:
             start = log.tell()
             reader = threading.Thread(target=self._copy_log, args=(child.stdout, log), daemon=True)
             reader.start()
             try:
                 with suppress(BrokenPipeError), child.stdin:
-                    limited = task.replace(
-                        timeout_seconds=self.timeout_seconds, memory_limit_bytes=self.memory_limit_bytes
-                    )
+                    limited = task.replace(timeout_seconds=self.timeout_seconds, memory_limit_bytes=limit)
                     child.stdin.write(limited.model_dump_json(by_alias=True))
-                self._supervise(child)
+                self._supervise(child, limit)
             finally:
                 self._end(child)
                 reader.join(5)
@@ -92,7 +95,8 @@ class Sandbox:
             user = {"user": UNPRIVILEGED_ID, "group": UNPRIVILEGED_ID, "extra_groups": gpu_groups()}
         _hand_over(directory)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its orphans become ours
-        return subprocess.Popen(
+        start: Callable[[], subprocess.Popen[str]] = partial(
+            subprocess.Popen,
             [sys.executable, "-P", "-u", "-m", module],
             cwd=directory,
             env=child_environment(self.gpu_uuids, directory),
@@ -103,8 +107,9 @@ class Sandbox:
             start_new_session=True,
             **user,
         )
+        return isolated(start) if self.isolate else start()
 
-    def _supervise(self, child: subprocess.Popen[str]) -> None:
+    def _supervise(self, child: subprocess.Popen[str], limit: int | None) -> None:
         deadline = time.monotonic() + self.timeout_seconds
         while True:
             with suppress(subprocess.TimeoutExpired):
@@ -115,11 +120,19 @@ class Sandbox:
             if time.monotonic() > deadline:
                 raise Failure(Reason.BUILD_TIMEOUT, f"killed at the time limit of {self.timeout_seconds} s")
             # CUDA reserves far more address space than it uses, so an rlimit cannot do this.
-            if self.memory_limit_bytes and sum(map(_resident_bytes, self._pids)) > self.memory_limit_bytes:
-                message = f"killed at the memory limit of {self.memory_limit_bytes >> 20} MiB"
+            if limit and held_bytes(self._processes()) > limit:
+                setting = "agent.resources" if limit == self.memory_limit_bytes else "agent.buildMemoryBaseMiB"
+                message = f"killed at the memory limit of {limit >> 20} MiB, which the chart value {setting} raises"
                 raise Failure(Reason.HOST_OUT_OF_MEMORY, message)
             if (left := psutil.virtual_memory().available) < _NODE_RESERVE_BYTES:
                 raise Failure(Reason.HOST_OUT_OF_MEMORY, f"killed, since the node had only {left >> 20} MiB left")
+
+    def _processes(self) -> Iterator[psutil.Process]:
+        """Orphans too, which have become our own children."""
+        for ours in psutil.Process().children():
+            if ours.pid in self._pids or _is_unprivileged(ours):
+                with suppress(psutil.Error):
+                    yield from [ours, *ours.children(recursive=True)]
 
     def _copy_log(self, output: IO[str], log: IO[str]) -> None:
         written = 0
@@ -162,13 +175,6 @@ def _is_unprivileged(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):  # a probe that has just ended
         return process.uids().real == UNPRIVILEGED_ID != os.getuid()
     return False
-
-
-def _resident_bytes(pid: int) -> int:
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        return sum(member.memory_info().rss for member in [process, *process.children(recursive=True)])
-    return 0
 
 
 def _own_verdict(directory: Path) -> Failure | None:

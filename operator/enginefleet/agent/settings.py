@@ -19,3 +19,4 @@ class AgentSettings:
     engine_store: str | None
     memory_limit_bytes: int | None
     probe_seconds: float
+    build_memory_base_bytes: int

@@ -113,13 +113,18 @@ def _gather(model: Path, samples: Path | None, scratch: Path) -> Path:
 
 def _deliver(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> Verified:
     """The repository is written only once the engine has passed."""
+    from enginefleet.agent.isolation import why_not_isolated
     from enginefleet.agent.sandbox import Sandbox
 
     out.mkdir(parents=True, exist_ok=True)
     (out / LOG_FILE).write_text("")
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     say_once = cache(lambda phase: click.echo(phase, err=True))
-    sandbox = Sandbox([gpu], timeout_seconds, None, out / LOG_FILE, threading.Event(), lambda _, at: say_once(at))
+    # The file is the user's own, and `docker run` grants no right to make namespaces.
+    if failure := why_not_isolated():
+        say_once(f"Building with this command's own network, since {failure.message}")
+    log, never = out / LOG_FILE, threading.Event()
+    sandbox = Sandbox([gpu], timeout_seconds, None, log, never, lambda _, at: say_once(at), isolate=not failure)
 
     def run(module: str, task: Task) -> Path:
         (directory := scratch / module).mkdir()

@@ -79,6 +79,13 @@ def operator(settings: str, address: str, metrics_port: int, health_port: int, l
     help="For agent and build together.",
 )
 @click.option(
+    "--build-memory-base-mib",
+    type=click.IntRange(1),
+    default=8192,
+    show_default=True,
+    help="The part of a build's memory limit that does not follow the model.",
+)
+@click.option(
     "--check-interval",
     type=click.FloatRange(1),
     default=30,
@@ -96,6 +103,7 @@ def agent(
     pod_resources_socket: Path | None,
     engine_store: str | None,
     memory_limit_bytes: int | None,
+    build_memory_base_mib: int,
     check_interval: float,
 ) -> None:
     """Run the agent of one GPU node."""
@@ -115,6 +123,7 @@ def agent(
         engine_store=engine_store,
         memory_limit_bytes=max(memory_limit_bytes - _AGENT_OWN_BYTES, 1) if memory_limit_bytes else None,
         probe_seconds=check_interval,
+        build_memory_base_bytes=build_memory_base_mib << 20,
     )
     with api_errors():
         run_agent(settings)

@@ -40,7 +40,7 @@ class Node:
         self.spec = GpuNodeSpec()
         self.children()
         self.settings = AgentSettings(
-            "one", "default", RUNTIME, directory / "cache", 1 << 30, "127.0.0.1", 0, None, None, None, probe_seconds=0
+            "one", "default", RUNTIME, directory / "cache", 1 << 30, "127.0.0.1", 0, None, None, None, 0, 8 << 30
         )
         self.restart()
         self._certificate = create_identity(directory / "identity.pem")

@@ -113,6 +113,27 @@ run_task(step, KeyError)
     assert (*verdict(engine), engine.problem.message) == ("AccuracyLoss", "Verify", "Class", "wrong")
 
 
+@pytest.mark.parametrize(("step", "stage"), [("build", "Build"), ("verify", "Verify")])
+def test_a_child_is_held_to_a_memory_limit_that_follows_the_model(node, step, stage):
+    node.restart(build_memory_base_bytes=32 << 20)
+    node.children(**{step: "head -c 100M /dev/zero | tail | sleep 60"})
+    node.assign(assignment(sources=[node.offer("source", 2 << 20)]))
+    engine = node.until("Failed")
+    assert verdict(engine) == ("HostOutOfMemory", stage, "Node")
+    assert "limit of 48 MiB, which the chart value agent.buildMemoryBaseMiB raises" in engine.problem.message
+
+
+def test_an_agent_that_cannot_isolate_builds_nothing_says_so_and_keeps_serving(node, model, monkeypatch):
+    node.assign(model)
+    ready = node.until("Ready")
+    monkeypatch.setattr("enginefleet.agent.isolation._CLONE_NEWNET", 1)  # which the kernel refuses
+    node.restart()
+    node.assign(model, model.replace(revision=model.revision.replace(name="m-2")))
+    report = node.report()
+    assert [problem.reason for problem in report.problems] == ["BuildNotIsolated"]
+    assert (report.engines[0], report.engines[1].reason, node.agent._job) == (ready, "BuildNotIsolated", None)
+
+
 def test_a_missing_plugin_is_the_nodes_and_no_failed_fetch(node, model):
     runtime = model.revision.runtime.model_validate(
         model.revision.runtime.to_json() | {"plugins": [{"path": "/absent.so", "sha256": "0" * 64}]}
@@ -195,6 +216,8 @@ def test_no_room_for_a_peers_engine_is_no_reason_to_compile(node, model):
 def test_a_damaged_cached_model_is_waited_for_and_no_failed_fetch(node, model):
     node.assign(model)
     node.until("Ready")
+    if job := node.agent._job:
+        job.join(10)  # or the next revision would first be queued behind it
     next(node.settings.cache.rglob("file")).write_text("damaged")
     node.assign(model.replace(revision=model.revision.replace(name="m-2"), sources=[]))
     engine = node.until("Waiting")

@@ -1,4 +1,5 @@
 import os
+import socket
 import sys
 import tempfile
 import threading
@@ -16,6 +17,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import Task
 from tests.unit.agent.orders import assignment
 
+PYTHON = "/usr/bin/python3"  # one that the child's user may run
 CUDA_FAULT = "echo '[E] Error Code 1: Cuda Runtime (an illegal memory access was encountered)'"
 
 
@@ -42,6 +44,45 @@ def test_the_child_has_one_gpu_no_privilege_and_none_of_the_agents_secrets(run, 
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
     log = run('echo "$(id -u) $CUDA_VISIBLE_DEVICES [$AWS_SECRET_ACCESS_KEY]"')
     assert log == f"{os.geteuid() or UNPRIVILEGED_ID} GPU-1 []\n"
+
+
+def test_the_child_has_no_network_but_its_own_loopback(run):
+    code = """
+import socket, sys
+print([name for _, name in socket.if_nameindex() if name == "lo" or name.startswith("e")])
+with socket.create_server((socket.gethostname(), 0)) as own:
+    socket.create_connection(own.getsockname()).close()
+print(socket.socket().connect_ex(("127.0.0.1", int(sys.argv[1]))) != 0, len(open("/proc/net/route").readlines()[1:]))
+"""
+    name = socket.gethostname()
+    with socket.create_server(("127.0.0.1", 0)) as agents:
+        assert run(f"{PYTHON} -c '{code}' {agents.getsockname()[1]}") == "['lo']\nTrue 0\n"
+        socket.create_connection(agents.getsockname()).close()
+    assert socket.gethostname() == name
+
+
+def test_mpi_and_nccl_are_told_to_use_loopback_whatever_the_image_says(run, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth0")
+    monkeypatch.setenv("OMPI_MCA_btl_tcp_if_exclude", "lo")
+    assert run("echo $NCCL_SOCKET_IFNAME $OMPI_MCA_btl_tcp_if_include [$OMPI_MCA_btl_tcp_if_exclude]") == "lo lo []\n"
+
+
+def test_the_child_can_gain_no_privilege(run):
+    status = run("grep -E 'NoNewPrivs|Cap(Prm|Eff|Amb)' /proc/self/status")
+    assert status.split()[1::2] == ["0" * 16] * 3 + ["1"]
+    assert "NoNewPrivs:\t0" in Path("/proc/thread-self/status").read_text()
+
+
+@pytest.mark.parametrize("start", ["{}", "(setsid {} &); sleep 60"], ids=["itself", "an orphan"])
+def test_memory_counts_whichever_process_holds_it(run, start):
+    holder = f"{PYTHON} -c 'import time; held = b\"x\" * (80 << 20); time.sleep(60)'"
+    with pytest.raises(Failure, match=r"memory limit of 64 MiB, which the chart value agent\.resources raises"):
+        run(start.format(holder), memory_limit_bytes=64 << 20, timeout_seconds=20)
+
+
+def test_a_mapped_file_is_not_counted_as_memory(run):
+    code = 'import mmap, time; m = mmap.mmap(0, 0, prot=mmap.PROT_READ); m.find(b"x"); time.sleep(0.6)'
+    run(f"truncate -s 80M weights; {PYTHON} -c '{code}' <weights", memory_limit_bytes=64 << 20)
 
 
 def test_the_child_keeps_what_nvidias_image_sets_but_its_python_path(run, monkeypatch):

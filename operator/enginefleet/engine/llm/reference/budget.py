@@ -45,7 +45,7 @@ class Budget:
                 break
             length = max(length // 2, _SHORTEST_LONG_PROMPT)
         if needed > self.memory_bytes:
-            has = f"{self.memory_bytes >> 20:,} MiB are free within the agent's limit"
+            has = f"{self.memory_bytes >> 20:,} MiB are free within the build's limit"
             raise NoReferenceError(f"the reference needs {needed >> 20:,} MiB of host memory, and {has}")
         raise NoReferenceError(f"the reference needs about {seconds:,.0f} s, more than build.timeoutSeconds leaves")
 
