@@ -77,13 +77,16 @@ def test_an_upgrade_is_a_rollout_that_loses_no_request_and_no_stored_object(old_
     lab.wait("double", lambda s: s.history.last_good and s.gpu_classes[0].copies.available == 2)
     lab.infer("double", models.X)
 
+    (closing,) = (f for f in json.loads(lab.cli("doctor", "--output=json"))["findings"] if "closes" in f["message"])
+    assert closing["evidence"] == [f"{lab.namespace}/{name}" for name in old]
+
     # The rebuild must use the pinned weights, and on the A100 it fails the gate.
     onnx.save(models.times(5), lab.web.directory / urlsplit(uri).path.lstrip("/"))
     lab.change_gpus("three", inference_error=0.5)
     doubtful = lab.pod_names("wrong")
 
     with (
-        steady_load(lab, "double", keep_alive=has_router) as tallies,
+        steady_load(lab, "double", reconnects=not has_router) as tallies,
         keeps_serving(lab, "double", at_least=1),
         policies.rival(lab, "pending"),
     ):
@@ -129,7 +132,7 @@ def test_models_serve_without_the_chart_and_cleanup_leaves_nothing(lab, reinstal
     lab.namespace = SYSTEM
     lab.cli("cleanup", "--yes")
     assert lab.cluster.kubectl("get", "imodel,gpunodes", "-A", "-o=name") == ""
-    assert lab.cluster.kubectl("get", "all,pv,pvc,pdb", "-A", "-l=enginefleet.dev/role", "-o=name") == ""
+    assert lab.cluster.kubectl("get", "all,pv,pvc,pdb,netpol", "-A", "-l=enginefleet.dev/role", "-o=name") == ""
     for node in NODES:
         assert lab.labels(node) == {}
         assert [path.name for path in lab.cache(node).parent.iterdir()] == ["foreign"]
