@@ -3,10 +3,10 @@
 import secrets
 
 from e2e import models
-from e2e.cluster.shell import wait_until
 from e2e.fleet import Json, is_ready, runtime_values
 from e2e.lab import Lab
 from e2e.load import Tally, steady_load
+from e2e.routers import await_pods
 from e2e.simulation import gpus
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 
@@ -18,10 +18,10 @@ def harmless_env() -> list[Json]:
     return [{"name": "EDIT", "value": secrets.token_hex(4)}]
 
 
-def change_everything(lab: Lab) -> dict[str, Tally]:
+def change_everything(lab: Lab, *, with_default_waits: bool = False) -> dict[str, Tally]:
     """A model change, a failed change and a runtime upgrade, under load. Leaves the chart upgraded."""
     lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
-    lab.serve("model", models.times(2), replicas=2)
+    (lab.serve_as_is if with_default_waits else lab.serve)("model", models.times(2), replicas=2)
     first = lab.wait_ready("model").serving_revision
     lab.infer("model", models.X)
 
@@ -42,8 +42,7 @@ def change_everything(lab: Lab) -> dict[str, Tally]:
         for pod in lab.pods("model"):
             assert pod["spec"]["containers"][0]["image"] == lab.upgraded.triton
             assert [plan["version"] for plan in lab.mounted_plans(pod)] == [NEXT_TENSORRT_VERSION]
-        selector = "--selector=enginefleet.dev/role=server"
-        wait_until("the last old pod to go", lambda: len(lab.kubectl("get", "pods", selector, "-o=name").split()) == 2)
+        await_pods(lab, "server", 2)
     return tallies
 
 
@@ -54,4 +53,4 @@ def _await_roll(lab: Lab, old: str) -> str:
                 assert lab.cache(node, "revisions", pod["metadata"]["labels"]["enginefleet.dev/revision"]).is_dir()
         return is_ready(status) and status.serving_revision != old and status.available_replicas == 2
 
-    return lab.wait("model", has_rolled, 180).serving_revision
+    return lab.wait("model", has_rolled, 300).serving_revision

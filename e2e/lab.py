@@ -87,6 +87,10 @@ class Lab(Fleet):
         spec["build"] = {"maxBatchSize": 8, **spec.get("build", {})}
         self.apply(name, storageUri=uri, **spec)
 
+    def serve_as_is(self, name: str, model: onnx.ModelProto, **spec: object) -> None:
+        """With every default, as the benchmarks do."""
+        self.apply(name, storageUri=self.host(model), **spec)
+
     def engines(self, node: str, revision: str | None = None, runtime: str = "default") -> list[EngineReport]:
         agent = self.agent(node, runtime)
         return [engine for engine in (agent.engines if agent else []) if revision in (None, engine.revision)]

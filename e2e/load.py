@@ -3,15 +3,16 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+
+import requests
 
 from e2e.fleet import Fleet, connect
 from e2e.models import X
 
 _PAUSE_SECONDS = 0.05
-_HTTP_CONNECTION_SECONDS = 1  # as docs/operations.md advises: well within the drain
 _LONGEST_RUN_SECONDS = 1200
 
 
@@ -23,41 +24,56 @@ class Tally:
 
 
 @contextmanager
-def steady_load(
-    fleet: Fleet, name: str, *, keep_alive: bool = False, pause: threading.Event | None = None
-) -> Iterator[dict[str, Tally]]:
-    """One gRPC client on one channel throughout, and one HTTP client that renews its connection, or keeps it.
+def _triton_client(address: str, protocol: str, name: str) -> Iterator[Callable[[], float]]:
+    with connect(address, protocol, name) as infer:
+        yield lambda: float(infer(X).as_numpy("y")[0, 0])
 
-    While `pause` is set, they send nothing and leave their connections open.
+
+@contextmanager
+def _requests_session(address: str, _protocol: str, name: str) -> Iterator[Callable[[], float]]:
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": X["x"].shape, "data": X["x"].ravel().tolist()}]}
+
+    def infer() -> float:
+        answer = session.post(f"http://{address}/v2/models/{name}/infer", json=body, timeout=30)
+        answer.raise_for_status()
+        return answer.json()["outputs"][0]["data"][0]
+
+    with requests.Session() as session:
+        yield infer
+
+
+_CLIENTS = {"grpc": ("grpc", _triton_client), "http": ("http", _triton_client), "session": ("http", _requests_session)}
+
+
+@contextmanager
+def steady_load(
+    fleet: Fleet, name: str, *, reconnects: bool = False, pause: threading.Event | None = None
+) -> Iterator[dict[str, Tally]]:
+    """Triton's gRPC and HTTP clients and a `requests.Session`, each on a connection that it keeps.
+
+    With `reconnects`, HTTP connections last a second, as they must where there is no router. While `pause` is set, the
+    clients send nothing and leave their connections open.
     """
     stop, deadline = threading.Event(), time.monotonic() + _LONGEST_RUN_SECONDS
-    tallies = {"grpc": Tally(), "http": Tally()}
-    addresses = {protocol: fleet.address(name, protocol) for protocol in tallies}
+    tallies = {client: Tally() for client in _CLIENTS}
 
-    def run(protocol: str, address: str, connection_seconds: float) -> None:
+    def run(client: str, address: str) -> None:
+        protocol, connected = _CLIENTS[client]
         while not stop.is_set() and time.monotonic() < deadline:
-            renew_at = min(time.monotonic() + connection_seconds, deadline)
-            with connect(address, protocol, name) as infer:
+            renew_at = time.monotonic() + 1 if reconnects and protocol == "http" else deadline
+            with connected(address, protocol, name) as infer:
                 while not stop.wait(_PAUSE_SECONDS) and time.monotonic() < renew_at:
                     if pause and pause.is_set():
                         continue
                     try:
-                        tallies[protocol].factors[float(infer(X).as_numpy("y")[0, 0])] += 1
+                        tallies[client].factors[infer()] += 1
                     except Exception as error:
-                        tallies[protocol].failures.append(f"{time.strftime('%X')} {error!r}")
+                        tallies[client].failures.append(f"{time.strftime('%X')} {error!r}")
 
-    with addresses["grpc"] as grpc, addresses["http"] as http:
-        clients = [
-            threading.Thread(target=run, args=("grpc", grpc, _LONGEST_RUN_SECONDS)),
-            threading.Thread(
-                target=run, args=("http", http, _LONGEST_RUN_SECONDS if keep_alive else _HTTP_CONNECTION_SECONDS)
-            ),
-        ]
-        for client in clients:
-            client.start()
-        try:
-            yield tallies
-        finally:
-            stop.set()
-            for client in clients:
-                client.join()
+    with ExitStack() as stack:
+        for client, (protocol, _) in _CLIENTS.items():
+            address = stack.enter_context(fleet.address(name, protocol))
+            (thread := threading.Thread(target=run, args=(client, address))).start()
+            stack.callback(thread.join)
+        stack.callback(stop.set)
+        yield tallies

@@ -2,6 +2,7 @@
 
 import requests
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from e2e.cluster.shell import wait_until
 from e2e.fleet import Fleet, Json, is_serving
@@ -27,12 +28,21 @@ def await_pods(fleet: Fleet, role: str, count: int, but: list[Json] | None = Non
     return all_pods(fleet, role)
 
 
+def _samples(router: Json, metric: str) -> list[Sample]:
+    text = requests.get(f"http://{router['status']['podIP']}:{ADMIN_PORT}/metrics", timeout=5).text
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return [sample for sample in samples if sample.name == f"enginefleet_router_{metric}"]
+
+
+def total(router: Json, metric: str) -> float:
+    return sum(sample.value for sample in _samples(router, metric))
+
+
 def by_class(router: Json, metric: str) -> dict[str, float]:
     """One router pod's metric, less the classes for which it is zero."""
-    text = requests.get(f"http://{router['status']['podIP']}:{ADMIN_PORT}/metrics", timeout=5).text
     sums: dict[str, float] = {}
-    for sample in (sample for family in text_string_to_metric_families(text) for sample in family.samples):
-        if sample.name == f"enginefleet_router_{metric}" and sample.value:
+    for sample in _samples(router, metric):
+        if sample.value:
             sums[sample.labels["gpu_class"]] = sums.get(sample.labels["gpu_class"], 0) + sample.value
     return sums
 

@@ -132,6 +132,14 @@ rules:
       Requests to {{ $labels.namespace }}/{{ $labels.model }} get 503 or UNAVAILABLE.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
+  - alert: RouterOverloaded
+    expr: sum by (namespace, model) (increase(enginefleet_router_shed_requests_total[5m])) > 0
+    labels: {reason: Overloaded}
+    summary: A model gets more requests than its pods can answer.
+    description: >-
+      Requests to {{ $labels.namespace }}/{{ $labels.model }} wait too long, and get 503 or UNAVAILABLE.
+      Raise its replicas.
+
   - alert: AgentSilent
     by: [node, runtime]
     expr: enginefleet_agent_up == 0

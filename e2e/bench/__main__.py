@@ -3,11 +3,12 @@
 import json
 import sys
 
-from e2e.bench import diagnosis, fleet, prepare, router, scale, serving, sources
+from e2e.bench import diagnosis, fleet, prepare, router, scale, serving, sources, traffic
 from e2e.cluster.shell import BUILD
 
 PARTS = {
     "serving": serving.measure,
+    "traffic": traffic.measure,
     "router": router.measure,
     "repository": sources.measure_rebuilds,
     "fetch": sources.measure_fetch,
@@ -41,7 +42,7 @@ TARGETS = {
     "prepare_growth": 15,
     "diagnose_peak_mb": 200,
 }
-FLOORS = {"router_goodput_share": 0.9, "router_gain": 2.5}
+FLOORS = {"router_goodput_share": 0.9, "router_gain": 2.5, "overload_goodput_share": 0.9}
 
 
 def _worse_of_both_fleets(figures: dict[str, float]) -> dict[str, float]:

@@ -40,11 +40,10 @@ def _goodputs(lab: Lab) -> dict[str, float]:
     four = [gpu.but(pass_milliseconds=wait) for gpu, wait in zip(kinds, _PASS_MILLISECONDS.values(), strict=True)]
     lab.hardware(one=four[:1], two=four[1:2], three=four[2:])
     # A simulated pass takes as long for a batch as for one request, so batching would hide a GPU's speed.
-    options = {"triton": {"dynamicBatching": {"enabled": False}}, "rollout": {"drainSeconds": 20}}
-    lab.serve("model", models.times(2), replicas=4, router={"enabled": True}, **options)
+    lab.serve_as_is("model", models.times(2), replicas=4, triton={"dynamicBatching": {"enabled": False}})
     lab.wait_ready("model", 240)
     await_steady_speeds(lab, "model")
-    time.sleep(2)  # for the last speed to reach the routers' Deployment
+    time.sleep(2)  # for the last speed to reach the routers
     routers = await_pods(lab, "router", 2)
     known = dict.fromkeys(_PASS_MILLISECONDS, 1)
     wait_until("the routers to know each pod's class", lambda: all(by_class(one, "pods") == known for one in routers))
@@ -55,7 +54,7 @@ def _goodputs(lab: Lab) -> dict[str, float]:
     with lab.address("model", "http") as service:
         own = _goodputs_of((f"{pods[name]}:8000", 0.3 * rate, 1.1 * rate) for name, rate in nominal.items())
         (routed,) = _goodputs_of([(service, 0.3 * total, 1.1 * total)])
-        lab.edit("model", router=None)
+        lab.edit("model", router={"enabled": False})
         lab.wait_ready("model")
         time.sleep(2)  # for kube-proxy
         (plain,) = _goodputs_of([(service, 0.1 * total, 0.5 * total)])
@@ -78,9 +77,8 @@ def _goodputs_of(searches: Iterable[tuple[str, float, float]]) -> list[float]:
 
 def _one_class(lab: Lab) -> dict[str, float]:
     lab.hardware(one=[gpus.l4() for _ in range(3)])
-    lab.serve("model", models.times(2), router={"enabled": True}, rollout={"drainSeconds": 8})
-    lab.wait_ready("model")
-    await_steady_speeds(lab, "model")
+    lab.serve_as_is("model", models.times(2))
+    lab.wait("model", lambda status: status.history.last_good)
     return _added_latency(lab) | _failures(lab) | _wakes(lab)
 
 
@@ -101,7 +99,7 @@ def _added_latency(lab: Lab) -> dict[str, float]:
 
 def _failures(lab: Lab) -> dict[str, float]:
     pause = threading.Event()
-    with steady_load(lab, "model", keep_alive=True, pause=pause) as tallies:
+    with steady_load(lab, "model", pause=pause) as tallies:
 
         def await_answers(factor: float) -> None:
             before = {protocol: tally.factors[factor] for protocol, tally in tallies.items()}

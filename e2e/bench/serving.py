@@ -15,16 +15,16 @@ import yaml
 from tritonclient.utils import InferenceServerException
 
 from e2e import minilm, models
-from e2e.changes import change_everything
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.shell import wait_until
 from e2e.fleet import Json, connect
 from e2e.lab import CACHE, NODES, Lab, open_lab
+from e2e.routers import all_pods
 from e2e.simulation import gpus
 from enginefleet.kube import kinds
 
 _ROUNDS = 5
-_SPEC = yaml.safe_load(minilm.MANIFEST.read_text())["spec"] | {"replicas": 1, "rollout": {"drainSeconds": 3}}
+_SPEC = yaml.safe_load(minilm.MANIFEST.read_text())["spec"] | {"replicas": 1}
 _REQUEST = {name: np.ones((1, 8), np.int64) for name in ("input_ids", "attention_mask", "token_type_ids")}
 _ONE_GPU = {"limits": {"nvidia.com/gpu": 1}}
 _SCRIPTS = {
@@ -38,7 +38,7 @@ def measure() -> dict[str, float]:
         lab.install({"agent": {"checkIntervalSeconds": 30}})  # the chart's default, for the timings
         timings = _timings(lab)
         lab.install()
-        return timings | _builds(lab) | _rollouts(lab)
+        return timings | _builds(lab)
 
 
 def _timings(lab: Lab) -> dict[str, float]:
@@ -69,7 +69,7 @@ def _round(lab: Lab) -> dict[str, float]:
 
     seconds["replica_s"] = _timed(partial(lab.edit, "minilm", replicas=2), two_are_ready)
     lab.edit("minilm", replicas=1)
-    wait_until("the GPU to be free", lambda: len(list(lab.kube.list(kinds.POD, lab.namespace))) == 1)
+    wait_until("the GPU to be free", lambda: len(all_pods(lab, "server")) == 1)
 
     # The baselines mount host paths, which the tenants' namespaces forbid, so they run in `default`.
     repository = f"{CACHE}/revisions/{revision.name}/engines/l4-sm89/repository"
@@ -108,16 +108,6 @@ def _builds(lab: Lab) -> dict[str, float]:
     logs = [lab.cli("logs", "double", f"--node={node}") for node in NODES]
     lab.clear()
     return {"builds_per_class": sum("[TRT]" in log for log in logs)}
-
-
-def _rollouts(lab: Lab) -> dict[str, float]:
-    lab.new_namespace()
-    tallies = change_everything(lab)
-    figures = {"rollout_failed_requests": sum(len(tally.failures) for tally in tallies.values())}
-    for protocol, tally in tallies.items():
-        figures[f"rollout_{protocol}_failed"] = len(tally.failures)
-        figures[f"rollout_{protocol}_answered"] = tally.factors.total()
-    return figures
 
 
 def _timed(start: Callable[[], object], is_done: Callable[[], bool]) -> float:

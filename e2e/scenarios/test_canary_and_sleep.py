@@ -21,7 +21,7 @@ PROTOCOLS = ("http", "grpc")
 
 def deploy(lab):
     lab.hardware(one=[gpus.l4(), gpus.l4()])
-    lab.serve("model", models.times(2), replicas=2, router={"enabled": True, "replicas": 1})
+    lab.serve("model", models.times(2), replicas=2, router={"replicas": 1})
 
 
 def answers(lab, count, inputs=models.X, protocol="grpc"):
@@ -109,8 +109,9 @@ def test_a_wake_that_gets_no_gpu_is_refused_in_time_and_says_why(served):
 @pytest.mark.long
 def test_a_canary_is_withdrawn_for_its_own_errors_and_never_for_a_clients(served):
     good = served.model("model").spec.storage_uri
-    with pytest.raises(CommandError, match=r"needs router\.enabled"):
-        served.kubectl("patch", "imodel/model", "--type=merge", '-p={"spec":{"router":null,"canaryTrafficPercent":5}}')
+    without_router = '-p={"spec":{"router":{"enabled":false},"canaryTrafficPercent":5}}'
+    with pytest.raises(CommandError, match="needs the router"):
+        served.kubectl("patch", "imodel/model", "--type=merge", without_router)
     served.edit("model", storageUri=served.host(models.failing_on(12345)), canaryTrafficPercent=50)
     served.wait("model", has_canary(50))
     for protocol in PROTOCOLS:

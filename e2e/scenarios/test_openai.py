@@ -19,7 +19,7 @@ __all__ = ["apply_example", "hub"]
 
 NAME = "smollm-chat"
 HELLO = [{"role": "user", "content": "a, a."}]
-ROUTED = {"router": {"enabled": True, "replicas": 1}}
+ROUTED = {"router": {"replicas": 1}}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A fast and a slow GPU behind the real HAProxy."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,12 +8,12 @@ import pytest
 import requests
 from tritonclient.utils import InferenceServerException
 
-from e2e import models
+from e2e import models, overload
 from e2e.changes import harmless_env
 from e2e.cluster.shell import wait_until
 from e2e.fleet import SYSTEM, connect
 from e2e.load import steady_load
-from e2e.routers import all_pods, await_pods, by_class
+from e2e.routers import all_pods, await_pods, by_class, total
 from e2e.simulation import gpus
 from tests.chart import dashboard
 
@@ -23,7 +24,7 @@ FATAL = 12345
 def deploy(lab):
     lab.hardware(one=[gpus.rtx_4090().but(pass_milliseconds=10)], two=[gpus.l4().but(pass_milliseconds=80)])
     no_batches = {"dynamicBatching": {"enabled": False}}
-    lab.serve("model", models.failing_on(FATAL), replicas=2, router={"enabled": True}, triton=no_batches)
+    lab.serve("model", models.failing_on(FATAL), replicas=2, router={"queueTimeoutSeconds": 2}, triton=no_batches)
 
 
 def settled_routers(lab):
@@ -51,12 +52,23 @@ def test_one_channel_uses_both_gpus_by_their_speed_and_kept_alive_clients_live_t
     with served.cluster.service(served.namespace, "model", 8002) as address:
         assert "nv_inference_count" in requests.get(f"http://{address}/metrics", timeout=10).text
 
-    with steady_load(served, "model", keep_alive=True) as tallies:
+    with steady_load(served, "model") as tallies:
         old = served.pods("model")
         served.edit("model", env=harmless_env())
         await_pods(served, "server", 2, but=old)
         served.wait_ready("model")
     assert_nothing_failed(tallies)
+    assert {pod["metadata"]["uid"] for pod in all_pods(served, "router")} == {r["metadata"]["uid"] for r in routers}
+
+
+def test_under_overload_the_pods_stay_busy_and_what_has_waited_too_long_is_refused(served):
+    routers = settled_routers(served)
+    with served.address("model", "http") as address:
+        outcomes = asyncio.run(overload.over_http(address, rate=2000, seconds=0.5))
+    assert {outcome.status for outcome in outcomes} == {"200", "503"}
+    refused = [outcome for outcome in outcomes if outcome.status == "503"]
+    assert min(outcome.ended - outcome.began for outcome in refused) > 1.9
+    assert sum(total(router, "shed_requests_total") for router in routers) == len(refused)
 
 
 @pytest.mark.long
@@ -70,7 +82,7 @@ def test_the_router_follows_pods_without_the_operator_and_is_watched_by_promethe
     replicas = served.cluster.kubectl("get", *operator, "-o=jsonpath={.spec.replicas}")
     served.cluster.kubectl("scale", *operator, "--replicas=0")
     try:
-        with steady_load(served, "model", keep_alive=True) as tallies:
+        with steady_load(served, "model") as tallies:
             served.cluster.kubectl("wait", "-n", SYSTEM, "--for=delete", "pods", "-l=enginefleet.dev/role=operator")
             (slow,) = (pod for pod in served.pods("model") if pod["spec"]["nodeName"] == "two")
             served.kubectl("delete", "pod", slow["metadata"]["name"])
@@ -95,8 +107,8 @@ def test_the_router_follows_pods_without_the_operator_and_is_watched_by_promethe
 @pytest.mark.long
 def test_turning_the_router_off_and_on_loses_no_request(served):
     settled_routers(served)
-    with steady_load(served, "model", keep_alive=True) as tallies:
-        served.edit("model", router=None)
+    with steady_load(served, "model") as tallies:
+        served.edit("model", router={"enabled": False})
         served.wait_ready("model")
         wait_until("the routers to go", lambda: not all_pods(served, "router"))
         leftovers = ("get", "deployments,services,pdb", "-l=enginefleet.dev/role=router", "-o=name")
@@ -104,6 +116,17 @@ def test_turning_the_router_off_and_on_loses_no_request(served):
 
         served.edit("model", router={"enabled": True})
         served.wait_ready("model")
-        routers = settled_routers(served)
-        wait_until("the gRPC channel to move over", lambda: any(by_class(r, "requests_total") for r in routers))
+        settled_routers(served)
     assert_nothing_failed(tallies)
+
+
+@pytest.mark.long
+def test_a_model_whose_routers_cannot_start_serves_without_them(lab, reinstall):
+    reinstall({"router": {"image": "localhost/missing:1"}})
+    lab.hardware(one=[gpus.l4()])
+    lab.serve("alone", models.times(2))
+    assert "straight to the Triton pods" in lab.wait_ready("alone").condition("Ready").message
+    assert lab.infer("alone", models.X).tolist() == [[2, 4, 6, 8]]
+    reinstall()
+    lab.wait("alone", lambda status: status.condition("Ready").message == "1 of 1 replicas are available")
+    assert lab.kubectl("get", "service/alone", "-o=jsonpath={.spec.selector.enginefleet\\.dev/role}") == "router"

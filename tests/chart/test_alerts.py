@@ -67,6 +67,7 @@ ROUTER_CASES = {
         ],
     ),
     "RouterRefusing": ("NoPodReady", MODEL, 2, [("expired_requests_total", {}, 0, 1)]),
+    "RouterOverloaded": ("Overloaded", MODEL, 2, [("shed_requests_total", {}, 0, 1)]),
 }
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.alert}-{case.labels.get('stage', '')}")
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.router.stage import Stage
@@ -8,4 +10,8 @@ def stage(tmp_path, capfd):
     with Stage(tmp_path) as stage:
         yield stage
     # HAProxy says "yield not allowed" when a held client leaves.
-    assert [line for line in capfd.readouterr().err.splitlines() if "Lua" in line and "yield" not in line] == []
+    assert [
+        line
+        for line in capfd.readouterr().err.splitlines()
+        if re.search("Lua|cannot add", line) and "yield" not in line
+    ] == []

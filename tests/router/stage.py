@@ -1,6 +1,6 @@
-"""The router's own manifests, run with the real HAProxy on loopback addresses, against a stub of DNS.
+"""The router's own manifests, run with the real HAProxy on loopback addresses, against a DNS that caches.
 
-Its pods are stubs too, or real Tritons.
+Its pods are stubs, or real Tritons. The stage writes the routes as the operator and the kubelet would.
 
 The variable HAPROXY names another build to try.
 """
@@ -17,6 +17,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -30,8 +31,10 @@ from enginefleet.api.pod import PodSettings
 from enginefleet.api.router import Router
 from enginefleet.controller import router_counters
 from enginefleet.controller.manifests import haproxy, router
+from enginefleet.controller.manifests.routing import SEQUENCE_POD, Endpoint
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views.router import ADMIN_PORT
+from enginefleet.serving.drain import start_answering
 from tests.router.tritons import Triton
 
 MODEL = InferenceModel.model_validate(
@@ -41,6 +44,7 @@ MODEL = InferenceModel.model_validate(
     }
 )
 SETTINGS = Settings(namespace="system", image="operator:1", runtimes={})
+DNS_CACHE_SECONDS = 30
 INFER = "/v2/models/m/infer"
 _ANY_SIZE = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
 
@@ -64,18 +68,26 @@ def _target(address, port):
 class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
     """Answers with its name and the request's size, unless it is told to fail or to wait."""
 
-    def __init__(self, name, address, labels):
+    def __init__(self, name, address, labels, *, ages):
         self.name, self.address, self.labels = name, address, labels
-        self.is_ready, self.failure, self.in_flight, self.go = True, None, [], threading.Event()
+        self.draining, self.failure, self.in_flight, self.go = threading.Event(), None, [], threading.Event()
         self.go.set()
+        self.seconds, self.answer_bytes, self._gpu = 0, 0, threading.Lock()
         self._connections = set()
         self._http = [self._serve_http(port) for port in (8000, 8002)]
-        # The age that Triton is given at this drain.
-        ageing = [("grpc.max_connection_age_ms", 750), ("grpc.max_connection_age_grace_ms", 20000)]
-        self._grpc = grpc.server(ThreadPoolExecutor(64), options=_ANY_SIZE + ageing)
+        ageing = [("grpc.max_connection_age_ms", 750)] * ages  # as Triton does at this drain, if it had no router
+        self._grpc = grpc.server(ThreadPoolExecutor(256), options=_ANY_SIZE + ageing)
         service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(self, self._grpc)
         self._grpc.add_insecure_port(_target(address, 8001))
         self._grpc.start()
+
+    @property
+    def is_ready(self):
+        return not self.draining.is_set()
+
+    @is_ready.setter
+    def is_ready(self, is_ready):
+        self.draining.clear() if is_ready else self.draining.set()
 
     def stop(self):
         self.is_ready = False
@@ -93,13 +105,16 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
     def _work(self, size):
         self.in_flight.append(size)
         self.go.wait()
+        with self._gpu:
+            time.sleep(self.seconds)
         self.in_flight.remove(size)
         return f"{self.name} {size}"
 
     def ModelInfer(self, request, context):
         if self.failure:
             context.abort(self.failure[2], self.failure[1])
-        return service_pb2.ModelInferResponse(id=self._work(sum(map(len, request.raw_input_contents))))
+        answer = self._work(sum(map(len, request.raw_input_contents)))
+        return service_pb2.ModelInferResponse(id=answer, raw_output_contents=[bytes(self.answer_bytes)])
 
     def ModelStreamInfer(self, requests, context):
         for request in requests:
@@ -147,8 +162,9 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
 class Haproxy:
     """One router pod."""
 
-    def __init__(self, address, process):
-        self.address, self.process = address, process
+    def __init__(self, address, process, directory, routing):
+        self.address, self.process, self.directory, self.routing = address, process, directory, routing
+        self.follows_routes = True
 
     def http(self, port=8000):
         return HTTPConnection(self.address, port, timeout=30)
@@ -168,6 +184,9 @@ class Haproxy:
     def admin(self, path):
         return self.call(path, None, ADMIN_PORT)
 
+    def probe(self, path):
+        return self.call(path, None, router.KUBELET_PORT)[0]
+
     def counters(self):
         return router_counters.read(self.address)
 
@@ -176,7 +195,8 @@ class Haproxy:
 
     def terminate(self):
         """As the kubelet does."""
-        assert self.admin("/drain")[0] == 200
+        self.follows_routes = False
+        assert self.probe("/drain") == 200
         self.process.send_signal(signal.SIGUSR1)
         assert self.process.wait(20) == 0
 
@@ -198,7 +218,8 @@ def request(size=0):
 class Stage(ExitStack):
     def __init__(self, directory):
         super().__init__()
-        self.directory, self.pods, self.selectors, self.dns_is_up = directory, [], {}, True
+        self.directory, self.pods, self.routers, self.selectors = directory, [], [], {}
+        self.dns_is_up, self.operator_is_up, self.queries, self._cache = True, True, 0, {}
         network = f"127.{random.randrange(100, 250)}.{random.randrange(256)}"
         self._addresses = (f"{network}.{host}" for host in itertools.count(1))
         self._dns = socket.socket(type=socket.SOCK_DGRAM)
@@ -206,10 +227,15 @@ class Stage(ExitStack):
         self._dns_address = self._dns.getsockname()
         threading.Thread(target=self._serve_dns, daemon=True).start()
         self.callback(self._stop_dns)
+        self._ended = threading.Event()
+        threading.Thread(target=self._operate, daemon=True).start()
+        self.callback(self._ended.set)
 
-    def pod(self, name, release="old", gpu_class=None, address=None):
+    def pod(self, name, release="old", gpu_class=None, address=None, model_uid="u", *, ages=False):
         labels = {names.MODEL_LABEL: "m", names.ROLE_LABEL: "server", names.RELEASE_LABEL: release}
-        pod = Pod(name, address or next(self._addresses), labels | {names.GPU_CLASS_LABEL: gpu_class})
+        pod = Pod(name, address or next(self._addresses), labels | {names.GPU_CLASS_LABEL: gpu_class}, ages=ages)
+        pod.agent = self.enter_context(start_answering(pod.address, model_uid, pod.draining))
+        self.callback(pod.agent.shutdown, socket.SHUT_RDWR)
         self.callback(pod.stop)
         self.pods.append(pod)
         return pod
@@ -226,31 +252,62 @@ class Stage(ExitStack):
     def apply_services(self, routing):
         self.selectors = {
             f"{service.key[2]}.tenant.svc.cluster.local": service.body["spec"]["selector"]
-            for service in router.services(MODEL, routing)
+            for service in router.services(MODEL, routing, PodSettings())
         }
 
     def router(self, routing, address=None, grpc_address=None, **spec):
         self.apply_services(routing)
         address = address or next(self._addresses)
-        template = router.objects(MODEL, Router(**spec), routing, PodSettings(), SETTINGS)[-1].body["spec"]["template"]
+        model = MODEL.replace(spec=MODEL.spec.replace(router=Router(**spec)))
+        template = router.objects(model, router.Size(1), routing, PodSettings(), SETTINGS)[-1].body["spec"]["template"]
         (directory := self.directory / address.replace(":", "-")).mkdir()
         # These two would reach beyond the test: to the machine's DNS, and to its own ports.
         changes = {"parse-resolv-conf": "nameserver stub {}:{}".format(*self._dns_address), "bind 127.0.0.1": "#"}
         changes["${POD_IP}:8001"] = f"{grpc_address or address}:8001"
         for item in template["spec"]["volumes"][0]["downwardAPI"]["items"]:
-            text = template["metadata"]["annotations"][item["fieldRef"]["fieldPath"].split("'")[1]]
+            text = template["metadata"]["annotations"].get(item["fieldRef"]["fieldPath"].split("'")[1], "")
             for old, new in (changes | {haproxy.DIRECTORY: str(directory)}).items():
                 text = text.replace(old, new)
             (directory / item["path"]).write_text(text)
-        _, *arguments = template["spec"]["containers"][0]["command"]
+        (container,) = template["spec"]["containers"]
+        _, *arguments = container["command"]
         program = [os.environ["HAPROXY"]] if "HAPROXY" in os.environ else toolchain.haproxy_command()
         command = [*program, *(argument.replace(haproxy.DIRECTORY, str(directory)) for argument in arguments)]
-        process = self.enter_context(subprocess.Popen(command, env={haproxy.ADDRESS_VARIABLE: address}))
+        variables = {variable["name"]: variable.get("value", address) for variable in container["env"]}
+        process = self.enter_context(subprocess.Popen(command, env=variables))
         self.callback(process.kill)
-        started = Haproxy(address, process)
+        self.routers.append(started := Haproxy(address, process, directory, routing))
         until(lambda: process.poll() is not None or started.counters())
         assert process.returncode is None
         return started
+
+    def reroute(self, router, routing):
+        router.routing = routing
+        self.apply_services(routing)
+        until(lambda: router.counters().routing == self._with_pods(routing).id)
+
+    def expire_dns(self):
+        self._cache.clear()
+
+    def _with_pods(self, routing):
+        endpoints = (
+            Endpoint(
+                pod.address,
+                pod.labels[names.RELEASE_LABEL],
+                pod.labels.get(names.GPU_CLASS_LABEL) or "",
+                SEQUENCE_POD.items() <= pod.labels.items(),
+            )
+            for pod in self.pods
+            if pod.is_ready
+        )
+        return replace(routing, endpoints=tuple(endpoints))
+
+    def _operate(self):
+        while not self._ended.wait(0.05):
+            for each in self.routers:
+                if self.operator_is_up and each.follows_routes:
+                    (staged := each.directory / "staged").write_text(self._with_pods(each.routing).text)
+                    staged.replace(each.directory / haproxy.ROUTES_FILE)
 
     def _stop_dns(self):
         with socket.socket(type=socket.SOCK_DGRAM) as waker:
@@ -259,8 +316,12 @@ class Stage(ExitStack):
     def _serve_dns(self):
         with self._dns:
             while (received := self._dns.recvfrom(512))[0]:
+                query, asker = received
+                self.queries += 1
+                if self._cache.get(query[12:], (0,))[0] < time.monotonic():
+                    self._cache[query[12:]] = (time.monotonic() + DNS_CACHE_SECONDS, self._answer(query))
                 if self.dns_is_up:
-                    self._dns.sendto(self._answer(received[0]), received[1])
+                    self._dns.sendto(query[:2] + self._cache[query[12:]][1][2:], asker)
 
     def _answer(self, query):
         """As CoreDNS, for which a headless Service with no ready pod is no name at all."""

@@ -62,7 +62,7 @@ def test_streams_large_bodies_and_tritons_metrics_pass(stage):
     router = stage.router(PLAIN)
     router.await_pods(1)
     assert router.call(body=bytes(40 << 20)) == (200, f"a {40 << 20}")
-    assert router.call("/metrics", None, 8002) == (200, "a 8002")
+    until(lambda: router.call("/metrics", None, 8002) == (200, "a 8002"))
     with router.grpc() as channel:
         assert stub(channel).ModelInfer(request(40 << 20)).id == f"a {40 << 20}"
         questions = SimpleQueue()
@@ -76,31 +76,41 @@ def test_streams_large_bodies_and_tritons_metrics_pass(stage):
     until(lambda: router.counters().idle_seconds > 0)
 
 
-def test_pods_that_the_configuration_does_not_know_get_requests_and_dns_may_fail(stage):
+def test_pods_of_no_known_class_get_requests_and_dns_may_fail(stage):
+    stage.dns_is_up = False
     known = stage.pod("known", gpu_class="fast")
     unlabelled = stage.pod("unlabelled")
     stage.pod("later", "new", "fast")
     router = stage.router(PLAIN)
     router.await_pods(3)
     assert set(answers(router, 30)) == {"known", "unlabelled", "later"}
-    assert samples(router, "pods") == {("old", "fast"): 1, ("unknown", "unknown"): 2}
+    assert samples(router, "pods") == {("old", "fast"): 1, ("old", "unknown"): 1, ("new", "fast"): 1}
 
     unlabelled.labels = known.labels
-    until(lambda: samples(router, "pods") == {("old", "fast"): 2, ("unknown", "unknown"): 1})
+    until(lambda: samples(router, "pods") == {("old", "fast"): 2, ("new", "fast"): 1})
 
-    stage.dns_is_up = False
+    stage.operator_is_up = False
     known.stop()
     assert set(answers(router, 30)) == {"unlabelled", "later"}
     router.await_pods(2)
     assert set(answers(router, 30)) == {"unlabelled", "later"}
 
 
-def test_a_canary_gets_its_share_and_none_once_it_is_held_out_even_from_a_router_that_has_not_restarted(stage):
-    old, new = stage.pod("old", "old", "slow"), stage.pod("new", "new")
+def test_a_canary_gets_its_share_and_keeps_its_counts_until_that_changes(stage):
+    old, _ = stage.pod("old", "old", "slow"), stage.pod("new", "new")
     router = stage.router(canary(20))
     router.await_pods(2)
+
+    def counts():
+        return {name: one.requests for name, one in router.counters().releases.items() if one.requests}
+
     assert 15 < (share := answers(router, 200))["new"] < 70
-    assert {name: one.requests for name, one in router.counters().releases.items() if name} == share
+    assert counts() == share
+
+    stage.pod("another", "old", "fast")
+    stage.reroute(router, Routing((Route("old", {"slow": 20, "fast": 30}), Route("new", {"fast": 40}, 20))))
+    assert counts() == share
+    stage.pods.pop()
 
     old.is_ready = False
     router.await_pods(1)
@@ -108,12 +118,10 @@ def test_a_canary_gets_its_share_and_none_once_it_is_held_out_even_from_a_router
     old.is_ready = True
     router.await_pods(2)
 
-    routers = [router, stage.router(PLAIN), stage.router(canary(0))]
-    for each in routers:
-        each.await_pods(1)
-        assert set(answers(each, 30)) == {"old"}
-    assert new.is_ready
-    assert routers[-1].counters().routing == canary(0).id != canary(20).id
+    stage.reroute(router, canary(0))
+    assert counts() == {}
+    assert set(answers(router, 30)) == {"old"}
+    assert sum(samples(router, "requests_total").values()) == 250
 
 
 def test_only_the_servers_errors_count(stage):

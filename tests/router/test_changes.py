@@ -1,20 +1,24 @@
 """Kept-alive HTTP and one gRPC channel, with no retries, while pods and routers come and go."""
 
+import socket
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import pytest
 
 from enginefleet.controller.manifests.routing import Route, Routing
+from enginefleet.controller.views.router import ADMIN_PORT
 from tests.router.stage import exchange, request, stub, until
 
-
-def routing(speed):
-    return Routing((Route("old", {"fast": speed, "slow": 1}),))
+ROUTING = Routing((Route("old", {"fast": 2, "slow": 1}),))
 
 
 def test_no_request_is_lost_as_a_pod_is_replaced_and_then_the_router(stage):
-    old = stage.pod("old", gpu_class="fast")
-    first = stage.router(routing(2))
+    old = stage.pod("old", gpu_class="fast", ages=True)
+    first = stage.router(ROUTING)
     first.await_pods(1)
     answers, stop, connection, channel = Counter(), threading.Event(), first.http(), first.grpc()
     service = [first]
@@ -48,7 +52,7 @@ def test_no_request_is_lost_as_a_pod_is_replaced_and_then_the_router(stage):
             assert connection.sock.getsockname() == own_port
 
             # Both routers share the gRPC port, as they would share the Service's address.
-            service[0] = stage.router(routing(4), grpc_address=first.address)
+            service[0] = stage.router(ROUTING, grpc_address=first.address)
             service[0].await_pods(1)
             first.terminate()
             before = answers["grpc", "new"]
@@ -56,3 +60,69 @@ def test_no_request_is_lost_as_a_pod_is_replaced_and_then_the_router(stage):
         finally:
             stop.set()
         assert [client.result() for client in clients] == [None] * 3
+
+
+def answering(router):
+    return {router.call()[1].split()[0] for _ in range(10)}
+
+
+def test_with_the_operator_down_and_dns_behind_a_stopping_pod_leaves_and_a_new_one_joins(stage):
+    stopping, _ = stage.pod("stopping"), stage.pod("staying")
+    router = stage.router(ROUTING)
+    router.await_pods(2)
+    stage.operator_is_up = False
+    stopping.is_ready = False
+    router.await_pods(1)
+    assert answering(router) == {"staying"}
+
+    stage.pod("new")
+    stage.pod("another model's", model_uid="other")  # at an address that DNS still has for this one
+    stage.expire_dns()
+    router.await_pods(2)
+    assert answering(router) == {"staying", "new"}
+
+
+def test_a_pod_that_the_routes_drop_gets_no_request_though_dns_still_has_it(stage):
+    leaving, _ = stage.pod("leaving"), stage.pod("staying")
+    router = stage.router(ROUTING)
+    router.await_pods(2)
+    leaving.is_ready = False
+    stage.reroute(router, ROUTING)
+    assert answering(router) == {"staying"}
+
+
+def test_a_router_is_ready_if_it_reaches_the_pods_or_there_are_none(stage):
+    stage.operator_is_up = stage.dns_is_up = False
+    unreachable = stage.pod("unreachable")
+    unreachable.stop()
+    router = stage.router(Routing(ROUTING.routes, may_sleep=True))
+    assert router.probe("/ready") == 503
+    unreachable.is_ready = stage.operator_is_up = True
+    until(lambda: router.counters().routing)
+    assert router.probe("/ready") == 503
+    unreachable.is_ready = False
+    until(lambda: router.probe("/ready") == 200)
+
+
+def test_callers_of_the_admin_port_can_neither_block_probes_nor_drain(stage):
+    router = stage.router(ROUTING)
+    assert router.admin("/drain")[0] == 404
+    with ExitStack() as stack:
+        for _ in range(300):
+            with suppress(ConnectionError):
+                caller = socket.create_connection((router.address, ADMIN_PORT), 5, ("127.0.0.99", 0))
+                stack.enter_context(caller).sendall(b"GET /callers?60 HTTP/1.0\r\n\r\n")
+        assert router.probe("/live") == 200
+        assert router.counters()
+
+
+@pytest.mark.long
+def test_a_hundred_pods_need_no_dns_and_a_sleeping_router_asks_it_little(stage):
+    router = stage.router(Routing(ROUTING.routes, may_sleep=True))
+    time.sleep(12)
+    assert stage.queries < 12
+    stage.dns_is_up = False
+    for number in range(100):
+        stage.pod(f"pod{number}")
+    until(lambda: (counters := router.counters()) and counters.pods == 100, 60)
+    assert len({router.call()[1] for _ in range(100)}) > 70

@@ -1,3 +1,4 @@
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -27,9 +28,9 @@ def test_a_sleeping_model_is_healthy_and_holds_requests_until_a_pod_is_there_eve
         with pytest.raises(grpc.RpcError):
             triton.ModelReady(service_pb2.ModelReadyRequest(name="mm"))
         assert not router.counters().was_used
-        assert not has_callers(router.address, 0)
+        assert not asyncio.run(has_callers(router.address, 0))
 
-        watcher = pool.submit(has_callers, router.address, 20)
+        watcher = pool.submit(asyncio.run, has_callers(router.address))
         over_http = [pool.submit(router.call, body=bytes(5 << 20)), pool.submit(router.call, "/v2/models/m", None)]
         over_grpc = [triton.ModelInfer.future(request(size)) for size in (1, 2)]
         until(lambda: router.counters().held == 4)
@@ -41,8 +42,8 @@ def test_a_sleeping_model_is_healthy_and_holds_requests_until_a_pod_is_there_eve
         stopping = pool.submit(router.terminate)
         with pytest.raises(TimeoutError):
             stopping.result(3.5)
-        assert router.admin("/ready")[0] == 200
         stage.pod("woken")
+        stage.expire_dns()  # a stopping router gets no new routes
         assert [call.result() for call in over_http] == [(200, f"woken {5 << 20}"), (200, "woken 8000")]
         assert [call.result().id for call in over_grpc] == ["woken 1", "woken 2", f"woken {5 << 20}"]
         stopping.result()
@@ -50,7 +51,7 @@ def test_a_sleeping_model_is_healthy_and_holds_requests_until_a_pod_is_there_eve
 
 def test_held_requests_are_refused_in_the_end(stage):
     router = stage.router(Routing(ROUTES), wake_timeout_seconds=1)
-    assert router.admin("/ready")[0] == router.call("/v2/health/ready", None)[0] == 503
+    assert router.call("/v2/health/ready", None)[0] == 503
     with router.grpc() as channel:
         over_grpc = stub(channel).ModelInfer.future(request())
         assert router.call() == (503, '{"error":"no pod of the model is ready"}')

@@ -38,7 +38,7 @@ def test_every_client_gets_the_right_sum_and_streams_spread(stage, tmp_path):
     appoint(pods[0], both)
     sequences.check_every_client([router.address for router in both])
     assert [sequences.pods_reached(STREAMS[name], both[0].address) for name in ("stream", "large stream")] == [2, 2]
-    assert both[1].counters().releases[""].requests == len(CLIENTS) * len(MODELS) * 4
+    assert both[1].counters().releases["old"].requests == len(CLIENTS) * len(MODELS) * 4
 
 
 def test_only_stateless_models_are_balanced_and_steps_wait_for_one_sequence_pod(stage):
@@ -61,7 +61,7 @@ def test_only_stateless_models_are_balanced_and_steps_wait_for_one_sequence_pod(
         assert router.call("/v2/models/other/versions/1/infer") == (503, "stopping")
 
         first.labels = first.labels | SEQUENCE_POD
-        until(lambda: router.counters().sequence_pods == 2)
+        until(lambda: router.counters().sequence_pods == 0)
         refused = stub(channel).ModelInfer.future(stateful)
         assert router.call("/v2/models/other/infer")[0] == 503
         assert "state of this sequence" in refused.exception().details()
@@ -82,11 +82,11 @@ def test_a_stream_waits_after_its_id_has_moved_and_longer_after_it_has_moved_bac
     with router.grpc() as channel:
         own, _ = timed(start=True)
         pods[own].is_ready, left = False, time.monotonic()
-        router.await_pods(1)
+        stage.reroute(router, router.routing)
         other, seconds = timed(start=True)
         assert (other != own, seconds > 2) == (True, True)
         pods[own].is_ready = True
-        router.await_pods(2)
+        stage.reroute(router, router.routing)
         assert timed(start=True)[0] == timed(start=False)[0] == own
         assert time.monotonic() - left > idle + 3
 
@@ -123,7 +123,7 @@ def test_no_request_changes_anothers_answer_and_no_stream_is_cut(stage, tmp_path
         files |= {f"to-{name}/config.pbtxt": ensemble(step(name, "x", "y"), batch=4), f"to-{name}/1/.keep": ""}
     found = verified(tmp_path, monkeypatch, files).repository
     found.write(tmp_path / "guarded", tmp_path, tmp_path / "source", Path.symlink_to)
-    ageing = ["--grpc-max-connection-age=300", "--grpc-max-connection-age-grace=300"]
+    ageing = ["--grpc-max-connection-age=300"]
     (guarded,) = stage.tritons(1, tmp_path / "guarded", [*ageing, *found.launch.arguments])
     (as_saved,) = stage.tritons(1, tmp_path / "source")
 

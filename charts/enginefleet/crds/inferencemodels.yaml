@@ -1108,16 +1108,16 @@ spec:
                     minimum: 3
                     type: integer
                   holdOnInterfaceChange:
-                    default: false
-                    description: Whether a change is held, and not only warned of, when it loses tensor names, types
-                      or accepted shapes.
+                    default: true
+                    description: Whether a change that would break clients waits until it is approved. Otherwise
+                      it rolls out, with a warning.
                     type: boolean
                 type: object
                 description: How pods are replaced.
               router:
                 properties:
                   enabled:
-                    default: false
+                    default: true
                     description: Whether HAProxy balances each request over the pods, by requests in flight weighted
                       by each GPU's speed. A repository with a stateful model always has the router.
                     type: boolean
@@ -1130,6 +1130,12 @@ spec:
                   wakeTimeoutSeconds:
                     default: 300
                     description: How long a request is held while no pod is ready, before it gets 503 or `UNAVAILABLE`.
+                    maximum: 3000
+                    minimum: 1
+                    type: integer
+                  queueTimeoutSeconds:
+                    default: 30
+                    description: How long a request may wait while all pods are busy, before it gets 503 or `UNAVAILABLE`.
                     maximum: 3000
                     minimum: 1
                     type: integer
@@ -1153,9 +1159,10 @@ spec:
                         maxProperties: 1000
                     type: object
                     description: CPU and memory of each router pod. By default it requests 100m and 64Mi, and is
-                      limited to 512Mi.
+                      limited to 512Mi, as far as the namespace's quotas and limit ranges allow.
                 type: object
-                description: Balances requests by each GPU's speed, and makes canaries and sleep possible.
+                description: The HAProxy pods that balance, queue and hold the model's requests. They are there
+                  unless this turns them off.
               canaryTrafficPercent:
                 maximum: 100
                 minimum: 0
@@ -1483,14 +1490,15 @@ spec:
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.build) || !has(self.build.optimizationLevel)
             - fieldPath: .canaryTrafficPercent
-              message: 'needs router.enabled: true'
-              rule: '!has(self.canaryTrafficPercent) || (has(self.router) && self.router.enabled)'
+              message: needs the router, which router.enabled turns off
+              rule: '!has(self.canaryTrafficPercent) || !has(self.router) || self.router.enabled'
             - fieldPath: .sleepAfterSeconds
-              message: 'needs router.enabled: true'
-              rule: '!has(self.sleepAfterSeconds) || (has(self.router) && self.router.enabled)'
+              message: needs the router, which router.enabled turns off
+              rule: '!has(self.sleepAfterSeconds) || !has(self.router) || self.router.enabled'
             - fieldPath: .replicas
               message: must be at most 256 with the router
-              rule: '!(has(self.router) && self.router.enabled) || self.replicas <= 256'
+              rule: self.replicas <= 256 || !((has(self.router) && self.router.enabled) || has(self.canaryTrafficPercent)
+                || has(self.sleepAfterSeconds))
             description: What to serve, and how.
           status:
             properties:
@@ -3281,6 +3289,10 @@ spec:
                         description: The CPU and memory that were derived for the pods. They are no part of the
                           release's identity.
                         type: object
+                      agesConnections:
+                        description: Whether its pods end each gRPC connection within the drain. Set if no router
+                          stood before them when it was deployed. It is no part of the ID.
+                        type: boolean
                       template:
                         description: The version of the Deployment and its pod template, in the release of enginefleet
                           that made them.
@@ -4391,6 +4403,10 @@ spec:
                         description: The CPU and memory that were derived for the pods. They are no part of the
                           release's identity.
                         type: object
+                      agesConnections:
+                        description: Whether its pods end each gRPC connection within the drain. Set if no router
+                          stood before them when it was deployed. It is no part of the ID.
+                        type: boolean
                       template:
                         description: The version of the Deployment and its pod template, in the release of enginefleet
                           that made them.
@@ -5428,6 +5444,10 @@ spec:
                         description: The CPU and memory that were derived for the pods. They are no part of the
                           release's identity.
                         type: object
+                      agesConnections:
+                        description: Whether its pods end each gRPC connection within the drain. Set if no router
+                          stood before them when it was deployed. It is no part of the ID.
+                        type: boolean
                       template:
                         description: The version of the Deployment and its pod template, in the release of enginefleet
                           that made them.
@@ -5903,6 +5923,12 @@ spec:
                             maximum: 3000
                             minimum: 1
                             type: integer
+                          queueTimeoutSeconds:
+                            description: How long a request may wait while all pods are busy, before it gets 503
+                              or `UNAVAILABLE`.
+                            maximum: 3000
+                            minimum: 1
+                            type: integer
                           resources:
                             properties:
                               requests:
@@ -5918,7 +5944,7 @@ spec:
                                   4Gi`.'
                             type: object
                             description: CPU and memory of each router pod. By default it requests 100m and 64Mi,
-                              and is limited to 512Mi.
+                              and is limited to 512Mi, as far as the namespace's quotas and limit ranges allow.
                         type: object
                         description: The spec's `router`.
                       canaryTrafficPercent:
@@ -5968,8 +5994,8 @@ spec:
                             minimum: 3
                             type: integer
                           holdOnInterfaceChange:
-                            description: Whether a change is held, and not only warned of, when it loses tensor
-                              names, types or accepted shapes.
+                            description: Whether a change that would break clients waits until it is approved. Otherwise
+                              it rolls out, with a warning.
                             type: boolean
                         type: object
                         description: The spec's `rollout`.

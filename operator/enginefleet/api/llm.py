@@ -9,6 +9,7 @@ from enginefleet.api.schema import Rule, Schema
 Dtype = Literal["float16", "bfloat16", "float32"]
 Backend = Literal["tensorrt", "pytorch"]
 Protocol = Literal["triton", "openai"]
+DEFAULT_BATCH = 8
 _MOST_TOKENS = 1 << 24
 
 

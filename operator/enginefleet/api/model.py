@@ -77,7 +77,7 @@ class ModelSpec(PodSettings, Source):
     rollout: Rollout = Rollout()
     """How pods are replaced."""
     router: Router | None = None
-    """Balances requests by each GPU's speed, and makes canaries and sleep possible."""
+    """The HAProxy pods that balance, queue and hold the model's requests. They are there unless this turns them off."""
     canary_traffic_percent: int | None = Field(None, ge=0, le=100)
     """The share of requests that a new release gets, while the last good one keeps the rest. 100, or removing the
     field, promotes it. Needs the router."""

@@ -117,6 +117,9 @@ class Release(Schema):
     """The chart's settings for Triton pods."""
     requests: dict[str, str] = {}
     """The CPU and memory that were derived for the pods. They are no part of the release's identity."""
+    ages_connections: bool = False
+    """Whether its pods end each gRPC connection within the drain. Set if no router stood before them when it was
+    deployed. It is no part of the ID."""
     template: int = 1
     """The version of the Deployment and its pod template, in the release of enginefleet that made them."""
     restarted_at: str = ""
@@ -143,7 +146,7 @@ class Release(Schema):
 
     @cached_property
     def id(self) -> str:
-        return fingerprint(self.replace(requests={}).without_defaults(), 10)
+        return fingerprint(self.replace(requests={}, ages_connections=False).without_defaults(), 10)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)

@@ -1,4 +1,4 @@
-"""The optional HAProxy behind a model's Service."""
+"""The HAProxy behind a model's Service."""
 
 from pydantic import Field
 
@@ -6,16 +6,19 @@ from enginefleet.api.pod import Resources
 from enginefleet.api.schema import Schema
 
 MOST_ROUTED_PODS = 256
-"""The router learns of pods through DNS, whose answer must fit one datagram."""
+"""Each router checks each pod several times a second, on its one thread."""
 
 
 class Router(Schema):
-    enabled: bool = False
+    enabled: bool = True
     """Whether HAProxy balances each request over the pods, by requests in flight weighted by each GPU's speed.
     A repository with a stateful model always has the router."""
     replicas: int = Field(2, ge=1, le=100)
     """Router pods. They need no GPU."""
     wake_timeout_seconds: int = Field(300, ge=1, le=3000)
     """How long a request is held while no pod is ready, before it gets 503 or `UNAVAILABLE`."""
+    queue_timeout_seconds: int = Field(30, ge=1, le=3000)
+    """How long a request may wait while all pods are busy, before it gets 503 or `UNAVAILABLE`."""
     resources: Resources | None = None
-    """CPU and memory of each router pod. By default it requests 100m and 64Mi, and is limited to 512Mi."""
+    """CPU and memory of each router pod. By default it requests 100m and 64Mi, and is limited to 512Mi, as far as
+    the namespace's quotas and limit ranges allow."""

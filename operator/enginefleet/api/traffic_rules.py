@@ -5,13 +5,11 @@ from pydantic.alias_generators import to_snake
 from enginefleet.api.router import MOST_ROUTED_PODS
 from enginefleet.api.schema import Rule
 
-_HAS_ROUTER = "(has(self.router) && self.router.enabled)"
-
 
 def _needs_router(field: str) -> Rule:
     return Rule(
-        "needs router.enabled: true",
-        f"!has(self.{field}) || {_HAS_ROUTER}",
+        "needs the router, which router.enabled turns off",
+        f"!has(self.{field}) || !has(self.router) || self.router.enabled",
         lambda spec: getattr(spec, to_snake(field)) is None or spec.router_settings.enabled,
         field=field,
     )
@@ -20,10 +18,19 @@ def _needs_router(field: str) -> Rule:
 TRAFFIC_RULES = (
     _needs_router("canaryTrafficPercent"),
     _needs_router("sleepAfterSeconds"),
+    # A larger model that does not ask for the router serves without it.
     Rule(
         f"must be at most {MOST_ROUTED_PODS} with the router",
-        f"!{_HAS_ROUTER} || self.replicas <= {MOST_ROUTED_PODS}",
-        lambda spec: not spec.router_settings.enabled or spec.replicas <= MOST_ROUTED_PODS,
+        f"self.replicas <= {MOST_ROUTED_PODS} || !((has(self.router) && self.router.enabled)"
+        " || has(self.canaryTrafficPercent) || has(self.sleepAfterSeconds))",
+        lambda spec: (
+            spec.replicas <= MOST_ROUTED_PODS
+            or not (
+                (spec.router and spec.router.enabled)
+                or spec.canary_traffic_percent is not None
+                or spec.sleep_after_seconds
+            )
+        ),
         field="replicas",
     ),
 )

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import secrets
 import socket
 import threading
@@ -29,6 +30,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 def run_operator(settings: Settings, address: str, metrics_port: int, health_port: int, logs_port: int = 0) -> None:
     # A plan makes objects by the thousand and few cycles, and each full collection walks the whole mirror.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # Each router of a sleeping model takes a connection, and a container may start with room for only 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     kube, mirror = Kube(), Mirror(settings)
     metrics = Metrics(mirror)
     # A renewal that waited as long as a 429 asks would lose the lease.

@@ -1,6 +1,7 @@
 """Asks a router pod about its requests."""
 
-from contextlib import suppress
+import asyncio
+from contextlib import closing, suppress
 
 from enginefleet.controller.views.router import ADMIN_PORT, RouterCounters
 from enginefleet.transfer.brief import ask
@@ -14,8 +15,13 @@ def read(pod_ip: str) -> RouterCounters | None:
     return None
 
 
-def has_callers(pod_ip: str, wait_seconds: float = 5) -> bool:
+async def has_callers(pod_ip: str, wait_seconds: float = 20) -> bool:
     """Returns as soon as a request is held, or the pod refuses to say."""
-    with suppress(OSError, ValueError):
-        return int(ask(pod_ip, ADMIN_PORT, f"/callers?{wait_seconds}", wait_seconds + _SECONDS, _LARGEST_BYTES)) > 0
+    with suppress(OSError, ValueError, EOFError, asyncio.LimitOverrunError):
+        async with asyncio.timeout(wait_seconds + _SECONDS):
+            reader, writer = await asyncio.open_connection(pod_ip, ADMIN_PORT, limit=_LARGEST_BYTES)
+            with closing(writer):
+                writer.write(f"GET /callers?{wait_seconds} HTTP/1.0\r\n\r\n".encode())
+                await reader.readuntil(b"\r\n\r\n")
+                return int(await reader.read(_LARGEST_BYTES)) > 0
     return False

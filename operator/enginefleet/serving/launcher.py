@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from enginefleet.serving.command import listen_flags, openai_command, server_program, triton_command
+from enginefleet.serving.drain import UID_VARIABLE, answer_routers
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
 from enginefleet.serving.stopping import pass_on_signal
 from enginefleet.serving.tracebacks import python_failure
@@ -120,6 +121,8 @@ def _run(directory: Path, manifest: ManifestJson, complaints: list[str], tail: d
         environment |= newer.environment
     if not shutil.which(program := server_program(launch)):
         raise RefusalError("RuntimeBroken", f"this image has no {program} on its PATH", "Model")
+    if model_uid := os.environ.get(UID_VARIABLE):
+        answer_routers(pod_ip, model_uid)
     try:
         triton = subprocess.Popen(command, cwd=directory, env=environment, stderr=subprocess.PIPE)
     except (FileNotFoundError, PermissionError) as error:

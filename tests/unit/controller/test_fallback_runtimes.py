@@ -30,7 +30,7 @@ def test_each_class_takes_the_first_runtime_that_can_serve_it():
         {"NVIDIA A100": "default", "Tesla T4": "default", "Tesla V100": "old"},
         "3/3",
     )
-    assert (len(cluster.api.all(kinds.SERVICE)), sorted(cluster.agents.compiled)) == (1, ["both", "new", "old"])
+    assert (len(cluster.api.all(kinds.SERVICE)), sorted(cluster.agents.compiled)) == (2, ["both", "new", "old"])
 
 
 def test_a_cluster_of_old_gpus_alone_serves():

@@ -58,7 +58,7 @@ def test_a_new_machine_under_an_old_name_inherits_no_label():
 
 
 def test_labels_do_not_depend_on_the_agent_being_up():
-    world = serving({"n": [A100]}, ["n"])
+    world = serving({"n": [A100]}, ["n"], router={"enabled": False})
     world.agents_down.add("n")
     world.step()
     assert (world.labelled(), world.verdict) == (["n"], ("Ready", "Ready", "Serving"))

@@ -91,4 +91,4 @@ def test_new_pods_start_after_the_claim_was_deleted():
 def test_a_variable_given_twice_or_named_home_is_applied_once():
     env = [{"name": "HOME", "value": "/tmp/mine"}, {"name": "A", "value": "1"}, {"name": "A", "value": "2"}]
     template = serving(alike(1), ["n000"], env=env).deployment()["spec"]["template"]
-    assert template["spec"]["containers"][0]["env"][::2] == [env[0], env[2]]
+    assert template["spec"]["containers"][0]["env"][::3] == [env[0], env[2]]

@@ -11,8 +11,9 @@ def test_only_the_class_that_matches_compiles():
     assert (world.compilers(), list(world.feeders())) == (["l"], ["a"])
 
 
-def test_a_router_asks_for_steady_speeds():
-    world = serving({"a": [A100]}, ["a"])
-    assert not world.assignment("a").steady_speed
-    world.edit(router={"enabled": True})
+def test_a_router_asks_for_steady_speeds_where_it_has_classes_to_weigh():
+    assert not serving({"a": [A100]}, ["a"]).assignment("a").steady_speed
+    world = serving({"a": [A100], "l": [L4]}, ["a"])
     assert world.assignment("a").steady_speed
+    world.edit(router={"enabled": False})
+    assert not world.assignment("a").steady_speed

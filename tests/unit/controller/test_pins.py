@@ -9,8 +9,8 @@ from enginefleet.api.names import REFETCH_ANNOTATION
 from enginefleet.controller.decide.pins import recall
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
+from tests.unit.controller.toy.cluster import Cluster
 from tests.unit.controller.toy.origin import digest_of
-from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import L4, alike
 from tests.unit.test_stored import STORED
 
@@ -23,7 +23,7 @@ QUICK = {"rollout": {"minReadySeconds": 1}}
 REFETCH = {REFETCH_ANNOTATION: "1"}
 
 
-class PinningCluster(RoutedCluster):
+class PinningCluster(Cluster):
     def serve(self, **spec):
         """Lets the operator see the edit first, since the status is `Ready` until then."""
         self.edit(**spec)
@@ -37,8 +37,8 @@ class PinningCluster(RoutedCluster):
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    cluster = PinningCluster(monkeypatch, alike(2))
+def cluster():
+    cluster = PinningCluster(alike(2))
     cluster.origin.put(SAMPLES_URI, "samples")
     cluster.origin.put(OTHER_URI, "new")
     return cluster

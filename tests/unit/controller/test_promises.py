@@ -12,7 +12,6 @@ from enginefleet.kube import kinds
 from tests.unit.controller.right_weights import RightWeights
 from tests.unit.controller.toy.cluster import Cluster, fate
 from tests.unit.controller.toy.kubernetes import is_ready
-from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import A100, L4, TOO_OLD, TWO_RUNTIMES, V100
 
 MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
@@ -222,7 +221,7 @@ class RoutedHistory(History):
     def __init__(self, seed, monkeypatch):
         super().__init__(
             seed,
-            lambda nodes: RoutedCluster(monkeypatch, nodes, TWO_RUNTIMES),
+            lambda nodes: Cluster(nodes, TWO_RUNTIMES),
             {"v": [V100] * 2},
             fallbackRuntimes=["old"],
             router={"enabled": True, "replicas": 1},
@@ -246,7 +245,7 @@ class RoutedHistory(History):
 
     def spoil_canary(self, _):
         if (history := self.cluster.status().history).canary_percent:
-            self.cluster.errors |= {part.id: 500 for part in history.deployed.parts}
+            self.cluster.routers.errors |= {part.id: 500 for part in history.deployed.parts}
 
     def check(self):
         if self.cluster.status().history.sleep:
@@ -258,7 +257,7 @@ class RoutedHistory(History):
         """A pod that gets no request does not serve."""
         if name != "m" or self.cluster.service_leads_to() != "router":
             return super()._sound_pods(name)
-        return sum("'die'" not in str(pod["spec"]) for pod in self.cluster.reached())
+        return sum("'die'" not in str(pod["spec"]) for pod in self.cluster.behind_service())
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -7,7 +7,6 @@ from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate
 from tests.unit.controller.toy.kubernetes import START_SECONDS, is_ready
 from tests.unit.controller.toy.origin import digest_of
-from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import alike
 
 A, B, C = (f"https://models.test/{name}.onnx" for name in "abc")
@@ -35,7 +34,7 @@ def record_weights(cluster):
 
 @pytest.fixture
 def canary(monkeypatch):
-    cluster = with_origin(RoutedCluster(monkeypatch, alike(4)))
+    cluster = with_origin(Cluster(alike(4)))
     cluster.serve(storageUri=A, replicas=3, router=ROUTER, rollout=QUICK)
     cluster.edit(storageUri=B, canaryTrafficPercent=10)
     cluster.run(60)
@@ -130,7 +129,7 @@ def test_first_weights_that_never_served_get_no_pod_once_the_spec_names_others()
 @pytest.mark.parametrize("router", [None, ROUTER])
 @pytest.mark.parametrize("is_orphaned", [False, True])
 def test_the_pods_of_a_deleted_model_never_answer_for_the_next_of_its_name(monkeypatch, router, is_orphaned):
-    cluster = with_origin(RoutedCluster(monkeypatch, alike(4))).serve(storageUri=A, replicas=2, router=router)
+    cluster = with_origin(Cluster(alike(4))).serve(storageUri=A, replicas=2, router=router)
     cluster.api.drain_seconds = 50
     cluster.delete(orphan=is_orphaned)
     cluster.edit(storageUri=B, replicas=2, router=router)
@@ -154,7 +153,7 @@ def test_the_pods_of_a_deleted_model_never_answer_for_the_next_of_its_name(monke
     ],
 )
 def test_suspend_holds_back_the_router_sleep_and_placement(monkeypatch, before, edit):
-    cluster = RoutedCluster(monkeypatch, alike(4)).serve(**before)
+    cluster = Cluster(alike(4)).serve(**before)
 
     def state():
         pods = [pod["metadata"]["name"] for role in ("server", "router") for pod in cluster.pods(role=role)]
@@ -171,7 +170,7 @@ def test_suspend_holds_back_the_router_sleep_and_placement(monkeypatch, before, 
 
 
 def test_a_suspended_model_sleeps_and_wakes_as_it_did_before(monkeypatch):
-    cluster = RoutedCluster(monkeypatch, alike(2)).serve(router=ROUTER, sleepAfterSeconds=100)
+    cluster = Cluster(alike(2)).serve(router=ROUTER, sleepAfterSeconds=100)
     cluster.edit(suspend=True, router=None, sleepAfterSeconds=None)
     cluster.run(200)
     assert cluster.serving() == set()

@@ -8,12 +8,11 @@ from enginefleet.controller.decide.sequences import sequences_of
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Sequences
 from enginefleet.kube import kinds
 from tests.unit.controller.toy import agents
-from tests.unit.controller.toy.cluster import NAMESPACE, fate
+from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate
 from tests.unit.controller.toy.kubernetes import condition, is_ready
-from tests.unit.controller.toy.routers import RoutedCluster
 from tests.unit.controller.world import alike
 
-IDLE_SECONDS, DNS_SECONDS = 100, 3
+IDLE_SECONDS, LAG_SECONDS = 100, 3
 
 
 def member(name, backend="tensorrt", **fields):
@@ -33,33 +32,30 @@ def test_a_model_is_stateless_if_it_can_reach_no_stateful_one_in_any_release():
     assert sequences_of([before, after]) == Sequences(1, ("both", "kept", "net"))
 
 
-class Stateful(RoutedCluster):
+class Stateful(Cluster):
     """Its routers learn late of a change, and it checks that a sequence can never leave a pod and come back."""
 
     def __init__(self, monkeypatch, nodes):
         self.seen_at, self.left_at = {}, {}
         stateful = repository(member("m", sequence_idle_seconds=IDLE_SECONDS)).to_json()
         monkeypatch.setattr(agents, "_interface", lambda *_: stateful)
-        super().__init__(monkeypatch, nodes)
-        self.after_each_change = self._check
+        super().__init__(nodes)
+        self.after_each_change, read = self._check, self.routers.read
+        self.routers.read = lambda address: read(address).replace(sequence_pods=len(self._in_routers()))
 
     def sequence_pod(self):
         (pod,) = (pod for pod in self.pods() if SEQUENCE_POD.items() <= pod["metadata"]["labels"].items())
         return pod
 
-    def _in_dns(self):
+    def _in_routers(self):
         for pod in filter(is_ready, self.pods()):
             if SEQUENCE_POD.items() <= pod["metadata"]["labels"].items():
                 self.seen_at[pod["metadata"]["name"]] = self.api.now
-        return {name for name, moment in self.seen_at.items() if moment + DNS_SECONDS > self.api.now}
-
-    def _read(self, address):
-        counters = super()._read(address)
-        return counters and counters.replace(sequence_pods=len(self._in_dns()))
+        return {name for name, moment in self.seen_at.items() if moment + LAG_SECONDS > self.api.now}
 
     def _check(self):
         answering = {pod["metadata"]["name"] for pod in self.api.all(kinds.POD) if condition(pod, "Ready")}
-        reached = self._in_dns() & answering
+        reached = self._in_routers() & answering
         assert len(reached) <= 1
         if self.api.get(kinds.SERVICE, NAMESPACE, "m") and self.service_leads_to() == "server":
             assert len(self.behind_service()) <= 1
@@ -69,7 +65,7 @@ class Stateful(RoutedCluster):
 
     def run(self, seconds):
         for _ in range(seconds):
-            self._in_dns()
+            self._in_routers()
             super().run(1)
 
 
@@ -89,7 +85,7 @@ def test_a_stateful_model_gets_the_router_and_keeps_its_sequence_pod_until_that_
     cluster.edit(canaryTrafficPercent=50, **fate("fine", 1))
     cluster.until(lambda: cluster.status().state == "Canary")
     cluster.api.delete(kinds.POD, NAMESPACE, first)
-    cluster.run(DNS_SECONDS + 3)
+    cluster.run(LAG_SECONDS + 3)
     assert cluster.sequence_pod()["metadata"]["labels"][RELEASE_LABEL] == cluster.status().history.fallback.id
 
     cluster.serve(canaryTrafficPercent=100)
@@ -98,7 +94,7 @@ def test_a_stateful_model_gets_the_router_and_keeps_its_sequence_pod_until_that_
 
 def test_without_a_working_router_the_model_serves_from_one_pod(monkeypatch):
     cluster = Stateful(monkeypatch, alike(4))
-    cluster.is_reachable = False
+    cluster.kubernetes.router_fate = "no image"
     for edit in range(2):
         cluster.edit(replicas=3, **fate("fine", edit))
         cluster.run(150)

@@ -8,7 +8,7 @@ from tests.unit.controller.world import A100, L4, PERMANENT, TRANSIENT, World, a
 
 
 def test_the_way_to_ready_and_its_events():
-    world, told = World(alike(1)), []
+    world, told = World(alike(1), router={"enabled": False}), []
     for act in (
         lambda: world.report("n000", "Building", progress=10),
         lambda: world.report("n000", "Building", progress=60),
@@ -30,7 +30,7 @@ def test_the_way_to_ready_and_its_events():
 
 
 def test_a_failed_class_warns_once_while_the_other_serves_and_clears_when_mended():
-    world = serving({"a": [A100], "l": [L4]}, ["a"])
+    world = serving({"a": [A100], "l": [L4]}, ["a"], router={"enabled": False})
     before = world.status
     world.fail("l", PERMANENT)
     failed = world.status

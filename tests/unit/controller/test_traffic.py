@@ -4,21 +4,22 @@ from collections import Counter
 
 import pytest
 
-from enginefleet.api.names import RELEASE_LABEL, RETRY_ANNOTATION
+from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL, RETRY_ANNOTATION
 from enginefleet.controller.decide.canary import is_clearly_worse
 from enginefleet.controller.views.router import ReleaseCounters
 from enginefleet.kube import kinds
-from tests.unit.controller.toy.cluster import fate
-from tests.unit.controller.toy.routers import RoutedCluster
+from enginefleet.kube.client import ApiError
+from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate
+from tests.unit.controller.toy.routers import routes_of
 from tests.unit.controller.world import A100, L4, alike
 
-ROUTER = {"router": {"enabled": True, "replicas": 1, "wakeTimeoutSeconds": 20}}
+ROUTER = {"router": {"replicas": 1, "wakeTimeoutSeconds": 20}}
 QUICK = {"rollout": {"progressDeadlineSeconds": 60, "minReadySeconds": 5}}
 
 
 @pytest.fixture
-def routed(monkeypatch):
-    return lambda nodes, **spec: RoutedCluster(monkeypatch, nodes).serve(**ROUTER | QUICK | spec)
+def routed():
+    return lambda nodes, **spec: Cluster(nodes).serve(**ROUTER | QUICK | spec)
 
 
 def reaches(cluster, state):
@@ -32,21 +33,148 @@ def with_canary(cluster, percent, number=0):
     return reaches(cluster, "Canary").history.deployed.id
 
 
-def test_the_service_leads_to_the_router_only_while_that_works(monkeypatch):
-    cluster = RoutedCluster(monkeypatch, {"a": [A100], "l": [L4]}).serve(replicas=2)
-    pods, cluster.is_reachable = cluster.serving(), False
-    cluster.edit(**ROUTER)
-    cluster.run(70)
-    assert (cluster.service_leads_to(), cluster.reason()) == ("server", "WaitingForRouter")
-    cluster.is_reachable = True
-    assert (cluster.serve().service_leads_to(), cluster.classes()) == ("router", sorted([A100.gpu_class, L4.gpu_class]))
+def ages_connections(cluster):
+    return {"max-connection-age" in str(pod["spec"]["containers"][0]["args"]) for pod in cluster.pods()}
+
+
+def test_by_default_no_client_ever_reaches_a_triton_pod_itself():
+    cluster, ways = Cluster({"a": [A100], "l": [L4]}), set()
+    cluster.after_each_change = lambda: cluster.serving() and ways.add(cluster.service_leads_to())
+    cluster.serve(replicas=2)
+    assert (ways, len(cluster.pods(role="router")), ages_connections(cluster)) == ({"router"}, 2, {False})
+    classes = {pod["metadata"]["labels"][GPU_CLASS_LABEL] for pod in cluster.behind_service()}
+    assert classes == {A100.gpu_class, L4.gpu_class}
+
+
+def test_the_router_goes_and_comes_and_no_triton_pod_restarts():
+    cluster = Cluster(alike(3)).serve(replicas=2)
+    pods = cluster.serving()
 
     def never_leads_nowhere():
-        assert cluster.pods(role=cluster.service_leads_to())
+        assert len(cluster.behind_service()) >= 2
 
     cluster.after_each_change = never_leads_nowhere
-    cluster.serve(router=None)
+    cluster.serve(router={"enabled": False}).run(400)
     assert (cluster.serving(), cluster.pods(role="router"), len(cluster.api.all(kinds.SERVICE))) == (pods, [], 1)
+    assert (cluster.serve(router=None).service_leads_to(), cluster.serving()) == ("router", pods)
+    cluster.after_each_change = lambda: None
+    cluster.edit(router={"enabled": False}, **fate("fine"))
+    cluster.run(150)
+    assert ages_connections(cluster) == {True}
+
+
+def test_replicas_weights_releases_and_shares_change_no_router_pod():
+    cluster = Cluster(alike(19)).serve(replicas=16, **QUICK)
+    before = [pod["metadata"]["uid"] for pod in cluster.pods(role="router")]
+    with_canary(cluster, 5)
+    cluster.edit(replicas=17)
+    cluster.run(60)
+    assert len(cluster.serve(canaryTrafficPercent=None).behind_service()) == 17
+    assert [pod["metadata"]["uid"] for pod in cluster.pods(role="router")] == before
+
+
+def refuse_routers(cluster, kind):
+    admit = cluster.api.admit
+
+    def admit_others(asked, body):
+        if asked == kind and body["metadata"].get("labels", {}).get("enginefleet.dev/role") == "router":
+            raise ApiError(403, "denied by the policy trusted-images")
+        admit(asked, body)
+
+    cluster.api.admit = admit_others
+    return admit
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "words"),
+    [
+        ("no image", "pulling image"),
+        ("never ready", "reaches a Triton pod"),
+        (kinds.POD, "trusted-images"),
+        (kinds.DEPLOYMENT, "trusted-images"),
+    ],
+    ids=str,
+)
+def test_where_routers_cannot_start_the_model_serves_without_them_and_says_so(obstacle, words):
+    cluster = Cluster(alike(2))
+    admit, cluster.kubernetes.router_fate = refuse_routers(cluster, obstacle), isinstance(obstacle, str) and obstacle
+    cluster.serve().run(70)
+    ready = cluster.status().condition("Ready")
+    assert (ready.status, cluster.service_leads_to(), cluster.reason()) == ("True", "server", "WaitingForRouter")
+    assert words in ready.message
+    assert "straight to the Triton pods" in ready.message
+    assert cluster.alerts()
+    cluster.api.admit, cluster.kubernetes.router_fate = admit, None
+    assert (cluster.serve().service_leads_to(), cluster.alerts()) == ("router", set())
+
+
+def lose_routers(cluster):
+    cluster.kubernetes.router_fate = "no image"
+    for pod in cluster.pods(role="router"):
+        cluster.api.remove(kinds.POD, pod)
+
+
+def test_without_routers_a_canary_gets_nothing_and_a_sleeping_model_wakes(routed):
+    cluster = routed(alike(3), replicas=2, sleepAfterSeconds=100)
+    old = cluster.status().history.deployed.id
+    with_canary(cluster, 10)
+    reaches(cluster, "Sleeping")
+    lose_routers(cluster)
+    cluster.run(400)
+    assert (cluster.service_leads_to(), len(cluster.behind_service()), cluster.releases_reached()) == (
+        "server",
+        2,
+        {old},
+    )
+
+
+def test_behind_a_strict_mesh_the_router_goes_in_front_and_no_model_stays_asleep(routed):
+    cluster = Cluster(alike(1))
+    cluster.routers.are_reachable = False
+    assert (cluster.serve().service_leads_to(), cluster.reason()) == ("router", None)
+    (pod, _) = cluster.pods(role="router")
+    assert "8404" in pod["metadata"]["annotations"]["traffic.sidecar.istio.io/excludeInboundPorts"].split(",")
+
+    cluster = routed(alike(1), sleepAfterSeconds=30)
+    reaches(cluster, "Sleeping")
+    cluster.routers.are_reachable = False
+    cluster.until(cluster.serving, 70)
+
+
+@pytest.mark.parametrize(
+    ("hard", "routers"), [({"limits.cpu": "8"}, 2), ({"limits.cpu": "2500m"}, 1), ({"pods": "2"}, 0)], ids=str
+)
+def test_routers_fit_the_quota_and_leave_room_for_a_rollout(hard, routers):
+    cluster = Cluster(alike(2))
+    cluster.api.put(kinds.QUOTA, {"metadata": {"namespace": NAMESPACE, "name": "team"}, "spec": {"hard": hard}})
+    cluster.serve(resources={"limits": {"cpu": "1"}})
+    before = cluster.pods(role="router")
+    assert [pod["spec"]["containers"][0]["resources"]["limits"].get("cpu") for pod in before] == ["500m"] * routers
+    assert ("quota has no room" in cluster.status().condition("Ready").message) == (not routers)
+    cluster.edit(**fate("fine"))
+    cluster.run(120)
+    assert (cluster.status().history.roll, cluster.fewest_serving["m"]) == (None, 1)
+    assert [pod["metadata"]["uid"] for pod in cluster.pods(role="router")] == [p["metadata"]["uid"] for p in before]
+
+
+def test_a_model_too_large_for_the_router_serves_without(monkeypatch):
+    monkeypatch.setattr("enginefleet.controller.decide.traffic.MOST_ROUTED_PODS", 2)
+    cluster = Cluster(alike(3)).serve(replicas=2)
+    assert (cluster.serve(replicas=3).service_leads_to(), len(cluster.behind_service())) == ("server", 3)
+    assert "2 replicas at most" in cluster.status().condition("Ready").message
+
+
+def test_the_kubelet_is_reminded_of_new_routes_and_then_nothing_is_written():
+    cluster = Cluster(alike(2)).serve()
+    cluster.edit(replicas=2)
+    cluster.until(lambda: len(cluster.behind_service()) == 2)
+    (pod, _), written = cluster.pods(role="router"), cluster.api.version
+    cluster.run(5)
+    (later, _), reminded = cluster.pods(role="router"), cluster.api.version
+    assert later["metadata"]["annotations"] != pod["metadata"]["annotations"]
+    assert routes_of(later) == routes_of(pod)
+    cluster.run(600)
+    assert cluster.api.version == reminded > written
 
 
 def test_a_canary_stays_beside_all_old_pods_until_it_is_promoted(routed):
@@ -71,7 +199,7 @@ def test_on_a_full_cluster_canaries_take_one_gpu_in_all(routed, limit):
     old = cluster.status().history.deployed.id
 
     def releases():
-        return Counter(pod["metadata"]["labels"][RELEASE_LABEL] for pod in cluster.reached())
+        return Counter(pod["metadata"]["labels"][RELEASE_LABEL] for pod in cluster.behind_service())
 
     for number in range(2):
         canary = with_canary(cluster, 75, number)
@@ -93,13 +221,13 @@ def test_a_canary_with_too_many_errors_is_withdrawn_at_once_and_tried_again_on_r
     cluster = routed(alike(4), replicas=4)
     cluster.add_rival()
     canary = with_canary(cluster, 50)
-    cluster.errors[canary] = 200
+    cluster.routers.errors[canary] = 200
     cluster.until(cluster.reason, 5)
     assert (cluster.reason(), canary in cluster.releases_reached()) == ("CanaryFailed", False)
     cluster.run(60)
-    assert (len(cluster.reached()), cluster.fewest_serving["m"], cluster.status().state) == (4, 3, "Degraded")
+    assert (len(cluster.behind_service()), cluster.fewest_serving["m"], cluster.status().state) == (4, 3, "Degraded")
     assert (cluster.status().history.withdrawn, cluster.alerts()) == ([], {("model_failure", "CanaryFailed")})
-    cluster.errors.clear()
+    cluster.routers.errors.clear()
     cluster.edit(annotations={RETRY_ANNOTATION: "1"})
     assert reaches(cluster, "Canary").history.deployed.id == canary
 
@@ -108,7 +236,7 @@ def test_a_canary_that_cannot_load_is_taken_back(routed):
     cluster = routed(alike(2), replicas=2)
     cluster.edit(canaryTrafficPercent=50, **fate("crash"))
     cluster.run(150)
-    assert (cluster.status().canary, len(cluster.reached()), cluster.fewest_serving["m"]) == (None, 2, 1)
+    assert (cluster.status().canary, len(cluster.behind_service()), cluster.fewest_serving["m"]) == (None, 2, 1)
     assert cluster.reason() == "HostOutOfMemory"
 
 
@@ -171,7 +299,7 @@ def test_a_change_to_a_sleeping_model_is_tried_on_one_pod(routed, outcome, state
 
 def test_a_model_whose_use_cannot_be_seen_stays_awake_and_says_so(routed):
     cluster = routed(alike(1), sleepAfterSeconds=30)
-    cluster.is_reachable = False
+    cluster.routers.are_reachable = False
     cluster.run(200)
     assert (cluster.fewest_serving["m"], cluster.reason()) == (1, "WaitingForRouter")
 

@@ -12,8 +12,7 @@ from enginefleet.controller.decide import target
 from enginefleet.controller.manifests import common, router, serving
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import WRONG_ANSWERS
-from tests.unit.controller.toy.cluster import NAMESPACE, fate
-from tests.unit.controller.toy.routers import RoutedCluster
+from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate
 from tests.unit.controller.world import A100, World, alike
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
@@ -68,7 +67,7 @@ def earlier(request, monkeypatch):
     """A cluster as an earlier release left it. Its operator has just been upgraded, and its agents have not."""
 
     def make(nodes, then=lambda _: None, *, models_first=True, **spec):
-        cluster = RoutedCluster(monkeypatch, nodes)
+        cluster = Cluster(nodes)
         with monkeypatch.context() as old:
             for module, name in ((target, "TEMPLATE"), (serving, "TEMPLATE")):
                 old.setattr(module, name, request.param)
@@ -163,7 +162,7 @@ def test_a_sleeping_model_is_upgraded_and_wakes_meanwhile(earlier):
     assert cluster.serving() == set()
     cluster.request()
     cluster.run(5)
-    assert len(cluster.reached()) == 1
+    assert len(cluster.behind_service()) == 1
     cluster.run(100)
     set_protocol(cluster, PROTOCOL_VERSION)
     cluster.run(300)

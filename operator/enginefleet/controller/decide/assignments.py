@@ -61,7 +61,7 @@ def assign(
         share_gpu=model.spec.build.share_gpu,
         share_engine=model.spec.build.scope == "Class",
         verbose_log=model.spec.build.verbose_log,
-        steady_speed=model.spec.router_settings.enabled,
+        steady_speed=model.spec.router_settings.enabled and len(placement.classes) > 1,
         retry=model.retry_token,
     )
     lean(template)

@@ -20,7 +20,7 @@ from enginefleet.controller.decide.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement import Placement
 from enginefleet.controller.decide.releases import roll_out
 from enginefleet.controller.decide.requests import with_requests
-from enginefleet.controller.decide.routers import Routers
+from enginefleet.controller.decide.routers import Routers, is_about_routers
 from enginefleet.controller.decide.runtimes import place_parts
 from enginefleet.controller.decide.situation import Situation
 from enginefleet.controller.decide.sleep import follow_use
@@ -29,7 +29,7 @@ from enginefleet.controller.decide.status import summarise
 from enginefleet.controller.decide.suspension import settings_in_force, with_settings
 from enginefleet.controller.decide.target import choose_target
 from enginefleet.controller.decide.tokens import with_tokens
-from enginefleet.controller.decide.traffic import Traffic, plan_traffic
+from enginefleet.controller.decide.traffic import Traffic, is_unrouted, plan_traffic
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.questions import Question
@@ -64,14 +64,15 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     snapshot = replace(snapshot, model=with_settings(snapshot.model, settings))
     model, agenda = snapshot.model, Agenda(snapshot.now, snapshot.answers)
     workload, routers = Workload.observe(snapshot, agenda), Routers.observe(snapshot, agenda)
+    # A model serves without its routers, so that they were refused is no failure of its own.
+    snapshot = replace(snapshot, refusals=[found for found in snapshot.refusals if not is_about_routers(found, model)])
     history = catch_up(model.status.history, workload).replace(settings=settings)
 
     source = observe_source(snapshot)
     target = choose_target(model, history, source.current, snapshot.settings)
     if target.release:
-        target = replace(
-            target, release=with_requests(target.release, source.current, history, workload, snapshot.fleet)
-        )
+        release = target.release.replace(ages_connections=is_unrouted(routers, workload))
+        target = replace(target, release=with_requests(release, source.current, history, workload, snapshot.fleet))
 
     history = follow_use(follow_spec(history, target.release, workload), routers, workload)
     workload = workload.given(history)

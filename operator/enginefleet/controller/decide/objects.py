@@ -77,10 +77,10 @@ def _services_and_router(
     yield service(
         model, pod.pod_labels or {}, Role.ROUTER if traffic.through_router else Role.SERVER, traffic.only_pods_with
     )
-    if traffic.routing and traffic.has_router:
-        yield from router.objects(model, model.spec.router_settings, traffic.routing, pod, snapshot.settings)
+    if traffic.routing and traffic.routers:
+        yield from router.objects(model, traffic.routers, traffic.routing, pod, snapshot.settings)
     elif traffic.routing:  # router pods that drain must still find the Triton pods
-        yield from router.services(model, traffic.routing)
+        yield from router.services(model, traffic.routing, pod)
 
 
 def for_serving(history: History, moves: Moves, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:

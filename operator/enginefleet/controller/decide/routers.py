@@ -4,14 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import ROLE_LABEL
+from enginefleet.api.problem import Problem
 from enginefleet.controller.decide.agenda import Agenda
 from enginefleet.controller.manifests import router
 from enginefleet.controller.questions import CountersAt
 from enginefleet.controller.snapshot import ModelSnapshot
-from enginefleet.controller.views import Pod, Role
+from enginefleet.controller.views import Child, Pod, Role
 from enginefleet.controller.views.router import RouterCounters
 from enginefleet.kube.kinds import DEPLOYMENT, SERVICE
+
+
+def is_about_routers(refusal: Problem, model: InferenceModel) -> bool:
+    """A refused write names its object."""
+    return router.name(model) in refusal.message or router.service_name(model) in refusal.message
 
 
 @dataclass(frozen=True)
@@ -20,17 +27,21 @@ class Routers:
     """Stopping ones too, which keep their requests until those are answered."""
     are_in_front: bool
     """Whether the model's Service leads to them."""
+    deployment: Child | None
     refusal: str | None
+    """Why the API server will not make them."""
     agenda: Agenda
 
     @classmethod
     def observe(cls, snapshot: ModelSnapshot, agenda: Agenda) -> "Routers":
         name, service = router.name(snapshot.model), snapshot.children(SERVICE).get(snapshot.model.short_name)
         deployment = snapshot.children(DEPLOYMENT, Role.ROUTER).get(name)
+        refusals = (problem.message for problem in snapshot.refusals if is_about_routers(problem, snapshot.model))
         return cls(
             pods=[pod for pod in snapshot.pods(Role.ROUTER) if pod.deployment == name and not pod.has_ended],
             are_in_front=service is not None and service.spec.get("selector", {}).get(ROLE_LABEL) == Role.ROUTER,
-            refusal=deployment.cannot_create_pods if deployment else None,
+            deployment=deployment,
+            refusal=next(refusals, None) or (deployment.cannot_create_pods if deployment else None),
             agenda=agenda,
         )
 

@@ -21,7 +21,8 @@ def follow_use(history: History, routers: Routers, workload: Workload) -> Histor
     if not sleep.woken_at:
         # A pod that was already stopping may have answered, so that nothing had to be held.
         is_called = routers.counters.held or routers.counters.used_within((now - sleep.since).total_seconds())
-        return history.replace(sleep=sleep.replace(woken_at=now)) if is_called else history
+        is_unheard = not routers.ready or routers.silent  # no request could wake it
+        return history.replace(sleep=sleep.replace(woken_at=now)) if is_called or is_unheard else history
     available = len(workload.available)
     is_awake = available >= spec.replicas or (available and is_wake_overdue(history, workload))
     return history.replace(sleep=None) if is_awake else history

@@ -85,6 +85,10 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
             Write(Verb.PATCH, _key(pod), {"metadata": {"labels": dict(labels)}})
             for pod, labels in plan.traffic.sequence_labels
         ),
+        *(
+            Write(Verb.PATCH, _key(pod), {"metadata": {"annotations": dict(annotations)}})
+            for pod, annotations in plan.traffic.route_annotations
+        ),
         *(write for write in ensured if write.key[0] != DEPLOYMENT),
         *_handing_over(plan, snapshot),
         *_restarts_taken_back(plan),

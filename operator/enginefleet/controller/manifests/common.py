@@ -31,6 +31,7 @@ CONTAINER_SECURITY = {
 }
 _POD_SECURITY = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 _OUR_USER = {"runAsUser": UNPRIVILEGED_ID, "runAsGroup": UNPRIVILEGED_ID}
+_UNMESHED_PORTS = ("traffic.sidecar.istio.io/excludeInboundPorts", "config.linkerd.io/skip-inbound-ports")
 
 
 class OnDrift(Enum):
@@ -98,6 +99,12 @@ def pod_spec(settings: PodSettings, *, assigned_ids: bool = False, **fields: obj
         "tolerations": [GPU_TOLERATION, *(settings.tolerations or [])],
     }
     return {name: plain(value) for name, value in (spec | fields).items() if value not in (None, [], {}, "")}
+
+
+def outside_mesh(annotations: Mapping[str, str], *ports: int) -> dict[str, str]:
+    """A mesh in strict mode would refuse the operator, the agents and Prometheus, which are not part of it."""
+    numbers = [str(port) for port in ports]
+    return {**annotations, **{key: ",".join(filter(None, [annotations.get(key), *numbers])) for key in _UNMESHED_PORTS}}
 
 
 def plain(value: object) -> object:

@@ -1,34 +1,46 @@
-"""A model's router: HAProxy's Deployment, and the headless Services through which it finds the Triton pods.
+"""A model's router: HAProxy's Deployment, and the headless Services that name the Triton pods.
 
-The configuration is part of the pod template. A change is then a rolling restart, which loses no request, and which
-takes seconds where a mounted ConfigMap takes a minute.
+The configuration is part of the pod template. The routes are not: the operator writes them into an annotation of each
+running pod, which the kubelet turns into a file within a second. So no pod, weight or share restarts a router.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, RELEASE_LABEL, fingerprint
+from enginefleet.api.names import GROUP, RELEASE_LABEL, fingerprint
 from enginefleet.api.pod import PodSettings, Resources
-from enginefleet.api.router import Router
 from enginefleet.api.schema import Json
 from enginefleet.controller.manifests import haproxy
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
     Desired,
+    outside_mesh,
     owned_metadata,
     pod_labels,
     pod_spec,
     selector,
 )
-from enginefleet.controller.manifests.routing import SEQUENCE_POD, Routing
-from enginefleet.controller.manifests.serving import LONGEST_STREAM_SECONDS, PORTS
+from enginefleet.controller.manifests.routing import Routing
+from enginefleet.controller.manifests.serving import ALL_READY, LONGEST_STREAM_SECONDS, OPENAI_HEALTH, PORTS
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.controller.views.router import ADMIN_PORT
 from enginefleet.kube.kinds import DEPLOYMENT, DISRUPTION_BUDGET, SERVICE
+from enginefleet.serving.drain import AGENT_PORT
 
+ROUTES_ANNOTATION = f"{GROUP}/{haproxy.ROUTES_FILE}"
+FITTED_ANNOTATION = f"{GROUP}/resources-fitted"
+"""On the Deployment, if the operator chose its pods' resources."""
+KUBELET_PORT = 8405
 DEFAULT_RESOURCES = Resources(requests={"cpu": "100m", "memory": "64Mi"}, limits={"memory": "512Mi"})
 _LAST_REQUEST_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Size:
+    replicas: int
+    resources: Resources = DEFAULT_RESOURCES
 
 
 def name(model: InferenceModel) -> str:
@@ -36,55 +48,56 @@ def name(model: InferenceModel) -> str:
     return f"{model.short_name}-router-{fingerprint(model.name, 6)}"
 
 
-def objects(
-    model: InferenceModel, router: Router, routing: Routing, pod: PodSettings, settings: Settings
-) -> list[Desired]:
+def service_name(model: InferenceModel, release: str = "") -> str:
+    return f"{model.short_name}-pods-{fingerprint([model.name, release, ''], 10)}"
+
+
+def objects(model: InferenceModel, size: Size, routing: Routing, pod: PodSettings, settings: Settings) -> list[Desired]:
     metadata = owned_metadata(model, Role.ROUTER, name(model), pod.pod_labels or {})
     own_pods = {"matchLabels": selector(model, Role.ROUTER)}
     budget = {"selector": own_pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
     deployment = {
-        "replicas": router.replicas,
+        "replicas": size.replicas,
         "revisionHistoryLimit": 0,
         "selector": own_pods,
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": "100%", "maxUnavailable": 0}},
-        "template": _pod_template(model, router, routing, pod, settings),
+        "template": _pod_template(model, size, routing, pod, settings),
     }
+    fitted = {} if model.spec.router_settings.resources else {"annotations": {FITTED_ANNOTATION: "true"}}
     return [
-        *services(model, routing),
+        *services(model, routing, pod),
         Desired(DISRUPTION_BUDGET, DISRUPTION_BUDGET.manifest(metadata, spec=budget)),
-        Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata, spec=deployment)),
+        Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata | fitted, spec=deployment)),
     ]
 
 
-def services(model: InferenceModel, routing: Routing) -> list[Desired]:
-    """The catch-all comes first, since it may have to let go of a canary."""
-    found = []
-    for group in reversed(routing.groups):
-        narrowing = {RELEASE_LABEL: routing.release_selected_by(group), GPU_CLASS_LABEL: group.gpu_class}
-        found.append(_headless(model, haproxy.service_name(model, group), narrowing))
-    if routing.sequences:
-        found.append(_headless(model, haproxy.sequence_service_name(model), SEQUENCE_POD))
-    return found
+def services(model: InferenceModel, routing: Routing, pod: PodSettings) -> list[Desired]:
+    """Routers look the first one up, for pods that the routes lack. The others make a canary known to a mesh."""
+    established = routing.established_release
+    others = [route.release for route in routing.routes if established not in (None, route.release)]
+    return [
+        _headless(model, pod, service_name(model), {RELEASE_LABEL: established} if established else {}),
+        *(_headless(model, pod, service_name(model, release), {RELEASE_LABEL: release}) for release in others),
+    ]
 
 
-def _headless(model: InferenceModel, service_name: str, narrowing: Mapping[str, str]) -> Desired:
+def _headless(model: InferenceModel, pod: PodSettings, own_name: str, narrowing: Mapping[str, str]) -> Desired:
     spec = {
         "clusterIP": "None",
-        "selector": selector(model, Role.SERVER) | {label: value for label, value in narrowing.items() if value},
+        "selector": selector(model, Role.SERVER) | dict(narrowing),
         # Named so that a service mesh leaves the protocols alone, and no monitor takes a port for metrics.
-        "ports": [{"name": f"tcp-{port}", "port": port} for port in PORTS.values()],
+        "ports": [{"name": f"tcp-{port}", "port": port} for port in (*PORTS.values(), AGENT_PORT)],
     }
-    return Desired(SERVICE, SERVICE.manifest(owned_metadata(model, Role.ROUTER, service_name), spec=spec))
+    metadata = owned_metadata(model, Role.ROUTER, own_name, pod.pod_labels or {})
+    return Desired(SERVICE, SERVICE.manifest(metadata, spec=spec))
 
 
-def _pod_template(
-    model: InferenceModel, router: Router, routing: Routing, pod: PodSettings, settings: Settings
-) -> Json:
-    files = {
-        haproxy.CONFIG_FILE: haproxy.config(model, routing, settings.router.cluster_domain),
-        haproxy.SCRIPT_FILE: haproxy.script(model, router, routing),
-    }
-    items = [{"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{GROUP}/{file}']"}} for file in files]
+def _pod_template(model: InferenceModel, size: Size, routing: Routing, pod: PodSettings, settings: Settings) -> Json:
+    router = model.spec.router_settings
+    items = [
+        {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{GROUP}/{file}']"}}
+        for file in (*haproxy.FILES, haproxy.ROUTES_FILE)
+    ]
     spread = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
@@ -92,34 +105,63 @@ def _pod_template(
         "labelSelector": {"matchLabels": selector(model, Role.ROUTER)},
         "matchLabelKeys": ["pod-template-hash"],
     }
-    last_request = LONGEST_STREAM_SECONDS if model.spec.speaks_openai else _LAST_REQUEST_SECONDS
-    longest_stop = model.spec.rollout.drain_seconds + router.wake_timeout_seconds + last_request
+    last_request = LONGEST_STREAM_SECONDS if routing.is_openai else _LAST_REQUEST_SECONDS
+    longest_wait = router.wake_timeout_seconds + router.queue_timeout_seconds
+    annotations = outside_mesh(pod.pod_annotations or {}, ADMIN_PORT, KUBELET_PORT)
     return {
         "metadata": {
             "labels": (pod.pod_labels or {}) | pod_labels(model, Role.ROUTER),
-            "annotations": (pod.pod_annotations or {}) | {f"{GROUP}/{file}": text for file, text in files.items()},
+            "annotations": annotations | {f"{GROUP}/{file}": text for file, text in haproxy.FILES.items()},
         },
         "spec": pod_spec(
             pod,
             assigned_ids=settings.assigned_user_ids,
             priorityClassName=pod.priority_class_name,
-            terminationGracePeriodSeconds=longest_stop,
+            terminationGracePeriodSeconds=model.spec.rollout.drain_seconds + longest_wait + last_request,
             topologySpreadConstraints=[spread],
-            containers=[_haproxy(router, settings)],
+            containers=[_haproxy(size, _variables(model, routing, settings), settings)],
             volumes=[{"name": "config", "downwardAPI": {"items": items}}],
         ),
     }
 
 
-def _haproxy(router: Router, settings: Settings) -> Json:
+def _variables(model: InferenceModel, routing: Routing, settings: Settings) -> dict[str, str]:
+    spec, router = model.spec, model.spec.router_settings
+    # From 3.1 on, a connection whose calls wait may buffer 16 kB for each call that it is allowed. Tensors would fill
+    # that. Prompts and the steps of sequences do not, and their clients keep many streams open.
+    has_many_streams = routing.sequences or routing.is_llm
+    switches = {
+        "MAY_SLEEP": routing.may_sleep,
+        "STATEFUL": routing.sequences,
+        "OPENAI": routing.is_openai,
+        "REPOSITORY": routing.is_repository,
+    }
+    return {
+        "MODEL": model.name,
+        "MODEL_UID": model.metadata.uid,
+        "PODS_NAME": f"{service_name(model)}.{model.namespace}.svc.{settings.router.cluster_domain}",
+        "HEALTH_PATH": OPENAI_HEALTH if routing.is_openai else ALL_READY,
+        # While the protocol changes, pods of the other one still serve, and answer that they do not know the path.
+        "HEALTHY_STATUSES": "200,400,404" if routing.is_openai else "200,404",
+        "CALLS_PER_CONNECTION": "1000" if has_many_streams else "100",
+        "DRAIN_SECONDS": str(spec.rollout.drain_seconds),
+        "HOLD_SECONDS": str(router.wake_timeout_seconds),
+        "QUEUE_SECONDS": str(router.queue_timeout_seconds),
+    } | {switch: "1" for switch, is_on in switches.items() if is_on}
+
+
+def _haproxy(size: Size, variables: Mapping[str, str], settings: Settings) -> Json:
     """The image's stop signal makes HAProxy finish its requests first."""
     return {
         "name": "haproxy",
         "image": settings.router.image,
         "command": ["haproxy", "-db", "-f", f"{haproxy.DIRECTORY}/{haproxy.CONFIG_FILE}"],
-        "env": [{"name": haproxy.ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
+        "env": [
+            {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            *({"name": variable, "value": value} for variable, value in variables.items()),
+        ],
         "ports": [{"name": port, "containerPort": number} for port, number in (PORTS | {"router": ADMIN_PORT}).items()],
-        "resources": (router.resources or DEFAULT_RESOURCES).to_json(),
+        "resources": size.resources.to_json(),
         "securityContext": CONTAINER_SECURITY,
         "readinessProbe": _get("/ready") | {"periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 5},
         "livenessProbe": _get("/live") | {"periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": 6},
@@ -130,4 +172,4 @@ def _haproxy(router: Router, settings: Settings) -> Json:
 
 
 def _get(path: str) -> Json:
-    return {"httpGet": {"path": path, "port": ADMIN_PORT}}
+    return {"httpGet": {"path": path, "port": KUBELET_PORT}}

@@ -1,18 +1,21 @@
-"""Where a model's requests should go, and the groups of pods that the router tells apart to send them there."""
+"""Where a model's requests should go, as the routers are told it."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
+from urllib.parse import quote
 
 from enginefleet.api.names import GROUP, fingerprint
-from enginefleet.api.router import MOST_ROUTED_PODS
 
 SEQUENCES_LABEL = f"{GROUP}/sequences"
 """On a Triton pod: `active` on the sequence pod, and on a former one the Unix time at which it stopped being that."""
 SEQUENCE_POD = {SEQUENCES_LABEL: "active"}
 
+USUAL_LIMIT = 32
+"""The requests that a router gives a pod at once, where nothing is known of how many keep it busy."""
 _WEIGHT_OF_FASTEST = 128
-_FEWEST_SLOTS = 16
 
 
 @dataclass(frozen=True)
@@ -23,22 +26,19 @@ class Route:
     """By GPU class. None where there is no figure."""
     percent: int | None = None
     """The routes that have one are the canary, and together get that share. The others share the rest."""
+    limits: Mapping[str, int] = field(default_factory=dict)
+    """By GPU class, the requests that keep a pod busy. A router queues the others."""
 
 
 @dataclass(frozen=True)
-class Group:
-    """The ready pods of one headless Service. A pod that is in several counts for the narrowest."""
+class Endpoint:
+    """A ready Triton pod."""
 
+    address: str
     release: str
-    """Empty for any."""
-    gpu_class: str
-    """Empty for any."""
-    weight: int
-    is_canary: bool = False
-
-    @property
-    def breadth(self) -> int:
-        return (not self.release) + (not self.gpu_class)
+    """Empty, like the class, where it is not known."""
+    gpu_class: str = ""
+    has_sequences: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,52 +54,62 @@ class Sequences:
 @dataclass(frozen=True)
 class Routing:
     routes: tuple[Route, ...] = ()
-    replicas: int = 1
+    endpoints: tuple[Endpoint, ...] = ()
     may_sleep: bool = False
     sequences: Sequences | None = None
+    # These three hold if they do for any release that gets requests. The spec may name one that is held back.
+    is_openai: bool = False
+    is_llm: bool = False
+    is_repository: bool = False
 
     @property
     def id(self) -> str:
-        """The same for two values that give the same configuration."""
-        groups, sequences = [asdict(group) for group in self.groups], self.sequences and asdict(self.sequences)
-        return fingerprint([groups, self.canary_percent, self.slots, self.may_sleep, sequences])
+        return fingerprint(self._lines)
+
+    @property
+    def text(self) -> str:
+        """What `routes.lua` reads."""
+        return "\n".join([f"id {self.id}", *self._lines])
 
     @property
     def canary_percent(self) -> int | None:
         return next((route.percent for route in self.routes if route.percent is not None), None)
 
-    @property
-    def slots(self) -> int:
-        """Pods that a group has room for. It grows in leaps, since each change restarts the routers."""
-        slots = _FEWEST_SLOTS
-        while slots < min(self.replicas, MOST_ROUTED_PODS):
-            slots *= 4
-        return slots
-
-    @property
-    def groups(self) -> list[Group]:
-        return sorted(self._groups(), key=lambda group: (group.breadth, group.release, group.gpu_class))
-
-    def _groups(self) -> Iterator[Group]:
-        routes = [route for route in self.routes if route.percent != 0]
-        speeds = [speed for route in routes for speed in route.speeds.values() if speed] or [1.0]
-
-        def weight(speed: float | None) -> int:
-            return max(1, round(_WEIGHT_OF_FASTEST * (speed or fmean(speeds)) / max(speeds)))
-
-        yield Group("", "", weight(None))
-        for route in routes:
-            is_canary = route.percent is not None
-            if self.canary_percent is not None:
-                yield Group(route.release, "", weight(None), is_canary)
-            yield from (Group(route.release, name, weight(speed), is_canary) for name, speed in route.speeds.items())
-
     def is_established(self, release: str | None) -> bool:
         """Whether its pods get requests, and are no canary."""
         return self.canary_percent is None or any(r.release == release and r.percent is None for r in self.routes)
 
-    def release_selected_by(self, group: Group) -> str:
-        """Beside a canary, the catch-all is narrowed, so that not even a router that knows of no canary finds it."""
-        if group.release or self.canary_percent is None:
-            return group.release
+    @property
+    def established_release(self) -> str | None:
+        """Beside a canary, the only release that a Service may select. Otherwise None, for any."""
+        if self.canary_percent is None:
+            return None
         return next((route.release for route in self.routes if route.percent is None), "none")
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        lines = list(self._groups())
+        if self.canary_percent:
+            releases = (route.release for route in self.routes if route.percent)
+            lines.append(f"canary {self.canary_percent} {' '.join(releases)}")
+        if self.sequences:
+            lines.append(f"sequence_idle_seconds {self.sequences.idle_seconds}")
+            lines += [f"stateless {quote(name, safe='')}" for name in self.sequences.stateless]
+            if len(keepers := [endpoint.address for endpoint in self.endpoints if endpoint.has_sequences]) == 1:
+                lines.append(f"sequence_pod {keepers[0]}")
+        return lines
+
+    def _groups(self) -> Iterator[str]:
+        """A line for each release and class. The group of neither is for the pods that a router finds in DNS."""
+        routes = {route.release: route for route in self.routes if route.percent != 0}
+        speeds = [speed for route in routes.values() for speed in route.speeds.values() if speed] or [1.0]
+        most = max((limit for route in routes.values() for limit in route.limits.values()), default=USUAL_LIMIT)
+        addresses: defaultdict[tuple[str, str], list[str]] = defaultdict(list, {("", ""): []})
+        for endpoint in self.endpoints:
+            addresses[endpoint.release, endpoint.gpu_class].append(endpoint.address)
+        for (release, gpu_class), own in sorted(addresses.items()):
+            route = routes.get(release, Route(release, {}))
+            pool = "canary" if route.percent else "main" if self.is_established(release) or not own else "none"
+            weight = max(1, round(_WEIGHT_OF_FASTEST * (route.speeds.get(gpu_class) or fmean(speeds)) / max(speeds)))
+            words = [release or "-", gpu_class or "-", pool, weight, route.limits.get(gpu_class, most), *sorted(own)]
+            yield f"group {' '.join(map(str, words))}"

@@ -12,6 +12,7 @@ from enginefleet.api.model_status import Release
 from enginefleet.api.names import (
     CLASS_LABEL_PREFIX,
     GROUP,
+    MODEL_UID_LABEL,
     PROTOCOL_LABEL,
     READY_LABEL_PREFIX,
     RELEASE_LABEL,
@@ -34,6 +35,7 @@ from enginefleet.controller.manifests.common import (
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET
+from enginefleet.serving.drain import DRAIN_SIGNAL, UID_VARIABLE
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
 TEMPLATE = 3
@@ -45,7 +47,7 @@ _RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
 _EMPTY_DIRS: dict[str, tuple[str, Json]] = {"shm": ("/dev/shm", {"medium": "Memory"}), "tmp": ("/tmp", {})}
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
-_ALL_READY, OPENAI_HEALTH = "/v2/health/ready", "/health"
+ALL_READY, OPENAI_HEALTH = "/v2/health/ready", "/health"
 _TRITON_EXIT_SECONDS = 30
 _LONGEST_LOAD_SECONDS = 1800
 LONGEST_STREAM_SECONDS = 600
@@ -159,26 +161,28 @@ def _affinity(release: Release) -> Affinity:
 
 def _triton(model: InferenceModel, release: Release) -> Json:
     drain = release.drain_seconds
+    # Ageing moves a gRPC client to a live pod within the drain. A router needs none, and a large answer that is under
+    # way as Triton closes the connection can be cut.
+    ageing = [f"--grpc-max-connection-age={drain * 250}"] if release.ages_connections else []
     return {
         "name": "triton",
         "image": release.revision.runtime.triton_image,
         "command": ["python3", "-I", f"{_MOUNT_PATH}/{LAUNCHER_FILE}"],
-        # gRPC clients hold one connection for ever. Ageing it out within the drain moves them to a live pod.
-        "args": [
-            f"--grpc-max-connection-age={drain * 250}",
-            f"--grpc-max-connection-age-grace={drain * 500}",
-            f"--exit-timeout-secs={_TRITON_EXIT_SECONDS}",
-        ],
+        "args": [*ageing, f"--exit-timeout-secs={_TRITON_EXIT_SECONDS}"],
         "env": plain(_environment(release)),
         "ports": [{"name": name, "containerPort": port} for name, port in PORTS.items()],
         "resources": _resources(release),
         "securityContext": CONTAINER_SECURITY,
-        "startupProbe": _probe(_ALL_READY, period=1, failures=_LONGEST_LOAD_SECONDS),
+        "startupProbe": _probe(ALL_READY, period=1, failures=_LONGEST_LOAD_SECONDS),
         "readinessProbe": _probe(
-            _ALL_READY if release.revision.members else f"/v2/models/{model.name}/ready", period=2, failures=3
+            ALL_READY if release.revision.members else f"/v2/models/{model.name}/ready", period=2, failures=3
         ),
         "livenessProbe": _probe("/v2/health/live", period=10, failures=6),
-        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(drain)]}}},
+        "lifecycle": {
+            "preStop": {
+                "exec": {"command": ["sh", "-c", f"kill -{DRAIN_SIGNAL.name.removeprefix('SIG')} 1; sleep {drain}"]}
+            }
+        },
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
             {"name": "engines", "mountPath": _MOUNT_PATH, "readOnly": True},
@@ -204,6 +208,7 @@ def _environment(release: Release) -> list[EnvVar]:
         EnvVar(name="HOME", value="/tmp"),
         # The launcher listens on the IP family of this address.
         EnvVar(name="POD_IP", value_from={"fieldRef": {"fieldPath": "status.podIP"}}),
+        EnvVar(name=UID_VARIABLE, value_from={"fieldRef": {"fieldPath": f"metadata.labels['{MODEL_UID_LABEL}']"}}),
     ]
     if not release.platform.empty_dirs:
         ours.append(EnvVar(name="TMPDIR", value="/dev/shm"))

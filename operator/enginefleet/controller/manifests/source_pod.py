@@ -13,6 +13,7 @@ from enginefleet.controller.manifests.common import (
     Desired,
     OnDrift,
     literal,
+    outside_mesh,
     owned_metadata,
     plain,
     pod_spec,
@@ -27,8 +28,6 @@ SETTINGS_ANNOTATION = f"{GROUP}/fetch-settings"
 TOKEN_HASH_ANNOTATION = f"{GROUP}/token-hash"
 # A mesh's classic sidecar starts after the init containers, whose traffic is already sent to it.
 _NATIVE_SIDECAR = ("sidecar.istio.io/nativeSidecar", "config.alpha.linkerd.io/proxy-enable-native-sidecar")
-# The agents and the operator are outside the mesh, and the offer has its own TLS and token.
-_UNMESHED_PORTS = ("traffic.sidecar.istio.io/excludeInboundPorts", "config.linkerd.io/skip-inbound-ports")
 _FILES, _IDENTITY = "/data/model", "/data/identity.pem"
 # KServe keeps S3's endpoint in the Secret's annotations, which only the API server tells, if the tenant allows it.
 _TOKEN: Json = {
@@ -166,12 +165,9 @@ def source_pod(
 
 def _annotations(model: InferenceModel, download: Download, settings: Settings) -> dict[str, str]:
     """The model's own are written for its Triton pods too, so the chart's, for this pod alone, come after them."""
-    own = model.spec.pod_annotations or {}
-    ports = {key: ",".join(filter(None, [own.get(key), str(PORT)])) for key in _UNMESHED_PORTS}
-    for_meshes = dict.fromkeys(_NATIVE_SIDECAR, "true") | ports
     return (
-        own
-        | for_meshes
+        outside_mesh(model.spec.pod_annotations or {}, PORT)  # the offer has its own TLS and token
+        | dict.fromkeys(_NATIVE_SIDECAR, "true")
         | (settings.source.pod_annotations or {})
         | {SETTINGS_ANNOTATION: settings_hash(model, download, settings)}
     )

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.api.schema import Json, Metadata
-from enginefleet.controller.views.raw import condition, metadata_of
+from enginefleet.controller.views.raw import condition, metadata_of, sharing_files
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,10 +21,12 @@ class Child:
 
     @classmethod
     def parse(cls, raw: Json) -> "Child":
-        status = raw.get("status", {})
+        status, spec = raw.get("status", {}), raw.get("spec", {})
+        if "metadata" in (template := spec.get("template", {})):
+            spec = spec | {"template": template | {"metadata": sharing_files(template["metadata"])}}
         return cls(
             metadata=metadata_of(raw).replace(generation=0),
-            spec=raw.get("spec", {}),
+            spec=spec,
             phase=status.get("phase"),
             cannot_create_pods=condition(status, "ReplicaFailure").get("message"),
             finalizers=tuple(raw["metadata"].get("finalizers", ())),

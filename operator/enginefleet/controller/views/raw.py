@@ -16,7 +16,14 @@ def moment(text: str | None) -> datetime | None:
 
 
 def metadata_of(raw: Json) -> Metadata:
-    return lean(Metadata.model_validate(raw["metadata"] | {"resourceVersion": ""}))
+    return lean(Metadata.model_validate(sharing_files(raw["metadata"]) | {"resourceVersion": ""}))
+
+
+def sharing_files(metadata: Json) -> Json:
+    """Every router pod has the same 30 kB of files in its annotations."""
+    annotations = metadata.get("annotations") or {}
+    files = {key: sys.intern(text) for key, text in annotations.items() if key.endswith((".cfg", ".lua"))}
+    return metadata | {"annotations": annotations | files} if files else metadata
 
 
 def interned(raw: Json) -> Json:

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from enginefleet.api.llm import Checkpoint, Dtype, LlmOptions
+from enginefleet.api.llm import DEFAULT_BATCH, Checkpoint, Dtype, LlmOptions
 from enginefleet.diagnosis import Failure, Reason
 
-_DEFAULT_BATCH = 8
 _DEFAULT_TOKENS = 8192
 _ANSWER_TOKENS = 512
 _TEXT_BESIDE_IMAGES = 64  # the preprocessor's own template, and a short question
@@ -63,7 +62,7 @@ def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> Limits:
 
     roomy = max(shortest, sequence - min(_ANSWER_TOKENS, math.ceil(sequence / 4)))
     prompt = options.max_input_len or min(roomy, options.max_num_tokens or roomy)
-    batch = options.max_batch_size or min(_DEFAULT_BATCH, options.max_num_tokens or _DEFAULT_BATCH)
+    batch = options.max_batch_size or min(DEFAULT_BATCH, options.max_num_tokens or DEFAULT_BATCH)
     return Limits(
         max_batch_size=batch,
         max_input_len=prompt,

@@ -14,6 +14,7 @@ from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import Agents, agent_name, as_seen_by
 from tests.unit.controller.toy.api import Api, merged, selects
 from tests.unit.controller.toy.kubernetes import Kubernetes, condition, is_live, is_ready
+from tests.unit.controller.toy.routers import Routers
 from tests.unit.controller.world import SETTINGS
 
 NAMESPACE = "team"
@@ -27,7 +28,7 @@ class Cluster:
     def __init__(self, nodes=(), settings=SETTINGS):
         self.api, self.settings = Api(), settings
         self.kubernetes, self.agents = Kubernetes(self.api), Agents(self.api)
-        self.origin = self.kubernetes.origin
+        self.origin, self.routers = self.kubernetes.origin, Routers(self.api)
         self.fewest_serving, self.reconciles, self._settled_at = {}, Counter(), -1
         self.after_each_change, self._weights = lambda: None, {}
         self.restart_operator()
@@ -176,14 +177,21 @@ class Cluster:
         pods = self.endpoints(service) if service else []
         if not any(pod["metadata"]["labels"][names.ROLE_LABEL] == "router" for pod in pods):
             return pods
-        selector = f"{names.MODEL_LABEL} in ({name}),{names.ROLE_LABEL} in (router)"
-        owners = service["metadata"].get("ownerReferences")
-        groups = (
-            s
-            for s in self.api.list(kinds.SERVICE, namespace, selector)
-            if s["metadata"].get("ownerReferences") == owners
+        return list(
+            {pod["metadata"]["uid"]: pod for router in pods for pod in self.routers.pods_behind(router)}.values()
         )
-        return [pod for group in groups for pod in self.endpoints(group)]
+
+    def releases_reached(self):
+        return {pod["metadata"]["labels"][names.RELEASE_LABEL] for pod in self.behind_service()}
+
+    def service_leads_to(self):
+        service = self.api.get(kinds.SERVICE, NAMESPACE, "m")
+        return service and service["spec"]["selector"][names.ROLE_LABEL]
+
+    def request(self):
+        self.routers.used_at, self.routers.is_held = self.api.now, not self.serving()
+        self._wake([ModelKey(NAMESPACE, "m")] * self.routers.is_held)  # as a doorbell would
+        self.run(1)
 
     def weights_of(self, pod):
         return self._weights[pod["metadata"]["labels"][names.REVISION_LABEL]]

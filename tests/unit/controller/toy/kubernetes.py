@@ -2,11 +2,12 @@
 
 from collections import Counter
 from functools import cache
+from ipaddress import ip_network
 
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
-from enginefleet.kube.quantity import amounts
+from enginefleet.kube.quantity import amounts, spelled
 from tests.unit.controller.toy.api import merged
 from tests.unit.controller.toy.origin import Origin
 
@@ -36,6 +37,14 @@ def _counted(quantities):
     return Counter(amounts(dict(quantities)))
 
 
+def _charge(pod, resource):
+    """What a quota counts. None for a limit that it demands and the pod lacks."""
+    side, _, name = resource.partition(".")
+    if side == "limits":
+        return amounts(pod["spec"]["containers"][0].get("resources", {}).get("limits")).get(name)
+    return 1000 if side == "pods" else asks(pod)[name]
+
+
 def fate(pod):
     """A test chooses it through the model's `env`: `crash`, `die` or `hang`."""
     return next((v.get("value") for v in pod["spec"]["containers"][0].get("env", []) if v["name"] == "FATE"), None)
@@ -45,6 +54,7 @@ class Kubernetes:
     def __init__(self, api):
         self.api, self.clears_nominations = api, False
         self.origin, self._steps = Origin(api), {}
+        self._addresses, self.router_fate = ip_network("10.0.0.0/16").hosts(), None
         api.admit = self._admit
 
     def step(self):
@@ -52,21 +62,26 @@ class Kubernetes:
             part()
 
     def gpus_used(self, namespace):
-        pods = (pod for pod in self.api.list(kinds.POD, namespace) if pod["status"]["phase"] != "Failed")
-        return sum(asks(pod)[DEFAULT_GPU_RESOURCE] for pod in pods) // 1000
+        return self._used(namespace, f"requests.{DEFAULT_GPU_RESOURCE}") // 1000
 
     def _admit(self, kind, body):
         if bad := [value for value in body["metadata"].get("labels", {}).values() if " " in value]:
             raise ApiError(422, f"metadata.labels: Invalid value: {bad[0]!r}")
         namespace = body["metadata"].get("namespace", "")
         for quota in self.api.list(kinds.QUOTA, namespace) if kind == kinds.POD else []:
-            (hard,), asked = quota["spec"]["hard"].values(), asks(body)[DEFAULT_GPU_RESOURCE] // 1000
-            if asked and self.gpus_used(namespace) + asked > int(hard):
-                raise ApiError(403, f"exceeded quota: {quota['metadata']['name']}, requested: {asked}")
+            for resource, hard in amounts(quota["spec"]["hard"]).items():
+                if (asked := _charge(body, resource)) is None:
+                    raise ApiError(403, f"failed quota: {quota['metadata']['name']}: must specify {resource}")
+                if asked and self._used(namespace, resource) + asked > hard:
+                    raise ApiError(403, f"exceeded quota: {quota['metadata']['name']}, requested: {spelled(asked)}")
+
+    def _used(self, namespace, resource):
+        pods = (pod for pod in self.api.list(kinds.POD, namespace) if pod["status"]["phase"] != "Failed")
+        return sum(_charge(pod, resource) or 0 for pod in pods)
 
     def _count_quotas(self):
         for quota in self.api.all(kinds.QUOTA):
-            used = dict.fromkeys(quota["spec"]["hard"], str(self.gpus_used(quota["metadata"]["namespace"])))
+            used = {name: spelled(self._used(quota["metadata"]["namespace"], name)) for name in quota["spec"]["hard"]}
             self.api.change(kinds.QUOTA, quota, {"status": {"used": used}})
 
     def _collect(self):
@@ -103,7 +118,7 @@ class Kubernetes:
 
     def _restart(self, pods, template):
         """Returns those of the template. The others go once these are ready."""
-        current = [pod for pod in pods if pod["metadata"]["annotations"] == template["metadata"]["annotations"]]
+        current = [pod for pod in pods if pod["spec"]["containers"] == template["spec"]["containers"]]
         for pod in pods if current and all(map(is_ready, current)) else []:
             if pod not in current:
                 self.api.delete(kinds.POD, pod["metadata"]["namespace"], pod["metadata"]["name"])
@@ -205,11 +220,17 @@ class Kubernetes:
             elif pod["spec"].get("nodeName") and role in ("server", "source", "router") and is_live(pod):
                 has_started = self.api.has_passed(START_SECONDS, scheduled["lastTransitionTime"])
                 if has_started and (status := self._next_status(pod, role, scheduled)):
-                    self.api.change(kinds.POD, pod, {"status": {"podIP": "10.0.0.9"} | status})
+                    self.api.change(kinds.POD, pod, {"status": {"podIP": self._address(pod)} | status})
+
+    def _address(self, pod):
+        return pod["status"].get("podIP") or str(next(self._addresses))
 
     def _next_status(self, pod, role, scheduled):
         if role == "source":
             return self.origin.status_of(pod)
+        if role == "router" and self.router_fate:
+            waiting = {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}}}
+            return {"conditions": [scheduled], "containerStatuses": [waiting] * (self.router_fate == "no image")}
         if ready := condition(pod, "Ready"):
             if fate(pod) != "die" or not self.api.has_passed(DYING_SECONDS, ready["lastTransitionTime"]):
                 return None

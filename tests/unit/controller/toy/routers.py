@@ -1,59 +1,52 @@
-"""What the router pods would count, as a test dictates."""
+"""What the router pods do with the routes that they are given, and what they count, as a test dictates."""
 
-import re
-
-from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL, ROLE_LABEL
 from enginefleet.controller import router_counters
-from enginefleet.controller.snapshot import ModelKey
+from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
 from enginefleet.controller.views.router import ReleaseCounters, RouterCounters
 from enginefleet.kube import kinds
-from tests.unit.controller.toy.cluster import NAMESPACE, Cluster
-from tests.unit.controller.toy.kubernetes import is_ready
+from tests.unit.controller.toy.kubernetes import condition
 
 
-class RoutedCluster(Cluster):
-    def __init__(self, monkeypatch, *arguments):
-        self.is_reachable, self.errors, self._used_at, self._is_held = True, {}, None, False
-        monkeypatch.setattr(router_counters, "read", self._read)
-        super().__init__(*arguments)
+def routes_of(router):
+    return [line.split() for line in router["metadata"]["annotations"].get(ROUTES_ANNOTATION, "").splitlines()]
 
-    def request(self):
-        self._used_at, self._is_held = self.api.now, not self.serving()
-        self._wake([ModelKey(NAMESPACE, "m")] * self._is_held)  # as a doorbell would
-        self.run(1)
 
-    def service_leads_to(self):
-        service = self.api.get(kinds.SERVICE, NAMESPACE, "m")
-        return service and service["spec"]["selector"][ROLE_LABEL]
+class Routers:
+    current = None
+    """Those of the newest cluster."""
 
-    def reached(self):
-        """The ready pods that a router finds through its Services."""
-        services = self.api.list(kinds.SERVICE, label_selector=f"{ROLE_LABEL} in (router)")
-        return [
-            pod
-            for pod in filter(is_ready, self.pods())
-            if any(s["spec"]["selector"].items() <= pod["metadata"]["labels"].items() for s in services)
-        ]
+    def __init__(self, api):
+        self.api, self.are_reachable, self.errors, self.used_at, self.is_held = api, True, {}, None, False
+        Routers.current = self
 
-    def releases_reached(self):
-        return {pod["metadata"]["labels"][RELEASE_LABEL] for pod in self.reached()}
+    def pods_behind(self, router):
+        groups = (words for words in routes_of(router) if words[0] == "group" and words[3] != "none")
+        addresses = {address for words in groups for address in words[6:]}
+        pods = self.api.list(kinds.POD, router["metadata"]["namespace"])
+        return [pod for pod in pods if pod["status"].get("podIP") in addresses and condition(pod, "Ready")]
 
-    def classes(self):
-        return sorted(pod["metadata"]["labels"].get(GPU_CLASS_LABEL, "") for pod in self.pods())
-
-    def _read(self, _address):
-        self._is_held = self._is_held and not self.serving()
-        self._used_at = self.api.now if self._is_held else self._used_at
-        scripts = " ".join(str(pod["metadata"]["annotations"]) for pod in self.pods(role="router"))
-        counters = RouterCounters(
-            routing="".join(set(re.findall(r"ROUTING, MAY_SLEEP = \W*\w+\W*(\w+)", scripts))),
-            pods=len(self.reached()),
-            held=self._is_held,
-            idle_seconds=self.api.now - (self._used_at or 0),
-            was_used=self._used_at is not None,
+    def read(self, address):
+        router = next((pod for pod in self.api.all(kinds.POD) if pod["status"].get("podIP") == address), None)
+        if not (router and self.are_reachable):
+            return None
+        routes, pods = routes_of(router), self.pods_behind(router)
+        self.is_held = self.is_held and not pods
+        self.used_at = self.api.now if self.is_held else self.used_at
+        kinds_of_line = [words[0] for words in routes]
+        return RouterCounters(
+            routing=routes[0][1] if routes else "",
+            pods=len(pods),
+            sequence_pods=kinds_of_line.count("sequence_pod") if "sequence_idle_seconds" in kinds_of_line else None,
+            held=self.is_held,
+            idle_seconds=self.api.now - (self.used_at or 0),
+            was_used=self.used_at is not None,
             releases={
-                name: ReleaseCounters(requests=1000, errors=self.errors.get(name, 0))
-                for name in self.releases_reached()
+                words[1]: ReleaseCounters(requests=1000, errors=self.errors.get(words[1], 0))
+                for words in routes
+                if words[0] == "group" and words[3] != "none" and words[6:]
             },
         )
-        return counters if self.is_reachable else None
+
+
+def stand_in(monkeypatch):
+    monkeypatch.setattr(router_counters, "read", lambda address: Routers.current and Routers.current.read(address))

@@ -1,4 +1,4 @@
--- Sends each step of a sequence to the pod that has its state. It follows router.lua, with two more constants.
+-- Sends each step of a sequence to the pod that has its state.
 --
 -- Triton refuses a step of a sequence that it does not know. But if a later step returns to the first pod, that pod
 -- answers as if nothing were missing. So wherever routers could disagree about a pod, a request waits.
@@ -6,7 +6,10 @@
 -- The ID of a single request may be compressed, come after megabytes of JSON, or be a tensor that a Python model
 -- reads. All of those go to the sequence pod, which the operator names. A stream goes by the ID in its first message.
 
--- The time in which every router learns of a change in DNS.
+local pods, requests, routes = require("pods"), require("requests"), require("routes")
+local now = routes.now
+
+-- The time in which every router learns of a change in the routes.
 local AGREE_SECONDS = 3
 -- A message's model and parameters come before its tensors, so this much of it is enough.
 local HEAD_BYTES = 8000
@@ -61,24 +64,25 @@ local ENCODED_TRUE = "\8\1"
 
 -- Streams
 
--- The sets of pods that DNS has given lately, the newest first. Each maps an address to its slot.
+-- The sets of pods that the routes have given lately, the newest first. Each maps an address to its server.
 local views = {}
 
 local function note_pods()
-  local pods, addresses = {}, {}
-  for _, slot in ipairs(occupied("grpc_streams")) do
-    pods[address_of(slot)] = slot
-    table.insert(addresses, address_of(slot))
+  local servers, addresses = {}, {}
+  for _, server in ipairs(pods.of("stream_sequences")) do
+    servers[server.address] = server
+    table.insert(addresses, server.address)
   end
   table.sort(addresses)
   local name = table.concat(addresses, " ")
   if views[1] and views[1].name == name then
-    views[1].pods = pods
-  elseif next(pods) then -- while there is no pod, no step can go astray
-    table.insert(views, 1, { name = name, pods = pods, since = now() })
+    views[1].pods = servers
+  elseif next(servers) then -- while there is no pod, no step can go astray
+    table.insert(views, 1, { name = name, pods = servers, since = now() })
   end
-  while views[2] and views[#views - 1].since + IDLE_SECONDS + AGREE_SECONDS < now() do table.remove(views) end
-  return next(pods) ~= nil
+  local forgotten = (tonumber(routes.current.sequence_idle_seconds) or math.huge) + AGREE_SECONDS
+  while views[2] and views[#views - 1].since + forgotten < now() do table.remove(views) end
+  return next(servers) ~= nil
 end
 
 -- Rendezvous hashing: all routers choose alike, and a pod that comes or goes moves only its own share of the IDs.
@@ -92,7 +96,7 @@ local function address_for(txn, id, view)
 end
 
 -- Nil while the ID has only just moved. If it has moved back to a pod, a step waits until that has forgotten it.
-local function stream_slot(txn, id, is_start)
+local function stream_server(txn, id, is_start)
   local address, has_moved = address_for(txn, id, views[1]), false
   for index = 2, #views do
     local age = now() - views[index - 1].since
@@ -109,38 +113,31 @@ end
 -- Requests
 
 local function sequence_pod(backend)
-  local found = occupied(backend)
+  local found = pods.of(backend)
   return #found == 1 and found[1] or nil
 end
 
-core.register_action("find_sequence", { "http-req" }, function(txn, protocol)
+core.register_action("find_sequence", { "http-req" }, function(txn)
+  local protocol = txn:get_var("txn.lane") == "http" and "http" or "grpc"
   local model, parameters = txn.f:path():match("^/v2/models/([^/]+)/"), {}
   if protocol == "grpc" then model, parameters = first_message(txn) end
-  if STATELESS[model] then return end
+  if routes.current.stateless[model] then return end
   local id = txn:get_var("txn.stream") and parameters.sequence_id
   local chosen
-  hold_until(function()
-    local slot
+  requests.hold_until(function()
+    local server
     if id and note_pods() then
-      slot = stream_slot(txn, id, parameters.sequence_start == ENCODED_TRUE)
+      server = stream_server(txn, id, parameters.sequence_start == ENCODED_TRUE)
     else
-      slot = sequence_pod(protocol .. "_sequences")
+      server = sequence_pod(protocol .. "_sequences")
     end
-    chosen = slot and slot.server:get_stats().status:find("^UP") and slot
-    return chosen
+    chosen = server and pods.is_up(server) and server
+    -- The kubelet gives a stopping pod no new routes, so this router would wait in vain.
+    return chosen or now() < (requests.overstayed_at or 0) + 1
   end)
-  if not chosen then return txn:set_var("txn.no_sequence_pod", 1) end
+  if not chosen then return txn:set_var("txn.refusal", "the pod that keeps the state of this sequence is not ready") end
   txn:set_var("txn.backend", chosen.backend)
   txn:set_var("txn.pod", chosen.name)
-end, 1)
-
-core.register_init(function()
-  for _, backend in ipairs({ "http_sequences", "grpc_sequences", "grpc_streams" }) do
-    sequence_slots[backend] = {}
-    for name, server in pairs(core.backends[backend].servers) do
-      table.insert(sequence_slots[backend], { server = server, name = name, backend = backend })
-    end
-  end
 end)
 
 core.register_task(function()
@@ -149,3 +146,5 @@ core.register_task(function()
     core.msleep(200)
   end
 end)
+
+return { pod_count = function() return math.max(#pods.of("http_sequences"), #pods.of("grpc_sequences")) end }

@@ -1,0 +1,129 @@
+-- Answers the operator, Prometheus and the kubelet. HAProxy loads this file, which loads the others.
+
+local pods, requests, routes = require("pods"), require("requests"), require("routes")
+local sequences = os.getenv("STATEFUL") and require("sequences")
+local now = routes.now
+
+local MODEL, DRAIN_SECONDS = os.getenv("MODEL"), tonumber(os.getenv("DRAIN_SECONDS"))
+-- Longer than the operator takes to drop a pod that has failed.
+local CUT_OFF_SECONDS = 15
+
+local started, well_at
+
+local function quoted(text)
+  return '"' .. text:gsub('[%c"\\]', "?") .. '"'
+end
+
+local function known(name)
+  return quoted(name == "" and "unknown" or name)
+end
+
+local function counters()
+  local _, in_flight, reached = pods.survey()
+  local releases, entries = {}, {}
+  for _, group in pairs(routes.groups) do
+    local sum = releases[group.release] or { 0, 0, 0 }
+    releases[group.release] = { sum[1] + group.requests, sum[2] + group.errors, sum[3] + (in_flight[group] or 0) }
+  end
+  for release, sum in pairs(releases) do
+    table.insert(entries, ('%s:{"requests":%d,"errors":%d,"inFlight":%d}'):format(quoted(release), table.unpack(sum)))
+  end
+  local idle = (requests.note_use() and 0) or math.max(0, now() - (requests.last_use or started))
+  return 200, (
+    '{"routing":%s,"pods":%d,"sequencePods":%s,"held":%d,"expired":%d,"idleSeconds":%.3f,"uptimeSeconds":%.3f,'
+      .. '"wasUsed":%s,"releases":{%s}}'
+  ):format(
+    quoted(pods.routes and pods.routes.id or ""), reached, sequences and sequences.pod_count() or "null",
+    requests.held(), requests.expired, idle, math.max(0, now() - started), requests.last_use ~= nil,
+    table.concat(entries, ",")
+  )
+end
+
+local function queued()
+  local total = 0
+  for _, backend in ipairs({ "http_main", "http_canary", "grpc_main", "grpc_canary" }) do
+    total = total + core.backends[backend]:get_stats().qcur
+  end
+  return total
+end
+
+local function metrics()
+  local healthy, in_flight = pods.survey()
+  local lines = {}
+  local function family(name, kind, help, of_group)
+    name = "enginefleet_router_" .. name
+    table.insert(lines, ("# HELP %s %s\n# TYPE %s %s"):format(name, help, name, kind))
+    if type(of_group) == "number" then
+      return table.insert(lines, ("%s{model=%s} %d"):format(name, quoted(MODEL), of_group))
+    end
+    for _, group in pairs(routes.groups) do
+      local labels = ("model=%s,release=%s,gpu_class=%s"):format(quoted(MODEL), known(group.release), known(group.class))
+      of_group(group, function(value, suffix, label)
+        table.insert(lines, ("%s%s{%s%s} %s"):format(name, suffix or "", labels, label and "," .. label or "", value))
+      end)
+    end
+  end
+  family("requests_total", "counter", "Inference requests that went to a pod, by outcome.", function(group, put)
+    for outcome, count in pairs(group.outcomes) do put(count, "", "outcome=" .. quoted(outcome)) end
+  end)
+  family("request_seconds", "histogram", "Time until a good answer began, less any hold.", function(group, put)
+    local count = 0
+    for index, bound in ipairs(requests.BUCKETS) do
+      count = count + (group.buckets[index] or 0)
+      put(count, "_bucket", ('le="%s"'):format(bound))
+    end
+    put(group.timed, "_bucket", 'le="+Inf"')
+    put(group.seconds, "_sum")
+    put(group.timed, "_count")
+  end)
+  family("requests_in_flight", "gauge", "Requests that pods work on.", function(group, put) put(in_flight[group] or 0) end)
+  family("pods", "gauge", "Pods that pass the router's health check.", function(group, put) put(healthy[group] or 0) end)
+  family("weight", "gauge", "The weight of each pod.", function(group, put) put(group.weight) end)
+  family("held_requests", "gauge", "Requests that wait for a pod to be ready.", requests.held())
+  family("expired_requests_total", "counter", "Held requests that no pod came for.", requests.expired)
+  family("queued_requests", "gauge", "Requests that wait for a pod to have room.", queued())
+  family("shed_requests_total", "counter", "Requests that were refused since the pods were busy.", requests.shed)
+  return 200, table.concat(lines, "\n") .. "\n"
+end
+
+local function callers(applet)
+  local deadline = now() + math.min(tonumber(applet.qs) or 0, 60)
+  while requests.held() == 0 and now() < deadline do core.msleep(20) end
+  return 200, tostring(requests.held())
+end
+
+-- A router that cannot reach the pods must not get requests, nor take the place of one that can.
+local function ready()
+  local _, _, reached, expected = pods.survey()
+  local has_routes = pods.routes and pods.routes.id
+  if (has_routes and expected == 0) or (reached > 0 and (has_routes or not sequences)) then well_at = now() end
+  return well_at and now() < well_at + CUT_OFF_SECONDS and 200 or 503, ""
+end
+
+-- The kubelet stops HAProxy once this has answered. A stopping HAProxy looks for no more pods, so it waits for the
+-- held requests too.
+local function drain(applet)
+  local deadline = now() + DRAIN_SECONDS
+  while now() < deadline or requests.held() > 0 do
+    applet:set_var("proc.draining_until", math.floor(now()) + 2)
+    requests.overstayed_at = now() >= deadline and now() or nil
+    core.msleep(100)
+  end
+  return 200, ""
+end
+
+local function serve(name, answers)
+  core.register_service(name, "http", function(applet)
+    local status, body = (answers[applet.path] or function() return 404, "" end)(applet)
+    applet:set_status(status)
+    applet:add_header("content-type", "text/plain; version=0.0.4")
+    applet:add_header("content-length", #body)
+    applet:start_response()
+    applet:send(body)
+  end)
+end
+
+serve("admin", { ["/counters"] = counters, ["/metrics"] = metrics, ["/callers"] = callers })
+serve("kubelet", { ["/ready"] = ready, ["/live"] = function() return 200, "" end, ["/drain"] = drain })
+
+core.register_init(function() started = now() end)
