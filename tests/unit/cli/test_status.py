@@ -37,6 +37,7 @@ def test_each_class_has_a_row_and_users_text_stays_text():
         "l4-sm89 Building 0/1 ####...... 47% [/red] timing",
         "m60-sm52 Skipped 0/0 UnsupportedSM",
         "t4-sm75 Failed 0/1 AccuracyLoss",
+        "May be called by: namespace team",
         "AccuracyLoss: see `enginefleet explain m -n team`",
     ]
 
@@ -45,7 +46,7 @@ def test_it_says_what_the_engines_were_compared_with_and_what_was_not_checked():
     world = World({"a": [A100], "l": [L4]})
     world.report("a", compared_with="The [b]original[/b]", real_samples=False)
     world.report("l", compared_with="The [b]original[/b]", real_samples=False, not_checked="The max shapes")
-    assert lines(world.model)[-2:] == [
+    assert lines(world.model)[-3:-1] == [
         "Compared with: The [b]original[/b] (on no real samples)",
         "Not checked, on l4-sm89: The max shapes",
     ]
@@ -56,7 +57,7 @@ def test_each_class_has_its_speed_and_a_doubtful_one_is_marked():
     world.report("a", speed=Speed(requests_per_second=1250, basis="Steady"))
     assert not any("*" in line for line in lines(world.model))
     world.report("l", speed=Speed(requests_per_second=0.5, basis="BusyGpu"))
-    assert lines(world.model)[2:] == [
+    assert lines(world.model)[2:-1] == [
         "a100-sm80 Ready 1/1 1250 req/s",
         "l4-sm89 Ready 1/1 0.5 req/s*",
         "* Timed on a GPU that was serving, so perhaps too low",
