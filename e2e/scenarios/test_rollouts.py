@@ -3,8 +3,9 @@
 import pytest
 
 from e2e import models
-from e2e.changes import BAD_ENV, change_everything
+from e2e.changes import BAD_ENV, change_everything, harmless_env
 from e2e.cluster.shell import wait_until
+from e2e.recording import keeps_serving, statuses
 from e2e.simulation import gpus
 
 
@@ -35,6 +36,23 @@ def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
 
     lab.edit("double", env=None)
     lab.wait("double", lambda s: s.state == "Ready")
+
+
+@pytest.mark.long
+def test_the_only_pod_is_not_stopped_for_a_gpu_that_another_tenant_is_giving_up(lab):
+    lab.hardware(one=[gpus.l4(), gpus.l4()])
+    lab.serve("double", models.times(2), rollout={"allowDowntime": True})
+    with lab.other_tenant() as other:
+        # Without a router, a pod takes its whole drain to stop.
+        other.serve("leaving", models.times(3), rollout={"drainSeconds": 25}, router={"enabled": False})
+        other.wait_ready("leaving")
+        lab.wait("double", lambda status: status.state == "Ready" and not status.history.roll)
+    with keeps_serving(lab, "double", at_least=1), statuses(lab, "double") as seen:
+        lab.edit("double", env=harmless_env())
+        waiting = lab.wait("double", lambda s: s.waiting and s.waiting.reason == "WaitingForStoppingPod").waiting
+        lab.wait("double", lambda status: status.state == "Ready" and not status.history.roll)
+    assert waiting.message == "a GPU (l4-sm89) on one is coming free: another namespace's pod is stopping"
+    assert not any(status.last_failure_info or status.history.handover for status in seen)
 
 
 @pytest.mark.long
