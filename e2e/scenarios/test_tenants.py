@@ -117,7 +117,7 @@ def test_a_model_answers_its_own_namespace_and_those_that_it_names(lab, monitor)
         caller(other, "one", {"app.kubernetes.io/name": "prometheus"}) as stranger,
         caller(lab, "two") as neighbour,
     ):
-        lab.serve("own", _on_a_claim(lab), router={"enabled": True})
+        lab.serve("own", _on_a_claim(lab))
         # By now the agent has reached the source pod, and the operator and the kubelet the routers.
         assert lab.wait_ready("own").access.callers[0] == f"namespace {lab.namespace}"
         assert lab.infer("own", models.X).tolist() == [[4, 8, 12, 16]]

@@ -50,7 +50,7 @@ def chat(model: InferenceModel, post: Post, messages: Sequence[str], report: Jso
         ("Or in Python, after `pip install openai`:", calls["python"]),
     ):
         click.echo(f"\n{click.style(heading, bold=True)}\n{text}")
-    click.echo(f"\nInside the cluster, no port-forward is needed: the base URL is {report['url']}")
+    click.echo(f"\nPods of its namespace, and of access.from, need no port-forward: the base URL is {report['url']}")
 
 
 def _typed() -> Iterator[str]:

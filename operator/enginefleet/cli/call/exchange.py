@@ -186,7 +186,9 @@ def _show(report: Json, request: Sequence[Value], answer: Sequence[Value]) -> No
     if zeroed := snippets.left_out(request):
         click.echo(f"\nTo stay short, both send zeros for {', '.join(zeroed)}.")
     if report["url"]:
-        click.echo(f"\nInside the cluster, no port-forward is needed: the model is at {report['url']}")
+        click.echo(
+            f"\nPods of its namespace, and of access.from, need no port-forward: the model is at {report['url']}"
+        )
 
 
 def _first_values(value: Value) -> str:
