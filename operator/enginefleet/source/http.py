@@ -2,6 +2,7 @@
 
 from urllib.parse import parse_qsl, quote, urlsplit
 
+from enginefleet.api.fetch import FetchRequest
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import Context, beside
 from enginefleet.source.kserve import headers_for
@@ -19,6 +20,7 @@ class HttpSource:
     def __init__(self, context: Context) -> None:
         self._guard = context.guard
         self._uri = context.request.uri
+        self._needs_tls = urlsplit(self._uri).scheme == "https" and not _has_checksum(context.request)
         private = headers_for(context.settings.tenant, host_of(self._uri))
         self._session = checked_session(self._check_url, private)
         self._headers = {}
@@ -43,7 +45,20 @@ class HttpSource:
 
     def _check_url(self, url: str) -> None:
         check_scheme(self._guard.policy, urlsplit(url).scheme)
+        if self._needs_tls and urlsplit(url).scheme != "https":
+            raise Failure(
+                Reason.SOURCE_FORBIDDEN,
+                f"the https:// URI redirects to plain HTTP at {host_of(url)}, where anyone on the way could change the "
+                "file: have the server keep to HTTPS, name the http:// address itself, or set the model's digest",
+            )
         self._guard.check_url(url)
+
+
+def _has_checksum(request: FetchRequest) -> bool:
+    """Whether other bytes than the expected ones would be refused."""
+    if request.uri == request.samples_uri:
+        return bool(request.samples_digest)
+    return bool(request.sha256 or request.expected_digest or request.digest)
 
 
 def sibling_url(url: str, sibling: str | None) -> str:

@@ -1,5 +1,6 @@
 """Each credential against each second URL that a fetch can be led to. It reaches its own origin and no other."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 
@@ -85,7 +86,8 @@ def test_the_administrators_token_stays_away_from_them_too(pod, web, other, monk
 @each_http_credential
 def test_weights_that_are_redirected_to_plain_http_lose_the_credential(pod, tls, other, secret, userinfo):
     tls.next_replies = [Reply(200, model_bytes("w")), redirect(f"{other.url}/w", 307)]
-    pod.fetch(f"https://{userinfo}127.0.0.1:{tls.port}/m.onnx", TRUST | secret)
+    checksum = hashlib.sha256(model_bytes("w")).hexdigest()
+    pod.fetch(f"https://{userinfo}127.0.0.1:{tls.port}/m.onnx", TRUST | secret, sha256=checksum)
     assert (len(credentials(tls)), credentials(other)) == (1, set())
 
 

@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 
 from enginefleet.api.fetch import SourcePolicy
@@ -71,6 +73,25 @@ def test_hosts_are_checked_after_redirects(pod, site, web, dns):
     policy = SourcePolicy(hosts=["127.0.0.1"], allow_local_addresses=True)
     assert "other.test matches none" in pod.failure(f"{web.url}/m.onnx", policy=policy).message
     assert len(web.requests) == 1
+
+
+def test_https_leads_to_plain_http_only_for_bytes_that_a_checksum_guards(pod, site, web):
+    checksum, authority = hashlib.sha256(write_model(site / "m.onnx")).hexdigest(), PrivateAuthority()
+    with FileServer(site, tls=authority) as secure:
+        asked = {"uri": f"{secure.url}/m.onnx", "ca_bundle": authority.pem}
+        downgrade = Reply(302, headers={"Location": f"{web.url}/m.onnx?signature=private"})
+        secure.next_replies = [downgrade]
+        failure = pod.failure(**asked)
+        assert (failure.reason, web.requests) == (Reason.SOURCE_FORBIDDEN, [])
+        assert ("digest" in failure.message, "private" in failure.message) == (True, False)
+        for guard in ("sha256", "expected_digest", "digest"):
+            secure.next_replies = [downgrade]
+            assert pod.fetch(**asked, **{guard: checksum}).digest == checksum
+
+        # The model's checksum says nothing of its samples.
+        secure.next_replies = [downgrade]
+        samples = asked | {"uri": f"{web.url}/m.onnx", "samples_uri": f"{secure.url}/s.npz", "sha256": checksum}
+        assert pod.reason(**samples) is Reason.SOURCE_FORBIDDEN
 
 
 def test_schemes_are_checked_after_redirects(pod, site, web):
