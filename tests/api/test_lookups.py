@@ -11,14 +11,16 @@ from enginefleet.kube.kinds import POD
 
 def test_only_the_pending_pods_that_are_nominated_for_the_node_are_found(kubeconfig):
     kube, nodes = Kube(kubeconfig=str(kubeconfig)), {"waits-here": "here", "waits-there": "there", "only-waits": None}
+    uids = {}
     try:
         for name, node in nodes.items():
             spec = {"containers": [{"name": "main", "image": "main"}]}
-            kube.create(POD, POD.manifest({"namespace": "default", "name": name}, spec=spec))
+            created = kube.create(POD, POD.manifest({"namespace": "default", "name": name}, spec=spec))
+            uids[name] = created["metadata"]["uid"]
             kube.merge(POD, "default", name, {"status": {"nominatedNodeName": node}}, "/status")
         lookups = Lookups(kube, time.time)
         wait_until("the API server's cache", lambda: lookups.answer(PodsNominatedFor("there")), 10)
         assert [pod.name for pod in lookups.answer(PodsNominatedFor("here"))] == ["waits-here"]
     finally:
-        for name in nodes:
-            kube.delete(POD, "default", name)
+        for name, uid in uids.items():
+            kube.delete(POD, "default", name, uid)

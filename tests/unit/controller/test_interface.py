@@ -123,6 +123,7 @@ def test_no_command_is_offered_while_the_next_edit_is_fetched():
     assert narrow(cluster, storageUri="https://models.test/slow.onnx") is None
 
 
+@pytest.mark.long
 def test_going_back_is_held_only_once_the_wider_release_has_replaced_the_other():
     cluster = Cluster(alike(4)).serve(replicas=3)
     narrow(cluster, 16, seconds=50)

@@ -60,7 +60,12 @@ def test_a_pod_of_the_same_namespace_is_named():
 
 
 @pytest.mark.parametrize(
-    "spec", [{"rollout": {"allowDowntime": True}}, {"replicas": 3}, {"replicas": 2, "priorityClassName": "high"}]
+    "spec",
+    [
+        {"rollout": {"allowDowntime": True}},
+        {"replicas": 2},
+        pytest.param({"replicas": 3, "priorityClassName": "high"}, marks=pytest.mark.long),
+    ],
 )
 def test_no_pod_stops_for_a_gpu_that_is_coming_free(spec):
     cluster, _ = beside_another_model(**spec)
@@ -72,6 +77,7 @@ def test_no_pod_stops_for_a_gpu_that_is_coming_free(spec):
     assert cluster.fewest_serving["m"] == spec.get("replicas", 1)
 
 
+@pytest.mark.long
 def test_nor_for_one_on_a_node_that_has_no_engine_yet():
     cluster = Cluster(alike(12)).serve("first", "elsewhere", replicas=9).serve("hidden", "elsewhere")
     cluster.serve(replicas=2, placement={"spareNodes": 0})
@@ -107,6 +113,7 @@ def test_a_new_model_waits_too_unless_it_needs_more_than_is_coming(replicas, see
     assert watch(cluster, 50) - {"WaitingForSource"} == seen
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("seconds", "reason"), [(200, WAIT), (3600, "WaitingForDowntime")])
 def test_any_teams_pod_is_waited_for_unless_it_may_take_very_long(seconds, reason):
     cluster = Cluster(alike(2)).serve()
@@ -131,6 +138,7 @@ def test_a_pod_that_is_stuck_terminating_is_given_up_on(monkeypatch):
     assert cluster.fewest_serving["m"] == 1
 
 
+@pytest.mark.long
 def test_a_gpu_that_is_promised_to_another_models_successor_is_not_waited_for():
     cluster, _ = beside_another_model()
     cluster.edit("hidden", "elsewhere", rollout={"allowDowntime": True}, **fate("fine"))
@@ -139,6 +147,7 @@ def test_a_gpu_that_is_promised_to_another_models_successor_is_not_waited_for():
     assert watch(cluster, 40) == {"WaitingForDowntime"}
 
 
+@pytest.mark.long
 def test_a_queue_of_other_teams_jobs_does_not_starve_a_rollout():
     cluster = Cluster(alike(3)).serve(replicas=2)
     for _ in range(30):
