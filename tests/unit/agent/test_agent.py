@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from enginefleet.agent import inventory
+from enginefleet.agent.isolation import why_not_isolated
 from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.diagnosis import Reason
@@ -123,6 +124,7 @@ def test_a_child_is_held_to_a_memory_limit_that_follows_the_model(node, step, st
     assert "limit of 48 MiB, which the chart value agent.buildMemoryBaseMiB raises" in engine.problem.message
 
 
+@pytest.mark.skipif(bool(why_not_isolated()), reason="only root can make namespaces")
 def test_an_agent_that_cannot_isolate_builds_nothing_says_so_and_keeps_serving(node, model, monkeypatch):
     node.assign(model)
     ready = node.until("Ready")

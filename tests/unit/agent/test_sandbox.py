@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from e2e.cluster.shell import wait_until
+from enginefleet.agent.isolation import why_not_isolated
 from enginefleet.agent.sandbox import LOG_LIMIT_BYTES, Sandbox
 from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.names import UNPRIVILEGED_ID
@@ -18,6 +19,7 @@ from enginefleet.engine.task import Task
 from tests.unit.agent.orders import assignment
 
 PYTHON = "/usr/bin/python3"  # one that the child's user may run
+needs_root = pytest.mark.skipif(bool(why_not_isolated()), reason="only root can make namespaces")
 CUDA_FAULT = "echo '[E] Error Code 1: Cuda Runtime (an illegal memory access was encountered)'"
 
 
@@ -46,6 +48,7 @@ def test_the_child_has_one_gpu_no_privilege_and_none_of_the_agents_secrets(run, 
     assert log == f"{os.geteuid() or UNPRIVILEGED_ID} GPU-1 []\n"
 
 
+@needs_root
 def test_the_child_has_no_network_but_its_own_loopback(run):
     code = """
 import socket, sys
@@ -67,13 +70,16 @@ def test_mpi_and_nccl_are_told_to_use_loopback_whatever_the_image_says(run, monk
     assert run("echo $NCCL_SOCKET_IFNAME $OMPI_MCA_btl_tcp_if_include [$OMPI_MCA_btl_tcp_if_exclude]") == "lo lo []\n"
 
 
+@needs_root
 def test_the_child_can_gain_no_privilege(run):
     status = run("grep -E 'NoNewPrivs|Cap(Prm|Eff|Amb)' /proc/self/status")
     assert status.split()[1::2] == ["0" * 16] * 3 + ["1"]
     assert "NoNewPrivs:\t0" in Path("/proc/thread-self/status").read_text()
 
 
-@pytest.mark.parametrize("start", ["{}", "(setsid {} &); sleep 60"], ids=["itself", "an orphan"])
+@pytest.mark.parametrize(
+    "start", ["{}", pytest.param("(setsid {} &); sleep 60", marks=needs_root)], ids=["itself", "an orphan"]
+)
 def test_memory_counts_whichever_process_holds_it(run, start):
     holder = f"{PYTHON} -c 'import time; held = b\"x\" * (80 << 20); time.sleep(60)'"
     with pytest.raises(Failure, match=r"memory limit of 64 MiB, which the chart value agent\.resources raises"):

@@ -1,0 +1,10 @@
+import pytest
+
+from enginefleet.agent import isolation
+
+
+@pytest.fixture(autouse=True)
+def _children_start_without_root(monkeypatch):
+    """The tests of isolation itself are then skipped."""
+    if isolation.why_not_isolated():
+        monkeypatch.setattr(isolation, "_confine", lambda: None)
