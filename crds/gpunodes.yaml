@@ -1506,6 +1506,10 @@ spec:
                                   type: number
                                   description: 'Set for a stateful model, which has `sequence_batching`: how long
                                     Triton keeps a sequence that gets no request.'
+                                decoupled:
+                                  type: boolean
+                                  description: True for a model with a decoupled transaction policy, which refuses
+                                    HTTP's `infer` and unary gRPC calls.
                               required:
                               - inputs
                               - outputs

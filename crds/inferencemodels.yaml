@@ -2090,6 +2090,10 @@ spec:
                           type: number
                           description: 'Set for a stateful model, which has `sequence_batching`: how long Triton
                             keeps a sequence that gets no request.'
+                        decoupled:
+                          type: boolean
+                          description: True for a model with a decoupled transaction policy, which refuses HTTP's
+                            `infer` and unary gRPC calls.
                       required:
                       - inputs
                       - outputs
@@ -5953,12 +5957,6 @@ spec:
                       sleepAfterSeconds:
                         type: integer
                         description: The spec's `sleepAfterSeconds`.
-                      protocol:
-                        enum:
-                        - triton
-                        - openai
-                        type: string
-                        description: The spec's `protocol`, which the router follows.
                       placement:
                         properties:
                           spareNodes:

@@ -35,7 +35,8 @@ _WAITS = {
 
 class InstantAgent:
     def __init__(self, index: int) -> None:
-        self.node, self.address = f"node-{index:04}", f"10.0.{index // 250}.{index % 250 + 1}"
+        # On loopback, since the operator calls its pods at this address.
+        self.node, self.address = f"node-{index:04}", f"127.99.{index // 250}.{index % 250 + 1}"
         product, sm = list(_PRODUCTS.items())[index % len(_PRODUCTS)]
         gpu = Gpu(uuid="", product=product, sm=sm, gpu_class=gpu_class_name(product, sm, "x86_64"), memory_mib=24576)
         self._idle = AgentReport(

@@ -71,9 +71,9 @@ def serving_gpus(pod: Json) -> int:
 
 
 def drain_seconds(pod: Json) -> int:
-    """How long its `preStop` hook sleeps."""
-    hook = pod["spec"]["containers"][0].get("lifecycle", {}).get("preStop")
-    return int(hook["exec"]["command"][-1]) if hook else 0
+    """How long its `preStop` hook sleeps. No router stops in these benchmarks."""
+    hook = pod["spec"]["containers"][0].get("lifecycle", {}).get("preStop", {}).get("exec")
+    return int(hook["command"][-1].split()[-1]) if hook else 0
 
 
 def now() -> str:

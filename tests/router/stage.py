@@ -286,6 +286,9 @@ class Stage(ExitStack):
         self.apply_services(routing)
         until(lambda: router.counters().routing == self._with_pods(routing).id)
 
+    def unused_address(self):
+        return next(self._addresses)
+
     def expire_dns(self):
         self._cache.clear()
 

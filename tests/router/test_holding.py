@@ -1,12 +1,19 @@
 import asyncio
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from queue import SimpleQueue
 
 import grpc
+import psutil
 import pytest
 from tritonclient.grpc import service_pb2
 
+from enginefleet.controller.doorbells import Doorbells
 from enginefleet.controller.manifests.routing import Route, Routing
 from enginefleet.controller.router_counters import has_callers
+from enginefleet.controller.snapshot import ModelKey
 from tests.router.stage import request, stub, until
 
 ROUTES = (Route("old", {"fast": 40}),)
@@ -75,3 +82,32 @@ def test_a_grpc_client_that_has_left_is_not_waited_for_and_probes_are_no_use(sta
             assert router.call(path, None) == (200, "a 8000")
         assert stub(channel).ModelMetadata(service_pb2.ModelMetadataRequest()).name == "a"
         assert router.counters().idle_seconds > idle
+
+
+def test_any_number_of_sleeping_models_costs_the_operator_one_thread(stage):
+    router, woken = stage.router(SLEEPER), SimpleQueue()
+    threads, doorbells = threading.active_count(), Doorbells(woken.put, lambda: True)
+    for number in range(200):
+        doorbells.listen(ModelKey("tenant", f"idle-{number}"), [stage.unused_address()])
+    doorbells.listen(key := ModelKey("tenant", "m"), [router.address])
+    assert threading.active_count() <= threads + 1
+    with router.grpc() as channel:
+        held = stub(channel).ModelInfer.future(request())
+        assert woken.get(timeout=10) == key
+        held.cancel()
+    for number in range(200):
+        doorbells.listen(ModelKey("tenant", f"idle-{number}"), ())
+    doorbells.listen(key, ())
+
+
+@pytest.mark.long
+def test_held_channels_with_large_calls_take_little_memory(stage):
+    router = stage.router(SLEEPER)
+    before = psutil.Process(router.process.pid).memory_info().rss
+    with ExitStack() as stack:
+        channels = [stack.enter_context(router.grpc()) for _ in range(8)]
+        calls = [stub(channel).ModelInfer.future(request(30 << 20)) for channel in channels]
+        until(lambda: router.counters().held == len(calls))
+        time.sleep(3)
+        grown = psutil.Process(router.process.pid).memory_info().rss - before
+        assert grown < 30 << 20

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 
 from enginefleet.api.access import AccessStatus
 from enginefleet.api.fetch import FetchProgress, PinnedSource
-from enginefleet.api.llm import Protocol
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.api.pod import Platform, PodSettings
@@ -237,8 +236,6 @@ class LiveSettings(Schema):
     """The spec's `canaryTrafficPercent`."""
     sleep_after_seconds: int | None = None
     """The spec's `sleepAfterSeconds`."""
-    protocol: Protocol | None = None
-    """The spec's `protocol`, which the router follows."""
     placement: Placement | None = None
     """The spec's `placement`."""
     rollout: Rollout = Rollout()

@@ -5,13 +5,15 @@ from collections import Counter
 import pytest
 
 from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL, RETRY_ANNOTATION
+from enginefleet.api.network import Interface, Joining
 from enginefleet.controller.decide.canary import is_clearly_worse
+from enginefleet.controller.decide.routes import requests_at_once
 from enginefleet.controller.views.router import ReleaseCounters
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate
 from tests.unit.controller.toy.routers import routes_of
-from tests.unit.controller.world import A100, L4, alike
+from tests.unit.controller.world import A100, L4, World, alike
 
 ROUTER = {"router": {"replicas": 1, "wakeTimeoutSeconds": 20}}
 QUICK = {"rollout": {"progressDeadlineSeconds": 60, "minReadySeconds": 5}}
@@ -313,3 +315,19 @@ def test_a_canary_sleeps_too_and_is_still_a_canary_on_waking(routed):
     cluster.request()
     cluster.run(40)
     assert (cluster.status().state, len(cluster.releases_reached())) == ("Canary", 2)
+
+
+@pytest.mark.parametrize(
+    ("batch", "joins", "instances", "speed", "limit"),
+    [
+        (8, False, 1, 0.2, 4),
+        (8, False, 1, 10, 20),
+        (8, False, 1, 5000, 32),
+        (8, True, 1, 0.2, 16),
+        (64, True, 3, 10, 384),
+    ],
+)
+def test_a_pod_is_given_enough_to_fill_its_batches_and_no_long_queue(batch, joins, instances, speed, limit):
+    revision = World(triton={"instanceCount": instances}).plan.placements[0].release.revision
+    interface = Interface(inputs=[], outputs=[], max_batch_size=batch, joining=Joining(enabled=joins))
+    assert requests_at_once(revision, interface, speed) == limit

@@ -1,7 +1,7 @@
 """The routes that a model's routers should have, and how each router gets them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from enginefleet.api.llm import DEFAULT_BATCH
@@ -71,7 +71,7 @@ def requests_at_once(revision: Revision, interface: Interface | None, speed: flo
     """Enough to keep a pod busy: for each instance a full batch at work and one waiting, or two seconds of work."""
     if revision.checkpoint:
         return max(2 * (revision.engine.llm.max_batch_size or DEFAULT_BATCH), _FEWEST_AT_ONCE)
-    models: list[Signature] = [*(interface.models or [interface])] if interface else []
+    models: Sequence[Signature] = interface.models or [interface] if interface else []
     batches = sum(max(model.max_batch_size, 1) if not model.joining or model.joining.enabled else 1 for model in models)
     # A repository's speed is that of one of its models.
     by_speed = min(math.ceil(speed * _WORK_SECONDS), USUAL_LIMIT) if speed and not revision.members else USUAL_LIMIT

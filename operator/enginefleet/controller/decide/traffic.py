@@ -79,8 +79,8 @@ def plan_traffic(
     through_router = bool(routers.ready) or is_awaited or not workload.available
     succession = choose_sequence_pod(history, routing, routers, workload)
     why = _why_unsettled(routing, routers, workload, obstacle)
-    trouble = why if through_router else f"{_WITHOUT_ROUTER}, since {why}"
-    trouble = trouble or _why_deaf(history, routers, workload.model) or succession.why_vacant
+    trouble = why or _why_deaf(history, routers, workload.model) or succession.why_vacant
+    trouble = trouble if through_router else f"{_WITHOUT_ROUTER}, since {trouble}"
     return Traffic(
         routing=routing,
         routers=size,
