@@ -72,7 +72,8 @@ class Copier:
                     if failure.reason not in COPY_FAULTS:
                         raise
                     failures.append((offer, failure))
-            offers = [offer for offer, failure in failures if isinstance(failure, TokenRefused)]
+            refusing = (offer for offer, failure in failures if isinstance(failure, TokenRefused))
+            offers = [offer for offer in refusing if self._cache.tokens.is_offered(offer.url)]
             if not offers or time.monotonic() > deadline:
                 raise failures[-1][1]
             time.sleep(_RETRY_SECONDS)

@@ -1,6 +1,7 @@
 """Whose files and logs a token opens. The GpuNode's spec says so at each request, so a rotation acts at once."""
 
 from collections.abc import Callable
+from itertools import chain
 
 from enginefleet.api.gpunode import Assignment, GpuNodeSpec
 from enginefleet.api.tokens import matches, token_hash
@@ -19,6 +20,12 @@ class AssignedTokens:
 
     def transfer_token(self, owner: str) -> str | None:
         return next((job.token for job in self._assignments() if job.owner == owner), None)
+
+    def is_offered(self, url: str) -> bool:
+        """A peer that has lost its assignment refuses the token for good, and the operator stops offering it."""
+        jobs = self._assignments()
+        peers = (peer for job in jobs for order in job.engines for peer in order.peers)
+        return any(offer.url == url for offer in chain(peers, *(job.sources for job in jobs)))
 
     def _owner(self, token: str, expected_hash: Callable[[Assignment], str]) -> str:
         for job in self._assignments():

@@ -128,3 +128,13 @@ def test_a_token_that_stays_wrong_is_a_failure(node, copy, tmp_path, monkeypatch
     copy[0]("ours")
     problem = node.until("Failed").problem
     assert (problem.reason, "does not know the token" in problem.message) == ("SourceUnavailable", True)
+
+
+def test_a_copy_does_not_wait_for_a_server_that_is_offered_no_more(node, copy, tmp_path):  # noqa: F811
+    assign, asked = copy
+    (tmp_path / "hash").write_text(token_hash("another"))
+    assign("ours")
+    node.until("Fetching")
+    assert asked.acquire(timeout=10)
+    node.assign(node.spec.revisions[0].replace(sources=[], engines=[EngineOrder(gpu_class="l4-sm89")]))
+    assert node.until("Failed").problem.reason == "SourceUnavailable"
