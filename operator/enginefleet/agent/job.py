@@ -22,7 +22,7 @@ from enginefleet.agent.watchdog import CancelledError, Watchdog
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.network import SpeedBasis
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.diagnosis import Reason
 from enginefleet.engine.task import BUILT_FILE, Built, Verified
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,10 @@ class Job(threading.Thread):
                 "%s: the cached files were not the pinned ones, so the node waits for them again", self.order
             )
             return
-        engine, origin = self._ready_made_engine() or self._compile(steps, source)
+        if not ((ready_made := self._ready_made_engine()) or self._may_compile):
+            logger.warning("%s: the cached engine was damaged, so the node waits for another", self.order)
+            return
+        engine, origin = ready_made or self._compile(steps, source)
         try:
             verified = self._verify(steps, source, engine)
         except JobError as error:
@@ -122,7 +125,7 @@ class Job(threading.Thread):
             self._copier.to_store(engine)
 
     def _ready_made_engine(self) -> tuple[Artifact, str] | None:
-        """With its origin. None means that this node is to compile."""
+        """With its origin. None means that it has yet to be compiled."""
         engines, key = self._cache.engines, self.order.engine_key
         if cached := self._copier.cached(engines, key):
             return cached, "Cache"
@@ -133,9 +136,7 @@ class Job(threading.Thread):
             except JobError as error:
                 if not (self._may_compile and error.problem.reason in COPY_FAULTS):
                     raise
-        if not self._may_compile:
-            raise Failure(Reason.ENGINE_CORRUPT, "the cached engine was damaged")
-        return (stored, "Store") if (stored := self._copier.from_store()) else None
+        return (stored, "Store") if self._may_compile and (stored := self._copier.from_store()) else None
 
     def _compile(self, steps: GpuSteps, source: Source) -> tuple[Artifact, str]:
         self._report(EngineState.BUILDING, "starting", 0)

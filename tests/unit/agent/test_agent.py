@@ -226,6 +226,19 @@ def test_a_damaged_cached_model_is_waited_for_and_no_failed_fetch(node, model):
     assert (engine.reason, engine.problem) == ("WaitingForSource", None)
 
 
+def test_a_plan_that_is_damaged_in_the_cache_too_stays_a_failure_to_load_until_it_is_compiled(node, model):
+    node.assign(model)
+    node.until("Ready")
+    for plan in node.settings.cache.rglob("model.plan"):
+        plan.write_text("damaged")
+    node.assign(model.replace(engines=[COMPILE.replace(compile=False)]))
+    while (engine := node.report().engines[0]).state != "Failed" and engine.reason != "WaitingForBuilder":
+        time.sleep(0.02)
+    assert (engine.state, *verdict(engine)) == ("Waiting", "EngineCorrupt", "Load", "Node")
+    node.assign(model)
+    assert node.until("Ready").origin == "Compiled"
+
+
 def test_a_slow_copy_ends_at_the_time_limit(node, model, trickling):
     node.assign(model.replace(sources=[trickling], timeout_seconds=1))
     assert verdict(node.until("Failed")) == ("SourceTooSlow", "Fetch", "Node")
