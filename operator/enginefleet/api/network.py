@@ -67,6 +67,8 @@ class MemberInterface(Signature):
     sequence_idle_seconds: float | None = None
     """Set for a stateful model, which has `sequence_batching`: how long Triton keeps a sequence that gets no
     request."""
+    decoupled: bool | None = None
+    """True for a model with a decoupled transaction policy, which refuses HTTP's `infer` and unary gRPC calls."""
 
 
 class Interface(Signature):

@@ -6,8 +6,10 @@ from enginefleet.api.build import EngineOptions
 from enginefleet.api.network import Interface
 from enginefleet.api.revision import Revision
 from enginefleet.controller.decide.interface_losses import losses
+from enginefleet.engine.members.survey import survey
 from enginefleet.formats import FORMATS
 from tests.unit.controller.test_llm_placement import EIGHT_B, LLM_RUNTIME
+from tests.unit.repository.saved import ports, saved
 
 X = {"name": "x", "datatype": "FP32", "shape": [-1, 4]}
 Y = X | {"name": "y"}
@@ -92,6 +94,7 @@ def repository(*models):
             repository(member(sequenceIdleSeconds=1)),
             ["in m, requests must now belong to a sequence", "in m, the input x no longer takes the shape [8, 4]"],
         ),
+        (repository(member(decoupled=True)), ["in m, requests must now be streamed, since the model is decoupled"]),
         (Interface(inputs=[], outputs=[], protocol="openai"), ["the protocol is now openai, not triton"]),
         (repository(member(versions=[1, 2], maxBatchSize=0), member("added")), []),
         (repository(member(inputs=[X | {"shape": [-1, -1]}], backend="onnxruntime")), []),
@@ -100,6 +103,21 @@ def repository(*models):
 )
 def test_what_the_clients_of_a_repository_lose(after, lost):
     assert list(losses(repository(member()), after, "m")) == lost
+
+
+def test_the_losses_of_an_edited_config_pbtxt(tmp_path):
+    def surveyed(directory, config):
+        root = saved(
+            tmp_path / directory, {"all/config.pbtxt": None, "before/config.pbtxt": f'backend: "python" {config}'}
+        )
+        return repository(*survey(root).interfaces().values())
+
+    before = surveyed("before", f"max_batch_size: 8 {ports()}")
+    after = surveyed("after", f"max_batch_size: 2 model_transaction_policy {{ decoupled: true }} {ports()}")
+    assert list(losses(before, after)) == [
+        "in before, requests must now be streamed, since the model is decoupled",
+        "in before, the input x no longer takes the shape [8, 4]",
+    ]
 
 
 def test_an_engine_has_limits_where_another_backend_had_none():

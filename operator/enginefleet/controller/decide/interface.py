@@ -78,9 +78,9 @@ def _compare(known: Placement, target: Placement, history: History, model: Infer
 
 
 def _completed(before: Interface, after: Interface, *, has_same_files: bool) -> Interface:
-    """Earlier releases of enginefleet recorded neither `sequence_batching` nor the batch size that Triton fills in."""
+    """Earlier releases of enginefleet did not record these, nor the batch size that Triton fills in."""
     rebuilt = {model.name: model for model in after.models or []}
-    fields = ["sequence_idle_seconds", *["max_batch_size"] * has_same_files]
+    fields = ["sequence_idle_seconds", "decoupled", *["max_batch_size"] * has_same_files]
     models = [
         model.replace(**{field: getattr(rebuilt.get(model.name, model), field) for field in fields})
         for model in before.models or []

@@ -26,6 +26,8 @@ def losses(before: Interface, after: Interface, name: str = "") -> Iterator[str]
         place = f"in {old.name}, " if before.models or after.models else ""
         if new.sequence_idle_seconds and not old.sequence_idle_seconds:
             yield f"{place}requests must now belong to a sequence"
+        if new.decoupled and not old.decoupled:
+            yield f"{place}requests must now be streamed, since the model is decoupled"
         yield from (place + loss for loss in (*_lost_tensors(old, new), *_lost_shapes(old, new)))
 
 

@@ -109,6 +109,7 @@ def _interface(model: Model, graph: Graph | None) -> MemberInterface:
         outputs=outputs,
         max_batch_size=config.max_batch_size,
         sequence_idle_seconds=sequence_idle_seconds(config),
+        decoupled=config.model_transaction_policy.decoupled or None,
     )
 
 
