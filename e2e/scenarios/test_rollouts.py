@@ -73,3 +73,15 @@ def test_kubectl_scale_and_an_autoscaler_are_not_fought(lab):
     assert lab.engines("one") + lab.engines("two") == engines
     allowed = ("get", "pdb/double", "-o=jsonpath={.status.disruptionsAllowed}")
     wait_until("the budget to allow one eviction", lambda: lab.kubectl(*allowed) == "1")
+
+
+@pytest.mark.long
+def test_a_model_whose_routers_cannot_start_serves_without_them(lab, reinstall):
+    reinstall({"router": {"image": "localhost/missing:1"}})
+    lab.hardware(one=[gpus.l4()])
+    lab.serve("alone", models.times(2))
+    assert "straight to the Triton pods" in lab.wait_ready("alone").condition("Ready").message
+    assert lab.infer("alone", models.X).tolist() == [[2, 4, 6, 8]]
+    reinstall()
+    lab.wait("alone", lambda status: status.condition("Ready").message == "1 of 1 replicas are available")
+    assert lab.kubectl("get", "service/alone", "-o=jsonpath={.spec.selector.enginefleet\\.dev/role}") == "router"

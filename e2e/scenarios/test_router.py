@@ -118,15 +118,3 @@ def test_turning_the_router_off_and_on_loses_no_request(served):
         served.wait_ready("model")
         settled_routers(served)
     assert_nothing_failed(tallies)
-
-
-@pytest.mark.long
-def test_a_model_whose_routers_cannot_start_serves_without_them(lab, reinstall):
-    reinstall({"router": {"image": "localhost/missing:1"}})
-    lab.hardware(one=[gpus.l4()])
-    lab.serve("alone", models.times(2))
-    assert "straight to the Triton pods" in lab.wait_ready("alone").condition("Ready").message
-    assert lab.infer("alone", models.X).tolist() == [[2, 4, 6, 8]]
-    reinstall()
-    lab.wait("alone", lambda status: status.condition("Ready").message == "1 of 1 replicas are available")
-    assert lab.kubectl("get", "service/alone", "-o=jsonpath={.spec.selector.enginefleet\\.dev/role}") == "router"
