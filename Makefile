@@ -6,17 +6,18 @@ INSTALLED := .venv/installed
 # The tests start Python hundreds of times, each of which would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-long test-local supplies lint test-unit test-engine test-api test-e2e test-gpu demo demo-down bench generate pins
+.PHONY: test test-long test-local supplies lint test-unit test-planner test-engine test-api test-scenarios test-e2e test-gpu demo demo-down bench generate pins
 
-# The images build while the tests that need none run.
+# The images build while the tests that need none run. The planner's tests keep their own clock, so they can take the
+# CPU that the scenarios leave.
 test: $(INSTALLED)
 	$(MAKE) --jobs=3 --output-sync --no-print-directory supplies test-unit test-api lint test-engine
-	$(BIN)/pytest e2e -m 'not long'
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-scenarios test-planner
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest tests e2e --ignore=tests/gpu -m long
 
-test-local: test-unit test-engine test-api
+test-local: test-unit test-planner test-engine test-api
 
 supplies: $(INSTALLED)
 	$(BIN)/python -m e2e.supplies
@@ -28,13 +29,19 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 test-unit: $(INSTALLED)
-	$(BIN)/pytest tests/unit --ignore=tests/unit/engine -m 'not long'
+	$(BIN)/pytest tests/unit --ignore=tests/unit/engine --ignore=tests/unit/controller -m 'not long'
+
+test-planner: $(INSTALLED)
+	nice $(BIN)/pytest tests/unit/controller -m 'not long'
 
 test-engine: $(INSTALLED)
 	$(BIN)/pytest tests/unit/engine tests/contract -m 'not long'
 
 test-api: $(INSTALLED)
 	$(BIN)/pytest tests --ignore=tests/unit --ignore=tests/contract --ignore=tests/gpu -m 'not long'
+
+test-scenarios: $(INSTALLED)
+	$(BIN)/pytest e2e -m 'not long'
 
 test-e2e: $(INSTALLED)
 	$(BIN)/pytest e2e

@@ -97,7 +97,7 @@ def test_without_a_working_router_the_model_serves_from_one_pod(monkeypatch):
     cluster.kubernetes.router_fate = "no image"
     for edit in range(2):
         cluster.edit(replicas=3, **fate("fine", edit))
-        cluster.run(150)
+        cluster.run(250)
         assert (cluster.service_leads_to(), cluster.behind_service()) == ("server", [cluster.sequence_pod()])
         assert cluster.status().condition("Ready").status == "True"
         assert (cluster.reason(), cluster.status().history.roll) == ("WaitingForRouter", None)

@@ -66,7 +66,7 @@ def test_the_router_goes_and_comes_and_no_triton_pod_restarts():
 
 
 def test_replicas_weights_releases_and_shares_change_no_router_pod():
-    cluster = Cluster(alike(19)).serve(replicas=16, **QUICK)
+    cluster = Cluster({f"n{number}": [L4] * 8 for number in range(3)}).serve(replicas=16, **QUICK)
     before = [pod["metadata"]["uid"] for pod in cluster.pods(role="router")]
     with_canary(cluster, 5)
     cluster.edit(replicas=17)

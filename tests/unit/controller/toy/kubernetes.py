@@ -118,7 +118,8 @@ class Kubernetes:
 
     def _restart(self, pods, template):
         """Returns those of the template. The others go once these are ready."""
-        current = [pod for pod in pods if pod["spec"]["containers"] == template["spec"]["containers"]]
+        wanted = template["spec"]["containers"], template["metadata"]["labels"]
+        current = [pod for pod in pods if (pod["spec"]["containers"], pod["metadata"]["labels"]) == wanted]
         for pod in pods if current and all(map(is_ready, current)) else []:
             if pod not in current:
                 self.api.delete(kinds.POD, pod["metadata"]["namespace"], pod["metadata"]["name"])
