@@ -55,7 +55,7 @@ def deliver(tmp_path):
         shutil.copy(Path(__file__).with_name("deliver.py"), job)
         volumes = {job: "/job", source: f"{task.source}:ro", libraries.driver(): "/driver:ro"}
         environment = {"LD_LIBRARY_PATH": "/driver", gpus.PATH_VARIABLE: "/job/gpus.json"}
-        command, agents = ("/opt/enginefleet/bin/python", "/job/deliver.py"), ("SYS_ADMIN", "NET_ADMIN")
+        command, agents = ("/opt/enginefleet/bin/python", "/job/deliver.py"), ("CAP_SYS_ADMIN", "CAP_NET_ADMIN")
         run_in(images.build_llm(version).builder, volumes, environment, *command, capabilities=agents)
         print(log := (job / "log").read_text())
         return json.loads((job / "outcome.json").read_text()) | {"log": log}
