@@ -2,8 +2,10 @@
 
 from e2e import models
 from e2e.changes import harmless_env
+from e2e.cluster.shell import wait_until
 from e2e.fleet import runtime_values
 from e2e.recording import keeps_serving
+from e2e.routers import await_pods, total
 from e2e.simulation import gpus
 from e2e.simulation.bases import OLD_TENSORRT_VERSION, TENSORRT_VERSION
 
@@ -21,8 +23,8 @@ def test_each_gpu_is_served_by_the_first_runtime_that_can(lab, reinstall):
     plans = {pod["spec"]["nodeName"]: [p["version"] for p in lab.mounted_plans(pod)] for pod in lab.pods("model")}
     assert plans == {"one": [OLD_TENSORRT_VERSION], "two": [TENSORRT_VERSION]}
     assert lab.infer("model", models.X).tolist() == [[2, 4, 6, 8]]
-    endpoints = lab.kubectl("get", "endpointslices", "-o=jsonpath={.items[*].endpoints[*].nodeName}")
-    assert sorted(endpoints.split()) == ["one", "two"]
+    routers = await_pods(lab, "router", 2)
+    wait_until("each router to reach both pods", lambda: [total(router, "pods") for router in routers] == [2, 2], 10)
 
     old = lab.pod_names("model")
     with keeps_serving(lab, "model", at_least=1):

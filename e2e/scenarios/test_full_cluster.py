@@ -9,6 +9,7 @@ from e2e.changes import BAD_ENV, harmless_env
 from e2e.cluster.shell import wait_until
 from e2e.fleet import is_serving, reason_of
 from e2e.recording import keeps_serving, statuses
+from e2e.routers import await_pods
 from e2e.simulation import gpus
 
 
@@ -52,7 +53,7 @@ def test_failing_edits_in_a_row_cost_one_replica_between_them(served):
 @pytest.mark.long
 def test_a_bad_edit_during_a_scale_up_stops_one_pod_even_with_downtime_allowed(served):
     served.edit("model", replicas=1)
-    wait_until("the GPUs to be free", lambda: len(served.kubectl("get", "pods", "-o=name").split()) == 1)
+    await_pods(served, "server", 1)
 
     with statuses(served, "model") as seen:
         served.edit("model", replicas=4)

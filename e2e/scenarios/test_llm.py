@@ -7,9 +7,9 @@ import pytest
 import requests
 
 from e2e import checkpoints, images
-from e2e.cluster.shell import wait_until
 from e2e.fleet import SYSTEM, connect
 from e2e.llm.fixtures import apply_example, hub, runtime
+from e2e.routers import await_pods
 from e2e.simulation import gpus
 from e2e.simulation.llm_bases import ENGINE_VERSION, LLM_API_VERSION
 
@@ -118,7 +118,7 @@ def test_the_same_manifest_moves_to_a_runtime_without_engines(lab, apply_example
         lab.wait("smollm", lambda s: s.state == "Ready" and s.serving_revision != first)
         assert "there is nothing to compile" in (log := lab.cli("logs", "smollm"))
         assert "Answered at batch 16" in log
-        wait_until("the old pod to go", lambda: len(lab.kubectl("get", "pods", "-o=name").split()) == 1)
+        await_pods(lab, "server", 1)
         assert lab.pods("smollm")[0]["spec"]["containers"][0]["image"] == direct.triton
         assert generate(lab, "smollm", "Once upon a time", 5)["text_output"].startswith("Once upon a time")
     finally:
