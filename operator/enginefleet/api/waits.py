@@ -134,8 +134,9 @@ class WaitReason(StrEnum):
         60,
         Stage.LOAD,
         "See what the router's pods are doing with `kubectl describe pods -l "
-        "enginefleet.dev/model=MODEL,enginefleet.dev/role=router`. Network policies must let them reach the Triton pods' "
-        "ports 8000 to 8003, and let the operator reach their port 8404. To do without them, set router.enabled: false.",
+        "enginefleet.dev/model=MODEL,enginefleet.dev/role=router`. Network policies must let them reach the "
+        "Triton pods' ports 8000 to 8003, and let the operator reach their port 8404. To do without them, set "
+        "router.enabled: false.",
     )
     PAUSED = (
         "RolloutPaused",
