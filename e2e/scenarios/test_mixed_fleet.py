@@ -24,7 +24,7 @@ def test_each_class_has_its_own_speed_and_may_have_its_own_options(lab):
     # No simulated GPU answers faster than it waits. How much slower depends on the machine.
     slow, fast = (entry.speed for entry in status.gpu_classes)
     assert slow.requests_per_second <= 25 < fast.requests_per_second <= 100
-    assert (slow.basis, fast.basis) == ("Brief", "Brief")
+    assert (slow.basis, fast.basis) == ("Steady", "Steady")
     assert "[TRT] [V]" not in lab.cli("logs", "double")
 
     on_l4 = {"selector": {"products": ["L4"]}}
