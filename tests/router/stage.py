@@ -72,7 +72,7 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
         self.name, self.address, self.labels = name, address, labels
         self.draining, self.failure, self.in_flight, self.go = threading.Event(), None, [], threading.Event()
         self.go.set()
-        self.seconds, self.answer_bytes, self._gpu = 0, 0, threading.Lock()
+        self.is_healthy, self.seconds, self.answer_bytes, self._gpu = True, 0, 0, threading.Lock()
         self._connections = set()
         self._http = [self._serve_http(port) for port in (8000, 8002)]
         ageing = [("grpc.max_connection_age_ms", 750)] * ages  # as Triton does at this drain, if it had no router
@@ -110,7 +110,11 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
         self.in_flight.remove(size)
         return f"{self.name} {size}"
 
+    def on_call(self, context):
+        pass
+
     def ModelInfer(self, request, context):
+        self.on_call(context)
         if self.failure:
             context.abort(self.failure[2], self.failure[1])
         answer = self._work(sum(map(len, request.raw_input_contents)))
@@ -130,7 +134,7 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
             protocol_version, wbufsize = "HTTP/1.1", -1
 
             def do_GET(self):
-                self.reply(200, f"{pod.name} {port}")
+                self.reply(200 if pod.is_healthy else 503, f"{pod.name} {port}")
 
             def do_POST(self):
                 size = len(self.rfile.read(int(self.headers["content-length"])))
@@ -234,8 +238,9 @@ class Stage(ExitStack):
     def pod(self, name, release="old", gpu_class=None, address=None, model_uid="u", *, ages=False):
         labels = {names.MODEL_LABEL: "m", names.ROLE_LABEL: "server", names.RELEASE_LABEL: release}
         pod = Pod(name, address or next(self._addresses), labels | {names.GPU_CLASS_LABEL: gpu_class}, ages=ages)
-        pod.agent = self.enter_context(start_answering(pod.address, model_uid, pod.draining))
-        self.callback(pod.agent.shutdown, socket.SHUT_RDWR)
+        if model_uid:  # the pods of earlier releases answer no agent check
+            agent = self.enter_context(start_answering(pod.address, model_uid, pod.draining))
+            self.callback(agent.shutdown, socket.SHUT_RDWR)
         self.callback(pod.stop)
         self.pods.append(pod)
         return pod

@@ -91,6 +91,32 @@ def test_a_pod_that_the_routes_drop_gets_no_request_though_dns_still_has_it(stag
     assert answering(router) == {"staying"}
 
 
+def test_pods_that_failed_their_health_checks_come_back(stage):
+    pods = [stage.pod("current"), stage.pod("earlier", model_uid=None)]
+    router = stage.router(ROUTING)
+    router.await_pods(2)
+    for pod in pods:
+        pod.is_healthy = False
+    until(lambda: "no pod" in router.call("/v2/health/ready", None)[1])
+    for pod in pods:
+        pod.is_healthy = True
+    router.await_pods(2)
+    assert answering(router) == {"current", "earlier"}
+
+
+def test_grpc_calls_share_their_connections_to_a_pod(stage, monkeypatch):
+    pod, peers = stage.pod("a"), []
+    monkeypatch.setattr(pod, "on_call", lambda context: peers.append(context.peer()))
+    router = stage.router(ROUTING)
+    router.await_pods(1)
+    with router.grpc() as channel:
+        began = time.monotonic()
+        for _ in range(300):
+            stub(channel).ModelInfer(request())
+            time.sleep(0.002)
+    assert len(set(peers)) <= (time.monotonic() - began) / 0.15 + 2  # one for each twentieth of the drain
+
+
 def test_a_router_is_ready_if_it_reaches_the_pods_or_there_are_none(stage):
     stage.operator_is_up = stage.dns_is_up = False
     unreachable = stage.pod("unreachable")

@@ -10,8 +10,9 @@ local LANES = { "http", "grpc", "unqueued" }
 local CHECKS = "check inter 1s fall 2 rise 1 agent-check agent-inter 1s agent-port 8003 agent-send "
   .. os.getenv("MODEL_UID")
 -- A pod that started without a router ends each gRPC connection after a quarter of the drain, and a call that meets
--- that moment can be lost. So a connection takes calls only in the first fifth of that time.
-local GRPC = (" proto h2 pool-conn-name date(0,ms),div(%d)"):format(os.getenv("DRAIN_SECONDS") * 50)
+-- that moment can be lost. So a connection takes calls only in the first fifth of that time. Without room for
+-- the earlier ones, which are idle, HAProxy would close each new connection after its first call.
+local GRPC = (" proto h2 pool-low-conn 32 pool-conn-name date(0,ms),div(%d)"):format(os.getenv("DRAIN_SECONDS") * 50)
 -- A pod is given as much work as it does in this time, or its group's limit if that is more.
 local WORK_SECONDS = 2
 
@@ -100,7 +101,10 @@ local function converge(in_dns)
     if server then
       servers[key], server.group = server, entry.group
       tune(server)
-      if is_new then run("enable health " .. server.id, "enable agent " .. server.id) end
+      if is_new then
+        run("enable health " .. server.id, "enable agent " .. server.id)
+        server.handle:agent_force_up() -- or a pod that fails its health check once would never be up again
+      end
     end
   end
   for key, server in pairs(servers) do

@@ -55,7 +55,9 @@ core.register_action("hold", { "http-req" }, function(txn)
 end)
 
 core.register_fetches("is_canarys", function(txn)
-  local is_alone = txn.f:nbsrv(txn:get_var("txn.lane") .. "_main") == 0
+  local lane = txn:get_var("txn.lane")
+  if txn.f:nbsrv(lane .. "_canary") == 0 then return 0 end
+  local is_alone = txn.f:nbsrv(lane .. "_main") == 0
   return (is_alone or txn.f:rand(100) < (routes.current.canary_percent or 0)) and 1 or 0
 end)
 
