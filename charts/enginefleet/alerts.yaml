@@ -133,11 +133,13 @@ rules:
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
   - alert: RouterOverloaded
-    expr: sum by (namespace, model) (increase(enginefleet_router_shed_requests_total[5m])) > 0
+    expr: >-
+      sum by (namespace, model) (increase(enginefleet_router_shed_requests_total[5m])) > 0
+      or sum by (namespace, model) (min_over_time(enginefleet_router_queued_requests[5m])) > 0
     labels: {reason: Overloaded}
     summary: A model gets more requests than its pods can answer.
     description: >-
-      Requests to {{ $labels.namespace }}/{{ $labels.model }} wait too long, and get 503 or UNAVAILABLE.
+      Requests to {{ $labels.namespace }}/{{ $labels.model }} wait too long, and may get 503 or UNAVAILABLE.
       Raise its replicas.
 
   - alert: AgentSilent

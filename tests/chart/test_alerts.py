@@ -161,6 +161,14 @@ def test_the_routers_alerts_fire_only_past_their_limit(promtool, alert):
     promtool([*replica("a"), *inputs], {due - 1: [], due: [labels | {"alertname": alert, "reason": reason}]})
 
 
+def test_a_queue_that_never_empties_is_overload_though_nothing_is_refused(promtool):
+    inputs = [
+        {"series": f"enginefleet_router_queued_requests{selector(MODEL | model)}", "values": values}
+        for model, values in (({"model": "bursty"}, "0 80 80 0 80 80 0 80 80 0"), ({}, "0 80x20"))
+    ]
+    promtool([*replica("a"), *inputs], {5: [], 8: [MODEL | {"alertname": "RouterOverloaded", "reason": "Overloaded"}]})
+
+
 def test_a_failover_does_not_restart_the_wait(promtool):
     case = next(case for case in CASES if case.alert == "ModelReplicasMissing")
     inputs = [*replica("a", end=8), symptom(case, "a", 0, 8), *replica("b", start=10), symptom(case, "b", 10, 20)]

@@ -124,7 +124,7 @@ def _why_unsettled(routing: Routing, routers: Routers, workload: Workload, obsta
     if routers.are_in_front and are_in_force(routing, routers):
         return None
     workload.agenda.run_again_in(_ASK_AGAIN)
-    return "the routers have yet to take up the latest routes"
+    return "the routers have yet to take up the latest routes" + (f": {routers.refusal}" if routers.refusal else "")
 
 
 def _was_ready(model: InferenceModel, routing: Routing) -> bool:

@@ -169,20 +169,27 @@ local function aim_metrics()
   any:set_maint()
 end
 
+local in_dns, next_second = {}, 0
+
+local function follow()
+  local has_changed, is_due = routes.reload(), routes.now() >= next_second
+  if is_due then
+    in_dns, next_second = addresses_in_dns(), routes.now() + 1
+    for _, server in pairs(servers) do server.rate, server.answered = server.answered, 0 end
+    forget_retired()
+  end
+  if has_changed or is_due then
+    converge(in_dns)
+    aim_metrics()
+    pods.routes = routes.current
+  end
+end
+
+-- HAProxy would end the task at its first error, and the router would keep its pods for ever.
 core.register_task(function()
-  local in_dns, next_second = {}, 0
   while true do
-    local has_changed, is_due = routes.reload(), routes.now() >= next_second
-    if is_due then
-      in_dns, next_second = addresses_in_dns(), routes.now() + 1
-      for _, server in pairs(servers) do server.rate, server.answered = server.answered, 0 end
-      forget_retired()
-    end
-    if has_changed or is_due then
-      converge(in_dns)
-      aim_metrics()
-      pods.routes = routes.current
-    end
+    local went_well, fault = pcall(follow)
+    if not went_well then core.Alert("Lua cannot follow the routes: " .. tostring(fault)) end
     core.msleep(100)
   end
 end)
