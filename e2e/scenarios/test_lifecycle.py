@@ -27,9 +27,10 @@ def test_one_build_feeds_a_class_and_a_late_node_and_deletion_leaves_nothing(lab
 
     status = lab.wait("double", lambda s: any(0 < (c.progress or 0) < 100 for c in s.gpu_classes))
     revision = status.target_revision
-    (holder,) = lab.system_pods("holder")
-    builder = lab.kube.get(kinds.NODE, "", holder["spec"]["nodeName"])
-    assert lab.engines(builder["metadata"]["name"])[0].state == "Building"
+    (building,) = (node for node in ("one", "two", "three") if any(e.state == "Building" for e in lab.engines(node)))
+    # The fourth replica's placeholder may have come first, and then holds the GPU just as well.
+    assert lab.system_pods("holder", building) or lab.system_pods("placeholder", building)
+    builder = lab.kube.get(kinds.NODE, "", building)
     assert builder["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/scale-down-disabled"] == "true"
     lab.wait("double", lambda s: s.available_replicas == 3)
     assert not lab.pods("double", "source")

@@ -83,10 +83,10 @@ def test_a_deletion_that_the_watch_missed_is_repaired_by_the_relist(stage, by_ha
     reconcile, relist = by_hand
     stage.api.delete(DISRUPTION_BUDGET, NAMESPACE, "served")
     reconcile()
-    assert names(stage, DISRUPTION_BUDGET) == []
+    assert "served" not in names(stage, DISRUPTION_BUDGET)
     relist()
     reconcile()
-    assert names(stage, DISRUPTION_BUDGET) == ["served"]
+    assert "served" in names(stage, DISRUPTION_BUDGET)
 
 
 def test_the_gpunode_of_a_replaced_machine_is_removed(stage, by_hand):

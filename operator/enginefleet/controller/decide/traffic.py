@@ -63,12 +63,12 @@ def plan_traffic(
     is_too_large = spec.replicas > MOST_ROUTED_PODS
     if not (history.deployed and (is_needed or (spec.router_settings.enabled and not is_too_large))):
         size = router_size(routers, workload, is_essential=False) if routers.are_in_front else None
-        why = f"{_WITHOUT_ROUTER}, since the router takes {MOST_ROUTED_PODS} replicas at most"
+        too_large = f"{_WITHOUT_ROUTER}, since the router takes {MOST_ROUTED_PODS} replicas at most"
         return Traffic(
             routing=routing if routers.are_in_front or routers.pods else None,
             routers=size,
             through_router=routers.are_in_front and bool(spec.replicas) and not workload.available,
-            wait=ModelWait(WaitReason.ROUTER, why) if is_too_large and spec.router_settings.enabled else None,
+            wait=ModelWait(WaitReason.ROUTER, too_large) if is_too_large and spec.router_settings.enabled else None,
             is_settled=not routers.are_in_front,
             route_annotations=annotations,
         )
