@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import requests
 
 from e2e.fleet import Fleet, connect
-from e2e.models import X
+from e2e.models import X_AS_JSON, X
 
 _PAUSE_SECONDS = 0.05
 _LONGEST_RUN_SECONDS = 1200
@@ -31,10 +31,8 @@ def _triton_client(address: str, protocol: str, name: str) -> Iterator[Callable[
 
 @contextmanager
 def _requests_session(address: str, _protocol: str, name: str) -> Iterator[Callable[[], float]]:
-    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": X["x"].shape, "data": X["x"].ravel().tolist()}]}
-
     def infer() -> float:
-        answer = session.post(f"http://{address}/v2/models/{name}/infer", json=body, timeout=30)
+        answer = session.post(f"http://{address}/v2/models/{name}/infer", json=X_AS_JSON, timeout=30)
         answer.raise_for_status()
         return answer.json()["outputs"][0]["data"][0]
 

@@ -5,6 +5,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 X = {"x": np.array([[1, 2, 3, 4]], np.float32)}
+X_AS_JSON = {"inputs": [{"name": "x", "datatype": "FP32", "shape": X["x"].shape, "data": X["x"].ravel().tolist()}]}
 
 
 def times(factor: float, width: int = 4, input_name: str = "x") -> onnx.ModelProto:

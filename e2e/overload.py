@@ -10,9 +10,7 @@ from tritonclient.grpc import InferInput
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
-from e2e.models import X
-
-_BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": X["x"].shape, "data": X["x"].ravel().tolist()}]}
+from e2e.models import X_AS_JSON, X
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Outcome:
 async def over_http(address: str, rate: float, seconds: float) -> list[Outcome]:
     async def send() -> str:
         try:
-            async with session.post(f"http://{address}/v2/models/model/infer", json=_BODY) as answer:
+            async with session.post(f"http://{address}/v2/models/model/infer", json=X_AS_JSON) as answer:
                 await answer.read()
                 return str(answer.status)
         except aiohttp.ClientError as error:

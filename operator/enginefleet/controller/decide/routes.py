@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from enginefleet.api.llm import DEFAULT_BATCH
 from enginefleet.api.model_status import History
@@ -17,6 +17,7 @@ from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, USUAL_LIMIT, Endpoint, Route, Routing
 from enginefleet.controller.views import Pod
+from enginefleet.controller.views.raw import unix_moment
 
 _WRITTEN_ANNOTATION = f"{GROUP}/routes-written"
 _DELIVERY = timedelta(seconds=3)
@@ -100,5 +101,4 @@ def are_in_force(routing: Routing, routers: Routers) -> bool:
 
 
 def _written_at(pod: Pod) -> datetime | None:
-    value = pod.metadata.annotations.get(_WRITTEN_ANNOTATION, "")
-    return datetime.fromtimestamp(int(value), UTC) if value.isdecimal() and len(value) <= 11 else None
+    return unix_moment(pod.metadata.annotations.get(_WRITTEN_ANNOTATION, ""))

@@ -8,7 +8,7 @@ an answer from the earlier one that looks right and lacks that step.
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from enginefleet.api.model_status import History
 from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
@@ -18,6 +18,7 @@ from enginefleet.controller.decide.routers import Routers
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, SEQUENCES_LABEL, Routing, Sequences
 from enginefleet.controller.views import Pod
+from enginefleet.controller.views.raw import unix_moment
 
 _ASK_AGAIN = timedelta(seconds=0.5)
 
@@ -83,5 +84,4 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
 
 def _left_at(pod: Pod) -> datetime | None:
     """When it stopped being the sequence pod."""
-    value = pod.metadata.labels.get(SEQUENCES_LABEL, "")
-    return datetime.fromtimestamp(int(value), UTC) if value.isdecimal() and len(value) <= 11 else None
+    return unix_moment(pod.metadata.labels.get(SEQUENCES_LABEL, ""))

@@ -1,7 +1,7 @@
 """Parts that the API server's objects have in common."""
 
 import sys
-from datetime import datetime
+from datetime import UTC, datetime
 
 from enginefleet.api.schema import Json, Metadata
 from enginefleet.controller.sharing import lean
@@ -13,6 +13,11 @@ def condition(status: Json, kind: str) -> Json:
 
 def moment(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text else None
+
+
+def unix_moment(text: str) -> datetime | None:
+    """From a label or an annotation, in which a tenant may have put anything."""
+    return datetime.fromtimestamp(int(text), UTC) if text.isdecimal() and len(text) <= 11 else None
 
 
 def metadata_of(raw: Json) -> Metadata:
