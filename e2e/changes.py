@@ -33,9 +33,12 @@ def change_everything(lab: Lab, *, with_default_waits: bool = False) -> dict[str
         pods = lab.pod_names("model")
         lab.edit("model", storageUri=lab.host(models.unknown_operator()))
         held = lab.wait("model", lambda status: status.condition("Stalled"))
-        assert (held.state, held.serving_revision, lab.pod_names("model")) == ("Degraded", second, pods)
+        assert held.state == "Degraded"
+        assert held.serving_revision == second
+        assert lab.pod_names("model") == pods
         lab.edit("model", storageUri=good)
-        assert (lab.wait_ready("model").serving_revision, lab.pod_names("model")) == (second, pods)
+        assert lab.wait_ready("model").serving_revision == second
+        assert lab.pod_names("model") == pods
 
         lab.install({"runtimes": {"default": runtime_values(lab.upgraded, NEXT_TENSORRT_VERSION)}})
         _await_roll(lab, second)

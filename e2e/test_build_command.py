@@ -34,7 +34,9 @@ def test_a_manifest_with_samples_and_a_scalar_input(tmp_path):
 
     done = build(job, save(parse(text, w=normal(8, 8)), tmp_path / "m"), "-ojson", "--samples=/job/real.npz", spec=spec)
 
-    assert (done.status, done.json["problems"], done.json["dynamicBatching"]) == (0, [], False)
+    assert done.status == 0
+    assert done.json["problems"] == []
+    assert done.json["dynamicBatching"] is False
     assert done.json["profiles"][0]["speed"]["max"] == [1]
     assert 0 < done.json["measurements"]["relativeError"] < 0.01
     assert plan.read(done.out / "mine/1/model.plan").header.fp16
@@ -47,7 +49,8 @@ def test_an_engine_that_answers_wrongly_is_not_written(tmp_path):
     done = build(tmp_path / "job", save(dense(), tmp_path / "m"), "--output=json", cards=[faulty])
 
     (problem,) = done.json["problems"]
-    assert (done.status, problem["reason"]) == (1, "AccuracyLoss")
+    assert done.status == 1
+    assert problem["reason"] == "AccuracyLoss"
     assert "look to TensorRT or this GPU" in problem["message"]
     assert [path.name for path in done.out.iterdir()] == ["build.log"]
 
@@ -74,6 +77,7 @@ def test_outside_the_image_it_says_where_to_run(tmp_path):
 def test_a_quantized_engine_is_judged_against_the_float_graph(tmp_path):
     done = build(tmp_path / "job", quantized(deep(tmp_path)), "--output=json")
 
-    assert (done.status, done.json["problems"]) == (0, [])
+    assert done.status == 0
+    assert done.json["problems"] == []
     assert done.json["measurements"]["comparedWith"].startswith("The float graph")
     assert 0.05 < done.json["measurements"]["relativeError"] < 0.4

@@ -66,7 +66,8 @@ def test_an_engine_with_the_default_rope_base_is_refused(deliver, tmp_path):
     source = checkpoints.narrow_smollm(tmp_path / "source")
     outcome = deliver(source, [gpus.l4()], misread={"rope_theta": 10000.0}, max_input_len=700)
 
-    assert (outcome["reason"], "not the reference's choice" in outcome["message"]) == ("AccuracyLoss", True)
+    assert outcome["reason"] == "AccuracyLoss"
+    assert "not the reference's choice" in outcome["message"]
 
 
 def test_the_pytorch_backend_is_refused_on_a_gpu_that_computes_wrongly(deliver, tmp_path):

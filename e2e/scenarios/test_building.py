@@ -91,7 +91,8 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
         # An autoscaler would see pods that ask for a GPU and for no label of ours.
         lab.serve("double", "s3://models/m.onnx", secretName="s3")
         status = lab.wait("double", lambda s: s.last_failure_info and lab.system_pods("placeholder"))
-        assert (status.state, status.last_failure_info.reason) == ("Pending", "NoEligibleNodes")
+        assert status.state == "Pending"
+        assert status.last_failure_info.reason == "NoEligibleNodes"
         (placeholder,) = lab.system_pods("placeholder")
         assert placeholder["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
         (term,) = placeholder["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
@@ -125,7 +126,8 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
 
         lab.serve("large", models.times(3, width=60_000), nodeSelector={"kubernetes.io/hostname": "three"})
         failure = lab.wait("large", lambda s: s.last_failure_info).last_failure_info
-        assert (failure.reason, "quota of 2 MiB" in failure.message) == ("DiskFull", True)
+        assert failure.reason == "DiskFull"
+        assert "quota of 2 MiB" in failure.message
         lab.wait_ready("double")
         assert s3.secret_key not in lab.cluster.kubectl("get", "imodel,gpunodes,events", "-A", "-o=json")
         lab.hardware(one=[gpus.l4()], two=[gpus.l4()])

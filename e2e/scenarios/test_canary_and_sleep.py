@@ -51,7 +51,8 @@ def test_a_canary_on_a_full_cluster_gets_its_share_and_is_promoted(served):
         assert is_ready(served.wait("model", has_canary(20)))
         for protocol in PROTOCOLS:
             factors = answers(served, 200, protocol=protocol)
-            assert (factors.keys(), 15 <= factors[3] <= 70) == ({2, 3}, True), factors
+            assert factors.keys() == {2, 3}, factors
+            assert 15 <= factors[3] <= 70, factors
 
         served.edit("model", canaryTrafficPercent=0)
         served.wait("model", has_canary(0))

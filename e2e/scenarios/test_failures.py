@@ -59,7 +59,8 @@ def test_an_unknown_operator_and_a_renamed_input_stall_alert_and_clear(lab, moni
     assert all(change.approve_command in lab.cli(command, "healthy") for command in ("status", "explain"))
     monitor.await_alert("InterfaceChangeHeld", model="healthy", namespace=lab.namespace)
     assert not monitor.firing("EngineBuildFailed", model="healthy")
-    assert (lab.pod_names("healthy"), lab.infer("healthy", models.X).tolist()) == (pods, [[2, 4, 6, 8]])
+    assert lab.pod_names("healthy") == pods
+    assert lab.infer("healthy", models.X).tolist() == [[2, 4, 6, 8]]
     lab.cluster.kubectl(*shlex.split(change.approve_command)[1:])
 
     assert lab.wait_ready("broken").last_failure_info is None
@@ -89,7 +90,8 @@ def test_a_damaged_plan_is_refused_alerts_and_is_built_again(lab, monitor):
     lab.kill(victim)
 
     status = lab.wait("double", lambda s: reason_of(s) == "EngineCorrupt")
-    assert (status.state, status.last_failure_info.gpu_class) == ("Degraded", "l4-sm89")
+    assert status.state == "Degraded"
+    assert status.last_failure_info.gpu_class == "l4-sm89"
     assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
     monitor.await_alert("ModelLoadFailed", model="double", gpu_class="l4-sm89", reason="EngineCorrupt")
     assert "EngineCorrupt" in [event["reason"] for event in lab.events("double")]

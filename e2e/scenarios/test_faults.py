@@ -65,7 +65,8 @@ def holds(lab, node, revision):
             built = plan.read(path.parent / next(iter(manifest["checksums"])))
         except FileNotFoundError:  # the fault itself, or its repair
             return False
-        assert (built.compiled_sm, built.header.version) == (gpu.sm, TENSORRT_VERSION)
+        assert built.compiled_sm == gpu.sm
+        assert built.header.version == TENSORRT_VERSION
         assert manifest["verifiedGpus"] == [gpu.uuid]
         return True
     return False

@@ -16,7 +16,8 @@ def test_one_triton_never_starts_on_two_kinds_of_gpu(lab):
     lab.serve("double", models.times(2), env=everything, runtimeClassName="nvidia")
 
     failure = lab.wait("double", lambda s: s.last_failure_info).last_failure_info
-    assert (failure.reason, failure.stage) == ("MixedGPUs", "Load")
+    assert failure.reason == "MixedGPUs"
+    assert failure.stage == "Load"
     assert "RTX 3090 (SM 86) and NVIDIA GeForce RTX 4090 (SM 89)" in failure.message
 
     lab.edit("double", env=None, replicas=2)
@@ -42,7 +43,9 @@ def test_no_pod_lands_where_it_could_be_given_an_sm_52_card(lab):
 def test_a_vgpu_without_memory_pools_says_so_and_still_serves_onnx(lab):
     lab.hardware(one=[gpus.a100_vgpu()])
     (gpu,) = lab.agent("one").gpus
-    assert (gpu.vgpu, gpu.memory_pools, gpu.problem) == (True, False, None)
+    assert gpu.vgpu is True
+    assert gpu.memory_pools is False
+    assert gpu.problem is None
     assert gpu.limitation.reason == "MemoryPoolsUnsupported"
     assert "pciPassthru0.cfg.enable_uvm=1" in gpu.limitation.remedy
 
@@ -58,7 +61,8 @@ def test_a_cuda_fault_is_named_and_retried_on_the_other_gpu(lab):
     lab.serve("double", models.times(2))
 
     failure = lab.wait("double", lambda s: s.last_failure_info).last_failure_info
-    assert (failure.reason, failure.transient) == ("IllegalMemoryAccess", True)
+    assert failure.reason == "IllegalMemoryAccess"
+    assert failure.transient is True
     log = lab.cli("logs", "double")
     assert "Could not find any implementation" in log
     assert "Could not find any implementation" not in failure.message
@@ -88,7 +92,9 @@ def test_a_pod_mends_a_sticky_cuda_error_and_one_that_only_fails_is_reported(lab
     lab.change_gpus("one", sticky_error=None)
 
     (warning,) = lab.wait("copy", lambda s: s.warnings and s.state == "Ready").warnings
-    assert (warning.reason, "elapsed failed: an illegal memory" in warning.message) == ("IllegalMemoryAccess", True)
-    assert (lab.infer("copy", models.X).tolist(), lab.pod_names("copy")) == ([[1, 2, 3, 4]], {pod})
+    assert warning.reason == "IllegalMemoryAccess"
+    assert "elapsed failed: an illegal memory" in warning.message
+    assert lab.infer("copy", models.X).tolist() == [[1, 2, 3, 4]]
+    assert lab.pod_names("copy") == {pod}
     assert f"the pod {pod} on one restarted" in " ".join(lab.cli("explain", "copy").split())
     monitor.await_alert("ServerRestarted", namespace=lab.namespace, reason="IllegalMemoryAccess")

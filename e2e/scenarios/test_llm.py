@@ -44,7 +44,8 @@ def test_a_checkpoint_is_refused_on_a_vgpu_and_where_it_answers_wrongly_and_then
     lab.kubectl("annotate", "imodel/smollm", "enginefleet.dev/retry=1")
     (served,) = lab.wait_ready("smollm").gpu_classes
     assert served.throughput_per_second
-    assert (served.compared_with.startswith("The original checkpoint"), served.not_checked) == (True, None)
+    assert served.compared_with.startswith("The original checkpoint") is True
+    assert served.not_checked is None
     log = lab.cli("logs", "smollm")
     assert "Answered a prompt of 768 tokens" in log
     assert "Answered at batch 16" in log
@@ -61,7 +62,8 @@ def test_incident_llava_built_for_32_that_fails_at_7_never_serves(lab, apply_exa
     apply_example("llava", checkpoints.tiny_llava(tmp_path))
 
     failure = lab.wait("llava", lambda s: s.condition("Stalled")).last_failure_info
-    assert (failure.reason, failure.stage) == ("ShapeOutsideProfile", "Verify")
+    assert failure.reason == "ShapeOutsideProfile"
+    assert failure.stage == "Verify"
     assert "built for batch 32, it works at 6 and fails at 7" in failure.message
     assert "--max_multimodal_len 18432" in lab.cli("logs", "llava")
     assert not lab.pods("llava")

@@ -56,7 +56,8 @@ def test_a_suspended_change_waits_and_going_back_builds_nothing(served):
 
     served.edit("model", suspend=False)
     status = served.wait("model", lambda s: s.condition("Stalled"))
-    assert (status.condition("Stalled").reason, status.available_replicas) == ("WaitingForDowntime", 1)
+    assert status.condition("Stalled").reason == "WaitingForDowntime"
+    assert status.available_replicas == 1
     assert served.engines("one", status.target_revision)[0].origin == "Cache"
 
     served.edit("model", rollout={"allowDowntime": True})

@@ -24,7 +24,8 @@ def test_each_class_has_its_own_speed_and_may_have_its_own_options(lab):
     # No simulated GPU answers faster than it waits. How much slower depends on the machine.
     slow, fast = (entry.speed for entry in status.gpu_classes)
     assert slow.requests_per_second <= 25 < fast.requests_per_second <= 100
-    assert (slow.basis, fast.basis) == ("Steady", "Steady")
+    assert slow.basis == "Steady"
+    assert fast.basis == "Steady"
     assert "[TRT] [V]" not in lab.cli("logs", "double")
 
     on_l4 = {"selector": {"products": ["L4"]}}
@@ -38,7 +39,8 @@ def test_each_class_has_its_own_speed_and_may_have_its_own_options(lab):
     lab.edit("double", replicas=2)
     status = lab.wait_ready("double")
     assert [lab.engines(node, status.target_revision)[0].origin for node in ("one", "two")] == ["Cache", "Compiled"]
-    assert (status.interface.max_batch_size, status.interface.accepted_shapes[0]["x"].max) == (8, [8, 4])
+    assert status.interface.max_batch_size == 8
+    assert status.interface.accepted_shapes[0]["x"].max == [8, 4]
     assert "[TRT] [V]" in next(lab.cache("two", "logs").glob(f"*/{status.target_revision}/*.log")).read_text()
     found = {}
     for pod in lab.pods("double"):
@@ -84,4 +86,5 @@ def test_work_beside_a_pod_leaves_it_its_largest_shape_and_is_timed_again_once_i
     lab.edit("serving", replicas=0)
     lab.wait("next", lambda status: status.gpu_classes[0].speed.basis == "Steady")
     (timed,) = lab.engines("one", verified.revision)
-    assert (timed.digest, timed.since) == (verified.digest, verified.since)
+    assert timed.digest == verified.digest
+    assert timed.since == verified.since

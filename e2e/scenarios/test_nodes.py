@@ -55,7 +55,9 @@ def test_an_old_driver_and_its_upgrade_an_exclusive_gpu_and_unified_memory(lab):
         return is_new and states("one") == ["Ready", "Ready"] and lab.labels("one") == labels
 
     wait_until("the engines under the new driver", is_verified_again)
-    assert (restarts(), plans(), len(built)) == (before + 1, built, 2)
+    assert restarts() == before + 1
+    assert plans() == built
+    assert len(built) == 2
 
 
 def test_mps_is_named_as_the_obstacle_and_then_joined(lab, reinstall):

@@ -76,7 +76,8 @@ def test_a_model_chats_and_streams_through_a_rollout_behind_the_router(lab, appl
     assert status.gpu_classes[0].compared_with.startswith("The original checkpoint")
 
     log = lab.kubectl("logs", "-l=enginefleet.dev/role=server", "--tail=-1")
-    assert ("Uvicorn running" in log, USAGE_REPORT in log) == (True, False)
+    assert "Uvicorn running" in log
+    assert (USAGE_REPORT in log) is False
 
     with client_of(lab) as client:
         assert requests.post(str(client.base_url.join("/release_memory")), timeout=10).status_code == 403
@@ -84,10 +85,12 @@ def test_a_model_chats_and_streams_through_a_rollout_behind_the_router(lab, appl
         chat = client.chat.completions.create(model=NAME, messages=HELLO, max_tokens=8)
         plain = client.completions.create(model=NAME, prompt=HELLO[0]["content"], max_tokens=8)
         assert chat.usage.prompt_tokens > plain.usage.prompt_tokens + 20  # the template's system message
-        assert (chat.model, chat.usage.completion_tokens) == (NAME, 8)
+        assert chat.model == NAME
+        assert chat.usage.completion_tokens == 8
         text = chat.choices[0].message.content
         stopped = said(client, stop=[text[12:]])
-        assert (stopped.message.content, stopped.finish_reason) == (text[:12], "stop")
+        assert stopped.message.content == text[:12]
+        assert stopped.finish_reason == "stop"
         with pytest.raises(openai.BadRequestError):
             client.completions.create(model=NAME, prompt="a" + " a" * 3000)
 
@@ -178,7 +181,8 @@ def test_a_hybrid_in_mixed_precision_is_served_and_restarts_after_a_sticky_cuda_
             said(client)
         lab.change_gpus("one", sticky_error=None)
         (warning,) = lab.wait(NAME, lambda status: status.warnings and status.state == "Ready").warnings
-        assert (warning.reason, said(client).message.content) == ("IllegalMemoryAccess", before)
+        assert warning.reason == "IllegalMemoryAccess"
+        assert said(client).message.content == before
 
 
 @pytest.mark.long

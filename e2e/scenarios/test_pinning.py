@@ -30,7 +30,8 @@ def test_only_an_edit_that_asks_for_other_weights_gets_them(lab):
     np.savez(samples := io.BytesIO(), **models.X)
     lab.edit("model", validation={"samplesUri": lab.host(samples.getvalue())})
     verified = rolled_out()
-    assert (verified.source.digest, factor()) == (first.source.digest, 2)
+    assert verified.source.digest == first.source.digest
+    assert factor() == 2
     assert verified.serving_revision != first.serving_revision
     assert [entry.real_samples for entry in verified.gpu_classes] != [e.real_samples for e in first.gpu_classes]
 
@@ -44,4 +45,5 @@ def test_only_an_edit_that_asks_for_other_weights_gets_them(lab):
 
     path.unlink()
     lab.edit("model", digest=first.source.digest)
-    assert (rolled_out().serving_revision, factor()) == (verified.serving_revision, 2)
+    assert rolled_out().serving_revision == verified.serving_revision
+    assert factor() == 2

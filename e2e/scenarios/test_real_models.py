@@ -52,7 +52,8 @@ def test_a_uri_alone_serves_and_the_status_says_what_was_decided(lab):
     lab.apply("centred", storageUri=lab.host(centred()), **QUICK)
 
     interface = lab.wait_ready("encoder").interface
-    assert (interface.derived_inputs, interface.accepted_shapes[0]["ids"].max) == (["ids"], [8, 48])
+    assert interface.derived_inputs == ["ids"]
+    assert interface.accepted_shapes[0]["ids"].max == [8, 48]
     assert interface.joining.enabled
     assert interface.comparisons["y"].startswith("Relative L2 error")
     ids = np.arange(8 * 47).reshape(8, 47) % 30

@@ -123,7 +123,9 @@ def test_a_repository_as_teams_save_it_changes_one_network_and_survives_broken_c
         answer = requests.post(f"http://{address}/v2/models/first/versions/1/infer", json.dumps(request), timeout=10)
         assert answer.json()["outputs"][0]["data"] == ["18.000000:1:east"]
         config = requests.get(f"http://{address}/v2/models/first/config", timeout=10).json()
-    assert (config["backend"], config["max_batch_size"], config["instance_group"][0]["count"]) == ("tensorrt", 16, 2)
+    assert config["backend"] == "tensorrt"
+    assert config["max_batch_size"] == 16
+    assert config["instance_group"][0]["count"] == 2
 
     files["second/1/model.onnx"] = models.times(6).SerializeToString()
     lab.edit("team", **shelf.spec(files))
@@ -169,7 +171,8 @@ def test_an_imported_repository_serves_and_is_mended_at_the_same_address(lab, sh
     lab.apply("team", **shelf.spec(files | {"caller/1/model.py": f"{CALLER}\ndef f(:\n"}, "latest"), models=options)
     for reason, words in faults.items():
         failure = lab.wait_failure("team", reason)
-        assert (words in failure.message, REFETCH_ANNOTATION in failure.remedy) == (True, True), failure
+        assert words in failure.message, failure
+        assert REFETCH_ANNOTATION in failure.remedy, failure
         shelf.spec(files | {"caller/1/model.py": next(codes)}, "latest")
         lab.kubectl("annotate", "imodel/team", f"{REFETCH_ANNOTATION}={reason}", "--overwrite")
     lab.wait_ready("team", 300)
@@ -187,7 +190,8 @@ def test_an_imported_repository_serves_and_is_mended_at_the_same_address(lab, sh
         name: (served[name]["backend"], served[name]["instance_group"][0]["count"]) for name in ("first", "moved")
     }
     assert instances == {"first": ("onnxruntime", 3), "moved": ("tensorrt", 1)}
-    assert (served["single"]["max_batch_size"], served["half"]["parameters"]["a"]) == (1, {"string_value": "b"})
+    assert served["single"]["max_batch_size"] == 1
+    assert served["half"]["parameters"]["a"] == {"string_value": "b"}
 
 
 @pytest.mark.long
@@ -216,7 +220,8 @@ def test_a_stateful_model_gives_no_wrong_sum_through_a_rollout_and_the_loss_of_a
     lab.apply("team", **shelf.spec(files), models={"kept": {"backend": "onnxruntime"}}, replicas=3)
     told = {model.name: model for model in lab.wait_ready("team", 300).interface.models}
     for name, batch in {"mixing": 1, "kept": 0}.items():
-        assert (told[name].max_batch_size, "first axis" in told[name].joining.reason) == (batch, True)
+        assert told[name].max_batch_size == batch
+        assert "first axis" in told[name].joining.reason
 
     with lab.address("team", "grpc") as address:
         routers, host = await_pods(lab, "router", 2), address.rpartition(":")[0]

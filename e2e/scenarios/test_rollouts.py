@@ -30,7 +30,8 @@ def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
         return status.condition("Stalled") and status.history.failed_rollout and status.available_replicas == 2
 
     status = lab.wait("double", is_restored)
-    assert (status.state, status.serving_revision) == ("Degraded", good)
+    assert status.state == "Degraded"
+    assert status.serving_revision == good
     assert status.last_failure_info.reason == "DriverNotVisible"
     assert "RolledBack" in [event["reason"] for event in lab.events("double")]
 

@@ -37,7 +37,8 @@ def settled_routers(lab):
 
 def assert_nothing_failed(tallies):
     for protocol, tally in tallies.items():
-        assert (tally.failures, tally.factors.total() > 20) == ([], True), protocol
+        assert tally.failures == [], protocol
+        assert tally.factors.total() > 20, protocol
 
 
 def test_one_channel_uses_both_gpus_by_their_speed_and_kept_alive_clients_live_through_a_rollout(served):

@@ -169,7 +169,9 @@ def test_pods_that_die_soon_after_they_are_ready_are_rolled_back_once(served):
         served.edit("model", resources={"limits": {"ephemeral-storage": "1Ki"}}, rollout=rollout)
         status = served.wait("model", lambda s: s.condition("Stalled") and served.pod_names("model") == good)
 
-    assert (status.state, reason_of(status), status.available_replicas) == ("Degraded", "DiskFull", 2)
+    assert status.state == "Degraded"
+    assert reason_of(status) == "DiskFull"
+    assert status.available_replicas == 2
     assert "ephemeral" in " ".join([status.last_failure_info.message, *status.last_failure_info.evidence])
     assert [state for state, _ in groupby(s.state for s in seen)] == ["Ready", "RollingOut", "Degraded"]
     assert "RolledBack" in [event["reason"] for event in served.events("model")]

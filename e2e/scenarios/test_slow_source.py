@@ -15,6 +15,7 @@ def test_a_trickle_shows_its_progress_and_is_given_up(lab, monitor):
     with TrickleServer(TrickleServer.BODY + bytes(HEAD_START), host=lab.cluster.host_address) as server:
         lab.serve("slow", f"http://models.test:{server.port}/model.onnx")
         status = lab.wait("slow", lambda s: s.fetch_progress and s.fetch_progress.received_bytes >= HEAD_START, 60)
-        assert (status.state, status.waiting.reason) == ("Fetching", "Fetching")
+        assert status.state == "Fetching"
+        assert status.waiting.reason == "Fetching"
         lab.wait_failure("slow", "SourceTooSlow", 180)
         monitor.await_alert("EngineBuildFailed", model="slow", reason="SourceTooSlow")

@@ -30,7 +30,8 @@ def test_a_rotation_closes_the_old_tokens_and_repeats_no_work(lab):
         origin.gate.set()
         lab.wait("m", lambda s: s.state == "Ready" and s.gpu_classes[0].copies.available == 2, 60)
     engines = lab.engines("one") + lab.engines("two")
-    assert (len(origin.requests), sorted(engine.origin for engine in engines)) == (1, ["Compiled", "Peer"])
+    assert len(origin.requests) == 1
+    assert sorted(engine.origin for engine in engines) == ["Compiled", "Peer"]
 
     model, paths, old = lab.model("m"), paths_of(lab, "m"), transfer_token(lab, "one", "m")
     tokens = (old, model.status.log_token, legacy_token(model.metadata))

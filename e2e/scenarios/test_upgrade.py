@@ -102,16 +102,19 @@ def test_an_upgrade_is_a_rollout_that_loses_no_request_and_no_stored_object(old_
         wait_until("the old Deployment to go", lambda: len(lab.deployments("double")) == 1)
         await_pods(lab, "server", 3)
     for protocol, tally in tallies.items():
-        assert (tally.failures, set(tally.factors)) == ([], {2}), protocol
+        assert tally.failures == [], protocol
+        assert set(tally.factors) == {2}, protocol
 
     paths, legacy = paths_of(lab, "double"), legacy_token(lab.model("double").metadata)
     assert opened_by(lab, "one", paths, legacy) == []
     assert opened_by(lab, "one", paths, transfer_token(lab, "one", "double")) == ["source", "engine"]
 
     lab.wait_failure("wrong", "AccuracyLoss")
-    assert (lab.pod_names("wrong"), lab.model("wrong").status.serving_revision) == (doubtful, old["wrong"])
+    assert lab.pod_names("wrong") == doubtful
+    assert lab.model("wrong").status.serving_revision == old["wrong"]
     assert "An earlier release" in lab.cli("explain", "wrong")
-    assert (stored(lab), lab.operator_restarts()) == (before, 0)
+    assert stored(lab) == before
+    assert lab.operator_restarts() == 0
     assert has_router or str(BEYOND_TODAYS_BOUND) in lab.kubectl("get", "imodel/double", "-o=json")
 
 

@@ -119,4 +119,6 @@ def test_no_cluster_is_told_in_plain_words(kubeconfig, tmp_path, spoil, words):
         (tmp_path / "config").write_text(spoiled if isinstance(spoiled, str) else json.dumps(spoiled))
         result = run(tmp_path / "config", "doctor")
     print(result.stderr)
-    assert (result.exit_code, result.stdout, words in result.stderr) == (1, "", True)
+    assert result.exit_code == 1
+    assert result.stdout == ""
+    assert words in result.stderr

@@ -162,7 +162,8 @@ def test_a_router_holds_the_request_while_the_model_wakes(serve, infer, triton):
 def test_each_way_to_get_no_answer_is_named(kubeconfig, serve, infer, triton, listening):
     def refusal(*arguments, command=infer):
         result = command(*arguments)
-        assert (result.exit_code, result.stdout) == (1, "")
+        assert result.exit_code == 1
+        assert result.stdout == ""
         return result.stderr
 
     serve("unready", None, ready=False, state="Building")

@@ -28,22 +28,20 @@ def applied(kube, role=Role.SERVER, **settings):
 def test_each_edit_reaches_the_same_service(kube):
     labels = {"team": "b", "tier": "", "app.kubernetes.io/managed-by": "me"}
     first = applied(kube, type="LoadBalancer", labels=labels, annotations={"cloud.test/internal": "$(yes)\n"})
-    assert (first["spec"]["type"], first["metadata"]["annotations"]) == (
-        "LoadBalancer",
-        {"cloud.test/internal": "$(yes)\n"},
-    )
+    assert first["spec"]["type"] == "LoadBalancer"
+    assert first["metadata"]["annotations"] == {"cloud.test/internal": "$(yes)\n"}
     assert [first["metadata"]["labels"][key] for key in labels] == ["b", "", "enginefleet"]
 
     second = applied(kube, Role.SOURCE, type="NodePort")
-    assert (second["spec"]["ports"], second["spec"]["selector"]["enginefleet.dev/role"]) == (
-        first["spec"]["ports"],
-        "source",
-    )
+    assert second["spec"]["ports"] == first["spec"]["ports"]
+    assert second["spec"]["selector"]["enginefleet.dev/role"] == "source"
     assert not second["metadata"].get("annotations")
-    assert (second["metadata"]["labels"]["team"], "tier" in second["metadata"]["labels"]) == ("a", False)
+    assert second["metadata"]["labels"]["team"] == "a"
+    assert ("tier" in second["metadata"]["labels"]) is False
 
     third = applied(kube, type="ClusterIP")
-    assert (third["spec"]["type"], third["spec"]["clusterIP"]) == ("ClusterIP", first["spec"]["clusterIP"])
+    assert third["spec"]["type"] == "ClusterIP"
+    assert third["spec"]["clusterIP"] == first["spec"]["clusterIP"]
     assert "nodePort" not in str(third["spec"]["ports"])
 
 

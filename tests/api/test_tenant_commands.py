@@ -48,7 +48,9 @@ def test_explain_gives_each_class_and_only_the_nodes_of_the_models_own_pods(cli)
         entry["name"]: [p["reason"] for p in entry["problems"] if p["remedy"]] for entry in account["gpuClasses"]
     }
     assert problems == {"a100-sm80": [], "l4-sm89": ["AccuracyLoss"], "m60-sm52": ["UnsupportedSM"]}
-    assert ([node["name"] for node in account["nodes"]], account["allNodes"], account["problems"]) == (["a"], False, [])
+    assert [node["name"] for node in account["nodes"]] == ["a"]
+    assert account["allNodes"] is False
+    assert account["problems"] == []
 
 
 def test_explain_of_one_node_does_not_even_say_whether_it_exists(cli):
@@ -62,7 +64,8 @@ def test_explain_of_one_node_does_not_even_say_whether_it_exists(cli):
 
 def test_status_as_json(cli):
     (model,) = json.loads(cli("status", "--output=json").stdout)["models"]
-    assert (model["name"], [entry["state"] for entry in model["gpuClasses"]]) == ("m", ["Ready", "Failed", "Skipped"])
+    assert model["name"] == "m"
+    assert [entry["state"] for entry in model["gpuClasses"]] == ["Ready", "Failed", "Skipped"]
     assert "history" not in model
 
 
@@ -84,5 +87,6 @@ def test_logs_may_reach_the_relay_and_nothing_else_in_its_namespace(kubeconfig, 
 
 def test_doctor_says_who_can_run_it(cli):
     result = cli("doctor")
-    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.exit_code == 1
+    assert result.stdout == ""
     assert "ask its administrator to run it. nodes is forbidden" in result.stderr

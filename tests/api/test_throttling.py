@@ -111,7 +111,8 @@ def test_every_verb_waits_and_is_sent_again(admin, limited, monkeypatch):
     assert min(pauses.values()) >= 1
     found = {raw["metadata"]["name"]: raw for raw in admin.list(INFERENCE_MODEL, "throttled")}
     assert sorted(found) == ["applied", "created", "stored"]
-    assert (found["stored"]["spec"]["replicas"], found["stored"]["status"]) == (5, {"engines": "1/2"})
+    assert found["stored"]["spec"]["replicas"] == 5
+    assert found["stored"]["status"] == {"engines": "1/2"}
 
 
 def test_a_throttled_model_holds_no_thread_and_is_not_written_without_the_lease(admin, limited):

@@ -20,7 +20,8 @@ def metrics_readers(manifests):
 def test_the_defaults_are_closed_and_are_those_that_doctor_assumes_before_an_upgrade(values):
     manifests = render(values=values)
     found = settings_of(manifests)
-    assert (found.access.network_policies, found.access.from_) == (True, [])
+    assert found.access.network_policies is True
+    assert found.access.from_ == []
     assumed = found.replace(monitoring=MonitoringSettings()).prometheus_peers
     assert metrics_readers(manifests) == [peer.to_json() for peer in assumed]
 

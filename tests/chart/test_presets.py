@@ -60,6 +60,7 @@ def test_openshift_chooses_the_operators_user_and_lets_the_agent_label_its_cache
     assert operator_pod(manifests)["spec"]["securityContext"].keys() == {"runAsNonRoot", "seccompProfile"}
     assert operator_pod(render())["spec"]["securityContext"]["runAsUser"] == 65532
     use = find(manifests, "ClusterRole", "enginefleet-agent")["rules"][-1]
-    assert (use["verbs"], use["resourceNames"]) == (["use"], ["privileged"])
+    assert use["verbs"] == ["use"]
+    assert use["resourceNames"] == ["privileged"]
     (labeller,) = agent_pod(manifests)["spec"]["initContainers"]
     assert labeller["args"] == [labeller["volumeMounts"][0]["mountPath"], "system_u:object_r:container_file_t:s0"]

@@ -62,7 +62,8 @@ def test_operator_and_agents_read_the_same_runtimes():
     plugins = [{"path": "/opt/libmine.so", "sha256": "a" * 64}]
     manifests = render(values={"runtimes": {"next": NEXT, "10": NEXT | {"plugins": plugins}}})
     settings = settings_of(manifests)
-    assert (settings.namespace, settings.image) == (NAMESPACE, "images.test/operator:1")
+    assert settings.namespace == NAMESPACE
+    assert settings.image == "images.test/operator:1"
     assert settings.runtimes == {name: runtime_of(manifests, name) for name in ("default", "next", "10")}
     assert settings.runtimes["next"].plugins == []
     assert settings.runtimes["10"].to_json()["plugins"] == plugins
@@ -78,17 +79,21 @@ def test_what_the_platform_asks_of_pods_reaches_the_operator():
     values = {"assignedUserIds": True, "mps": {"enabled": True}, "serving": {"emptyDirs": False}}
     manifests = render(values=values | {"source": {"podLabels": {"mesh": "no"}}})
     settings, agent = settings_of(manifests), agent_pod(manifests)
-    assert (settings.assigned_user_ids, settings.mps, settings.serving.empty_dirs) == (True, True, False)
+    assert settings.assigned_user_ids is True
+    assert settings.mps is True
+    assert settings.serving.empty_dirs is False
     assert settings.source.pod_labels == {"mesh": "no"}
     on_host = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in agent["spec"]["volumes"]}
     mounted = {mount["mountPath"]: on_host[mount["name"]] for mount in container(agent)["volumeMounts"]}
-    assert (mounted["/mps"], mounted["/dev/shm"]) == ("/run/nvidia/mps", "/run/nvidia/mps/shm")
+    assert mounted["/mps"] == "/run/nvidia/mps"
+    assert mounted["/dev/shm"] == "/run/nvidia/mps/shm"
     assert variable(agent, "CUDA_MPS_PIPE_DIRECTORY") == "/mps/nvidia.com/gpu/pipe"
 
 
 def test_values_kept_from_the_first_chart_mean_the_defaults():
     kept = render("--set=assignedUserIds=null,mps=null,serving.emptyDirs=null,agent.cache.selinuxContext=null")
-    assert (settings_of(kept), agent_pod(kept)) == (settings_of(render()), agent_pod(render()))
+    assert settings_of(kept) == settings_of(render())
+    assert agent_pod(kept) == agent_pod(render())
 
 
 @pytest.mark.parametrize(

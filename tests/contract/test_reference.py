@@ -103,4 +103,5 @@ def test_smollm_passes_in_fp8(tmp_path):
 
 def test_smollm_with_the_default_rope_base_fails_on_the_long_prompts():
     reason, message = refusal(smollm_judged, dtype="bfloat16", **rope(base=10000.0))
-    assert (reason, "after prompts of 255 to 1018 tokens" in message) == ("AccuracyLoss", True)
+    assert reason == "AccuracyLoss"
+    assert "after prompts of 255 to 1018 tokens" in message

@@ -125,4 +125,5 @@ def test_the_builder_images_check(version, library, status, words):
     names = {"version": version, "major": version.split(".")[0]}
     command = [sys.executable, "-m", "enginefleet.engine.bindings"]
     done = subprocess.run(command, env=image(version, library.format(**names)), capture_output=True, text=True)
-    assert (done.returncode, words.format(**names) in done.stdout + done.stderr) == (status, True), done.stderr
+    assert done.returncode == status, done.stderr
+    assert words.format(**names) in done.stdout + done.stderr, done.stderr

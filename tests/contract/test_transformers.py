@@ -47,11 +47,16 @@ def test_without_our_help_it_would_be_lost_in_silence(tmp_path):
 
 def test_the_other_settings_that_change_answers_arrive(read):
     scaling = {name: config.get("rope_scaling") for name, config in read.items()}
-    assert (scaling["llama"]["rope_type"], scaling["llama"]["high_freq_factor"]) == ("llama3", 4)
-    assert (scaling["qwen3"]["type"], scaling["qwen3"]["factor"], scaling["qwen2"]) == ("yarn", 8, None)
-    assert (scaling["phi3"]["long_factor"][0], read["phi3"]["original_max_position_embeddings"]) == (2, 4096)
+    assert scaling["llama"]["rope_type"] == "llama3"
+    assert scaling["llama"]["high_freq_factor"] == 4
+    assert scaling["qwen3"]["type"] == "yarn"
+    assert scaling["qwen3"]["factor"] == 8
+    assert scaling["qwen2"] is None
+    assert scaling["phi3"]["long_factor"][0] == 2
+    assert read["phi3"]["original_max_position_embeddings"] == 4096
     assert scaling["qwen2_5_vl"]["mrope_section"] == [16, 24, 24]
-    assert (scaling["gemma3"]["factor"], read["gemma3"]["rope_local_base_freq"]) == (8, 777)
+    assert scaling["gemma3"]["factor"] == 8
+    assert read["gemma3"]["rope_local_base_freq"] == 777
     assert read["qwen3_moe"]["num_experts"] == 64
 
 

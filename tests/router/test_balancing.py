@@ -41,7 +41,8 @@ def test_requests_in_flight_follow_speed_and_one_channel_uses_every_pod(stage):
             until(lambda: len(slow.in_flight + fast.in_flight) == 25)
             assert len(slow.in_flight) in (4, 5, 6)
             counters = router.counters()
-            assert (counters.releases["old"].in_flight, counters.idle_seconds) == (25, 0)
+            assert counters.releases["old"].in_flight == 25
+            assert counters.idle_seconds == 0
             slow.go.set(), fast.go.set()
             assert all(call.result() for call in calls)
     assert sum(samples(router, "request_seconds_count").values()) == router.counters().releases["old"].requests == 50
@@ -146,7 +147,8 @@ def test_only_the_servers_errors_count(stage):
                     stub(channel).ModelInfer(request())
                 assert raised.value.code() == pod.failure[2]
             counters = router.counters().releases["old"]
-            assert (counters.requests, counters.errors) == (counted, counted)
+            assert counters.requests == counted
+            assert counters.errors == counted
 
         pod.failure = None
         pod.go.clear()

@@ -62,9 +62,12 @@ def test_held_requests_are_refused_in_the_end(stage):
     with router.grpc() as channel:
         over_grpc = stub(channel).ModelInfer.future(request())
         assert router.call() == (503, '{"error":"no pod of the model is ready"}')
-        assert (over_grpc.code(), over_grpc.details()) == (grpc.StatusCode.UNAVAILABLE, "no pod of the model is ready")
+        assert over_grpc.code() == grpc.StatusCode.UNAVAILABLE
+        assert over_grpc.details() == "no pod of the model is ready"
     counters = router.counters()
-    assert (counters.held, counters.expired, counters.of(["", "old"]).errors) == (0, 2, 0)
+    assert counters.held == 0
+    assert counters.expired == 2
+    assert counters.of(["", "old"]).errors == 0
 
 
 def test_a_grpc_client_that_has_left_is_not_waited_for_and_probes_are_no_use(stage):

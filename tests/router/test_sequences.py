@@ -55,7 +55,8 @@ def test_only_stateless_models_are_balanced_and_steps_wait_for_one_sequence_pod(
         until(lambda: router.counters().held == 2)
         assert router.counters().sequence_pods == 0
         second.labels = second.labels | SEQUENCE_POD
-        assert (held[0].result(), held[1].result().id) == ((200, "second 2"), "second 0")
+        assert held[0].result() == (200, "second 2")
+        assert held[1].result().id == "second 0"
 
         second.failure = (503, "stopping", None)
         assert router.call("/v2/models/other/versions/1/infer") == (503, "stopping")
@@ -84,7 +85,8 @@ def test_a_stream_waits_after_its_id_has_moved_and_longer_after_it_has_moved_bac
         pods[own].is_ready, left = False, time.monotonic()
         stage.reroute(router, router.routing)
         other, seconds = timed(start=True)
-        assert (other != own, seconds > 2) == (True, True)
+        assert other != own
+        assert seconds > 2
         pods[own].is_ready = True
         stage.reroute(router, router.routing)
         assert timed(start=True)[0] == timed(start=False)[0] == own

@@ -49,5 +49,7 @@ def test_what_is_accepted_is_built_and_served(tmp_path, monkeypatch):
             x = grpc.InferInput("x", shape, "FP32").set_data_from_numpy(np.ones(shape, np.float32))
             assert client.infer(name, [x]).as_numpy("y").tolist() == np.full(shape, 2).tolist(), name
         config = client.get_model_config("crowded").config
-    assert ([group.count for group in config.instance_group], len(config.model_warmup)) == ([2], 1)
-    assert (list(config.parameters), config.dynamic_batching.default_queue_policy.max_queue_size) == (["classes"], 9)
+    assert [group.count for group in config.instance_group] == [2]
+    assert len(config.model_warmup) == 1
+    assert list(config.parameters) == ["classes"]
+    assert config.dynamic_batching.default_queue_policy.max_queue_size == 9

@@ -95,5 +95,6 @@ def test_a_pod_and_diagnose_say_the_same_of_a_python_model(tmp_path, capfd, code
     """Each model that depends on it fails too, and later."""
     log = log_of_triton(saved(tmp_path, {"m/1/model.py": code} | pipeline(step("m", "x", "y"))), capfd)
     last_words = python_failure(log.splitlines(keepends=True))
-    assert (last_words.get("reason"), diagnose_text(log).reason) == (reason, reason)
+    assert last_words.get("reason") == reason
+    assert diagnose_text(log).reason == reason
     assert words in last_words["message"]

@@ -89,7 +89,8 @@ def pod(started):
 @FORMS
 def test_an_answer_passes_unchanged(pod, form):
     before, reply = pod.counts(), pod.ask(**form)
-    assert (reply.status_code, reply.text.count(" word")) == (200, 3)
+    assert reply.status_code == 200
+    assert reply.text.count(" word") == 3
     assert pod.counts() - before == {"success": 1}
 
 
@@ -97,22 +98,29 @@ def test_an_answer_passes_unchanged(pod, form):
 def test_a_fault_of_the_gpu_is_a_500_though_smaller_requests_still_pass(pod, form):
     pod.fail(message="CUDA out of memory. Tried to allocate 2.00 GiB", from_tokens=2)
     before, reply = pod.counts(), pod.ask(**form)
-    assert (reply.status_code, reply.json()["code"], reply.json()["type"]) == (500, 500, "InternalServerError")
+    assert reply.status_code == 500
+    assert reply.json()["code"] == 500
+    assert reply.json()["type"] == "InternalServerError"
     assert reply.json()["message"].startswith("CUDA out of memory")
-    assert (pod.counts() - before, pod.health()) == ({"server_error": 1}, 200)
+    assert pod.counts() - before == {"server_error": 1}
+    assert pod.health() == 200
 
 
 @FORMS
 def test_a_clients_mistake_is_a_400(pod, form):
     before, reply = pod.counts(), pod.ask("word " * 60, **form)
-    assert (reply.status_code, "exceeds maximum input length" in reply.json()["message"]) == (400, True)
-    assert (pod.counts() - before, pod.health()) == ({"client_error": 1}, 200)
+    assert reply.status_code == 400
+    assert "exceeds maximum input length" in reply.json()["message"]
+    assert pod.counts() - before == {"client_error": 1}
+    assert pod.health() == 200
 
 
 @pytest.mark.parametrize("mistake", [{"chat": True, "role": STICKY}, {"text": STICKY, "misspelt": 1}])
 def test_a_clients_own_words_in_a_refusal_are_no_fault_of_the_server(pod, mistake):
     reply = pod.ask(**mistake)
-    assert (reply.status_code, STICKY in reply.text, pod.health()) == (400, True, 200)
+    assert reply.status_code == 400
+    assert STICKY in reply.text
+    assert pod.health() == 200
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -126,7 +134,8 @@ def test_a_stream_that_breaks_off_is_counted(pod, chat):
 
 def test_a_server_that_fails_every_request_in_any_words_is_unhealthy_until_it_answers_again(pod):
     pod.fail(message="'NoneType' object has no attribute 'logits'")
-    assert (pod.ask().status_code, pod.health()) == (500, 503)
+    assert pod.ask().status_code == 500
+    assert pod.health() == 503
     pod.fail()
     wait_until("/health to pass", lambda: pod.health() == 200, 5)
 

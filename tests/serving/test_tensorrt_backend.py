@@ -55,7 +55,8 @@ def test_a_configuration_with_labels_that_lists_one_of_three_outputs(node, tmp_p
 
     assert verified, node.log
     header = plan.read(next(node.engine.rglob(PLAN_FILE))).header
-    assert (list(header.inputs), list(header.outputs)) == (["x", "hint"], ["kind"])
+    assert list(header.inputs) == ["x", "hint"]
+    assert list(header.outputs) == ["kind"]
     assert list(verified.interface.models[0].comparisons) == ["kind"]
 
 

@@ -65,7 +65,8 @@ def test_relative_links_resolve(page):
 def test_the_tutorials_steps_are_all_found_and_other_output_is_noticed():
     text = (ROOT / "docs/tutorial.md").read_text().partition("\n## 1. ")[2]
     steps = tutorial.steps()
-    assert (len(steps), sum(bool(step.shown) for step in steps)) == (text.count("```sh"), text.count("```text"))
+    assert len(steps) == text.count("```sh")
+    assert sum(bool(step.shown) for step in steps) == text.count("```text")
     step = tutorial.Step("", "NAME  STATE ...\nminilm  Ready\n")
     assert step.missing_from("NAME STATE AGE\nminilm     Ready 5s") == []
     assert step.missing_from("NAME STATE AGE\nminilm Failed 5s") == ["minilm Ready"]

@@ -45,7 +45,8 @@ def test_it_waits_as_long_as_it_is_told_and_gives_up_within_a_minute(throttled, 
     kube, pauses, requests = throttled(header)
     with pytest.raises(ApiError, match="Too many requests") as raised:
         kube.get(kinds.NODE, "", "n")
-    assert (raised.value.retry_after, len(requests)) == (seconds, len(pauses) + 1)
+    assert raised.value.retry_after == seconds
+    assert len(requests) == len(pauses) + 1
     assert seconds <= min(pauses) <= max(pauses) <= 1.25 * seconds
     assert 60 - 1.25 * seconds <= sum(pauses) <= 60
 
@@ -54,7 +55,8 @@ def test_without_waiting_it_asks_once(throttled):
     kube, pauses, requests = throttled("8")
     with pytest.raises(ApiError):
         kube.without_waiting().get(kinds.NODE, "", "n")
-    assert (pauses, len(requests)) == ([], 1)
+    assert pauses == []
+    assert len(requests) == 1
 
 
 def test_a_throttled_key_rests_as_long_as_it_was_told(throttled):

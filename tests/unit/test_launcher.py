@@ -91,7 +91,8 @@ def refusal(launch, tmp_path):
         assert launcher.returncode == 1
         words, rest = LastWords.split((tmp_path / "termination-log").read_text())
         problem = words.problem or Problem.from_log(rest, words.stage, words.scope)
-        assert (problem.stage, bool(problem.evidence)) == ("Load", True)
+        assert problem.stage == "Load"
+        assert bool(problem.evidence) is True
         return f"{problem.reason} of the {problem.scope}"
 
     return reason
@@ -165,7 +166,8 @@ def test_a_process_that_triton_leaves_behind_does_not_keep_the_pod_up(launch, tm
 def test_a_flood_of_errors_leaves_the_first_line_whole(launch, tmp_path):
     launch(RTX_4090, triton="yes error $(printf %0500d 0) | head -n 100 >&2; exit 3").communicate()
     message = (tmp_path / "termination-log").read_text()
-    assert (LastWords.split(message)[0].gpu_class, len(message)) == ("rtx-4090", 4000)
+    assert LastWords.split(message)[0].gpu_class == "rtx-4090"
+    assert len(message) == 4000
 
 
 def test_a_gpu_that_the_models_env_hides_is_the_models_fault(refusal):
@@ -181,7 +183,8 @@ def test_a_stop_reaches_triton_which_may_finish(launch):
     launcher = launch(RTX_4090, triton="trap 'echo drained; exit 0' TERM; echo up >&2; while sleep 0.02; do :; done")
     assert [launcher.stdout.readline() for _ in range(2)][-1] == "up\n"
     launcher.send_signal(signal.SIGTERM)
-    assert (launcher.communicate()[0], launcher.returncode) == ("drained\n", 0)
+    assert launcher.communicate()[0] == "drained\n"
+    assert launcher.returncode == 0
 
 
 @pytest.mark.parametrize(("address", "flags"), [("10.0.0.1", 0), ("fd00::1", 3)])
@@ -261,7 +264,9 @@ def test_a_server_that_outlives_a_sticky_cuda_error_is_stopped(launch, tmp_path,
         finally:
             launcher.terminate()
     cause = cause_in(tmp_path)
-    assert (cause.reason, cause.transient, cause.evidence) == (reason, True, [line])
+    assert cause.reason == reason
+    assert cause.transient is True
+    assert cause.evidence == [line]
 
 
 @pytest.mark.long
@@ -280,7 +285,8 @@ def test_neither_a_clients_text_nor_an_error_that_passes_stops_the_server(launch
         entry("logging.cc", f"{ENQUEUE} Myelin (Cannot reshape 700 values)"),
     )
     launcher = launch(RTX_4090, triton=f"{says(STARTED)} {lines} sleep 0.5; echo served")
-    assert (launcher.communicate()[0].splitlines()[-1], launcher.returncode) == ("served", 0)
+    assert launcher.communicate()[0].splitlines()[-1] == "served"
+    assert launcher.returncode == 0
 
 
 def test_refused_requests_do_not_hide_the_cause_of_a_later_crash(launch, tmp_path):
@@ -298,4 +304,5 @@ def test_tensorrt_llm_reports_no_usage_unless_the_model_asks_for_it(launch):
     def setting(**env):
         return launch(RTX_4090, triton="echo $TRTLLM_NO_USAGE_STATS", **env).communicate()[0].split()[-1]
 
-    assert (setting(), setting(TRTLLM_NO_USAGE_STATS="0")) == ("1", "0")
+    assert setting() == "1"
+    assert setting(TRTLLM_NO_USAGE_STATS="0") == "0"

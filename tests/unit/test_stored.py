@@ -50,14 +50,19 @@ def test_stored_objects_keep_serving_and_are_rebuilt_from_the_pinned_source(rele
     world.step()
     world.serve_from("one")
     stored = model.status.history.deployed
-    assert (world.status.history.deployed, world.status.available_replicas) == (stored, 1)
-    assert (world.labelled(stored.revision.name), world.compilers()) == (["one"], [])
+    assert world.status.history.deployed == stored
+    assert world.status.available_replicas == 1
+    assert world.labelled(stored.revision.name) == ["one"]
+    assert world.compilers() == []
 
     world.change_agent("one", protocol_version=PROTOCOL_VERSION)
     world.step()
     rebuilt = world.plan.placements[0].release.revision
-    assert (rebuilt.source_digest, rebuilt.is_outdated) == (stored.revision.source_digest, False)
-    assert (world.labelled(stored.revision.name), world.compilers(), world.object("Pod")) == (["one"], ["one"], None)
+    assert rebuilt.source_digest == stored.revision.source_digest
+    assert rebuilt.is_outdated is False
+    assert world.labelled(stored.revision.name) == ["one"]
+    assert world.compilers() == ["one"]
+    assert world.object("Pod") is None
 
 
 @each_release
@@ -73,7 +78,8 @@ def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
     assert cache.sources.use(order.source_key, owner)
     assert cache.engines.use(order.engine_key, owner)
     source, engine = cache.sources.get(order.source_key), cache.engines.get(order.engine_key)
-    assert (source.digest, engine.digest) == (order.assignment.revision.source_digest, report.digest)
+    assert source.digest == order.assignment.revision.source_digest
+    assert engine.digest == report.digest
     assert source.owners == engine.owners == {manifest.owner}
     assert Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds == report.build_seconds
 

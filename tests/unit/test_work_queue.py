@@ -22,7 +22,9 @@ def test_a_key_that_fails_backs_off_alone_and_no_event_hurries_it():
     wait_until("two more tries", lambda: len(errors) >= 3)
     assert queue.stop(5)
     first, second, third = [at for key, at in runs if key == "bad"][:3]
-    assert (second - first >= 0.5, third - second >= 1, [key for key, _ in runs].count("good")) == (True, True, 1)
+    assert second - first >= 0.5
+    assert third - second >= 1
+    assert [key for key, _ in runs].count("good") == 1
 
 
 def test_a_slow_group_takes_only_its_share_of_the_threads():
@@ -57,7 +59,8 @@ def test_changes_during_a_run_give_one_more_and_so_does_its_own_wish():
     queue.add("key")
     wait_until("three runs", lambda: len(runs) >= 3)
     time.sleep(0.2)
-    assert (queue.stop(5), len(runs)) == (True, 3)
+    assert queue.stop(5) is True
+    assert len(runs) == 3
 
 
 def test_keys_that_are_put_off_wait_until_other_work_has_run_out_or_their_time_is_over():
@@ -70,7 +73,10 @@ def test_keys_that_are_put_off_wait_until_other_work_has_run_out_or_their_time_i
     for queue in (busy, patient):
         queue.start(1)
     wait_until("the small key", lambda: runs, 30)
-    assert (runs, busy.is_idle) == (["small"], False)
+    assert runs == ["small"]
+    assert busy.is_idle is False
     release.set()
     wait_until("the large key", lambda: len(runs) > 1, 30)
-    assert (patient.stop(5), busy.stop(5), runs) == (True, True, ["small", "large"])
+    assert patient.stop(5) is True
+    assert busy.stop(5) is True
+    assert runs == ["small", "large"]

@@ -77,7 +77,9 @@ def test_a_node_that_leaves_the_set_gives_the_files_up(node, model):
     assert {"model.plan", "file"} <= {path.name for path in files()}
     node.assign()
     report = node.report()
-    assert (report.interfaces, report.sources, files()) == ({}, [], [])
+    assert report.interfaces == {}
+    assert report.sources == []
+    assert files() == []
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,9 @@ def test_an_agent_that_cannot_isolate_builds_nothing_says_so_and_keeps_serving(n
     node.assign(model, model.replace(revision=model.revision.replace(name="m-2")))
     report = node.report()
     assert [problem.reason for problem in report.problems] == ["BuildNotIsolated"]
-    assert (report.engines[0], report.engines[1].reason, node.agent._job) == (ready, "BuildNotIsolated", None)
+    assert report.engines[0] == ready
+    assert report.engines[1].reason == "BuildNotIsolated"
+    assert node.agent._job is None
 
 
 def test_a_missing_plugin_is_the_nodes_and_no_failed_fetch(node, model):
@@ -152,7 +156,8 @@ def test_a_failed_probe_cancels_no_build(node, model, failed):
     node.until("Building")
     node.answers["nvml"] = failed
     report = node.report()
-    assert ([engine.state for engine in report.engines], len(report.gpus)) == (["Building"], 1)
+    assert [engine.state for engine in report.engines] == ["Building"]
+    assert len(report.gpus) == 1
     assert report.problems
     assert not node.agent._job.cancelled.is_set()
 
@@ -198,7 +203,8 @@ def test_a_failed_read_removes_nothing(node, model, monkeypatch, name):
         report = node.report()
     assert report.engines == [ready]
     assert [(problem.reason, problem.scope) for problem in report.problems] == [("CacheNotWritable", "Node")]
-    assert (node.report().engines, node.report().problems) == ([ready], [])
+    assert node.report().engines == [ready]
+    assert node.report().problems == []
 
 
 @pytest.mark.parametrize("announced", [0, 2 << 20])
@@ -223,7 +229,8 @@ def test_a_damaged_cached_model_is_waited_for_and_no_failed_fetch(node, model):
     next(node.settings.cache.rglob("file")).write_text("damaged")
     node.assign(model.replace(revision=model.revision.replace(name="m-2"), sources=[]))
     engine = node.until("Waiting")
-    assert (engine.reason, engine.problem) == ("WaitingForSource", None)
+    assert engine.reason == "WaitingForSource"
+    assert engine.problem is None
 
 
 def test_a_plan_that_is_damaged_in_the_cache_too_stays_a_failure_to_load_until_it_is_compiled(node, model):

@@ -79,7 +79,8 @@ def test_nothing_is_evicted_in_vain(cache):
     cache.sweep([assignment()], retain=[])
     with pytest.raises(Failure) as refusal:
         cache.make_room(201)
-    assert (refusal.value.reason, len(keys(cache))) == (Reason.DISK_FULL, 2)
+    assert refusal.value.reason == Reason.DISK_FULL
+    assert len(keys(cache)) == 2
 
 
 def test_a_deleted_model_leaves_nothing_and_takes_nothing_along(cache, tmp_path):
@@ -117,7 +118,8 @@ def test_a_copy_in_several_pieces_is_whole_and_asks_for_room_before_each(tmp_pat
     (origin := tmp_path / "origin").write_bytes(content := os.urandom(1000))
     asked = []
     copy_file(origin, tmp_path / "copy", asked.append)
-    assert ((tmp_path / "copy").read_bytes(), asked) == (content, [1000, 600, 200])
+    assert (tmp_path / "copy").read_bytes() == content
+    assert asked == [1000, 600, 200]
 
 
 @pytest.mark.parametrize("target", [order().engine_key, "l4-sm89"], ids=["shelving", "publishing"])
@@ -129,7 +131,8 @@ def test_a_crash_before_the_rename_publishes_nothing_and_the_next_start_recovers
         with pytest.raises(SystemExit):
             publish(cache)
     restarted = Cache(tmp_path, 300)
-    assert (restarted.published.manifests(), list(tmp_path.rglob(target))) == ([], [])
+    assert restarted.published.manifests() == []
+    assert list(tmp_path.rglob(target)) == []
     assert list(tmp_path.glob("scratch/*"))
     restarted.scratch.clear()
     assert restarted.published.is_whole(publish(restarted), "")

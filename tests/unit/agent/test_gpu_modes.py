@@ -49,7 +49,8 @@ def test_a_gpu_with_unified_memory_has_the_nodes(node):  # noqa: F811
     found = node(card).inventory(0)
 
     (gpu,) = found.gpus
-    assert (gpu.problem, gpu.memory_mib) == (None, psutil.virtual_memory().total >> 20)
+    assert gpu.problem is None
+    assert gpu.memory_mib == psutil.virtual_memory().total >> 20
     assert 0 < found.free_bytes[card.uuid] < psutil.virtual_memory().total
     found = replace(found, gpus=[gpu.replace(memory_mib=128 << 10)])
     for serving in ({card.uuid}, ()):

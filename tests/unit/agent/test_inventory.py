@@ -41,7 +41,9 @@ def test_each_gpu_of_a_mixed_node_is_judged_alone(node):
 
     inventory = node(*cards).inventory(0)
 
-    assert (inventory.tensorrt, inventory.driver, inventory.problems) == (bases.TENSORRT_VERSION, "595.58.03", [])
+    assert inventory.tensorrt == bases.TENSORRT_VERSION
+    assert inventory.driver == "595.58.03"
+    assert inventory.problems == []
     assert verdicts(inventory) == [
         ("l4-sm89", None),
         ("grid-a100-20c-sm80", None),
@@ -51,12 +53,18 @@ def test_each_gpu_of_a_mixed_node_is_judged_alone(node):
         ("a100-sxm4-40gb-sm80", "MIGNotConfigured"),
     ]
     l4, vgpu, old, new, instance, _ = inventory.gpus
-    assert (l4.uuid, l4.memory_mib, l4.memory_pools, l4.limitation) == (used.uuid, 23034, True, None)
+    assert l4.uuid == used.uuid
+    assert l4.memory_mib == 23034
+    assert l4.memory_pools is True
+    assert l4.limitation is None
     assert inventory.free_bytes[used.uuid] == (23034 - 1024) << 20
-    assert (vgpu.vgpu, vgpu.memory_pools, vgpu.limitation.reason) == (True, False, "MemoryPoolsUnsupported")
+    assert vgpu.vgpu is True
+    assert vgpu.memory_pools is False
+    assert vgpu.limitation.reason == "MemoryPoolsUnsupported"
     assert "5.2, too old for TensorRT 10.16.1.11, which needs 7.5" in old.problem.message
     assert "13.0, too new" in new.problem.message
-    assert (instance.uuid, instance.mig_profile) == (cards[4].mig_devices[0].uuid, "1g.5gb")
+    assert instance.uuid == cards[4].mig_devices[0].uuid
+    assert instance.mig_profile == "1g.5gb"
     assert inventory.usable("l4-sm89") == [l4]
     assert inventory.usable("quadro-m4000-sm52") == []
 

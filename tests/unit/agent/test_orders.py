@@ -31,7 +31,8 @@ def test_an_upgrade_that_the_gpu_cannot_run_leaves_it_the_older_engine(reason, u
 @pytest.mark.parametrize(("attempts", "delay"), [(1, 5), (2, 10), (7, 320), (8, 600), (10**6, 600)])
 def test_back_off_doubles_up_to_ten_minutes(attempts, delay):
     failure = LastFailure(LOST, "", attempts, failed_at=100)
-    assert (failure.is_due(99 + delay), failure.is_due(100 + delay)) == (False, True)
+    assert failure.is_due(99 + delay) is False
+    assert failure.is_due(100 + delay) is True
 
 
 def test_a_lasting_fault_is_never_due():

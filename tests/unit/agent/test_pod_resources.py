@@ -62,7 +62,9 @@ def test_gpus_of_holders_and_placeholders_are_free(kubelet):
     kubelet.give("notebook", "main", SHARED, "GPU-d::1")
     found = PodResources(kubelet.socket, "ours-").read()
     assert found.free == {GPU: 2, SHARED: 1}
-    assert (found.serving, found.held, found.holder_pods) == ({"GPU-c", "GPU-d"}, {"GPU-a", "GPU-b"}, 1)
+    assert found.serving == {"GPU-c", "GPU-d"}
+    assert found.held == {"GPU-a", "GPU-b"}
+    assert found.holder_pods == 1
 
 
 def test_a_new_pod_wakes_the_agent(kubelet):

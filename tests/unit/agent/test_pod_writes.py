@@ -114,12 +114,17 @@ def test_a_pods_write_is_undone_and_changes_nothing_else(node, volume, write):
 
     write(volume)
     mine, theirs = (report := node.report()).engines
-    assert (mine.problem.reason, theirs, report.problems) == ("EngineCorrupt", before.engines[1], [])
+    assert mine.problem.reason == "EngineCorrupt"
+    assert theirs == before.engines[1]
+    assert report.problems == []
 
     mine, theirs = all_ready(node).engines
-    assert (mine.origin, mine.digest, mine.build_seconds) == ("Cache", before.engines[0].digest, 1)
+    assert mine.origin == "Cache"
+    assert mine.digest == before.engines[0].digest
+    assert mine.build_seconds == 1
     assert [contents(path) for path in others] == untouched
-    assert (contents(volume).keys(), contents(volume)[PLAN]) == (own.keys(), own[PLAN])
+    assert contents(volume).keys() == own.keys()
+    assert contents(volume)[PLAN] == own[PLAN]
     assert list(volume.parents[1].glob("scratch/*")) == []
 
 
@@ -127,7 +132,8 @@ def test_what_a_pod_adds_beside_the_engines_is_removed(node, volume):
     before, own = node.report(), contents(volume)
     shutil.copytree(volume / ENGINE, volume / "engines/a")
     (volume / os.fsdecode(b"\xff")).symlink_to(volume.with_name("other-1"))
-    assert (node.report(), contents(volume)) == (before, own)
+    assert node.report() == before
+    assert contents(volume) == own
 
 
 def test_a_lease_on_a_file_holds_nothing_up(node, volume):
@@ -136,7 +142,8 @@ def test_a_lease_on_a_file_holds_nothing_up(node, volume):
         fcntl.fcntl(plan, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored
         fcntl.fcntl(plan, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         report = node.report()
-    assert (report.engines[1].state, report.problems) == ("Ready", [])
+    assert report.engines[1].state == "Ready"
+    assert report.problems == []
 
 
 def test_a_restarted_agent_still_knows_what_it_published(node, volume):
@@ -163,7 +170,8 @@ def test_an_earlier_releases_revision_is_adopted_once(stored, name):
     (manifest,) = cache.published.manifests()
     WRITES[name](volume)
     restarted = Cache(volume.parents[1], 1 << 20).published
-    assert (restarted.manifests(), restarted.is_whole(manifest, "")) == ([manifest], False)
+    assert restarted.manifests() == [manifest]
+    assert restarted.is_whole(manifest, "") is False
 
 
 @pytest.mark.parametrize("name", sorted(WRITES.keys() - {"the launcher", "figures and keys", "deep directories"}))

@@ -53,7 +53,8 @@ def beside_a_pod_that_needs(node, gib, **children):  # noqa: F811
 def test_no_build_starts_in_memory_that_a_pod_will_need(shared):
     beside_a_pod_that_needs(shared, 19)
     engine = shared.report().engines[0]
-    assert (engine.reason, engine.problem) == ("WaitingForGpuMemory", None)
+    assert engine.reason == "WaitingForGpuMemory"
+    assert engine.problem is None
     assert "19456 MiB that serving pods need" in engine.message
     shared.give("serving-abc-5d9c7b-x7k2p", "another-team")
     shared.until("Ready")
@@ -72,7 +73,8 @@ def test_without_the_kubelet_a_gpu_in_use_is_taken_to_serve_its_largest_engine(s
 def test_an_engine_that_turns_out_too_large_is_kept_and_not_loaded(shared):
     beside_a_pod_that_needs(shared, 12, build=builds(8 * GIB), verify="exit 1")
     engine = shared.until("Waiting")
-    assert (engine.reason, engine.problem) == ("WaitingForGpuMemory", None)
+    assert engine.reason == "WaitingForGpuMemory"
+    assert engine.problem is None
     assert "needs 9216 MiB" in engine.message
     shared.children(verify=verifies())
     shared.give()
@@ -83,7 +85,8 @@ def test_a_build_that_runs_out_of_its_share_waits_and_has_not_failed(shared):
     out_of_memory = "echo '[TRT] [E] Error Code 2: OutOfMemory (Requested size was 105381888 bytes.)'; exit 1"
     beside_a_pod_that_needs(shared, 12, build=out_of_memory)
     engine = shared.until("Waiting")
-    assert (engine.reason, engine.problem) == ("WaitingForGpuMemory", None)
+    assert engine.reason == "WaitingForGpuMemory"
+    assert engine.problem is None
 
 
 def retimed(node):  # noqa: F811
@@ -126,7 +129,8 @@ def test_timing_that_fails_withdraws_nothing_and_is_not_repeated(shared):
     before = shared.until("Ready")
     shared.children(verify="exit 1")
     retimed(shared).join(10)
-    assert (shared.report().engines[0], shared.agent._job) == (before, None)
+    assert shared.report().engines[0] == before
+    assert shared.agent._job is None
 
 
 def test_a_mixed_node_tells_each_pods_class(shared):

@@ -68,7 +68,8 @@ def opened(agent, token):
 
 
 def test_the_transfer_token_opens_its_models_files_and_the_log_token_its_logs(agent):
-    assert (opened(agent, "files"), opened(agent, "logs")) == (["sources", "engines"], ["logs"])
+    assert opened(agent, "files") == ["sources", "engines"]
+    assert opened(agent, "logs") == ["logs"]
     for token in ("other files", "other logs", "", "m", token_hash("files"), token_hash("logs"), "é"):
         assert opened(agent, token) == []
     assert {get(agent, path, "files").status for path in ("/", "/engines/..", "/engines/absent")} == {404}
@@ -76,7 +77,9 @@ def test_the_transfer_token_opens_its_models_files_and_the_log_token_its_logs(ag
 
 def test_a_wrong_token_does_not_learn_what_exists(agent):
     there, absent = (get(agent, path, "wrong") for path in ("/sources/key", "/sources/absent"))
-    assert (there.status, there.data, [*there.headers]) == (404, absent.data, [*absent.headers])
+    assert there.status == 404
+    assert there.data == absent.data
+    assert [*there.headers] == [*absent.headers]
 
 
 def test_after_a_rotation_the_old_tokens_open_nothing(agent, jobs):
@@ -127,7 +130,8 @@ def test_a_token_that_stays_wrong_is_a_failure(node, copy, tmp_path, monkeypatch
     (tmp_path / "hash").write_text(token_hash("another"))
     copy[0]("ours")
     problem = node.until("Failed").problem
-    assert (problem.reason, "does not know the token" in problem.message) == ("SourceUnavailable", True)
+    assert problem.reason == "SourceUnavailable"
+    assert "does not know the token" in problem.message
 
 
 def test_a_copy_does_not_wait_for_a_server_that_is_offered_no_more(node, copy, tmp_path):  # noqa: F811

@@ -44,7 +44,9 @@ def problem(answer) -> str:
 def test_a_copy_in_fp16_passes_with_its_figures(compare, tmp_path):
     prepare(original := save(layer(), tmp_path / "a"), EngineOptions(precision="fp16"), tmp_path)
     answer = compare(original, tmp_path / "model.onnx")
-    assert (answer["valid"], answer["realSamples"], answer["outputs"]["y"]["limit"]) == (True, False, 0.01)
+    assert answer["valid"] is True
+    assert answer["realSamples"] is False
+    assert answer["outputs"]["y"]["limit"] == 0.01
     assert 0 < answer["outputs"]["y"]["relativeError"] == answer["relativeError"] < 0.002
 
 

@@ -258,7 +258,8 @@ SIGNS = {
 @pytest.mark.parametrize("path", PRESETS, ids=lambda path: path.stem)
 def test_each_preset_is_named_where_it_fits_and_known_as_the_chart_has_it(path):
     preset, spec = fitting_preset(replace(SOUND, **SIGNS[path.stem])), agent_pod(render(f"--values={path}"))["spec"]
-    assert (preset.name, preset.runtime_class) == (path.stem, spec.get("runtimeClassName", ""))
+    assert preset.name == path.stem
+    assert preset.runtime_class == spec.get("runtimeClassName", "")
     assert f"'{preset.node_label}'" in str([spec["nodeSelector"], spec["affinity"]])
 
 

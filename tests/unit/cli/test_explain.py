@@ -81,7 +81,8 @@ def test_a_node_that_serves_the_old_revision_and_fails_the_new():
 )
 def test_a_language_model_that_no_node_was_given(card, limits, words, reasons):
     summary, found = explained(llm_world({"n": [card]}, **limits))
-    assert (words in summary, found) == (True, reasons)
+    assert words in summary
+    assert found == reasons
 
 
 def test_a_node_of_a_fallback_runtime_is_judged_by_that_runtime():
@@ -119,7 +120,9 @@ def test_a_failure_of_several_classes_is_told_once(capsys, sees_nodes):
     for node in world.nodes:
         world.fail(node, PERMANENT)
     text = printed(world, capsys, sees_nodes=sees_nodes)
-    assert (text.count(PERMANENT.message), text.count(PERMANENT.remedy), text.count("Full log")) == (1, 1, 2)
+    assert text.count(PERMANENT.message) == 1
+    assert text.count(PERMANENT.remedy) == 1
+    assert text.count("Full log") == 2
     assert text.startswith("team/m is Failed: a100-sm80: AccuracyLoss")
     assert "l4-sm89 has failed" in text.partition("AccuracyLoss, as above")[0].partition("Remedy")[2]
 
@@ -135,7 +138,9 @@ def test_what_triton_repeats_is_told_once(capsys, sees_nodes):
     )
     world.add_pod("n", ready=False, complaints=log)
     text = printed(world, capsys, sees_nodes=sees_nodes)
-    assert (text.count(error), text.count("'other'"), text.count("Remedy")) == (1, 1, 1)
+    assert text.count(error) == 1
+    assert text.count("'other'") == 1
+    assert text.count("Remedy") == 1
 
 
 def test_failures_of_one_reason_keep_their_own_messages(capsys):
@@ -143,7 +148,9 @@ def test_failures_of_one_reason_keep_their_own_messages(capsys):
     world.fail("a", PERMANENT)
     world.fail("l", PERMANENT.replace(message="the error is 0.7"))
     text = printed(world, capsys, sees_nodes=True)
-    assert (text.count(PERMANENT.message), text.count("the error is 0.7"), text.count(PERMANENT.remedy)) == (1, 1, 1)
+    assert text.count(PERMANENT.message) == 1
+    assert text.count("the error is 0.7") == 1
+    assert text.count(PERMANENT.remedy) == 1
 
 
 def test_an_engine_that_waits_does_not_repeat_its_problem(capsys):

@@ -104,4 +104,6 @@ class TestForATenant:
     )
     def test_what_gets_no_log(self, relayed, flags, changes, words):
         result = relayed(*flags, **changes)
-        assert (result.exit_code, result.stdout, words in result.stderr) == (1, "", True)
+        assert result.exit_code == 1
+        assert result.stdout == ""
+        assert words in result.stderr

@@ -28,7 +28,8 @@ def test_a_flat_list_of_15_megabytes_is_refused_in_little_memory_and_time(tmp_pa
     (path := tmp_path / "flat.yaml").write_text(f"spec: [{'0,' * 7_500_000}]")
     command = [sys.executable, "-c", "from enginefleet.cli.main import main; main()", "validate", path]
     result = subprocess.run(command, capture_output=True, text=True, preexec_fn=confine, check=False)
-    assert (result.returncode, result.stderr) == (1, "")
+    assert result.returncode == 1
+    assert result.stderr == ""
     assert f"500,000 {TOO_MANY}" in result.stdout
 
 

@@ -87,7 +87,8 @@ def test_a_problem_is_reported_as_validate_does(tmp_path, model, text, reason, f
 def test_a_damaged_graph_is_named_so(tmp_path, damage, words):
     damage((model := dense()).graph)
     (problem,) = answer(model, tmp_path, manifest())["problems"]
-    assert (problem["reason"], words in problem["message"]) == ("CorruptONNX", True), problem
+    assert problem["reason"] == "CorruptONNX", problem
+    assert words in problem["message"], problem
 
 
 @pytest.mark.parametrize(("name", "weights"), [("model.onnx", None), ("other.onnx", "model.onnx.weights")])
@@ -98,7 +99,8 @@ def test_the_model_is_never_written_over(tmp_path, name, weights):
 
     result = run("prepare", path, "--out", tmp_path)
 
-    assert (result.exit_code, "choose another directory" in result.stderr) == (2, True)
+    assert result.exit_code == 2
+    assert "choose another directory" in result.stderr
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
@@ -106,7 +108,8 @@ def test_validate_refuses_a_profile_that_the_graph_cannot_run(tmp_path):
     text = manifest(build={"profiles": [{"*": {"min": [1, 1], "opt": [1, 8], "max": [1, 1024]}}]})
     result = run("validate", "-", "--model", save(counted(512), tmp_path), "-o", "json", text=text)
     (problem,) = json.loads(result.stdout)["problems"]
-    assert (problem["reason"], problem["field"]) == ("InvalidProfile", "spec.build.profiles[0]")
+    assert problem["reason"] == "InvalidProfile"
+    assert problem["field"] == "spec.build.profiles[0]"
 
 
 @pytest.mark.parametrize(("compare", "reasons"), [(True, ["UnsupportedOperator"]), (False, [])])
@@ -156,6 +159,7 @@ def test_sha256_beside_external_weights_is_refused_with_the_digest_to_use(tmp_pa
         return json.loads(run(command, *arguments, "-o", "json", text=manifest(**pins)).stdout)["problems"]
 
     (refusal,) = problems(sha256=file_digest(path))
-    assert (refusal["reason"], refusal["field"]) == ("UnpinnedFiles", "spec.sha256")
+    assert refusal["reason"] == "UnpinnedFiles"
+    assert refusal["field"] == "spec.sha256"
     assert problems(digest=refusal["message"].split()[-1]) == []
     assert [found["reason"] for found in problems(digest=file_digest(path))] == ["ChecksumMismatch"]

@@ -108,7 +108,8 @@ def test_a_slip_in_the_header_is_not_taken_for_another_kind(right, wrong, field)
 def test_another_projects_kind_of_the_same_name_is_left_alone():
     other = BAD.replace("enginefleet.dev", "inference.networking.x-k8s.io")
     result = CliRunner().invoke(main, ["validate", "-"], input=other)
-    assert (result.exit_code, result.stderr) == (0, "No InferenceModel found, so nothing was checked.\n")
+    assert result.exit_code == 0
+    assert result.stderr == "No InferenceModel found, so nothing was checked.\n"
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,9 @@ def test_another_projects_kind_of_the_same_name_is_left_alone():
 )
 def test_an_unreadable_file_is_a_problem_and_no_crash(content, words):
     ((reason, field, message),) = problems(content)
-    assert (reason, field, words in message) == ("InvalidSpec", "", True), message
+    assert reason == "InvalidSpec", message
+    assert field == "", message
+    assert words in message, message
 
 
 def test_every_file_of_a_directory_is_reported_by_name(tmp_path):

@@ -70,7 +70,8 @@ def test_an_edit_applies_at_once_and_restarts_nothing(suspend):
         cluster.edit(access={"from": peers}, suspend=suspend)
         cluster.run(1)
         assert policy(cluster)["spec"]["ingress"][0]["from"] == [{"podSelector": {}}, *peers]
-        assert (cluster.status().access.open, cluster.status().access.callers) == (False, callers)
+        assert cluster.status().access.open is False
+        assert cluster.status().access.callers == callers
     assert cluster.api.list(POD, "team") == pods
 
 
@@ -96,7 +97,8 @@ def test_a_new_model_gets_no_pod_while_its_policy_is_refused():
     allow = refuse_policies(cluster)
     cluster.edit()
     cluster.run(120)
-    assert (cluster.api.list(POD, "team"), cluster.status().access.callers) == ([], [])
+    assert cluster.api.list(POD, "team") == []
+    assert cluster.status().access.callers == []
     assert "NetworkPolicy enginefleet-model-m: exceeded quota" in cluster.status().last_failure_info.message
     allow()
     cluster.until(lambda: cluster.status().state == "Ready", 120)
@@ -109,7 +111,9 @@ def test_a_model_that_serves_without_its_refused_policy_still_scales_and_says_th
     cluster.edit(replicas=2)
     cluster.run(60)
     status = cluster.status()
-    assert (len(cluster.serving()), status.state, status.access.open) == (2, "Degraded", True)
+    assert len(cluster.serving()) == 2
+    assert status.state == "Degraded"
+    assert status.access.open is True
     assert "model_failure" in dict(cluster.alerts())
 
 
@@ -141,4 +145,5 @@ def test_the_chart_admits_more_to_every_model_or_turns_the_policies_off():
     cluster.settings = SETTINGS.replace(access=AccessSettings(network_policies=False))
     cluster.restart_operator()
     cluster.run(5)
-    assert (policy(cluster), cluster.status().access.open) == (None, True)
+    assert policy(cluster) is None
+    assert cluster.status().access.open is True

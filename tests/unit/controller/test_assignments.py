@@ -45,7 +45,8 @@ def test_a_models_own_fault_is_not_repeated_on_another_node():
     world = World(alike(8))
     (first,) = world.compilers()
     world.fail(first, PERMANENT)
-    assert (world.compilers(), world.verdict) == ([first], ("Failed", "Stalled", "AccuracyLoss"))
+    assert world.compilers() == [first]
+    assert world.verdict == ("Failed", "Stalled", "AccuracyLoss")
 
 
 @pytest.mark.parametrize("told_as", ["the engine's", "the node's"])
@@ -56,7 +57,8 @@ def test_a_broken_node_does_not_keep_the_build_from_healthy_ones(told_as):
     world.fail(first, broken) if told_as == "the engine's" else world.change_agent(first, problems=[broken])
     world.step()
     (second,) = world.compilers()
-    assert (second != first, world.verdict[1]) == (True, "Reconciling")
+    assert second != first
+    assert world.verdict[1] == "Reconciling"
 
 
 def test_a_passing_fault_tours_three_nodes_and_no_more():
@@ -74,7 +76,8 @@ def test_two_revisions_that_share_an_engine_share_its_builder():
     world.edit(triton={"instanceCount": 2})
     jobs = [(node, job) for node, duty in world.plan.duties.items() for job in duty.assignments]
     builders = [node for node, job in jobs if job.engines[0].compile]
-    assert (len(builders), len(set(builders))) == (2, 1)
+    assert len(builders) == 2
+    assert len(set(builders)) == 1
 
 
 def test_copies_spread_in_waves_and_nodes_hear_only_when_it_is_their_turn():
@@ -86,7 +89,9 @@ def test_copies_spread_in_waves_and_nodes_hear_only_when_it_is_their_turn():
         assert all(world.assignment(node).sources[0].certificate == feeder for node, feeder in takers.items())
         for node in takers:
             world.report(node)
-    assert (waves, len(world.labelled()), world.compilers()) == ([3, 12, 24], 40, [])
+    assert waves == [3, 12, 24]
+    assert len(world.labelled()) == 40
+    assert world.compilers() == []
 
 
 def test_a_node_keeps_its_peer_while_others_finish():
@@ -96,7 +101,8 @@ def test_a_node_keeps_its_peer_while_others_finish():
     world.report("n001", "Fetching")
     world.report("n000")
     assert {node: world.feeders()[node] for node in ("n001", "n002")} == {"n001": "n011", "n002": "n011"}
-    assert (len(before), len(world.feeders())) == (3, 6)
+    assert len(before) == 3
+    assert len(world.feeders()) == 6
 
 
 def test_a_node_that_cannot_copy_gives_up_its_place_and_brings_the_source_pod_back():
@@ -107,7 +113,8 @@ def test_a_node_that_cannot_copy_gives_up_its_place_and_brings_the_source_pod_ba
     world.fail("n000", refused)
     world.change_agent("n000", sources=[])
     world.step()
-    assert (sorted(world.feeders()), bool(world.object("Pod"))) == (["n001", "n002", "n003"], True)
+    assert sorted(world.feeders()) == ["n001", "n002", "n003"]
+    assert bool(world.object("Pod")) is True
 
 
 def test_a_dead_peer_is_offered_to_nobody():
@@ -115,10 +122,13 @@ def test_a_dead_peer_is_offered_to_nobody():
     world.report("n000")
     world.agents_down.add("n000")
     world.step()
-    assert (world.feeders(), world.compilers()) == ({}, ["n001"])
+    assert world.feeders() == {}
+    assert world.compilers() == ["n001"]
 
 
 def test_new_triton_options_compile_nothing():
     world = serving(alike(6), ["n000"])
     world.edit(triton={"instanceCount": 2})
-    assert (world.compilers(), len(world.feeders()), world.object("Pod")) == ([], 6, None)
+    assert world.compilers() == []
+    assert len(world.feeders()) == 6
+    assert world.object("Pod") is None

@@ -32,7 +32,8 @@ def test_a_roll_starts_when_the_new_nodes_can_carry_the_replicas():
     old = deployed(world)
     world.edit(build=FP16)
     world.report("n002")
-    assert (deployed(world), world.labelled(old)) == (old, ["n000", "n001", "n002"])
+    assert deployed(world) == old
+    assert world.labelled(old) == ["n000", "n001", "n002"]
     world.report("n001")
     assert deployed(world) == world.status.target_revision
     assert world.status.serving_revision == old
@@ -54,7 +55,8 @@ def test_a_change_without_a_revision_leaves_pods_and_labels_alone(edit):
     world = serving(alike(1), ["n000"])
     before = world.deployment()
     world.edit(**edit)
-    assert (world.deployment(), world.labelled(deployed(world))) == (before, ["n000"])
+    assert world.deployment() == before
+    assert world.labelled(deployed(world)) == ["n000"]
 
 
 def test_the_previous_revision_is_retained_and_going_back_builds_nothing():
@@ -63,16 +65,21 @@ def test_the_previous_revision_is_retained_and_going_back_builds_nothing():
     world.serve_from("n001")
     world.step(60)
     world.step()
-    assert (world.gpu_nodes["n000"].spec.retain, world.labelled(old)) == ([old], [])
+    assert world.gpu_nodes["n000"].spec.retain == [old]
+    assert world.labelled(old) == []
     world.edit(build={})
-    assert (deployed(world), world.compilers(), world.object("Pod")) == (old, [], None)
+    assert deployed(world) == old
+    assert world.compilers() == []
+    assert world.object("Pod") is None
 
 
 def test_suspend_holds_back_everything_but_replicas():
     world = serving(alike(2), ["n000"])
     old = deployed(world)
     world.edit(suspend=True, build=FP16, replicas=2)
-    assert (world.status.state, world.status.target_revision, world.compilers()) == ("Suspended", old, [])
+    assert world.status.state == "Suspended"
+    assert world.status.target_revision == old
+    assert world.compilers() == []
     assert world.deployment()["spec"]["replicas"] == 2
 
 
@@ -85,7 +92,9 @@ def test_a_runtime_that_the_driver_cannot_run_leaves_the_serving_revision_its_no
         world.change_agent(node, runtime=newer, gpus=gpus)
     world.step()
     world.step()
-    assert (deployed(world), world.labelled(old), world.labelled()) == (old, ["n000", "n001"], [])
+    assert deployed(world) == old
+    assert world.labelled(old) == ["n000", "n001"]
+    assert world.labelled() == []
     assert world.assignment("n001").revision.name == old
     assert world.verdict == ("Degraded", "Stalled", "DriverTooOld")
 

@@ -33,7 +33,8 @@ def test_asking_for_a_verbose_log_changes_no_revision():
     world.verify_everywhere()
     before = world.status.target_revision
     world.edit(build={"verboseLog": True})
-    assert (world.status.target_revision, world.compilers()) == (before, [])
+    assert world.status.target_revision == before
+    assert world.compilers() == []
     assert world.assignment("a").verbose_log
 
 

@@ -47,11 +47,15 @@ def test_a_change_waits_for_the_namespaces_policy_while_what_serves_scales(faili
     failing.add(question)
     cluster.edit(replicas=2, triton={"warmup": True})
     cluster.run(120)
-    assert (first in cluster.serving(), len(cluster.serving()), len(cluster.deployments())) == (True, 2, 1)
-    assert (cluster.reason(), named in cluster.status().waiting.message) == ("WaitingForApiServer", True)
+    assert first in cluster.serving()
+    assert len(cluster.serving()) == 2
+    assert len(cluster.deployments()) == 1
+    assert cluster.reason() == "WaitingForApiServer"
+    assert named in cluster.status().waiting.message
     failing.clear()
     cluster.until(lambda: cluster.status().state == "Ready")
-    assert (first in cluster.serving(), requests_of(cluster)) == (False, [{"cpu": "200m"}] * 2)
+    assert (first in cluster.serving()) is False
+    assert requests_of(cluster) == [{"cpu": "200m"}] * 2
     assert {claim["spec"]["resources"]["requests"]["storage"] for claim in cluster.api.all(kinds.CLAIM)} == {"5120Mi"}
 
 
@@ -60,7 +64,8 @@ def test_a_new_model_gets_no_pod_on_a_guess(failing):
     failing.add(LimitsOf)
     cluster.edit()
     cluster.run(120)
-    assert (cluster.api.list(kinds.POD, NAMESPACE), cluster.reason()) == ([], "WaitingForApiServer")
+    assert cluster.api.list(kinds.POD, NAMESPACE) == []
+    assert cluster.reason() == "WaitingForApiServer"
     failing.clear()
     cluster.until(cluster.serving)
     assert requests_of(cluster) == [{"cpu": "200m"}]
@@ -72,6 +77,7 @@ def test_no_pod_is_stopped_or_blamed_while_a_nodes_pods_are_unknown(failing):
     failing.add(PodsOn)
     cluster.edit(**fate("fine"))
     cluster.run(120)
-    assert (cluster.serving(), cluster.reason()) == (before, "WaitingForApiServer")
+    assert cluster.serving() == before
+    assert cluster.reason() == "WaitingForApiServer"
     failing.clear()
     cluster.until(lambda: cluster.status().state == "Ready" and not cluster.serving() & before)

@@ -26,11 +26,14 @@ def test_each_class_takes_the_first_runtime_that_can_serve_it():
     cluster = Cluster({"new": [A100], "both": [T4], "old": [V100]}, TWO_RUNTIMES).serve(replicas=3, **SPEC)
     assert images(cluster) == {("new", "25.08"): 1, ("both", "25.08"): 1, ("old", "24.09"): 1}
     status = cluster.status()
-    assert ({c.product: c.runtime for c in status.gpu_classes}, status.engines) == (
-        {"NVIDIA A100": "default", "Tesla T4": "default", "Tesla V100": "old"},
-        "3/3",
-    )
-    assert (len(cluster.api.all(kinds.SERVICE)), sorted(cluster.agents.compiled)) == (2, ["both", "new", "old"])
+    assert {c.product: c.runtime for c in status.gpu_classes} == {
+        "NVIDIA A100": "default",
+        "Tesla T4": "default",
+        "Tesla V100": "old",
+    }
+    assert status.engines == "3/3"
+    assert len(cluster.api.all(kinds.SERVICE)) == 2
+    assert sorted(cluster.agents.compiled) == ["both", "new", "old"]
 
 
 def test_a_cluster_of_old_gpus_alone_serves():
@@ -43,7 +46,8 @@ def test_replicas_follow_the_gpus_that_there_are():
     assert images(cluster.serve(replicas=2)) == {("new", "25.08"): 2}
     cluster.remove_node("new")
     cluster.run(30)
-    assert (images(cluster), cluster.status().state) == ({("old", "24.09"): 2}, "Ready")
+    assert images(cluster) == {("old", "24.09"): 2}
+    assert cluster.status().state == "Ready"
 
 
 def test_a_free_gpu_on_a_node_without_memory_does_not_keep_a_pod_from_the_other_runtime():
@@ -59,7 +63,8 @@ def test_a_rollout_on_a_full_cluster_costs_one_replica_across_both_runtimes(limi
     old = cluster.serving()
     cluster.edit(**fate("fine"))
     cluster.until(lambda: not cluster.serving() & old and cluster.status().state == "Ready")
-    assert (cluster.fewest_serving["m"], images(cluster)) == (3, {("new", "25.08"): 2, ("old", "24.09"): 2})
+    assert cluster.fewest_serving["m"] == 3
+    assert images(cluster) == {("new", "25.08"): 2, ("old", "24.09"): 2}
     assert len(cluster.deployments()) == 2
 
 
@@ -67,12 +72,15 @@ def test_a_failing_change_is_taken_back_in_both_runtimes():
     cluster = full()
     cluster.edit(**fate("crash"))
     cluster.run(200)
-    assert (cluster.fewest_serving["m"], len(cluster.serving()), cluster.status().state) == (3, 4, "Degraded")
+    assert cluster.fewest_serving["m"] == 3
+    assert len(cluster.serving()) == 4
+    assert cluster.status().state == "Degraded"
 
 
 def test_adding_a_fallback_compiles_only_for_the_old_gpus():
     cluster = Cluster({"new": [A100] * 2, "old": [V100]}, TWO_RUNTIMES).serve(replicas=2)
-    assert (len(cluster.serve(replicas=3, **SPEC).serving()), cluster.agents.compiled) == (3, ["new", "old"])
+    assert len(cluster.serve(replicas=3, **SPEC).serving()) == 3
+    assert cluster.agents.compiled == ["new", "old"]
 
 
 def test_an_unknown_fallback_is_named():

@@ -24,7 +24,8 @@ def test_old_pods_make_way_one_at_a_time_in_a_queue_that_they_fill(nodes):
     before = cluster.serving()
     cluster.edit(**fate("fine"))
     cluster.until(lambda: is_rolled_out(cluster, before))
-    assert (cluster.fewest_serving["m"], len(cluster.serving())) == (2, 3)
+    assert cluster.fewest_serving["m"] == 2
+    assert len(cluster.serving()) == 3
 
 
 def test_the_only_pod_needs_leave_to_stop():
@@ -32,7 +33,8 @@ def test_the_only_pod_needs_leave_to_stop():
     before = cluster.serving()
     cluster.edit(**fate("fine"))
     cluster.run(100)
-    assert (cluster.reason(), cluster.serving()) == ("WaitingForDowntime", before)
+    assert cluster.reason() == "WaitingForDowntime"
+    assert cluster.serving() == before
     cluster.edit(rollout={"allowDowntime": True})
     cluster.until(lambda: is_rolled_out(cluster, before))
 
@@ -52,12 +54,14 @@ def test_no_pod_stops_if_its_successor_might_not_get_the_quota_and_the_gate_is_n
     happen(cluster, kueue)
     cluster.edit(**fate("fine"))
     cluster.run(1000)
-    assert (cluster.serving(), cluster.alerts()) == (before, {("model_rollout_blocked", "SchedulingGated")})
+    assert cluster.serving() == before
+    assert cluster.alerts() == {("model_rollout_blocked", "SchedulingGated")}
     assert "gate kueue.x-k8s.io/admission, in the LocalQueue team-queue" in cluster.status().last_failure_info.message
     kueue.gpus, kueue.is_active = 4, True
     cluster.edit(annotations={"wake": "the toy"})
     cluster.until(lambda: is_rolled_out(cluster, before))
-    assert (cluster.fewest_serving["m"], cluster.alerts()) == (2, set())
+    assert cluster.fewest_serving["m"] == 2
+    assert cluster.alerts() == set()
 
 
 def test_a_new_model_names_the_gate_that_holds_its_first_pod():
@@ -65,4 +69,5 @@ def test_a_new_model_names_the_gate_that_holds_its_first_pod():
     Kueue(cluster, gpus=0)
     cluster.edit(podLabels=LABELS)
     cluster.run(200)
-    assert (cluster.status().state, cluster.reason()) == ("Pending", "SchedulingGated")
+    assert cluster.status().state == "Pending"
+    assert cluster.reason() == "SchedulingGated"

@@ -50,14 +50,20 @@ def is_held(cluster):
 def test_a_change_is_held_by_default_and_rolls_out_once_it_is_approved():
     cluster = Cluster(alike(2)).serve()
     pods, change = cluster.serving(), narrow(cluster)
-    assert (is_held(cluster), cluster.serving(), len(cluster.deployments())) == (True, pods, 1)
-    assert (change.losses, cluster.alerts(), warnings(cluster)) == ([LOSS], {HELD}, ["InterfaceChanged"])
+    assert is_held(cluster) is True
+    assert cluster.serving() == pods
+    assert len(cluster.deployments()) == 1
+    assert change.losses == [LOSS]
+    assert cluster.alerts() == {HELD}
+    assert warnings(cluster) == ["InterfaceChanged"]
     failure = cluster.status().last_failure_info
     assert LOSS in failure.message
     assert f"`{change.approve_command}`" in failure.remedy
 
     approve(cluster)
-    assert (cluster.status().state, cluster.serving() & pods, cluster.alerts()) == ("Ready", set(), set())
+    assert cluster.status().state == "Ready"
+    assert cluster.serving() & pods == set()
+    assert cluster.alerts() == set()
     assert cluster.status().interface_change == change.replace(approve_command=None)
     assert warnings(cluster) == ["InterfaceChanged"]
     assert [event["reason"] for event in cluster.api.all(kinds.EVENT)].count("InterfaceChangeApproved") == 1
@@ -77,7 +83,8 @@ def test_status_and_explain_print_the_command_on_one_line(capsys):
 def test_without_the_hold_a_loss_rolls_out_with_one_warning_that_stays_until_the_next_revision():
     cluster = Cluster(alike(2)).serve(rollout={"holdOnInterfaceChange": False}).serve(build={"maxBatchSize": 4})
     assert cluster.status().interface_change.losses == [LOSS]
-    assert (warnings(cluster), cluster.reason()) == (["InterfaceChanged"], None)
+    assert warnings(cluster) == ["InterfaceChanged"]
+    assert cluster.reason() is None
     assert cluster.serve(build={"maxBatchSize": 16}).status().interface_change is None
 
 
@@ -111,9 +118,12 @@ def test_a_held_model_scales_and_forgets_the_change_when_it_is_taken_back():
     cluster = Cluster(alike(3)).serve()
     narrow(cluster, replicas=2)
     pods = cluster.serving()
-    assert (is_held(cluster), len(pods)) == (True, 2)
+    assert is_held(cluster) is True
+    assert len(pods) == 2
     assert narrow(cluster, None) is None
-    assert (cluster.status().state, cluster.serving(), cluster.alerts()) == ("Ready", pods, set())
+    assert cluster.status().state == "Ready"
+    assert cluster.serving() == pods
+    assert cluster.alerts() == set()
 
 
 def test_no_command_is_offered_while_the_next_edit_is_fetched():
@@ -129,7 +139,8 @@ def test_going_back_is_held_only_once_the_wider_release_has_replaced_the_other()
     narrow(cluster, 16, seconds=50)
     assert len(cluster.deployments()) == 2
     narrow(cluster, None, seconds=300, **fate("fine"))
-    assert (cluster.status().state, warnings(cluster)) == ("Ready", [])
+    assert cluster.status().state == "Ready"
+    assert warnings(cluster) == []
     narrow(cluster, 16, seconds=300)
     narrow(cluster, None)
     assert is_held(cluster)
@@ -139,10 +150,12 @@ def test_a_held_canary_gets_no_pod_and_no_share(monkeypatch):
     cluster = Cluster(alike(3)).serve(replicas=2, router={"enabled": True})
     pods = cluster.serving()
     narrow(cluster, canaryTrafficPercent=20)
-    assert (is_held(cluster), cluster.status().canary) == (True, None)
+    assert is_held(cluster) is True
+    assert cluster.status().canary is None
     assert {pod["metadata"]["name"] for pod in cluster.pods()} == pods
     approve(cluster)
-    assert (cluster.status().state, cluster.status().canary.traffic_percent) == ("Canary", 20)
+    assert cluster.status().state == "Canary"
+    assert cluster.status().canary.traffic_percent == 20
 
 
 def test_a_sleeping_model_is_held_and_wakes_as_it_was(monkeypatch):
@@ -150,7 +163,8 @@ def test_a_sleeping_model_is_held_and_wakes_as_it_was(monkeypatch):
     served = cluster.status().serving_revision
     cluster.until(lambda: cluster.status().state == "Sleeping" and not cluster.pods())
     narrow(cluster)
-    assert (is_held(cluster), cluster.pods()) == (True, [])
+    assert is_held(cluster) is True
+    assert cluster.pods() == []
     cluster.request()
     cluster.until(cluster.serving)
     assert [pod["metadata"]["labels"]["enginefleet.dev/revision"] for pod in cluster.pods()] == [served]
@@ -164,7 +178,8 @@ def test_a_model_at_zero_replicas_is_held_and_stays_so_as_it_scales_up(first):
     narrow(cluster)
     assert is_held(cluster)
     narrow(cluster, replicas=1)
-    assert (is_held(cluster), len(cluster.serving())) == (True, 1)
+    assert is_held(cluster) is True
+    assert len(cluster.serving()) == 1
 
 
 def test_a_first_release_that_only_ever_failed_has_no_clients():
@@ -203,7 +218,8 @@ def test_the_rebuild_of_an_upgrade_is_held_only_if_it_breaks_clients(monkeypatch
         monkeypatch.setattr(module, "CONVERSION", old + 1)
     cluster.restart_operator()
     cluster.run(200)
-    assert (is_held(cluster), cluster.status().history.deployed.revision.is_outdated) == (held, held)
+    assert is_held(cluster) == held
+    assert cluster.status().history.deployed.revision.is_outdated == held
 
 
 def test_a_preferred_class_that_does_not_exist_is_warned_of_with_those_that_do():

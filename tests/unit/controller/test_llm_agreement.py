@@ -26,7 +26,9 @@ def test_the_class_that_differs_fails_with_a_reason_and_gets_no_label():
 
     assert world.labelled() == ["h100", "l40"]
     failure = world.status.last_failure_info
-    assert (failure.reason, failure.stage, failure.gpu_class) == ("AccuracyLoss", "Verify", "a100-sm80")
+    assert failure.reason == "AccuracyLoss"
+    assert failure.stage == "Verify"
+    assert failure.gpu_class == "a100-sm80"
     assert "a100-sm80 answers 40 of 48 prompts differently from h100-sm90, l40-sm89" in failure.message
     assert "acceleratorSelector" in failure.remedy
     assert [entry.state for entry in world.status.gpu_classes] == ["Failed", "Ready", "Ready"]
@@ -35,7 +37,8 @@ def test_the_class_that_differs_fails_with_a_reason_and_gets_no_label():
 
 def test_near_ties_take_no_class_out():
     world = world_with(a100=answers(16, counting="and so on"), h100=answers(), l40=answers(3))
-    assert (world.labelled(), world.status.last_failure_info) == (["a100", "h100", "l40"], None)
+    assert world.labelled() == ["a100", "h100", "l40"]
+    assert world.status.last_failure_info is None
 
 
 def test_a_class_that_passed_the_reference_outweighs_all_that_had_none():

@@ -22,7 +22,8 @@ def test_a_mixed_node_is_labelled_only_when_every_class_is_verified():
         "class.enginefleet.dev/l4-sm89": "true",
         f"ready.enginefleet.dev/{world.status.target_revision}": "true",
     }
-    assert (world.gpu_nodes["n"].summary.gpus, world.gpu_nodes["n"].summary.engines) == ("1x A100, 1x L4", "2/2")
+    assert world.gpu_nodes["n"].summary.gpus == "1x A100, 1x L4"
+    assert world.gpu_nodes["n"].summary.engines == "2/2"
 
 
 @pytest.mark.parametrize(("other", "selector"), [(TOO_OLD, {}), (A100, {"minComputeCapability": "8.9"})])
@@ -31,7 +32,8 @@ def test_a_gpu_without_an_engine_bars_its_node_unless_pods_can_choose(other, sel
     world = World({"n": [L4, other]}, dra=dra, acceleratorSelector=selector)
     assert world.compilers() == labelled
     world.report("n", on=L4)
-    assert (world.labelled(), world.verdict[2]) == (labelled, reason)
+    assert world.labelled() == labelled
+    assert world.verdict[2] == reason
 
 
 def test_with_dra_a_node_waits_for_every_class_that_pods_may_claim():
@@ -47,7 +49,8 @@ def test_a_node_that_loses_its_engine_loses_its_label_and_only_its_unready_pods(
     world.add_pod("n", ready=False)
     assert world.plan.unwanted_pods == []
     world.fail("n", PERMANENT)
-    assert (world.labelled(), world.plan.unwanted_pods) == ([], world.pods[1:])
+    assert world.labelled() == []
+    assert world.plan.unwanted_pods == world.pods[1:]
 
 
 def test_a_new_machine_under_an_old_name_inherits_no_label():
@@ -61,7 +64,8 @@ def test_labels_do_not_depend_on_the_agent_being_up():
     world = serving({"n": [A100]}, ["n"], router={"enabled": False})
     world.agents_down.add("n")
     world.step()
-    assert (world.labelled(), world.verdict) == (["n"], ("Ready", "Ready", "Serving"))
+    assert world.labelled() == ["n"]
+    assert world.verdict == ("Ready", "Ready", "Serving")
 
 
 @pytest.mark.parametrize("theirs", [{}, {AUTOSCALER: "true"}])
@@ -81,7 +85,8 @@ def test_a_dead_agent_keeps_neither_guard_nor_holders():
     assert len(world.node_plans["n"].holders) == 2
     world.agents_down.add("n")
     world.step()
-    assert (world.nodes["n"].guards, world.node_plans["n"].holders) == ({}, [])
+    assert world.nodes["n"].guards == {}
+    assert world.node_plans["n"].holders == []
 
 
 @pytest.mark.parametrize(
@@ -100,7 +105,8 @@ def test_placeholders(nodes, dra, fails, expected):
         world.fail("n", PERMANENT)
     placeholders = world.placeholders()
     assert (placeholders and placeholders["spec"]["replicas"]) == expected
-    assert (world.status.placeholders, "'operator': 'In'" in str(placeholders)) == (expected or 0, False)
+    assert world.status.placeholders == (expected or 0)
+    assert ("'operator': 'In'" in str(placeholders)) is False
 
 
 def test_only_taking_back_what_is_done_can_wait():

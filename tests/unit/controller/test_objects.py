@@ -61,7 +61,8 @@ def test_a_deleted_models_volume_and_files_stay_until_its_pods_have_gone():
     cluster.run(1)
     assert cluster.holding() == {"n000"}
     cluster.run(10)
-    assert (cluster.holding(), cluster.api.all(kinds.VOLUME)) == (set(), [])
+    assert cluster.holding() == set()
+    assert cluster.api.all(kinds.VOLUME) == []
 
 
 @pytest.mark.parametrize("labels", [{}, {"enginefleet.dev/model": "m"}])
@@ -76,7 +77,8 @@ def test_a_pod_that_borrows_our_labels_stops_no_clean_up_and_is_no_replica(label
         )
         cluster.run(10)
         assert len(cluster.api.list(kinds.POD, label_selector="enginefleet.dev/role in (holder)")) == (count or 0)
-    assert (cluster.status().replicas, bool(cluster.api.get(kinds.POD, "team", "impostor"))) == (1, True)
+    assert cluster.status().replicas == 1
+    assert bool(cluster.api.get(kinds.POD, "team", "impostor")) is True
 
 
 def test_new_pods_start_after_the_claim_was_deleted():

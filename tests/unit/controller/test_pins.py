@@ -85,10 +85,13 @@ def test_no_edit_but_of_the_uri_reads_the_model_again(cluster, fate):
     edits = [SAMPLES, {"sha256": OLD}, {"digest": OLD.upper()}, {"validation": {"samplesUri": OTHER_SAMPLES_URI}}]
     for edit in [*edits, {"sha256": None}, {"digest": None}, {"validation": None}]:
         cluster.serve(**edit)
-        assert (cluster.status().source.digest, good(cluster).source_digest) == (OLD, OLD)
+        assert cluster.status().source.digest == OLD
+        assert good(cluster).source_digest == OLD
         assert good(cluster).name == cluster.status().target_revision
-    assert (cluster.origin.downloads, good(cluster).name) == ([SAMPLES_URI, OTHER_SAMPLES_URI], first)
-    assert (len(events(cluster, "SamplesPinned")), events(cluster, "WeightsChanged")) == (2, [])
+    assert cluster.origin.downloads == [SAMPLES_URI, OTHER_SAMPLES_URI]
+    assert good(cluster).name == first
+    assert len(events(cluster, "SamplesPinned")) == 2
+    assert events(cluster, "WeightsChanged") == []
 
 
 def test_a_new_node_gets_the_model_and_new_samples_though_the_origin_is_gone(cluster):
@@ -98,17 +101,20 @@ def test_a_new_node_gets_the_model_and_new_samples_though_the_origin_is_gone(clu
     cluster.origin.remove(SAMPLES_URI)
     cluster.add_node("late", [L4])
     cluster.serve(replicas=3)
-    assert (len(cluster.serving()), cluster.origin.downloads) == (3, [SAMPLES_URI])
+    assert len(cluster.serving()) == 3
+    assert cluster.origin.downloads == [SAMPLES_URI]
 
 
 def test_a_new_model_keeps_the_pinned_samples_and_has_events_with_both_digests(cluster):
     cluster.serve_old(**SAMPLES)
     cluster.origin.put(SAMPLES_URI, "other samples")
     cluster.serve(storageUri=OTHER_URI)
-    assert (good(cluster).source_digest, good(cluster).samples_digest) == (NEW, digest_of("samples"))
+    assert good(cluster).source_digest == NEW
+    assert good(cluster).samples_digest == digest_of("samples")
     assert cluster.origin.downloads == [OTHER_URI]
     for message in (*events(cluster, "WeightsChanged"), events(cluster, "RollingOut")[-1]):
-        assert (OLD in message, NEW in message) == (True, True)
+        assert OLD in message
+        assert NEW in message
     assert len(events(cluster, "WeightsChanged")) == 1
 
 
@@ -144,9 +150,12 @@ def test_the_digest_that_serves_ends_a_canary_with_no_download(cluster, spec, ca
     cluster.edit(canaryTrafficPercent=10, **canary)
     await_canary(cluster)
     cluster.serve(**{field: OLD})
-    assert (cluster.status().target_revision, cluster.serving(), cluster.origin.downloads) == (revision, pods, [])
+    assert cluster.status().target_revision == revision
+    assert cluster.serving() == pods
+    assert cluster.origin.downloads == []
     cluster.serve(**{field: None})
-    assert (cluster.status().target_revision, cluster.origin.downloads) == (revision, [])
+    assert cluster.status().target_revision == revision
+    assert cluster.origin.downloads == []
 
 
 def test_the_digest_that_serves_ends_a_refetch_that_fails(cluster):
@@ -155,7 +164,8 @@ def test_the_digest_that_serves_ends_a_refetch_that_fails(cluster):
     cluster.edit(annotations=REFETCH)
     cluster.until(lambda: cluster.reason() == "SourceNotFound")
     cluster.serve(digest=OLD)
-    assert (cluster.reason(), cluster.origin.downloads) == (None, [URI])
+    assert cluster.reason() is None
+    assert cluster.origin.downloads == [URI]
 
 
 def test_the_digest_of_the_previous_good_revision_needs_no_download(cluster):
@@ -165,7 +175,8 @@ def test_the_digest_of_the_previous_good_revision_needs_no_download(cluster):
     cluster.serve(annotations=REFETCH).origin.downloads.clear()
     cluster.add_node("late", [L4])
     cluster.serve(digest=OLD, replicas=3)
-    assert (good(cluster).name, cluster.origin.downloads) == (revision, [])
+    assert good(cluster).name == revision
+    assert cluster.origin.downloads == []
     assert events(cluster, "WeightsChanged")[-1] == f"the pinned digest changes from {NEW} to {OLD}"
 
 
@@ -185,7 +196,9 @@ def test_a_revert_goes_back_to_the_pin_that_serves(cluster, change, undo):
     await_canary(cluster)
     cluster.restart_operator()
     cluster.serve(canaryTrafficPercent=None, **undo)
-    assert (cluster.status().target_revision, cluster.serving(), cluster.origin.downloads) == (revision, pods, [])
+    assert cluster.status().target_revision == revision
+    assert cluster.serving() == pods
+    assert cluster.origin.downloads == []
 
 
 def test_a_uri_that_no_release_uses_any_more_is_read_again(cluster):
@@ -203,7 +216,8 @@ def test_taking_the_refetch_annotation_away_asks_for_nothing(cluster):
 
 def test_a_checksum_that_was_left_behind_keeps_its_files_and_is_told(cluster):
     cluster.serve_old(digest=OLD).serve(storageUri=OTHER_URI)
-    assert (good(cluster).source_digest, cluster.origin.downloads) == (OLD, [])
+    assert good(cluster).source_digest == OLD
+    assert cluster.origin.downloads == []
     assert OLD in events(cluster, "SourceNotRead")[0]
 
 
@@ -230,7 +244,8 @@ def test_a_fetch_that_runs_again_offers_only_the_pinned_bytes(cluster, is_restor
     cluster.run(1)
     cluster.start_agent("n000")
     cluster.run(30)
-    assert (cluster.reason(), cluster.status().source.digest) == (None if is_restored else "SourceChanged", OLD)
+    assert cluster.reason() == (None if is_restored else "SourceChanged")
+    assert cluster.status().source.digest == OLD
     assert len(cluster.serving()) == is_restored
 
 
@@ -243,7 +258,8 @@ def test_a_failed_download_stops_being_a_failure_once_a_peer_can_give_the_files(
     cluster.until(lambda: cluster.reason() == "SourceNotFound")
     for node in ("n000", "n001"):
         cluster.start_agent(node)
-    assert (len(cluster.serve().serving()), cluster.reason()) == (3, None)
+    assert len(cluster.serve().serving()) == 3
+    assert cluster.reason() is None
 
 
 @pytest.mark.parametrize("is_new", [True, False])
@@ -253,7 +269,8 @@ def test_sha256_beside_external_weights_is_refused_with_the_digest_to_use(cluste
     cluster.origin.put(URI, "old" if is_new else "new", "graph")
     cluster.edit(sha256=digest_of("graph"))
     cluster.run(120)
-    assert (cluster.reason(), cluster.pods(role="source")) == ("UnpinnedFiles", [])
+    assert cluster.reason() == "UnpinnedFiles"
+    assert cluster.pods(role="source") == []
     assert (len(cluster.serving()), len(cluster.origin.downloads)) == ((0, 1) if is_new else (1, 0))
     assert cluster.status().last_failure_info.message.endswith(f"set digest: {OLD}")
     assert good(cluster.serve(digest=OLD)).source_digest == OLD
@@ -263,7 +280,8 @@ def test_such_a_spec_that_was_pinned_before_the_upgrade_is_built_and_warned_of_u
     upgrade(cluster, ("old", "graph"), {}, sha256=digest_of("graph")).serve()
     cluster.origin.put(URI, "new", "graph")
     cluster.serve(**SAMPLES)
-    assert (good(cluster).source_digest, cluster.status().warnings[0].reason) == (OLD, "UnpinnedFiles")
+    assert good(cluster).source_digest == OLD
+    assert cluster.status().warnings[0].reason == "UnpinnedFiles"
     cluster.edit(annotations=REFETCH)
     cluster.until(lambda: cluster.reason() == "UnpinnedFiles")
     assert cluster.status().source.digest == OLD
@@ -278,7 +296,8 @@ def test_a_stored_pin_holds_through_an_edit_that_came_with_the_upgrade(cluster):
 
 def test_files_that_were_pinned_with_their_samples_come_back_apart_once_no_node_has_them(cluster):
     upgrade(cluster, ("old",), {"digest": digest_of("both"), "modelDigest": OLD}, **SAMPLES).serve()
-    assert (good(cluster).source_digest, events(cluster, "WeightsChanged")) == (OLD, [])
+    assert good(cluster).source_digest == OLD
+    assert events(cluster, "WeightsChanged") == []
 
 
 def test_files_that_were_pinned_with_their_samples_serve_from_the_nodes(cluster):
@@ -290,10 +309,13 @@ def test_files_that_were_pinned_with_their_samples_serve_from_the_nodes(cluster)
     cluster.origin.remove(SAMPLES_URI)
     cluster.origin.downloads.clear()
     cluster.serve(digest=OLD)
-    assert (good(cluster).source_digest, good(cluster).samples_digest) == (both, None)
+    assert good(cluster).source_digest == both
+    assert good(cluster).samples_digest is None
     cluster.serve(validation={"samplesUri": OTHER_SAMPLES_URI})
-    assert (good(cluster).source_digest, good(cluster).weights_digest) == (both, OLD)
-    assert (bool(good(cluster).samples_digest), cluster.origin.downloads) == (True, [OTHER_SAMPLES_URI])
+    assert good(cluster).source_digest == both
+    assert good(cluster).weights_digest == OLD
+    assert bool(good(cluster).samples_digest) is True
+    assert cluster.origin.downloads == [OTHER_SAMPLES_URI]
 
 
 @pytest.mark.parametrize(

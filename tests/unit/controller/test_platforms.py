@@ -53,14 +53,16 @@ def test_a_handovers_holder_has_a_controller_and_still_goes():
     )
     cluster.serve(**fate("fine"))
     cluster.run(100)
-    assert (set(owners), cluster.pods(role="holder")) == ({"GpuNode"}, [])
+    assert set(owners) == {"GpuNode"}
+    assert cluster.pods(role="holder") == []
 
 
 def test_a_meshs_sidecar_starts_before_the_fetch_and_leaves_the_offer_alone():
     ports, native = "traffic.sidecar.istio.io/excludeInboundPorts", "sidecar.istio.io/nativeSidecar"
     world = World(pinned=False, podAnnotations={ports: "8002"}, podLabels={"sidecar.istio.io/inject": "true"})
     annotations = world.object("Pod")["metadata"]["annotations"]
-    assert (annotations[ports], annotations[native]) == ("8002,8443", "true")
+    assert annotations[ports] == "8002,8443"
+    assert annotations[native] == "true"
     source = world.settings.source.replace(pod_labels={"sidecar.istio.io/inject": "false"})
     world.settings = world.settings.replace(source=source)
     world.step()
@@ -96,11 +98,15 @@ def test_a_node_that_karpenter_would_replace_gets_a_successor_with_the_engine(pl
 
     add_karpenter_node(cluster, "new")
     cluster.run(60)
-    assert (cluster.holding(), cluster.status().placeholders) == ({"old", "new"}, 0)
-    assert (is_guarded(cluster, "old"), is_guarded(cluster, "new")) == (False, True)
+    assert cluster.holding() == {"old", "new"}
+    assert cluster.status().placeholders == 0
+    assert is_guarded(cluster, "old") is False
+    assert is_guarded(cluster, "new") is True
     cluster.remove_node("old")
     cluster.run(10)
-    assert (len(cluster.serving()), is_guarded(cluster, "new"), cluster.status().placeholders) == (1, False, 0)
+    assert len(cluster.serving()) == 1
+    assert is_guarded(cluster, "new") is False
+    assert cluster.status().placeholders == 0
 
 
 def test_room_is_made_for_every_model_on_the_node_until_karpenter_stops_asking():
@@ -112,7 +118,8 @@ def test_room_is_made_for_every_model_on_the_node_until_karpenter_stops_asking()
     cluster.run(130)
     assert cluster.status().placeholders == 1
     cluster.run(900)
-    assert (cluster.status().placeholders, is_guarded(cluster, "new")) == (0, False)
+    assert cluster.status().placeholders == 0
+    assert is_guarded(cluster, "new") is False
 
 
 @pytest.mark.parametrize("gpus", [[L4], []])
@@ -127,4 +134,5 @@ def test_placeholders_name_a_node_only_while_nothing_else_keeps_them_off_it(gpus
     assert ("matchFields" in str(cluster.api.all(kinds.DEPLOYMENT))) == (not gpus)
     cluster.remove_node("wrong")
     cluster.run(20)
-    assert (cluster.status().placeholders, "matchFields" in str(cluster.api.all(kinds.DEPLOYMENT))) == (1, False)
+    assert cluster.status().placeholders == 1
+    assert ("matchFields" in str(cluster.api.all(kinds.DEPLOYMENT))) is False

@@ -20,4 +20,5 @@ def test_a_crash_with_no_error_line_is_shown_with_what_came_before_it(log, evide
     status = {"phase": "Running", "containerStatuses": [{"name": "triton", "state": ended}]}
     pod = Pod.parse({"metadata": {"name": "p"}, "spec": {"containers": []}, "status": status})
     problem = own_failure(pod, Stage.LOAD)
-    assert (problem.reason, problem.evidence) == ("Unknown", evidence)
+    assert problem.reason == "Unknown"
+    assert problem.evidence == evidence

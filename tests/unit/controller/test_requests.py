@@ -77,7 +77,8 @@ def test_a_new_node_or_policy_restarts_nothing_and_retries_nothing():
     assert [found["spec"]["template"] for found in cluster.deployments()] == templates
     cluster.edit(env=None)
     cluster.run(20)
-    assert (cluster.serving(), [found["spec"]["template"] for found in cluster.deployments()]) == (serving, templates)
+    assert cluster.serving() == serving
+    assert [found["spec"]["template"] for found in cluster.deployments()] == templates
 
 
 @pytest.mark.parametrize(

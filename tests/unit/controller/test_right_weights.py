@@ -38,7 +38,8 @@ def canary(monkeypatch):
     cluster.serve(storageUri=A, replicas=3, router=ROUTER, rollout=QUICK)
     cluster.edit(storageUri=B, canaryTrafficPercent=10)
     cluster.run(60)
-    assert (cluster.status().state, weights(cluster)) == ("Canary", {"a", "b"})
+    assert cluster.status().state == "Canary"
+    assert weights(cluster) == {"a", "b"}
     return cluster
 
 
@@ -50,7 +51,9 @@ def test_reverting_a_canary_does_not_promote_it(canary, is_gone):
     seen = record_weights(canary)
     canary.edit(storageUri=A, canaryTrafficPercent=None)
     canary.run(300)
-    assert (seen, canary.serving(), canary.status().canary) == ({"a"}, good, None)
+    assert seen == {"a"}
+    assert canary.serving() == good
+    assert canary.status().canary is None
 
 
 @pytest.mark.parametrize(
@@ -68,7 +71,8 @@ def test_a_canary_leaves_traffic_as_soon_as_the_spec_names_another_release(canar
     seen = record_weights(canary)
     canary.edit(**edit)
     canary.run(300)
-    assert (seen - {"c"}, canary.fewest_serving["m"]) == ({"a"}, 3)
+    assert seen - {"c"} == {"a"}
+    assert canary.fewest_serving["m"] == 3
     assert ("c" in seen) == (edit.get("storageUri") == C)
 
 
@@ -93,7 +97,8 @@ def test_a_rollout_of_weights_that_the_spec_no_longer_names_goes_back(nodes):
     cluster.edit(storageUri=C)
     cluster.run(300)
     assert seen <= had
-    assert (weights(cluster), len(cluster.serving())) == ({"a"}, 4)
+    assert weights(cluster) == {"a"}
+    assert len(cluster.serving()) == 4
     assert cluster.fewest_serving["m"] >= 3
 
 
@@ -103,11 +108,14 @@ def test_a_rollout_of_the_same_weights_stops_where_it_is_and_can_go_on(edit):
     had = new_pods()
     cluster.edit(**edit)
     cluster.run(900)
-    assert (new_pods(), len(cluster.serving()), cluster.fewest_serving["m"]) == (had, 4, 4)
+    assert new_pods() == had
+    assert len(cluster.serving()) == 4
+    assert cluster.fewest_serving["m"] == 4
     assert cluster.reason() == (None if "suspend" in edit else "AccuracyLoss")
     cluster.edit(replicas=6)
     cluster.run(30)
-    assert (new_pods(), len(cluster.serving())) == (had, 6)
+    assert new_pods() == had
+    assert len(cluster.serving()) == 6
     cluster.serve(validation=None, suspend=False, replicas=4)
     assert len(new_pods()) == 4
 
@@ -135,11 +143,13 @@ def test_the_pods_of_a_deleted_model_never_answer_for_the_next_of_its_name(monke
     cluster.edit(storageUri=B, replicas=2, router=router)
     seen = record_weights(cluster)
     cluster.run(30)
-    assert (seen, cluster.status().available_replicas) == ({"b"}, 2)
+    assert seen == {"b"}
+    assert cluster.status().available_replicas == 2
     # They still answer on the connections that they have.
     assert "deleted model" in cluster.status().waiting.message
     cluster.until(lambda: cluster.status().state == "Ready", 30)
-    assert (seen, cluster.kubernetes.gpus_used(NAMESPACE)) == ({"b"}, 2)
+    assert seen == {"b"}
+    assert cluster.kubernetes.gpus_used(NAMESPACE) == 2
 
 
 @pytest.mark.parametrize(
@@ -189,7 +199,8 @@ def test_a_pod_that_is_still_starting_at_a_revert_gets_no_request_and_its_gpu_go
     seen = record_weights(cluster)
     cluster.edit(storageUri=A)
     cluster.run(100)
-    assert (seen, len(cluster.serving())) == ({"a"}, 2)
+    assert seen == {"a"}
+    assert len(cluster.serving()) == 2
 
 
 @pytest.mark.parametrize("mistake", [{"runtime": "unknown"}, {"storageUri": B}])
@@ -199,4 +210,5 @@ def test_a_mistake_that_is_undone_costs_a_model_without_pods_no_build(mistake):
     for edit in ({"replicas": 0}, mistake, {"runtime": "default"}):
         cluster.edit(**{"storageUri": A} | edit)
         cluster.run(30)
-    assert (cluster.status().state, cluster.agents.compiled) == ("Ready", ["n000"])
+    assert cluster.status().state == "Ready"
+    assert cluster.agents.compiled == ["n000"]

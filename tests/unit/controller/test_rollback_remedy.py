@@ -11,4 +11,5 @@ def test_changed_files_need_a_refetch_and_only_the_same_files_a_retry():
     cluster.until(lambda: cluster.status().history.failed_rollout)
     sentences = cluster.status().history.failed_rollout.problem.remedy.split(". ")
     (refetch,), (retry,) = ([s for s in sentences if name in s] for name in (REFETCH_ANNOTATION, RETRY_ANNOTATION))
-    assert ("change the files" in refetch, "same spec and files" in retry) == (True, True)
+    assert "change the files" in refetch
+    assert "same spec and files" in retry

@@ -54,7 +54,9 @@ def test_each_freed_gpu_goes_to_the_successor(scheduler_clears_nominations):
     cluster = full(4)
     cluster.kubernetes.clears_nominations = scheduler_clears_nominations
     cluster.edit(**fate("fine"))
-    assert (rolls_out(cluster), rival_node(cluster), len(cluster.deployments())) == (3, None, 1)
+    assert rolls_out(cluster) == 3
+    assert rival_node(cluster) is None
+    assert len(cluster.deployments()) == 1
 
 
 def test_no_pod_stops_early_while_a_gpu_is_free_anywhere():
@@ -68,12 +70,14 @@ def test_a_pod_of_higher_priority_that_takes_the_gpu_is_named_and_no_second_pod_
     urgent = cluster.add_rival(priority=1000)
     cluster.edit(**fate("fine"))
     cluster.run(300)
-    assert (cluster.reason(), cluster.fewest_serving["m"]) == ("GPUTaken", 3)
+    assert cluster.reason() == "GPUTaken"
+    assert cluster.fewest_serving["m"] == 3
     assert "of higher priority (1000 against 0)" in cluster.status().last_failure_info.message
     assert urgent["metadata"]["name"] not in cluster.status().model_dump_json()
     cluster.edit(**fate("fine", 2))
     cluster.run(300)
-    assert (cluster.reason(), cluster.fewest_serving["m"]) == ("WaitingForReplica", 3)
+    assert cluster.reason() == "WaitingForReplica"
+    assert cluster.fewest_serving["m"] == 3
     cluster.api.remove(kinds.POD, cluster.api.get(kinds.POD, "rival", cluster.rival))
     cluster.api.remove(kinds.POD, urgent)
     cluster.until(lambda: cluster.status().state == "Ready")
@@ -88,7 +92,8 @@ def test_failing_edits_in_a_row_cost_one_replica_in_all(failure, pause):
         cluster.edit(**fate(failure, number))
         cluster.run(pause)
     cluster.run(200)
-    assert (cluster.fewest_serving["m"], cluster.status().state) == (3, "Degraded")
+    assert cluster.fewest_serving["m"] == 3
+    assert cluster.status().state == "Degraded"
     assert len(cluster.serving()) == 4
 
 
@@ -99,7 +104,9 @@ def test_a_change_of_a_model_with_priority_preempts_no_other_model(edit):
     before, theirs = cluster.serving(), cluster.serving("humble")
     cluster.edit(**fate(edit))
     cluster.run(200)
-    assert (cluster.serving("humble"), cluster.fewest_serving["m"], len(cluster.serving())) == (theirs, 1, 2)
+    assert cluster.serving("humble") == theirs
+    assert cluster.fewest_serving["m"] == 1
+    assert len(cluster.serving()) == 2
     assert len(cluster.serving() - before) == {"fine": 2, "crash": 1}[edit]
 
 
@@ -124,7 +131,8 @@ def test_a_bad_edit_just_after_scaling_up_stops_one_pod():
     cluster.run(15)
     cluster.fewest_serving.clear()
     cluster.run(300)
-    assert (cluster.fewest_serving["m"], cluster.reason()) == (3, "HostOutOfMemory")
+    assert cluster.fewest_serving["m"] == 3
+    assert cluster.reason() == "HostOutOfMemory"
 
 
 @pytest.mark.parametrize("gpus", [2, 3])
@@ -136,8 +144,11 @@ def test_pods_that_die_soon_after_they_are_ready_give_a_rollback_and_one_steady_
     cluster.after_each_change = lambda: seen.append((cluster.status().state, cluster.reason()))
     cluster.run(300)
     history = cluster.status().history
-    assert (history.deployed, history.last_good, len(cluster.serving())) == (good, good, 2)
-    assert (len(set(seen)), cluster.fewest_serving["m"]) == (1, gpus - 1)
+    assert history.deployed == good
+    assert history.last_good == good
+    assert len(cluster.serving()) == 2
+    assert len(set(seen)) == 1
+    assert cluster.fewest_serving["m"] == gpus - 1
 
 
 def test_a_last_pod_that_fails_undoes_the_roll_too():
@@ -148,7 +159,9 @@ def test_a_last_pod_that_fails_undoes_the_roll_too():
     (last,) = (pod for pod in cluster.pods() if "FATE" in str(pod) and "nodeName" not in pod["spec"])
     cluster.api.change(kinds.POD, last, {"spec": {"containers": [last["spec"]["containers"][0] | fate("crash")]}})
     cluster.run(300)
-    assert (cluster.status().history.deployed, len(cluster.serving()), cluster.fewest_serving["m"]) == (good, 2, 1)
+    assert cluster.status().history.deployed == good
+    assert len(cluster.serving()) == 2
+    assert cluster.fewest_serving["m"] == 1
     assert "FATE" not in str(cluster.pods())
 
 
@@ -156,7 +169,8 @@ def test_a_deployment_that_was_restored_without_its_owner_is_retired_like_any_ot
     cluster = full(2)
     cluster.api.change(kinds.DEPLOYMENT, cluster.deployments()[0], {"metadata": {"ownerReferences": None}})
     cluster.edit(**fate("fine"))
-    assert (rolls_out(cluster), len(cluster.deployments())) == (1, 1)
+    assert rolls_out(cluster) == 1
+    assert len(cluster.deployments()) == 1
 
 
 def test_a_failed_release_is_tried_again_only_when_asked():
@@ -165,7 +179,8 @@ def test_a_failed_release_is_tried_again_only_when_asked():
     cluster.run(200)
     restored = cluster.serving()
     cluster.run(2000)
-    assert (cluster.serving(), cluster.status().condition("Stalled").reason) == (restored, "HostOutOfMemory")
+    assert cluster.serving() == restored
+    assert cluster.status().condition("Stalled").reason == "HostOutOfMemory"
     cluster.edit(annotations={RETRY_ANNOTATION: "1"})
     cluster.run(20)
     assert len(cluster.serving()) == 1
@@ -187,7 +202,9 @@ def test_under_a_full_quota_a_bad_edit_is_undone():
     cluster.set_quota(3)
     cluster.edit(**fate("crash"))
     cluster.run(300)
-    assert (cluster.fewest_serving["m"], len(cluster.serving()), rival_node(cluster)) == (2, 3, None)
+    assert cluster.fewest_serving["m"] == 2
+    assert len(cluster.serving()) == 3
+    assert rival_node(cluster) is None
 
 
 @pytest.mark.parametrize("spec", [{"affinity": ONE_A_NODE}, {"resources": {"requests": {"memory": "40Gi"}}}])
@@ -221,7 +238,8 @@ def test_no_pod_stops_for_one_that_would_not_fit_anyway(edit, quota):
     cluster.edit(**edit)
     cluster.run(2000)
     failure = cluster.status().last_failure_info
-    assert (cluster.fewest_serving["m"], failure.reason) == (1, "PodRejected" if quota else "Unschedulable")
+    assert cluster.fewest_serving["m"] == 1
+    assert failure.reason == ("PodRejected" if quota else "Unschedulable")
     assert quota or "nodes are available" in failure.evidence[0]
     assert cluster.alerts()
 
@@ -230,7 +248,8 @@ def test_the_only_pod_waits_for_allow_downtime_and_the_deadline_waits_with_it():
     cluster = full(1, rollout=DEADLINE)
     cluster.edit(**fate("fine"))
     cluster.run(1000)
-    assert (cluster.reason(), cluster.fewest_serving["m"]) == ("WaitingForDowntime", 1)
+    assert cluster.reason() == "WaitingForDowntime"
+    assert cluster.fewest_serving["m"] == 1
     assert cluster.alerts() == {("model_rollout_blocked", "WaitingForDowntime")}
     cluster.edit(rollout={"allowDowntime": True})
     assert rolls_out(cluster) == 0
@@ -255,7 +274,8 @@ def test_whatever_a_change_waits_for_the_release_that_serves_scales_and_heals(ed
     cluster.api.delete(kinds.POD, "team", cluster.serving().pop())
     cluster.api.delete(kinds.SERVICE, "team", "m")
     cluster.run(30)
-    assert (len(cluster.serving()), bool(cluster.api.get(kinds.SERVICE, "team", "m"))) == (3, True)
+    assert len(cluster.serving()) == 3
+    assert bool(cluster.api.get(kinds.SERVICE, "team", "m")) is True
 
 
 def test_kubectl_rollout_restart_follows_the_same_rules():
@@ -263,7 +283,9 @@ def test_kubectl_rollout_restart_follows_the_same_rules():
     (deployment,) = cluster.deployments()
     annotations = {"annotations": {RESTART_ANNOTATION: cluster.api.stamp()}}
     cluster.api.change(kinds.DEPLOYMENT, deployment, {"spec": {"template": {"metadata": annotations}}})
-    assert (rolls_out(cluster), rival_node(cluster), len(cluster.agents.compiled)) == (2, None, 1)
+    assert rolls_out(cluster) == 2
+    assert rival_node(cluster) is None
+    assert len(cluster.agents.compiled) == 1
 
 
 def test_a_pause_is_named_and_holds_the_change():
@@ -272,7 +294,8 @@ def test_a_pause_is_named_and_holds_the_change():
     cluster.api.change(kinds.DEPLOYMENT, deployment, {"spec": {"paused": True}})
     cluster.edit(**fate("fine"))
     cluster.run(100)
-    assert (cluster.serving(), cluster.alerts()) == (before, {("model_rollout_blocked", "RolloutPaused")})
+    assert cluster.serving() == before
+    assert cluster.alerts() == {("model_rollout_blocked", "RolloutPaused")}
     cluster.api.change(kinds.DEPLOYMENT, deployment, {"spec": {"paused": None}})
     assert rolls_out(cluster) == 1
 
@@ -282,7 +305,9 @@ def test_with_fewer_gpus_than_replicas_a_change_still_goes_through():
     cluster.edit(replicas=5, **fate("fine"))
     old = cluster.serving()
     cluster.run(400)
-    assert (len(cluster.serving() - old), cluster.fewest_serving["m"], cluster.reason()) == (3, 2, "Unschedulable")
+    assert len(cluster.serving() - old) == 3
+    assert cluster.fewest_serving["m"] == 2
+    assert cluster.reason() == "Unschedulable"
     assert cluster.status().history.roll is None
 
 
@@ -293,7 +318,8 @@ def test_a_first_release_that_has_only_just_begun_to_serve_is_still_fallen_back_
     cluster.fewest_serving.clear()
     cluster.edit(**fate("crash"))
     cluster.run(300)
-    assert (cluster.fewest_serving["m"], len(cluster.serving())) == (1, 2)
+    assert cluster.fewest_serving["m"] == 1
+    assert len(cluster.serving()) == 2
 
 
 def test_a_release_that_never_had_a_pod_is_not_good():
@@ -303,7 +329,8 @@ def test_a_release_that_never_had_a_pod_is_not_good():
     assert cluster.status().state == "Ready"
     cluster.edit(replicas=2)
     cluster.run(200)
-    assert (len(cluster.serving()), cluster.reason()) == (2, "HostOutOfMemory")
+    assert len(cluster.serving()) == 2
+    assert cluster.reason() == "HostOutOfMemory"
 
 
 def test_a_mended_first_release_gets_the_gpus_of_the_broken_one():
@@ -319,7 +346,9 @@ def test_a_deadline_beyond_the_calendar_is_only_a_long_one():
     cluster = full(2, rollout={"progressDeadlineSeconds": 888888888888})
     cluster.edit(**fate("crash"))
     cluster.run(5000)
-    assert (cluster.reason(), cluster.metrics.errors, len(cluster.serving())) == ("HostOutOfMemory", 0, 1)
+    assert cluster.reason() == "HostOutOfMemory"
+    assert cluster.metrics.errors == 0
+    assert len(cluster.serving()) == 1
 
 
 def test_a_first_release_that_is_restored_is_named_before_it_has_proven_itself():
@@ -329,7 +358,8 @@ def test_a_first_release_that_is_restored_is_named_before_it_has_proven_itself()
     first = cluster.status().serving_revision
     cluster.edit(**fate("crash"))
     cluster.until(lambda: cluster.status().history.failed_rollout)
-    assert (cluster.status().history.last_good, cluster.status().serving_revision) == (None, first)
+    assert cluster.status().history.last_good is None
+    assert cluster.status().serving_revision == first
 
 
 def test_a_successor_that_is_bound_just_before_its_nomination_is_no_failure():
@@ -344,5 +374,6 @@ def test_a_successor_that_is_bound_just_before_its_nomination_is_no_failure():
 
     cluster.api.merge = lose_the_first_race
     cluster.edit(**fate("fine"))
-    assert (rolls_out(cluster), len(lost)) == (1, 1)
+    assert rolls_out(cluster) == 1
+    assert len(lost) == 1
     assert "InvalidSpec" not in [event["reason"] for event in cluster.api.all(kinds.EVENT)]

@@ -90,7 +90,8 @@ def test_neither_an_edit_nor_another_models_pods_cost_more_in_a_larger_fleet(mon
         return len(examined), cluster.reconciles[ModelKey("theirs", "other")]
 
     (few, _), (many, others) = cost(6), cost(30)
-    assert (many <= few + 2, others) == (True, 0)
+    assert many <= few + 2
+    assert others == 0
 
 
 def test_nothing_is_planned_at_rest():

@@ -98,9 +98,11 @@ def test_without_a_working_router_the_model_serves_from_one_pod(monkeypatch):
     for edit in range(2):
         cluster.edit(replicas=3, **fate("fine", edit))
         cluster.run(250)
-        assert (cluster.service_leads_to(), cluster.behind_service()) == ("server", [cluster.sequence_pod()])
+        assert cluster.service_leads_to() == "server"
+        assert cluster.behind_service() == [cluster.sequence_pod()]
         assert cluster.status().condition("Ready").status == "True"
-        assert (cluster.reason(), cluster.status().history.roll) == ("WaitingForRouter", None)
+        assert cluster.reason() == "WaitingForRouter"
+        assert cluster.status().history.roll is None
 
 
 def test_a_pod_that_was_not_ready_gets_sequences_again_only_once_it_has_forgotten_its_own(monkeypatch):
@@ -109,7 +111,8 @@ def test_a_pod_that_was_not_ready_gets_sequences_again_only_once_it_has_forgotte
     cluster.api.merge(kinds.POD, NAMESPACE, name(first), {"status": {"conditions": first["status"]["conditions"][:1]}})
     cluster.run(30)
     second = cluster.sequence_pod()
-    assert (name(second) != name(first), len(cluster.serving())) == (True, 2)
+    assert name(second) != name(first)
+    assert len(cluster.serving()) == 2
 
     cluster.cordon(second["spec"]["nodeName"])
     cluster.api.delete(kinds.POD, NAMESPACE, name(second))

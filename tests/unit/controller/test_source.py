@@ -44,7 +44,8 @@ def request_of(world):
 
 def test_a_source_is_pinned_once_and_fetched_again_by_its_pin():
     world = World(alike(1), pinned=False)
-    assert (world.verdict, request_of(world)["digest"]) == (("Fetching", "Reconciling", "Fetching"), None)
+    assert world.verdict == ("Fetching", "Reconciling", "Fetching")
+    assert request_of(world)["digest"] is None
     fetch(world, DIGEST)
     assert [offer.url for offer in world.assignment("n000").sources] == ["https://10.0.0.9:8443/source"]
     world.report("n000")
@@ -53,7 +54,8 @@ def test_a_source_is_pinned_once_and_fetched_again_by_its_pin():
     world.pods, world.nodes = [], {}
     world.add_node("fresh", world.agent("n000").gpus)
     world.step()
-    assert (request_of(world)["digest"], request_of(world)["version"]) == (DIGEST, "v7")
+    assert request_of(world)["digest"] == DIGEST
+    assert request_of(world)["version"] == "v7"
 
 
 @pytest.mark.parametrize(("digest", "is_new"), [(DIGEST, False), ("f" * 64, True)])
@@ -61,9 +63,11 @@ def test_a_refetch_makes_a_revision_only_of_new_bytes(digest, is_new):
     world = serving(alike(1), ["n000"])
     before = world.status.serving_revision
     world.annotate(REFETCH_ANNOTATION, "1")
-    assert (request_of(world)["digest"], world.labelled(before)) == (None, ["n000"])
+    assert request_of(world)["digest"] is None
+    assert world.labelled(before) == ["n000"]
     fetch(world, digest)
-    assert (world.status.target_revision != before, world.status.serving_revision) == (is_new, before)
+    assert (world.status.target_revision != before) == is_new
+    assert world.status.serving_revision == before
 
 
 def test_a_broken_file_stalls_until_a_retry_and_scaling_is_none():
@@ -71,21 +75,25 @@ def test_a_broken_file_stalls_until_a_retry_and_scaling_is_none():
     run_source_pod(world, **failing(Reason.GIT_LFS_POINTER))
     world.pods = []
     world.edit(replicas=5)
-    assert (world.verdict, world.object("Pod")) == (("Failed", "Stalled", "GitLFSPointer"), None)
+    assert world.verdict == ("Failed", "Stalled", "GitLFSPointer")
+    assert world.object("Pod") is None
     world.annotate(RETRY_ANNOTATION, "1")
-    assert (world.verdict[0], bool(world.object("Pod"))) == ("Fetching", True)
+    assert world.verdict[0] == "Fetching"
+    assert bool(world.object("Pod")) is True
 
 
 def test_a_lost_download_leaves_the_retry_to_the_kubelet():
     world = World(alike(1), pinned=False)
     run_source_pod(world, **failing(Reason.SOURCE_UNAVAILABLE))
-    assert (world.verdict[1:], bool(world.object("Pod"))) == (("Reconciling", "SourceUnavailable"), True)
+    assert world.verdict[1:] == ("Reconciling", "SourceUnavailable")
+    assert bool(world.object("Pod")) is True
 
 
 def test_a_profile_that_does_not_fit_is_found_before_any_gpu_is_used():
     world = World(alike(1), pinned=False, build={"profiles": [{"ids": {"min": [1], "opt": [1], "max": [1]}}]})
     fetch(world, DIGEST, inputs=[{"name": "ids", "datatype": "INT64", "shape": [-1, -1]}])
-    assert (world.verdict[:2], world.orders()) == (("Failed", "Stalled"), {})
+    assert world.verdict[:2] == ("Failed", "Stalled")
+    assert world.orders() == {}
     assert "ids" in world.status.last_failure_info.message
 
 
@@ -97,7 +105,8 @@ def test_a_failing_fetch_gets_the_charts_corrected_settings(reason, mended):
     better = {"image": "operator:2", "source": world.settings.source.replace(ca_bundle="PEM")}
     world.settings = world.settings.replace(**{mended: better[mended]})
     world.step()
-    assert (world.object("Pod"), world.verdict[0]) == (None, "Fetching")
+    assert world.object("Pod") is None
+    assert world.verdict[0] == "Fetching"
     world.pods = []
     world.step()
     assert world.object("Pod")

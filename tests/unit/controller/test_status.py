@@ -37,13 +37,16 @@ def test_a_failed_class_warns_once_while_the_other_serves_and_clears_when_mended
     before = world.status
     world.fail("l", PERMANENT)
     failed = world.status
-    assert (world.verdict, failed.engines) == (("Degraded", "Ready", "Serving"), "1/2")
-    assert (failed.last_failure_info.gpu_class, failed.last_failure_info.node) == ("l4-sm89", "l")
+    assert world.verdict == ("Degraded", "Ready", "Serving")
+    assert failed.engines == "1/2"
+    assert failed.last_failure_info.gpu_class == "l4-sm89"
+    assert failed.last_failure_info.node == "l"
     assert [(event.type, event.reason) for event in events_between(before, failed)] == [("Warning", "AccuracyLoss")]
     world.step(3600)
     assert world.status == failed
     world.report("l")
-    assert (world.status.state, world.status.last_failure_info) == ("Ready", None)
+    assert world.status.state == "Ready"
+    assert world.status.last_failure_info is None
 
 
 def test_what_needs_a_person_comes_before_what_is_retried():
@@ -97,7 +100,8 @@ def test_a_revision_is_told_once_however_many_classes_build_it_and_whatever_foll
         cluster.run(200)
     told = [(event["reason"], event["message"]) for event in cluster.api.all(kinds.EVENT)]
     verified = [message for reason, message in told if reason == "EngineVerified"]
-    assert (len(verified), len(told)) == (3, len(set(told)))
+    assert len(verified) == 3
+    assert len(told) == len(set(told))
     assert all("a100-sm80, l4-sm89" in message for message in verified)
 
 
@@ -110,9 +114,11 @@ def test_a_crash_that_a_restart_has_mended_is_told_for_an_hour():
     cluster.api.change(kinds.POD, pod, {"status": {"containerStatuses": [container]}})
     cluster.run(3500)
     (warning,) = cluster.status().warnings
-    assert (warning.reason, cluster.status().state) == ("IllegalMemoryAccess", "Ready")
+    assert warning.reason == "IllegalMemoryAccess"
+    assert cluster.status().state == "Ready"
     assert all(part in warning.message for part in (pod["metadata"]["name"], "error 700", "dmesg"))
     assert [event["reason"] for event in cluster.api.all(kinds.EVENT)].count("IllegalMemoryAccess") == 1
     assert cluster.alerts() == {("model_restarted", "IllegalMemoryAccess")}
     cluster.run(200)
-    assert (cluster.status().warnings, cluster.alerts()) == (None, set())
+    assert cluster.status().warnings is None
+    assert cluster.alerts() == set()

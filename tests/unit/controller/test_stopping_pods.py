@@ -44,7 +44,9 @@ def test_the_wait_names_the_gpu_and_nothing_of_another_namespace():
     status = cluster.status()
     place = f"a GPU ({A100.gpu_class}) on {other['spec']['nodeName']}"
     assert status.waiting.message == f"{place} is coming free: another namespace's pod is stopping"
-    assert (status.state, status.condition("Stalled"), cluster.alerts()) == ("RollingOut", None, set())
+    assert status.state == "RollingOut"
+    assert status.condition("Stalled") is None
+    assert cluster.alerts() == set()
     assert not any(word in status.model_dump_json() for word in ("hidden", "elsewhere"))
     assert watch(cluster, 20) == {WAIT}
     cluster.until(lambda: is_done(cluster))
@@ -122,7 +124,8 @@ def test_any_teams_pod_is_waited_for_unless_it_may_take_very_long(seconds, reaso
     rival_that_stops_in(cluster, seconds)
     cluster.edit(**fate("fine"))
     cluster.run(190)
-    assert (cluster.reason(), cluster.alerts()) == (reason, {("model_rollout_blocked", reason)})
+    assert cluster.reason() == reason
+    assert cluster.alerts() == {("model_rollout_blocked", reason)}
 
 
 def test_a_pod_that_is_stuck_terminating_is_given_up_on(monkeypatch):

@@ -63,7 +63,8 @@ def test_the_operator_watches_no_secret_and_only_labelled_pods():
 def test_no_model_can_fill_a_gpunode():
     tensor = {"shape": [4096], "data": [0.123456789] * 4096}
     world = World(alike(1), validation={"samples": [{"x": tensor, "y": tensor}]})
-    assert (world.status.last_failure_info.reason, world.assignment("n000")) == ("ModelTooLarge", None)
+    assert world.status.last_failure_info.reason == "ModelTooLarge"
+    assert world.assignment("n000") is None
 
     world = World(alike(1))
     world.annotate("enginefleet.dev/retry", "x" * 200_000)
@@ -72,7 +73,8 @@ def test_no_model_can_fill_a_gpunode():
 
 def test_no_model_can_fill_its_own_status():
     world = World(alike(1), env=[{"name": name, "value": "x" * 200_000} for name in "AB"])
-    assert (world.status.last_failure_info.reason, world.assignment("n000")) == ("ModelTooLarge", None)
+    assert world.status.last_failure_info.reason == "ModelTooLarge"
+    assert world.assignment("n000") is None
 
 
 @pytest.mark.parametrize(("limits", "gpus"), [({"cpu": "9"}, 0), ({"nvidia.com/gpu": "2"}, 2)])

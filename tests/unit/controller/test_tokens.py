@@ -40,7 +40,8 @@ def legacy(cluster):
 def test_the_same_model_never_gets_the_same_tokens():
     worlds = [World(alike(1)) for _ in range(2)]
     found = {token for world in worlds for token in (world.assignment("n000").token, world.status.log_token)}
-    assert (len(found), {len(token) for token in found}) == (4, {32})
+    assert len(found) == 4
+    assert {len(token) for token in found} == {32}
 
 
 def test_only_gpunodes_hold_the_transfer_token_and_only_the_model_its_log_token():
@@ -56,8 +57,10 @@ def test_only_gpunodes_hold_the_transfer_token_and_only_the_model_its_log_token(
     def kinds_with(text):
         return {kind for kind, states in seen.items() if any(text in state for state in states)}
 
-    assert (kinds_with(transfer), kinds_with(log)) == ({kinds.GPU_NODE}, {kinds.INFERENCE_MODEL})
-    assert (kinds_with(token_hash(transfer)), kinds_with(legacy(cluster))) == ({kinds.POD}, set())
+    assert kinds_with(transfer) == {kinds.GPU_NODE}
+    assert kinds_with(log) == {kinds.INFERENCE_MODEL}
+    assert kinds_with(token_hash(transfer)) == {kinds.POD}
+    assert kinds_with(legacy(cluster)) == set()
 
 
 @pytest.mark.parametrize("models_first", [True, False])
@@ -69,7 +72,8 @@ def test_a_restart_keeps_them_and_writes_nothing(validation, models_first):
     version = cluster.api.version
     cluster.restart_operator(models_first=models_first)
     cluster.run(100)
-    assert (cluster.api.version, len(jobs(cluster))) == (version, 2)
+    assert cluster.api.version == version
+    assert len(jobs(cluster)) == 2
 
 
 @pytest.mark.parametrize("suspend", [False, True])
@@ -88,7 +92,8 @@ def test_each_rotation_gives_new_tokens_and_costs_nothing_else(suspend):
         cluster.settle()
         had += tokens(cluster)
     cluster.run(100)
-    assert (len(set(had)), the_rest()) == (10, before)
+    assert len(set(had)) == 10
+    assert the_rest() == before
     assert [event["reason"] for event in cluster.api.all(kinds.EVENT)].count("TokensRotated") == 4
 
 
@@ -116,8 +121,11 @@ def test_a_download_and_the_copies_from_it_outlast_a_new_token(upset, second):
     cluster.run(second)
     upset(cluster)
     cluster.run(30)
-    assert (len(pods), cluster.origin.downloads, len(cluster.agents.compiled)) == (1, [URI], 1)
-    assert (cluster.status().state, len(cluster.holding())) == ("Ready", 6)
+    assert len(pods) == 1
+    assert cluster.origin.downloads == [URI]
+    assert len(cluster.agents.compiled) == 1
+    assert cluster.status().state == "Ready"
+    assert len(cluster.holding()) == 6
 
 
 def test_a_copy_of_a_model_with_its_status_gets_tokens_of_its_own():

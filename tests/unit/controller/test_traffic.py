@@ -43,7 +43,9 @@ def test_by_default_no_client_ever_reaches_a_triton_pod_itself():
     cluster, ways = Cluster({"a": [A100], "l": [L4]}), set()
     cluster.after_each_change = lambda: cluster.serving() and ways.add(cluster.service_leads_to())
     cluster.serve(replicas=2)
-    assert (ways, len(cluster.pods(role="router")), ages_connections(cluster)) == ({"router"}, 2, {False})
+    assert ways == {"router"}
+    assert len(cluster.pods(role="router")) == 2
+    assert ages_connections(cluster) == {False}
     classes = {pod["metadata"]["labels"][GPU_CLASS_LABEL] for pod in cluster.behind_service()}
     assert classes == {A100.gpu_class, L4.gpu_class}
 
@@ -57,8 +59,11 @@ def test_the_router_goes_and_comes_and_no_triton_pod_restarts():
 
     cluster.after_each_change = never_leads_nowhere
     cluster.serve(router={"enabled": False}).run(400)
-    assert (cluster.serving(), cluster.pods(role="router"), len(cluster.api.all(kinds.SERVICE))) == (pods, [], 1)
-    assert (cluster.serve(router=None).service_leads_to(), cluster.serving()) == ("router", pods)
+    assert cluster.serving() == pods
+    assert cluster.pods(role="router") == []
+    assert len(cluster.api.all(kinds.SERVICE)) == 1
+    assert cluster.serve(router=None).service_leads_to() == "router"
+    assert cluster.serving() == pods
     cluster.after_each_change = lambda: None
     cluster.edit(router={"enabled": False}, **fate("fine"))
     cluster.run(150)
@@ -102,12 +107,15 @@ def test_where_routers_cannot_start_the_model_serves_without_them_and_says_so(ob
     admit, cluster.kubernetes.router_fate = refuse_routers(cluster, obstacle), isinstance(obstacle, str) and obstacle
     cluster.serve().run(70)
     ready = cluster.status().condition("Ready")
-    assert (ready.status, cluster.service_leads_to(), cluster.reason()) == ("True", "server", "WaitingForRouter")
+    assert ready.status == "True"
+    assert cluster.service_leads_to() == "server"
+    assert cluster.reason() == "WaitingForRouter"
     assert words in ready.message
     assert "straight to the Triton pods" in ready.message
     assert cluster.alerts()
     cluster.api.admit, cluster.kubernetes.router_fate = admit, None
-    assert (cluster.serve().service_leads_to(), cluster.alerts()) == ("router", set())
+    assert cluster.serve().service_leads_to() == "router"
+    assert cluster.alerts() == set()
 
 
 def lose_routers(cluster):
@@ -123,17 +131,16 @@ def test_without_routers_a_canary_gets_nothing_and_a_sleeping_model_wakes(routed
     reaches(cluster, "Sleeping")
     lose_routers(cluster)
     cluster.run(400)
-    assert (cluster.service_leads_to(), len(cluster.behind_service()), cluster.releases_reached()) == (
-        "server",
-        2,
-        {old},
-    )
+    assert cluster.service_leads_to() == "server"
+    assert len(cluster.behind_service()) == 2
+    assert cluster.releases_reached() == {old}
 
 
 def test_behind_a_strict_mesh_the_router_goes_in_front_and_no_model_stays_asleep(routed):
     cluster = Cluster(alike(1))
     cluster.routers.are_reachable = False
-    assert (cluster.serve().service_leads_to(), cluster.reason()) == ("router", None)
+    assert cluster.serve().service_leads_to() == "router"
+    assert cluster.reason() is None
     (pod, _) = cluster.pods(role="router")
     assert "8404" in pod["metadata"]["annotations"]["traffic.sidecar.istio.io/excludeInboundPorts"].split(",")
 
@@ -155,14 +162,16 @@ def test_routers_fit_the_quota_and_leave_room_for_a_rollout(hard, routers):
     assert ("quota has no room" in cluster.status().condition("Ready").message) == (not routers)
     cluster.edit(**fate("fine"))
     cluster.run(120)
-    assert (cluster.status().history.roll, cluster.fewest_serving["m"]) == (None, 1)
+    assert cluster.status().history.roll is None
+    assert cluster.fewest_serving["m"] == 1
     assert [pod["metadata"]["uid"] for pod in cluster.pods(role="router")] == [p["metadata"]["uid"] for p in before]
 
 
 def test_a_model_too_large_for_the_router_serves_without(monkeypatch):
     monkeypatch.setattr("enginefleet.controller.decide.traffic.MOST_ROUTED_PODS", 2)
     cluster = Cluster(alike(3)).serve(replicas=2)
-    assert (cluster.serve(replicas=3).service_leads_to(), len(cluster.behind_service())) == ("server", 3)
+    assert cluster.serve(replicas=3).service_leads_to() == "server"
+    assert len(cluster.behind_service()) == 3
     assert "2 replicas at most" in cluster.status().condition("Ready").message
 
 
@@ -185,13 +194,19 @@ def test_a_canary_stays_beside_all_old_pods_until_it_is_promoted(routed):
     with_canary(cluster, 30)
     cluster.run(300)
     status = cluster.status()
-    assert (status.state, status.condition("Ready").status, status.serving_revision) == ("Canary", "True", revision)
-    assert (status.canary.traffic_percent, status.canary.available_replicas) == (30, 2)
-    assert (old < cluster.serving(), len(cluster.releases_reached())) == (True, 2)
+    assert status.state == "Canary"
+    assert status.condition("Ready").status == "True"
+    assert status.serving_revision == revision
+    assert status.canary.traffic_percent == 30
+    assert status.canary.available_replicas == 2
+    assert old < cluster.serving()
+    assert len(cluster.releases_reached()) == 2
     cluster.edit(canaryTrafficPercent=0)
-    assert (reaches(cluster, "Canary").canary.available_replicas, len(cluster.releases_reached())) == (1, 1)
+    assert reaches(cluster, "Canary").canary.available_replicas == 1
+    assert len(cluster.releases_reached()) == 1
     assert not cluster.serve(canaryTrafficPercent=100).serving() & old
-    assert (cluster.status().canary, cluster.alerts()) == (None, set())
+    assert cluster.status().canary is None
+    assert cluster.alerts() == set()
 
 
 @pytest.mark.parametrize("limit", ["rival", "quota"])
@@ -206,17 +221,20 @@ def test_on_a_full_cluster_canaries_take_one_gpu_in_all(routed, limit):
     for number in range(2):
         canary = with_canary(cluster, 75, number)
         cluster.run(100)
-        assert (releases(), cluster.status().canary.available_replicas) == ({old: 3, canary: 1}, 1)
+        assert releases() == {old: 3, canary: 1}
+        assert cluster.status().canary.available_replicas == 1
     cluster.edit(canaryTrafficPercent=None)
     reaches(cluster, "Ready")
-    assert (cluster.fewest_serving["m"], releases()) == (3, {canary: 4})
+    assert cluster.fewest_serving["m"] == 3
+    assert releases() == {canary: 4}
 
 
 def test_a_canary_never_stops_the_only_pod(routed):
     cluster = routed(alike(1), rollout={"allowDowntime": True})
     cluster.edit(canaryTrafficPercent=10, **fate("fine"))
     cluster.run(100)
-    assert (cluster.fewest_serving["m"], cluster.reason()) == (1, "WaitingForCapacity")
+    assert cluster.fewest_serving["m"] == 1
+    assert cluster.reason() == "WaitingForCapacity"
 
 
 def test_a_canary_with_too_many_errors_is_withdrawn_at_once_and_tried_again_on_request(routed):
@@ -225,10 +243,14 @@ def test_a_canary_with_too_many_errors_is_withdrawn_at_once_and_tried_again_on_r
     canary = with_canary(cluster, 50)
     cluster.routers.errors[canary] = 200
     cluster.until(cluster.reason, 5)
-    assert (cluster.reason(), canary in cluster.releases_reached()) == ("CanaryFailed", False)
+    assert cluster.reason() == "CanaryFailed"
+    assert (canary in cluster.releases_reached()) is False
     cluster.run(60)
-    assert (len(cluster.behind_service()), cluster.fewest_serving["m"], cluster.status().state) == (4, 3, "Degraded")
-    assert (cluster.status().history.withdrawn, cluster.alerts()) == ([], {("model_failure", "CanaryFailed")})
+    assert len(cluster.behind_service()) == 4
+    assert cluster.fewest_serving["m"] == 3
+    assert cluster.status().state == "Degraded"
+    assert cluster.status().history.withdrawn == []
+    assert cluster.alerts() == {("model_failure", "CanaryFailed")}
     cluster.routers.errors.clear()
     cluster.edit(annotations={RETRY_ANNOTATION: "1"})
     assert reaches(cluster, "Canary").history.deployed.id == canary
@@ -238,7 +260,9 @@ def test_a_canary_that_cannot_load_is_taken_back(routed):
     cluster = routed(alike(2), replicas=2)
     cluster.edit(canaryTrafficPercent=50, **fate("crash"))
     cluster.run(150)
-    assert (cluster.status().canary, len(cluster.behind_service()), cluster.fewest_serving["m"]) == (None, 2, 1)
+    assert cluster.status().canary is None
+    assert len(cluster.behind_service()) == 2
+    assert cluster.fewest_serving["m"] == 1
     assert cluster.reason() == "HostOutOfMemory"
 
 
@@ -269,10 +293,14 @@ def test_an_idle_model_sleeps_with_its_engines_and_a_request_wakes_it(routed):
     reaches(cluster, "Sleeping")
     cluster.restart_operator()
     cluster.run(600)
-    assert (cluster.kubernetes.gpus_used("team"), holding - cluster.holding(), cluster.alerts()) == (0, set(), set())
+    assert cluster.kubernetes.gpus_used("team") == 0
+    assert holding - cluster.holding() == set()
+    assert cluster.alerts() == set()
     cluster.request()
     cluster.run(4)
-    assert (len(cluster.serving()), cluster.status().state, readiness) == (4, "Ready", {"True"})
+    assert len(cluster.serving()) == 4
+    assert cluster.status().state == "Ready"
+    assert readiness == {"True"}
 
 
 def test_a_wake_that_finds_no_gpu_says_why(routed):
@@ -282,7 +310,8 @@ def test_a_wake_that_finds_no_gpu_says_why(routed):
     cluster.run(10)
     cluster.request()
     cluster.run(25)
-    assert (cluster.reason(), cluster.status().condition("Ready").status) == ("WakeTimedOut", "False")
+    assert cluster.reason() == "WakeTimedOut"
+    assert cluster.status().condition("Ready").status == "False"
     assert "Insufficient nvidia.com/gpu" in cluster.status().last_failure_info.message
     cluster.api.remove(kinds.POD, rival)
     assert reaches(cluster, "Ready").last_failure_info is None
@@ -296,14 +325,18 @@ def test_a_change_to_a_sleeping_model_is_tried_on_one_pod(routed, outcome, state
     cluster.edit(**fate(outcome))
     cluster.run(150)
     status = cluster.status()
-    assert (max(most), most[-1], status.state, status.history.last_good != before) == (1, 0, state, outcome == "fine")
+    assert max(most) == 1
+    assert most[-1] == 0
+    assert status.state == state
+    assert (status.history.last_good != before) == (outcome == "fine")
 
 
 def test_a_model_whose_use_cannot_be_seen_stays_awake_and_says_so(routed):
     cluster = routed(alike(1), sleepAfterSeconds=30)
     cluster.routers.are_reachable = False
     cluster.run(200)
-    assert (cluster.fewest_serving["m"], cluster.reason()) == (1, "WaitingForRouter")
+    assert cluster.fewest_serving["m"] == 1
+    assert cluster.reason() == "WaitingForRouter"
 
 
 def test_a_canary_sleeps_too_and_is_still_a_canary_on_waking(routed):
@@ -314,7 +347,8 @@ def test_a_canary_sleeps_too_and_is_still_a_canary_on_waking(routed):
     assert cluster.pods() == []
     cluster.request()
     cluster.run(40)
-    assert (cluster.status().state, len(cluster.releases_reached())) == ("Canary", 2)
+    assert cluster.status().state == "Canary"
+    assert len(cluster.releases_reached()) == 2
 
 
 @pytest.mark.parametrize(

@@ -100,11 +100,13 @@ def test_until_its_agents_are_upgraded_a_model_keeps_all_it_has_and_scales(earli
     before = cluster.serving(), cluster.holding(), templates(cluster)
     cluster.run(400)
     assert (cluster.serving(), cluster.holding(), templates(cluster)) == before
-    assert (cluster.agents.compiled, cluster.reason()) == ([], "WaitingForAgent")
+    assert cluster.agents.compiled == []
+    assert cluster.reason() == "WaitingForAgent"
     for replicas in (0, 3):
         cluster.edit(replicas=replicas)
         cluster.run(20)
-        assert (len(cluster.behind_service()), templates(cluster)) == (replicas, before[2])
+        assert len(cluster.behind_service()) == replicas
+        assert templates(cluster) == before[2]
 
 
 @pytest.mark.parametrize("router", [None, ROUTER])
@@ -117,8 +119,11 @@ def test_an_upgrade_rebuilds_from_the_nodes_own_source_and_rolls_out(earlier, ro
     set_protocol(cluster, PROTOCOL_VERSION)
     cluster.run(300)
     status = cluster.status()
-    assert (status.state, len(cluster.agents.compiled), min(map(len, reached))) == ("Ready", 1, fewest)
-    assert (status.history.last_good.revision.is_outdated, old & cluster.serving()) == (False, set())
+    assert status.state == "Ready"
+    assert len(cluster.agents.compiled) == 1
+    assert min(map(len, reached)) == fewest
+    assert status.history.last_good.revision.is_outdated is False
+    assert old & cluster.serving() == set()
     assert all(MODEL_UID_LABEL in found["spec"]["selector"] for found in cluster.api.all(kinds.SERVICE))
 
 
@@ -136,7 +141,9 @@ def test_an_engine_whose_rebuild_fails_the_gate_serves_on_with_a_reason_and_an_a
     monkeypatch.setattr(cluster.agents, "_advance", with_a_stricter_gate)
     set_protocol(cluster, PROTOCOL_VERSION)
     cluster.run(900)
-    assert (cluster.serving(), cluster.status().state, cluster.reason()) == (pods, "Degraded", "AccuracyLoss")
+    assert cluster.serving() == pods
+    assert cluster.status().state == "Degraded"
+    assert cluster.reason() == "AccuracyLoss"
     assert ("model_failure", "ServingFailedEngine") in cluster.alerts()
     cluster.edit(build={"precision": "fp32"})
     cluster.run(30)
@@ -151,8 +158,10 @@ def test_a_suspended_model_keeps_its_old_engines_and_gets_its_deployment_back(ea
     cluster.api.remove(kinds.DEPLOYMENT, deployment)
     cluster.edit(replicas=3)
     cluster.run(100)
-    assert (len(cluster.behind_service()), cluster.holding()) == (2, set(alike(2)))
-    assert (cluster.agents.compiled, cluster.status().placeholders) == ([], 0)
+    assert len(cluster.behind_service()) == 2
+    assert cluster.holding() == set(alike(2))
+    assert cluster.agents.compiled == []
+    assert cluster.status().placeholders == 0
     assert len(cluster.serve(suspend=False).serving()) == 3
 
 
@@ -166,7 +175,8 @@ def test_a_sleeping_model_is_upgraded_and_wakes_meanwhile(earlier):
     cluster.run(100)
     set_protocol(cluster, PROTOCOL_VERSION)
     cluster.run(300)
-    assert (cluster.status().state, cluster.status().history.last_good.revision.is_outdated) == ("Sleeping", False)
+    assert cluster.status().state == "Sleeping"
+    assert cluster.status().history.last_good.revision.is_outdated is False
 
 
 def test_a_rollout_that_the_upgrade_meets_ends_with_the_new_engines(earlier):
@@ -181,5 +191,7 @@ def test_a_rollout_that_the_upgrade_meets_ends_with_the_new_engines(earlier):
     set_protocol(cluster, PROTOCOL_VERSION)
     cluster.run(300)
     good = cluster.status().history.last_good
-    assert (cluster.status().state, cluster.fewest_serving["m"]) == ("Ready", 1)
-    assert (good.revision.is_outdated, good.pod.env[0].value) == (False, "fine")
+    assert cluster.status().state == "Ready"
+    assert cluster.fewest_serving["m"] == 1
+    assert good.revision.is_outdated is False
+    assert good.pod.env[0].value == "fine"

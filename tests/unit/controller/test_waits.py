@@ -34,9 +34,12 @@ def test_a_change_that_cannot_begin(happen, reason, seconds):
     cluster = Cluster({"a": [A100], "l": [L4]}).serve(replicas=2)
     happen(cluster)
     cluster.run(10)
-    assert (cluster.status().waiting.reason, cluster.reason()) == (reason, None)
+    assert cluster.status().waiting.reason == reason
+    assert cluster.reason() is None
     cluster.run(seconds - 10)
-    assert (cluster.reason(), [found for _, found in cluster.alerts()], len(cluster.serving())) == (reason, [reason], 2)
+    assert cluster.reason() == reason
+    assert [found for _, found in cluster.alerts()] == [reason]
+    assert len(cluster.serving()) == 2
 
 
 def placeholder_nodes(cluster):
@@ -48,7 +51,8 @@ def test_placeholders_stay_off_gpus_that_are_not_selected_and_out_of_the_quota()
     cluster.set_quota(2)
     cluster.edit(replicas=9, acceleratorSelector={"products": ["H100"]})
     cluster.run(30)
-    assert (placeholder_nodes(cluster), cluster.status().placeholders) == ([None, None], 2)
+    assert placeholder_nodes(cluster) == [None, None]
+    assert cluster.status().placeholders == 2
     assert "a100-sm80" in cluster.status().last_failure_info.message
     cluster.serve("sound", replicas=2)
 
@@ -95,7 +99,8 @@ def test_the_source_pod_is_fitted_to_the_namespaces_policies(limit, hard, reques
 
 def test_a_claim_is_as_small_as_the_namespace_allows():
     least = Limit.parse({"type": "PersistentVolumeClaim", "min": {"storage": "1Gi"}})
-    assert (claim_size([]), claim_size([least])) == ("1Mi", "1024Mi")
+    assert claim_size([]) == "1Mi"
+    assert claim_size([least]) == "1024Mi"
 
 
 def test_all_that_is_made_in_the_namespace_carries_the_pod_labels():

@@ -45,7 +45,8 @@ def test_a_failed_write_is_named_within_half_a_minute_and_tried_again(status, se
     cluster.api.admit = refuse
     cluster.edit(**fate("fine"))
     cluster.until(cluster.reason)
-    assert (cluster.reason(), cluster.api.now - began < 30) == (reason, True)
+    assert cluster.reason() == reason
+    assert cluster.api.now - began < 30
     assert "failed calling webhook" in cluster.status().last_failure_info.message
     cluster.api.admit = admit
     cluster.until(lambda: cluster.status().state == "Ready", 60)
@@ -57,8 +58,10 @@ def test_a_model_that_cannot_be_read_keeps_all_that_it_has_and_is_told():
     cluster.api.merge(kinds.INFERENCE_MODEL, "team", "m", {"spec": {"replicas": "many"}})
     cluster.restart_operator()
     cluster.run(60)
-    assert ([node["metadata"]["labels"] for node in cluster.api.all(kinds.NODE)], cluster.serving()) == (labels, pods)
-    assert (len(cluster.holding()), len(cluster.api.all(kinds.VOLUME))) == (2, 1)
+    assert [node["metadata"]["labels"] for node in cluster.api.all(kinds.NODE)] == labels
+    assert cluster.serving() == pods
+    assert len(cluster.holding()) == 2
+    assert len(cluster.api.all(kinds.VOLUME)) == 1
     assert "spec.replicas" in cluster.status().last_failure_info.message
 
 
@@ -67,7 +70,9 @@ def test_a_spec_that_cannot_be_planned_still_scales_and_says_so(monkeypatch):
     monkeypatch.setattr("enginefleet.controller.decide.target._check", lambda *_: 1 / 0)
     cluster.edit(replicas=2)
     cluster.run(10)
-    assert (len(cluster.serving()), cluster.status().state, cluster.reason()) == (2, "Degraded", "Unknown")
+    assert len(cluster.serving()) == 2
+    assert cluster.status().state == "Degraded"
+    assert cluster.reason() == "Unknown"
 
 
 def test_a_warning_without_a_message_stops_nothing():
@@ -76,7 +81,8 @@ def test_a_warning_without_a_message_stops_nothing():
     cluster.api.create(kinds.EVENT, {"metadata": {"namespace": "team", "name": "mute"}, "type": "Warning"})
     cluster.edit()
     cluster.run(60)
-    assert (cluster.status().state, cluster.metrics.errors) == ("Fetching", 0)
+    assert cluster.status().state == "Fetching"
+    assert cluster.metrics.errors == 0
 
 
 def test_a_list_leaves_no_tombstone():

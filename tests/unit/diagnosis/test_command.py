@@ -51,6 +51,8 @@ def test_a_missing_file_is_an_error(tmp_path: Path) -> None:
 @pytest.mark.parametrize("log", [b"", b" \r\n\t\n", b"\xef\xbb\xbf", "\r\n".encode("utf-16"), gzip.compress(b"\n")])
 def test_an_empty_log_is_not_called_healthy(log: bytes) -> None:
     result = CliRunner().invoke(diagnose, input=log)
-    assert (result.exit_code, "the log is empty" in result.stdout, "No failure" in result.output) == (0, True, False)
+    assert result.exit_code == 0
+    assert "the log is empty" in result.stdout
+    assert ("No failure" in result.output) is False
     result = CliRunner().invoke(diagnose, ["-o", "json"], input=log)
     assert json.loads(result.stdout) == {"reason": None, "evidence": [], "remedy": None, "empty": True}

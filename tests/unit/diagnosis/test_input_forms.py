@@ -81,5 +81,6 @@ def test_a_message_that_tritons_table_wraps_is_read_whole(width: int) -> None:
     cells = [status[start : start + width] for start in range(0, len(status), width)]
     rows = [f"| {'' if n else 'net':5} | {'' if n else 1:<7} | {cell:{width}} |" for n, cell in enumerate(cells)]
     diagnosis = diagnose_text("\n".join([*rows, f"| other | 1       | {'READY':{width}} |"]))
-    assert (diagnosis.reason, len(diagnosis.evidence)) == (Reason.BACKEND_MISSING, 1)
+    assert diagnosis.reason == Reason.BACKEND_MISSING
+    assert len(diagnosis.evidence) == 1
     assert status in diagnosis.evidence[0]

@@ -110,7 +110,8 @@ def test_a_kind_of_message_names_its_reason(reason, log):
 )
 def test_an_error_that_no_rule_knows_is_unknown_with_its_line(line):
     diagnosis = diagnose_text(f"starting\n{line}\nstopping")
-    assert (diagnosis.reason, diagnosis.evidence) == (Reason.UNKNOWN, (line,))
+    assert diagnosis.reason == Reason.UNKNOWN
+    assert diagnosis.evidence == (line,)
 
 
 def test_a_line_with_a_level_is_better_evidence_than_one_without():

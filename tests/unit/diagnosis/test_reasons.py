@@ -11,7 +11,8 @@ def test_a_printed_failure_is_diagnosed_as_itself(reason: Reason) -> None:
     line = f"enginefleet: {Failure(reason, 'it went wrong')}"
     diagnosis = diagnose([line])
     assert diagnosis is not None
-    assert (diagnosis.reason, diagnosis.evidence) == (reason, (line,))
+    assert diagnosis.reason == reason
+    assert diagnosis.evidence == (line,)
     assert diagnosis.remedy.endswith(".")
 
 
@@ -22,7 +23,9 @@ def test_only_passing_troubles_are_transient() -> None:
 
 def test_a_failure_crosses_a_process_boundary() -> None:
     failure = pickle.loads(pickle.dumps(Failure(Reason.DISK_FULL, "no room", ["df"])))
-    assert (failure.reason, failure.message, failure.evidence) == (Reason.DISK_FULL, "no room", ("df",))
+    assert failure.reason == Reason.DISK_FULL
+    assert failure.message == "no room"
+    assert failure.evidence == ("df",)
 
 
 @pytest.mark.parametrize("reason", Reason)

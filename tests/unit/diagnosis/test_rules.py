@@ -217,4 +217,5 @@ def test_unknown_shows_the_first_real_error() -> None:
 def test_a_known_failure_always_has_a_diagnosis(lines: list[str], reason: Reason, evidence: tuple[str, ...]) -> None:
     diagnosis = diagnose(lines, failed=True)
     assert diagnosis is not None
-    assert (diagnosis.reason, diagnosis.evidence) == (reason, evidence)
+    assert diagnosis.reason == reason
+    assert diagnosis.evidence == evidence

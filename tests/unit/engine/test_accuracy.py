@@ -28,7 +28,8 @@ def judged(actual, expected, dtype=np.float32, **standard):
 )
 def test_what_passes_and_with_which_error(actual, expected, error):
     found = judged(actual, expected)
-    assert (found.fault(), found.error) == (None, pytest.approx(error, abs=1e-6))
+    assert found.fault() is None
+    assert found.error == pytest.approx(error, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def test_fp16_with_two_profiles_and_external_data(tmp_path):
     assert network.inputs[0] == tensor("input_ids", -1, -1, datatype="INT64")
     assert network.outputs == [tensor("hidden", -1, -1, 8), tensor("score", -1)]
     header = plan.read(tmp_path / ENGINE_DIRECTORY / PLAN_FILE).header
-    assert (header.sm, header.fp16) == (89, True)
+    assert header.sm == 89
+    assert header.fp16 is True
     assert [profile["attention_mask"] for profile in header.profiles] == [[r.min, r.opt, r.max] for r in (short, long)]
     assert "[TRT] [V]" not in done.stdout
     percents = [progress[0] for line in done.stdout.splitlines() if (progress := parse_progress(line))]
@@ -76,7 +77,8 @@ def test_decisions_are_stored_with_the_plan_and_read_back_from_there(tmp_path):
 def test_the_memory_of_the_largest_shapes_is_recorded_even_from_a_verbose_log(tmp_path):
     done = build(tmp_path, hungry(2), verbose=True, max_batch_size=1024)
 
-    assert ("[TRT] [V]" in done.stdout, diagnose_text(done.stdout)) == (True, None)
+    assert "[TRT] [V]" in done.stdout
+    assert diagnose_text(done.stdout) is None
     built = Built.model_validate_json((tmp_path / ENGINE_DIRECTORY / BUILT_FILE).read_bytes())
     assert 1 <= built.instance_bytes / (1024 * ROW_BYTES) < 3
     assert plan.read(tmp_path / ENGINE_DIRECTORY / PLAN_FILE).header.activation_bytes > 0.9 * built.instance_bytes
@@ -88,7 +90,8 @@ def test_the_timing_cache_is_reused_and_a_foreign_one_replaced(tmp_path):
 
     first, second = (build(tmp_path, dense(batch=2), **options) for _ in range(2))
 
-    assert (first.returncode, second.returncode) == (0, 0), first.stdout
+    assert first.returncode == 0, first.stdout
+    assert second.returncode == 0, first.stdout
     assert ["timing cache entries" in done.stdout for done in (first, second)] == [False, True]
 
 
@@ -113,7 +116,8 @@ def test_a_models_own_fault_is_diagnosed(tmp_path, model, reason, words):
     done = build(tmp_path, model, max_batch_size=4)
 
     diagnosis = diagnose_text(done.stdout, failed=True)
-    assert (done.returncode, diagnosis.reason) == (1, reason), done.stdout
+    assert done.returncode == 1, done.stdout
+    assert diagnosis.reason == reason, done.stdout
     assert words in diagnosis.evidence[0]
     assert "Traceback" not in done.stdout
     assert not (tmp_path / ENGINE_DIRECTORY / PLAN_FILE).exists()

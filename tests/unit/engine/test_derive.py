@@ -223,7 +223,8 @@ def test_the_parts_of_a_given_total_are_found(tmp_path):
 def test_a_profile_that_the_graph_cannot_run_is_refused_with_one_that_can_be_pasted(tmp_path, model, profile):
     failure = refusal(model, tmp_path, profiles=[profile])
 
-    assert (failure.reason, failure.field) == (Reason.INVALID_PROFILE, "spec.build.profiles[0]")
+    assert failure.reason == Reason.INVALID_PROFILE
+    assert failure.field == "spec.build.profiles[0]"
     pasted = json.loads(failure.message.partition("that the graph runs: ")[2])
     assert decided(model, tmp_path, profiles=pasted).derived_inputs == []
 

@@ -53,7 +53,8 @@ def test_what_a_server_sends_in_place_of_a_file(tmp_path, file, content, reason,
     path = save(dense(), tmp_path, "weights")
     (tmp_path / file).write_bytes(content)
     failure = refusal(path)
-    assert (failure.reason, words in failure.message) == (reason, True)
+    assert failure.reason == reason
+    assert words in failure.message
 
 
 def test_a_file_cut_at_any_byte_is_corrupt(tmp_path):
@@ -79,7 +80,8 @@ def test_external_data_is_listed_with_its_size(tmp_path):
 
 def test_missing_external_data_is_named(tmp_path):
     failure = refusal(with_weights_at(tmp_path, location="model.onnx_data"))
-    assert (failure.reason, "'model.onnx_data'" in failure.message) == (Reason.MISSING_EXTERNAL_DATA, True)
+    assert failure.reason == Reason.MISSING_EXTERNAL_DATA
+    assert "'model.onnx_data'" in failure.message
 
 
 @pytest.mark.parametrize("extent", [{"offset": "1", "length": "2048"}, {"offset": "1"}])
@@ -118,7 +120,8 @@ def test_external_data_is_found_inside_a_subgraph():
 )
 def test_what_triton_cannot_serve_is_named(tmp_path, signature, words):
     failure = refusal(save(parse(f"g {signature} {{ y = Identity(x) }}"), tmp_path))
-    assert (failure.reason, words in failure.message) == (Reason.UNSUPPORTED_DATA_TYPE, True)
+    assert failure.reason == Reason.UNSUPPORTED_DATA_TYPE
+    assert words in failure.message
 
 
 def test_a_type_from_a_later_onnx_is_refused_by_number(tmp_path):

@@ -128,5 +128,6 @@ def test_inputs_whose_first_axes_have_different_names_still_join(tmp_path):
 def test_graph_samples_and_spec_must_all_allow_joining(mixing, agree, enabled, batch, words):
     options = TritonOptions(dynamic_batching={"enabled": enabled})
     interface = describe_interface(NETWORK, DECISIONS.replace(why_rows_mix=mixing), options, lambda: agree)
-    assert (interface.max_batch_size, interface.joining) == (batch, Joining(enabled=not words, reason=words))
+    assert interface.max_batch_size == batch
+    assert interface.joining == Joining(enabled=not words, reason=words)
     assert interface.derived_inputs == ["x"]

@@ -160,7 +160,8 @@ def test_a_vocabulary_too_large_for_the_work_still_has_its_suspects_tried(tmp_pa
 
     _, _, decisions = converted(model, tmp_path)
 
-    assert (decisions.loud_rows["ids"][0], "large" in decisions.fp32_nodes) == (row, True)
+    assert decisions.loud_rows["ids"][0] == row
+    assert "large" in decisions.fp32_nodes
     assert len(runs) < 9000 / 16 / 2
 
 

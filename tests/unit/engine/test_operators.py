@@ -44,7 +44,8 @@ print(json.dumps(list(filter(trt.OnnxParser(network, logger).supports_operator, 
 def test_an_operator_that_no_tensorrt_has_is_refused_with_its_nodes(tmp_path, text, message):
     with pytest.raises(Failure) as raised:
         check_model(save(parse(text), tmp_path))
-    assert (raised.value.reason, raised.value.message) == (Reason.UNSUPPORTED_OPERATOR, message)
+    assert raised.value.reason == Reason.UNSUPPORTED_OPERATOR
+    assert raised.value.message == message
 
 
 def test_many_nodes_are_counted(tmp_path):

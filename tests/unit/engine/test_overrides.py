@@ -60,12 +60,15 @@ def test_an_override_changes_the_engines_of_its_own_classes_alone():
 def test_a_task_knows_the_published_profiles_only_where_its_own_differ():
     changed = revision({"selector": {"classes": [T4]}, "profiles": [LONG]}, engine={"profiles": [SHORT]})
     own, other = (Task.on_class(name, "m", changed, Path()) for name in (T4, L4))
-    assert (own.revision.engine.profiles, own.published.profiles, other.published) == ([LONG], [SHORT], None)
+    assert own.revision.engine.profiles == [LONG]
+    assert own.published.profiles == [SHORT]
+    assert other.published is None
 
 
 def test_a_class_that_takes_more_publishes_the_models_shapes(gate):
     verified = gate(per_token(), profiles=[LONG], published=EngineOptions(profiles=[SHORT]))
-    assert (verified.interface.accepted_shapes, verified.interface.max_batch_size) == ([SHORT], 4)
+    assert verified.interface.accepted_shapes == [SHORT]
+    assert verified.interface.max_batch_size == 4
     assert "max_batch_size: 8" in "".join(verified.repository.texts.values())
 
 

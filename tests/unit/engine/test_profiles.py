@@ -51,13 +51,15 @@ def test_a_name_beats_the_wildcard_which_leaves_static_inputs_alone():
 )
 def test_a_faulty_profile_is_named_by_its_index(profile, words):
     failure = refusal(IMAGE, profiles=[{"*": span([1, 3, 224, 224], [1, 3, 224, 224])}, profile])
-    assert (failure.reason, failure.field) == (Reason.INVALID_PROFILE, "spec.build.profiles[1]")
+    assert failure.reason == Reason.INVALID_PROFILE
+    assert failure.field == "spec.build.profiles[1]"
     assert words in failure.message
 
 
 def test_max_batch_size_cannot_batch_a_static_model():
     failure = refusal([tensor("x", 1, 3)], max_batch_size=8)
-    assert (failure.field, "Set maxBatchSize to 1" in failure.message) == ("spec.build.maxBatchSize", True)
+    assert failure.field == "spec.build.maxBatchSize"
+    assert "Set maxBatchSize to 1" in failure.message
 
 
 @pytest.mark.parametrize(
@@ -90,5 +92,6 @@ def test_a_faulty_sample_is_named_by_its_index(sample, words):
     validation = Validation(samples=[{"x": {"shape": [1, 2], "data": [0, 255]}}, sample])
     with pytest.raises(FieldFailure) as raised:
         check_samples([tensor("x", -1, 2, datatype="UINT8")], validation)
-    assert (raised.value.reason, raised.value.field) == (Reason.INVALID_SAMPLES, "spec.validation.samples[1]")
+    assert raised.value.reason == Reason.INVALID_SAMPLES
+    assert raised.value.field == "spec.validation.samples[1]"
     assert words in raised.value.message

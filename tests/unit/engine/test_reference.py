@@ -115,5 +115,6 @@ def test_bf16_in_a_branch_and_in_attributes(tmp_path):
 def test_only_a_plugin_is_a_reason_to_compare_nothing(tmp_path, model, reason, words):
     with pytest.raises(Failure) as raised:
         Reference(save(model, tmp_path))
-    assert (raised.value.reason, words in raised.value.message) == (reason, True), raised.value.message
+    assert raised.value.reason == reason, raised.value.message
+    assert words in raised.value.message, raised.value.message
     assert ("compareOutputs" in raised.value.message) == ("plugin" in words)

@@ -172,7 +172,8 @@ def error(source, half, inputs):
     (expected,) = onnxruntime.InferenceSession(source).run(None, inputs)
     with np.errstate(all="ignore"):
         (actual,) = ReferenceEvaluator(half).run(None, inputs)
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert actual.shape == expected.shape
+    assert actual.dtype == expected.dtype
     return np.linalg.norm(actual.astype(float) - expected) / np.linalg.norm(expected.astype(float))
 
 
@@ -273,5 +274,6 @@ def test_a_pattern_that_matches_nothing_is_refused(tmp_path, pattern, words):
     model.graph.node[0].name = "a" * 200
     with pytest.raises(FieldFailure) as raised:
         converted(model, tmp_path, keep_fp32=["Gemm", pattern])
-    assert (raised.value.reason, raised.value.field) == (Reason.INVALID_SPEC, "spec.build.keepFp32[1]")
+    assert raised.value.reason == Reason.INVALID_SPEC
+    assert raised.value.field == "spec.build.keepFp32[1]"
     assert words in raised.value.message

@@ -49,7 +49,9 @@ def test_positions_count_up_within_their_table():
 def test_other_whole_numbers_stay_in_a_safe_range(kind, dtype, low, high):
     model = parse(f"g ({kind}[b, n] x) => ({kind}[b, n] y) {{ y = Identity(x) }}")
     drawn = sampler(model).at({"x": [64, 64]})["x"]
-    assert (drawn.dtype, drawn.min(), drawn.max()) == (dtype, low, high)
+    assert drawn.dtype == dtype
+    assert drawn.min() == low
+    assert drawn.max() == high
 
 
 @pytest.mark.parametrize(
@@ -157,7 +159,8 @@ def test_values_follow_an_inputs_use():
         table=normal(9, 2),
     )
     drawn = sampler(model).at({"a": [9, 999], "c": [9, 999]})
-    assert (drawn["a"].max(), set(drawn["c"].flat)) == (255, set(range(9)))
+    assert drawn["a"].max() == 255
+    assert set(drawn["c"].flat) == set(range(9))
 
 
 def test_lengths_stay_within_the_axis_that_they_measure():

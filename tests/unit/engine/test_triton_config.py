@@ -73,7 +73,8 @@ def test_the_batcher_is_withheld_on_request_or_when_it_could_form_a_batch_that_n
     few_long = {"ids": span([1, 1], [4, 512]), "length": span([1], [4])}
     uneven = BATCHED.replace(accepted_shapes=[*BATCHED.accepted_shapes, few_long])
     for config in (parsed(BATCHED, dynamic_batching={"enabled": False}), parsed(uneven)):
-        assert (config["max_batch_size"], "dynamic_batching" in config) == (32, False)
+        assert config["max_batch_size"] == 32
+        assert ("dynamic_batching" in config) is False
 
 
 def test_a_preferred_batch_above_the_largest_is_refused():
@@ -100,9 +101,7 @@ def test_an_odd_name_stays_text(name):
         inputs=[tensor(name, 1)], outputs=[tensor(f"{name}!", 1)], accepted_shapes=[{name: span([1], [1])}]
     )
     config = parsed(interface, warmup=True)
-    assert (config["backend"], config["input"][0]["name"], config["output"][0]["name"]) == (
-        "tensorrt",
-        name,
-        f"{name}!",
-    )
+    assert config["backend"] == "tensorrt"
+    assert config["input"][0]["name"] == name
+    assert config["output"][0]["name"] == f"{name}!"
     assert list(config["model_warmup"][0]["inputs"]) == [name]

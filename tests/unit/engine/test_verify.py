@@ -174,7 +174,8 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
 
     monkeypatch.setattr("enginefleet.engine.rounding.Reference", type("Counted", (Reference,), {"run": counted}))
     gate(per_token(), **options)
-    assert (max(batches), max(len(request["x"]) for request in gate.requests)) == (3, 64)
+    assert max(batches) == 3
+    assert max(len(request["x"]) for request in gate.requests) == 64
     assert "relative error" in refusal(gate, per_token(), fault=spoil_one_row, **options)
 
 

@@ -45,7 +45,8 @@ def test_a_service_keeps_its_name_source_replicas_resources_placement_and_accoun
         **PLACEMENT,
     }
     address, callers = outcome.said.splitlines()[1:]
-    assert ("http://bert:8000" in address, "access.from" in callers) == (True, True)
+    assert "http://bert:8000" in address
+    assert "access.from" in callers
 
 
 def test_all_that_is_left_behind_is_listed():
@@ -124,7 +125,8 @@ def test_gpus_are_told_from_other_resources():
 )
 def test_each_storage_form_gives_the_files_that_the_server_read(predictor, name, uri):
     spec = imported(service(predictor)).spec
-    assert (spec["modelFormat"]["name"], spec["storageUri"]) == (name, uri)
+    assert spec["modelFormat"]["name"] == name
+    assert spec["storageUri"] == uri
 
 
 def test_a_storage_spec_is_completed_by_the_option_and_its_secret_is_not_taken_for_ours():
@@ -132,7 +134,8 @@ def test_a_storage_spec_is_completed_by_the_option_and_its_secret_is_not_taken_f
     given = service(predictor, annotations={"serving.kserve.io/storageSecretName": "stores"})
     assert "entry minio of the Secret stores: give the model's address with --storage-uri" in imported(given).said
     outcome = imported(given, options=["--storage-uri=s3://ml/a/b"])
-    assert ("secretName" in outcome.spec, unsaid(outcome, "Set secretName")) == (False, [])
+    assert ("secretName" in outcome.spec) is False
+    assert unsaid(outcome, "Set secretName") == []
 
 
 def test_a_language_models_limits_are_carried_and_other_flags_are_spelt_as_given():
@@ -140,7 +143,8 @@ def test_a_language_models_limits_are_carried_and_other_flags_are_spelt_as_given
     given = chat(*flags, "--model_name=old", "--api-key=sesame", resources={"limits": {"nvidia.com/gpu": "4"}})
     outcome = imported(given, options=["--name=new"])
     limits = {"maxSeqLen": 32768, "maxBatchSize": 64, "dtype": "float16", "tensorParallelism": 4}
-    assert (outcome.spec["protocol"], outcome.spec["build"]) == ("openai", {"llm": limits})
+    assert outcome.spec["protocol"] == "openai"
+    assert outcome.spec["build"] == {"llm": limits}
     phrases = ("--no-enable-prefix-caching", "--api-key", "name old (--model_name)", "`model: new`", "new:8000/v1")
     assert unsaid(outcome, *phrases, "text generation was assumed") == []
     assert [words for words in ("sesame", "GPUs", "8192") if words in outcome.said] == []
@@ -151,7 +155,8 @@ def test_a_language_models_limits_are_carried_and_other_flags_are_spelt_as_given
 def test_the_token_for_the_download_becomes_its_secret():
     variables = [from_secret("HF_TOKEN", "hub"), {"name": "VLLM_USE_V1", "value": "1"}, {"name": "TZ", "value": "UTC"}]
     outcome = imported(chat("--model_id=a/b", env=[*variables, {"name": "HF_HOME", "value": "/mnt/cache"}]))
-    assert (outcome.spec["secretName"], outcome.spec["env"]) == ("hub", [{"name": "TZ", "value": "UTC"}])
+    assert outcome.spec["secretName"] == "hub"
+    assert outcome.spec["env"] == [{"name": "TZ", "value": "UTC"}]
     assert unsaid(outcome, "VLLM_USE_V1", "HF_HOME", "model.storageUri") == []
 
 
@@ -159,7 +164,8 @@ def test_the_token_for_the_download_becomes_its_secret():
 def test_a_token_that_the_download_would_not_find_is_named_and_not_shown(variable):
     outcome = imported(chat("--model_id=a/b", env=[variable]))
     assert unsaid(outcome, "the key HF_TOKEN of the Secret in secretName") == []
-    assert ({"secretName", "env"} & outcome.spec.keys(), "hf_x" in outcome.said) == (set(), False)
+    assert {"secretName", "env"} & outcome.spec.keys() == set()
+    assert ("hf_x" in outcome.said) is False
 
 
 def test_the_secret_of_a_service_account_in_the_same_file_is_found():
@@ -195,7 +201,8 @@ def test_the_servers_arguments_are_found_in_a_script():
     outcome = imported(
         llm_service(template={"containers": [{"name": "main", "command": ["sh", "-c"], "args": [script]}]})
     )
-    assert (outcome.spec["storageUri"], outcome.spec["build"]) == ("hf://a/b@v1", {"llm": {"tensorParallelism": 2}})
+    assert outcome.spec["storageUri"] == "hf://a/b@v1"
+    assert outcome.spec["build"] == {"llm": {"tensorParallelism": 2}}
     assert unsaid(outcome, "the script is not run", "spec.model.uri") == []
 
 
@@ -234,7 +241,8 @@ PARTS = [{"uri": f"s3://ml/{name}", "mountPath": f"/mnt/models/{name}"} for name
 )
 def test_what_would_not_work_is_refused_for_its_cause(given, words):
     outcome = imported(given)
-    assert (outcome.manifest, words in outcome.said) == (None, True), outcome.said
+    assert outcome.manifest is None, outcome.said
+    assert words in outcome.said, outcome.said
 
 
 def with_each_value_replaced(node):

@@ -39,7 +39,8 @@ def test_one_odd_answer_is_forgiven_where_the_other_makes_sense(odd):
 @pytest.mark.parametrize("other", [NONSENSE, "!" * 20])
 def test_one_odd_answer_beside_nonsense_is_refused(odd, other):
     reason, message = refusal(check_sense, {"Count": other, "Once": odd}, "float16", matches_reference=False)
-    assert (reason, f"'Once' with {garbage(odd)}" in message) == ("AccuracyLoss", True)
+    assert reason == "AccuracyLoss"
+    assert f"'Once' with {garbage(odd)}" in message
 
 
 def test_the_reference_excuses_a_loop_but_not_an_empty_answer():

@@ -65,13 +65,15 @@ def test_the_configuration_alone_gives_the_shape_and_nearly_the_size(config, sha
 
 
 def test_vila_joins_four_patches_into_a_token():
-    assert (facts(VILA).visual_tokens, facts(VILA).image_size) == (196, 384)  # 27 patches a side, padded to 28
+    assert facts(VILA).visual_tokens == 196  # 27 patches a side, padded to 28
+    assert facts(VILA).image_size == 384
 
 
 def test_newer_spellings_are_read():
     config = {key: value for key, value in SMOLLM.items() if key != "torch_dtype"}
     found = facts(config | {"dtype": "float16", "head_dim": 128})
-    assert (found.dtype, found.head_size) == ("float16", 128)
+    assert found.dtype == "float16"
+    assert found.head_size == 128
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,8 @@ def test_an_auto_map_matters_only_where_the_architecture_is_not_built_in():
 )
 def test_a_rope_setting_that_would_be_dropped_is_refused_by_name(rope, words):
     reason, message = refusal(facts, CONFIGS["llama"] | rope)
-    assert (reason, words in message) == ("UnsupportedModel", True)
+    assert reason == "UnsupportedModel"
+    assert words in message
 
 
 @pytest.mark.parametrize("setting", [{"partial_rotary_factor": 0.5}, {"use_sliding_window": True}])

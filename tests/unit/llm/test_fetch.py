@@ -37,7 +37,8 @@ def test_a_hub_repository_stays_at_its_pinned_commit(pod, site):
         secret = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_mine"}
         commit = hub.publish("o/r", old, token="hf_mine")
         first = pod.fetch("hf://o/r", secret, **LLM)
-        assert (first.version, first.checkpoint.visual_tokens) == (commit, 196)
+        assert first.version == commit
+        assert first.checkpoint.visual_tokens == 196
 
         hub.publish("o/r", new, token="hf_mine")
         assert pod.fetch("hf://o/r", secret, version=commit, digest=first.digest, **LLM) == first
@@ -101,7 +102,8 @@ def test_a_chat_template_comes_too_and_changes_neither_an_engine_nor_what_was_pi
     (site / "m/chat_template.jinja").write_text("{{ messages }}")
     fetched = pod.fetch(f"{web.url}/m", sha256=without, **LLM)
     assert "chat_template.jinja" in pod.files()
-    assert (fetched.digest != without, fetched.model_digest) == (True, without)
+    assert fetched.digest != without
+    assert fetched.model_digest == without
     assert pod.fetch(f"{web.url}/m", digest=without, **LLM).digest == without
     assert "chat_template.jinja" not in pod.files()
     assert pod.reason(f"{web.url}/m", expected_digest=without, **LLM) is Reason.CHECKSUM_MISMATCH

@@ -47,7 +47,8 @@ def as_placed(tmp_path, config):
 )
 def test_published_models_come_to_their_published_sizes(config, billions, layers, cached):
     assert facts(config).parameters == pytest.approx(billions * 1e9, rel=0.005)
-    assert (facts(config).layers, caches(config)) == (layers, cached)
+    assert facts(config).layers == layers
+    assert caches(config) == cached
 
 
 def test_blocks_that_a_search_dropped_or_narrowed_are_counted_as_they_are():
@@ -58,7 +59,8 @@ def test_blocks_that_a_search_dropped_or_narrowed_are_counted_as_they_are():
     )
     # Queries and output of 512, keys and values of 128, MLPs of 1024 and 256, one matrix, and two embeddings.
     assert facts(config).parameters == 512 * (2 * 512 + 2 * 128 + 3 * 1024 + 3 * 256 + 512 + 2 * 1000)
-    assert (facts(config).layers, caches(config)) == (3, [(1, 2, 64, None)])
+    assert facts(config).layers == 3
+    assert caches(config) == [(1, 2, 64, None)]
 
 
 def test_layers_that_share_a_cache_have_none_of_their_own():
@@ -90,7 +92,9 @@ def test_a_120b_hybrid_fits_the_gpus_that_it_is_published_for():
 
 def test_a_list_of_layers_reaches_the_runtime_as_the_pattern_that_it_reads(tmp_path):
     older = as_placed(tmp_path, SUPER_AS_A_LIST)
-    assert (older["hybrid_override_pattern"], older["num_hidden_layers"], backend(SUPER)) == (PATTERN, 88, "pytorch")
+    assert older["hybrid_override_pattern"] == PATTERN
+    assert older["num_hidden_layers"] == 88
+    assert backend(SUPER) == "pytorch"
 
 
 def test_reuse_of_the_cache_is_off_only_for_recurrent_layers():
@@ -109,4 +113,5 @@ def test_rope_settings_by_layer_type_reach_a_newer_runtime_as_they_were_saved(tm
 
 def test_no_engine_is_built_where_only_some_layers_slide():
     alternating = CONFIGS["mistral"] | {"layer_types": ["full_attention", "sliding_attention"] * 16}
-    assert (backend(alternating), facts(alternating).attention_window) == ("pytorch", None)
+    assert backend(alternating) == "pytorch"
+    assert facts(alternating).attention_window is None

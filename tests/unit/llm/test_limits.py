@@ -73,7 +73,8 @@ def test_limits_that_are_accepted_never_contradict_each_other(config):
 )
 def test_the_prompt_table_and_the_encoder_cover_a_full_batch(config, options, table, encoder_batch):
     found = limits(config, **options)
-    assert (found.prompt_table, found.encoder_batch) == (table, encoder_batch)
+    assert found.prompt_table == table
+    assert found.encoder_batch == encoder_batch
 
 
 @pytest.mark.parametrize(

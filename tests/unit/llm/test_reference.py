@@ -53,7 +53,8 @@ def test_half_precision_passes(source, dtype):
     found = judged(source, engine(source, dtype=dtype))
 
     assert found.compared_with == "The original checkpoint in FP32 on the CPU, after prompts of up to 380 tokens"
-    assert (found.not_checked, found.real_samples) == (None, False)
+    assert found.not_checked is None
+    assert found.real_samples is False
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,8 @@ def test_the_users_prompts_are_compared_too(source):
 def test_the_status_says_why_there_was_no_reference(source, changes, within, why):
     found = judged(configured(source, **changes), engine(source), budget(**within))
 
-    assert (found.compared_with, found.real_samples) == (NO_REFERENCE, False)
+    assert found.compared_with == NO_REFERENCE
+    assert found.real_samples is False
     assert why in found.not_checked
     assert found.answer_hashes
 

@@ -99,7 +99,8 @@ def test_every_wire_of_the_ensemble_is_joined_at_both_ends(generate, kind):
         inputs, outputs = ({tensor.name: tensor for tensor in side} for side in (model.input, model.output))
         assert {name for name, tensor in inputs.items() if not tensor.optional} <= set(step.input_map)
         for port, wire in step.input_map.items():
-            assert (made[wire], wire in optional) == (inputs[port].data_type, inputs[port].optional), wire
+            assert made[wire] == inputs[port].data_type, wire
+            assert (wire in optional) == inputs[port].optional, wire
             used.add(wire)
         for port, wire in step.output_map.items():
             assert wire not in made
@@ -116,7 +117,9 @@ def test_the_tokenizer_loses_its_byte_order_mark(generate, tmp_path, kind):
 
 def test_a_text_engine_is_loaded_by_every_rank(generate):
     launch, configs = generate("text")
-    assert (launch.ranks, configs[launch.sharded_model].backend, launch.arguments) == (3, "tensorrtllm", [])
+    assert launch.ranks == 3
+    assert configs[launch.sharded_model].backend == "tensorrtllm"
+    assert launch.arguments == []
     assert parameters(configs["llm_engine"])["max_tokens_in_paged_kv_cache"] == "65536"  # 8 x 8192
 
 

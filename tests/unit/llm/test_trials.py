@@ -65,7 +65,8 @@ def test_a_sound_model_answers_the_longest_prompt_then_one_then_a_full_batch(mon
     monkeypatch.setattr("enginefleet.engine.llm.trials.time", type("time", (), {"perf_counter": clock.__next__}))
     measured = run_trials(model := Model(), BUILT, SHORT, LONGEST)
     assert model.calls == [("longest", 4, 1), ("short", 128, 1), ("short", 128, 32)]
-    assert (measured.latency_milliseconds, measured.throughput_per_second) == (250, 16)
+    assert measured.latency_milliseconds == 250
+    assert measured.throughput_per_second == 16
 
 
 def test_no_trial_asks_for_more_than_a_sequence_holds():

@@ -37,7 +37,8 @@ def test_the_examples_are_valid(tmp_path, name, config, make):
 )
 def test_limits_that_contradict_each_other_need_no_model(limits, field, words):
     ((reason, found, message),) = problems(example("smollm", **limits))
-    assert (reason, found) == ("InvalidSpec", f"spec.build.llm.{field}")
+    assert reason == "InvalidSpec"
+    assert found == f"spec.build.llm.{field}"
     assert words in message
 
 

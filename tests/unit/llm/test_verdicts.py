@@ -128,5 +128,6 @@ def compressed(**groups):
 )
 def test_forms_that_came_with_1_3_are_served_from_there(stated, name):
     config = LLAMA_8B | {"quantization_config": stated}
-    assert (facts(config).quantization, backend(config, PYTORCH_ONLY)) == (name, "pytorch")
+    assert facts(config).quantization == name
+    assert backend(config, PYTORCH_ONLY) == "pytorch"
     assert "only on a runtime with 1.3 or later" in refusal(backend, config)[1]

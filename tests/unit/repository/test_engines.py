@@ -66,7 +66,8 @@ def test_an_axis_that_the_configuration_fixes_is_built_at_that_size(tmp_path):
     graph = graph_with(tmp_path, config, models.scored().SerializeToString())
     options = graph.engine_options(EngineOptions(), MemberOptions())
     (profile,) = prepare(tmp_path / graph.file, options, tmp_path, graph.fixed_shapes).profiles
-    assert (profile["x"].min, profile["x"].max) == ([1, 3000], [8, 3000])
+    assert profile["x"].min == [1, 3000]
+    assert profile["x"].max == [8, 3000]
 
 
 def gated(*, joins):
@@ -138,7 +139,8 @@ def test_an_agent_loads_no_file_of_the_tenants_but_labels(tmp_path):
     rest = carried(found, configs, {})
     assert {"README.md", "net/notes.txt", "before/1/model.py", "all/config.pbtxt"} <= rest.source_files.keys()
     assert not {"net/1/model.onnx", "net/config.pbtxt", "net/libtriton_tensorrt.so"} & rest.source_files.keys()
-    assert (list(rest.texts), rest.executables) == (["all/1/.keep"], ["before/triton_python_backend_stub"])
+    assert list(rest.texts) == ["all/1/.keep"]
+    assert rest.executables == ["before/triton_python_backend_stub"]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\\n"])

@@ -75,7 +75,8 @@ def test_whatever_an_engine_loses_is_named_and_whatever_works_is_kept():
         strip_for_engine(stripped)
         named = [note.subject for note in field_notes(stating(path), (), for_engine=True)]
         if fate in (Fate.WORKS, Fate.NAMED, Fate.DROPPED):
-            assert (stripped == stating(path), bool(named)) == (fate is not Fate.DROPPED, fate is not Fate.WORKS), path
+            assert (stripped == stating(path)) == (fate is not Fate.DROPPED), path
+            assert bool(named) == (fate is not Fate.WORKS), path
         if decision.carried.fate in (Fate.NAMED, Fate.PATH):
             assert list(field_notes(stating(path), (), for_engine=False)), path
 
@@ -127,9 +128,11 @@ def test_both_commands_name_what_changes(tmp_path, config, words):
 def test_nothing_is_said_of_what_works(tmp_path):
     config = f'{NET} metric_tags {{ key: "team" value: "a" }} instance_group {{ count: 2 gpus: 0 kind: KIND_GPU }}'
     config += parameter("classes", "cat/dog") + parameter("execution_context_allocation_strategy", "STATIC")
-    assert (said(alone(tmp_path, config)), imported_spec(tmp_path)[1]) == ("", "")
+    assert said(alone(tmp_path, config)) == ""
+    assert imported_spec(tmp_path)[1] == ""
     served = engine_config(graph_with(tmp_path, config), [gated(joins=True)])
-    assert (served.parameters, served.metric_tags) == (parsed(config).parameters, {"team": "a"})
+    assert served.parameters == parsed(config).parameters
+    assert served.metric_tags == {"team": "a"}
 
 
 def test_the_accelerators_settings_become_options(tmp_path):
@@ -141,7 +144,8 @@ def test_the_accelerators_settings_become_options(tmp_path):
     assert spec["models"] == {
         "net": {"precision": "fp16", "profiles": profiles, "workspaceMiB": 954, "optimizationLevel": 0}
     }
-    assert (notes, said(tmp_path, **spec)) == ("", "")
+    assert notes == ""
+    assert said(tmp_path, **spec) == ""
     assert f"{GPU_ACCELERATOR.rpartition('.')[2]}.parameters[precision_mode]: " in said(tmp_path)
     assert "`precision: fp16`" not in said(tmp_path, build={"precision": "fp16"})
 
@@ -150,7 +154,9 @@ def test_the_accelerators_settings_become_options(tmp_path):
 def test_a_model_on_the_cpu_stays_there_or_becomes_one_instance(tmp_path, kind):
     config = f"{NET} instance_group {{ kind: {kind} count: 12 }}"
     spec, notes = imported_spec(alone(tmp_path, config))
-    assert (spec["models"], "on the CPU" in notes, said(tmp_path, **spec)) == (KEPT, True, "")
+    assert spec["models"] == KEPT
+    assert "on the CPU" in notes
+    assert said(tmp_path, **spec) == ""
     assert "from the CPU to 1 instance on the GPU" in said(tmp_path)
     assert [member.instances for member in survey(tmp_path).members()] == [None]
     assert [g.count for g in engine_config(survey(tmp_path).graphs[0], [gated(joins=True)]).instance_group] == [1]
@@ -161,7 +167,8 @@ def test_what_has_no_room_in_models_is_named(tmp_path):
     for number, config in enumerate(configs):
         saved(tmp_path, {f"m{number:02}/config.pbtxt": config, f"m{number:02}/1/model.onnx": DOUBLE})
     spec, notes = imported_spec(tmp_path)
-    assert (len(spec["models"]), spec["models"]["m00"]) == (16, {"precision": "fp16"})
+    assert len(spec["models"]) == 16
+    assert spec["models"]["m00"] == {"precision": "fp16"}
     assert "model 'm01': gpu_execution_accelerator.parameters[precision_mode]" in notes
 
 
@@ -185,8 +192,11 @@ def test_a_fixed_first_axis_may_stand_for_the_batch(tmp_path, rows, batch, dims)
     spec, _ = imported_spec(alone(tmp_path, f"{PLAN} max_batch_size: {rows} {ports()}", fixed(rows)))
     engine = gated(joins=False).replace(accepted_shapes=[{"x": dict.fromkeys(("min", "opt", "max"), (rows, 4))}])
     served = engine_config(survey(tmp_path).graphs[0], [type(engine).model_validate(engine.model_dump(warnings=False))])
-    assert ("models" in spec, survey(tmp_path).interfaces()["net"].inputs[0].shape) == (False, [rows, 4])
-    assert (served.max_batch_size, served.input[0].dims, served.output[0].dims) == (batch, dims, dims)
+    assert ("models" in spec) is False
+    assert survey(tmp_path).interfaces()["net"].inputs[0].shape == [rows, 4]
+    assert served.max_batch_size == batch
+    assert served.input[0].dims == dims
+    assert served.output[0].dims == dims
 
 
 def test_a_batch_that_the_graph_cannot_take_has_a_remedy_that_works(tmp_path):
@@ -219,7 +229,9 @@ WHOLE = f'{ports(dims="[-1, 4]")} input {{ name: "gain" data_type: TYPE_FP32 dim
 def test_what_only_onnx_runtime_can_do_stays_there(tmp_path, config, model, words):
     assert words in validate(alone(tmp_path, config, model))["problems"][0]["message"]
     spec, notes = imported_spec(tmp_path)
-    assert (spec["models"], words in notes, validate(tmp_path, **spec)["valid"]) == (KEPT, True, True)
+    assert spec["models"] == KEPT
+    assert words in notes
+    assert validate(tmp_path, **spec)["valid"] is True
 
 
 @pytest.mark.parametrize("field", ["is_non_linear_format_io", "is_shape_tensor"])
@@ -244,9 +256,11 @@ def test_an_engines_limits_are_named_and_a_warm_up_beyond_them_goes(tmp_path):
     )
     notes = said(alone(tmp_path, config, graph("y = Relu(x)", "(float[n, t] x) => (float[n, t] y)")))
     assert "input 'x': the engine takes only [1, 1] to [8, " in notes
-    assert ("model_warmup '70000'" in notes, "model_warmup '4'" in notes) == (True, False)
+    assert "model_warmup '70000'" in notes
+    assert ("model_warmup '4'" in notes) is False
     (kept,) = engine_config(survey(tmp_path).graphs[0], [gated(joins=True)]).model_warmup
-    assert (kept.name, kept.count) == ("4", 3)
+    assert kept.name == "4"
+    assert kept.count == 3
 
 
 @pytest.mark.parametrize(

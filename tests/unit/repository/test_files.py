@@ -37,7 +37,8 @@ def test_all_other_files_reach_the_pod_without_a_word(tmp_path):
     litter = [".git/HEAD", ".cache/huggingface/x", "before/1/__pycache__/model.pyc", "net/2/.gitkeep", "net/.DS_Store"]
     assert said(saved(tmp_path, dict.fromkeys(own + litter, "#!/bin/sh"))) == ""
     pod = carried(survey(tmp_path), {"net"}, {})
-    assert (set(own) - set(pod.source_files), pod.executables) == (set(), ["before/env/bin/python3"])
+    assert set(own) - set(pod.source_files) == set()
+    assert pod.executables == ["before/env/bin/python3"]
 
 
 def test_a_program_that_loses_its_mode_is_named(tmp_path):
@@ -69,5 +70,6 @@ def test_validate_lists_the_models_with_the_backends_that_serve_them(tmp_path):
         "model net: tensorrt; version 1",
         "model old: onnxruntime; versions 1, 3",
     ]
-    assert (result.exit_code, lines[-1][:36]) == (0, "note: model 'net': configs/b.pbtxt: ")
+    assert result.exit_code == 0
+    assert lines[-1][:36] == "note: model 'net': configs/b.pbtxt: "
     assert validate(tmp_path, **spec)["models"][3] == {"name": "old", "backend": "onnxruntime", "versions": [1, 3]}

@@ -61,4 +61,5 @@ def test_a_state_stays_and_so_does_all_where_nothing_is_listed(tmp_path, outputs
 def test_listing_other_outputs_needs_another_plan(tmp_path):
     listings = ([], ["y", "hidden", "after"], ["y"], ["hidden"])
     digests = [graph_listing(root := tmp_path / str(i), names).digest(root) for i, names in enumerate(listings)]
-    assert (digests[0] == digests[1], len(set(digests))) == (True, 3)
+    assert digests[0] == digests[1]
+    assert len(set(digests)) == 3

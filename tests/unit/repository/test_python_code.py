@@ -76,4 +76,5 @@ def test_a_pod_names_an_exception_that_has_no_traceback(quote, error):
         "error: x\n",
     ]
     found = python_failure(log)
-    assert (found["reason"], found["evidence"]) == ("PythonModelFailed", [error])
+    assert found["reason"] == "PythonModelFailed"
+    assert found["evidence"] == [error]

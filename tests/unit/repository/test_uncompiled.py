@@ -75,7 +75,8 @@ def served(directory, monkeypatch, config, *versions):
 def test_rows_that_may_mix_are_not_joined(tmp_path, monkeypatch, config, versions, expected, reason):
     found, joining = served(tmp_path, monkeypatch, config, *versions)
     assert found == text_format.Parse(expected, ModelConfig())
-    assert (joining.enabled, reason in joining.reason) == (False, True), joining
+    assert joining.enabled is False, joining
+    assert reason in joining.reason, joining
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,9 @@ def test_rows_that_may_mix_are_not_joined(tmp_path, monkeypatch, config, version
 )
 def test_a_safe_configuration_stays_as_it_was_saved(tmp_path, monkeypatch, config, versions, reason):
     found, joining = served(tmp_path, monkeypatch, config, *versions)
-    assert (found, joining.enabled, joining.reason) == (None, not reason, reason)
+    assert found is None
+    assert joining.enabled == (not reason)
+    assert joining.reason == reason
 
 
 def test_a_graph_whose_batching_cannot_be_foreseen_needs_a_whole_configuration(tmp_path, monkeypatch):

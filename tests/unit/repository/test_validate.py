@@ -59,7 +59,8 @@ def test_a_fault_is_named_with_its_model(tmp_path, words):
 def test_a_plan_is_refused_until_its_onnx_file_lies_beside_it(tmp_path):
     plan = {"net/config.pbtxt": f'platform: "tensorrt_plan" max_batch_size: 8 {ports()}', "net/1/model.plan": b"plan"}
     reason, message = only_problem(validate(saved(tmp_path, plan | {"net/1/model.onnx": None})))
-    assert (reason, message[:29]) == ("PrebuiltEngine", "model 'net': 1/model.plan is ")
+    assert reason == "PrebuiltEngine"
+    assert message[:29] == "model 'net': 1/model.plan is "
     assert "Put its ONNX file there" in message
     assert validate(saved(tmp_path, plan))["valid"]
 
@@ -67,7 +68,8 @@ def test_a_plan_is_refused_until_its_onnx_file_lies_beside_it(tmp_path):
 def test_a_backend_must_be_in_the_runtime_or_beside_its_model(tmp_path):
     saved(tmp_path, {"old/1/model.savedmodel/saved_model.pb": b"graph"})
     reason, message = only_problem(validate(tmp_path))
-    assert (reason, message[:46]) == ("BackendMissing", "model 'old': it needs the backend 'tensorflow'")
+    assert reason == "BackendMissing"
+    assert message[:46] == "model 'old': it needs the backend 'tensorflow'"
     assert validate(tmp_path, runtime="ours")["valid"]
     assert validate(saved(tmp_path, {"old/libtriton_tensorflow.so": b"library"}))["valid"]
 

@@ -64,4 +64,5 @@ def test_what_a_policy_lets_through(direction, rules, allowed):
     assert [line.split()[0] for line in lines if line.startswith(":")] == [f":{chain}"]
     *admitting, last = (line.removeprefix(f"-A {chain} ") for line in lines if line.startswith(f"-A {chain}"))
     matches = [line.removesuffix(" -j RETURN") for line in admitting]
-    assert ([match for match in matches if not match.endswith(" 10.0.0.1")], last) == (allowed, "-j DROP")
+    assert [match for match in matches if not match.endswith(" 10.0.0.1")] == allowed
+    assert last == "-j DROP"

@@ -99,7 +99,8 @@ def test_a_password_that_runs_out_during_the_download_is_replaced(pod, clouds, i
 
     monkeypatch.setattr(clouds, "answer", answer)
     pod.fetch(f"oci://{host}/team/net:1", TRUST)
-    assert (pod.files(), len(clouds.issued)) == (FILES, 2)
+    assert pod.files() == FILES
+    assert len(clouds.issued) == 2
 
 
 @EACH
@@ -108,25 +109,30 @@ def test_a_pull_secret_comes_first_and_the_identity_after_a_stale_one(pod, cloud
     pod.fetch(f"oci://{host}/team/net:1", TRUST | {".dockerconfigjson": docker_config(host)})
     assert clouds.hosts() == {host}
     pod.fetch(f"oci://{host}/team/net:1", TRUST | {".dockerconfigjson": docker_config(host, "yesterdays")})
-    assert (pod.files(), len(clouds.issued)) == (FILES, 1)
+    assert pod.files() == FILES
+    assert len(clouds.issued) == 1
 
 
 @pytest.mark.parametrize("host", [GOOGLE, ACR])
 def test_a_public_image_asks_for_no_identity(pod, clouds, identity, host):
     pod.fetch(f"oci://{host}/public/net:1", TRUST)
-    assert (pod.files(), clouds.hosts(), clouds.issued) == (FILES, {host}, [])
+    assert pod.files() == FILES
+    assert clouds.hosts() == {host}
+    assert clouds.issued == []
 
 
 @pytest.mark.parametrize("host", [*LOOKALIKES, f"{ECR}:8443", f"{GOOGLE}:8443", f"{ACR}:8443"])
 def test_no_other_host_gets_a_clouds_token(pod, clouds, identity, host):
     assert pod.reason(f"oci://{host}/team/net:1", TRUST) is Reason.SOURCE_UNAUTHORIZED
-    assert (clouds.hosts(), clouds.issued) == ({host}, [])
+    assert clouds.hosts() == {host}
+    assert clouds.issued == []
 
 
 @EACH
 def test_no_token_travels_without_tls(pod, clouds, identity, host):
     assert pod.reason(f"oci://{host}/team/net:1", TRUST | {"OCI_HTTP_REGISTRIES": host}) is Reason.SOURCE_UNAUTHORIZED
-    assert (clouds.hosts(), clouds.issued) == ({host}, [])
+    assert clouds.hosts() == {host}
+    assert clouds.issued == []
 
 
 @pytest.mark.parametrize(("host", "realm"), [(GOOGLE, "other.test"), (GOOGLE, ACR), (ACR, GOOGLE), (ACR, "other.test")])
@@ -169,7 +175,8 @@ def test_a_pod_with_no_identity_is_told_of_both_ways(pod, clouds, host, cloud):
 def test_an_identity_without_the_right_to_pull_is_named(pod, clouds, identity, host):
     clouds.overrides[f"{host}/v2/team/net/manifests/1"] = Reply(401, headers={"WWW-Authenticate": "Basic"})
     failure = pod.failure(f"oci://{host}/team/net:1", TRUST)
-    assert (failure.reason, len(clouds.issued)) == (Reason.SOURCE_UNAUTHORIZED, 1)
+    assert failure.reason == Reason.SOURCE_UNAUTHORIZED
+    assert len(clouds.issued) == 1
     assert "identity may not pull it" in failure.message
 
 
@@ -196,7 +203,8 @@ def test_an_identity_without_the_right_to_pull_is_named(pod, clouds, identity, h
 def test_a_failed_login_has_its_cause(pod, clouds, identity, host, step, reply, reason, words):
     clouds.overrides[step] = reply
     failure = pod.failure(f"oci://{host}/team/net:1", TRUST)
-    assert (failure.reason, words in failure.message) == (f"Source{reason}", True), failure.message
+    assert failure.reason == f"Source{reason}", failure.message
+    assert words in failure.message, failure.message
 
 
 def test_entras_refusal_is_quoted(pod, clouds, identity, monkeypatch):

@@ -43,10 +43,13 @@ def test_the_container_reports_the_model_and_loads_no_other_scheme(pod, site, we
 def test_the_container_reports_a_failure_in_one_line(pod, web, tmp_path):
     done = run_container(pod.request(f"{web.url}/m.onnx?sig=sesame"), tmp_path / "message")
     line = f"enginefleet: SourceNotFound: {web.url}/m.onnx answered 404 Not Found"
-    assert (done.returncode, done.stdout + done.stderr) == (1, f"{line}\n")
+    assert done.returncode == 1
+    assert done.stdout + done.stderr == f"{line}\n"
     problem = LastWords.split((tmp_path / "message").read_text())[0].problem
-    assert (f"enginefleet: {problem}", problem.evidence) == (line, [line])
-    assert (problem.stage, problem.scope) == ("Fetch", "Model")
+    assert f"enginefleet: {problem}" == line
+    assert problem.evidence == [line]
+    assert problem.stage == "Fetch"
+    assert problem.scope == "Model"
 
 
 @pytest.mark.parametrize("character", ["a", "\N{SNOWMAN}", "\x01", "\udc80"], ids=ascii)
@@ -121,7 +124,8 @@ def test_a_disk_that_fills_is_not_retried(pod, site, web, monkeypatch):
 
     write_model(site / "m.onnx")
     monkeypatch.setattr(Sink, "write_at", write)
-    assert (pod.reason(f"{web.url}/m.onnx"), len(web.requests)) == (Reason.DISK_FULL, 1)
+    assert pod.reason(f"{web.url}/m.onnx") == Reason.DISK_FULL
+    assert len(web.requests) == 1
 
 
 def test_the_secret_sets_only_listed_keys_and_only_for_the_download(pod, site, web):

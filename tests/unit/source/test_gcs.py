@@ -105,7 +105,8 @@ def test_an_outage_ends_with_its_cause(pod, gcs):
 def test_requester_pays_needs_a_project(pod, gcs):
     gcs.requester_pays = True
     failure = pod.failure(URI)
-    assert (failure.reason, "GCS_USER_PROJECT" in failure.message) == (Reason.SOURCE_UNAUTHORIZED, True)
+    assert failure.reason == Reason.SOURCE_UNAUTHORIZED
+    assert "GCS_USER_PROJECT" in failure.message
     assert pod.fetch(URI, {"GCS_USER_PROJECT": "mine"}).version == "1"
 
 

@@ -17,7 +17,8 @@ def test_a_model_is_fetched_once_and_described(pod, site, web):
     content = write_model(site / "net.onnx")
     fetched = pod.fetch(f"{web.url}/net.onnx")
     assert pod.files() == {"model.onnx": content}
-    assert (fetched.digest, fetched.size_bytes) == (hashlib.sha256(content).hexdigest(), len(content))
+    assert fetched.digest == hashlib.sha256(content).hexdigest()
+    assert fetched.size_bytes == len(content)
     assert [(tensor.name, tensor.shape) for tensor in fetched.inputs] == [("x0", [-1, 4])]
     assert web.gets == {"/net.onnx": 1}
 
@@ -56,7 +57,8 @@ def test_weights_get_the_query_unless_it_signs_one_object(query, kept):
 )
 def test_statuses_have_reasons_and_only_passing_ones_are_retried(pod, web, status, reason, attempts):
     web.next_replies = [Reply(status)] * 9
-    assert (pod.reason(f"{web.url}/m.onnx"), len(web.requests)) == (reason, attempts)
+    assert pod.reason(f"{web.url}/m.onnx") == reason
+    assert len(web.requests) == attempts
 
 
 def test_a_cut_download_starts_again(pod, site, web):
@@ -75,7 +77,8 @@ def test_a_cut_download_with_an_etag_resumes(pod, web, honoured):
     ]
     pod.fetch(f"{web.url}/m.onnx")
     headers = web.requests[1].headers
-    assert (headers["Range"], headers["If-Range"]) == (f"bytes={cut}-", '"1"')
+    assert headers["Range"] == f"bytes={cut}-"
+    assert headers["If-Range"] == '"1"'
     assert pod.files() == {"model.onnx": content}
 
 
@@ -165,14 +168,16 @@ def test_a_cut_with_no_length_is_tried_again(pod, web, pinned):
 )
 def test_only_a_file_that_ends_in_the_same_place_is_corrupt(pod, web, replies, reason):
     web.next_replies = list(replies)
-    assert (pod.reason(f"{web.url}/m.onnx"), len(web.requests)) == (reason, len(replies))
+    assert pod.reason(f"{web.url}/m.onnx") == reason
+    assert len(web.requests) == len(replies)
 
 
 def test_any_number_of_cuts_is_survived_while_bytes_arrive(pod, site, ranges):
     content = write_model(site / "m.onnx", name="x" * (1 << 20))
     ranges.cut_after = 128 << 10
     pod.fetch(f"{ranges.url}/m.onnx")
-    assert (pod.files(), len(ranges.requests)) == ({"model.onnx": content}, 9)
+    assert pod.files() == {"model.onnx": content}
+    assert len(ranges.requests) == 9
 
 
 def test_kserves_headers_go_to_their_host_alone(pod, site, web):

@@ -111,7 +111,8 @@ def test_the_pause_that_the_hub_asks_for_is_kept_and_is_no_slow_download(pod, si
     write_model(site / "m.onnx")
     commit = hub.publish("acme/net", site)
     hub.next_replies = [Reply(429, headers=header)]
-    assert (pod.fetch(URI).version, pauses) == (commit, [201])
+    assert pod.fetch(URI).version == commit
+    assert pauses == [201]
 
 
 def test_an_endless_pause_is_not_waited_for(pod, hub):
@@ -122,7 +123,8 @@ def test_an_endless_pause_is_not_waited_for(pod, hub):
 def test_a_refusal_keeps_its_explanation(pod, hub):
     hub.next_replies = [Reply(403, headers={"X-Error-Message": "Please enable access to public gated repositories"})]
     failure = pod.failure(URI)
-    assert (failure.reason, "Please enable access" in failure.message) == (Reason.SOURCE_UNAUTHORIZED, True)
+    assert failure.reason == Reason.SOURCE_UNAUTHORIZED
+    assert "Please enable access" in failure.message
 
 
 def test_the_token_follows_a_mirror_to_the_hub_and_not_to_its_cdn(pod, site, hub, monkeypatch):

@@ -64,20 +64,23 @@ def test_a_classifier_on_the_hub_gets_its_export_command(pod, site, hub, path):
 def test_so_does_one_in_a_claim(pod, site, path):
     checkpoint(site / "tone", "BertModel")
     failure = pod.failure(f"pvc://claim/{path}", claim_directory=str(site))
-    assert (failure.reason, "--model DIRECTORY --task feature-extraction" in failure.message) == (Reason.NOT_ONNX, True)
+    assert failure.reason == Reason.NOT_ONNX
+    assert "--model DIRECTORY --task feature-extraction" in failure.message
 
 
 def test_weights_that_are_too_large_to_fetch_are_known_by_their_name(pod, site, monkeypatch):
     monkeypatch.setattr("enginefleet.engine.graph.LARGEST_GRAPH_BYTES", 10)
     checkpoint(site, "Qwen2ForCausalLM")
     failure = pod.failure("pvc://claim/model.safetensors", claim_directory=str(site), policy=SourcePolicy())
-    assert (failure.reason, "modelFormat.name: tensorrt-llm" in failure.message) == (Reason.NOT_ONNX, True)
+    assert failure.reason == Reason.NOT_ONNX
+    assert "modelFormat.name: tensorrt-llm" in failure.message
 
 
 def test_weights_alone_on_a_web_server_are_named(pod, site, web):
     (site / "best.pt").write_bytes(WEIGHTS["best.pt"])
     failure = pod.failure(f"{web.url}/best.pt?signed=1")
-    assert (failure.reason, "a PyTorch file, not ONNX" in failure.message) == (Reason.NOT_ONNX, True)
+    assert failure.reason == Reason.NOT_ONNX
+    assert "a PyTorch file, not ONNX" in failure.message
 
 
 def test_a_wrong_path_or_a_cut_file_beside_a_configuration_keeps_its_reason(pod, site, hub):
@@ -105,7 +108,8 @@ def test_an_encoder_decoder_is_not_promised_one_file(tmp_path):
 def test_a_directory_that_has_its_export_names_that_file(tmp_path):
     write_model(checkpoint(tmp_path) / "onnx" / "model.onnx")
     reason, message = problem("validate", "-", "--model", tmp_path)
-    assert (reason, message.endswith(f"such as {tmp_path}/onnx/model.onnx")) == ("InvalidSpec", True)
+    assert reason == "InvalidSpec"
+    assert message.endswith(f"such as {tmp_path}/onnx/model.onnx") is True
 
 
 def test_a_classifier_that_is_given_as_a_language_model_gets_the_command_too(tmp_path):

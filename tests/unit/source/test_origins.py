@@ -80,7 +80,8 @@ def test_another_port_is_another_origin(pod, site, tls, secret):
 def test_the_administrators_token_stays_away_from_them_too(pod, web, other, monkeypatch):
     monkeypatch.setenv("HTTP_BEARER_TOKEN", "sesame")
     pod.fetch(f"{web.url}/m.onnx", samples_uri=f"{other.url}/s.npz")
-    assert (credentials(web), credentials(other)) == ({"Bearer sesame"}, set())
+    assert credentials(web) == {"Bearer sesame"}
+    assert credentials(other) == set()
 
 
 @each_http_credential
@@ -88,7 +89,8 @@ def test_weights_that_are_redirected_to_plain_http_lose_the_credential(pod, tls,
     tls.next_replies = [Reply(200, model_bytes("w")), redirect(f"{other.url}/w", 307)]
     checksum = hashlib.sha256(model_bytes("w")).hexdigest()
     pod.fetch(f"https://{userinfo}127.0.0.1:{tls.port}/m.onnx", TRUST | secret, sha256=checksum)
-    assert (len(credentials(tls)), credentials(other)) == (1, set())
+    assert len(credentials(tls)) == 1
+    assert credentials(other) == set()
 
 
 @pytest.mark.parametrize("key", ["SAMPLES_HTTP_BEARER_TOKEN", "SAMPLES_HTTP_AUTHORIZATION"])
@@ -96,15 +98,18 @@ def test_private_samples_elsewhere_have_a_credential_of_their_own(pod, web, othe
     web.token, other.token = "sesame", "barley"
     asked = {"uri": f"{web.url}/m.onnx", "samples_uri": f"{other.url}/s.npz"}
     failure = pod.failure(secret=TOKEN, **asked)
-    assert (failure.reason, key in failure.message) == (Reason.SOURCE_UNAUTHORIZED, True)
+    assert failure.reason == Reason.SOURCE_UNAUTHORIZED
+    assert key in failure.message
     assert pod.fetch(secret=TOKEN | {key: "barley" if "TOKEN" in key else "Bearer barley"}, **asked).samples
-    assert (credentials(web), credentials(other)) == ({"Bearer sesame"}, {"Bearer barley"})
+    assert credentials(web) == {"Bearer sesame"}
+    assert credentials(other) == {"Bearer barley"}
 
 
 def test_samples_may_have_any_headers_of_their_own(pod, web, other):
     asked = {"uri": f"{web.url}/m.onnx", "samples_uri": f"{other.url}/s.npz"}
     pod.fetch(secret=KSERVE | {"SAMPLES_HTTP_HEADERS": '{"X-Api-Key": "barley"}'}, **asked)
-    assert (credentials(web), credentials(other)) == ({"sesame"}, {"barley"})
+    assert credentials(web) == {"sesame"}
+    assert credentials(other) == {"barley"}
     assert (
         "SAMPLES_HTTP_HEADERS in the Secret" in pod.failure(secret={"SAMPLES_HTTP_HEADERS": "barley"}, **asked).message
     )
@@ -127,7 +132,8 @@ def test_where_only_the_samples_are_on_the_web_they_get_the_token_if_they_need_i
 def test_kserves_headers_reach_samples_on_their_host_over_tls_alone(pod, site, tls, other):
     for server in (tls, other):
         pod.fetch("pvc://a/m.onnx", TRUST | KSERVE, samples_uri=f"{server.url}/s.npz", claim_directory=str(site))
-    assert (credentials(tls), credentials(other)) == ({"sesame"}, set())
+    assert credentials(tls) == {"sesame"}
+    assert credentials(other) == set()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +164,9 @@ def test_a_proxys_password_stays_with_the_proxy(pod, web, tls, other):
     with ProxyServer(credentials="bob:hunter22", hosts={"other.test": "127.0.0.1"}) as proxy:
         secret = {"HTTP_PROXY": f"http://bob:hunter22@127.0.0.1:{proxy.port}", "NO_PROXY": "127.0.0.1"}
         pod.fetch(f"http://other.test:{web.port}/m.onnx", TRUST | secret, samples_uri=f"{other.url}/s.npz")
-    assert (bool(proxy.passed), credentials(tls), credentials(other)) == (True, set(), set())
+    assert bool(proxy.passed) is True
+    assert credentials(tls) == set()
+    assert credentials(other) == set()
 
 
 @pytest.fixture
@@ -177,7 +185,9 @@ def test_the_hubs_token_stays_away_from_samples_and_a_listings_next_page(pod, hu
     monkeypatch.setattr(hub, "answer", with_next_page)
     other.next_replies = [Reply(200, b"[]")]
     pod.fetch("hf://acme/net", {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_sesame"}, samples_uri=f"{other.url}/s.npz")
-    assert (credentials(hub), credentials(other), len(other.requests)) == ({"Bearer hf_sesame"}, set(), 2)
+    assert credentials(hub) == {"Bearer hf_sesame"}
+    assert credentials(other) == set()
+    assert len(other.requests) == 2
 
 
 @pytest.mark.parametrize(("token", "sent"), [("hf_sesame", {"Bearer hf_sesame"}), ("the-mirrors", set())])
@@ -199,7 +209,8 @@ def test_googles_credentials_follow_no_redirect(pod, other):
         gcs.put("bucket", "m.onnx", model_bytes())
         secret = {"GCS_ENDPOINT": gcs.url, "service-account.json": gcs.service_account_key()}
         gcs.next_replies = [redirect(f"{other.url}/token", 307)]  # which would carry the signed assertion along
-        assert (pod.reason("gs://bucket/m.onnx", secret), other.requests) == (Reason.SOURCE_FORBIDDEN, [])
+        assert pod.reason("gs://bucket/m.onnx", secret) == Reason.SOURCE_FORBIDDEN
+        assert other.requests == []
         gcs.next_replies = [Reply(200, b'{"access_token": "sesame"}'), redirect(f"{other.url}/absent")]
         assert pod.reason("gs://bucket/m.onnx", secret) is Reason.SOURCE_NOT_FOUND
         pod.fetch("gs://bucket/m.onnx", secret, samples_uri=f"{other.url}/s.npz")
@@ -212,7 +223,8 @@ def test_s3s_keys_follow_no_redirect(pod, ranges, other):
     ranges.next_replies = [redirect(f"{other.url}/m.onnx", 307)] * 9
     assert pod.failure("s3://bucket/m.onnx", secret)
     pod.fetch("s3://bucket/m.onnx", secret, samples_uri=f"{other.url}/s.npz", parts=["samples"])
-    assert ("sesame" in credentials(ranges), credentials(other)) == (True, set())
+    assert "sesame" in credentials(ranges)
+    assert credentials(other) == set()
 
 
 def test_a_registrys_login_goes_to_the_token_server_that_it_names_and_no_further(pod, site, web, other):
@@ -226,4 +238,6 @@ def test_a_registrys_login_goes_to_the_token_server_that_it_names_and_no_further
         ]
         realm.next_replies, other.next_replies = [redirect(f"{other.url}/token")], [Reply(200, b'{"token": "t"}')]
         assert pod.reason(f"oci://{registry}/net", secret) is Reason.SOURCE_NOT_FOUND
-    assert (credentials(web), len(credentials(realm)), credentials(other)) == ({"Bearer t"}, 1, set())
+    assert credentials(web) == {"Bearer t"}
+    assert len(credentials(realm)) == 1
+    assert credentials(other) == set()

@@ -56,14 +56,17 @@ def test_a_redirect_to_a_local_address_is_refused(pod, site, web, dns, monkeypat
         monkeypatch.setenv("NO_PROXY", host if direct else "")
         web.next_replies = [Reply(302, headers={"Location": f"http://{host}:{inner.port}/m.onnx"})]
         reason = pod.reason(f"http://models.test:{web.port}/m.onnx", policy=SourcePolicy())
-    assert (reason, len(web.requests), inner.requests) == (Reason.SOURCE_FORBIDDEN, 1, [])
+    assert reason == Reason.SOURCE_FORBIDDEN
+    assert len(web.requests) == 1
+    assert inner.requests == []
 
 
 def test_a_tenants_proxy_may_not_be_local(pod, web):
     with ProxyServer(hosts={"models.test": "127.0.0.1"}) as proxy:
         uri = f"http://models.test:{web.port}/m.onnx"
         reason = pod.reason(uri, {"HTTP_PROXY": proxy.url}, policy=SourcePolicy())
-    assert (reason, proxy.requests) == (Reason.SOURCE_FORBIDDEN, [])
+    assert reason == Reason.SOURCE_FORBIDDEN
+    assert proxy.requests == []
 
 
 def test_hosts_are_checked_after_redirects(pod, site, web, dns):
@@ -82,8 +85,10 @@ def test_https_leads_to_plain_http_only_for_bytes_that_a_checksum_guards(pod, si
         downgrade = Reply(302, headers={"Location": f"{web.url}/m.onnx?signature=private"})
         secure.next_replies = [downgrade]
         failure = pod.failure(**asked)
-        assert (failure.reason, web.requests) == (Reason.SOURCE_FORBIDDEN, [])
-        assert ("digest" in failure.message, "private" in failure.message) == (True, False)
+        assert failure.reason == Reason.SOURCE_FORBIDDEN
+        assert web.requests == []
+        assert "digest" in failure.message
+        assert ("private" in failure.message) is False
         for guard in ("sha256", "expected_digest", "digest"):
             secure.next_replies = [downgrade]
             assert pod.fetch(**asked, **{guard: checksum}).digest == checksum
@@ -101,4 +106,5 @@ def test_schemes_are_checked_after_redirects(pod, site, web):
     with FileServer(site, tls=authority) as secure:
         secure.next_replies = [Reply(302, headers={"Location": f"{web.url}/m.onnx"})]
         reason = pod.reason(f"{secure.url}/m.onnx", ca_bundle=authority.pem, policy=policy)
-    assert (reason, web.requests) == (Reason.SOURCE_FORBIDDEN, [])
+    assert reason == Reason.SOURCE_FORBIDDEN
+    assert web.requests == []

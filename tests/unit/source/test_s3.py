@@ -95,7 +95,8 @@ def test_the_pods_own_credentials_may_come_from_a_local_address(pod, s3, web, dn
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         secret = {"AWS_ENDPOINT_URL": f"http://s3.test:{s3.port}"}
         pod.fetch("s3://plain/d 1?%20/m.onnx", secret, policy=SourcePolicy(hosts=["s3.test"]))
-    assert (web.gets, len(proxy.passed)) == ({"/credentials": 1}, 4)
+    assert web.gets == {"/credentials": 1}
+    assert len(proxy.passed) == 4
 
 
 def test_a_bucket_in_another_region_is_followed(pod, site, web):

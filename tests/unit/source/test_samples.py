@@ -33,7 +33,9 @@ def test_either_part_is_fetched_without_the_other(pod, site, web, samples):
     model = pod.fetch(f"{web.url}/m.onnx", samples_uri=f"{web.url}/gone.npz", parts=["model"])
     only_samples = {"samples_uri": samples, "parts": ["samples"], "digest": model.digest, "inputs": model.inputs}
     pinned = pod.fetch(f"{web.url}/gone.onnx", **only_samples).samples.digest
-    assert (pinned, model.samples, pod.files()) == (file_digest(site / "s.npz"), None, {})
+    assert pinned == file_digest(site / "s.npz")
+    assert model.samples is None
+    assert pod.files() == {}
     np.savez(site / "s.npz", other=np.ones((1, 4), np.float32))
     assert pod.reason(f"{web.url}/gone.onnx", **only_samples) is Reason.INVALID_SAMPLES
     assert pod.reason(f"{web.url}/gone.onnx", samples_digest=pinned, **only_samples) is Reason.SOURCE_CHANGED

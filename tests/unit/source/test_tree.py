@@ -69,7 +69,8 @@ def test_every_source_gives_the_same_files_and_digest(pod, site, minio, registry
 
 
 def test_a_web_server_cannot_list(pod, web):
-    assert (pod.reason(f"{web.url}/repo", **TREE), web.requests) == (Reason.INVALID_SPEC, [])
+    assert pod.reason(f"{web.url}/repo", **TREE) == Reason.INVALID_SPEC
+    assert web.requests == []
 
 
 def test_the_digest_of_a_lone_file_covers_its_name(pod, site):
