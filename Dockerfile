@@ -44,6 +44,6 @@ RUN version="${TENSORRT_VERSION:-${TRT_VERSION%%+*}}"; \
     python3 -m pip show --quiet tensorrt_llm 2>/dev/null || bindings "$version" || bindings "${version%.*}"
 COPY --from=wheel /dist /tmp/dist
 RUN python3 -m pip --python /opt/enginefleet/bin/python install --no-cache-dir --no-deps /tmp/dist/*.whl \
- && /opt/enginefleet/bin/python -m enginefleet.engine.bindings \
+ && /opt/enginefleet/bin/python -m enginefleet.engine.tensorrt.bindings \
  && ln -s /opt/enginefleet/bin/enginefleet /usr/local/bin/enginefleet
 ENTRYPOINT ["enginefleet"]

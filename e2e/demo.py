@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from e2e import minilm
 from e2e.cluster.base import Cluster, NodeSpec
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.requirements import NoProviderError
 from e2e.cluster.shell import REPOSITORY, in_parallel
-from e2e.fleet import CLI, Fleet, is_ready
+from e2e.harness.fleet import CLI, Fleet, is_ready
+from e2e.models import minilm
 from e2e.simulation import gpus
 from e2e.supplies import plain_images
 from enginefleet.cli.status import render

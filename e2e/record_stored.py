@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from e2e import checkpoints, models, repositories
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.shell import wait_until
-from e2e.fleet import SYSTEM, runtime_values
-from e2e.lab import Lab, open_lab
+from e2e.harness.fleet import SYSTEM, runtime_values
+from e2e.harness.lab import Lab, open_lab
+from e2e.models import checkpoints, repositories, tiny
 from e2e.simulation import gpus
 from e2e.simulation.llm_bases import ENGINE_VERSION
 from tests.servers.s3 import S3Server
@@ -50,10 +50,10 @@ def record(lab: Lab, directory: Path, runtime: dict, spec: Callable[[], dict]) -
 if __name__ == "__main__":
     release = Path(sys.argv[1]).resolve()
     with open_lab(get_cluster("e2e"), keep=bool(os.environ.get("KEEP_CLUSTER"))) as lab:
-        lone = {"storageUri": lab.host(models.times(2)), "build": {"maxBatchSize": 8}}
+        lone = {"storageUri": lab.host(tiny.times(2)), "build": {"maxBatchSize": 8}}
         record(lab, release / "onnx", {}, lambda: lone)
         with repositories.shelf(lab) as shelf:
-            files = {f"times{n}/1/model.onnx": models.times(n).SerializeToString() for n in (2, 3)}
+            files = {f"times{n}/1/model.onnx": tiny.times(n).SerializeToString() for n in (2, 3)}
             record(lab, release / "triton", {}, lambda: shelf.spec(files))
         checkpoint = checkpoints.tiny_llama(Path(tempfile.mkdtemp(dir=lab.web.directory)))
         uri = f"http://models.test:{lab.web.port}/{checkpoint.name}"

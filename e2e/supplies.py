@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from e2e import checkpoints, images, minilm
 from e2e.cluster import toolchain
 from e2e.cluster.base import Cluster
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.requirements import NoProviderError
 from e2e.cluster.shell import in_parallel
-from e2e.images import Images
+from e2e.images import product
+from e2e.images.product import Images
+from e2e.models import checkpoints, minilm
 from e2e.simulation.bases import OLD_TENSORRT_VERSION, triton_image
 from tests.servers.registry import registry_binary
 from tests.servers.s3 import minio_binary
@@ -37,17 +38,17 @@ def plain_images(cluster: Cluster) -> Images:
 
     def unpack_early() -> None:
         cluster.prepare()
-        for image in (triton_image, images.operator_image):
+        for image in (triton_image, product.operator_image):
             cluster.prepare([image()])
 
-    return in_parallel(images.build, unpack_early)[0]
+    return in_parallel(product.build, unpack_early)[0]
 
 
 def gather(cluster: Cluster) -> Supplies:
     prometheus = partial(toolchain.binary, "prometheus")
     downloads = (minilm.files, checkpoints.smollm, minio_binary, registry_binary, prometheus)
-    old = partial(images.build_next, OLD_TENSORRT_VERSION)
-    builds = (partial(plain_images, cluster), images.build_next, images.build_llm, old)
+    old = partial(product.build_next, OLD_TENSORRT_VERSION)
+    builds = (partial(plain_images, cluster), product.build_next, product.build_llm, old)
     return Supplies(*in_parallel(*builds, *downloads)[: len(builds)])
 
 

@@ -17,13 +17,13 @@ def fetch(task: Task, uri: str) -> None:
 
 
 def build(task: Task, _: str) -> None:
-    from enginefleet.engine.build import build
+    from enginefleet.engine.onnx.build import build
 
     build(task, WORK)
 
 
 def verify(task: Task, _: str) -> None:
-    from enginefleet.engine.verify import verify
+    from enginefleet.engine.onnx.verify import verify
 
     verify(task, WORK)
 
@@ -31,7 +31,7 @@ def verify(task: Task, _: str) -> None:
 def serve(task: Task, _: str) -> None:
     import numpy as np
 
-    from enginefleet.engine.triton_server import ServedModel, serve
+    from enginefleet.engine.triton.server import ServedModel, serve
 
     verified = Verified.model_validate_json((WORK / VERIFIED_FILE).read_bytes())
     with serve(verified.repository, task, WORK / "serving") as client:

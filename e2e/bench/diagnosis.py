@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from e2e.fleet import CLI
+from e2e.harness.fleet import CLI
 
 _NOISE = "[12/25/2026-10:00:00] [TRT] [V] Tactic: 0x{0:016x} of layer /encoder/layer.{0}/MatMul took 0.0213 ms\n"
 _CAUSE = "[TRT] [E] Error Code 1: Cuda Runtime (an illegal memory access was encountered)\n"

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from e2e.fleet import CLI
+from e2e.harness.fleet import CLI
 
 _MANIFEST = {
     "apiVersion": "enginefleet.dev/v1alpha1",

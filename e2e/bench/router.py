@@ -6,15 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from e2e import models
 from e2e.bench.goodput import goodput
-from e2e.changes import harmless_env
+from e2e.clients.load import steady_load
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.shell import wait_until
-from e2e.fleet import connect, is_serving
-from e2e.lab import Lab, open_lab
-from e2e.load import steady_load
-from e2e.routers import await_pods, await_steady_speeds, by_class
+from e2e.harness.changes import harmless_env
+from e2e.harness.fleet import connect, is_serving
+from e2e.harness.lab import Lab, open_lab
+from e2e.harness.routers import await_pods, await_steady_speeds, by_class
+from e2e.models import tiny
 from e2e.simulation import gpus
 from enginefleet.api.names import GPU_CLASS_LABEL
 
@@ -40,7 +40,7 @@ def _goodputs(lab: Lab) -> dict[str, float]:
     four = [gpu.but(pass_milliseconds=wait) for gpu, wait in zip(kinds, _PASS_MILLISECONDS.values(), strict=True)]
     lab.hardware(one=four[:1], two=four[1:2], three=four[2:])
     # A simulated pass takes as long for a batch as for one request, so batching would hide a GPU's speed.
-    lab.serve_as_is("model", models.times(2), replicas=4, triton={"dynamicBatching": {"enabled": False}})
+    lab.serve_as_is("model", tiny.times(2), replicas=4, triton={"dynamicBatching": {"enabled": False}})
     lab.wait_ready("model", 240)
     await_steady_speeds(lab, "model")
     time.sleep(2)  # for the last speed to reach the routers
@@ -77,7 +77,7 @@ def _goodputs_of(searches: Iterable[tuple[str, float, float]]) -> list[float]:
 
 def _one_class(lab: Lab) -> dict[str, float]:
     lab.hardware(one=[gpus.l4() for _ in range(3)])
-    lab.serve_as_is("model", models.times(2))
+    lab.serve_as_is("model", tiny.times(2))
     lab.wait("model", lambda status: status.history.last_good)
     return _added_latency(lab) | _failures(lab) | _wakes(lab)
 
@@ -91,7 +91,7 @@ def _added_latency(lab: Lab) -> dict[str, float]:
             connect(service, protocol, "model") as routed,
             connect(f"{pod['status']['podIP']}:{port}", protocol, "model") as direct,
         ):
-            pairs = [[_seconds(infer, models.X) for infer in (routed, direct)] for _ in range(_PAIRS)]
+            pairs = [[_seconds(infer, tiny.X) for infer in (routed, direct)] for _ in range(_PAIRS)]
         through, straight = (1000 * statistics.median(side) for side in zip(*pairs, strict=True))
         figures |= {f"router_direct_{protocol}_ms": straight, f"router_added_{protocol}_ms": through - straight}
     return figures | {"router_added_ms": max(figures["router_added_http_ms"], figures["router_added_grpc_ms"])}
@@ -113,7 +113,7 @@ def _failures(lab: Lab) -> dict[str, float]:
         await_pods(lab, "server", 1, but=old)
 
         old = lab.pods("model")
-        lab.edit("model", storageUri=lab.host(models.times(3)), canaryTrafficPercent=30)
+        lab.edit("model", storageUri=lab.host(tiny.times(3)), canaryTrafficPercent=30)
         await_answers(3)
         lab.edit("model", canaryTrafficPercent=None)
         await_pods(lab, "server", 1, but=old)
@@ -144,7 +144,7 @@ def _wakes(lab: Lab) -> dict[str, float]:
         for _ in range(_WAKES):
             _await_sleep(lab)
             with connect(service, "http", "model") as infer:
-                wakes.append(_seconds(infer, models.X))
+                wakes.append(_seconds(infer, tiny.X))
     lab.edit("model", sleepAfterSeconds=None)
     lab.wait_ready("model")
     await_pods(lab, "router", 2)

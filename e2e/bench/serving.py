@@ -14,12 +14,12 @@ import numpy as np
 import yaml
 from tritonclient.utils import InferenceServerException
 
-from e2e import minilm, models
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.shell import wait_until
-from e2e.fleet import Json, connect
-from e2e.lab import CACHE, NODES, Lab, open_lab
-from e2e.routers import all_pods
+from e2e.harness.fleet import Json, connect
+from e2e.harness.lab import CACHE, NODES, Lab, open_lab
+from e2e.harness.routers import all_pods
+from e2e.models import minilm, tiny
 from e2e.simulation import gpus
 from enginefleet.kube import kinds
 
@@ -103,7 +103,7 @@ def _round(lab: Lab) -> dict[str, float]:
 def _builds(lab: Lab) -> dict[str, float]:
     lab.new_namespace()
     lab.hardware(**{node: [gpus.l4()] for node in NODES})
-    lab.serve("double", models.times(2), replicas=3)
+    lab.serve("double", tiny.times(2), replicas=3)
     lab.wait_ready("double")
     logs = [lab.cli("logs", "double", f"--node={node}") for node in NODES]
     lab.clear()

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from e2e import models, repositories
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.shell import run
-from e2e.lab import open_lab
+from e2e.harness.lab import open_lab
+from e2e.models import repositories, tiny
 from e2e.simulation import gpus
 from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, SourcePolicy
 from tests.servers.s3 import S3Server
@@ -50,7 +50,7 @@ def measure_fetch() -> dict[str, float]:
     """Each is a process of its own, as in a pod, and they take turns."""
     with S3Server() as s3, TemporaryDirectory() as scratch:
         s3.create_bucket("models")
-        s3.client.put_object(Bucket="models", Key="r/m/1/model.onnx", Body=models.times(2).SerializeToString())
+        s3.client.put_object(Bucket="models", Key="r/m/1/model.onnx", Body=tiny.times(2).SerializeToString())
         for number in range(_FILES):
             s3.client.put_object(Bucket="models", Key=f"r/m/part-{number}", Body=os.urandom(_FILE_BYTES))
         secret, target = Path(scratch, "secret"), Path(scratch, "model")

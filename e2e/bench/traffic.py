@@ -2,10 +2,11 @@
 
 import asyncio
 
-from e2e import models, overload
-from e2e.changes import change_everything
+from e2e.clients import overload
 from e2e.cluster.provider import get_cluster
-from e2e.lab import Lab, open_lab
+from e2e.harness.changes import change_everything
+from e2e.harness.lab import Lab, open_lab
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 _PASS_MILLISECONDS, _TIMES_THE_CAPACITY, _SECONDS = 100, 3, 60
@@ -25,7 +26,7 @@ def measure() -> dict[str, float]:
 def _overload(lab: Lab) -> dict[str, float]:
     lab.hardware(one=[gpus.l4().but(pass_milliseconds=_PASS_MILLISECONDS)])
     # A simulated pass takes as long for a batch as for one request, so batching would hide the GPU's speed.
-    lab.serve_as_is("model", models.times(2), triton={"dynamicBatching": {"enabled": False}})
+    lab.serve_as_is("model", tiny.times(2), triton={"dynamicBatching": {"enabled": False}})
     lab.wait_ready("model")
     (pod,) = lab.pods("model")
     burst = asyncio.run(overload.over_grpc(f"{pod['status']['podIP']}:8001", rate=1000, seconds=0.1))

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from e2e import checkpoints, images
 from e2e.cluster.image_builder import run_in
+from e2e.images import product
+from e2e.models import checkpoints
 from e2e.simulation import gpus, libraries
 from e2e.simulation.inside_llm.llm import USAGE_REPORT
 from e2e.simulation.llm_bases import ENGINE_VERSION, LLM_API_VERSION, tensorrt_version
@@ -40,7 +41,7 @@ def deliver(tmp_path):
         volumes = {job: "/job", source: f"{task.source}:ro", libraries.driver(libraries.for_images): "/driver:ro"}
         environment = {"LD_LIBRARY_PATH": "/driver", gpus.PATH_VARIABLE: "/job/gpus.json"}
         command, agents = ("/opt/enginefleet/bin/python", "/job/deliver.py"), ("CAP_SYS_ADMIN", "CAP_NET_ADMIN")
-        run_in(images.build_llm(version).builder, volumes, environment, *command, capabilities=agents)
+        run_in(product.build_llm(version).builder, volumes, environment, *command, capabilities=agents)
         print(log := (job / "log").read_text())
         return json.loads((job / "outcome.json").read_text()) | {"log": log}
 

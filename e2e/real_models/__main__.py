@@ -7,18 +7,19 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from e2e import builder_cli, images
 from e2e.cluster.shell import REPOSITORY, locked
+from e2e.harness import builder_cli
+from e2e.images import product
 from e2e.real_models.catalog import MODELS, RealModel
 from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.accuracy import default_tolerance, relative_error
-from enginefleet.engine.cases import shapes_of
-from enginefleet.engine.comparison import Comparison
-from enginefleet.engine.graph import check_model, read_inlined
-from enginefleet.engine.prepare import prepare
-from enginefleet.engine.profiles import fits
-from enginefleet.engine.reference import Reference
+from enginefleet.engine.onnx.accuracy.comparison import Comparison
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.tolerance import default_tolerance, relative_error
+from enginefleet.engine.onnx.graph.loading import check_model, read_inlined
+from enginefleet.engine.onnx.inputs.cases import shapes_of
+from enginefleet.engine.onnx.prepare import prepare
+from enginefleet.engine.onnx.profiles.fitting import fits
 from enginefleet.engine.task import MODEL_FILE
 from tests.unit.engine.half import HalfPrecision
 
@@ -93,7 +94,7 @@ def _write(line: str) -> None:
 
 
 def main(words: list[str]) -> None:
-    image = images.builder_image()
+    image = product.builder_image()
     for model in MODELS:
         if not words or any(word.lower() in model.name.lower() for word in words):
             with TemporaryDirectory() as scratch:

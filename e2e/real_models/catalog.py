@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Padding, Tokenizer
 
-from e2e import minilm
 from e2e.cluster.shell import REPOSITORY
+from e2e.models import minilm
 from e2e.real_models.files import Exported, InHub, InWheel, picture, speech
-from enginefleet.engine.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import Reference
 
 _OCR, _WAKE_WORD, _PIPER = "rapidocr-onnxruntime==1.4.4", "openwakeword==0.4.0", "piper-tts==1.8.0"
 _SILERO = "silero-vad==6.3"

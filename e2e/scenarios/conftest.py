@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from e2e import images
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.requirements import NoProviderError
-from e2e.lab import open_lab, post_mortem
-from e2e.prometheus import prometheus
+from e2e.harness.lab import open_lab, post_mortem
+from e2e.harness.prometheus import prometheus
+from e2e.images import product
 from enginefleet.kube import kinds
 
 _RELEASES = {"0.1.0": "31f67c6", "0.2.0": "448ae02"}
@@ -14,7 +14,7 @@ _RELEASES = {"0.1.0": "31f67c6", "0.2.0": "448ae02"}
 
 @pytest.fixture(scope="session")
 def earlier_releases():
-    return {version: images.build_release(commit) for version, commit in _RELEASES.items()}
+    return {version: product.build_release(commit) for version, commit in _RELEASES.items()}
 
 
 @pytest.fixture(scope="session")

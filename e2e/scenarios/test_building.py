@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from e2e import models
 from e2e.cluster.shell import run, wait_until
-from e2e.fleet import SYSTEM, runtime_values
+from e2e.harness.fleet import SYSTEM, runtime_values
+from e2e.models import tiny
 from e2e.simulation import gpus
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 from enginefleet.kube import kinds
@@ -25,7 +25,7 @@ def is_building(status):
 
 def test_another_node_takes_over_from_a_dead_builder(lab):
     lab.hardware(one=[gpus.l4().but(build_fault="hang")], two=[gpus.l4().but(build_fault="hang")])
-    lab.serve("double", models.times(2), replicas=0)
+    lab.serve("double", tiny.times(2), replicas=0)
     lab.wait("double", is_building)
     dead, heir = ("one", "two") if lab.engines("one")[0].state == "Building" else ("two", "one")
 
@@ -41,13 +41,13 @@ def test_another_node_takes_over_from_a_dead_builder(lab):
 
 def test_a_serving_gpu_is_shared_only_when_allowed_and_within_its_memory(lab):
     lab.hardware(one=[gpus.l4()])
-    lab.serve("serving", models.times(2))
+    lab.serve("serving", tiny.times(2))
     lab.wait_ready("serving")
 
     def waits_for(reason):
         return lambda status: [(c.state, c.reason) for c in status.gpu_classes] == [("Waiting", reason)]
 
-    lab.serve("next", models.times(3), replicas=0, build={"shareGpu": False})
+    lab.serve("next", tiny.times(3), replicas=0, build={"shareGpu": False})
     assert "shareGpu is false" in lab.wait("next", waits_for("WaitingForGpu")).gpu_classes[0].message
     lab.change_gpus("one", used_memory_mib=22500)
     lab.wait("next", waits_for("GPUOutOfMemory"))
@@ -63,8 +63,8 @@ def test_two_runtimes_take_turns_on_a_gpu(lab, reinstall):
     lab.hardware(one=[gpus.l4().but(build_seconds=3)])
     only_one = {"nodeSelector": {"kubernetes.io/hostname": "one"}}
     reinstall({"runtimes": {"next": runtime_values(lab.upgraded, NEXT_TENSORRT_VERSION) | only_one}})
-    lab.serve("old", models.times(2), replicas=0)
-    lab.serve("new", models.times(2), replicas=0, runtime="next")
+    lab.serve("old", tiny.times(2), replicas=0)
+    lab.serve("new", tiny.times(2), replicas=0, runtime="next")
     messages = set()
 
     def both_are_ready():
@@ -82,7 +82,7 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
     with S3Server(lab.cluster.host_address) as s3:
         s3.create_bucket("engines")
         s3.create_bucket("models", versioned=True)
-        s3.client.put_object(Bucket="models", Key="m.onnx", Body=models.times(2, width=10_000).SerializeToString())
+        s3.client.put_object(Bucket="models", Key="m.onnx", Body=tiny.times(2, width=10_000).SerializeToString())
         for namespace in (SYSTEM, lab.namespace):
             lab.apply_secret(namespace, "s3", s3.environment)
         lab.hardware(one=[], two=[], three=[])
@@ -99,10 +99,10 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
         assert {requirement["operator"] for requirement in term["matchExpressions"]} == {"DoesNotExist"}
 
         # The object moves on, but the revision keeps the bytes that it pinned.
-        s3.client.put_object(Bucket="models", Key="m.onnx", Body=models.times(5).SerializeToString())
+        s3.client.put_object(Bucket="models", Key="m.onnx", Body=tiny.times(5).SerializeToString())
         lab.hardware(one=[gpus.l4()])
         lab.wait_ready("double")
-        assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+        assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]
         wait_until("the placeholder to go", lambda: not lab.system_pods("placeholder"))
         wait_until("the upload", lambda: s3.client.list_objects_v2(Bucket="engines")["KeyCount"] == 1)
 
@@ -124,7 +124,7 @@ def test_from_zero_nodes_with_a_store_a_private_source_and_a_quota(lab, reinstal
         wait_until("the new object", lambda: s3.client.head_object(Bucket="engines", Key=key)["Metadata"] != spoiled)
         lab.wait("double", lambda s: s.available_replicas)
 
-        lab.serve("large", models.times(3, width=60_000), nodeSelector={"kubernetes.io/hostname": "three"})
+        lab.serve("large", tiny.times(3, width=60_000), nodeSelector={"kubernetes.io/hostname": "three"})
         failure = lab.wait("large", lambda s: s.last_failure_info).last_failure_info
         assert failure.reason == "DiskFull"
         assert "quota of 2 MiB" in failure.message

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from e2e import models, policies
-from e2e.changes import BAD_ENV
 from e2e.cluster.shell import CommandError, wait_until
-from e2e.fleet import connect, is_ready
-from e2e.recording import keeps_serving, statuses
+from e2e.disruptions import policies
+from e2e.harness.changes import BAD_ENV
+from e2e.harness.fleet import connect, is_ready
+from e2e.harness.recording import keeps_serving, statuses
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 PROTOCOLS = ("http", "grpc")
@@ -21,10 +22,10 @@ PROTOCOLS = ("http", "grpc")
 
 def deploy(lab):
     lab.hardware(one=[gpus.l4(), gpus.l4()])
-    lab.serve("model", models.times(2), replicas=2, router={"replicas": 1})
+    lab.serve("model", tiny.times(2), replicas=2, router={"replicas": 1})
 
 
-def answers(lab, count, inputs=models.X, protocol="grpc"):
+def answers(lab, count, inputs=tiny.X, protocol="grpc"):
     """By the factor of the model that gave them, over one connection. None counts the errors."""
     factors = Counter()
     with lab.address("model", protocol) as address, connect(address, protocol, "model") as infer:
@@ -47,7 +48,7 @@ def await_sleep(lab):
 
 def test_a_canary_on_a_full_cluster_gets_its_share_and_is_promoted(served):
     with keeps_serving(served, "model", at_least=1), policies.rival(served, "pending"):
-        served.edit("model", storageUri=served.host(models.times(3)), canaryTrafficPercent=20)
+        served.edit("model", storageUri=served.host(tiny.times(3)), canaryTrafficPercent=20)
         assert is_ready(served.wait("model", has_canary(20)))
         for protocol in PROTOCOLS:
             factors = answers(served, 200, protocol=protocol)
@@ -65,7 +66,7 @@ def test_a_canary_on_a_full_cluster_gets_its_share_and_is_promoted(served):
 
 def test_a_canary_that_is_reverted_is_not_promoted_though_the_good_file_is_gone(served):
     good, (factor,) = served.model("model").spec.storage_uri, answers(served, 1)
-    served.edit("model", storageUri=served.host(models.times(7)), canaryTrafficPercent=50)
+    served.edit("model", storageUri=served.host(tiny.times(7)), canaryTrafficPercent=50)
     served.wait("model", has_canary(50))
     file = served.web.directory / urlsplit(good).path.lstrip("/")
     hidden = file.rename(file.with_suffix(".gone"))
@@ -102,7 +103,7 @@ def test_a_wake_that_gets_no_gpu_is_refused_in_time_and_says_why(served):
         served.cluster.kubectl("wait", "-n=default", "--for=condition=Ready", "pod/first", "pod/second")
         for protocol, status in {"http": "503", "grpc": "UNAVAILABLE"}.items():
             with pytest.raises(InferenceServerException, match=status):
-                served.infer("model", models.X, protocol=protocol)
+                served.infer("model", tiny.X, protocol=protocol)
         assert "Insufficient nvidia.com/gpu" in served.wait_failure("model", "WakeTimedOut").message
     served.edit("model", sleepAfterSeconds=None, router={"wakeTimeoutSeconds": None})
 
@@ -113,10 +114,10 @@ def test_a_canary_is_withdrawn_for_its_own_errors_and_never_for_a_clients(served
     without_router = '-p={"spec":{"router":{"enabled":false},"canaryTrafficPercent":5}}'
     with pytest.raises(CommandError, match="needs the router"):
         served.kubectl("patch", "imodel/model", "--type=merge", without_router)
-    served.edit("model", storageUri=served.host(models.failing_on(12345)), canaryTrafficPercent=50)
+    served.edit("model", storageUri=served.host(tiny.failing_on(12345)), canaryTrafficPercent=50)
     served.wait("model", has_canary(50))
     for protocol in PROTOCOLS:
-        for mistake in ({"z": models.X["x"]}, {"x": np.ones((9, 4), np.float32)}):
+        for mistake in ({"z": tiny.X["x"]}, {"x": np.ones((9, 4), np.float32)}):
             assert answers(served, 30, mistake, protocol) == {None: 30}
     assert None not in answers(served, 50)
     assert served.model("model").status.state == "Canary"

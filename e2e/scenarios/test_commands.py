@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
-from e2e import models
 from e2e.cluster import toolchain
 from e2e.cluster.shell import CommandError, run
-from e2e.fleet import CLI, SYSTEM
+from e2e.harness.fleet import CLI, SYSTEM
+from e2e.models import tiny
 from e2e.simulation import gpus
 from enginefleet.cli.logs import RELAY
 from enginefleet.kube import kinds
@@ -54,7 +54,7 @@ def port_forward(printed, kubeconfig):
 def test_a_tenants_first_day(lab, tmp_path):
     lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
     lab.serve("awkward", parse(AWKWARD))
-    lab.serve("broken", models.unknown_operator())
+    lab.serve("broken", tiny.unknown_operator())
     kubeconfig = tenant_of(lab, tmp_path)
 
     def cli(*arguments):

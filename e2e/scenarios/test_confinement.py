@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from e2e import models
 from e2e.cluster.shell import wait_until
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 pytestmark = pytest.mark.long
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.long
 def test_a_build_has_only_loopback_and_no_privilege(lab, reinstall, privileged):
     reinstall({"agent": {"gpuAccess": {"privileged": privileged}}})
     lab.hardware(one=[gpus.l4().but(build_seconds=4)])
-    lab.serve("double", models.times(2), replicas=0)
+    lab.serve("double", tiny.times(2), replicas=0)
     for step in ("build", "verify"):
         wait_until(f"the {step} child", lambda step=step: lab.processes("one", f"enginefleet.engine.{step}"))
         child = Path(f"/proc/{lab.processes('one', f'enginefleet.engine.{step}')[0].pid}")
@@ -27,7 +27,7 @@ def test_a_build_has_only_loopback_and_no_privilege(lab, reinstall, privileged):
 
 def test_a_root_pods_writes_are_undone_from_the_cache(lab):
     lab.hardware(one=[gpus.l4()])
-    lab.serve("double", models.times(2))
+    lab.serve("double", tiny.times(2))
     revision = lab.wait_ready("double").serving_revision
     plan = next(lab.cache("one", "revisions", revision).rglob("model.plan"))
     before = plan.read_bytes()
@@ -47,4 +47,4 @@ def test_a_root_pods_writes_are_undone_from_the_cache(lab):
     wait_until("the repair", lambda: lab.engines("one", revision)[0].origin == "Cache")
     assert plan.read_bytes() == before
     lab.wait_ready("double")
-    assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from e2e import models
 from e2e.cluster.shell import wait_until
+from e2e.models import tiny
 from e2e.simulation import gpus
 from e2e.simulation.gpus import Fixture
 
@@ -26,12 +26,12 @@ def test_mig_time_slicing_and_renamed_resources(lab):
         "sliced": ("three", 3, "nvidia.com/gpu.shared", "l4-sm89"),
     }
     for name, (_, replicas, resource, _) in served.items():
-        lab.serve(name, models.times(2), replicas=replicas, acceleratorSelector={"resourceName": resource})
+        lab.serve(name, tiny.times(2), replicas=replicas, acceleratorSelector={"resourceName": resource})
 
     for name, (node, replicas, _, gpu_class) in served.items():
         assert [entry.name for entry in lab.wait_ready(name).gpu_classes] == [gpu_class]
         assert [(p["spec"]["nodeName"], lab.gpu_class_of(p)) for p in lab.pods(name)] == [(node, gpu_class)] * replicas
-        assert lab.infer(name, models.X).tolist() == [[2, 4, 6, 8]]
+        assert lab.infer(name, tiny.X).tolist() == [[2, 4, 6, 8]]
     latencies = {name: lab.model(name).status.gpu_classes[0].latency_milliseconds for name in ("mixed", "sliced")}
     assert latencies["mixed"] > 7  # a seventh of an A100
     assert latencies["sliced"] > gpus.l4().pass_milliseconds
@@ -64,7 +64,7 @@ def test_with_dra_the_scheduler_allocates_the_usable_gpu_of_a_mixed_node(lab, re
         manifest = {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
         lab.kubectl("apply", "-f=-", input=json.dumps(manifest))
 
-    lab.serve("double", models.times(2), replicas=2)
+    lab.serve("double", tiny.times(2), replicas=2)
 
     def allocated():
         return lab.kubectl("get", "resourceclaims", "-o=jsonpath={..allocation.devices.results[*].device}").split()

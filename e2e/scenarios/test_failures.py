@@ -6,9 +6,9 @@ import shlex
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from e2e import models
 from e2e.cluster.shell import wait_until
-from e2e.fleet import is_ready, reason_of
+from e2e.harness.fleet import is_ready, reason_of
+from e2e.models import tiny
 from e2e.simulation import gpus
 from e2e.simulation.gpus import Fixture
 from tests import onnx_models
@@ -29,8 +29,8 @@ def stalls_with(reason):
 
 def test_an_unknown_operator_and_a_renamed_input_stall_alert_and_clear(lab, monitor):
     lab.hardware(one=[gpus.l4(), gpus.l4(), gpus.l4()])
-    lab.serve("healthy", models.times(2))
-    lab.serve("broken", models.unknown_operator())
+    lab.serve("healthy", tiny.times(2))
+    lab.serve("broken", tiny.unknown_operator())
 
     status = lab.wait("broken", stalls_with("UnsupportedOperator"))
     assert "Frobnicate" in " ".join(status.last_failure_info.evidence)
@@ -44,7 +44,7 @@ def test_an_unknown_operator_and_a_renamed_input_stall_alert_and_clear(lab, moni
     unanswered = set(dashboard.queries())
 
     def all_panels_have_data():
-        lab.infer("healthy", models.X)
+        lab.infer("healthy", tiny.X)
         unanswered.difference_update([query for query in unanswered if monitor.query(query)])
         return not unanswered
 
@@ -52,29 +52,29 @@ def test_an_unknown_operator_and_a_renamed_input_stall_alert_and_clear(lab, moni
     assert [engine.attempts for engine in lab.engines("one", status.target_revision)] == [1]
 
     pods = lab.pod_names("healthy")
-    lab.edit("healthy", storageUri=lab.host(models.times(5, input_name="features")))
-    lab.edit("broken", storageUri=lab.host(models.times(3)))
+    lab.edit("healthy", storageUri=lab.host(tiny.times(5, input_name="features")))
+    lab.edit("broken", storageUri=lab.host(tiny.times(3)))
     change = lab.wait("healthy", stalls_with("InterfaceChanged")).interface_change
     assert change.losses == ["the input x is gone", "the input features is now required"]
     assert all(change.approve_command in lab.cli(command, "healthy") for command in ("status", "explain"))
     monitor.await_alert("InterfaceChangeHeld", model="healthy", namespace=lab.namespace)
     assert not monitor.firing("EngineBuildFailed", model="healthy")
     assert lab.pod_names("healthy") == pods
-    assert lab.infer("healthy", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("healthy", tiny.X).tolist() == [[2, 4, 6, 8]]
     lab.cluster.kubectl(*shlex.split(change.approve_command)[1:])
 
     assert lab.wait_ready("broken").last_failure_info is None
     monitor.await_clear("EngineBuildFailed", model="broken")
     monitor.await_clear("InterfaceChangeHeld", model="healthy")
     lab.wait("healthy", lambda status: status.state == "Ready" and status.serving_revision == change.revision)
-    renamed = {"features": models.X["x"]}
+    renamed = {"features": tiny.X["x"]}
     wait_until("the new pod's answer", lambda: _answers(lab, renamed) == [[5, 10, 15, 20]], 20)
 
 
 @pytest.mark.long
 def test_a_damaged_plan_is_refused_alerts_and_is_built_again(lab, monitor):
     lab.hardware(one=[gpus.a100()], two=[gpus.l4()])
-    lab.serve("double", models.times(2), replicas=2)
+    lab.serve("double", tiny.times(2), replicas=2)
     revision = lab.wait_ready("double").serving_revision
 
     # Rot in both copies, which leaves size and time as they were. The repair hangs until the alert has been seen.
@@ -92,7 +92,7 @@ def test_a_damaged_plan_is_refused_alerts_and_is_built_again(lab, monitor):
     status = lab.wait("double", lambda s: reason_of(s) == "EngineCorrupt")
     assert status.state == "Degraded"
     assert status.last_failure_info.gpu_class == "l4-sm89"
-    assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]
     monitor.await_alert("ModelLoadFailed", model="double", gpu_class="l4-sm89", reason="EngineCorrupt")
     assert "EngineCorrupt" in [event["reason"] for event in lab.events("double")]
 
@@ -102,7 +102,7 @@ def test_a_damaged_plan_is_refused_alerts_and_is_built_again(lab, monitor):
 
 def test_wrong_answers_block_only_their_class_until_a_forced_retry(lab, monitor):
     lab.hardware(one=[gpus.a100()], two=[gpus.l4().but(inference_error=0.2)])
-    lab.serve("double", models.times(2))
+    lab.serve("double", tiny.times(2))
 
     status = lab.wait("double", lambda s: is_ready(s) and reason_of(s) == "AccuracyLoss")
     assert "relative error 0.2" in status.last_failure_info.message
@@ -121,7 +121,7 @@ def test_a_models_own_faults_stall_it(lab):
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
     lab.serve("pointer", lab.host(pointer))
     lab.serve("missing", lab.host(b"") + ".absent")
-    lab.serve("misprofiled", models.scored(), build={"profiles": [{"z": {"min": [1], "opt": [1], "max": [1]}}]})
+    lab.serve("misprofiled", tiny.scored(), build={"profiles": [{"z": {"min": [1], "opt": [1], "max": [1]}}]})
     lab.serve(
         "overflow", onnx_models.overflowing(), build={"precision": "fp16"}, validation=onnx_models.OVERFLOWING_SAMPLES
     )
@@ -138,7 +138,7 @@ def test_a_models_own_faults_stall_it(lab):
 @pytest.mark.long
 def test_a_hung_build_is_killed_and_an_outdated_one_is_cancelled(lab):
     lab.hardware(one=[gpus.l4().but(build_fault="hang")])
-    lab.serve("double", models.times(2), build={"timeoutSeconds": 4})
+    lab.serve("double", tiny.times(2), build={"timeoutSeconds": 4})
     failure = lab.wait("double", lambda s: reason_of(s) == "BuildTimeout").last_failure_info
     assert failure.transient
 
@@ -155,7 +155,7 @@ def test_a_hung_build_is_killed_and_an_outdated_one_is_cancelled(lab):
 def test_labels_follow_the_driver_and_the_cards(lab, monitor):
     card = gpus.l4()
     lab.hardware(one=[card])
-    lab.serve("double", models.times(2), replicas=0)
+    lab.serve("double", tiny.times(2), replicas=0)
     ready = f"ready.enginefleet.dev/{lab.wait_ready('double').serving_revision}"
 
     lab.hardware(one=Fixture((card,), driver_version="535.104.05", cuda_driver_version=12020))

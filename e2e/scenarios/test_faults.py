@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from e2e import models
+from e2e.clients.load import steady_load
 from e2e.cluster.shell import wait_until
-from e2e.faults import FAULTS
-from e2e.lab import NODES
-from e2e.load import steady_load
+from e2e.disruptions.faults import FAULTS
+from e2e.harness.lab import NODES
+from e2e.models import tiny
 from e2e.simulation import gpus, plan
 from e2e.simulation.bases import TENSORRT_VERSION
 
@@ -23,10 +23,10 @@ def fleet(shared_lab):
     """Each fault meets what the earlier ones left."""
     shared_lab.new_namespace()
     shared_lab.hardware(**{node: [gpus.l4()] for node in NODES})
-    shared_lab.serve("steady", models.times(2), replicas=2)
-    shared_lab.serve("churn", models.times(3), replicas=0, placement={"everywhere": True})
+    shared_lab.serve("steady", tiny.times(2), replicas=2)
+    shared_lab.serve("churn", tiny.times(3), replicas=0, placement={"everywhere": True})
     converge(shared_lab)
-    shared_lab.infer("steady", models.X)
+    shared_lab.infer("steady", tiny.X)
     yield shared_lab
     shared_lab.clear()
 
@@ -39,7 +39,7 @@ def test_the_promises_hold_under_faults(fleet, fault):
     for protocol, tally in tallies.items():
         assert fault.may_drop_requests or (tally.factors and not tally.failures), protocol
         assert set(tally.factors) <= {2}
-    assert fleet.infer("steady", models.X).tolist() == [[2, 4, 6, 8]]
+    assert fleet.infer("steady", tiny.X).tolist() == [[2, 4, 6, 8]]
 
 
 def converge(lab):

@@ -4,23 +4,24 @@ import time
 
 import pytest
 
-from e2e import models, policies
-from e2e.changes import BAD_ENV, harmless_env
 from e2e.cluster.shell import wait_until
-from e2e.fleet import is_serving, reason_of
-from e2e.recording import keeps_serving, statuses
-from e2e.routers import await_pods
+from e2e.disruptions import policies
+from e2e.harness.changes import BAD_ENV, harmless_env
+from e2e.harness.fleet import is_serving, reason_of
+from e2e.harness.recording import keeps_serving, statuses
+from e2e.harness.routers import await_pods
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 
 def deploy(lab):
     lab.hardware(one=[gpus.l4(), gpus.l4()], two=[gpus.l4(), gpus.l4()])
-    lab.serve("model", models.times(2), replicas=4)
+    lab.serve("model", tiny.times(2), replicas=4)
 
 
 def test_each_freed_gpu_goes_to_the_successor_and_not_to_an_older_pending_pod(served):
     with served.other_tenant() as other:
-        other.serve("waiting", models.times(3), replicas=2)
+        other.serve("waiting", tiny.times(3), replicas=2)
         other.wait_failure("waiting", "Unschedulable")
         old = served.pod_names("model")
 

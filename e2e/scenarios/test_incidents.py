@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from e2e import models
 from e2e.cluster.shell import wait_until
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 
@@ -13,7 +13,7 @@ def test_one_triton_never_starts_on_two_kinds_of_gpu(lab):
     lab.hardware(one=[gpus.rtx_3090(), gpus.rtx_4090()])
     # Around the device plugin, as the reporter's `docker run --gpus all` did.
     everything = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
-    lab.serve("double", models.times(2), env=everything, runtimeClassName="nvidia")
+    lab.serve("double", tiny.times(2), env=everything, runtimeClassName="nvidia")
 
     failure = lab.wait("double", lambda s: s.last_failure_info).last_failure_info
     assert failure.reason == "MixedGPUs"
@@ -27,7 +27,7 @@ def test_one_triton_never_starts_on_two_kinds_of_gpu(lab):
 
 def test_no_pod_lands_where_it_could_be_given_an_sm_52_card(lab):
     lab.hardware(one=[gpus.quadro_m4000(), gpus.rtx_4090()], two=[gpus.l4()])
-    lab.serve("double", models.times(2), replicas=2)
+    lab.serve("double", tiny.times(2), replicas=2)
 
     status = lab.wait("double", lambda s: s.available_replicas == 1 and s.last_failure_info)
     assert {entry.name: (entry.state, entry.reason) for entry in status.gpu_classes} == {
@@ -49,16 +49,16 @@ def test_a_vgpu_without_memory_pools_says_so_and_still_serves_onnx(lab):
     assert gpu.limitation.reason == "MemoryPoolsUnsupported"
     assert "pciPassthru0.cfg.enable_uvm=1" in gpu.limitation.remedy
 
-    lab.serve("double", models.times(2))
+    lab.serve("double", tiny.times(2))
     lab.wait_ready("double")
-    assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]
 
 
 def test_a_cuda_fault_is_named_and_retried_on_the_other_gpu(lab):
     cards = [gpus.l4().but(build_fault="illegal-access") for _ in range(2)]
     lab.hardware(one=cards)
     (agent,) = lab.system_pods("agent", "one")
-    lab.serve("double", models.times(2))
+    lab.serve("double", tiny.times(2))
 
     failure = lab.wait("double", lambda s: s.last_failure_info).last_failure_info
     assert failure.reason == "IllegalMemoryAccess"
@@ -75,7 +75,7 @@ def test_a_cuda_fault_is_named_and_retried_on_the_other_gpu(lab):
 
 def test_a_pod_mends_a_sticky_cuda_error_and_one_that_only_fails_is_reported(lab, monitor):
     lab.hardware(one=[gpus.l4()])
-    lab.serve("copy", models.failing_on(-77), router={"enabled": False})
+    lab.serve("copy", tiny.failing_on(-77), router={"enabled": False})
     lab.wait_ready("copy")
     (pod,) = lab.pod_names("copy")
 
@@ -88,13 +88,13 @@ def test_a_pod_mends_a_sticky_cuda_error_and_one_that_only_fails_is_reported(lab
 
     lab.change_gpus("one", sticky_error="an illegal memory access was encountered")
     with pytest.raises(InferenceServerException):
-        lab.infer("copy", models.X)
+        lab.infer("copy", tiny.X)
     lab.change_gpus("one", sticky_error=None)
 
     (warning,) = lab.wait("copy", lambda s: s.warnings and s.state == "Ready").warnings
     assert warning.reason == "IllegalMemoryAccess"
     assert "elapsed failed: an illegal memory" in warning.message
-    assert lab.infer("copy", models.X).tolist() == [[1, 2, 3, 4]]
+    assert lab.infer("copy", tiny.X).tolist() == [[1, 2, 3, 4]]
     assert lab.pod_names("copy") == {pod}
     assert f"the pod {pod} on one restarted" in " ".join(lab.cli("explain", "copy").split())
     monitor.await_alert("ServerRestarted", namespace=lab.namespace, reason="IllegalMemoryAccess")

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from e2e import images, models
 from e2e.cluster.base import NodeSpec
 from e2e.cluster.shell import CommandError, wait_until
-from e2e.fleet import accepts, connect
-from e2e.routers import all_pods
+from e2e.harness.fleet import accepts, connect
+from e2e.harness.routers import all_pods
+from e2e.images import product
+from e2e.models import tiny
 from e2e.simulation import gpus
 from e2e.simulation.bases import NEXT_TENSORRT_VERSION
 from enginefleet.kube import kinds
@@ -21,7 +22,7 @@ def test_one_build_feeds_a_class_and_a_late_node_and_deletion_leaves_nothing(lab
         two=[gpus.l4().but(build_seconds=3)],
         three=[gpus.l4().but(build_seconds=3)],
     )
-    uri = lab.host(models.times(2, width=512), save_as_external_data=True, location="weights.bin")
+    uri = lab.host(tiny.times(2, width=512), save_as_external_data=True, location="weights.bin")
     downloads = len(lab.web.requests)
     lab.serve("double", uri, replicas=4)
 
@@ -41,7 +42,7 @@ def test_one_build_feeds_a_class_and_a_late_node_and_deletion_leaves_nothing(lab
         origins = [lab.engines(node)[0].origin for node in ("one", "two", "three", "late")]
         assert sorted(origins) == ["Compiled", "Peer", "Peer", "Peer"]
         assert sorted(r.path.rpartition("/")[2] for r in lab.web.requests[downloads:]) == ["model.onnx", "weights.bin"]
-        assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+        assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]
     finally:
         lab.cluster.remove_node("late")
     wait_until("the GpuNode to follow its Node", lambda: lab.agent("late") is None)
@@ -69,17 +70,17 @@ def test_one_build_feeds_a_class_and_a_late_node_and_deletion_leaves_nothing(lab
 @pytest.mark.long
 def test_a_deleted_models_pods_do_not_answer_for_the_next_model_of_its_name(lab):
     lab.hardware(one=[gpus.l4(), gpus.l4()])
-    lab.serve("again", models.times(2), rollout={"drainSeconds": 30})
+    lab.serve("again", tiny.times(2), rollout={"drainSeconds": 30})
     lab.wait_ready("again")
     lab.kubectl("delete", "imodel/again")
-    lab.serve("again", models.times(3))
+    lab.serve("again", tiny.times(3))
     lab.wait("again", lambda status: status.target_revision)
     assert len(all_pods(lab, "server")) == 1  # the old one, which drains
 
     with lab.address("again", "http") as address:
         wait_until("a pod behind the Service", lambda: accepts(address))
         with connect(address, "http", "again") as infer:
-            assert infer(models.X).as_numpy("y").tolist() == [[3, 6, 9, 12]]
+            assert infer(tiny.X).as_numpy("y").tolist() == [[3, 6, 9, 12]]
     assert len(all_pods(lab, "server")) == 2
     lab.wait_ready("again")
 
@@ -93,7 +94,7 @@ def test_several_profiles_batch_tensors_and_the_longest_name(lab):
     ]
     weight = {"weight": {"min": [1], "opt": [4], "max": [8]}}
     build = {"profiles": [profile | weight for profile in profiles], "scope": "Node"}
-    lab.serve(LONGEST_NAME, models.scored(), build=build, triton={"warmup": True, "cudaGraphs": True})
+    lab.serve(LONGEST_NAME, tiny.scored(), build=build, triton={"warmup": True, "cudaGraphs": True})
     lab.wait(LONGEST_NAME, lambda s: s.available_replicas and s.gpu_classes[0].copies.available == 2)
 
     for length in (3, 50):  # one for each profile
@@ -105,4 +106,4 @@ def test_several_profiles_batch_tensors_and_the_longest_name(lab):
 @pytest.mark.long
 def test_the_builder_image_refuses_bindings_of_another_version(shared_lab):
     with pytest.raises(CommandError, match=f"bindings are {NEXT_TENSORRT_VERSION}, but this image's libnvinfer is"):
-        images.builder_image(TENSORRT_VERSION=NEXT_TENSORRT_VERSION)
+        product.builder_image(TENSORRT_VERSION=NEXT_TENSORRT_VERSION)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import requests
 
-from e2e import checkpoints, images
-from e2e.fleet import SYSTEM, connect
+from e2e.harness.fleet import SYSTEM, connect
+from e2e.harness.routers import await_pods
+from e2e.images import product
 from e2e.llm.fixtures import apply_example, hub, runtime
-from e2e.routers import await_pods
+from e2e.models import checkpoints
 from e2e.simulation import gpus
 from e2e.simulation.llm_bases import ENGINE_VERSION, LLM_API_VERSION
 
@@ -108,7 +109,7 @@ def test_tensor_parallelism_takes_two_gpus_of_one_class(lab, apply_example, tmp_
 
 @pytest.mark.long
 def test_the_same_manifest_moves_to_a_runtime_without_engines(lab, apply_example, tmp_path):
-    direct = images.build_llm(LLM_API_VERSION)
+    direct = product.build_llm(LLM_API_VERSION)
     lab.cluster.load_images(*direct.all)
     lab.hardware(one=[gpus.l4(), gpus.l4()])
     apply_example("smollm", checkpoints.narrow_smollm(tmp_path))

@@ -2,15 +2,15 @@
 
 import pytest
 
-from e2e import models
-from e2e.changes import harmless_env
-from e2e.recording import keeps_serving
+from e2e.harness.changes import harmless_env
+from e2e.harness.recording import keeps_serving
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 
 def deploy(lab):
     lab.hardware(one=[gpus.l4()])
-    lab.serve("model", models.times(2))
+    lab.serve("model", tiny.times(2))
 
 
 @pytest.mark.long

@@ -2,10 +2,10 @@
 
 import yaml
 
-from e2e import models
 from e2e.cluster.shell import run
-from e2e.fleet import CLI
-from e2e.repositories import call
+from e2e.harness.fleet import CLI
+from e2e.models import tiny
+from e2e.models.repositories import call
 from e2e.simulation import gpus
 from enginefleet.api.names import RETRY_ANNOTATION
 from tests.servers.s3 import S3Server
@@ -30,7 +30,7 @@ def test_an_imported_service_is_served_from_the_endpoint_that_its_secret_is_anno
     lab.hardware(one=[gpus.l4()])
     with S3Server(lab.cluster.host_address) as s3:
         s3.create_bucket("models")
-        s3.client.put_object(Bucket="models", Key="team/net/1/model.onnx", Body=models.times(2).SerializeToString())
+        s3.client.put_object(Bucket="models", Key="team/net/1/model.onnx", Body=tiny.times(2).SerializeToString())
         lab.apply_secret(lab.namespace, "store", {"awsAccessKeyID": s3.access_key, "awsSecretAccessKey": s3.secret_key})
         endpoint = (f"serving.kserve.io/s3-endpoint={s3.host}:{s3.port}", "serving.kserve.io/s3-usehttps=0")
         lab.kubectl("annotate", "secret/store", *endpoint)
@@ -48,4 +48,4 @@ def test_an_imported_service_is_served_from_the_endpoint_that_its_secret_is_anno
         lab.wait_ready("moved")
     with lab.address("moved", "grpc") as address:
         lab.await_route(address)
-        assert call(address, "net", models.X, "y")[0, 0] == 2
+        assert call(address, "net", tiny.X, "y")[0, 0] == 2

@@ -8,7 +8,7 @@ import pytest
 import requests
 from tritonclient.utils import InferenceServerException
 
-from e2e import minilm
+from e2e.models import minilm
 from e2e.simulation import gpus
 
 SM_BY_NODE = {"one": {80}, "two": {89}, "three": {86, 89}}

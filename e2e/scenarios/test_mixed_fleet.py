@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from e2e import models
-from e2e.hungry_model import ROW_BYTES, hungry
+from e2e.models import tiny
+from e2e.models.hungry_model import ROW_BYTES, hungry
 from e2e.simulation import gpus
 
 CONTEXT_MIB = 518
@@ -17,7 +17,7 @@ def up_to(rows):
 
 def test_each_class_has_its_own_speed_and_may_have_its_own_options(lab):
     lab.hardware(one=[gpus.rtx_4090().but(pass_milliseconds=10)], two=[gpus.l4().but(pass_milliseconds=40)])
-    uri = lab.host(models.times(2))
+    uri = lab.host(tiny.times(2))
     lab.apply("double", storageUri=uri, replicas=0, build={"profiles": up_to(8)}, rollout={"minReadySeconds": 1})
     status = lab.wait("double", lambda status: status.engines == "2/2")
 
@@ -48,7 +48,7 @@ def test_each_class_has_its_own_speed_and_may_have_its_own_options(lab):
         config = next(lab.cache(pod["spec"]["nodeName"], "revisions", status.target_revision).rglob("config.pbtxt"))
         found[plan["gpu"]] = plan["profiles"][0]["x"][-1][0], "count: 2" in config.read_text()
     assert found == {gpus.rtx_4090().name: (8, False), gpus.l4().name: (16, True)}
-    assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]
 
 
 @pytest.mark.long

@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from e2e import models
 from e2e.cluster.shell import wait_until
-from e2e.lab import NODES
+from e2e.harness.lab import NODES
+from e2e.models import tiny
 from e2e.simulation import gpus
 from e2e.simulation.gpus import MPS_ROOT, Fixture
 from enginefleet.api.names import UNPRIVILEGED_ID
@@ -25,7 +25,7 @@ def test_an_old_driver_and_its_upgrade_an_exclusive_gpu_and_unified_memory(lab):
     assert lab.agent("three").gpus[0].memory_mib == psutil.virtual_memory().total >> 20
 
     # The runtime needs CUDA 13, which only the image's own libcuda gives over the old driver.
-    lab.serve("first", models.times(2), replicas=3, placement=EVERYWHERE)
+    lab.serve("first", tiny.times(2), replicas=3, placement=EVERYWHERE)
     lab.wait_ready("first")
     logs = {pod["spec"]["nodeName"]: lab.kubectl("logs", pod["metadata"]["name"]) for pod in lab.pods("first")}
     assert {node: "own libcuda" in log for node, log in logs.items()} == {"one": True, "two": False, "three": False}
@@ -33,7 +33,7 @@ def test_an_old_driver_and_its_upgrade_an_exclusive_gpu_and_unified_memory(lab):
     def states(node):
         return sorted(engine.reason or engine.state for engine in lab.engines(node))
 
-    lab.serve("second", models.times(3), replicas=0, placement=EVERYWHERE)
+    lab.serve("second", tiny.times(3), replicas=0, placement=EVERYWHERE)
     shared = [["Ready", "Ready"], ["GPUBusy", "Ready"], ["Ready", "Ready"]]
     wait_until("builds beside pods, but for the exclusive GPU", lambda: list(map(states, NODES)) == shared)
     assert [engine.attempts for engine in lab.engines("two")] == [0, 0]
@@ -67,11 +67,11 @@ def test_mps_is_named_as_the_obstacle_and_then_joined(lab, reinstall):
     lab.cluster.node_exec("one", "sh", "-ec", server)
     lab.hardware(one=Fixture((gpus.l4().but(compute_mode="mps"),), replicas=2))
 
-    lab.serve("early", models.times(2), replicas=0)
+    lab.serve("early", tiny.times(2), replicas=0)
     assert "mps.enabled" in lab.wait_failure("early", "GPUBusy").remedy
 
     reinstall({"mps": {"enabled": True}})
-    lab.serve("double", models.times(2), replicas=2)
+    lab.serve("double", tiny.times(2), replicas=2)
     lab.wait_ready("double")
     lab.wait_ready("early")
-    assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]

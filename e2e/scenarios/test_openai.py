@@ -9,9 +9,9 @@ import openai
 import pytest
 import requests
 
-from e2e import checkpoints
 from e2e.cluster.shell import wait_until
 from e2e.llm.fixtures import apply_example, hub
+from e2e.models import checkpoints
 from e2e.simulation import gpus
 from e2e.simulation.inside_llm.llm import USAGE_REPORT
 from tests.chart import dashboard

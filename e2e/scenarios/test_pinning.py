@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from e2e import models
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 pytestmark = pytest.mark.long
@@ -15,19 +15,19 @@ pytestmark = pytest.mark.long
 
 def test_only_an_edit_that_asks_for_other_weights_gets_them(lab):
     def factor():
-        return int(lab.infer("model", models.X)[0, 0])
+        return int(lab.infer("model", tiny.X)[0, 0])
 
     def rolled_out():
         return lab.wait("model", lambda status: status.state == "Ready" and not status.history.roll)
 
     lab.hardware(one=[gpus.l4(), gpus.l4()])
-    uri = lab.host(models.times(2))
+    uri = lab.host(tiny.times(2))
     path = lab.web.directory / urlsplit(uri).path.lstrip("/")
     lab.serve("model", uri)
     first = rolled_out()
 
-    onnx.save(models.times(3), path)
-    np.savez(samples := io.BytesIO(), **models.X)
+    onnx.save(tiny.times(3), path)
+    np.savez(samples := io.BytesIO(), **tiny.X)
     lab.edit("model", validation={"samplesUri": lab.host(samples.getvalue())})
     verified = rolled_out()
     assert verified.source.digest == first.source.digest

@@ -1,14 +1,14 @@
 """Which nodes hold a model."""
 
-from e2e import models
 from e2e.cluster.shell import wait_until
-from e2e.lab import NODES
+from e2e.harness.lab import NODES
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 
 def test_a_model_is_held_where_it_runs_and_on_its_spare_nodes(lab):
     lab.hardware(**{node: [gpus.l4()] for node in NODES})
-    lab.serve("double", models.times(2), placement={"spareNodes": 0})
+    lab.serve("double", tiny.times(2), placement={"spareNodes": 0})
     revision = lab.wait_ready("double").serving_revision
 
     def await_holding(count):

@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from e2e import models, platforms, policies
 from e2e.cluster.shell import CommandError, wait_until
-from e2e.fleet import is_serving
+from e2e.disruptions import platforms, policies
+from e2e.harness.fleet import is_serving
+from e2e.models import tiny
 from e2e.simulation import gpus
 from enginefleet.api import names
 from enginefleet.kube import kinds
@@ -36,7 +37,7 @@ def test_assigned_users_a_mesh_and_a_driver_upgrade(lab, reinstall):
     lab.hardware(one=[gpus.l4()])
     with platforms.openshift_with_a_mesh(lab) as admission:
         admission.has_native_sidecars = False
-        lab.serve("double", models.times(2), service={"type": "NodePort"})
+        lab.serve("double", tiny.times(2), service={"type": "NodePort"})
         assert "must be in the ranges" in lab.wait_failure("double", "PodRejected").message
 
         reinstall({"assignedUserIds": True, "serving": {"emptyDirs": False}})
@@ -55,14 +56,14 @@ def test_assigned_users_a_mesh_and_a_driver_upgrade(lab, reinstall):
         assert pod["metadata"]["name"] in drain_gpu_pods(lab, "one", "--dry-run=client")
         with labelled(lab, "one", CLIENT, "paused-for-driver-upgrade"):
             wait_until("the agent to leave", lambda: not lab.system_pods("agent", "one"))
-            assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+            assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]
         wait_until("the agent to return", lambda: any(map(is_serving, lab.system_pods("agent", "one"))))
         assert lab.pod_names("double") == {pod["metadata"]["name"]}
 
 
 def test_a_node_that_karpenter_would_replace_gets_a_successor(lab):
     lab.hardware(one=[gpus.l4()])
-    lab.serve("double", models.times(2))
+    lab.serve("double", tiny.times(2))
     ready_label = names.READY_LABEL_PREFIX + lab.wait("double", lambda s: s.serving_revision).serving_revision
     (pod,) = lab.pods("double")
     with pytest.raises(CommandError, match="local storage"):
@@ -95,4 +96,4 @@ def test_a_node_that_karpenter_would_replace_gets_a_successor(lab):
         finally:
             lab.cluster.kubectl("uncordon", "one")
         wait_until("the guard to be lifted", lambda: not is_guarded())
-    assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]

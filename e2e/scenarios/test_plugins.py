@@ -2,9 +2,9 @@
 
 import pytest
 
-from e2e import models
 from e2e.cluster import image_builder, toolchain
 from e2e.cluster.shell import digest, run
+from e2e.models import tiny
 from e2e.simulation import gpus
 from enginefleet.transfer.tree import file_digest
 
@@ -23,7 +23,7 @@ def test_a_plugin_loads_in_the_builder_and_in_the_stock_image(lab, reinstall, tm
     )
     lab.cluster.load_images(builder)
     lab.hardware(one=[gpus.l4(), gpus.l4()])
-    lab.serve("double", models.times(2))
+    lab.serve("double", tiny.times(2))
     without = lab.wait_ready("double").serving_revision
 
     plugin = {"path": "/opt/plugins/libmine.so", "sha256": file_digest(library)}

@@ -1,7 +1,8 @@
 """A tenant's namespace under ordinary policies."""
 
-from e2e import models, policies
 from e2e.cluster.shell import wait_until
+from e2e.disruptions import policies
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 
@@ -19,8 +20,8 @@ def test_a_model_starts_under_quotas_limits_and_a_required_label_beside_one_that
         policies.limit_range(lab, containers, claims),
         policies.required_label(lab, "team"),
     ):
-        lab.serve("unlabelled", models.times(2))
-        lab.serve("nowhere", models.times(2), replicas=2, acceleratorSelector={"products": ["H100"]}, **compliant)
+        lab.serve("unlabelled", tiny.times(2))
+        lab.serve("nowhere", tiny.times(2), replicas=2, acceleratorSelector={"products": ["H100"]}, **compliant)
         assert (
             "the label team is required"
             in lab.wait("unlabelled", lambda s: s.last_failure_info).last_failure_info.message
@@ -28,6 +29,6 @@ def test_a_model_starts_under_quotas_limits_and_a_required_label_beside_one_that
         lab.wait("nowhere", lambda s: s.last_failure_info and s.placeholders == 2)
         wait_until("the placeholders to wait for another node", lambda: placeholder_nodes() == [None, None])
 
-        lab.serve("sound", models.times(3), replicas=2, **compliant)
+        lab.serve("sound", tiny.times(3), replicas=2, **compliant)
         lab.wait_ready("sound")
-        assert lab.infer("sound", models.X).tolist() == [[3, 6, 9, 12]]
+        assert lab.infer("sound", tiny.X).tolist() == [[3, 6, 9, 12]]

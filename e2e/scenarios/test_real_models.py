@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from e2e.lab import DRAIN_SECONDS
+from e2e.harness.lab import DRAIN_SECONDS
 from e2e.simulation import gpus
 from tests.onnx_models import normal, parse
 

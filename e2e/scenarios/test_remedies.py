@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from e2e import models
+from e2e.models import tiny
 from e2e.simulation import gpus
 from tests import onnx_models
 
@@ -21,7 +21,7 @@ def test_each_remedy_leads_on_to_the_next_fault_and_the_last_to_an_answer(lab, t
     uri = lab.host(b"")
     file = lab.web.directory.joinpath(*uri.split("/")[-2:])
     file.unlink()
-    uses_weights = models.times(2, width=256)
+    uses_weights = tiny.times(2, width=256)
     uses_weights.graph.node[0].op_type = "Frobnicate"
     onnx.save(uses_weights, tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
     tokens = count()

@@ -7,10 +7,10 @@ import onnxruntime
 import pytest
 import requests
 
-from e2e import minilm, models, repositories, sequences
-from e2e.changes import harmless_env
-from e2e.repositories import call, compilations
-from e2e.routers import all_pods, await_pods
+from e2e.harness.changes import harmless_env
+from e2e.harness.routers import all_pods, await_pods
+from e2e.models import minilm, repositories, sequences, tiny
+from e2e.models.repositories import call, compilations
 from e2e.simulation import gpus
 from enginefleet.api.names import REFETCH_ANNOTATION
 from tests.unit.repository.saved import MIXING, ensemble, graph, imported_spec, step
@@ -98,12 +98,12 @@ def test_a_repository_as_teams_save_it_changes_one_network_and_survives_broken_c
         'default_model_filename: "net.onnx"\r\nversion_policy { all {} }\r\ninstance_group { count: 2 gpus: [3] }\r\n'
         'output { name: "y" data_type: TYPE_FP32 dims: [4] label_filename: "labels.txt" }\r\n',
         "first/labels.txt": "north\neast\nsouth\nwest\n",
-        "first/1/net.onnx": models.times(2).SerializeToString(),
-        "first/2/net.onnx": models.times(3).SerializeToString(),
+        "first/1/net.onnx": tiny.times(2).SerializeToString(),
+        "first/2/net.onnx": tiny.times(3).SerializeToString(),
         "first/3/.gitkeep": "",
-        "second/1/model.onnx": models.times(5).SerializeToString(),
+        "second/1/model.onnx": tiny.times(5).SerializeToString(),
         "kept/config.pbtxt": f'backend: "onnxruntime" max_batch_size: 4 {PORTS}',
-        "kept/1/model.onnx": models.times(7).SerializeToString(),
+        "kept/1/model.onnx": tiny.times(7).SerializeToString(),
         "caller/config.pbtxt": f'backend: "python" max_batch_size: 4 {PORTS} {PACKED}',
         "caller/env.tar.gz": repositories.packed_environment("offsets", "OFFSET = 100"),
         "caller/1/model.py": CALLER,
@@ -114,7 +114,7 @@ def test_a_repository_as_teams_save_it_changes_one_network_and_survives_broken_c
     def first_values():
         with lab.address("team", "grpc") as address:
             lab.await_route(address)
-            return [call(address, name, models.X, "y")[0, 0] for name in ("first", "second", "kept", "caller")]
+            return [call(address, name, tiny.X, "y")[0, 0] for name in ("first", "second", "kept", "caller")]
 
     assert first_values() == [3, 5, 7, 103]
     with lab.address("team", "http") as address:
@@ -127,7 +127,7 @@ def test_a_repository_as_teams_save_it_changes_one_network_and_survives_broken_c
     assert config["max_batch_size"] == 16
     assert config["instance_group"][0]["count"] == 2
 
-    files["second/1/model.onnx"] = models.times(6).SerializeToString()
+    files["second/1/model.onnx"] = tiny.times(6).SerializeToString()
     lab.edit("team", **shelf.spec(files))
     lab.wait("team", lambda s: s.state == "Ready" and s.serving_revision != first and s.replicas == 1)
     built = lab.cli("logs", "team").partition("Working on model 'first'")[0]
@@ -150,16 +150,16 @@ def test_an_imported_repository_serves_and_is_mended_at_the_same_address(lab, sh
     files = {
         "half/config.pbtxt": accelerated(precision_mode="FP16")
         + ' parameters { key: "a" value { string_value: "b" } }',
-        "half/1/model.onnx": models.times(3).SerializeToString(),
+        "half/1/model.onnx": tiny.times(3).SerializeToString(),
         "single/config.pbtxt": f'platform: "tensorrt_plan" max_batch_size: 1 {PORTS}',
         "single/1/model.plan": b"plan",
         "single/1/model.onnx": graph("y = Add(x, x)", "(float[1, 4] x) => (float[1, 4] y)"),
         "ragged/config.pbtxt": RAGGED,
         "ragged/1/model.onnx": RAGGED_GRAPH,
         "first/config.pbtxt": on_cpu,
-        "first/1/model.onnx": models.times(5).SerializeToString(),
+        "first/1/model.onnx": tiny.times(5).SerializeToString(),
         "moved/config.pbtxt": on_cpu,
-        "moved/1/model.onnx": models.times(7).SerializeToString(),
+        "moved/1/model.onnx": tiny.times(7).SerializeToString(),
         "caller/config.pbtxt": f'backend: "python" max_batch_size: 4 {PORTS}',
         "caller/offsets.py": "OFFSET = 100",
         "caller/1/model.py": CALLER,
@@ -197,11 +197,11 @@ def test_an_imported_repository_serves_and_is_mended_at_the_same_address(lab, sh
 @pytest.mark.long
 def test_what_is_wrong_with_a_repository_is_laid_to_its_model(lab, shelf):
     lab.hardware(one=[gpus.l4()])
-    good = {"good/1/model.onnx": models.times(2).SerializeToString()}
+    good = {"good/1/model.onnx": tiny.times(2).SerializeToString()}
     faults = {
         "PrebuiltEngine": {"bad/1/model.plan": b"plan"},
         "BackendMissing": {"bad/1/model.savedmodel/saved_model.pb": b"graph"},
-        "UnsupportedOperator": {"bad/1/model.onnx": models.unknown_operator().SerializeToString()},
+        "UnsupportedOperator": {"bad/1/model.onnx": tiny.unknown_operator().SerializeToString()},
     }
     for reason, files in faults.items():
         lab.apply("team", **shelf.spec(good | files))
@@ -225,7 +225,7 @@ def test_a_stateful_model_gives_no_wrong_sum_through_a_rollout_and_the_loss_of_a
 
     with lab.address("team", "grpc") as address:
         routers, host = await_pods(lab, "router", 2), address.rpartition(":")[0]
-        assert call(address, "kept", models.X, "y")[0, 0] == 2
+        assert call(address, "kept", tiny.X, "y")[0, 0] == 2
         sequences.check_every_client([host])
         assert sequences.pods_reached(sequences.STREAMS["stream"], host) == 3
         with sequences.never_a_wrong_sum([host], streams=2, pause=0.3):

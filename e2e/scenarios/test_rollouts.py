@@ -2,10 +2,10 @@
 
 import pytest
 
-from e2e import models
-from e2e.changes import BAD_ENV, change_everything, harmless_env
 from e2e.cluster.shell import wait_until
-from e2e.recording import keeps_serving, statuses
+from e2e.harness.changes import BAD_ENV, change_everything, harmless_env
+from e2e.harness.recording import keeps_serving, statuses
+from e2e.models import tiny
 from e2e.simulation import gpus
 
 
@@ -20,7 +20,7 @@ def test_no_request_fails_over_a_change_a_failed_change_and_a_runtime_upgrade(la
 @pytest.mark.long
 def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
     lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
-    lab.serve("double", models.times(2), replicas=2, rollout={"progressDeadlineSeconds": 8})
+    lab.serve("double", tiny.times(2), replicas=2, rollout={"progressDeadlineSeconds": 8})
     good = lab.wait_ready("double").serving_revision
 
     lab.edit("double", env=BAD_ENV)
@@ -42,10 +42,10 @@ def test_pods_that_fail_to_load_are_replaced_by_the_last_good_release(lab):
 @pytest.mark.long
 def test_the_only_pod_is_not_stopped_for_a_gpu_that_another_tenant_is_giving_up(lab):
     lab.hardware(one=[gpus.l4(), gpus.l4()])
-    lab.serve("double", models.times(2), rollout={"allowDowntime": True})
+    lab.serve("double", tiny.times(2), rollout={"allowDowntime": True})
     with lab.other_tenant() as other:
         # Without a router, a pod takes its whole drain to stop.
-        other.serve("leaving", models.times(3), rollout={"drainSeconds": 25}, router={"enabled": False})
+        other.serve("leaving", tiny.times(3), rollout={"drainSeconds": 25}, router={"enabled": False})
         other.wait_ready("leaving")
         lab.wait("double", lambda status: status.state == "Ready" and not status.history.roll)
     with keeps_serving(lab, "double", at_least=1), statuses(lab, "double") as seen:
@@ -59,7 +59,7 @@ def test_the_only_pod_is_not_stopped_for_a_gpu_that_another_tenant_is_giving_up(
 @pytest.mark.long
 def test_kubectl_scale_and_an_autoscaler_are_not_fought(lab):
     lab.hardware(one=[gpus.a100()], two=[gpus.l4(), gpus.l4()])
-    lab.serve("double", models.times(2), replicas=0, acceleratorSelector={"preferredClasses": ["a100-sxm4-40gb-sm80"]})
+    lab.serve("double", tiny.times(2), replicas=0, acceleratorSelector={"preferredClasses": ["a100-sxm4-40gb-sm80"]})
     lab.wait("double", lambda s: s.engines == "2/2")
     engines = lab.engines("one") + lab.engines("two")
 
@@ -80,9 +80,9 @@ def test_kubectl_scale_and_an_autoscaler_are_not_fought(lab):
 def test_a_model_whose_routers_cannot_start_serves_without_them(lab, reinstall):
     reinstall({"router": {"image": "localhost/missing:1"}})
     lab.hardware(one=[gpus.l4()])
-    lab.serve("alone", models.times(2))
+    lab.serve("alone", tiny.times(2))
     assert "straight to the Triton pods" in lab.wait_ready("alone").condition("Ready").message
-    assert lab.infer("alone", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("alone", tiny.X).tolist() == [[2, 4, 6, 8]]
     reinstall()
     lab.wait("alone", lambda status: status.condition("Ready").message == "1 of 1 replicas are available")
     assert lab.kubectl("get", "service/alone", "-o=jsonpath={.spec.selector.enginefleet\\.dev/role}") == "router"

@@ -8,12 +8,13 @@ import pytest
 import requests
 from tritonclient.utils import InferenceServerException
 
-from e2e import models, overload
-from e2e.changes import harmless_env
+from e2e.clients import overload
+from e2e.clients.load import steady_load
 from e2e.cluster.shell import wait_until
-from e2e.fleet import SYSTEM, connect
-from e2e.load import steady_load
-from e2e.routers import all_pods, await_pods, by_class, total
+from e2e.harness.changes import harmless_env
+from e2e.harness.fleet import SYSTEM, connect
+from e2e.harness.routers import all_pods, await_pods, by_class, total
+from e2e.models import tiny
 from e2e.simulation import gpus
 from tests.chart import dashboard
 
@@ -24,7 +25,7 @@ FATAL = 12345
 def deploy(lab):
     lab.hardware(one=[gpus.rtx_4090().but(pass_milliseconds=10)], two=[gpus.l4().but(pass_milliseconds=80)])
     no_batches = {"dynamicBatching": {"enabled": False}}
-    lab.serve("model", models.failing_on(FATAL), replicas=2, router={"queueTimeoutSeconds": 2}, triton=no_batches)
+    lab.serve("model", tiny.failing_on(FATAL), replicas=2, router={"queueTimeoutSeconds": 2}, triton=no_batches)
 
 
 def settled_routers(lab):
@@ -47,7 +48,7 @@ def test_one_channel_uses_both_gpus_by_their_speed_and_kept_alive_clients_live_t
     assert weights[FAST] > 2 * weights[SLOW]
     with served.address("model", "grpc") as address, connect(address, "grpc", "model") as infer:
         with ThreadPoolExecutor(16) as pool:
-            list(pool.map(infer, [models.X] * 200))
+            list(pool.map(infer, [tiny.X] * 200))
         (counts,) = filter(None, (by_class(router, "requests_total") for router in routers))
         assert counts[FAST] > 2 * counts[SLOW] > 0
     with served.cluster.service(served.namespace, "model", 8002) as address:

@@ -5,11 +5,12 @@ from itertools import groupby
 
 import pytest
 
-from e2e import models, policies
-from e2e.changes import harmless_env
 from e2e.cluster.shell import wait_until
-from e2e.fleet import is_ready, reason_of
-from e2e.recording import keeps_serving, statuses
+from e2e.disruptions import policies
+from e2e.harness.changes import harmless_env
+from e2e.harness.fleet import is_ready, reason_of
+from e2e.harness.recording import keeps_serving, statuses
+from e2e.models import tiny
 from e2e.simulation import gpus
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
@@ -19,7 +20,7 @@ NAMED_WITHIN_SECONDS = 30
 
 def deploy(lab):
     lab.hardware(one=[gpus.l4(), gpus.l4()], two=[gpus.l4()])
-    lab.serve("model", models.times(2), replicas=2)
+    lab.serve("model", tiny.times(2), replicas=2)
 
 
 @contextmanager
@@ -100,7 +101,7 @@ def test_a_doubtful_value_is_refused_or_named_or_rolled_out(served, field, value
 def test_an_event_without_a_message_stops_nobody(served):
     restarts = served.operator_restarts()
     with served.other_tenant() as other:
-        other.serve("stuck", models.times(2), secretName="absent")
+        other.serve("stuck", tiny.times(2), secretName="absent")
         wait_until("the source pod", lambda: other.pods("stuck", "source"))
         metadata = other.pods("stuck", "source")[0]["metadata"]
         about = {"kind": "Pod", **{key: metadata[key] for key in ("namespace", "name", "uid")}}

@@ -7,12 +7,12 @@ import pytest
 import urllib3
 import yaml
 
-from e2e import models
-from e2e.callers import caller
+from e2e.clients.callers import caller
 from e2e.cluster.shell import wait_until
-from e2e.fleet import SYSTEM
+from e2e.harness.fleet import SYSTEM
+from e2e.harness.tokens import transfer_token
+from e2e.models import tiny
 from e2e.simulation import gpus
-from e2e.tokens import transfer_token
 from enginefleet.api.access import NAMESPACE_NAME_LABEL
 from enginefleet.api.tokens import legacy_token
 from enginefleet.kube import kinds
@@ -50,7 +50,7 @@ def test_an_agent_writes_only_its_own_gpunode_and_reads_no_secret(lab, tmp_path)
 def test_a_private_model_stays_with_its_namespace(lab):
     lab.hardware(one=[gpus.l4().but(build_seconds=4)])
     authority, credential = PrivateAuthority("private.test"), "s3cr3t-$(HOME)"
-    path = lab.host(models.times(2)).split("/", 3)[3]
+    path = lab.host(tiny.times(2)).split("/", 3)[3]
     with FileServer(lab.web.directory, lab.cluster.host_address, tls=authority, token=credential) as private:
         uri = f"https://private.test:{private.port}/{path}"
 
@@ -82,7 +82,7 @@ def test_a_private_model_stays_with_its_namespace(lab):
 def _check_the_build_child(lab):
     script = """
 import os, psutil
-(child,) = (p for p in psutil.process_iter(["cmdline"]) if "enginefleet.engine.build" in (p.info["cmdline"] or ()))
+(child,) = (p for p in psutil.process_iter(["cmdline"]) if "enginefleet.engine.onnx.build" in (p.info["cmdline"] or ()))
 print(child.uids().effective, "KUBERNETES_SERVICE_HOST" in child.environ())
 os.setgroups([]), os.setgid(child.gids().effective), os.setuid(child.uids().effective)
 cache = "/var/lib/enginefleet/default"
@@ -100,7 +100,7 @@ def _on_a_claim(lab):
     for node in ("one", "two", "three"):
         directory = lab.cluster.node_path(node, f"/var/lib/{lab.namespace}")
         directory.mkdir()
-        (directory / "my $(model).onnx").write_bytes(models.times(4).SerializeToString())
+        (directory / "my $(model).onnx").write_bytes(tiny.times(4).SerializeToString())
     shared = {"accessModes": ["ReadOnlyMany"], "storageClassName": lab.namespace}
     volume = {"capacity": {"storage": "1Mi"}, "hostPath": {"path": f"/var/lib/{lab.namespace}"}}
     claim = {"resources": {"requests": {"storage": "1Mi"}}}
@@ -120,7 +120,7 @@ def test_a_model_answers_its_own_namespace_and_those_that_it_names(lab, monitor)
         lab.serve("own", _on_a_claim(lab))
         # By now the agent has reached the source pod, and the operator and the kubelet the routers.
         assert lab.wait_ready("own").access.callers[0] == f"namespace {lab.namespace}"
-        assert lab.infer("own", models.X).tolist() == [[4, 8, 12, 16]]
+        assert lab.infer("own", tiny.X).tolist() == [[4, 8, 12, 16]]
 
         pods = [*lab.pods("own", "router"), *lab.pods("own")]
         router, *_, server = (pod["status"]["podIP"] for pod in pods)

@@ -2,10 +2,10 @@
 
 import threading
 
-from e2e import models
 from e2e.cluster.shell import wait_until
+from e2e.harness.tokens import opened_by, paths_of, rotate, transfer_token
+from e2e.models import tiny
 from e2e.simulation import gpus
-from e2e.tokens import opened_by, paths_of, rotate, transfer_token
 from enginefleet.api.tokens import legacy_token
 from tests.servers.files import FileServer
 
@@ -22,7 +22,7 @@ class _GatedServer(FileServer):
 
 def test_a_rotation_closes_the_old_tokens_and_repeats_no_work(lab):
     lab.hardware(one=[gpus.l4()], two=[gpus.l4()])
-    path = lab.host(models.times(2)).split("/", 3)[3]
+    path = lab.host(tiny.times(2)).split("/", 3)[3]
     with _GatedServer(lab.web.directory, lab.cluster.host_address) as origin:
         lab.serve("m", f"http://models.test:{origin.port}/{path}", replicas=0, placement={"everywhere": True})
         wait_until("the download to begin", lambda: origin.requests)

@@ -6,10 +6,10 @@ import time
 import pytest
 import yaml
 
-from e2e import tutorial
 from e2e.cluster import toolchain
 from e2e.cluster.shell import REPOSITORY, run
-from e2e.fleet import CLI, SYSTEM
+from e2e.harness import tutorial
+from e2e.harness.fleet import CLI, SYSTEM
 from e2e.simulation import gpus
 
 _ADMINISTRATORS_STEPS = 2

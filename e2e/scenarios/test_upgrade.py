@@ -8,15 +8,16 @@ import numpy as np
 import onnx
 import pytest
 
-from e2e import models, policies
+from e2e.clients.load import steady_load
 from e2e.cluster.shell import REPOSITORY, CommandError, wait_until
-from e2e.fleet import SYSTEM
-from e2e.lab import CACHE, DRAIN_SECONDS, NODES
-from e2e.load import steady_load
-from e2e.recording import keeps_node_labels, keeps_serving
-from e2e.routers import await_pods
+from e2e.disruptions import policies
+from e2e.harness.fleet import SYSTEM
+from e2e.harness.lab import CACHE, DRAIN_SECONDS, NODES
+from e2e.harness.recording import keeps_node_labels, keeps_serving
+from e2e.harness.routers import await_pods
+from e2e.harness.tokens import opened_by, paths_of, transfer_token
+from e2e.models import tiny
 from e2e.simulation import gpus
-from e2e.tokens import opened_by, paths_of, transfer_token
 from enginefleet.api.tokens import legacy_token
 
 pytestmark = pytest.mark.long
@@ -63,25 +64,25 @@ def test_an_upgrade_is_a_rollout_that_loses_no_request_and_no_stored_object(old_
     on_l4 = {"build": {"maxBatchSize": 8}, "acceleratorSelector": {"products": ["L4"]}}
     spec = {"rollout": {"drainSeconds": DRAIN_SECONDS, "progressDeadlineSeconds": BEYOND_TODAYS_BOUND}}
     if has_router:
-        np.savez(lab.web.directory / "samples.npz", **models.X)
+        np.savez(lab.web.directory / "samples.npz", **tiny.X)
         spec = {
             "rollout": {"drainSeconds": 2 * DRAIN_SECONDS, "minReadySeconds": 2},
             "router": {"enabled": True},
             "validation": {"samplesUri": f"http://models.test:{lab.web.port}/samples.npz"},
         }
-    uri = lab.host(models.times(2))
+    uri = lab.host(tiny.times(2))
     lab.apply("double", storageUri=uri, replicas=2, **on_l4, **spec)
-    lab.apply("idle", storageUri=lab.host(models.times(3)), replicas=0, **on_l4)
-    lab.apply("wrong", storageUri=lab.host(models.times(4)), **on_l4 | {"acceleratorSelector": {"products": ["A100"]}})
+    lab.apply("idle", storageUri=lab.host(tiny.times(3)), replicas=0, **on_l4)
+    lab.apply("wrong", storageUri=lab.host(tiny.times(4)), **on_l4 | {"acceleratorSelector": {"products": ["A100"]}})
     old = {name: lab.wait(name, lambda s: s.state == "Ready").serving_revision for name in ("double", "idle", "wrong")}
     lab.wait("double", lambda s: s.history.last_good and s.gpu_classes[0].copies.available == 2)
-    lab.infer("double", models.X)
+    lab.infer("double", tiny.X)
 
     (closing,) = (f for f in json.loads(lab.cli("doctor", "--output=json"))["findings"] if "closes" in f["message"])
     assert closing["evidence"] == [f"{lab.namespace}/{name}" for name in old]
 
     # The rebuild must use the pinned weights, and on the A100 it fails the gate.
-    onnx.save(models.times(5), lab.web.directory / urlsplit(uri).path.lstrip("/"))
+    onnx.save(tiny.times(5), lab.web.directory / urlsplit(uri).path.lstrip("/"))
     lab.change_gpus("three", inference_error=0.5)
     doubtful = lab.pod_names("wrong")
 
@@ -120,13 +121,13 @@ def test_an_upgrade_is_a_rollout_that_loses_no_request_and_no_stored_object(old_
 
 def test_models_serve_without_the_chart_and_cleanup_leaves_nothing(lab, reinstall):
     lab.hardware(**{node: [gpus.l4()] for node in NODES})
-    lab.serve("double", models.times(2))
+    lab.serve("double", tiny.times(2))
     lab.wait("double", lambda s: s.state == "Ready" and s.gpu_classes[0].copies.available == 3)
 
     with pytest.raises(CommandError, match="`helm uninstall` first"):
         lab.cli("cleanup", "--yes")
     uninstall(lab)
-    assert lab.infer("double", models.X).tolist() == [[2, 4, 6, 8]]
+    assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]
 
     for node in NODES:
         shutil.copytree(lab.cache(node), lab.cache(node).with_name("retired"))

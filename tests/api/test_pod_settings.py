@@ -10,7 +10,7 @@ from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History
 from enginefleet.api.pod import Resources
-from enginefleet.controller.decide.target import choose_target
+from enginefleet.controller.decide.rollout.target import choose_target
 from enginefleet.controller.manifests import router
 from enginefleet.controller.manifests.routing import Routing
 from enginefleet.controller.manifests.serving import deployment

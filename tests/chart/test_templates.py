@@ -4,7 +4,7 @@ import pytest
 
 from enginefleet.api.pod import PodSettings
 from enginefleet.api.runtime import Runtime
-from enginefleet.controller.decide.scheduling import why_not_schedulable
+from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Node
 from tests.chart.helm import (

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from e2e import checkpoints
 from e2e.cluster.shell import run
+from e2e.models import checkpoints
 from e2e.real_models.files import pytorch_python
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.llm.older_form import older_config

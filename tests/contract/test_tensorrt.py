@@ -13,7 +13,7 @@ import enginefleet
 from e2e.cluster import toolchain
 from e2e.cluster.shell import cached, digest, run
 from e2e.simulation import libraries, packages
-from enginefleet.engine.graph import ONNX_TYPES
+from enginefleet.engine.onnx.graph.loading import ONNX_TYPES
 from tests.contract.usage import Usage
 
 PACKAGE = Path(enginefleet.__file__).parent
@@ -123,7 +123,7 @@ for name in ("INTERNAL_ERROR", "ERROR", "WARNING", "INFO", "VERBOSE"):
 )
 def test_the_builder_images_check(version, library, status, words):
     names = {"version": version, "major": version.split(".")[0]}
-    command = [sys.executable, "-m", "enginefleet.engine.bindings"]
+    command = [sys.executable, "-m", "enginefleet.engine.tensorrt.bindings"]
     done = subprocess.run(command, env=image(version, library.format(**names)), capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     assert words.format(**names) in done.stdout + done.stderr, done.stderr

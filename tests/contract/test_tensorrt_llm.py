@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from e2e import checkpoints
-from e2e.fleet import CHART
+from e2e.harness.fleet import CHART
+from e2e.models import checkpoints
 from enginefleet.api.llm import LlmOptions
 from enginefleet.engine.llm import rope
 from enginefleet.engine.llm.checkpoint import describe

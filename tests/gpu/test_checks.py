@@ -20,7 +20,7 @@ print(json.dumps([vars(device) for device in Cuda().devices()]))
 """
 _TAKE_A_GIB = """
 import ctypes
-from enginefleet.engine.footprint import Footprint
+from enginefleet.engine.triton.gpu_memory import Footprint
 from enginefleet.serving.nvidia import Cuda
 footprint, cuda = Footprint(), Cuda()
 cuda.open_context(cuda.devices()[0])

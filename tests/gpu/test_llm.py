@@ -23,9 +23,9 @@ from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
-from enginefleet.engine.bindings import llm_tensorrt_version
 from enginefleet.engine.llm.limits import builds_engines
 from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
+from enginefleet.engine.tensorrt.bindings import llm_tensorrt_version
 from enginefleet.formats import FORMATS
 from enginefleet.source.fetch import fetch
 from tests.gpu.steps import run_step

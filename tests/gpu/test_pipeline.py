@@ -25,12 +25,12 @@ from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import EngineManifest, Published, checksums
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.findings import Standard
-from enginefleet.engine.graph import read_graph
-from enginefleet.engine.reference import Reference
-from enginefleet.engine.samples import Sampler
+from enginefleet.engine.onnx.accuracy.findings import Standard
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.graph.loading import read_graph
+from enginefleet.engine.onnx.inputs.samples import Sampler
 from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, VERIFIED_FILE, Task, Verified
-from enginefleet.engine.triton_server import ServedModel, TritonError
+from enginefleet.engine.triton.server import ServedModel, TritonError
 from enginefleet.serving.launcher import LAUNCHER_FILE
 from enginefleet.transfer.tree import file_digests
 from tests.gpu.steps import run_step
@@ -60,9 +60,12 @@ def deliver(sandbox, workspace, runtime):
             validation=validation or {},
         )
         task = Task(model="model", revision=revision, source=workspace / "source")
-        run_step(sandbox, "enginefleet.engine.build", task, workspace / "engine")
+        run_step(sandbox, "enginefleet.engine.onnx.build", task, workspace / "engine")
         run_step(
-            sandbox, "enginefleet.engine.verify", task.replace(engine=engine_files(workspace)), workspace / "verified"
+            sandbox,
+            "enginefleet.engine.onnx.verify",
+            task.replace(engine=engine_files(workspace)),
+            workspace / "verified",
         )
         return Verified.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
 

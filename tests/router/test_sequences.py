@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from tritonclient import grpc
 
-from e2e import sequences
-from e2e.repositories import write
-from e2e.sequences import CLIENTS, MODELS, STREAMS
+from e2e.models import sequences
+from e2e.models.repositories import write
+from e2e.models.sequences import CLIENTS, MODELS, STREAMS
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Route, Routing, Sequences
 from tests.router.stage import request, stub, until
 from tests.unit.repository.saved import MIXING, ensemble, ports, step, verified

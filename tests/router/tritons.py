@@ -12,7 +12,7 @@ from pathlib import Path
 
 from e2e.cluster.shell import REPOSITORY, cached, digest
 from e2e.simulation import packages
-from enginefleet.engine.triton_server import _kill
+from enginefleet.engine.triton.server import _kill
 
 # With numpy 2, this Triton's Python backend returns wrong tensors.
 _PACKAGES = ("nvidia-pytriton==0.7.0", "numpy==1.26.4", packages.pinned("onnxruntime"))

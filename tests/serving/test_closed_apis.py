@@ -15,8 +15,8 @@ from tritonclient.utils import InferenceServerException
 from e2e.cluster.shell import wait_until
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.llm.openai_client import OpenAiGenerator
-from enginefleet.engine.repository import Launch
-from enginefleet.engine.triton_server import _free_port
+from enginefleet.engine.triton.repository import Launch
+from enginefleet.engine.triton.server import _free_port
 from enginefleet.serving.command import openai_command, triton_command
 from tests.router.tritons import Triton
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from tritonclient import grpc
 
-from e2e.repositories import write
+from e2e.models.repositories import write
 from e2e.simulation import gpus
-from enginefleet.engine.members.survey import survey
+from enginefleet.engine.model_repository.survey import survey
 from enginefleet.engine.task import Task
 from tests.serving.simulated_gpu import SimulatedGpu
 from tests.serving.test_carried_models import FILES, ORT

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from e2e.repositories import write
+from e2e.models.repositories import write
 from enginefleet.diagnosis import Reason, diagnose_text
 from enginefleet.serving.tracebacks import python_failure
 from tests.router.tritons import Triton

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from e2e.cluster.shell import REPOSITORY, wait_until
 from enginefleet.diagnosis import diagnose_text
 from enginefleet.engine.llm.openai_client import OpenAiGenerator
-from enginefleet.engine.repository import Launch
-from enginefleet.engine.triton_server import TritonError, _free_port
+from enginefleet.engine.triton.repository import Launch
+from enginefleet.engine.triton.server import TritonError, _free_port
 from enginefleet.serving.command import openai_command
 
 STICKY = "CUDA error: an illegal memory access was encountered"

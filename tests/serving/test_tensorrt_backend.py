@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from tritonclient import grpc
 
-from e2e.repositories import write
+from e2e.models.repositories import write
 from e2e.simulation import gpus, plan
-from enginefleet.engine.members.survey import survey
+from enginefleet.engine.model_repository.survey import survey
 from enginefleet.engine.task import PLAN_FILE, Task
-from enginefleet.engine.triton_server import serve
+from enginefleet.engine.triton.server import serve
 from tests.onnx_models import dense, normal, parse, save
 from tests.serving.simulated_gpu import SimulatedGpu
 from tests.unit.engine.specs import span, task

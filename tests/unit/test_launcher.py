@@ -16,7 +16,7 @@ from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import EngineManifest, Published
 from enginefleet.api.problem import Problem
 from enginefleet.api.termination import LastWords
-from enginefleet.engine.repository import Launch
+from enginefleet.engine.triton.repository import Launch
 from enginefleet.serving.command import triton_command
 from enginefleet.serving.launcher import LAUNCHER_FILE
 

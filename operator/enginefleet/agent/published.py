@@ -31,7 +31,7 @@ from enginefleet.agent.records import (
 from enginefleet.agent.untrusted import TamperedError, digest_of, names_in, pinned
 from enginefleet.api.network import Measurements
 from enginefleet.api.runtime import Plugin
-from enginefleet.engine.repository import Repository
+from enginefleet.engine.triton.repository import Repository
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 from enginefleet.serving.launcher import LAUNCHER_FILE
 

@@ -99,7 +99,7 @@ def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) ->
 
 def _gather(model: Path, samples: Path | None, scratch: Path) -> Path:
     """Copies, laid out as a fetched source is. The children run unprivileged, and may not read the originals."""
-    from enginefleet.engine.graph import external_files, read_graph
+    from enginefleet.engine.onnx.graph.loading import external_files, read_graph
 
     source = scratch / "source"
     files = {location: model.parent / location for location in external_files(read_graph(model))}

@@ -10,8 +10,8 @@ from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.names import ROLE_LABEL, fingerprint
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_gpu_nodes, with_cluster
-from enginefleet.controller.decide.access import is_models_policy
 from enginefleet.controller.decide.nodes import guard_changes, label_changes
+from enginefleet.controller.decide.traffic.access import is_models_policy
 from enginefleet.controller.election import LEASE_NAME
 from enginefleet.controller.views import Child, Node, Role
 from enginefleet.kube.client import Kube

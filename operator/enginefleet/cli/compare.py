@@ -16,7 +16,7 @@ from enginefleet.cli.spec_check import Finding
 from enginefleet.diagnosis import Failure
 
 if TYPE_CHECKING:
-    from enginefleet.engine.second_file import Verdict
+    from enginefleet.engine.onnx.accuracy.second_file import Verdict
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -50,7 +50,7 @@ def compare(
         raise click.BadParameter("it must be a number above 0", param_hint="--max-relative-error")
     if not find_spec("onnxruntime"):
         raise click.ClickException(INSTALL_RUNTIME)
-    from enginefleet.engine.second_file import judge_file
+    from enginefleet.engine.onnx.accuracy.second_file import judge_file
 
     _, spec, findings = read_spec(manifest)
     verdict = None

@@ -8,7 +8,7 @@ import click
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.cli.cluster import read_model, with_cluster
-from enginefleet.controller.decide.build_logs import NoLogError, choose_log
+from enginefleet.controller.decide.status.build_logs import NoLogError, choose_log
 from enginefleet.controller.views import GpuNodeView, Role
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, POD, SERVICE

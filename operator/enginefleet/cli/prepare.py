@@ -50,7 +50,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
     """
     if not find_spec("onnxruntime"):
         raise click.ClickException(INSTALL_RUNTIME)
-    from enginefleet.engine.rehearsal import rehearse
+    from enginefleet.engine.onnx.dry_run import rehearse
 
     _, spec, findings = read_spec(manifest)
     interface = None
@@ -76,8 +76,8 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
 
 
 def _refuse_overwriting(model: Path, out: Path) -> None:
-    from enginefleet.engine.graph import external_files, read_graph
-    from enginefleet.engine.weights import weights_beside
+    from enginefleet.engine.onnx.graph.loading import external_files, read_graph
+    from enginefleet.engine.onnx.graph.weights import weights_beside
 
     originals = [model, *(model.parent / location for location in external_files(read_graph(model)))]
     for target in (out / MODEL_FILE, weights_beside(out / MODEL_FILE)):

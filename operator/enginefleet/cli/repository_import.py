@@ -8,9 +8,9 @@ from enginefleet.api.schema import Json
 from enginefleet.cli.spec_check import Finding, check_document, finding_of
 from enginefleet.cli.validate import check_model
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.members.accelerator import accelerator_options
-from enginefleet.engine.members.instances import is_cpu_only
-from enginefleet.engine.members.layout import Model, read_models
+from enginefleet.engine.model_repository.accelerator import accelerator_options
+from enginefleet.engine.model_repository.instances import is_cpu_only
+from enginefleet.engine.model_repository.layout import Model, read_models
 
 _UNCOMPILED = MemberOptions(backend="onnxruntime")
 

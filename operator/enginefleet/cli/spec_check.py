@@ -18,7 +18,7 @@ from enginefleet.api.schema import Json, RuleError
 from enginefleet.cli.metadata_check import metadata_faults
 from enginefleet.cli.pod_check import pod_faults
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.profiles import FieldFailure
+from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 
 # pydantic reports a value that fits neither side of `int | str` twice, each time with the side added to its path.
 _QUANTITY_ALTERNATIVES = (("int_type", "int"), ("string_type", "str"))

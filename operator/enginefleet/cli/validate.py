@@ -17,7 +17,7 @@ from enginefleet.cli.prepare import INSTALL_RUNTIME
 from enginefleet.cli.spec_check import Finding, check_document, finding_of, is_meant_for_us
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.summary import summarise
-from enginefleet.engine.members.report import RepositoryReport
+from enginefleet.engine.model_repository.report import RepositoryReport
 from enginefleet.formats import FORMATS
 
 

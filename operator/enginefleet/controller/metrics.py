@@ -13,7 +13,7 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.problem import Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.rollout import HELD
+from enginefleet.controller.decide.rollout.rollout import HELD
 from enginefleet.controller.index import Index
 from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.remembered import RememberedPlan

@@ -6,8 +6,8 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from enginefleet.engine.bindings import llm_tensorrt_version, matching_version
 from enginefleet.engine.llm import image
+from enginefleet.engine.tensorrt.bindings import llm_tensorrt_version, matching_version
 
 
 def describe_image() -> dict[str, Any]:

@@ -8,7 +8,7 @@ from enginefleet.api.build import EngineOptions, ShapeRange
 from enginefleet.api.network import Interface, Measurements, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Schema
-from enginefleet.engine.repository import Repository
+from enginefleet.engine.triton.repository import Repository
 
 MODEL_FILE = "model.onnx"
 SAMPLES_FILE = "enginefleet-validation-samples.npz"

@@ -12,11 +12,11 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.batching import check_preferred_batches, largest_batch
-from enginefleet.engine.coverage import blamed_on_override, check_covered, overridden_profiles
-from enginefleet.engine.meanings import Meaning, meaning_of
-from enginefleet.engine.not_onnx import CONFIG, advice_from, not_onnx, other_format
-from enginefleet.engine.profiles import FieldFailure, check_batch_limit, check_samples, written_profiles
+from enginefleet.engine.onnx.batching.decision import check_preferred_batches, largest_batch
+from enginefleet.engine.onnx.graph.not_onnx import CONFIG, advice_from, not_onnx, other_format
+from enginefleet.engine.onnx.inputs.meanings import Meaning, meaning_of
+from enginefleet.engine.onnx.profiles.coverage import blamed_on_override, check_covered, overridden_profiles
+from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_batch_limit, check_samples, written_profiles
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats.base import Downloads
 from enginefleet.transfer.tree import file_digest
@@ -25,16 +25,16 @@ from enginefleet.transfer.tree import file_digest
 class Onnx:
     """`engine.graph` is imported late: it loads onnx and numpy, which the operator and the agent do without."""
 
-    build_step = "enginefleet.engine.build"
-    verify_step = "enginefleet.engine.verify"
+    build_step = "enginefleet.engine.onnx.build"
+    verify_step = "enginefleet.engine.onnx.verify"
     late_files: tuple[str, ...] = ()
-    local_checks: tuple[str, ...] = ("enginefleet.engine.local_check:check_graph",)
+    local_checks: tuple[str, ...] = ("enginefleet.engine.onnx.local_check:check_graph",)
 
     def entry_uri(self, storage_uri: str) -> str:
         return storage_uri
 
     def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
-        from enginefleet.engine.graph import LARGEST_GRAPH_BYTES, external_files, read_graph
+        from enginefleet.engine.onnx.graph.loading import LARGEST_GRAPH_BYTES, external_files, read_graph
 
         model = downloads.entry(MODEL_FILE, LARGEST_GRAPH_BYTES, "the ONNX format's limit of 2 GiB")
         _check_checksum(model, sha256)
@@ -48,7 +48,7 @@ class Onnx:
         return self.describe_local(directory / MODEL_FILE, None)
 
     def describe_local(self, path: Path, sha256: str | None) -> Description:
-        from enginefleet.engine.graph import check_model
+        from enginefleet.engine.onnx.graph.loading import check_model
 
         if path.is_dir():
             raise _not_a_file(path)

@@ -7,8 +7,8 @@ from enginefleet.api.fetch import TERMINATION_MESSAGE_BYTES, Description, Intent
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import Interface
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.members.wanted import is_wanted
-from enginefleet.engine.profiles import FieldFailure
+from enginefleet.engine.model_repository.wanted import is_wanted
+from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 from enginefleet.formats.base import Downloads
 from enginefleet.formats.onnx import Onnx
 
@@ -18,9 +18,9 @@ _LONGEST_DESCRIPTION = TERMINATION_MESSAGE_BYTES - 512  # the rest is for the di
 class TritonRepository(Onnx):
     """`engine.members.survey` is imported late, for the same reason as `engine.graph`."""
 
-    build_step = "enginefleet.engine.members.build"
-    verify_step = "enginefleet.engine.members.verify"
-    local_checks: tuple[str, ...] = ("enginefleet.engine.members.local_check:check_repository",)
+    build_step = "enginefleet.engine.model_repository.build"
+    verify_step = "enginefleet.engine.model_repository.verify"
+    local_checks: tuple[str, ...] = ("enginefleet.engine.model_repository.local_check:check_repository",)
 
     def entry_uri(self, storage_uri: str) -> str:
         return f"{storage_uri.rstrip('/')}/"
@@ -32,7 +32,7 @@ class TritonRepository(Onnx):
         return self.describe_local(directory, None)
 
     def describe_local(self, path: Path, sha256: str | None) -> Description:
-        from enginefleet.engine.members.survey import survey
+        from enginefleet.engine.model_repository.survey import survey
 
         if not path.is_dir():
             raise Failure(Reason.INVALID_SPEC, f"{path} is a file, but the format triton takes a directory")

@@ -21,7 +21,7 @@ _REFUSALS = (Reason.SOURCE_UNAUTHORIZED, Reason.SOURCE_NOT_FOUND)  # some server
 
 def fetch_samples(uri: str, context: Context, directory: Path, inputs: Sequence[Tensor] | None) -> FetchedSamples:
     """Where the graph's `inputs` are unknown, the nodes find out whether the samples fit them."""
-    from enginefleet.engine.sample_files import read_sample_file  # it loads numpy
+    from enginefleet.engine.onnx.inputs.sample_files import read_sample_file  # it loads numpy
 
     claim = context.request.samples_claim_directory or context.request.claim_directory
     request = context.request.replace(uri=canonical_uri(uri), version=None, claim_directory=claim)

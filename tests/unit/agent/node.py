@@ -11,8 +11,8 @@ from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.tokens import AssignedTokens
 from enginefleet.api.gpunode import GpuNodeSpec, Offer
 from enginefleet.api.network import Interface, Measurements
-from enginefleet.engine.repository import Repository
 from enginefleet.engine.task import Verified
+from enginefleet.engine.triton.repository import Repository
 from enginefleet.transfer.identity import create_identity
 from enginefleet.transfer.server import TransferServer, base_url
 from enginefleet.transfer.tree import tree_digest

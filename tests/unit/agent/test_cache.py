@@ -12,8 +12,8 @@ from enginefleet.agent.disk import copy_file
 from enginefleet.agent.published import EngineManifest, checksums
 from enginefleet.api.network import Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.repository import Repository
 from enginefleet.engine.task import Verified
+from enginefleet.engine.triton.repository import Repository
 from enginefleet.transfer.tree import file_digests
 from tests.unit.agent.orders import assignment, order
 

@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from enginefleet.agent.results import copy_results
-from enginefleet.engine.repository import Repository
+from enginefleet.engine.triton.repository import Repository
 
 
 @pytest.fixture

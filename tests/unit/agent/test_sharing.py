@@ -6,8 +6,8 @@ from enginefleet.agent import retiming
 from enginefleet.agent.gpu_choice import Allocations, Tenant
 from enginefleet.agent.pod_resources import PodResources
 from enginefleet.api.network import Interface, Measurements, Speed
-from enginefleet.engine.repository import Repository
 from enginefleet.engine.task import Verified
+from enginefleet.engine.triton.repository import Repository
 from tests.unit.agent.orders import assignment
 from tests.unit.agent.test_agent import node  # noqa: F401
 

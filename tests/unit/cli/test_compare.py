@@ -9,7 +9,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 from enginefleet.api.build import EngineOptions
 from enginefleet.cli.main import main
-from enginefleet.engine.prepare import prepare
+from enginefleet.engine.onnx.prepare import prepare
 from tests.onnx_models import normal, parse, save
 from tests.unit.engine.test_rounding import deep, quantized
 from tests.unit.engine.test_verify import in_fp16

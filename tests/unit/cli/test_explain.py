@@ -9,7 +9,7 @@ from enginefleet.cli.explain import account_of
 from enginefleet.cli.explanation import explain_node, release_for, releases_in_question
 from enginefleet.cli.members import MemberLine
 from enginefleet.cli.tenant_view import REMEDIES
-from enginefleet.controller.decide.build_logs import choose_log
+from enginefleet.controller.decide.status.build_logs import choose_log
 from enginefleet.controller.views import Role
 from enginefleet.kube import kinds
 from tests.unit.controller.test_llm_placement import llm_world

@@ -4,7 +4,7 @@ from collections import Counter
 
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import READY_LABEL_PREFIX
-from enginefleet.controller.decide.assignments import FAN_OUT
+from enginefleet.controller.decide.placement.assignments import FAN_OUT
 
 
 def check_invariants(world):

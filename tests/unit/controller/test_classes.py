@@ -3,7 +3,7 @@
 import pytest
 
 from enginefleet.api.network import Speed
-from enginefleet.controller.decide.classes import unknown_preferences
+from enginefleet.controller.decide.placement.classes import unknown_preferences
 from tests.unit.controller.world import A100, L4, World, alike
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from enginefleet.api.problem import Problem
-from enginefleet.controller.decide.eligibility import examine
+from enginefleet.controller.decide.placement.eligibility import examine
 from enginefleet.diagnosis import Reason
 from tests.unit.controller.world import A100, L4, World
 

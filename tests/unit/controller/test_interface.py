@@ -11,7 +11,7 @@ from enginefleet.api import revision
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import APPROVE_ANNOTATION
 from enginefleet.cli import explain, status
-from enginefleet.controller.decide import target
+from enginefleet.controller.decide.rollout import target
 from enginefleet.kube import kinds
 from tests.unit.controller.toy import agents
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate

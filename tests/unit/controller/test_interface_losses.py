@@ -5,8 +5,8 @@ import pytest
 from enginefleet.api.build import EngineOptions
 from enginefleet.api.network import Interface
 from enginefleet.api.revision import Revision
-from enginefleet.controller.decide.interface_losses import losses
-from enginefleet.engine.members.survey import survey
+from enginefleet.controller.decide.rollout.interface_losses import losses
+from enginefleet.engine.model_repository.survey import survey
 from enginefleet.formats import FORMATS
 from tests.unit.controller.test_llm_placement import EIGHT_B, LLM_RUNTIME
 from tests.unit.repository.saved import ports, saved

@@ -2,7 +2,7 @@ from copy import deepcopy
 
 import pytest
 
-from enginefleet.controller.decide.drift import has_drifted, must_be_replaced, stamped
+from enginefleet.controller.decide.objects.drift import has_drifted, must_be_replaced, stamped
 from enginefleet.controller.views import Child
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster

@@ -6,7 +6,7 @@ import pytest
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import REFETCH_ANNOTATION
-from enginefleet.controller.decide.pins import recall
+from enginefleet.controller.decide.source.pins import recall
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from tests.unit.controller.toy.cluster import Cluster

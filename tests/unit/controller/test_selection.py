@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginefleet.controller.decide import selection
+from enginefleet.controller.decide.placement import selection
 from enginefleet.controller.snapshot import ModelKey
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster, fate

@@ -4,7 +4,7 @@ import pytest
 
 from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.network import Interface, MemberInterface
-from enginefleet.controller.decide.sequences import sequences_of
+from enginefleet.controller.decide.traffic.sequences import sequences_of
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Sequences
 from enginefleet.kube import kinds
 from tests.unit.controller.toy import agents

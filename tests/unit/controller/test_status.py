@@ -2,7 +2,7 @@ import json
 
 from enginefleet.api.problem import Problem
 from enginefleet.api.termination import LastWords
-from enginefleet.controller.decide.events import events_between
+from enginefleet.controller.decide.status.events import events_between
 from enginefleet.controller.metrics import GAUGES, samples_of
 from enginefleet.diagnosis import Reason
 from enginefleet.kube import kinds

@@ -8,7 +8,7 @@ import pytest
 from enginefleet.api import revision
 from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.names import MODEL_UID_LABEL
-from enginefleet.controller.decide import target
+from enginefleet.controller.decide.rollout import target
 from enginefleet.controller.manifests import common, router, serving
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import WRONG_ANSWERS

@@ -67,7 +67,7 @@ def test_a_model_that_cannot_be_read_keeps_all_that_it_has_and_is_told():
 
 def test_a_spec_that_cannot_be_planned_still_scales_and_says_so(monkeypatch):
     cluster = Cluster(alike(2)).serve()
-    monkeypatch.setattr("enginefleet.controller.decide.target._check", lambda *_: 1 / 0)
+    monkeypatch.setattr("enginefleet.controller.decide.rollout.target._check", lambda *_: 1 / 0)
     cluster.edit(replicas=2)
     cluster.run(10)
     assert len(cluster.serving()) == 2

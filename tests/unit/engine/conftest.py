@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from enginefleet.engine import verify
-from enginefleet.engine.graph import check_model, read_graph
-from enginefleet.engine.prepare import prepare
+from enginefleet.engine.onnx import verify
+from enginefleet.engine.onnx.graph.loading import check_model, read_graph
+from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import (
     BUILT_FILE,
     DECISIONS_FILE,
@@ -16,7 +16,7 @@ from enginefleet.engine.task import (
     Network,
     Verified,
 )
-from enginefleet.engine.timing import Work
+from enginefleet.engine.triton.timing import Work
 from tests.onnx_models import save
 from tests.unit.engine.half import HalfPrecision
 from tests.unit.engine.specs import task, tensor

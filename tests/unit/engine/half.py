@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from enginefleet.engine.graph import read_graph
-from enginefleet.engine.reference import Reference
-from enginefleet.engine.tracing import store_every_result
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.tracing import store_every_result
+from enginefleet.engine.onnx.graph.loading import read_graph
 
 
 class HalfPrecision:

@@ -24,7 +24,7 @@ from onnx.backend.test.case.test_case import TestCase
 
 from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.prepare import prepare
+from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 
 _WIDEST, _TESTED = 512, "tested"

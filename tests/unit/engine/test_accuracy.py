@@ -3,8 +3,8 @@ import pytest
 from numpy import inf, nan
 
 from enginefleet.api.build import EngineOptions
-from enginefleet.engine.accuracy import default_tolerance, malformation
-from enginefleet.engine.findings import Standard
+from enginefleet.engine.onnx.accuracy.findings import Standard
+from enginefleet.engine.onnx.accuracy.tolerance import default_tolerance, malformation
 from tests.onnx_models import dense, parse
 
 LOWEST = float(np.finfo(np.float32).min)

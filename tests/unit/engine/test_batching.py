@@ -1,10 +1,10 @@
 import pytest
 
 from enginefleet.api.build import Validation
-from enginefleet.engine.batching import joined_requests_fit, largest_batch
-from enginefleet.engine.graph import check_model
-from enginefleet.engine.reference import Reference
-from enginefleet.engine.samples import Sampler
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.batching.decision import joined_requests_fit, largest_batch
+from enginefleet.engine.onnx.graph.loading import check_model
+from enginefleet.engine.onnx.inputs.samples import Sampler
 from tests.onnx_models import parse, save
 from tests.unit.engine.specs import span, tensor
 

@@ -8,9 +8,9 @@ import pytest
 
 from enginefleet.api.network import Signature
 from enginefleet.api.repository import Member
-from enginefleet.engine.buffers import buffer_bytes, largest_json_bytes
-from enginefleet.engine.repository import Launch
+from enginefleet.engine.onnx.profiles.buffers import buffer_bytes, largest_json_bytes
 from enginefleet.engine.task import Built
+from enginefleet.engine.triton.repository import Launch
 from enginefleet.serving.command import triton_command
 from tests.onnx_models import normal, parse, save
 from tests.unit.engine.specs import span, task, tensor

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from e2e.hungry_model import ROW_BYTES, hungry
+from e2e.models.hungry_model import ROW_BYTES, hungry
 from e2e.simulation import gpus, host, plan
 from enginefleet.diagnosis import Reason, diagnose_text
-from enginefleet.engine.interface import stored_decisions
+from enginefleet.engine.onnx.interface import stored_decisions
 from enginefleet.engine.task import (
     BUILT_FILE,
     ENGINE_DIRECTORY,
@@ -29,7 +29,7 @@ from tests.unit.engine.test_safe_fp16 import HAZARDS
 def build(directory: Path, model, external=None, verbose=False, **options) -> subprocess.CompletedProcess[str]:
     source = save(model, directory / "source", external).parent
     return subprocess.run(
-        [sys.executable, "-m", "enginefleet.engine.build"],
+        [sys.executable, "-m", "enginefleet.engine.onnx.build"],
         input=task(source, engine=options).replace(verbose=verbose).model_dump_json(),
         cwd=directory,
         env=os.environ | host.environment(directory, gpus.Fixture((gpus.l4(),))),

@@ -5,11 +5,11 @@ import pytest
 
 from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.graph import check_model, read_graph
-from enginefleet.engine.prepare import analyse, decide
-from enginefleet.engine.profiles import CORNERS, FieldFailure
-from enginefleet.engine.reference import Reference
-from enginefleet.engine.samples import Sampler
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.graph.loading import check_model, read_graph
+from enginefleet.engine.onnx.inputs.samples import Sampler
+from enginefleet.engine.onnx.prepare import analyse, decide
+from enginefleet.engine.onnx.profiles.fitting import CORNERS, FieldFailure
 from tests.onnx_models import dense, encoder, normal, save, small
 from tests.unit.engine.specs import span
 

@@ -11,8 +11,8 @@ from e2e.simulation.inside.model_config import select_profile
 from enginefleet.api.build import TritonOptions
 from enginefleet.api.network import Interface, Joining
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.cases import shapes_of
-from enginefleet.engine.dispatch import cuda_graph_shapes, timed_shapes
+from enginefleet.engine.onnx.inputs.cases import shapes_of
+from enginefleet.engine.onnx.profiles.dispatch import cuda_graph_shapes, timed_shapes
 from tests.onnx_models import dense, normal, parse
 from tests.unit.engine.specs import span, tensor
 

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from enginefleet.api.build import EngineOptions
-from enginefleet.engine.prepare import prepare
-from enginefleet.engine.profiles import CORNERS
+from enginefleet.engine.onnx.prepare import prepare
+from enginefleet.engine.onnx.profiles.fitting import CORNERS
 from tests.onnx_models import normal, save, small
 
 CONSTANTS = {

@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.graph import check_model, external_files, read_graph
+from enginefleet.engine.onnx.graph.loading import check_model, external_files, read_graph
 from tests.onnx_models import dense, encoder, normal, parse, save
 from tests.unit.engine.specs import tensor
 

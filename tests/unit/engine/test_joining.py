@@ -2,9 +2,9 @@ import pytest
 
 from enginefleet.api.build import EngineOptions, TritonOptions
 from enginefleet.api.network import Joining
-from enginefleet.engine.analysis.rows import why_rows_mix
-from enginefleet.engine.interface import describe_interface
-from enginefleet.engine.prepare import analyse
+from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
+from enginefleet.engine.onnx.interface import describe_interface
+from enginefleet.engine.onnx.prepare import analyse
 from enginefleet.engine.task import Decisions, Network
 from tests.onnx_models import normal, save, small
 from tests.unit.engine.specs import span, tensor

@@ -6,12 +6,12 @@ import pytest
 
 from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.analysis.structure import normalize
-from enginefleet.engine.measuring import tables
-from enginefleet.engine.measuring.stepper import Stepper, UnrunnableError
-from enginefleet.engine.prepare import analyse, prepare
-from enginefleet.engine.reference import Reference
-from enginefleet.engine.tracing import first_wrong_tensor
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.tracing import first_wrong_tensor
+from enginefleet.engine.onnx.fp16.measuring import tables
+from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper, UnrunnableError
+from enginefleet.engine.onnx.graph.structure import normalize
+from enginefleet.engine.onnx.prepare import analyse, prepare
 from tests.onnx_models import OVERFLOWING_SAMPLES, normal, overflowing, save, small
 from tests.unit.engine.test_safe_fp16 import HAZARDS, converted, error, share_in_fp16
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 from enginefleet.api.build import EngineOptions
-from enginefleet.engine.prepare import prepare
+from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 from tests.onnx_models import normal, save, small
 from tests.unit.engine.specs import span

@@ -7,8 +7,8 @@ import pytest
 from enginefleet.api.accelerators import ClassSelector, gpu_class_name
 from enginefleet.api.build import EngineOptions
 from enginefleet.api.model import ModelSpec
-from enginefleet.engine.profiles import FieldFailure
-from enginefleet.engine.rehearsal import rehearse
+from enginefleet.engine.onnx.dry_run import rehearse
+from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 from enginefleet.engine.task import Task
 from enginefleet.formats import FORMATS
 from tests.onnx_models import normal, parse, save

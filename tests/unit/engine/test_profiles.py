@@ -4,8 +4,10 @@ import pytest
 
 from enginefleet.api.build import EngineOptions, Validation
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.graph import check_model, read_graph
-from enginefleet.engine.profiles import (
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.graph.loading import check_model, read_graph
+from enginefleet.engine.onnx.inputs.samples import Sampler
+from enginefleet.engine.onnx.profiles.fitting import (
     CORNERS,
     FieldFailure,
     advice,
@@ -13,8 +15,6 @@ from enginefleet.engine.profiles import (
     check_samples,
     written_profiles,
 )
-from enginefleet.engine.reference import Reference
-from enginefleet.engine.samples import Sampler
 from tests.onnx_models import dense, encoder, save, segmenter
 from tests.unit.engine.specs import span, tensor
 

@@ -15,10 +15,10 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, q
 from e2e.simulation import gpus, host
 from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.graph import check_model, read_graph
-from enginefleet.engine.prepare import prepare
-from enginefleet.engine.quantization import adapt_quantized
-from enginefleet.engine.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.graph.loading import check_model, read_graph
+from enginefleet.engine.onnx.graph.quantization import adapt_quantized
+from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 from tests.onnx_models import normal, parse, save, small
 from tests.unit.engine.specs import task
@@ -79,7 +79,7 @@ def test_an_int32_bias_becomes_floats_and_the_answer_stays(tmp_path, options):
 def build(source: Path, **revision) -> subprocess.CompletedProcess[str]:
     (directory := source.parent / "job").mkdir()
     return subprocess.run(
-        [sys.executable, "-m", "enginefleet.engine.build"],
+        [sys.executable, "-m", "enginefleet.engine.onnx.build"],
         input=task(source.parent, **revision).model_dump_json(),
         cwd=directory,
         env=os.environ | host.environment(directory, gpus.Fixture((gpus.l4(),))),

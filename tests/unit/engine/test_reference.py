@@ -7,10 +7,10 @@ import pytest
 
 from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.graph import read_graph
-from enginefleet.engine.opsets import NEWEST_IR, NEWEST_OPSET
-from enginefleet.engine.prepare import prepare
-from enginefleet.engine.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.graph.loading import read_graph
+from enginefleet.engine.onnx.graph.opsets import NEWEST_IR, NEWEST_OPSET
+from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 from tests.onnx_models import normal, save, small, unknown_operator
 from tests.unit.engine.specs import span

@@ -10,10 +10,10 @@ from onnxruntime.quantization import quantize_static
 
 from e2e.simulation.inside.graph import round_differently
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.accuracy import relative_error
-from enginefleet.engine.graph import read_graph
-from enginefleet.engine.reference import Reference
-from enginefleet.engine.rounding import float_graph, rounding_of
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.rounding import float_graph, rounding_of
+from enginefleet.engine.onnx.accuracy.tolerance import relative_error
+from enginefleet.engine.onnx.graph.loading import read_graph
 from tests.onnx_models import parse, save
 
 RANDOM = np.random.default_rng(3)

@@ -10,8 +10,8 @@ from onnx.reference import ReferenceEvaluator
 
 from enginefleet.api.build import EngineOptions
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.prepare import prepare
-from enginefleet.engine.profiles import FieldFailure
+from enginefleet.engine.onnx.prepare import prepare
+from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 from tests.onnx_models import normal, overflowing, save, small
 
 ROWS = "(float[n, 16] x) => (float[n, 16] y)"

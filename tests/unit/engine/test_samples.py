@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from enginefleet.api.build import Validation
-from enginefleet.engine.cases import corners, whole_samples
-from enginefleet.engine.graph import graph_inputs
-from enginefleet.engine.meanings import Meaning, meaning_of
-from enginefleet.engine.samples import Sampler
-from enginefleet.engine.seeds import Style
+from enginefleet.engine.onnx.graph.loading import graph_inputs
+from enginefleet.engine.onnx.inputs.cases import corners, whole_samples
+from enginefleet.engine.onnx.inputs.meanings import Meaning, meaning_of
+from enginefleet.engine.onnx.inputs.samples import Sampler
+from enginefleet.engine.onnx.inputs.seeds import Style
 from tests.onnx_models import encoder, normal, parse, small
 from tests.unit.engine.specs import span
 

@@ -1,9 +1,9 @@
 import numpy as np
 import onnx
 
-from enginefleet.engine.graph import check_model
-from enginefleet.engine.reference import Reference
-from enginefleet.engine.scalars import widen_scalars
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.graph.loading import check_model
+from enginefleet.engine.onnx.graph.scalars import widen_scalars
 from tests.onnx_models import dense, parse, save
 from tests.unit.engine.specs import tensor
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import Reference
 from tests.onnx_models import normal, parse, save
 from tests.unit.engine.specs import span
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from enginefleet.engine import timing
-from enginefleet.engine.timing import Work, measure
+from enginefleet.engine.triton import timing
+from enginefleet.engine.triton.timing import Work, measure
 
 
 class Server:

@@ -5,9 +5,9 @@ from tritonclient.grpc import model_config_pb2
 from enginefleet.api.build import TritonOptions
 from enginefleet.api.network import Interface
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.dispatch import shapes_by_profile
-from enginefleet.engine.graph import ONNX_TYPES
-from enginefleet.engine.triton_config import render_config
+from enginefleet.engine.onnx.graph.loading import ONNX_TYPES
+from enginefleet.engine.onnx.profiles.dispatch import shapes_by_profile
+from enginefleet.engine.triton.config import render_config
 from tests.unit.engine.specs import span, tensor
 
 BATCHED = Interface(

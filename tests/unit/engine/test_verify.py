@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import Reference
 from enginefleet.engine.task import SAMPLES_FILE
 from tests.onnx_models import dense, normal, parse, resnet18, save, unknown_operator
 from tests.unit.engine.half import HalfPrecision
@@ -172,7 +172,9 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
         batches.append(len(inputs["x"]))
         return run(self, inputs, **more)
 
-    monkeypatch.setattr("enginefleet.engine.rounding.Reference", type("Counted", (Reference,), {"run": counted}))
+    monkeypatch.setattr(
+        "enginefleet.engine.onnx.accuracy.rounding.Reference", type("Counted", (Reference,), {"run": counted})
+    )
     gate(per_token(), **options)
     assert max(batches) == 3
     assert max(len(request["x"]) for request in gate.requests) == 64

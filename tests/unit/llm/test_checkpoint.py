@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e.checkpoints import TINY_LLAMA, tiny_llama, tiny_vila, write_weights
+from e2e.models.checkpoints import TINY_LLAMA, tiny_llama, tiny_vila, write_weights
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm.checkpoint import collect, describe
 from enginefleet.engine.llm.files import all_under

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e.checkpoints import tiny_llama
+from e2e.models.checkpoints import tiny_llama
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Reason
@@ -16,8 +16,8 @@ from enginefleet.engine.llm import image
 from enginefleet.engine.llm.build import build
 from enginefleet.engine.llm.commands import build_steps
 from enginefleet.engine.llm.files import all_under, read_json
-from enginefleet.engine.repository import Launch
 from enginefleet.engine.task import Task
+from enginefleet.engine.triton.repository import Launch
 from enginefleet.serving.command import triton_command
 from tests.unit.llm.configs import GPT2, LLAVA, SMOLLM, VILA, facts, limits, refusal, write_json
 

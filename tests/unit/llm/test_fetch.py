@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e.checkpoints import tiny_llama, tiny_llava, tiny_vila, write_weights
+from e2e.models.checkpoints import tiny_llama, tiny_llava, tiny_vila, write_weights
 from enginefleet.api.fetch import Fetched
 from enginefleet.diagnosis import Reason
 from enginefleet.source.fetch import termination_message

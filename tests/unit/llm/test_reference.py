@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from e2e.checkpoints import TINY_LLAMA, llama_tensors, tiny_llama, write_tensors
+from e2e.models.checkpoints import TINY_LLAMA, llama_tensors, tiny_llama, write_tensors
 from e2e.simulation.inside_llm.greedy import Greedy
 from e2e.simulation.inside_llm.network import Network
 from e2e.simulation.inside_llm.tokenizer import AutoTokenizer

@@ -12,7 +12,7 @@ import yaml
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from e2e.checkpoints import tiny_llama, tiny_llava, tiny_vila
+from e2e.models.checkpoints import tiny_llama, tiny_llava, tiny_vila
 from enginefleet.engine.llm import image
 from enginefleet.engine.llm.engine_repository import engine_repository
 from enginefleet.engine.llm.ensemble import client_interface

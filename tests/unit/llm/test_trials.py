@@ -7,7 +7,7 @@ import pytest
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm.prompts import Prompt, choose_prompts
 from enginefleet.engine.llm.trials import run_trials
-from enginefleet.engine.triton_server import TritonError
+from enginefleet.engine.triton.server import TritonError
 from tests.unit.llm.configs import LLAVA, SMOLLM, VILA, limits, refusal
 
 SHORT, LONGEST = Prompt("short", 600), Prompt("longest", 2048)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from e2e.checkpoints import tiny_llama, tiny_llava
+from e2e.models.checkpoints import tiny_llama, tiny_llava
 from tests.unit.cli.test_validate import problems
 from tests.unit.llm.configs import GPT2, LLAVA, SMOLLM, write_json
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from e2e.checkpoints import TINY_LLAMA, tiny_llama
+from e2e.models.checkpoints import TINY_LLAMA, tiny_llama
 from enginefleet.cli.validate import validate
 from enginefleet.engine.llm.checkpoint import describe_local
 from enginefleet.engine.llm.configuration import read_facts

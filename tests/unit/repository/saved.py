@@ -7,17 +7,17 @@ import yaml
 from click.testing import CliRunner
 from onnx import parser
 
-from e2e import models
-from e2e.repositories import Files, write
+from e2e.models import tiny
+from e2e.models.repositories import Files, write
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.cli.main import main
-from enginefleet.engine.members.backends import STOCK_BACKENDS
-from enginefleet.engine.members.survey import survey
-from enginefleet.engine.members.verify import verify
+from enginefleet.engine.model_repository.backends import STOCK_BACKENDS
+from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.verify import verify
 from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
 
-DOUBLE = models.times(2).SerializeToString()
+DOUBLE = tiny.times(2).SerializeToString()
 
 
 def ports(*, takes="x", gives="y", kind="FP32", dims="[4]"):
@@ -93,7 +93,7 @@ def verified(directory: Path, monkeypatch, files: Files) -> Verified:
     """What an agent makes of a repository whose ONNX models all have `backend: onnxruntime`."""
     source, backends = write(directory / "source", files), directory / "backends"
     write(backends, {f"{name}/library": "" for name in STOCK_BACKENDS})
-    monkeypatch.setattr("enginefleet.engine.members.backends._BACKENDS_DIRECTORY", backends)
+    monkeypatch.setattr("enginefleet.engine.model_repository.backends._BACKENDS_DIRECTORY", backends)
     members = survey(source).members()
     kept = {member.name: {"backend": "onnxruntime"} for member in members if member.graphs}
     revision = Revision(

@@ -3,20 +3,20 @@
 import pytest
 from google.protobuf import text_format
 
-from e2e import models
+from e2e.models import tiny
 from enginefleet.api.build import EngineOptions
 from enginefleet.api.network import Interface, Joining, Tensor
 from enginefleet.api.repository import MemberOptions
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
-from enginefleet.engine.members.engine_config import engine_config
-from enginefleet.engine.members.placing import carried, engines
-from enginefleet.engine.members.survey import survey
-from enginefleet.engine.prepare import prepare
+from enginefleet.engine.model_repository.engine_config import engine_config
+from enginefleet.engine.model_repository.placing import carried, engines
+from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.serving.tracebacks import python_failure
 from tests.unit.repository.saved import DOUBLE, PIPELINE, ensemble, ports, saved, step
 
-OTHER = {"other/1/model.onnx": models.times(3).SerializeToString()}
+OTHER = {"other/1/model.onnx": tiny.times(3).SerializeToString()}
 NET = PIPELINE["net/config.pbtxt"]
 
 
@@ -33,7 +33,7 @@ def revision(directory, changes=None, **fields):
         ({"all/config.pbtxt": ensemble(step("net", "x", "y"))}, {}, []),
         ({"net/labels.txt": "cat", "net/config.pbtxt": f"{NET} instance_group {{ count: 2 }}"}, {}, []),
         ({"net/1/model.onnx": None, "net/2/model.onnx": DOUBLE}, {}, []),
-        ({"net/1/model.onnx": models.times(4).SerializeToString()}, {}, ["net/1"]),
+        ({"net/1/model.onnx": tiny.times(4).SerializeToString()}, {}, ["net/1"]),
         ({"net/config.pbtxt": NET.replace(": 8", ": 16")}, {}, ["net/1"]),
         ({}, {"models": {"other": {"precision": "fp16"}}}, ["other/1"]),
         ({}, {"engine": {"precision": "fp16"}}, ["net/1", "other/1"]),
@@ -63,7 +63,7 @@ def test_the_models_own_options_outrank_its_configuration_and_that_the_defaults(
 
 def test_an_axis_that_the_configuration_fixes_is_built_at_that_size(tmp_path):
     config = 'backend: "onnxruntime" max_batch_size: 8 input { name: "x" data_type: TYPE_FP32 dims: [3000] }'
-    graph = graph_with(tmp_path, config, models.scored().SerializeToString())
+    graph = graph_with(tmp_path, config, tiny.scored().SerializeToString())
     options = graph.engine_options(EngineOptions(), MemberOptions())
     (profile,) = prepare(tmp_path / graph.file, options, tmp_path, graph.fixed_shapes).profiles
     assert profile["x"].min == [1, 3000]

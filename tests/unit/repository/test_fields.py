@@ -4,10 +4,10 @@ import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from enginefleet.engine.members.engine_config import engine_config
-from enginefleet.engine.members.field_table import DECISIONS, GPU_ACCELERATOR, Fate
-from enginefleet.engine.members.fields import field_notes, strip_for_engine
-from enginefleet.engine.members.survey import survey
+from enginefleet.engine.model_repository.engine_config import engine_config
+from enginefleet.engine.model_repository.field_table import DECISIONS, GPU_ACCELERATOR, Fate
+from enginefleet.engine.model_repository.fields import field_notes, strip_for_engine
+from enginefleet.engine.model_repository.survey import survey
 from tests.unit.repository.saved import DOUBLE, MIXING, graph, imported_spec, ports, said, saved, validate, verified
 from tests.unit.repository.test_engines import gated, graph_with
 

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from enginefleet.cli.main import main
-from enginefleet.engine.members.placing import carried
-from enginefleet.engine.members.survey import survey
+from enginefleet.engine.model_repository.placing import carried
+from enginefleet.engine.model_repository.survey import survey
 from tests.unit.repository.saved import DOUBLE, PIPELINE, imported_spec, manifest, said, saved, validate
 
 

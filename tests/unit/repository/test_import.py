@@ -3,7 +3,7 @@
 import yaml
 from click.testing import CliRunner
 
-from e2e import models
+from e2e.models import tiny
 from enginefleet.cli.main import main
 from tests.unit.repository.saved import saved
 
@@ -17,7 +17,7 @@ def imported(*arguments, given=None):
 
 
 def test_a_repository_keeps_on_onnx_runtime_what_tensorrt_cannot_take(tmp_path):
-    directory = saved(tmp_path / "My_Models", {"odd/1/model.onnx": models.unknown_operator().SerializeToString()})
+    directory = saved(tmp_path / "My_Models", {"odd/1/model.onnx": tiny.unknown_operator().SerializeToString()})
     assert "--storage-uri" in imported(directory)[1]
     manifest, notes = imported(directory, "--storage-uri=pvc://claim/models", "-n", "search")
     assert manifest["metadata"] == {"name": "my-models", "namespace": "search"}

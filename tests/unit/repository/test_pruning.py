@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from e2e.repositories import write
-from enginefleet.engine.members.pruning import served_graph
-from enginefleet.engine.members.survey import survey
-from enginefleet.engine.reference import Reference
+from e2e.models.repositories import write
+from enginefleet.engine.model_repository.pruning import served_graph
+from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.onnx.accuracy.reference import Reference
 from tests.onnx_models import normal, parse, save
 
 STATE = 'sequence_batching { state { input_name: "before" output_name: "after" data_type: TYPE_FP32 dims: 64 } }'

@@ -2,8 +2,8 @@
 
 import pytest
 
-from e2e import models
-from enginefleet.engine.members.survey import survey
+from e2e.models import tiny
+from enginefleet.engine.model_repository.survey import survey
 from tests.unit.repository.saved import DOUBLE, PIPELINE, ensemble, ports, saved, step, validate
 
 BEFORE = step("before", "x", "between")
@@ -75,7 +75,7 @@ def test_a_backend_must_be_in_the_runtime_or_beside_its_model(tmp_path):
 
 
 def test_a_graph_that_tensorrt_cannot_take_may_stay_on_onnx_runtime(tmp_path):
-    saved(tmp_path, {"net/1/model.onnx": models.unknown_operator().SerializeToString()})
+    saved(tmp_path, {"net/1/model.onnx": tiny.unknown_operator().SerializeToString()})
     assert only_problem(validate(tmp_path))[0] == "UnsupportedOperator"
     assert validate(tmp_path, models={"net": {"backend": "onnxruntime"}})["valid"]
     assert "which has net" in only_problem(validate(tmp_path, models={"before": {"precision": "fp16"}}))[1]

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from e2e.checkpoints import tiny_llama
+from e2e.models.checkpoints import tiny_llama
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.pinning import unpinned_files
 from enginefleet.diagnosis import Reason

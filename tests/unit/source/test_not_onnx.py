@@ -69,7 +69,7 @@ def test_so_does_one_in_a_claim(pod, site, path):
 
 
 def test_weights_that_are_too_large_to_fetch_are_known_by_their_name(pod, site, monkeypatch):
-    monkeypatch.setattr("enginefleet.engine.graph.LARGEST_GRAPH_BYTES", 10)
+    monkeypatch.setattr("enginefleet.engine.onnx.graph.loading.LARGEST_GRAPH_BYTES", 10)
     checkpoint(site, "Qwen2ForCausalLM")
     failure = pod.failure("pvc://claim/model.safetensors", claim_directory=str(site), policy=SourcePolicy())
     assert failure.reason == Reason.NOT_ONNX

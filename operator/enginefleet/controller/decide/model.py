@@ -9,27 +9,27 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
-from enginefleet.controller.decide import objects
-from enginefleet.controller.decide.agenda import Agenda
-from enginefleet.controller.decide.canary import follow_spec
-from enginefleet.controller.decide.duties import duties_of, stranded_pods
-from enginefleet.controller.decide.fetching import plan_fetch
-from enginefleet.controller.decide.handover import Moves
-from enginefleet.controller.decide.history import catch_up, restarts
-from enginefleet.controller.decide.placeholders import plan_placeholders
-from enginefleet.controller.decide.placement import Placement
-from enginefleet.controller.decide.releases import roll_out
-from enginefleet.controller.decide.requests import with_requests
-from enginefleet.controller.decide.routers import Routers, is_about_routers
-from enginefleet.controller.decide.runtimes import place_parts
-from enginefleet.controller.decide.situation import Situation
-from enginefleet.controller.decide.sleep import follow_use
-from enginefleet.controller.decide.source import observe_source
-from enginefleet.controller.decide.status import summarise
-from enginefleet.controller.decide.suspension import settings_in_force, with_settings
-from enginefleet.controller.decide.target import choose_target
-from enginefleet.controller.decide.tokens import with_tokens
-from enginefleet.controller.decide.traffic import Traffic, is_unrouted, plan_traffic
+from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.objects import objects
+from enginefleet.controller.decide.objects.requests import with_requests
+from enginefleet.controller.decide.placement.duties import duties_of, stranded_pods
+from enginefleet.controller.decide.placement.placeholders import plan_placeholders
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.runtimes import place_parts
+from enginefleet.controller.decide.rollout.canary import follow_spec
+from enginefleet.controller.decide.rollout.handover import Moves
+from enginefleet.controller.decide.rollout.history import catch_up, restarts
+from enginefleet.controller.decide.rollout.releases import roll_out
+from enginefleet.controller.decide.rollout.sleep import follow_use
+from enginefleet.controller.decide.rollout.suspension import settings_in_force, with_settings
+from enginefleet.controller.decide.rollout.target import choose_target
+from enginefleet.controller.decide.source.fetching import plan_fetch
+from enginefleet.controller.decide.source.source import observe_source
+from enginefleet.controller.decide.source.tokens import with_tokens
+from enginefleet.controller.decide.status.situation import Situation
+from enginefleet.controller.decide.status.status import summarise
+from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
+from enginefleet.controller.decide.traffic.traffic import Traffic, is_unrouted, plan_traffic
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.questions import Question

@@ -6,8 +6,8 @@ from enginefleet.api.fetch import FetchProgress
 from enginefleet.api.model_status import ModelStatus, Waiting
 from enginefleet.api.problem import Problem
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.agenda import Agenda
-from enginefleet.controller.decide.placement import Placement
+from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.placement.placement import Placement
 
 _MOST_TELLING = (
     WaitReason.GPU_MEMORY,

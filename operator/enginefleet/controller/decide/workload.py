@@ -8,7 +8,7 @@ from functools import cached_property
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import RELEASE_LABEL
-from enginefleet.controller.decide.agenda import Agenda
+from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.manifests.serving import deployment_name, is_deployment_of
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Child, Pod, Role

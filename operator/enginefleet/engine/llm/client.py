@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from enginefleet.api.network import Interface
 from enginefleet.engine.llm import ensemble, stages
-from enginefleet.engine.triton_server import TritonError
+from enginefleet.engine.triton.server import TritonError
 
 
 class Generator:

@@ -10,7 +10,7 @@ from enginefleet.engine.llm.ensemble import render_configs
 from enginefleet.engine.llm.families import language_part
 from enginefleet.engine.llm.limits import Limits
 from enginefleet.engine.llm.older_form import placed
-from enginefleet.engine.repository import Launch, Repository
+from enginefleet.engine.triton.repository import Launch, Repository
 
 _TRITON_POOL_BYTES = 64 << 20  # Triton's default
 

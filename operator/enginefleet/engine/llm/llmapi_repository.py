@@ -19,7 +19,7 @@ from enginefleet.engine.llm.ensemble import (
 )
 from enginefleet.engine.llm.limits import Limits
 from enginefleet.engine.llm.older_form import placed
-from enginefleet.engine.repository import Launch, Repository
+from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
 MODEL = "llm_api"

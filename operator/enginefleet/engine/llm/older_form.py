@@ -11,7 +11,7 @@ from enginefleet.engine.llm.families import ARCHITECTURES, FAMILIES, NEWER_ARCHI
 from enginefleet.engine.llm.files import Json
 from enginefleet.engine.llm.layers import block_pattern
 from enginefleet.engine.llm.rope import has_rope_by_layer_type, older_rope
-from enginefleet.engine.repository import Repository
+from enginefleet.engine.triton.repository import Repository
 
 _PLAIN_TOKENIZER = "PreTrainedTokenizerFast"
 _RENAMED = {"dtype": "torch_dtype", "_sliding_window_pattern": "sliding_window_pattern"}

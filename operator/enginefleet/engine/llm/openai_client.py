@@ -7,7 +7,7 @@ from typing import Any
 import requests
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.triton_server import TritonError
+from enginefleet.engine.triton.server import TritonError
 
 _MOST_AT_ONCE = 1024
 

@@ -9,7 +9,7 @@ from enginefleet.engine.llm.commands import LANGUAGE_ENGINE
 from enginefleet.engine.llm.limits import Limits
 from enginefleet.engine.llm.llmapi_repository import cache_settings
 from enginefleet.engine.llm.older_form import placed
-from enginefleet.engine.repository import Launch, Repository
+from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
 # No model's name has an underscore.

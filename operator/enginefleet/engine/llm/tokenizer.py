@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from enginefleet.engine.llm import image
-from enginefleet.engine.triton_server import TritonError
+from enginefleet.engine.triton.server import TritonError
 
 # Libraries print to standard output too, so the replies go to a copy of it.
 _SERVE = """

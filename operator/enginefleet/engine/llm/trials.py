@@ -8,7 +8,7 @@ from enginefleet.api.network import Measurements, Speed, SpeedBasis
 from enginefleet.diagnosis import Failure, Reason, diagnose_text
 from enginefleet.engine.llm.limits import Limits
 from enginefleet.engine.llm.prompts import Prompt
-from enginefleet.engine.triton_server import TritonError
+from enginefleet.engine.triton.server import TritonError
 
 Generate = Callable[[str, int, int], list[str]]
 """From a prompt, the tokens wanted and a number of simultaneous copies, to their answers."""

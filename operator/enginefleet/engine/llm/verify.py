@@ -27,9 +27,9 @@ from enginefleet.engine.llm.reference.budget import Budget
 from enginefleet.engine.llm.replies import Client, Replies, collect_replies
 from enginefleet.engine.llm.tokenizer import Tokenizer, image_tokenizer
 from enginefleet.engine.llm.trials import run_trials
-from enginefleet.engine.repository import Repository
 from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
-from enginefleet.engine.triton_server import TritonError, running, serve
+from enginefleet.engine.triton.repository import Repository
+from enginefleet.engine.triton.server import TritonError, running, serve
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
 _SENTENCE_TOKENS = 40  # a prompt ends at a chosen word, and so a little short of its limit

@@ -1,0 +1,122 @@
+"""The objects that a model should have."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from enginefleet.api.model_status import History
+from enginefleet.api.names import MODEL_UID_LABEL, ROLE_LABEL
+from enginefleet.api.pod import PodSettings
+from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.objects.policies import claim_size
+from enginefleet.controller.decide.placement.placeholders import Placeholders
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.rollout.handover import Moves
+from enginefleet.controller.decide.rollout.target import Target
+from enginefleet.controller.decide.traffic.access import wanted_policy
+from enginefleet.controller.decide.traffic.traffic import Traffic
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests import idle_pods, router, serving, volumes
+from enginefleet.controller.manifests.common import Desired
+from enginefleet.controller.manifests.service import service
+from enginefleet.controller.questions import LimitsOf
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Role
+from enginefleet.kube.kinds import CLAIM, DEPLOYMENT, SERVICE, VOLUME
+
+_NUDGE_SECONDS, _NUDGE_SECONDS_IN_HANDOVER = 30, 2
+
+
+def for_access(history: History, workload: Workload, snapshot: ModelSnapshot) -> Desired | None:
+    return wanted_policy(snapshot, _proven_settings(history, workload).pod_labels or {})
+
+
+def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda) -> Iterator[Desired]:
+    """Made while the engines build, so that the claim is bound by the time a pod needs it."""
+    model, claims = snapshot.model, snapshot.children(CLAIM)
+    by_revision: dict[str, Placement] = {}
+    for placement in placements:
+        by_revision.setdefault(placement.release.revision.name, placement)
+    for name, placement in by_revision.items():
+        release = placement.release
+        size = claims[name].spec["resources"]["requests"]["storage"] if name in claims else None
+        if not size:
+            if (limits := agenda.ask(LimitsOf(model.namespace))) is None:
+                continue
+            size = claim_size(limits)
+        volume = snapshot.children(VOLUME).get(volumes.volume_name(release.revision))
+        is_unbound = name not in claims and volume is not None and volume.phase == "Available"
+        yield volumes.volume(model, release.revision, size, snapshot.settings, may_be_replaced=is_unbound)
+        yield volumes.claim(model, release, size)
+        if release.dra and placement.ready_classes:
+            products = {placement.classes[gpu_class][0].gpus[0].product for gpu_class in placement.ready_classes}
+            yield serving.gpu_claim_template(model, release, sorted(products), snapshot.settings)
+
+
+def for_traffic(history: History, traffic: Traffic, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+    """Services select by the model's UID too, or the draining pods of a deleted model would answer for this one."""
+    for desired in _services_and_router(history, traffic, workload, snapshot):
+        selector = desired.body["spec"]["selector"] if desired.kind == SERVICE else None
+        if selector and _all_have_the_uid(Role(selector[ROLE_LABEL]), snapshot):
+            selector[MODEL_UID_LABEL] = snapshot.model.metadata.uid
+        yield desired
+
+
+def _all_have_the_uid(role: Role, snapshot: ModelSnapshot) -> bool:
+    """The pods of an earlier template lack the label, and serve until they are replaced."""
+    uid = snapshot.model.metadata.uid
+    labels = [pod.metadata.labels for pod in snapshot.pods(role) if pod.is_live and pod.deployment]
+    labels += [
+        found.spec["template"]["metadata"]["labels"]
+        for found in snapshot.children(DEPLOYMENT, role).values()
+        if any(owner.uid == uid for owner in found.metadata.owner_references)
+    ]
+    return all(MODEL_UID_LABEL in found for found in labels)
+
+
+def _services_and_router(
+    history: History, traffic: Traffic, workload: Workload, snapshot: ModelSnapshot
+) -> Iterator[Desired]:
+    model, pod = snapshot.model, _proven_settings(history, workload)
+    yield service(
+        model, pod.pod_labels or {}, Role.ROUTER if traffic.through_router else Role.SERVER, traffic.only_pods_with
+    )
+    if traffic.routing and traffic.routers:
+        yield from router.objects(model, traffic.routers, traffic.routing, pod, snapshot.settings)
+    elif traffic.routing:  # router pods that drain must still find the Triton pods
+        yield from router.services(model, traffic.routing, pod)
+
+
+def for_serving(history: History, moves: Moves, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+    model = snapshot.model
+    if history.deployed:
+        yield serving.disruption_budget(model, _proven_settings(history, workload).pod_labels or {})
+    handover = history.handover
+    has_successor = moves.nominations or any(pod.nominated_node for pod in workload.of(history.deployed).pending)
+    if history.deployed and handover and handover.reserve and handover.is_open and not has_successor:
+        yield from idle_pods.handover_holders(history.deployed, handover.node, snapshot)
+    for release in (part for whole in (history.fallback, history.deployed) if whole for part in whole.parts):
+        if (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
+            yield serving.deployment(model, release, count, _nudge(history, workload.of(release)))
+
+
+def for_autoscaler(target: Target, placeholders: Placeholders, snapshot: ModelSnapshot) -> Iterator[Desired]:
+    if target.release and placeholders.count:
+        yield idle_pods.placeholders(
+            snapshot.model, target.release, placeholders.count, placeholders.shape, snapshot.settings
+        )
+
+
+def _proven_settings(history: History, workload: Workload) -> PodSettings:
+    """From what serves, so that an edit which the API server refuses cannot cost the Service."""
+    proven = history.last_good or (history.deployed if workload.of(history.deployed).deployments else None)
+    return proven.pod if proven else workload.model.spec
+
+
+def _nudge(history: History, own: Workload) -> str | None:
+    """A ReplicaSet whose pod was refused backs off for up to 16 minutes, but tries at once when it is changed."""
+    if not own.refusal:
+        return None
+    is_awaited = history.handover and history.handover.is_open and history.handover.freed_at
+    seconds = _NUDGE_SECONDS_IN_HANDOVER if is_awaited else _NUDGE_SECONDS
+    own.agenda.run_again_in(timedelta(seconds=seconds))
+    return str(int(own.agenda.now.timestamp()) // seconds * seconds)

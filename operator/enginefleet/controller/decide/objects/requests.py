@@ -1,0 +1,86 @@
+"""The CPU and memory that a Triton pod requests where its owner and its namespace say nothing."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from enginefleet.api.fetch import PinnedSource
+from enginefleet.api.model_status import History, Release
+from enginefleet.api.pod import Resources
+from enginefleet.api.revision import Revision
+from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.fleet import Fleet
+from enginefleet.controller.questions import LimitsOf, QuotasOf
+from enginefleet.controller.views.policy import Limit, Quota
+from enginefleet.kube.quantity import Amounts, spelled
+
+_MIB = 1000 << 20  # amounts are in thousandths
+_STEPS = {"cpu": 10, "memory": 16 * _MIB}
+_NODES_LOOKED_AT = 16  # of each class; a pool's nodes are mostly alike
+
+
+def with_requests(
+    release: Release, source: PinnedSource | None, history: History, workload: Workload, fleet: Fleet
+) -> Release | None:
+    """Worked out until the release is deployed. After that, a new quota or node must not restart its pods.
+
+    None while the namespace's limits and quotas are not known.
+    """
+    if known := next((known for known in history.releases if known.id == release.id), None):
+        return known
+    own = release.pod.resources or Resources()
+    # Kubernetes makes a lone limit the request too.
+    named = {*(own.requests or {}), *(own.limits or {})}
+    if named >= _STEPS.keys():
+        return release
+    limits = workload.agenda.ask(LimitsOf(workload.model.namespace))
+    quotas = workload.agenda.ask(QuotasOf(workload.model.namespace))
+    if limits is None or quotas is None:
+        return None
+    named |= {name for limit in limits if limit.applies_to == "Container" for name in limit.default_request}
+    if not named & _STEPS.keys() and _admits_only_best_effort(quotas):
+        return release
+
+    requests = {}
+    for name, amount in estimate(release.revision, source.size_bytes if source else 0).items():
+        most = min([amount, *_node_shares(name, release, fleet), *_quota_shares(name, quotas, workload)])
+        if name not in named:
+            requests[name] = spelled(max(most - most % _STEPS[name], _STEPS[name], _least(name, limits)))
+    return release.replace(requests=requests)
+
+
+def estimate(revision: Revision, source_bytes: int) -> Amounts:
+    """An engine passes through the host's memory as it loads, and each rank of a language model keeps a core busy."""
+    if revision.checkpoint:
+        ranks = revision.gpus_per_pod
+        return {"cpu": 1000 * ranks, "memory": 4096 * _MIB * ranks + 1000 * source_bytes // 2}
+    options = [revision.triton, *(override.triton_options(revision.triton) for override in revision.overrides)]
+    instances = max(triton.instance_count for triton in options)
+    return {"cpu": 100 + 100 * instances, "memory": 1024 * _MIB + 1000 * source_bytes}
+
+
+def _node_shares(name: str, release: Release, fleet: Fleet) -> Iterator[int]:
+    """Half of what a node has for the pod's GPUs, so that an estimate leaves no GPU without room for its pod."""
+    revision, runtimes = release.revision, {part.revision.runtime_name for part in release.parts}
+    for (runtime, _), pool in fleet.pools.items():
+        if runtime in runtimes and revision.gpus.admits(pool.sample.product, pool.sample.sm):
+            for node in (fleet.nodes[found] for found in islice(pool.walk(0), _NODES_LOOKED_AT)):
+                gpus = node.devices(release.gpu_resource) or len(fleet.agents(node.name)[runtime].gpus)
+                if name in node.allocatable and not why_not_schedulable(release.pod, node):
+                    yield node.allocatable[name] * revision.gpus_per_pod // gpus // 2
+
+
+def _quota_shares(name: str, quotas: Sequence[Quota], workload: Workload) -> Iterator[int]:
+    """For every replica and one more, which a rollout adds."""
+    ours = sum(pod.demands.requests.get(name, 0) for pod in workload.running)
+    rooms = (quota.room[key] for quota in quotas if (key := f"requests.{name}") in quota.room)
+    return ((room + ours) // (workload.model.spec.replicas + 1) for room in rooms)
+
+
+def _least(name: str, limits: Sequence[Limit]) -> int:
+    return max((limit.least.get(name, 0) for limit in limits if limit.applies_to == "Pod"), default=0)
+
+
+def _admits_only_best_effort(quotas: Sequence[Quota]) -> bool:
+    """Such a quota overlooks a pod with no requests, and refuses one that has requests but no limits."""
+    return any(quota.skips_best_effort and {"limits.cpu", "limits.memory"} & quota.room.keys() for quota in quotas)

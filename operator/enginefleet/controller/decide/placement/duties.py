@@ -1,0 +1,60 @@
+"""What a model's plan wants of each of its nodes."""
+
+from collections.abc import Sequence
+
+from enginefleet.api.gpunode import PROTOCOL_VERSION, Assignment
+from enginefleet.api.tokens import Tokens
+from enginefleet.controller.decide.placement.assignments import Needs, assign
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.source.source import SourceState
+from enginefleet.controller.decide.source.tokens import for_earlier_agent
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.snapshot import Duty
+from enginefleet.controller.views import Pod
+
+
+def duties_of(
+    placements: Sequence[Placement], source: SourceState, workload: Workload, tokens: Tokens
+) -> dict[str, Duty]:
+    model = workload.model
+    needs = Needs(
+        tokens=tokens,
+        source=source.pinned,
+        source_pod=source.offers,
+        urgent=len(workload.available) < workload.replicas,
+        recheck={pod.node: pod.metadata.uid for pod in workload.placed if pod.complaints},
+    )
+    assignments: dict[str, dict[str, Assignment]] = {name: {} for placement in placements for name in placement.nodes}
+    ready: dict[str, set[str]] = {name: set() for name in assignments}
+    for placement in placements:
+        others, revision = [other for other in placements if other is not placement], placement.release.revision
+        is_first = placement is placements[0] or "" != placement.release.part_of == placements[0].release.part_of
+        for node in placement.ready_nodes:
+            ready[node.name].add(revision.name)
+        for name, assignment in assign(model, placement, others, needs).items():
+            agent = placement.nodes[name].agent
+            is_current = agent.protocol_version == PROTOCOL_VERSION
+            # An upgraded agent can keep an older runtime's engines, but can make no more of them.
+            can_make = is_current and (is_first or agent.runtime == revision.runtime)
+            if can_make or revision.name in agent.interfaces:
+                job = assignment if is_current else for_earlier_agent(assignment, model)
+                assignments[name].setdefault(revision.name, job)
+    awaited = {name for p in placements if p.replacement for name in p.replacement.awaited(p.nodes)}
+    return {
+        name: Duty(tuple(jobs.values()), tuple(sorted(ready[name])), name in awaited)
+        for name, jobs in assignments.items()
+    }
+
+
+def stranded_pods(placements: Sequence[Placement], workload: Workload) -> list[Pod]:
+    """Removing a label evicts nothing, so a pod that cannot start on its node, or answers wrongly, is deleted."""
+    known = {placement.release.revision.name for placement in placements}
+    held = {(p.release.revision.name, node.name) for p in placements for node in p.ready_nodes}
+    wrong = {(p.release.revision.name, name) for p in placements for name in p.outvoted}
+    return [
+        pod
+        for pod in workload.placed
+        if (not pod.ready or (pod.revision, pod.node) in wrong)
+        and pod.revision in known
+        and (pod.revision, pod.node) not in held
+    ]

@@ -1,0 +1,162 @@
+"""Whether one node could hold a release, and with which of its GPUs."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineReport, EngineState, Gpu
+from enginefleet.api.model_status import Release
+from enginefleet.api.problem import Problem, Scope
+from enginefleet.api.revision import Revision
+from enginefleet.api.scopes import scoped
+from enginefleet.controller.decide.placement.fallback import awaits_earlier_runtime, left_to
+from enginefleet.controller.decide.placement.scheduling import gpus_behind, why_not_schedulable
+from enginefleet.controller.fleet import Fleet
+from enginefleet.controller.views import GpuNodeView, Node, Role
+from enginefleet.diagnosis import Reason
+from enginefleet.formats import FORMATS
+
+
+@dataclass(frozen=True, slots=True)
+class NodeEngine:
+    """One GPU class on one node."""
+
+    node: str
+    gpus: Sequence[Gpu]
+    report: EngineReport | None
+    skipped: Problem | None
+
+    @property
+    def gpu_class(self) -> str:
+        return self.gpus[0].gpu_class
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.skipped and self.report is not None and self.report.state == EngineState.READY
+
+    @property
+    def problem(self) -> Problem | None:
+        return self.report.problem if self.report else None
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.problem is not None and not self.problem.transient
+
+    @property
+    def is_doomed(self) -> bool:
+        """Whether any other node of the class would fail the same way."""
+        return self.problem is not None and self.has_stalled and not is_local(self.problem)
+
+
+@dataclass(frozen=True, slots=True)
+class EligibleNode:
+    """A node that the release's selectors allow."""
+
+    node: Node
+    gpu_node: GpuNodeView
+    agent: AgentReport
+    agent_is_up: bool
+    """Whether the node's agent is running, and speaks the operator's protocol."""
+    engines: Sequence[NodeEngine]
+    free_slots: int
+    """Further pods that its GPUs could take."""
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def wanted(self) -> list[NodeEngine]:
+        return [engine for engine in self.engines if not engine.skipped]
+
+    @property
+    def is_faulty(self) -> bool:
+        """Whether the node itself keeps it from making engines."""
+        stalled_here = any(engine.has_stalled and not engine.is_doomed for engine in self.engines)
+        return stalled_here or any(problem.reason != Reason.GPU_LOST for problem in self.agent.problems)
+
+    @property
+    def is_promising(self) -> bool:
+        """Whether pods could come here, now or once it has its engines."""
+        wanted = self.wanted
+        can_hold = all(engine.is_ready for engine in wanted) or (self.agent_is_up and not self.is_faulty)
+        return bool(wanted) and self.node.schedulable and can_hold
+
+
+def is_local(problem: Problem) -> bool:
+    return scoped(problem).scope in (Scope.NODE, Scope.GPU)
+
+
+def examine(fleet: Fleet, name: str, release: Release) -> EligibleNode | None:
+    revision = release.revision
+    agent = fleet.agent(name, revision.runtime_name)
+    if agent is None or why_not_schedulable(release.pod, node := fleet.nodes[name]):
+        return None
+    if awaits_earlier_runtime(fleet, name, revision) or not (
+        engines := engines_on(node, fleet.gpu_nodes[name], release)
+    ):
+        return None
+    usable = sum(len(engine.gpus) for engine in engines if not engine.skipped)
+    offered = usable if release.dra else node.devices(release.gpu_resource)
+    # The agent sees everyone's pods, but a moment late; we see our own at once.
+    free = offered - sum(pod.demands.gpus for pod in fleet.pods_on(name, Role.SERVER) if not pod.has_ended)
+    if agent.free_gpus is not None and not release.dra:
+        free = min(free, agent.free_gpus.get(release.gpu_resource, 0))
+    return EligibleNode(
+        node=node,
+        gpu_node=fleet.gpu_nodes[name],
+        agent=agent,
+        agent_is_up=revision.runtime_name in fleet.agents_up(name) and agent.protocol_version == PROTOCOL_VERSION,
+        engines=engines,
+        free_slots=max(free, 0) // revision.gpus_per_pod if node.schedulable and usable else 0,
+    )
+
+
+def engines_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[NodeEngine]:
+    """One for each GPU class that the model selects here. Empty where it selects none, or an earlier runtime does."""
+    revision = release.revision
+    agent = gpu_node.agents[revision.runtime_name]
+    offered = agent.gpus if release.dra else gpus_behind(release.gpu_resource, agent.gpus, node)
+    gpus = left_to(release, offered, gpu_node)
+    by_class = defaultdict(list)
+    for gpu in gpus:
+        if gpu.gpu_class in by_class or revision.gpus.admits(gpu.product, gpu.sm):
+            by_class[gpu.gpu_class].append(gpu)
+
+    reports = {name: gpu_node.engines.get((revision.name, name)) for name in by_class}
+    unfit = {name: _why_unfit(revision, members, reports[name]) for name, members in by_class.items()}
+    left_out = None if release.dra else _why_left_out(node, revision, gpus, unfit)
+    return [
+        NodeEngine(node.name, members, reports[name], skipped=unfit[name] or left_out)
+        for name, members in sorted(by_class.items())
+    ]
+
+
+def _why_unfit(revision: Revision, members: Sequence[Gpu], report: EngineReport | None) -> Problem | None:
+    gpu, needed = members[0], revision.gpus_per_pod
+    # An agent whose new runtime cannot use a GPU still vouches for the engines that the old one verified on it.
+    is_vouched_for = report is not None and report.state == EngineState.READY
+    own_fault = next((m.problem for m in members if m.problem and not (is_vouched_for and m.is_sound)), None)
+    problem = own_fault or FORMATS[revision.format].why_not_gpu(revision, gpu)
+    # One process can use only one MIG instance.
+    if not problem and needed > (1 if gpu.mig_profile else len(members)):
+        has = "only MIG instances" if gpu.mig_profile else len(members)
+        return Problem.of(
+            Reason.TOO_FEW_GPUS, f"a pod needs {needed} of {gpu.product}, and the node has {has}", scope=Scope.NODE
+        )
+    return problem
+
+
+def _why_left_out(
+    node: Node, revision: Revision, gpus: Sequence[Gpu], unfit: Mapping[str, Problem | None]
+) -> Problem | None:
+    """The device plugin may give a pod any of these GPUs."""
+    if bad := next((gpu for gpu in gpus if unfit.get(gpu.gpu_class, True)), None):
+        problem = unfit.get(bad.gpu_class)
+        given = f"its {bad.product} ({problem.reason if problem else 'acceleratorSelector excludes it'})"
+    elif revision.gpus_per_pod > 1 and len(unfit) > 1:
+        given = f"GPUs of different classes ({Reason.MIXED_GPUS.value})"
+    else:
+        return None
+    message = f"node {node.name} is left out, since a pod there could be given {given}"
+    return Problem.of(Reason.UNUSABLE_GPU_ON_NODE, message, scope=Scope.NODE)

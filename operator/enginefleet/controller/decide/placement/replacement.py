@@ -1,0 +1,61 @@
+"""Make room for pods on a node that Karpenter wants to replace.
+
+It replaces a node only if its pods fit elsewhere, and no node that it could make has a ready label.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+
+from enginefleet.api.model_status import History, Release
+from enginefleet.controller.decide.placement.eligibility import EligibleNode, examine
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.fleet import Fleet
+from enginefleet.controller.questions import BlockedDisruptions
+from enginefleet.controller.views import Role
+
+_POOL_LABEL = "karpenter.sh/nodepool"
+_STANDS_FOR = timedelta(minutes=15)  # Karpenter says it again for as long as it holds
+
+
+@dataclass(frozen=True)
+class Replacement:
+    node: str
+    own_pods: int
+    slots: int
+    """The free slots that the release's nodes must have. Every model on the node counts on the same ones."""
+
+    def missing_pods(self, nodes: Mapping[str, EligibleNode]) -> int:
+        free = sum(node.free_slots for node in nodes.values() if node.is_promising)
+        return max(min(self.slots - free, self.own_pods), 0)
+
+    def awaited(self, nodes: Mapping[str, EligibleNode]) -> set[str]:
+        """Karpenter removes empty nodes first, and would take these before it moved a pod there."""
+        return {
+            name
+            for name, node in nodes.items()
+            if name != self.node and node.free_slots and node.is_promising and _POOL_LABEL in node.node.labels
+        }
+
+
+def find_replacement(release: Release, history: History, workload: Workload, fleet: Fleet) -> Replacement | None:
+    """One node at a time, as Karpenter goes."""
+    if history.roll or not (history.deployed and release in history.deployed.parts):
+        return None
+    placed = (pod for pod in workload.of(release).placed if pod.node in fleet.nodes)
+    pods = [pod for pod in placed if _POOL_LABEL in fleet.nodes[pod.node].labels]
+    if not pods:
+        return None
+    agenda = workload.agenda
+    named = {
+        pod.node
+        for message, at in agenda.ask(BlockedDisruptions()) or []
+        for pod in pods
+        if f" {pod.metadata.namespace}/{pod.name} => " in message and not agenda.has_passed(_STANDS_FOR, at)
+    }
+    if not (named and (node := examine(fleet, min(named), release))):
+        return None
+    gpus = sum(pod.demands.gpus for pod in fleet.pods_on(node.name, Role.SERVER) if pod.is_live)
+    slots = math.ceil(gpus / release.revision.gpus_per_pod) + node.free_slots
+    return Replacement(node.name, sum(pod.node == node.name for pod in pods), slots)

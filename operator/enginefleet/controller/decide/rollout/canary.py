@@ -1,0 +1,110 @@
+"""A canary is a rollout that stops at its first pods, beside all of the last good release's.
+
+It takes one GPU at most from that release, so withdrawing it at any moment costs one replica at most.
+"""
+
+import math
+from datetime import timedelta
+
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.model_status import CanaryStatus, History, Release
+from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.traffic.routers import Routers
+from enginefleet.controller.decide.waiting import ModelWait
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.views.router import ReleaseCounters
+from enginefleet.diagnosis import Failure, Reason
+
+_JUDGED_EVERY = timedelta(seconds=3)
+_FEWEST_ERRORS, _LEAST_EXCESS = 5, 0.01
+_DEVIATIONS = 3  # wide, since the same growing counts are judged again and again
+
+
+def asked_percent(spec: ModelSpec) -> int | None:
+    return None if spec.canary_traffic_percent == 100 else spec.canary_traffic_percent
+
+
+def follow_spec(history: History, target: Release | None, workload: Workload) -> History:
+    """Take up a new share or a promotion, and forget the withdrawn canaries whose pods have gone."""
+    present = {pod.metadata.labels.get(RELEASE_LABEL) for pod in workload.running}
+    history = history.replace(withdrawn=[release for release in history.withdrawn if release in present])
+    # The share belongs to the release that the spec names. An edit that drops both promotes nothing.
+    if history.canary_percent is None or target != history.deployed or workload.model.spec.suspend:
+        return history
+    return history.replace(canary_percent=asked_percent(workload.model.spec))
+
+
+def would_be_canary(release: Release, history: History, spec: ModelSpec) -> bool:
+    established = history.outgoing or history.last_good or (history.canary_percent is None and history.deployed)
+    is_new = release not in (history.outgoing, history.last_good)
+    return asked_percent(spec) is not None and bool(established) and is_new
+
+
+def why_not_yet(history: History, routers: Routers, workload: Workload) -> ModelWait | None:
+    if not routers.are_in_front and workload.available:
+        return ModelWait(WaitReason.ROUTER, "a canary starts once the router has taken over the Service")
+    is_half_done = history.roll and not history.roll.alone and history.canary_percent is None
+    if is_half_done and workload.without(history.outgoing or history.last_good).proven:
+        return ModelWait(WaitReason.ROLLING_OUT, "a canary starts once the rollout under way has ended")
+    return None
+
+
+def canary_replicas(history: History, workload: Workload) -> int:
+    wanted = max(math.ceil(workload.replicas * (history.canary_percent or 0) / 100), min(workload.replicas, 1))
+    # On waking, the release that must serve has the first claim on the GPUs.
+    has_way = workload.of(history.fallback).available or not history.sleep
+    return wanted if has_way else min(wanted, len(workload.of(history.deployed).placed))
+
+
+def may_take_a_gpu(history: History, workload: Workload) -> bool:
+    """If the last good release is short already, an earlier canary may be why."""
+    is_whole = len(workload.of(history.fallback).available) >= workload.replicas
+    return is_whole and not workload.of(history.deployed).placed
+
+
+def lack_of_gpu(history: History, workload: Workload) -> ModelWait | None:
+    serving = len(workload.of(history.fallback).available)
+    if workload.of(history.deployed).placed or serving >= workload.replicas:
+        return None
+    message = f"the canary finds no GPU, and takes none while only {serving} of {workload.replicas} replicas serve"
+    return ModelWait(WaitReason.CAPACITY, message)
+
+
+def too_many_errors(history: History, routers: Routers) -> Problem | None:
+    if not (history.canary_percent and history.deployed and history.fallback) or history.is_asleep:
+        return None
+    routers.agenda.run_again_in(_JUDGED_EVERY)
+    new, old = (routers.counters.of(part.id for part in of.parts) for of in (history.deployed, history.fallback))
+    if not is_clearly_worse(new, old):
+        return None
+    counts = (
+        f"{new.errors} of the canary's {new.requests} requests ended in a server error, "
+        f"against {old.errors} of the last good release's {old.requests}"
+    )
+    return Problem.from_failure(Failure(Reason.CANARY_FAILED, counts, [counts]), Stage.LOAD, Scope.MODEL)
+
+
+def is_clearly_worse(new: ReleaseCounters, old: ReleaseCounters) -> bool:
+    return new.errors >= _FEWEST_ERRORS and _error_rates(new)[0] > _error_rates(old)[1] + _LEAST_EXCESS
+
+
+def canary_status(history: History, workload: Workload) -> CanaryStatus | None:
+    if history.canary_percent is None or not history.deployed:
+        return None
+    return CanaryStatus(
+        revision=history.deployed.revision.name,
+        traffic_percent=history.canary_percent,
+        replicas=canary_replicas(history, workload),
+        available_replicas=len(workload.of(history.deployed).available),
+    )
+
+
+def _error_rates(counters: ReleaseCounters) -> tuple[float, float]:
+    """The lowest and the highest true rate that the counts make believable: Wilson's score interval."""
+    errors, requests, padding = counters.errors, max(counters.requests, counters.errors), _DEVIATIONS**2
+    spread = _DEVIATIONS * math.sqrt(errors * (requests - errors) / max(requests, 1) + padding / 4)
+    return (errors + padding / 2 - spread) / (requests + padding), (errors + padding / 2 + spread) / (
+        requests + padding
+    )

@@ -1,0 +1,95 @@
+"""Whether a pod would be let in if certain others left: by a node, and by its namespace's quotas."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from enginefleet.api.pod import Requirement
+from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.placement.scheduling import holds
+from enginefleet.controller.fleet import Fleet
+from enginefleet.controller.questions import PodsMatching, PodsOn
+from enginefleet.controller.views import Node, Pod, Role
+from enginefleet.controller.views.demands import Demands, PodTerm
+from enginefleet.controller.views.policy import Quota
+
+
+def could_ever_fit(pod: Pod, node: Node) -> bool:
+    return all(amount <= node.allocatable.get(name, 0) for name, amount in pod.demands.requests.items())
+
+
+def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, agenda: Agenda) -> bool | None:
+    """`leaving` are pod UIDs. None until the pods that matter have been looked up."""
+    if not could_ever_fit(pod, node):
+        return False
+    on_node = agenda.ask(PodsOn(node.name))
+    drawn_to = [_in_reach(term, node, fleet, agenda) for term in pod.demands.attracted_by]
+    kept_from = [_in_reach(term, node, fleet, agenda) for term in pod.demands.repelled_by]
+    if on_node is None or None in drawn_to or None in kept_from:
+        return None
+
+    def staying(pods: Sequence[Pod] | None) -> list[Pod]:
+        others = (other for other in pods or [] if other.metadata.uid not in (*leaving, pod.metadata.uid))
+        # An answer may be a moment older than what we know of our own pods.
+        return [other for other in others if other.role != Role.SERVER or fleet.has(other)]
+
+    used: Counter[str] = Counter()
+    for other in staying(on_node):
+        used.update(other.demands.requests)
+    return (
+        all(used[name] + amount <= node.allocatable[name] for name, amount in pod.demands.requests.items() if amount)
+        and all(
+            staying(found) or _selects(term, pod)
+            for term, found in zip(pod.demands.attracted_by, drawn_to, strict=True)
+        )
+        and not any(map(staying, kept_from))
+        and not any(_selects(term, pod) for other in staying(on_node) for term in other.demands.repelled_by)
+    )
+
+
+def is_within(quotas: Sequence[Quota], pod: Demands, leaving: Demands | None = None) -> bool:
+    asked, freed = _usage(pod), _usage(leaving) if leaving else {}
+    return all(
+        asked[name] <= room + freed.get(name, 0)
+        for quota in quotas
+        for name, room in quota.room.items()
+        if name in asked
+    )
+
+
+def counts_ended_pods(quotas: Sequence[Quota], pods: Sequence[Pod], pod: Demands) -> bool:
+    """Whether a quota that keeps `pod` out counts more than `pods`, which are all that its namespace has left."""
+    asked, total = _usage(pod), sum((Counter(_usage(other.demands)) for other in pods), Counter[str]())
+    return any(
+        name in asked and asked[name] > quota.room[name] and used > total[name]
+        for quota in quotas
+        for name, used in quota.used.items()
+    )
+
+
+def _usage(demands: Demands) -> dict[str, int]:
+    sides = {"requests": demands.requests, "limits": demands.limits}
+    return {f"{side}.{name}": amount for side, amounts in sides.items() for name, amount in amounts.items()}
+
+
+def _in_reach(term: PodTerm, node: Node, fleet: Fleet, agenda: Agenda) -> list[Pod] | None:
+    """The pods that the term selects in the node's zone, or whatever its topology is."""
+    selector = ",".join(map(_spelled, term.requirements))
+    found = [agenda.ask(PodsMatching(namespace, selector)) for namespace in term.namespaces or [""]]
+    if None in found:
+        return None
+    domain = node.labels.get(term.topology_key)
+    placed = (pod for pods in found for pod in pods or [] if pod.node in fleet.nodes)
+    return [
+        pod for pod in placed if domain is not None and fleet.nodes[pod.node].labels.get(term.topology_key) == domain
+    ]
+
+
+def _selects(term: PodTerm, pod: Pod) -> bool:
+    is_in_scope = not term.namespaces or pod.metadata.namespace in term.namespaces
+    return is_in_scope and all(holds(requirement, pod.metadata.labels) for requirement in term.requirements)
+
+
+def _spelled(requirement: Requirement) -> str:
+    if requirement.operator in ("In", "NotIn"):
+        return f"{requirement.key} {requirement.operator.lower()} ({','.join(requirement.values or [])})"
+    return f"{'!' * (requirement.operator == 'DoesNotExist')}{requirement.key}"

@@ -1,0 +1,207 @@
+"""Let an old pod make way for its successor, and see to it that the successor gets its place."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from enginefleet.api.model_status import Handover, History
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.pods import unschedulable
+from enginefleet.controller.decide.rollout.canary import lack_of_gpu, may_take_a_gpu
+from enginefleet.controller.decide.rollout.gates import at_gate
+from enginefleet.controller.decide.rollout.nominations import nominate
+from enginefleet.controller.decide.rollout.obstruction import (
+    Successor,
+    find_successor,
+    in_the_way,
+    room_is_coming,
+)
+from enginefleet.controller.decide.rollout.replicas import without_preempting
+from enginefleet.controller.decide.rollout.stopping_pods import wait_for_stopping_pod
+from enginefleet.controller.decide.waiting import ModelWait, for_lookups
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests.serving import deployment_name
+from enginefleet.controller.questions import PodsOn
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Pod, Role
+from enginefleet.diagnosis import Failure, Reason
+
+_PLACE_IS_KEPT = timedelta(seconds=20)
+
+
+@dataclass(frozen=True)
+class Moves:
+    handover: Handover | None
+    replicas: Mapping[str, int]
+    """By Deployment."""
+    nominations: Sequence[tuple[Pod, str | None]] = field(default_factory=list)
+    """Pending pods, each with the node whose next free GPU is to be theirs."""
+    obstacle: ModelWait | Problem | None = None
+
+
+def review(history: History, workload: Workload) -> History:
+    """Follow the last hand-over until the place has changed hands, and then until its cost is made good."""
+    if not (handover := history.handover):
+        return history
+    if handover.keep is not None:
+        old, now = workload.only({handover.deployment}), workload.agenda.now
+        if len(old.live) <= handover.keep and not old.stopping:
+            handover = handover.replace(freed_at=handover.freed_at or now)
+        others = workload.only(workload.names - {handover.deployment})
+        is_taken_over = any(pod.scheduled_at and pod.scheduled_at >= handover.since for pod in others.placed)
+        is_called_off = handover.deployment in workload.names_of(history.deployed)
+        freed_at = handover.freed_at
+        if is_called_off or (freed_at and (is_taken_over or workload.agenda.has_passed(_PLACE_IS_KEPT, freed_at))):
+            handover = handover.replace(keep=None)
+        return history.replace(handover=handover)
+    fallback = workload.of(history.fallback)
+    serving = len(fallback.available) + len(workload.without(history.fallback).proven)
+    is_made_good = serving >= min(handover.owed, workload.replicas) and not workload.of(history.deployed).is_on_trial
+    return history.replace(handover=None) if is_made_good or handover.retry != workload.model.retry_token else history
+
+
+def lost_gpu(history: History, workload: Workload) -> Problem | None:
+    """Where a place was made for a successor, and another pod got it."""
+    handover = history.handover
+    if not (handover and handover.freed_at and handover.node and not workload.of(history.deployed).is_on_trial):
+        return None
+    waiting = next((pod for pod in workload.of(history.deployed).pending if pod.unschedulable), None)
+    others = (waiting and workload.agenda.ask(PodsOn(handover.node))) or []
+    newcomers = [pod for pod in others if pod.demands.gpus and pod.scheduled_at and pod.scheduled_at >= handover.since]
+    ours = {pod.metadata.uid for pod in workload.pods}
+    taker = next((pod for pod in newcomers if pod.metadata.uid not in ours and pod.role != Role.HOLDER), None)
+    if not (waiting and taker):
+        return None
+    who = taker.named_for(workload.model.namespace)
+    theirs, own = taker.demands.priority, waiting.demands.priority
+    rank = f", of higher priority ({theirs} against {own})," if theirs > own else ""
+    failure = Failure(
+        Reason.GPU_TAKEN, f"{who}{rank} took the GPU freed on {handover.node}", [waiting.unschedulable or ""]
+    )
+    return Problem.from_failure(failure, Stage.SCHEDULE, Scope.MODEL)
+
+
+def make_way(
+    history: History,
+    shares: Mapping[str, int],
+    placements: Sequence[Placement],
+    workload: Workload,
+    snapshot: ModelSnapshot,
+) -> Moves:
+    """`placements` are those of the deployed release's parts and, while that one serves too, of the fallback's."""
+    leaders = [placement for placement in placements if _leads(placement, history)]
+    names = {placement: deployment_name(workload.model, placement.release) for placement in placements}
+    replicas = without_preempting(shares, placements, workload) if history.roll else dict(shares)
+    successors = {
+        placement: find_successor(placement, own, shares[name], snapshot, is_withheld=replicas[name] <= len(own.live))
+        for placement, name in names.items()
+        if len((own := workload.of(placement.release)).placed) < shares[name]
+    }
+    kept_out = [found for found in successors.values() if found and not room_is_coming(found, workload, snapshot)]
+    given_up, new = workload.without(*(placement.release for placement in placements)), workload.of(history.deployed)
+
+    # The fallback gets no GPU that the deployed release is about to ask for.
+    awaits_verdict = not (all(successors.get(part, True) for part in leaders) or snapshot.refusals or new.refusal)
+    is_busy = history.is_handing_over or workload.without(history.deployed).stopping or awaits_verdict
+    handover, obstacle = history.handover, None
+    if history.roll and not (is_busy or workload.paused):
+        handover, obstacle = _next_handover(history, kept_out, given_up, workload, snapshot)
+    elif not history.roll:
+        obstacle = next(filter(None, (_room_for_all(found, workload, snapshot) for found in kept_out)), None)
+
+    # The pods of a release that was given up keep their GPUs from other tenants, until those are handed over.
+    if is_busy or len(kept_out) < len(successors) or handover != history.handover or workload.agenda.is_guessing:
+        replicas |= {name: max(shares[name], len(given_up.only({name}).placed)) for name in given_up.deployments}
+    if workload.paused and history.fallback:
+        replicas |= {name: found.spec["replicas"] for name, found in new.deployments.items()}
+    if handover and handover.keep is not None and handover.deployment in replicas:
+        replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
+    return Moves(handover, replicas, nominate(handover, leaders, placements, workload, snapshot), obstacle)
+
+
+def _leads(placement: Placement, history: History) -> bool:
+    return history.deployed is not None and placement.release in history.deployed.parts
+
+
+def _next_handover(
+    history: History, successors: Sequence[Successor], given_up: Workload, workload: Workload, snapshot: ModelSnapshot
+) -> tuple[Handover | None, ModelWait | Problem | None]:
+    obstacle: ModelWait | Problem | None = None
+    is_canary = history.canary_percent is not None
+    for successor in successors:
+        leads = _leads(successor.placement, history) and (not is_canary or may_take_a_gpu(history, workload))
+        idle = [pod for pod in given_up.live if pod not in given_up.proven]
+        old = workload.without(history.deployed).live if leads else idle
+        old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
+        if not (pod := in_the_way(successor, old, workload, snapshot)):
+            if wait := _room_for_all(successor, workload, snapshot) or at_gate([successor.pod], workload.agenda):
+                obstacle = obstacle or wait
+            elif leads and old and not workload.of(history.deployed).is_on_trial:
+                obstacle = _kept_out(successor)
+            elif is_canary and _leads(successor.placement, history):
+                obstacle = lack_of_gpu(history, workload)
+            continue
+        is_free = not pod.ready or (pod in idle and len(workload.available) > 1)
+        coming = None if is_free else wait_for_stopping_pod(successor, workload, snapshot)
+        if workload.agenda.is_guessing:  # no pod stops on a guess
+            break
+        if not is_free and (wait := coming or _why_not_stop(pod, history, workload)):
+            obstacle = obstacle or wait
+            continue
+        own = workload.only({pod.deployment or ""})
+        earlier = history.handover.owed if history.handover else 0
+        return Handover(
+            deployment=pod.deployment or "",
+            pod=pod.name,
+            node=pod.node,
+            since=workload.agenda.now,
+            # A ReplicaSet gives up pending pods first, then unready ones, and only then asks which we prefer.
+            keep=len(own.available if pod.ready else own.placed if pod.node else own.live) - 1,
+            reserve=bool(pod.node) and not (successor.pod.name or successor.placement.release.dra),
+            owed=earlier if pod in idle or not pod.node else max(earlier, len(workload.available) + (not pod.ready)),
+            retry=workload.model.retry_token,
+        ), None
+    return history.handover, for_lookups(workload.agenda) or obstacle
+
+
+def _room_for_all(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> ModelWait | None:
+    """If fewer GPUs are coming free than pods are pending, the lack of GPUs is what the user must hear of."""
+    pending = len(workload.of(successor.placement.release).pending)
+    return wait_for_stopping_pod(successor, workload, snapshot, max(pending, 1))
+
+
+def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait | None:
+    """A pod that serves may stop only when the last one that stopped has been made good."""
+    spec, own = workload.model.spec, workload.only({pod.deployment or ""})
+    patience = timedelta(seconds=min(spec.rollout.progress_deadline_seconds, 3600))
+    starting = [other.scheduled_at for other in own.placed if not (other.ready or other.complaints)]
+    is_failing = history.roll and history.roll.failure and not history.failed_rollout
+    if (
+        is_failing
+        or workload.of(history.deployed).is_on_trial
+        or any(at and not workload.agenda.has_passed(patience, at) for at in starting)
+    ):
+        return ModelWait(WaitReason.ROLLING_OUT, "pods that have started must first stay ready")
+    if history.handover and history.handover.owed:
+        served = min(history.handover.owed, workload.replicas)
+        return ModelWait(
+            WaitReason.REPLICA, f"{len(workload.available)} pods serve, where {served} did before one made way"
+        )
+    if len(workload.available) == 1 and history.canary_percent is not None:
+        return ModelWait(WaitReason.CAPACITY, "no GPU is spare, and a canary needs one beside the only pod that serves")
+    if len(workload.available) == 1 and not spec.rollout.allow_downtime:
+        return ModelWait(WaitReason.DOWNTIME, "no GPU is spare, and stopping the only pod needs rollout.allowDowntime")
+    return None
+
+
+def _kept_out(successor: Successor) -> Problem:
+    why = "the new pod would not be let in even if an old one stopped"
+    if successor.quota_refusal:
+        return Problem.of(Reason.POD_REJECTED, f"{why}: {successor.quota_refusal}", Stage.LOAD, Scope.MODEL)
+    return (
+        unschedulable(successor.pod, why)
+        if successor.pod.name
+        else Problem.of(Reason.UNSCHEDULABLE, why, Stage.SCHEDULE, Scope.MODEL)
+    )

@@ -1,0 +1,59 @@
+"""Keep a GPU that one of a model's pods gives up for another of its pods, rather than the oldest that waits.
+
+The scheduler leaves room on a node for a pod whose `status.nominatedNodeName` names it. Every version but 1.34
+clears that field each time that it fails to place the pod, so it is set anew whenever it is missing.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from enginefleet.api.model_status import Handover
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.rollout.fit import fits
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Pod, Role
+
+
+def nominate(
+    handover: Handover | None,
+    leaders: Sequence[Placement],
+    placements: Sequence[Placement],
+    workload: Workload,
+    snapshot: ModelSnapshot,
+) -> list[tuple[Pod, str | None]]:
+    """Only what must change. `placements` are the `leaders`, whose pods come first, and the fallback's."""
+    waiting = [(pod, placement) for placement in placements for pod in workload.of(placement.release).pending]
+    gone = [pod.metadata.uid for pod in [*workload.stopping, *snapshot.pods(Role.HOLDER)]]
+    chosen: dict[str, str] = {}
+    for name, leaving, heirs in _places(handover, leaders, placements, workload):
+        for pod, placement in sorted(
+            waiting, key=lambda entry: (entry[1] not in leaders, entry[0].nominated_node != name)
+        ):
+            node = placement.usable_nodes.get(name) if placement in heirs and pod.name not in chosen else None
+            # A nomination keeps all of a pod's requests from others, so it is only for one that will use them.
+            if node and fits(pod, node.node, [*gone, *leaving], snapshot.fleet, workload.agenda):
+                chosen[pod.name] = name
+                break
+    # Two pods that are nominated for one GPU keep each other out.
+    wanted = [
+        (pod, chosen.get(pod.name)) for pod, _ in waiting if pod.name in chosen or pod.nominated_node in chosen.values()
+    ]
+    return [(pod, node) for pod, node in wanted if pod.nominated_node != node]
+
+
+def _places(
+    handover: Handover | None, leaders: Sequence[Placement], placements: Sequence[Placement], workload: Workload
+) -> Iterator[tuple[str, list[str], Sequence[Placement]]]:
+    """Each node where a GPU may come free, the UID of a pod that has yet to stop there, and who may have it."""
+    leading, fallback = [part.release for part in leaders], [part for part in placements if part not in leaders]
+    if stopping := workload.without(*leading).stopping:
+        yield from ((pod.node, [], placements) for pod in stopping)
+    elif handover and handover.is_open and handover.node:
+        leaving = [pod.metadata.uid for pod in workload.placed if pod.name == handover.pod and not handover.freed_at]
+        yield handover.node, leaving, placements
+    elif handover and fallback:
+        # Should the successor be evicted, the release that made way gets its GPU back.
+        new = workload.only(workload.names_of(*leading))
+        on_trial = [pod for pod in new.running if pod.node == handover.node and pod not in new.proven]
+        if on_trial or any(pod.has_ended for pod in new.pods):
+            yield handover.node, [pod.metadata.uid for pod in on_trial], fallback

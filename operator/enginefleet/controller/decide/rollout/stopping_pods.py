@@ -1,0 +1,114 @@
+"""Find a GPU, or quota, that some stopping pod is about to free for a successor, so that no other pod need stop."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from itertools import chain, islice
+
+from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.placement.eligibility import EligibleNode, examine
+from enginefleet.controller.decide.rollout.fit import could_ever_fit, counts_ended_pods, fits, is_within
+from enginefleet.controller.decide.rollout.obstruction import NODES_ASKED_AT_ONCE, Successor, refusing_quotas
+from enginefleet.controller.decide.waiting import ModelWait
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.questions import PodsMatching, PodsNominatedFor, PodsOn
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Pod, Role
+
+_LONGEST_WAIT = timedelta(minutes=15)  # more than a language model's pod may take for its streams
+_STUCK_AFTER = timedelta(seconds=30)  # past the end of its grace period
+
+
+def wait_for_stopping_pod(
+    successor: Successor, workload: Workload, snapshot: ModelSnapshot, pods: int = 1
+) -> ModelWait | None:
+    """None unless there will be room for this many `pods`."""
+    if successor.quota_refusal:
+        message = _quota_coming_free(successor, workload, snapshot)
+    else:
+        coming = list(_gpus_coming_free(successor, workload, snapshot))
+        message = coming[0] if len(coming) >= pods else None
+    return ModelWait(WaitReason.STOPPING_POD, message) if message else None
+
+
+def _gpus_coming_free(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> Iterator[str]:
+    """A sentence for each further pod that will fit."""
+    agenda, release, ours = workload.agenda, successor.placement.release, {pod.metadata.uid for pod in workload.pods}
+    nodes = list(islice(_nodes_to_ask(successor, snapshot), NODES_ASKED_AT_ONCE))
+    found = [(node, agenda.ask(PodsOn(node.name)) or []) for node in nodes]
+    waited_since = _waited_since(workload)
+    if _has_been_overtaken([pod for _, pods in found for pod in pods], successor.pod.scheduled_at or waited_since):
+        return
+    for node, pods in found:
+        leaving = [pod for pod in pods if pod.demands.gpus and _is_about_to_go(pod, agenda)]
+        # The wait goes on for the moment between the pod's end and the scheduler's next try.
+        if not (leaving or waited_since):
+            continue
+        uids = [pod.metadata.uid for pod in leaving]
+        if not fits(successor.pod, node.node, uids, snapshot.fleet, agenda):
+            continue
+        # The scheduler keeps room for these: another model's successor, or a pod that has preempted the stopping one.
+        promised = [pod for pod in agenda.ask(PodsNominatedFor(node.name)) or [] if pod.metadata.uid not in ours]
+        taken = sum(pod.demands.gpus for pod in (*pods, *promised) if pod.metadata.uid not in uids)
+        gpu = f"a GPU ({' or '.join(engine.gpu_class for engine in node.wanted)}) on {node.name}"
+        why = f"is coming free: {leaving[0].named_for(workload.model.namespace)} is stopping" if leaving else "is free"
+        yield from [f"{gpu} {why}"] * ((_gpus_of(node, successor) - taken) // release.revision.gpus_per_pod)
+
+
+def _nodes_to_ask(successor: Successor, snapshot: ModelSnapshot) -> Iterator[EligibleNode]:
+    """First wherever a Triton pod is stopping. Other pods are not watched, so those count only where the engine is."""
+    fleet, placement = snapshot.fleet, successor.placement
+    watched = (name for name, pods in fleet.pods.items() if any(_is_stopping_server(pod) for pod in pods.values()))
+    known = sorted(watched, key=lambda name: (name not in placement.usable_nodes, name))
+    for name in dict.fromkeys(chain(known, placement.usable_nodes)):
+        node = placement.nodes.get(name) or examine(fleet, name, placement.release)
+        if not (node and node.is_promising and could_ever_fit(successor.pod, node.node)):
+            continue
+        staying = sum(pod.demands.gpus for pod in fleet.pods_on(name, Role.SERVER) if pod.is_live)
+        can_serve = placement.doomed_classes.isdisjoint(engine.gpu_class for engine in node.wanted)
+        if can_serve and len(node.wanted) == len(node.engines) and staying < _gpus_of(node, successor):
+            yield node
+
+
+def _quota_coming_free(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> str | None:
+    agenda, namespace, pod = workload.agenda, workload.model.namespace, successor.pod
+    quotas, others = refusing_quotas(successor, workload), agenda.ask(PodsMatching(namespace, "")) or []
+    if is_within(quotas, pod.demands) or counts_ended_pods(quotas, others, pod.demands):
+        # Kubernetes takes a moment to count again, and a ReplicaSet that was refused takes a while to try again.
+        return "the quota has room, and the new pod is yet to be created" if _waited_since(workload) else None
+    nodes = successor.placement.usable_nodes
+    has_gpu = any(node.free_slots and could_ever_fit(pod, node.node) for node in nodes.values())
+    for other in others:
+        if _is_about_to_go(other, agenda) and is_within(quotas, pod.demands, leaving=other.demands):
+            node = nodes.get(other.node)
+            if has_gpu or (node and fits(pod, node.node, [other.metadata.uid], snapshot.fleet, agenda)):
+                return f"quota for a GPU is coming free: {other.named_for(namespace)} is stopping"
+    return None
+
+
+def _gpus_of(node: EligibleNode, successor: Successor) -> int:
+    release = successor.placement.release
+    return sum(len(engine.gpus) for engine in node.wanted) if release.dra else node.node.devices(release.gpu_resource)
+
+
+def _is_stopping_server(pod: Pod) -> bool:
+    return bool(pod.metadata.deletion_timestamp) and pod.role == Role.SERVER and not pod.has_ended
+
+
+def _is_about_to_go(pod: Pod, agenda: Agenda) -> bool:
+    """A pod's `deletionTimestamp` is the end of its grace period."""
+    end = pod.metadata.deletion_timestamp
+    return end is not None and end - agenda.now <= _LONGEST_WAIT and not agenda.has_passed(_STUCK_AFTER, end)
+
+
+def _has_been_overtaken(pods: Sequence[Pod], since: datetime | None) -> bool:
+    """Where other teams' jobs queue for GPUs, one of them is always stopping, and the next takes its place."""
+    foreign = (pod for pod in pods if pod.demands.gpus and not pod.role)
+    return since is not None and any(pod.scheduled_at and pod.scheduled_at > since for pod in foreign)
+
+
+def _waited_since(workload: Workload) -> datetime | None:
+    waiting = workload.model.status.waiting
+    if not (waiting and waiting.reason == WaitReason.STOPPING_POD):
+        return None
+    return None if workload.agenda.has_passed(_LONGEST_WAIT, waiting.since) else waiting.since

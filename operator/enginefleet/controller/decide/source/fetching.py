@@ -1,0 +1,92 @@
+"""Run a source pod while something is not pinned, or while a node lacks what no other node can give it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from enginefleet.api.fetch import Part, PinnedSource
+from enginefleet.api.model_status import FailureInfo, Setback
+from enginefleet.api.names import fingerprint
+from enginefleet.api.problem import Stage
+from enginefleet.api.tokens import token_hash
+from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.objects.policies import fitted
+from enginefleet.controller.decide.placement.assignments import lacks_source
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.pods import pod_problem
+from enginefleet.controller.decide.rollout.target import Target
+from enginefleet.controller.decide.source.source import SourceState
+from enginefleet.controller.manifests.common import Desired
+from enginefleet.controller.manifests.source_pod import (
+    SETTINGS_ANNOTATION,
+    Download,
+    settings_hash,
+    source_pod,
+    source_pod_name,
+)
+from enginefleet.controller.questions import LimitsOf, ProgressAt, QuotasOf
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.kube.kinds import POD
+
+
+def plan_fetch(
+    source: SourceState, target: Target, placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda
+) -> SourceState:
+    """A pod that is left out of `pods` is deleted, and the next plan makes another if one is still needed."""
+    model, pod = snapshot.model, source.pod
+    if model.spec.suspend:
+        return source
+    parts = _lacking(source, source.current, placements, snapshot) if source.current else source.pins.missing(model)
+    download = Download(parts, source.pins.model, source.pins.samples.digest if source.pins.samples else None)
+    settings = settings_hash(model, download, snapshot.settings)
+    # Scaling is no reason to download a broken file again.
+    attempt = fingerprint([model.spec.replace(replicas=0).without_defaults(), source_pod_name(model), settings])
+    if source.problem:
+        return replace(source, stalled=Setback(attempt=attempt, problem=source.problem))
+    if (stalled := model.status.history.failed_fetch) and stalled.attempt == attempt:
+        return replace(source, problem=stalled.problem, stalled=stalled)
+    if target.problem or not parts or (source.supplied is not None and not parts <= source.supplied.keys()):
+        return source
+
+    if pod and source.supplied is None:
+        if pod.ip and pod.is_live:
+            source = replace(source, progress=agenda.ask(ProgressAt(pod.ip)) or model.status.fetch_progress)
+        if problem := pod_problem(pod, agenda, Stage.FETCH):
+            if pod.metadata.annotations.get(SETTINGS_ANNOTATION) != settings:
+                return replace(source, progress=None)
+            failure = FailureInfo(**dict(problem.replace(stage=Stage.FETCH)))
+            source = replace(source, problem=failure)
+            if not failure.transient:
+                return replace(source, stalled=Setback(attempt=attempt, problem=failure))
+    wanted = _pod(download, snapshot, agenda)
+    return replace(source, pods=(wanted,) if wanted else ())
+
+
+def _lacking(
+    source: SourceState, pinned: PinnedSource, placements: Sequence[Placement], snapshot: ModelSnapshot
+) -> frozenset[Part]:
+    model, parts = snapshot.model, set()
+    for placement in placements:
+        revision = placement.release.revision
+        keys = {
+            Part.MODEL: revision.source_digest == pinned.digest and revision.source_key(model.namespace),
+            Part.SAMPLES: revision.samples_digest == pinned.samples_digest and revision.samples_key(model.namespace),
+        }
+        for part, key in keys.items():
+            is_offered = bool(source.supplied and source.supplied.get(part))
+            if key and lacks_source(model, key, placement, placements, is_offered=is_offered):
+                parts.add(part)
+    if Part.MODEL in parts and pinned.includes_samples and pinned.samples and not pinned.samples.digest:
+        parts.add(Part.SAMPLES)  # they were among the model's files, which come back without them
+    return frozenset(parts)
+
+
+def _pod(download: Download, snapshot: ModelSnapshot, agenda: Agenda) -> Desired | None:
+    """None until the namespace's limits and quotas are known."""
+    model = snapshot.model
+    resources = model.spec.source_resources or snapshot.settings.source.resources
+    if not (model.spec.source_resources or (POD, model.namespace, source_pod_name(model)) in snapshot.objects):
+        limits, quotas = agenda.ask(LimitsOf(model.namespace)), agenda.ask(QuotasOf(model.namespace))
+        if limits is None or quotas is None:
+            return None
+        resources = fitted(resources, limits, quotas)
+    return source_pod(model, download, resources, snapshot.settings, token_hash(snapshot.tokens.transfer))

@@ -1,0 +1,112 @@
+"""All that is wrong with a model, the weightiest first."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from enginefleet.api.model_status import FailureInfo, History
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.pods import SCHEDULING_GRACE, is_unschedulable, pod_problem, unschedulable
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.fleet import Fleet
+from enginefleet.controller.views import Pod
+from enginefleet.diagnosis import Reason
+
+_LOOK_FOR_NODES_EVERY = timedelta(seconds=30)
+
+
+def load_failures(workload: Workload, placement: Placement | None, *, with_ended: bool) -> list[FailureInfo]:
+    """An evicted pod lingers after its successor is up, and is news only `with_ended`."""
+    return [
+        FailureInfo(**dict(problem), node=pod.node, gpu_class=_class_of(pod, placement))
+        for pod in (workload.pods if with_ended else workload.live)
+        if pod.node and (problem := pod_problem(pod, workload.agenda, Stage.LOAD))
+    ]
+
+
+def engine_failures(placement: Placement) -> list[FailureInfo]:
+    """One for each class, stage and reason."""
+    found: dict[tuple[str, str, str], FailureInfo] = {}
+    for name, engines in placement.classes.items():
+        for engine in engines:
+            if (problem := engine.problem) and (key := (name, problem.stage, problem.reason)) not in found:
+                found[key] = FailureInfo(**dict(problem), gpu_class=name, node=engine.node)
+    return list(found.values())
+
+
+def failed_engines_in_service(target: Placement | None, history: History) -> Iterator[FailureInfo]:
+    """An upgrade rebuilds the engine that serves. If the gate refuses that build, it is a verdict on both."""
+    serving = history.deployed.revision if history.deployed else None
+    if not (target and serving and serving.is_outdated):
+        return
+    asked = target.release.revision
+    rebuilt = serving.replace(conversion=asked.conversion)
+    for failure in (failure for part in target.parts for failure in engine_failures(part)):
+        name = failure.gpu_class or ""
+        if failure.reason == Reason.ACCURACY_LOSS and rebuilt.engine_key("", name) == asked.engine_key("", name):
+            reason = Reason.SERVING_FAILED_ENGINE
+            message = f"revision {serving.name} still serves, and its rebuild fails the gate: {failure.message}"
+            yield failure.replace(reason=reason.value, message=message, remedy=reason.remedy)
+
+
+def refused_pods(history: History, workload: Workload) -> Problem | None:
+    """While pods are replaced, a full quota is expected, and the hand-over deals with it."""
+    is_replacing = history.is_handing_over or (history.roll and workload.without(history.deployed).running)
+    own = workload.of(history.deployed)
+    if not own.refusal or (is_replacing and own.is_over_quota):
+        return None
+    return Problem.of(Reason.POD_REJECTED, own.refusal, Stage.LOAD, Scope.MODEL)
+
+
+def lack_of_nodes(target: Placement | None, history: History, workload: Workload, fleet: Fleet) -> Problem | None:
+    if target is None or target.working_nodes:
+        return None
+    # A node whose agent has gone may have lost its GPUs too, so a new model cannot count on it.
+    runtimes = {part.revision.runtime_name for part in target.release.parts}
+    nodes = (node for node in target.nodes.values() if history.deployed or runtimes & fleet.agents_up(node.name))
+    engines = [engine for node in nodes for engine in node.engines]
+    if not target.ready_nodes and all(engine.skipped for engine in engines):
+        workload.agenda.run_again_in(_LOOK_FOR_NODES_EVERY)  # a node without GPUs is in no class, and wakes no model
+        causes = [engine.skipped for engine in engines if engine.skipped]
+        cause = min(causes or _why_no_node(target, fleet), key=lambda p: p.reason != Reason.UNUSABLE_GPU_ON_NODE)
+        return cause.replace(stage=Stage.SCHEDULE)
+    verified, agenda = target.last_verified, workload.agenda
+    # The scheduler's verdicts from before a node gained its engine are stale.
+    is_stale = (
+        verified and abs(verified - agenda.now) < SCHEDULING_GRACE and not agenda.has_passed(SCHEDULING_GRACE, verified)
+    )
+    if is_stale or history.is_handing_over or (history.roll and workload.without(history.deployed).running):
+        return None
+    pending = workload.of(history.deployed).pending
+    return next((unschedulable(pod) for pod in pending if is_unschedulable(pod, agenda)), None)
+
+
+def in_order(
+    whole_model: Sequence[Problem | None], by_class: Sequence[FailureInfo], last: Problem | None
+) -> list[FailureInfo]:
+    """Causes before their effects, and what needs a person before what is retried."""
+    problems = [*whole_model, *sorted(by_class, key=lambda failure: failure.transient), last]
+    return [FailureInfo(**dict(problem)) for problem in problems if problem]
+
+
+def _why_no_node(target: Placement, fleet: Fleet) -> Iterator[Problem]:
+    runtime = target.release.revision.runtime_name
+    classes = sorted(gpu_class for name, gpu_class in fleet.pools if name == runtime)
+    if classes:
+        message = f"no allowed node has a running agent and a GPU that fits; the GPU classes are {', '.join(classes)}"
+    else:
+        agents = [
+            agent
+            for name in fleet.gpu_nodes
+            if runtime in fleet.agents_up(name) and (agent := fleet.agent(name, runtime))
+        ]
+        yield from (problem for agent in agents for problem in agent.problems)
+        message = f"{len(agents)} nodes have a running agent of runtime {runtime!r}, and none has a GPU"
+    yield Problem.of(Reason.NO_ELIGIBLE_NODES, message, scope=Scope.MODEL)
+
+
+def _class_of(pod: Pod, placement: Placement | None) -> str | None:
+    node = placement.nodes.get(pod.node) if placement else None
+    classes = [engine.gpu_class for engine in node.engines] if node else []
+    said = pod.last_words and pod.last_words.gpu_class
+    return next((name for name in classes if len(classes) == 1 or name == said), None)

@@ -1,0 +1,132 @@
+"""Sum everything up in a model's status."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from urllib.parse import quote
+
+from enginefleet.api.fetch import PinnedSource
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
+from enginefleet.api.network import Interface
+from enginefleet.api.pinning import UNPINNED_FILES, unpinned_files
+from enginefleet.controller.decide import waiting
+from enginefleet.controller.decide.placement.classes import SKIPPED, class_statuses, unknown_preferences
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.pods import recent_crashes
+from enginefleet.controller.decide.rollout.canary import canary_status
+from enginefleet.controller.decide.status.situation import Situation, failures_in, wait_in
+from enginefleet.controller.decide.status.verdict import NEEDS_A_PERSON, Verdict, judge
+from enginefleet.controller.decide.traffic.access import access_status
+from enginefleet.controller.manifests.common import selector
+from enginefleet.controller.manifests.serving import HTTP_PORT
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Role
+
+
+def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
+    """Returns all current failures too, of which the status shows the first."""
+    model, workload, rollout = situation.snapshot.model, situation.workload, situation.rollout
+    failures = failures_in(situation)
+    wait = wait_in(situation, failures)
+    named, overdue = waiting.timed(wait, model.status, workload.agenda)
+    if wait and overdue:
+        failures.insert(0 if wait.reason in NEEDS_A_PERSON else len(failures), FailureInfo(**dict(overdue)))
+    verdict = judge(situation, failures, wait, bool(overdue))
+
+    shown = rollout.target or rollout.deployed
+    classes = _classes(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
+    counted = [entry for entry in classes if entry.state != SKIPPED]
+    history = rollout.history
+    is_established = history.failed_rollout or (verdict.ready and history.canary_percent is None)
+    serving = history.deployed if is_established else history.outgoing or history.last_good
+    interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
+    warnings = _warnings(situation.snapshot, situation.source.current) + recent_crashes(workload.live, workload.agenda)
+    status = ModelStatus(
+        state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
+        url=_url(model, interface),
+        access=access_status(situation.snapshot, situation.network_policy),
+        observed_generation=model.metadata.generation,
+        replicas=len(workload.live),
+        available_replicas=len(workload.available),
+        selector=",".join(f"{key}={value}" for key, value in selector(model, Role.SERVER).items()),
+        engines=f"{sum(entry.copies.available > 0 for entry in counted)}/{len(counted)}",
+        target_revision=rollout.target.release.revision.name if rollout.target else None,
+        serving_revision=serving.revision.name if serving else None,
+        canary=canary_status(history, workload),
+        conditions=_conditions(model, verdict, workload.agenda.now),
+        last_failure_info=_stamped(failures, model.status.last_failure_info, workload.agenda.now),
+        warnings=warnings or None,
+        waiting=named,
+        fetch_progress=situation.source.progress,
+        placeholders=situation.placeholders.count,
+        operator_namespace=situation.snapshot.settings.namespace,
+        gpu_classes=classes,
+        interface=interface,
+        interface_change=rollout.interface_change,
+        source=situation.source.pinned,
+        history=history.replace(
+            failed_fetch=situation.source.stalled,
+            earlier_sources=situation.source.earlier,
+            misplaced=situation.placeholders.misplaced,
+        ),
+    )
+    return status, failures
+
+
+def _url(model: InferenceModel, interface: Interface | None) -> str:
+    host = f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}"
+    if (interface or model.spec).protocol == "openai":
+        return f"{host}/v1"
+    return f"{host}/v2/models/{quote((interface and interface.entry) or model.name, safe='')}"
+
+
+def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[ClassStatus]:
+    """Each as the runtime that serves it sees it, or else as the first does."""
+    if len(placement.parts) == 1:
+        return class_statuses(placement, failing_pods)
+    seen = [
+        entry if entry.state == SKIPPED else entry.replace(runtime=revision.runtime_name, revision=revision.name)
+        for part, revision in ((part, part.release.revision) for part in reversed(placement.parts))
+        for entry in class_statuses(part, failing_pods)
+    ]
+    by_name = {entry.name: entry for entry in sorted(seen, key=lambda entry: entry.state != SKIPPED)}
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def _warnings(snapshot: ModelSnapshot, source: PinnedSource | None) -> list[Notice]:
+    spec = snapshot.model.spec
+    classes = [gpu_class for runtime, gpu_class in snapshot.fleet.pools if runtime in spec.runtimes]
+    messages = {
+        "UnknownPreferredClass": unknown_preferences(spec.accelerator_selector.preferred_classes, classes),
+        UNPINNED_FILES: unpinned_files(spec, source.model_digest or source.digest) if source else None,
+    }
+    return [Notice(reason=reason, message=message) for reason, message in messages.items() if message]
+
+
+def _conditions(model: InferenceModel, verdict: Verdict, now: datetime) -> list[Condition]:
+    """As Flux reads them: `Reconciling` and `Stalled` are present only while true, and never together."""
+    truths = {"Ready": verdict.ready}
+    if not verdict.ready:
+        truths["Stalled" if verdict.stalled else "Reconciling"] = True
+    conditions = []
+    for kind, truth in truths.items():
+        before = model.status.condition(kind)
+        unchanged = before and (before.status == "True") == truth
+        conditions.append(
+            Condition(
+                type=kind,
+                status="True" if truth else "False",
+                reason=verdict.reason,
+                message=verdict.message,
+                observed_generation=model.metadata.generation,
+                last_transition_time=before.last_transition_time if before and unchanged else now,
+            )
+        )
+    return conditions
+
+
+def _stamped(failures: Sequence[FailureInfo], before: FailureInfo | None, now: datetime) -> FailureInfo | None:
+    if not failures:
+        return None
+    same = before and (before.reason, before.gpu_class) == (failures[0].reason, failures[0].gpu_class)
+    return failures[0].replace(time=before.time if before and same else now)

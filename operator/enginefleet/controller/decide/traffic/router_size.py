@@ -1,0 +1,64 @@
+"""How many router pods a model gets, and their resources, under its namespace's quotas and limit ranges."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from enginefleet.api.pod import Resources
+from enginefleet.controller.decide.objects.policies import fitted
+from enginefleet.controller.decide.traffic.routers import Routers
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests.router import DEFAULT_RESOURCES, FITTED_ANNOTATION, Size
+from enginefleet.controller.questions import LimitsOf, QuotasOf
+from enginefleet.controller.views.demands import Demands
+from enginefleet.controller.views.policy import Quota
+from enginefleet.kube.quantity import amounts
+
+_LIMITS_IF_REQUIRED = amounts({"limits.cpu": "500m", "limits.memory": "512Mi"})
+
+
+def router_size(routers: Routers, workload: Workload, *, is_essential: bool) -> Size | None:
+    """None while it is too early to tell. Routers that the model can do without leave room for its next rollout."""
+    asked, live = workload.model.spec.router_settings, routers.deployment
+    if not live and workload.replicas and not workload.live:
+        return None  # the Triton pods have the first claim on a quota
+    running = Size(0)
+    if live:
+        (container, *_) = live.spec["template"]["spec"]["containers"]
+        kept = Resources.model_validate(container.get("resources", {}))
+        running = Size(min(live.spec["replicas"], asked.replicas), asked.resources or kept)
+        has_resources = asked.resources or FITTED_ANNOTATION in live.metadata.annotations
+        if has_resources and running.replicas == asked.replicas and not routers.refusal:
+            return running
+    namespace, pods = workload.model.namespace, " ".join(pod.name for pod in [*workload.live, *routers.pods])
+    limits, quotas = workload.agenda.ask(LimitsOf(namespace)), workload.agenda.ask(QuotasOf(namespace, after=pods))
+    if limits is None or quotas is None:
+        return running if live else None
+    # What is left of a quota changes all the time, and must not show in the pod template.
+    required = [
+        replace(quota, room={name: amount for name, amount in _LIMITS_IF_REQUIRED.items() if name in quota.room})
+        for quota in quotas
+    ]
+    resources = asked.resources or fitted(DEFAULT_RESOURCES, limits, required)
+    if is_essential:
+        return Size(asked.replicas, resources)
+    more = _room_for(resources, quotas, workload, asked.replicas)
+    return Size(min(max(sum(pod.is_live for pod in routers.pods) + more, running.replicas), asked.replicas), resources)
+
+
+def _room_for(resources: Resources, quotas: Sequence[Quota], workload: Workload, most: int) -> int:
+    """How many more such pods fit, beside all the replicas and one successor."""
+    own = _charges(Demands.parse({"containers": [{"resources": resources.to_json()}]}, ""))
+    triton = _charges(workload.live[0].demands) if workload.live else {}
+    to_come = max(workload.model.spec.replicas - len(workload.live), 0) + 1
+    counts = (
+        (room - to_come * triton.get(name, 0)) // own[name]
+        for quota in quotas
+        for name, room in quota.room.items()
+        if own.get(name) and not quota.is_scoped
+    )
+    return max(min(counts, default=most), 0)
+
+
+def _charges(demands: Demands) -> dict[str, int]:
+    sides = {"requests": demands.requests, "limits": demands.limits}
+    return {f"{side}.{name}": amount for side, found in sides.items() for name, amount in found.items()}

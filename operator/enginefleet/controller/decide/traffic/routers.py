@@ -1,0 +1,74 @@
+"""A model's router pods, and what they have counted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.names import ROLE_LABEL
+from enginefleet.api.problem import Problem
+from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.manifests import router
+from enginefleet.controller.questions import CountersAt
+from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views import Child, Pod, Role
+from enginefleet.controller.views.router import RouterCounters
+from enginefleet.kube.kinds import DEPLOYMENT, SERVICE
+
+
+def is_about_routers(refusal: Problem, model: InferenceModel) -> bool:
+    """A refused write names its object."""
+    return router.name(model) in refusal.message or router.service_name(model) in refusal.message
+
+
+@dataclass(frozen=True)
+class Routers:
+    pods: Sequence[Pod]
+    """Stopping ones too, which keep their requests until those are answered."""
+    are_in_front: bool
+    """Whether the model's Service leads to them."""
+    deployment: Child | None
+    refusal: str | None
+    """Why the API server will not make them."""
+    agenda: Agenda
+
+    @classmethod
+    def observe(cls, snapshot: ModelSnapshot, agenda: Agenda) -> "Routers":
+        name, service = router.name(snapshot.model), snapshot.children(SERVICE).get(snapshot.model.short_name)
+        deployment = snapshot.children(DEPLOYMENT, Role.ROUTER).get(name)
+        refusals = (problem.message for problem in snapshot.refusals if is_about_routers(problem, snapshot.model))
+        return cls(
+            pods=[pod for pod in snapshot.pods(Role.ROUTER) if pod.deployment == name and not pod.has_ended],
+            are_in_front=service is not None and service.spec.get("selector", {}).get(ROLE_LABEL) == Role.ROUTER,
+            deployment=deployment,
+            refusal=next(refusals, None) or (deployment.cannot_create_pods if deployment else None),
+            agenda=agenda,
+        )
+
+    @property
+    def ready(self) -> list[Pod]:
+        return [pod for pod in self.pods if pod.is_live and pod.ready]
+
+    @property
+    def silent(self) -> list[Pod]:
+        """Ready ones that the operator cannot reach."""
+        return [pod for pod in self.ready if pod.name not in self._answers]
+
+    @property
+    def have_no_sequence_pod(self) -> bool:
+        """Whether each one that may have clients, stopping ones too, says that it holds the steps of sequences."""
+        have_answered = all(pod.name in self._answers for pod in self.pods if pod.ready)
+        return self.are_in_front and have_answered and self.counters.sequence_pods == 0
+
+    @cached_property
+    def counters(self) -> RouterCounters:
+        return RouterCounters.total(self._answers.values())
+
+    @cached_property
+    def counters_of_ready(self) -> RouterCounters:
+        """Of those that new connections go to."""
+        return RouterCounters.total(self._answers[pod.name] for pod in self.ready if pod.name in self._answers)
+
+    @cached_property
+    def _answers(self) -> dict[str, RouterCounters]:
+        return {pod.name: found for pod in self.pods if pod.ip and (found := self.agenda.ask(CountersAt(pod.ip)))}

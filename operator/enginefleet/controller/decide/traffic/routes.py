@@ -1,0 +1,104 @@
+"""The routes that a model's routers should have, and how each router gets them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+
+from enginefleet.api.llm import DEFAULT_BATCH
+from enginefleet.api.model_status import History
+from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, MODEL_UID_LABEL, RELEASE_LABEL
+from enginefleet.api.network import Interface, Signature
+from enginefleet.api.revision import Revision
+from enginefleet.controller.decide.placement.classes import class_statuses
+from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.traffic.routers import Routers
+from enginefleet.controller.decide.traffic.sequences import sequences_of
+from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
+from enginefleet.controller.manifests.routing import SEQUENCE_POD, USUAL_LIMIT, Endpoint, Route, Routing
+from enginefleet.controller.views import Pod
+from enginefleet.controller.views.raw import unix_moment
+
+_WRITTEN_ANNOTATION = f"{GROUP}/routes-written"
+_DELIVERY = timedelta(seconds=3)
+_FEWEST_AT_ONCE, _WORK_SECONDS = 4, 2
+
+
+def routing_of(
+    history: History, placements: Mapping[str, Placement], classes: Mapping[str, str | None], workload: Workload
+) -> Routing:
+    """`classes` has, by name, the pods that lack the label of their GPU class."""
+    model = workload.model
+    endpoints = (
+        Endpoint(
+            pod.ip,
+            labels.get(RELEASE_LABEL, ""),
+            labels.get(GPU_CLASS_LABEL) or classes.get(pod.name) or "",
+            SEQUENCE_POD.items() <= labels.items(),
+        )
+        for pod, labels in ((pod, pod.metadata.labels) for pod in workload.available)
+        if pod.ip and labels.get(MODEL_UID_LABEL, model.metadata.uid) == model.metadata.uid
+    )
+    # The status still knows the interface while no agent reports it.
+    sequences = sequences_of([model.status.interface, *(found.interface for found in placements.values())])
+    revisions = [release.revision for release in (history.deployed, history.roll and history.fallback) if release]
+    return Routing(
+        routes=tuple(_routes(history, placements, model.status.interface)),
+        endpoints=tuple(endpoints),
+        may_sleep=bool(model.spec.sleep_after_seconds),
+        sequences=sequences,
+        is_openai=any(revision.protocol == "openai" for revision in revisions),
+        is_llm=any(revision.checkpoint for revision in revisions),
+        is_repository=any(revision.members for revision in revisions),
+    )
+
+
+def _routes(history: History, placements: Mapping[str, Placement], known: Interface | None) -> Iterator[Route]:
+    shares = [(history.fallback if history.roll else None, None), (history.deployed, history.canary_percent)]
+    for release, percent in shares:
+        for part in placements[release.id].parts if release else ():
+            classes = (entry for entry in class_statuses(part, ()) if entry.copies.available)
+            speeds = {entry.name: entry.speed.requests_per_second if entry.speed else None for entry in classes}
+            limits = {
+                name: requests_at_once(part.release.revision.for_class(name), part.interface or known, speed)
+                for name, speed in speeds.items()
+            }
+            yield Route(part.release.id, speeds, percent, limits)
+    if history.canary_percent is None:  # beside a canary, only the releases that are named get requests
+        yield from (Route(release, {}, 0) for release in history.withdrawn)
+
+
+def requests_at_once(revision: Revision, interface: Interface | None, speed: float | None) -> int:
+    """Enough to keep a pod busy: for each instance a full batch at work and one waiting, or two seconds of work."""
+    if revision.checkpoint:
+        return max(2 * (revision.engine.llm.max_batch_size or DEFAULT_BATCH), _FEWEST_AT_ONCE)
+    models: Sequence[Signature] = interface.models or [interface] if interface else []
+    batches = sum(max(model.max_batch_size, 1) if not model.joining or model.joining.enabled else 1 for model in models)
+    # A repository's speed is that of one of its models.
+    by_speed = min(math.ceil(speed * _WORK_SECONDS), USUAL_LIMIT) if speed and not revision.members else USUAL_LIMIT
+    return max(2 * batches * revision.most_instances, by_speed, _FEWEST_AT_ONCE)
+
+
+def route_annotations(routing: Routing, routers: Routers) -> Iterator[tuple[Pod, Mapping[str, str | None]]]:
+    """The kubelet can miss a change that comes while it writes the file, so a second one soon follows each."""
+    agenda = routers.agenda
+    for pod in (pod for pod in routers.pods if pod.is_live):
+        if pod.metadata.annotations.get(ROUTES_ANNOTATION) != routing.text:
+            # A pod that has not started needs no reminder, and the kubelet looks again when it does.
+            written = str(int(agenda.now.timestamp())) if pod.ip else None
+            yield pod, {ROUTES_ANNOTATION: routing.text, _WRITTEN_ANNOTATION: written}
+        elif (written_at := _written_at(pod)) and agenda.has_passed(_DELIVERY, written_at):
+            yield pod, {_WRITTEN_ANNOTATION: None}
+
+
+def are_in_force(routing: Routing, routers: Routers) -> bool:
+    """Whether each ready router says that it has these routes, or has had the time to get them."""
+    if any(pod.metadata.annotations.get(ROUTES_ANNOTATION) != routing.text for pod in routers.ready):
+        return False
+    return not any(map(_written_at, routers.ready)) or (
+        routers.counters_of_ready.routing == routing.id and not routers.silent
+    )
+
+
+def _written_at(pod: Pod) -> datetime | None:
+    return unix_moment(pod.metadata.annotations.get(_WRITTEN_ANNOTATION, ""))

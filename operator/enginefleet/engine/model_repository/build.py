@@ -1,0 +1,59 @@
+"""The build child of a repository: `python -m enginefleet.engine.model_repository.build`. One plan for each graph."""
+
+import shutil
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from enginefleet.engine.child import run_task
+from enginefleet.engine.model_repository.backends import check_image
+from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.tasks import task_of, working_on
+from enginefleet.engine.onnx import build as single
+from enginefleet.engine.task import (
+    BUILT_FILE,
+    ENGINE_DIRECTORY,
+    PLANS_DIRECTORY,
+    TIMING_CACHE_FILE,
+    Built,
+    Task,
+    report_progress,
+)
+from enginefleet.engine.tensorrt.compiler import CompilerError
+
+
+def build(task: Task, directory: Path) -> None:
+    started, found, options = time.monotonic(), survey(task.source), task.revision.models or {}
+    check_image(found, options)
+    (plans := directory / ENGINE_DIRECTORY / PLANS_DIRECTORY).mkdir(parents=True)
+    for key, earlier in task.earlier_plans.items():
+        shutil.copytree(earlier, plans / key)
+    graphs = found.compiled(options)
+    for index, graph in enumerate(graphs):
+        if (plan := plans / task.plan_keys[graph.name]).exists():
+            print(f"{graph.name} has not changed, and keeps its plan")
+            continue
+        with working_on(graph, directory) as scratch:
+            graph.check_compilable()
+            with suppress(FileNotFoundError):
+                (directory / TIMING_CACHE_FILE).rename(scratch / TIMING_CACHE_FILE)
+            single.build(task_of(graph, task, scratch), scratch, partial(_report, graph.name, index, len(graphs)))
+            (scratch / TIMING_CACHE_FILE).rename(directory / TIMING_CACHE_FILE)
+            (scratch / ENGINE_DIRECTORY).rename(plan)
+
+    parts = {key: Built.model_validate_json((plans / key / BUILT_FILE).read_bytes()) for key in task.plan_keys.values()}
+    built = Built(
+        build_seconds=round(time.monotonic() - started, 1),
+        instance_bytes=sum(part.instance_bytes for part in parts.values()),
+        plans=parts,
+    )
+    (plans.parent / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
+
+
+def _report(name: str, done: int, total: int, fraction: float, phase: str) -> None:
+    report_progress((done + fraction) / total, f"{name}: {phase}")
+
+
+if __name__ == "__main__":
+    run_task(build, CompilerError)

@@ -1,0 +1,102 @@
+"""For `validate` and `import`: what a cluster would refuse in a repository, and what would change in its pod."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.repository import ONNX_RUNTIME, TENSORRT, MemberOptions
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.model_repository.accelerator import accelerator_notes
+from enginefleet.engine.model_repository.backends import STOCK_BACKENDS
+from enginefleet.engine.model_repository.fields import field_notes
+from enginefleet.engine.model_repository.file_notes import file_notes
+from enginefleet.engine.model_repository.graphs import Graph
+from enginefleet.engine.model_repository.instances import instance_notes
+from enginefleet.engine.model_repository.layout import Model, about
+from enginefleet.engine.model_repository.placing import carried
+from enginefleet.engine.model_repository.pruning import served_graph
+from enginefleet.engine.model_repository.python_code import check_code
+from enginefleet.engine.model_repository.report import ModelReport, Note, RepositoryReport, sentences
+from enginefleet.engine.model_repository.shape_notes import batch_notes, profile_notes
+from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.uncompiled import graphs_of, why_rows_may_mix
+from enginefleet.engine.onnx.local_check import checked_decisions, checks_left_out
+from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_samples
+
+_NOT_FOR_TENSORRT = (
+    Reason.UNSUPPORTED_OPERATOR,
+    Reason.UNSUPPORTED_DATA_TYPE,
+    Reason.UNSUPPORTED_QUANTIZATION,
+    Reason.MISSING_OPTIMIZATION_PROFILE,
+)
+
+
+def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryReport]:
+    found, options = survey(path), spec.models or {}
+    # What an administrator has put in any other runtime is known only in the cluster.
+    is_stock = spec.runtimes == ["default"]
+    found.check_carried(
+        options, STOCK_BACKENDS if is_stock else [m.backend for m in found.models], "NVIDIA's Triton image"
+    )
+    graphs = found.compiled(options)
+    compiled = {graph.model.name for graph in graphs}
+    for model in found.models:
+        with about(model.name):
+            check_code(path, model, is_stock_image=is_stock)
+
+    pod, notes = carried(found, compiled, {}), defaultdict[str | None, list[Note]](list)
+    for graph in graphs:
+        with about(graph.model.name):
+            notes[graph.model.name] += _check_engine(spec, path, graph)
+    for model in found.models:
+        with about(model.name):
+            notes[model.name] += _config_notes(path, model, pod.source_files, for_engine=model.name in compiled)
+    for name, note in file_notes(found, compiled, pod):
+        notes[name].append(note)
+
+    yield from checks_left_out() if graphs else ()
+    yield RepositoryReport(
+        [ModelReport(m.name, TENSORRT if m.name in compiled else m.backend, m.versions) for m in found.models],
+        [text for m in found.models for text in sentences(notes[m.name], f"model {m.name!r}: ")]
+        + sentences(notes[None]),
+    )
+
+
+def _check_engine(spec: ModelSpec, root: Path, graph: Graph) -> list[Note]:
+    field, own = f"spec.models.{graph.model.name}", (spec.models or {}).get(graph.model.name) or MemberOptions()
+    alone = spec.replace(build=graph.engine_options(spec.build, own), validation=graph.validation(spec.validation, own))
+    try:
+        graph.check_compilable()
+        with TemporaryDirectory() as scratch:
+            decisions = checked_decisions(alone, served_graph(graph, root, Path(scratch)), graph.fixed_shapes)
+        check_samples(graph.inputs, alone.validation)
+    except Failure as failure:
+        if failure.reason is Reason.INVALID_PROFILE and own.profiles:
+            raise FieldFailure(failure.reason, f"{field}.profiles", failure.message) from None
+        if failure.reason not in _NOT_FOR_TENSORRT:
+            raise
+        message = f"{failure.message}. With `backend: {ONNX_RUNTIME}` here, it is served as it is"
+        raise FieldFailure(failure.reason, field, message) from None
+    return [
+        *accelerator_notes(graph.model.config, alone.build),
+        *batch_notes(graph, decisions.why_rows_mix, for_engine=True),
+        *profile_notes(graph, decisions.profiles, decisions.derived_inputs),
+    ]
+
+
+def _config_notes(root: Path, model: Model, files: Collection[str], *, for_engine: bool) -> Iterator[Note]:
+    yield from instance_notes(model.config, for_engine=for_engine)
+    yield from field_notes(model.config, files, for_engine=for_engine)
+    policy = model.config.version_policy
+    if absent := sorted({*policy.specific.versions} - {*model.versions}):
+        yield Note("version_policy", f"version {absent[0]} has no files, so it is not served")
+    elif model.config.HasField("version_policy") and not policy.WhichOneof("policy_choice"):
+        yield Note("version_policy", "an empty one serves only the latest version here: for all, write `all {}` in it")
+    if model.was_plan and not for_engine:
+        yield Note("backend", "ONNX Runtime serves its graph, without the settings of TensorRT's backend")
+    for graph in () if for_engine else graphs_of(root, model):
+        with TemporaryDirectory() as scratch:
+            reason = why_rows_may_mix(root, graph, Path(scratch)) if graph.is_batched is not False else None
+        yield from batch_notes(graph, reason, for_engine=False)

@@ -1,0 +1,128 @@
+"""The verification child of a repository: `python -m enginefleet.engine.model_repository.verify`.
+
+Each plan passes the gate by itself. Then Triton loads them all, with the configurations that pods will have.
+The other models first run in the tenant's own pod.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from textwrap import shorten
+
+from enginefleet.api.network import (
+    LONGEST_REASON,
+    Interface,
+    Measurements,
+    MemberInterface,
+    Signature,
+    Speed,
+    SpeedBasis,
+)
+from enginefleet.api.repository import ENSEMBLE
+from enginefleet.engine.child import run_task
+from enginefleet.engine.model_repository import uncompiled
+from enginefleet.engine.model_repository.backends import check_image
+from enginefleet.engine.model_repository.config import Config
+from enginefleet.engine.model_repository.engine_config import engine_config, engine_interface
+from enginefleet.engine.model_repository.layout import about
+from enginefleet.engine.model_repository.placing import carried, engines, together
+from enginefleet.engine.model_repository.survey import Survey, entry_of, survey
+from enginefleet.engine.model_repository.tasks import task_of, working_on
+from enginefleet.engine.model_repository.unjoined import narrowed_ensembles
+from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes
+from enginefleet.engine.onnx.verify import verified_plan
+from enginefleet.engine.task import VERIFIED_FILE, Task, Verified, stored_build
+from enginefleet.engine.triton.gpu_memory import Footprint
+from enginefleet.engine.triton.server import TritonError, serve
+
+
+def verify(task: Task, directory: Path) -> None:
+    found, options = survey(task.source), task.revision.models or {}
+    check_image(found, options)
+    graphs = found.compiled(options)
+    results: dict[str, list[Verified]] = defaultdict(list)
+    for graph in graphs:
+        with working_on(graph, directory) as scratch:
+            results[graph.model.name].append(verified_plan(task_of(graph, task, scratch), scratch))
+
+    interfaces, configs = found.interfaces(), {}
+    for name, graph in {graph.model.name: graph for graph in graphs}.items():
+        gated = [result.interface for result in results[name]]
+        configs[name] = engine_config(graph, gated)
+        interfaces[name] = engine_interface(graph, configs[name], gated)
+    edited = _guard_uncompiled(found, configs, interfaces, directory)
+    found.check_ensembles(interfaces)
+
+    ours, footprint = engines(graphs, configs, task.plan_keys), Footprint()
+    expected_bytes = 0
+    if graphs:
+        with serve(ours, task, directory):
+            footprint.at_peak()
+        expected_bytes = stored_build(task).needed_bytes(task.revision, task.plan_keys)
+    entry = entry_of(task.model, list(interfaces.values()))
+    signature = {name: getattr(entry, name) for name in Signature.model_fields}
+    is_stateful = any(model.sequence_idle_seconds for model in interfaces.values())
+    repository = together(ours, carried(found, configs, edited), is_stateful=is_stateful)
+    launch = repository.launch.replace(largest_request_bytes=largest_json_bytes(interfaces.values()))
+    verified = Verified(
+        repository=repository.replace(launch=launch),
+        interface=Interface(entry=entry.name, models=list(interfaces.values()), **signature),
+        measurements=_in_a_row(list(results.values())).replace(
+            **_what_was_checked(found, results), memory_mib=footprint.needed_mib(expected_bytes)
+        ),
+    )
+    (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
+
+
+def _guard_uncompiled(
+    found: Survey, compiled: Mapping[str, Config], interfaces: dict[str, MemberInterface], directory: Path
+) -> dict[str, Config]:
+    """Gives the configurations that must change beside those of the engines, and updates their interfaces."""
+    edited: dict[str, Config] = {}
+    for model in (model for model in found.models if model.name not in compiled):
+        with about(model.name):
+            graphs = uncompiled.graphs_of(found.root, model)
+        if graphs:
+            with working_on(graphs[-1], directory) as scratch:
+                verdict = uncompiled.judge(found.root, graphs, scratch)
+            interfaces[model.name] = interfaces[model.name].replace(
+                joining=verdict.joining, max_batch_size=verdict.max_batch_size
+            )
+            edited |= {model.name: verdict.config} if verdict.config else {}
+    ensembles = narrowed_ensembles(found.models, {**compiled, **edited})
+    interfaces |= {name: interfaces[name].replace(max_batch_size=1) for name in ensembles}
+    return edited | ensembles
+
+
+def _what_was_checked(found: Survey, results: Mapping[str, Sequence[Verified]]) -> dict[str, str | bool | None]:
+    """Over every version of every engine."""
+    measured = [(name, result.measurements) for name, versions in results.items() for result in versions]
+    others = [model.name for model in found.models if model.name not in results and model.backend != ENSEMBLE]
+    gaps = [f"the answers of the models that have no engine: {', '.join(others)}"] if others else []
+    gaps += [f"{name}: {own.not_checked}" for name, own in measured if own.not_checked]
+    return {
+        "compared_with": _listed(own.compared_with for _, own in measured),
+        "real_samples": all(own.real_samples for _, own in measured) if measured else None,
+        "not_checked": _listed(gaps),
+    }
+
+
+def _listed(texts: Iterable[str | None]) -> str | None:
+    return shorten("; ".join(dict.fromkeys(filter(None, texts))), LONGEST_REASON) or None
+
+
+def _in_a_row(models: Sequence[Sequence[Verified]]) -> Measurements:
+    """As if a request passed through the highest version of each engine once."""
+    errors = [result.measurements.relative_error for versions in models for result in versions]
+    newest = [versions[-1].measurements for versions in models]
+    speeds = [measured.speed for measured in newest if measured.speed]
+    worst = max((speed.basis for speed in speeds), key=list(SpeedBasis).index, default=None)
+    return Measurements(
+        relative_error=max((error for error in errors if error is not None), default=None),
+        latency_milliseconds=round(sum(measured.latency_milliseconds or 0 for measured in newest), 2) or None,
+        speed=worst and Speed.of(1 / sum(1 / speed.requests_per_second for speed in speeds), worst),
+    )
+
+
+if __name__ == "__main__":
+    run_task(verify, TritonError)

@@ -1,0 +1,94 @@
+"""The original graph on ONNX Runtime: the answer that an engine is held to."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnxruntime
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.accuracy import rows
+from enginefleet.engine.onnx.graph.loading import read_graph
+from enginefleet.engine.onnx.graph.nms import suppresses, suppressing_as_tensorrt
+from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
+from enginefleet.engine.onnx.graph.opsets import is_too_new, lowered
+from enginefleet.engine.onnx.graph.quantization import computes_on_integers
+from enginefleet.engine.onnx.graph.upcast import has_type, widen
+from enginefleet.engine.onnx.inputs.samples import Arrays, Sampler
+from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
+
+# A converted copy of a graph may take its inputs in another width.
+_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int32)": "int32", "tensor(int64)": "int64"}
+
+
+class Reference:
+    def __init__(self, path: Path, edited: onnx.ModelProto | None = None, *, optimize: bool = True) -> None:
+        """`edited` runs in place of the graph in the file, with the same external data."""
+        self.is_edited = edited is not None
+        graph = edited or read_graph(path)
+        has_integer_kernels, edited = computes_on_integers(graph), _adapted(graph) or edited
+        del graph  # ONNX Runtime reads its own copy of the weights
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # an input that fails is often just a trial; errors are raised anyway
+        # Spinning threads, an arena kept at its peak and second copies of weights would take from this node's pods.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.enable_cpu_mem_arena = False
+        # Integer kernels saturate on processors without VNNI. The cure for that can fail on a shared INT8 constant.
+        if has_integer_kernels:
+            options.add_session_config_entry("session.x64quantprecision", "1")
+        # It would also round the other input of a MatMul whose weights are quantized.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if edited:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+        try:
+            model = edited.SerializeToString() if edited else path
+            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's exceptions share no other base
+            raise _unloadable(path, error) from error
+
+    def run(self, inputs: Arrays, *, keep_scalars: bool = False) -> Arrays:
+        """Scalars come and go with the shape [1], as they do through Triton."""
+        names = [output.name for output in self._session.get_outputs()]
+        scalars = {value.name for value in self._session.get_inputs() if not value.shape}
+        feed = {name: a.reshape(()) if name in scalars and not keep_scalars else a for name, a in inputs.items()}
+        types = {value.name: _TYPES.get(value.type) for value in self._session.get_inputs()}
+        feed = {name: a.astype(types.get(name) or a.dtype, copy=False) for name, a in feed.items()}
+        try:
+            outputs = self._session.run(names, feed)
+        except Exception as error:
+            shapes = {name: list(array.shape) for name, array in inputs.items()}
+            raise Failure(
+                Reason.INVALID_SAMPLES,
+                f"the original graph itself fails on inputs of shapes {shapes}: {error}",
+            ) from error
+        return dict(zip(names, outputs if keep_scalars else map(np.atleast_1d, outputs), strict=True))
+
+    def treats_rows_apart(self, sampler: Sampler, profile: ResolvedProfile) -> bool:
+        """Whether the first axis is a batch in fact. It may also be time, or a list of boxes."""
+        shapes = {name: [rows.ROWS, *shapes.opt[1:]] for name, shapes in profile.items()}
+        return rows.treats_rows_apart(self.run, sampler, shapes)
+
+
+def _adapted(model: onnx.ModelProto) -> onnx.ModelProto | None:
+    """The model in a form that ONNX Runtime runs on a CPU as TensorRT would. None if it has that form already."""
+    has_bf16 = has_type(model, onnx.TensorProto.BFLOAT16)
+    if not (has_bf16 or is_too_new(model) or suppresses(model)):
+        return None
+    model = lowered(model)
+    if has_bf16:  # it has few kernels for BF16, and takes no such array
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        widen(model, onnx.TensorProto.BFLOAT16)
+    return suppressing_as_tensorrt(model) if suppresses(model) else model
+
+
+def _unloadable(path: Path, error: Exception) -> Failure:
+    if nodes := plugin_nodes(read_graph(path)):
+        message = f"ONNX has no {nodes}. If a TensorRT plugin supplies it, set validation.compareOutputs to false"
+        return Failure(Reason.UNSUPPORTED_OPERATOR, message)
+    complaint = " ".join(str(error).split())
+    reason = Reason.UNSUPPORTED_OPERATOR if "NOT_IMPLEMENTED" in complaint else Reason.INVALID_GRAPH
+    return Failure(reason, f"ONNX Runtime, which checks every engine, cannot load this graph: {complaint}")

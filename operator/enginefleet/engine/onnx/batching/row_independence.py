@@ -1,0 +1,175 @@
+"""Whether the graph shows that each row of a batch is answered from that row alone.
+
+The rows are followed from the inputs' first axis to the outputs'. What is not known to keep them apart mixes them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import onnx
+
+from enginefleet.engine.onnx.batching.crossing import crosses
+from enginefleet.engine.onnx.batching.numbering import Numberings
+from enginefleet.engine.onnx.graph.operator_families import (
+    RESHAPING,
+)
+from enginefleet.engine.onnx.graph.structure import describe
+from enginefleet.engine.onnx.shapes.axes import Axes
+from enginefleet.engine.onnx.shapes.facts import Facts, NotKnownError, Shape, Step
+from enginefleet.engine.onnx.shapes.inference import UNDECIDED, branches, carried_count, scan_axis, trace
+from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, Size, divide_exactly, name_of, substitute, symbol, symbols_of
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where a tensor has its rows. A reshape may have merged them with other axes, `outer` of which come first."""
+
+    axis: int = 0
+    outer: Size = 1
+
+
+# Rows; or why they have been mixed; or None, for a tensor that is the same whatever the batch holds.
+Place = Rows | str | None
+
+# The input that gives a shape, and so may hold the number of rows.
+_SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Slice": 2, "Tile": 1}
+
+
+def why_rows_mix(model: onnx.ModelProto, axes: Axes) -> str | None:
+    firsts = {name: name_of(shape[0]) for name, shape in axes.shapes.items()}
+    if not firsts:
+        return "the model has no inputs"
+    for name, first in firsts.items():
+        if not first:
+            return f"input {name!r} has no batch axis: its first is fixed, or follows from other axes"
+    batch, *others = dict.fromkeys(filter(None, firsts.values()))
+    joined = dict.fromkeys(others, symbol(batch))
+    shapes = {name: tuple(substitute(size, joined) for size in shape) for name, shape in axes.shapes.items()}
+    for name, shape in shapes.items():
+        if batch in symbols_of(*shape[1:]):
+            return f"another axis of input {name!r} must grow with the first"
+
+    follower = _Follower(trace(model, axes.facts.types, shapes) if others else axes.facts, batch)
+    follower.places = dict.fromkeys(shapes, Rows())
+    follower.walk(model.graph)
+    for output in model.graph.output:
+        if isinstance(place := follower.places.get(output.name), str):
+            return place
+        if place != Rows() or name_of(follower.facts.shapes[output.name][0]) != batch:
+            return f"output {output.name!r} does not have one row for each row of the inputs"
+    return None
+
+
+class _Follower:
+    def __init__(self, facts: Facts, batch: str) -> None:
+        self.facts, self.batch = facts, batch
+        self.places: dict[str, Place] = {}
+        self._numberings = Numberings(batch)
+
+    def walk(self, graph: onnx.GraphProto) -> None:
+        for node in graph.node:
+            step = Step(node, self.facts)
+            rule = {"If": self._if, "Loop": self._loop, "Scan": self._loop}.get(step.operator, self._plain)
+            try:
+                places = rule(step)
+            except UNDECIDED:
+                places = [f"it is not known whether {describe(node)} keeps the rows apart"] * len(node.output)
+            self.places.update((name, place) for name, place in zip(node.output, places, strict=True) if name)
+        for name in filter(self._numberings.has, (value.name for value in graph.output)):
+            self.places[name] = f"{name!r} tells a row's place in the batch"
+
+    def _plain(self, step: Step) -> list[Place]:
+        count = len(step.node.output)
+        places = {index: place for index, name in enumerate(step.inputs) if (place := self.places.get(name))}
+        if step.operator == "CastLike":
+            places.pop(1, None)
+        numbers_rows = self._numberings.note(step)
+        if numbers_rows and step.operator == "Range":
+            return [Rows()]
+        if not places:
+            return [None] * count
+        if (symbols := self._symbols_in(step.node.output[0])) is not None:
+            counted = f"the number of rows enters the answer, through {describe(step.node)}"
+            return [counted if self.batch in symbols else None] * count
+        if (index := _SHAPE_INPUT.get(step.operator, -1)) in places and self._symbols_in(step.inputs[index]):
+            del places[index]
+        if mixed := [place for place in places.values() if isinstance(place, str)]:
+            return [mixed[0]] * count
+        rows = {index: place for index, place in places.items() if isinstance(place, Rows)}
+        if self._numberings.are_read_by(step) and not numbers_rows:
+            data = rows.pop(0, None)
+            if not (data and data.outer == 1 and self._numberings.picks_own_rows(step, data.axis)):
+                return [f"a row's place in the batch enters the answer, through {describe(step.node)}"] * count
+        is_crossing = any(crosses(step, index, place.axis) for index, place in rows.items())
+        crossed = f"{describe(step.node)} works across the first axis"
+        return [
+            None if not name else crossed if is_crossing else self._follow(step, rows, name) or crossed
+            for name in step.node.output
+        ]
+
+    def _symbols_in(self, name: str) -> frozenset[str] | None:
+        """What a tensor's values follow from, if that is the inputs' shapes alone."""
+        values = self.facts.values.get(name)
+        return None if values is None or UNKNOWN in (symbols := symbols_of(*values.flat)) else symbols
+
+    def _follow(self, step: Step, rows: dict[int, Rows], output: str) -> Rows | None:
+        shape = self.facts.shapes[output]
+        found = [axis for axis, size in enumerate(shape) if self.batch in symbols_of(size)]
+        if len(found) != 1:
+            if UNKNOWN in symbols_of(*shape):
+                raise NotKnownError
+            return None
+        axis = found[0]
+        if step.operator in RESHAPING and 0 in rows:
+            return self._reshaped(step.shape(), rows[0], shape, axis)
+        if not rows:  # one value, spread over the batch
+            is_spread = step.operator in ("ConstantOfShape", "Expand", "Tile")
+            return Rows(axis) if is_spread and divide_exactly(shape[axis], symbol(self.batch)) else None
+        layouts = {(step.shape(index)[place.axis], place.outer) for index, place in rows.items()}
+        size, outer = layouts.pop()
+        return Rows(axis, outer) if size == shape[axis] and not layouts else None
+
+    def _reshaped(self, before: Shape, rows: Rows, after: Shape, axis: int) -> Rows | None:
+        outer = divide_exactly(math.prod(before[: rows.axis]) * rows.outer, math.prod(after[:axis]))
+        inner = outer and divide_exactly(after[axis], outer * symbol(self.batch))
+        return Rows(axis, outer) if inner and self.batch not in symbols_of(inner) else None
+
+    def _if(self, step: Step) -> list[Place]:
+        if condition := self.places.get(step.inputs[0]):
+            reason = condition if isinstance(condition, str) else f"{describe(step.node)} decides for the whole batch"
+            return [reason] * len(step.node.output)
+        possible = branches(step)
+        for branch in possible:
+            self.walk(branch)
+        pairs = zip(possible[0].output, possible[-1].output, strict=True)
+        return [_agreed(self.places.get(a.name), self.places.get(b.name)) for a, b in pairs]
+
+    def _loop(self, step: Step) -> list[Place]:
+        body, count, skipped = step.attribute("body"), carried_count(step), 2 if step.operator == "Loop" else 0
+        if self._numberings.are_read_by(step):
+            raise NotKnownError
+        entering = [self.places.get(name) for name in step.inputs]
+        for index, place in enumerate(entering[count:], count):
+            axis = scan_axis(step, "input", index - count) % len(step.shape(index))
+            if isinstance(place, Rows) and place.axis == axis:
+                return [f"{describe(step.node)} works across the first axis"] * len(step.node.output)
+            if isinstance(place, Rows):
+                entering[index] = Rows(place.axis - (place.axis > axis), place.outer)
+        self.places.update(zip((value.name for value in body.input), entering, strict=True))
+        self.walk(body)
+        leaving = [self.places.get(value.name) for value in body.output]
+        if skipped and (leaving.pop(0) or any(entering[:skipped])):
+            return [f"the batch as a whole may decide how often {describe(step.node)} runs"] * len(step.node.output)
+        places = [_agreed(a, b) for a, b in zip(entering[skipped:count], leaving, strict=False)]
+        if mixed := [place for place in places if isinstance(place, str)]:
+            return [mixed[0]] * len(step.node.output)  # the next round may carry it anywhere
+        for index, (place, name) in enumerate(list(zip(leaving, step.node.output, strict=True))[len(places) :]):
+            axis = scan_axis(step, "output", index) % len(self.facts.shapes[name])
+            places.append(Rows(place.axis + (place.axis >= axis), place.outer) if isinstance(place, Rows) else place)
+        return places
+
+
+def _agreed(a: Place, b: Place) -> Place:
+    if a != b and not isinstance(a, str) and not isinstance(b, str):
+        raise NotKnownError
+    return a if isinstance(a, str) else b

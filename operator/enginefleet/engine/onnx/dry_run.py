@@ -1,0 +1,38 @@
+"""What an agent would decide about a model, as far as that needs no GPU. For the command line."""
+
+from pathlib import Path
+
+import onnxruntime
+
+from enginefleet.api.model import ModelSpec
+from enginefleet.api.network import DYNAMIC, Interface, Tensor
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.batching.decision import check_preferred_batches
+from enginefleet.engine.onnx.graph.loading import graph_inputs, read_graph
+from enginefleet.engine.onnx.inputs.samples import Sampler
+from enginefleet.engine.onnx.interface import describe_interface
+from enginefleet.engine.onnx.prepare import analyse, decide, prepare
+from enginefleet.engine.onnx.profiles.coverage import as_published, blamed_on_override, overridden_profiles
+from enginefleet.engine.task import MODEL_FILE, Decisions, Network
+
+_FATAL = 4
+
+
+def rehearse(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface, Decisions]:
+    onnxruntime.set_default_logger_severity(_FATAL)  # what matters comes back as an exception
+    decisions = prepare(source, spec.build, directory)
+    model = read_graph(directory / MODEL_FILE)
+    inputs = graph_inputs(model)
+    # Only TensorRT's parser knows the outputs' shapes. Where rows do not mix, each leads with the batch.
+    network = Network(
+        inputs=inputs, outputs=[Tensor(name=o.name, datatype="", shape=[DYNAMIC]) for o in model.graph.output]
+    )
+    sampler = Sampler(model, inputs, spec.validation.samples)
+    reference = Reference(source) if spec.validation.compare_outputs else None
+    rows_agree = (lambda: reference.treats_rows_apart(sampler, decisions.profiles[0])) if reference else None
+    interface = describe_interface(network, decisions, spec.triton, rows_agree)
+    check_preferred_batches(interface.max_batch_size, spec.triton)
+    for index, options in overridden_profiles(spec):
+        with blamed_on_override(index), analyse(source, options, directory) as analysis:
+            as_published(describe_interface(network, decide(analysis, options), spec.triton, rows_agree), interface)
+    return interface, decisions

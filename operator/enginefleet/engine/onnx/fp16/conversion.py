@@ -1,0 +1,120 @@
+"""Put the precision into the graph, where strongly typed builds expect it."""
+
+import difflib
+import re
+from collections import ChainMap
+from collections.abc import Sequence
+
+import onnx
+
+from enginefleet.diagnosis import Reason
+from enginefleet.engine.onnx.fp16.operands import may_be_computed
+from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, Precision, key_of
+from enginefleet.engine.onnx.graph.structure import (
+    Names,
+    drop_unused_constants,
+    in_running_order,
+    replace_nodes,
+    subgraphs,
+)
+from enginefleet.engine.onnx.profiles.fitting import FieldFailure
+from enginefleet.engine.onnx.shapes.facts import Facts
+
+_FLOAT, _HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+
+
+def kept_nodes(written: Sequence[onnx.NodeProto], model: onnx.ModelProto, patterns: Sequence[str]) -> set[str]:
+    """The keys of the nodes that `build.keepFp32` means. `written` has the nodes as they were before inlining.
+
+    To name an If, a Loop or a function's call is to name all the nodes inside it.
+    """
+    nodes = list(in_running_order(model.graph))
+    producers = {name: node for node in nodes for name in node.output}
+    original = {name for node in written for name in node.output}
+    pending: list[onnx.NodeProto] = []
+    for index, pattern in enumerate(patterns):
+        if not (named := [node for node in (*written, *nodes) if _matches(pattern, node)]):
+            known = {word for node in nodes for word in (node.op_type, node.name or key_of(node))}
+            guess = "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(pattern, known, 1))
+            message = f"build.keepFp32 has {pattern!r}{guess}, which matches no node's name or operator type"
+            raise FieldFailure(Reason.INVALID_SPEC, f"spec.build.keepFp32[{index}]", message)
+        pending += [producers[name] for node in named for name in node.output if name and name in producers]
+    kept: set[str] = set()
+    while pending:
+        if key_of(node := pending.pop()) not in kept:
+            kept.add(key_of(node))
+            pending += [inner for body in subgraphs(node) for inner in body.node]
+            pending += [producers[name] for name in node.input if name in producers and name not in original]
+    return kept
+
+
+def _matches(pattern: str, node: onnx.NodeProto) -> bool:
+    # Brackets are common in names, so they stay text. An atomic group keeps many stars from taking ages.
+    first, *others = (re.escape(part).replace(r"\?", ".") for part in pattern.split("*"))
+    expression = first + "".join(f"(?>.*?{part})" for part in others[:-1]) + "".join(f".*{p}" for p in others[-1:])
+    return pattern == node.op_type or bool(re.fullmatch(expression, node.name or key_of(node)))
+
+
+def insert_casts(model: onnx.ModelProto, facts: Facts, precision: Precision) -> frozenset[str]:
+    """A tensor keeps its name, in the type in which it is made. Every graph keeps its input and output types.
+
+    Returns the constants that are to be stored in FP16.
+    """
+    caster = _Caster(model, facts, precision)
+    caster.convert(model.graph, ChainMap())
+    model.graph.initializer.extend(caster.copies.values())
+    drop_unused_constants(model)
+    return precision.half_constants | {tensor.name for tensor in caster.copies.values()}
+
+
+class _Caster:
+    def __init__(self, model: onnx.ModelProto, facts: Facts, precision: Precision) -> None:
+        self._facts, self._precision, self._names = facts, precision, Names(model.graph)
+        self._halves = set(precision.half_constants)
+        self.copies: dict[str, onnx.TensorProto] = {}
+        """Of the FP32 constants that an FP16 node must get without a cast."""
+
+    def convert(self, graph: onnx.GraphProto, casts: ChainMap[str, str]) -> None:
+        """`casts` has each tensor's copy in the other type, where this graph can see one."""
+        outputs = {value.name for value in graph.output}
+        nodes: list[onnx.NodeProto] = []
+        for node in graph.node:
+            half_inputs = self._precision.half_inputs.get(key_of(node), ())
+            for index, name in enumerate(node.input):
+                if (index in half_inputs) == (name in self._halves) or node.op_type in SHAPE_READERS:
+                    continue
+                if index in half_inputs and name in self._facts.constants and not may_be_computed(node, index):
+                    node.input[index] = self._half_copy(name)
+                else:
+                    node.input[index] = self._other(name, casts, nodes)
+            for body in subgraphs(node):
+                self.convert(body, casts.new_child())
+            nodes.append(node)
+            for index, name in enumerate(node.output if half_inputs else ()):
+                if name in outputs and self._facts.element_type(name) == _FLOAT:
+                    node.output[index] = casts[name] = self._names.like(f"{name}/fp16")
+                    nodes.append(_cast(casts[name], name, _FLOAT))
+                elif self._facts.element_type(name) == _FLOAT:
+                    self._halves.add(name)
+        for value in graph.output:
+            if value.name in self._halves:  # a branch hands on what was made outside it
+                value.name = self._other(value.name, casts, nodes)
+        replace_nodes(graph, nodes)
+
+    def _half_copy(self, name: str) -> str:
+        if name not in self.copies:
+            self.copies[name] = onnx.TensorProto()
+            self.copies[name].CopyFrom(self._facts.constants[name])
+            self.copies[name].name = self._names.like(f"{name}/fp16")
+        return self.copies[name].name
+
+    def _other(self, name: str, casts: ChainMap[str, str], nodes: list[onnx.NodeProto]) -> str:
+        if name not in casts:
+            kind, suffix = (_FLOAT, "fp32") if name in self._halves else (_HALF, "fp16")
+            casts[name] = self._names.like(f"{name}/{suffix}")
+            nodes.append(_cast(name, casts[name], kind))
+        return casts[name]
+
+
+def _cast(source: str, target: str, kind: int) -> onnx.NodeProto:
+    return onnx.helper.make_node("Cast", [source], [target], f"{target}/Cast", to=kind)

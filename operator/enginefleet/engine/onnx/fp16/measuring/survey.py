@@ -1,0 +1,108 @@
+"""Which inputs a graph is run on, to find the tensors and the rows of its tables that come near the end of FP16."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from enginefleet.api.network import Tensor
+from enginefleet.engine.onnx.fp16.measuring.ranges import Ranges
+from enginefleet.engine.onnx.fp16.measuring.requests import Requests
+from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper
+from enginefleet.engine.onnx.fp16.measuring.tables import find_tables, loudest_rows
+from enginefleet.engine.onnx.fp16.precision import key_of
+from enginefleet.engine.onnx.inputs.cases import filled_with_loudest, mixed_with_loudest
+from enginefleet.engine.onnx.inputs.sample_files import Arrays
+from enginefleet.engine.onnx.inputs.seeds import Seeds, Style
+from enginefleet.engine.onnx.inputs.uses import Uses
+from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
+from enginefleet.engine.onnx.shapes.axes import Axes
+from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, symbols_of
+from enginefleet.engine.onnx.shapes.solve import Shapes
+
+_WORK_OF_A_RUN = 3e11
+_HEADROOM_OF_A_GUESS = 2  # most models never get the larger reading of their inputs
+
+
+@dataclass(frozen=True)
+class Survey:
+    loud_tensors: set[str]
+    loud_rows: dict[str, list[int]]
+    """For each input that indexes tables, the loudest first."""
+    typical: Arrays | None
+    """Inputs that the graph answers, if any were found."""
+
+
+def survey(model: onnx.ModelProto, inputs: Sequence[Tensor], axes: Axes, profiles: Sequence[ResolvedProfile]) -> Survey:
+    return _Surveyor(model, inputs, axes, profiles).survey()
+
+
+class _Surveyor:
+    def __init__(
+        self, model: onnx.ModelProto, inputs: Sequence[Tensor], axes: Axes, profiles: Sequence[ResolvedProfile]
+    ) -> None:
+        self._model, self._inputs, self._facts = model, inputs, axes.facts
+        self._seeds, self._uses = Seeds(model, inputs), Uses(model)
+        self._requests, self._stepper, self._ranges = Requests(axes, profiles, self._seeds), Stepper(model), Ranges()
+        self._answered: dict[str, Arrays | None] = {}
+        self._largest = 0
+        """The most values in a tensor of unknown size, in any run so far."""
+
+    def survey(self) -> Survey:
+        usual = self._requests.usual()
+        typical = self._answerable(usual)
+        self._requests.calibrate(self._largest)
+        loud_rows = self._loud_rows(usual)
+        for shapes in (usual, *self._requests.extremes()):
+            if (inputs := self._answerable(shapes)) and loud_rows:
+                self._answers(filled_with_loudest(inputs, loud_rows))
+        suggested, large = (self._seeds.draw(usual, style) for style in (Style.SUGGESTED, Style.LARGE))
+        if not _are_equal(suggested, large):
+            deque(self._ranges.watch(self._stepper.run(large), _WORK_OF_A_RUN, _HEADROOM_OF_A_GUESS), 0)
+        if typical and loud_rows and self._answers(mixed := next(mixed_with_loudest(typical, loud_rows))):
+            typical = mixed
+        return Survey(self._ranges.loud, loud_rows, typical)
+
+    def _loud_rows(self, usual: Shapes) -> dict[str, list[int]]:
+        if not (tables := find_tables(self._model, self._facts, self._uses)):
+            return {}
+        many = self._requests.many_tokens(max(tables.values()))
+        inputs = self._answerable(many) or self._answerable(usual) or next(self._requests.attempts(many))
+        loudest = loudest_rows(
+            tables, lambda changes, work: self._ranges.watch(self._stepper.run(inputs, changes), work)
+        )
+        found = {}
+        for tensor in self._inputs:
+            limit = self._uses.smallest_table(tensor.name) or 0
+            rows = (row for node in self._uses.lookups(tensor.name) for row in loudest.get(key_of(node), ()))
+            found[tensor.name] = [row for row in dict.fromkeys(rows) if row < limit]
+        return {name: rows for name, rows in found.items() if rows}
+
+    def _answerable(self, shapes: Shapes) -> Arrays | None:
+        if (key := repr(shapes)) not in self._answered:
+            self._answered[key], tried = None, list[Arrays]()
+            for inputs in self._requests.attempts(shapes):
+                if not any(_are_equal(inputs, earlier) for earlier in tried) and self._answers(inputs):
+                    self._answered[key] = inputs
+                    break
+                tried.append(inputs)
+        return self._answered[key]
+
+    def _answers(self, inputs: Arrays) -> bool:
+        """Whether the graph gives every output, without NaN, or at least runs until the work is spent."""
+        missing, work = {value.name for value in self._model.graph.output}, 0
+        for result in self._ranges.watch(self._stepper.run(inputs), _WORK_OF_A_RUN):
+            missing -= {name for name in missing & result.outputs.keys() if not np.isnan(result.outputs[name]).any()}
+            work += result.work
+            unsized = (array for name, array in result.outputs.items() if not self._is_sized(name))
+            self._largest = max([self._largest, *(array.size for array in unsized)])
+        return not missing or work > _WORK_OF_A_RUN
+
+    def _is_sized(self, name: str) -> bool:
+        return name in self._facts.shapes and UNKNOWN not in symbols_of(*self._facts.shapes[name])
+
+
+def _are_equal(some: Arrays, others: Arrays) -> bool:
+    return all(np.array_equal(array, others[name]) for name, array in some.items())

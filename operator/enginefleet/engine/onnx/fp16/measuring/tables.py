@@ -1,0 +1,137 @@
+"""Send every row of every embedding table through the graph. One token of 32,000 may be the only one that overflows."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import onnx
+
+from enginefleet.engine.onnx.fp16.measuring.stepper import Array, Changes, Result
+from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, key_of
+from enginefleet.engine.onnx.graph.nodes import names_read
+from enginefleet.engine.onnx.graph.operator_families import MOVING, PRODUCTS
+from enginefleet.engine.onnx.graph.structure import in_running_order
+from enginefleet.engine.onnx.inputs.uses import Uses
+from enginefleet.engine.onnx.shapes.facts import Facts
+
+Watch = Callable[[Changes, float], Iterator[Result]]
+"""Runs one request with these changes, until that much work is spent."""
+
+_WORK, _LEAST_WORK = 2e12, 2e9  # for all requests, and for one
+_ENDS, _SUSPECTS = 256, 1024  # vocabularies keep their special tokens at either end
+_LOUDEST, _FILL = 12, 1e9
+_NOT_WEIGHTS = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+
+
+class _Table:
+    def __init__(self, rows: int) -> None:
+        self.peaks = np.zeros(rows, np.float32)
+        """The largest value that each row led to."""
+        self.ratios = np.zeros(rows)
+        """How far each row stood out from the others of its request, in any tensor."""
+        self.last: Array = np.zeros(0, int)
+        """The indices of the latest request."""
+        self._queue: Array = np.zeros(0, int)
+        self._sent = 0
+
+    @property
+    def requests_left(self) -> int:
+        return max(math.ceil((len(self._queue) - self._sent) / self.last.size), 0) if self.last.size else 0
+
+    def enqueue(self, *, only_suspects: bool) -> None:
+        """The suspects first. Shuffled, since special tokens are neighbours in a table, but not in a text."""
+        rows, random = np.arange(len(self.peaks)), np.random.default_rng(0)
+        parts = [self.loudest(_LOUDEST), [*rows[:_ENDS], *rows[-_ENDS:]], self.loudest(_SUSPECTS)]
+        shuffled = [random.permutation(part) for part in parts]
+        queue = np.concatenate(shuffled if only_suspects else [*shuffled, random.permutation(rows)])
+        self._queue, self._sent = queue[np.sort(np.unique(queue, return_index=True)[1])], 0
+
+    def next_indices(self, table: Array, own: Array) -> Array:
+        if not self._queue.size:
+            others = tuple(range(1, table.ndim))
+            self.peaks[:] = np.nan_to_num(np.maximum(table.max(others), -table.min(others).astype(float)), posinf=0)
+            self.enqueue(only_suspects=False)
+        self.last = self._queue[(self._sent + np.arange(own.size)) % len(self._queue)].reshape(own.shape)
+        self._sent += own.size
+        return self.last.astype(own.dtype)
+
+    def note(self, peaks: Array | None) -> None:
+        if peaks is not None:
+            # A mask's fill is as large at every token, and would hide what the tokens themselves do.
+            np.fmax.at(self.peaks, self.last.ravel(), np.where(peaks < _FILL, peaks, 0))
+            np.fmax.at(self.ratios, self.last.ravel(), peaks.astype(float) / max(float(np.median(peaks)), 1e-6))
+
+    def loudest(self, count: int) -> list[int]:
+        """The highest by either measure, in turn."""
+        ranked = [np.argsort(-scores, kind="stable")[:count] for scores in (self.peaks, self.ratios)]
+        return list(dict.fromkeys(np.stack(ranked, axis=1).ravel().tolist()))
+
+
+def find_tables(model: onnx.ModelProto, facts: Facts, uses: Uses) -> dict[str, int]:
+    """The number of rows, for each Gather that picks weights by the inputs' values, whatever is done to those first."""
+    from_values, tables = {value.name for value in model.graph.input}, {}
+    for node in in_running_order(model.graph):
+        if node.op_type not in SHAPE_READERS and not from_values.isdisjoint(names_read(node)):
+            from_values.update(node.output)
+            if (rows := uses.table_rows(node)) and facts.element_type(node.input[0]) not in _NOT_WEIGHTS:
+                tables[key_of(node)] = rows
+    return tables
+
+
+def loudest_rows(sizes: Mapping[str, int], watch: Watch) -> dict[str, list[int]]:
+    """For each table. Where the work does not suffice, every row goes through the graph's first layers, and the
+    most suspect ones through all."""
+    tables = {key: _Table(rows) for key, rows in sizes.items()}
+    whole = _send(tables, watch, _WORK / 8)
+    if _requests_left(tables) * whole <= _WORK:
+        _send_the_rest(tables, watch, _WORK, whole)
+    else:
+        _send_the_rest(tables, watch, _WORK * 3 / 4, min(whole, _LEAST_WORK))
+        for table in tables.values():
+            table.enqueue(only_suspects=True)
+        _send_the_rest(tables, watch, _WORK / 4, whole)
+    return {key: table.loudest(_LOUDEST) for key, table in tables.items()}
+
+
+def _send_the_rest(tables: Mapping[str, _Table], watch: Watch, work: float, least_share: float) -> None:
+    while (left := _requests_left(tables)) and work > 0:
+        work -= _send(tables, watch, max(work / left, least_share))
+        if _requests_left(tables) >= left:  # the request did not get as far as the table
+            return
+
+
+def _requests_left(tables: Mapping[str, _Table]) -> int:
+    return max(table.requests_left for table in tables.values())
+
+
+def _send(tables: Mapping[str, _Table], watch: Watch, most_work: float) -> int:
+    """One request. Returns its work."""
+    changes = Changes(indices={key: table.next_indices for key, table in tables.items()})
+    work, carried = 0, dict[str, frozenset[str]]()
+    for result in watch(changes, most_work):
+        work += result.work
+        node, key = result.node, key_of(result.node)
+        if node.op_type in SHAPE_READERS:
+            continue
+        sources = frozenset({key} & tables.keys()).union(*(carried.get(name, ()) for name in node.input))
+        carried.update(dict.fromkeys(node.output, sources))
+        is_telling = key in tables or node.op_type in PRODUCTS or (len(sources) < 3 and node.op_type not in MOVING)
+        if is_telling and key and result.outputs[key].dtype.kind == "f":
+            shapes = {tables[source].last.shape for source in sources}
+            peaks = {shape: _token_peaks(result.outputs[key], shape) for shape in shapes}
+            for source in sources:
+                tables[source].note(peaks[tables[source].last.shape])
+    return work
+
+
+def _token_peaks(tensor: Array, tokens: tuple[int, ...]) -> Array | None:
+    """The largest magnitude at each token, if the tensor has axes of the tokens' sizes, or one of their number."""
+    for sizes in ([size for size in tokens if size > 1], [math.prod(tokens)]):
+        axes: list[int] = []
+        for size in sizes:
+            axes += [axis for axis, own in enumerate(tensor.shape) if own == size and axis not in axes][:1]
+        if len(axes) == len(sizes) and tensor.size:
+            others = tuple(axis for axis in range(tensor.ndim) if axis not in axes)
+            peaks: Array = np.maximum(tensor.max(others, keepdims=True), -tensor.min(others, keepdims=True))
+            return np.nan_to_num(peaks.transpose([*axes, *others]).ravel(), posinf=0)
+    return None

@@ -1,0 +1,159 @@
+"""Read an ONNX file and check all that can be checked without a GPU."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError, Message
+
+from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.graph.operator_support import check_operators
+from enginefleet.engine.onnx.graph.quantization import check_quantization
+from enginefleet.engine.onnx.graph.scalars import is_scalar
+from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
+from enginefleet.engine.task import SAMPLES_FILE
+
+LARGEST_GRAPH_BYTES = 2**31 - 1  # protobuf's limit; larger models use external data
+
+_SERVABLE_TYPES: dict[int, str] = {
+    onnx.TensorProto.FLOAT: "FP32",
+    onnx.TensorProto.FLOAT16: "FP16",
+    onnx.TensorProto.BFLOAT16: "BF16",
+    onnx.TensorProto.INT8: "INT8",
+    onnx.TensorProto.UINT8: "UINT8",
+    onnx.TensorProto.INT32: "INT32",
+    onnx.TensorProto.INT64: "INT64",
+    onnx.TensorProto.BOOL: "BOOL",
+}
+ONNX_TYPES = {name: code for code, name in _SERVABLE_TYPES.items()}
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    """The model without its external data."""
+    size = path.stat().st_size
+    if size > LARGEST_GRAPH_BYTES:
+        raise Failure(Reason.MODEL_TOO_LARGE, f"the ONNX file has {size} bytes; the format allows 2 GiB")
+    _refuse_stand_ins(path, "the ONNX file")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise Failure(Reason.CORRUPT_ONNX, f"the file ({size} bytes) is cut short or is not ONNX: {error}") from error
+    # A file cut between two fields still parses. The operator sets come after the graph.
+    if not (model.graph.output and model.opset_import):
+        raise Failure(Reason.CORRUPT_ONNX, f"the file ({size} bytes) is cut short or holds no ONNX graph")
+    return model
+
+
+def read_inlined(path: Path) -> onnx.ModelProto:
+    """The same, with the nodes of its local functions in the graph."""
+    model = read_graph(path)
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def check_model(path: Path) -> list[Tensor]:
+    """Check the file, its external data, its operators, its types and its samples, and return its inputs."""
+    model = read_graph(path)
+    check_external_data(model, path.parent)
+    check_quantization(model, path.parent)
+    check_operators(model)
+    inputs = graph_inputs(model)
+    for output in model.graph.output:
+        _tensor(output, "output")
+        if any(tensor.name == output.name for tensor in inputs):
+            message = f"{output.name!r} is both an input and an output, which Triton refuses: pass it through Identity"
+            raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
+    if (samples := path.with_name(SAMPLES_FILE)).exists():
+        read_sample_file(samples, inputs)
+    return inputs
+
+
+def check_external_data(model: onnx.ModelProto, directory: Path) -> None:
+    for location, needed in external_files(model).items():
+        _check_external_file(directory, location, needed)
+
+
+def graph_inputs(model: onnx.ModelProto) -> list[Tensor]:
+    # Older exporters list the weights among the inputs.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [_tensor(value, "input") for value in model.graph.input if value.name not in weights]
+
+
+def external_files(model: onnx.ModelProto) -> dict[str, int]:
+    """Each file that holds weights, relative to the model, with the size that it must at least have."""
+    files: dict[str, int] = {}
+    for tensor in all_tensors(model):
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            continue
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = PurePosixPath(entries.get("location", ""))
+        if location.is_absolute() or not location.parts or ".." in location.parts or "\0" in str(location):
+            raise Failure(
+                Reason.UNSAFE_EXTERNAL_DATA,
+                f"tensor {tensor.name!r} is stored at {str(location)!r}, outside the model's directory",
+            )
+        extent = [entries.get("offset", "0"), entries.get("length", str(_stored_bytes(tensor)))]
+        if not all(number.isdecimal() for number in extent):
+            raise Failure(Reason.CORRUPT_ONNX, f"tensor {tensor.name!r} has the offset and length {extent}")
+        files[str(location)] = max(files.get(str(location), 0), sum(map(int, extent)))
+    return files
+
+
+def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor, wherever it hides: initializers, attributes, subgraphs and functions."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for child in [value] if isinstance(value, Message) else value:
+                yield from all_tensors(child)
+
+
+def _stored_bytes(tensor: onnx.TensorProto) -> int:
+    """0 for the rarer types, some of which pack several values into a byte."""
+    if tensor.data_type not in _SERVABLE_TYPES:
+        return 0
+    return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
+def _check_external_file(directory: Path, location: str, needed: int) -> None:
+    path = directory / location
+    if not path.is_file():
+        raise Failure(Reason.MISSING_EXTERNAL_DATA, f"the weights file {location!r} is not beside the model")
+    _refuse_stand_ins(path, f"the weights file {location!r}")
+    if (size := path.stat().st_size) < needed:
+        raise Failure(Reason.CORRUPT_ONNX, f"the weights file {location!r} is cut short: {size} of {needed} bytes")
+
+
+def _refuse_stand_ins(path: Path, what: str) -> None:
+    """The two things that servers hand out in place of a large file."""
+    with path.open("rb") as file:
+        start = file.read(256).decode("utf-8-sig", errors="replace").lstrip().lower()
+    if start.startswith("version https://git-lfs"):
+        raise Failure(Reason.GIT_LFS_POINTER, f"{what} is a git-LFS pointer of {path.stat().st_size} bytes")
+    if start.startswith(("<!doctype", "<html", "<head", "<?xml", "<!--")):
+        raise Failure(Reason.CORRUPT_ONNX, f"{what} is an HTML or XML page, such as a login or error page")
+
+
+def _tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
+    kind = value.type.WhichOneof("value")
+    described = value.type.tensor_type
+    if kind != "tensor_type" or described.elem_type not in _SERVABLE_TYPES:
+        names = {code: name for name, code in onnx.TensorProto.DataType.items()}
+        found = names.get(described.elem_type, described.elem_type) if kind == "tensor_type" else kind
+        raise Failure(
+            Reason.UNSUPPORTED_DATA_TYPE,
+            f"{role} {value.name!r} has type {found}, which Triton's TensorRT backend cannot serve",
+        )
+    if role == "input" and not described.HasField("shape"):
+        message = f"input {value.name!r} does not say how many dimensions it has: export it with a shape"
+        raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else DYNAMIC for dim in described.shape.dim
+    ]
+    return Tensor(
+        name=value.name, datatype=_SERVABLE_TYPES[described.elem_type], shape=[1] if is_scalar(value) else shape
+    )

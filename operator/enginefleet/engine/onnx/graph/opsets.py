@@ -1,0 +1,62 @@
+"""Bring a graph down to an opset that ONNX Runtime reads. The `onnx` package, and so exporters, are often one ahead."""
+
+from contextlib import suppress
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.graph.nodes import all_nodes, name_nodes
+from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
+from enginefleet.engine.onnx.graph.structure import operator, opset_of, schema_of
+
+# Those of the ONNX Runtime in constraints.txt.
+NEWEST_OPSET, NEWEST_IR = 28, 14
+_REFUSED = (
+    RuntimeError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    onnx.version_converter.ConvertError,
+)
+
+
+def is_too_new(model: onnx.ModelProto) -> bool:
+    return opset_of(model) > NEWEST_OPSET or model.ir_version > NEWEST_IR
+
+
+def lowered(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same computation in NEWEST_OPSET or an older one. It may be the same object."""
+    model.ir_version = min(model.ir_version, NEWEST_IR)
+    if (opset := opset_of(model)) <= NEWEST_OPSET or plugin_nodes(model):  # no opset lets ONNX Runtime run a plugin
+        return model
+    with suppress(*_REFUSED):
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        return onnx.version_converter.convert_version(model, NEWEST_OPSET)
+    try:
+        return onnx.version_converter.convert_version(_spelled_out(model), NEWEST_OPSET)
+    except _REFUSED as error:
+        message = (
+            f"the graph has opset {opset}, but ONNX Runtime, which checks every engine, reads up to {NEWEST_OPSET}."
+            f" {_obstacle(model, error)}: export it with opset {NEWEST_OPSET} or lower"
+        )
+        raise Failure(Reason.UNSUPPORTED_OPERATOR, message) from error
+
+
+def _spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With the newer operators replaced by their definitions, where ONNX gives one in terms of other operators."""
+    schemas = (schema_of(node, opset_of(model)) for node in all_nodes(model))
+    newer = {("", schema.name) for schema in schemas if schema and schema.since_version > NEWEST_OPSET}
+    typed = onnx.shape_inference.infer_shapes(model)  # a definition may depend on the operands' types
+    return onnx.inliner.inline_selected_functions(typed, sorted(newer), inline_schema_functions=True)
+
+
+def _obstacle(model: onnx.ModelProto, error: Exception) -> str:
+    def is_new(name: str) -> bool:
+        return onnx.defs.has(name) and not onnx.defs.has(name, NEWEST_OPSET)
+
+    if nodes := name_nodes(node for node in all_nodes(model) if is_new(operator(node))):
+        return f"Opset {NEWEST_OPSET} has no {nodes}"
+    if opset_of(model) > (known := onnx.defs.onnx_opset_version()):
+        return f"Only opsets up to {known} can be converted"
+    return f"It cannot be converted ({str(error).rpartition('failed: ')[2].strip()})"

@@ -1,0 +1,41 @@
+"""What an engine offers its clients, from the decisions that were stored with it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from enginefleet.api.build import TritonOptions
+from enginefleet.api.network import LONGEST_REASON, Interface, Joining
+from enginefleet.engine.onnx.batching.decision import joining_of, largest_batch
+from enginefleet.engine.onnx.prepare import analyse, decide
+from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task
+
+
+def stored_decisions(task: Task) -> Decisions:
+    assert task.engine is not None
+    return Decisions.model_validate_json((task.engine / DECISIONS_FILE).read_bytes())
+
+
+def published_decisions(task: Task, scratch: Path) -> Decisions | None:
+    """What the classes without an override make of the graph. None if this class has the same profiles."""
+    if task.published is None:
+        return None
+    with analyse(task.graph, task.published, scratch) as analysis:
+        return decide(analysis, task.published)
+
+
+def describe_interface(
+    network: Network, decisions: Decisions, options: TritonOptions, rows_agree: Callable[[], bool] | None
+) -> Interface:
+    """`rows_agree` tries the original graph on samples. It is None where the outputs are not to be compared."""
+    batch, reason = largest_batch([*network.inputs, *network.outputs], decisions.profiles), decisions.why_rows_mix
+    if batch and not reason and rows_agree and not rows_agree():
+        reason = "on samples, a row's answer depends on the other rows"
+    interface = Interface(
+        inputs=network.inputs,
+        outputs=network.outputs,
+        max_batch_size=0 if reason else batch,
+        accepted_shapes=decisions.profiles,
+        derived_inputs=decisions.derived_inputs or None,
+    )
+    joining = Joining(enabled=False, reason=reason[:LONGEST_REASON]) if reason else joining_of(interface, options)
+    return interface.replace(joining=joining)

@@ -1,0 +1,35 @@
+"""What an agent would refuse in an ONNX graph before it needs a GPU, for `enginefleet validate`."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from enginefleet.api.model import ModelSpec
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.batching.decision import check_preferred_batches, largest_batch
+from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
+from enginefleet.engine.onnx.prepare import Shapes, analyse, decide
+from enginefleet.engine.onnx.profiles.coverage import blamed_on_override, check_covered, overridden_profiles
+from enginefleet.engine.task import Decisions
+
+
+def check_graph(spec: ModelSpec, path: Path) -> Iterator[str]:
+    yield from checks_left_out()
+    checked_decisions(spec, path)
+
+
+def checks_left_out() -> list[str]:
+    return [] if find_spec("onnxruntime") else ["The profiles are checked against the graph, but not run"]
+
+
+def checked_decisions(spec: ModelSpec, path: Path, fixed: Shapes | None = None) -> Decisions:
+    with analyse(path, spec.build, fixed=fixed) as analysis:
+        if spec.validation.compare_outputs and (nodes := plugin_nodes(analysis.model)):
+            message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"
+            raise Failure(Reason.UNSUPPORTED_OPERATOR, message)
+        decisions = decide(analysis, spec.build)
+        for index, options in overridden_profiles(spec):
+            with blamed_on_override(index):
+                check_covered(decisions.profiles, decide(analysis, options).profiles)
+    check_preferred_batches(largest_batch(analysis.inputs, decisions.profiles), spec.triton)
+    return decisions

@@ -1,0 +1,133 @@
+"""All that precedes the compiler: read a graph, decide, and write the graph that TensorRT is to parse."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import onnx
+
+from enginefleet.api.build import EngineOptions
+from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
+from enginefleet.engine.onnx.fp16.conversion import insert_casts, kept_nodes
+from enginefleet.engine.onnx.fp16.precision import Precision, choose_precision
+from enginefleet.engine.onnx.graph.loading import check_model, graph_inputs
+from enginefleet.engine.onnx.graph.opsets import lowered
+from enginefleet.engine.onnx.graph.quantization import adapt_quantized
+from enginefleet.engine.onnx.graph.scalars import widen_scalars
+from enginefleet.engine.onnx.graph.soundness import check_nodes
+from enginefleet.engine.onnx.graph.structure import drop_unused_constants, in_running_order, normalize
+from enginefleet.engine.onnx.graph.weights import load_structure, save
+from enginefleet.engine.onnx.profiles.derive import Deriver
+from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_batch_limit, written_profiles
+from enginefleet.engine.onnx.profiles.trial import Trial
+from enginefleet.engine.onnx.shapes.axes import Axes, find_axes
+from enginefleet.engine.onnx.shapes.inference import infer_types
+from enginefleet.engine.task import MODEL_FILE, Decisions
+
+if TYPE_CHECKING:
+    from enginefleet.engine.onnx.fp16.measuring.survey import Survey
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Analysis:
+    source: Path
+    inputs: list[Tensor]
+    model: onnx.ModelProto
+    axes: Axes
+    kept: set[str]
+    """The nodes that `build.keepFp32` names."""
+
+
+def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes | None = None) -> Decisions:
+    """Writes MODEL_FILE and its weights into `directory`. The result depends on nothing but these arguments."""
+    with analyse(source, options, directory, fixed) as analysis:
+        model, facts = analysis.model, analysis.axes.facts
+        decisions, halved = decide(analysis, options), frozenset[str]()
+        if options.precision == "fp16":
+            surveyed = measure(analysis, decisions)
+            precision = _precision(analysis, surveyed)
+            halved = insert_casts(model, facts, precision)
+            decisions = decisions.replace(fp32_nodes=precision.fp32_nodes, loud_rows=surveyed.loud_rows)
+        elif any(facts.element_type(name) == onnx.TensorProto.FLOAT16 for name in facts.types):
+            decisions = decisions.replace(loud_rows=measure(analysis, decisions).loud_rows)
+        save(model, directory / MODEL_FILE, halved)
+    return decisions
+
+
+def measure(analysis: Analysis, decisions: Decisions) -> "Survey":
+    from enginefleet.engine.onnx.fp16.measuring.survey import survey  # `validate` does without ONNX Runtime
+
+    return survey(analysis.model, analysis.inputs, analysis.axes, decisions.profiles)
+
+
+def _precision(analysis: Analysis, surveyed: "Survey") -> Precision:
+    """From the rules and the measured ranges, and then from what that choice does to the outputs."""
+    from enginefleet.engine.onnx.fp16.measuring.rounding import sensitive_nodes
+
+    model, facts, loud = analysis.model, analysis.axes.facts, surveyed.loud_tensors
+    precision = choose_precision(model, facts, analysis.kept, loud)
+    sensitive = sensitive_nodes(model, precision, surveyed.typical) if surveyed.typical else set()
+    return choose_precision(model, facts, analysis.kept | sensitive, loud) if sensitive else precision
+
+
+@contextmanager
+def analyse(
+    source: Path, options: EngineOptions, scratch: Path | None = None, fixed: Shapes | None = None
+) -> Iterator[Analysis]:
+    """`fixed` gives inputs narrower shapes than the graph does."""
+    inputs = check_model(source)
+    with TemporaryDirectory(dir=scratch) as temporary:
+        written = load_structure(source, Path(temporary, "weights"))
+        if fixed:
+            _narrow(written, fixed)
+            inputs = graph_inputs(written)
+        nodes = [
+            onnx.NodeProto(name=node.name, op_type=node.op_type, output=node.output)
+            for node in in_running_order(written.graph)
+        ]
+        model = normalize(lowered(written))
+        check_nodes(model)
+        adapt_quantized(model, source.parent)
+        widen_scalars(model)
+        drop_unused_constants(model)
+        axes = find_axes(model, infer_types(model), inputs)
+        yield Analysis(source, inputs, model, axes, kept_nodes(nodes, model, options.keep_fp32))
+
+
+def _narrow(model: onnx.ModelProto, fixed: Shapes) -> None:
+    for value in model.graph.input:
+        for axis, size in zip(value.type.tensor_type.shape.dim, fixed.get(value.name, ()), strict=False):
+            if size != DYNAMIC:
+                axis.dim_value = size
+
+
+def decide(analysis: Analysis, options: EngineOptions) -> Decisions:
+    """The profiles, and whether rows mix."""
+    model, inputs = analysis.model, analysis.inputs
+    written, trial = written_profiles(inputs, options), Trial(analysis.source, model, inputs)
+
+    def on(axes: Axes) -> Decisions:
+        deriver = Deriver(axes, inputs, options, trial)
+        profiles = [deriver.complete(profile, index) for index, profile in enumerate(written)]
+        return Decisions(
+            profiles=profiles,
+            derived_inputs=[tensor.name for tensor in inputs if any(tensor.name not in given for given in written)],
+            between=[shapes for profile in profiles for shapes in deriver.between(profile)],
+            why_rows_mix=why_rows_mix(model, axes),
+        )
+
+    try:
+        decisions = on(analysis.axes)
+    except FieldFailure as failure:
+        try:  # axes may share a name by mistake
+            decisions = on(find_axes(model, analysis.axes.facts.types, inputs, trust_names=False))
+        except FieldFailure:
+            raise failure from None
+    check_batch_limit(decisions.profiles, options.max_batch_size)
+    return decisions

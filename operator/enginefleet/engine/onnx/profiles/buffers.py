@@ -1,0 +1,53 @@
+"""The sizes of an engine's largest inputs and outputs: in GPU memory, and as the JSON of a request."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from enginefleet.api.network import DYNAMIC, Signature, Tensor
+from enginefleet.engine.onnx.graph.loading import read_graph
+from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
+from enginefleet.engine.onnx.shapes.inference import infer_types, trace
+from enginefleet.engine.onnx.shapes.sizes import Formula, Size
+
+# "-1.1754943508222875e-38, " has 25 bytes. The rest is for brackets and line breaks.
+_JSON_BYTES_PER_VALUE, _JSON_ENVELOPE_BYTES = 32, 1 << 20
+
+
+def buffer_bytes(
+    graph: Path, inputs: Sequence[Tensor], outputs: Sequence[Tensor], profiles: Sequence[ResolvedProfile]
+) -> int:
+    """An instance allocates each input and output as it loads, at its largest in any profile.
+
+    An axis that depends on values counts as 1. Triton allocates such an output as it grows, which verification sees.
+    """
+    model = read_graph(graph)
+    types = infer_types(model)
+    traced = [trace(model, types, {name: tuple(r.max) for name, r in p.items()}).shapes for p in profiles]
+
+    def values(tensor: Tensor, inferred: Sequence[Size] | None) -> int:
+        if inferred is None or len(inferred) != len(tensor.shape):
+            inferred = [1] * len(tensor.shape)
+        sizes = (found if size == DYNAMIC else size for size, found in zip(tensor.shape, inferred, strict=True))
+        return math.prod(1 if isinstance(size, Formula) else int(size) for size in sizes)
+
+    return sum(
+        max(values(tensor, shapes.get(tensor.name)) for shapes in traced) * _item_bytes(tensor)
+        for tensor in (*inputs, *outputs)
+    )
+
+
+def largest_json_bytes(models: Iterable[Signature]) -> int:
+    """Of the largest request that any of them declares. An axis that has no stated limit counts as 1."""
+
+    def values(model: Signature, tensor: Tensor) -> int:
+        if largest := [profile[tensor.name].max for profile in model.accepted_shapes if tensor.name in profile]:
+            return max(map(math.prod, largest))
+        return max(model.max_batch_size, 1) * math.prod(size for size in tensor.shape if size != DYNAMIC)
+
+    most = max((sum(values(model, tensor) for tensor in model.inputs) for model in models), default=0)
+    return _JSON_ENVELOPE_BYTES + _JSON_BYTES_PER_VALUE * most
+
+
+def _item_bytes(tensor: Tensor) -> int:
+    return int("".join(filter(str.isdecimal, tensor.datatype)) or 8) // 8

@@ -1,0 +1,151 @@
+"""The inputs' dynamic axes: which move together, which follow from others, and what kind each one is."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import reduce
+from operator import or_
+
+import onnx
+
+from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.engine.onnx.graph.structure import attribute, in_running_order, operator
+from enginefleet.engine.onnx.inputs.meanings import SOUNDS, Meaning, meaning_of, suggests
+from enginefleet.engine.onnx.shapes.facts import Demand, Facts, Shape
+from enginefleet.engine.onnx.shapes.inference import trace
+from enginefleet.engine.onnx.shapes.sizes import Size, least, name_of, substitute, symbol, symbols_of, terms_of
+
+_ROUNDS = 4
+_BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
+_LENGTH = re.compile(r"seq|len|time|token|frame|sample|step|height|width|^t$", re.IGNORECASE)
+_SIDE = re.compile(r"height|width|^(h|w)$", re.IGNORECASE)
+_PAST = re.compile(r"past|cache", re.IGNORECASE)
+
+
+class Kind(Enum):
+    """With the smallest, usual and largest size that an axis gets unless the graph says otherwise.
+
+    An axis that is of several kinds, in several inputs, is of the first.
+    """
+
+    BATCH = (1, 4, 8)
+    PAST = (0, 128, 512)
+    IMAGE_SIDE = (32, 224, 640)
+    VOLUME_SIDE = (8, 32, 64)
+    SOUND = (1600, 16000, 160000)
+    SPECTRUM = (1, 500, 3000)
+    LENGTH = (1, 128, 512)
+
+
+@dataclass(frozen=True)
+class Axes:
+    shapes: dict[str, Shape]
+    """Of the inputs, in terms of the free axes."""
+    kinds: dict[str, Kind]
+    """Of the free axes."""
+    facts: Facts
+
+
+def find_axes(
+    model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Sequence[Tensor], *, trust_names: bool = True
+) -> Axes:
+    labels = {value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim] for value in model.graph.input}
+    extended = _extended_axes(model, inputs)
+    kinds = {
+        (tensor.name, axis): _kind(tensor, labels[tensor.name], axis, (tensor.name, axis) in extended)
+        for tensor in inputs
+        for axis, size in enumerate(tensor.shape)
+        if size == DYNAMIC
+    }
+    names = {place: _label(labels[place[0]][place[1]], trust_names) or f"{place[0]}[{place[1]}]" for place in kinds}
+    never_empty = {names[place] for place, kind in kinds.items() if kind is not Kind.PAST}
+    symbols = {name: symbol(name, int(name in never_empty)) for name in names.values()}
+    symbols |= {name: total for name in symbols if (total := _spelled_sum(name, symbols))}
+    shapes = {
+        t.name: tuple(symbols[names[t.name, axis]] if size == DYNAMIC else size for axis, size in enumerate(t.shape))
+        for t in inputs
+    }
+    facts = trace(model, types, shapes)
+    batches = {names[place] for place, kind in kinds.items() if kind is Kind.BATCH}
+    for _ in range(_ROUNDS):
+        if not (ties := _ties(list(facts.demands), batches)):
+            break
+        shapes = {name: tuple(substitute(size, ties) for size in shape) for name, shape in shapes.items()}
+        facts = trace(model, types, shapes)
+
+    free = {name: Kind.LENGTH for shape in shapes.values() for size in shape for name in sorted(symbols_of(size))}
+    for (tensor, axis), kind in kinds.items():
+        if (name := name_of(shapes[tensor][axis])) and not (kind is Kind.PAST and name in never_empty):
+            free[name] = min(free[name], kind, key=list(Kind).index)
+    return Axes(shapes, free, facts)
+
+
+def _label(label: str, trust_names: bool) -> str | None:
+    """Some exporters give every axis the same placeholder."""
+    return label if trust_names and re.search(r"[^\W\d]", label) and label.lower() not in ("none", "unk") else None
+
+
+def _spelled_sum(label: str, symbols: Mapping[str, Size]) -> Size | None:
+    parts = [part.strip() for part in label.split("+")]
+    return sum(symbols[part] for part in parts) if len(parts) > 1 and set(parts) <= symbols.keys() else None
+
+
+def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -> Kind:
+    label, rank = labels[axis], len(tensor.shape)
+    is_signal = tensor.datatype not in ("INT64", "BOOL")
+    is_sound = meaning_of(tensor.name, rank) in SOUNDS or suggests(label, Meaning.SOUND)
+    is_sound = is_sound and is_signal and not _LENGTH.search(tensor.name)
+    is_sound = is_sound and axis == rank - 1 and all(size in (1, 2, DYNAMIC) for size in tensor.shape)
+    leads = axis == 0 and not (is_sound or _LENGTH.search(label) or any(map(_BATCH.search, labels)))
+    if leads or "batch" in label.lower() or (axis == 0 and _BATCH.search(label)):
+        return Kind.BATCH
+    if is_sound:
+        return Kind.SOUND
+    if is_extended or (_PAST.search(label or tensor.name) and "+" not in label):
+        return Kind.PAST
+    sides, has_colours = tensor.shape[1:].count(DYNAMIC), not {1, 3}.isdisjoint(tensor.shape[:2] + tensor.shape[-1:])
+    if rank == 5 and sides > 2:
+        return Kind.VOLUME_SIDE
+    if meaning_of(tensor.name, rank) is Meaning.SPECTRUM:
+        return Kind.SPECTRUM
+    if _SIDE.search(label) or (is_signal and rank >= 4 and (sides > 1 or has_colours)):
+        return Kind.IMAGE_SIDE
+    return Kind.IMAGE_SIDE if is_signal and rank == 3 and sides > 1 and has_colours else Kind.LENGTH
+
+
+def _extended_axes(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> set[tuple[str, int]]:
+    """Where the graph appends to one input what it made of another, as a decoder does to its cache."""
+    ranks = {tensor.name: len(tensor.shape) for tensor in inputs}
+    sources = {name: 1 << index for index, name in enumerate(ranks)}  # a bit for each input
+    places = set()
+    for node in in_running_order(model.graph):
+        is_pair = operator(node) == "Concat" and len(node.input) == 2 and node.input[0] in ranks
+        if is_pair and sources.get(node.input[1], 0) & ~sources[node.input[0]]:
+            places.add((node.input[0], attribute(node, "axis", 0) % ranks[node.input[0]]))
+        sources.update(dict.fromkeys(node.output, reduce(or_, (sources.get(name, 0) for name in node.input), 0)))
+    return places
+
+
+def _ties(demands: list[Demand], batches: set[str]) -> dict[str, Size]:
+    """The axes that follow from others. One that need only be long enough, such as a mask's, is made just so."""
+    ties: dict[str, Size] = {}
+    for demand in sorted(demands, key=lambda demand: not demand.is_equality):
+        left, right = substitute(demand.left, ties), substitute(demand.right, ties)
+        is_between_lengths = symbols_of(left) and batches.isdisjoint(symbols_of(left, right))
+        if not (demand.is_equality or is_between_lengths):
+            continue
+        found = [tie for tie in _solved(left - right) if demand.is_equality or tie[0] == name_of(right)]
+        if found:
+            name, size = max(found, key=lambda tie: least(tie[1]))
+            ties = {other: substitute(value, {name: size}) for other, value in ties.items()} | {name: size}
+    return ties
+
+
+def _solved(zero: Size) -> Iterator[tuple[str, Size]]:
+    for term, factor in terms_of(zero):
+        if len(term) == 1 and abs(factor) == 1 and (name := term[0].key) in term[0].symbols:
+            size = symbol(name) - zero * factor
+            grows = all(factor > 0 for term, factor in terms_of(size) if term)
+            if name not in symbols_of(size) and grows and (symbols_of(size) or size > 0):
+                yield name, size

@@ -1,0 +1,111 @@
+"""Choose sizes for the free axes that meet the graph's demands, as near as they can be to those wanted."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from enginefleet.engine.onnx.shapes.axes import Axes, Kind
+from enginefleet.engine.onnx.shapes.facts import Demand
+from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, Atom, Size, least, name_of, substitute, symbols_of
+
+Sizes = dict[str, int]
+Shapes = dict[str, list[int]]
+
+_EVERY_SIZE_UP_TO = 8192
+# Beyond that there is only sound, whose hops are multiples of these.
+_CANDIDATES = np.unique(np.concatenate([range(_EVERY_SIZE_UP_TO + 2), range(0, 2**19, 160), range(0, 2**19, 256)]))
+_ONE_SIZE = 1.15  # sizes this close together differ only in what a stride leaves over
+
+
+class Solver:
+    def __init__(self, axes: Axes) -> None:
+        self.axes = axes
+        sizes = {size for shape in axes.shapes.values() for size in shape if symbols_of(size) and least(size) < 0}
+        self._demands = [*axes.facts.demands, *(Demand(1, size, is_equality=False) for size in sizes)]
+        self._allowed = {name: self._allowed_for([name], {}, self._demands) for name in axes.kinds}
+        self._volumes = {
+            volume for shape in set(axes.facts.shapes.values()) if UNKNOWN not in symbols_of(volume := math.prod(shape))
+        }
+
+    def limit(self, name: str) -> int | None:
+        """The largest size that the graph allows for this axis, if it says."""
+        allowed = self._allowed[name]
+        return int(allowed[-1]) if allowed.size and allowed[-1] <= _EVERY_SIZE_UP_TO else None
+
+    def shapes(self, sizes: Sizes) -> Shapes:
+        return {name: [int(substitute(size, sizes)) for size in shape] for name, shape in self.axes.shapes.items()}
+
+    def largest_tensor(self, sizes: Sizes, *, only_dynamic: bool = False) -> int:
+        """How many values it has."""
+        known: dict[Atom, Size] = {}
+        volumes = (volume for volume in self._volumes if symbols_of(volume) or not only_dynamic)
+        return int(max((substitute(volume, sizes, known) for volume in volumes), default=0))
+
+    def solve(self, wanted: Sizes, floor: Sizes, given: Mapping[str, Sequence[int]]) -> Sizes | None:
+        """No size is below its `floor`, and the inputs in `given` have those shapes."""
+        sizes = {name: _nearest(self._allowed[name], wanted[name], floor[name]) for name in wanted}
+        pins = [
+            Demand(size, number, is_equality=True)
+            for name, shape in given.items()
+            for size, number in zip(self.axes.shapes[name], shape, strict=True)
+        ]
+        fixed = {name: pin.right for pin in reversed(pins) if (name := name_of(pin.left))}
+        sizes |= fixed
+        # What the given shapes alone break is no matter of choice.
+        demands = [d for d in (*self._demands, *pins) if not symbols_of(d.left, d.right) <= fixed.keys()]
+        for _ in range(len(sizes) + 1):
+            if not (unmet := unmet_demands(demands, sizes)):
+                return sizes
+            names = [name for name in sizes if name in symbols_of(unmet[0].left, unmet[0].right) - fixed.keys()]
+            sizes |= self._mend(names, sizes, floor, demands)
+        return None
+
+    def _mend(self, names: list[str], sizes: Sizes, floor: Sizes, demands: list[Demand]) -> Sizes:
+        """Move all of the axes to one size, as for a square image, or else one of them, and the batch last."""
+        lengths = [name for name in names if self.axes.kinds[name] is not Kind.BATCH]
+        for moved in filter(None, (lengths, *([name] for name in (*reversed(lengths), *names)))):
+            others = {name: size for name, size in sizes.items() if name not in moved}
+            allowed = self._allowed_for(moved, others, demands)
+            lowest = max(floor[name] for name in moved)
+            if allowed.size and allowed[-1] >= lowest:
+                return dict.fromkeys(moved, _nearest(allowed, max(sizes[name] for name in moved), lowest))
+        return {}
+
+    def _allowed_for(self, names: list[str], others: Sizes, demands: Iterable[Demand]) -> NDArray[Any]:
+        values: dict[str, Size] = others | dict.fromkeys(names, _CANDIDATES.astype(float))
+        allowed = np.ones(len(_CANDIDATES), bool)
+        for demand in demands:
+            symbols = symbols_of(demand.left, demand.right)
+            if symbols <= values.keys() and not symbols.isdisjoint(names):
+                allowed &= _holds(demand, values, {})
+        return _CANDIDATES[allowed]
+
+
+def sizes_in(axes: Axes, shapes: Mapping[str, Sequence[int]]) -> Sizes:
+    """Of the free axes, in inputs of these shapes."""
+    stated = [zip(axes.shapes[name], shapes[name], strict=True) for name in reversed(list(shapes))]
+    found = {name: number for pairs in stated for size, number in pairs if (name := name_of(size))}
+    return {name: found.get(name, 1) for name in axes.kinds}
+
+
+def unmet_demands(demands: Iterable[Demand], sizes: Sizes) -> list[Demand]:
+    known: dict[Atom, Size] = {}
+    return [demand for demand in demands if not _holds(demand, sizes, known)]
+
+
+def _holds(demand: Demand, values: Mapping[str, Size], known: dict[Atom, Size]) -> Any:
+    left, right = substitute(demand.left, values, known), substitute(demand.right, values, known)
+    return left == right if demand.is_equality else left <= right
+
+
+def _nearest(allowed: NDArray[Any], wanted: int, floor: int) -> int:
+    """Upwards, where there is one."""
+    sizes = [int(size) for size in allowed[allowed >= floor]]
+    if not sizes:
+        return max(wanted, floor)
+    if 0 < sizes[-1] < _ONE_SIZE * allowed[allowed > 0][0]:
+        return max(sizes, key=lambda size: size & -size)  # the roundest is the one that the model was made for
+    return next((size for size in sizes if size >= wanted), sizes[-1])

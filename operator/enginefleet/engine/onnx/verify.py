@@ -1,0 +1,135 @@
+"""The verification child: `python -m enginefleet.engine.onnx.verify`.
+
+It tests the plan, the generated configuration and this node's GPU in one step, through Triton itself.
+"""
+
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from enginefleet.api.network import Interface
+from enginefleet.diagnosis import Failure
+from enginefleet.engine.child import run_task
+from enginefleet.engine.onnx.accuracy.comparison import Comparison
+from enginefleet.engine.onnx.accuracy.gate import Dispatch, Gate, modest_profile
+from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.rounding import reference_for, rounding_of
+from enginefleet.engine.onnx.accuracy.tolerance import computes_in_fp16, default_tolerance
+from enginefleet.engine.onnx.accuracy.tracing import first_wrong_tensor
+from enginefleet.engine.onnx.graph.loading import read_inlined
+from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
+from enginefleet.engine.onnx.inputs.samples import Arrays, Sampler
+from enginefleet.engine.onnx.inputs.seeds import Shapes
+from enginefleet.engine.onnx.interface import describe_interface, published_decisions, stored_decisions
+from enginefleet.engine.onnx.prepare import prepare
+from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes
+from enginefleet.engine.onnx.profiles.coverage import as_published
+from enginefleet.engine.onnx.profiles.dispatch import cuda_graph_shapes, shapes_by_profile, timed_shapes
+from enginefleet.engine.onnx.profiles.fitting import check_samples
+from enginefleet.engine.task import (
+    MODEL_FILE,
+    NETWORK_FILE,
+    PLAN_FILE,
+    VERIFIED_FILE,
+    Network,
+    Task,
+    Verified,
+    stored_build,
+)
+from enginefleet.engine.triton.config import render_config
+from enginefleet.engine.triton.gpu_memory import Footprint
+from enginefleet.engine.triton.repository import Launch, Repository
+from enginefleet.engine.triton.server import ServedModel, TritonError, serve
+from enginefleet.engine.triton.timing import averaged, measure
+
+
+def verify(task: Task, directory: Path) -> None:
+    (directory / VERIFIED_FILE).write_text(verified_plan(task, directory).model_dump_json(by_alias=True))
+
+
+def verified_plan(task: Task, directory: Path) -> Verified:
+    assert task.engine is not None
+    revision, validation, source = task.revision, task.revision.validation, task.graph
+    network = Network.model_validate_json((task.engine / NETWORK_FILE).read_bytes())
+    decisions = stored_decisions(task)
+    check_samples(network.inputs, validation)
+    from_file = read_sample_file(task.samples_file, network.inputs) if validation.samples_uri else []
+
+    graph = read_inlined(source)
+    sampler = Sampler(graph, network.inputs, validation.samples, from_file)
+    tolerance = validation.max_relative_error or default_tolerance(graph, revision.engine)
+    in_fp16, rounding = computes_in_fp16(graph, revision.engine), rounding_of(source, graph)
+    comparison = Comparison(source, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
+    del graph
+    reference = reference_for(source, rounding) if validation.compare_outputs else None
+
+    @cache
+    def rows_agree() -> bool:
+        assert reference
+        return reference.treats_rows_apart(sampler, modest_profile(decisions, decisions.profiles[0]))
+
+    interface = describe_interface(network, decisions, revision.triton, rows_agree if reference else None)
+    told = interface
+    if published := published_decisions(task, directory):
+        agree = rows_agree if reference else None
+        told = as_published(interface, describe_interface(network, published, revision.triton, agree))
+    if interface.joining and interface.joining.reason:
+        print(f"Triton will not join requests: {interface.joining.reason}")
+    by_profile = shapes_by_profile(interface, decisions.between, partial(_graph_takes, reference, sampler, interface))
+    repository = Repository(
+        texts={f"{task.model}/config.pbtxt": render_config(task.model, interface, revision.triton, by_profile)},
+        engine_files={f"{task.model}/1/{PLAN_FILE}": PLAN_FILE},
+        launch=Launch(largest_request_bytes=largest_json_bytes([interface])),
+    )
+
+    instances, footprint = revision.triton.instance_count, Footprint()
+    dispatch = Dispatch(by_profile, cuda_graph_shapes(interface, revision.triton), instances)
+    with serve(repository, task, directory) as client:
+        model = ServedModel(client, task.model, interface)
+        trace = partial(_trace, task, directory, comparison.most_rounding if rounding else tolerance)
+        gate = Gate(
+            model.infer, reference, sampler, comparison, decisions, interface, trace, TritonError, dispatch=dispatch
+        )
+        style, timings = gate.run(), []
+        for shapes in timed_shapes(interface, decisions.between, revision.triton):
+            request = partial(model.infer, sampler.at(shapes, style))
+            items = next(iter(shapes.values()))[0] if interface.max_batch_size else 1
+            timings.append(measure(request, model.work, items, instances, steady=task.steady))
+        footprint.at_peak()
+
+    # The gate may have left out the largest shapes, or some instances.
+    expected = stored_build(task).gpu_bytes(instances)
+    found = gate.measurements().model_dump(exclude_none=True)
+    measurements = averaged(timings).replace(**found, memory_mib=footprint.needed_mib(expected))
+    told = told.replace(comparisons=comparison.descriptions())
+    return Verified(repository=repository, interface=told, measurements=measurements)
+
+
+def _graph_takes(reference: Reference | None, sampler: Sampler, interface: Interface, shapes: Shapes) -> bool:
+    """Without the original graph to try, only a profile's usual rows at another batch size are sure."""
+    if not reference:
+        usual = (all(p[name].opt[1:] == shape[1:] for name, shape in shapes.items()) for p in interface.accepted_shapes)
+        return bool(interface.max_batch_size) and any(usual)
+    if interface.max_batch_size:
+        shapes = {name: [1, *shape[1:]] for name, shape in shapes.items()}
+    for _, inputs in sampler.attempts(shapes):
+        with suppress(Failure):
+            return bool(reference.run(inputs))
+    return False
+
+
+def _trace(task: Task, directory: Path, tolerance: float, inputs: Arrays, output: str) -> str:
+    """The prepared graph is not kept with the plan, but comes out the same again."""
+    source = task.graph
+    with TemporaryDirectory(dir=directory) as scratch:
+        try:
+            prepare(source, task.revision.engine, Path(scratch), task.fixed_shapes)
+            return first_wrong_tensor(source, Path(scratch, MODEL_FILE), inputs, output, tolerance)
+        except Exception as error:  # the verdict stands without its explanation
+            print(f"The wrong output could not be traced ({type(error).__name__})")
+            return ""
+
+
+if __name__ == "__main__":
+    run_task(verify, TritonError)

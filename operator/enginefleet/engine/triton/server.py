@@ -1,0 +1,133 @@
+"""A server on loopback over a candidate repository, started as a pod would start it."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+from tritonclient import grpc
+from tritonclient.utils import InferenceServerException
+
+from enginefleet.api.network import Interface
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.inputs.samples import Arrays
+from enginefleet.engine.task import Task
+from enginefleet.engine.triton.repository import Repository
+from enginefleet.engine.triton.timing import Work
+from enginefleet.serving.command import REPOSITORY_DIRECTORY, openai_command, server_program, triton_command
+
+_PYTHON_REGIONS = "/dev/shm/triton_python_backend_shm_region"
+
+
+class TritonError(Exception):
+    """The server refused the model or a request. The cause is in its log."""
+
+
+class ServedModel:
+    def __init__(self, client: grpc.InferenceServerClient, name: str, interface: Interface) -> None:
+        self._client, self._name, self._interface = client, name, interface
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        batched = self._interface.max_batch_size > 0
+        request = []
+        for tensor in self._interface.inputs:
+            array = inputs[tensor.name]
+            array = array[:, np.newaxis] if batched and array.ndim == 1 else array
+            request.append(grpc.InferInput(tensor.name, list(array.shape), tensor.datatype))
+            request[-1].set_data_from_numpy(array)
+        try:
+            response = self._client.infer(self._name, request)
+        except InferenceServerException as error:
+            raise TritonError(f"Triton refused a request: {error}") from error
+        answer = {}
+        for tensor in self._interface.outputs:
+            array = response.as_numpy(tensor.name)
+            array = array.astype(np.float32) if tensor.datatype == "BF16" else array  # NumPy's own types compare
+            answer[tensor.name] = array.reshape(-1) if batched and len(tensor.shape) == 1 else array
+        return answer
+
+    def work(self) -> Work:
+        (counted,) = self._client.get_inference_statistics(self._name).model_stats
+        batches = counted.batch_stats
+        nanoseconds = sum(b.compute_input.ns + b.compute_infer.ns + b.compute_output.ns for b in batches)
+        return Work(sum(batch.compute_infer.count for batch in batches), nanoseconds / 1e9)
+
+
+@contextmanager
+def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.InferenceServerClient]:
+    with running(repository, task, directory) as port, grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
+        yield client
+
+
+@contextmanager
+def running(repository: Repository, task: Task, directory: Path) -> Iterator[int]:
+    """Gives the server's only port, once it answers there."""
+    assert task.engine is not None
+    root = directory / REPOSITORY_DIRECTORY
+    # Triton refuses a label file that resolves outside its model's directory. Plans and checkpoints may be links.
+    copied = {root / name for name in repository.source_files} if task.revision.members else set()
+
+    def place(target: Path, original: Path) -> None:
+        if target in copied:
+            shutil.copyfile(original, target)
+        else:
+            target.symlink_to(original)
+
+    repository.write(root, task.engine, task.source, place)
+    port, launch = _free_port(), repository.launch
+    if launch.protocol == "openai":
+        command = openai_command(
+            launch.to_json(), "127.0.0.1", [f"--port={port}", *["--log_level=verbose"] * task.verbose]
+        )
+    else:
+        private = ["--allow-http=false", "--allow-metrics=false", "--grpc-address=127.0.0.1", f"--grpc-port={port}"]
+        plugins = [plugin.path for plugin in task.revision.runtime.plugins]
+        command = triton_command(launch.to_json(), plugins, [*private, *["--log-verbose=1"] * task.verbose])
+    for program in (server_program(launch.to_json()), command[0]):
+        if not shutil.which(program):
+            raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {program} on its PATH")
+    with subprocess.Popen(command, cwd=directory, env=os.environ | launch.environment) as server:
+        try:
+            _wait_for_port(server, port, "trtllm-serve" if launch.protocol == "openai" else "Triton")
+            yield port
+        finally:
+            _kill(server.pid)  # an orderly exit takes seconds
+
+
+def _kill(pid: int) -> None:
+    """MPI's ranks and Python models are processes of their own, and the latter leave shared memory behind."""
+    try:
+        server = psutil.Process(pid)
+        processes = [server, *server.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return
+    regions: set[str] = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            regions |= {region.path for region in process.memory_maps() if region.path.startswith(_PYTHON_REGIONS)}
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    for region in regions:
+        Path(region).unlink(missing_ok=True)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port: int = listener.getsockname()[1]
+        return port
+
+
+def _wait_for_port(server: subprocess.Popen[bytes], port: int, name: str) -> None:
+    """Either listens only once the model has loaded. The agent's time limit ends a wait that does not."""
+    while server.poll() is None:
+        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.05)
+    raise TritonError(f"{name} exited with status {server.returncode} while loading the model")
