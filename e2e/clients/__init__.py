@@ -1,0 +1,1 @@
+"""Clients that send requests to a model."""

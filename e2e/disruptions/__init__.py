@@ -1,0 +1,1 @@
+"""What a cluster does to a model: faults, policies and admission webhooks."""

@@ -1,0 +1,1 @@
+"""Decides which nodes hold a release's engines."""

@@ -1,0 +1,1 @@
+"""Decides which release serves, and how many pods each release has."""

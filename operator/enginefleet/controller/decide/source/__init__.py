@@ -1,0 +1,1 @@
+"""Pins a model's files, and decides when a source pod runs."""

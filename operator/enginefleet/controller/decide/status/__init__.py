@@ -1,0 +1,1 @@
+"""Summarises a plan as the model's status and events."""

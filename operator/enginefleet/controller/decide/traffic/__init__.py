@@ -1,0 +1,1 @@
+"""Decides how requests reach a model's pods."""

@@ -1,0 +1,1 @@
+"""The pipeline for one ONNX model: prepare the graph, build the plan, verify it."""

@@ -1,0 +1,1 @@
+"""The accuracy gate, which compares an engine's outputs with those of the original graph."""

@@ -1,0 +1,1 @@
+"""Decides whether dynamic batching is safe for a graph."""

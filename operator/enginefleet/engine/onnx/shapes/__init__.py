@@ -1,0 +1,1 @@
+"""Symbolic shape inference over the inputs' dynamic axes."""

@@ -1,0 +1,1 @@
+"""The TensorRT compiler and its Python bindings."""
