@@ -18,8 +18,8 @@ def test_a_build_has_only_loopback_and_no_privilege(lab, reinstall, privileged):
     lab.hardware(one=[gpus.l4().but(build_seconds=4)])
     lab.serve("double", tiny.times(2), replicas=0)
     for step in ("build", "verify"):
-        wait_until(f"the {step} child", lambda step=step: lab.processes("one", f"enginefleet.engine.{step}"))
-        child = Path(f"/proc/{lab.processes('one', f'enginefleet.engine.{step}')[0].pid}")
+        wait_until(f"the {step} child", lambda step=step: lab.processes("one", f"enginefleet.engine.onnx.{step}"))
+        child = Path(f"/proc/{lab.processes('one', f'enginefleet.engine.onnx.{step}')[0].pid}")
         assert (child / "net/route").read_text().splitlines()[1:] == []
         assert {"NoNewPrivs:\t1", f"CapPrm:\t{0:016}"} <= set((child / "status").read_text().splitlines())
     lab.wait("double", lambda status: any(entry.state == "Ready" for entry in status.gpu_classes))

@@ -17,7 +17,7 @@ from enginefleet.engine.onnx.graph.loading import ONNX_TYPES
 from tests.contract.usage import Usage
 
 PACKAGE = Path(enginefleet.__file__).parent
-COMPILER = (PACKAGE / "engine/compiler.py").read_text()
+COMPILER = (PACKAGE / "engine/tensorrt/compiler.py").read_text()
 _ENTRY_POINTS = (
     *("createInferBuilder_INTERNAL", "createInferRefitter_INTERNAL", "createInferRuntime_INTERNAL"),
     *("createNvOnnxParser_INTERNAL", "createNvOnnxParserRefitter_INTERNAL", "getNvOnnxParserVersion"),

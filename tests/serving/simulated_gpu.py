@@ -20,7 +20,7 @@ exec {root}/{server}/bin/tritonserver --backend-directory={backends} "$@"
 _BACKEND = "import sys\nsys.path.append({!r})\nfrom simulation.inside.backend import TritonPythonModel\n"
 # This machine is no Triton image, so its backends are elsewhere.
 _CHILD = """import pathlib, runpy, sys
-from enginefleet.engine.members import backends
+from enginefleet.engine.model_repository import backends
 backends._BACKENDS_DIRECTORY = pathlib.Path(sys.argv[2])
 runpy.run_module(sys.argv[1], run_name="__main__")
 """
@@ -68,7 +68,7 @@ class SimulatedGpu:
 
     def _run(self, step: str, task: Task, directory: Path) -> bool:
         directory.mkdir()
-        module = f"enginefleet.engine.{'members.' * bool(task.revision.members)}{step}"
+        module = f"enginefleet.engine.{'model_repository' if task.revision.members else 'onnx'}.{step}"
         done = subprocess.run(
             [sys.executable, "-c", _CHILD, module, self.directory / "tools/backends"],
             input=task.model_dump_json(),
