@@ -945,7 +945,7 @@ spec:
                       items:
                         properties:
                           reason:
-                            description: One word for the cause. docs/reasons.md lists them.
+                            description: One word for the cause. docs/reference/reasons.md lists them.
                             type: string
                           message:
                             description: What happened.
@@ -1025,7 +1025,7 @@ spec:
                           problem:
                             properties:
                               reason:
-                                description: One word for the cause. docs/reasons.md lists them.
+                                description: One word for the cause. docs/reference/reasons.md lists them.
                                 type: string
                               message:
                                 description: What happened.
@@ -1068,7 +1068,7 @@ spec:
                           limitation:
                             properties:
                               reason:
-                                description: One word for the cause. docs/reasons.md lists them.
+                                description: One word for the cause. docs/reference/reasons.md lists them.
                                 type: string
                               message:
                                 description: What happened.
@@ -1208,7 +1208,7 @@ spec:
                           problem:
                             properties:
                               reason:
-                                description: One word for the cause. docs/reasons.md lists them.
+                                description: One word for the cause. docs/reference/reasons.md lists them.
                                 type: string
                               message:
                                 description: What happened.

@@ -1,4 +1,4 @@
-"""What the router gains and costs. docs/benchmarks.md has the method."""
+"""What the router gains and costs. docs/project/benchmarks.md has the method."""
 
 import asyncio
 import statistics

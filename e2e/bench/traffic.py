@@ -1,4 +1,4 @@
-"""What clients see of rollouts and of overload, with default settings. docs/benchmarks.md has the method."""
+"""What clients see of rollouts and of overload, with default settings. docs/project/benchmarks.md has the method."""
 
 import asyncio
 

@@ -27,7 +27,7 @@ def test_agent_sees_gpus_without_taking_one(preset):
     assert (pod["spec"].get("runtimeClassName"), variables, reserves) == EXPECTED[preset]
     assert agent["securityContext"]["privileged"]
     assert "nvidia.com" not in str(agent["resources"])
-    assert f"`{preset}.yaml`" in (ROOT / "docs/platforms.md").read_text()
+    assert f"`{preset}.yaml`" in (ROOT / "docs/install.md").read_text()
 
 
 def test_gpu_operator_is_the_default():

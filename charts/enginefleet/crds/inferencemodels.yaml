@@ -1612,7 +1612,7 @@ spec:
               lastFailureInfo:
                 properties:
                   reason:
-                    description: One word for the cause. docs/reasons.md lists them.
+                    description: One word for the cause. docs/reference/reasons.md lists them.
                     type: string
                   message:
                     description: What happened.
@@ -1680,7 +1680,7 @@ spec:
               waiting:
                 properties:
                   reason:
-                    description: What the model waits for. docs/reasons.md lists the names.
+                    description: What the model waits for. docs/reference/reasons.md lists the names.
                     type: string
                   message:
                     description: The detail.
@@ -3434,7 +3434,7 @@ spec:
                       failure:
                         properties:
                           reason:
-                            description: One word for the cause. docs/reasons.md lists them.
+                            description: One word for the cause. docs/reference/reasons.md lists them.
                             type: string
                           message:
                             description: What happened.
@@ -5911,7 +5911,7 @@ spec:
                       problem:
                         properties:
                           reason:
-                            description: One word for the cause. docs/reasons.md lists them.
+                            description: One word for the cause. docs/reference/reasons.md lists them.
                             type: string
                           message:
                             description: What happened.
@@ -5974,7 +5974,7 @@ spec:
                       problem:
                         properties:
                           reason:
-                            description: One word for the cause. docs/reasons.md lists them.
+                            description: One word for the cause. docs/reference/reasons.md lists them.
                             type: string
                           message:
                             description: What happened.

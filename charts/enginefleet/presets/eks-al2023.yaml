@@ -1,4 +1,4 @@
-# Amazon EKS with the AL2023 NVIDIA image and NVIDIA's device plugin. See docs/platforms.md.
+# Amazon EKS with the AL2023 NVIDIA image and NVIDIA's device plugin. See docs/install.md.
 agent:
   # The image sets this label from Kubernetes 1.35. Before that, put it on the node group.
   nodeSelector:

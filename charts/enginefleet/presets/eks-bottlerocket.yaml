@@ -1,4 +1,4 @@
-# Amazon EKS with Bottlerocket's NVIDIA variant, which has the device plugin built in. See docs/platforms.md.
+# Amazon EKS with Bottlerocket's NVIDIA variant, which has the device plugin built in. See docs/install.md.
 agent:
   # Put this label on the node group.
   nodeSelector:

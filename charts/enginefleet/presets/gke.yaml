@@ -1,4 +1,4 @@
-# GKE Standard with Google's driver installer and device plugin. See docs/platforms.md.
+# GKE Standard with Google's driver installer and device plugin. See docs/install.md.
 # On GKE, system:authenticated is anyone with a Google account, and a cluster may forbid bindings to it.
 # Name your users' groups here, so that they can read their builds' logs.
 tenantLogs:

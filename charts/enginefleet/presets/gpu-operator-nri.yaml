@@ -1,4 +1,4 @@
-# NVIDIA's GPU Operator with cdi.nriPluginEnabled=true. See docs/platforms.md.
+# NVIDIA's GPU Operator with cdi.nriPluginEnabled=true. See docs/install.md.
 # Install into the GPU Operator's namespace, or one in its toolkit's NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES.
 agent:
   gpuAccess:

@@ -1,4 +1,4 @@
-# NVIDIA's GPU Operator as it installs by default. These are the chart's defaults too. See docs/platforms.md.
+# NVIDIA's GPU Operator as it installs by default. These are the chart's defaults too. See docs/install.md.
 agent:
   nodeSelector:
     nvidia.com/gpu.present: "true"

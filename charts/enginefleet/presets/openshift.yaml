@@ -1,4 +1,4 @@
-# OpenShift with NVIDIA's GPU Operator. See docs/platforms.md.
+# OpenShift with NVIDIA's GPU Operator. See docs/install.md.
 # restricted-v2 refuses a pod that names a user outside its namespace's range.
 assignedUserIds: true
 agent:

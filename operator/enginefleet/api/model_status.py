@@ -298,7 +298,7 @@ class History(Schema):
 
 class Waiting(Schema):
     reason: str
-    """What the model waits for. docs/reasons.md lists the names."""
+    """What the model waits for. docs/reference/reasons.md lists the names."""
     message: str
     """The detail."""
     since: datetime

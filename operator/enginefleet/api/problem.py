@@ -29,7 +29,7 @@ class Scope(StrEnum):
 
 class Problem(Schema):
     reason: str
-    """One word for the cause. docs/reasons.md lists them."""
+    """One word for the cause. docs/reference/reasons.md lists them."""
     message: str
     """What happened."""
     remedy: str = ""

@@ -400,7 +400,7 @@ class Reason(StrEnum):
         "SourceUnavailable",
         _TRANSIENT,
         "The download failed or was cut off. If retries fail too, check DNS, proxies, network policies and any "
-        "service mesh (docs/platforms.md) between the model's namespace and the host in storageUri. For a server "
+        "service mesh (docs/install.md) between the model's namespace and the host in storageUri. For a server "
         "with a private certificate, put its authority in the key ca.crt of a Secret, and name that in secretName.",
     )
     SOURCE_TOO_SLOW = (

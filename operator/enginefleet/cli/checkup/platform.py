@@ -21,7 +21,7 @@ def preset(survey: Survey) -> Iterator[Finding]:
             yield check.found(Level.FAILED, message, f"Run `helm upgrade` with `{fitting.flag}`.")
         return
     if fitting:
-        remedy = f"Give `helm install` the flag `{fitting.flag}`. docs/platforms.md says what else it needs."
+        remedy = f"Give `helm install` the flag `{fitting.flag}`. docs/install.md says what else it needs."
         yield check.found(Level.NOTE, f"{fitting.name} fits, since {fitting.sign}", remedy)
     else:
         yield check.found(
