@@ -19,7 +19,7 @@ from e2e.harness.fleet import CLI, Fleet, is_ready
 from e2e.models import minilm
 from e2e.simulation import gpus
 from e2e.supplies import plain_images
-from enginefleet.cli.status import render
+from enginefleet.cli.commands.status import render
 
 console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
 _PATIENCE_SECONDS = 600

@@ -15,7 +15,7 @@ from e2e.cluster.shell import CommandError, run
 from e2e.harness.fleet import CLI, SYSTEM
 from e2e.models import tiny
 from e2e.simulation import gpus
-from enginefleet.cli.logs import RELAY
+from enginefleet.cli.commands.logs import RELAY
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.transfer.server import TOKEN_HEADER

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.cli.spec_check import check_document
+from enginefleet.cli.validation.offline import check_document
 from enginefleet.controller.manifests.network_policy import network_policy
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL, NETWORK_POLICY

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from enginefleet.api.pod import Affinity, NodeTerm
 from enginefleet.api.schema import Json
-from enginefleet.cli.metadata_check import (
+from enginefleet.cli.shape_check import Shape, shape_faults
+from enginefleet.cli.validation.metadata import (
     Faults,
     key_faults,
     label_faults,
@@ -12,7 +13,6 @@ from enginefleet.cli.metadata_check import (
     namespace_faults,
     value_faults,
 )
-from enginefleet.cli.shape_check import Shape, shape_faults
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from enginefleet.api.pod import EnvVar, Resources
 from enginefleet.api.schema import Json
-from enginefleet.cli.metadata_check import Faults, key_faults, name_faults
 from enginefleet.cli.shape_check import Shape, shape_faults
+from enginefleet.cli.validation.metadata import Faults, key_faults, name_faults
 from enginefleet.kube.quantity import amounts, millis
 
 _STANDARD, _HUGE_PAGES = ("cpu", "memory", "ephemeral-storage"), "hugepages-"

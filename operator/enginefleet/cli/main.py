@@ -2,19 +2,19 @@
 
 import click
 
-from enginefleet.cli.build import build
-from enginefleet.cli.cleanup import cleanup
-from enginefleet.cli.compare import compare
-from enginefleet.cli.daemons import agent, operator
-from enginefleet.cli.diagnose import diagnose
-from enginefleet.cli.doctor import doctor
-from enginefleet.cli.explain import explain
-from enginefleet.cli.importing import import_
-from enginefleet.cli.infer import infer
-from enginefleet.cli.logs import logs
-from enginefleet.cli.prepare import prepare
-from enginefleet.cli.status import status
-from enginefleet.cli.validate import validate
+from enginefleet.cli.commands.build import build
+from enginefleet.cli.commands.cleanup import cleanup
+from enginefleet.cli.commands.compare import compare
+from enginefleet.cli.commands.daemons import agent, operator
+from enginefleet.cli.commands.diagnose import diagnose
+from enginefleet.cli.commands.doctor import doctor
+from enginefleet.cli.commands.explain import explain
+from enginefleet.cli.commands.importing import import_
+from enginefleet.cli.commands.infer import infer
+from enginefleet.cli.commands.logs import logs
+from enginefleet.cli.commands.prepare import prepare
+from enginefleet.cli.commands.status import status
+from enginefleet.cli.commands.validate import validate
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

@@ -5,8 +5,8 @@ from pathlib import Path
 from enginefleet.api.names import API_VERSION
 from enginefleet.api.repository import MOST_OPTIONS, ONNX_RUNTIME, MemberOptions
 from enginefleet.api.schema import Json
-from enginefleet.cli.spec_check import Finding, check_document, finding_of
-from enginefleet.cli.validate import check_model
+from enginefleet.cli.commands.validate import check_model
+from enginefleet.cli.validation.offline import Finding, check_document, finding_of
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.model_repository.accelerator import accelerator_options
 from enginefleet.engine.model_repository.instances import is_cpu_only

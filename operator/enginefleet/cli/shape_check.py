@@ -1,6 +1,6 @@
 """The fields and types of a core object that the CRD lets through unread, and that a pod must then have right."""
 
-from enginefleet.cli.metadata_check import Faults, unknown_field
+from enginefleet.cli.validation.metadata import Faults, unknown_field
 
 Shape = dict[str, "Shape"] | list["Shape"] | type
 """An object by its fields, a list by its one item, or a type. A `dict` or an `object` is not looked into."""

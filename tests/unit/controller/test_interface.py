@@ -10,7 +10,7 @@ from rich.console import Console
 from enginefleet.api import revision
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import APPROVE_ANNOTATION
-from enginefleet.cli import explain, status
+from enginefleet.cli.commands import explain, status
 from enginefleet.controller.decide.rollout import target
 from enginefleet.kube import kinds
 from tests.unit.controller.toy import agents

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from e2e.models.checkpoints import tiny_llama, tiny_llava
-from tests.unit.cli.test_validate import problems
+from tests.unit.cli.commands.test_validate import problems
 from tests.unit.llm.configs import GPT2, LLAVA, SMOLLM, write_json
 
 EXAMPLES = Path(__file__).parents[3] / "examples"

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from e2e.models.checkpoints import TINY_LLAMA, tiny_llama
-from enginefleet.cli.validate import validate
+from enginefleet.cli.commands.validate import validate
 from enginefleet.engine.llm.checkpoint import describe_local
 from enginefleet.engine.llm.configuration import read_facts
 from enginefleet.engine.llm.older_form import placed

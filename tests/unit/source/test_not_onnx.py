@@ -11,7 +11,7 @@ from enginefleet.api.fetch import SourcePolicy
 from enginefleet.cli.main import main
 from enginefleet.diagnosis import Reason
 from tests.servers.hub import HubServer
-from tests.unit.cli.test_prepare import manifest
+from tests.unit.cli.commands.test_prepare import manifest
 from tests.unit.source.models import write_model
 
 HEADER = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()

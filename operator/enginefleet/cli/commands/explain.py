@@ -12,7 +12,7 @@ from enginefleet.cli.account import Account, Entry, show
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.explanation import Explanation, explain_node, release_for, releases_in_question
 from enginefleet.cli.members import member_lines
-from enginefleet.cli.notes import notes_of, warnings_of
+from enginefleet.cli.model_summary import notes_of, warnings_of
 from enginefleet.cli.output import echo_json, output_option
 from enginefleet.cli.tenant_view import explain_classes, explain_own_nodes
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role

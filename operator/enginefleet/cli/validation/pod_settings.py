@@ -7,7 +7,7 @@ from enginefleet.api.names import DEFAULT_GPU_RESOURCE
 from enginefleet.api.pod import Resources, Toleration
 from enginefleet.cli.affinity_check import affinity_faults
 from enginefleet.cli.container_check import resource_faults, resource_name_faults, variable_faults
-from enginefleet.cli.metadata_check import (
+from enginefleet.cli.validation.metadata import (
     Faults,
     annotation_faults,
     key_faults,

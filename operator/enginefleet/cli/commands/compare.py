@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from enginefleet.api.schema import Json
+from enginefleet.cli.commands.prepare import INSTALL_RUNTIME, read_spec, report
 from enginefleet.cli.output import output_option, wrapped
-from enginefleet.cli.prepare import INSTALL_RUNTIME, read_spec, report
-from enginefleet.cli.spec_check import Finding
+from enginefleet.cli.validation.offline import Finding
 from enginefleet.diagnosis import Failure
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ import click
 from enginefleet.api.llm import Checkpoint
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.schema import Json
+from enginefleet.cli.commands.prepare import INSTALL_RUNTIME
 from enginefleet.cli.manifests import UnreadableError, read_file
-from enginefleet.cli.pin_check import check_digest, model_digest
-from enginefleet.cli.prepare import INSTALL_RUNTIME
-from enginefleet.cli.spec_check import Finding, check_document, finding_of, is_meant_for_us
+from enginefleet.cli.validation.offline import Finding, check_document, finding_of, is_meant_for_us
+from enginefleet.cli.validation.pins import check_digest, model_digest
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.summary import summarise
 from enginefleet.engine.model_repository.report import RepositoryReport

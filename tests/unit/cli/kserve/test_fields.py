@@ -13,7 +13,7 @@ import yaml
 
 from enginefleet.cli.kserve.section import UNKNOWN, NotImportableError
 from enginefleet.cli.kserve.translate import translate
-from tests.unit.kserve.services import llm_service, model, service
+from tests.unit.cli.kserve.services import llm_service, model, service
 
 POD = """activeDeadlineSeconds affinity automountServiceAccountToken containers dnsConfig dnsPolicy enableServiceLinks
 ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostUsers hostname hostnameOverride imagePullSecrets

@@ -5,7 +5,7 @@ import pytest
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.cli.account import show
-from enginefleet.cli.explain import account_of
+from enginefleet.cli.commands.explain import account_of
 from enginefleet.cli.explanation import explain_node, release_for, releases_in_question
 from enginefleet.cli.members import MemberLine
 from enginefleet.cli.tenant_view import REMEDIES

@@ -16,7 +16,7 @@ from enginefleet.api.network import Speed, SpeedBasis
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.members import member_lines
-from enginefleet.cli.notes import notes_of, warnings_of
+from enginefleet.cli.model_summary import notes_of, warnings_of
 from enginefleet.cli.output import echo_json, listed, output_option
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL

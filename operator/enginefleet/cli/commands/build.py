@@ -16,9 +16,9 @@ from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import CONVERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
-from enginefleet.cli.pin_check import check_pins
-from enginefleet.cli.prepare import model_arguments, read_spec, report, show_interface
-from enginefleet.cli.spec_check import finding_of
+from enginefleet.cli.commands.prepare import model_arguments, read_spec, report, show_interface
+from enginefleet.cli.validation.offline import finding_of
+from enginefleet.cli.validation.pins import check_pins
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, VERIFIED_FILE, Task, Verified
 from enginefleet.formats import FORMATS

@@ -11,8 +11,8 @@ import click
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import Interface
 from enginefleet.cli.manifests import UnreadableError, read_file
-from enginefleet.cli.pin_check import check_pins
-from enginefleet.cli.spec_check import Finding, check_document, finding_of, is_meant_for_us
+from enginefleet.cli.validation.offline import Finding, check_document, finding_of, is_meant_for_us
+from enginefleet.cli.validation.pins import check_pins
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats import FORMATS

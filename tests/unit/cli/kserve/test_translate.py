@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from enginefleet.cli.kserve.section import NotImportableError
 from enginefleet.cli.kserve.translate import translate
 from enginefleet.cli.main import main
-from enginefleet.cli.spec_check import check_document
-from tests.unit.kserve.services import GPU, from_secret, imported, kserve_object, llm_service, model, service
+from enginefleet.cli.validation.offline import check_document
+from tests.unit.cli.kserve.services import GPU, from_secret, imported, kserve_object, llm_service, model, service
 
 PLACEMENT = {
     "nodeSelector": {"pool": "gpu"},

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from enginefleet.cli.diagnose import diagnose
+from enginefleet.cli.commands.diagnose import diagnose
 from enginefleet.diagnosis import Reason
 
 LINE = "OSError: [Errno 28] No space left on device"

@@ -15,8 +15,8 @@ from enginefleet.api.crd import openapi_schema
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import API_VERSION, GROUP
 from enginefleet.api.schema import Json, RuleError
-from enginefleet.cli.metadata_check import metadata_faults
-from enginefleet.cli.pod_check import pod_faults
+from enginefleet.cli.validation.metadata import metadata_faults
+from enginefleet.cli.validation.pod_settings import pod_faults
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 

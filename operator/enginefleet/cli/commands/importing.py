@@ -10,7 +10,7 @@ from enginefleet.cli.kserve.draft import Imported, manifest_of
 from enginefleet.cli.kserve.section import NotImportableError
 from enginefleet.cli.kserve.translate import translate
 from enginefleet.cli.manifests import UnreadableError, as_yaml, read_file
-from enginefleet.cli.spec_check import Finding, check_document
+from enginefleet.cli.validation.offline import Finding, check_document
 
 
 @click.command("import")
