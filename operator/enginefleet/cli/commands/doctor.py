@@ -7,10 +7,10 @@ from http import HTTPStatus
 import click
 
 from enginefleet.cli.checkup import examine
-from enginefleet.cli.checkup.finding import Finding, Level, counted
-from enginefleet.cli.checkup.gather import gather
-from enginefleet.cli.checkup.presets import fitting_preset
 from enginefleet.cli.cluster import cluster_options
+from enginefleet.cli.doctor.finding import Finding, Level, counted
+from enginefleet.cli.doctor.gather import gather
+from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.cli.output import echo_json, output_option, wrapped
 from enginefleet.kube.client import ApiError, Kube
 

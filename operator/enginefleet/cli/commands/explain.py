@@ -8,13 +8,13 @@ import click
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
-from enginefleet.cli.account import Account, Entry, show
 from enginefleet.cli.cluster import read_model, with_cluster
-from enginefleet.cli.explanation import Explanation, explain_node, release_for, releases_in_question
+from enginefleet.cli.explain.nodes import Explanation, explain_node, release_for, releases_in_question
+from enginefleet.cli.explain.report import Account, Entry, show
+from enginefleet.cli.explain.tenant_view import explain_classes, explain_own_nodes
 from enginefleet.cli.members import member_lines
 from enginefleet.cli.model_summary import notes_of, warnings_of
 from enginefleet.cli.output import echo_json, output_option
-from enginefleet.cli.tenant_view import explain_classes, explain_own_nodes
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, NODE, POD

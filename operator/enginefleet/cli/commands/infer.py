@@ -49,6 +49,6 @@ def infer(
 
     With a model that speaks OpenAI's API, this holds a chat.
     """
-    from enginefleet.cli.call.exchange import Question, exchange
+    from enginefleet.cli.infer.client import Question, exchange
 
     exchange(kube, namespace, name, Question(input_file, member, messages), timeout, as_json)

@@ -8,10 +8,10 @@ from enginefleet.api.names import ROLE_LABEL, RUNTIME_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.api.schema import Metadata
 from enginefleet.cli.checkup import examine
-from enginefleet.cli.checkup.gpus import DEFAULT_TENSORRT
-from enginefleet.cli.checkup.installation import OLDEST_KUBERNETES
-from enginefleet.cli.checkup.presets import fitting_preset
-from enginefleet.cli.checkup.survey import GKE_LABEL, PRESENT_LABEL, Installation, Monitoring, Survey
+from enginefleet.cli.doctor.checks.gpus import DEFAULT_TENSORRT
+from enginefleet.cli.doctor.checks.installation import OLDEST_KUBERNETES
+from enginefleet.cli.doctor.cluster_state import GKE_LABEL, PRESENT_LABEL, Installation, Monitoring, Survey
+from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.controller.settings import AccessSettings, DraSettings, MonitoringSettings
 from enginefleet.controller.views import GpuNodeView, Node, Pod
 from enginefleet.diagnosis import Reason

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.cli.account import show
 from enginefleet.cli.commands.explain import account_of
-from enginefleet.cli.explanation import explain_node, release_for, releases_in_question
+from enginefleet.cli.explain.nodes import explain_node, release_for, releases_in_question
+from enginefleet.cli.explain.report import show
+from enginefleet.cli.explain.tenant_view import REMEDIES
 from enginefleet.cli.members import MemberLine
-from enginefleet.cli.tenant_view import REMEDIES
 from enginefleet.controller.decide.status.build_logs import choose_log
 from enginefleet.controller.views import Role
 from enginefleet.kube import kinds

@@ -8,7 +8,7 @@ import pytest
 
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.network import Interface
-from enginefleet.cli.call.tensors import InputError, example_request, given_request, read_inputs
+from enginefleet.cli.infer.tensors import InputError, example_request, given_request, read_inputs
 from enginefleet.engine.llm.ensemble import client_interface
 from enginefleet.formats import FORMATS
 from tests.unit.engine.specs import span
@@ -84,7 +84,7 @@ def test_an_npz_file_is_not_unpickled_or_unpacked_without_limit(tmp_path, monkey
     np.savez(tmp_path / "in.npz", x=np.array([{}]))
     with pytest.raises(InputError, match="allow_pickle"):
         read_inputs(tmp_path / "in.npz")
-    monkeypatch.setattr("enginefleet.cli.call.tensors.LARGEST_REQUEST_BYTES", 1 << 20)
+    monkeypatch.setattr("enginefleet.cli.infer.tensors.LARGEST_REQUEST_BYTES", 1 << 20)
     np.savez_compressed(tmp_path / "in.npz", x=np.zeros(2 << 20, np.int8))
     with pytest.raises(InputError, match="has 2 MiB, and this command sends 1 at most"):
         read_inputs(tmp_path / "in.npz")

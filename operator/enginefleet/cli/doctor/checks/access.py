@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL, short_name
 from enginefleet.api.schema import Json
-from enginefleet.cli.checkup.finding import Check, Finding, Level, counted
-from enginefleet.cli.checkup.selectors import selects
-from enginefleet.cli.checkup.survey import Survey
+from enginefleet.cli.doctor.cluster_state import Survey
+from enginefleet.cli.doctor.finding import Check, Finding, Level, counted
+from enginefleet.cli.doctor.selectors import selects
 from enginefleet.controller.views import Role
 
 _CHECK = Check("access")

@@ -17,10 +17,10 @@ import click
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.network import Interface, Signature
 from enginefleet.api.schema import Json
-from enginefleet.cli.call import protocol, snippets
-from enginefleet.cli.call.chat import Post, chat
-from enginefleet.cli.call.tensors import InputError, Value, example_request, given_request, is_float, read_inputs
 from enginefleet.cli.cluster import read_model
+from enginefleet.cli.infer import protocol, snippets
+from enginefleet.cli.infer.chat import Post, chat
+from enginefleet.cli.infer.tensors import InputError, Value, example_request, given_request, is_float, read_inputs
 from enginefleet.cli.output import echo_json
 from enginefleet.controller.views import Pod
 from enginefleet.formats import FORMATS

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from enginefleet.api.access import NAMESPACE_NAME_LABEL
 from enginefleet.api.schema import Json
-from enginefleet.cli.checkup.finding import Check, Finding, Level
-from enginefleet.cli.checkup.selectors import selects
-from enginefleet.cli.checkup.survey import Survey
+from enginefleet.cli.doctor.cluster_state import Survey
+from enginefleet.cli.doctor.finding import Check, Finding, Level
+from enginefleet.cli.doctor.selectors import selects
 from enginefleet.controller.settings import MonitoringSettings
 
 _FIELDS = {"PodMonitor": "podMonitor", "PrometheusRule": "rule"}

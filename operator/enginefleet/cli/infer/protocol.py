@@ -8,7 +8,7 @@ from urllib.parse import quote
 import numpy as np
 
 from enginefleet.api.schema import Json
-from enginefleet.cli.call.tensors import DTYPES, Value
+from enginefleet.cli.infer.tensors import DTYPES, Value
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _LENGTH = struct.Struct("<I")

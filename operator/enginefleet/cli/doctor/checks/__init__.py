@@ -1,8 +1,8 @@
 """What `enginefleet doctor` does: `gather` reads a `Survey`, and pure checks turn it into findings."""
 
-from enginefleet.cli.checkup import access, gpus, installation, monitoring, platform
-from enginefleet.cli.checkup.finding import Finding
-from enginefleet.cli.checkup.survey import Survey
+from enginefleet.cli.doctor.checks import access, gpus, installation, monitoring, platform
+from enginefleet.cli.doctor.cluster_state import Survey
+from enginefleet.cli.doctor.finding import Finding
 
 _CHECKS = (
     installation.versions,

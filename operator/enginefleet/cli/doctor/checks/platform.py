@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from enginefleet.cli.checkup.finding import Check, Finding, Level, counted
-from enginefleet.cli.checkup.presets import fitting_preset
-from enginefleet.cli.checkup.survey import PRESENT_LABEL, VENDOR, Survey
+from enginefleet.cli.doctor.cluster_state import PRESENT_LABEL, VENDOR, Survey
+from enginefleet.cli.doctor.finding import Check, Finding, Level, counted
+from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.cli.output import listed
 from enginefleet.controller.settings import ServingSettings
 

@@ -9,7 +9,7 @@ import click
 from enginefleet.api.crd import is_current
 from enginefleet.api.names import GROUP, ROLE_LABEL
 from enginefleet.api.schema import Json
-from enginefleet.cli.checkup.survey import Installation, Monitoring, Survey
+from enginefleet.cli.doctor.cluster_state import Installation, Monitoring, Survey
 from enginefleet.controller.election import LEASE_NAME
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import GpuNodeView, Node, Pod

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enginefleet.api.model_status import ClassStatus, ModelStatus
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.cli.explanation import Explanation, explain_pods
+from enginefleet.cli.explain.nodes import Explanation, explain_pods
 from enginefleet.controller.views import Pod
 from enginefleet.diagnosis import Reason
 

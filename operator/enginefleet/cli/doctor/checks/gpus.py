@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from enginefleet.agent.fitness import Device, Stack, unfit
 from enginefleet.api.gpunode import AgentReport, Gpu
 from enginefleet.api.problem import Problem
-from enginefleet.cli.checkup.finding import Check, Finding, Level, counted
-from enginefleet.cli.checkup.survey import Survey
+from enginefleet.cli.doctor.cluster_state import Survey
+from enginefleet.cli.doctor.finding import Check, Finding, Level, counted
 from enginefleet.cli.output import listed
 from enginefleet.diagnosis import Reason
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from enginefleet.cli.checkup.survey import GKE_LABEL, PRESENT_LABEL, Survey
+from enginefleet.cli.doctor.cluster_state import GKE_LABEL, PRESENT_LABEL, Survey
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 
 from enginefleet.api.network import Tensor
 from enginefleet.api.schema import Json
-from enginefleet.cli.call.protocol import HEADER_LENGTH, described, infer_path
-from enginefleet.cli.call.tensors import Value, is_float
+from enginefleet.cli.infer.protocol import HEADER_LENGTH, described, infer_path
+from enginefleet.cli.infer.tensors import Value, is_float
 
 _MOST_VALUES = 1024
 _MOST_ZEROS = 32

@@ -8,9 +8,9 @@ from datetime import datetime, timedelta
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.problem import Stage
 from enginefleet.api.schema import Json
-from enginefleet.cli.checkup.finding import Check, Finding, Level, counted
-from enginefleet.cli.checkup.presets import fitting_preset
-from enginefleet.cli.checkup.survey import Installation, Survey
+from enginefleet.cli.doctor.cluster_state import Installation, Survey
+from enginefleet.cli.doctor.finding import Check, Finding, Level, counted
+from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.controller.decide.pods import own_failure
 from enginefleet.controller.views import Pod
 
