@@ -6,8 +6,8 @@ from http import HTTPStatus
 
 import click
 
-from enginefleet.cli.checkup import examine
 from enginefleet.cli.cluster import cluster_options
+from enginefleet.cli.doctor.checks import examine
 from enginefleet.cli.doctor.finding import Finding, Level, counted
 from enginefleet.cli.doctor.gather import gather
 from enginefleet.cli.doctor.presets import fitting_preset

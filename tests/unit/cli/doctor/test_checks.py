@@ -7,7 +7,7 @@ from enginefleet.api.gpunode import AgentReport
 from enginefleet.api.names import ROLE_LABEL, RUNTIME_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.api.schema import Metadata
-from enginefleet.cli.checkup import examine
+from enginefleet.cli.doctor.checks import examine
 from enginefleet.cli.doctor.checks.gpus import DEFAULT_TENSORRT
 from enginefleet.cli.doctor.checks.installation import OLDEST_KUBERNETES
 from enginefleet.cli.doctor.cluster_state import GKE_LABEL, PRESENT_LABEL, Installation, Monitoring, Survey
