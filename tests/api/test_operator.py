@@ -9,9 +9,9 @@ from e2e.bench.scale_fleet import Fleet, model_manifest
 from e2e.bench.scale_stage import NAMESPACE, SETTINGS, open_stage
 from e2e.cluster.shell import wait_until
 from enginefleet.api.model import InferenceModel
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.metrics import Metrics
-from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.reconciler import Reconciler
+from enginefleet.controller.reconcile.reconciler import Reconciler
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import DISRUPTION_BUDGET, GPU_NODE, INFERENCE_MODEL, NODE, SERVICE
 

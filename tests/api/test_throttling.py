@@ -13,9 +13,9 @@ import pytest
 
 from e2e.cluster.shell import wait_until
 from enginefleet.api.schema import Metadata
+from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.manager import Supervisor
 from enginefleet.controller.metrics import Metrics
-from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.supervisor import Supervisor
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL
 from tests.api.tenants import NAMESPACE, put, user

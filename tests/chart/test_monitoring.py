@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from enginefleet.api.names import ROLE_LABEL
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.metrics import GAUGES, Metrics
-from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.views import Role
 from enginefleet.serving.openai_faults import _COUNTER
 from tests.chart.dashboard import DASHBOARD, queries

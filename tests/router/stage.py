@@ -29,9 +29,9 @@ from enginefleet.api import names
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.pod import PodSettings
 from enginefleet.api.router import Router
-from enginefleet.controller import router_counters
 from enginefleet.controller.manifests import haproxy, router
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Endpoint
+from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views.router import ADMIN_PORT
 from enginefleet.serving.drain import start_answering
@@ -192,7 +192,7 @@ class Haproxy:
         return self.call(path, None, router.KUBELET_PORT)[0]
 
     def counters(self):
-        return router_counters.read(self.address)
+        return router_client.read(self.address)
 
     def await_pods(self, count):
         until(lambda: (counters := self.counters()) and counters.pods == count)

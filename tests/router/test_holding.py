@@ -10,9 +10,9 @@ import psutil
 import pytest
 from tritonclient.grpc import service_pb2
 
-from enginefleet.controller.doorbells import Doorbells
 from enginefleet.controller.manifests.routing import Route, Routing
-from enginefleet.controller.router_counters import has_callers
+from enginefleet.controller.reconcile.router_client import has_callers
+from enginefleet.controller.reconcile.wake_watcher import Doorbells
 from enginefleet.controller.snapshot import ModelKey
 from tests.router.stage import request, stub, until
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from e2e.cluster.shell import wait_until
+from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.manager import Supervisor
 from enginefleet.controller.metrics import Metrics
-from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.supervisor import Supervisor
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube
 from tests.servers.base import Reply, Server

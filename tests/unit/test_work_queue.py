@@ -2,7 +2,7 @@ import threading
 import time
 
 from e2e.cluster.shell import wait_until
-from enginefleet.controller.queue import WorkQueue
+from enginefleet.controller.reconcile.work_queue import WorkQueue
 
 
 def test_a_key_that_fails_backs_off_alone_and_no_event_hurries_it():

@@ -19,8 +19,8 @@ import urllib3
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import short_name
 from enginefleet.api.tokens import matches, token_hash
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.decide.status.build_logs import BuildLog, NoLogError, choose_log
-from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.snapshot import ModelKey
 from enginefleet.transfer.identity import create_identity
 from enginefleet.transfer.server import TOKEN_HEADER, TlsServer

@@ -13,12 +13,12 @@ from typing import Any
 import kopf
 from prometheus_client import REGISTRY, start_http_server
 
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.election import Election
 from enginefleet.controller.log_relay import LogRelay
+from enginefleet.controller.manager import Supervisor
 from enginefleet.controller.metrics import Metrics
-from enginefleet.controller.mirror import Mirror
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.supervisor import Supervisor
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import Kind
 

@@ -13,10 +13,10 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.problem import Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.index import Index
+from enginefleet.controller.cache.plan_record import RememberedPlan
 from enginefleet.controller.decide.rollout.rollout import HELD
-from enginefleet.controller.index import Index
-from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.remembered import RememberedPlan
 from enginefleet.controller.views import Role
 from enginefleet.diagnosis import Reason
 

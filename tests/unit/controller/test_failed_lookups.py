@@ -2,8 +2,8 @@
 
 import pytest
 
-from enginefleet.controller.lookups import Lookups
 from enginefleet.controller.questions import LimitsOf, PodsOn, QuotasOf
+from enginefleet.controller.reconcile.resolver import Lookups
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from enginefleet.api.names import ROLE_LABEL
-from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.views import Pod
 from tests.unit.controller.world import SETTINGS, World, alike, serving
 

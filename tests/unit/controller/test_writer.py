@@ -4,9 +4,9 @@ import pytest
 
 from enginefleet.api.names import READY_LABEL_PREFIX
 from enginefleet.controller.metrics import Metrics
-from enginefleet.controller.reconciler import Reconciler
+from enginefleet.controller.reconcile.reconciler import Reconciler
+from enginefleet.controller.reconcile.writer import NotLeadingError
 from enginefleet.controller.snapshot import ModelKey
-from enginefleet.controller.writer import NotLeadingError
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from tests.unit.controller.toy.cluster import Cluster, fate

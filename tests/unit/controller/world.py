@@ -13,9 +13,9 @@ from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Metadata, OwnerReference
+from enginefleet.controller.cache.index import Index
 from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.decide.nodes import plan_node
-from enginefleet.controller.index import Index
 from enginefleet.controller.manifests.serving import deployment_name
 from enginefleet.controller.questions import LimitsOf, QuotasOf
 from enginefleet.controller.settings import Settings

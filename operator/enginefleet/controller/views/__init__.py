@@ -1,8 +1,8 @@
 """The little that the operator keeps of each kind of object. Two views are equal when nothing of note changed."""
 
-from enginefleet.controller.views.child import Child
 from enginefleet.controller.views.gpu_node import GpuNodeView
 from enginefleet.controller.views.node import GUARD_ANNOTATION, SCALE_DOWN_GUARDS, Node
+from enginefleet.controller.views.owned import Child
 from enginefleet.controller.views.pod import Pod, Role
 
 __all__ = ["GUARD_ANNOTATION", "SCALE_DOWN_GUARDS", "Child", "GpuNodeView", "Node", "Pod", "Role"]

@@ -17,7 +17,7 @@ from enginefleet.api.network import Interface
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Schema
-from enginefleet.controller.sharing import lean, shared_as_stored
+from enginefleet.controller.views.interning import lean, shared_as_stored
 from enginefleet.controller.views.node import Node
 from enginefleet.controller.views.raw import interned
 

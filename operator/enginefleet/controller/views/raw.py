@@ -4,7 +4,7 @@ import sys
 from datetime import UTC, datetime
 
 from enginefleet.api.schema import Json, Metadata
-from enginefleet.controller.sharing import lean
+from enginefleet.controller.views.interning import lean
 
 
 def condition(status: Json, kind: str) -> Json:

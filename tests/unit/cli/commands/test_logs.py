@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from enginefleet.cli import cluster
 from enginefleet.cli.main import main
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.log_relay import LogRelay
-from enginefleet.controller.mirror import Mirror
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from enginefleet.transfer.identity import create_identity

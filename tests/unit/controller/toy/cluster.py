@@ -6,9 +6,9 @@ from collections import Counter
 from enginefleet.api import names
 from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.model_status import ModelStatus
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.metrics import Metrics, samples_of
-from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.reconciler import Reconciler
+from enginefleet.controller.reconcile.reconciler import Reconciler
 from enginefleet.controller.snapshot import ModelKey
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import Agents, agent_name, as_seen_by

@@ -1,7 +1,7 @@
 """What the router pods do with the routes that they are given, and what they count, as a test dictates."""
 
-from enginefleet.controller import router_counters
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
+from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.views.router import ReleaseCounters, RouterCounters
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.kubernetes import condition

@@ -17,7 +17,7 @@ from enginefleet.api.tokens import Tokens, legacy_token, owner_of, token_hash
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, NodeEngine, is_local
 from enginefleet.controller.decide.placement.placement import Placement
-from enginefleet.controller.sharing import lean, shared
+from enginefleet.controller.views.interning import lean, shared
 
 FAN_OUT = 3
 """How many nodes copy from one node at a time. Each then feeds as many again."""

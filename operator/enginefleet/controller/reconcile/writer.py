@@ -8,10 +8,10 @@ from http import HTTPStatus
 from enginefleet.api.names import API_VERSION, ROLE_LABEL, fingerprint
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.schema import Json
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.decide.objects.drift import outcome
 from enginefleet.controller.decide.objects.writes import Verb, Write
-from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.queue import back_off
+from enginefleet.controller.reconcile.work_queue import back_off
 from enginefleet.controller.snapshot import ObjectKey
 from enginefleet.controller.views import Child
 from enginefleet.diagnosis import Reason

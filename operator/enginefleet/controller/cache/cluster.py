@@ -7,7 +7,7 @@ from typing import Any
 
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.api.schema import Json
-from enginefleet.controller.index import Index, Touched
+from enginefleet.controller.cache.index import Index, Touched
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Child, GpuNodeView, Node, Pod
 from enginefleet.controller.views.model import parse_model

@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.problem import Problem, Scope
+from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.decide.model import ModelPlan, hold_model, plan_model
 from enginefleet.controller.decide.nodes import plan_node
 from enginefleet.controller.decide.objects import writes
-from enginefleet.controller.lookups import Lookups
 from enginefleet.controller.metrics import Metrics
-from enginefleet.controller.mirror import Mirror
+from enginefleet.controller.reconcile.resolver import Lookups
+from enginefleet.controller.reconcile.writer import Ledger, Writer
 from enginefleet.controller.snapshot import ModelKey, ModelSnapshot
-from enginefleet.controller.writer import Ledger, Writer
 from enginefleet.diagnosis import Reason
 from enginefleet.kube.client import Kube
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
-from enginefleet.controller import router_counters
+from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.snapshot import ModelKey
 
 _PAUSE_SECONDS = 1
@@ -35,6 +35,6 @@ class Doorbells:
     async def _wait(self, key: ModelKey, address: str) -> None:
         while self._is_leader():
             began = self._loop.time()
-            if await router_counters.has_callers(address):
+            if await router_client.has_callers(address):
                 self._wake(key)
             await asyncio.sleep(began + _PAUSE_SECONDS - self._loop.time())

@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable
 
 from enginefleet.api.crd import is_current
-from enginefleet.controller.doorbells import Doorbells
-from enginefleet.controller.index import Touched
+from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.index import Touched
 from enginefleet.controller.metrics import Metrics
-from enginefleet.controller.mirror import Mirror
-from enginefleet.controller.queue import WorkQueue
-from enginefleet.controller.reconciler import Reconciler
+from enginefleet.controller.reconcile.reconciler import Reconciler
+from enginefleet.controller.reconcile.wake_watcher import Doorbells
+from enginefleet.controller.reconcile.work_queue import WorkQueue
+from enginefleet.controller.reconcile.writer import NotLeadingError
 from enginefleet.controller.snapshot import ModelKey
-from enginefleet.controller.writer import NotLeadingError
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from enginefleet.controller import router_counters
 from enginefleet.controller.questions import (
     Answers,
     BlockedDisruptions,
@@ -19,6 +18,7 @@ from enginefleet.controller.questions import (
     QuotasOf,
     WarningsOf,
 )
+from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.policy import ClusterQueue, Limit, Quota
 from enginefleet.controller.views.raw import moment
@@ -68,7 +68,7 @@ class Lookups:
             case ProgressAt(ip):
                 return read_progress(ip)
             case CountersAt(ip):
-                return router_counters.read(ip)
+                return router_client.read(ip)
             case PodsOn(node):
                 return self._pods("", field_selector=f"spec.nodeName={node},{_NOT_ENDED}")
             case PodsNominatedFor(node):

@@ -10,10 +10,10 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, NAMESPACE_LABEL, is_our_node_label, revision_stem, short_name
 from enginefleet.api.tokens import Tokens
+from enginefleet.controller.cache.plan_record import RememberedPlan
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.source.tokens import choose_tokens
 from enginefleet.controller.fleet import Fleet, PoolKey
-from enginefleet.controller.remembered import RememberedPlan
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.snapshot import Live, ModelKey, ModelSnapshot, NodeSnapshot, ObjectKey
 from enginefleet.controller.views import Child, GpuNodeView, Pod, Role
