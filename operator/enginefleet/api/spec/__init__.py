@@ -1,0 +1,1 @@
+"""The parts of an InferenceModel's spec, each with its validation rules."""
