@@ -3,7 +3,7 @@
 import time
 
 from e2e.cluster.shell import wait_until
-from enginefleet.controller.questions import PodsNominatedFor
+from enginefleet.controller.lookups import PodsNominatedFor
 from enginefleet.controller.reconcile.resolver import Lookups
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import POD

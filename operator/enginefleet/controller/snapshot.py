@@ -11,7 +11,7 @@ from enginefleet.api.names import MODEL_UID_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
 from enginefleet.controller.fleet import Fleet
-from enginefleet.controller.questions import Answers
+from enginefleet.controller.lookups import Answers
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Child, GpuNodeView, Node, Pod, Role
 from enginefleet.kube.kinds import Kind

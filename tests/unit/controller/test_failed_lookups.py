@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginefleet.controller.questions import LimitsOf, PodsOn, QuotasOf
+from enginefleet.controller.lookups import LimitsOf, PodsOn, QuotasOf
 from enginefleet.controller.reconcile.resolver import Lookups
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError

@@ -9,7 +9,7 @@ from enginefleet.api.problem import Stage
 from enginefleet.api.schema import Metadata
 from enginefleet.api.termination import LastWords
 from enginefleet.controller.decide.model import plan_model
-from enginefleet.controller.questions import ProgressAt
+from enginefleet.controller.lookups import ProgressAt
 from enginefleet.controller.views import Pod
 from enginefleet.diagnosis import Reason
 from tests.unit.controller.world import A100, DIGEST, L4, World, alike, serving

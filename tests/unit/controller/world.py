@@ -16,8 +16,8 @@ from enginefleet.api.schema import Metadata, OwnerReference
 from enginefleet.controller.cache.index import Index
 from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.decide.nodes import plan_node
+from enginefleet.controller.lookups import LimitsOf, QuotasOf
 from enginefleet.controller.manifests.serving import deployment_name
-from enginefleet.controller.questions import LimitsOf, QuotasOf
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.snapshot import ModelKey
 from enginefleet.controller.views import GpuNodeView, Node, Pod

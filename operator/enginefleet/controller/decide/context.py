@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
-from enginefleet.controller.questions import Answers, Question
+from enginefleet.controller.lookups import Answers, Question
 
 _Answer = TypeVar("_Answer")
 

@@ -31,8 +31,8 @@ from enginefleet.controller.decide.status.status import summarise
 from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
 from enginefleet.controller.decide.traffic.traffic import Traffic, is_unrouted, plan_traffic
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.lookups import Question
 from enginefleet.controller.manifests.common import Desired
-from enginefleet.controller.questions import Question
 from enginefleet.controller.snapshot import Duty, ModelSnapshot
 from enginefleet.controller.views import Pod
 

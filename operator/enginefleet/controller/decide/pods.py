@@ -8,7 +8,7 @@ from enginefleet.api.model_status import Notice
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.scopes import scoped
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.questions import WarningsOf
+from enginefleet.controller.lookups import WarningsOf
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.pod import Crash
 from enginefleet.diagnosis import Failure, Reason, diagnose_text

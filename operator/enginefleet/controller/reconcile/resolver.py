@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from enginefleet.controller.questions import (
+from enginefleet.controller.lookups import (
     Answers,
     BlockedDisruptions,
     ClusterQueueOf,

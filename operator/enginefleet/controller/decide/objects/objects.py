@@ -15,10 +15,10 @@ from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.traffic.access import wanted_policy
 from enginefleet.controller.decide.traffic.traffic import Traffic
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.lookups import LimitsOf
 from enginefleet.controller.manifests import idle_pods, router, serving, volumes
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.service import service
-from enginefleet.controller.questions import LimitsOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import CLAIM, DEPLOYMENT, SERVICE, VOLUME

@@ -10,7 +10,7 @@ from enginefleet.api.revision import Revision
 from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet
-from enginefleet.controller.questions import LimitsOf, QuotasOf
+from enginefleet.controller.lookups import LimitsOf, QuotasOf
 from enginefleet.controller.views.policy import Limit, Quota
 from enginefleet.kube.quantity import Amounts, spelled
 

@@ -10,9 +10,9 @@ from enginefleet.controller.decide.placement.eligibility import examine, is_loca
 from enginefleet.controller.decide.placement.placement import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.lookups import QuotasOf
 from enginefleet.controller.manifests.idle_pods import PlaceholderShape
 from enginefleet.controller.manifests.serving import pod_template
-from enginefleet.controller.questions import QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
 from enginefleet.controller.views.demands import Demands

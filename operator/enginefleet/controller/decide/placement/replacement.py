@@ -12,7 +12,7 @@ from enginefleet.api.model_status import History, Release
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, examine
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet
-from enginefleet.controller.questions import BlockedDisruptions
+from enginefleet.controller.lookups import BlockedDisruptions
 from enginefleet.controller.views import Role
 
 _POOL_LABEL = "karpenter.sh/nodepool"

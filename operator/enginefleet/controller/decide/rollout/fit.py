@@ -7,7 +7,7 @@ from enginefleet.api.pod import Requirement
 from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.decide.placement.scheduling import holds
 from enginefleet.controller.fleet import Fleet
-from enginefleet.controller.questions import PodsMatching, PodsOn
+from enginefleet.controller.lookups import PodsMatching, PodsOn
 from enginefleet.controller.views import Node, Pod, Role
 from enginefleet.controller.views.demands import Demands, PodTerm
 from enginefleet.controller.views.policy import Quota

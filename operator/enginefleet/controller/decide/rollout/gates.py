@@ -6,7 +6,7 @@ from datetime import timedelta
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.decide.waiting import ModelWait
-from enginefleet.controller.questions import ClusterQueueOf
+from enginefleet.controller.lookups import ClusterQueueOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.policy import Quota

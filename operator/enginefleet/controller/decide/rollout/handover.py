@@ -22,8 +22,8 @@ from enginefleet.controller.decide.rollout.replicas import without_preempting
 from enginefleet.controller.decide.rollout.stopping_pods import wait_for_stopping_pod
 from enginefleet.controller.decide.waiting import ModelWait, for_lookups
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.lookups import PodsOn
 from enginefleet.controller.manifests.serving import deployment_name
-from enginefleet.controller.questions import PodsOn
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
 from enginefleet.diagnosis import Failure, Reason

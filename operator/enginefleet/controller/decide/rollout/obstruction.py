@@ -9,8 +9,8 @@ from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.rollout.fit import could_ever_fit, fits, is_within
 from enginefleet.controller.decide.rollout.gates import full_queue, queue_of
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.lookups import QuotasOf
 from enginefleet.controller.manifests.serving import pod_template
-from enginefleet.controller.questions import QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Node, Pod
 from enginefleet.controller.views.policy import Quota

@@ -11,7 +11,7 @@ from enginefleet.controller.decide.rollout.fit import could_ever_fit, counts_end
 from enginefleet.controller.decide.rollout.obstruction import NODES_ASKED_AT_ONCE, Successor, refusing_quotas
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
-from enginefleet.controller.questions import PodsMatching, PodsNominatedFor, PodsOn
+from enginefleet.controller.lookups import PodsMatching, PodsNominatedFor, PodsOn
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
 

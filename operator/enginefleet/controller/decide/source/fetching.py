@@ -15,6 +15,7 @@ from enginefleet.controller.decide.placement.placement import Placement
 from enginefleet.controller.decide.pods import pod_problem
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.source.source import SourceState
+from enginefleet.controller.lookups import LimitsOf, ProgressAt, QuotasOf
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import (
     SETTINGS_ANNOTATION,
@@ -23,7 +24,6 @@ from enginefleet.controller.manifests.source_pod import (
     source_pod,
     source_pod_name,
 )
-from enginefleet.controller.questions import LimitsOf, ProgressAt, QuotasOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.kube.kinds import POD
 

@@ -7,8 +7,8 @@ from enginefleet.api.pod import Resources
 from enginefleet.controller.decide.objects.policies import fitted
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.lookups import LimitsOf, QuotasOf
 from enginefleet.controller.manifests.router import DEFAULT_RESOURCES, FITTED_ANNOTATION, Size
-from enginefleet.controller.questions import LimitsOf, QuotasOf
 from enginefleet.controller.views.demands import Demands
 from enginefleet.controller.views.policy import Quota
 from enginefleet.kube.quantity import amounts

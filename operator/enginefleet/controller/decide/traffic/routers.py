@@ -8,8 +8,8 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.lookups import CountersAt
 from enginefleet.controller.manifests import router
-from enginefleet.controller.questions import CountersAt
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Child, Pod, Role
 from enginefleet.controller.views.router import RouterCounters
