@@ -67,7 +67,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m e2e.bench $(ONLY)
 
 generate: $(INSTALLED)
-	$(BIN)/python -m enginefleet.api.generate .
+	$(BIN)/python -m enginefleet.api.generate.files .
 
 pins: $(INSTALLED)
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra builder --group dev --universal --python-version 3.11 \

@@ -10,7 +10,7 @@ WORK = Path("/work")
 
 
 def fetch(task: Task, uri: str) -> None:
-    from enginefleet.api.fetch import FetchRequest
+    from enginefleet.api.source.fetch import FetchRequest
     from enginefleet.source.fetch import fetch
 
     fetch(FetchRequest(uri=uri, directory=str(task.source)))

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from functools import cache
 
 from e2e.bench.scale_stage import RUNTIME
-from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, Gpu
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.accelerators import gpu_class_name
 
 GPUS_PER_NODE = 4
 _PRODUCTS = {"Tesla T4": 75, "NVIDIA A100-SXM4-80GB": 80, "NVIDIA A10": 86, "NVIDIA A40": 86}

@@ -13,7 +13,7 @@ from e2e.cluster.shell import run
 from e2e.harness.lab import open_lab
 from e2e.models import repositories, tiny
 from e2e.simulation import gpus
-from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, SourcePolicy
+from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchRequest, SourcePolicy
 from tests.servers.s3 import S3Server
 
 _FILES, _FILE_BYTES, _ROUNDS = 20, 100_000_000, 5

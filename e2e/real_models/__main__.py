@@ -11,7 +11,7 @@ from e2e.cluster.shell import REPOSITORY, locked
 from e2e.harness import builder_cli
 from e2e.images import product
 from e2e.real_models.catalog import MODELS, RealModel
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.accuracy.comparison import Comparison
 from enginefleet.engine.onnx.accuracy.reference import Reference

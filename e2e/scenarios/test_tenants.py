@@ -13,7 +13,7 @@ from e2e.harness.fleet import SYSTEM
 from e2e.harness.tokens import transfer_token
 from e2e.models import tiny
 from e2e.simulation import gpus
-from enginefleet.api.access import NAMESPACE_NAME_LABEL
+from enginefleet.api.spec.access import NAMESPACE_NAME_LABEL
 from enginefleet.api.tokens import legacy_token
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube

@@ -10,8 +10,8 @@ from kubernetes import config, dynamic
 from kubernetes.dynamic.exceptions import DynamicApiError
 
 from e2e.cluster.shell import REPOSITORY
-from enginefleet.api.crd import openapi_schema
-from enginefleet.api.generate import generated_files
+from enginefleet.api.crd.definitions import openapi_schema
+from enginefleet.api.generate.files import generated_files
 from enginefleet.api.model import InferenceModel
 from enginefleet.cli.main import main
 

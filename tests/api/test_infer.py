@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL, NODE, POD, SERVICE
 from tests.api.tenants import put, run, tenant

@@ -6,10 +6,10 @@ import pytest
 from kubernetes import config, dynamic
 from kubernetes.dynamic.exceptions import DynamicApiError
 
-from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History
-from enginefleet.api.pod import Resources
+from enginefleet.api.source.fetch import PinnedSource
+from enginefleet.api.spec.pod import Resources
 from enginefleet.controller.decide.rollout.target import choose_target
 from enginefleet.controller.manifests import router
 from enginefleet.controller.manifests.routing import Routing

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from enginefleet.api.pod import PodSettings
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.spec.pod import PodSettings
 from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Node

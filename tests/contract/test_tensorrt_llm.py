@@ -15,7 +15,7 @@ import yaml
 
 from e2e.harness.fleet import CHART
 from e2e.models import checkpoints
-from enginefleet.api.llm import LlmOptions
+from enginefleet.api.spec.llm import LlmOptions
 from enginefleet.engine.llm import rope
 from enginefleet.engine.llm.checkpoint import describe
 from enginefleet.engine.llm.commands import build_steps

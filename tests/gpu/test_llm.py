@@ -18,11 +18,11 @@ from tritonclient import grpc
 from tritonclient.utils import np_to_triton_dtype
 
 from enginefleet.agent.inventory import Surveyor
-from enginefleet.api.fetch import FetchRequest
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.source.fetch import FetchRequest
 from enginefleet.engine.llm.limits import builds_engines
 from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
 from enginefleet.engine.tensorrt.bindings import llm_tensorrt_version

@@ -27,8 +27,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from e2e.cluster import toolchain
 from enginefleet.api import names
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.pod import PodSettings
-from enginefleet.api.router import Router
+from enginefleet.api.spec.pod import PodSettings
+from enginefleet.api.spec.router import Router
 from enginefleet.controller.manifests import haproxy, router
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Endpoint
 from enginefleet.controller.reconcile import router_client

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from e2e.harness import tutorial
-from enginefleet.api.crd import openapi_schema
+from enginefleet.api.crd.definitions import openapi_schema
 from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.model import InferenceModel
 

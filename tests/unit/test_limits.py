@@ -6,7 +6,7 @@ from functools import reduce
 import pytest
 from click.testing import CliRunner
 
-from enginefleet.api.crd import openapi_schema
+from enginefleet.api.crd.definitions import openapi_schema
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.problem import Problem
 from enginefleet.cli.main import main

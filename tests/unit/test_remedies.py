@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from enginefleet.api import names
-from enginefleet.api.crd import openapi_schema
+from enginefleet.api.crd.definitions import openapi_schema
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.waits import WaitReason
 from enginefleet.cli.main import main

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from enginefleet.api.accelerators import compute_capability_of
 from enginefleet.api.problem import Problem, Scope
+from enginefleet.api.spec.accelerators import compute_capability_of
 from enginefleet.diagnosis import Reason
 
 # The first TensorRT that builds for each SM after Hopper; docs/gpu.md has the sources. Where they leave doubt,

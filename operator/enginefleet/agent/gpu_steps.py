@@ -13,7 +13,7 @@ from enginefleet.agent.orders import Order
 from enginefleet.agent.results import copy_result, copy_results, read_result
 from enginefleet.agent.watchdog import Watchdog
 from enginefleet.api.problem import Scope, Stage
-from enginefleet.api.sizes import check_size
+from enginefleet.api.spec.sizes import check_size
 from enginefleet.engine.task import (
     BUILT_FILE,
     ENGINE_DIRECTORY,

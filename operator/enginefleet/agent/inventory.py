@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from enginefleet.agent.fitness import Device, Stack, unfit, without_memory_pools
-from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.runtime_match import mismatch
 from enginefleet.serving.nvidia import MPS_VARIABLE, WITHOUT_MPS, NewerCuda, forward_compatibility

@@ -20,7 +20,7 @@ from enginefleet.agent.sandbox import Sandbox
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.watchdog import CancelledError, Watchdog
 from enginefleet.api.gpunode import EngineState
-from enginefleet.api.network import SpeedBasis
+from enginefleet.api.interface import SpeedBasis
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.task import BUILT_FILE, Built, Verified

@@ -29,7 +29,7 @@ from enginefleet.agent.records import (
     revisions_in,
 )
 from enginefleet.agent.untrusted import TamperedError, digest_of, names_in, pinned
-from enginefleet.api.network import Measurements
+from enginefleet.api.interface import Measurements
 from enginefleet.api.runtime import Plugin
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.serving.command import REPOSITORY_DIRECTORY

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from enginefleet.agent.disk import ABSENT, listing
 from enginefleet.agent.untrusted import TamperedError, names_in, pinned, read_file
 from enginefleet.api.schema import Schema
-from enginefleet.api.sizes import check_size
+from enginefleet.api.spec.sizes import check_size
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.task import Verified
 from enginefleet.serving.command import REPOSITORY_DIRECTORY

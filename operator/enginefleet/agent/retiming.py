@@ -11,7 +11,7 @@ from enginefleet.agent.job import Job
 from enginefleet.agent.orders import Key, Order
 from enginefleet.agent.published import EngineManifest
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.network import SpeedBasis
+from enginefleet.api.interface import SpeedBasis
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from enginefleet.api.network import Interface, Measurements
+from enginefleet.api.interface import Interface, Measurements
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime

@@ -4,22 +4,22 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.accelerators import AcceleratorSelector
-from enginefleet.api.access import Access
-from enginefleet.api.build import Build, TritonOptions, Validation
-from enginefleet.api.format_rules import FORMAT_RULES
-from enginefleet.api.llm import Protocol
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
-from enginefleet.api.overrides import ClassOverrides
-from enginefleet.api.pod import PodSettings, Resources
-from enginefleet.api.repository import MembersOptions
-from enginefleet.api.rollout import Placement, Rollout
-from enginefleet.api.router import Router
 from enginefleet.api.schema import Resource, Schema
-from enginefleet.api.service import ServiceSettings
-from enginefleet.api.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
-from enginefleet.api.traffic_rules import TRAFFIC_RULES
+from enginefleet.api.spec.accelerators import AcceleratorSelector
+from enginefleet.api.spec.access import Access
+from enginefleet.api.spec.build import Build, TritonOptions, Validation
+from enginefleet.api.spec.format_rules import FORMAT_RULES
+from enginefleet.api.spec.llm import Protocol
+from enginefleet.api.spec.overrides import ClassOverrides
+from enginefleet.api.spec.pod import PodSettings, Resources
+from enginefleet.api.spec.repository import MembersOptions
+from enginefleet.api.spec.rollout import Placement, Rollout
+from enginefleet.api.spec.router import Router
+from enginefleet.api.spec.router_rules import TRAFFIC_RULES
+from enginefleet.api.spec.service import ServiceSettings
+from enginefleet.api.spec.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
 
 
 class ModelFormat(Schema):

@@ -6,17 +6,17 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from enginefleet.api.access import AccessStatus
-from enginefleet.api.fetch import FetchProgress, PinnedSource
+from enginefleet.api.interface import Interface, Measurements
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
-from enginefleet.api.network import Interface, Measurements
-from enginefleet.api.pod import Platform, PodSettings
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
-from enginefleet.api.rollout import Placement, Rollout
-from enginefleet.api.router import Router
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
+from enginefleet.api.source.fetch import FetchProgress, PinnedSource
+from enginefleet.api.spec.access import AccessStatus
+from enginefleet.api.spec.pod import Platform, PodSettings
+from enginefleet.api.spec.rollout import Placement, Rollout
+from enginefleet.api.spec.router import Router
 
 MOST_LOSSES = 16
 

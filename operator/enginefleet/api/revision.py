@@ -3,14 +3,14 @@
 Changing either hash rebuilds every engine or restarts every pod in every cluster. Tests pin both.
 """
 
-from enginefleet.api.accelerators import GpuFilter
-from enginefleet.api.build import EngineOptions, TritonOptions, Validation
-from enginefleet.api.llm import Checkpoint, Protocol
 from enginefleet.api.names import fingerprint, short_name
-from enginefleet.api.overrides import ClassOverride, ClassOverrides
-from enginefleet.api.repository import ONNX_RUNTIME, Member, MemberOptions, MembersOptions
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Metadata, Schema
+from enginefleet.api.spec.accelerators import GpuFilter
+from enginefleet.api.spec.build import EngineOptions, TritonOptions, Validation
+from enginefleet.api.spec.llm import Checkpoint, Protocol
+from enginefleet.api.spec.overrides import ClassOverride, ClassOverrides
+from enginefleet.api.spec.repository import ONNX_RUNTIME, Member, MemberOptions, MembersOptions
 
 _HASH_VERSION = 1
 

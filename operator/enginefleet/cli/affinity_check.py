@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from enginefleet.api.pod import Affinity, NodeTerm
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.pod import Affinity, NodeTerm
 from enginefleet.cli.shape_check import Shape, shape_faults
 from enginefleet.cli.validation.metadata import (
     Faults,

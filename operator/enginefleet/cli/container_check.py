@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from enginefleet.api.pod import EnvVar, Resources
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.pod import EnvVar, Resources
 from enginefleet.cli.shape_check import Shape, shape_faults
 from enginefleet.cli.validation.metadata import Faults, key_faults, name_faults
 from enginefleet.kube.quantity import amounts, millis

@@ -1,7 +1,7 @@
 """A repository's models, as `status` and `explain` show them. Pure."""
 
+from enginefleet.api.interface import MemberInterface, Tensor
 from enginefleet.api.model_status import ModelStatus
-from enginefleet.api.network import MemberInterface, Tensor
 from enginefleet.api.schema import Schema
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from enginefleet.api.names import API_VERSION
-from enginefleet.api.repository import MOST_OPTIONS, ONNX_RUNTIME, MemberOptions
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.repository import MOST_OPTIONS, ONNX_RUNTIME, MemberOptions
 from enginefleet.cli.commands.validate import check_model
 from enginefleet.cli.validation.offline import Finding, check_document, finding_of
 from enginefleet.diagnosis import Failure

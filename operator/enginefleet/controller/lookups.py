@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar, Generic, TypeVar
 
-from enginefleet.api.fetch import FetchProgress
+from enginefleet.api.source.fetch import FetchProgress
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.policy import ClusterQueue, Limit, Quota
 from enginefleet.controller.views.router import RouterCounters

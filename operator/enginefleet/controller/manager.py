@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
 
-from enginefleet.api.crd import is_current
+from enginefleet.api.crd.definitions import is_current
 from enginefleet.controller.cache.cluster import Mirror
 from enginefleet.controller.cache.index import Touched
 from enginefleet.controller.metrics import Metrics

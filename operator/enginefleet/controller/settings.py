@@ -2,12 +2,12 @@
 
 from pydantic import Field
 
-from enginefleet.api.access import Peer, in_namespaces
-from enginefleet.api.fetch import SourcePolicy
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE
-from enginefleet.api.pod import EnvVar, LocalReference, Resources
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
+from enginefleet.api.source.fetch import SourcePolicy
+from enginefleet.api.spec.access import Peer, in_namespaces
+from enginefleet.api.spec.pod import EnvVar, LocalReference, Resources
 
 # Where Prometheus and its kin are usually installed. Only who may create namespaces can take one of these names.
 MONITORING_NAMESPACES = (

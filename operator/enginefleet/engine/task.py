@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from enginefleet.api.build import EngineOptions, ShapeRange
-from enginefleet.api.network import Interface, Measurements, Tensor
+from enginefleet.api.interface import Interface, Measurements, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Schema
+from enginefleet.api.spec.build import EngineOptions, ShapeRange
 from enginefleet.engine.triton.repository import Repository
 
 MODEL_FILE = "model.onnx"

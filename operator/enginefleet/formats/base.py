@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
+from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.source.fetch import Description, Intent
 
 
 class Downloads(Protocol):

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
+from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.source.fetch import Description, Intent
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm import checkpoint, files
 from enginefleet.engine.llm.backend import check_intent, choose_backend

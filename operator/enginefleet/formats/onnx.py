@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from enginefleet.api.fetch import Description, Intent
 from enginefleet.api.gpunode import Gpu
+from enginefleet.api.interface import DYNAMIC, Interface, Tensor
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import DYNAMIC, Interface, Tensor
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.source.fetch import Description, Intent
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches, largest_batch
 from enginefleet.engine.onnx.graph.not_onnx import CONFIG, advice_from, not_onnx, other_format

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from enginefleet.api.fetch import TERMINATION_MESSAGE_BYTES, Description, Intent
+from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface
+from enginefleet.api.source.fetch import TERMINATION_MESSAGE_BYTES, Description, Intent
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.wanted import is_wanted
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure

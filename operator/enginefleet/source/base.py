@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from enginefleet.api.fetch import FetchRequest
+from enginefleet.api.source.fetch import FetchRequest
 from enginefleet.source.guard import Guard
 from enginefleet.source.saving import Saver
 from enginefleet.source.settings import Settings

@@ -5,7 +5,7 @@ import re
 import threading
 from dataclasses import dataclass
 
-from enginefleet.api import registries
+from enginefleet.api.source import registries
 from enginefleet.source.base import Context
 from enginefleet.source.origins import host_of, is_same_origin
 

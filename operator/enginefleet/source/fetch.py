@@ -9,8 +9,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, TERMINATION_MESSAGE_BYTES, Fetched, FetchRequest, Part
 from enginefleet.api.problem import Scope, Stage
+from enginefleet.api.source.fetch import REQUEST_VARIABLE, TERMINATION_MESSAGE_BYTES, Fetched, FetchRequest, Part
 from enginefleet.api.termination import LastWords
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE

@@ -10,7 +10,7 @@ from typing import Any
 
 from urllib3.util import Url, parse_url
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.source.policy import check_address, check_host
 
 

@@ -2,7 +2,7 @@
 
 from urllib.parse import parse_qsl, quote, urlsplit
 
-from enginefleet.api.fetch import FetchRequest
+from enginefleet.api.source.fetch import FetchRequest
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import Context, beside
 from enginefleet.source.kserve import headers_for

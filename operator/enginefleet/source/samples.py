@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from enginefleet.api.fetch import FetchedSamples
-from enginefleet.api.network import Tensor
+from enginefleet.api.interface import Tensor
+from enginefleet.api.source.fetch import FetchedSamples
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import SAMPLES_FILE
 from enginefleet.source.base import Context

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from tenacity import Retrying, retry_if_exception_type
 
-from enginefleet.api.fetch import FetchProgress, SourcePolicy
+from enginefleet.api.source.fetch import FetchProgress, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.errors import Interruption
 from enginefleet.source.sink import OnDisk, Room, Sink, Tries

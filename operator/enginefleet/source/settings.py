@@ -11,7 +11,7 @@ from pathlib import Path
 import certifi
 from urllib3.util import parse_url
 
-from enginefleet.api.fetch import FetchRequest
+from enginefleet.api.source.fetch import FetchRequest
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source import kserve
 from enginefleet.source.annotations import with_annotations

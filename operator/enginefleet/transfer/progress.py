@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from enginefleet.api.fetch import FetchProgress
+from enginefleet.api.source.fetch import FetchProgress
 from enginefleet.transfer.brief import ask
 from enginefleet.transfer.server import PORT
 

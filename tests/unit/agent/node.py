@@ -10,7 +10,7 @@ from enginefleet.agent.loop import Agent
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.tokens import AssignedTokens
 from enginefleet.api.gpunode import GpuNodeSpec, Offer
-from enginefleet.api.network import Interface, Measurements
+from enginefleet.api.interface import Interface, Measurements
 from enginefleet.engine.task import Verified
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.transfer.identity import create_identity

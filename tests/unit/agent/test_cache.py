@@ -10,7 +10,7 @@ from enginefleet.agent.artifacts import Artifact
 from enginefleet.agent.cache import Cache
 from enginefleet.agent.disk import copy_file
 from enginefleet.agent.published import EngineManifest, checksums
-from enginefleet.api.network import Interface, Measurements
+from enginefleet.api.interface import Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import Verified
 from enginefleet.engine.triton.repository import Repository

@@ -1,7 +1,7 @@
 import pytest
 
 from enginefleet.agent.host_memory import memory_limit, reference_bytes
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from tests.unit.agent.orders import RUNTIME, assignment
 
 GIB = 1 << 30

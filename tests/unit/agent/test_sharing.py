@@ -5,7 +5,7 @@ import pytest
 from enginefleet.agent import retiming
 from enginefleet.agent.gpu_choice import Allocations, Tenant
 from enginefleet.agent.pod_resources import PodResources
-from enginefleet.api.network import Interface, Measurements, Speed
+from enginefleet.api.interface import Interface, Measurements, Speed
 from enginefleet.engine.task import Verified
 from enginefleet.engine.triton.repository import Repository
 from tests.unit.agent.orders import assignment

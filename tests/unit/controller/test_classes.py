@@ -2,8 +2,8 @@
 
 import pytest
 
-from enginefleet.api.network import Speed
-from enginefleet.controller.decide.placement.classes import unknown_preferences
+from enginefleet.api.interface import Speed
+from enginefleet.controller.decide.placement.class_status import unknown_preferences
 from tests.unit.controller.world import A100, L4, World, alike
 
 

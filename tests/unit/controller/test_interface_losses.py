@@ -2,9 +2,9 @@
 
 import pytest
 
-from enginefleet.api.build import EngineOptions
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
 from enginefleet.api.revision import Revision
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.controller.decide.rollout.interface_losses import losses
 from enginefleet.engine.model_repository.survey import survey
 from enginefleet.formats import FORMATS

@@ -1,6 +1,6 @@
 """A language model without a reference is kept off the GPUs whose answers differ from the others'."""
 
-from enginefleet.api.llm import NO_REFERENCE
+from enginefleet.api.spec.llm import NO_REFERENCE
 from tests.unit.controller.test_llm_placement import A100, H100, llm_world
 from tests.unit.controller.world import gpu
 

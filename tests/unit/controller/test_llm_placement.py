@@ -2,9 +2,9 @@
 
 import pytest
 
-from enginefleet.api.fetch import PinnedSource
-from enginefleet.api.llm import Checkpoint
 from enginefleet.api.model_status import ModelStatus
+from enginefleet.api.source.fetch import PinnedSource
+from enginefleet.api.spec.llm import Checkpoint
 from tests.unit.controller.world import DIGEST, RUNTIME, World, gpu
 
 EIGHT_B = Checkpoint(

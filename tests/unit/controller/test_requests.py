@@ -1,7 +1,7 @@
 import pytest
 
-from enginefleet.api.llm import Checkpoint
-from enginefleet.controller.decide.objects.requests import estimate
+from enginefleet.api.spec.llm import Checkpoint
+from enginefleet.controller.decide.objects.resource_requests import estimate
 from enginefleet.controller.views.demands import Demands
 from enginefleet.kube import kinds
 from enginefleet.kube.quantity import amounts

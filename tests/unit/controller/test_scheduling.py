@@ -1,6 +1,6 @@
 import pytest
 
-from enginefleet.api.pod import PodSettings
+from enginefleet.api.spec.pod import PodSettings
 from enginefleet.controller.decide.placement.scheduling import gpus_behind, why_not_schedulable
 from enginefleet.controller.views import Node
 from tests.unit.controller.world import gpu

@@ -2,8 +2,8 @@
 
 import pytest
 
+from enginefleet.api.interface import Interface, MemberInterface
 from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
-from enginefleet.api.network import Interface, MemberInterface
 from enginefleet.controller.decide.traffic.sequences import sequences_of
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Sequences
 from enginefleet.kube import kinds

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from enginefleet.api.fetch import FetchProgress
 from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
 from enginefleet.api.problem import Stage
 from enginefleet.api.schema import Metadata
+from enginefleet.api.source.fetch import FetchProgress
 from enginefleet.api.termination import LastWords
 from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.lookups import ProgressAt

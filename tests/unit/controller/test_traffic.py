@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
+from enginefleet.api.interface import Interface, Joining
 from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL, RETRY_ANNOTATION
-from enginefleet.api.network import Interface, Joining
 from enginefleet.controller.decide.rollout.canary import is_clearly_worse
 from enginefleet.controller.decide.traffic.routes import requests_at_once
 from enginefleet.controller.views.router import ReleaseCounters
@@ -168,7 +168,7 @@ def test_routers_fit_the_quota_and_leave_room_for_a_rollout(hard, routers):
 
 
 def test_a_model_too_large_for_the_router_serves_without(monkeypatch):
-    monkeypatch.setattr("enginefleet.controller.decide.traffic.traffic.MOST_ROUTED_PODS", 2)
+    monkeypatch.setattr("enginefleet.controller.decide.traffic.plan.MOST_ROUTED_PODS", 2)
     cluster = Cluster(alike(3)).serve(replicas=2)
     assert cluster.serve(replicas=3).service_leads_to() == "server"
     assert len(cluster.behind_service()) == 3

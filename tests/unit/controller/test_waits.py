@@ -2,8 +2,8 @@
 
 import pytest
 
-from enginefleet.api.pod import Resources
-from enginefleet.controller.decide.objects.policies import claim_size, fitted
+from enginefleet.api.spec.pod import Resources
+from enginefleet.controller.decide.objects.namespace_limits import claim_size, fitted
 from enginefleet.controller.views.policy import Limit, Quota
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster, fate

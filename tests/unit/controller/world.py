@@ -4,15 +4,15 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from enginefleet.api import names
-from enginefleet.api.accelerators import gpu_class_name
-from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineReport, EngineState, Gpu
+from enginefleet.api.interface import Interface
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.model_status import ModelStatus
-from enginefleet.api.network import Interface
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Metadata, OwnerReference
+from enginefleet.api.source.fetch import PinnedSource
+from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.controller.cache.index import Index
 from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.decide.nodes import plan_node

@@ -22,7 +22,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case import node as node_tests
 from onnx.backend.test.case.test_case import TestCase
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from enginefleet.api.build import ShapeRange
-from enginefleet.api.network import Tensor
+from enginefleet.api.interface import Tensor
 from enginefleet.api.revision import Revision
+from enginefleet.api.spec.build import ShapeRange
 from enginefleet.engine.task import Task
 
 

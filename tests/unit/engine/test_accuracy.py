@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.accuracy.findings import Standard
 from enginefleet.engine.onnx.accuracy.tolerance import default_tolerance, malformation
 from tests.onnx_models import dense, parse

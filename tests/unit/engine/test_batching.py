@@ -1,6 +1,6 @@
 import pytest
 
-from enginefleet.api.build import Validation
+from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.accuracy.reference import Reference
 from enginefleet.engine.onnx.batching.decision import joined_requests_fit, largest_batch
 from enginefleet.engine.onnx.graph.loading import check_model

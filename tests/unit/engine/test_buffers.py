@@ -6,8 +6,8 @@ import os
 import numpy as np
 import pytest
 
-from enginefleet.api.network import Signature
-from enginefleet.api.repository import Member
+from enginefleet.api.interface import Signature
+from enginefleet.api.spec.repository import Member
 from enginefleet.engine.onnx.profiles.buffers import buffer_bytes, largest_json_bytes
 from enginefleet.engine.task import Built
 from enginefleet.engine.triton.repository import Launch

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.accuracy.reference import Reference
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph

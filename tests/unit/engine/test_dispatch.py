@@ -8,8 +8,8 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from e2e.simulation.inside.model_config import select_profile
-from enginefleet.api.build import TritonOptions
-from enginefleet.api.network import Interface, Joining
+from enginefleet.api.interface import Interface, Joining
+from enginefleet.api.spec.build import TritonOptions
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.inputs.cases import shapes_of
 from enginefleet.engine.onnx.profiles.dispatch import cuda_graph_shapes, timed_shapes

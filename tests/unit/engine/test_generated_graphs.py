@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.fitting import CORNERS
 from tests.onnx_models import normal, save, small

@@ -1,7 +1,7 @@
 import pytest
 
-from enginefleet.api.build import EngineOptions, TritonOptions
-from enginefleet.api.network import Joining
+from enginefleet.api.interface import Joining
+from enginefleet.api.spec.build import EngineOptions, TritonOptions
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
 from enginefleet.engine.onnx.interface import describe_interface
 from enginefleet.engine.onnx.prepare import analyse

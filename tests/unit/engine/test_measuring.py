@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.reference import Reference
 from enginefleet.engine.onnx.accuracy.tracing import first_wrong_tensor

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 from tests.onnx_models import normal, save, small

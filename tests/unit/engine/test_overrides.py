@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from enginefleet.api.accelerators import ClassSelector, gpu_class_name
-from enginefleet.api.build import EngineOptions
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.spec.accelerators import ClassSelector, gpu_class_name
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.dry_run import rehearse
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 from enginefleet.engine.task import Task

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from enginefleet.api.build import EngineOptions, Validation
+from enginefleet.api.spec.build import EngineOptions, Validation
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.accuracy.reference import Reference
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph

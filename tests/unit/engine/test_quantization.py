@@ -13,7 +13,7 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 
 from e2e.simulation import gpus, host
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.reference import Reference
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.reference import Reference
 from enginefleet.engine.onnx.graph.loading import read_graph

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure

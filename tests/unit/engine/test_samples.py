@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from enginefleet.api.build import Validation
+from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.graph.loading import graph_inputs
 from enginefleet.engine.onnx.inputs.cases import corners, whole_samples
 from enginefleet.engine.onnx.inputs.meanings import Meaning, meaning_of

@@ -2,8 +2,8 @@ import pytest
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
-from enginefleet.api.build import TritonOptions
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
+from enginefleet.api.spec.build import TritonOptions
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.graph.loading import ONNX_TYPES
 from enginefleet.engine.onnx.profiles.dispatch import shapes_by_profile

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from e2e.cluster.shell import cached
-from enginefleet.api.llm import Checkpoint, LlmOptions
+from enginefleet.api.spec.llm import Checkpoint, LlmOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.configuration import read_facts
 from enginefleet.engine.llm.limits import Limits, resolve_limits

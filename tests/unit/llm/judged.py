@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 from e2e.simulation.inside_llm.tokenizer import AutoTokenizer
-from enginefleet.api.llm import LlmOptions
-from enginefleet.api.network import Measurements
+from enginefleet.api.interface import Measurements
+from enginefleet.api.spec.llm import LlmOptions
 from enginefleet.engine.llm.checkpoint import describe
 from enginefleet.engine.llm.limits import resolve_limits
 from enginefleet.engine.llm.prompts import choose_prompts

@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginefleet.api.llm import PromptCheck
+from enginefleet.api.spec.llm import PromptCheck
 from enginefleet.engine.llm.answers import check_prompts, check_sense, garbage
 from tests.unit.llm.configs import refusal
 

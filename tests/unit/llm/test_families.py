@@ -5,8 +5,8 @@ import json
 import pytest
 
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.llm import LlmOptions
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.spec.llm import LlmOptions
 from enginefleet.engine.llm.backend import choose_backend
 from enginefleet.engine.llm.configuration import read_facts
 from enginefleet.engine.llm.fit import objection

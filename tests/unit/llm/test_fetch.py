@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from e2e.models.checkpoints import tiny_llama, tiny_llava, tiny_vila, write_weights
-from enginefleet.api.fetch import Fetched
+from enginefleet.api.source.fetch import Fetched
 from enginefleet.diagnosis import Reason
 from enginefleet.source.fetch import termination_message
 from tests.servers.base import Reply

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.llm import LlmOptions
+from enginefleet.api.spec.llm import LlmOptions
 from enginefleet.engine.llm.configuration import read_facts
 from enginefleet.engine.llm.fit import bytes_per_gpu, objection
 from enginefleet.engine.llm.llmapi_repository import cache_settings

@@ -6,8 +6,8 @@ import pytest
 from pydantic import ValidationError
 
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.llm import LlmOptions
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.spec.llm import LlmOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.backend import choose_backend
 from enginefleet.engine.llm.fit import bytes_per_gpu, objection

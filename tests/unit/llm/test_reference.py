@@ -13,7 +13,7 @@ from e2e.models.checkpoints import TINY_LLAMA, llama_tensors, tiny_llama, write_
 from e2e.simulation.inside_llm.greedy import Greedy
 from e2e.simulation.inside_llm.network import Network
 from e2e.simulation.inside_llm.tokenizer import AutoTokenizer
-from enginefleet.api.llm import NO_REFERENCE, PromptCheck
+from enginefleet.api.spec.llm import NO_REFERENCE, PromptCheck
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.llm.older_form import older_config
 from enginefleet.engine.llm.prompts import Prompt

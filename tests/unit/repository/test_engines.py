@@ -4,11 +4,11 @@ import pytest
 from google.protobuf import text_format
 
 from e2e.models import tiny
-from enginefleet.api.build import EngineOptions
-from enginefleet.api.network import Interface, Joining, Tensor
-from enginefleet.api.repository import MemberOptions
+from enginefleet.api.interface import Interface, Joining, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.spec.build import EngineOptions
+from enginefleet.api.spec.repository import MemberOptions
 from enginefleet.engine.model_repository.engine_config import engine_config
 from enginefleet.engine.model_repository.placing import carried, engines
 from enginefleet.engine.model_repository.survey import survey

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from enginefleet.api.fetch import Fetched, FetchRequest, SourcePolicy
+from enginefleet.api.source.fetch import Fetched, FetchRequest, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source import saving, sink
 from enginefleet.source.fetch import fetch

@@ -6,7 +6,7 @@ import socket
 import pytest
 from google.auth.compute_engine import _metadata
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.diagnosis import Reason
 from enginefleet.source import settings
 from tests.servers import clouds as stand_ins

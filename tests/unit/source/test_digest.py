@@ -6,7 +6,7 @@ import pytest
 
 from e2e.models.checkpoints import tiny_llama
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.pinning import unpinned_files
+from enginefleet.api.source.pinning import unpinned_files
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
 from enginefleet.source.local import local_digest

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, Fetched, SourcePolicy
+from enginefleet.api.source.fetch import REQUEST_VARIABLE, Fetched, SourcePolicy
 from enginefleet.api.termination import LastWords
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.fetch import last_words, termination_message

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 import pytest
 import requests
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.diagnosis import Reason
 from tests.servers.authority import PrivateAuthority
 from tests.servers.base import Reply

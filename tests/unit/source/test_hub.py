@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.diagnosis import Reason
 from enginefleet.transfer import watch
 from tests.servers.authority import PrivateAuthority

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from click.testing import CliRunner
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.cli.main import main
 from enginefleet.diagnosis import Reason
 from tests.servers.hub import HubServer

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.archives import zstd
 from enginefleet.source.logins import logins_for

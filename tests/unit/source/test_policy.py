@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.policy import check_host, is_local
 from tests.servers.authority import PrivateAuthority

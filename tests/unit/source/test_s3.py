@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.diagnosis import Reason
 from tests.servers.authority import PrivateAuthority
 from tests.servers.base import Reply

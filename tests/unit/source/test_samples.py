@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from enginefleet.api.fetch import SourcePolicy
+from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE
 from enginefleet.transfer.offer import samples_beside

@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginefleet.api.fetch import Description, SourcePolicy
+from enginefleet.api.source.fetch import Description, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.formats import FORMATS
 from enginefleet.source.local import local_digest

@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from enginefleet.api.accelerators import gpu_class_name
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import CONVERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
+from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.cli.commands.prepare import model_arguments, read_spec, report, show_interface
 from enginefleet.cli.validation.offline import finding_of
 from enginefleet.cli.validation.pins import check_pins

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
+from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface
 from enginefleet.cli.manifests import UnreadableError, read_file
 from enginefleet.cli.validation.offline import Finding, check_document, finding_of, is_meant_for_us
 from enginefleet.cli.validation.pins import check_pins

@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from enginefleet.api.interface import Speed, SpeedBasis
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus
-from enginefleet.api.network import Speed, SpeedBasis
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.members import member_lines

@@ -8,9 +8,9 @@ from pkgutil import resolve_name
 
 import click
 
-from enginefleet.api.llm import Checkpoint
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.cli.commands.prepare import INSTALL_RUNTIME
 from enginefleet.cli.manifests import UnreadableError, read_file
 from enginefleet.cli.validation.offline import Finding, check_document, finding_of, is_meant_for_us

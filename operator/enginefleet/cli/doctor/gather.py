@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import click
 
-from enginefleet.api.crd import is_current
+from enginefleet.api.crd.definitions import is_current
 from enginefleet.api.names import GROUP, ROLE_LABEL
 from enginefleet.api.schema import Json
 from enginefleet.cli.doctor.cluster_state import Installation, Monitoring, Survey

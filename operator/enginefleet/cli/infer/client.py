@@ -14,8 +14,8 @@ from urllib.parse import quote
 
 import click
 
+from enginefleet.api.interface import Interface, Signature
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.network import Interface, Signature
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model
 from enginefleet.cli.infer import protocol, snippets

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from enginefleet.api.network import Tensor
+from enginefleet.api.interface import Tensor
 from enginefleet.api.schema import Json
 from enginefleet.cli.infer.protocol import HEADER_LENGTH, described, infer_path
 from enginefleet.cli.infer.tensors import Value, is_float

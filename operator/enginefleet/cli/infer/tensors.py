@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.api.network import DYNAMIC, Interface, Tensor
+from enginefleet.api.interface import DYNAMIC, Interface, Tensor
 
 LARGEST_REQUEST_BYTES = 256 << 20
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from enginefleet.api.llm import DEFAULT_BATCH
+from enginefleet.api.spec.llm import DEFAULT_BATCH
 from enginefleet.cli.kserve import advice
 from enginefleet.cli.kserve.arguments import Arguments
 from enginefleet.cli.kserve.draft import Draft, Server

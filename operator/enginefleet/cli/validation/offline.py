@@ -10,8 +10,8 @@ from itertools import islice
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from enginefleet.api.bounds import out_of_bounds
-from enginefleet.api.crd import openapi_schema
+from enginefleet.api.crd.bounds import out_of_bounds
+from enginefleet.api.crd.definitions import openapi_schema
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import API_VERSION, GROUP
 from enginefleet.api.schema import Json, RuleError

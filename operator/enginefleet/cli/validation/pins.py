@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.pinning import unpinned_files
+from enginefleet.api.source.pinning import unpinned_files
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 from enginefleet.formats import FORMATS

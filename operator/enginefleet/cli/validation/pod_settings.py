@@ -4,7 +4,7 @@ import re
 
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE
-from enginefleet.api.pod import Resources, Toleration
+from enginefleet.api.spec.pod import Resources, Toleration
 from enginefleet.cli.affinity_check import affinity_faults
 from enginefleet.cli.container_check import resource_faults, resource_name_faults, variable_faults
 from enginefleet.cli.validation.metadata import (

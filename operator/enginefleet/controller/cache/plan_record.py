@@ -9,7 +9,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
 from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.model import ModelPlan
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.fleet import PoolKey
 from enginefleet.controller.snapshot import Duty
 

@@ -10,12 +10,12 @@ from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.objects import objects
-from enginefleet.controller.decide.objects.requests import with_requests
-from enginefleet.controller.decide.placement.duties import duties_of, stranded_pods
+from enginefleet.controller.decide.objects import desired
+from enginefleet.controller.decide.objects.resource_requests import with_requests
+from enginefleet.controller.decide.placement.node_requirements import duties_of, stranded_pods
+from enginefleet.controller.decide.placement.parts import place_parts
 from enginefleet.controller.decide.placement.placeholders import plan_placeholders
-from enginefleet.controller.decide.placement.placement import Placement
-from enginefleet.controller.decide.placement.runtimes import place_parts
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import follow_spec
 from enginefleet.controller.decide.rollout.handover import Moves
 from enginefleet.controller.decide.rollout.history import catch_up, restarts
@@ -24,12 +24,12 @@ from enginefleet.controller.decide.rollout.sleep import follow_use
 from enginefleet.controller.decide.rollout.suspension import settings_in_force, with_settings
 from enginefleet.controller.decide.rollout.target import choose_target
 from enginefleet.controller.decide.source.fetching import plan_fetch
-from enginefleet.controller.decide.source.source import observe_source
+from enginefleet.controller.decide.source.state import observe_source
 from enginefleet.controller.decide.source.tokens import with_tokens
 from enginefleet.controller.decide.status.situation import Situation
 from enginefleet.controller.decide.status.status import summarise
+from enginefleet.controller.decide.traffic.plan import Traffic, is_unrouted, plan_traffic
 from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
-from enginefleet.controller.decide.traffic.traffic import Traffic, is_unrouted, plan_traffic
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import Question
 from enginefleet.controller.manifests.common import Desired
@@ -87,14 +87,14 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
 
     source = plan_fetch(source, target, placements, snapshot, agenda)
-    policy = objects.for_access(rollout.history, workload, snapshot)
+    policy = desired.for_access(rollout.history, workload, snapshot)
     wanted = [
         *([policy] if policy else []),  # before any pod
         *source.pods,
-        *objects.for_revisions(placements, snapshot, agenda),
-        *objects.for_traffic(rollout.history, traffic, workload, snapshot),
-        *objects.for_serving(rollout.history, rollout.moves, workload, snapshot),
-        *objects.for_autoscaler(target, placeholders, snapshot),
+        *desired.for_revisions(placements, snapshot, agenda),
+        *desired.for_traffic(rollout.history, traffic, workload, snapshot),
+        *desired.for_serving(rollout.history, rollout.moves, workload, snapshot),
+        *desired.for_autoscaler(target, placeholders, snapshot),
     ]
     status, failures = summarise(
         Situation(snapshot, source, target, placements, workload, rollout, traffic, placeholders, policy)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from enginefleet.api.fetch import FetchProgress
 from enginefleet.api.model_status import ModelStatus, Waiting
 from enginefleet.api.problem import Problem
+from enginefleet.api.source.fetch import FetchProgress
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 
 _MOST_TELLING = (
     WaitReason.GPU_MEMORY,

@@ -15,8 +15,8 @@ from enginefleet.api.names import (
     ROLE_LABEL,
     UNPRIVILEGED_ID,
 )
-from enginefleet.api.pod import NodeAffinity, NodeTerm, NodeTerms, PodSettings, Requirement, Toleration
 from enginefleet.api.schema import Json, Schema
+from enginefleet.api.spec.pod import NodeAffinity, NodeTerm, NodeTerms, PodSettings, Requirement, Toleration
 from enginefleet.controller.snapshot import ObjectKey
 from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import INFERENCE_MODEL, Kind

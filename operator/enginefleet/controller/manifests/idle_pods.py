@@ -16,7 +16,8 @@ from enginefleet.api.names import (
     fingerprint,
     holder_prefix,
 )
-from enginefleet.api.pod import (
+from enginefleet.api.schema import Json
+from enginefleet.api.spec.pod import (
     Affinity,
     NodeAffinity,
     NodeTerm,
@@ -25,7 +26,6 @@ from enginefleet.api.pod import (
     Requirement,
     Toleration,
 )
-from enginefleet.api.schema import Json
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
     Desired,

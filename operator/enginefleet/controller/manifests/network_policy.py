@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from enginefleet.api.access import LabelRequirement, LabelSelector, Peer, in_namespaces
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.access import LabelRequirement, LabelSelector, Peer, in_namespaces
 from enginefleet.controller.manifests.common import Desired, OnDrift, owned_metadata, selector
 from enginefleet.controller.manifests.serving import HTTP_PORT, PORTS
 from enginefleet.controller.settings import Settings

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, RELEASE_LABEL, fingerprint
-from enginefleet.api.pod import PodSettings, Resources
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.pod import PodSettings, Resources
 from enginefleet.controller.manifests import haproxy
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,

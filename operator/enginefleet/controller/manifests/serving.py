@@ -18,8 +18,8 @@ from enginefleet.api.names import (
     RELEASE_LABEL,
     REVISION_LABEL,
 )
-from enginefleet.api.pod import Affinity, EnvVar, NodeTerm, PreferredTerm, Requirement, Resources
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.pod import Affinity, EnvVar, NodeTerm, PreferredTerm, Requirement, Resources
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
     Desired,

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, Intent, Part, PinnedSource
 from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, fingerprint
-from enginefleet.api.pod import Resources
-from enginefleet.api.registries import ACR
 from enginefleet.api.schema import Json
+from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchRequest, Intent, Part, PinnedSource
+from enginefleet.api.source.registries import ACR
+from enginefleet.api.spec.pod import Resources
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
     Desired,

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from enginefleet.api.pod import Requirement
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.pod import Requirement
 from enginefleet.kube.quantity import Amounts, amounts
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

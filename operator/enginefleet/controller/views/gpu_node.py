@@ -13,7 +13,7 @@ from enginefleet.api.gpunode import (
     NodeSummary,
     Offer,
 )
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Schema

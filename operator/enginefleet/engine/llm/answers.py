@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
-from enginefleet.api.llm import PromptCheck
+from enginefleet.api.spec.llm import PromptCheck
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.prompts import counts_on
 

@@ -1,8 +1,8 @@
 """Choose between engines and PyTorch, or say why neither serves a checkpoint. Pure."""
 
-from enginefleet.api.fetch import Intent
-from enginefleet.api.llm import Backend, Checkpoint, LlmOptions
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.source.fetch import Intent
+from enginefleet.api.spec.llm import Backend, Checkpoint, LlmOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.families import ARCHITECTURES, FAMILIES, NEWER_ARCHITECTURES
 from enginefleet.engine.llm.limits import resolve_limits

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from enginefleet.api.llm import CachedLayers
+from enginefleet.api.spec.llm import CachedLayers
 from enginefleet.engine.llm.sizes import LARGEST_SIZE, Sizes
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from enginefleet.api.fetch import Intent
-from enginefleet.api.llm import Checkpoint
+from enginefleet.api.source.fetch import Intent
+from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm import files
 from enginefleet.engine.llm.backend import check_intent

@@ -8,7 +8,7 @@ import numpy as np
 from tritonclient import grpc
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
 from enginefleet.engine.llm import ensemble, stages
 from enginefleet.engine.triton.server import TritonError
 

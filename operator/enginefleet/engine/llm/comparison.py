@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from enginefleet.api.llm import Checkpoint
+from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.quantisation import schemes_in
 from enginefleet.engine.llm.reference import NoReferenceError

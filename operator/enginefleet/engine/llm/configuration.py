@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from enginefleet.api.llm import CachedLayers, Checkpoint, Dtype
+from enginefleet.api.spec.llm import CachedLayers, Checkpoint, Dtype
 from enginefleet.engine.llm.decoder import read_decoder
 from enginefleet.engine.llm.families import FAMILIES, LLAVA, VILA, VILA_PROJECTOR, VILA_TOWER, language_part
 from enginefleet.engine.llm.files import CONFIG, Json

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from enginefleet.api.llm import CachedLayers
+from enginefleet.api.spec.llm import CachedLayers
 from enginefleet.engine.llm.blocks import head_size_of, heads_of
 from enginefleet.engine.llm.files import Json
 from enginefleet.engine.llm.layers import block_pattern, layer_blocks, single_block

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from enginefleet.api.llm import Checkpoint
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
+from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.engine.llm import files, image, stages
 from enginefleet.engine.llm.commands import LANGUAGE_ENGINE, VISION_ENGINE
 from enginefleet.engine.llm.ensemble import render_configs

@@ -7,9 +7,9 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from enginefleet.api.build import ShapeRange
-from enginefleet.api.llm import Checkpoint
-from enginefleet.api.network import DYNAMIC, Interface, Tensor
+from enginefleet.api.interface import DYNAMIC, Interface, Tensor
+from enginefleet.api.spec.build import ShapeRange
+from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.engine.llm.limits import Limits
 
 PROMPT, MAX_TOKENS, IMAGES, ANSWER = "text_input", "max_tokens", "image_input", "text_output"

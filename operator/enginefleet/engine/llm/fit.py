@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 
-from enginefleet.api.accelerators import compute_capability_of
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.llm import CachedLayers, Checkpoint, LlmOptions
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.spec.accelerators import compute_capability_of
+from enginefleet.api.spec.llm import CachedLayers, Checkpoint, LlmOptions
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm.backend import version_of
 from enginefleet.engine.llm.limits import Limits, resolve_limits

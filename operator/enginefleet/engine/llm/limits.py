@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from enginefleet.api.llm import DEFAULT_BATCH, Checkpoint, Dtype, LlmOptions
+from enginefleet.api.spec.llm import DEFAULT_BATCH, Checkpoint, Dtype, LlmOptions
 from enginefleet.diagnosis import Failure, Reason
 
 _DEFAULT_TOKENS = 8192

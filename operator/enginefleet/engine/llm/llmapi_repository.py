@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
 from enginefleet.engine.llm import files, image
 from enginefleet.engine.llm.ensemble import (
     ANSWER,

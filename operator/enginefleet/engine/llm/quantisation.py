@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from enginefleet.api.llm import Backend
+from enginefleet.api.spec.llm import Backend
 from enginefleet.engine.llm.files import LAYER_QUANTISATION, QUANTISATION, Json
 from enginefleet.engine.llm.refusals import corrupt, own_limit
 

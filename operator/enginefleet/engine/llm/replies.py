@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 
-from enginefleet.api.llm import HASH_DIGITS, PromptCheck
+from enginefleet.api.spec.llm import HASH_DIGITS, PromptCheck
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.answers import ANSWER_TOKENS, check_prompts
 from enginefleet.engine.llm.limits import Limits

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
 from enginefleet.engine.llm.ensemble import ANSWER, IMAGES, MAX_TOKENS, PROMPT, Member, Port, passed_on
 from enginefleet.engine.llm.limits import Limits
 from enginefleet.serving.command import REPOSITORY_DIRECTORY

@@ -2,7 +2,7 @@
 
 import math
 
-from enginefleet.api.llm import Checkpoint, LlmOptions
+from enginefleet.api.spec.llm import Checkpoint, LlmOptions
 from enginefleet.engine.llm.backend import why_newer_runtime
 from enginefleet.engine.llm.fit import bytes_per_gpu
 

@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable
 
-from enginefleet.api.network import Measurements, Speed, SpeedBasis
+from enginefleet.api.interface import Measurements, Speed, SpeedBasis
 from enginefleet.diagnosis import Failure, Reason, diagnose_text
 from enginefleet.engine.llm.limits import Limits
 from enginefleet.engine.llm.prompts import Prompt

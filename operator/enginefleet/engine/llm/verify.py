@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from enginefleet.api.llm import NO_REFERENCE, Checkpoint
-from enginefleet.api.network import LONGEST_ANSWER, LONGEST_REASON, Interface, Measurements
+from enginefleet.api.interface import LONGEST_ANSWER, LONGEST_REASON, Interface, Measurements
+from enginefleet.api.spec.llm import NO_REFERENCE, Checkpoint
 from enginefleet.engine.child import run_task
 from enginefleet.engine.llm import stages
 from enginefleet.engine.llm.answers import check_sense

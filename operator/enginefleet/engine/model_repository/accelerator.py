@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from enginefleet.api.build import EngineOptions
-from enginefleet.api.repository import MemberOptions
+from enginefleet.api.spec.build import EngineOptions
+from enginefleet.api.spec.repository import MemberOptions
 from enginefleet.engine.model_repository.config import Config
 from enginefleet.engine.model_repository.field_table import Fate
 from enginefleet.engine.model_repository.fields import settings

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from enginefleet.api.repository import MemberOptions
+from enginefleet.api.spec.repository import MemberOptions
 from enginefleet.engine.model_repository.survey import Survey
 
 # Of the `-py3` image. TensorFlow's left it with 25.03.

@@ -1,6 +1,6 @@
 """Turn a plan's config.pbtxt, or one with a fixed batch, into one that ONNX Runtime's backend loads. Pure."""
 
-from enginefleet.api.repository import ONNX_RUNTIME
+from enginefleet.api.spec.repository import ONNX_RUNTIME
 from enginefleet.engine.model_repository.config import CONFIG_FILE, Config, copy_of, invalid, is_stateful
 from enginefleet.engine.model_repository.graphs import Graph
 from enginefleet.engine.model_repository.unjoined import without_batch_axis

@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from enginefleet.api.network import DYNAMIC, Joining, Tensor
+from enginefleet.api.interface import DYNAMIC, Joining, Tensor
 from enginefleet.diagnosis import Failure, Reason
 
 Config = Any

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from enginefleet.api.network import Interface, MemberInterface, Tensor
-from enginefleet.api.repository import TENSORRT
+from enginefleet.api.interface import Interface, MemberInterface, Tensor
+from enginefleet.api.spec.repository import TENSORRT
 from enginefleet.engine.model_repository.config import (
     NO_BATCH_AXIS,
     Config,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from enginefleet.api.network import MemberInterface, Tensor
+from enginefleet.api.interface import MemberInterface, Tensor
 from enginefleet.engine.model_repository.config import Config, could_be_same, invalid
 
 _LATEST = -1

@@ -5,10 +5,10 @@ from pathlib import Path, PurePosixPath
 
 import onnx
 
-from enginefleet.api.build import EngineOptions, Validation
+from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.names import fingerprint
-from enginefleet.api.network import DYNAMIC, Tensor
-from enginefleet.api.repository import MemberOptions
+from enginefleet.api.spec.build import EngineOptions, Validation
+from enginefleet.api.spec.repository import MemberOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config import (
     CONFIG_FILE,

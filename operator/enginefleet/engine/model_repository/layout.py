@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from enginefleet.api.repository import ENSEMBLE, MOST_MODELS, ONNX_RUNTIME, TENSORRT
+from enginefleet.api.spec.repository import ENSEMBLE, MOST_MODELS, ONNX_RUNTIME, TENSORRT
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config import CONFIG_FILE, Config, invalid, read_config
 from enginefleet.engine.model_repository.fields import check_servable

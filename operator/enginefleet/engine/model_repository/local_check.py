@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.repository import ONNX_RUNTIME, TENSORRT, MemberOptions
+from enginefleet.api.spec.repository import ONNX_RUNTIME, TENSORRT, MemberOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.accelerator import accelerator_notes
 from enginefleet.engine.model_repository.backends import STOCK_BACKENDS

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from enginefleet.api.network import DYNAMIC
+from enginefleet.api.interface import DYNAMIC
 from enginefleet.engine.model_repository.config import is_stateful
 from enginefleet.engine.model_repository.engine_config import unfit_warmups
 from enginefleet.engine.model_repository.graphs import Graph

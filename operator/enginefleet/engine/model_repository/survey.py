@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from enginefleet.api.network import DYNAMIC, MemberInterface, Tensor
-from enginefleet.api.repository import ENSEMBLE, ONNX_RUNTIME, Member, MemberOptions
+from enginefleet.api.interface import DYNAMIC, MemberInterface, Tensor
+from enginefleet.api.spec.repository import ENSEMBLE, ONNX_RUNTIME, Member, MemberOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.carried_config import onnx_runtime_config
 from enginefleet.engine.model_repository.config import client_tensor, invalid, named_files, sequence_idle_seconds

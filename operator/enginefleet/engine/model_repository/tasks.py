@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from enginefleet.api.build import TritonOptions
+from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.model_repository.config import Config
 from enginefleet.engine.model_repository.graphs import Graph
 from enginefleet.engine.model_repository.pruning import served_graph

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from enginefleet.api.network import DYNAMIC, LONGEST_REASON, Joining
+from enginefleet.api.interface import DYNAMIC, LONGEST_REASON, Joining
 from enginefleet.engine.model_repository.carried_config import onnx_runtime_config
 from enginefleet.engine.model_repository.config import (
     CONFIG_FILE,

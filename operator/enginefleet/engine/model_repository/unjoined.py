@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from enginefleet.api.network import DYNAMIC
+from enginefleet.api.interface import DYNAMIC
 from enginefleet.engine.model_repository.config import Config, copy_of, is_ragged, is_stateful
 from enginefleet.engine.model_repository.layout import Model
 

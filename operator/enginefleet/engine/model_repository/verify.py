@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from textwrap import shorten
 
-from enginefleet.api.network import (
+from enginefleet.api.interface import (
     LONGEST_REASON,
     Interface,
     Measurements,
@@ -18,7 +18,7 @@ from enginefleet.api.network import (
     Speed,
     SpeedBasis,
 )
-from enginefleet.api.repository import ENSEMBLE
+from enginefleet.api.spec.repository import ENSEMBLE
 from enginefleet.engine.child import run_task
 from enginefleet.engine.model_repository import uncompiled
 from enginefleet.engine.model_repository.backends import check_image

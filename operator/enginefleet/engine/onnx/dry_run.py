@@ -4,8 +4,8 @@ from pathlib import Path
 
 import onnxruntime
 
+from enginefleet.api.interface import DYNAMIC, Interface, Tensor
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import DYNAMIC, Interface, Tensor
 from enginefleet.engine.onnx.accuracy.reference import Reference
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches
 from enginefleet.engine.onnx.graph.loading import graph_inputs, read_graph

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from enginefleet.api.build import TritonOptions
-from enginefleet.api.network import LONGEST_REASON, Interface, Joining
+from enginefleet.api.interface import LONGEST_REASON, Interface, Joining
+from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.onnx.batching.decision import joining_of, largest_batch
 from enginefleet.engine.onnx.prepare import analyse, decide
 from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from enginefleet.api.build import EngineOptions
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.interface import DYNAMIC, Tensor
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
 from enginefleet.engine.onnx.fp16.conversion import insert_casts, kept_nodes
 from enginefleet.engine.onnx.fp16.precision import Precision, choose_precision

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.child import run_task
 from enginefleet.engine.onnx.accuracy.comparison import Comparison

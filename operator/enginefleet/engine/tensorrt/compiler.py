@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorrt_bindings as trt
 
-from enginefleet.api.build import EngineOptions
-from enginefleet.api.network import Tensor
+from enginefleet.api.interface import Tensor
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason, diagnose
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 

@@ -6,8 +6,8 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from enginefleet.api.build import TritonOptions
-from enginefleet.api.network import Interface, Tensor
+from enginefleet.api.interface import Interface, Tensor
+from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches, joining_of
 from enginefleet.engine.onnx.inputs.seeds import Shapes
 

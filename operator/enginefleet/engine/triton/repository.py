@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from enginefleet.api.llm import Protocol
 from enginefleet.api.schema import Schema
+from enginefleet.api.spec.llm import Protocol
 
 
 def _staying_inside(path: str) -> str:

@@ -14,7 +14,7 @@ import psutil
 from tritonclient import grpc
 from tritonclient.utils import InferenceServerException
 
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.inputs.samples import Arrays
 from enginefleet.engine.task import Task

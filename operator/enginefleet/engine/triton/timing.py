@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from enginefleet.api.network import Measurements, Speed, SpeedBasis
+from enginefleet.api.interface import Measurements, Speed, SpeedBasis
 
 
 @dataclass(frozen=True)

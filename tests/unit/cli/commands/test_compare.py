@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 from onnxruntime.quantization import quantize_dynamic
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.cli.main import main
 from enginefleet.engine.onnx.prepare import prepare
 from tests.onnx_models import normal, parse, save

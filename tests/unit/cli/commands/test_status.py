@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 from rich.console import Console
 
+from enginefleet.api.interface import Speed
 from enginefleet.api.model_status import ModelStatus
-from enginefleet.api.network import Speed
 from enginefleet.cli.commands.explain import account_of
 from enginefleet.cli.commands.status import render, status
 from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, gpu

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface
 from enginefleet.cli.infer.tensors import InputError, example_request, given_request, read_inputs
 from enginefleet.engine.llm.ensemble import client_interface
 from enginefleet.formats import FORMATS

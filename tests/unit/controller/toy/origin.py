@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from enginefleet.api.fetch import REQUEST_VARIABLE, FetchRequest, Part
 from enginefleet.api.problem import Scope, Stage
+from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchRequest, Part
 from enginefleet.api.termination import LastWords
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.kube import kinds

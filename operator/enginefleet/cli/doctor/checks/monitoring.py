@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from enginefleet.api.access import NAMESPACE_NAME_LABEL
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.access import NAMESPACE_NAME_LABEL
 from enginefleet.cli.doctor.cluster_state import Survey
 from enginefleet.cli.doctor.finding import Check, Finding, Level
 from enginefleet.cli.doctor.selectors import selects

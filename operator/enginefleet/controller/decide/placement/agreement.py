@@ -10,10 +10,10 @@ from datetime import UTC, datetime
 from textwrap import wrap
 
 from enginefleet.api.gpunode import EngineReport, EngineState
-from enginefleet.api.llm import HASH_DIGITS, NO_REFERENCE
 from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.spec.llm import HASH_DIGITS, NO_REFERENCE
 from enginefleet.controller.decide.placement.eligibility import NodeEngine
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm.prompts import counts_on
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
-from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.gpunode import Assignment, EngineOrder, EngineState, Offer
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
 from enginefleet.api.revision import Revision
+from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.api.tokens import Tokens, legacy_token, owner_of, token_hash
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, NodeEngine, is_local
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.views.interning import lean, shared
 
 FAN_OUT = 3

@@ -9,7 +9,7 @@ from enginefleet.api.model_status import Release
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import Revision
 from enginefleet.api.scopes import scoped
-from enginefleet.controller.decide.placement.fallback import awaits_earlier_runtime, left_to
+from enginefleet.controller.decide.placement.fallback_runtimes import awaits_earlier_runtime, left_to
 from enginefleet.controller.decide.placement.scheduling import gpus_behind, why_not_schedulable
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.views import GpuNodeView, Node, Role

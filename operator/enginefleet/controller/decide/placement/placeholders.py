@@ -7,7 +7,7 @@ from datetime import timedelta
 from enginefleet.api.model_status import History, Misplaced, Release
 from enginefleet.api.names import CLASS_LABEL_PREFIX
 from enginefleet.controller.decide.placement.eligibility import examine, is_local
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import QuotasOf

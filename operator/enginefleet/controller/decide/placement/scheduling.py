@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.pod import NodeTerm, PodSettings, Requirement, Toleration
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.pod import NodeTerm, PodSettings, Requirement, Toleration
 from enginefleet.controller.manifests.common import GPU_TOLERATION
 from enginefleet.controller.views import Node
 

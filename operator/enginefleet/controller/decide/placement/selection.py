@@ -7,10 +7,10 @@ from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
 from enginefleet.api.model_status import History, Release
-from enginefleet.api.rollout import Placement as PlacementOptions
+from enginefleet.api.spec.rollout import Placement as PlacementOptions
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, examine, is_local
-from enginefleet.controller.decide.placement.placement import Placement
-from enginefleet.controller.decide.placement.replacement import find_replacement
+from enginefleet.controller.decide.placement.node_replacement import find_replacement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import PoolKey

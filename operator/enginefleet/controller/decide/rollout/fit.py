@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from enginefleet.api.pod import Requirement
+from enginefleet.api.spec.pod import Requirement
 from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.decide.placement.scheduling import holds
 from enginefleet.controller.fleet import Fleet

@@ -7,7 +7,7 @@ from datetime import timedelta
 from enginefleet.api.model_status import Handover, History
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import unschedulable
 from enginefleet.controller.decide.rollout.canary import lack_of_gpu, may_take_a_gpu
 from enginefleet.controller.decide.rollout.gates import at_gate

@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Mapping
 
+from enginefleet.api.interface import LONGEST_REASON, Interface
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import MOST_LOSSES, History, InterfaceChange, Release
 from enginefleet.api.names import APPROVE_ANNOTATION, fingerprint
-from enginefleet.api.network import LONGEST_REASON, Interface
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.interface_losses import accepted_profiles, losses, models_of
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.diagnosis import Failure, Reason

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from enginefleet.api.build import ShapeRange
-from enginefleet.api.network import DYNAMIC, Interface, MemberInterface, Signature, Tensor
+from enginefleet.api.interface import DYNAMIC, Interface, MemberInterface, Signature, Tensor
+from enginefleet.api.spec.build import ShapeRange
 
 _UNBOUNDED = 1 << 62
 _Profile = Mapping[str, ShapeRange]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.rollout.fit import could_ever_fit, fits, is_within
 from enginefleet.controller.decide.rollout.gates import full_queue, queue_of

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release
 from enginefleet.api.problem import Problem
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout import superseded
 from enginefleet.controller.decide.rollout.canary import too_many_errors
 from enginefleet.controller.decide.rollout.handover import Moves, lost_gpu, make_way, review

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from enginefleet.api.model_status import History
-from enginefleet.controller.decide.placement.placement import Placement
-from enginefleet.controller.decide.placement.runtimes import split
+from enginefleet.controller.decide.placement.parts import split
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_replicas
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.serving import deployment_name

@@ -8,7 +8,7 @@ from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, 
 from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import unschedulable
 from enginefleet.controller.decide.rollout import canary
 from enginefleet.controller.decide.rollout.gates import at_gate

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from enginefleet.api.fetch import Description, PinnedSource
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.model_status import History, NamedRuntime, Release
 from enginefleet.api.names import fingerprint
-from enginefleet.api.pod import Platform
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import CONVERSION, Revision
+from enginefleet.api.source.fetch import Description, PinnedSource
+from enginefleet.api.spec.pod import Platform
 from enginefleet.controller.manifests.serving import TEMPLATE
 from enginefleet.controller.settings import Settings
 from enginefleet.diagnosis import Failure, Reason

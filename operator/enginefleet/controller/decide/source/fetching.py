@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from enginefleet.api.fetch import Part, PinnedSource
 from enginefleet.api.model_status import FailureInfo, Setback
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
+from enginefleet.api.source.fetch import Part, PinnedSource
 from enginefleet.api.tokens import token_hash
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.objects.policies import fitted
+from enginefleet.controller.decide.objects.namespace_limits import fitted
 from enginefleet.controller.decide.placement.assignments import lacks_source
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import pod_problem
 from enginefleet.controller.decide.rollout.target import Target
-from enginefleet.controller.decide.source.source import SourceState
+from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.lookups import LimitsOf, ProgressAt, QuotasOf
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import (

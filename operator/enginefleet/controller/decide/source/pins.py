@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from enginefleet.api.fetch import Fetched, Origin, Part, PinnedSamples, PinnedSource
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.pinning import admits, identifies, model_origin, samples_origin
 from enginefleet.api.revision import Revision
+from enginefleet.api.source.fetch import Fetched, Origin, Part, PinnedSamples, PinnedSource
+from enginefleet.api.source.pinning import admits, identifies, model_origin, samples_origin
 
 
 @dataclass(frozen=True)

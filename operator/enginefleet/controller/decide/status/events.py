@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model_status import ClassStatus, History, InterfaceChange, ModelState, ModelStatus
+from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.diagnosis import Reason
 
 _COMPILED_OR_COMPILING = (EngineState.BUILDING, EngineState.VERIFYING)

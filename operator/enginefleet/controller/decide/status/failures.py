@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from enginefleet.api.model_status import FailureInfo, History
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import SCHEDULING_GRACE, is_unschedulable, pod_problem, unschedulable
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet

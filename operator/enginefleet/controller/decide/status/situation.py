@@ -9,13 +9,13 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide import waiting
 from enginefleet.controller.decide.placement.placeholders import Placeholders
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.gates import at_gate
 from enginefleet.controller.decide.rollout.releases import RolloutStep
 from enginefleet.controller.decide.rollout.rollout import Hold
 from enginefleet.controller.decide.rollout.sleep import failed_wake, is_wake_overdue
 from enginefleet.controller.decide.rollout.target import Target
-from enginefleet.controller.decide.source.source import SourceState
+from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.status.failures import (
     engine_failures,
     failed_engines_in_service,
@@ -23,7 +23,7 @@ from enginefleet.controller.decide.status.failures import (
     lack_of_nodes,
     refused_pods,
 )
-from enginefleet.controller.decide.traffic.traffic import Traffic
+from enginefleet.controller.decide.traffic.plan import Traffic
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import Desired

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from datetime import datetime
 from urllib.parse import quote
 
-from enginefleet.api.fetch import PinnedSource
+from enginefleet.api.interface import Interface
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
-from enginefleet.api.network import Interface
-from enginefleet.api.pinning import UNPINNED_FILES, unpinned_files
+from enginefleet.api.source.fetch import PinnedSource
+from enginefleet.api.source.pinning import UNPINNED_FILES, unpinned_files
 from enginefleet.controller.decide import waiting
-from enginefleet.controller.decide.placement.classes import SKIPPED, class_statuses, unknown_preferences
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import recent_crashes
 from enginefleet.controller.decide.rollout.canary import canary_status
 from enginefleet.controller.decide.status.situation import Situation, failures_in, wait_in

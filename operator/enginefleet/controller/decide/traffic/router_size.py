@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from enginefleet.api.pod import Resources
-from enginefleet.controller.decide.objects.policies import fitted
+from enginefleet.api.spec.pod import Resources
+from enginefleet.controller.decide.objects.namespace_limits import fitted
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import LimitsOf, QuotasOf

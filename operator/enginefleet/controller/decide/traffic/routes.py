@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from enginefleet.api.llm import DEFAULT_BATCH
+from enginefleet.api.interface import Interface, Signature
 from enginefleet.api.model_status import History
 from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, MODEL_UID_LABEL, RELEASE_LABEL
-from enginefleet.api.network import Interface, Signature
 from enginefleet.api.revision import Revision
-from enginefleet.controller.decide.placement.classes import class_statuses
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.api.spec.llm import DEFAULT_BATCH
+from enginefleet.controller.decide.placement.class_status import class_statuses
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.traffic.sequences import sequences_of
 from enginefleet.controller.decide.workload import Workload

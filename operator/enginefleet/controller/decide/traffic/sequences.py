@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from enginefleet.api.interface import Interface, MemberInterface
 from enginefleet.api.model_status import History
 from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
-from enginefleet.api.network import Interface, MemberInterface
-from enginefleet.api.repository import ENSEMBLE, ONNX_RUNTIME, TENSORRT
+from enginefleet.api.spec.repository import ENSEMBLE, ONNX_RUNTIME, TENSORRT
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, SEQUENCES_LABEL, Routing, Sequences

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.api.network import LONGEST_REASON
+from enginefleet.api.interface import LONGEST_REASON
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.figures import Figures
 from enginefleet.engine.onnx.accuracy.findings import Findings, Standard

@@ -7,7 +7,7 @@ from textwrap import shorten
 
 import numpy as np
 
-from enginefleet.api.network import LONGEST_REASON, Interface, Measurements
+from enginefleet.api.interface import LONGEST_REASON, Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.alternation import Alternation, two_requests
 from enginefleet.engine.onnx.accuracy.comparison import Comparison, WrongOutputError

@@ -8,8 +8,8 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
+from enginefleet.api.interface import DYNAMIC, Measurements, Tensor
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import DYNAMIC, Measurements, Tensor
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.comparison import Comparison
 from enginefleet.engine.onnx.accuracy.figures import Figures

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.api.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.graph.upcast import has_type
 
 # TF32, which TensorRT uses unless told not to, rounds as coarsely as FP16 does.

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from enginefleet.api.build import ShapeRange, TritonOptions
-from enginefleet.api.network import DYNAMIC, Interface, Joining, Tensor
+from enginefleet.api.interface import DYNAMIC, Interface, Joining, Tensor
+from enginefleet.api.spec.build import ShapeRange, TritonOptions
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure, ResolvedProfile
 

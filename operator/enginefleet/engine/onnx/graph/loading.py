@@ -8,7 +8,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError, Message
 
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.graph.operator_support import check_operators
 from enginefleet.engine.onnx.graph.quantization import check_quantization

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.diagnosis import Failure, Reason
 
 Arrays = dict[str, NDArray[Any]]

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.api.build import SampleTensor
-from enginefleet.api.network import Tensor
+from enginefleet.api.interface import Tensor
+from enginefleet.api.spec.build import SampleTensor
 from enginefleet.engine.onnx.inputs.sample_files import Arrays as Arrays
 from enginefleet.engine.onnx.inputs.sample_files import numpy_type
 from enginefleet.engine.onnx.inputs.seeds import Seeds, Shapes, Style

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.engine.onnx.inputs.meanings import IMAGES, SOUNDS, Meaning, meaning_of, suggests
 from enginefleet.engine.onnx.inputs.sample_files import Arrays, numpy_type
 from enginefleet.engine.onnx.inputs.signals import HERTZ, pictures, speech

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from enginefleet.api.network import DYNAMIC, Signature, Tensor
+from enginefleet.api.interface import DYNAMIC, Signature, Tensor
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 from enginefleet.engine.onnx.shapes.inference import infer_types, trace

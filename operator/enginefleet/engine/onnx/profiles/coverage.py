@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from enginefleet.api.build import EngineOptions, ShapeRange
+from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.network import Interface
+from enginefleet.api.spec.build import EngineOptions, ShapeRange
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure, ResolvedProfile
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from enginefleet.api.build import EngineOptions, ShapeRange
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.interface import DYNAMIC, Tensor
+from enginefleet.api.spec.build import EngineOptions, ShapeRange
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.profiles.fitting import (
     CORNERS,

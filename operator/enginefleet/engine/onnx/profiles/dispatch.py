@@ -7,8 +7,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from enginefleet.api.build import TritonOptions
-from enginefleet.api.network import Interface
+from enginefleet.api.interface import Interface
+from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.onnx.inputs.cases import corners, value_count
 from enginefleet.engine.onnx.inputs.seeds import Shapes
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits

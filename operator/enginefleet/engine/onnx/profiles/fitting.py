@@ -4,8 +4,8 @@ import difflib
 import json
 from collections.abc import Mapping, Sequence
 
-from enginefleet.api.build import EngineOptions, SampleTensor, ShapeRange, Validation
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.interface import DYNAMIC, Tensor
+from enginefleet.api.spec.build import EngineOptions, SampleTensor, ShapeRange, Validation
 from enginefleet.diagnosis import Failure, Reason
 
 ResolvedProfile = dict[str, ShapeRange]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
-from enginefleet.api.network import Tensor
+from enginefleet.api.interface import Tensor
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.inputs.samples import Sampler
 

@@ -9,7 +9,7 @@ from operator import or_
 
 import onnx
 
-from enginefleet.api.network import DYNAMIC, Tensor
+from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.engine.onnx.graph.structure import attribute, in_running_order, operator
 from enginefleet.engine.onnx.inputs.meanings import SOUNDS, Meaning, meaning_of, suggests
 from enginefleet.engine.onnx.shapes.facts import Demand, Facts, Shape

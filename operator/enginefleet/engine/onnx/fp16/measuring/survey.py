@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from enginefleet.api.network import Tensor
+from enginefleet.api.interface import Tensor
 from enginefleet.engine.onnx.fp16.measuring.ranges import Ranges
 from enginefleet.engine.onnx.fp16.measuring.requests import Requests
 from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper

@@ -2,8 +2,8 @@
 
 from pydantic.alias_generators import to_snake
 
-from enginefleet.api.router import MOST_ROUTED_PODS
 from enginefleet.api.schema import Rule
+from enginefleet.api.spec.router import MOST_ROUTED_PODS
 
 
 def _needs_router(field: str) -> Rule:

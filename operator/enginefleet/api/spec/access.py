@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.labels import LabelKey, LabelValue, key_rule, map_keys_rule
 from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.spec.label_rules import LabelKey, LabelValue, key_rule, map_keys_rule
 
 NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"  # the API server sets it, so no tenant can forge it
 _Cidr = Annotated[str, Field(max_length=43)]

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.labels import LabelValue, map_keys_rule
 from enginefleet.api.names import GROUP
 from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.spec.label_rules import LabelValue, map_keys_rule
 
 _MOST_ENTRIES = 32
 _LONGEST_ANNOTATION = 4096  # all of them then fit in the 256 KiB that an object's annotations may take

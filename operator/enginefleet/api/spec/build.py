@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.llm import LlmOptions, PromptCheck
 from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.spec.llm import LlmOptions, PromptCheck
 
 MAX_RANK = 8  # TensorRT's own limit
 MAX_PROFILES = 16

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
-from enginefleet.api.fetch import Fetched, FetchProgress, Part, PinnedSource
 from enginefleet.api.gpunode import Offer
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, Setback
-from enginefleet.api.pinning import model_origin, unpinned_files
 from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.source.fetch import Fetched, FetchProgress, Part, PinnedSource
+from enginefleet.api.source.pinning import model_origin, unpinned_files
 from enginefleet.controller.decide.source.pins import Pins, earlier_pins, recall, with_origin
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import source_pod_name

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.accelerators import ClassSelector
-from enginefleet.api.build import MAX_PROFILES, EngineOptions, Profile, TritonOptions
 from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.spec.accelerators import ClassSelector
+from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, Profile, TritonOptions
 
 
 class ClassOverride(Schema):

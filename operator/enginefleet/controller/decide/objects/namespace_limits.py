@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from enginefleet.api.pod import Quantity, Resources
+from enginefleet.api.spec.pod import Quantity, Resources
 from enginefleet.controller.views.policy import Limit, Quota
 from enginefleet.kube.quantity import amounts, spelled
 

@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from enginefleet.api.pod import Resources
 from enginefleet.api.schema import Schema
+from enginefleet.api.spec.pod import Resources
 
 MOST_ROUTED_PODS = 256
 """Each router checks each pod several times a second, on its one thread."""

@@ -1,8 +1,8 @@
 """What a spec asks to have pinned, and whether its checksums pin all that its author may think they do."""
 
-from enginefleet.api.fetch import Origin, PinnedSource
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import fingerprint
+from enginefleet.api.source.fetch import Origin, PinnedSource
 
 UNPINNED_FILES = "UnpinnedFiles"
 

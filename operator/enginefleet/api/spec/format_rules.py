@@ -6,9 +6,9 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from enginefleet.api.build import EngineOptions, TritonOptions, Validation
-from enginefleet.api.llm import LlmOptions
 from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.spec.build import EngineOptions, TritonOptions, Validation
+from enginefleet.api.spec.llm import LlmOptions
 
 _ONNX, _REPOSITORY, _LLM = "onnx", "triton", "tensorrt-llm"
 _GRAPHS = (_ONNX, _REPOSITORY)

@@ -5,9 +5,9 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from enginefleet.api.build import ShapeRange
-from enginefleet.api.llm import Protocol
 from enginefleet.api.schema import Schema
+from enginefleet.api.spec.build import ShapeRange
+from enginefleet.api.spec.llm import Protocol
 
 DYNAMIC = -1
 LONGEST_REASON, LONGEST_ANSWER = 400, 60

@@ -1,12 +1,12 @@
-"""Write the files that derive from the code: `python -m enginefleet.api.generate REPOSITORY`."""
+"""Write the files that derive from the code: `python -m enginefleet.api.generate.files REPOSITORY`."""
 
 import sys
 from pathlib import Path
 
 import yaml
 
-from enginefleet.api.crd import definitions
-from enginefleet.api.reference import field_reference
+from enginefleet.api.crd.definitions import definitions
+from enginefleet.api.generate.field_reference import field_reference
 from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.build import MAX_PROFILES, EngineOptions, Profile, Validation
 from enginefleet.api.schema import Schema
+from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, Profile, Validation
 
 MOST_MODELS = 32
 MOST_OPTIONS = 16  # entries of `models`; more would cost the API server too much

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Sequence
 from statistics import median_high
 
-from enginefleet.api.accelerators import compute_capability_of
 from enginefleet.api.gpunode import EngineReport, EngineState
-from enginefleet.api.llm import NO_REFERENCE
+from enginefleet.api.interface import Speed, SpeedBasis
 from enginefleet.api.model_status import ClassStatus, Copies, FailureInfo
-from enginefleet.api.network import Speed, SpeedBasis
+from enginefleet.api.spec.accelerators import compute_capability_of
+from enginefleet.api.spec.llm import NO_REFERENCE
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.placement.eligibility import NodeEngine
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.diagnosis import Reason
 
 SKIPPED = "Skipped"

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from enginefleet.api.fetch import PinnedSource
 from enginefleet.api.model_status import History, Release
-from enginefleet.api.pod import Resources
 from enginefleet.api.revision import Revision
+from enginefleet.api.source.fetch import PinnedSource
+from enginefleet.api.spec.pod import Resources
 from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet

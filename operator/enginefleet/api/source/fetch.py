@@ -2,11 +2,11 @@
 
 from enum import StrEnum
 
-from enginefleet.api.llm import Checkpoint, LlmOptions, Protocol
-from enginefleet.api.network import Tensor
-from enginefleet.api.repository import Member
+from enginefleet.api.interface import Tensor
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
+from enginefleet.api.spec.llm import Checkpoint, LlmOptions, Protocol
+from enginefleet.api.spec.repository import Member
 
 REQUEST_VARIABLE = "ENGINEFLEET_FETCH"
 TERMINATION_MESSAGE_BYTES = 4096

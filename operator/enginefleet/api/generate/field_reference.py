@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from enginefleet.api.crd import openapi_schema
+from enginefleet.api.crd.definitions import openapi_schema
 from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import API_VERSION

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from enginefleet.api.bounds import bounded
+from enginefleet.api.crd.bounds import bounded
 from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, VERSION

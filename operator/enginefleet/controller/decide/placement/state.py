@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 
+from enginefleet.api.interface import Interface
 from enginefleet.api.model_status import Release
 from enginefleet.api.names import READY_LABEL_PREFIX
-from enginefleet.api.network import Interface
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, NodeEngine
-from enginefleet.controller.decide.placement.replacement import Replacement
+from enginefleet.controller.decide.placement.node_replacement import Replacement
 from enginefleet.controller.fleet import PoolKey
 
 

@@ -5,15 +5,15 @@ from datetime import timedelta
 
 from enginefleet.api.model_status import History
 from enginefleet.api.names import MODEL_UID_LABEL, ROLE_LABEL
-from enginefleet.api.pod import PodSettings
+from enginefleet.api.spec.pod import PodSettings
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.objects.policies import claim_size
+from enginefleet.controller.decide.objects.namespace_limits import claim_size
 from enginefleet.controller.decide.placement.placeholders import Placeholders
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.handover import Moves
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.traffic.access import wanted_policy
-from enginefleet.controller.decide.traffic.traffic import Traffic
+from enginefleet.controller.decide.traffic.plan import Traffic
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import LimitsOf
 from enginefleet.controller.manifests import idle_pods, router, serving, volumes

@@ -8,9 +8,9 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History
 from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL
 from enginefleet.api.problem import Stage
-from enginefleet.api.router import MOST_ROUTED_PODS
+from enginefleet.api.spec.router import MOST_ROUTED_PODS
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.placement.placement import Placement
+from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import pod_problem
 from enginefleet.controller.decide.rollout.gates import at_gate
 from enginefleet.controller.decide.traffic.router_size import router_size
