@@ -1,0 +1,1 @@
+"""The CustomResourceDefinitions, derived from the pydantic models."""
