@@ -4,7 +4,7 @@ import time
 
 from e2e.cluster.shell import wait_until
 from enginefleet.controller.lookups import PodsNominatedFor
-from enginefleet.controller.reconcile.resolver import Lookups
+from enginefleet.controller.reconcile.resolver import LookupResolver
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import POD
 
@@ -18,7 +18,7 @@ def test_only_the_pending_pods_that_are_nominated_for_the_node_are_found(kubecon
             created = kube.create(POD, POD.manifest({"namespace": "default", "name": name}, spec=spec))
             uids[name] = created["metadata"]["uid"]
             kube.merge(POD, "default", name, {"status": {"nominatedNodeName": node}}, "/status")
-        lookups = Lookups(kube, time.time)
+        lookups = LookupResolver(kube, time.time)
         wait_until("the API server's cache", lambda: lookups.answer(PodsNominatedFor("there")), 10)
         assert [pod.name for pod in lookups.answer(PodsNominatedFor("here"))] == ["waits-here"]
     finally:

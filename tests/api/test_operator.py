@@ -9,7 +9,7 @@ from e2e.bench.scale_fleet import Fleet, model_manifest
 from e2e.bench.scale_stage import NAMESPACE, SETTINGS, open_stage
 from e2e.cluster.shell import wait_until
 from enginefleet.api.model import InferenceModel
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.reconcile.reconciler import Reconciler
 from enginefleet.kube.client import Kube
@@ -65,7 +65,7 @@ def test_a_restarted_operator_writes_only_what_has_drifted(stage, fleet):
 @pytest.fixture
 def by_hand(stage, fleet):
     """The operator's reconciler with no watch at all, so that it misses every event."""
-    kube, mirror = Kube(kubeconfig=str(stage.kubeconfig)), Mirror(SETTINGS)
+    kube, mirror = Kube(kubeconfig=str(stage.kubeconfig)), ClusterCache(SETTINGS)
     mirror.relist(kube)
     reconciler = Reconciler(kube, mirror, Metrics(mirror), lambda: True, list)
 

@@ -13,8 +13,8 @@ import pytest
 
 from e2e.cluster.shell import wait_until
 from enginefleet.api.schema import Metadata
-from enginefleet.controller.cache.cluster import Mirror
-from enginefleet.controller.manager import Supervisor
+from enginefleet.controller.cache.cluster import ClusterCache
+from enginefleet.controller.manager import Manager
 from enginefleet.controller.metrics import Metrics
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL
@@ -116,9 +116,9 @@ def test_every_verb_waits_and_is_sent_again(admin, limited, monkeypatch):
 
 
 def test_a_throttled_model_holds_no_thread_and_is_not_written_without_the_lease(admin, limited):
-    mirror, stopping, leading = Mirror(SETTINGS), threading.Event(), threading.Event()
+    mirror, stopping, leading = ClusterCache(SETTINGS), threading.Event(), threading.Event()
     metrics = Metrics(mirror)
-    supervisor = Supervisor(Kube(kubeconfig=str(limited)), mirror, metrics, leading.is_set)
+    supervisor = Manager(Kube(kubeconfig=str(limited)), mirror, metrics, leading.is_set)
     supervisor._is_in_step = True  # a list would show it the other tests' models
     for namespace in ("throttled", "unthrottled"):
         mirror.observe(INFERENCE_MODEL, admin.create(INFERENCE_MODEL, model("operated", namespace)))

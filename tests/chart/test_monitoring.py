@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from enginefleet.api.names import ROLE_LABEL
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.metrics import GAUGES, Metrics
 from enginefleet.controller.views import Role
 from enginefleet.serving.openai_faults import _COUNTER
@@ -16,7 +16,7 @@ from tests.unit.controller.world import SETTINGS
 APIS = tuple(f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule"))
 ALL_KINDS = [*["PodMonitor"] * 4, "PrometheusRule"]
 RUNBOOK = ROOT / "docs/alerts.md"
-EXPORTED = {family.name + "_total" * (family.type == "counter") for family in Metrics(Mirror(SETTINGS)).collect()}
+EXPORTED = {family.name + "_total" * (family.type == "counter") for family in Metrics(ClusterCache(SETTINGS)).collect()}
 # tests/router checks these against a running router.
 OF_ROUTER = set(re.findall(r"`(enginefleet_router_\w+)`", RUNBOOK.read_text()))
 

@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2
 
 from enginefleet.controller.manifests.routing import Route, Routing
 from enginefleet.controller.reconcile.router_client import has_callers
-from enginefleet.controller.reconcile.wake_watcher import Doorbells
+from enginefleet.controller.reconcile.wake_watcher import WakeWatcher
 from enginefleet.controller.snapshot import ModelKey
 from tests.router.stage import request, stub, until
 
@@ -89,7 +89,7 @@ def test_a_grpc_client_that_has_left_is_not_waited_for_and_probes_are_no_use(sta
 
 def test_any_number_of_sleeping_models_costs_the_operator_one_thread(stage):
     router, woken = stage.router(SLEEPER), SimpleQueue()
-    threads, doorbells = threading.active_count(), Doorbells(woken.put, lambda: True)
+    threads, doorbells = threading.active_count(), WakeWatcher(woken.put, lambda: True)
     for number in range(200):
         doorbells.listen(ModelKey("tenant", f"idle-{number}"), [stage.unused_address()])
     doorbells.listen(key := ModelKey("tenant", "m"), [router.address])

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from e2e.cluster.shell import wait_until
-from enginefleet.controller.cache.cluster import Mirror
-from enginefleet.controller.manager import Supervisor
+from enginefleet.controller.cache.cluster import ClusterCache
+from enginefleet.controller.manager import Manager
 from enginefleet.controller.metrics import Metrics
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube
@@ -60,8 +60,8 @@ def test_without_waiting_it_asks_once(throttled):
 
 
 def test_a_throttled_key_rests_as_long_as_it_was_told(throttled):
-    mirror, runs = Mirror(SETTINGS), []
-    supervisor = Supervisor(throttled("1")[0], mirror, metrics := Metrics(mirror), lambda: True)
+    mirror, runs = ClusterCache(SETTINGS), []
+    supervisor = Manager(throttled("1")[0], mirror, metrics := Metrics(mirror), lambda: True)
     metrics.is_leader = True
 
     def reconcile(_):

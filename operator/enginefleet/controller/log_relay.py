@@ -19,7 +19,7 @@ import urllib3
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import short_name
 from enginefleet.api.tokens import matches, token_hash
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.decide.status.build_logs import BuildLog, NoLogError, choose_log
 from enginefleet.controller.snapshot import ModelKey
 from enginefleet.transfer.identity import create_identity
@@ -93,7 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
 class LogRelay(TlsServer):
     """On the standby too, whose mirror is as good as the leader's."""
 
-    def __init__(self, mirror: Mirror, host: str, port: int) -> None:
+    def __init__(self, mirror: ClusterCache, host: str, port: int) -> None:
         self.mirror = mirror
         # The operator has no directory to write to.
         with os.fdopen(os.memfd_create("identity")) as file:

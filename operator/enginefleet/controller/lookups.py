@@ -13,7 +13,7 @@ from enginefleet.controller.views.router import RouterCounters
 _Answer = TypeVar("_Answer")
 
 
-class Question(Generic[_Answer]):
+class Lookup(Generic[_Answer]):
     fresh_seconds: ClassVar[int] = 1
     """How long an answer is used again."""
     poll_seconds: ClassVar[int] = 15
@@ -23,7 +23,7 @@ class Question(Generic[_Answer]):
 
 
 @dataclass(frozen=True)
-class WarningsOf(Question[Sequence[str]]):
+class WarningsOf(Lookup[Sequence[str]]):
     """A failed mount or runtime hook shows only in a pod's events."""
 
     namespace: str
@@ -32,25 +32,25 @@ class WarningsOf(Question[Sequence[str]]):
 
 
 @dataclass(frozen=True)
-class ProgressAt(Question[FetchProgress]):
+class ProgressAt(Lookup[FetchProgress]):
     ip: str
     fresh_seconds, poll_seconds = 4, 5
 
 
 @dataclass(frozen=True)
-class CountersAt(Question[RouterCounters]):
+class CountersAt(Lookup[RouterCounters]):
     ip: str
     fresh_seconds, poll_seconds = 0, 60
 
 
 @dataclass(frozen=True)
-class PodsOn(Question[Sequence[Pod]]):
+class PodsOn(Lookup[Sequence[Pod]]):
     node: str
     subject = "the pods of a node"
 
 
 @dataclass(frozen=True)
-class PodsNominatedFor(Question[Sequence[Pod]]):
+class PodsNominatedFor(Lookup[Sequence[Pod]]):
     """The pending pods for which the scheduler keeps room on a node."""
 
     node: str
@@ -58,14 +58,14 @@ class PodsNominatedFor(Question[Sequence[Pod]]):
 
 
 @dataclass(frozen=True)
-class PodsMatching(Question[Sequence[Pod]]):
+class PodsMatching(Lookup[Sequence[Pod]]):
     namespace: str
     label_selector: str
     subject = "the pods of a namespace"
 
 
 @dataclass(frozen=True)
-class QuotasOf(Question[Sequence[Quota]]):
+class QuotasOf(Lookup[Sequence[Quota]]):
     namespace: str
     after: str | None = None
     """A refusal or pods that the answer must include, so that one from before will not do."""
@@ -73,13 +73,13 @@ class QuotasOf(Question[Sequence[Quota]]):
 
 
 @dataclass(frozen=True)
-class LimitsOf(Question[Sequence[Limit]]):
+class LimitsOf(Lookup[Sequence[Limit]]):
     namespace: str
     subject = "the namespace's LimitRanges"
 
 
 @dataclass(frozen=True)
-class ClusterQueueOf(Question[ClusterQueue]):
+class ClusterQueueOf(Lookup[ClusterQueue]):
     """The one behind a LocalQueue of Kueue's."""
 
     namespace: str
@@ -87,10 +87,10 @@ class ClusterQueueOf(Question[ClusterQueue]):
 
 
 @dataclass(frozen=True)
-class BlockedDisruptions(Question[Sequence[tuple[str, datetime]]]):
+class BlockedDisruptions(Lookup[Sequence[tuple[str, datetime]]]):
     """Why Karpenter cannot replace a node, and when it last said so."""
 
     fresh_seconds = poll_seconds = 120
 
 
-Answers = Mapping[Question[Any], Any]
+LookupResults = Mapping[Lookup[Any], Any]

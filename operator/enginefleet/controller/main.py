@@ -13,10 +13,10 @@ from typing import Any
 import kopf
 from prometheus_client import REGISTRY, start_http_server
 
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.election import Election
 from enginefleet.controller.log_relay import LogRelay
-from enginefleet.controller.manager import Supervisor
+from enginefleet.controller.manager import Manager
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.settings import Settings
 from enginefleet.kube.client import Kube
@@ -32,11 +32,11 @@ def run_operator(settings: Settings, address: str, metrics_port: int, health_por
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Each router of a sleeping model takes a connection, and a container may start with room for only 1,024.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    kube, mirror = Kube(), Mirror(settings)
+    kube, mirror = Kube(), ClusterCache(settings)
     metrics = Metrics(mirror)
     # A renewal that waited as long as a 429 asks would lose the lease.
     election = Election(kube.without_waiting(), settings.namespace, f"{socket.gethostname()}-{secrets.token_hex(4)}")
-    supervisor = Supervisor(kube, mirror, metrics, election.is_leader)
+    supervisor = Manager(kube, mirror, metrics, election.is_leader)
     stopping = threading.Event()
 
     REGISTRY.register(metrics)
@@ -75,7 +75,7 @@ class _NoDiffs(kopf.DiffBaseStorage):
         pass
 
 
-async def _watch(mirror: Mirror, health_endpoint: str) -> None:
+async def _watch(mirror: ClusterCache, health_endpoint: str) -> None:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.persistence.diffbase_storage = _NoDiffs()
@@ -102,7 +102,7 @@ async def _watch(mirror: Mirror, health_endpoint: str) -> None:
     )
 
 
-def _follow(kind: Kind, mirror: Mirror, registry: kopf.OperatorRegistry) -> None:
+def _follow(kind: Kind, mirror: ClusterCache, registry: kopf.OperatorRegistry) -> None:
     async def observe(event: kopf.RawEvent, **_: Any) -> None:
         mirror.observe(kind, dict(event["object"]), deleted=event["type"] == "DELETED")
 

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable
 
 from enginefleet.api.crd.definitions import is_current
-from enginefleet.controller.cache.cluster import Mirror
-from enginefleet.controller.cache.index import Touched
+from enginefleet.controller.cache.cluster import ClusterCache
+from enginefleet.controller.cache.index import Affected
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.reconcile.reconciler import Reconciler
-from enginefleet.controller.reconcile.wake_watcher import Doorbells
+from enginefleet.controller.reconcile.wake_watcher import WakeWatcher
 from enginefleet.controller.reconcile.work_queue import WorkQueue
 from enginefleet.controller.reconcile.writer import NotLeadingError
 from enginefleet.controller.snapshot import ModelKey
@@ -29,10 +29,10 @@ _NEWS_KEPT = 1000
 _PATIENCE_SECONDS_PER_NODE, _LONGEST_PATIENCE_SECONDS = 0.05, 30
 
 
-class Supervisor:
-    def __init__(self, kube: Kube, mirror: Mirror, metrics: Metrics, is_leader: Callable[[], bool]) -> None:
+class Manager:
+    def __init__(self, kube: Kube, mirror: ClusterCache, metrics: Metrics, is_leader: Callable[[], bool]) -> None:
         self._kube, self._mirror, self._metrics, self._is_leader = kube, mirror, metrics, is_leader
-        doorbells = Doorbells(lambda key: self._models.add(key), self._may_act)
+        doorbells = WakeWatcher(lambda key: self._models.add(key), self._may_act)
         # A key that is told 429 waits in its queue, where it holds no thread, and meets the lease again.
         self._reconciler = Reconciler(
             kube.without_waiting(), mirror, metrics, self._may_act, self._wake_nodes, listen=doorbells.listen
@@ -99,7 +99,7 @@ class Supervisor:
     def _node(self, name: str) -> float | None:
         return self._reconciler.reconcile_node(name) if self._metrics.is_leader else None
 
-    def _wake(self, touched: Touched) -> None:
+    def _wake(self, touched: Affected) -> None:
         if self._metrics.is_leader:
             for key in touched.models:
                 if touched.is_progress and (plan := self._mirror.index.plans.get(key)):

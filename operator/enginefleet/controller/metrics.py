@@ -13,9 +13,9 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.problem import Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.cache.index import Index
-from enginefleet.controller.cache.plan_record import RememberedPlan
+from enginefleet.controller.cache.plan_record import PlanRecord
 from enginefleet.controller.decide.rollout.rollout import HELD
 from enginefleet.controller.views import Role
 from enginefleet.diagnosis import Reason
@@ -49,7 +49,7 @@ Sample = tuple[str, tuple[str, ...], float]
 
 
 class Metrics(Collector):
-    def __init__(self, mirror: Mirror) -> None:
+    def __init__(self, mirror: ClusterCache) -> None:
         self._mirror = mirror
         self.is_leader = False
         self.reconciled_at = 0.0
@@ -81,7 +81,7 @@ def samples_of(index: Index) -> list[Sample]:
     ]
 
 
-def _model_samples(plan: RememberedPlan) -> Iterator[Sample]:
+def _model_samples(plan: PlanRecord) -> Iterator[Sample]:
     model, status = (plan.model.namespace, plan.model.name), plan.status
     ready = status.conditions[0]
     yield "model_ready", model, ready.status == "True"
@@ -101,7 +101,7 @@ def _model_samples(plan: RememberedPlan) -> Iterator[Sample]:
         yield "model_failure", (*model, *labels), 1
 
 
-def _class_samples(plan: RememberedPlan) -> Iterator[Sample]:
+def _class_samples(plan: PlanRecord) -> Iterator[Sample]:
     for entry in plan.status.gpu_classes:
         labels = (plan.model.namespace, plan.model.name, entry.name)
         for state, count in entry.copies:
@@ -141,7 +141,7 @@ def _fleet_samples(index: Index) -> Iterator[Sample]:
         yield "agent_up", key, key in reported and key[1] in fleet.agents_up(key[0])
 
 
-def _bounded(reason: str, plan: RememberedPlan) -> str:
+def _bounded(reason: str, plan: PlanRecord) -> str:
     """A failure's reason may come from an agent of another version. The others name our own phases."""
     return _known(reason) if any(failure.reason == reason for failure in plan.failures) else reason
 

@@ -11,7 +11,7 @@ from enginefleet.api.names import MODEL_UID_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
 from enginefleet.controller.fleet import Fleet
-from enginefleet.controller.lookups import Answers
+from enginefleet.controller.lookups import LookupResults
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Child, GpuNodeView, Node, Pod, Role
 from enginefleet.kube.kinds import Kind
@@ -19,7 +19,7 @@ from enginefleet.kube.kinds import Kind
 ObjectKey = tuple[Kind, str, str]
 """Kind, namespace and name."""
 
-Live = Mapping[ObjectKey, Child | Pod]
+LiveObjects = Mapping[ObjectKey, Child | Pod]
 
 
 class ModelKey(NamedTuple):
@@ -35,11 +35,11 @@ class ModelSnapshot:
     model: InferenceModel
     fleet: Fleet
     tokens: Tokens
-    objects: Live = field(default_factory=dict)
+    objects: LiveObjects = field(default_factory=dict)
     """Those with the model's labels."""
     held: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By revision, the nodes that have been chosen to hold it."""
-    answers: Answers = field(default_factory=dict)
+    answers: LookupResults = field(default_factory=dict)
     refusals: Sequence[Problem] = ()
     """Why the API server did not take some of its objects."""
 
@@ -71,7 +71,7 @@ class ModelSnapshot:
 
 
 @dataclass(frozen=True)
-class Duty:
+class NodeRequirements:
     """What one model's plan wants of one node."""
 
     assignments: Sequence[Assignment] = ()
@@ -87,8 +87,8 @@ class NodeSnapshot:
     node: Node | None
     gpu_node: GpuNodeView | None
     agents_up: Collection[str] = ()
-    holders: Live = field(default_factory=dict)
-    duties: Sequence[Duty] = ()
+    holders: LiveObjects = field(default_factory=dict)
+    duties: Sequence[NodeRequirements] = ()
     unplanned: Sequence[Assignment] = ()
     """Those in its spec whose model exists but has no plan, which must not be taken for deleted."""
     kept: Collection[str] = ()

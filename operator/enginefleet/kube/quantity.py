@@ -22,7 +22,7 @@ def amounts(quantities: Mapping[str, object] | None) -> dict[str, int]:
     return {name: value for name, text in (quantities or {}).items() if (value := millis(text)) is not None}
 
 
-def spelled(thousandths: int) -> str:
+def format_quantity(thousandths: int) -> str:
     if thousandths % 1000:
         return f"{thousandths}m"
     whole = thousandths // 1000

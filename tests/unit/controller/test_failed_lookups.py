@@ -3,7 +3,7 @@
 import pytest
 
 from enginefleet.controller.lookups import LimitsOf, PodsOn, QuotasOf
-from enginefleet.controller.reconcile.resolver import Lookups
+from enginefleet.controller.reconcile.resolver import LookupResolver
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster, fate
@@ -18,14 +18,14 @@ LIMITS = [
 @pytest.fixture
 def failing(monkeypatch):
     """The kinds of question that the API server answers with an error."""
-    questions, look_up = set(), Lookups._look_up
+    questions, look_up = set(), LookupResolver._look_up
 
     def refuse(self, question):
         if type(question) in questions:
             raise ApiError(500, "etcdserver: request timed out")
         return look_up(self, question)
 
-    monkeypatch.setattr(Lookups, "_look_up", refuse)
+    monkeypatch.setattr(LookupResolver, "_look_up", refuse)
     return questions
 
 

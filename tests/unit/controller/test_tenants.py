@@ -5,7 +5,7 @@ import re
 import pytest
 
 from enginefleet.api.names import ROLE_LABEL
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.views import Pod
 from tests.unit.controller.world import SETTINGS, World, alike, serving
 
@@ -54,7 +54,7 @@ def test_any_legal_name_gives_legal_names_and_labels(name):
 
 
 def test_the_operator_watches_no_secret_and_only_labelled_pods():
-    selectors = {kind.name: selector for kind, selector in Mirror(SETTINGS).selectors.items()}
+    selectors = {kind.name: selector for kind, selector in ClusterCache(SETTINGS).selectors.items()}
     assert "Secret" not in selectors
     assert selectors["Pod"] == ROLE_LABEL
     assert {name for name, selector in selectors.items() if not selector} == {"InferenceModel", "GpuNode", "Node"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.api.schema import Json
-from enginefleet.controller.cache.index import Index, Touched
+from enginefleet.controller.cache.index import Affected, Index
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Child, GpuNodeView, Node, Pod
 from enginefleet.controller.views.model import parse_model
@@ -33,8 +33,8 @@ _CHILD_KINDS = (
 )
 
 
-class Mirror:
-    def __init__(self, settings: Settings, on_change: Callable[[Touched], None] = lambda _: None) -> None:
+class ClusterCache:
+    def __init__(self, settings: Settings, on_change: Callable[[Affected], None] = lambda _: None) -> None:
         child_kinds = _CHILD_KINDS + ((kinds.CLAIM_TEMPLATE,) if settings.serving.dra.enabled else ())
         self.selectors: dict[Kind, str | None] = dict.fromkeys(_PARSERS)
         self.selectors |= dict.fromkeys((kinds.POD, *child_kinds), ROLE_LABEL)

@@ -10,12 +10,12 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, NAMESPACE_LABEL, is_our_node_label, revision_stem, short_name
 from enginefleet.api.tokens import Tokens
-from enginefleet.controller.cache.plan_record import RememberedPlan
+from enginefleet.controller.cache.plan_record import PlanRecord
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.source.tokens import choose_tokens
 from enginefleet.controller.fleet import Fleet, PoolKey
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.snapshot import Live, ModelKey, ModelSnapshot, NodeSnapshot, ObjectKey
+from enginefleet.controller.snapshot import LiveObjects, ModelKey, ModelSnapshot, NodeSnapshot, ObjectKey
 from enginefleet.controller.views import Child, GpuNodeView, Pod, Role
 from enginefleet.controller.views.model import UnreadableModel
 from enginefleet.kube import kinds
@@ -25,7 +25,7 @@ _Value = TypeVar("_Value")
 
 
 @dataclass
-class Touched:
+class Affected:
     models: set[ModelKey] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)
     is_progress: bool = False
@@ -35,7 +35,7 @@ class Touched:
 class Index:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.fleet = settings, Fleet()
-        self.plans: dict[ModelKey, RememberedPlan] = {}
+        self.plans: dict[ModelKey, PlanRecord] = {}
         self._models: dict[ModelKey, dict[str, InferenceModel | UnreadableModel]] = {}
         self._objects: dict[ModelKey, dict[ObjectKey, Child | Pod]] = {}
         self._holders: dict[str, dict[ObjectKey, Child | Pod]] = {}
@@ -47,21 +47,21 @@ class Index:
         self._planned_on: dict[str, dict[ModelKey, bool]] = {}
         self._planned_for: dict[str, ModelKey] = {}
 
-    def everything(self) -> Touched:
+    def everything(self) -> Affected:
         fleet = self.fleet
-        return Touched({*self._models, *self._objects}, {*fleet.nodes, *fleet.gpu_nodes, *self._holders})
+        return Affected({*self._models, *self._objects}, {*fleet.nodes, *fleet.gpu_nodes, *self._holders})
 
-    def put(self, key: ObjectKey, old: Any, new: Any) -> Touched:
+    def put(self, key: ObjectKey, old: Any, new: Any) -> Affected:
         """`old` and `new` are views, or None."""
         kind, namespace, name = key
         if kind == kinds.INFERENCE_MODEL:
             owner = ModelKey(namespace, short_name(name))
             _file(self._models, owner, name, new if new and not new.metadata.deletion_timestamp else None)
             self._note_unplanned(owner)
-            return Touched({owner}, is_progress=_only_reports_more(old, new))
+            return Affected({owner}, is_progress=_only_reports_more(old, new))
         if kind in (kinds.NODE, kinds.GPU_NODE):
             return self._put_node(kind, name, new)
-        touched = Touched()
+        touched = Affected()
         for view, is_there in ((old, False), (new, True)):
             if view:
                 self._put_object(key, view, is_there, touched)
@@ -71,7 +71,7 @@ class Index:
         """Two names can shorten to the same one. The older model then has it."""
         return min(self._models.get(key, {}).values(), key=lambda m: str(m.metadata.creation_timestamp), default=None)
 
-    def objects(self, key: ModelKey) -> Live:
+    def objects(self, key: ModelKey) -> LiveObjects:
         return dict(self._objects.get(key, {}))
 
     def model_snapshot(self, model: InferenceModel, now: datetime) -> ModelSnapshot:
@@ -123,7 +123,7 @@ class Index:
 
     def record(self, key: ModelKey, made: ModelPlan | None) -> set[str]:
         """Remember a model's plan, or that it is gone. Returns the nodes that must follow."""
-        last, plan = self.plans.pop(key, None), made and RememberedPlan.of(made)
+        last, plan = self.plans.pop(key, None), made and PlanRecord.of(made)
         before, after = last.duties if last else {}, plan.duties if plan else {}
         nodes = {node for node in before.keys() | after.keys() if before.get(node) != after.get(node)}
         for node in before.keys() ^ after.keys():
@@ -152,7 +152,7 @@ class Index:
             return self.plans[owner].everywhere or node in self.plans[owner].duties
         return revision_stem(revision) in self._unplanned
 
-    def _put_object(self, key: ObjectKey, view: Child | Pod, is_there: bool, touched: Touched) -> None:
+    def _put_object(self, key: ObjectKey, view: Child | Pod, is_there: bool, touched: Affected) -> None:
         kind, namespace, name = key
         labels, value = view.metadata.labels, view if is_there else None
         # Anyone can put our labels on an object, but not in our namespace.
@@ -172,7 +172,7 @@ class Index:
             _file(self._holders, view.pinned_node, key, value)
             touched.nodes.add(view.pinned_node)
 
-    def _put_node(self, kind: kinds.Kind, name: str, new: Any) -> Touched:
+    def _put_node(self, kind: kinds.Kind, name: str, new: Any) -> Affected:
         fleet = self.fleet
         standing, free, pools = self._standing(name), self._free(name), fleet.pools_of(name)
         before, known_pools = fleet.gpu_nodes.get(name), set(fleet.pools)
@@ -185,9 +185,9 @@ class Index:
             self._note_assignments(name, before, after)
 
         if fleet.pools.keys() != known_pools:
-            return Touched(set(self.plans), {name})
+            return Affected(set(self.plans), {name})
         if self._standing(name) != standing:
-            return Touched(self._hear_of_standing(name, pools | fleet.pools_of(name)), {name})
+            return Affected(self._hear_of_standing(name, pools | fleet.pools_of(name)), {name})
         models = {key for key in self._planned_on.get(name, {}) if not self.plans[key].is_at_rest}
         was, now = (before.engines, after.engines) if before and after and before is not after else ({}, {})
         changed = [engine for engine in was.keys() | now.keys() if was.get(engine) != now.get(engine)]
@@ -196,7 +196,7 @@ class Index:
         has_lost = any(engine in was and was[engine].state == EngineState.READY for engine in changed)
         if has_freed := self._free(name) > free:
             models.update(key for key, plan in self.plans.items() if plan.wants_gpus)
-        return Touched(models, {name}, is_progress=not (has_lost or has_freed))
+        return Affected(models, {name}, is_progress=not (has_lost or has_freed))
 
     def _hear_of_standing(self, node: str, pools: Iterable[PoolKey]) -> set[ModelKey]:
         seekers = (key for key, plan in self.plans.items() if plan.wants_gpus or not plan.wants_nodes.isdisjoint(pools))

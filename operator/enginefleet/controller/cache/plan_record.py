@@ -11,18 +11,18 @@ from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.fleet import PoolKey
-from enginefleet.controller.snapshot import Duty
+from enginefleet.controller.snapshot import NodeRequirements
 
 
 @dataclass(frozen=True, slots=True)
-class RememberedPlan:
+class PlanRecord:
     """No placement, since each would keep its own outdated copy of its nodes alive."""
 
     model: InferenceModel
     status: ModelStatus
     tokens: Tokens
     failures: Sequence[FailureInfo]
-    duties: Mapping[str, Duty]
+    duties: Mapping[str, NodeRequirements]
     revisions: frozenset[str]
     held: Mapping[str, set[str]]
     """The nodes of each revision."""

@@ -3,16 +3,16 @@
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
-from enginefleet.controller.lookups import Answers, Question
+from enginefleet.controller.lookups import Lookup, LookupResults
 
 _Answer = TypeVar("_Answer")
 
 
 class Agenda:
-    def __init__(self, now: datetime, answers: Answers) -> None:
+    def __init__(self, now: datetime, answers: LookupResults) -> None:
         self.now, self._answers = now, answers
         self.next_run: datetime | None = None
-        self.questions: set[Question[Any]] = set()
+        self.questions: set[Lookup[Any]] = set()
         self.failed_lookups: set[str] = set()
         """What the API server failed to list, such as "the namespace's LimitRanges"."""
 
@@ -30,7 +30,7 @@ class Agenda:
         """Whether an answer that the plan has asked for so far is yet to come, or could not be had."""
         return bool(self.questions or self.failed_lookups)
 
-    def ask(self, question: Question[_Answer]) -> _Answer | None:
+    def ask(self, question: Lookup[_Answer]) -> _Answer | None:
         """None until it has been looked up, and where that failed."""
         if question not in self._answers:
             self.questions.add(question)

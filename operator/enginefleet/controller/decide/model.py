@@ -31,9 +31,9 @@ from enginefleet.controller.decide.status.status import summarise
 from enginefleet.controller.decide.traffic.plan import Traffic, is_unrouted, plan_traffic
 from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
 from enginefleet.controller.decide.workload import Workload
-from enginefleet.controller.lookups import Question
+from enginefleet.controller.lookups import Lookup
 from enginefleet.controller.manifests.common import Desired
-from enginefleet.controller.snapshot import Duty, ModelSnapshot
+from enginefleet.controller.snapshot import ModelSnapshot, NodeRequirements
 from enginefleet.controller.views import Pod
 
 
@@ -45,7 +45,7 @@ class ModelPlan:
     failures: Sequence[FailureInfo]
     placements: Sequence[Placement]
     """The target's first, then those of the releases that serve or may have to again."""
-    duties: Mapping[str, Duty]
+    duties: Mapping[str, NodeRequirements]
     """By node, for each one in a placement."""
     revisions: frozenset[str]
     """Those whose files stay on those nodes."""
@@ -55,7 +55,7 @@ class ModelPlan:
     restarts: Mapping[str, tuple[str, str | None]]
     unwanted_pods: Sequence[Pod]
     next_run: datetime | None
-    questions: Collection[Question[Any]]
+    questions: Collection[Lookup[Any]]
     """While there are any, the plan is provisional."""
 
 

@@ -38,7 +38,7 @@ from enginefleet.controller.settings import Settings
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import GpuNodeView, Role
 from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, POD
-from enginefleet.kube.quantity import Amounts, amounts, spelled
+from enginefleet.kube.quantity import Amounts, amounts, format_quantity
 
 _MOST_HOLDERS = 64
 # A tight CPU limit would throttle the container's start for seconds.
@@ -138,6 +138,8 @@ def _sleeper(name: str, resource: str, gpus: int, settings: Settings, requests: 
         "name": name,
         "image": settings.image,
         "command": ["sleep", "infinity"],
-        "resources": {side: {key: spelled(amount) for key, amount in each.items()} for side, each in sides.items()},
+        "resources": {
+            side: {key: format_quantity(amount) for key, amount in each.items()} for side, each in sides.items()
+        },
         "securityContext": CONTAINER_SECURITY,
     }

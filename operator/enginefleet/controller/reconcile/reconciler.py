@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.problem import Problem, Scope
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.decide.model import ModelPlan, hold_model, plan_model
 from enginefleet.controller.decide.nodes import plan_node
 from enginefleet.controller.decide.objects import writes
 from enginefleet.controller.metrics import Metrics
-from enginefleet.controller.reconcile.resolver import Lookups
-from enginefleet.controller.reconcile.writer import Ledger, Writer
+from enginefleet.controller.reconcile.resolver import LookupResolver
+from enginefleet.controller.reconcile.writer import WriteHistory, Writer
 from enginefleet.controller.snapshot import ModelKey, ModelSnapshot
 from enginefleet.diagnosis import Reason
 from enginefleet.kube.client import Kube
@@ -27,15 +27,15 @@ _CHORE_SECONDS, _CHORE_SECONDS_PER_NODE, _LONGEST_CHORE_SECONDS = 1, 0.2, 300
 
 @dataclass
 class _Memory:
-    lookups: Lookups
-    ledger: Ledger = field(default_factory=Ledger)
+    lookups: LookupResolver
+    ledger: WriteHistory = field(default_factory=WriteHistory)
 
 
 class Reconciler:
     def __init__(
         self,
         kube: Kube,
-        mirror: Mirror,
+        mirror: ClusterCache,
         metrics: Metrics,
         may_write: Callable[[], bool],
         wake_nodes: Callable[[Collection[str]], None],
@@ -49,7 +49,7 @@ class Reconciler:
         self._chores_since: dict[str, float] = {}
 
     def reconcile_model(self, key: ModelKey) -> float | None:
-        memory = self._memories.setdefault(key, _Memory(Lookups(self._kube, self._clock)))
+        memory = self._memories.setdefault(key, _Memory(LookupResolver(self._kube, self._clock)))
         if not (planned := self._plan(key, memory)):
             self._listen(key, ())
             self._without_plan(key)
@@ -129,7 +129,7 @@ class Reconciler:
         for write in left:
             self._writer.write(write)
 
-    def _tell(self, plan: ModelPlan, now: datetime, ledger: Ledger) -> None:
+    def _tell(self, plan: ModelPlan, now: datetime, ledger: WriteHistory) -> None:
         events = list(writes.for_events(plan, now))
         for write in events:
             logger.info(

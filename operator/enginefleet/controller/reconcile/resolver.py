@@ -5,23 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 from enginefleet.controller.lookups import (
-    Answers,
     BlockedDisruptions,
     ClusterQueueOf,
     CountersAt,
     LimitsOf,
+    Lookup,
+    LookupResults,
     PodsMatching,
     PodsNominatedFor,
     PodsOn,
     ProgressAt,
-    Question,
     QuotasOf,
     WarningsOf,
 )
 from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.policy import ClusterQueue, Limit, Quota
-from enginefleet.controller.views.raw import moment
+from enginefleet.controller.views.raw import parse_time
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.transfer.progress import read_progress
@@ -32,18 +32,18 @@ _DISRUPTION_BLOCKED = "reason=DisruptionBlocked,involvedObject.kind=Node"
 _NOT_ENDED = "status.phase!=Failed,status.phase!=Succeeded"
 
 
-class Lookups:
+class LookupResolver:
     """One model's."""
 
     def __init__(self, kube: Kube, clock: Callable[[], float]) -> None:
         self._kube, self._clock = kube, clock
-        self._known: dict[Question[Any], tuple[float, object]] = {}
+        self._known: dict[Lookup[Any], tuple[float, object]] = {}
 
-    def fresh(self) -> Answers:
+    def fresh(self) -> LookupResults:
         self._known = {question: entry for question, entry in self._known.items() if entry[0] > self._clock()}
         return {question: answer for question, (_, answer) in self._known.items()}
 
-    def answer(self, question: Question[Any]) -> object:
+    def answer(self, question: Lookup[Any]) -> object:
         """None where it cannot be had, so that the rest of the plan still goes ahead."""
         try:
             answer = self._look_up(question)
@@ -55,7 +55,7 @@ class Lookups:
         self._known[question] = (self._clock() + question.fresh_seconds, answer)
         return answer
 
-    def _look_up(self, question: Question[Any]) -> object:
+    def _look_up(self, question: Lookup[Any]) -> object:
         listed = self._kube.list
         match question:
             case WarningsOf(namespace, uid):
@@ -64,7 +64,7 @@ class Lookups:
             case BlockedDisruptions():
                 # The events of objects that have no namespace are kept in `default`.
                 events = listed(kinds.EVENT, "default", field_selector=_DISRUPTION_BLOCKED)
-                return [(e.get("message", ""), at) for e in events if (at := moment(e.get("lastTimestamp")))]
+                return [(e.get("message", ""), at) for e in events if (at := parse_time(e.get("lastTimestamp")))]
             case ProgressAt(ip):
                 return read_progress(ip)
             case CountersAt(ip):

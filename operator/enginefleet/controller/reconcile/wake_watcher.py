@@ -14,7 +14,7 @@ from enginefleet.controller.snapshot import ModelKey
 _PAUSE_SECONDS = 1
 
 
-class Doorbells:
+class WakeWatcher:
     def __init__(self, wake: Callable[[ModelKey], None], is_leader: Callable[[], bool]) -> None:
         self._wake, self._is_leader = wake, is_leader
         self._waits: dict[ModelKey, dict[str, Future[None]]] = {}

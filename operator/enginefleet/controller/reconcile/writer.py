@@ -8,7 +8,7 @@ from http import HTTPStatus
 from enginefleet.api.names import API_VERSION, ROLE_LABEL, fingerprint
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.schema import Json
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.decide.objects.drift import outcome
 from enginefleet.controller.decide.objects.writes import Verb, Write
 from enginefleet.controller.reconcile.work_queue import back_off
@@ -45,7 +45,7 @@ class _Refusal:
 
 
 @dataclass
-class Ledger:
+class WriteHistory:
     """How one model's writes have gone."""
 
     refused: dict[tuple[ObjectKey, Verb], _Refusal] = field(default_factory=dict)
@@ -64,7 +64,9 @@ class Ledger:
 
 
 class Writer:
-    def __init__(self, kube: Kube, mirror: Mirror, may_write: Callable[[], bool], clock: Callable[[], float]) -> None:
+    def __init__(
+        self, kube: Kube, mirror: ClusterCache, may_write: Callable[[], bool], clock: Callable[[], float]
+    ) -> None:
         self._client, self._mirror, self._may_write, self._clock = kube, mirror, may_write, clock
 
     @property
@@ -74,7 +76,7 @@ class Writer:
             raise NotLeadingError
         return self._client
 
-    def write_all(self, writes: Sequence[Write], ledger: Ledger) -> int:
+    def write_all(self, writes: Sequence[Write], ledger: WriteHistory) -> int:
         """Each object backs off alone, and why goes into the ledger. Returns how many writes failed."""
         wanted = {(write.key, write.verb) for write in writes}
         ledger.refused = {key: refusal for key, refusal in ledger.refused.items() if key in wanted}
@@ -102,7 +104,7 @@ class Writer:
                     ledger.applied[write.key] = outcome(write.body, Child.parse(result))
         return failed
 
-    def post_events(self, events: Sequence[Write], ledger: Ledger) -> None:
+    def post_events(self, events: Sequence[Write], ledger: WriteHistory) -> None:
         """An event comes from one change of the status and is never made again, so it waits for the API server."""
         ledger.unsent_events = [*ledger.unsent_events, *events][-_MOST_UNSENT_EVENTS:]
         if ledger.events_due_at and self._clock() < ledger.events_due_at:

@@ -17,7 +17,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Schema
-from enginefleet.controller.views.interning import lean, shared_as_stored
+from enginefleet.controller.views.interning import compact, parse_shared_ordered
 from enginefleet.controller.views.node import Node
 from enginefleet.controller.views.raw import interned
 
@@ -59,7 +59,7 @@ class GpuNodeView:
             owner_uid=next((owner["uid"] for owner in metadata.get("ownerReferences", [])), None),
             spec=_spec(raw["spec"]) if "spec" in raw else None,
             agents={name: _report(report) for name, report in status.get("runtimes", {}).items()},
-            summary=shared_as_stored(NodeSummary, status["summary"]) if "summary" in status else None,
+            summary=parse_shared_ordered(NodeSummary, status["summary"]) if "summary" in status else None,
         )
 
 
@@ -70,18 +70,20 @@ def _no_order(gpu_class: str) -> EngineOrder:
 
 def _spec(raw: Json) -> GpuNodeSpec:
     parts: dict[str, type[Schema]] = {"revision": Revision, "engines": EngineOrder, "sources": Offer, "peers": Offer}
-    jobs = [shared_as_stored(Assignment, job, **parts) for job in raw.get("revisions", [])]
-    return lean(GpuNodeSpec.model_validate(raw | {"revisions": jobs}))
+    jobs = [parse_shared_ordered(Assignment, job, **parts) for job in raw.get("revisions", [])]
+    return compact(GpuNodeSpec.model_validate(raw | {"revisions": jobs}))
 
 
 def _report(raw: Json) -> AgentReport:
     """An engine that has not changed since the node's last report is not parsed again."""
-    interfaces = {revision: shared_as_stored(Interface, found) for revision, found in raw.get("interfaces", {}).items()}
+    interfaces = {
+        revision: parse_shared_ordered(Interface, found) for revision, found in raw.get("interfaces", {}).items()
+    }
     parts = {
-        "runtime": shared_as_stored(Runtime, raw["runtime"]),
-        "gpus": [lean(Gpu.model_validate(interned(gpu))) for gpu in raw.get("gpus", [])],
-        "engines": [shared_as_stored(EngineReport, engine) for engine in raw.get("engines", [])],
+        "runtime": parse_shared_ordered(Runtime, raw["runtime"]),
+        "gpus": [compact(Gpu.model_validate(interned(gpu))) for gpu in raw.get("gpus", [])],
+        "engines": [parse_shared_ordered(EngineReport, engine) for engine in raw.get("engines", [])],
         "interfaces": interned(interfaces),
         "sources": [*map(sys.intern, raw.get("sources", []))],
     }
-    return lean(AgentReport.model_validate(interned(raw) | parts))
+    return compact(AgentReport.model_validate(interned(raw) | parts))

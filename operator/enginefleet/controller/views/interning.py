@@ -14,17 +14,17 @@ _Parsed = TypeVar("_Parsed", bound=Schema)
 _in_use: WeakValueDictionary[str | bytes, Any] = WeakValueDictionary()
 
 
-def shared(kind: type[_Parsed], raw: Json, **parts: type[Schema]) -> _Parsed:
+def parse_shared(kind: type[_Parsed], raw: Json, **parts: type[Schema]) -> _Parsed:
     """Parses only what is not in use already. `parts` names fields, at any depth, that repeat more still."""
     return _once(fingerprint([kind.__name__, raw], 32), kind, raw, parts)
 
 
-def shared_as_stored(kind: type[_Parsed], raw: Json, **parts: type[Schema]) -> _Parsed:
+def parse_shared_ordered(kind: type[_Parsed], raw: Json, **parts: type[Schema]) -> _Parsed:
     """Several times quicker, for JSON from the API server, which keeps keys in one order."""
     return _once(hashlib.blake2b(to_json([kind.__name__, raw]), digest_size=16).digest(), kind, raw, parts)
 
 
-def lean(parsed: _Parsed) -> _Parsed:
+def compact(parsed: _Parsed) -> _Parsed:
     """pydantic's note of which fields were given is a third of an object's size, and nothing here reads it."""
     parsed.model_fields_set.clear()
     return parsed
@@ -35,9 +35,13 @@ def _once(key: str | bytes, kind: type[_Parsed], raw: Json, parts: dict[str, typ
     if found is None:
         words = {name: sys.intern(value) for name, value in raw.items() if type(value) is str}
         inner = {name: _each(parts[name], raw[name], parts) for name in parts.keys() & raw.keys()}
-        found = _in_use[key] = lean(kind.model_validate(raw | words | inner))
+        found = _in_use[key] = compact(kind.model_validate(raw | words | inner))
     return found
 
 
 def _each(kind: type[Schema], raw: Json | list[Json], parts: dict[str, type[Schema]]) -> object:
-    return [shared(kind, item, **parts) for item in raw] if isinstance(raw, list) else shared(kind, raw, **parts)
+    return (
+        [parse_shared(kind, item, **parts) for item in raw]
+        if isinstance(raw, list)
+        else parse_shared(kind, raw, **parts)
+    )

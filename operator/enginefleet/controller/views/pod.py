@@ -6,7 +6,7 @@ from enginefleet.api.names import MODEL_LABEL, REVISION_LABEL, ROLE_LABEL
 from enginefleet.api.schema import Json, Metadata
 from enginefleet.api.termination import LastWords
 from enginefleet.controller.views.demands import Demands
-from enginefleet.controller.views.raw import condition, metadata_of, moment
+from enginefleet.controller.views.raw import condition, metadata_of, parse_time
 
 _NOTHING = Demands()
 _STILL_STARTING = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
@@ -105,8 +105,8 @@ class Pod:
             pinned_node=_pinned_node(spec),
             ip=status.get("podIP"),
             phase=status.get("phase", "Pending"),
-            scheduled_at=moment(scheduled.get("lastTransitionTime")),
-            ready_at=(moment(ready.get("lastTransitionTime")) or metadata.creation_timestamp) if is_ready else None,
+            scheduled_at=parse_time(scheduled.get("lastTransitionTime")),
+            ready_at=(parse_time(ready.get("lastTransitionTime")) or metadata.creation_timestamp) if is_ready else None,
             unschedulable=scheduled.get("message") if scheduled.get("reason") == "Unschedulable" else None,
             scheduling_gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
             complaints=complaints,
@@ -142,7 +142,7 @@ def _last_crash(status: Json) -> Crash | None:
             ended
             and container.get("ready")
             and container["name"] == "triton"
-            and (at := moment(ended.get("finishedAt")))
+            and (at := parse_time(ended.get("finishedAt")))
         ):
             ours, theirs = _termination(ended)
             return Crash(at, ours, theirs) if ours or ended.get("reason") == "OOMKilled" else None

@@ -4,24 +4,24 @@ import sys
 from datetime import UTC, datetime
 
 from enginefleet.api.schema import Json, Metadata
-from enginefleet.controller.views.interning import lean
+from enginefleet.controller.views.interning import compact
 
 
 def condition(status: Json, kind: str) -> Json:
     return next((found for found in status.get("conditions") or [] if found["type"] == kind), {})
 
 
-def moment(text: str | None) -> datetime | None:
+def parse_time(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text else None
 
 
-def unix_moment(text: str) -> datetime | None:
+def parse_unix_time(text: str) -> datetime | None:
     """From a label or an annotation, in which a tenant may have put anything."""
     return datetime.fromtimestamp(int(text), UTC) if text.isdecimal() and len(text) <= 11 else None
 
 
 def metadata_of(raw: Json) -> Metadata:
-    return lean(Metadata.model_validate(sharing_files(raw["metadata"]) | {"resourceVersion": ""}))
+    return compact(Metadata.model_validate(sharing_files(raw["metadata"]) | {"resourceVersion": ""}))
 
 
 def sharing_files(metadata: Json) -> Json:

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from enginefleet.cli import cluster
 from enginefleet.cli.main import main
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.log_relay import LogRelay
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
@@ -49,7 +49,7 @@ def relayed(tmp_path, monkeypatch):
         return tmp_path / gpu_class if is_right else None
 
     certificate = create_identity(tmp_path / "identity")
-    mirror = Mirror(SETTINGS)
+    mirror = ClusterCache(SETTINGS)
     with (
         TransferServer("127.0.0.1", 0, tmp_path / "identity", lookup) as agent,
         LogRelay(mirror, "127.0.0.1", 0) as relay,

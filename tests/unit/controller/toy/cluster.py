@@ -6,7 +6,7 @@ from collections import Counter
 from enginefleet.api import names
 from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.model_status import ModelStatus
-from enginefleet.controller.cache.cluster import Mirror
+from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.metrics import Metrics, samples_of
 from enginefleet.controller.reconcile.reconciler import Reconciler
 from enginefleet.controller.snapshot import ModelKey
@@ -37,7 +37,7 @@ class Cluster:
 
     def restart_operator(self, *, models_first=True):
         self._due, self._models_first = {}, models_first
-        self.mirror = Mirror(
+        self.mirror = ClusterCache(
             self.settings, lambda touched: self._wake([*sorted(touched.models), *sorted(touched.nodes)])
         )
         self.metrics = Metrics(self.mirror)

@@ -7,7 +7,7 @@ from ipaddress import ip_network
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
-from enginefleet.kube.quantity import amounts, spelled
+from enginefleet.kube.quantity import amounts, format_quantity
 from tests.unit.controller.toy.api import merged
 from tests.unit.controller.toy.origin import Origin
 
@@ -73,7 +73,9 @@ class Kubernetes:
                 if (asked := _charge(body, resource)) is None:
                     raise ApiError(403, f"failed quota: {quota['metadata']['name']}: must specify {resource}")
                 if asked and self._used(namespace, resource) + asked > hard:
-                    raise ApiError(403, f"exceeded quota: {quota['metadata']['name']}, requested: {spelled(asked)}")
+                    raise ApiError(
+                        403, f"exceeded quota: {quota['metadata']['name']}, requested: {format_quantity(asked)}"
+                    )
 
     def _used(self, namespace, resource):
         pods = (pod for pod in self.api.list(kinds.POD, namespace) if pod["status"]["phase"] != "Failed")
@@ -81,7 +83,10 @@ class Kubernetes:
 
     def _count_quotas(self):
         for quota in self.api.all(kinds.QUOTA):
-            used = {name: spelled(self._used(quota["metadata"]["namespace"], name)) for name in quota["spec"]["hard"]}
+            used = {
+                name: format_quantity(self._used(quota["metadata"]["namespace"], name))
+                for name in quota["spec"]["hard"]
+            }
             self.api.change(kinds.QUOTA, quota, {"status": {"used": used}})
 
     def _collect(self):

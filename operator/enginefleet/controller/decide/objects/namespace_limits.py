@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from enginefleet.api.spec.pod import Quantity, Resources
 from enginefleet.controller.views.policy import Limit, Quota
-from enginefleet.kube.quantity import amounts, spelled
+from enginefleet.kube.quantity import amounts, format_quantity
 
 _LIMITS_IF_REQUIRED = amounts({"cpu": "1", "memory": "2Gi"})
 _SMALLEST_CLAIM = amounts({"storage": "1Mi"})["storage"]  # only for binding; a host path has no size
@@ -28,12 +28,12 @@ def fitted(asked: Resources, limits: Sequence[Limit], quotas: Sequence[Quota]) -
             request = min(
                 max([request, *(math.ceil(ceiling * 1000 / ratio / unit) * unit for ratio in ratios)]), ceiling
             )
-            ceilings[name] = spelled(ceiling)
+            ceilings[name] = format_quantity(ceiling)
         if request and request != amounts(requests).get(name):
-            requests[name] = spelled(request)
+            requests[name] = format_quantity(request)
     return Resources(requests=requests or None, limits=ceilings or None)
 
 
 def claim_size(limits: Sequence[Limit]) -> str:
     least = (limit.least.get("storage", 0) for limit in limits if limit.applies_to == "PersistentVolumeClaim")
-    return spelled(max([_SMALLEST_CLAIM, *least]))
+    return format_quantity(max([_SMALLEST_CLAIM, *least]))

@@ -12,7 +12,7 @@ from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import LimitsOf, QuotasOf
 from enginefleet.controller.views.policy import Limit, Quota
-from enginefleet.kube.quantity import Amounts, spelled
+from enginefleet.kube.quantity import Amounts, format_quantity
 
 _MIB = 1000 << 20  # amounts are in thousandths
 _STEPS = {"cpu": 10, "memory": 16 * _MIB}
@@ -45,7 +45,7 @@ def with_requests(
     for name, amount in estimate(release.revision, source.size_bytes if source else 0).items():
         most = min([amount, *_node_shares(name, release, fleet), *_quota_shares(name, quotas, workload)])
         if name not in named:
-            requests[name] = spelled(max(most - most % _STEPS[name], _STEPS[name], _least(name, limits)))
+            requests[name] = format_quantity(max(most - most % _STEPS[name], _STEPS[name], _least(name, limits)))
     return release.replace(requests=requests)
 
 

@@ -19,7 +19,7 @@ from enginefleet.controller.decide.traffic.access import has_pods_to_protect, is
 from enginefleet.controller.manifests.common import Desired, OnDrift
 from enginefleet.controller.manifests.source_pod import TOKEN_HASH_ANNOTATION
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.snapshot import Live, ModelSnapshot, NodeSnapshot, ObjectKey
+from enginefleet.controller.snapshot import LiveObjects, ModelSnapshot, NodeSnapshot, ObjectKey
 from enginefleet.controller.views import Child, Pod, Role
 from enginefleet.controller.views.model import UnreadableModel
 from enginefleet.diagnosis import Reason
@@ -102,7 +102,7 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
     ]
 
 
-def for_absent_model(model: object, live: Live, settings: Settings) -> Iterator[Write]:
+def for_absent_model(model: object, live: LiveObjects, settings: Settings) -> Iterator[Write]:
     if model is None:
         yield from (_delete(key, live[key]) for key in _surplus(live, settings, owner=None))
     elif isinstance(model, UnreadableModel) and not model.has_been_told:
@@ -225,7 +225,7 @@ def _class_labels(plan: ModelPlan) -> Iterator[Write]:
             yield Write(Verb.PATCH, _key(pod), {"metadata": {"labels": {GPU_CLASS_LABEL: gpu_class}}})
 
 
-def _token_hashes(plan: ModelPlan, live: Live) -> Iterator[Write]:
+def _token_hashes(plan: ModelPlan, live: LiveObjects) -> Iterator[Write]:
     """A source pod takes a new token as it runs, and keeps what it has downloaded."""
     for desired in (desired for desired in plan.objects if desired.role == Role.SOURCE):
         pod, wanted = live.get(desired.key), token_hash(plan.tokens.transfer)
@@ -247,7 +247,7 @@ def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
             yield Write(Verb.PATCH, key, {"spec": {"replicas": shares[key]}})
 
 
-def _surplus(live: Live, settings: Settings, owner: str | None) -> list[ObjectKey]:
+def _surplus(live: LiveObjects, settings: Settings, owner: str | None) -> list[ObjectKey]:
     """What we made, and no pod mounts. Kubernetes itself collects what a deleted model owned."""
     pods = (found for found in live.values() if isinstance(found, Pod))
     mounted = {pod.revision for pod in pods if pod.role == Role.SERVER and pod.is_live and pod.revision}

@@ -17,7 +17,7 @@ from enginefleet.api.tokens import Tokens, legacy_token, owner_of, token_hash
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, NodeEngine, is_local
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.views.interning import lean, shared
+from enginefleet.controller.views.interning import compact, parse_shared
 
 FAN_OUT = 3
 """How many nodes copy from one node at a time. Each then feeds as many again."""
@@ -54,7 +54,9 @@ def assign(
         token=needs.tokens.transfer,
         log_token_hash=token_hash(needs.tokens.log),
         owner=owner_of(legacy_token(model.metadata)),
-        revision=shared(Revision, revision.without_defaults()),  # so that comparing it with a node's costs nothing
+        revision=parse_shared(
+            Revision, revision.without_defaults()
+        ),  # so that comparing it with a node's costs nothing
         engines=[],
         source_bytes=_source_bytes(model, revision, needs.source),
         timeout_seconds=model.spec.build.timeout_seconds,
@@ -64,7 +66,7 @@ def assign(
         steady_speed=model.spec.router_settings.enabled and len(placement.classes) > 1,
         retry=model.retry_token,
     )
-    lean(template)
+    compact(template)
     digests = revision.source_digests(model.namespace)
     keepers = {
         key: {str(keeper.agent.url): keeper for keeper in nodes_with_source(model, key, [placement, *others])}

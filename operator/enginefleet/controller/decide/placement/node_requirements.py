@@ -9,13 +9,13 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.source.tokens import for_earlier_agent
 from enginefleet.controller.decide.workload import Workload
-from enginefleet.controller.snapshot import Duty
+from enginefleet.controller.snapshot import NodeRequirements
 from enginefleet.controller.views import Pod
 
 
 def duties_of(
     placements: Sequence[Placement], source: SourceState, workload: Workload, tokens: Tokens
-) -> dict[str, Duty]:
+) -> dict[str, NodeRequirements]:
     model = workload.model
     needs = Needs(
         tokens=tokens,
@@ -41,7 +41,7 @@ def duties_of(
                 assignments[name].setdefault(revision.name, job)
     awaited = {name for p in placements if p.replacement for name in p.replacement.awaited(p.nodes)}
     return {
-        name: Duty(tuple(jobs.values()), tuple(sorted(ready[name])), name in awaited)
+        name: NodeRequirements(tuple(jobs.values()), tuple(sorted(ready[name])), name in awaited)
         for name, jobs in assignments.items()
     }
 

@@ -9,7 +9,7 @@ from enginefleet.api.spec.access import NAMESPACE_NAME_LABEL, AccessStatus
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.network_policy import CLOSED_ROLES, network_policy, policy_name
 from enginefleet.controller.manifests.serving import PORTS
-from enginefleet.controller.snapshot import Live, ModelSnapshot, ObjectKey
+from enginefleet.controller.snapshot import LiveObjects, ModelSnapshot, ObjectKey
 from enginefleet.controller.views import Child, Pod, Role
 from enginefleet.kube.kinds import DEPLOYMENT, NETWORK_POLICY
 
@@ -30,7 +30,7 @@ def is_models_policy(key: ObjectKey, found: Child | Pod) -> bool:
     return key[0] == NETWORK_POLICY and key[2] == policy_name(found.metadata.labels.get(MODEL_LABEL, ""))
 
 
-def has_pods_to_protect(live: Live) -> bool:
+def has_pods_to_protect(live: LiveObjects) -> bool:
     """A deleted model's pods answer while they drain, and its Deployments make pods until they are gone."""
     return any(
         found.role in CLOSED_ROLES and (not found.has_ended if isinstance(found, Pod) else key[0] == DEPLOYMENT)

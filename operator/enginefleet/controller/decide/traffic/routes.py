@@ -17,7 +17,7 @@ from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, USUAL_LIMIT, Endpoint, Route, Routing
 from enginefleet.controller.views import Pod
-from enginefleet.controller.views.raw import unix_moment
+from enginefleet.controller.views.raw import parse_unix_time
 
 _WRITTEN_ANNOTATION = f"{GROUP}/routes-written"
 _DELIVERY = timedelta(seconds=3)
@@ -101,4 +101,4 @@ def are_in_force(routing: Routing, routers: Routers) -> bool:
 
 
 def _written_at(pod: Pod) -> datetime | None:
-    return unix_moment(pod.metadata.annotations.get(_WRITTEN_ANNOTATION, ""))
+    return parse_unix_time(pod.metadata.annotations.get(_WRITTEN_ANNOTATION, ""))

@@ -18,7 +18,7 @@ from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, SEQUENCES_LABEL, Routing, Sequences
 from enginefleet.controller.views import Pod
-from enginefleet.controller.views.raw import unix_moment
+from enginefleet.controller.views.raw import parse_unix_time
 
 _ASK_AGAIN = timedelta(seconds=0.5)
 
@@ -84,4 +84,4 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
 
 def _left_at(pod: Pod) -> datetime | None:
     """When it stopped being the sequence pod."""
-    return unix_moment(pod.metadata.labels.get(SEQUENCES_LABEL, ""))
+    return parse_unix_time(pod.metadata.labels.get(SEQUENCES_LABEL, ""))
