@@ -14,7 +14,7 @@ from enginefleet.controller.decide.rollout.target import choose_target
 from enginefleet.controller.manifests import router
 from enginefleet.controller.manifests.routing import Routing
 from enginefleet.controller.manifests.serving import deployment
-from enginefleet.controller.manifests.source_pod import Download, source_pod
+from enginefleet.controller.manifests.source_pod import FetchTarget, source_pod
 from enginefleet.kube import kinds
 from tests.api.test_crds import manifest, validated
 from tests.unit.controller.world import DIGEST, SETTINGS
@@ -183,7 +183,7 @@ def objects_of(document):
     routers = router.objects(model, model.spec.router, Routing(), release.pod, SETTINGS) if model.spec.router else []
     return [
         *((desired.kind, desired.body) for desired in routers),
-        (kinds.POD, source_pod(model, Download(), model.spec.source_resources or Resources(), SETTINGS).body),
+        (kinds.POD, source_pod(model, FetchTarget(), model.spec.source_resources or Resources(), SETTINGS).body),
         (kinds.DEPLOYMENT, serving),
         (kinds.POD, kinds.POD.manifest(template["metadata"] | {"name": "pod"}, spec=template["spec"])),
     ]

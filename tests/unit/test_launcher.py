@@ -15,7 +15,7 @@ from e2e.simulation import bases, gpus, host, libraries
 from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import EngineManifest, Published
 from enginefleet.api.problem import Problem
-from enginefleet.api.termination import LastWords
+from enginefleet.api.termination import TerminationMessage
 from enginefleet.engine.triton.repository import Launch
 from enginefleet.serving.command import triton_command
 from enginefleet.serving.launcher import LAUNCHER_FILE
@@ -89,7 +89,7 @@ def refusal(launch, tmp_path):
         launcher = launch(*given, **image)
         assert "triton --" not in launcher.communicate()[0]
         assert launcher.returncode == 1
-        words, rest = LastWords.split((tmp_path / "termination-log").read_text())
+        words, rest = TerminationMessage.split((tmp_path / "termination-log").read_text())
         problem = words.problem or Problem.from_log(rest, words.stage, words.scope)
         assert problem.stage == "Load"
         assert bool(problem.evidence) is True
@@ -143,13 +143,13 @@ def test_tritons_first_error_outlives_a_long_log(launch, tmp_path):
     launcher = launch(RTX_4090, triton=f"(echo '{cause}'; seq 5000) >&2; exit 3")
     assert launcher.communicate()[0].endswith("5000\n")
     assert launcher.returncode == 3
-    words = LastWords(stage="Load", gpu_class="rtx-4090")
-    assert LastWords.split((tmp_path / "termination-log").read_text()) == (words, cause)
+    words = TerminationMessage(stage="Load", gpu_class="rtx-4090")
+    assert TerminationMessage.split((tmp_path / "termination-log").read_text()) == (words, cause)
 
 
 def test_an_abort_with_no_error_leaves_the_last_lines_as_evidence(launch, tmp_path):
     launch(RTX_4090, triton="(seq 50; echo 'free(): invalid pointer') >&2; kill -ABRT $$").communicate()
-    _, lines = LastWords.split((tmp_path / "termination-log").read_text())
+    _, lines = TerminationMessage.split((tmp_path / "termination-log").read_text())
     assert lines.splitlines() == ["49", "50", "free(): invalid pointer"]
 
 
@@ -166,7 +166,7 @@ def test_a_process_that_triton_leaves_behind_does_not_keep_the_pod_up(launch, tm
 def test_a_flood_of_errors_leaves_the_first_line_whole(launch, tmp_path):
     launch(RTX_4090, triton="yes error $(printf %0500d 0) | head -n 100 >&2; exit 3").communicate()
     message = (tmp_path / "termination-log").read_text()
-    assert LastWords.split(message)[0].gpu_class == "rtx-4090"
+    assert TerminationMessage.split(message)[0].gpu_class == "rtx-4090"
     assert len(message) == 4000
 
 
@@ -234,7 +234,7 @@ def says(*lines):
 
 
 def cause_in(tmp_path):
-    words, rest = LastWords.split((tmp_path / "termination-log").read_text())
+    words, rest = TerminationMessage.split((tmp_path / "termination-log").read_text())
     return words.problem or Problem.from_log(rest, words.stage, words.scope)
 
 

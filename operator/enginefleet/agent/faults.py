@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.api.scopes import scoped
+from enginefleet.api.scopes import with_default_scope
 from enginefleet.diagnosis import Failure, Reason
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def problem_of(error: Exception, stage: Stage, scope: Scope | None = None) -> Pr
     # A failed fetch has the model downloaded again, or the engine compiled. Neither mends a fault of this node.
     if stage == Stage.FETCH and failure.reason not in COPY_FAULTS:
         stage = Stage.CHECK
-    return scoped(Problem.from_failure(failure, stage, scope))
+    return with_default_scope(Problem.from_failure(failure, stage, scope))
 
 
 def _as_failure(error: Exception) -> Failure:

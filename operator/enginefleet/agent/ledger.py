@@ -9,7 +9,7 @@ from enginefleet.agent.job import Activity
 from enginefleet.agent.orders import Key, LastFailure, Order, Wait
 from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState
 from enginefleet.api.problem import Problem
-from enginefleet.api.scopes import scoped
+from enginefleet.api.scopes import with_default_scope
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class Ledger:
         reports = {(report.revision, report.gpu_class): report for report in (earlier.engines if earlier else [])}
         self._since = {key: report.since for key, report in reports.items() if report.since}
         self._failures = {
-            key: LastFailure(scoped(report.problem), report.retry, report.attempts)
+            key: LastFailure(with_default_scope(report.problem), report.retry, report.attempts)
             for key, report in reports.items()
             if report.problem
         }

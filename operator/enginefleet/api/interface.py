@@ -7,7 +7,7 @@ from pydantic import Field
 
 from enginefleet.api.schema import Schema
 from enginefleet.api.spec.build import ShapeRange
-from enginefleet.api.spec.llm import Protocol
+from enginefleet.api.spec.llm import ProtocolName
 
 DYNAMIC = -1
 LONGEST_REASON, LONGEST_ANSWER = 400, 60
@@ -29,7 +29,7 @@ class Tensor(Schema):
         return DYNAMIC in self.shape
 
 
-class Joining(Schema):
+class BatchingStatus(Schema):
     enabled: bool
     """Whether Triton joins requests into batches."""
     reason: str | None = Field(None, max_length=LONGEST_REASON)
@@ -47,7 +47,7 @@ class Signature(Schema):
     """A request must fit one of these, batch axis included."""
     derived_inputs: list[str] | None = Field(None, max_length=_MOST_TENSORS)
     """The inputs whose accepted shapes were derived from the graph, since `build.profiles` left them open."""
-    joining: Joining | None = None
+    joining: BatchingStatus | None = None
     """Whether requests are joined, and why not."""
     comparisons: dict[str, Annotated[str, Field(max_length=LONGEST_REASON)]] | None = Field(
         None, max_length=_MOST_TENSORS
@@ -55,7 +55,7 @@ class Signature(Schema):
     """How each output was compared with the original graph's."""
 
 
-class MemberInterface(Signature):
+class ModelInterface(Signature):
     name: str
     """The name that clients call."""
     backend: str
@@ -74,13 +74,13 @@ class MemberInterface(Signature):
 class Interface(Signature):
     """What clients send and get."""
 
-    protocol: Protocol | None = None
+    protocol: ProtocolName | None = None
     """`openai` where clients speak that API, and so send no tensors."""
     chat: bool | None = None
     """With `openai`: whether the checkpoint has a chat template, without which only `/v1/completions` answers."""
     entry: str | None = None
     """For a repository, the model that `url` and the fields above describe."""
-    models: list[MemberInterface] | None = None
+    models: list[ModelInterface] | None = None
     """Each model of a repository."""
 
 

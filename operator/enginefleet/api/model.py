@@ -11,13 +11,13 @@ from enginefleet.api.spec.accelerators import AcceleratorSelector
 from enginefleet.api.spec.access import Access
 from enginefleet.api.spec.build import Build, TritonOptions, Validation
 from enginefleet.api.spec.format_rules import FORMAT_RULES
-from enginefleet.api.spec.llm import Protocol
+from enginefleet.api.spec.llm import ProtocolName
 from enginefleet.api.spec.overrides import ClassOverrides
 from enginefleet.api.spec.pod import PodSettings, Resources
-from enginefleet.api.spec.repository import MembersOptions
-from enginefleet.api.spec.rollout import Placement, Rollout
-from enginefleet.api.spec.router import Router
-from enginefleet.api.spec.router_rules import TRAFFIC_RULES
+from enginefleet.api.spec.repository import OptionsByModel
+from enginefleet.api.spec.rollout import PlacementOptions, Rollout
+from enginefleet.api.spec.router import RouterSettings
+from enginefleet.api.spec.router_rules import ROUTER_RULES
 from enginefleet.api.spec.service import ServiceSettings
 from enginefleet.api.spec.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
 
@@ -27,7 +27,7 @@ class ModelFormat(Schema):
     """What is at `storageUri`: an ONNX file, a Triton repository, or a Hugging Face checkpoint for TensorRT-LLM."""
 
 
-class Source(Schema):
+class SourceSpec(Schema):
     storage_uri: str = Field(max_length=4096)
     """The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
     `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]` or `pvc://CLAIM/PATH`. External data is fetched from
@@ -47,10 +47,10 @@ class Source(Schema):
     namespace's limit ranges and quotas."""
 
 
-class ModelSpec(PodSettings, Source):
+class ModelSpec(PodSettings, SourceSpec):
     model_format: ModelFormat = ModelFormat()
     """The model's format."""
-    protocol: Protocol | None = None
+    protocol: ProtocolName | None = None
     """What clients speak: Triton's own, by default, or for a language model OpenAI's API."""
     runtime: str = "default"
     """One of the chart's `runtimes`: a Triton image and its TensorRT."""
@@ -66,17 +66,17 @@ class ModelSpec(PodSettings, Source):
     """What an engine must pass on a node before it serves there."""
     triton: TritonOptions = TritonOptions()
     """Triton's model configuration. A change here compiles nothing."""
-    models: MembersOptions | None = None
+    models: OptionsByModel | None = None
     """For a Triton repository: other options for some of its ONNX models, by name."""
     class_overrides: ClassOverrides = []
     """Other options for some GPU classes. A class takes the first entry that matches it."""
     accelerator_selector: AcceleratorSelector = AcceleratorSelector()
     """Which GPUs to use."""
-    placement: Placement | None = None
+    placement: PlacementOptions | None = None
     """Which nodes hold the engines."""
     rollout: Rollout = Rollout()
     """How pods are replaced."""
-    router: Router | None = None
+    router: RouterSettings | None = None
     """The HAProxy pods that balance, queue and hold the model's requests. They are there unless this turns them off."""
     canary_traffic_percent: int | None = Field(None, ge=0, le=100)
     """The share of requests that a new release gets, while the last good one keeps the rest. 100, or removing the
@@ -89,11 +89,11 @@ class ModelSpec(PodSettings, Source):
     """Who may call the model from outside its namespace. A change applies at once, also under `suspend`, and restarts
     nothing."""
 
-    rules = (*FORMAT_RULES, *TRAFFIC_RULES)
+    rules = (*FORMAT_RULES, *ROUTER_RULES)
 
     @property
-    def router_settings(self) -> Router:
-        return self.router or Router()
+    def router_settings(self) -> RouterSettings:
+        return self.router or RouterSettings()
 
     @property
     def runtimes(self) -> list[str]:

@@ -15,8 +15,8 @@ from enginefleet.api.schema import Schema
 from enginefleet.api.source.fetch import FetchProgress, PinnedSource
 from enginefleet.api.spec.access import AccessStatus
 from enginefleet.api.spec.pod import Platform, PodSettings
-from enginefleet.api.spec.rollout import Placement, Rollout
-from enginefleet.api.spec.router import Router
+from enginefleet.api.spec.rollout import PlacementOptions, Rollout
+from enginefleet.api.spec.router import RouterSettings
 
 MOST_LOSSES = 16
 
@@ -230,13 +230,13 @@ class Sleep(Schema):
 class LiveSettings(Schema):
     """The fields of a spec that act at once, with no new release."""
 
-    router: Router | None = None
+    router: RouterSettings | None = None
     """The spec's `router`."""
     canary_traffic_percent: int | None = None
     """The spec's `canaryTrafficPercent`."""
     sleep_after_seconds: int | None = None
     """The spec's `sleepAfterSeconds`."""
-    placement: Placement | None = None
+    placement: PlacementOptions | None = None
     """The spec's `placement`."""
     rollout: Rollout = Rollout()
     """The spec's `rollout`."""

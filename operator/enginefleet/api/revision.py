@@ -8,13 +8,13 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Metadata, Schema
 from enginefleet.api.spec.accelerators import GpuFilter
 from enginefleet.api.spec.build import EngineOptions, TritonOptions, Validation
-from enginefleet.api.spec.llm import Checkpoint, Protocol
+from enginefleet.api.spec.llm import Checkpoint, ProtocolName
 from enginefleet.api.spec.overrides import ClassOverride, ClassOverrides
-from enginefleet.api.spec.repository import ONNX_RUNTIME, Member, MemberOptions, MembersOptions
+from enginefleet.api.spec.repository import ONNX_RUNTIME, ModelOptions, OptionsByModel, RepositoryModel
 
 _HASH_VERSION = 1
 
-CONVERSION = 3
+CONVERTER_VERSION = 3
 """The version of the steps before the compiler, and of the gate. Raising it rebuilds and rolls out every model."""
 
 
@@ -33,7 +33,7 @@ class Revision(Schema):
     """The SHA-256 of the file at `validation.samplesUri`. Absent where that lies among the source's files."""
     format: str = "onnx"
     """The spec's `modelFormat.name`."""
-    protocol: Protocol = "triton"
+    protocol: ProtocolName = "triton"
     """The spec's `protocol`."""
     conversion: int = 1
     """The version of the steps before the compiler, and of the gate, in the release that named the revision."""
@@ -41,9 +41,9 @@ class Revision(Schema):
     """A hash of the model's `enginefleet.dev/rebuild` annotation."""
     checkpoint: Checkpoint | None = None
     """A language model's configuration."""
-    members: list[Member] | None = None
+    members: list[RepositoryModel] | None = None
     """A repository's models."""
-    models: MembersOptions | None = None
+    models: OptionsByModel | None = None
     """The spec's `models`."""
     engine: EngineOptions = EngineOptions()
     """The fields of the spec's `build` that shape the engine."""
@@ -70,7 +70,7 @@ class Revision(Schema):
     @property
     def is_outdated(self) -> bool:
         """Whether another release of enginefleet made it. Nodes keep its engines, and can make no more."""
-        return self.conversion != CONVERSION
+        return self.conversion != CONVERTER_VERSION
 
     def can_be_made_by(self, runtime: Runtime) -> bool:
         return runtime == self.runtime and not self.is_outdated
@@ -92,8 +92,8 @@ class Revision(Schema):
     def most_instances(self) -> int:
         return max([self.triton.instance_count, *(member.instances or 1 for member in self.members or [])])
 
-    def options_of(self, member: str) -> MemberOptions:
-        return (self.models or {}).get(member) or MemberOptions()
+    def options_of(self, member: str) -> ModelOptions:
+        return (self.models or {}).get(member) or ModelOptions()
 
     def plan_keys(self, gpu_class: str) -> dict[str, str]:
         """For each `MODEL/VERSION` of a repository that becomes an engine: a hash of all that shapes its plan."""

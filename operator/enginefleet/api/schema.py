@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Rule:
+class ValidationRule:
     """One check, twice: in CEL for the API server, and in Python for `enginefleet validate`."""
 
     message: str
@@ -22,7 +22,7 @@ class Rule:
 
 
 class RuleError(ValueError):
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: ValidationRule) -> None:
         super().__init__(rule.message)
         self.rule = rule
 
@@ -45,7 +45,7 @@ class Schema(BaseModel):
         defer_build=True,
     )
 
-    rules: ClassVar[tuple[Rule, ...]] = ()
+    rules: ClassVar[tuple[ValidationRule, ...]] = ()
 
     @model_validator(mode="after")
     def _obey_rules(self) -> Self:

@@ -60,7 +60,7 @@ _REASONS = {
 _SCOPES = {reason.value: scope for scope, reasons in _REASONS.items() for reason in reasons}
 
 
-def scoped(problem: Problem) -> Problem:
+def with_default_scope(problem: Problem) -> Problem:
     """Of the causes not listed, one that passes may well spare another node, and one that lasts another class."""
     usual = _SCOPES.get(problem.reason, Scope.NODE if problem.transient else Scope.CLASS)
     return problem if problem.scope else problem.replace(scope=usual)

@@ -12,7 +12,7 @@ from enginefleet.diagnosis import Failure, Reason
 _LONGEST_LINE_BYTES = 2000
 
 
-class LastWords(Schema):
+class TerminationMessage(Schema):
     """One line of JSON. The lines after it are another program's, such as Triton's."""
 
     stage: Stage

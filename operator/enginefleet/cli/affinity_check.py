@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from enginefleet.api.schema import Json
-from enginefleet.api.spec.pod import Affinity, NodeTerm
+from enginefleet.api.spec.pod import Affinity, NodeSelectorTerm
 from enginefleet.cli.shape_check import Shape, shape_faults
 from enginefleet.cli.validation.metadata import (
     Faults,
@@ -43,7 +43,7 @@ def affinity_faults(field: str, affinity: Affinity) -> Faults:
             yield from list(shape_faults(where, pods, _POD_AFFINITY)) or _pod_affinity_faults(where, pods)
 
 
-def _node_term_faults(field: str, term: NodeTerm, is_required: bool) -> Faults:
+def _node_term_faults(field: str, term: NodeSelectorTerm, is_required: bool) -> Faults:
     for index, rule in enumerate(term.match_expressions or []):
         where = f"{field}.matchExpressions[{index}]"
         yield from _requirement_faults(where, rule.key, rule.operator, rule.values or [], are_labels=is_required)

@@ -1,6 +1,6 @@
 """A repository's models, as `status` and `explain` show them. Pure."""
 
-from enginefleet.api.interface import MemberInterface, Tensor
+from enginefleet.api.interface import ModelInterface, Tensor
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.schema import Schema
 
@@ -21,7 +21,7 @@ def member_lines(status: ModelStatus) -> list[MemberLine]:
     return [MemberLine(name=member.name, backend=member.backend, note="fetched") for member in fetched]
 
 
-def _served(model: MemberInterface) -> MemberLine:
+def _served(model: ModelInterface) -> MemberLine:
     note = f"calls {', '.join(model.steps)}" if model.steps else ""
     if model.joining:
         joined = f"joins requests, up to {model.max_batch_size}"

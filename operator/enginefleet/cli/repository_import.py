@@ -4,7 +4,7 @@ from pathlib import Path
 
 from enginefleet.api.names import API_VERSION
 from enginefleet.api.schema import Json
-from enginefleet.api.spec.repository import MOST_OPTIONS, ONNX_RUNTIME, MemberOptions
+from enginefleet.api.spec.repository import MAX_MODEL_OPTIONS, ONNX_RUNTIME, ModelOptions
 from enginefleet.cli.commands.validate import check_model
 from enginefleet.cli.validation.offline import Finding, check_document, finding_of
 from enginefleet.diagnosis import Failure
@@ -12,7 +12,7 @@ from enginefleet.engine.model_repository.accelerator import accelerator_options
 from enginefleet.engine.model_repository.instances import is_cpu_only
 from enginefleet.engine.model_repository.layout import Model, read_models
 
-_UNCOMPILED = MemberOptions(backend="onnxruntime")
+_UNCOMPILED = ModelOptions(backend="onnxruntime")
 
 
 def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[Finding], list[str]]:
@@ -27,7 +27,7 @@ def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[Findi
     refused: dict[str, str] = {}
     while True:
         entries = {name: own.without_defaults() for name, own in wanted.items() if name not in refused}
-        fitting = [entry for entry in entries.items() if entry[1]][: max(MOST_OPTIONS - len(refused), 0)]
+        fitting = [entry for entry in entries.items() if entry[1]][: max(MAX_MODEL_OPTIONS - len(refused), 0)]
         options = dict(fitting) | {name: _UNCOMPILED.without_defaults() for name in refused}
         spec = base | ({"models": dict(sorted(options.items()))} if options else {})
         head = {"apiVersion": API_VERSION, "kind": "InferenceModel", "metadata": {"name": "models"}}
@@ -46,5 +46,5 @@ def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[Findi
             return spec, checked.findings, [*refused.values(), *notes, *checked.repository.notes]
 
 
-def _options_for(model: Model) -> MemberOptions:
+def _options_for(model: Model) -> ModelOptions:
     return _UNCOMPILED if is_cpu_only(model.config) else accelerator_options(model.config)

@@ -10,7 +10,7 @@ from enginefleet.api.model import ModelSpec
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
-from enginefleet.api.source.fetch import Description, Intent
+from enginefleet.api.source.fetch import IntendedUse, ModelDescription
 
 
 class Downloads(Protocol):
@@ -43,22 +43,22 @@ class Format(Protocol):
     def entry_uri(self, storage_uri: str) -> str:
         """The file that is fetched first, and that names the others."""
 
-    def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
+    def collect(self, downloads: Downloads, sha256: str | None, intent: IntendedUse | None = None) -> None:
         """In the source pod."""
 
-    def describe_fetched(self, directory: Path) -> Description:
+    def describe_fetched(self, directory: Path) -> ModelDescription:
         """In the source pod, of what `collect` saved."""
 
-    def describe_local(self, path: Path, sha256: str | None) -> Description:
+    def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
         """In `enginefleet validate`, of the user's own copy."""
 
     def looks_like_own(self, path: Path) -> bool:
         """In `enginefleet validate`, where no valid spec names the format. The first format that says so is taken."""
 
-    def check_spec(self, spec: ModelSpec, description: Description) -> None:
+    def check_spec(self, spec: ModelSpec, description: ModelDescription) -> None:
         """Before any GPU is used."""
 
-    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: Description) -> str | None: ...
+    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: ModelDescription) -> str | None: ...
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         """What rules out a GPU that is otherwise healthy."""

@@ -9,7 +9,7 @@ from enginefleet.api.model import ModelSpec
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
-from enginefleet.api.source.fetch import Description, Intent
+from enginefleet.api.source.fetch import IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm import checkpoint, files
 from enginefleet.engine.llm.backend import check_intent, choose_backend
@@ -33,7 +33,7 @@ class TensorrtLlm:
         path, mark, query = storage_uri.partition("?") if storage_uri.startswith("http") else (storage_uri, "", "")
         return f"{path.removesuffix(f'/{_CONFIG_FILE}').rstrip('/')}/{_CONFIG_FILE}{mark}{query}"
 
-    def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
+    def collect(self, downloads: Downloads, sha256: str | None, intent: IntendedUse | None = None) -> None:
         config = downloads.entry(_CONFIG_FILE, _LARGEST_CONFIG_BYTES, "the limit of 16 MiB for a configuration")
         checkpoint.collect(
             lambda name: config if name == _CONFIG_FILE else downloads.beside(name), downloads.several, intent
@@ -44,24 +44,26 @@ class TensorrtLlm:
             if sha256.lower() not in (found := joint_digest(digests), joint_digest(earlier)):
                 raise Failure(Reason.CHECKSUM_MISMATCH, f"the checkpoint has the digest {found}, not {sha256.lower()}")
 
-    def describe_fetched(self, directory: Path) -> Description:
-        return Description(checkpoint=checkpoint.describe(directory))
+    def describe_fetched(self, directory: Path) -> ModelDescription:
+        return ModelDescription(checkpoint=checkpoint.describe(directory))
 
-    def describe_local(self, path: Path, sha256: str | None) -> Description:
+    def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
         """The configuration is enough, so that limits can be tried before 100 GB are downloaded."""
-        return Description(checkpoint=checkpoint.describe_local(path))
+        return ModelDescription(checkpoint=checkpoint.describe_local(path))
 
     def looks_like_own(self, path: Path) -> bool:
         return path.is_dir() or path.suffix == ".json"
 
-    def check_spec(self, spec: ModelSpec, description: Description) -> None:
+    def check_spec(self, spec: ModelSpec, description: ModelDescription) -> None:
         assert description.checkpoint is not None
         try:
-            check_intent(description.checkpoint, Intent(options=spec.build.llm, protocol=spec.protocol or "triton"))
+            check_intent(
+                description.checkpoint, IntendedUse(options=spec.build.llm, protocol=spec.protocol or "triton")
+            )
         except Failure as failure:
             raise FieldFailure(failure.reason, "spec.build.llm", failure.message) from failure
 
-    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: Description) -> str | None:
+    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: ModelDescription) -> str | None:
         if not runtime.tensorrt_llm_version:
             return "it has no tensorrtLlmVersion"
         if description.checkpoint:

@@ -10,7 +10,7 @@ from enginefleet.api.model import ModelSpec
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
-from enginefleet.api.source.fetch import Description, Intent
+from enginefleet.api.source.fetch import IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches, largest_batch
 from enginefleet.engine.onnx.graph.not_onnx import CONFIG, advice_from, not_onnx, other_format
@@ -33,7 +33,7 @@ class Onnx:
     def entry_uri(self, storage_uri: str) -> str:
         return storage_uri
 
-    def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
+    def collect(self, downloads: Downloads, sha256: str | None, intent: IntendedUse | None = None) -> None:
         from enginefleet.engine.onnx.graph.loading import LARGEST_GRAPH_BYTES, external_files, read_graph
 
         model = downloads.entry(MODEL_FILE, LARGEST_GRAPH_BYTES, "the ONNX format's limit of 2 GiB")
@@ -44,10 +44,10 @@ class Onnx:
             if not path:
                 raise Failure(Reason.MISSING_EXTERNAL_DATA, f"the weights file {location!r} is not beside the model")
 
-    def describe_fetched(self, directory: Path) -> Description:
+    def describe_fetched(self, directory: Path) -> ModelDescription:
         return self.describe_local(directory / MODEL_FILE, None)
 
-    def describe_local(self, path: Path, sha256: str | None) -> Description:
+    def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
         from enginefleet.engine.onnx.graph.loading import check_model
 
         if path.is_dir():
@@ -60,12 +60,12 @@ class Onnx:
                 raise not_onnx(f"{path.name} is {kind}, not ONNX", advice) from failure
             raise
         _check_checksum(path, sha256)
-        return Description(inputs=inputs)
+        return ModelDescription(inputs=inputs)
 
     def looks_like_own(self, path: Path) -> bool:
         return not path.is_dir() and path.suffix != ".json"
 
-    def check_spec(self, spec: ModelSpec, description: Description) -> None:
+    def check_spec(self, spec: ModelSpec, description: ModelDescription) -> None:
         if inputs := description.inputs:
             _check_batches(inputs, spec)
             for index, options in overridden_profiles(spec):
@@ -79,7 +79,7 @@ class Onnx:
         masks = {tensor.name: [1.0] for tensor in interface.inputs if meaning_of(tensor.name) is Meaning.MASK}
         return masks | {name: tensor.data for sample in spec.validation.samples[:1] for name, tensor in sample.items()}
 
-    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: Description) -> str | None:
+    def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: ModelDescription) -> str | None:
         return "it is for TensorRT-LLM, and has no backend for plans" if runtime.tensorrt_llm_version else None
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:

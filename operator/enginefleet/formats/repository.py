@@ -5,7 +5,7 @@ from pathlib import Path
 
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.source.fetch import TERMINATION_MESSAGE_BYTES, Description, Intent
+from enginefleet.api.source.fetch import TERMINATION_MESSAGE_BYTES, IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.wanted import is_wanted
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure
@@ -25,18 +25,18 @@ class TritonRepository(Onnx):
     def entry_uri(self, storage_uri: str) -> str:
         return f"{storage_uri.rstrip('/')}/"
 
-    def collect(self, downloads: Downloads, sha256: str | None, intent: Intent | None = None) -> None:
+    def collect(self, downloads: Downloads, sha256: str | None, intent: IntendedUse | None = None) -> None:
         downloads.tree(is_wanted)
 
-    def describe_fetched(self, directory: Path) -> Description:
+    def describe_fetched(self, directory: Path) -> ModelDescription:
         return self.describe_local(directory, None)
 
-    def describe_local(self, path: Path, sha256: str | None) -> Description:
+    def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
         from enginefleet.engine.model_repository.survey import survey
 
         if not path.is_dir():
             raise Failure(Reason.INVALID_SPEC, f"{path} is a file, but the format triton takes a directory")
-        description = Description(members=survey(path).members())
+        description = ModelDescription(members=survey(path).members())
         if (size := len(description.model_dump_json(by_alias=True, exclude_none=True).encode())) > _LONGEST_DESCRIPTION:
             message = f"the names and versions of the models take {size} bytes to list, above {_LONGEST_DESCRIPTION}"
             raise Failure(Reason.MODEL_TOO_LARGE, f"{message}: split the repository, or serve fewer versions")
@@ -45,7 +45,7 @@ class TritonRepository(Onnx):
     def looks_like_own(self, path: Path) -> bool:
         return path.is_dir() and any(any(path.glob(pattern)) for pattern in ("*/config.pbtxt", "*/[0-9]*/model.*"))
 
-    def check_spec(self, spec: ModelSpec, description: Description) -> None:
+    def check_spec(self, spec: ModelSpec, description: ModelDescription) -> None:
         graphs = [member.name for member in description.members or [] if member.graphs]
         for name in (name for name in spec.models or {} if name not in graphs):
             message = f"{name!r} is no ONNX model of the repository, which has {', '.join(graphs) or 'none'}"

@@ -10,8 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from enginefleet.api.problem import Scope, Stage
-from enginefleet.api.source.fetch import REQUEST_VARIABLE, TERMINATION_MESSAGE_BYTES, Fetched, FetchRequest, Part
-from enginefleet.api.termination import LastWords
+from enginefleet.api.source.fetch import (
+    REQUEST_VARIABLE,
+    TERMINATION_MESSAGE_BYTES,
+    FetchRequest,
+    FetchResult,
+    SourcePart,
+)
+from enginefleet.api.termination import TerminationMessage
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE
 from enginefleet.formats import FORMATS
@@ -42,7 +48,7 @@ _SIGNS_OF_A_CUT = (
 )
 
 
-def fetch(request: FetchRequest, tally: Tally | None = None) -> Fetched:
+def fetch(request: FetchRequest, tally: Tally | None = None) -> FetchResult:
     """Fill `request.directory`, or leave it empty and raise a Failure that holds no credentials."""
     settings = read_settings(request)
     directory = Path(request.directory)
@@ -60,7 +66,7 @@ def fetch(request: FetchRequest, tally: Tally | None = None) -> Fetched:
     raise Failure(failure.reason, redact(failure.message, [request.uri, request.samples_uri or ""], settings))
 
 
-def _fetch_whole(request: FetchRequest, settings: Settings, scratch: Path, tally: Tally) -> Fetched:
+def _fetch_whole(request: FetchRequest, settings: Settings, scratch: Path, tally: Tally) -> FetchResult:
     """A reply that states no size looks whole wherever it is cut, so only its content can raise the doubt."""
     arrivals = []
     while True:
@@ -80,14 +86,14 @@ def _fetch_whole(request: FetchRequest, settings: Settings, scratch: Path, tally
             raise Failure(Reason.SOURCE_UNAVAILABLE, message) from failure
 
 
-def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> Fetched:
+def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> FetchResult:
     guard = Guard(request.policy, proxies(settings.administrator), proxies(settings.tenant))
     context, directory = Context(request, settings, guard, saver), Path(request.directory)
-    fetched = Fetched(digest="", size_bytes=0)
+    fetched = FetchResult(digest="", size_bytes=0)
     with network_environment(settings, request.ca_bundle), guard.watching():
-        if Part.MODEL in request.parts:
+        if SourcePart.MODEL in request.parts:
             fetched = _fetch_model(context, directory)
-        if Part.SAMPLES in request.parts and request.samples_uri:
+        if SourcePart.SAMPLES in request.parts and request.samples_uri:
             inputs = fetched.inputs or request.inputs
             samples = fetch_samples(request.samples_uri, context, samples_beside(directory), inputs)
             fetched = fetched.replace(samples=samples)
@@ -96,7 +102,7 @@ def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> Fetched:
     return fetched.replace(certificate=create_identity(Path(request.identity)) if request.identity else "")
 
 
-def _fetch_model(context: Context, directory: Path) -> Fetched:
+def _fetch_model(context: Context, directory: Path) -> FetchResult:
     request = context.request
     model_format = FORMATS[request.format]
     entry = request.replace(uri=model_format.entry_uri(canonical_uri(request.uri)))
@@ -113,7 +119,7 @@ def _fetch_model(context: Context, directory: Path) -> Fetched:
             (directory / name).unlink()
             del digests[name]
     digest = joint_digest(digests)
-    return Fetched(
+    return FetchResult(
         digest=digest,
         sha256=digests[MODEL_FILE] if request.format == "onnx" and len(digests) > 1 else None,
         version=downloader.version,
@@ -122,7 +128,7 @@ def _fetch_model(context: Context, directory: Path) -> Fetched:
     )
 
 
-def _check_digest(request: FetchRequest, digests: Mapping[str, str], fetched: Fetched) -> None:
+def _check_digest(request: FetchRequest, digests: Mapping[str, str], fetched: FetchResult) -> None:
     accepted = [digest := fetched.digest]
     # A manifest may have its `digest` from a status that covered the model and its samples together.
     if samples := (fetched.samples.digest if fetched.samples else request.samples_digest):
@@ -147,15 +153,15 @@ def _empty(directory: Path) -> None:
             path.unlink()
 
 
-def termination_message(fetched: Fetched) -> bytes:
+def termination_message(fetched: FetchResult) -> bytes:
     forms = (fetched, fetched.replace(inputs=None), fetched.replace(inputs=None, version=None))
     messages = (form.model_dump_json(by_alias=True, exclude_none=True).encode() for form in forms)
     return next(message for message in messages if len(message) <= TERMINATION_MESSAGE_BYTES)
 
 
-def last_words(failure: Failure) -> LastWords:
+def last_words(failure: Failure) -> TerminationMessage:
     message = failure.message.encode(errors="replace").decode()  # a file's name need not be text
-    return LastWords(
+    return TerminationMessage(
         stage=Stage.FETCH,
         scope=Scope.NODE if failure.reason is Reason.DISK_FULL else Scope.MODEL,
         reason=failure.reason,

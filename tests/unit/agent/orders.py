@@ -2,7 +2,7 @@
 
 from enginefleet.agent.orders import Order
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu
-from enginefleet.api.revision import CONVERSION, Revision
+from enginefleet.api.revision import CONVERTER_VERSION, Revision
 from enginefleet.api.runtime import Runtime
 
 RUNTIME = Runtime(triton_image="triton.test/server:25.08", tensorrt_version="10.13.2.6")
@@ -14,7 +14,7 @@ def assignment(name="m", engine=COMPILE, gpus=1, **fields):
     options = {"llm": {"tensor_parallelism": gpus}}
     revision = Revision(engine=options, name=f"{name}-1", runtime_name="default", runtime=RUNTIME, source_digest=name)
     digest = fields["sources"][0].digest if fields.get("sources") else name
-    revision = revision.replace(conversion=CONVERSION, source_digest=digest, model_digest=name)
+    revision = revision.replace(conversion=CONVERTER_VERSION, source_digest=digest, model_digest=name)
     fields = {"token": f"token of {name}", "owner": name} | fields
     return Assignment(namespace="team", model=name, revision=revision, engines=[engine], **fields)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from enginefleet.api.problem import Problem
-from enginefleet.controller.decide.placement.eligibility import examine
+from enginefleet.controller.decide.placement.eligibility import eligible_node
 from enginefleet.diagnosis import Reason
 from tests.unit.controller.world import A100, L4, World
 
@@ -22,7 +22,7 @@ def served_by_fallback(gpus, *, after=("default",), reported=True, dra=False):
     agents = {"other": other} | ({"default": first} if reported else {})
     world.gpu_nodes["n"] = replace(world.gpu_nodes["n"], agents=agents)
     release = release.replace(revision=release.revision.replace(runtime_name="other", after=list(after)))
-    node = examine(world.snapshot().fleet, "n", release)
+    node = eligible_node(world.snapshot().fleet, "n", release)
     return [engine.gpu_class for engine in node.wanted] if node else []
 
 

@@ -211,7 +211,7 @@ def with_members(**fields):
     ],
 )
 def test_the_rebuild_of_an_upgrade_is_held_only_if_it_breaks_clients(monkeypatch, before, after, held):
-    old = revision.CONVERSION
+    old = revision.CONVERTER_VERSION
     monkeypatch.setattr(agents, "_interface", lambda built: before if built["conversion"] == old else after)
     cluster = Cluster(alike(2)).serve()
     for module in (revision, target):

@@ -2,7 +2,7 @@ from copy import deepcopy
 
 import pytest
 
-from enginefleet.controller.decide.objects.drift import has_drifted, must_be_replaced, stamped
+from enginefleet.controller.decide.objects.drift import has_drifted, must_be_replaced, with_applied_hash
 from enginefleet.controller.views import Child
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster
@@ -33,7 +33,7 @@ def wanted(world, kind):
 )
 def test_drift(world, edit, drifted):
     desired = wanted(world, "Deployment")
-    live = deepcopy(stamped(desired))
+    live = deepcopy(with_applied_hash(desired))
     edit(live)
     assert has_drifted(desired, Child.parse(live)) == drifted
 
@@ -44,7 +44,7 @@ def test_drift(world, edit, drifted):
 )
 def test_a_respelled_amount_is_no_drift(asked, stored, drifted):
     desired = wanted(serving(alike(1), ["n000"], resources={"requests": {"cpu": asked}}), "Deployment")
-    live = deepcopy(stamped(desired))
+    live = deepcopy(with_applied_hash(desired))
     live["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]["cpu"] = stored
     assert has_drifted(desired, Child.parse(live)) == drifted
 

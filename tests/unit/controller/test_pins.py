@@ -6,7 +6,7 @@ import pytest
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import REFETCH_ANNOTATION
-from enginefleet.controller.decide.source.pins import recall
+from enginefleet.controller.decide.source.pins import recall_pins
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from tests.unit.controller.toy.cluster import Cluster
@@ -326,5 +326,5 @@ def test_stored_pins_hold_through_edits_that_ask_for_no_other_files(stored):
     digest = model.status.source.digest
     edits = [{}, {"digest": digest}, {"sha256": digest}, {"protocol": "openai" if model.spec.is_llm else "triton"}]
     for edit in edits:
-        assert recall(model.replace(spec=model.spec.replace(**edit))).model.digest == digest
-    assert recall(model.replace(spec=model.spec.replace(storage_uri=OTHER_URI))).model is None
+        assert recall_pins(model.replace(spec=model.spec.replace(**edit))).model.digest == digest
+    assert recall_pins(model.replace(spec=model.spec.replace(storage_uri=OTHER_URI))).model is None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginefleet.api.interface import Interface, MemberInterface
+from enginefleet.api.interface import Interface, ModelInterface
 from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.controller.decide.traffic.sequences import sequences_of
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Sequences
@@ -16,7 +16,7 @@ IDLE_SECONDS, LAG_SECONDS = 100, 3
 
 
 def member(name, backend="tensorrt", **fields):
-    return MemberInterface(name=name, backend=backend, versions=[1], inputs=[], outputs=[], **fields)
+    return ModelInterface(name=name, backend=backend, versions=[1], inputs=[], outputs=[], **fields)
 
 
 def repository(*members):

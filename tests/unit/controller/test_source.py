@@ -7,7 +7,7 @@ from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
 from enginefleet.api.problem import Stage
 from enginefleet.api.schema import Metadata
 from enginefleet.api.source.fetch import FetchProgress
-from enginefleet.api.termination import LastWords
+from enginefleet.api.termination import TerminationMessage
 from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.lookups import ProgressAt
 from enginefleet.controller.views import Pod
@@ -34,7 +34,7 @@ def fetch(world, digest, **fields):
 
 
 def failing(reason):
-    words = LastWords(stage=Stage.FETCH, reason=reason, message="in words that no rule knows")
+    words = TerminationMessage(stage=Stage.FETCH, reason=reason, message="in words that no rule knows")
     return {"last_words": words, "complaints": ("Error: exit code 1",)}
 
 

@@ -1,7 +1,7 @@
 import json
 
 from enginefleet.api.problem import Problem
-from enginefleet.api.termination import LastWords
+from enginefleet.api.termination import TerminationMessage
 from enginefleet.controller.decide.status.events import events_between
 from enginefleet.controller.metrics import GAUGES, samples_of
 from enginefleet.diagnosis import Reason
@@ -108,7 +108,9 @@ def test_a_revision_is_told_once_however_many_classes_build_it_and_whatever_foll
 def test_a_crash_that_a_restart_has_mended_is_told_for_an_hour():
     cluster = Cluster({"a": [A100]}).serve()
     (pod,) = cluster.pods()
-    words = LastWords(stage="Load", reason="IllegalMemoryAccess", message="Triton was stopped", evidence=["error 700"])
+    words = TerminationMessage(
+        stage="Load", reason="IllegalMemoryAccess", message="Triton was stopped", evidence=["error 700"]
+    )
     ended = {"exitCode": 1, "message": words.line(), "finishedAt": cluster.api.stamp()}
     container = {"name": "triton", "ready": True, "lastState": {"terminated": ended}}
     cluster.api.change(kinds.POD, pod, {"status": {"containerStatuses": [container]}})

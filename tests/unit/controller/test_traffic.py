@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from enginefleet.api.interface import Interface, Joining
+from enginefleet.api.interface import BatchingStatus, Interface
 from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL, RETRY_ANNOTATION
 from enginefleet.controller.decide.rollout.canary import is_clearly_worse
 from enginefleet.controller.decide.traffic.routes import requests_at_once
@@ -363,5 +363,5 @@ def test_a_canary_sleeps_too_and_is_still_a_canary_on_waking(routed):
 )
 def test_a_pod_is_given_enough_to_fill_its_batches_and_no_long_queue(batch, joins, instances, speed, limit):
     revision = World(triton={"instanceCount": instances}).plan.placements[0].release.revision
-    interface = Interface(inputs=[], outputs=[], max_batch_size=batch, joining=Joining(enabled=joins))
+    interface = Interface(inputs=[], outputs=[], max_batch_size=batch, joining=BatchingStatus(enabled=joins))
     assert requests_at_once(revision, interface, speed) == limit

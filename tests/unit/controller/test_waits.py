@@ -3,7 +3,7 @@
 import pytest
 
 from enginefleet.api.spec.pod import Resources
-from enginefleet.controller.decide.objects.namespace_limits import claim_size, fitted
+from enginefleet.controller.decide.objects.namespace_limits import fit_resources, pvc_size
 from enginefleet.controller.views.policy import Limit, Quota
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster, fate
@@ -93,14 +93,14 @@ def test_a_deleted_model_leaves_no_placeholder():
 def test_the_source_pod_is_fitted_to_the_namespaces_policies(limit, hard, requests, limits):
     asked = {"cpu": "100m", "memory": "256Mi"}
     quota = Quota.parse({"metadata": {"name": "q"}, "spec": {"hard": hard}})
-    found = fitted(Resources(requests=asked), [Limit.parse({"type": "Container"} | limit)], [quota])
+    found = fit_resources(Resources(requests=asked), [Limit.parse({"type": "Container"} | limit)], [quota])
     assert found == Resources(requests=asked | requests, limits=limits)
 
 
 def test_a_claim_is_as_small_as_the_namespace_allows():
     least = Limit.parse({"type": "PersistentVolumeClaim", "min": {"storage": "1Gi"}})
-    assert claim_size([]) == "1Mi"
-    assert claim_size([least]) == "1024Mi"
+    assert pvc_size([]) == "1Mi"
+    assert pvc_size([least]) == "1024Mi"
 
 
 def test_all_that_is_made_in_the_namespace_carries_the_pod_labels():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from enginefleet.api.interface import Signature
-from enginefleet.api.spec.repository import Member
+from enginefleet.api.spec.repository import RepositoryModel
 from enginefleet.engine.onnx.profiles.buffers import buffer_bytes, largest_json_bytes
 from enginefleet.engine.task import Built
 from enginefleet.engine.triton.repository import Launch
@@ -37,7 +37,10 @@ def test_each_input_and_output_counts_at_its_largest_in_any_profile(tmp_path):
 
 
 def test_each_model_of_a_repository_counts_with_its_own_instances(tmp_path):
-    members = [Member(name="small", backend="onnxruntime", instances=24), Member(name="large", backend="onnxruntime")]
+    members = [
+        RepositoryModel(name="small", backend="onnxruntime", instances=24),
+        RepositoryModel(name="large", backend="onnxruntime"),
+    ]
     plans = {
         "s": Built(build_seconds=1, weights_bytes=10, shares_weights=False, instance_bytes=1),
         "l": Built(build_seconds=1, weights_bytes=5000, shares_weights=False, instance_bytes=100),

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from e2e.simulation.inside.model_config import select_profile
-from enginefleet.api.interface import Interface, Joining
+from enginefleet.api.interface import BatchingStatus, Interface
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.inputs.cases import shapes_of
@@ -119,7 +119,7 @@ def test_with_cuda_graphs_one_timed_shape_has_a_graph_and_one_has_none(usual, ba
         outputs=[],
         max_batch_size=batch,
         accepted_shapes=[{"x": span([1, 1], [8, 64], usual)}],
-        joining=Joining(enabled=bool(batch)),
+        joining=BatchingStatus(enabled=bool(batch)),
     )
     between = [] if batch else [{"x": [8, 31]}]
     shapes = timed_shapes(interface, between, TritonOptions(**options))

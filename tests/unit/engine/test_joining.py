@@ -1,6 +1,6 @@
 import pytest
 
-from enginefleet.api.interface import Joining
+from enginefleet.api.interface import BatchingStatus
 from enginefleet.api.spec.build import EngineOptions, TritonOptions
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
 from enginefleet.engine.onnx.interface import describe_interface
@@ -129,5 +129,5 @@ def test_graph_samples_and_spec_must_all_allow_joining(mixing, agree, enabled, b
     options = TritonOptions(dynamic_batching={"enabled": enabled})
     interface = describe_interface(NETWORK, DECISIONS.replace(why_rows_mix=mixing), options, lambda: agree)
     assert interface.max_batch_size == batch
-    assert interface.joining == Joining(enabled=not words, reason=words)
+    assert interface.joining == BatchingStatus(enabled=not words, reason=words)
     assert interface.derived_inputs == ["x"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from e2e.models.checkpoints import tiny_llama, tiny_llava, tiny_vila, write_weights
-from enginefleet.api.source.fetch import Fetched
+from enginefleet.api.source.fetch import FetchResult
 from enginefleet.diagnosis import Reason
 from enginefleet.source.fetch import termination_message
 from tests.servers.base import Reply
@@ -28,7 +28,7 @@ def test_a_directory_on_the_web_however_it_is_named(pod, site, web, ending):
     assert fetched.size_bytes == sum(map(len, expected.values()))
     assert set(web.gets.values()) == {1}
     assert all(request.target.endswith("?key=a/b") == ("?" in ending) for request in web.requests)
-    assert Fetched.model_validate_json(termination_message(fetched)).checkpoint.visual_tokens == 576
+    assert FetchResult.model_validate_json(termination_message(fetched)).checkpoint.visual_tokens == 576
 
 
 def test_a_hub_repository_stays_at_its_pinned_commit(pod, site):

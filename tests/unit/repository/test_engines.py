@@ -4,11 +4,11 @@ import pytest
 from google.protobuf import text_format
 
 from e2e.models import tiny
-from enginefleet.api.interface import Interface, Joining, Tensor
+from enginefleet.api.interface import BatchingStatus, Interface, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.spec.build import EngineOptions
-from enginefleet.api.spec.repository import MemberOptions
+from enginefleet.api.spec.repository import ModelOptions
 from enginefleet.engine.model_repository.engine_config import engine_config
 from enginefleet.engine.model_repository.placing import carried, engines
 from enginefleet.engine.model_repository.survey import survey
@@ -55,16 +55,16 @@ def graph_with(directory, config, model=DOUBLE):
 
 
 def test_the_models_own_options_outrank_its_configuration_and_that_the_defaults(tmp_path):
-    defaults, own = EngineOptions(max_batch_size=2, precision="fp16"), MemberOptions(max_batch_size=32)
-    assert graph_with(tmp_path, None).engine_options(defaults, MemberOptions()) == defaults
-    assert graph_with(tmp_path, NET).engine_options(defaults, MemberOptions()).max_batch_size == 8
+    defaults, own = EngineOptions(max_batch_size=2, precision="fp16"), ModelOptions(max_batch_size=32)
+    assert graph_with(tmp_path, None).engine_options(defaults, ModelOptions()) == defaults
+    assert graph_with(tmp_path, NET).engine_options(defaults, ModelOptions()).max_batch_size == 8
     assert graph_with(tmp_path, NET).engine_options(defaults, own) == defaults.replace(max_batch_size=32)
 
 
 def test_an_axis_that_the_configuration_fixes_is_built_at_that_size(tmp_path):
     config = 'backend: "onnxruntime" max_batch_size: 8 input { name: "x" data_type: TYPE_FP32 dims: [3000] }'
     graph = graph_with(tmp_path, config, tiny.scored().SerializeToString())
-    options = graph.engine_options(EngineOptions(), MemberOptions())
+    options = graph.engine_options(EngineOptions(), ModelOptions())
     (profile,) = prepare(tmp_path / graph.file, options, tmp_path, graph.fixed_shapes).profiles
     assert profile["x"].min == [1, 3000]
     assert profile["x"].max == [8, 3000]
@@ -73,7 +73,7 @@ def test_an_axis_that_the_configuration_fixes_is_built_at_that_size(tmp_path):
 def gated(*, joins):
     x, y = (Tensor(name=name, datatype="FP32", shape=[-1, 4]) for name in "xy")
     shapes = {"x": {"min": [1, 4], "opt": [4, 4], "max": [8, 4]}}
-    return Interface(inputs=[x], outputs=[y], accepted_shapes=[shapes], joining=Joining(enabled=joins))
+    return Interface(inputs=[x], outputs=[y], accepted_shapes=[shapes], joining=BatchingStatus(enabled=joins))
 
 
 ENGINE = 'name: "net" backend: "tensorrt" instance_group { count: 1 profile: "0" }'

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from enginefleet.api.source.fetch import Fetched, FetchRequest, SourcePolicy
+from enginefleet.api.source.fetch import FetchRequest, FetchResult, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source import saving, sink
 from enginefleet.source.fetch import fetch
@@ -39,7 +39,7 @@ class Pod:
         fields.setdefault("policy", SourcePolicy(allow_local_addresses=True))
         return FetchRequest(uri=uri, directory=str(self.directory), secret_directory=str(self._secret), **fields)
 
-    def fetch(self, uri: str, secret: Mapping[str, str] | None = None, **fields: object) -> Fetched:
+    def fetch(self, uri: str, secret: Mapping[str, str] | None = None, **fields: object) -> FetchResult:
         return fetch(self.request(uri, secret, **fields))
 
     def failure(self, uri: str, secret: Mapping[str, str] | None = None, **fields: object) -> Failure:

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from enginefleet.api.source.fetch import REQUEST_VARIABLE, Fetched, SourcePolicy
-from enginefleet.api.termination import LastWords
+from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchResult, SourcePolicy
+from enginefleet.api.termination import TerminationMessage
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.fetch import last_words, termination_message
 from enginefleet.source.redaction import redact
@@ -35,7 +35,7 @@ def test_the_container_reports_the_model_and_loads_no_other_scheme(pod, site, we
     content = write_model(site / "m.onnx")
     done = run_container(pod.request(f"{web.url}/m.onnx"), tmp_path / "message", "-X", "importtime")
     assert done.returncode == 0
-    assert Fetched.model_validate_json((tmp_path / "message").read_text()).size_bytes == len(content)
+    assert FetchResult.model_validate_json((tmp_path / "message").read_text()).size_bytes == len(content)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"requests", "boto3", "huggingface_hub", "google.auth"} == {"requests"}
 
@@ -45,7 +45,7 @@ def test_the_container_reports_a_failure_in_one_line(pod, web, tmp_path):
     line = f"enginefleet: SourceNotFound: {web.url}/m.onnx answered 404 Not Found"
     assert done.returncode == 1
     assert done.stdout + done.stderr == f"{line}\n"
-    problem = LastWords.split((tmp_path / "message").read_text())[0].problem
+    problem = TerminationMessage.split((tmp_path / "message").read_text())[0].problem
     assert f"enginefleet: {problem}" == line
     assert problem.evidence == [line]
     assert problem.stage == "Fetch"
@@ -56,13 +56,13 @@ def test_the_container_reports_a_failure_in_one_line(pod, web, tmp_path):
 def test_a_long_failure_is_cut_inside_its_json(character):
     line = last_words(Failure(Reason.SOURCE_NOT_FOUND, character * 9000)).line()
     assert len(line.encode()) <= 4096
-    assert len(LastWords.split(line)[0].message) > 100
+    assert len(TerminationMessage.split(line)[0].message) > 100
 
 
 def test_inputs_that_do_not_fit_are_left_out(pod, site, web):
     (site / "m.onnx").write_bytes(model_bytes(inputs=200))
     fetched = pod.fetch(f"{web.url}/m.onnx")
-    assert Fetched.model_validate_json(termination_message(fetched)) == fetched.replace(inputs=None)
+    assert FetchResult.model_validate_json(termination_message(fetched)) == fetched.replace(inputs=None)
 
 
 def test_sha256_is_of_the_onnx_file_in_any_case(pod, site, web):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginefleet.api.source.fetch import Description, SourcePolicy
+from enginefleet.api.source.fetch import ModelDescription, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.formats import FORMATS
 from enginefleet.source.local import local_digest
@@ -26,7 +26,7 @@ class Tree:
         downloads.tree(lambda name: not name.endswith(".DS_Store"))
 
     def describe_fetched(self, directory):
-        return Description()
+        return ModelDescription()
 
 
 @pytest.fixture(autouse=True)

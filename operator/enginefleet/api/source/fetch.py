@@ -5,14 +5,14 @@ from enum import StrEnum
 from enginefleet.api.interface import Tensor
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
-from enginefleet.api.spec.llm import Checkpoint, LlmOptions, Protocol
-from enginefleet.api.spec.repository import Member
+from enginefleet.api.spec.llm import Checkpoint, LlmOptions, ProtocolName
+from enginefleet.api.spec.repository import RepositoryModel
 
 REQUEST_VARIABLE = "ENGINEFLEET_FETCH"
 TERMINATION_MESSAGE_BYTES = 4096
 
 
-class Part(StrEnum):
+class SourcePart(StrEnum):
     """What is fetched, pinned and cached apart."""
 
     MODEL = "model"
@@ -31,24 +31,24 @@ class SourcePolicy(Schema):
     max_size_gib: int = 200
 
 
-class Description(Schema):
+class ModelDescription(Schema):
     """What a model's files say of it, so that its spec is checked before any GPU is used."""
 
     inputs: list[Tensor] | None = None
     """An ONNX graph's inputs, unless there are too many to report."""
     checkpoint: Checkpoint | None = None
     """A language model's configuration."""
-    members: list[Member] | None = None
+    members: list[RepositoryModel] | None = None
     """A Triton repository's models."""
     model_digest: str | None = None
     """Set for a model with validation samples or a chat template: the digest of its files without those."""
 
 
-class Intent(Schema):
+class IntendedUse(Schema):
     """What a checkpoint is wanted for, so that it can be refused before its weights are downloaded."""
 
     options: LlmOptions = LlmOptions()
-    protocol: Protocol = "triton"
+    protocol: ProtocolName = "triton"
     runtimes: list[Runtime] = []
 
 
@@ -58,9 +58,9 @@ class FetchRequest(Schema):
     sha256: str | None = None
     expected_digest: str | None = None
     """`spec.digest`."""
-    intent: Intent | None = None
+    intent: IntendedUse | None = None
     samples_uri: str | None = None
-    parts: list[Part] = list(Part)
+    parts: list[SourcePart] = list(SourcePart)
     """What to download. The nodes have the rest."""
     inputs: list[Tensor] | None = None
     """The pinned graph's, for samples that are fetched without it."""
@@ -102,7 +102,7 @@ class FetchedSamples(Schema):
     size_bytes: int
 
 
-class Fetched(Description):
+class FetchResult(ModelDescription):
     """The fetcher's termination message, of which the kubelet keeps 4,096 bytes."""
 
     digest: str
@@ -116,7 +116,7 @@ class Fetched(Description):
     """The SHA-256 of the certificate with which the pod offers the files."""
 
 
-class Origin(Schema):
+class PinOrigin(Schema):
     """What a pin was made for. These are hashes, since a URI may hold a password."""
 
     uri: str
@@ -132,7 +132,7 @@ class Origin(Schema):
 
 
 class PinnedSamples(Schema):
-    origin: Origin
+    origin: PinOrigin
     """What was resolved."""
     digest: str | None = None
     """The SHA-256 of the file. Absent where 0.2.0 pinned it as one of the model's files."""
@@ -140,10 +140,10 @@ class PinnedSamples(Schema):
     """The size of the file."""
 
 
-class PinnedSource(Description):
+class PinnedSource(ModelDescription):
     request: str
     """A hash of the fields that were resolved."""
-    origin: Origin | None = None
+    origin: PinOrigin | None = None
     """Those of them that concern the model."""
     digest: str
     """The SHA-256 of the file, or of the list of files where there are several."""

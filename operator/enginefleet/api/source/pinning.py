@@ -2,26 +2,26 @@
 
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import fingerprint
-from enginefleet.api.source.fetch import Origin, PinnedSource
+from enginefleet.api.source.fetch import PinnedSource, PinOrigin
 
 UNPINNED_FILES = "UnpinnedFiles"
 
 
-def model_origin(model: InferenceModel) -> Origin:
+def model_origin(model: InferenceModel) -> PinOrigin:
     spec = model.spec
     checksums = [(checksum or "").lower() for checksum in (spec.sha256, spec.digest)]
-    return Origin(
+    return PinOrigin(
         uri=fingerprint([spec.model_format.name, spec.storage_uri]),
         refetch=model.refetch_token,
         checksums=fingerprint(checksums) if any(checksums) else "",
     )
 
 
-def samples_origin(model: InferenceModel, uri: str) -> Origin:
-    return Origin(uri=fingerprint(uri), refetch=model.refetch_token)
+def samples_origin(model: InferenceModel, uri: str) -> PinOrigin:
+    return PinOrigin(uri=fingerprint(uri), refetch=model.refetch_token)
 
 
-def admits(spec: ModelSpec, pinned: PinnedSource) -> bool:
+def checksums_match(spec: ModelSpec, pinned: PinnedSource) -> bool:
     """Whether these files are known to have the checksums that the spec gives, if it gives any."""
     sha256s = (pinned.sha256,) if pinned.sha256 else (pinned.digest, pinned.model_digest)
     return (
@@ -31,9 +31,9 @@ def admits(spec: ModelSpec, pinned: PinnedSource) -> bool:
     )
 
 
-def identifies(spec: ModelSpec, pinned: PinnedSource) -> bool:
+def checksums_identify(spec: ModelSpec, pinned: PinnedSource) -> bool:
     """Whether the spec's checksums admit these files and no others, so that a download could bring nothing new."""
-    return admits(spec, pinned) and bool(spec.digest or (spec.sha256 or "").lower() == pinned.own_digest)
+    return checksums_match(spec, pinned) and bool(spec.digest or (spec.sha256 or "").lower() == pinned.own_digest)
 
 
 def unpinned_files(spec: ModelSpec, model_digest: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from enginefleet.api.names import fingerprint, slug
-from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.schema import Schema, ValidationRule
 
 ComputeCapability = Annotated[str, Field(pattern=r"^[0-9]{1,2}\.[0-9]$", max_length=4)]
 ClassName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")]
@@ -34,7 +34,7 @@ def _unbranded(product: str) -> str:
     return "-".join(word for word in slug(product).split("-") if word not in _BRAND_WORDS)
 
 
-_ORDERED = Rule(
+_ORDERED = ValidationRule(
     "must not be above maxComputeCapability",
     "!has(self.minComputeCapability) || !has(self.maxComputeCapability)"
     " || double(self.minComputeCapability) <= double(self.maxComputeCapability)",

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.schema import Schema, ValidationRule
 from enginefleet.api.spec.label_rules import LabelKey, LabelValue, key_rule, map_keys_rule
 
 NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"  # the API server sets it, so no tenant can forge it
@@ -23,7 +23,7 @@ class LabelRequirement(Schema):
 
     rules = (
         key_rule("key"),
-        Rule(
+        ValidationRule(
             "In and NotIn need one or more values, and Exists and DoesNotExist take none",
             "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
             lambda requirement: (requirement.operator in ("In", "NotIn")) == bool(requirement.values),
@@ -67,13 +67,13 @@ class IpBlock(Schema):
     """Smaller ranges inside it that are left out."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "must be a range's first address and prefix length, such as 10.0.0.0/16, or 10.0.0.7/32 for one address",
             _is_range_in_cel("self.cidr"),
             lambda block: _range(block.cidr) is not None,
             "cidr",
         ),
-        Rule(
+        ValidationRule(
             "each must be a smaller range inside cidr, such as 10.0.1.0/24 in 10.0.0.0/16",
             f"!has(self.except) || !isCIDR(self.cidr) || self.except.all(part, {_is_range_in_cel('part')} && "
             "cidr(self.cidr).containsCIDR(cidr(part)) && cidr(part).prefixLength() > cidr(self.cidr).prefixLength())",
@@ -93,7 +93,7 @@ class Peer(Schema):
     """Addresses outside the pod network."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "a peer needs either namespaceSelector and podSelector, or one of them, or else ipBlock alone",
             "has(self.ipBlock) != (has(self.namespaceSelector) || has(self.podSelector))",
             lambda peer: bool(peer.ip_block) != bool(peer.namespace_selector or peer.pod_selector),

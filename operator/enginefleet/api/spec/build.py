@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.schema import Schema, ValidationRule
 from enginefleet.api.spec.llm import LlmOptions, PromptCheck
 
 MAX_RANK = 8  # TensorRT's own limit
@@ -14,9 +14,9 @@ MAX_PROFILES = 16
 Shape = Annotated[list[Annotated[int, Field(ge=0, le=2**31 - 1)]], Field(max_length=MAX_RANK)]
 
 
-def _ordered(low: str, high: str) -> Rule:
+def _ordered(low: str, high: str) -> ValidationRule:
     # CEL has no zip before Kubernetes 1.33, so the rule counts the axes out.
-    return Rule(
+    return ValidationRule(
         f"{low} must not be above {high} in any dimension",
         f"{list(range(MAX_RANK))}.all(i, i >= size(self.{low}) || i >= size(self.{high})"
         f" || self.{low}[i] <= self.{high}[i])",
@@ -34,7 +34,7 @@ class ShapeRange(Schema):
     """The largest shape that the engine accepts."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "min, opt and max must have the same number of dimensions",
             "size(self.min) == size(self.opt) && size(self.opt) == size(self.max)",
             lambda shapes: len(shapes.min) == len(shapes.opt) == len(shapes.max),

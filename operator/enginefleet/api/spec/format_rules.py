@@ -6,7 +6,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.schema import Schema, ValidationRule
 from enginefleet.api.spec.build import EngineOptions, TritonOptions, Validation
 from enginefleet.api.spec.llm import LlmOptions
 
@@ -25,9 +25,9 @@ def _has_format(name: str) -> str:
     return f"({unless_absent} self.modelFormat.name == '{name}')"
 
 
-def _uri_rule(name: str, pattern: str, message: str) -> Rule:
+def _uri_rule(name: str, pattern: str, message: str) -> ValidationRule:
     """`pattern` must mean the same in RE2 and in Python."""
-    return Rule(
+    return ValidationRule(
         message,
         f"!{_has_format(name)} || self.storageUri.matches('{pattern}')",
         lambda spec: spec.model_format.name != name or bool(re.fullmatch(pattern, spec.storage_uri)),
@@ -35,11 +35,11 @@ def _uri_rule(name: str, pattern: str, message: str) -> Rule:
     )
 
 
-def _only_for(names: tuple[str, ...], path: str, attribute: str, default: object) -> Rule:
+def _only_for(names: tuple[str, ...], path: str, attribute: str, default: object) -> ValidationRule:
     """An option that another format would ignore must be left at its default."""
     parent, dot, _ = path.partition(".")
     allowed = " || ".join([*map(_has_format, names), *([f"!has(self.{parent})"] if dot else [])])
-    return Rule(
+    return ValidationRule(
         _ELSEWHERE[names],
         f"{allowed} || {_is_default(f'self.{path}', default)}",
         lambda spec: spec.model_format.name in names or attrgetter(attribute)(spec) == default,
@@ -47,8 +47,8 @@ def _only_for(names: tuple[str, ...], path: str, attribute: str, default: object
     )
 
 
-def _not_for_repository(field: str, message: str, cel: str, is_given: Callable[[Any], object]) -> Rule:
-    return Rule(
+def _not_for_repository(field: str, message: str, cel: str, is_given: Callable[[Any], object]) -> ValidationRule:
+    return ValidationRule(
         message,
         f"!{_has_format(_REPOSITORY)} || !({cel})",
         lambda spec: not (spec.is_repository and is_given(spec)),
@@ -110,7 +110,7 @@ FORMAT_RULES = (
     _only_for((_ONNX,), "triton", "triton", TritonOptions()),
     _only_for(_GRAPHS, "classOverrides", "class_overrides", []),
     _only_for((_LLM,), "validation.prompts", "validation.prompts", None),
-    Rule(
+    ValidationRule(
         "openai is only for modelFormat.name: tensorrt-llm",
         f"{_has_format(_LLM)} || !has(self.protocol) || self.protocol != 'openai'",
         lambda spec: spec.is_llm or not spec.speaks_openai,

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from enginefleet.api.schema import Rule
+from enginefleet.api.schema import ValidationRule
 
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -26,17 +26,17 @@ def _is_key_in_cel(variable: str) -> str:
     return f"{variable}.matches('^{_KEY}$') && !{variable}.matches('^{_LONG_PREFIX}')"
 
 
-def key_rule(field: str) -> Rule:
+def key_rule(field: str) -> ValidationRule:
     """For a field that holds a label's key."""
-    return Rule(
+    return ValidationRule(
         f"the name, {_KEY_FORM}", _is_key_in_cel(f"self.{field}"), lambda owner: _is_key(getattr(owner, field)), field
     )
 
 
-def map_keys_rule(field: str) -> Rule:
+def map_keys_rule(field: str) -> ValidationRule:
     """For a field that maps the keys of labels or annotations to values."""
     name = to_camel(field)
-    return Rule(
+    return ValidationRule(
         f"each name, {_KEY_FORM}",
         f"!has(self.{name}) || self.{name}.all(key, {_is_key_in_cel('key')})",
         lambda owner: all(map(_is_key, getattr(owner, field) or {})),

@@ -4,17 +4,17 @@ from typing import Literal
 
 from pydantic import Field
 
-from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.schema import Schema, ValidationRule
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 Backend = Literal["tensorrt", "pytorch"]
-Protocol = Literal["triton", "openai"]
+ProtocolName = Literal["triton", "openai"]
 DEFAULT_BATCH = 8
 _MOST_TOKENS = 1 << 24
 
 
-def _within_a_step(name: str, field: str, why: str) -> Rule:
-    return Rule(
+def _within_a_step(name: str, field: str, why: str) -> ValidationRule:
+    return ValidationRule(
         f"must not be above maxNumTokens, since {why}",
         f"!has(self.{field}) || !has(self.maxNumTokens) || self.{field} <= self.maxNumTokens",
         lambda llm: None in (getattr(llm, name), llm.max_num_tokens) or getattr(llm, name) <= llm.max_num_tokens,
@@ -42,7 +42,7 @@ class LlmOptions(Schema):
     """GPUs of one class, on one node, that share the model in each pod."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "must be below maxSeqLen, which counts the prompt and the answer together",
             "!has(self.maxInputLen) || !has(self.maxSeqLen) || self.maxInputLen < self.maxSeqLen",
             lambda llm: None in (llm.max_input_len, llm.max_seq_len) or llm.max_input_len < llm.max_seq_len,

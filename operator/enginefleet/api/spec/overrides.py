@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.schema import Schema, ValidationRule
 from enginefleet.api.spec.accelerators import ClassSelector
 from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, Profile, TritonOptions
 
@@ -21,7 +21,7 @@ class ClassOverride(Schema):
     """In place of `triton.instanceCount`."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "must set precision, profiles or instanceCount",
             "has(self.precision) || has(self.profiles) || has(self.instanceCount)",
             lambda override: bool(override.precision or override.profiles or override.instance_count),

@@ -23,7 +23,7 @@ class Toleration(Schema):
     """With `NoExecute`, how long a pod stays after the taint appears. By default, for ever."""
 
 
-class Requirement(Schema):
+class NodeSelectorRequirement(Schema):
     key: str
     """The name of the label or field."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
@@ -32,29 +32,31 @@ class Requirement(Schema):
     """One or more for `In` and `NotIn`, one whole number for `Gt` and `Lt`, and otherwise none."""
 
 
-class NodeTerm(Schema):
-    match_expressions: list[Requirement] | None = None
+class NodeSelectorTerm(Schema):
+    match_expressions: list[NodeSelectorRequirement] | None = None
     """Requirements on the node's labels. All must hold."""
-    match_fields: list[Requirement] | None = None
+    match_fields: list[NodeSelectorRequirement] | None = None
     """Requirements on the node's `metadata.name`. All must hold."""
 
 
-class NodeTerms(Schema):
-    node_selector_terms: list[NodeTerm] = Field(min_length=1)
+class NodeSelector(Schema):
+    node_selector_terms: list[NodeSelectorTerm] = Field(min_length=1)
     """Alternatives: a node must match one of them."""
 
 
-class PreferredTerm(Schema):
+class PreferredSchedulingTerm(Schema):
     weight: int = Field(ge=1, le=100)
     """How much a match counts."""
-    preference: NodeTerm
+    preference: NodeSelectorTerm
     """What a node should match."""
 
 
 class NodeAffinity(Schema):
-    required: NodeTerms | None = Field(None, alias="requiredDuringSchedulingIgnoredDuringExecution")
+    required: NodeSelector | None = Field(None, alias="requiredDuringSchedulingIgnoredDuringExecution")
     """What a node must match, both to build and to serve."""
-    preferred: list[PreferredTerm] | None = Field(None, alias="preferredDuringSchedulingIgnoredDuringExecution")
+    preferred: list[PreferredSchedulingTerm] | None = Field(
+        None, alias="preferredDuringSchedulingIgnoredDuringExecution"
+    )
     """What the scheduler favours, beside `acceleratorSelector.preferredClasses`."""
 
 

@@ -7,12 +7,12 @@ from pydantic import Field
 from enginefleet.api.schema import Schema
 from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, Profile, Validation
 
-MOST_MODELS = 32
-MOST_OPTIONS = 16  # entries of `models`; more would cost the API server too much
+MAX_MODELS = 32
+MAX_MODEL_OPTIONS = 16  # entries of `models`; more would cost the API server too much
 ONNX_RUNTIME, TENSORRT, ENSEMBLE = "onnxruntime", "tensorrt", "ensemble"
 
 
-class Member(Schema):
+class RepositoryModel(Schema):
     name: str
     """Its directory, and the name that clients call."""
     backend: str
@@ -23,7 +23,7 @@ class Member(Schema):
     """For an ONNX model, its instance count if that is above 1."""
 
 
-class MemberOptions(Schema):
+class ModelOptions(Schema):
     backend: Literal["tensorrt", "onnxruntime"] | None = None
     """`onnxruntime` serves the ONNX file as it is, and builds no engine for it."""
     precision: Literal["fp32", "fp16"] | None = None
@@ -46,4 +46,4 @@ class MemberOptions(Schema):
         return base.replace(**{name: value for name, value in given.items() if value is not None})
 
 
-MembersOptions = Annotated[dict[str, MemberOptions], Field(max_length=MOST_OPTIONS)]
+OptionsByModel = Annotated[dict[str, ModelOptions], Field(max_length=MAX_MODEL_OPTIONS)]

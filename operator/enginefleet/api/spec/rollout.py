@@ -18,7 +18,7 @@ class Rollout(Schema):
     """Whether a change that would break clients waits until it is approved. Otherwise it rolls out, with a warning."""
 
 
-class Placement(Schema):
+class PlacementOptions(Schema):
     spare_nodes: int = Field(2, ge=0, le=10000)
     """Nodes of each GPU class that hold the engines beside those that run the pods, so that a new pod starts at
     once."""

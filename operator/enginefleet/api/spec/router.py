@@ -5,11 +5,11 @@ from pydantic import Field
 from enginefleet.api.schema import Schema
 from enginefleet.api.spec.pod import Resources
 
-MOST_ROUTED_PODS = 256
+MAX_ROUTED_PODS = 256
 """Each router checks each pod several times a second, on its one thread."""
 
 
-class Router(Schema):
+class RouterSettings(Schema):
     enabled: bool = True
     """Whether HAProxy balances each request over the pods, by requests in flight weighted by each GPU's speed.
     A repository with a stateful model always has the router."""

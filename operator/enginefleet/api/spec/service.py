@@ -5,17 +5,17 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from enginefleet.api.names import GROUP
-from enginefleet.api.schema import Rule, Schema
+from enginefleet.api.schema import Schema, ValidationRule
 from enginefleet.api.spec.label_rules import LabelValue, map_keys_rule
 
 _MOST_ENTRIES = 32
 _LONGEST_ANNOTATION = 4096  # all of them then fit in the 256 KiB that an object's annotations may take
 
 
-def _key_rules(field: str) -> tuple[Rule, ...]:
+def _key_rules(field: str) -> tuple[ValidationRule, ...]:
     return (
         map_keys_rule(field),
-        Rule(
+        ValidationRule(
             f"names that start with {GROUP}/ are the operator's own",
             f"!has(self.{field}) || self.{field}.all(key, !key.startsWith('{GROUP}/'))",
             lambda service: not any(key.startswith(f"{GROUP}/") for key in getattr(service, field) or {}),

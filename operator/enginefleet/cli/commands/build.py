@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import click
 
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.revision import CONVERSION, Revision
+from enginefleet.api.revision import CONVERTER_VERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
 from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.cli.commands.prepare import model_arguments, read_spec, report, show_interface
@@ -89,7 +89,7 @@ def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) ->
         runtime_name="local",
         runtime=Runtime(triton_image="", plugins=libraries),
         source_digest="",
-        conversion=CONVERSION,
+        conversion=CONVERTER_VERSION,
         engine=spec.build.engine_options(),
         triton=spec.triton,
         overrides=spec.class_overrides,

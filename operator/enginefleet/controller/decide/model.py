@@ -12,7 +12,7 @@ from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.decide.objects import desired
 from enginefleet.controller.decide.objects.resource_requests import with_requests
-from enginefleet.controller.decide.placement.node_requirements import duties_of, stranded_pods
+from enginefleet.controller.decide.placement.node_requirements import node_requirements, stranded_pods
 from enginefleet.controller.decide.placement.parts import place_parts
 from enginefleet.controller.decide.placement.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement.state import Placement
@@ -28,7 +28,7 @@ from enginefleet.controller.decide.source.state import observe_source
 from enginefleet.controller.decide.source.tokens import with_tokens
 from enginefleet.controller.decide.status.situation import Situation
 from enginefleet.controller.decide.status.status import summarise
-from enginefleet.controller.decide.traffic.plan import Traffic, is_unrouted, plan_traffic
+from enginefleet.controller.decide.traffic.plan import TrafficPlan, is_unrouted, plan_traffic
 from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import Lookup
@@ -51,7 +51,7 @@ class ModelPlan:
     """Those whose files stay on those nodes."""
     objects: Sequence[Desired]
     moves: Moves
-    traffic: Traffic
+    traffic: TrafficPlan
     restarts: Mapping[str, tuple[str, str | None]]
     unwanted_pods: Sequence[Pod]
     next_run: datetime | None
@@ -107,7 +107,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         tokens=snapshot.tokens,
         failures=failures,
         placements=placements,
-        duties=duties_of(placements, source, workload, snapshot.tokens),
+        duties=node_requirements(placements, source, workload, snapshot.tokens),
         revisions=frozenset(filter(None, revisions)),
         objects=wanted,
         moves=rollout.moves,

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from enginefleet.api.model_status import Notice
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.api.scopes import scoped
+from enginefleet.api.scopes import with_default_scope
 from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.lookups import WarningsOf
 from enginefleet.controller.views import Pod
@@ -65,7 +65,7 @@ def pod_problem(pod: Pod, agenda: Agenda, stage: Stage) -> Problem | None:
 
 @lru_cache(maxsize=256)
 def _diagnosed(log: str, stage: Stage, scope: Scope | None) -> Problem:
-    problem, lines = scoped(Problem.from_log(log, stage, scope)), log.strip().splitlines()
+    problem, lines = with_default_scope(Problem.from_log(log, stage, scope)), log.strip().splitlines()
     if problem.reason == Reason.UNKNOWN and problem.evidence == lines[-1:]:  # an exit code alone explains nothing
         return problem.replace(evidence=[*map(excerpt, lines[-_LAST_LINES:])])
     return problem

@@ -16,7 +16,14 @@ from enginefleet.api.names import (
     UNPRIVILEGED_ID,
 )
 from enginefleet.api.schema import Json, Schema
-from enginefleet.api.spec.pod import NodeAffinity, NodeTerm, NodeTerms, PodSettings, Requirement, Toleration
+from enginefleet.api.spec.pod import (
+    NodeAffinity,
+    NodeSelector,
+    NodeSelectorRequirement,
+    NodeSelectorTerm,
+    PodSettings,
+    Toleration,
+)
 from enginefleet.controller.snapshot import ObjectKey
 from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import INFERENCE_MODEL, Kind
@@ -113,12 +120,12 @@ def plain(value: object) -> object:
     return value.to_json() if isinstance(value, Schema) else value
 
 
-def also_requiring(affinity: NodeAffinity | None, *requirements: Requirement) -> NodeAffinity:
+def also_requiring(affinity: NodeAffinity | None, *requirements: NodeSelectorRequirement) -> NodeAffinity:
     """Terms are alternatives, so the requirements go into each."""
     affinity = affinity or NodeAffinity()
-    terms = affinity.required.node_selector_terms if affinity.required else [NodeTerm()]
+    terms = affinity.required.node_selector_terms if affinity.required else [NodeSelectorTerm()]
     terms = [term.replace(match_expressions=[*(term.match_expressions or []), *requirements]) for term in terms]
-    return affinity.replace(required=NodeTerms(node_selector_terms=terms))
+    return affinity.replace(required=NodeSelector(node_selector_terms=terms))
 
 
 def literal(text: str) -> str:

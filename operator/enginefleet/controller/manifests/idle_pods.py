@@ -20,10 +20,10 @@ from enginefleet.api.schema import Json
 from enginefleet.api.spec.pod import (
     Affinity,
     NodeAffinity,
-    NodeTerm,
-    NodeTerms,
+    NodeSelector,
+    NodeSelectorRequirement,
+    NodeSelectorTerm,
     PodSettings,
-    Requirement,
     Toleration,
 )
 from enginefleet.controller.manifests.common import (
@@ -74,14 +74,17 @@ def placeholders(
     """No autoscaler makes a node for a pod that needs a ready label, so these ask for a node without one."""
     absent = [READY_LABEL_PREFIX + part.revision.name for part in release.parts]
     absent += [CLASS_LABEL_PREFIX + name for name in shape.avoided_classes]
-    requirements = [Requirement(key=label, operator="DoesNotExist") for label in absent]
+    requirements = [NodeSelectorRequirement(key=label, operator="DoesNotExist") for label in absent]
     nodes = also_requiring((release.pod.affinity or Affinity()).node_affinity, *requirements)
     if nodes.required and shape.avoided_nodes:
-        elsewhere = [Requirement(key="metadata.name", operator="NotIn", values=[name]) for name in shape.avoided_nodes]
+        elsewhere = [
+            NodeSelectorRequirement(key="metadata.name", operator="NotIn", values=[name])
+            for name in shape.avoided_nodes
+        ]
         terms = [
             t.replace(match_fields=[*(t.match_fields or []), *elsewhere]) for t in nodes.required.node_selector_terms
         ]
-        nodes = nodes.replace(required=NodeTerms(node_selector_terms=terms))
+        nodes = nodes.replace(required=NodeSelector(node_selector_terms=terms))
     metadata = _on_behalf_of(model, Role.PLACEHOLDER, settings)
     pod = pod_spec(
         PodSettings(image_pull_secrets=settings.image_pull_secrets, tolerations=release.pod.tolerations),
@@ -117,11 +120,13 @@ def _on_behalf_of(model: InferenceModel, role: Role, settings: Settings) -> Json
 
 def _holder(metadata: Json, node: GpuNodeView, resource: str, gpus: int, settings: Settings) -> Desired:
     # Through the scheduler, not by nodeName, so that a holder never races a real pod for the same GPU.
-    here = NodeTerm(match_fields=[Requirement(key="metadata.name", operator="In", values=[node.name])])
+    here = NodeSelectorTerm(
+        match_fields=[NodeSelectorRequirement(key="metadata.name", operator="In", values=[node.name])]
+    )
     spec = pod_spec(
         PodSettings(image_pull_secrets=settings.image_pull_secrets, tolerations=[Toleration(operator="Exists")]),
         assigned_ids=settings.assigned_user_ids,
-        affinity=Affinity(node_affinity=NodeAffinity(required=NodeTerms(node_selector_terms=[here]))),
+        affinity=Affinity(node_affinity=NodeAffinity(required=NodeSelector(node_selector_terms=[here]))),
         terminationGracePeriodSeconds=0,
         containers=[_sleeper(HOLDER_CONTAINER, resource, gpus, settings, {})],
     )

@@ -38,7 +38,7 @@ _LAST_REQUEST_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Size:
+class RouterSize:
     replicas: int
     resources: Resources = DEFAULT_RESOURCES
 
@@ -52,7 +52,9 @@ def service_name(model: InferenceModel, release: str = "") -> str:
     return f"{model.short_name}-pods-{fingerprint([model.name, release, ''], 10)}"
 
 
-def objects(model: InferenceModel, size: Size, routing: Routing, pod: PodSettings, settings: Settings) -> list[Desired]:
+def objects(
+    model: InferenceModel, size: RouterSize, routing: Routing, pod: PodSettings, settings: Settings
+) -> list[Desired]:
     metadata = owned_metadata(model, Role.ROUTER, name(model), pod.pod_labels or {})
     own_pods = {"matchLabels": selector(model, Role.ROUTER)}
     budget = {"selector": own_pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
@@ -92,7 +94,9 @@ def _headless(model: InferenceModel, pod: PodSettings, own_name: str, narrowing:
     return Desired(SERVICE, SERVICE.manifest(metadata, spec=spec))
 
 
-def _pod_template(model: InferenceModel, size: Size, routing: Routing, pod: PodSettings, settings: Settings) -> Json:
+def _pod_template(
+    model: InferenceModel, size: RouterSize, routing: Routing, pod: PodSettings, settings: Settings
+) -> Json:
     router = model.spec.router_settings
     items = [
         {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{GROUP}/{file}']"}}
@@ -150,7 +154,7 @@ def _variables(model: InferenceModel, routing: Routing, settings: Settings) -> d
     } | {switch: "1" for switch, is_on in switches.items() if is_on}
 
 
-def _haproxy(size: Size, variables: Mapping[str, str], settings: Settings) -> Json:
+def _haproxy(size: RouterSize, variables: Mapping[str, str], settings: Settings) -> Json:
     """The image's stop signal makes HAProxy finish its requests first."""
     return {
         "name": "haproxy",

@@ -13,7 +13,7 @@ SEQUENCES_LABEL = f"{GROUP}/sequences"
 """On a Triton pod: `active` on the sequence pod, and on a former one the Unix time at which it stopped being that."""
 SEQUENCE_POD = {SEQUENCES_LABEL: "active"}
 
-USUAL_LIMIT = 32
+DEFAULT_REQUEST_LIMIT = 32
 """The requests that a router gives a pod at once, where nothing is known of how many keep it busy."""
 _WEIGHT_OF_FASTEST = 128
 
@@ -103,7 +103,9 @@ class Routing:
         """A line for each release and class. The group of neither is for the pods that a router finds in DNS."""
         routes = {route.release: route for route in self.routes if route.percent != 0}
         speeds = [speed for route in routes.values() for speed in route.speeds.values() if speed] or [1.0]
-        most = max((limit for route in routes.values() for limit in route.limits.values()), default=USUAL_LIMIT)
+        most = max(
+            (limit for route in routes.values() for limit in route.limits.values()), default=DEFAULT_REQUEST_LIMIT
+        )
         addresses: defaultdict[tuple[str, str], list[str]] = defaultdict(list, {("", ""): []})
         for endpoint in self.endpoints:
             addresses[endpoint.release, endpoint.gpu_class].append(endpoint.address)

@@ -1,6 +1,6 @@
 """A model's Triton Deployment, and what stands around it.
 
-A change to the pod template needs a new `TEMPLATE`, so that an upgrade rolls it out by the ordinary rules.
+A change to the pod template needs a new `TEMPLATE_VERSION`, so that an upgrade rolls it out by the ordinary rules.
 """
 
 import json
@@ -19,7 +19,14 @@ from enginefleet.api.names import (
     REVISION_LABEL,
 )
 from enginefleet.api.schema import Json
-from enginefleet.api.spec.pod import Affinity, EnvVar, NodeTerm, PreferredTerm, Requirement, Resources
+from enginefleet.api.spec.pod import (
+    Affinity,
+    EnvVar,
+    NodeSelectorRequirement,
+    NodeSelectorTerm,
+    PreferredSchedulingTerm,
+    Resources,
+)
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
     Desired,
@@ -38,7 +45,7 @@ from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET
 from enginefleet.serving.drain import DRAIN_SIGNAL, UID_VARIABLE
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
-TEMPLATE = 3
+TEMPLATE_VERSION = 3
 """The version of the Deployment and its pod template."""
 
 HTTP_PORT = 8000
@@ -88,7 +95,7 @@ def deployment(model: InferenceModel, release: Release, replicas: int, nudge: st
     labels = (release.pod.pod_labels or {}) | {RELEASE_LABEL: release.id}
     metadata = owned_metadata(model, Role.SERVER, deployment_name(model, release), labels)
     annotations = {"annotations": {f"{GROUP}/try-again": nudge}} if nudge else {}
-    on_drift = OnDrift.APPLY if release.template == TEMPLATE else OnDrift.SCALE
+    on_drift = OnDrift.APPLY if release.template == TEMPLATE_VERSION else OnDrift.SCALE
     return Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata | annotations, spec=spec), on_drift)
 
 
@@ -147,12 +154,14 @@ def _annotations(release: Release) -> dict[str, str]:
 
 def _affinity(release: Release) -> Affinity:
     affinity = release.pod.affinity or Affinity()
-    ready = Requirement(key=f"{READY_LABEL_PREFIX}{release.revision.name}", operator="In", values=["true"])
+    ready = NodeSelectorRequirement(key=f"{READY_LABEL_PREFIX}{release.revision.name}", operator="In", values=["true"])
     nodes = also_requiring(affinity.node_affinity, ready)
     preferred = [
-        PreferredTerm(
+        PreferredSchedulingTerm(
             weight=max(100 >> rank, 1),
-            preference=NodeTerm(match_expressions=[Requirement(key=f"{CLASS_LABEL_PREFIX}{name}", operator="Exists")]),
+            preference=NodeSelectorTerm(
+                match_expressions=[NodeSelectorRequirement(key=f"{CLASS_LABEL_PREFIX}{name}", operator="Exists")]
+            ),
         )
         for rank, name in enumerate(release.preferred_classes)
     ]

@@ -6,7 +6,7 @@ from enginefleet.api.gpunode import PROTOCOL_VERSION
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, fingerprint
 from enginefleet.api.schema import Json
-from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchRequest, Intent, Part, PinnedSource
+from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchRequest, IntendedUse, PinnedSource, SourcePart
 from enginefleet.api.source.registries import ACR
 from enginefleet.api.spec.pod import Resources
 from enginefleet.controller.manifests.common import (
@@ -51,10 +51,10 @@ _TOKEN_HASH: Json = {
 
 
 @dataclass(frozen=True)
-class Download:
+class FetchTarget:
     """What a pod is to fetch, and the pins that the bytes must match."""
 
-    parts: frozenset[Part] = frozenset(Part)
+    parts: frozenset[SourcePart] = frozenset(SourcePart)
     model: PinnedSource | None = None
     samples_digest: str | None = None
 
@@ -73,7 +73,7 @@ def source_pod_name(model: InferenceModel) -> str:
     return f"{model.short_name}-source-{request}"
 
 
-def settings_hash(model: InferenceModel, download: Download, settings: Settings) -> str:
+def settings_hash(model: InferenceModel, download: FetchTarget, settings: Settings) -> str:
     """What a download that runs well can do without, but one that fails should be given at once."""
     spec = model.spec
     ours = [settings.image, settings.source.to_json(), settings.assigned_user_ids]
@@ -82,21 +82,21 @@ def settings_hash(model: InferenceModel, download: Download, settings: Settings)
     return fingerprint([*ours, pins, plain(spec.source_resources), spec.pod_labels, spec.pod_annotations, *wanted])
 
 
-def _intent(model: InferenceModel, settings: Settings) -> Intent | None:
+def _intent(model: InferenceModel, settings: Settings) -> IntendedUse | None:
     if not (spec := model.spec).is_llm:
         return None
     runtimes = [settings.runtimes[name] for name in spec.runtimes if name in settings.runtimes]
-    return Intent(options=spec.build.llm, protocol=spec.protocol or "triton", runtimes=runtimes)
+    return IntendedUse(options=spec.build.llm, protocol=spec.protocol or "triton", runtimes=runtimes)
 
 
 def source_pod(
-    model: InferenceModel, download: Download, resources: Resources, settings: Settings, token_hash: str = ""
+    model: InferenceModel, download: FetchTarget, resources: Resources, settings: Settings, token_hash: str = ""
 ) -> Desired:
     spec, pinned = model.spec, download.model
     # A part that is not fetched needs no claim, which may be gone.
     uris = (
-        spec.storage_uri if Part.MODEL in download.parts else "",
-        (spec.validation.samples_uri or "") if Part.SAMPLES in download.parts else "",
+        spec.storage_uri if SourcePart.MODEL in download.parts else "",
+        (spec.validation.samples_uri or "") if SourcePart.SAMPLES in download.parts else "",
     )
     private: dict[str, Json] = {}
     if spec.secret_name:
@@ -119,7 +119,7 @@ def source_pod(
         intent=None if pinned else _intent(model, settings),  # what serves may need the files, whatever the spec says
         samples_uri=spec.validation.samples_uri,
         parts=sorted(download.parts),
-        inputs=pinned.inputs if pinned and Part.MODEL not in download.parts else None,
+        inputs=pinned.inputs if pinned and SourcePart.MODEL not in download.parts else None,
         samples_digest=download.samples_digest,
         digest=pinned.own_digest if pinned else None,
         version=pinned.version if pinned else None,
@@ -167,7 +167,7 @@ def source_pod(
     return Desired(POD, POD.manifest(metadata, spec=body), OnDrift.LEAVE)
 
 
-def _annotations(model: InferenceModel, download: Download, settings: Settings) -> dict[str, str]:
+def _annotations(model: InferenceModel, download: FetchTarget, settings: Settings) -> dict[str, str]:
     """The model's own are written for its Triton pods too, so the chart's, for this pod alone, come after them."""
     return (
         outside_mesh(model.spec.pod_annotations or {}, PORT)  # the offer has its own TLS and token

@@ -9,7 +9,7 @@ from enginefleet.api.names import API_VERSION, ROLE_LABEL, fingerprint
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.schema import Json
 from enginefleet.controller.cache.cluster import ClusterCache
-from enginefleet.controller.decide.objects.drift import outcome
+from enginefleet.controller.decide.objects.drift import apply_fingerprint
 from enginefleet.controller.decide.objects.writes import Verb, Write
 from enginefleet.controller.reconcile.work_queue import back_off
 from enginefleet.controller.snapshot import ObjectKey
@@ -101,7 +101,7 @@ class Writer:
             else:
                 ledger.refused.pop((write.key, write.verb), None)
                 if result and write.verb in (Verb.CREATE, Verb.APPLY) and write.key[0] != POD:
-                    ledger.applied[write.key] = outcome(write.body, Child.parse(result))
+                    ledger.applied[write.key] = apply_fingerprint(write.body, Child.parse(result))
         return failed
 
     def post_events(self, events: Sequence[Write], ledger: WriteHistory) -> None:

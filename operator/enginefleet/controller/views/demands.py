@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from enginefleet.api.schema import Json
-from enginefleet.api.spec.pod import Requirement
+from enginefleet.api.spec.pod import NodeSelectorRequirement
 from enginefleet.kube.quantity import Amounts, amounts
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -16,7 +16,7 @@ class PodTerm:
     """A required term of pod affinity or anti-affinity."""
 
     topology_key: str
-    requirements: tuple[Requirement, ...]
+    requirements: tuple[NodeSelectorRequirement, ...]
     namespaces: tuple[str, ...]
     """Empty for all, which also stands in for a selector of namespaces."""
 
@@ -75,10 +75,13 @@ def _terms(affinity: Json, namespace: str) -> tuple[PodTerm, ...]:
     )
 
 
-def _requirements(selector: Json | None) -> tuple[Requirement, ...]:
+def _requirements(selector: Json | None) -> tuple[NodeSelectorRequirement, ...]:
     if selector is None:  # which matches no pod
-        return Requirement(key="none", operator="Exists"), Requirement(key="none", operator="DoesNotExist")
+        return NodeSelectorRequirement(key="none", operator="Exists"), NodeSelectorRequirement(
+            key="none", operator="DoesNotExist"
+        )
     equal = (
-        Requirement(key=key, operator="In", values=[value]) for key, value in selector.get("matchLabels", {}).items()
+        NodeSelectorRequirement(key=key, operator="In", values=[value])
+        for key, value in selector.get("matchLabels", {}).items()
     )
-    return *equal, *map(Requirement.model_validate, selector.get("matchExpressions", []))
+    return *equal, *map(NodeSelectorRequirement.model_validate, selector.get("matchExpressions", []))

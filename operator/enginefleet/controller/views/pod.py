@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from enginefleet.api.names import MODEL_LABEL, REVISION_LABEL, ROLE_LABEL
 from enginefleet.api.schema import Json, Metadata
-from enginefleet.api.termination import LastWords
+from enginefleet.api.termination import TerminationMessage
 from enginefleet.controller.views.demands import Demands
 from enginefleet.controller.views.raw import condition, metadata_of, parse_time
 
@@ -26,7 +26,7 @@ class Crash:
     """The end of a server that the kubelet has started again, and that is ready once more."""
 
     at: datetime
-    last_words: LastWords | None
+    last_words: TerminationMessage | None
     complaints: tuple[str, ...]
 
 
@@ -46,7 +46,7 @@ class Pod:
     scheduling_gates: tuple[str, ...] = ()
     complaints: tuple[str, ...] = ()
     """What the kubelet and other programs say is wrong, as lines to diagnose."""
-    last_words: LastWords | None = None
+    last_words: TerminationMessage | None = None
     last_crash: Crash | None = None
     init_result: str | None = None
     demands: Demands = _NOTHING
@@ -118,7 +118,7 @@ class Pod:
         )
 
 
-def _what_is_wrong(status: Json) -> tuple[LastWords | None, tuple[str, ...]]:
+def _what_is_wrong(status: Json) -> tuple[TerminationMessage | None, tuple[str, ...]]:
     last_words, lines = None, [f"{status['reason']}: {status.get('message', '')}"] if status.get("reason") else []
     for container in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]:
         if container.get("ready"):
@@ -149,8 +149,8 @@ def _last_crash(status: Json) -> Crash | None:
     return None
 
 
-def _termination(ended: Json) -> tuple[LastWords | None, tuple[str, str]]:
-    ours, theirs = LastWords.split(ended.get("message", ""))
+def _termination(ended: Json) -> tuple[TerminationMessage | None, tuple[str, str]]:
+    ours, theirs = TerminationMessage.split(ended.get("message", ""))
     return ours, (theirs, f"{ended.get('reason', 'Error')}: exit code {ended['exitCode']}")
 
 

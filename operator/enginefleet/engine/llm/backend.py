@@ -1,7 +1,7 @@
 """Choose between engines and PyTorch, or say why neither serves a checkpoint. Pure."""
 
 from enginefleet.api.runtime import Runtime
-from enginefleet.api.source.fetch import Intent
+from enginefleet.api.source.fetch import IntendedUse
 from enginefleet.api.spec.llm import Backend, Checkpoint, LlmOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.families import ARCHITECTURES, FAMILIES, NEWER_ARCHITECTURES
@@ -16,7 +16,7 @@ def version_of(runtime: Runtime) -> tuple[int, ...]:
     return tuple(int(part) for part in (runtime.tensorrt_llm_version or "").split(".")[:2] if part.isdecimal())
 
 
-def check_intent(checkpoint: Checkpoint, intent: Intent) -> None:
+def check_intent(checkpoint: Checkpoint, intent: IntendedUse) -> None:
     """Without runtimes, this refuses only what every runtime would."""
     resolve_limits(checkpoint, intent.options)
     if intent.protocol == "openai" and checkpoint.visual_tokens:

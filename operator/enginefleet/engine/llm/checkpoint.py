@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from enginefleet.api.source.fetch import Intent
+from enginefleet.api.source.fetch import IntendedUse
 from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm import files
@@ -20,7 +20,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 def collect(
-    fetch: Fetch, several: Callable[[list[str]], list[Path | None]] | None = None, intent: Intent | None = None
+    fetch: Fetch, several: Callable[[list[str]], list[Path | None]] | None = None, intent: IntendedUse | None = None
 ) -> None:
     """`fetch` saves one file and returns its path, or None if the source lacks it.
 
@@ -36,7 +36,7 @@ def collect(
             fetch(part + name)
     if _is_mixed(directory):
         fetch(files.LAYER_QUANTISATION)
-    check_intent(facts := describe(directory, weights=False), intent or Intent())
+    check_intent(facts := describe(directory, weights=False), intent or IntendedUse())
     for name in files.TOKENIZER_FILES:
         fetch(language_part(model_type) + name)
     for name in (*files.CHAT_TEMPLATES, *([] if facts.model_type in FAMILIES else [files.VIDEO_SETTINGS])):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from enginefleet.api.spec.build import EngineOptions
-from enginefleet.api.spec.repository import MemberOptions
+from enginefleet.api.spec.repository import ModelOptions
 from enginefleet.engine.model_repository.config import Config
 from enginefleet.engine.model_repository.field_table import Fate
 from enginefleet.engine.model_repository.fields import settings
@@ -49,13 +49,13 @@ def _translated(stated: Mapping[str, Any]) -> dict[str, Any]:
     options = {}
     for option, (keys, translate) in _OPTIONS.items():
         with suppress(KeyError, ValueError):  # pydantic's errors among them
-            own = MemberOptions.model_validate({option: translate(*(stated[key].value for key in keys))})
+            own = ModelOptions.model_validate({option: translate(*(stated[key].value for key in keys))})
             options[option] = getattr(own, option)
     return options
 
 
-def accelerator_options(config: Config) -> MemberOptions:
-    return MemberOptions(**_translated(_stated(config)))
+def accelerator_options(config: Config) -> ModelOptions:
+    return ModelOptions(**_translated(_stated(config)))
 
 
 def accelerator_notes(config: Config, built: EngineOptions) -> Iterator[Note]:
@@ -63,7 +63,7 @@ def accelerator_notes(config: Config, built: EngineOptions) -> Iterator[Note]:
     stated = _stated(config)
     translated = _translated(stated)
     for option, (keys, _) in _OPTIONS.items():
-        field, wanted, used = MemberOptions.model_fields[option].alias, translated.get(option), getattr(built, option)
+        field, wanted, used = ModelOptions.model_fields[option].alias, translated.get(option), getattr(built, option)
         for setting in (stated[key] for key in keys if key in stated):
             if option not in translated:
                 yield Note(setting.name, f"{setting.value!r} is no value for `{field}` in spec.models")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from enginefleet.api.spec.repository import MemberOptions
+from enginefleet.api.spec.repository import ModelOptions
 from enginefleet.engine.model_repository.survey import Survey
 
 # Of the `-py3` image. TensorFlow's left it with 25.03.
@@ -22,6 +22,6 @@ STOCK_BACKENDS = (
 _BACKENDS_DIRECTORY = Path("/opt/tritonserver/backends")
 
 
-def check_image(found: Survey, options: Mapping[str, MemberOptions]) -> None:
+def check_image(found: Survey, options: Mapping[str, ModelOptions]) -> None:
     """In the builder image, which is made from the image that serves."""
     found.check_carried(options, [path.name for path in _BACKENDS_DIRECTORY.glob("*")], "the runtime")

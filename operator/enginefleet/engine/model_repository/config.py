@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from enginefleet.api.interface import DYNAMIC, Joining, Tensor
+from enginefleet.api.interface import DYNAMIC, BatchingStatus, Tensor
 from enginefleet.diagnosis import Failure, Reason
 
 Config = Any
@@ -18,7 +18,7 @@ Port = Any
 """One of its inputs or outputs."""
 
 CONFIG_FILE = "config.pbtxt"
-NO_BATCH_AXIS = Joining(enabled=False, reason=f"its {CONFIG_FILE} has no batch axis")
+NO_BATCH_AXIS = BatchingStatus(enabled=False, reason=f"its {CONFIG_FILE} has no batch axis")
 _LARGEST_BYTES = 1 << 20
 _DEFAULT_IDLE_SECONDS = 1.0
 _MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from enginefleet.api.interface import Interface, MemberInterface, Tensor
+from enginefleet.api.interface import Interface, ModelInterface, Tensor
 from enginefleet.api.spec.repository import TENSORRT
 from enginefleet.engine.model_repository.config import (
     NO_BATCH_AXIS,
@@ -66,13 +66,13 @@ def unfit_warmups(config: Config, is_batched: bool, profiles: Sequence[ResolvedP
     return [warmup for warmup in config.model_warmup if not any(fit(warmup, profile) for profile in profiles)]
 
 
-def engine_interface(graph: Graph, config: Config, engines: Sequence[Interface]) -> MemberInterface:
+def engine_interface(graph: Graph, config: Config, engines: Sequence[Interface]) -> ModelInterface:
     joining = next((engine.joining for engine in engines if not _may_join(engine)), engines[-1].joining)
     if not config.max_batch_size and all(map(_may_join, engines)):
         joining = NO_BATCH_AXIS
     inputs = [client_tensor(config, port) for port in config.input]
     as_sent = {port.name for port in config.input if not port.HasField("reshape")}
-    return MemberInterface(
+    return ModelInterface(
         name=config.name,
         backend=TENSORRT,
         versions=graph.model.versions,

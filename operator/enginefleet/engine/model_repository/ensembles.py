@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from enginefleet.api.interface import MemberInterface, Tensor
+from enginefleet.api.interface import ModelInterface, Tensor
 from enginefleet.engine.model_repository.config import Config, could_be_same, invalid
 
 _LATEST = -1
@@ -25,14 +25,14 @@ class _End:
         return self.tensor.shape[self.is_batched :] if self.tensor else []
 
 
-def check_no_cycle(models: Mapping[str, MemberInterface]) -> None:
+def check_no_cycle(models: Mapping[str, ModelInterface]) -> None:
     try:
         TopologicalSorter({name: model.steps or [] for name, model in models.items()}).prepare()
     except CycleError as error:
         raise invalid(f"ensembles call each other in a circle: {' -> '.join(error.args[1])}") from None
 
 
-def check_ensemble(config: Config, own: MemberInterface, models: Mapping[str, MemberInterface]) -> None:
+def check_ensemble(config: Config, own: ModelInterface, models: Mapping[str, ModelInterface]) -> None:
     if not (steps := config.ensemble_scheduling.step):
         raise invalid("the ensemble has no steps")
     is_batched = own.max_batch_size > 0
@@ -52,7 +52,7 @@ def check_ensemble(config: Config, own: MemberInterface, models: Mapping[str, Me
         raise invalid(f"no step takes the ensemble's input {unused[0]!r}")
 
 
-def _called(place: str, step: Any, own: MemberInterface, models: Mapping[str, MemberInterface]) -> MemberInterface:
+def _called(place: str, step: Any, own: ModelInterface, models: Mapping[str, ModelInterface]) -> ModelInterface:
     if not (model := models.get(step.model_name)):
         others = ", ".join(name for name in models if name != own.name) or "no others"
         raise invalid(f"{place} calls {step.model_name!r}, which is no model of the repository; it has {others}")
@@ -70,7 +70,7 @@ def _called(place: str, step: Any, own: MemberInterface, models: Mapping[str, Me
 
 
 def _ends(
-    place: str, side: str, wires: Mapping[str, str], model: MemberInterface, tensors: list[Tensor]
+    place: str, side: str, wires: Mapping[str, str], model: ModelInterface, tensors: list[Tensor]
 ) -> list[tuple[str, _End]]:
     known = {tensor.name: tensor for tensor in tensors}
     if unknown := [name for name in sorted(wires) if known and name not in known]:

@@ -8,7 +8,7 @@ import onnx
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.names import fingerprint
 from enginefleet.api.spec.build import EngineOptions, Validation
-from enginefleet.api.spec.repository import MemberOptions
+from enginefleet.api.spec.repository import ModelOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config import (
     CONFIG_FILE,
@@ -78,7 +78,7 @@ class Graph:
             message = f"its input {weights[0]!r} takes the place of an initializer, which is a constant in an engine"
             raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
 
-    def engine_options(self, defaults: EngineOptions, own: MemberOptions) -> EngineOptions:
+    def engine_options(self, defaults: EngineOptions, own: ModelOptions) -> EngineOptions:
         """The model's own options outrank its configuration, and that outranks the defaults."""
         shapes = {tensor.name: tensor.shape for tensor in self.inputs} | self.fixed_shapes
         named = ({n: r for n, r in profile.items() if n in (*shapes, WILDCARD)} for profile in defaults.profiles)
@@ -86,7 +86,7 @@ class Graph:
         batch = self.model.config.max_batch_size or (defaults.max_batch_size if has_batch else None)
         return own.engine_options(defaults.replace(profiles=[*filter(None, named)], max_batch_size=batch))
 
-    def validation(self, defaults: Validation, own: MemberOptions) -> Validation:
+    def validation(self, defaults: Validation, own: ModelOptions) -> Validation:
         names = {tensor.name for tensor in self.inputs}
         return own.validation or defaults.replace(samples=[s for s in defaults.samples if s.keys() == names])
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from enginefleet.api.spec.repository import ENSEMBLE, MOST_MODELS, ONNX_RUNTIME, TENSORRT
+from enginefleet.api.spec.repository import ENSEMBLE, MAX_MODELS, ONNX_RUNTIME, TENSORRT
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config import CONFIG_FILE, Config, invalid, read_config
 from enginefleet.engine.model_repository.fields import check_servable
@@ -79,8 +79,8 @@ def read_models(root: Path) -> list[Model]:
     names = [name for name, files in directories.items() if name[:1] not in "." and _is_model(files)]
     if not names:
         raise invalid(_why_no_models(directories))
-    if len(names) > MOST_MODELS:
-        raise Failure(Reason.MODEL_TOO_LARGE, f"the repository has {len(names)} models; the limit is {MOST_MODELS}")
+    if len(names) > MAX_MODELS:
+        raise Failure(Reason.MODEL_TOO_LARGE, f"the repository has {len(names)} models; the limit is {MAX_MODELS}")
     models = []
     for name in sorted(names):
         with about(name):

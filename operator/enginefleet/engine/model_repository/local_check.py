@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.spec.repository import ONNX_RUNTIME, TENSORRT, MemberOptions
+from enginefleet.api.spec.repository import ONNX_RUNTIME, TENSORRT, ModelOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.accelerator import accelerator_notes
 from enginefleet.engine.model_repository.backends import STOCK_BACKENDS
@@ -65,7 +65,7 @@ def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryRe
 
 
 def _check_engine(spec: ModelSpec, root: Path, graph: Graph) -> list[Note]:
-    field, own = f"spec.models.{graph.model.name}", (spec.models or {}).get(graph.model.name) or MemberOptions()
+    field, own = f"spec.models.{graph.model.name}", (spec.models or {}).get(graph.model.name) or ModelOptions()
     alone = spec.replace(build=graph.engine_options(spec.build, own), validation=graph.validation(spec.validation, own))
     try:
         graph.check_compilable()

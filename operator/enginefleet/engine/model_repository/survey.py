@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from enginefleet.api.interface import DYNAMIC, MemberInterface, Tensor
-from enginefleet.api.spec.repository import ENSEMBLE, ONNX_RUNTIME, Member, MemberOptions
+from enginefleet.api.interface import DYNAMIC, ModelInterface, Tensor
+from enginefleet.api.spec.repository import ENSEMBLE, ONNX_RUNTIME, ModelOptions, RepositoryModel
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.carried_config import onnx_runtime_config
 from enginefleet.engine.model_repository.config import client_tensor, invalid, named_files, sequence_idle_seconds
@@ -24,9 +24,9 @@ class Survey:
     models: list[Model]
     graphs: list[Graph]
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[RepositoryModel]:
         return [
-            Member(
+            RepositoryModel(
                 name=model.name,
                 backend=model.backend,
                 graphs={str(g.version): g.digest(self.root) for g in self.graphs if g.model is model} or None,
@@ -35,22 +35,22 @@ class Survey:
             for model in self.models
         ]
 
-    def compiled(self, options: Mapping[str, MemberOptions]) -> list[Graph]:
+    def compiled(self, options: Mapping[str, ModelOptions]) -> list[Graph]:
         kept = {name for name, own in options.items() if own.backend == ONNX_RUNTIME}
         return [graph for graph in self.graphs if graph.model.name not in kept]
 
-    def interfaces(self) -> dict[str, MemberInterface]:
+    def interfaces(self) -> dict[str, ModelInterface]:
         """As the files have them."""
         newest = {graph.model.name: graph for graph in self.graphs}
         return {model.name: _interface(model, newest.get(model.name)) for model in self.models}
 
-    def check_ensembles(self, interfaces: Mapping[str, MemberInterface]) -> None:
+    def check_ensembles(self, interfaces: Mapping[str, ModelInterface]) -> None:
         check_no_cycle(interfaces)
         for model in (model for model in self.models if model.backend == ENSEMBLE):
             with about(model.name):
                 check_ensemble(model.config, interfaces[model.name], interfaces)
 
-    def check_carried(self, options: Mapping[str, MemberOptions], backends: Collection[str], whose: str) -> None:
+    def check_carried(self, options: Mapping[str, ModelOptions], backends: Collection[str], whose: str) -> None:
         """Of the models that are served as they are, by a runtime with these backends."""
         compiled = {graph.model.name for graph in self.compiled(options)}
         for model in (model for model in self.models if model.name not in compiled):
@@ -78,13 +78,13 @@ def instance_count(model: Model) -> int:
     return engine_instances(model.config)
 
 
-def entry_of(name: str, models: Sequence[MemberInterface]) -> MemberInterface:
+def entry_of(name: str, models: Sequence[ModelInterface]) -> ModelInterface:
     """The model that clients most likely call."""
     steps = {step for model in models for step in model.steps or []}
     return min(models, key=lambda model: (model.name != name, model.name in steps, model.backend != ENSEMBLE))
 
 
-def _interface(model: Model, graph: Graph | None) -> MemberInterface:
+def _interface(model: Model, graph: Graph | None) -> ModelInterface:
     config = model.config
     is_implied = bool(graph and graph.is_batched and not config.max_batch_size)
 
@@ -102,7 +102,7 @@ def _interface(model: Model, graph: Graph | None) -> MemberInterface:
             for side in ((config.input, inputs), (config.output, outputs))
         )
         inputs, outputs = inputs or graph.inputs, outputs or graph.outputs
-    return MemberInterface(
+    return ModelInterface(
         name=model.name,
         backend=model.backend,
         versions=model.versions,

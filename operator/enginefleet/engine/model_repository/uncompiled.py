@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from enginefleet.api.interface import DYNAMIC, LONGEST_REASON, Joining
+from enginefleet.api.interface import DYNAMIC, LONGEST_REASON, BatchingStatus
 from enginefleet.engine.model_repository.carried_config import onnx_runtime_config
 from enginefleet.engine.model_repository.config import (
     CONFIG_FILE,
@@ -29,7 +29,7 @@ _DEFAULT_BATCH = 4  # Triton's, where it completes a configuration
 
 @dataclass(frozen=True)
 class Verdict:
-    joining: Joining
+    joining: BatchingStatus
     max_batch_size: int
     config: Config | None = None
     """What takes the place of the saved configuration."""
@@ -61,11 +61,11 @@ def _judge(root: Path, graphs: list[Graph], scratch: Path) -> Verdict:
         if reason := why_rows_may_mix(root, graph, scratch):
             stop_joining(config)
             reason = f"in version {graph.version}, {reason}" if len(graphs) > 1 else reason
-            return Verdict(Joining(enabled=False, reason=reason[:LONGEST_REASON]), config.max_batch_size, config)
+            return Verdict(BatchingStatus(enabled=False, reason=reason[:LONGEST_REASON]), config.max_batch_size, config)
     if is_whole and not saved.WhichOneof("scheduling_choice"):
-        joining = Joining(enabled=False, reason=f"its {CONFIG_FILE} has no dynamic_batching")
+        joining = BatchingStatus(enabled=False, reason=f"its {CONFIG_FILE} has no dynamic_batching")
         return Verdict(joining, config.max_batch_size)
-    return Verdict(Joining(enabled=True), config.max_batch_size)
+    return Verdict(BatchingStatus(enabled=True), config.max_batch_size)
 
 
 def _as_loaded(root: Path, graph: Graph) -> Graph:

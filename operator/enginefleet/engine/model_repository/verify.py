@@ -13,7 +13,7 @@ from enginefleet.api.interface import (
     LONGEST_REASON,
     Interface,
     Measurements,
-    MemberInterface,
+    ModelInterface,
     Signature,
     Speed,
     SpeedBasis,
@@ -75,7 +75,7 @@ def verify(task: Task, directory: Path) -> None:
 
 
 def _guard_uncompiled(
-    found: Survey, compiled: Mapping[str, Config], interfaces: dict[str, MemberInterface], directory: Path
+    found: Survey, compiled: Mapping[str, Config], interfaces: dict[str, ModelInterface], directory: Path
 ) -> dict[str, Config]:
     """Gives the configurations that must change beside those of the engines, and updates their interfaces."""
     edited: dict[str, Config] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from enginefleet.api.interface import LONGEST_REASON, Interface, Joining
+from enginefleet.api.interface import LONGEST_REASON, BatchingStatus, Interface
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.onnx.batching.decision import joining_of, largest_batch
 from enginefleet.engine.onnx.prepare import analyse, decide
@@ -37,5 +37,7 @@ def describe_interface(
         accepted_shapes=decisions.profiles,
         derived_inputs=decisions.derived_inputs or None,
     )
-    joining = Joining(enabled=False, reason=reason[:LONGEST_REASON]) if reason else joining_of(interface, options)
+    joining = (
+        BatchingStatus(enabled=False, reason=reason[:LONGEST_REASON]) if reason else joining_of(interface, options)
+    )
     return interface.replace(joining=joining)

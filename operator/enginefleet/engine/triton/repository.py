@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from enginefleet.api.schema import Schema
-from enginefleet.api.spec.llm import Protocol
+from enginefleet.api.spec.llm import ProtocolName
 
 
 def _staying_inside(path: str) -> str:
@@ -22,7 +22,7 @@ InnerPath = Annotated[str, AfterValidator(_staying_inside)]
 class Launch(Schema):
     """How Triton must be started, beyond what every model needs. `serving/command.py` reads this."""
 
-    protocol: Protocol = "triton"
+    protocol: ProtocolName = "triton"
     """With `openai`, the program is `trtllm-serve`."""
     ranks: int = 1
     """MPI processes."""

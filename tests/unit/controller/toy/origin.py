@@ -4,8 +4,8 @@ import hashlib
 import json
 
 from enginefleet.api.problem import Scope, Stage
-from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchRequest, Part
-from enginefleet.api.termination import LastWords
+from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchRequest, SourcePart
+from enginefleet.api.termination import TerminationMessage
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.kube import kinds
 
@@ -44,7 +44,7 @@ class Origin:
         """The next status of a source pod that has started, or None if it stays as it is."""
         (text,) = (v["value"] for v in pod["spec"]["initContainers"][0]["env"] if v["name"] == REQUEST_VARIABLE)
         request = FetchRequest.model_validate_json(text)
-        uris = {Part.MODEL: request.uri, Part.SAMPLES: request.samples_uri}
+        uris = {SourcePart.MODEL: request.uri, SourcePart.SAMPLES: request.samples_uri}
         seconds = sum(self.seconds.get(uris[part], 0) for part in request.parts)
         if pod["metadata"]["uid"] in self._fetched:
             return None
@@ -54,19 +54,21 @@ class Origin:
         try:
             ended = {"exitCode": 0, "message": json.dumps(self._fetch(request))}
         except Failure as failure:
-            words = LastWords(stage=Stage.FETCH, scope=Scope.MODEL, reason=failure.reason, message=failure.message)
+            words = TerminationMessage(
+                stage=Stage.FETCH, scope=Scope.MODEL, reason=failure.reason, message=failure.message
+            )
             ended = {"exitCode": 1, "reason": "Error", "message": words.line()}
         return {"initContainerStatuses": [{"name": "fetch", "state": {"terminated": ended}}]}
 
     def _fetch(self, request):
         result = {"digest": "", "sizeBytes": 0, "certificate": "c"}
-        if Part.MODEL in request.parts:
+        if SourcePart.MODEL in request.parts:
             found = self._read(request.uri)
             result |= found | {"sizeBytes": 9}
             _check(request.sha256, found["sha256"] or found["digest"], Reason.CHECKSUM_MISMATCH)
             _check(request.expected_digest, found["digest"], Reason.CHECKSUM_MISMATCH)
             _check(request.digest, found["digest"], Reason.SOURCE_CHANGED)
-        if Part.SAMPLES in request.parts and request.samples_uri:
+        if SourcePart.SAMPLES in request.parts and request.samples_uri:
             result["samples"] = {"digest": self._read(request.samples_uri)["digest"], "sizeBytes": 3}
             _check(request.samples_digest, result["samples"]["digest"], Reason.SOURCE_CHANGED)
         return result

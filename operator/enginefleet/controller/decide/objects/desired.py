@@ -7,13 +7,13 @@ from enginefleet.api.model_status import History
 from enginefleet.api.names import MODEL_UID_LABEL, ROLE_LABEL
 from enginefleet.api.spec.pod import PodSettings
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.objects.namespace_limits import claim_size
+from enginefleet.controller.decide.objects.namespace_limits import pvc_size
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.handover import Moves
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.traffic.access import wanted_policy
-from enginefleet.controller.decide.traffic.plan import Traffic
+from enginefleet.controller.decide.traffic.plan import TrafficPlan
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import LimitsOf
 from enginefleet.controller.manifests import idle_pods, router, serving, volumes
@@ -42,7 +42,7 @@ def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agen
         if not size:
             if (limits := agenda.ask(LimitsOf(model.namespace))) is None:
                 continue
-            size = claim_size(limits)
+            size = pvc_size(limits)
         volume = snapshot.children(VOLUME).get(volumes.volume_name(release.revision))
         is_unbound = name not in claims and volume is not None and volume.phase == "Available"
         yield volumes.volume(model, release.revision, size, snapshot.settings, may_be_replaced=is_unbound)
@@ -52,7 +52,9 @@ def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agen
             yield serving.gpu_claim_template(model, release, sorted(products), snapshot.settings)
 
 
-def for_traffic(history: History, traffic: Traffic, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+def for_traffic(
+    history: History, traffic: TrafficPlan, workload: Workload, snapshot: ModelSnapshot
+) -> Iterator[Desired]:
     """Services select by the model's UID too, or the draining pods of a deleted model would answer for this one."""
     for desired in _services_and_router(history, traffic, workload, snapshot):
         selector = desired.body["spec"]["selector"] if desired.kind == SERVICE else None
@@ -74,7 +76,7 @@ def _all_have_the_uid(role: Role, snapshot: ModelSnapshot) -> bool:
 
 
 def _services_and_router(
-    history: History, traffic: Traffic, workload: Workload, snapshot: ModelSnapshot
+    history: History, traffic: TrafficPlan, workload: Workload, snapshot: ModelSnapshot
 ) -> Iterator[Desired]:
     model, pod = snapshot.model, _proven_settings(history, workload)
     yield service(

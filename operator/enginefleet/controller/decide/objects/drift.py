@@ -9,7 +9,7 @@ from enginefleet.kube.quantity import millis
 _HASH_ANNOTATION = f"{GROUP}/applied"
 
 
-def stamped(desired: Desired) -> Json:
+def with_applied_hash(desired: Desired) -> Json:
     """With a hash of itself, by which a field that we stopped setting is noticed."""
     metadata = desired.body["metadata"]
     annotations = metadata.get("annotations", {}) | {_HASH_ANNOTATION: fingerprint(desired.body)}
@@ -33,7 +33,7 @@ def must_be_replaced(desired: Desired, live: Child | Pod) -> bool:
     return is_spent or (desired.on_drift is OnDrift.REPLACE and has_drifted(desired, live))
 
 
-def outcome(body: Json, live: Child) -> str:
+def apply_fingerprint(body: Json, live: Child) -> str:
     """Of an apply. What an admission webhook rewrites looks like drift, but is not worth a second write."""
     return fingerprint([body, live.spec, live.metadata.labels])
 

@@ -11,7 +11,7 @@ _LIMITS_IF_REQUIRED = amounts({"cpu": "1", "memory": "2Gi"})
 _SMALLEST_CLAIM = amounts({"storage": "1Mi"})["storage"]  # only for binding; a host path has no size
 
 
-def fitted(asked: Resources, limits: Sequence[Limit], quotas: Sequence[Quota]) -> Resources:
+def fit_resources(asked: Resources, limits: Sequence[Limit], quotas: Sequence[Quota]) -> Resources:
     """A limit is set only where a policy asks for one, or would set a default that a download could exceed."""
     requests: dict[str, Quantity] = dict(asked.requests or {})
     ceilings: dict[str, Quantity] = dict(asked.limits or {})
@@ -34,6 +34,6 @@ def fitted(asked: Resources, limits: Sequence[Limit], quotas: Sequence[Quota]) -
     return Resources(requests=requests or None, limits=ceilings or None)
 
 
-def claim_size(limits: Sequence[Limit]) -> str:
+def pvc_size(limits: Sequence[Limit]) -> str:
     least = (limit.least.get("storage", 0) for limit in limits if limit.applies_to == "PersistentVolumeClaim")
     return format_quantity(max([_SMALLEST_CLAIM, *least]))

@@ -12,7 +12,12 @@ from enginefleet.api.schema import Json, Metadata
 from enginefleet.api.tokens import token_hash
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.nodes import NodePlan
-from enginefleet.controller.decide.objects.drift import has_drifted, must_be_replaced, outcome, stamped
+from enginefleet.controller.decide.objects.drift import (
+    apply_fingerprint,
+    has_drifted,
+    must_be_replaced,
+    with_applied_hash,
+)
 from enginefleet.controller.decide.rollout.history import RESTART_ANNOTATION
 from enginefleet.controller.decide.status.events import events_between
 from enginefleet.controller.decide.traffic.access import has_pods_to_protect, is_models_policy
@@ -170,7 +175,7 @@ def for_node(plan: NodePlan, snapshot: NodeSnapshot) -> tuple[list[Write], list[
 
 def _ensure(desired: Desired, live: Child | Pod | None, applied: str | None = None) -> Iterator[Write]:
     if live is None:
-        yield Write(Verb.CREATE, desired.key, desired.body if desired.kind == POD else stamped(desired))
+        yield Write(Verb.CREATE, desired.key, desired.body if desired.kind == POD else with_applied_hash(desired))
     elif live.metadata.deletion_timestamp:
         # A deleted claim stays for as long as pods use it, and bars new ones. Its host path needs no protection.
         if desired.kind == CLAIM and isinstance(live, Child) and _CLAIM_PROTECTION in live.finalizers:
@@ -184,8 +189,12 @@ def _ensure(desired: Desired, live: Child | Pod | None, applied: str | None = No
             yield Write(
                 Verb.PATCH, desired.key, {"metadata": {"annotations": annotations}, "spec": {"replicas": replicas}}
             )
-    elif isinstance(live, Child) and has_drifted(desired, live) and applied != outcome(stamped(desired), live):
-        yield Write(Verb.APPLY, desired.key, stamped(desired))
+    elif (
+        isinstance(live, Child)
+        and has_drifted(desired, live)
+        and applied != apply_fingerprint(with_applied_hash(desired), live)
+    ):
+        yield Write(Verb.APPLY, desired.key, with_applied_hash(desired))
 
 
 def _no_pod_before_its_policy(writes: list[Write], snapshot: ModelSnapshot) -> list[Write]:

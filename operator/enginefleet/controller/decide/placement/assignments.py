@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Needs:
+class AssignmentInputs:
     """What the rest of the model's plan adds to its assignments."""
 
     tokens: Tokens
@@ -37,7 +37,7 @@ class Needs:
 
 
 def assign(
-    model: InferenceModel, placement: Placement, others: Sequence[Placement], needs: Needs
+    model: InferenceModel, placement: Placement, others: Sequence[Placement], needs: AssignmentInputs
 ) -> dict[str, Assignment]:
     """By node. `others` are the model's other releases, whose files may serve this one."""
     revision = placement.release.revision

@@ -8,8 +8,8 @@ from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineReport,
 from enginefleet.api.model_status import Release
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import Revision
-from enginefleet.api.scopes import scoped
-from enginefleet.controller.decide.placement.fallback_runtimes import awaits_earlier_runtime, left_to
+from enginefleet.api.scopes import with_default_scope
+from enginefleet.controller.decide.placement.fallback_runtimes import awaits_earlier_runtime, gpus_left_to
 from enginefleet.controller.decide.placement.scheduling import gpus_behind, why_not_schedulable
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.views import GpuNodeView, Node, Role
@@ -84,10 +84,10 @@ class EligibleNode:
 
 
 def is_local(problem: Problem) -> bool:
-    return scoped(problem).scope in (Scope.NODE, Scope.GPU)
+    return with_default_scope(problem).scope in (Scope.NODE, Scope.GPU)
 
 
-def examine(fleet: Fleet, name: str, release: Release) -> EligibleNode | None:
+def eligible_node(fleet: Fleet, name: str, release: Release) -> EligibleNode | None:
     revision = release.revision
     agent = fleet.agent(name, revision.runtime_name)
     if agent is None or why_not_schedulable(release.pod, node := fleet.nodes[name]):
@@ -117,7 +117,7 @@ def engines_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[Node
     revision = release.revision
     agent = gpu_node.agents[revision.runtime_name]
     offered = agent.gpus if release.dra else gpus_behind(release.gpu_resource, agent.gpus, node)
-    gpus = left_to(release, offered, gpu_node)
+    gpus = gpus_left_to(release, offered, gpu_node)
     by_class = defaultdict(list)
     for gpu in gpus:
         if gpu.gpu_class in by_class or revision.gpus.admits(gpu.product, gpu.sm):

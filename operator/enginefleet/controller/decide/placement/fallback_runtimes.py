@@ -10,7 +10,7 @@ from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.views import GpuNodeView, Role
 
 
-def left_to(release: Release, gpus: Sequence[Gpu], gpu_node: GpuNodeView) -> Sequence[Gpu]:
+def gpus_left_to(release: Release, gpus: Sequence[Gpu], gpu_node: GpuNodeView) -> Sequence[Gpu]:
     """Of one node's GPUs. A runtime that has no agent on the node serves none of them."""
     if not (earlier := [gpu_node.agents[name] for name in release.revision.after if name in gpu_node.agents]):
         return gpus

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from enginefleet.api.model_status import History, Release
-from enginefleet.controller.decide.placement.eligibility import EligibleNode, examine
+from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import BlockedDisruptions
@@ -20,7 +20,7 @@ _STANDS_FOR = timedelta(minutes=15)  # Karpenter says it again for as long as it
 
 
 @dataclass(frozen=True)
-class Replacement:
+class NodeReplacement:
     node: str
     own_pods: int
     slots: int
@@ -39,7 +39,7 @@ class Replacement:
         }
 
 
-def find_replacement(release: Release, history: History, workload: Workload, fleet: Fleet) -> Replacement | None:
+def find_replacement(release: Release, history: History, workload: Workload, fleet: Fleet) -> NodeReplacement | None:
     """One node at a time, as Karpenter goes."""
     if history.roll or not (history.deployed and release in history.deployed.parts):
         return None
@@ -54,8 +54,8 @@ def find_replacement(release: Release, history: History, workload: Workload, fle
         for pod in pods
         if f" {pod.metadata.namespace}/{pod.name} => " in message and not agenda.has_passed(_STANDS_FOR, at)
     }
-    if not (named and (node := examine(fleet, min(named), release))):
+    if not (named and (node := eligible_node(fleet, min(named), release))):
         return None
     gpus = sum(pod.demands.gpus for pod in fleet.pods_on(node.name, Role.SERVER) if pod.is_live)
     slots = math.ceil(gpus / release.revision.gpus_per_pod) + node.free_slots
-    return Replacement(node.name, sum(pod.node == node.name for pod in pods), slots)
+    return NodeReplacement(node.name, sum(pod.node == node.name for pod in pods), slots)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from enginefleet.api.gpunode import PROTOCOL_VERSION, Assignment
 from enginefleet.api.tokens import Tokens
-from enginefleet.controller.decide.placement.assignments import Needs, assign
+from enginefleet.controller.decide.placement.assignments import AssignmentInputs, assign
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.source.tokens import for_earlier_agent
@@ -13,11 +13,11 @@ from enginefleet.controller.snapshot import NodeRequirements
 from enginefleet.controller.views import Pod
 
 
-def duties_of(
+def node_requirements(
     placements: Sequence[Placement], source: SourceState, workload: Workload, tokens: Tokens
 ) -> dict[str, NodeRequirements]:
     model = workload.model
-    needs = Needs(
+    needs = AssignmentInputs(
         tokens=tokens,
         source=source.pinned,
         source_pod=source.offers,

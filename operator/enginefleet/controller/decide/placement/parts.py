@@ -24,7 +24,7 @@ def place_parts(release: Release, snapshot: ModelSnapshot, history: History, wor
     return JointPlacement.of(release, parts) if release.fallback_runtimes else parts[0]
 
 
-def split(total: int, placement: Placement, history: History, workload: Workload) -> dict[str, int]:
+def split_replicas(total: int, placement: Placement, history: History, workload: Workload) -> dict[str, int]:
     """A release's pods by Deployment. Pods that run stay, and the others go where there are GPUs for them."""
     if len(placement.parts) == 1:
         return {deployment_name(workload.model, placement.release): total}

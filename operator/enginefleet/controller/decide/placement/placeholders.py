@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from enginefleet.api.model_status import History, Misplaced, Release
 from enginefleet.api.names import CLASS_LABEL_PREFIX
-from enginefleet.controller.decide.placement.eligibility import examine, is_local
+from enginefleet.controller.decide.placement.eligibility import eligible_node, is_local
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
 from enginefleet.controller.decide.workload import Workload
@@ -102,5 +102,5 @@ def _cannot_serve(pod: Pod, target: Placement, workload: Workload, snapshot: Mod
     agent = snapshot.fleet.agent(pod.node, target.release.revision.runtime_name)
     if not (agent and agent.gpus):
         return workload.agenda.has_passed(_AGENT_STARTS_WITHIN, pod.scheduled_at or workload.agenda.now)
-    nodes = (examine(snapshot.fleet, pod.node, part) for part in target.release.parts)
+    nodes = (eligible_node(snapshot.fleet, pod.node, part) for part in target.release.parts)
     return not any(node and node.wanted and not node.is_faulty for node in nodes)

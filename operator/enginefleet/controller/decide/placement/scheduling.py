@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.schema import Json
-from enginefleet.api.spec.pod import NodeTerm, PodSettings, Requirement, Toleration
+from enginefleet.api.spec.pod import NodeSelectorRequirement, NodeSelectorTerm, PodSettings, Toleration
 from enginefleet.controller.manifests.common import GPU_TOLERATION
 from enginefleet.controller.views import Node
 
@@ -52,13 +52,13 @@ def _tolerates(toleration: Toleration, taint: Json) -> bool:
     )
 
 
-def _matches(term: NodeTerm, node: Node) -> bool:
-    checks = [holds(requirement, node.labels) for requirement in term.match_expressions or []]
-    checks += [holds(requirement, {"metadata.name": node.name}) for requirement in term.match_fields or []]
+def _matches(term: NodeSelectorTerm, node: Node) -> bool:
+    checks = [requirement_holds(requirement, node.labels) for requirement in term.match_expressions or []]
+    checks += [requirement_holds(requirement, {"metadata.name": node.name}) for requirement in term.match_fields or []]
     return bool(checks) and all(checks)
 
 
-def holds(requirement: Requirement, labels: Mapping[str, str]) -> bool:
+def requirement_holds(requirement: NodeSelectorRequirement, labels: Mapping[str, str]) -> bool:
     found, values = labels.get(requirement.key), requirement.values or []
     match requirement.operator:
         case "In" | "NotIn":

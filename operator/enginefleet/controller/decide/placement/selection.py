@@ -7,8 +7,8 @@ from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
 from enginefleet.api.model_status import History, Release
-from enginefleet.api.spec.rollout import Placement as PlacementOptions
-from enginefleet.controller.decide.placement.eligibility import EligibleNode, examine, is_local
+from enginefleet.api.spec.rollout import PlacementOptions
+from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node, is_local
 from enginefleet.controller.decide.placement.node_replacement import find_replacement
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import is_unschedulable
@@ -73,7 +73,7 @@ class _Choice:
     def __init__(self, release: Release, snapshot: ModelSnapshot) -> None:
         revision, self._fleet, self._held = release.revision, snapshot.fleet, snapshot.held
         self._release, self._seed = release, zlib.crc32(snapshot.model.metadata.uid.encode())
-        self._examine = cache(lambda name: examine(snapshot.fleet, name, release))
+        self._examine = cache(lambda name: eligible_node(snapshot.fleet, name, release))
         self.nodes: dict[str, EligibleNode] = {}
         self.pools = sorted(
             key

@@ -10,7 +10,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.model_status import Release
 from enginefleet.api.names import READY_LABEL_PREFIX
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, NodeEngine
-from enginefleet.controller.decide.placement.node_replacement import Replacement
+from enginefleet.controller.decide.placement.node_replacement import NodeReplacement
 from enginefleet.controller.fleet import PoolKey
 
 
@@ -23,7 +23,7 @@ class Placement:
     """Where it would take another node, if one became eligible."""
     wants_gpus: bool = False
     """Whether it would take a node on which a GPU came free."""
-    replacement: Replacement | None = None
+    replacement: NodeReplacement | None = None
     outvoted: frozenset[str] = frozenset()
     """The nodes with an engine that passed its verification, but whose answers differ from the other GPUs'."""
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from enginefleet.api.spec.pod import Requirement
+from enginefleet.api.spec.pod import NodeSelectorRequirement
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.placement.scheduling import holds
+from enginefleet.controller.decide.placement.scheduling import requirement_holds
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import PodsMatching, PodsOn
 from enginefleet.controller.views import Node, Pod, Role
@@ -86,10 +86,10 @@ def _in_reach(term: PodTerm, node: Node, fleet: Fleet, agenda: Agenda) -> list[P
 
 def _selects(term: PodTerm, pod: Pod) -> bool:
     is_in_scope = not term.namespaces or pod.metadata.namespace in term.namespaces
-    return is_in_scope and all(holds(requirement, pod.metadata.labels) for requirement in term.requirements)
+    return is_in_scope and all(requirement_holds(requirement, pod.metadata.labels) for requirement in term.requirements)
 
 
-def _spelled(requirement: Requirement) -> str:
+def _spelled(requirement: NodeSelectorRequirement) -> str:
     if requirement.operator in ("In", "NotIn"):
         return f"{requirement.key} {requirement.operator.lower()} ({','.join(requirement.values or [])})"
     return f"{'!' * (requirement.operator == 'DoesNotExist')}{requirement.key}"

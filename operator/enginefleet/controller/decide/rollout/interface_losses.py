@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from enginefleet.api.interface import DYNAMIC, Interface, MemberInterface, Signature, Tensor
+from enginefleet.api.interface import DYNAMIC, Interface, ModelInterface, Signature, Tensor
 from enginefleet.api.spec.build import ShapeRange
 
 _UNBOUNDED = 1 << 62
@@ -31,12 +31,12 @@ def losses(before: Interface, after: Interface, name: str = "") -> Iterator[str]
         yield from (place + loss for loss in (*_lost_tensors(old, new), *_lost_shapes(old, new)))
 
 
-def models_of(interface: Interface, name: str) -> list[MemberInterface]:
+def models_of(interface: Interface, name: str) -> list[ModelInterface]:
     """The models that clients can call, with each tensor in the shape that it travels in."""
     if interface.models:
         return interface.models
     own = {field: getattr(interface, field) for field in Signature.model_fields}
-    model = MemberInterface(name=name, backend="", versions=[1], **own)
+    model = ModelInterface(name=name, backend="", versions=[1], **own)
     if not model.max_batch_size:
         return [model]
 
@@ -51,7 +51,7 @@ def models_of(interface: Interface, name: str) -> list[MemberInterface]:
     return [model.replace(inputs=padded(model.inputs), outputs=padded(model.outputs), accepted_shapes=profiles)]
 
 
-def accepted_profiles(model: MemberInterface) -> list[dict[str, ShapeRange]]:
+def accepted_profiles(model: ModelInterface) -> list[dict[str, ShapeRange]]:
     """Each with every input. One that no engine limits, as of a Python model, takes what its shape declares."""
     declared = {tensor.name: _declared_range(tensor) for tensor in model.inputs}
     profiles = [declared | profile for profile in model.accepted_shapes or [{}]]
@@ -96,7 +96,7 @@ def _could_be_same(old: list[int], new: list[int]) -> bool:
     return len(old) == len(new) and all(a == b or DYNAMIC in (a, b) for a, b in zip(old, new, strict=True))
 
 
-def _lost_shapes(before: MemberInterface, after: MemberInterface) -> Iterator[str]:
+def _lost_shapes(before: ModelInterface, after: ModelInterface) -> Iterator[str]:
     """A profile may have been split in several, so requests are tried: its corners, and just past each new one."""
     profiles, told = accepted_profiles(after), set()
     for old in (profile for profile in accepted_profiles(before) if profile not in profiles):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from enginefleet.api.model_status import History
-from enginefleet.controller.decide.placement.parts import split
+from enginefleet.controller.decide.placement.parts import split_replicas
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_replicas
 from enginefleet.controller.decide.workload import Workload
@@ -22,13 +22,13 @@ def share_replicas(
         return {}
     leader, shares = placements[history.deployed.id], dict.fromkeys(workload.names, 0)
     if not roll:
-        return shares | split(replicas, leader, history, workload)
+        return shares | split_replicas(replicas, leader, history, workload)
 
     def for_leader(count: int) -> dict[str, int]:
-        return split(count if most is None else min(count, most), leader, history, workload)
+        return split_replicas(count if most is None else min(count, most), leader, history, workload)
 
     if history.canary_percent is not None and history.fallback:
-        shares |= split(replicas, placements[history.fallback.id], history, workload)
+        shares |= split_replicas(replicas, placements[history.fallback.id], history, workload)
         return shares | for_leader(canary_replicas(history, workload))
     if workload.is_asleep:  # one pod shows whether the change is good, before a request depends on it
         return shares | for_leader(1)
@@ -42,7 +42,7 @@ def share_replicas(
         shares[name] = min(len(workload.only({name}).proven), gap)
         gap, owed = gap - shares[name], owed - shares[name]
     if fallback:
-        shares, owed = shares | split(owed, placements[fallback.id], history, workload), 0
+        shares, owed = shares | split_replicas(owed, placements[fallback.id], history, workload), 0
 
     established = max(roll.proven, len(new.proven) + owed, 0 if old.available else len(new.available))
     surge = max(min(roll.proven, replicas // 4), 1)

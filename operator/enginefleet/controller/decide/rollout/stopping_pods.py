@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.placement.eligibility import EligibleNode, examine
+from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node
 from enginefleet.controller.decide.rollout.fit import could_ever_fit, counts_ended_pods, fits, is_within
 from enginefleet.controller.decide.rollout.obstruction import NODES_ASKED_AT_ONCE, Successor, refusing_quotas
 from enginefleet.controller.decide.waiting import ModelWait
@@ -61,7 +61,7 @@ def _nodes_to_ask(successor: Successor, snapshot: ModelSnapshot) -> Iterator[Eli
     watched = (name for name, pods in fleet.pods.items() if any(_is_stopping_server(pod) for pod in pods.values()))
     known = sorted(watched, key=lambda name: (name not in placement.usable_nodes, name))
     for name in dict.fromkeys(chain(known, placement.usable_nodes)):
-        node = placement.nodes.get(name) or examine(fleet, name, placement.release)
+        node = placement.nodes.get(name) or eligible_node(fleet, name, placement.release)
         if not (node and node.is_promising and could_ever_fit(successor.pod, node.node)):
             continue
         staying = sum(pod.demands.gpus for pod in fleet.pods_on(name, Role.SERVER) if pod.is_live)

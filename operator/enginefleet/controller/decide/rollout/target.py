@@ -6,10 +6,10 @@ from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.model_status import History, NamedRuntime, Release
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Scope
-from enginefleet.api.revision import CONVERSION, Revision
-from enginefleet.api.source.fetch import Description, PinnedSource
+from enginefleet.api.revision import CONVERTER_VERSION, Revision
+from enginefleet.api.source.fetch import ModelDescription, PinnedSource
 from enginefleet.api.spec.pod import Platform
-from enginefleet.controller.manifests.serving import TEMPLATE
+from enginefleet.controller.manifests.serving import TEMPLATE_VERSION
 from enginefleet.controller.settings import Settings
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.formats import FORMATS
@@ -53,7 +53,7 @@ def _check(spec: ModelSpec, source: PinnedSource | None, settings: Settings) -> 
         if name not in settings.runtimes:
             known = ", ".join(sorted(settings.runtimes))
             raise Failure(Reason.RUNTIME_NOT_FOUND, f"there is no runtime {name!r}, only: {known}")
-        if why := model_format.why_not_runtime(settings.runtimes[name], spec, source or Description()):
+        if why := model_format.why_not_runtime(settings.runtimes[name], spec, source or ModelDescription()):
             message = f"the runtime {name!r} cannot serve this {spec.model_format.name} model: {why}"
             raise Failure(Reason.RUNTIME_NOT_FOUND, message)
     if source:
@@ -65,7 +65,7 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
     # Taking the annotation away asks for nothing.
     rebuild = model.rebuild_token or next((release.revision.rebuild for release in history.releases), "")
     return Revision(
-        conversion=CONVERSION,
+        conversion=CONVERTER_VERSION,
         rebuild=rebuild,
         runtime_name=spec.runtime,
         runtime=settings.runtimes[spec.runtime],
@@ -89,7 +89,7 @@ def _release(model: InferenceModel, history: History, revision: Revision, settin
     spec = model.spec
     runtime_class = spec.runtime_class_name or settings.serving.runtime_class_name or None
     return Release(
-        template=TEMPLATE,
+        template=TEMPLATE_VERSION,
         revision=revision,
         pod=spec.pod_settings().replace(runtime_class_name=runtime_class),
         preferred_classes=spec.accelerator_selector.preferred_classes,

@@ -6,10 +6,10 @@ from dataclasses import replace
 from enginefleet.api.model_status import FailureInfo, Setback
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
-from enginefleet.api.source.fetch import Part, PinnedSource
+from enginefleet.api.source.fetch import PinnedSource, SourcePart
 from enginefleet.api.tokens import token_hash
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.objects.namespace_limits import fitted
+from enginefleet.controller.decide.objects.namespace_limits import fit_resources
 from enginefleet.controller.decide.placement.assignments import lacks_source
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import pod_problem
@@ -19,7 +19,7 @@ from enginefleet.controller.lookups import LimitsOf, ProgressAt, QuotasOf
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import (
     SETTINGS_ANNOTATION,
-    Download,
+    FetchTarget,
     settings_hash,
     source_pod,
     source_pod_name,
@@ -36,7 +36,7 @@ def plan_fetch(
     if model.spec.suspend:
         return source
     parts = _lacking(source, source.current, placements, snapshot) if source.current else source.pins.missing(model)
-    download = Download(parts, source.pins.model, source.pins.samples.digest if source.pins.samples else None)
+    download = FetchTarget(parts, source.pins.model, source.pins.samples.digest if source.pins.samples else None)
     settings = settings_hash(model, download, snapshot.settings)
     # Scaling is no reason to download a broken file again.
     attempt = fingerprint([model.spec.replace(replicas=0).without_defaults(), source_pod_name(model), settings])
@@ -63,24 +63,25 @@ def plan_fetch(
 
 def _lacking(
     source: SourceState, pinned: PinnedSource, placements: Sequence[Placement], snapshot: ModelSnapshot
-) -> frozenset[Part]:
+) -> frozenset[SourcePart]:
     model, parts = snapshot.model, set()
     for placement in placements:
         revision = placement.release.revision
         keys = {
-            Part.MODEL: revision.source_digest == pinned.digest and revision.source_key(model.namespace),
-            Part.SAMPLES: revision.samples_digest == pinned.samples_digest and revision.samples_key(model.namespace),
+            SourcePart.MODEL: revision.source_digest == pinned.digest and revision.source_key(model.namespace),
+            SourcePart.SAMPLES: revision.samples_digest == pinned.samples_digest
+            and revision.samples_key(model.namespace),
         }
         for part, key in keys.items():
             is_offered = bool(source.supplied and source.supplied.get(part))
             if key and lacks_source(model, key, placement, placements, is_offered=is_offered):
                 parts.add(part)
-    if Part.MODEL in parts and pinned.includes_samples and pinned.samples and not pinned.samples.digest:
-        parts.add(Part.SAMPLES)  # they were among the model's files, which come back without them
+    if SourcePart.MODEL in parts and pinned.includes_samples and pinned.samples and not pinned.samples.digest:
+        parts.add(SourcePart.SAMPLES)  # they were among the model's files, which come back without them
     return frozenset(parts)
 
 
-def _pod(download: Download, snapshot: ModelSnapshot, agenda: Agenda) -> Desired | None:
+def _pod(download: FetchTarget, snapshot: ModelSnapshot, agenda: Agenda) -> Desired | None:
     """None until the namespace's limits and quotas are known."""
     model = snapshot.model
     resources = model.spec.source_resources or snapshot.settings.source.resources
@@ -88,5 +89,5 @@ def _pod(download: Download, snapshot: ModelSnapshot, agenda: Agenda) -> Desired
         limits, quotas = agenda.ask(LimitsOf(model.namespace)), agenda.ask(QuotasOf(model.namespace))
         if limits is None or quotas is None:
             return None
-        resources = fitted(resources, limits, quotas)
+        resources = fit_resources(resources, limits, quotas)
     return source_pod(model, download, resources, snapshot.settings, token_hash(snapshot.tokens.transfer))

@@ -6,8 +6,8 @@ from itertools import product
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.revision import Revision
-from enginefleet.api.source.fetch import Fetched, Origin, Part, PinnedSamples, PinnedSource
-from enginefleet.api.source.pinning import admits, identifies, model_origin, samples_origin
+from enginefleet.api.source.fetch import FetchResult, PinnedSamples, PinnedSource, PinOrigin, SourcePart
+from enginefleet.api.source.pinning import checksums_identify, checksums_match, model_origin, samples_origin
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,14 @@ class Pins:
     """Still with the `origin` that it was made for, and none if it is new. Its own `samples` do not count."""
     samples: PinnedSamples | None
 
-    def missing(self, model: InferenceModel) -> frozenset[Part]:
-        lacks = {Part.MODEL: not self.model, Part.SAMPLES: model.spec.validation.samples_uri and not self.samples}
+    def missing(self, model: InferenceModel) -> frozenset[SourcePart]:
+        lacks = {
+            SourcePart.MODEL: not self.model,
+            SourcePart.SAMPLES: model.spec.validation.samples_uri and not self.samples,
+        }
         return frozenset(part for part, is_lacking in lacks.items() if is_lacking)
 
-    def completed_by(self, fetched: Fetched, model: InferenceModel) -> "Pins":
+    def completed_by(self, fetched: FetchResult, model: InferenceModel) -> "Pins":
         """What is pinned stays, whatever was fetched."""
         source, samples, uri = self.model, self.samples, model.spec.validation.samples_uri
         # Files that were pinned together with their samples come back apart.
@@ -44,7 +47,7 @@ class Pins:
         return source.replace(request=model.source_request, origin=origin, samples=samples)
 
 
-def recall(model: InferenceModel) -> Pins:
+def recall_pins(model: InferenceModel) -> Pins:
     history, origin = model.status.history, model_origin(model)
     current = with_origin(model.status.source, model) if model.status.source else None
     earlier = {name: with_origin(pin, model) for name, pin in history.earlier_sources.items()}
@@ -69,13 +72,15 @@ def recall(model: InferenceModel) -> Pins:
 
 
 def _candidates(
-    model: InferenceModel, origin: Origin, in_use: Sequence[PinnedSource], known: Sequence[PinnedSource]
+    model: InferenceModel, origin: PinOrigin, in_use: Sequence[PinnedSource], known: Sequence[PinnedSource]
 ) -> Iterator[PinnedSource]:
     """The best first. A URI that no release uses any more is read again, since it may be meant to hold new files."""
     # Either the spec is as it was, or an edit has been reverted.
     yield from (pin for pin in in_use if pin.origin == origin)
-    yield from (pin for pin in known if identifies(model.spec, pin))
-    yield from (pin for pin in in_use if pin.origin and pin.origin.holds_for(origin) and admits(model.spec, pin))
+    yield from (pin for pin in known if checksums_identify(model.spec, pin))
+    yield from (
+        pin for pin in in_use if pin.origin and pin.origin.holds_for(origin) and checksums_match(model.spec, pin)
+    )
 
 
 def earlier_pins(model: InferenceModel, pinned: PinnedSource | None) -> dict[str, PinnedSource]:

@@ -9,9 +9,9 @@ from enginefleet.api.gpunode import Offer
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, Setback
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.api.source.fetch import Fetched, FetchProgress, Part, PinnedSource
+from enginefleet.api.source.fetch import FetchProgress, FetchResult, PinnedSource, SourcePart
 from enginefleet.api.source.pinning import model_origin, unpinned_files
-from enginefleet.controller.decide.source.pins import Pins, earlier_pins, recall, with_origin
+from enginefleet.controller.decide.source.pins import Pins, earlier_pins, recall_pins, with_origin
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import source_pod_name
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -30,7 +30,7 @@ class SourceState:
     """As much as is pinned of what the spec asks for."""
     earlier: dict[str, PinnedSource]
     pod: Pod | None = None
-    supplied: Mapping[Part, Offer | None] | None = None
+    supplied: Mapping[SourcePart, Offer | None] | None = None
     """Once the pod has fetched: the parts of which it has the pinned bytes, and where, if it has an address."""
     problem: FailureInfo | None = None
     # `plan_fetch` adds the rest, and may add the problem.
@@ -50,7 +50,7 @@ class SourceState:
 def observe_source(snapshot: ModelSnapshot) -> SourceState:
     model = snapshot.model
     stored = with_origin(model.status.source, model) if model.status.source else None
-    state = SourceState(stored, False, recall(model), earlier_pins(model, stored))
+    state = SourceState(stored, False, recall_pins(model), earlier_pins(model, stored))
     if model.spec.suspend:
         return replace(state, is_current=stored is not None and stored.request == model.source_request)
 
@@ -74,9 +74,9 @@ def observe_source(snapshot: ModelSnapshot) -> SourceState:
     )
 
 
-def _result(pod: Pod) -> Fetched | None:
+def _result(pod: Pod) -> FetchResult | None:
     try:
-        return Fetched.model_validate_json(pod.init_result) if pod.init_result and pod.is_live else None
+        return FetchResult.model_validate_json(pod.init_result) if pod.init_result and pod.is_live else None
     except ValidationError:
         return None
 
@@ -91,11 +91,11 @@ def _refusal(model: InferenceModel, pinned: PinnedSource | None) -> FailureInfo 
     )
 
 
-def _supplied(token: str, pod: Pod, fetched: Fetched, pinned: PinnedSource) -> dict[Part, Offer | None]:
+def _supplied(token: str, pod: Pod, fetched: FetchResult, pinned: PinnedSource) -> dict[SourcePart, Offer | None]:
     """The pod that made the pin was given no digest to check, so it has other bytes if its fetch ran again too late."""
     found = {
-        Part.MODEL: (MODEL_PATH, fetched.digest, pinned.digest),
-        Part.SAMPLES: (SAMPLES_PATH, fetched.samples.digest if fetched.samples else "", pinned.samples_digest),
+        SourcePart.MODEL: (MODEL_PATH, fetched.digest, pinned.digest),
+        SourcePart.SAMPLES: (SAMPLES_PATH, fetched.samples.digest if fetched.samples else "", pinned.samples_digest),
     }
 
     def offer(path: str, digest: str) -> Offer | None:

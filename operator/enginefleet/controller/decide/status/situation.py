@@ -23,7 +23,7 @@ from enginefleet.controller.decide.status.failures import (
     lack_of_nodes,
     refused_pods,
 )
-from enginefleet.controller.decide.traffic.plan import Traffic
+from enginefleet.controller.decide.traffic.plan import TrafficPlan
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import Desired
@@ -39,7 +39,7 @@ class Situation:
     placements: Sequence[Placement]
     workload: Workload
     rollout: RolloutStep
-    traffic: Traffic
+    traffic: TrafficPlan
     placeholders: Placeholders
     network_policy: Desired | None
 

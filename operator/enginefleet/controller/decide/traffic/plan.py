@@ -8,7 +8,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History
 from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL
 from enginefleet.api.problem import Stage
-from enginefleet.api.spec.router import MOST_ROUTED_PODS
+from enginefleet.api.spec.router import MAX_ROUTED_PODS
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.pods import pod_problem
@@ -19,7 +19,7 @@ from enginefleet.controller.decide.traffic.routes import are_in_force, route_ann
 from enginefleet.controller.decide.traffic.sequences import choose_sequence_pod
 from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.decide.workload import Workload
-from enginefleet.controller.manifests.router import Size
+from enginefleet.controller.manifests.router import RouterSize
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Routing
 from enginefleet.controller.views import Pod
 
@@ -29,10 +29,10 @@ _WITHOUT_ROUTER = "the Service leads straight to the Triton pods"
 
 
 @dataclass(frozen=True)
-class Traffic:
+class TrafficPlan:
     routing: Routing | None = None
     """None once the last router pod has gone."""
-    routers: Size | None = None
+    routers: RouterSize | None = None
     """None where the model has no router Deployment."""
     through_router: bool = False
     only_pods_with: Mapping[str, str] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Traffic:
 
 def plan_traffic(
     history: History, placements: Mapping[str, Placement], routers: Routers, workload: Workload
-) -> Traffic:
+) -> TrafficPlan:
     """The Service leads to the routers from the start, so that no client keeps a connection to a Triton pod.
 
     It leads to the Triton pods while no router works, and before the routers go.
@@ -61,11 +61,11 @@ def plan_traffic(
     routing = routing_of(history, placements, {pod.name: found for pod, found in unlabelled}, workload)
     annotations = list(route_annotations(routing, routers))
     is_needed = bool(history.canary_percent is not None or spec.sleep_after_seconds or routing.sequences)
-    is_too_large = spec.replicas > MOST_ROUTED_PODS
+    is_too_large = spec.replicas > MAX_ROUTED_PODS
     if not (history.deployed and (is_needed or (spec.router_settings.enabled and not is_too_large))):
         size = router_size(routers, workload, is_essential=False) if routers.are_in_front else None
-        too_large = f"{_WITHOUT_ROUTER}, since the router takes {MOST_ROUTED_PODS} replicas at most"
-        return Traffic(
+        too_large = f"{_WITHOUT_ROUTER}, since the router takes {MAX_ROUTED_PODS} replicas at most"
+        return TrafficPlan(
             routing=routing if routers.are_in_front or routers.pods else None,
             routers=size,
             through_router=routers.are_in_front and bool(spec.replicas) and not workload.available,
@@ -82,7 +82,7 @@ def plan_traffic(
     why = _why_unsettled(routing, routers, workload, obstacle)
     trouble = why or _why_deaf(history, routers, workload.model) or succession.why_vacant
     trouble = trouble if through_router else f"{_WITHOUT_ROUTER}, since {trouble}"
-    return Traffic(
+    return TrafficPlan(
         routing=routing,
         routers=size,
         through_router=through_router,
@@ -100,7 +100,7 @@ def is_unrouted(routers: Routers, workload: Workload) -> bool:
     """Whether clients would connect to the pods of a release that was deployed now."""
     spec = workload.model.spec
     has_fallen_back = bool(workload.available) and not routers.are_in_front
-    return has_fallen_back or not spec.router_settings.enabled or spec.replicas > MOST_ROUTED_PODS
+    return has_fallen_back or not spec.router_settings.enabled or spec.replicas > MAX_ROUTED_PODS
 
 
 def _narrowing(routing: Routing) -> Mapping[str, str]:
@@ -110,7 +110,7 @@ def _narrowing(routing: Routing) -> Mapping[str, str]:
     return {RELEASE_LABEL: routing.established_release} if routing.established_release else {}
 
 
-def _why_none_starts(routers: Routers, size: Size | None, workload: Workload) -> str | None:
+def _why_none_starts(routers: Routers, size: RouterSize | None, workload: Workload) -> str | None:
     if size and not size.replicas:
         return "the namespace's quota has no room for one beside the Triton pods and a successor"
     problems = (pod_problem(pod, workload.agenda, Stage.LOAD) for pod in routers.pods)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from enginefleet.api.spec.pod import Resources
-from enginefleet.controller.decide.objects.namespace_limits import fitted
+from enginefleet.controller.decide.objects.namespace_limits import fit_resources
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import LimitsOf, QuotasOf
-from enginefleet.controller.manifests.router import DEFAULT_RESOURCES, FITTED_ANNOTATION, Size
+from enginefleet.controller.manifests.router import DEFAULT_RESOURCES, FITTED_ANNOTATION, RouterSize
 from enginefleet.controller.views.demands import Demands
 from enginefleet.controller.views.policy import Quota
 from enginefleet.kube.quantity import amounts
@@ -16,16 +16,16 @@ from enginefleet.kube.quantity import amounts
 _LIMITS_IF_REQUIRED = amounts({"limits.cpu": "500m", "limits.memory": "512Mi"})
 
 
-def router_size(routers: Routers, workload: Workload, *, is_essential: bool) -> Size | None:
+def router_size(routers: Routers, workload: Workload, *, is_essential: bool) -> RouterSize | None:
     """None while it is too early to tell. Routers that the model can do without leave room for its next rollout."""
     asked, live = workload.model.spec.router_settings, routers.deployment
     if not live and workload.replicas and not workload.live:
         return None  # the Triton pods have the first claim on a quota
-    running = Size(0)
+    running = RouterSize(0)
     if live:
         (container, *_) = live.spec["template"]["spec"]["containers"]
         kept = Resources.model_validate(container.get("resources", {}))
-        running = Size(min(live.spec["replicas"], asked.replicas), asked.resources or kept)
+        running = RouterSize(min(live.spec["replicas"], asked.replicas), asked.resources or kept)
         has_resources = asked.resources or FITTED_ANNOTATION in live.metadata.annotations
         if has_resources and running.replicas == asked.replicas and not routers.refusal:
             return running
@@ -38,11 +38,13 @@ def router_size(routers: Routers, workload: Workload, *, is_essential: bool) -> 
         replace(quota, room={name: amount for name, amount in _LIMITS_IF_REQUIRED.items() if name in quota.room})
         for quota in quotas
     ]
-    resources = asked.resources or fitted(DEFAULT_RESOURCES, limits, required)
+    resources = asked.resources or fit_resources(DEFAULT_RESOURCES, limits, required)
     if is_essential:
-        return Size(asked.replicas, resources)
+        return RouterSize(asked.replicas, resources)
     more = _room_for(resources, quotas, workload, asked.replicas)
-    return Size(min(max(sum(pod.is_live for pod in routers.pods) + more, running.replicas), asked.replicas), resources)
+    return RouterSize(
+        min(max(sum(pod.is_live for pod in routers.pods) + more, running.replicas), asked.replicas), resources
+    )
 
 
 def _room_for(resources: Resources, quotas: Sequence[Quota], workload: Workload, most: int) -> int:

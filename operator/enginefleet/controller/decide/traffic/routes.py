@@ -15,7 +15,7 @@ from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.traffic.sequences import sequences_of
 from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
-from enginefleet.controller.manifests.routing import SEQUENCE_POD, USUAL_LIMIT, Endpoint, Route, Routing
+from enginefleet.controller.manifests.routing import DEFAULT_REQUEST_LIMIT, SEQUENCE_POD, Endpoint, Route, Routing
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.raw import parse_unix_time
 
@@ -75,7 +75,11 @@ def requests_at_once(revision: Revision, interface: Interface | None, speed: flo
     models: Sequence[Signature] = interface.models or [interface] if interface else []
     batches = sum(max(model.max_batch_size, 1) if not model.joining or model.joining.enabled else 1 for model in models)
     # A repository's speed is that of one of its models.
-    by_speed = min(math.ceil(speed * _WORK_SECONDS), USUAL_LIMIT) if speed and not revision.members else USUAL_LIMIT
+    by_speed = (
+        min(math.ceil(speed * _WORK_SECONDS), DEFAULT_REQUEST_LIMIT)
+        if speed and not revision.members
+        else DEFAULT_REQUEST_LIMIT
+    )
     return max(2 * batches * revision.most_instances, by_speed, _FEWEST_AT_ONCE)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from enginefleet.api.interface import Interface, MemberInterface
+from enginefleet.api.interface import Interface, ModelInterface
 from enginefleet.api.model_status import History
 from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.spec.repository import ENSEMBLE, ONNX_RUNTIME, TENSORRT
@@ -24,7 +24,7 @@ _ASK_AGAIN = timedelta(seconds=0.5)
 
 
 @dataclass(frozen=True)
-class Succession:
+class SequencePodChoice:
     labels: Sequence[tuple[Pod, Mapping[str, str]]] = ()
     why_vacant: str | None = None
     """Why no pod becomes the sequence pod, although one is ready."""
@@ -41,7 +41,7 @@ def sequences_of(interfaces: Iterable[Interface | None]) -> Sequences | None:
     return Sequences(math.ceil(max(filter(None, idle))), tuple(sorted(names)))
 
 
-def _may_keep_state(name: str, models: Mapping[str, MemberInterface]) -> bool:
+def _may_keep_state(name: str, models: Mapping[str, ModelInterface]) -> bool:
     """The code of other backends' models can call any model of the repository."""
     model = models[name]
     if model.backend == ENSEMBLE:
@@ -49,9 +49,9 @@ def _may_keep_state(name: str, models: Mapping[str, MemberInterface]) -> bool:
     return bool(model.sequence_idle_seconds) or model.backend not in (TENSORRT, ONNX_RUNTIME)
 
 
-def choose_sequence_pod(history: History, routing: Routing, routers: Routers, workload: Workload) -> Succession:
+def choose_sequence_pod(history: History, routing: Routing, routers: Routers, workload: Workload) -> SequencePodChoice:
     if not routing.sequences:
-        return Succession()
+        return SequencePodChoice()
     agenda, drain = workload.agenda, timedelta(seconds=workload.model.spec.rollout.drain_seconds)
     uid = workload.model.metadata.uid  # no request reaches the pods of a deleted model of this name
     pods = [pod for pod in workload.running if pod.metadata.labels.get(MODEL_UID_LABEL, uid) == uid]
@@ -71,15 +71,17 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
     if active := [pod for pod in pods if SEQUENCE_POD.items() <= pod.metadata.labels.items()]:
         staying = next(filter(may_stay, active), None)
         now = {SEQUENCES_LABEL: str(math.ceil(agenda.now.timestamp()))}
-        return Succession([(pod, now) for pod in active if pod is not staying])
+        return SequencePodChoice([(pod, now) for pod in active if pod is not staying])
     if not candidates:
-        return Succession(why_vacant="each ready pod may still have the state of old sequences" if ready else None)
+        return SequencePodChoice(
+            why_vacant="each ready pod may still have the state of old sequences" if ready else None
+        )
     # A pod that is stopping and no longer ready has shut down, or has lost its node.
     earlier = (_left_at(pod) for pod in pods if pod.is_live or pod.ready)
     if any(left and not agenda.has_passed(drain, left) for left in earlier) and not routers.have_no_sequence_pod:
         agenda.run_again_in(_ASK_AGAIN)
-        return Succession(why_vacant="requests may still reach the pod that had the state of sequences")
-    return Succession([(candidates[0], SEQUENCE_POD)])
+        return SequencePodChoice(why_vacant="requests may still reach the pod that had the state of sequences")
+    return SequencePodChoice([(candidates[0], SEQUENCE_POD)])
 
 
 def _left_at(pod: Pod) -> datetime | None:

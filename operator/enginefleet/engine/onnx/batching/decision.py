@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from enginefleet.api.interface import DYNAMIC, Interface, Joining, Tensor
+from enginefleet.api.interface import DYNAMIC, BatchingStatus, Interface, Tensor
 from enginefleet.api.spec.build import ShapeRange, TritonOptions
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure, ResolvedProfile
@@ -32,14 +32,16 @@ def joined_requests_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int
     return True
 
 
-def joining_of(interface: Interface, options: TritonOptions) -> Joining:
+def joining_of(interface: Interface, options: TritonOptions) -> BatchingStatus:
     if not interface.max_batch_size:
-        return Joining(enabled=False, reason="the inputs and outputs share no first axis that could be a batch")
+        return BatchingStatus(enabled=False, reason="the inputs and outputs share no first axis that could be a batch")
     if not options.dynamic_batching.enabled:
-        return Joining(enabled=False, reason="triton.dynamicBatching.enabled is false")
+        return BatchingStatus(enabled=False, reason="triton.dynamicBatching.enabled is false")
     if not joined_requests_fit(interface.accepted_shapes, interface.max_batch_size):
-        return Joining(enabled=False, reason="requests that each fit a profile could make a batch that fits none")
-    return Joining(enabled=True)
+        return BatchingStatus(
+            enabled=False, reason="requests that each fit a profile could make a batch that fits none"
+        )
+    return BatchingStatus(enabled=True)
 
 
 def check_preferred_batches(max_batch_size: int, options: TritonOptions) -> None:
