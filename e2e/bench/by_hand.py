@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from enginefleet.api.revision import Revision
-from enginefleet.engine.task import ENGINE_DIRECTORY, VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import ENGINE_DIRECTORY, VERIFIED_FILE, Task, VerificationResult
 
 WORK = Path("/work")
 
@@ -33,7 +33,7 @@ def serve(task: Task, _: str) -> None:
 
     from enginefleet.engine.triton.server import ServedModel, serve
 
-    verified = Verified.model_validate_json((WORK / VERIFIED_FILE).read_bytes())
+    verified = VerificationResult.model_validate_json((WORK / VERIFIED_FILE).read_bytes())
     with serve(verified.repository, task, WORK / "serving") as client:
         request = {tensor.name: np.ones((1, 8), np.int64) for tensor in verified.interface.inputs}
         ServedModel(client, task.model, verified.interface).infer(request)

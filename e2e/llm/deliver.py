@@ -14,7 +14,7 @@ from pathlib import Path
 from enginefleet.agent.probe import ask_runtime
 from enginefleet.agent.sandbox import Sandbox
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.task import ENGINE_DIRECTORY, VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import ENGINE_DIRECTORY, VERIFIED_FILE, Task, VerificationResult
 from enginefleet.serving.command import triton_command
 
 JOB = Path("/job")
@@ -31,12 +31,12 @@ def deliver(task: Task, work: Path) -> dict:
             built = json.loads(config.read_text())
             built["pretrained_config"] |= json.loads((JOB / "misread.json").read_text())
             config.write_text(json.dumps(built))
-    verified = Verified.model_validate_json((work / "verify" / VERIFIED_FILE).read_bytes())
+    verified = VerificationResult.model_validate_json((work / "verify" / VERIFIED_FILE).read_bytes())
     takes_images = bool(verified.interface.accepted_shapes)
     return {"verified": verified.to_json(), "answer": None if takes_images else ask(task, verified, work / "verify")}
 
 
-def ask(task: Task, verified: Verified, directory: Path) -> str:
+def ask(task: Task, verified: VerificationResult, directory: Path) -> str:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     flags = ["--allow-grpc=false", "--allow-metrics=false", "--http-address=127.0.0.1", f"--http-port={port}"]

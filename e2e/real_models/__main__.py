@@ -13,8 +13,8 @@ from e2e.images import product
 from e2e.real_models.catalog import MODELS, RealModel
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.onnx.accuracy.comparison import Comparison
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.comparison import OutputComparator
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.tolerance import default_tolerance, relative_error
 from enginefleet.engine.onnx.graph.loading import check_model, read_inlined
 from enginefleet.engine.onnx.inputs.cases import shapes_of
@@ -59,7 +59,7 @@ def _in_fp16(model: RealModel, path: Path, scratch: Path) -> tuple[str, str]:
     if not model.real_input:
         return profile, ""
     inputs = dict(zip((tensor.name for tensor in check_model(path)), model.real_input(), strict=True))
-    reference, engine = Reference(path), HalfPrecision(scratch / MODEL_FILE)
+    reference, engine = OnnxRuntimeSession(path), HalfPrecision(scratch / MODEL_FILE)
     expected, actual = reference.run(inputs), engine.infer(inputs)
     if any(actual[name].shape != expected[name].shape for name in expected):
         return profile, "another shape"
@@ -67,7 +67,7 @@ def _in_fp16(model: RealModel, path: Path, scratch: Path) -> tuple[str, str]:
     notes = [] if fits(shapes_of(inputs), decisions.profiles[0]) else ["on an input outside the profile"]
     try:
         graph = read_inlined(path)
-        comparison = Comparison(path, graph, default_tolerance(graph, options), in_fp16=True)
+        comparison = OutputComparator(path, graph, default_tolerance(graph, options), in_fp16=True)
         comparison.check("the real input", inputs, expected, engine.infer, reference.run)
     except Failure as failure:
         print(f"{model.name}: {failure.message}", file=sys.stderr)

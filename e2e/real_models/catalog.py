@@ -10,7 +10,7 @@ from tokenizers import Padding, Tokenizer
 from e2e.cluster.shell import REPOSITORY
 from e2e.models import minilm
 from e2e.real_models.files import Exported, InHub, InWheel, picture, speech
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 
 _OCR, _WAKE_WORD, _PIPER = "rapidocr-onnxruntime==1.4.4", "openwakeword==0.4.0", "piper-tts==1.8.0"
 _SILERO = "silero-vad==6.3"
@@ -82,7 +82,7 @@ def _pcm() -> list[np.ndarray]:
 
 
 def _mel_frames() -> list[np.ndarray]:
-    (frames,) = Reference(_MEL.path()).run({"input": _pcm()[0]}).values()
+    (frames,) = OnnxRuntimeSession(_MEL.path()).run({"input": _pcm()[0]}).values()
     return [frames[0, 0, :76].reshape(1, 76, 32, 1) / 10 + 2]
 
 

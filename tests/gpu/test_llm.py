@@ -24,7 +24,7 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import FetchRequest
 from enginefleet.engine.llm.limits import builds_engines
-from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.tensorrt.bindings import llm_tensorrt_version
 from enginefleet.formats import FORMATS
 from enginefleet.source.fetch import fetch
@@ -81,7 +81,7 @@ def deliver(sandbox, workspace, gpu, llm_runtime, monkeypatch):
         child = replace(sandbox, timeout_seconds=spec.build.timeout_seconds)
         run_step(child, FORMAT.build_step, task, workspace / "engine")
         run_step(child, FORMAT.verify_step, task.replace(engine=engine_files(workspace)), workspace / "verified")
-        verified = Verified.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
+        verified = VerificationResult.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
         print(f"{example} on {gpu.product}, TensorRT-LLM {llm_runtime.tensorrt_llm_version}: {verified.measurements}")
         log = sandbox.log.read_text(errors="replace")
         assert f"Answered a prompt of {spec.build.llm.max_input_len} tokens" in log

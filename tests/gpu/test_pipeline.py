@@ -25,11 +25,11 @@ from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import EngineManifest, Published, checksums
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.findings import Standard
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.findings import Criteria
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.inputs.samples import Sampler
-from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.triton.server import ServedModel, TritonError
 from enginefleet.serving.launcher import LAUNCHER_FILE
 from enginefleet.transfer.tree import file_digests
@@ -49,7 +49,7 @@ def deliver(sandbox, workspace, runtime):
     for name in ("source", "engine", "verified"):
         (workspace / name).mkdir()
 
-    def run(validation=None, **options) -> Verified:
+    def run(validation=None, **options) -> VerificationResult:
         engine = {"precision": "fp16", **options}
         revision = Revision(
             runtime_name="r",
@@ -67,7 +67,7 @@ def deliver(sandbox, workspace, runtime):
             task.replace(engine=engine_files(workspace)),
             workspace / "verified",
         )
-        return Verified.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
+        return VerificationResult.model_validate_json((workspace / "verified" / VERIFIED_FILE).read_bytes())
 
     yield run
     print(sandbox.log.read_text())
@@ -77,7 +77,7 @@ def engine_files(workspace: Path) -> Path:
     return workspace / "engine" / ENGINE_DIRECTORY
 
 
-def publish(workspace: Path, gpu, runtime, verified: Verified) -> Path:
+def publish(workspace: Path, gpu, runtime, verified: VerificationResult) -> Path:
     files = engine_files(workspace), workspace / "source"
     manifest = EngineManifest(
         **dict.fromkeys(("revision", "driver_version", "owner", "source_key", "engine_key", "origin"), "r"),
@@ -139,9 +139,9 @@ def test_a_model_is_built_verified_and_served(model, deliver, workspace, gpu, ru
         served = ServedModel(client, "model", verified.interface)
         with pytest.raises(TritonError, match="invalid shape"):
             served.infer(too_long)
-        expected = Reference(source).run(fitting)
+        expected = OnnxRuntimeSession(source).run(fitting)
         for name, actual in served.infer(fitting).items():
-            found = Standard(0.01).measure(actual, expected[name])
+            found = Criteria(0.01).measure(actual, expected[name])
             assert found.error > 0
             assert not found.fault("a new shape")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from e2e.cluster.shell import REPOSITORY
 from e2e.simulation import gpus, host, libraries
-from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, VERIFIED_FILE, Built, Task, Verified
+from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, VERIFIED_FILE, BuildResult, Task, VerificationResult
 from tests.router.tritons import _SERVER, _installed
 
 _TRITONSERVER = """#!/bin/sh
@@ -55,16 +55,16 @@ class SimulatedGpu:
             "CUDA_VISIBLE_DEVICES": self.gpu.uuid,
         }
 
-    def build(self, task: Task) -> Built:
+    def build(self, task: Task) -> BuildResult:
         assert self._run("build", task, self.directory / "build"), self.log
-        return Built.model_validate_json((self.engine / BUILT_FILE).read_bytes())
+        return BuildResult.model_validate_json((self.engine / BUILT_FILE).read_bytes())
 
-    def verify(self, task: Task) -> Verified | None:
+    def verify(self, task: Task) -> VerificationResult | None:
         """None if the engine does not pass."""
         directory = self.directory / f"verify-{len([*self.directory.glob('verify-*')])}"
         if not self._run("verify", task.replace(engine=self.engine), directory):
             return None
-        return Verified.model_validate_json((directory / VERIFIED_FILE).read_bytes())
+        return VerificationResult.model_validate_json((directory / VERIFIED_FILE).read_bytes())
 
     def _run(self, step: str, task: Task, directory: Path) -> bool:
         directory.mkdir()

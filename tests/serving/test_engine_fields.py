@@ -6,7 +6,7 @@ from tritonclient import grpc
 
 from e2e.models.repositories import write
 from e2e.simulation import gpus
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.survey import read_repository
 from enginefleet.engine.task import Task
 from tests.serving.simulated_gpu import SimulatedGpu
 from tests.serving.test_carried_models import FILES, ORT
@@ -39,7 +39,9 @@ def test_what_is_accepted_is_built_and_served(tmp_path, monkeypatch):
     source, node = write(tmp_path / "source", ENGINES), SimulatedGpu(tmp_path, gpus.l4())
     assert validate(source)["valid"]
     node.build(
-        order := Task.on_class("l4-sm89", "all", task(source, members=survey(source).members()).revision, source)
+        order := Task.on_class(
+            "l4-sm89", "all", task(source, members=read_repository(source).members()).revision, source
+        )
     )
     verified = node.verify(order)
     assert verified, node.log

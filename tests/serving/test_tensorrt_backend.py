@@ -10,7 +10,7 @@ from tritonclient import grpc
 
 from e2e.models.repositories import write
 from e2e.simulation import gpus, plan
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.survey import read_repository
 from enginefleet.engine.task import PLAN_FILE, Task
 from enginefleet.engine.triton.server import serve
 from tests.onnx_models import dense, normal, parse, save
@@ -28,7 +28,7 @@ def node(tmp_path):
 def repository(directory, config, model, **files) -> Task:
     source = write(directory / "source", {"net/config.pbtxt": config} | {f"net/{n}": t for n, t in files.items()})
     save(model, source / "net/1", external="weights")
-    return Task.on_class("l4-sm89", "net", task(source, members=survey(source).members()).revision, source)
+    return Task.on_class("l4-sm89", "net", task(source, members=read_repository(source).members()).revision, source)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from enginefleet.api.gpunode import PROTOCOL_VERSION, GpuNode, GpuNodeSpec
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.tokens import legacy_token, owner_of
 from enginefleet.controller.views import GpuNodeView
-from enginefleet.engine.task import BUILT_FILE, Built
+from enginefleet.engine.task import BUILT_FILE, BuildResult
 from enginefleet.transfer.server import UnknownTokenError
 from tests.unit.controller.world import L4, World
 
@@ -81,7 +81,9 @@ def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
     assert source.digest == order.assignment.revision.source_digest
     assert engine.digest == report.digest
     assert source.owners == engine.owners == {manifest.owner}
-    assert Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds == report.build_seconds
+    assert (
+        BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds == report.build_seconds
+    )
 
 
 @each_release

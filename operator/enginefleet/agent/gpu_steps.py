@@ -20,9 +20,9 @@ from enginefleet.engine.task import (
     PLANS_DIRECTORY,
     TIMING_CACHE_FILE,
     VERIFIED_FILE,
-    Built,
+    BuildResult,
     Task,
-    Verified,
+    VerificationResult,
 )
 from enginefleet.formats import FORMATS
 from enginefleet.transfer.tree import tree_bytes
@@ -62,14 +62,14 @@ class GpuSteps:
                 return self._cache.engines.add(self._order.engine_key, built, self._order.owner)
 
     @at_stage(Stage.VERIFY)
-    def verify(self, source: Source, engine: Artifact, *, steady: bool) -> Verified:
-        built = Built.model_validate_json((engine.files / BUILT_FILE).read_bytes())
+    def verify(self, source: Source, engine: Artifact, *, steady: bool) -> VerificationResult:
+        built = BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes())
         reference = reference_bytes(self._revision, built.instance_bytes, self._order.gpus[0].memory_mib << 20)
         task = self._task(source.model, reference).replace(samples=source.samples, engine=engine.files, steady=steady)
         with self._children.take(self._format.verify_step) as child:
             # A line of log for each request would be timed too.
             child.run(task.replace(verbose=task.verbose and not steady))
-            verified = Verified.model_validate_json(read_result(child.directory / VERIFIED_FILE))
+            verified = VerificationResult.model_validate_json(read_result(child.directory / VERIFIED_FILE))
         check_size("the model's inputs, outputs and profiles", verified.interface)
         return verified
 

@@ -23,7 +23,7 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.interface import SpeedBasis
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.task import BUILT_FILE, Built, Verified
+from enginefleet.engine.task import BUILT_FILE, BuildResult, VerificationResult
 
 logger = logging.getLogger(__name__)
 
@@ -150,8 +150,11 @@ class Job(threading.Thread):
             raise
 
     @at_stage(Stage.VERIFY)
-    def _verify(self, steps: GpuSteps, source: Source, engine: Artifact) -> Verified:
-        built, assignment = Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()), self.order.assignment
+    def _verify(self, steps: GpuSteps, source: Source, engine: Artifact) -> VerificationResult:
+        built, assignment = (
+            BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes()),
+            self.order.assignment,
+        )
         revision = self.order.revision
         self._demand(CONTEXT_BYTES + built.needed_bytes(revision, revision.plan_keys(self.order.gpu_class)))
         self._report(EngineState.VERIFYING, "testing through Triton")

@@ -11,7 +11,7 @@ from enginefleet.agent.orders import Order
 from enginefleet.agent.published import EngineManifest, checksums
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.task import BUILT_FILE, Built, Verified
+from enginefleet.engine.task import BUILT_FILE, BuildResult, VerificationResult
 from enginefleet.transfer.tree import file_digest
 from enginefleet.transfer.watch import Check
 
@@ -28,7 +28,13 @@ def check_plugins(runtime: Runtime, check: Check) -> None:
 
 
 def publish(
-    cache: Cache, order: Order, source: Artifact, engine: Artifact, origin: str, verified: Verified, check: Check
+    cache: Cache,
+    order: Order,
+    source: Artifact,
+    engine: Artifact,
+    origin: str,
+    verified: VerificationResult,
+    check: Check,
 ) -> None:
     revision = order.assignment.revision
     plugins = revision.runtime.plugins
@@ -47,7 +53,7 @@ def publish(
         source_key=order.source_key,
         engine_key=order.engine_key,
         origin=origin,
-        build_seconds=Built.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds,
+        build_seconds=BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes()).build_seconds,
         verified=verified,
         verified_at=datetime.now(UTC).replace(microsecond=0),
     )

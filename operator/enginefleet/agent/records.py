@@ -17,7 +17,7 @@ from enginefleet.agent.untrusted import TamperedError, names_in, pinned, read_fi
 from enginefleet.api.schema import Schema
 from enginefleet.api.spec.sizes import check_size
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.task import Verified
+from enginefleet.engine.task import VerificationResult
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
@@ -45,7 +45,7 @@ class EngineManifest(Schema):
     engine_key: str
     origin: str
     build_seconds: float
-    verified: Verified
+    verified: VerificationResult
     verified_at: datetime
 
 

@@ -10,7 +10,7 @@ from enginefleet.cli.validation.offline import Finding, check_document, finding_
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.model_repository.accelerator import accelerator_options
 from enginefleet.engine.model_repository.instances import is_cpu_only
-from enginefleet.engine.model_repository.layout import Model, read_models
+from enginefleet.engine.model_repository.layout import RepositoryModel, read_models
 
 _UNCOMPILED = ModelOptions(backend="onnxruntime")
 
@@ -46,5 +46,5 @@ def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[Findi
             return spec, checked.findings, [*refused.values(), *notes, *checked.repository.notes]
 
 
-def _options_for(model: Model) -> ModelOptions:
+def _options_for(model: RepositoryModel) -> ModelOptions:
     return _UNCOMPILED if is_cpu_only(model.config) else accelerator_options(model.config)

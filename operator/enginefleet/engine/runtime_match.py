@@ -4,7 +4,7 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 
 
-def mismatch(described: Json, runtime: Runtime) -> str | None:
+def version_mismatch(described: Json, runtime: Runtime) -> str | None:
     """`described` comes from `builder_image.describe_image`."""
     versions = (
         ("TensorRT-LLM", described["tensorrt_llm"], runtime.tensorrt_llm_version),

@@ -95,7 +95,7 @@ class Decisions(Schema):
     """Absent where the graph shows that no row of a batch affects another."""
 
 
-class Built(Schema):
+class BuildResult(Schema):
     build_seconds: float
     weights_bytes: int = 0
     shares_weights: bool = True
@@ -117,15 +117,15 @@ class Built(Schema):
         return sum(self.plans[key].gpu_bytes(instances[name.partition("/")[0]]) for name, key in plan_keys.items())
 
 
-class Verified(Schema):
+class VerificationResult(Schema):
     repository: Repository
     interface: Interface
     measurements: Measurements
 
 
-def stored_build(task: Task) -> Built:
+def stored_build(task: Task) -> BuildResult:
     assert task.engine is not None
-    return Built.model_validate_json((task.engine / BUILT_FILE).read_bytes())
+    return BuildResult.model_validate_json((task.engine / BUILT_FILE).read_bytes())
 
 
 def report_progress(fraction: float, phase: str) -> None:

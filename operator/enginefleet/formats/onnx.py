@@ -14,7 +14,7 @@ from enginefleet.api.source.fetch import IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches, largest_batch
 from enginefleet.engine.onnx.graph.not_onnx import CONFIG, advice_from, not_onnx, other_format
-from enginefleet.engine.onnx.inputs.meanings import Meaning, meaning_of
+from enginefleet.engine.onnx.inputs.meanings import InputKind, guess_input_kind
 from enginefleet.engine.onnx.profiles.coverage import blamed_on_override, check_covered, overridden_profiles
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_batch_limit, check_samples, written_profiles
 from enginefleet.engine.task import MODEL_FILE
@@ -76,7 +76,7 @@ class Onnx:
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         # A mask of zeros hides everything, and a mean over nothing is NaN.
-        masks = {tensor.name: [1.0] for tensor in interface.inputs if meaning_of(tensor.name) is Meaning.MASK}
+        masks = {tensor.name: [1.0] for tensor in interface.inputs if guess_input_kind(tensor.name) is InputKind.MASK}
         return masks | {name: tensor.data for sample in spec.validation.samples[:1] for name, tensor in sample.items()}
 
     def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: ModelDescription) -> str | None:

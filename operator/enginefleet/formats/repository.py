@@ -7,7 +7,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.source.fetch import TERMINATION_MESSAGE_BYTES, IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.model_repository.wanted import is_wanted
+from enginefleet.engine.model_repository.wanted import is_repository_file
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 from enginefleet.formats.base import Downloads
 from enginefleet.formats.onnx import Onnx
@@ -26,17 +26,17 @@ class TritonRepository(Onnx):
         return f"{storage_uri.rstrip('/')}/"
 
     def collect(self, downloads: Downloads, sha256: str | None, intent: IntendedUse | None = None) -> None:
-        downloads.tree(is_wanted)
+        downloads.tree(is_repository_file)
 
     def describe_fetched(self, directory: Path) -> ModelDescription:
         return self.describe_local(directory, None)
 
     def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
-        from enginefleet.engine.model_repository.survey import survey
+        from enginefleet.engine.model_repository.survey import read_repository
 
         if not path.is_dir():
             raise Failure(Reason.INVALID_SPEC, f"{path} is a file, but the format triton takes a directory")
-        description = ModelDescription(members=survey(path).members())
+        description = ModelDescription(members=read_repository(path).members())
         if (size := len(description.model_dump_json(by_alias=True, exclude_none=True).encode())) > _LONGEST_DESCRIPTION:
             message = f"the names and versions of the models take {size} bytes to list, above {_LONGEST_DESCRIPTION}"
             raise Failure(Reason.MODEL_TOO_LARGE, f"{message}: split the repository, or serve fewer versions")

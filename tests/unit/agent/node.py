@@ -11,14 +11,14 @@ from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.tokens import AssignedTokens
 from enginefleet.api.gpunode import GpuNodeSpec, Offer
 from enginefleet.api.interface import Interface, Measurements
-from enginefleet.engine.task import Verified
+from enginefleet.engine.task import VerificationResult
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.transfer.identity import create_identity
 from enginefleet.transfer.server import TransferServer, base_url
 from enginefleet.transfer.tree import tree_digest
 from tests.unit.agent.orders import RUNTIME
 
-_VERIFIED = Verified(
+_VERIFIED = VerificationResult(
     repository=Repository(engine_files={"m/1/model.plan": "model.plan"}),
     interface=Interface(inputs=[], outputs=[]),
     measurements=Measurements(),

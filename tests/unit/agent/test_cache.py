@@ -12,7 +12,7 @@ from enginefleet.agent.disk import copy_file
 from enginefleet.agent.published import EngineManifest, checksums
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.task import Verified
+from enginefleet.engine.task import VerificationResult
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.transfer.tree import file_digests
 from tests.unit.agent.orders import assignment, order
@@ -50,7 +50,7 @@ def publish(cache, model="m"):
         engine_key=owed.engine_key,
         origin="Compiled",
         build_seconds=1,
-        verified=Verified(
+        verified=VerificationResult(
             repository=repository, interface=Interface(inputs=[], outputs=[]), measurements=Measurements()
         ),
         verified_at=datetime(2026, 1, 1, tzinfo=UTC),

@@ -6,7 +6,7 @@ from enginefleet.agent import retiming
 from enginefleet.agent.gpu_choice import Allocations, Tenant
 from enginefleet.agent.pod_resources import PodResources
 from enginefleet.api.interface import Interface, Measurements, Speed
-from enginefleet.engine.task import Verified
+from enginefleet.engine.task import VerificationResult
 from enginefleet.engine.triton.repository import Repository
 from tests.unit.agent.orders import assignment
 from tests.unit.agent.test_agent import node  # noqa: F401
@@ -16,7 +16,9 @@ GIB = 1 << 30
 
 def verifies(rate=100, basis="Brief", memory_mib=None):
     measurements = Measurements(speed=Speed(requests_per_second=rate, basis=basis), memory_mib=memory_mib)
-    verified = Verified(repository=Repository(), interface=Interface(inputs=[], outputs=[]), measurements=measurements)
+    verified = VerificationResult(
+        repository=Repository(), interface=Interface(inputs=[], outputs=[]), measurements=measurements
+    )
     return f"echo '{verified.model_dump_json()}' >verified.json"
 
 

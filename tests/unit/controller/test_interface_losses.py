@@ -6,7 +6,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.revision import Revision
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.controller.decide.rollout.interface_losses import losses
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.survey import read_repository
 from enginefleet.formats import FORMATS
 from tests.unit.controller.test_llm_placement import EIGHT_B, LLM_RUNTIME
 from tests.unit.repository.saved import ports, saved
@@ -110,7 +110,7 @@ def test_the_losses_of_an_edited_config_pbtxt(tmp_path):
         root = saved(
             tmp_path / directory, {"all/config.pbtxt": None, "before/config.pbtxt": f'backend: "python" {config}'}
         )
-        return repository(*survey(root).interfaces().values())
+        return repository(*read_repository(root).interfaces().values())
 
     before = surveyed("before", f"max_batch_size: 8 {ports()}")
     after = surveyed("after", f"max_batch_size: 2 model_transaction_policy {{ decoupled: true }} {ports()}")

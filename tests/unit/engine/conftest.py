@@ -14,9 +14,9 @@ from enginefleet.engine.task import (
     NETWORK_FILE,
     VERIFIED_FILE,
     Network,
-    Verified,
+    VerificationResult,
 )
-from enginefleet.engine.triton.timing import Work
+from enginefleet.engine.triton.timing import ComputeStats
 from tests.onnx_models import save
 from tests.unit.engine.half import HalfPrecision
 from tests.unit.engine.specs import task, tensor
@@ -28,7 +28,7 @@ def gate(tmp_path, monkeypatch):
 
     def run(
         model, validation=None, *, fault=lambda answer, inputs: {}, published=None, triton=None, **options
-    ) -> Verified:
+    ) -> VerificationResult:
         source = model if isinstance(model, Path) else save(model, tmp_path / "source")
         order = task(
             source.parent, engine={"precision": "fp16", **options}, validation=validation or {}, triton=triton or {}
@@ -50,8 +50,10 @@ def gate(tmp_path, monkeypatch):
             return answer | fault(answer, inputs)
 
         monkeypatch.setattr(verify, "serve", lambda *_: nullcontext())
-        monkeypatch.setattr(verify, "ServedModel", lambda *_: SimpleNamespace(infer=infer, work=lambda: Work(0, 0)))
+        monkeypatch.setattr(
+            verify, "ServedModel", lambda *_: SimpleNamespace(infer=infer, work=lambda: ComputeStats(0, 0))
+        )
         verify.verify(order.replace(engine=engine, published=published), tmp_path)
-        return Verified.model_validate_json((tmp_path / VERIFIED_FILE).read_bytes())
+        return VerificationResult.model_validate_json((tmp_path / VERIFIED_FILE).read_bytes())
 
     return run

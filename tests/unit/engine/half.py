@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from enginefleet.engine.onnx.accuracy.reference import Reference
-from enginefleet.engine.onnx.accuracy.tracing import store_every_result
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
+from enginefleet.engine.onnx.accuracy.tracing import round_every_result
 from enginefleet.engine.onnx.graph.loading import read_graph
 
 
 class HalfPrecision:
     def __init__(self, path: Path) -> None:
-        store_every_result(model := read_graph(path))
-        self.infer = Reference(path, model, optimize=False).run
+        round_every_result(model := read_graph(path))
+        self.infer = OnnxRuntimeSession(path, model, optimize=False).run

@@ -3,7 +3,7 @@ import pytest
 from numpy import inf, nan
 
 from enginefleet.api.spec.build import EngineOptions
-from enginefleet.engine.onnx.accuracy.findings import Standard
+from enginefleet.engine.onnx.accuracy.findings import Criteria
 from enginefleet.engine.onnx.accuracy.tolerance import default_tolerance, malformation
 from tests.onnx_models import dense, parse
 
@@ -11,7 +11,7 @@ LOWEST = float(np.finfo(np.float32).min)
 
 
 def judged(actual, expected, dtype=np.float32, **standard):
-    return Standard(0.01, **standard).measure(np.array(actual, dtype), np.array(expected, dtype))
+    return Criteria(0.01, **standard).measure(np.array(actual, dtype), np.array(expected, dtype))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from enginefleet.api.spec.build import Validation
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.batching.decision import joined_requests_fit, largest_batch
 from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.inputs.samples import Sampler
@@ -67,4 +67,4 @@ def test_an_axis_whose_rows_mix_is_no_batch(tmp_path, body, apart, samples):
     model = parse(f"g (float[n, 4] x) => (float[m, 4] y) {{ {body} }}")
     path = save(model, tmp_path)
     sampler = Sampler(model, check_model(path), Validation(samples=samples).samples)
-    assert Reference(path).treats_rows_apart(sampler, {"x": UP_TO_8}) is apart
+    assert OnnxRuntimeSession(path).treats_rows_apart(sampler, {"x": UP_TO_8}) is apart

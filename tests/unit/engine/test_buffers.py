@@ -9,7 +9,7 @@ import pytest
 from enginefleet.api.interface import Signature
 from enginefleet.api.spec.repository import RepositoryModel
 from enginefleet.engine.onnx.profiles.buffers import buffer_bytes, largest_json_bytes
-from enginefleet.engine.task import Built
+from enginefleet.engine.task import BuildResult
 from enginefleet.engine.triton.repository import Launch
 from enginefleet.serving.command import triton_command
 from tests.onnx_models import normal, parse, save
@@ -42,11 +42,11 @@ def test_each_model_of_a_repository_counts_with_its_own_instances(tmp_path):
         RepositoryModel(name="large", backend="onnxruntime"),
     ]
     plans = {
-        "s": Built(build_seconds=1, weights_bytes=10, shares_weights=False, instance_bytes=1),
-        "l": Built(build_seconds=1, weights_bytes=5000, shares_weights=False, instance_bytes=100),
+        "s": BuildResult(build_seconds=1, weights_bytes=10, shares_weights=False, instance_bytes=1),
+        "l": BuildResult(build_seconds=1, weights_bytes=5000, shares_weights=False, instance_bytes=100),
     }
     keys = {"small/1": "s", "small/2": "s", "large/1": "l"}
-    needed = Built(build_seconds=2, plans=plans).needed_bytes(task(tmp_path, members=members).revision, keys)
+    needed = BuildResult(build_seconds=2, plans=plans).needed_bytes(task(tmp_path, members=members).revision, keys)
     assert needed == 2 * 24 * 11 + 5100
 
 

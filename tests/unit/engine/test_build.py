@@ -17,7 +17,7 @@ from enginefleet.engine.task import (
     NETWORK_FILE,
     PLAN_FILE,
     TIMING_CACHE_FILE,
-    Built,
+    BuildResult,
     Network,
     parse_progress,
 )
@@ -79,7 +79,7 @@ def test_the_memory_of_the_largest_shapes_is_recorded_even_from_a_verbose_log(tm
 
     assert "[TRT] [V]" in done.stdout
     assert diagnose_text(done.stdout) is None
-    built = Built.model_validate_json((tmp_path / ENGINE_DIRECTORY / BUILT_FILE).read_bytes())
+    built = BuildResult.model_validate_json((tmp_path / ENGINE_DIRECTORY / BUILT_FILE).read_bytes())
     assert 1 <= built.instance_bytes / (1024 * ROW_BYTES) < 3
     assert plan.read(tmp_path / ENGINE_DIRECTORY / PLAN_FILE).header.activation_bytes > 0.9 * built.instance_bytes
 

@@ -5,7 +5,7 @@ import pytest
 
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph
 from enginefleet.engine.onnx.inputs.samples import Sampler
 from enginefleet.engine.onnx.prepare import analyse, decide
@@ -174,7 +174,7 @@ def test_a_profile_is_derived_and_runs_at_its_corners_and_between(tmp_path, name
     (profile,) = decisions.profiles
     assert {name: (shapes.min, shapes.max) for name, shapes in profile.items()} == expected
     path = tmp_path / "model.onnx"
-    sampler, reference = Sampler(read_graph(path), check_model(path), []), Reference(path)
+    sampler, reference = Sampler(read_graph(path), check_model(path), []), OnnxRuntimeSession(path)
     for shapes in [{name: getattr(r, corner) for name, r in profile.items()} for corner in CORNERS] + decisions.between:
         reference.run(sampler.seeded_at(shapes))
 

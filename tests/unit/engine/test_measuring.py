@@ -6,7 +6,7 @@ import pytest
 
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.tracing import first_wrong_tensor
 from enginefleet.engine.onnx.fp16.measuring import tables
 from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper, UnrunnableError
@@ -234,7 +234,7 @@ def test_a_graph_run_in_stretches_gives_its_own_answer(tmp_path, name):
         found = {
             name: array for result in Stepper(analysis.model).run(inputs) for name, array in result.outputs.items()
         }
-    np.testing.assert_allclose(found["y"], Reference(source).run(inputs)["y"], rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(found["y"], OnnxRuntimeSession(source).run(inputs)["y"], rtol=1e-3, atol=1e-4)
 
 
 def test_an_error_that_hides_in_the_whole_output_is_traced_to_a_node(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from enginefleet.api.spec.build import EngineOptions, Validation
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph
 from enginefleet.engine.onnx.inputs.samples import Sampler
 from enginefleet.engine.onnx.profiles.fitting import (
@@ -74,7 +74,7 @@ def test_the_suggested_profile_works_when_pasted_in(tmp_path, model, limit):
 
     sampler = Sampler(read_graph(path), inputs, [])
     corners = [{name: getattr(shapes, corner) for name, shapes in profiles[0].items()} for corner in CORNERS]
-    answers = [Reference(path).run(sampler.seeded_at(shapes)) for shapes in corners]
+    answers = [OnnxRuntimeSession(path).run(sampler.seeded_at(shapes)) for shapes in corners]
     assert [len(next(iter(answer.values()))) for answer in (answers[0], answers[-1])] == [1, limit or 8]
 
 

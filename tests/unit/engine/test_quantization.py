@@ -15,7 +15,7 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, q
 from e2e.simulation import gpus, host
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph
 from enginefleet.engine.onnx.graph.quantization import adapt_quantized
 from enginefleet.engine.onnx.prepare import prepare
@@ -72,7 +72,7 @@ def test_an_int32_bias_becomes_floats_and_the_answer_stays(tmp_path, options):
     assert onnx.TensorProto.INT32 not in {tensor.data_type for tensor in model.graph.initializer}
     onnx.save(model, adapted := tmp_path / "adapted.onnx")
     onnx.checker.check_model(adapted, full_check=True)
-    before, after = (Reference(path).run(IMAGES)["y"] for path in (original, adapted))
+    before, after = (OnnxRuntimeSession(path).run(IMAGES)["y"] for path in (original, adapted))
     assert np.linalg.norm(after - before) < 0.002 * np.linalg.norm(before)
 
 
@@ -139,7 +139,10 @@ def test_a_quantized_scalar_becomes_its_value(tmp_path, body, outputs):
     prepare(save(model, tmp_path / "source"), EngineOptions(), tmp_path)
 
     assert "DequantizeLinear" not in {node.op_type for node in read_graph(tmp_path / MODEL_FILE).graph.node}
-    assert Reference(tmp_path / MODEL_FILE).run({"x": np.array([1, 3], np.float32)})["y"].tolist() == [-25, -50]
+    assert OnnxRuntimeSession(tmp_path / MODEL_FILE).run({"x": np.array([1, 3], np.float32)})["y"].tolist() == [
+        -25,
+        -50,
+    ]
 
 
 def test_only_a_graph_with_integer_kernels_gets_the_option_that_can_fail_on_shared_constants(tmp_path, monkeypatch):
@@ -148,9 +151,9 @@ def test_only_a_graph_with_integer_kernels_gets_the_option_that_can_fail_on_shar
     on_integers = quantized(tmp_path, quant_format=QuantFormat.QOperator, **SYMMETRIC)
     monkeypatch.setattr(onnxruntime.SessionOptions, "add_session_config_entry", lambda _, key, __: entries.append(key))
 
-    Reference(shared)
+    OnnxRuntimeSession(shared)
     assert "session.x64quantprecision" not in entries
-    Reference(on_integers)
+    OnnxRuntimeSession(on_integers)
     assert "session.x64quantprecision" in entries
 
 

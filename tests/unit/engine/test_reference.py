@@ -7,7 +7,7 @@ import pytest
 
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.graph.opsets import NEWEST_IR, NEWEST_OPSET
 from enginefleet.engine.onnx.prepare import prepare
@@ -45,7 +45,7 @@ def test_a_newer_opset_is_measured_and_compared(gate, tmp_path, external, opset,
     source, x = save(layer(opset, ir_version=ir_version), tmp_path / "source", external), normal(3, 64)
 
     assert 0 < gate(source).measurements.relative_error < 0.005
-    np.testing.assert_allclose(Reference(source).run({"x": x})["y"], np.tanh(x @ WEIGHTS), atol=1e-5)
+    np.testing.assert_allclose(OnnxRuntimeSession(source).run({"x": x})["y"], np.tanh(x @ WEIGHTS), atol=1e-5)
 
 
 def test_a_newer_operator_is_replaced_by_its_definition(tmp_path):
@@ -55,7 +55,7 @@ def test_a_newer_operator_is_replaced_by_its_definition(tmp_path):
     prepare(source, EngineOptions(), tmp_path)
 
     for path in (source, tmp_path / MODEL_FILE):
-        answer = Reference(path).run({"x": np.ones((1, 4), np.float32)})["y"]
+        answer = OnnxRuntimeSession(path).run({"x": np.ones((1, 4), np.float32)})["y"]
         np.testing.assert_allclose(answer, [[0.5, 0.75, 1, 0.75]], atol=1e-6)
 
 
@@ -89,7 +89,7 @@ def test_a_bf16_input_with_a_dynamic_axis_gets_a_profile_and_stays_bf16(tmp_path
 @pytest.mark.parametrize("external", [None, "weights"])
 def test_bf16_is_computed_in_fp32(tmp_path, external):
     x = normal(3, 64).astype(BF16)
-    answer = Reference(save(in_bf16(), tmp_path, external)).run({"x": x})["y"]
+    answer = OnnxRuntimeSession(save(in_bf16(), tmp_path, external)).run({"x": x})["y"]
     np.testing.assert_allclose(answer, np.tanh(x.astype(float) @ WEIGHTS.astype(BF16).astype(float)), atol=1e-5)
 
 
@@ -99,7 +99,7 @@ def test_bf16_in_a_branch_and_in_attributes(tmp_path):
         y = If(flag) <then_branch = a () => (bfloat16[n] p) <bfloat16 three = {16448}> { p = Mul(x, three) },
                       else_branch = b () => (bfloat16[n] q) { q = Add(x, ones) }>
     }"""
-    reference, x = Reference(save(small(text, 21), tmp_path)), np.array([2, 5], BF16)
+    reference, x = OnnxRuntimeSession(save(small(text, 21), tmp_path)), np.array([2, 5], BF16)
     assert [reference.run({"x": x, "flag": np.array([f])})["y"].tolist() for f in (True, False)] == [[6, 15], [3, 6]]
 
 
@@ -114,7 +114,7 @@ def test_bf16_in_a_branch_and_in_attributes(tmp_path):
 )
 def test_only_a_plugin_is_a_reason_to_compare_nothing(tmp_path, model, reason, words):
     with pytest.raises(Failure) as raised:
-        Reference(save(model, tmp_path))
+        OnnxRuntimeSession(save(model, tmp_path))
     assert raised.value.reason == reason, raised.value.message
     assert words in raised.value.message, raised.value.message
     assert ("compareOutputs" in raised.value.message) == ("plugin" in words)

@@ -10,8 +10,8 @@ from onnxruntime.quantization import quantize_static
 
 from e2e.simulation.inside.graph import round_differently
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.reference import Reference
-from enginefleet.engine.onnx.accuracy.rounding import float_graph, rounding_of
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
+from enginefleet.engine.onnx.accuracy.rounding import float_graph, quantized_graph
 from enginefleet.engine.onnx.accuracy.tolerance import relative_error
 from enginefleet.engine.onnx.graph.loading import read_graph
 from tests.onnx_models import parse, save
@@ -39,7 +39,7 @@ def quantized(source: Path, gain: float = 1, operators=("MatMul",), **extra) -> 
 
 def on_a_gpu(path: Path, spoil=lambda y: y):
     round_differently(model := read_graph(path))
-    run = Reference(path, model).run
+    run = OnnxRuntimeSession(path, model).run
     return lambda _, inputs: {name: spoil(answer) for name, answer in run(inputs).items()}
 
 
@@ -53,11 +53,11 @@ def refusal(gate, path: Path, spoil=lambda y: y, validation=None) -> str:
 def test_a_sound_engine_passes_though_it_is_far_from_the_cpus_run(gate, tmp_path):
     path = quantized(source := deep(tmp_path))
     engine = on_a_gpu(path)(None, INPUTS)["y"]
-    assert relative_error(engine, Reference(path).run(INPUTS)["y"]) > 0.05
+    assert relative_error(engine, OnnxRuntimeSession(path).run(INPUTS)["y"]) > 0.05
 
     verified = gate(path, precision=None, fault=on_a_gpu(path))
 
-    true_error = relative_error(engine, Reference(source).run(INPUTS)["y"])
+    true_error = relative_error(engine, OnnxRuntimeSession(source).run(INPUTS)["y"])
     assert verified.measurements.relative_error == pytest.approx(true_error, rel=0.35)
     assert verified.measurements.compared_with.startswith("The float graph")
     assert "room for the graph's own rounding of 0." in verified.interface.comparisons["y"]
@@ -104,7 +104,9 @@ def test_choices_may_change_as_much_as_in_the_graphs_own_runs(gate, tmp_path):
 def test_where_the_file_has_the_float_weights_the_float_graph_is_the_original(tmp_path):
     path = quantized(source := deep(tmp_path), AddQDQPairToWeight=True)
     np.testing.assert_allclose(
-        Reference(path, float_graph(path)).run(INPUTS)["y"], Reference(source).run(INPUTS)["y"], atol=1e-4
+        OnnxRuntimeSession(path, float_graph(path)).run(INPUTS)["y"],
+        OnnxRuntimeSession(source).run(INPUTS)["y"],
+        atol=1e-4,
     )
 
 
@@ -120,5 +122,5 @@ def test_where_the_file_has_the_float_weights_the_float_graph_is_the_original(tm
 def test_only_what_does_nothing_but_round_is_taken_out(tmp_path, output, body, is_pair):
     scales = {"s": np.float32(0.1), "same": np.float32(0.1), "other": np.float32(0.2), "z": np.int8(0)}
     path = save(model := parse(f"g (float[4, 4] x) => ({output}[4, 4] y) {{ {body} }}", **scales), tmp_path)
-    assert bool(rounding_of(path, model)) == is_pair
+    assert bool(quantized_graph(path, model)) == is_pair
     onnx.checker.check_model(float_graph(path), full_check=True)

@@ -3,10 +3,10 @@ import pytest
 
 from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.graph.loading import graph_inputs
-from enginefleet.engine.onnx.inputs.cases import corners, whole_samples
-from enginefleet.engine.onnx.inputs.meanings import Meaning, meaning_of
+from enginefleet.engine.onnx.inputs.cases import corner_shapes, sample_requests
+from enginefleet.engine.onnx.inputs.meanings import InputKind, guess_input_kind
 from enginefleet.engine.onnx.inputs.samples import Sampler
-from enginefleet.engine.onnx.inputs.seeds import Style
+from enginefleet.engine.onnx.inputs.seeds import ValueStyle
 from tests.onnx_models import encoder, normal, parse, small
 from tests.unit.engine.specs import span
 
@@ -69,33 +69,35 @@ def test_other_whole_numbers_stay_in_a_safe_range(kind, dtype, low, high):
 def test_values_follow_an_inputs_name(declared, shape, usual, large):
     name = declared.split()[-1]
     seeds = sampler(parse(f"g ({declared}) => (float[1] y) {{ y = Identity({name}) }}"))
-    drawn = [seeds.seeded_at({name: shape}, style)[name] for style in (Style.SUGGESTED, Style.LARGE)]
+    drawn = [seeds.seeded_at({name: shape}, style)[name] for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)]
     assert [(array.min(), array.max()) for array in drawn] == [usual, large]
 
 
 def test_sound_for_a_log_spectrum_is_also_tried_at_16_bits():
     seeds = sampler(parse("g (float[b, num_samples] x) => (float[b, n] y) { power = Mul(x, x) y = Log(power) }"))
-    peaks = [abs(seeds.seeded_at({"x": [2, 90_000]}, style)["x"]).max() for style in (Style.SUGGESTED, Style.LARGE)]
+    peaks = [
+        abs(seeds.seeded_at({"x": [2, 90_000]}, style)["x"]).max() for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)
+    ]
     assert peaks == [1, 32_767]
 
 
 @pytest.mark.parametrize(
     ("name", "rank", "meaning"),
     [
-        ("attentionMask", 2, Meaning.MASK),
-        ("pixel_mask", 3, Meaning.MASK),
-        ("wav_lens", 1, Meaning.LENGTH),
-        ("image_shape", 2, Meaning.SIZE),
-        ("multi_scale_image", 4, Meaning.IMAGE),
-        ("pixel_values", 4, Meaning.NORMALIZED_IMAGE),
-        ("image_embeddings", 4, Meaning.FEATURES),
-        ("input_values", 2, Meaning.NORMALIZED_SOUND),
-        ("audio_mel", 3, Meaning.SPECTRUM),
-        ("batch_size", 1, Meaning.UNKNOWN),
+        ("attentionMask", 2, InputKind.MASK),
+        ("pixel_mask", 3, InputKind.MASK),
+        ("wav_lens", 1, InputKind.LENGTH),
+        ("image_shape", 2, InputKind.SIZE),
+        ("multi_scale_image", 4, InputKind.IMAGE),
+        ("pixel_values", 4, InputKind.NORMALIZED_IMAGE),
+        ("image_embeddings", 4, InputKind.FEATURES),
+        ("input_values", 2, InputKind.NORMALIZED_SOUND),
+        ("audio_mel", 3, InputKind.SPECTRUM),
+        ("batch_size", 1, InputKind.UNKNOWN),
     ],
 )
 def test_a_name_has_one_meaning(name, rank, meaning):
-    assert meaning_of(name, rank) is meaning
+    assert guess_input_kind(name, rank) is meaning
 
 
 @pytest.mark.parametrize(
@@ -174,7 +176,7 @@ def test_lengths_stay_within_the_axis_that_they_measure():
 
 def test_each_distinct_corner_of_each_profile_is_a_case():
     profiles = [{"x": span([1, 32], [8, 32], [4, 32])}, {"x": span([8, 32], [16, 32])}]
-    assert [(label, shapes["x"][0]) for label, shapes in corners(profiles)] == [
+    assert [(label, shapes["x"][0]) for label, shapes in corner_shapes(profiles)] == [
         ("the min shapes of profile 0", 1),
         ("the opt shapes of profile 0", 4),
         ("the max shapes of profile 0", 8),
@@ -187,7 +189,7 @@ def test_samples_are_repeated_or_cut_to_any_shape_and_sent_whole_where_they_fit(
     given = [([1, 2], [1, 2]), ([1, 4], [3, 4, 5, 6]), ([4, 1], [7, 8, 9, 0])]
     samples = sampler(model, *({"x": {"shape": shape, "data": data}} for shape, data in given))
     assert samples.at({"x": [3, 3]})["x"].tolist() == [[1, 2, 1], [3, 4, 5], [7, 7, 7]]
-    requests = whole_samples(samples.samples, [{"x": span([1, 1], [3, 3])}])
+    requests = sample_requests(samples.samples, [{"x": span([1, 1], [3, 3])}])
     assert {label: inputs["x"].tolist() for label, inputs in requests} == {
         "sample 0": [[1, 2]],
         "sample 2, from row 0": [[7], [8], [9]],

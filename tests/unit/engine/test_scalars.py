@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.graph.scalars import widen_scalars
 from tests.onnx_models import dense, parse, save
@@ -29,7 +29,10 @@ def test_scalars_travel_as_one_value_and_stay_scalars_inside(tmp_path):
     for negate, y in ((True, [-3, -4]), (False, [30, 40])):
         inputs = {"x": np.array([[1, 2], [3, 4]], np.float32), "row": np.array([1]), "negate": np.array([negate])}
         for path in (original, widened):
-            assert {name: out.tolist() for name, out in Reference(path).run(inputs).items()} == {"y": y, "total": [10]}
+            assert {name: out.tolist() for name, out in OnnxRuntimeSession(path).run(inputs).items()} == {
+                "y": y,
+                "total": [10],
+            }
 
 
 def test_a_graph_without_scalars_is_left_alone():

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from enginefleet.engine.onnx.accuracy.findings import Standard
+from enginefleet.engine.onnx.accuracy.findings import Criteria
 from enginefleet.engine.onnx.accuracy.tolerance import relative_error
 
 
@@ -185,19 +185,19 @@ def spoiled(case: str) -> tuple[np.ndarray, np.ndarray]:
 @pytest.mark.parametrize(("tolerance", "error"), [(0.01, 0), (0.01, 0.003), (0.05, 0.015)])
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_rounding_passes(name, tolerance, error):
-    assert Standard(tolerance).measure(rounded(name, error), right(name)).fault() is None
+    assert Criteria(tolerance).measure(rounded(name, error), right(name)).fault() is None
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_bf16_passes_at_its_tolerance(name):
     actual = rounded(name, 0.01).astype("bfloat16").astype(np.float32)
-    assert Standard(0.05).measure(actual, right(name)).fault() is None
+    assert Criteria(0.05).measure(actual, right(name)).fault() is None
 
 
 @pytest.mark.parametrize("tolerance", [0.01, 0.05])
 @pytest.mark.parametrize("case", SPOILED)
 def test_a_spoiled_output_fails(case, tolerance):
-    assert Standard(tolerance).measure(*spoiled(case)).fault()
+    assert Criteria(tolerance).measure(*spoiled(case)).fault()
 
 
 def test_the_norm_alone_would_pass_most_of_them():
@@ -208,34 +208,34 @@ def test_the_norm_alone_would_pass_most_of_them():
 
 @pytest.mark.parametrize("case", SPOILED)
 def test_a_large_enough_tolerance_lets_it_pass(case):
-    assert Standard(10).measure(*spoiled(case)).fault() is None
+    assert Criteria(10).measure(*spoiled(case)).fault() is None
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_from_a_tolerance_of_a_tenth_each_value_may_be_off_by_that_share(name):
     expected = right(name)
-    assert Standard(0.1).measure(expected * (1 + 0.099 * np.sign(noise(*expected.shape))), expected).fault() is None
+    assert Criteria(0.1).measure(expected * (1 + 0.099 * np.sign(noise(*expected.shape))), expected).fault() is None
 
 
 def test_a_large_output_is_judged_in_pieces(monkeypatch):
     monkeypatch.setattr("enginefleet.engine.onnx.accuracy.findings._MOST_AT_ONCE", 10_000)
-    assert Standard(0.01).measure(rounded("frames"), right("frames")).fault() is None
-    assert "of its values from index 30 of axis 0" in Standard(0.01).measure(*spoiled("frames: one frame flat")).fault()
+    assert Criteria(0.01).measure(rounded("frames"), right("frames")).fault() is None
+    assert "of its values from index 30 of axis 0" in Criteria(0.01).measure(*spoiled("frames: one frame flat")).fault()
 
 
 @pytest.mark.parametrize("mask", [-np.inf, -3e38, -1e9, -1e4])
 def test_masked_logits_hide_nothing(mask):
     expected, actual = right("classes").copy(), rounded("classes").copy()
     expected[:, 30:] = actual[:, 30:] = expected[9] = actual[9] = mask
-    assert Standard(0.01).measure(actual, expected).fault() is None
+    assert Criteria(0.01).measure(actual, expected).fault() is None
     actual[3, :30] = 0
-    assert Standard(0.01).measure(actual, expected).fault()
+    assert Criteria(0.01).measure(actual, expected).fault()
 
 
 def test_a_near_tie_may_fall_either_way():
     expected = right("classes").copy()
     expected[:, :2] = 9 + np.float32([0.002, 0])
-    assert Standard(0.01).measure(expected[:, [1, 0, *range(2, 100)]], expected).fault() is None
+    assert Criteria(0.01).measure(expected[:, [1, 0, *range(2, 100)]], expected).fault() is None
 
 
 @pytest.mark.parametrize(
@@ -247,4 +247,4 @@ def test_a_near_tie_may_fall_either_way():
     ],
 )
 def test_the_message_says_where(case, words):
-    assert words in Standard(0.01).measure(*spoiled(case)).fault()
+    assert words in Criteria(0.01).measure(*spoiled(case)).fault()

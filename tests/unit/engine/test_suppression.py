@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from tests.onnx_models import normal, parse, save
 from tests.unit.engine.specs import span
 
@@ -148,7 +148,7 @@ def test_the_reference_orders_and_limits_as_tensorrt(tmp_path, opset, threshold,
     scores = np.random.default_rng(0).permutation(np.linspace(0.05, 1, 12000, dtype=np.float32)).reshape(2, 20, 300)
     inputs = {"boxes": np.repeat(anchors(300), 2, axis=0), "scores": scores}
 
-    found = Reference(save(model, tmp_path)).run(inputs)["found"]
+    found = OnnxRuntimeSession(save(model, tmp_path)).run(inputs)["found"]
 
     np.testing.assert_array_equal(found, tensorrt_nms(*inputs.values(), 300, threshold or 0))
 

@@ -6,20 +6,20 @@ from types import SimpleNamespace
 import pytest
 
 from enginefleet.engine.triton import timing
-from enginefleet.engine.triton.timing import Work, measure
+from enginefleet.engine.triton.timing import ComputeStats, measure
 
 
 class Server:
     """On a clock of its own. The client adds 3 ms to each request."""
 
     def __init__(self, monkeypatch, *milliseconds):
-        self.now, self.counted, self._milliseconds = 0, Work(0, 0), cycle(milliseconds)
+        self.now, self.counted, self._milliseconds = 0, ComputeStats(0, 0), cycle(milliseconds)
         monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
     def request(self):
         seconds = next(self._milliseconds) / 1000
         self.now += seconds + 0.003
-        self.counted = Work(self.counted.executions + 1, self.counted.seconds + seconds)
+        self.counted = ComputeStats(self.counted.executions + 1, self.counted.seconds + seconds)
 
     def measure(self, instances=1, steady=False):
         return measure(self.request, lambda: self.counted, 4, instances, steady=steady)

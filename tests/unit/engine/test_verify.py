@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.task import SAMPLES_FILE
 from tests.onnx_models import dense, normal, parse, resnet18, save, unknown_operator
 from tests.unit.engine.half import HalfPrecision
@@ -165,7 +165,7 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
         answer["y"][40:41] = 0
         return answer
 
-    batches, run = [], Reference.run
+    batches, run = [], OnnxRuntimeSession.run
     options = {"profiles": [{"x": span([1, 64, 8], [64, 128, 8], [32, 64, 8])}]}
 
     def counted(self, inputs, **more):
@@ -173,7 +173,7 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
         return run(self, inputs, **more)
 
     monkeypatch.setattr(
-        "enginefleet.engine.onnx.accuracy.rounding.Reference", type("Counted", (Reference,), {"run": counted})
+        "enginefleet.engine.onnx.accuracy.rounding.Reference", type("Counted", (OnnxRuntimeSession,), {"run": counted})
     )
     gate(per_token(), **options)
     assert max(batches) == 3
@@ -183,12 +183,12 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
 
 def test_an_operator_that_the_reference_lacks_is_named(tmp_path):
     with pytest.raises(Failure, match="UnsupportedOperator: ONNX has no Frobnicate at 'y'"):
-        Reference(save(unknown_operator(), tmp_path))
+        OnnxRuntimeSession(save(unknown_operator(), tmp_path))
 
 
 def test_the_stand_in_rounds_between_operators(tmp_path):
     text = "g (float16[8] x) => (float16[8] y) { a = Add(x, c) y = Sub(a, c) }"
     source = save(parse(text, c=np.array(4096, np.float16)), tmp_path)
     inputs = {"x": normal(8).astype(np.float16) / 8}
-    assert Reference(source).run(inputs)["y"].any()
+    assert OnnxRuntimeSession(source).run(inputs)["y"].any()
     assert not HalfPrecision(source).infer(inputs)["y"].any()

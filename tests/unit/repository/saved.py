@@ -13,9 +13,9 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.cli.main import main
 from enginefleet.engine.model_repository.backends import STOCK_BACKENDS
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.survey import read_repository
 from enginefleet.engine.model_repository.verify import verify
-from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 
 DOUBLE = tiny.times(2).SerializeToString()
 
@@ -89,15 +89,15 @@ MIXING = graph("mean = ReduceMean<axes = [0]>(x) y = Add(x, mean)")
 """A row that is alone gets twice its values."""
 
 
-def verified(directory: Path, monkeypatch, files: Files) -> Verified:
+def verified(directory: Path, monkeypatch, files: Files) -> VerificationResult:
     """What an agent makes of a repository whose ONNX models all have `backend: onnxruntime`."""
     source, backends = write(directory / "source", files), directory / "backends"
     write(backends, {f"{name}/library": "" for name in STOCK_BACKENDS})
     monkeypatch.setattr("enginefleet.engine.model_repository.backends._BACKENDS_DIRECTORY", backends)
-    members = survey(source).members()
+    members = read_repository(source).members()
     kept = {member.name: {"backend": "onnxruntime"} for member in members if member.graphs}
     revision = Revision(
         runtime_name="r", runtime=Runtime(triton_image="triton"), source_digest="d", members=members, models=kept
     )
     verify(Task(model="all", revision=revision, source=source), directory)
-    return Verified.model_validate_json((directory / VERIFIED_FILE).read_bytes())
+    return VerificationResult.model_validate_json((directory / VERIFIED_FILE).read_bytes())

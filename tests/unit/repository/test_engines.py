@@ -10,8 +10,8 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.api.spec.repository import ModelOptions
 from enginefleet.engine.model_repository.engine_config import engine_config
-from enginefleet.engine.model_repository.placing import carried, engines
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.placing import engine_files, unchanged_files
+from enginefleet.engine.model_repository.survey import read_repository
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.serving.tracebacks import python_failure
 from tests.unit.repository.saved import DOUBLE, PIPELINE, ensemble, ports, saved, step
@@ -21,7 +21,7 @@ NET = PIPELINE["net/config.pbtxt"]
 
 
 def revision(directory, changes=None, **fields):
-    members = survey(saved(directory, OTHER | (changes or {}))).members()
+    members = read_repository(saved(directory, OTHER | (changes or {}))).members()
     runtime = Runtime(triton_image="triton")
     return Revision(runtime_name="r", runtime=runtime, source_digest=directory.name, members=members, **fields)
 
@@ -48,7 +48,7 @@ def test_an_edit_compiles_only_the_networks_that_it_changes(tmp_path, changes, f
 
 
 def graph_with(directory, config, model=DOUBLE):
-    (graph,) = survey(
+    (graph,) = read_repository(
         saved(directory, {"net/config.pbtxt": config, "net/1/model.onnx": model, "all/config.pbtxt": None})
     ).graphs
     return graph
@@ -133,10 +133,10 @@ def test_an_agent_loads_no_file_of_the_tenants_but_labels(tmp_path):
         "net/libtriton_tensorrt.so": b"",
         "net/notes.txt": "",
     }
-    found = survey(saved(tmp_path, extra | {"before/triton_python_backend_stub": b"", "README.md": ""}))
+    found = read_repository(saved(tmp_path, extra | {"before/triton_python_backend_stub": b"", "README.md": ""}))
     configs = {"net": engine_config(found.graphs[0], [gated(joins=True)])}
-    assert list(engines(found.graphs, configs, {"net/1": "key"}).source_files) == ["net/labels.txt"]
-    rest = carried(found, configs, {})
+    assert list(engine_files(found.graphs, configs, {"net/1": "key"}).source_files) == ["net/labels.txt"]
+    rest = unchanged_files(found, configs, {})
     assert {"README.md", "net/notes.txt", "before/1/model.py", "all/config.pbtxt"} <= rest.source_files.keys()
     assert not {"net/1/model.onnx", "net/config.pbtxt", "net/libtriton_tensorrt.so"} & rest.source_files.keys()
     assert list(rest.texts) == ["all/1/.keep"]

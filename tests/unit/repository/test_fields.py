@@ -5,9 +5,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from enginefleet.engine.model_repository.engine_config import engine_config
-from enginefleet.engine.model_repository.field_table import DECISIONS, GPU_ACCELERATOR, Fate
+from enginefleet.engine.model_repository.field_table import FIELD_RULES, GPU_ACCELERATOR, Handling
 from enginefleet.engine.model_repository.fields import field_notes, strip_for_engine
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.survey import read_repository
 from tests.unit.repository.saved import DOUBLE, MIXING, graph, imported_spec, ports, said, saved, validate, verified
 from tests.unit.repository.test_engines import gated, graph_with
 
@@ -46,7 +46,7 @@ def alone(directory, config, model=DOUBLE, **files):
 
 
 def test_every_field_of_the_schema_has_a_decision_and_no_other_has():
-    assert set(paths(ModelConfig.DESCRIPTOR)) == {path.partition("[")[0] for path in DECISIONS}
+    assert set(paths(ModelConfig.DESCRIPTOR)) == {path.partition("[")[0] for path in FIELD_RULES}
 
 
 def stating(path):
@@ -70,14 +70,14 @@ def stating(path):
 
 
 def test_whatever_an_engine_loses_is_named_and_whatever_works_is_kept():
-    for path, decision in DECISIONS.items():
+    for path, decision in FIELD_RULES.items():
         stripped, fate = stating(path), decision.engine.fate
         strip_for_engine(stripped)
         named = [note.subject for note in field_notes(stating(path), (), for_engine=True)]
-        if fate in (Fate.WORKS, Fate.NAMED, Fate.DROPPED):
-            assert (stripped == stating(path)) == (fate is not Fate.DROPPED), path
-            assert bool(named) == (fate is not Fate.WORKS), path
-        if decision.carried.fate in (Fate.NAMED, Fate.PATH):
+        if fate in (Handling.WORKS, Handling.NAMED, Handling.DROPPED):
+            assert (stripped == stating(path)) == (fate is not Handling.DROPPED), path
+            assert bool(named) == (fate is not Handling.WORKS), path
+        if decision.carried.fate in (Handling.NAMED, Handling.PATH):
             assert list(field_notes(stating(path), (), for_engine=False)), path
 
 
@@ -158,8 +158,10 @@ def test_a_model_on_the_cpu_stays_there_or_becomes_one_instance(tmp_path, kind):
     assert "on the CPU" in notes
     assert said(tmp_path, **spec) == ""
     assert "from the CPU to 1 instance on the GPU" in said(tmp_path)
-    assert [member.instances for member in survey(tmp_path).members()] == [None]
-    assert [g.count for g in engine_config(survey(tmp_path).graphs[0], [gated(joins=True)]).instance_group] == [1]
+    assert [member.instances for member in read_repository(tmp_path).members()] == [None]
+    assert [
+        g.count for g in engine_config(read_repository(tmp_path).graphs[0], [gated(joins=True)]).instance_group
+    ] == [1]
 
 
 def test_what_has_no_room_in_models_is_named(tmp_path):
@@ -191,9 +193,11 @@ def fixed(rows):
 def test_a_fixed_first_axis_may_stand_for_the_batch(tmp_path, rows, batch, dims):
     spec, _ = imported_spec(alone(tmp_path, f"{PLAN} max_batch_size: {rows} {ports()}", fixed(rows)))
     engine = gated(joins=False).replace(accepted_shapes=[{"x": dict.fromkeys(("min", "opt", "max"), (rows, 4))}])
-    served = engine_config(survey(tmp_path).graphs[0], [type(engine).model_validate(engine.model_dump(warnings=False))])
+    served = engine_config(
+        read_repository(tmp_path).graphs[0], [type(engine).model_validate(engine.model_dump(warnings=False))]
+    )
     assert ("models" in spec) is False
-    assert survey(tmp_path).interfaces()["net"].inputs[0].shape == [rows, 4]
+    assert read_repository(tmp_path).interfaces()["net"].inputs[0].shape == [rows, 4]
     assert served.max_batch_size == batch
     assert served.input[0].dims == dims
     assert served.output[0].dims == dims
@@ -246,7 +250,7 @@ def test_a_batcher_that_is_turned_off_is_named_and_takes_the_image_format_along(
     for options in ({}, KEPT):
         notes = said(alone(tmp_path, config, MIXING), models=options)
         assert "dynamic_batching, input.format: each request runs alone" in notes
-    assert not engine_config(survey(tmp_path).graphs[0], [gated(joins=False)]).input[0].format
+    assert not engine_config(read_repository(tmp_path).graphs[0], [gated(joins=False)]).input[0].format
 
 
 def test_an_engines_limits_are_named_and_a_warm_up_beyond_them_goes(tmp_path):
@@ -258,7 +262,7 @@ def test_an_engines_limits_are_named_and_a_warm_up_beyond_them_goes(tmp_path):
     assert "input 'x': the engine takes only [1, 1] to [8, " in notes
     assert "model_warmup '70000'" in notes
     assert ("model_warmup '4'" in notes) is False
-    (kept,) = engine_config(survey(tmp_path).graphs[0], [gated(joins=True)]).model_warmup
+    (kept,) = engine_config(read_repository(tmp_path).graphs[0], [gated(joins=True)]).model_warmup
     assert kept.name == "4"
     assert kept.count == 3
 

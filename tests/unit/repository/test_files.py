@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from enginefleet.cli.main import main
-from enginefleet.engine.model_repository.placing import carried
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.placing import unchanged_files
+from enginefleet.engine.model_repository.survey import read_repository
 from tests.unit.repository.saved import DOUBLE, PIPELINE, imported_spec, manifest, said, saved, validate
 
 
@@ -36,7 +36,7 @@ def test_all_other_files_reach_the_pod_without_a_word(tmp_path):
     own = ["net/labels.txt", "net/warmup/row", "before/.env", "before/1/lib/a.so", "before/env/bin/python3", "a.txt"]
     litter = [".git/HEAD", ".cache/huggingface/x", "before/1/__pycache__/model.pyc", "net/2/.gitkeep", "net/.DS_Store"]
     assert said(saved(tmp_path, dict.fromkeys(own + litter, "#!/bin/sh"))) == ""
-    pod = carried(survey(tmp_path), {"net"}, {})
+    pod = unchanged_files(read_repository(tmp_path), {"net"}, {})
     assert set(own) - set(pod.source_files) == set()
     assert pod.executables == ["before/env/bin/python3"]
 
@@ -49,8 +49,8 @@ def test_a_program_that_loses_its_mode_is_named(tmp_path):
 
 
 def test_a_configuration_in_utf_16_is_read_and_rewritten_for_triton(tmp_path):
-    found = survey(saved(tmp_path, {"before/config.pbtxt": PIPELINE["before/config.pbtxt"].encode("utf-16")}))
-    assert carried(found, {"net"}, {}).texts["before/config.pbtxt"].startswith("max_batch_size: 8\n")
+    found = read_repository(saved(tmp_path, {"before/config.pbtxt": PIPELINE["before/config.pbtxt"].encode("utf-16")}))
+    assert unchanged_files(found, {"net"}, {}).texts["before/config.pbtxt"].startswith("max_batch_size: 8\n")
 
 
 def test_a_backend_in_python_is_not_found_beside_its_model(tmp_path):

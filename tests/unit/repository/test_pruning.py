@@ -6,8 +6,8 @@ import pytest
 
 from e2e.models.repositories import write
 from enginefleet.engine.model_repository.pruning import served_graph
-from enginefleet.engine.model_repository.survey import survey
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from tests.onnx_models import normal, parse, save
 
 STATE = 'sequence_batching { state { input_name: "before" output_name: "after" data_type: TYPE_FP32 dims: 64 } }'
@@ -32,7 +32,7 @@ def graph_listing(directory, outputs, more=""):
     listed = "".join(f'output {{ name: "{name}" }}' for name in outputs)
     write(directory, {"net/config.pbtxt": f'backend: "onnxruntime" max_batch_size: 2 {listed} {more}'})
     save(model, directory / "net/1", external="data/weights")
-    return survey(directory).graphs[0]
+    return read_repository(directory).graphs[0]
 
 
 def test_what_no_listed_output_needs_is_dropped_and_the_answer_stays(tmp_path):
@@ -47,7 +47,9 @@ def test_what_no_listed_output_needs_is_dropped_and_the_answer_stays(tmp_path):
         ["w", "yes"],
     ]
     inputs = dict.fromkeys(("x", "before"), normal(2, 64))
-    np.testing.assert_array_equal(Reference(path).run(inputs)["y"], Reference(root / graph.file).run(inputs)["y"])
+    np.testing.assert_array_equal(
+        OnnxRuntimeSession(path).run(inputs)["y"], OnnxRuntimeSession(root / graph.file).run(inputs)["y"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from e2e.models import tiny
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.survey import read_repository
 from tests.unit.repository.saved import DOUBLE, PIPELINE, ensemble, ports, saved, step, validate
 
 BEFORE = step("before", "x", "between")
@@ -102,7 +102,7 @@ def test_a_repository_as_it_is_really_saved_has_the_same_models(tmp_path):
     }
     clean, really = saved(tmp_path / "clean"), saved(tmp_path / "really", untidy | litter)
     (really / "net/3").mkdir()
-    assert survey(really).members() == survey(clean).members()
+    assert read_repository(really).members() == read_repository(clean).members()
     assert (
         validate(really)["digest"]
         == validate(saved(tmp_path / "tidier", untidy))["digest"]
@@ -120,7 +120,7 @@ def test_the_version_policy_chooses_what_is_built(tmp_path, policy, versions):
         "net/2/model.onnx": DOUBLE,
         "net/10/model.onnx": DOUBLE,
     }
-    assert [graph.version for graph in survey(saved(tmp_path, files)).graphs] == versions
+    assert [graph.version for graph in read_repository(saved(tmp_path, files)).graphs] == versions
 
 
 def test_digest_pins_every_file(tmp_path):

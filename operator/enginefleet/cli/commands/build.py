@@ -20,7 +20,7 @@ from enginefleet.cli.commands.prepare import model_arguments, read_spec, report,
 from enginefleet.cli.validation.offline import finding_of
 from enginefleet.cli.validation.pins import check_pins
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, VERIFIED_FILE, Task, VerificationResult
 from enginefleet.formats import FORMATS
 from enginefleet.serving.nvidia import Cuda, CudaError
 from enginefleet.transfer.tree import file_digest
@@ -111,7 +111,7 @@ def _gather(model: Path, samples: Path | None, scratch: Path) -> Path:
     return source
 
 
-def _deliver(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> Verified:
+def _deliver(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> VerificationResult:
     """The repository is written only once the engine has passed."""
     from enginefleet.agent.isolation import why_not_isolated
     from enginefleet.agent.sandbox import Sandbox
@@ -134,7 +134,7 @@ def _deliver(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> Veri
 
     engine = run(_ONNX.build_step, task) / ENGINE_DIRECTORY
     say_once("Verifying through Triton")
-    verified = Verified.model_validate_json(
+    verified = VerificationResult.model_validate_json(
         (run(_ONNX.verify_step, task.replace(engine=engine)) / VERIFIED_FILE).read_bytes()
     )
     verified.repository.write(out, engine, task.source, _copy)
@@ -145,7 +145,7 @@ def _copy(target: Path, original: Path) -> None:
     shutil.copyfile(original, target)
 
 
-def _show(verified: Verified, out: Path) -> None:
+def _show(verified: VerificationResult, out: Path) -> None:
     show_interface(verified.interface)
     for name, comparison in (verified.interface.comparisons or {}).items():
         click.echo(f"Output {name}: {comparison}")

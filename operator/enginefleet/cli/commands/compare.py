@@ -16,7 +16,7 @@ from enginefleet.cli.validation.offline import Finding
 from enginefleet.diagnosis import Failure
 
 if TYPE_CHECKING:
-    from enginefleet.engine.onnx.accuracy.second_file import Verdict
+    from enginefleet.engine.onnx.accuracy.second_file import FileComparison
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -50,7 +50,7 @@ def compare(
         raise click.BadParameter("it must be a number above 0", param_hint="--max-relative-error")
     if not find_spec("onnxruntime"):
         raise click.ClickException(INSTALL_RUNTIME)
-    from enginefleet.engine.onnx.accuracy.second_file import judge_file
+    from enginefleet.engine.onnx.accuracy.second_file import compare_files
 
     _, spec, findings = read_spec(manifest)
     verdict = None
@@ -61,7 +61,7 @@ def compare(
             spec = spec.replace(validation=spec.validation.replace(max_relative_error=max_relative_error))
         try:
             with redirect_stdout(io.StringIO()):  # the gate's log of requests
-                verdict = judge_file(original, other, spec, samples)
+                verdict = compare_files(original, other, spec, samples)
             findings = list(map(_finding, verdict.failures))
         except Failure as failure:
             findings = [_finding(failure)]

@@ -11,7 +11,7 @@ from enginefleet.engine.llm.checkpoint import describe
 from enginefleet.engine.llm.commands import CONVERTED, build_steps, checkpoint_name
 from enginefleet.engine.llm.limits import Limits, resolve_limits
 from enginefleet.engine.llm.older_form import placed
-from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, Built, Task, report_progress
+from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, BuildResult, Task, report_progress
 
 
 def build(task: Task, directory: Path) -> None:
@@ -25,7 +25,7 @@ def build(task: Task, directory: Path) -> None:
         _compile(checkpoint.model_type, limits, task, directory)
     else:
         print("The PyTorch backend loads the checkpoint itself: there is nothing to compile.")
-    built = Built(build_seconds=round(time.monotonic() - started, 1))
+    built = BuildResult(build_seconds=round(time.monotonic() - started, 1))
     (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
 
 

@@ -27,9 +27,9 @@ from enginefleet.engine.llm.reference.budget import Budget
 from enginefleet.engine.llm.replies import Client, Replies, collect_replies
 from enginefleet.engine.llm.tokenizer import Tokenizer, image_tokenizer
 from enginefleet.engine.llm.trials import run_trials
-from enginefleet.engine.task import VERIFIED_FILE, Task, Verified
+from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.triton.repository import Repository
-from enginefleet.engine.triton.server import TritonError, running, serve
+from enginefleet.engine.triton.server import TritonError, run_server, serve
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
 _SENTENCE_TOKENS = 40  # a prompt ends at a chosen word, and so a little short of its limit
@@ -50,7 +50,7 @@ def verify(task: Task, directory: Path) -> None:
         budget = Budget.measure(deadline - time.monotonic(), task.memory_limit_bytes)
         judged = judge_replies(task.source, checkpoint, limits, replies, tokenizer, budget)
     measurements = measurements.replace(**judged.model_dump(exclude_none=True, by_alias=False))
-    verified = Verified(repository=repository, interface=interface, measurements=measurements)
+    verified = VerificationResult(repository=repository, interface=interface, measurements=measurements)
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
 
 
@@ -102,7 +102,7 @@ def _served(
         return [len(tokenizer.encode(prompt)) for prompt in prompts]
 
     if interface.protocol == "openai":
-        with running(repository, task, directory) as port:
+        with run_server(repository, task, directory) as port:
             server = OpenAiGenerator(port, task.model)
             server.check_closed()
             yield Client(server.generate, server.complete, server.chat if interface.chat else server.complete, count)

@@ -7,8 +7,8 @@ from typing import Any
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.api.spec.repository import ModelOptions
 from enginefleet.engine.model_repository.config import Config
-from enginefleet.engine.model_repository.field_table import Fate
-from enginefleet.engine.model_repository.fields import settings
+from enginefleet.engine.model_repository.field_table import Handling
+from enginefleet.engine.model_repository.fields import stated_fields
 from enginefleet.engine.model_repository.report import Note
 from enginefleet.engine.onnx.profiles.fitting import CORNERS
 
@@ -40,7 +40,7 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
 
 
 def _stated(config: Config) -> dict[str, Any]:
-    found = (setting for setting in settings(config, for_engine=True) if setting.outcome.fate is Fate.OPTION)
+    found = (setting for setting in stated_fields(config, for_engine=True) if setting.outcome.fate is Handling.OPTION)
     return {setting.path.partition("[")[2].removesuffix("]"): setting for setting in found}
 
 

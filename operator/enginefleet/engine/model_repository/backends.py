@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from enginefleet.api.spec.repository import ModelOptions
-from enginefleet.engine.model_repository.survey import Survey
+from enginefleet.engine.model_repository.survey import RepositoryContents
 
 # Of the `-py3` image. TensorFlow's left it with 25.03.
 STOCK_BACKENDS = (
@@ -22,6 +22,6 @@ STOCK_BACKENDS = (
 _BACKENDS_DIRECTORY = Path("/opt/tritonserver/backends")
 
 
-def check_image(found: Survey, options: Mapping[str, ModelOptions]) -> None:
+def check_image(found: RepositoryContents, options: Mapping[str, ModelOptions]) -> None:
     """In the builder image, which is made from the image that serves."""
     found.check_carried(options, [path.name for path in _BACKENDS_DIRECTORY.glob("*")], "the runtime")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from enginefleet.engine.child import run_task
 from enginefleet.engine.model_repository.backends import check_image
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.survey import read_repository
 from enginefleet.engine.model_repository.tasks import task_of, working_on
 from enginefleet.engine.onnx import build as single
 from enginefleet.engine.task import (
@@ -16,7 +16,7 @@ from enginefleet.engine.task import (
     ENGINE_DIRECTORY,
     PLANS_DIRECTORY,
     TIMING_CACHE_FILE,
-    Built,
+    BuildResult,
     Task,
     report_progress,
 )
@@ -24,7 +24,7 @@ from enginefleet.engine.tensorrt.compiler import CompilerError
 
 
 def build(task: Task, directory: Path) -> None:
-    started, found, options = time.monotonic(), survey(task.source), task.revision.models or {}
+    started, found, options = time.monotonic(), read_repository(task.source), task.revision.models or {}
     check_image(found, options)
     (plans := directory / ENGINE_DIRECTORY / PLANS_DIRECTORY).mkdir(parents=True)
     for key, earlier in task.earlier_plans.items():
@@ -42,8 +42,10 @@ def build(task: Task, directory: Path) -> None:
             (scratch / TIMING_CACHE_FILE).rename(directory / TIMING_CACHE_FILE)
             (scratch / ENGINE_DIRECTORY).rename(plan)
 
-    parts = {key: Built.model_validate_json((plans / key / BUILT_FILE).read_bytes()) for key in task.plan_keys.values()}
-    built = Built(
+    parts = {
+        key: BuildResult.model_validate_json((plans / key / BUILT_FILE).read_bytes()) for key in task.plan_keys.values()
+    }
+    built = BuildResult(
         build_seconds=round(time.monotonic() - started, 1),
         instance_bytes=sum(part.instance_bytes for part in parts.values()),
         plans=parts,

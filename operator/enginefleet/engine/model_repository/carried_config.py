@@ -2,22 +2,22 @@
 
 from enginefleet.api.spec.repository import ONNX_RUNTIME
 from enginefleet.engine.model_repository.config import CONFIG_FILE, Config, copy_of, invalid, is_stateful
-from enginefleet.engine.model_repository.graphs import Graph
-from enginefleet.engine.model_repository.unjoined import without_batch_axis
+from enginefleet.engine.model_repository.graphs import ModelGraph
+from enginefleet.engine.model_repository.unjoined import move_batch_axis_into_dims
 
 
-def onnx_runtime_config(graph: Graph) -> Config:
+def onnx_runtime_config(graph: ModelGraph) -> Config:
     config = copy_of(graph.model.config)
     if graph.fixed_batch and is_stateful(config):
         raise invalid(f"on ONNX Runtime, sequence_batching needs a dynamic first axis, which {graph.file} lacks")
     if graph.model.was_plan:
         _leave_tensorrt(config, graph)
     if graph.fixed_batch:
-        without_batch_axis(config, graph.fixed_batch)
+        move_batch_axis_into_dims(config, graph.fixed_batch)
     return config
 
 
-def _leave_tensorrt(config: Config, graph: Graph) -> None:
+def _leave_tensorrt(config: Config, graph: ModelGraph) -> None:
     """`placing.py` gives each version's graph the usual name."""
     for name in ("platform", "runtime", "default_model_filename", "cc_model_filenames"):
         config.ClearField(name)

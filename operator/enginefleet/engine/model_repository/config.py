@@ -14,7 +14,7 @@ from enginefleet.diagnosis import Failure, Reason
 
 Config = Any
 """A `ModelConfig`, for which there are no type stubs."""
-Port = Any
+TensorConfig = Any
 """One of its inputs or outputs."""
 
 CONFIG_FILE = "config.pbtxt"
@@ -37,14 +37,14 @@ def read_config(path: Path) -> Config:
     if (size := path.stat().st_size) > _LARGEST_BYTES:
         raise Failure(Reason.MODEL_TOO_LARGE, f"{CONFIG_FILE} has {size} bytes; the limit is 1 MiB")
     try:
-        return text_format.Parse(path.read_text(encoding=marked_encoding(path) or "utf-8", errors="replace"), config)
+        return text_format.Parse(path.read_text(encoding=bom_encoding(path) or "utf-8", errors="replace"), config)
     except text_format.ParseError as error:
         said = " ".join(str(error).split())
         hint = _NO_SUCH_FIELD.format(version("tritonclient")) * ("has no field named" in said)
         raise invalid(f"{CONFIG_FILE} cannot be read at {said[:300]}{hint}") from error
 
 
-def marked_encoding(path: Path) -> str | None:
+def bom_encoding(path: Path) -> str | None:
     """Of a file that starts with a byte-order mark, which Triton cannot read."""
     with path.open("rb") as file:
         start = file.read(3)
@@ -73,7 +73,7 @@ def is_ragged(config: Config) -> bool:
     return bool(config.batch_input or config.batch_output or any(port.allow_ragged_batch for port in config.input))
 
 
-def describe_port(port: Port, tensor: Tensor, is_batched: bool) -> None:
+def complete_tensor_config(port: TensorConfig, tensor: Tensor, is_batched: bool) -> None:
     """Fills in what the configuration leaves out, as Triton would."""
     port.data_type = "TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}"
     if not port.dims:
@@ -82,18 +82,18 @@ def describe_port(port: Port, tensor: Tensor, is_batched: bool) -> None:
             port.reshape.SetInParent()
 
 
-def datatype(port: Port) -> str:
+def datatype(port: TensorConfig) -> str:
     """As Triton's protocol spells it."""
     name: str = model_config_pb2.DataType.Name(port.data_type).removeprefix("TYPE_")
     return "BYTES" if name == "STRING" else name
 
 
-def inner_dims(port: Port) -> list[int]:
+def inner_dims(port: TensorConfig) -> list[int]:
     """What the model itself sees, without a batch axis."""
     return list(port.reshape.shape if port.HasField("reshape") else port.dims)
 
 
-def client_tensor(config: Config, port: Port) -> Tensor:
+def client_tensor(config: Config, port: TensorConfig) -> Tensor:
     shape = [DYNAMIC] * (config.max_batch_size > 0) + list(port.dims)
     return Tensor(
         name=port.name, datatype=datatype(port), shape=shape, optional=getattr(port, "optional", None) or None
@@ -111,5 +111,5 @@ def named_files(config: Config) -> list[str]:
     ]
 
 
-def could_be_same(one: list[int], other: list[int]) -> bool:
+def shapes_compatible(one: list[int], other: list[int]) -> bool:
     return len(one) == len(other) and all(a == b or DYNAMIC in (a, b) for a, b in zip(one, other, strict=True))

@@ -8,22 +8,22 @@ from enginefleet.api.spec.repository import TENSORRT
 from enginefleet.engine.model_repository.config import (
     NO_BATCH_AXIS,
     Config,
-    Port,
+    TensorConfig,
     client_tensor,
+    complete_tensor_config,
     copy_of,
-    describe_port,
     inner_dims,
     is_stateful,
     sequence_idle_seconds,
 )
 from enginefleet.engine.model_repository.fields import strip_for_engine
-from enginefleet.engine.model_repository.graphs import Graph
+from enginefleet.engine.model_repository.graphs import ModelGraph
 from enginefleet.engine.model_repository.survey import instance_count
-from enginefleet.engine.model_repository.unjoined import stop_joining, without_batch_axis
+from enginefleet.engine.model_repository.unjoined import disable_batching, move_batch_axis_into_dims
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
 
 
-def engine_config(graph: Graph, engines: Sequence[Interface]) -> Config:
+def engine_config(graph: ModelGraph, engines: Sequence[Interface]) -> Config:
     """`engines` are what the gate found of each served version. Triton has one configuration for them all."""
     newest, config = engines[-1], copy_of(graph.model.config)
     strip_for_engine(config)
@@ -46,11 +46,11 @@ def engine_config(graph: Graph, engines: Sequence[Interface]) -> Config:
     for warmup in config.model_warmup if (instances := instance_count(graph.model)) > 1 else ():
         warmup.count = max(warmup.count, instances)  # TensorRT's backend deals them out over the instances
     if graph.fixed_batch and graph.fixed_batch > 1:
-        without_batch_axis(config, graph.fixed_batch)
+        move_batch_axis_into_dims(config, graph.fixed_batch)
     elif graph.fixed_batch or (is_batched and may_join):  # a batch of one joins nothing
         _with_batcher(config)
     elif is_batched:
-        stop_joining(config)
+        disable_batching(config)
     return config
 
 
@@ -66,7 +66,7 @@ def unfit_warmups(config: Config, is_batched: bool, profiles: Sequence[ResolvedP
     return [warmup for warmup in config.model_warmup if not any(fit(warmup, profile) for profile in profiles)]
 
 
-def engine_interface(graph: Graph, config: Config, engines: Sequence[Interface]) -> ModelInterface:
+def engine_interface(graph: ModelGraph, config: Config, engines: Sequence[Interface]) -> ModelInterface:
     joining = next((engine.joining for engine in engines if not _may_join(engine)), engines[-1].joining)
     if not config.max_batch_size and all(map(_may_join, engines)):
         joining = NO_BATCH_AXIS
@@ -92,15 +92,15 @@ def _may_join(engine: Interface) -> bool:
     return bool(engine.joining and engine.joining.enabled)
 
 
-def _complete(ports: Port, tensors: Sequence[Tensor]) -> None:
+def _complete(ports: TensorConfig, tensors: Sequence[Tensor]) -> None:
     stated = {port.name for port in ports}
     for tensor in (tensor for tensor in tensors if tensor.name not in stated):
         ports.add(name=tensor.name)
 
 
-def _fit(port: Port, tensor: Tensor, is_batched: bool) -> None:
+def _fit(port: TensorConfig, tensor: Tensor, is_batched: bool) -> None:
     """TensorRT's backend refuses a dynamic axis where the plan has a size."""
-    describe_port(port, tensor, is_batched)
+    complete_tensor_config(port, tensor, is_batched)
     shape, stated = tensor.shape[is_batched:], inner_dims(port)
     if not port.HasField("reshape"):
         port.dims[:] = map(max, stated, shape) if len(stated) == len(shape) else stated

@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from enginefleet.api.interface import ModelInterface, Tensor
-from enginefleet.engine.model_repository.config import Config, could_be_same, invalid
+from enginefleet.engine.model_repository.config import Config, invalid, shapes_compatible
 
 _LATEST = -1
 
@@ -92,6 +92,6 @@ def _check_match(name: str, giver: _End, taker: _End) -> None:
     if (
         one.shape
         and other.shape
-        and not (could_be_same(one.shape, other.shape) or could_be_same(giver.dims, taker.dims))
+        and not (shapes_compatible(one.shape, other.shape) or shapes_compatible(giver.dims, taker.dims))
     ):
         raise invalid(f"the tensor {name!r} is {one.shape} as {giver.place}, but {other.shape} as {taker.place}")

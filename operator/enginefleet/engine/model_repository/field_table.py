@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Fate(Enum):
+class Handling(Enum):
     WORKS = auto()
     REWRITTEN = auto()
     """An engine's configuration gets a value of its own. The fields inside have their own decisions."""
@@ -23,25 +23,27 @@ class Fate(Enum):
 
 
 @dataclass(frozen=True)
-class Outcome:
-    fate: Fate
+class FieldRule:
+    fate: Handling
     why: str = ""
 
 
 @dataclass(frozen=True)
-class Decision:
-    engine: Outcome
-    carried: Outcome
+class FieldRules:
+    engine: FieldRule
+    carried: FieldRule
 
 
 ACCELERATORS = "optimization.execution_accelerators"
 GPU_ACCELERATOR = f"{ACCELERATORS}.gpu_execution_accelerator"
 
-_WORKS, _REWRITTEN, _PATH = Outcome(Fate.WORKS), Outcome(Fate.REWRITTEN), Outcome(Fate.PATH)
-_OF_ONNX_RUNTIME = Outcome(Fate.DROPPED, "an engine has no such setting of ONNX Runtime's")
-_OF_PYTHON = Outcome(Fate.DROPPED, "only Triton's Python backend reads this")
-_OWN_CODE = Outcome(Fate.DROPPED, "an engine is verified and served with the runtime's own libraries only")
-_OWN_PROFILES = Outcome(Fate.DROPPED, "the engine has profiles of its own, which `profiles` in spec.models can set")
+_WORKS, _REWRITTEN, _PATH = FieldRule(Handling.WORKS), FieldRule(Handling.REWRITTEN), FieldRule(Handling.PATH)
+_OF_ONNX_RUNTIME = FieldRule(Handling.DROPPED, "an engine has no such setting of ONNX Runtime's")
+_OF_PYTHON = FieldRule(Handling.DROPPED, "only Triton's Python backend reads this")
+_OWN_CODE = FieldRule(Handling.DROPPED, "an engine is verified and served with the runtime's own libraries only")
+_OWN_PROFILES = FieldRule(
+    Handling.DROPPED, "the engine has profiles of its own, which `profiles` in spec.models can set"
+)
 _NEWER = "this release of enginefleet does not know it"
 
 
@@ -53,23 +55,23 @@ _NO_LIMITER, _NO_POLICY = _flag("a rate limiter", "--rate-limit"), _flag("host p
 _NO_DLA = "a pod is given no DLA core"
 
 
-def _decide(engine: Outcome, carried: Outcome, *groups: str) -> dict[str, Decision]:
+def _decide(engine: FieldRule, carried: FieldRule, *groups: str) -> dict[str, FieldRules]:
     """A group is a parent, a colon and the names in it. `[]` after the parent makes them keys."""
     paths: list[str] = []
     for parent, _, names in (group.partition(":") for group in groups):
         form = parent.replace("[]", "[{}]") if parent.endswith("[]") else f"{parent}.{{}}".lstrip(".")
         paths += map(form.format, names.split())
-    return dict.fromkeys(paths, Decision(engine, carried))
+    return dict.fromkeys(paths, FieldRules(engine, carried))
 
 
-def _alike(outcome: Outcome, *groups: str) -> dict[str, Decision]:
+def _alike(outcome: FieldRule, *groups: str) -> dict[str, FieldRules]:
     return _decide(outcome, outcome, *groups)
 
 
 _QUEUE_POLICY = "timeout_action default_timeout_microseconds allow_timeout_override max_queue_size"
 _GRAPH_SPEC = "optimization.cuda.graph_spec"
 
-DECISIONS: dict[str, Decision] = {
+FIELD_RULES: dict[str, FieldRules] = {
     **_alike(
         _WORKS,
         ": name version_policy max_batch_size input output optimization dynamic_batching sequence_batching",
@@ -114,44 +116,48 @@ DECISIONS: dict[str, Decision] = {
         f"{GPU_ACCELERATOR}: name parameters",
     ),
     **_decide(
-        Outcome(Fate.NEEDS_ONNX_RUNTIME, "no engine is built for ragged batches"),
+        FieldRule(Handling.NEEDS_ONNX_RUNTIME, "no engine is built for ragged batches"),
         _WORKS,
         ": batch_input batch_output input.allow_ragged_batch",
         "batch_input: kind target_name data_type source_input",
         "batch_output: kind target_name source_input",
     ),
     **_decide(
-        Outcome(Fate.NEEDS_ONNX_RUNTIME, "Triton's TensorRT backend takes no optional input"), _WORKS, "input: optional"
+        FieldRule(Handling.NEEDS_ONNX_RUNTIME, "Triton's TensorRT backend takes no optional input"),
+        _WORKS,
+        "input: optional",
     ),
     **_decide(
-        Outcome(Fate.NEEDS_ONNX_RUNTIME, "no engine is built for shape tensors"),
+        FieldRule(Handling.NEEDS_ONNX_RUNTIME, "no engine is built for shape tensors"),
         _WORKS,
         ": input.is_shape_tensor output.is_shape_tensor",
     ),
     **_alike(
-        Outcome(Fate.REFUSED, "every tensor is served in the linear format, so clients must send and read that"),
+        FieldRule(Handling.REFUSED, "every tensor is served in the linear format, so clients must send and read that"),
         ": input.is_non_linear_format_io output.is_non_linear_format_io",
     ),
-    **_alike(Outcome(Fate.NAMED, _flag("a response cache", "--cache-config")), "response_cache: enable"),
+    **_alike(FieldRule(Handling.NAMED, _flag("a response cache", "--cache-config")), "response_cache: enable"),
     **_alike(
-        Outcome(Fate.NAMED, _flag("latency histograms", "--metrics-config")),
+        FieldRule(Handling.NAMED, _flag("latency histograms", "--metrics-config")),
         ": model_metrics model_metrics.metric_control",
         "model_metrics.metric_control: metric_identifier metric_identifier.family",
         "model_metrics.metric_control: histogram_options histogram_options.buckets",
     ),
     **_decide(
-        Outcome(Fate.DROPPED, _NO_LIMITER),
-        Outcome(Fate.NAMED, _NO_LIMITER),
+        FieldRule(Handling.DROPPED, _NO_LIMITER),
+        FieldRule(Handling.NAMED, _NO_LIMITER),
         "instance_group: rate_limiter rate_limiter.priority rate_limiter.resources",
         "instance_group.rate_limiter.resources: name global count",
     ),
-    **_decide(Outcome(Fate.DROPPED, _NO_POLICY), Outcome(Fate.NAMED, _NO_POLICY), "instance_group: host_policy"),
     **_decide(
-        Outcome(Fate.DROPPED, _NO_DLA),
-        Outcome(Fate.NAMED, _NO_DLA),
+        FieldRule(Handling.DROPPED, _NO_POLICY), FieldRule(Handling.NAMED, _NO_POLICY), "instance_group: host_policy"
+    ),
+    **_decide(
+        FieldRule(Handling.DROPPED, _NO_DLA),
+        FieldRule(Handling.NAMED, _NO_DLA),
         "instance_group: secondary_devices secondary_devices.kind secondary_devices.device_id",
     ),
-    **_decide(Outcome(Fate.DROPPED, "an engine gets no passive instances"), _WORKS, "instance_group: passive"),
+    **_decide(FieldRule(Handling.DROPPED, "an engine gets no passive instances"), _WORKS, "instance_group: passive"),
     **_decide(
         _OWN_PROFILES,
         _WORKS,
@@ -159,16 +165,22 @@ DECISIONS: dict[str, Decision] = {
         f"{_GRAPH_SPEC}: batch_size input input.dim graph_lower_bound",
         f"{_GRAPH_SPEC}.graph_lower_bound: batch_size input input.dim",
     ),
-    **_decide(Outcome(Fate.DROPPED, "every kind of GPU gets an engine of one graph"), _WORKS, ": cc_model_filenames"),
+    **_decide(
+        FieldRule(Handling.DROPPED, "every kind of GPU gets an engine of one graph"), _WORKS, ": cc_model_filenames"
+    ),
     **_decide(_OWN_CODE, _WORKS, ": runtime"),
     **_decide(
-        Outcome(Fate.DROPPED, "an engine is verified without it"), _WORKS, "optimization.cuda: output_copy_stream"
+        FieldRule(Handling.DROPPED, "an engine is verified without it"), _WORKS, "optimization.cuda: output_copy_stream"
     ),
     **_decide(_REWRITTEN, _WORKS, ": model_operations"),
     **_decide(_OWN_CODE, _PATH, ": model_operations.op_library_filename", "parameters[]: TRITON_BATCH_STRATEGY_PATH"),
     **_decide(
-        Outcome(Fate.DROPPED, "an agent would not find the files that were saved; spec.digest checks them instead"),
-        Outcome(Fate.NAMED, "the model loads only if the runtime's image has the agent; NVIDIA's has only `checksum`"),
+        FieldRule(
+            Handling.DROPPED, "an agent would not find the files that were saved; spec.digest checks them instead"
+        ),
+        FieldRule(
+            Handling.NAMED, "the model loads only if the runtime's image has the agent; NVIDIA's has only `checksum`"
+        ),
         ": model_repository_agents model_repository_agents.agents",
         "model_repository_agents.agents: name parameters",
     ),
@@ -187,34 +199,36 @@ DECISIONS: dict[str, Decision] = {
         f"{GPU_ACCELERATOR}.parameters[]: *",
     ),
     **_decide(
-        Outcome(Fate.OPTION),
+        FieldRule(Handling.OPTION),
         _WORKS,
         f"{GPU_ACCELERATOR}.parameters[]: precision_mode max_workspace_size_bytes trt_builder_optimization_level",
         f"{GPU_ACCELERATOR}.parameters[]: trt_profile_min_shapes trt_profile_opt_shapes trt_profile_max_shapes",
     ),
     **_decide(
-        Outcome(Fate.DROPPED, "an engine is not calibrated; for INT8, quantise the graph itself"),
+        FieldRule(Handling.DROPPED, "an engine is not calibrated; for INT8, quantise the graph itself"),
         _PATH,
         f"{GPU_ACCELERATOR}.parameters[]: int8_calibration_table_name int8_use_native_calibration_table",
     ),
     **_decide(
-        Outcome(Fate.DROPPED, "an engine's plugins come from its runtime"),
+        FieldRule(Handling.DROPPED, "an engine's plugins come from its runtime"),
         _PATH,
         f"{GPU_ACCELERATOR}.parameters[]: trt_extra_plugin_lib_paths",
     ),
     **_decide(
-        Outcome(Fate.DROPPED, _NO_DLA),
-        Outcome(Fate.NAMED, _NO_DLA),
+        FieldRule(Handling.DROPPED, _NO_DLA),
+        FieldRule(Handling.NAMED, _NO_DLA),
         f"{GPU_ACCELERATOR}.parameters[]: trt_dla_enable trt_dla_core",
     ),
     **_decide(
         _OF_ONNX_RUNTIME,
-        Outcome(Fate.NAMED, "a pod can write only under /tmp, and what it writes goes with the pod"),
+        FieldRule(Handling.NAMED, "a pod can write only under /tmp, and what it writes goes with the pod"),
         f"{GPU_ACCELERATOR}.parameters[]: trt_engine_cache_enable trt_engine_cache_path trt_timing_cache_enable",
         f"{GPU_ACCELERATOR}.parameters[]: trt_timing_cache_path trt_dump_subgraphs trt_dump_ep_context_model",
         f"{GPU_ACCELERATOR}.parameters[]: trt_ep_context_file_path",
     ),
 }
 
-UNDECIDED = Decision(Outcome(Fate.DROPPED, _NEWER), Outcome(Fate.NAMED, f"{_NEWER}, and the runtime's Triton may not"))
+UNKNOWN_FIELD_RULES = FieldRules(
+    FieldRule(Handling.DROPPED, _NEWER), FieldRule(Handling.NAMED, f"{_NEWER}, and the runtime's Triton may not")
+)
 """For a field that a later `tritonclient` has."""

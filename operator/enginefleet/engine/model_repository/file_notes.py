@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from enginefleet.engine.model_repository.config import CONFIG_FILE
-from enginefleet.engine.model_repository.layout import PLAN_SUFFIXES, Model, version_of
+from enginefleet.engine.model_repository.layout import PLAN_SUFFIXES, RepositoryModel, version_of
 from enginefleet.engine.model_repository.report import Note
-from enginefleet.engine.model_repository.survey import Survey
-from enginefleet.engine.model_repository.wanted import is_wanted
+from enginefleet.engine.model_repository.survey import RepositoryContents
+from enginefleet.engine.model_repository.wanted import is_repository_file
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.transfer.listing import walk
 
@@ -16,7 +16,9 @@ _PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore", ".gitattributes")
 _OTHER_CONFIGS = f"the pod's Triton reads only {CONFIG_FILE} (it has no --model-config-name): copy the wanted one there"
 
 
-def file_notes(found: Survey, compiled: Collection[str], pod: Repository) -> Iterator[tuple[str | None, Note]]:
+def file_notes(
+    found: RepositoryContents, compiled: Collection[str], pod: Repository
+) -> Iterator[tuple[str | None, Note]]:
     """Each with its model's name. Every file that `pod` lacks is named, but for litter and what an engine replaces."""
     models = {model.name: model for model in found.models}
     replaced = {f"{name}/{CONFIG_FILE}" for name in compiled}
@@ -25,10 +27,10 @@ def file_notes(found: Survey, compiled: Collection[str], pod: Repository) -> Ite
     for path in sorted(name for name, _ in walk(found.root) if not name.endswith(("/", *_PLACEHOLDERS))):
         name, _, file = path.partition("/")
         if not (model := models.get(name)):
-            if file and is_wanted(path):
+            if file and is_repository_file(path):
                 yield None, Note(f"{name}/", "this is left out, since a pod gets no directory that holds no model")
-        elif not is_wanted(path):
-            if is_wanted(path.replace(".cache/", "cache/")):  # where a model may keep what it has downloaded
+        elif not is_repository_file(path):
+            if is_repository_file(path.replace(".cache/", "cache/")):  # where a model may keep what it has downloaded
                 yield name, Note(f"{file.partition('.cache/')[0]}.cache/", "a directory of this name is not fetched")
         elif file.startswith("configs/") and file.endswith(".pbtxt"):
             yield name, Note(file, _OTHER_CONFIGS)
@@ -38,7 +40,7 @@ def file_notes(found: Survey, compiled: Collection[str], pod: Repository) -> Ite
             yield name, Note(file, "in the pod, only the files in a bin/ directory are executable")
 
 
-def _left_out(model: Model, file: str) -> Note:
+def _left_out(model: RepositoryModel, file: str) -> Note:
     if (version := version_of(file)) not in model.versions and (first := file.partition("/")[0]).isdecimal():
         why = "Triton takes this for no version" if version is None else "version_policy does not serve this version"
         return Note(f"{first}/", f"{why}, so it is left out")

@@ -13,15 +13,15 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config import (
     CONFIG_FILE,
     Config,
-    Port,
-    could_be_same,
+    TensorConfig,
     datatype,
     inner_dims,
     invalid,
     is_stateful,
+    shapes_compatible,
 )
 from enginefleet.engine.model_repository.fields import check_for_engine
-from enginefleet.engine.model_repository.layout import Model
+from enginefleet.engine.model_repository.layout import RepositoryModel
 from enginefleet.engine.onnx.graph.loading import external_files, read_graph
 from enginefleet.engine.onnx.profiles.fitting import WILDCARD
 from enginefleet.transfer.tree import file_digest
@@ -30,10 +30,10 @@ _RENAMED_TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT1
 
 
 @dataclass(frozen=True)
-class Graph:
+class ModelGraph:
     """One version of an ONNX model. It may be one that only ONNX Runtime can serve."""
 
-    model: Model
+    model: RepositoryModel
     version: int
     file: str
     """From the repository's root, as are `weights`."""
@@ -91,15 +91,15 @@ class Graph:
         return own.validation or defaults.replace(samples=[s for s in defaults.samples if s.keys() == names])
 
 
-def full_shape(port: Port, is_batched: bool, fixed_batch: int | None = None) -> list[int]:
+def full_shape(port: TensorConfig, is_batched: bool, fixed_batch: int | None = None) -> list[int]:
     return [fixed_batch or DYNAMIC] * is_batched + inner_dims(port)
 
 
-def read_graphs(root: Path, model: Model) -> list[Graph]:
+def read_graphs(root: Path, model: RepositoryModel) -> list[ModelGraph]:
     return [_read(root, model, version, f"{model.name}/{file}") for version, file in model.graphs.items()]
 
 
-def _read(root: Path, model: Model, version: int, file: str) -> Graph:
+def _read(root: Path, model: RepositoryModel, version: int, file: str) -> ModelGraph:
     proto = read_graph(root / file)
     weights = [str(PurePosixPath(file).parent / location) for location in sorted(external_files(proto))]
     if missing := [name for name in weights if not (root / name).is_file()]:
@@ -121,7 +121,7 @@ def _read(root: Path, model: Model, version: int, file: str) -> Graph:
         known = {tensor.name: tensor.replace(shape=[]) if tensor.name in ragged else tensor for tensor in tensors}
         for port in ports:
             _check_port(side, port, known, bool(is_batched), fixed_batch, file)
-    return Graph(model, version, file, weights, inputs, outputs, is_batched, fixed_batch)
+    return ModelGraph(model, version, file, weights, inputs, outputs, is_batched, fixed_batch)
 
 
 def _tensor(value: onnx.ValueInfoProto) -> Tensor:
@@ -142,7 +142,7 @@ def _is_batched(config: Config, tensors: list[Tensor]) -> bool | None:
 
 
 def _check_port(
-    side: str, port: Port, tensors: dict[str, Tensor], is_batched: bool, fixed_batch: int | None, file: str
+    side: str, port: TensorConfig, tensors: dict[str, Tensor], is_batched: bool, fixed_batch: int | None, file: str
 ) -> None:
     said = f"{CONFIG_FILE} has the {side} {port.name!r}"
     if not (tensor := tensors.get(port.name)):
@@ -155,7 +155,7 @@ def _check_port(
     if is_batched and tensor.shape[0] not in (DYNAMIC, fixed_batch):
         remedy = f"export it with a dynamic first axis, or set max_batch_size to 0 and its dims to {tensor.shape}"
         raise invalid(f"{said} with a batch axis, but {file} has the shape {tensor.shape}: {remedy}")
-    if not could_be_same(shape, tensor.shape):
+    if not shapes_compatible(shape, tensor.shape):
         raise invalid(
             f"{said} with the shape {shape}{', batch axis included' * is_batched}, but {file} has {tensor.shape}"
         )

@@ -11,7 +11,7 @@ from enginefleet.api.spec.repository import ENSEMBLE, MAX_MODELS, ONNX_RUNTIME, 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config import CONFIG_FILE, Config, invalid, read_config
 from enginefleet.engine.model_repository.fields import check_servable
-from enginefleet.engine.model_repository.wanted import is_wanted
+from enginefleet.engine.model_repository.wanted import is_repository_file
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.transfer.listing import checked_listing, walk
@@ -42,7 +42,7 @@ PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 
 
 @dataclass(frozen=True)
-class Model:
+class RepositoryModel:
     name: str
     config: Config
     backend: str
@@ -57,7 +57,7 @@ class Model:
 
 
 @contextmanager
-def about(name: str) -> Iterator[None]:
+def naming_model(name: str) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
@@ -68,10 +68,10 @@ def about(name: str) -> Iterator[None]:
 
 
 def files_of(root: Path) -> list[str]:
-    return list(filter(is_wanted, checked_listing(walk(root), str(root))))
+    return list(filter(is_repository_file, checked_listing(walk(root), str(root))))
 
 
-def read_models(root: Path) -> list[Model]:
+def read_models(root: Path) -> list[RepositoryModel]:
     """A directory with neither a configuration nor a version is no model. Triton would refuse it, so it is left out."""
     directories: dict[str, list[str]] = defaultdict(list)
     for name, slash, rest in (file.partition("/") for file in files_of(root)):
@@ -83,7 +83,7 @@ def read_models(root: Path) -> list[Model]:
         raise Failure(Reason.MODEL_TOO_LARGE, f"the repository has {len(names)} models; the limit is {MAX_MODELS}")
     models = []
     for name in sorted(names):
-        with about(name):
+        with naming_model(name):
             models.append(_model(name, read_config(root / name / CONFIG_FILE), directories[name]))
     return models
 
@@ -106,7 +106,7 @@ def _why_no_models(directories: dict[str, list[str]]) -> str:
     return f"there is no model here: each is a directory with a {CONFIG_FILE}, or with a version such as 1/"
 
 
-def _model(name: str, config: Config, files: Sequence[str]) -> Model:
+def _model(name: str, config: Config, files: Sequence[str]) -> RepositoryModel:
     if config.name not in ("", name):
         raise invalid(f"{CONFIG_FILE} calls it {config.name!r}, and Triton needs the name of its directory")
     check_servable(config)
@@ -125,7 +125,9 @@ def _model(name: str, config: Config, files: Sequence[str]) -> Model:
         if (code := config.default_model_filename or PYTHON_FILE) not in filled.get(version, []):
             raise invalid(f"there is no {version}/{code}")
     kept = [file for file in files if version_of(file) in (None, *versions)]
-    return Model(name, config, ONNX_RUNTIME if graphs else backend, versions, kept, graphs, backend == TENSORRT)
+    return RepositoryModel(
+        name, config, ONNX_RUNTIME if graphs else backend, versions, kept, graphs, backend == TENSORRT
+    )
 
 
 def _stated_backend(config: Config) -> str | None:

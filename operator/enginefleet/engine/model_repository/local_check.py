@@ -12,15 +12,15 @@ from enginefleet.engine.model_repository.accelerator import accelerator_notes
 from enginefleet.engine.model_repository.backends import STOCK_BACKENDS
 from enginefleet.engine.model_repository.fields import field_notes
 from enginefleet.engine.model_repository.file_notes import file_notes
-from enginefleet.engine.model_repository.graphs import Graph
+from enginefleet.engine.model_repository.graphs import ModelGraph
 from enginefleet.engine.model_repository.instances import instance_notes
-from enginefleet.engine.model_repository.layout import Model, about
-from enginefleet.engine.model_repository.placing import carried
+from enginefleet.engine.model_repository.layout import RepositoryModel, naming_model
+from enginefleet.engine.model_repository.placing import unchanged_files
 from enginefleet.engine.model_repository.pruning import served_graph
-from enginefleet.engine.model_repository.python_code import check_code
+from enginefleet.engine.model_repository.python_code import check_python_syntax
 from enginefleet.engine.model_repository.report import ModelReport, Note, RepositoryReport, sentences
 from enginefleet.engine.model_repository.shape_notes import batch_notes, profile_notes
-from enginefleet.engine.model_repository.survey import survey
+from enginefleet.engine.model_repository.survey import read_repository
 from enginefleet.engine.model_repository.uncompiled import graphs_of, why_rows_may_mix
 from enginefleet.engine.onnx.local_check import checked_decisions, checks_left_out
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_samples
@@ -34,7 +34,7 @@ _NOT_FOR_TENSORRT = (
 
 
 def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryReport]:
-    found, options = survey(path), spec.models or {}
+    found, options = read_repository(path), spec.models or {}
     # What an administrator has put in any other runtime is known only in the cluster.
     is_stock = spec.runtimes == ["default"]
     found.check_carried(
@@ -43,15 +43,15 @@ def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryRe
     graphs = found.compiled(options)
     compiled = {graph.model.name for graph in graphs}
     for model in found.models:
-        with about(model.name):
-            check_code(path, model, is_stock_image=is_stock)
+        with naming_model(model.name):
+            check_python_syntax(path, model, is_stock_image=is_stock)
 
-    pod, notes = carried(found, compiled, {}), defaultdict[str | None, list[Note]](list)
+    pod, notes = unchanged_files(found, compiled, {}), defaultdict[str | None, list[Note]](list)
     for graph in graphs:
-        with about(graph.model.name):
+        with naming_model(graph.model.name):
             notes[graph.model.name] += _check_engine(spec, path, graph)
     for model in found.models:
-        with about(model.name):
+        with naming_model(model.name):
             notes[model.name] += _config_notes(path, model, pod.source_files, for_engine=model.name in compiled)
     for name, note in file_notes(found, compiled, pod):
         notes[name].append(note)
@@ -64,7 +64,7 @@ def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryRe
     )
 
 
-def _check_engine(spec: ModelSpec, root: Path, graph: Graph) -> list[Note]:
+def _check_engine(spec: ModelSpec, root: Path, graph: ModelGraph) -> list[Note]:
     field, own = f"spec.models.{graph.model.name}", (spec.models or {}).get(graph.model.name) or ModelOptions()
     alone = spec.replace(build=graph.engine_options(spec.build, own), validation=graph.validation(spec.validation, own))
     try:
@@ -86,7 +86,7 @@ def _check_engine(spec: ModelSpec, root: Path, graph: Graph) -> list[Note]:
     ]
 
 
-def _config_notes(root: Path, model: Model, files: Collection[str], *, for_engine: bool) -> Iterator[Note]:
+def _config_notes(root: Path, model: RepositoryModel, files: Collection[str], *, for_engine: bool) -> Iterator[Note]:
     yield from instance_notes(model.config, for_engine=for_engine)
     yield from field_notes(model.config, files, for_engine=for_engine)
     policy = model.config.version_policy

@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from enginefleet.engine.model_repository.config import (
     CONFIG_FILE,
     Config,
+    bom_encoding,
     config_text,
     copy_of,
-    marked_encoding,
     named_files,
 )
-from enginefleet.engine.model_repository.graphs import Graph
+from enginefleet.engine.model_repository.graphs import ModelGraph
 from enginefleet.engine.model_repository.instances import move_to_first_gpu
-from enginefleet.engine.model_repository.layout import PLAN_SUFFIXES, PYTHON_STUB, Model, files_of
-from enginefleet.engine.model_repository.survey import Survey
+from enginefleet.engine.model_repository.layout import PLAN_SUFFIXES, PYTHON_STUB, RepositoryModel, files_of
+from enginefleet.engine.model_repository.survey import RepositoryContents
 from enginefleet.engine.task import MODEL_FILE, PLAN_FILE, PLANS_DIRECTORY
 from enginefleet.engine.triton.repository import Launch, Repository
 
@@ -21,7 +21,9 @@ from enginefleet.engine.triton.repository import Launch, Repository
 _NO_AGEING = "--grpc-max-connection-age=0"
 
 
-def engines(graphs: Sequence[Graph], configs: Mapping[str, Config], plan_keys: Mapping[str, str]) -> Repository:
+def engine_files(
+    graphs: Sequence[ModelGraph], configs: Mapping[str, Config], plan_keys: Mapping[str, str]
+) -> Repository:
     """With only the files that a configuration names: Triton would run a backend's library that lay beside a plan."""
     named = [f"{name}/{file}" for name, config in configs.items() for file in named_files(config)]
     return Repository(
@@ -31,7 +33,7 @@ def engines(graphs: Sequence[Graph], configs: Mapping[str, Config], plan_keys: M
     )
 
 
-def carried(found: Survey, compiled: Collection[str], edited: Mapping[str, Config]) -> Repository:
+def unchanged_files(found: RepositoryContents, compiled: Collection[str], edited: Mapping[str, Config]) -> Repository:
     """`edited` take the place of the configurations that were saved."""
     paths = {file: file for file in files_of(found.root) if "/" not in file}
     texts: dict[str, str] = {}
@@ -46,7 +48,7 @@ def carried(found: Survey, compiled: Collection[str], edited: Mapping[str, Confi
         }
         saved, config = found.root / model.name / CONFIG_FILE, copy_of(edited.get(model.name, model.config))
         move_to_first_gpu(config)
-        if config != model.config or (saved.is_file() and marked_encoding(saved)):
+        if config != model.config or (saved.is_file() and bom_encoding(saved)):
             texts[f"{model.name}/{CONFIG_FILE}"] = config_text(config)
     return Repository(
         texts=texts,
@@ -56,7 +58,7 @@ def carried(found: Survey, compiled: Collection[str], edited: Mapping[str, Confi
     )
 
 
-def _kept(model: Model) -> dict[str, str]:
+def _kept(model: RepositoryModel) -> dict[str, str]:
     """Of a model without an engine. No plan of the team's may reach a pod, so its graph gets the usual name."""
     if not model.was_plan:
         return {file: file for file in model.files}
@@ -65,7 +67,7 @@ def _kept(model: Model) -> dict[str, str]:
     return {file: file for file in others} | {f"{v}/{MODEL_FILE}": graph for v, graph in model.graphs.items()}
 
 
-def together(ours: Repository, theirs: Repository, *, is_stateful: bool) -> Repository:
+def merge_files(ours: Repository, theirs: Repository, *, is_stateful: bool) -> Repository:
     return Repository(
         texts=theirs.texts | ours.texts,
         engine_files=ours.engine_files,

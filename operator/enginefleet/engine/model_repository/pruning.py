@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import onnx
 
-from enginefleet.engine.model_repository.graphs import Graph
+from enginefleet.engine.model_repository.graphs import ModelGraph
 from enginefleet.engine.onnx.graph.structure import names_needed
 from enginefleet.engine.onnx.graph.weights import load_structure, save
 from enginefleet.engine.task import MODEL_FILE
@@ -14,7 +14,7 @@ from enginefleet.engine.task import MODEL_FILE
 _Item = TypeVar("_Item")
 
 
-def served_graph(graph: Graph, root: Path, scratch: Path) -> Path:
+def served_graph(graph: ModelGraph, root: Path, scratch: Path) -> Path:
     """The file to compile and to compare with: the graph's own, or a pruned copy in a new directory of `scratch`."""
     if (outputs := graph.kept_outputs) is None:
         return root / graph.file

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from enginefleet.api.interface import DYNAMIC
 from enginefleet.engine.model_repository.config import is_stateful
 from enginefleet.engine.model_repository.engine_config import unfit_warmups
-from enginefleet.engine.model_repository.graphs import Graph
+from enginefleet.engine.model_repository.graphs import ModelGraph
 from enginefleet.engine.model_repository.report import Note
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 
 
-def batch_notes(graph: Graph, why_rows_mix: str | None, *, for_engine: bool) -> Iterator[Note]:
+def batch_notes(graph: ModelGraph, why_rows_mix: str | None, *, for_engine: bool) -> Iterator[Note]:
     config = graph.model.config
     if graph.fixed_batch and for_engine and graph.fixed_batch == 1:
         return
@@ -27,7 +27,7 @@ def batch_notes(graph: Graph, why_rows_mix: str | None, *, for_engine: bool) -> 
         yield from (Note("model_warmup", why) for _ in config.model_warmup)
 
 
-def profile_notes(graph: Graph, profiles: Sequence[ResolvedProfile], derived: Sequence[str]) -> Iterator[Note]:
+def profile_notes(graph: ModelGraph, profiles: Sequence[ResolvedProfile], derived: Sequence[str]) -> Iterator[Note]:
     """ONNX Runtime takes any size on a dynamic axis, and an engine only those of its profiles."""
     shapes = {tensor.name: tensor.shape for tensor in graph.inputs} | graph.fixed_shapes
     for name in (name for name in derived if DYNAMIC in shapes[name][graph.model.config.max_batch_size > 0 :]):

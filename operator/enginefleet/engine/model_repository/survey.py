@@ -11,18 +11,18 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.carried_config import onnx_runtime_config
 from enginefleet.engine.model_repository.config import client_tensor, invalid, named_files, sequence_idle_seconds
 from enginefleet.engine.model_repository.ensembles import check_ensemble, check_no_cycle
-from enginefleet.engine.model_repository.graphs import Graph, read_graphs
+from enginefleet.engine.model_repository.graphs import ModelGraph, read_graphs
 from enginefleet.engine.model_repository.instances import engine_instances
-from enginefleet.engine.model_repository.layout import PYTHON, PYTHON_FILE, Model, about, read_models
+from enginefleet.engine.model_repository.layout import PYTHON, PYTHON_FILE, RepositoryModel, naming_model, read_models
 
 _OWN_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 
 
 @dataclass(frozen=True)
-class Survey:
+class RepositoryContents:
     root: Path
-    models: list[Model]
-    graphs: list[Graph]
+    models: list[RepositoryModel]
+    graphs: list[ModelGraph]
 
     def members(self) -> list[RepositoryModel]:
         return [
@@ -35,7 +35,7 @@ class Survey:
             for model in self.models
         ]
 
-    def compiled(self, options: Mapping[str, ModelOptions]) -> list[Graph]:
+    def compiled(self, options: Mapping[str, ModelOptions]) -> list[ModelGraph]:
         kept = {name for name, own in options.items() if own.backend == ONNX_RUNTIME}
         return [graph for graph in self.graphs if graph.model.name not in kept]
 
@@ -47,14 +47,14 @@ class Survey:
     def check_ensembles(self, interfaces: Mapping[str, ModelInterface]) -> None:
         check_no_cycle(interfaces)
         for model in (model for model in self.models if model.backend == ENSEMBLE):
-            with about(model.name):
+            with naming_model(model.name):
                 check_ensemble(model.config, interfaces[model.name], interfaces)
 
     def check_carried(self, options: Mapping[str, ModelOptions], backends: Collection[str], whose: str) -> None:
         """Of the models that are served as they are, by a runtime with these backends."""
         compiled = {graph.model.name for graph in self.compiled(options)}
         for model in (model for model in self.models if model.name not in compiled):
-            with about(model.name):
+            with naming_model(model.name):
                 for graph in (graph for graph in self.graphs if graph.model is model):
                     onnx_runtime_config(graph)
                 if model.backend not in (ENSEMBLE, *backends) and not _brings_its_backend(model):
@@ -62,29 +62,29 @@ class Survey:
                     raise Failure(Reason.BACKEND_MISSING, message)
 
 
-def survey(root: Path) -> Survey:
+def read_repository(root: Path) -> RepositoryContents:
     models, graphs = read_models(root), []
     for model in models:
-        with about(model.name):
+        with naming_model(model.name):
             graphs += read_graphs(root, model)
             _check_named_files(root, model, [other.name for other in models])
-    found = Survey(root, models, graphs)
+    found = RepositoryContents(root, models, graphs)
     found.check_ensembles(found.interfaces())
     return found
 
 
-def instance_count(model: Model) -> int:
+def instance_count(model: RepositoryModel) -> int:
     """Of its engine."""
     return engine_instances(model.config)
 
 
-def entry_of(name: str, models: Sequence[ModelInterface]) -> ModelInterface:
+def entry_model(name: str, models: Sequence[ModelInterface]) -> ModelInterface:
     """The model that clients most likely call."""
     steps = {step for model in models for step in model.steps or []}
     return min(models, key=lambda model: (model.name != name, model.name in steps, model.backend != ENSEMBLE))
 
 
-def _interface(model: Model, graph: Graph | None) -> ModelInterface:
+def _interface(model: RepositoryModel, graph: ModelGraph | None) -> ModelInterface:
     config = model.config
     is_implied = bool(graph and graph.is_batched and not config.max_batch_size)
 
@@ -115,7 +115,7 @@ def _interface(model: Model, graph: Graph | None) -> ModelInterface:
     )
 
 
-def _check_named_files(root: Path, model: Model, names: Collection[str]) -> None:
+def _check_named_files(root: Path, model: RepositoryModel, names: Collection[str]) -> None:
     if missing := [name for name in named_files(model.config) if name not in model.files]:
         raise invalid(f"its configuration names the file {missing[0]!r}, which is not in its directory")
     packed = model.config.parameters.get("EXECUTION_ENV_PATH")
@@ -126,7 +126,7 @@ def _check_named_files(root: Path, model: Model, names: Collection[str]) -> None
             raise invalid(f"its EXECUTION_ENV_PATH is {path!r}, which is neither in a model nor a file beside them")
 
 
-def _brings_its_backend(model: Model) -> bool:
+def _brings_its_backend(model: RepositoryModel) -> bool:
     library = model.config.runtime or f"libtriton_{model.backend}.so"
     # Triton looks for a backend that is written in Python only in the image.
     places = {library, *(f"{version}/{library}" for version in model.versions)}

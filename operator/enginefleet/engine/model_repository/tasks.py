@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.model_repository.config import Config
-from enginefleet.engine.model_repository.graphs import Graph
+from enginefleet.engine.model_repository.graphs import ModelGraph
 from enginefleet.engine.model_repository.pruning import served_graph
 from enginefleet.engine.task import PLANS_DIRECTORY, SUBJECT_FILE, Task
 
 
-def task_of(graph: Graph, task: Task, scratch: Path) -> Task:
+def task_of(graph: ModelGraph, task: Task, scratch: Path) -> Task:
     revision, own = task.revision, task.revision.options_of(graph.model.name)
     engine, validation = graph.engine_options(revision.engine, own), graph.validation(revision.validation, own)
     triton = _with_cuda_graphs(revision.triton, graph.model.config, engine.max_batch_size or 0)
@@ -38,7 +38,7 @@ def _with_cuda_graphs(options: TritonOptions, config: Config, largest_batch: int
 
 
 @contextmanager
-def working_on(graph: Graph, directory: Path) -> Iterator[Path]:
+def working_on(graph: ModelGraph, directory: Path) -> Iterator[Path]:
     """Gives a directory for it. A crash, too, is then laid to this model."""
     subject = f"model {graph.model.name!r}" + f", version {graph.version}" * (len(graph.model.versions) > 1)
     (directory / SUBJECT_FILE).write_text(subject, encoding="utf-8")

@@ -9,14 +9,14 @@ from enginefleet.engine.model_repository.config import (
     CONFIG_FILE,
     NO_BATCH_AXIS,
     Config,
+    complete_tensor_config,
     copy_of,
-    describe_port,
     invalid,
     is_ragged,
 )
-from enginefleet.engine.model_repository.graphs import Graph, read_graphs
-from enginefleet.engine.model_repository.layout import Model
-from enginefleet.engine.model_repository.unjoined import stop_joining
+from enginefleet.engine.model_repository.graphs import ModelGraph, read_graphs
+from enginefleet.engine.model_repository.layout import RepositoryModel
+from enginefleet.engine.model_repository.unjoined import disable_batching
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
 from enginefleet.engine.onnx.graph.structure import drop_unused_constants, normalize
 from enginefleet.engine.onnx.graph.weights import load_structure
@@ -28,21 +28,21 @@ _DEFAULT_BATCH = 4  # Triton's, where it completes a configuration
 
 
 @dataclass(frozen=True)
-class Verdict:
+class BatchingDecision:
     joining: BatchingStatus
     max_batch_size: int
     config: Config | None = None
     """What takes the place of the saved configuration."""
 
 
-def graphs_of(root: Path, model: Model) -> list[Graph]:
+def graphs_of(root: Path, model: RepositoryModel) -> list[ModelGraph]:
     """Of each served version. Empty for a model that is not ONNX."""
     if model.backend == _OPENVINO and (file := model.config.default_model_filename).endswith(".onnx"):
         model = replace(model, graphs={version: f"{version}/{file}" for version in model.versions})
     return read_graphs(root, model)
 
 
-def judge(root: Path, graphs: list[Graph], scratch: Path) -> Verdict:
+def decide_batching(root: Path, graphs: list[ModelGraph], scratch: Path) -> BatchingDecision:
     """Triton has one configuration for all versions, so the rows of each must stay apart."""
     if (loadable := onnx_runtime_config(graphs[-1])) == graphs[-1].model.config:
         return _judge(root, graphs, scratch)
@@ -51,24 +51,26 @@ def judge(root: Path, graphs: list[Graph], scratch: Path) -> Verdict:
     return replace(verdict, config=verdict.config or loadable)
 
 
-def _judge(root: Path, graphs: list[Graph], scratch: Path) -> Verdict:
+def _judge(root: Path, graphs: list[ModelGraph], scratch: Path) -> BatchingDecision:
     saved = graphs[-1].model.config
     is_whole = bool(saved.input and saved.output)
     config = copy_of(saved) if is_whole else _completed([_as_loaded(root, graph) for graph in graphs])
     if not config.max_batch_size:
-        return Verdict(NO_BATCH_AXIS, 0, None if config == saved else config)
+        return BatchingDecision(NO_BATCH_AXIS, 0, None if config == saved else config)
     for graph in graphs:
         if reason := why_rows_may_mix(root, graph, scratch):
-            stop_joining(config)
+            disable_batching(config)
             reason = f"in version {graph.version}, {reason}" if len(graphs) > 1 else reason
-            return Verdict(BatchingStatus(enabled=False, reason=reason[:LONGEST_REASON]), config.max_batch_size, config)
+            return BatchingDecision(
+                BatchingStatus(enabled=False, reason=reason[:LONGEST_REASON]), config.max_batch_size, config
+            )
     if is_whole and not saved.WhichOneof("scheduling_choice"):
         joining = BatchingStatus(enabled=False, reason=f"its {CONFIG_FILE} has no dynamic_batching")
-        return Verdict(joining, config.max_batch_size)
-    return Verdict(BatchingStatus(enabled=True), config.max_batch_size)
+        return BatchingDecision(joining, config.max_batch_size)
+    return BatchingDecision(BatchingStatus(enabled=True), config.max_batch_size)
 
 
-def _as_loaded(root: Path, graph: Graph) -> Graph:
+def _as_loaded(root: Path, graph: ModelGraph) -> ModelGraph:
     """ONNX Runtime infers the shapes that a graph leaves out, and Triton goes by those."""
     import onnxruntime  # `validate` does without it
 
@@ -86,7 +88,7 @@ def _as_loaded(root: Path, graph: Graph) -> Graph:
     return replace(graph, outputs=[tensor.replace(shape=shapes[tensor.name]) for tensor in graph.outputs])
 
 
-def _completed(graphs: list[Graph]) -> Config:
+def _completed(graphs: list[ModelGraph]) -> Config:
     """With the inputs, outputs and batch size that ONNX Runtime's backend would fill in."""
     newest, config = graphs[-1], copy_of(graphs[-1].model.config)
     could_batch = [all(tensor.shape[:1] == [DYNAMIC] for tensor in (*g.inputs, *g.outputs)) for g in graphs]
@@ -98,11 +100,11 @@ def _completed(graphs: list[Graph]) -> Config:
         config.max_batch_size = config.max_batch_size or _DEFAULT_BATCH
     for ports, tensors in ((config.input, newest.inputs), (config.output, newest.outputs)):
         for tensor in [] if ports else tensors:
-            describe_port(ports.add(name=tensor.name), tensor, config.max_batch_size > 0)
+            complete_tensor_config(ports.add(name=tensor.name), tensor, config.max_batch_size > 0)
     return config
 
 
-def why_rows_may_mix(root: Path, graph: Graph, scratch: Path) -> str | None:
+def why_rows_may_mix(root: Path, graph: ModelGraph, scratch: Path) -> str | None:
     """Without TensorRT's limits on types and operators, which may be why the model has no engine."""
     if is_ragged(graph.model.config):
         return "the graph does not show where one request of a ragged batch ends"

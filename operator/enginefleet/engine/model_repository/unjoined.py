@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from enginefleet.api.interface import DYNAMIC
 from enginefleet.engine.model_repository.config import Config, copy_of, is_ragged, is_stateful
-from enginefleet.engine.model_repository.layout import Model
+from enginefleet.engine.model_repository.layout import RepositoryModel
 
 
-def stop_joining(config: Config) -> None:
+def disable_batching(config: Config) -> None:
     """For a configuration that has a batch axis, and states both inputs and outputs."""
     if is_stateful(config):
         _one_step_at_a_time(config)
@@ -15,7 +15,7 @@ def stop_joining(config: Config) -> None:
         # It needs its batch axis. ONNX Runtime's backend adds no batcher to a whole configuration.
         config.ClearField("dynamic_batching")
     else:
-        without_batch_axis(config)
+        move_batch_axis_into_dims(config)
 
 
 def _one_step_at_a_time(config: Config) -> None:
@@ -32,7 +32,7 @@ def _one_step_at_a_time(config: Config) -> None:
         warmup.batch_size = 1
 
 
-def without_batch_axis(config: Config, rows: int = DYNAMIC) -> None:
+def move_batch_axis_into_dims(config: Config, rows: int = DYNAMIC) -> None:
     """Triton's backends may add a batcher to any model that has a batch axis. `rows` is the graph's first axis."""
     config.max_batch_size = 0
     config.ClearField("dynamic_batching")
@@ -50,7 +50,7 @@ def without_batch_axis(config: Config, rows: int = DYNAMIC) -> None:
         warmup.batch_size = 1
 
 
-def narrowed_ensembles(models: Sequence[Model], edited: Mapping[str, Config]) -> dict[str, Config]:
+def narrowed_ensembles(models: Sequence[RepositoryModel], edited: Mapping[str, Config]) -> dict[str, Config]:
     """Triton refuses an ensemble with a larger batch than a step's. A sequence's requests have one row anyway."""
     configs = {model.name: model.config for model in models}
 

@@ -24,23 +24,23 @@ from enginefleet.engine.model_repository import uncompiled
 from enginefleet.engine.model_repository.backends import check_image
 from enginefleet.engine.model_repository.config import Config
 from enginefleet.engine.model_repository.engine_config import engine_config, engine_interface
-from enginefleet.engine.model_repository.layout import about
-from enginefleet.engine.model_repository.placing import carried, engines, together
-from enginefleet.engine.model_repository.survey import Survey, entry_of, survey
+from enginefleet.engine.model_repository.layout import naming_model
+from enginefleet.engine.model_repository.placing import engine_files, merge_files, unchanged_files
+from enginefleet.engine.model_repository.survey import RepositoryContents, entry_model, read_repository
 from enginefleet.engine.model_repository.tasks import task_of, working_on
 from enginefleet.engine.model_repository.unjoined import narrowed_ensembles
 from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes
 from enginefleet.engine.onnx.verify import verified_plan
-from enginefleet.engine.task import VERIFIED_FILE, Task, Verified, stored_build
-from enginefleet.engine.triton.gpu_memory import Footprint
+from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult, stored_build
+from enginefleet.engine.triton.gpu_memory import GpuMemoryMeter
 from enginefleet.engine.triton.server import TritonError, serve
 
 
 def verify(task: Task, directory: Path) -> None:
-    found, options = survey(task.source), task.revision.models or {}
+    found, options = read_repository(task.source), task.revision.models or {}
     check_image(found, options)
     graphs = found.compiled(options)
-    results: dict[str, list[Verified]] = defaultdict(list)
+    results: dict[str, list[VerificationResult]] = defaultdict(list)
     for graph in graphs:
         with working_on(graph, directory) as scratch:
             results[graph.model.name].append(verified_plan(task_of(graph, task, scratch), scratch))
@@ -53,18 +53,18 @@ def verify(task: Task, directory: Path) -> None:
     edited = _guard_uncompiled(found, configs, interfaces, directory)
     found.check_ensembles(interfaces)
 
-    ours, footprint = engines(graphs, configs, task.plan_keys), Footprint()
+    ours, footprint = engine_files(graphs, configs, task.plan_keys), GpuMemoryMeter()
     expected_bytes = 0
     if graphs:
         with serve(ours, task, directory):
             footprint.at_peak()
         expected_bytes = stored_build(task).needed_bytes(task.revision, task.plan_keys)
-    entry = entry_of(task.model, list(interfaces.values()))
+    entry = entry_model(task.model, list(interfaces.values()))
     signature = {name: getattr(entry, name) for name in Signature.model_fields}
     is_stateful = any(model.sequence_idle_seconds for model in interfaces.values())
-    repository = together(ours, carried(found, configs, edited), is_stateful=is_stateful)
+    repository = merge_files(ours, unchanged_files(found, configs, edited), is_stateful=is_stateful)
     launch = repository.launch.replace(largest_request_bytes=largest_json_bytes(interfaces.values()))
-    verified = Verified(
+    verified = VerificationResult(
         repository=repository.replace(launch=launch),
         interface=Interface(entry=entry.name, models=list(interfaces.values()), **signature),
         measurements=_in_a_row(list(results.values())).replace(
@@ -75,16 +75,16 @@ def verify(task: Task, directory: Path) -> None:
 
 
 def _guard_uncompiled(
-    found: Survey, compiled: Mapping[str, Config], interfaces: dict[str, ModelInterface], directory: Path
+    found: RepositoryContents, compiled: Mapping[str, Config], interfaces: dict[str, ModelInterface], directory: Path
 ) -> dict[str, Config]:
     """Gives the configurations that must change beside those of the engines, and updates their interfaces."""
     edited: dict[str, Config] = {}
     for model in (model for model in found.models if model.name not in compiled):
-        with about(model.name):
+        with naming_model(model.name):
             graphs = uncompiled.graphs_of(found.root, model)
         if graphs:
             with working_on(graphs[-1], directory) as scratch:
-                verdict = uncompiled.judge(found.root, graphs, scratch)
+                verdict = uncompiled.decide_batching(found.root, graphs, scratch)
             interfaces[model.name] = interfaces[model.name].replace(
                 joining=verdict.joining, max_batch_size=verdict.max_batch_size
             )
@@ -94,7 +94,9 @@ def _guard_uncompiled(
     return edited | ensembles
 
 
-def _what_was_checked(found: Survey, results: Mapping[str, Sequence[Verified]]) -> dict[str, str | bool | None]:
+def _what_was_checked(
+    found: RepositoryContents, results: Mapping[str, Sequence[VerificationResult]]
+) -> dict[str, str | bool | None]:
     """Over every version of every engine."""
     measured = [(name, result.measurements) for name, versions in results.items() for result in versions]
     others = [model.name for model in found.models if model.name not in results and model.backend != ENSEMBLE]
@@ -111,7 +113,7 @@ def _listed(texts: Iterable[str | None]) -> str | None:
     return shorten("; ".join(dict.fromkeys(filter(None, texts))), LONGEST_REASON) or None
 
 
-def _in_a_row(models: Sequence[Sequence[Verified]]) -> Measurements:
+def _in_a_row(models: Sequence[Sequence[VerificationResult]]) -> Measurements:
     """As if a request passed through the highest version of each engine once."""
     errors = [result.measurements.relative_error for versions in models for result in versions]
     newest = [versions[-1].measurements for versions in models]

@@ -3,5 +3,5 @@
 _LITTER = {".git", ".DS_Store", "__MACOSX", "__pycache__", ".ipynb_checkpoints", "Thumbs.db", ".cache"}
 
 
-def is_wanted(path: str) -> bool:
+def is_repository_file(path: str) -> bool:
     return not any(part in _LITTER or part.startswith("._") for part in path.split("/"))

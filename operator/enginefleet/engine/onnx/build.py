@@ -18,7 +18,7 @@ from enginefleet.engine.task import (
     NETWORK_FILE,
     PLAN_FILE,
     TIMING_CACHE_FILE,
-    Built,
+    BuildResult,
     Network,
     Task,
     report_progress,
@@ -43,7 +43,7 @@ def build(task: Task, directory: Path, progress: Callable[[float, str], None] = 
     compiled = compile_plan(graph, profiles, options, timing_cache.read_bytes(), progress, verbose=task.verbose)
 
     buffers = buffer_bytes(graph, compiled.inputs, compiled.outputs, profiles)
-    built = Built(
+    built = BuildResult(
         build_seconds=round(time.monotonic() - started, 1),
         weights_bytes=compiled.plan.nbytes,
         shares_weights=not any(tensor.is_dynamic for tensor in (*compiled.inputs, *compiled.outputs)),

@@ -6,7 +6,7 @@ import onnxruntime
 
 from enginefleet.api.interface import DYNAMIC, Interface, Tensor
 from enginefleet.api.model import ModelSpec
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches
 from enginefleet.engine.onnx.graph.loading import graph_inputs, read_graph
 from enginefleet.engine.onnx.inputs.samples import Sampler
@@ -28,7 +28,7 @@ def rehearse(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface,
         inputs=inputs, outputs=[Tensor(name=o.name, datatype="", shape=[DYNAMIC]) for o in model.graph.output]
     )
     sampler = Sampler(model, inputs, spec.validation.samples)
-    reference = Reference(source) if spec.validation.compare_outputs else None
+    reference = OnnxRuntimeSession(source) if spec.validation.compare_outputs else None
     rows_agree = (lambda: reference.treats_rows_apart(sampler, decisions.profiles[0])) if reference else None
     interface = describe_interface(network, decisions, spec.triton, rows_agree)
     check_preferred_batches(interface.max_batch_size, spec.triton)

@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 from enginefleet.api.interface import Interface
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.child import run_task
-from enginefleet.engine.onnx.accuracy.comparison import Comparison
-from enginefleet.engine.onnx.accuracy.gate import Dispatch, Gate, modest_profile
-from enginefleet.engine.onnx.accuracy.reference import Reference
-from enginefleet.engine.onnx.accuracy.rounding import reference_for, rounding_of
+from enginefleet.engine.onnx.accuracy.comparison import OutputComparator
+from enginefleet.engine.onnx.accuracy.gate import AccuracyCheck, TritonDispatch, cheapest_profile
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
+from enginefleet.engine.onnx.accuracy.rounding import quantized_graph, reference_for
 from enginefleet.engine.onnx.accuracy.tolerance import computes_in_fp16, default_tolerance
 from enginefleet.engine.onnx.accuracy.tracing import first_wrong_tensor
 from enginefleet.engine.onnx.graph.loading import read_inlined
@@ -34,11 +34,11 @@ from enginefleet.engine.task import (
     VERIFIED_FILE,
     Network,
     Task,
-    Verified,
+    VerificationResult,
     stored_build,
 )
 from enginefleet.engine.triton.config import render_config
-from enginefleet.engine.triton.gpu_memory import Footprint
+from enginefleet.engine.triton.gpu_memory import GpuMemoryMeter
 from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.engine.triton.server import ServedModel, TritonError, serve
 from enginefleet.engine.triton.timing import averaged, measure
@@ -48,7 +48,7 @@ def verify(task: Task, directory: Path) -> None:
     (directory / VERIFIED_FILE).write_text(verified_plan(task, directory).model_dump_json(by_alias=True))
 
 
-def verified_plan(task: Task, directory: Path) -> Verified:
+def verified_plan(task: Task, directory: Path) -> VerificationResult:
     assert task.engine is not None
     revision, validation, source = task.revision, task.revision.validation, task.graph
     network = Network.model_validate_json((task.engine / NETWORK_FILE).read_bytes())
@@ -59,15 +59,15 @@ def verified_plan(task: Task, directory: Path) -> Verified:
     graph = read_inlined(source)
     sampler = Sampler(graph, network.inputs, validation.samples, from_file)
     tolerance = validation.max_relative_error or default_tolerance(graph, revision.engine)
-    in_fp16, rounding = computes_in_fp16(graph, revision.engine), rounding_of(source, graph)
-    comparison = Comparison(source, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
+    in_fp16, rounding = computes_in_fp16(graph, revision.engine), quantized_graph(source, graph)
+    comparison = OutputComparator(source, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
     del graph
     reference = reference_for(source, rounding) if validation.compare_outputs else None
 
     @cache
     def rows_agree() -> bool:
         assert reference
-        return reference.treats_rows_apart(sampler, modest_profile(decisions, decisions.profiles[0]))
+        return reference.treats_rows_apart(sampler, cheapest_profile(decisions, decisions.profiles[0]))
 
     interface = describe_interface(network, decisions, revision.triton, rows_agree if reference else None)
     told = interface
@@ -83,12 +83,12 @@ def verified_plan(task: Task, directory: Path) -> Verified:
         launch=Launch(largest_request_bytes=largest_json_bytes([interface])),
     )
 
-    instances, footprint = revision.triton.instance_count, Footprint()
-    dispatch = Dispatch(by_profile, cuda_graph_shapes(interface, revision.triton), instances)
+    instances, footprint = revision.triton.instance_count, GpuMemoryMeter()
+    dispatch = TritonDispatch(by_profile, cuda_graph_shapes(interface, revision.triton), instances)
     with serve(repository, task, directory) as client:
         model = ServedModel(client, task.model, interface)
         trace = partial(_trace, task, directory, comparison.most_rounding if rounding else tolerance)
-        gate = Gate(
+        gate = AccuracyCheck(
             model.infer, reference, sampler, comparison, decisions, interface, trace, TritonError, dispatch=dispatch
         )
         style, timings = gate.run(), []
@@ -103,10 +103,10 @@ def verified_plan(task: Task, directory: Path) -> Verified:
     found = gate.measurements().model_dump(exclude_none=True)
     measurements = averaged(timings).replace(**found, memory_mib=footprint.needed_mib(expected))
     told = told.replace(comparisons=comparison.descriptions())
-    return Verified(repository=repository, interface=told, measurements=measurements)
+    return VerificationResult(repository=repository, interface=told, measurements=measurements)
 
 
-def _graph_takes(reference: Reference | None, sampler: Sampler, interface: Interface, shapes: Shapes) -> bool:
+def _graph_takes(reference: OnnxRuntimeSession | None, sampler: Sampler, interface: Interface, shapes: Shapes) -> bool:
     """Without the original graph to try, only a profile's usual rows at another batch size are sure."""
     if not reference:
         usual = (all(p[name].opt[1:] == shape[1:] for name, shape in shapes.items()) for p in interface.accepted_shapes)

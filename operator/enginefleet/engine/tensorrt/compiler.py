@@ -23,7 +23,7 @@ class CompilerError(Exception):
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledPlan:
     plan: memoryview
     timing_cache: memoryview
     inputs: list[Tensor]
@@ -80,7 +80,7 @@ def compile_plan(
     report: Callable[[float, str], None],
     *,
     verbose: bool,
-) -> Compiled:
+) -> CompiledPlan:
     activations = [0]
     logger = _Logger(verbose, activations.append)
     trt.init_libnvinfer_plugins(logger, "")
@@ -118,7 +118,7 @@ def compile_plan(
     if plan is None:
         raise CompilerError("TensorRT could not build the engine")
     timings = memoryview(config.get_timing_cache().serialize())
-    return Compiled(memoryview(plan), timings, inputs, outputs, max(activations))
+    return CompiledPlan(memoryview(plan), timings, inputs, outputs, max(activations))
 
 
 def _parse_failure(errors: Sequence[str]) -> Exception:

@@ -8,7 +8,7 @@ import pynvml
 _CONTEXT_BYTES = 518 << 20  # a bare one, on an H100
 
 
-class Footprint:
+class GpuMemoryMeter:
     """Make it before Triton starts, call `at_peak` while it runs, and read `taken_bytes` once it has gone.
 
     NVML names processes by the host's IDs, which a container cannot match, so this goes by the free memory.

@@ -19,7 +19,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.inputs.samples import Arrays
 from enginefleet.engine.task import Task
 from enginefleet.engine.triton.repository import Repository
-from enginefleet.engine.triton.timing import Work
+from enginefleet.engine.triton.timing import ComputeStats
 from enginefleet.serving.command import REPOSITORY_DIRECTORY, openai_command, server_program, triton_command
 
 _PYTHON_REGIONS = "/dev/shm/triton_python_backend_shm_region"
@@ -52,21 +52,21 @@ class ServedModel:
             answer[tensor.name] = array.reshape(-1) if batched and len(tensor.shape) == 1 else array
         return answer
 
-    def work(self) -> Work:
+    def work(self) -> ComputeStats:
         (counted,) = self._client.get_inference_statistics(self._name).model_stats
         batches = counted.batch_stats
         nanoseconds = sum(b.compute_input.ns + b.compute_infer.ns + b.compute_output.ns for b in batches)
-        return Work(sum(batch.compute_infer.count for batch in batches), nanoseconds / 1e9)
+        return ComputeStats(sum(batch.compute_infer.count for batch in batches), nanoseconds / 1e9)
 
 
 @contextmanager
 def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.InferenceServerClient]:
-    with running(repository, task, directory) as port, grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
+    with run_server(repository, task, directory) as port, grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
         yield client
 
 
 @contextmanager
-def running(repository: Repository, task: Task, directory: Path) -> Iterator[int]:
+def run_server(repository: Repository, task: Task, directory: Path) -> Iterator[int]:
     """Gives the server's only port, once it answers there."""
     assert task.engine is not None
     root = directory / REPOSITORY_DIRECTORY

@@ -10,7 +10,7 @@ from enginefleet.api.interface import Measurements, Speed, SpeedBasis
 
 
 @dataclass(frozen=True)
-class Work:
+class ComputeStats:
     """What Triton has counted since it started."""
 
     executions: int
@@ -28,7 +28,7 @@ _BUDGETS = {SpeedBasis.BRIEF: _Budget(0.5, 1, 50), SpeedBasis.STEADY: _Budget(2,
 
 
 def measure(
-    request: Callable[[], object], work: Callable[[], Work], items: int, instances: int, *, steady: bool
+    request: Callable[[], object], work: Callable[[], ComputeStats], items: int, instances: int, *, steady: bool
 ) -> Measurements:
     """`request` sends one request of `items` batch items."""
     basis = SpeedBasis.STEADY if steady else SpeedBasis.BRIEF

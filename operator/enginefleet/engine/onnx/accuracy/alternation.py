@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from enginefleet.engine.onnx.accuracy.findings import Standard
+from enginefleet.engine.onnx.accuracy.findings import Criteria
 from enginefleet.engine.onnx.accuracy.rows import Run
 from enginefleet.engine.onnx.inputs.samples import Arrays, Sampler
-from enginefleet.engine.onnx.inputs.seeds import Shapes, Style
+from enginefleet.engine.onnx.inputs.seeds import Shapes, ValueStyle
 
 
-def two_requests(sampler: Sampler, shapes: Shapes, style: Style) -> tuple[Arrays, Arrays]:
+def two_requests(sampler: Sampler, shapes: Shapes, style: ValueStyle) -> tuple[Arrays, Arrays]:
     """Of the same shapes. The samples' own values are valid, which seeded ones need not be, so they are shifted."""
     first = sampler.at(shapes, style)
     moved = {name: np.roll(array, 1) for name, array in first.items()}
@@ -22,7 +22,7 @@ def two_requests(sampler: Sampler, shapes: Shapes, style: Style) -> tuple[Arrays
     return first, sampler.seeded_at(shapes, style, seed=1)
 
 
-class Alternation:
+class AlternatingRequests:
     """Sends each of two requests several times in a row, twice over. The last answer of a run is the settled one."""
 
     def __init__(self, run: Run, requests: tuple[Arrays, Arrays], instances: int) -> None:
@@ -59,7 +59,7 @@ def _changed(answer: Arrays, settled: Arrays, names: Collection[str]) -> list[st
 
 
 def _is_near(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> bool:
-    return Standard(tolerance, tolerance).as_a_whole(actual, expected).is_near
+    return Criteria(tolerance, tolerance).as_a_whole(actual, expected).is_near
 
 
 def _identical(one: Arrays, other: Arrays) -> bool:

@@ -13,15 +13,20 @@ from numpy.typing import NDArray
 
 from enginefleet.api.interface import LONGEST_REASON
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.figures import Figures
-from enginefleet.engine.onnx.accuracy.findings import Findings, Standard
-from enginefleet.engine.onnx.accuracy.local_errors import LOOSE
-from enginefleet.engine.onnx.accuracy.output_traits import natures_of
-from enginefleet.engine.onnx.accuracy.parts import probability_parts
-from enginefleet.engine.onnx.accuracy.rounding import MOST_ROUNDING, Damage, OwnRuns, Rounding
+from enginefleet.engine.onnx.accuracy.figures import OutputStats
+from enginefleet.engine.onnx.accuracy.findings import Criteria, OutputErrors
+from enginefleet.engine.onnx.accuracy.local_errors import LOOSE_TOLERANCE
+from enginefleet.engine.onnx.accuracy.output_traits import traits_of
+from enginefleet.engine.onnx.accuracy.parts import probability_segments
+from enginefleet.engine.onnx.accuracy.rounding import (
+    MAX_QUANTIZATION_ERROR,
+    QuantizationError,
+    QuantizedGraph,
+    QuantizedRuns,
+)
 from enginefleet.engine.onnx.accuracy.rows import Run
-from enginefleet.engine.onnx.accuracy.stochastic_outputs import how_draws_differ
-from enginefleet.engine.onnx.accuracy.ties import Nearness, Ties
+from enginefleet.engine.onnx.accuracy.stochastic_outputs import differing_statistic
+from enginefleet.engine.onnx.accuracy.ties import NearTies, TieMargin
 from enginefleet.engine.onnx.accuracy.tolerance import is_tiny, malformation, nearest_resolvable
 from enginefleet.engine.onnx.graph.nms import MOST_CANDIDATES
 from enginefleet.engine.onnx.graph.nodes import name_nodes
@@ -39,21 +44,27 @@ class WrongOutputError(Failure):
         self.messages = messages
 
 
-class Comparison:
+class OutputComparator:
     def __init__(
-        self, path: Path, model: onnx.ModelProto, tolerance: float, *, in_fp16: bool, rounding: Rounding | None = None
+        self,
+        path: Path,
+        model: onnx.ModelProto,
+        tolerance: float,
+        *,
+        in_fp16: bool,
+        rounding: QuantizedGraph | None = None,
     ) -> None:
         """`rounding` is that of the quantized graph that the engine was made from."""
         self.tolerance, self._in_fp16, self._rounding = tolerance, in_fp16, rounding
         self._is_own_reference = bool(rounding and rounding.path == path)
-        self.most_rounding = max(MOST_ROUNDING, tolerance)
-        natures = natures_of(model.graph)
-        self._natures, self._ties = natures.outputs, Ties(path, natures)
-        self._parts = probability_parts(model, natures.probabilities)
+        self.most_rounding = max(MAX_QUANTIZATION_ERROR, tolerance)
+        natures = traits_of(model.graph)
+        self._natures, self._ties = natures.outputs, NearTies(path, natures)
+        self._parts = probability_segments(model, natures.probabilities)
         causes = {index for n in self._natures.values() for index in (n.random, n.choice) if index is not None}
         self._node_names = {index: name_nodes([model.graph.node[index]]) for index in causes}
-        self.figures = {name: Figures() for name in self._natures}
-        self._damage: dict[str, Damage] = defaultdict(Damage)
+        self.figures = {name: OutputStats() for name in self._natures}
+        self._damage: dict[str, QuantizationError] = defaultdict(QuantizationError)
         self._drawing_seconds = 0.0
 
     @property
@@ -81,7 +92,7 @@ class Comparison:
         """Raises unless every output passes. Without `expected`, only NaN and Inf fail."""
         own = None
         if self._rounding and expected:
-            own = OwnRuns(self._rounding, inputs, expected if self._is_own_reference else None, distinct_rows)
+            own = QuantizedRuns(self._rounding, inputs, expected if self._is_own_reference else None, distinct_rows)
         faults = {}
         for name, actual in engine(inputs).items():
             if expected is None:
@@ -97,7 +108,7 @@ class Comparison:
 
     def check_roughly(self, label: str, inputs: Arrays, expected: Arrays, engine: Run) -> None:
         """For inputs that the model may not be made for: only an overflow, or what comes of one, fails."""
-        faults, standard = {}, Standard(max(_ROUGH, self.tolerance))
+        faults, standard = {}, Criteria(max(_ROUGH, self.tolerance))
         for name, actual in engine(inputs).items():
             nature = self._natures[name]
             is_small = nature.is_probability or is_tiny(expected[name])
@@ -132,14 +143,14 @@ class Comparison:
             raise WrongOutputError(wrong)
 
     def _with_room(
-        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], own: OwnRuns | None
-    ) -> Findings:
+        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], own: QuantizedRuns | None
+    ) -> OutputErrors:
         """Measures the answer, with room for what a quantized graph's own runs do to it."""
         nature, is_whole = self._natures[name], expected.dtype.kind in "biu"
         self.figures[name].is_whole = is_whole
         is_open = nature.has_other_ties or (is_whole and nature.has_steps and nature.choice is None)
-        spares = is_open or (is_whole and self.tolerance >= LOOSE)
-        standard = Standard(self.tolerance, self.tolerance * spares, self._parts.get(name, ()))
+        spares = is_open or (is_whole and self.tolerance >= LOOSE_TOLERANCE)
+        standard = Criteria(self.tolerance, self.tolerance * spares, self._parts.get(name, ()))
         if not own:
             return self._measure(name, inputs, actual, expected, standard)
         if nature.choice is not None:
@@ -163,12 +174,12 @@ class Comparison:
         inputs: Arrays,
         actual: NDArray[Any],
         expected: NDArray[Any],
-        standard: Standard,
-        own: OwnRuns,
-    ) -> Findings:
+        standard: Criteria,
+        own: QuantizedRuns,
+    ) -> OutputErrors:
         """Widens the tolerance until the graph's own runs pass at half of it."""
 
-        def measure(answer: NDArray[Any], right: NDArray[Any], tolerance: float) -> Findings:
+        def measure(answer: NDArray[Any], right: NDArray[Any], tolerance: float) -> OutputErrors:
             return self._measure(name, inputs, answer, right, replace(standard, tolerance=tolerance, spared=tolerance))
 
         findings, tolerance = measure(actual, expected, self.tolerance), self.tolerance
@@ -180,14 +191,14 @@ class Comparison:
         return findings
 
     def _measure(
-        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], standard: Standard
-    ) -> Findings:
+        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], standard: Criteria
+    ) -> OutputErrors:
         if not (findings := standard.measure(actual, expected)).fault():
             return findings
         nature, sound = self._natures[name], expected
         has_ties = nature.choice is not None and not np.isnan(actual).any()
         if has_ties:
-            sound = self._ties.nearest_sound_answer(name, inputs, actual, expected, Nearness(standard.tolerance))
+            sound = self._ties.nearest_sound_answer(name, inputs, actual, expected, TieMargin(standard.tolerance))
         is_small = is_tiny(sound) or (nature.is_probability and sound.dtype.kind == "f")
         if is_small and actual.shape == sound.shape and np.isfinite(actual).all():
             self.figures[name].has_tiny_values = True
@@ -197,12 +208,12 @@ class Comparison:
             findings = standard.measure(actual, sound)
         if has_ties and findings.is_near and findings.fault():
             # Few choices may need more than the usual error to explain them, and none more than a value's limit.
-            nearness = Nearness(standard.tolerance, is_wide=True)
+            nearness = TieMargin(standard.tolerance, is_wide=True)
             wide = self._ties.nearest_sound_answer(name, inputs, actual, expected, nearness)
             if wide.shape == actual.shape:
                 with np.errstate(invalid="ignore"):
                     is_nearer = np.abs(wide.astype(float) - actual) < np.abs(sound.astype(float) - actual)
-                whole = Findings(findings.error, findings.limit)
+                whole = OutputErrors(findings.error, findings.limit)
                 findings = standard.in_detail(whole, actual, np.where(is_nearer, wide, sound))
         return findings
 
@@ -220,7 +231,7 @@ class Comparison:
                 actual.append(engine(inputs)[name])
                 expected.append(original(inputs)[name])
             self._drawing_seconds += time.monotonic() - started
-            if not (fault := how_draws_differ(actual, expected, tolerance)):
+            if not (fault := differing_statistic(actual, expected, tolerance)):
                 return None
         return f"is random, but over {len(actual)} runs at {label} its {fault} is not the original's"
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from enginefleet.engine.onnx.accuracy.findings import Findings
+from enginefleet.engine.onnx.accuracy.findings import OutputErrors
 
 
 @dataclass
-class Figures:
+class OutputStats:
     requests: int = 0
     error: float | None = None
     limit: float | None = None
@@ -25,7 +25,7 @@ class Figures:
     def is_compared(self) -> bool:
         return bool(self.requests or self.rounds_of_draws)
 
-    def add(self, findings: Findings) -> None:
+    def add(self, findings: OutputErrors) -> None:
         self.requests += 1
         if findings.error is not None and (self.error is None or findings.error > self.error):
             self.error, self.limit = findings.error, findings.limit

@@ -9,13 +9,19 @@ import numpy as np
 
 from enginefleet.api.interface import LONGEST_REASON, Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.alternation import Alternation, two_requests
-from enginefleet.engine.onnx.accuracy.comparison import Comparison, WrongOutputError
-from enginefleet.engine.onnx.accuracy.reference import Reference
-from enginefleet.engine.onnx.accuracy.rows import ROWS, Run, output_changed_by_neighbours, repeated
-from enginefleet.engine.onnx.inputs.cases import corners, loud_requests, shapes_of, value_count, whole_samples
+from enginefleet.engine.onnx.accuracy.alternation import AlternatingRequests, two_requests
+from enginefleet.engine.onnx.accuracy.comparison import OutputComparator, WrongOutputError
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
+from enginefleet.engine.onnx.accuracy.rows import TEST_ROWS, Run, output_changed_by_neighbours, repeated
+from enginefleet.engine.onnx.inputs.cases import (
+    corner_shapes,
+    outlier_requests,
+    sample_requests,
+    shapes_of,
+    value_count,
+)
 from enginefleet.engine.onnx.inputs.samples import Arrays, Sampler
-from enginefleet.engine.onnx.inputs.seeds import Shapes, Style
+from enginefleet.engine.onnx.inputs.seeds import Shapes, ValueStyle
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
 from enginefleet.engine.task import Decisions
 
@@ -28,7 +34,7 @@ class _UndefinedError(Failure):
 
 
 @dataclass(frozen=True)
-class Dispatch:
+class TritonDispatch:
     """How Triton deals requests out."""
 
     by_profile: Mapping[int, Shapes]
@@ -38,11 +44,11 @@ class Dispatch:
 
 
 @dataclass
-class Gate:
+class AccuracyCheck:
     engine: Run
-    reference: Reference | None
+    reference: OnnxRuntimeSession | None
     sampler: Sampler
-    comparison: Comparison
+    comparison: OutputComparator
     decisions: Decisions
     interface: Interface
     trace: Callable[[Arrays, str], str]
@@ -51,13 +57,13 @@ class Gate:
     """What the engine raises for a request that it does not take."""
     failures: dict[str, Failure] | None = None
     """If given, it gets the first failure of each wrong output, and the run goes on."""
-    dispatch: Dispatch | None = None
+    dispatch: TritonDispatch | None = None
     """None where no Triton runs the engine."""
-    style: Style = Style.SUGGESTED
+    style: ValueStyle = ValueStyle.SUGGESTED
     """Of the seeded values that the graph last took."""
     left_out: list[str] = field(default_factory=list)
 
-    def run(self, *, takes_any_shape: bool = False) -> Style:
+    def run(self, *, takes_any_shape: bool = False) -> ValueStyle:
         """Raises unless the engine passes. Returns a style of seeded values that the graph takes."""
         try:
             self._try_samples(takes_any_shape)
@@ -92,10 +98,10 @@ class Gate:
         )
 
     def _try_samples(self, takes_any_shape: bool) -> None:
-        for label, inputs in whole_samples(self.sampler.samples, self.decisions.profiles):
+        for label, inputs in sample_requests(self.sampler.samples, self.decisions.profiles):
             self._check(label, inputs, self._expected(inputs))
         for index, sample in enumerate(self.sampler.samples):
-            if any(whole_samples([sample], self.decisions.profiles)):
+            if any(sample_requests([sample], self.decisions.profiles)):
                 continue
             if takes_any_shape:
                 self._check(f"sample {index}", sample, self._expected(sample))
@@ -117,7 +123,7 @@ class Gate:
 
     def _planned(self) -> list[tuple[str, Shapes]]:
         """Small requests first: they fail sooner, and are cheaper to trace."""
-        planned = [*corners(self.decisions.profiles), *((f"the shapes {s}", s) for s in self.decisions.between)]
+        planned = [*corner_shapes(self.decisions.profiles), *((f"the shapes {s}", s) for s in self.decisions.between)]
         if self.dispatch:
             for index in range(len(self.decisions.profiles)):
                 if index not in self.dispatch.by_profile:
@@ -130,13 +136,13 @@ class Gate:
     def _try_alternating(self) -> None:
         if not self.dispatch:
             return
-        modest = _usual(modest_profile(self.decisions, self.decisions.profiles[0]))
+        modest = _usual(cheapest_profile(self.decisions, self.decisions.profiles[0]))
         for shapes in self.dispatch.cuda_graphs or [modest]:
             if value_count(shapes) > _MOST_VALUES:
                 continue
             requests = two_requests(self.sampler, shapes, self.style)
             try:
-                alternation = Alternation(self.engine, requests, self.dispatch.instances)
+                alternation = AlternatingRequests(self.engine, requests, self.dispatch.instances)
             except self.refusal:
                 self._leave_out(f"two requests in turn at the shapes {shapes}", "the engine refuses one")
                 continue
@@ -171,8 +177,8 @@ class Gate:
         """Returns why not, if the original graph has no answer at these shapes."""
         rows = next(iter(shapes.values()))[0]
         # The CPU is far slower than the GPU. It answers a few rows, and the engine a full batch of their copies.
-        repeats = self.interface.max_batch_size and rows > ROWS and value_count(shapes) > rows * _SMALL_ROW
-        distinct = {name: [ROWS, *shape[1:]] for name, shape in shapes.items()} if repeats else shapes
+        repeats = self.interface.max_batch_size and rows > TEST_ROWS and value_count(shapes) > rows * _SMALL_ROW
+        distinct = {name: [TEST_ROWS, *shape[1:]] for name, shape in shapes.items()} if repeats else shapes
         refusal = None
         for style, inputs in self.sampler.attempts(distinct):
             try:
@@ -183,12 +189,12 @@ class Gate:
             if repeats:
                 inputs, expected = repeated(inputs, rows), expected and repeated(expected, rows)
             self.style = style
-            self._check(label, inputs, expected, ROWS if repeats else None)
+            self._check(label, inputs, expected, TEST_ROWS if repeats else None)
             return None
         return refusal
 
     def _try_loud_rows(self) -> None:
-        for label, inputs in loud_requests(self.sampler, self.decisions):
+        for label, inputs in outlier_requests(self.sampler, self.decisions):
             try:
                 expected = self._expected(inputs)
             except Failure:
@@ -199,8 +205,8 @@ class Gate:
     def _try_large_values(self) -> None:
         if self.sampler.samples or not self.reference:
             return
-        shapes = _usual(modest_profile(self.decisions, self.decisions.profiles[0]))
-        inputs, usual = self.sampler.seeded_at(shapes, Style.LARGE), self.sampler.seeded_at(shapes)
+        shapes = _usual(cheapest_profile(self.decisions, self.decisions.profiles[0]))
+        inputs, usual = self.sampler.seeded_at(shapes, ValueStyle.LARGE), self.sampler.seeded_at(shapes)
         if not (larger := [name for name in inputs if inputs[name].max(initial=0) > 9 * usual[name].max(initial=1)]):
             return
         try:
@@ -216,8 +222,8 @@ class Gate:
     def _try_neighbours(self) -> None:
         profile = max(self.decisions.profiles, key=lambda profile: next(iter(profile.values())).max[0])
         batch = next(iter(profile.values()))
-        rows = min(max(ROWS, batch.min[0]), batch.max[0])
-        shapes = {name: [rows, *r.opt[1:]] for name, r in modest_profile(self.decisions, profile).items()}
+        rows = min(max(TEST_ROWS, batch.min[0]), batch.max[0])
+        shapes = {name: [rows, *r.opt[1:]] for name, r in cheapest_profile(self.decisions, profile).items()}
         if rows < 2:
             return
         if output := output_changed_by_neighbours(self.engine, self.sampler, shapes, self.style, self.refusal):
@@ -256,7 +262,7 @@ class Gate:
                 self.failures[output] = failure
 
 
-def modest_profile(decisions: Decisions, profile: ResolvedProfile) -> ResolvedProfile:
+def cheapest_profile(decisions: Decisions, profile: ResolvedProfile) -> ResolvedProfile:
     """The profile, with the cheapest shapes whose rows are more than the bare minimum as its usual ones."""
     inside = [shapes for shapes in decisions.between if fits(shapes, profile)]
     fuller = [shapes for shapes in inside if any(shapes[name][1:] != profile[name].min[1:] for name in profile)]

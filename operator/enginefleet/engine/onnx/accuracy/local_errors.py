@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from enginefleet.engine.onnx.accuracy.spread import Floats, sample_of, spread_of
 
-LOOSE = 0.1  # from this tolerance on, any value may be off by that share of itself
+LOOSE_TOLERANCE = 0.1  # from this tolerance on, any value may be off by that share of itself
 _SMALLEST_NORMAL_FP16 = 2.0**-14  # a GPU may flush what is smaller to zero
 _STEP_OF_FP16 = 2.0**-10
 _FEWEST_IN_A_SLICE, _FEWEST_IN_A_LINE, _MOST_IN_A_LINE = 6, 8, 128
@@ -25,18 +25,18 @@ _WORST_RUNS = 2.5  # times the worst error in a quantized graph's own runs
 
 
 @dataclass(frozen=True, order=True)
-class Excess:
+class LocalError:
     share: float = 0
     """Of the limit."""
     what: str = ""
     """Completes "output 'y' ..."."""
 
     def within(self, part: str) -> "Excess":
-        return Excess(self.share, self.what + part)
+        return LocalError(self.share, self.what + part)
 
 
 @dataclass(frozen=True)
-class Limits:
+class LimitFactors:
     """A value may be off by the largest of these multiples."""
 
     spread: float
@@ -60,10 +60,10 @@ def _size(tolerance: float) -> float:
 
 
 def _loosened(tolerance: float) -> float:
-    return 4 * (tolerance - LOOSE / 2)
+    return 4 * (tolerance - LOOSE_TOLERANCE / 2)
 
 
-class Yardstick:
+class LocalLimits:
     """What the original's answer says about the error that each of its values may have."""
 
     def __init__(self, expected: NDArray[Any], tolerance: float) -> None:
@@ -92,7 +92,7 @@ class Yardstick:
         worst = max(float(np.abs(deviation / unit).max()) for deviation in deviations)
         self._peaks = np.maximum(_NOISE_IN_A_VALUE * np.sqrt(pooled), _WORST_RUNS * worst) * unit
 
-    def allowance(self, limits: Limits, noise: Floats | float = 0) -> Floats:
+    def allowance(self, limits: LimitFactors, noise: Floats | float = 0) -> Floats:
         # Where channels differ but hardly vary, rounding goes by their differences.
         spreads = limits.spread * max(1, _CONTRAST * self._tolerance * self._spread.contrast)
         allowed = np.maximum(self._spread.around * np.float32(spreads), self._spread.distance * limits.distance)
@@ -113,28 +113,28 @@ class Yardstick:
             np.minimum(errors, np.abs(signed - np.clip(shift, -bound, bound)), out=errors)
         return np.asarray(errors)
 
-    def worst_value(self, actual: NDArray[Any], errors: Floats, spared: float = 0) -> Excess:
+    def worst_value(self, actual: NDArray[Any], errors: Floats, spared: float = 0) -> LocalError:
         """`spared` is the share of the values that may be anything."""
-        shares = errors / self.allowance(Limits.of_a_value(self._tolerance), self._peaks)
+        shares = errors / self.allowance(LimitFactors.of_a_value(self._tolerance), self._peaks)
         rank = shares.size - 1 - int(min(spared, 1) * (shares.size - 1))
         at = np.unravel_index(np.argpartition(shares.ravel(), rank)[rank] if spared else shares.argmax(), shares.shape)
         what = f"has {float(actual[at]):.4g} in place of {self._expected[at]:.4g} at {_index(at)}"
-        return Excess(float(shares[at]), what)
+        return LocalError(float(shares[at]), what)
 
-    def worst_slice(self, errors: Floats) -> Excess:
-        allowed = self.allowance(Limits.of_a_slice(self._tolerance), _NOISE_IN_A_SLICE * self._noise)
+    def worst_slice(self, errors: Floats) -> LocalError:
+        allowed = self.allowance(LimitFactors.of_a_slice(self._tolerance), _NOISE_IN_A_SLICE * self._noise)
         unit = np.maximum(self._spread.around, allowed / 10)
-        wrong, allowed, worst = np.square(errors / unit), np.square(allowed / unit), Excess()
+        wrong, allowed, worst = np.square(errors / unit), np.square(allowed / unit), LocalError()
         for axis, size in enumerate(errors.shape):
             if errors.size >= size * _FEWEST_IN_A_SLICE:
                 others = _other_axes(axis, errors.ndim)
                 # Without its worst value, which has a limit of its own.
                 shares = np.sqrt(np.maximum(wrong.sum(others) - wrong.max(others), 0) / allowed.sum(others))
                 at = [str(shares.argmax()) if index == axis and size > 1 else ":" for index in range(errors.ndim)]
-                worst = max(worst, Excess(float(shares.max()), f"is off throughout [{', '.join(at)}]"))
+                worst = max(worst, LocalError(float(shares.max()), f"is off throughout [{', '.join(at)}]"))
         return worst
 
-    def worst_decision(self, actual: NDArray[Any], errors: Floats) -> Excess:
+    def worst_decision(self, actual: NDArray[Any], errors: Floats) -> LocalError:
         """A decision may change only by the noise that the engine shows in the other values."""
         unit = np.maximum(self._spread.around, self._spread.distance / 2)
         if self._are_probabilities:
@@ -150,20 +150,20 @@ class Yardstick:
             sizes = max(2 * _STEP_OF_FP16, _loosened(self._tolerance))
             return np.asarray(unit[at] * units + self._sizes[at] * sizes + self._least + own)
 
-        worst = Excess()
+        worst = LocalError()
         for axis in range(min(1, errors.ndim - 1), errors.ndim):
             best, chosen = self._changed_maxima(actual, axis)
             if len(best[0]):
                 shares = (self._expected[best] - self._expected[chosen]) / margin(best, _in_line(noise, best, axis))
                 at, other = (_index([index[shares.argmax()] for index in place]) for place in (best, chosen))
                 what = f"has its top value along axis {axis} at {other} in place of {at}"
-                worst = max(worst, Excess(float(shares.max()), what))
+                worst = max(worst, LocalError(float(shares.max()), what))
         for threshold, crossed in self._crossings(actual):
             nearby = np.max([_in_line(noise, crossed, axis) for axis in range(errors.ndim)], axis=0)
             shares = errors[crossed] / (margin(crossed, nearby) + 3 * self._tolerance * unit[crossed])
             place = tuple(index[shares.argmax()] for index in crossed)
             what = f"has {float(actual[place]):.4g} in place of {self._expected[place]:.4g} at {_index(place)}"
-            worst = max(worst, Excess(float(shares.max()), f"{what}, across the threshold {threshold:g}"))
+            worst = max(worst, LocalError(float(shares.max()), f"{what}, across the threshold {threshold:g}"))
         return worst
 
     def _changed_maxima(self, actual: NDArray[Any], axis: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

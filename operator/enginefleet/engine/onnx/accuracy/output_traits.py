@@ -21,7 +21,7 @@ _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BF
 
 
 @dataclass(frozen=True)
-class Nature:
+class OutputTraits:
     """Nodes are given by their index in the graph."""
 
     random: int | None = None
@@ -41,22 +41,22 @@ class Nature:
 
 
 @dataclass(frozen=True)
-class Natures:
-    outputs: dict[str, Nature]
+class GraphTraits:
+    outputs: dict[str, OutputTraits]
     choices: list[int]
     """Every node whose result jumps at a near tie."""
     probabilities: set[str]
     """Every tensor that holds probabilities."""
 
 
-def natures_of(graph: onnx.GraphProto) -> Natures:
+def traits_of(graph: onnx.GraphProto) -> GraphTraits:
     weights = {tensor.name for tensor in graph.initializer}
-    known = {value.name: Nature(from_inputs=True) for value in graph.input if value.name not in weights}
+    known = {value.name: OutputTraits(from_inputs=True) for value in graph.input if value.name not in weights}
     choices = []
     for index, node in enumerate(graph.node):
         read = [known[name] for name in names_read(node) if name in known]
         nature = _inherited(index, node, read)
-        first = known.get(node.input[0], Nature()) if node.input else Nature()
+        first = known.get(node.input[0], OutputTraits()) if node.input else OutputTraits()
         if node.op_type in ("Sigmoid", "Softmax") or (node.op_type in _REARRANGE and first.is_probability):
             nature = replace(nature, is_probability=True)
         if node.op_type in _KEEP_ORDER:
@@ -68,7 +68,7 @@ def natures_of(graph: onnx.GraphProto) -> Natures:
             # Only the last output: the values of a TopK move as little as its input does.
             # A suppression also compares the overlap of boxes.
             others = nature.has_other_ties or nature.choice is not None or node.op_type == "NonMaxSuppression"
-            known[node.output[-1]] = Nature(
+            known[node.output[-1]] = OutputTraits(
                 nature.random,
                 index,
                 index if is_direct else None,
@@ -77,13 +77,13 @@ def natures_of(graph: onnx.GraphProto) -> Natures:
                 follows_suppression=nature.follows_suppression,
                 from_inputs=True,
             )
-    outputs = {value.name: known.get(value.name, Nature()) for value in graph.output}
-    return Natures(outputs, choices, {name for name, nature in known.items() if nature.is_probability})
+    outputs = {value.name: known.get(value.name, OutputTraits()) for value in graph.output}
+    return GraphTraits(outputs, choices, {name for name, nature in known.items() if nature.is_probability})
 
 
-def _inherited(index: int, node: onnx.NodeProto, read: list[Nature]) -> Nature:
+def _inherited(index: int, node: onnx.NodeProto, read: list[OutputTraits]) -> OutputTraits:
     if node.op_type in ("Shape", "Size"):
-        return Nature()
+        return OutputTraits()
     operators = {inner.op_type for inner in inner_nodes(node)}
     random = index if operators & _RANDOM else _first(nature.random for nature in read)
     choice = _first(nature.choice for nature in read)
@@ -93,7 +93,7 @@ def _inherited(index: int, node: onnx.NodeProto, read: list[Nature]) -> Nature:
     # A body is not split at its choices, and the scores of a later choice are no longer counted as rounded.
     is_hidden = any(inner.op_type in _CHOICES for inner in steps if inner is not node)
     is_hidden |= any(inner.op_type in _STEPS for inner in steps) and choice is not None
-    return Nature(
+    return OutputTraits(
         random,
         choice,
         has_other_ties=is_hidden or any(nature.has_other_ties for nature in read),
@@ -104,7 +104,7 @@ def _inherited(index: int, node: onnx.NodeProto, read: list[Nature]) -> Nature:
     )
 
 
-def _jumps(node: onnx.NodeProto, nature: Nature) -> bool:
+def _jumps(node: onnx.NodeProto, nature: OutputTraits) -> bool:
     return nature.from_inputs if node.op_type in _CHOICES else nature.is_rounded and _is_step(node)
 
 

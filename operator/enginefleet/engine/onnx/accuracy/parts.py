@@ -13,7 +13,7 @@ _LARGEST_KEPT = 1024  # values; shape inference reads only small tensors
 
 
 @dataclass(frozen=True)
-class Part:
+class Segment:
     axis: int
     start: int
     stop: int | None
@@ -23,7 +23,7 @@ class Part:
         return tuple(slice(self.start, self.stop) if axis == self.axis % rank else slice(None) for axis in range(rank))
 
 
-def probability_parts(model: onnx.ModelProto, probabilities: Set[str]) -> dict[str, list[Part]]:
+def probability_segments(model: onnx.ModelProto, probabilities: Set[str]) -> dict[str, list[Segment]]:
     """By output, as far as the sizes of the parts are known. `probabilities` names the tensors that hold such."""
     producers = {name: node for node in model.graph.node for name in node.output}
     joins = {}
@@ -41,7 +41,7 @@ def probability_parts(model: onnx.ModelProto, probabilities: Set[str]) -> dict[s
 
 def _parts(
     node: onnx.NodeProto, orders: list[list[int]], shapes: dict[str, list[int]], probabilities: Set[str]
-) -> list[Part]:
+) -> list[Segment]:
     axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
     sizes = [shapes[name][axis] if shapes.get(name) else 0 for name in node.input]
     for order in orders:  # a Transpose without one reverses the axes
@@ -51,7 +51,7 @@ def _parts(
         return sum(sizes[:place]) if all(sizes[:place]) else -sum(sizes[place:]) if all(sizes[place:]) else None
 
     edges = [(edge(place), edge(place + 1)) for place, name in enumerate(node.input) if name in probabilities]
-    return [Part(axis, start, stop or None) for start, stop in edges if start is not None and stop is not None]
+    return [Segment(axis, start, stop or None) for start, stop in edges if start is not None and stop is not None]
 
 
 def _shapes(model: onnx.ModelProto) -> dict[str, list[int]]:

@@ -22,7 +22,7 @@ from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 _TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int32)": "int32", "tensor(int64)": "int64"}
 
 
-class Reference:
+class OnnxRuntimeSession:
     def __init__(self, path: Path, edited: onnx.ModelProto | None = None, *, optimize: bool = True) -> None:
         """`edited` runs in place of the graph in the file, with the same external data."""
         self.is_edited = edited is not None
@@ -69,7 +69,7 @@ class Reference:
 
     def treats_rows_apart(self, sampler: Sampler, profile: ResolvedProfile) -> bool:
         """Whether the first axis is a batch in fact. It may also be time, or a list of boxes."""
-        shapes = {name: [rows.ROWS, *shapes.opt[1:]] for name, shapes in profile.items()}
+        shapes = {name: [rows.TEST_ROWS, *shapes.opt[1:]] for name, shapes in profile.items()}
         return rows.treats_rows_apart(self.run, sampler, shapes)
 
 

@@ -15,10 +15,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from enginefleet.engine.onnx.accuracy.parts import Part
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.parts import Segment
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.rows import repeated
-from enginefleet.engine.onnx.accuracy.tolerance import comparable
+from enginefleet.engine.onnx.accuracy.tolerance import masked_as_nan
 from enginefleet.engine.onnx.graph.loading import read_inlined
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
 from enginefleet.engine.onnx.graph.quantization import DEQUANTIZE, QUANTIZE, Constants
@@ -31,7 +31,7 @@ _MOVE_VALUES = {
 _STRETCH = "enginefleet/stretch"
 _MOST_STRETCH = 0.02  # moves a value at the end of INT8's range by two steps
 _FEWEST_FOR_AN_OFFSET = 8
-MOST_ROUNDING = 0.4  # MiniLM's tokens are 0.3 off where its sentences still have a cosine of 0.98
+MAX_QUANTIZATION_ERROR = 0.4  # MiniLM's tokens are 0.3 off where its sentences still have a cosine of 0.98
 
 
 def float_graph(path: Path) -> onnx.ModelProto:
@@ -44,24 +44,24 @@ def float_graph(path: Path) -> onnx.ModelProto:
     return model
 
 
-def reference_for(path: Path, rounding: "Rounding | None") -> Reference:
+def reference_for(path: Path, rounding: "Rounding | None") -> OnnxRuntimeSession:
     """What an engine of this graph is compared with."""
-    return rounding.float_reference if rounding else Reference(path)
+    return rounding.float_reference if rounding else OnnxRuntimeSession(path)
 
 
-def rounding_of(path: Path, model: onnx.ModelProto) -> "Rounding | None":
-    return Rounding(path) if _pairs(model, path.parent) else None
+def quantized_graph(path: Path, model: onnx.ModelProto) -> "Rounding | None":
+    return QuantizedGraph(path) if _pairs(model, path.parent) else None
 
 
-class Rounding:
+class QuantizedGraph:
     """Runs a quantized graph with its steps a little apart each time, so that each run rounds anew."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @cached_property
-    def float_reference(self) -> Reference:
-        return Reference(self.path, float_graph(self.path))
+    def float_reference(self) -> OnnxRuntimeSession:
+        return OnnxRuntimeSession(self.path, float_graph(self.path))
 
     def run(self, inputs: Arrays, number: int) -> Arrays:
         """Run 0 is the graph as it is written."""
@@ -69,7 +69,7 @@ class Rounding:
         return self._stretched.run(inputs | {_STRETCH: np.array([stretch], np.float32)})
 
     @cached_property
-    def _stretched(self) -> Reference:
+    def _stretched(self) -> OnnxRuntimeSession:
         model = read_inlined(self.path)
         constants = Constants(model, self.path.parent)
         paired = {node.output[0] for node in _pairs(model, self.path.parent)}
@@ -82,13 +82,15 @@ class Rounding:
                     kind = constants.types.get(scale, TensorProto.FLOAT)
                     graph.node.insert(index, helper.make_node("Mul", [scale, factor], [stretched]))
                     graph.node.insert(index, helper.make_node("Cast", [_STRETCH], [factor], to=kind))
-        return Reference(self.path, model, optimize=False)
+        return OnnxRuntimeSession(self.path, model, optimize=False)
 
 
-class OwnRuns:
+class QuantizedRuns:
     """Those of one request. Each is made when it is first needed."""
 
-    def __init__(self, rounding: Rounding, inputs: Arrays, exact: Arrays | None, distinct_rows: int | None) -> None:
+    def __init__(
+        self, rounding: QuantizedGraph, inputs: Arrays, exact: Arrays | None, distinct_rows: int | None
+    ) -> None:
         """`exact` is the float graph's answer, if that is known. The rows after `distinct_rows` repeat those."""
         self._rounding, self._answers = rounding, list[Arrays]()
         self._rows = distinct_rows and len(next(iter(inputs.values())))
@@ -105,16 +107,16 @@ class OwnRuns:
         return repeated(answer, self._rows) if self._rows else answer
 
 
-class Damage:
+class QuantizationError:
     """How far a quantized graph lies from its float graph, over all requests, since one may have few values."""
 
     def __init__(self) -> None:
-        self._squares: dict[Part | None, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
+        self._squares: dict[Segment | None, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
 
-    def add(self, quantized: NDArray[Any], exact: NDArray[Any], parts: Sequence[Part]) -> None:
+    def add(self, quantized: NDArray[Any], exact: NDArray[Any], parts: Sequence[Segment]) -> None:
         for part in (None, *parts) if quantized.shape == exact.shape else ():
             at = part.index(exact.ndim) if part else (slice(None),)
-            right = comparable(exact[at])
+            right = masked_as_nan(exact[at])
             usable = ~np.isnan(right) & np.isfinite(quantized[at])
             right, given = right[usable].astype(np.float64), quantized[at][usable]
             # An offset that all values share says nothing, and would hide the error.

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.onnx.accuracy.findings import Standard
+from enginefleet.engine.onnx.accuracy.findings import Criteria
 from enginefleet.engine.onnx.inputs.samples import Arrays, Sampler
-from enginefleet.engine.onnx.inputs.seeds import Shapes, Style
+from enginefleet.engine.onnx.inputs.seeds import Shapes, ValueStyle
 
 Run = Callable[[Arrays], Arrays]
 
-ROWS = 3
+TEST_ROWS = 3
 # Batches of one shape run the same kernels. A row alone may run others, which round differently.
 _BESIDE_OTHERS, _ALONE = 1e-3, 1e-2
 _LOUDER, _QUIETER = 100, 0.01
@@ -33,7 +33,7 @@ def treats_rows_apart(run: Run, sampler: Sampler, shapes: Shapes) -> bool:
 
 
 def output_changed_by_neighbours(
-    run: Run, sampler: Sampler, shapes: Shapes, style: Style, refusal: type[Exception]
+    run: Run, sampler: Sampler, shapes: Shapes, style: ValueStyle, refusal: type[Exception]
 ) -> str | None:
     """For an engine, which takes only its profiles' batch sizes."""
     inputs = sampler.at(shapes, style)
@@ -103,5 +103,5 @@ def _differs(actual: NDArray[Any], expected: NDArray[Any], limit: float) -> bool
         return False
     # Whole numbers of a row alone may follow a near tie. The limits for parts of an output are made for FP16.
     spared = limit if limit >= _ALONE and expected.dtype.kind in "biu" else 0
-    found = Standard(limit, spared).measure(actual, expected)
+    found = Criteria(limit, spared).measure(actual, expected)
     return not found.is_near or max(found.value, found.slice, found.decision).share > limit / _ALONE

@@ -11,13 +11,13 @@ import onnxruntime
 from enginefleet.api.interface import DYNAMIC, Measurements, Tensor
 from enginefleet.api.model import ModelSpec
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.comparison import Comparison
-from enginefleet.engine.onnx.accuracy.figures import Figures
-from enginefleet.engine.onnx.accuracy.gate import Gate, modest_profile
-from enginefleet.engine.onnx.accuracy.reference import Reference
-from enginefleet.engine.onnx.accuracy.rounding import reference_for, rounding_of
+from enginefleet.engine.onnx.accuracy.comparison import OutputComparator
+from enginefleet.engine.onnx.accuracy.figures import OutputStats
+from enginefleet.engine.onnx.accuracy.gate import AccuracyCheck, cheapest_profile
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
+from enginefleet.engine.onnx.accuracy.rounding import quantized_graph, reference_for
 from enginefleet.engine.onnx.accuracy.tolerance import computes_in_fp16, default_tolerance
-from enginefleet.engine.onnx.accuracy.tracing import ON_THE_CPU_IT_IS_RIGHT, first_wrong_tensor, store_every_result
+from enginefleet.engine.onnx.accuracy.tracing import ON_THE_CPU_IT_IS_RIGHT, first_wrong_tensor, round_every_result
 from enginefleet.engine.onnx.graph.loading import check_external_data, check_model, graph_inputs, read_inlined
 from enginefleet.engine.onnx.graph.upcast import has_type
 from enginefleet.engine.onnx.inputs.cases import shapes_of
@@ -32,9 +32,9 @@ _FATAL = 4
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FileComparison:
     measurements: Measurements
-    outputs: dict[str, Figures]
+    outputs: dict[str, OutputStats]
     descriptions: dict[str, str]
     failures: list[Failure]
     warnings: list[str]
@@ -44,7 +44,7 @@ class _RequestError(Failure):
     """The second file fails on a request that the original answers."""
 
 
-def judge_file(original: Path, other: Path, spec: ModelSpec, samples: Path | None) -> Verdict:
+def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | None) -> FileComparison:
     """Raises where the two cannot be compared at all."""
     onnxruntime.set_default_logger_severity(_FATAL)  # what matters comes back as an exception
     with _about(original):
@@ -53,26 +53,26 @@ def judge_file(original: Path, other: Path, spec: ModelSpec, samples: Path | Non
         second = read_inlined(other)
         check_external_data(second, other.parent)
         warnings = _check_interface(inputs, graph, second) + _why_not_built(other)
-        in_fp16, rounding = has_type(second, onnx.TensorProto.FLOAT16), rounding_of(other, second)
+        in_fp16, rounding = has_type(second, onnx.TensorProto.FLOAT16), quantized_graph(other, second)
         engine = _Engine(other, [value.name for value in graph.graph.output], in_fp16)
     check_samples(inputs, spec.validation)
     from_file = read_sample_file(samples, inputs, f"the file {samples}") if samples else []
     sampler = Sampler(graph, inputs, spec.validation.samples, from_file)
     with _about(original), analyse(original, spec.build) as analysis:
-        reference = _loaded(lambda: reference_for(original, rounding_of(original, graph)))
+        reference = _loaded(lambda: reference_for(original, quantized_graph(original, graph)))
         decisions = decide(analysis, spec.build)
         if in_fp16:
             decisions = decisions.replace(loud_rows=measure(analysis, decisions).loud_rows)
 
     tolerance = spec.validation.max_relative_error or max(default_tolerance(m, spec.build) for m in (graph, second))
     in_fp16 = in_fp16 or computes_in_fp16(graph, spec.build)
-    comparison = Comparison(original, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
+    comparison = OutputComparator(original, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
     outputs = [Tensor(name=value.name, datatype="", shape=[DYNAMIC]) for value in graph.graph.output]
     interface = describe_interface(
         Network(inputs=inputs, outputs=outputs),
         decisions,
         spec.triton,
-        lambda: reference.treats_rows_apart(sampler, modest_profile(decisions, decisions.profiles[0])),
+        lambda: reference.treats_rows_apart(sampler, cheapest_profile(decisions, decisions.profiles[0])),
     )
 
     def trace(request: Arrays, output: str) -> str:
@@ -84,22 +84,26 @@ def judge_file(original: Path, other: Path, spec: ModelSpec, samples: Path | Non
         return ""
 
     failures: dict[str, Failure] = {}
-    gate = Gate(engine.infer, reference, sampler, comparison, decisions, interface, trace, _RequestError, failures)
+    gate = AccuracyCheck(
+        engine.infer, reference, sampler, comparison, decisions, interface, trace, _RequestError, failures
+    )
     try:
         gate.run(takes_any_shape=True)
     except Failure as failure:
         if failure.reason is not Reason.ACCURACY_LOSS:
             raise
         failures[""] = failure
-    return Verdict(gate.measurements(), comparison.figures, comparison.descriptions(), [*failures.values()], warnings)
+    return FileComparison(
+        gate.measurements(), comparison.figures, comparison.descriptions(), [*failures.values()], warnings
+    )
 
 
 class _Engine:
     def __init__(self, path: Path, outputs: Sequence[str], in_fp16: bool) -> None:
         self._path, self._outputs, edited = path, outputs, None
         if in_fp16:
-            store_every_result(edited := read_inlined(path))
-        self._reference = _loaded(lambda: Reference(path, edited, optimize=not in_fp16))
+            round_every_result(edited := read_inlined(path))
+        self._reference = _loaded(lambda: OnnxRuntimeSession(path, edited, optimize=not in_fp16))
 
     def infer(self, inputs: Arrays) -> Arrays:
         try:
@@ -111,7 +115,7 @@ class _Engine:
         return {name: answer[name] for name in self._outputs}
 
 
-def _loaded(load: Callable[[], Reference]) -> Reference:
+def _loaded(load: Callable[[], OnnxRuntimeSession]) -> OnnxRuntimeSession:
     """The gate's own remedy, to compare nothing, is of no use here."""
     try:
         return load()

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from enginefleet.engine.onnx.accuracy.local_errors import Yardstick
-from enginefleet.engine.onnx.accuracy.tolerance import comparable
+from enginefleet.engine.onnx.accuracy.local_errors import LocalLimits
+from enginefleet.engine.onnx.accuracy.tolerance import masked_as_nan
 
 _DEVIATIONS = 6
 _MOST_VALUES = 1 << 16
 _WIDER = 16  # in variance
 
 
-def how_draws_differ(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]], tolerance: float) -> str | None:
+def differing_statistic(
+    actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]], tolerance: float
+) -> str | None:
     """Names the property in which the engine's draws differ from the original's by more than chance explains."""
     views = {"size": lambda draw: [draw.size], "magnitude": _magnitude}
     if len({draw.shape for draw in (*actual, *expected)}) == 1:
@@ -43,7 +45,7 @@ def _a_part_differs(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[A
         (ours, our_variance), (theirs, their_variance) = _moments(actual), _moments(expected)
         noise = np.nan_to_num(np.sqrt(our_variance + their_variance))
     # A mean that is mostly noise would pass for the output's spread.
-    yardstick = Yardstick(np.where(np.abs(theirs) < _DEVIATIONS * noise, np.nan, comparable(theirs)), tolerance)
+    yardstick = LocalLimits(np.where(np.abs(theirs) < _DEVIATIONS * noise, np.nan, masked_as_nan(theirs)), tolerance)
     yardstick.allow_for(noise)
     return yardstick.worst_value(ours, yardstick.errors(ours)).share > 1
 

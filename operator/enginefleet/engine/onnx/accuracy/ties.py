@@ -11,10 +11,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from enginefleet.engine.onnx.accuracy.local_errors import Limits, Yardstick
-from enginefleet.engine.onnx.accuracy.output_traits import Natures
+from enginefleet.engine.onnx.accuracy.local_errors import LimitFactors, LocalLimits
+from enginefleet.engine.onnx.accuracy.output_traits import GraphTraits
 from enginefleet.engine.onnx.accuracy.ranked_lists import keeps_ranking
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.rounding import float_graph
 from enginefleet.engine.onnx.accuracy.tolerance import MASKED_IN_FP16
 from enginefleet.engine.onnx.graph.nodes import names_read
@@ -28,7 +28,7 @@ _LIST_AXES = {"TopK": -1, "NonMaxSuppression": 0, "NonZero": 1}
 
 
 @dataclass(frozen=True)
-class Nearness:
+class TieMargin:
     tolerance: float
     is_wide: bool = False
     """Whether scores tie within all that one value may be off by, and not only within its usual error."""
@@ -38,7 +38,7 @@ class Nearness:
         usable = np.where(scores > MASKED_IN_FP16, np.where(np.isfinite(scores), scores, np.nan), np.nan)
         if not scores.size:
             return usable
-        utmost = Yardstick(np.atleast_1d(usable), self.tolerance).allowance(Limits.of_a_value(self.tolerance))
+        utmost = LocalLimits(np.atleast_1d(usable), self.tolerance).allowance(LimitFactors.of_a_value(self.tolerance))
         utmost = np.where(np.isnan(usable), 0, utmost.reshape(scores.shape))
         return utmost if self.is_wide else np.minimum(_by_size(scores, self.tolerance), utmost / 2)
 
@@ -48,16 +48,16 @@ class Nearness:
         return np.asarray(high - low > _JUMP * _by_size(expected, self.tolerance))
 
 
-class Ties:
+class NearTies:
     """Splits the graph before its first choices. Nothing is loaded until an answer needs explaining."""
 
-    def __init__(self, path: Path, natures: Natures) -> None:
+    def __init__(self, path: Path, natures: GraphTraits) -> None:
         self._path, self._natures = path, natures
         self._inputs: Arrays | None = None
         self._crossing: Arrays = {}
 
     def nearest_sound_answer(
-        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], nearness: Nearness
+        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], nearness: TieMargin
     ) -> NDArray[Any]:
         """`expected`, with the engine's choices in place of the original's wherever those nearly tie."""
         if inputs is not self._inputs:
@@ -97,7 +97,7 @@ class Ties:
         scores: NDArray[Any],
         actual: NDArray[Any],
         expected: NDArray[Any],
-        nearness: Nearness,
+        nearness: TieMargin,
     ) -> NDArray[Any]:
         """An index is sound if the original's score there is nearly the one at the original's own index."""
         axis = _axis(node) % scores.ndim
@@ -146,11 +146,11 @@ class _Split:
             ir_version=max(model.ir_version, 4),
         )
         self._tail.graph.initializer.extend(tensor for tensor in graph.initializer if tensor.name in read)
-        self._tail_session: Reference | None = None
+        self._tail_session: OnnxRuntimeSession | None = None
         self._scalars = {value.name for value in graph.input if not value.type.tensor_type.shape.dim}
         graph.ClearField("output")
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in crossing)
-        self.head = Reference(path, model)
+        self.head = OnnxRuntimeSession(path, model)
 
     def fed(self, inputs: Arrays) -> Arrays:
         return {name: array.reshape(()) if name in self._scalars else array for name, array in inputs.items()}
@@ -160,7 +160,7 @@ class _Split:
             for name, array in crossing.items():
                 kind = helper.np_dtype_to_tensor_dtype(array.dtype)
                 self._tail.graph.input.append(helper.make_tensor_value_info(name, kind, [None] * array.ndim))
-            self._tail_session = Reference(self._path, self._tail)
+            self._tail_session = OnnxRuntimeSession(self._path, self._tail)
         return self._tail_session.run(crossing, keep_scalars=True)
 
 
@@ -205,7 +205,7 @@ def _list_axis(arrays: list[NDArray[Any]], lengths: set[int]) -> int | None:
     return next((axis for axis in [*range(1, len(sizes)), 0] if sizes[axis] <= lengths - {0, 1}), None)
 
 
-def _by_items(actual: NDArray[Any], variants: list[NDArray[Any]], axis: int, nearness: Nearness) -> NDArray[Any]:
+def _by_items(actual: NDArray[Any], variants: list[NDArray[Any]], axis: int, nearness: TieMargin) -> NDArray[Any]:
     """Each item whose place is open is held to the most similar item of any variant."""
     expected, counts = variants[0], [variant.shape[axis] for variant in variants]
     others = {array.shape[:axis] + array.shape[axis + 1 :] for array in (actual, *variants)}

@@ -61,7 +61,7 @@ def nearest_resolvable(
     return np.asarray(np.clip(actual, expected - slack, expected + slack))
 
 
-def comparable(expected: NDArray[Any]) -> NDArray[Any]:
+def masked_as_nan(expected: NDArray[Any]) -> NDArray[Any]:
     """With NaN in place of what is masked or infinite."""
     return np.where(np.isfinite(expected) & (expected > _MASKED), expected, np.float32(np.nan))
 

@@ -9,9 +9,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from enginefleet.engine.onnx.accuracy.findings import Standard
-from enginefleet.engine.onnx.accuracy.output_traits import natures_of
-from enginefleet.engine.onnx.accuracy.reference import Reference
+from enginefleet.engine.onnx.accuracy.findings import Criteria
+from enginefleet.engine.onnx.accuracy.output_traits import traits_of
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.tolerance import relative_error
 from enginefleet.engine.onnx.graph.loading import read_inlined
 from enginefleet.engine.onnx.graph.nodes import all_graphs, names_read, node_name
@@ -34,7 +34,7 @@ class _Glimpse:
     values: NDArray[Any]
 
 
-def store_every_result(model: onnx.ModelProto) -> None:
+def round_every_result(model: onnx.ModelProto) -> None:
     """Make each FP16 result round and overflow, in place. The session must not optimize the graph.
 
     On a CPU, ONNX Runtime computes a chain of FP16 operators in FP32. Two that it does run in FP16 end the chain.
@@ -59,7 +59,7 @@ def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: s
     Only an unbroken chain of wrong tensors counts, so a harmless difference, such as a mask's fill, is not blamed.
     """
     model = read_inlined(original)
-    natures = natures_of(model.graph)
+    natures = traits_of(model.graph)
     if natures.outputs[output].random is not None:
         return ""
     producers = {name: (index, node) for index, node in enumerate(model.graph.node) for name in node.output}
@@ -76,7 +76,7 @@ def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: s
         pending += earlier - seen
         seen |= earlier
     if not faults:
-        if Standard(tolerance).measure(actual[output].values, expected[output].values).fault():
+        if Criteria(tolerance).measure(actual[output].values, expected[output].values).fault():
             errors = {
                 name: _error(actual[name], expected[name]) for name in producers if name in actual and name in expected
             }
@@ -123,7 +123,7 @@ def _glimpses(path: Path, inputs: Arrays, *, rounded: bool) -> dict[str, _Glimps
     graph = model.graph
     names = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name]
     if rounded:
-        store_every_result(model)
+        round_every_result(model)
     else:
         widen(model, TensorProto.FLOAT16)
     constants = {"flat": [-1], "zero": np.zeros(1, np.float32), "steps": np.arange(_PICKED), "picked": _PICKED}
@@ -132,7 +132,7 @@ def _glimpses(path: Path, inputs: Arrays, *, rounded: bool) -> dict[str, _Glimps
     for name in names:
         graph.node.extend(_glimpse_nodes(name))
         graph.output.extend(onnx.ValueInfoProto(name=f"{name}/{_OWN}/{part}") for part in _PARTS)
-    found = Reference(path, model, optimize=False).run(inputs)
+    found = OnnxRuntimeSession(path, model, optimize=False).run(inputs)
     glimpses = {}
     for name in names:
         size, peak, values = (found[f"{name}/{_OWN}/{part}"] for part in _PARTS)

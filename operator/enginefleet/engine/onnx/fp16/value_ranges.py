@@ -8,7 +8,7 @@ import onnx
 from enginefleet.engine.onnx.graph.operator_families import MOVING, NORMS, PRODUCTS, RECURRENT, family
 from enginefleet.engine.onnx.graph.structure import subgraphs
 from enginefleet.engine.onnx.graph.weights import peak
-from enginefleet.engine.onnx.inputs.meanings import COUNTS, SOUNDS, meaning_of
+from enginefleet.engine.onnx.inputs.meanings import COUNTS, SOUNDS, guess_input_kind
 from enginefleet.engine.onnx.shapes.facts import Facts, Step
 from enginefleet.engine.onnx.shapes.sizes import symbols_of
 
@@ -56,7 +56,7 @@ class Reaches:
         self.peaks = {name: peak(facts.constants[name]) for name in self.origins}
         self._of = dict.fromkeys(facts.constants, Reach.CONSTANT)
         self._of |= {value.name: self._of_input(value.name) for value in model.graph.input}
-        has_sound = any(meaning_of(value.name) in SOUNDS for value in model.graph.input)
+        has_sound = any(guess_input_kind(value.name) in SOUNDS for value in model.graph.input)
         self._loudest = _LOUDEST_SOUND if has_sound else _LOUDEST_PIXEL
         self._shares: set[str] = set()  # what comes from a softmax, and so adds up to 1
         self._walk(model.graph)
@@ -90,7 +90,7 @@ class Reaches:
     def _of_input(self, name: str) -> Reach:
         row = self._facts.shapes[name][1:]
         is_few = len(row) < 2 and not symbols_of(*row) and math.prod(row) <= _FEW_VALUES
-        return Reach.EXACT if is_few or meaning_of(name) in COUNTS else Reach.RAW
+        return Reach.EXACT if is_few or guess_input_kind(name) in COUNTS else Reach.RAW
 
     def _walk(self, graph: onnx.GraphProto) -> None:
         for node in graph.node:

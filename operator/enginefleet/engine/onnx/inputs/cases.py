@@ -11,12 +11,12 @@ from enginefleet.engine.onnx.inputs.seeds import Shapes
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
 from enginefleet.engine.task import Decisions
 
-LoudRows = Mapping[str, Sequence[int]]
+OutlierRows = Mapping[str, Sequence[int]]
 
 _MOST_SAMPLE_REQUESTS = _MOST_LOUD_REQUESTS = 24
 
 
-def corners(profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Shapes]]:
+def corner_shapes(profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Shapes]]:
     """Each profile's smallest, usual and largest shapes, once."""
     seen = []
     for index, profile in enumerate(profiles):
@@ -27,14 +27,14 @@ def corners(profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Shapes]]
                 yield f"the {corner} shapes of profile {index}", shapes
 
 
-def whole_samples(samples: Sequence[Arrays], profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Arrays]]:
+def sample_requests(samples: Sequence[Arrays], profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Arrays]]:
     """Each sample that a profile takes as it is, and then the others in as many requests as their rows need."""
     parts = (part for index, sample in enumerate(samples) for part in _parts(f"sample {index}", sample, profiles))
     yield from ((f"sample {index}", sample) for index, sample in enumerate(samples) if _fit(sample, profiles))
     yield from islice(parts, _MOST_SAMPLE_REQUESTS)
 
 
-def loud_requests(sampler: Sampler, decisions: Decisions) -> Iterator[tuple[str, Arrays]]:
+def outlier_requests(sampler: Sampler, decisions: Decisions) -> Iterator[tuple[str, Arrays]]:
     """The rows of embedding tables that lead to the largest values, which random ids would hardly ever draw."""
     if not (loud := decisions.loud_rows):
         return
@@ -43,19 +43,19 @@ def loud_requests(sampler: Sampler, decisions: Decisions) -> Iterator[tuple[str,
         smallest = _fewest_rows(profile, "min")
         yield f"the min shapes of profile {index}, with only {loudest}", _filled(sampler, smallest, loud)
         if not index:
-            mixed = mixed_with_loudest(sampler.unpadded_at(_fewest_rows(profile, "opt")), loud)
+            mixed = mixed_with_outliers(sampler.unpadded_at(_fewest_rows(profile, "opt")), loud)
             for inputs in islice(mixed, _MOST_LOUD_REQUESTS):
                 yield f"a request with the loudest rows of its embedding tables (first {loudest})", inputs
         if (longest := _fewest_rows(profile, "max")) != smallest:
             yield f"the longest row of profile {index}, with only {loudest}", _filled(sampler, longest, loud)
 
 
-def filled_with_loudest(inputs: Arrays, loud: LoudRows) -> Arrays:
+def filled_with_outlier(inputs: Arrays, loud: OutlierRows) -> Arrays:
     """The loudest row of each table meets the others', and every position. No mean over tokens dilutes it."""
     return inputs | {name: np.full_like(inputs[name], rows[0]) for name, rows in loud.items()}
 
 
-def mixed_with_loudest(inputs: Arrays, loud: LoudRows) -> Iterator[Arrays]:
+def mixed_with_outliers(inputs: Arrays, loud: OutlierRows) -> Iterator[Arrays]:
     """As many requests as it takes to send each loud row once, spread among the other tokens, from the last back."""
     room = {name: max(inputs[name].size // 2, 1) for name in loud}
     for request in range(max(math.ceil(len(rows) / room[name]) for name, rows in loud.items())):
@@ -66,8 +66,8 @@ def mixed_with_loudest(inputs: Arrays, loud: LoudRows) -> Iterator[Arrays]:
         yield inputs | mixed
 
 
-def _filled(sampler: Sampler, shapes: Shapes, loud: LoudRows) -> Arrays:
-    return filled_with_loudest(sampler.unpadded_at(shapes), loud)
+def _filled(sampler: Sampler, shapes: Shapes, loud: OutlierRows) -> Arrays:
+    return filled_with_outlier(sampler.unpadded_at(shapes), loud)
 
 
 def _fewest_rows(profile: ResolvedProfile, corner: str) -> Shapes:

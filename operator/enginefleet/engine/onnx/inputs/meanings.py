@@ -4,7 +4,7 @@ import re
 from enum import Enum
 
 
-class Meaning(Enum):
+class InputKind(Enum):
     """Each value is a pattern for the name's words, in lower case with spaces between. The first match decides."""
 
     MASK = r"mask"
@@ -29,19 +29,19 @@ class Meaning(Enum):
     UNKNOWN = r""
 
 
-COUNTS = frozenset({Meaning.POSITIONS, Meaning.LENGTH, Meaning.TIMESTEP, Meaning.INDEX})
-IMAGES = frozenset({Meaning.NORMALIZED_IMAGE, Meaning.RAW_IMAGE, Meaning.IMAGE})
-SOUNDS = frozenset({Meaning.NORMALIZED_SOUND, Meaning.SOUND})
-_SETTINGS = frozenset({Meaning.SAMPLE_RATE, Meaning.SIZE, Meaning.THRESHOLD, Meaning.FACTOR})
+COUNTS = frozenset({InputKind.POSITIONS, InputKind.LENGTH, InputKind.TIMESTEP, InputKind.INDEX})
+IMAGES = frozenset({InputKind.NORMALIZED_IMAGE, InputKind.RAW_IMAGE, InputKind.IMAGE})
+SOUNDS = frozenset({InputKind.NORMALIZED_SOUND, InputKind.SOUND})
+_SETTINGS = frozenset({InputKind.SAMPLE_RATE, InputKind.SIZE, InputKind.THRESHOLD, InputKind.FACTOR})
 
 
-def meaning_of(name: str, rank: int = 0) -> Meaning:
+def guess_input_kind(name: str, rank: int = 0) -> InputKind:
     """An input with more than two axes is no setting, even if it is called `multi_scale_image`."""
-    candidates = (meaning for meaning in Meaning if rank <= 2 or meaning not in _SETTINGS)
+    candidates = (meaning for meaning in InputKind if rank <= 2 or meaning not in _SETTINGS)
     return next(meaning for meaning in candidates if suggests(name, meaning))
 
 
-def suggests(text: str, meaning: Meaning) -> bool:
+def suggests(text: str, meaning: InputKind) -> bool:
     """Whatever else it suggests: an axis called `audio_length` runs along sound."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)
     return bool(re.search(meaning.value, " ".join(words).lower()))

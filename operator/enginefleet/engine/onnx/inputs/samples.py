@@ -11,7 +11,7 @@ from enginefleet.api.interface import Tensor
 from enginefleet.api.spec.build import SampleTensor
 from enginefleet.engine.onnx.inputs.sample_files import Arrays as Arrays
 from enginefleet.engine.onnx.inputs.sample_files import numpy_type
-from enginefleet.engine.onnx.inputs.seeds import Seeds, Shapes, Style
+from enginefleet.engine.onnx.inputs.seeds import InputGenerator, Shapes, ValueStyle
 
 
 class Sampler:
@@ -22,7 +22,7 @@ class Sampler:
         inline: Sequence[Mapping[str, SampleTensor]] = (),
         from_file: Sequence[Arrays] = (),
     ) -> None:
-        self._seeds = Seeds(model, inputs)
+        self._seeds = InputGenerator(model, inputs)
         types = {tensor.name: numpy_type(tensor) for tensor in inputs}
         written = [{name: np.reshape(t.data, t.shape).astype(types[name]) for name, t in s.items()} for s in inline]
         self.samples = [*written, *from_file]
@@ -32,12 +32,14 @@ class Sampler:
         """The inputs that stay valid when they are made louder or quieter."""
         return self._seeds.signals
 
-    def attempts(self, shapes: Shapes) -> Iterator[tuple[Style, Arrays]]:
+    def attempts(self, shapes: Shapes) -> Iterator[tuple[ValueStyle, Arrays]]:
         """The best inputs of these shapes, and then others, for a graph that cannot take those."""
-        for style in (Style.SUGGESTED,) if self.samples else (Style.SUGGESTED, Style.PLAIN, Style.POSITIVE):
+        for style in (
+            (ValueStyle.SUGGESTED,) if self.samples else (ValueStyle.SUGGESTED, ValueStyle.PLAIN, ValueStyle.POSITIVE)
+        ):
             yield style, self.at(shapes, style)
 
-    def at(self, shapes: Shapes, style: Style = Style.SUGGESTED) -> Arrays:
+    def at(self, shapes: Shapes, style: ValueStyle = ValueStyle.SUGGESTED) -> Arrays:
         """The samples, repeated or cut to these shapes. Without any, seeded values."""
         if not self.samples:
             return self.seeded_at(shapes, style)
@@ -50,7 +52,7 @@ class Sampler:
     def unpadded_at(self, shapes: Shapes) -> Arrays:
         return self._seeds.unpadded(self.at(shapes))
 
-    def seeded_at(self, shapes: Shapes, style: Style = Style.SUGGESTED, seed: int = 0) -> Arrays:
+    def seeded_at(self, shapes: Shapes, style: ValueStyle = ValueStyle.SUGGESTED, seed: int = 0) -> Arrays:
         return self._seeds.draw(shapes, style, seed)
 
     def _tiled(self, name: str, shape: Sequence[int]) -> NDArray[Any]:

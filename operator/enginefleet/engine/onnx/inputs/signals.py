@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 Signal = NDArray[np.float32]
 
-HERTZ = 16_000
-_SYLLABLE = HERTZ // 5
+SAMPLE_RATE = 16_000
+_SYLLABLE = SAMPLE_RATE // 5
 _FORMANTS = ((300, 800), (900, 2200), (2400, 3200))  # the ranges of a vowel's resonances, in Hz
 _ROOM_NOISE, _BEYOND_THE_BAND = 5e-4, 0.02
 _SHAPES = 12
@@ -37,7 +37,7 @@ def _utterance(length: int, random: np.random.Generator, *, on_the_telephone: bo
     sound = np.concatenate([_syllable(kind, pitch, random) for kind in kinds])[_SYLLABLE // 3 :][:length]
     sound += _ROOM_NOISE * np.abs(sound).max() * random.standard_normal(length)
     if on_the_telephone:
-        gains = np.interp(np.fft.rfftfreq(length, 1 / HERTZ), (3400, 4000), (1, _BEYOND_THE_BAND))
+        gains = np.interp(np.fft.rfftfreq(length, 1 / SAMPLE_RATE), (3400, 4000), (1, _BEYOND_THE_BAND))
         sound = np.fft.irfft(np.fft.rfft(sound) * gains, length)
     return np.asarray(sound / np.abs(sound).max(), np.float32)
 
@@ -45,12 +45,12 @@ def _utterance(length: int, random: np.random.Generator, *, on_the_telephone: bo
 def _syllable(kind: str, pitch: float, random: np.random.Generator) -> NDArray[np.float64]:
     if kind == "pause":
         return np.zeros(_SYLLABLE)
-    hertz = np.fft.rfftfreq(_SYLLABLE, 1 / HERTZ)
+    hertz = np.fft.rfftfreq(_SYLLABLE, 1 / SAMPLE_RATE)
     if kind == "hiss":
         source, tract, level = random.standard_normal(_SYLLABLE), np.minimum(hertz / 4000, 1) ** 2, 0.05
     else:  # the pulses of the vocal folds, at a gliding pitch, have every harmonic
         first, last = pitch * random.uniform(0.85, 1.15, 2)
-        cycles = np.cumsum(np.linspace(first, last, _SYLLABLE)) / HERTZ
+        cycles = np.cumsum(np.linspace(first, last, _SYLLABLE)) / SAMPLE_RATE
         source, tract, level = np.diff(np.floor(cycles), prepend=0), hertz / (1 + (hertz / 120) ** 2), 1
         for low, high in _FORMANTS:
             formant = random.uniform(low, high)

@@ -10,7 +10,7 @@ import onnx
 from enginefleet.engine.onnx.graph.operator_families import MOVING, family
 from enginefleet.engine.onnx.graph.structure import attribute, constants_of, in_running_order, subgraphs
 
-BRIGHTEST = 255
+MAX_PIXEL = 255
 
 _KEEP_VALUES = MOVING - {"Gather", "GatherElements", "Split"} | {"Cast"}
 # Exporters wrap negative ids and clamp large ones, and some models keep several ids in one input.
@@ -18,7 +18,7 @@ _KEEP_IDS = MOVING | family("Abs Cast Clip Concat Max Min Mod Where")
 _SMALL = 64  # values, as in a shape
 
 
-class Uses:
+class InputUsage:
     """The model may be as it was written, with Constant nodes."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
@@ -50,7 +50,7 @@ class Uses:
             if index or node.op_type not in ("Div", "Mul") or (by := self._constants.get(node.input[1])) is None:
                 continue
             if math.prod(by.dims) == 1 and by.data_type == by.FLOAT and by.data_location != by.EXTERNAL:
-                value, divisors = onnx.numpy_helper.to_array(by).item(), (BRIGHTEST, BRIGHTEST / 2)
+                value, divisors = onnx.numpy_helper.to_array(by).item(), (MAX_PIXEL, MAX_PIXEL / 2)
                 if any(math.isclose(value, d if node.op_type == "Div" else 1 / d, rel_tol=1e-3) for d in divisors):
                     return True
         return False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from enginefleet.api.interface import Interface
 from enginefleet.api.spec.build import TritonOptions
-from enginefleet.engine.onnx.inputs.cases import corners, value_count
+from enginefleet.engine.onnx.inputs.cases import corner_shapes, value_count
 from enginefleet.engine.onnx.inputs.seeds import Shapes
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
 
@@ -43,7 +43,7 @@ def shapes_by_profile(
     The graph takes the corners and `between`. `is_valid` says whether it takes other shapes.
     """
     profiles, found = interface.accepted_shapes, {}
-    known = [*(shapes for _, shapes in corners(profiles)), *between]
+    known = [*(shapes for _, shapes in corner_shapes(profiles)), *between]
 
     def selecting(index: int, candidates: Iterable[Shapes]) -> list[Shapes]:
         selected = (shapes for shapes in candidates if selected_profile(shapes, interface) == index)
@@ -81,7 +81,7 @@ def timed_shapes(interface: Interface, between: Sequence[Shapes], options: Trito
     if not graphs:
         return [usual]
     batches = range(1, interface.max_batch_size + 1)
-    candidates = [*(_opt_at(profile, batch) for batch in batches), *between, *(s for _, s in corners([profile]))]
+    candidates = [*(_opt_at(profile, batch) for batch in batches), *between, *(s for _, s in corner_shapes([profile]))]
     others = [shapes for shapes in candidates if fits(shapes, profile) and (shapes in graphs) != (usual in graphs)]
     return [usual, *sorted(others, key=lambda shapes: abs(value_count(shapes) - value_count(usual)))[:1]]
 

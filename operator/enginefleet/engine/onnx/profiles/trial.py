@@ -14,7 +14,7 @@ from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.inputs.samples import Sampler
 
 if TYPE_CHECKING:
-    from enginefleet.engine.onnx.accuracy.reference import Reference
+    from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 
 
 class Trial:
@@ -25,9 +25,9 @@ class Trial:
     @cached_property
     def _reference(self) -> "Reference | None":
         try:
-            from enginefleet.engine.onnx.accuracy.reference import Reference
+            from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 
-            return Reference(self._path)
+            return OnnxRuntimeSession(self._path)
         except (ImportError, Failure):  # `validate` does without ONNX Runtime, and so does a graph with plugins
             return None
 

@@ -11,7 +11,7 @@ import onnx
 
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.engine.onnx.graph.structure import attribute, in_running_order, operator
-from enginefleet.engine.onnx.inputs.meanings import SOUNDS, Meaning, meaning_of, suggests
+from enginefleet.engine.onnx.inputs.meanings import SOUNDS, InputKind, guess_input_kind, suggests
 from enginefleet.engine.onnx.shapes.facts import Demand, Facts, Shape
 from enginefleet.engine.onnx.shapes.inference import trace
 from enginefleet.engine.onnx.shapes.sizes import Size, least, name_of, substitute, symbol, symbols_of, terms_of
@@ -94,7 +94,7 @@ def _spelled_sum(label: str, symbols: Mapping[str, Size]) -> Size | None:
 def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -> Kind:
     label, rank = labels[axis], len(tensor.shape)
     is_signal = tensor.datatype not in ("INT64", "BOOL")
-    is_sound = meaning_of(tensor.name, rank) in SOUNDS or suggests(label, Meaning.SOUND)
+    is_sound = guess_input_kind(tensor.name, rank) in SOUNDS or suggests(label, InputKind.SOUND)
     is_sound = is_sound and is_signal and not _LENGTH.search(tensor.name)
     is_sound = is_sound and axis == rank - 1 and all(size in (1, 2, DYNAMIC) for size in tensor.shape)
     leads = axis == 0 and not (is_sound or _LENGTH.search(label) or any(map(_BATCH.search, labels)))
@@ -107,7 +107,7 @@ def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -
     sides, has_colours = tensor.shape[1:].count(DYNAMIC), not {1, 3}.isdisjoint(tensor.shape[:2] + tensor.shape[-1:])
     if rank == 5 and sides > 2:
         return Kind.VOLUME_SIDE
-    if meaning_of(tensor.name, rank) is Meaning.SPECTRUM:
+    if guess_input_kind(tensor.name, rank) is InputKind.SPECTRUM:
         return Kind.SPECTRUM
     if _SIDE.search(label) or (is_signal and rank >= 4 and (sides > 1 or has_colours)):
         return Kind.IMAGE_SIDE

@@ -9,7 +9,7 @@ import onnx
 
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
 from enginefleet.engine.onnx.graph.structure import constants_of, opset_of, schema_of
-from enginefleet.engine.onnx.inputs.meanings import Meaning, meaning_of
+from enginefleet.engine.onnx.inputs.meanings import InputKind, guess_input_kind
 from enginefleet.engine.onnx.shapes.facts import MOST_VALUES, Facts, NotKnownError, Shape, Step
 from enginefleet.engine.onnx.shapes.shape_rules import SHAPE_RULES
 from enginefleet.engine.onnx.shapes.sizes import Formula, Size, symbols_of, unknown
@@ -42,9 +42,9 @@ def trace(model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Mapp
     facts = Facts(opset_of(model), types, constants_of(model))
     facts.shapes = {name: tuple(tensor.dims) for name, tensor in facts.constants.items()} | dict(inputs)
     for name, shape in inputs.items():
-        if meaning_of(name) is Meaning.MASK or facts.element_type(name) == onnx.TensorProto.BOOL:
+        if guess_input_kind(name) is InputKind.MASK or facts.element_type(name) == onnx.TensorProto.BOOL:
             facts.tops[name] = 1
-        elif meaning_of(name) is Meaning.POSITIONS and symbols_of(*shape[1:]):
+        elif guess_input_kind(name) is InputKind.POSITIONS and symbols_of(*shape[1:]):
             facts.tops[name] = shape[-1] - 1
     _walk(model.graph, facts)
     return facts

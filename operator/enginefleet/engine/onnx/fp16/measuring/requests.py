@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from enginefleet.engine.onnx.inputs.sample_files import Arrays
-from enginefleet.engine.onnx.inputs.seeds import Seeds, Style
+from enginefleet.engine.onnx.inputs.seeds import InputGenerator, ValueStyle
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 from enginefleet.engine.onnx.shapes.axes import Axes, Kind
 from enginefleet.engine.onnx.shapes.solve import Shapes, Sizes, Solver, sizes_in
@@ -16,7 +16,7 @@ _TOKENS, _MOST_ROWS = 37, 2**14  # no other axis is likely to have 37 places
 
 
 class Requests:
-    def __init__(self, axes: Axes, profiles: Sequence[ResolvedProfile], seeds: Seeds) -> None:
+    def __init__(self, axes: Axes, profiles: Sequence[ResolvedProfile], seeds: InputGenerator) -> None:
         self._kinds, self._solver, self._seeds = axes.kinds, Solver(axes), seeds
         self._corners = [
             {corner: sizes_in(axes, {n: getattr(r, corner) for n, r in p.items()}) for corner in ("min", "opt", "max")}
@@ -48,10 +48,10 @@ class Requests:
 
     def attempts(self, shapes: Shapes) -> Iterator[Arrays]:
         """The most telling values first, and then others, for a graph that cannot take those."""
-        suggested = self._seeds.draw(shapes, Style.SUGGESTED)
+        suggested = self._seeds.draw(shapes, ValueStyle.SUGGESTED)
         yield self._seeds.unpadded(suggested)
         yield suggested
-        yield from (self._seeds.draw(shapes, style) for style in (Style.PLAIN, Style.POSITIVE))
+        yield from (self._seeds.draw(shapes, style) for style in (ValueStyle.PLAIN, ValueStyle.POSITIVE))
         yield from ({name: np.full_like(array, fill) for name, array in suggested.items()} for fill in (1, 0))
 
     def _largest(self, sizes: Sizes) -> float:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from enginefleet.engine.onnx.accuracy.output_traits import natures_of
+from enginefleet.engine.onnx.accuracy.output_traits import traits_of
 from enginefleet.engine.onnx.accuracy.tolerance import nearest_resolvable, relative_error
 from enginefleet.engine.onnx.fp16.measuring.stepper import Array, Changes, Stepper, UnrunnableError
 from enginefleet.engine.onnx.fp16.precision import Precision, key_of
@@ -134,6 +134,6 @@ def _judged_tensors(graph: onnx.GraphProto) -> dict[str, bool]:
 
     What follows a choice, such as the top k, jumps at any near tie. There the scores before it are judged.
     """
-    natures = natures_of(graph)
+    natures = traits_of(graph)
     scores = {name: False for index in natures.choices[:1] for name in graph.node[index].input}
     return scores | {name: nature.is_probability for name, nature in natures.outputs.items() if nature.choice is None}

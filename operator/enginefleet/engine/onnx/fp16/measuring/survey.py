@@ -13,10 +13,10 @@ from enginefleet.engine.onnx.fp16.measuring.requests import Requests
 from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper
 from enginefleet.engine.onnx.fp16.measuring.tables import find_tables, loudest_rows
 from enginefleet.engine.onnx.fp16.precision import key_of
-from enginefleet.engine.onnx.inputs.cases import filled_with_loudest, mixed_with_loudest
+from enginefleet.engine.onnx.inputs.cases import filled_with_outlier, mixed_with_outliers
 from enginefleet.engine.onnx.inputs.sample_files import Arrays
-from enginefleet.engine.onnx.inputs.seeds import Seeds, Style
-from enginefleet.engine.onnx.inputs.uses import Uses
+from enginefleet.engine.onnx.inputs.seeds import InputGenerator, ValueStyle
+from enginefleet.engine.onnx.inputs.uses import InputUsage
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 from enginefleet.engine.onnx.shapes.axes import Axes
 from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, symbols_of
@@ -44,7 +44,7 @@ class _Surveyor:
         self, model: onnx.ModelProto, inputs: Sequence[Tensor], axes: Axes, profiles: Sequence[ResolvedProfile]
     ) -> None:
         self._model, self._inputs, self._facts = model, inputs, axes.facts
-        self._seeds, self._uses = Seeds(model, inputs), Uses(model)
+        self._seeds, self._uses = InputGenerator(model, inputs), InputUsage(model)
         self._requests, self._stepper, self._ranges = Requests(axes, profiles, self._seeds), Stepper(model), Ranges()
         self._answered: dict[str, Arrays | None] = {}
         self._largest = 0
@@ -57,11 +57,11 @@ class _Surveyor:
         loud_rows = self._loud_rows(usual)
         for shapes in (usual, *self._requests.extremes()):
             if (inputs := self._answerable(shapes)) and loud_rows:
-                self._answers(filled_with_loudest(inputs, loud_rows))
-        suggested, large = (self._seeds.draw(usual, style) for style in (Style.SUGGESTED, Style.LARGE))
+                self._answers(filled_with_outlier(inputs, loud_rows))
+        suggested, large = (self._seeds.draw(usual, style) for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE))
         if not _are_equal(suggested, large):
             deque(self._ranges.watch(self._stepper.run(large), _WORK_OF_A_RUN, _HEADROOM_OF_A_GUESS), 0)
-        if typical and loud_rows and self._answers(mixed := next(mixed_with_loudest(typical, loud_rows))):
+        if typical and loud_rows and self._answers(mixed := next(mixed_with_outliers(typical, loud_rows))):
             typical = mixed
         return Survey(self._ranges.loud, loud_rows, typical)
 

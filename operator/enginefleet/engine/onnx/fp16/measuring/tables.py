@@ -11,7 +11,7 @@ from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, key_of
 from enginefleet.engine.onnx.graph.nodes import names_read
 from enginefleet.engine.onnx.graph.operator_families import MOVING, PRODUCTS
 from enginefleet.engine.onnx.graph.structure import in_running_order
-from enginefleet.engine.onnx.inputs.uses import Uses
+from enginefleet.engine.onnx.inputs.uses import InputUsage
 from enginefleet.engine.onnx.shapes.facts import Facts
 
 Watch = Callable[[Changes, float], Iterator[Result]]
@@ -67,7 +67,7 @@ class _Table:
         return list(dict.fromkeys(np.stack(ranked, axis=1).ravel().tolist()))
 
 
-def find_tables(model: onnx.ModelProto, facts: Facts, uses: Uses) -> dict[str, int]:
+def find_tables(model: onnx.ModelProto, facts: Facts, uses: InputUsage) -> dict[str, int]:
     """The number of rows, for each Gather that picks weights by the inputs' values, whatever is done to those first."""
     from_values, tables = {value.name for value in model.graph.input}, {}
     for node in in_running_order(model.graph):
