@@ -25,10 +25,10 @@ from enginefleet.agent.disk import Scratch
 from enginefleet.agent.published import EngineManifest, Published, checksums
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.findings import Criteria
+from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_graph
-from enginefleet.engine.onnx.inputs.samples import Sampler
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.triton.server import ServedModel, TritonError
 from enginefleet.serving.launcher import LAUNCHER_FILE

@@ -6,7 +6,7 @@ from tritonclient import grpc
 
 from e2e.models.repositories import write
 from e2e.simulation import gpus
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.task import Task
 from tests.serving.simulated_gpu import SimulatedGpu
 from tests.serving.test_carried_models import FILES, ORT

@@ -10,7 +10,7 @@ from tritonclient import grpc
 
 from e2e.models.repositories import write
 from e2e.simulation import gpus, plan
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.task import PLAN_FILE, Task
 from enginefleet.engine.triton.server import serve
 from tests.onnx_models import dense, normal, parse, save

@@ -17,7 +17,7 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.runtime_match import version_mismatch
+from enginefleet.engine.runtime_versions import version_mismatch
 from enginefleet.serving.nvidia import MPS_VARIABLE, WITHOUT_MPS, NewerCuda, forward_compatibility
 
 _PROBE_TIMEOUT_SECONDS = 60

@@ -25,7 +25,7 @@ from enginefleet.agent.results import read_result
 from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.names import UNPRIVILEGED_ID
 from enginefleet.diagnosis import Failure, Reason, diagnose
-from enginefleet.engine.child import FAILURE_FILE, StepFailure
+from enginefleet.engine.step import FAILURE_FILE, StepFailure
 from enginefleet.engine.task import SUBJECT_FILE, Task, parse_progress
 
 LOG_LIMIT_BYTES = 16 << 20

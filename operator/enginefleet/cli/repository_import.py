@@ -8,9 +8,9 @@ from enginefleet.api.spec.repository import MAX_MODEL_OPTIONS, ONNX_RUNTIME, Mod
 from enginefleet.cli.commands.validate import check_model
 from enginefleet.cli.validation.offline import Finding, check_document, finding_of
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.model_repository.accelerator import accelerator_options
-from enginefleet.engine.model_repository.instances import is_cpu_only
-from enginefleet.engine.model_repository.layout import RepositoryModel, read_models
+from enginefleet.engine.model_repository.config.instance_groups import is_cpu_only
+from enginefleet.engine.model_repository.config.tensorrt_accelerator import accelerator_options
+from enginefleet.engine.model_repository.source.layout import RepositoryModel, read_models
 
 _UNCOMPILED = ModelOptions(backend="onnxruntime")
 

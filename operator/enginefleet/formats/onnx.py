@@ -14,7 +14,7 @@ from enginefleet.api.source.fetch import IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches, largest_batch
 from enginefleet.engine.onnx.graph.not_onnx import CONFIG, advice_from, not_onnx, other_format
-from enginefleet.engine.onnx.inputs.meanings import InputKind, guess_input_kind
+from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
 from enginefleet.engine.onnx.profiles.coverage import blamed_on_override, check_covered, overridden_profiles
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_batch_limit, check_samples, written_profiles
 from enginefleet.engine.task import MODEL_FILE

@@ -7,7 +7,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.source.fetch import TERMINATION_MESSAGE_BYTES, IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.model_repository.wanted import is_repository_file
+from enginefleet.engine.model_repository.source.ignored_files import is_repository_file
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure
 from enginefleet.formats.base import Downloads
 from enginefleet.formats.onnx import Onnx
@@ -32,7 +32,7 @@ class TritonRepository(Onnx):
         return self.describe_local(directory, None)
 
     def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
-        from enginefleet.engine.model_repository.survey import read_repository
+        from enginefleet.engine.model_repository.source.contents import read_repository
 
         if not path.is_dir():
             raise Failure(Reason.INVALID_SPEC, f"{path} is a file, but the format triton takes a directory")

@@ -104,7 +104,7 @@ def test_a_childs_own_failure_is_data_whatever_its_log_says(node, model, monkeyp
     monkeypatch.setattr(os, "geteuid", lambda: 1)  # the child stays this user, who can run this Python
     code = """
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.child import run_task
+from enginefleet.engine.step import run_task
 def step(*_):
     print("enginefleet: DiskFull: a tensor's name")
     raise Failure(Reason.ACCURACY_LOSS, "wrong")

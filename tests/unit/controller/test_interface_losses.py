@@ -6,7 +6,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.revision import Revision
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.controller.decide.rollout.interface_losses import losses
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.formats import FORMATS
 from tests.unit.controller.test_llm_placement import EIGHT_B, LLM_RUNTIME
 from tests.unit.repository.saved import ports, saved

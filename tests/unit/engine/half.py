@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from enginefleet.engine.onnx.accuracy.error_origin import round_every_result
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.accuracy.tracing import round_every_result
 from enginefleet.engine.onnx.graph.loading import read_graph
 
 

@@ -3,8 +3,8 @@ import pytest
 from numpy import inf, nan
 
 from enginefleet.api.spec.build import EngineOptions
-from enginefleet.engine.onnx.accuracy.findings import Criteria
-from enginefleet.engine.onnx.accuracy.tolerance import default_tolerance, malformation
+from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
+from enginefleet.engine.onnx.accuracy.metrics.tolerance import default_tolerance, malformation
 from tests.onnx_models import dense, parse
 
 LOWEST = float(np.finfo(np.float32).min)

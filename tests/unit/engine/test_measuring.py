@@ -6,8 +6,8 @@ import pytest
 
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.accuracy.error_origin import first_wrong_tensor
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.accuracy.tracing import first_wrong_tensor
 from enginefleet.engine.onnx.fp16.measuring import tables
 from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper, UnrunnableError
 from enginefleet.engine.onnx.graph.structure import normalize

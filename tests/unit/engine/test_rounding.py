@@ -10,9 +10,9 @@ from onnxruntime.quantization import quantize_static
 
 from e2e.simulation.inside.graph import round_differently
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.accuracy.metrics.tolerance import relative_error
+from enginefleet.engine.onnx.accuracy.quantization_error import float_graph, quantized_graph
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.accuracy.rounding import float_graph, quantized_graph
-from enginefleet.engine.onnx.accuracy.tolerance import relative_error
 from enginefleet.engine.onnx.graph.loading import read_graph
 from tests.onnx_models import parse, save
 

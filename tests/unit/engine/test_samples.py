@@ -3,10 +3,10 @@ import pytest
 
 from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.graph.loading import graph_inputs
-from enginefleet.engine.onnx.inputs.cases import corner_shapes, sample_requests
-from enginefleet.engine.onnx.inputs.meanings import InputKind, guess_input_kind
-from enginefleet.engine.onnx.inputs.samples import Sampler
-from enginefleet.engine.onnx.inputs.seeds import ValueStyle
+from enginefleet.engine.onnx.inputs.generator import ValueStyle
+from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
+from enginefleet.engine.onnx.inputs.request_cases import corner_shapes, sample_requests
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from tests.onnx_models import encoder, normal, parse, small
 from tests.unit.engine.specs import span
 

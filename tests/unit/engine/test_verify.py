@@ -173,7 +173,8 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
         return run(self, inputs, **more)
 
     monkeypatch.setattr(
-        "enginefleet.engine.onnx.accuracy.rounding.Reference", type("Counted", (OnnxRuntimeSession,), {"run": counted})
+        "enginefleet.engine.onnx.accuracy.quantization_error.Reference",
+        type("Counted", (OnnxRuntimeSession,), {"run": counted}),
     )
     gate(per_token(), **options)
     assert max(batches) == 3

@@ -12,8 +12,8 @@ from e2e.models.repositories import Files, write
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.cli.main import main
-from enginefleet.engine.model_repository.backends import STOCK_BACKENDS
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.served.backends import STOCK_BACKENDS
+from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.model_repository.verify import verify
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 
@@ -93,7 +93,7 @@ def verified(directory: Path, monkeypatch, files: Files) -> VerificationResult:
     """What an agent makes of a repository whose ONNX models all have `backend: onnxruntime`."""
     source, backends = write(directory / "source", files), directory / "backends"
     write(backends, {f"{name}/library": "" for name in STOCK_BACKENDS})
-    monkeypatch.setattr("enginefleet.engine.model_repository.backends._BACKENDS_DIRECTORY", backends)
+    monkeypatch.setattr("enginefleet.engine.model_repository.served.backends._BACKENDS_DIRECTORY", backends)
     members = read_repository(source).members()
     kept = {member.name: {"backend": "onnxruntime"} for member in members if member.graphs}
     revision = Revision(

@@ -9,9 +9,9 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.api.spec.repository import ModelOptions
-from enginefleet.engine.model_repository.engine_config import engine_config
-from enginefleet.engine.model_repository.placing import engine_files, unchanged_files
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.served.engine_config import engine_config
+from enginefleet.engine.model_repository.served.files import engine_files, unchanged_files
+from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.serving.tracebacks import python_failure
 from tests.unit.repository.saved import DOUBLE, PIPELINE, ensemble, ports, saved, step

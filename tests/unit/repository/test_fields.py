@@ -4,10 +4,10 @@ import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from enginefleet.engine.model_repository.engine_config import engine_config
-from enginefleet.engine.model_repository.field_table import FIELD_RULES, GPU_ACCELERATOR, Handling
-from enginefleet.engine.model_repository.fields import field_notes, strip_for_engine
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.config.field_table import FIELD_RULES, GPU_ACCELERATOR, Handling
+from enginefleet.engine.model_repository.config.fields import field_notes, strip_for_engine
+from enginefleet.engine.model_repository.served.engine_config import engine_config
+from enginefleet.engine.model_repository.source.contents import read_repository
 from tests.unit.repository.saved import DOUBLE, MIXING, graph, imported_spec, ports, said, saved, validate, verified
 from tests.unit.repository.test_engines import gated, graph_with
 

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from enginefleet.cli.main import main
-from enginefleet.engine.model_repository.placing import unchanged_files
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.served.files import unchanged_files
+from enginefleet.engine.model_repository.source.contents import read_repository
 from tests.unit.repository.saved import DOUBLE, PIPELINE, imported_spec, manifest, said, saved, validate
 
 

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from e2e.models.repositories import write
-from enginefleet.engine.model_repository.pruning import served_graph
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.source.contents import read_repository
+from enginefleet.engine.model_repository.source.pruning import served_graph
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from tests.onnx_models import normal, parse, save
 

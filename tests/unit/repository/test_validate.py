@@ -3,7 +3,7 @@
 import pytest
 
 from e2e.models import tiny
-from enginefleet.engine.model_repository.survey import read_repository
+from enginefleet.engine.model_repository.source.contents import read_repository
 from tests.unit.repository.saved import DOUBLE, PIPELINE, ensemble, ports, saved, step, validate
 
 BEFORE = step("before", "x", "between")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from enginefleet.api.interface import LONGEST_ANSWER, LONGEST_REASON, Interface, Measurements
 from enginefleet.api.spec.llm import NO_REFERENCE, Checkpoint
-from enginefleet.engine.child import run_task
 from enginefleet.engine.llm import stages
 from enginefleet.engine.llm.answers import check_sense
 from enginefleet.engine.llm.backend import choose_backend
@@ -27,6 +26,7 @@ from enginefleet.engine.llm.reference.budget import Budget
 from enginefleet.engine.llm.replies import Client, Replies, collect_replies
 from enginefleet.engine.llm.tokenizer import Tokenizer, image_tokenizer
 from enginefleet.engine.llm.trials import run_trials
+from enginefleet.engine.step import run_task
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.engine.triton.server import TritonError, run_server, serve

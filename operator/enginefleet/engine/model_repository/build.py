@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from enginefleet.engine.child import run_task
-from enginefleet.engine.model_repository.backends import check_image
-from enginefleet.engine.model_repository.survey import read_repository
-from enginefleet.engine.model_repository.tasks import task_of, working_on
+from enginefleet.engine.model_repository.graph_tasks import task_of, working_on
+from enginefleet.engine.model_repository.served.backends import check_image
+from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.onnx import build as single
+from enginefleet.engine.step import run_task
 from enginefleet.engine.task import (
     BUILT_FILE,
     ENGINE_DIRECTORY,

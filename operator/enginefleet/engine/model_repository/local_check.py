@@ -8,20 +8,20 @@ from tempfile import TemporaryDirectory
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.spec.repository import ONNX_RUNTIME, TENSORRT, ModelOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.model_repository.accelerator import accelerator_notes
-from enginefleet.engine.model_repository.backends import STOCK_BACKENDS
-from enginefleet.engine.model_repository.fields import field_notes
-from enginefleet.engine.model_repository.file_notes import file_notes
-from enginefleet.engine.model_repository.graphs import ModelGraph
-from enginefleet.engine.model_repository.instances import instance_notes
-from enginefleet.engine.model_repository.layout import RepositoryModel, naming_model
-from enginefleet.engine.model_repository.placing import unchanged_files
-from enginefleet.engine.model_repository.pruning import served_graph
-from enginefleet.engine.model_repository.python_code import check_python_syntax
+from enginefleet.engine.model_repository.config.fields import field_notes
+from enginefleet.engine.model_repository.config.instance_groups import instance_notes
+from enginefleet.engine.model_repository.config.tensorrt_accelerator import accelerator_notes
+from enginefleet.engine.model_repository.notes.files import file_notes
+from enginefleet.engine.model_repository.notes.shapes import batch_notes, profile_notes
 from enginefleet.engine.model_repository.report import ModelReport, Note, RepositoryReport, sentences
-from enginefleet.engine.model_repository.shape_notes import batch_notes, profile_notes
-from enginefleet.engine.model_repository.survey import read_repository
-from enginefleet.engine.model_repository.uncompiled import graphs_of, why_rows_may_mix
+from enginefleet.engine.model_repository.served.backends import STOCK_BACKENDS
+from enginefleet.engine.model_repository.served.files import unchanged_files
+from enginefleet.engine.model_repository.served.onnx_runtime_batching import graphs_of, why_rows_may_mix
+from enginefleet.engine.model_repository.source.contents import read_repository
+from enginefleet.engine.model_repository.source.graphs import ModelGraph
+from enginefleet.engine.model_repository.source.layout import RepositoryModel, naming_model
+from enginefleet.engine.model_repository.source.pruning import served_graph
+from enginefleet.engine.model_repository.source.python_syntax import check_python_syntax
 from enginefleet.engine.onnx.local_check import checked_decisions, checks_left_out
 from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_samples
 

@@ -19,18 +19,18 @@ from enginefleet.api.interface import (
     SpeedBasis,
 )
 from enginefleet.api.spec.repository import ENSEMBLE
-from enginefleet.engine.child import run_task
-from enginefleet.engine.model_repository import uncompiled
-from enginefleet.engine.model_repository.backends import check_image
-from enginefleet.engine.model_repository.config import Config
-from enginefleet.engine.model_repository.engine_config import engine_config, engine_interface
-from enginefleet.engine.model_repository.layout import naming_model
-from enginefleet.engine.model_repository.placing import engine_files, merge_files, unchanged_files
-from enginefleet.engine.model_repository.survey import RepositoryContents, entry_model, read_repository
-from enginefleet.engine.model_repository.tasks import task_of, working_on
-from enginefleet.engine.model_repository.unjoined import narrowed_ensembles
+from enginefleet.engine.model_repository.config.batching import narrowed_ensembles
+from enginefleet.engine.model_repository.config.pbtxt import Config
+from enginefleet.engine.model_repository.graph_tasks import task_of, working_on
+from enginefleet.engine.model_repository.served import onnx_runtime_batching
+from enginefleet.engine.model_repository.served.backends import check_image
+from enginefleet.engine.model_repository.served.engine_config import engine_config, engine_interface
+from enginefleet.engine.model_repository.served.files import engine_files, merge_files, unchanged_files
+from enginefleet.engine.model_repository.source.contents import RepositoryContents, entry_model, read_repository
+from enginefleet.engine.model_repository.source.layout import naming_model
 from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes
 from enginefleet.engine.onnx.verify import verified_plan
+from enginefleet.engine.step import run_task
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult, stored_build
 from enginefleet.engine.triton.gpu_memory import GpuMemoryMeter
 from enginefleet.engine.triton.server import TritonError, serve
@@ -81,10 +81,10 @@ def _guard_uncompiled(
     edited: dict[str, Config] = {}
     for model in (model for model in found.models if model.name not in compiled):
         with naming_model(model.name):
-            graphs = uncompiled.graphs_of(found.root, model)
+            graphs = onnx_runtime_batching.graphs_of(found.root, model)
         if graphs:
             with working_on(graphs[-1], directory) as scratch:
-                verdict = uncompiled.decide_batching(found.root, graphs, scratch)
+                verdict = onnx_runtime_batching.decide_batching(found.root, graphs, scratch)
             interfaces[model.name] = interfaces[model.name].replace(
                 joining=verdict.joining, max_batch_size=verdict.max_batch_size
             )

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from enginefleet.engine.child import run_task
 from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.buffers import buffer_bytes
 from enginefleet.engine.onnx.profiles.fitting import check_samples
+from enginefleet.engine.step import run_task
 from enginefleet.engine.task import (
     BUILT_FILE,
     DECISIONS_FILE,

@@ -9,7 +9,7 @@ from enginefleet.api.model import ModelSpec
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches
 from enginefleet.engine.onnx.graph.loading import graph_inputs, read_graph
-from enginefleet.engine.onnx.inputs.samples import Sampler
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface
 from enginefleet.engine.onnx.prepare import analyse, decide, prepare
 from enginefleet.engine.onnx.profiles.coverage import as_published, blamed_on_override, overridden_profiles

@@ -10,23 +10,23 @@ from tempfile import TemporaryDirectory
 
 from enginefleet.api.interface import Interface
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.child import run_task
-from enginefleet.engine.onnx.accuracy.comparison import OutputComparator
-from enginefleet.engine.onnx.accuracy.gate import AccuracyCheck, TritonDispatch, cheapest_profile
+from enginefleet.engine.onnx.accuracy.check import AccuracyCheck, TritonDispatch, cheapest_profile
+from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
+from enginefleet.engine.onnx.accuracy.error_origin import first_wrong_tensor
+from enginefleet.engine.onnx.accuracy.metrics.tolerance import computes_in_fp16, default_tolerance
+from enginefleet.engine.onnx.accuracy.quantization_error import quantized_graph, reference_for
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.accuracy.rounding import quantized_graph, reference_for
-from enginefleet.engine.onnx.accuracy.tolerance import computes_in_fp16, default_tolerance
-from enginefleet.engine.onnx.accuracy.tracing import first_wrong_tensor
 from enginefleet.engine.onnx.graph.loading import read_inlined
+from enginefleet.engine.onnx.inputs.generator import Shapes
 from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
-from enginefleet.engine.onnx.inputs.samples import Arrays, Sampler
-from enginefleet.engine.onnx.inputs.seeds import Shapes
+from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
 from enginefleet.engine.onnx.interface import describe_interface, published_decisions, stored_decisions
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes
 from enginefleet.engine.onnx.profiles.coverage import as_published
 from enginefleet.engine.onnx.profiles.dispatch import cuda_graph_shapes, shapes_by_profile, timed_shapes
 from enginefleet.engine.onnx.profiles.fitting import check_samples
+from enginefleet.engine.step import run_task
 from enginefleet.engine.task import (
     MODEL_FILE,
     NETWORK_FILE,

@@ -8,14 +8,14 @@ import onnx.inliner
 import onnxruntime
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy import rows
+from enginefleet.engine.onnx.accuracy import batch_isolation
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.graph.nms import suppresses, suppressing_as_tensorrt
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
 from enginefleet.engine.onnx.graph.opsets import is_too_new, lowered
 from enginefleet.engine.onnx.graph.quantization import computes_on_integers
 from enginefleet.engine.onnx.graph.upcast import has_type, widen
-from enginefleet.engine.onnx.inputs.samples import Arrays, Sampler
+from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 
 # A converted copy of a graph may take its inputs in another width.
@@ -69,8 +69,8 @@ class OnnxRuntimeSession:
 
     def treats_rows_apart(self, sampler: Sampler, profile: ResolvedProfile) -> bool:
         """Whether the first axis is a batch in fact. It may also be time, or a list of boxes."""
-        shapes = {name: [rows.TEST_ROWS, *shapes.opt[1:]] for name, shapes in profile.items()}
-        return rows.treats_rows_apart(self.run, sampler, shapes)
+        shapes = {name: [batch_isolation.TEST_ROWS, *shapes.opt[1:]] for name, shapes in profile.items()}
+        return batch_isolation.treats_rows_apart(self.run, sampler, shapes)
 
 
 def _adapted(model: onnx.ModelProto) -> onnx.ModelProto | None:

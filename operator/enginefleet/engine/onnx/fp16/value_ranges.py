@@ -8,7 +8,7 @@ import onnx
 from enginefleet.engine.onnx.graph.operator_families import MOVING, NORMS, PRODUCTS, RECURRENT, family
 from enginefleet.engine.onnx.graph.structure import subgraphs
 from enginefleet.engine.onnx.graph.weights import peak
-from enginefleet.engine.onnx.inputs.meanings import COUNTS, SOUNDS, guess_input_kind
+from enginefleet.engine.onnx.inputs.name_hints import COUNTS, SOUNDS, guess_input_kind
 from enginefleet.engine.onnx.shapes.facts import Facts, Step
 from enginefleet.engine.onnx.shapes.sizes import symbols_of
 

@@ -11,7 +11,7 @@ import onnx
 
 from enginefleet.api.interface import Tensor
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.onnx.inputs.samples import Sampler
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 
 if TYPE_CHECKING:
     from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession

@@ -11,7 +11,7 @@ import onnx
 
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.engine.onnx.graph.structure import attribute, in_running_order, operator
-from enginefleet.engine.onnx.inputs.meanings import SOUNDS, InputKind, guess_input_kind, suggests
+from enginefleet.engine.onnx.inputs.name_hints import SOUNDS, InputKind, guess_input_kind, suggests
 from enginefleet.engine.onnx.shapes.facts import Demand, Facts, Shape
 from enginefleet.engine.onnx.shapes.inference import trace
 from enginefleet.engine.onnx.shapes.sizes import Size, least, name_of, substitute, symbol, symbols_of, terms_of

@@ -9,7 +9,7 @@ import onnx
 
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
 from enginefleet.engine.onnx.graph.structure import constants_of, opset_of, schema_of
-from enginefleet.engine.onnx.inputs.meanings import InputKind, guess_input_kind
+from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
 from enginefleet.engine.onnx.shapes.facts import MOST_VALUES, Facts, NotKnownError, Shape, Step
 from enginefleet.engine.onnx.shapes.shape_rules import SHAPE_RULES
 from enginefleet.engine.onnx.shapes.sizes import Formula, Size, symbols_of, unknown

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
+from enginefleet.engine.onnx.accuracy.metrics.tolerance import nearest_resolvable, relative_error
 from enginefleet.engine.onnx.accuracy.output_traits import traits_of
-from enginefleet.engine.onnx.accuracy.tolerance import nearest_resolvable, relative_error
 from enginefleet.engine.onnx.fp16.measuring.stepper import Array, Changes, Stepper, UnrunnableError
 from enginefleet.engine.onnx.fp16.precision import Precision, key_of
 from enginefleet.engine.onnx.graph.structure import in_running_order

@@ -11,7 +11,7 @@ from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, key_of
 from enginefleet.engine.onnx.graph.nodes import names_read
 from enginefleet.engine.onnx.graph.operator_families import MOVING, PRODUCTS
 from enginefleet.engine.onnx.graph.structure import in_running_order
-from enginefleet.engine.onnx.inputs.uses import InputUsage
+from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
 from enginefleet.engine.onnx.shapes.facts import Facts
 
 Watch = Callable[[Changes, float], Iterator[Result]]

@@ -1,0 +1,37 @@
+"""Name what changes in the batches and shapes that an ONNX model takes. Pure."""
+
+from collections.abc import Iterator, Sequence
+
+from enginefleet.api.interface import DYNAMIC
+from enginefleet.engine.model_repository.config.pbtxt import is_stateful
+from enginefleet.engine.model_repository.report import Note
+from enginefleet.engine.model_repository.served.engine_config import unfit_warmups
+from enginefleet.engine.model_repository.source.graphs import ModelGraph
+from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
+
+
+def batch_notes(graph: ModelGraph, why_rows_mix: str | None, *, for_engine: bool) -> Iterator[Note]:
+    config = graph.model.config
+    if graph.fixed_batch and for_engine and graph.fixed_batch == 1:
+        return
+    could_batch = graph.is_batched is None and all(t.shape[:1] == [DYNAMIC] for t in (*graph.inputs, *graph.outputs))
+    if graph.fixed_batch:
+        why = f"the graph's first axis is fixed, so it moves into dims, and each request has {graph.fixed_batch} rows"
+    elif why_rows_mix and (graph.is_batched or could_batch):
+        why = f"each request runs alone, since {why_rows_mix}"
+    else:
+        return
+    yield Note(config.WhichOneof("scheduling_choice") or "max_batch_size", why)
+    if not is_stateful(config):
+        yield from (Note("input.format", why) for port in config.input if port.format)
+        yield from (Note("model_warmup", why) for _ in config.model_warmup)
+
+
+def profile_notes(graph: ModelGraph, profiles: Sequence[ResolvedProfile], derived: Sequence[str]) -> Iterator[Note]:
+    """ONNX Runtime takes any size on a dynamic axis, and an engine only those of its profiles."""
+    shapes = {tensor.name: tensor.shape for tensor in graph.inputs} | graph.fixed_shapes
+    for name in (name for name in derived if DYNAMIC in shapes[name][graph.model.config.max_batch_size > 0 :]):
+        ranges = " or ".join(f"{profile[name].min} to {profile[name].max}" for profile in profiles)
+        yield Note(f"input {name!r}", f"the engine takes only {ranges}, unless `profiles` in spec.models says more")
+    for warmup in unfit_warmups(graph.model.config, bool(graph.is_batched), profiles):
+        yield Note(f"model_warmup {warmup.name!r}", "this is left out, since its shapes fit no profile of the engine")

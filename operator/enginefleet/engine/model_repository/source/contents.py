@@ -1,0 +1,139 @@
+"""Read a whole repository, and refuse what Triton would. No tensor of weights is kept."""
+
+import posixpath
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginefleet.api.interface import DYNAMIC, ModelInterface, Tensor
+from enginefleet.api.spec.repository import ENSEMBLE, ONNX_RUNTIME, ModelOptions, RepositoryModel
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.model_repository.config.ensembles import check_ensemble, check_no_cycle
+from enginefleet.engine.model_repository.config.instance_groups import engine_instances
+from enginefleet.engine.model_repository.config.pbtxt import client_tensor, invalid, named_files, sequence_idle_seconds
+from enginefleet.engine.model_repository.served.onnx_runtime_config import onnx_runtime_config
+from enginefleet.engine.model_repository.source.graphs import ModelGraph, read_graphs
+from enginefleet.engine.model_repository.source.layout import (
+    PYTHON,
+    PYTHON_FILE,
+    RepositoryModel,
+    naming_model,
+    read_models,
+)
+
+_OWN_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
+
+
+@dataclass(frozen=True)
+class RepositoryContents:
+    root: Path
+    models: list[RepositoryModel]
+    graphs: list[ModelGraph]
+
+    def members(self) -> list[RepositoryModel]:
+        return [
+            RepositoryModel(
+                name=model.name,
+                backend=model.backend,
+                graphs={str(g.version): g.digest(self.root) for g in self.graphs if g.model is model} or None,
+                instances=count if model.graphs and (count := instance_count(model)) > 1 else None,
+            )
+            for model in self.models
+        ]
+
+    def compiled(self, options: Mapping[str, ModelOptions]) -> list[ModelGraph]:
+        kept = {name for name, own in options.items() if own.backend == ONNX_RUNTIME}
+        return [graph for graph in self.graphs if graph.model.name not in kept]
+
+    def interfaces(self) -> dict[str, ModelInterface]:
+        """As the files have them."""
+        newest = {graph.model.name: graph for graph in self.graphs}
+        return {model.name: _interface(model, newest.get(model.name)) for model in self.models}
+
+    def check_ensembles(self, interfaces: Mapping[str, ModelInterface]) -> None:
+        check_no_cycle(interfaces)
+        for model in (model for model in self.models if model.backend == ENSEMBLE):
+            with naming_model(model.name):
+                check_ensemble(model.config, interfaces[model.name], interfaces)
+
+    def check_carried(self, options: Mapping[str, ModelOptions], backends: Collection[str], whose: str) -> None:
+        """Of the models that are served as they are, by a runtime with these backends."""
+        compiled = {graph.model.name for graph in self.compiled(options)}
+        for model in (model for model in self.models if model.name not in compiled):
+            with naming_model(model.name):
+                for graph in (graph for graph in self.graphs if graph.model is model):
+                    onnx_runtime_config(graph)
+                if model.backend not in (ENSEMBLE, *backends) and not _brings_its_backend(model):
+                    message = f"it needs the backend {model.backend!r}, and {whose} has {', '.join(sorted(backends))}"
+                    raise Failure(Reason.BACKEND_MISSING, message)
+
+
+def read_repository(root: Path) -> RepositoryContents:
+    models, graphs = read_models(root), []
+    for model in models:
+        with naming_model(model.name):
+            graphs += read_graphs(root, model)
+            _check_named_files(root, model, [other.name for other in models])
+    found = RepositoryContents(root, models, graphs)
+    found.check_ensembles(found.interfaces())
+    return found
+
+
+def instance_count(model: RepositoryModel) -> int:
+    """Of its engine."""
+    return engine_instances(model.config)
+
+
+def entry_model(name: str, models: Sequence[ModelInterface]) -> ModelInterface:
+    """The model that clients most likely call."""
+    steps = {step for model in models for step in model.steps or []}
+    return min(models, key=lambda model: (model.name != name, model.name in steps, model.backend != ENSEMBLE))
+
+
+def _interface(model: RepositoryModel, graph: ModelGraph | None) -> ModelInterface:
+    config = model.config
+    is_implied = bool(graph and graph.is_batched and not config.max_batch_size)
+
+    def stated(ports: Sequence[object]) -> list[Tensor]:
+        tensors = (client_tensor(config, port) for port in ports)
+        if graph and graph.fixed_batch:
+            return [tensor.replace(shape=[graph.fixed_batch, *tensor.shape[1:]]) for tensor in tensors]
+        return [tensor.replace(shape=[DYNAMIC] * is_implied + tensor.shape) for tensor in tensors]
+
+    inputs, outputs = stated(config.input), stated(config.output)
+    if graph:  # Triton completes these from the graph
+        known = {tensor.name: tensor for tensor in (*graph.inputs, *graph.outputs)}
+        inputs, outputs = (
+            [t if port.data_type and port.dims else known.get(port.name, t) for port, t in zip(*side, strict=True)]
+            for side in ((config.input, inputs), (config.output, outputs))
+        )
+        inputs, outputs = inputs or graph.inputs, outputs or graph.outputs
+    return ModelInterface(
+        name=model.name,
+        backend=model.backend,
+        versions=model.versions,
+        steps=list(dict.fromkeys(step.model_name for step in config.ensemble_scheduling.step)) or None,
+        inputs=inputs,
+        outputs=outputs,
+        max_batch_size=config.max_batch_size,
+        sequence_idle_seconds=sequence_idle_seconds(config),
+        decoupled=config.model_transaction_policy.decoupled or None,
+    )
+
+
+def _check_named_files(root: Path, model: RepositoryModel, names: Collection[str]) -> None:
+    if missing := [name for name in named_files(model.config) if name not in model.files]:
+        raise invalid(f"its configuration names the file {missing[0]!r}, which is not in its directory")
+    packed = model.config.parameters.get("EXECUTION_ENV_PATH")
+    if model.backend == PYTHON and packed and packed.string_value.startswith(_OWN_DIRECTORY):
+        path = posixpath.normpath(f"{model.name}/{packed.string_value.removeprefix(_OWN_DIRECTORY)}")
+        is_carried = path.partition("/")[0] in names or ("/" not in path and (root / path).is_file())
+        if not (is_carried and (root / path).exists()):
+            raise invalid(f"its EXECUTION_ENV_PATH is {path!r}, which is neither in a model nor a file beside them")
+
+
+def _brings_its_backend(model: RepositoryModel) -> bool:
+    library = model.config.runtime or f"libtriton_{model.backend}.so"
+    # Triton looks for a backend that is written in Python only in the image.
+    places = {library, *(f"{version}/{library}" for version in model.versions)}
+    return library != PYTHON_FILE and not places.isdisjoint(model.files)

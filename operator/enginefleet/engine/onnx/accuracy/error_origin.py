@@ -1,0 +1,163 @@
+"""After a failure, follow the wrong output back to the first tensor that went wrong."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
+from enginefleet.engine.onnx.accuracy.metrics.tolerance import relative_error
+from enginefleet.engine.onnx.accuracy.output_traits import traits_of
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
+from enginefleet.engine.onnx.graph.loading import read_inlined
+from enginefleet.engine.onnx.graph.nodes import all_graphs, names_read, node_name
+from enginefleet.engine.onnx.graph.upcast import widen
+from enginefleet.engine.onnx.inputs.sampler import Arrays
+
+_PICKED = 4096  # values of each tensor; all tensors in full would not fit in memory
+_LARGEST_FP16 = 65504
+_OWN = "enginefleet"
+ON_THE_CPU_IT_IS_RIGHT = (
+    "On the CPU, the graph that was compiled gives the right answer, so look to TensorRT or this GPU"
+)
+_PARTS = ("size", "peak", "values")
+
+
+@dataclass(frozen=True)
+class _Glimpse:
+    size: int
+    peak: float
+    values: NDArray[Any]
+
+
+def round_every_result(model: onnx.ModelProto) -> None:
+    """Make each FP16 result round and overflow, in place. The session must not optimize the graph.
+
+    On a CPU, ONNX Runtime computes a chain of FP16 operators in FP32. Two that it does run in FP16 end the chain.
+    """
+    for graph in reversed(list(all_graphs(model.graph))):  # bodies first, since replacing a node copies its bodies
+        nodes = []
+        for node in graph.node:
+            nodes.append(node)
+            for index, name in enumerate(node.output):
+                if name and node.op_type != "Constant":
+                    node.output[index] = f"{name}/{_OWN}/exact"
+                    nodes.append(helper.make_node("Identity", [node.output[index]], [f"{name}/{_OWN}/stored"]))
+                    nodes.append(helper.make_node("Identity", [f"{name}/{_OWN}/stored"], [name]))
+        rewritten = onnx.GraphProto(node=nodes)
+        graph.ClearField("node")
+        graph.node.extend(rewritten.node)
+
+
+def first_wrong_tensor(original: Path, prepared: Path, inputs: Arrays, output: str, tolerance: float) -> str:
+    """A sentence about it, if there is one to say.
+
+    Only an unbroken chain of wrong tensors counts, so a harmless difference, such as a mask's fill, is not blamed.
+    """
+    model = read_inlined(original)
+    natures = traits_of(model.graph)
+    if natures.outputs[output].random is not None:
+        return ""
+    producers = {name: (index, node) for index, node in enumerate(model.graph.node) for name in node.output}
+    expected = _glimpses(original, inputs, rounded=False)
+    actual = _glimpses(prepared, inputs, rounded=True)
+
+    faults, pending, seen = {}, [output], {output}
+    while pending:
+        if (name := pending.pop()) in actual and name in expected:
+            if not (fault := _fault(actual[name], expected[name], tolerance)):
+                continue
+            faults[name] = fault
+        earlier = {read for read in names_read(producers[name][1]) if read in producers} if name in producers else set()
+        pending += earlier - seen
+        seen |= earlier
+    if not faults:
+        if Criteria(tolerance).measure(actual[output].values, expected[output].values).fault():
+            errors = {
+                name: _error(actual[name], expected[name]) for name in producers if name in actual and name in expected
+            }
+            worst = max(errors, key=lambda name: errors[name])
+            return (
+                "On the CPU, the graph that was compiled has such an error too. The tensor that is furthest off is"
+                f" {_place(worst, producers[worst][1])}: it has relative error {errors[worst]:.3g}"
+            )
+        return ON_THE_CPU_IT_IS_RIGHT
+    first = min(faults, key=lambda name: producers[name][0])
+    index, node = producers[first]
+    if index in natures.choices:  # a near tie, which explains nothing
+        return ""
+    return f"The first tensor that went wrong is {_place(first, node)}: {faults[first]}"
+
+
+def _place(tensor: str, node: onnx.NodeProto) -> str:
+    return f"{tensor!r}, from the {node.op_type} node {node_name(node)!r}"
+
+
+def _error(actual: _Glimpse, expected: _Glimpse) -> float:
+    """0 where the two cannot be compared."""
+    is_alike = actual.values.shape == expected.values.shape and np.isfinite(actual.values).all()
+    return relative_error(actual.values, expected.values) if is_alike else 0
+
+
+def _fault(actual: _Glimpse, expected: _Glimpse, tolerance: float) -> str | None:
+    if actual.size != expected.size:
+        return f"it has {actual.size} values, not {expected.size}"
+    if np.isfinite(expected.peak) and not (np.isfinite(actual.peak) and np.isfinite(actual.values).all()):
+        beyond = f"it reaches {expected.peak:.3g}, and FP16 ends at {_LARGEST_FP16}"
+        return beyond if expected.peak > _LARGEST_FP16 else "it has NaN or Inf"
+    if actual.values.shape != expected.values.shape:
+        return f"it has the shape {list(actual.values.shape)}, not {list(expected.values.shape)}"
+    differing = np.flatnonzero(actual.values != expected.values)
+    if differing.size and expected.peak < 2**23 and (expected.values == expected.values.round()).all():
+        return f"it holds {actual.values.flat[differing[0]]:g} in place of {expected.values.flat[differing[0]]:g}"
+    error = relative_error(actual.values, expected.values)
+    return None if error <= tolerance else f"it has relative error {error:.3g}"
+
+
+def _glimpses(path: Path, inputs: Arrays, *, rounded: bool) -> dict[str, _Glimpse]:
+    model = read_inlined(path)
+    graph = model.graph
+    names = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name]
+    if rounded:
+        round_every_result(model)
+    else:
+        widen(model, TensorProto.FLOAT16)
+    constants = {"flat": [-1], "zero": np.zeros(1, np.float32), "steps": np.arange(_PICKED), "picked": _PICKED}
+    graph.initializer.extend(numpy_helper.from_array(np.array(v), f"{_OWN}/{name}") for name, v in constants.items())
+    model.ir_version = max(model.ir_version, 4)
+    for name in names:
+        graph.node.extend(_glimpse_nodes(name))
+        graph.output.extend(onnx.ValueInfoProto(name=f"{name}/{_OWN}/{part}") for part in _PARTS)
+    found = OnnxRuntimeSession(path, model, optimize=False).run(inputs)
+    glimpses = {}
+    for name in names:
+        size, peak, values = (found[f"{name}/{_OWN}/{part}"] for part in _PARTS)
+        whole = found.get(name)  # of an output
+        glimpses[name] = _Glimpse(size.item() - 1, peak.item(), values if whole is None else whole.astype(float))
+    return glimpses
+
+
+def _glimpse_nodes(name: str) -> list[onnx.NodeProto]:
+    """In operators that read the same in every opset. The added zero keeps an empty tensor from failing them."""
+
+    def node(operator: str, inputs: list[str], output: str, **attributes: Any) -> onnx.NodeProto:
+        return helper.make_node(operator, inputs, [own(output)], **attributes)
+
+    def own(part: str) -> str:
+        return f"{name}/{_OWN}/{part}"
+
+    return [
+        node("Cast", [name], "wide", to=TensorProto.FLOAT),
+        node("Reshape", [own("wide"), f"{_OWN}/flat"], "flat"),
+        node("Concat", [own("flat"), f"{_OWN}/zero"], "padded", axis=0),
+        node("Abs", [own("padded")], "sizes"),
+        node("ReduceMax", [own("sizes")], "peak"),
+        node("Size", [own("padded")], "size"),
+        node("Mul", [f"{_OWN}/steps", own("size")], "stretched"),
+        node("Div", [own("stretched"), f"{_OWN}/picked"], "places"),
+        node("Gather", [own("padded"), own("places")], "values"),
+    ]

@@ -1,0 +1,165 @@
+"""The accuracy gate on a CPU, with a second ONNX file in the engine's place. For `enginefleet compare`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from enginefleet.api.interface import DYNAMIC, Measurements, Tensor
+from enginefleet.api.model import ModelSpec
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.accuracy.check import AccuracyCheck, cheapest_profile
+from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
+from enginefleet.engine.onnx.accuracy.error_origin import ON_THE_CPU_IT_IS_RIGHT, first_wrong_tensor, round_every_result
+from enginefleet.engine.onnx.accuracy.metrics.tolerance import computes_in_fp16, default_tolerance
+from enginefleet.engine.onnx.accuracy.output_stats import OutputStats
+from enginefleet.engine.onnx.accuracy.quantization_error import quantized_graph, reference_for
+from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
+from enginefleet.engine.onnx.graph.loading import check_external_data, check_model, graph_inputs, read_inlined
+from enginefleet.engine.onnx.graph.upcast import has_type
+from enginefleet.engine.onnx.inputs.request_cases import shapes_of
+from enginefleet.engine.onnx.inputs.sample_files import numpy_type, read_sample_file
+from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
+from enginefleet.engine.onnx.interface import describe_interface
+from enginefleet.engine.onnx.prepare import analyse, decide, measure
+from enginefleet.engine.onnx.profiles.fitting import check_samples
+from enginefleet.engine.task import Network
+
+_FATAL = 4
+
+
+@dataclass(frozen=True)
+class FileComparison:
+    measurements: Measurements
+    outputs: dict[str, OutputStats]
+    descriptions: dict[str, str]
+    failures: list[Failure]
+    warnings: list[str]
+
+
+class _RequestError(Failure):
+    """The second file fails on a request that the original answers."""
+
+
+def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | None) -> FileComparison:
+    """Raises where the two cannot be compared at all."""
+    onnxruntime.set_default_logger_severity(_FATAL)  # what matters comes back as an exception
+    with _about(original):
+        inputs, graph = check_model(original), read_inlined(original)
+    with _about(other):
+        second = read_inlined(other)
+        check_external_data(second, other.parent)
+        warnings = _check_interface(inputs, graph, second) + _why_not_built(other)
+        in_fp16, rounding = has_type(second, onnx.TensorProto.FLOAT16), quantized_graph(other, second)
+        engine = _Engine(other, [value.name for value in graph.graph.output], in_fp16)
+    check_samples(inputs, spec.validation)
+    from_file = read_sample_file(samples, inputs, f"the file {samples}") if samples else []
+    sampler = Sampler(graph, inputs, spec.validation.samples, from_file)
+    with _about(original), analyse(original, spec.build) as analysis:
+        reference = _loaded(lambda: reference_for(original, quantized_graph(original, graph)))
+        decisions = decide(analysis, spec.build)
+        if in_fp16:
+            decisions = decisions.replace(loud_rows=measure(analysis, decisions).loud_rows)
+
+    tolerance = spec.validation.max_relative_error or max(default_tolerance(m, spec.build) for m in (graph, second))
+    in_fp16 = in_fp16 or computes_in_fp16(graph, spec.build)
+    comparison = OutputComparator(original, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
+    outputs = [Tensor(name=value.name, datatype="", shape=[DYNAMIC]) for value in graph.graph.output]
+    interface = describe_interface(
+        Network(inputs=inputs, outputs=outputs),
+        decisions,
+        spec.triton,
+        lambda: reference.treats_rows_apart(sampler, cheapest_profile(decisions, decisions.profiles[0])),
+    )
+
+    def trace(request: Arrays, output: str) -> str:
+        """Tensors are matched by name, which says something only of a converted copy."""
+        if in_fp16 and not rounding:
+            with suppress(Exception):  # the verdict stands without its explanation
+                found = first_wrong_tensor(original, other, request, output, tolerance)
+                return "" if found == ON_THE_CPU_IT_IS_RIGHT else found
+        return ""
+
+    failures: dict[str, Failure] = {}
+    gate = AccuracyCheck(
+        engine.infer, reference, sampler, comparison, decisions, interface, trace, _RequestError, failures
+    )
+    try:
+        gate.run(takes_any_shape=True)
+    except Failure as failure:
+        if failure.reason is not Reason.ACCURACY_LOSS:
+            raise
+        failures[""] = failure
+    return FileComparison(
+        gate.measurements(), comparison.figures, comparison.descriptions(), [*failures.values()], warnings
+    )
+
+
+class _Engine:
+    def __init__(self, path: Path, outputs: Sequence[str], in_fp16: bool) -> None:
+        self._path, self._outputs, edited = path, outputs, None
+        if in_fp16:
+            round_every_result(edited := read_inlined(path))
+        self._reference = _loaded(lambda: OnnxRuntimeSession(path, edited, optimize=not in_fp16))
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        try:
+            answer = self._reference.run(inputs)
+        except Failure as failure:
+            cause = " ".join(str(failure.__cause__).split())
+            message = f"{self._path} fails on inputs of shapes {shapes_of(inputs)}, which the original takes: {cause}"
+            raise _RequestError(Reason.ACCURACY_LOSS, message) from None
+        return {name: answer[name] for name in self._outputs}
+
+
+def _loaded(load: Callable[[], OnnxRuntimeSession]) -> OnnxRuntimeSession:
+    """The gate's own remedy, to compare nothing, is of no use here."""
+    try:
+        return load()
+    except Failure as failure:
+        cause = " ".join(str(failure.__cause__ or failure.message).split())
+        raise Failure(Reason.INVALID_GRAPH, f"ONNX Runtime cannot load it: {cause}") from None
+
+
+@contextmanager
+def _about(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        raise Failure(failure.reason, f"{path}: {failure.message}") from None
+
+
+def _check_interface(inputs: Sequence[Tensor], original: onnx.ModelProto, other: onnx.ModelProto) -> list[str]:
+    """Raises unless it takes the original's requests and has its outputs. Returns the lesser differences."""
+    ours, theirs = {t.name: t for t in inputs}, {t.name: t for t in graph_inputs(other)}
+    if ours.keys() != theirs.keys():
+        raise Failure(Reason.INVALID_GRAPH, f"its inputs are {list(theirs)}, but the original's are {list(ours)}")
+    wanted, given = ([value.name for value in model.graph.output] for model in (original, other))
+    if not set(wanted) <= set(given):
+        raise Failure(Reason.INVALID_GRAPH, f"its outputs are {given}, but the original's are {wanted}")
+    notes = [f"The original has no output {name!r}, so it was not compared" for name in given if name not in wanted]
+    for name, own in ours.items():
+        its = theirs[name]
+        sizes = zip(own.shape, its.shape, strict=False)
+        if len(own.shape) != len(its.shape) or any(a != b and DYNAMIC not in (a, b) for a, b in sizes):
+            message = f"its input {name!r} has the shape {its.shape}, but the original's has {own.shape}"
+            raise Failure(Reason.INVALID_GRAPH, message)
+        if own.datatype != its.datatype:
+            difference = f"input {name!r} is {its.datatype}, but the original's is {own.datatype}"
+            if numpy_type(own).kind != numpy_type(its).kind:
+                raise Failure(Reason.INVALID_GRAPH, f"its {difference}")
+            notes.append(f"Its {difference}, so clients would have to change")
+    return notes
+
+
+def _why_not_built(path: Path) -> list[str]:
+    try:
+        check_model(path)
+    except Failure as failure:
+        if failure.reason is Reason.CORRUPT_ONNX:
+            raise
+        return [f"A cluster would not build {path}. {failure.reason.value}: {failure.message}"]
+    return []
