@@ -1,0 +1,1 @@
+"""Reads, checks and edits the config.pbtxt of one model."""

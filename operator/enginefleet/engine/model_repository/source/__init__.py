@@ -1,0 +1,1 @@
+"""Reads and checks a model repository as the user saved it."""
