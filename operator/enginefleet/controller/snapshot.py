@@ -13,13 +13,13 @@ from enginefleet.api.tokens import Tokens
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import LookupResults
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.views import Child, GpuNodeView, Node, Pod, Role
+from enginefleet.controller.views import GpuNodeView, Node, OwnedObject, Pod, Role
 from enginefleet.kube.kinds import Kind
 
 ObjectKey = tuple[Kind, str, str]
 """Kind, namespace and name."""
 
-LiveObjects = Mapping[ObjectKey, Child | Pod]
+LiveObjects = Mapping[ObjectKey, OwnedObject | Pod]
 
 
 class ModelKey(NamedTuple):
@@ -62,11 +62,11 @@ class ModelSnapshot:
             return replace(pod, metadata=pod.metadata.replace(deletion_timestamp=self.now))
         return pod
 
-    def children(self, kind: Kind, role: Role = Role.SERVER) -> dict[str, Child]:
+    def owned(self, kind: Kind, role: Role = Role.SERVER) -> dict[str, OwnedObject]:
         return {
             name: entry
             for (found, _, name), entry in self.objects.items()
-            if found == kind and isinstance(entry, Child) and entry.role == role
+            if found == kind and isinstance(entry, OwnedObject) and entry.role == role
         }
 
 

@@ -3,7 +3,7 @@ from copy import deepcopy
 import pytest
 
 from enginefleet.controller.decide.objects.drift import has_drifted, must_be_replaced, with_applied_hash
-from enginefleet.controller.views import Child
+from enginefleet.controller.views import OwnedObject
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster
 from tests.unit.controller.world import alike, serving
@@ -35,7 +35,7 @@ def test_drift(world, edit, drifted):
     desired = wanted(world, "Deployment")
     live = deepcopy(with_applied_hash(desired))
     edit(live)
-    assert has_drifted(desired, Child.parse(live)) == drifted
+    assert has_drifted(desired, OwnedObject.parse(live)) == drifted
 
 
 @pytest.mark.parametrize(
@@ -46,13 +46,13 @@ def test_a_respelled_amount_is_no_drift(asked, stored, drifted):
     desired = wanted(serving(alike(1), ["n000"], resources={"requests": {"cpu": asked}}), "Deployment")
     live = deepcopy(with_applied_hash(desired))
     live["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]["cpu"] = stored
-    assert has_drifted(desired, Child.parse(live)) == drifted
+    assert has_drifted(desired, OwnedObject.parse(live)) == drifted
 
 
 @pytest.mark.parametrize(("phase", "spent"), [("Bound", False), ("Released", True)])
 def test_a_released_volume_is_replaced(world, phase, spent):
     desired = wanted(world, "PersistentVolume")
-    assert must_be_replaced(desired, Child.parse(desired.body | {"status": {"phase": phase}})) == spent
+    assert must_be_replaced(desired, OwnedObject.parse(desired.body | {"status": {"phase": phase}})) == spent
 
 
 def test_a_deleted_models_volume_and_files_stay_until_its_pods_have_gone():

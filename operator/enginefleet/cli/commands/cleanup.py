@@ -13,7 +13,7 @@ from enginefleet.cli.cluster import read_gpu_nodes, with_cluster
 from enginefleet.controller.decide.nodes import guard_changes, label_changes
 from enginefleet.controller.decide.traffic.access import is_models_policy
 from enginefleet.controller.election import LEASE_NAME
-from enginefleet.controller.views import Child, Node, Role
+from enginefleet.controller.views import Node, OwnedObject, Role
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, INFERENCE_MODEL, LEASE, NETWORK_POLICY, NODE, POD, VOLUME, Kind
 
@@ -63,7 +63,7 @@ def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: i
     ours = f"{ROLE_LABEL},{ROLE_LABEL}!=cleanup"
     if not _wait(lambda: not any(any(kube.list(kind, label_selector=ours)) for kind in (POD, VOLUME)), timeout):
         raise click.ClickException(f"some remain: see `kubectl get pods,pv -A -l {ROLE_LABEL}`, then run this again")
-    for policy in [*map(Child.parse, kube.list(NETWORK_POLICY, label_selector=ROLE_LABEL))]:
+    for policy in [*map(OwnedObject.parse, kube.list(NETWORK_POLICY, label_selector=ROLE_LABEL))]:
         key = (NETWORK_POLICY, policy.metadata.namespace, policy.metadata.name)
         if is_models_policy(key, policy):
             kube.delete(*key, policy.metadata.uid)

@@ -9,7 +9,7 @@ from enginefleet.api.names import ROLE_LABEL
 from enginefleet.api.schema import Json
 from enginefleet.controller.cache.index import Affected, Index
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.views import Child, GpuNodeView, Node, Pod
+from enginefleet.controller.views import GpuNodeView, Node, OwnedObject, Pod
 from enginefleet.controller.views.model import parse_model
 from enginefleet.kube import kinds
 from enginefleet.kube.client import Kube
@@ -51,7 +51,7 @@ class ClusterCache:
         if not (deleted or self._is_news(kind, key, version)):
             return
         try:
-            view = None if deleted else _PARSERS.get(kind, Child.parse)(raw)
+            view = None if deleted else _PARSERS.get(kind, OwnedObject.parse)(raw)
         except Exception as error:  # whatever a tenant has stored must stop nobody else
             logger.error("ignoring a change to %s %s, which cannot be read: %r", kind.name, "/".join(key), error)
             return

@@ -16,7 +16,7 @@ from enginefleet.controller.decide.source.tokens import choose_tokens
 from enginefleet.controller.fleet import Fleet, PoolKey
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.snapshot import LiveObjects, ModelKey, ModelSnapshot, NodeSnapshot, ObjectKey
-from enginefleet.controller.views import Child, GpuNodeView, Pod, Role
+from enginefleet.controller.views import GpuNodeView, OwnedObject, Pod, Role
 from enginefleet.controller.views.model import UnreadableModel
 from enginefleet.kube import kinds
 
@@ -37,8 +37,8 @@ class Index:
         self.settings, self.fleet = settings, Fleet()
         self.plans: dict[ModelKey, PlanRecord] = {}
         self._models: dict[ModelKey, dict[str, InferenceModel | UnreadableModel]] = {}
-        self._objects: dict[ModelKey, dict[ObjectKey, Child | Pod]] = {}
-        self._holders: dict[str, dict[ObjectKey, Child | Pod]] = {}
+        self._objects: dict[ModelKey, dict[ObjectKey, OwnedObject | Pod]] = {}
+        self._holders: dict[str, dict[ObjectKey, OwnedObject | Pod]] = {}
         self._unplanned: dict[str, dict[ModelKey, bool]] = {}
         """By short name, which is all that a revision's name tells."""
         self._nodes_in_doubt: defaultdict[str, set[str]] = defaultdict(set)
@@ -152,7 +152,7 @@ class Index:
             return self.plans[owner].everywhere or node in self.plans[owner].duties
         return revision_stem(revision) in self._unplanned
 
-    def _put_object(self, key: ObjectKey, view: Child | Pod, is_there: bool, touched: Affected) -> None:
+    def _put_object(self, key: ObjectKey, view: OwnedObject | Pod, is_there: bool, touched: Affected) -> None:
         kind, namespace, name = key
         labels, value = view.metadata.labels, view if is_there else None
         # Anyone can put our labels on an object, but not in our namespace.
@@ -163,7 +163,7 @@ class Index:
             if view.role == Role.AGENT:
                 touched.models |= self._hear_of_standing(view.node, self.fleet.pools_of(view.node))
         if model := labels.get(MODEL_LABEL):
-            if isinstance(view, Child) and kind == kinds.VOLUME:
+            if isinstance(view, OwnedObject) and kind == kinds.VOLUME:
                 namespace = view.spec.get("claimRef", {}).get("namespace", "")
             owner = ModelKey(labels.get(NAMESPACE_LABEL, namespace) if is_ours else namespace, model)
             _file(self._objects, owner, key, value)

@@ -11,7 +11,7 @@ from enginefleet.api.names import RELEASE_LABEL
 from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.manifests.serving import deployment_name, is_deployment_of
 from enginefleet.controller.snapshot import ModelSnapshot
-from enginefleet.controller.views import Child, Pod, Role
+from enginefleet.controller.views import OwnedObject, Pod, Role
 from enginefleet.kube.kinds import DEPLOYMENT
 
 
@@ -19,7 +19,7 @@ from enginefleet.kube.kinds import DEPLOYMENT
 class Workload:
     model: InferenceModel
     pods: Sequence[Pod]
-    deployments: Mapping[str, Child]
+    deployments: Mapping[str, OwnedObject]
     agenda: Agenda
     is_asleep: bool = False
     withdrawn: Collection[str] = ()
@@ -29,7 +29,7 @@ class Workload:
         """Whatever only borrows our labels is none of ours to count, or to wait for."""
         model = snapshot.model
         deployments = {
-            name: found for name, found in snapshot.children(DEPLOYMENT).items() if is_deployment_of(model, name)
+            name: found for name, found in snapshot.owned(DEPLOYMENT).items() if is_deployment_of(model, name)
         }
         pods = [pod for pod in snapshot.pods(Role.SERVER) if is_deployment_of(model, pod.deployment or "")]
         return cls(model, pods, deployments, agenda)

@@ -13,7 +13,7 @@ from enginefleet.controller.decide.objects.drift import apply_fingerprint
 from enginefleet.controller.decide.objects.writes import Verb, Write
 from enginefleet.controller.reconcile.work_queue import back_off
 from enginefleet.controller.snapshot import ObjectKey
-from enginefleet.controller.views import Child
+from enginefleet.controller.views import OwnedObject
 from enginefleet.diagnosis import Reason
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import POD
@@ -101,7 +101,7 @@ class Writer:
             else:
                 ledger.refused.pop((write.key, write.verb), None)
                 if result and write.verb in (Verb.CREATE, Verb.APPLY) and write.key[0] != POD:
-                    ledger.applied[write.key] = apply_fingerprint(write.body, Child.parse(result))
+                    ledger.applied[write.key] = apply_fingerprint(write.body, OwnedObject.parse(result))
         return failed
 
     def post_events(self, events: Sequence[Write], ledger: WriteHistory) -> None:

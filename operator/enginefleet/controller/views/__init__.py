@@ -2,7 +2,7 @@
 
 from enginefleet.controller.views.gpu_node import GpuNodeView
 from enginefleet.controller.views.node import GUARD_ANNOTATION, SCALE_DOWN_GUARDS, Node
-from enginefleet.controller.views.owned import Child
+from enginefleet.controller.views.owned import OwnedObject
 from enginefleet.controller.views.pod import Pod, Role
 
-__all__ = ["GUARD_ANNOTATION", "SCALE_DOWN_GUARDS", "Child", "GpuNodeView", "Node", "Pod", "Role"]
+__all__ = ["GUARD_ANNOTATION", "SCALE_DOWN_GUARDS", "OwnedObject", "GpuNodeView", "Node", "Pod", "Role"]

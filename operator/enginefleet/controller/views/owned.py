@@ -6,7 +6,7 @@ from enginefleet.controller.views.raw import condition, metadata_of, sharing_fil
 
 
 @dataclass(frozen=True, slots=True)
-class Child:
+class OwnedObject:
     """Any object other than a pod that the operator owns."""
 
     metadata: Metadata
@@ -20,7 +20,7 @@ class Child:
         return self.metadata.labels.get(ROLE_LABEL)
 
     @classmethod
-    def parse(cls, raw: Json) -> "Child":
+    def parse(cls, raw: Json) -> "OwnedObject":
         status, spec = raw.get("status", {}), raw.get("spec", {})
         if "metadata" in (template := spec.get("template", {})):
             spec = spec | {"template": template | {"metadata": sharing_files(template["metadata"])}}

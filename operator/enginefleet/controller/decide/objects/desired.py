@@ -32,7 +32,7 @@ def for_access(history: History, workload: Workload, snapshot: ModelSnapshot) ->
 
 def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda) -> Iterator[Desired]:
     """Made while the engines build, so that the claim is bound by the time a pod needs it."""
-    model, claims = snapshot.model, snapshot.children(CLAIM)
+    model, claims = snapshot.model, snapshot.owned(CLAIM)
     by_revision: dict[str, Placement] = {}
     for placement in placements:
         by_revision.setdefault(placement.release.revision.name, placement)
@@ -43,7 +43,7 @@ def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agen
             if (limits := agenda.ask(LimitsOf(model.namespace))) is None:
                 continue
             size = pvc_size(limits)
-        volume = snapshot.children(VOLUME).get(volumes.volume_name(release.revision))
+        volume = snapshot.owned(VOLUME).get(volumes.volume_name(release.revision))
         is_unbound = name not in claims and volume is not None and volume.phase == "Available"
         yield volumes.volume(model, release.revision, size, snapshot.settings, may_be_replaced=is_unbound)
         yield volumes.claim(model, release, size)
@@ -69,7 +69,7 @@ def _all_have_the_uid(role: Role, snapshot: ModelSnapshot) -> bool:
     labels = [pod.metadata.labels for pod in snapshot.pods(role) if pod.is_live and pod.deployment]
     labels += [
         found.spec["template"]["metadata"]["labels"]
-        for found in snapshot.children(DEPLOYMENT, role).values()
+        for found in snapshot.owned(DEPLOYMENT, role).values()
         if any(owner.uid == uid for owner in found.metadata.owner_references)
     ]
     return all(MODEL_UID_LABEL in found for found in labels)

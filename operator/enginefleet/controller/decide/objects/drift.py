@@ -3,7 +3,7 @@
 from enginefleet.api.names import GROUP, fingerprint
 from enginefleet.api.schema import Json
 from enginefleet.controller.manifests.common import Desired, OnDrift
-from enginefleet.controller.views import Child, Pod
+from enginefleet.controller.views import OwnedObject, Pod
 from enginefleet.kube.quantity import millis
 
 _HASH_ANNOTATION = f"{GROUP}/applied"
@@ -16,7 +16,7 @@ def with_applied_hash(desired: Desired) -> Json:
     return desired.body | {"metadata": metadata | {"annotations": annotations}}
 
 
-def has_drifted(desired: Desired, live: Child | Pod) -> bool:
+def has_drifted(desired: Desired, live: OwnedObject | Pod) -> bool:
     if desired.on_drift is OnDrift.LEAVE or isinstance(live, Pod):
         return False
     if desired.on_drift is OnDrift.APPLY_EXACTLY and live.spec != desired.body["spec"]:
@@ -28,12 +28,12 @@ def has_drifted(desired: Desired, live: Child | Pod) -> bool:
     )
 
 
-def must_be_replaced(desired: Desired, live: Child | Pod) -> bool:
+def must_be_replaced(desired: Desired, live: OwnedObject | Pod) -> bool:
     is_spent = live.phase in ("Failed", "Succeeded", "Released", "Lost")
     return is_spent or (desired.on_drift is OnDrift.REPLACE and has_drifted(desired, live))
 
 
-def apply_fingerprint(body: Json, live: Child) -> str:
+def apply_fingerprint(body: Json, live: OwnedObject) -> str:
     """Of an apply. What an admission webhook rewrites looks like drift, but is not worth a second write."""
     return fingerprint([body, live.spec, live.metadata.labels])
 

@@ -25,7 +25,7 @@ from enginefleet.controller.manifests.common import Desired, OnDrift
 from enginefleet.controller.manifests.source_pod import TOKEN_HASH_ANNOTATION
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.snapshot import LiveObjects, ModelSnapshot, NodeSnapshot, ObjectKey
-from enginefleet.controller.views import Child, Pod, Role
+from enginefleet.controller.views import OwnedObject, Pod, Role
 from enginefleet.controller.views.model import UnreadableModel
 from enginefleet.diagnosis import Reason
 from enginefleet.kube.kinds import (
@@ -173,24 +173,24 @@ def for_node(plan: NodePlan, snapshot: NodeSnapshot) -> tuple[list[Write], list[
     return urgent, chores
 
 
-def _ensure(desired: Desired, live: Child | Pod | None, applied: str | None = None) -> Iterator[Write]:
+def _ensure(desired: Desired, live: OwnedObject | Pod | None, applied: str | None = None) -> Iterator[Write]:
     if live is None:
         yield Write(Verb.CREATE, desired.key, desired.body if desired.kind == POD else with_applied_hash(desired))
     elif live.metadata.deletion_timestamp:
         # A deleted claim stays for as long as pods use it, and bars new ones. Its host path needs no protection.
-        if desired.kind == CLAIM and isinstance(live, Child) and _CLAIM_PROTECTION in live.finalizers:
+        if desired.kind == CLAIM and isinstance(live, OwnedObject) and _CLAIM_PROTECTION in live.finalizers:
             others = [name for name in live.finalizers if name != _CLAIM_PROTECTION]
             yield Write(Verb.PATCH, desired.key, {"metadata": {"finalizers": others}})
     elif must_be_replaced(desired, live):
         yield _delete(desired.key, live)
-    elif isinstance(live, Child) and desired.on_drift is OnDrift.SCALE:
+    elif isinstance(live, OwnedObject) and desired.on_drift is OnDrift.SCALE:
         replicas, annotations = desired.body["spec"]["replicas"], desired.body["metadata"].get("annotations", {})
         if replicas != live.spec["replicas"] or not annotations.items() <= live.metadata.annotations.items():
             yield Write(
                 Verb.PATCH, desired.key, {"metadata": {"annotations": annotations}, "spec": {"replicas": replicas}}
             )
     elif (
-        isinstance(live, Child)
+        isinstance(live, OwnedObject)
         and has_drifted(desired, live)
         and applied != apply_fingerprint(with_applied_hash(desired), live)
     ):
@@ -200,7 +200,7 @@ def _ensure(desired: Desired, live: Child | Pod | None, applied: str | None = No
 def _no_pod_before_its_policy(writes: list[Write], snapshot: ModelSnapshot) -> list[Write]:
     """A model that already serves without one, as after an upgrade, must go on healing and scaling."""
     policy = next((write.key for write in writes if write.key[0] == NETWORK_POLICY), None)
-    if not policy or snapshot.children(DEPLOYMENT):
+    if not policy or snapshot.owned(DEPLOYMENT):
         return writes
     return [replace(write, needs=policy) if write.key[0] in (POD, DEPLOYMENT) else write for write in writes]
 
@@ -250,7 +250,7 @@ def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
         found = snapshot.objects.get(key)
         if key in wanted or not found or found.metadata.deletion_timestamp:
             continue
-        if not (isinstance(found, Child) and shares.get(key)):
+        if not (isinstance(found, OwnedObject) and shares.get(key)):
             yield _delete(key, found)
         elif shares[key] != found.spec["replicas"]:
             yield Write(Verb.PATCH, key, {"spec": {"replicas": shares[key]}})
@@ -261,7 +261,7 @@ def _surplus(live: LiveObjects, settings: Settings, owner: str | None) -> list[O
     pods = (found for found in live.values() if isinstance(found, Pod))
     mounted = {pod.revision for pod in pods if pod.role == Role.SERVER and pod.is_live and pod.revision}
 
-    def is_ours(key: ObjectKey, found: Child | Pod) -> bool:
+    def is_ours(key: ObjectKey, found: OwnedObject | Pod) -> bool:
         if is_models_policy(key, found):
             return owner is not None or not has_pods_to_protect(live)
         owners = found.metadata.owner_references
@@ -282,5 +282,5 @@ def _key(pod: Pod) -> ObjectKey:
     return POD, pod.metadata.namespace, pod.name
 
 
-def _delete(key: ObjectKey, found: Child | Pod) -> Write:
+def _delete(key: ObjectKey, found: OwnedObject | Pod) -> Write:
     return Write(Verb.DELETE, key, subject=found.metadata)

@@ -121,5 +121,5 @@ def _on_usable_nodes(successor: Successor, pods: Sequence[Pod]) -> list[tuple[Po
 
 
 def _has_its_volume(successor: Successor, snapshot: ModelSnapshot) -> bool:
-    claim = snapshot.children(CLAIM).get(successor.placement.release.revision.name)
+    claim = snapshot.owned(CLAIM).get(successor.placement.release.revision.name)
     return claim is not None and claim.phase == "Bound" and not claim.metadata.deletion_timestamp

@@ -10,7 +10,7 @@ from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.network_policy import CLOSED_ROLES, network_policy, policy_name
 from enginefleet.controller.manifests.serving import PORTS
 from enginefleet.controller.snapshot import LiveObjects, ModelSnapshot, ObjectKey
-from enginefleet.controller.views import Child, Pod, Role
+from enginefleet.controller.views import OwnedObject, Pod, Role
 from enginefleet.kube.kinds import DEPLOYMENT, NETWORK_POLICY
 
 _LONGEST_DESCRIPTION = 300
@@ -25,7 +25,7 @@ def wanted_policy(snapshot: ModelSnapshot, labels: Mapping[str, str]) -> Desired
     return network_policy(snapshot.model, labels, snapshot.settings, has_metrics_on_http=is_openai)
 
 
-def is_models_policy(key: ObjectKey, found: Child | Pod) -> bool:
+def is_models_policy(key: ObjectKey, found: OwnedObject | Pod) -> bool:
     """A user's copy of it has its labels too, but not its name."""
     return key[0] == NETWORK_POLICY and key[2] == policy_name(found.metadata.labels.get(MODEL_LABEL, ""))
 
@@ -44,7 +44,7 @@ def access_status(snapshot: ModelSnapshot, policy: Desired | None) -> AccessStat
         return _open("the chart's access.networkPolicies is false")
     spec = policy.body["spec"]
     if snapshot.refusals:
-        if not isinstance(live := snapshot.objects.get(policy.key), Child):
+        if not isinstance(live := snapshot.objects.get(policy.key), OwnedObject):
             return _open("its NetworkPolicy was refused") if has_pods_to_protect(snapshot.objects) else AccessStatus()
         spec = live.spec
     rules = [

@@ -11,7 +11,7 @@ from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.lookups import CountersAt
 from enginefleet.controller.manifests import router
 from enginefleet.controller.snapshot import ModelSnapshot
-from enginefleet.controller.views import Child, Pod, Role
+from enginefleet.controller.views import OwnedObject, Pod, Role
 from enginefleet.controller.views.router import RouterCounters
 from enginefleet.kube.kinds import DEPLOYMENT, SERVICE
 
@@ -27,15 +27,15 @@ class Routers:
     """Stopping ones too, which keep their requests until those are answered."""
     are_in_front: bool
     """Whether the model's Service leads to them."""
-    deployment: Child | None
+    deployment: OwnedObject | None
     refusal: str | None
     """Why the API server will not make them."""
     agenda: Agenda
 
     @classmethod
     def observe(cls, snapshot: ModelSnapshot, agenda: Agenda) -> "Routers":
-        name, service = router.name(snapshot.model), snapshot.children(SERVICE).get(snapshot.model.short_name)
-        deployment = snapshot.children(DEPLOYMENT, Role.ROUTER).get(name)
+        name, service = router.name(snapshot.model), snapshot.owned(SERVICE).get(snapshot.model.short_name)
+        deployment = snapshot.owned(DEPLOYMENT, Role.ROUTER).get(name)
         refusals = (problem.message for problem in snapshot.refusals if is_about_routers(problem, snapshot.model))
         return cls(
             pods=[pod for pod in snapshot.pods(Role.ROUTER) if pod.deployment == name and not pod.has_ended],
