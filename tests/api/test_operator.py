@@ -65,18 +65,18 @@ def test_a_restarted_operator_writes_only_what_has_drifted(stage, fleet):
 @pytest.fixture
 def by_hand(stage, fleet):
     """The operator's reconciler with no watch at all, so that it misses every event."""
-    kube, mirror = Kube(kubeconfig=str(stage.kubeconfig)), ClusterCache(SETTINGS)
-    mirror.relist(kube)
-    reconciler = Reconciler(kube, mirror, Metrics(mirror), lambda: True, list)
+    kube, cache = Kube(kubeconfig=str(stage.kubeconfig)), ClusterCache(SETTINGS)
+    cache.relist(kube)
+    reconciler = Reconciler(kube, cache, Metrics(cache), lambda: True, list)
 
     def reconcile():
-        everything = mirror.index.everything()
+        everything = cache.index.everything()
         for key in everything.models:
             reconciler.reconcile_model(key)
         for name in everything.nodes:
             reconciler.reconcile_node(name)
 
-    return reconcile, lambda: mirror.relist(kube)
+    return reconcile, lambda: cache.relist(kube)
 
 
 def test_a_deletion_that_the_watch_missed_is_repaired_by_the_relist(stage, by_hand):

@@ -116,17 +116,17 @@ def test_every_verb_waits_and_is_sent_again(admin, limited, monkeypatch):
 
 
 def test_a_throttled_model_holds_no_thread_and_is_not_written_without_the_lease(admin, limited):
-    mirror, stopping, leading = ClusterCache(SETTINGS), threading.Event(), threading.Event()
-    metrics = Metrics(mirror)
-    supervisor = Manager(Kube(kubeconfig=str(limited)), mirror, metrics, leading.is_set)
-    supervisor._is_in_step = True  # a list would show it the other tests' models
+    cache, stopping, leading = ClusterCache(SETTINGS), threading.Event(), threading.Event()
+    metrics = Metrics(cache)
+    manager = Manager(Kube(kubeconfig=str(limited)), cache, metrics, leading.is_set)
+    manager._is_in_step = True  # a list would show it the other tests' models
     for namespace in ("throttled", "unthrottled"):
-        mirror.observe(INFERENCE_MODEL, admin.create(INFERENCE_MODEL, model("operated", namespace)))
+        cache.observe(INFERENCE_MODEL, admin.create(INFERENCE_MODEL, model("operated", namespace)))
 
     def is_written(namespace):
         return "status" in admin.get(INFERENCE_MODEL, namespace, "operated")
 
-    threading.Thread(target=supervisor.lead, args=(stopping,), daemon=True).start()
+    threading.Thread(target=manager.lead, args=(stopping,), daemon=True).start()
     try:
         with seat_taken(limited):
             leading.set()
@@ -140,4 +140,4 @@ def test_a_throttled_model_holds_no_thread_and_is_not_written_without_the_lease(
         wait_until("the throttled model", lambda: is_written("throttled"), 60)
     finally:
         stopping.set()
-        supervisor.stop(5)
+        manager.stop(5)

@@ -60,18 +60,18 @@ def test_without_waiting_it_asks_once(throttled):
 
 
 def test_a_throttled_key_rests_as_long_as_it_was_told(throttled):
-    mirror, runs = ClusterCache(SETTINGS), []
-    supervisor = Manager(throttled("1")[0], mirror, metrics := Metrics(mirror), lambda: True)
+    cache, runs = ClusterCache(SETTINGS), []
+    manager = Manager(throttled("1")[0], cache, metrics := Metrics(cache), lambda: True)
     metrics.is_leader = True
 
     def reconcile(_):
         runs.append(time.monotonic())
         raise ApiError(429, "Too many requests", 1)
 
-    supervisor._reconciler.reconcile_node = reconcile
-    supervisor._nodes.start(1)
-    wait_until("a second try", lambda: supervisor._nodes.add("n") or len(runs) > 1)
-    assert supervisor.stop(5)
+    manager._reconciler.reconcile_node = reconcile
+    manager._nodes.start(1)
+    wait_until("a second try", lambda: manager._nodes.add("n") or len(runs) > 1)
+    assert manager.stop(5)
     assert runs[1] - runs[0] >= 1
 
 

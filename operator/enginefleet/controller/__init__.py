@@ -1,1 +1,1 @@
-"""The operator: mirror the cluster, decide in pure functions (`decide`, `manifests`), write the difference."""
+"""The operator: cache the cluster, decide in pure functions (`decide`, `manifests`), write the difference."""

@@ -32,10 +32,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         asked, token = dict(parse_qsl(urlsplit(self.path).query)), self.headers.get(TOKEN_HEADER, "")
-        mirror = self.server.mirror
-        with mirror.lock:
-            model = mirror.index.model(ModelKey(asked.get("namespace", ""), short_name(asked.get("model", ""))))
-            gpu_nodes = list(mirror.index.fleet.gpu_nodes.values())
+        cache = self.server.cache
+        with cache.lock:
+            model = cache.index.model(ModelKey(asked.get("namespace", ""), short_name(asked.get("model", ""))))
+            gpu_nodes = list(cache.index.fleet.gpu_nodes.values())
         # The same answer for a wrong token, so that a guess does not even confirm a name.
         if not (
             isinstance(model, InferenceModel) and token and matches(token, token_hash(model.status.log_token or ""))
@@ -91,10 +91,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class LogRelay(TlsServer):
-    """On the standby too, whose mirror is as good as the leader's."""
+    """On the standby too, whose cache is as good as the leader's."""
 
-    def __init__(self, mirror: ClusterCache, host: str, port: int) -> None:
-        self.mirror = mirror
+    def __init__(self, cache: ClusterCache, host: str, port: int) -> None:
+        self.cache = cache
         # The operator has no directory to write to.
         with os.fdopen(os.memfd_create("identity")) as file:
             create_identity(identity := Path(f"/proc/self/fd/{file.fileno()}"))

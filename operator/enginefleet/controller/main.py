@@ -28,31 +28,31 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def run_operator(settings: Settings, address: str, metrics_port: int, health_port: int, logs_port: int = 0) -> None:
-    # A plan makes objects by the thousand and few cycles, and each full collection walks the whole mirror.
+    # A plan makes objects by the thousand and few cycles, and each full collection walks the whole cache.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Each router of a sleeping model takes a connection, and a container may start with room for only 1,024.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    kube, mirror = Kube(), ClusterCache(settings)
-    metrics = Metrics(mirror)
+    kube, cache = Kube(), ClusterCache(settings)
+    metrics = Metrics(cache)
     # A renewal that waited as long as a 429 asks would lose the lease.
     election = Election(kube.without_waiting(), settings.namespace, f"{socket.gethostname()}-{secrets.token_hex(4)}")
-    supervisor = Manager(kube, mirror, metrics, election.is_leader)
+    manager = Manager(kube, cache, metrics, election.is_leader)
     stopping = threading.Event()
 
     REGISTRY.register(metrics)
     start_http_server(metrics_port, address)
     if logs_port:
-        LogRelay(mirror, address, logs_port).start()
+        LogRelay(cache, address, logs_port).start()
     threading.excepthook = _die
     election.start()
-    for loop in (supervisor.keep_mirror, supervisor.lead):
+    for loop in (manager.keep_cache, manager.lead):
         threading.Thread(target=loop, args=(stopping,), daemon=True).start()
     host = f"[{address}]" if ":" in address else address
     try:
-        asyncio.run(_watch(mirror, f"http://{host}:{health_port}/healthz"))
+        asyncio.run(_watch(cache, f"http://{host}:{health_port}/healthz"))
     finally:
         stopping.set()
-        if supervisor.stop(10):
+        if manager.stop(10):
             election.resign()
 
 
@@ -75,7 +75,7 @@ class _NoDiffs(kopf.DiffBaseStorage):
         pass
 
 
-async def _watch(mirror: ClusterCache, health_endpoint: str) -> None:
+async def _watch(cache: ClusterCache, health_endpoint: str) -> None:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.persistence.diffbase_storage = _NoDiffs()
@@ -87,8 +87,8 @@ async def _watch(mirror: ClusterCache, health_endpoint: str) -> None:
     settings.queueing.idle_timeout = 0.01  # until then, each object's worker holds its last event in memory
     settings.networking.error_backoffs = [1, 2, 4] + [5] * 120  # ten minutes without an API server
     kopf.on.login(registry=registry)(kopf.login_via_client)
-    for kind, selector in mirror.selectors.items():
-        _follow(kind, mirror, registry)
+    for kind, selector in cache.selectors.items():
+        _follow(kind, cache, registry)
         if selector:
             settings.watching.label_selectors[kind.api_version, kind.plural] = selector
     for chatty in ("kopf.objects", "kopf.activities", "kopf._core", "aiohttp.access"):
@@ -102,8 +102,8 @@ async def _watch(mirror: ClusterCache, health_endpoint: str) -> None:
     )
 
 
-def _follow(kind: Kind, mirror: ClusterCache, registry: kopf.OperatorRegistry) -> None:
+def _follow(kind: Kind, cache: ClusterCache, registry: kopf.OperatorRegistry) -> None:
     async def observe(event: kopf.RawEvent, **_: Any) -> None:
-        mirror.observe(kind, dict(event["object"]), deleted=event["type"] == "DELETED")
+        cache.observe(kind, dict(event["object"]), deleted=event["type"] == "DELETED")
 
     kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)(observe)

@@ -1,4 +1,4 @@
-"""Keep the mirror true, and feed the queues while this replica leads."""
+"""Keep the cache true, and feed the queues while this replica leads."""
 
 import logging
 import threading
@@ -30,12 +30,12 @@ _PATIENCE_SECONDS_PER_NODE, _LONGEST_PATIENCE_SECONDS = 0.05, 30
 
 
 class Manager:
-    def __init__(self, kube: Kube, mirror: ClusterCache, metrics: Metrics, is_leader: Callable[[], bool]) -> None:
-        self._kube, self._mirror, self._metrics, self._is_leader = kube, mirror, metrics, is_leader
+    def __init__(self, kube: Kube, cache: ClusterCache, metrics: Metrics, is_leader: Callable[[], bool]) -> None:
+        self._kube, self._cache, self._metrics, self._is_leader = kube, cache, metrics, is_leader
         doorbells = WakeWatcher(lambda key: self._models.add(key), self._may_act)
         # A key that is told 429 waits in its queue, where it holds no thread, and meets the lease again.
         self._reconciler = Reconciler(
-            kube.without_waiting(), mirror, metrics, self._may_act, self._wake_nodes, listen=doorbells.listen
+            kube.without_waiting(), cache, metrics, self._may_act, self._wake_nodes, listen=doorbells.listen
         )
         self._models = WorkQueue(
             self._model, self._on_error, lambda key: key.namespace, _THREADS_PER_NAMESPACE, on_idle=self._take_turns
@@ -44,15 +44,15 @@ class Manager:
         self._is_in_step = False
         self._news = deque[ModelKey](maxlen=_NEWS_KEPT)
         """What changed while this replica stood by, newest first. Nobody may have acted on the newest."""
-        mirror.on_change = self._wake
+        cache.on_change = self._wake
 
-    def keep_mirror(self, stopping: threading.Event) -> None:
+    def keep_cache(self, stopping: threading.Event) -> None:
         """On the standby too, which can then act the moment that it leads."""
         while not stopping.is_set():
             cpu_before = time.thread_time()
             try:
                 self._check_definitions()
-                self._mirror.relist(self._kube)
+                self._cache.relist(self._kube)
             except ApiError as error:
                 self._metrics.errors += 1
                 logger.warning("cannot list the cluster: %s", error)
@@ -68,12 +68,12 @@ class Manager:
         while not stopping.wait(0.1):
             if self._metrics.is_leader != (leads := self._may_act()):
                 logger.info("this replica now %s", "leads" if leads else "stands by")
-                with self._mirror.lock:
-                    self._mirror.index.forget_plans()
+                with self._cache.lock:
+                    self._cache.index.forget_plans()
                     self._metrics.is_leader = leads
                     while self._news:
                         self._models.add(self._news.popleft())
-                    self._wake(self._mirror.index.everything())
+                    self._wake(self._cache.index.everything())
             if leads and max(self._models.lag_seconds, self._nodes.lag_seconds) < _STUCK_SECONDS:
                 self._metrics.reconciled_at = time.time()
 
@@ -102,7 +102,7 @@ class Manager:
     def _wake(self, touched: Affected) -> None:
         if self._metrics.is_leader:
             for key in touched.models:
-                if touched.is_progress and (plan := self._mirror.index.plans.get(key)):
+                if touched.is_progress and (plan := self._cache.index.plans.get(key)):
                     self._models.put_off(key, _patience(len(plan.duties)))
                 else:
                     self._models.add(key)

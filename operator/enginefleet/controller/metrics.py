@@ -49,8 +49,8 @@ Sample = tuple[str, tuple[str, ...], float]
 
 
 class Metrics(Collector):
-    def __init__(self, mirror: ClusterCache) -> None:
-        self._mirror = mirror
+    def __init__(self, cache: ClusterCache) -> None:
+        self._cache = cache
         self.is_leader = False
         self.reconciled_at = 0.0
         self.errors = 0
@@ -67,8 +67,8 @@ class Metrics(Collector):
             name: GaugeMetricFamily(f"enginefleet_{name}", text, labels=labels)
             for name, (labels, text) in GAUGES.items()
         }
-        with self._mirror.lock:
-            samples = samples_of(self._mirror.index) if self.is_leader else []
+        with self._cache.lock:
+            samples = samples_of(self._cache.index) if self.is_leader else []
         for name, labels, value in samples:
             families[name].add_metric(labels, value)
         yield from families.values()

@@ -30,7 +30,7 @@ def report(cluster, state):
 )
 def test_only_progress_can_wait(change, can_wait):
     cluster, news = Cluster(alike(3)).serve(placement={"everywhere": True}), []
-    cluster.mirror.on_change = news.append
+    cluster.cache.on_change = news.append
     change(cluster)
     assert [touched.is_progress for touched in news if touched.models] == can_wait
 

@@ -17,7 +17,7 @@ def test_a_replica_that_loses_the_lease_stops_in_the_middle_of_a_plan():
     cluster = Cluster()
     cluster.edit()
     api, version = cluster.api, cluster.api.version
-    reconciler = Reconciler(api, cluster.mirror, Metrics(cluster.mirror), lambda: api.version == version, list)
+    reconciler = Reconciler(api, cluster.cache, Metrics(cluster.cache), lambda: api.version == version, list)
     with pytest.raises(NotLeadingError):
         reconciler.reconcile_model(ModelKey("team", "m"))
     assert api.version == version + 1
@@ -88,8 +88,8 @@ def test_a_warning_without_a_message_stops_nothing():
 def test_a_list_leaves_no_tombstone():
     cluster = Cluster(alike(3))
     cluster.remove_node("n000")
-    cluster.mirror.relist(cluster.api)
-    assert all(view for table in cluster.mirror._tables.values() for _, view in table.values())
+    cluster.cache.relist(cluster.api)
+    assert all(view for table in cluster.cache._tables.values() for _, view in table.values())
 
 
 def test_a_write_that_is_undone_before_its_answer_arrives_is_made_again():

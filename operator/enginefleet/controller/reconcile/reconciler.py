@@ -35,15 +35,15 @@ class Reconciler:
     def __init__(
         self,
         kube: Kube,
-        mirror: ClusterCache,
+        cache: ClusterCache,
         metrics: Metrics,
         may_write: Callable[[], bool],
         wake_nodes: Callable[[Collection[str]], None],
         clock: Callable[[], float] = time.time,
         listen: Callable[[ModelKey, Collection[str]], None] = lambda _key, _addresses: None,
     ) -> None:
-        self._kube, self._mirror, self._metrics, self._wake_nodes = kube, mirror, metrics, wake_nodes
-        self._index, self._writer, self._clock = mirror.index, Writer(kube, mirror, may_write, clock), clock
+        self._kube, self._cache, self._metrics, self._wake_nodes = kube, cache, metrics, wake_nodes
+        self._index, self._writer, self._clock = cache.index, Writer(kube, cache, may_write, clock), clock
         self._listen = listen
         self._memories: dict[ModelKey, _Memory] = {}
         self._chores_since: dict[str, float] = {}
@@ -73,7 +73,7 @@ class Reconciler:
         return min((moment - self._clock() for moment in moments if moment), default=None)
 
     def reconcile_node(self, name: str) -> float | None:
-        with self._mirror.lock:
+        with self._cache.lock:
             snapshot, spread = self._index.node_snapshot(name), self._index.widest_spread(name)
         urgent, chores = writes.for_node(plan_node(snapshot), snapshot)
         # Nobody waits for a chore, the next change often overtakes it, and it would stand in other nodes' way.
@@ -90,7 +90,7 @@ class Reconciler:
     def _plan(self, key: ModelKey, memory: _Memory) -> tuple[ModelSnapshot, ModelPlan] | None:
         answers = dict(memory.lookups.fresh())
         for rounds_left in reversed(range(_ROUNDS_OF_QUESTIONS)):
-            with self._mirror.lock:
+            with self._cache.lock:
                 if not isinstance(model := self._index.model(key), InferenceModel):
                     return None
                 snapshot = self._index.model_snapshot(model, datetime.fromtimestamp(int(self._clock()), UTC))
@@ -121,7 +121,7 @@ class Reconciler:
 
     def _without_plan(self, key: ModelKey) -> None:
         del self._memories[key]
-        with self._mirror.lock:
+        with self._cache.lock:
             model = self._index.model(key)
             if model is None:
                 self._record(key, None)

@@ -65,9 +65,9 @@ class WriteHistory:
 
 class Writer:
     def __init__(
-        self, kube: Kube, mirror: ClusterCache, may_write: Callable[[], bool], clock: Callable[[], float]
+        self, kube: Kube, cache: ClusterCache, may_write: Callable[[], bool], clock: Callable[[], float]
     ) -> None:
-        self._client, self._mirror, self._may_write, self._clock = kube, mirror, may_write, clock
+        self._client, self._cache, self._may_write, self._clock = kube, cache, may_write, clock
 
     @property
     def _kube(self) -> Kube:
@@ -123,8 +123,8 @@ class Writer:
 
     def write(self, write: Write) -> Json | None:
         result = self._request(write)
-        if result and write.key[0] in self._mirror.selectors:
-            self._mirror.observe_own_write(write.key[0], result)
+        if result and write.key[0] in self._cache.selectors:
+            self._cache.observe_own_write(write.key[0], result)
         return result
 
     def _request(self, write: Write) -> Json | None:

@@ -49,10 +49,10 @@ def relayed(tmp_path, monkeypatch):
         return tmp_path / gpu_class if is_right else None
 
     certificate = create_identity(tmp_path / "identity")
-    mirror = ClusterCache(SETTINGS)
+    cache = ClusterCache(SETTINGS)
     with (
         TransferServer("127.0.0.1", 0, tmp_path / "identity", lookup) as agent,
-        LogRelay(mirror, "127.0.0.1", 0) as relay,
+        LogRelay(cache, "127.0.0.1", 0) as relay,
     ):
         for server in (agent, relay):
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -70,8 +70,8 @@ def relayed(tmp_path, monkeypatch):
             for node in world.nodes:
                 world.change_agent(node, url=base_url("127.0.0.1", agent.server_port), certificate=certificate)
             world.snapshot()
-            mirror.index = world.index
-            mirror.index.put((kinds.INFERENCE_MODEL, "team", "m"), None, world.model)
+            cache.index = world.index
+            cache.index.put((kinds.INFERENCE_MODEL, "team", "m"), None, world.model)
             seen = world.model.replace(metadata=world.model.metadata.replace(**metadata))
             seen = seen.replace(status=seen.status.replace(log_token=token))
             kube = Mock(get=lambda *_: seen.to_json(), list=Mock(side_effect=ApiError(403, "forbidden")), read=read)

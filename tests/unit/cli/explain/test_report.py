@@ -89,7 +89,7 @@ def test_a_node_of_a_fallback_runtime_is_judged_by_that_runtime():
     cluster = Cluster({"new": [A100], "old": [V100]}, TWO_RUNTIMES).serve(replicas=1, fallbackRuntimes=["old"])
     model, fleet = (
         InferenceModel.model_validate(cluster.api.get(kinds.INFERENCE_MODEL, "team", "m")),
-        cluster.mirror.index.fleet,
+        cluster.cache.index.fleet,
     )
     node, gpu_node = fleet.nodes["old"], fleet.gpu_nodes["old"]
     release = release_for(releases_in_question(model, fleet.gpu_nodes.values()), node, gpu_node)

@@ -1,4 +1,4 @@
-"""The operator's own mirror, index and reconciler in the toy cluster. Only what is woken, or due, is planned."""
+"""The operator's own cache, index and reconciler in the toy cluster. Only what is woken, or due, is planned."""
 
 import math
 from collections import Counter
@@ -37,19 +37,19 @@ class Cluster:
 
     def restart_operator(self, *, models_first=True):
         self._due, self._models_first = {}, models_first
-        self.mirror = ClusterCache(
+        self.cache = ClusterCache(
             self.settings, lambda touched: self._wake([*sorted(touched.models), *sorted(touched.nodes)])
         )
-        self.metrics = Metrics(self.mirror)
+        self.metrics = Metrics(self.cache)
         self._reconciler = Reconciler(
             self.api,
-            self.mirror,
+            self.cache,
             self.metrics,
             lambda: True,
             lambda nodes: self._wake(sorted(nodes)),
             lambda: self.api.now,
         )
-        self.mirror.relist(self.api)
+        self.cache.relist(self.api)
         self.api.watch = self._watch
 
     def run(self, seconds):
@@ -219,13 +219,13 @@ class Cluster:
         )
         return {
             (gauge, labels[-1])
-            for gauge, labels, _ in samples_of(self.mirror.index)
+            for gauge, labels, _ in samples_of(self.cache.index)
             if gauge in alerting and labels[1] == name
         }
 
     def _watch(self, kind, raw, deleted):
-        if kind in self.mirror.selectors and selects(self.mirror.selectors[kind], raw["metadata"].get("labels", {})):
-            self.mirror.observe(kind, raw, deleted=deleted)
+        if kind in self.cache.selectors and selects(self.cache.selectors[kind], raw["metadata"].get("labels", {})):
+            self.cache.observe(kind, raw, deleted=deleted)
 
     def _wake(self, keys):
         self._due |= dict.fromkeys(keys, 0)
