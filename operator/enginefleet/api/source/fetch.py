@@ -126,7 +126,7 @@ class PinOrigin(Schema):
     checksums: str = ""
     """A hash of `sha256` and `digest`."""
 
-    def holds_for(self, wanted: "Origin") -> bool:
+    def holds_for(self, wanted: "PinOrigin") -> bool:
         """Whether `wanted` asks for no new download. Taking the annotation `refetch` away asks for none."""
         return self.uri == wanted.uri and wanted.refetch in ("", self.refetch)
 
