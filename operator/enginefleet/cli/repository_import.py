@@ -10,7 +10,7 @@ from enginefleet.cli.validation.offline import Finding, check_document, finding_
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.model_repository.config.instance_groups import is_cpu_only
 from enginefleet.engine.model_repository.config.tensorrt_accelerator import accelerator_options
-from enginefleet.engine.model_repository.source.layout import RepositoryModel, read_models
+from enginefleet.engine.model_repository.source.layout import ModelDirectory, read_models
 
 _UNCOMPILED = ModelOptions(backend="onnxruntime")
 
@@ -46,5 +46,5 @@ def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[Findi
             return spec, checked.findings, [*refused.values(), *notes, *checked.repository.notes]
 
 
-def _options_for(model: RepositoryModel) -> ModelOptions:
+def _options_for(model: ModelDirectory) -> ModelOptions:
     return _UNCOMPILED if is_cpu_only(model.config) else accelerator_options(model.config)

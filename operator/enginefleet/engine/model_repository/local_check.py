@@ -19,7 +19,7 @@ from enginefleet.engine.model_repository.served.files import unchanged_files
 from enginefleet.engine.model_repository.served.onnx_runtime_batching import graphs_of, why_rows_may_mix
 from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.model_repository.source.graphs import ModelGraph
-from enginefleet.engine.model_repository.source.layout import RepositoryModel, naming_model
+from enginefleet.engine.model_repository.source.layout import ModelDirectory, naming_model
 from enginefleet.engine.model_repository.source.pruning import served_graph
 from enginefleet.engine.model_repository.source.python_syntax import check_python_syntax
 from enginefleet.engine.onnx.local_check import checked_decisions, checks_left_out
@@ -86,7 +86,7 @@ def _check_engine(spec: ModelSpec, root: Path, graph: ModelGraph) -> list[Note]:
     ]
 
 
-def _config_notes(root: Path, model: RepositoryModel, files: Collection[str], *, for_engine: bool) -> Iterator[Note]:
+def _config_notes(root: Path, model: ModelDirectory, files: Collection[str], *, for_engine: bool) -> Iterator[Note]:
     yield from instance_notes(model.config, for_engine=for_engine)
     yield from field_notes(model.config, files, for_engine=for_engine)
     policy = model.config.version_policy

@@ -8,7 +8,7 @@ from enginefleet.engine.model_repository.config.pbtxt import CONFIG_FILE
 from enginefleet.engine.model_repository.report import Note
 from enginefleet.engine.model_repository.source.contents import RepositoryContents
 from enginefleet.engine.model_repository.source.ignored_files import is_repository_file
-from enginefleet.engine.model_repository.source.layout import PLAN_SUFFIXES, RepositoryModel, version_of
+from enginefleet.engine.model_repository.source.layout import PLAN_SUFFIXES, ModelDirectory, version_of
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.transfer.listing import walk
 
@@ -40,7 +40,7 @@ def file_notes(
             yield name, Note(file, "in the pod, only the files in a bin/ directory are executable")
 
 
-def _left_out(model: RepositoryModel, file: str) -> Note:
+def _left_out(model: ModelDirectory, file: str) -> Note:
     if (version := version_of(file)) not in model.versions and (first := file.partition("/")[0]).isdecimal():
         why = "Triton takes this for no version" if version is None else "version_policy does not serve this version"
         return Note(f"{first}/", f"{why}, so it is left out")

@@ -13,7 +13,7 @@ from enginefleet.engine.model_repository.config.pbtxt import (
 )
 from enginefleet.engine.model_repository.source.contents import RepositoryContents
 from enginefleet.engine.model_repository.source.graphs import ModelGraph
-from enginefleet.engine.model_repository.source.layout import PLAN_SUFFIXES, PYTHON_STUB, RepositoryModel, files_of
+from enginefleet.engine.model_repository.source.layout import PLAN_SUFFIXES, PYTHON_STUB, ModelDirectory, files_of
 from enginefleet.engine.task import MODEL_FILE, PLAN_FILE, PLANS_DIRECTORY
 from enginefleet.engine.triton.repository import Launch, Repository
 
@@ -58,7 +58,7 @@ def unchanged_files(found: RepositoryContents, compiled: Collection[str], edited
     )
 
 
-def _kept(model: RepositoryModel) -> dict[str, str]:
+def _kept(model: ModelDirectory) -> dict[str, str]:
     """Of a model without an engine. No plan of the team's may reach a pod, so its graph gets the usual name."""
     if not model.was_plan:
         return {file: file for file in model.files}

@@ -16,7 +16,7 @@ from enginefleet.engine.model_repository.config.pbtxt import (
 )
 from enginefleet.engine.model_repository.served.onnx_runtime_config import onnx_runtime_config
 from enginefleet.engine.model_repository.source.graphs import ModelGraph, read_graphs
-from enginefleet.engine.model_repository.source.layout import RepositoryModel
+from enginefleet.engine.model_repository.source.layout import ModelDirectory
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
 from enginefleet.engine.onnx.graph.structure import drop_unused_constants, normalize
 from enginefleet.engine.onnx.graph.weights import load_structure
@@ -35,7 +35,7 @@ class BatchingDecision:
     """What takes the place of the saved configuration."""
 
 
-def graphs_of(root: Path, model: RepositoryModel) -> list[ModelGraph]:
+def graphs_of(root: Path, model: ModelDirectory) -> list[ModelGraph]:
     """Of each served version. Empty for a model that is not ONNX."""
     if model.backend == _OPENVINO and (file := model.config.default_model_filename).endswith(".onnx"):
         model = replace(model, graphs={version: f"{version}/{file}" for version in model.versions})

@@ -16,7 +16,7 @@ from enginefleet.engine.model_repository.source.graphs import ModelGraph, read_g
 from enginefleet.engine.model_repository.source.layout import (
     PYTHON,
     PYTHON_FILE,
-    RepositoryModel,
+    ModelDirectory,
     naming_model,
     read_models,
 )
@@ -27,7 +27,7 @@ _OWN_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 @dataclass(frozen=True)
 class RepositoryContents:
     root: Path
-    models: list[RepositoryModel]
+    models: list[ModelDirectory]
     graphs: list[ModelGraph]
 
     def members(self) -> list[RepositoryModel]:
@@ -79,7 +79,7 @@ def read_repository(root: Path) -> RepositoryContents:
     return found
 
 
-def instance_count(model: RepositoryModel) -> int:
+def instance_count(model: ModelDirectory) -> int:
     """Of its engine."""
     return engine_instances(model.config)
 
@@ -90,7 +90,7 @@ def entry_model(name: str, models: Sequence[ModelInterface]) -> ModelInterface:
     return min(models, key=lambda model: (model.name != name, model.name in steps, model.backend != ENSEMBLE))
 
 
-def _interface(model: RepositoryModel, graph: ModelGraph | None) -> ModelInterface:
+def _interface(model: ModelDirectory, graph: ModelGraph | None) -> ModelInterface:
     config = model.config
     is_implied = bool(graph and graph.is_batched and not config.max_batch_size)
 
@@ -121,7 +121,7 @@ def _interface(model: RepositoryModel, graph: ModelGraph | None) -> ModelInterfa
     )
 
 
-def _check_named_files(root: Path, model: RepositoryModel, names: Collection[str]) -> None:
+def _check_named_files(root: Path, model: ModelDirectory, names: Collection[str]) -> None:
     if missing := [name for name in named_files(model.config) if name not in model.files]:
         raise invalid(f"its configuration names the file {missing[0]!r}, which is not in its directory")
     packed = model.config.parameters.get("EXECUTION_ENV_PATH")
@@ -132,7 +132,7 @@ def _check_named_files(root: Path, model: RepositoryModel, names: Collection[str
             raise invalid(f"its EXECUTION_ENV_PATH is {path!r}, which is neither in a model nor a file beside them")
 
 
-def _brings_its_backend(model: RepositoryModel) -> bool:
+def _brings_its_backend(model: ModelDirectory) -> bool:
     library = model.config.runtime or f"libtriton_{model.backend}.so"
     # Triton looks for a backend that is written in Python only in the image.
     places = {library, *(f"{version}/{library}" for version in model.versions)}

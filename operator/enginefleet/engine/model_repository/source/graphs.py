@@ -21,7 +21,7 @@ from enginefleet.engine.model_repository.config.pbtxt import (
     is_stateful,
     shapes_compatible,
 )
-from enginefleet.engine.model_repository.source.layout import RepositoryModel
+from enginefleet.engine.model_repository.source.layout import ModelDirectory
 from enginefleet.engine.onnx.graph.loading import external_files, read_graph
 from enginefleet.engine.onnx.profiles.fitting import WILDCARD
 from enginefleet.transfer.tree import file_digest
@@ -33,7 +33,7 @@ _RENAMED_TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT1
 class ModelGraph:
     """One version of an ONNX model. It may be one that only ONNX Runtime can serve."""
 
-    model: RepositoryModel
+    model: ModelDirectory
     version: int
     file: str
     """From the repository's root, as are `weights`."""
@@ -95,11 +95,11 @@ def full_shape(port: TensorConfig, is_batched: bool, fixed_batch: int | None = N
     return [fixed_batch or DYNAMIC] * is_batched + inner_dims(port)
 
 
-def read_graphs(root: Path, model: RepositoryModel) -> list[ModelGraph]:
+def read_graphs(root: Path, model: ModelDirectory) -> list[ModelGraph]:
     return [_read(root, model, version, f"{model.name}/{file}") for version, file in model.graphs.items()]
 
 
-def _read(root: Path, model: RepositoryModel, version: int, file: str) -> ModelGraph:
+def _read(root: Path, model: ModelDirectory, version: int, file: str) -> ModelGraph:
     proto = read_graph(root / file)
     weights = [str(PurePosixPath(file).parent / location) for location in sorted(external_files(proto))]
     if missing := [name for name in weights if not (root / name).is_file()]:

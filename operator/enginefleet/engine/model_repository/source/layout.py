@@ -42,7 +42,7 @@ PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 
 
 @dataclass(frozen=True)
-class RepositoryModel:
+class ModelDirectory:
     name: str
     config: Config
     backend: str
@@ -71,7 +71,7 @@ def files_of(root: Path) -> list[str]:
     return list(filter(is_repository_file, checked_listing(walk(root), str(root))))
 
 
-def read_models(root: Path) -> list[RepositoryModel]:
+def read_models(root: Path) -> list[ModelDirectory]:
     """A directory with neither a configuration nor a version is no model. Triton would refuse it, so it is left out."""
     directories: dict[str, list[str]] = defaultdict(list)
     for name, slash, rest in (file.partition("/") for file in files_of(root)):
@@ -106,7 +106,7 @@ def _why_no_models(directories: dict[str, list[str]]) -> str:
     return f"there is no model here: each is a directory with a {CONFIG_FILE}, or with a version such as 1/"
 
 
-def _model(name: str, config: Config, files: Sequence[str]) -> RepositoryModel:
+def _model(name: str, config: Config, files: Sequence[str]) -> ModelDirectory:
     if config.name not in ("", name):
         raise invalid(f"{CONFIG_FILE} calls it {config.name!r}, and Triton needs the name of its directory")
     check_servable(config)
@@ -125,7 +125,7 @@ def _model(name: str, config: Config, files: Sequence[str]) -> RepositoryModel:
         if (code := config.default_model_filename or PYTHON_FILE) not in filled.get(version, []):
             raise invalid(f"there is no {version}/{code}")
     kept = [file for file in files if version_of(file) in (None, *versions)]
-    return RepositoryModel(
+    return ModelDirectory(
         name, config, ONNX_RUNTIME if graphs else backend, versions, kept, graphs, backend == TENSORRT
     )
 

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.model_repository.source.layout import PYTHON, PYTHON_FILE, PYTHON_STUB, RepositoryModel
+from enginefleet.engine.model_repository.source.layout import PYTHON, PYTHON_FILE, PYTHON_STUB, ModelDirectory
 
 _ONLY_IN_NEWEST = "multiple exception types"  # Python 2 and 3.14 allow `except A, B`, and the stock image has 3.12
 _LARGEST_BYTES = 4 << 20
 
 
-def check_python_syntax(root: Path, model: RepositoryModel, *, is_stock_image: bool) -> None:
+def check_python_syntax(root: Path, model: ModelDirectory, *, is_stock_image: bool) -> None:
     if model.backend != PYTHON and model.config.runtime != PYTHON_FILE:
         return
     has_stub = any(file.endswith(PYTHON_STUB) for file in model.files)
