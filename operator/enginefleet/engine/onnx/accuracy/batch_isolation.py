@@ -12,7 +12,7 @@ from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
 from enginefleet.engine.onnx.inputs.generator import Shapes, ValueStyle
 from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
 
-Run = Callable[[Arrays], Arrays]
+Infer = Callable[[Arrays], Arrays]
 
 TEST_ROWS = 3
 # Batches of one shape run the same kernels. A row alone may run others, which round differently.
@@ -21,7 +21,7 @@ _LOUDER, _QUIETER = 100, 0.01
 _REPEATS = 8
 
 
-def treats_rows_apart(run: Run, sampler: Sampler, shapes: Shapes) -> bool:
+def treats_rows_apart(run: Infer, sampler: Sampler, shapes: Shapes) -> bool:
     """For a graph, which takes any batch size: a row's answer is the same alone, and beside any neighbours."""
     for style, inputs in sampler.attempts(shapes):
         with suppress(Failure):
@@ -33,7 +33,7 @@ def treats_rows_apart(run: Run, sampler: Sampler, shapes: Shapes) -> bool:
 
 
 def output_changed_by_neighbours(
-    run: Run, sampler: Sampler, shapes: Shapes, style: ValueStyle, refusal: type[Exception]
+    run: Infer, sampler: Sampler, shapes: Shapes, style: ValueStyle, refusal: type[Exception]
 ) -> str | None:
     """For an engine, which takes only its profiles' batch sizes."""
     inputs = sampler.at(shapes, style)
@@ -42,12 +42,12 @@ def output_changed_by_neighbours(
     return _Trial(run, inputs, sampler.scalable).changed_by(others, refusal)
 
 
-def repeated(arrays: Arrays, rows: int) -> Arrays:
+def repeat_rows(arrays: Arrays, rows: int) -> Arrays:
     return {name: array[np.arange(rows) % len(array)] for name, array in arrays.items()}
 
 
 class _Trial:
-    def __init__(self, run: Run, inputs: Arrays, scalable: set[str]) -> None:
+    def __init__(self, run: Infer, inputs: Arrays, scalable: set[str]) -> None:
         self._run, self._inputs, self._scalable = run, inputs, scalable
         self._rows = len(next(iter(inputs.values())))
         self._ends = (slice(0, 1), slice(self._rows - 1, self._rows))  # mixing may run one way only

@@ -9,7 +9,7 @@ import numpy as np
 
 from enginefleet.api.interface import LONGEST_REASON, Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.batch_isolation import TEST_ROWS, Run, output_changed_by_neighbours, repeated
+from enginefleet.engine.onnx.accuracy.batch_isolation import TEST_ROWS, Infer, output_changed_by_neighbours, repeat_rows
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator, WrongOutputError
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.stale_outputs import AlternatingRequests, two_requests
@@ -45,7 +45,7 @@ class TritonDispatch:
 
 @dataclass
 class AccuracyCheck:
-    engine: Run
+    engine: Infer
     reference: OnnxRuntimeSession | None
     sampler: Sampler
     comparison: OutputComparator
@@ -166,7 +166,7 @@ class AccuracyCheck:
         return None
 
     @property
-    def _original(self) -> Run:
+    def _original(self) -> Infer:
         return self.reference.run if self.reference else self.engine
 
     def _leave_out(self, label: str, why: str) -> None:
@@ -187,7 +187,7 @@ class AccuracyCheck:
                 refusal = refusal or failure
                 continue
             if repeats:
-                inputs, expected = repeated(inputs, rows), expected and repeated(expected, rows)
+                inputs, expected = repeat_rows(inputs, rows), expected and repeat_rows(expected, rows)
             self.style = style
             self._check(label, inputs, expected, TEST_ROWS if repeats else None)
             return None

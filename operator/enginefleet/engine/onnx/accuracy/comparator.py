@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from enginefleet.api.interface import LONGEST_REASON
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.batch_isolation import Run
+from enginefleet.engine.onnx.accuracy.batch_isolation import Infer
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria, OutputErrors
 from enginefleet.engine.onnx.accuracy.metrics.local_errors import LOOSE_TOLERANCE
 from enginefleet.engine.onnx.accuracy.metrics.segments import probability_segments
@@ -85,8 +85,8 @@ class OutputComparator:
         label: str,
         inputs: Arrays,
         expected: Arrays | None,
-        engine: Run,
-        original: Run,
+        engine: Infer,
+        original: Infer,
         distinct_rows: int | None = None,
     ) -> None:
         """Raises unless every output passes. Without `expected`, only NaN and Inf fail."""
@@ -106,7 +106,7 @@ class OutputComparator:
                 faults[name] = fault or self._fault_of_draws(name, label, inputs, engine, original)
         self._refuse(faults)
 
-    def check_roughly(self, label: str, inputs: Arrays, expected: Arrays, engine: Run) -> None:
+    def check_roughly(self, label: str, inputs: Arrays, expected: Arrays, engine: Infer) -> None:
         """For inputs that the model may not be made for: only an overflow, or what comes of one, fails."""
         faults, standard = {}, Criteria(max(_ROUGH, self.tolerance))
         for name, actual in engine(inputs).items():
@@ -217,7 +217,7 @@ class OutputComparator:
                 findings = standard.in_detail(whole, actual, np.where(is_nearer, wide, sound))
         return findings
 
-    def _fault_of_draws(self, name: str, label: str, inputs: Arrays, engine: Run, original: Run) -> str | None:
+    def _fault_of_draws(self, name: str, label: str, inputs: Arrays, engine: Infer, original: Infer) -> str | None:
         if self.figures[name].rounds_of_draws >= 2 and self._drawing_seconds > _SECONDS_OF_DRAWS:
             return None
         self.figures[name].rounds_of_draws += 1

@@ -15,7 +15,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from enginefleet.engine.onnx.accuracy.batch_isolation import repeated
+from enginefleet.engine.onnx.accuracy.batch_isolation import repeat_rows
 from enginefleet.engine.onnx.accuracy.metrics.segments import Segment
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import masked_as_nan
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
@@ -104,7 +104,7 @@ class QuantizedRuns:
         return [(answer[output], self._exact[output]) for answer in self._answers[:count]]
 
     def _whole(self, answer: Arrays) -> Arrays:
-        return repeated(answer, self._rows) if self._rows else answer
+        return repeat_rows(answer, self._rows) if self._rows else answer
 
 
 class QuantizationError:

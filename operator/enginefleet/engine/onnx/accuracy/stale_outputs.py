@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from enginefleet.engine.onnx.accuracy.batch_isolation import Run
+from enginefleet.engine.onnx.accuracy.batch_isolation import Infer
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
 from enginefleet.engine.onnx.inputs.generator import Shapes, ValueStyle
 from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
@@ -25,7 +25,7 @@ def two_requests(sampler: Sampler, shapes: Shapes, style: ValueStyle) -> tuple[A
 class AlternatingRequests:
     """Sends each of two requests several times in a row, twice over. The last answer of a run is the settled one."""
 
-    def __init__(self, run: Run, requests: tuple[Arrays, Arrays], instances: int) -> None:
+    def __init__(self, run: Infer, requests: tuple[Arrays, Arrays], instances: int) -> None:
         self._run, self._requests = run, requests
         # Requests go round the instances, and each instance takes turns between two sets of graphs.
         self._repeats = 2 * instances + 2
