@@ -13,11 +13,11 @@ from e2e.images import product
 from e2e.real_models.catalog import MODELS, RealModel
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure
+from enginefleet.engine.arrays import shapes_of
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import default_tolerance, relative_error
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model, read_inlined
-from enginefleet.engine.onnx.inputs.request_cases import shapes_of
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.fitting import fits
 from enginefleet.engine.task import MODEL_FILE

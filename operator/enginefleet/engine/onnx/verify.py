@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 from enginefleet.api.interface import Interface
 from enginefleet.diagnosis import Failure
+from enginefleet.engine.arrays import Arrays, Shapes
 from enginefleet.engine.onnx.accuracy.check import AccuracyCheck, TritonDispatch, cheapest_profile
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
 from enginefleet.engine.onnx.accuracy.error_origin import first_wrong_tensor
@@ -17,9 +18,8 @@ from enginefleet.engine.onnx.accuracy.metrics.tolerance import computes_in_fp16,
 from enginefleet.engine.onnx.accuracy.quantization_error import quantized_graph, reference_for
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_inlined
-from enginefleet.engine.onnx.inputs.generator import Shapes
 from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
-from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface, published_decisions, stored_decisions
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes

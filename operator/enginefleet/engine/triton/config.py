@@ -8,8 +8,8 @@ from tritonclient.grpc import model_config_pb2
 
 from enginefleet.api.interface import Interface, Tensor
 from enginefleet.api.spec.build import TritonOptions
+from enginefleet.engine.arrays import Shapes
 from enginefleet.engine.onnx.batching.decision import check_preferred_batches, joining_of
-from enginefleet.engine.onnx.inputs.generator import Shapes
 
 
 def render_config(name: str, interface: Interface, options: TritonOptions, by_profile: Mapping[int, Shapes]) -> str:

@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from enginefleet.api.interface import Interface
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.inputs.sampler import Arrays
+from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.task import Task
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.engine.triton.timing import ComputeStats

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginefleet.diagnosis import Failure
+from enginefleet.engine.arrays import Arrays, Shapes
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
-from enginefleet.engine.onnx.inputs.generator import Shapes, ValueStyle
-from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
+from enginefleet.engine.onnx.inputs.generator import ValueStyle
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 
 Infer = Callable[[Arrays], Arrays]
 

@@ -9,19 +9,18 @@ import numpy as np
 
 from enginefleet.api.interface import LONGEST_REASON, Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.batch_isolation import TEST_ROWS, Infer, output_changed_by_neighbours, repeat_rows
+from enginefleet.engine.arrays import Arrays, Infer, Shapes, repeat_rows, shapes_of, value_count
+from enginefleet.engine.onnx.accuracy.batch_isolation import TEST_ROWS, output_changed_by_neighbours
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator, WrongOutputError
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.stale_outputs import AlternatingRequests, two_requests
-from enginefleet.engine.onnx.inputs.generator import Shapes, ValueStyle
+from enginefleet.engine.onnx.inputs.generator import ValueStyle
 from enginefleet.engine.onnx.inputs.request_cases import (
     corner_shapes,
     outlier_requests,
     sample_requests,
-    shapes_of,
-    value_count,
 )
-from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
 from enginefleet.engine.task import Decisions
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from enginefleet.api.interface import LONGEST_REASON
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.accuracy.batch_isolation import Infer
+from enginefleet.engine.arrays import Arrays, Infer
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria, OutputErrors
 from enginefleet.engine.onnx.accuracy.metrics.local_errors import LOOSE_TOLERANCE
 from enginefleet.engine.onnx.accuracy.metrics.segments import probability_segments
@@ -30,7 +30,6 @@ from enginefleet.engine.onnx.accuracy.quantization_error import (
 )
 from enginefleet.engine.onnx.graph.nms import MOST_CANDIDATES
 from enginefleet.engine.onnx.graph.nodes import name_nodes
-from enginefleet.engine.onnx.inputs.sampler import Arrays
 
 _FEWEST_DRAWS, _MOST_DRAWS, _SECONDS_A_ROUND, _SECONDS_OF_DRAWS = 6, 48, 0.5, 5
 _FEWEST_ROUNDINGS, _MOST_ROUNDINGS = 2, 12

@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
+from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import relative_error
 from enginefleet.engine.onnx.accuracy.output_traits import traits_of
@@ -16,7 +17,6 @@ from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_inlined
 from enginefleet.engine.onnx.graph.nodes import all_graphs, names_read, node_name
 from enginefleet.engine.onnx.graph.upcast import widen
-from enginefleet.engine.onnx.inputs.sampler import Arrays
 
 _PICKED = 4096  # values of each tensor; all tensors in full would not fit in memory
 _LARGEST_FP16 = 65504

@@ -11,6 +11,7 @@ import onnxruntime
 from enginefleet.api.interface import DYNAMIC, Measurements, Tensor
 from enginefleet.api.model import ModelSpec
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.arrays import Arrays, shapes_of
 from enginefleet.engine.onnx.accuracy.check import AccuracyCheck, cheapest_profile
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
 from enginefleet.engine.onnx.accuracy.error_origin import ON_THE_CPU_IT_IS_RIGHT, first_wrong_tensor, round_every_result
@@ -20,9 +21,8 @@ from enginefleet.engine.onnx.accuracy.quantization_error import quantized_graph,
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_external_data, check_model, graph_inputs, read_inlined
 from enginefleet.engine.onnx.graph.upcast import has_type
-from enginefleet.engine.onnx.inputs.request_cases import shapes_of
 from enginefleet.engine.onnx.inputs.sample_files import numpy_type, read_sample_file
-from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface
 from enginefleet.engine.onnx.prepare import analyse, decide, measure
 from enginefleet.engine.onnx.profiles.fitting import check_samples

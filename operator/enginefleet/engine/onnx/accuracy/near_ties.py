@@ -11,6 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.onnx.accuracy.metrics.local_errors import LimitFactors, LocalLimits
 from enginefleet.engine.onnx.accuracy.metrics.ranked_lists import keeps_ranking
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import MASKED_IN_FP16
@@ -18,7 +19,6 @@ from enginefleet.engine.onnx.accuracy.output_traits import GraphTraits
 from enginefleet.engine.onnx.accuracy.quantization_error import float_graph
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.nodes import names_read
-from enginefleet.engine.onnx.inputs.sampler import Arrays
 
 _MOST_NUDGES, _FEWEST_NUDGES, _BYTES_OF_VARIANTS = 24, 4, 1 << 29
 _MOST_SEARCHES = 300

@@ -15,14 +15,13 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from enginefleet.engine.onnx.accuracy.batch_isolation import repeat_rows
+from enginefleet.engine.arrays import Arrays, repeat_rows
 from enginefleet.engine.onnx.accuracy.metrics.segments import Segment
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import masked_as_nan
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_inlined
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
 from enginefleet.engine.onnx.graph.quantization import DEQUANTIZE, QUANTIZE, Constants
-from enginefleet.engine.onnx.inputs.sampler import Arrays
 
 _MOVE_VALUES = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),

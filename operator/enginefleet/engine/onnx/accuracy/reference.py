@@ -8,6 +8,7 @@ import onnx.inliner
 import onnxruntime
 
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.onnx.accuracy import batch_isolation
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.graph.nms import suppresses, suppressing_as_tensorrt
@@ -15,7 +16,7 @@ from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
 from enginefleet.engine.onnx.graph.opsets import is_too_new, lowered
 from enginefleet.engine.onnx.graph.quantization import computes_on_integers
 from enginefleet.engine.onnx.graph.upcast import has_type, widen
-from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 
 # A converted copy of a graph may take its inputs in another width.

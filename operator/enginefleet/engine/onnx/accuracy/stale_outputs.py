@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from enginefleet.engine.onnx.accuracy.batch_isolation import Infer
+from enginefleet.engine.arrays import Arrays, Infer, Shapes
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
-from enginefleet.engine.onnx.inputs.generator import Shapes, ValueStyle
-from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
+from enginefleet.engine.onnx.inputs.generator import ValueStyle
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 
 
 def two_requests(sampler: Sampler, shapes: Shapes, style: ValueStyle) -> tuple[Arrays, Arrays]:

@@ -10,9 +10,10 @@ import onnx
 from numpy.typing import NDArray
 
 from enginefleet.api.interface import DYNAMIC, Tensor
+from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.onnx.inputs.graph_hints import MAX_PIXEL, InputUsage
 from enginefleet.engine.onnx.inputs.name_hints import IMAGES, SOUNDS, InputKind, guess_input_kind, suggests
-from enginefleet.engine.onnx.inputs.sample_files import Arrays, numpy_type
+from enginefleet.engine.onnx.inputs.sample_files import numpy_type
 from enginefleet.engine.onnx.inputs.synthetic_media import SAMPLE_RATE, pictures, speech
 
 Shapes = Mapping[str, Sequence[int]]

@@ -6,8 +6,8 @@ from itertools import islice
 
 import numpy as np
 
-from enginefleet.engine.onnx.inputs.generator import Shapes
-from enginefleet.engine.onnx.inputs.sampler import Arrays, Sampler
+from enginefleet.engine.arrays import Arrays, Shapes
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
 from enginefleet.engine.task import Decisions
 

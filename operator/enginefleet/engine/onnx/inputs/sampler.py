@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from enginefleet.api.interface import Tensor
 from enginefleet.api.spec.build import SampleTensor
-from enginefleet.engine.onnx.inputs.generator import InputGenerator, Shapes, ValueStyle
-from enginefleet.engine.onnx.inputs.sample_files import Arrays as Arrays
+from enginefleet.engine.arrays import Arrays, Shapes
+from enginefleet.engine.onnx.inputs.generator import InputGenerator, ValueStyle
 from enginefleet.engine.onnx.inputs.sample_files import numpy_type
 
 

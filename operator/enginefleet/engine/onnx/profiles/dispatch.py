@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from enginefleet.api.interface import Interface
 from enginefleet.api.spec.build import TritonOptions
-from enginefleet.engine.onnx.inputs.generator import Shapes
-from enginefleet.engine.onnx.inputs.request_cases import corner_shapes, value_count
+from enginefleet.engine.arrays import Shapes, value_count
+from enginefleet.engine.onnx.inputs.request_cases import corner_shapes
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
 
 _MOST_CANDIDATES, _MOST_TRIALS = 5000, 8

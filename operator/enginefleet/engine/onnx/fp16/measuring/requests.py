@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.onnx.inputs.generator import InputGenerator, ValueStyle
-from enginefleet.engine.onnx.inputs.sample_files import Arrays
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 from enginefleet.engine.onnx.shapes.axes import Axes, Kind
 from enginefleet.engine.onnx.shapes.solve import Shapes, Sizes, Solver, sizes_in

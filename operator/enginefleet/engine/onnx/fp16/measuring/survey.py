@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from enginefleet.api.interface import Tensor
+from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.onnx.fp16.measuring.ranges import Ranges
 from enginefleet.engine.onnx.fp16.measuring.requests import Requests
 from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper
@@ -16,7 +17,6 @@ from enginefleet.engine.onnx.fp16.precision import key_of
 from enginefleet.engine.onnx.inputs.generator import InputGenerator, ValueStyle
 from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
 from enginefleet.engine.onnx.inputs.request_cases import filled_with_outlier, mixed_with_outliers
-from enginefleet.engine.onnx.inputs.sample_files import Arrays
 from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 from enginefleet.engine.onnx.shapes.axes import Axes
 from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, symbols_of
