@@ -21,7 +21,7 @@ _WITH_ALIASES = "with its aliases written out"
 _NOT_SPACE = re.compile(r"\S")
 
 
-class UnreadableError(Exception):
+class UnreadableManifestError(Exception):
     pass
 
 
@@ -69,24 +69,26 @@ def _check_size(text: str) -> None:
             unfinished.append((event.anchor, values, characters))
             values += 1
             if len(unfinished) > _MOST_LEVELS:
-                raise UnreadableError(f"a manifest may be nested {_MOST_LEVELS} levels deep at most")
+                raise UnreadableManifestError(f"a manifest may be nested {_MOST_LEVELS} levels deep at most")
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, values_before, characters_before = unfinished.pop()
             anchors[anchor] = (values - values_before, characters - characters_before)
         elif isinstance(event, yaml.AliasEvent):
             if any(event.anchor == anchor for anchor, _, _ in unfinished):
                 line = event.start_mark.line + 1 if event.start_mark else "?"
-                raise UnreadableError(f"the alias *{event.anchor} on line {line} is inside its own anchor")
+                raise UnreadableManifestError(f"the alias *{event.anchor} on line {line} is inside its own anchor")
             more_values, more_characters = anchors.get(event.anchor, (1, 0))
             values, characters = values + more_values, characters + more_characters
         if values > MOST_VALUES:
             raise _too_many()
         if characters > LARGEST_FILE_BYTES:
-            raise UnreadableError(f"a manifest may have {LARGEST_FILE_BYTES >> 20} MiB at most, {_WITH_ALIASES}")
+            raise UnreadableManifestError(
+                f"a manifest may have {LARGEST_FILE_BYTES >> 20} MiB at most, {_WITH_ALIASES}"
+            )
 
 
-def _too_many() -> UnreadableError:
-    return UnreadableError(f"a manifest may have {MOST_VALUES:,} keys and values at most, {_WITH_ALIASES}")
+def _too_many() -> UnreadableManifestError:
+    return UnreadableManifestError(f"a manifest may have {MOST_VALUES:,} keys and values at most, {_WITH_ALIASES}")
 
 
 def _check_mappings(node: yaml.Node) -> None:
@@ -116,8 +118,8 @@ def _json_object(entries: list[tuple[str, Any]]) -> Json:
     return dict(entries)
 
 
-def _given_twice(key: str, where: str = "") -> UnreadableError:
-    return UnreadableError(f"the key {key[:80]!r} is given twice{where}, and only the last would count")
+def _given_twice(key: str, where: str = "") -> UnreadableManifestError:
+    return UnreadableManifestError(f"the key {key[:80]!r} is given twice{where}, and only the last would count")
 
 
 def read_file(path: Path) -> list[Json]:
@@ -125,12 +127,14 @@ def read_file(path: Path) -> list[Json]:
         with click.open_file(path, "rb") as file:
             return read_objects(file.read(LARGEST_FILE_BYTES + 1))
     except OSError as error:
-        raise UnreadableError(str(error)) from error
+        raise UnreadableManifestError(str(error)) from error
 
 
 def read_objects(content: bytes) -> list[Json]:
     if len(content) > LARGEST_FILE_BYTES:
-        raise UnreadableError(f"a manifest may have {LARGEST_FILE_BYTES >> 20} MiB at most. A model goes after --model")
+        raise UnreadableManifestError(
+            f"a manifest may have {LARGEST_FILE_BYTES >> 20} MiB at most. A model goes after --model"
+        )
     text = _decoded(content)
     try:
         return [found for document in _documents(text) for found in _objects(_as_sent(document))]
@@ -142,7 +146,7 @@ def read_objects(content: bytes) -> list[Json]:
     except yaml.reader.ReaderError as error:
         raise _on_line(error.reason, text, text.encode().count(b"\n", 0, error.position)) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UnreadableError(f"not YAML or JSON: {' '.join(str(error).split())}") from error
+        raise UnreadableManifestError(f"not YAML or JSON: {' '.join(str(error).split())}") from error
 
 
 def _decoded(content: bytes) -> str:
@@ -150,13 +154,13 @@ def _decoded(content: bytes) -> str:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, errors="replace").count("\n") + 1
-        raise UnreadableError(f"not YAML or JSON: line {line} is not {error.encoding.upper()} text") from error
+        raise UnreadableManifestError(f"not YAML or JSON: line {line} is not {error.encoding.upper()} text") from error
 
 
-def _on_line(problem: str | None, text: str, index: int) -> UnreadableError:
+def _on_line(problem: str | None, text: str, index: int) -> UnreadableManifestError:
     line = "".join(text.splitlines()[index : index + 1])[:80]
     # Quoted, a tab or a no-break space shows.
-    return UnreadableError(f"not YAML or JSON: {problem} on line {index + 1}: {line!r}")
+    return UnreadableManifestError(f"not YAML or JSON: {problem} on line {index + 1}: {line!r}")
 
 
 def _documents(text: str) -> list[Any]:
@@ -183,7 +187,9 @@ def _objects(document: Any) -> Iterator[Json]:
     if document is None:
         return
     if not isinstance(document, dict):
-        raise UnreadableError(f"a document holds {json.dumps(document, default=str)[:60]}, not a Kubernetes object")
+        raise UnreadableManifestError(
+            f"a document holds {json.dumps(document, default=str)[:60]}, not a Kubernetes object"
+        )
     if str(document.get("kind")).endswith("List") and isinstance(document.get("items"), list):
         for item in document["items"]:
             yield from _objects(item)

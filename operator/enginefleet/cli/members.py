@@ -5,7 +5,7 @@ from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.schema import Schema
 
 
-class MemberLine(Schema):
+class RepositoryModelRow(Schema):
     name: str
     backend: str
     versions: str = ""
@@ -13,22 +13,22 @@ class MemberLine(Schema):
     note: str = ""
 
 
-def member_lines(status: ModelStatus) -> list[MemberLine]:
+def repository_rows(status: ModelStatus) -> list[RepositoryModelRow]:
     """Those that serve, or until then those that were fetched."""
     if status.interface and status.interface.models:
         return [_served(model) for model in status.interface.models]
     fetched = (status.source and status.source.members) or []
-    return [MemberLine(name=member.name, backend=member.backend, note="fetched") for member in fetched]
+    return [RepositoryModelRow(name=member.name, backend=member.backend, note="fetched") for member in fetched]
 
 
-def _served(model: ModelInterface) -> MemberLine:
+def _served(model: ModelInterface) -> RepositoryModelRow:
     note = f"calls {', '.join(model.steps)}" if model.steps else ""
     if model.joining:
         joined = f"joins requests, up to {model.max_batch_size}"
         note = joined if model.joining.enabled else f"joins no requests: {model.joining.reason}"
     if model.sequence_idle_seconds:
         note = "; ".join(filter(None, ["stateful", note]))
-    return MemberLine(
+    return RepositoryModelRow(
         name=model.name,
         backend=model.backend,
         versions=", ".join(map(str, model.versions)),

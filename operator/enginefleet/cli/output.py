@@ -10,7 +10,7 @@ import click
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _NAMES_SHOWN = 5
-_GLUE = "\N{NO-BREAK SPACE}"
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 
 
 def output_option(command: _Command) -> _Command:
@@ -37,7 +37,7 @@ def listed(names: Sequence[str]) -> str:
 
 def wrapped(start: str, text: str, indent: int = 4) -> str:
     """A command in backticks stays on one line, so that it can be pasted."""
-    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", _GLUE), text)
+    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", _NO_BREAK_SPACE), text)
     return textwrap.fill(
         glued, 100, initial_indent=start, subsequent_indent=" " * indent, break_on_hyphens=False, break_long_words=False
-    ).replace(_GLUE, " ")
+    ).replace(_NO_BREAK_SPACE, " ")

@@ -6,7 +6,7 @@ from enginefleet.api.names import API_VERSION
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.repository import MAX_MODEL_OPTIONS, ONNX_RUNTIME, ModelOptions
 from enginefleet.cli.commands.validate import check_model
-from enginefleet.cli.validation.offline import Finding, check_document, finding_of
+from enginefleet.cli.validation.offline import ManifestProblem, check_document, problem_of
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.model_repository.config.instance_groups import is_cpu_only
 from enginefleet.engine.model_repository.config.tensorrt_accelerator import accelerator_options
@@ -15,13 +15,13 @@ from enginefleet.engine.model_repository.source.layout import ModelDirectory, re
 _UNCOMPILED = ModelOptions(backend="onnxruntime")
 
 
-def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[Finding], list[str]]:
+def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[ManifestProblem], list[str]]:
     """With what is wrong, and what is not carried over. A graph that TensorRT cannot take stays on ONNX Runtime."""
     base: Json = {"modelFormat": {"name": "triton"}, "storageUri": storage_uri}
     try:
         models = [model for model in read_models(directory) if model.graphs]
     except Failure as failure:
-        return base, [finding_of(failure)], []
+        return base, [problem_of(failure)], []
     # `models` has room for few entries, so the weightiest come first. What has no room is named.
     wanted = {model.name: _options_for(model) for model in sorted(models, key=lambda m: not is_cpu_only(m.config))}
     refused: dict[str, str] = {}

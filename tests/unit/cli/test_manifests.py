@@ -9,13 +9,13 @@ from click.testing import CliRunner
 
 from enginefleet.cli import manifests
 from enginefleet.cli.main import main
-from enginefleet.cli.manifests import UnreadableError, read_objects
+from enginefleet.cli.manifests import UnreadableManifestError, read_objects
 
 TOO_MANY = "keys and values at most"
 
 
 def refusal(content):
-    with pytest.raises(UnreadableError) as raised:
+    with pytest.raises(UnreadableManifestError) as raised:
         read_objects(content.encode() if isinstance(content, str) else content)
     return str(raised.value)
 

@@ -75,7 +75,7 @@ def test_status_and_explain_print_the_command_on_one_line(capsys):
     model = InferenceModel.model_validate(cluster.api.get(kinds.INFERENCE_MODEL, NAMESPACE, "m"))
     Console(width=80).print(status.render([model]), crop=False)
     assert command in capsys.readouterr().out
-    explain.show(explain.account_of(model, [], None, None))
+    explain.show(explain.build_report(model, [], None, None))
     assert command in (explained := capsys.readouterr().out)
     assert LOSS in explained
 

@@ -17,7 +17,7 @@ from enginefleet.api.revision import CONVERTER_VERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
 from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.cli.commands.prepare import model_arguments, read_spec, report, show_interface
-from enginefleet.cli.validation.offline import finding_of
+from enginefleet.cli.validation.offline import problem_of
 from enginefleet.cli.validation.pins import check_pins
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, VERIFIED_FILE, Task, VerificationResult
@@ -52,13 +52,13 @@ def build(
             _ONNX.check_spec(spec, _ONNX.describe_local(model, spec.sha256))
             check_pins(spec, model)
             with TemporaryDirectory(prefix="enginefleet-") as scratch:
-                source = _gather(model, samples, Path(scratch))
+                source = _copy_source(model, samples, Path(scratch))
                 gpu_class = _gpu_class() if spec.class_overrides else ""
                 task = Task.on_class(gpu_class, name, _revision(spec, samples, plugins), source)
                 task = task.replace(verbose=spec.build.verbose_log)
-                verified = _deliver(task, spec.build.timeout_seconds, Path(scratch), out)
+                verified = _build_and_verify(task, spec.build.timeout_seconds, Path(scratch), out)
         except Failure as failure:
-            findings = [finding_of(failure)]
+            findings = [problem_of(failure)]
             click.echo(f"Remedy: {failure.reason.remedy}", err=True)
         except OSError as error:
             raise click.ClickException(str(error)) from error
@@ -97,7 +97,7 @@ def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) ->
     )
 
 
-def _gather(model: Path, samples: Path | None, scratch: Path) -> Path:
+def _copy_source(model: Path, samples: Path | None, scratch: Path) -> Path:
     """Copies, laid out as a fetched source is. The children run unprivileged, and may not read the originals."""
     from enginefleet.engine.onnx.graph.loading import external_files, read_graph
 
@@ -111,7 +111,7 @@ def _gather(model: Path, samples: Path | None, scratch: Path) -> Path:
     return source
 
 
-def _deliver(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> VerificationResult:
+def _build_and_verify(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> VerificationResult:
     """The repository is written only once the engine has passed."""
     from enginefleet.agent.isolation import why_not_isolated
     from enginefleet.agent.sandbox import Sandbox

@@ -89,7 +89,7 @@ def _empty_caches(kube: Kube, namespace: str, nodes: list[GpuNode], image: str |
     for node in nodes:
         caches = {agent.cache_path: agent.runtime for agent in node.status.runtimes.values() if agent.cache_path}
         for cache, runtime in caches.items():
-            kube.create(POD, _wiper(namespace, node, cache, image or runtime.triton_image))
+            kube.create(POD, _cleanup_pod(namespace, node, cache, image or runtime.triton_image))
 
     def not_in(*phases: str) -> list[str]:
         pods = kube.list(POD, namespace, label_selector=selector)
@@ -101,7 +101,7 @@ def _empty_caches(kube: Kube, namespace: str, nodes: list[GpuNode], image: str |
     return failed
 
 
-def _wiper(namespace: str, node: GpuNode, cache: str, image: str) -> Json:
+def _cleanup_pod(namespace: str, node: GpuNode, cache: str, image: str) -> Json:
     container = {
         "name": "cleanup",
         "image": image,

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from enginefleet.api.schema import Json
-from enginefleet.cli.commands.prepare import INSTALL_RUNTIME, read_spec, report
+from enginefleet.cli.commands.prepare import ONNX_RUNTIME_MISSING, read_spec, report
 from enginefleet.cli.output import output_option, wrapped
-from enginefleet.cli.validation.offline import Finding
+from enginefleet.cli.validation.offline import ManifestProblem
 from enginefleet.diagnosis import Failure
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def compare(
     if max_relative_error is not None and not 0 < max_relative_error < math.inf:
         raise click.BadParameter("it must be a number above 0", param_hint="--max-relative-error")
     if not find_spec("onnxruntime"):
-        raise click.ClickException(INSTALL_RUNTIME)
+        raise click.ClickException(ONNX_RUNTIME_MISSING)
     from enginefleet.engine.onnx.accuracy.file_comparison import compare_files
 
     _, spec, findings = read_spec(manifest)
@@ -78,8 +78,8 @@ def compare(
         raise SystemExit(1)
 
 
-def _finding(failure: Failure) -> Finding:
-    return Finding(failure.reason.value, "", failure.message)
+def _finding(failure: Failure) -> ManifestProblem:
+    return ManifestProblem(failure.reason.value, "", failure.message)
 
 
 def _show(verdict: "Verdict", other: Path) -> None:

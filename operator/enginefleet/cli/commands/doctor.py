@@ -7,14 +7,19 @@ from http import HTTPStatus
 import click
 
 from enginefleet.cli.cluster import cluster_options
-from enginefleet.cli.doctor.checks import examine
-from enginefleet.cli.doctor.finding import Finding, Level, counted
+from enginefleet.cli.doctor.checks import run_checks
+from enginefleet.cli.doctor.finding import Finding, FindingLevel, counted
 from enginefleet.cli.doctor.gather import gather
 from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.cli.output import echo_json, output_option, wrapped
 from enginefleet.kube.client import ApiError, Kube
 
-_COLOURS = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level.FAILED: "red"}
+_COLOURS = {
+    FindingLevel.OK: "green",
+    FindingLevel.NOTE: "cyan",
+    FindingLevel.WARNING: "yellow",
+    FindingLevel.FAILED: "red",
+}
 _LEVEL_WIDTH, _CHECK_WIDTH = 9, 15
 
 
@@ -39,8 +44,8 @@ def doctor(kube: Kube, namespace: str, as_json: bool) -> None:
             f"doctor must read the whole cluster, so ask its administrator to run it. {error}\n"
             "With rights in one namespace, `enginefleet explain MODEL` says what keeps a model from serving."
         ) from error
-    findings = examine(survey)
-    is_sound = all(finding.level != Level.FAILED for finding in findings)
+    findings = run_checks(survey)
+    is_sound = all(finding.level != FindingLevel.FAILED for finding in findings)
     if as_json:
         preset = fitting_preset(survey)
         facts = {
@@ -66,6 +71,8 @@ def _show(findings: Sequence[Finding]) -> None:
                 click.echo(f"{'':{indent}}| {evidence}")
         if finding.remedy:
             click.echo(wrapped(f"{'':{indent}}Remedy: ", finding.remedy, indent + 2))
-    failed, warned = (sum(finding.level == level for finding in findings) for level in (Level.FAILED, Level.WARNING))
+    failed, warned = (
+        sum(finding.level == level for finding in findings) for level in (FindingLevel.FAILED, FindingLevel.WARNING)
+    )
     verdict = f"{counted(failed, 'check')} failed" if failed else "No check failed"
     click.echo(f"\n{verdict}{', with ' + counted(warned, 'warning') if warned else ''}.")

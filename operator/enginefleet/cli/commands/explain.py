@@ -9,10 +9,10 @@ import click
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
 from enginefleet.cli.cluster import read_model, with_cluster
-from enginefleet.cli.explain.nodes import Explanation, explain_node, release_for, releases_in_question
-from enginefleet.cli.explain.report import Account, Entry, show
+from enginefleet.cli.explain.nodes import Explanation, explain_node, release_for, wanted_releases
+from enginefleet.cli.explain.report import ModelReport, ReportEntry, print_report
 from enginefleet.cli.explain.tenant_view import explain_classes, explain_own_nodes
-from enginefleet.cli.members import member_lines
+from enginefleet.cli.members import repository_rows
 from enginefleet.cli.model_summary import notes_of, warnings_of
 from enginefleet.cli.output import echo_json, output_option
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
@@ -43,11 +43,11 @@ def explain(kube: Kube, namespace: str, name: str, only_node: str | None, as_jso
         if error.status != HTTPStatus.FORBIDDEN:
             raise
         nodes = None
-    account = account_of(model, pods, nodes, only_node)
+    account = build_report(model, pods, nodes, only_node)
     if as_json:
         echo_json(account.to_json())
     else:
-        show(account)
+        print_report(account)
 
 
 def _explain_nodes(
@@ -58,7 +58,7 @@ def _explain_nodes(
         raise click.ClickException(f"there is no node {only_node!r}")
     gpu_nodes = {raw["metadata"]["name"]: GpuNodeView.parse(raw) for raw in kube.list(GPU_NODE)}
     agents = [Pod.parse(raw) for raw in kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}")]
-    releases = releases_in_question(model, gpu_nodes.values())
+    releases = wanted_releases(model, gpu_nodes.values())
     asleep = model.status.history.is_asleep
 
     def explained(name: str) -> Explanation:
@@ -69,9 +69,9 @@ def _explain_nodes(
     return {name: explained(name) for name in of_interest}
 
 
-def account_of(
+def build_report(
     model: InferenceModel, pods: Sequence[Pod], all_nodes: Mapping[str, Explanation] | None, only_node: str | None
-) -> Account:
+) -> ModelReport:
     status, ready = model.status, model.status.condition("Ready")
     classes = explain_classes(status) if all_nodes is None and not only_node else {}
     nodes = explain_own_nodes(pods) if all_nodes is None else all_nodes
@@ -83,10 +83,10 @@ def account_of(
     told = {problem.reason for found in (*classes.values(), *nodes.values()) for problem in found.problems}
     revision = status.history.deployed.revision if status.history.deployed else None
 
-    def entries(explanations: Mapping[str, Explanation], flag: str) -> list[Entry]:
+    def entries(explanations: Mapping[str, Explanation], flag: str) -> list[ReportEntry]:
         logs = ["enginefleet", "logs", model.name, "-n", model.namespace, flag]
         return [
-            Entry(
+            ReportEntry(
                 name=name,
                 summary=found.summary,
                 problems=list(found.problems),
@@ -95,7 +95,7 @@ def account_of(
             for name, found in explanations.items()
         ]
 
-    return Account(
+    return ModelReport(
         namespace=model.namespace,
         model=model.name,
         state=status.state,
@@ -104,7 +104,7 @@ def account_of(
         notes=notes_of(model),
         problems=[failure] if failure and failure.reason not in told else [],
         rebuild_would_change=[_OUTDATED] if revision and revision.is_outdated else [],
-        models=member_lines(status),
+        models=repository_rows(status),
         gpu_classes=entries(classes, "--gpu-class"),
         nodes=entries(nodes, "--node"),
         all_nodes=all_nodes is not None,

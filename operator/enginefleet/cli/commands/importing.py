@@ -6,11 +6,11 @@ import click
 
 from enginefleet.api.names import slug
 from enginefleet.api.schema import Json
-from enginefleet.cli.kserve.draft import Imported, manifest_of
+from enginefleet.cli.kserve.draft import ImportedModel, manifest_of
 from enginefleet.cli.kserve.section import NotImportableError
 from enginefleet.cli.kserve.translate import translate
-from enginefleet.cli.manifests import UnreadableError, as_yaml, read_file
-from enginefleet.cli.validation.offline import Finding, check_document
+from enginefleet.cli.manifests import UnreadableManifestError, as_yaml, read_file
+from enginefleet.cli.validation.offline import ManifestProblem, check_document
 
 
 @click.command("import")
@@ -29,7 +29,7 @@ def import_(source: Path, storage_uri: str | None, name: str | None, namespace: 
             found = [_of_repository(source, storage_uri)]
         else:
             found = translate(read_file(source), storage_uri, name)
-    except (UnreadableError, NotImportableError) as error:
+    except (UnreadableManifestError, NotImportableError) as error:
         raise click.ClickException(f"{source}: {error}") from error
     if len(found) > 1 and (name or storage_uri):
         raise click.UsageError(f"{source} has {len(found)} InferenceServices, and --name and --storage-uri are for one")
@@ -43,7 +43,7 @@ def import_(source: Path, storage_uri: str | None, name: str | None, namespace: 
             click.echo(f"  - {note}", err=True)
 
 
-def _of_repository(directory: Path, storage_uri: str | None) -> Imported:
+def _of_repository(directory: Path, storage_uri: str | None) -> ImportedModel:
     from enginefleet.cli.repository_import import repository_spec
 
     if not storage_uri:
@@ -51,10 +51,10 @@ def _of_repository(directory: Path, storage_uri: str | None) -> Imported:
     spec, findings, notes = repository_spec(directory, storage_uri)
     manifest = manifest_of({"name": slug(directory.resolve().name) or "models"}, spec)
     _refuse(manifest, findings)
-    return Imported(manifest, notes)
+    return ImportedModel(manifest, notes)
 
 
-def _refuse(manifest: Json, findings: list[Finding]) -> None:
+def _refuse(manifest: Json, findings: list[ManifestProblem]) -> None:
     if findings:
         reasons = "".join(f"\n  {finding}" for finding in findings)
         raise click.ClickException(f"{manifest['metadata'].get('name', 'it')} cannot be carried over:{reasons}")

@@ -49,6 +49,6 @@ def infer(
 
     With a model that speaks OpenAI's API, this holds a chat.
     """
-    from enginefleet.cli.infer.client import Question, exchange
+    from enginefleet.cli.infer.client import InferOptions, call_model
 
-    exchange(kube, namespace, name, Question(input_file, member, messages), timeout, as_json)
+    call_model(kube, namespace, name, InferOptions(input_file, member, messages), timeout, as_json)

@@ -10,15 +10,15 @@ import click
 
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.cli.manifests import UnreadableError, read_file
-from enginefleet.cli.validation.offline import Finding, check_document, finding_of, is_meant_for_us
+from enginefleet.cli.manifests import UnreadableManifestError, read_file
+from enginefleet.cli.validation.offline import ManifestProblem, check_document, looks_like_inference_model, problem_of
 from enginefleet.cli.validation.pins import check_pins
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats import FORMATS
 
 _NAME = "model"
-INSTALL_RUNTIME = 'ONNX Runtime is not installed. In a clone of enginefleet, run: pip install ".[builder]"'
+ONNX_RUNTIME_MISSING = 'ONNX Runtime is not installed. In a clone of enginefleet, run: pip install ".[builder]"'
 
 
 def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
@@ -49,7 +49,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
     that TensorRT would get to OUT/model.onnx, and exits 1 on a problem.
     """
     if not find_spec("onnxruntime"):
-        raise click.ClickException(INSTALL_RUNTIME)
+        raise click.ClickException(ONNX_RUNTIME_MISSING)
     from enginefleet.engine.onnx.dry_run import rehearse
 
     _, spec, findings = read_spec(manifest)
@@ -62,7 +62,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
             _refuse_overwriting(model, out)
             interface, decisions = rehearse(model, spec, out)
         except Failure as failure:
-            findings = [finding_of(failure)]
+            findings = [problem_of(failure)]
         except OSError as error:
             raise click.ClickException(str(error)) from error
     if interface and output == "text":
@@ -85,28 +85,28 @@ def _refuse_overwriting(model: Path, out: Path) -> None:
             raise click.BadParameter(f"{target} belongs to the model: choose another directory", param_hint="--out")
 
 
-def read_spec(manifest: Path | None) -> tuple[str, ModelSpec | None, list[Finding]]:
+def read_spec(manifest: Path | None) -> tuple[str, ModelSpec | None, list[ManifestProblem]]:
     """The model's name, its spec, and what is wrong with either."""
     if manifest is None:
         return _NAME, ModelSpec(storage_uri=f"pvc://local/{MODEL_FILE}"), []
     try:
-        documents = list(filter(is_meant_for_us, read_file(manifest)))
-    except UnreadableError as error:
-        return _NAME, None, [Finding(Reason.INVALID_SPEC.value, "", str(error))]
+        documents = list(filter(looks_like_inference_model, read_file(manifest)))
+    except UnreadableManifestError as error:
+        return _NAME, None, [ManifestProblem(Reason.INVALID_SPEC.value, "", str(error))]
     if len(documents) != 1:
         message = f"the manifest must hold one InferenceModel, but holds {len(documents)}"
-        return _NAME, None, [Finding(Reason.INVALID_SPEC.value, "", message)]
+        return _NAME, None, [ManifestProblem(Reason.INVALID_SPEC.value, "", message)]
     spec, findings = check_document(documents[0])
     if spec and spec.model_format.name != "onnx":
         return (
             _NAME,
             None,
-            [Finding(Reason.INVALID_SPEC.value, "spec.modelFormat.name", "this command takes only onnx")],
+            [ManifestProblem(Reason.INVALID_SPEC.value, "spec.modelFormat.name", "this command takes only onnx")],
         )
     return _NAME if findings else documents[0]["metadata"].get("name", _NAME), spec, findings
 
 
-def report(findings: Sequence[Finding], output: str, **more: object) -> None:
+def report(findings: Sequence[ManifestProblem], output: str, **more: object) -> None:
     """Exits 1 on a problem."""
     if output == "json":
         click.echo(json.dumps({"valid": not findings, "problems": list(map(asdict, findings)), **more}, indent=2))

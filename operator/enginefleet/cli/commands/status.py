@@ -15,7 +15,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model, with_cluster
-from enginefleet.cli.members import member_lines
+from enginefleet.cli.members import repository_rows
 from enginefleet.cli.model_summary import notes_of, warnings_of
 from enginefleet.cli.output import echo_json, listed, output_option
 from enginefleet.kube.client import Kube
@@ -114,7 +114,7 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
     if any(entry.speed and entry.speed.basis == SpeedBasis.BUSY_GPU for entry in model.status.gpu_classes):
         parts.append(Text(f"{_BUSY_MARK} Timed on a GPU that was serving, so perhaps too low", "dim"))
     parts += [Text(line, "dim") for line in _checks(model.status.gpu_classes)]
-    if members := member_lines(model.status):
+    if members := repository_rows(model.status):
         table = Table("MODEL", "BACKEND", "VERSIONS", "NOTE", box=None, pad_edge=False)
         for line in members:
             table.add_row(*map(Text, (line.name, line.backend, line.versions, line.note)))

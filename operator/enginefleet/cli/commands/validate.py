@@ -11,9 +11,9 @@ import click
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.llm import Checkpoint
-from enginefleet.cli.commands.prepare import INSTALL_RUNTIME
-from enginefleet.cli.manifests import UnreadableError, read_file
-from enginefleet.cli.validation.offline import Finding, check_document, finding_of, is_meant_for_us
+from enginefleet.cli.commands.prepare import ONNX_RUNTIME_MISSING
+from enginefleet.cli.manifests import UnreadableManifestError, read_file
+from enginefleet.cli.validation.offline import ManifestProblem, check_document, looks_like_inference_model, problem_of
 from enginefleet.cli.validation.pins import check_digest, model_digest
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.summary import summarise
@@ -23,7 +23,7 @@ from enginefleet.formats import FORMATS
 
 @dataclass(frozen=True)
 class Checked:
-    findings: list[Finding]
+    findings: list[ManifestProblem]
     repository: RepositoryReport = field(default_factory=RepositoryReport)
     digest: str | None = None
     checkpoint: Checkpoint | None = None
@@ -52,7 +52,7 @@ def validate(files: Sequence[Path], model: Path | None, output: str) -> None:
     contents = {file: _read(file) for file in _expanded(files)}
     checked = [result for file, content in contents.items() for result in _check_file(file, content, model)]
     if not any(contents.values()):  # as a failed export leaves it, and kubectl refuses it
-        empty = Finding(Reason.INVALID_SPEC.value, "", "there is no Kubernetes object here")
+        empty = ManifestProblem(Reason.INVALID_SPEC.value, "", "there is no Kubernetes object here")
         checked = [(", ".join(map(str, files)), Checked([empty]))]
     problems = [(where, finding) for where, one in checked for finding in one.findings]
     if output == "json":
@@ -91,18 +91,18 @@ def _expanded(paths: Sequence[Path]) -> Iterator[Path]:
         )
 
 
-def _read(path: Path) -> list[Json] | Finding:
+def _read(path: Path) -> list[Json] | ManifestProblem:
     try:
         return read_file(path)
-    except UnreadableError as error:
-        return Finding(Reason.INVALID_SPEC.value, "", str(error))
+    except UnreadableManifestError as error:
+        return ManifestProblem(Reason.INVALID_SPEC.value, "", str(error))
 
 
-def _check_file(path: Path, content: list[Json] | Finding, model: Path | None) -> Iterator[tuple[str, Checked]]:
-    if isinstance(content, Finding):
+def _check_file(path: Path, content: list[Json] | ManifestProblem, model: Path | None) -> Iterator[tuple[str, Checked]]:
+    if isinstance(content, ManifestProblem):
         yield str(path), Checked([content])
         return
-    for document in filter(is_meant_for_us, content):
+    for document in filter(looks_like_inference_model, content):
         spec, findings = check_document(document)
         metadata = document.get("metadata")
         where = f"{path}: {metadata.get('name', '?') if isinstance(metadata, dict) else '?'}"
@@ -112,11 +112,11 @@ def _check_file(path: Path, content: list[Json] | Finding, model: Path | None) -
         yield where, replace(checked, findings=findings + checked.findings)
 
 
-def _check_pins(spec: ModelSpec, digest: str) -> list[Finding]:
+def _check_pins(spec: ModelSpec, digest: str) -> list[ManifestProblem]:
     try:
         check_digest(spec, digest)
     except Failure as failure:
-        return [finding_of(failure)]
+        return [problem_of(failure)]
     return []
 
 
@@ -132,9 +132,9 @@ def check_model(spec: ModelSpec | None, path: Path) -> Checked:
                 if isinstance(said, RepositoryReport):
                     repository = said
                 else:
-                    click.echo(f"{said}: {INSTALL_RUNTIME}", err=True)
+                    click.echo(f"{said}: {ONNX_RUNTIME_MISSING}", err=True)
     except Failure as failure:
-        return Checked([finding_of(failure)])
+        return Checked([problem_of(failure)])
     if spec and (checkpoint := description.checkpoint):
         return Checked([], checkpoint=checkpoint, summary=summarise(checkpoint, spec.build.llm))
     return Checked([], repository)

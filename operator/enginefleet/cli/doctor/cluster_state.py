@@ -34,7 +34,7 @@ class Installation:
 
 
 @dataclass(frozen=True)
-class Monitoring:
+class PrometheusState:
     servers: Sequence[Json] = ()
     """The Prometheus objects."""
     ours: Mapping[str, Sequence[Json]] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Monitoring:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ClusterState:
     now: datetime
     own_version: str
     kubernetes: str
@@ -62,7 +62,7 @@ class Survey:
     current_definitions: Mapping[str, bool] = field(default_factory=dict)
     """For each of our CRDs that exists, whether it has every field of this release."""
     installation: Installation | None = None
-    monitoring: Monitoring | None = None
+    monitoring: PrometheusState | None = None
     """None without the Prometheus operator."""
     labels_by_namespace: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     daemon_sets: Sequence[Json] = ()

@@ -8,7 +8,7 @@ from enginefleet.api.schema import Schema
 from enginefleet.cli.output import listed
 
 
-class Level(StrEnum):
+class FindingLevel(StrEnum):
     OK = "ok"
     NOTE = "note"
     """Nothing is known to be wrong, but there is something to do or to know."""
@@ -19,7 +19,7 @@ class Level(StrEnum):
 
 class Finding(Schema):
     check: str
-    level: Level
+    level: FindingLevel
     message: str
     remedy: str | None = None
     evidence: list[str] = []
@@ -28,16 +28,16 @@ class Finding(Schema):
 
 
 @dataclass(frozen=True)
-class Check:
+class DoctorCheck:
     """Makes findings, and none but `ok` without a remedy."""
 
     name: str
 
     def ok(self, message: str) -> Finding:
-        return Finding(check=self.name, level=Level.OK, message=message)
+        return Finding(check=self.name, level=FindingLevel.OK, message=message)
 
     def found(
-        self, level: Level, message: str, remedy: str, nodes: Sequence[str] = (), evidence: Sequence[str] = ()
+        self, level: FindingLevel, message: str, remedy: str, nodes: Sequence[str] = (), evidence: Sequence[str] = ()
     ) -> Finding:
         where = f" ({'node' if len(nodes) == 1 else 'nodes'} {listed(sorted(nodes))})" if nodes else ""
         return Finding(

@@ -9,7 +9,7 @@ import click
 from enginefleet.api.crd.definitions import is_current
 from enginefleet.api.names import GROUP, ROLE_LABEL
 from enginefleet.api.schema import Json
-from enginefleet.cli.doctor.cluster_state import Installation, Monitoring, Survey
+from enginefleet.cli.doctor.cluster_state import ClusterState, Installation, PrometheusState
 from enginefleet.controller.election import LEASE_NAME
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import GpuNodeView, Node, Pod
@@ -34,7 +34,7 @@ _MONITORING = (
 )
 
 
-def gather(kube: Kube, planned_namespace: str) -> Survey:
+def gather(kube: Kube, planned_namespace: str) -> ClusterState:
     kubernetes = kube.document("/version")["gitVersion"]
     groups = frozenset(group["name"] for group in kube.document("/apis")["groups"])
     nodes = list(kube.list(kinds.NODE))
@@ -50,7 +50,7 @@ def gather(kube: Kube, planned_namespace: str) -> Survey:
     labels = {_name(raw): raw["metadata"].get("labels", {}) for raw in kube.list(_NAMESPACE)}
     installation = _installation(kube, namespace) if binding else None
     would_close = installation and installation.predates_policies
-    return Survey(
+    return ClusterState(
         now=datetime.now(UTC),
         own_version=version("enginefleet"),
         kubernetes=kubernetes,
@@ -104,14 +104,14 @@ def _settings(operator: Json) -> Settings:
         ) from error
 
 
-def _monitoring(kube: Kube, namespace: str) -> Monitoring:
+def _monitoring(kube: Kube, namespace: str) -> PrometheusState:
     try:
         ours = {kind.name: _if_served(kube, kind, namespace, label_selector=_OURS) for kind in _MONITORING}
-        return Monitoring(_if_served(kube, _PROMETHEUS), ours)
+        return PrometheusState(_if_served(kube, _PROMETHEUS), ours)
     except ApiError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
-        return Monitoring(refusal=str(error))
+        return PrometheusState(refusal=str(error))
 
 
 def _if_served(kube: Kube, kind: Kind, namespace: str = "", **selectors: str) -> list[Json]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from enginefleet.cli.doctor.cluster_state import GKE_LABEL, PRESENT_LABEL, Survey
+from enginefleet.cli.doctor.cluster_state import GKE_LABEL, PRESENT_LABEL, ClusterState
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Preset:
         return f"-f charts/enginefleet/presets/{self.name}.yaml"
 
 
-def fitting_preset(survey: Survey) -> Preset | None:
+def fitting_preset(survey: ClusterState) -> Preset | None:
     """The GPU Operator brings its own toolkit and plugin to any cloud, so it counts before the nodes' image."""
     nodes = survey.nodes_with_gpus
     systems = [survey.operating_systems.get(node.name, "") for node in nodes]

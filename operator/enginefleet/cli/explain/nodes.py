@@ -22,7 +22,7 @@ class Explanation:
     has_log: bool = False
 
 
-def releases_in_question(model: InferenceModel, gpu_nodes: Collection[GpuNodeView]) -> list[Release]:
+def wanted_releases(model: InferenceModel, gpu_nodes: Collection[GpuNodeView]) -> list[Release]:
     """What the spec asks for, on its own runtime and then on each fallback that a GPU class is left to."""
     status, deployed = model.status, model.status.history.deployed
     names = {model.spec.runtime: status.target_revision or (deployed.revision.name if deployed else "")}
@@ -33,7 +33,7 @@ def releases_in_question(model: InferenceModel, gpu_nodes: Collection[GpuNodeVie
     return [
         Release(
             # Only an assignment shows how the chart's defaults complete the spec.
-            revision=assigned.get(name) or _unassigned(model, name, runtime, reported, list(names)[:index]),
+            revision=assigned.get(name) or _unassigned_revision(model, name, runtime, reported, list(names)[:index]),
             pod=model.spec.pod_settings(),
             drain_seconds=model.spec.rollout.drain_seconds,
             dra=bool(deployed and deployed.dra),
@@ -42,7 +42,7 @@ def releases_in_question(model: InferenceModel, gpu_nodes: Collection[GpuNodeVie
     ]
 
 
-def _unassigned(
+def _unassigned_revision(
     model: InferenceModel, name: str, runtime: str, reported: Mapping[str, Runtime], after: list[str]
 ) -> Revision:
     """Before any node has an assignment, only what selects and rules out GPUs matters."""
@@ -111,7 +111,7 @@ def _find_obstacle(
         return Explanation(why)
     agent_pods = [pod for pod in pods if pod.metadata.labels.get(RUNTIME_LABEL) == runtime]
     if gpu_node is None or runtime not in gpu_node.agents:
-        return _silent_agent(runtime, agent_pods)
+        return _explain_missing_agent(runtime, agent_pods)
     if f"{READY_LABEL_PREFIX}{release.revision.name}" in node.labels:
         return None
     agent, engines = gpu_node.agents[runtime], engines_on(node, gpu_node, release)
@@ -121,16 +121,16 @@ def _find_obstacle(
         products = ", ".join(sorted({gpu.product for gpu in agent.gpus}))
         return Explanation(f"acceleratorSelector, or the resource {release.gpu_resource}, selects none of: {products}")
     if not any(pod.ready for pod in agent_pods):
-        return _silent_agent(runtime, agent_pods)
+        return _explain_missing_agent(runtime, agent_pods)
     if not release.revision.name:
         return Explanation("there is no revision to build yet")
     is_chosen = any(job.revision.name == release.revision.name for job in gpu_node.assignments)
     if not (is_chosen or any(engine.skipped or engine.report for engine in engines)):
         return Explanation("it is not among the nodes that hold the engine now. `placement` decides how many do")
-    return _unready(engines)
+    return _explain_engines(engines)
 
 
-def _silent_agent(runtime: str, agent_pods: Sequence[Pod]) -> Explanation:
+def _explain_missing_agent(runtime: str, agent_pods: Sequence[Pod]) -> Explanation:
     if not agent_pods:
         return Explanation(f"no agent of runtime {runtime!r} runs here. Check the chart's agent.nodeSelector")
     complaints = "\n".join(agent_pods[0].complaints)
@@ -138,7 +138,7 @@ def _silent_agent(runtime: str, agent_pods: Sequence[Pod]) -> Explanation:
     return Explanation(f"the agent's pod {agent_pods[0].metadata.name} is not ready", problems)
 
 
-def _unready(engines: Sequence[NodeEngine]) -> Explanation:
+def _explain_engines(engines: Sequence[NodeEngine]) -> Explanation:
     def state_of(engine: NodeEngine) -> str:
         if engine.skipped or engine.report is None:
             return "is skipped" if engine.skipped else "waits for its turn"

@@ -7,14 +7,14 @@ import click
 
 from enginefleet.api.problem import Problem
 from enginefleet.api.schema import Schema
-from enginefleet.cli.members import MemberLine
+from enginefleet.cli.members import RepositoryModelRow
 from enginefleet.cli.output import listed, wrapped
 
 # Triton prints one error several times, behind different words.
 _TRITON_WRAPPER = re.compile(r".*(?:Python stub[^:]*|Internal|Invalid argument|Not found|Unavailable|Unsupported): ")
 
 
-class Entry(Schema):
+class ReportEntry(Schema):
     """One GPU class or one node."""
 
     name: str
@@ -23,7 +23,7 @@ class Entry(Schema):
     log_command: str | None
 
 
-class Account(Schema):
+class ModelReport(Schema):
     namespace: str
     model: str
     state: str | None
@@ -33,16 +33,16 @@ class Account(Schema):
     problems: list[Problem]
     """Those that no class or node below has."""
     rebuild_would_change: list[str]
-    models: list[MemberLine]
+    models: list[RepositoryModelRow]
     """Of a repository."""
-    gpu_classes: list[Entry]
-    nodes: list[Entry]
+    gpu_classes: list[ReportEntry]
+    nodes: list[ReportEntry]
     all_nodes: bool
     """False where the reader may see only the nodes that have the model's pods."""
 
 
-def show(account: Account) -> None:
-    subject, told = click.style(f"{account.namespace}/{account.model}", bold=True), _Told()
+def print_report(account: ModelReport) -> None:
+    subject, told = click.style(f"{account.namespace}/{account.model}", bold=True), _ProblemPrinter()
     click.echo(f"{subject} is {_headline(account)}")
     for problem in account.problems:
         told.show(problem)
@@ -67,7 +67,7 @@ def show(account: Account) -> None:
         _show_entry(f"Node{'s' * (len(entries) > 1)} {names}: ", entries[0], told)
 
 
-def _headline(account: Account) -> str:
+def _headline(account: ModelReport) -> str:
     """A failure that is told below is only named here."""
     message, entries = account.message, (*account.gpu_classes, *account.nodes)
     problems = [*account.problems, *(problem for entry in entries for problem in entry.problems)]
@@ -77,7 +77,7 @@ def _headline(account: Account) -> str:
     return f"{account.state}: {message}" if account.state else message
 
 
-class _Told:
+class _ProblemPrinter:
     """Shows problems, less the messages, log lines and remedies that it has shown before."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class _Told:
         self._lines: list[str] = []
         self._remedies: set[str] = set()
 
-    def show(self, problem: Problem) -> None:
+    def print_report(self, problem: Problem) -> None:
         reason = click.style(problem.reason, fg="red", bold=True)
         is_repeat = str(problem) in self._problems
         click.echo(f"  {reason}, as above" if is_repeat else f"  {reason}: {problem.message}")
@@ -105,7 +105,7 @@ class _Told:
         return not any(error in earlier for earlier in self._lines)
 
 
-def _show_entry(subject: str, entry: Entry, told: _Told) -> None:
+def _show_entry(subject: str, entry: ReportEntry, told: _ProblemPrinter) -> None:
     summary = entry.summary
     for problem in entry.problems:  # an engine that waits because of a problem repeats its message
         summary = summary.replace(f" ({problem.message})", "")

@@ -20,7 +20,14 @@ from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model
 from enginefleet.cli.infer import protocol, snippets
 from enginefleet.cli.infer.chat import Post, chat
-from enginefleet.cli.infer.tensors import InputError, Value, example_request, given_request, is_float, read_inputs
+from enginefleet.cli.infer.tensors import (
+    InputError,
+    TensorData,
+    checked_request,
+    example_request,
+    is_float,
+    read_inputs,
+)
 from enginefleet.cli.output import echo_json
 from enginefleet.controller.views import Pod
 from enginefleet.formats import FORMATS
@@ -32,7 +39,7 @@ _VALUES_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Route:
+class ForwardTarget:
     """Where `kubectl port-forward service/NAME` would lead."""
 
     service_port: int
@@ -41,15 +48,15 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Question:
+class InferOptions:
     input_file: Path | None = None
     member: str | None = None
     messages: Sequence[str] = ()
 
 
-def exchange(kube: Kube, namespace: str, name: str, question: Question, timeout: int, as_json: bool) -> None:
+def call_model(kube: Kube, namespace: str, name: str, question: InferOptions, timeout: int, as_json: bool) -> None:
     model = read_model(kube, namespace, name)
-    route, interface = _find_route(kube, model), model.status.interface
+    route, interface = _find_target(kube, model), model.status.interface
     if not (route and interface):
         ready = model.status.condition("Ready")
         said = f"It is {model.status.state}: {ready.message}" if ready else "The operator has not seen it yet"
@@ -59,7 +66,7 @@ def exchange(kube: Kube, namespace: str, name: str, question: Question, timeout:
     is_openai = interface.protocol == "openai"
     if question.input_file if is_openai else question.messages:
         raise click.UsageError(f"{name} takes {'--message, not --input' if is_openai else '--input, not --message'}")
-    interface = _of_member(interface, question.member) if question.member else interface
+    interface = _repository_model_interface(interface, question.member) if question.member else interface
     request = [] if is_openai else _request(model, interface, question.input_file)
     if not model.status.available_replicas:
         click.echo(f"No Triton pod is ready, so the answer waits for one to start, {timeout} s at most.", err=True)
@@ -82,20 +89,20 @@ def exchange(kube: Kube, namespace: str, name: str, question: Question, timeout:
         "python": snippets.python_call(address, called, request, interface.outputs, timeout),
     }
     if as_json:
-        outputs = [protocol.described(value) | {"data": _data(value)} for value in answer]
-        echo_json(report | {"inputs": [*map(protocol.described, request)], "outputs": outputs})
+        outputs = [protocol.tensor_metadata(value) | {"data": _data(value)} for value in answer]
+        echo_json(report | {"inputs": [*map(protocol.tensor_metadata, request)], "outputs": outputs})
     else:
         _show(report, request, answer)
 
 
-def _find_route(kube: Kube, model: InferenceModel) -> Route | None:
+def _find_target(kube: Kube, model: InferenceModel) -> ForwardTarget | None:
     if not (service := kube.get(SERVICE, model.namespace, model.short_name)):
         return None
     selector = ",".join(f"{key}={value}" for key, value in service["spec"].get("selector", {}).items())
-    return route_to(service, list(kube.list(POD, model.namespace, label_selector=selector)) if selector else [])
+    return forward_target(service, list(kube.list(POD, model.namespace, label_selector=selector)) if selector else [])
 
 
-def route_to(service: Json, pods: Sequence[Json]) -> Route | None:
+def forward_target(service: Json, pods: Sequence[Json]) -> ForwardTarget | None:
     """The newest pod, since `status.interface` describes the newest release."""
     ready = (raw for raw in pods if (pod := Pod.parse(raw)).ready and pod.is_live)
     for raw in sorted(ready, key=lambda raw: raw["metadata"]["creationTimestamp"], reverse=True):
@@ -105,11 +112,11 @@ def route_to(service: Json, pods: Sequence[Json]) -> Route | None:
         for port in (port for port in service["spec"].get("ports", []) if port.get("name") == _PORT_NAME):
             target = port["targetPort"]
             if number := named.get(target) if isinstance(target, str) else target:
-                return Route(port["port"], raw["metadata"]["name"], number)
+                return ForwardTarget(port["port"], raw["metadata"]["name"], number)
     return None
 
 
-def _of_member(interface: Interface, name: str) -> Interface:
+def _repository_model_interface(interface: Interface, name: str) -> Interface:
     models = {model.name: model for model in interface.models or []}
     if name not in models:
         known = f"its models are {', '.join(models)}" if models else "it is no repository"
@@ -122,10 +129,10 @@ def _url_of(url: str | None, member: str | None) -> str | None:
     return f"{url.rpartition('/')[0]}/{quote(member, safe='')}" if url and member else url
 
 
-def _request(model: InferenceModel, interface: Interface, input_file: Path | None) -> list[Value]:
+def _request(model: InferenceModel, interface: Interface, input_file: Path | None) -> list[TensorData]:
     try:
         if input_file:
-            return given_request(interface, read_inputs(input_file))
+            return checked_request(interface, read_inputs(input_file))
         return example_request(interface, FORMATS[model.spec.model_format.name].example_values(model.spec, interface))
     except InputError as error:
         raise click.ClickException(f"{input_file}: {error}" if input_file else str(error)) from error
@@ -133,7 +140,13 @@ def _request(model: InferenceModel, interface: Interface, input_file: Path | Non
 
 @contextmanager
 def _post(
-    kube: Kube, model: InferenceModel, route: Route, timeout: int, path: str, body: bytes, headers: dict[str, str]
+    kube: Kube,
+    model: InferenceModel,
+    route: ForwardTarget,
+    timeout: int,
+    path: str,
+    body: bytes,
+    headers: dict[str, str],
 ) -> Iterator[http.client.HTTPResponse]:
     try:
         with kube.port_forward(model.namespace, route.pod, route.pod_port) as tunnel:
@@ -143,7 +156,7 @@ def _post(
             connection.request("POST", path, body, headers)
             with connection.getresponse() as response:
                 if response.status != HTTPStatus.OK:
-                    said = protocol.refusal(response.read())
+                    said = protocol.error_message(response.read())
                     raise click.ClickException(f"pod {route.pod} answered {response.status}: {said}")
                 yield response
     except TimeoutError as error:
@@ -153,7 +166,7 @@ def _post(
         raise click.ClickException(f"the connection to pod {route.pod} broke off: {error}") from error
 
 
-def _send(post: Post, called: str, request: Sequence[Value], pod: str) -> list[Value]:
+def _send(post: Post, called: str, request: Sequence[TensorData], pod: str) -> list[TensorData]:
     with post(protocol.infer_path(called), *protocol.encode(request)) as response:
         body = response.read()
     try:
@@ -162,14 +175,14 @@ def _send(post: Post, called: str, request: Sequence[Value], pod: str) -> list[V
         raise click.ClickException(f"the answer of pod {pod} is not Triton's: {body[:80]!r}") from error
 
 
-def _data(value: Value) -> list[object]:
+def _data(value: TensorData) -> list[object]:
     """JSON has no NaN or infinity, so those become null."""
     if not is_float(value.datatype):
         return list(value.array.ravel().tolist())
     return [number if math.isfinite(number) else None for number in value.array.astype(float).ravel().tolist()]
 
 
-def _show(report: Json, request: Sequence[Value], answer: Sequence[Value]) -> None:
+def _show(report: Json, request: Sequence[TensorData], answer: Sequence[TensorData]) -> None:
     def heading(text: str) -> None:
         click.echo(f"\n{click.style(text, bold=True)}")
 
@@ -189,7 +202,7 @@ def _show(report: Json, request: Sequence[Value], answer: Sequence[Value]) -> No
     click.echo(report["curl"])
     heading("Or in Python, after `pip install 'tritonclient[http]'`:")
     click.echo(report["python"])
-    if zeroed := snippets.left_out(request):
+    if zeroed := snippets.zeroed_inputs(request):
         click.echo(f"\nTo stay short, both send zeros for {', '.join(zeroed)}.")
     if report["url"]:
         click.echo(
@@ -197,7 +210,7 @@ def _show(report: Json, request: Sequence[Value], answer: Sequence[Value]) -> No
         )
 
 
-def _first_values(value: Value) -> str:
+def _first_values(value: TensorData) -> str:
     first = value.array.ravel()[:_VALUES_SHOWN]
     shown = (f"{float(item):.4g}" for item in first) if is_float(value.datatype) else map(repr, first.tolist())
     return " ".join(shown) + " ..." * (value.array.size > _VALUES_SHOWN)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import numpy as np
 
 from enginefleet.api.schema import Json
-from enginefleet.cli.infer.tensors import DTYPES, Value
+from enginefleet.cli.infer.tensors import DTYPES, TensorData
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _LENGTH = struct.Struct("<I")
@@ -18,33 +18,33 @@ def infer_path(model: str) -> str:
     return f"/v2/models/{quote(model, safe='')}/infer"
 
 
-def described(value: Value) -> Json:
+def tensor_metadata(value: TensorData) -> Json:
     return {"name": value.name, "datatype": value.datatype, "shape": value.shape}
 
 
-def encode(values: Sequence[Value]) -> tuple[bytes, dict[str, str]]:
+def encode(values: Sequence[TensorData]) -> tuple[bytes, dict[str, str]]:
     """The body and the headers."""
     payloads = [_packed(value) for value in values]
     inputs = [
-        described(value) | {"parameters": {"binary_data_size": len(payload)}}
+        tensor_metadata(value) | {"parameters": {"binary_data_size": len(payload)}}
         for value, payload in zip(values, payloads, strict=True)
     ]
     header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
     return b"".join([header, *payloads]), {HEADER_LENGTH: str(len(header))}
 
 
-def decode(body: bytes, header_length: str | None) -> list[Value]:
+def decode(body: bytes, header_length: str | None) -> list[TensorData]:
     at = int(header_length or len(body))
     values = []
     for output in json.loads(body[:at])["outputs"]:
         size, dtype = output.get("parameters", {}).get("binary_data_size", 0), DTYPES[output["datatype"]]
         payload, at = body[at : at + size], at + size
         array = np.array(_texts(payload), dtype) if output["datatype"] == "BYTES" else np.frombuffer(payload, dtype)
-        values.append(Value(output["name"], output["datatype"], array.reshape(output["shape"])))
+        values.append(TensorData(output["name"], output["datatype"], array.reshape(output["shape"])))
     return values
 
 
-def refusal(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     """The server's own words, or those of a router in front of it."""
     try:
         said = json.loads(body)
@@ -53,7 +53,7 @@ def refusal(body: bytes) -> str:
         return " ".join(body[:300].decode(errors="replace").split())
 
 
-def _packed(value: Value) -> bytes:
+def _packed(value: TensorData) -> bytes:
     if value.datatype != "BYTES":
         return value.array.tobytes()
     texts = (text.encode(errors="replace") for text in value.array.flat)

@@ -8,21 +8,21 @@ import numpy as np
 
 from enginefleet.api.interface import Tensor
 from enginefleet.api.schema import Json
-from enginefleet.cli.infer.protocol import HEADER_LENGTH, described, infer_path
-from enginefleet.cli.infer.tensors import Value, is_float
+from enginefleet.cli.infer.protocol import HEADER_LENGTH, infer_path, tensor_metadata
+from enginefleet.cli.infer.tensors import TensorData, is_float
 
 _MOST_VALUES = 1024
 _MOST_ZEROS = 32
 _NOT_IN_JSON = ("FP16", "BF16")  # Triton takes and gives these only as bytes
 
 
-def left_out(values: Sequence[Value]) -> list[str]:
+def zeroed_inputs(values: Sequence[TensorData]) -> list[str]:
     """The inputs for which the snippets have zeros in place of the request's values."""
     return [value.name for value in values if not _is_written_out(value) and value.array.any()]
 
 
-def curl_call(address: str, model: str, values: Sequence[Value], outputs: Sequence[Tensor]) -> str:
-    request: Json = {"inputs": [described(value) | _content(value) for value in values]}
+def curl_call(address: str, model: str, values: Sequence[TensorData], outputs: Sequence[Tensor]) -> str:
+    request: Json = {"inputs": [tensor_metadata(value) | _content(value) for value in values]}
     command = f"curl -sS --fail-with-body {shlex.quote(f'http://{address}{infer_path(model)}')}"
     if any(tensor.datatype in _NOT_IN_JSON for tensor in outputs):
         request["parameters"] = {"binary_data_output": True}
@@ -36,7 +36,7 @@ def curl_call(address: str, model: str, values: Sequence[Value], outputs: Sequen
     return f"{body} |\n{command} \\\n  -H '{HEADER_LENGTH}: {len(text)}' --data-binary @-"
 
 
-def python_call(address: str, model: str, values: Sequence[Value], outputs: Sequence[Tensor], seconds: int) -> str:
+def python_call(address: str, model: str, values: Sequence[TensorData], outputs: Sequence[Tensor], seconds: int) -> str:
     is_bf16 = any(value.datatype == "BF16" for value in values)
     shown = (
         f"print(answer.as_numpy({_literal(tensor.name)}){'.shape' * (tensor.datatype != 'BYTES')})"
@@ -60,25 +60,25 @@ def python_call(address: str, model: str, values: Sequence[Value], outputs: Sequ
     )
 
 
-def _is_written_out(value: Value) -> bool:
+def _is_written_out(value: TensorData) -> bool:
     if value.datatype == "BYTES":
         return True
     most = _MOST_VALUES if value.array.any() else _MOST_ZEROS
     return value.datatype not in _NOT_IN_JSON and value.array.size <= most and bool(np.isfinite(value.array).all())
 
 
-def _plain(value: Value) -> np.ndarray:
+def _plain(value: TensorData) -> np.ndarray:
     """FP32's 0.1 would otherwise be printed with seventeen digits."""
     return value.array.astype(str).astype(float) if is_float(value.datatype) else value.array
 
 
-def _content(value: Value) -> Json:
+def _content(value: TensorData) -> Json:
     if _is_written_out(value):
         return {"data": _plain(value).ravel().tolist()}
     return {"parameters": {"binary_data_size": value.array.nbytes}}
 
 
-def _array(value: Value) -> str:
+def _array(value: TensorData) -> str:
     special = {"BYTES": "object", "BOOL": "bool", "BF16": 'triton_to_np_dtype("BF16")'}
     dtype = special.get(value.datatype, f"np.{value.array.dtype}")
     if _is_written_out(value) and value.array.size:

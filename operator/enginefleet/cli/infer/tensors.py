@@ -31,7 +31,7 @@ class InputError(Exception):
 
 
 @dataclass(frozen=True)
-class Value:
+class TensorData:
     name: str
     datatype: str
     array: NDArray[Any]
@@ -41,7 +41,7 @@ class Value:
         return list(self.array.shape)
 
 
-def example_request(interface: Interface, fillings: Mapping[str, Sequence[float | str]]) -> list[Value]:
+def example_request(interface: Interface, fillings: Mapping[str, Sequence[float | str]]) -> list[TensorData]:
     """At the smallest shapes of the first profile, which verification has tried. What has no filling gets zeros."""
     profile, values = next(iter(interface.accepted_shapes), {}), []
     for tensor in (tensor for tensor in interface.inputs if not tensor.optional):
@@ -73,7 +73,7 @@ def read_inputs(path: Path) -> dict[str, Any]:
     return given
 
 
-def given_request(interface: Interface, given: Mapping[str, Any]) -> list[Value]:
+def checked_request(interface: Interface, given: Mapping[str, Any]) -> list[TensorData]:
     known = [tensor.name for tensor in interface.inputs]
     if unknown := [name for name in given if name not in known]:
         raise InputError(f"the model has no input {unknown[0]!r}, only: {', '.join(known)}")
@@ -93,7 +93,7 @@ def _converted(interface: Interface, tensor: Tensor, given: Any) -> NDArray[Any]
         raise InputError(f"{tensor.name} has no {error}") from error
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"{tensor.name} is not a rectangular array: {error}") from error
-    if _gains_an_axis(interface, tensor) and array.shape[1:] == (1,):
+    if _needs_extra_axis(interface, tensor) and array.shape[1:] == (1,):
         array = array[:, 0]
     pairs = zip(tensor.shape, array.shape, strict=False)
     if array.ndim != len(tensor.shape) or any(wanted not in (DYNAMIC, size) for wanted, size in pairs):
@@ -137,13 +137,15 @@ def _check_profiles(interface: Interface, shapes: Mapping[str, list[int]]) -> No
         raise InputError(f"{min(misfits, key=len)[0]}{others}")
 
 
-def _gains_an_axis(interface: Interface, tensor: Tensor) -> bool:
+def _needs_extra_axis(interface: Interface, tensor: Tensor) -> bool:
     """Triton serves no tensor that has only the batch axis, so [batch] travels as [batch, 1]."""
     return interface.max_batch_size > 0 and len(tensor.shape) == 1
 
 
-def _as_sent(interface: Interface, tensor: Tensor, array: NDArray[Any]) -> Value:
-    return Value(tensor.name, tensor.datatype, array[:, np.newaxis] if _gains_an_axis(interface, tensor) else array)
+def _as_sent(interface: Interface, tensor: Tensor, array: NDArray[Any]) -> TensorData:
+    return TensorData(
+        tensor.name, tensor.datatype, array[:, np.newaxis] if _needs_extra_axis(interface, tensor) else array
+    )
 
 
 def _check_size(what: str, size: int) -> None:

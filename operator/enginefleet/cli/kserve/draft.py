@@ -7,7 +7,7 @@ from enginefleet.api.names import API_VERSION
 from enginefleet.api.schema import Json
 
 
-class Server(Enum):
+class ModelServer(Enum):
     """The program that KServe ran."""
 
     TRITON = "tritonserver"
@@ -16,13 +16,13 @@ class Server(Enum):
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedModel:
     manifest: Json
     left_behind: list[str]
 
 
 @dataclass
-class Draft:
+class ModelDraft:
     name: str
     given_uri: str | None
     """From `--storage-uri`. It replaces every storage form."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from enginefleet.api.schema import Json
 from enginefleet.cli.kserve import advice
-from enginefleet.cli.kserve.draft import Draft
+from enginefleet.cli.kserve.draft import ModelDraft
 
 _PROXIES = "(?i:https?_proxy|no_proxy)"
 _OF_DOWNLOADS = {
@@ -24,7 +24,7 @@ def literal_values(variables: Sequence[Json]) -> dict[str, str]:
     return {str(variable.get("name")): str(variable["value"]) for variable in variables if "value" in variable}
 
 
-def carry_download_variables(draft: Draft, variables: Sequence[Json]) -> list[Json]:
+def import_download_variables(draft: ModelDraft, variables: Sequence[Json]) -> list[Json]:
     """For a container that downloaded the model. Returns the variables that had no part in that."""
     names = _OF_DOWNLOADS.get(draft.spec["storageUri"].partition("://")[0], _PROXIES)
     others = []
@@ -41,7 +41,7 @@ def carry_download_variables(draft: Draft, variables: Sequence[Json]) -> list[Js
     return others
 
 
-def carry_variables(draft: Draft, variables: Sequence[Json]) -> None:
+def import_variables(draft: ModelDraft, variables: Sequence[Json]) -> None:
     for variable in variables:
         name = str(variable.get("name"))
         why_not = next((sentence for names, sentence in _ADVICE.items() if re.fullmatch(names, name)), None)

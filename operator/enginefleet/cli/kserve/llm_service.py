@@ -5,15 +5,15 @@ from typing import Any
 
 from enginefleet.api.schema import Json
 from enginefleet.cli.kserve import advice
-from enginefleet.cli.kserve.draft import Draft, Server
-from enginefleet.cli.kserve.metadata import carry_pod_metadata
+from enginefleet.cli.kserve.draft import ModelDraft, ModelServer
+from enginefleet.cli.kserve.metadata import import_pod_metadata
 from enginefleet.cli.kserve.section import NotImportableError, Section
 from enginefleet.cli.kserve.storage import Mount
-from enginefleet.cli.kserve.workload import Workload
+from enginefleet.cli.kserve.workload import KServeWorkload
 
 
-def read_llm_service(draft: Draft, spec: Section, service_name: str) -> Workload:
-    carry_pod_metadata(draft, spec)
+def read_llm_service(draft: ModelDraft, spec: Section, service_name: str) -> KServeWorkload:
+    import_pod_metadata(draft, spec)
     scaling = spec.child("scaling", advice.SCALING)
     counts = (spec.take("replicas", int), scaling.take("minReplicas", int), 1)
     draft.spec.setdefault("replicas", next(count for count in counts if count is not None))
@@ -28,10 +28,10 @@ def read_llm_service(draft: Draft, spec: Section, service_name: str) -> Workload
         ".ObjectMeta.Name": service_name,
         ".Spec.Parallelism.Tensor": f"{gpus or 1}",
     }
-    return Workload(Server.VLLM, pod, container, mounts, name, placeholders, through_shell=True)
+    return KServeWorkload(ModelServer.VLLM, pod, container, mounts, name, placeholders, through_shell=True)
 
 
-def with_bases(draft: Draft, content: object, configs: Mapping[str, object]) -> Json:
+def with_bases(draft: ModelDraft, content: object, configs: Mapping[str, object]) -> Json:
     """Later configs override earlier ones, and the service overrides them all."""
     spec, absent = Section("spec", content), []
     merged: Json = {}

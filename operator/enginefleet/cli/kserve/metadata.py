@@ -4,7 +4,7 @@ import re
 
 from enginefleet.api.schema import Json
 from enginefleet.cli.kserve import advice
-from enginefleet.cli.kserve.draft import Draft
+from enginefleet.cli.kserve.draft import ModelDraft
 from enginefleet.cli.kserve.section import Section
 
 _KSERVE = "serving.kserve.io/"
@@ -23,22 +23,22 @@ _ADVICE = {
 }
 
 
-def carry_metadata(draft: Draft, given: Section, reaching_pods: tuple[str, ...]) -> Json:
+def import_metadata(draft: ModelDraft, given: Section, reaching_pods: tuple[str, ...]) -> Json:
     """`reaching_pods` has the prefixes of the keys that KServe copies to the pods."""
     metadata: Json = {"name": draft.name} if draft.name else {}
     metadata |= {"namespace": namespace} if (namespace := given.take("namespace", str)) else {}
-    for key, kept in _carried(draft, given).items():
+    for key, kept in _import_labels_and_annotations(draft, given).items():
         metadata |= {key: kept} if kept else {}
         draft.add(f"pod{key.title()}", {name: text for name, text in kept.items() if name.startswith(reaching_pods)})
     return metadata
 
 
-def carry_pod_metadata(draft: Draft, owner: Section) -> None:
-    for key, kept in _carried(draft, owner).items():
+def import_pod_metadata(draft: ModelDraft, owner: Section) -> None:
+    for key, kept in _import_labels_and_annotations(draft, owner).items():
         draft.add(f"pod{key.title()}", kept)
 
 
-def _carried(draft: Draft, owner: Section) -> dict[str, Json]:
+def _import_labels_and_annotations(draft: ModelDraft, owner: Section) -> dict[str, Json]:
     labels, annotations = (dict(owner.take(key, dict) or {}) for key in ("labels", "annotations"))
     if secret := annotations.pop(f"{_KSERVE}storageSecretName", None):
         draft.spec["secretName"] = secret
@@ -47,10 +47,10 @@ def _carried(draft: Draft, owner: Section) -> dict[str, Json]:
     if str(annotations.pop(f"{_KSERVE}stop", "")).lower() == "true":
         draft.spec["replicas"] = 0
         draft.notes.append(f"the annotation {_KSERVE}stop: it became `replicas: 0`. Raise that to start the model")
-    return {"labels": _ours(draft, "label", labels), "annotations": _ours(draft, "annotation", annotations)}
+    return {"labels": _importable(draft, "label", labels), "annotations": _importable(draft, "annotation", annotations)}
 
 
-def _ours(draft: Draft, kind: str, entries: Json) -> Json:
+def _importable(draft: ModelDraft, kind: str, entries: Json) -> Json:
     kept = {}
     for key in (key for key in entries if key not in _RECORDS):
         if why_not := next((sentence for keys, sentence in _ADVICE.items() if re.fullmatch(keys, key)), None):

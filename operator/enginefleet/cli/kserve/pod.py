@@ -6,7 +6,7 @@ import re
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE
 from enginefleet.api.schema import Json
 from enginefleet.cli.kserve import advice
-from enginefleet.cli.kserve.draft import Draft
+from enginefleet.cli.kserve.draft import ModelDraft
 from enginefleet.cli.kserve.section import Section
 
 _UNCHANGED: dict[str, type[object]] = {
@@ -18,7 +18,7 @@ _NVIDIA_GPUS = r"nvidia\.com/(gpu(\.shared)?|mig-.*)"
 _OTHER_ACCELERATORS = r"(amd|intel)\.com/gpu|(gpu\.intel\.com|habana\.ai)/.*|.*/(tpu|neuron.*|spyre.*)"
 
 
-def carry_placement(draft: Draft, pod: Section) -> None:
+def import_placement(draft: ModelDraft, pod: Section) -> None:
     if account := pod.take("serviceAccount", str):  # Kubernetes' older name
         draft.spec["serviceAccountName"] = account
     draft.add("nodeSelector", pod.take("nodeSelector", dict))
@@ -29,7 +29,7 @@ def carry_placement(draft: Draft, pod: Section) -> None:
         )
 
 
-def carry_resources(draft: Draft, container: Section) -> int:
+def import_resources(draft: ModelDraft, container: Section) -> int:
     """Returns the number of GPUs, which are no longer among the resources."""
     resources = container.child("resources", advice.RESOURCES)
     sides: dict[str, Json] = {side: resources.take(side, dict) or {} for side in ("requests", "limits")}

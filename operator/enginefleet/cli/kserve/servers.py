@@ -7,7 +7,7 @@ from urllib.parse import quote
 from enginefleet.api.spec.llm import DEFAULT_BATCH
 from enginefleet.cli.kserve import advice
 from enginefleet.cli.kserve.arguments import Arguments
-from enginefleet.cli.kserve.draft import Draft, Server
+from enginefleet.cli.kserve.draft import ModelDraft, ModelServer
 from enginefleet.cli.kserve.section import NotImportableError
 from enginefleet.engine.onnx.graph.not_onnx import export_command
 
@@ -47,13 +47,13 @@ _ADVICE = {
 }
 
 
-def model_location(server: Server, arguments: Arguments) -> str:
+def model_location(server: ModelServer, arguments: Arguments) -> str:
     """The directory or the URI from which the server itself reads the model, if its arguments name one."""
-    if server is Server.TRITON:
+    if server is ModelServer.TRITON:
         if len({value for flag in arguments.find("model_repository", "model_store") for value in flag.values}) > 1:
             raise NotImportableError("Triton is given several repositories: make one service of each")
         return arguments.take("model_repository", "model_store")
-    if server is Server.HUGGING_FACE:
+    if server is ModelServer.HUGGING_FACE:
         directory = arguments.take("model_dir")
         location = arguments.take("model_id") or directory
     else:
@@ -64,7 +64,7 @@ def model_location(server: Server, arguments: Arguments) -> str:
     return f"hf://{location}@{quote(revision, safe='')}" if revision else f"hf://{location}"
 
 
-def check_task(draft: Draft, server: Server, arguments: Arguments) -> None:
+def check_task(draft: ModelDraft, server: ModelServer, arguments: Arguments) -> None:
     """The servers work the task out from the checkpoint, which is not at hand here."""
     stated = {key: arguments.take(key).lower() for key in ("task", "convert", "runner")}
     tasks = {key: task for key, task in stated.items() if task not in ("", "auto", "none")}
@@ -72,22 +72,22 @@ def check_task(draft: Draft, server: Server, arguments: Arguments) -> None:
         raise NotImportableError("the task text2text_generation needs an encoder-decoder, and only decoders are served")
     for key, task in tasks.items():
         if task not in _GENERATION:
-            raise _no_generator(f"--{key}={task}", _EXPORTS.get(task, "TASK"))
+            raise _not_generative(f"--{key}={task}", _EXPORTS.get(task, "TASK"))
     if tasks:
         return
     for flag in arguments.find(*_OF_ENCODERS):
-        raise _no_generator(flag.spelling, "TASK")
-    if server is Server.HUGGING_FACE or not arguments.find("chat_template", "tool_call_parser"):
+        raise _not_generative(flag.spelling, "TASK")
+    if server is ModelServer.HUGGING_FACE or not arguments.find("chat_template", "tool_call_parser"):
         check = "`enginefleet validate --model` checks that against the checkpoint's config.json"
         draft.notes.append(f"its task: no argument names one, so text generation was assumed. {check}")
 
 
-def _no_generator(sign: str, task: str) -> NotImportableError:
+def _not_generative(sign: str, task: str) -> NotImportableError:
     export = f"Export it with {export_command(task=task)}, and serve it in the format onnx"
     return NotImportableError(f"{sign} is for a model that generates no text. {export}")
 
 
-def carry_limits(draft: Draft, arguments: Arguments) -> None:
+def import_limits(draft: ModelDraft, arguments: Arguments) -> None:
     for field, keys in _NUMBERS.items():
         if number := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([kKmM]?)", arguments.last(*keys)):
             draft.llm[field] = int(float(number[1]) * _SCALES[number[2]])
@@ -101,7 +101,7 @@ def carry_limits(draft: Draft, arguments: Arguments) -> None:
         draft.notes.append(f"its batch size: {DEFAULT_BATCH} requests run at once. Raise build.llm.maxBatchSize")
 
 
-def renaming(draft: Draft, arguments: Arguments, default: str) -> Iterator[str]:
+def model_name_notes(draft: ModelDraft, arguments: Arguments, default: str) -> Iterator[str]:
     flags = arguments.find("served_model_name") or arguments.find("model_name")
     arguments.drop("served_model_name", "model_name")
     names = [name for flag in flags for name in flag.values] or [default]
@@ -110,9 +110,9 @@ def renaming(draft: Draft, arguments: Arguments, default: str) -> Iterator[str]:
         yield f"the model name {', '.join(others)}{origin}: clients must now send `model: {draft.name}`"
 
 
-def left_arguments(server: Server, arguments: Arguments) -> Iterator[str]:
+def unused_argument_notes(server: ModelServer, arguments: Arguments) -> Iterator[str]:
     """A flag's value may be a key, so it is not shown."""
-    whose = "Triton's arguments" if server is Server.TRITON else "the arguments of TensorRT-LLM's server"
+    whose = "Triton's arguments" if server is ModelServer.TRITON else "the arguments of TensorRT-LLM's server"
     for word in arguments.positional:
         yield f"the argument {word[:80]!r}: the operator sets {whose}"
     for flag in {flag.spelling: flag for flag in arguments.flags}.values():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from enginefleet.cli.kserve import advice
-from enginefleet.cli.kserve.draft import Draft
+from enginefleet.cli.kserve.draft import ModelDraft
 from enginefleet.cli.kserve.section import NotImportableError, Section
 
 MODELS = PurePosixPath("/mnt/models")
@@ -31,7 +31,7 @@ class Mount:
     is_volume: bool = False
 
 
-def predictor_mounts(draft: Draft, predictor: Section, model: Section) -> Iterator[Mount]:
+def predictor_mounts(draft: ModelDraft, predictor: Section, model: Section) -> Iterator[Mount]:
     if uri := model.take("storageUri", str):
         yield Mount(f"{model.path}.storageUri", uri)
     entries = predictor.children("storageUris")
@@ -41,7 +41,7 @@ def predictor_mounts(draft: Draft, predictor: Section, model: Section) -> Iterat
         yield from _storage_spec(draft, model.child("storage", advice.STORAGE), has_uri=bool(uri or entries))
 
 
-def _storage_spec(draft: Draft, storage: Section, *, has_uri: bool) -> Iterator[Mount]:
+def _storage_spec(draft: ModelDraft, storage: Section, *, has_uri: bool) -> Iterator[Mount]:
     """The bucket and the credentials are JSON in a Secret, unless `parameters` override them."""
     key, path, parameters = storage.take("key", str), storage.take("path", str), storage.take("parameters", dict) or {}
     secret = draft.spec.pop("secretName", "storage-config")
@@ -61,7 +61,7 @@ def _storage_spec(draft: Draft, storage: Section, *, has_uri: bool) -> Iterator[
         draft.notes.append(f"{storage.path}.parameters.{name}: the download's settings belong in that Secret")
 
 
-def claim_mounts(pod: Section, container: Section) -> Iterator[Mount]:
+def pvc_mounts(pod: Section, container: Section) -> Iterator[Mount]:
     claims = {
         str(volume.get("name")): claim.get("claimName")
         for volume in pod.mappings("volumes")
@@ -73,7 +73,7 @@ def claim_mounts(pod: Section, container: Section) -> Iterator[Mount]:
             yield Mount(f"{container.path}.volumeMounts", uri, path, is_volume=True)
 
 
-def storage_uri(draft: Draft, location: str, mounts: Sequence[Mount], *, is_repository: bool) -> str:
+def storage_uri(draft: ModelDraft, location: str, mounts: Sequence[Mount], *, is_repository: bool) -> str:
     """`location` is what the server was told to read."""
     if draft.given_uri:
         uri, used = draft.given_uri, list(mounts[:1])
@@ -84,7 +84,7 @@ def storage_uri(draft: Draft, location: str, mounts: Sequence[Mount], *, is_repo
         used = [mount]
     unused = (mount for mount in mounts if mount not in used and not mount.is_volume)
     draft.notes += [f"{mount.field}: a model has one storageUri, and these files are not fetched" for mount in unused]
-    return _readable(re.sub(r"^oci\+(native|fetch):", "oci:", uri))
+    return _check_supported(re.sub(r"^oci\+(native|fetch):", "oci:", uri))
 
 
 def _mounted_at(directory: PurePosixPath, mounts: Sequence[Mount], *, is_repository: bool) -> tuple[str, Mount]:
@@ -105,7 +105,7 @@ def _mounted_at(directory: PurePosixPath, mounts: Sequence[Mount], *, is_reposit
     raise NotImportableError(f"no storageUri or claim brings a model to {directory}: {_GIVE_URI}")
 
 
-def _readable(uri: str) -> str:
+def _check_supported(uri: str) -> str:
     """The URI is not quoted, since it may be signed."""
     scheme, found, _ = uri.partition("://")
     if scheme not in _SCHEMES:

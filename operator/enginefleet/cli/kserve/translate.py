@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from enginefleet.api.names import short_name
 from enginefleet.api.schema import Json
 from enginefleet.cli.kserve import advice
-from enginefleet.cli.kserve.draft import Draft, Imported, manifest_of
+from enginefleet.cli.kserve.draft import ImportedModel, ModelDraft, manifest_of
 from enginefleet.cli.kserve.inference_service import read_predictor
 from enginefleet.cli.kserve.llm_service import read_llm_service, with_bases
-from enginefleet.cli.kserve.metadata import carry_metadata
+from enginefleet.cli.kserve.metadata import import_metadata
 from enginefleet.cli.kserve.section import NotImportableError, Section
-from enginefleet.cli.kserve.workload import carry_workload
+from enginefleet.cli.kserve.workload import import_workload
 from enginefleet.controller.manifests.serving import HTTP_PORT, PORTS
 
 _SERVICE, _LLM_SERVICE = "InferenceService", "LLMInferenceService"
@@ -24,14 +24,14 @@ _OTHER_KINDS = {
 }
 
 
-def translate(documents: Sequence[Json], storage_uri: str | None, name: str | None) -> list[Imported]:
+def translate(documents: Sequence[Json], storage_uri: str | None, name: str | None) -> list[ImportedModel]:
     if not (services := [document for document in documents if document.get("kind") in (_SERVICE, _LLM_SERVICE)]):
         raise NotImportableError(f"there is no {_SERVICE} or {_LLM_SERVICE} here")
     others = [document for document in documents if document.get("kind") not in (_SERVICE, _LLM_SERVICE)]
     found = []
     for service in services:
         try:
-            found.append(_translate(copy.deepcopy(service), others, Draft(name or _name(service), storage_uri)))
+            found.append(_translate(copy.deepcopy(service), others, ModelDraft(name or _name(service), storage_uri)))
         except NotImportableError as error:
             raise NotImportableError(f"{service['kind']} {_name(service)}: {error}") from error
     for other in others:
@@ -40,27 +40,27 @@ def translate(documents: Sequence[Json], storage_uri: str | None, name: str | No
     return found
 
 
-def _translate(service: Json, others: Sequence[Json], draft: Draft) -> Imported:
+def _translate(service: Json, others: Sequence[Json], draft: ModelDraft) -> ImportedModel:
     if (group := str(service.get("apiVersion", _GROUPS[0])).partition("/")[0]) not in _GROUPS:
         raise NotImportableError(f"its API group is {group}, and KServe's is {_GROUPS[0]}")
     given, content = Section("metadata", service.get("metadata", {})), service.get("spec", {})
     if service["kind"] == _LLM_SERVICE:
-        metadata = carry_metadata(draft, given, _LLM_KEYS_FOR_PODS)
-        configs = _beside(service, others, "LLMInferenceServiceConfig")
+        metadata = import_metadata(draft, given, _LLM_KEYS_FOR_PODS)
+        configs = _related_objects(service, others, "LLMInferenceServiceConfig")
         bases = {name: copy.deepcopy(config.get("spec", {})) for name, config in configs.items()}
         spec = Section("spec", with_bases(draft, content, bases), advice.LLM_SERVICE)
         workload = read_llm_service(draft, spec, _name(service))
     else:
-        metadata = carry_metadata(draft, given, ("",))
+        metadata = import_metadata(draft, given, ("",))
         spec = Section("spec", content, advice.SERVICE)
         workload = read_predictor(draft, spec, _name(service))
-    carry_workload(draft, workload)
-    _carry_account_secret(draft, _beside(service, others, "ServiceAccount"))
-    notes = [*draft.notes, *spec.left(), *_for_clients(draft)]
-    return Imported(manifest_of(metadata, draft.spec), list(dict.fromkeys(notes)))
+    import_workload(draft, workload)
+    _import_account_secret(draft, _related_objects(service, others, "ServiceAccount"))
+    notes = [*draft.notes, *spec.left(), *_client_notes(draft)]
+    return ImportedModel(manifest_of(metadata, draft.spec), list(dict.fromkeys(notes)))
 
 
-def _carry_account_secret(draft: Draft, accounts: dict[str, Json]) -> None:
+def _import_account_secret(draft: ModelDraft, accounts: dict[str, Json]) -> None:
     """KServe downloads with every Secret that the service account lists, `default` included."""
     if "secretName" in draft.spec or draft.spec["storageUri"].startswith(("pvc://", "oci://")):
         return
@@ -72,7 +72,7 @@ def _carry_account_secret(draft: Draft, accounts: dict[str, Json]) -> None:
         draft.notes.append(f"the Secrets of the service account {name}: if the download needs one, set secretName")
 
 
-def _for_clients(draft: Draft) -> Iterator[str]:
+def _client_notes(draft: ModelDraft) -> Iterator[str]:
     address = f"http://{short_name(draft.name)}:{HTTP_PORT}"
     if draft.spec.get("protocol") == "openai":
         yield f"its address: OpenAI's base URL is now {address}/v1"
@@ -81,7 +81,7 @@ def _for_clients(draft: Draft) -> Iterator[str]:
     yield "callers in other namespaces, a gateway among them: name them in access.from"
 
 
-def _beside(service: Json, others: Sequence[Json], kind: str) -> dict[str, Json]:
+def _related_objects(service: Json, others: Sequence[Json], kind: str) -> dict[str, Json]:
     """By name. A config may also lie in KServe's own namespace, but the service's own comes first."""
     namespace = _metadata(service).get("namespace")
     found = [other for other in others if other.get("kind") == kind]

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 from enginefleet.cli.kserve import advice, environment, servers, storage
 from enginefleet.cli.kserve.arguments import MORE_ARGUMENTS, read_arguments
-from enginefleet.cli.kserve.draft import Draft, Server
-from enginefleet.cli.kserve.pod import carry_placement, carry_resources
+from enginefleet.cli.kserve.draft import ModelDraft, ModelServer
+from enginefleet.cli.kserve.pod import import_placement, import_resources
 from enginefleet.cli.kserve.section import Section
 
 _URI_VARIABLE = "STORAGE_URI"
 
 
 @dataclass(frozen=True)
-class Workload:
-    server: Server
+class KServeWorkload:
+    server: ModelServer
     pod: Section
     container: Section
     mounts: list[storage.Mount]
@@ -24,9 +24,9 @@ class Workload:
     through_shell: bool = False
 
 
-def carry_workload(draft: Draft, workload: Workload) -> None:
+def import_workload(draft: ModelDraft, workload: KServeWorkload) -> None:
     server, pod, container = workload.server, workload.pod, workload.container
-    is_llm = server is not Server.TRITON
+    is_llm = server is not ModelServer.TRITON
     container.take("name", str)
     variables = container.mappings("env")
     container.take("env", list)
@@ -40,7 +40,7 @@ def carry_workload(draft: Draft, workload: Workload) -> None:
     mounts = list(workload.mounts)
     if _URI_VARIABLE in values:
         mounts.append(storage.Mount(f"the variable {_URI_VARIABLE}", values[_URI_VARIABLE]))
-    mounts += storage.claim_mounts(pod, container)
+    mounts += storage.pvc_mounts(pod, container)
     location = servers.model_location(server, arguments)
     uri = storage.storage_uri(draft, location, mounts, is_repository=not is_llm)
     ours = "tensorrt-llm" if is_llm else "onnx" if uri.partition("?")[0].endswith(".onnx") else "triton"
@@ -49,33 +49,33 @@ def carry_workload(draft: Draft, workload: Workload) -> None:
     read = (_URI_VARIABLE, MORE_ARGUMENTS) if workload.through_shell else (_URI_VARIABLE,)
     variables = [variable for variable in variables if str(variable.get("name")) not in values.keys() & read]
     if is_llm or "://" in location:
-        others = environment.carry_download_variables(draft, variables)
+        others = environment.import_download_variables(draft, variables)
         variables = others if is_llm else variables  # a Python model may need them too
-    environment.carry_variables(draft, variables)
-    _carry_initializer(draft, pod)
-    carry_placement(draft, pod)
-    gpus = carry_resources(draft, container)
+    environment.import_variables(draft, variables)
+    _import_initializer(draft, pod)
+    import_placement(draft, pod)
+    gpus = import_resources(draft, container)
 
     if is_llm:
-        servers.carry_limits(draft, arguments)
-        draft.notes += servers.renaming(draft, arguments, workload.model_name)
-        _finish_language_model(draft, gpus if server is Server.HUGGING_FACE else 0)
+        servers.import_limits(draft, arguments)
+        draft.notes += servers.model_name_notes(draft, arguments, workload.model_name)
+        _finish_language_model(draft, gpus if server is ModelServer.HUGGING_FACE else 0)
     if gpus not in (0, used := draft.llm.get("tensorParallelism", 1)):
         more = "build.llm.tensorParallelism if the model needs more" if is_llm else "`replicas` to use more"
         draft.notes.append(f"its {gpus} GPUs: a pod gets {used}. Raise {more}")
-    draft.notes += servers.left_arguments(server, arguments)
+    draft.notes += servers.unused_argument_notes(server, arguments)
 
 
-def _carry_initializer(draft: Draft, pod: Section) -> None:
+def _import_initializer(draft: ModelDraft, pod: Section) -> None:
     download = dict.fromkeys((*advice.CONTAINER, "command", "args", "resources"), "the operator's own pod downloads")
     initializer = pod.item("initContainers", lambda item: item.get("name") == "storage-initializer", download)
     initializer.take("name", str)
-    for variable in environment.carry_download_variables(draft, initializer.mappings("env")):
+    for variable in environment.import_download_variables(draft, initializer.mappings("env")):
         draft.notes.append(f"the variable {variable.get('name')} of {initializer.path}: the download does not read it")
     initializer.take("env", list)
 
 
-def _finish_language_model(draft: Draft, gpus_in_use: int) -> None:
+def _finish_language_model(draft: ModelDraft, gpus_in_use: int) -> None:
     """The Hugging Face server spreads a model over all its GPUs, whatever its arguments say."""
     if gpus_in_use > 1:
         draft.llm["tensorParallelism"] = gpus_in_use

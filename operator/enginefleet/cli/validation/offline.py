@@ -26,7 +26,7 @@ _MOST_FAULTS = 100  # describing one takes a search for a likely spelling
 
 
 @dataclass(frozen=True)
-class Finding:
+class ManifestProblem:
     reason: str
     field: str
     message: str
@@ -35,19 +35,19 @@ class Finding:
         return f"{self.field or 'file'}: {self.message} ({self.reason})"
 
 
-def finding_of(failure: Failure) -> Finding:
+def problem_of(failure: Failure) -> ManifestProblem:
     field = failure.field if isinstance(failure, FieldFailure) else "spec.storageUri"
-    return Finding(failure.reason.value, field, failure.message)
+    return ManifestProblem(failure.reason.value, field, failure.message)
 
 
-def is_meant_for_us(document: Json) -> bool:
+def looks_like_inference_model(document: Json) -> bool:
     kind, group = str(document.get("kind")), str(document.get("apiVersion")).partition("/")[0]
     # Other projects have an InferenceModel too, so the group decides, typing errors and all.
     near = difflib.get_close_matches(group, [GROUP], cutoff=0.75) or (kind == "InferenceModel" and "." not in group)
     return bool(near or "kind" not in document) and kind != "GpuNode"
 
 
-def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
+def check_document(document: Json) -> tuple[ModelSpec | None, list[ManifestProblem]]:
     faults = [
         (field, f"must be {wanted}, not {document[field]!r}" if field in document else f"is required: {wanted}")
         for field, wanted in (("apiVersion", API_VERSION), ("kind", "InferenceModel"))
@@ -67,7 +67,7 @@ def check_document(document: Json) -> tuple[ModelSpec | None, list[Finding]]:
         faults += [_described(fault) for fault in error.errors(include_url=False)[:_MOST_FAULTS]]
     if len(faults) >= _MOST_FAULTS:
         faults[_MOST_FAULTS:] = [("", f"of its problems, only the first {_MOST_FAULTS} are listed")]
-    findings = [Finding(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
+    findings = [ManifestProblem(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
     return spec, findings + (_size_findings(spec) if spec else [])
 
 
@@ -76,11 +76,11 @@ def _schema() -> Json:
     return openapi_schema(InferenceModel)
 
 
-def _size_findings(spec: ModelSpec) -> list[Finding]:
+def _size_findings(spec: ModelSpec) -> list[ManifestProblem]:
     try:
         spec.check_size()
     except Failure as failure:
-        return [Finding(failure.reason.value, "spec", failure.message)]
+        return [ManifestProblem(failure.reason.value, "spec", failure.message)]
     return []
 
 

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from enginefleet.api.interface import Speed
 from enginefleet.api.model_status import ModelStatus
-from enginefleet.cli.commands.explain import account_of
+from enginefleet.cli.commands.explain import build_report
 from enginefleet.cli.commands.status import render, status
 from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, gpu
 
@@ -80,7 +80,7 @@ def test_what_status_and_explain_both_say(fields, words):
     model = World().model
     assert words not in "".join(lines(model))
     model = model.replace(status=ModelStatus.model_validate(model.status.to_json() | fields))
-    account = account_of(model, [], None, None)
+    account = build_report(model, [], None, None)
     assert words in "".join(lines(model))
     assert words.removeprefix("Warning: ") in "".join(account.warnings + account.notes)
 

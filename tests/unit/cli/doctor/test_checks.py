@@ -7,10 +7,10 @@ from enginefleet.api.gpunode import AgentReport
 from enginefleet.api.names import ROLE_LABEL, RUNTIME_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.api.schema import Metadata
-from enginefleet.cli.doctor.checks import examine
+from enginefleet.cli.doctor.checks import run_checks
 from enginefleet.cli.doctor.checks.gpus import DEFAULT_TENSORRT
 from enginefleet.cli.doctor.checks.installation import OLDEST_KUBERNETES
-from enginefleet.cli.doctor.cluster_state import GKE_LABEL, PRESENT_LABEL, Installation, Monitoring, Survey
+from enginefleet.cli.doctor.cluster_state import GKE_LABEL, PRESENT_LABEL, ClusterState, Installation, PrometheusState
 from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.controller.settings import AccessSettings, DraSettings, MonitoringSettings
 from enginefleet.controller.views import GpuNodeView, Node, Pod
@@ -54,7 +54,7 @@ def operator(replicas=1, version="1.0"):
 
 def watched(spec=ALL, kinds=("PodMonitor", "PrometheusRule"), namespace="monitoring"):
     server = {"metadata": {"namespace": namespace, "name": "p"}, "spec": spec}
-    return Monitoring([server], {kind: [{"metadata": {"labels": {"team": "a"}}}] for kind in kinds})
+    return PrometheusState([server], {kind: [{"metadata": {"labels": {"team": "a"}}}] for kind in kinds})
 
 
 OPERATOR, A, B = pod("operator", "a"), pod("agent", "a"), pod("agent", "b")
@@ -65,7 +65,7 @@ INSTALLED = Installation(
     agent_set(2),
     [OPERATOR, A, B],
 )
-SOUND = Survey(
+SOUND = ClusterState(
     now=NOW,
     own_version="1.0",
     kubernetes="v1.32.0-eks-1",
@@ -115,7 +115,7 @@ def before(*nodes, **labels):
 
 
 def troubles(changes):
-    findings = examine(replace(SOUND, **changes))
+    findings = run_checks(replace(SOUND, **changes))
     assert all(finding.remedy for finding in findings if finding.level != "ok")
     said = (f"{f.level} {f.check}: {f.message} {f.evidence} {f.remedy}" for f in findings)
     return [line for line in said if line.startswith(("warning", "failed"))]
@@ -204,7 +204,7 @@ def test_a_sound_cluster(changes):
         (on_gke(plugin("calico-node", nodes=0)), "warning access", "any pod can call any model"),
         ({"monitoring": watched(namespace="watch")}, "warning monitoring", '"watch"}}}` to the chart'),
         (scraped_by({"podSelector": {}}), "warning monitoring", "monitoring.from"),
-        ({"monitoring": Monitoring(refusal="forbidden")}, "warning monitoring", "not checked"),
+        ({"monitoring": PrometheusState(refusal="forbidden")}, "warning monitoring", "not checked"),
         ({"monitoring": watched(kinds=["PodMonitor"])}, "warning monitoring", "no PrometheusRule"),
         ({"monitoring": watched(ALL | {"ruleNamespaceSelector": None})}, "warning monitoring", "ruleNamespaceSelector"),
         ({"monitoring": watched(ALL | {"podMonitorSelector": None})}, "warning monitoring", "podMonitorSelector"),

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.cli.commands.explain import account_of
-from enginefleet.cli.explain.nodes import explain_node, release_for, releases_in_question
-from enginefleet.cli.explain.report import show
+from enginefleet.cli.commands.explain import build_report
+from enginefleet.cli.explain.nodes import explain_node, release_for, wanted_releases
+from enginefleet.cli.explain.report import print_report
 from enginefleet.cli.explain.tenant_view import REMEDIES
-from enginefleet.cli.members import MemberLine
+from enginefleet.cli.members import RepositoryModelRow
 from enginefleet.controller.decide.status.build_logs import choose_log
 from enginefleet.controller.views import Role
 from enginefleet.kube import kinds
@@ -19,7 +19,7 @@ from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, TWO_RUNTIM
 
 def explained(world):
     node, gpu_node = world.nodes["n"], world.gpu_nodes.get("n")
-    release = release_for(releases_in_question(world.model, world.gpu_nodes.values()), node, gpu_node)
+    release = release_for(wanted_releases(world.model, world.gpu_nodes.values()), node, gpu_node)
     pods = list(world.snapshot().fleet.pods.get("n", {}).values())
     found = explain_node(release, node, gpu_node, pods)
     assert all(problem.remedy for problem in found.problems)
@@ -92,7 +92,7 @@ def test_a_node_of_a_fallback_runtime_is_judged_by_that_runtime():
         cluster.cache.index.fleet,
     )
     node, gpu_node = fleet.nodes["old"], fleet.gpu_nodes["old"]
-    release = release_for(releases_in_question(model, fleet.gpu_nodes.values()), node, gpu_node)
+    release = release_for(wanted_releases(model, fleet.gpu_nodes.values()), node, gpu_node)
     assert "holds the engine, but no replica" in explain_node(release, node, gpu_node, []).summary
     assert "when the model wakes" in explain_node(release, node, gpu_node, [], asleep=True).summary
     assert choose_log(model, fleet.gpu_nodes.values(), "old", None).engine.revision == release.revision.name
@@ -104,13 +104,13 @@ def test_no_remedy_sends_the_reader_back_to_explain():
 
 def printed(world, capsys, *, sees_nodes):
     model = world.model.replace(status=world.status)
-    releases, fleet = releases_in_question(model, world.gpu_nodes.values()), world.snapshot().fleet
+    releases, fleet = wanted_releases(model, world.gpu_nodes.values()), world.snapshot().fleet
     pods = {name: list(fleet.pods.get(name, {}).values()) for name in world.nodes}
     nodes = {
         name: explain_node(releases[0], node, world.gpu_nodes[name], pods[name]) for name, node in world.nodes.items()
     }
     servers = [pod for here in pods.values() for pod in here if pod.role == Role.SERVER]
-    show(account_of(model, servers, nodes if sees_nodes else None, None))
+    print_report(build_report(model, servers, nodes if sees_nodes else None, None))
     return " ".join(capsys.readouterr().out.split())
 
 
@@ -162,6 +162,8 @@ def test_an_engine_that_waits_does_not_repeat_its_problem(capsys):
 def test_a_repositorys_models_are_listed_before_a_failure(capsys):
     world = World({"n": [A100]})
     world.fail("n", PERMANENT)
-    account = account_of(world.model.replace(status=world.status), [], None, None)
-    show(account.replace(models=[MemberLine(name="net", backend="python", versions="1", tensors="", note="")]))
+    account = build_report(world.model.replace(status=world.status), [], None, None)
+    print_report(
+        account.replace(models=[RepositoryModelRow(name="net", backend="python", versions="1", tensors="", note="")])
+    )
     assert re.search("Model net: python; version 1.*AccuracyLoss: ", capsys.readouterr().out, re.DOTALL)

@@ -8,7 +8,7 @@ import pytest
 
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
-from enginefleet.cli.infer.tensors import InputError, example_request, given_request, read_inputs
+from enginefleet.cli.infer.tensors import InputError, checked_request, example_request, read_inputs
 from enginefleet.engine.llm.ensemble import client_interface
 from enginefleet.formats import FORMATS
 from tests.unit.engine.specs import span
@@ -33,7 +33,7 @@ def example(format, interface, **spec):
 
 def from_file(path, content):
     path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-    return sent(given_request(INTERFACE, read_inputs(path)))
+    return sent(checked_request(INTERFACE, read_inputs(path)))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
-"""What `enginefleet doctor` does: `gather` reads a `Survey`, and pure checks turn it into findings."""
+"""What `enginefleet doctor` does: `gather` reads a `ClusterState`, and pure checks turn it into findings."""
 
 from enginefleet.cli.doctor.checks import access, gpus, installation, monitoring, platform
-from enginefleet.cli.doctor.cluster_state import Survey
+from enginefleet.cli.doctor.cluster_state import ClusterState
 from enginefleet.cli.doctor.finding import Finding
 
 _CHECKS = (
@@ -21,5 +21,5 @@ _CHECKS = (
 )
 
 
-def examine(survey: Survey) -> list[Finding]:
+def run_checks(survey: ClusterState) -> list[Finding]:
     return [finding for check in _CHECKS for finding in check(survey)]

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL, short_name
 from enginefleet.api.schema import Json
-from enginefleet.cli.doctor.cluster_state import Survey
-from enginefleet.cli.doctor.finding import Check, Finding, Level, counted
+from enginefleet.cli.doctor.cluster_state import ClusterState
+from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel, counted
 from enginefleet.cli.doctor.selectors import selects
 from enginefleet.controller.views import Role
 
-_CHECK = Check("access")
+_CHECK = DoctorCheck("access")
 # By the name of a DaemonSet or of its container.
 _ENFORCERS = (
     *("calico-node", "cilium-agent", "anetd", "azure-npm", "antrea-agent", "ovnkube-node", "kube-ovn-cni"),
@@ -29,13 +29,15 @@ _CLOUDS_WITHOUT = {
 }
 
 
-def enforcement(survey: Survey) -> Iterator[Finding]:
+def enforcement(survey: ClusterState) -> Iterator[Finding]:
     """No API tells whether policies are enforced, so this goes by the plugin's DaemonSet."""
     if survey.installation and not survey.installation.settings.access.network_policies:
         remedy = "Close the models with policies of your own, or set it to true. docs/access.md has the ports."
-        yield _CHECK.found(Level.NOTE, "access.networkPolicies is false, so no model is closed to other pods", remedy)
+        yield _CHECK.found(
+            FindingLevel.NOTE, "access.networkPolicies is false, so no model is closed to other pods", remedy
+        )
         return
-    words = set(_words_of(survey.daemon_sets))
+    words = set(_names_and_arguments(survey.daemon_sets))
     enforcers = [name for name in _ENFORCERS if name in words] + ["aws-node"] * (_AWS_FLAG in words)
     lacking = [told for name, told in _PLUGINS_WITHOUT.items() if name in words]
     lacking += [told for label, told in _CLOUDS_WITHOUT.items() if any(label in node.labels for node in survey.nodes)]
@@ -43,13 +45,17 @@ def enforcement(survey: Survey) -> Iterator[Finding]:
         yield _CHECK.ok(f"{enforcers[0]} enforces NetworkPolicies")
     elif lacking:
         plugin, remedy = lacking[0]
-        yield _CHECK.found(Level.WARNING, f"{plugin} enforces no NetworkPolicy, so any pod can call any model", remedy)
+        yield _CHECK.found(
+            FindingLevel.WARNING, f"{plugin} enforces no NetworkPolicy, so any pod can call any model", remedy
+        )
     else:
         remedy = "Call a model from a pod in another namespace. The call should time out."
-        yield _CHECK.found(Level.NOTE, "whether the network plugin enforces NetworkPolicies cannot be told", remedy)
+        yield _CHECK.found(
+            FindingLevel.NOTE, "whether the network plugin enforces NetworkPolicies cannot be told", remedy
+        )
 
 
-def _words_of(daemon_sets: Sequence[Json]) -> Iterator[str]:
+def _names_and_arguments(daemon_sets: Sequence[Json]) -> Iterator[str]:
     """GKE keeps a calico-node that matches no node, where enforcement is off."""
     for found in daemon_sets:
         pod = found["spec"]["template"]["spec"]
@@ -59,13 +65,13 @@ def _words_of(daemon_sets: Sequence[Json]) -> Iterator[str]:
                 yield from (container["name"], *container.get("args", []))
 
 
-def upgrade(survey: Survey) -> Iterator[Finding]:
+def upgrade(survey: ClusterState) -> Iterator[Finding]:
     if not (survey.installation and survey.installation.predates_policies):
         return
     closing = [model for model in survey.models if _would_close(model, survey.network_policies)]
     if names := sorted(f"{model['metadata']['namespace']}/{model['metadata']['name']}" for model in closing):
         yield _CHECK.found(
-            Level.WARNING,
+            FindingLevel.WARNING,
             f"the upgrade to {survey.own_version} closes {counted(len(names), 'model')} to callers in other namespaces",
             "Apply the new CRDs. Then name those callers, ingress controllers and gateways among them, in each model's "
             "access.from, or for all models in the chart's access.from. See docs/access.md.",

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from enginefleet.agent.fitness import Device, Stack, unfit
 from enginefleet.api.gpunode import AgentReport, Gpu
 from enginefleet.api.problem import Problem
-from enginefleet.cli.doctor.cluster_state import Survey
-from enginefleet.cli.doctor.finding import Check, Finding, Level, counted
+from enginefleet.cli.doctor.cluster_state import ClusterState
+from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel, counted
 from enginefleet.cli.output import listed
 from enginefleet.diagnosis import Reason
 
@@ -15,10 +15,10 @@ DEFAULT_TENSORRT, _DEFAULT_CUDA, _DEFAULT_DRIVER = "10.16.1.11", 13, 580
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 _PRODUCT_LABEL, _SM_LABELS = "nvidia.com/gpu.product", ("nvidia.com/gpu.compute.major", "nvidia.com/gpu.compute.minor")
 _LATER = "Run this again after the install, when the agents have looked."
-_DRIVER, _CLASSES = Check("driver"), Check("GPU classes")
+_DRIVER, _CLASSES = DoctorCheck("driver"), DoctorCheck("GPU classes")
 
 
-def drivers(survey: Survey) -> Iterator[Finding]:
+def drivers(survey: ClusterState) -> Iterator[Finding]:
     if not survey.installation:
         yield from _labelled_drivers(survey)
         return
@@ -33,7 +33,7 @@ def drivers(survey: Survey) -> Iterator[Finding]:
         yield from _grouped(_DRIVER, _level(reports), f"runtime {runtime}", faults)
 
 
-def classes(survey: Survey) -> Iterator[Finding]:
+def classes(survey: ClusterState) -> Iterator[Finding]:
     if not survey.installation:
         yield from _labelled_classes(survey)
         return
@@ -46,29 +46,37 @@ def classes(survey: Survey) -> Iterator[Finding]:
             subject = f"{name} with runtime {runtime}"
             if usable := [node for node, gpu in members if not gpu.problem]:
                 yield _CLASSES.ok(f"{subject}: {counted(len(usable), 'GPU')} on {counted(len(set(usable)), 'node')}")
-            faults = [(node, gpu.problem) for node, gpu in members if gpu.problem and not _is_the_drivers(gpu.problem)]
+            faults = [
+                (node, gpu.problem) for node, gpu in members if gpu.problem and not _is_driver_problem(gpu.problem)
+            ]
             yield from _grouped(_CLASSES, _level(reports), subject, faults)
-            yield from _grouped(_CLASSES, Level.NOTE, subject, [(n, g.limitation) for n, g in members if g.limitation])
+            yield from _grouped(
+                _CLASSES, FindingLevel.NOTE, subject, [(n, g.limitation) for n, g in members if g.limitation]
+            )
         if empty := [node for node, report in reports.items() if not (report.gpus or report.problems)]:
             remedy = "Keep the agents off such nodes with the chart's agent.nodeSelector, or check agent.gpuAccess."
             yield _CLASSES.found(_level(reports), f"the agent of runtime {runtime} finds no GPU", remedy, empty)
 
 
-def _is_the_drivers(problem: Problem) -> bool:
+def _is_driver_problem(problem: Problem) -> bool:
     return problem.reason == Reason.DRIVER_TOO_OLD
 
 
 def _node_problems(report: AgentReport) -> list[Problem]:
-    return [*report.problems, *(gpu.problem for gpu in report.gpus if gpu.problem and _is_the_drivers(gpu.problem))]
+    return [*report.problems, *(gpu.problem for gpu in report.gpus if gpu.problem and _is_driver_problem(gpu.problem))]
 
 
-def _level(reports: Mapping[str, AgentReport]) -> Level:
+def _level(reports: Mapping[str, AgentReport]) -> FindingLevel:
     """A fault fails the cluster where it leaves a runtime without any GPU."""
     sound = (report for report in reports.values() if all(p.reason == Reason.GPU_LOST for p in report.problems))
-    return Level.WARNING if any(not gpu.problem for report in sound for gpu in report.gpus) else Level.FAILED
+    return (
+        FindingLevel.WARNING if any(not gpu.problem for report in sound for gpu in report.gpus) else FindingLevel.FAILED
+    )
 
 
-def _grouped(check: Check, level: Level, subject: str, faults: Iterable[tuple[str, Problem]]) -> Iterator[Finding]:
+def _grouped(
+    check: DoctorCheck, level: FindingLevel, subject: str, faults: Iterable[tuple[str, Problem]]
+) -> Iterator[Finding]:
     by_reason = defaultdict[str, dict[str, Problem]](dict)
     for node, problem in faults:
         by_reason[problem.reason][node] = problem
@@ -77,7 +85,7 @@ def _grouped(check: Check, level: Level, subject: str, faults: Iterable[tuple[st
         yield check.found(level, f"{subject}: {problem}", problem.remedy, list(by_node), problem.evidence)
 
 
-def _labelled_drivers(survey: Survey) -> Iterator[Finding]:
+def _labelled_drivers(survey: ClusterState) -> Iterator[Finding]:
     labels = {n.name: next(filter(None, map(n.labels.get, _DRIVER_LABELS)), "") for n in survey.nodes_with_gpus}
     branches = {node: int(label) for node, label in labels.items() if label.isdecimal()}
     needs = f"the default runtime needs r{_DEFAULT_DRIVER} or later"
@@ -86,12 +94,12 @@ def _labelled_drivers(survey: Survey) -> Iterator[Finding]:
     if old := {node: f"r{branch}" for node, branch in branches.items() if branch < _DEFAULT_DRIVER}:
         # No failure: another runtime, or forward compatibility, may do.
         message = f"the driver is {listed(sorted(set(old.values())))}, and {needs}"
-        yield _DRIVER.found(Level.WARNING, message, Reason.DRIVER_TOO_OLD.remedy, list(old))
+        yield _DRIVER.found(FindingLevel.WARNING, message, Reason.DRIVER_TOO_OLD.remedy, list(old))
     if unknown := list(labels.keys() - branches.keys()):
-        yield _DRIVER.found(Level.NOTE, f"{needs}, and no label gives the version", _LATER, unknown)
+        yield _DRIVER.found(FindingLevel.NOTE, f"{needs}, and no label gives the version", _LATER, unknown)
 
 
-def _labelled_classes(survey: Survey) -> Iterator[Finding]:
+def _labelled_classes(survey: ClusterState) -> Iterator[Finding]:
     by_product, unknown = defaultdict(list), []
     for node in survey.nodes_with_gpus:
         major, minor = (node.labels.get(label, "") for label in _SM_LABELS)
@@ -102,8 +110,8 @@ def _labelled_classes(survey: Survey) -> Iterator[Finding]:
     stack = Stack(driver="", driver_cuda=_DEFAULT_CUDA * 1000, tensorrt=DEFAULT_TENSORRT, cuda_major=_DEFAULT_CUDA)
     for (product, sm), nodes in sorted(by_product.items()):
         if problem := unfit(Device(uuid="", product=product, sm=sm), stack):
-            yield _CLASSES.found(Level.WARNING, problem.message, problem.remedy, nodes)
+            yield _CLASSES.found(FindingLevel.WARNING, problem.message, problem.remedy, nodes)
         else:
             yield _CLASSES.ok(f"{product} on {counted(len(nodes), 'node')} suits the default runtime")
     if unknown:
-        yield _CLASSES.found(Level.NOTE, "no label says which GPUs there are", _LATER, unknown)
+        yield _CLASSES.found(FindingLevel.NOTE, "no label says which GPUs there are", _LATER, unknown)

@@ -8,24 +8,24 @@ from datetime import datetime, timedelta
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.problem import Stage
 from enginefleet.api.schema import Json
-from enginefleet.cli.doctor.cluster_state import Installation, Survey
-from enginefleet.cli.doctor.finding import Check, Finding, Level, counted
+from enginefleet.cli.doctor.cluster_state import ClusterState, Installation
+from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel, counted
 from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.controller.decide.pods import own_failure
 from enginefleet.controller.views import Pod
 
 OLDEST_KUBERNETES = (1, 32)
 _DEFINITIONS = 2
-_SILENCE = timedelta(minutes=2)  # far above the lease, since this machine's clock is not the operator's
+_STALE_LEASE = timedelta(minutes=2)  # far above the lease, since this machine's clock is not the operator's
 _APPLY_DEFINITIONS = "Run `kubectl apply --server-side --force-conflicts -f crds/`. Helm upgrades no CRD."
 
 
-def versions(survey: Survey) -> Iterator[Finding]:
-    check, installed = Check("versions"), survey.installation
+def versions(survey: ClusterState) -> Iterator[Finding]:
+    check, installed = DoctorCheck("versions"), survey.installation
     if tuple(map(int, re.findall(r"\d+", survey.kubernetes)[:2])) < OLDEST_KUBERNETES:
         oldest = ".".join(map(str, OLDEST_KUBERNETES))
         yield check.found(
-            Level.FAILED, f"Kubernetes {survey.kubernetes} is too old", f"Upgrade it to {oldest} or later."
+            FindingLevel.FAILED, f"Kubernetes {survey.kubernetes} is too old", f"Upgrade it to {oldest} or later."
         )
     else:
         yield check.ok(f"Kubernetes {survey.kubernetes}")
@@ -33,58 +33,70 @@ def versions(survey: Survey) -> Iterator[Finding]:
     is_other_release = bool(installed) and chart != survey.own_version
     if is_other_release:
         message = f"the chart is at {chart}, and this command at {survey.own_version}"
-        yield check.found(Level.WARNING, message, "Use the command of the chart's release, or upgrade the chart.")
+        yield check.found(
+            FindingLevel.WARNING, message, "Use the command of the chart's release, or upgrade the chart."
+        )
     if not all(survey.current_definitions.values()):
         message = f"the CRDs lack fields of {survey.own_version}, whose operator does nothing until they have them"
-        yield check.found(Level.WARNING if is_other_release else Level.FAILED, message, _APPLY_DEFINITIONS)
+        yield check.found(
+            FindingLevel.WARNING if is_other_release else FindingLevel.FAILED, message, _APPLY_DEFINITIONS
+        )
     elif installed and len(survey.current_definitions) < _DEFINITIONS:
-        yield check.found(Level.FAILED, "the CRD of InferenceModel or of GpuNode is missing", _APPLY_DEFINITIONS)
+        yield check.found(FindingLevel.FAILED, "the CRD of InferenceModel or of GpuNode is missing", _APPLY_DEFINITIONS)
     elif installed and not is_other_release:
         yield check.ok(f"enginefleet {chart}, with its CRDs")
 
 
-def operator(survey: Survey) -> Iterator[Finding]:
+def operator(survey: ClusterState) -> Iterator[Finding]:
     if not (installed := survey.installation):
         return
-    check, wanted = Check("operator"), installed.operator["spec"]["replicas"]
+    check, wanted = DoctorCheck("operator"), installed.operator["spec"]["replicas"]
     pods = [pod for pod in installed.pods if pod.role == "operator"]
     ready = sum(pod.ready for pod in pods)
     lease = installed.lease["spec"] if installed.lease else {}
     renewed = lease.get("holderIdentity") and lease.get("renewTime")
-    is_led = bool(renewed and survey.now - datetime.fromisoformat(renewed) < _SILENCE)
+    is_led = bool(renewed and survey.now - datetime.fromisoformat(renewed) < _STALE_LEASE)
     if not wanted:
         yield check.found(
-            Level.FAILED, "it is scaled to zero", "Set the chart's operator.replicas, and `helm upgrade`."
+            FindingLevel.FAILED, "it is scaled to zero", "Set the chart's operator.replicas, and `helm upgrade`."
         )
     elif ready < wanted:
-        level, count = Level.WARNING if ready else Level.FAILED, f"{ready} of {wanted} ready"
+        level, count = FindingLevel.WARNING if ready else FindingLevel.FAILED, f"{ready} of {wanted} ready"
         if len(pods) < wanted:
-            yield _uncreated(check, level, count, installed, f"deployment/{installed.operator['metadata']['name']}")
-        yield from _unready(check, level, count, [pod for pod in pods if not pod.ready])
+            yield _creation_failure(
+                check, level, count, installed, f"deployment/{installed.operator['metadata']['name']}"
+            )
+        yield from _unready_findings(check, level, count, [pod for pod in pods if not pod.ready])
     elif is_led:
         yield check.ok(f"{counted(ready, 'pod')} ready, and one leads")
     if ready and not is_led:
         remedy = f"Read `kubectl logs -n {survey.namespace} -l enginefleet.dev/role=operator`."
-        yield check.found(Level.FAILED, "by this machine's clock, no replica holds the lease, so none acts", remedy)
+        yield check.found(
+            FindingLevel.FAILED, "by this machine's clock, no replica holds the lease, so none acts", remedy
+        )
 
 
-def agents(survey: Survey) -> Iterator[Finding]:
+def agents(survey: ClusterState) -> Iterator[Finding]:
     if not (installed := survey.installation):
         return
-    check = Check("agents")
+    check = DoctorCheck("agents")
     sets = {found["spec"]["selector"]["matchLabels"].get(RUNTIME_LABEL): found for found in installed.agent_sets}
     for runtime in installed.settings.runtimes:
         if runtime in sets:
             yield from _agents_of(check, survey, installed, runtime, sets[runtime])
         else:
-            yield check.found(Level.FAILED, f"runtime {runtime} has no DaemonSet", "`helm upgrade` makes it again.")
+            yield check.found(
+                FindingLevel.FAILED, f"runtime {runtime} has no DaemonSet", "`helm upgrade` makes it again."
+            )
     manned = {pod.node for runtime in installed.settings.runtimes for pod in survey.agent_pods(runtime)}
     if manned and (bare := [node.name for node in survey.nodes_with_gpus if node.name not in manned]):
         message = f"no agent runs on {counted(len(bare), 'GPU node')}, so no model will"
-        yield check.found(Level.WARNING, message, _selector_remedy(survey), bare)
+        yield check.found(FindingLevel.WARNING, message, _selector_remedy(survey), bare)
 
 
-def _agents_of(check: Check, survey: Survey, installed: Installation, runtime: str, found: Json) -> Iterator[Finding]:
+def _agents_of(
+    check: DoctorCheck, survey: ClusterState, installed: Installation, runtime: str, found: Json
+) -> Iterator[Finding]:
     name, pods, reports = f"runtime {runtime}", survey.agent_pods(runtime), survey.reports(runtime)
     wanted, ready = found.get("status", {}).get("desiredNumberScheduled", 0), [pod for pod in pods if pod.ready]
     # A DaemonSet whose every pod is refused may never get as far as counting its nodes.
@@ -92,41 +104,46 @@ def _agents_of(check: Check, survey: Survey, installed: Installation, runtime: s
     if not (wanted or pods or is_refused):
         is_alone = not any(map(survey.agent_pods, installed.settings.runtimes))
         message = f"{name}: no node matches its agents' selector"
-        yield check.found(Level.FAILED if is_alone else Level.WARNING, message, _selector_remedy(survey))
+        yield check.found(FindingLevel.FAILED if is_alone else FindingLevel.WARNING, message, _selector_remedy(survey))
         return
-    level = Level.WARNING if ready else Level.FAILED
+    level = FindingLevel.WARNING if ready else FindingLevel.FAILED
     count = f"{name}: {len(ready)} of {max(wanted, len(pods))} ready"
     if len(pods) < wanted or is_refused:
-        yield _uncreated(check, level, count, installed, f"daemonset/{found['metadata']['name']}")
-    yield from _unready(check, level, count, [pod for pod in pods if not pod.ready])
+        yield _creation_failure(check, level, count, installed, f"daemonset/{found['metadata']['name']}")
+    yield from _unready_findings(check, level, count, [pod for pod in pods if not pod.ready])
     if silent := [pod.node for pod in ready if pod.node not in reports]:
         remedy = (
             f"Read its log: `kubectl logs -n {survey.namespace} {next(p.name for p in ready if p.node in silent)}`."
         )
         yield check.found(
-            Level.WARNING if reports else Level.FAILED, f"{name}: an agent has not reported", remedy, silent
+            FindingLevel.WARNING if reports else FindingLevel.FAILED,
+            f"{name}: an agent has not reported",
+            remedy,
+            silent,
         )
     elif len(ready) == len(pods) >= wanted and pods:
         yield check.ok(count)
     if stale := [node for node, report in reports.items() if report.runtime != installed.settings.runtimes[runtime]]:
         remedy = f"Wait for `kubectl rollout status -n {survey.namespace} daemonset/{found['metadata']['name']}`."
-        yield check.found(Level.WARNING, f"{name}: an agent still runs an earlier version of it", remedy, stale)
+        yield check.found(FindingLevel.WARNING, f"{name}: an agent still runs an earlier version of it", remedy, stale)
 
 
-def _selector_remedy(survey: Survey) -> str:
+def _selector_remedy(survey: ClusterState) -> str:
     fitting = fitting_preset(survey)
     hint = f" The preset {fitting.name} looks for the label {fitting.node_label}." if fitting else ""
     return f"Label the GPU nodes to match the chart's agent.nodeSelector and the runtime's own, or change those.{hint}"
 
 
-def _uncreated(check: Check, level: Level, count: str, installed: Installation, owner: str) -> Finding:
+def _creation_failure(
+    check: DoctorCheck, level: FindingLevel, count: str, installed: Installation, owner: str
+) -> Finding:
     name = owner.partition("/")[2]
     refusals = [text for whose, text in installed.refusals.items() if name in (whose, whose.rpartition("-")[0])]
     remedy = f"`kubectl describe -n {installed.settings.namespace} {owner}` says what refuses them. Lift that."
     return check.found(level, f"{count}, since pods cannot be created", remedy, evidence=refusals[-1:])
 
 
-def _unready(check: Check, level: Level, count: str, pods: Sequence[Pod]) -> Iterator[Finding]:
+def _unready_findings(check: DoctorCheck, level: FindingLevel, count: str, pods: Sequence[Pod]) -> Iterator[Finding]:
     """One finding for each cause."""
     by_reason = defaultdict(list)
     for pod in pods:

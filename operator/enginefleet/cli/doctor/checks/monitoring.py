@@ -5,41 +5,41 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.access import NAMESPACE_NAME_LABEL
-from enginefleet.cli.doctor.cluster_state import Survey
-from enginefleet.cli.doctor.finding import Check, Finding, Level
+from enginefleet.cli.doctor.cluster_state import ClusterState
+from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel
 from enginefleet.cli.doctor.selectors import selects
 from enginefleet.controller.settings import MonitoringSettings
 
 _FIELDS = {"PodMonitor": "podMonitor", "PrometheusRule": "rule"}
-_CHECK = Check("monitoring")
+_CHECK = DoctorCheck("monitoring")
 
 
-def monitoring(survey: Survey) -> Iterator[Finding]:
+def monitoring(survey: ClusterState) -> Iterator[Finding]:
     found = survey.monitoring
     if found is None:
         remedy = "Install it, then install or upgrade the chart. docs/alerts.md has the metrics for other systems."
-        yield _CHECK.found(Level.NOTE, "there is no Prometheus operator, so the chart sets up no alerts", remedy)
+        yield _CHECK.found(FindingLevel.NOTE, "there is no Prometheus operator, so the chart sets up no alerts", remedy)
     elif found.refusal:
         remedy = "Run this as someone who may list prometheuses, podmonitors and prometheusrules."
-        yield _CHECK.found(Level.WARNING, "not checked", remedy, evidence=[found.refusal])
+        yield _CHECK.found(FindingLevel.WARNING, "not checked", remedy, evidence=[found.refusal])
     elif survey.installation and (missing := [kind for kind in _FIELDS if not found.ours.get(kind)]):
         remedy = "Run `helm upgrade` with monitoring.enabled=true."
         yield _CHECK.found(
-            Level.WARNING, f"the chart has made no {' and no '.join(missing)}, so no alert fires", remedy
+            FindingLevel.WARNING, f"the chart has made no {' and no '.join(missing)}, so no alert fires", remedy
         )
     elif not found.servers:
         remedy = "Check that whatever reads PodMonitors and PrometheusRules here reads the chart's."
-        yield _CHECK.found(Level.NOTE, "the Prometheus operator's kinds exist, but no Prometheus does", remedy)
+        yield _CHECK.found(FindingLevel.NOTE, "the Prometheus operator's kinds exist, but no Prometheus does", remedy)
     else:
         verdicts = [_verdict(survey, server, found.ours) for server in found.servers]
-        yield next((verdict for verdict in verdicts if verdict.level == Level.OK), verdicts[0])
+        yield next((verdict for verdict in verdicts if verdict.level == FindingLevel.OK), verdicts[0])
 
 
-def _verdict(survey: Survey, server: Json, ours: Mapping[str, Sequence[Json]]) -> Finding:
+def _verdict(survey: ClusterState, server: Json, ours: Mapping[str, Sequence[Json]]) -> Finding:
     metadata, spec = server["metadata"], server.get("spec", {})
     name, level = (
         f"Prometheus {metadata['namespace']}/{metadata['name']}",
-        Level.WARNING if survey.installation else Level.NOTE,
+        FindingLevel.WARNING if survey.installation else FindingLevel.NOTE,
     )
     namespace_labels = survey.namespace_labels or {NAMESPACE_NAME_LABEL: survey.namespace}
     for kind, stem in _FIELDS.items():
@@ -65,7 +65,7 @@ def _verdict(survey: Survey, server: Json, ours: Mapping[str, Sequence[Json]]) -
     return _CHECK.ok(f"{name} selects the chart's monitors and alerts")
 
 
-def _is_admitted(survey: Survey, server: Json) -> bool:
+def _is_admitted(survey: ClusterState, server: Json) -> bool:
     """An address range cannot be judged before there is a pod, so it gets the benefit of the doubt."""
     settings = survey.installation.settings if survey.installation else None
     if settings and not settings.access.network_policies:

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from enginefleet.cli.doctor.cluster_state import PRESENT_LABEL, VENDOR, Survey
-from enginefleet.cli.doctor.finding import Check, Finding, Level, counted
+from enginefleet.cli.doctor.cluster_state import PRESENT_LABEL, VENDOR, ClusterState
+from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel, counted
 from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.cli.output import listed
 from enginefleet.controller.settings import ServingSettings
@@ -13,19 +13,19 @@ _ENFORCE = "pod-security.kubernetes.io/enforce"
 _SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
 
 
-def preset(survey: Survey) -> Iterator[Finding]:
-    check, fitting = Check("preset"), fitting_preset(survey)
+def preset(survey: ClusterState) -> Iterator[Finding]:
+    check, fitting = DoctorCheck("preset"), fitting_preset(survey)
     if survey.installation:
         if fitting and fitting.name == "openshift" and not survey.installation.settings.assigned_user_ids:
             message = "this is OpenShift, which refuses the user ID that the models' pods name"
-            yield check.found(Level.FAILED, message, f"Run `helm upgrade` with `{fitting.flag}`.")
+            yield check.found(FindingLevel.FAILED, message, f"Run `helm upgrade` with `{fitting.flag}`.")
         return
     if fitting:
         remedy = f"Give `helm install` the flag `{fitting.flag}`. docs/install.md says what else it needs."
-        yield check.found(Level.NOTE, f"{fitting.name} fits, since {fitting.sign}", remedy)
+        yield check.found(FindingLevel.NOTE, f"{fitting.name} fits, since {fitting.sign}", remedy)
     else:
         yield check.found(
-            Level.WARNING,
+            FindingLevel.WARNING,
             "none fits: there is no GPU Operator and no runtime class nvidia, and no GPU node is GKE's or EKS's",
             "Install NVIDIA's GPU Operator. Or, if NVIDIA's container runtime is the nodes' default, give "
             "`helm install` the flag `--set agent.gpuAccess.runtimeClassName=`.",
@@ -33,15 +33,15 @@ def preset(survey: Survey) -> Iterator[Finding]:
     label = fitting.node_label if fitting else PRESENT_LABEL
     if unlabelled := [node.name for node in survey.nodes_with_gpus if label not in node.labels]:
         yield check.found(
-            Level.FAILED if len(unlabelled) == len(survey.nodes_with_gpus) else Level.WARNING,
+            FindingLevel.FAILED if len(unlabelled) == len(survey.nodes_with_gpus) else FindingLevel.WARNING,
             f"agents run on nodes with the label {label}, which {counted(len(unlabelled), 'GPU node')} would lack",
             f"Put {label}=true on the node group, or set the chart's agent.nodeSelector to a label that it has.",
             unlabelled,
         )
 
 
-def device_plugin(survey: Survey) -> Iterator[Finding]:
-    check, nodes, installed = Check("device plugin"), survey.nodes_with_gpus, survey.installation
+def device_plugin(survey: ClusterState) -> Iterator[Finding]:
+    check, nodes, installed = DoctorCheck("device plugin"), survey.nodes_with_gpus, survey.installation
     serving = installed.settings.serving if installed else ServingSettings()
     offers = {n.name: {name: n.devices(name) for name in n.allocatable if name.startswith(VENDOR)} for n in nodes}
     offered: Counter[str] = sum(map(Counter, offers.values()), Counter())
@@ -51,16 +51,16 @@ def device_plugin(survey: Survey) -> Iterator[Finding]:
         missing = f"serving.dra is enabled, but there is no DeviceClass {serving.dra.device_class}"
         remedy = "Install NVIDIA's DRA driver on Kubernetes 1.34 or later, or correct the chart's serving.dra."
         found = f"GPUs are claimed through the DeviceClass {serving.dra.device_class}"
-        yield check.ok(found) if has_dra else check.found(Level.FAILED, missing, remedy)
+        yield check.ok(found) if has_dra else check.found(FindingLevel.FAILED, missing, remedy)
     elif has_dra and not offered:
-        level = Level.FAILED if installed else Level.NOTE
+        level = FindingLevel.FAILED if installed else FindingLevel.NOTE
         yield check.found(level, "GPUs are offered through DRA alone", "Set the chart's serving.dra.enabled to true.")
     elif not nodes:
         remedy = (
             "Add a GPU node with NVIDIA's driver, container toolkit and device plugin. If the pool is scaled to zero, "
             "start one node for this check."
         )
-        yield check.found(Level.FAILED, "no node offers a GPU, or has a label that says it has one", remedy)
+        yield check.found(FindingLevel.FAILED, "no node offers a GPU, or has a label that says it has one", remedy)
     else:
         if offered:
             amounts = ", ".join(f"{count} {name}" for name, count in sorted(offered.items()))
@@ -68,19 +68,19 @@ def device_plugin(survey: Survey) -> Iterator[Finding]:
         if silent:
             remedy = "Install NVIDIA's device plugin, or read the log of its pod there. It needs a working driver."
             message = f"no GPU is offered to pods on {counted(len(silent), 'GPU node')}"
-            yield check.found(Level.WARNING if offered else Level.FAILED, message, remedy, silent)
+            yield check.found(FindingLevel.WARNING if offered else FindingLevel.FAILED, message, remedy, silent)
         if offered and serving.gpu_resource not in offered:
             message = f"models ask for {serving.gpu_resource}, which no node offers"
             remedy = f"Set the chart's serving.gpuResource to one of: {listed(sorted(offered))}."
-            yield check.found(Level.WARNING, message, remedy)
+            yield check.found(FindingLevel.WARNING, message, remedy)
     shared = [node.name for node in nodes if node.labels.get(_SHARING_LABEL) == "mps"]
     if shared and not (installed and installed.settings.mps):
-        level = Level.WARNING if installed else Level.NOTE
+        level = FindingLevel.WARNING if installed else FindingLevel.NOTE
         yield check.found(level, "GPUs are shared through MPS", "Set the chart's mps.enabled to true.", shared)
 
 
-def runtime_class(survey: Survey) -> Iterator[Finding]:
-    check, fitting = Check("runtime class"), fitting_preset(survey)
+def runtime_class(survey: ClusterState) -> Iterator[Finding]:
+    check, fitting = DoctorCheck("runtime class"), fitting_preset(survey)
     if installed := survey.installation:
         pods = (agents["spec"]["template"]["spec"] for agents in installed.agent_sets)
         needed = {pod.get("runtimeClassName"): "agent.gpuAccess.runtimeClassName" for pod in pods}
@@ -100,12 +100,12 @@ def runtime_class(survey: Survey) -> Iterator[Finding]:
         if fitting and fitting.runtime_class != name:
             remedy += f" The preset {fitting.name} fits this cluster: `{fitting.flag}`."
         yield check.found(
-            Level.FAILED, f"there is no RuntimeClass {name}{others}, so no pod that names it starts", remedy
+            FindingLevel.FAILED, f"there is no RuntimeClass {name}{others}, so no pod that names it starts", remedy
         )
 
 
-def pod_security(survey: Survey) -> Iterator[Finding]:
-    check, namespace, level = Check("Pod Security"), survey.namespace, survey.namespace_labels.get(_ENFORCE)
+def pod_security(survey: ClusterState) -> Iterator[Finding]:
+    check, namespace, level = DoctorCheck("Pod Security"), survey.namespace, survey.namespace_labels.get(_ENFORCE)
     allow = f"`kubectl label --overwrite namespace {namespace} {_ENFORCE}=privileged`"
     installed = survey.installation
     runtimes = installed.settings.runtimes if installed else {}
@@ -113,25 +113,25 @@ def pod_security(survey: Survey) -> Iterator[Finding]:
         yield check.ok(f"namespace {namespace} allows privileged pods")
     elif level:
         message = f"namespace {namespace} enforces {level}, which refuses the agents: they mount the node's directories"
-        yield check.found(Level.FAILED, message, f"Run {allow}. Models' namespaces may stay restricted.")
+        yield check.found(FindingLevel.FAILED, message, f"Run {allow}. Models' namespaces may stay restricted.")
     elif any(map(survey.agent_pods, runtimes)):
         yield check.ok(f"namespace {namespace} has admitted the agents")
     else:
         state = "names no level" if survey.namespace_labels else "does not exist yet"
-        level_of = Level.FAILED if installed and "PodSecurity" in str(installed.refusals) else Level.NOTE
+        level_of = FindingLevel.FAILED if installed and "PodSecurity" in str(installed.refusals) else FindingLevel.NOTE
         first = "" if survey.namespace_labels else "create the namespace and "
         remedy = f"The agents need the level privileged. If your cluster's default is stricter, {first}run {allow}."
         yield check.found(level_of, f"namespace {namespace} {state}, so the cluster's default applies", remedy)
 
 
-def driver_upgrades(survey: Survey) -> Iterator[Finding]:
+def driver_upgrades(survey: ClusterState) -> Iterator[Finding]:
     driver, installed = (survey.gpu_operator or {}).get("driver", {}), survey.installation
     policy = driver.get("upgradePolicy", {})
     is_automatic = driver.get("enabled", True) and policy.get("autoUpgrade")
     has_empty_dirs = not installed or installed.settings.serving.empty_dirs
     if is_automatic and has_empty_dirs and not policy.get("gpuPodDeletion", {}).get("deleteEmptyDir"):
-        yield Check("driver").found(
-            Level.WARNING,
+        yield DoctorCheck("driver").found(
+            FindingLevel.WARNING,
             "the GPU Operator's next driver upgrade will fail on each node that has a Triton pod, for its emptyDir",
             "Set the GPU Operator's driver.upgradePolicy.gpuPodDeletion.deleteEmptyDir to true. With only ONNX models, "
             "serving.emptyDirs=false in enginefleet's chart does too.",
