@@ -36,7 +36,7 @@ _LEVEL_WIDTH, _CHECK_WIDTH = 9, 15
 def doctor(kube: Kube, namespace: str, as_json: bool) -> None:
     """Check a cluster, before or after the install. Exits 1 if a check fails."""
     try:
-        survey = gather(kube, namespace)
+        cluster = gather(kube, namespace)
     except ApiError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
@@ -44,19 +44,19 @@ def doctor(kube: Kube, namespace: str, as_json: bool) -> None:
             f"doctor must read the whole cluster, so ask its administrator to run it. {error}\n"
             "With rights in one namespace, `enginefleet explain MODEL` says what keeps a model from serving."
         ) from error
-    findings = run_checks(survey)
+    findings = run_checks(cluster)
     is_sound = all(finding.level != FindingLevel.FAILED for finding in findings)
     if as_json:
-        preset = fitting_preset(survey)
+        preset = fitting_preset(cluster)
         facts = {
-            "installed": bool(survey.installation),
-            "namespace": survey.namespace,
+            "installed": bool(cluster.installation),
+            "namespace": cluster.namespace,
             "preset": preset and preset.name,
         }
         echo_json({"sound": is_sound, **facts, "findings": [finding.to_json() for finding in findings]})
     else:
-        is_in = "is installed in" if survey.installation else "is not installed yet. Checking for"
-        click.echo(f"enginefleet {is_in} namespace {survey.namespace}.\n")
+        is_in = "is installed in" if cluster.installation else "is not installed yet. Checking for"
+        click.echo(f"enginefleet {is_in} namespace {cluster.namespace}.\n")
         _show(findings)
     sys.exit(0 if is_sound else 1)
 

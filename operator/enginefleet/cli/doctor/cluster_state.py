@@ -89,8 +89,8 @@ class ClusterState:
             gpu_node = self.gpu_nodes.get(node.name)
             if gpu_node and gpu_node.describes(node) and runtime in gpu_node.agents:
                 found[node.name] = gpu_node.agents[runtime]
-        manned = {pod.node for pod in self.agent_pods(runtime)}
-        return {name: report for name, report in found.items() if name in manned}
+        with_agent = {pod.node for pod in self.agent_pods(runtime)}
+        return {name: report for name, report in found.items() if name in with_agent}
 
     def agent_pods(self, runtime: str) -> list[Pod]:
         pods = self.installation.pods if self.installation else ()

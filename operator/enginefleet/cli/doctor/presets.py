@@ -18,14 +18,14 @@ class Preset:
         return f"-f charts/enginefleet/presets/{self.name}.yaml"
 
 
-def fitting_preset(survey: ClusterState) -> Preset | None:
+def fitting_preset(cluster: ClusterState) -> Preset | None:
     """The GPU Operator brings its own toolkit and plugin to any cloud, so it counts before the nodes' image."""
-    nodes = survey.nodes_with_gpus
-    systems = [survey.operating_systems.get(node.name, "") for node in nodes]
-    if "security.openshift.io" in survey.api_groups:
+    nodes = cluster.nodes_with_gpus
+    systems = [cluster.operating_systems.get(node.name, "") for node in nodes]
+    if "security.openshift.io" in cluster.api_groups:
         return Preset("openshift", "this is OpenShift", "nvidia")
-    if survey.gpu_operator is not None:
-        if survey.gpu_operator.get("cdi", {}).get("nriPluginEnabled"):
+    if cluster.gpu_operator is not None:
+        if cluster.gpu_operator.get("cdi", {}).get("nriPluginEnabled"):
             return Preset("gpu-operator-nri", "NVIDIA's GPU Operator runs with its NRI plugin")
         return Preset("gpu-operator", "NVIDIA's GPU Operator is installed", "nvidia")
     if any(GKE_LABEL in node.labels for node in nodes):
@@ -34,6 +34,6 @@ def fitting_preset(survey: ClusterState) -> Preset | None:
         # Bottlerocket's preset also suits AL2023, though not the other way round.
         if any(found.startswith(system) for found in systems):
             return Preset(name, f"GPU nodes run {system}")
-    if "nvidia" in survey.runtime_classes:
+    if "nvidia" in cluster.runtime_classes:
         return Preset("gpu-operator", "the runtime class nvidia exists", "nvidia")
     return None

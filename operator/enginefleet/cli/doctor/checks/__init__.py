@@ -21,5 +21,5 @@ _CHECKS = (
 )
 
 
-def run_checks(survey: ClusterState) -> list[Finding]:
-    return [finding for check in _CHECKS for finding in check(survey)]
+def run_checks(cluster: ClusterState) -> list[Finding]:
+    return [finding for check in _CHECKS for finding in check(cluster)]

@@ -29,18 +29,18 @@ _CLOUDS_WITHOUT = {
 }
 
 
-def enforcement(survey: ClusterState) -> Iterator[Finding]:
+def enforcement(cluster: ClusterState) -> Iterator[Finding]:
     """No API tells whether policies are enforced, so this goes by the plugin's DaemonSet."""
-    if survey.installation and not survey.installation.settings.access.network_policies:
+    if cluster.installation and not cluster.installation.settings.access.network_policies:
         remedy = "Close the models with policies of your own, or set it to true. docs/access.md has the ports."
         yield _CHECK.found(
             FindingLevel.NOTE, "access.networkPolicies is false, so no model is closed to other pods", remedy
         )
         return
-    words = set(_names_and_arguments(survey.daemon_sets))
+    words = set(_names_and_arguments(cluster.daemon_sets))
     enforcers = [name for name in _ENFORCERS if name in words] + ["aws-node"] * (_AWS_FLAG in words)
     lacking = [told for name, told in _PLUGINS_WITHOUT.items() if name in words]
-    lacking += [told for label, told in _CLOUDS_WITHOUT.items() if any(label in node.labels for node in survey.nodes)]
+    lacking += [told for label, told in _CLOUDS_WITHOUT.items() if any(label in node.labels for node in cluster.nodes)]
     if enforcers:
         yield _CHECK.ok(f"{enforcers[0]} enforces NetworkPolicies")
     elif lacking:
@@ -65,20 +65,20 @@ def _names_and_arguments(daemon_sets: Sequence[Json]) -> Iterator[str]:
                 yield from (container["name"], *container.get("args", []))
 
 
-def upgrade(survey: ClusterState) -> Iterator[Finding]:
-    if not (survey.installation and survey.installation.predates_policies):
+def upgrade(cluster: ClusterState) -> Iterator[Finding]:
+    if not (cluster.installation and cluster.installation.predates_policies):
         return
-    closing = [model for model in survey.models if _would_close(model, survey.network_policies)]
+    closing = [model for model in cluster.models if _would_close(model, cluster.network_policies)]
     if names := sorted(f"{model['metadata']['namespace']}/{model['metadata']['name']}" for model in closing):
         yield _CHECK.found(
             FindingLevel.WARNING,
-            f"the upgrade to {survey.own_version} closes {counted(len(names), 'model')} to callers in other namespaces",
+            f"the upgrade to {cluster.own_version} closes {counted(len(names), 'model')} to callers in other namespaces",
             "Apply the new CRDs. Then name those callers, ingress controllers and gateways among them, in each model's "
             "access.from, or for all models in the chart's access.from. See docs/access.md.",
             evidence=names,
         )
     else:
-        yield _CHECK.ok(f"the upgrade to {survey.own_version} closes no model that has not said who may call it")
+        yield _CHECK.ok(f"the upgrade to {cluster.own_version} closes no model that has not said who may call it")
 
 
 def _would_close(model: Json, policies: Sequence[Json]) -> bool:

@@ -18,12 +18,12 @@ _LATER = "Run this again after the install, when the agents have looked."
 _DRIVER, _CLASSES = DoctorCheck("driver"), DoctorCheck("GPU classes")
 
 
-def drivers(survey: ClusterState) -> Iterator[Finding]:
-    if not survey.installation:
-        yield from _labelled_drivers(survey)
+def drivers(cluster: ClusterState) -> Iterator[Finding]:
+    if not cluster.installation:
+        yield from _labelled_drivers(cluster)
         return
-    for runtime in survey.installation.settings.runtimes:
-        reports = survey.reports(runtime)
+    for runtime in cluster.installation.settings.runtimes:
+        reports = cluster.reports(runtime)
         faults = [(node, problem) for node, report in reports.items() for problem in _node_problems(report)]
         faulty = {node for node, _ in faults}
         sound = {node: report.driver_version or "unknown" for node, report in reports.items() if node not in faulty}
@@ -33,12 +33,12 @@ def drivers(survey: ClusterState) -> Iterator[Finding]:
         yield from _grouped(_DRIVER, _level(reports), f"runtime {runtime}", faults)
 
 
-def classes(survey: ClusterState) -> Iterator[Finding]:
-    if not survey.installation:
-        yield from _labelled_classes(survey)
+def classes(cluster: ClusterState) -> Iterator[Finding]:
+    if not cluster.installation:
+        yield from _labelled_classes(cluster)
         return
-    for runtime in survey.installation.settings.runtimes:
-        reports, by_class = survey.reports(runtime), defaultdict[str, list[tuple[str, Gpu]]](list)
+    for runtime in cluster.installation.settings.runtimes:
+        reports, by_class = cluster.reports(runtime), defaultdict[str, list[tuple[str, Gpu]]](list)
         for node, report in reports.items():
             for gpu in report.gpus:
                 by_class[gpu.gpu_class].append((node, gpu))
@@ -85,8 +85,8 @@ def _grouped(
         yield check.found(level, f"{subject}: {problem}", problem.remedy, list(by_node), problem.evidence)
 
 
-def _labelled_drivers(survey: ClusterState) -> Iterator[Finding]:
-    labels = {n.name: next(filter(None, map(n.labels.get, _DRIVER_LABELS)), "") for n in survey.nodes_with_gpus}
+def _labelled_drivers(cluster: ClusterState) -> Iterator[Finding]:
+    labels = {n.name: next(filter(None, map(n.labels.get, _DRIVER_LABELS)), "") for n in cluster.nodes_with_gpus}
     branches = {node: int(label) for node, label in labels.items() if label.isdecimal()}
     needs = f"the default runtime needs r{_DEFAULT_DRIVER} or later"
     if new := sorted({f"r{branch}" for branch in branches.values() if branch >= _DEFAULT_DRIVER}):
@@ -99,9 +99,9 @@ def _labelled_drivers(survey: ClusterState) -> Iterator[Finding]:
         yield _DRIVER.found(FindingLevel.NOTE, f"{needs}, and no label gives the version", _LATER, unknown)
 
 
-def _labelled_classes(survey: ClusterState) -> Iterator[Finding]:
+def _labelled_classes(cluster: ClusterState) -> Iterator[Finding]:
     by_product, unknown = defaultdict(list), []
-    for node in survey.nodes_with_gpus:
+    for node in cluster.nodes_with_gpus:
         major, minor = (node.labels.get(label, "") for label in _SM_LABELS)
         if major.isdecimal() and minor.isdecimal():
             by_product[node.labels.get(_PRODUCT_LABEL, "the GPU"), int(major + minor)].append(node.name)

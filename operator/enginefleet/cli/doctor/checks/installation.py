@@ -20,42 +20,42 @@ _STALE_LEASE = timedelta(minutes=2)  # far above the lease, since this machine's
 _APPLY_DEFINITIONS = "Run `kubectl apply --server-side --force-conflicts -f crds/`. Helm upgrades no CRD."
 
 
-def versions(survey: ClusterState) -> Iterator[Finding]:
-    check, installed = DoctorCheck("versions"), survey.installation
-    if tuple(map(int, re.findall(r"\d+", survey.kubernetes)[:2])) < OLDEST_KUBERNETES:
+def versions(cluster: ClusterState) -> Iterator[Finding]:
+    check, installed = DoctorCheck("versions"), cluster.installation
+    if tuple(map(int, re.findall(r"\d+", cluster.kubernetes)[:2])) < OLDEST_KUBERNETES:
         oldest = ".".join(map(str, OLDEST_KUBERNETES))
         yield check.found(
-            FindingLevel.FAILED, f"Kubernetes {survey.kubernetes} is too old", f"Upgrade it to {oldest} or later."
+            FindingLevel.FAILED, f"Kubernetes {cluster.kubernetes} is too old", f"Upgrade it to {oldest} or later."
         )
     else:
-        yield check.ok(f"Kubernetes {survey.kubernetes}")
+        yield check.ok(f"Kubernetes {cluster.kubernetes}")
     chart = installed and installed.operator["metadata"].get("labels", {}).get("app.kubernetes.io/version")
-    is_other_release = bool(installed) and chart != survey.own_version
+    is_other_release = bool(installed) and chart != cluster.own_version
     if is_other_release:
-        message = f"the chart is at {chart}, and this command at {survey.own_version}"
+        message = f"the chart is at {chart}, and this command at {cluster.own_version}"
         yield check.found(
             FindingLevel.WARNING, message, "Use the command of the chart's release, or upgrade the chart."
         )
-    if not all(survey.current_definitions.values()):
-        message = f"the CRDs lack fields of {survey.own_version}, whose operator does nothing until they have them"
+    if not all(cluster.current_definitions.values()):
+        message = f"the CRDs lack fields of {cluster.own_version}, whose operator does nothing until they have them"
         yield check.found(
             FindingLevel.WARNING if is_other_release else FindingLevel.FAILED, message, _APPLY_DEFINITIONS
         )
-    elif installed and len(survey.current_definitions) < _DEFINITIONS:
+    elif installed and len(cluster.current_definitions) < _DEFINITIONS:
         yield check.found(FindingLevel.FAILED, "the CRD of InferenceModel or of GpuNode is missing", _APPLY_DEFINITIONS)
     elif installed and not is_other_release:
         yield check.ok(f"enginefleet {chart}, with its CRDs")
 
 
-def operator(survey: ClusterState) -> Iterator[Finding]:
-    if not (installed := survey.installation):
+def operator(cluster: ClusterState) -> Iterator[Finding]:
+    if not (installed := cluster.installation):
         return
     check, wanted = DoctorCheck("operator"), installed.operator["spec"]["replicas"]
     pods = [pod for pod in installed.pods if pod.role == "operator"]
     ready = sum(pod.ready for pod in pods)
     lease = installed.lease["spec"] if installed.lease else {}
     renewed = lease.get("holderIdentity") and lease.get("renewTime")
-    is_led = bool(renewed and survey.now - datetime.fromisoformat(renewed) < _STALE_LEASE)
+    is_led = bool(renewed and cluster.now - datetime.fromisoformat(renewed) < _STALE_LEASE)
     if not wanted:
         yield check.found(
             FindingLevel.FAILED, "it is scaled to zero", "Set the chart's operator.replicas, and `helm upgrade`."
@@ -70,41 +70,41 @@ def operator(survey: ClusterState) -> Iterator[Finding]:
     elif is_led:
         yield check.ok(f"{counted(ready, 'pod')} ready, and one leads")
     if ready and not is_led:
-        remedy = f"Read `kubectl logs -n {survey.namespace} -l enginefleet.dev/role=operator`."
+        remedy = f"Read `kubectl logs -n {cluster.namespace} -l enginefleet.dev/role=operator`."
         yield check.found(
             FindingLevel.FAILED, "by this machine's clock, no replica holds the lease, so none acts", remedy
         )
 
 
-def agents(survey: ClusterState) -> Iterator[Finding]:
-    if not (installed := survey.installation):
+def agents(cluster: ClusterState) -> Iterator[Finding]:
+    if not (installed := cluster.installation):
         return
     check = DoctorCheck("agents")
     sets = {found["spec"]["selector"]["matchLabels"].get(RUNTIME_LABEL): found for found in installed.agent_sets}
     for runtime in installed.settings.runtimes:
         if runtime in sets:
-            yield from _agents_of(check, survey, installed, runtime, sets[runtime])
+            yield from _agents_of(check, cluster, installed, runtime, sets[runtime])
         else:
             yield check.found(
                 FindingLevel.FAILED, f"runtime {runtime} has no DaemonSet", "`helm upgrade` makes it again."
             )
-    manned = {pod.node for runtime in installed.settings.runtimes for pod in survey.agent_pods(runtime)}
-    if manned and (bare := [node.name for node in survey.nodes_with_gpus if node.name not in manned]):
+    with_agent = {pod.node for runtime in installed.settings.runtimes for pod in cluster.agent_pods(runtime)}
+    if with_agent and (bare := [node.name for node in cluster.nodes_with_gpus if node.name not in with_agent]):
         message = f"no agent runs on {counted(len(bare), 'GPU node')}, so no model will"
-        yield check.found(FindingLevel.WARNING, message, _selector_remedy(survey), bare)
+        yield check.found(FindingLevel.WARNING, message, _selector_remedy(cluster), bare)
 
 
 def _agents_of(
-    check: DoctorCheck, survey: ClusterState, installed: Installation, runtime: str, found: Json
+    check: DoctorCheck, cluster: ClusterState, installed: Installation, runtime: str, found: Json
 ) -> Iterator[Finding]:
-    name, pods, reports = f"runtime {runtime}", survey.agent_pods(runtime), survey.reports(runtime)
+    name, pods, reports = f"runtime {runtime}", cluster.agent_pods(runtime), cluster.reports(runtime)
     wanted, ready = found.get("status", {}).get("desiredNumberScheduled", 0), [pod for pod in pods if pod.ready]
     # A DaemonSet whose every pod is refused may never get as far as counting its nodes.
     is_refused = found["metadata"]["name"] in installed.refusals and not pods
     if not (wanted or pods or is_refused):
-        is_alone = not any(map(survey.agent_pods, installed.settings.runtimes))
+        is_alone = not any(map(cluster.agent_pods, installed.settings.runtimes))
         message = f"{name}: no node matches its agents' selector"
-        yield check.found(FindingLevel.FAILED if is_alone else FindingLevel.WARNING, message, _selector_remedy(survey))
+        yield check.found(FindingLevel.FAILED if is_alone else FindingLevel.WARNING, message, _selector_remedy(cluster))
         return
     level = FindingLevel.WARNING if ready else FindingLevel.FAILED
     count = f"{name}: {len(ready)} of {max(wanted, len(pods))} ready"
@@ -113,7 +113,7 @@ def _agents_of(
     yield from _unready_findings(check, level, count, [pod for pod in pods if not pod.ready])
     if silent := [pod.node for pod in ready if pod.node not in reports]:
         remedy = (
-            f"Read its log: `kubectl logs -n {survey.namespace} {next(p.name for p in ready if p.node in silent)}`."
+            f"Read its log: `kubectl logs -n {cluster.namespace} {next(p.name for p in ready if p.node in silent)}`."
         )
         yield check.found(
             FindingLevel.WARNING if reports else FindingLevel.FAILED,
@@ -124,12 +124,12 @@ def _agents_of(
     elif len(ready) == len(pods) >= wanted and pods:
         yield check.ok(count)
     if stale := [node for node, report in reports.items() if report.runtime != installed.settings.runtimes[runtime]]:
-        remedy = f"Wait for `kubectl rollout status -n {survey.namespace} daemonset/{found['metadata']['name']}`."
+        remedy = f"Wait for `kubectl rollout status -n {cluster.namespace} daemonset/{found['metadata']['name']}`."
         yield check.found(FindingLevel.WARNING, f"{name}: an agent still runs an earlier version of it", remedy, stale)
 
 
-def _selector_remedy(survey: ClusterState) -> str:
-    fitting = fitting_preset(survey)
+def _selector_remedy(cluster: ClusterState) -> str:
+    fitting = fitting_preset(cluster)
     hint = f" The preset {fitting.name} looks for the label {fitting.node_label}." if fitting else ""
     return f"Label the GPU nodes to match the chart's agent.nodeSelector and the runtime's own, or change those.{hint}"
 

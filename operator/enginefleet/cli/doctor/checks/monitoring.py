@@ -14,15 +14,15 @@ _FIELDS = {"PodMonitor": "podMonitor", "PrometheusRule": "rule"}
 _CHECK = DoctorCheck("monitoring")
 
 
-def monitoring(survey: ClusterState) -> Iterator[Finding]:
-    found = survey.monitoring
+def monitoring(cluster: ClusterState) -> Iterator[Finding]:
+    found = cluster.monitoring
     if found is None:
         remedy = "Install it, then install or upgrade the chart. docs/alerts.md has the metrics for other systems."
         yield _CHECK.found(FindingLevel.NOTE, "there is no Prometheus operator, so the chart sets up no alerts", remedy)
     elif found.refusal:
         remedy = "Run this as someone who may list prometheuses, podmonitors and prometheusrules."
         yield _CHECK.found(FindingLevel.WARNING, "not checked", remedy, evidence=[found.refusal])
-    elif survey.installation and (missing := [kind for kind in _FIELDS if not found.ours.get(kind)]):
+    elif cluster.installation and (missing := [kind for kind in _FIELDS if not found.ours.get(kind)]):
         remedy = "Run `helm upgrade` with monitoring.enabled=true."
         yield _CHECK.found(
             FindingLevel.WARNING, f"the chart has made no {' and no '.join(missing)}, so no alert fires", remedy
@@ -31,23 +31,23 @@ def monitoring(survey: ClusterState) -> Iterator[Finding]:
         remedy = "Check that whatever reads PodMonitors and PrometheusRules here reads the chart's."
         yield _CHECK.found(FindingLevel.NOTE, "the Prometheus operator's kinds exist, but no Prometheus does", remedy)
     else:
-        verdicts = [_verdict(survey, server, found.ours) for server in found.servers]
+        verdicts = [_verdict(cluster, server, found.ours) for server in found.servers]
         yield next((verdict for verdict in verdicts if verdict.level == FindingLevel.OK), verdicts[0])
 
 
-def _verdict(survey: ClusterState, server: Json, ours: Mapping[str, Sequence[Json]]) -> Finding:
+def _verdict(cluster: ClusterState, server: Json, ours: Mapping[str, Sequence[Json]]) -> Finding:
     metadata, spec = server["metadata"], server.get("spec", {})
     name, level = (
         f"Prometheus {metadata['namespace']}/{metadata['name']}",
-        FindingLevel.WARNING if survey.installation else FindingLevel.NOTE,
+        FindingLevel.WARNING if cluster.installation else FindingLevel.NOTE,
     )
-    namespace_labels = survey.namespace_labels or {NAMESPACE_NAME_LABEL: survey.namespace}
+    namespace_labels = cluster.namespace_labels or {NAMESPACE_NAME_LABEL: cluster.namespace}
     for kind, stem in _FIELDS.items():
         # No selector of namespaces means its own alone, and no selector of objects means none.
         namespaces, selector = spec.get(f"{stem}NamespaceSelector"), spec.get(f"{stem}Selector")
-        is_own = metadata["namespace"] == survey.namespace
+        is_own = metadata["namespace"] == cluster.namespace
         if not (is_own if namespaces is None else selects(namespaces, namespace_labels)):
-            message = f"{name} reads no {kind} in namespace {survey.namespace}"
+            message = f"{name} reads no {kind} in namespace {cluster.namespace}"
             return _CHECK.found(level, message, f"Widen its {stem}NamespaceSelector, or label the namespace to match.")
         labelled = [found["metadata"].get("labels", {}) for found in ours.get(kind, [])] or [{}]
         if selector is None or not all(selects(selector, labels) for labels in labelled):
@@ -58,16 +58,16 @@ def _verdict(survey: ClusterState, server: Json, ours: Mapping[str, Sequence[Jso
                 else f"Make its {stem}Selector match the chart's monitoring.labels."
             )
             return _CHECK.found(level, f"{name} does not select the chart's {kind}", remedy)
-    if not _is_admitted(survey, server):
+    if not _is_admitted(cluster, server):
         peer = {"namespaceSelector": {"matchLabels": {NAMESPACE_NAME_LABEL: metadata["namespace"]}}}
-        message = f"the NetworkPolicies of {survey.own_version} do not let {name} read any metrics"
+        message = f"the NetworkPolicies of {cluster.own_version} do not let {name} read any metrics"
         return _CHECK.found(level, message, f"Add `{json.dumps(peer)}` to the chart's monitoring.from.")
     return _CHECK.ok(f"{name} selects the chart's monitors and alerts")
 
 
-def _is_admitted(survey: ClusterState, server: Json) -> bool:
+def _is_admitted(cluster: ClusterState, server: Json) -> bool:
     """An address range cannot be judged before there is a pod, so it gets the benefit of the doubt."""
-    settings = survey.installation.settings if survey.installation else None
+    settings = cluster.installation.settings if cluster.installation else None
     if settings and not settings.access.network_policies:
         return True
     namespace, name = server["metadata"]["namespace"], server["metadata"]["name"]
@@ -76,8 +76,8 @@ def _is_admitted(survey: ClusterState, server: Json) -> bool:
         "app.kubernetes.io/managed-by": "prometheus-operator",
         **dict.fromkeys(("app.kubernetes.io/instance", "operator.prometheus.io/name", "prometheus"), name),
     }
-    of_namespace = survey.labels_by_namespace.get(namespace, {NAMESPACE_NAME_LABEL: namespace})
-    peers = (settings.monitoring if settings else MonitoringSettings()).peers(survey.namespace)
+    of_namespace = cluster.labels_by_namespace.get(namespace, {NAMESPACE_NAME_LABEL: namespace})
+    peers = (settings.monitoring if settings else MonitoringSettings()).peers(cluster.namespace)
     return any(
         peer.ip_block
         or (

@@ -13,10 +13,10 @@ _ENFORCE = "pod-security.kubernetes.io/enforce"
 _SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
 
 
-def preset(survey: ClusterState) -> Iterator[Finding]:
-    check, fitting = DoctorCheck("preset"), fitting_preset(survey)
-    if survey.installation:
-        if fitting and fitting.name == "openshift" and not survey.installation.settings.assigned_user_ids:
+def preset(cluster: ClusterState) -> Iterator[Finding]:
+    check, fitting = DoctorCheck("preset"), fitting_preset(cluster)
+    if cluster.installation:
+        if fitting and fitting.name == "openshift" and not cluster.installation.settings.assigned_user_ids:
             message = "this is OpenShift, which refuses the user ID that the models' pods name"
             yield check.found(FindingLevel.FAILED, message, f"Run `helm upgrade` with `{fitting.flag}`.")
         return
@@ -31,22 +31,22 @@ def preset(survey: ClusterState) -> Iterator[Finding]:
             "`helm install` the flag `--set agent.gpuAccess.runtimeClassName=`.",
         )
     label = fitting.node_label if fitting else PRESENT_LABEL
-    if unlabelled := [node.name for node in survey.nodes_with_gpus if label not in node.labels]:
+    if unlabelled := [node.name for node in cluster.nodes_with_gpus if label not in node.labels]:
         yield check.found(
-            FindingLevel.FAILED if len(unlabelled) == len(survey.nodes_with_gpus) else FindingLevel.WARNING,
+            FindingLevel.FAILED if len(unlabelled) == len(cluster.nodes_with_gpus) else FindingLevel.WARNING,
             f"agents run on nodes with the label {label}, which {counted(len(unlabelled), 'GPU node')} would lack",
             f"Put {label}=true on the node group, or set the chart's agent.nodeSelector to a label that it has.",
             unlabelled,
         )
 
 
-def device_plugin(survey: ClusterState) -> Iterator[Finding]:
-    check, nodes, installed = DoctorCheck("device plugin"), survey.nodes_with_gpus, survey.installation
+def device_plugin(cluster: ClusterState) -> Iterator[Finding]:
+    check, nodes, installed = DoctorCheck("device plugin"), cluster.nodes_with_gpus, cluster.installation
     serving = installed.settings.serving if installed else ServingSettings()
     offers = {n.name: {name: n.devices(name) for name in n.allocatable if name.startswith(VENDOR)} for n in nodes}
     offered: Counter[str] = sum(map(Counter, offers.values()), Counter())
     silent = [name for name, offer in offers.items() if not any(offer.values())]
-    has_dra = serving.dra.device_class in survey.device_classes
+    has_dra = serving.dra.device_class in cluster.device_classes
     if serving.dra.enabled:
         missing = f"serving.dra is enabled, but there is no DeviceClass {serving.dra.device_class}"
         remedy = "Install NVIDIA's DRA driver on Kubernetes 1.34 or later, or correct the chart's serving.dra."
@@ -79,9 +79,9 @@ def device_plugin(survey: ClusterState) -> Iterator[Finding]:
         yield check.found(level, "GPUs are shared through MPS", "Set the chart's mps.enabled to true.", shared)
 
 
-def runtime_class(survey: ClusterState) -> Iterator[Finding]:
-    check, fitting = DoctorCheck("runtime class"), fitting_preset(survey)
-    if installed := survey.installation:
+def runtime_class(cluster: ClusterState) -> Iterator[Finding]:
+    check, fitting = DoctorCheck("runtime class"), fitting_preset(cluster)
+    if installed := cluster.installation:
         pods = (agents["spec"]["template"]["spec"] for agents in installed.agent_sets)
         needed = {pod.get("runtimeClassName"): "agent.gpuAccess.runtimeClassName" for pod in pods}
         needed.setdefault(installed.settings.serving.runtime_class_name, "serving.runtimeClassName")
@@ -92,10 +92,10 @@ def runtime_class(survey: ClusterState) -> Iterator[Finding]:
     if not any(needed):
         yield check.ok("none is needed")
     for name in filter(None, needed):
-        if name in survey.runtime_classes:
+        if name in cluster.runtime_classes:
             yield check.ok(f"{name} exists")
             continue
-        others = f", only {listed(survey.runtime_classes)}" if survey.runtime_classes else ""
+        others = f", only {listed(cluster.runtime_classes)}" if cluster.runtime_classes else ""
         remedy = f"Create it, or set the chart's {needed[name]} to the class of NVIDIA's runtime, or to \"\" for none."
         if fitting and fitting.runtime_class != name:
             remedy += f" The preset {fitting.name} fits this cluster: `{fitting.flag}`."
@@ -104,28 +104,28 @@ def runtime_class(survey: ClusterState) -> Iterator[Finding]:
         )
 
 
-def pod_security(survey: ClusterState) -> Iterator[Finding]:
-    check, namespace, level = DoctorCheck("Pod Security"), survey.namespace, survey.namespace_labels.get(_ENFORCE)
+def pod_security(cluster: ClusterState) -> Iterator[Finding]:
+    check, namespace, level = DoctorCheck("Pod Security"), cluster.namespace, cluster.namespace_labels.get(_ENFORCE)
     allow = f"`kubectl label --overwrite namespace {namespace} {_ENFORCE}=privileged`"
-    installed = survey.installation
+    installed = cluster.installation
     runtimes = installed.settings.runtimes if installed else {}
     if level == "privileged":
         yield check.ok(f"namespace {namespace} allows privileged pods")
     elif level:
         message = f"namespace {namespace} enforces {level}, which refuses the agents: they mount the node's directories"
         yield check.found(FindingLevel.FAILED, message, f"Run {allow}. Models' namespaces may stay restricted.")
-    elif any(map(survey.agent_pods, runtimes)):
+    elif any(map(cluster.agent_pods, runtimes)):
         yield check.ok(f"namespace {namespace} has admitted the agents")
     else:
-        state = "names no level" if survey.namespace_labels else "does not exist yet"
+        state = "names no level" if cluster.namespace_labels else "does not exist yet"
         level_of = FindingLevel.FAILED if installed and "PodSecurity" in str(installed.refusals) else FindingLevel.NOTE
-        first = "" if survey.namespace_labels else "create the namespace and "
+        first = "" if cluster.namespace_labels else "create the namespace and "
         remedy = f"The agents need the level privileged. If your cluster's default is stricter, {first}run {allow}."
         yield check.found(level_of, f"namespace {namespace} {state}, so the cluster's default applies", remedy)
 
 
-def driver_upgrades(survey: ClusterState) -> Iterator[Finding]:
-    driver, installed = (survey.gpu_operator or {}).get("driver", {}), survey.installation
+def driver_upgrades(cluster: ClusterState) -> Iterator[Finding]:
+    driver, installed = (cluster.gpu_operator or {}).get("driver", {}), cluster.installation
     policy = driver.get("upgradePolicy", {})
     is_automatic = driver.get("enabled", True) and policy.get("autoUpgrade")
     has_empty_dirs = not installed or installed.settings.serving.empty_dirs
