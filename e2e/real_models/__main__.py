@@ -19,7 +19,7 @@ from enginefleet.engine.onnx.accuracy.metrics.tolerance import default_tolerance
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model, read_inlined
 from enginefleet.engine.onnx.prepare import prepare
-from enginefleet.engine.onnx.profiles.fitting import fits
+from enginefleet.engine.profiles.from_spec import fits
 from enginefleet.engine.task import MODEL_FILE
 from tests.unit.engine.half import HalfPrecision
 

@@ -15,7 +15,7 @@ from enginefleet.engine.llm import checkpoint, files
 from enginefleet.engine.llm.backend import check_intent, choose_backend
 from enginefleet.engine.llm.fit import bytes_per_gpu, objection
 from enginefleet.engine.llm.limits import resolve_limits
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure
+from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.formats.base import Downloads
 from enginefleet.transfer.tree import file_digests, joint_digest
 

@@ -12,12 +12,12 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.batching.decision import check_preferred_batches, largest_batch
-from enginefleet.engine.onnx.graph.not_onnx import CONFIG, advice_from, not_onnx, other_format
+from enginefleet.engine.export_advice import CONFIG, advice_from, not_onnx, other_format
 from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
-from enginefleet.engine.onnx.profiles.coverage import blamed_on_override, check_covered, overridden_profiles
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_batch_limit, check_samples, written_profiles
+from enginefleet.engine.profiles.class_overrides import blamed_on_override, check_covered, overridden_profiles
+from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limit, check_samples, written_profiles
 from enginefleet.engine.task import MODEL_FILE
+from enginefleet.engine.triton.batching import check_preferred_batches, largest_batch
 from enginefleet.formats.base import Downloads
 from enginefleet.transfer.tree import file_digest
 

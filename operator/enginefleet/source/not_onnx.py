@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.not_onnx import CONFIG, LARGEST_CONFIG_BYTES, advice_from, not_onnx, other_format
+from enginefleet.engine.export_advice import CONFIG, LARGEST_CONFIG_BYTES, advice_from, not_onnx, other_format
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.source.base import Context, beside
 from enginefleet.source.download import Downloader

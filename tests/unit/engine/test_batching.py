@@ -2,9 +2,9 @@ import pytest
 
 from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.batching.decision import joined_requests_fit, largest_batch
 from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.inputs.sampler import Sampler
+from enginefleet.engine.triton.batching import joined_requests_fit, largest_batch
 from tests.onnx_models import parse, save
 from tests.unit.engine.specs import span, tensor
 

@@ -9,7 +9,7 @@ from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.prepare import analyse, decide
-from enginefleet.engine.onnx.profiles.fitting import CORNERS, FieldFailure
+from enginefleet.engine.profiles.from_spec import CORNERS, FieldFailure
 from tests.onnx_models import dense, encoder, normal, save, small
 from tests.unit.engine.specs import span
 

@@ -12,7 +12,7 @@ from enginefleet.api.interface import BatchingStatus, Interface
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.arrays import shapes_of
-from enginefleet.engine.onnx.profiles.dispatch import cuda_graph_shapes, timed_shapes
+from enginefleet.engine.triton.profile_selection import cuda_graph_shapes, timed_shapes
 from tests.onnx_models import dense, normal, parse
 from tests.unit.engine.specs import span, tensor
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.prepare import prepare
-from enginefleet.engine.onnx.profiles.fitting import CORNERS
+from enginefleet.engine.profiles.from_spec import CORNERS
 from tests.onnx_models import normal, save, small
 
 CONSTANTS = {

@@ -8,9 +8,9 @@ from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.error_origin import first_wrong_tensor
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.fp16.measuring import tables
-from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper, UnrunnableError
-from enginefleet.engine.onnx.graph.structure import normalize
+from enginefleet.engine.onnx.fp16.calibration import embeddings
+from enginefleet.engine.onnx.fp16.calibration.executor import Stepper, UnrunnableError
+from enginefleet.engine.onnx.graph.normalize import normalize
 from enginefleet.engine.onnx.prepare import analyse, prepare
 from tests.onnx_models import OVERFLOWING_SAMPLES, normal, overflowing, save, small
 from tests.unit.engine.test_safe_fp16 import HAZARDS, converted, error, share_in_fp16

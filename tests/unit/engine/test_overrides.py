@@ -8,7 +8,7 @@ from enginefleet.api.model import ModelSpec
 from enginefleet.api.spec.accelerators import ClassSelector, gpu_class_name
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.dry_run import rehearse
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure
+from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.engine.task import Task
 from enginefleet.formats import FORMATS
 from tests.onnx_models import normal, parse, save

@@ -7,7 +7,7 @@ from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.onnx.profiles.fitting import (
+from enginefleet.engine.profiles.from_spec import (
     CORNERS,
     FieldFailure,
     advice,

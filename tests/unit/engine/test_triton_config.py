@@ -4,10 +4,10 @@ from tritonclient.grpc import model_config_pb2
 
 from enginefleet.api.interface import Interface
 from enginefleet.api.spec.build import TritonOptions
-from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.graph.loading import ONNX_TYPES
-from enginefleet.engine.onnx.profiles.dispatch import shapes_by_profile
+from enginefleet.engine.triton.batching import joining_of
 from enginefleet.engine.triton.config import render_config
+from enginefleet.engine.triton.profile_selection import shapes_by_profile
 from tests.unit.engine.specs import span, tensor
 
 BATCHED = Interface(
@@ -24,7 +24,8 @@ UNBATCHED = BATCHED.replace(max_batch_size=0)
 
 def parsed(interface: Interface, **options) -> dict:
     by_profile = shapes_by_profile(interface, [], lambda _: True)
-    text = render_config("model", interface, TritonOptions(**options), by_profile)
+    triton = TritonOptions(**options)
+    text = render_config("model", interface.replace(joining=joining_of(interface, triton)), triton, by_profile)
     config = text_format.Parse(text, model_config_pb2.ModelConfig())
     return json_format.MessageToDict(config, preserving_proto_field_name=True)
 
@@ -74,12 +75,7 @@ def test_the_batcher_is_withheld_on_request_or_when_it_could_form_a_batch_that_n
     uneven = BATCHED.replace(accepted_shapes=[*BATCHED.accepted_shapes, few_long])
     for config in (parsed(BATCHED, dynamic_batching={"enabled": False}), parsed(uneven)):
         assert config["max_batch_size"] == 32
-        assert ("dynamic_batching" in config) is False
-
-
-def test_a_preferred_batch_above_the_largest_is_refused():
-    with pytest.raises(Failure, match="preferredBatchSizes has 64, above the largest batch of 32"):
-        parsed(BATCHED, dynamic_batching={"preferredBatchSizes": [8, 64]})
+        assert "dynamic_batching" not in config
 
 
 @pytest.mark.parametrize(

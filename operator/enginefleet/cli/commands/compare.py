@@ -16,7 +16,7 @@ from enginefleet.cli.validation.offline import ManifestProblem
 from enginefleet.diagnosis import Failure
 
 if TYPE_CHECKING:
-    from enginefleet.engine.onnx.accuracy.file_comparison import FileComparison
+    from enginefleet.engine.onnx.file_comparison import FileComparison
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -50,7 +50,7 @@ def compare(
         raise click.BadParameter("it must be a number above 0", param_hint="--max-relative-error")
     if not find_spec("onnxruntime"):
         raise click.ClickException(ONNX_RUNTIME_MISSING)
-    from enginefleet.engine.onnx.accuracy.file_comparison import compare_files
+    from enginefleet.engine.onnx.file_comparison import compare_files
 
     _, spec, findings = read_spec(manifest)
     verdict = None

@@ -9,7 +9,7 @@ from enginefleet.cli.kserve import advice
 from enginefleet.cli.kserve.arguments import Arguments
 from enginefleet.cli.kserve.draft import ModelDraft, ModelServer
 from enginefleet.cli.kserve.section import NotImportableError
-from enginefleet.engine.onnx.graph.not_onnx import export_command
+from enginefleet.engine.export_advice import export_command
 
 _GENERATION = ("text_generation", "generate")
 # Optimum's names for the tasks of KServe and of vLLM.

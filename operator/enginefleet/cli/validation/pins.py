@@ -5,7 +5,7 @@ from pathlib import Path
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.source.pinning import unpinned_files
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure
+from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.formats import FORMATS
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from enginefleet.api.spec.llm import CachedLayers, Checkpoint, Dtype
+from enginefleet.engine.export_advice import encoder_advice
 from enginefleet.engine.llm.decoder import read_decoder
 from enginefleet.engine.llm.families import FAMILIES, LLAVA, VILA, VILA_PROJECTOR, VILA_TOWER, language_part
 from enginefleet.engine.llm.files import CONFIG, Json
@@ -15,7 +16,6 @@ from enginefleet.engine.llm.quantisation import read_quantisation, schemes_in
 from enginefleet.engine.llm.refusals import corrupt, own_limit
 from enginefleet.engine.llm.rope import ENGINE_TYPES, check_rope, has_rope_by_layer_type, kind_of, older_rope
 from enginefleet.engine.llm.sizes import LARGEST_SIZE, Sizes
-from enginefleet.engine.onnx.graph.not_onnx import encoder_advice
 
 _ModelType = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
 _Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]

@@ -23,7 +23,7 @@ from enginefleet.engine.model_repository.source.layout import ModelDirectory, na
 from enginefleet.engine.model_repository.source.pruning import served_graph
 from enginefleet.engine.model_repository.source.python_syntax import check_python_syntax
 from enginefleet.engine.onnx.local_check import checked_decisions, checks_left_out
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_samples
+from enginefleet.engine.profiles.from_spec import FieldFailure, check_samples
 
 _NOT_FOR_TENSORRT = (
     Reason.UNSUPPORTED_OPERATOR,

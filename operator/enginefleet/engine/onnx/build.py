@@ -8,7 +8,7 @@ from pathlib import Path
 from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.buffers import buffer_bytes
-from enginefleet.engine.onnx.profiles.fitting import check_samples
+from enginefleet.engine.profiles.from_spec import check_samples
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import (
     BUILT_FILE,

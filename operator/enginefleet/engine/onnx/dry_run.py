@@ -7,13 +7,13 @@ import onnxruntime
 from enginefleet.api.interface import DYNAMIC, Interface, Tensor
 from enginefleet.api.model import ModelSpec
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.batching.decision import check_preferred_batches
 from enginefleet.engine.onnx.graph.loading import graph_inputs, read_graph
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface
 from enginefleet.engine.onnx.prepare import analyse, decide, prepare
-from enginefleet.engine.onnx.profiles.coverage import as_published, blamed_on_override, overridden_profiles
+from enginefleet.engine.profiles.class_overrides import as_published, blamed_on_override, overridden_profiles
 from enginefleet.engine.task import MODEL_FILE, Decisions, Network
+from enginefleet.engine.triton.batching import check_preferred_batches
 
 _FATAL = 4
 

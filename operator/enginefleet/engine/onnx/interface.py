@@ -5,9 +5,9 @@ from pathlib import Path
 
 from enginefleet.api.interface import LONGEST_REASON, BatchingStatus, Interface
 from enginefleet.api.spec.build import TritonOptions
-from enginefleet.engine.onnx.batching.decision import joining_of, largest_batch
 from enginefleet.engine.onnx.prepare import analyse, decide
 from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task
+from enginefleet.engine.triton.batching import joining_of, largest_batch
 
 
 def stored_decisions(task: Task) -> Decisions:

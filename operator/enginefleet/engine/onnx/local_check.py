@@ -6,11 +6,11 @@ from pathlib import Path
 
 from enginefleet.api.model import ModelSpec
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.batching.decision import check_preferred_batches, largest_batch
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
 from enginefleet.engine.onnx.prepare import Shapes, analyse, decide
-from enginefleet.engine.onnx.profiles.coverage import blamed_on_override, check_covered, overridden_profiles
+from enginefleet.engine.profiles.class_overrides import blamed_on_override, check_covered, overridden_profiles
 from enginefleet.engine.task import Decisions
+from enginefleet.engine.triton.batching import check_preferred_batches, largest_batch
 
 
 def check_graph(spec: ModelSpec, path: Path) -> Iterator[str]:

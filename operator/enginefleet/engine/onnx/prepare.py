@@ -12,24 +12,24 @@ import onnx
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
-from enginefleet.engine.onnx.fp16.conversion import insert_casts, kept_nodes
+from enginefleet.engine.onnx.fp16.casts import insert_casts, kept_nodes
 from enginefleet.engine.onnx.fp16.precision import Precision, choose_precision
 from enginefleet.engine.onnx.graph.loading import check_model, graph_inputs
+from enginefleet.engine.onnx.graph.normalize import drop_unused_constants, in_running_order, normalize
 from enginefleet.engine.onnx.graph.opsets import lowered
 from enginefleet.engine.onnx.graph.quantization import adapt_quantized
 from enginefleet.engine.onnx.graph.scalars import widen_scalars
-from enginefleet.engine.onnx.graph.soundness import check_nodes
-from enginefleet.engine.onnx.graph.structure import drop_unused_constants, in_running_order, normalize
+from enginefleet.engine.onnx.graph.validity import check_nodes
 from enginefleet.engine.onnx.graph.weights import load_structure, save
 from enginefleet.engine.onnx.profiles.derive import Deriver
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure, check_batch_limit, written_profiles
-from enginefleet.engine.onnx.profiles.trial import Trial
+from enginefleet.engine.onnx.profiles.probe import Trial
 from enginefleet.engine.onnx.shapes.axes import Axes, find_axes
 from enginefleet.engine.onnx.shapes.inference import infer_types
+from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limit, written_profiles
 from enginefleet.engine.task import MODEL_FILE, Decisions
 
 if TYPE_CHECKING:
-    from enginefleet.engine.onnx.fp16.measuring.survey import Survey
+    from enginefleet.engine.onnx.fp16.calibration.ranges_measured import Survey
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -61,14 +61,14 @@ def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes
 
 
 def measure(analysis: Analysis, decisions: Decisions) -> "Survey":
-    from enginefleet.engine.onnx.fp16.measuring.survey import survey  # `validate` does without ONNX Runtime
+    from enginefleet.engine.onnx.fp16.calibration.ranges_measured import survey  # `validate` does without ONNX Runtime
 
     return survey(analysis.model, analysis.inputs, analysis.axes, decisions.profiles)
 
 
 def _precision(analysis: Analysis, surveyed: "Survey") -> Precision:
     """From the rules and the measured ranges, and then from what that choice does to the outputs."""
-    from enginefleet.engine.onnx.fp16.measuring.rounding import sensitive_nodes
+    from enginefleet.engine.onnx.fp16.calibration.sensitivity import sensitive_nodes
 
     model, facts, loud = analysis.model, analysis.axes.facts, surveyed.loud_tensors
     precision = choose_precision(model, facts, analysis.kept, loud)

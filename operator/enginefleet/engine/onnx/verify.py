@@ -23,9 +23,8 @@ from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface, published_decisions, stored_decisions
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes
-from enginefleet.engine.onnx.profiles.coverage import as_published
-from enginefleet.engine.onnx.profiles.dispatch import cuda_graph_shapes, shapes_by_profile, timed_shapes
-from enginefleet.engine.onnx.profiles.fitting import check_samples
+from enginefleet.engine.profiles.class_overrides import as_published
+from enginefleet.engine.profiles.from_spec import check_samples
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import (
     MODEL_FILE,
@@ -37,8 +36,10 @@ from enginefleet.engine.task import (
     VerificationResult,
     stored_build,
 )
-from enginefleet.engine.triton.config import render_config
+from enginefleet.engine.triton.batching import check_preferred_batches
+from enginefleet.engine.triton.config import CONFIG_FILE, render_config
 from enginefleet.engine.triton.gpu_memory import GpuMemoryMeter
+from enginefleet.engine.triton.profile_selection import cuda_graph_shapes, shapes_by_profile, timed_shapes
 from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.engine.triton.server import ServedModel, TritonError, serve
 from enginefleet.engine.triton.timing import averaged, measure
@@ -69,16 +70,17 @@ def verified_plan(task: Task, directory: Path) -> VerificationResult:
         assert reference
         return reference.treats_rows_apart(sampler, cheapest_profile(decisions, decisions.profiles[0]))
 
-    interface = describe_interface(network, decisions, revision.triton, rows_agree if reference else None)
+    agree = rows_agree if reference else None
+    interface = describe_interface(network, decisions, revision.triton, agree)
     told = interface
     if published := published_decisions(task, directory):
-        agree = rows_agree if reference else None
         told = as_published(interface, describe_interface(network, published, revision.triton, agree))
     if interface.joining and interface.joining.reason:
         print(f"Triton will not join requests: {interface.joining.reason}")
+    check_preferred_batches(interface.max_batch_size, revision.triton)
     by_profile = shapes_by_profile(interface, decisions.between, partial(_graph_takes, reference, sampler, interface))
     repository = Repository(
-        texts={f"{task.model}/config.pbtxt": render_config(task.model, interface, revision.triton, by_profile)},
+        texts={f"{task.model}/{CONFIG_FILE}": render_config(task.model, interface, revision.triton, by_profile)},
         engine_files={f"{task.model}/1/{PLAN_FILE}": PLAN_FILE},
         launch=Launch(largest_request_bytes=largest_json_bytes([interface])),
     )

@@ -11,7 +11,7 @@ import tensorrt_bindings as trt
 from enginefleet.api.interface import Tensor
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason, diagnose
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
+from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 _TRITON_TYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # the other names agree
 # Logged for each profile. Asking the engine instead would mean loading it onto the GPU.

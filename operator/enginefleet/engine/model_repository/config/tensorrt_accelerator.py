@@ -10,7 +10,7 @@ from enginefleet.engine.model_repository.config.field_table import Handling
 from enginefleet.engine.model_repository.config.fields import stated_fields
 from enginefleet.engine.model_repository.config.pbtxt import Config
 from enginefleet.engine.model_repository.report import Note
-from enginefleet.engine.onnx.profiles.fitting import CORNERS
+from enginefleet.engine.profiles.from_spec import CORNERS
 
 
 def _precision(mode: str) -> str | None:

@@ -7,7 +7,7 @@ from enginefleet.engine.model_repository.config.pbtxt import is_stateful
 from enginefleet.engine.model_repository.report import Note
 from enginefleet.engine.model_repository.served.engine_config import unfit_warmups
 from enginefleet.engine.model_repository.source.graphs import ModelGraph
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
+from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 
 def batch_notes(graph: ModelGraph, why_rows_mix: str | None, *, for_engine: bool) -> Iterator[Note]:

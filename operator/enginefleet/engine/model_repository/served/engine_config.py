@@ -20,7 +20,7 @@ from enginefleet.engine.model_repository.config.pbtxt import (
 )
 from enginefleet.engine.model_repository.source.contents import instance_count
 from enginefleet.engine.model_repository.source.graphs import ModelGraph
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
+from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
 
 
 def engine_config(graph: ModelGraph, engines: Sequence[Interface]) -> Config:

@@ -18,7 +18,7 @@ from enginefleet.engine.model_repository.served.onnx_runtime_config import onnx_
 from enginefleet.engine.model_repository.source.graphs import ModelGraph, read_graphs
 from enginefleet.engine.model_repository.source.layout import ModelDirectory
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
-from enginefleet.engine.onnx.graph.structure import drop_unused_constants, normalize
+from enginefleet.engine.onnx.graph.normalize import drop_unused_constants, normalize
 from enginefleet.engine.onnx.graph.weights import load_structure
 from enginefleet.engine.onnx.shapes.axes import find_axes
 from enginefleet.engine.onnx.shapes.inference import infer_types

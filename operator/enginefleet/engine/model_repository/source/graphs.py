@@ -23,7 +23,7 @@ from enginefleet.engine.model_repository.config.pbtxt import (
 )
 from enginefleet.engine.model_repository.source.layout import ModelDirectory
 from enginefleet.engine.onnx.graph.loading import external_files, read_graph
-from enginefleet.engine.onnx.profiles.fitting import WILDCARD
+from enginefleet.engine.profiles.from_spec import WILDCARD
 from enginefleet.transfer.tree import file_digest
 
 _RENAMED_TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT16": "BF16", "STRING": "BYTES"}

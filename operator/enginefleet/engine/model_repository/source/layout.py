@@ -12,7 +12,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config.fields import check_servable
 from enginefleet.engine.model_repository.config.pbtxt import CONFIG_FILE, Config, invalid, read_config
 from enginefleet.engine.model_repository.source.ignored_files import is_repository_file
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure
+from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.transfer.listing import checked_listing, walk
 

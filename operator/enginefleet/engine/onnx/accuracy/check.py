@@ -21,7 +21,7 @@ from enginefleet.engine.onnx.inputs.request_cases import (
     sample_requests,
 )
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
+from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
 from enginefleet.engine.task import Decisions
 
 _MOST_VALUES = 2**27  # of a request's inputs; gRPC carries 2 GiB

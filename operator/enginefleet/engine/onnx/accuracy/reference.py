@@ -17,7 +17,7 @@ from enginefleet.engine.onnx.graph.opsets import is_too_new, lowered
 from enginefleet.engine.onnx.graph.quantization import computes_on_integers
 from enginefleet.engine.onnx.graph.upcast import has_type, widen
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
+from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 # A converted copy of a graph may take its inputs in another width.
 _TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int32)": "int32", "tensor(int64)": "int64"}

@@ -8,16 +8,24 @@ from dataclasses import dataclass
 
 import onnx
 
-from enginefleet.engine.onnx.batching.crossing import crosses
-from enginefleet.engine.onnx.batching.numbering import Numberings
+from enginefleet.engine.onnx.batching.operator_axes import crosses
+from enginefleet.engine.onnx.batching.row_indices import Numberings
+from enginefleet.engine.onnx.graph.normalize import describe
 from enginefleet.engine.onnx.graph.operator_families import (
     RESHAPING,
 )
-from enginefleet.engine.onnx.graph.structure import describe
 from enginefleet.engine.onnx.shapes.axes import Axes
-from enginefleet.engine.onnx.shapes.facts import Facts, NotKnownError, Shape, Step
 from enginefleet.engine.onnx.shapes.inference import UNDECIDED, branches, carried_count, scan_axis, trace
-from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, Size, divide_exactly, name_of, substitute, symbol, symbols_of
+from enginefleet.engine.onnx.shapes.info import Facts, NotKnownError, Shape, Step
+from enginefleet.engine.onnx.shapes.symbolic import (
+    UNKNOWN,
+    Size,
+    divide_exactly,
+    name_of,
+    substitute,
+    symbol,
+    symbols_of,
+)
 
 
 @dataclass(frozen=True)

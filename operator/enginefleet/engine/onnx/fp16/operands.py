@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import onnx
 
+from enginefleet.engine.onnx.graph.normalize import operator, schema_of, subgraphs
 from enginefleet.engine.onnx.graph.operator_families import BROADCASTING, MOVING, RECURRENT, family
-from enginefleet.engine.onnx.graph.structure import operator, schema_of, subgraphs
-from enginefleet.engine.onnx.shapes.facts import Step
+from enginefleet.engine.onnx.shapes.info import Step
 
 _Parameter = onnx.defs.OpSchema.FormalParameter
 _FLOAT = onnx.TensorProto.FLOAT

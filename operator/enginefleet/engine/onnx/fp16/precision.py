@@ -9,9 +9,9 @@ import onnx
 from enginefleet.engine.onnx.fp16.operands import half_operands, may_be_computed
 from enginefleet.engine.onnx.fp16.value_ranges import FLOAT, LARGEST_FP16, SMALLEST_FP16, Reach, Reaches
 from enginefleet.engine.onnx.graph.nodes import all_graphs
+from enginefleet.engine.onnx.graph.normalize import in_running_order
 from enginefleet.engine.onnx.graph.operator_families import MOVING, NORMS, PRODUCTS, REDUCTIONS, SOFTMAXES, family
-from enginefleet.engine.onnx.graph.structure import in_running_order
-from enginefleet.engine.onnx.shapes.facts import Facts, Step
+from enginefleet.engine.onnx.shapes.info import Facts, Step
 
 SHAPE_READERS = family("Shape Size")
 _BULK = 0.9

@@ -5,12 +5,12 @@ from enum import IntEnum, auto
 
 import onnx
 
+from enginefleet.engine.onnx.graph.normalize import subgraphs
 from enginefleet.engine.onnx.graph.operator_families import MOVING, NORMS, PRODUCTS, RECURRENT, family
-from enginefleet.engine.onnx.graph.structure import subgraphs
 from enginefleet.engine.onnx.graph.weights import peak
 from enginefleet.engine.onnx.inputs.name_hints import COUNTS, SOUNDS, guess_input_kind
-from enginefleet.engine.onnx.shapes.facts import Facts, Step
-from enginefleet.engine.onnx.shapes.sizes import symbols_of
+from enginefleet.engine.onnx.shapes.info import Facts, Step
+from enginefleet.engine.onnx.shapes.symbolic import symbols_of
 
 FLOAT = onnx.TensorProto.FLOAT
 LARGEST_FP16, SMALLEST_FP16 = 65504, 2**-14

@@ -13,7 +13,7 @@ import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
-from enginefleet.engine.onnx.graph.structure import Names, operator, opset_of, replace_nodes
+from enginefleet.engine.onnx.graph.normalize import Names, operator, opset_of, replace_nodes
 
 SUPPRESSION = "NonMaxSuppression"
 MOST_CANDIDATES = 5000

@@ -8,8 +8,8 @@ import onnx.version_converter
 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.graph.nodes import all_nodes, name_nodes
+from enginefleet.engine.onnx.graph.normalize import operator, opset_of, schema_of
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
-from enginefleet.engine.onnx.graph.structure import operator, opset_of, schema_of
 
 # Those of the ONNX Runtime in constraints.txt.
 NEWEST_OPSET, NEWEST_IR = 28, 14

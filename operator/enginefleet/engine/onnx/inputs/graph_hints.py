@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import onnx
 
+from enginefleet.engine.onnx.graph.normalize import attribute, constants_of, in_running_order, subgraphs
 from enginefleet.engine.onnx.graph.operator_families import MOVING, family
-from enginefleet.engine.onnx.graph.structure import attribute, constants_of, in_running_order, subgraphs
 
 MAX_PIXEL = 255
 

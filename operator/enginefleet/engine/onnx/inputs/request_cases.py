@@ -8,7 +8,7 @@ import numpy as np
 
 from enginefleet.engine.arrays import Arrays, Shapes
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
+from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
 from enginefleet.engine.task import Decisions
 
 OutlierRows = Mapping[str, Sequence[int]]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from enginefleet.api.interface import DYNAMIC, Signature, Tensor
 from enginefleet.engine.onnx.graph.loading import read_graph
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 from enginefleet.engine.onnx.shapes.inference import infer_types, trace
-from enginefleet.engine.onnx.shapes.sizes import Formula, Size
+from enginefleet.engine.onnx.shapes.symbolic import Formula, Size
+from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 # "-1.1754943508222875e-38, " has 25 bytes. The rest is for brackets and line breaks.
 _JSON_BYTES_PER_VALUE, _JSON_ENVELOPE_BYTES = 32, 1 << 20

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.spec.build import EngineOptions, ShapeRange
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.onnx.profiles.fitting import (
+from enginefleet.engine.onnx.profiles.probe import Trial
+from enginefleet.engine.onnx.shapes.axes import Axes, Kind
+from enginefleet.engine.onnx.shapes.solver import Shapes, Sizes, Solver, sizes_in, unmet_demands
+from enginefleet.engine.onnx.shapes.symbolic import name_of
+from enginefleet.engine.profiles.from_spec import (
     CORNERS,
     FieldFailure,
     ResolvedProfile,
@@ -15,10 +19,6 @@ from enginefleet.engine.onnx.profiles.fitting import (
     pasteable,
     profile_field,
 )
-from enginefleet.engine.onnx.profiles.trial import Trial
-from enginefleet.engine.onnx.shapes.axes import Axes, Kind
-from enginefleet.engine.onnx.shapes.sizes import name_of
-from enginefleet.engine.onnx.shapes.solve import Shapes, Sizes, Solver, sizes_in, unmet_demands
 
 # In values of the largest tensor. TensorRT's own limit is 2**31.
 _LARGEST_DERIVED, _LARGEST_TRIED = 2**30, 2**28

@@ -10,11 +10,11 @@ from operator import or_
 import onnx
 
 from enginefleet.api.interface import DYNAMIC, Tensor
-from enginefleet.engine.onnx.graph.structure import attribute, in_running_order, operator
+from enginefleet.engine.onnx.graph.normalize import attribute, in_running_order, operator
 from enginefleet.engine.onnx.inputs.name_hints import SOUNDS, InputKind, guess_input_kind, suggests
-from enginefleet.engine.onnx.shapes.facts import Demand, Facts, Shape
 from enginefleet.engine.onnx.shapes.inference import trace
-from enginefleet.engine.onnx.shapes.sizes import Size, least, name_of, substitute, symbol, symbols_of, terms_of
+from enginefleet.engine.onnx.shapes.info import Demand, Facts, Shape
+from enginefleet.engine.onnx.shapes.symbolic import Size, least, name_of, substitute, symbol, symbols_of, terms_of
 
 _ROUNDS = 4
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)

@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
-from enginefleet.engine.onnx.graph.structure import constants_of, opset_of, schema_of
+from enginefleet.engine.onnx.graph.normalize import constants_of, opset_of, schema_of
 from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
-from enginefleet.engine.onnx.shapes.facts import MOST_VALUES, Facts, NotKnownError, Shape, Step
-from enginefleet.engine.onnx.shapes.shape_rules import SHAPE_RULES
-from enginefleet.engine.onnx.shapes.sizes import Formula, Size, symbols_of, unknown
-from enginefleet.engine.onnx.shapes.values import choose, top_of, value_of
+from enginefleet.engine.onnx.shapes.info import MOST_VALUES, Facts, NotKnownError, Shape, Step
+from enginefleet.engine.onnx.shapes.rules import SHAPE_RULES
+from enginefleet.engine.onnx.shapes.symbolic import Formula, Size, symbols_of, unknown
+from enginefleet.engine.onnx.shapes.value_propagation import choose, top_of, value_of
 
 # A rule meets formulas where it needs numbers, and graphs that are wrong. Either way, its result is not known.
 UNDECIDED = (NotKnownError, ArithmeticError, LookupError, TypeError, ValueError)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from enginefleet.engine.onnx.fp16.measuring.stepper import Array, Result, UnrunnableError
+from enginefleet.engine.onnx.fp16.calibration.executor import Array, Result, UnrunnableError
 from enginefleet.engine.onnx.fp16.value_ranges import LARGEST_FP16
 
 # Real inputs reach further than invented ones.

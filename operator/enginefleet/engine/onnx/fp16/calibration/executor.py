@@ -20,8 +20,8 @@ from onnx import TensorProto, helper
 
 from enginefleet.engine.onnx.fp16.precision import key_of
 from enginefleet.engine.onnx.graph.nodes import inner_nodes
+from enginefleet.engine.onnx.graph.normalize import attribute, constants_of, names_needed, operator
 from enginefleet.engine.onnx.graph.operator_families import PRODUCTS, family
-from enginefleet.engine.onnx.graph.structure import attribute, constants_of, names_needed, operator
 from enginefleet.engine.onnx.graph.weights import mapped
 
 Array = NDArray[Any]

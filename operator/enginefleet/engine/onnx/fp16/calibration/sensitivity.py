@@ -14,9 +14,9 @@ import onnx
 
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import nearest_resolvable, relative_error
 from enginefleet.engine.onnx.accuracy.output_traits import traits_of
-from enginefleet.engine.onnx.fp16.measuring.stepper import Array, Changes, Stepper, UnrunnableError
+from enginefleet.engine.onnx.fp16.calibration.executor import Array, Changes, Stepper, UnrunnableError
 from enginefleet.engine.onnx.fp16.precision import Precision, key_of
-from enginefleet.engine.onnx.graph.structure import in_running_order
+from enginefleet.engine.onnx.graph.normalize import in_running_order
 
 _GOOD_ENOUGH, _AT_RISK = 0.003, 0.006  # the gate allows 0.01, and real inputs are harder than invented ones
 _WORK, _MOST_RUNS = 1.5e12, 64

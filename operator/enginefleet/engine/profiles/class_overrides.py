@@ -7,7 +7,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.spec.build import EngineOptions, ShapeRange
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure, ResolvedProfile
+from enginefleet.engine.profiles.from_spec import FieldFailure, ResolvedProfile
 
 _FIELD = "spec.classOverrides"
 

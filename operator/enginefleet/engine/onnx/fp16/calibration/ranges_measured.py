@@ -9,18 +9,18 @@ import onnx
 
 from enginefleet.api.interface import Tensor
 from enginefleet.engine.arrays import Arrays
-from enginefleet.engine.onnx.fp16.measuring.ranges import Ranges
-from enginefleet.engine.onnx.fp16.measuring.requests import Requests
-from enginefleet.engine.onnx.fp16.measuring.stepper import Stepper
-from enginefleet.engine.onnx.fp16.measuring.tables import find_tables, loudest_rows
+from enginefleet.engine.onnx.fp16.calibration.embeddings import find_tables, loudest_rows
+from enginefleet.engine.onnx.fp16.calibration.executor import Stepper
+from enginefleet.engine.onnx.fp16.calibration.inputs import Requests
+from enginefleet.engine.onnx.fp16.calibration.overflow import Ranges
 from enginefleet.engine.onnx.fp16.precision import key_of
 from enginefleet.engine.onnx.inputs.generator import InputGenerator, ValueStyle
 from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
 from enginefleet.engine.onnx.inputs.request_cases import filled_with_outlier, mixed_with_outliers
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 from enginefleet.engine.onnx.shapes.axes import Axes
-from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, symbols_of
-from enginefleet.engine.onnx.shapes.solve import Shapes
+from enginefleet.engine.onnx.shapes.solver import Shapes
+from enginefleet.engine.onnx.shapes.symbolic import UNKNOWN, symbols_of
+from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 _WORK_OF_A_RUN = 3e11
 _HEADROOM_OF_A_GUESS = 2  # most models never get the larger reading of their inputs

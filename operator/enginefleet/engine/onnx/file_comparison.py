@@ -25,7 +25,7 @@ from enginefleet.engine.onnx.inputs.sample_files import numpy_type, read_sample_
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface
 from enginefleet.engine.onnx.prepare import analyse, decide, measure
-from enginefleet.engine.onnx.profiles.fitting import check_samples
+from enginefleet.engine.profiles.from_spec import check_samples
 from enginefleet.engine.task import Network
 
 _FATAL = 4

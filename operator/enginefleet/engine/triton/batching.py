@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enginefleet.api.interface import DYNAMIC, BatchingStatus, Interface, Tensor
 from enginefleet.api.spec.build import ShapeRange, TritonOptions
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure, ResolvedProfile
+from enginefleet.engine.profiles.from_spec import FieldFailure, ResolvedProfile
 
 
 def largest_batch(tensors: Sequence[Tensor], profiles: Sequence[ResolvedProfile]) -> int:

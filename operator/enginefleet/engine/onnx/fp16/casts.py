@@ -10,15 +10,15 @@ import onnx
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.fp16.operands import may_be_computed
 from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, Precision, key_of
-from enginefleet.engine.onnx.graph.structure import (
+from enginefleet.engine.onnx.graph.normalize import (
     Names,
     drop_unused_constants,
     in_running_order,
     replace_nodes,
     subgraphs,
 )
-from enginefleet.engine.onnx.profiles.fitting import FieldFailure
-from enginefleet.engine.onnx.shapes.facts import Facts
+from enginefleet.engine.onnx.shapes.info import Facts
+from enginefleet.engine.profiles.from_spec import FieldFailure
 
 _FLOAT, _HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 

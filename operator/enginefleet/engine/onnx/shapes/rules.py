@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 
 from enginefleet.engine.onnx.graph.operator_families import BROADCASTING, NORMS, POINTWISE, POOLS, RECURRENT, SOFTMAXES
-from enginefleet.engine.onnx.shapes.facts import NotKnownError, Shape, Step
-from enginefleet.engine.onnx.shapes.sizes import (
+from enginefleet.engine.onnx.shapes.info import NotKnownError, Shape, Step
+from enginefleet.engine.onnx.shapes.symbolic import (
     Formula,
     Size,
     divide,
@@ -19,7 +19,7 @@ from enginefleet.engine.onnx.shapes.sizes import (
     smaller,
     unknown,
 )
-from enginefleet.engine.onnx.shapes.values import choose, is_below
+from enginefleet.engine.onnx.shapes.value_propagation import choose, is_below
 
 _TO_THE_END = 2**24  # exporters spell it with any large number
 

@@ -12,7 +12,7 @@ from enginefleet.engine.onnx.graph.operator_families import (
     SOFTMAXES,
     family,
 )
-from enginefleet.engine.onnx.shapes.facts import Step
+from enginefleet.engine.onnx.shapes.info import Step
 
 # These work across an axis only by changing its size, which shows in the shapes.
 _PLAIN = POINTWISE | BROADCASTING | REDUCTIONS | RESHAPING

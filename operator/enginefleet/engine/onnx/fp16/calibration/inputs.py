@@ -6,9 +6,9 @@ import numpy as np
 
 from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.onnx.inputs.generator import InputGenerator, ValueStyle
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile
 from enginefleet.engine.onnx.shapes.axes import Axes, Kind
-from enginefleet.engine.onnx.shapes.solve import Shapes, Sizes, Solver, sizes_in
+from enginefleet.engine.onnx.shapes.solver import Shapes, Sizes, Solver, sizes_in
+from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 # In values of the largest tensor.
 _MODEST, _LARGE = 2**22, 2**26

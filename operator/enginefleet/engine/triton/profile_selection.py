@@ -11,7 +11,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.arrays import Shapes, value_count
 from enginefleet.engine.onnx.inputs.request_cases import corner_shapes
-from enginefleet.engine.onnx.profiles.fitting import ResolvedProfile, fits
+from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
 
 _MOST_CANDIDATES, _MOST_TRIALS = 5000, 8
 _GRAPH_BATCHES_WITHOUT_A_BATCHER = (2, 3, 4, 6, 8, 12, 16)

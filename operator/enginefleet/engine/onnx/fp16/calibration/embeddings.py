@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import onnx
 
-from enginefleet.engine.onnx.fp16.measuring.stepper import Array, Changes, Result
+from enginefleet.engine.onnx.fp16.calibration.executor import Array, Changes, Result
 from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, key_of
 from enginefleet.engine.onnx.graph.nodes import names_read
+from enginefleet.engine.onnx.graph.normalize import in_running_order
 from enginefleet.engine.onnx.graph.operator_families import MOVING, PRODUCTS
-from enginefleet.engine.onnx.graph.structure import in_running_order
 from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
-from enginefleet.engine.onnx.shapes.facts import Facts
+from enginefleet.engine.onnx.shapes.info import Facts
 
 Watch = Callable[[Changes, float], Iterator[Result]]
 """Runs one request with these changes, until that much work is spent."""

@@ -9,8 +9,18 @@ import numpy as np
 import onnx
 
 from enginefleet.engine.onnx.graph.operator_families import MOVING, RESHAPING
-from enginefleet.engine.onnx.shapes.facts import NotKnownError, Shape, Step
-from enginefleet.engine.onnx.shapes.sizes import Formula, Size, apply, divide, floor, larger, least, smaller, symbols_of
+from enginefleet.engine.onnx.shapes.info import NotKnownError, Shape, Step
+from enginefleet.engine.onnx.shapes.symbolic import (
+    Formula,
+    Size,
+    apply,
+    divide,
+    floor,
+    larger,
+    least,
+    smaller,
+    symbols_of,
+)
 
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
 

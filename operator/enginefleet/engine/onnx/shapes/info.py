@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.engine.onnx.graph.structure import attribute, describe, operator
+from enginefleet.engine.onnx.graph.normalize import attribute, describe, operator
 from enginefleet.engine.onnx.graph.weights import read
-from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, Formula, Size, atom_of, least, sides_of, symbols_of
+from enginefleet.engine.onnx.shapes.symbolic import UNKNOWN, Formula, Size, atom_of, least, sides_of, symbols_of
 
 Shape = tuple[Size, ...]
 MOST_VALUES = 64  # enough for any shape, padding or split

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from enginefleet.engine.onnx.graph.operator_families import RESHAPING
-from enginefleet.engine.onnx.shapes.facts import Step
-from enginefleet.engine.onnx.shapes.sizes import Size, least, symbol, symbols_of
-from enginefleet.engine.onnx.shapes.values import FLOATS
+from enginefleet.engine.onnx.shapes.info import Step
+from enginefleet.engine.onnx.shapes.symbolic import Size, least, symbol, symbols_of
+from enginefleet.engine.onnx.shapes.value_propagation import FLOATS
 
 _KEEPING = RESHAPING | {"Cast", "Expand", "Identity", "Transpose"}
 

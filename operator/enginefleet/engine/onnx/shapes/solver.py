@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginefleet.engine.onnx.shapes.axes import Axes, Kind
-from enginefleet.engine.onnx.shapes.facts import Demand
-from enginefleet.engine.onnx.shapes.sizes import UNKNOWN, Atom, Size, least, name_of, substitute, symbols_of
+from enginefleet.engine.onnx.shapes.info import Demand
+from enginefleet.engine.onnx.shapes.symbolic import UNKNOWN, Atom, Size, least, name_of, substitute, symbols_of
 
 Sizes = dict[str, int]
 Shapes = dict[str, list[int]]
