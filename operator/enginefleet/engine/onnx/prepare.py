@@ -29,7 +29,7 @@ from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limi
 from enginefleet.engine.task import MODEL_FILE, Decisions
 
 if TYPE_CHECKING:
-    from enginefleet.engine.onnx.fp16.calibration.ranges_measured import Survey
+    from enginefleet.engine.onnx.fp16.calibration.activations import Survey
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -61,7 +61,7 @@ def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes
 
 
 def measure(analysis: Analysis, decisions: Decisions) -> "Survey":
-    from enginefleet.engine.onnx.fp16.calibration.ranges_measured import survey  # `validate` does without ONNX Runtime
+    from enginefleet.engine.onnx.fp16.calibration.activations import survey  # `validate` does without ONNX Runtime
 
     return survey(analysis.model, analysis.inputs, analysis.axes, decisions.profiles)
 
