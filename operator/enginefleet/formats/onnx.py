@@ -15,7 +15,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.export_advice import CONFIG, advice_from, not_onnx, other_format
 from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
 from enginefleet.engine.profiles.class_overrides import blamed_on_override, check_covered, overridden_profiles
-from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limit, check_samples, written_profiles
+from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limit, check_samples, profiles_from_spec
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.engine.triton.batching import check_preferred_batches, largest_batch
 from enginefleet.formats.base import Downloads
@@ -70,7 +70,7 @@ class Onnx:
             _check_batches(inputs, spec)
             for index, options in overridden_profiles(spec):
                 with blamed_on_override(index):
-                    check_covered(written_profiles(inputs, spec.build), written_profiles(inputs, options))
+                    check_covered(profiles_from_spec(inputs, spec.build), profiles_from_spec(inputs, options))
                     _check_batches(inputs, spec.replace(build=options))
             check_samples(inputs, spec.validation)
 
@@ -104,7 +104,7 @@ def _not_a_file(directory: Path) -> Failure:
 
 def _check_batches(inputs: list[Tensor], spec: ModelSpec) -> None:
     """As far as that can be done before the rest of a profile is derived."""
-    profiles, limit = written_profiles(inputs, spec.build), spec.build.max_batch_size
+    profiles, limit = profiles_from_spec(inputs, spec.build), spec.build.max_batch_size
     if all(len(profile) == len(inputs) for profile in profiles):
         check_batch_limit(profiles, limit)
         check_preferred_batches(largest_batch(inputs, profiles), spec.triton)

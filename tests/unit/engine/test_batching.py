@@ -4,7 +4,7 @@ from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.triton.batching import joined_requests_fit, largest_batch
+from enginefleet.engine.triton.batching import dynamic_batches_fit, largest_batch
 from tests.onnx_models import parse, save
 from tests.unit.engine.specs import span, tensor
 
@@ -42,7 +42,7 @@ def test_the_largest_batch(tensors, profiles, expected):
     ids=["one", "by-batch", "by-length", "nested", "many-short-or-few-long", "gap"],
 )
 def test_requests_are_joined_only_if_every_sum_has_a_profile(ranges, fit):
-    assert joined_requests_fit([{"x": span(*limits)} for limits in ranges], 32) is fit
+    assert dynamic_batches_fit([{"x": span(*limits)} for limits in ranges], 32) is fit
 
 
 @pytest.mark.parametrize("samples", [[], [{"x": {"shape": [1, 4], "data": [1, 2, 3, 4]}}]], ids=["seeded", "one-row"])

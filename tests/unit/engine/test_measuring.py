@@ -9,7 +9,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.error_origin import first_wrong_tensor
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.fp16.calibration import embeddings
-from enginefleet.engine.onnx.fp16.calibration.executor import Stepper, UnrunnableError
+from enginefleet.engine.onnx.fp16.calibration.executor import ChunkedExecutor, UnrunnableError
 from enginefleet.engine.onnx.graph.normalize import normalize
 from enginefleet.engine.onnx.prepare import analyse, prepare
 from tests.onnx_models import OVERFLOWING_SAMPLES, normal, overflowing, save, small
@@ -155,8 +155,8 @@ def test_a_vocabulary_too_large_for_the_work_still_has_its_suspects_tried(tmp_pa
     model = only_later(row) if row == 8990 else encoder("e = Gather(table, ids)", table=table_with(row))
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_value, value.type.tensor_type.shape.dim[1].dim_value = 1, 16
-    runs, run = [], Stepper.run
-    monkeypatch.setattr(Stepper, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    runs, run = [], ChunkedExecutor.run
+    monkeypatch.setattr(ChunkedExecutor, "run", lambda *arguments: runs.append(1) or run(*arguments))
 
     _, _, decisions = converted(model, tmp_path)
 
@@ -232,7 +232,9 @@ def test_a_graph_run_in_stretches_gives_its_own_answer(tmp_path, name):
     source = save(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path)
     with analyse(source, EngineOptions()) as analysis:
         found = {
-            name: array for result in Stepper(analysis.model).run(inputs) for name, array in result.outputs.items()
+            name: array
+            for result in ChunkedExecutor(analysis.model).run(inputs)
+            for name, array in result.outputs.items()
         }
     np.testing.assert_allclose(found["y"], OnnxRuntimeSession(source).run(inputs)["y"], rtol=1e-3, atol=1e-4)
 
@@ -256,7 +258,7 @@ def test_an_error_that_hides_in_the_whole_output_is_traced_to_a_node(tmp_path):
 
 def test_a_shape_made_of_invented_values_takes_no_memory():
     model = normalize(small("(int64[3] size) => (float[a, b, c] y) { whole = Abs(size) y = ConstantOfShape(whole) }"))
-    stepper = Stepper(model)
+    stepper = ChunkedExecutor(model)
 
     assert [*stepper.run({"size": np.array([2, 3, 4])})][-1].outputs["y"].shape == (2, 3, 4)
     with pytest.raises(UnrunnableError, match="too large"):

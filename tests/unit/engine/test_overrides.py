@@ -7,7 +7,7 @@ import pytest
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.spec.accelerators import ClassSelector, gpu_class_name
 from enginefleet.api.spec.build import EngineOptions
-from enginefleet.engine.onnx.dry_run import rehearse
+from enginefleet.engine.onnx.dry_run import dry_run
 from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.engine.task import Task
 from enginefleet.formats import FORMATS
@@ -87,5 +87,5 @@ def test_a_narrow_override_is_refused_without_a_gpu(tmp_path, published):
     with pytest.raises(FieldFailure, match="must accept the model's shapes") as raised:  # noqa: PT012
         FORMATS["onnx"].check_spec(spec, FORMATS["onnx"].describe_local(source, None))
         assert not published, "the operator needs no graph for this"
-        rehearse(source, spec, tmp_path)
+        dry_run(source, spec, tmp_path)
     assert raised.value.field == f"spec.classOverrides[{len(published)}].profiles"

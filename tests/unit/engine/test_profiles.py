@@ -10,10 +10,10 @@ from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.profiles.from_spec import (
     CORNERS,
     FieldFailure,
-    advice,
     check_batch_limit,
     check_samples,
-    written_profiles,
+    profile_advice,
+    profiles_from_spec,
 )
 from tests.onnx_models import dense, encoder, save, segmenter
 from tests.unit.engine.specs import span, tensor
@@ -24,17 +24,17 @@ TEXT = [tensor("ids", -1, -1), tensor("mask", -1, -1), tensor("scale", 1)]
 
 def refusal(inputs, **options) -> FieldFailure:
     with pytest.raises(FieldFailure) as raised:
-        check_batch_limit(written_profiles(inputs, EngineOptions(**options)), options.get("max_batch_size"))
+        check_batch_limit(profiles_from_spec(inputs, EngineOptions(**options)), options.get("max_batch_size"))
     return raised.value
 
 
 def test_a_static_model_needs_nothing():
-    assert written_profiles([tensor("x", 2, 3)], EngineOptions()) == [{"x": span([2, 3], [2, 3])}]
+    assert profiles_from_spec([tensor("x", 2, 3)], EngineOptions()) == [{"x": span([2, 3], [2, 3])}]
 
 
 def test_a_name_beats_the_wildcard_which_leaves_static_inputs_alone():
     short, long = span([1, 1], [8, 16]), span([1, 1], [8, 64])
-    assert written_profiles(TEXT, EngineOptions(profiles=[{"*": short, "mask": long}, {"*": long}])) == [
+    assert profiles_from_spec(TEXT, EngineOptions(profiles=[{"*": short, "mask": long}, {"*": long}])) == [
         {"ids": short, "mask": long, "scale": span([1], [1])},
         {"ids": long, "mask": long, "scale": span([1], [1])},
     ]
@@ -68,9 +68,11 @@ def test_max_batch_size_cannot_batch_a_static_model():
 def test_the_suggested_profile_works_when_pasted_in(tmp_path, model, limit):
     path = save(model(), tmp_path)
     inputs = check_model(path)
-    suggested = json.loads(advice(inputs, EngineOptions(max_batch_size=limit)).partition("fits the inputs: ")[2])
+    suggested = json.loads(
+        profile_advice(inputs, EngineOptions(max_batch_size=limit)).partition("fits the inputs: ")[2]
+    )
 
-    profiles = written_profiles(inputs, EngineOptions(profiles=suggested, max_batch_size=limit))
+    profiles = profiles_from_spec(inputs, EngineOptions(profiles=suggested, max_batch_size=limit))
 
     sampler = Sampler(read_graph(path), inputs, [])
     corners = [{name: getattr(shapes, corner) for name, shapes in profiles[0].items()} for corner in CORNERS]

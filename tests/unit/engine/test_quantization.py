@@ -17,7 +17,7 @@ from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model, read_graph
-from enginefleet.engine.onnx.graph.quantization import adapt_quantized
+from enginefleet.engine.onnx.graph.quantization import with_float_biases
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 from tests.onnx_models import normal, parse, save, small
@@ -66,9 +66,9 @@ def test_an_int32_bias_becomes_floats_and_the_answer_stays(tmp_path, options):
     model = read_graph(original)
     assert check_model(original)
 
-    assert adapt_quantized(model, tmp_path)
+    assert with_float_biases(model, tmp_path)
 
-    assert not adapt_quantized(model, tmp_path)
+    assert not with_float_biases(model, tmp_path)
     assert onnx.TensorProto.INT32 not in {tensor.data_type for tensor in model.graph.initializer}
     onnx.save(model, adapted := tmp_path / "adapted.onnx")
     onnx.checker.check_model(adapted, full_check=True)

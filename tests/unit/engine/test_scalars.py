@@ -3,7 +3,7 @@ import onnx
 
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_model
-from enginefleet.engine.onnx.graph.scalars import widen_scalars
+from enginefleet.engine.onnx.graph.scalars import with_scalars_as_vectors
 from tests.onnx_models import dense, parse, save
 from tests.unit.engine.specs import tensor
 
@@ -20,7 +20,7 @@ def test_scalars_travel_as_one_value_and_stay_scalars_inside(tmp_path):
     )
     original = save(model, tmp_path / "original")
 
-    assert widen_scalars(model)
+    assert with_scalars_as_vectors(model)
 
     onnx.checker.check_model(model, full_check=True)
     widened = save(model, tmp_path / "widened")
@@ -37,5 +37,5 @@ def test_scalars_travel_as_one_value_and_stay_scalars_inside(tmp_path):
 
 def test_a_graph_without_scalars_is_left_alone():
     model = dense()
-    assert not widen_scalars(model)
+    assert not with_scalars_as_vectors(model)
     assert model == dense()

@@ -5,7 +5,7 @@ from tritonclient.grpc import model_config_pb2
 from enginefleet.api.interface import Interface
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.onnx.graph.loading import ONNX_TYPES
-from enginefleet.engine.triton.batching import joining_of
+from enginefleet.engine.triton.batching import dynamic_batching_status
 from enginefleet.engine.triton.config import render_config
 from enginefleet.engine.triton.profile_selection import shapes_by_profile
 from tests.unit.engine.specs import span, tensor
@@ -25,7 +25,9 @@ UNBATCHED = BATCHED.replace(max_batch_size=0)
 def parsed(interface: Interface, **options) -> dict:
     by_profile = shapes_by_profile(interface, [], lambda _: True)
     triton = TritonOptions(**options)
-    text = render_config("model", interface.replace(joining=joining_of(interface, triton)), triton, by_profile)
+    text = render_config(
+        "model", interface.replace(joining=dynamic_batching_status(interface, triton)), triton, by_profile
+    )
     config = text_format.Parse(text, model_config_pb2.ModelConfig())
     return json_format.MessageToDict(config, preserving_proto_field_name=True)
 

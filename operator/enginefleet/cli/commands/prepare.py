@@ -50,7 +50,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
     """
     if not find_spec("onnxruntime"):
         raise click.ClickException(ONNX_RUNTIME_MISSING)
-    from enginefleet.engine.onnx.dry_run import rehearse
+    from enginefleet.engine.onnx.dry_run import dry_run
 
     _, spec, findings = read_spec(manifest)
     interface = None
@@ -60,7 +60,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, output: str) -> None:
             FORMATS["onnx"].check_spec(spec, FORMATS["onnx"].describe_local(model, spec.sha256))
             check_pins(spec, model)
             _refuse_overwriting(model, out)
-            interface, decisions = rehearse(model, spec, out)
+            interface, decisions = dry_run(model, spec, out)
         except Failure as failure:
             findings = [problem_of(failure)]
         except OSError as error:

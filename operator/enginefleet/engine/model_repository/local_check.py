@@ -22,7 +22,7 @@ from enginefleet.engine.model_repository.source.graphs import ModelGraph
 from enginefleet.engine.model_repository.source.layout import ModelDirectory, naming_model
 from enginefleet.engine.model_repository.source.pruning import served_graph
 from enginefleet.engine.model_repository.source.python_syntax import check_python_syntax
-from enginefleet.engine.onnx.local_check import checked_decisions, checks_left_out
+from enginefleet.engine.onnx.local_check import checked_decisions, skipped_checks
 from enginefleet.engine.profiles.from_spec import FieldFailure, check_samples
 
 _NOT_FOR_TENSORRT = (
@@ -56,7 +56,7 @@ def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryRe
     for name, note in file_notes(found, compiled, pod):
         notes[name].append(note)
 
-    yield from checks_left_out() if graphs else ()
+    yield from skipped_checks() if graphs else ()
     yield RepositoryReport(
         [ModelReport(m.name, TENSORRT if m.name in compiled else m.backend, m.versions) for m in found.models],
         [text for m in found.models for text in sentences(notes[m.name], f"model {m.name!r}: ")]

@@ -18,7 +18,7 @@ from enginefleet.engine.triton.batching import check_preferred_batches
 _FATAL = 4
 
 
-def rehearse(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface, Decisions]:
+def dry_run(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface, Decisions]:
     onnxruntime.set_default_logger_severity(_FATAL)  # what matters comes back as an exception
     decisions = prepare(source, spec.build, directory)
     model = read_graph(directory / MODEL_FILE)

@@ -7,7 +7,7 @@ from enginefleet.api.interface import LONGEST_REASON, BatchingStatus, Interface
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.onnx.prepare import analyse, decide
 from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task
-from enginefleet.engine.triton.batching import joining_of, largest_batch
+from enginefleet.engine.triton.batching import dynamic_batching_status, largest_batch
 
 
 def stored_decisions(task: Task) -> Decisions:
@@ -38,6 +38,8 @@ def describe_interface(
         derived_inputs=decisions.derived_inputs or None,
     )
     joining = (
-        BatchingStatus(enabled=False, reason=reason[:LONGEST_REASON]) if reason else joining_of(interface, options)
+        BatchingStatus(enabled=False, reason=reason[:LONGEST_REASON])
+        if reason
+        else dynamic_batching_status(interface, options)
     )
     return interface.replace(joining=joining)

@@ -14,11 +14,11 @@ from enginefleet.engine.triton.batching import check_preferred_batches, largest_
 
 
 def check_graph(spec: ModelSpec, path: Path) -> Iterator[str]:
-    yield from checks_left_out()
+    yield from skipped_checks()
     checked_decisions(spec, path)
 
 
-def checks_left_out() -> list[str]:
+def skipped_checks() -> list[str]:
     return [] if find_spec("onnxruntime") else ["The profiles are checked against the graph, but not run"]
 
 

@@ -13,33 +13,33 @@ from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
 from enginefleet.engine.onnx.fp16.casts import insert_casts, kept_nodes
-from enginefleet.engine.onnx.fp16.precision import Precision, choose_precision
+from enginefleet.engine.onnx.fp16.precision import MixedPrecision, choose_precision
 from enginefleet.engine.onnx.graph.loading import check_model, graph_inputs
-from enginefleet.engine.onnx.graph.normalize import drop_unused_constants, in_running_order, normalize
-from enginefleet.engine.onnx.graph.opsets import lowered
-from enginefleet.engine.onnx.graph.quantization import adapt_quantized
-from enginefleet.engine.onnx.graph.scalars import widen_scalars
+from enginefleet.engine.onnx.graph.normalize import drop_unused_constants, in_execution_order, normalize
+from enginefleet.engine.onnx.graph.opsets import with_supported_opset
+from enginefleet.engine.onnx.graph.quantization import with_float_biases
+from enginefleet.engine.onnx.graph.scalars import with_scalars_as_vectors
 from enginefleet.engine.onnx.graph.validity import check_nodes
 from enginefleet.engine.onnx.graph.weights import load_structure, save
-from enginefleet.engine.onnx.profiles.derive import Deriver
-from enginefleet.engine.onnx.profiles.probe import Trial
-from enginefleet.engine.onnx.shapes.axes import Axes, find_axes
+from enginefleet.engine.onnx.profiles.derive import ProfileDeriver
+from enginefleet.engine.onnx.profiles.probe import ShapeProbe
+from enginefleet.engine.onnx.shapes.axes import InputAxes, find_axes
 from enginefleet.engine.onnx.shapes.inference import infer_types
-from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limit, written_profiles
+from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limit, profiles_from_spec
 from enginefleet.engine.task import MODEL_FILE, Decisions
 
 if TYPE_CHECKING:
-    from enginefleet.engine.onnx.fp16.calibration.activations import Survey
+    from enginefleet.engine.onnx.fp16.calibration.activations import Activations
 
 Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Analysis:
+class GraphAnalysis:
     source: Path
     inputs: list[Tensor]
     model: onnx.ModelProto
-    axes: Axes
+    axes: InputAxes
     kept: set[str]
     """The nodes that `build.keepFp32` names."""
 
@@ -60,13 +60,13 @@ def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes
     return decisions
 
 
-def measure(analysis: Analysis, decisions: Decisions) -> "Survey":
+def measure(analysis: GraphAnalysis, decisions: Decisions) -> "Survey":
     from enginefleet.engine.onnx.fp16.calibration.activations import survey  # `validate` does without ONNX Runtime
 
     return survey(analysis.model, analysis.inputs, analysis.axes, decisions.profiles)
 
 
-def _precision(analysis: Analysis, surveyed: "Survey") -> Precision:
+def _precision(analysis: GraphAnalysis, surveyed: "Survey") -> MixedPrecision:
     """From the rules and the measured ranges, and then from what that choice does to the outputs."""
     from enginefleet.engine.onnx.fp16.calibration.sensitivity import sensitive_nodes
 
@@ -79,7 +79,7 @@ def _precision(analysis: Analysis, surveyed: "Survey") -> Precision:
 @contextmanager
 def analyse(
     source: Path, options: EngineOptions, scratch: Path | None = None, fixed: Shapes | None = None
-) -> Iterator[Analysis]:
+) -> Iterator[GraphAnalysis]:
     """`fixed` gives inputs narrower shapes than the graph does."""
     inputs = check_model(source)
     with TemporaryDirectory(dir=scratch) as temporary:
@@ -89,15 +89,15 @@ def analyse(
             inputs = graph_inputs(written)
         nodes = [
             onnx.NodeProto(name=node.name, op_type=node.op_type, output=node.output)
-            for node in in_running_order(written.graph)
+            for node in in_execution_order(written.graph)
         ]
-        model = normalize(lowered(written))
+        model = normalize(with_supported_opset(written))
         check_nodes(model)
-        adapt_quantized(model, source.parent)
-        widen_scalars(model)
+        with_float_biases(model, source.parent)
+        with_scalars_as_vectors(model)
         drop_unused_constants(model)
         axes = find_axes(model, infer_types(model), inputs)
-        yield Analysis(source, inputs, model, axes, kept_nodes(nodes, model, options.keep_fp32))
+        yield GraphAnalysis(source, inputs, model, axes, kept_nodes(nodes, model, options.keep_fp32))
 
 
 def _narrow(model: onnx.ModelProto, fixed: Shapes) -> None:
@@ -107,13 +107,13 @@ def _narrow(model: onnx.ModelProto, fixed: Shapes) -> None:
                 axis.dim_value = size
 
 
-def decide(analysis: Analysis, options: EngineOptions) -> Decisions:
+def decide(analysis: GraphAnalysis, options: EngineOptions) -> Decisions:
     """The profiles, and whether rows mix."""
     model, inputs = analysis.model, analysis.inputs
-    written, trial = written_profiles(inputs, options), Trial(analysis.source, model, inputs)
+    written, trial = profiles_from_spec(inputs, options), ShapeProbe(analysis.source, model, inputs)
 
-    def on(axes: Axes) -> Decisions:
-        deriver = Deriver(axes, inputs, options, trial)
+    def on(axes: InputAxes) -> Decisions:
+        deriver = ProfileDeriver(axes, inputs, options, trial)
         profiles = [deriver.complete(profile, index) for index, profile in enumerate(written)]
         return Decisions(
             profiles=profiles,

@@ -32,7 +32,7 @@ class FieldFailure(Failure):
         self.field = field
 
 
-def written_profiles(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
+def profiles_from_spec(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
     """At least one profile, each with the ranges that the spec gives and those of the static inputs."""
     try:
         return [
@@ -40,7 +40,9 @@ def written_profiles(inputs: Sequence[Tensor], options: EngineOptions) -> list[R
             for index, written in enumerate(options.profiles or [{}])
         ]
     except FieldFailure as failure:
-        raise FieldFailure(failure.reason, failure.field, f"{failure.message}. {advice(inputs, options)}") from None
+        raise FieldFailure(
+            failure.reason, failure.field, f"{failure.message}. {profile_advice(inputs, options)}"
+        ) from None
 
 
 def profile_field(options: EngineOptions, index: int) -> str:
@@ -102,7 +104,7 @@ def check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int |
         )
 
 
-def advice(inputs: Sequence[Tensor], options: EngineOptions) -> str:
+def profile_advice(inputs: Sequence[Tensor], options: EngineOptions) -> str:
     """From the inputs' shapes alone."""
     largest_batch = options.max_batch_size or _ADVISED_BATCH
 
@@ -119,10 +121,10 @@ def advice(inputs: Sequence[Tensor], options: EngineOptions) -> str:
     }
     if not ranges:
         return "Every input is static, so the model needs no profile"
-    return f"A value for build.profiles that fits the inputs: {pasteable(ranges)}"
+    return f"A value for build.profiles that fits the inputs: {as_spec_value(ranges)}"
 
 
-def pasteable(profile: ResolvedProfile) -> str:
+def as_spec_value(profile: ResolvedProfile) -> str:
     """As the value of `build.profiles`. The commonest range is the wildcard's, since a message has little room."""
     ranges = {name: shapes.to_json() for name, shapes in profile.items()}
     commonest = max(ranges.values(), key=list(ranges.values()).count)

@@ -19,7 +19,7 @@ def largest_batch(tensors: Sequence[Tensor], profiles: Sequence[ResolvedProfile]
     return 0 if any(0 in sizes for sizes in batches) else max(sizes[-1] for sizes in batches)
 
 
-def joined_requests_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int) -> bool:
+def dynamic_batches_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int) -> bool:
     """Triton's batcher knows only max_batch_size.
 
     Given "32 short or 4 long", it would join five valid long requests into a batch that no profile takes.
@@ -32,12 +32,12 @@ def joined_requests_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int
     return True
 
 
-def joining_of(interface: Interface, options: TritonOptions) -> BatchingStatus:
+def dynamic_batching_status(interface: Interface, options: TritonOptions) -> BatchingStatus:
     if not interface.max_batch_size:
         return BatchingStatus(enabled=False, reason="the inputs and outputs share no first axis that could be a batch")
     if not options.dynamic_batching.enabled:
         return BatchingStatus(enabled=False, reason="triton.dynamicBatching.enabled is false")
-    if not joined_requests_fit(interface.accepted_shapes, interface.max_batch_size):
+    if not dynamic_batches_fit(interface.accepted_shapes, interface.max_batch_size):
         return BatchingStatus(
             enabled=False, reason="requests that each fit a profile could make a batch that fits none"
         )

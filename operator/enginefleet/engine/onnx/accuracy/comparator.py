@@ -28,8 +28,8 @@ from enginefleet.engine.onnx.accuracy.quantization_error import (
     QuantizedGraph,
     QuantizedRuns,
 )
-from enginefleet.engine.onnx.graph.nms import MOST_CANDIDATES
-from enginefleet.engine.onnx.graph.nodes import name_nodes
+from enginefleet.engine.onnx.graph.nms import MAX_NMS_CANDIDATES
+from enginefleet.engine.onnx.graph.nodes import describe_nodes
 
 _FEWEST_DRAWS, _MOST_DRAWS, _SECONDS_A_ROUND, _SECONDS_OF_DRAWS = 6, 48, 0.5, 5
 _FEWEST_ROUNDINGS, _MOST_ROUNDINGS = 2, 12
@@ -61,7 +61,7 @@ class OutputComparator:
         self._natures, self._ties = natures.outputs, NearTies(path, natures)
         self._parts = probability_segments(model, natures.probabilities)
         causes = {index for n in self._natures.values() for index in (n.random, n.choice) if index is not None}
-        self._node_names = {index: name_nodes([model.graph.node[index]]) for index in causes}
+        self._node_names = {index: describe_nodes([model.graph.node[index]]) for index in causes}
         self.figures = {name: OutputStats() for name in self._natures}
         self._damage: dict[str, QuantizationError] = defaultdict(QuantizationError)
         self._drawing_seconds = 0.0
@@ -246,7 +246,7 @@ class OutputComparator:
         if nature.choice is not None and figures.requests:
             parts.append(f"Near ties may fall either way in {self._node_names[nature.choice]}")
         if nature.follows_suppression and figures.requests:
-            parts.append(f"As in TensorRT, boxes come by score, from each item's best {MOST_CANDIDATES:,} scores")
+            parts.append(f"As in TensorRT, boxes come by score, from each item's best {MAX_NMS_CANDIDATES:,} scores")
         return ". ".join(parts)
 
 

@@ -16,7 +16,7 @@ from enginefleet.engine.onnx.accuracy.output_traits import traits_of
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_inlined
 from enginefleet.engine.onnx.graph.nodes import all_graphs, names_read, node_name
-from enginefleet.engine.onnx.graph.upcast import widen
+from enginefleet.engine.onnx.graph.upcast import upcast_to_fp32
 
 _PICKED = 4096  # values of each tensor; all tensors in full would not fit in memory
 _LARGEST_FP16 = 65504
@@ -125,7 +125,7 @@ def _glimpses(path: Path, inputs: Arrays, *, rounded: bool) -> dict[str, _Glimps
     if rounded:
         round_every_result(model)
     else:
-        widen(model, TensorProto.FLOAT16)
+        upcast_to_fp32(model, TensorProto.FLOAT16)
     constants = {"flat": [-1], "zero": np.zeros(1, np.float32), "steps": np.arange(_PICKED), "picked": _PICKED}
     graph.initializer.extend(numpy_helper.from_array(np.array(v), f"{_OWN}/{name}") for name, v in constants.items())
     model.ir_version = max(model.ir_version, 4)

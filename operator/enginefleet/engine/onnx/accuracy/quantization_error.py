@@ -21,7 +21,7 @@ from enginefleet.engine.onnx.accuracy.metrics.tolerance import masked_as_nan
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_inlined
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
-from enginefleet.engine.onnx.graph.quantization import DEQUANTIZE, QUANTIZE, Constants
+from enginefleet.engine.onnx.graph.quantization import DEQUANTIZE, QUANTIZE, ConstantTensors
 
 _MOVE_VALUES = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
@@ -70,7 +70,7 @@ class QuantizedGraph:
     @cached_property
     def _stretched(self) -> OnnxRuntimeSession:
         model = read_inlined(self.path)
-        constants = Constants(model, self.path.parent)
+        constants = ConstantTensors(model, self.path.parent)
         paired = {node.output[0] for node in _pairs(model, self.path.parent)}
         model.graph.input.append(helper.make_tensor_value_info(_STRETCH, TensorProto.FLOAT, []))
         for graph in list(all_graphs(model.graph)):
@@ -131,7 +131,7 @@ def _pairs(model: onnx.ModelProto, directory: Path) -> list[onnx.NodeProto]:
     """Each QuantizeLinear whose only effect is to round, and the DequantizeLinear nodes that undo it."""
     if not (quantizers := [node for node in all_nodes(model) if node.op_type == QUANTIZE]):
         return []
-    constants, readers = Constants(model, directory), defaultdict(list)
+    constants, readers = ConstantTensors(model, directory), defaultdict(list)
     outputs = {value.name for graph in all_graphs(model.graph) for value in graph.output}
     for node in all_nodes(model):
         for name in node.input:

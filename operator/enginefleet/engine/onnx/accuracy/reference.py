@@ -11,11 +11,11 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.onnx.accuracy import batch_isolation
 from enginefleet.engine.onnx.graph.loading import read_graph
-from enginefleet.engine.onnx.graph.nms import suppresses, suppressing_as_tensorrt
+from enginefleet.engine.onnx.graph.nms import has_nms, with_tensorrt_nms
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
-from enginefleet.engine.onnx.graph.opsets import is_too_new, lowered
+from enginefleet.engine.onnx.graph.opsets import is_too_new, with_supported_opset
 from enginefleet.engine.onnx.graph.quantization import computes_on_integers
-from enginefleet.engine.onnx.graph.upcast import has_type, widen
+from enginefleet.engine.onnx.graph.upcast import has_type, upcast_to_fp32
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
@@ -77,13 +77,13 @@ class OnnxRuntimeSession:
 def _adapted(model: onnx.ModelProto) -> onnx.ModelProto | None:
     """The model in a form that ONNX Runtime runs on a CPU as TensorRT would. None if it has that form already."""
     has_bf16 = has_type(model, onnx.TensorProto.BFLOAT16)
-    if not (has_bf16 or is_too_new(model) or suppresses(model)):
+    if not (has_bf16 or is_too_new(model) or has_nms(model)):
         return None
-    model = lowered(model)
+    model = with_supported_opset(model)
     if has_bf16:  # it has few kernels for BF16, and takes no such array
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        widen(model, onnx.TensorProto.BFLOAT16)
-    return suppressing_as_tensorrt(model) if suppresses(model) else model
+        upcast_to_fp32(model, onnx.TensorProto.BFLOAT16)
+    return with_tensorrt_nms(model) if has_nms(model) else model
 
 
 def _unloadable(path: Path, error: Exception) -> Failure:

@@ -8,15 +8,21 @@ from dataclasses import dataclass
 
 import onnx
 
-from enginefleet.engine.onnx.batching.operator_axes import crosses
-from enginefleet.engine.onnx.batching.row_indices import Numberings
-from enginefleet.engine.onnx.graph.normalize import describe
+from enginefleet.engine.onnx.batching.operator_axes import mixes_along
+from enginefleet.engine.onnx.batching.row_indices import RowIndexTracker
+from enginefleet.engine.onnx.graph.normalize import describe_node
 from enginefleet.engine.onnx.graph.operator_families import (
     RESHAPING,
 )
-from enginefleet.engine.onnx.shapes.axes import Axes
-from enginefleet.engine.onnx.shapes.inference import UNDECIDED, branches, carried_count, scan_axis, trace
-from enginefleet.engine.onnx.shapes.info import Facts, NotKnownError, Shape, Step
+from enginefleet.engine.onnx.shapes.axes import InputAxes
+from enginefleet.engine.onnx.shapes.inference import (
+    INFERENCE_ERRORS,
+    carried_count,
+    infer_shapes,
+    possible_branches,
+    scan_axis,
+)
+from enginefleet.engine.onnx.shapes.info import GraphInfo, NotInferableError, OpView, Shape
 from enginefleet.engine.onnx.shapes.symbolic import (
     UNKNOWN,
     Size,
@@ -29,7 +35,7 @@ from enginefleet.engine.onnx.shapes.symbolic import (
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowAxis:
     """Where a tensor has its rows. A reshape may have merged them with other axes, `outer` of which come first."""
 
     axis: int = 0
@@ -37,13 +43,13 @@ class Rows:
 
 
 # Rows; or why they have been mixed; or None, for a tensor that is the same whatever the batch holds.
-Place = Rows | str | None
+RowState = RowAxis | str | None
 
 # The input that gives a shape, and so may hold the number of rows.
 _SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Slice": 2, "Tile": 1}
 
 
-def why_rows_mix(model: onnx.ModelProto, axes: Axes) -> str | None:
+def why_rows_mix(model: onnx.ModelProto, axes: InputAxes) -> str | None:
     firsts = {name: name_of(shape[0]) for name, shape in axes.shapes.items()}
     if not firsts:
         return "the model has no inputs"
@@ -57,59 +63,59 @@ def why_rows_mix(model: onnx.ModelProto, axes: Axes) -> str | None:
         if batch in symbols_of(*shape[1:]):
             return f"another axis of input {name!r} must grow with the first"
 
-    follower = _Follower(trace(model, axes.facts.types, shapes) if others else axes.facts, batch)
-    follower.places = dict.fromkeys(shapes, Rows())
+    follower = _RowTracker(infer_shapes(model, axes.facts.types, shapes) if others else axes.facts, batch)
+    follower.places = dict.fromkeys(shapes, RowAxis())
     follower.walk(model.graph)
     for output in model.graph.output:
         if isinstance(place := follower.places.get(output.name), str):
             return place
-        if place != Rows() or name_of(follower.facts.shapes[output.name][0]) != batch:
+        if place != RowAxis() or name_of(follower.facts.shapes[output.name][0]) != batch:
             return f"output {output.name!r} does not have one row for each row of the inputs"
     return None
 
 
-class _Follower:
-    def __init__(self, facts: Facts, batch: str) -> None:
+class _RowTracker:
+    def __init__(self, facts: GraphInfo, batch: str) -> None:
         self.facts, self.batch = facts, batch
-        self.places: dict[str, Place] = {}
-        self._numberings = Numberings(batch)
+        self.places: dict[str, RowState] = {}
+        self._numberings = RowIndexTracker(batch)
 
     def walk(self, graph: onnx.GraphProto) -> None:
         for node in graph.node:
-            step = Step(node, self.facts)
+            step = OpView(node, self.facts)
             rule = {"If": self._if, "Loop": self._loop, "Scan": self._loop}.get(step.operator, self._plain)
             try:
                 places = rule(step)
-            except UNDECIDED:
-                places = [f"it is not known whether {describe(node)} keeps the rows apart"] * len(node.output)
+            except INFERENCE_ERRORS:
+                places = [f"it is not known whether {describe_node(node)} keeps the rows apart"] * len(node.output)
             self.places.update((name, place) for name, place in zip(node.output, places, strict=True) if name)
         for name in filter(self._numberings.has, (value.name for value in graph.output)):
             self.places[name] = f"{name!r} tells a row's place in the batch"
 
-    def _plain(self, step: Step) -> list[Place]:
+    def _plain(self, step: OpView) -> list[RowState]:
         count = len(step.node.output)
         places = {index: place for index, name in enumerate(step.inputs) if (place := self.places.get(name))}
         if step.operator == "CastLike":
             places.pop(1, None)
         numbers_rows = self._numberings.note(step)
         if numbers_rows and step.operator == "Range":
-            return [Rows()]
+            return [RowAxis()]
         if not places:
             return [None] * count
         if (symbols := self._symbols_in(step.node.output[0])) is not None:
-            counted = f"the number of rows enters the answer, through {describe(step.node)}"
+            counted = f"the number of rows enters the answer, through {describe_node(step.node)}"
             return [counted if self.batch in symbols else None] * count
         if (index := _SHAPE_INPUT.get(step.operator, -1)) in places and self._symbols_in(step.inputs[index]):
             del places[index]
         if mixed := [place for place in places.values() if isinstance(place, str)]:
             return [mixed[0]] * count
-        rows = {index: place for index, place in places.items() if isinstance(place, Rows)}
+        rows = {index: place for index, place in places.items() if isinstance(place, RowAxis)}
         if self._numberings.are_read_by(step) and not numbers_rows:
             data = rows.pop(0, None)
             if not (data and data.outer == 1 and self._numberings.picks_own_rows(step, data.axis)):
-                return [f"a row's place in the batch enters the answer, through {describe(step.node)}"] * count
-        is_crossing = any(crosses(step, index, place.axis) for index, place in rows.items())
-        crossed = f"{describe(step.node)} works across the first axis"
+                return [f"a row's place in the batch enters the answer, through {describe_node(step.node)}"] * count
+        is_crossing = any(mixes_along(step, index, place.axis) for index, place in rows.items())
+        crossed = f"{describe_node(step.node)} works across the first axis"
         return [
             None if not name else crossed if is_crossing else self._follow(step, rows, name) or crossed
             for name in step.node.output
@@ -120,64 +126,70 @@ class _Follower:
         values = self.facts.values.get(name)
         return None if values is None or UNKNOWN in (symbols := symbols_of(*values.flat)) else symbols
 
-    def _follow(self, step: Step, rows: dict[int, Rows], output: str) -> Rows | None:
+    def _follow(self, step: OpView, rows: dict[int, RowAxis], output: str) -> RowAxis | None:
         shape = self.facts.shapes[output]
         found = [axis for axis, size in enumerate(shape) if self.batch in symbols_of(size)]
         if len(found) != 1:
             if UNKNOWN in symbols_of(*shape):
-                raise NotKnownError
+                raise NotInferableError
             return None
         axis = found[0]
         if step.operator in RESHAPING and 0 in rows:
             return self._reshaped(step.shape(), rows[0], shape, axis)
         if not rows:  # one value, spread over the batch
             is_spread = step.operator in ("ConstantOfShape", "Expand", "Tile")
-            return Rows(axis) if is_spread and divide_exactly(shape[axis], symbol(self.batch)) else None
+            return RowAxis(axis) if is_spread and divide_exactly(shape[axis], symbol(self.batch)) else None
         layouts = {(step.shape(index)[place.axis], place.outer) for index, place in rows.items()}
         size, outer = layouts.pop()
-        return Rows(axis, outer) if size == shape[axis] and not layouts else None
+        return RowAxis(axis, outer) if size == shape[axis] and not layouts else None
 
-    def _reshaped(self, before: Shape, rows: Rows, after: Shape, axis: int) -> Rows | None:
+    def _reshaped(self, before: Shape, rows: RowAxis, after: Shape, axis: int) -> RowAxis | None:
         outer = divide_exactly(math.prod(before[: rows.axis]) * rows.outer, math.prod(after[:axis]))
         inner = outer and divide_exactly(after[axis], outer * symbol(self.batch))
-        return Rows(axis, outer) if inner and self.batch not in symbols_of(inner) else None
+        return RowAxis(axis, outer) if inner and self.batch not in symbols_of(inner) else None
 
-    def _if(self, step: Step) -> list[Place]:
+    def _if(self, step: OpView) -> list[RowState]:
         if condition := self.places.get(step.inputs[0]):
-            reason = condition if isinstance(condition, str) else f"{describe(step.node)} decides for the whole batch"
+            reason = (
+                condition if isinstance(condition, str) else f"{describe_node(step.node)} decides for the whole batch"
+            )
             return [reason] * len(step.node.output)
-        possible = branches(step)
+        possible = possible_branches(step)
         for branch in possible:
             self.walk(branch)
         pairs = zip(possible[0].output, possible[-1].output, strict=True)
         return [_agreed(self.places.get(a.name), self.places.get(b.name)) for a, b in pairs]
 
-    def _loop(self, step: Step) -> list[Place]:
+    def _loop(self, step: OpView) -> list[RowState]:
         body, count, skipped = step.attribute("body"), carried_count(step), 2 if step.operator == "Loop" else 0
         if self._numberings.are_read_by(step):
-            raise NotKnownError
+            raise NotInferableError
         entering = [self.places.get(name) for name in step.inputs]
         for index, place in enumerate(entering[count:], count):
             axis = scan_axis(step, "input", index - count) % len(step.shape(index))
-            if isinstance(place, Rows) and place.axis == axis:
-                return [f"{describe(step.node)} works across the first axis"] * len(step.node.output)
-            if isinstance(place, Rows):
-                entering[index] = Rows(place.axis - (place.axis > axis), place.outer)
+            if isinstance(place, RowAxis) and place.axis == axis:
+                return [f"{describe_node(step.node)} works across the first axis"] * len(step.node.output)
+            if isinstance(place, RowAxis):
+                entering[index] = RowAxis(place.axis - (place.axis > axis), place.outer)
         self.places.update(zip((value.name for value in body.input), entering, strict=True))
         self.walk(body)
         leaving = [self.places.get(value.name) for value in body.output]
         if skipped and (leaving.pop(0) or any(entering[:skipped])):
-            return [f"the batch as a whole may decide how often {describe(step.node)} runs"] * len(step.node.output)
+            return [f"the batch as a whole may decide how often {describe_node(step.node)} runs"] * len(
+                step.node.output
+            )
         places = [_agreed(a, b) for a, b in zip(entering[skipped:count], leaving, strict=False)]
         if mixed := [place for place in places if isinstance(place, str)]:
             return [mixed[0]] * len(step.node.output)  # the next round may carry it anywhere
         for index, (place, name) in enumerate(list(zip(leaving, step.node.output, strict=True))[len(places) :]):
             axis = scan_axis(step, "output", index) % len(self.facts.shapes[name])
-            places.append(Rows(place.axis + (place.axis >= axis), place.outer) if isinstance(place, Rows) else place)
+            places.append(
+                RowAxis(place.axis + (place.axis >= axis), place.outer) if isinstance(place, RowAxis) else place
+            )
         return places
 
 
-def _agreed(a: Place, b: Place) -> Place:
+def _agreed(a: RowState, b: RowState) -> RowState:
     if a != b and not isinstance(a, str) and not isinstance(b, str):
-        raise NotKnownError
+        raise NotInferableError
     return a if isinstance(a, str) else b

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from enginefleet.engine.onnx.graph.operator_families import RESHAPING
-from enginefleet.engine.onnx.shapes.info import Step
+from enginefleet.engine.onnx.shapes.info import OpView
 from enginefleet.engine.onnx.shapes.symbolic import Size, least, symbol, symbols_of
 from enginefleet.engine.onnx.shapes.value_propagation import FLOATS
 
@@ -11,7 +11,7 @@ _KEEPING = RESHAPING | {"Cast", "Expand", "Identity", "Transpose"}
 
 
 @dataclass(frozen=True)
-class Numbering:
+class RowIndex:
     """A row's values are its number times `stride`, plus 0 to `spread`."""
 
     stride: Size = 1
@@ -20,13 +20,13 @@ class Numbering:
     """Only the first values along the last axis are so."""
 
 
-class Numberings:
+class RowIndexTracker:
     def __init__(self, batch: str) -> None:
         self._batch = batch
-        self._of: dict[str, Numbering] = {}
+        self._of: dict[str, RowIndex] = {}
         self._positions: set[str] = set()  # from 0 to their top, whatever a client sends
 
-    def note(self, step: Step) -> bool:
+    def note(self, step: OpView) -> bool:
         """Whether the node makes or hands on row numbers."""
         output = step.node.output[0]
         if self._gives_positions(step):
@@ -38,10 +38,10 @@ class Numberings:
     def has(self, name: str) -> bool:
         return name in self._of
 
-    def are_read_by(self, step: Step) -> bool:
+    def are_read_by(self, step: OpView) -> bool:
         return any(map(self.has, step.inputs))
 
-    def picks_own_rows(self, step: Step, axis: int) -> bool:
+    def picks_own_rows(self, step: OpView, axis: int) -> bool:
         """`axis` is where the first input has its rows."""
         if step.operator not in ("Gather", "GatherND") or step.inputs[0] in self._of:
             return False
@@ -52,7 +52,7 @@ class Numberings:
             return axis == step.axis() and not indices.is_first_column
         return axis == 0 and indices.is_first_column and not step.attribute("batch_dims")
 
-    def _gives_positions(self, step: Step) -> bool:
+    def _gives_positions(self, step: OpView) -> bool:
         if step.operator == "Range":
             start = step.facts.value(step.inputs[0])
             return start is not None and least(start.item()) >= 0
@@ -60,11 +60,11 @@ class Numberings:
             step.operator in _KEEPING and step.inputs[0] in self._positions
         )
 
-    def _after(self, step: Step) -> Numbering | None:
+    def _after(self, step: OpView) -> RowIndex | None:
         values = [step.facts.value(name) for name in step.inputs]
         if step.operator == "Range":
             given = [value if value is None else value.item() for value in values]
-            return Numbering() if given == [0, symbol(self._batch), 1] else None
+            return RowIndex() if given == [0, symbol(self._batch), 1] else None
         numbered = [index for index, name in enumerate(step.inputs) if name in self._of]
         if len(numbered) != 1 or (numbering := self._of[step.inputs[numbered[0]]]).is_first_column:
             return None
@@ -75,7 +75,7 @@ class Numberings:
         other, value = step.inputs[numbered[0] - 1], values[numbered[0] - 1]
         if step.operator == "Mul" and value is not None and value.size == 1 and least(factor := value.item()) >= 1:
             is_free = self._batch not in symbols_of(factor)
-            return Numbering(numbering.stride * factor, numbering.spread * factor) if is_free else None
+            return RowIndex(numbering.stride * factor, numbering.spread * factor) if is_free else None
         if step.operator == "Add" and other in self._positions and other in step.facts.tops:
             return replace(numbering, spread=numbering.spread + step.facts.tops[other])
         return None

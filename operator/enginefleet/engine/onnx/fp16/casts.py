@@ -9,15 +9,15 @@ import onnx
 
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.fp16.operands import may_be_computed
-from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, Precision, key_of
+from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, MixedPrecision, key_of
 from enginefleet.engine.onnx.graph.normalize import (
     Names,
     drop_unused_constants,
-    in_running_order,
+    in_execution_order,
     replace_nodes,
     subgraphs,
 )
-from enginefleet.engine.onnx.shapes.info import Facts
+from enginefleet.engine.onnx.shapes.info import GraphInfo
 from enginefleet.engine.profiles.from_spec import FieldFailure
 
 _FLOAT, _HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
@@ -28,7 +28,7 @@ def kept_nodes(written: Sequence[onnx.NodeProto], model: onnx.ModelProto, patter
 
     To name an If, a Loop or a function's call is to name all the nodes inside it.
     """
-    nodes = list(in_running_order(model.graph))
+    nodes = list(in_execution_order(model.graph))
     producers = {name: node for node in nodes for name in node.output}
     original = {name for node in written for name in node.output}
     pending: list[onnx.NodeProto] = []
@@ -55,7 +55,7 @@ def _matches(pattern: str, node: onnx.NodeProto) -> bool:
     return pattern == node.op_type or bool(re.fullmatch(expression, node.name or key_of(node)))
 
 
-def insert_casts(model: onnx.ModelProto, facts: Facts, precision: Precision) -> frozenset[str]:
+def insert_casts(model: onnx.ModelProto, facts: GraphInfo, precision: MixedPrecision) -> frozenset[str]:
     """A tensor keeps its name, in the type in which it is made. Every graph keeps its input and output types.
 
     Returns the constants that are to be stored in FP16.
@@ -68,7 +68,7 @@ def insert_casts(model: onnx.ModelProto, facts: Facts, precision: Precision) -> 
 
 
 class _Caster:
-    def __init__(self, model: onnx.ModelProto, facts: Facts, precision: Precision) -> None:
+    def __init__(self, model: onnx.ModelProto, facts: GraphInfo, precision: MixedPrecision) -> None:
         self._facts, self._precision, self._names = facts, precision, Names(model.graph)
         self._halves = set(precision.half_constants)
         self.copies: dict[str, onnx.TensorProto] = {}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import onnx
 
 from enginefleet.engine.onnx.graph.normalize import operator, schema_of, subgraphs
-from enginefleet.engine.onnx.graph.operator_families import BROADCASTING, MOVING, RECURRENT, family
-from enginefleet.engine.onnx.shapes.info import Step
+from enginefleet.engine.onnx.graph.operator_families import BROADCASTING, DATA_MOVEMENT, RECURRENT, family
+from enginefleet.engine.onnx.shapes.info import OpView
 
 _Parameter = onnx.defs.OpSchema.FormalParameter
 _FLOAT = onnx.TensorProto.FLOAT
@@ -21,10 +21,10 @@ def may_be_computed(node: onnx.NodeProto, index: int) -> bool:
     """Whether the parser takes a Cast's result in place of a constant. It does not for an STFT's window, say."""
     if operator(node) in _CONVOLUTIONS:
         return index < 2
-    return operator(node) in _ALL_AS_TENSORS or (index == 0 and operator(node) in MOVING | {"Cast"})
+    return operator(node) in _ALL_AS_TENSORS or (index == 0 and operator(node) in DATA_MOVEMENT | {"Cast"})
 
 
-def half_operands(step: Step) -> list[int]:
+def half_operands(step: OpView) -> list[int]:
     """The inputs that the node takes in FP16 if it computes so. None, unless that makes all its float results FP16."""
     schema, kind = schema_of(step.node, step.facts.opset), step.facts.element_type
     if not schema or subgraphs(step.node) or not all(kind(name) for name in (*step.inputs, *step.node.output) if name):
@@ -43,7 +43,7 @@ def half_operands(step: Step) -> list[int]:
     ]
 
 
-def _floats(step: Step, parameters: Sequence[_Parameter], names: Sequence[str]) -> dict[int, _Parameter]:
+def _floats(step: OpView, parameters: Sequence[_Parameter], names: Sequence[str]) -> dict[int, _Parameter]:
     """A variadic parameter is the last."""
     return {
         index: parameters[min(index, len(parameters) - 1)]
@@ -52,6 +52,6 @@ def _floats(step: Step, parameters: Sequence[_Parameter], names: Sequence[str]) 
     }
 
 
-def _adds_fp32(step: Step) -> bool:
+def _adds_fp32(step: OpView) -> bool:
     """Whether the parser gives the node FP32 constants of its own: Celu's alpha, or a short sequence's padding."""
     return step.operator == "Celu" or (step.operator in RECURRENT and step.has(4))

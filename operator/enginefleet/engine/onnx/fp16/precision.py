@@ -7,11 +7,18 @@ from dataclasses import dataclass
 import onnx
 
 from enginefleet.engine.onnx.fp16.operands import half_operands, may_be_computed
-from enginefleet.engine.onnx.fp16.value_ranges import FLOAT, LARGEST_FP16, SMALLEST_FP16, Reach, Reaches
+from enginefleet.engine.onnx.fp16.value_ranges import FLOAT, LARGEST_FP16, SMALLEST_FP16, RangeEstimates, ValueRange
 from enginefleet.engine.onnx.graph.nodes import all_graphs
-from enginefleet.engine.onnx.graph.normalize import in_running_order
-from enginefleet.engine.onnx.graph.operator_families import MOVING, NORMS, PRODUCTS, REDUCTIONS, SOFTMAXES, family
-from enginefleet.engine.onnx.shapes.info import Facts, Step
+from enginefleet.engine.onnx.graph.normalize import in_execution_order
+from enginefleet.engine.onnx.graph.operator_families import (
+    DATA_MOVEMENT,
+    NORMS,
+    PRODUCTS,
+    REDUCTIONS,
+    SOFTMAXES,
+    family,
+)
+from enginefleet.engine.onnx.shapes.info import GraphInfo, OpView
 
 SHAPE_READERS = family("Shape Size")
 _BULK = 0.9
@@ -22,11 +29,11 @@ _DELICATE = NORMS | SOFTMAXES | (REDUCTIONS - family("ReduceMax ReduceMin"))
 _DELICATE |= family("""
     Cast CastLike Ceil DequantizeLinear Floor GlobalAveragePool GlobalLpPool GridSample Log LpPool Mod NonMaxSuppression
     Pow QuantizeLinear Range Reciprocal RoiAlign Round Softplus Sqrt STFT TopK""")
-_SQUARING, _PASSING = family("Pow ReduceL2 ReduceSumSquare"), MOVING | family("Cast Concat Neg")
+_SQUARING, _PASSING = family("Pow ReduceL2 ReduceSumSquare"), DATA_MOVEMENT | family("Cast Concat Neg")
 
 
 @dataclass(frozen=True)
-class Precision:
+class MixedPrecision:
     half_inputs: dict[str, list[int]]
     """For each node that computes in FP16, known by its first output: the inputs that it takes in FP16."""
     half_constants: frozenset[str]
@@ -37,10 +44,10 @@ def key_of(node: onnx.NodeProto) -> str:
     return next(filter(None, node.output), "")
 
 
-def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str], loud: Set[str]) -> Precision:
+def choose_precision(model: onnx.ModelProto, facts: GraphInfo, kept: Set[str], loud: Set[str]) -> MixedPrecision:
     """`kept` has the keys of the nodes that stay in FP32 with their weights. `loud` tensors are too large for FP16."""
-    reaches = Reaches(model, facts)
-    steps = [Step(node, facts) for node in in_running_order(model.graph)]
+    reaches = RangeEstimates(model, facts)
+    steps = [OpView(node, facts) for node in in_execution_order(model.graph)]
     steps = [step for step in steps if step.operator not in SHAPE_READERS and _touches_floats(step)]
     dequantized = {step.node.output[0] for step in steps if step.operator == "DequantizeLinear"}
     outputs = {value.name for graph in all_graphs(model.graph) for value in graph.output}
@@ -60,15 +67,15 @@ def choose_precision(model: onnx.ModelProto, facts: Facts, kept: Set[str], loud:
             read_in_half.update(step.inputs[index] for index in indices)
 
     fp32_nodes = [step.node.name or key_of(step.node) for step in steps if key_of(step.node) not in half_inputs]
-    return Precision(half_inputs, _half_constants(steps, half_inputs, kept, reaches, outputs), fp32_nodes)
+    return MixedPrecision(half_inputs, _half_constants(steps, half_inputs, kept, reaches, outputs), fp32_nodes)
 
 
-def _touches_floats(step: Step) -> bool:
+def _touches_floats(step: OpView) -> bool:
     kinds = {step.facts.element_type(name) for name in (*step.inputs, *step.node.output) if name}
     return FLOAT in kinds or onnx.TensorProto.UNDEFINED in kinds
 
 
-def _spectra(steps: list[Step], reaches: Reaches) -> set[str]:
+def _spectra(steps: list[OpView], reaches: RangeEstimates) -> set[str]:
     """The products of a raw input that are squared at once. A Fourier transform adds a whole window up in phase."""
     squared: set[str] = set()
     for step in reversed(steps):
@@ -76,21 +83,23 @@ def _spectra(steps: list[Step], reaches: Reaches) -> set[str]:
         if squares or (step.operator in _PASSING and not squared.isdisjoint(step.node.output)):
             squared.update(step.inputs)
     products = (step for step in steps if step.operator in PRODUCTS and key_of(step.node) in squared)
-    return {key_of(step.node) for step in products if any(reaches[name] is Reach.RAW for name in reaches.floats(step))}
+    return {
+        key_of(step.node) for step in products if any(reaches[name] is ValueRange.RAW for name in reaches.floats(step))
+    }
 
 
-def _is_safe(step: Step, reaches: Reaches) -> bool:
+def _is_safe(step: OpView, reaches: RangeEstimates) -> bool:
     given = [reaches[name] for name in reaches.floats(step)]
     result = reaches[key_of(step.node)]
-    if step.operator in _DELICATE or reaches.unfit(step) or result is Reach.CONSTANT or result >= Reach.RAW:
+    if step.operator in _DELICATE or reaches.unfit(step) or result is ValueRange.CONSTANT or result >= ValueRange.RAW:
         return False
-    if step.operator == "Div" and reaches[step.inputs[1]] is not Reach.CONSTANT:
+    if step.operator == "Div" and reaches[step.inputs[1]] is not ValueRange.CONSTANT:
         return False
-    return max(given, default=Reach.WIDE) <= (Reach.RAW if step.operator in PRODUCTS else Reach.LOUD)
+    return max(given, default=ValueRange.WIDE) <= (ValueRange.RAW if step.operator in PRODUCTS else ValueRange.LOUD)
 
 
 def _half_constants(
-    steps: list[Step], half_inputs: dict[str, list[int]], kept: Set[str], reaches: Reaches, outputs: set[str]
+    steps: list[OpView], half_inputs: dict[str, list[int]], kept: Set[str], reaches: RangeEstimates, outputs: set[str]
 ) -> frozenset[str]:
     """Those that only FP16 nodes read. Then the largest that FP32 nodes need for range alone, up to the bulk."""
     readers: dict[str, list[bool]] = defaultdict(list)
@@ -98,7 +107,7 @@ def _half_constants(
     for step in steps:
         key = key_of(step.node)
         is_precise = (
-            key in kept or reaches[key] is Reach.EXACT or step.operator in ("QuantizeLinear", "DequantizeLinear")
+            key in kept or reaches[key] is ValueRange.EXACT or step.operator in ("QuantizeLinear", "DequantizeLinear")
         )
         for index, name in enumerate(step.inputs):
             if origin := reaches.origins.get(name):

@@ -16,15 +16,15 @@ from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
 from enginefleet.engine.onnx.graph.normalize import Names, operator, opset_of, replace_nodes
 
 SUPPRESSION = "NonMaxSuppression"
-MOST_CANDIDATES = 5000
+MAX_NMS_CANDIDATES = 5000
 _LOWEST = np.finfo(np.float32).min
 
 
-def suppresses(model: onnx.ModelProto) -> bool:
+def has_nms(model: onnx.ModelProto) -> bool:
     return any(operator(node) == SUPPRESSION for node in all_nodes(model))
 
 
-def suppressing_as_tensorrt(original: onnx.ModelProto) -> onnx.ModelProto:
+def with_tensorrt_nms(original: onnx.ModelProto) -> onnx.ModelProto:
     """A changed copy."""
     model = onnx.inliner.inline_local_functions(original) if original.functions else copy.deepcopy(original)
     names, opset = Names(model.graph), opset_of(model)
@@ -52,7 +52,7 @@ class _Rewrite:
 
     def _only_the_best(self, scores: str, scatter: str) -> str:
         flat = self._add("Flatten", scores, axis=1)
-        first = self._add("Slice", flat, self._constant([0]), self._constant([MOST_CANDIDATES]), self._constant([1]))
+        first = self._add("Slice", flat, self._constant([0]), self._constant([MAX_NMS_CANDIDATES]), self._constant([1]))
         values, places = self._top(flat, self._length(first, 1))
         nothing = self._add("Expand", self._constant(-np.inf, np.float32), self._add("Shape", flat))
         return self._add("Reshape", self._add(scatter, nothing, places, values, axis=1), self._add("Shape", scores))

@@ -43,7 +43,7 @@ def node_name(node: onnx.NodeProto) -> str:
     return (node.name or "".join(node.output[:1]))[-_LONGEST_NAME:]
 
 
-def name_nodes(nodes: Iterable[onnx.NodeProto]) -> str:
+def describe_nodes(nodes: Iterable[onnx.NodeProto]) -> str:
     """Such as `Det at 'a', 'b', 'c' and 9 more; Unique at 'd'`."""
     names = defaultdict(list)
     for node in nodes:

@@ -36,7 +36,7 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     return next((onnx.helper.get_attribute_value(found) for found in node.attribute if found.name == name), default)
 
 
-def describe(node: onnx.NodeProto) -> str:
+def describe_node(node: onnx.NodeProto) -> str:
     return f"{node.op_type} {node_name(node)!r}"
 
 
@@ -44,11 +44,11 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [found.g for found in node.attribute if found.HasField("g")]
 
 
-def in_running_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def in_execution_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     """Every node, each after the nodes inside it."""
     for node in graph.node:
         for inner in subgraphs(node):
-            yield from in_running_order(inner)
+            yield from in_execution_order(inner)
         yield node
 
 
@@ -95,7 +95,7 @@ def normalize(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def drop_unused_constants(model: onnx.ModelProto) -> None:
-    used = {name for node in in_running_order(model.graph) for name in node.input}
+    used = {name for node in in_execution_order(model.graph) for name in node.input}
     used |= {value.name for graph in all_graphs(model.graph) for value in graph.output}
     for graph in all_graphs(model.graph):
         for index in reversed(range(len(graph.initializer))):
@@ -144,7 +144,7 @@ def _in_order(nodes: list[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             if not awaited[reader]:
                 heapq.heappush(ready, reader)
     if stuck := [node for node, needs in zip(nodes, awaited, strict=True) if needs]:
-        raise Failure(Reason.CORRUPT_ONNX, f"the graph has a cycle, at or before {describe(stuck[0])}")
+        raise Failure(Reason.CORRUPT_ONNX, f"the graph has a cycle, at or before {describe_node(stuck[0])}")
 
 
 def names_needed(node: onnx.NodeProto) -> set[str]:

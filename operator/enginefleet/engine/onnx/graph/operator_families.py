@@ -24,7 +24,7 @@ NORMS = family("""
 # The same values in the same order.
 RESHAPING = family("Flatten Reshape Squeeze Unsqueeze")
 # Values of the first input, perhaps fewer or more often.
-MOVING = RESHAPING | family("Expand Gather GatherElements Identity Slice Split Tile Transpose")
+DATA_MOVEMENT = RESHAPING | family("Expand Gather GatherElements Identity Slice Split Tile Transpose")
 POOLS = family("AveragePool LpPool MaxPool")
 RECURRENT = family("GRU LSTM RNN")
 # Where a model's weights and its time are.

@@ -3,7 +3,7 @@
 import onnx
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.nodes import all_nodes, name_nodes
+from enginefleet.engine.onnx.graph.nodes import all_nodes, describe_nodes
 
 # The parser knows these only to refuse them, and then tries no plugin: in TensorRT 10.0 and in TensorRT-RTX 1.7 alike.
 # An operator that some release has, such as STFT or DeformConv, is left to the runtime's own parser.
@@ -36,7 +36,7 @@ def check_operators(model: onnx.ModelProto) -> None:
         if node.domain == _CLASSICAL or (node.domain in _STANDARD and node.op_type in NEVER_IMPORTED)
     ]
     if lacking:
-        raise Failure(Reason.UNSUPPORTED_OPERATOR, f"TensorRT has no {name_nodes(lacking)}")
+        raise Failure(Reason.UNSUPPORTED_OPERATOR, f"TensorRT has no {describe_nodes(lacking)}")
 
 
 def plugin_nodes(model: onnx.ModelProto) -> str | None:
@@ -48,4 +48,4 @@ def plugin_nodes(model: onnx.ModelProto) -> str | None:
             return True
         return node.domain.startswith(_ONNX_RUNTIMES_OWN) or (node.domain, node.op_type) in functions
 
-    return name_nodes(node for node in all_nodes(model) if not is_defined(node)) or None
+    return describe_nodes(node for node in all_nodes(model) if not is_defined(node)) or None

@@ -7,7 +7,7 @@ import onnx.inliner
 import onnx.version_converter
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.nodes import all_nodes, name_nodes
+from enginefleet.engine.onnx.graph.nodes import all_nodes, describe_nodes
 from enginefleet.engine.onnx.graph.normalize import operator, opset_of, schema_of
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
 
@@ -25,7 +25,7 @@ def is_too_new(model: onnx.ModelProto) -> bool:
     return opset_of(model) > NEWEST_OPSET or model.ir_version > NEWEST_IR
 
 
-def lowered(model: onnx.ModelProto) -> onnx.ModelProto:
+def with_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     """The same computation in NEWEST_OPSET or an older one. It may be the same object."""
     model.ir_version = min(model.ir_version, NEWEST_IR)
     if (opset := opset_of(model)) <= NEWEST_OPSET or plugin_nodes(model):  # no opset lets ONNX Runtime run a plugin
@@ -55,7 +55,7 @@ def _obstacle(model: onnx.ModelProto, error: Exception) -> str:
     def is_new(name: str) -> bool:
         return onnx.defs.has(name) and not onnx.defs.has(name, NEWEST_OPSET)
 
-    if nodes := name_nodes(node for node in all_nodes(model) if is_new(operator(node))):
+    if nodes := describe_nodes(node for node in all_nodes(model) if is_new(operator(node))):
         return f"Opset {NEWEST_OPSET} has no {nodes}"
     if opset_of(model) > (known := onnx.defs.onnx_opset_version()):
         return f"Only opsets up to {known} can be converted"

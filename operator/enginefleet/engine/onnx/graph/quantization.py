@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes, name_nodes
+from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes, describe_nodes
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _DYNAMIC = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
@@ -24,13 +24,13 @@ _UNSIGNED = {TensorProto.UINT4, TensorProto.UINT8, TensorProto.UINT16}
 
 def check_quantization(model: onnx.ModelProto, directory: Path) -> None:
     """`directory` holds the model's external data."""
-    constants = Constants(model, directory)
+    constants = ConstantTensors(model, directory)
     faults = defaultdict(list)
     for node in all_nodes(model):
         if fault := _fault(node, constants):
             faults[fault].append(node)
     if faults:
-        forms = ", nor ".join(f"{fault} ({name_nodes(nodes)})" for fault, nodes in list(faults.items())[:2])
+        forms = ", nor ".join(f"{fault} ({describe_nodes(nodes)})" for fault, nodes in list(faults.items())[:2])
         raise Failure(Reason.UNSUPPORTED_QUANTIZATION, f"TensorRT does not take {forms}. Use the float export")
 
 
@@ -38,12 +38,12 @@ def computes_on_integers(model: onnx.ModelProto) -> bool:
     return any(node.op_type in _DYNAMIC or _is_on_integers(node) for node in all_nodes(model))
 
 
-def adapt_quantized(model: onnx.ModelProto, directory: Path) -> bool:
+def with_float_biases(model: onnx.ModelProto, directory: Path) -> bool:
     """Replace each INT32 bias and each quantized scalar by its float values, in place. False if there is none.
 
     TensorRT quantizes a bias itself, and its compiler refuses a quantized constant without dimensions.
     """
-    constants = Constants(model, directory)
+    constants = ConstantTensors(model, directory)
     released: set[str] = set()
     for graph in list(all_graphs(model.graph)):
         outputs = {value.name for value in graph.output}
@@ -61,7 +61,7 @@ def adapt_quantized(model: onnx.ModelProto, directory: Path) -> bool:
     return bool(released)
 
 
-class Constants:
+class ConstantTensors:
     """The tensors whose values the file states, also behind the Identity and Cast that exporters add."""
 
     def __init__(self, model: onnx.ModelProto, directory: Path) -> None:
@@ -97,7 +97,7 @@ class Constants:
             raise Failure(Reason.CORRUPT_ONNX, f"tensor {name!r} cannot be read: {error}") from error
 
 
-def _fault(node: onnx.NodeProto, constants: Constants) -> str | None:
+def _fault(node: onnx.NodeProto, constants: ConstantTensors) -> str | None:
     if node.op_type in _DYNAMIC:
         return "dynamic quantization"
     if _is_on_integers(node):
@@ -114,7 +114,7 @@ def _is_on_integers(node: onnx.NodeProto) -> bool:
     return node.op_type in _ON_INTEGERS or node.op_type.startswith(("QLinear", "QOrdered"))
 
 
-def _pair_fault(node: onnx.NodeProto, constants: Constants) -> str | None:
+def _pair_fault(node: onnx.NodeProto, constants: ConstantTensors) -> str | None:
     data, _, zero_point = _operands(node)
     if node.op_type == DEQUANTIZE:
         kind = constants.types.get(zero_point or data)
@@ -129,7 +129,7 @@ def _pair_fault(node: onnx.NodeProto, constants: Constants) -> str | None:
     return "quantization to 16 bits" if kind == TensorProto.INT16 else None
 
 
-def _dequantized(node: onnx.NodeProto, constants: Constants) -> NDArray[Any] | None:
+def _dequantized(node: onnx.NodeProto, constants: ConstantTensors) -> NDArray[Any] | None:
     """The result of a DequantizeLinear that reads an INT32 constant or a scalar one."""
     names = _operands(node)
     if constants.types.get(names[0]) != TensorProto.INT32 and not constants.is_scalar(names[0]):

@@ -12,7 +12,7 @@ def is_scalar(value: onnx.ValueInfoProto) -> bool:
     return described.HasField("shape") and not described.shape.dim
 
 
-def widen_scalars(model: onnx.ModelProto) -> bool:
+def with_scalars_as_vectors(model: onnx.ModelProto) -> bool:
     """Give them that shape, in place, and leave them scalars inside the graph. False if there are none."""
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}

@@ -19,7 +19,7 @@ def has_type(model: onnx.ModelProto, kind: int) -> bool:
     )
 
 
-def widen(model: onnx.ModelProto, kind: int) -> None:
+def upcast_to_fp32(model: onnx.ModelProto, kind: int) -> None:
     """Every tensor of this type becomes FP32, in place, also an input or an output. Functions are left alone."""
     model.ir_version = max(model.ir_version, 4)  # before it, every initializer had to be an input too
     for graph in reversed(list(all_graphs(model.graph))):

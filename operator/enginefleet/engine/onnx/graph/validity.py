@@ -4,7 +4,7 @@ import onnx
 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
-from enginefleet.engine.onnx.graph.normalize import defined_in, describe, opset_of, schema_of
+from enginefleet.engine.onnx.graph.normalize import defined_in, describe_node, opset_of, schema_of
 
 
 def check_nodes(model: onnx.ModelProto) -> None:
@@ -12,7 +12,7 @@ def check_nodes(model: onnx.ModelProto) -> None:
     known = {"", *(name for graph in graphs for name in defined_in(graph))}
     for node in all_nodes(model):
         if fault := _fault(node, known, opset):
-            raise Failure(Reason.CORRUPT_ONNX, f"node {describe(node)} {fault}")
+            raise Failure(Reason.CORRUPT_ONNX, f"node {describe_node(node)} {fault}")
     if missing := [value.name for graph in graphs for value in graph.output if value.name not in known]:
         raise Failure(Reason.CORRUPT_ONNX, f"no node makes the output {missing[0]!r}")
 

@@ -63,7 +63,7 @@ def read(tensor: onnx.TensorProto) -> NDArray[Any]:
     return onnx.numpy_helper.to_array(tensor)
 
 
-def mapped(tensor: onnx.TensorProto) -> NDArray[Any]:
+def memory_mapped(tensor: onnx.TensorProto) -> NDArray[Any]:
     """The same values, which take memory only while they are used."""
     kind = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if not is_on_disk(tensor) or (extent := _extent(tensor))[2] != math.prod(tensor.dims) * kind.itemsize:

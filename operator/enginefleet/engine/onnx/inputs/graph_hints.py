@@ -7,14 +7,14 @@ from contextlib import suppress
 
 import onnx
 
-from enginefleet.engine.onnx.graph.normalize import attribute, constants_of, in_running_order, subgraphs
-from enginefleet.engine.onnx.graph.operator_families import MOVING, family
+from enginefleet.engine.onnx.graph.normalize import attribute, constants_of, in_execution_order, subgraphs
+from enginefleet.engine.onnx.graph.operator_families import DATA_MOVEMENT, family
 
 MAX_PIXEL = 255
 
-_KEEP_VALUES = MOVING - {"Gather", "GatherElements", "Split"} | {"Cast"}
+_KEEP_VALUES = DATA_MOVEMENT - {"Gather", "GatherElements", "Split"} | {"Cast"}
 # Exporters wrap negative ids and clamp large ones, and some models keep several ids in one input.
-_KEEP_IDS = MOVING | family("Abs Cast Clip Concat Max Min Mod Where")
+_KEEP_IDS = DATA_MOVEMENT | family("Abs Cast Clip Concat Max Min Mod Where")
 _SMALL = 64  # values, as in a shape
 
 
@@ -22,7 +22,7 @@ class InputUsage:
     """The model may be as it was written, with Constant nodes."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._model, self._nodes = model, list(in_running_order(model.graph))
+        self._model, self._nodes = model, list(in_execution_order(model.graph))
         self._constants = constants_of(model)
         self._constants |= {n.output[0]: n.attribute[0].t for n in self._nodes if _is_constant_tensor(n)}
         self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)

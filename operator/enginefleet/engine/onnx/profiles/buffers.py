@@ -6,7 +6,7 @@ from pathlib import Path
 
 from enginefleet.api.interface import DYNAMIC, Signature, Tensor
 from enginefleet.engine.onnx.graph.loading import read_graph
-from enginefleet.engine.onnx.shapes.inference import infer_types, trace
+from enginefleet.engine.onnx.shapes.inference import infer_shapes, infer_types
 from enginefleet.engine.onnx.shapes.symbolic import Formula, Size
 from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
@@ -23,7 +23,7 @@ def buffer_bytes(
     """
     model = read_graph(graph)
     types = infer_types(model)
-    traced = [trace(model, types, {name: tuple(r.max) for name, r in p.items()}).shapes for p in profiles]
+    traced = [infer_shapes(model, types, {name: tuple(r.max) for name, r in p.items()}).shapes for p in profiles]
 
     def values(tensor: Tensor, inferred: Sequence[Size] | None) -> int:
         if inferred is None or len(inferred) != len(tensor.shape):

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.spec.build import EngineOptions, ShapeRange
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.onnx.profiles.probe import Trial
-from enginefleet.engine.onnx.shapes.axes import Axes, Kind
-from enginefleet.engine.onnx.shapes.solver import Shapes, Sizes, Solver, sizes_in, unmet_demands
+from enginefleet.engine.onnx.profiles.probe import ShapeProbe
+from enginefleet.engine.onnx.shapes.axes import AxisKind, InputAxes
+from enginefleet.engine.onnx.shapes.solver import AxisSizes, ShapeDict, SizeSolver, sizes_in, unmet_constraints
 from enginefleet.engine.onnx.shapes.symbolic import name_of
 from enginefleet.engine.profiles.from_spec import (
     CORNERS,
     FieldFailure,
     ResolvedProfile,
-    advice,
+    as_spec_value,
     fits,
-    pasteable,
+    profile_advice,
     profile_field,
 )
 
@@ -31,16 +31,16 @@ _LONGEST_COMPLAINT = 300
 
 @dataclass(frozen=True)
 class _Corner:
-    sizes: Sizes
-    shapes: Shapes
+    sizes: AxisSizes
+    shapes: ShapeDict
 
 
-class Deriver:
-    def __init__(self, axes: Axes, inputs: Sequence[Tensor], options: EngineOptions, trial: Trial) -> None:
+class ProfileDeriver:
+    def __init__(self, axes: InputAxes, inputs: Sequence[Tensor], options: EngineOptions, trial: ShapeProbe) -> None:
         self._axes, self._inputs, self._options, self._trial = axes, inputs, options, trial
-        self._solver, self._kinds = Solver(axes), dict(axes.kinds)
+        self._solver, self._kinds = SizeSolver(axes), dict(axes.kinds)
         if options.max_batch_size:  # the user says that the first axis is the batch
-            self._kinds |= {name: Kind.BATCH for shape in axes.shapes.values() if (name := name_of(shape[0]))}
+            self._kinds |= {name: AxisKind.BATCH for shape in axes.shapes.values() if (name := name_of(shape[0]))}
 
     def complete(self, written: ResolvedProfile, index: int) -> ResolvedProfile:
         field = profile_field(self._options, index)
@@ -51,7 +51,7 @@ class Deriver:
         if profile:
             return profile
         guess, _ = self._search(written, confirm=False)
-        only_batches = self._options.max_batch_size and set(self._kinds.values()) == {Kind.BATCH}
+        only_batches = self._options.max_batch_size and set(self._kinds.values()) == {AxisKind.BATCH}
         if guess and only_batches and not self._options.profiles:
             return guess  # nothing was left to choose, so the values are at fault, which samples can mend
         if any(tensor.is_dynamic and tensor.name in written for tensor in self._inputs):
@@ -60,7 +60,7 @@ class Deriver:
         message = f"no profile can be derived: {fault}. {self._advice()}"
         raise FieldFailure(Reason.MISSING_OPTIMIZATION_PROFILE, field, message)
 
-    def between(self, profile: ResolvedProfile) -> Iterator[Shapes]:
+    def between(self, profile: ResolvedProfile) -> Iterator[ShapeDict]:
         """Odd shapes inside the profile. They are not tried here."""
         low, high = (sizes_in(self._axes, _corner(profile, corner)) for corner in ("min", "max"))
         seen = [_corner(profile, corner) for corner in CORNERS]
@@ -74,7 +74,9 @@ class Deriver:
     def _search(self, written: ResolvedProfile, confirm: bool) -> tuple[ResolvedProfile | None, str]:
         corners: list[_Corner] = []
         for name in CORNERS:
-            floor = corners[-1].sizes if corners else {n: int(kind is not Kind.PAST) for n, kind in self._kinds.items()}
+            floor = (
+                corners[-1].sizes if corners else {n: int(kind is not AxisKind.PAST) for n, kind in self._kinds.items()}
+            )
             given, failed = _corner(written, name), []
             for corner in self._candidates(name, floor, given):
                 if corners and not _is_within(corners[-1].shapes, corner.shapes):
@@ -92,7 +94,7 @@ class Deriver:
             for tensor in self._inputs
         }, ""
 
-    def _largest(self, good: _Corner, bad: _Corner, given: Shapes) -> _Corner:
+    def _largest(self, good: _Corner, bad: _Corner, given: ShapeDict) -> _Corner:
         """Bisects for a limit that the analysis did not see."""
         for _ in range(_BISECTIONS):
             middle = {name: max(size, (size + bad.sizes[name]) // 2) for name, size in good.sizes.items()}
@@ -103,10 +105,10 @@ class Deriver:
             good, bad = (good, corner) if self._fault(corner, any_values=True) else (corner, bad)
         return good
 
-    def _candidates(self, corner: str, floor: Sizes, given: Shapes) -> Iterator[_Corner]:
+    def _candidates(self, corner: str, floor: AxisSizes, given: ShapeDict) -> Iterator[_Corner]:
         """The best first. The last is the corner before."""
         usual, seen = {name: self._wanted(name, corner) for name in self._kinds}, []
-        batches = {name: size for name, size in usual.items() if self._kinds[name] is Kind.BATCH}
+        batches = {name: size for name, size in usual.items() if self._kinds[name] is AxisKind.BATCH}
         scaled = [
             {name: size if factor == 1 else max(int(size * factor), 1) for name, size in usual.items()}
             for factor in (_LONGER if corner == "min" else _SHORTER)
@@ -124,15 +126,15 @@ class Deriver:
                 seen.append(sizes)
                 yield _Corner(sizes, self._solver.shapes(sizes) | given)
 
-    def _can_shrink(self, sizes: Sizes, floor: Sizes, given: Shapes) -> bool:
+    def _can_shrink(self, sizes: AxisSizes, floor: AxisSizes, given: ShapeDict) -> bool:
         shortest = self._solver.solve(floor, floor, given) or sizes
-        return any(shortest[name] < size for name, size in sizes.items() if self._kinds[name] is not Kind.BATCH)
+        return any(shortest[name] < size for name, size in sizes.items() if self._kinds[name] is not AxisKind.BATCH)
 
     def _wanted(self, name: str, corner: str) -> int:
         kind = self._kinds[name]
-        if kind is Kind.BATCH and corner != "min" and self._options.max_batch_size:
+        if kind is AxisKind.BATCH and corner != "min" and self._options.max_batch_size:
             return self._options.max_batch_size
-        if kind is not Kind.BATCH and corner == "max" and (limit := self._solver.limit(name)):
+        if kind is not AxisKind.BATCH and corner == "max" and (limit := self._solver.limit(name)):
             return limit
         return int(kind.value[CORNERS.index(corner)])
 
@@ -142,7 +144,7 @@ class Deriver:
             return
         corners = {name: _Corner(sizes_in(self._axes, shapes := _corner(profile, name)), shapes) for name in CORNERS}
         for name, corner in corners.items():
-            unmet = unmet_demands(self._axes.facts.demands, corner.sizes)
+            unmet = unmet_constraints(self._axes.facts.demands, corner.sizes)
             is_suspect = bool(unmet) or self._solver.shapes(corner.sizes) != corner.shapes
             fault = self._fault(corner, any_values=not is_suspect)
             if limits := [demand for demand in unmet if not demand.is_equality]:
@@ -168,7 +170,9 @@ class Deriver:
         """With two rows, where all of them would take gigabytes."""
         if self._solver.largest_tensor(corner.sizes) <= _LARGEST_TRIED:
             return corner
-        sizes = corner.sizes | {name: min(corner.sizes[name], 2) for name, k in self._kinds.items() if k is Kind.BATCH}
+        sizes = corner.sizes | {
+            name: min(corner.sizes[name], 2) for name, k in self._kinds.items() if k is AxisKind.BATCH
+        }
         before, after = self._solver.shapes(corner.sizes), self._solver.shapes(sizes)
         return _Corner(sizes, after if before == corner.shapes else corner.shapes)
 
@@ -176,13 +180,13 @@ class Deriver:
         for confirm, words in ((True, "that the graph runs"), (False, "to start from")):
             if profile := self._search({}, confirm)[0]:
                 dynamic = {tensor.name: profile[tensor.name] for tensor in self._inputs if DYNAMIC in tensor.shape}
-                return f"A value for build.profiles {words}: {pasteable(dynamic)}"
-        return advice(self._inputs, self._options)
+                return f"A value for build.profiles {words}: {as_spec_value(dynamic)}"
+        return profile_advice(self._inputs, self._options)
 
 
-def _corner(profile: ResolvedProfile, corner: str) -> Shapes:
+def _corner(profile: ResolvedProfile, corner: str) -> ShapeDict:
     return {name: getattr(shapes, corner) for name, shapes in profile.items()}
 
 
-def _is_within(inner: Shapes, outer: Shapes) -> bool:
+def _is_within(inner: ShapeDict, outer: ShapeDict) -> bool:
     return all(a <= b for name in inner for a, b in zip(inner[name], outer[name], strict=True))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 
 
-class Trial:
+class ShapeProbe:
     def __init__(self, path: Path, model: onnx.ModelProto, inputs: Sequence[Tensor]) -> None:
         self._path, self._sampler = path, Sampler(model, inputs, [])
         self._faults: dict[str, str | None] = {}

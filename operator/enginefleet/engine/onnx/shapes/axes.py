@@ -10,10 +10,10 @@ from operator import or_
 import onnx
 
 from enginefleet.api.interface import DYNAMIC, Tensor
-from enginefleet.engine.onnx.graph.normalize import attribute, in_running_order, operator
+from enginefleet.engine.onnx.graph.normalize import attribute, in_execution_order, operator
 from enginefleet.engine.onnx.inputs.name_hints import SOUNDS, InputKind, guess_input_kind, suggests
-from enginefleet.engine.onnx.shapes.inference import trace
-from enginefleet.engine.onnx.shapes.info import Demand, Facts, Shape
+from enginefleet.engine.onnx.shapes.inference import infer_shapes
+from enginefleet.engine.onnx.shapes.info import Constraint, GraphInfo, Shape
 from enginefleet.engine.onnx.shapes.symbolic import Size, least, name_of, substitute, symbol, symbols_of, terms_of
 
 _ROUNDS = 4
@@ -23,7 +23,7 @@ _SIDE = re.compile(r"height|width|^(h|w)$", re.IGNORECASE)
 _PAST = re.compile(r"past|cache", re.IGNORECASE)
 
 
-class Kind(Enum):
+class AxisKind(Enum):
     """With the smallest, usual and largest size that an axis gets unless the graph says otherwise.
 
     An axis that is of several kinds, in several inputs, is of the first.
@@ -39,17 +39,17 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Axes:
+class InputAxes:
     shapes: dict[str, Shape]
     """Of the inputs, in terms of the free axes."""
-    kinds: dict[str, Kind]
+    kinds: dict[str, AxisKind]
     """Of the free axes."""
-    facts: Facts
+    facts: GraphInfo
 
 
 def find_axes(
     model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Sequence[Tensor], *, trust_names: bool = True
-) -> Axes:
+) -> InputAxes:
     labels = {value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim] for value in model.graph.input}
     extended = _extended_axes(model, inputs)
     kinds = {
@@ -59,26 +59,26 @@ def find_axes(
         if size == DYNAMIC
     }
     names = {place: _label(labels[place[0]][place[1]], trust_names) or f"{place[0]}[{place[1]}]" for place in kinds}
-    never_empty = {names[place] for place, kind in kinds.items() if kind is not Kind.PAST}
+    never_empty = {names[place] for place, kind in kinds.items() if kind is not AxisKind.PAST}
     symbols = {name: symbol(name, int(name in never_empty)) for name in names.values()}
     symbols |= {name: total for name in symbols if (total := _spelled_sum(name, symbols))}
     shapes = {
         t.name: tuple(symbols[names[t.name, axis]] if size == DYNAMIC else size for axis, size in enumerate(t.shape))
         for t in inputs
     }
-    facts = trace(model, types, shapes)
-    batches = {names[place] for place, kind in kinds.items() if kind is Kind.BATCH}
+    facts = infer_shapes(model, types, shapes)
+    batches = {names[place] for place, kind in kinds.items() if kind is AxisKind.BATCH}
     for _ in range(_ROUNDS):
         if not (ties := _ties(list(facts.demands), batches)):
             break
         shapes = {name: tuple(substitute(size, ties) for size in shape) for name, shape in shapes.items()}
-        facts = trace(model, types, shapes)
+        facts = infer_shapes(model, types, shapes)
 
-    free = {name: Kind.LENGTH for shape in shapes.values() for size in shape for name in sorted(symbols_of(size))}
+    free = {name: AxisKind.LENGTH for shape in shapes.values() for size in shape for name in sorted(symbols_of(size))}
     for (tensor, axis), kind in kinds.items():
-        if (name := name_of(shapes[tensor][axis])) and not (kind is Kind.PAST and name in never_empty):
-            free[name] = min(free[name], kind, key=list(Kind).index)
-    return Axes(shapes, free, facts)
+        if (name := name_of(shapes[tensor][axis])) and not (kind is AxisKind.PAST and name in never_empty):
+            free[name] = min(free[name], kind, key=list(AxisKind).index)
+    return InputAxes(shapes, free, facts)
 
 
 def _label(label: str, trust_names: bool) -> str | None:
@@ -91,7 +91,7 @@ def _spelled_sum(label: str, symbols: Mapping[str, Size]) -> Size | None:
     return sum(symbols[part] for part in parts) if len(parts) > 1 and set(parts) <= symbols.keys() else None
 
 
-def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -> Kind:
+def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -> AxisKind:
     label, rank = labels[axis], len(tensor.shape)
     is_signal = tensor.datatype not in ("INT64", "BOOL")
     is_sound = guess_input_kind(tensor.name, rank) in SOUNDS or suggests(label, InputKind.SOUND)
@@ -99,19 +99,19 @@ def _kind(tensor: Tensor, labels: Sequence[str], axis: int, is_extended: bool) -
     is_sound = is_sound and axis == rank - 1 and all(size in (1, 2, DYNAMIC) for size in tensor.shape)
     leads = axis == 0 and not (is_sound or _LENGTH.search(label) or any(map(_BATCH.search, labels)))
     if leads or "batch" in label.lower() or (axis == 0 and _BATCH.search(label)):
-        return Kind.BATCH
+        return AxisKind.BATCH
     if is_sound:
-        return Kind.SOUND
+        return AxisKind.SOUND
     if is_extended or (_PAST.search(label or tensor.name) and "+" not in label):
-        return Kind.PAST
+        return AxisKind.PAST
     sides, has_colours = tensor.shape[1:].count(DYNAMIC), not {1, 3}.isdisjoint(tensor.shape[:2] + tensor.shape[-1:])
     if rank == 5 and sides > 2:
-        return Kind.VOLUME_SIDE
+        return AxisKind.VOLUME_SIDE
     if guess_input_kind(tensor.name, rank) is InputKind.SPECTRUM:
-        return Kind.SPECTRUM
+        return AxisKind.SPECTRUM
     if _SIDE.search(label) or (is_signal and rank >= 4 and (sides > 1 or has_colours)):
-        return Kind.IMAGE_SIDE
-    return Kind.IMAGE_SIDE if is_signal and rank == 3 and sides > 1 and has_colours else Kind.LENGTH
+        return AxisKind.IMAGE_SIDE
+    return AxisKind.IMAGE_SIDE if is_signal and rank == 3 and sides > 1 and has_colours else AxisKind.LENGTH
 
 
 def _extended_axes(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> set[tuple[str, int]]:
@@ -119,7 +119,7 @@ def _extended_axes(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> set[tupl
     ranks = {tensor.name: len(tensor.shape) for tensor in inputs}
     sources = {name: 1 << index for index, name in enumerate(ranks)}  # a bit for each input
     places = set()
-    for node in in_running_order(model.graph):
+    for node in in_execution_order(model.graph):
         is_pair = operator(node) == "Concat" and len(node.input) == 2 and node.input[0] in ranks
         if is_pair and sources.get(node.input[1], 0) & ~sources[node.input[0]]:
             places.add((node.input[0], attribute(node, "axis", 0) % ranks[node.input[0]]))
@@ -127,7 +127,7 @@ def _extended_axes(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> set[tupl
     return places
 
 
-def _ties(demands: list[Demand], batches: set[str]) -> dict[str, Size]:
+def _ties(demands: list[Constraint], batches: set[str]) -> dict[str, Size]:
     """The axes that follow from others. One that need only be long enough, such as a mask's, is made just so."""
     ties: dict[str, Size] = {}
     for demand in sorted(demands, key=lambda demand: not demand.is_equality):

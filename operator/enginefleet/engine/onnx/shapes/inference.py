@@ -10,13 +10,13 @@ import onnx
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
 from enginefleet.engine.onnx.graph.normalize import constants_of, opset_of, schema_of
 from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
-from enginefleet.engine.onnx.shapes.info import MOST_VALUES, Facts, NotKnownError, Shape, Step
+from enginefleet.engine.onnx.shapes.info import MAX_PROPAGATED_VALUES, GraphInfo, NotInferableError, OpView, Shape
 from enginefleet.engine.onnx.shapes.rules import SHAPE_RULES
 from enginefleet.engine.onnx.shapes.symbolic import Formula, Size, symbols_of, unknown
-from enginefleet.engine.onnx.shapes.value_propagation import choose, top_of, value_of
+from enginefleet.engine.onnx.shapes.value_propagation import choose, upper_bound_of, value_of
 
 # A rule meets formulas where it needs numbers, and graphs that are wrong. Either way, its result is not known.
-UNDECIDED = (NotKnownError, ArithmeticError, LookupError, TypeError, ValueError)
+INFERENCE_ERRORS = (NotInferableError, ArithmeticError, LookupError, TypeError, ValueError)
 _REFUSED = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
@@ -38,8 +38,8 @@ def infer_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     }
 
 
-def trace(model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Mapping[str, Shape]) -> Facts:
-    facts = Facts(opset_of(model), types, constants_of(model))
+def infer_shapes(model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Mapping[str, Shape]) -> GraphInfo:
+    facts = GraphInfo(opset_of(model), types, constants_of(model))
     facts.shapes = {name: tuple(tensor.dims) for name, tensor in facts.constants.items()} | dict(inputs)
     for name, shape in inputs.items():
         if guess_input_kind(name) is InputKind.MASK or facts.element_type(name) == onnx.TensorProto.BOOL:
@@ -50,45 +50,45 @@ def trace(model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Mapp
     return facts
 
 
-def branches(step: Step) -> list[onnx.GraphProto]:
+def possible_branches(step: OpView) -> list[onnx.GraphProto]:
     """Those of an If that may run."""
     both = [step.attribute("then_branch"), step.attribute("else_branch")]
-    with suppress(*UNDECIDED):
+    with suppress(*INFERENCE_ERRORS):
         if not isinstance(condition := step.value().item(), Formula):
             return [both[not condition]]
     return both
 
 
-def carried_count(step: Step) -> int:
+def carried_count(step: OpView) -> int:
     """How many of a loop's inputs pass from one round to the next. Loop's first two count among them."""
     return len(step.inputs) - int(step.attribute("num_scan_inputs", 0))
 
 
-def _walk(graph: onnx.GraphProto, facts: Facts) -> None:
+def _walk(graph: onnx.GraphProto, facts: GraphInfo) -> None:
     for node in graph.node:
-        step = Step(node, facts)
+        step = OpView(node, facts)
         shapes: Sequence[Shape | None] = []
         rule = _CONTROL_RULES.get(step.operator) or SHAPE_RULES.get(step.operator)
-        with suppress(*UNDECIDED):
+        with suppress(*INFERENCE_ERRORS):
             shapes = rule(step) if rule else []
         for name, shape in zip(node.output, shapes or _inferred(step), strict=False):
             if shape is not None:
                 facts.shapes[name] = shape
-        with suppress(*UNDECIDED):
+        with suppress(*INFERENCE_ERRORS):
             shape = facts.shapes[node.output[0]]
-            if not symbols_of(*shape) and math.prod(shape) <= MOST_VALUES:
+            if not symbols_of(*shape) and math.prod(shape) <= MAX_PROPAGATED_VALUES:
                 facts.values[node.output[0]] = np.array(value_of(step, shape), object).reshape(shape)
-        with suppress(*UNDECIDED):
-            facts.tops[node.output[0]] = top_of(step)
+        with suppress(*INFERENCE_ERRORS):
+            facts.tops[node.output[0]] = upper_bound_of(step)
 
 
-def _inferred(step: Step) -> list[Shape | None]:
+def _inferred(step: OpView) -> list[Shape | None]:
     """By ONNX's own inference, to which a formula is just a name."""
     facts, names = step.facts, [name for name in step.inputs if name]
     formulas = {repr(size): size for name in names for size in facts.shapes.get(name, ()) if isinstance(size, Formula)}
     found: dict[str, onnx.TypeProto] = {}
     if schema := schema_of(step.node, facts.opset):
-        with suppress(*UNDECIDED, *_REFUSED):
+        with suppress(*INFERENCE_ERRORS, *_REFUSED):
             types = {name: _as_type(facts, name) for name in names}
             data = {name: _as_tensor(facts, name) for name in names if _is_number(facts, name)}
             opsets = [onnx.helper.make_opsetid("", facts.opset)]
@@ -102,23 +102,23 @@ def _inferred(step: Step) -> list[Shape | None]:
     ]
 
 
-def _as_type(facts: Facts, name: str) -> onnx.TypeProto:
+def _as_type(facts: GraphInfo, name: str) -> onnx.TypeProto:
     shape = [repr(size) if isinstance(size, Formula) else int(size) for size in facts.shapes[name]]
     return onnx.helper.make_tensor_type_proto(facts.element_type(name), shape)
 
 
-def _is_number(facts: Facts, name: str) -> bool:
+def _is_number(facts: GraphInfo, name: str) -> bool:
     return (value := facts.value(name)) is not None and not symbols_of(*value.flat)
 
 
-def _as_tensor(facts: Facts, name: str) -> onnx.TensorProto:
+def _as_tensor(facts: GraphInfo, name: str) -> onnx.TensorProto:
     return onnx.numpy_helper.from_array(
         facts.values[name].astype(onnx.helper.tensor_dtype_to_np_dtype(facts.element_type(name)))
     )
 
 
-def _if(step: Step) -> list[Shape | None]:
-    facts, possible = step.facts, branches(step)
+def _if(step: OpView) -> list[Shape | None]:
+    facts, possible = step.facts, possible_branches(step)
     condition, demands = facts.value(step.inputs[0]), facts.demands
     if condition is not None and len(possible) > 1:
         facts.demands = {}  # the shapes choose the branch, so what one demands need not always hold
@@ -138,7 +138,7 @@ def _if(step: Step) -> list[Shape | None]:
     return shapes
 
 
-def _loop(step: Step) -> list[Shape | None]:
+def _loop(step: OpView) -> list[Shape | None]:
     facts, body, count = step.facts, step.attribute("body"), carried_count(step)
     entering: list[Shape] = [(), ()] if step.operator == "Loop" else []
     skipped = len(entering)  # Loop's body takes a counter and a condition, and gives a condition
@@ -164,12 +164,12 @@ def _loop(step: Step) -> list[Shape | None]:
     return shapes
 
 
-def scan_axis(step: Step, side: str, index: int) -> int:
+def scan_axis(step: OpView, side: str, index: int) -> int:
     axes = step.attribute(f"scan_{side}_axes")
     return int(axes[index]) if axes else 0
 
 
-def _enter(body: onnx.GraphProto, shapes: Sequence[Shape], facts: Facts) -> None:
+def _enter(body: onnx.GraphProto, shapes: Sequence[Shape], facts: GraphInfo) -> None:
     facts.shapes.update(zip((value.name for value in body.input), shapes, strict=True))
     _walk(body, facts)
 

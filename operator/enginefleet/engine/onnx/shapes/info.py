@@ -8,20 +8,20 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.engine.onnx.graph.normalize import attribute, describe, operator
+from enginefleet.engine.onnx.graph.normalize import attribute, describe_node, operator
 from enginefleet.engine.onnx.graph.weights import read
 from enginefleet.engine.onnx.shapes.symbolic import UNKNOWN, Formula, Size, atom_of, least, sides_of, symbols_of
 
 Shape = tuple[Size, ...]
-MOST_VALUES = 64  # enough for any shape, padding or split
+MAX_PROPAGATED_VALUES = 64  # enough for any shape, padding or split
 
 
-class NotKnownError(Exception):
+class NotInferableError(Exception):
     """A rule needs what the analysis does not know."""
 
 
 @dataclass(frozen=True)
-class Demand:
+class Constraint:
     """What a node needs in order to run: `left` equals `right`, or is at most that."""
 
     left: Size
@@ -31,7 +31,7 @@ class Demand:
 
 
 @dataclass
-class Facts:
+class GraphInfo:
     opset: int
     types: dict[str, onnx.TypeProto]
     constants: dict[str, onnx.TensorProto]
@@ -42,22 +42,22 @@ class Facts:
     """The largest value, of the tensors that count positions."""
     columns: dict[str, list[str]] = field(default_factory=dict)
     """Of a tensor of coordinates: the tensors that were put side by side to make it."""
-    demands: dict[Demand, None] = field(default_factory=dict)
+    demands: dict[Constraint, None] = field(default_factory=dict)
 
     def element_type(self, name: str) -> int:
         return self.types[name].tensor_type.elem_type if name in self.types else onnx.TensorProto.UNDEFINED
 
     def value(self, name: str) -> NDArray[Any] | None:
         tensor = self.constants.get(name)
-        if name not in self.values and tensor is not None and math.prod(tensor.dims) <= MOST_VALUES:
+        if name not in self.values and tensor is not None and math.prod(tensor.dims) <= MAX_PROPAGATED_VALUES:
             self.values[name] = read(tensor).astype(object)
         return self.values.get(name)
 
 
-class Step:
+class OpView:
     """One node, as a rule sees it."""
 
-    def __init__(self, node: onnx.NodeProto, facts: Facts) -> None:
+    def __init__(self, node: onnx.NodeProto, facts: GraphInfo) -> None:
         self.node, self.facts = node, facts
         self.operator, self.inputs = operator(node), list(node.input)
 
@@ -69,7 +69,7 @@ class Step:
 
     def shape(self, index: int = 0) -> Shape:
         if (shape := self.facts.shapes.get(self.inputs[index])) is None:
-            raise NotKnownError
+            raise NotInferableError
         return shape
 
     def shapes(self) -> list[Shape]:
@@ -77,7 +77,7 @@ class Step:
 
     def value(self, index: int = 0) -> NDArray[Any]:
         if (value := self.facts.value(self.inputs[index])) is None:
-            raise NotKnownError
+            raise NotInferableError
         return value
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
@@ -114,7 +114,7 @@ class Step:
 
     def _demand(self, left: Size, right: Size, is_equality: bool) -> None:
         if (symbols := symbols_of(left, right)) and UNKNOWN not in symbols:
-            self.facts.demands.setdefault(Demand(left, right, is_equality, describe(self.node)))
+            self.facts.demands.setdefault(Constraint(left, right, is_equality, describe_node(self.node)))
 
 
 def _complexity(size: Size) -> tuple[bool, int]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from enginefleet.engine.onnx.graph.operator_families import BROADCASTING, NORMS, POINTWISE, POOLS, RECURRENT, SOFTMAXES
-from enginefleet.engine.onnx.shapes.info import NotKnownError, Shape, Step
+from enginefleet.engine.onnx.shapes.info import NotInferableError, OpView, Shape
 from enginefleet.engine.onnx.shapes.symbolic import (
     Formula,
     Size,
@@ -28,14 +28,14 @@ def _with(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _sizes(step: Step, index: int) -> list[Size]:
+def _sizes(step: OpView, index: int) -> list[Size]:
     """The values of an input that spells a shape. Where they come from data, only their number is known."""
     if step.facts.value(step.inputs[index]) is not None:
         return list(step.value(index).flat)
     return [unknown() for _ in range(min(step.shape(index)[0], 64))]
 
 
-def _norm(step: Step) -> list[Shape]:
+def _norm(step: OpView) -> list[Shape]:
     shape = step.shape()
     if step.operator in ("LayerNormalization", "RMSNormalization"):
         return [step.broadcast(shape, step.shape(1))]
@@ -44,19 +44,19 @@ def _norm(step: Step) -> list[Shape]:
     return [shape]
 
 
-def _matmul(step: Step) -> list[Shape]:
+def _matmul(step: OpView) -> list[Shape]:
     a, b = step.shapes()
     step.same(a[-1], b[-2] if len(b) > 1 else b[0])
     return [(*step.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))]
 
 
-def _gemm(step: Step) -> list[Shape]:
+def _gemm(step: OpView) -> list[Shape]:
     a, b = (step.shape(index)[:: -1 if step.attribute(flag) else 1] for index, flag in enumerate(("transA", "transB")))
     step.same(a[1], b[0])
     return [step.broadcast((a[0], b[1]), step.shape(2) if step.has(2) else ())]
 
 
-def _einsum(step: Step) -> list[Shape]:
+def _einsum(step: OpView) -> list[Shape]:
     operands, arrow, result = step.attribute("equation").decode().replace(" ", "").replace("...", ".").partition("->")
     sizes: dict[str, Shape] = {}
     for letters, shape in zip(operands.split(","), step.shapes(), strict=True):
@@ -69,7 +69,7 @@ def _einsum(step: Step) -> list[Shape]:
     return [tuple(size for letter in kept for size in sizes[letter])]
 
 
-def _window(step: Step) -> list[Shape]:
+def _window(step: OpView) -> list[Shape]:
     """Convolutions and pools."""
     batch, channels, *lengths = step.shape()
     count, groups, kernel = len(lengths), step.attribute("group", 1), step.attribute("kernel_shape")
@@ -93,7 +93,7 @@ def _window(step: Step) -> list[Shape]:
     return [(batch, channels, *step.attribute("output_shape", sizes)[-count:])] * 2
 
 
-def _recurrent(step: Step) -> list[Shape]:
+def _recurrent(step: OpView) -> list[Shape]:
     batch_axis = 0 if step.attribute("layout") else 1
     shape, (directions, _, width), hidden = step.shape(), step.shape(1), step.shape(2)[2]
     step.same(shape[2], width)
@@ -105,7 +105,7 @@ def _recurrent(step: Step) -> list[Shape]:
     return [(time, *state) if batch_axis else (batch, time, directions, hidden), state, state]
 
 
-def _concat(step: Step) -> list[Shape]:
+def _concat(step: OpView) -> list[Shape]:
     axis, (result, *others) = step.axis(), step.shapes()
     for shape in others:
         pairs = enumerate(zip(result, shape, strict=True))
@@ -115,7 +115,7 @@ def _concat(step: Step) -> list[Shape]:
     return [result]
 
 
-def _split(step: Step) -> list[Shape]:
+def _split(step: OpView) -> list[Shape]:
     shape, axis, count = step.shape(), step.axis(), len(step.node.output)
     parts = step.setting("split", 1)
     if not parts:
@@ -126,7 +126,7 @@ def _split(step: Step) -> list[Shape]:
     return [_with(shape, axis, part) for part in parts]
 
 
-def _slice(step: Step) -> list[Shape]:
+def _slice(step: OpView) -> list[Shape]:
     shape, starts, ends = step.shape(), step.setting("starts", 1), step.setting("ends", 2)
     axes, strides = step.setting("axes", 3, range(len(starts))), step.setting("steps", 4, [1] * len(starts))
     for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
@@ -146,7 +146,7 @@ def _place(index: Size, length: Size, low: Size, high: Size) -> Size:
     return choose(is_below(index, 0), from_the_end, smaller(index, high))
 
 
-def _reshape(step: Step) -> list[Shape]:
+def _reshape(step: OpView) -> list[Shape]:
     wanted, given = _sizes(step, 1), list(step.shape())
     if not step.attribute("allowzero"):
         wanted = [given[axis] if size == 0 else size for axis, size in enumerate(wanted)]
@@ -162,29 +162,29 @@ def _reshape(step: Step) -> list[Shape]:
     return [tuple(rest if size == -1 else size for size in wanted)]
 
 
-def _flatten(step: Step) -> list[Shape]:
+def _flatten(step: OpView) -> list[Shape]:
     shape, axis = step.shape(), step.attribute("axis", 1)
     return [(math.prod(shape[:axis]), math.prod(shape[axis:]))]
 
 
-def _squeeze(step: Step) -> list[Shape]:
+def _squeeze(step: OpView) -> list[Shape]:
     shape, axes = step.shape(), step.setting("axes", 1)
     if not axes and any(isinstance(size, Formula) for size in shape):
-        raise NotKnownError  # the rank depends on the request
+        raise NotInferableError  # the rank depends on the request
     dropped = [axis % len(shape) for axis in axes] if axes else [axis for axis, size in enumerate(shape) if size == 1]
     for axis in dropped:
         step.same(shape[axis], 1)
     return [tuple(size for axis, size in enumerate(shape) if axis not in dropped)]
 
 
-def _unsqueeze(step: Step) -> list[Shape]:
+def _unsqueeze(step: OpView) -> list[Shape]:
     shape, axes = list(step.shape()), step.setting("axes", 1)
     for axis in sorted(axis % (len(shape) + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return [tuple(shape)]
 
 
-def _gather(step: Step) -> list[Shape]:
+def _gather(step: OpView) -> list[Shape]:
     shape, axis = step.shape(), step.axis()
     if (top := step.facts.tops.get(step.inputs[1])) is not None:
         step.at_most(top + 1, shape[axis])
@@ -194,7 +194,7 @@ def _gather(step: Step) -> list[Shape]:
     return [(*shape[:axis], *step.shape(1), *shape[axis + 1 :])]
 
 
-def _gather_nd(step: Step) -> list[Shape]:
+def _gather_nd(step: OpView) -> list[Shape]:
     (shape, indices), skipped = step.shapes(), step.attribute("batch_dims", 0)
     for size, column in zip(shape[skipped:], step.facts.columns.get(step.inputs[1], ()), strict=False):
         if column in step.facts.tops:
@@ -202,7 +202,7 @@ def _gather_nd(step: Step) -> list[Shape]:
     return [(*indices[:-1], *shape[skipped + indices[-1] :])]
 
 
-def _pad(step: Step) -> list[Shape]:
+def _pad(step: OpView) -> list[Shape]:
     shape, pads = list(step.shape()), step.setting("pads", 1)
     axes = step.setting("axes", 3, range(len(shape)))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
@@ -212,11 +212,11 @@ def _pad(step: Step) -> list[Shape]:
     return [tuple(shape)]
 
 
-def _resize(step: Step) -> list[Shape]:
+def _resize(step: OpView) -> list[Shape]:
     shape = list(step.shape())
     axes = step.attribute("axes", range(len(shape)))
     if step.attribute("keep_aspect_ratio_policy", b"stretch") != b"stretch":
-        raise NotKnownError
+        raise NotInferableError
     if step.has(3):
         sizes = _sizes(step, 3)
     else:
@@ -228,21 +228,21 @@ def _resize(step: Step) -> list[Shape]:
     return [tuple(shape)]
 
 
-def _range(step: Step) -> list[Shape]:
+def _range(step: OpView) -> list[Shape]:
     start, limit, delta = (step.value(index).item() for index in range(3))
     if delta in (1, -1):
         return [(-floor((start - limit) * delta),)]
     return [(-divide(start - limit, delta),)]
 
 
-def _top_k(step: Step) -> list[Shape]:
+def _top_k(step: OpView) -> list[Shape]:
     shape, axis = step.shape(), step.axis(-1)
     count = step.value(1).item() if step.has(1) else step.attribute("k")
     step.at_most(count, shape[axis])
     return [_with(shape, axis, count)] * 2
 
 
-def _blocks(step: Step) -> list[Shape]:
+def _blocks(step: OpView) -> list[Shape]:
     (batch, channels, *sides), block = step.shape(), step.attribute("blocksize")
     if step.operator == "DepthToSpace":
         return [(batch, divide(channels, block**2), *(side * block for side in sides))]
@@ -251,14 +251,14 @@ def _blocks(step: Step) -> list[Shape]:
     return [(batch, channels * block**2, *(divide(side, block) for side in sides))]
 
 
-def _stft(step: Step) -> list[Shape]:
+def _stft(step: OpView) -> list[Shape]:
     (batch, length, _), hop = step.shape(), step.value(1).item()
     frame = step.value(3).item() if step.has(3) else step.shape(2)[0]
     step.at_most(frame, length)
     return [(batch, divide(length - frame, hop) + 1, frame // 2 + 1 if step.attribute("onesided", 1) else frame, 2)]
 
 
-SHAPE_RULES: dict[str, Callable[[Step], list[Shape]]] = {
+SHAPE_RULES: dict[str, Callable[[OpView], list[Shape]]] = {
     **dict.fromkeys(POINTWISE | SOFTMAXES | {"CumSum", "Trilu"}, lambda step: [step.shape()] * 2),
     **dict.fromkeys(BROADCASTING, lambda step: [step.broadcast(*step.shapes())]),
     **dict.fromkeys(NORMS | {"BatchNormalization"}, _norm),

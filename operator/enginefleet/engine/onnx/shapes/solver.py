@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from enginefleet.engine.onnx.shapes.axes import Axes, Kind
-from enginefleet.engine.onnx.shapes.info import Demand
+from enginefleet.engine.onnx.shapes.axes import AxisKind, InputAxes
+from enginefleet.engine.onnx.shapes.info import Constraint
 from enginefleet.engine.onnx.shapes.symbolic import UNKNOWN, Atom, Size, least, name_of, substitute, symbols_of
 
-Sizes = dict[str, int]
-Shapes = dict[str, list[int]]
+AxisSizes = dict[str, int]
+ShapeDict = dict[str, list[int]]
 
 _EVERY_SIZE_UP_TO = 8192
 # Beyond that there is only sound, whose hops are multiples of these.
@@ -20,11 +20,11 @@ _CANDIDATES = np.unique(np.concatenate([range(_EVERY_SIZE_UP_TO + 2), range(0, 2
 _ONE_SIZE = 1.15  # sizes this close together differ only in what a stride leaves over
 
 
-class Solver:
-    def __init__(self, axes: Axes) -> None:
+class SizeSolver:
+    def __init__(self, axes: InputAxes) -> None:
         self.axes = axes
         sizes = {size for shape in axes.shapes.values() for size in shape if symbols_of(size) and least(size) < 0}
-        self._demands = [*axes.facts.demands, *(Demand(1, size, is_equality=False) for size in sizes)]
+        self._demands = [*axes.facts.demands, *(Constraint(1, size, is_equality=False) for size in sizes)]
         self._allowed = {name: self._allowed_for([name], {}, self._demands) for name in axes.kinds}
         self._volumes = {
             volume for shape in set(axes.facts.shapes.values()) if UNKNOWN not in symbols_of(volume := math.prod(shape))
@@ -35,20 +35,20 @@ class Solver:
         allowed = self._allowed[name]
         return int(allowed[-1]) if allowed.size and allowed[-1] <= _EVERY_SIZE_UP_TO else None
 
-    def shapes(self, sizes: Sizes) -> Shapes:
+    def shapes(self, sizes: AxisSizes) -> ShapeDict:
         return {name: [int(substitute(size, sizes)) for size in shape] for name, shape in self.axes.shapes.items()}
 
-    def largest_tensor(self, sizes: Sizes, *, only_dynamic: bool = False) -> int:
+    def largest_tensor(self, sizes: AxisSizes, *, only_dynamic: bool = False) -> int:
         """How many values it has."""
         known: dict[Atom, Size] = {}
         volumes = (volume for volume in self._volumes if symbols_of(volume) or not only_dynamic)
         return int(max((substitute(volume, sizes, known) for volume in volumes), default=0))
 
-    def solve(self, wanted: Sizes, floor: Sizes, given: Mapping[str, Sequence[int]]) -> Sizes | None:
+    def solve(self, wanted: AxisSizes, floor: AxisSizes, given: Mapping[str, Sequence[int]]) -> AxisSizes | None:
         """No size is below its `floor`, and the inputs in `given` have those shapes."""
         sizes = {name: _nearest(self._allowed[name], wanted[name], floor[name]) for name in wanted}
         pins = [
-            Demand(size, number, is_equality=True)
+            Constraint(size, number, is_equality=True)
             for name, shape in given.items()
             for size, number in zip(self.axes.shapes[name], shape, strict=True)
         ]
@@ -57,15 +57,15 @@ class Solver:
         # What the given shapes alone break is no matter of choice.
         demands = [d for d in (*self._demands, *pins) if not symbols_of(d.left, d.right) <= fixed.keys()]
         for _ in range(len(sizes) + 1):
-            if not (unmet := unmet_demands(demands, sizes)):
+            if not (unmet := unmet_constraints(demands, sizes)):
                 return sizes
             names = [name for name in sizes if name in symbols_of(unmet[0].left, unmet[0].right) - fixed.keys()]
             sizes |= self._mend(names, sizes, floor, demands)
         return None
 
-    def _mend(self, names: list[str], sizes: Sizes, floor: Sizes, demands: list[Demand]) -> Sizes:
+    def _mend(self, names: list[str], sizes: AxisSizes, floor: AxisSizes, demands: list[Constraint]) -> AxisSizes:
         """Move all of the axes to one size, as for a square image, or else one of them, and the batch last."""
-        lengths = [name for name in names if self.axes.kinds[name] is not Kind.BATCH]
+        lengths = [name for name in names if self.axes.kinds[name] is not AxisKind.BATCH]
         for moved in filter(None, (lengths, *([name] for name in (*reversed(lengths), *names)))):
             others = {name: size for name, size in sizes.items() if name not in moved}
             allowed = self._allowed_for(moved, others, demands)
@@ -74,7 +74,7 @@ class Solver:
                 return dict.fromkeys(moved, _nearest(allowed, max(sizes[name] for name in moved), lowest))
         return {}
 
-    def _allowed_for(self, names: list[str], others: Sizes, demands: Iterable[Demand]) -> NDArray[Any]:
+    def _allowed_for(self, names: list[str], others: AxisSizes, demands: Iterable[Constraint]) -> NDArray[Any]:
         values: dict[str, Size] = others | dict.fromkeys(names, _CANDIDATES.astype(float))
         allowed = np.ones(len(_CANDIDATES), bool)
         for demand in demands:
@@ -84,19 +84,19 @@ class Solver:
         return _CANDIDATES[allowed]
 
 
-def sizes_in(axes: Axes, shapes: Mapping[str, Sequence[int]]) -> Sizes:
+def sizes_in(axes: InputAxes, shapes: Mapping[str, Sequence[int]]) -> AxisSizes:
     """Of the free axes, in inputs of these shapes."""
     stated = [zip(axes.shapes[name], shapes[name], strict=True) for name in reversed(list(shapes))]
     found = {name: number for pairs in stated for size, number in pairs if (name := name_of(size))}
     return {name: found.get(name, 1) for name in axes.kinds}
 
 
-def unmet_demands(demands: Iterable[Demand], sizes: Sizes) -> list[Demand]:
+def unmet_constraints(demands: Iterable[Constraint], sizes: AxisSizes) -> list[Constraint]:
     known: dict[Atom, Size] = {}
     return [demand for demand in demands if not _holds(demand, sizes, known)]
 
 
-def _holds(demand: Demand, values: Mapping[str, Size], known: dict[Atom, Size]) -> Any:
+def _holds(demand: Constraint, values: Mapping[str, Size], known: dict[Atom, Size]) -> Any:
     left, right = substitute(demand.left, values, known), substitute(demand.right, values, known)
     return left == right if demand.is_equality else left <= right
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from enginefleet.engine.onnx.graph.operator_families import MOVING, RESHAPING
-from enginefleet.engine.onnx.shapes.info import NotKnownError, Shape, Step
+from enginefleet.engine.onnx.graph.operator_families import DATA_MOVEMENT, RESHAPING
+from enginefleet.engine.onnx.shapes.info import NotInferableError, OpView, Shape
 from enginefleet.engine.onnx.shapes.symbolic import (
     Formula,
     Size,
@@ -82,7 +82,7 @@ _FOLDS: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-def value_of(step: Step, shape: Shape) -> Any:
+def value_of(step: OpView, shape: Shape) -> Any:
     """The values of the node's first output, whose shape is static, in any shape of that size."""
     if function := _ARITHMETIC.get(step.operator) or _by_type(step):
         return np.frompyfunc(function, len(step.inputs), 1)(*map(step.value, range(len(step.inputs))))
@@ -92,10 +92,10 @@ def value_of(step: Step, shape: Shape) -> Any:
         return reduce(_FOLDS[step.operator], step.value().flat)
     if step.operator in _REARRANGEMENTS:
         return _REARRANGEMENTS[step.operator](step, shape)
-    raise NotKnownError
+    raise NotInferableError
 
 
-def _by_type(step: Step) -> Callable[..., Size] | None:
+def _by_type(step: OpView) -> Callable[..., Size] | None:
     kind = step.facts.element_type(step.node.output[0])
     if step.operator == "Div":
         return (lambda a, b: apply(np.divide, a, b)) if kind in FLOATS else _truncated
@@ -106,7 +106,7 @@ def _by_type(step: Step) -> Callable[..., Size] | None:
     return (lambda a: a) if kind in FLOATS else (lambda a: floor(a) if isinstance(a, Formula) else int(a))
 
 
-def _sliced(step: Step, shape: Shape) -> Any:
+def _sliced(step: OpView, shape: Shape) -> Any:
     values, starts, ends = step.value(), step.setting("starts", 1), step.setting("ends", 2)
     axes, strides = step.setting("axes", 3, range(len(starts))), step.setting("steps", 4, [1] * len(starts))
     for axis, *cut in zip(axes, starts, ends, strides, strict=True):
@@ -114,12 +114,12 @@ def _sliced(step: Step, shape: Shape) -> Any:
     return values
 
 
-def _filled(step: Step, shape: Shape) -> Any:
+def _filled(step: OpView, shape: Shape) -> Any:
     fill = step.attribute("value")
     return np.full(shape, 0 if fill is None else onnx.numpy_helper.to_array(fill).item(), object)
 
 
-_REARRANGEMENTS: dict[str, Callable[[Step, Shape], Any]] = {
+_REARRANGEMENTS: dict[str, Callable[[OpView, Shape], Any]] = {
     "Concat": lambda step, _: np.concatenate([step.value(index) for index in range(len(step.inputs))], step.axis()),
     "ConstantOfShape": _filled,
     "Expand": lambda step, shape: np.broadcast_to(step.value(), shape),
@@ -132,7 +132,7 @@ _REARRANGEMENTS: dict[str, Callable[[Step, Shape], Any]] = {
 }
 
 
-def top_of(step: Step) -> Size:
+def upper_bound_of(step: OpView) -> Size:
     """The largest value that the node's first output can hold, where it counts positions or is a mask."""
     tops = step.facts.tops
     if step.facts.element_type(step.node.output[0]) == onnx.TensorProto.BOOL:
@@ -142,8 +142,8 @@ def top_of(step: Step) -> Size:
     if step.operator in ("ArgMax", "ArgMin"):
         return step.shape()[step.axis()] - 1
     if not any(name in tops for name in step.inputs):
-        raise NotKnownError
-    if step.operator in MOVING or step.operator == "Cast":
+        raise NotInferableError
+    if step.operator in DATA_MOVEMENT or step.operator == "Cast":
         return tops[step.inputs[0]]
     if step.operator == "CumSum":
         return tops[step.inputs[0]] * step.shape()[step.value(1).item()]
@@ -154,4 +154,4 @@ def top_of(step: Step) -> Size:
         return _ARITHMETIC[step.operator](*operands)
     if step.operator == "Where" and symbols_of(*operands[1:]):
         return larger(*operands[1:])
-    raise NotKnownError
+    raise NotInferableError

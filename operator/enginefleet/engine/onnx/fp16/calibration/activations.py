@@ -9,16 +9,16 @@ import onnx
 
 from enginefleet.api.interface import Tensor
 from enginefleet.engine.arrays import Arrays
-from enginefleet.engine.onnx.fp16.calibration.embeddings import find_tables, loudest_rows
-from enginefleet.engine.onnx.fp16.calibration.executor import Stepper
-from enginefleet.engine.onnx.fp16.calibration.inputs import Requests
-from enginefleet.engine.onnx.fp16.calibration.overflow import Ranges
+from enginefleet.engine.onnx.fp16.calibration.embeddings import find_tables, outlier_rows
+from enginefleet.engine.onnx.fp16.calibration.executor import ChunkedExecutor
+from enginefleet.engine.onnx.fp16.calibration.inputs import CalibrationInputs
+from enginefleet.engine.onnx.fp16.calibration.overflow import OverflowMonitor
 from enginefleet.engine.onnx.fp16.precision import key_of
 from enginefleet.engine.onnx.inputs.generator import InputGenerator, ValueStyle
 from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
 from enginefleet.engine.onnx.inputs.request_cases import filled_with_outlier, mixed_with_outliers
-from enginefleet.engine.onnx.shapes.axes import Axes
-from enginefleet.engine.onnx.shapes.solver import Shapes
+from enginefleet.engine.onnx.shapes.axes import InputAxes
+from enginefleet.engine.onnx.shapes.solver import ShapeDict
 from enginefleet.engine.onnx.shapes.symbolic import UNKNOWN, symbols_of
 from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
@@ -27,7 +27,7 @@ _HEADROOM_OF_A_GUESS = 2  # most models never get the larger reading of their in
 
 
 @dataclass(frozen=True)
-class Survey:
+class Activations:
     loud_tensors: set[str]
     loud_rows: dict[str, list[int]]
     """For each input that indexes tables, the loudest first."""
@@ -35,22 +35,28 @@ class Survey:
     """Inputs that the graph answers, if any were found."""
 
 
-def survey(model: onnx.ModelProto, inputs: Sequence[Tensor], axes: Axes, profiles: Sequence[ResolvedProfile]) -> Survey:
-    return _Surveyor(model, inputs, axes, profiles).survey()
+def survey(
+    model: onnx.ModelProto, inputs: Sequence[Tensor], axes: InputAxes, profiles: Sequence[ResolvedProfile]
+) -> Activations:
+    return _Calibrator(model, inputs, axes, profiles).survey()
 
 
-class _Surveyor:
+class _Calibrator:
     def __init__(
-        self, model: onnx.ModelProto, inputs: Sequence[Tensor], axes: Axes, profiles: Sequence[ResolvedProfile]
+        self, model: onnx.ModelProto, inputs: Sequence[Tensor], axes: InputAxes, profiles: Sequence[ResolvedProfile]
     ) -> None:
         self._model, self._inputs, self._facts = model, inputs, axes.facts
         self._seeds, self._uses = InputGenerator(model, inputs), InputUsage(model)
-        self._requests, self._stepper, self._ranges = Requests(axes, profiles, self._seeds), Stepper(model), Ranges()
+        self._requests, self._stepper, self._ranges = (
+            CalibrationInputs(axes, profiles, self._seeds),
+            ChunkedExecutor(model),
+            OverflowMonitor(),
+        )
         self._answered: dict[str, Arrays | None] = {}
         self._largest = 0
         """The most values in a tensor of unknown size, in any run so far."""
 
-    def survey(self) -> Survey:
+    def survey(self) -> Activations:
         usual = self._requests.usual()
         typical = self._answerable(usual)
         self._requests.calibrate(self._largest)
@@ -63,14 +69,14 @@ class _Surveyor:
             deque(self._ranges.watch(self._stepper.run(large), _WORK_OF_A_RUN, _HEADROOM_OF_A_GUESS), 0)
         if typical and loud_rows and self._answers(mixed := next(mixed_with_outliers(typical, loud_rows))):
             typical = mixed
-        return Survey(self._ranges.loud, loud_rows, typical)
+        return Activations(self._ranges.loud, loud_rows, typical)
 
-    def _loud_rows(self, usual: Shapes) -> dict[str, list[int]]:
+    def _loud_rows(self, usual: ShapeDict) -> dict[str, list[int]]:
         if not (tables := find_tables(self._model, self._facts, self._uses)):
             return {}
         many = self._requests.many_tokens(max(tables.values()))
         inputs = self._answerable(many) or self._answerable(usual) or next(self._requests.attempts(many))
-        loudest = loudest_rows(
+        loudest = outlier_rows(
             tables, lambda changes, work: self._ranges.watch(self._stepper.run(inputs, changes), work)
         )
         found = {}
@@ -80,7 +86,7 @@ class _Surveyor:
             found[tensor.name] = [row for row in dict.fromkeys(rows) if row < limit]
         return {name: rows for name, rows in found.items() if rows}
 
-    def _answerable(self, shapes: Shapes) -> Arrays | None:
+    def _answerable(self, shapes: ShapeDict) -> Arrays | None:
         if (key := repr(shapes)) not in self._answered:
             self._answered[key], tried = None, list[Arrays]()
             for inputs in self._requests.attempts(shapes):

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import onnx
 
-from enginefleet.engine.onnx.fp16.calibration.executor import Array, Changes, Result
+from enginefleet.engine.onnx.fp16.calibration.executor import Array, NodeEdits, NodeResult
 from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, key_of
 from enginefleet.engine.onnx.graph.nodes import names_read
-from enginefleet.engine.onnx.graph.normalize import in_running_order
-from enginefleet.engine.onnx.graph.operator_families import MOVING, PRODUCTS
+from enginefleet.engine.onnx.graph.normalize import in_execution_order
+from enginefleet.engine.onnx.graph.operator_families import DATA_MOVEMENT, PRODUCTS
 from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
-from enginefleet.engine.onnx.shapes.info import Facts
+from enginefleet.engine.onnx.shapes.info import GraphInfo
 
-Watch = Callable[[Changes, float], Iterator[Result]]
+Watch = Callable[[NodeEdits, float], Iterator[NodeResult]]
 """Runs one request with these changes, until that much work is spent."""
 
 _WORK, _LEAST_WORK = 2e12, 2e9  # for all requests, and for one
@@ -23,7 +23,7 @@ _LOUDEST, _FILL = 12, 1e9
 _NOT_WEIGHTS = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
-class _Table:
+class _EmbeddingTable:
     def __init__(self, rows: int) -> None:
         self.peaks = np.zeros(rows, np.float32)
         """The largest value that each row led to."""
@@ -67,10 +67,10 @@ class _Table:
         return list(dict.fromkeys(np.stack(ranked, axis=1).ravel().tolist()))
 
 
-def find_tables(model: onnx.ModelProto, facts: Facts, uses: InputUsage) -> dict[str, int]:
+def find_tables(model: onnx.ModelProto, facts: GraphInfo, uses: InputUsage) -> dict[str, int]:
     """The number of rows, for each Gather that picks weights by the inputs' values, whatever is done to those first."""
     from_values, tables = {value.name for value in model.graph.input}, {}
-    for node in in_running_order(model.graph):
+    for node in in_execution_order(model.graph):
         if node.op_type not in SHAPE_READERS and not from_values.isdisjoint(names_read(node)):
             from_values.update(node.output)
             if (rows := uses.table_rows(node)) and facts.element_type(node.input[0]) not in _NOT_WEIGHTS:
@@ -78,10 +78,10 @@ def find_tables(model: onnx.ModelProto, facts: Facts, uses: InputUsage) -> dict[
     return tables
 
 
-def loudest_rows(sizes: Mapping[str, int], watch: Watch) -> dict[str, list[int]]:
+def outlier_rows(sizes: Mapping[str, int], watch: Watch) -> dict[str, list[int]]:
     """For each table. Where the work does not suffice, every row goes through the graph's first layers, and the
     most suspect ones through all."""
-    tables = {key: _Table(rows) for key, rows in sizes.items()}
+    tables = {key: _EmbeddingTable(rows) for key, rows in sizes.items()}
     whole = _send(tables, watch, _WORK / 8)
     if _requests_left(tables) * whole <= _WORK:
         _send_the_rest(tables, watch, _WORK, whole)
@@ -93,20 +93,20 @@ def loudest_rows(sizes: Mapping[str, int], watch: Watch) -> dict[str, list[int]]
     return {key: table.loudest(_LOUDEST) for key, table in tables.items()}
 
 
-def _send_the_rest(tables: Mapping[str, _Table], watch: Watch, work: float, least_share: float) -> None:
+def _send_the_rest(tables: Mapping[str, _EmbeddingTable], watch: Watch, work: float, least_share: float) -> None:
     while (left := _requests_left(tables)) and work > 0:
         work -= _send(tables, watch, max(work / left, least_share))
         if _requests_left(tables) >= left:  # the request did not get as far as the table
             return
 
 
-def _requests_left(tables: Mapping[str, _Table]) -> int:
+def _requests_left(tables: Mapping[str, _EmbeddingTable]) -> int:
     return max(table.requests_left for table in tables.values())
 
 
-def _send(tables: Mapping[str, _Table], watch: Watch, most_work: float) -> int:
+def _send(tables: Mapping[str, _EmbeddingTable], watch: Watch, most_work: float) -> int:
     """One request. Returns its work."""
-    changes = Changes(indices={key: table.next_indices for key, table in tables.items()})
+    changes = NodeEdits(indices={key: table.next_indices for key, table in tables.items()})
     work, carried = 0, dict[str, frozenset[str]]()
     for result in watch(changes, most_work):
         work += result.work
@@ -115,7 +115,9 @@ def _send(tables: Mapping[str, _Table], watch: Watch, most_work: float) -> int:
             continue
         sources = frozenset({key} & tables.keys()).union(*(carried.get(name, ()) for name in node.input))
         carried.update(dict.fromkeys(node.output, sources))
-        is_telling = key in tables or node.op_type in PRODUCTS or (len(sources) < 3 and node.op_type not in MOVING)
+        is_telling = (
+            key in tables or node.op_type in PRODUCTS or (len(sources) < 3 and node.op_type not in DATA_MOVEMENT)
+        )
         if is_telling and key and result.outputs[key].dtype.kind == "f":
             shapes = {tables[source].last.shape for source in sources}
             peaks = {shape: _token_peaks(result.outputs[key], shape) for shape in shapes}

@@ -22,7 +22,7 @@ from enginefleet.engine.onnx.fp16.precision import key_of
 from enginefleet.engine.onnx.graph.nodes import inner_nodes
 from enginefleet.engine.onnx.graph.normalize import attribute, constants_of, names_needed, operator
 from enginefleet.engine.onnx.graph.operator_families import PRODUCTS, family
-from enginefleet.engine.onnx.graph.weights import mapped
+from enginefleet.engine.onnx.graph.weights import memory_mapped
 
 Array = NDArray[Any]
 Values = dict[str, Array]
@@ -42,14 +42,14 @@ class UnrunnableError(Exception):
 
 
 @dataclass(frozen=True)
-class Result:
+class NodeResult:
     node: onnx.NodeProto
     outputs: Values
     work: int
 
 
 @dataclass(frozen=True)
-class Changes:
+class NodeEdits:
     """Each node is known by its first output."""
 
     rounded_inputs: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -59,24 +59,24 @@ class Changes:
     """The Gather nodes that take other indices: a function of the table, rows first, and of the graph's indices."""
 
 
-class _Stretch(NamedTuple):
+class _Chunk(NamedTuple):
     nodes: list[onnx.NodeProto]
     spent: list[str]
     """The tensors that no later node reads."""
 
 
-class Stepper:
+class ChunkedExecutor:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self._constants = model, constants_of(model)
-        self._plans: dict[tuple[str, ...], list[_Stretch]] = {}
+        self._plans: dict[tuple[str, ...], list[_Chunk]] = {}
         self._session = lru_cache(_KEPT_SESSIONS)(_session)
 
-    def run(self, inputs: Mapping[str, Array], changes: Changes | None = None) -> Iterator[Result]:
+    def run(self, inputs: Mapping[str, Array], changes: NodeEdits | None = None) -> Iterator[NodeResult]:
         """Every node that runs, also inside an If or a Loop. Raises UnrunnableError at the first that cannot."""
         values = {name: _widened(array) for name, array in inputs.items()}
-        return self._graph(self._model.graph, values, changes or Changes())
+        return self._graph(self._model.graph, values, changes or NodeEdits())
 
-    def _graph(self, graph: onnx.GraphProto, values: Values, changes: Changes) -> Iterator[Result]:
+    def _graph(self, graph: onnx.GraphProto, values: Values, changes: NodeEdits) -> Iterator[NodeResult]:
         for nodes, spent in self._plan(graph, changes):
             if operator(nodes[0]) == "If":
                 yield from self._branch(nodes[0], values, changes)
@@ -85,13 +85,13 @@ class Stepper:
             else:
                 values |= self._compute(nodes, values, changes)
             for node in nodes:
-                yield Result(node, {name: values[name] for name in node.output if name}, self._work(node, values))
+                yield NodeResult(node, {name: values[name] for name in node.output if name}, self._work(node, values))
             for name in spent:
                 del values[name]
 
-    def _plan(self, graph: onnx.GraphProto, changes: Changes) -> list[_Stretch]:
+    def _plan(self, graph: onnx.GraphProto, changes: NodeEdits) -> list[_Chunk]:
         if (key := (*map(key_of, graph.node[:1]), *changes.indices)) not in self._plans:
-            plan = [_Stretch(nodes, []) for nodes in self._stretches(graph, changes)]
+            plan = [_Chunk(nodes, []) for nodes in self._stretches(graph, changes)]
             own = {name for node in graph.node for name in node.output} - {"", *(value.name for value in graph.output)}
             last = {name: s for s in plan for node in s.nodes for name in (*node.output, *names_needed(node))}
             for name in own:
@@ -99,7 +99,7 @@ class Stepper:
             self._plans[key] = plan
         return self._plans[key] if graph.node else []
 
-    def _stretches(self, graph: onnx.GraphProto, changes: Changes) -> Iterator[list[onnx.NodeProto]]:
+    def _stretches(self, graph: onnx.GraphProto, changes: NodeEdits) -> Iterator[list[onnx.NodeProto]]:
         nodes: list[onnx.NodeProto] = []
         products = weights = 0
         for node in graph.node:
@@ -114,12 +114,12 @@ class Stepper:
         if nodes:
             yield nodes
 
-    def _branch(self, node: onnx.NodeProto, values: Values, changes: Changes) -> Iterator[Result]:
+    def _branch(self, node: onnx.NodeProto, values: Values, changes: NodeEdits) -> Iterator[NodeResult]:
         body = attribute(node, "then_branch" if self._value(node.input[0], values).all() else "else_branch")
         yield from self._graph(body, values, changes)
         values.update(zip(node.output, [self._value(value.name, values) for value in body.output], strict=True))
 
-    def _loop(self, node: onnx.NodeProto, values: Values, changes: Changes) -> Iterator[Result]:
+    def _loop(self, node: onnx.NodeProto, values: Values, changes: NodeEdits) -> Iterator[NodeResult]:
         body = attribute(node, "body")
         limit, condition, *carried = (self._value(name, values) if name else None for name in node.input)
         state, rounds = [np.array(True) if condition is None else condition, *carried], []
@@ -138,7 +138,7 @@ class Stepper:
             raise UnrunnableError("a loop has no rounds")
         values.update(zip(node.output, outputs, strict=True))
 
-    def _compute(self, nodes: list[onnx.NodeProto], values: Values, changes: Changes) -> Values:
+    def _compute(self, nodes: list[onnx.NodeProto], values: Values, changes: NodeEdits) -> Values:
         made = [name for node in nodes for name in node.output if name]
         needed = sorted({name for node in nodes for name in names_needed(node)} - {"", *made})
         feed = {name: self._value(name, values) for name in needed}
@@ -164,7 +164,7 @@ class Stepper:
             return values[name]
         if name not in self._constants:
             raise UnrunnableError(f"{name!r} is no plain tensor")
-        return _widened(mapped(self._constants[name]))
+        return _widened(memory_mapped(self._constants[name]))
 
     def _work(self, node: onnx.NodeProto, values: Values) -> int:
         size, terms = sum(values[name].size for name in node.output if name), 0
@@ -187,7 +187,7 @@ def _widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
 
 
-def _rewritten(original: onnx.NodeProto, changes: Changes, feed: Values) -> list[onnx.NodeProto]:
+def _rewritten(original: onnx.NodeProto, changes: NodeEdits, feed: Values) -> list[onnx.NodeProto]:
     node, key = onnx.NodeProto(), key_of(original)
     node.CopyFrom(original)
     node.ClearField("name")
@@ -195,7 +195,7 @@ def _rewritten(original: onnx.NodeProto, changes: Changes, feed: Values) -> list
         if given.name in ("to", "dtype") and given.i in _NARROW:
             given.i = TensorProto.FLOAT
         elif given.HasField("t"):
-            given.t.CopyFrom(onnx.numpy_helper.from_array(_widened(mapped(given.t))))
+            given.t.CopyFrom(onnx.numpy_helper.from_array(_widened(memory_mapped(given.t))))
     if node.op_type in _RANDOM and attribute(node, "seed") is None:  # so that every run draws the same
         node.attribute.append(helper.make_attribute("seed", float(zlib.crc32(key.encode()) % 2**20)))
     if key in changes.indices:

@@ -5,19 +5,19 @@ from contextlib import suppress
 
 import numpy as np
 
-from enginefleet.engine.onnx.fp16.calibration.executor import Array, Result, UnrunnableError
+from enginefleet.engine.onnx.fp16.calibration.executor import Array, NodeResult, UnrunnableError
 from enginefleet.engine.onnx.fp16.value_ranges import LARGEST_FP16
 
 # Real inputs reach further than invented ones.
 _HEADROOM = 8
 
 
-class Ranges:
+class OverflowMonitor:
     def __init__(self) -> None:
         self.loud: set[str] = set()
         """The tensors that came near the end of FP16."""
 
-    def watch(self, run: Iterable[Result], most_work: float, headroom: float = _HEADROOM) -> Iterator[Result]:
+    def watch(self, run: Iterable[NodeResult], most_work: float, headroom: float = _HEADROOM) -> Iterator[NodeResult]:
         """Hands the results on, until the work is spent. What ran before a node that cannot run still counts."""
         with suppress(UnrunnableError):
             for result in run:

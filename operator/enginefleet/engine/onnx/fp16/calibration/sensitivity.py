@@ -14,9 +14,9 @@ import onnx
 
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import nearest_resolvable, relative_error
 from enginefleet.engine.onnx.accuracy.output_traits import traits_of
-from enginefleet.engine.onnx.fp16.calibration.executor import Array, Changes, Stepper, UnrunnableError
-from enginefleet.engine.onnx.fp16.precision import Precision, key_of
-from enginefleet.engine.onnx.graph.normalize import in_running_order
+from enginefleet.engine.onnx.fp16.calibration.executor import Array, ChunkedExecutor, NodeEdits, UnrunnableError
+from enginefleet.engine.onnx.fp16.precision import MixedPrecision, key_of
+from enginefleet.engine.onnx.graph.normalize import in_execution_order
 
 _GOOD_ENOUGH, _AT_RISK = 0.003, 0.006  # the gate allows 0.01, and real inputs are harder than invented ones
 _WORK, _MOST_RUNS = 1.5e12, 64
@@ -31,16 +31,16 @@ class _Group:
     share: float
 
 
-def sensitive_nodes(model: onnx.ModelProto, precision: Precision, inputs: Mapping[str, Array]) -> set[str]:
+def sensitive_nodes(model: onnx.ModelProto, precision: MixedPrecision, inputs: Mapping[str, Array]) -> set[str]:
     try:
-        return _Search(model, precision, inputs).run()
+        return _SensitivitySearch(model, precision, inputs).run()
     except UnrunnableError:
         return set()
 
 
-class _Search:
-    def __init__(self, model: onnx.ModelProto, precision: Precision, inputs: Mapping[str, Array]) -> None:
-        self._stepper, self._inputs, self._half_nodes = Stepper(model), inputs, precision.half_inputs.keys()
+class _SensitivitySearch:
+    def __init__(self, model: onnx.ModelProto, precision: MixedPrecision, inputs: Mapping[str, Array]) -> None:
+        self._stepper, self._inputs, self._half_nodes = ChunkedExecutor(model), inputs, precision.half_inputs.keys()
         self._rounded = _rounded_inputs(model, precision)
         self._judged = _judged_tensors(model.graph)
         self._work: dict[str, int] = {}
@@ -90,7 +90,7 @@ class _Search:
             groups += [replace(half, squared_error=half.squared_error * gain) for half in halves]
 
     def _group(self, keys: Sequence[str]) -> _Group:
-        changes = Changes({key: self._rounded[key] for key in keys}, self._half_nodes & set(keys))
+        changes = NodeEdits({key: self._rounded[key] for key in keys}, self._half_nodes & set(keys))
         errors = [0.0]
         self._runs_left -= 1
         for result in self._stepper.run(self._inputs, changes):
@@ -119,11 +119,11 @@ def _worst(groups: Sequence[_Group]) -> list[_Group]:
     return worst
 
 
-def _rounded_inputs(model: onnx.ModelProto, precision: Precision) -> dict[str, Sequence[int]]:
+def _rounded_inputs(model: onnx.ModelProto, precision: MixedPrecision) -> dict[str, Sequence[int]]:
     """An FP32 node may still read weights that are stored in FP16."""
     rounded: dict[str, Sequence[int]] = {
         key_of(node): stored
-        for node in in_running_order(model.graph)
+        for node in in_execution_order(model.graph)
         if (stored := [index for index, name in enumerate(node.input) if name in precision.half_constants])
     }
     return rounded | precision.half_inputs
