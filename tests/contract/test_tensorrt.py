@@ -99,7 +99,7 @@ def test_the_two_versions_are_told_apart(api, version):
 def test_the_names_that_the_product_reads_at_run_time(version):
     script = """
 import json, types, tensorrt_bindings as trt
-from enginefleet.engine import compiler
+from enginefleet.engine.tensorrt import compiler
 kinds = trt.DataType.__members__.values()
 tensors = [types.SimpleNamespace(name="x", dtype=kind, shape=trt.Dims([-1, 2])) for kind in kinds]
 print(json.dumps({tensor.datatype: tensor.shape for tensor in map(compiler._tensor, tensors)}))

@@ -96,6 +96,11 @@ def test_the_users_tolerance_replaces_the_default(gate):
     assert "the limit is 1e-06" in refusal(gate, dense(), {"maxRelativeError": 1e-6})
 
 
+def test_a_preferred_batch_above_the_largest_is_refused(gate):
+    with pytest.raises(Failure, match="preferredBatchSizes has 64, above the largest batch of 32"):
+        gate(dense(), triton={"dynamicBatching": {"preferredBatchSizes": [8, 64]}}, max_batch_size=32)
+
+
 def test_a_file_of_samples_replaces_the_noise(gate, tmp_path):
     source, real = save(in_fp16(), tmp_path / "source"), normal(11, 8) / 100
     np.savez(source.with_name(SAMPLES_FILE), x=real)
@@ -173,7 +178,7 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
         return run(self, inputs, **more)
 
     monkeypatch.setattr(
-        "enginefleet.engine.onnx.accuracy.quantization_error.Reference",
+        "enginefleet.engine.onnx.accuracy.quantization_error.OnnxRuntimeSession",
         type("Counted", (OnnxRuntimeSession,), {"run": counted}),
     )
     gate(per_token(), **options)

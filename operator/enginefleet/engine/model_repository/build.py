@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from enginefleet.engine.model_repository.graph_tasks import task_of, working_on
-from enginefleet.engine.model_repository.served.backends import check_image
+from enginefleet.engine.model_repository.served.backends import check_image_backends
 from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.onnx import build as single
 from enginefleet.engine.step import run_task
@@ -25,7 +25,7 @@ from enginefleet.engine.tensorrt.compiler import CompilerError
 
 def build(task: Task, directory: Path) -> None:
     started, found, options = time.monotonic(), read_repository(task.source), task.revision.models or {}
-    check_image(found, options)
+    check_image_backends(found, options)
     (plans := directory / ENGINE_DIRECTORY / PLANS_DIRECTORY).mkdir(parents=True)
     for key, earlier in task.earlier_plans.items():
         shutil.copytree(earlier, plans / key)

@@ -14,7 +14,7 @@ from enginefleet.engine.model_repository.config.tensorrt_accelerator import acce
 from enginefleet.engine.model_repository.notes.files import file_notes
 from enginefleet.engine.model_repository.notes.shapes import batch_notes, profile_notes
 from enginefleet.engine.model_repository.report import ModelReport, Note, RepositoryReport, sentences
-from enginefleet.engine.model_repository.served.backends import STOCK_BACKENDS
+from enginefleet.engine.model_repository.served.backends import STOCK_BACKENDS, check_backends
 from enginefleet.engine.model_repository.served.files import unchanged_files
 from enginefleet.engine.model_repository.served.onnx_runtime_batching import graphs_of, why_rows_may_mix
 from enginefleet.engine.model_repository.source.contents import read_repository
@@ -37,8 +37,8 @@ def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryRe
     found, options = read_repository(path), spec.models or {}
     # What an administrator has put in any other runtime is known only in the cluster.
     is_stock = spec.runtimes == ["default"]
-    found.check_carried(
-        options, STOCK_BACKENDS if is_stock else [m.backend for m in found.models], "NVIDIA's Triton image"
+    check_backends(
+        found, options, STOCK_BACKENDS if is_stock else [m.backend for m in found.models], "NVIDIA's Triton image"
     )
     graphs = found.compiled(options)
     compiled = {graph.model.name for graph in graphs}

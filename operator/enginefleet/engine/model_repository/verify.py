@@ -23,7 +23,7 @@ from enginefleet.engine.model_repository.config.batching import narrowed_ensembl
 from enginefleet.engine.model_repository.config.pbtxt import Config
 from enginefleet.engine.model_repository.graph_tasks import task_of, working_on
 from enginefleet.engine.model_repository.served import onnx_runtime_batching
-from enginefleet.engine.model_repository.served.backends import check_image
+from enginefleet.engine.model_repository.served.backends import check_image_backends
 from enginefleet.engine.model_repository.served.engine_config import engine_config, engine_interface
 from enginefleet.engine.model_repository.served.files import engine_files, merge_files, unchanged_files
 from enginefleet.engine.model_repository.source.contents import RepositoryContents, entry_model, read_repository
@@ -38,7 +38,7 @@ from enginefleet.engine.triton.server import TritonError, serve
 
 def verify(task: Task, directory: Path) -> None:
     found, options = read_repository(task.source), task.revision.models or {}
-    check_image(found, options)
+    check_image_backends(found, options)
     graphs = found.compiled(options)
     results: dict[str, list[VerificationResult]] = defaultdict(list)
     for graph in graphs:
@@ -89,7 +89,7 @@ def _guard_uncompiled(
                 joining=verdict.joining, max_batch_size=verdict.max_batch_size
             )
             edited |= {model.name: verdict.config} if verdict.config else {}
-    ensembles = narrowed_ensembles(found.models, {**compiled, **edited})
+    ensembles = narrowed_ensembles({model.name: model.config for model in found.models}, {**compiled, **edited})
     interfaces |= {name: interfaces[name].replace(max_batch_size=1) for name in ensembles}
     return edited | ensembles
 

@@ -1,7 +1,7 @@
 """Compile an ONNX graph with TensorRT 10 or 11. The only module that calls TensorRT."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,8 @@ from typing import Any
 import tensorrt_bindings as trt
 
 from enginefleet.api.interface import Tensor
-from enginefleet.api.spec.build import EngineOptions
+from enginefleet.api.spec.build import EngineOptions, ShapeRange
 from enginefleet.diagnosis import Failure, Reason, diagnose
-from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 _TRITON_TYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # the other names agree
 # Logged for each profile. Asking the engine instead would mean loading it onto the GPU.
@@ -74,7 +73,7 @@ class _Progress(trt.IProgressMonitor):  # type: ignore[misc]
 
 def compile_plan(
     graph: Path,
-    profiles: Sequence[ResolvedProfile],
+    profiles: Sequence[Mapping[str, ShapeRange]],
     options: EngineOptions,
     timing_cache: bytes,
     report: Callable[[float, str], None],
@@ -142,7 +141,7 @@ def _allow_unfused_attention(network: Any) -> None:
 
 
 def _configure(
-    builder: Any, dynamic: Sequence[Tensor], profiles: Sequence[ResolvedProfile], options: EngineOptions
+    builder: Any, dynamic: Sequence[Tensor], profiles: Sequence[Mapping[str, ShapeRange]], options: EngineOptions
 ) -> Any:
     config = builder.create_builder_config()
     for ranges in profiles:

@@ -9,7 +9,8 @@ from tritonclient.grpc import model_config_pb2
 from enginefleet.api.interface import Interface, Tensor
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.arrays import Shapes
-from enginefleet.engine.onnx.batching.decision import check_preferred_batches, joining_of
+
+CONFIG_FILE = "config.pbtxt"
 
 
 def render_config(name: str, interface: Interface, options: TritonOptions, by_profile: Mapping[int, Shapes]) -> str:
@@ -25,9 +26,8 @@ def render_config(name: str, interface: Interface, options: TritonOptions, by_pr
         # Triton loads only profile 0 unless told. The default kind puts instances on the one visible GPU.
         instance_group=[{"count": options.instance_count, "profile": [str(i) for i in range(len(profiles))]}],
     )
-    check_preferred_batches(interface.max_batch_size, options)
     batcher = options.dynamic_batching
-    if joining_of(interface, options).enabled:
+    if interface.joining and interface.joining.enabled:
         config.dynamic_batching.SetInParent()
         config.dynamic_batching.preferred_batch_size.extend(batcher.preferred_batch_sizes)
         config.dynamic_batching.max_queue_delay_microseconds = batcher.max_queue_delay_microseconds
@@ -38,6 +38,11 @@ def render_config(name: str, interface: Interface, options: TritonOptions, by_pr
             # The backend deals a warm-up's runs round the instances loaded so far, so the last one's reach them all.
             request = _warmup(interface.inputs, shapes, batched)
             config.model_warmup.add(name=f"profile {index}", count=options.instance_count, **request)
+    return config_text(config)
+
+
+def config_text(config: Any) -> str:
+    """Returns a `ModelConfig` as the text of a config.pbtxt."""
     return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
 
 

@@ -1,10 +1,9 @@
 """Edit a config.pbtxt so that Triton runs each request alone, and clients send what they did before. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from enginefleet.api.interface import DYNAMIC
 from enginefleet.engine.model_repository.config.pbtxt import Config, copy_of, is_ragged, is_stateful
-from enginefleet.engine.model_repository.source.layout import ModelDirectory
 
 
 def disable_batching(config: Config) -> None:
@@ -50,9 +49,8 @@ def move_batch_axis_into_dims(config: Config, rows: int = DYNAMIC) -> None:
         warmup.batch_size = 1
 
 
-def narrowed_ensembles(models: Sequence[ModelDirectory], edited: Mapping[str, Config]) -> dict[str, Config]:
+def narrowed_ensembles(configs: Mapping[str, Config], edited: Mapping[str, Config]) -> dict[str, Config]:
     """Triton refuses an ensemble with a larger batch than a step's. A sequence's requests have one row anyway."""
-    configs = {model.name: model.config for model in models}
 
     def calls_narrowed(name: str) -> bool:
         if name in edited:

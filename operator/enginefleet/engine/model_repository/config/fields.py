@@ -14,8 +14,9 @@ from enginefleet.engine.model_repository.config.field_table import (
     FieldRules,
     Handling,
 )
-from enginefleet.engine.model_repository.config.pbtxt import CONFIG_FILE, Config, invalid
+from enginefleet.engine.model_repository.config.pbtxt import Config, invalid
 from enginefleet.engine.model_repository.report import Note
+from enginefleet.engine.triton.config import CONFIG_FILE
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
 _LEFT_OUT = (Handling.REWRITTEN, Handling.OPTION, Handling.DROPPED)

@@ -11,13 +11,13 @@ from tritonclient.grpc import model_config_pb2
 
 from enginefleet.api.interface import DYNAMIC, BatchingStatus, Tensor
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.triton.config import CONFIG_FILE
 
 Config = Any
 """A `ModelConfig`, for which there are no type stubs."""
 TensorConfig = Any
 """One of its inputs or outputs."""
 
-CONFIG_FILE = "config.pbtxt"
 NO_BATCH_AXIS = BatchingStatus(enabled=False, reason=f"its {CONFIG_FILE} has no batch axis")
 _LARGEST_BYTES = 1 << 20
 _DEFAULT_IDLE_SECONDS = 1.0
@@ -49,10 +49,6 @@ def bom_encoding(path: Path) -> str | None:
     with path.open("rb") as file:
         start = file.read(3)
     return next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None)
-
-
-def config_text(config: Config) -> str:
-    return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
 
 
 def copy_of(config: Config) -> Config:

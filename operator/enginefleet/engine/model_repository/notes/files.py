@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from enginefleet.engine.model_repository.config.pbtxt import CONFIG_FILE
 from enginefleet.engine.model_repository.report import Note
 from enginefleet.engine.model_repository.source.contents import RepositoryContents
 from enginefleet.engine.model_repository.source.ignored_files import is_repository_file
 from enginefleet.engine.model_repository.source.layout import PLAN_SUFFIXES, ModelDirectory, version_of
+from enginefleet.engine.triton.config import CONFIG_FILE
 from enginefleet.engine.triton.repository import Repository
 from enginefleet.transfer.listing import walk
 

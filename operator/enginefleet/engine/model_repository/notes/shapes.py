@@ -14,7 +14,7 @@ def batch_notes(graph: ModelGraph, why_rows_mix: str | None, *, for_engine: bool
     config = graph.model.config
     if graph.fixed_batch and for_engine and graph.fixed_batch == 1:
         return
-    could_batch = graph.is_batched is None and all(t.shape[:1] == [DYNAMIC] for t in (*graph.inputs, *graph.outputs))
+    could_batch = graph.is_batched is None and graph.has_dynamic_first_axis
     if graph.fixed_batch:
         why = f"the graph's first axis is fixed, so it moves into dims, and each request has {graph.fixed_batch} rows"
     elif why_rows_mix and (graph.is_batched or could_batch):

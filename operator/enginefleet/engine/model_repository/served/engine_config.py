@@ -7,6 +7,7 @@ from enginefleet.api.interface import Interface, ModelInterface, Tensor
 from enginefleet.api.spec.repository import TENSORRT
 from enginefleet.engine.model_repository.config.batching import disable_batching, move_batch_axis_into_dims
 from enginefleet.engine.model_repository.config.fields import strip_for_engine
+from enginefleet.engine.model_repository.config.instance_groups import engine_instances
 from enginefleet.engine.model_repository.config.pbtxt import (
     NO_BATCH_AXIS,
     Config,
@@ -18,7 +19,6 @@ from enginefleet.engine.model_repository.config.pbtxt import (
     is_stateful,
     sequence_idle_seconds,
 )
-from enginefleet.engine.model_repository.source.contents import instance_count
 from enginefleet.engine.model_repository.source.graphs import ModelGraph
 from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
 
@@ -29,7 +29,8 @@ def engine_config(graph: ModelGraph, engines: Sequence[Interface]) -> Config:
     strip_for_engine(config)
     config.name, config.backend = graph.model.name, TENSORRT
     profiles = range(min(len(engine.accepted_shapes) for engine in engines))
-    config.instance_group.add(count=instance_count(graph.model), profile=[str(index) for index in profiles])
+    instances = engine_instances(graph.model.config)
+    config.instance_group.add(count=instances, profile=[str(index) for index in profiles])
 
     may_join = all(map(_may_join, engines))
     is_batched = may_join if graph.is_batched is None else graph.is_batched
@@ -43,7 +44,7 @@ def engine_config(graph: ModelGraph, engines: Sequence[Interface]) -> Config:
     for engine in engines:
         for warmup in unfit_warmups(config, is_batched, engine.accepted_shapes):
             config.model_warmup.remove(warmup)
-    for warmup in config.model_warmup if (instances := instance_count(graph.model)) > 1 else ():
+    for warmup in config.model_warmup if instances > 1 else ():
         warmup.count = max(warmup.count, instances)  # TensorRT's backend deals them out over the instances
     if graph.fixed_batch and graph.fixed_batch > 1:
         move_batch_axis_into_dims(config, graph.fixed_batch)

@@ -3,18 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from enginefleet.engine.model_repository.config.instance_groups import move_to_first_gpu
-from enginefleet.engine.model_repository.config.pbtxt import (
-    CONFIG_FILE,
-    Config,
-    bom_encoding,
-    config_text,
-    copy_of,
-    named_files,
-)
+from enginefleet.engine.model_repository.config.pbtxt import Config, bom_encoding, copy_of, named_files
 from enginefleet.engine.model_repository.source.contents import RepositoryContents
 from enginefleet.engine.model_repository.source.graphs import ModelGraph
 from enginefleet.engine.model_repository.source.layout import PLAN_SUFFIXES, PYTHON_STUB, ModelDirectory, files_of
 from enginefleet.engine.task import MODEL_FILE, PLAN_FILE, PLANS_DIRECTORY
+from enginefleet.engine.triton.config import CONFIG_FILE, config_text
 from enginefleet.engine.triton.repository import Launch, Repository
 
 # Triton would cut a stream in the middle of its sequences. The router, which such a model has, moves clients instead.

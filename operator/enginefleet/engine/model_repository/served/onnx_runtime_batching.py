@@ -6,7 +6,6 @@ from pathlib import Path
 from enginefleet.api.interface import DYNAMIC, LONGEST_REASON, BatchingStatus
 from enginefleet.engine.model_repository.config.batching import disable_batching
 from enginefleet.engine.model_repository.config.pbtxt import (
-    CONFIG_FILE,
     NO_BATCH_AXIS,
     Config,
     complete_tensor_config,
@@ -22,6 +21,7 @@ from enginefleet.engine.onnx.graph.normalize import drop_unused_constants, norma
 from enginefleet.engine.onnx.graph.weights import load_structure
 from enginefleet.engine.onnx.shapes.axes import find_axes
 from enginefleet.engine.onnx.shapes.inference import infer_types
+from enginefleet.engine.triton.config import CONFIG_FILE
 
 _OPENVINO = "openvino"
 _DEFAULT_BATCH = 4  # Triton's, where it completes a configuration
@@ -91,7 +91,7 @@ def _as_loaded(root: Path, graph: ModelGraph) -> ModelGraph:
 def _completed(graphs: list[ModelGraph]) -> Config:
     """With the inputs, outputs and batch size that ONNX Runtime's backend would fill in."""
     newest, config = graphs[-1], copy_of(graphs[-1].model.config)
-    could_batch = [all(tensor.shape[:1] == [DYNAMIC] for tensor in (*g.inputs, *g.outputs)) for g in graphs]
+    could_batch = [graph.has_dynamic_first_axis for graph in graphs]
     if not (config.max_batch_size or any(could_batch)):
         return config
     if not config.platform:

@@ -2,8 +2,9 @@
 
 from enginefleet.api.spec.repository import ONNX_RUNTIME
 from enginefleet.engine.model_repository.config.batching import move_batch_axis_into_dims
-from enginefleet.engine.model_repository.config.pbtxt import CONFIG_FILE, Config, copy_of, invalid, is_stateful
+from enginefleet.engine.model_repository.config.pbtxt import Config, copy_of, invalid, is_stateful
 from enginefleet.engine.model_repository.source.graphs import ModelGraph
+from enginefleet.engine.triton.config import CONFIG_FILE
 
 
 def onnx_runtime_config(graph: ModelGraph) -> Config:

@@ -7,15 +7,12 @@ from pathlib import Path
 
 from enginefleet.api.interface import DYNAMIC, ModelInterface, Tensor
 from enginefleet.api.spec.repository import ENSEMBLE, ONNX_RUNTIME, ModelOptions, RepositoryModel
-from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config.ensembles import check_ensemble, check_no_cycle
 from enginefleet.engine.model_repository.config.instance_groups import engine_instances
 from enginefleet.engine.model_repository.config.pbtxt import client_tensor, invalid, named_files, sequence_idle_seconds
-from enginefleet.engine.model_repository.served.onnx_runtime_config import onnx_runtime_config
 from enginefleet.engine.model_repository.source.graphs import ModelGraph, read_graphs
 from enginefleet.engine.model_repository.source.layout import (
     PYTHON,
-    PYTHON_FILE,
     ModelDirectory,
     naming_model,
     read_models,
@@ -36,7 +33,7 @@ class RepositoryContents:
                 name=model.name,
                 backend=model.backend,
                 graphs={str(g.version): g.digest(self.root) for g in self.graphs if g.model is model} or None,
-                instances=count if model.graphs and (count := instance_count(model)) > 1 else None,
+                instances=count if model.graphs and (count := engine_instances(model.config)) > 1 else None,
             )
             for model in self.models
         ]
@@ -56,17 +53,6 @@ class RepositoryContents:
             with naming_model(model.name):
                 check_ensemble(model.config, interfaces[model.name], interfaces)
 
-    def check_carried(self, options: Mapping[str, ModelOptions], backends: Collection[str], whose: str) -> None:
-        """Of the models that are served as they are, by a runtime with these backends."""
-        compiled = {graph.model.name for graph in self.compiled(options)}
-        for model in (model for model in self.models if model.name not in compiled):
-            with naming_model(model.name):
-                for graph in (graph for graph in self.graphs if graph.model is model):
-                    onnx_runtime_config(graph)
-                if model.backend not in (ENSEMBLE, *backends) and not _brings_its_backend(model):
-                    message = f"it needs the backend {model.backend!r}, and {whose} has {', '.join(sorted(backends))}"
-                    raise Failure(Reason.BACKEND_MISSING, message)
-
 
 def read_repository(root: Path) -> RepositoryContents:
     models, graphs = read_models(root), []
@@ -77,11 +63,6 @@ def read_repository(root: Path) -> RepositoryContents:
     found = RepositoryContents(root, models, graphs)
     found.check_ensembles(found.interfaces())
     return found
-
-
-def instance_count(model: ModelDirectory) -> int:
-    """Of its engine."""
-    return engine_instances(model.config)
 
 
 def entry_model(name: str, models: Sequence[ModelInterface]) -> ModelInterface:
@@ -130,10 +111,3 @@ def _check_named_files(root: Path, model: ModelDirectory, names: Collection[str]
         is_carried = path.partition("/")[0] in names or ("/" not in path and (root / path).is_file())
         if not (is_carried and (root / path).exists()):
             raise invalid(f"its EXECUTION_ENV_PATH is {path!r}, which is neither in a model nor a file beside them")
-
-
-def _brings_its_backend(model: ModelDirectory) -> bool:
-    library = model.config.runtime or f"libtriton_{model.backend}.so"
-    # Triton looks for a backend that is written in Python only in the image.
-    places = {library, *(f"{version}/{library}" for version in model.versions)}
-    return library != PYTHON_FILE and not places.isdisjoint(model.files)

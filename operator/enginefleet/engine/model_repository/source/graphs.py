@@ -12,7 +12,6 @@ from enginefleet.api.spec.repository import ModelOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config.fields import check_for_engine
 from enginefleet.engine.model_repository.config.pbtxt import (
-    CONFIG_FILE,
     Config,
     TensorConfig,
     datatype,
@@ -24,6 +23,7 @@ from enginefleet.engine.model_repository.config.pbtxt import (
 from enginefleet.engine.model_repository.source.layout import ModelDirectory
 from enginefleet.engine.onnx.graph.loading import external_files, read_graph
 from enginefleet.engine.profiles.from_spec import WILDCARD
+from enginefleet.engine.triton.config import CONFIG_FILE
 from enginefleet.transfer.tree import file_digest
 
 _RENAMED_TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT16": "BF16", "STRING": "BYTES"}
@@ -57,6 +57,11 @@ class ModelGraph:
         }
         pairs = ((t, [*map(max, t.shape, stated[t.name])]) for t in self.inputs if t.name in stated and t.shape)
         return {tensor.name: shape for tensor, shape in pairs if shape != tensor.shape}
+
+    @property
+    def has_dynamic_first_axis(self) -> bool:
+        """Whether every input and output starts with a dynamic axis, which Triton could use as the batch axis."""
+        return all(tensor.shape[:1] == [DYNAMIC] for tensor in (*self.inputs, *self.outputs))
 
     @property
     def kept_outputs(self) -> list[str] | None:

@@ -10,10 +10,11 @@ from pathlib import Path, PurePosixPath
 from enginefleet.api.spec.repository import ENSEMBLE, MAX_MODELS, ONNX_RUNTIME, TENSORRT
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.config.fields import check_servable
-from enginefleet.engine.model_repository.config.pbtxt import CONFIG_FILE, Config, invalid, read_config
+from enginefleet.engine.model_repository.config.pbtxt import Config, invalid, read_config
 from enginefleet.engine.model_repository.source.ignored_files import is_repository_file
 from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.engine.task import MODEL_FILE
+from enginefleet.engine.triton.config import CONFIG_FILE
 from enginefleet.transfer.listing import checked_listing, walk
 
 PYTHON, PYTHON_FILE, PYTHON_STUB = "python", "model.py", "triton_python_backend_stub"

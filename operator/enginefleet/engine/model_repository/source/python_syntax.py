@@ -1,4 +1,4 @@
-"""Find a syntax error in a Python model, or in a module of its own that it imports. Nothing is run."""
+"""Finds syntax errors in a Python backend model, and in its own modules that it imports. No code is run."""
 
 import ast
 import warnings
@@ -8,50 +8,64 @@ from pathlib import Path, PurePosixPath
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.model_repository.source.layout import PYTHON, PYTHON_FILE, PYTHON_STUB, ModelDirectory
 
-_ONLY_IN_NEWEST = "multiple exception types"  # Python 2 and 3.14 allow `except A, B`, and the stock image has 3.12
-_LARGEST_BYTES = 4 << 20
+# Python 2 and 3.14 allow `except A, B`, but the stock image has 3.12.
+_UNBRACKETED_EXCEPT = "multiple exception types"
+_MAX_FILE_BYTES = 4 << 20
 
 
 def check_python_syntax(root: Path, model: ModelDirectory, *, is_stock_image: bool) -> None:
+    """Raises at the first syntax error that a served version of the model would meet as it loads."""
     if model.backend != PYTHON and model.config.runtime != PYTHON_FILE:
         return
-    has_stub = any(file.endswith(PYTHON_STUB) for file in model.files)
-    may_be_newest, files = has_stub or not is_stock_image, set(model.files)
-    entry = model.config.default_model_filename if model.backend == PYTHON else None
+    # A model that brings its own stub also brings its own Python.
+    any_python = not is_stock_image or any(file.endswith(PYTHON_STUB) for file in model.files)
+    entry = (model.backend == PYTHON and model.config.default_model_filename) or PYTHON_FILE
     for version in model.versions:
-        pending, seen = [f"{version}/{entry or PYTHON_FILE}"], set()
-        while pending:
-            file = pending.pop()
-            if file in files and file not in seen and (root / model.name / file).stat().st_size <= _LARGEST_BYTES:
-                seen.add(file)
-                tree = _checked((root / model.name / file).read_bytes(), file, may_be_newest=may_be_newest)
-                pending += _imported(tree, file, (str(version), ".")) if tree else ()
+        _check_version(root / model.name, model.files, version, entry, any_python=any_python)
 
 
-def _checked(source: bytes, file: str, *, may_be_newest: bool) -> ast.AST | None:
-    """None for a sound file in a syntax that is newer than this Python's."""
+def _check_version(directory: Path, files: Collection[str], version: int, entry: str, *, any_python: bool) -> None:
+    pending, unchecked = [f"{version}/{entry}"], set(files)
+    while pending:
+        file = pending.pop()
+        if file not in unchecked or (directory / file).stat().st_size > _MAX_FILE_BYTES:
+            continue
+        unchecked.remove(file)
+        tree = _check_file(directory, file, any_python=any_python)
+        for statement in _imports(tree) if tree else ():
+            pending += _candidate_files(statement, file, (str(version), "."))
+
+
+def _check_file(directory: Path, file: str, *, any_python: bool) -> ast.AST | None:
+    """Returns what `_parse` does, and turns its errors into failures that name the file."""
+    source = (directory / file).read_bytes()
     try:
         with warnings.catch_warnings(action="ignore"):
-            try:
-                tree = ast.parse(source, file)
-            except SyntaxError as error:
-                if error.msg.startswith(_ONLY_IN_NEWEST) and not may_be_newest:
-                    raise
-                _check_newer_syntax(source, error)
-                return None
-            compile(source, file, "exec", dont_inherit=True)  # only the compiler sees a `return` outside a function
-            return tree
+            return _parse(source, file, any_python=any_python)
     except SyntaxError as error:
         line = f", line {error.lineno}" if error.lineno else ""
         raise Failure(Reason.PYTHON_MODEL_FAILED, f"{file}{line}: {type(error).__name__}: {error.msg}") from None
-    except ValueError as error:  # as for UTF-16
+    except ValueError as error:  # such as for UTF-16
         raise Failure(Reason.PYTHON_MODEL_FAILED, f"{file} is no Python source in UTF-8: {error}") from None
     except (RecursionError, MemoryError):
         raise Failure(Reason.PYTHON_MODEL_FAILED, f"{file} is nested too deeply for Python's parser") from None
 
 
+def _parse(source: bytes, file: str, *, any_python: bool) -> ast.AST | None:
+    """Returns the syntax tree, or None for valid code in a syntax that is newer than this Python's."""
+    try:
+        tree = ast.parse(source, file)
+    except SyntaxError as error:
+        if error.msg.startswith(_UNBRACKETED_EXCEPT) and not any_python:
+            raise
+        _check_newer_syntax(source, error)
+        return None
+    compile(source, file, "exec", dont_inherit=True)  # only the compiler sees a `return` outside a function
+    return tree
+
+
 def _check_newer_syntax(source: bytes, error: SyntaxError) -> None:
-    """The image's Python may be newer than ours, and LibCST reads every version."""
+    """Parses the source with LibCST, which reads every version, since the image's Python may be newer than ours."""
     import libcst  # it takes half a second to load
 
     try:
@@ -64,16 +78,22 @@ def _check_newer_syntax(source: bytes, error: SyntaxError) -> None:
         raise SyntaxError(message, (error.filename, found.raw_line, None, None)) from None
 
 
-def _imported(node: ast.AST, file: str, roots: Collection[str]) -> Iterator[str]:
-    """The files that it may mean. An import under an `if` may be for another Python, or never be reached."""
-    pending = [node]
+def _imports(tree: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
+    """Yields the import statements outside any `if`. One inside may be for another Python, or never be reached."""
+    pending = [tree]
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Import | ast.ImportFrom):
-            module, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
-            for base in PurePosixPath(file).parents[level - 1 : level] if level else roots:
-                for parts in (f"{module}.{alias.name}".strip(".").split(".") for alias in node.names):
-                    for path in (PurePosixPath(base, *parts[: end + 1]) for end in range(len(parts))):
-                        yield from (f"{path}.py", f"{path}/__init__.py")
+            yield node
         elif not isinstance(node, ast.If | ast.expr):
             pending += ast.iter_child_nodes(node)
+
+
+def _candidate_files(statement: ast.Import | ast.ImportFrom, file: str, search_path: Collection[str]) -> Iterator[str]:
+    """Yields every file that an import statement in `file` could load."""
+    module, level = getattr(statement, "module", None) or "", getattr(statement, "level", 0)
+    names = [f"{module}.{alias.name}".strip(".").split(".") for alias in statement.names]
+    modules = ["/".join(parts[: end + 1]) for parts in names for end in range(len(parts))]
+    for base in PurePosixPath(file).parents[level - 1 : level] if level else search_path:
+        for path in (PurePosixPath(base, name) for name in modules):
+            yield from (f"{path}.py", f"{path}/__init__.py")

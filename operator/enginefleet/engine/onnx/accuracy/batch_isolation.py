@@ -1,6 +1,6 @@
 """Try whether one row of a batch can change another's answer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -8,12 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.arrays import Arrays, Shapes
+from enginefleet.engine.arrays import Arrays, Infer, Shapes
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
 from enginefleet.engine.onnx.inputs.generator import ValueStyle
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-
-Infer = Callable[[Arrays], Arrays]
 
 TEST_ROWS = 3
 # Batches of one shape run the same kernels. A row alone may run others, which round differently.
@@ -41,10 +39,6 @@ def output_changed_by_neighbours(
     # The samples' own rows are valid, which seeded ones need not be.
     others = inputs if sampler.samples else sampler.seeded_at(shapes, style, seed=1)
     return _Trial(run, inputs, sampler.scalable).changed_by(others, refusal)
-
-
-def repeat_rows(arrays: Arrays, rows: int) -> Arrays:
-    return {name: array[np.arange(rows) % len(array)] for name, array in arrays.items()}
 
 
 class _Trial:

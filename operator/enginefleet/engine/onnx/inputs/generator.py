@@ -1,7 +1,7 @@
 """Invented values for a graph's inputs, the same on every node."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -10,13 +10,11 @@ import onnx
 from numpy.typing import NDArray
 
 from enginefleet.api.interface import DYNAMIC, Tensor
-from enginefleet.engine.arrays import Arrays
+from enginefleet.engine.arrays import Arrays, Shapes
 from enginefleet.engine.onnx.inputs.graph_hints import MAX_PIXEL, InputUsage
 from enginefleet.engine.onnx.inputs.name_hints import IMAGES, SOUNDS, InputKind, guess_input_kind, suggests
 from enginefleet.engine.onnx.inputs.sample_files import numpy_type
 from enginefleet.engine.onnx.inputs.synthetic_media import SAMPLE_RATE, pictures, speech
-
-Shapes = Mapping[str, Sequence[int]]
 
 _IMAGE_SIDE, _TIMESTEPS = 640, 1000
 _LOUDEST, _LONG_RECORDING = 32_767, 480_000

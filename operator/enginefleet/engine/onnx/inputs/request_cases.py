@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from enginefleet.engine.arrays import Arrays, Shapes
+from enginefleet.engine.arrays import Arrays, Shapes, shapes_of
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
 from enginefleet.engine.task import Decisions
@@ -72,14 +72,6 @@ def _filled(sampler: Sampler, shapes: Shapes, loud: OutlierRows) -> Arrays:
 
 def _fewest_rows(profile: ResolvedProfile, corner: str) -> Shapes:
     return {name: [shapes.min[0], *getattr(shapes, corner)[1:]] for name, shapes in profile.items()}
-
-
-def shapes_of(inputs: Arrays) -> Shapes:
-    return {name: list(array.shape) for name, array in inputs.items()}
-
-
-def value_count(shapes: Shapes) -> int:
-    return sum(math.prod(shape) for shape in shapes.values())
 
 
 def _parts(label: str, sample: Arrays, profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Arrays]]:

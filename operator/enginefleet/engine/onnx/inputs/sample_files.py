@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.diagnosis import Failure, Reason
-
-Arrays = dict[str, NDArray[Any]]
+from enginefleet.engine.arrays import Arrays
 
 MOST_SAMPLES = 16
 LARGEST_UNPACKED_BYTES = 256 << 20
