@@ -1,4 +1,4 @@
-"""`python -m e2e.real_models [WORD...]` remakes the table in docs/real-models.md, or the rows that match."""
+"""`python -m e2e.real_models [WORD...]` remakes the table in docs/project/tested.md, or the rows that match."""
 
 import re
 import sys
@@ -23,8 +23,8 @@ from enginefleet.engine.profiles.from_spec import fits
 from enginefleet.engine.task import MODEL_FILE
 from tests.unit.engine.half import HalfPrecision
 
-PAGE = REPOSITORY / "docs/real-models.md"
-_COLUMNS = ("Model", "Kind", "From", "Derived profile", "Joined", "URI alone", "With FP16", "FP16's error")
+PAGE = REPOSITORY / "docs/project/tested.md"
+_COLUMNS = ("Model", "Kind", "From", "Derived profile", "Dynamic batching", "URI alone", "With FP16", "FP16's error")
 _TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
 
 
