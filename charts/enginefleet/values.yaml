@@ -42,7 +42,7 @@ agent:
   # Builds run inside this container. One that nears the memory limit is killed, and the agent lives on.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
-  # A build's own memory limit is this, plus eight times the model's files. docs/operations.md has the whole rule.
+  # A build's own memory limit is this, plus eight times the model's files. docs/install.md has the whole rule.
   buildMemoryBaseMiB: 8192
   # How the agent sees the node's GPUs without taking one from the scheduler. presets/ has other ways.
   gpuAccess:
@@ -88,7 +88,7 @@ serving:
   # upgrade deletes them without its deleteEmptyDir setting.
   emptyDirs: true
 
-# For GPUs that the device plugin shares through MPS. See docs/gpu.md.
+# For GPUs that the device plugin shares through MPS. See docs/install.md.
 mps:
   enabled: false
   # As the device plugin's own values have them.
@@ -102,7 +102,7 @@ router:
   # While the operator is down, the router finds new pods by their Service's full name.
   clusterDomain: cluster.local
 
-# Who may call the models. Each has a NetworkPolicy that admits its own namespace. See docs/access.md.
+# Who may call the models. Each has a NetworkPolicy that admits its own namespace. See docs/security.md.
 access:
   # NetworkPolicy peers that may call every model, such as an ingress controller:
   # [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: gateway}}}]
@@ -143,7 +143,7 @@ monitoring:
   labels: {}
   scrapeInterval: 30s
   # NetworkPolicy peers that may read the metrics of the operator and of every model. Empty admits the chart's
-  # namespace and those where Prometheus usually runs, such as `monitoring`. docs/access.md lists them.
+  # namespace and those where Prometheus usually runs, such as `monitoring`. docs/security.md lists them.
   from: []
   # On every alert, for routing.
   alertLabels: {}

@@ -1,4 +1,4 @@
-"""These tests need a real NVIDIA GPU. docs/gpu.md says how to run them."""
+"""These tests need a real NVIDIA GPU. docs/project/development.md says how to run them."""
 
 import shlex
 import shutil

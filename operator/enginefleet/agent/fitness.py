@@ -6,7 +6,7 @@ from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.spec.accelerators import compute_capability_of
 from enginefleet.diagnosis import Reason
 
-# The first TensorRT that builds for each SM after Hopper; docs/gpu.md has the sources. Where they leave doubt,
+# The first TensorRT that builds for each SM after Hopper; docs/project/development.md has the sources. Where they leave doubt,
 # the earlier release stands here: a build that fails says why, while a GPU that is barred is never tried.
 _FIRST_RELEASE = {100: (10, 8), 101: (10, 8), 120: (10, 8), 103: (10, 13), 110: (10, 13), 121: (10, 13)}
 _FIRST_RELEASE |= {107: (11, 3)}

@@ -16,7 +16,7 @@ _HELD = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", re.MULTILINE)
 
 
 def memory_limit(base_bytes: int, revision: Revision, source_bytes: int) -> int:
-    """docs/operations.md has the measurements. TensorRT-LLM loads PyTorch beside TensorRT, once for each GPU."""
+    """docs/project/benchmarks.md has the measurements. TensorRT-LLM loads PyTorch beside TensorRT, once for each GPU."""
     libraries = 2 * revision.gpus_per_pod if revision.runtime.tensorrt_llm_version else 1
     return libraries * base_bytes + _TIMES_THE_FILES * source_bytes
 

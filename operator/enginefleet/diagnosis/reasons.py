@@ -679,7 +679,7 @@ class Reason(StrEnum):
         "level, a RuntimeClass, a missing service account or Secret (secretName), or the node's device plugin if "
         "Allocate failed. If a security context constraint refuses the user ID, as on OpenShift, set the chart value "
         "assignedUserIds. If the cluster allows no NetworkPolicy of the operator's, see access.networkPolicies in "
-        "docs/access.md.",
+        "docs/security.md.",
     )
     VOLUME_MOUNT_FAILED = (
         "VolumeMountFailed",

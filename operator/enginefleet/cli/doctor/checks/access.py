@@ -32,7 +32,7 @@ _CLOUDS_WITHOUT = {
 def enforcement(cluster: ClusterState) -> Iterator[Finding]:
     """No API tells whether policies are enforced, so this goes by the plugin's DaemonSet."""
     if cluster.installation and not cluster.installation.settings.access.network_policies:
-        remedy = "Close the models with policies of your own, or set it to true. docs/access.md has the ports."
+        remedy = "Close the models with policies of your own, or set it to true. docs/security.md has the ports."
         yield _CHECK.found(
             FindingLevel.NOTE, "access.networkPolicies is false, so no model is closed to other pods", remedy
         )
@@ -74,7 +74,7 @@ def upgrade(cluster: ClusterState) -> Iterator[Finding]:
             FindingLevel.WARNING,
             f"the upgrade to {cluster.own_version} closes {counted(len(names), 'model')} to callers in other namespaces",
             "Apply the new CRDs. Then name those callers, ingress controllers and gateways among them, in each model's "
-            "access.from, or for all models in the chart's access.from. See docs/access.md.",
+            "access.from, or for all models in the chart's access.from. See docs/security.md.",
             evidence=names,
         )
     else:
