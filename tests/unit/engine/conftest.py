@@ -23,7 +23,7 @@ from tests.unit.engine.specs import task, tensor
 
 
 @pytest.fixture
-def gate(tmp_path, monkeypatch):
+def verify_model(tmp_path, monkeypatch):
     """Verification, with FP16 arithmetic on the CPU in Triton's place. `fault` spoils the engine's answers."""
 
     def run(

@@ -62,8 +62,8 @@ def test_the_limit_holds_the_longest_json_of_the_largest_shapes():
         assert longest < largest_json_bytes([Signature(inputs=[], outputs=[]), model]) < 2 * longest
 
 
-def test_a_verified_engine_states_its_largest_request(gate):
-    verified = gate(parse("g (float[n, 8] x) => (float[n, 8] y) { y = Relu(x) }"), max_batch_size=64)
+def test_a_verified_engine_states_its_largest_request(verify_model):
+    verified = verify_model(parse("g (float[n, 8] x) => (float[n, 8] y) { y = Relu(x) }"), max_batch_size=64)
     assert verified.repository.launch.largest_request_bytes == MIB + 64 * 8 * 32
 
 

@@ -141,46 +141,48 @@ KINDS = [
 
 
 @pytest.mark.parametrize(("model", "words", "spoil"), KINDS, ids=[kind[0].__name__ for kind in KINDS])
-def test_a_sound_engine_passes_and_a_spoiled_one_does_not(gate, model, words, spoil):
-    assert words in gate(model(), max_batch_size=4).interface.comparisons["y"]
+def test_a_sound_engine_passes_and_a_spoiled_one_does_not(verify_model, model, words, spoil):
+    assert words in verify_model(model(), max_batch_size=4).interface.comparisons["y"]
 
     with pytest.raises(Failure, match="output 'y'") as raised:
-        gate(model(), max_batch_size=4, fault=lambda answer, _: {"y": spoil(answer["y"])})
+        verify_model(model(), max_batch_size=4, fault=lambda answer, _: {"y": spoil(answer["y"])})
     assert raised.value.reason is Reason.ACCURACY_LOSS
 
 
-def test_probabilities_may_underflow(gate):
-    verified = gate(unlikely(), max_batch_size=4, fault=lambda answer, _: {"y": np.zeros_like(answer["y"])})
+def test_probabilities_may_underflow(verify_model):
+    verified = verify_model(unlikely(), max_batch_size=4, fault=lambda answer, _: {"y": np.zeros_like(answer["y"])})
     assert "Where values are tiny" in verified.interface.comparisons["y"]
 
 
-def test_probabilities_that_matter_get_no_such_allowance(gate):
+def test_probabilities_that_matter_get_no_such_allowance(verify_model):
     with pytest.raises(Failure, match=r"relative error 0\.01"):
-        gate(scored("float[n, 16] scores", "", 16), fault=lambda answer, _: {"scores": answer["scores"] * 1.02})
+        verify_model(scored("float[n, 16] scores", "", 16), fault=lambda answer, _: {"scores": answer["scores"] * 1.02})
 
 
-def test_tiny_values_in_fp32_are_held_to_their_own_scale(gate):
+def test_tiny_values_in_fp32_are_held_to_their_own_scale(verify_model):
     with pytest.raises(Failure, match="relative error"):
-        gate(faint(), precision="fp32", fault=lambda answer, _: {"y": answer["y"] * np.float32(1.01)})
+        verify_model(faint(), precision="fp32", fault=lambda answer, _: {"y": answer["y"] * np.float32(1.01)})
 
 
-def test_an_engine_may_draw_the_same_numbers_for_each_request(gate):
+def test_an_engine_may_draw_the_same_numbers_for_each_request(verify_model):
     answers = {}
 
     def remembered(answer, inputs):
         return answers.setdefault(inputs["x"].tobytes(), answer)
 
-    gate(noisy(), max_batch_size=1, fault=remembered)
-    assert len(answers) < len(gate.requests)
+    verify_model(noisy(), max_batch_size=1, fault=remembered)
+    assert len(answers) < len(verify_model.requests)
 
 
-def test_an_output_beside_a_random_one_is_compared_exactly(gate):
+def test_an_output_beside_a_random_one_is_compared_exactly(verify_model):
     model = scored("float[n, 16] y, float[n, 16] scores", "y = RandomNormalLike(logits)", 16)
     with pytest.raises(Failure, match=r"output 'scores' has relative error 0\.0[23]"):
-        gate(model, fault=lambda answer, _: {"scores": answer["scores"] * np.float32(1.03)})
+        verify_model(model, fault=lambda answer, _: {"scores": answer["scores"] * np.float32(1.03)})
 
 
-def test_a_coin_that_falls_alike_twice_is_not_taken_for_rows_that_mix(gate):
+def test_a_coin_that_falls_alike_twice_is_not_taken_for_rows_that_mix(verify_model):
     body = "toss = RandomUniformLike(scores) y = Less(toss, odds)"
     for _ in range(8):
-        assert gate(scored("bool[n, 1] y", body, 1, odds=np.float32(0.8)), max_batch_size=4).interface.joining.enabled
+        assert verify_model(
+            scored("bool[n, 1] y", body, 1, odds=np.float32(0.8)), max_batch_size=4
+        ).interface.joining.enabled

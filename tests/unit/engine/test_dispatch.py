@@ -38,16 +38,16 @@ def config_of(verified):
 
 
 @pytest.mark.parametrize("wrong", range(3))
-def test_an_engine_that_is_wrong_in_one_of_its_overlapping_profiles_fails(gate, wrong):
+def test_an_engine_that_is_wrong_in_one_of_its_overlapping_profiles_fails(verify_model, wrong):
     def fault(answer, inputs):
         return {"y": -answer["y"]} if selected(shapes_of(inputs)) == wrong else {}
 
     with pytest.raises(Failure, match="AccuracyLoss"):
-        gate(in_pairs(), fault=fault, profiles=OVERLAPPING)
+        verify_model(in_pairs(), fault=fault, profiles=OVERLAPPING)
 
 
-def test_the_warm_up_reaches_each_profile_of_each_instance(gate):
-    verified = gate(in_pairs(), profiles=OVERLAPPING, triton={"warmup": True, "instanceCount": 3})
+def test_the_warm_up_reaches_each_profile_of_each_instance(verify_model):
+    verified = verify_model(in_pairs(), profiles=OVERLAPPING, triton={"warmup": True, "instanceCount": 3})
     warmed, loaded, turn = set(), 0, 0
     while (loaded := loaded + 1) <= 3:  # each instance warms up as it loads, but the runs go round all so far
         for warmup in config_of(verified).model_warmup:
@@ -58,8 +58,8 @@ def test_the_warm_up_reaches_each_profile_of_each_instance(gate):
     assert verified.measurements.not_checked is None
 
 
-def test_a_profile_that_triton_never_selects_is_named(gate):
-    verified = gate(in_pairs(), profiles=[OVERLAPPING[0], OVERLAPPING[0]])
+def test_a_profile_that_triton_never_selects_is_named(verify_model):
+    verified = verify_model(in_pairs(), profiles=[OVERLAPPING[0], OVERLAPPING[0]])
     assert verified.measurements.not_checked.startswith("Profile 1: Triton selects another one")
 
 
@@ -78,30 +78,30 @@ def lagging(batch, requests):
 
 @pytest.mark.parametrize("validation", [{}, {"compareOutputs": False}])
 @pytest.mark.parametrize(("batch", "requests", "instances"), [(1, 1, 1), (8, 2, 1), (6, 6, 3)])
-def test_a_cuda_graph_that_gives_an_earlier_answer_fails(gate, validation, batch, requests, instances):
+def test_a_cuda_graph_that_gives_an_earlier_answer_fails(verify_model, validation, batch, requests, instances):
     triton = GRAPHS | {"instanceCount": instances, "dynamicBatching": {"preferredBatchSizes": [6]}}
     with pytest.raises(Failure, match=r"AccuracyLoss: output 'y' depends on an earlier request .* CUDA graphs off"):
-        gate(dense(), validation, fault=lagging(batch, requests), triton=triton)
+        verify_model(dense(), validation, fault=lagging(batch, requests), triton=triton)
 
 
 @pytest.mark.parametrize("validation", [{}, {"samples": [{"x": {"shape": [1, 32], "data": normal(32).tolist()}}]}])
-def test_a_cuda_graph_that_keeps_its_first_answer_fails(gate, validation):
+def test_a_cuda_graph_that_keeps_its_first_answer_fails(verify_model, validation):
     with pytest.raises(Failure, match="output 'y' is the same for two different requests"):
-        gate(dense(batch=2), validation, fault=lagging(2, 10_000), triton=GRAPHS)
+        verify_model(dense(batch=2), validation, fault=lagging(2, 10_000), triton=GRAPHS)
 
 
-def test_random_and_constant_outputs_are_not_taken_for_earlier_answers(gate):
+def test_random_and_constant_outputs_are_not_taken_for_earlier_answers(verify_model):
     text = "g (float[n, 8] x) => (float[n, 8] y, float[n, 8] z) { r = RandomNormalLike(x) y = Add(x, r) z = Sub(x, x) }"
-    assert gate(parse(text), triton=GRAPHS).measurements.not_checked is None
+    assert verify_model(parse(text), triton=GRAPHS).measurements.not_checked is None
 
 
-def test_nor_is_the_noise_of_a_plugin(gate):
+def test_nor_is_the_noise_of_a_plugin(verify_model):
     random = np.random.default_rng(0)
 
     def noisy(answer, _):
         return {"y": answer["y"] + random.standard_normal(answer["y"].shape, np.float32)}
 
-    assert gate(dense(), {"compareOutputs": False}, fault=noisy, triton=GRAPHS).interface.joining.enabled
+    assert verify_model(dense(), {"compareOutputs": False}, fault=noisy, triton=GRAPHS).interface.joining.enabled
 
 
 @pytest.mark.parametrize(

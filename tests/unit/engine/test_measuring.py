@@ -181,23 +181,23 @@ def already_fp16(lookup, table, **weights):
     ],
     ids=["plain", "transposed"],
 )
-def test_a_file_in_fp16_that_one_token_overflows_is_refused_with_the_node(gate, model, precision):
+def test_a_file_in_fp16_that_one_token_overflows_is_refused_with_the_node(verify_model, model, precision):
     with pytest.raises(Failure) as raised:
-        gate(model, precision=precision, max_batch_size=2)
+        verify_model(model, precision=precision, max_batch_size=2)
     assert raised.value.reason is Reason.ACCURACY_LOSS
     assert "14321 in 'ids'" in raised.value.message
     assert "MatMul node 'large'" in raised.value.message
 
 
-def test_the_gate_sends_the_loudest_token_to_a_converted_graph_which_answers_it(gate):
-    gate(LOUD["token"][0], max_batch_size=2)
-    assert any((inputs["ids"] == 4321).all() for inputs in gate.requests)
+def test_the_gate_sends_the_loudest_token_to_a_converted_graph_which_answers_it(verify_model):
+    verify_model(LOUD["token"][0], max_batch_size=2)
+    assert any((inputs["ids"] == 4321).all() for inputs in verify_model.requests)
 
 
-def test_samples_change_nothing_in_the_build_and_an_overflow_on_them_is_refused(gate):
-    gate(overflowing())
+def test_samples_change_nothing_in_the_build_and_an_overflow_on_them_is_refused(verify_model):
+    verify_model(overflowing())
     with pytest.raises(Failure, match="MatMul node 'large'"):
-        gate(overflowing(), OVERFLOWING_SAMPLES)
+        verify_model(overflowing(), OVERFLOWING_SAMPLES)
 
 
 def test_the_same_file_is_prepared_to_the_same_bytes(tmp_path):

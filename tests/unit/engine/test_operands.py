@@ -45,11 +45,11 @@ def operand_types(graph: onnx.GraphProto, operator: str) -> list[str]:
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_attention_builds_and_passes_the_gate(gate, tmp_path, precision):
+def test_attention_builds_and_passes_the_gate(verify_model, tmp_path, precision):
     options = {"precision": precision, "profiles": [{"x": span([1, 2, 1, 16], [2, 2, 24, 16])}]}
     done = build(tmp_path, attention(), **options)
     assert done.returncode == 0, done.stdout
-    assert gate(attention(), **options).measurements.relative_error < 0.005
+    assert verify_model(attention(), **options).measurements.relative_error < 0.005
 
 
 @pytest.mark.parametrize(

@@ -65,16 +65,16 @@ def test_a_task_knows_the_published_profiles_only_where_its_own_differ():
     assert other.published is None
 
 
-def test_a_class_that_takes_more_publishes_the_models_shapes(gate):
-    verified = gate(per_token(), profiles=[LONG], published=EngineOptions(profiles=[SHORT]))
+def test_a_class_that_takes_more_publishes_the_models_shapes(verify_model):
+    verified = verify_model(per_token(), profiles=[LONG], published=EngineOptions(profiles=[SHORT]))
     assert verified.interface.accepted_shapes == [SHORT]
     assert verified.interface.max_batch_size == 4
     assert "max_batch_size: 8" in "".join(verified.repository.texts.values())
 
 
-def test_a_class_that_takes_less_than_was_derived_fails_verification(gate):
+def test_a_class_that_takes_less_than_was_derived_fails_verification(verify_model):
     with pytest.raises(FieldFailure, match=r"it takes \[1, 1, 8\] to \[4, 16, 8\]"):
-        gate(per_token(), profiles=[SHORT], published=EngineOptions())
+        verify_model(per_token(), profiles=[SHORT], published=EngineOptions())
 
 
 @pytest.mark.parametrize("published", [[LONG], []], ids=["written", "derived"])

@@ -41,10 +41,10 @@ def test_the_limits_are_those_of_the_pinned_onnx_runtime():
 
 @pytest.mark.parametrize("external", [None, "weights"])
 @pytest.mark.parametrize(("opset", "ir_version"), [(29, 14), (17, 15)])
-def test_a_newer_opset_is_measured_and_compared(gate, tmp_path, external, opset, ir_version):
+def test_a_newer_opset_is_measured_and_compared(verify_model, tmp_path, external, opset, ir_version):
     source, x = save(layer(opset, ir_version=ir_version), tmp_path / "source", external), normal(3, 64)
 
-    assert 0 < gate(source).measurements.relative_error < 0.005
+    assert 0 < verify_model(source).measurements.relative_error < 0.005
     np.testing.assert_allclose(OnnxRuntimeSession(source).run({"x": x})["y"], np.tanh(x @ WEIGHTS), atol=1e-5)
 
 

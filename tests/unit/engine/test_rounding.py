@@ -43,19 +43,19 @@ def on_a_gpu(path: Path, spoil=lambda y: y):
     return lambda _, inputs: {name: spoil(answer) for name, answer in run(inputs).items()}
 
 
-def refusal(gate, path: Path, spoil=lambda y: y, validation=None) -> str:
+def refusal(verify_model, path: Path, spoil=lambda y: y, validation=None) -> str:
     with pytest.raises(Failure) as raised:
-        gate(path, validation, precision=None, fault=on_a_gpu(path, spoil))
+        verify_model(path, validation, precision=None, fault=on_a_gpu(path, spoil))
     assert raised.value.reason is Reason.ACCURACY_LOSS
     return raised.value.message
 
 
-def test_a_sound_engine_passes_though_it_is_far_from_the_cpus_run(gate, tmp_path):
+def test_a_sound_engine_passes_though_it_is_far_from_the_cpus_run(verify_model, tmp_path):
     path = quantized(source := deep(tmp_path))
     engine = on_a_gpu(path)(None, INPUTS)["y"]
     assert relative_error(engine, OnnxRuntimeSession(path).run(INPUTS)["y"]) > 0.05
 
-    verified = gate(path, precision=None, fault=on_a_gpu(path))
+    verified = verify_model(path, precision=None, fault=on_a_gpu(path))
 
     true_error = relative_error(engine, OnnxRuntimeSession(source).run(INPUTS)["y"])
     assert verified.measurements.relative_error == pytest.approx(true_error, rel=0.35)
@@ -73,32 +73,35 @@ def test_a_sound_engine_passes_though_it_is_far_from_the_cpus_run(gate, tmp_path
     ],
     ids=["scaled", "channel-lost", "token-lost", "shifted"],
 )
-def test_a_broken_engine_fails(gate, tmp_path, spoil):
-    assert "output 'y' " in refusal(gate, quantized(deep(tmp_path)), spoil)
+def test_a_broken_engine_fails(verify_model, tmp_path, spoil):
+    assert "output 'y' " in refusal(verify_model, quantized(deep(tmp_path)), spoil)
 
 
 @pytest.mark.parametrize("gain", [40, 0.05], ids=["too-coarse", "cut-off"])
-def test_a_file_that_its_calibration_ruined_is_refused_unless_the_user_accepts_that(gate, tmp_path, gain):
+def test_a_file_that_its_calibration_ruined_is_refused_unless_the_user_accepts_that(verify_model, tmp_path, gain):
     path = quantized(deep(tmp_path), gain)
-    assert "is spoiled by the quantization itself: on seeded inputs" in refusal(gate, path)
-    assert gate(path, {"maxRelativeError": 2}, precision=None, fault=on_a_gpu(path)).measurements.relative_error > 0.4
-
-
-def test_scores_that_are_quantized_in_the_steps_of_boxes_are_refused(gate, tmp_path):
-    end = "boxes = Mul(h9, pixels) scores = Sigmoid(m8) y = Concat<axis = 2>(boxes, scores)"
-    source = deep(tmp_path, "float[n, 20, 96] y", end, pixels=np.float32(640))
-    path = quantized(source)
-    gate(path, precision=None, fault=on_a_gpu(path))
-    assert "by the quantization itself" in refusal(
-        gate, quantized(source, operators=("MatMul", "Mul", "Concat", "Sigmoid"))
+    assert "is spoiled by the quantization itself: on seeded inputs" in refusal(verify_model, path)
+    assert (
+        verify_model(path, {"maxRelativeError": 2}, precision=None, fault=on_a_gpu(path)).measurements.relative_error
+        > 0.4
     )
 
 
-def test_choices_may_change_as_much_as_in_the_graphs_own_runs(gate, tmp_path):
+def test_scores_that_are_quantized_in_the_steps_of_boxes_are_refused(verify_model, tmp_path):
+    end = "boxes = Mul(h9, pixels) scores = Sigmoid(m8) y = Concat<axis = 2>(boxes, scores)"
+    source = deep(tmp_path, "float[n, 20, 96] y", end, pixels=np.float32(640))
+    path = quantized(source)
+    verify_model(path, precision=None, fault=on_a_gpu(path))
+    assert "by the quantization itself" in refusal(
+        verify_model, quantized(source, operators=("MatMul", "Mul", "Concat", "Sigmoid"))
+    )
+
+
+def test_choices_may_change_as_much_as_in_the_graphs_own_runs(verify_model, tmp_path):
     path = quantized(deep(tmp_path, "int64[n, 20, 1] y", "y = ArgMax<axis = 2>(m8)"))
-    assert gate(path, precision=None, fault=on_a_gpu(path)).measurements.relative_error is not None
-    assert "output 'y' " in refusal(gate, path, lambda y: (y + 1) % 48)
-    assert "output 'y' " in refusal(gate, quantized(tmp_path / "float/model.onnx", gain=40))
+    assert verify_model(path, precision=None, fault=on_a_gpu(path)).measurements.relative_error is not None
+    assert "output 'y' " in refusal(verify_model, path, lambda y: (y + 1) % 48)
+    assert "output 'y' " in refusal(verify_model, quantized(tmp_path / "float/model.onnx", gain=40))
 
 
 def test_where_the_file_has_the_float_weights_the_float_graph_is_the_original(tmp_path):

@@ -76,8 +76,8 @@ FEW, CROWDED = Detector(5, 60, 60, 0.7), Detector(30, 200, 200, 0.1)
 @pytest.mark.parametrize(
     ("detector", "precision"), [(FEW, "fp16"), (FEW, "fp32"), pytest.param(CROWDED, "fp16", marks=pytest.mark.long)]
 )
-def test_a_right_detector_of_several_classes_passes(gate, detector, precision):
-    verified = gate(detector.model, fault=detector.engine(), profiles=PROFILES, precision=precision)
+def test_a_right_detector_of_several_classes_passes(verify_model, detector, precision):
+    verified = verify_model(detector.model, fault=detector.engine(), profiles=PROFILES, precision=precision)
     assert "boxes come by score, from each item's best 5,000" in verified.interface.comparisons["where"]
     assert "5,000" not in verified.interface.comparisons["scores"]
 
@@ -96,9 +96,9 @@ def test_a_right_detector_of_several_classes_passes(gate, detector, precision):
     ],
     ids=["other-class", "lost-class", "other-item", "worst-first", "no-suppression", "threshold", "too-few", "limit"],
 )
-def test_a_wrong_one_does_not(gate, fault):
+def test_a_wrong_one_does_not(verify_model, fault):
     with pytest.raises(Failure, match="output 'found'") as raised:
-        gate(FEW.model, fault=fault, profiles=PROFILES)
+        verify_model(FEW.model, fault=fault, profiles=PROFILES)
     assert raised.value.reason is Reason.ACCURACY_LOSS
 
 
@@ -112,20 +112,20 @@ def test_a_wrong_one_does_not(gate, fault):
     ],
     ids=["other-class", "two-classes-as-one", "boxes-twice", "worst-first"],
 )
-def test_a_wrong_output_fails_even_where_every_place_in_the_list_is_a_near_tie(gate, output, spoil):
+def test_a_wrong_output_fails_even_where_every_place_in_the_list_is_a_near_tie(verify_model, output, spoil):
     dense, profiles = Detector(8, 150, 150, 0.3), [{"x": span([1, 24], [1, 24])}]
     with pytest.raises(Failure, match=f"AccuracyLoss: output '{output}'"):
-        gate(dense.model, fault=lambda answer, _: {output: spoil(answer[output])}, profiles=profiles)
+        verify_model(dense.model, fault=lambda answer, _: {output: spoil(answer[output])}, profiles=profiles)
 
 
-def test_boxes_whose_overlap_is_near_the_limit_may_both_stay(gate):
+def test_boxes_whose_overlap_is_near_the_limit_may_both_stay(verify_model):
     """Its scores are far from the threshold, and its first two boxes overlap by 0.501."""
     detector = Detector(2, 12, 12, 0.0)
     detector.anchors[0, :2] = [[50, 50, 51, 51], [50, 50, 51, 50.501]]
     for tensor in detector.model.graph.initializer:
         if tensor.name in ("anchors", "table"):
             tensor.raw_data = detector.anchors.tobytes()
-    gate(detector.model, fault=detector.engine(overlap=0.502), profiles=PROFILES)
+    verify_model(detector.model, fault=detector.engine(overlap=0.502), profiles=PROFILES)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +168,8 @@ def best_300():
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
-def test_a_right_list_from_top_k_passes(gate, precision):
-    gate(best_300(), profiles=PROFILES, precision=precision)
+def test_a_right_list_from_top_k_passes(verify_model, precision):
+    verify_model(best_300(), profiles=PROFILES, precision=precision)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +177,6 @@ def test_a_right_list_from_top_k_passes(gate, precision):
     [("kind", np.zeros_like), ("kind", lambda kind: (kind + 1) % 8), ("where", lambda where: where[:, ::-1])],
     ids=["one-class", "other-class", "worst-first"],
 )
-def test_a_wrong_one_fails_among_near_ties_too(gate, output, spoil):
+def test_a_wrong_one_fails_among_near_ties_too(verify_model, output, spoil):
     with pytest.raises(Failure, match=f"AccuracyLoss: output '{output}'"):
-        gate(best_300(), fault=lambda answer, _: {output: spoil(answer[output])}, profiles=PROFILES)
+        verify_model(best_300(), fault=lambda answer, _: {output: spoil(answer[output])}, profiles=PROFILES)

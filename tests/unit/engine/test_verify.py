@@ -35,35 +35,37 @@ def per_token():
     return parse("g (float[n, t, 8] x) => (float[n, t, 8] y) { y = MatMul(x, w) }", w=normal(8, 8))
 
 
-def refusal(gate, *arguments, **options) -> str:
+def refusal(verify_model, *arguments, **options) -> str:
     with pytest.raises(Failure) as raised:
-        gate(*arguments, **options)
+        verify_model(*arguments, **options)
     assert raised.value.reason is Reason.ACCURACY_LOSS
     return raised.value.message
 
 
-def test_resnet18_passes_in_fp16(gate):
-    verified = gate(resnet18(Path(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))), max_batch_size=4)
+def test_resnet18_passes_in_fp16(verify_model):
+    verified = verify_model(
+        resnet18(Path(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))), max_batch_size=4
+    )
     assert 1e-4 < verified.measurements.relative_error < 0.005
     assert verified.interface.max_batch_size == 4
 
 
-def test_minilm_passes_in_fp16(gate):
+def test_minilm_passes_in_fp16(verify_model):
     source = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    verified = gate(source, profiles=[{"*": span([1, 1], [8, 128], [4, 32])}])
+    verified = verify_model(source, profiles=[{"*": span([1, 1], [8, 128], [4, 32])}])
     assert 1e-4 < verified.measurements.relative_error < 0.005
     assert verified.interface.max_batch_size == 8
     assert "dynamic_batching" in "".join(verified.repository.texts.values())
     assert verified.measurements.latency_milliseconds > 0
 
 
-def test_an_overflow_is_traced_to_its_tensor(gate):
-    message = refusal(gate, in_fp16(), precision=None)
+def test_an_overflow_is_traced_to_its_tensor(verify_model):
+    message = refusal(verify_model, in_fp16(), precision=None)
     assert message.startswith("output 'y' has relative error 1 at the min shapes of profile 0")
     assert "went wrong is 'square', from the Mul node 'squarer': it reaches " in message
 
 
-def test_a_length_that_rounds_is_found_between_the_corners_and_traced(gate):
+def test_a_length_that_rounds_is_found_between_the_corners_and_traced(verify_model):
     model = parse(
         """g (float[1, t] x) => (float[1] y) {
             size = Shape<start = 1>(x)
@@ -77,45 +79,45 @@ def test_a_length_that_rounds_is_found_between_the_corners_and_traced(gate):
         flat=np.array([1]),
     )
     options = {"precision": None, "profiles": [{"x": span([1, 8], [1, 4096], [1, 512])}]}
-    assert "went wrong is 'rough', from the Cast node 'rough': it holds " in refusal(gate, model, **options)
+    assert "went wrong is 'rough', from the Cast node 'rough': it holds " in refusal(verify_model, model, **options)
 
 
-def test_pixels_are_tried_up_to_255_unless_there_are_samples(gate):
-    assert "values up to 2" in refusal(gate, in_fp16("image", 4), precision=None)
-    gate(in_fp16("image", 4), {"samples": [{"image": {"shape": [1, 2], "data": [0.1, 0.9]}}]}, precision=None)
+def test_pixels_are_tried_up_to_255_unless_there_are_samples(verify_model):
+    assert "values up to 2" in refusal(verify_model, in_fp16("image", 4), precision=None)
+    verify_model(in_fp16("image", 4), {"samples": [{"image": {"shape": [1, 2], "data": [0.1, 0.9]}}]}, precision=None)
 
 
 @pytest.mark.parametrize("validation", [{}, {"compareOutputs": False}, {"maxRelativeError": 100}])
-def test_infinity_fails_whatever_the_settings(gate, validation):
-    message = refusal(gate, dense(), validation, fault=lambda answer, _: {"y": answer["y"] + np.inf})
+def test_infinity_fails_whatever_the_settings(verify_model, validation):
+    message = refusal(verify_model, dense(), validation, fault=lambda answer, _: {"y": answer["y"] + np.inf})
     assert "output 'y' has NaN or Inf" in message
     assert "look to TensorRT or this GPU" in message
 
 
-def test_the_users_tolerance_replaces_the_default(gate):
-    assert "the limit is 1e-06" in refusal(gate, dense(), {"maxRelativeError": 1e-6})
+def test_the_users_tolerance_replaces_the_default(verify_model):
+    assert "the limit is 1e-06" in refusal(verify_model, dense(), {"maxRelativeError": 1e-6})
 
 
-def test_a_preferred_batch_above_the_largest_is_refused(gate):
+def test_a_preferred_batch_above_the_largest_is_refused(verify_model):
     with pytest.raises(Failure, match="preferredBatchSizes has 64, above the largest batch of 32"):
-        gate(dense(), triton={"dynamicBatching": {"preferredBatchSizes": [8, 64]}}, max_batch_size=32)
+        verify_model(dense(), triton={"dynamicBatching": {"preferredBatchSizes": [8, 64]}}, max_batch_size=32)
 
 
-def test_a_file_of_samples_replaces_the_noise(gate, tmp_path):
+def test_a_file_of_samples_replaces_the_noise(verify_model, tmp_path):
     source, real = save(in_fp16(), tmp_path / "source"), normal(11, 8) / 100
     np.savez(source.with_name(SAMPLES_FILE), x=real)
-    gate(source, {"samplesUri": "hf://a/b/c.npz"}, precision=None, max_batch_size=4)
-    np.testing.assert_array_equal(np.concatenate([request["x"] for request in gate.requests[:3]]), real)
+    verify_model(source, {"samplesUri": "hf://a/b/c.npz"}, precision=None, max_batch_size=4)
+    np.testing.assert_array_equal(np.concatenate([request["x"] for request in verify_model.requests[:3]]), real)
 
     real[-1] *= 1000
     np.savez(source.with_name(SAMPLES_FILE), x=real)
-    message = refusal(gate, source, {"samplesUri": "hf://a/b/c.npz"}, precision=None, max_batch_size=4)
+    message = refusal(verify_model, source, {"samplesUri": "hf://a/b/c.npz"}, precision=None, max_batch_size=4)
     assert "at sample 0, from row 8" in message
 
 
-def test_the_status_says_what_was_compared_and_what_was_not(gate):
+def test_the_status_says_what_was_compared_and_what_was_not(verify_model):
     def told(*arguments, **options):
-        found = gate(*arguments, **options).measurements
+        found = verify_model(*arguments, **options).measurements
         return found.compared_with, found.real_samples, found.not_checked
 
     assert told(dense()) == ("The original graph, on ONNX Runtime", False, None)
@@ -132,40 +134,42 @@ def test_the_status_says_what_was_compared_and_what_was_not(gate):
     assert found[2] == "The min shapes of profile 0: the original graph has no answer"
 
 
-def test_an_engine_whose_scores_alone_change_with_their_neighbours_fails(gate):
+def test_an_engine_whose_scores_alone_change_with_their_neighbours_fails(verify_model):
     text = "g (float[n, 8] x) => (float[n, 64] y) { e = MatMul(x, w) y = Add(e, large) }"
     model = parse(text, w=normal(8, 64), large=np.float32(9000) * (np.arange(64) < 4))
 
     def leak(answer, inputs):
         return {"y": answer["y"] + np.float32(np.abs(inputs["x"]).max() > 50) * (np.arange(64) == 9)}
 
-    assert "changes with the other rows of its batch" in refusal(gate, model, fault=leak)
+    assert "changes with the other rows of its batch" in refusal(verify_model, model, fault=leak)
 
 
-def test_a_graph_that_needs_positive_values_gets_them(gate):
+def test_a_graph_that_needs_positive_values_gets_them(verify_model):
     model = parse("g (float[n, 8] x) => (float[n, 8] y) { l = Log(x) y = MatMul(l, w) }", w=normal(8, 8))
-    assert gate(model).interface.joining.enabled
+    assert verify_model(model).interface.joining.enabled
 
 
-def test_a_graph_with_no_answer_at_all_blames_the_inputs(gate):
+def test_a_graph_with_no_answer_at_all_blames_the_inputs(verify_model):
     with pytest.raises(Failure, match="InvalidSamples: the original graph itself gives NaN in 'y'"):
-        gate(parse("g (float[2, 8] x) => (float[2, 8] y) { z = Sub(x, x) y = Div(z, z) }"))
+        verify_model(parse("g (float[2, 8] x) => (float[2, 8] y) { z = Sub(x, x) y = Div(z, z) }"))
 
 
-def test_an_axis_of_time_is_served_without_batching(gate):
-    verified = gate(parse("g (float[time, 4] x) => (float[time, 4] y) { y = Softmax<axis = 0>(x) }"), max_batch_size=8)
+def test_an_axis_of_time_is_served_without_batching(verify_model):
+    verified = verify_model(
+        parse("g (float[time, 4] x) => (float[time, 4] y) { y = Softmax<axis = 0>(x) }"), max_batch_size=8
+    )
     assert verified.interface.max_batch_size == 0
     assert "dynamic_batching" not in "".join(verified.repository.texts.values())
 
 
-def test_an_engine_whose_rows_mix_only_beside_a_loud_one_fails(gate):
+def test_an_engine_whose_rows_mix_only_beside_a_loud_one_fails(verify_model):
     def leak(answer, inputs):
         return {"y": answer["y"] + np.float32(np.abs(inputs["x"]).max() > 50)}
 
-    assert "changes with the other rows of its batch" in refusal(gate, dense(), fault=leak)
+    assert "changes with the other rows of its batch" in refusal(verify_model, dense(), fault=leak)
 
 
-def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(gate, monkeypatch):
+def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(verify_model, monkeypatch):
     def spoil_one_row(answer, _):
         answer["y"][40:41] = 0
         return answer
@@ -181,10 +185,10 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(g
         "enginefleet.engine.onnx.accuracy.quantization_error.OnnxRuntimeSession",
         type("Counted", (OnnxRuntimeSession,), {"run": counted}),
     )
-    gate(per_token(), **options)
+    verify_model(per_token(), **options)
     assert max(batches) == 3
-    assert max(len(request["x"]) for request in gate.requests) == 64
-    assert "relative error" in refusal(gate, per_token(), fault=spoil_one_row, **options)
+    assert max(len(request["x"]) for request in verify_model.requests) == 64
+    assert "relative error" in refusal(verify_model, per_token(), fault=spoil_one_row, **options)
 
 
 def test_an_operator_that_the_reference_lacks_is_named(tmp_path):
