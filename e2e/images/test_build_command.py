@@ -8,7 +8,7 @@ from e2e.harness.builder_cli import build
 from e2e.simulation import gpus, plan
 from enginefleet.cli.main import main
 from tests.onnx_models import dense, normal, parse, save, unknown_operator
-from tests.unit.engine.test_rounding import deep, quantized
+from tests.unit.engine.onnx.accuracy.test_quantization_error import deep, quantized
 
 
 def test_a_model_alone_becomes_a_triton_repository(tmp_path):

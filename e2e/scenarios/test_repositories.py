@@ -13,9 +13,9 @@ from e2e.models import minilm, repositories, sequences, tiny
 from e2e.models.repositories import call, compilations
 from e2e.simulation import gpus
 from enginefleet.api.names import REFETCH_ANNOTATION
-from tests.unit.repository.saved import MIXING, ensemble, graph, imported_spec, step
-from tests.unit.repository.test_fields import accelerated
-from tests.unit.repository.test_uncompiled import RAGGED, RAGGED_GRAPH
+from tests.unit.engine.model_repository.repositories import MIXING, ensemble, graph, imported_spec, step
+from tests.unit.engine.model_repository.test_fields import accelerated
+from tests.unit.engine.model_repository.test_onnx_runtime_batching import RAGGED, RAGGED_GRAPH
 
 SENTENCES = [*minilm.SENTENCES, "Crème brûlée, naïvely: 3.50 euros!"]
 TEXT = {"text": np.array([[sentence.encode()] for sentence in SENTENCES], object)}

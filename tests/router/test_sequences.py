@@ -13,7 +13,7 @@ from e2e.models.repositories import write
 from e2e.models.sequences import CLIENTS, MODELS, STREAMS
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Route, Routing, Sequences
 from tests.router.stage import request, stub, until
-from tests.unit.repository.saved import MIXING, ensemble, ports, step, verified
+from tests.unit.engine.model_repository.repositories import MIXING, ensemble, ports, step, verified
 
 
 def routing(idle_seconds=60, stateless=()):

@@ -9,11 +9,11 @@ from e2e.simulation import gpus
 from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.task import Task
 from tests.serving.simulated_gpu import SimulatedGpu
-from tests.serving.test_carried_models import FILES, ORT
 from tests.serving.test_tensorrt_backend import serving
+from tests.serving.test_unchanged_models import FILES, ORT
+from tests.unit.engine.model_repository.repositories import graph, ports, validate
+from tests.unit.engine.model_repository.test_fields import fixed, parameter
 from tests.unit.engine.specs import task
-from tests.unit.repository.saved import graph, ports, validate
-from tests.unit.repository.test_fields import fixed, parameter
 
 WARMUP = (
     'model_warmup {{ batch_size: {} inputs {{ key: "x" value {{ data_type: TYPE_FP32 dims: {} zero_data: true }} }} }}'

@@ -8,7 +8,7 @@ from e2e.models.repositories import write
 from enginefleet.diagnosis import Reason, diagnose_text
 from enginefleet.serving.tracebacks import python_failure
 from tests.router.tritons import Triton
-from tests.unit.repository.saved import ensemble, ports, step, validate
+from tests.unit.engine.model_repository.repositories import ensemble, ports, step, validate
 
 CODE = "class TritonPythonModel:\n    def execute(self, requests):\n        return []\n"
 CONFIG = f'backend: "python" max_batch_size: 8 {ports()}'

@@ -9,7 +9,7 @@ from enginefleet.controller.decide.rollout.interface_losses import losses
 from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.formats import FORMATS
 from tests.unit.controller.test_llm_placement import EIGHT_B, LLM_RUNTIME
-from tests.unit.repository.saved import ports, saved
+from tests.unit.engine.model_repository.repositories import ports, saved
 
 X = {"name": "x", "datatype": "FP32", "shape": [-1, 4]}
 Y = X | {"name": "y"}

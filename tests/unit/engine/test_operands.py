@@ -9,8 +9,8 @@ from enginefleet.api.spec.build import EngineOptions
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 from tests.onnx_models import normal, save, small
+from tests.unit.engine.onnx.test_build import build
 from tests.unit.engine.specs import span
-from tests.unit.engine.test_build import build
 
 
 def attention(queries="LayerNormalization(x, gain)", mask="Identity(attention_mask)") -> onnx.ModelProto:

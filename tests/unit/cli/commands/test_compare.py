@@ -11,8 +11,8 @@ from enginefleet.api.spec.build import EngineOptions
 from enginefleet.cli.main import main
 from enginefleet.engine.onnx.prepare import prepare
 from tests.onnx_models import normal, parse, save
-from tests.unit.engine.test_rounding import deep, quantized
-from tests.unit.engine.test_verify import in_fp16
+from tests.unit.engine.onnx.accuracy.test_quantization_error import deep, quantized
+from tests.unit.engine.onnx.test_verify import in_fp16
 
 W = normal(8, 40)
 

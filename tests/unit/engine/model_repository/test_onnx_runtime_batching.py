@@ -5,7 +5,17 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from enginefleet.diagnosis import Failure
-from tests.unit.repository.saved import DOUBLE, MIXING, ensemble, graph, ports, saved, step, validate, verified
+from tests.unit.engine.model_repository.repositories import (
+    DOUBLE,
+    MIXING,
+    ensemble,
+    graph,
+    ports,
+    saved,
+    step,
+    validate,
+    verified,
+)
 
 ORT = 'backend: "onnxruntime"'
 BATCHED = f"{ORT} max_batch_size: 8 {ports()}"

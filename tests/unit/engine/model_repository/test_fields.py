@@ -8,8 +8,18 @@ from enginefleet.engine.model_repository.config.field_table import FIELD_RULES, 
 from enginefleet.engine.model_repository.config.fields import field_notes, strip_for_engine
 from enginefleet.engine.model_repository.served.engine_config import engine_config
 from enginefleet.engine.model_repository.source.contents import read_repository
-from tests.unit.repository.saved import DOUBLE, MIXING, graph, imported_spec, ports, said, saved, validate, verified
-from tests.unit.repository.test_engines import gated, graph_with
+from tests.unit.engine.model_repository.repositories import (
+    DOUBLE,
+    MIXING,
+    graph,
+    imported_spec,
+    ports,
+    said,
+    saved,
+    validate,
+    verified,
+)
+from tests.unit.engine.model_repository.test_engine_config import gated, graph_with
 
 NET = f'backend: "onnxruntime" max_batch_size: 8 {ports()}'
 PLAN = 'platform: "tensorrt_plan"'

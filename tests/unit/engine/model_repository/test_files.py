@@ -8,7 +8,15 @@ from click.testing import CliRunner
 from enginefleet.cli.main import main
 from enginefleet.engine.model_repository.served.files import unchanged_files
 from enginefleet.engine.model_repository.source.contents import read_repository
-from tests.unit.repository.saved import DOUBLE, PIPELINE, imported_spec, manifest, said, saved, validate
+from tests.unit.engine.model_repository.repositories import (
+    DOUBLE,
+    PIPELINE,
+    imported_spec,
+    manifest,
+    said,
+    saved,
+    validate,
+)
 
 
 @pytest.mark.parametrize(

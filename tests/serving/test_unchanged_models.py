@@ -9,8 +9,8 @@ from tritonclient import grpc
 
 from e2e.cluster.shell import wait_until
 from tests.router.tritons import Triton
-from tests.unit.repository.saved import DOUBLE, graph, ports, verified
-from tests.unit.repository.test_uncompiled import RAGGED, RAGGED_GRAPH
+from tests.unit.engine.model_repository.repositories import DOUBLE, graph, ports, verified
+from tests.unit.engine.model_repository.test_onnx_runtime_batching import RAGGED, RAGGED_GRAPH
 
 ORT = 'backend: "onnxruntime" max_batch_size: 4'
 IMAGE = ports(dims="[1, 2, 2]").replace("dims", "format: FORMAT_NCHW dims", 1)

@@ -4,7 +4,7 @@ import pytest
 
 from e2e.models import tiny
 from enginefleet.engine.model_repository.source.contents import read_repository
-from tests.unit.repository.saved import DOUBLE, PIPELINE, ensemble, ports, saved, step, validate
+from tests.unit.engine.model_repository.repositories import DOUBLE, PIPELINE, ensemble, ports, saved, step, validate
 
 BEFORE = step("before", "x", "between")
 ONNX = 'backend: "onnxruntime" max_batch_size: 8'

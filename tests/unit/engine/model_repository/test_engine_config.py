@@ -14,7 +14,7 @@ from enginefleet.engine.model_repository.served.files import engine_files, uncha
 from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.serving.tracebacks import python_failure
-from tests.unit.repository.saved import DOUBLE, PIPELINE, ensemble, ports, saved, step
+from tests.unit.engine.model_repository.repositories import DOUBLE, PIPELINE, ensemble, ports, saved, step
 
 OTHER = {"other/1/model.onnx": tiny.times(3).SerializeToString()}
 NET = PIPELINE["net/config.pbtxt"]

@@ -3,7 +3,7 @@
 import pytest
 
 from enginefleet.serving.tracebacks import python_failure
-from tests.unit.repository.saved import imported_spec, saved, validate
+from tests.unit.engine.model_repository.repositories import imported_spec, saved, validate
 
 OF_PYTHON_312 = """type Rows[T] = list[T]
 class Batch[T: (list[int], str)]:

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from e2e.models import tiny
 from enginefleet.cli.main import main
-from tests.unit.repository.saved import saved
+from tests.unit.engine.model_repository.repositories import saved
 
 
 def imported(*arguments, given=None):
