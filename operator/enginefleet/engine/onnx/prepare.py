@@ -47,14 +47,14 @@ class GraphAnalysis:
 def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes | None = None) -> Decisions:
     """Writes MODEL_FILE and its weights into `directory`. The result depends on nothing but these arguments."""
     with analyse(source, options, directory, fixed) as analysis:
-        model, facts = analysis.model, analysis.axes.facts
+        model, info = analysis.model, analysis.axes.info
         decisions, halved = decide(analysis, options), frozenset[str]()
         if options.precision == "fp16":
-            surveyed = measure(analysis, decisions)
-            precision = _precision(analysis, surveyed)
-            halved = insert_casts(model, facts, precision)
-            decisions = decisions.replace(fp32_nodes=precision.fp32_nodes, loud_rows=surveyed.loud_rows)
-        elif any(facts.element_type(name) == onnx.TensorProto.FLOAT16 for name in facts.types):
+            activations = measure(analysis, decisions)
+            precision = _precision(analysis, activations)
+            halved = insert_casts(model, info, precision)
+            decisions = decisions.replace(fp32_nodes=precision.fp32_nodes, loud_rows=activations.loud_rows)
+        elif any(info.element_type(name) == onnx.TensorProto.FLOAT16 for name in info.types):
             decisions = decisions.replace(loud_rows=measure(analysis, decisions).loud_rows)
         save(model, directory / MODEL_FILE, halved)
     return decisions
@@ -66,14 +66,14 @@ def measure(analysis: GraphAnalysis, decisions: Decisions) -> "Survey":
     return survey(analysis.model, analysis.inputs, analysis.axes, decisions.profiles)
 
 
-def _precision(analysis: GraphAnalysis, surveyed: "Survey") -> MixedPrecision:
+def _precision(analysis: GraphAnalysis, activations: "Survey") -> MixedPrecision:
     """From the rules and the measured ranges, and then from what that choice does to the outputs."""
     from enginefleet.engine.onnx.fp16.calibration.sensitivity import sensitive_nodes
 
-    model, facts, loud = analysis.model, analysis.axes.facts, surveyed.loud_tensors
-    precision = choose_precision(model, facts, analysis.kept, loud)
-    sensitive = sensitive_nodes(model, precision, surveyed.typical) if surveyed.typical else set()
-    return choose_precision(model, facts, analysis.kept | sensitive, loud) if sensitive else precision
+    model, info, loud = analysis.model, analysis.axes.info, activations.near_overflow
+    precision = choose_precision(model, info, analysis.kept, loud)
+    sensitive = sensitive_nodes(model, precision, activations.typical) if activations.typical else set()
+    return choose_precision(model, info, analysis.kept | sensitive, loud) if sensitive else precision
 
 
 @contextmanager
@@ -110,10 +110,10 @@ def _narrow(model: onnx.ModelProto, fixed: Shapes) -> None:
 def decide(analysis: GraphAnalysis, options: EngineOptions) -> Decisions:
     """The profiles, and whether rows mix."""
     model, inputs = analysis.model, analysis.inputs
-    written, trial = profiles_from_spec(inputs, options), ShapeProbe(analysis.source, model, inputs)
+    written, probe = profiles_from_spec(inputs, options), ShapeProbe(analysis.source, model, inputs)
 
     def on(axes: InputAxes) -> Decisions:
-        deriver = ProfileDeriver(axes, inputs, options, trial)
+        deriver = ProfileDeriver(axes, inputs, options, probe)
         profiles = [deriver.complete(profile, index) for index, profile in enumerate(written)]
         return Decisions(
             profiles=profiles,
@@ -126,7 +126,7 @@ def decide(analysis: GraphAnalysis, options: EngineOptions) -> Decisions:
         decisions = on(analysis.axes)
     except FieldFailure as failure:
         try:  # axes may share a name by mistake
-            decisions = on(find_axes(model, analysis.axes.facts.types, inputs, trust_names=False))
+            decisions = on(find_axes(model, analysis.axes.info.types, inputs, trust_names=False))
         except FieldFailure:
             raise failure from None
     check_batch_limit(decisions.profiles, options.max_batch_size)

@@ -26,56 +26,54 @@ class RowIndexTracker:
         self._of: dict[str, RowIndex] = {}
         self._positions: set[str] = set()  # from 0 to their top, whatever a client sends
 
-    def note(self, step: OpView) -> bool:
+    def note(self, op: OpView) -> bool:
         """Whether the node makes or hands on row numbers."""
-        output = step.node.output[0]
-        if self._gives_positions(step):
+        output = op.node.output[0]
+        if self._gives_positions(op):
             self._positions.add(output)
-        if step.facts.element_type(output) not in FLOATS and (numbering := self._after(step)):
-            self._of[output] = numbering
+        if op.info.element_type(output) not in FLOATS and (row_index := self._after(op)):
+            self._of[output] = row_index
         return output in self._of
 
     def has(self, name: str) -> bool:
         return name in self._of
 
-    def are_read_by(self, step: OpView) -> bool:
-        return any(map(self.has, step.inputs))
+    def are_read_by(self, op: OpView) -> bool:
+        return any(map(self.has, op.inputs))
 
-    def picks_own_rows(self, step: OpView, axis: int) -> bool:
+    def picks_own_rows(self, op: OpView, axis: int) -> bool:
         """`axis` is where the first input has its rows."""
-        if step.operator not in ("Gather", "GatherND") or step.inputs[0] in self._of:
+        if op.operator not in ("Gather", "GatherND") or op.inputs[0] in self._of:
             return False
-        indices, rows = self._of[step.inputs[1]], step.shape()[axis]
+        indices, rows = self._of[op.inputs[1]], op.shape()[axis]
         if rows != symbol(self._batch) * indices.stride or least(indices.stride - indices.spread) < 1:
             return False
-        if step.operator == "Gather":
-            return axis == step.axis() and not indices.is_first_column
-        return axis == 0 and indices.is_first_column and not step.attribute("batch_dims")
+        if op.operator == "Gather":
+            return axis == op.axis() and not indices.is_first_column
+        return axis == 0 and indices.is_first_column and not op.attribute("batch_dims")
 
-    def _gives_positions(self, step: OpView) -> bool:
-        if step.operator == "Range":
-            start = step.facts.value(step.inputs[0])
+    def _gives_positions(self, op: OpView) -> bool:
+        if op.operator == "Range":
+            start = op.info.value(op.inputs[0])
             return start is not None and least(start.item()) >= 0
-        return step.operator in ("ArgMax", "ArgMin") or (
-            step.operator in _KEEPING and step.inputs[0] in self._positions
-        )
+        return op.operator in ("ArgMax", "ArgMin") or (op.operator in _KEEPING and op.inputs[0] in self._positions)
 
-    def _after(self, step: OpView) -> RowIndex | None:
-        values = [step.facts.value(name) for name in step.inputs]
-        if step.operator == "Range":
+    def _after(self, op: OpView) -> RowIndex | None:
+        values = [op.info.value(name) for name in op.inputs]
+        if op.operator == "Range":
             given = [value if value is None else value.item() for value in values]
             return RowIndex() if given == [0, symbol(self._batch), 1] else None
-        numbered = [index for index, name in enumerate(step.inputs) if name in self._of]
-        if len(numbered) != 1 or (numbering := self._of[step.inputs[numbered[0]]]).is_first_column:
+        numbered = [index for index, name in enumerate(op.inputs) if name in self._of]
+        if len(numbered) != 1 or (row_index := self._of[op.inputs[numbered[0]]]).is_first_column:
             return None
-        if numbered == [0] and step.operator in _KEEPING:
-            return numbering
-        if numbered == [0] and step.operator == "Concat" and step.axis() == len(step.shape()) - 1:
-            return replace(numbering, is_first_column=True) if step.shape()[-1] == 1 else None
-        other, value = step.inputs[numbered[0] - 1], values[numbered[0] - 1]
-        if step.operator == "Mul" and value is not None and value.size == 1 and least(factor := value.item()) >= 1:
+        if numbered == [0] and op.operator in _KEEPING:
+            return row_index
+        if numbered == [0] and op.operator == "Concat" and op.axis() == len(op.shape()) - 1:
+            return replace(row_index, is_first_column=True) if op.shape()[-1] == 1 else None
+        other, value = op.inputs[numbered[0] - 1], values[numbered[0] - 1]
+        if op.operator == "Mul" and value is not None and value.size == 1 and least(factor := value.item()) >= 1:
             is_free = self._batch not in symbols_of(factor)
-            return RowIndex(numbering.stride * factor, numbering.spread * factor) if is_free else None
-        if step.operator == "Add" and other in self._positions and other in step.facts.tops:
-            return replace(numbering, spread=numbering.spread + step.facts.tops[other])
+            return RowIndex(row_index.stride * factor, row_index.spread * factor) if is_free else None
+        if op.operator == "Add" and other in self._positions and other in op.info.upper_bounds:
+            return replace(row_index, spread=row_index.spread + op.info.upper_bounds[other])
         return None

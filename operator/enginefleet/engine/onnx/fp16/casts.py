@@ -55,12 +55,12 @@ def _matches(pattern: str, node: onnx.NodeProto) -> bool:
     return pattern == node.op_type or bool(re.fullmatch(expression, node.name or key_of(node)))
 
 
-def insert_casts(model: onnx.ModelProto, facts: GraphInfo, precision: MixedPrecision) -> frozenset[str]:
+def insert_casts(model: onnx.ModelProto, info: GraphInfo, precision: MixedPrecision) -> frozenset[str]:
     """A tensor keeps its name, in the type in which it is made. Every graph keeps its input and output types.
 
     Returns the constants that are to be stored in FP16.
     """
-    caster = _Caster(model, facts, precision)
+    caster = _Caster(model, info, precision)
     caster.convert(model.graph, ChainMap())
     model.graph.initializer.extend(caster.copies.values())
     drop_unused_constants(model)
@@ -68,8 +68,8 @@ def insert_casts(model: onnx.ModelProto, facts: GraphInfo, precision: MixedPreci
 
 
 class _Caster:
-    def __init__(self, model: onnx.ModelProto, facts: GraphInfo, precision: MixedPrecision) -> None:
-        self._facts, self._precision, self._names = facts, precision, Names(model.graph)
+    def __init__(self, model: onnx.ModelProto, info: GraphInfo, precision: MixedPrecision) -> None:
+        self._info, self._precision, self._names = info, precision, Names(model.graph)
         self._halves = set(precision.half_constants)
         self.copies: dict[str, onnx.TensorProto] = {}
         """Of the FP32 constants that an FP16 node must get without a cast."""
@@ -83,7 +83,7 @@ class _Caster:
             for index, name in enumerate(node.input):
                 if (index in half_inputs) == (name in self._halves) or node.op_type in SHAPE_READERS:
                     continue
-                if index in half_inputs and name in self._facts.constants and not may_be_computed(node, index):
+                if index in half_inputs and name in self._info.constants and not may_be_computed(node, index):
                     node.input[index] = self._half_copy(name)
                 else:
                     node.input[index] = self._other(name, casts, nodes)
@@ -91,10 +91,10 @@ class _Caster:
                 self.convert(body, casts.new_child())
             nodes.append(node)
             for index, name in enumerate(node.output if half_inputs else ()):
-                if name in outputs and self._facts.element_type(name) == _FLOAT:
+                if name in outputs and self._info.element_type(name) == _FLOAT:
                     node.output[index] = casts[name] = self._names.like(f"{name}/fp16")
                     nodes.append(_cast(casts[name], name, _FLOAT))
-                elif self._facts.element_type(name) == _FLOAT:
+                elif self._info.element_type(name) == _FLOAT:
                     self._halves.add(name)
         for value in graph.output:
             if value.name in self._halves:  # a branch hands on what was made outside it
@@ -104,7 +104,7 @@ class _Caster:
     def _half_copy(self, name: str) -> str:
         if name not in self.copies:
             self.copies[name] = onnx.TensorProto()
-            self.copies[name].CopyFrom(self._facts.constants[name])
+            self.copies[name].CopyFrom(self._info.constants[name])
             self.copies[name].name = self._names.like(f"{name}/fp16")
         return self.copies[name].name
 

@@ -24,15 +24,15 @@ def may_be_computed(node: onnx.NodeProto, index: int) -> bool:
     return operator(node) in _ALL_AS_TENSORS or (index == 0 and operator(node) in DATA_MOVEMENT | {"Cast"})
 
 
-def half_operands(step: OpView) -> list[int]:
+def half_operands(op: OpView) -> list[int]:
     """The inputs that the node takes in FP16 if it computes so. None, unless that makes all its float results FP16."""
-    schema, kind = schema_of(step.node, step.facts.opset), step.facts.element_type
-    if not schema or subgraphs(step.node) or not all(kind(name) for name in (*step.inputs, *step.node.output) if name):
+    schema, kind = schema_of(op.node, op.info.opset), op.info.element_type
+    if not schema or subgraphs(op.node) or not all(kind(name) for name in (*op.inputs, *op.node.output) if name):
         return []
     may_be_half = {c.type_param_str for c in schema.type_constraints if "tensor(float16)" in c.allowed_type_strs}
-    results = {parameter.type_str for parameter in _floats(step, schema.outputs, step.node.output).values()}
-    operands = _floats(step, schema.inputs, step.inputs)
-    if not results or not results <= may_be_half & {p.type_str for p in operands.values()} or _adds_fp32(step):
+    results = {parameter.type_str for parameter in _floats(op, schema.outputs, op.node.output).values()}
+    operands = _floats(op, schema.inputs, op.inputs)
+    if not results or not results <= may_be_half & {p.type_str for p in operands.values()} or _adds_fp32(op):
         return []
     # ONNX lets data differ in type, as Attention's V from its Q, but TensorRT does not. A setting keeps its own type.
     return [
@@ -43,15 +43,15 @@ def half_operands(step: OpView) -> list[int]:
     ]
 
 
-def _floats(step: OpView, parameters: Sequence[_Parameter], names: Sequence[str]) -> dict[int, _Parameter]:
+def _floats(op: OpView, parameters: Sequence[_Parameter], names: Sequence[str]) -> dict[int, _Parameter]:
     """A variadic parameter is the last."""
     return {
         index: parameters[min(index, len(parameters) - 1)]
         for index, name in enumerate(names)
-        if step.facts.element_type(name) == _FLOAT
+        if op.info.element_type(name) == _FLOAT
     }
 
 
-def _adds_fp32(step: OpView) -> bool:
+def _adds_fp32(op: OpView) -> bool:
     """Whether the parser gives the node FP32 constants of its own: Celu's alpha, or a short sequence's padding."""
-    return step.operator == "Celu" or (step.operator in RECURRENT and step.has(4))
+    return op.operator == "Celu" or (op.operator in RECURRENT and op.has(4))

@@ -44,84 +44,84 @@ def key_of(node: onnx.NodeProto) -> str:
     return next(filter(None, node.output), "")
 
 
-def choose_precision(model: onnx.ModelProto, facts: GraphInfo, kept: Set[str], loud: Set[str]) -> MixedPrecision:
+def choose_precision(model: onnx.ModelProto, info: GraphInfo, kept: Set[str], loud: Set[str]) -> MixedPrecision:
     """`kept` has the keys of the nodes that stay in FP32 with their weights. `loud` tensors are too large for FP16."""
-    reaches = RangeEstimates(model, facts)
-    steps = [OpView(node, facts) for node in in_execution_order(model.graph)]
-    steps = [step for step in steps if step.operator not in SHAPE_READERS and _touches_floats(step)]
-    dequantized = {step.node.output[0] for step in steps if step.operator == "DequantizeLinear"}
+    ranges = RangeEstimates(model, info)
+    ops = [OpView(node, info) for node in in_execution_order(model.graph)]
+    ops = [op for op in ops if op.operator not in SHAPE_READERS and _touches_floats(op)]
+    dequantized = {op.node.output[0] for op in ops if op.operator == "DequantizeLinear"}
     outputs = {value.name for graph in all_graphs(model.graph) for value in graph.output}
-    spectra = _spectra(steps, reaches)
+    spectra = _spectra(ops, ranges)
 
     half_inputs: dict[str, list[int]] = {}
     read_in_half: set[str] = set()
-    for step in reversed(steps):
-        is_weighty = step.operator in PRODUCTS or (step.operator == "Gather" and step.inputs[0] in reaches.origins)
+    for op in reversed(ops):
+        is_weighty = op.operator in PRODUCTS or (op.operator == "Gather" and op.inputs[0] in ranges.origins)
         # FP16 would save nothing where the result is cast back at once, and may lose it: a tiny probability, say.
-        is_worthwhile = is_weighty or not read_in_half.isdisjoint(step.node.output)
-        is_quantized = not dequantized.isdisjoint(step.inputs[1:2] if step.operator in PRODUCTS else step.inputs)
-        is_free = not (key_of(step.node) in kept or key_of(step.node) in spectra or is_quantized)
-        is_free = is_free and loud.isdisjoint([*reaches.floats(step), *step.node.output])
-        if is_worthwhile and is_free and _is_safe(step, reaches) and (indices := half_operands(step)):
-            half_inputs[key_of(step.node)] = indices
-            read_in_half.update(step.inputs[index] for index in indices)
+        is_worthwhile = is_weighty or not read_in_half.isdisjoint(op.node.output)
+        is_quantized = not dequantized.isdisjoint(op.inputs[1:2] if op.operator in PRODUCTS else op.inputs)
+        is_free = not (key_of(op.node) in kept or key_of(op.node) in spectra or is_quantized)
+        is_free = is_free and loud.isdisjoint([*ranges.floats(op), *op.node.output])
+        if is_worthwhile and is_free and _is_safe(op, ranges) and (indices := half_operands(op)):
+            half_inputs[key_of(op.node)] = indices
+            read_in_half.update(op.inputs[index] for index in indices)
 
-    fp32_nodes = [step.node.name or key_of(step.node) for step in steps if key_of(step.node) not in half_inputs]
-    return MixedPrecision(half_inputs, _half_constants(steps, half_inputs, kept, reaches, outputs), fp32_nodes)
+    fp32_nodes = [op.node.name or key_of(op.node) for op in ops if key_of(op.node) not in half_inputs]
+    return MixedPrecision(half_inputs, _half_constants(ops, half_inputs, kept, ranges, outputs), fp32_nodes)
 
 
-def _touches_floats(step: OpView) -> bool:
-    kinds = {step.facts.element_type(name) for name in (*step.inputs, *step.node.output) if name}
+def _touches_floats(op: OpView) -> bool:
+    kinds = {op.info.element_type(name) for name in (*op.inputs, *op.node.output) if name}
     return FLOAT in kinds or onnx.TensorProto.UNDEFINED in kinds
 
 
-def _spectra(steps: list[OpView], reaches: RangeEstimates) -> set[str]:
+def _spectra(ops: list[OpView], ranges: RangeEstimates) -> set[str]:
     """The products of a raw input that are squared at once. A Fourier transform adds a whole window up in phase."""
     squared: set[str] = set()
-    for step in reversed(steps):
-        squares = step.operator in _SQUARING or (step.operator == "Mul" and len(set(step.inputs)) == 1)
-        if squares or (step.operator in _PASSING and not squared.isdisjoint(step.node.output)):
-            squared.update(step.inputs)
-    products = (step for step in steps if step.operator in PRODUCTS and key_of(step.node) in squared)
-    return {
-        key_of(step.node) for step in products if any(reaches[name] is ValueRange.RAW for name in reaches.floats(step))
-    }
+    for op in reversed(ops):
+        squares = op.operator in _SQUARING or (op.operator == "Mul" and len(set(op.inputs)) == 1)
+        if squares or (op.operator in _PASSING and not squared.isdisjoint(op.node.output)):
+            squared.update(op.inputs)
+    products = (op for op in ops if op.operator in PRODUCTS and key_of(op.node) in squared)
+    return {key_of(op.node) for op in products if any(ranges[name] is ValueRange.RAW for name in ranges.floats(op))}
 
 
-def _is_safe(step: OpView, reaches: RangeEstimates) -> bool:
-    given = [reaches[name] for name in reaches.floats(step)]
-    result = reaches[key_of(step.node)]
-    if step.operator in _DELICATE or reaches.unfit(step) or result is ValueRange.CONSTANT or result >= ValueRange.RAW:
+def _is_safe(op: OpView, ranges: RangeEstimates) -> bool:
+    given = [ranges[name] for name in ranges.floats(op)]
+    result = ranges[key_of(op.node)]
+    if op.operator in _DELICATE or ranges.unfit(op) or result is ValueRange.CONSTANT or result >= ValueRange.RAW:
         return False
-    if step.operator == "Div" and reaches[step.inputs[1]] is not ValueRange.CONSTANT:
+    if op.operator == "Div" and ranges[op.inputs[1]] is not ValueRange.CONSTANT:
         return False
-    return max(given, default=ValueRange.WIDE) <= (ValueRange.RAW if step.operator in PRODUCTS else ValueRange.LOUD)
+    return max(given, default=ValueRange.EXTREME) <= (
+        ValueRange.RAW if op.operator in PRODUCTS else ValueRange.UNBOUNDED
+    )
 
 
 def _half_constants(
-    steps: list[OpView], half_inputs: dict[str, list[int]], kept: Set[str], reaches: RangeEstimates, outputs: set[str]
+    ops: list[OpView], half_inputs: dict[str, list[int]], kept: Set[str], ranges: RangeEstimates, outputs: set[str]
 ) -> frozenset[str]:
     """Those that only FP16 nodes read. Then the largest that FP32 nodes need for range alone, up to the bulk."""
     readers: dict[str, list[bool]] = defaultdict(list)
     precious = set(outputs)
-    for step in steps:
-        key = key_of(step.node)
+    for op in ops:
+        key = key_of(op.node)
         is_precise = (
-            key in kept or reaches[key] is ValueRange.EXACT or step.operator in ("QuantizeLinear", "DequantizeLinear")
+            key in kept or ranges[key] is ValueRange.INDEX or op.operator in ("QuantizeLinear", "DequantizeLinear")
         )
-        for index, name in enumerate(step.inputs):
-            if origin := reaches.origins.get(name):
-                if key not in reaches.origins:
+        for index, name in enumerate(op.inputs):
+            if origin := ranges.origins.get(name):
+                if key not in ranges.origins:
                     readers[origin].append(index in half_inputs.get(key, ()))
-                needs_fp32 = index not in half_inputs.get(key, ()) and not may_be_computed(step.node, index)
-                if is_precise or name not in reaches.floats(step) or needs_fp32:
+                needs_fp32 = index not in half_inputs.get(key, ()) and not may_be_computed(op.node, index)
+                if is_precise or name not in ranges.floats(op) or needs_fp32:
                     precious.add(origin)
-    precious |= {reaches.origins[name] for name in outputs & reaches.origins.keys()}
-    sizes = {name: reaches.size(name) for name in readers}
+    precious |= {ranges.origins[name] for name in outputs & ranges.origins.keys()}
+    sizes = {name: ranges.size(name) for name in readers}
     halved = {name for name in sizes.keys() - precious if all(readers[name])}
     lacking = _BULK * sum(sizes.values()) - sum(sizes[name] for name in halved)
     for name in sorted(sizes.keys() - precious - halved, key=lambda name: (-sizes[name], name)):
-        if lacking > 0 and sizes[name] >= _SMALLEST_WEIGHT and SMALLEST_FP16 <= reaches.peaks[name] <= LARGEST_FP16:
+        if lacking > 0 and sizes[name] >= _SMALLEST_WEIGHT and SMALLEST_FP16 <= ranges.peaks[name] <= LARGEST_FP16:
             halved.add(name)
             lacking -= sizes[name]
     return frozenset(halved)

@@ -36,8 +36,8 @@ class _Corner:
 
 
 class ProfileDeriver:
-    def __init__(self, axes: InputAxes, inputs: Sequence[Tensor], options: EngineOptions, trial: ShapeProbe) -> None:
-        self._axes, self._inputs, self._options, self._trial = axes, inputs, options, trial
+    def __init__(self, axes: InputAxes, inputs: Sequence[Tensor], options: EngineOptions, probe: ShapeProbe) -> None:
+        self._axes, self._inputs, self._options, self._probe = axes, inputs, options, probe
         self._solver, self._kinds = SizeSolver(axes), dict(axes.kinds)
         if options.max_batch_size:  # the user says that the first axis is the batch
             self._kinds |= {name: AxisKind.BATCH for shape in axes.shapes.values() if (name := name_of(shape[0]))}
@@ -144,10 +144,10 @@ class ProfileDeriver:
             return
         corners = {name: _Corner(sizes_in(self._axes, shapes := _corner(profile, name)), shapes) for name in CORNERS}
         for name, corner in corners.items():
-            unmet = unmet_constraints(self._axes.facts.demands, corner.sizes)
+            unmet = unmet_constraints(self._axes.info.constraints, corner.sizes)
             is_suspect = bool(unmet) or self._solver.shapes(corner.sizes) != corner.shapes
             fault = self._fault(corner, any_values=not is_suspect)
-            if limits := [demand for demand in unmet if not demand.is_equality]:
+            if limits := [constraint for constraint in unmet if not constraint.is_equality]:
                 # An unmet equality may be a broadcast. A limit is certain enough where the graph cannot be run.
                 fault = fault if self._can_try(corner) else f"{limits[0].node} cannot take {corner.shapes}"
             if fault and (is_suspect or self._search({}, confirm=True)[0]):
@@ -158,13 +158,13 @@ class ProfileDeriver:
         if not self._can_try(corner):
             return None
         shapes = self._affordable(corner).shapes
-        if not (complaint := self._trial.fault(shapes, any_values=any_values)):
+        if not (complaint := self._probe.fault(shapes, any_values=any_values)):
             return None
         dynamic = [f"{tensor.name} {shapes[tensor.name]}" for tensor in self._inputs if tensor.is_dynamic]
         return f"ONNX Runtime fails on {', '.join(dynamic[:4])} with: {complaint[-_LONGEST_COMPLAINT:]}"
 
     def _can_try(self, corner: _Corner) -> bool:
-        return self._solver.largest_tensor(self._affordable(corner).sizes) <= _LARGEST_TRIED and self._trial.is_possible
+        return self._solver.largest_tensor(self._affordable(corner).sizes) <= _LARGEST_TRIED and self._probe.is_possible
 
     def _affordable(self, corner: _Corner) -> _Corner:
         """With two rows, where all of them would take gigabytes."""

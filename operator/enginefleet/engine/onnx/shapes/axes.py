@@ -44,7 +44,7 @@ class InputAxes:
     """Of the inputs, in terms of the free axes."""
     kinds: dict[str, AxisKind]
     """Of the free axes."""
-    facts: GraphInfo
+    info: GraphInfo
 
 
 def find_axes(
@@ -66,19 +66,19 @@ def find_axes(
         t.name: tuple(symbols[names[t.name, axis]] if size == DYNAMIC else size for axis, size in enumerate(t.shape))
         for t in inputs
     }
-    facts = infer_shapes(model, types, shapes)
+    info = infer_shapes(model, types, shapes)
     batches = {names[place] for place, kind in kinds.items() if kind is AxisKind.BATCH}
     for _ in range(_ROUNDS):
-        if not (ties := _ties(list(facts.demands), batches)):
+        if not (ties := _ties(list(info.constraints), batches)):
             break
         shapes = {name: tuple(substitute(size, ties) for size in shape) for name, shape in shapes.items()}
-        facts = infer_shapes(model, types, shapes)
+        info = infer_shapes(model, types, shapes)
 
     free = {name: AxisKind.LENGTH for shape in shapes.values() for size in shape for name in sorted(symbols_of(size))}
     for (tensor, axis), kind in kinds.items():
         if (name := name_of(shapes[tensor][axis])) and not (kind is AxisKind.PAST and name in never_empty):
             free[name] = min(free[name], kind, key=list(AxisKind).index)
-    return InputAxes(shapes, free, facts)
+    return InputAxes(shapes, free, info)
 
 
 def _label(label: str, trust_names: bool) -> str | None:
@@ -130,12 +130,12 @@ def _extended_axes(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> set[tupl
 def _ties(demands: list[Constraint], batches: set[str]) -> dict[str, Size]:
     """The axes that follow from others. One that need only be long enough, such as a mask's, is made just so."""
     ties: dict[str, Size] = {}
-    for demand in sorted(demands, key=lambda demand: not demand.is_equality):
-        left, right = substitute(demand.left, ties), substitute(demand.right, ties)
+    for constraint in sorted(demands, key=lambda constraint: not constraint.is_equality):
+        left, right = substitute(constraint.left, ties), substitute(constraint.right, ties)
         is_between_lengths = symbols_of(left) and batches.isdisjoint(symbols_of(left, right))
-        if not (demand.is_equality or is_between_lengths):
+        if not (constraint.is_equality or is_between_lengths):
             continue
-        found = [tie for tie in _solved(left - right) if demand.is_equality or tie[0] == name_of(right)]
+        found = [tie for tie in _solved(left - right) if constraint.is_equality or tie[0] == name_of(right)]
         if found:
             name, size = max(found, key=lambda tie: least(tie[1]))
             ties = {other: substitute(value, {name: size}) for other, value in ties.items()} | {name: size}

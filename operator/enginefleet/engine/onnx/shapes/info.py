@@ -38,11 +38,11 @@ class GraphInfo:
     shapes: dict[str, Shape] = field(default_factory=dict)
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Of the small tensors that follow from constants and shapes."""
-    tops: dict[str, Size] = field(default_factory=dict)
+    upper_bounds: dict[str, Size] = field(default_factory=dict)
     """The largest value, of the tensors that count positions."""
     columns: dict[str, list[str]] = field(default_factory=dict)
     """Of a tensor of coordinates: the tensors that were put side by side to make it."""
-    demands: dict[Constraint, None] = field(default_factory=dict)
+    constraints: dict[Constraint, None] = field(default_factory=dict)
 
     def element_type(self, name: str) -> int:
         return self.types[name].tensor_type.elem_type if name in self.types else onnx.TensorProto.UNDEFINED
@@ -57,8 +57,8 @@ class GraphInfo:
 class OpView:
     """One node, as a rule sees it."""
 
-    def __init__(self, node: onnx.NodeProto, facts: GraphInfo) -> None:
-        self.node, self.facts = node, facts
+    def __init__(self, node: onnx.NodeProto, info: GraphInfo) -> None:
+        self.node, self.info = node, info
         self.operator, self.inputs = operator(node), list(node.input)
 
     def has(self, index: int) -> bool:
@@ -68,7 +68,7 @@ class OpView:
         return attribute(self.node, name, default)
 
     def shape(self, index: int = 0) -> Shape:
-        if (shape := self.facts.shapes.get(self.inputs[index])) is None:
+        if (shape := self.info.shapes.get(self.inputs[index])) is None:
             raise NotInferableError
         return shape
 
@@ -76,18 +76,18 @@ class OpView:
         return [self.shape(index) for index in range(len(self.inputs))]
 
     def value(self, index: int = 0) -> NDArray[Any]:
-        if (value := self.facts.value(self.inputs[index])) is None:
+        if (value := self.info.value(self.inputs[index])) is None:
             raise NotInferableError
         return value
 
-    def setting(self, name: str, index: int, default: Any = None) -> Any:
+    def attribute_or_input(self, name: str, index: int, default: Any = None) -> Any:
         """A list that older opsets give as an attribute, and newer ones as an input."""
         return list(self.value(index).flat) if self.has(index) else self.attribute(name, default)
 
     def axis(self, default: int = 0) -> int:
         return int(self.attribute("axis", default)) % len(self.shape())
 
-    def same(self, a: Size, b: Size) -> Size:
+    def require_equal(self, a: Size, b: Size) -> Size:
         """Demand that two sizes are equal, and give the plainer."""
         if a == b:
             return a
@@ -95,26 +95,26 @@ class OpView:
         for whole, part in ((a, b), (b, a)):
             # A slice that is to be as long as was asked must not reach past the end.
             if (atom := atom_of(part)) and atom.function is np.minimum and whole in atom.arguments:
-                self.at_most(whole, atom.arguments[atom.arguments[0] == whole])
+                self.require_at_most(whole, atom.arguments[atom.arguments[0] == whole])
                 return whole
-        self._demand(a, b, is_equality=True)
+        self._constrain(a, b, is_equality=True)
         return a
 
-    def at_most(self, size: Size, limit: Size) -> None:
+    def require_at_most(self, size: Size, limit: Size) -> None:
         if least(limit - size) < 0:
-            self._demand(*sides_of(size - limit), is_equality=False)
+            self._constrain(*sides_of(size - limit), is_equality=False)
 
     def broadcast(self, *shapes: Shape) -> Shape:
         result = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, size in enumerate(shape, len(result) - len(shape)):
                 if size != 1:
-                    result[axis] = size if result[axis] == 1 else self.same(result[axis], size)
+                    result[axis] = size if result[axis] == 1 else self.require_equal(result[axis], size)
         return tuple(result)
 
-    def _demand(self, left: Size, right: Size, is_equality: bool) -> None:
+    def _constrain(self, left: Size, right: Size, is_equality: bool) -> None:
         if (symbols := symbols_of(left, right)) and UNKNOWN not in symbols:
-            self.facts.demands.setdefault(Constraint(left, right, is_equality, describe_node(self.node)))
+            self.info.constraints.setdefault(Constraint(left, right, is_equality, describe_node(self.node)))
 
 
 def _complexity(size: Size) -> tuple[bool, int]:

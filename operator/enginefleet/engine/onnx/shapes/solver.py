@@ -1,4 +1,4 @@
-"""Choose sizes for the free axes that meet the graph's demands, as near as they can be to those wanted."""
+"""Choose sizes for the free axes that meet the graph's constraints, as near as they can be to those wanted."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,10 +24,10 @@ class SizeSolver:
     def __init__(self, axes: InputAxes) -> None:
         self.axes = axes
         sizes = {size for shape in axes.shapes.values() for size in shape if symbols_of(size) and least(size) < 0}
-        self._demands = [*axes.facts.demands, *(Constraint(1, size, is_equality=False) for size in sizes)]
-        self._allowed = {name: self._allowed_for([name], {}, self._demands) for name in axes.kinds}
+        self._constraints = [*axes.info.constraints, *(Constraint(1, size, is_equality=False) for size in sizes)]
+        self._allowed = {name: self._allowed_for([name], {}, self._constraints) for name in axes.kinds}
         self._volumes = {
-            volume for shape in set(axes.facts.shapes.values()) if UNKNOWN not in symbols_of(volume := math.prod(shape))
+            volume for shape in set(axes.info.shapes.values()) if UNKNOWN not in symbols_of(volume := math.prod(shape))
         }
 
     def limit(self, name: str) -> int | None:
@@ -55,32 +55,32 @@ class SizeSolver:
         fixed = {name: pin.right for pin in reversed(pins) if (name := name_of(pin.left))}
         sizes |= fixed
         # What the given shapes alone break is no matter of choice.
-        demands = [d for d in (*self._demands, *pins) if not symbols_of(d.left, d.right) <= fixed.keys()]
+        constraints = [d for d in (*self._constraints, *pins) if not symbols_of(d.left, d.right) <= fixed.keys()]
         for _ in range(len(sizes) + 1):
             if not (unmet := unmet_constraints(demands, sizes)):
                 return sizes
             names = [name for name in sizes if name in symbols_of(unmet[0].left, unmet[0].right) - fixed.keys()]
-            sizes |= self._mend(names, sizes, floor, demands)
+            sizes |= self._mend(names, sizes, floor, constraints)
         return None
 
-    def _mend(self, names: list[str], sizes: AxisSizes, floor: AxisSizes, demands: list[Constraint]) -> AxisSizes:
+    def _mend(self, names: list[str], sizes: AxisSizes, floor: AxisSizes, constraints: list[Constraint]) -> AxisSizes:
         """Move all of the axes to one size, as for a square image, or else one of them, and the batch last."""
         lengths = [name for name in names if self.axes.kinds[name] is not AxisKind.BATCH]
         for moved in filter(None, (lengths, *([name] for name in (*reversed(lengths), *names)))):
             others = {name: size for name, size in sizes.items() if name not in moved}
-            allowed = self._allowed_for(moved, others, demands)
+            allowed = self._allowed_for(moved, others, constraints)
             lowest = max(floor[name] for name in moved)
             if allowed.size and allowed[-1] >= lowest:
                 return dict.fromkeys(moved, _nearest(allowed, max(sizes[name] for name in moved), lowest))
         return {}
 
-    def _allowed_for(self, names: list[str], others: AxisSizes, demands: Iterable[Constraint]) -> NDArray[Any]:
+    def _allowed_for(self, names: list[str], others: AxisSizes, constraints: Iterable[Constraint]) -> NDArray[Any]:
         values: dict[str, Size] = others | dict.fromkeys(names, _CANDIDATES.astype(float))
         allowed = np.ones(len(_CANDIDATES), bool)
-        for demand in demands:
-            symbols = symbols_of(demand.left, demand.right)
+        for constraint in constraints:
+            symbols = symbols_of(constraint.left, constraint.right)
             if symbols <= values.keys() and not symbols.isdisjoint(names):
-                allowed &= _holds(demand, values, {})
+                allowed &= _holds(constraint, values, {})
         return _CANDIDATES[allowed]
 
 
@@ -93,12 +93,12 @@ def sizes_in(axes: InputAxes, shapes: Mapping[str, Sequence[int]]) -> AxisSizes:
 
 def unmet_constraints(demands: Iterable[Constraint], sizes: AxisSizes) -> list[Constraint]:
     known: dict[Atom, Size] = {}
-    return [demand for demand in demands if not _holds(demand, sizes, known)]
+    return [constraint for constraint in constraints if not _holds(constraint, sizes, known)]
 
 
-def _holds(demand: Constraint, values: Mapping[str, Size], known: dict[Atom, Size]) -> Any:
-    left, right = substitute(demand.left, values, known), substitute(demand.right, values, known)
-    return left == right if demand.is_equality else left <= right
+def _holds(constraint: Constraint, values: Mapping[str, Size], known: dict[Atom, Size]) -> Any:
+    left, right = substitute(constraint.left, values, known), substitute(constraint.right, values, known)
+    return left == right if constraint.is_equality else left <= right
 
 
 def _nearest(allowed: NDArray[Any], wanted: int, floor: int) -> int:

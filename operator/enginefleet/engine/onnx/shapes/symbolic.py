@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 Size = Any  # a number or a Formula; after `substitute`, also an array of numbers
-_DEEPEST, _MOST_TERMS = 64, 64
+_DEEPEST, _MAX_TERMS = 64, 64
 _serial = itertools.count()
 
 
@@ -205,4 +205,4 @@ def _sum(terms: Iterable[tuple[Term, int]]) -> Size:
     kept = sorted(((term, factor) for term, factor in factors.items() if factor), key=lambda t: (len(t[0]), t[0]))
     if not kept or not kept[-1][0]:
         return factors.get((), 0)
-    return Formula(tuple(kept)) if max(len(kept), len(kept[-1][0])) <= _MOST_TERMS else unknown()
+    return Formula(tuple(kept)) if max(len(kept), len(kept[-1][0])) <= _MAX_TERMS else unknown()

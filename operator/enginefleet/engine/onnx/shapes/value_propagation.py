@@ -82,76 +82,81 @@ _FOLDS: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-def value_of(step: OpView, shape: Shape) -> Any:
+def value_of(op: OpView, shape: Shape) -> Any:
     """The values of the node's first output, whose shape is static, in any shape of that size."""
-    if function := _ARITHMETIC.get(step.operator) or _by_type(step):
-        return np.frompyfunc(function, len(step.inputs), 1)(*map(step.value, range(len(step.inputs))))
-    if step.operator in RESHAPING or step.operator == "Identity":
-        return step.value()
-    if step.operator in _FOLDS and math.prod(shape) == 1:
-        return reduce(_FOLDS[step.operator], step.value().flat)
-    if step.operator in _REARRANGEMENTS:
-        return _REARRANGEMENTS[step.operator](step, shape)
+    if function := _ARITHMETIC.get(op.operator) or _by_type(op):
+        return np.frompyfunc(function, len(op.inputs), 1)(*map(op.value, range(len(op.inputs))))
+    if op.operator in RESHAPING or op.operator == "Identity":
+        return op.value()
+    if op.operator in _FOLDS and math.prod(shape) == 1:
+        return reduce(_FOLDS[op.operator], op.value().flat)
+    if op.operator in _REARRANGEMENTS:
+        return _REARRANGEMENTS[op.operator](op, shape)
     raise NotInferableError
 
 
-def _by_type(step: OpView) -> Callable[..., Size] | None:
-    kind = step.facts.element_type(step.node.output[0])
-    if step.operator == "Div":
+def _by_type(op: OpView) -> Callable[..., Size] | None:
+    kind = op.info.element_type(op.node.output[0])
+    if op.operator == "Div":
         return (lambda a, b: apply(np.divide, a, b)) if kind in FLOATS else _truncated
-    if step.operator != "Cast":
+    if op.operator != "Cast":
         return None
     if kind == onnx.TensorProto.BOOL:
         return lambda a: 1 - _is_equal(a, 0)
     return (lambda a: a) if kind in FLOATS else (lambda a: floor(a) if isinstance(a, Formula) else int(a))
 
 
-def _sliced(step: OpView, shape: Shape) -> Any:
-    values, starts, ends = step.value(), step.setting("starts", 1), step.setting("ends", 2)
-    axes, strides = step.setting("axes", 3, range(len(starts))), step.setting("steps", 4, [1] * len(starts))
+def _sliced(op: OpView, shape: Shape) -> Any:
+    values, starts, ends = op.value(), op.attribute_or_input("starts", 1), op.attribute_or_input("ends", 2)
+    axes, strides = (
+        op.attribute_or_input("axes", 3, range(len(starts))),
+        op.attribute_or_input("steps", 4, [1] * len(starts)),
+    )
     for axis, *cut in zip(axes, starts, ends, strides, strict=True):
         values = values.take(range(values.shape[axis])[slice(*cut)], axis)
     return values
 
 
-def _filled(step: OpView, shape: Shape) -> Any:
-    fill = step.attribute("value")
+def _filled(op: OpView, shape: Shape) -> Any:
+    fill = op.attribute("value")
     return np.full(shape, 0 if fill is None else onnx.numpy_helper.to_array(fill).item(), object)
 
 
 _REARRANGEMENTS: dict[str, Callable[[OpView, Shape], Any]] = {
-    "Concat": lambda step, _: np.concatenate([step.value(index) for index in range(len(step.inputs))], step.axis()),
+    "Concat": lambda op, _: np.concatenate([op.value(index) for index in range(len(op.inputs))], op.axis()),
     "ConstantOfShape": _filled,
-    "Expand": lambda step, shape: np.broadcast_to(step.value(), shape),
-    "Gather": lambda step, _: step.value().take(step.value(1).astype(int), step.axis()),
-    "Range": lambda step, shape: [step.value().item() + step.value(2).item() * index for index in range(shape[0])],
-    "Shape": lambda step, _: step.shape()[step.attribute("start", 0) : step.attribute("end")],
-    "Size": lambda step, _: math.prod(step.shape()),
+    "Expand": lambda op, shape: np.broadcast_to(op.value(), shape),
+    "Gather": lambda op, _: op.value().take(op.value(1).astype(int), op.axis()),
+    "Range": lambda op, shape: [op.value().item() + op.value(2).item() * index for index in range(shape[0])],
+    "Shape": lambda op, _: op.shape()[op.attribute("start", 0) : op.attribute("end")],
+    "Size": lambda op, _: math.prod(op.shape()),
     "Slice": _sliced,
-    "Transpose": lambda step, _: step.value().transpose(step.attribute("perm")),
+    "Transpose": lambda op, _: op.value().transpose(op.attribute("perm")),
 }
 
 
-def upper_bound_of(step: OpView) -> Size:
+def upper_bound_of(op: OpView) -> Size:
     """The largest value that the node's first output can hold, where it counts positions or is a mask."""
-    tops = step.facts.tops
-    if step.facts.element_type(step.node.output[0]) == onnx.TensorProto.BOOL:
+    upper_bounds = op.info.upper_bounds
+    if op.info.element_type(op.node.output[0]) == onnx.TensorProto.BOOL:
         return 1
-    if step.operator == "Range" and step.value(2).item() == 1:
-        return step.value(1).item() - 1
-    if step.operator in ("ArgMax", "ArgMin"):
-        return step.shape()[step.axis()] - 1
-    if not any(name in tops for name in step.inputs):
+    if op.operator == "Range" and op.value(2).item() == 1:
+        return op.value(1).item() - 1
+    if op.operator in ("ArgMax", "ArgMin"):
+        return op.shape()[op.axis()] - 1
+    if not any(name in upper_bounds for name in op.inputs):
         raise NotInferableError
-    if step.operator in DATA_MOVEMENT or step.operator == "Cast":
-        return tops[step.inputs[0]]
-    if step.operator == "CumSum":
-        return tops[step.inputs[0]] * step.shape()[step.value(1).item()]
-    if step.operator == "Sub":
-        return tops[step.inputs[0]] - step.value(1).item()
-    operands = [tops[name] if name in tops else step.value(index).item() for index, name in enumerate(step.inputs)]
-    if step.operator == "Add" or (step.operator == "Mul" and min(map(least, operands)) >= 0):
-        return _ARITHMETIC[step.operator](*operands)
-    if step.operator == "Where" and symbols_of(*operands[1:]):
+    if op.operator in DATA_MOVEMENT or op.operator == "Cast":
+        return upper_bounds[op.inputs[0]]
+    if op.operator == "CumSum":
+        return upper_bounds[op.inputs[0]] * op.shape()[op.value(1).item()]
+    if op.operator == "Sub":
+        return upper_bounds[op.inputs[0]] - op.value(1).item()
+    operands = [
+        upper_bounds[name] if name in upper_bounds else op.value(index).item() for index, name in enumerate(op.inputs)
+    ]
+    if op.operator == "Add" or (op.operator == "Mul" and min(map(least, operands)) >= 0):
+        return _ARITHMETIC[op.operator](*operands)
+    if op.operator == "Where" and symbols_of(*operands[1:]):
         return larger(*operands[1:])
     raise NotInferableError

@@ -28,7 +28,7 @@ _HEADROOM_OF_A_GUESS = 2  # most models never get the larger reading of their in
 
 @dataclass(frozen=True)
 class Activations:
-    loud_tensors: set[str]
+    near_overflow: set[str]
     loud_rows: dict[str, list[int]]
     """For each input that indexes tables, the loudest first."""
     typical: Arrays | None
@@ -45,9 +45,9 @@ class _Calibrator:
     def __init__(
         self, model: onnx.ModelProto, inputs: Sequence[Tensor], axes: InputAxes, profiles: Sequence[ResolvedProfile]
     ) -> None:
-        self._model, self._inputs, self._facts = model, inputs, axes.facts
+        self._model, self._inputs, self._info = model, inputs, axes.info
         self._seeds, self._uses = InputGenerator(model, inputs), InputUsage(model)
-        self._requests, self._stepper, self._ranges = (
+        self._requests, self._executor, self._ranges = (
             CalibrationInputs(axes, profiles, self._seeds),
             ChunkedExecutor(model),
             OverflowMonitor(),
@@ -66,19 +66,17 @@ class _Calibrator:
                 self._answers(filled_with_outlier(inputs, loud_rows))
         suggested, large = (self._seeds.draw(usual, style) for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE))
         if not _are_equal(suggested, large):
-            deque(self._ranges.watch(self._stepper.run(large), _WORK_OF_A_RUN, _HEADROOM_OF_A_GUESS), 0)
+            deque(self._ranges.watch(self._executor.run(large), _WORK_OF_A_RUN, _HEADROOM_OF_A_GUESS), 0)
         if typical and loud_rows and self._answers(mixed := next(mixed_with_outliers(typical, loud_rows))):
             typical = mixed
         return Activations(self._ranges.loud, loud_rows, typical)
 
     def _loud_rows(self, usual: ShapeDict) -> dict[str, list[int]]:
-        if not (tables := find_tables(self._model, self._facts, self._uses)):
+        if not (tables := find_tables(self._model, self._info, self._uses)):
             return {}
         many = self._requests.many_tokens(max(tables.values()))
         inputs = self._answerable(many) or self._answerable(usual) or next(self._requests.attempts(many))
-        loudest = outlier_rows(
-            tables, lambda changes, work: self._ranges.watch(self._stepper.run(inputs, changes), work)
-        )
+        loudest = outlier_rows(tables, lambda edits, work: self._ranges.watch(self._executor.run(inputs, edits), work))
         found = {}
         for tensor in self._inputs:
             limit = self._uses.smallest_table(tensor.name) or 0
@@ -99,7 +97,7 @@ class _Calibrator:
     def _answers(self, inputs: Arrays) -> bool:
         """Whether the graph gives every output, without NaN, or at least runs until the work is spent."""
         missing, work = {value.name for value in self._model.graph.output}, 0
-        for result in self._ranges.watch(self._stepper.run(inputs), _WORK_OF_A_RUN):
+        for result in self._ranges.watch(self._executor.run(inputs), _WORK_OF_A_RUN):
             missing -= {name for name in missing & result.outputs.keys() if not np.isnan(result.outputs[name]).any()}
             work += result.work
             unsized = (array for name, array in result.outputs.items() if not self._is_sized(name))
@@ -107,7 +105,7 @@ class _Calibrator:
         return not missing or work > _WORK_OF_A_RUN
 
     def _is_sized(self, name: str) -> bool:
-        return name in self._facts.shapes and UNKNOWN not in symbols_of(*self._facts.shapes[name])
+        return name in self._info.shapes and UNKNOWN not in symbols_of(*self._info.shapes[name])
 
 
 def _are_equal(some: Arrays, others: Arrays) -> bool:

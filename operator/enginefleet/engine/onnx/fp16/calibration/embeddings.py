@@ -15,7 +15,7 @@ from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
 from enginefleet.engine.onnx.shapes.info import GraphInfo
 
 Watch = Callable[[NodeEdits, float], Iterator[NodeResult]]
-"""Runs one request with these changes, until that much work is spent."""
+"""Runs one request with these edits, until that much work is spent."""
 
 _WORK, _LEAST_WORK = 2e12, 2e9  # for all requests, and for one
 _ENDS, _SUSPECTS = 256, 1024  # vocabularies keep their special tokens at either end
@@ -67,13 +67,13 @@ class _EmbeddingTable:
         return list(dict.fromkeys(np.stack(ranked, axis=1).ravel().tolist()))
 
 
-def find_tables(model: onnx.ModelProto, facts: GraphInfo, uses: InputUsage) -> dict[str, int]:
+def find_tables(model: onnx.ModelProto, info: GraphInfo, uses: InputUsage) -> dict[str, int]:
     """The number of rows, for each Gather that picks weights by the inputs' values, whatever is done to those first."""
     from_values, tables = {value.name for value in model.graph.input}, {}
     for node in in_execution_order(model.graph):
         if node.op_type not in SHAPE_READERS and not from_values.isdisjoint(names_read(node)):
             from_values.update(node.output)
-            if (rows := uses.table_rows(node)) and facts.element_type(node.input[0]) not in _NOT_WEIGHTS:
+            if (rows := uses.table_rows(node)) and info.element_type(node.input[0]) not in _NOT_WEIGHTS:
                 tables[key_of(node)] = rows
     return tables
 
@@ -106,9 +106,9 @@ def _requests_left(tables: Mapping[str, _EmbeddingTable]) -> int:
 
 def _send(tables: Mapping[str, _EmbeddingTable], watch: Watch, most_work: float) -> int:
     """One request. Returns its work."""
-    changes = NodeEdits(indices={key: table.next_indices for key, table in tables.items()})
+    edits = NodeEdits(indices={key: table.next_indices for key, table in tables.items()})
     work, carried = 0, dict[str, frozenset[str]]()
-    for result in watch(changes, most_work):
+    for result in watch(edits, most_work):
         work += result.work
         node, key = result.node, key_of(result.node)
         if node.op_type in SHAPE_READERS:

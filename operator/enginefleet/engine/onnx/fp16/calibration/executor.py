@@ -27,13 +27,13 @@ from enginefleet.engine.onnx.graph.weights import memory_mapped
 Array = NDArray[Any]
 Values = dict[str, Array]
 
-_STRETCH, _STRETCH_PRODUCTS, _STRETCH_WEIGHTS = 48, 3, 2**24
-_MOST_ROUNDS, _KEPT_SESSIONS = 1024, 4
+_CHUNK_NODES, _CHUNK_PRODUCTS, _CHUNK_WEIGHTS = 48, 3, 2**24
+_MAX_ROUNDS, _KEPT_SESSIONS = 1024, 4
 # Work is counted in multiplications. Writing a value and looking at it, and starting a node, take about this many.
 _WORK_OF_A_VALUE, _WORK_OF_A_NODE = 50, 4_000_000
 _RANDOM = family("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 # Their last input is a shape, which may come from invented values. No request is chosen to make a tensor this large.
-_FILLING, _MOST_VALUES = family("ConstantOfShape Expand"), 2**27
+_FILLING, _MAX_VALUES = family("ConstantOfShape Expand"), 2**27
 _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -71,27 +71,27 @@ class ChunkedExecutor:
         self._plans: dict[tuple[str, ...], list[_Chunk]] = {}
         self._session = lru_cache(_KEPT_SESSIONS)(_session)
 
-    def run(self, inputs: Mapping[str, Array], changes: NodeEdits | None = None) -> Iterator[NodeResult]:
+    def run(self, inputs: Mapping[str, Array], edits: NodeEdits | None = None) -> Iterator[NodeResult]:
         """Every node that runs, also inside an If or a Loop. Raises UnrunnableError at the first that cannot."""
         values = {name: _widened(array) for name, array in inputs.items()}
-        return self._graph(self._model.graph, values, changes or NodeEdits())
+        return self._graph(self._model.graph, values, edits or NodeEdits())
 
-    def _graph(self, graph: onnx.GraphProto, values: Values, changes: NodeEdits) -> Iterator[NodeResult]:
-        for nodes, spent in self._plan(graph, changes):
+    def _graph(self, graph: onnx.GraphProto, values: Values, edits: NodeEdits) -> Iterator[NodeResult]:
+        for nodes, spent in self._plan(graph, edits):
             if operator(nodes[0]) == "If":
-                yield from self._branch(nodes[0], values, changes)
+                yield from self._branch(nodes[0], values, edits)
             elif operator(nodes[0]) == "Loop":
-                yield from self._loop(nodes[0], values, changes)
+                yield from self._loop(nodes[0], values, edits)
             else:
-                values |= self._compute(nodes, values, changes)
+                values |= self._compute(nodes, values, edits)
             for node in nodes:
                 yield NodeResult(node, {name: values[name] for name in node.output if name}, self._work(node, values))
             for name in spent:
                 del values[name]
 
-    def _plan(self, graph: onnx.GraphProto, changes: NodeEdits) -> list[_Chunk]:
-        if (key := (*map(key_of, graph.node[:1]), *changes.indices)) not in self._plans:
-            plan = [_Chunk(nodes, []) for nodes in self._stretches(graph, changes)]
+    def _plan(self, graph: onnx.GraphProto, edits: NodeEdits) -> list[_Chunk]:
+        if (key := (*map(key_of, graph.node[:1]), *edits.indices)) not in self._plans:
+            plan = [_Chunk(nodes, []) for nodes in self._chunks(graph, edits)]
             own = {name for node in graph.node for name in node.output} - {"", *(value.name for value in graph.output)}
             last = {name: s for s in plan for node in s.nodes for name in (*node.output, *names_needed(node))}
             for name in own:
@@ -99,12 +99,12 @@ class ChunkedExecutor:
             self._plans[key] = plan
         return self._plans[key] if graph.node else []
 
-    def _stretches(self, graph: onnx.GraphProto, changes: NodeEdits) -> Iterator[list[onnx.NodeProto]]:
+    def _chunks(self, graph: onnx.GraphProto, edits: NodeEdits) -> Iterator[list[onnx.NodeProto]]:
         nodes: list[onnx.NodeProto] = []
         products = weights = 0
         for node in graph.node:
-            is_full = len(nodes) >= _STRETCH or products >= _STRETCH_PRODUCTS or weights >= _STRETCH_WEIGHTS
-            starts = operator(node) in ("If", "Loop", *_FILLING) or key_of(node) in changes.indices
+            is_full = len(nodes) >= _CHUNK_NODES or products >= _CHUNK_PRODUCTS or weights >= _CHUNK_WEIGHTS
+            starts = operator(node) in ("If", "Loop", *_FILLING) or key_of(node) in edits.indices
             if nodes and (is_full or starts or operator(nodes[0]) in ("If", "Loop")):
                 yield nodes
                 nodes, products, weights = [], 0, 0
@@ -114,22 +114,22 @@ class ChunkedExecutor:
         if nodes:
             yield nodes
 
-    def _branch(self, node: onnx.NodeProto, values: Values, changes: NodeEdits) -> Iterator[NodeResult]:
+    def _branch(self, node: onnx.NodeProto, values: Values, edits: NodeEdits) -> Iterator[NodeResult]:
         body = attribute(node, "then_branch" if self._value(node.input[0], values).all() else "else_branch")
-        yield from self._graph(body, values, changes)
+        yield from self._graph(body, values, edits)
         values.update(zip(node.output, [self._value(value.name, values) for value in body.output], strict=True))
 
-    def _loop(self, node: onnx.NodeProto, values: Values, changes: NodeEdits) -> Iterator[NodeResult]:
+    def _loop(self, node: onnx.NodeProto, values: Values, edits: NodeEdits) -> Iterator[NodeResult]:
         body = attribute(node, "body")
         limit, condition, *carried = (self._value(name, values) if name else None for name in node.input)
         state, rounds = [np.array(True) if condition is None else condition, *carried], []
         for turn in count() if limit is None else range(limit.item()):
             if condition is not None and not np.all(state[0]):
                 break
-            if turn == _MOST_ROUNDS:
-                raise UnrunnableError(f"a loop has over {_MOST_ROUNDS} rounds")
+            if turn == _MAX_ROUNDS:
+                raise UnrunnableError(f"a loop has over {_MAX_ROUNDS} rounds")
             values.update(zip((value.name for value in body.input), map(np.asarray, (turn, *state)), strict=True))
-            yield from self._graph(body, values, changes)
+            yield from self._graph(body, values, edits)
             results = [self._value(value.name, values) for value in body.output]
             state[:] = results[: len(state)]
             rounds.append(results[len(state) :])
@@ -138,15 +138,15 @@ class ChunkedExecutor:
             raise UnrunnableError("a loop has no rounds")
         values.update(zip(node.output, outputs, strict=True))
 
-    def _compute(self, nodes: list[onnx.NodeProto], values: Values, changes: NodeEdits) -> Values:
+    def _compute(self, nodes: list[onnx.NodeProto], values: Values, edits: NodeEdits) -> Values:
         made = [name for node in nodes for name in node.output if name]
         needed = sorted({name for node in nodes for name in names_needed(node)} - {"", *made})
         feed = {name: self._value(name, values) for name in needed}
-        if operator(nodes[0]) in _FILLING and math.prod(feed[nodes[0].input[-1]].ravel().tolist()) > _MOST_VALUES:
+        if operator(nodes[0]) in _FILLING and math.prod(feed[nodes[0].input[-1]].ravel().tolist()) > _MAX_VALUES:
             raise UnrunnableError("a tensor would be too large")
         graph = onnx.GraphProto(name="stretch", output=[onnx.ValueInfoProto(name=name) for name in made])
         for node in nodes:
-            graph.node.extend(_rewritten(node, changes, feed))
+            graph.node.extend(_rewritten(node, edits, feed))
         try:
             for name, array in feed.items():
                 kind = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -187,7 +187,7 @@ def _widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
 
 
-def _rewritten(original: onnx.NodeProto, changes: NodeEdits, feed: Values) -> list[onnx.NodeProto]:
+def _rewritten(original: onnx.NodeProto, edits: NodeEdits, feed: Values) -> list[onnx.NodeProto]:
     node, key = onnx.NodeProto(), key_of(original)
     node.CopyFrom(original)
     node.ClearField("name")
@@ -198,11 +198,11 @@ def _rewritten(original: onnx.NodeProto, changes: NodeEdits, feed: Values) -> li
             given.t.CopyFrom(onnx.numpy_helper.from_array(_widened(memory_mapped(given.t))))
     if node.op_type in _RANDOM and attribute(node, "seed") is None:  # so that every run draws the same
         node.attribute.append(helper.make_attribute("seed", float(zlib.crc32(key.encode()) % 2**20)))
-    if key in changes.indices:
+    if key in edits.indices:
         table = np.moveaxis(feed[node.input[0]], attribute(node, "axis", 0), 0)
-        feed[f"{key}/indices"] = changes.indices[key](table, feed[node.input[1]])
+        feed[f"{key}/indices"] = edits.indices[key](table, feed[node.input[1]])
         node.input[1] = f"{key}/indices"
-    inputs, rounds_result = changes.rounded_inputs.get(key, ()), key in changes.rounded_results
+    inputs, rounds_result = edits.rounded_inputs.get(key, ()), key in edits.rounded_results
     if node.op_type == "Gather" and inputs:  # the rows that it picks are far fewer than the table's
         inputs, rounds_result = (), True
     nodes = []

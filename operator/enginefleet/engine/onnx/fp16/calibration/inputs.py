@@ -12,7 +12,7 @@ from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 # In values of the largest tensor.
 _MODEST, _LARGE = 2**22, 2**26
-_TOKENS, _MOST_ROWS = 37, 2**14  # no other axis is likely to have 37 places
+_TOKENS, _MAX_ROWS = 37, 2**14  # no other axis is likely to have 37 places
 
 
 class CalibrationInputs:
@@ -41,7 +41,7 @@ class CalibrationInputs:
         """Short rows, which need little attention, and as many as fit or are wanted."""
         lengths = [name for name, kind in self._kinds.items() if kind in (AxisKind.LENGTH, AxisKind.PAST)]
         short = self._first["opt"] | {name: min(self._first["max"][name], _TOKENS) for name in lengths}
-        rows = min(wanted + 1, _MOST_ROWS)
+        rows = min(wanted + 1, _MAX_ROWS)
         while rows > 1 and self._largest(self._with_rows(short, rows)) > _MODEST:
             rows //= 2
         return self._shapes(self._with_rows(short, rows - 1 or 1), self._first["min"], _MODEST)

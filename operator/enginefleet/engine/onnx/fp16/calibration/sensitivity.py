@@ -19,7 +19,7 @@ from enginefleet.engine.onnx.fp16.precision import MixedPrecision, key_of
 from enginefleet.engine.onnx.graph.normalize import in_execution_order
 
 _GOOD_ENOUGH, _AT_RISK = 0.003, 0.006  # the gate allows 0.01, and real inputs are harder than invented ones
-_WORK, _MOST_RUNS = 1.5e12, 64
+_WORK, _MAX_RUNS = 1.5e12, 64
 # Shares of the graph's work that may go back to FP32: without looking any closer, for a margin, and to avoid a risk.
 _CHEAP, _MODERATE, _DEAR = 0.03, 0.1, 0.5
 
@@ -40,20 +40,20 @@ def sensitive_nodes(model: onnx.ModelProto, precision: MixedPrecision, inputs: M
 
 class _SensitivitySearch:
     def __init__(self, model: onnx.ModelProto, precision: MixedPrecision, inputs: Mapping[str, Array]) -> None:
-        self._stepper, self._inputs, self._half_nodes = ChunkedExecutor(model), inputs, precision.half_inputs.keys()
+        self._executor, self._inputs, self._half_nodes = ChunkedExecutor(model), inputs, precision.half_inputs.keys()
         self._rounded = _rounded_inputs(model, precision)
         self._judged = _judged_tensors(model.graph)
         self._work: dict[str, int] = {}
         self._expected: dict[str, Array] = {}
         work = 0
-        for result in self._stepper.run(inputs):
+        for result in self._executor.run(inputs):
             key = key_of(result.node)
             self._work[key] = self._work.get(key, 0) + result.work
             self._expected |= {n: a for n, a in result.outputs.items() if n in self._judged and a.dtype.kind == "f"}
             if (work := work + result.work) > _WORK / 4:
                 raise UnrunnableError("one run is too much work")
         self._total = max(work, 1)
-        self._runs_left = min(_WORK // self._total, _MOST_RUNS)
+        self._runs_left = min(_WORK // self._total, _MAX_RUNS)
 
     def run(self) -> set[str]:
         keys = [key for key in self._work if key in self._rounded]
@@ -90,10 +90,10 @@ class _SensitivitySearch:
             groups += [replace(half, squared_error=half.squared_error * gain) for half in halves]
 
     def _group(self, keys: Sequence[str]) -> _Group:
-        changes = NodeEdits({key: self._rounded[key] for key in keys}, self._half_nodes & set(keys))
+        edits = NodeEdits({key: self._rounded[key] for key in keys}, self._half_nodes & set(keys))
         errors = [0.0]
         self._runs_left -= 1
-        for result in self._stepper.run(self._inputs, changes):
+        for result in self._executor.run(self._inputs, edits):
             for name in result.outputs.keys() & self._expected.keys():
                 if result.outputs[name].shape == self._expected[name].shape:
                     errors.append(self._error(name, result.outputs[name]))
