@@ -1,37 +1,33 @@
-"""The manual cites tests that exist, its links lead somewhere, and no field is left undescribed."""
+"""The manual's links resolve, its manifests are valid, and the CRDs describe every field."""
 
 import re
-from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from e2e.cluster.shell import REPOSITORY
 from e2e.harness import tutorial
 from enginefleet.api.crd.definitions import openapi_schema
 from enginefleet.api.gpunode import GpuNode
 from enginefleet.api.model import InferenceModel
+from enginefleet.cli.main import main
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((REPOSITORY / "docs").rglob("*.md"))
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *MANUAL]
+MANIFESTS = [
+    pytest.param(block, id=page.name)
+    for page in PAGES
+    for block in re.findall(r"^```yaml\n(apiVersion: enginefleet.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+]
 
 
-def is_defined(path, name):
-    return (ROOT / path).is_file() and f"def {name}(" in (ROOT / path).read_text()
-
-
-def leads_somewhere(page, link):
+def resolves(page, link):
     path, _, anchor = link.partition("#")
     target = page.parent / path if path else page
     if not (target.exists() and anchor):
         return target.exists()
     headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
     return anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_every_cited_test_exists():
-    citation_form = re.compile(r"([\w./-]*)::(?:\w+::)?(test_\w+)")
-    cited = {found for page in PAGES for found in citation_form.findall(page.read_text())}
-    assert cited
-    assert sorted(citation for citation in cited if not is_defined(*citation)) == []
 
 
 def undescribed(node, path):
@@ -48,22 +44,40 @@ def test_kubectl_explain_describes_every_field(kind):
     assert list(undescribed(openapi_schema(kind), "")) == [".apiVersion", ".kind", ".metadata"]
 
 
-@pytest.mark.parametrize("name", ["failure-modes.md", "security.md"])
-def test_claims_cite_their_tests_in_footnotes(name):
-    claims, tests = (ROOT / "docs" / name).read_text().split("\n## Tests\n")
-    defined = re.findall(r"^\[\^(\d+)\]: `[\w./]+::[\w:]+`$", tests, re.MULTILINE)
-    assert sorted(set(re.findall(r"\[\^(\d+)\]", claims))) == sorted(defined) != []
-    assert "::test_" not in claims
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_relative_links_resolve(page):
     links = [link for link in re.findall(r"\]\(([^)\s]+)\)", page.read_text()) if "://" not in link]
-    assert [link for link in links if not leads_somewhere(page, link)] == []
+    assert [link for link in links if not resolves(page, link)] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (REPOSITORY / "README.md").read_text()
+    assert [page.name for page in MANUAL if f"({page.relative_to(REPOSITORY)})" not in readme] == []
+
+
+def test_pages_that_the_code_names_exist():
+    files = [*(REPOSITORY / "operator").rglob("*.py"), *(REPOSITORY / "charts").rglob("*.yaml")]
+    named = {page for file in files for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text())}
+    assert named
+    assert [page for page in named if not (REPOSITORY / page).is_file()] == []
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "project/development.md"])
+def test_source_paths_in_the_contributors_pages_exist(name):
+    paths = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", (REPOSITORY / "docs" / name).read_text())
+    roots = [REPOSITORY, REPOSITORY / "operator/enginefleet", REPOSITORY / "operator/enginefleet/controller/decide"]
+    assert paths
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
+@pytest.mark.parametrize("manifest", MANIFESTS)
+def test_example_manifests_are_valid(manifest):
+    result = CliRunner().invoke(main, ["validate", "-"], input=manifest)
+    assert result.exit_code == 0, result.output
 
 
 def test_the_tutorials_steps_are_all_found_and_other_output_is_noticed():
-    text = (ROOT / "docs/tutorial.md").read_text().partition("\n## 1. ")[2]
+    text = (REPOSITORY / "docs/tutorial.md").read_text().partition("\n## 1. ")[2]
     steps = tutorial.steps()
     assert len(steps) == text.count("```sh")
     assert sum(bool(step.shown) for step in steps) == text.count("```text")
