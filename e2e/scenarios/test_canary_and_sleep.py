@@ -13,7 +13,7 @@ from e2e.cluster.shell import CommandError, wait_until
 from e2e.disruptions import policies
 from e2e.harness.changes import BAD_ENV
 from e2e.harness.fleet import connect, is_ready
-from e2e.harness.recording import keeps_serving, statuses
+from e2e.harness.watches import keeps_serving, statuses
 from e2e.models import tiny
 from e2e.simulation import gpus
 

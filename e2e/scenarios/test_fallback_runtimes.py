@@ -3,8 +3,8 @@
 from e2e.cluster.shell import wait_until
 from e2e.harness.changes import harmless_env
 from e2e.harness.fleet import runtime_values
-from e2e.harness.recording import keeps_serving
 from e2e.harness.routers import await_pods, total
+from e2e.harness.watches import keeps_serving
 from e2e.models import tiny
 from e2e.simulation import gpus
 from e2e.simulation.bases import OLD_TENSORRT_VERSION, TENSORRT_VERSION

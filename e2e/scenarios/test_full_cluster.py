@@ -8,8 +8,8 @@ from e2e.cluster.shell import wait_until
 from e2e.disruptions import policies
 from e2e.harness.changes import BAD_ENV, harmless_env
 from e2e.harness.fleet import is_serving, reason_of
-from e2e.harness.recording import keeps_serving, statuses
 from e2e.harness.routers import await_pods
+from e2e.harness.watches import keeps_serving, statuses
 from e2e.models import tiny
 from e2e.simulation import gpus
 

@@ -3,7 +3,7 @@
 import pytest
 
 from e2e.harness.changes import harmless_env
-from e2e.harness.recording import keeps_serving
+from e2e.harness.watches import keeps_serving
 from e2e.models import tiny
 from e2e.simulation import gpus
 

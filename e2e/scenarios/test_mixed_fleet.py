@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from e2e.models import tiny
-from e2e.models.hungry_model import ROW_BYTES, hungry
+from e2e.models.memory_hungry import ROW_BYTES, hungry
 from e2e.simulation import gpus
 
 CONTEXT_MIB = 518

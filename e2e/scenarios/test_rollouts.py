@@ -4,7 +4,7 @@ import pytest
 
 from e2e.cluster.shell import wait_until
 from e2e.harness.changes import BAD_ENV, change_everything, harmless_env
-from e2e.harness.recording import keeps_serving, statuses
+from e2e.harness.watches import keeps_serving, statuses
 from e2e.models import tiny
 from e2e.simulation import gpus
 

@@ -9,7 +9,7 @@ from e2e.cluster.shell import wait_until
 from e2e.disruptions import policies
 from e2e.harness.changes import harmless_env
 from e2e.harness.fleet import is_ready, reason_of
-from e2e.harness.recording import keeps_serving, statuses
+from e2e.harness.watches import keeps_serving, statuses
 from e2e.models import tiny
 from e2e.simulation import gpus
 from enginefleet.kube import kinds

@@ -13,9 +13,9 @@ from e2e.cluster.shell import REPOSITORY, CommandError, wait_until
 from e2e.disruptions import policies
 from e2e.harness.fleet import SYSTEM
 from e2e.harness.lab import CACHE, DRAIN_SECONDS, NODES
-from e2e.harness.recording import keeps_node_labels, keeps_serving
 from e2e.harness.routers import await_pods
 from e2e.harness.tokens import opened_by, paths_of, transfer_token
+from e2e.harness.watches import keeps_node_labels, keeps_serving
 from e2e.models import tiny
 from e2e.simulation import gpus
 from enginefleet.api.tokens import legacy_token

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e.models.hungry_model import ROW_BYTES, hungry
+from e2e.models.memory_hungry import ROW_BYTES, hungry
 from e2e.simulation import gpus, host, plan
 from enginefleet.diagnosis import Reason, diagnose_text
 from enginefleet.engine.onnx.interface import stored_decisions
