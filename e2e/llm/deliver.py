@@ -11,8 +11,8 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-from enginefleet.agent.probe import ask_runtime
-from enginefleet.agent.sandbox import Sandbox
+from enginefleet.agent.gpus.probe import ask_runtime
+from enginefleet.agent.sandbox.runner import Sandbox
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.task import ENGINE_DIRECTORY, VERIFIED_FILE, Task, VerificationResult
 from enginefleet.serving.command import triton_command

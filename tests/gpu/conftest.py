@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import enginefleet
-from enginefleet.agent.inventory import Inventory, Surveyor
-from enginefleet.agent.isolation import why_not_isolated
-from enginefleet.agent.sandbox import Sandbox
+from enginefleet.agent.gpus.inventory import Inventory, Surveyor
+from enginefleet.agent.sandbox.isolation import why_not_isolated
+from enginefleet.agent.sandbox.runner import Sandbox
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.runtime import Runtime
 
@@ -54,6 +54,6 @@ def sandbox(gpu: Gpu, workspace: Path, monkeypatch: pytest.MonkeyPatch) -> Sandb
     python = workspace / "python"
     python.write_text(f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(site))} exec {shlex.quote(sys.executable)} "$@"\n')
     python.chmod(0o755)
-    monkeypatch.setattr("enginefleet.agent.sandbox.sys", type("sys", (), {"executable": str(python)}))
+    monkeypatch.setattr("enginefleet.agent.sandbox.runner.sys", type("sys", (), {"executable": str(python)}))
     log, can_isolate = workspace / "log", not why_not_isolated()
     return Sandbox([gpu.uuid], 900, None, log, threading.Event(), lambda *_: None, isolate=can_isolate)

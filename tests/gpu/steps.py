@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from enginefleet.agent.sandbox import Sandbox
+from enginefleet.agent.sandbox.runner import Sandbox
 from enginefleet.engine.task import Task
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from enginefleet.agent.inventory import Surveyor
+from enginefleet.agent.gpus.inventory import Surveyor
 from enginefleet.api.spec.accelerators import sm_of
 from enginefleet.serving.launcher import RefusalError, choose_engine
 from enginefleet.serving.nvidia import CudaDevice

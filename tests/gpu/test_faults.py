@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from enginefleet.agent.inventory import Surveyor
+from enginefleet.agent.gpus.inventory import Surveyor
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import Task

@@ -17,7 +17,7 @@ import yaml
 from tritonclient import grpc
 from tritonclient.utils import np_to_triton_dtype
 
-from enginefleet.agent.inventory import Surveyor
+from enginefleet.agent.gpus.inventory import Surveyor
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import Revision

@@ -21,8 +21,8 @@ if not shutil.which("tritonserver"):
 from huggingface_hub import hf_hub_download
 from tritonclient import grpc
 
-from enginefleet.agent.disk import Scratch
-from enginefleet.agent.published import EngineManifest, Published, checksums
+from enginefleet.agent.cache.disk import Scratch
+from enginefleet.agent.cache.published import EngineManifest, Published, checksums
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria

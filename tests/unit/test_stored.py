@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from enginefleet.agent.cache import Cache
-from enginefleet.agent.inventory import Inventory
-from enginefleet.agent.orders import orders_of
-from enginefleet.agent.tokens import AssignedTokens
+from enginefleet.agent.assigned import orders_of
+from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.tokens import AssignedTokens
+from enginefleet.agent.gpus.inventory import Inventory
 from enginefleet.api.gpunode import PROTOCOL_VERSION, GpuNode, GpuNodeSpec
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.tokens import legacy_token, owner_of

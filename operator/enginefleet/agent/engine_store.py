@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.transfer.cancellation import Check
 from enginefleet.transfer.store_exits import EXIT_ABSENT, EXIT_DISK_FULL
-from enginefleet.transfer.watch import Check
 
 logger = logging.getLogger(__name__)
 

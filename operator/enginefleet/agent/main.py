@@ -9,18 +9,18 @@ import threading
 import time
 from pathlib import Path
 
-from enginefleet.agent.cache import Cache
-from enginefleet.agent.channel import Channel
+from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.tokens import AssignedTokens
+from enginefleet.agent.gpu_node import Channel
+from enginefleet.agent.gpus.inventory import RECHECK_SECONDS
 from enginefleet.agent.heap import return_free_memory, share_one_heap
-from enginefleet.agent.inventory import RECHECK_SECONDS
-from enginefleet.agent.loop import Agent
+from enginefleet.agent.reconciler import Agent
 from enginefleet.agent.restart import RestartRule
 from enginefleet.agent.settings import AgentSettings
-from enginefleet.agent.tokens import AssignedTokens
 from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineState
 from enginefleet.api.waits import WaitReason
 from enginefleet.kube.client import Kube
-from enginefleet.transfer.identity import create_identity
+from enginefleet.transfer.certificate import create_identity
 from enginefleet.transfer.server import HEALTH_PATH, TransferServer, base_url
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.transfer.watch import Check, watched
+from enginefleet.transfer.cancellation import Check, watched
 
 _Result = TypeVar("_Result")
 

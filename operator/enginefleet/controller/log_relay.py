@@ -22,7 +22,7 @@ from enginefleet.api.tokens import matches, token_hash
 from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.decide.status.build_logs import BuildLog, NoLogError, choose_log
 from enginefleet.controller.snapshot import ModelKey
-from enginefleet.transfer.identity import create_identity
+from enginefleet.transfer.certificate import create_identity
 from enginefleet.transfer.server import TOKEN_HEADER, TlsServer
 
 

@@ -22,7 +22,7 @@ from enginefleet.serving.command import listen_flags, openai_command, server_pro
 from enginefleet.serving.drain import UID_VARIABLE, answer_routers
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
 from enginefleet.serving.server_log import ServerLog
-from enginefleet.serving.stopping import pass_on_signal, stop_soon
+from enginefleet.serving.shutdown import pass_on_signal, stop_soon
 from enginefleet.serving.tracebacks import python_failure
 from enginefleet.serving.usage_reports import NO_USAGE_REPORTS
 

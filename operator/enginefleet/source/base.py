@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from enginefleet.api.source.fetch import FetchRequest
-from enginefleet.source.guard import Guard
-from enginefleet.source.saving import Saver
-from enginefleet.source.settings import Settings
-from enginefleet.source.sink import Sink
+from enginefleet.source.credentials.settings import Settings
+from enginefleet.source.files.partial_file import Sink
+from enginefleet.source.files.saver import Saver
+from enginefleet.source.network.guard import Guard
+from enginefleet.transfer.cancellation import LEAST_BYTES, WINDOW_SECONDS, Pace
 from enginefleet.transfer.listing import Listed
-from enginefleet.transfer.watch import LEAST_BYTES, WINDOW_SECONDS, Pace
 
 CHUNK_BYTES = LEAST_BYTES  # the libraries hand over nothing before a chunk is full
 CONNECT_SECONDS = 10

@@ -22,17 +22,17 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE
 from enginefleet.formats import FORMATS
 from enginefleet.source.base import Context
-from enginefleet.source.download import Downloader
+from enginefleet.source.credentials.redaction import redact
+from enginefleet.source.credentials.settings import Settings, network_environment, proxies, read_settings
+from enginefleet.source.downloader import Downloader
 from enginefleet.source.errors import as_failure
-from enginefleet.source.guard import Guard
+from enginefleet.source.files.partial_file import ATTEMPTS
+from enginefleet.source.files.saver import Saver, Tally
+from enginefleet.source.network.guard import Guard
 from enginefleet.source.not_onnx import explained
-from enginefleet.source.redaction import redact
 from enginefleet.source.samples import fetch_samples
-from enginefleet.source.saving import Saver, Tally
-from enginefleet.source.schemes import canonical_uri
-from enginefleet.source.settings import Settings, network_environment, proxies, read_settings
-from enginefleet.source.sink import ATTEMPTS
-from enginefleet.transfer.identity import create_identity
+from enginefleet.source.schemes.dispatch import canonical_uri
+from enginefleet.transfer.certificate import create_identity
 from enginefleet.transfer.offer import ADDRESS_VARIABLE, samples_beside
 from enginefleet.transfer.progress import serving_progress
 from enginefleet.transfer.tree import joint_digest, tree_bytes

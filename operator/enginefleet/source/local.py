@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from enginefleet.formats.base import Format
-from enginefleet.source.download import LONE_FILE_MARK
+from enginefleet.source.downloader import LONE_FILE_MARK
 from enginefleet.transfer.listing import checked_listing, walk
 from enginefleet.transfer.tree import file_digest, joint_digest
 

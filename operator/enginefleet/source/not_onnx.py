@@ -10,7 +10,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.export_advice import CONFIG, LARGEST_CONFIG_BYTES, advice_from, not_onnx, other_format
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.source.base import Context, beside
-from enginefleet.source.download import Downloader
+from enginefleet.source.downloader import Downloader
 
 _NO_GRAPH = (Reason.SOURCE_NOT_FOUND, Reason.CORRUPT_ONNX, Reason.MODEL_TOO_LARGE)
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")

@@ -5,9 +5,9 @@ They name no server, so they belong to the origin of `storageUri`. The other sch
 
 from dataclasses import dataclass, replace
 
-from enginefleet.source import kserve
-from enginefleet.source.origins import host_of, is_same_origin, is_web_url
-from enginefleet.source.settings import HTTP_KEYS, SAMPLES_HEADERS, SAMPLES_KEYS, Settings
+from enginefleet.source.credentials import kserve
+from enginefleet.source.credentials.settings import HTTP_KEYS, SAMPLES_HEADERS, SAMPLES_KEYS, Settings
+from enginefleet.source.network.origins import host_of, is_same_origin, is_web_url
 
 _ADVICE = (
     ". The Secret's credentials for the model go to no other origin. If the samples need their own, add "

@@ -10,10 +10,10 @@ from enginefleet.api.source.fetch import FetchedSamples
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import SAMPLES_FILE
 from enginefleet.source.base import Context
-from enginefleet.source.download import Downloader
+from enginefleet.source.credentials.settings import Settings
+from enginefleet.source.downloader import Downloader
 from enginefleet.source.sample_credentials import SampleCredentials, credentials_for_samples
-from enginefleet.source.schemes import canonical_uri
-from enginefleet.source.settings import Settings
+from enginefleet.source.schemes.dispatch import canonical_uri
 
 _LARGEST_MIB = 256
 _REFUSALS = (Reason.SOURCE_UNAUTHORIZED, Reason.SOURCE_NOT_FOUND)  # some servers hide what is private

@@ -9,9 +9,9 @@ from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixe
 
 from enginefleet.api.gpunode import Offer
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.transfer.cancellation import LEAST_BYTES, Check, Pace, carry_on, watched
 from enginefleet.transfer.server import TOKEN_HEADER
 from enginefleet.transfer.tree import DamagedTreeError, unpack
-from enginefleet.transfer.watch import LEAST_BYTES, Check, Pace, carry_on, watched
 
 
 class TokenRefused(Failure):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from enginefleet.api.source.fetch import FetchProgress
-from enginefleet.transfer.brief import ask
+from enginefleet.transfer.pod_http import ask
 from enginefleet.transfer.server import PORT
 
 _SECONDS, _LARGEST_BYTES = 1.0, 512

@@ -27,9 +27,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from enginefleet.transfer import aws
+from enginefleet.transfer.cancellation import carry_on
 from enginefleet.transfer.store_exits import EXIT_ABSENT, EXIT_DISK_FULL
 from enginefleet.transfer.tree import DamagedTreeError, blocks, pack, tree_bytes, tree_digest, unpack
-from enginefleet.transfer.watch import carry_on
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client

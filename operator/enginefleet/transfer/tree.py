@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from enginefleet.api.names import fingerprint
-from enginefleet.transfer.watch import Check, carry_on
+from enginefleet.transfer.cancellation import Check, carry_on
 
 _BLOCK_BYTES = 1 << 20
 

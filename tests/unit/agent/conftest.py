@@ -1,6 +1,6 @@
 import pytest
 
-from enginefleet.agent import isolation
+from enginefleet.agent.sandbox import isolation
 
 
 @pytest.fixture(autouse=True)

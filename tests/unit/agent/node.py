@@ -5,18 +5,18 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from enginefleet.agent.cache import Cache
-from enginefleet.agent.loop import Agent
+from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.tokens import AssignedTokens
+from enginefleet.agent.reconciler import Agent
 from enginefleet.agent.settings import AgentSettings
-from enginefleet.agent.tokens import AssignedTokens
 from enginefleet.api.gpunode import GpuNodeSpec, Offer
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.engine.task import VerificationResult
 from enginefleet.engine.triton.repository import Repository
-from enginefleet.transfer.identity import create_identity
+from enginefleet.transfer.certificate import create_identity
 from enginefleet.transfer.server import TransferServer, base_url
 from enginefleet.transfer.tree import tree_digest
-from tests.unit.agent.orders import RUNTIME
+from tests.unit.agent.builders import RUNTIME
 
 _VERIFIED = VerificationResult(
     repository=Repository(engine_files={"m/1/model.plan": "model.plan"}),

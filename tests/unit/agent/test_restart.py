@@ -5,8 +5,8 @@ from enginefleet.agent.restart import RestartRule
 from enginefleet.api.gpunode import AgentReport
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.diagnosis import Reason
-from tests.unit.agent.orders import GPUS, RUNTIME
-from tests.unit.agent.test_inventory import node  # noqa: F401
+from tests.unit.agent.builders import GPUS, RUNTIME
+from tests.unit.agent.gpus.test_inventory import node  # noqa: F401
 
 WELL = AgentReport(runtime=RUNTIME, gpus=GPUS)
 

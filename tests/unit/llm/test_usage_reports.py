@@ -5,7 +5,7 @@ import sys
 
 from e2e.cluster.shell import REPOSITORY
 from e2e.simulation.inside_llm.llm import USAGE_REPORT
-from enginefleet.agent.child_setup import child_environment
+from enginefleet.agent.sandbox.environment import child_environment
 
 
 def test_no_child_of_the_agent_reports_usage(tmp_path):

@@ -10,8 +10,8 @@ import pytest
 
 from enginefleet.api.source.fetch import FetchRequest, FetchResult, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source import saving, sink
 from enginefleet.source.fetch import fetch
+from enginefleet.source.files import partial_file, saver
 from tests.servers.files import FileServer, RangeServer
 from tests.servers.registry import RegistryServer
 from tests.servers.s3 import S3Server
@@ -82,7 +82,7 @@ def ranges(site: Path) -> Iterator[RangeServer]:
 @pytest.fixture
 def small_parts(monkeypatch: pytest.MonkeyPatch) -> int:
     monkeypatch.setattr(sink, "PART_BYTES", 256 << 10)
-    monkeypatch.setattr("enginefleet.source.s3._PART_BYTES", 256 << 10)
+    monkeypatch.setattr("enginefleet.source.schemes.s3._PART_BYTES", 256 << 10)
     return 256 << 10
 
 

@@ -10,10 +10,10 @@ import pytest
 from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchResult, SourcePolicy
 from enginefleet.api.termination import TerminationMessage
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source.credentials.redaction import redact
+from enginefleet.source.credentials.settings import Settings
 from enginefleet.source.fetch import last_words, termination_message
-from enginefleet.source.redaction import redact
-from enginefleet.source.settings import Settings
-from enginefleet.source.sink import Sink
+from enginefleet.source.files.partial_file import Sink
 from tests.servers.base import Reply
 from tests.unit.source.models import model_bytes, write_model
 

@@ -113,8 +113,8 @@ def _copy_source(model: Path, samples: Path | None, scratch: Path) -> Path:
 
 def _build_and_verify(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> VerificationResult:
     """The repository is written only once the engine has passed."""
-    from enginefleet.agent.isolation import why_not_isolated
-    from enginefleet.agent.sandbox import Sandbox
+    from enginefleet.agent.sandbox.isolation import why_not_isolated
+    from enginefleet.agent.sandbox.runner import Sandbox
 
     out.mkdir(parents=True, exist_ok=True)
     (out / LOG_FILE).write_text("")

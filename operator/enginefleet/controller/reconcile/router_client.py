@@ -4,7 +4,7 @@ import asyncio
 from contextlib import closing, suppress
 
 from enginefleet.controller.views.router import ADMIN_PORT, RouterCounters
-from enginefleet.transfer.brief import ask
+from enginefleet.transfer.pod_http import ask
 
 _SECONDS, _LARGEST_BYTES = 1.0, 16 << 10
 

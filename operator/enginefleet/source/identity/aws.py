@@ -8,9 +8,9 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import CONNECT_SECONDS, Context
+from enginefleet.source.credentials.settings import Settings
 from enginefleet.source.errors import network_failure
-from enginefleet.source.guard import unguarded
-from enginefleet.source.settings import Settings
+from enginefleet.source.network.guard import unguarded
 from enginefleet.transfer import aws
 
 _PASSING = ("IDPCommunicationError", "Throttling", "ThrottlingException", "RequestLimitExceeded")

@@ -9,10 +9,10 @@ import requests
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, Context
 from enginefleet.source.errors import network_failure, status_failure
-from enginefleet.source.guard import unguarded
-from enginefleet.source.logins import basic, token_in
-from enginefleet.source.origins import host_of
-from enginefleet.source.web import checked_session
+from enginefleet.source.network.guard import unguarded
+from enginefleet.source.network.origins import host_of
+from enginefleet.source.network.session import checked_session
+from enginefleet.source.registry.pull_secrets import basic, token_in
 
 _VARIABLES = ("AZURE_AUTHORITY_HOST", "AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
 _SCOPE = "https://containerregistry.azure.net/.default"  # good for nothing but registries

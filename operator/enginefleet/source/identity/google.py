@@ -12,12 +12,12 @@ from google.oauth2 import service_account
 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import Context
+from enginefleet.source.credentials.settings import GOOGLE_KEY
 from enginefleet.source.errors import network_failure
-from enginefleet.source.guard import unguarded
-from enginefleet.source.logins import basic
-from enginefleet.source.origins import is_same_origin
-from enginefleet.source.settings import GOOGLE_KEY
-from enginefleet.source.web import checked_session
+from enginefleet.source.network.guard import unguarded
+from enginefleet.source.network.origins import is_same_origin
+from enginefleet.source.network.session import checked_session
+from enginefleet.source.registry.pull_secrets import basic
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]  # with which GKE's nodes pull images too
 _GOOGLE_TOKEN_URI = "https://oauth2.googleapis.com/token"

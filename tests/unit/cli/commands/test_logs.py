@@ -11,7 +11,7 @@ from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.log_relay import LogRelay
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
-from enginefleet.transfer.identity import create_identity
+from enginefleet.transfer.certificate import create_identity
 from enginefleet.transfer.server import TransferServer, base_url
 from tests.unit.controller.world import A100, L4, PERMANENT, SETTINGS, World, alike, serving
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from enginefleet.agent.fitness import Device, Stack, unfit
+from enginefleet.agent.gpus.compatibility import Device, Stack, unfit
 from enginefleet.api.gpunode import AgentReport, Gpu
 from enginefleet.api.problem import Problem
 from enginefleet.cli.doctor.cluster_state import ClusterState

@@ -1,0 +1,214 @@
+"""The revision directories that pods mount.
+
+Any pod of a model's namespace can mount one for writing. So they share no file with the cache, and the agent learns
+nothing from them: it only compares them with its own records, and repairs them.
+"""
+
+import errno
+import io
+import logging
+import shutil
+import stat
+import threading
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path, PurePosixPath
+
+from enginefleet.agent.cache.disk import Scratch, copy_file, flush_tree
+from enginefleet.agent.cache.records import (
+    ENGINES_DIRECTORY,
+    MANIFEST_FILE,
+    EngineManifest,
+    EngineRecord,
+    File,
+    Record,
+    read_record,
+    record_path,
+    revisions_in,
+)
+from enginefleet.agent.cache.untrusted import TamperedError, digest_of, names_in, pinned
+from enginefleet.api.interface import Measurements
+from enginefleet.api.runtime import Plugin
+from enginefleet.engine.triton.repository import Repository
+from enginefleet.serving.command import REPOSITORY_DIRECTORY
+from enginefleet.serving.launcher import LAUNCHER_FILE
+
+__all__ = ["REVISIONS_DIRECTORY", "EngineManifest", "Published", "checksums"]
+
+logger = logging.getLogger(__name__)
+
+REVISIONS_DIRECTORY = "revisions"
+_STRAYS_AT_ONCE = 1000
+
+
+def checksums(repository: Repository, engine: Mapping[str, str], source: Mapping[str, str]) -> dict[str, str]:
+    """From the digests of the engine's and the source's files."""
+    origins = ((engine, repository.engine_files), (source, repository.source_files))
+    return {
+        f"{REPOSITORY_DIRECTORY}/{name}": digests[str(PurePosixPath(original))]
+        for digests, files in origins
+        for name, original in files.items()
+    }
+
+
+class Published:
+    def __init__(self, directory: Path, scratch: Scratch) -> None:
+        self._directory, self._scratch = directory, scratch
+        self._found_whole: dict[Path, tuple[object, ...]] = {}
+        self._changing = threading.Lock()  # a job publishes one class while the reconcile checks another
+
+    def revisions(self) -> set[str]:
+        return revisions_in(self._directory)
+
+    def manifests(self) -> list[EngineManifest]:
+        with self._changing:
+            records = [self._record(revision) for revision in sorted(self.revisions())]
+        return [engine.manifest for record in records for engine in record.engines.values()]
+
+    def publish(
+        self,
+        manifest: EngineManifest,
+        engine: Path,
+        source: Path,
+        plugins: list[Plugin],
+        copy: Callable[[Path, Path], None] = copy_file,
+        recheck: str | None = None,
+    ) -> None:
+        """With `recheck`, the files have just been hashed, so `is_whole` need not hash their copies."""
+        repository, text = manifest.verified.repository, manifest.model_dump_json(by_alias=True, indent=2).encode()
+        with self._scratch.directory() as staged:
+            repository.write(staged / REPOSITORY_DIRECTORY, engine, source, lambda target, origin: copy(origin, target))
+            for name in repository.executables:
+                (staged / REPOSITORY_DIRECTORY / name).chmod(0o755)
+            for plugin, name in zip(plugins, manifest.plugins, strict=True):
+                shutil.copyfile(plugin.path, staged / name)
+            (staged / MANIFEST_FILE).write_bytes(text)
+            record = EngineRecord.of(manifest, text, staged)
+            vouched = {name: _looks(staged / name, recheck) for name in record.files} if recheck is not None else {}
+            flush_tree(staged)  # this is the slow part, so it stays outside the lock
+            with self._changing:
+                self._install(staged, record)
+                directory = self._directory / manifest.revision / ENGINES_DIRECTORY / manifest.gpu_class
+                self._found_whole |= {directory / name: looks for name, looks in vouched.items()}
+
+    def _install(self, staged: Path, engine: EngineRecord) -> None:
+        revision, gpu_class = engine.manifest.revision, engine.manifest.gpu_class
+        volume = self._directory / revision
+        self._directory.mkdir(0o700, exist_ok=True)  # the kubelet mounts what is inside; nobody walks in
+        record = self._record(revision)
+        self._save(revision, record)
+        volume.mkdir(exist_ok=True)
+        if not self._has_launcher(volume, record, ""):
+            record = record.replace(launcher=File.of(launcher := _launcher()))
+            self._scratch.remove(volume / LAUNCHER_FILE)
+            self._scratch.write(volume / LAUNCHER_FILE, launcher)
+        if (volume / ENGINES_DIRECTORY).is_symlink() or not (volume / ENGINES_DIRECTORY).is_dir():
+            self._scratch.remove(volume / ENGINES_DIRECTORY)
+            (volume / ENGINES_DIRECTORY).mkdir()
+        with pinned(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as engines:
+            self._scratch.install(staged, engines / gpu_class)
+        self._save(revision, record.replace(engines=record.engines | {gpu_class: engine}))
+
+    def amend(self, key: tuple[str, str], measurements: Measurements) -> None:
+        """By revision and class. Only the record changes, since the launcher reads no figure."""
+        revision, gpu_class = key
+        with self._changing:
+            record = self._record(revision)
+            if engine := record.engines.get(gpu_class):
+                verified = engine.manifest.verified.replace(measurements=measurements)
+                engine = engine.replace(manifest=engine.manifest.replace(verified=verified))
+                self._save(revision, record.replace(engines=record.engines | {gpu_class: engine}))
+
+    def is_whole(self, manifest: EngineManifest, recheck: str) -> bool:
+        """Whether pods get the recorded files and no others. What lies beside the revision's engines is removed."""
+        volume = self._directory / manifest.revision
+        with self._changing, suppress(TamperedError):
+            record = self._record(manifest.revision)
+            self._remove_strays(volume, "", {LAUNCHER_FILE, ENGINES_DIRECTORY})
+            self._remove_strays(volume, ENGINES_DIRECTORY, set(record.engines))
+            if (engine := record.engines.get(manifest.gpu_class)) and self._has_launcher(volume, record, recheck):
+                return self._holds(volume, PurePosixPath(ENGINES_DIRECTORY, manifest.gpu_class), engine.files, recheck)
+        return False
+
+    def _remove_strays(self, volume: Path, inner: str, expected: set[str]) -> None:
+        with pinned(volume, inner, stat.S_IFDIR) as directory:
+            if strays := names_in(directory, _STRAYS_AT_ONCE) - expected:
+                logger.warning("%s: removing %r, which this agent did not publish", volume.name, sorted(strays)[:3])
+            for name in strays:
+                self._scratch.remove(directory / name)
+
+    def _has_launcher(self, volume: Path, record: Record, recheck: str) -> bool:
+        with suppress(TamperedError):
+            return bool(record.launcher and self._matches(volume, LAUNCHER_FILE, record.launcher, recheck))
+        return False
+
+    def _holds(self, volume: Path, top: PurePosixPath, files: Mapping[str, File], recheck: str) -> bool:
+        expected: dict[PurePosixPath, set[str]] = {}
+        for name in map(PurePosixPath, files):
+            for parent, child in zip(name.parents, reversed(name.parts), strict=True):
+                expected.setdefault(parent, set()).add(child)
+        for parent, names in expected.items():
+            with pinned(volume, top / parent, stat.S_IFDIR) as directory:
+                if names_in(directory, len(names) + 1) != names:
+                    return False
+        return all(self._matches(volume, f"{top}/{name}", file, recheck) for name, file in files.items())
+
+    def _matches(self, volume: Path, name: str, file: File, recheck: str) -> bool:
+        """Hashes a file only the first time, when it was touched, or when `recheck` is new."""
+        with pinned(volume, name, stat.S_IFREG) as path:
+            if self._found_whole.get(volume / name) == (looks := _looks(path, recheck)):
+                return True
+            if path.stat().st_size != file.size or digest_of(path, file.size) != file.sha256:
+                return False
+        self._found_whole[volume / name] = looks
+        return True
+
+    def withdraw(self, manifest: EngineManifest) -> None:
+        volume = self._directory / manifest.revision
+        with self._changing:
+            record = self._record(manifest.revision)
+            with suppress(TamperedError), pinned(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as engines:
+                self._scratch.remove(engines / manifest.gpu_class)
+            others = {name: engine for name, engine in record.engines.items() if name != manifest.gpu_class}
+            self._save_unless_full(manifest.revision, record.replace(engines=others))
+
+    def remove(self, revision: str) -> None:
+        volume = self._directory / revision
+        with self._changing:
+            self._scratch.remove(volume)
+            self._scratch.remove(record_path(self._directory, revision))
+            self._found_whole = {path: looks for path, looks in self._found_whole.items() if volume not in path.parents}
+
+    def _record(self, revision: str) -> Record:
+        record = read_record(self._directory, revision)
+        if not record_path(self._directory, revision).exists() and (self._directory / revision).exists():
+            self._save_unless_full(revision, record)  # an earlier release's, whose directory is never read again
+        return record
+
+    def _save(self, revision: str, record: Record) -> None:
+        self._scratch.write(record_path(self._directory, revision), record.model_dump_json(by_alias=True).encode())
+
+    def _save_unless_full(self, revision: str, record: Record) -> None:
+        """The reconcile must go on to make room. The next one comes back to this record."""
+        try:
+            self._save(revision, record)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+
+
+def _looks(path: Path, recheck: str) -> tuple[object, ...]:
+    """A writer can set the time of a modification back, but not that of a change."""
+    return recheck, (found := path.stat()).st_ino, found.st_size, found.st_ctime_ns
+
+
+def _launcher() -> bytes:
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("__main__.py", "from enginefleet.serving.launcher import main\n\nmain()\n")
+        archive.writestr("enginefleet/__init__.py", "")
+        for source in resources.files("enginefleet.serving").iterdir():
+            if source.name.endswith(".py"):
+                archive.writestr(f"enginefleet/serving/{source.name}", source.read_bytes())
+    return content.getvalue()

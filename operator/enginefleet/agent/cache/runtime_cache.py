@@ -1,0 +1,119 @@
+"""One runtime's part of the node's disk, and what may leave it. docs/architecture.md has the layout."""
+
+import os
+import shutil
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from enginefleet.agent.cache.artifacts import ArtifactCache, Entry
+from enginefleet.agent.cache.disk import SEARCH_ONLY, Scratch
+from enginefleet.agent.cache.published import REVISIONS_DIRECTORY, Published
+from enginefleet.agent.cache.tokens import AssignedTokens
+from enginefleet.api.gpunode import Assignment
+from enginefleet.api.names import fingerprint
+from enginefleet.api.problem import Problem, Scope
+from enginefleet.diagnosis import Failure, Reason
+
+_SPARE_BYTES = 256 << 20
+
+
+def choose_evictions(entries: Sequence[Entry], needed: Collection[str], shortfall: int) -> list[Entry] | None:
+    """The least recently used entries that free `shortfall` bytes, or None if all of them would not."""
+    chosen = []
+    for entry in sorted((e for e in entries if e.key not in needed), key=lambda e: e.last_used):
+        if shortfall > 0:
+            chosen.append(entry)
+            shortfall -= entry.size_bytes
+    return chosen if shortfall <= 0 else None
+
+
+class Cache:
+    def __init__(self, directory: Path, quota_bytes: int, tokens: AssignedTokens | None = None) -> None:
+        self._directory, self._quota_bytes = directory, quota_bytes
+        self.tokens = tokens or AssignedTokens()
+        self.scratch = Scratch(directory / "scratch")
+        self.sources = ArtifactCache(directory / "sources", self.scratch)
+        self.engines = ArtifactCache(directory / "engines", self.scratch)
+        self.published = Published(directory / REVISIONS_DIRECTORY, self.scratch)
+        self._needed: set[str] = set()
+        self._removing = threading.Lock()
+
+    def problem(self) -> Problem | None:
+        """Why nothing can be built here."""
+        try:
+            self._directory.mkdir(SEARCH_ONLY, parents=True, exist_ok=True)
+        except OSError as error:
+            return Problem.of(Reason.CACHE_NOT_WRITABLE, str(error), scope=Scope.NODE)
+        if not os.access(self._directory, os.W_OK):
+            return Problem.of(Reason.CACHE_NOT_WRITABLE, f"{self._directory} is read-only", scope=Scope.NODE)
+        if shutil.disk_usage(self._directory).free < _SPARE_BYTES:
+            message = f"{self._directory} has under {_SPARE_BYTES >> 20} MiB free"
+            return Problem.of(Reason.DISK_FULL, message, scope=Scope.NODE)
+        return None
+
+    def log(self, owner: str, revision: str, gpu_class: str) -> Path:
+        return self._private("logs") / owner / revision / f"{gpu_class}.log"
+
+    def timing_cache(self, namespace: str, gpu_class: str, tensorrt: str | None) -> Path:
+        # One for each namespace too: it is written by a process that has parsed a tenant's file.
+        return self._private("timing") / f"{gpu_class}-{tensorrt}-{fingerprint(namespace)}"
+
+    def make_room(self, keep_bytes: int, write_bytes: int = 0) -> None:
+        """`keep_bytes` will count towards the quota. `write_bytes` are yet to be written, whether kept or not."""
+        with self._removing:
+            entries = [*self.sources.entries(), *self.engines.entries()]
+            used, free = sum(e.size_bytes for e in entries), shutil.disk_usage(self._directory).free
+            over_quota = used + keep_bytes - self._quota_bytes
+            over_disk = write_bytes + _SPARE_BYTES - free
+            evictions = choose_evictions(entries, self._needed, max(over_quota, over_disk))
+            if evictions is None:
+                limit = f"the disk has {free >> 20} MiB free"
+                if over_quota > over_disk:
+                    limit = f"{used >> 20} MiB of the quota of {self._quota_bytes >> 20} MiB are in use"
+                needed_mib = -(-max(keep_bytes, write_bytes) >> 20)
+                raise Failure(Reason.DISK_FULL, f"{needed_mib} MiB more must be cached, but {limit}")
+            for entry in evictions:
+                self.scratch.remove(entry.path)
+
+    def sweep(self, assignments: Sequence[Assignment], retain: Collection[str]) -> None:
+        """Remove what belongs to no model of this node. The rest stays until room is needed."""
+        wanted = {assignment.revision.name for assignment in assignments} | set(retain)
+        with self._removing:
+            for revision in self.published.revisions() - wanted:
+                self.published.remove(revision)
+            manifests = self.published.manifests()
+            self._needed = {key for m in manifests for key in (m.source_key, m.engine_key)}
+            for job in assignments:
+                self._needed.update(job.revision.source_digests(job.namespace))
+                self._needed.update(job.revision.engine_key(job.namespace, e.gpu_class) for e in job.engines)
+            owners = {m.owner for m in manifests} | {assignment.cache_owner for assignment in assignments}
+            for entry in [*self.sources.entries(), *self.engines.entries()]:
+                if entry.key not in self._needed and not entry.owners & owners:
+                    self.scratch.remove(entry.path)
+            for artifacts in (self.sources, self.engines):
+                for key in set(artifacts.unreadable()) - self._needed:
+                    artifacts.remove(key)
+            logs = self._directory / "logs"
+            stale = [path for path in logs.glob("*/*") if path.name not in wanted]
+            for path in stale + [path for path in logs.glob("*") if path.name not in owners]:
+                self.scratch.remove(path)
+        # Others fill the disk too, and no job would start to make room. `problem` reports what cannot be helped.
+        with suppress(Failure, OSError):
+            self.make_room(0)
+
+    def shared_with(self, path: str, token: str) -> Path | None:
+        """What a peer, or `enginefleet logs`, may read at this URL path."""
+        match [part for part in path.split("/") if part.replace("-", "").isalnum()]:
+            case ["sources" | "engines" as kind, key]:
+                owner = self.tokens.file_owner(token)
+                entry = (self.sources if kind == "sources" else self.engines).get(key)
+                return entry.files if entry and owner in entry.owners else None
+            case ["logs", revision, gpu_class]:
+                return self.log(self.tokens.log_owner(token), revision, gpu_class)
+        return None
+
+    def _private(self, name: str) -> Path:
+        (self._directory / name).mkdir(0o700, exist_ok=True)
+        return self._directory / name

@@ -1,0 +1,103 @@
+"""Ask the driver and the image what they have: `python -m enginefleet.agent.gpus.probe QUESTION`.
+
+Each question gets a fresh process: a lost GPU can hang the driver's libraries, a CUDA fault outlives its call,
+and a process never sees a driver that was installed after it loaded the last one.
+"""
+
+import json
+import sys
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import pynvml
+
+from enginefleet.serving.nvidia import Cuda, CudaError
+
+# A serving GPU may be too full, or have just become too exclusive, for one more context. That is no fault of the GPU.
+_BUSY = ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_DEVICE_UNAVAILABLE")
+
+
+def ask_nvml() -> dict[str, Any]:
+    pynvml.nvmlInit()
+    gpus, errors = [], []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            gpus += _devices(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError as error:
+            errors.append(f"error: NVML cannot read GPU {index}: {error}")
+    return {
+        "driver": pynvml.nvmlSystemGetDriverVersion(),
+        "cuda": pynvml.nvmlSystemGetCudaDriverVersion_v2(),
+        "gpus": gpus,
+        "errors": errors,
+    }
+
+
+def _devices(card: Any) -> list[dict[str, Any]]:
+    """The card itself, or its MIG instances."""
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+    vgpu = mig_mode = False
+    with suppress(pynvml.NVMLError_NotSupported):
+        vgpu = pynvml.nvmlDeviceGetVirtualizationMode(card) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
+    with suppress(pynvml.NVMLError_NotSupported):
+        mig_mode = pynvml.nvmlDeviceGetMigMode(card)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    mode = pynvml.NVML_COMPUTEMODE_DEFAULT
+    with suppress(pynvml.NVMLError_NotSupported):
+        mode = mode if mig_mode else pynvml.nvmlDeviceGetComputeMode(card)
+    instances = []
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card) if mig_mode else 0):
+        with suppress(pynvml.NVMLError_NotFound):
+            instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+    shared = {"sm": major * 10 + minor, "vgpu": vgpu, "mig_without_instances": mig_mode and not instances}
+    shared["exclusive"] = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    shared["prohibited"] = mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
+    return [shared | _identity(device) | _memory(device, is_card=not mig_mode) for device in instances or [card]]
+
+
+def _identity(device: Any) -> dict[str, Any]:
+    return {"uuid": pynvml.nvmlDeviceGetUUID(device), "product": pynvml.nvmlDeviceGetName(device)}
+
+
+def _memory(device: Any, *, is_card: bool) -> dict[str, Any]:
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(device)
+    except pynvml.NVMLError_NoPermission:  # MIG, without privilege
+        return {}
+    except pynvml.NVMLError_NotSupported:
+        # Such a card uses the node's memory. CUDA's own figure would count the page cache as taken.
+        node = psutil.virtual_memory()
+        return {"total_bytes": node.total, "free_bytes": node.available, "unified_memory": True} if is_card else {}
+    return {"total_bytes": memory.total, "free_bytes": memory.free}
+
+
+def ask_cuda_without_context() -> dict[str, Any]:
+    """About the one GPU that CUDA_VISIBLE_DEVICES names."""
+    return {"memory_pools": Cuda().devices()[0].memory_pools}
+
+
+def ask_cuda() -> dict[str, Any]:
+    cuda = Cuda()
+    try:
+        cuda.open_context(cuda.devices()[0])
+    except CudaError as error:
+        if not any(name in str(error) for name in _BUSY):
+            raise
+    return ask_cuda_without_context()
+
+
+def ask_runtime() -> dict[str, Any]:
+    from enginefleet.engine.builder_image import describe_image  # the other questions come often, and do without
+
+    return describe_image()
+
+
+_QUESTIONS = {"nvml": ask_nvml, "cuda": ask_cuda, "attributes": ask_cuda_without_context, "runtime": ask_runtime}
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(_QUESTIONS[sys.argv[1]]()))
+    except pynvml.NVMLError as nvml_error:
+        sys.exit(f"Failed to initialize NVML: {nvml_error}")
+    except CudaError as cuda_error:
+        sys.exit(f"error: {cuda_error}")

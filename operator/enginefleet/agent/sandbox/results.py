@@ -1,0 +1,34 @@
+"""Take what a child wrote. The agent is root, so it follows no link that the child left in place of a result."""
+
+import os
+from pathlib import Path
+from typing import IO
+
+from enginefleet.transfer.cancellation import Check, carry_on
+from enginefleet.transfer.tree import write_file
+
+_LARGEST_JSON_BYTES = 16 << 20
+
+
+def read_result(path: Path) -> bytes:
+    with _open(path) as result:
+        return result.read(_LARGEST_JSON_BYTES) or b""  # None, of a pipe
+
+
+def copy_result(path: Path | str, target: Path, check: Check, directory: int | None = None) -> str:
+    """Copied, not moved: the child may have kept a way to write to its own files. Returns the digest."""
+    with _open(path, directory) as result:
+        return write_file(result, target, check)
+
+
+def copy_results(top: Path, target: Path, check: Check = carry_on) -> dict[str, str]:
+    digests = {}
+    for parent, _, names, descriptor in os.fwalk(top):
+        for name in names:
+            inner = Path(parent, name).relative_to(top)
+            digests[inner.as_posix()] = copy_result(name, target / inner, check, descriptor)
+    return digests
+
+
+def _open(path: Path | str, directory: int | None = None) -> IO[bytes]:
+    return os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory), "rb")

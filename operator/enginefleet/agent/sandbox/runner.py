@@ -1,0 +1,201 @@
+"""Run one step in an unprivileged, isolated child pinned to its GPUs. Its death never takes the agent along."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+from pydantic import ValidationError
+
+from enginefleet.agent.sandbox.environment import child_environment, gpu_groups
+from enginefleet.agent.sandbox.host_memory import held_bytes
+from enginefleet.agent.sandbox.isolation import isolated
+from enginefleet.agent.sandbox.results import read_result
+from enginefleet.agent.watchdog import CancelledError
+from enginefleet.api.names import UNPRIVILEGED_ID
+from enginefleet.diagnosis import Failure, Reason, diagnose
+from enginefleet.engine.step import FAILURE_FILE, StepFailure
+from enginefleet.engine.task import SUBJECT_FILE, Task, parse_progress
+
+LOG_LIMIT_BYTES = 16 << 20
+_KEPT_LAST_LINES, _LONGEST_LINE, _LONGEST_EVIDENCE = 200, 8192, 600
+_PR_SET_CHILD_SUBREAPER = 36
+_NODE_RESERVE_BYTES = 512 << 20  # above the kubelet's default, at which it starts to evict pods
+
+
+@dataclass(frozen=True)
+class Child:
+    directory: Path
+    run: Callable[[Task], None]
+    """Returns if the child succeeded, whatever it printed. Otherwise raises the cause."""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    gpu_uuids: Sequence[str]
+    timeout_seconds: int
+    memory_limit_bytes: int | None
+    """The container's. A task may have a lower one."""
+    log: Path
+    cancelled: threading.Event
+    on_progress: Callable[[int, str], None]
+    isolate: bool = True
+    _pids: set[int] = field(default_factory=set, init=False)
+
+    @contextmanager
+    def prepare(self, module: str, directory: Path) -> Iterator[Child]:
+        """Start a child ahead of its task, so that it loads its libraries meanwhile."""
+        with self._start(module, directory) as child:
+            self._pids.add(child.pid)
+            try:
+                yield Child(directory, partial(self._run, child, directory))
+            finally:
+                if child.returncode is None:  # it never got a task
+                    self._end(child)
+
+    def _run(self, child: subprocess.Popen[str], directory: Path, task: Task) -> None:
+        assert child.stdin is not None
+        assert child.stdout is not None
+        _hand_over(*directory.iterdir())
+        limit = min(filter(None, [task.memory_limit_bytes, self.memory_limit_bytes]), default=None)
+        with self.log.open("a+", errors="replace") as log:
+            start = log.tell()
+            reader = threading.Thread(target=self._copy_log, args=(child.stdout, log), daemon=True)
+            reader.start()
+            try:
+                with suppress(BrokenPipeError), child.stdin:
+                    limited = task.replace(timeout_seconds=self.timeout_seconds, memory_limit_bytes=limit)
+                    child.stdin.write(limited.model_dump_json(by_alias=True))
+                self._supervise(child, limit)
+            finally:
+                self._end(child)
+                reader.join(5)
+            if child.returncode:
+                log.seek(start)
+                raise _with_subject(directory, _own_verdict(directory) or _cause(log, child.returncode))
+
+    def _end(self, child: subprocess.Popen[str]) -> None:
+        self._pids.remove(child.pid)
+        _end_with_descendants(child, spared=self._pids)
+
+    def _start(self, module: str, directory: Path) -> subprocess.Popen[str]:
+        user: dict[str, Any] = {}
+        if os.geteuid() == 0:
+            user = {"user": UNPRIVILEGED_ID, "group": UNPRIVILEGED_ID, "extra_groups": gpu_groups()}
+        _hand_over(directory)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its orphans become ours
+        start: Callable[[], subprocess.Popen[str]] = partial(
+            subprocess.Popen,
+            [sys.executable, "-P", "-u", "-m", module],
+            cwd=directory,
+            env=child_environment(self.gpu_uuids, directory),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+            **user,
+        )
+        return isolated(start) if self.isolate else start()
+
+    def _supervise(self, child: subprocess.Popen[str], limit: int | None) -> None:
+        deadline = time.monotonic() + self.timeout_seconds
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(0.25)
+                return
+            if self.cancelled.is_set():
+                raise CancelledError
+            if time.monotonic() > deadline:
+                raise Failure(Reason.BUILD_TIMEOUT, f"killed at the time limit of {self.timeout_seconds} s")
+            # CUDA reserves far more address space than it uses, so an rlimit cannot do this.
+            if limit and held_bytes(self._processes()) > limit:
+                setting = "agent.resources" if limit == self.memory_limit_bytes else "agent.buildMemoryBaseMiB"
+                message = f"killed at the memory limit of {limit >> 20} MiB, which the chart value {setting} raises"
+                raise Failure(Reason.HOST_OUT_OF_MEMORY, message)
+            if (left := psutil.virtual_memory().available) < _NODE_RESERVE_BYTES:
+                raise Failure(Reason.HOST_OUT_OF_MEMORY, f"killed, since the node had only {left >> 20} MiB left")
+
+    def _processes(self) -> Iterator[psutil.Process]:
+        """Orphans too, which have become our own children."""
+        for ours in psutil.Process().children():
+            if ours.pid in self._pids or _is_unprivileged(ours):
+                with suppress(psutil.Error):
+                    yield from [ours, *ours.children(recursive=True)]
+
+    def _copy_log(self, output: IO[str], log: IO[str]) -> None:
+        written = 0
+        overflow: deque[str] = deque(maxlen=_KEPT_LAST_LINES)
+        for line in iter(partial(output.readline, _LONGEST_LINE), ""):
+            if progress := parse_progress(line):
+                self.on_progress(*progress)
+            elif (written := written + len(line.encode())) > LOG_LIMIT_BYTES:
+                overflow.append(line)
+            else:
+                _append(log, line)
+        if overflow:
+            _append(log, "".join(["[the log passed its size limit; its last lines follow]\n", *overflow]))
+
+
+def _append(log: IO[str], text: str) -> None:
+    with suppress(OSError):  # On a full disk the pipe must still be drained, or the child would hang.
+        print(text, end="", file=log, flush=True)
+
+
+def _hand_over(*paths: Path) -> None:
+    for path in paths if os.geteuid() == 0 else ():
+        os.chown(path, UNPRIVILEGED_ID, UNPRIVILEGED_ID, follow_symlinks=False)
+
+
+def _end_with_descendants(child: subprocess.Popen[str], spared: Collection[int]) -> None:
+    """All builds share one user, so nothing may outlive its own, not even in a session of its own."""
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
+    while orphans := [
+        ours for ours in psutil.Process().children() if ours.pid not in spared and _is_unprivileged(ours)
+    ]:
+        for orphan in orphans:
+            orphan.kill()
+            orphan.wait()
+
+
+def _is_unprivileged(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):  # a probe that has just ended
+        return process.uids().real == UNPRIVILEGED_ID != os.getuid()
+    return False
+
+
+def _own_verdict(directory: Path) -> Failure | None:
+    with suppress(OSError, ValidationError):
+        verdict = StepFailure.model_validate_json(read_result(directory / FAILURE_FILE))
+        return Failure(verdict.reason, verdict.message, [line[:_LONGEST_EVIDENCE] for line in verdict.evidence[:5]])
+    return None
+
+
+def _with_subject(directory: Path, failure: Failure) -> Failure:
+    with suppress(OSError):
+        subject = read_result(directory / SUBJECT_FILE)[:_LONGEST_EVIDENCE].decode(errors="replace")
+        return Failure(failure.reason, f"{subject}: {failure.message}", failure.evidence)
+    return failure
+
+
+def _cause(log: IO[str], status: int) -> Failure:
+    diagnosis = diagnose(log, failed=True)
+    assert diagnosis is not None
+    if diagnosis.reason is Reason.UNKNOWN and status < 0:
+        # Nothing but the kernel's out-of-memory killer sends a SIGKILL that we did not.
+        reason = Reason.HOST_OUT_OF_MEMORY if status == -signal.SIGKILL else Reason.UNKNOWN
+        return Failure(reason, f"the process was ended by {signal.Signals(-status).name}", diagnosis.evidence)
+    return Failure.diagnosed(diagnosis)

@@ -1,0 +1,101 @@
+"""Brings the files that a format asks for from a source into a directory."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source.base import Context, Listable, beside
+from enginefleet.source.files.partial_file import Room
+from enginefleet.source.files.saver import asked
+from enginefleet.source.schemes.dispatch import open_source
+from enginefleet.transfer.cancellation import LEAST_BYTES, Pace
+from enginefleet.transfer.listing import Listed, checked_listing
+
+_Result = TypeVar("_Result")
+
+LONE_FILE_MARK = ".enginefleet-tree"
+"""An empty file that joins a tree of one file, whose digest would otherwise leave out its name."""
+
+
+class Downloader:
+    def __init__(self, context: Context, directory: Path) -> None:
+        self._source = open_source(context)
+        self._uri, self._saver, self._directory = context.request.uri, context.saver, directory
+        self._is_refetch = bool(context.request.version and context.request.digest)
+        self._entry = ""
+
+    @property
+    def version(self) -> str | None:
+        """The version to pin."""
+        return self._source.version
+
+    def entry(self, name: str, limit_bytes: int, limit: str) -> Path:
+        if self._uri.endswith("/") and isinstance(self._source, Listable):
+            self._entry = choose_entry(self.listing(), name, self._uri)
+        return self._pinned_or_newest(lambda: self._save(self._entry or None, name, Room(limit_bytes, limit)))
+
+    def beside(self, name: str) -> Path | None:
+        try:
+            return self._save(beside(self._entry, name), name)
+        except Failure as failure:
+            if failure.reason is not Reason.SOURCE_NOT_FOUND:
+                raise
+        return None
+
+    def several(self, names: Sequence[str]) -> list[Path | None]:
+        return self._saver.together(self.beside, names)
+
+    def tree(self, wanted: Callable[[str], bool] = lambda _: True) -> list[str]:
+        sizes = {name: size for name, size in self.listing().items() if wanted(name)}
+        if (size := sum(sizes.values())) > self._saver.room.left:
+            raise Failure(Reason.MODEL_TOO_LARGE, f"{self._uri} holds {size} bytes, above {self._saver.room.limit}")
+        largest_first = sorted(sizes, key=lambda name: -sizes[name])
+        for name, path in zip(largest_first, self.several(largest_first), strict=True):
+            if not path:
+                raise Failure(Reason.SOURCE_UNAVAILABLE, f"{name!r} left {self._uri} during the download")
+        if len(sizes) == 1:
+            (self._directory / LONE_FILE_MARK).touch()
+        return list(sizes)
+
+    def listing(self) -> dict[str, int]:
+        if not isinstance(source := self._source, Listable):
+            message = "a web server cannot list a directory: use s3://, gs://, hf://, oci:// or pvc://"
+            raise Failure(Reason.INVALID_SPEC, message)
+
+        def entries(pace: Pace) -> Iterator[Listed]:
+            for entry in source.listing(pace):
+                pace.count(LEAST_BYTES)
+                yield entry
+
+        def listing(pace: Pace) -> dict[str, int]:
+            return checked_listing(entries(pace), beside(self._uri, ""))
+
+        return self._pinned_or_newest(lambda: asked("the list of files", listing))
+
+    def _pinned_or_newest(self, read: Callable[[], _Result]) -> _Result:
+        try:
+            return read()
+        except Failure as failure:
+            if not (self._is_refetch and failure.reason in (Reason.SOURCE_NOT_FOUND, Reason.SOURCE_UNAUTHORIZED)):
+                raise
+        # Old versions expire, and reading one takes a permission of its own. The digest judges the newest.
+        self._source.version = None
+        return read()
+
+    def _save(self, sibling: str | None, name: str, *limits: Room) -> Path:
+        return self._saver.save(self._directory / name, name, partial(self._source.download, sibling), *limits).path
+
+
+def choose_entry(names: Collection[str], usual_name: str, directory: str) -> str:
+    """A directory's only file of the kind, or else its only one with the usual name."""
+    suffix = PurePosixPath(usual_name).suffix
+    of_kind = [name for name in names if name.endswith(suffix)]
+    for candidates in (of_kind, [name for name in of_kind if PurePosixPath(name).name == usual_name]):
+        if len(candidates) == 1:
+            return candidates[0]
+    if not of_kind:
+        raise Failure(Reason.SOURCE_NOT_FOUND, f"{directory} holds no {suffix} file")
+    message = f"{directory} holds {len(of_kind)} {suffix} files, so add the path of one: {', '.join(of_kind[:10])}"
+    raise Failure(Reason.INVALID_SPEC, message)

@@ -1,0 +1,47 @@
+"""Picks a scheme's module, and imports no other: their libraries take long to load."""
+
+import re
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source.base import Context, Source
+from enginefleet.source.files.saver import asked
+from enginefleet.source.network.policy import check_scheme
+from enginefleet.source.registry.reference import parse_reference
+
+
+def canonical_uri(uri: str) -> str:
+    """A repository or an image as a directory, to which a file's name can be added."""
+    if uri.startswith("oci://"):
+        return parse_reference(uri).uri
+    return f"{uri}/" if re.fullmatch(r"hf://[^/]+/[^/]+?([@:]refs/pr/\d+)?", uri) else uri
+
+
+def open_source(context: Context) -> Source:
+    scheme = context.request.uri.partition("://")[0]
+    check_scheme(context.request.policy, scheme)
+    match scheme:
+        case "http" | "https":
+            from enginefleet.source.schemes.http import HttpSource
+
+            return HttpSource(context)
+        case "hf":
+            from enginefleet.source.schemes.huggingface import HubSource
+
+            return HubSource(context)
+        case "s3":
+            from enginefleet.source.schemes.s3 import S3Source
+
+            return asked("the credentials", lambda _: S3Source(context))
+        case "gs":
+            from enginefleet.source.schemes.gcs import GcsSource
+
+            return asked("the credentials", lambda _: GcsSource(context))
+        case "oci":
+            from enginefleet.source.schemes.oci import OciSource
+
+            return OciSource(context)
+        case "pvc":
+            from enginefleet.source.schemes.pvc import ClaimSource
+
+            return ClaimSource(context)
+    raise Failure(Reason.INVALID_SPEC, "the URI must start with https, http, hf, s3, gs, oci or pvc")

@@ -1,0 +1,124 @@
+"""gs://BUCKET/OBJECT"""
+
+import base64
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import google_crc32c
+import requests
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.credentials import AnonymousCredentials
+from google.auth.exceptions import RefreshError, TransportError
+from google.cloud.storage import Client
+from google.cloud.storage.exceptions import DataCorruption
+from google.cloud.storage.retry import DEFAULT_RETRY
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, Context, beside, split_uri
+from enginefleet.source.errors import Interruption, network_failure, status_failure
+from enginefleet.source.files.partial_file import Part, Sink, Tries
+from enginefleet.source.identity.google import GoogleIdentity
+from enginefleet.source.network.session import checked_session
+from enginefleet.transfer.cancellation import Pace, carry_on
+from enginefleet.transfer.listing import Listed
+from enginefleet.transfer.tree import blocks
+
+
+class GcsSource:
+    def __init__(self, context: Context) -> None:
+        bucket, self._name = split_uri(context.request.uri)
+        self.version = context.request.version
+        self._identity = GoogleIdentity(context)
+        session = checked_session(context.guard.check_url)
+        session.auth = self._authorize
+        endpoint = context.settings.get("GCS_ENDPOINT")
+        # The client would otherwise look the bucket up for its traces, from a thread of its own.
+        os.environ["DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA"] = "true"
+        # The client's own session would look credentials up under the guard, so ours signs instead.
+        client = Client(
+            project=None,
+            credentials=AnonymousCredentials(),  # type: ignore[no-untyped-call]
+            client_options={"api_endpoint": endpoint.rstrip("/")} if endpoint else None,
+            _http=session,
+        )
+        try:
+            self._bucket = client.bucket(bucket, user_project=context.settings.get("GCS_USER_PROJECT"))
+        except ValueError as error:
+            raise Failure(Reason.INVALID_SPEC, f"{bucket!r} is no bucket name: {error}") from error
+
+    def download(self, sibling: str | None, sink: Sink) -> None:
+        generation = int(self.version) if self.version and sibling is None else None
+        blob = self._bucket.blob(beside(self._name, sibling), generation=generation)
+
+        def fetch(part: Part) -> None:
+            start = part.start + part.written
+            stretch = {"start": start, "end": part.last} if start or part.last else {}
+            # Each download writes its reply's headers into its blob.
+            own = self._bucket.blob(blob.name, generation=blob.generation)
+            own.download_to_file(
+                part, **stretch, checksum=None if is_plain else "auto", **_patiently(lambda: part.written)
+            )
+
+        with self._asking(blob.name):
+            blob.reload(**_patiently())
+            if sibling is None:
+                self.version = str(blob.generation)
+            is_plain = blob.content_encoding != "gzip"
+            sink.start(blob.size if is_plain else None, str(blob.generation) if is_plain else None, in_parts=True)
+            sink.fill(fetch)
+        # The library checks only a download that came in one piece.
+        if is_plain and blob.crc32c and blob.crc32c != _crc32c(sink):
+            raise sink.spoilt("arrived damaged")
+
+    def listing(self, pace: Pace) -> Iterator[Listed]:
+        prefix = beside(self._name, "")
+        with self._asking(prefix):
+            for blob in self._bucket.list_blobs(prefix=prefix, **_patiently()):
+                yield blob.name.removeprefix(prefix), blob.size
+
+    @contextmanager
+    def _asking(self, name: str) -> Iterator[None]:
+        """The library has retried all but damage."""
+        what = f"gs://{self._bucket.name}/{name}"
+        try:
+            yield
+        except GoogleAPICallError as error:
+            if error.code == 400 and "requester pays" in str(error).lower():
+                message = f"{what} is in a Requester Pays bucket: name the project to bill in GCS_USER_PROJECT"
+                raise Failure(Reason.SOURCE_UNAUTHORIZED, message) from error
+            failure = status_failure(error.code or 0, what)
+            raise Failure(failure.reason, failure.message) from error
+        except DataCorruption as error:
+            raise Interruption(Reason.SOURCE_UNAVAILABLE, f"{what} arrived damaged") from error
+        except RefreshError as error:
+            raise self._identity.failure(error) from error
+        except (requests.RequestException, ConnectionError, TransportError) as error:
+            failure = network_failure(error, what)
+            raise Failure(failure.reason, failure.message) from error
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if token := self._identity.token():
+            request.headers["Authorization"] = f"Bearer {token}"
+        return request
+
+
+def _patiently(progress: Callable[[], int] = lambda: 0) -> dict[str, Any]:
+    """The library's retries and resumption, less its deadline, which a large file outlasts before its first cut."""
+    tries = Tries(progress)
+
+    def is_worth_retrying(error: Exception) -> bool:
+        return bool(DEFAULT_RETRY._predicate(error)) and not tries.fail()
+
+    retry = DEFAULT_RETRY.with_predicate(is_worth_retrying).with_timeout(None).with_delay(maximum=8)
+    return {"retry": retry, "timeout": (CONNECT_SECONDS, READ_SECONDS)}
+
+
+def _crc32c(sink: Sink) -> str:
+    checksum: Any = google_crc32c.Checksum()  # type: ignore[no-untyped-call]
+    with sink.path.open("rb") as file:
+        for block in blocks(file, carry_on):
+            checksum.update(block)
+            sink.pace.count(len(block))
+    return base64.b64encode(checksum.digest()).decode()

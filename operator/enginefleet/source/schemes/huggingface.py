@@ -1,0 +1,161 @@
+"""hf://OWNER/REPO[@REVISION]/PATH, and KServe's hf://OWNER/REPO:REVISION"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import BinaryIO, cast
+from urllib.parse import unquote
+
+import httpx2
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_hf_file_metadata, hf_hub_url, set_client_factory
+from huggingface_hub.file_download import HfFileMetadata, http_get
+from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers  # type: ignore[attr-defined]
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS, Context, beside
+from enginefleet.source.credentials.settings import Settings
+from enginefleet.source.errors import Interruption, network_failure, status_failure
+from enginefleet.source.files.partial_file import Part, Sink
+from enginefleet.source.network.origins import is_same_origin
+from enginefleet.transfer.cancellation import Pace
+from enginefleet.transfer.listing import Listed
+
+_URI = re.compile(r"hf://(?P<repo>[^/@:]+/[^/@:]+)([@:](?P<revision>refs/pr/\d+|[^/]*))?/(?P<path>.*)")
+_HUB = "https://huggingface.co"
+_HUB_TOKEN_PREFIX = "hf_"
+_LONGEST_PAUSE_SECONDS = 600
+_pace: ContextVar[Pace] = ContextVar("pace")
+
+
+class HubSource:
+    """The library resolves, lists, downloads, resumes and waits. Xet stays off: its native code evades the guard."""
+
+    def __init__(self, context: Context) -> None:
+        if not (parts := _URI.fullmatch(context.request.uri)):
+            raise Failure(Reason.INVALID_SPEC, "the URI must have the form hf://OWNER/REPO[@REVISION]/PATH")
+        self._repo, self._path = parts["repo"], parts["path"]
+        self._revision = unquote(parts["revision"] or "main")
+        self.version = context.request.version
+        self._endpoint = (context.settings.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+        self._token = _token_for(self._endpoint, context.settings)
+        # Telemetry would make requests of its own, to another endpoint than ours.
+        constants.HF_HUB_DISABLE_TELEMETRY = True
+        constants.HF_HUB_DISABLE_XET = True
+        constants.DOWNLOAD_CHUNK_SIZE, constants.HF_HUB_DOWNLOAD_TIMEOUT = CHUNK_BYTES, READ_SECONDS
+        disable_progress_bars()
+        set_client_factory(
+            lambda: httpx2.Client(
+                event_hooks={
+                    "request": [lambda request: context.guard.check_url(str(request.url)), self._confine_token],
+                    "response": [_excuse_pause],
+                },
+                follow_redirects=True,
+                timeout=httpx2.Timeout(READ_SECONDS, connect=CONNECT_SECONDS),
+            )
+        )
+
+    def download(self, sibling: str | None, sink: Sink) -> None:
+        path = beside(self._path, sibling)
+        with self._asking(path, sink.pace):
+            self._pin(self.version or self._look_up(path).commit_hash)
+            found = self._look_up(path)
+            # The ETag of a large file is its SHA-256, and only such a file has parts, since that checks them.
+            sink.sha256 = found.etag if re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
+            sink.start(found.size, found.etag, in_parts=bool(sink.sha256))
+            sink.fill(lambda part: self._fetch(found.location, part, sink))
+
+    def listing(self, pace: Pace) -> Iterator[Listed]:
+        directory, api = beside(self._path, ""), HfApi(self._endpoint, token=self._token or False)
+        with self._asking(directory, pace):
+            self._pin(self.version or api.model_info(self._repo, revision=self._revision, expand=["sha"]).sha)
+            for found in api.list_repo_tree(self._repo, directory.rstrip("/"), recursive=True, revision=self.version):
+                name = found.path.removeprefix(directory)
+                yield (name, found.size) if isinstance(found, RepoFile) else (f"{name}/", 0)
+
+    def _look_up(self, path: str) -> HfFileMetadata:
+        url = hf_hub_url(self._repo, path, revision=self.version or self._revision, endpoint=self._endpoint)
+        return get_hf_file_metadata(
+            url, token=self._token or False, timeout=READ_SECONDS, endpoint=self._endpoint, retry_on_errors=True
+        )
+
+    def _pin(self, commit: str | None) -> None:
+        if not commit:
+            raise Failure(Reason.SOURCE_UNAVAILABLE, f"{self._endpoint} named no commit: is HF_ENDPOINT a hub?")
+        self.version = commit
+
+    def _confine_token(self, request: httpx2.Request) -> None:
+        """The library would send it to any next page of a listing, and send a mirror's own token on to the Hub."""
+        url = str(request.url)
+        # The library follows a look-up's redirect only to the Hub's own hosts.
+        is_hub = request.method == "HEAD" or is_same_origin(_HUB, url)
+        if not (is_same_origin(self._endpoint, url) or (is_hub and (self._token or "").startswith(_HUB_TOKEN_PREFIX))):
+            request.headers.pop("Authorization", None)
+
+    def _fetch(self, url: str, part: Part, sink: Sink) -> None:
+        # A mirror may send us on to the Hub itself, and either to a CDN, which must not see the token.
+        is_hub = any(is_same_origin(hub, url) for hub in (self._endpoint, _HUB))
+        headers = {"Accept-Encoding": "identity"}
+        if self._token and is_hub:
+            headers["Authorization"] = f"Bearer {self._token}"
+        if len(sink.parts) > 1:
+            headers["Range"] = part.range_from(0)
+        try:
+            http_get(url, cast(BinaryIO, part), resume_size=part.written, headers=headers, expected_size=part.size)
+        except errors.HfHubHTTPError as error:
+            if not is_hub and error.response.status_code == 403 and sink.written:
+                raise Interruption(Reason.SOURCE_UNAVAILABLE, f"the signed link to {sink.name} expired") from None
+            raise
+        except OSError as error:
+            if error.errno:
+                raise
+            raise sink.spoilt(f"arrived with {part.written} bytes where {part.size} were asked for") from None
+
+    @contextmanager
+    def _asking(self, path: str, pace: Pace) -> Iterator[None]:
+        _pace.set(pace)
+        what = f"{self._endpoint}/{self._repo}/{path}"
+        try:
+            yield
+        except errors.HFValidationError as error:
+            raise Failure(Reason.INVALID_SPEC, f"the URI names no repository: {error}") from error
+        except errors.GatedRepoError as error:
+            message = f"the repository {self._repo} is gated. {_explanation(error)}"
+            raise Failure(Reason.SOURCE_UNAUTHORIZED, message) from error
+        except errors.RepositoryNotFoundError as error:
+            message = f"the repository {self._repo} does not exist, or is private"
+            raise Failure(Reason.SOURCE_NOT_FOUND, message) from error
+        except errors.HfHubHTTPError as error:
+            failure = status_failure(error.response.status_code, what, _explanation(error))
+            raise _unless_retried(failure, error.response.request.method) from error
+        except httpx2.HTTPError as error:
+            failure = network_failure(error, what)
+            raise Failure(failure.reason, failure.message) from error  # The library has retried.
+
+
+def _token_for(endpoint: str, settings: Settings) -> str | None:
+    """The administrator's token is for the administrator's endpoint."""
+    is_theirs = is_same_origin(settings.administrator.get("HF_ENDPOINT") or _HUB, endpoint)
+    return settings.get("HF_TOKEN") if is_theirs else settings.tenant.get("HF_TOKEN")
+
+
+def _unless_retried(failure: Failure, method: str) -> Failure:
+    """The library retries a look-up after any passing status, but not a download."""
+    return Failure(failure.reason, failure.message) if method == "HEAD" else failure
+
+
+def _explanation(error: errors.HfHubHTTPError) -> str:
+    said = (error.response.headers.get("X-Error-Code"), error.server_message)
+    return ": ".join(filter(None, said))[:300]
+
+
+def _excuse_pause(reply: httpx2.Response) -> None:
+    """The library is about to wait as long as the hub says, which is no slow download."""
+    if reply.status_code in (429, 503):
+        limit, after = parse_ratelimit_headers(reply.headers), reply.headers.get("Retry-After", "")
+        is_spent = reply.status_code == 429 and limit and not limit.remaining
+        seconds = limit.reset_in_seconds if limit and is_spent else int(after) if after.isdecimal() else 0
+        if seconds > _LONGEST_PAUSE_SECONDS:
+            raise Failure(Reason.SOURCE_UNAVAILABLE, f"{reply.url.host} asks for a pause of {seconds} s")
+        if seconds:
+            _pace.get().excuse(seconds + 1)

@@ -1,0 +1,119 @@
+"""oci://REGISTRY/REPOSITORY[:TAG][@DIGEST][/PATH]: an artifact, or an image with the model in /models."""
+
+import shutil
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from enginefleet.api.names import fingerprint
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.source.base import Context, beside
+from enginefleet.source.files.partial_file import OnDisk, Room, Sink
+from enginefleet.source.files.saver import asked
+from enginefleet.source.registry.client import Descriptor, Manifest, Registry
+from enginefleet.source.registry.layers import Layers
+from enginefleet.source.registry.reference import parse_reference
+from enginefleet.transfer.cancellation import Pace
+from enginefleet.transfer.listing import Listed
+
+_IMAGE_CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
+_TITLE, _ORAS_DIRECTORY = "org.opencontainers.image.title", "io.deis.oras.content.unpack"
+_COMPRESSED = ("tar+gzip", "tar.gzip", "tar+zstd", "tar.zstd")
+# ModelPack said "cnai" until July 2025.
+_MODELPACK_TYPES = ("application/vnd.cncf.model.", "application/vnd.cnai.model.")
+_MODELPACK_PATHS = ("org.cncf.model.filepath", "org.cnai.model.filepath")
+
+
+class OciSource:
+    def __init__(self, context: Context) -> None:
+        self._reference = parse_reference(context.request.uri)
+        self._registry, self._saver = Registry(self._reference, context), context.saver
+        self.version: str | None
+        self.version, manifest = self._pinned_or_newest(context.request.version)
+        if manifest.manifests:
+            manifest = self._manifest(_for_linux(manifest.manifests).digest)[1]
+        if not manifest.layers:
+            raise Failure(Reason.UNUSABLE_IMAGE, f"{self._reference.image} has no layers")
+        config = manifest.config if manifest.config and manifest.config.media_type in _IMAGE_CONFIGS else None
+        in_image = config is not None and self._has_tar_layers(config, manifest.layers)
+        self._root = "/models/" if config and not all(_file_name(layer, in_image) for layer in manifest.layers) else "/"
+        self._files = self._unpack(manifest.layers, in_image)
+
+    def download(self, sibling: str | None, sink: Sink) -> None:
+        name = beside(self._reference.path, sibling)
+        if not (file := self._files.find(name)):
+            raise Failure(Reason.SOURCE_NOT_FOUND, f"{self._reference.image} has no file {self._root}{name}")
+        if isinstance(file, Path):
+            raise OnDisk(file)
+        self._registry.blob(file, sink)
+
+    def listing(self, pace: Pace) -> Iterator[Listed]:
+        directory, name = beside(self._reference.path, ""), None
+        for name in self._files.names(directory):
+            file = self._files.find(directory + name)
+            yield name, file.stat().st_size if isinstance(file, Path) else file.size if file else 0
+        if name is None:
+            raise Failure(Reason.SOURCE_NOT_FOUND, f"{self._reference.image} has no file in {self._root}{directory}")
+
+    def _pinned_or_newest(self, pinned: str | None) -> tuple[str, Manifest]:
+        try:
+            return self._manifest(pinned or self._reference.version)
+        except Failure as failure:
+            if not (pinned and failure.reason is Reason.SOURCE_NOT_FOUND):
+                raise
+        # Registries collect what has lost its tag. The digest of the files judges the newest.
+        return self._manifest(self._reference.version)
+
+    def _manifest(self, version: str) -> tuple[str, Manifest]:
+        return asked("the image's manifest", lambda _: self._registry.manifest(version))
+
+    def _has_tar_layers(self, config: Descriptor, layers: list[Descriptor]) -> bool:
+        """Artifacts borrow an image's config type, for registries that take no other. Only its content tells."""
+        if all(_file_name(layer) == _file_name(layer, in_image=True) for layer in layers):
+            return True  # no layer is in doubt
+        return len(asked("the image's config", lambda _: self._registry.unpacked_digests(config))) == len(layers)
+
+    def _unpack(self, layers: list[Descriptor], in_image: bool) -> Layers[Descriptor]:
+        directory = self._saver.scratch / fingerprint(self._reference.uri)
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir()
+        room = Room(self._saver.room.left, self._saver.room.limit)
+        archives = {layer.digest: layer for layer in layers if not _file_name(layer, in_image)}
+        if (size := sum(layer.size for layer in archives.values())) > room.left:
+            raise Failure(Reason.MODEL_TOO_LARGE, f"the layers have {size} bytes, above {room.limit}")
+
+        def save(layer: Descriptor) -> Sink:
+            path = directory / layer.digest
+            return self._saver.save(path, f"the layer {layer.digest}", partial(self._registry.blob, layer))
+
+        saved = dict(zip(archives, self._saver.together(save, archives.values()), strict=True))
+        files: Layers[Descriptor] = Layers(self._root, directory, room)
+        for layer in layers:
+            if name := _file_name(layer, in_image):
+                files.add(name, layer)
+                continue
+            files.unpack(saved[layer.digest].path, saved[layer.digest].name)
+            if archives[layer.digest] is layer:  # its last use
+                saved[layer.digest].remove()
+        return files
+
+
+def _file_name(layer: Descriptor, in_image: bool = False) -> str | None:
+    """Where the layer is one file as it stands, and no archive to unpack."""
+    annotations, kind = layer.annotations or {}, layer.media_type
+    if kind.startswith(_MODELPACK_TYPES):
+        names = map(annotations.get, (*_MODELPACK_PATHS, _TITLE))
+        return next(filter(None, names), None) if kind.endswith(".raw") else None
+    # ORAS calls a plain file a tar layer, but never a compressed one. olot gives real tar layers a title.
+    is_archive = kind.endswith(_COMPRESSED) or (in_image and kind.endswith(".tar"))
+    return None if is_archive or annotations.get(_ORAS_DIRECTORY) == "true" else annotations.get(_TITLE)
+
+
+def _for_linux(manifests: list[Descriptor]) -> Descriptor:
+    """The same on every node, so that the digest is. An attestation has the platform unknown/unknown."""
+
+    def rank(manifest: Descriptor) -> tuple[bool, bool]:
+        platform = manifest.platform or {}
+        return platform.get("os", "linux") != "linux", platform.get("architecture") != "amd64"
+
+    return min(manifests, key=rank)

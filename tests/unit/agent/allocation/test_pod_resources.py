@@ -1,0 +1,88 @@
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+
+from enginefleet.agent.allocation import pod_resources
+from enginefleet.agent.allocation.pod_resources import PodResources
+from enginefleet.agent.allocation.podresources_pb2 import AllocatableResourcesResponse, ListPodResourcesResponse
+from enginefleet.api.names import HOLDER_CONTAINER, PLACEHOLDER_CONTAINER
+
+SOURCE = Path(__file__).parents[3] / "operator"
+GPU, SHARED = "nvidia.com/gpu", "nvidia.com/gpu.shared"
+OFFERED = {GPU: ["GPU-a", "GPU-b", "GPU-c"], SHARED: ["GPU-d::0", "GPU-d::1"], "example.com/nic": ["0"]}
+
+
+def test_the_generated_messages_are_current(tmp_path):
+    def protoc(out):
+        flags = [f"-I{SOURCE}", f"--python_out={out}", f"--pyi_out={out}"]
+        return [sys.executable, "-m", "grpc_tools.protoc", *flags, "enginefleet/agent/allocation/podresources.proto"]
+
+    subprocess.run(protoc(tmp_path), check=True)
+    for name in (
+        "enginefleet/agent/allocation/podresources_pb2.py",
+        "enginefleet/agent/allocation/podresources_pb2.pyi",
+    ):
+        assert (SOURCE / name).read_text() == (tmp_path / name).read_text(), f"run {' '.join(protoc(SOURCE))}"
+
+
+class Kubelet:
+    def __init__(self, socket):
+        self.socket, self.pods = socket, []
+        offered = [{"resource_name": name, "device_ids": ids} for name, ids in OFFERED.items()]
+        answers = {
+            "List": lambda *_: ListPodResourcesResponse(pod_resources=self.pods).SerializeToString(),
+            "GetAllocatableResources": lambda *_: AllocatableResourcesResponse(devices=offered).SerializeToString(),
+        }
+        methods = {name: grpc.unary_unary_rpc_method_handler(answer) for name, answer in answers.items()}
+        service = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
+        self.server = grpc.server(ThreadPoolExecutor(1), [service])
+        self.server.add_insecure_port(f"unix://{socket}")
+        self.server.start()
+
+    def give(self, pod, container, resource, device):
+        devices = [{"resource_name": resource, "device_ids": [device]}]
+        self.pods.append({"name": pod, "containers": [{"name": container, "devices": devices}]})
+
+
+@pytest.fixture
+def kubelet():
+    with tempfile.TemporaryDirectory() as directory:  # a socket's path must be short
+        kubelet = Kubelet(Path(directory, "kubelet.sock"))
+        yield kubelet
+        kubelet.server.stop(0).wait()
+
+
+def test_gpus_of_holders_and_placeholders_are_free(kubelet):
+    kubelet.give("ours-0", HOLDER_CONTAINER, GPU, "GPU-a")
+    kubelet.give("m-1", PLACEHOLDER_CONTAINER, GPU, "GPU-b")
+    kubelet.give("trainer", "main", GPU, "GPU-c")
+    kubelet.give("notebook", "main", SHARED, "GPU-d::1")
+    found = PodResources(kubelet.socket, "ours-").read()
+    assert found.free == {GPU: 2, SHARED: 1}
+    assert found.serving == {"GPU-c", "GPU-d"}
+    assert found.held == {"GPU-a", "GPU-b"}
+    assert found.holder_pods == 1
+
+
+def test_a_new_pod_wakes_the_agent(kubelet):
+    woken, resources = threading.Event(), PodResources(kubelet.socket, "ours-")
+    resources.follow(woken.set)
+    kubelet.give("trainer", "main", GPU, "GPU-c")
+    assert woken.wait(30)
+    assert resources.latest.free[GPU] == 2
+    resources._socket = None  # its thread outlives the test
+
+
+def test_the_last_answer_outlives_a_short_silence(kubelet, monkeypatch):
+    resources = PodResources(kubelet.socket, "ours-")
+    before = resources.read()
+    kubelet.server.stop(0).wait()
+    assert resources.read() == before is not None
+    monkeypatch.setattr(pod_resources, "_GRACE_SECONDS", 0)
+    assert resources.read() is None

@@ -1,0 +1,69 @@
+"""Exclusive mode, MPS, unified memory and forward compatibility, from the simulated driver to the choice of a GPU."""
+
+import os
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from e2e.simulation import gpus, libraries
+from enginefleet.agent.allocation.choice import Allocations, choose_gpu
+from enginefleet.agent.gpus import inventory
+from tests.unit.agent.builders import order
+from tests.unit.agent.gpus.test_inventory import node, verdicts  # noqa: F401
+
+
+def choose(found, serving=(), free_bytes=None):
+    free_bytes = found.free_bytes if free_bytes is None else free_bytes
+    return choose_gpu(replace(order(), gpus=found.gpus), Allocations(serving=serving), free_bytes, (), (), False)
+
+
+def test_a_build_does_not_try_to_share_an_exclusive_gpu(node):  # noqa: F811
+    card = gpus.l4().but(compute_mode="exclusive")
+    found = node(card, gpus.t4().but(compute_mode="prohibited")).inventory(0)
+
+    assert verdicts(found) == [("l4-sm89", None), ("t4-sm75", "GPUBusy")]
+    found = replace(found, gpus=found.usable("l4-sm89"))
+    assert choose(found).gpu_uuids == (card.uuid,)
+    assert choose(found, serving={card.uuid}).reason == "GPUBusy"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give the server another user")
+def test_the_check_does_not_queue_behind_another_users_mps_server(node, tmp_path, monkeypatch):  # noqa: F811
+    card = gpus.l4().but(compute_mode="mps")
+    surveyor = node(card)
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    monkeypatch.setattr(inventory, "_PROBE_TIMEOUT_SECONDS", 20)
+    assert choose(surveyor.inventory(0), serving={card.uuid}).reason == "GPUBusy"
+
+    (tmp_path / "control").touch()
+    os.chown(tmp_path / "control", 65532, 65532)
+    surveyor.distrust([card.uuid])
+    found = surveyor.inventory(0)
+    assert verdicts(found) == [("l4-sm89", None)]
+    assert choose(found, serving={card.uuid}).gpu_uuids == (card.uuid,)
+
+
+def test_a_gpu_with_unified_memory_has_the_nodes(node):  # noqa: F811
+    card = gpus.gb10()
+    found = node(card).inventory(0)
+
+    (gpu,) = found.gpus
+    assert gpu.problem is None
+    assert gpu.memory_mib == psutil.virtual_memory().total >> 20
+    assert 0 < found.free_bytes[card.uuid] < psutil.virtual_memory().total
+    found = replace(found, gpus=[gpu.replace(memory_mib=128 << 10)])
+    for serving in ({card.uuid}, ()):
+        assert 8 << 10 < choose(found, serving, {card.uuid: 20 << 30}).workspace_mib < 20 << 10
+
+
+def test_an_unknown_amount_of_free_memory_caps_no_workspace():
+    unread = inventory.Inventory(gpus=[order().gpus[0].replace(memory_mib=0)])
+    assert choose(unread, serving={"a"}).workspace_mib is None
+
+
+def test_the_images_own_cuda_lifts_an_old_driver_on_data_centre_gpus_only(node, tmp_path, monkeypatch):  # noqa: F811
+    libraries.write_forward_compatibility(tmp_path / "compat")
+    monkeypatch.setenv("_CUDA_COMPAT_PATH", str(tmp_path / "compat"))
+    found = node(gpus.l4(), gpus.rtx_3090(), driver_version="570.172.08", cuda_driver_version=12080).inventory(0)
+    assert verdicts(found) == [("l4-sm89", None), ("rtx-3090-sm86", "DriverTooOld")]

@@ -1,0 +1,58 @@
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from enginefleet.agent.cache.disk import Scratch
+from enginefleet.agent.jobs.subprocesses import Children
+from enginefleet.agent.sandbox.runner import Sandbox
+from enginefleet.engine.task import Task
+from tests.unit.agent.builders import assignment
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """Each child waits for its task, and then writes its module's name and its process ID."""
+    with tempfile.TemporaryDirectory() as name:
+        (directory := Path(name)).chmod(0o755)
+        (program := directory / "python").write_text('#!/bin/sh\nread -r task\necho "$4 $$" >result\n')
+        program.chmod(0o755)
+        monkeypatch.setattr(sys, "executable", str(program))
+        sandbox = Sandbox(["GPU-1"], 60, None, directory / "log", threading.Event(), lambda *_: None)
+        yield Children(sandbox, Scratch(directory / "scratch"))
+
+
+def expect(children, module):
+    before = set(psutil.Process().children())
+    children.expect(module)
+    (child,) = set(psutil.Process().children()) - before
+    return child
+
+
+def result_of(taken):
+    taken.run(Task(model="m", revision=assignment().revision, source=Path("/")))
+    return (taken.directory / "result").read_text().split()
+
+
+def test_the_next_child_outlives_the_last_ones_clean_up(children):
+    builder = expect(children, "build")
+    with children.take("build") as taken:
+        verifier = expect(children, "verify")
+        assert result_of(taken) == ["build", str(builder.pid)]
+    assert not taken.directory.exists()
+    with children.take("verify") as taken:
+        assert result_of(taken) == ["verify", str(verifier.pid)]
+
+
+def test_a_child_that_is_not_needed_is_ended(children):
+    builder = expect(children, "build")
+    with children.take("verify") as taken:
+        assert not builder.is_running()
+        assert result_of(taken)[0] == "verify"
+    spare = expect(children, "verify")
+    children.close()
+    assert not spare.is_running()
+    assert not list(taken.directory.parent.iterdir())
