@@ -150,7 +150,7 @@ def expire_the_watches_around_a_deletion(lab: Lab, chance: random.Random) -> Non
     assert [operator.is_running() for operator in operators] == [True, True]
 
 
-def recreate_a_model_and_meddle_with_children(lab: Lab, chance: random.Random) -> None:
+def recreate_a_model_and_edit_owned_objects(lab: Lab, chance: random.Random) -> None:
     lab.kubectl("delete", "imodel/churn")
     lab.serve("churn", tiny.times(chance.randint(3, 9)), replicas=0, placement={"everywhere": True})
     lab.kubectl("delete", "pdb/steady")
@@ -178,7 +178,7 @@ FAULTS = [
     Fault(drain_a_node),
     Fault(take_the_api_server_away),
     Fault(expire_the_watches_around_a_deletion),
-    Fault(recreate_a_model_and_meddle_with_children),
+    Fault(recreate_a_model_and_edit_owned_objects),
     Fault(reboot_a_node, may_drop_requests=True),
     Fault(replace_a_node_with_another_gpu, may_drop_requests=True),
 ]

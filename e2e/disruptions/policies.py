@@ -100,7 +100,7 @@ def dead_webhook(fleet: Fleet) -> Iterator[None]:
         yield
 
 
-def rival(fleet: Fleet, name: str, priority: int = 0) -> AbstractContextManager[None]:
+def competing_pod(fleet: Fleet, name: str, priority: int = 0) -> AbstractContextManager[None]:
     """Another team's pod, in `default`, that takes a GPU when one is free. It preempts nobody."""
     rank = _object("scheduling.k8s.io/v1", "PriorityClass", name, value=priority, preemptionPolicy="Never")
     container = {

@@ -50,10 +50,10 @@ def change_everything(lab: Lab, *, with_default_waits: bool = False) -> dict[str
 
 
 def _await_roll(lab: Lab, old: str) -> str:
-    def has_rolled(status) -> bool:
+    def has_rolled_out(status) -> bool:
         for pod in lab.pods("model"):
             if node := pod["spec"].get("nodeName"):  # built first, rolled after
                 assert lab.cache(node, "revisions", pod["metadata"]["labels"]["enginefleet.dev/revision"]).is_dir()
         return is_ready(status) and status.serving_revision != old and status.available_replicas == 2
 
-    return lab.wait("model", has_rolled, 300).serving_revision
+    return lab.wait("model", has_rolled_out, 300).serving_revision

@@ -69,7 +69,7 @@ def packed_environment(module: str, code: str) -> bytes:
     return buffer.getvalue()
 
 
-class Shelf:
+class RepositoryRegistry:
     """Model images in a registry that asks for a password. Large files have a layer of their own."""
 
     def __init__(self, lab: Lab, registry: RegistryServer) -> None:
@@ -94,9 +94,9 @@ class Shelf:
 
 
 @contextmanager
-def shelf(lab: Lab) -> Iterator[Shelf]:
+def shelf(lab: Lab) -> Iterator[RepositoryRegistry]:
     with RegistryServer(lab.cluster.host_address) as registry:
-        yield Shelf(lab, registry)
+        yield RepositoryRegistry(lab, registry)
 
 
 def call(address: str, model: str, inputs: dict[str, np.ndarray], output: str) -> np.ndarray:

@@ -47,7 +47,7 @@ def await_sleep(lab):
 
 
 def test_a_canary_on_a_full_cluster_gets_its_share_and_is_promoted(served):
-    with keeps_serving(served, "model", at_least=1), policies.rival(served, "pending"):
+    with keeps_serving(served, "model", at_least=1), policies.competing_pod(served, "pending"):
         served.edit("model", storageUri=served.host(tiny.times(3)), canaryTrafficPercent=20)
         assert is_ready(served.wait("model", has_canary(20)))
         for protocol in PROTOCOLS:
@@ -99,7 +99,7 @@ def test_an_idle_model_sleeps_and_the_requests_that_wake_it_are_answered(served)
 def test_a_wake_that_gets_no_gpu_is_refused_in_time_and_says_why(served):
     served.edit("model", sleepAfterSeconds=4, router={"wakeTimeoutSeconds": 5})
     await_sleep(served)
-    with policies.rival(served, "first"), policies.rival(served, "second"):
+    with policies.competing_pod(served, "first"), policies.competing_pod(served, "second"):
         served.cluster.kubectl("wait", "-n=default", "--for=condition=Ready", "pod/first", "pod/second")
         for protocol, status in {"http": "503", "grpc": "UNAVAILABLE"}.items():
             with pytest.raises(InferenceServerException, match=status):

@@ -40,7 +40,7 @@ def test_failing_edits_in_a_row_cost_one_replica_between_them(served):
         started = (pod["spec"]["containers"][0] for pod in served.pods("model") if pod["status"]["phase"] == "Running")
         return any(container["resources"]["limits"].get("memory") == limit for container in started)
 
-    with keeps_serving(served, "model", at_least=3), policies.rival(served, "pending"):
+    with keeps_serving(served, "model", at_least=3), policies.competing_pod(served, "pending"):
         for limit in ("14Mi", "17Mi", "19Mi"):
             served.edit("model", resources={"limits": {"memory": limit}})
             wait_until(f"a pod with {limit} to start", lambda limit=limit: has_run_with(limit))

@@ -115,9 +115,9 @@ def test_an_event_without_a_message_stops_nobody(served):
 
 @pytest.mark.long
 def test_a_pod_of_higher_priority_that_takes_the_freed_gpu_is_named(served, monitor):
-    with replacing_every_pod(served, at_least=1), policies.rival(served, "steady"):
+    with replacing_every_pod(served, at_least=1), policies.competing_pod(served, "steady"):
         wait_until("the cluster to be full", lambda: node_of_rival(served, "steady"))
-        with policies.rival(served, "urgent", priority=1000):
+        with policies.competing_pod(served, "urgent", priority=1000):
             served.edit("model", env=harmless_env())
             served.wait_failure("model", "GPUTaken")
             assert node_of_rival(served, "urgent")
@@ -127,7 +127,7 @@ def test_a_pod_of_higher_priority_that_takes_the_freed_gpu_is_named(served, moni
 @pytest.mark.long
 def test_kubectl_rollout_pause_is_named_and_restart_is_a_rollout_like_any(served, monitor):
     (deployment,) = served.deployments("model")
-    with policies.rival(served, "steady"):
+    with policies.competing_pod(served, "steady"):
         wait_until("the cluster to be full", lambda: node_of_rival(served, "steady"))
         with replacing_every_pod(served, at_least=1):
             served.kubectl("rollout", "restart", deployment)

@@ -89,7 +89,7 @@ def test_an_upgrade_is_a_rollout_that_loses_no_request_and_no_stored_object(old_
     with (
         steady_load(lab, "double", reconnects=not has_router) as tallies,
         keeps_serving(lab, "double", at_least=1),
-        policies.rival(lab, "pending"),
+        policies.competing_pod(lab, "pending"),
     ):
         with keeps_node_labels(lab):
             apply_crds(lab)
