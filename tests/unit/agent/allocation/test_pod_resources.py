@@ -13,7 +13,7 @@ from enginefleet.agent.allocation.pod_resources import PodResources
 from enginefleet.agent.allocation.podresources_pb2 import AllocatableResourcesResponse, ListPodResourcesResponse
 from enginefleet.api.names import HOLDER_CONTAINER, PLACEHOLDER_CONTAINER
 
-SOURCE = Path(__file__).parents[3] / "operator"
+SOURCE = Path(__file__).parents[4] / "operator"
 GPU, SHARED = "nvidia.com/gpu", "nvidia.com/gpu.shared"
 OFFERED = {GPU: ["GPU-a", "GPU-b", "GPU-c"], SHARED: ["GPU-d::0", "GPU-d::1"], "example.com/nic": ["0"]}
 

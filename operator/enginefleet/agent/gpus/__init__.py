@@ -1,0 +1,1 @@
+"""Discovers the node's GPUs and checks that the runtime can use them."""

@@ -1,0 +1,1 @@
+"""Reads credentials and endpoints from the tenant's Secret, and keeps them out of messages."""

@@ -1,0 +1,1 @@
+"""Writes downloads to disk, with size limits, retries and resumption."""

@@ -1,0 +1,1 @@
+"""Reads OCI registries: image references, logins, manifests and layers."""
