@@ -11,7 +11,7 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-from enginefleet.agent.gpus.probe import ask_runtime
+from enginefleet.agent.gpus.probe import probe_runtime
 from enginefleet.agent.sandbox.runner import Sandbox
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.task import ENGINE_DIRECTORY, VERIFIED_FILE, Task, VerificationResult
@@ -63,4 +63,4 @@ if __name__ == "__main__":
             outcome = deliver(Task.model_validate_json((JOB / "task.json").read_bytes()), Path(scratch))
         except Failure as failure:
             outcome = {"reason": failure.reason, "message": failure.message}
-    (JOB / "outcome.json").write_text(json.dumps(outcome | {"runtime": ask_runtime()}))
+    (JOB / "outcome.json").write_text(json.dumps(outcome | {"runtime": probe_runtime()}))

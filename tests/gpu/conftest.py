@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import enginefleet
-from enginefleet.agent.gpus.inventory import Inventory, Surveyor
+from enginefleet.agent.gpus.inventory import GpuDiscovery, Inventory
 from enginefleet.agent.sandbox.isolation import why_not_isolated
 from enginefleet.agent.sandbox.runner import Sandbox
 from enginefleet.api.gpunode import Gpu
@@ -22,12 +22,12 @@ from enginefleet.api.runtime import Runtime
 def runtime() -> Runtime:
     """This machine's TensorRT, or without one the chart's default, to hold the GPUs against."""
     default = Runtime(triton_image="local", tensorrt_version="10.16.1.11")
-    return default.replace(tensorrt_version=Surveyor(default).inventory(0).tensorrt or default.tensorrt_version)
+    return default.replace(tensorrt_version=GpuDiscovery(default).inventory(0).tensorrt or default.tensorrt_version)
 
 
 @pytest.fixture(scope="session")
 def inventory(runtime: Runtime) -> Inventory:
-    return Surveyor(runtime).inventory(0)
+    return GpuDiscovery(runtime).inventory(0)
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from enginefleet.agent.gpus.inventory import Surveyor
+from enginefleet.agent.gpus.inventory import GpuDiscovery
 from enginefleet.api.spec.accelerators import sm_of
-from enginefleet.serving.launcher import RefusalError, choose_engine
+from enginefleet.serving.launcher import LaunchError, choose_engine
 from enginefleet.serving.nvidia import CudaDevice
 
 _LIST_DEVICES = """
@@ -63,13 +63,13 @@ def test_the_launcher_knows_a_gpu_by_the_uuid_that_nvml_gave(gpu):
 
     assert [(device.uuid, device.sm) for device in devices] == [(gpu.uuid.partition("-")[2], gpu.sm)]
     assert choose_engine(devices, {Path("twin"): twin, Path("ours"): ours}) == Path("ours")
-    with pytest.raises(RefusalError, match="EngineNotVerified"):
+    with pytest.raises(LaunchError, match="EngineNotVerified"):
         choose_engine(devices, {Path("twin"): twin})
 
 
 def test_the_agents_own_visible_devices_change_nothing(runtime, inventory, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert Surveyor(runtime).inventory(0).gpus == inventory.gpus
+    assert GpuDiscovery(runtime).inventory(0).gpus == inventory.gpus
 
 
 def test_a_footprint_is_what_was_allocated_and_a_context(gpu):

@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from enginefleet.agent.gpus.inventory import Surveyor
+from enginefleet.agent.gpus.inventory import GpuDiscovery
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import Task
@@ -39,7 +39,7 @@ def test_a_fault_is_diagnosed_and_the_gpu_works_after_it(fault, reason, proof, s
     kernels.healthy()
     run_step(sandbox, "kernels", task.replace(model="healthy"), work)
     assert sandbox.log.read_text().endswith("done\n")
-    assert gpu in Surveyor(runtime).inventory(0).gpus
+    assert gpu in GpuDiscovery(runtime).inventory(0).gpus
 
 
 def test_the_launcher_knows_the_drivers_words_for_each_error_that_ends_a_context():

@@ -17,7 +17,7 @@ import yaml
 from tritonclient import grpc
 from tritonclient.utils import np_to_triton_dtype
 
-from enginefleet.agent.gpus.inventory import Surveyor
+from enginefleet.agent.gpus.inventory import GpuDiscovery
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import Revision
@@ -48,7 +48,7 @@ def llm_runtime() -> Runtime:
 @pytest.fixture(scope="module")
 def gpu(llm_runtime) -> Gpu:
     """The largest, since LLaVA needs it."""
-    inventory = Surveyor(llm_runtime).inventory(0)
+    inventory = GpuDiscovery(llm_runtime).inventory(0)
     if not (usable := [gpu for gpu in inventory.gpus if not gpu.problem]):
         problems = [*inventory.problems, *(gpu.problem for gpu in inventory.gpus)]
         pytest.skip(f"needs a usable GPU: {'; '.join(map(str, problems))}")

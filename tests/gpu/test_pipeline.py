@@ -22,7 +22,7 @@ from huggingface_hub import hf_hub_download
 from tritonclient import grpc
 
 from enginefleet.agent.cache.disk import Scratch
-from enginefleet.agent.cache.published import EngineManifest, Published, checksums
+from enginefleet.agent.cache.published import EngineManifest, PublishedRevisions, checksums
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
@@ -91,7 +91,7 @@ def publish(workspace: Path, gpu, runtime, verified: VerificationResult) -> Path
         verified_at=datetime.now(UTC),
         verified=verified,
     )
-    Published(workspace / "revisions", Scratch(workspace / "scratch")).publish(manifest, *files, [])
+    PublishedRevisions(workspace / "revisions", Scratch(workspace / "scratch")).publish(manifest, *files, [])
     return workspace / "revisions/r" / LAUNCHER_FILE
 
 

@@ -34,7 +34,7 @@ from enginefleet.controller.manifests.routing import SEQUENCE_POD, Endpoint
 from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views.router import ADMIN_PORT
-from enginefleet.serving.drain import start_answering
+from enginefleet.serving.drain import start_agent_check_server
 from tests.router.tritons import Triton
 
 MODEL = InferenceModel.model_validate(
@@ -239,7 +239,7 @@ class Stage(ExitStack):
         labels = {names.MODEL_LABEL: "m", names.ROLE_LABEL: "server", names.RELEASE_LABEL: release}
         pod = Pod(name, address or next(self._addresses), labels | {names.GPU_CLASS_LABEL: gpu_class}, ages=ages)
         if model_uid:  # the pods of earlier releases answer no agent check
-            agent = self.enter_context(start_answering(pod.address, model_uid, pod.draining))
+            agent = self.enter_context(start_agent_check_server(pod.address, model_uid, pod.draining))
             self.callback(agent.shutdown, socket.SHUT_RDWR)
         self.callback(pod.stop)
         self.pods.append(pod)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from enginefleet.agent.assigned import orders_of
-from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.assigned import assigned_engines
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.cache.tokens import AssignedTokens
 from enginefleet.agent.gpus.inventory import Inventory
 from enginefleet.api.gpunode import PROTOCOL_VERSION, GpuNode, GpuNodeSpec
@@ -35,7 +35,9 @@ def read(release, name):
 def stored_order(release):
     node = GpuNode.model_validate(read(release, "gpunode"))
     agent = node.status.runtimes["default"]
-    (order,) = orders_of(node.spec.revisions, Inventory(driver=agent.driver_version, gpus=agent.gpus), agent.runtime)
+    (order,) = assigned_engines(
+        node.spec.revisions, Inventory(driver=agent.driver_version, gpus=agent.gpus), agent.runtime
+    )
     return order, agent.engines[0]
 
 
@@ -68,7 +70,7 @@ def test_stored_objects_keep_serving_and_are_rebuilt_from_the_pinned_source(rele
 @each_release
 def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
     order, report = stored_order(release)
-    cache = Cache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20)
+    cache = RuntimeCache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20)
     cache.sweep([order.assignment], [])
 
     (manifest,) = cache.published.manifests()
@@ -93,7 +95,7 @@ def test_a_stored_cache_keeps_its_owner_and_opens_to_the_new_token_alone(release
     assert stored.token == legacy_token(metadata)
     jobs = [stored]
     tokens = AssignedTokens(lambda: GpuNodeSpec(revisions=jobs))
-    cache = Cache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20, tokens)
+    cache = RuntimeCache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20, tokens)
     paths = (f"/sources/{order.source_key}", f"/engines/{order.engine_key}")
     for job in (stored, stored.replace(token="random", owner=owner_of(legacy_token(metadata)))):
         jobs[0] = job

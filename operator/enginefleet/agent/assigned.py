@@ -14,7 +14,7 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 
-Key = tuple[str, str]
+EngineId = tuple[str, str]
 """A revision and a GPU class."""
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 5, 600
@@ -22,7 +22,7 @@ _COPIES_BEFORE_COMPILING = 2
 
 
 @dataclass(frozen=True)
-class Order:
+class AssignedEngine:
     assignment: Assignment
     engine: EngineOrder
     gpus: Sequence[Gpu]
@@ -33,7 +33,7 @@ class Order:
         return self.engine.gpu_class
 
     @property
-    def key(self) -> Key:
+    def key(self) -> EngineId:
         return self.assignment.revision.name, self.gpu_class
 
     @property
@@ -79,7 +79,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class LastFailure:
+class FailedAttempt:
     problem: Problem
     circumstances: str
     attempts: int = 0
@@ -92,7 +92,7 @@ class LastFailure:
 
 
 @dataclass(frozen=True)
-class Wait:
+class EngineWait:
     reason: WaitReason | Reason
     message: str
     problem: Problem | None = None
@@ -103,28 +103,28 @@ class Wait:
         return cls(Reason(problem.reason), problem.message, problem)
 
 
-def orders_of(assignments: Sequence[Assignment], inventory: Inventory, runtime: Runtime) -> list[Order]:
+def assigned_engines(assignments: Sequence[Assignment], inventory: Inventory, runtime: Runtime) -> list[AssignedEngine]:
     """Those with pods waiting come first. An upgrade that a GPU cannot run takes no older engine from it."""
     return [
-        Order(assignment, engine, gpus, inventory.driver or "")
+        AssignedEngine(assignment, engine, gpus, inventory.driver or "")
         for assignment in sorted(assignments, key=lambda assignment: not assignment.urgent)
         for engine in assignment.engines
         if (gpus := inventory.usable(engine.gpu_class, by_this_runtime=assignment.revision.runtime == runtime))
     ]
 
 
-def may_compile(order: Order, failure: LastFailure | None) -> bool:
+def may_compile(order: AssignedEngine, failure: FailedAttempt | None) -> bool:
     """Where peers cannot be reached, as under a strict network policy, compiling beats never serving."""
     return order.engine.compile or bool(
         failure and failure.problem.stage == Stage.FETCH and failure.attempts >= _COPIES_BEFORE_COMPILING
     )
 
 
-def missing_input(order: Order, runtime: Runtime, cached: Collection[str]) -> Wait | None:
+def missing_input(order: AssignedEngine, runtime: Runtime, cached: Collection[str]) -> EngineWait | None:
     if order.assignment.revision.runtime != runtime:
-        return Wait(WaitReason.RUNTIME, f"this node's agent still runs {runtime.triton_image}")
+        return EngineWait(WaitReason.RUNTIME, f"this node's agent still runs {runtime.triton_image}")
     if any(key not in cached and not order.offers_of(key) for key in order.source_digests):
-        return Wait(WaitReason.SOURCE, "the model is being fetched")
+        return EngineWait(WaitReason.SOURCE, "the model is being fetched")
     if order.engine_key not in cached and not (order.engine.compile or order.engine.peers):
-        return Wait(WaitReason.BUILDER, "another node of this class compiles the engine")
+        return EngineWait(WaitReason.BUILDER, "another node of this class compiles the engine")
     return None

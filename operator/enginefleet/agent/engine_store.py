@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.transfer.cancellation import Check
+from enginefleet.transfer.cancellation import CancelCheck
 from enginefleet.transfer.store_exits import EXIT_ABSENT, EXIT_DISK_FULL
 
 logger = logging.getLogger(__name__)
 
 
-def use_store(verb: str, uri: str, files: Path, check: Check) -> bool:
+def use_store(verb: str, uri: str, files: Path, check: CancelCheck) -> bool:
     """The store only saves time, so its failure is never the job's. A full disk is."""
     try:
         status, complaint = _run([sys.executable, "-m", "enginefleet.transfer.store", verb, uri, str(files)], check)
@@ -30,7 +30,7 @@ def use_store(verb: str, uri: str, files: Path, check: Check) -> bool:
     return status == 0
 
 
-def _run(command: list[str], check: Check) -> tuple[int, str]:
+def _run(command: list[str], check: CancelCheck) -> tuple[int, str]:
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace") as child:
         try:
             while True:

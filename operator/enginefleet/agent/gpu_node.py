@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _RESEND_SECONDS = 240
 
 
-class Channel:
+class GpuNodeClient:
     def __init__(self, kube: Kube, node: str, runtime_name: str, on_change: Callable[[], None]) -> None:
         self._kube, self._name, self._runtime_name, self._on_change = kube, node, runtime_name, on_change
         self.node: GpuNode | None = None

@@ -9,9 +9,9 @@ import threading
 import time
 from pathlib import Path
 
-from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.cache.tokens import AssignedTokens
-from enginefleet.agent.gpu_node import Channel
+from enginefleet.agent.gpu_node import GpuNodeClient
 from enginefleet.agent.gpus.inventory import RECHECK_SECONDS
 from enginefleet.agent.heap import return_free_memory, share_one_heap
 from enginefleet.agent.reconciler import Agent
@@ -20,7 +20,7 @@ from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineState
 from enginefleet.api.waits import WaitReason
 from enginefleet.kube.client import Kube
-from enginefleet.transfer.certificate import create_identity
+from enginefleet.transfer.certificate import create_certificate
 from enginefleet.transfer.server import HEALTH_PATH, TransferServer, base_url
 
 logger = logging.getLogger(__name__)
@@ -33,9 +33,9 @@ def run_agent(settings: AgentSettings) -> None:
     os.umask(0o022)  # Triton pods read what the agent publishes
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # every step can be cut off anywhere
     changed = threading.Event()
-    channel = Channel(Kube(), settings.node, settings.runtime_name, changed.set)
+    channel = GpuNodeClient(Kube(), settings.node, settings.runtime_name, changed.set)
     tokens = AssignedTokens(lambda: channel.node.spec if channel.node else None)
-    cache = Cache(settings.cache / settings.runtime_name, settings.cache_quota_bytes, tokens)
+    cache = RuntimeCache(settings.cache / settings.runtime_name, settings.cache_quota_bytes, tokens)
     cache.scratch.clear()
     reconciled_at = float("-inf")
 
@@ -45,7 +45,7 @@ def run_agent(settings: AgentSettings) -> None:
         return cache.shared_with(path, token)
 
     with tempfile.TemporaryDirectory() as directory:
-        certificate = create_identity(Path(directory, "identity.pem"))
+        certificate = create_certificate(Path(directory, "identity.pem"))
         server = TransferServer(settings.address, settings.port, Path(directory, "identity.pem"), lookup)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     url = base_url(settings.address, server.server_port)

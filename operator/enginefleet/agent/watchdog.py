@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.transfer.cancellation import Check, watched
+from enginefleet.transfer.cancellation import CancelCheck, run_cancellable
 
 _Result = TypeVar("_Result")
 
@@ -21,7 +21,7 @@ class Watchdog:
     cancelled: threading.Event
     timeout_seconds: int
 
-    def start(self, doing: str, reason: Reason = Reason.BUILD_TIMEOUT) -> Check:
+    def start(self, doing: str, reason: Reason = Reason.BUILD_TIMEOUT) -> CancelCheck:
         deadline = time.monotonic() + self.timeout_seconds
 
         def check() -> None:
@@ -32,7 +32,7 @@ class Watchdog:
 
         return check
 
-    def run(self, doing: str, work: Callable[[Check], _Result]) -> _Result:
+    def run(self, doing: str, work: Callable[[CancelCheck], _Result]) -> _Result:
         """For work on the node's disk, which may hang in the kernel."""
         check = self.start(doing)
-        return watched(lambda: work(check), check)
+        return run_cancellable(lambda: work(check), check)

@@ -22,7 +22,7 @@ from enginefleet.api.tokens import matches, token_hash
 from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.decide.status.build_logs import BuildLog, NoLogError, choose_log
 from enginefleet.controller.snapshot import ModelKey
-from enginefleet.transfer.certificate import create_identity
+from enginefleet.transfer.certificate import create_certificate
 from enginefleet.transfer.server import TOKEN_HEADER, TlsServer
 
 
@@ -97,7 +97,7 @@ class LogRelay(TlsServer):
         self.cache = cache
         # The operator has no directory to write to.
         with os.fdopen(os.memfd_create("identity")) as file:
-            create_identity(identity := Path(f"/proc/self/fd/{file.fileno()}"))
+            create_certificate(identity := Path(f"/proc/self/fd/{file.fileno()}"))
             super().__init__(host, port, identity, _Handler)
 
     def start(self) -> None:

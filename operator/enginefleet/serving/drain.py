@@ -14,13 +14,13 @@ UID_VARIABLE = "ENGINEFLEET_MODEL_UID"
 DRAIN_SIGNAL = signal.SIGUSR1
 
 
-def answer_routers(pod_ip: str, model_uid: str, draining: threading.Event) -> None:
+def serve_agent_checks(pod_ip: str, model_uid: str, draining: threading.Event) -> None:
     """The pod's preStop hook sends the signal."""
     signal.signal(DRAIN_SIGNAL, lambda *_: draining.set())
-    start_answering(pod_ip, model_uid, draining)
+    start_agent_check_server(pod_ip, model_uid, draining)
 
 
-def start_answering(pod_ip: str, model_uid: str, draining: threading.Event) -> socket.socket:
+def start_agent_check_server(pod_ip: str, model_uid: str, draining: threading.Event) -> socket.socket:
     listener = socket.create_server((pod_ip, AGENT_PORT), family=socket.AF_INET6 if ":" in pod_ip else socket.AF_INET)
     threading.Thread(target=_answer, args=(listener, model_uid, draining), daemon=True).start()
     return listener

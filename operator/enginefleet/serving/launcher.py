@@ -19,10 +19,10 @@ from subprocess import PIPE, Popen
 from typing import Any
 
 from enginefleet.serving.command import listen_flags, openai_command, server_program, triton_command
-from enginefleet.serving.drain import UID_VARIABLE, answer_routers
+from enginefleet.serving.drain import UID_VARIABLE, serve_agent_checks
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
 from enginefleet.serving.server_log import ServerLog
-from enginefleet.serving.shutdown import pass_on_signal, stop_soon
+from enginefleet.serving.shutdown import forward_signal, stop_or_kill
 from enginefleet.serving.tracebacks import python_failure
 from enginefleet.serving.usage_reports import NO_USAGE_REPORTS
 
@@ -35,7 +35,7 @@ _LONGEST_MESSAGE = 300  # twice, at six bytes for the worst character, it still 
 _LAST_LINES_SECONDS, _LINES_BEFORE_A_CRASH = 3, 3
 
 
-class RefusalError(Exception):
+class LaunchError(Exception):
     """`reason` and `scope` are values of `Reason` and `Scope`, which a pod does not have."""
 
     def __init__(self, reason: str, message: str, scope: str = "Node") -> None:
@@ -45,20 +45,20 @@ class RefusalError(Exception):
 
 def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, ManifestJson]) -> Path:
     if not devices:
-        raise RefusalError("DriverNotVisible", "this pod was given no GPU", _scope_of_no_gpu())
+        raise LaunchError("DriverNotVisible", "this pod was given no GPU", _scope_of_no_gpu())
     if len(kinds := sorted({f"{device.name} (SM {device.sm})" for device in devices})) > 1:
-        raise RefusalError("MixedGPUs", f"one Triton cannot serve from {' and '.join(kinds)}")
+        raise LaunchError("MixedGPUs", f"one Triton cannot serve from {' and '.join(kinds)}")
     given = {device.uuid for device in devices}
     for directory, manifest in manifests.items():
         verified = {uuid.partition("-")[2] for uuid in manifest["verifiedGpus"]}  # less "GPU-" or "MIG-"
         if manifest["sm"] == devices[0].sm and given <= verified:
             if len(devices) < manifest["gpuCount"]:
                 message = f"the engine runs on {manifest['gpuCount']} GPUs, but this pod was given {len(devices)}"
-                raise RefusalError("TooFewGPUs", message)
+                raise LaunchError("TooFewGPUs", message)
             return directory
     held = ", ".join(manifest["gpuClass"] for manifest in manifests.values()) or "none"
     same_sm = any(manifest["sm"] == devices[0].sm for manifest in manifests.values())
-    raise RefusalError(
+    raise LaunchError(
         "EngineWrongSM" if manifests and not same_sm else "EngineNotVerified",
         f"this pod was given {kinds[0]}, on which no engine was verified; this node holds: {held}",
         "GPU",
@@ -74,7 +74,7 @@ def _read_manifests(revision: Path) -> dict[Path, ManifestJson]:
     try:
         return {path.parent: json.loads(path.read_bytes()) for path in sorted(revision.glob("engines/*/manifest.json"))}
     except (OSError, ValueError) as error:
-        raise RefusalError("EngineCorrupt", f"an engine's manifest cannot be read: {error}") from error
+        raise LaunchError("EngineCorrupt", f"an engine's manifest cannot be read: {error}") from error
 
 
 def check_engine(directory: Path, manifest: ManifestJson) -> None:
@@ -91,7 +91,7 @@ def _check_tensorrt(built_with: str) -> None:
         present = "another major version"
     if present != built_with:
         message = f"the plan was built with TensorRT {built_with}, but this image has {present}"
-        raise RefusalError("EngineVersionMismatch", message, "Model")
+        raise LaunchError("EngineVersionMismatch", message, "Model")
 
 
 def _check_file(path: Path, verified_with: str) -> None:
@@ -101,9 +101,9 @@ def _check_file(path: Path, verified_with: str) -> None:
             while block := file.read(1 << 20):
                 checksum.update(block)
     except OSError as error:
-        raise RefusalError("EngineCorrupt", f"{path.name} cannot be read: {error}") from error
+        raise LaunchError("EngineCorrupt", f"{path.name} cannot be read: {error}") from error
     if checksum.hexdigest() != verified_with:
-        raise RefusalError("EngineCorrupt", f"{path.name} on disk no longer has the checksum it was verified with")
+        raise LaunchError("EngineCorrupt", f"{path.name} on disk no longer has the checksum it was verified with")
 
 
 def _run(directory: Path, manifest: ManifestJson, log: ServerLog) -> int:
@@ -118,21 +118,21 @@ def _run(directory: Path, manifest: ManifestJson, log: ServerLog) -> int:
         print(f"Using the image's own libcuda, for CUDA {newer.version // 1000}", flush=True)
         environment |= newer.environment
     if not shutil.which(program := server_program(launch)):
-        raise RefusalError("RuntimeBroken", f"this image has no {program} on its PATH", "Model")
+        raise LaunchError("RuntimeBroken", f"this image has no {program} on its PATH", "Model")
     draining = threading.Event()
     if model_uid := os.environ.get(UID_VARIABLE):
-        answer_routers(pod_ip, model_uid, draining)
+        serve_agent_checks(pod_ip, model_uid, draining)
     try:
         triton = Popen(command, cwd=directory, env=environment, stdout=PIPE, stderr=PIPE)
     except (FileNotFoundError, PermissionError) as error:
-        raise RefusalError("RuntimeBroken", f"this image cannot start {command[0]}: {error}", "Model") from error
+        raise LaunchError("RuntimeBroken", f"this image cannot start {command[0]}: {error}", "Model") from error
     for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, lambda number, _: pass_on_signal(triton, launch["ranks"], number))
+        signal.signal(stop, lambda number, _: forward_signal(triton, launch["ranks"], number))
 
     def replace_server() -> None:
         """Only a new process gets a new CUDA context. The kubelet starts one, and the pod keeps its GPU."""
         draining.set()
-        stop_soon(triton, launch["ranks"])
+        stop_or_kill(triton, launch["ranks"])
 
     # trtllm-serve logs clients' text as it comes, so openai_routes.py tries a request of its own instead.
     on_sticky_error = None if launch.get("protocol") == "openai" else replace_server
@@ -178,7 +178,7 @@ def main() -> None:
             (reason, line), status = log.sticky_error, status or 1
             message = "Triton was stopped after a CUDA error that makes every later request fail"
             last_words |= {"scope": "GPU", "reason": reason, "message": message, "evidence": [line]}
-    except RefusalError as refusal:
+    except LaunchError as refusal:
         print(refusal, file=sys.stderr)
         last_words |= {
             "scope": refusal.scope,

@@ -13,7 +13,7 @@ from enginefleet.serving.command import WORKER_FLAG
 _GRACE_SECONDS = 5
 
 
-def pass_on_signal(server: "subprocess.Popen[bytes]", ranks: int, number: int) -> None:
+def forward_signal(server: "subprocess.Popen[bytes]", ranks: int, number: int) -> None:
     """mpirun kills its ranks a second after a signal, so it gets one only when the first rank has ended by itself."""
     if ranks > 1 and (leader := _leader(server.pid)):
         threading.Thread(target=_leader_first, args=(leader, server, number), daemon=True).start()
@@ -21,9 +21,9 @@ def pass_on_signal(server: "subprocess.Popen[bytes]", ranks: int, number: int) -
         server.send_signal(number)
 
 
-def stop_soon(server: "subprocess.Popen[bytes]", ranks: int) -> None:
+def stop_or_kill(server: "subprocess.Popen[bytes]", ranks: int) -> None:
     """For a server whose GPU work may never end."""
-    pass_on_signal(server, ranks, signal.SIGTERM)
+    forward_signal(server, ranks, signal.SIGTERM)
     killer = threading.Timer(_GRACE_SECONDS, server.kill)
     killer.daemon = True
     killer.start()

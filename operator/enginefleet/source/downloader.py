@@ -6,12 +6,12 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import Context, Listable, beside
-from enginefleet.source.files.partial_file import Room
-from enginefleet.source.files.saver import asked
+from enginefleet.source.base import FetchContext, Listable, sibling_path
+from enginefleet.source.files.partial_file import SizeLimit
+from enginefleet.source.files.saver import call_with_retries
 from enginefleet.source.schemes.dispatch import open_source
-from enginefleet.transfer.cancellation import LEAST_BYTES, Pace
-from enginefleet.transfer.listing import Listed, checked_listing
+from enginefleet.transfer.cancellation import MIN_WINDOW_BYTES, RateMonitor
+from enginefleet.transfer.listing import ListingEntry, checked_listing
 
 _Result = TypeVar("_Result")
 
@@ -20,7 +20,7 @@ LONE_FILE_MARK = ".enginefleet-tree"
 
 
 class Downloader:
-    def __init__(self, context: Context, directory: Path) -> None:
+    def __init__(self, context: FetchContext, directory: Path) -> None:
         self._source = open_source(context)
         self._uri, self._saver, self._directory = context.request.uri, context.saver, directory
         self._is_refetch = bool(context.request.version and context.request.digest)
@@ -34,11 +34,11 @@ class Downloader:
     def entry(self, name: str, limit_bytes: int, limit: str) -> Path:
         if self._uri.endswith("/") and isinstance(self._source, Listable):
             self._entry = choose_entry(self.listing(), name, self._uri)
-        return self._pinned_or_newest(lambda: self._save(self._entry or None, name, Room(limit_bytes, limit)))
+        return self._pinned_or_newest(lambda: self._save(self._entry or None, name, SizeLimit(limit_bytes, limit)))
 
-    def beside(self, name: str) -> Path | None:
+    def sibling_path(self, name: str) -> Path | None:
         try:
-            return self._save(beside(self._entry, name), name)
+            return self._save(sibling_path(self._entry, name), name)
         except Failure as failure:
             if failure.reason is not Reason.SOURCE_NOT_FOUND:
                 raise
@@ -64,15 +64,15 @@ class Downloader:
             message = "a web server cannot list a directory: use s3://, gs://, hf://, oci:// or pvc://"
             raise Failure(Reason.INVALID_SPEC, message)
 
-        def entries(pace: Pace) -> Iterator[Listed]:
+        def entries(pace: RateMonitor) -> Iterator[ListingEntry]:
             for entry in source.listing(pace):
-                pace.count(LEAST_BYTES)
+                pace.count(MIN_WINDOW_BYTES)
                 yield entry
 
-        def listing(pace: Pace) -> dict[str, int]:
-            return checked_listing(entries(pace), beside(self._uri, ""))
+        def listing(pace: RateMonitor) -> dict[str, int]:
+            return checked_listing(entries(pace), sibling_path(self._uri, ""))
 
-        return self._pinned_or_newest(lambda: asked("the list of files", listing))
+        return self._pinned_or_newest(lambda: call_with_retries("the list of files", listing))
 
     def _pinned_or_newest(self, read: Callable[[], _Result]) -> _Result:
         try:
@@ -84,7 +84,7 @@ class Downloader:
         self._source.version = None
         return read()
 
-    def _save(self, sibling: str | None, name: str, *limits: Room) -> Path:
+    def _save(self, sibling: str | None, name: str, *limits: SizeLimit) -> Path:
         return self._saver.save(self._directory / name, name, partial(self._source.download, sibling), *limits).path
 
 

@@ -10,7 +10,7 @@ from enginefleet.diagnosis import Failure, Reason
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
-class Interruption(Failure):
+class RetryableFailure(Failure):
     """A failure that is worth another try at once."""
 
 
@@ -20,7 +20,7 @@ def status_failure(status: int, what: str, detail: str = "") -> Failure:
         return Failure(Reason.SOURCE_NOT_FOUND, message)
     if status in (401, 403, 407):
         return Failure(Reason.SOURCE_UNAUTHORIZED, message)
-    return (Interruption if status in _PASSING_STATUSES else Failure)(Reason.SOURCE_UNAVAILABLE, message)
+    return (RetryableFailure if status in _PASSING_STATUSES else Failure)(Reason.SOURCE_UNAVAILABLE, message)
 
 
 def network_failure(error: BaseException, what: str) -> Failure:
@@ -39,7 +39,9 @@ def network_failure(error: BaseException, what: str) -> Failure:
     if "Tunnel connection failed: 407" in str(root):
         return status_failure(407, f"the proxy for {what}")
     through = " through the proxy" if any("Proxy" in type(cause).__name__ for cause in causes) else ""
-    return Interruption(Reason.SOURCE_UNAVAILABLE, f"cannot download {what}{through}: {type(root).__name__}: {root}")
+    return RetryableFailure(
+        Reason.SOURCE_UNAVAILABLE, f"cannot download {what}{through}: {type(root).__name__}: {root}"
+    )
 
 
 def as_failure(error: Exception) -> Failure:

@@ -21,18 +21,18 @@ from enginefleet.api.termination import TerminationMessage
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE
 from enginefleet.formats import FORMATS
-from enginefleet.source.base import Context
+from enginefleet.source.base import FetchContext
 from enginefleet.source.credentials.redaction import redact
-from enginefleet.source.credentials.settings import Settings, network_environment, proxies, read_settings
+from enginefleet.source.credentials.settings import FetchSettings, network_environment, proxies, read_settings
 from enginefleet.source.downloader import Downloader
 from enginefleet.source.errors import as_failure
 from enginefleet.source.files.partial_file import ATTEMPTS
-from enginefleet.source.files.saver import Saver, Tally
-from enginefleet.source.network.guard import Guard
-from enginefleet.source.not_onnx import explained
+from enginefleet.source.files.saver import DownloadTracker, FileSaver
+from enginefleet.source.network.guard import NetworkGuard
+from enginefleet.source.not_onnx import explain_not_onnx
 from enginefleet.source.samples import fetch_samples
 from enginefleet.source.schemes.dispatch import canonical_uri
-from enginefleet.transfer.certificate import create_identity
+from enginefleet.transfer.certificate import create_certificate
 from enginefleet.transfer.offer import ADDRESS_VARIABLE, samples_beside
 from enginefleet.transfer.progress import serving_progress
 from enginefleet.transfer.tree import joint_digest, tree_bytes
@@ -48,13 +48,13 @@ _SIGNS_OF_A_CUT = (
 )
 
 
-def fetch(request: FetchRequest, tally: Tally | None = None) -> FetchResult:
+def fetch(request: FetchRequest, tally: DownloadTracker | None = None) -> FetchResult:
     """Fill `request.directory`, or leave it empty and raise a Failure that holds no credentials."""
     settings = read_settings(request)
     directory = Path(request.directory)
     scratch = directory.with_name(f"{directory.name}.partial")
     try:
-        fetched = _fetch_whole(request, settings, scratch, tally or Tally())
+        fetched = _fetch_whole(request, settings, scratch, tally or DownloadTracker())
         shutil.rmtree(scratch)
         return fetched
     except Exception as error:
@@ -66,14 +66,14 @@ def fetch(request: FetchRequest, tally: Tally | None = None) -> FetchResult:
     raise Failure(failure.reason, redact(failure.message, [request.uri, request.samples_uri or ""], settings))
 
 
-def _fetch_whole(request: FetchRequest, settings: Settings, scratch: Path, tally: Tally) -> FetchResult:
+def _fetch_whole(request: FetchRequest, settings: FetchSettings, scratch: Path, tally: DownloadTracker) -> FetchResult:
     """A reply that states no size looks whole wherever it is cut, so only its content can raise the doubt."""
     arrivals = []
     while True:
         _empty(Path(request.directory))  # A restarted container finds what the last one left.
         tally.sinks = []
         try:
-            return _fetch(request, settings, Saver(request.policy, scratch, tally))
+            return _fetch(request, settings, FileSaver(request.policy, scratch, tally))
         except Failure as failure:
             if failure.reason not in _SIGNS_OF_A_CUT or not (sizes := tally.unmeasured()):
                 raise
@@ -86,9 +86,9 @@ def _fetch_whole(request: FetchRequest, settings: Settings, scratch: Path, tally
             raise Failure(Reason.SOURCE_UNAVAILABLE, message) from failure
 
 
-def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> FetchResult:
-    guard = Guard(request.policy, proxies(settings.administrator), proxies(settings.tenant))
-    context, directory = Context(request, settings, guard, saver), Path(request.directory)
+def _fetch(request: FetchRequest, settings: FetchSettings, saver: FileSaver) -> FetchResult:
+    guard = NetworkGuard(request.policy, proxies(settings.administrator), proxies(settings.tenant))
+    context, directory = FetchContext(request, settings, guard, saver), Path(request.directory)
     fetched = FetchResult(digest="", size_bytes=0)
     with network_environment(settings, request.ca_bundle), guard.watching():
         if SourcePart.MODEL in request.parts:
@@ -99,10 +99,10 @@ def _fetch(request: FetchRequest, settings: Settings, saver: Saver) -> FetchResu
             fetched = fetched.replace(samples=samples)
     if fetched.digest:
         _check_digest(request, saver.digests(directory), fetched)
-    return fetched.replace(certificate=create_identity(Path(request.identity)) if request.identity else "")
+    return fetched.replace(certificate=create_certificate(Path(request.identity)) if request.identity else "")
 
 
-def _fetch_model(context: Context, directory: Path) -> FetchResult:
+def _fetch_model(context: FetchContext, directory: Path) -> FetchResult:
     request = context.request
     model_format = FORMATS[request.format]
     entry = request.replace(uri=model_format.entry_uri(canonical_uri(request.uri)))
@@ -110,7 +110,7 @@ def _fetch_model(context: Context, directory: Path) -> FetchResult:
     try:
         model_format.collect(downloader, request.sha256, request.intent)
     except Failure as failure:
-        raise explained(failure, at_entry, directory) if request.format == "onnx" else failure from None
+        raise explain_not_onnx(failure, at_entry, directory) if request.format == "onnx" else failure from None
     description = model_format.describe_fetched(directory)
     digests = context.saver.digests(directory)
     essential = _without(digests, model_format.late_files)
@@ -172,7 +172,7 @@ def last_words(failure: Failure) -> TerminationMessage:
 
 def main(message_path: Path) -> int:
     logging.disable()  # The libraries' warnings quote whole URLs.
-    tally, address = Tally(), os.environ.get(ADDRESS_VARIABLE)
+    tally, address = DownloadTracker(), os.environ.get(ADDRESS_VARIABLE)
     try:
         with serving_progress(address, tally.progress) if address else nullcontext():
             fetched = fetch(FetchRequest.model_validate_json(os.environ[REQUEST_VARIABLE]), tally)

@@ -9,14 +9,14 @@ from pathlib import Path
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.export_advice import CONFIG, LARGEST_CONFIG_BYTES, advice_from, not_onnx, other_format
 from enginefleet.engine.task import MODEL_FILE
-from enginefleet.source.base import Context, beside
+from enginefleet.source.base import FetchContext, sibling_path
 from enginefleet.source.downloader import Downloader
 
 _NO_GRAPH = (Reason.SOURCE_NOT_FOUND, Reason.CORRUPT_ONNX, Reason.MODEL_TOO_LARGE)
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
 
-def explained(failure: Failure, context: Context, directory: Path) -> Failure:
+def explain_not_onnx(failure: Failure, context: FetchContext, directory: Path) -> Failure:
     """A better failure for a download of the format onnx, or else the same."""
     uri, file = context.request.uri, directory / MODEL_FILE
     if failure.reason not in _NO_GRAPH:
@@ -37,26 +37,26 @@ def explained(failure: Failure, context: Context, directory: Path) -> Failure:
 def _directories(uri: str) -> Iterator[str]:
     """Where the checkpoint may be that the user meant."""
     is_file = uri.endswith(".onnx")
-    yield beside(uri, "") if is_file else f"{uri.rstrip('/')}/"
+    yield sibling_path(uri, "") if is_file else f"{uri.rstrip('/')}/"
     if is_file and uri.rpartition("/")[0].endswith("/onnx"):  # where the hub's repositories keep an export
-        yield beside(uri, "").removesuffix("onnx/")
+        yield sibling_path(uri, "").removesuffix("onnx/")
 
 
-def _advice(context: Context, uri: str, directory: Path) -> str | None:
+def _advice(context: FetchContext, uri: str, directory: Path) -> str | None:
     path, mark, query = uri.partition("?") if uri.startswith("http") else (uri, "", "")
     on_hub = re.fullmatch(r"hf://([^/@:]+/[^/@:]+)/[^/]*", uri)
     with suppress(Failure):
-        downloader = _downloader(context, beside(path, CONFIG) + mark + query, directory)
+        downloader = _downloader(context, sibling_path(path, CONFIG) + mark + query, directory)
         config = downloader.entry(CONFIG, LARGEST_CONFIG_BYTES, "the limit for a configuration")
         return advice_from(config, on_hub[1] if on_hub else "DIRECTORY")
     return None
 
 
-def _may_hold_onnx(context: Context, uri: str, directory: Path) -> bool:
+def _may_hold_onnx(context: FetchContext, uri: str, directory: Path) -> bool:
     with suppress(Failure):
         return any(name.endswith(".onnx") for name in _downloader(context, uri, directory).listing())
     return True
 
 
-def _downloader(context: Context, uri: str, directory: Path) -> Downloader:
+def _downloader(context: FetchContext, uri: str, directory: Path) -> Downloader:
     return Downloader(replace(context, request=context.request.replace(uri=uri, version=None)), directory)

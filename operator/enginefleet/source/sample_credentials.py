@@ -6,7 +6,7 @@ They name no server, so they belong to the origin of `storageUri`. The other sch
 from dataclasses import dataclass, replace
 
 from enginefleet.source.credentials import kserve
-from enginefleet.source.credentials.settings import HTTP_KEYS, SAMPLES_HEADERS, SAMPLES_KEYS, Settings
+from enginefleet.source.credentials.settings import HTTP_KEYS, SAMPLES_HEADERS, SAMPLES_KEYS, FetchSettings
 from enginefleet.source.network.origins import host_of, is_same_origin, is_web_url
 
 _ADVICE = (
@@ -17,13 +17,13 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class SampleCredentials:
-    first: Settings
-    if_refused: Settings | None = None
+    first: FetchSettings
+    if_refused: FetchSettings | None = None
     advice: str = ""
     """Ends the message of a refusal, where a credential was withheld."""
 
 
-def credentials_for_samples(settings: Settings, storage_uri: str, samples_uri: str) -> SampleCredentials:
+def credentials_for_samples(settings: FetchSettings, storage_uri: str, samples_uri: str) -> SampleCredentials:
     if not is_web_url(samples_uri):
         return SampleCredentials(settings)
     anonymous = settings.without(*HTTP_KEYS, kserve.HEADERS)
@@ -41,7 +41,7 @@ def credentials_for_samples(settings: Settings, storage_uri: str, samples_uri: s
     return SampleCredentials(first, advice=_ADVICE if first != settings else "")
 
 
-def _own_keys(settings: Settings, samples_uri: str) -> dict[str, str]:
+def _own_keys(settings: FetchSettings, samples_uri: str) -> dict[str, str]:
     own = {key: value for name, key in SAMPLES_KEYS.items() if (value := settings.tenant.get(name))}
     if headers := settings.tenant.get(SAMPLES_HEADERS):
         kserve.parse_headers(SAMPLES_HEADERS, headers)  # so that an error names the user's key

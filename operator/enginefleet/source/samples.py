@@ -9,8 +9,8 @@ from enginefleet.api.interface import Tensor
 from enginefleet.api.source.fetch import FetchedSamples
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import SAMPLES_FILE
-from enginefleet.source.base import Context
-from enginefleet.source.credentials.settings import Settings
+from enginefleet.source.base import FetchContext
+from enginefleet.source.credentials.settings import FetchSettings
 from enginefleet.source.downloader import Downloader
 from enginefleet.source.sample_credentials import SampleCredentials, credentials_for_samples
 from enginefleet.source.schemes.dispatch import canonical_uri
@@ -19,7 +19,7 @@ _LARGEST_MIB = 256
 _REFUSALS = (Reason.SOURCE_UNAUTHORIZED, Reason.SOURCE_NOT_FOUND)  # some servers hide what is private
 
 
-def fetch_samples(uri: str, context: Context, directory: Path, inputs: Sequence[Tensor] | None) -> FetchedSamples:
+def fetch_samples(uri: str, context: FetchContext, directory: Path, inputs: Sequence[Tensor] | None) -> FetchedSamples:
     """Where the graph's `inputs` are unknown, the nodes find out whether the samples fit them."""
     from enginefleet.engine.onnx.inputs.sample_files import read_sample_file  # it loads numpy
 
@@ -44,8 +44,8 @@ def fetch_samples(uri: str, context: Context, directory: Path, inputs: Sequence[
     return FetchedSamples(digest=digest, size_bytes=samples.stat().st_size)
 
 
-def _download(context: Context, credentials: SampleCredentials, directory: Path) -> Path:
-    def download_with(settings: Settings) -> Path:
+def _download(context: FetchContext, credentials: SampleCredentials, directory: Path) -> Path:
+    def download_with(settings: FetchSettings) -> Path:
         downloader = Downloader(replace(context, settings=settings), directory)
         return downloader.entry(SAMPLES_FILE, _LARGEST_MIB << 20, f"the limit of {_LARGEST_MIB} MiB for samples")
 

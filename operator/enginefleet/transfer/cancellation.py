@@ -11,18 +11,18 @@ from enginefleet.diagnosis import Failure, Reason
 
 _Result = TypeVar("_Result")
 
-Check = Callable[[], None]
+CancelCheck = Callable[[], None]
 """Raises once the work should stop. Long work calls it between blocks."""
 
-LEAST_BYTES, WINDOW_SECONDS = 64 << 10, 60
+MIN_WINDOW_BYTES, WINDOW_SECONDS = 64 << 10, 60
 _POLL_SECONDS = 0.1
 
 
-def carry_on() -> None:
+def never_cancel() -> None:
     """The check of work that nothing stops."""
 
 
-def watched(work: Callable[[], _Result], check: Check) -> _Result:
+def run_cancellable(work: Callable[[], _Result], check: CancelCheck) -> _Result:
     """Do the work on a thread, which is left behind when `check` raises."""
     outcome: Future[_Result] = Future()
 
@@ -42,7 +42,7 @@ def watched(work: Callable[[], _Result], check: Check) -> _Result:
         check()
 
 
-class Pace:
+class RateMonitor:
     """The least rate of a download. A read time-out is no limit, since each byte starts it anew."""
 
     def __init__(self, what: str) -> None:
@@ -51,7 +51,7 @@ class Pace:
 
     def count(self, received: int) -> None:
         self._bytes += received
-        if self._bytes >= LEAST_BYTES:
+        if self._bytes >= MIN_WINDOW_BYTES:
             self._bytes, self._since = 0, max(self._since, time.monotonic())
 
     def excuse(self, seconds: float) -> None:
@@ -60,5 +60,5 @@ class Pace:
 
     def check(self) -> None:
         if time.monotonic() - self._since > WINDOW_SECONDS:
-            limit = f"{LEAST_BYTES >> 10} KiB in {WINDOW_SECONDS} s"
+            limit = f"{MIN_WINDOW_BYTES >> 10} KiB in {WINDOW_SECONDS} s"
             raise Failure(Reason.SOURCE_TOO_SLOW, f"less than {limit} arrived of {self._what}")

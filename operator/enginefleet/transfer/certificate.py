@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 
-def create_identity(path: Path) -> str:
+def create_certificate(path: Path) -> str:
     """Write a key and its certificate into one file, and return the certificate's SHA-256."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "enginefleet")])

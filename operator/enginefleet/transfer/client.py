@@ -9,7 +9,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixe
 
 from enginefleet.api.gpunode import Offer
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.transfer.cancellation import LEAST_BYTES, Check, Pace, carry_on, watched
+from enginefleet.transfer.cancellation import MIN_WINDOW_BYTES, CancelCheck, RateMonitor, never_cancel, run_cancellable
 from enginefleet.transfer.server import TOKEN_HEADER
 from enginefleet.transfer.tree import DamagedTreeError, unpack
 
@@ -19,13 +19,13 @@ class TokenRefused(Failure):
 
 
 class _PacedReader:
-    def __init__(self, response: urllib3.BaseHTTPResponse, pace: Pace, check: Check) -> None:
+    def __init__(self, response: urllib3.BaseHTTPResponse, pace: RateMonitor, check: CancelCheck) -> None:
         self._response, self._pace, self._check = response, pace, check
 
     def read(self, _: int) -> bytes:
         """Less than tarfile asks for, which it allows."""
         self._check()
-        chunk = self._response.read(LEAST_BYTES)
+        chunk = self._response.read(MIN_WINDOW_BYTES)
         self._pace.count(len(chunk))
         return chunk
 
@@ -34,11 +34,11 @@ def download(
     offer: Offer,
     directory: Path,
     limit_bytes: int,
-    check: Check = carry_on,
+    check: CancelCheck = never_cancel,
     before_file: Callable[[int], None] | None = None,
 ) -> dict[str, str]:
     """Returns the files' digests. A local fault, or what `check` and `before_file` raise, passes through as it is."""
-    pace = Pace(offer.url)
+    pace = RateMonitor(offer.url)
 
     def check_both() -> None:
         check()
@@ -48,7 +48,7 @@ def download(
         stream = cast(IO[bytes], _PacedReader(response, pace, check_both))
         return unpack(stream, directory, offer.digest, limit_bytes, check_both, before_file)
 
-    return watched(lambda: _request(offer, receive), check_both)
+    return run_cancellable(lambda: _request(offer, receive), check_both)
 
 
 def _request(offer: Offer, receive: Callable[[urllib3.BaseHTTPResponse], dict[str, str]]) -> dict[str, str]:

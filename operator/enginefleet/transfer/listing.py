@@ -6,19 +6,19 @@ from pathlib import Path, PurePosixPath
 
 from enginefleet.diagnosis import Failure, Reason
 
-MOST_NAMES = 10_000
+MAX_NAMES = 10_000
 _LONGEST_NAME_BYTES, _LONGEST_PART_BYTES = 1024, 255
 
-Listed = tuple[str, int]
+ListingEntry = tuple[str, int]
 """A path from the tree's root, and a size. A directory's path ends in a slash."""
 
 
-def checked_listing(entries: Iterable[Listed], tree: str) -> dict[str, int]:
+def checked_listing(entries: Iterable[ListingEntry], tree: str) -> dict[str, int]:
     """The files' sizes, in the order of their names. A listing that is too long is not read to its end."""
     sizes = {}
     for count, (name, size) in enumerate(entries, 1):
-        if count > MOST_NAMES:
-            raise Failure(Reason.MODEL_TOO_LARGE, f"{tree} has more than {MOST_NAMES} files and directories")
+        if count > MAX_NAMES:
+            raise Failure(Reason.MODEL_TOO_LARGE, f"{tree} has more than {MAX_NAMES} files and directories")
         if name and not name.endswith("/"):
             check_name(name, tree)
             sizes[name] = size
@@ -43,7 +43,7 @@ def check_name(name: str, tree: str) -> None:
     raise Failure(Reason.UNSAFE_PATH, f"in {tree}, the name {name[:200]!r} {fault}")
 
 
-def walk(directory: Path, check_link: Callable[[str], object] = lambda _: None) -> Iterator[Listed]:
+def walk(directory: Path, check_link: Callable[[str], object] = lambda _: None) -> Iterator[ListingEntry]:
     """A link stands for what it leads to, once `check_link` has passed its name. Pipes and devices are left out."""
     pending = [("", [real_path(directory)])] if directory.is_dir() else []
     while pending:

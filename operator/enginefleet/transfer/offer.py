@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from enginefleet.api.tokens import matches
-from enginefleet.transfer.server import PORT, Lookup, TransferServer, UnknownTokenError
+from enginefleet.transfer.server import PORT, PathResolver, TransferServer, UnknownTokenError
 
 ADDRESS_VARIABLE = "POD_IP"
 MODEL_PATH, SAMPLES_PATH = "/source", "/samples"
@@ -17,7 +17,7 @@ def samples_beside(directory: Path) -> Path:
     return directory.with_name(f"{directory.name}.samples")
 
 
-def offering(directory: Path, hash_file: Path) -> Lookup:
+def source_resolver(directory: Path, hash_file: Path) -> PathResolver:
     def lookup(path: str, token: str) -> Path:
         # Read at each request, since the kubelet rewrites it when the tokens are rotated.
         if not matches(token, hash_file.read_text().strip()):
@@ -30,7 +30,7 @@ def offering(directory: Path, hash_file: Path) -> Lookup:
 def main() -> None:
     directory, identity, hash_file = map(Path, sys.argv[1:])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # process 1 ignores signals that it does not handle
-    TransferServer(os.environ[ADDRESS_VARIABLE], PORT, identity, offering(directory, hash_file)).serve_forever()
+    TransferServer(os.environ[ADDRESS_VARIABLE], PORT, identity, source_resolver(directory, hash_file)).serve_forever()
 
 
 if __name__ == "__main__":

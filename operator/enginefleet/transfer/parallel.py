@@ -14,7 +14,7 @@ class ContextPool(ThreadPoolExecutor):
         return super().submit(contextvars.copy_context().run, work, *args, **kwargs)
 
 
-def each(
+def parallel_map(
     work: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int, stop: Callable[[], None] = lambda: None
 ) -> list[_Result]:
     """At the first failure, starts no further job, calls `stop`, and waits for those that run."""

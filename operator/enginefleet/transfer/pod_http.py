@@ -5,7 +5,7 @@ import time
 from ipaddress import ip_address
 
 
-def ask(pod_ip: str, port: int, path: str, seconds: float, largest_bytes: int) -> bytes:
+def get_from_pod(pod_ip: str, port: int, path: str, seconds: float, largest_bytes: int) -> bytes:
     """The body of the answer. Raises OSError or ValueError if there is no good one."""
     deadline, reply = time.monotonic() + seconds, b""
     with socket.create_connection((str(ip_address(pod_ip)), port), seconds) as pod:

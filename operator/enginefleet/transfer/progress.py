@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from enginefleet.api.source.fetch import FetchProgress
-from enginefleet.transfer.pod_http import ask
+from enginefleet.transfer.pod_http import get_from_pod
 from enginefleet.transfer.server import PORT
 
 _SECONDS, _LARGEST_BYTES = 1.0, 512
@@ -16,7 +16,7 @@ _OK = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n"
 
 def read_progress(pod_ip: str, port: int = PORT) -> FetchProgress | None:
     with suppress(OSError, ValueError):
-        progress = FetchProgress.model_validate_json(ask(pod_ip, port, "/progress", _SECONDS, _LARGEST_BYTES))
+        progress = FetchProgress.model_validate_json(get_from_pod(pod_ip, port, "/progress", _SECONDS, _LARGEST_BYTES))
         if all(0 <= size < 1 << 62 for size in (progress.received_bytes, progress.expected_bytes or 0)):
             return progress
     return None

@@ -19,7 +19,7 @@ PORT = 8443
 HEALTH_PATH = "/healthz"
 TOKEN_HEADER = "X-Enginefleet-Token"  # the API server's pod proxy would drop Authorization
 
-Lookup = Callable[[str, str], Path | None]
+PathResolver = Callable[[str, str], Path | None]
 """From a request's path and token to what it may read. It may raise UnknownTokenError."""
 
 
@@ -79,7 +79,7 @@ class TlsServer(ThreadingHTTPServer):
 
 
 class TransferServer(TlsServer):
-    def __init__(self, host: str, port: int, identity: Path, lookup: Lookup) -> None:
+    def __init__(self, host: str, port: int, identity: Path, lookup: PathResolver) -> None:
         super().__init__(host, port, identity, _Handler)
         self.lookup = lookup
 

@@ -27,7 +27,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from enginefleet.transfer import aws
-from enginefleet.transfer.cancellation import carry_on
+from enginefleet.transfer.cancellation import never_cancel
 from enginefleet.transfer.store_exits import EXIT_ABSENT, EXIT_DISK_FULL
 from enginefleet.transfer.tree import DamagedTreeError, blocks, pack, tree_bytes, tree_digest, unpack
 
@@ -127,7 +127,7 @@ def _client(read_seconds: int) -> "S3Client":
 def _add_md5(params: dict[str, Any], **_: object) -> None:
     """A bucket with Object Lock takes no upload without a checksum, and this is the one that every store knows."""
     body, digest = params["body"], hashlib.md5(usedforsecurity=False)
-    for block in blocks(body, carry_on):
+    for block in blocks(body, never_cancel):
         digest.update(block)
     body.seek(0)
     params["headers"]["Content-MD5"] = base64.b64encode(digest.digest()).decode()

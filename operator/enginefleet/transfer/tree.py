@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from enginefleet.api.names import fingerprint
-from enginefleet.transfer.cancellation import Check, carry_on
+from enginefleet.transfer.cancellation import CancelCheck, never_cancel
 
 _BLOCK_BYTES = 1 << 20
 
@@ -17,13 +17,13 @@ class DamagedTreeError(Exception):
     pass
 
 
-def blocks(file: IO[bytes], check: Check) -> Iterator[bytes]:
+def blocks(file: IO[bytes], check: CancelCheck) -> Iterator[bytes]:
     while block := file.read(_BLOCK_BYTES):
         check()
         yield block
 
 
-def file_digest(path: Path, check: Check = carry_on) -> str:
+def file_digest(path: Path, check: CancelCheck = never_cancel) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         for block in blocks(file, check):
@@ -31,7 +31,7 @@ def file_digest(path: Path, check: Check = carry_on) -> str:
     return digest.hexdigest()
 
 
-def file_digests(directory: Path, check: Check = carry_on) -> dict[str, str]:
+def file_digests(directory: Path, check: CancelCheck = never_cancel) -> dict[str, str]:
     return {path.relative_to(directory).as_posix(): file_digest(path, check) for path in tree_files(directory)}
 
 
@@ -40,7 +40,7 @@ def joint_digest(digests: Mapping[str, str]) -> str:
     return next(iter(digests.values())) if len(digests) == 1 else fingerprint(digests, 64)
 
 
-def tree_digest(directory: Path, check: Check = carry_on) -> str:
+def tree_digest(directory: Path, check: CancelCheck = never_cancel) -> str:
     return joint_digest(file_digests(directory, check))
 
 
@@ -59,7 +59,7 @@ def pack(directory: Path, stream: IO[bytes]) -> None:
                 archive.addfile(member, file)
 
 
-def write_file(content: IO[bytes], target: Path, check: Check) -> str:
+def write_file(content: IO[bytes], target: Path, check: CancelCheck) -> str:
     """Returns the digest of what it wrote."""
     check()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +76,7 @@ def unpack(
     directory: Path,
     digest: str,
     limit_bytes: int,
-    check: Check = carry_on,
+    check: CancelCheck = never_cancel,
     before_file: Callable[[int], None] | None = None,
 ) -> dict[str, str]:
     """Write plain files inside `directory`, and nothing else, whoever sent the stream. Returns their digests."""

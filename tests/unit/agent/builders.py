@@ -1,6 +1,6 @@
 """Small builders of what an agent is told."""
 
-from enginefleet.agent.assigned import Order
+from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu
 from enginefleet.api.revision import CONVERTER_VERSION, Revision
 from enginefleet.api.runtime import Runtime
@@ -20,4 +20,4 @@ def assignment(name="m", engine=COMPILE, gpus=1, **fields):
 
 
 def order(name="m", engine=COMPILE, driver="580", **fields):
-    return Order(assignment(name, engine, **fields), engine, GPUS, driver)
+    return AssignedEngine(assignment(name, engine, **fields), engine, GPUS, driver)

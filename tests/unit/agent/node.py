@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.cache.tokens import AssignedTokens
 from enginefleet.agent.reconciler import Agent
 from enginefleet.agent.settings import AgentSettings
@@ -13,7 +13,7 @@ from enginefleet.api.gpunode import GpuNodeSpec, Offer
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.engine.task import VerificationResult
 from enginefleet.engine.triton.repository import Repository
-from enginefleet.transfer.certificate import create_identity
+from enginefleet.transfer.certificate import create_certificate
 from enginefleet.transfer.server import TransferServer, base_url
 from enginefleet.transfer.tree import tree_digest
 from tests.unit.agent.builders import RUNTIME
@@ -43,13 +43,13 @@ class Node:
             "one", "default", RUNTIME, directory / "cache", 1 << 30, "127.0.0.1", 0, None, None, None, 0, 8 << 30
         )
         self.restart()
-        self._certificate = create_identity(directory / "identity.pem")
+        self._certificate = create_certificate(directory / "identity.pem")
         self.server = TransferServer("127.0.0.1", 0, directory / "identity.pem", self._lookup)
         threading.Thread(target=self.server.serve_forever, args=[0.01], daemon=True).start()
 
     def restart(self, earlier=None, **settings) -> None:
         self.settings = replace(self.settings, **settings)
-        self.cache = Cache(
+        self.cache = RuntimeCache(
             self.settings.cache / "default", self.settings.cache_quota_bytes, AssignedTokens(lambda: self.spec)
         )
         self.agent = Agent(self.settings, self.cache, earlier, lambda: None)

@@ -1,8 +1,8 @@
 import pytest
 
-from enginefleet.agent.assigned import LastFailure, may_compile, missing_input, orders_of
+from enginefleet.agent.assigned import FailedAttempt, assigned_engines, may_compile, missing_input
 from enginefleet.agent.gpus.inventory import Inventory
-from enginefleet.agent.jobs.attempts import Ledger
+from enginefleet.agent.jobs.attempts import AttemptTracker
 from enginefleet.api.gpunode import AgentReport, EngineOrder
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.diagnosis import Reason
@@ -15,7 +15,7 @@ COPY = EngineOrder(gpu_class="l4-sm89")
 
 def test_pending_pods_go_first_and_absent_classes_are_left_out():
     jobs = [assignment("a"), assignment("b", EngineOrder(gpu_class="t4-sm75")), assignment("c", urgent=True)]
-    assert [found.assignment.model for found in orders_of(jobs, Inventory(gpus=GPUS), RUNTIME)] == ["c", "a"]
+    assert [found.assignment.model for found in assigned_engines(jobs, Inventory(gpus=GPUS), RUNTIME)] == ["c", "a"]
 
 
 @pytest.mark.parametrize(
@@ -25,23 +25,23 @@ def test_pending_pods_go_first_and_absent_classes_are_left_out():
 def test_an_upgrade_that_the_gpu_cannot_run_leaves_it_the_older_engine(reason, upgraded, kept):
     inventory = Inventory(gpus=[gpu.replace(problem=Problem.of(reason, "")) for gpu in GPUS])
     runtime = RUNTIME.replace(tensorrt_version="11.1.0.106") if upgraded else RUNTIME
-    assert bool(orders_of([assignment()], inventory, runtime)) == kept
+    assert bool(assigned_engines([assignment()], inventory, runtime)) == kept
 
 
 @pytest.mark.parametrize(("attempts", "delay"), [(1, 5), (2, 10), (7, 320), (8, 600), (10**6, 600)])
 def test_back_off_doubles_up_to_ten_minutes(attempts, delay):
-    failure = LastFailure(LOST, "", attempts, failed_at=100)
+    failure = FailedAttempt(LOST, "", attempts, failed_at=100)
     assert failure.is_due(99 + delay) is False
     assert failure.is_due(100 + delay) is True
 
 
 def test_a_lasting_fault_is_never_due():
-    assert not LastFailure(WRONG, "").is_due(1e9)
+    assert not FailedAttempt(WRONG, "").is_due(1e9)
 
 
 @pytest.mark.parametrize(("problem", "attempts", "expected"), [(LOST, 1, False), (LOST, 2, True), (WRONG, 9, False)])
 def test_a_node_compiles_when_peers_stay_out_of_reach(problem, attempts, expected):
-    assert may_compile(order(engine=COPY), LastFailure(problem, "", attempts)) == expected
+    assert may_compile(order(engine=COPY), FailedAttempt(problem, "", attempts)) == expected
 
 
 @pytest.mark.parametrize(
@@ -62,9 +62,9 @@ def test_what_an_order_waits_for(engine, runtime, cached, reason):
 
 @pytest.mark.parametrize(("change", "remembered"), [({}, True), ({"retry": "1"}, False), ({"driver": "590"}, False)])
 def test_a_failure_outlives_a_restart_but_not_its_circumstances(change, remembered):
-    ledger = Ledger(None)
+    ledger = AttemptTracker(None)
     ledger.keep_only([order()])
     ledger.record(order(), WRONG, "a")
-    restarted = Ledger(AgentReport(runtime=RUNTIME, engines=[ledger.report(order(), None)]))
+    restarted = AttemptTracker(AgentReport(runtime=RUNTIME, engines=[ledger.report(order(), None)]))
     restarted.keep_only([order(**change)])
     assert (restarted.last_failure(order()) is not None) == remembered

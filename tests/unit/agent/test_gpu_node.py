@@ -1,7 +1,7 @@
 import pytest
 
 from enginefleet.agent import gpu_node
-from enginefleet.agent.gpu_node import Channel
+from enginefleet.agent.gpu_node import GpuNodeClient
 from enginefleet.api.gpunode import AgentReport, GpuNode
 from enginefleet.kube.client import ApiError
 from tests.unit.agent.builders import RUNTIME
@@ -14,7 +14,7 @@ class Server:
 
     def __init__(self, unknown):
         self.unknown, self.writes, self.is_down = unknown, 0, False
-        self.channel = Channel(self, "one", "default", lambda: None)
+        self.channel = GpuNodeClient(self, "one", "default", lambda: None)
         self.store(AgentReport(runtime=RUNTIME).to_json())
 
     def store(self, report):
@@ -32,7 +32,7 @@ class Server:
 
 @pytest.fixture(autouse=True)
 def _no_watch(monkeypatch):
-    monkeypatch.setattr(Channel, "_follow", lambda _: None)
+    monkeypatch.setattr(GpuNodeClient, "_follow", lambda _: None)
 
 
 @pytest.mark.parametrize(

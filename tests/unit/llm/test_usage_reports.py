@@ -5,7 +5,7 @@ import sys
 
 from e2e.cluster.shell import REPOSITORY
 from e2e.simulation.inside_llm.llm import USAGE_REPORT
-from enginefleet.agent.sandbox.environment import child_environment
+from enginefleet.agent.sandbox.environment import subprocess_environment
 
 
 def test_no_child_of_the_agent_reports_usage(tmp_path):
@@ -14,4 +14,4 @@ def test_no_child_of_the_agent_reports_usage(tmp_path):
         return subprocess.run(command, env=environment, cwd=REPOSITORY, capture_output=True, text=True, check=True)
 
     assert USAGE_REPORT in log({}).stderr
-    assert USAGE_REPORT not in log(child_environment([], tmp_path)).stderr
+    assert USAGE_REPORT not in log(subprocess_environment([], tmp_path)).stderr

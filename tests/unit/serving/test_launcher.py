@@ -13,7 +13,7 @@ import pytest
 
 from e2e.simulation import bases, gpus, host, libraries
 from enginefleet.agent.cache.disk import Scratch
-from enginefleet.agent.cache.published import EngineManifest, Published
+from enginefleet.agent.cache.published import EngineManifest, PublishedRevisions
 from enginefleet.api.problem import Problem
 from enginefleet.api.termination import TerminationMessage
 from enginefleet.engine.triton.repository import Launch
@@ -37,7 +37,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 @pytest.fixture
 def revision(tmp_path) -> Path:
-    published = Published(tmp_path / "revisions", Scratch(tmp_path / "scratch"))
+    published = PublishedRevisions(tmp_path / "revisions", Scratch(tmp_path / "scratch"))
     for name, gpu in ENGINES.items():
         (tmp_path / name).write_text(name)
         repository = {"engine_files": {PLAN: name}, "launch": {"environment": {"ENGINE": name}}}

@@ -6,7 +6,7 @@ from enginefleet.api.source.fetch import ModelDescription, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.formats import FORMATS
 from enginefleet.source.local import local_digest
-from enginefleet.transfer.listing import MOST_NAMES, checked_listing
+from enginefleet.transfer.listing import MAX_NAMES, checked_listing
 from tests.servers.gcs import GcsServer
 from tests.servers.hub import HubServer
 from tests.servers.registry import docker_config, tar
@@ -97,10 +97,10 @@ def test_an_unsafe_name_stops_the_fetch_before_any_download(pod):
 
 
 def test_a_long_listing_is_not_read_to_its_end():
-    names = ((str(number), 0) for number in range(2 * MOST_NAMES))
+    names = ((str(number), 0) for number in range(2 * MAX_NAMES))
     with pytest.raises(Failure, match="ModelTooLarge"):
         checked_listing(names, "the tree")
-    assert next(names) == (str(MOST_NAMES + 1), 0)
+    assert next(names) == (str(MAX_NAMES + 1), 0)
 
 
 def test_links_within_a_claim_arrive_as_files(pod, site):

@@ -11,9 +11,9 @@ from enginefleet.api.source.fetch import REQUEST_VARIABLE, FetchResult, SourcePo
 from enginefleet.api.termination import TerminationMessage
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.credentials.redaction import redact
-from enginefleet.source.credentials.settings import Settings
+from enginefleet.source.credentials.settings import FetchSettings
 from enginefleet.source.fetch import last_words, termination_message
-from enginefleet.source.files.partial_file import Sink
+from enginefleet.source.files.partial_file import PartialFile
 from tests.servers.base import Reply
 from tests.unit.source.models import model_bytes, write_model
 
@@ -123,7 +123,7 @@ def test_a_disk_that_fills_is_not_retried(pod, site, web, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     write_model(site / "m.onnx")
-    monkeypatch.setattr(Sink, "write_at", write)
+    monkeypatch.setattr(PartialFile, "write_at", write)
     assert pod.reason(f"{web.url}/m.onnx") == Reason.DISK_FULL
     assert len(web.requests) == 1
 
@@ -150,6 +150,6 @@ def test_a_malformed_value_is_named_and_not_quoted(pod, web, key, value):
 
 
 def test_redaction_hides_what_a_library_quotes():
-    settings = Settings({"HTTP_AUTHORIZATION": "Basic c2VzYW1l"}, {"HTTPS_PROXY": "bob:hunter%402@proxy"})
+    settings = FetchSettings({"HTTP_AUTHORIZATION": "Basic c2VzYW1l"}, {"HTTPS_PROXY": "bob:hunter%402@proxy"})
     text = "GET https://a:p@ss@h/m?sig=1 with url: /m?sig=2\nsent c2VzYW1l and hunter@2"
     assert redact(text, [], settings) == "GET https://h/m with url: /m sent *** and ***"

@@ -6,7 +6,7 @@ import pytest
 
 from enginefleet.api.gpunode import Offer
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.transfer.certificate import create_identity
+from enginefleet.transfer.certificate import create_certificate
 from enginefleet.transfer.client import download
 from enginefleet.transfer.server import TransferServer, base_url
 from enginefleet.transfer.tree import DamagedTreeError, pack, tree_digest, unpack
@@ -39,7 +39,7 @@ def offer(tree, tmp_path, tokens_seen):
         tokens_seen.append(token)
         return tree if token == "right" else None
 
-    certificate = create_identity(tmp_path / "identity.pem")
+    certificate = create_certificate(tmp_path / "identity.pem")
     with TransferServer("127.0.0.1", 0, tmp_path / "identity.pem", lookup) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"{base_url('127.0.0.1', server.server_port)}/engines/key"

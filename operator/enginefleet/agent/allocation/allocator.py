@@ -5,10 +5,10 @@ import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
-from enginefleet.agent.allocation.choice import Reserve, Use, choose_gpu
-from enginefleet.agent.allocation.gpu_memory import Budgeter
-from enginefleet.agent.allocation.pod_resources import PodResources
-from enginefleet.agent.assigned import Order, Wait
+from enginefleet.agent.allocation.choice import ReserveGpus, UseGpus, choose_gpu
+from enginefleet.agent.allocation.gpu_memory import GpuMemoryTracker
+from enginefleet.agent.allocation.pod_resources import PodResourcesClient
+from enginefleet.agent.assigned import AssignedEngine, EngineWait
 from enginefleet.agent.gpus.inventory import Inventory
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import Reservation
@@ -19,45 +19,45 @@ _RESERVE_SECONDS = 20  # then the build starts unreserved, since serving must no
 _YIELD_SECONDS = 3
 
 
-class GpuBroker:
-    def __init__(self, settings: AgentSettings, pod_resources: PodResources, budgeter: Budgeter) -> None:
+class GpuAllocator:
+    def __init__(self, settings: AgentSettings, pod_resources: PodResourcesClient, budgeter: GpuMemoryTracker) -> None:
         self._settings, self._pod_resources, self._budgeter = settings, pod_resources, budgeter
         self._locks = ExitStack()
         self._reserving_since: float | None = None
         self._yielding_until = 0.0
         self.reservation: Reservation | None = None
 
-    def acquire(self, order: Order, inventory: Inventory, failed_on: Collection[str]) -> Use | Wait:
+    def acquire(self, order: AssignedEngine, inventory: Inventory, failed_on: Collection[str]) -> UseGpus | EngineWait:
         now = time.monotonic()
         if now < self._yielding_until:
-            return Wait(WaitReason.QUEUED, "waiting pods get the GPU first")
+            return EngineWait(WaitReason.QUEUED, "waiting pods get the GPU first")
         may_reserve = now - (self._reserving_since or now) < _RESERVE_SECONDS
         building: set[str] = set()
         while True:
             choice = self._choose(order, inventory, building, failed_on, may_reserve=may_reserve)
-            wanted = choice.gpu_uuids if isinstance(choice, Use) else ()
+            wanted = choice.gpu_uuids if isinstance(choice, UseGpus) else ()
             if not (locked := {uuid for uuid in wanted if not self._try_lock(uuid)}):
                 break
             self._locks.close()  # all or none, or two runtimes could each wait for the other's half
             building |= locked
-        if isinstance(choice, Reserve):
+        if isinstance(choice, ReserveGpus):
             resource = order.assignment.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
             self.reservation = Reservation(resource=resource, count=choice.count)
             self._reserving_since = self._reserving_since or now
-            return Wait(WaitReason.RESERVING_GPU, "a holder pod is taking a GPU from the scheduler")
+            return EngineWait(WaitReason.RESERVING_GPU, "a holder pod is taking a GPU from the scheduler")
         return choice
 
-    def would_reserve(self, order: Order, inventory: Inventory) -> bool:
+    def would_reserve(self, order: AssignedEngine, inventory: Inventory) -> bool:
         """Whether `acquire` would only begin to ask for a holder."""
         if self.reservation:
             return False
         choice = self._choose(order, inventory, may_reserve=True)
-        return isinstance(choice, Reserve)
+        return isinstance(choice, ReserveGpus)
 
-    def obstacle(self, order: Order, inventory: Inventory) -> Wait | None:
+    def obstacle(self, order: AssignedEngine, inventory: Inventory) -> EngineWait | None:
         """What would stop a build here, so that the operator can ask another node."""
         choice = self._choose(order, inventory, may_reserve=False)
-        return choice if isinstance(choice, Wait) else None
+        return choice if isinstance(choice, EngineWait) else None
 
     def borrow(self, uuids: Collection[str]) -> bool:
         """Lock these, and leave them to the scheduler."""
@@ -82,13 +82,13 @@ class GpuBroker:
 
     def _choose(
         self,
-        order: Order,
+        order: AssignedEngine,
         inventory: Inventory,
         building: Collection[str] = (),
         failed_on: Collection[str] = (),
         *,
         may_reserve: bool,
-    ) -> Use | Reserve | Wait:
+    ) -> UseGpus | ReserveGpus | EngineWait:
         allocations = self._pod_resources.read()
         budget = self._budgeter.budget(order, allocations)
         return choose_gpu(order, allocations, inventory.free_bytes, building, failed_on, may_reserve, budget)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from enginefleet.agent.assigned import Order, Wait
+from enginefleet.agent.assigned import AssignedEngine, EngineWait
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
@@ -17,7 +17,7 @@ _TRITON_CONTAINER = "triton"
 
 
 @dataclass(frozen=True)
-class Tenant:
+class GpuContainer:
     """A container that has a GPU, and is no holder or placeholder."""
 
     namespace: str
@@ -31,7 +31,7 @@ class Tenant:
 
 
 @dataclass(frozen=True)
-class Allocations:
+class GpuAllocations:
     """Whom the kubelet has given which GPU, by UUID."""
 
     serving: Collection[str] = field(default_factory=set)
@@ -41,11 +41,11 @@ class Allocations:
     """This agent's own."""
     free: Mapping[str, int] = field(default_factory=dict)
     """By resource name. Those that are held count as free."""
-    tenants: Collection[Tenant] = field(default_factory=set)
+    tenants: Collection[GpuContainer] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
-class Budget:
+class GpuMemoryBudget:
     promised: Mapping[str, int] = field(default_factory=dict)
     """By UUID, the bytes that its Triton pods need at their largest shapes."""
     unknown: Collection[str] = ()
@@ -63,7 +63,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Use:
+class UseGpus:
     gpu_uuids: tuple[str, ...]
     workspace_mib: int | None = None
     """Set where the GPU is shared, so that the builder stays within what is free."""
@@ -73,21 +73,21 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Reserve:
+class ReserveGpus:
     """More holders are needed. The device plugin may well give one a GPU of another class."""
 
     count: int
 
 
 def choose_gpu(
-    order: Order,
-    allocations: Allocations | None,
+    order: AssignedEngine,
+    allocations: GpuAllocations | None,
     free_bytes: Mapping[str, int],
     building: Collection[str],
     failed_on: Collection[str],
     may_reserve: bool,
-    budget: Budget = Budget(),
-) -> Use | Reserve | Wait:
+    budget: GpuMemoryBudget = GpuMemoryBudget(),
+) -> UseGpus | ReserveGpus | EngineWait:
     """`allocations` is None where the kubelet cannot be asked; memory in use then marks a serving GPU."""
     revision, count = order.revision, order.revision.gpus_per_pod
     estimate = CONTEXT_BYTES + FORMATS[revision.format].build_bytes(revision, order.assignment.source_bytes)
@@ -110,23 +110,23 @@ def choose_gpu(
 
     available = [gpu for gpu in order.gpus if gpu.uuid not in building]
     if len(available) < count:
-        return Wait(WaitReason.GPU, "another runtime is building on this GPU")
+        return EngineWait(WaitReason.GPU, "another runtime is building on this GPU")
     roomy = sorted((gpu for gpu in available if free(gpu) >= needed), key=lambda gpu: room(gpu) or 0, reverse=True)
     if len(roomy) < count:
         message = f"too few GPUs have the {needed >> 20} MiB free that the build needs"
-        return Wait.on(Problem.of(Reason.GPU_OUT_OF_MEMORY, message, Stage.CHECK, Scope.NODE))
+        return EngineWait.on(Problem.of(Reason.GPU_OUT_OF_MEMORY, message, Stage.CHECK, Scope.NODE))
     allowed = [gpu for gpu in roomy if order.assignment.share_gpu or not serves(gpu)]
     if len(allowed) < count:
-        return Wait(WaitReason.GPU, "the GPUs are serving, and build.shareGpu is false")
+        return EngineWait(WaitReason.GPU, "the GPUs are serving, and build.shareGpu is false")
     allowed = [gpu for gpu in allowed if not (gpu.exclusive and serves(gpu))]
     if len(allowed) < count:
         message = "the GPUs are serving in exclusive-process mode, so a build cannot share them"
-        return Wait.on(Problem.of(Reason.GPU_BUSY, message, Stage.CHECK, Scope.NODE))
+        return EngineWait.on(Problem.of(Reason.GPU_BUSY, message, Stage.CHECK, Scope.NODE))
     if sum(map(fits, allowed)) < count:
         # Without the free memory, which changes all the time and would have the status written again and again.
         kept = min(budget.promised.get(gpu.uuid, 0) for gpu in allowed if not fits(gpu))
         pods = f"{kept >> 20} MiB that serving pods need at their largest shapes" if kept else "pods that have the GPUs"
-        return Wait(
+        return EngineWait(
             WaitReason.GPU_MEMORY, f"the engine needs {needed_beside >> 20} MiB, which do not fit beside the {pods}"
         )
     held = allocations.held if allocations else ()
@@ -136,10 +136,10 @@ def choose_gpu(
     uuids, is_shared = tuple(gpu.uuid for gpu in chosen), any(map(serves, chosen))
 
     if allocations and may_reserve and (unheld := sum(not serves(gpu) and gpu.uuid not in held for gpu in chosen)):
-        return Reserve(allocations.holder_pods + unheld)
+        return ReserveGpus(allocations.holder_pods + unheld)
     left = min((known for known in map(room, chosen) if known is not None), default=None)
     # TensorRT's default workspace is the whole device, which with unified memory is the node's.
     if left is None or not (is_shared or chosen[0].unified_memory):
-        return Use(uuids, is_shared=is_shared)
+        return UseGpus(uuids, is_shared=is_shared)
     workspace_mib = revision.engine.workspace_mib or max((left - needed) >> 20, 1)
-    return Use(uuids, workspace_mib, is_shared, left if is_shared else None)
+    return UseGpus(uuids, workspace_mib, is_shared, left if is_shared else None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from enginefleet.agent.allocation.choice import Allocations, Tenant
+from enginefleet.agent.allocation.choice import GpuAllocations, GpuContainer
 from enginefleet.agent.allocation.podresources_pb2 import (
     AllocatableResourcesResponse,
     ContainerDevices,
@@ -23,14 +23,14 @@ _POLL_SECONDS = 2  # the API has no watch
 _GRACE_SECONDS = 15  # a kubelet restarts within this
 
 
-class PodResources:
+class PodResourcesClient:
     def __init__(self, socket: Path | None, holder_prefix: str) -> None:
         self._socket, self._holder_prefix = socket, holder_prefix
         self._failing_since: float | None = None
         self._asking = threading.Lock()
-        self.latest: Allocations | None = None
+        self.latest: GpuAllocations | None = None
 
-    def read(self) -> Allocations | None:
+    def read(self) -> GpuAllocations | None:
         """The last answer outlives a short silence. None where the kubelet cannot be asked."""
         if not self._socket:
             return None
@@ -57,7 +57,7 @@ class PodResources:
             self.read()
             threading.Thread(target=poll, daemon=True).start()
 
-    def _ask(self) -> Allocations:
+    def _ask(self) -> GpuAllocations:
         # A new channel each time, since one that has failed backs off for up to two minutes.
         with grpc.insecure_channel(f"unix://{self._socket}") as channel:
 
@@ -72,10 +72,10 @@ class PodResources:
 
 def _allocations(
     listed: ListPodResourcesResponse, allocatable: AllocatableResourcesResponse, holder_prefix: str
-) -> Allocations:
+) -> GpuAllocations:
     taken: set[tuple[str, str]] = set()
     held: set[tuple[str, str]] = set()
-    tenants: set[Tenant] = set()
+    tenants: set[GpuContainer] = set()
     holder_pods = 0
     for pod in listed.pod_resources:
         for container in pod.containers:
@@ -85,11 +85,11 @@ def _allocations(
                 held.update(gpus)
             else:
                 taken.update(gpus)
-                tenants.update(Tenant(pod.namespace, pod.name, container.name, uuid) for uuid in _uuids(gpus))
+                tenants.update(GpuContainer(pod.namespace, pod.name, container.name, uuid) for uuid in _uuids(gpus))
     offered = _gpus(allocatable.devices)
     free = [resource for resource, _ in offered - taken]
     counts = {resource: free.count(resource) for resource, _ in sorted(offered)}
-    return Allocations(_uuids(taken), _uuids(held), holder_pods, counts, tenants)
+    return GpuAllocations(_uuids(taken), _uuids(held), holder_pods, counts, tenants)
 
 
 def _gpus(groups: Iterable[ContainerDevices]) -> set[tuple[str, str]]:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from enginefleet.agent.cache.disk import ABSENT, SEARCH_ONLY, Scratch, copy_file, listing
+from enginefleet.agent.cache.disk import NOT_FOUND_ERRORS, SEARCH_ONLY, Scratch, copy_file, list_directory
 from enginefleet.api.schema import Schema
-from enginefleet.transfer.cancellation import Check, carry_on
+from enginefleet.transfer.cancellation import CancelCheck, never_cancel
 from enginefleet.transfer.tree import file_digests, joint_digest, tree_bytes, tree_files
 
 _LABEL_FILE = "entry.json"
@@ -25,7 +25,7 @@ class _Label(Schema):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     key: str
     path: Path
     files: Path
@@ -47,24 +47,26 @@ class ArtifactCache:
     def __init__(self, directory: Path, scratch: Scratch) -> None:
         self._directory, self._scratch = directory, scratch
 
-    def entries(self) -> list[Entry]:
-        return [entry for path in listing(self._directory) if (entry := self.get(path.name))]
+    def entries(self) -> list[CacheEntry]:
+        return [entry for path in list_directory(self._directory) if (entry := self.get(path.name))]
 
     def unreadable(self) -> list[str]:
         """Keys whose label is damaged, so that they count towards no quota."""
-        return [path.name for path in listing(self._directory) if not self.get(path.name)]
+        return [path.name for path in list_directory(self._directory) if not self.get(path.name)]
 
-    def get(self, key: str) -> Entry | None:
+    def get(self, key: str) -> CacheEntry | None:
         path = self._directory / key
-        with suppress(*ABSENT, ValidationError):
+        with suppress(*NOT_FOUND_ERRORS, ValidationError):
             label = _Label.model_validate_json((path / _LABEL_FILE).read_bytes())
-            marks = [mark for mark in listing(path) if mark.name.startswith("owner-")]
+            marks = [mark for mark in list_directory(path) if mark.name.startswith("owner-")]
             owners = frozenset(mark.name.removeprefix("owner-") for mark in marks)
             last_used = max((mark.stat().st_mtime for mark in marks), default=0)
-            return Entry(key, path, path / label.directory, label.digest, label.size_bytes, owners, last_used)
+            return CacheEntry(key, path, path / label.directory, label.digest, label.size_bytes, owners, last_used)
         return None
 
-    def use(self, key: str, owner: str, check: Check = carry_on, digest: str | None = None) -> Artifact | None:
+    def use(
+        self, key: str, owner: str, check: CancelCheck = never_cancel, digest: str | None = None
+    ) -> Artifact | None:
         """The entry's files, if they are here and whole, and have `digest` where one is given."""
         entry = self.get(key)
         digests = file_digests(entry.files, check) if entry and self._unshare(entry, check) else {}
@@ -74,7 +76,7 @@ class ArtifactCache:
         (entry.path / f"owner-{owner}").touch()
         return Artifact(entry.files, digests)
 
-    def _unshare(self, entry: Entry, check: Check) -> bool:
+    def _unshare(self, entry: CacheEntry, check: CancelCheck) -> bool:
         """Earlier releases published hard links, through which a pod can write. False if it changed a size."""
         shared = [path for path in tree_files(entry.files) if path.stat().st_nlink > 1]
         if shared and tree_bytes(entry.files) != entry.size_bytes:

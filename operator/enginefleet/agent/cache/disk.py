@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+NOT_FOUND_ERRORS = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 """Any other error says nothing about the file, so nothing may be concluded from it."""
 
 SEARCH_ONLY = 0o711  # a build child can enter what it is told the name of, and list nothing
@@ -17,9 +17,9 @@ _FICLONE = 0x40049409
 _COPY_BYTES = 64 << 20
 
 
-def listing(directory: Path) -> list[Path]:
+def list_directory(directory: Path) -> list[Path]:
     """Unlike `Path.glob`, which takes a directory that it cannot read for an empty one."""
-    with suppress(*ABSENT):
+    with suppress(*NOT_FOUND_ERRORS):
         return sorted(directory.iterdir())
     return []
 

@@ -22,13 +22,13 @@ from enginefleet.agent.cache.records import (
     MANIFEST_FILE,
     EngineManifest,
     EngineRecord,
-    File,
-    Record,
+    FileRecord,
+    RevisionRecord,
     read_record,
     record_path,
     revisions_in,
 )
-from enginefleet.agent.cache.untrusted import TamperedError, digest_of, names_in, pinned
+from enginefleet.agent.cache.untrusted import TamperedError, digest_of, names_in, open_beneath
 from enginefleet.api.interface import Measurements
 from enginefleet.api.runtime import Plugin
 from enginefleet.engine.triton.repository import Repository
@@ -53,7 +53,7 @@ def checksums(repository: Repository, engine: Mapping[str, str], source: Mapping
     }
 
 
-class Published:
+class PublishedRevisions:
     def __init__(self, directory: Path, scratch: Scratch) -> None:
         self._directory, self._scratch = directory, scratch
         self._found_whole: dict[Path, tuple[object, ...]] = {}
@@ -101,13 +101,13 @@ class Published:
         self._save(revision, record)
         volume.mkdir(exist_ok=True)
         if not self._has_launcher(volume, record, ""):
-            record = record.replace(launcher=File.of(launcher := _launcher()))
+            record = record.replace(launcher=FileRecord.of(launcher := _launcher()))
             self._scratch.remove(volume / LAUNCHER_FILE)
             self._scratch.write(volume / LAUNCHER_FILE, launcher)
         if (volume / ENGINES_DIRECTORY).is_symlink() or not (volume / ENGINES_DIRECTORY).is_dir():
             self._scratch.remove(volume / ENGINES_DIRECTORY)
             (volume / ENGINES_DIRECTORY).mkdir()
-        with pinned(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as engines:
+        with open_beneath(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as engines:
             self._scratch.install(staged, engines / gpu_class)
         self._save(revision, record.replace(engines=record.engines | {gpu_class: engine}))
 
@@ -133,31 +133,31 @@ class Published:
         return False
 
     def _remove_strays(self, volume: Path, inner: str, expected: set[str]) -> None:
-        with pinned(volume, inner, stat.S_IFDIR) as directory:
+        with open_beneath(volume, inner, stat.S_IFDIR) as directory:
             if strays := names_in(directory, _STRAYS_AT_ONCE) - expected:
                 logger.warning("%s: removing %r, which this agent did not publish", volume.name, sorted(strays)[:3])
             for name in strays:
                 self._scratch.remove(directory / name)
 
-    def _has_launcher(self, volume: Path, record: Record, recheck: str) -> bool:
+    def _has_launcher(self, volume: Path, record: RevisionRecord, recheck: str) -> bool:
         with suppress(TamperedError):
             return bool(record.launcher and self._matches(volume, LAUNCHER_FILE, record.launcher, recheck))
         return False
 
-    def _holds(self, volume: Path, top: PurePosixPath, files: Mapping[str, File], recheck: str) -> bool:
+    def _holds(self, volume: Path, top: PurePosixPath, files: Mapping[str, FileRecord], recheck: str) -> bool:
         expected: dict[PurePosixPath, set[str]] = {}
         for name in map(PurePosixPath, files):
             for parent, child in zip(name.parents, reversed(name.parts), strict=True):
                 expected.setdefault(parent, set()).add(child)
         for parent, names in expected.items():
-            with pinned(volume, top / parent, stat.S_IFDIR) as directory:
+            with open_beneath(volume, top / parent, stat.S_IFDIR) as directory:
                 if names_in(directory, len(names) + 1) != names:
                     return False
         return all(self._matches(volume, f"{top}/{name}", file, recheck) for name, file in files.items())
 
-    def _matches(self, volume: Path, name: str, file: File, recheck: str) -> bool:
+    def _matches(self, volume: Path, name: str, file: FileRecord, recheck: str) -> bool:
         """Hashes a file only the first time, when it was touched, or when `recheck` is new."""
-        with pinned(volume, name, stat.S_IFREG) as path:
+        with open_beneath(volume, name, stat.S_IFREG) as path:
             if self._found_whole.get(volume / name) == (looks := _looks(path, recheck)):
                 return True
             if path.stat().st_size != file.size or digest_of(path, file.size) != file.sha256:
@@ -169,7 +169,7 @@ class Published:
         volume = self._directory / manifest.revision
         with self._changing:
             record = self._record(manifest.revision)
-            with suppress(TamperedError), pinned(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as engines:
+            with suppress(TamperedError), open_beneath(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as engines:
                 self._scratch.remove(engines / manifest.gpu_class)
             others = {name: engine for name, engine in record.engines.items() if name != manifest.gpu_class}
             self._save_unless_full(manifest.revision, record.replace(engines=others))
@@ -181,16 +181,16 @@ class Published:
             self._scratch.remove(record_path(self._directory, revision))
             self._found_whole = {path: looks for path, looks in self._found_whole.items() if volume not in path.parents}
 
-    def _record(self, revision: str) -> Record:
+    def _record(self, revision: str) -> RevisionRecord:
         record = read_record(self._directory, revision)
         if not record_path(self._directory, revision).exists() and (self._directory / revision).exists():
             self._save_unless_full(revision, record)  # an earlier release's, whose directory is never read again
         return record
 
-    def _save(self, revision: str, record: Record) -> None:
+    def _save(self, revision: str, record: RevisionRecord) -> None:
         self._scratch.write(record_path(self._directory, revision), record.model_dump_json(by_alias=True).encode())
 
-    def _save_unless_full(self, revision: str, record: Record) -> None:
+    def _save_unless_full(self, revision: str, record: RevisionRecord) -> None:
         """The reconcile must go on to make room. The next one comes back to this record."""
         try:
             self._save(revision, record)

@@ -12,8 +12,8 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from enginefleet.agent.cache.disk import ABSENT, listing
-from enginefleet.agent.cache.untrusted import TamperedError, names_in, pinned, read_file
+from enginefleet.agent.cache.disk import NOT_FOUND_ERRORS, list_directory
+from enginefleet.agent.cache.untrusted import TamperedError, names_in, open_beneath, read_file
 from enginefleet.api.schema import Schema
 from enginefleet.api.spec.sizes import check_size
 from enginefleet.diagnosis import Failure
@@ -49,7 +49,7 @@ class EngineManifest(Schema):
     verified_at: datetime
 
 
-class File(Schema):
+class FileRecord(Schema):
     size: int
     sha256: str
 
@@ -60,24 +60,24 @@ class File(Schema):
 
 class EngineRecord(Schema):
     manifest: EngineManifest
-    files: dict[str, File]
+    files: dict[str, FileRecord]
     """All that the engine's directory holds, by path from there."""
 
     @classmethod
     def of(cls, manifest: EngineManifest, manifest_text: bytes, directory: Path) -> Self:
         """Only the sizes come from the directory."""
         texts = manifest.verified.repository.texts
-        files = {f"{REPOSITORY_DIRECTORY}/{name}": File.of(text.encode()) for name, text in texts.items()}
+        files = {f"{REPOSITORY_DIRECTORY}/{name}": FileRecord.of(text.encode()) for name, text in texts.items()}
         for name, checksum in manifest.checksums.items():
-            with pinned(directory, name, stat.S_IFREG) as path:
-                files[name] = File(size=path.stat().st_size, sha256=checksum)
-        files[MANIFEST_FILE] = File.of(manifest_text)
+            with open_beneath(directory, name, stat.S_IFREG) as path:
+                files[name] = FileRecord(size=path.stat().st_size, sha256=checksum)
+        files[MANIFEST_FILE] = FileRecord.of(manifest_text)
         return cls(manifest=manifest, files={str(PurePosixPath(name)): file for name, file in files.items()})
 
 
-class Record(Schema):
+class RevisionRecord(Schema):
     format: int = 1
-    launcher: File | None = None
+    launcher: FileRecord | None = None
     engines: dict[str, EngineRecord] = {}
     """By GPU class."""
 
@@ -87,7 +87,7 @@ def record_path(revisions: Path, revision: str) -> Path:
 
 
 def revisions_in(revisions: Path) -> set[str]:
-    return {path.name.removesuffix(_SUFFIX) for path in listing(revisions)}
+    return {path.name.removesuffix(_SUFFIX) for path in list_directory(revisions)}
 
 
 def manifests_in(revisions: Path) -> list[EngineManifest]:
@@ -95,26 +95,31 @@ def manifests_in(revisions: Path) -> list[EngineManifest]:
     return [engine.manifest for record in records for engine in record.engines.values()]
 
 
-def read_record(revisions: Path, revision: str) -> Record:
+def read_record(revisions: Path, revision: str) -> RevisionRecord:
     """A record is written before its directory and removed after it, so only an earlier release's has none."""
     try:
-        return Record.model_validate_json(record_path(revisions, revision).read_bytes())
+        return RevisionRecord.model_validate_json(record_path(revisions, revision).read_bytes())
     except ValidationError:  # as good as absent, so it is verified again
-        return Record()
-    except ABSENT:
+        return RevisionRecord()
+    except NOT_FOUND_ERRORS:
         return _adopt(revisions / revision)
 
 
-def _adopt(volume: Path) -> Record:
+def _adopt(volume: Path) -> RevisionRecord:
     """What the directory says is taken for its own revision alone, within bounds."""
     engines = {}
-    with suppress(TamperedError), pinned(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as directory:
+    with suppress(TamperedError), open_beneath(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as directory:
         launcher = read_file(volume, LAUNCHER_FILE, _LARGEST_LAUNCHER_BYTES)
         for gpu_class in sorted(names_in(directory, _MOST_CLASSES)):
-            with suppress(TamperedError, ValueError, Failure), pinned(directory, gpu_class, stat.S_IFDIR) as engine:
+            with (
+                suppress(TamperedError, ValueError, Failure),
+                open_beneath(directory, gpu_class, stat.S_IFDIR) as engine,
+            ):
                 engines[gpu_class] = _adopt_engine(engine, volume.name, gpu_class)
-        return Record(launcher=File.of(launcher) if zipfile.is_zipfile(io.BytesIO(launcher)) else None, engines=engines)
-    return Record()
+        return RevisionRecord(
+            launcher=FileRecord.of(launcher) if zipfile.is_zipfile(io.BytesIO(launcher)) else None, engines=engines
+        )
+    return RevisionRecord()
 
 
 def _adopt_engine(directory: Path, revision: str, gpu_class: str) -> EngineRecord:

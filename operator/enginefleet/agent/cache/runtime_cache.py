@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from enginefleet.agent.cache.artifacts import ArtifactCache, Entry
+from enginefleet.agent.cache.artifacts import ArtifactCache, CacheEntry
 from enginefleet.agent.cache.disk import SEARCH_ONLY, Scratch
-from enginefleet.agent.cache.published import REVISIONS_DIRECTORY, Published
+from enginefleet.agent.cache.published import REVISIONS_DIRECTORY, PublishedRevisions
 from enginefleet.agent.cache.tokens import AssignedTokens
 from enginefleet.api.gpunode import Assignment
 from enginefleet.api.names import fingerprint
@@ -19,7 +19,7 @@ from enginefleet.diagnosis import Failure, Reason
 _SPARE_BYTES = 256 << 20
 
 
-def choose_evictions(entries: Sequence[Entry], needed: Collection[str], shortfall: int) -> list[Entry] | None:
+def choose_evictions(entries: Sequence[CacheEntry], needed: Collection[str], shortfall: int) -> list[CacheEntry] | None:
     """The least recently used entries that free `shortfall` bytes, or None if all of them would not."""
     chosen = []
     for entry in sorted((e for e in entries if e.key not in needed), key=lambda e: e.last_used):
@@ -29,14 +29,14 @@ def choose_evictions(entries: Sequence[Entry], needed: Collection[str], shortfal
     return chosen if shortfall <= 0 else None
 
 
-class Cache:
+class RuntimeCache:
     def __init__(self, directory: Path, quota_bytes: int, tokens: AssignedTokens | None = None) -> None:
         self._directory, self._quota_bytes = directory, quota_bytes
         self.tokens = tokens or AssignedTokens()
         self.scratch = Scratch(directory / "scratch")
         self.sources = ArtifactCache(directory / "sources", self.scratch)
         self.engines = ArtifactCache(directory / "engines", self.scratch)
-        self.published = Published(directory / REVISIONS_DIRECTORY, self.scratch)
+        self.published = PublishedRevisions(directory / REVISIONS_DIRECTORY, self.scratch)
         self._needed: set[str] = set()
         self._removing = threading.Lock()
 

@@ -19,7 +19,7 @@ class TamperedError(Exception):
 
 
 @contextmanager
-def pinned(root: Path, inner: PurePosixPath | str, kind: int) -> Iterator[Path]:
+def open_beneath(root: Path, inner: PurePosixPath | str, kind: int) -> Iterator[Path]:
     """A path that keeps naming what is at `inner` now, which is of `kind` and was reached through no link.
 
     `root` is trusted. Nothing is opened for reading here, since opening a device or a FIFO is not harmless.
@@ -50,7 +50,7 @@ def names_in(directory: Path, most: int) -> set[str]:
 
 
 def read_file(root: Path, inner: str, most_bytes: int) -> bytes:
-    with pinned(root, inner, stat.S_IFREG) as path:
+    with open_beneath(root, inner, stat.S_IFREG) as path:
         if (size := path.stat().st_size) > most_bytes:
             raise TamperedError(inner)
         return b"".join(_blocks(path, size))

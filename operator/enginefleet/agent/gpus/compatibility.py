@@ -15,7 +15,7 @@ _NEWEST_KNOWN_RELEASE = (11, 4)
 
 
 @dataclass(frozen=True)
-class Device:
+class NvmlDevice:
     """A GPU as NVML describes it."""
 
     uuid: str
@@ -31,7 +31,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Stack:
+class SoftwareStack:
     """The software that a GPU would run under."""
 
     driver: str
@@ -45,7 +45,7 @@ class Stack:
         return self.driver_cuda // 1000 < self.cuda_major
 
 
-def unfit(device: Device, stack: Stack) -> Problem | None:
+def incompatibility(device: NvmlDevice, stack: SoftwareStack) -> Problem | None:
     """What rules this GPU out before CUDA is even tried."""
     if fault := _sm_fault(device.sm, stack):
         message = f"{device.product} has compute capability {compute_capability_of(device.sm)}, {fault}"
@@ -62,7 +62,7 @@ def unfit(device: Device, stack: Stack) -> Problem | None:
     return None
 
 
-def without_memory_pools(device: Device) -> Problem:
+def without_memory_pools(device: NvmlDevice) -> Problem:
     kind = "the vGPU" if device.vgpu else "the GPU"
     return Problem.of(
         Reason.MEMORY_POOLS_UNSUPPORTED,
@@ -71,7 +71,7 @@ def without_memory_pools(device: Device) -> Problem:
     )
 
 
-def _sm_fault(sm: int, stack: Stack) -> str | None:
+def _sm_fault(sm: int, stack: SoftwareStack) -> str | None:
     if not (tensorrt := stack.tensorrt):
         is_dropped = stack.cuda_major >= 13 and sm < 75
         return f"too old for CUDA {stack.cuda_major}, which needs 7.5" if is_dropped else None

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from enginefleet.agent.gpus.compatibility import Device, Stack, unfit, without_memory_pools
+from enginefleet.agent.gpus.compatibility import NvmlDevice, SoftwareStack, incompatibility, without_memory_pools
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.runtime import Runtime
@@ -56,7 +56,7 @@ def _is_hidden(gpu: Gpu | None) -> bool:
     return gpu is None or bool(gpu.problem and gpu.problem.transient)
 
 
-class Surveyor:
+class GpuDiscovery:
     def __init__(self, runtime: Runtime, last_seen: Inventory | None = None) -> None:
         self._runtime = runtime
         self._image: Json | None = None
@@ -98,12 +98,12 @@ class Surveyor:
             return Inventory(image["tensorrt"], problems=[nvml, *problems], doubt=nvml)
         unread = [Problem.from_log(error, Stage.CHECK, Scope.GPU) for error in nvml["errors"]]
         problems += unread
-        devices = [Device(**described) for described in nvml["gpus"]]
+        devices = [NvmlDevice(**described) for described in nvml["gpus"]]
         if not devices and not problems:
             problems.append(
                 Problem.of(Reason.DRIVER_NOT_VISIBLE, "the driver shows no GPU to the agent", scope=Scope.NODE)
             )
-        stack = Stack(nvml["driver"], nvml["cuda"], self._runtime.tensorrt_version, image["cuda_major"])
+        stack = SoftwareStack(nvml["driver"], nvml["cuda"], self._runtime.tensorrt_version, image["cuda_major"])
         gpus = [self._check(device, stack) for device in devices]
         failed = [*unread, *(gpu.problem for gpu in gpus if gpu.problem and gpu.problem.transient)]
         return Inventory(
@@ -127,7 +127,7 @@ class Surveyor:
             return image, [Problem.of(Reason.RUNTIME_BROKEN, message, scope=Scope.NODE)]
         return image, []
 
-    def _check(self, device: Device, stack: Stack) -> Gpu:
+    def _check(self, device: NvmlDevice, stack: SoftwareStack) -> Gpu:
         gpu = Gpu(
             uuid=device.uuid,
             product=device.product,
@@ -145,7 +145,7 @@ class Surveyor:
             stack = replace(stack, driver_cuda=newer.version) if newer else stack
         # On an exclusive GPU, our context would be refused, or would keep a starting pod out.
         question = "attributes" if device.exclusive else "cuda"
-        cuda = unfit(device, stack) or self._passed.get(key) or _ask(question, Scope.GPU, **alone)
+        cuda = incompatibility(device, stack) or self._passed.get(key) or _ask(question, Scope.GPU, **alone)
         if isinstance(cuda, Problem):
             return gpu.replace(problem=cuda)
         self._passed[key] = cuda

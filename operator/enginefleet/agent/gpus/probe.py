@@ -18,7 +18,7 @@ from enginefleet.serving.nvidia import Cuda, CudaError
 _BUSY = ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_DEVICE_UNAVAILABLE")
 
 
-def ask_nvml() -> dict[str, Any]:
+def probe_nvml() -> dict[str, Any]:
     pynvml.nvmlInit()
     gpus, errors = [], []
     for index in range(pynvml.nvmlDeviceGetCount()):
@@ -71,28 +71,33 @@ def _memory(device: Any, *, is_card: bool) -> dict[str, Any]:
     return {"total_bytes": memory.total, "free_bytes": memory.free}
 
 
-def ask_cuda_without_context() -> dict[str, Any]:
+def probe_cuda_without_context() -> dict[str, Any]:
     """About the one GPU that CUDA_VISIBLE_DEVICES names."""
     return {"memory_pools": Cuda().devices()[0].memory_pools}
 
 
-def ask_cuda() -> dict[str, Any]:
+def probe_cuda() -> dict[str, Any]:
     cuda = Cuda()
     try:
         cuda.open_context(cuda.devices()[0])
     except CudaError as error:
         if not any(name in str(error) for name in _BUSY):
             raise
-    return ask_cuda_without_context()
+    return probe_cuda_without_context()
 
 
-def ask_runtime() -> dict[str, Any]:
+def probe_runtime() -> dict[str, Any]:
     from enginefleet.engine.builder_image import describe_image  # the other questions come often, and do without
 
     return describe_image()
 
 
-_QUESTIONS = {"nvml": ask_nvml, "cuda": ask_cuda, "attributes": ask_cuda_without_context, "runtime": ask_runtime}
+_QUESTIONS = {
+    "nvml": probe_nvml,
+    "cuda": probe_cuda,
+    "attributes": probe_cuda_without_context,
+    "runtime": probe_runtime,
+}
 
 if __name__ == "__main__":
     try:

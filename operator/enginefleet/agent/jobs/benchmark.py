@@ -4,10 +4,10 @@ import logging
 import threading
 from collections.abc import Mapping, Sequence
 
-from enginefleet.agent.allocation.choice import Allocations
-from enginefleet.agent.assigned import Key, Order
+from enginefleet.agent.allocation.choice import GpuAllocations
+from enginefleet.agent.assigned import AssignedEngine, EngineId
 from enginefleet.agent.cache.published import EngineManifest
-from enginefleet.agent.jobs.engine_job import Job
+from enginefleet.agent.jobs.engine_job import EngineJob
 from enginefleet.agent.jobs.errors import JobError
 from enginefleet.agent.jobs.gpu_steps import GpuSteps
 from enginefleet.api.gpunode import Gpu
@@ -19,14 +19,14 @@ IDLE_SECONDS = 15  # a rollout hands a GPU on well within this
 _WATCH_SECONDS = 0.25  # the kubelet gives a pod its GPU before it even starts a container
 
 
-class Retimer:
+class BenchmarkScheduler:
     """Chooses what to time, and where. Each verification is repeated at most once."""
 
     def __init__(self) -> None:
         self._idle_since: dict[str, float] = {}
-        self._done: set[tuple[Key, str]] = set()
+        self._done: set[tuple[EngineId, str]] = set()
 
-    def observe(self, gpus: Sequence[Gpu], allocations: Allocations | None, now: float) -> None:
+    def observe(self, gpus: Sequence[Gpu], allocations: GpuAllocations | None, now: float) -> None:
         """Without the kubelet, nothing would say that a pod is coming, so no GPU counts as idle."""
         taken = {*allocations.serving, *allocations.held} if allocations else {gpu.uuid for gpu in gpus}
         idle = (gpu.uuid for gpu in gpus if gpu.uuid not in taken and not gpu.exclusive)
@@ -35,12 +35,12 @@ class Retimer:
     def interrupt(self) -> None:
         self._idle_since = {}
 
-    def finish(self, order: Order) -> None:
+    def finish(self, order: AssignedEngine) -> None:
         self._done.add((order.key, order.circumstances))
 
     def next_due(
-        self, met: Sequence[Order], manifests: Mapping[Key, EngineManifest], now: float
-    ) -> tuple[Order, list[str]] | None:
+        self, met: Sequence[AssignedEngine], manifests: Mapping[EngineId, EngineManifest], now: float
+    ) -> tuple[AssignedEngine, list[str]] | None:
         self._done &= {(order.key, order.circumstances) for order in met}
         for order in met:
             idle = [gpu.uuid for gpu in order.gpus if now - self._idle_since.get(gpu.uuid, now) >= IDLE_SECONDS]
@@ -51,7 +51,7 @@ class Retimer:
         return None
 
 
-class RetimingJob(Job):
+class BenchmarkJob(EngineJob):
     """Holds no GPU against the scheduler, and gives way at once. Its failure takes no engine out of service."""
 
     _log_mode = "a"
@@ -79,6 +79,6 @@ class RetimingJob(Job):
                 self.cancelled.set()
 
 
-def _could_be_better(order: Order, manifest: EngineManifest) -> bool:
+def _could_be_better(order: AssignedEngine, manifest: EngineManifest) -> bool:
     basis = speed.basis if (speed := manifest.verified.measurements.speed) else SpeedBasis.BRIEF
     return basis == SpeedBasis.BUSY_GPU or (basis == SpeedBasis.BRIEF and order.assignment.steady_speed)

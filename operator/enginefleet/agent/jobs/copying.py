@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from enginefleet.agent.assigned import Order
+from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.agent.cache.artifacts import Artifact, ArtifactCache
-from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.engine_store import use_store
-from enginefleet.agent.jobs.errors import COPY_FAULTS, at_stage
+from enginefleet.agent.jobs.errors import COPY_REASONS, at_stage
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.watchdog import Watchdog
 from enginefleet.api.gpunode import Offer
 from enginefleet.api.problem import Scope, Stage
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.transfer.cancellation import Check
+from enginefleet.transfer.cancellation import CancelCheck
 from enginefleet.transfer.client import TokenRefused, download
 from enginefleet.transfer.tree import file_digests, tree_bytes
 
@@ -25,7 +25,7 @@ _RETRY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFiles:
     """A revision's files, which have just been found to have its digests."""
 
     model: Artifact
@@ -33,12 +33,12 @@ class Source:
 
 
 class Copier:
-    def __init__(self, order: Order, settings: AgentSettings, cache: Cache, watchdog: Watchdog) -> None:
+    def __init__(self, order: AssignedEngine, settings: AgentSettings, cache: RuntimeCache, watchdog: Watchdog) -> None:
         self._order, self._settings, self._cache, self._watchdog = order, settings, cache, watchdog
         store = settings.engine_store if order.assignment.share_engine else None
         self._store_uri = f"{store.rstrip('/')}/{order.engine_key}" if store else None
 
-    def source(self) -> Source | None:
+    def source(self) -> SourceFiles | None:
         """None if a part is neither in the cache nor offered."""
         order, found = self._order, {}
         for key, digest in order.source_digests.items():
@@ -50,7 +50,7 @@ class Copier:
                 return None
             found[key] = files
         model = found.pop(order.source_key)
-        return Source(model, next((samples.files for samples in found.values()), None))
+        return SourceFiles(model, next((samples.files for samples in found.values()), None))
 
     @at_stage(Stage.CHECK, Scope.NODE)
     def cached(self, artifacts: ArtifactCache, key: str, digest: str | None = None) -> Artifact | None:
@@ -69,7 +69,7 @@ class Copier:
                 try:
                     return self._from_offer(artifacts, key, self._with_current_token(offer), check)
                 except Failure as failure:
-                    if failure.reason not in COPY_FAULTS:
+                    if failure.reason not in COPY_REASONS:
                         raise
                     failures.append((offer, failure))
             refusing = (offer for offer, failure in failures if isinstance(failure, TokenRefused))
@@ -83,7 +83,7 @@ class Copier:
         current = self._cache.tokens.transfer_token(self._order.owner)
         return offer.replace(token=current) if current else offer
 
-    def _from_offer(self, artifacts: ArtifactCache, key: str, offer: Offer, check: Check) -> Artifact:
+    def _from_offer(self, artifacts: ArtifactCache, key: str, offer: Offer, check: CancelCheck) -> Artifact:
         sizes: list[int] = []
 
         def make_room(file_bytes: int) -> None:

@@ -7,15 +7,15 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from enginefleet.agent.allocation.choice import CONTEXT_BYTES, Use
-from enginefleet.agent.assigned import Order
+from enginefleet.agent.allocation.choice import CONTEXT_BYTES, UseGpus
+from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.agent.cache.artifacts import Artifact
-from enginefleet.agent.cache.runtime_cache import Cache
-from enginefleet.agent.jobs.copying import Copier, Source
-from enginefleet.agent.jobs.errors import COPY_FAULTS, DISK_FAULTS, JobError, at_stage
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
+from enginefleet.agent.jobs.copying import Copier, SourceFiles
+from enginefleet.agent.jobs.errors import COPY_REASONS, DISK_REASONS, JobError, at_stage
 from enginefleet.agent.jobs.gpu_steps import GpuSteps
 from enginefleet.agent.jobs.publishing import check_plugins, publish
-from enginefleet.agent.jobs.subprocesses import Children
+from enginefleet.agent.jobs.subprocesses import SubprocessPool
 from enginefleet.agent.sandbox.runner import Sandbox
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.watchdog import CancelledError, Watchdog
@@ -31,7 +31,7 @@ _MORE_ROOM = 1.5  # than a build had that ran out of it, before it is tried agai
 
 
 @dataclass(frozen=True)
-class Activity:
+class JobProgress:
     state: EngineState
     message: str
     progress: int | None = None
@@ -41,22 +41,22 @@ class _NoRoomError(CancelledError):
     """No failure: the job stops short of the memory that belongs to a pod, and waits for more."""
 
 
-class Job(threading.Thread):
+class EngineJob(threading.Thread):
     _log_mode = "w"
 
     def __init__(
         self,
-        order: Order,
-        gpu: Use,
+        order: AssignedEngine,
+        gpu: UseGpus,
         may_compile: bool,
         settings: AgentSettings,
-        cache: Cache,
+        cache: RuntimeCache,
         on_change: Callable[[], None],
         is_taken: Callable[[], bool],
     ) -> None:
         super().__init__(daemon=True)
         self.order, self.gpu_uuids = order, gpu.gpu_uuids
-        self.activity = Activity(EngineState.FETCHING, "copying the model")
+        self.activity = JobProgress(EngineState.FETCHING, "copying the model")
         self.problem: Problem | None = None
         self.needed_bytes: int | None = None
         """Set if it stopped since its GPU has less room than this."""
@@ -69,7 +69,10 @@ class Job(threading.Thread):
 
     def run(self) -> None:
         try:
-            with at_stage(Stage.CHECK, Scope.NODE), closing(Children(self._sandbox(), self._cache.scratch)) as children:
+            with (
+                at_stage(Stage.CHECK, Scope.NODE),
+                closing(SubprocessPool(self._sandbox(), self._cache.scratch)) as children,
+            ):
                 base_bytes = self._settings.build_memory_base_bytes
                 self._deliver(GpuSteps(self.order, self._cache, children, self._watchdog, base_bytes))
         except _NoRoomError:
@@ -111,7 +114,7 @@ class Job(threading.Thread):
         try:
             verified = self._verify(steps, source, engine)
         except JobError as error:
-            if origin != "Store" or error.problem.reason in DISK_FAULTS:
+            if origin != "Store" or error.problem.reason in DISK_REASONS:
                 raise
             # Every retry would fetch the same object. An engine that passes here takes its place.
             engine, origin = self._compile(steps, source)
@@ -134,11 +137,11 @@ class Job(threading.Thread):
             try:
                 return self._copier.from_offers(engines, key, peers), "Peer"
             except JobError as error:
-                if not (self._may_compile and error.problem.reason in COPY_FAULTS):
+                if not (self._may_compile and error.problem.reason in COPY_REASONS):
                     raise
         return (stored, "Store") if self._may_compile and (stored := self._copier.from_store()) else None
 
-    def _compile(self, steps: GpuSteps, source: Source) -> tuple[Artifact, str]:
+    def _compile(self, steps: GpuSteps, source: SourceFiles) -> tuple[Artifact, str]:
         self._report(EngineState.BUILDING, "starting", 0)
         try:
             return steps.compile(source.model, self._gpu.workspace_mib), "Compiled"
@@ -150,7 +153,7 @@ class Job(threading.Thread):
             raise
 
     @at_stage(Stage.VERIFY)
-    def _verify(self, steps: GpuSteps, source: Source, engine: Artifact) -> VerificationResult:
+    def _verify(self, steps: GpuSteps, source: SourceFiles, engine: Artifact) -> VerificationResult:
         built, assignment = (
             BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes()),
             self.order.assignment,
@@ -171,6 +174,6 @@ class Job(threading.Thread):
             raise _NoRoomError
 
     def _report(self, state: EngineState, message: str, progress: int | None = None) -> None:
-        previous, self.activity = self.activity, Activity(state, message[:200], progress)
+        previous, self.activity = self.activity, JobProgress(state, message[:200], progress)
         if state != previous.state:  # progress within a state can wait for the next tick
             self._on_change()

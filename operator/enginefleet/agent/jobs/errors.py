@@ -12,8 +12,8 @@ from enginefleet.diagnosis import Failure, Reason
 
 logger = logging.getLogger(__name__)
 
-DISK_FAULTS = (Reason.DISK_FULL, Reason.CACHE_NOT_WRITABLE)
-COPY_FAULTS = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)
+DISK_REASONS = (Reason.DISK_FULL, Reason.CACHE_NOT_WRITABLE)
+COPY_REASONS = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)
 
 
 class JobError(Exception):
@@ -36,7 +36,7 @@ def at_stage(stage: Stage, scope: Scope | None = None) -> Iterator[None]:
 def problem_of(error: Exception, stage: Stage, scope: Scope | None = None) -> Problem:
     failure = _as_failure(error)
     # A failed fetch has the model downloaded again, or the engine compiled. Neither mends a fault of this node.
-    if stage == Stage.FETCH and failure.reason not in COPY_FAULTS:
+    if stage == Stage.FETCH and failure.reason not in COPY_REASONS:
         stage = Stage.CHECK
     return with_default_scope(Problem.from_failure(failure, stage, scope))
 

@@ -3,12 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-from enginefleet.agent.assigned import Order
+from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.agent.cache.artifacts import Artifact
-from enginefleet.agent.cache.runtime_cache import Cache
-from enginefleet.agent.jobs.copying import Source
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
+from enginefleet.agent.jobs.copying import SourceFiles
 from enginefleet.agent.jobs.errors import at_stage
-from enginefleet.agent.jobs.subprocesses import Children
+from enginefleet.agent.jobs.subprocesses import SubprocessPool
 from enginefleet.agent.sandbox.host_memory import memory_limit, reference_bytes
 from enginefleet.agent.sandbox.results import copy_result, copy_results, read_result
 from enginefleet.agent.watchdog import Watchdog
@@ -25,12 +25,14 @@ from enginefleet.engine.task import (
     VerificationResult,
 )
 from enginefleet.formats import FORMATS
-from enginefleet.transfer.cancellation import Check
+from enginefleet.transfer.cancellation import CancelCheck
 from enginefleet.transfer.tree import tree_bytes
 
 
 class GpuSteps:
-    def __init__(self, order: Order, cache: Cache, children: Children, watchdog: Watchdog, base_bytes: int) -> None:
+    def __init__(
+        self, order: AssignedEngine, cache: RuntimeCache, children: SubprocessPool, watchdog: Watchdog, base_bytes: int
+    ) -> None:
         self._order, self._cache, self._children, self._watchdog = order, cache, children, watchdog
         self._revision, self._base_bytes = order.revision, base_bytes
         self._format = FORMATS[self._revision.format]
@@ -62,7 +64,7 @@ class GpuSteps:
                 return self._cache.engines.add(self._order.engine_key, built, self._order.owner)
 
     @at_stage(Stage.VERIFY)
-    def verify(self, source: Source, engine: Artifact, *, steady: bool) -> VerificationResult:
+    def verify(self, source: SourceFiles, engine: Artifact, *, steady: bool) -> VerificationResult:
         built = BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes())
         reference = reference_bytes(self._revision, built.instance_bytes, self._order.gpus[0].memory_mib << 20)
         task = self._task(source.model, reference).replace(samples=source.samples, engine=engine.files, steady=steady)
@@ -73,7 +75,7 @@ class GpuSteps:
         check_size("the model's inputs, outputs and profiles", verified.interface)
         return verified
 
-    def _earlier_plans(self, task: Task, check: Check) -> dict[str, Path]:
+    def _earlier_plans(self, task: Task, check: CancelCheck) -> dict[str, Path]:
         """Of a repository's networks that have not changed, in this model's other engines."""
         engines, owner, missing = self._cache.engines, self._order.owner, set(task.plan_keys.values())
         found: dict[str, Path] = {}
@@ -91,7 +93,7 @@ class GpuSteps:
         return task.replace(verbose=assignment.verbose_log, memory_limit_bytes=limit)
 
 
-def _collect(work: Path, files: Path, timing_cache: Path, check: Check) -> Artifact:
+def _collect(work: Path, files: Path, timing_cache: Path, check: CancelCheck) -> Artifact:
     if (work / TIMING_CACHE_FILE).exists():
         copy_result(work / TIMING_CACHE_FILE, files / TIMING_CACHE_FILE, check)
         (files / TIMING_CACHE_FILE).replace(timing_cache)

@@ -4,21 +4,21 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from enginefleet.agent.assigned import Order
+from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.agent.cache.artifacts import Artifact
 from enginefleet.agent.cache.disk import copy_file
 from enginefleet.agent.cache.published import EngineManifest, checksums
-from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import BUILT_FILE, BuildResult, VerificationResult
-from enginefleet.transfer.cancellation import Check
+from enginefleet.transfer.cancellation import CancelCheck
 from enginefleet.transfer.tree import file_digest
 
 _LARGE_FILE_BYTES = 1 << 20  # making room reads every entry, and some models have thousands of small files
 
 
-def check_plugins(runtime: Runtime, check: Check) -> None:
+def check_plugins(runtime: Runtime, check: CancelCheck) -> None:
     """They are published with the engine, under the checksums that the chart states."""
     for plugin in runtime.plugins:
         if not Path(plugin.path).is_file():
@@ -28,13 +28,13 @@ def check_plugins(runtime: Runtime, check: Check) -> None:
 
 
 def publish(
-    cache: Cache,
-    order: Order,
+    cache: RuntimeCache,
+    order: AssignedEngine,
     source: Artifact,
     engine: Artifact,
     origin: str,
     verified: VerificationResult,
-    check: Check,
+    check: CancelCheck,
 ) -> None:
     revision = order.assignment.revision
     plugins = revision.runtime.plugins

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from enginefleet.agent.cache.disk import Scratch
-from enginefleet.agent.sandbox.runner import Child, Sandbox
+from enginefleet.agent.sandbox.runner import Sandbox, SandboxedProcess
 
 
-class Children:
+class SubprocessPool:
     def __init__(self, sandbox: Sandbox, scratch: Scratch) -> None:
         self._sandbox, self._scratch = sandbox, scratch
-        self._waiting: dict[str, Child] = {}
+        self._waiting: dict[str, SandboxedProcess] = {}
         self._cleanup = ExitStack()
 
     def expect(self, module: str) -> None:
@@ -21,7 +21,7 @@ class Children:
             self._waiting[module] = self._cleanup.enter_context(self._sandbox.prepare(module, directory))
 
     @contextmanager
-    def take(self, module: str) -> Iterator[Child]:
+    def take(self, module: str) -> Iterator[SandboxedProcess]:
         self.expect(module)
         with self._cleanup.pop_all():
             yield self._waiting.pop(module)

@@ -23,7 +23,7 @@ _GPU_DEVICES = ("nvidia*", "nvhost*", "nvmap", "nvgpu/*/*", "dri/render*")
 _OPEN_TO_ALL = stat.S_IROTH | stat.S_IWOTH
 
 
-def child_environment(gpu_uuids: Sequence[str], directory: Path) -> dict[str, str]:
+def subprocess_environment(gpu_uuids: Sequence[str], directory: Path) -> dict[str, str]:
     inherited = (name for name in os.environ if name.startswith(_INHERITED) and not name.endswith("_tcp_if_exclude"))
     environment = {name: os.environ[name] for name in inherited} | _OVER_LOOPBACK
     environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpu_uuids), "HOME": str(directory), "TMPDIR": str(directory)}

@@ -33,7 +33,7 @@ def reference_bytes(revision: Revision, instance_bytes: int, gpu_bytes: int) -> 
     return min(2 * max(instance_bytes, 0) + _ATTENTION_BYTES_PER_PAIR * tokens**2, 2 * gpu_bytes)
 
 
-def held_bytes(processes: Iterable[psutil.Process]) -> int:
+def used_bytes(processes: Iterable[psutil.Process]) -> int:
     """Mapped files do not count: the kernel can drop them, and each MPI rank maps the same libraries and weights."""
     total = 0
     for process in processes:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import IO
 
-from enginefleet.transfer.cancellation import Check, carry_on
+from enginefleet.transfer.cancellation import CancelCheck, never_cancel
 from enginefleet.transfer.tree import write_file
 
 _LARGEST_JSON_BYTES = 16 << 20
@@ -15,13 +15,13 @@ def read_result(path: Path) -> bytes:
         return result.read(_LARGEST_JSON_BYTES) or b""  # None, of a pipe
 
 
-def copy_result(path: Path | str, target: Path, check: Check, directory: int | None = None) -> str:
+def copy_result(path: Path | str, target: Path, check: CancelCheck, directory: int | None = None) -> str:
     """Copied, not moved: the child may have kept a way to write to its own files. Returns the digest."""
     with _open(path, directory) as result:
         return write_file(result, target, check)
 
 
-def copy_results(top: Path, target: Path, check: Check = carry_on) -> dict[str, str]:
+def copy_results(top: Path, target: Path, check: CancelCheck = never_cancel) -> dict[str, str]:
     digests = {}
     for parent, _, names, descriptor in os.fwalk(top):
         for name in names:

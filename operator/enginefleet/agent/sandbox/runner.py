@@ -18,8 +18,8 @@ from typing import IO, Any
 import psutil
 from pydantic import ValidationError
 
-from enginefleet.agent.sandbox.environment import child_environment, gpu_groups
-from enginefleet.agent.sandbox.host_memory import held_bytes
+from enginefleet.agent.sandbox.environment import gpu_groups, subprocess_environment
+from enginefleet.agent.sandbox.host_memory import used_bytes
 from enginefleet.agent.sandbox.isolation import isolated
 from enginefleet.agent.sandbox.results import read_result
 from enginefleet.agent.watchdog import CancelledError
@@ -35,7 +35,7 @@ _NODE_RESERVE_BYTES = 512 << 20  # above the kubelet's default, at which it star
 
 
 @dataclass(frozen=True)
-class Child:
+class SandboxedProcess:
     directory: Path
     run: Callable[[Task], None]
     """Returns if the child succeeded, whatever it printed. Otherwise raises the cause."""
@@ -54,12 +54,12 @@ class Sandbox:
     _pids: set[int] = field(default_factory=set, init=False)
 
     @contextmanager
-    def prepare(self, module: str, directory: Path) -> Iterator[Child]:
+    def prepare(self, module: str, directory: Path) -> Iterator[SandboxedProcess]:
         """Start a child ahead of its task, so that it loads its libraries meanwhile."""
         with self._start(module, directory) as child:
             self._pids.add(child.pid)
             try:
-                yield Child(directory, partial(self._run, child, directory))
+                yield SandboxedProcess(directory, partial(self._run, child, directory))
             finally:
                 if child.returncode is None:  # it never got a task
                     self._end(child)
@@ -99,7 +99,7 @@ class Sandbox:
             subprocess.Popen,
             [sys.executable, "-P", "-u", "-m", module],
             cwd=directory,
-            env=child_environment(self.gpu_uuids, directory),
+            env=subprocess_environment(self.gpu_uuids, directory),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -120,7 +120,7 @@ class Sandbox:
             if time.monotonic() > deadline:
                 raise Failure(Reason.BUILD_TIMEOUT, f"killed at the time limit of {self.timeout_seconds} s")
             # CUDA reserves far more address space than it uses, so an rlimit cannot do this.
-            if limit and held_bytes(self._processes()) > limit:
+            if limit and used_bytes(self._processes()) > limit:
                 setting = "agent.resources" if limit == self.memory_limit_bytes else "agent.buildMemoryBaseMiB"
                 message = f"killed at the memory limit of {limit >> 20} MiB, which the chart value {setting} raises"
                 raise Failure(Reason.HOST_OUT_OF_MEMORY, message)

@@ -4,14 +4,16 @@ import asyncio
 from contextlib import closing, suppress
 
 from enginefleet.controller.views.router import ADMIN_PORT, RouterCounters
-from enginefleet.transfer.pod_http import ask
+from enginefleet.transfer.pod_http import get_from_pod
 
 _SECONDS, _LARGEST_BYTES = 1.0, 16 << 10
 
 
 def read(pod_ip: str) -> RouterCounters | None:
     with suppress(OSError, ValueError):
-        return RouterCounters.model_validate_json(ask(pod_ip, ADMIN_PORT, "/counters", _SECONDS, _LARGEST_BYTES))
+        return RouterCounters.model_validate_json(
+            get_from_pod(pod_ip, ADMIN_PORT, "/counters", _SECONDS, _LARGEST_BYTES)
+        )
     return None
 
 

@@ -29,7 +29,7 @@ def with_annotations(secret: dict[str, str], name: str, token_directory: Path) -
         if kserve.ACCESS_KEY in secret and "AWS_REGION" not in secret:
             raise Failure(failure.reason, unread) from failure
         return secret, "" if "AWS_REGION" in secret else f". If the store is not AWS: {unread}"
-    secret = secret | kserve.annotated(metadata.get("annotations", {}))
+    secret = secret | kserve.keys_from_annotations(metadata.get("annotations", {}))
     if config_map := secret.get(kserve.CA_CONFIG_MAP):
         data = _get(token_directory, "configmaps", config_map, "application/json").get("data", {})
         secret = {"ca.crt": data.get("cabundle.crt", "")} | secret

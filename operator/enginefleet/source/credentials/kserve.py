@@ -34,13 +34,13 @@ def is_on(value: str | None) -> bool:
     return (value or "0").lower() not in ("0", "false")
 
 
-def annotated(annotations: Mapping[str, str]) -> dict[str, str]:
+def keys_from_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
     """As the keys that KServe takes in their place."""
     values = {key: annotations.get(f"serving.kserve.io/{name}", "").strip() for name, key in _ANNOTATIONS.items()}
     return {key: value for key, value in values.items() if value}
 
 
-def translated(secret: Mapping[str, str]) -> dict[str, str]:
+def translate_keys(secret: Mapping[str, str]) -> dict[str, str]:
     """Our own keys win."""
     ours = {RENAMED[key]: value for key, value in secret.items() if key in RENAMED}
     if endpoint := secret.get(ENDPOINT):

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-from enginefleet.source.credentials.settings import CREDENTIAL_KEYS, Settings, proxies
+from enginefleet.source.credentials.settings import CREDENTIAL_KEYS, FetchSettings, proxies
 
 _USERINFO = re.compile(r"(?<=://)([^/\s]*)@")
 _QUERY = re.compile(r"(?<=\S)\?[^\s'\"]+")
 _SHORTEST_SECRET = 6  # Hiding shorter ones would eat ordinary words.
 
 
-def redact(text: str, uris: Iterable[str], settings: Settings) -> str:
+def redact(text: str, uris: Iterable[str], settings: FetchSettings) -> str:
     text = _QUERY.sub("", _USERINFO.sub("", text))
     for secret in sorted(_secrets(uris, settings), key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
@@ -19,7 +19,7 @@ def redact(text: str, uris: Iterable[str], settings: Settings) -> str:
     return " ".join(text.split())
 
 
-def _secrets(uris: Iterable[str], settings: Settings) -> set[str]:
+def _secrets(uris: Iterable[str], settings: FetchSettings) -> set[str]:
     urls = list(uris)
     secrets = set()
     for values in (settings.tenant, settings.administrator):

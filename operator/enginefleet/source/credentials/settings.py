@@ -44,7 +44,7 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 
 @dataclass(frozen=True)
-class Settings:
+class FetchSettings:
     tenant: Mapping[str, str] = field(repr=False)
     administrator: Mapping[str, str] = field(repr=False)
     hint: str = ""
@@ -58,10 +58,10 @@ class Settings:
             {key: value for key, value in values.items() if key not in keys}
             for values in (self.tenant, self.administrator)
         )
-        return Settings(tenant, administrator, self.hint)
+        return FetchSettings(tenant, administrator, self.hint)
 
 
-def read_settings(request: FetchRequest) -> Settings:
+def read_settings(request: FetchRequest) -> FetchSettings:
     tenant, hint = {}, ""
     if request.secret_directory:
         for key in (*_VARIABLES, CA_KEY, GOOGLE_KEY, SAMPLES_HEADERS, *kserve.KEYS):
@@ -70,7 +70,7 @@ def read_settings(request: FetchRequest) -> Settings:
                 tenant[key] = _read(file)
     if request.secret_name and request.token_directory and not tenant.get("AWS_ENDPOINT_URL"):
         tenant, hint = with_annotations(tenant, request.secret_name, Path(request.token_directory))
-    tenant = kserve.translated(tenant)
+    tenant = kserve.translate_keys(tenant)
     administrator = {
         key: os.environ[name].strip() for key in _VARIABLES for name in _spellings(key) if name in os.environ
     }
@@ -80,7 +80,7 @@ def read_settings(request: FetchRequest) -> Settings:
             raise Failure(Reason.INVALID_SPEC, f"the value of {key} must be one line of ASCII text")
         if key in PROXY_KEYS and not all(map(_is_proxy_url, proxies({key: value}))):
             raise Failure(Reason.INVALID_SPEC, f"{key} must be http://[USER:PASSWORD@]HOST:PORT, percent-encoded")
-    return Settings(tenant, administrator, hint)
+    return FetchSettings(tenant, administrator, hint)
 
 
 def proxies(values: Mapping[str, str]) -> tuple[str, ...]:
@@ -89,7 +89,7 @@ def proxies(values: Mapping[str, str]) -> tuple[str, ...]:
 
 
 @contextmanager
-def network_environment(settings: Settings, ca_bundle: str | None) -> Iterator[None]:
+def network_environment(settings: FetchSettings, ca_bundle: str | None) -> Iterator[None]:
     """Set the variables from which every library, its credential lookups too, takes proxies and roots."""
     before = dict(os.environ)
     with tempfile.TemporaryDirectory() as directory:

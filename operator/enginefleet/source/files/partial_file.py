@@ -8,15 +8,15 @@ from pathlib import Path
 
 from enginefleet.api.names import fingerprint
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.errors import Interruption
-from enginefleet.transfer.cancellation import Pace
-from enginefleet.transfer.parallel import each
+from enginefleet.source.errors import RetryableFailure
+from enginefleet.transfer.cancellation import RateMonitor
+from enginefleet.transfer.parallel import parallel_map
 
 PART_BYTES, PARTS_AT_ONCE = 32 << 20, 4
 ATTEMPTS = 4
 
 
-class Room:
+class SizeLimit:
     """A limit on bytes, which several files may share."""
 
     def __init__(self, size: int, limit: str) -> None:
@@ -30,16 +30,16 @@ class Room:
             self.left -= size
 
 
-class OnDisk(Exception):
+class AlreadyOnDisk(Exception):
     """Ends a download whose content is a local file already."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
 
-class Sink:
-    def __init__(self, path: Path, name: str, rooms: list[Room], shelf: Path) -> None:
-        self.path, self.name, self.pace = path, name, Pace(name)
+class PartialFile:
+    def __init__(self, path: Path, name: str, rooms: list[SizeLimit], shelf: Path) -> None:
+        self.path, self.name, self.pace = path, name, RateMonitor(name)
         self._file, self._lock = path.open("wb"), threading.Lock()
         self._rooms, self._taken, self._shelf = rooms, 0, shelf
         self._may_divide = True
@@ -47,7 +47,7 @@ class Sink:
         self.etag: str | None = None
         self.sha256: str | None = None
         """What the source says that the content must have."""
-        self.parts = [Part(self, 0, None)]
+        self.parts = [FilePart(self, 0, None)]
 
     @property
     def written(self) -> int:
@@ -67,24 +67,24 @@ class Sink:
         if self.resumable and (announced, etag) == (self.announced, self.etag):
             return
         self.announced, self.etag = announced, etag
-        self.parts = [Part(self, 0, announced)]
+        self.parts = [FilePart(self, 0, announced)]
         self._file.truncate(0)
         self._reserve(announced or 0)
         if self.shelved and self.shelved.exists():
-            raise OnDisk(self.shelved)
+            raise AlreadyOnDisk(self.shelved)
         if announced and announced > (free := shutil.disk_usage(self.path).free):
             raise Failure(Reason.DISK_FULL, f"a file has {announced} bytes, and {free} are free")
         if in_parts and self._may_divide and etag and announced and announced > PART_BYTES:
             starts = range(0, announced, PART_BYTES)
-            self.parts = [Part(self, start, min(PART_BYTES, announced - start)) for start in starts]
+            self.parts = [FilePart(self, start, min(PART_BYTES, announced - start)) for start in starts]
 
     def fill(self, fetch: Callable[["Part"], object]) -> None:
-        each(fetch, [part for part in self.parts if part.written != part.size], PARTS_AT_ONCE)
+        parallel_map(fetch, [part for part in self.parts if part.written != part.size], PARTS_AT_ONCE)
 
-    def spoilt(self, fault: str) -> Interruption:
+    def spoilt(self, fault: str) -> RetryableFailure:
         """The next attempt starts over, and asks for no ranges."""
         self.etag, self._may_divide = None, False
-        return Interruption(Reason.SOURCE_UNAVAILABLE, f"{self.name} {fault}")
+        return RetryableFailure(Reason.SOURCE_UNAVAILABLE, f"{self.name} {fault}")
 
     def write_at(self, offset: int, chunk: bytes) -> None:
         with self._lock:
@@ -99,7 +99,7 @@ class Sink:
         self._reserve(size)
         self.path.unlink()
         os.link(path, self.path)
-        self.announced, self.parts = size, [Part(self, 0, size, written=size)]
+        self.announced, self.parts = size, [FilePart(self, 0, size, written=size)]
 
     def close(self) -> None:
         """A download that was given up ends at its next write."""
@@ -118,10 +118,10 @@ class Sink:
             self._taken = size
 
 
-class Part:
+class FilePart:
     """A stretch of the file, with the methods of a file that the libraries call."""
 
-    def __init__(self, sink: Sink, start: int, size: int | None, written: int = 0) -> None:
+    def __init__(self, sink: PartialFile, start: int, size: int | None, written: int = 0) -> None:
         self._sink, self.start, self.size, self.written = sink, start, size, written
 
     @property
@@ -150,7 +150,7 @@ class Part:
         """Nothing to do: the same bytes are about to be written again."""
 
 
-class Tries:
+class RetryCounter:
     """Counts failures in a row. An attempt that got further than any before starts the count anew."""
 
     def __init__(self, progress: Callable[[], int]) -> None:

@@ -7,8 +7,8 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CONNECT_SECONDS, Context
-from enginefleet.source.credentials.settings import Settings
+from enginefleet.source.base import CONNECT_SECONDS, FetchContext
+from enginefleet.source.credentials.settings import FetchSettings
 from enginefleet.source.errors import network_failure
 from enginefleet.source.network.guard import unguarded
 from enginefleet.transfer import aws
@@ -17,7 +17,7 @@ _PASSING = ("IDPCommunicationError", "Throttling", "ThrottlingException", "Reque
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
 
-def session_for(settings: Settings, region: str | None) -> boto3.Session:
+def session_for(settings: FetchSettings, region: str | None) -> boto3.Session:
     """The Secret's keys if it has any, or else the default chain, which starts with the environment."""
     key, secret = map(settings.tenant.get, _KEYS)
     if bool(key) != bool(secret):
@@ -31,7 +31,7 @@ def session_for(settings: Settings, region: str | None) -> boto3.Session:
     )
 
 
-def registry_login(host: re.Match[str], context: Context) -> str | None:
+def registry_login(host: re.Match[str], context: FetchContext) -> str | None:
     settings, region = context.settings, host["region"]
     if settings.get("AWS_ENDPOINT_URL"):  # the keys are that store's
         settings = settings.without(*_KEYS)

@@ -7,12 +7,12 @@ from pathlib import Path
 import requests
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, Context
+from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, FetchContext
 from enginefleet.source.errors import network_failure, status_failure
 from enginefleet.source.network.guard import unguarded
 from enginefleet.source.network.origins import host_of
 from enginefleet.source.network.session import checked_session
-from enginefleet.source.registry.pull_secrets import basic, token_in
+from enginefleet.source.registry.pull_secrets import basic_authorization, parse_token
 
 _VARIABLES = ("AZURE_AUTHORITY_HOST", "AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
 _SCOPE = "https://containerregistry.azure.net/.default"  # good for nothing but registries
@@ -20,7 +20,7 @@ _AUTHORITY_ENDINGS = {"io": ".com", "cn": ".cn", "us": ".us"}
 _USER = "00000000-0000-0000-0000-000000000000"
 
 
-def registry_login(host: re.Match[str], context: Context) -> str | None:
+def registry_login(host: re.Match[str], context: FetchContext) -> str | None:
     authority, tenant, client, file = values = [os.environ.get(name, "") for name in _VARIABLES]
     # The national clouds have other operators, so a token stays in the one that issued it.
     if not all(values) or not (host_of(authority) or "").endswith(_AUTHORITY_ENDINGS[host["cloud"]]):
@@ -41,7 +41,7 @@ def registry_login(host: re.Match[str], context: Context) -> str | None:
     grant = {"grant_type": "access_token", "service": host[0], "tenant": tenant, "access_token": token}
     with checked_session(context.guard.check_url) as session:
         password = _exchange(session, f"https://{host[0]}/oauth2/exchange", grant, "refresh_token")
-    return basic(f"{_USER}:{password}".encode())
+    return basic_authorization(f"{_USER}:{password}".encode())
 
 
 def _exchange(session: requests.Session, url: str, grant: dict[str, str], wanted: str) -> str:
@@ -51,7 +51,7 @@ def _exchange(session: requests.Session, url: str, grant: dict[str, str], wanted
     except requests.RequestException as error:
         raise network_failure(error, url) from error
     if reply.status_code == 200:
-        return token_in(reply.content, url, wanted)
+        return parse_token(reply.content, url, wanted)
     # Entra refuses with 400 too, and says which of the federated credential's fields is wrong.
     cause = re.search(r"AADSTS\d+[^\\\"]{0,400}", reply.text)
     failure = status_failure(reply.status_code, url, cause[0] if cause else "")

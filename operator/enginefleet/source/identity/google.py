@@ -11,13 +11,13 @@ from google.auth.transport.requests import Request
 from google.oauth2 import service_account
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import Context
+from enginefleet.source.base import FetchContext
 from enginefleet.source.credentials.settings import GOOGLE_KEY
 from enginefleet.source.errors import network_failure
 from enginefleet.source.network.guard import unguarded
 from enginefleet.source.network.origins import is_same_origin
 from enginefleet.source.network.session import checked_session
-from enginefleet.source.registry.pull_secrets import basic
+from enginefleet.source.registry.pull_secrets import basic_authorization
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]  # with which GKE's nodes pull images too
 _GOOGLE_TOKEN_URI = "https://oauth2.googleapis.com/token"
@@ -25,7 +25,7 @@ _PROXY_HINT = ". Behind a proxy, NO_PROXY needs both metadata.google.internal an
 
 
 class GoogleIdentity:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: FetchContext) -> None:
         self._guard, self._key = context.guard, context.settings.get(GOOGLE_KEY)
         self._credentials = _key_credentials(self._key) if self._key else _pod_credentials()
 
@@ -54,7 +54,7 @@ class GoogleIdentity:
             self._guard.check_url(url)
 
 
-def registry_login(host: re.Match[str], context: Context) -> str | None:
+def registry_login(host: re.Match[str], context: FetchContext) -> str | None:
     identity = GoogleIdentity(context)
     try:
         token = identity.token()
@@ -62,7 +62,7 @@ def registry_login(host: re.Match[str], context: Context) -> str | None:
         raise identity.failure(error) from error
     except TransportError as error:
         raise network_failure(error, "a Google access token") from error
-    return token and basic(f"oauth2accesstoken:{token}".encode())
+    return token and basic_authorization(f"oauth2accesstoken:{token}".encode())
 
 
 def _key_credentials(key: str) -> Credentials:

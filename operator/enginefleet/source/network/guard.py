@@ -15,7 +15,7 @@ from enginefleet.source.network.policy import check_address, check_host
 
 
 @dataclass(frozen=True)
-class Guard:
+class NetworkGuard:
     policy: SourcePolicy
     administrator_proxies: tuple[str, ...] = ()
     """These may be local, as a proxy on the node is."""
@@ -47,7 +47,7 @@ class Guard:
             yield
 
 
-_active: ContextVar[Guard | None] = ContextVar("guard", default=None)
+_active: ContextVar[NetworkGuard | None] = ContextVar("guard", default=None)
 
 
 def unguarded() -> AbstractContextManager[None]:
@@ -56,7 +56,7 @@ def unguarded() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _activated(guard: Guard | None) -> Iterator[None]:
+def _activated(guard: NetworkGuard | None) -> Iterator[None]:
     token = _active.set(guard)
     try:
         yield

@@ -9,7 +9,7 @@ from requests.adapters import HTTPAdapter
 
 from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS
 from enginefleet.source.errors import network_failure, status_failure
-from enginefleet.source.files.partial_file import PARTS_AT_ONCE, Part, Sink
+from enginefleet.source.files.partial_file import PARTS_AT_ONCE, FilePart, PartialFile
 from enginefleet.source.files.saver import FILES_AT_ONCE
 
 CONNECTIONS = FILES_AT_ONCE * PARTS_AT_ONCE
@@ -48,7 +48,7 @@ def checked_session(check_url: Callable[[str], None], private_headers: Collectio
 
 
 @contextmanager
-def getting(session: requests.Session, url: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
+def streaming_get(session: requests.Session, url: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
     headers = {**headers, "Accept-Encoding": "identity"}
     try:
         with session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, READ_SECONDS)) as reply:
@@ -57,7 +57,7 @@ def getting(session: requests.Session, url: str, headers: Mapping[str, str]) -> 
         raise network_failure(error, url) from error
 
 
-def stream(session: requests.Session, url: str, headers: Mapping[str, str], sink: Sink) -> None:
+def stream(session: requests.Session, url: str, headers: Mapping[str, str], sink: PartialFile) -> None:
     def restart(reply: requests.Response) -> bool:
         """Whether this reply was the whole of it."""
         has_ranges = reply.headers.get("Accept-Ranges") == "bytes"
@@ -66,16 +66,16 @@ def stream(session: requests.Session, url: str, headers: Mapping[str, str], sink
             copy_body(reply, sink.parts[0], sink)
         return is_whole
 
-    def resume(part: Part) -> None:
+    def resume(part: FilePart) -> None:
         ranged = {**headers, "Range": part.range_from(part.written), "If-Range": sink.etag or ""}
-        with getting(session, url, ranged) as reply:
+        with streaming_get(session, url, ranged) as reply:
             if reply.status_code == 200 and len(sink.parts) == 1:
                 sink.start(_announced_size(reply), _strong_etag(reply))
                 part = sink.parts[0]
             copy_body(reply, part, sink)
 
     if not sink.resumable:
-        with getting(session, url, headers) as reply:
+        with streaming_get(session, url, headers) as reply:
             if reply.status_code != 200:
                 raise status_failure(reply.status_code, url)
             if restart(reply):
@@ -83,7 +83,7 @@ def stream(session: requests.Session, url: str, headers: Mapping[str, str], sink
     sink.fill(resume)
 
 
-def copy_body(reply: requests.Response, part: Part, sink: Sink) -> None:
+def copy_body(reply: requests.Response, part: FilePart, sink: PartialFile) -> None:
     """A server may answer a request for a range with the whole file."""
     if reply.status_code == 200:
         if len(sink.parts) > 1:

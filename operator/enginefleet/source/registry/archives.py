@@ -32,7 +32,7 @@ class _Member(tarfile.TarInfo):
 
 
 @contextmanager
-def opened(layer: Path, what: str) -> Iterator[tarfile.TarFile]:
+def open_layer(layer: Path, what: str) -> Iterator[tarfile.TarFile]:
     """The first bytes tell the compression, since media types often do not. Nothing is unpacked before it is read."""
     with layer.open("rb") as file:
         magic = int.from_bytes(file.read(4), "little")

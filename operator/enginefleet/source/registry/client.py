@@ -11,13 +11,13 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 from requests.utils import parse_dict_header
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CHUNK_BYTES, Context
+from enginefleet.source.base import CHUNK_BYTES, FetchContext
 from enginefleet.source.errors import status_failure
-from enginefleet.source.files.partial_file import Part, Sink
-from enginefleet.source.network.session import checked_session, copy_body, getting
+from enginefleet.source.files.partial_file import FilePart, PartialFile
+from enginefleet.source.network.session import checked_session, copy_body, streaming_get
 from enginefleet.source.registry.cloud_login import CloudLogin
-from enginefleet.source.registry.pull_secrets import logins_for, token_in
-from enginefleet.source.registry.reference import DIGEST, DOCKER_HUB, Reference
+from enginefleet.source.registry.pull_secrets import logins_for, parse_token
+from enginefleet.source.registry.reference import DIGEST, DOCKER_HUB, ImageReference
 
 _LARGEST_DOCUMENT_BYTES = 4 << 20  # as registries limit a manifest
 _MANIFEST_TYPES = (
@@ -28,7 +28,7 @@ _MANIFEST_TYPES = (
 )
 
 
-class Descriptor(BaseModel):
+class OciDescriptor(BaseModel):
     media_type: str = Field("", alias="mediaType")
     digest: str = Field(pattern=f"^{DIGEST}$")
     size: int = Field(ge=0)
@@ -36,18 +36,18 @@ class Descriptor(BaseModel):
     platform: dict[str, object] | None = None
 
 
-class Manifest(BaseModel):
-    config: Descriptor | None = None
-    layers: list[Descriptor] = []
-    manifests: list[Descriptor] = []
+class OciManifest(BaseModel):
+    config: OciDescriptor | None = None
+    layers: list[OciDescriptor] = []
+    manifests: list[OciDescriptor] = []
 
 
 class _ImageConfig(BaseModel):
     diff_ids: list[str] = Field(validation_alias=AliasPath("rootfs", "diff_ids"))
 
 
-class Registry:
-    def __init__(self, reference: Reference, context: Context) -> None:
+class RegistryClient:
+    def __init__(self, reference: ImageReference, context: FetchContext) -> None:
         self._reference, self._guard = reference, context.guard
         plain = (context.settings.get("OCI_HTTP_REGISTRIES") or "").lower().replace(",", " ").split()
         self._is_plain = reference.registry in plain
@@ -60,7 +60,7 @@ class Registry:
         self._authorization: dict[str, str] = {}
         self._challenge = ""
 
-    def manifest(self, version: str) -> tuple[str, Manifest]:
+    def manifest(self, version: str) -> tuple[str, OciManifest]:
         """With its digest, as worked out here."""
         what = f"the manifest {version} of {self._reference.registry}/{self._reference.repository}"
         with self._getting(f"manifests/{version}", {"Accept": ", ".join(_MANIFEST_TYPES)}) as reply:
@@ -69,12 +69,12 @@ class Registry:
         if ":" in version and digest != version:
             raise Failure(Reason.CHECKSUM_MISMATCH, f"{what} arrived with the digest {digest}")
         try:
-            return digest, Manifest.model_validate_json(content)
+            return digest, OciManifest.model_validate_json(content)
         except ValidationError as error:
             fault = error.errors()[0]
             raise Failure(Reason.UNUSABLE_IMAGE, f"{what} is malformed at {fault['loc']}: {fault['msg']}") from None
 
-    def unpacked_digests(self, config: Descriptor) -> list[str]:
+    def unpacked_digests(self, config: OciDescriptor) -> list[str]:
         """`rootfs.diff_ids`: one for each layer of a container's image, and none in an artifact."""
         with self._getting(f"blobs/{config.digest}", {}) as reply:
             if reply.status_code == 404:  # some clients do not push an empty one
@@ -85,8 +85,8 @@ class Registry:
         except ValidationError:
             return []
 
-    def blob(self, layer: Descriptor, sink: Sink) -> None:
-        def fetch(part: Part) -> None:
+    def blob(self, layer: OciDescriptor, sink: PartialFile) -> None:
+        def fetch(part: FilePart) -> None:
             ranged = {"Range": part.range_from(part.written)} if part.written or len(sink.parts) > 1 else {}
             with self._getting(f"blobs/{layer.digest}", ranged) as reply:
                 if reply.status_code == 404:  # which would pass for a file that the image does not have
@@ -102,7 +102,7 @@ class Registry:
         """Logs in when challenged, also when a token runs out, with each login in turn."""
         authorization, candidates = self._authorization, None
         while True:
-            with getting(self._session, f"{self._url}/{path}", {**headers, **authorization}) as reply:
+            with streaming_get(self._session, f"{self._url}/{path}", {**headers, **authorization}) as reply:
                 if reply.status_code not in (401, 403):
                     self._authorization = authorization
                     yield reply
@@ -128,10 +128,10 @@ class Registry:
             url = f"{realm}{'&' if '?' in realm else '?'}{urlencode(query)}"
             # The identity comes last: a public image must not wait for a metadata server that is not there.
             for login in chain(self._logins, [None], self._cloud_logins(realm)):
-                with getting(self._session, url, {"Authorization": login} if login else {}) as reply:
+                with streaming_get(self._session, url, {"Authorization": login} if login else {}) as reply:
                     if reply.status_code in (401, 403):
                         continue
-                    token = token_in(_document(reply, f"the token server {realm}"), realm, "token", "access_token")
+                    token = parse_token(_document(reply, f"the token server {realm}"), realm, "token", "access_token")
                 yield f"Bearer {token}"
 
     def _cloud_logins(self, url: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 
 from enginefleet.api.source import registries
-from enginefleet.source.base import Context
+from enginefleet.source.base import FetchContext
 from enginefleet.source.network.origins import host_of, is_same_origin
 
 
@@ -26,14 +26,14 @@ _CLOUDS = (
 
 
 class CloudLogin:
-    def __init__(self, cloud: _Cloud, host: re.Match[str], context: Context) -> None:
+    def __init__(self, cloud: _Cloud, host: re.Match[str], context: FetchContext) -> None:
         self._cloud, self._host, self._context = cloud, host, context
         self._lock = threading.Lock()
         self.finding = ""
         """What came of the last try, to end the message of a refusal."""
 
     @classmethod
-    def of(cls, registry: str, context: Context) -> "CloudLogin | None":
+    def of(cls, registry: str, context: FetchContext) -> "CloudLogin | None":
         host = registry.removesuffix(":443")
         return next((cls(cloud, found, context) for cloud in _CLOUDS if (found := cloud.hosts.fullmatch(host))), None)
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import IO, Generic, TypeVar
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.files.partial_file import Room
-from enginefleet.source.registry.archives import opened
-from enginefleet.transfer.listing import MOST_NAMES
+from enginefleet.source.files.partial_file import SizeLimit
+from enginefleet.source.registry.archives import open_layer
+from enginefleet.transfer.listing import MAX_NAMES
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _MOST_LINKS, _MOST_MEMBERS = 40, 1_000_000
@@ -29,10 +29,10 @@ class _Link:
     target: str
 
 
-class Layers(Generic[_Remote]):
+class LayeredFiles(Generic[_Remote]):
     """A file is on disk, or is a `_Remote` that its owner fetches when it is asked for."""
 
-    def __init__(self, root: str, directory: Path, room: Room) -> None:
+    def __init__(self, root: str, directory: Path, room: SizeLimit) -> None:
         """Only what lies below `root`, such as "/models/", is kept. The rest counts towards `room` all the same."""
         self._root, self._directory, self._room = root, directory, room
         self._entries: dict[str, Path | _Link | _Remote] = {}
@@ -43,7 +43,7 @@ class Layers(Generic[_Remote]):
 
     def unpack(self, layer: Path, what: str) -> None:
         lower = set(self._entries)
-        with opened(layer, what) as archive:
+        with open_layer(layer, what) as archive:
             for count, member in enumerate(iter(archive.next, None)):
                 if count >= _MOST_MEMBERS:
                     raise Failure(Reason.MODEL_TOO_LARGE, f"{what} has more than {_MOST_MEMBERS} files")
@@ -100,8 +100,8 @@ class Layers(Generic[_Remote]):
 
     def _put(self, path: str, entry: Path | _Link | _Remote) -> None:
         self._entries[path] = entry
-        if len(self._entries) > MOST_NAMES:
-            raise Failure(Reason.MODEL_TOO_LARGE, f"the image has more than {MOST_NAMES} files in {self._root}")
+        if len(self._entries) > MAX_NAMES:
+            raise Failure(Reason.MODEL_TOO_LARGE, f"the image has more than {MAX_NAMES} files in {self._root}")
 
     def _store(self, content: IO[bytes]) -> Path:
         path = self._directory / str(next(self._numbers))

@@ -17,7 +17,7 @@ _URI = re.compile(
 
 
 @dataclass(frozen=True)
-class Reference:
+class ImageReference:
     registry: str
     repository: str
     version: str
@@ -33,11 +33,11 @@ class Reference:
         return f"oci://{self.image}/{self.path}"
 
 
-def parse_reference(uri: str) -> Reference:
+def parse_reference(uri: str) -> ImageReference:
     if not (parts := _URI.fullmatch(uri)):
         message = "the URI must have the form oci://REGISTRY/REPOSITORY[:TAG][@sha256:DIGEST], in lower case"
         raise Failure(Reason.INVALID_SPEC, f"{message}; a /PATH may follow the tag or digest")
     registry, repository = (parts["registry"] or DOCKER_HUB).lower(), parts["repository"]
     if registry == DOCKER_HUB and "/" not in repository:
         repository = f"library/{repository}"
-    return Reference(registry, repository, parts["digest"] or parts["tag"] or "latest", parts["path"] or "")
+    return ImageReference(registry, repository, parts["digest"] or parts["tag"] or "latest", parts["path"] or "")

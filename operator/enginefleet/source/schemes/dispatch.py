@@ -3,8 +3,8 @@
 import re
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import Context, Source
-from enginefleet.source.files.saver import asked
+from enginefleet.source.base import FetchContext, Source
+from enginefleet.source.files.saver import call_with_retries
 from enginefleet.source.network.policy import check_scheme
 from enginefleet.source.registry.reference import parse_reference
 
@@ -16,7 +16,7 @@ def canonical_uri(uri: str) -> str:
     return f"{uri}/" if re.fullmatch(r"hf://[^/]+/[^/]+?([@:]refs/pr/\d+)?", uri) else uri
 
 
-def open_source(context: Context) -> Source:
+def open_source(context: FetchContext) -> Source:
     scheme = context.request.uri.partition("://")[0]
     check_scheme(context.request.policy, scheme)
     match scheme:
@@ -25,23 +25,23 @@ def open_source(context: Context) -> Source:
 
             return HttpSource(context)
         case "hf":
-            from enginefleet.source.schemes.huggingface import HubSource
+            from enginefleet.source.schemes.huggingface import HuggingFaceSource
 
-            return HubSource(context)
+            return HuggingFaceSource(context)
         case "s3":
             from enginefleet.source.schemes.s3 import S3Source
 
-            return asked("the credentials", lambda _: S3Source(context))
+            return call_with_retries("the credentials", lambda _: S3Source(context))
         case "gs":
             from enginefleet.source.schemes.gcs import GcsSource
 
-            return asked("the credentials", lambda _: GcsSource(context))
+            return call_with_retries("the credentials", lambda _: GcsSource(context))
         case "oci":
             from enginefleet.source.schemes.oci import OciSource
 
             return OciSource(context)
         case "pvc":
-            from enginefleet.source.schemes.pvc import ClaimSource
+            from enginefleet.source.schemes.pvc import PvcSource
 
-            return ClaimSource(context)
+            return PvcSource(context)
     raise Failure(Reason.INVALID_SPEC, "the URI must start with https, http, hf, s3, gs, oci or pvc")

@@ -16,18 +16,18 @@ from google.cloud.storage.exceptions import DataCorruption
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, Context, beside, split_uri
-from enginefleet.source.errors import Interruption, network_failure, status_failure
-from enginefleet.source.files.partial_file import Part, Sink, Tries
+from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, FetchContext, sibling_path, split_uri
+from enginefleet.source.errors import RetryableFailure, network_failure, status_failure
+from enginefleet.source.files.partial_file import FilePart, PartialFile, RetryCounter
 from enginefleet.source.identity.google import GoogleIdentity
 from enginefleet.source.network.session import checked_session
-from enginefleet.transfer.cancellation import Pace, carry_on
-from enginefleet.transfer.listing import Listed
+from enginefleet.transfer.cancellation import RateMonitor, never_cancel
+from enginefleet.transfer.listing import ListingEntry
 from enginefleet.transfer.tree import blocks
 
 
 class GcsSource:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: FetchContext) -> None:
         bucket, self._name = split_uri(context.request.uri)
         self.version = context.request.version
         self._identity = GoogleIdentity(context)
@@ -48,11 +48,11 @@ class GcsSource:
         except ValueError as error:
             raise Failure(Reason.INVALID_SPEC, f"{bucket!r} is no bucket name: {error}") from error
 
-    def download(self, sibling: str | None, sink: Sink) -> None:
+    def download(self, sibling: str | None, sink: PartialFile) -> None:
         generation = int(self.version) if self.version and sibling is None else None
-        blob = self._bucket.blob(beside(self._name, sibling), generation=generation)
+        blob = self._bucket.blob(sibling_path(self._name, sibling), generation=generation)
 
-        def fetch(part: Part) -> None:
+        def fetch(part: FilePart) -> None:
             start = part.start + part.written
             stretch = {"start": start, "end": part.last} if start or part.last else {}
             # Each download writes its reply's headers into its blob.
@@ -72,8 +72,8 @@ class GcsSource:
         if is_plain and blob.crc32c and blob.crc32c != _crc32c(sink):
             raise sink.spoilt("arrived damaged")
 
-    def listing(self, pace: Pace) -> Iterator[Listed]:
-        prefix = beside(self._name, "")
+    def listing(self, pace: RateMonitor) -> Iterator[ListingEntry]:
+        prefix = sibling_path(self._name, "")
         with self._asking(prefix):
             for blob in self._bucket.list_blobs(prefix=prefix, **_patiently()):
                 yield blob.name.removeprefix(prefix), blob.size
@@ -91,7 +91,7 @@ class GcsSource:
             failure = status_failure(error.code or 0, what)
             raise Failure(failure.reason, failure.message) from error
         except DataCorruption as error:
-            raise Interruption(Reason.SOURCE_UNAVAILABLE, f"{what} arrived damaged") from error
+            raise RetryableFailure(Reason.SOURCE_UNAVAILABLE, f"{what} arrived damaged") from error
         except RefreshError as error:
             raise self._identity.failure(error) from error
         except (requests.RequestException, ConnectionError, TransportError) as error:
@@ -106,7 +106,7 @@ class GcsSource:
 
 def _patiently(progress: Callable[[], int] = lambda: 0) -> dict[str, Any]:
     """The library's retries and resumption, less its deadline, which a large file outlasts before its first cut."""
-    tries = Tries(progress)
+    tries = RetryCounter(progress)
 
     def is_worth_retrying(error: Exception) -> bool:
         return bool(DEFAULT_RETRY._predicate(error)) and not tries.fail()
@@ -115,10 +115,10 @@ def _patiently(progress: Callable[[], int] = lambda: 0) -> dict[str, Any]:
     return {"retry": retry, "timeout": (CONNECT_SECONDS, READ_SECONDS)}
 
 
-def _crc32c(sink: Sink) -> str:
+def _crc32c(sink: PartialFile) -> str:
     checksum: Any = google_crc32c.Checksum()  # type: ignore[no-untyped-call]
     with sink.path.open("rb") as file:
-        for block in blocks(file, carry_on):
+        for block in blocks(file, never_cancel):
             checksum.update(block)
             sink.pace.count(len(block))
     return base64.b64encode(checksum.digest()).decode()

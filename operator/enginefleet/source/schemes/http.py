@@ -4,9 +4,9 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 from enginefleet.api.source.fetch import FetchRequest
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import Context, beside
+from enginefleet.source.base import FetchContext, sibling_path
 from enginefleet.source.credentials.kserve import headers_for
-from enginefleet.source.files.partial_file import Sink
+from enginefleet.source.files.partial_file import PartialFile
 from enginefleet.source.network.origins import host_of
 from enginefleet.source.network.policy import check_scheme
 from enginefleet.source.network.session import checked_session, stream
@@ -17,7 +17,7 @@ _ONE_OBJECT_SIGNATURES = {"x-amz-signature", "x-goog-signature", "awsaccesskeyid
 class HttpSource:
     version: str | None = None
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: FetchContext) -> None:
         self._guard = context.guard
         self._uri = context.request.uri
         self._needs_tls = urlsplit(self._uri).scheme == "https" and not _has_checksum(context.request)
@@ -31,7 +31,7 @@ class HttpSource:
                 self._headers["Authorization"] = header
         self._headers |= private
 
-    def download(self, sibling: str | None, sink: Sink) -> None:
+    def download(self, sibling: str | None, sink: PartialFile) -> None:
         try:
             stream(self._session, sibling_url(self._uri, sibling), self._headers, sink)
         except Failure as failure:
@@ -67,7 +67,7 @@ def sibling_url(url: str, sibling: str | None) -> str:
         return url
     parts = urlsplit(url)
     query = "" if _signs_one_object(url) else parts.query
-    return parts._replace(path=beside(parts.path, quote(sibling)), query=query, fragment="").geturl()
+    return parts._replace(path=sibling_path(parts.path, quote(sibling)), query=query, fragment="").geturl()
 
 
 def _signs_one_object(url: str) -> bool:

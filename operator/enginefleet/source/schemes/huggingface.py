@@ -13,25 +13,25 @@ from huggingface_hub.file_download import HfFileMetadata, http_get
 from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS, Context, beside
-from enginefleet.source.credentials.settings import Settings
-from enginefleet.source.errors import Interruption, network_failure, status_failure
-from enginefleet.source.files.partial_file import Part, Sink
+from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS, FetchContext, sibling_path
+from enginefleet.source.credentials.settings import FetchSettings
+from enginefleet.source.errors import RetryableFailure, network_failure, status_failure
+from enginefleet.source.files.partial_file import FilePart, PartialFile
 from enginefleet.source.network.origins import is_same_origin
-from enginefleet.transfer.cancellation import Pace
-from enginefleet.transfer.listing import Listed
+from enginefleet.transfer.cancellation import RateMonitor
+from enginefleet.transfer.listing import ListingEntry
 
 _URI = re.compile(r"hf://(?P<repo>[^/@:]+/[^/@:]+)([@:](?P<revision>refs/pr/\d+|[^/]*))?/(?P<path>.*)")
 _HUB = "https://huggingface.co"
 _HUB_TOKEN_PREFIX = "hf_"
 _LONGEST_PAUSE_SECONDS = 600
-_pace: ContextVar[Pace] = ContextVar("pace")
+_pace: ContextVar[RateMonitor] = ContextVar("pace")
 
 
-class HubSource:
+class HuggingFaceSource:
     """The library resolves, lists, downloads, resumes and waits. Xet stays off: its native code evades the guard."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: FetchContext) -> None:
         if not (parts := _URI.fullmatch(context.request.uri)):
             raise Failure(Reason.INVALID_SPEC, "the URI must have the form hf://OWNER/REPO[@REVISION]/PATH")
         self._repo, self._path = parts["repo"], parts["path"]
@@ -55,8 +55,8 @@ class HubSource:
             )
         )
 
-    def download(self, sibling: str | None, sink: Sink) -> None:
-        path = beside(self._path, sibling)
+    def download(self, sibling: str | None, sink: PartialFile) -> None:
+        path = sibling_path(self._path, sibling)
         with self._asking(path, sink.pace):
             self._pin(self.version or self._look_up(path).commit_hash)
             found = self._look_up(path)
@@ -65,8 +65,8 @@ class HubSource:
             sink.start(found.size, found.etag, in_parts=bool(sink.sha256))
             sink.fill(lambda part: self._fetch(found.location, part, sink))
 
-    def listing(self, pace: Pace) -> Iterator[Listed]:
-        directory, api = beside(self._path, ""), HfApi(self._endpoint, token=self._token or False)
+    def listing(self, pace: RateMonitor) -> Iterator[ListingEntry]:
+        directory, api = sibling_path(self._path, ""), HfApi(self._endpoint, token=self._token or False)
         with self._asking(directory, pace):
             self._pin(self.version or api.model_info(self._repo, revision=self._revision, expand=["sha"]).sha)
             for found in api.list_repo_tree(self._repo, directory.rstrip("/"), recursive=True, revision=self.version):
@@ -92,7 +92,7 @@ class HubSource:
         if not (is_same_origin(self._endpoint, url) or (is_hub and (self._token or "").startswith(_HUB_TOKEN_PREFIX))):
             request.headers.pop("Authorization", None)
 
-    def _fetch(self, url: str, part: Part, sink: Sink) -> None:
+    def _fetch(self, url: str, part: FilePart, sink: PartialFile) -> None:
         # A mirror may send us on to the Hub itself, and either to a CDN, which must not see the token.
         is_hub = any(is_same_origin(hub, url) for hub in (self._endpoint, _HUB))
         headers = {"Accept-Encoding": "identity"}
@@ -104,7 +104,7 @@ class HubSource:
             http_get(url, cast(BinaryIO, part), resume_size=part.written, headers=headers, expected_size=part.size)
         except errors.HfHubHTTPError as error:
             if not is_hub and error.response.status_code == 403 and sink.written:
-                raise Interruption(Reason.SOURCE_UNAVAILABLE, f"the signed link to {sink.name} expired") from None
+                raise RetryableFailure(Reason.SOURCE_UNAVAILABLE, f"the signed link to {sink.name} expired") from None
             raise
         except OSError as error:
             if error.errno:
@@ -112,7 +112,7 @@ class HubSource:
             raise sink.spoilt(f"arrived with {part.written} bytes where {part.size} were asked for") from None
 
     @contextmanager
-    def _asking(self, path: str, pace: Pace) -> Iterator[None]:
+    def _asking(self, path: str, pace: RateMonitor) -> Iterator[None]:
         _pace.set(pace)
         what = f"{self._endpoint}/{self._repo}/{path}"
         try:
@@ -133,7 +133,7 @@ class HubSource:
             raise Failure(failure.reason, failure.message) from error  # The library has retried.
 
 
-def _token_for(endpoint: str, settings: Settings) -> str | None:
+def _token_for(endpoint: str, settings: FetchSettings) -> str | None:
     """The administrator's token is for the administrator's endpoint."""
     is_theirs = is_same_origin(settings.administrator.get("HF_ENDPOINT") or _HUB, endpoint)
     return settings.get("HF_TOKEN") if is_theirs else settings.tenant.get("HF_TOKEN")

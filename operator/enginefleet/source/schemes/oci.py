@@ -7,14 +7,14 @@ from pathlib import Path
 
 from enginefleet.api.names import fingerprint
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import Context, beside
-from enginefleet.source.files.partial_file import OnDisk, Room, Sink
-from enginefleet.source.files.saver import asked
-from enginefleet.source.registry.client import Descriptor, Manifest, Registry
-from enginefleet.source.registry.layers import Layers
+from enginefleet.source.base import FetchContext, sibling_path
+from enginefleet.source.files.partial_file import AlreadyOnDisk, PartialFile, SizeLimit
+from enginefleet.source.files.saver import call_with_retries
+from enginefleet.source.registry.client import OciDescriptor, OciManifest, RegistryClient
+from enginefleet.source.registry.layers import LayeredFiles
 from enginefleet.source.registry.reference import parse_reference
-from enginefleet.transfer.cancellation import Pace
-from enginefleet.transfer.listing import Listed
+from enginefleet.transfer.cancellation import RateMonitor
+from enginefleet.transfer.listing import ListingEntry
 
 _IMAGE_CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
 _TITLE, _ORAS_DIRECTORY = "org.opencontainers.image.title", "io.deis.oras.content.unpack"
@@ -25,9 +25,9 @@ _MODELPACK_PATHS = ("org.cncf.model.filepath", "org.cnai.model.filepath")
 
 
 class OciSource:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: FetchContext) -> None:
         self._reference = parse_reference(context.request.uri)
-        self._registry, self._saver = Registry(self._reference, context), context.saver
+        self._registry, self._saver = RegistryClient(self._reference, context), context.saver
         self.version: str | None
         self.version, manifest = self._pinned_or_newest(context.request.version)
         if manifest.manifests:
@@ -39,23 +39,23 @@ class OciSource:
         self._root = "/models/" if config and not all(_file_name(layer, in_image) for layer in manifest.layers) else "/"
         self._files = self._unpack(manifest.layers, in_image)
 
-    def download(self, sibling: str | None, sink: Sink) -> None:
-        name = beside(self._reference.path, sibling)
+    def download(self, sibling: str | None, sink: PartialFile) -> None:
+        name = sibling_path(self._reference.path, sibling)
         if not (file := self._files.find(name)):
             raise Failure(Reason.SOURCE_NOT_FOUND, f"{self._reference.image} has no file {self._root}{name}")
         if isinstance(file, Path):
-            raise OnDisk(file)
+            raise AlreadyOnDisk(file)
         self._registry.blob(file, sink)
 
-    def listing(self, pace: Pace) -> Iterator[Listed]:
-        directory, name = beside(self._reference.path, ""), None
+    def listing(self, pace: RateMonitor) -> Iterator[ListingEntry]:
+        directory, name = sibling_path(self._reference.path, ""), None
         for name in self._files.names(directory):
             file = self._files.find(directory + name)
             yield name, file.stat().st_size if isinstance(file, Path) else file.size if file else 0
         if name is None:
             raise Failure(Reason.SOURCE_NOT_FOUND, f"{self._reference.image} has no file in {self._root}{directory}")
 
-    def _pinned_or_newest(self, pinned: str | None) -> tuple[str, Manifest]:
+    def _pinned_or_newest(self, pinned: str | None) -> tuple[str, OciManifest]:
         try:
             return self._manifest(pinned or self._reference.version)
         except Failure as failure:
@@ -64,30 +64,32 @@ class OciSource:
         # Registries collect what has lost its tag. The digest of the files judges the newest.
         return self._manifest(self._reference.version)
 
-    def _manifest(self, version: str) -> tuple[str, Manifest]:
-        return asked("the image's manifest", lambda _: self._registry.manifest(version))
+    def _manifest(self, version: str) -> tuple[str, OciManifest]:
+        return call_with_retries("the image's manifest", lambda _: self._registry.manifest(version))
 
-    def _has_tar_layers(self, config: Descriptor, layers: list[Descriptor]) -> bool:
+    def _has_tar_layers(self, config: OciDescriptor, layers: list[OciDescriptor]) -> bool:
         """Artifacts borrow an image's config type, for registries that take no other. Only its content tells."""
         if all(_file_name(layer) == _file_name(layer, in_image=True) for layer in layers):
             return True  # no layer is in doubt
-        return len(asked("the image's config", lambda _: self._registry.unpacked_digests(config))) == len(layers)
+        return len(call_with_retries("the image's config", lambda _: self._registry.unpacked_digests(config))) == len(
+            layers
+        )
 
-    def _unpack(self, layers: list[Descriptor], in_image: bool) -> Layers[Descriptor]:
+    def _unpack(self, layers: list[OciDescriptor], in_image: bool) -> LayeredFiles[OciDescriptor]:
         directory = self._saver.scratch / fingerprint(self._reference.uri)
         shutil.rmtree(directory, ignore_errors=True)
         directory.mkdir()
-        room = Room(self._saver.room.left, self._saver.room.limit)
+        room = SizeLimit(self._saver.room.left, self._saver.room.limit)
         archives = {layer.digest: layer for layer in layers if not _file_name(layer, in_image)}
         if (size := sum(layer.size for layer in archives.values())) > room.left:
             raise Failure(Reason.MODEL_TOO_LARGE, f"the layers have {size} bytes, above {room.limit}")
 
-        def save(layer: Descriptor) -> Sink:
+        def save(layer: OciDescriptor) -> PartialFile:
             path = directory / layer.digest
             return self._saver.save(path, f"the layer {layer.digest}", partial(self._registry.blob, layer))
 
         saved = dict(zip(archives, self._saver.together(save, archives.values()), strict=True))
-        files: Layers[Descriptor] = Layers(self._root, directory, room)
+        files: LayeredFiles[OciDescriptor] = LayeredFiles(self._root, directory, room)
         for layer in layers:
             if name := _file_name(layer, in_image):
                 files.add(name, layer)
@@ -98,7 +100,7 @@ class OciSource:
         return files
 
 
-def _file_name(layer: Descriptor, in_image: bool = False) -> str | None:
+def _file_name(layer: OciDescriptor, in_image: bool = False) -> str | None:
     """Where the layer is one file as it stands, and no archive to unpack."""
     annotations, kind = layer.annotations or {}, layer.media_type
     if kind.startswith(_MODELPACK_TYPES):
@@ -109,10 +111,10 @@ def _file_name(layer: Descriptor, in_image: bool = False) -> str | None:
     return None if is_archive or annotations.get(_ORAS_DIRECTORY) == "true" else annotations.get(_TITLE)
 
 
-def _for_linux(manifests: list[Descriptor]) -> Descriptor:
+def _for_linux(manifests: list[OciDescriptor]) -> OciDescriptor:
     """The same on every node, so that the digest is. An attestation has the platform unknown/unknown."""
 
-    def rank(manifest: Descriptor) -> tuple[bool, bool]:
+    def rank(manifest: OciDescriptor) -> tuple[bool, bool]:
         platform = manifest.platform or {}
         return platform.get("os", "linux") != "linux", platform.get("architecture") != "amd64"
 

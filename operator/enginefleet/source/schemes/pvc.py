@@ -5,25 +5,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CHUNK_BYTES, Context, beside, split_uri
-from enginefleet.source.files.partial_file import Sink
-from enginefleet.transfer.cancellation import Pace
-from enginefleet.transfer.listing import Listed, real_path, walk
+from enginefleet.source.base import CHUNK_BYTES, FetchContext, sibling_path, split_uri
+from enginefleet.source.files.partial_file import PartialFile
+from enginefleet.transfer.cancellation import RateMonitor
+from enginefleet.transfer.listing import ListingEntry, real_path, walk
 
 
-class ClaimSource:
+class PvcSource:
     version: str | None = None
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: FetchContext) -> None:
         self._uri = context.request.uri
         if not context.request.claim_directory:
             raise Failure(Reason.VOLUME_MOUNT_FAILED, f"the claim of {self._uri} is not mounted")
         self._root = real_path(Path(context.request.claim_directory))
         path = split_uri(self._uri)[1].lstrip("/")
-        self._model, self._directory = self._root / path, self._root / beside(path, "")
+        self._model, self._directory = self._root / path, self._root / sibling_path(path, "")
 
-    def download(self, sibling: str | None, sink: Sink) -> None:
-        what = beside(self._uri, sibling)
+    def download(self, sibling: str | None, sink: PartialFile) -> None:
+        what = sibling_path(self._uri, sibling)
         path = self._model_file() if sibling is None else self._weights_file(sibling)
         try:
             if not path.is_file():  # Opening a pipe would hang.
@@ -36,7 +36,7 @@ class ClaimSource:
             while chunk := file.read(CHUNK_BYTES):
                 sink.parts[0].write(chunk)
 
-    def listing(self, pace: Pace) -> Iterator[Listed]:
+    def listing(self, pace: RateMonitor) -> Iterator[ListingEntry]:
         self._model_file()
         try:
             yield from walk(self._directory, self._weights_file)

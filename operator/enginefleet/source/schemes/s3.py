@@ -12,16 +12,16 @@ from s3transfer.manager import TransferConfig, TransferManager
 from s3transfer.subscribers import BaseSubscriber
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS, Context, beside, split_uri
+from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS, FetchContext, sibling_path, split_uri
 from enginefleet.source.credentials.kserve import ACCELERATE, ANONYMOUS, VERIFY, is_on
 from enginefleet.source.errors import network_failure, status_failure
-from enginefleet.source.files.partial_file import PARTS_AT_ONCE, Sink
+from enginefleet.source.files.partial_file import PARTS_AT_ONCE, PartialFile
 from enginefleet.source.identity.aws import credentials_failure, error_code, session_for
 from enginefleet.source.network.guard import unguarded
 from enginefleet.source.network.session import CONNECTIONS
 from enginefleet.transfer import aws
-from enginefleet.transfer.cancellation import Pace
-from enginefleet.transfer.listing import Listed
+from enginefleet.transfer.cancellation import RateMonitor
+from enginefleet.transfer.listing import ListingEntry
 from enginefleet.transfer.parallel import ContextPool
 
 # S3 and STS answer these with status 400, which says nothing by itself.
@@ -33,7 +33,7 @@ _LARGE_CHUNK_BYTES = 512 << 10  # each chunk of a part is a job for the library'
 class S3Source:
     """botocore retries each request, and s3transfer fetches a large object in parts, and each cut part again."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: FetchContext) -> None:
         self._bucket, self._key = split_uri(context.request.uri)
         self.version = self._pinned = context.request.version
         settings = context.settings
@@ -67,8 +67,8 @@ class S3Source:
         self._client.meta.events.register("before-sign.s3", self._refresh_credentials)
         self._client.meta.events.register("before-send", lambda request, **_: context.guard.check_url(request.url))
 
-    def download(self, sibling: str | None, sink: Sink) -> None:
-        key, options = beside(self._key, sibling), dict(self._payer)
+    def download(self, sibling: str | None, sink: PartialFile) -> None:
+        key, options = sibling_path(self._key, sibling), dict(self._payer)
         # VersionId takes a permission of its own, so a first fetch holds on to its object by the ETag.
         if sibling is None and self.version and self.version == self._pinned:
             options["VersionId"] = self.version
@@ -80,8 +80,8 @@ class S3Source:
             if size:
                 self._transfer(key, options, sink)
 
-    def listing(self, pace: Pace) -> Iterator[Listed]:
-        prefix = beside(self._key, "")
+    def listing(self, pace: RateMonitor) -> Iterator[ListingEntry]:
+        prefix = sibling_path(self._key, "")
         with self._asking(prefix):
             paginator = self._client.get_paginator("list_objects_v2")
             for page in paginator.paginate(Bucket=self._bucket, Prefix=prefix, **self._payer):
@@ -102,7 +102,7 @@ class S3Source:
         version = reply.get("VersionId", "null")
         return int(whole or reply["ContentLength"]), reply.get("ETag"), None if version == "null" else version
 
-    def _transfer(self, key: str, options: dict[str, Any], sink: Sink) -> None:
+    def _transfer(self, key: str, options: dict[str, Any], sink: PartialFile) -> None:
         config = TransferConfig(
             multipart_threshold=_PART_BYTES,
             multipart_chunksize=_PART_BYTES,
@@ -148,7 +148,7 @@ class S3Source:
 class _Target(BaseSubscriber):
     """The sink as s3transfer wants it: a file that is written in any order, by one thread."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: PartialFile) -> None:
         self._sink, self._offset = sink, 0
         self._reached: dict[int, int] = {}
 

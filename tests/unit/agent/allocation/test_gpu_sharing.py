@@ -2,8 +2,8 @@
 
 import pytest
 
-from enginefleet.agent.allocation.choice import Allocations, Tenant
-from enginefleet.agent.allocation.pod_resources import PodResources
+from enginefleet.agent.allocation.choice import GpuAllocations, GpuContainer
+from enginefleet.agent.allocation.pod_resources import PodResourcesClient
 from enginefleet.agent.jobs import benchmark
 from enginefleet.api.interface import Interface, Measurements, Speed
 from enginefleet.engine.task import VerificationResult
@@ -31,11 +31,11 @@ def shared(node, monkeypatch):  # noqa: F811
     """`give` tells which pod has the node's GPU of 20 GiB. Without one, a holder has it, until `idle`."""
 
     def give(pod=None, namespace="team", *, idle=False):
-        tenants = {Tenant(namespace, pod, "triton", "GPU-a")} if pod else set()
-        found = Allocations({"GPU-a"} if pod else set(), set() if pod or idle else {"GPU-a"}, tenants=tenants)
+        tenants = {GpuContainer(namespace, pod, "triton", "GPU-a")} if pod else set()
+        found = GpuAllocations({"GPU-a"} if pod else set(), set() if pod or idle else {"GPU-a"}, tenants=tenants)
         node.agent._pod_resources.latest = found
 
-    monkeypatch.setattr(PodResources, "read", lambda self: self.latest)
+    monkeypatch.setattr(PodResourcesClient, "read", lambda self: self.latest)
     monkeypatch.setattr(retiming, "IDLE_SECONDS", 0)
     node.give = give
     give()
@@ -95,7 +95,7 @@ def retimed(node):  # noqa: F811
     node.give(idle=True)
     node.report()
     job = node.agent._job
-    assert isinstance(job, benchmark.RetimingJob)
+    assert isinstance(job, benchmark.BenchmarkJob)
     return job
 
 

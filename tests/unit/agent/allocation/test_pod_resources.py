@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from enginefleet.agent.allocation import pod_resources
-from enginefleet.agent.allocation.pod_resources import PodResources
+from enginefleet.agent.allocation.pod_resources import PodResourcesClient
 from enginefleet.agent.allocation.podresources_pb2 import AllocatableResourcesResponse, ListPodResourcesResponse
 from enginefleet.api.names import HOLDER_CONTAINER, PLACEHOLDER_CONTAINER
 
@@ -63,7 +63,7 @@ def test_gpus_of_holders_and_placeholders_are_free(kubelet):
     kubelet.give("m-1", PLACEHOLDER_CONTAINER, GPU, "GPU-b")
     kubelet.give("trainer", "main", GPU, "GPU-c")
     kubelet.give("notebook", "main", SHARED, "GPU-d::1")
-    found = PodResources(kubelet.socket, "ours-").read()
+    found = PodResourcesClient(kubelet.socket, "ours-").read()
     assert found.free == {GPU: 2, SHARED: 1}
     assert found.serving == {"GPU-c", "GPU-d"}
     assert found.held == {"GPU-a", "GPU-b"}
@@ -71,7 +71,7 @@ def test_gpus_of_holders_and_placeholders_are_free(kubelet):
 
 
 def test_a_new_pod_wakes_the_agent(kubelet):
-    woken, resources = threading.Event(), PodResources(kubelet.socket, "ours-")
+    woken, resources = threading.Event(), PodResourcesClient(kubelet.socket, "ours-")
     resources.follow(woken.set)
     kubelet.give("trainer", "main", GPU, "GPU-c")
     assert woken.wait(30)
@@ -80,7 +80,7 @@ def test_a_new_pod_wakes_the_agent(kubelet):
 
 
 def test_the_last_answer_outlives_a_short_silence(kubelet, monkeypatch):
-    resources = PodResources(kubelet.socket, "ours-")
+    resources = PodResourcesClient(kubelet.socket, "ours-")
     before = resources.read()
     kubelet.server.stop(0).wait()
     assert resources.read() == before is not None

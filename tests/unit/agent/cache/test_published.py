@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from tests.unit.agent.builders import assignment
 from tests.unit.agent.test_reconciler import node
 from tests.unit.test_stored import STORED, stored_order
@@ -157,7 +157,7 @@ def test_a_restarted_agent_still_knows_what_it_published(node, volume):
 def stored(request, tmp_path):
     """A cache as an earlier release left it, whose published plan is a hard link to the cached one."""
     order, _ = stored_order(release := STORED / request.param / "onnx")
-    cache = Cache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20)
+    cache = RuntimeCache(shutil.copytree(release / "cache", tmp_path / "cache"), 1 << 20)
     volume = tmp_path / "cache/revisions" / order.key[0]
     vacated(volume / PLAN).hardlink_to(cache.engines.get(order.engine_key).files / "model.plan")
     yield cache, order, volume
@@ -169,7 +169,7 @@ def test_an_earlier_releases_revision_is_adopted_once(stored, name):
     cache, _, volume = stored
     (manifest,) = cache.published.manifests()
     WRITES[name](volume)
-    restarted = Cache(volume.parents[1], 1 << 20).published
+    restarted = RuntimeCache(volume.parents[1], 1 << 20).published
     assert restarted.manifests() == [manifest]
     assert restarted.is_whole(manifest, "") is False
 

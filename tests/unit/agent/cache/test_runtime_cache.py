@@ -9,7 +9,7 @@ import pytest
 from enginefleet.agent.cache.artifacts import Artifact
 from enginefleet.agent.cache.disk import copy_file
 from enginefleet.agent.cache.published import EngineManifest, checksums
-from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import VerificationResult
@@ -20,7 +20,7 @@ from tests.unit.agent.builders import assignment, order
 
 @pytest.fixture
 def cache(tmp_path):
-    return Cache(tmp_path, quota_bytes=300)
+    return RuntimeCache(tmp_path, quota_bytes=300)
 
 
 def shelve(cache, key, model="m", used_at=0):
@@ -130,7 +130,7 @@ def test_a_crash_before_the_rename_publishes_nothing_and_the_next_start_recovers
         crash.setattr("enginefleet.agent.cache.disk._delete", lambda _: None)  # a dead process tidies nothing up
         with pytest.raises(SystemExit):
             publish(cache)
-    restarted = Cache(tmp_path, 300)
+    restarted = RuntimeCache(tmp_path, 300)
     assert restarted.published.manifests() == []
     assert list(tmp_path.rglob(target)) == []
     assert list(tmp_path.glob("scratch/*"))

@@ -7,13 +7,13 @@ import pytest
 import urllib3
 
 from enginefleet.agent.cache.artifacts import Artifact
-from enginefleet.agent.cache.runtime_cache import Cache
+from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.cache.tokens import AssignedTokens
 from enginefleet.agent.jobs import copying
 from enginefleet.api.gpunode import EngineOrder, GpuNodeSpec, Offer
 from enginefleet.api.tokens import token_hash
-from enginefleet.transfer.certificate import create_identity
-from enginefleet.transfer.offer import offering
+from enginefleet.transfer.certificate import create_certificate
+from enginefleet.transfer.offer import source_resolver
 from enginefleet.transfer.server import TOKEN_HEADER, TransferServer, base_url
 from enginefleet.transfer.tree import file_digests, tree_digest
 from tests.unit.agent.builders import assignment
@@ -25,7 +25,7 @@ PATHS = ("/sources/key", "/engines/key", "/logs/m-1/l4-sm89")
 @pytest.fixture
 def serve(tmp_path):
     """Gives the offer of a new server."""
-    certificate = create_identity(tmp_path / "identity.pem")
+    certificate = create_certificate(tmp_path / "identity.pem")
     with ExitStack() as stack:
 
         def start(lookup):
@@ -53,7 +53,7 @@ def jobs():
 
 @pytest.fixture
 def agent(tmp_path, serve, jobs):
-    cache = Cache(tmp_path, 1 << 20, AssignedTokens(lambda: GpuNodeSpec(revisions=jobs)))
+    cache = RuntimeCache(tmp_path, 1 << 20, AssignedTokens(lambda: GpuNodeSpec(revisions=jobs)))
     for artifacts in (cache.sources, cache.engines):
         with cache.scratch.directory() as files:
             (files / "file").write_text("weights")
@@ -89,7 +89,7 @@ def test_after_a_rotation_the_old_tokens_open_nothing(agent, jobs):
 
 def test_a_source_pod_knows_the_token_by_a_hash_that_can_change(tmp_path, serve):
     (tmp_path / "model").mkdir()
-    pod = serve(offering(tmp_path / "model", tmp_path / "hash"))
+    pod = serve(source_resolver(tmp_path / "model", tmp_path / "hash"))
     for current, answers in (("old", [200, 404, 404, 404]), ("new", [404, 200, 404, 404])):
         (tmp_path / "hash").write_text(token_hash(current))
         assert [get(pod, "/source", token).status for token in ("old", "new", token_hash(current), "")] == answers
@@ -102,7 +102,7 @@ def copy(node, tmp_path, serve, monkeypatch):  # noqa: F811
     (files := tmp_path / "files").mkdir()
     (files / "model.plan").write_text("plan")
     (files / "built.json").write_text('{"buildSeconds": 1}')
-    asked, lookup = threading.Semaphore(0), offering(files, tmp_path / "hash")
+    asked, lookup = threading.Semaphore(0), source_resolver(files, tmp_path / "hash")
     server = serve(lambda path, token: asked.release() or lookup(path, token))
 
     def assign(token):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from e2e.simulation import gpus, libraries
-from enginefleet.agent.allocation.choice import Allocations, choose_gpu
+from enginefleet.agent.allocation.choice import GpuAllocations, choose_gpu
 from enginefleet.agent.gpus import inventory
 from tests.unit.agent.builders import order
 from tests.unit.agent.gpus.test_inventory import node, verdicts  # noqa: F401
@@ -15,7 +15,7 @@ from tests.unit.agent.gpus.test_inventory import node, verdicts  # noqa: F401
 
 def choose(found, serving=(), free_bytes=None):
     free_bytes = found.free_bytes if free_bytes is None else free_bytes
-    return choose_gpu(replace(order(), gpus=found.gpus), Allocations(serving=serving), free_bytes, (), (), False)
+    return choose_gpu(replace(order(), gpus=found.gpus), GpuAllocations(serving=serving), free_bytes, (), (), False)
 
 
 def test_a_build_does_not_try_to_share_an_exclusive_gpu(node):  # noqa: F811

@@ -6,8 +6,8 @@ import pytest
 
 from e2e.simulation import bases, gpus, host
 from e2e.simulation.gpus import Fixture
-from enginefleet.agent.gpus.compatibility import Device, Stack, unfit
-from enginefleet.agent.gpus.inventory import Surveyor
+from enginefleet.agent.gpus.compatibility import NvmlDevice, SoftwareStack, incompatibility
+from enginefleet.agent.gpus.inventory import GpuDiscovery
 from enginefleet.api.runtime import Runtime
 
 
@@ -15,12 +15,12 @@ from enginefleet.api.runtime import Runtime
 def node(tmp_path, monkeypatch):
     """Installs the GPUs, and gives a Surveyor. The image has a tritonserver and bindings for CUDA 13."""
 
-    def install(*cards, declared=bases.TENSORRT_VERSION, **driver) -> Surveyor:
+    def install(*cards, declared=bases.TENSORRT_VERSION, **driver) -> GpuDiscovery:
         variables = host.environment(tmp_path, Fixture(cards, **driver))
         variables["PYTHONPATH"] += f"{os.pathsep}{tmp_path}"
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        return Surveyor(Runtime(triton_image="triton", tensorrt_version=declared))
+        return GpuDiscovery(Runtime(triton_image="triton", tensorrt_version=declared))
 
     (tmp_path / "tritonserver").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
@@ -71,7 +71,7 @@ def test_each_gpu_of_a_mixed_node_is_judged_alone(node):
 
 @pytest.mark.parametrize(("sm", "reason"), [(70, "UnsupportedSM"), (75, None), (130, None)])
 def test_without_tensorrt_only_cuda_bounds_the_sm(sm, reason):
-    problem = unfit(Device("GPU-1", "A card", sm), Stack("595.58.03", 13020, None, 13))
+    problem = incompatibility(NvmlDevice("GPU-1", "A card", sm), SoftwareStack("595.58.03", 13020, None, 13))
     assert (problem and problem.reason) == reason
 
 
@@ -103,7 +103,7 @@ def test_no_driver_and_no_tensorrt(tmp_path, monkeypatch):
     (tmp_path / "libnvidia-ml.so.1").touch()
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
-    inventory = Surveyor(Runtime(triton_image="triton", tensorrt_version="10.16.1.11")).inventory(0)
+    inventory = GpuDiscovery(Runtime(triton_image="triton", tensorrt_version="10.16.1.11")).inventory(0)
     assert inventory.gpus == []
     assert [problem.reason for problem in inventory.problems] == ["DriverNotVisible", "RuntimeBroken"]
 
@@ -120,6 +120,6 @@ def test_no_driver_and_no_tensorrt(tmp_path, monkeypatch):
     ],
 )
 def test_where_support_for_an_sm_begins_or_ends(sm, refused_by, taken_by):
-    device = Device("GPU-1", "card", sm)
-    assert unfit(device, Stack("595", 13020, refused_by, 13)).reason == "UnsupportedSM"
-    assert unfit(device, Stack("595", 13020, taken_by, 13)) is None
+    device = NvmlDevice("GPU-1", "card", sm)
+    assert incompatibility(device, SoftwareStack("595", 13020, refused_by, 13)).reason == "UnsupportedSM"
+    assert incompatibility(device, SoftwareStack("595", 13020, taken_by, 13)) is None

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from enginefleet.agent.cache.disk import Scratch
-from enginefleet.agent.jobs.subprocesses import Children
+from enginefleet.agent.jobs.subprocesses import SubprocessPool
 from enginefleet.agent.sandbox.runner import Sandbox
 from enginefleet.engine.task import Task
 from tests.unit.agent.builders import assignment
@@ -22,7 +22,7 @@ def children(monkeypatch):
         program.chmod(0o755)
         monkeypatch.setattr(sys, "executable", str(program))
         sandbox = Sandbox(["GPU-1"], 60, None, directory / "log", threading.Event(), lambda *_: None)
-        yield Children(sandbox, Scratch(directory / "scratch"))
+        yield SubprocessPool(sandbox, Scratch(directory / "scratch"))
 
 
 def expect(children, module):

@@ -11,7 +11,7 @@ from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.log_relay import LogRelay
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
-from enginefleet.transfer.certificate import create_identity
+from enginefleet.transfer.certificate import create_certificate
 from enginefleet.transfer.server import TransferServer, base_url
 from tests.unit.controller.world import A100, L4, PERMANENT, SETTINGS, World, alike, serving
 
@@ -48,7 +48,7 @@ def relayed(tmp_path, monkeypatch):
         is_right = (revision, token) == (world.status.target_revision, world.status.log_token)
         return tmp_path / gpu_class if is_right else None
 
-    certificate = create_identity(tmp_path / "identity")
+    certificate = create_certificate(tmp_path / "identity")
     cache = ClusterCache(SETTINGS)
     with (
         TransferServer("127.0.0.1", 0, tmp_path / "identity", lookup) as agent,

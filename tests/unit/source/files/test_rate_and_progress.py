@@ -8,7 +8,7 @@ import pytest
 from e2e.cluster.shell import wait_until
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.fetch import fetch
-from enginefleet.source.files.saver import Tally
+from enginefleet.source.files.saver import DownloadTracker
 from enginefleet.transfer import cancellation
 from enginefleet.transfer.progress import read_progress, serving_progress
 from tests.servers.base import Reply, Server
@@ -38,7 +38,7 @@ def test_a_trickle_hits_the_limit(pod, monkeypatch, uri, endpoint, head):
 
 def test_a_steady_download_outlasts_the_window_and_shows_its_progress(pod, monkeypatch):
     monkeypatch.setattr(watch, "WINDOW_SECONDS", 1)
-    tally = Tally()
+    tally = DownloadTracker()
     with ThreadPoolExecutor() as pool, serving_progress("127.0.0.1", tally.progress, port=0) as port:
         with TrickleServer(TrickleServer.BODY, bytes(32 << 10)) as server:
             fetching = pool.submit(fetch, pod.request(f"{server.url}/m.onnx"), tally)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from enginefleet.agent.gpus.compatibility import Device, Stack, unfit
+from enginefleet.agent.gpus.compatibility import NvmlDevice, SoftwareStack, incompatibility
 from enginefleet.api.gpunode import AgentReport, Gpu
 from enginefleet.api.problem import Problem
 from enginefleet.cli.doctor.cluster_state import ClusterState
@@ -107,9 +107,11 @@ def _labelled_classes(cluster: ClusterState) -> Iterator[Finding]:
             by_product[node.labels.get(_PRODUCT_LABEL, "the GPU"), int(major + minor)].append(node.name)
         else:
             unknown.append(node.name)
-    stack = Stack(driver="", driver_cuda=_DEFAULT_CUDA * 1000, tensorrt=DEFAULT_TENSORRT, cuda_major=_DEFAULT_CUDA)
+    stack = SoftwareStack(
+        driver="", driver_cuda=_DEFAULT_CUDA * 1000, tensorrt=DEFAULT_TENSORRT, cuda_major=_DEFAULT_CUDA
+    )
     for (product, sm), nodes in sorted(by_product.items()):
-        if problem := unfit(Device(uuid="", product=product, sm=sm), stack):
+        if problem := incompatibility(NvmlDevice(uuid="", product=product, sm=sm), stack):
             yield _CLASSES.found(FindingLevel.WARNING, problem.message, problem.remedy, nodes)
         else:
             yield _CLASSES.ok(f"{product} on {counted(len(nodes), 'node')} suits the default runtime")
