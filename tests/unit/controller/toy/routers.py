@@ -49,4 +49,4 @@ class Routers:
 
 
 def stand_in(monkeypatch):
-    monkeypatch.setattr(router_counters, "read", lambda address: Routers.current and Routers.current.read(address))
+    monkeypatch.setattr(router_client, "read", lambda address: Routers.current and Routers.current.read(address))
