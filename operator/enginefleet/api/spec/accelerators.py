@@ -1,4 +1,4 @@
-"""GPU classes, and how a model chooses among them."""
+"""GPU classes, and the selectors by which a model chooses among them."""
 
 import re
 from typing import Annotated
@@ -8,7 +8,8 @@ from pydantic import Field
 from enginefleet.api.names import fingerprint, slug
 from enginefleet.api.schema import Schema, ValidationRule
 
-ComputeCapability = Annotated[str, Field(pattern=r"^[0-9]{1,2}\.[0-9]$", max_length=4)]
+COMPUTE_CAPABILITY_PATTERN = r"^[0-9]{1,2}\.[0-9]$"
+ComputeCapability = Annotated[str, Field(pattern=COMPUTE_CAPABILITY_PATTERN, max_length=4)]
 ClassName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")]
 _BRAND_WORDS = {"nvidia", "geforce", "tesla"}
 
@@ -22,7 +23,7 @@ def compute_capability_of(sm: int) -> str:
 
 
 def gpu_class_name(product: str, sm: int, architecture: str) -> str:
-    """Such as `rtx-4090-sm89`. NVML's product name already holds any MIG or vGPU profile."""
+    """Returns a name such as `rtx-4090-sm89`. NVML's product name already includes any MIG or vGPU profile."""
     stem = _unbranded(product)
     if len(stem) > 48:
         stem = f"{stem[:39]}-{fingerprint(product, 8)}"
@@ -34,62 +35,76 @@ def _unbranded(product: str) -> str:
     return "-".join(word for word in slug(product).split("-") if word not in _BRAND_WORDS)
 
 
-_ORDERED = ValidationRule(
-    "must not be above maxComputeCapability",
-    "!has(self.minComputeCapability) || !has(self.maxComputeCapability)"
-    " || double(self.minComputeCapability) <= double(self.maxComputeCapability)",
-    lambda chosen: sm_of(chosen.min_compute_capability or "0.0") <= sm_of(chosen.max_compute_capability or "99.9"),
-    field="minComputeCapability",
-)
+def _names_product(entry: str, product: str, *, is_brand_known: bool) -> bool:
+    """Whether the words of an entry of `products` occur, in a row, in the product's name.
+
+    Brand words are ignored, so `NVIDIA T4` names a `Tesla T4`. They count only in an entry without a model number,
+    such as `GeForce RTX`, where they are what tells products apart.
+    """
+    words = slug if is_brand_known and not re.search("[0-9]", entry) else _unbranded
+    return bool(words(entry)) and f"-{words(entry)}-" in f"-{words(product)}-"
 
 
-class ClassSelector(Schema):
-    """A class must meet every field that is set."""
+class _GpuSelector(Schema):
+    products: list[str] = []
+    min_compute_capability: ComputeCapability | None = None
+    """The lowest compute capability that matches, such as `"8.0"`."""
+    max_compute_capability: ComputeCapability | None = None
+    """The highest compute capability that matches."""
 
+    rules = (
+        ValidationRule(
+            "must not be above maxComputeCapability",
+            "!has(self.minComputeCapability) || !has(self.maxComputeCapability)"
+            " || double(self.minComputeCapability) <= double(self.maxComputeCapability)",
+            lambda selector: bool(selector.sm_range),
+            field="minComputeCapability",
+        ),
+    )
+
+    @property
+    def sm_range(self) -> range:
+        return range(sm_of(self.min_compute_capability or "0.0"), sm_of(self.max_compute_capability or "99.9") + 1)
+
+    def _selects(self, product: str, sm: int, *, is_brand_known: bool) -> bool:
+        named = (_names_product(entry, product, is_brand_known=is_brand_known) for entry in self.products)
+        return sm in self.sm_range and (not self.products or any(named))
+
+
+class ClassSelector(_GpuSelector):
+    """Selects the GPU classes that meet every field that is set."""
+
+    products: list[Annotated[str, Field(min_length=1, max_length=64)]] = Field([], max_length=32)
+    """Whole words of the product name, such as `A100` or `RTX 4090`, as in `acceleratorSelector.products`. They are
+    looked for in the name of the GPU class, which has no brand, so `GeForce` alone matches nothing."""
     classes: list[ClassName] = Field([], max_length=32)
     """Names of GPU classes, such as `t4-sm75`."""
-    products: list[Annotated[str, Field(min_length=1, max_length=64)]] = Field([], max_length=32)
-    """Whole words of the product as the class's name has it, such as `A100` or `RTX 4090`."""
-    min_compute_capability: ComputeCapability | None = None
-    """The oldest GPU that matches, such as `"8.0"`."""
-    max_compute_capability: ComputeCapability | None = None
-    """The newest GPU that matches."""
-
-    rules = (_ORDERED,)
 
     def matches(self, gpu_class: str) -> bool:
-        """By the name alone, which is all that an engine's key knows of a GPU."""
+        """Whether the class is selected. Only its name is used, since an engine's key knows no more of a GPU."""
         if not (parts := re.fullmatch(r"(.+)-sm([0-9]+)(-.+)?", gpu_class)):
             return False
-        oldest, newest = sm_of(self.min_compute_capability or "0.0"), sm_of(self.max_compute_capability or "99.9")
-        named = not self.products or any(f"-{_unbranded(words)}-" in f"-{parts[1]}-" for words in self.products)
-        return named and oldest <= int(parts[2]) <= newest and gpu_class in (self.classes or [gpu_class])
+        is_listed = not self.classes or gpu_class in self.classes
+        return is_listed and self._selects(parts[1], int(parts[2]), is_brand_known=False)
 
 
-class GpuFilter(Schema):
-    """Which GPUs may serve a model."""
+class GpuFilter(_GpuSelector):
+    """Selects the GPUs that may serve a model."""
 
-    min_compute_capability: ComputeCapability | None = None
-    """The oldest GPU to use, such as `"8.0"`."""
-    max_compute_capability: ComputeCapability | None = None
-    """The newest GPU to use."""
     products: list[str] = Field([], max_length=32)
-    """Whole words of the product names to use, such as `A100` or `RTX 4090`. By default, any."""
+    """The products to use, each as whole words of its name, such as `A100` or `RTX 4090`. Case is ignored, and so are
+    `NVIDIA`, `GeForce` and `Tesla` beside a model number. By default, any product is used."""
     resource_name: str | None = Field(None, pattern=r"^[a-z0-9.-]+/[A-Za-z0-9._+-]+$", max_length=253)
-    """The extended resource that a pod asks for, such as `nvidia.com/mig-1g.5gb`. By default, the chart's
+    """The extended resource that a pod requests, such as `nvidia.com/mig-1g.5gb`. The default is the chart's
     `serving.gpuResource`."""
 
-    rules = (_ORDERED,)
-
     def admits(self, product: str, sm: int) -> bool:
-        in_range = sm_of(self.min_compute_capability or "0.0") <= sm <= sm_of(self.max_compute_capability or "99.9")
-        named = not self.products or any(f"-{slug(words)}-" in f"-{slug(product)}-" for words in self.products)
-        return in_range and named
+        return self._selects(product, sm, is_brand_known=True)
 
 
 class AcceleratorSelector(GpuFilter):
     preferred_classes: list[ClassName] = Field([], max_length=7)
-    """GPU classes to fill first, best first, named as `kubectl get gpunodes -o wide` shows them."""
+    """The GPU classes to fill first, in order of preference. `kubectl get gpunodes -o wide` shows their names."""
 
     def gpu_filter(self, default_resource: str) -> GpuFilter:
         fields = {name: getattr(self, name) for name in GpuFilter.model_fields}
