@@ -5,9 +5,9 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
+from enginefleet.api.protocols import ProtocolName
 from enginefleet.api.schema import Schema
 from enginefleet.api.spec.build import ShapeRange
-from enginefleet.api.spec.llm import ProtocolName
 
 DYNAMIC = -1
 LONGEST_REASON, LONGEST_ANSWER = 400, 60

@@ -6,12 +6,12 @@ from pydantic import Field
 
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
+from enginefleet.api.protocols import ProtocolName
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.spec.accelerators import AcceleratorSelector
 from enginefleet.api.spec.access import Access
 from enginefleet.api.spec.build import Build, TritonOptions, Validation
 from enginefleet.api.spec.format_rules import FORMAT_RULES
-from enginefleet.api.spec.llm import ProtocolName
 from enginefleet.api.spec.overrides import ClassOverrides
 from enginefleet.api.spec.pod import PodSettings, Resources
 from enginefleet.api.spec.repository import OptionsByModel

@@ -4,11 +4,12 @@ Changing either hash rebuilds every engine or restarts every pod in every cluste
 """
 
 from enginefleet.api.names import fingerprint, short_name
+from enginefleet.api.protocols import ProtocolName
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Metadata, Schema
 from enginefleet.api.spec.accelerators import GpuFilter
 from enginefleet.api.spec.build import EngineOptions, TritonOptions, Validation
-from enginefleet.api.spec.llm import Checkpoint, ProtocolName
+from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.api.spec.overrides import ClassOverride, ClassOverrides
 from enginefleet.api.spec.repository import ONNX_RUNTIME, ModelOptions, OptionsByModel, RepositoryModel
 

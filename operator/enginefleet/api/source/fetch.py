@@ -3,9 +3,10 @@
 from enum import StrEnum
 
 from enginefleet.api.interface import Tensor
+from enginefleet.api.protocols import ProtocolName
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
-from enginefleet.api.spec.llm import Checkpoint, LlmOptions, ProtocolName
+from enginefleet.api.spec.llm import Checkpoint, LlmOptions
 from enginefleet.api.spec.repository import RepositoryModel
 
 REQUEST_VARIABLE = "ENGINEFLEET_FETCH"

@@ -8,7 +8,6 @@ from enginefleet.api.schema import Schema, ValidationRule
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 Backend = Literal["tensorrt", "pytorch"]
-ProtocolName = Literal["triton", "openai"]
 DEFAULT_BATCH = 8
 _MOST_TOKENS = 1 << 24
 

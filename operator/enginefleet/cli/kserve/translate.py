@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 
 from enginefleet.api.names import short_name
+from enginefleet.api.protocols import HTTP_PORT, PORTS
 from enginefleet.api.schema import Json
 from enginefleet.cli.kserve import advice
 from enginefleet.cli.kserve.draft import ImportedModel, ModelDraft, manifest_of
@@ -12,7 +13,6 @@ from enginefleet.cli.kserve.llm_service import read_llm_service, with_bases
 from enginefleet.cli.kserve.metadata import import_metadata
 from enginefleet.cli.kserve.section import NotImportableError, Section
 from enginefleet.cli.kserve.workload import import_workload
-from enginefleet.controller.manifests.serving import HTTP_PORT, PORTS
 
 _SERVICE, _LLM_SERVICE = "InferenceService", "LLMInferenceService"
 _GROUPS = ("serving.kserve.io", "serving.kubeflow.org")

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
+from enginefleet.api.protocols import HTTP_PORT, PORTS
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.access import LabelRequirement, LabelSelector, Peer, in_namespaces
 from enginefleet.controller.manifests.common import Desired, OnDrift, owned_metadata, selector
-from enginefleet.controller.manifests.serving import HTTP_PORT, PORTS
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.controller.views.router import ADMIN_PORT

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from enginefleet.api.model import InferenceModel
+from enginefleet.api.protocols import PORTS
 from enginefleet.controller.manifests.common import Desired, owned_metadata, selector
-from enginefleet.controller.manifests.serving import PORTS
 from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import SERVICE
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from enginefleet.api.protocols import ProtocolName
 from enginefleet.api.schema import Schema
-from enginefleet.api.spec.llm import ProtocolName
 
 
 def _staying_inside(path: str) -> str:

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
+from enginefleet.api.protocols import HTTP_PORT
 from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.api.source.pinning import UNPINNED_FILES, unpinned_files
 from enginefleet.controller.decide import waiting
@@ -18,7 +19,6 @@ from enginefleet.controller.decide.status.situation import Situation, failures_i
 from enginefleet.controller.decide.status.verdict import NEEDS_A_PERSON, Verdict, judge
 from enginefleet.controller.decide.traffic.access import access_status
 from enginefleet.controller.manifests.common import selector
-from enginefleet.controller.manifests.serving import HTTP_PORT
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, PROTOCOL_LABEL
+from enginefleet.api.protocols import PORTS
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.access import NAMESPACE_NAME_LABEL, AccessStatus
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.network_policy import CLOSED_ROLES, network_policy, policy_name
-from enginefleet.controller.manifests.serving import PORTS
 from enginefleet.controller.snapshot import LiveObjects, ModelSnapshot, ObjectKey
 from enginefleet.controller.views import OwnedObject, Pod, Role
 from enginefleet.kube.kinds import DEPLOYMENT, NETWORK_POLICY
