@@ -1,0 +1,1 @@
+"""What every step of a plan shares: the model's pods, their problems, waits and the namespace's limits."""
