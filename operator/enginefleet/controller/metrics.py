@@ -16,7 +16,7 @@ from enginefleet.api.waits import WaitReason
 from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.cache.index import Index
 from enginefleet.controller.cache.plan_record import PlanRecord
-from enginefleet.controller.decide.rollout.rollout import HELD
+from enginefleet.controller.decide.rollout.deploy import HELD
 from enginefleet.controller.views import Role
 from enginefleet.diagnosis import Reason
 

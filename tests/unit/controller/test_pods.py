@@ -1,7 +1,7 @@
 import pytest
 
 from enginefleet.api.problem import Stage
-from enginefleet.controller.decide.pods import own_failure
+from enginefleet.controller.decide.common.pod_problems import own_failure
 from enginefleet.controller.views import Pod
 
 EXIT = "Error: exit code 134"

@@ -3,7 +3,7 @@
 import pytest
 
 from enginefleet.api.names import RETRY_ANNOTATION
-from enginefleet.controller.decide.rollout.history import RESTART_ANNOTATION
+from enginefleet.controller.decide.rollout.restarts import RESTART_ANNOTATION
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from tests.unit.controller.toy.cluster import Cluster, fate

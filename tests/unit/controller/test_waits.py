@@ -3,7 +3,7 @@
 import pytest
 
 from enginefleet.api.spec.pod import Resources
-from enginefleet.controller.decide.objects.namespace_limits import fit_resources, pvc_size
+from enginefleet.controller.decide.common.namespace_limits import fit_resources, pvc_size
 from enginefleet.controller.views.policy import Limit, Quota
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster, fate

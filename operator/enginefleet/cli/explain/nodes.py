@@ -9,9 +9,9 @@ from enginefleet.api.names import DEFAULT_GPU_RESOURCE, READY_LABEL_PREFIX, RUNT
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
+from enginefleet.controller.decide.common.pod_problems import own_failure
 from enginefleet.controller.decide.placement.eligibility import NodeEngine, engines_on
 from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
-from enginefleet.controller.decide.pods import own_failure
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 
 

@@ -9,28 +9,28 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.decide.objects import desired
+from enginefleet.controller.decide.objects.fetching import plan_fetch
 from enginefleet.controller.decide.objects.resource_requests import with_requests
 from enginefleet.controller.decide.placement.node_requirements import node_requirements, stranded_pods
 from enginefleet.controller.decide.placement.parts import place_parts
 from enginefleet.controller.decide.placement.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import follow_spec
-from enginefleet.controller.decide.rollout.handover import Moves
-from enginefleet.controller.decide.rollout.history import catch_up, restarts
-from enginefleet.controller.decide.rollout.releases import roll_out
+from enginefleet.controller.decide.rollout.making_room.handover import Moves
+from enginefleet.controller.decide.rollout.plan import roll_out
+from enginefleet.controller.decide.rollout.restarts import catch_up, restarts
 from enginefleet.controller.decide.rollout.sleep import follow_use
 from enginefleet.controller.decide.rollout.suspension import settings_in_force, with_settings
 from enginefleet.controller.decide.rollout.target import choose_target
-from enginefleet.controller.decide.source.fetching import plan_fetch
 from enginefleet.controller.decide.source.state import observe_source
 from enginefleet.controller.decide.source.tokens import with_tokens
-from enginefleet.controller.decide.status.situation import Situation
-from enginefleet.controller.decide.status.status import summarise
+from enginefleet.controller.decide.status.decisions import Situation
+from enginefleet.controller.decide.status.summary import summarise
 from enginefleet.controller.decide.traffic.plan import TrafficPlan, is_unrouted, plan_traffic
 from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import Lookup
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.snapshot import ModelSnapshot, NodeRequirements

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.controller.cache.cluster import ClusterCache
+from enginefleet.controller.decide import writes
 from enginefleet.controller.decide.model import ModelPlan, hold_model, plan_model
 from enginefleet.controller.decide.nodes import plan_node
-from enginefleet.controller.decide.objects import writes
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.reconcile.resolver import LookupResolver
 from enginefleet.controller.reconcile.writer import WriteHistory, Writer

@@ -10,7 +10,7 @@ from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.schema import Json
 from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.decide.objects.drift import apply_fingerprint
-from enginefleet.controller.decide.objects.writes import Verb, Write
+from enginefleet.controller.decide.writes import Verb, Write
 from enginefleet.controller.reconcile.work_queue import back_off
 from enginefleet.controller.snapshot import ObjectKey
 from enginefleet.controller.views import OwnedObject

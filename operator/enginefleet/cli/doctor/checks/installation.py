@@ -11,7 +11,7 @@ from enginefleet.api.schema import Json
 from enginefleet.cli.doctor.cluster_state import ClusterState, Installation
 from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel, counted
 from enginefleet.cli.doctor.presets import fitting_preset
-from enginefleet.controller.decide.pods import own_failure
+from enginefleet.controller.decide.common.pod_problems import own_failure
 from enginefleet.controller.views import Pod
 
 OLDEST_KUBERNETES = (1, 32)

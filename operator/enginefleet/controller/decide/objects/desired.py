@@ -6,15 +6,15 @@ from datetime import timedelta
 from enginefleet.api.model_status import History
 from enginefleet.api.names import MODEL_UID_LABEL, ROLE_LABEL
 from enginefleet.api.spec.pod import PodSettings
+from enginefleet.controller.decide.common.namespace_limits import pvc_size
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.objects.namespace_limits import pvc_size
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.handover import Moves
+from enginefleet.controller.decide.rollout.making_room.handover import Moves
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.traffic.access import wanted_policy
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import LimitsOf
 from enginefleet.controller.manifests import idle_pods, router, serving, volumes
 from enginefleet.controller.manifests.common import Desired

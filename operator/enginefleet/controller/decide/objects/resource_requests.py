@@ -7,8 +7,8 @@ from enginefleet.api.model_status import History, Release
 from enginefleet.api.revision import Revision
 from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.api.spec.pod import Resources
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import LimitsOf, QuotasOf
 from enginefleet.controller.views.policy import Limit, Quota

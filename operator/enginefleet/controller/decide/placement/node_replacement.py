@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from enginefleet.api.model_status import History, Release
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import BlockedDisruptions
 from enginefleet.controller.views import Role

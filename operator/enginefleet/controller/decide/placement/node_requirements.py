@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from enginefleet.api.gpunode import PROTOCOL_VERSION, Assignment
 from enginefleet.api.tokens import Tokens
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.assignments import AssignmentInputs, assign
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.source.tokens import for_earlier_agent
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.snapshot import NodeRequirements
 from enginefleet.controller.views import Pod
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from enginefleet.api.model_status import History, Release
+from enginefleet.controller.decide.common.pod_problems import is_unschedulable
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.agreement import without_outvoted
 from enginefleet.controller.decide.placement.selection import place
 from enginefleet.controller.decide.placement.state import JointPlacement, Placement
-from enginefleet.controller.decide.pods import is_unschedulable
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.serving import deployment_name
 from enginefleet.controller.snapshot import ModelSnapshot
 

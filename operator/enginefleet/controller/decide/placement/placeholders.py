@@ -6,10 +6,10 @@ from datetime import timedelta
 
 from enginefleet.api.model_status import History, Misplaced, Release
 from enginefleet.api.names import CLASS_LABEL_PREFIX
+from enginefleet.controller.decide.common.pod_problems import is_unschedulable
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.eligibility import eligible_node, is_local
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.pods import is_unschedulable
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import QuotasOf
 from enginefleet.controller.manifests.idle_pods import PlaceholderShape
 from enginefleet.controller.manifests.serving import pod_template

@@ -8,11 +8,11 @@ from itertools import chain, islice, zip_longest
 
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.spec.rollout import PlacementOptions
+from enginefleet.controller.decide.common.pod_problems import is_unschedulable
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node, is_local
 from enginefleet.controller.decide.placement.node_replacement import find_replacement
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.pods import is_unschedulable
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import PoolKey
 from enginefleet.controller.snapshot import ModelSnapshot
 

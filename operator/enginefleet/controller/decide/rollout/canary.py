@@ -11,9 +11,9 @@ from enginefleet.api.model_status import CanaryStatus, History, Release
 from enginefleet.api.names import RELEASE_LABEL
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.common.waiting import ModelWait
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.traffic.routers import Routers
-from enginefleet.controller.decide.waiting import ModelWait
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.views.router import ReleaseCounters
 from enginefleet.diagnosis import Failure, Reason
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from enginefleet.api.model_status import History
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.parts import split_replicas
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_replicas
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.serving import deployment_name
 
 

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 from enginefleet.api.model_status import History, Sleep
 from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.traffic.routers import Routers
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.diagnosis import Failure, Reason
 
 _ASK_AGAIN = timedelta(seconds=10)

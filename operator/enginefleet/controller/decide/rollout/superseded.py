@@ -1,9 +1,9 @@
 """A release that the spec no longer names, while its successor cannot be deployed yet."""
 
 from enginefleet.api.model_status import History, Release
-from enginefleet.controller.decide.rollout.rollout import start
+from enginefleet.controller.decide.common.workload import Workload
+from enginefleet.controller.decide.rollout.deploy import start
 from enginefleet.controller.decide.rollout.target import Target
-from enginefleet.controller.decide.workload import Workload
 
 
 def give_up(history: History, target: Target, workload: Workload) -> History:

@@ -5,9 +5,14 @@ from datetime import timedelta
 
 from enginefleet.api.model_status import FailureInfo, History
 from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.controller.decide.common.pod_problems import (
+    SCHEDULING_GRACE,
+    is_unschedulable,
+    pod_problem,
+    unschedulable,
+)
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.pods import SCHEDULING_GRACE, is_unschedulable, pod_problem, unschedulable
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.views import Pod
 from enginefleet.diagnosis import Reason

@@ -10,15 +10,15 @@ from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL
 from enginefleet.api.problem import Stage
 from enginefleet.api.spec.router import MAX_ROUTED_PODS
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.common.pod_problems import pod_problem
+from enginefleet.controller.decide.common.scheduling_gates import at_gate
+from enginefleet.controller.decide.common.waiting import ModelWait
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.pods import pod_problem
-from enginefleet.controller.decide.rollout.gates import at_gate
 from enginefleet.controller.decide.traffic.router_size import router_size
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.traffic.routes import are_in_force, route_annotations, routing_of
 from enginefleet.controller.decide.traffic.sequences import choose_sequence_pod
-from enginefleet.controller.decide.waiting import ModelWait
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.router import RouterSize
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Routing
 from enginefleet.controller.views import Pod

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from enginefleet.api.spec.pod import Resources
-from enginefleet.controller.decide.objects.namespace_limits import fit_resources
+from enginefleet.controller.decide.common.namespace_limits import fit_resources
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.traffic.routers import Routers
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import LimitsOf, QuotasOf
 from enginefleet.controller.manifests.router import DEFAULT_RESOURCES, FITTED_ANNOTATION, RouterSize
 from enginefleet.controller.views.demands import Demands

@@ -9,11 +9,11 @@ from enginefleet.api.model_status import History
 from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.revision import Revision
 from enginefleet.api.spec.llm import DEFAULT_BATCH
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.class_status import class_statuses
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.traffic.sequences import sequences_of
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
 from enginefleet.controller.manifests.routing import DEFAULT_REQUEST_LIMIT, SEQUENCE_POD, Endpoint, Route, Routing
 from enginefleet.controller.views import Pod

@@ -14,8 +14,8 @@ from enginefleet.api.interface import Interface, ModelInterface
 from enginefleet.api.model_status import History
 from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.spec.repository import ENSEMBLE, ONNX_RUNTIME, TENSORRT
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.traffic.routers import Routers
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, SEQUENCES_LABEL, Routing, Sequences
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.raw import parse_unix_time

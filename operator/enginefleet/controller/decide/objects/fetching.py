@@ -8,11 +8,11 @@ from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
 from enginefleet.api.source.fetch import PinnedSource, SourcePart
 from enginefleet.api.tokens import token_hash
+from enginefleet.controller.decide.common.namespace_limits import fit_resources
+from enginefleet.controller.decide.common.pod_problems import pod_problem
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.objects.namespace_limits import fit_resources
 from enginefleet.controller.decide.placement.assignments import lacks_source
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.pods import pod_problem
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.lookups import LimitsOf, ProgressAt, QuotasOf

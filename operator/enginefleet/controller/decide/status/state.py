@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from enginefleet.api.model_status import FailureInfo, History, ModelState
 from enginefleet.api.problem import Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.common.waiting import ModelWait
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.rollout.canary import canary_status
-from enginefleet.controller.decide.rollout.rollout import Hold
-from enginefleet.controller.decide.status.situation import Situation
-from enginefleet.controller.decide.waiting import ModelWait
-from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.decide.rollout.deploy import Hold
+from enginefleet.controller.decide.status.decisions import Situation
 
 NEEDS_A_PERSON = (WaitReason.DOWNTIME, WaitReason.PAUSED)
 _PHASES = {

@@ -7,9 +7,9 @@ clears that field each time that it fails to place the pod, so it is set anew wh
 from collections.abc import Iterator, Sequence
 
 from enginefleet.api.model_status import Handover
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.fit import fits
-from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.decide.rollout.making_room.fit import fits
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
 

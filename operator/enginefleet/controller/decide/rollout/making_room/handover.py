@@ -7,21 +7,21 @@ from datetime import timedelta
 from enginefleet.api.model_status import Handover, History
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.common.pod_problems import unschedulable
+from enginefleet.controller.decide.common.scheduling_gates import at_gate
+from enginefleet.controller.decide.common.waiting import ModelWait, for_lookups
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.pods import unschedulable
 from enginefleet.controller.decide.rollout.canary import lack_of_gpu, may_take_a_gpu
-from enginefleet.controller.decide.rollout.gates import at_gate
-from enginefleet.controller.decide.rollout.nominations import nominate
-from enginefleet.controller.decide.rollout.obstruction import (
+from enginefleet.controller.decide.rollout.making_room.nominations import nominate
+from enginefleet.controller.decide.rollout.making_room.obstruction import (
     Successor,
     find_successor,
     in_the_way,
     room_is_coming,
 )
+from enginefleet.controller.decide.rollout.making_room.stopping_pods import wait_for_stopping_pod
 from enginefleet.controller.decide.rollout.replicas import without_preempting
-from enginefleet.controller.decide.rollout.stopping_pods import wait_for_stopping_pod
-from enginefleet.controller.decide.waiting import ModelWait, for_lookups
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.lookups import PodsOn
 from enginefleet.controller.manifests.serving import deployment_name
 from enginefleet.controller.snapshot import ModelSnapshot

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.context import Agenda
-from enginefleet.controller.decide.waiting import ModelWait
 from enginefleet.controller.lookups import ClusterQueueOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod

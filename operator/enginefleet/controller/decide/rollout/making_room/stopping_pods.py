@@ -5,12 +5,16 @@ from datetime import datetime, timedelta
 from itertools import chain, islice
 
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.common.waiting import ModelWait
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.context import Agenda
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node
-from enginefleet.controller.decide.rollout.fit import could_ever_fit, counts_ended_pods, fits, is_within
-from enginefleet.controller.decide.rollout.obstruction import NODES_ASKED_AT_ONCE, Successor, refusing_quotas
-from enginefleet.controller.decide.waiting import ModelWait
-from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.decide.rollout.making_room.fit import could_ever_fit, counts_ended_pods, fits, is_within
+from enginefleet.controller.decide.rollout.making_room.obstruction import (
+    NODES_ASKED_AT_ONCE,
+    Successor,
+    refusing_quotas,
+)
 from enginefleet.controller.lookups import PodsMatching, PodsNominatedFor, PodsOn
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role

@@ -7,12 +7,14 @@ from datetime import timedelta
 from enginefleet.api.model_status import FailureInfo
 from enginefleet.api.problem import Problem
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide import waiting
+from enginefleet.controller.decide.common import waiting
+from enginefleet.controller.decide.common.scheduling_gates import at_gate
+from enginefleet.controller.decide.common.waiting import ModelWait
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.gates import at_gate
-from enginefleet.controller.decide.rollout.releases import RolloutStep
-from enginefleet.controller.decide.rollout.rollout import Hold
+from enginefleet.controller.decide.rollout.deploy import Hold
+from enginefleet.controller.decide.rollout.plan import RolloutStep
 from enginefleet.controller.decide.rollout.sleep import failed_wake, is_wake_overdue
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.source.state import SourceState
@@ -24,8 +26,6 @@ from enginefleet.controller.decide.status.failures import (
     refused_pods,
 )
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
-from enginefleet.controller.decide.waiting import ModelWait
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role

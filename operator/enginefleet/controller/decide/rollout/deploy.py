@@ -8,15 +8,15 @@ from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, 
 from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.common.pod_problems import unschedulable
+from enginefleet.controller.decide.common.scheduling_gates import at_gate
+from enginefleet.controller.decide.common.waiting import ModelWait
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.pods import unschedulable
 from enginefleet.controller.decide.rollout import canary
-from enginefleet.controller.decide.rollout.gates import at_gate
-from enginefleet.controller.decide.rollout.interface import as_problem
+from enginefleet.controller.decide.rollout.interface_change import as_problem
 from enginefleet.controller.decide.rollout.target import attempt_at
 from enginefleet.controller.decide.traffic.routers import Routers
-from enginefleet.controller.decide.waiting import ModelWait
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.diagnosis import Reason
 
 ROLLED_BACK, HELD = "RolledBack", "RolloutHeld"

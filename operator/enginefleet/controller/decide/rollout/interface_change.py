@@ -8,9 +8,9 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import MOST_LOSSES, History, InterfaceChange, Release
 from enginefleet.api.names import APPROVE_ANNOTATION, fingerprint
 from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.interface_losses import accepted_profiles, losses, models_of
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.formats import FORMATS
 

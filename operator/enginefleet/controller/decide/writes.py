@@ -18,7 +18,7 @@ from enginefleet.controller.decide.objects.drift import (
     must_be_replaced,
     with_applied_hash,
 )
-from enginefleet.controller.decide.rollout.history import RESTART_ANNOTATION
+from enginefleet.controller.decide.rollout.restarts import RESTART_ANNOTATION
 from enginefleet.controller.decide.status.events import events_between
 from enginefleet.controller.decide.traffic.access import has_pods_to_protect, is_models_policy
 from enginefleet.controller.manifests.common import Desired, OnDrift

@@ -1,7 +1,7 @@
 """Take into a model's history what was done to its Deployments outside a plan."""
 
 from enginefleet.api.model_status import History
-from enginefleet.controller.decide.workload import Workload
+from enginefleet.controller.decide.common.workload import Workload
 
 RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 

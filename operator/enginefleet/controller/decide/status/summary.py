@@ -10,13 +10,13 @@ from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, Mo
 from enginefleet.api.protocols import HTTP_PORT
 from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.api.source.pinning import UNPINNED_FILES, unpinned_files
-from enginefleet.controller.decide import waiting
+from enginefleet.controller.decide.common import waiting
+from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.pods import recent_crashes
 from enginefleet.controller.decide.rollout.canary import canary_status
-from enginefleet.controller.decide.status.situation import Situation, failures_in, wait_in
-from enginefleet.controller.decide.status.verdict import NEEDS_A_PERSON, Verdict, judge
+from enginefleet.controller.decide.status.decisions import Situation, failures_in, wait_in
+from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, Verdict, judge
 from enginefleet.controller.decide.traffic.access import access_status
 from enginefleet.controller.manifests.common import selector
 from enginefleet.controller.snapshot import ModelSnapshot

@@ -12,18 +12,18 @@ from dataclasses import dataclass
 
 from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release
 from enginefleet.api.problem import Problem
+from enginefleet.controller.decide.common.waiting import ModelWait, for_lookups
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout import superseded
 from enginefleet.controller.decide.rollout.canary import too_many_errors
-from enginefleet.controller.decide.rollout.handover import Moves, lost_gpu, make_way, review
-from enginefleet.controller.decide.rollout.interface import interface_change, use_up_approval
+from enginefleet.controller.decide.rollout.deploy import Hold, advance, follow, take_back
+from enginefleet.controller.decide.rollout.interface_change import interface_change, use_up_approval
+from enginefleet.controller.decide.rollout.making_room.handover import Moves, lost_gpu, make_way, review
 from enginefleet.controller.decide.rollout.replicas import share_replicas
-from enginefleet.controller.decide.rollout.rollout import Hold, advance, follow, take_back
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.status.failures import load_failures
 from enginefleet.controller.decide.traffic.routers import Routers
-from enginefleet.controller.decide.waiting import ModelWait, for_lookups
-from enginefleet.controller.decide.workload import Workload
 from enginefleet.controller.snapshot import ModelSnapshot
 
 
