@@ -18,7 +18,7 @@ from enginefleet.api.spec.pod import Platform, PodSettings
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
 from enginefleet.api.spec.router import RouterSettings
 
-MOST_LOSSES = 16
+MAX_LOSSES = 16
 
 
 class ModelState(StrEnum):
@@ -158,7 +158,7 @@ class Release(Schema):
         return self.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
 
 
-class Setback(Schema):
+class FailedAttempt(Schema):
     """A failure that is not tried again until `attempt` changes."""
 
     attempt: str
@@ -167,7 +167,7 @@ class Setback(Schema):
     """What went wrong."""
 
 
-class Roll(Schema):
+class RolloutProgress(Schema):
     """The deployed release is not good yet."""
 
     since: datetime | None = None
@@ -211,7 +211,7 @@ class Handover(Schema):
         return self.keep is not None
 
 
-class Misplaced(Schema):
+class UnsuitableNodes(Schema):
     """Nodes that a release's placeholders got, and that could not serve it."""
 
     release: str
@@ -245,7 +245,7 @@ class LiveSettings(Schema):
 class History(Schema):
     deployed: Release | None = None
     """The newest release that has been given pods."""
-    roll: Roll | None = None
+    roll: RolloutProgress | None = None
     """Present until the deployed release is good."""
     last_good: Release | None = None
     """The last release whose pods all served and stayed ready."""
@@ -259,11 +259,11 @@ class History(Schema):
     """The good revision before the last, which nodes keep on disk for a quick way back."""
     earlier_sources: dict[str, PinnedSource] = {}
     """By revision, the pins that `status.source` has replaced, to which an edit may return."""
-    failed_fetch: Setback | None = None
+    failed_fetch: FailedAttempt | None = None
     """A download that is not tried again until something changes."""
-    failed_rollout: Setback | None = None
+    failed_rollout: FailedAttempt | None = None
     """A rollout that was taken back, and is not tried again until something changes."""
-    misplaced: Misplaced | None = None
+    misplaced: UnsuitableNodes | None = None
     """Nodes that a release's placeholders got, and that could not serve it."""
     used_approval: str = ""
     """The approval of the last interface change that rolled out in full. It approves no later one."""

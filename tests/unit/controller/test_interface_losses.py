@@ -5,7 +5,7 @@ import pytest
 from enginefleet.api.interface import Interface
 from enginefleet.api.revision import Revision
 from enginefleet.api.spec.build import EngineOptions
-from enginefleet.controller.decide.rollout.interface_losses import losses
+from enginefleet.controller.decide.rollout.interface_losses import interface_losses
 from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.formats import FORMATS
 from tests.unit.controller.test_llm_placement import EIGHT_B, LLM_RUNTIME
@@ -37,7 +37,7 @@ def interface(inputs=(X,), outputs=(Y,), batches=((1, 8),)):
     ],
 )
 def test_what_clients_lose(after, lost):
-    assert list(losses(interface(), after)) == lost
+    assert list(interface_losses(interface(), after)) == lost
 
 
 def text_model(*boxes):
@@ -47,8 +47,8 @@ def text_model(*boxes):
 
 def test_a_corner_that_split_profiles_leave_out():
     whole, short = text_model(([1, 1], [8, 512])), ([1, 1], [8, 128])
-    assert list(losses(whole, text_model(short, ([1, 129], [8, 512])))) == []
-    assert list(losses(whole, text_model(short, ([4, 129], [8, 512])))) == [
+    assert list(interface_losses(whole, text_model(short, ([1, 129], [8, 512])))) == []
+    assert list(interface_losses(whole, text_model(short, ([4, 129], [8, 512])))) == [
         "the input x no longer takes the shape [1, 512]"
     ]
 
@@ -56,11 +56,11 @@ def test_a_corner_that_split_profiles_leave_out():
 def test_a_tensor_of_one_axis_travels_in_another_shape_once_triton_stops_batching():
     profile = {"x": {"min": [1], "opt": [1], "max": [8]}}
     alone = Interface(inputs=[X | {"shape": [-1]}], outputs=[Y | {"shape": [-1]}], accepted_shapes=[profile])
-    assert list(losses(alone.replace(max_batch_size=8), alone)) == [
+    assert list(interface_losses(alone.replace(max_batch_size=8), alone)) == [
         "the output y now has the shape [-1], not [-1, 1]",
         "the input x no longer takes the shape [8, 1]",
     ]
-    assert list(losses(interface().replace(max_batch_size=8), interface())) == []
+    assert list(interface_losses(interface().replace(max_batch_size=8), interface())) == []
 
 
 def member(name="m", **fields):
@@ -102,7 +102,7 @@ def repository(*models):
     ],
 )
 def test_what_the_clients_of_a_repository_lose(after, lost):
-    assert list(losses(repository(member()), after, "m")) == lost
+    assert list(interface_losses(repository(member()), after, "m")) == lost
 
 
 def test_the_losses_of_an_edited_config_pbtxt(tmp_path):
@@ -114,7 +114,7 @@ def test_the_losses_of_an_edited_config_pbtxt(tmp_path):
 
     before = surveyed("before", f"max_batch_size: 8 {ports()}")
     after = surveyed("after", f"max_batch_size: 2 model_transaction_policy {{ decoupled: true }} {ports()}")
-    assert list(losses(before, after)) == [
+    assert list(interface_losses(before, after)) == [
         "in before, requests must now be streamed, since the model is decoupled",
         "in before, the input x no longer takes the shape [8, 4]",
     ]
@@ -122,14 +122,14 @@ def test_the_losses_of_an_edited_config_pbtxt(tmp_path):
 
 def test_an_engine_has_limits_where_another_backend_had_none():
     unlimited = repository(member(inputs=[X | {"shape": [-1, -1]}], outputs=[]))
-    assert list(losses(unlimited, text_model(([1, 1], [8, 512])), "m")) == [
+    assert list(interface_losses(unlimited, text_model(([1, 1], [8, 512])), "m")) == [
         "in m, the input x no longer takes the shape [8, -1]"
     ]
 
 
 def test_one_file_that_becomes_a_repository_keeps_its_clients_only_under_its_own_name():
-    assert list(losses(interface(), repository(member("m")), "m")) == []
-    assert list(losses(interface(), repository(member("other")), "m")) == ["the model m is gone"]
+    assert list(interface_losses(interface(), repository(member("m")), "m")) == []
+    assert list(interface_losses(interface(), repository(member("other")), "m")) == ["the model m is gone"]
 
 
 def language_model(checkpoint=EIGHT_B, **llm):

@@ -1,7 +1,7 @@
 import pytest
 
 from enginefleet.api.problem import Stage
-from enginefleet.controller.decide.common.pod_problems import own_failure
+from enginefleet.controller.decide.common.pod_problems import reported_problem
 from enginefleet.controller.views import Pod
 
 EXIT = "Error: exit code 134"
@@ -19,6 +19,6 @@ def test_a_crash_with_no_error_line_is_shown_with_what_came_before_it(log, evide
     ended = {"terminated": {"exitCode": 134, "reason": "Error", "message": log}}
     status = {"phase": "Running", "containerStatuses": [{"name": "triton", "state": ended}]}
     pod = Pod.parse({"metadata": {"name": "p"}, "spec": {"containers": []}, "status": status})
-    problem = own_failure(pod, Stage.LOAD)
+    problem = reported_problem(pod, Stage.LOAD)
     assert problem.reason == "Unknown"
     assert problem.evidence == evidence

@@ -9,7 +9,7 @@ from enginefleet.api.names import DEFAULT_GPU_RESOURCE, READY_LABEL_PREFIX, RUNT
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
-from enginefleet.controller.decide.common.pod_problems import own_failure
+from enginefleet.controller.decide.common.pod_problems import reported_problem
 from enginefleet.controller.decide.placement.eligibility import NodeEngine, engines_on
 from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
@@ -89,7 +89,7 @@ def explain_node(
 def explain_pods(servers: Sequence[Pod], found: Explanation | None = None) -> Explanation | None:
     """Of one node's live Triton pods, and of what else was `found` in the way there."""
     serving = sum(pod.ready for pod in servers)
-    if problems := [problem for pod in servers if (problem := own_failure(pod, Stage.LOAD))]:
+    if problems := [problem for pod in servers if (problem := reported_problem(pod, Stage.LOAD))]:
         found = Explanation("a Triton pod cannot start", problems[:1])
     if serving:
         headline = f"serving, with {serving} pod{'s' * (serving > 1)}"

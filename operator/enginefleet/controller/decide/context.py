@@ -8,7 +8,7 @@ from enginefleet.controller.lookups import Lookup, LookupResults
 _Answer = TypeVar("_Answer")
 
 
-class Agenda:
+class PlanContext:
     def __init__(self, now: datetime, answers: LookupResults) -> None:
         self.now, self._answers = now, answers
         self.next_run: datetime | None = None

@@ -10,7 +10,7 @@ from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.common.workload import Workload
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.objects import desired
 from enginefleet.controller.decide.objects.fetching import plan_fetch
 from enginefleet.controller.decide.objects.resource_requests import with_requests
@@ -19,15 +19,15 @@ from enginefleet.controller.decide.placement.parts import place_parts
 from enginefleet.controller.decide.placement.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import follow_spec
-from enginefleet.controller.decide.rollout.making_room.handover import Moves
-from enginefleet.controller.decide.rollout.plan import roll_out
+from enginefleet.controller.decide.rollout.making_room.handover import PodPlan
+from enginefleet.controller.decide.rollout.plan import plan_rollout
 from enginefleet.controller.decide.rollout.restarts import catch_up, restarts
 from enginefleet.controller.decide.rollout.sleep import follow_use
 from enginefleet.controller.decide.rollout.suspension import settings_in_force, with_settings
 from enginefleet.controller.decide.rollout.target import choose_target
 from enginefleet.controller.decide.source.state import observe_source
 from enginefleet.controller.decide.source.tokens import with_tokens
-from enginefleet.controller.decide.status.decisions import Situation
+from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.decide.status.summary import summarise
 from enginefleet.controller.decide.traffic.plan import TrafficPlan, is_unrouted, plan_traffic
 from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
@@ -50,7 +50,7 @@ class ModelPlan:
     revisions: frozenset[str]
     """Those whose files stay on those nodes."""
     objects: Sequence[Desired]
-    moves: Moves
+    moves: PodPlan
     traffic: TrafficPlan
     restarts: Mapping[str, tuple[str, str | None]]
     unwanted_pods: Sequence[Pod]
@@ -62,7 +62,7 @@ class ModelPlan:
 def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     settings = settings_in_force(snapshot.model)
     snapshot = replace(snapshot, model=with_settings(snapshot.model, settings))
-    model, agenda = snapshot.model, Agenda(snapshot.now, snapshot.answers)
+    model, agenda = snapshot.model, PlanContext(snapshot.now, snapshot.answers)
     workload, routers = Workload.observe(snapshot, agenda), Routers.observe(snapshot, agenda)
     # A model serves without its routers, so that they were refused is no failure of its own.
     snapshot = replace(snapshot, refusals=[found for found in snapshot.refusals if not is_about_routers(found, model)])
@@ -82,7 +82,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}
     placements = [part for placement in by_release.values() for part in placement.parts]
 
-    rollout = roll_out(history, target, by_release, routers, workload, snapshot)
+    rollout = plan_rollout(history, target, by_release, routers, workload, snapshot)
     traffic = plan_traffic(rollout.history, by_release, routers, workload)
     placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
 
@@ -97,7 +97,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         *desired.for_autoscaler(target, placeholders, snapshot),
     ]
     status, failures = summarise(
-        Situation(snapshot, source, target, placements, workload, rollout, traffic, placeholders, policy)
+        Decisions(snapshot, source, target, placements, workload, rollout, traffic, placeholders, policy)
     )
 
     revisions = [*(part.release.revision.name for part in placements), rollout.history.previous_revision]

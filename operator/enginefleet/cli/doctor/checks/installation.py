@@ -11,7 +11,7 @@ from enginefleet.api.schema import Json
 from enginefleet.cli.doctor.cluster_state import ClusterState, Installation
 from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel, counted
 from enginefleet.cli.doctor.presets import fitting_preset
-from enginefleet.controller.decide.common.pod_problems import own_failure
+from enginefleet.controller.decide.common.pod_problems import reported_problem
 from enginefleet.controller.views import Pod
 
 OLDEST_KUBERNETES = (1, 32)
@@ -147,7 +147,7 @@ def _unready_findings(check: DoctorCheck, level: FindingLevel, count: str, pods:
     """One finding for each cause."""
     by_reason = defaultdict(list)
     for pod in pods:
-        problem = own_failure(pod, Stage.CHECK)
+        problem = reported_problem(pod, Stage.CHECK)
         by_reason[problem and problem.reason].append((pod, problem))
     for alike in by_reason.values():
         (pod, problem), nodes = alike[0], [pod.node for pod, _ in alike if pod.node]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from enginefleet.api.model_status import Notice
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.scopes import with_default_scope
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.lookups import WarningsOf
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.pod import Crash
@@ -21,17 +21,17 @@ _CRASH_WARNING_LASTS = timedelta(hours=1)
 _LAST_LINES = 4
 
 
-def is_unschedulable(pod: Pod, agenda: Agenda, grace: timedelta = SCHEDULING_GRACE) -> bool:
+def is_unschedulable(pod: Pod, agenda: PlanContext, grace: timedelta = SCHEDULING_GRACE) -> bool:
     return bool(pod.unschedulable and pod.scheduled_at and agenda.has_passed(grace, pod.scheduled_at))
 
 
-def unschedulable(pod: Pod, why: str | None = None) -> Problem:
+def unschedulable_problem(pod: Pod, why: str | None = None) -> Problem:
     words = pod.unschedulable or ""
     failure = Failure(Reason.UNSCHEDULABLE, f"{why}: {words}" if why else words, [words[:1500]])
     return Problem.from_failure(failure, Stage.SCHEDULE, Scope.MODEL)
 
 
-def own_failure(of: Pod | Crash, stage: Stage) -> Problem | None:
+def reported_problem(of: Pod | Crash, stage: Stage) -> Problem | None:
     """What its status shows."""
     words = of.last_words
     if words and words.problem:
@@ -39,24 +39,24 @@ def own_failure(of: Pod | Crash, stage: Stage) -> Problem | None:
     return _diagnosed("\n".join(of.complaints), stage, words.scope if words else None) if of.complaints else None
 
 
-def recent_crashes(pods: Sequence[Pod], agenda: Agenda) -> list[Notice]:
+def recent_crashes(pods: Sequence[Pod], agenda: PlanContext) -> list[Notice]:
     """A restart takes seconds and mends the pod, so a warning keeps the cause: the latest for each reason."""
     crashes = [(pod.last_crash, pod) for pod in pods if pod.last_crash]
     found = {}
     for crash, pod in sorted(crashes, key=lambda entry: (entry[0].at, entry[1].name)):
-        if not agenda.has_passed(_CRASH_WARNING_LASTS, crash.at) and (cause := own_failure(crash, Stage.LOAD)):
+        if not agenda.has_passed(_CRASH_WARNING_LASTS, crash.at) and (cause := reported_problem(crash, Stage.LOAD)):
             proof = next((f": {line}" for line in cause.evidence if line not in cause.message), "")
             what = f"the pod {pod.name} on {pod.node} restarted at {crash.at:%H:%M:%S} UTC"
             found[cause.reason] = Notice(reason=cause.reason, message=f"{what}. {cause.message}{proof}. {cause.remedy}")
     return list(found.values())
 
 
-def pod_problem(pod: Pod, agenda: Agenda, stage: Stage) -> Problem | None:
+def pod_problem(pod: Pod, agenda: PlanContext, stage: Stage) -> Problem | None:
     if pod.ready or pod.metadata.deletion_timestamp:
         return None
     if is_unschedulable(pod, agenda):
-        return unschedulable(pod)
-    if problem := own_failure(pod, stage):
+        return unschedulable_problem(pod)
+    if problem := reported_problem(pod, stage):
         return problem
     if pod.node and pod.is_live and not pod.ip and agenda.has_passed(_SILENT_START, pod.scheduled_at or agenda.now):
         return _warned_of("\n".join(agenda.ask(WarningsOf(pod.metadata.namespace, pod.metadata.uid)) or []), stage)

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.waiting import ModelWait
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.lookups import ClusterQueueOf
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod
@@ -19,7 +19,7 @@ def queue_of(pod: Pod) -> str | None:
     return pod.metadata.labels.get(_QUEUE_LABEL)
 
 
-def at_gate(pods: Sequence[Pod], agenda: Agenda) -> ModelWait | None:
+def gate_wait(pods: Sequence[Pod], agenda: PlanContext) -> ModelWait | None:
     if not (pod := next((pod for pod in sorted(pods, key=lambda pod: pod.name) if _is_held(pod, agenda)), None)):
         return None
     queue = f", in the LocalQueue {queue_of(pod)}" if queue_of(pod) else ""
@@ -27,7 +27,7 @@ def at_gate(pods: Sequence[Pod], agenda: Agenda) -> ModelWait | None:
     return ModelWait(WaitReason.GATE, f"the pod {pod.name} is held by the scheduling gate {gates}{queue}")
 
 
-def full_queue(pod: Pod, snapshot: ModelSnapshot, agenda: Agenda) -> Quota | None:
+def full_queue(pod: Pod, snapshot: ModelSnapshot, agenda: PlanContext) -> Quota | None:
     """The quota that the pod waits for, if only its model waits there. Else others would get what is freed."""
     if not (_KUEUE_GATE in pod.scheduling_gates and (name := queue_of(pod)) and _is_held(pod, agenda)):
         return None
@@ -37,6 +37,6 @@ def full_queue(pod: Pod, snapshot: ModelSnapshot, agenda: Agenda) -> Quota | Non
     return queue.quota if queue and queue.is_active and 0 < queue.pending_workloads <= ours else None
 
 
-def _is_held(pod: Pod, agenda: Agenda) -> bool:
+def _is_held(pod: Pod, agenda: PlanContext) -> bool:
     since = pod.metadata.creation_timestamp
     return bool(pod.scheduling_gates and pod.is_live and since and agenda.has_passed(_ADMITTED_WITHIN, since))

@@ -6,7 +6,7 @@ from enginefleet.api.model_status import ModelStatus, Waiting
 from enginefleet.api.problem import Problem
 from enginefleet.api.source.fetch import FetchProgress
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.placement.state import Placement
 
 _MOST_TELLING = (
@@ -32,7 +32,7 @@ def fetching(progress: FetchProgress | None) -> ModelWait:
     return ModelWait(WaitReason.FETCHING, f"fetching the model: {progress.received_bytes:,}{of} bytes")
 
 
-def for_lookups(agenda: Agenda) -> ModelWait | None:
+def for_lookups(agenda: PlanContext) -> ModelWait | None:
     subjects = " or ".join(sorted(agenda.failed_lookups))
     return ModelWait(WaitReason.LOOKUP, f"the API server does not list {subjects}") if subjects else None
 
@@ -55,7 +55,7 @@ def for_engines(placement: Placement, otherwise: str) -> ModelWait:
     return ModelWait(WaitReason.BUILDING, otherwise)
 
 
-def timed(wait: ModelWait | None, before: ModelStatus, agenda: Agenda) -> tuple[Waiting | None, Problem | None]:
+def timed(wait: ModelWait | None, before: ModelStatus, agenda: PlanContext) -> tuple[Waiting | None, Problem | None]:
     if wait is None:
         return None, None
     earlier = before.waiting

@@ -8,7 +8,7 @@ from functools import cached_property
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import RELEASE_LABEL
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.manifests.serving import deployment_name, is_deployment_of
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import OwnedObject, Pod, Role
@@ -20,12 +20,12 @@ class Workload:
     model: InferenceModel
     pods: Sequence[Pod]
     deployments: Mapping[str, OwnedObject]
-    agenda: Agenda
+    agenda: PlanContext
     is_asleep: bool = False
     withdrawn: Collection[str] = ()
 
     @classmethod
-    def observe(cls, snapshot: ModelSnapshot, agenda: Agenda) -> "Workload":
+    def observe(cls, snapshot: ModelSnapshot, agenda: PlanContext) -> "Workload":
         """Whatever only borrows our labels is none of ours to count, or to wait for."""
         model = snapshot.model
         deployments = {

@@ -8,10 +8,10 @@ from enginefleet.api.names import MODEL_UID_LABEL, ROLE_LABEL
 from enginefleet.api.spec.pod import PodSettings
 from enginefleet.controller.decide.common.namespace_limits import pvc_size
 from enginefleet.controller.decide.common.workload import Workload
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.making_room.handover import Moves
+from enginefleet.controller.decide.rollout.making_room.handover import PodPlan
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.traffic.access import wanted_policy
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
@@ -30,7 +30,7 @@ def for_access(history: History, workload: Workload, snapshot: ModelSnapshot) ->
     return wanted_policy(snapshot, _proven_settings(history, workload).pod_labels or {})
 
 
-def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda) -> Iterator[Desired]:
+def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: PlanContext) -> Iterator[Desired]:
     """Made while the engines build, so that the claim is bound by the time a pod needs it."""
     model, claims = snapshot.model, snapshot.owned(CLAIM)
     by_revision: dict[str, Placement] = {}
@@ -88,7 +88,7 @@ def _services_and_router(
         yield from router.services(model, traffic.routing, pod)
 
 
-def for_serving(history: History, moves: Moves, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+def for_serving(history: History, moves: PodPlan, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
     model = snapshot.model
     if history.deployed:
         yield serving.disruption_budget(model, _proven_settings(history, workload).pod_labels or {})

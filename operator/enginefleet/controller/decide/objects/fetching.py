@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from enginefleet.api.model_status import FailureInfo, Setback
+from enginefleet.api.model_status import FailedAttempt, FailureInfo
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
 from enginefleet.api.source.fetch import PinnedSource, SourcePart
 from enginefleet.api.tokens import token_hash
 from enginefleet.controller.decide.common.namespace_limits import fit_resources
 from enginefleet.controller.decide.common.pod_problems import pod_problem
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.placement.assignments import lacks_source
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.target import Target
@@ -29,7 +29,7 @@ from enginefleet.kube.kinds import POD
 
 
 def plan_fetch(
-    source: SourceState, target: Target, placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: Agenda
+    source: SourceState, target: Target, placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: PlanContext
 ) -> SourceState:
     """A pod that is left out of `pods` is deleted, and the next plan makes another if one is still needed."""
     model, pod = snapshot.model, source.pod
@@ -41,7 +41,7 @@ def plan_fetch(
     # Scaling is no reason to download a broken file again.
     attempt = fingerprint([model.spec.replace(replicas=0).without_defaults(), source_pod_name(model), settings])
     if source.problem:
-        return replace(source, stalled=Setback(attempt=attempt, problem=source.problem))
+        return replace(source, stalled=FailedAttempt(attempt=attempt, problem=source.problem))
     if (stalled := model.status.history.failed_fetch) and stalled.attempt == attempt:
         return replace(source, problem=stalled.problem, stalled=stalled)
     if target.problem or not parts or (source.supplied is not None and not parts <= source.supplied.keys()):
@@ -56,7 +56,7 @@ def plan_fetch(
             failure = FailureInfo(**dict(problem.replace(stage=Stage.FETCH)))
             source = replace(source, problem=failure)
             if not failure.transient:
-                return replace(source, stalled=Setback(attempt=attempt, problem=failure))
+                return replace(source, stalled=FailedAttempt(attempt=attempt, problem=failure))
     wanted = _pod(download, snapshot, agenda)
     return replace(source, pods=(wanted,) if wanted else ())
 
@@ -81,7 +81,7 @@ def _lacking(
     return frozenset(parts)
 
 
-def _pod(download: FetchTarget, snapshot: ModelSnapshot, agenda: Agenda) -> Desired | None:
+def _pod(download: FetchTarget, snapshot: ModelSnapshot, agenda: PlanContext) -> Desired | None:
     """None until the namespace's limits and quotas are known."""
     model = snapshot.model
     resources = model.spec.source_resources or snapshot.settings.source.resources

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from enginefleet.api.model_status import History, Misplaced, Release
+from enginefleet.api.model_status import History, Release, UnsuitableNodes
 from enginefleet.api.names import CLASS_LABEL_PREFIX
 from enginefleet.controller.decide.common.pod_problems import is_unschedulable
 from enginefleet.controller.decide.common.workload import Workload
@@ -27,7 +27,7 @@ _MOST_MISSES = 8  # an autoscaler that keeps bringing the wrong nodes is asked f
 class Placeholders:
     count: int = 0
     shape: PlaceholderShape = field(default_factory=PlaceholderShape)
-    misplaced: Misplaced | None = None
+    misplaced: UnsuitableNodes | None = None
     stray_pods: Sequence[Pod] = ()
     """Those on nodes that have no use for them."""
 
@@ -42,7 +42,7 @@ def plan_placeholders(
     placed = [pod for pod in snapshot.pods(Role.PLACEHOLDER) if pod.node and pod.is_live]
     known = history.misplaced.nodes if history.misplaced and history.misplaced.release == target.release.id else []
     missed = sorted({*known, *(pod.node for pod in placed if _cannot_serve(pod, target, workload, snapshot))})
-    misplaced = Misplaced(release=target.release.id, nodes=missed[:_MOST_MISSES]) if missed else None
+    misplaced = UnsuitableNodes(release=target.release.id, nodes=missed[:_MOST_MISSES]) if missed else None
     useless = {*missed, *(node.name for node in target.open_nodes)}
     displaced = sum(part.replacement.missing_pods(part.nodes) for part in target.parts if part.replacement)
     count = _unplaced_replicas(target, history, workload) + displaced if len(missed) < _MOST_MISSES else 0

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release, Roll, Setback
+from enginefleet.api.model_status import FailedAttempt, FailureInfo, History, InterfaceChange, Release, RolloutProgress
 from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.common.pod_problems import unschedulable
-from enginefleet.controller.decide.common.scheduling_gates import at_gate
+from enginefleet.controller.decide.common.pod_problems import unschedulable_problem
+from enginefleet.controller.decide.common.scheduling_gates import gate_wait
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
@@ -40,7 +40,7 @@ def follow(history: History, workload: Workload, failures: Sequence[FailureInfo]
         return history
     new, old = workload.of(history.deployed), workload.without(history.deployed)
     if len(new.proven) > roll.proven:
-        roll = Roll(proven=len(new.proven), alone=roll.alone)
+        roll = RolloutProgress(proven=len(new.proven), alone=roll.alone)
         # The pod that made way has its successor.
         history = history.replace(handover=history.handover if history.is_handing_over else None)
     if _is_good(history, new, old):
@@ -52,7 +52,7 @@ def follow(history: History, workload: Workload, failures: Sequence[FailureInfo]
     is_canary = history.canary_percent is not None
     is_blameless = is_gpu_taken or (is_canary and bool(roll.proven or not workload.replicas))
     if not (workload.model.spec.replicas or is_canary):
-        roll = Roll(alone=True)
+        roll = RolloutProgress(alone=True)
     elif workload.paused or (is_blameless and not (roll.failure or new.is_on_trial)):
         roll = roll.replace(since=None)
     elif not roll.since and (roll.failure or new.is_on_trial or (history.handover and history.handover.freed_at)):
@@ -72,7 +72,7 @@ def take_back(history: History, cause: Problem, workload: Workload) -> History:
     if RETRY_ANNOTATION not in remedy:
         remedy += f" {_TRY_AGAIN}"
     problem = FailureInfo(**dict(cause)).replace(remedy=remedy)
-    setback = Setback(attempt=attempt_at(workload.model, history.deployed), problem=problem)
+    setback = FailedAttempt(attempt=attempt_at(workload.model, history.deployed), problem=problem)
     return start(history, history.fallback, workload, undoing=True).replace(failed_rollout=setback)
 
 
@@ -104,7 +104,7 @@ def advance(
         return history, wait
     history = start(history, target.release, workload)
     percent = canary.asked_percent(workload.model.spec) if history.fallback else None
-    return (history if percent is None else history.replace(canary_percent=percent, roll=Roll())), None
+    return (history if percent is None else history.replace(canary_percent=percent, roll=RolloutProgress())), None
 
 
 def start(history: History, release: Release, workload: Workload, *, undoing: bool = False) -> History:
@@ -124,7 +124,9 @@ def start(history: History, release: Release, workload: Workload, *, undoing: bo
     # The deadline of this release must not start with the place that was made for the last.
     handover = history.handover
     handover = handover.replace(freed_at=None) if handover and not handover.is_open else handover
-    return history.replace(roll=Roll(proven=len(workload.of(release).proven), alone=is_alone), handover=handover)
+    return history.replace(
+        roll=RolloutProgress(proven=len(workload.of(release).proven), alone=is_alone), handover=handover
+    )
 
 
 def _is_good(history: History, new: Workload, old: Workload) -> bool:
@@ -134,7 +136,7 @@ def _is_good(history: History, new: Workload, old: Workload) -> bool:
     return bool(new.proven) and history.canary_percent is None and not old.placed and (is_whole or is_all_that_fits)
 
 
-def _is_overdue(roll: Roll, new: Workload) -> bool:
+def _is_overdue(roll: RolloutProgress, new: Workload) -> bool:
     seconds = min(new.model.spec.rollout.progress_deadline_seconds, _LONGEST_DEADLINE_SECONDS)
     if not (roll.since and new.agenda.has_passed(deadline := timedelta(seconds=seconds), roll.since)):
         return False
@@ -144,12 +146,12 @@ def _is_overdue(roll: Roll, new: Workload) -> bool:
     )
 
 
-def _cause(roll: Roll, new: Workload) -> FailureInfo:
+def _cause(roll: RolloutProgress, new: Workload) -> FailureInfo:
     if roll.failure:
         return roll.failure.replace(transient=False)
     if waiting := next((pod for pod in new.pending if pod.unschedulable), None):
-        cause = unschedulable(waiting)
-    elif gate := at_gate(new.pending, new.agenda):
+        cause = unschedulable_problem(waiting)
+    elif gate := gate_wait(new.pending, new.agenda):
         cause = gate.reason.overdue(gate.message)
     elif new.refusal:
         cause = Problem.of(Reason.POD_REJECTED, new.refusal, Stage.LOAD, Scope.MODEL)

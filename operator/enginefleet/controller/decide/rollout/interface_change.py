@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from enginefleet.api.interface import LONGEST_REASON, Interface
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import MOST_LOSSES, History, InterfaceChange, Release
+from enginefleet.api.model_status import MAX_LOSSES, History, InterfaceChange, Release
 from enginefleet.api.names import APPROVE_ANNOTATION, fingerprint
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.interface_losses import accepted_profiles, losses, models_of
+from enginefleet.controller.decide.rollout.interface_losses import accepted_profiles, interface_losses, models_of
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.formats import FORMATS
 
@@ -64,7 +64,7 @@ def _compare(known: Placement, target: Placement, history: History, model: Infer
         return earlier if earlier and earlier.revision == new.name else None
     if old.is_outdated:
         before = _completed(before, after, has_same_files=old.source_digest == new.source_digest)
-    lost = [*losses(before, after, model.name), *FORMATS[new.format].lost_limits(old, new)]
+    lost = [*interface_losses(before, after, model.name), *FORMATS[new.format].lost_limits(old, new)]
     if not lost:
         return None
     # No UID or digest goes in, so a change that was approved in staging has the same approval in production.
@@ -101,8 +101,8 @@ def _offered(interface: Interface, name: str) -> object:
 
 
 def _shortened(lost: list[str]) -> list[str]:
-    shown = MOST_LOSSES - 1
-    return lost if len(lost) <= MOST_LOSSES else [*lost[:shown], f"and {len(lost) - shown} more"]
+    shown = MAX_LOSSES - 1
+    return lost if len(lost) <= MAX_LOSSES else [*lost[:shown], f"and {len(lost) - shown} more"]
 
 
 def _is_approved(change: InterfaceChange, model: InferenceModel) -> bool:

@@ -10,7 +10,7 @@ _Profile = Mapping[str, ShapeRange]
 _Request = dict[str, list[int]]
 
 
-def losses(before: Interface, after: Interface, name: str = "") -> Iterator[str]:
+def interface_losses(before: Interface, after: Interface, name: str = "") -> Iterator[str]:
     """`name` is that of a model that is no repository."""
     if before.protocol != after.protocol:
         yield f"the protocol is now {after.protocol or 'triton'}, not {before.protocol or 'triton'}"

@@ -19,7 +19,7 @@ from enginefleet.controller.decide.rollout import superseded
 from enginefleet.controller.decide.rollout.canary import too_many_errors
 from enginefleet.controller.decide.rollout.deploy import Hold, advance, follow, take_back
 from enginefleet.controller.decide.rollout.interface_change import interface_change, use_up_approval
-from enginefleet.controller.decide.rollout.making_room.handover import Moves, lost_gpu, make_way, review
+from enginefleet.controller.decide.rollout.making_room.handover import PodPlan, lost_gpu, make_way, review
 from enginefleet.controller.decide.rollout.replicas import share_replicas
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.status.failures import load_failures
@@ -28,9 +28,9 @@ from enginefleet.controller.snapshot import ModelSnapshot
 
 
 @dataclass(frozen=True)
-class RolloutStep:
+class RolloutPlan:
     history: History
-    moves: Moves
+    moves: PodPlan
     target: Placement | None
     deployed: Placement | None
     obstacle: Hold | ModelWait | Problem | None
@@ -38,14 +38,14 @@ class RolloutStep:
     interface_change: InterfaceChange | None
 
 
-def roll_out(
+def plan_rollout(
     history: History,
     target: Target,
     placements: Mapping[str, Placement],
     routers: Routers,
     workload: Workload,
     snapshot: ModelSnapshot,
-) -> RolloutStep:
+) -> RolloutPlan:
     def placed(release: Release | None) -> Placement | None:
         return placements[release.id] if release else None
 
@@ -72,9 +72,9 @@ def roll_out(
     fallback = history.fallback if history.roll and not history.roll.alone else None
     serving = [part for release in (history.deployed, fallback) if release for part in placements[release.id].parts]
     shares = share_replicas(history, placements, workload, superseded.most_pods(history, target, workload))
-    moves = make_way(history, shares, serving, workload, snapshot) if serving else Moves(None, shares)
+    moves = make_way(history, shares, serving, workload, snapshot) if serving else PodPlan(None, shares)
     remembered = [history.roll.failure] if history.roll and history.roll.failure else []
-    return RolloutStep(
+    return RolloutPlan(
         history=history.replace(handover=moves.handover),
         moves=moves,
         target=placed(target.release),

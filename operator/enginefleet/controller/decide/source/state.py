@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from enginefleet.api.gpunode import Offer
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import FailureInfo, Setback
+from enginefleet.api.model_status import FailedAttempt, FailureInfo
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.source.fetch import FetchProgress, FetchResult, PinnedSource, SourcePart
 from enginefleet.api.source.pinning import model_origin, unpinned_files
@@ -35,7 +35,7 @@ class SourceState:
     problem: FailureInfo | None = None
     # `plan_fetch` adds the rest, and may add the problem.
     progress: FetchProgress | None = None
-    stalled: Setback | None = None
+    stalled: FailedAttempt | None = None
     pods: tuple[Desired, ...] = ()
 
     @property

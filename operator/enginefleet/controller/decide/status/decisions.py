@@ -8,13 +8,13 @@ from enginefleet.api.model_status import FailureInfo
 from enginefleet.api.problem import Problem
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common import waiting
-from enginefleet.controller.decide.common.scheduling_gates import at_gate
+from enginefleet.controller.decide.common.scheduling_gates import gate_wait
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.deploy import Hold
-from enginefleet.controller.decide.rollout.plan import RolloutStep
+from enginefleet.controller.decide.rollout.plan import RolloutPlan
 from enginefleet.controller.decide.rollout.sleep import failed_wake, is_wake_overdue
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.source.state import SourceState
@@ -32,13 +32,13 @@ from enginefleet.controller.views import Role
 
 
 @dataclass(frozen=True)
-class Situation:
+class Decisions:
     snapshot: ModelSnapshot
     source: SourceState
     target: Target
     placements: Sequence[Placement]
     workload: Workload
-    rollout: RolloutStep
+    rollout: RolloutPlan
     traffic: TrafficPlan
     placeholders: Placeholders
     network_policy: Desired | None
@@ -68,7 +68,7 @@ class Situation:
         return is_done and has_all and not workload.without(history.deployed).live
 
 
-def failures_in(situation: Situation) -> list[FailureInfo]:
+def failures_in(situation: Decisions) -> list[FailureInfo]:
     rollout, workload, history = situation.rollout, situation.workload, situation.rollout.history
     whole_model = [
         situation.target.problem,
@@ -87,7 +87,7 @@ def failures_in(situation: Situation) -> list[FailureInfo]:
     return in_order(whole_model, [*by_class, *in_service, *rollout.failing_pods], no_nodes)
 
 
-def wait_in(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait | None:
+def wait_in(situation: Decisions, failures: Sequence[FailureInfo]) -> ModelWait | None:
     """Whatever is neither served nor failed waits for something."""
     rollout, target, workload = situation.rollout, situation.rollout.target, situation.workload
     obstacle = rollout.obstacle
@@ -95,7 +95,7 @@ def wait_in(situation: Situation, failures: Sequence[FailureInfo]) -> ModelWait 
         return obstacle
     if not (situation.is_serving or isinstance(obstacle, Hold)):
         pods = [*workload.pending, *situation.snapshot.pods(Role.SOURCE)]
-        if held := at_gate(pods, workload.agenda) or waiting.for_lookups(workload.agenda):
+        if held := gate_wait(pods, workload.agenda) or waiting.for_lookups(workload.agenda):
             return held
     is_working = bool(target and target.working_nodes) and not situation.snapshot.refusals
     is_all_that_lacks = not (situation.traffic.is_settled or failures) and len(workload.available) >= workload.replicas

@@ -9,7 +9,7 @@ from enginefleet.controller.decide.common.pod_problems import (
     SCHEDULING_GRACE,
     is_unschedulable,
     pod_problem,
-    unschedulable,
+    unschedulable_problem,
 )
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
@@ -83,7 +83,7 @@ def lack_of_nodes(target: Placement | None, history: History, workload: Workload
     if is_stale or history.is_handing_over or (history.roll and workload.without(history.deployed).running):
         return None
     pending = workload.of(history.deployed).pending
-    return next((unschedulable(pod) for pod in pending if is_unschedulable(pod, agenda)), None)
+    return next((unschedulable_problem(pod) for pod in pending if is_unschedulable(pod, agenda)), None)
 
 
 def in_order(

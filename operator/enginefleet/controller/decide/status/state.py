@@ -10,7 +10,7 @@ from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.rollout.canary import canary_status
 from enginefleet.controller.decide.rollout.deploy import Hold
-from enginefleet.controller.decide.status.decisions import Situation
+from enginefleet.controller.decide.status.decisions import Decisions
 
 NEEDS_A_PERSON = (WaitReason.DOWNTIME, WaitReason.PAUSED)
 _PHASES = {
@@ -24,7 +24,7 @@ _PHASES = {
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StateSummary:
     state: ModelState
     reason: str
     message: str
@@ -32,7 +32,9 @@ class Verdict:
     stalled: bool = False
 
 
-def judge(situation: Situation, failures: Sequence[FailureInfo], wait: ModelWait | None, is_overdue: bool) -> Verdict:
+def judge(
+    situation: Decisions, failures: Sequence[FailureInfo], wait: ModelWait | None, is_overdue: bool
+) -> StateSummary:
     available = len(situation.workload.available)
     failure = next(iter(failures), None)
     told = f"{failure.gpu_class}: {failure.message}" if failure and failure.gpu_class else failure and failure.message
@@ -45,41 +47,41 @@ def judge(situation: Situation, failures: Sequence[FailureInfo], wait: ModelWait
         return replace(well, state=ModelState.DEGRADED, message=f"{well.message}; {told}") if failure else well
     if isinstance(hold := situation.rollout.obstacle, Hold):
         message = f"{hold.message}: {told}" if told else hold.message
-        return Verdict(troubled, failure.reason if failure else hold.reason, message, stalled=True)
+        return StateSummary(troubled, failure.reason if failure else hold.reason, message, stalled=True)
     if wait and is_overdue:
         state = ModelState.DEGRADED if available else ModelState.PENDING
-        return Verdict(state, wait.reason.value, wait.message, stalled=wait.reason in NEEDS_A_PERSON)
+        return StateSummary(state, wait.reason.value, wait.message, stalled=wait.reason in NEEDS_A_PERSON)
     if wait:
         is_rolling = situation.rollout.target is situation.rollout.deployed and wait.reason == WaitReason.REPLICA
         state = _PHASES.get(wait.reason, ModelState.ROLLING_OUT if is_rolling else ModelState.BUILDING)
-        return Verdict(state, state.value, wait.message)
+        return StateSummary(state, state.value, wait.message)
     if failure and told:
         if failure.stage == Stage.SCHEDULE:  # an autoscaler or an administrator may bring nodes
-            return Verdict(ModelState.DEGRADED if available else ModelState.PENDING, failure.reason, told)
+            return StateSummary(ModelState.DEGRADED if available else ModelState.PENDING, failure.reason, told)
         is_stalled = not (failure.transient or _pods_progress(situation, failures))
-        return Verdict(troubled, failure.reason, told, stalled=is_stalled)
+        return StateSummary(troubled, failure.reason, told, stalled=is_stalled)
     if situation.rollout.history.deployed:
         message = f"changes are held back; {available} of {situation.workload.replicas} replicas are available"
-        return Verdict(ModelState.SUSPENDED, "Suspended", message)
-    return Verdict(ModelState.SUSPENDED, "Suspended", "nothing was rolled out before the model was suspended")
+        return StateSummary(ModelState.SUSPENDED, "Suspended", message)
+    return StateSummary(ModelState.SUSPENDED, "Suspended", "nothing was rolled out before the model was suspended")
 
 
-def _serving(history: History, workload: Workload) -> Verdict:
+def _serving(history: History, workload: Workload) -> StateSummary:
     count = f"{len(workload.available)} of {workload.replicas} replicas are available"
     if history.is_asleep:
-        return Verdict(ModelState.SLEEPING, "Sleeping", "it is idle, and the next request wakes it", ready=True)
+        return StateSummary(ModelState.SLEEPING, "Sleeping", "it is idle, and the next request wakes it", ready=True)
     if history.sleep:
-        return Verdict(ModelState.SLEEPING, "Waking", f"a request has woken it; {count}", ready=True)
+        return StateSummary(ModelState.SLEEPING, "Waking", f"a request has woken it; {count}", ready=True)
     if canary := canary_status(history, workload):
         message = (
             f"the canary has {canary.traffic_percent}% of the requests and {canary.available_replicas} of "
             f"{canary.replicas} pods, beside {len(workload.of(history.fallback).available)} of the last good release"
         )
-        return Verdict(ModelState.CANARY, "Canary", message, ready=True)
-    return Verdict(ModelState.READY, "Serving", count, ready=True)
+        return StateSummary(ModelState.CANARY, "Canary", message, ready=True)
+    return StateSummary(ModelState.READY, "Serving", count, ready=True)
 
 
-def _pods_progress(situation: Situation, failures: Sequence[FailureInfo]) -> bool:
+def _pods_progress(situation: Decisions, failures: Sequence[FailureInfo]) -> bool:
     """Flux and Argo CD give up on `Stalled`, so a class that the pods can do without must not raise it."""
     rollout = situation.rollout
     has_nodes = rollout.target is not None and rollout.target is rollout.deployed and bool(rollout.target.ready_nodes)

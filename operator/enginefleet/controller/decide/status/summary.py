@@ -15,15 +15,15 @@ from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_status
-from enginefleet.controller.decide.status.decisions import Situation, failures_in, wait_in
-from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, Verdict, judge
+from enginefleet.controller.decide.status.decisions import Decisions, failures_in, wait_in
+from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, StateSummary, judge
 from enginefleet.controller.decide.traffic.access import access_status
 from enginefleet.controller.manifests.common import selector
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
 
 
-def summarise(situation: Situation) -> tuple[ModelStatus, list[FailureInfo]]:
+def summarise(situation: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     """Returns all current failures too, of which the status shows the first."""
     model, workload, rollout = situation.snapshot.model, situation.workload, situation.rollout
     failures = failures_in(situation)
@@ -103,7 +103,7 @@ def _warnings(snapshot: ModelSnapshot, source: PinnedSource | None) -> list[Noti
     return [Notice(reason=reason, message=message) for reason, message in messages.items() if message]
 
 
-def _conditions(model: InferenceModel, verdict: Verdict, now: datetime) -> list[Condition]:
+def _conditions(model: InferenceModel, verdict: StateSummary, now: datetime) -> list[Condition]:
     """As Flux reads them: `Reconciling` and `Stalled` are present only while true, and never together."""
     truths = {"Ready": verdict.ready}
     if not verdict.ready:

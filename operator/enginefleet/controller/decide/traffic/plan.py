@@ -11,7 +11,7 @@ from enginefleet.api.problem import Stage
 from enginefleet.api.spec.router import MAX_ROUTED_PODS
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.pod_problems import pod_problem
-from enginefleet.controller.decide.common.scheduling_gates import at_gate
+from enginefleet.controller.decide.common.scheduling_gates import gate_wait
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
@@ -114,7 +114,7 @@ def _why_none_starts(routers: Routers, size: RouterSize | None, workload: Worklo
     if size and not size.replicas:
         return "the namespace's quota has no room for one beside the Triton pods and a successor"
     problems = (pod_problem(pod, workload.agenda, Stage.LOAD) for pod in routers.pods)
-    causes = (*problems, at_gate(routers.pods, workload.agenda))
+    causes = (*problems, gate_wait(routers.pods, workload.agenda))
     return routers.refusal or next((cause.message for cause in causes if cause), None)
 
 

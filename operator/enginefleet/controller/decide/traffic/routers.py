@@ -7,7 +7,7 @@ from functools import cached_property
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.api.problem import Problem
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.lookups import CountersAt
 from enginefleet.controller.manifests import router
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -30,10 +30,10 @@ class Routers:
     deployment: OwnedObject | None
     refusal: str | None
     """Why the API server will not make them."""
-    agenda: Agenda
+    agenda: PlanContext
 
     @classmethod
-    def observe(cls, snapshot: ModelSnapshot, agenda: Agenda) -> "Routers":
+    def observe(cls, snapshot: ModelSnapshot, agenda: PlanContext) -> "Routers":
         name, service = router.name(snapshot.model), snapshot.owned(SERVICE).get(snapshot.model.short_name)
         deployment = snapshot.owned(DEPLOYMENT, Role.ROUTER).get(name)
         refusals = (problem.message for problem in snapshot.refusals if is_about_routers(problem, snapshot.model))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from enginefleet.api.spec.pod import NodeSelectorRequirement
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.placement.scheduling import requirement_holds
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import PodsMatching, PodsOn
@@ -17,7 +17,7 @@ def could_ever_fit(pod: Pod, node: Node) -> bool:
     return all(amount <= node.allocatable.get(name, 0) for name, amount in pod.demands.requests.items())
 
 
-def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, agenda: Agenda) -> bool | None:
+def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, agenda: PlanContext) -> bool | None:
     """`leaving` are pod UIDs. None until the pods that matter have been looked up."""
     if not could_ever_fit(pod, node):
         return False
@@ -71,7 +71,7 @@ def _usage(demands: Demands) -> dict[str, int]:
     return {f"{side}.{name}": amount for side, amounts in sides.items() for name, amount in amounts.items()}
 
 
-def _in_reach(term: PodTerm, node: Node, fleet: Fleet, agenda: Agenda) -> list[Pod] | None:
+def _in_reach(term: PodTerm, node: Node, fleet: Fleet, agenda: PlanContext) -> list[Pod] | None:
     """The pods that the term selects in the node's zone, or whatever its topology is."""
     selector = ",".join(map(_spelled, term.requirements))
     found = [agenda.ask(PodsMatching(namespace, selector)) for namespace in term.namespaces or [""]]

@@ -7,8 +7,8 @@ from datetime import timedelta
 from enginefleet.api.model_status import Handover, History
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.common.pod_problems import unschedulable
-from enginefleet.controller.decide.common.scheduling_gates import at_gate
+from enginefleet.controller.decide.common.pod_problems import unschedulable_problem
+from enginefleet.controller.decide.common.scheduling_gates import gate_wait
 from enginefleet.controller.decide.common.waiting import ModelWait, for_lookups
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
@@ -32,7 +32,7 @@ _PLACE_IS_KEPT = timedelta(seconds=20)
 
 
 @dataclass(frozen=True)
-class Moves:
+class PodPlan:
     handover: Handover | None
     replicas: Mapping[str, int]
     """By Deployment."""
@@ -89,7 +89,7 @@ def make_way(
     placements: Sequence[Placement],
     workload: Workload,
     snapshot: ModelSnapshot,
-) -> Moves:
+) -> PodPlan:
     """`placements` are those of the deployed release's parts and, while that one serves too, of the fallback's."""
     leaders = [placement for placement in placements if _leads(placement, history)]
     names = {placement: deployment_name(workload.model, placement.release) for placement in placements}
@@ -118,7 +118,7 @@ def make_way(
         replicas |= {name: found.spec["replicas"] for name, found in new.deployments.items()}
     if handover and handover.keep is not None and handover.deployment in replicas:
         replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
-    return Moves(handover, replicas, nominate(handover, leaders, placements, workload, snapshot), obstacle)
+    return PodPlan(handover, replicas, nominate(handover, leaders, placements, workload, snapshot), obstacle)
 
 
 def _leads(placement: Placement, history: History) -> bool:
@@ -136,7 +136,7 @@ def _next_handover(
         old = workload.without(history.deployed).live if leads else idle
         old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
         if not (pod := in_the_way(successor, old, workload, snapshot)):
-            if wait := _room_for_all(successor, workload, snapshot) or at_gate([successor.pod], workload.agenda):
+            if wait := _room_for_all(successor, workload, snapshot) or gate_wait([successor.pod], workload.agenda):
                 obstacle = obstacle or wait
             elif leads and old and not workload.of(history.deployed).is_on_trial:
                 obstacle = _kept_out(successor)
@@ -201,7 +201,7 @@ def _kept_out(successor: Successor) -> Problem:
     if successor.quota_refusal:
         return Problem.of(Reason.POD_REJECTED, f"{why}: {successor.quota_refusal}", Stage.LOAD, Scope.MODEL)
     return (
-        unschedulable(successor.pod, why)
+        unschedulable_problem(successor.pod, why)
         if successor.pod.name
         else Problem.of(Reason.UNSCHEDULABLE, why, Stage.SCHEDULE, Scope.MODEL)
     )

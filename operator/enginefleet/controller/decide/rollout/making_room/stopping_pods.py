@@ -7,7 +7,7 @@ from itertools import chain, islice
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
-from enginefleet.controller.decide.context import Agenda
+from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node
 from enginefleet.controller.decide.rollout.making_room.fit import could_ever_fit, counts_ended_pods, fits, is_within
 from enginefleet.controller.decide.rollout.making_room.obstruction import (
@@ -99,7 +99,7 @@ def _is_stopping_server(pod: Pod) -> bool:
     return bool(pod.metadata.deletion_timestamp) and pod.role == Role.SERVER and not pod.has_ended
 
 
-def _is_about_to_go(pod: Pod, agenda: Agenda) -> bool:
+def _is_about_to_go(pod: Pod, agenda: PlanContext) -> bool:
     """A pod's `deletionTimestamp` is the end of its grace period."""
     end = pod.metadata.deletion_timestamp
     return end is not None and end - agenda.now <= _LONGEST_WAIT and not agenda.has_passed(_STUCK_AFTER, end)
