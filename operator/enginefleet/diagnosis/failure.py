@@ -35,3 +35,11 @@ class Failure(Exception):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"
+
+
+class FieldFailure(Failure):
+    """A failure that is caused by one field of the spec."""
+
+    def __init__(self, reason: Reason, field: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.field = field

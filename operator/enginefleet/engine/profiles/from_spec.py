@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 
 from enginefleet.api.interface import DYNAMIC, Tensor
-from enginefleet.api.spec.build import EngineOptions, SampleTensor, ShapeRange, Validation
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.api.spec.build import EngineOptions, ShapeRange
+from enginefleet.diagnosis import FieldFailure, Reason
 
 ResolvedProfile = dict[str, ShapeRange]
 WILDCARD = "*"
@@ -15,21 +15,6 @@ CORNERS = ("min", "opt", "max")
 _ADVISED_BATCH = 8
 # Convolutions and pooling need more than one pixel, and encoder-decoders a multiple of 32.
 _ADVISED_LENGTH, _ADVISED_IMAGE_SIDE = (1, 64, 128), (224, 256, 512)
-_WHOLE_NUMBERS = {
-    "BOOL": (0, 1),
-    "UINT8": (0, 255),
-    "INT8": (-128, 127),
-    "INT32": (-(2**31), 2**31 - 1),
-    "INT64": (-(2**63), 2**63 - 1),
-}
-
-
-class FieldFailure(Failure):
-    """A failure that one field of the spec is to blame for."""
-
-    def __init__(self, reason: Reason, field: str, message: str) -> None:
-        super().__init__(reason, message)
-        self.field = field
 
 
 def profiles_from_spec(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
@@ -47,13 +32,6 @@ def profiles_from_spec(inputs: Sequence[Tensor], options: EngineOptions) -> list
 
 def profile_field(options: EngineOptions, index: int) -> str:
     return f"spec.build.profiles[{index}]" if options.profiles else "spec.build.profiles"
-
-
-def check_samples(inputs: Sequence[Tensor], validation: Validation) -> None:
-    for index, sample in enumerate(validation.samples):
-        if message := _sample_fault(inputs, sample):
-            field = f"spec.validation.samples[{index}]"
-            raise FieldFailure(Reason.INVALID_SAMPLES, field, f"sample {index} {message}")
 
 
 def fits(shapes: Mapping[str, Sequence[int]], profile: ResolvedProfile) -> bool:
@@ -132,20 +110,3 @@ def as_spec_value(profile: ResolvedProfile) -> str:
     return json.dumps(
         [ranges if len(others) + 1 == len(ranges) else others | {WILDCARD: commonest}], ensure_ascii=False
     )
-
-
-def _sample_fault(inputs: Sequence[Tensor], sample: Mapping[str, SampleTensor]) -> str | None:
-    names = [tensor.name for tensor in inputs]
-    if sample.keys() != set(names):
-        return f"gives {', '.join(sample) or 'nothing'}, but the model's inputs are {', '.join(names)}"
-    for tensor in inputs:
-        given = sample[tensor.name]
-        if len(given.shape) != len(tensor.shape):
-            return f"gives {tensor.name!r} the shape {given.shape}, but the model has {tensor.shape}"
-        if not given.is_whole:
-            return f"gives {tensor.name!r} {len(given.data)} values for the shape {given.shape}"
-        if limits := _WHOLE_NUMBERS.get(tensor.datatype):
-            for value in given.data:
-                if not (value.is_integer() and limits[0] <= value <= limits[1]):
-                    return f"gives {tensor.name!r} the value {value:g}, which its type {tensor.datatype} cannot hold"
-    return None

@@ -8,7 +8,7 @@ import onnx
 
 from enginefleet.engine.onnx.fp16.operands import half_operands, may_be_computed
 from enginefleet.engine.onnx.fp16.value_ranges import FLOAT, LARGEST_FP16, SMALLEST_FP16, RangeEstimates, ValueRange
-from enginefleet.engine.onnx.graph.nodes import all_graphs
+from enginefleet.engine.onnx.graph.nodes import all_graphs, key_of
 from enginefleet.engine.onnx.graph.normalize import in_execution_order
 from enginefleet.engine.onnx.graph.operator_families import (
     DATA_MOVEMENT,
@@ -38,10 +38,6 @@ class MixedPrecision:
     """For each node that computes in FP16, known by its first output: the inputs that it takes in FP16."""
     half_constants: frozenset[str]
     fp32_nodes: list[str]
-
-
-def key_of(node: onnx.NodeProto) -> str:
-    return next(filter(None, node.output), "")
 
 
 def choose_precision(model: onnx.ModelProto, info: GraphInfo, kept: Set[str], loud: Set[str]) -> MixedPrecision:

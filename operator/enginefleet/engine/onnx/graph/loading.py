@@ -10,11 +10,6 @@ from google.protobuf.message import DecodeError, Message
 
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.operator_support import check_operators
-from enginefleet.engine.onnx.graph.quantization import check_quantization
-from enginefleet.engine.onnx.graph.scalars import is_scalar
-from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
-from enginefleet.engine.task import SAMPLES_FILE
 
 LARGEST_GRAPH_BYTES = 2**31 - 1  # protobuf's limit; larger models use external data
 
@@ -53,23 +48,6 @@ def read_inlined(path: Path) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
-def check_model(path: Path) -> list[Tensor]:
-    """Check the file, its external data, its operators, its types and its samples, and return its inputs."""
-    model = read_graph(path)
-    check_external_data(model, path.parent)
-    check_quantization(model, path.parent)
-    check_operators(model)
-    inputs = graph_inputs(model)
-    for output in model.graph.output:
-        _tensor(output, "output")
-        if any(tensor.name == output.name for tensor in inputs):
-            message = f"{output.name!r} is both an input and an output, which Triton refuses: pass it through Identity"
-            raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
-    if (samples := path.with_name(SAMPLES_FILE)).exists():
-        read_sample_file(samples, inputs)
-    return inputs
-
-
 def check_external_data(model: onnx.ModelProto, directory: Path) -> None:
     for location, needed in external_files(model).items():
         _check_external_file(directory, location, needed)
@@ -78,7 +56,7 @@ def check_external_data(model: onnx.ModelProto, directory: Path) -> None:
 def graph_inputs(model: onnx.ModelProto) -> list[Tensor]:
     # Older exporters list the weights among the inputs.
     weights = {tensor.name for tensor in model.graph.initializer}
-    return [_tensor(value, "input") for value in model.graph.input if value.name not in weights]
+    return [served_tensor(value, "input") for value in model.graph.input if value.name not in weights]
 
 
 def external_files(model: onnx.ModelProto) -> dict[str, int]:
@@ -138,7 +116,7 @@ def _refuse_stand_ins(path: Path, what: str) -> None:
         raise Failure(Reason.CORRUPT_ONNX, f"{what} is an HTML or XML page, such as a login or error page")
 
 
-def _tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
+def served_tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
     kind = value.type.WhichOneof("value")
     described = value.type.tensor_type
     if kind != "tensor_type" or described.elem_type not in _SERVABLE_TYPES:
@@ -157,3 +135,8 @@ def _tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
     return Tensor(
         name=value.name, datatype=_SERVABLE_TYPES[described.elem_type], shape=[1] if is_scalar(value) else shape
     )
+
+
+def is_scalar(value: onnx.ValueInfoProto) -> bool:
+    described = value.type.tensor_type
+    return described.HasField("shape") and not described.shape.dim

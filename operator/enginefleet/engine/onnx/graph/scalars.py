@@ -4,12 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from enginefleet.engine.onnx.graph.loading import is_scalar
 from enginefleet.engine.onnx.graph.nodes import all_graphs
-
-
-def is_scalar(value: onnx.ValueInfoProto) -> bool:
-    described = value.type.tensor_type
-    return described.HasField("shape") and not described.shape.dim
 
 
 def with_scalars_as_vectors(model: onnx.ModelProto) -> bool:

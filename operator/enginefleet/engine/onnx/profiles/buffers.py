@@ -1,17 +1,14 @@
 """The sizes of an engine's largest inputs and outputs: in GPU memory, and as the JSON of a request."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from enginefleet.api.interface import DYNAMIC, Signature, Tensor
+from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.shapes.inference import infer_shapes, infer_types
 from enginefleet.engine.onnx.shapes.symbolic import Formula, Size
 from enginefleet.engine.profiles.from_spec import ResolvedProfile
-
-# "-1.1754943508222875e-38, " has 25 bytes. The rest is for brackets and line breaks.
-_JSON_BYTES_PER_VALUE, _JSON_ENVELOPE_BYTES = 32, 1 << 20
 
 
 def buffer_bytes(
@@ -35,18 +32,6 @@ def buffer_bytes(
         max(values(tensor, shapes.get(tensor.name)) for shapes in traced) * _item_bytes(tensor)
         for tensor in (*inputs, *outputs)
     )
-
-
-def largest_json_bytes(models: Iterable[Signature]) -> int:
-    """Of the largest request that any of them declares. An axis that has no stated limit counts as 1."""
-
-    def values(model: Signature, tensor: Tensor) -> int:
-        if largest := [profile[tensor.name].max for profile in model.accepted_shapes if tensor.name in profile]:
-            return max(map(math.prod, largest))
-        return max(model.max_batch_size, 1) * math.prod(size for size in tensor.shape if size != DYNAMIC)
-
-    most = max((sum(values(model, tensor) for tensor in model.inputs) for model in models), default=0)
-    return _JSON_ENVELOPE_BYTES + _JSON_BYTES_PER_VALUE * most
 
 
 def _item_bytes(tensor: Tensor) -> int:

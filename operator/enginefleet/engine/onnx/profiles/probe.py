@@ -14,7 +14,7 @@ from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 
 if TYPE_CHECKING:
-    from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
+    pass
 
 
 class ShapeProbe:
