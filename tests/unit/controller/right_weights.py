@@ -22,7 +22,7 @@ class RightWeights:
         if not is_suspended:
             self._named[uid] = self.digests.get(model["spec"]["storageUri"], USUAL_DIGEST)
         # Until some release is good, the one that serves is all there is to keep.
-        kept = [history.last_good or history.fallback or history.deployed, history.outgoing]
+        kept = [history.last_good or history.last_good_before or history.deployed, history.outgoing]
         right = {self._named.get(uid), *(release.revision.source_digest for release in kept if release)}
         if history.deployed and history.deployed.revision.source_digest == self._named.get(uid):
             parts = {part.id for part in history.deployed.parts}

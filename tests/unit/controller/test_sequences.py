@@ -86,7 +86,7 @@ def test_a_stateful_model_gets_the_router_and_keeps_its_sequence_pod_until_that_
     cluster.until(lambda: cluster.status().state == "Canary")
     cluster.api.delete(kinds.POD, NAMESPACE, first)
     cluster.run(LAG_SECONDS + 3)
-    assert cluster.sequence_pod()["metadata"]["labels"][RELEASE_LABEL] == cluster.status().history.fallback.id
+    assert cluster.sequence_pod()["metadata"]["labels"][RELEASE_LABEL] == cluster.status().history.last_good_before.id
 
     cluster.serve(canaryTrafficPercent=100)
     assert cluster.sequence_pod()["metadata"]["labels"][RELEASE_LABEL] == cluster.status().history.deployed.id

@@ -12,7 +12,7 @@ class PlanContext:
     def __init__(self, now: datetime, answers: LookupResults) -> None:
         self.now, self._answers = now, answers
         self.next_run: datetime | None = None
-        self.questions: set[Lookup[Any]] = set()
+        self.pending_lookups: set[Lookup[Any]] = set()
         self.failed_lookups: set[str] = set()
         """What the API server failed to list, such as "the namespace's LimitRanges"."""
 
@@ -26,14 +26,14 @@ class PlanContext:
         self.next_run = min(self.now + span, self.next_run or self.now + span)
 
     @property
-    def is_guessing(self) -> bool:
+    def lacks_lookups(self) -> bool:
         """Whether an answer that the plan has asked for so far is yet to come, or could not be had."""
-        return bool(self.questions or self.failed_lookups)
+        return bool(self.pending_lookups or self.failed_lookups)
 
-    def ask(self, question: Lookup[_Answer]) -> _Answer | None:
+    def look_up(self, question: Lookup[_Answer]) -> _Answer | None:
         """None until it has been looked up, and where that failed."""
         if question not in self._answers:
-            self.questions.add(question)
+            self.pending_lookups.add(question)
         self.run_again_in(timedelta(seconds=question.poll_seconds))
         answer: _Answer | None = self._answers.get(question)
         if answer is None and question.subject and question in self._answers:

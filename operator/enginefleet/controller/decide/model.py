@@ -50,20 +50,20 @@ class ModelPlan:
     revisions: frozenset[str]
     """Those whose files stay on those nodes."""
     objects: Sequence[Desired]
-    moves: PodPlan
+    pod_plan: PodPlan
     traffic: TrafficPlan
     restarts: Mapping[str, tuple[str, str | None]]
     unwanted_pods: Sequence[Pod]
     next_run: datetime | None
-    questions: Collection[Lookup[Any]]
+    pending_lookups: Collection[Lookup[Any]]
     """While there are any, the plan is provisional."""
 
 
 def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     settings = settings_in_force(snapshot.model)
     snapshot = replace(snapshot, model=with_settings(snapshot.model, settings))
-    model, agenda = snapshot.model, PlanContext(snapshot.now, snapshot.answers)
-    workload, routers = Workload.observe(snapshot, agenda), Routers.observe(snapshot, agenda)
+    model, context = snapshot.model, PlanContext(snapshot.now, snapshot.answers)
+    workload, routers = Workload.observe(snapshot, context), Routers.observe(snapshot, context)
     # A model serves without its routers, so that they were refused is no failure of its own.
     snapshot = replace(snapshot, refusals=[found for found in snapshot.refusals if not is_about_routers(found, model)])
     history = catch_up(model.status.history, workload).replace(settings=settings)
@@ -76,7 +76,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         target = replace(target, release=sized or release, lacks_requests=not sized)
 
     history = follow_use(follow_spec(history, target.release, workload), routers, workload)
-    workload = workload.given(history)
+    workload = workload.with_history(history)
 
     releases = {release.id: release for release in (target.release, *history.releases) if release}
     by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}
@@ -86,14 +86,14 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     traffic = plan_traffic(rollout.history, by_release, routers, workload)
     placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
 
-    source = plan_fetch(source, target, placements, snapshot, agenda)
+    source = plan_fetch(source, target, placements, snapshot, context)
     policy = desired.for_access(rollout.history, workload, snapshot)
     wanted = [
         *([policy] if policy else []),  # before any pod
         *source.pods,
-        *desired.for_revisions(placements, snapshot, agenda),
+        *desired.for_revisions(placements, snapshot, context),
         *desired.for_traffic(rollout.history, traffic, workload, snapshot),
-        *desired.for_serving(rollout.history, rollout.moves, workload, snapshot),
+        *desired.for_serving(rollout.history, rollout.pod_plan, workload, snapshot),
         *desired.for_autoscaler(target, placeholders, snapshot),
     ]
     status, failures = summarise(
@@ -110,12 +110,12 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         duties=node_requirements(placements, source, workload, snapshot.tokens),
         revisions=frozenset(filter(None, revisions)),
         objects=wanted,
-        moves=rollout.moves,
+        pod_plan=rollout.pod_plan,
         traffic=traffic,
         restarts=restarts(workload),
         unwanted_pods=[*stranded_pods(placements, workload), *placeholders.stray_pods],
-        next_run=agenda.next_run,
-        questions=agenda.questions,
+        next_run=context.next_run,
+        pending_lookups=context.pending_lookups,
     )
 
 

@@ -206,8 +206,8 @@ def _no_pod_before_its_policy(writes: list[Write], snapshot: ModelSnapshot) -> l
 
 
 def _handing_over(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
-    nominations = [(_key(pod), node) for pod, node in plan.moves.nominations]
-    if (handover := plan.moves.handover) and handover.is_open:
+    nominations = [(_key(pod), node) for pod, node in plan.pod_plan.nominations]
+    if (handover := plan.pod_plan.handover) and handover.is_open:
         for key in (desired.key for desired in plan.objects if desired.role == Role.HOLDER):
             holder = snapshot.objects.get(key)
             nominations += (
@@ -245,7 +245,7 @@ def _token_hashes(plan: ModelPlan, live: LiveObjects) -> Iterator[Write]:
 def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
     """A release that was given up is only ever scaled down, so its template is not kept."""
     wanted = {desired.key for desired in plan.objects}
-    shares = {(DEPLOYMENT, plan.model.namespace, name): count for name, count in plan.moves.replicas.items()}
+    shares = {(DEPLOYMENT, plan.model.namespace, name): count for name, count in plan.pod_plan.replicas.items()}
     for key in dict.fromkeys([*shares, *_surplus(snapshot.objects, snapshot.settings, plan.model.metadata.uid)]):
         found = snapshot.objects.get(key)
         if key in wanted or not found or found.metadata.deletion_timestamp:

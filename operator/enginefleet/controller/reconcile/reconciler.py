@@ -96,10 +96,10 @@ class Reconciler:
                 snapshot = self._index.model_snapshot(model, datetime.fromtimestamp(int(self._clock()), UTC))
                 snapshot = replace(snapshot, answers=answers, refusals=memory.ledger.problems)
                 plan = self._decide(snapshot)
-                if not (plan.questions and rounds_left):
+                if not (plan.pending_lookups and rounds_left):
                     self._record(key, plan)
                     break
-            answers |= {question: memory.lookups.answer(question) for question in plan.questions}
+            answers |= {question: memory.lookups.answer(question) for question in plan.pending_lookups}
         return snapshot, plan
 
     def _record(self, key: ModelKey, plan: ModelPlan | None) -> None:

@@ -21,8 +21,8 @@ _CRASH_WARNING_LASTS = timedelta(hours=1)
 _LAST_LINES = 4
 
 
-def is_unschedulable(pod: Pod, agenda: PlanContext, grace: timedelta = SCHEDULING_GRACE) -> bool:
-    return bool(pod.unschedulable and pod.scheduled_at and agenda.has_passed(grace, pod.scheduled_at))
+def is_unschedulable(pod: Pod, context: PlanContext, grace: timedelta = SCHEDULING_GRACE) -> bool:
+    return bool(pod.unschedulable and pod.scheduled_at and context.has_passed(grace, pod.scheduled_at))
 
 
 def unschedulable_problem(pod: Pod, why: str | None = None) -> Problem:
@@ -39,27 +39,27 @@ def reported_problem(of: Pod | Crash, stage: Stage) -> Problem | None:
     return _diagnosed("\n".join(of.complaints), stage, words.scope if words else None) if of.complaints else None
 
 
-def recent_crashes(pods: Sequence[Pod], agenda: PlanContext) -> list[Notice]:
+def recent_crashes(pods: Sequence[Pod], context: PlanContext) -> list[Notice]:
     """A restart takes seconds and mends the pod, so a warning keeps the cause: the latest for each reason."""
     crashes = [(pod.last_crash, pod) for pod in pods if pod.last_crash]
     found = {}
     for crash, pod in sorted(crashes, key=lambda entry: (entry[0].at, entry[1].name)):
-        if not agenda.has_passed(_CRASH_WARNING_LASTS, crash.at) and (cause := reported_problem(crash, Stage.LOAD)):
+        if not context.has_passed(_CRASH_WARNING_LASTS, crash.at) and (cause := reported_problem(crash, Stage.LOAD)):
             proof = next((f": {line}" for line in cause.evidence if line not in cause.message), "")
             what = f"the pod {pod.name} on {pod.node} restarted at {crash.at:%H:%M:%S} UTC"
             found[cause.reason] = Notice(reason=cause.reason, message=f"{what}. {cause.message}{proof}. {cause.remedy}")
     return list(found.values())
 
 
-def pod_problem(pod: Pod, agenda: PlanContext, stage: Stage) -> Problem | None:
+def pod_problem(pod: Pod, context: PlanContext, stage: Stage) -> Problem | None:
     if pod.ready or pod.metadata.deletion_timestamp:
         return None
-    if is_unschedulable(pod, agenda):
+    if is_unschedulable(pod, context):
         return unschedulable_problem(pod)
     if problem := reported_problem(pod, stage):
         return problem
-    if pod.node and pod.is_live and not pod.ip and agenda.has_passed(_SILENT_START, pod.scheduled_at or agenda.now):
-        return _warned_of("\n".join(agenda.ask(WarningsOf(pod.metadata.namespace, pod.metadata.uid)) or []), stage)
+    if pod.node and pod.is_live and not pod.ip and context.has_passed(_SILENT_START, pod.scheduled_at or context.now):
+        return _warned_of("\n".join(context.look_up(WarningsOf(pod.metadata.namespace, pod.metadata.uid)) or []), stage)
     return None
 
 

@@ -19,24 +19,24 @@ def queue_of(pod: Pod) -> str | None:
     return pod.metadata.labels.get(_QUEUE_LABEL)
 
 
-def gate_wait(pods: Sequence[Pod], agenda: PlanContext) -> ModelWait | None:
-    if not (pod := next((pod for pod in sorted(pods, key=lambda pod: pod.name) if _is_held(pod, agenda)), None)):
+def gate_wait(pods: Sequence[Pod], context: PlanContext) -> ModelWait | None:
+    if not (pod := next((pod for pod in sorted(pods, key=lambda pod: pod.name) if _is_held(pod, context)), None)):
         return None
     queue = f", in the LocalQueue {queue_of(pod)}" if queue_of(pod) else ""
     gates = " and ".join(pod.scheduling_gates)
     return ModelWait(WaitReason.GATE, f"the pod {pod.name} is held by the scheduling gate {gates}{queue}")
 
 
-def full_queue(pod: Pod, snapshot: ModelSnapshot, agenda: PlanContext) -> Quota | None:
+def full_queue(pod: Pod, snapshot: ModelSnapshot, context: PlanContext) -> Quota | None:
     """The quota that the pod waits for, if only its model waits there. Else others would get what is freed."""
-    if not (_KUEUE_GATE in pod.scheduling_gates and (name := queue_of(pod)) and _is_held(pod, agenda)):
+    if not (_KUEUE_GATE in pod.scheduling_gates and (name := queue_of(pod)) and _is_held(pod, context)):
         return None
-    queue = agenda.ask(ClusterQueueOf(pod.metadata.namespace, name))
+    queue = context.look_up(ClusterQueueOf(pod.metadata.namespace, name))
     pods = (found for found in snapshot.objects.values() if isinstance(found, Pod) and found.is_live)
     ours = sum(_KUEUE_GATE in other.scheduling_gates and queue_of(other) == name for other in pods)
     return queue.quota if queue and queue.is_active and 0 < queue.pending_workloads <= ours else None
 
 
-def _is_held(pod: Pod, agenda: PlanContext) -> bool:
+def _is_held(pod: Pod, context: PlanContext) -> bool:
     since = pod.metadata.creation_timestamp
-    return bool(pod.scheduling_gates and pod.is_live and since and agenda.has_passed(_ADMITTED_WITHIN, since))
+    return bool(pod.scheduling_gates and pod.is_live and since and context.has_passed(_ADMITTED_WITHIN, since))

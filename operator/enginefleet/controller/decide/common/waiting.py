@@ -32,8 +32,8 @@ def fetching(progress: FetchProgress | None) -> ModelWait:
     return ModelWait(WaitReason.FETCHING, f"fetching the model: {progress.received_bytes:,}{of} bytes")
 
 
-def for_lookups(agenda: PlanContext) -> ModelWait | None:
-    subjects = " or ".join(sorted(agenda.failed_lookups))
+def for_lookups(context: PlanContext) -> ModelWait | None:
+    subjects = " or ".join(sorted(context.failed_lookups))
     return ModelWait(WaitReason.LOOKUP, f"the API server does not list {subjects}") if subjects else None
 
 
@@ -55,7 +55,7 @@ def for_engines(placement: Placement, otherwise: str) -> ModelWait:
     return ModelWait(WaitReason.BUILDING, otherwise)
 
 
-def timed(wait: ModelWait | None, before: ModelStatus, agenda: PlanContext) -> tuple[Waiting | None, Problem | None]:
+def timed(wait: ModelWait | None, before: ModelStatus, context: PlanContext) -> tuple[Waiting | None, Problem | None]:
     if wait is None:
         return None, None
     earlier = before.waiting
@@ -65,6 +65,6 @@ def timed(wait: ModelWait | None, before: ModelStatus, agenda: PlanContext) -> t
         and earlier.reason == wait.reason
         and (wait.reason != WaitReason.ROLLING_OUT or earlier.message == wait.message)
     )
-    since = earlier.since if earlier and is_same else agenda.now
-    overdue = wait.reason.overdue(wait.message) if agenda.has_passed(wait.reason.patience, since) else None
+    since = earlier.since if earlier and is_same else context.now
+    overdue = wait.reason.overdue(wait.message) if context.has_passed(wait.reason.patience, since) else None
     return Waiting(reason=wait.reason.value, message=wait.message, since=since), overdue

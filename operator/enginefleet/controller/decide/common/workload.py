@@ -20,21 +20,21 @@ class Workload:
     model: InferenceModel
     pods: Sequence[Pod]
     deployments: Mapping[str, OwnedObject]
-    agenda: PlanContext
+    context: PlanContext
     is_asleep: bool = False
     withdrawn: Collection[str] = ()
 
     @classmethod
-    def observe(cls, snapshot: ModelSnapshot, agenda: PlanContext) -> "Workload":
+    def observe(cls, snapshot: ModelSnapshot, context: PlanContext) -> "Workload":
         """Whatever only borrows our labels is none of ours to count, or to wait for."""
         model = snapshot.model
         deployments = {
             name: found for name, found in snapshot.owned(DEPLOYMENT).items() if is_deployment_of(model, name)
         }
         pods = [pod for pod in snapshot.pods(Role.SERVER) if is_deployment_of(model, pod.deployment or "")]
-        return cls(model, pods, deployments, agenda)
+        return cls(model, pods, deployments, context)
 
-    def given(self, history: History) -> "Workload":
+    def with_history(self, history: History) -> "Workload":
         return replace(self, is_asleep=history.is_asleep, withdrawn=history.withdrawn)
 
     @property
@@ -71,10 +71,10 @@ class Workload:
     def proven(self) -> list[Pod]:
         span = timedelta(seconds=self.model.spec.rollout.min_ready_seconds)
         in_traffic = (pod for pod in self.available if pod.metadata.labels.get(RELEASE_LABEL) not in self.withdrawn)
-        return [pod for pod in in_traffic if pod.ready_at and self.agenda.has_passed(span, pod.ready_at)]
+        return [pod for pod in in_traffic if pod.ready_at and self.context.has_passed(span, pod.ready_at)]
 
     @property
-    def is_on_trial(self) -> bool:
+    def has_unproven_pods(self) -> bool:
         """Whether some pod has its node, and has yet to show that it stays ready."""
         return len(self.proven) < len(self.placed)
 

@@ -30,7 +30,7 @@ def for_access(history: History, workload: Workload, snapshot: ModelSnapshot) ->
     return wanted_policy(snapshot, _proven_settings(history, workload).pod_labels or {})
 
 
-def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: PlanContext) -> Iterator[Desired]:
+def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, context: PlanContext) -> Iterator[Desired]:
     """Made while the engines build, so that the claim is bound by the time a pod needs it."""
     model, claims = snapshot.model, snapshot.owned(CLAIM)
     by_revision: dict[str, Placement] = {}
@@ -40,7 +40,7 @@ def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, agen
         release = placement.release
         size = claims[name].spec["resources"]["requests"]["storage"] if name in claims else None
         if not size:
-            if (limits := agenda.ask(LimitsOf(model.namespace))) is None:
+            if (limits := context.look_up(LimitsOf(model.namespace))) is None:
                 continue
             size = pvc_size(limits)
         volume = snapshot.owned(VOLUME).get(volumes.volume_name(release.revision))
@@ -96,7 +96,7 @@ def for_serving(history: History, moves: PodPlan, workload: Workload, snapshot: 
     has_successor = moves.nominations or any(pod.nominated_node for pod in workload.of(history.deployed).pending)
     if history.deployed and handover and handover.reserve and handover.is_open and not has_successor:
         yield from idle_pods.handover_holders(history.deployed, handover.node, snapshot)
-    for release in (part for whole in (history.fallback, history.deployed) if whole for part in whole.parts):
+    for release in (part for whole in (history.last_good_before, history.deployed) if whole for part in whole.parts):
         if (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
             yield serving.deployment(model, release, count, _nudge(history, workload.of(release)))
 
@@ -120,5 +120,5 @@ def _nudge(history: History, own: Workload) -> str | None:
         return None
     is_awaited = history.handover and history.handover.is_open and history.handover.freed_at
     seconds = _NUDGE_SECONDS_IN_HANDOVER if is_awaited else _NUDGE_SECONDS
-    own.agenda.run_again_in(timedelta(seconds=seconds))
-    return str(int(own.agenda.now.timestamp()) // seconds * seconds)
+    own.context.run_again_in(timedelta(seconds=seconds))
+    return str(int(own.context.now.timestamp()) // seconds * seconds)

@@ -29,7 +29,7 @@ from enginefleet.kube.kinds import POD
 
 
 def plan_fetch(
-    source: SourceState, target: Target, placements: Sequence[Placement], snapshot: ModelSnapshot, agenda: PlanContext
+    source: SourceState, target: Target, placements: Sequence[Placement], snapshot: ModelSnapshot, context: PlanContext
 ) -> SourceState:
     """A pod that is left out of `pods` is deleted, and the next plan makes another if one is still needed."""
     model, pod = snapshot.model, source.pod
@@ -49,15 +49,15 @@ def plan_fetch(
 
     if pod and source.supplied is None:
         if pod.ip and pod.is_live:
-            source = replace(source, progress=agenda.ask(ProgressAt(pod.ip)) or model.status.fetch_progress)
-        if problem := pod_problem(pod, agenda, Stage.FETCH):
+            source = replace(source, progress=context.look_up(ProgressAt(pod.ip)) or model.status.fetch_progress)
+        if problem := pod_problem(pod, context, Stage.FETCH):
             if pod.metadata.annotations.get(SETTINGS_ANNOTATION) != settings:
                 return replace(source, progress=None)
             failure = FailureInfo(**dict(problem.replace(stage=Stage.FETCH)))
             source = replace(source, problem=failure)
             if not failure.transient:
                 return replace(source, stalled=FailedAttempt(attempt=attempt, problem=failure))
-    wanted = _pod(download, snapshot, agenda)
+    wanted = _pod(download, snapshot, context)
     return replace(source, pods=(wanted,) if wanted else ())
 
 
@@ -81,12 +81,12 @@ def _lacking(
     return frozenset(parts)
 
 
-def _pod(download: FetchTarget, snapshot: ModelSnapshot, agenda: PlanContext) -> Desired | None:
+def _pod(download: FetchTarget, snapshot: ModelSnapshot, context: PlanContext) -> Desired | None:
     """None until the namespace's limits and quotas are known."""
     model = snapshot.model
     resources = model.spec.source_resources or snapshot.settings.source.resources
     if not (model.spec.source_resources or (POD, model.namespace, source_pod_name(model)) in snapshot.objects):
-        limits, quotas = agenda.ask(LimitsOf(model.namespace)), agenda.ask(QuotasOf(model.namespace))
+        limits, quotas = context.look_up(LimitsOf(model.namespace)), context.look_up(QuotasOf(model.namespace))
         if limits is None or quotas is None:
             return None
         resources = fit_resources(resources, limits, quotas)

@@ -33,8 +33,8 @@ def with_requests(
     named = {*(own.requests or {}), *(own.limits or {})}
     if named >= _STEPS.keys():
         return release
-    limits = workload.agenda.ask(LimitsOf(workload.model.namespace))
-    quotas = workload.agenda.ask(QuotasOf(workload.model.namespace))
+    limits = workload.context.look_up(LimitsOf(workload.model.namespace))
+    quotas = workload.context.look_up(QuotasOf(workload.model.namespace))
     if limits is None or quotas is None:
         return None
     named |= {name for limit in limits if limit.applies_to == "Container" for name in limit.default_request}

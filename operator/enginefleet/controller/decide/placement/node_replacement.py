@@ -47,12 +47,12 @@ def find_replacement(release: Release, history: History, workload: Workload, fle
     pods = [pod for pod in placed if _POOL_LABEL in fleet.nodes[pod.node].labels]
     if not pods:
         return None
-    agenda = workload.agenda
+    context = workload.context
     named = {
         pod.node
-        for message, at in agenda.ask(BlockedDisruptions()) or []
+        for message, at in context.look_up(BlockedDisruptions()) or []
         for pod in pods
-        if f" {pod.metadata.namespace}/{pod.name} => " in message and not agenda.has_passed(_STANDS_FOR, at)
+        if f" {pod.metadata.namespace}/{pod.name} => " in message and not context.has_passed(_STANDS_FOR, at)
     }
     if not (named and (node := eligible_node(fleet, min(named), release))):
         return None

@@ -60,7 +60,7 @@ class _Share:
         return waiting <= self._free, waiting <= self._free + self._replaceable, self._has_nodes
 
     def has_waited(self, span: timedelta) -> bool:
-        return bool(self.unplaced) and all(is_unschedulable(pod, self.own.agenda, span) for pod in self.own.pending)
+        return bool(self.unplaced) and all(is_unschedulable(pod, self.own.context, span) for pod in self.own.pending)
 
 
 def _move_stuck_pod(share: _Share, others: Sequence[_Share]) -> None:

@@ -67,10 +67,10 @@ def _unplaced_replicas(target: Placement, history: History, workload: Workload) 
     """Replicas that only a new node could take."""
     if target.doomed_classes and not target.ready_nodes:
         return 0  # more nodes would only fail the same way
-    model, agenda = workload.model, workload.agenda
+    model, context = workload.model, workload.context
     missing = model.spec.replicas - len(workload.placed)
     if history.deployed:
-        missing = min(missing, sum(is_unschedulable(pod, agenda) for pod in workload.pending))
+        missing = min(missing, sum(is_unschedulable(pod, context) for pod in workload.pending))
     missing -= sum(
         node.free_slots
         for node in (target.working_nodes if history.deployed else target.nodes.values())
@@ -79,7 +79,7 @@ def _unplaced_replicas(target: Placement, history: History, workload: Workload) 
     if missing <= 0 or history.deployed:
         return max(missing, 0)
     # They run outside the tenant's quota, and must not ask for nodes that it would not let the model use.
-    if (found := agenda.ask(QuotasOf(model.namespace))) is None:
+    if (found := context.look_up(QuotasOf(model.namespace))) is None:
         return min(missing, model.status.placeholders or 0)
     quotas = [quota.room for quota in found if not quota.is_scoped]
     release = target.release
@@ -101,6 +101,6 @@ def _unfit_classes(target: Placement, snapshot: ModelSnapshot) -> list[str]:
 def _cannot_serve(pod: Pod, target: Placement, workload: Workload, snapshot: ModelSnapshot) -> bool:
     agent = snapshot.fleet.agent(pod.node, target.release.revision.runtime_name)
     if not (agent and agent.gpus):
-        return workload.agenda.has_passed(_AGENT_STARTS_WITHIN, pod.scheduled_at or workload.agenda.now)
+        return workload.context.has_passed(_AGENT_STARTS_WITHIN, pod.scheduled_at or workload.context.now)
     nodes = (eligible_node(snapshot.fleet, pod.node, part) for part in target.release.parts)
     return not any(node and node.wanted and not node.is_faulty for node in nodes)

@@ -56,15 +56,15 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
 def _pods_to_come(release: Release, history: History, workload: Workload, usable_nodes: set[str]) -> int:
     replicas = workload.model.spec.replicas
     unplaced = replicas - sum(pod.node in usable_nodes for pod in workload.placed)
-    replaces_pods = release != history.fallback and workload.without(release).placed
-    return max(unplaced, 0) + bool(replaces_pods and not workload.of(release).is_on_trial)
+    replaces_pods = release != history.last_good_before and workload.without(release).placed
+    return max(unplaced, 0) + bool(replaces_pods and not workload.of(release).has_unproven_pods)
 
 
 def _reach(workload: Workload) -> int:
     """A node may have a free GPU and no memory, or lose each GPU that comes free. So the longer, the wider."""
-    waiting = [pod.scheduled_at for pod in workload.pending if is_unschedulable(pod, workload.agenda)]
+    waiting = [pod.scheduled_at for pod in workload.pending if is_unschedulable(pod, workload.context)]
     since, reach = min(filter(None, waiting), default=None), 2 * len(waiting)
-    while since and reach < _WIDEST and workload.agenda.has_passed(_WIDEN_EVERY, since):
+    while since and reach < _WIDEST and workload.context.has_passed(_WIDEN_EVERY, since):
         since, reach = since + _WIDEN_EVERY, 2 * reach
     return min(reach, _WIDEST)
 

@@ -54,18 +54,18 @@ def why_not_yet(history: History, routers: Routers, workload: Workload) -> Model
 def canary_replicas(history: History, workload: Workload) -> int:
     wanted = max(math.ceil(workload.replicas * (history.canary_percent or 0) / 100), min(workload.replicas, 1))
     # On waking, the release that must serve has the first claim on the GPUs.
-    has_way = workload.of(history.fallback).available or not history.sleep
+    has_way = workload.of(history.last_good_before).available or not history.sleep
     return wanted if has_way else min(wanted, len(workload.of(history.deployed).placed))
 
 
 def may_take_a_gpu(history: History, workload: Workload) -> bool:
     """If the last good release is short already, an earlier canary may be why."""
-    is_whole = len(workload.of(history.fallback).available) >= workload.replicas
+    is_whole = len(workload.of(history.last_good_before).available) >= workload.replicas
     return is_whole and not workload.of(history.deployed).placed
 
 
 def lack_of_gpu(history: History, workload: Workload) -> ModelWait | None:
-    serving = len(workload.of(history.fallback).available)
+    serving = len(workload.of(history.last_good_before).available)
     if workload.of(history.deployed).placed or serving >= workload.replicas:
         return None
     message = f"the canary finds no GPU, and takes none while only {serving} of {workload.replicas} replicas serve"
@@ -73,10 +73,12 @@ def lack_of_gpu(history: History, workload: Workload) -> ModelWait | None:
 
 
 def too_many_errors(history: History, routers: Routers) -> Problem | None:
-    if not (history.canary_percent and history.deployed and history.fallback) or history.is_asleep:
+    if not (history.canary_percent and history.deployed and history.last_good_before) or history.is_asleep:
         return None
-    routers.agenda.run_again_in(_JUDGED_EVERY)
-    new, old = (routers.counters.of(part.id for part in of.parts) for of in (history.deployed, history.fallback))
+    routers.context.run_again_in(_JUDGED_EVERY)
+    new, old = (
+        routers.counters.of(part.id for part in of.parts) for of in (history.deployed, history.last_good_before)
+    )
     if not is_clearly_worse(new, old):
         return None
     counts = (

@@ -53,19 +53,19 @@ def follow(history: History, workload: Workload, failures: Sequence[FailureInfo]
     is_blameless = is_gpu_taken or (is_canary and bool(roll.proven or not workload.replicas))
     if not (workload.model.spec.replicas or is_canary):
         roll = RolloutProgress(alone=True)
-    elif workload.paused or (is_blameless and not (roll.failure or new.is_on_trial)):
+    elif workload.paused or (is_blameless and not (roll.failure or new.has_unproven_pods)):
         roll = roll.replace(since=None)
-    elif not roll.since and (roll.failure or new.is_on_trial or (history.handover and history.handover.freed_at)):
-        roll = roll.replace(since=workload.agenda.now)
+    elif not roll.since and (roll.failure or new.has_unproven_pods or (history.handover and history.handover.freed_at)):
+        roll = roll.replace(since=workload.context.now)
 
-    if history.fallback and not history.failed_rollout and _is_overdue(roll, new):
+    if history.last_good_before and not history.failed_rollout and _is_overdue(roll, new):
         return take_back(history, _cause(roll, new), workload)
     return history.replace(roll=roll)
 
 
 def take_back(history: History, cause: Problem, workload: Workload) -> History:
     assert history.deployed
-    assert history.fallback
+    assert history.last_good_before
     remedy = cause.remedy
     if cause.stage is Stage.LOAD and REFETCH_ANNOTATION not in remedy:  # a retry fetches nothing
         remedy += f" {_FETCH_AGAIN}"
@@ -73,7 +73,7 @@ def take_back(history: History, cause: Problem, workload: Workload) -> History:
         remedy += f" {_TRY_AGAIN}"
     problem = FailureInfo(**dict(cause)).replace(remedy=remedy)
     setback = FailedAttempt(attempt=attempt_at(workload.model, history.deployed), problem=problem)
-    return start(history, history.fallback, workload, undoing=True).replace(failed_rollout=setback)
+    return start(history, history.last_good_before, workload, undoing=True).replace(failed_rollout=setback)
 
 
 def advance(
@@ -103,7 +103,7 @@ def advance(
     if wait := canary.why_not_yet(history, routers, workload):
         return history, wait
     history = start(history, target.release, workload)
-    percent = canary.asked_percent(workload.model.spec) if history.fallback else None
+    percent = canary.asked_percent(workload.model.spec) if history.last_good_before else None
     return (history if percent is None else history.replace(canary_percent=percent, roll=RolloutProgress())), None
 
 
@@ -119,7 +119,7 @@ def start(history: History, release: Release, workload: Workload, *, undoing: bo
         withdrawn=sorted(withdrawn),
     )
     is_alone = not workload.without(release).available and not (
-        history.fallback and workload.of(history.fallback).names
+        history.last_good_before and workload.of(history.last_good_before).names
     )
     # The deadline of this release must not start with the place that was made for the last.
     handover = history.handover
@@ -132,13 +132,13 @@ def start(history: History, release: Release, workload: Workload, *, undoing: bo
 def _is_good(history: History, new: Workload, old: Workload) -> bool:
     """Pods that only lack a GPU say nothing against a release, unless an old pod is about to give them one."""
     is_whole = len(new.proven) >= new.replicas
-    is_all_that_fits = not (new.is_on_trial or old.stopping or history.is_handing_over)
+    is_all_that_fits = not (new.has_unproven_pods or old.stopping or history.is_handing_over)
     return bool(new.proven) and history.canary_percent is None and not old.placed and (is_whole or is_all_that_fits)
 
 
 def _is_overdue(roll: RolloutProgress, new: Workload) -> bool:
     seconds = min(new.model.spec.rollout.progress_deadline_seconds, _LONGEST_DEADLINE_SECONDS)
-    if not (roll.since and new.agenda.has_passed(deadline := timedelta(seconds=seconds), roll.since)):
+    if not (roll.since and new.context.has_passed(deadline := timedelta(seconds=seconds), roll.since)):
         return False
     # A pod that became ready in time may still prove itself.
     return not any(
@@ -151,7 +151,7 @@ def _cause(roll: RolloutProgress, new: Workload) -> FailureInfo:
         return roll.failure.replace(transient=False)
     if waiting := next((pod for pod in new.pending if pod.unschedulable), None):
         cause = unschedulable_problem(waiting)
-    elif gate := gate_wait(new.pending, new.agenda):
+    elif gate := gate_wait(new.pending, new.context):
         cause = gate.reason.overdue(gate.message)
     elif new.refusal:
         cause = Problem.of(Reason.POD_REJECTED, new.refusal, Stage.LOAD, Scope.MODEL)

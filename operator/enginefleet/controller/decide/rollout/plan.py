@@ -30,7 +30,7 @@ from enginefleet.controller.snapshot import ModelSnapshot
 @dataclass(frozen=True)
 class RolloutPlan:
     history: History
-    moves: PodPlan
+    pod_plan: PodPlan
     target: Placement | None
     deployed: Placement | None
     obstacle: Hold | ModelWait | Problem | None
@@ -63,20 +63,20 @@ def plan_rollout(
     change = interface_change(placed(target.release), history, placements, workload)
     history = use_up_approval(history, change, snapshot.model)
     if target.lacks_requests:
-        held_by: Hold | ModelWait | None = for_lookups(workload.agenda)
+        held_by: Hold | ModelWait | None = for_lookups(workload.context)
     else:
         history, held_by = advance(history, placed(target.release), placed(history.deployed), change, routers, workload)
     history = superseded.give_up(history, target, workload)
-    workload = workload.given(history)
+    workload = workload.with_history(history)
 
-    fallback = history.fallback if history.roll and not history.roll.alone else None
+    fallback = history.last_good_before if history.roll and not history.roll.alone else None
     serving = [part for release in (history.deployed, fallback) if release for part in placements[release.id].parts]
     shares = share_replicas(history, placements, workload, superseded.most_pods(history, target, workload))
     moves = make_way(history, shares, serving, workload, snapshot) if serving else PodPlan(None, shares)
     remembered = [history.roll.failure] if history.roll and history.roll.failure else []
     return RolloutPlan(
         history=history.replace(handover=moves.handover),
-        moves=moves,
+        pod_plan=moves,
         target=placed(target.release),
         deployed=placed(history.deployed),
         obstacle=held_by or taken or moves.obstacle,

@@ -27,14 +27,14 @@ def share_replicas(
     def for_leader(count: int) -> dict[str, int]:
         return split_replicas(count if most is None else min(count, most), leader, history, workload)
 
-    if history.canary_percent is not None and history.fallback:
-        shares |= split_replicas(replicas, placements[history.fallback.id], history, workload)
+    if history.canary_percent is not None and history.last_good_before:
+        shares |= split_replicas(replicas, placements[history.last_good_before.id], history, workload)
         return shares | for_leader(canary_replicas(history, workload))
     if workload.is_asleep:  # one pod shows whether the change is good, before a request depends on it
         return shares | for_leader(1)
 
     new, old = workload.of(history.deployed), workload.without(history.deployed)
-    fallback = None if roll.alone else history.fallback
+    fallback = None if roll.alone else history.last_good_before
     owed = max(replicas - len(new.proven), 0)
     # The fallback scales and heals. A release that was given up only keeps what still serves.
     gap = max(owed - len(workload.of(fallback).available), 0)

@@ -12,7 +12,7 @@ _ASK_AGAIN = timedelta(seconds=10)
 
 
 def follow_use(history: History, routers: Routers, workload: Workload) -> History:
-    spec, sleep, now = workload.model.spec, history.sleep, workload.agenda.now
+    spec, sleep, now = workload.model.spec, history.sleep, workload.context.now
     if not (spec.sleep_after_seconds and spec.replicas):
         return history.replace(sleep=None)
     if not sleep:
@@ -31,7 +31,7 @@ def follow_use(history: History, routers: Routers, workload: Workload) -> Histor
 def is_wake_overdue(history: History, workload: Workload) -> bool:
     woken_at = history.sleep.woken_at if history.sleep else None
     timeout = timedelta(seconds=workload.model.spec.router_settings.wake_timeout_seconds)
-    return woken_at is not None and workload.agenda.has_passed(timeout, woken_at)
+    return woken_at is not None and workload.context.has_passed(timeout, woken_at)
 
 
 def failed_wake(history: History, workload: Workload) -> Problem | None:
@@ -48,16 +48,16 @@ def failed_wake(history: History, workload: Workload) -> Problem | None:
 def _is_settled(history: History, workload: Workload) -> bool:
     """A rollout needs its pods, to learn whether they are good."""
     is_rolling = history.roll and (history.canary_percent is None or not history.roll.proven or history.roll.failure)
-    return bool(workload.available) and not (is_rolling or history.is_handing_over or workload.is_on_trial)
+    return bool(workload.available) and not (is_rolling or history.is_handing_over or workload.has_unproven_pods)
 
 
 def _is_idle(routers: Routers, workload: Workload, seconds: int) -> bool:
-    agenda, span = workload.agenda, timedelta(seconds=seconds)
-    first_ready = min(pod.ready_at or agenda.now for pod in workload.available)
-    if not (routers.are_in_front and routers.ready and agenda.has_passed(span, first_ready)):
+    context, span = workload.context, timedelta(seconds=seconds)
+    first_ready = min(pod.ready_at or context.now for pod in workload.available)
+    if not (routers.are_in_front and routers.ready and context.has_passed(span, first_ready)):
         return False
     left = span - timedelta(seconds=routers.counters.idle_seconds)
     if routers.silent or left > timedelta(0):
-        agenda.run_again_in(_ASK_AGAIN if routers.silent else max(left, timedelta(seconds=2)))
+        context.run_again_in(_ASK_AGAIN if routers.silent else max(left, timedelta(seconds=2)))
         return False
     return True

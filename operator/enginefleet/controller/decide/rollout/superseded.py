@@ -8,11 +8,11 @@ from enginefleet.controller.decide.rollout.target import Target
 
 def give_up(history: History, target: Target, workload: Workload) -> History:
     """A canary, or a rollout of other weights, is taken back. Any other is only halted, so no pod is replaced twice."""
-    if workload.paused or not (history.fallback and _is_superseded(history, target.release)):
+    if workload.paused or not (history.last_good_before and _is_superseded(history, target.release)):
         return history
     if history.canary_percent is None and _has_named_weights(history, target):
         return history
-    return start(history, history.fallback, workload, undoing=True)
+    return start(history, history.last_good_before, workload, undoing=True)
 
 
 def most_pods(history: History, target: Target, workload: Workload) -> int | None:

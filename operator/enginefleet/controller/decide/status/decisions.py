@@ -49,7 +49,7 @@ class Decisions:
         ends = (
             pod.metadata.deletion_timestamp for pod in self.workload.stopping if self.snapshot.is_of_deleted_model(pod)
         )
-        return any(end and not self.workload.agenda.has_passed(timedelta(0), end) for end in ends)
+        return any(end and not self.workload.context.has_passed(timedelta(0), end) for end in ends)
 
     @property
     def is_serving(self) -> bool:
@@ -95,7 +95,7 @@ def wait_in(situation: Decisions, failures: Sequence[FailureInfo]) -> ModelWait 
         return obstacle
     if not (situation.is_serving or isinstance(obstacle, Hold)):
         pods = [*workload.pending, *situation.snapshot.pods(Role.SOURCE)]
-        if held := gate_wait(pods, workload.agenda) or waiting.for_lookups(workload.agenda):
+        if held := gate_wait(pods, workload.context) or waiting.for_lookups(workload.context):
             return held
     is_working = bool(target and target.working_nodes) and not situation.snapshot.refusals
     is_all_that_lacks = not (situation.traffic.is_settled or failures) and len(workload.available) >= workload.replicas

@@ -25,7 +25,7 @@ def load_failures(workload: Workload, placement: Placement | None, *, with_ended
     return [
         FailureInfo(**dict(problem), node=pod.node, gpu_class=_class_of(pod, placement))
         for pod in (workload.pods if with_ended else workload.live)
-        if pod.node and (problem := pod_problem(pod, workload.agenda, Stage.LOAD))
+        if pod.node and (problem := pod_problem(pod, workload.context, Stage.LOAD))
     ]
 
 
@@ -71,19 +71,21 @@ def lack_of_nodes(target: Placement | None, history: History, workload: Workload
     nodes = (node for node in target.nodes.values() if history.deployed or runtimes & fleet.agents_up(node.name))
     engines = [engine for node in nodes for engine in node.engines]
     if not target.ready_nodes and all(engine.skipped for engine in engines):
-        workload.agenda.run_again_in(_LOOK_FOR_NODES_EVERY)  # a node without GPUs is in no class, and wakes no model
+        workload.context.run_again_in(_LOOK_FOR_NODES_EVERY)  # a node without GPUs is in no class, and wakes no model
         causes = [engine.skipped for engine in engines if engine.skipped]
         cause = min(causes or _why_no_node(target, fleet), key=lambda p: p.reason != Reason.UNUSABLE_GPU_ON_NODE)
         return cause.replace(stage=Stage.SCHEDULE)
-    verified, agenda = target.last_verified, workload.agenda
+    verified, context = target.last_verified, workload.context
     # The scheduler's verdicts from before a node gained its engine are stale.
     is_stale = (
-        verified and abs(verified - agenda.now) < SCHEDULING_GRACE and not agenda.has_passed(SCHEDULING_GRACE, verified)
+        verified
+        and abs(verified - context.now) < SCHEDULING_GRACE
+        and not context.has_passed(SCHEDULING_GRACE, verified)
     )
     if is_stale or history.is_handing_over or (history.roll and workload.without(history.deployed).running):
         return None
     pending = workload.of(history.deployed).pending
-    return next((unschedulable_problem(pod) for pod in pending if is_unschedulable(pod, agenda)), None)
+    return next((unschedulable_problem(pod) for pod in pending if is_unschedulable(pod, context)), None)
 
 
 def in_order(

@@ -75,7 +75,7 @@ def _serving(history: History, workload: Workload) -> StateSummary:
     if canary := canary_status(history, workload):
         message = (
             f"the canary has {canary.traffic_percent}% of the requests and {canary.available_replicas} of "
-            f"{canary.replicas} pods, beside {len(workload.of(history.fallback).available)} of the last good release"
+            f"{canary.replicas} pods, beside {len(workload.of(history.last_good_before).available)} of the last good release"
         )
         return StateSummary(ModelState.CANARY, "Canary", message, ready=True)
     return StateSummary(ModelState.READY, "Serving", count, ready=True)

@@ -28,7 +28,7 @@ def summarise(situation: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     model, workload, rollout = situation.snapshot.model, situation.workload, situation.rollout
     failures = failures_in(situation)
     wait = wait_in(situation, failures)
-    named, overdue = waiting.timed(wait, model.status, workload.agenda)
+    named, overdue = waiting.timed(wait, model.status, workload.context)
     if wait and overdue:
         failures.insert(0 if wait.reason in NEEDS_A_PERSON else len(failures), FailureInfo(**dict(overdue)))
     verdict = judge(situation, failures, wait, bool(overdue))
@@ -40,7 +40,7 @@ def summarise(situation: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     is_established = history.failed_rollout or (verdict.ready and history.canary_percent is None)
     serving = history.deployed if is_established else history.outgoing or history.last_good
     interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
-    warnings = _warnings(situation.snapshot, situation.source.current) + recent_crashes(workload.live, workload.agenda)
+    warnings = _warnings(situation.snapshot, situation.source.current) + recent_crashes(workload.live, workload.context)
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
         url=_url(model, interface),
@@ -53,8 +53,8 @@ def summarise(situation: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         target_revision=rollout.target.release.revision.name if rollout.target else None,
         serving_revision=serving.revision.name if serving else None,
         canary=canary_status(history, workload),
-        conditions=_conditions(model, verdict, workload.agenda.now),
-        last_failure_info=_stamped(failures, model.status.last_failure_info, workload.agenda.now),
+        conditions=_conditions(model, verdict, workload.context.now),
+        last_failure_info=_stamped(failures, model.status.last_failure_info, workload.context.now),
         warnings=warnings or None,
         waiting=named,
         fetch_progress=situation.source.progress,

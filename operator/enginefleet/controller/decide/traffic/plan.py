@@ -113,8 +113,8 @@ def _narrowing(routing: Routing) -> Mapping[str, str]:
 def _why_none_starts(routers: Routers, size: RouterSize | None, workload: Workload) -> str | None:
     if size and not size.replicas:
         return "the namespace's quota has no room for one beside the Triton pods and a successor"
-    problems = (pod_problem(pod, workload.agenda, Stage.LOAD) for pod in routers.pods)
-    causes = (*problems, gate_wait(routers.pods, workload.agenda))
+    problems = (pod_problem(pod, workload.context, Stage.LOAD) for pod in routers.pods)
+    causes = (*problems, gate_wait(routers.pods, workload.context))
     return routers.refusal or next((cause.message for cause in causes if cause), None)
 
 
@@ -125,7 +125,7 @@ def _why_unsettled(routing: Routing, routers: Routers, workload: Workload, obsta
         return None
     if routers.are_in_front and are_in_force(routing, routers):
         return None
-    workload.agenda.run_again_in(_ASK_AGAIN)
+    workload.context.run_again_in(_ASK_AGAIN)
     return "the routers have yet to take up the latest routes" + (f": {routers.refusal}" if routers.refusal else "")
 
 
@@ -138,7 +138,7 @@ def _was_ready(model: InferenceModel, routing: Routing) -> bool:
 
 def _has_served_a_while(workload: Workload) -> bool:
     since = min((pod.ready_at for pod in workload.available if pod.ready_at), default=None)
-    return since is not None and workload.agenda.has_passed(_PATIENCE_WITH_ROUTERS, since)
+    return since is not None and workload.context.has_passed(_PATIENCE_WITH_ROUTERS, since)
 
 
 def _why_deaf(history: History, routers: Routers, model: InferenceModel) -> str | None:

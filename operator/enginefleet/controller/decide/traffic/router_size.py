@@ -30,7 +30,10 @@ def router_size(routers: Routers, workload: Workload, *, is_essential: bool) -> 
         if has_resources and running.replicas == asked.replicas and not routers.refusal:
             return running
     namespace, pods = workload.model.namespace, " ".join(pod.name for pod in [*workload.live, *routers.pods])
-    limits, quotas = workload.agenda.ask(LimitsOf(namespace)), workload.agenda.ask(QuotasOf(namespace, after=pods))
+    limits, quotas = (
+        workload.context.look_up(LimitsOf(namespace)),
+        workload.context.look_up(QuotasOf(namespace, after=pods)),
+    )
     if limits is None or quotas is None:
         return running if live else None
     # What is left of a quota changes all the time, and must not show in the pod template.

@@ -30,10 +30,10 @@ class Routers:
     deployment: OwnedObject | None
     refusal: str | None
     """Why the API server will not make them."""
-    agenda: PlanContext
+    context: PlanContext
 
     @classmethod
-    def observe(cls, snapshot: ModelSnapshot, agenda: PlanContext) -> "Routers":
+    def observe(cls, snapshot: ModelSnapshot, context: PlanContext) -> "Routers":
         name, service = router.name(snapshot.model), snapshot.owned(SERVICE).get(snapshot.model.short_name)
         deployment = snapshot.owned(DEPLOYMENT, Role.ROUTER).get(name)
         refusals = (problem.message for problem in snapshot.refusals if is_about_routers(problem, snapshot.model))
@@ -42,7 +42,7 @@ class Routers:
             are_in_front=service is not None and service.spec.get("selector", {}).get(ROLE_LABEL) == Role.ROUTER,
             deployment=deployment,
             refusal=next(refusals, None) or (deployment.cannot_create_pods if deployment else None),
-            agenda=agenda,
+            context=context,
         )
 
     @property
@@ -71,4 +71,4 @@ class Routers:
 
     @cached_property
     def _answers(self) -> dict[str, RouterCounters]:
-        return {pod.name: found for pod in self.pods if pod.ip and (found := self.agenda.ask(CountersAt(pod.ip)))}
+        return {pod.name: found for pod in self.pods if pod.ip and (found := self.context.look_up(CountersAt(pod.ip)))}

@@ -41,7 +41,9 @@ def routing_of(
     )
     # The status still knows the interface while no agent reports it.
     sequences = sequences_of([model.status.interface, *(found.interface for found in placements.values())])
-    revisions = [release.revision for release in (history.deployed, history.roll and history.fallback) if release]
+    revisions = [
+        release.revision for release in (history.deployed, history.roll and history.last_good_before) if release
+    ]
     return Routing(
         routes=tuple(_routes(history, placements, model.status.interface)),
         endpoints=tuple(endpoints),
@@ -54,7 +56,7 @@ def routing_of(
 
 
 def _routes(history: History, placements: Mapping[str, Placement], known: Interface | None) -> Iterator[Route]:
-    shares = [(history.fallback if history.roll else None, None), (history.deployed, history.canary_percent)]
+    shares = [(history.last_good_before if history.roll else None, None), (history.deployed, history.canary_percent)]
     for release, percent in shares:
         for part in placements[release.id].parts if release else ():
             classes = (entry for entry in class_statuses(part, ()) if entry.copies.available)
@@ -85,13 +87,13 @@ def requests_at_once(revision: Revision, interface: Interface | None, speed: flo
 
 def route_annotations(routing: Routing, routers: Routers) -> Iterator[tuple[Pod, Mapping[str, str | None]]]:
     """The kubelet can miss a change that comes while it writes the file, so a second one soon follows each."""
-    agenda = routers.agenda
+    context = routers.context
     for pod in (pod for pod in routers.pods if pod.is_live):
         if pod.metadata.annotations.get(ROUTES_ANNOTATION) != routing.text:
             # A pod that has not started needs no reminder, and the kubelet looks again when it does.
-            written = str(int(agenda.now.timestamp())) if pod.ip else None
+            written = str(int(context.now.timestamp())) if pod.ip else None
             yield pod, {ROUTES_ANNOTATION: routing.text, _WRITTEN_ANNOTATION: written}
-        elif (written_at := _written_at(pod)) and agenda.has_passed(_DELIVERY, written_at):
+        elif (written_at := _written_at(pod)) and context.has_passed(_DELIVERY, written_at):
             yield pod, {_WRITTEN_ANNOTATION: None}
 
 

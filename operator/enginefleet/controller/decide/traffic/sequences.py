@@ -52,7 +52,7 @@ def _may_keep_state(name: str, models: Mapping[str, ModelInterface]) -> bool:
 def choose_sequence_pod(history: History, routing: Routing, routers: Routers, workload: Workload) -> SequencePodChoice:
     if not routing.sequences:
         return SequencePodChoice()
-    agenda, drain = workload.agenda, timedelta(seconds=workload.model.spec.rollout.drain_seconds)
+    context, drain = workload.context, timedelta(seconds=workload.model.spec.rollout.drain_seconds)
     uid = workload.model.metadata.uid  # no request reaches the pods of a deleted model of this name
     pods = [pod for pod in workload.running if pod.metadata.labels.get(MODEL_UID_LABEL, uid) == uid]
     established = [pod for pod in pods if routing.is_established(pod.metadata.labels.get(RELEASE_LABEL))]
@@ -61,7 +61,7 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
     # A pod of the new release, and the oldest, is the least likely to be stopped next.
     ready.sort(key=lambda pod: (pod.deployment not in deployed, pod.ready_at, pod.name))
     forgotten = timedelta(seconds=routing.sequences.idle_seconds) + drain
-    candidates = [pod for pod in ready if not (left := _left_at(pod)) or agenda.has_passed(forgotten, left)]
+    candidates = [pod for pod in ready if not (left := _left_at(pod)) or context.has_passed(forgotten, left)]
 
     def may_stay(pod: Pod) -> bool:
         if pod.is_live:
@@ -70,7 +70,7 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
 
     if active := [pod for pod in pods if SEQUENCE_POD.items() <= pod.metadata.labels.items()]:
         staying = next(filter(may_stay, active), None)
-        now = {SEQUENCES_LABEL: str(math.ceil(agenda.now.timestamp()))}
+        now = {SEQUENCES_LABEL: str(math.ceil(context.now.timestamp()))}
         return SequencePodChoice([(pod, now) for pod in active if pod is not staying])
     if not candidates:
         return SequencePodChoice(
@@ -78,8 +78,8 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
         )
     # A pod that is stopping and no longer ready has shut down, or has lost its node.
     earlier = (_left_at(pod) for pod in pods if pod.is_live or pod.ready)
-    if any(left and not agenda.has_passed(drain, left) for left in earlier) and not routers.have_no_sequence_pod:
-        agenda.run_again_in(_ASK_AGAIN)
+    if any(left and not context.has_passed(drain, left) for left in earlier) and not routers.have_no_sequence_pod:
+        context.run_again_in(_ASK_AGAIN)
         return SequencePodChoice(why_vacant="requests may still reach the pod that had the state of sequences")
     return SequencePodChoice([(candidates[0], SEQUENCE_POD)])
 

@@ -17,13 +17,13 @@ def could_ever_fit(pod: Pod, node: Node) -> bool:
     return all(amount <= node.allocatable.get(name, 0) for name, amount in pod.demands.requests.items())
 
 
-def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, agenda: PlanContext) -> bool | None:
+def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, context: PlanContext) -> bool | None:
     """`leaving` are pod UIDs. None until the pods that matter have been looked up."""
     if not could_ever_fit(pod, node):
         return False
-    on_node = agenda.ask(PodsOn(node.name))
-    drawn_to = [_in_reach(term, node, fleet, agenda) for term in pod.demands.attracted_by]
-    kept_from = [_in_reach(term, node, fleet, agenda) for term in pod.demands.repelled_by]
+    on_node = context.look_up(PodsOn(node.name))
+    drawn_to = [_in_reach(term, node, fleet, context) for term in pod.demands.attracted_by]
+    kept_from = [_in_reach(term, node, fleet, context) for term in pod.demands.repelled_by]
     if on_node is None or None in drawn_to or None in kept_from:
         return None
 
@@ -71,10 +71,10 @@ def _usage(demands: Demands) -> dict[str, int]:
     return {f"{side}.{name}": amount for side, amounts in sides.items() for name, amount in amounts.items()}
 
 
-def _in_reach(term: PodTerm, node: Node, fleet: Fleet, agenda: PlanContext) -> list[Pod] | None:
+def _in_reach(term: PodTerm, node: Node, fleet: Fleet, context: PlanContext) -> list[Pod] | None:
     """The pods that the term selects in the node's zone, or whatever its topology is."""
     selector = ",".join(map(_spelled, term.requirements))
-    found = [agenda.ask(PodsMatching(namespace, selector)) for namespace in term.namespaces or [""]]
+    found = [context.look_up(PodsMatching(namespace, selector)) for namespace in term.namespaces or [""]]
     if None in found:
         return None
     domain = node.labels.get(term.topology_key)

@@ -46,29 +46,31 @@ def review(history: History, workload: Workload) -> History:
     if not (handover := history.handover):
         return history
     if handover.keep is not None:
-        old, now = workload.only({handover.deployment}), workload.agenda.now
+        old, now = workload.only({handover.deployment}), workload.context.now
         if len(old.live) <= handover.keep and not old.stopping:
             handover = handover.replace(freed_at=handover.freed_at or now)
         others = workload.only(workload.names - {handover.deployment})
         is_taken_over = any(pod.scheduled_at and pod.scheduled_at >= handover.since for pod in others.placed)
         is_called_off = handover.deployment in workload.names_of(history.deployed)
         freed_at = handover.freed_at
-        if is_called_off or (freed_at and (is_taken_over or workload.agenda.has_passed(_PLACE_IS_KEPT, freed_at))):
+        if is_called_off or (freed_at and (is_taken_over or workload.context.has_passed(_PLACE_IS_KEPT, freed_at))):
             handover = handover.replace(keep=None)
         return history.replace(handover=handover)
-    fallback = workload.of(history.fallback)
-    serving = len(fallback.available) + len(workload.without(history.fallback).proven)
-    is_made_good = serving >= min(handover.owed, workload.replicas) and not workload.of(history.deployed).is_on_trial
+    fallback = workload.of(history.last_good_before)
+    serving = len(fallback.available) + len(workload.without(history.last_good_before).proven)
+    is_made_good = (
+        serving >= min(handover.owed, workload.replicas) and not workload.of(history.deployed).has_unproven_pods
+    )
     return history.replace(handover=None) if is_made_good or handover.retry != workload.model.retry_token else history
 
 
 def lost_gpu(history: History, workload: Workload) -> Problem | None:
     """Where a place was made for a successor, and another pod got it."""
     handover = history.handover
-    if not (handover and handover.freed_at and handover.node and not workload.of(history.deployed).is_on_trial):
+    if not (handover and handover.freed_at and handover.node and not workload.of(history.deployed).has_unproven_pods):
         return None
     waiting = next((pod for pod in workload.of(history.deployed).pending if pod.unschedulable), None)
-    others = (waiting and workload.agenda.ask(PodsOn(handover.node))) or []
+    others = (waiting and workload.context.look_up(PodsOn(handover.node))) or []
     newcomers = [pod for pod in others if pod.demands.gpus and pod.scheduled_at and pod.scheduled_at >= handover.since]
     ours = {pod.metadata.uid for pod in workload.pods}
     taker = next((pod for pod in newcomers if pod.metadata.uid not in ours and pod.role != Role.HOLDER), None)
@@ -112,9 +114,9 @@ def make_way(
         obstacle = next(filter(None, (_room_for_all(found, workload, snapshot) for found in kept_out)), None)
 
     # The pods of a release that was given up keep their GPUs from other tenants, until those are handed over.
-    if is_busy or len(kept_out) < len(successors) or handover != history.handover or workload.agenda.is_guessing:
+    if is_busy or len(kept_out) < len(successors) or handover != history.handover or workload.context.lacks_lookups:
         replicas |= {name: max(shares[name], len(given_up.only({name}).placed)) for name in given_up.deployments}
-    if workload.paused and history.fallback:
+    if workload.paused and history.last_good_before:
         replicas |= {name: found.spec["replicas"] for name, found in new.deployments.items()}
     if handover and handover.keep is not None and handover.deployment in replicas:
         replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
@@ -136,16 +138,16 @@ def _next_handover(
         old = workload.without(history.deployed).live if leads else idle
         old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
         if not (pod := in_the_way(successor, old, workload, snapshot)):
-            if wait := _room_for_all(successor, workload, snapshot) or gate_wait([successor.pod], workload.agenda):
+            if wait := _room_for_all(successor, workload, snapshot) or gate_wait([successor.pod], workload.context):
                 obstacle = obstacle or wait
-            elif leads and old and not workload.of(history.deployed).is_on_trial:
+            elif leads and old and not workload.of(history.deployed).has_unproven_pods:
                 obstacle = _kept_out(successor)
             elif is_canary and _leads(successor.placement, history):
                 obstacle = lack_of_gpu(history, workload)
             continue
         is_free = not pod.ready or (pod in idle and len(workload.available) > 1)
         coming = None if is_free else wait_for_stopping_pod(successor, workload, snapshot)
-        if workload.agenda.is_guessing:  # no pod stops on a guess
+        if workload.context.lacks_lookups:  # no pod stops on a guess
             break
         if not is_free and (wait := coming or _why_not_stop(pod, history, workload)):
             obstacle = obstacle or wait
@@ -156,14 +158,14 @@ def _next_handover(
             deployment=pod.deployment or "",
             pod=pod.name,
             node=pod.node,
-            since=workload.agenda.now,
+            since=workload.context.now,
             # A ReplicaSet gives up pending pods first, then unready ones, and only then asks which we prefer.
             keep=len(own.available if pod.ready else own.placed if pod.node else own.live) - 1,
             reserve=bool(pod.node) and not (successor.pod.name or successor.placement.release.dra),
             owed=earlier if pod in idle or not pod.node else max(earlier, len(workload.available) + (not pod.ready)),
             retry=workload.model.retry_token,
         ), None
-    return history.handover, for_lookups(workload.agenda) or obstacle
+    return history.handover, for_lookups(workload.context) or obstacle
 
 
 def _room_for_all(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> ModelWait | None:
@@ -180,8 +182,8 @@ def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait |
     is_failing = history.roll and history.roll.failure and not history.failed_rollout
     if (
         is_failing
-        or workload.of(history.deployed).is_on_trial
-        or any(at and not workload.agenda.has_passed(patience, at) for at in starting)
+        or workload.of(history.deployed).has_unproven_pods
+        or any(at and not workload.context.has_passed(patience, at) for at in starting)
     ):
         return ModelWait(WaitReason.ROLLING_OUT, "pods that have started must first stay ready")
     if history.handover and history.handover.owed:

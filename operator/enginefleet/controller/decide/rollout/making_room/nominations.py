@@ -31,7 +31,7 @@ def nominate(
         ):
             node = placement.usable_nodes.get(name) if placement in heirs and pod.name not in chosen else None
             # A nomination keeps all of a pod's requests from others, so it is only for one that will use them.
-            if node and fits(pod, node.node, [*gone, *leaving], snapshot.fleet, workload.agenda):
+            if node and fits(pod, node.node, [*gone, *leaving], snapshot.fleet, workload.context):
                 chosen[pod.name] = name
                 break
     # Two pods that are nominated for one GPU keep each other out.

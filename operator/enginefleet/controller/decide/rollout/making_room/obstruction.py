@@ -36,10 +36,10 @@ class Successor:
 def find_successor(
     placement: Placement, own: Workload, wanted: int, snapshot: ModelSnapshot, *, is_withheld: bool
 ) -> Successor | None:
-    if waiting := next((pod for pod in own.pending if is_unschedulable(pod, own.agenda, _VERDICT_STANDS)), None):
+    if waiting := next((pod for pod in own.pending if is_unschedulable(pod, own.context, _VERDICT_STANDS)), None):
         return Successor(placement, waiting)
     for pod in own.pending:
-        if quota := full_queue(pod, snapshot, own.agenda):
+        if quota := full_queue(pod, snapshot, own.context):
             return Successor(placement, pod, f"the ClusterQueue {quota.name} is full", quota)
     refusal = own.refusal if own.is_over_quota else None
     if own.pending or len(own.live) >= wanted or not (refusal or is_withheld):
@@ -53,8 +53,8 @@ def room_is_coming(successor: Successor, workload: Workload, snapshot: ModelSnap
     """Whether it has a place, or is about to be offered one, that the scheduler's verdict does not know of."""
     if successor.quota_refusal:
         return False
-    pod, placement, agenda = successor.pod, successor.placement, workload.agenda
-    if placement.last_verified and not agenda.has_passed(_VERDICT_STANDS, min(placement.last_verified, agenda.now)):
+    pod, placement, context = successor.pod, successor.placement, workload.context
+    if placement.last_verified and not context.has_passed(_VERDICT_STANDS, min(placement.last_verified, context.now)):
         return True
     reserved = (node for node in placement.open_nodes if node.agent.reservation)
     if any(node.free_slots and could_ever_fit(pod, node.node) for node in [*placement.working_nodes, *reserved]):
@@ -63,7 +63,7 @@ def room_is_coming(successor: Successor, workload: Workload, snapshot: ModelSnap
         node.node for node in placement.usable_nodes.values() if node.free_slots or node.name == pod.nominated_node
     ]
     likely = [] if placement.release.dra else likely[:NODES_ASKED_AT_ONCE]
-    return True in [fits(pod, node, [], snapshot.fleet, agenda) for node in likely]
+    return True in [fits(pod, node, [], snapshot.fleet, context) for node in likely]
 
 
 def in_the_way(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
@@ -75,10 +75,10 @@ def in_the_way(successor: Successor, old: Sequence[Pod], workload: Workload, sna
     # The scheduler's count of devices is not in the pods, so there its word has to do.
     lacks_device = _OUT_OF_DEVICES in (successor.pod.unschedulable or "")
     for pod, node in _on_usable_nodes(successor, old):
-        fits_without = fits(successor.pod, node, [pod.metadata.uid], snapshot.fleet, workload.agenda)
-        if fits_without and (lacks_device or not fits(successor.pod, node, [], snapshot.fleet, workload.agenda)):
+        fits_without = fits(successor.pod, node, [pod.metadata.uid], snapshot.fleet, workload.context)
+        if fits_without and (lacks_device or not fits(successor.pod, node, [], snapshot.fleet, workload.context)):
             return pod
-        if len(workload.agenda.questions) >= NODES_ASKED_AT_ONCE:
+        if len(workload.context.pending_lookups) >= NODES_ASKED_AT_ONCE:
             break
     return None
 
@@ -86,7 +86,7 @@ def in_the_way(successor: Successor, old: Sequence[Pod], workload: Workload, sna
 def refusing_quotas(successor: Successor, workload: Workload) -> list[Quota]:
     if successor.queue_quota:
         return [successor.queue_quota]
-    found = workload.agenda.ask(QuotasOf(workload.model.namespace, successor.quota_refusal)) or []
+    found = workload.context.look_up(QuotasOf(workload.model.namespace, successor.quota_refusal)) or []
     return [quota for quota in found if not quota.is_scoped or f" {quota.name}," in (successor.quota_refusal or "")]
 
 
@@ -108,7 +108,7 @@ def _over_quota(successor: Successor, old: Sequence[Pod], workload: Workload, sn
         if (
             elsewhere
             or not pod.node
-            or (node and fits(successor.pod, node, [pod.metadata.uid], snapshot.fleet, workload.agenda))
+            or (node and fits(successor.pod, node, [pod.metadata.uid], snapshot.fleet, workload.context))
         ):
             return pod
     return None

@@ -37,22 +37,22 @@ def wait_for_stopping_pod(
 
 def _gpus_coming_free(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> Iterator[str]:
     """A sentence for each further pod that will fit."""
-    agenda, release, ours = workload.agenda, successor.placement.release, {pod.metadata.uid for pod in workload.pods}
+    context, release, ours = workload.context, successor.placement.release, {pod.metadata.uid for pod in workload.pods}
     nodes = list(islice(_nodes_to_ask(successor, snapshot), NODES_ASKED_AT_ONCE))
-    found = [(node, agenda.ask(PodsOn(node.name)) or []) for node in nodes]
+    found = [(node, context.look_up(PodsOn(node.name)) or []) for node in nodes]
     waited_since = _waited_since(workload)
     if _has_been_overtaken([pod for _, pods in found for pod in pods], successor.pod.scheduled_at or waited_since):
         return
     for node, pods in found:
-        leaving = [pod for pod in pods if pod.demands.gpus and _is_about_to_go(pod, agenda)]
+        leaving = [pod for pod in pods if pod.demands.gpus and _is_about_to_go(pod, context)]
         # The wait goes on for the moment between the pod's end and the scheduler's next try.
         if not (leaving or waited_since):
             continue
         uids = [pod.metadata.uid for pod in leaving]
-        if not fits(successor.pod, node.node, uids, snapshot.fleet, agenda):
+        if not fits(successor.pod, node.node, uids, snapshot.fleet, context):
             continue
         # The scheduler keeps room for these: another model's successor, or a pod that has preempted the stopping one.
-        promised = [pod for pod in agenda.ask(PodsNominatedFor(node.name)) or [] if pod.metadata.uid not in ours]
+        promised = [pod for pod in context.look_up(PodsNominatedFor(node.name)) or [] if pod.metadata.uid not in ours]
         taken = sum(pod.demands.gpus for pod in (*pods, *promised) if pod.metadata.uid not in uids)
         gpu = f"a GPU ({' or '.join(engine.gpu_class for engine in node.wanted)}) on {node.name}"
         why = f"is coming free: {leaving[0].named_for(workload.model.namespace)} is stopping" if leaving else "is free"
@@ -75,17 +75,17 @@ def _nodes_to_ask(successor: Successor, snapshot: ModelSnapshot) -> Iterator[Eli
 
 
 def _quota_coming_free(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> str | None:
-    agenda, namespace, pod = workload.agenda, workload.model.namespace, successor.pod
-    quotas, others = refusing_quotas(successor, workload), agenda.ask(PodsMatching(namespace, "")) or []
+    context, namespace, pod = workload.context, workload.model.namespace, successor.pod
+    quotas, others = refusing_quotas(successor, workload), context.look_up(PodsMatching(namespace, "")) or []
     if is_within(quotas, pod.demands) or counts_ended_pods(quotas, others, pod.demands):
         # Kubernetes takes a moment to count again, and a ReplicaSet that was refused takes a while to try again.
         return "the quota has room, and the new pod is yet to be created" if _waited_since(workload) else None
     nodes = successor.placement.usable_nodes
     has_gpu = any(node.free_slots and could_ever_fit(pod, node.node) for node in nodes.values())
     for other in others:
-        if _is_about_to_go(other, agenda) and is_within(quotas, pod.demands, leaving=other.demands):
+        if _is_about_to_go(other, context) and is_within(quotas, pod.demands, leaving=other.demands):
             node = nodes.get(other.node)
-            if has_gpu or (node and fits(pod, node.node, [other.metadata.uid], snapshot.fleet, agenda)):
+            if has_gpu or (node and fits(pod, node.node, [other.metadata.uid], snapshot.fleet, context)):
                 return f"quota for a GPU is coming free: {other.named_for(namespace)} is stopping"
     return None
 
@@ -99,10 +99,10 @@ def _is_stopping_server(pod: Pod) -> bool:
     return bool(pod.metadata.deletion_timestamp) and pod.role == Role.SERVER and not pod.has_ended
 
 
-def _is_about_to_go(pod: Pod, agenda: PlanContext) -> bool:
+def _is_about_to_go(pod: Pod, context: PlanContext) -> bool:
     """A pod's `deletionTimestamp` is the end of its grace period."""
     end = pod.metadata.deletion_timestamp
-    return end is not None and end - agenda.now <= _LONGEST_WAIT and not agenda.has_passed(_STUCK_AFTER, end)
+    return end is not None and end - context.now <= _LONGEST_WAIT and not context.has_passed(_STUCK_AFTER, end)
 
 
 def _has_been_overtaken(pods: Sequence[Pod], since: datetime | None) -> bool:
@@ -115,4 +115,4 @@ def _waited_since(workload: Workload) -> datetime | None:
     waiting = workload.model.status.waiting
     if not (waiting and waiting.reason == WaitReason.STOPPING_POD):
         return None
-    return None if workload.agenda.has_passed(_LONGEST_WAIT, waiting.since) else waiting.since
+    return None if workload.context.has_passed(_LONGEST_WAIT, waiting.since) else waiting.since
