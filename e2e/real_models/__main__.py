@@ -17,7 +17,8 @@ from enginefleet.engine.arrays import shapes_of
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import default_tolerance, relative_error
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.graph.loading import check_model, read_inlined
+from enginefleet.engine.onnx.graph.loading import read_inlined
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.profiles.from_spec import fits
 from enginefleet.engine.task import MODEL_FILE

@@ -11,11 +11,12 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse, ModelDescription
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.export_advice import CONFIG, advice_from, not_onnx, other_format
+from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
 from enginefleet.engine.profiles.class_overrides import blamed_on_override, check_covered, overridden_profiles
-from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limit, check_samples, profiles_from_spec
+from enginefleet.engine.profiles.from_spec import check_batch_limit, profiles_from_spec
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.engine.triton.batching import check_preferred_batches, largest_batch
 from enginefleet.formats.base import Downloads
@@ -48,7 +49,7 @@ class Onnx:
         return self.describe_local(directory / MODEL_FILE, None)
 
     def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
-        from enginefleet.engine.onnx.graph.loading import check_model
+        from enginefleet.engine.onnx.model_check import check_model
 
         if path.is_dir():
             raise _not_a_file(path)

@@ -6,9 +6,8 @@ from pathlib import Path
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.source.fetch import TERMINATION_MESSAGE_BYTES, IntendedUse, ModelDescription
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.model_repository.source.ignored_files import is_repository_file
-from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.formats.base import Downloads
 from enginefleet.formats.onnx import Onnx
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from enginefleet.engine.onnx import verify
-from enginefleet.engine.onnx.graph.loading import check_model, read_graph
+from enginefleet.engine.onnx.graph.loading import read_graph
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import (
     BUILT_FILE,

@@ -2,8 +2,8 @@ import pytest
 
 from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.inputs.sampler import Sampler
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.triton.batching import dynamic_batches_fit, largest_batch
 from tests.onnx_models import parse, save
 from tests.unit.engine.specs import span, tensor

@@ -8,9 +8,10 @@ import pytest
 
 from enginefleet.api.interface import Signature
 from enginefleet.api.spec.repository import RepositoryModel
-from enginefleet.engine.onnx.profiles.buffers import buffer_bytes, largest_json_bytes
+from enginefleet.engine.onnx.profiles.buffers import buffer_bytes
 from enginefleet.engine.task import BuildResult
 from enginefleet.engine.triton.repository import Launch
+from enginefleet.engine.triton.request_size import largest_json_bytes
 from enginefleet.serving.command import triton_command
 from tests.onnx_models import normal, parse, save
 from tests.unit.engine.specs import span, task, tensor

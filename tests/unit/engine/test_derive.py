@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from enginefleet.api.spec.build import EngineOptions
-from enginefleet.diagnosis import Reason
+from enginefleet.diagnosis import FieldFailure, Reason
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.graph.loading import check_model, read_graph
+from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.inputs.sampler import Sampler
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.onnx.prepare import analyse, decide
-from enginefleet.engine.profiles.from_spec import CORNERS, FieldFailure
+from enginefleet.engine.profiles.from_spec import CORNERS
 from tests.onnx_models import dense, encoder, normal, save, small
 from tests.unit.engine.specs import span
 

@@ -2,7 +2,8 @@ import onnx
 import pytest
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.loading import check_model, external_files, read_graph
+from enginefleet.engine.onnx.graph.loading import external_files, read_graph
+from enginefleet.engine.onnx.model_check import check_model
 from tests.onnx_models import dense, encoder, normal, parse, save
 from tests.unit.engine.specs import tensor
 

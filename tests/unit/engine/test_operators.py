@@ -7,8 +7,8 @@ import pytest
 
 from e2e.simulation import gpus, host
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.graph.operator_support import NEVER_IMPORTED, plugin_nodes
+from enginefleet.engine.onnx.model_check import check_model
 from tests.onnx_models import dense, parse, save, unknown_operator
 
 ASK_THE_PARSER = """

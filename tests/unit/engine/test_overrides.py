@@ -7,8 +7,8 @@ import pytest
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.spec.accelerators import ClassSelector, gpu_class_name
 from enginefleet.api.spec.build import EngineOptions
+from enginefleet.diagnosis import FieldFailure
 from enginefleet.engine.onnx.dry_run import dry_run
-from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.engine.task import Task
 from enginefleet.formats import FORMATS
 from tests.onnx_models import normal, parse, save

@@ -3,18 +3,13 @@ import json
 import pytest
 
 from enginefleet.api.spec.build import EngineOptions, Validation
-from enginefleet.diagnosis import Reason
+from enginefleet.diagnosis import FieldFailure, Reason
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.graph.loading import check_model, read_graph
+from enginefleet.engine.onnx.graph.loading import read_graph
+from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.profiles.from_spec import (
-    CORNERS,
-    FieldFailure,
-    check_batch_limit,
-    check_samples,
-    profile_advice,
-    profiles_from_spec,
-)
+from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.profiles.from_spec import CORNERS, check_batch_limit, profile_advice, profiles_from_spec
 from tests.onnx_models import dense, encoder, save, segmenter
 from tests.unit.engine.specs import span, tensor
 

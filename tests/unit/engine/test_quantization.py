@@ -16,8 +16,9 @@ from e2e.simulation import gpus, host
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.graph.loading import check_model, read_graph
+from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.graph.quantization import with_float_biases
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 from tests.onnx_models import normal, parse, save, small

@@ -9,9 +9,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from enginefleet.api.spec.build import EngineOptions
-from enginefleet.diagnosis import Reason
+from enginefleet.diagnosis import FieldFailure, Reason
 from enginefleet.engine.onnx.prepare import prepare
-from enginefleet.engine.profiles.from_spec import FieldFailure
 from tests.onnx_models import normal, overflowing, save, small
 
 ROWS = "(float[n, 16] x) => (float[n, 16] y)"

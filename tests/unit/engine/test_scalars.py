@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.graph.scalars import with_scalars_as_vectors
+from enginefleet.engine.onnx.model_check import check_model
 from tests.onnx_models import dense, parse, save
 from tests.unit.engine.specs import tensor
 

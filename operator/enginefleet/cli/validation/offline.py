@@ -17,8 +17,7 @@ from enginefleet.api.names import API_VERSION, GROUP
 from enginefleet.api.schema import Json, RuleError
 from enginefleet.cli.validation.metadata import metadata_faults
 from enginefleet.cli.validation.pod_settings import pod_faults
-from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.profiles.from_spec import FieldFailure
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 
 # pydantic reports a value that fits neither side of `int | str` twice, each time with the side added to its path.
 _QUANTITY_ALTERNATIVES = (("int_type", "int"), ("string_type", "str"))

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.source.pinning import unpinned_files
-from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.profiles.from_spec import FieldFailure
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.formats import FORMATS
 
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.spec.repository import ONNX_RUNTIME, TENSORRT, ModelOptions
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.model_repository.config.fields import field_notes
 from enginefleet.engine.model_repository.config.instance_groups import instance_notes
 from enginefleet.engine.model_repository.config.tensorrt_accelerator import accelerator_notes
@@ -22,8 +22,8 @@ from enginefleet.engine.model_repository.source.graphs import ModelGraph
 from enginefleet.engine.model_repository.source.layout import ModelDirectory, naming_model
 from enginefleet.engine.model_repository.source.pruning import served_graph
 from enginefleet.engine.model_repository.source.python_syntax import check_python_syntax
+from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.local_check import checked_decisions, skipped_checks
-from enginefleet.engine.profiles.from_spec import FieldFailure, check_samples
 
 _NOT_FOR_TENSORRT = (
     Reason.UNSUPPORTED_OPERATOR,

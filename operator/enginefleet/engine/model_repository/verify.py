@@ -28,11 +28,11 @@ from enginefleet.engine.model_repository.served.engine_config import engine_conf
 from enginefleet.engine.model_repository.served.files import engine_files, merge_files, unchanged_files
 from enginefleet.engine.model_repository.source.contents import RepositoryContents, entry_model, read_repository
 from enginefleet.engine.model_repository.source.layout import naming_model
-from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes
 from enginefleet.engine.onnx.verify import verified_plan
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult, stored_build
 from enginefleet.engine.triton.gpu_memory import GpuMemoryMeter
+from enginefleet.engine.triton.request_size import largest_json_bytes
 from enginefleet.engine.triton.server import TritonError, serve
 
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from enginefleet.engine.onnx.graph.loading import check_model
+from enginefleet.engine.onnx.inputs.inline_samples import check_samples
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.buffers import buffer_bytes
-from enginefleet.engine.profiles.from_spec import check_samples
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import (
     BUILT_FILE,

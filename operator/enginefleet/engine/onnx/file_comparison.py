@@ -19,13 +19,14 @@ from enginefleet.engine.onnx.accuracy.metrics.tolerance import computes_in_fp16,
 from enginefleet.engine.onnx.accuracy.output_stats import OutputStats
 from enginefleet.engine.onnx.accuracy.quantization_error import quantized_graph, reference_for
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
-from enginefleet.engine.onnx.graph.loading import check_external_data, check_model, graph_inputs, read_inlined
+from enginefleet.engine.onnx.graph.loading import check_external_data, graph_inputs, read_inlined
 from enginefleet.engine.onnx.graph.upcast import has_type
+from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.inputs.sample_files import numpy_type, read_sample_file
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.onnx.prepare import analyse, decide, measure
-from enginefleet.engine.profiles.from_spec import check_samples
 from enginefleet.engine.task import Network
 
 _FATAL = 4

@@ -11,21 +11,25 @@ import onnx
 
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.spec.build import EngineOptions
+from enginefleet.diagnosis import FieldFailure
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
-from enginefleet.engine.onnx.fp16.casts import insert_casts, kept_nodes
+from enginefleet.engine.onnx.fp16.casts import insert_casts
+from enginefleet.engine.onnx.fp16.keep_fp32 import kept_nodes
 from enginefleet.engine.onnx.fp16.precision import MixedPrecision, choose_precision
-from enginefleet.engine.onnx.graph.loading import check_model, graph_inputs
-from enginefleet.engine.onnx.graph.normalize import drop_unused_constants, in_execution_order, normalize
+from enginefleet.engine.onnx.graph.loading import graph_inputs
+from enginefleet.engine.onnx.graph.nodes import in_execution_order
+from enginefleet.engine.onnx.graph.normalize import drop_unused_constants, normalize
 from enginefleet.engine.onnx.graph.opsets import with_supported_opset
 from enginefleet.engine.onnx.graph.quantization import with_float_biases
 from enginefleet.engine.onnx.graph.scalars import with_scalars_as_vectors
 from enginefleet.engine.onnx.graph.validity import check_nodes
 from enginefleet.engine.onnx.graph.weights import load_structure, save
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.onnx.profiles.derive import ProfileDeriver
 from enginefleet.engine.onnx.profiles.probe import ShapeProbe
 from enginefleet.engine.onnx.shapes.axes import InputAxes, find_axes
 from enginefleet.engine.onnx.shapes.inference import infer_types
-from enginefleet.engine.profiles.from_spec import FieldFailure, check_batch_limit, profiles_from_spec
+from enginefleet.engine.profiles.from_spec import check_batch_limit, profiles_from_spec
 from enginefleet.engine.task import MODEL_FILE, Decisions
 
 if TYPE_CHECKING:

@@ -18,13 +18,12 @@ from enginefleet.engine.onnx.accuracy.metrics.tolerance import computes_in_fp16,
 from enginefleet.engine.onnx.accuracy.quantization_error import quantized_graph, reference_for
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_inlined
+from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface, published_decisions, stored_decisions
 from enginefleet.engine.onnx.prepare import prepare
-from enginefleet.engine.onnx.profiles.buffers import largest_json_bytes
 from enginefleet.engine.profiles.class_overrides import as_published
-from enginefleet.engine.profiles.from_spec import check_samples
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import (
     MODEL_FILE,
@@ -41,6 +40,7 @@ from enginefleet.engine.triton.config import CONFIG_FILE, render_config
 from enginefleet.engine.triton.gpu_memory import GpuMemoryMeter
 from enginefleet.engine.triton.profile_selection import cuda_graph_shapes, shapes_by_profile, timed_shapes
 from enginefleet.engine.triton.repository import Launch, Repository
+from enginefleet.engine.triton.request_size import largest_json_bytes
 from enginefleet.engine.triton.server import ServedModel, TritonError, serve
 from enginefleet.engine.triton.timing import averaged, measure
 

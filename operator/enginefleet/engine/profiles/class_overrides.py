@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.spec.build import EngineOptions, ShapeRange
-from enginefleet.diagnosis import Reason
-from enginefleet.engine.profiles.from_spec import FieldFailure, ResolvedProfile
+from enginefleet.diagnosis import FieldFailure, Reason
+from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 _FIELD = "spec.classOverrides"
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from enginefleet.api.interface import DYNAMIC, BatchingStatus, Interface, Tensor
 from enginefleet.api.spec.build import ShapeRange, TritonOptions
-from enginefleet.diagnosis import Reason
-from enginefleet.engine.profiles.from_spec import FieldFailure, ResolvedProfile
+from enginefleet.diagnosis import FieldFailure, Reason
+from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 
 def largest_batch(tensors: Sequence[Tensor], profiles: Sequence[ResolvedProfile]) -> int:

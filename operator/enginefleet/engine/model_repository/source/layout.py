@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from enginefleet.api.spec.repository import ENSEMBLE, MAX_MODELS, ONNX_RUNTIME, TENSORRT
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.model_repository.config.fields import check_servable
 from enginefleet.engine.model_repository.config.pbtxt import Config, invalid, read_config
 from enginefleet.engine.model_repository.source.ignored_files import is_repository_file
-from enginefleet.engine.profiles.from_spec import FieldFailure
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.engine.triton.config import CONFIG_FILE
 from enginefleet.transfer.listing import checked_listing, walk

@@ -7,7 +7,7 @@ from typing import TypeVar
 import onnx
 
 from enginefleet.engine.model_repository.source.graphs import ModelGraph
-from enginefleet.engine.onnx.graph.normalize import names_needed
+from enginefleet.engine.onnx.graph.nodes import names_needed
 from enginefleet.engine.onnx.graph.weights import load_structure, save
 from enginefleet.engine.task import MODEL_FILE
 

@@ -5,13 +5,9 @@ from collections import ChainMap
 import onnx
 
 from enginefleet.engine.onnx.fp16.operands import may_be_computed
-from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, MixedPrecision, key_of
-from enginefleet.engine.onnx.graph.normalize import (
-    Names,
-    drop_unused_constants,
-    replace_nodes,
-    subgraphs,
-)
+from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, MixedPrecision
+from enginefleet.engine.onnx.graph.nodes import key_of, subgraphs
+from enginefleet.engine.onnx.graph.normalize import Names, drop_unused_constants, replace_nodes
 from enginefleet.engine.onnx.shapes.info import GraphInfo
 
 _FLOAT, _HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16

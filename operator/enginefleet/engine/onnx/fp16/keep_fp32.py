@@ -6,13 +6,8 @@ from collections.abc import Sequence
 
 import onnx
 
-from enginefleet.diagnosis import Reason
-from enginefleet.engine.onnx.fp16.precision import key_of
-from enginefleet.engine.onnx.graph.normalize import (
-    in_execution_order,
-    subgraphs,
-)
-from enginefleet.engine.profiles.from_spec import FieldFailure
+from enginefleet.diagnosis import FieldFailure, Reason
+from enginefleet.engine.onnx.graph.nodes import in_execution_order, key_of, subgraphs
 
 
 def kept_nodes(written: Sequence[onnx.NodeProto], model: onnx.ModelProto, patterns: Sequence[str]) -> set[str]:

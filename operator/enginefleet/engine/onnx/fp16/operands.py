@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from enginefleet.engine.onnx.graph.normalize import operator, schema_of, subgraphs
+from enginefleet.engine.onnx.graph.nodes import operator, schema_of, subgraphs
 from enginefleet.engine.onnx.graph.operator_families import BROADCASTING, DATA_MOVEMENT, RECURRENT, family
 from enginefleet.engine.onnx.shapes.info import OpView
 

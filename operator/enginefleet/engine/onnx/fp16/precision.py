@@ -8,8 +8,7 @@ import onnx
 
 from enginefleet.engine.onnx.fp16.operands import half_operands, may_be_computed
 from enginefleet.engine.onnx.fp16.value_ranges import FLOAT, LARGEST_FP16, SMALLEST_FP16, RangeEstimates, ValueRange
-from enginefleet.engine.onnx.graph.nodes import all_graphs, key_of
-from enginefleet.engine.onnx.graph.normalize import in_execution_order
+from enginefleet.engine.onnx.graph.nodes import all_graphs, in_execution_order, key_of
 from enginefleet.engine.onnx.graph.operator_families import (
     DATA_MOVEMENT,
     NORMS,

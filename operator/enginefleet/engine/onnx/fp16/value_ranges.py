@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 
 import onnx
 
-from enginefleet.engine.onnx.graph.normalize import subgraphs
+from enginefleet.engine.onnx.graph.nodes import subgraphs
 from enginefleet.engine.onnx.graph.operator_families import DATA_MOVEMENT, NORMS, PRODUCTS, RECURRENT, family
 from enginefleet.engine.onnx.graph.weights import peak
 from enginefleet.engine.onnx.inputs.name_hints import COUNTS, SOUNDS, guess_input_kind

@@ -12,8 +12,8 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
-from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
-from enginefleet.engine.onnx.graph.normalize import Names, operator, opset_of, replace_nodes
+from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes, operator, opset_of
+from enginefleet.engine.onnx.graph.normalize import Names, replace_nodes
 
 SUPPRESSION = "NonMaxSuppression"
 MAX_NMS_CANDIDATES = 5000

@@ -7,8 +7,7 @@ import onnx.inliner
 import onnx.version_converter
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.nodes import all_nodes, describe_nodes
-from enginefleet.engine.onnx.graph.normalize import operator, opset_of, schema_of
+from enginefleet.engine.onnx.graph.nodes import all_nodes, describe_nodes, operator, opset_of, schema_of
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
 
 # Those of the ONNX Runtime in constraints.txt.

@@ -3,8 +3,7 @@
 import onnx
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
-from enginefleet.engine.onnx.graph.normalize import defined_in, describe_node, opset_of, schema_of
+from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes, defined_in, describe_node, opset_of, schema_of
 
 
 def check_nodes(model: onnx.ModelProto) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import onnx
 
-from enginefleet.engine.onnx.graph.normalize import attribute, constants_of, in_execution_order, subgraphs
+from enginefleet.engine.onnx.graph.nodes import attribute, constants_of, in_execution_order, subgraphs
 from enginefleet.engine.onnx.graph.operator_families import DATA_MOVEMENT, family
 
 MAX_PIXEL = 255

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.spec.build import EngineOptions, ShapeRange
-from enginefleet.diagnosis import Reason
+from enginefleet.diagnosis import FieldFailure, Reason
 from enginefleet.engine.onnx.profiles.probe import ShapeProbe
 from enginefleet.engine.onnx.shapes.axes import AxisKind, InputAxes
 from enginefleet.engine.onnx.shapes.solver import AxisSizes, ShapeDict, SizeSolver, sizes_in, unmet_constraints
 from enginefleet.engine.onnx.shapes.symbolic import name_of
 from enginefleet.engine.profiles.from_spec import (
     CORNERS,
-    FieldFailure,
     ResolvedProfile,
     as_spec_value,
     fits,

@@ -10,7 +10,7 @@ from operator import or_
 import onnx
 
 from enginefleet.api.interface import DYNAMIC, Tensor
-from enginefleet.engine.onnx.graph.normalize import attribute, in_execution_order, operator
+from enginefleet.engine.onnx.graph.nodes import attribute, in_execution_order, operator
 from enginefleet.engine.onnx.inputs.name_hints import SOUNDS, InputKind, guess_input_kind, suggests
 from enginefleet.engine.onnx.shapes.inference import infer_shapes
 from enginefleet.engine.onnx.shapes.info import Constraint, GraphInfo, Shape

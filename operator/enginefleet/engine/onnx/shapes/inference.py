@@ -7,8 +7,7 @@ from contextlib import suppress
 import numpy as np
 import onnx
 
-from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
-from enginefleet.engine.onnx.graph.normalize import constants_of, opset_of, schema_of
+from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes, constants_of, opset_of, schema_of
 from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
 from enginefleet.engine.onnx.shapes.info import MAX_PROPAGATED_VALUES, GraphInfo, NotInferableError, OpView, Shape
 from enginefleet.engine.onnx.shapes.rules import SHAPE_RULES

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.engine.onnx.graph.normalize import attribute, describe_node, operator
+from enginefleet.engine.onnx.graph.nodes import attribute, describe_node, operator
 from enginefleet.engine.onnx.graph.weights import read
 from enginefleet.engine.onnx.shapes.symbolic import UNKNOWN, Formula, Size, atom_of, least, sides_of, symbols_of
 

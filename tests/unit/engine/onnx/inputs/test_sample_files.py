@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.onnx.graph.loading import check_model
 from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
+from enginefleet.engine.onnx.model_check import check_model
 from enginefleet.engine.task import SAMPLES_FILE
 from tests.onnx_models import dense, save
 from tests.unit.engine.specs import tensor

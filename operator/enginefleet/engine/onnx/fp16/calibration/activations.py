@@ -13,7 +13,7 @@ from enginefleet.engine.onnx.fp16.calibration.embeddings import find_tables, out
 from enginefleet.engine.onnx.fp16.calibration.executor import ChunkedExecutor
 from enginefleet.engine.onnx.fp16.calibration.inputs import CalibrationInputs
 from enginefleet.engine.onnx.fp16.calibration.overflow import OverflowMonitor
-from enginefleet.engine.onnx.fp16.precision import key_of
+from enginefleet.engine.onnx.graph.nodes import key_of
 from enginefleet.engine.onnx.inputs.generator import InputGenerator, ValueStyle
 from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
 from enginefleet.engine.onnx.inputs.request_cases import filled_with_outlier, mixed_with_outliers

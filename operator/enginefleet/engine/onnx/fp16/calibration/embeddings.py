@@ -7,9 +7,8 @@ import numpy as np
 import onnx
 
 from enginefleet.engine.onnx.fp16.calibration.executor import Array, NodeEdits, NodeResult
-from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, key_of
-from enginefleet.engine.onnx.graph.nodes import names_read
-from enginefleet.engine.onnx.graph.normalize import in_execution_order
+from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS
+from enginefleet.engine.onnx.graph.nodes import in_execution_order, key_of, names_read
 from enginefleet.engine.onnx.graph.operator_families import DATA_MOVEMENT, PRODUCTS
 from enginefleet.engine.onnx.inputs.graph_hints import InputUsage
 from enginefleet.engine.onnx.shapes.info import GraphInfo

@@ -18,9 +18,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from enginefleet.engine.onnx.fp16.precision import key_of
-from enginefleet.engine.onnx.graph.nodes import inner_nodes
-from enginefleet.engine.onnx.graph.normalize import attribute, constants_of, names_needed, operator
+from enginefleet.engine.onnx.graph.nodes import attribute, constants_of, inner_nodes, key_of, names_needed, operator
 from enginefleet.engine.onnx.graph.operator_families import PRODUCTS, family
 from enginefleet.engine.onnx.graph.weights import memory_mapped
 

@@ -15,8 +15,8 @@ import onnx
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import nearest_resolvable, relative_error
 from enginefleet.engine.onnx.accuracy.output_traits import traits_of
 from enginefleet.engine.onnx.fp16.calibration.executor import Array, ChunkedExecutor, NodeEdits, UnrunnableError
-from enginefleet.engine.onnx.fp16.precision import MixedPrecision, key_of
-from enginefleet.engine.onnx.graph.normalize import in_execution_order
+from enginefleet.engine.onnx.fp16.precision import MixedPrecision
+from enginefleet.engine.onnx.graph.nodes import in_execution_order, key_of
 
 _GOOD_ENOUGH, _AT_RISK = 0.003, 0.006  # the gate allows 0.01, and real inputs are harder than invented ones
 _WORK, _MAX_RUNS = 1.5e12, 64
