@@ -291,7 +291,7 @@ class History(Schema):
         return self.handover is not None and self.handover.is_open
 
     @property
-    def fallback(self) -> Release | None:
+    def last_good_before(self) -> Release | None:
         """What serves until the deployed release is good, and again if it fails."""
         return next((release for release in self.releases if release != self.deployed), None)
 
