@@ -18,7 +18,7 @@ from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import default_tolerance, relative_error
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_inlined
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.profiles.from_spec import fits
 from enginefleet.engine.task import MODEL_FILE
@@ -59,7 +59,7 @@ def _in_fp16(model: RealModel, path: Path, scratch: Path) -> tuple[str, str]:
     profile = " ".join(dict.fromkeys(ranges.values()))
     if not model.real_input:
         return profile, ""
-    inputs = dict(zip((tensor.name for tensor in check_model(path)), model.real_input(), strict=True))
+    inputs = dict(zip((tensor.name for tensor in check_onnx_file(path)), model.real_input(), strict=True))
     reference, engine = OnnxRuntimeSession(path), HalfPrecision(scratch / MODEL_FILE)
     expected, actual = reference.run(inputs), engine.infer(inputs)
     if any(actual[name].shape != expected[name].shape for name in expected):

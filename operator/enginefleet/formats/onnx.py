@@ -49,12 +49,12 @@ class Onnx:
         return self.describe_local(directory / MODEL_FILE, None)
 
     def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
-        from enginefleet.engine.onnx.model_check import check_model
+        from enginefleet.engine.onnx.model_check import check_onnx_file
 
         if path.is_dir():
             raise _not_a_file(path)
         try:
-            inputs = check_model(path)
+            inputs = check_onnx_file(path)
         except Failure as failure:
             if failure.reason in (Reason.CORRUPT_ONNX, Reason.MODEL_TOO_LARGE) and (kind := other_format(path)):
                 advice = advice_from(path.with_name(CONFIG), str(path.parent))

@@ -6,7 +6,7 @@ import pytest
 
 from enginefleet.engine.onnx import verify
 from enginefleet.engine.onnx.graph.loading import read_graph
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import (
     BUILT_FILE,
@@ -40,7 +40,7 @@ def verify_model(tmp_path, monkeypatch):
             tensor(value.name, *(dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim))
             for value in read_graph(engine / MODEL_FILE).graph.output
         ]
-        (engine / NETWORK_FILE).write_text(Network(inputs=check_model(source), outputs=outputs).model_dump_json())
+        (engine / NETWORK_FILE).write_text(Network(inputs=check_onnx_file(source), outputs=outputs).model_dump_json())
         (engine / DECISIONS_FILE).write_text(decisions.model_dump_json())
         (engine / BUILT_FILE).write_text('{"buildSeconds": 1}')
         half, run.requests = HalfPrecision(engine / MODEL_FILE), []

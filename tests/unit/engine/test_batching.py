@@ -3,7 +3,7 @@ import pytest
 from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.triton.batching import dynamic_batches_fit, largest_batch
 from tests.onnx_models import parse, save
 from tests.unit.engine.specs import span, tensor
@@ -66,5 +66,5 @@ def test_requests_are_joined_only_if_every_sum_has_a_profile(ranges, fit):
 def test_an_axis_whose_rows_mix_is_no_batch(tmp_path, body, apart, samples):
     model = parse(f"g (float[n, 4] x) => (float[m, 4] y) {{ {body} }}")
     path = save(model, tmp_path)
-    sampler = Sampler(model, check_model(path), Validation(samples=samples).samples)
+    sampler = Sampler(model, check_onnx_file(path), Validation(samples=samples).samples)
     assert OnnxRuntimeSession(path).treats_rows_apart(sampler, {"x": UP_TO_8}) is apart

@@ -8,7 +8,7 @@ from enginefleet.diagnosis import FieldFailure, Reason
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.prepare import analyse, decide
 from enginefleet.engine.profiles.from_spec import CORNERS
 from tests.onnx_models import dense, encoder, normal, save, small
@@ -175,7 +175,7 @@ def test_a_profile_is_derived_and_runs_at_its_corners_and_between(tmp_path, name
     (profile,) = decisions.profiles
     assert {name: (shapes.min, shapes.max) for name, shapes in profile.items()} == expected
     path = tmp_path / "model.onnx"
-    sampler, reference = Sampler(read_graph(path), check_model(path), []), OnnxRuntimeSession(path)
+    sampler, reference = Sampler(read_graph(path), check_onnx_file(path), []), OnnxRuntimeSession(path)
     for shapes in [{name: getattr(r, corner) for name, r in profile.items()} for corner in CORNERS] + decisions.between:
         reference.run(sampler.seeded_at(shapes))
 

@@ -3,7 +3,7 @@ import pytest
 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.graph.loading import external_files, read_graph
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from tests.onnx_models import dense, encoder, normal, parse, save
 from tests.unit.engine.specs import tensor
 
@@ -12,7 +12,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" 
 
 def refusal(path) -> Failure:
     with pytest.raises(Failure) as raised:
-        check_model(path)
+        check_onnx_file(path)
     return raised.value
 
 
@@ -29,12 +29,12 @@ def with_weights_at(directory, **entries):
 
 def test_inputs_come_with_tritons_types_and_dynamic_axes(tmp_path):
     names = ("input_ids", "attention_mask", "token_type_ids")
-    assert check_model(save(encoder(), tmp_path)) == [tensor(name, -1, -1, datatype="INT64") for name in names]
+    assert check_onnx_file(save(encoder(), tmp_path)) == [tensor(name, -1, -1, datatype="INT64") for name in names]
 
 
 def test_weights_that_an_old_exporter_lists_as_inputs_are_none(tmp_path):
     model = parse("g (float[?, 2] x, float[2] w) => (float[?, 2] y) { y = Add(x, w) }", w=normal(2))
-    assert check_model(save(model, tmp_path)) == [tensor("x", -1, 2)]
+    assert check_onnx_file(save(model, tmp_path)) == [tensor("x", -1, 2)]
 
 
 @pytest.mark.parametrize("file", ["model.onnx", "weights"])
@@ -76,7 +76,7 @@ def test_a_file_beyond_protobufs_limit_is_not_read(tmp_path):
 def test_external_data_is_listed_with_its_size(tmp_path):
     path = save(dense(), tmp_path, "data/weights.bin")
     assert external_files(read_graph(path)) == {"data/weights.bin": 32 * 16 * 4}
-    assert check_model(path) == [tensor("x", -1, 32)]
+    assert check_onnx_file(path) == [tensor("x", -1, 32)]
 
 
 def test_missing_external_data_is_named(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from e2e.simulation import gpus, host
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.graph.operator_support import NEVER_IMPORTED, plugin_nodes
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from tests.onnx_models import dense, parse, save, unknown_operator
 
 ASK_THE_PARSER = """
@@ -43,7 +43,7 @@ print(json.dumps(list(filter(trt.OnnxParser(network, logger).supports_operator, 
 )
 def test_an_operator_that_no_tensorrt_has_is_refused_with_its_nodes(tmp_path, text, message):
     with pytest.raises(Failure) as raised:
-        check_model(save(parse(text), tmp_path))
+        check_onnx_file(save(parse(text), tmp_path))
     assert raised.value.reason == Reason.UNSUPPORTED_OPERATOR
     assert raised.value.message == message
 
@@ -51,11 +51,11 @@ def test_an_operator_that_no_tensorrt_has_is_refused_with_its_nodes(tmp_path, te
 def test_many_nodes_are_counted(tmp_path):
     body = " ".join(f"d{index} = Det(x)" for index in range(50))
     with pytest.raises(Failure, match="Det at 'd0', 'd1', 'd2' and 47 more"):
-        check_model(save(parse(f"g (float[2, 2] x) => (float d0) {{ {body} }}"), tmp_path))
+        check_onnx_file(save(parse(f"g (float[2, 2] x) => (float d0) {{ {body} }}"), tmp_path))
 
 
 def test_what_a_plugin_may_supply_is_left_to_the_runtime(tmp_path):
-    assert check_model(save(unknown_operator(), tmp_path))
+    assert check_onnx_file(save(unknown_operator(), tmp_path))
     assert plugin_nodes(unknown_operator()) == "Frobnicate at 'y'"
     assert plugin_nodes(dense()) is None
 

@@ -8,7 +8,7 @@ from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.profiles.from_spec import CORNERS, check_batch_limit, profile_advice, profiles_from_spec
 from tests.onnx_models import dense, encoder, save, segmenter
 from tests.unit.engine.specs import span, tensor
@@ -62,7 +62,7 @@ def test_max_batch_size_cannot_batch_a_static_model():
 )
 def test_the_suggested_profile_works_when_pasted_in(tmp_path, model, limit):
     path = save(model(), tmp_path)
-    inputs = check_model(path)
+    inputs = check_onnx_file(path)
     suggested = json.loads(
         profile_advice(inputs, EngineOptions(max_batch_size=limit)).partition("fits the inputs: ")[2]
     )

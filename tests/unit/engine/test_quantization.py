@@ -18,7 +18,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.graph.quantization import with_float_biases
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
 from tests.onnx_models import normal, parse, save, small
@@ -55,7 +55,7 @@ def quantized(directory: Path, **options) -> Path:
 
 def refusal(path: Path) -> str:
     with pytest.raises(Failure) as raised:
-        check_model(path)
+        check_onnx_file(path)
     assert raised.value.reason is Reason.UNSUPPORTED_QUANTIZATION
     assert "float export" in raised.value.message
     return raised.value.message
@@ -65,7 +65,7 @@ def refusal(path: Path) -> str:
 def test_an_int32_bias_becomes_floats_and_the_answer_stays(tmp_path, options):
     original = quantized(tmp_path, **SYMMETRIC, **options)
     model = read_graph(original)
-    assert check_model(original)
+    assert check_onnx_file(original)
 
     assert with_float_biases(model, tmp_path)
 

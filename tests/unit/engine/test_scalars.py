@@ -3,7 +3,7 @@ import onnx
 
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.scalars import with_scalars_as_vectors
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from tests.onnx_models import dense, parse, save
 from tests.unit.engine.specs import tensor
 
@@ -24,8 +24,8 @@ def test_scalars_travel_as_one_value_and_stay_scalars_inside(tmp_path):
 
     onnx.checker.check_model(model, full_check=True)
     widened = save(model, tmp_path / "widened")
-    assert check_model(original) == check_model(widened)
-    assert check_model(original)[1] == tensor("row", 1, datatype="INT64")
+    assert check_onnx_file(original) == check_onnx_file(widened)
+    assert check_onnx_file(original)[1] == tensor("row", 1, datatype="INT64")
     for negate, y in ((True, [-3, -4]), (False, [30, 40])):
         inputs = {"x": np.array([[1, 2], [3, 4]], np.float32), "row": np.array([1]), "negate": np.array([negate])}
         for path in (original, widened):

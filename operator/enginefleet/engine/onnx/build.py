@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from enginefleet.engine.onnx.inputs.inline_samples import check_samples
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.onnx.profiles.buffers import buffer_bytes
 from enginefleet.engine.step import run_task
@@ -30,7 +30,7 @@ def build(task: Task, directory: Path, progress: Callable[[float, str], None] = 
     started = time.monotonic()
     options = task.revision.engine
     source = task.graph
-    inputs = check_model(source)
+    inputs = check_onnx_file(source)
     check_samples(inputs, task.revision.validation)
 
     progress(0, "Preparing the graph")

@@ -25,7 +25,7 @@ from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.inputs.sample_files import numpy_type, read_sample_file
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.prepare import analyse, decide, measure
 from enginefleet.engine.task import Network
 
@@ -49,7 +49,7 @@ def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | 
     """Raises where the two cannot be compared at all."""
     onnxruntime.set_default_logger_severity(_FATAL)  # what matters comes back as an exception
     with _about(original):
-        inputs, graph = check_model(original), read_inlined(original)
+        inputs, graph = check_onnx_file(original), read_inlined(original)
     with _about(other):
         second = read_inlined(other)
         check_external_data(second, other.parent)
@@ -158,7 +158,7 @@ def _check_interface(inputs: Sequence[Tensor], original: onnx.ModelProto, other:
 
 def _why_not_built(path: Path) -> list[str]:
     try:
-        check_model(path)
+        check_onnx_file(path)
     except Failure as failure:
         if failure.reason is Reason.CORRUPT_ONNX:
             raise

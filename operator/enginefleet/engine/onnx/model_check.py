@@ -11,7 +11,7 @@ from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
 from enginefleet.engine.task import SAMPLES_FILE
 
 
-def check_model(path: Path) -> list[Tensor]:
+def check_onnx_file(path: Path) -> list[Tensor]:
     """Check the file, its external data, its operators, its types and its samples, and return its inputs."""
     model = read_graph(path)
     check_external_data(model, path.parent)

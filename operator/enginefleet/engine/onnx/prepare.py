@@ -24,7 +24,7 @@ from enginefleet.engine.onnx.graph.quantization import with_float_biases
 from enginefleet.engine.onnx.graph.scalars import with_scalars_as_vectors
 from enginefleet.engine.onnx.graph.validity import check_nodes
 from enginefleet.engine.onnx.graph.weights import load_structure, save
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.profiles.derive import ProfileDeriver
 from enginefleet.engine.onnx.profiles.probe import ShapeProbe
 from enginefleet.engine.onnx.shapes.axes import InputAxes, find_axes
@@ -85,7 +85,7 @@ def analyse(
     source: Path, options: EngineOptions, scratch: Path | None = None, fixed: Shapes | None = None
 ) -> Iterator[GraphAnalysis]:
     """`fixed` gives inputs narrower shapes than the graph does."""
-    inputs = check_model(source)
+    inputs = check_onnx_file(source)
     with TemporaryDirectory(dir=scratch) as temporary:
         written = load_structure(source, Path(temporary, "weights"))
         if fixed:

@@ -6,7 +6,7 @@ import pytest
 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
-from enginefleet.engine.onnx.model_check import check_model
+from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.task import SAMPLES_FILE
 from tests.onnx_models import dense, save
 from tests.unit.engine.specs import tensor
@@ -101,4 +101,4 @@ def test_a_header_that_promises_more_than_the_file_holds(path, length):
 def test_samples_are_checked_with_the_model_before_any_gpu(path, tmp_path):
     np.savez(path, x=np.ones((1, 31)))
     with pytest.raises(Failure, match=r"the shape \[1, 31\]"):
-        check_model(save(dense(), tmp_path))
+        check_onnx_file(save(dense(), tmp_path))
