@@ -15,7 +15,7 @@ from e2e.simulation.inside_llm.llm import USAGE_REPORT
 from e2e.simulation.llm_bases import ENGINE_VERSION, LLM_API_VERSION, tensorrt_version
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
-from enginefleet.engine.llm.checkpoint import describe
+from enginefleet.engine.llm.checkpoint.directory import describe
 from enginefleet.engine.task import Task
 
 pytestmark = pytest.mark.long

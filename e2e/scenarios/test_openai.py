@@ -15,7 +15,7 @@ from e2e.models import checkpoints
 from e2e.simulation import gpus
 from e2e.simulation.inside_llm.llm import USAGE_REPORT
 from tests.chart import dashboard
-from tests.unit.llm.hybrids import mixed
+from tests.unit.engine.llm.hybrid_configs import mixed
 
 __all__ = ["apply_example", "hub"]
 

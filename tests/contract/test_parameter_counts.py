@@ -3,8 +3,8 @@
 import pytest
 
 from tests.contract.test_reference import pytorch
-from tests.unit.llm.configs import facts
-from tests.unit.llm.hybrids import GEMMA_4, QWEN_NEXT, SUPER, SUPER_AS_A_LIST
+from tests.unit.engine.llm.configs import facts
+from tests.unit.engine.llm.hybrid_configs import GEMMA_4, QWEN_NEXT, SUPER, SUPER_AS_A_LIST
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]  # it may have to install PyTorch
 

@@ -12,12 +12,12 @@ from e2e.cluster.shell import run
 from e2e.models import checkpoints
 from e2e.real_models.files import pytorch_python
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.llm.older_form import older_config
-from enginefleet.engine.llm.reference.network import Network
-from enginefleet.engine.llm.reference.tree import TokenTree
-from enginefleet.engine.llm.reference.weights import Weights
-from tests.unit.llm.configs import refusal
-from tests.unit.llm.judged import budget, judged
+from enginefleet.engine.llm.checkpoint.transformers4 import older_config
+from enginefleet.engine.llm.verification.reference.model import Network
+from enginefleet.engine.llm.verification.reference.token_tree import TokenTree
+from enginefleet.engine.llm.verification.reference.weights import Weights
+from tests.unit.engine.llm.configs import refusal
+from tests.unit.engine.llm.verification.without_server import budget, judged
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]  # the first test installs PyTorch
 

@@ -16,13 +16,13 @@ import yaml
 from e2e.harness.fleet import CHART
 from e2e.models import checkpoints
 from enginefleet.api.spec.llm import LlmOptions
-from enginefleet.engine.llm import rope
-from enginefleet.engine.llm.checkpoint import describe
-from enginefleet.engine.llm.commands import build_steps
-from enginefleet.engine.llm.families import ARCHITECTURES
-from enginefleet.engine.llm.limits import resolve_limits
-from enginefleet.engine.llm.openai_repository import openai_repository
-from enginefleet.engine.llm.quantisation import SCHEMES
+from enginefleet.engine.llm.build_commands import build_steps
+from enginefleet.engine.llm.checkpoint import rope
+from enginefleet.engine.llm.checkpoint.directory import describe
+from enginefleet.engine.llm.checkpoint.families import ARCHITECTURES
+from enginefleet.engine.llm.checkpoint.quantization import SCHEMES
+from enginefleet.engine.llm.planning.limits import resolve_limits
+from enginefleet.engine.llm.repository.trtllm_serve import openai_repository
 from enginefleet.serving.command import openai_command
 
 SOURCE = Path(os.environ.get("TENSORRT_LLM_SOURCE", ""))

@@ -7,8 +7,8 @@ import pytest
 
 from e2e.cluster.shell import CommandError
 from e2e.models import checkpoints
-from enginefleet.engine.llm.files import all_under
-from enginefleet.engine.llm.older_form import placed
+from enginefleet.engine.llm.checkpoint.files import all_under
+from enginefleet.engine.llm.checkpoint.transformers4 import placed
 from tests.contract.transformers_releases import FAMILIES, READING, SAVING, as_read, python, saved_configurations
 
 

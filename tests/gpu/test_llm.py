@@ -23,7 +23,7 @@ from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import FetchRequest
-from enginefleet.engine.llm.limits import builds_engines
+from enginefleet.engine.llm.planning.limits import builds_engines
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.tensorrt.bindings import llm_tensorrt_version
 from enginefleet.formats import FORMATS

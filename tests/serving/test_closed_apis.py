@@ -14,7 +14,7 @@ from tritonclient.utils import InferenceServerException
 
 from e2e.cluster.shell import wait_until
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.llm.openai_client import OpenAiGenerator
+from enginefleet.engine.llm.verification.openai_client import OpenAiGenerator
 from enginefleet.engine.triton.repository import Launch
 from enginefleet.engine.triton.server import _free_port
 from enginefleet.serving.command import openai_command, triton_command

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from e2e.cluster.shell import REPOSITORY, wait_until
 from enginefleet.diagnosis import diagnose_text
-from enginefleet.engine.llm.openai_client import OpenAiGenerator
+from enginefleet.engine.llm.verification.openai_client import OpenAiGenerator
 from enginefleet.engine.triton.repository import Launch
 from enginefleet.engine.triton.server import TritonError, _free_port
 from enginefleet.serving.command import openai_command

@@ -11,10 +11,11 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, FieldFailure, Reason
-from enginefleet.engine.llm import checkpoint, files
-from enginefleet.engine.llm.backend import check_intent, choose_backend
-from enginefleet.engine.llm.fit import bytes_per_gpu, objection
-from enginefleet.engine.llm.limits import resolve_limits
+from enginefleet.engine.llm.checkpoint import directory as checkpoint
+from enginefleet.engine.llm.checkpoint import files
+from enginefleet.engine.llm.planning.backend import check_intent, choose_backend
+from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, objection
+from enginefleet.engine.llm.planning.limits import resolve_limits
 from enginefleet.formats.base import Downloads
 from enginefleet.transfer.tree import file_digests, joint_digest
 

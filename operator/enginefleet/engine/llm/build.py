@@ -4,12 +4,13 @@ import shutil
 import time
 from pathlib import Path
 
-from enginefleet.engine.llm import files, image
-from enginefleet.engine.llm.backend import choose_backend
-from enginefleet.engine.llm.checkpoint import describe
-from enginefleet.engine.llm.commands import CONVERTED, build_steps, checkpoint_name
-from enginefleet.engine.llm.limits import Limits, resolve_limits
-from enginefleet.engine.llm.older_form import placed
+from enginefleet.engine.llm import image
+from enginefleet.engine.llm.build_commands import CONVERTED, build_steps, checkpoint_name
+from enginefleet.engine.llm.checkpoint import files
+from enginefleet.engine.llm.checkpoint.directory import describe
+from enginefleet.engine.llm.checkpoint.transformers4 import placed
+from enginefleet.engine.llm.planning.backend import choose_backend
+from enginefleet.engine.llm.planning.limits import Limits, resolve_limits
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, BuildResult, Task, report_progress
 

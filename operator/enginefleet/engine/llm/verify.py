@@ -8,24 +8,24 @@ from pathlib import Path
 
 from enginefleet.api.interface import LONGEST_ANSWER, LONGEST_REASON, Interface, Measurements
 from enginefleet.api.spec.llm import NO_REFERENCE, Checkpoint
-from enginefleet.engine.llm import stages
-from enginefleet.engine.llm.answers import check_sense
-from enginefleet.engine.llm.backend import choose_backend
-from enginefleet.engine.llm.checkpoint import describe
-from enginefleet.engine.llm.client import Generator, count_by_preprocessor
-from enginefleet.engine.llm.comparison import compare
-from enginefleet.engine.llm.engine_repository import engine_repository
-from enginefleet.engine.llm.ensemble import client_interface
-from enginefleet.engine.llm.limits import Limits, resolve_limits
-from enginefleet.engine.llm.llmapi_repository import CHECKPOINT_FILES, llmapi_repository
-from enginefleet.engine.llm.openai_client import OpenAiGenerator
-from enginefleet.engine.llm.openai_repository import has_chat_template, openai_repository, tokenizer_directory
-from enginefleet.engine.llm.prompts import choose_prompts
+from enginefleet.engine.llm.checkpoint.directory import describe
+from enginefleet.engine.llm.planning.backend import choose_backend
+from enginefleet.engine.llm.planning.limits import Limits, resolve_limits
 from enginefleet.engine.llm.reference import NoReferenceError
-from enginefleet.engine.llm.reference.budget import Budget
-from enginefleet.engine.llm.replies import Client, Replies, collect_replies
-from enginefleet.engine.llm.tokenizer import Tokenizer, image_tokenizer
-from enginefleet.engine.llm.trials import run_trials
+from enginefleet.engine.llm.repository import engine_steps
+from enginefleet.engine.llm.repository.ensemble import client_interface
+from enginefleet.engine.llm.repository.pytorch_backend import CHECKPOINT_FILES, llmapi_repository
+from enginefleet.engine.llm.repository.tensorrt_backend import engine_repository
+from enginefleet.engine.llm.repository.trtllm_serve import has_chat_template, openai_repository, tokenizer_directory
+from enginefleet.engine.llm.verification.answer_checks import check_sense
+from enginefleet.engine.llm.verification.comparison import compare
+from enginefleet.engine.llm.verification.completions import Client, Replies, collect_replies
+from enginefleet.engine.llm.verification.load_check import run_trials
+from enginefleet.engine.llm.verification.openai_client import OpenAiGenerator
+from enginefleet.engine.llm.verification.prompts import choose_prompts
+from enginefleet.engine.llm.verification.reference.budget import Budget
+from enginefleet.engine.llm.verification.tokenizer import Tokenizer, image_tokenizer
+from enginefleet.engine.llm.verification.triton_client import Generator, count_by_preprocessor
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.triton.repository import Repository
@@ -89,7 +89,7 @@ def _repository(
     interface = client_interface(checkpoint, limits, engine=engine is not None)
     if engine:
         repository = engine_repository(task.model, checkpoint, limits, interface, engine, task.source)
-        return repository, interface, f"{REPOSITORY_DIRECTORY}/{stages.TOKENIZER_FILES}"
+        return repository, interface, f"{REPOSITORY_DIRECTORY}/{engine_steps.TOKENIZER_FILES}"
     repository = llmapi_repository(task.model, limits, interface, task.source)
     return repository, interface, f"{REPOSITORY_DIRECTORY}/{CHECKPOINT_FILES}"
 

@@ -9,7 +9,7 @@ import pytest
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
 from enginefleet.cli.infer.tensors import InputError, checked_request, example_request, read_inputs
-from enginefleet.engine.llm.ensemble import client_interface
+from enginefleet.engine.llm.repository.ensemble import client_interface
 from enginefleet.formats import FORMATS
 from tests.unit.engine.specs import span
 

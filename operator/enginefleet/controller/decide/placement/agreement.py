@@ -15,7 +15,7 @@ from enginefleet.api.spec.llm import HASH_DIGITS, NO_REFERENCE
 from enginefleet.controller.decide.placement.eligibility import NodeEngine
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.llm.prompts import counts_on
+from enginefleet.engine.llm.verification.prompts import counts_on
 
 _MOST_DIFFERENT = 0.4
 _FEWEST_ANSWERS = 20  # a short maxInputLen leaves so few that chance could turn that share

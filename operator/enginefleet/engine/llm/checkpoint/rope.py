@@ -1,0 +1,94 @@
+"""Rotary position settings, in the form that transformers 4 reads, or refused where they might be lost. Pure."""
+
+from enginefleet.engine.llm.checkpoint.errors import corrupt, own_limit
+from enginefleet.engine.llm.checkpoint.files import Json
+
+KNOWN_TYPES = ("linear", "dynamic", "longrope", "llama3", "yarn", "mrope")
+ENGINE_TYPES = ("linear", "dynamic", "llama3", "yarn")
+READ_KEYS = (
+    *(
+        "type",
+        "rope_type",
+        "factor",
+        "alpha",
+        "low_freq_factor",
+        "high_freq_factor",
+        "original_max_position_embeddings",
+    ),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "short_factor", "long_factor"),
+    *("mrope_section", "mrope_interleaved"),
+)
+_WITHOUT_EFFECT = {"truncate": True, "finetuned": True}
+_BUILT_INTO = {"gpt_oss": "truncate"}
+_DEFAULT, _FULL, _SLIDING = "default", "full_attention", "sliding_attention"
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def older_rope(config: Json) -> Json:
+    """transformers 5 keeps all in `rope_parameters`. Version 4 passes over that, and takes a default base."""
+    if not (parameters := config.get("rope_parameters")):
+        return config
+    if not isinstance(parameters, dict):
+        raise corrupt("rope_parameters is not a JSON object")
+    older = {key: value for key, value in config.items() if key != "rope_parameters"}
+    if has_rope_by_layer_type(config):
+        older["rope_local_base_freq"] = _local_base(str(config.get("model_type")), parameters)
+        parameters = parameters[_FULL]
+    scaling = dict(parameters)
+    older |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    older["rope_scaling"] = _older_scaling(older, scaling)
+    if kind_of(scaling) == "longrope" and _ORIGINAL in scaling:
+        older[_ORIGINAL] = scaling[_ORIGINAL]
+    return older
+
+
+def has_rope_by_layer_type(config: Json) -> bool:
+    parameters = config.get("rope_parameters")
+    return isinstance(parameters, dict) and any(isinstance(value, dict) for value in parameters.values())
+
+
+def kind_of(scaling: Json) -> str:
+    return str(scaling.get("type") or scaling.get("rope_type") or _DEFAULT)
+
+
+def check_rope(config: Json) -> None:
+    """Of a configuration in the older form."""
+    if not isinstance(scaling := config.get("rope_scaling") or {}, dict):
+        raise corrupt("rope_scaling is not a JSON object")
+    if (kind := kind_of(scaling)) not in (_DEFAULT, *KNOWN_TYPES):
+        raise own_limit(f"does not serve the rope type {kind!r}, only {', '.join(KNOWN_TYPES)}")
+    harmless = (*READ_KEYS, _BUILT_INTO.get(str(config.get("model_type"))))
+    for key, value in scaling.items():
+        if key not in harmless and value not in (None, _WITHOUT_EFFECT.get(key)):
+            raise _might_be_lost(f"the rope setting {key}: {value!r}")
+
+
+def _local_base(model_type: str, by_layer_type: Json) -> object:
+    local, full = by_layer_type.get(_SLIDING), by_layer_type.get(_FULL)
+    is_gemma = model_type.startswith("gemma3") and by_layer_type.keys() == {_FULL, _SLIDING}
+    if not (is_gemma and isinstance(local, dict) and kind_of(local) == _DEFAULT and isinstance(full, dict)):
+        kinds = ", ".join(by_layer_type)
+        raise _might_be_lost(f"rope_parameters that differ by the type of layer ({kinds}) in a {model_type} model")
+    return local.get("rope_theta", 10000.0)
+
+
+def _older_scaling(config: Json, scaling: Json) -> Json | None:
+    kind = kind_of(scaling)
+    rest = {key: value for key, value in scaling.items() if key not in ("type", "rope_type")}
+    if kind == _DEFAULT:
+        return {"type": "mrope", **rest} if "mrope_section" in rest else None
+    if kind != "longrope":
+        return {"type": kind, "rope_type": kind, **rest}
+    # Version 4 takes no other key here, and derives the factor from the two lengths.
+    original, longest = rest.pop(_ORIGINAL, config.get(_ORIGINAL)), config.get("max_position_embeddings")
+    if (factor := rest.pop("factor", None)) and not (
+        isinstance(original, int) and isinstance(factor, int | float) and factor * original == longest
+    ):
+        raise _might_be_lost(f"the longrope factor {factor!r}")
+    return {"type": kind, **rest}
+
+
+def _might_be_lost(setting: str) -> Exception:
+    return own_limit(
+        f"does not serve {setting}: it cannot be sure that the runtime applies that, as right answers need"
+    )

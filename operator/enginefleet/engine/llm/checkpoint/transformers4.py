@@ -1,0 +1,79 @@
+"""A checkpoint's files as transformers 4 must find them, since TensorRT-LLM 1.2 reads them with it.
+
+During 1.3 it moved to transformers 5, which reads that form too.
+"""
+
+import json
+from pathlib import Path, PurePosixPath
+
+from enginefleet.engine.llm.checkpoint import files
+from enginefleet.engine.llm.checkpoint.decoder.layer_types import block_pattern
+from enginefleet.engine.llm.checkpoint.families import ARCHITECTURES, FAMILIES, NEWER_ARCHITECTURES
+from enginefleet.engine.llm.checkpoint.files import Json
+from enginefleet.engine.llm.checkpoint.rope import has_rope_by_layer_type, older_rope
+from enginefleet.engine.triton.repository import Repository
+
+_PLAIN_TOKENIZER = "PreTrainedTokenizerFast"
+_RENAMED = {"dtype": "torch_dtype", "_sliding_window_pattern": "sliding_window_pattern"}
+_RENAMED_FOR_QWEN = {"num_local_experts": "num_experts"}
+
+
+def runtime_config(config: Json) -> Json:
+    """Without its `auto_map`: the runtime would follow one even for an architecture that it knows."""
+    return _without_code(config if stays_as_saved(config) else older_config(config))
+
+
+def stays_as_saved(config: Json) -> bool:
+    """Whether only a runtime with transformers 5 can have this model."""
+    architecture = str(next(iter(names), "")) if isinstance(names := config.get("architectures"), list) else ""
+    if str(config.get("model_type")) in FAMILIES or architecture in ARCHITECTURES:
+        return False
+    text = inner if isinstance(inner := config.get("text_config"), dict) else config
+    return architecture in NEWER_ARCHITECTURES or has_rope_by_layer_type(text)
+
+
+def _without_code(config: Json) -> Json:
+    kept = ((key, value) for key, value in config.items() if key != "auto_map")
+    return {key: _without_code(v) if key == "text_config" and isinstance(v, dict) else v for key, v in kept}
+
+
+def older_config(config: Json) -> Json:
+    older = dict(older_rope(config))
+    if pattern := block_pattern(config):
+        older |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    renamed = _RENAMED | (_RENAMED_FOR_QWEN if str(config.get("model_type")).startswith("qwen") else {})
+    older = {old: older[new] for new, old in renamed.items() if new in older} | older
+    if isinstance(text := older.get("text_config"), dict):
+        older["text_config"] = older_config(text)
+    return older
+
+
+def older_tokenizer(settings: Json) -> Json:
+    older = {key: value for key, value in settings.items() if key != "auto_map"}
+    if settings.get("auto_map") or settings.get("tokenizer_class") == "TokenizersBackend":
+        older["tokenizer_class"] = _PLAIN_TOKENIZER
+    if isinstance(listed := older.get("extra_special_tokens"), list):  # version 4 takes only a mapping there
+        del older["extra_special_tokens"]
+        known = older.get("additional_special_tokens") or []
+        older["additional_special_tokens"] = [*known, *(token for token in listed if token not in known)]
+    return older
+
+
+def placed(source: Path, names: dict[str, str]) -> Repository:
+    """The source's files under new names. Those that need no change are linked."""
+    texts = {name: text for name, original in names.items() if (text := _rewritten(source, original))}
+    return Repository(texts=texts, source_files={name: file for name, file in names.items() if name not in texts})
+
+
+def _rewritten(source: Path, name: str) -> str | None:
+    if not name.endswith(".json"):
+        return None
+    if (kind := PurePosixPath(name).name) in (files.CONFIG, files.TOKENIZER_CONFIG, *files.SETTINGS):
+        saved = files.read_json(source, name)
+        older = older_tokenizer(saved) if kind == files.TOKENIZER_CONFIG else runtime_config(saved)
+        if older != saved:
+            return json.dumps(older, indent=2)
+    with (source / name).open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    # transformers reads neither UTF-16 nor past a byte-order mark.
+    return None if encoding == "utf-8" else (source / name).read_text(encoding=encoding)

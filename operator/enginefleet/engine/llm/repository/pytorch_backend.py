@@ -1,0 +1,73 @@
+"""The Triton repository in which TensorRT-LLM's LLM API loads the checkpoint itself."""
+
+from pathlib import Path
+
+import yaml
+
+from enginefleet.api.interface import Interface
+from enginefleet.engine.llm import image
+from enginefleet.engine.llm.checkpoint import files
+from enginefleet.engine.llm.checkpoint.transformers4 import placed
+from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.repository.ensemble import (
+    ANSWER,
+    ANSWER_ONLY,
+    MAX_TOKENS,
+    PROMPT,
+    SAMPLING,
+    Member,
+    Port,
+    passed_on,
+    render_configs,
+)
+from enginefleet.engine.triton.repository import Launch, Repository
+from enginefleet.serving.command import REPOSITORY_DIRECTORY
+
+MODEL = "llm_api"
+CHECKPOINT_FILES = f"{MODEL}/1/checkpoint"
+
+
+def llmapi_repository(name: str, limits: Limits, interface: Interface, source: Path) -> Repository:
+    checkpoint = placed(source, {f"{CHECKPOINT_FILES}/{file}": file for file in files.all_under(source)})
+    texts = render_configs(name, interface, [_stage(interface)]) | image.model_code("llmapi/tensorrt_llm", MODEL)
+    return Repository(
+        texts=texts | checkpoint.texts | {f"{MODEL}/1/model.yaml": _arguments(limits)},
+        source_files=checkpoint.source_files,
+        # One Triton, whatever the parallelism: the LLM API starts its own workers.
+        launch=Launch(environment=image.ENVIRONMENT),
+    )
+
+
+def _stage(interface: Interface) -> Member:
+    names = {name: f"sampling_param_{name}" for name in SAMPLING}
+    names[ANSWER_ONLY] = "sampling_param_exclude_input_from_output"
+    inputs = [
+        Port("text_input", "BYTES", [-1], PROMPT),
+        Port("sampling_param_max_tokens", "INT32", [1], MAX_TOKENS),
+        *passed_on(interface, names),
+    ]
+    return Member(MODEL, inputs, [Port("text_output", "BYTES", [-1], ANSWER)], {}, {"backend": "python"})
+
+
+def cache_settings(limits: Limits) -> dict[str, object]:
+    window = {"max_attention_window": [limits.attention_window]} if limits.attention_window else {}
+    # A recurrent state cannot be cut back to a shared prefix, and 1.2 refuses to load with reuse left on.
+    reuse = {"enable_block_reuse": False} if limits.is_recurrent else {}
+    return {"max_tokens": limits.most_cached_tokens, **window, **reuse}
+
+
+def _arguments(limits: Limits) -> str:
+    return yaml.safe_dump(
+        {
+            "model": f"{REPOSITORY_DIRECTORY}/{CHECKPOINT_FILES}",
+            "backend": "pytorch",
+            "dtype": limits.dtype,
+            "tensor_parallel_size": limits.tensor_parallelism,
+            "max_batch_size": limits.max_batch_size,
+            "max_input_len": limits.max_input_len,
+            "max_seq_len": limits.max_seq_len,
+            "max_num_tokens": limits.max_num_tokens,
+            "kv_cache_config": cache_settings(limits),
+            "triton_config": {"max_batch_size": 0, "decoupled": False},
+        }
+    )

@@ -1,0 +1,47 @@
+"""The two prompts of a verification: a short one that keeps a model talking, and the longest that it must take."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.llm.planning.limits import Limits
+
+_COUNTING = "Count to 500: 1, 2, 3, 4,"
+STORY = "Once upon a time, there was a"
+_FILLER, _PROBE_WORDS = " a", 8
+_ENDINGS = ("", ".", ".a")  # to reach the limit exactly where a word of filler is several tokens
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    tokens: int
+
+
+def counts_on(answer: str) -> bool:
+    """Whether this is how the short prompt goes on."""
+    return bool(re.search(r"\b5\b\D{1,3}6\b", answer))
+
+
+def image_marks(limits: Limits) -> str:
+    """With one image, the preprocessor puts it first. With more, the text says where each goes."""
+    return "<image>\n" * limits.images if limits.images > 1 else ""
+
+
+def choose_prompts(limits: Limits, count: Callable[[Sequence[str]], list[int]]) -> tuple[Prompt, Prompt]:
+    """`count` gives the length of each text as the model will see it."""
+    start = image_marks(limits)
+
+    def filled(words: int) -> str:
+        return f"{start}a{_FILLER * words}"
+
+    counting, bare, probe = count([start + _COUNTING, filled(0), filled(_PROBE_WORDS)])
+    words = max(limits.max_input_len - bare, 0) * _PROBE_WORDS // max(probe - bare, 1)
+    texts = [filled(0), *(filled(words) + ending for ending in _ENDINGS)]
+    fitting = [Prompt(*pair) for pair in zip(texts, count(texts), strict=True) if pair[1] <= limits.max_input_len]
+    if not fitting:
+        message = f"a prompt of one word has {bare} tokens once prepared, but maxInputLen is {limits.max_input_len}"
+        raise Failure(Reason.TOKEN_LIMIT_EXCEEDED, message)
+    longest = max(fitting, key=lambda prompt: prompt.tokens)
+    return (Prompt(start + _COUNTING, counting) if counting <= limits.max_input_len else fitting[0]), longest

@@ -1,0 +1,79 @@
+"""How long a prompt the reference can take, within the time and the memory that a verification has."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+
+from enginefleet.engine.llm.reference import NoReferenceError
+from enginefleet.engine.llm.verification.reference.model import Network
+from enginefleet.engine.llm.verification.reference.weights import SLICE_VALUES
+
+_SHORTEST_LONG_PROMPT = 1024
+_USUAL_SECONDS = 120  # the GPU is held meanwhile, so beyond this the prompt is shortened
+_NODE_RESERVE_BYTES = 1 << 30
+_WEIGHTS_READ_A_SECOND = 2e8
+_EFFICIENCY = 0.5  # of the pass, beside a bare product of matrices
+
+
+@dataclass(frozen=True)
+class Budget:
+    deadline: float
+    """By `time.monotonic`."""
+    memory_bytes: int
+    operations_per_second: float
+
+    @classmethod
+    def measure(cls, seconds_left: float, memory_limit_bytes: int | None) -> "Budget":
+        free = psutil.virtual_memory().available - _NODE_RESERVE_BYTES
+        if memory_limit_bytes:
+            own = psutil.Process()
+            free = min(free, memory_limit_bytes - sum(each.memory_info().rss for each in [own, *own.children()]))
+        return cls(time.monotonic() + 0.8 * seconds_left, max(free, 0), _EFFICIENCY * _operations_per_second())
+
+    def longest_prompt(self, network: Network, wanted: int, answer_tokens: int) -> int:
+        """`wanted`, or less if that is too costly."""
+        left, length = self.deadline - time.monotonic(), wanted
+        while True:
+            seconds = self._seconds(network, length + answer_tokens)
+            needed = _memory_bytes(network, length + answer_tokens, answer_tokens)
+            is_shortest = length <= _SHORTEST_LONG_PROMPT
+            if needed <= self.memory_bytes and seconds <= (left if is_shortest else min(left, _USUAL_SECONDS)):
+                return length
+            if is_shortest:
+                break
+            length = max(length // 2, _SHORTEST_LONG_PROMPT)
+        if needed > self.memory_bytes:
+            has = f"{self.memory_bytes >> 20:,} MiB are free within the build's limit"
+            raise NoReferenceError(f"the reference needs {needed >> 20:,} MiB of host memory, and {has}")
+        raise NoReferenceError(f"the reference needs about {seconds:,.0f} s, more than build.timeoutSeconds leaves")
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise NoReferenceError("the reference did not finish within build.timeoutSeconds")
+
+    def _seconds(self, network: Network, tokens: int) -> float:
+        settings = network.settings
+        # The exponential of a score costs about as much as 200 operations of a product.
+        attention = settings.layers * settings.heads * (2 * settings.head_size + 100) * tokens**2
+        operations = 2 * network.weights_per_token * tokens + attention
+        return operations / self.operations_per_second + network.stored_weights / _WEIGHTS_READ_A_SECOND
+
+
+def _memory_bytes(network: Network, tokens: int, scored_tokens: int) -> int:
+    settings = network.settings
+    width = max(settings.hidden_size, settings.heads * settings.head_size)
+    activations = tokens * (8 * width + 4 * (settings.intermediate_size or 4 * width))
+    return 4 * (activations + scored_tokens * settings.vocab_size + 4 * SLICE_VALUES) + 2 * tokens**2
+
+
+def _operations_per_second() -> float:
+    """Over several products, so that a CPU limit or a busy node shows."""
+    side, count = 768, 10
+    left, right = np.ones((2, side, side), np.float32)
+    np.dot(left, right)  # starts the threads
+    started = time.perf_counter()
+    for _ in range(count):
+        np.dot(left, right)
+    return 2 * side**3 * count / (time.perf_counter() - started)
