@@ -11,7 +11,6 @@ from enginefleet.api.spec.llm import NO_REFERENCE, Checkpoint
 from enginefleet.engine.llm.checkpoint.directory import describe
 from enginefleet.engine.llm.planning.backend import choose_backend
 from enginefleet.engine.llm.planning.limits import Limits, resolve_limits
-from enginefleet.engine.llm.reference import NoReferenceError
 from enginefleet.engine.llm.repository import engine_steps
 from enginefleet.engine.llm.repository.ensemble import client_interface
 from enginefleet.engine.llm.repository.pytorch_backend import CHECKPOINT_FILES, llmapi_repository
@@ -23,6 +22,7 @@ from enginefleet.engine.llm.verification.completions import Client, Replies, col
 from enginefleet.engine.llm.verification.load_check import run_trials
 from enginefleet.engine.llm.verification.openai_client import OpenAiGenerator
 from enginefleet.engine.llm.verification.prompts import choose_prompts
+from enginefleet.engine.llm.verification.reference import NoReferenceError
 from enginefleet.engine.llm.verification.reference.budget import Budget
 from enginefleet.engine.llm.verification.tokenizer import Tokenizer, image_tokenizer
 from enginefleet.engine.llm.verification.triton_client import Generator, count_by_preprocessor

@@ -9,8 +9,8 @@ import numpy as np
 from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.checkpoint.quantization import schemes_in
-from enginefleet.engine.llm.reference import NoReferenceError
 from enginefleet.engine.llm.verification.completions import Reply
+from enginefleet.engine.llm.verification.reference import NoReferenceError
 from enginefleet.engine.llm.verification.reference.budget import Budget
 from enginefleet.engine.llm.verification.reference.model import Network
 from enginefleet.engine.llm.verification.teacher_forcing import Choice, Replay

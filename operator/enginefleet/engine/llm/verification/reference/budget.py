@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
-from enginefleet.engine.llm.reference import NoReferenceError
+from enginefleet.engine.llm.verification.reference import NoReferenceError
 from enginefleet.engine.llm.verification.reference.model import Network
 from enginefleet.engine.llm.verification.reference.weights import SLICE_VALUES
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from enginefleet.engine.llm.checkpoint.files import Json
-from enginefleet.engine.llm.reference import NoReferenceError
+from enginefleet.engine.llm.verification.reference import NoReferenceError
 
 GPT2, GEMMA = "gpt2", "gemma3_text"
 _FULL, _SLIDING = "full_attention", "sliding_attention"

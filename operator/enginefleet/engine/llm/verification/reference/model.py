@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from enginefleet.engine.llm.checkpoint import files
 from enginefleet.engine.llm.checkpoint.directory import weight_files
-from enginefleet.engine.llm.reference import NoReferenceError
+from enginefleet.engine.llm.verification.reference import NoReferenceError
 from enginefleet.engine.llm.verification.reference.config import GEMMA, GPT2, read_settings
 from enginefleet.engine.llm.verification.reference.rotary import Rotation
 from enginefleet.engine.llm.verification.reference.token_tree import TokenTree

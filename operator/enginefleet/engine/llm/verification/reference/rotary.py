@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginefleet.engine.llm.checkpoint.files import Json
-from enginefleet.engine.llm.reference import NoReferenceError
+from enginefleet.engine.llm.verification.reference import NoReferenceError
 from enginefleet.engine.llm.verification.reference.weights import Floats
 
 _Doubles = NDArray[np.float64]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginefleet.engine.llm.checkpoint import files
-from enginefleet.engine.llm.reference import NoReferenceError
+from enginefleet.engine.llm.verification.reference import NoReferenceError
 
 Floats = NDArray[np.float32]
 
