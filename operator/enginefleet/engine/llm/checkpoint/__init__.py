@@ -1,0 +1,1 @@
+"""Reads a Hugging Face checkpoint: its files, its configuration and its size."""
