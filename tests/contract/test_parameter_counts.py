@@ -3,7 +3,7 @@
 import pytest
 
 from tests.contract.test_reference import pytorch
-from tests.unit.engine.llm.configs import facts
+from tests.unit.engine.llm.configs import described
 from tests.unit.engine.llm.hybrid_configs import GEMMA_4, QWEN_NEXT, SUPER, SUPER_AS_A_LIST
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]  # it may have to install PyTorch
@@ -27,4 +27,4 @@ def counted():
 def test_the_configuration_gives_the_number_of_weights(counted, name):
     saved, parameters = counted[name]
     for config in (saved, {"architectures": saved["architectures"]} | OWN.get(name, saved)):
-        assert facts(config).parameters == pytest.approx(parameters, rel=0.03)
+        assert described(config).parameters == pytest.approx(parameters, rel=0.03)

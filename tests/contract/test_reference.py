@@ -12,12 +12,12 @@ from e2e.cluster.shell import run
 from e2e.models import checkpoints
 from e2e.real_models.files import pytorch_python
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.llm.checkpoint.transformers4 import older_config
-from enginefleet.engine.llm.verification.reference.model import Network
+from enginefleet.engine.llm.checkpoint.transformers4 import to_v4_config
+from enginefleet.engine.llm.verification.reference.model import ReferenceModel
 from enginefleet.engine.llm.verification.reference.token_tree import TokenTree
-from enginefleet.engine.llm.verification.reference.weights import Weights
+from enginefleet.engine.llm.verification.reference.weights import SafetensorsReader
 from tests.unit.engine.llm.configs import refusal
-from tests.unit.engine.llm.verification.without_server import budget, judged
+from tests.unit.engine.llm.verification.without_server import budget, checked
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]  # the first test installs PyTorch
 
@@ -61,7 +61,7 @@ def saved(tmp_path_factory):
     return directory, pytorch("save", directory=directory, families=families, tokens=TOKENS)
 
 
-@pytest.mark.parametrize("form", [dict, older_config], ids=["transformers 5", "transformers 4"])
+@pytest.mark.parametrize("form", [dict, to_v4_config], ids=["transformers 5", "transformers 4"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_logits_are_those_of_transformers(saved, family, form, tmp_path):
     directory, logits = saved
@@ -71,13 +71,13 @@ def test_the_logits_are_those_of_transformers(saved, family, form, tmp_path):
     tree.add([*TOKENS[:50], 1, 2, 1])  # a branch, which the rest must not see
     nodes = tree.add(TOKENS)
 
-    np.testing.assert_allclose(Network(config.parent).logits(tree, nodes), logits[family], atol=2e-3)
+    np.testing.assert_allclose(ReferenceModel(config.parent).logits(tree, nodes), logits[family], atol=2e-3)
 
 
 @pytest.mark.parametrize("scales", ["matrix", "rows", "blocks"])
 def test_fp8_weights_are_read_as_pytorch_reads_them(tmp_path, scales):
     from_pytorch = pytorch("save_fp8", file=tmp_path / "model.safetensors", scales=scales)
-    found = Weights(tmp_path, ["model.safetensors"]).project(np.eye(200, dtype=np.float32), "a.weight").T
+    found = SafetensorsReader(tmp_path, ["model.safetensors"]).project(np.eye(200, dtype=np.float32), "a.weight").T
     np.testing.assert_allclose(found, from_pytorch, rtol=1e-6)
 
 
@@ -85,9 +85,9 @@ def smollm_judged(source: Path | None = None, **engine: object):
     """PyTorch plays the engine. A first round with no answers finds out what verification asks."""
     asked = []
     with suppress(Failure):
-        judged(checkpoints.smollm(), lambda *ask: asked.append(ask) or "", budget(memory_bytes=0), max_input_len=1024)
+        checked(checkpoints.smollm(), lambda *ask: asked.append(ask) or "", budget(memory_bytes=0), max_input_len=1024)
     answers = dict(zip(asked, pytorch("answer", source=checkpoints.smollm(), prompts=asked, **engine), strict=True))
-    return judged(source or checkpoints.smollm(), lambda *ask: answers[ask], max_input_len=1024)
+    return checked(source or checkpoints.smollm(), lambda *ask: answers[ask], max_input_len=1024)
 
 
 def test_smollm_passes_in_bfloat16():

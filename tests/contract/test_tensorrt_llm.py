@@ -16,10 +16,10 @@ import yaml
 from e2e.harness.fleet import CHART
 from e2e.models import checkpoints
 from enginefleet.api.spec.llm import LlmOptions
-from enginefleet.engine.llm.build_commands import build_steps
+from enginefleet.engine.llm.build_commands import build_commands
 from enginefleet.engine.llm.checkpoint import rope
 from enginefleet.engine.llm.checkpoint.directory import describe
-from enginefleet.engine.llm.checkpoint.families import ARCHITECTURES
+from enginefleet.engine.llm.checkpoint.families import PYTORCH_ARCHITECTURES
 from enginefleet.engine.llm.checkpoint.quantization import SCHEMES
 from enginefleet.engine.llm.planning.limits import resolve_limits
 from enginefleet.engine.llm.repository.trtllm_serve import openai_repository
@@ -69,7 +69,7 @@ def test_the_server_knows_our_flags_and_options(tmp_path, limits, has_engine, ow
 def test_the_compiler_knows_our_flags(limits):
     known = strings(definition("commands/build.py", "parse_arguments"))
     known |= {f"--{name}" for name in fields("plugin/plugin.py", "PluginConfig")}
-    assert flags(build_steps("llama", limits, verbose=True)[-1].command) <= known
+    assert flags(build_commands("llama", limits, verbose=True)[-1].command) <= known
 
 
 def test_the_server_has_our_routes_request_fields_and_metrics():
@@ -94,7 +94,7 @@ def test_rope_types_and_keys_are_those_that_it_reads():
 
 def test_architectures_and_quantisations_are_its_own():
     models = " ".join(path.read_text() for path in SOURCE.glob("_torch/models/*.py"))
-    assert ARCHITECTURES.issubset(re.findall(r"""register_auto_model\(\s*["'](\w+)""", models))
+    assert PYTORCH_ARCHITECTURES.issubset(re.findall(r"""register_auto_model\(\s*["'](\w+)""", models))
     by_name = {name for name, scheme in SCHEMES.items() if scheme.backend == "pytorch" and not scheme.is_newer} - {
         "MXFP4"
     }

@@ -7,13 +7,13 @@ import pytest
 
 from e2e.cluster.shell import CommandError
 from e2e.models import checkpoints
-from enginefleet.engine.llm.checkpoint.files import all_under
-from enginefleet.engine.llm.checkpoint.transformers4 import placed
+from enginefleet.engine.llm.checkpoint.files import list_files
+from enginefleet.engine.llm.checkpoint.transformers4 import runtime_files
 from tests.contract.transformers_releases import FAMILIES, READING, SAVING, as_read, python, saved_configurations
 
 
 def place(source: Path, target: Path) -> Path:
-    placed(source, {name: name for name in all_under(source)}).write(target, source, source, Path.symlink_to)
+    runtime_files(source, {name: name for name in list_files(source)}).write(target, source, source, Path.symlink_to)
     return target
 
 

@@ -14,7 +14,7 @@ from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.llm.checkpoint import directory as checkpoint
 from enginefleet.engine.llm.checkpoint import files
 from enginefleet.engine.llm.planning.backend import check_intent, choose_backend
-from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, objection
+from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, gpu_problem
 from enginefleet.engine.llm.planning.limits import resolve_limits
 from enginefleet.formats.base import Downloads
 from enginefleet.transfer.tree import file_digests, joint_digest
@@ -73,7 +73,9 @@ class TensorrtLlm:
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
         # `enginefleet explain` asks before the checkpoint has been read.
         return (
-            objection(revision.checkpoint, revision.engine.llm, revision.runtime, gpu) if revision.checkpoint else None
+            gpu_problem(revision.checkpoint, revision.engine.llm, revision.runtime, gpu)
+            if revision.checkpoint
+            else None
         )
 
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:

@@ -16,7 +16,7 @@ from enginefleet.cli.manifests import UnreadableManifestError, read_file
 from enginefleet.cli.validation.offline import ManifestProblem, check_document, looks_like_inference_model, problem_of
 from enginefleet.cli.validation.pins import check_digest, model_digest
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.planning.summary import summarise
+from enginefleet.engine.llm.planning.summary import summarize
 from enginefleet.engine.model_repository.report import RepositoryReport
 from enginefleet.formats import FORMATS
 
@@ -136,5 +136,5 @@ def check_model(spec: ModelSpec | None, path: Path) -> Checked:
     except Failure as failure:
         return Checked([problem_of(failure)])
     if spec and (checkpoint := description.checkpoint):
-        return Checked([], checkpoint=checkpoint, summary=summarise(checkpoint, spec.build.llm))
+        return Checked([], checkpoint=checkpoint, summary=summarize(checkpoint, spec.build.llm))
     return Checked([], repository)

@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 
 from enginefleet.engine.llm import image
-from enginefleet.engine.llm.build_commands import CONVERTED, build_steps, checkpoint_name
+from enginefleet.engine.llm.build_commands import CONVERTED, build_commands, checkpoint_name
 from enginefleet.engine.llm.checkpoint import files
 from enginefleet.engine.llm.checkpoint.directory import describe
-from enginefleet.engine.llm.checkpoint.transformers4 import placed
+from enginefleet.engine.llm.checkpoint.transformers4 import runtime_files
 from enginefleet.engine.llm.planning.backend import choose_backend
-from enginefleet.engine.llm.planning.limits import Limits, resolve_limits
+from enginefleet.engine.llm.planning.limits import LlmLimits, resolve_limits
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, BuildResult, Task, report_progress
 
@@ -30,13 +30,13 @@ def build(task: Task, directory: Path) -> None:
     (engine / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
 
 
-def _compile(model_type: str, limits: Limits, task: Task, directory: Path) -> None:
-    source, steps = task.source, build_steps(model_type, limits, verbose=task.verbose)
+def _compile(model_type: str, limits: LlmLimits, task: Task, directory: Path) -> None:
+    source, steps = task.source, build_commands(model_type, limits, verbose=task.verbose)
     for step in steps:
         for path in step.needs:
             image.require(path, step.phase.lower())
-    names = {f"{checkpoint_name(model_type)}/{name}": name for name in files.all_under(source)}
-    placed(source, names).write(directory, directory, source, Path.symlink_to)
+    names = {f"{checkpoint_name(model_type)}/{name}": name for name in files.list_files(source)}
+    runtime_files(source, names).write(directory, directory, source, Path.symlink_to)
     for index, step in enumerate(steps):
         report_progress(index / len(steps), step.phase)
         image.run(step.command, directory)

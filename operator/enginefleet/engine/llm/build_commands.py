@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginefleet.engine.llm import image
-from enginefleet.engine.llm.checkpoint.families import FAMILIES, LLAVA, language_part
-from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.checkpoint.families import ENGINE_FAMILIES, LLAVA, language_prefix
+from enginefleet.engine.llm.planning.limits import LlmLimits
 from enginefleet.engine.task import ENGINE_DIRECTORY, TIMING_CACHE_FILE
 
 CONVERTED = "converted"
@@ -13,7 +13,7 @@ LANGUAGE_ENGINE, VISION_ENGINE = "language", "vision"
 
 
 @dataclass(frozen=True)
-class ToolRun:
+class BuildCommand:
     phase: str
     command: list[str]
     needs: tuple[Path, ...] = ()
@@ -24,23 +24,25 @@ def checkpoint_name(model_type: str) -> str:
     return "llava" if model_type == LLAVA else "checkpoint"
 
 
-def build_steps(model_type: str, limits: Limits, *, verbose: bool = False) -> list[ToolRun]:
+def build_commands(model_type: str, limits: LlmLimits, *, verbose: bool = False) -> list[BuildCommand]:
     """The vision encoder comes first: it is the quickest to build, and so to fail."""
-    encoder = FAMILIES[model_type].encoder
-    vision = [_encode(model_type, encoder, limits)] if encoder else []
+    encoder = ENGINE_FAMILIES[model_type].encoder
+    vision = [_build_encoder(model_type, encoder, limits)] if encoder else []
     return [*vision, _convert(model_type, limits), _compile(limits, verbose)]
 
 
-def _convert(model_type: str, limits: Limits) -> ToolRun:
-    family = FAMILIES[model_type]
+def _convert(model_type: str, limits: LlmLimits) -> BuildCommand:
+    family = ENGINE_FAMILIES[model_type]
     script = image.EXAMPLES / family.converter / "convert_checkpoint.py"
     # VILA's language model is a plain Llama in a directory of its own, which converts without VILA's code.
-    model = Path(checkpoint_name(model_type), language_part(model_type))
+    model = Path(checkpoint_name(model_type), language_prefix(model_type))
     flags = _flags(model_dir=model, output_dir=CONVERTED, dtype=limits.dtype, tp_size=limits.tensor_parallelism)
-    return ToolRun("Converting the checkpoint", [image.PYTHON, str(script), *flags, *family.converter_flags], (script,))
+    return BuildCommand(
+        "Converting the checkpoint", [image.PYTHON, str(script), *flags, *family.converter_flags], (script,)
+    )
 
 
-def _compile(limits: Limits, verbose: bool) -> ToolRun:
+def _compile(limits: LlmLimits, verbose: bool) -> BuildCommand:
     flags = _flags(
         checkpoint_dir=CONVERTED,
         output_dir=f"{ENGINE_DIRECTORY}/{LANGUAGE_ENGINE}",
@@ -54,10 +56,10 @@ def _compile(limits: Limits, verbose: bool) -> ToolRun:
         output_timing_cache=TIMING_CACHE_FILE,
         **({"log_level": "verbose"} if verbose else {}),
     )
-    return ToolRun("Building the language model", [image.BUILD_TOOL, *flags])
+    return BuildCommand("Building the language model", [image.BUILD_TOOL, *flags])
 
 
-def _encode(model_type: str, encoder: str, limits: Limits) -> ToolRun:
+def _build_encoder(model_type: str, encoder: str, limits: LlmLimits) -> BuildCommand:
     script = image.EXAMPLES / "multimodal/build_multimodal_engine.py"
     source = {"vila_path": image.VILA_SOURCE} if encoder == "vila" else {}
     flags = _flags(
@@ -67,7 +69,7 @@ def _encode(model_type: str, encoder: str, limits: Limits) -> ToolRun:
         max_batch_size=limits.encoder_batch,
         **source,
     )
-    return ToolRun("Building the vision encoder", [image.PYTHON, str(script), *flags], (script, *source.values()))
+    return BuildCommand("Building the vision encoder", [image.PYTHON, str(script), *flags], (script, *source.values()))
 
 
 def _flags(**values: object) -> list[str]:

@@ -10,22 +10,22 @@ from enginefleet.api.interface import LONGEST_ANSWER, LONGEST_REASON, Interface,
 from enginefleet.api.spec.llm import NO_REFERENCE, Checkpoint
 from enginefleet.engine.llm.checkpoint.directory import describe
 from enginefleet.engine.llm.planning.backend import choose_backend
-from enginefleet.engine.llm.planning.limits import Limits, resolve_limits
+from enginefleet.engine.llm.planning.limits import LlmLimits, resolve_limits
 from enginefleet.engine.llm.repository import engine_steps
 from enginefleet.engine.llm.repository.ensemble import client_interface
-from enginefleet.engine.llm.repository.pytorch_backend import CHECKPOINT_FILES, llmapi_repository
+from enginefleet.engine.llm.repository.pytorch_backend import CHECKPOINT_FILES, pytorch_repository
 from enginefleet.engine.llm.repository.tensorrt_backend import engine_repository
 from enginefleet.engine.llm.repository.trtllm_serve import has_chat_template, openai_repository, tokenizer_directory
-from enginefleet.engine.llm.verification.answer_checks import check_sense
-from enginefleet.engine.llm.verification.comparison import compare
-from enginefleet.engine.llm.verification.completions import Client, Replies, collect_replies
-from enginefleet.engine.llm.verification.load_check import run_trials
+from enginefleet.engine.llm.verification.answer_checks import check_not_garbage
+from enginefleet.engine.llm.verification.comparison import compare_with_reference
+from enginefleet.engine.llm.verification.completions import Completions, LlmClient, collect_completions
+from enginefleet.engine.llm.verification.load_check import check_load
 from enginefleet.engine.llm.verification.openai_client import OpenAiGenerator
 from enginefleet.engine.llm.verification.prompts import choose_prompts
 from enginefleet.engine.llm.verification.reference import NoReferenceError
-from enginefleet.engine.llm.verification.reference.budget import Budget
+from enginefleet.engine.llm.verification.reference.budget import ReferenceBudget
 from enginefleet.engine.llm.verification.tokenizer import Tokenizer, image_tokenizer
-from enginefleet.engine.llm.verification.triton_client import Generator, count_by_preprocessor
+from enginefleet.engine.llm.verification.triton_client import TritonGenerator, count_by_preprocessor
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.triton.repository import Repository
@@ -44,22 +44,29 @@ def verify(task: Task, directory: Path) -> None:
     with image_tokenizer(directory / tokenizer_files) as tokenizer:
         with _served(task, repository, interface, tokenizer, directory) as client:
             short, longest = choose_prompts(limits, client.count)
-            measurements = run_trials(client.generate, limits, short, longest, steady=task.steady)
-            replies = collect_replies(client, limits, short, task.revision.validation.prompts or [])
+            measurements = check_load(client.generate, limits, short, longest, steady=task.steady)
+            replies = collect_completions(client, limits, short, task.revision.validation.prompts or [])
         # The server has ended, and left its memory to the reference.
-        budget = Budget.measure(deadline - time.monotonic(), task.memory_limit_bytes)
-        judged = judge_replies(task.source, checkpoint, limits, replies, tokenizer, budget)
+        budget = ReferenceBudget.measure(deadline - time.monotonic(), task.memory_limit_bytes)
+        judged = check_accuracy(task.source, checkpoint, limits, replies, tokenizer, budget)
     measurements = measurements.replace(**judged.model_dump(exclude_none=True, by_alias=False))
     verified = VerificationResult(repository=repository, interface=interface, measurements=measurements)
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
 
 
-def judge_replies(
-    source: Path, checkpoint: Checkpoint, limits: Limits, replies: Replies, tokenizer: Tokenizer, budget: Budget
+def check_accuracy(
+    source: Path,
+    checkpoint: Checkpoint,
+    limits: LlmLimits,
+    replies: Completions,
+    tokenizer: Tokenizer,
+    budget: ReferenceBudget,
 ) -> Measurements:
     """Raises AccuracyLoss, or says what was and was not checked."""
     try:
-        longest = compare(source, checkpoint, [*replies.short, *replies.long, *replies.users], tokenizer, budget)
+        longest = compare_with_reference(
+            source, checkpoint, [*replies.short, *replies.long, *replies.users], tokenizer, budget
+        )
     except NoReferenceError as error:
         print(not_checked := f"The answers were not compared with the checkpoint's own: {error}")
         found = Measurements(compared_with=NO_REFERENCE, not_checked=not_checked[:LONGEST_REASON], real_samples=False)
@@ -73,13 +80,13 @@ def judge_replies(
             real_samples=any(reply.prompt.tokens <= longest for reply in replies.users),
         )
     answers = {reply.prompt.text: reply.text for reply in replies.short}
-    check_sense(answers, limits.dtype, matches_reference=found.compared_with != NO_REFERENCE)
+    check_not_garbage(answers, limits.dtype, matches_reference=found.compared_with != NO_REFERENCE)
     counting = " ".join(replies.short[0].text.split())[:LONGEST_ANSWER]
     return found.replace(greedy_answer=counting or None, answer_hashes=replies.hashes(tokenizer) or None)
 
 
 def _repository(
-    task: Task, checkpoint: Checkpoint, limits: Limits, engine: Path | None
+    task: Task, checkpoint: Checkpoint, limits: LlmLimits, engine: Path | None
 ) -> tuple[Repository, Interface, str]:
     """With the place of its tokenizer."""
     if task.revision.protocol == "openai":
@@ -90,14 +97,14 @@ def _repository(
     if engine:
         repository = engine_repository(task.model, checkpoint, limits, interface, engine, task.source)
         return repository, interface, f"{REPOSITORY_DIRECTORY}/{engine_steps.TOKENIZER_FILES}"
-    repository = llmapi_repository(task.model, limits, interface, task.source)
+    repository = pytorch_repository(task.model, limits, interface, task.source)
     return repository, interface, f"{REPOSITORY_DIRECTORY}/{CHECKPOINT_FILES}"
 
 
 @contextmanager
 def _served(
     task: Task, repository: Repository, interface: Interface, tokenizer: Tokenizer, directory: Path
-) -> Iterator[Client]:
+) -> Iterator[LlmClient]:
     def count(prompts: Sequence[str]) -> list[int]:
         return [len(tokenizer.encode(prompt)) for prompt in prompts]
 
@@ -105,14 +112,14 @@ def _served(
         with run_server(repository, task, directory) as port:
             server = OpenAiGenerator(port, task.model)
             server.check_closed()
-            yield Client(server.generate, server.complete, server.chat if interface.chat else server.complete, count)
+            yield LlmClient(server.generate, server.complete, server.chat if interface.chat else server.complete, count)
             if interface.chat:  # a template that cannot be rendered would otherwise first fail on a client
                 server.chat("Hello", 1)
         return
     with serve(repository, task, directory) as triton:
-        model = Generator(triton, task.model, interface)
+        model = TritonGenerator(triton, task.model, interface)
         counting = partial(count_by_preprocessor, triton) if repository.engine_files else count
-        yield Client(model.generate, model.complete, model.complete, counting)
+        yield LlmClient(model.generate, model.complete, model.complete, counting)
 
 
 if __name__ == "__main__":

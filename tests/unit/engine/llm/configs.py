@@ -9,8 +9,8 @@ from huggingface_hub import hf_hub_download
 from e2e.cluster.shell import cached
 from enginefleet.api.spec.llm import Checkpoint, LlmOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.checkpoint.configuration import read_facts
-from enginefleet.engine.llm.planning.limits import Limits, resolve_limits
+from enginefleet.engine.llm.checkpoint.configuration import describe_config
+from enginefleet.engine.llm.planning.limits import LlmLimits, resolve_limits
 
 
 def published(repository: str) -> dict:
@@ -47,12 +47,12 @@ _VILA_PARTS = {
 }
 
 
-def facts(config: dict) -> Checkpoint:
-    return read_facts((_VILA_PARTS | {"config.json": config}).__getitem__)
+def described(config: dict) -> Checkpoint:
+    return describe_config((_VILA_PARTS | {"config.json": config}).__getitem__)
 
 
-def limits(config: dict, **options) -> Limits:
-    return resolve_limits(facts(config), LlmOptions(**options))
+def limits(config: dict, **options) -> LlmLimits:
+    return resolve_limits(described(config), LlmOptions(**options))
 
 
 def refusal(function, *arguments, **options) -> tuple[Reason, str]:

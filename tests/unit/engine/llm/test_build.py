@@ -14,23 +14,23 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm import image
 from enginefleet.engine.llm.build import build
-from enginefleet.engine.llm.build_commands import build_steps
-from enginefleet.engine.llm.checkpoint.files import all_under, read_json
+from enginefleet.engine.llm.build_commands import build_commands
+from enginefleet.engine.llm.checkpoint.files import list_files, read_json
 from enginefleet.engine.task import Task
 from enginefleet.engine.triton.repository import Launch
 from enginefleet.serving.command import triton_command
-from tests.unit.engine.llm.configs import GPT2, LLAVA, SMOLLM, VILA, facts, limits, refusal, write_json
+from tests.unit.engine.llm.configs import GPT2, LLAVA, SMOLLM, VILA, described, limits, refusal, write_json
 
 CORE = "python3 /app/examples/models/core"
 
 
 def commands(config, **options) -> list[str]:
-    return [shlex.join(step.command) for step in build_steps(config["model_type"], limits(config, **options))]
+    return [shlex.join(step.command) for step in build_commands(config["model_type"], limits(config, **options))]
 
 
 def task(source, **runtime) -> Task:
     runtime = Runtime(triton_image="t", **runtime)
-    revision = Revision(runtime_name="r", runtime=runtime, source_digest="", checkpoint=facts(SMOLLM))
+    revision = Revision(runtime_name="r", runtime=runtime, source_digest="", checkpoint=described(SMOLLM))
     return Task(model="m", revision=revision, source=source)
 
 
@@ -86,7 +86,7 @@ def test_only_the_first_rank_loads_the_ensemble_and_gets_the_pool():
 def test_the_llm_api_has_nothing_to_compile(tmp_path):
     (work := tmp_path / "work").mkdir()
     build(task(tiny_llama(tmp_path / "source"), tensorrt_llm_version="1.3.0"), work)
-    assert all_under(work) == ["engine/built.json"]
+    assert list_files(work) == ["engine/built.json"]
 
 
 @pytest.mark.parametrize(("partial", "bases"), [({}, [500000]), ({"partial_rotary_factor": 0.5}, [])])

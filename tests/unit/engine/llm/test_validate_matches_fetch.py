@@ -7,11 +7,11 @@ from click.testing import CliRunner
 
 from e2e.models.checkpoints import TINY_LLAMA, tiny_llama
 from enginefleet.cli.commands.validate import validate
-from enginefleet.engine.llm.checkpoint.configuration import read_facts
+from enginefleet.engine.llm.checkpoint.configuration import describe_config
 from enginefleet.engine.llm.checkpoint.directory import describe_local
-from enginefleet.engine.llm.checkpoint.transformers4 import placed
+from enginefleet.engine.llm.checkpoint.transformers4 import runtime_files
 from tests.unit.engine.llm.checkpoint.test_directory import Source
-from tests.unit.engine.llm.configs import LLAMA_8B, facts, refusal, write_json
+from tests.unit.engine.llm.configs import LLAMA_8B, described, refusal, write_json
 from tests.unit.engine.llm.hybrid_configs import GEMMA_4, SUPER, SUPER_AS_A_LIST, mixed
 from tests.unit.engine.llm.planning.test_backend import PYTORCH_ONLY, backend, refused_on
 from tests.unit.engine.llm.test_validate import example
@@ -95,7 +95,7 @@ def test_settings_beside_a_configuration_count_without_weights_and_stray_files_d
 def test_utf_16_reaches_the_runtime_as_utf_8(tmp_path):
     (tiny_llama(tmp_path) / "tokenizer.json").write_text('{"model": "é"}', encoding="utf-16")
     describe_local(tmp_path)
-    assert placed(tmp_path, {"t.json": "tokenizer.json"}).texts == {"t.json": '{"model": "é"}'}
+    assert runtime_files(tmp_path, {"t.json": "tokenizer.json"}).texts == {"t.json": '{"model": "é"}'}
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_utf_16_reaches_the_runtime_as_utf_8(tmp_path):
     [(("FP8", "NVFP4"), [100, 120]), (("FP8", "W4A16_AWQ"), [89, 90]), (("FP8_PB_WO", "NVFP4"), [100])],
 )
 def test_mixed_precision_needs_a_gpu_that_serves_every_layer(schemes, serving):
-    checkpoint = read_facts(lambda _: LLAMA_8B, {"quantization": mixed(*schemes)})
+    checkpoint = describe_config(lambda _: LLAMA_8B, {"quantization": mixed(*schemes)})
     assert [sm for sm in (80, 89, 90, 100, 120) if not refused_on(checkpoint, sm)] == serving
 
 
@@ -128,6 +128,6 @@ def compressed(**groups):
 )
 def test_forms_that_came_with_1_3_are_served_from_there(stated, name):
     config = LLAMA_8B | {"quantization_config": stated}
-    assert facts(config).quantization == name
+    assert described(config).quantization == name
     assert backend(config, PYTORCH_ONLY) == "pytorch"
     assert "only on a runtime with 1.3 or later" in refusal(backend, config)[1]

@@ -15,7 +15,7 @@ from enginefleet.api.spec.llm import HASH_DIGITS, NO_REFERENCE
 from enginefleet.controller.decide.placement.eligibility import NodeEngine
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.llm.verification.prompts import counts_on
+from enginefleet.engine.llm.verification.prompts import continues_counting
 
 _MOST_DIFFERENT = 0.4
 _FEWEST_ANSWERS = 20  # a short maxInputLen leaves so few that chance could turn that share
@@ -70,7 +70,7 @@ def _rank(vote: _Vote, votes: Sequence[_Vote]) -> tuple[bool, int, bool, bool, d
     return (
         report.compared_with == NO_REFERENCE,
         -sum(_agree(report, other.report) for other in votes),
-        not counts_on(report.greedy_answer or ""),
+        not continues_counting(report.greedy_answer or ""),
         not vote.has_pods,
         vote.since,
     )

@@ -8,14 +8,27 @@ from pydantic import BaseModel, Field, ValidationError
 
 from enginefleet.api.spec.llm import CachedLayers, Checkpoint, Dtype
 from enginefleet.engine.export_advice import encoder_advice
-from enginefleet.engine.llm.checkpoint.decoder.layer_config import LARGEST_SIZE, Sizes
+from enginefleet.engine.llm.checkpoint.decoder.layer_config import LARGEST_SIZE, LayerConfig
 from enginefleet.engine.llm.checkpoint.decoder.totals import read_decoder
-from enginefleet.engine.llm.checkpoint.errors import corrupt, own_limit
-from enginefleet.engine.llm.checkpoint.families import FAMILIES, LLAVA, VILA, VILA_PROJECTOR, VILA_TOWER, language_part
+from enginefleet.engine.llm.checkpoint.errors import corrupt, unsupported
+from enginefleet.engine.llm.checkpoint.families import (
+    ENGINE_FAMILIES,
+    LLAVA,
+    VILA,
+    VILA_PROJECTOR,
+    VILA_TOWER,
+    language_prefix,
+)
 from enginefleet.engine.llm.checkpoint.files import CONFIG, Json
-from enginefleet.engine.llm.checkpoint.quantization import read_quantisation, schemes_in
-from enginefleet.engine.llm.checkpoint.rope import ENGINE_TYPES, check_rope, has_rope_by_layer_type, kind_of, older_rope
-from enginefleet.engine.llm.checkpoint.transformers4 import older_config, stays_as_saved
+from enginefleet.engine.llm.checkpoint.quantization import read_quantization, schemes_in
+from enginefleet.engine.llm.checkpoint.rope import (
+    ENGINE_TYPES,
+    check_rope,
+    has_rope_by_layer_type,
+    rope_type,
+    to_v4_rope,
+)
+from enginefleet.engine.llm.checkpoint.transformers4 import needs_transformers_5, to_v4_config
 
 _ModelType = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
 _Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
@@ -43,7 +56,7 @@ _GEMMA_DEFAULTS = {
 _DEFAULTS: dict[str, Json] = {"llama": _LLAMA_DEFAULTS, "mistral": _LLAMA_DEFAULTS, "gemma3_text": _GEMMA_DEFAULTS}
 
 
-class _Kind(BaseModel):
+class _TopLevelConfig(BaseModel):
     model_type: _ModelType
     architectures: list[_ModelType] | None = None
     quantization_config: Json | None = None
@@ -53,7 +66,7 @@ class _Kind(BaseModel):
     is_encoder_decoder: bool | None = None
 
 
-class _Vision(BaseModel):
+class _VisionConfig(BaseModel):
     model_type: _ModelType = _CLIP
     image_size: _Size
     patch_size: _Size
@@ -61,35 +74,37 @@ class _Vision(BaseModel):
     num_hidden_layers: _Size = 12
 
 
-def check_kind(config: Json) -> str:
+def check_model_type(config: Json) -> str:
     """The model's type, if it is a kind of model that can be served at all."""
     if "model_type" not in config and "architectures" not in config:
         raise corrupt(f"{CONFIG} does not describe a model: it has neither model_type nor architectures")
-    kind = _parse(_Kind, config, CONFIG)
+    kind = _parse(_TopLevelConfig, config, CONFIG)
     wraps_a_decoder = (kind.text_config or kind.vision_config is not None) and not kind.is_encoder_decoder
     endings = ("ForCausalLM", "LMHeadModel", *(["ForConditionalGeneration"] if wraps_a_decoder else []))
     if kind.model_type not in (LLAVA, VILA) and not any(name.endswith(endings) for name in kind.architectures or []):
         named = kind.architectures or []
         advice = encoder_advice(config)
-        raise own_limit(
+        raise unsupported(
             f"serves only decoders that write text: the architectures {named} of {CONFIG} name no text generator"
             " of that kind" + (f". The model is {advice} in the format onnx" if advice else "")
         )
     return kind.model_type
 
 
-def read_facts(read: Callable[[str], Json], exported: Json | None = None, by_layer: Json | None = None) -> Checkpoint:
+def describe_config(
+    read: Callable[[str], Json], exported: Json | None = None, by_layer: Json | None = None
+) -> Checkpoint:
     """`read` gives a JSON file by its name. The others are Model Optimizer's two files. The sizes are estimates."""
     config = read(CONFIG)
-    model_type, kind = check_kind(config), _parse(_Kind, config, CONFIG)
-    text, name = _language_settings(model_type, config if stays_as_saved(config) else older_config(config), read)
+    model_type, kind = check_model_type(config), _parse(_TopLevelConfig, config, CONFIG)
+    text, name = _text_config(model_type, config if needs_transformers_5(config) else to_v4_config(config), read)
     if not has_rope_by_layer_type(text):  # each family that has those applies them in its own way
-        check_rope(older_rope(text))
-    vision, visual_tokens = _encoder(model_type, config, read)
+        check_rope(to_v4_rope(text))
+    vision, visual_tokens = _vision_encoder(model_type, config, read)
     if vision:
         _check_vision_language(text, visual_tokens, vision)
     language = read_decoder(text, name)
-    quantisation = read_quantisation(kind.quantization_config or text.get("quantization_config"), exported, by_layer)
+    quantisation = read_quantization(kind.quantization_config or text.get("quantization_config"), exported, by_layer)
     # In mixed precision the largest matrices have the fewest bits.
     bits = min((scheme.bits for scheme in schemes_in(quantisation.name).values()), default=None)
     linear, other = language.linear_parameters, language.embedding_parameters + _tower_parameters(vision, kind)
@@ -110,8 +125,8 @@ def read_facts(read: Callable[[str], Json], exported: Json | None = None, by_lay
         has_own_code=bool(kind.auto_map) or None,
         quantization=quantisation.name,
         weight_bytes=int(linear * bits / 8) + 2 * other if bits else None,
-        attention_window=_window_of_all(language.cache) if text.get("model_type") == "mistral" else None,
-        not_for_engines=_lost_in_an_engine(text) if model_type in FAMILIES else None,
+        attention_window=_common_window(language.cache) if text.get("model_type") == "mistral" else None,
+        not_for_engines=_setting_lost_in_engine(text) if model_type in ENGINE_FAMILIES else None,
         needs_newer_runtime=quantisation.newer_form,
         kv_cache=None if is_uniform else language.cache,
         kv_cache_bits=quantisation.cache_bits,
@@ -121,20 +136,20 @@ def read_facts(read: Callable[[str], Json], exported: Json | None = None, by_lay
 
 def _dtype(text: Json) -> Dtype:
     if (name := str(text.get("dtype") or text.get("torch_dtype") or "auto").removeprefix("torch.")) not in _DTYPES:
-        raise own_limit(
+        raise unsupported(
             f"serves weights in float16, bfloat16 and float32, or quantised, and the weights are {name:.40}"
         )
     return _DTYPES[name]
 
 
-def _window_of_all(cache: list[CachedLayers]) -> int | None:
+def _common_window(cache: list[CachedLayers]) -> int | None:
     return cache[0].window if len(cache) == 1 else None
 
 
-def _language_settings(model_type: str, config: Json, read: Callable[[str], Json]) -> tuple[Json, str]:
+def _text_config(model_type: str, config: Json, read: Callable[[str], Json]) -> tuple[Json, str]:
     """With the name of their place."""
     if model_type == VILA:
-        return older_config(read(name := language_part(VILA) + CONFIG)), name
+        return to_v4_config(read(name := language_prefix(VILA) + CONFIG)), name
     if model_type != LLAVA and not config.get("text_config"):
         return config, CONFIG
     inner = config.get("text_config") or {}
@@ -142,27 +157,27 @@ def _language_settings(model_type: str, config: Json, read: Callable[[str], Json
     return _DEFAULTS.get(str(inner.get("model_type", "llama")), {}) | inner | outer, f"text_config in {CONFIG}"
 
 
-def _encoder(model_type: str, config: Json, read: Callable[[str], Json]) -> tuple[_Vision | None, int]:
+def _vision_encoder(model_type: str, config: Json, read: Callable[[str], Json]) -> tuple[_VisionConfig | None, int]:
     """One that is built into an engine, and its tokens for each image. PyTorch's backend brings its own."""
     if model_type == LLAVA:
-        vision = _parse(_Vision, config.get("vision_config") or {}, f"vision_config in {CONFIG}")
+        vision = _parse(_VisionConfig, config.get("vision_config") or {}, f"vision_config in {CONFIG}")
         if vision.model_type != _CLIP:  # the builder drops the first token, which only in CLIP is not a patch
-            raise own_limit(f"serves LLaVA only with a {_CLIP}, not {vision.model_type}")
+            raise unsupported(f"serves LLaVA only with a {_CLIP}, not {vision.model_type}")
         return vision, (vision.image_size // vision.patch_size) ** 2
     if model_type == VILA:
-        vision = _parse(_Vision, read(VILA_TOWER + CONFIG), VILA_TOWER + CONFIG)
+        vision = _parse(_VisionConfig, read(VILA_TOWER + CONFIG), VILA_TOWER + CONFIG)
         return vision, _projected_side(vision, read(VILA_PROJECTOR + CONFIG)) ** 2
     return None, 0
 
 
-def _tower_parameters(vision: _Vision | None, kind: _Kind) -> int:
-    tower = Sizes(vision.model_dump() if vision else kind.vision_config or {})
+def _tower_parameters(vision: _VisionConfig | None, kind: _TopLevelConfig) -> int:
+    tower = LayerConfig(vision.model_dump() if vision else kind.vision_config or {})
     width = tower("embed_dim", "hidden_size", "vt_hidden_size", "width")
     return 12 * width**2 * tower("num_hidden_layers", "depth", "vt_num_hidden_layers", "layers")
 
 
-def _lost_in_an_engine(text: Json) -> str | None:
-    if (scaling := kind_of(text.get("rope_scaling") or {})) not in ("default", *ENGINE_TYPES):
+def _setting_lost_in_engine(text: Json) -> str | None:
+    if (scaling := rope_type(text.get("rope_scaling") or {})) not in ("default", *ENGINE_TYPES):
         return f"the rope type {scaling}"
     if isinstance(types := text.get("layer_types"), list) and any(name != types[0] for name in types):
         return "layer_types that differ"
@@ -170,21 +185,21 @@ def _lost_in_an_engine(text: Json) -> str | None:
     return next((name for name, value in neutral.items() if text.get(name) not in (None, value)), None)
 
 
-def _check_vision_language(text: Json, visual_tokens: int, vision: _Vision) -> None:
+def _check_vision_language(text: Json, visual_tokens: int, vision: _VisionConfig) -> None:
     if (inner := text.get("model_type", "llama")) not in ("llama", "mistral"):
-        raise own_limit(f"serves LLaVA and VILA around llama and mistral, and the model inside is of type {inner}")
+        raise unsupported(f"serves LLaVA and VILA around llama and mistral, and the model inside is of type {inner}")
     if not visual_tokens:
         raise corrupt(f"the image_size {vision.image_size} is below the patch_size {vision.patch_size}")
 
 
-def _projected_side(vision: _Vision, projector: Json) -> int:
+def _projected_side(vision: _VisionConfig, projector: Json) -> int:
     side = vision.image_size // vision.patch_size
     kind = projector.get("mm_projector_type")
     if kind == "mlp_downsample":  # joins 2 x 2 patches, and pads an odd side
         return math.ceil(side / 2)
     if kind in ("linear", "mlp2x_gelu"):
         return side
-    raise own_limit(f"does not know the number of visual tokens for the mm_projector_type {kind!r}")
+    raise unsupported(f"does not know the number of visual tokens for the mm_projector_type {kind!r}")
 
 
 def _parse(kind: type[_Parsed], fields: Json, name: str) -> _Parsed:
@@ -192,4 +207,4 @@ def _parse(kind: type[_Parsed], fields: Json, name: str) -> _Parsed:
         return kind.model_validate(fields)
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        raise own_limit(f"cannot read {name}: {faults}") from error
+        raise unsupported(f"cannot read {name}: {faults}") from error

@@ -3,7 +3,7 @@
 from enginefleet.diagnosis import Failure, Reason
 
 
-def own_limit(predicate: str) -> Failure:
+def unsupported(predicate: str) -> Failure:
     """For a checkpoint that may be sound. The text goes on from the word `enginefleet`."""
     return Failure(Reason.UNSUPPORTED_MODEL, f"enginefleet {predicate}")
 

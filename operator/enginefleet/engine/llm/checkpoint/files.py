@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.checkpoint.errors import own_limit
+from enginefleet.engine.llm.checkpoint.errors import unsupported
 
 Json = dict[str, Any]
 
@@ -24,11 +24,11 @@ TOKENIZER_FILES = (
     "added_tokens.json",
 )
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
-QUANTISATION = "hf_quant_config.json"  # NVIDIA's Model Optimizer may say so here, and not in config.json
-LAYER_QUANTISATION = "quant_cfg.json"  # and here for each layer, in a checkpoint of mixed precision
+QUANTIZATION = "hf_quant_config.json"  # NVIDIA's Model Optimizer may say so here, and not in config.json
+LAYER_QUANTIZATION = "quant_cfg.json"  # and here for each layer, in a checkpoint of mixed precision
 OTHER_VOCABULARIES = ("tekken.json", "tiktoken.model", "spiece.model", "vocab.txt")
-SETTINGS = (GENERATION_SETTINGS, "preprocessor_config.json", "processor_config.json", QUANTISATION)
-JSON_FILES = (CONFIG, WEIGHTS_INDEX, LAYER_QUANTISATION, *SETTINGS, *TOKENIZER_FILES)
+SETTINGS_FILES = (GENERATION_SETTINGS, "preprocessor_config.json", "processor_config.json", QUANTIZATION)
+JSON_FILES = (CONFIG, WEIGHTS_INDEX, LAYER_QUANTIZATION, *SETTINGS_FILES, *TOKENIZER_FILES)
 
 _LARGEST_JSON_BYTES = 100 << 20  # also the limit of a safetensors header
 
@@ -65,7 +65,7 @@ def shard_names(index: Json, name: str) -> list[str]:
         if shard.startswith("/") or ".." in PurePosixPath(shard).parts or not shard.isprintable() or "\\" in shard:
             raise Failure(Reason.CORRUPT_CHECKPOINT, f"{name} lists {shard!r}, which is not a file beside it")
         if PurePosixPath(shard).name != shard or not shard.endswith(".safetensors"):
-            raise own_limit(f"loads only safetensors files that lie beside their index, and {name} lists {shard!r}")
+            raise unsupported(f"loads only safetensors files that lie beside their index, and {name} lists {shard!r}")
     return shards
 
 
@@ -97,7 +97,7 @@ def count_parameters(directory: Path, name: str) -> int:
     return parameters
 
 
-def all_under(directory: Path) -> list[str]:
+def list_files(directory: Path) -> list[str]:
     return sorted(path.relative_to(directory).as_posix() for path in directory.rglob("*") if path.is_file())
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from enginefleet.api.spec.llm import Backend
-from enginefleet.engine.llm.checkpoint.errors import corrupt, own_limit
-from enginefleet.engine.llm.checkpoint.files import LAYER_QUANTISATION, QUANTISATION, Json
+from enginefleet.engine.llm.checkpoint.errors import corrupt, unsupported
+from enginefleet.engine.llm.checkpoint.files import LAYER_QUANTIZATION, QUANTIZATION, Json
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantizationScheme:
     bits: float
     """For each weight of a linear layer, scales included."""
     first_sm: int
@@ -20,21 +20,21 @@ class Scheme:
 
 
 SCHEMES = {
-    "FP8": Scheme(8, 89),
-    "FP8_BLOCK_SCALES": Scheme(8, 90, 103),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(8, 90, 90),
-    "MXFP8": Scheme(8.25, 100, is_newer=True),
-    "NVFP4": Scheme(4.5, 100),
-    "W4A8_NVFP4_FP8": Scheme(4.25, 100),
-    "W4A16_NVFP4": Scheme(4.5, 80, is_newer=True),
-    "MXFP4": Scheme(4.25, 90),
-    "W4A8_MXFP4_FP8": Scheme(4.25, 100),
-    "W4A8_MXFP4_MXFP8": Scheme(4.25, 100),
-    "W4A16_AWQ": Scheme(4.125, 80, 90),
-    "W4A8_AWQ": Scheme(4.125, 89, 90),
+    "FP8": QuantizationScheme(8, 89),
+    "FP8_BLOCK_SCALES": QuantizationScheme(8, 90, 103),
+    "FP8_PER_CHANNEL_PER_TOKEN": QuantizationScheme(8, 90, 90),
+    "MXFP8": QuantizationScheme(8.25, 100, is_newer=True),
+    "NVFP4": QuantizationScheme(4.5, 100),
+    "W4A8_NVFP4_FP8": QuantizationScheme(4.25, 100),
+    "W4A16_NVFP4": QuantizationScheme(4.5, 80, is_newer=True),
+    "MXFP4": QuantizationScheme(4.25, 90),
+    "W4A8_MXFP4_FP8": QuantizationScheme(4.25, 100),
+    "W4A8_MXFP4_MXFP8": QuantizationScheme(4.25, 100),
+    "W4A16_AWQ": QuantizationScheme(4.125, 80, 90),
+    "W4A8_AWQ": QuantizationScheme(4.125, 89, 90),
     # As AutoAWQ and AutoGPTQ save them. Only the converters read those.
-    "AWQ": Scheme(4.25, 80, 90, "tensorrt"),
-    "GPTQ": Scheme(4.25, 80, 90, "tensorrt"),
+    "AWQ": QuantizationScheme(4.25, 80, 90, "tensorrt"),
+    "GPTQ": QuantizationScheme(4.25, 80, 90, "tensorrt"),
 }
 _ALIASES = {"FP8_PB_WO": "FP8_BLOCK_SCALES", "W4A16_MXFP4": "MXFP4"}
 _BY_STRATEGY = {
@@ -44,11 +44,11 @@ _BY_STRATEGY = {
     ("float4", "group", None): "MXFP4",
 }
 _CACHE_BITS = {"FP8": 8, "NVFP4": 4}
-_MODEL_OPTIMIZER, _MIXED, _JOINER = "modelopt", "MIXED_PRECISION", "+"
+_MODEL_OPTIMIZER, _MIXED, _SEPARATOR = "modelopt", "MIXED_PRECISION", "+"
 
 
 @dataclass(frozen=True)
-class Quantisation:
+class QuantizationConfig:
     schemes: frozenset[str] = frozenset()
     """Several in a checkpoint of mixed precision, and none where only the KV cache is quantised."""
     cache_bits: int | None = None
@@ -57,70 +57,72 @@ class Quantisation:
 
     @property
     def name(self) -> str | None:
-        return _JOINER.join(sorted(self.schemes)) or None
+        return _SEPARATOR.join(sorted(self.schemes)) or None
 
 
-def schemes_in(name: str | None) -> dict[str, Scheme]:
+def schemes_in(name: str | None) -> dict[str, QuantizationScheme]:
     """Those of a checkpoint's `quantization`."""
-    return {part: SCHEMES[part] for part in (name or "").split(_JOINER) if part in SCHEMES}
+    return {part: SCHEMES[part] for part in (name or "").split(_SEPARATOR) if part in SCHEMES}
 
 
-def is_mixed(stated: object) -> bool:
+def is_mixed_precision(stated: object) -> bool:
     """Of Model Optimizer's settings, in either of their forms."""
     inner = stated.get("quantization", stated) if isinstance(stated, dict) else None
     return isinstance(inner, dict) and inner.get("quant_algo") == _MIXED
 
 
-def read_quantisation(stated: Json | None, exported: Json | None, by_layer: Json | None = None) -> Quantisation:
+def read_quantization(stated: Json | None, exported: Json | None, by_layer: Json | None = None) -> QuantizationConfig:
     """From `quantization_config` in config.json, and from the two files that NVIDIA's Model Optimizer exports."""
     try:
-        found = _exported(exported, by_layer, in_own_file=True) if exported else Quantisation()
-        if stated and not found.schemes and not (exported and _is_model_optimizers(stated)):
-            found = _stated(stated, by_layer)
+        found = _read_model_optimizer(exported, by_layer, in_own_file=True) if exported else QuantizationConfig()
+        if stated and not found.schemes and not (exported and _is_from_model_optimizer(stated)):
+            found = _read_quantization_config(stated, by_layer)
     except (LookupError, TypeError, AttributeError) as error:
         what = f"they have no {error}" if isinstance(error, KeyError) else "they have a form that it does not know"
-        raise own_limit(f"cannot read the settings of the checkpoint's quantisation: {what}") from error
+        raise unsupported(f"cannot read the settings of the checkpoint's quantisation: {what}") from error
     if unknown := sorted(found.schemes - SCHEMES.keys()):
-        raise own_limit(f"serves only {', '.join(SCHEMES)}, and the checkpoint is quantised with {unknown[0]:.80}")
+        raise unsupported(f"serves only {', '.join(SCHEMES)}, and the checkpoint is quantised with {unknown[0]:.80}")
     newer = next((name for name in sorted(found.schemes) if SCHEMES[name].is_newer), found.newer_form)
-    return Quantisation(found.schemes, found.cache_bits, newer)
+    return QuantizationConfig(found.schemes, found.cache_bits, newer)
 
 
-def _is_model_optimizers(settings: Json) -> bool:
+def _is_from_model_optimizer(settings: Json) -> bool:
     producer = (settings.get("producer") or {}).get("name")
     return str(settings.get("quant_method") or producer).lower().startswith(_MODEL_OPTIMIZER)
 
 
-def _exported(saved: Json, by_layer: Json | None, *, in_own_file: bool) -> Quantisation:
+def _read_model_optimizer(saved: Json, by_layer: Json | None, *, in_own_file: bool) -> QuantizationConfig:
     """Earlier releases of Model Optimizer put the settings under `quantization`, and later ones at the top."""
     settings = saved.get("quantization", saved)
     names = [settings["quant_algo"]]
     if names == [_MIXED]:
         if not (layers := (settings | (by_layer or {})).get("quantized_layers")):
-            places = f"neither its settings nor a {LAYER_QUANTISATION} beside them"
+            places = f"neither its settings nor a {LAYER_QUANTIZATION} beside them"
             raise corrupt(f"the checkpoint is in {_MIXED}, but {places} list the quantized_layers")
         names = [layer["quant_algo"] for layer in layers.values()]
     known = (str(name).upper() for name in names if name)
     cache = _CACHE_BITS.get(settings.get("kv_cache_quant_algo")) or _cache_bits(settings)
-    newer = None if "quantization" in saved else f'a {QUANTISATION} with no key "quantization"'
-    form = newer if in_own_file else f"Model Optimizer's settings without their {QUANTISATION}"
-    return Quantisation(frozenset(_ALIASES.get(name, name) for name in known), cache, form)
+    newer = None if "quantization" in saved else f'a {QUANTIZATION} with no key "quantization"'
+    form = newer if in_own_file else f"Model Optimizer's settings without their {QUANTIZATION}"
+    return QuantizationConfig(frozenset(_ALIASES.get(name, name) for name in known), cache, form)
 
 
-def _stated(settings: Json, by_layer: Json | None) -> Quantisation:
-    if _is_model_optimizers(settings):
-        return _exported(settings, by_layer, in_own_file=False)
+def _read_quantization_config(settings: Json, by_layer: Json | None) -> QuantizationConfig:
+    if _is_from_model_optimizer(settings):
+        return _read_model_optimizer(settings, by_layer, in_own_file=False)
     method = str(settings.get("quant_method", "an unnamed method"))
     if method == "compressed-tensors":
         groups = settings["config_groups"]
-        names = frozenset(_compressed(groups.values()))
+        names = frozenset(_compressed_tensors_schemes(groups.values()))
         is_newer = list(groups) != ["group_0"] or any("FP4" in name for name in names)
         form = f"compressed-tensors in {' and '.join(sorted(names))}, as {', '.join(groups):.80}"
-        return Quantisation(names, _cache_bits(settings), form if is_newer else None)
-    return Quantisation(frozenset([_by_method(method, settings)]), None, "nvfp4" if method == "nvfp4" else None)
+        return QuantizationConfig(names, _cache_bits(settings), form if is_newer else None)
+    return QuantizationConfig(
+        frozenset([_scheme_of_method(method, settings)]), None, "nvfp4" if method == "nvfp4" else None
+    )
 
 
-def _by_method(method: str, settings: Json) -> str:
+def _scheme_of_method(method: str, settings: Json) -> str:
     match method:
         case "fp8":
             has_blocks = settings.get("weight_block_size") == [128, 128]
@@ -136,7 +138,7 @@ def _by_method(method: str, settings: Json) -> str:
     return method.lower()
 
 
-def _compressed(groups: Iterable[Json]) -> Iterable[str]:
+def _compressed_tensors_schemes(groups: Iterable[Json]) -> Iterable[str]:
     for group in groups:
         weights, inputs = group["weights"], group.get("input_activations") or {}
         kind, strategy = f"{weights.get('type')}{weights['num_bits']}", weights["strategy"]

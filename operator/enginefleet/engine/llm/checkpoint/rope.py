@@ -1,6 +1,6 @@
 """Rotary position settings, in the form that transformers 4 reads, or refused where they might be lost. Pure."""
 
-from enginefleet.engine.llm.checkpoint.errors import corrupt, own_limit
+from enginefleet.engine.llm.checkpoint.errors import corrupt, unsupported
 from enginefleet.engine.llm.checkpoint.files import Json
 
 KNOWN_TYPES = ("linear", "dynamic", "longrope", "llama3", "yarn", "mrope")
@@ -18,13 +18,13 @@ READ_KEYS = (
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "short_factor", "long_factor"),
     *("mrope_section", "mrope_interleaved"),
 )
-_WITHOUT_EFFECT = {"truncate": True, "finetuned": True}
-_BUILT_INTO = {"gpt_oss": "truncate"}
+_NEUTRAL_VALUES = {"truncate": True, "finetuned": True}
+_HARD_CODED_KEYS = {"gpt_oss": "truncate"}
 _DEFAULT, _FULL, _SLIDING = "default", "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def older_rope(config: Json) -> Json:
+def to_v4_rope(config: Json) -> Json:
     """transformers 5 keeps all in `rope_parameters`. Version 4 passes over that, and takes a default base."""
     if not (parameters := config.get("rope_parameters")):
         return config
@@ -36,8 +36,8 @@ def older_rope(config: Json) -> Json:
         parameters = parameters[_FULL]
     scaling = dict(parameters)
     older |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
-    older["rope_scaling"] = _older_scaling(older, scaling)
-    if kind_of(scaling) == "longrope" and _ORIGINAL in scaling:
+    older["rope_scaling"] = _to_v4_scaling(older, scaling)
+    if rope_type(scaling) == "longrope" and _ORIGINAL in scaling:
         older[_ORIGINAL] = scaling[_ORIGINAL]
     return older
 
@@ -47,7 +47,7 @@ def has_rope_by_layer_type(config: Json) -> bool:
     return isinstance(parameters, dict) and any(isinstance(value, dict) for value in parameters.values())
 
 
-def kind_of(scaling: Json) -> str:
+def rope_type(scaling: Json) -> str:
     return str(scaling.get("type") or scaling.get("rope_type") or _DEFAULT)
 
 
@@ -55,25 +55,27 @@ def check_rope(config: Json) -> None:
     """Of a configuration in the older form."""
     if not isinstance(scaling := config.get("rope_scaling") or {}, dict):
         raise corrupt("rope_scaling is not a JSON object")
-    if (kind := kind_of(scaling)) not in (_DEFAULT, *KNOWN_TYPES):
-        raise own_limit(f"does not serve the rope type {kind!r}, only {', '.join(KNOWN_TYPES)}")
-    harmless = (*READ_KEYS, _BUILT_INTO.get(str(config.get("model_type"))))
+    if (kind := rope_type(scaling)) not in (_DEFAULT, *KNOWN_TYPES):
+        raise unsupported(f"does not serve the rope type {kind!r}, only {', '.join(KNOWN_TYPES)}")
+    harmless = (*READ_KEYS, _HARD_CODED_KEYS.get(str(config.get("model_type"))))
     for key, value in scaling.items():
-        if key not in harmless and value not in (None, _WITHOUT_EFFECT.get(key)):
-            raise _might_be_lost(f"the rope setting {key}: {value!r}")
+        if key not in harmless and value not in (None, _NEUTRAL_VALUES.get(key)):
+            raise _unsupported_setting(f"the rope setting {key}: {value!r}")
 
 
 def _local_base(model_type: str, by_layer_type: Json) -> object:
     local, full = by_layer_type.get(_SLIDING), by_layer_type.get(_FULL)
     is_gemma = model_type.startswith("gemma3") and by_layer_type.keys() == {_FULL, _SLIDING}
-    if not (is_gemma and isinstance(local, dict) and kind_of(local) == _DEFAULT and isinstance(full, dict)):
+    if not (is_gemma and isinstance(local, dict) and rope_type(local) == _DEFAULT and isinstance(full, dict)):
         kinds = ", ".join(by_layer_type)
-        raise _might_be_lost(f"rope_parameters that differ by the type of layer ({kinds}) in a {model_type} model")
+        raise _unsupported_setting(
+            f"rope_parameters that differ by the type of layer ({kinds}) in a {model_type} model"
+        )
     return local.get("rope_theta", 10000.0)
 
 
-def _older_scaling(config: Json, scaling: Json) -> Json | None:
-    kind = kind_of(scaling)
+def _to_v4_scaling(config: Json, scaling: Json) -> Json | None:
+    kind = rope_type(scaling)
     rest = {key: value for key, value in scaling.items() if key not in ("type", "rope_type")}
     if kind == _DEFAULT:
         return {"type": "mrope", **rest} if "mrope_section" in rest else None
@@ -84,11 +86,11 @@ def _older_scaling(config: Json, scaling: Json) -> Json | None:
     if (factor := rest.pop("factor", None)) and not (
         isinstance(original, int) and isinstance(factor, int | float) and factor * original == longest
     ):
-        raise _might_be_lost(f"the longrope factor {factor!r}")
+        raise _unsupported_setting(f"the longrope factor {factor!r}")
     return {"type": kind, **rest}
 
 
-def _might_be_lost(setting: str) -> Exception:
-    return own_limit(
+def _unsupported_setting(setting: str) -> Exception:
+    return unsupported(
         f"does not serve {setting}: it cannot be sure that the runtime applies that, as right answers need"
     )

@@ -7,10 +7,10 @@ import json
 from pathlib import Path, PurePosixPath
 
 from enginefleet.engine.llm.checkpoint import files
-from enginefleet.engine.llm.checkpoint.decoder.layer_types import block_pattern
-from enginefleet.engine.llm.checkpoint.families import ARCHITECTURES, FAMILIES, NEWER_ARCHITECTURES
+from enginefleet.engine.llm.checkpoint.decoder.layer_types import hybrid_pattern
+from enginefleet.engine.llm.checkpoint.families import ENGINE_FAMILIES, NEWER_ARCHITECTURES, PYTORCH_ARCHITECTURES
 from enginefleet.engine.llm.checkpoint.files import Json
-from enginefleet.engine.llm.checkpoint.rope import has_rope_by_layer_type, older_rope
+from enginefleet.engine.llm.checkpoint.rope import has_rope_by_layer_type, to_v4_rope
 from enginefleet.engine.triton.repository import Repository
 
 _PLAIN_TOKENIZER = "PreTrainedTokenizerFast"
@@ -18,37 +18,37 @@ _RENAMED = {"dtype": "torch_dtype", "_sliding_window_pattern": "sliding_window_p
 _RENAMED_FOR_QWEN = {"num_local_experts": "num_experts"}
 
 
-def runtime_config(config: Json) -> Json:
+def _runtime_config(config: Json) -> Json:
     """Without its `auto_map`: the runtime would follow one even for an architecture that it knows."""
-    return _without_code(config if stays_as_saved(config) else older_config(config))
+    return _without_auto_map(config if needs_transformers_5(config) else to_v4_config(config))
 
 
-def stays_as_saved(config: Json) -> bool:
+def needs_transformers_5(config: Json) -> bool:
     """Whether only a runtime with transformers 5 can have this model."""
     architecture = str(next(iter(names), "")) if isinstance(names := config.get("architectures"), list) else ""
-    if str(config.get("model_type")) in FAMILIES or architecture in ARCHITECTURES:
+    if str(config.get("model_type")) in ENGINE_FAMILIES or architecture in PYTORCH_ARCHITECTURES:
         return False
     text = inner if isinstance(inner := config.get("text_config"), dict) else config
     return architecture in NEWER_ARCHITECTURES or has_rope_by_layer_type(text)
 
 
-def _without_code(config: Json) -> Json:
+def _without_auto_map(config: Json) -> Json:
     kept = ((key, value) for key, value in config.items() if key != "auto_map")
-    return {key: _without_code(v) if key == "text_config" and isinstance(v, dict) else v for key, v in kept}
+    return {key: _without_auto_map(v) if key == "text_config" and isinstance(v, dict) else v for key, v in kept}
 
 
-def older_config(config: Json) -> Json:
-    older = dict(older_rope(config))
-    if pattern := block_pattern(config):
+def to_v4_config(config: Json) -> Json:
+    older = dict(to_v4_rope(config))
+    if pattern := hybrid_pattern(config):
         older |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
     renamed = _RENAMED | (_RENAMED_FOR_QWEN if str(config.get("model_type")).startswith("qwen") else {})
     older = {old: older[new] for new, old in renamed.items() if new in older} | older
     if isinstance(text := older.get("text_config"), dict):
-        older["text_config"] = older_config(text)
+        older["text_config"] = to_v4_config(text)
     return older
 
 
-def older_tokenizer(settings: Json) -> Json:
+def _to_v4_tokenizer(settings: Json) -> Json:
     older = {key: value for key, value in settings.items() if key != "auto_map"}
     if settings.get("auto_map") or settings.get("tokenizer_class") == "TokenizersBackend":
         older["tokenizer_class"] = _PLAIN_TOKENIZER
@@ -59,7 +59,7 @@ def older_tokenizer(settings: Json) -> Json:
     return older
 
 
-def placed(source: Path, names: dict[str, str]) -> Repository:
+def runtime_files(source: Path, names: dict[str, str]) -> Repository:
     """The source's files under new names. Those that need no change are linked."""
     texts = {name: text for name, original in names.items() if (text := _rewritten(source, original))}
     return Repository(texts=texts, source_files={name: file for name, file in names.items() if name not in texts})
@@ -68,9 +68,9 @@ def placed(source: Path, names: dict[str, str]) -> Repository:
 def _rewritten(source: Path, name: str) -> str | None:
     if not name.endswith(".json"):
         return None
-    if (kind := PurePosixPath(name).name) in (files.CONFIG, files.TOKENIZER_CONFIG, *files.SETTINGS):
+    if (kind := PurePosixPath(name).name) in (files.CONFIG, files.TOKENIZER_CONFIG, *files.SETTINGS_FILES):
         saved = files.read_json(source, name)
-        older = older_tokenizer(saved) if kind == files.TOKENIZER_CONFIG else runtime_config(saved)
+        older = _to_v4_tokenizer(saved) if kind == files.TOKENIZER_CONFIG else _runtime_config(saved)
         if older != saved:
             return json.dumps(older, indent=2)
     with (source / name).open("rb") as file:

@@ -4,15 +4,15 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse
 from enginefleet.api.spec.llm import Backend, Checkpoint, LlmOptions
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.checkpoint.errors import own_limit
-from enginefleet.engine.llm.checkpoint.families import ARCHITECTURES, FAMILIES, NEWER_ARCHITECTURES
+from enginefleet.engine.llm.checkpoint.errors import unsupported
+from enginefleet.engine.llm.checkpoint.families import ENGINE_FAMILIES, NEWER_ARCHITECTURES, PYTORCH_ARCHITECTURES
 from enginefleet.engine.llm.checkpoint.quantization import schemes_in
 from enginefleet.engine.llm.planning.limits import resolve_limits
 
-_FIRST_UNLISTED = (1, 3)  # from here on a release may know architectures that ARCHITECTURES lacks
+_NEWER_VERSION = (1, 3)  # from here on a release may know architectures that ARCHITECTURES lacks
 
 
-def version_of(runtime: Runtime) -> tuple[int, ...]:
+def tensorrt_llm_version(runtime: Runtime) -> tuple[int, ...]:
     return tuple(int(part) for part in (runtime.tensorrt_llm_version or "").split(".")[:2] if part.isdecimal())
 
 
@@ -20,7 +20,7 @@ def check_intent(checkpoint: Checkpoint, intent: IntendedUse) -> None:
     """Without runtimes, this refuses only what every runtime would."""
     resolve_limits(checkpoint, intent.options)
     if intent.protocol == "openai" and checkpoint.visual_tokens:
-        raise own_limit(f"serves {checkpoint.model_type} only with Triton's protocol: leave protocol out")
+        raise unsupported(f"serves {checkpoint.model_type} only with Triton's protocol: leave protocol out")
     choose_backend(checkpoint, intent.options, None)
     for runtime in intent.runtimes:
         choose_backend(checkpoint, intent.options, runtime)
@@ -28,8 +28,8 @@ def check_intent(checkpoint: Checkpoint, intent: IntendedUse) -> None:
 
 def choose_backend(checkpoint: Checkpoint, options: LlmOptions, runtime: Runtime | None) -> Backend:
     obstacles: dict[Backend, str | None] = {
-        "tensorrt": _against_engines(checkpoint, runtime),
-        "pytorch": _against_pytorch(checkpoint, runtime),
+        "tensorrt": _why_not_tensorrt(checkpoint, runtime),
+        "pytorch": _why_not_pytorch(checkpoint, runtime),
     }
     allowed = [options.backend] if options.backend else list(obstacles)
     if chosen := next((backend for backend in allowed if not obstacles[backend]), None):
@@ -44,27 +44,29 @@ def why_newer_runtime(checkpoint: Checkpoint, options: LlmOptions) -> str | None
     """What keeps a checkpoint that 1.3 would be given from a runtime with 1.2."""
     if choose_backend(checkpoint, options, None) == "tensorrt":
         return None
-    return checkpoint.needs_newer_runtime if checkpoint.architecture in ARCHITECTURES else checkpoint.architecture
+    return (
+        checkpoint.needs_newer_runtime if checkpoint.architecture in PYTORCH_ARCHITECTURES else checkpoint.architecture
+    )
 
 
-def _against_engines(checkpoint: Checkpoint, runtime: Runtime | None) -> str | None:
+def _why_not_tensorrt(checkpoint: Checkpoint, runtime: Runtime | None) -> str | None:
     # The agent holds this against its image: it reports a TensorRT only where there is `trtllm-build`.
     if runtime and not runtime.tensorrt_version:
         return "no engines are built, which takes a runtime with 1.2"
-    if not (family := FAMILIES.get(checkpoint.model_type)):
-        return f"enginefleet builds engines for {', '.join(FAMILIES)}, not for {checkpoint.model_type}"
+    if not (family := ENGINE_FAMILIES.get(checkpoint.model_type)):
+        return f"enginefleet builds engines for {', '.join(ENGINE_FAMILIES)}, not for {checkpoint.model_type}"
     if (name := checkpoint.quantization) and not (_is_read_by(name, "tensorrt") and family.in_llm_api):
         return f"enginefleet builds no engine from {checkpoint.model_type} in {name}"
     return checkpoint.not_for_engines and f"enginefleet builds no engine with {checkpoint.not_for_engines}"
 
 
-def _against_pytorch(checkpoint: Checkpoint, runtime: Runtime | None) -> str | None:
-    if (family := FAMILIES.get(checkpoint.model_type)) and not family.in_llm_api:
+def _why_not_pytorch(checkpoint: Checkpoint, runtime: Runtime | None) -> str | None:
+    if (family := ENGINE_FAMILIES.get(checkpoint.model_type)) and not family.in_llm_api:
         return f"enginefleet serves {checkpoint.model_type} only as an engine"
     if (name := checkpoint.quantization) and not _is_read_by(name, "pytorch"):
         return f"the PyTorch backend reads {name} only as NVIDIA's Model Optimizer exports it"
-    is_older, name = runtime and version_of(runtime) < _FIRST_UNLISTED, checkpoint.architecture
-    if name not in (None, *ARCHITECTURES):
+    is_older, name = runtime and tensorrt_llm_version(runtime) < _NEWER_VERSION, checkpoint.architecture
+    if name not in (None, *PYTORCH_ARCHITECTURES):
         if checkpoint.has_own_code and name not in NEWER_ARCHITECTURES:
             return f"enginefleet does not know {name} as built in, and the code that its auto_map names is never run"
         if is_older:

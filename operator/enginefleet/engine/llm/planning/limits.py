@@ -13,7 +13,7 @@ _KV_BLOCK_TOKENS = 64  # a multiple of the block in which the cache is handed ou
 
 
 @dataclass(frozen=True)
-class Limits:
+class LlmLimits:
     max_batch_size: int
     max_input_len: int
     max_seq_len: int
@@ -52,7 +52,7 @@ class Limits:
         return max(longest, self.max_batch_size * min(self.images * self.visual_tokens + _KV_BLOCK_TOKENS, longest))
 
 
-def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> Limits:
+def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> LlmLimits:
     _check_parallelism(checkpoint, options.tensor_parallelism)
     if options.max_images_per_request and not checkpoint.visual_tokens:
         message = f"maxImagesPerRequest is set, but a model of type {checkpoint.model_type} takes no image tensors"
@@ -68,7 +68,7 @@ def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> Limits:
     roomy = max(shortest, sequence - min(_ANSWER_TOKENS, math.ceil(sequence / 4)))
     prompt = options.max_input_len or min(roomy, options.max_num_tokens or roomy)
     batch = options.max_batch_size or min(DEFAULT_BATCH, options.max_num_tokens or DEFAULT_BATCH)
-    return Limits(
+    return LlmLimits(
         max_batch_size=batch,
         max_input_len=prompt,
         max_seq_len=sequence,

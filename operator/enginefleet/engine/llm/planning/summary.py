@@ -7,7 +7,7 @@ from enginefleet.engine.llm.planning.backend import why_newer_runtime
 from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu
 
 
-def summarise(checkpoint: Checkpoint, options: LlmOptions) -> list[str]:
+def summarize(checkpoint: Checkpoint, options: LlmOptions) -> list[str]:
     cached, count = sum(kind.layers for kind in checkpoint.cached_layers), checkpoint.parameters
     size = f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
     lines = [

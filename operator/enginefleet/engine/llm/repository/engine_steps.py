@@ -3,8 +3,16 @@
 from typing import Any
 
 from enginefleet.api.interface import Interface
-from enginefleet.engine.llm.planning.limits import Limits
-from enginefleet.engine.llm.repository.ensemble import ANSWER, IMAGES, MAX_TOKENS, PROMPT, Member, Port, passed_on
+from enginefleet.engine.llm.planning.limits import LlmLimits
+from enginefleet.engine.llm.repository.ensemble import (
+    ANSWER,
+    IMAGES,
+    MAX_TOKENS,
+    PROMPT,
+    EnsembleStep,
+    StepTensor,
+    optional_inputs,
+)
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
 PREPROCESSING, VISION, ENGINE, POSTPROCESSING = "llm_preprocessing", "llm_vision", "llm_engine", "llm_postprocessing"
@@ -16,12 +24,12 @@ _RAGGED = {"allow_ragged_batch": True}
 _SCALAR: dict[str, Any] = {"shape": []}
 
 
-def engine_stages(interface: Interface, limits: Limits) -> list[Member]:
+def ensemble_steps(interface: Interface, limits: LlmLimits) -> list[EnsembleStep]:
     vision = [_vision(limits)] if limits.images else []
     return [_preprocessing(limits), *vision, _engine(interface, limits), _postprocessing(limits)]
 
 
-def _preprocessing(limits: Limits) -> Member:
+def _preprocessing(limits: LlmLimits) -> EnsembleStep:
     parameters: dict[str, object] = {
         "tokenizer_dir": _path(TOKENIZER_FILES),
         "add_special_tokens": "true",
@@ -31,49 +39,51 @@ def _preprocessing(limits: Limits) -> Member:
     }
     # The ports without a wire are unused, but the model looks up their types when it loads.
     inputs = [
-        Port(QUERY, "BYTES", [1], PROMPT),
-        Port(OUTPUT_LENGTH, "INT32", [1], MAX_TOKENS),
-        Port("EMBEDDING_BIAS_WORDS", "BYTES", [-1], settings=_OPTIONAL),
-        Port("EMBEDDING_BIAS_WEIGHTS", "FP32", [-1], settings=_OPTIONAL),
+        StepTensor(QUERY, "BYTES", [1], PROMPT),
+        StepTensor(OUTPUT_LENGTH, "INT32", [1], MAX_TOKENS),
+        StepTensor("EMBEDDING_BIAS_WORDS", "BYTES", [-1], settings=_OPTIONAL),
+        StepTensor("EMBEDDING_BIAS_WEIGHTS", "FP32", [-1], settings=_OPTIONAL),
     ]
     outputs = [
-        Port("INPUT_ID", "INT32", [-1], "_input_ids"),
-        Port(INPUT_LENGTH, "INT32", [1], "_input_length"),
-        Port(OUTPUT_LENGTH, "INT32", [1], "_output_length"),
-        Port("OUT_END_ID", "INT32", [1], "_end_id"),
-        Port("OUT_PAD_ID", "INT32", [1], "_pad_id"),
-        Port("DECODER_INPUT_ID", "INT32", [-1]),
-        Port("REQUEST_DECODER_INPUT_LEN", "INT32", [1]),
-        Port("BAD_WORDS_IDS", "INT32", [2, -1]),
-        Port("STOP_WORDS_IDS", "INT32", [2, -1]),
-        Port("EMBEDDING_BIAS", "FP32", [-1]),
-        Port("OUT_PROMPT_TABLE_EXTRA_IDS", "UINT64", [-1]),
-        Port("PIXEL_VALUES", "FP16", [-1, -1, -1, -1]),
-        Port("IMAGE_SIZES", "INT64", [-1, 2]),
+        StepTensor("INPUT_ID", "INT32", [-1], "_input_ids"),
+        StepTensor(INPUT_LENGTH, "INT32", [1], "_input_length"),
+        StepTensor(OUTPUT_LENGTH, "INT32", [1], "_output_length"),
+        StepTensor("OUT_END_ID", "INT32", [1], "_end_id"),
+        StepTensor("OUT_PAD_ID", "INT32", [1], "_pad_id"),
+        StepTensor("DECODER_INPUT_ID", "INT32", [-1]),
+        StepTensor("REQUEST_DECODER_INPUT_LEN", "INT32", [1]),
+        StepTensor("BAD_WORDS_IDS", "INT32", [2, -1]),
+        StepTensor("STOP_WORDS_IDS", "INT32", [2, -1]),
+        StepTensor("EMBEDDING_BIAS", "FP32", [-1]),
+        StepTensor("OUT_PROMPT_TABLE_EXTRA_IDS", "UINT64", [-1]),
+        StepTensor("PIXEL_VALUES", "FP16", [-1, -1, -1, -1]),
+        StepTensor("IMAGE_SIZES", "INT64", [-1, 2]),
     ]
     # No dynamic batching: the model raises on a prompt with too many images, which would fail its whole batch.
     settings = {"backend": "python", "max_batch_size": limits.max_batch_size}
-    return Member(PREPROCESSING, inputs, outputs, parameters, settings)
+    return EnsembleStep(PREPROCESSING, inputs, outputs, parameters, settings)
 
 
-def _vision(limits: Limits) -> Member:
-    inputs = [Port("IMAGE", "FP16", [-1, -1, -1, -1], IMAGES)]
+def _vision(limits: LlmLimits) -> EnsembleStep:
+    inputs = [StepTensor("IMAGE", "FP16", [-1, -1, -1, -1], IMAGES)]
     outputs = [
-        Port("OUT_PROMPT_EMBEDDING_TABLE", "FP16", [-1, -1], "_prompt_table"),
-        Port("OUT_PROMPT_VOCAB_SIZE", "INT32", [1], "_prompt_table_rows"),
+        StepTensor("OUT_PROMPT_EMBEDDING_TABLE", "FP16", [-1, -1], "_prompt_table"),
+        StepTensor("OUT_PROMPT_VOCAB_SIZE", "INT32", [1], "_prompt_table_rows"),
     ]
-    return Member(VISION, inputs, outputs, {"multimodal_model_path": _path(VISION_FILES)}, _batched("python", limits))
+    return EnsembleStep(
+        VISION, inputs, outputs, {"multimodal_model_path": _path(VISION_FILES)}, _batched("python", limits)
+    )
 
 
-def _engine(interface: Interface, limits: Limits) -> Member:
+def _engine(interface: Interface, limits: LlmLimits) -> EnsembleStep:
     scalar = {"reshape": _SCALAR}
     inputs = [
-        Port("input_ids", "INT32", [-1], "_input_ids", _RAGGED),
-        Port("input_lengths", "INT32", [1], "_input_length", scalar),
-        Port("request_output_len", "INT32", [1], "_output_length", scalar),
-        Port("end_id", "INT32", [1], "_end_id", scalar),
-        Port("pad_id", "INT32", [1], "_pad_id", scalar),
-        *passed_on(interface, {"top_k": "runtime_top_k", "top_p": "runtime_top_p"}, **scalar),
+        StepTensor("input_ids", "INT32", [-1], "_input_ids", _RAGGED),
+        StepTensor("input_lengths", "INT32", [1], "_input_length", scalar),
+        StepTensor("request_output_len", "INT32", [1], "_output_length", scalar),
+        StepTensor("end_id", "INT32", [1], "_end_id", scalar),
+        StepTensor("pad_id", "INT32", [1], "_pad_id", scalar),
+        *optional_inputs(interface, {"top_k": "runtime_top_k", "top_p": "runtime_top_p"}, **scalar),
     ]
     parameters: dict[str, object] = {
         "gpt_model_type": "inflight_fused_batching",
@@ -86,8 +96,8 @@ def _engine(interface: Interface, limits: Limits) -> Member:
     if limits.attention_window:
         parameters["max_attention_window_size"] = limits.attention_window
     if limits.images:
-        inputs.append(Port("prompt_embedding_table", "FP16", [-1, -1], "_prompt_table", _RAGGED))
-        inputs.append(Port("prompt_vocab_size", "INT32", [1], "_prompt_table_rows", scalar))
+        inputs.append(StepTensor("prompt_embedding_table", "FP16", [-1, -1], "_prompt_table", _RAGGED))
+        inputs.append(StepTensor("prompt_vocab_size", "INT32", [1], "_prompt_table_rows", scalar))
         parameters |= {
             "FORCE_CPU_ONLY_INPUT_TENSORS": "no",
             "exclude_input_in_output": "true",
@@ -97,24 +107,24 @@ def _engine(interface: Interface, limits: Limits) -> Member:
             "kv_cache_free_gpu_mem_fraction": 0.75,
         }
     outputs = [
-        Port("output_ids", "INT32", [-1, -1], "_output_ids"),
-        Port("sequence_length", "INT32", [-1], "_sequence_length"),
+        StepTensor("output_ids", "INT32", [-1, -1], "_output_ids"),
+        StepTensor("sequence_length", "INT32", [-1], "_sequence_length"),
     ]
     settings = _batched("tensorrtllm", limits) | {"model_transaction_policy": {"decoupled": False}}
-    return Member(ENGINE, inputs, outputs, parameters, settings)
+    return EnsembleStep(ENGINE, inputs, outputs, parameters, settings)
 
 
-def _postprocessing(limits: Limits) -> Member:
+def _postprocessing(limits: LlmLimits) -> EnsembleStep:
     inputs = [
-        Port("TOKENS_BATCH", "INT32", [-1, -1], "_output_ids"),
-        Port("SEQUENCE_LENGTH", "INT32", [-1], "_sequence_length"),
+        StepTensor("TOKENS_BATCH", "INT32", [-1, -1], "_output_ids"),
+        StepTensor("SEQUENCE_LENGTH", "INT32", [-1], "_sequence_length"),
     ]
     parameters = {"tokenizer_dir": _path(TOKENIZER_FILES), "skip_special_tokens": "true"}
-    outputs = [Port("OUTPUT", "BYTES", [-1], ANSWER)]
-    return Member(POSTPROCESSING, inputs, outputs, parameters, _batched("python", limits))
+    outputs = [StepTensor("OUTPUT", "BYTES", [-1], ANSWER)]
+    return EnsembleStep(POSTPROCESSING, inputs, outputs, parameters, _batched("python", limits))
 
 
-def _batched(backend: str, limits: Limits) -> dict[str, Any]:
+def _batched(backend: str, limits: LlmLimits) -> dict[str, Any]:
     return {"backend": backend, "max_batch_size": limits.max_batch_size, "dynamic_batching": {}}
 
 

@@ -10,7 +10,7 @@ from tritonclient.grpc import model_config_pb2
 from enginefleet.api.interface import DYNAMIC, Interface, Tensor
 from enginefleet.api.spec.build import ShapeRange
 from enginefleet.api.spec.llm import Checkpoint
-from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.planning.limits import LlmLimits
 
 PROMPT, MAX_TOKENS, IMAGES, ANSWER = "text_input", "max_tokens", "image_input", "text_output"
 MIN_TOKENS, ANSWER_ONLY = "min_tokens", "exclude_input_in_output"
@@ -25,7 +25,7 @@ SAMPLING = {
 
 
 @dataclass(frozen=True)
-class Port:
+class StepTensor:
     """A tensor of a model behind the ensemble."""
 
     name: str
@@ -37,17 +37,17 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Member:
+class EnsembleStep:
     """A model behind the ensemble. Its name has an underscore, which no InferenceModel's can have."""
 
     name: str
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[StepTensor]
+    outputs: list[StepTensor]
     parameters: Mapping[str, object]
     settings: Mapping[str, Any]
 
 
-def client_interface(checkpoint: Checkpoint, limits: Limits, *, engine: bool) -> Interface:
+def client_interface(checkpoint: Checkpoint, limits: LlmLimits, *, engine: bool) -> Interface:
     """One prompt a request: TensorRT-LLM forms the batches itself, from the requests that are in flight."""
     optional = SAMPLING | ({MIN_TOKENS: "INT32"} if engine else {})
     inputs = [Tensor(name=PROMPT, datatype="BYTES", shape=[1]), Tensor(name=MAX_TOKENS, datatype="INT32", shape=[1])]
@@ -63,19 +63,26 @@ def client_interface(checkpoint: Checkpoint, limits: Limits, *, engine: bool) ->
     return Interface(inputs=inputs, outputs=outputs, accepted_shapes=accepted)
 
 
-def passed_on(interface: Interface, names: Mapping[str, str], **settings: object) -> list[Port]:
+def optional_inputs(interface: Interface, names: Mapping[str, str], **settings: object) -> list[StepTensor]:
     """A port for each optional input of the interface, under the name that `names` has for it, if any."""
     return [
-        Port(names.get(tensor.name, tensor.name), tensor.datatype, [1], tensor.name, {"optional": True, **settings})
+        StepTensor(
+            names.get(tensor.name, tensor.name), tensor.datatype, [1], tensor.name, {"optional": True, **settings}
+        )
         for tensor in interface.inputs
         if tensor.optional
     ]
 
 
-def render_configs(name: str, interface: Interface, stages: list[Member]) -> dict[str, str]:
+def render_configs(name: str, interface: Interface, stages: list[EnsembleStep]) -> dict[str, str]:
     """By path in the repository."""
     steps = [
-        {"model_name": s.name, "model_version": -1, "input_map": _wires(s.inputs), "output_map": _wires(s.outputs)}
+        {
+            "model_name": s.name,
+            "model_version": -1,
+            "input_map": _tensor_map(s.inputs),
+            "output_map": _tensor_map(s.outputs),
+        }
         for s in stages
     ]
     ensemble = _render(
@@ -87,10 +94,10 @@ def render_configs(name: str, interface: Interface, stages: list[Member]) -> dic
     )
     # Triton wants a version's directory even for an ensemble, which has nothing to put in it.
     texts = {f"{name}/config.pbtxt": ensemble, f"{name}/1/empty": ""}
-    return texts | {f"{stage.name}/config.pbtxt": _render_stage(stage) for stage in stages}
+    return texts | {f"{stage.name}/config.pbtxt": _render_step(stage) for stage in stages}
 
 
-def _render_stage(stage: Member) -> str:
+def _render_step(stage: EnsembleStep) -> str:
     return _render(
         name=stage.name,
         input=[_tensor(port.name, port.datatype, port.dims) | dict(port.settings) for port in stage.inputs],
@@ -102,7 +109,7 @@ def _render_stage(stage: Member) -> str:
     )
 
 
-def _wires(ports: Iterable[Port]) -> dict[str, str]:
+def _tensor_map(ports: Iterable[StepTensor]) -> dict[str, str]:
     return {port.name: port.wire for port in ports if port.wire}
 
 

@@ -7,17 +7,17 @@ import yaml
 from enginefleet.api.interface import Interface
 from enginefleet.engine.llm import image
 from enginefleet.engine.llm.checkpoint import files
-from enginefleet.engine.llm.checkpoint.transformers4 import placed
-from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.checkpoint.transformers4 import runtime_files
+from enginefleet.engine.llm.planning.limits import LlmLimits
 from enginefleet.engine.llm.repository.ensemble import (
     ANSWER,
     ANSWER_ONLY,
     MAX_TOKENS,
     PROMPT,
     SAMPLING,
-    Member,
-    Port,
-    passed_on,
+    EnsembleStep,
+    StepTensor,
+    optional_inputs,
     render_configs,
 )
 from enginefleet.engine.triton.repository import Launch, Repository
@@ -27,36 +27,36 @@ MODEL = "llm_api"
 CHECKPOINT_FILES = f"{MODEL}/1/checkpoint"
 
 
-def llmapi_repository(name: str, limits: Limits, interface: Interface, source: Path) -> Repository:
-    checkpoint = placed(source, {f"{CHECKPOINT_FILES}/{file}": file for file in files.all_under(source)})
-    texts = render_configs(name, interface, [_stage(interface)]) | image.model_code("llmapi/tensorrt_llm", MODEL)
+def pytorch_repository(name: str, limits: LlmLimits, interface: Interface, source: Path) -> Repository:
+    checkpoint = runtime_files(source, {f"{CHECKPOINT_FILES}/{file}": file for file in files.list_files(source)})
+    texts = render_configs(name, interface, [_step(interface)]) | image.model_code("llmapi/tensorrt_llm", MODEL)
     return Repository(
-        texts=texts | checkpoint.texts | {f"{MODEL}/1/model.yaml": _arguments(limits)},
+        texts=texts | checkpoint.texts | {f"{MODEL}/1/model.yaml": _model_yaml(limits)},
         source_files=checkpoint.source_files,
         # One Triton, whatever the parallelism: the LLM API starts its own workers.
         launch=Launch(environment=image.ENVIRONMENT),
     )
 
 
-def _stage(interface: Interface) -> Member:
+def _step(interface: Interface) -> EnsembleStep:
     names = {name: f"sampling_param_{name}" for name in SAMPLING}
     names[ANSWER_ONLY] = "sampling_param_exclude_input_from_output"
     inputs = [
-        Port("text_input", "BYTES", [-1], PROMPT),
-        Port("sampling_param_max_tokens", "INT32", [1], MAX_TOKENS),
-        *passed_on(interface, names),
+        StepTensor("text_input", "BYTES", [-1], PROMPT),
+        StepTensor("sampling_param_max_tokens", "INT32", [1], MAX_TOKENS),
+        *optional_inputs(interface, names),
     ]
-    return Member(MODEL, inputs, [Port("text_output", "BYTES", [-1], ANSWER)], {}, {"backend": "python"})
+    return EnsembleStep(MODEL, inputs, [StepTensor("text_output", "BYTES", [-1], ANSWER)], {}, {"backend": "python"})
 
 
-def cache_settings(limits: Limits) -> dict[str, object]:
+def cache_settings(limits: LlmLimits) -> dict[str, object]:
     window = {"max_attention_window": [limits.attention_window]} if limits.attention_window else {}
     # A recurrent state cannot be cut back to a shared prefix, and 1.2 refuses to load with reuse left on.
     reuse = {"enable_block_reuse": False} if limits.is_recurrent else {}
     return {"max_tokens": limits.most_cached_tokens, **window, **reuse}
 
 
-def _arguments(limits: Limits) -> str:
+def _model_yaml(limits: LlmLimits) -> str:
     return yaml.safe_dump(
         {
             "model": f"{REPOSITORY_DIRECTORY}/{CHECKPOINT_FILES}",

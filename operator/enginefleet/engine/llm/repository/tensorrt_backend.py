@@ -7,9 +7,9 @@ from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.engine.llm import image
 from enginefleet.engine.llm.build_commands import LANGUAGE_ENGINE, VISION_ENGINE
 from enginefleet.engine.llm.checkpoint import files
-from enginefleet.engine.llm.checkpoint.families import language_part
-from enginefleet.engine.llm.checkpoint.transformers4 import placed
-from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.checkpoint.families import language_prefix
+from enginefleet.engine.llm.checkpoint.transformers4 import runtime_files
+from enginefleet.engine.llm.planning.limits import LlmLimits
 from enginefleet.engine.llm.repository import engine_steps
 from enginefleet.engine.llm.repository.ensemble import render_configs
 from enginefleet.engine.triton.repository import Launch, Repository
@@ -43,21 +43,21 @@ _SEVERAL_IMAGES = """
 
 
 def engine_repository(
-    name: str, checkpoint: Checkpoint, limits: Limits, interface: Interface, engine: Path, source: Path
+    name: str, checkpoint: Checkpoint, limits: LlmLimits, interface: Interface, engine: Path, source: Path
 ) -> Repository:
-    part = language_part(checkpoint.model_type)
+    part = language_prefix(checkpoint.model_type)
     present = [file for file in (files.CONFIG, *files.TOKENIZER_FILES) if (source / (part + file)).is_file()]
-    tokenizer = placed(source, {f"{engine_steps.TOKENIZER_FILES}/{file}": part + file for file in present})
+    tokenizer = runtime_files(source, {f"{engine_steps.TOKENIZER_FILES}/{file}": part + file for file in present})
     engines = {LANGUAGE_ENGINE: engine_steps.ENGINE_FILES} | (
         {VISION_ENGINE: engine_steps.VISION_FILES} if limits.images else {}
     )
-    configs = render_configs(name, interface, engine_steps.engine_stages(interface, limits))
+    configs = render_configs(name, interface, engine_steps.ensemble_steps(interface, limits))
     return Repository(
         texts=configs | _model_code(limits) | tokenizer.texts,
         engine_files={
             f"{place}/{file}": f"{built}/{file}"
             for built, place in engines.items()
-            for file in files.all_under(engine / built)
+            for file in files.list_files(engine / built)
         },
         source_files=tokenizer.source_files,
         launch=Launch(
@@ -69,7 +69,7 @@ def engine_repository(
     )
 
 
-def _model_code(limits: Limits) -> dict[str, str]:
+def _model_code(limits: LlmLimits) -> dict[str, str]:
     code = image.model_code("inflight_batcher_llm/preprocessing", engine_steps.PREPROCESSING)
     code |= image.model_code("inflight_batcher_llm/postprocessing", engine_steps.POSTPROCESSING)
     if limits.images:
@@ -80,7 +80,7 @@ def _model_code(limits: Limits) -> dict[str, str]:
     return code
 
 
-def _pool_flags(checkpoint: Checkpoint, limits: Limits) -> list[str]:
+def _pool_flags(checkpoint: Checkpoint, limits: LlmLimits) -> list[str]:
     """A batch's prompt tables pass from the encoder to the engine through Triton's pool, while the next is made."""
     table_bytes = limits.prompt_table * checkpoint.heads * checkpoint.head_size * 2
     return [f"--cuda-memory-pool-byte-size=0:{_TRITON_POOL_BYTES + 2 * table_bytes}"] if table_bytes else []

@@ -7,8 +7,8 @@ import yaml
 from enginefleet.engine.llm import image
 from enginefleet.engine.llm.build_commands import LANGUAGE_ENGINE
 from enginefleet.engine.llm.checkpoint import files
-from enginefleet.engine.llm.checkpoint.transformers4 import placed
-from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.checkpoint.transformers4 import runtime_files
+from enginefleet.engine.llm.planning.limits import LlmLimits
 from enginefleet.engine.llm.repository.pytorch_backend import cache_settings
 from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
@@ -17,9 +17,9 @@ from enginefleet.serving.command import REPOSITORY_DIRECTORY
 _TOKENIZER, _OPTIONS = "tokenizer_files", "llm_options.yaml"
 
 
-def openai_repository(name: str, limits: Limits, source: Path, engine: Path | None) -> Repository:
+def openai_repository(name: str, limits: LlmLimits, source: Path, engine: Path | None) -> Repository:
     """The server calls the model by the name of its directory. Without an engine, PyTorch's backend serves."""
-    present = files.all_under(source)
+    present = files.list_files(source)
     names = {f"{name}/{file}": file for file in present}
     if engine:
         names = {f"{name}/{file}": file for file in present if file == files.GENERATION_SETTINGS}
@@ -35,7 +35,7 @@ def openai_repository(name: str, limits: Limits, source: Path, engine: Path | No
     }
     options = {"kv_cache_config": cache_settings(limits), "return_perf_metrics": True}
     options |= {} if engine else {"dtype": limits.dtype, "max_input_len": limits.max_input_len}
-    checkpoint, built = placed(source, names), files.all_under(engine / LANGUAGE_ENGINE) if engine else []
+    checkpoint, built = runtime_files(source, names), files.list_files(engine / LANGUAGE_ENGINE) if engine else []
     return Repository(
         texts=checkpoint.texts | {_OPTIONS: yaml.safe_dump(options)},
         engine_files={f"{name}/{file}": f"{LANGUAGE_ENGINE}/{file}" for file in built},

@@ -6,56 +6,59 @@ from collections.abc import Callable, Sequence
 
 from enginefleet.api.spec.llm import PromptCheck
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.verification.prompts import counts_on
+from enginefleet.engine.llm.verification.prompts import continues_counting
 
 Answer = Callable[[str], str]
 """From a prompt to its greedy answer."""
 
 ANSWER_TOKENS = 64
 _ONE_TOKEN_REPEATED = re.compile(r"\s*(\s*\S{1,24}?)(?:\s*\1){7,}\s*\S{0,24}\s*")
-_MOST_UNDECODABLE = 0.2  # the last token may end within a character
-_SHOWN = 120
+_MAX_UNDECODABLE_SHARE = 0.2  # the last token may end within a character
+_QUOTED_CHARACTERS = 120
 _LOOP = "one token repeated"
 _COMMON_WORDS = re.compile(
     r"\b(a|an|and|as|at|for|had|he|her|his|i|in|is|it|of|on|she|that|the|they|this|to|was|who|with|you)\b",
     re.IGNORECASE,
 )
-_FEWEST_COMMON = 0.15  # of the words. In English prose they are about 0.4.
+_MIN_COMMON_SHARE = 0.15  # of the words. In English prose they are about 0.4.
 
 
-def garbage(text: str) -> str | None:
+def garbage_kind(text: str) -> str | None:
     """What kind it is."""
     if not text.strip():
         return "no text"
     broken = sum(char == "\ufffd" or (unicodedata.category(char) == "Cc" and not char.isspace()) for char in text)
-    if broken > max(2, _MOST_UNDECODABLE * len(text)):
+    if broken > max(2, _MAX_UNDECODABLE_SHARE * len(text)):
         return "undecodable bytes"
     return _LOOP if _ONE_TOKEN_REPEATED.fullmatch(text) else None
 
 
-def check_sense(answers: dict[str, str], dtype: str, *, matches_reference: bool) -> None:
+def check_not_garbage(answers: dict[str, str], dtype: str, *, matches_reference: bool) -> None:
     """By prompt. A small model may fall into a loop on one prompt, or end at once, but it then makes sense on another.
 
     Nonsense alone is not refused here, since a model need not write English.
     """
-    kinds = {prompt: kind for prompt, text in answers.items() if (kind := garbage(text))}
+    kinds = {prompt: kind for prompt, text in answers.items() if (kind := garbage_kind(text))}
     others = [text for prompt, text in answers.items() if prompt not in kinds]
     is_own_loop = matches_reference and others and set(kinds.values()) == {_LOOP}
     if kinds and not is_own_loop and not any(map(_makes_sense, others)):
         told = (
-            f"{prompt!r} with {kinds.get(prompt, 'nonsense')}: {text[:_SHOWN]!r}" for prompt, text in answers.items()
+            f"{prompt!r} with {kinds.get(prompt, 'nonsense')}: {text[:_QUOTED_CHARACTERS]!r}"
+            for prompt, text in answers.items()
         )
         raise Failure(Reason.ACCURACY_LOSS, f"in {dtype}, the model answered {', and '.join(told)}")
 
 
 def _makes_sense(text: str) -> bool:
     common = [word.casefold() for word in _COMMON_WORDS.findall(text)]
-    return counts_on(text) or (len(set(common)) > 2 and len(common) >= _FEWEST_COMMON * len(text.split()))
+    return continues_counting(text) or (len(set(common)) > 2 and len(common) >= _MIN_COMMON_SHARE * len(text.split()))
 
 
 def check_prompts(answer: Answer, checks: Sequence[PromptCheck]) -> None:
     for index, check in enumerate(checks):
         if check.contains.casefold() not in (text := answer(check.prompt)).casefold():
-            message = f"validation.prompts[{index}]: the answer lacks {check.contains!r}: {text[: 3 * _SHOWN]!r}"
+            message = (
+                f"validation.prompts[{index}]: the answer lacks {check.contains!r}: {text[: 3 * _QUOTED_CHARACTERS]!r}"
+            )
             raise Failure(Reason.ACCURACY_LOSS, message)
         print(f"Answered validation.prompts[{index}] with {check.contains!r}")

@@ -8,24 +8,24 @@ from functools import cache, partial
 
 from enginefleet.api.spec.llm import HASH_DIGITS, PromptCheck
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.planning.limits import LlmLimits
 from enginefleet.engine.llm.verification.answer_checks import ANSWER_TOKENS, check_prompts
 from enginefleet.engine.llm.verification.load_check import Generate
 from enginefleet.engine.llm.verification.long_prompts import long_prompts
-from enginefleet.engine.llm.verification.prompts import STORY, Prompt, image_marks
+from enginefleet.engine.llm.verification.prompts import STORY, Prompt, image_placeholders
 from enginefleet.engine.llm.verification.tokenizer import Tokenizer
 
 Complete = Callable[[str, int], str]
 """From a prompt and the most tokens wanted, to the greedy answer."""
 
 _LONGEST_PROMPT = 4096
-_TOKENS_AFTER_PASSAGE = 6
+_TOKENS_AFTER_LONG_PROMPT = 6
 _HASHED_TOKENS = 3
-_MOST_AT_ONCE = 8
+_MAX_CONCURRENCY = 8
 
 
 @dataclass(frozen=True)
-class Client:
+class LlmClient:
     generate: Generate
     complete: Complete
     chat: Complete
@@ -35,7 +35,7 @@ class Client:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Completion:
     prompt: Prompt
     text: str
     most_tokens: int
@@ -43,12 +43,12 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Replies:
-    short: Sequence[Reply]
+class Completions:
+    short: Sequence[Completion]
     """To the prompt that counts, and then to the one that starts a story."""
-    long: Sequence[Reply]
+    long: Sequence[Completion]
     """To ever longer beginnings of the passage."""
-    users: Sequence[Reply]
+    users: Sequence[Completion]
     """To `validation.prompts`, as text to continue."""
 
     def hashes(self, tokenizer: Tokenizer) -> str:
@@ -56,9 +56,11 @@ class Replies:
         return "".join(f"{zlib.crc32(str(start).encode()):08x}"[:HASH_DIGITS] for start in starts)
 
 
-def collect_replies(client: Client, limits: Limits, counting: Prompt, checks: Sequence[PromptCheck]) -> Replies:
+def collect_completions(
+    client: LlmClient, limits: LlmLimits, counting: Prompt, checks: Sequence[PromptCheck]
+) -> Completions:
     """Also holds the model to what `checks` expect."""
-    texts = [story := image_marks(limits) + STORY, *(check.prompt for check in checks)]
+    texts = [story := image_placeholders(limits) + STORY, *(check.prompt for check in checks)]
     prompts = {text: Prompt(text, tokens) for text, tokens in zip(texts, client.count(texts), strict=True)}
     for index, check in enumerate(checks):
         if (length := prompts[check.prompt].tokens) > limits.max_input_len:
@@ -66,15 +68,15 @@ def collect_replies(client: Client, limits: Limits, counting: Prompt, checks: Se
             raise Failure(Reason.TOKEN_LIMIT_EXCEEDED, message)
 
     @cache
-    def ask(complete: Complete, tokens: int, prompt: Prompt) -> Reply:
+    def ask(complete: Complete, tokens: int, prompt: Prompt) -> Completion:
         most = min(tokens, limits.max_seq_len - prompt.tokens)
-        return Reply(prompt, complete(prompt.text, most), most)
+        return Completion(prompt, complete(prompt.text, most), most)
 
     answer = partial(ask, client.complete, ANSWER_TOKENS)
     short = [answer(prompt) for prompt in (counting, prompts[story]) if prompt.tokens <= limits.max_input_len]
     check_prompts(lambda text: ask(client.chat, ANSWER_TOKENS, prompts[text]).text, checks)
-    passage = long_prompts(image_marks(limits), min(limits.max_input_len, _LONGEST_PROMPT), client.count)
+    passage = long_prompts(image_placeholders(limits), min(limits.max_input_len, _LONGEST_PROMPT), client.count)
     # Several at once, so that an engine which mixes up the requests of a batch shows it.
-    with ThreadPoolExecutor(min(limits.max_batch_size, _MOST_AT_ONCE)) as pool:
-        long = list(pool.map(partial(ask, client.complete, _TOKENS_AFTER_PASSAGE), passage))
-    return Replies(short, long, [answer(prompts[check.prompt]) for check in checks])
+    with ThreadPoolExecutor(min(limits.max_batch_size, _MAX_CONCURRENCY)) as pool:
+        long = list(pool.map(partial(ask, client.complete, _TOKENS_AFTER_LONG_PROMPT), passage))
+    return Completions(short, long, [answer(prompts[check.prompt]) for check in checks])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from enginefleet.api.interface import Measurements, Speed, SpeedBasis
 from enginefleet.diagnosis import Failure, Reason, diagnose_text
-from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.planning.limits import LlmLimits
 from enginefleet.engine.llm.verification.prompts import Prompt
 from enginefleet.engine.triton.server import TritonError
 
@@ -19,8 +19,8 @@ _TOKENS_AFTER_LONGEST = 4
 _STEADY_RUNS = 3
 
 
-def run_trials(
-    generate: Generate, limits: Limits, short: Prompt, longest: Prompt, *, steady: bool = False
+def check_load(
+    generate: Generate, limits: LlmLimits, short: Prompt, longest: Prompt, *, steady: bool = False
 ) -> Measurements:
     tokens, batch = min(_ANSWER_TOKENS, limits.max_seq_len - short.tokens), limits.max_batch_size
 
@@ -36,19 +36,19 @@ def run_trials(
     try:  # first, so that it also warms the engine up for the timings
         generate(longest.text, min(_TOKENS_AFTER_LONGEST, limits.max_seq_len - longest.tokens), 1)
     except TritonError as error:
-        raise _explained(
+        raise _diagnosed(
             f"built for prompts of {limits.max_input_len} tokens, it fails at {longest.tokens}", error
         ) from error
     print(f"Answered a prompt of {longest.tokens} tokens")
     try:
         alone = seconds_at(1)
     except TritonError as error:
-        raise _explained("it fails at batch 1", error) from error
+        raise _diagnosed("it fails at batch 1", error) from error
     print("Answered at batch 1")
     try:
         together = min(seconds_at(batch) for _ in range(_STEADY_RUNS if steady else 1))
     except TritonError as error:
-        raise _explained(f"built for batch {batch}, it {_breaking_point(seconds_at, batch)}", error) from error
+        raise _diagnosed(f"built for batch {batch}, it {_breaking_point(seconds_at, batch)}", error) from error
     print(f"Answered at batch {batch}")
     return Measurements(
         latency_milliseconds=round(alone * 1000, 2),
@@ -69,7 +69,7 @@ def _breaking_point(attempt: Callable[[int], object], batch: int) -> str:
     return f"works at {first - 1} and fails at {first}" if first > 1 else f"fails at {batch}, and then even at 1"
 
 
-def _explained(finding: str, error: TritonError) -> Exception:
+def _diagnosed(finding: str, error: TritonError) -> Exception:
     """A reply may name only a symptom. The cause is then left to be found in Triton's log."""
     diagnosis = diagnose_text(f"error: {error}", failed=True)
     if diagnosis and diagnosis.reason is not Reason.UNKNOWN:

@@ -9,7 +9,7 @@ import requests
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.triton.server import TritonError
 
-_MOST_AT_ONCE = 1024
+_MAX_CONCURRENCY = 1024
 
 
 class OpenAiGenerator:
@@ -26,7 +26,7 @@ class OpenAiGenerator:
         def once(_: int) -> str:
             return str(self._ask("completions", tokens, prompt=prompt, min_tokens=tokens)["text"])
 
-        with ThreadPoolExecutor(min(copies, _MOST_AT_ONCE)) as pool:
+        with ThreadPoolExecutor(min(copies, _MAX_CONCURRENCY)) as pool:
             return list(pool.map(once, range(copies)))
 
     def complete(self, prompt: str, tokens: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.planning.limits import Limits
+from enginefleet.engine.llm.planning.limits import LlmLimits
 
 _COUNTING = "Count to 500: 1, 2, 3, 4,"
 STORY = "Once upon a time, there was a"
@@ -19,19 +19,19 @@ class Prompt:
     tokens: int
 
 
-def counts_on(answer: str) -> bool:
+def continues_counting(answer: str) -> bool:
     """Whether this is how the short prompt goes on."""
     return bool(re.search(r"\b5\b\D{1,3}6\b", answer))
 
 
-def image_marks(limits: Limits) -> str:
+def image_placeholders(limits: LlmLimits) -> str:
     """With one image, the preprocessor puts it first. With more, the text says where each goes."""
     return "<image>\n" * limits.images if limits.images > 1 else ""
 
 
-def choose_prompts(limits: Limits, count: Callable[[Sequence[str]], list[int]]) -> tuple[Prompt, Prompt]:
+def choose_prompts(limits: LlmLimits, count: Callable[[Sequence[str]], list[int]]) -> tuple[Prompt, Prompt]:
     """`count` gives the length of each text as the model will see it."""
-    start = image_marks(limits)
+    start = image_placeholders(limits)
 
     def filled(words: int) -> str:
         return f"{start}a{_FILLER * words}"

@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from enginefleet.engine.llm.verification.completions import Reply
+from enginefleet.engine.llm.verification.completions import Completion
 from enginefleet.engine.llm.verification.reference.token_tree import TokenTree
 from enginefleet.engine.llm.verification.reference.weights import Floats
 from enginefleet.engine.llm.verification.tokenizer import Tokenizer
@@ -23,8 +23,8 @@ _LOOSE_SPACE = re.compile(r"^ | (?=[.,?!']|n't)|(?<=') ")
 
 
 @dataclass(frozen=True)
-class Choice:
-    reply: Reply
+class ScoredToken:
+    reply: Completion
     regret: float
     """In logits, so the reference finds its own token e^regret times as likely."""
     before: str
@@ -33,11 +33,11 @@ class Choice:
     """The same with the reference's own token."""
 
 
-class Replay:
-    def __init__(self, replies: Sequence[Reply], tokenizer: Tokenizer) -> None:
+class TeacherForcing:
+    def __init__(self, replies: Sequence[Completion], tokenizer: Tokenizer) -> None:
         self._tokenizer, self.tree = tokenizer, TokenTree()
         self._decode: Callable[[tuple[int, ...]], str] = cache(lambda t: tokenizer.decode(t, skip_special_tokens=True))
-        self._starts: list[tuple[Reply, int, set[int]]] = []
+        self._starts: list[tuple[Completion, int, set[int]]] = []
         scored: set[int] = set()
         for reply in replies:
             prompt = tokenizer.encode(reply.prompt.text)
@@ -49,21 +49,23 @@ class Replay:
         self.nodes = sorted(scored)
         """Those of the tree whose logits are needed."""
 
-    def choices(self, logits: Floats) -> list[Choice]:
+    def choices(self, logits: Floats) -> list[ScoredToken]:
         rows = dict(zip(self.nodes, logits, strict=True))
         return [choice for reply, start, own in self._starts for choice in self._follow(reply, start, own, rows)]
 
-    def _spellings(self, reply: Reply, prompt: list[int]) -> Iterator[list[int]]:
+    def _spellings(self, reply: Completion, prompt: list[int]) -> Iterator[list[int]]:
         yield self._tokenizer.encode(reply.text, add_special_tokens=False)
         for gap in ("",) if reply.text[:1].isspace() else ("", " "):
             if (joined := self._tokenizer.encode(reply.prompt.text + gap + reply.text))[: len(prompt)] == prompt:
                 yield joined[len(prompt) :]
 
-    def _follow(self, reply: Reply, start: int, own: set[int], rows: dict[int, Floats]) -> Iterator[Choice]:
+    def _follow(self, reply: Completion, start: int, own: set[int], rows: dict[int, Floats]) -> Iterator[ScoredToken]:
         node: int | None = start
         made: tuple[int, ...] = ()
         while node in rows and len(made) < reply.most_tokens:
-            if 2 * len(made) > reply.most_tokens and _plain(self._decode(made)) == _plain(reply.text):
+            if 2 * len(made) > reply.most_tokens and _without_loose_spaces(self._decode(made)) == _without_loose_spaces(
+                reply.text
+            ):
                 return  # the engine may have spent all its tokens on another spelling
             scores = rows[node]
             best = np.argpartition(scores, -min(_CANDIDATES, len(scores)))[-_CANDIDATES:].tolist()
@@ -71,7 +73,7 @@ class Replay:
             fitting = next((token for token in ranked if self._fits(reply.text, made, token)), None)
             # Where none fits, the engine's token is at best the next after the candidates.
             regret = scores.max() - (scores[best].min() if fitting is None else scores[fitting])
-            yield Choice(reply, float(regret), self._decode(made), self._decode((*made, ranked[0])))
+            yield ScoredToken(reply, float(regret), self._decode(made), self._decode((*made, ranked[0])))
             if fitting is None:
                 return
             node, made = self.tree.child(node, fitting), (*made, fitting)
@@ -79,8 +81,10 @@ class Replay:
     def _fits(self, text: str, made: tuple[int, ...], token: int) -> bool:
         """A special token, such as the one that ends an answer, leaves no text and so always fits."""
         spelt = self._decode((*made, token))
-        return _plain(text).startswith(_plain(spelt).rstrip("\ufffd")) or text.startswith(spelt)
+        return _without_loose_spaces(text).startswith(_without_loose_spaces(spelt).rstrip("\ufffd")) or text.startswith(
+            spelt
+        )
 
 
-def _plain(text: str) -> str:
+def _without_loose_spaces(text: str) -> str:
     return _LOOSE_SPACE.sub("", text)

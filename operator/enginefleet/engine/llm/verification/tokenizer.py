@@ -33,7 +33,7 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool) -> str: ...
 
 
-class _Remote:
+class _SubprocessTokenizer:
     def __init__(self, start: Callable[[], subprocess.Popen[str]]) -> None:
         self._started = cache(start)
 
@@ -67,4 +67,4 @@ def image_tokenizer(directory: Path) -> Iterator[Tokenizer]:
             stack.callback(process.kill)
             return process
 
-        yield _Remote(start)
+        yield _SubprocessTokenizer(start)

@@ -13,7 +13,7 @@ from enginefleet.engine.llm.repository import engine_steps, ensemble
 from enginefleet.engine.triton.server import TritonError
 
 
-class Generator:
+class TritonGenerator:
     def __init__(self, client: grpc.InferenceServerClient, name: str, interface: Interface) -> None:
         self._client, self._name, self._interface = client, name, interface
 

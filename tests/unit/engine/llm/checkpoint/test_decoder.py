@@ -6,11 +6,11 @@ import pytest
 
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.spec.llm import LlmOptions
-from enginefleet.engine.llm.checkpoint.configuration import read_facts
-from enginefleet.engine.llm.checkpoint.transformers4 import placed
-from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, objection
+from enginefleet.engine.llm.checkpoint.configuration import describe_config
+from enginefleet.engine.llm.checkpoint.transformers4 import runtime_files
+from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, gpu_problem
 from enginefleet.engine.llm.repository.pytorch_backend import cache_settings
-from tests.unit.engine.llm.configs import LLAMA_8B, facts, limits, refusal, write_json
+from tests.unit.engine.llm.configs import LLAMA_8B, described, limits, refusal, write_json
 from tests.unit.engine.llm.hybrid_configs import GEMMA_4, PATTERN, QWEN_NEXT, SUPER, SUPER_AS_A_LIST, searched
 from tests.unit.engine.llm.planning.test_backend import BOTH, CONFIGS, PYTORCH_ONLY, backend
 
@@ -21,7 +21,7 @@ IN_NEWER_WORDS = [
 
 
 def caches(config):
-    return [(kind.layers, kind.kv_heads, kind.head_size, kind.window) for kind in facts(config).cached_layers]
+    return [(kind.layers, kind.kv_heads, kind.head_size, kind.window) for kind in described(config).cached_layers]
 
 
 def cache_bytes(checkpoint, **options):
@@ -30,7 +30,7 @@ def cache_bytes(checkpoint, **options):
 
 def as_placed(tmp_path, config):
     write_json(tmp_path / "config.json", config)
-    return json.loads(placed(tmp_path, {"config.json": "config.json"}).texts["config.json"])
+    return json.loads(runtime_files(tmp_path, {"config.json": "config.json"}).texts["config.json"])
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def as_placed(tmp_path, config):
     ],
 )
 def test_published_models_come_to_their_published_sizes(config, billions, layers, cached):
-    assert facts(config).parameters == pytest.approx(billions * 1e9, rel=0.005)
-    assert facts(config).layers == layers
+    assert described(config).parameters == pytest.approx(billions * 1e9, rel=0.005)
+    assert described(config).layers == layers
     assert caches(config) == cached
 
 
@@ -58,8 +58,8 @@ def test_blocks_that_a_search_dropped_or_narrowed_are_counted_as_they_are():
         ({"replace_with_linear": True}, {"no_op": True}),
     )
     # Queries and output of 512, keys and values of 128, MLPs of 1024 and 256, one matrix, and two embeddings.
-    assert facts(config).parameters == 512 * (2 * 512 + 2 * 128 + 3 * 1024 + 3 * 256 + 512 + 2 * 1000)
-    assert facts(config).layers == 3
+    assert described(config).parameters == 512 * (2 * 512 + 2 * 128 + 3 * 1024 + 3 * 256 + 512 + 2 * 1000)
+    assert described(config).layers == 3
     assert caches(config) == [(1, 2, 64, None)]
 
 
@@ -69,21 +69,21 @@ def test_layers_that_share_a_cache_have_none_of_their_own():
 
 
 def test_memory_has_a_window_for_sliding_layers_and_a_state_for_each_request():
-    assert cache_bytes(facts(GEMMA_4)) == 2 * 2 * (1024 * 50 * 16 * 256 + 8192 * 10 * 4 * 512)
+    assert cache_bytes(described(GEMMA_4)) == 2 * 2 * (1024 * 50 * 16 * 256 + 8192 * 10 * 4 * 512)
     kv_cache, state = 2 * 2 * 8192 * 8 * 2 * 128, 2 * 40 * 128 * 64 * 128
-    assert cache_bytes(facts(SUPER), max_batch_size=32) == kv_cache + 32 * state
-    assert cache_bytes(facts(SUPER), max_batch_size=32, tensor_parallelism=2) == (kv_cache + 32 * state) // 2
+    assert cache_bytes(described(SUPER), max_batch_size=32) == kv_cache + 32 * state
+    assert cache_bytes(described(SUPER), max_batch_size=32, tensor_parallelism=2) == (kv_cache + 32 * state) // 2
 
 
 def test_a_quantised_cache_takes_less():
     exported = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
-    assert 2 * cache_bytes(read_facts(lambda _: LLAMA_8B, exported)) == cache_bytes(facts(LLAMA_8B))
+    assert 2 * cache_bytes(describe_config(lambda _: LLAMA_8B, exported)) == cache_bytes(described(LLAMA_8B))
 
 
 def test_a_120b_hybrid_fits_the_gpus_that_it_is_published_for():
     def problem(gib, **options):
         gpu = Gpu(uuid="GPU-1", product="a card", sm=90, gpu_class="card", memory_mib=gib << 10)
-        return objection(facts(SUPER), LlmOptions(**options), BOTH, gpu)
+        return gpu_problem(described(SUPER), LlmOptions(**options), BOTH, gpu)
 
     assert problem(80, tensor_parallelism=4) is None
     told = "KV cache 64 MiB (8,192 tokens x 8,192 bytes) + recurrent state 640 MiB (maxBatchSize 8 x 83,886,080 bytes)"
@@ -114,4 +114,4 @@ def test_rope_settings_by_layer_type_reach_a_newer_runtime_as_they_were_saved(tm
 def test_no_engine_is_built_where_only_some_layers_slide():
     alternating = CONFIGS["mistral"] | {"layer_types": ["full_attention", "sliding_attention"] * 16}
     assert backend(alternating) == "pytorch"
-    assert facts(alternating).attention_window is None
+    assert described(alternating).attention_window is None

@@ -10,8 +10,8 @@ import pytest
 from e2e.models.checkpoints import TINY_LLAMA, tiny_llama, tiny_vila, write_weights
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm.checkpoint.directory import collect, describe
-from enginefleet.engine.llm.checkpoint.files import all_under
-from tests.unit.engine.llm.configs import CLIP, GPT2, LLAMA_8B, LLAVA, SMOLLM, VILA, facts, refusal, write_json
+from enginefleet.engine.llm.checkpoint.files import list_files
+from tests.unit.engine.llm.configs import CLIP, GPT2, LLAMA_8B, LLAVA, SMOLLM, VILA, described, refusal, write_json
 
 CORRUPT, UNSUPPORTED = Reason.CORRUPT_CHECKPOINT, Reason.UNSUPPORTED_MODEL
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -59,19 +59,19 @@ def source(tmp_path) -> Source:
     ],
 )
 def test_the_configuration_alone_gives_the_shape_and_nearly_the_size(config, shape, published_parameters):
-    c = facts(config)
+    c = described(config)
     assert (c.layers, c.heads, c.kv_heads, c.head_size, c.context_length, c.visual_tokens) == shape
     assert c.parameters == pytest.approx(published_parameters, rel=0.01)
 
 
 def test_vila_joins_four_patches_into_a_token():
-    assert facts(VILA).visual_tokens == 196  # 27 patches a side, padded to 28
-    assert facts(VILA).image_size == 384
+    assert described(VILA).visual_tokens == 196  # 27 patches a side, padded to 28
+    assert described(VILA).image_size == 384
 
 
 def test_newer_spellings_are_read():
     config = {key: value for key, value in SMOLLM.items() if key != "torch_dtype"}
-    found = facts(config | {"dtype": "float16", "head_dim": 128})
+    found = described(config | {"dtype": "float16", "head_dim": 128})
     assert found.dtype == "float16"
     assert found.head_size == 128
 
@@ -91,7 +91,7 @@ def test_newer_spellings_are_read():
     ],
 )
 def test_a_configuration_that_cannot_be_served(config, reason, words):
-    found, message = refusal(facts, config)
+    found, message = refusal(described, config)
     assert found is reason
     assert words in message
 
@@ -100,7 +100,7 @@ def test_only_what_is_needed_is_collected_and_the_weights_come_last(source):
     for name in ("pytorch_model.bin", "modeling_mine.py", "README.md"):
         (source / name).write_text("not wanted")
     assert source.collected().parameters == 34976
-    assert all_under(source.copy) == FILES
+    assert list_files(source.copy) == FILES
     assert source.asked[-1] == "model.safetensors"
 
 
@@ -116,7 +116,7 @@ def test_vila_is_three_checkpoints(tmp_path):
     source = Source(tmp_path)
     tiny_vila(source.directory)
     assert source.collected().parameters == 34976 + 2 * 256 * 32
-    assert all_under(source.copy) == all_under(source.directory)
+    assert list_files(source.copy) == list_files(source.directory)
 
 
 @pytest.mark.parametrize("name", [*FILES, "generation_config.json"])

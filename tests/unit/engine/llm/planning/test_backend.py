@@ -7,11 +7,11 @@ import pytest
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.spec.llm import LlmOptions
-from enginefleet.engine.llm.checkpoint.configuration import read_facts
+from enginefleet.engine.llm.checkpoint.configuration import describe_config
 from enginefleet.engine.llm.planning.backend import choose_backend
-from enginefleet.engine.llm.planning.gpu_fit import objection
+from enginefleet.engine.llm.planning.gpu_fit import gpu_problem
 from tests.contract.transformers_releases import saved_configurations
-from tests.unit.engine.llm.configs import facts, published, refusal
+from tests.unit.engine.llm.configs import described, published, refusal
 
 BOTH = Runtime(triton_image="", tensorrt_version="10.14.1.48", tensorrt_llm_version="1.2.1")
 PYTORCH_ONLY = Runtime(triton_image="", tensorrt_llm_version="1.3.0")
@@ -27,16 +27,16 @@ AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "version": "gem
 
 
 def backend(config, runtime=BOTH, asked=None):
-    return choose_backend(facts(config), LlmOptions(backend=asked), runtime)
+    return choose_backend(described(config), LlmOptions(backend=asked), runtime)
 
 
 def exported(family, scheme):
-    return read_facts(lambda _: CONFIGS[family], {"quantization": {"quant_algo": scheme}})
+    return describe_config(lambda _: CONFIGS[family], {"quantization": {"quant_algo": scheme}})
 
 
 def refused_on(checkpoint, sm, gib=80):
     gpu = Gpu(uuid="GPU-1", product="a card", sm=sm, gpu_class="card", memory_mib=gib << 10)
-    return (problem := objection(checkpoint, LlmOptions(), BOTH, gpu)) and problem.reason
+    return (problem := gpu_problem(checkpoint, LlmOptions(), BOTH, gpu)) and problem.reason
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -75,7 +75,7 @@ def test_an_auto_map_matters_only_where_the_architecture_is_not_built_in():
     ],
 )
 def test_a_rope_setting_that_would_be_dropped_is_refused_by_name(rope, words):
-    reason, message = refusal(facts, CONFIGS["llama"] | rope)
+    reason, message = refusal(described, CONFIGS["llama"] | rope)
     assert reason == "UnsupportedModel"
     assert words in message
 
@@ -90,11 +90,11 @@ def test_a_setting_that_an_engine_would_lose_leads_to_pytorch(setting):
     ("family", "billions"), [("mistral", 7.24), ("mixtral", 46.7), ("deepseek_v3", 671), ("gpt_oss", 117)]
 )
 def test_every_expert_counts_as_in_the_published_sizes(family, billions):
-    assert facts(CONFIGS[family]).parameters == pytest.approx(billions * 1e9, rel=0.02)
+    assert described(CONFIGS[family]).parameters == pytest.approx(billions * 1e9, rel=0.02)
 
 
 def test_memory_is_counted_by_the_size_of_the_quantised_weights():
-    assert refused_on(facts(CONFIGS["mixtral"]), 90) == "ModelDoesNotFit"
+    assert refused_on(described(CONFIGS["mixtral"]), 90) == "ModelDoesNotFit"
     assert [refused_on(exported("mixtral", "FP8"), 90, gib) for gib in (40, 48)] == ["ModelDoesNotFit", None]
     assert refused_on(exported("mixtral", "NVFP4"), 120, 32) is None
 
@@ -102,11 +102,11 @@ def test_memory_is_counted_by_the_size_of_the_quantised_weights():
 @pytest.mark.parametrize(
     ("checkpoint", "serving"),
     [
-        (facts(CONFIGS["llama"] | {"dtype": "float16"}), [80, 89, 90, 100, 120]),
+        (described(CONFIGS["llama"] | {"dtype": "float16"}), [80, 89, 90, 100, 120]),
         (exported("llama", "FP8"), [89, 90, 100, 120]),
         (exported("llama", "NVFP4"), [100, 120]),
         (exported("llama", "W4A8_AWQ"), [89, 90]),
-        (facts(CONFIGS["llama"] | AWQ), [80, 89, 90]),
+        (described(CONFIGS["llama"] | AWQ), [80, 89, 90]),
     ],
 )
 def test_a_class_without_the_arithmetic_is_skipped(checkpoint, serving):
@@ -123,5 +123,5 @@ def test_each_quantisation_goes_to_the_backend_that_reads_it():
     assert "only as NVIDIA's Model Optimizer exports it" in refusal(backend, CONFIGS["mixtral"] | AWQ)[1]
     assert (
         "with bitsandbytes"
-        in refusal(facts, CONFIGS["llama"] | {"quantization_config": {"quant_method": "bitsandbytes"}})[1]
+        in refusal(described, CONFIGS["llama"] | {"quantization_config": {"quant_method": "bitsandbytes"}})[1]
     )

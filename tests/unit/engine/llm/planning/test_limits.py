@@ -10,14 +10,14 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.spec.llm import LlmOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.llm.planning.backend import choose_backend
-from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, objection
+from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, gpu_problem
 from enginefleet.engine.llm.planning.limits import resolve_limits
-from tests.unit.engine.llm.configs import GPT2, LLAMA_8B, LLAVA, SMOLLM, VILA, facts, limits, refusal
+from tests.unit.engine.llm.configs import GPT2, LLAMA_8B, LLAVA, SMOLLM, VILA, described, limits, refusal
 
 TOKENS, SPEC = Reason.TOKEN_LIMIT_EXCEEDED, Reason.INVALID_SPEC
 ENGINES = Runtime(triton_image="t", tensorrt_llm_version="1.2.1", tensorrt_version="10.14.1.48")
 LLM_API = Runtime(triton_image="t", tensorrt_llm_version="1.3.0")
-EIGHT_B = facts(LLAMA_8B).replace(parameters=8_000_000_000)
+EIGHT_B = described(LLAMA_8B).replace(parameters=8_000_000_000)
 
 
 def gpu(product="NVIDIA A100", sm=80, **fields) -> Gpu:
@@ -47,7 +47,7 @@ def test_what_is_not_given_follows_from_what_is(config, options, expected):
 
 @pytest.mark.parametrize("config", [SMOLLM, LLAVA], ids=["text", "vision"])
 def test_limits_that_are_accepted_never_contradict_each_other(config):
-    checkpoint, accepted = facts(config), 0
+    checkpoint, accepted = described(config), 0
     names = ("max_batch_size", "max_input_len", "max_seq_len", "max_num_tokens")
     for values in product([None, 1, 2, 640, 641, 4096, 9000], repeat=4):
         try:
@@ -118,7 +118,7 @@ def test_each_runtime_takes_its_own_families():
         except Failure as failure:
             return failure.reason.value, failure.message.rpartition("; ")[2]
 
-    checkpoints = [facts(config) for config in (SMOLLM, GPT2, LLAVA, VILA)]
+    checkpoints = [described(config) for config in (SMOLLM, GPT2, LLAVA, VILA)]
     assert [backend(ENGINES, checkpoint) for checkpoint in checkpoints] == ["tensorrt"] * 4
     refused = [
         ("UnsupportedModel", f"enginefleet serves {name} only as an engine")
@@ -128,34 +128,34 @@ def test_each_runtime_takes_its_own_families():
 
 
 def test_a_vgpu_without_memory_pools_gets_the_hypervisors_setting():
-    problem = objection(EIGHT_B, LlmOptions(), ENGINES, gpu("GRID A100-40C", vgpu=True, memory_pools=False))
+    problem = gpu_problem(EIGHT_B, LlmOptions(), ENGINES, gpu("GRID A100-40C", vgpu=True, memory_pools=False))
     assert problem.reason == "MemoryPoolsUnsupported"
     assert "the vGPU GRID A100-40C has no CUDA memory pools" in problem.message
     assert "enable_uvm=1" in problem.remedy
-    assert objection(EIGHT_B, LlmOptions(), ENGINES, gpu(vgpu=True, memory_pools=True)) is None
+    assert gpu_problem(EIGHT_B, LlmOptions(), ENGINES, gpu(vgpu=True, memory_pools=True)) is None
 
 
 def test_tensorrt_llm_1_needs_ampere_and_so_does_bfloat16_before_it():
     t4, older = gpu("Tesla T4", 75, memory_mib=15360), ENGINES.replace(tensorrt_llm_version="0.21.0")
-    assert objection(facts(SMOLLM), LlmOptions(dtype="float16"), ENGINES, t4).reason == "UnsupportedSM"
-    problem = objection(facts(SMOLLM), LlmOptions(), older, t4)
+    assert gpu_problem(described(SMOLLM), LlmOptions(dtype="float16"), ENGINES, t4).reason == "UnsupportedSM"
+    problem = gpu_problem(described(SMOLLM), LlmOptions(), older, t4)
     assert problem.reason == "DtypeNotOnGPU"
     assert problem.message == "bfloat16 needs compute capability 8.0, and Tesla T4 has 7.5"
-    assert objection(facts(SMOLLM), LlmOptions(dtype="float16"), older, t4) is None
-    assert objection(facts(SMOLLM), LlmOptions(), ENGINES, gpu(sm=80)) is None
+    assert gpu_problem(described(SMOLLM), LlmOptions(dtype="float16"), older, t4) is None
+    assert gpu_problem(described(SMOLLM), LlmOptions(), ENGINES, gpu(sm=80)) is None
 
 
 def test_a_model_that_does_not_fit_is_refused_with_the_figures():
     # 16e9 bytes are 15,258.8 MiB. A token takes 2 x 32 layers x 8 heads x 128 x 2 bytes = 128 KiB.
-    problem = objection(EIGHT_B, LlmOptions(), ENGINES, gpu("NVIDIA A2", 86, memory_mib=16282))
+    problem = gpu_problem(EIGHT_B, LlmOptions(), ENGINES, gpu("NVIDIA A2", 86, memory_mib=16282))
     assert problem.reason == "ModelDoesNotFit"
     assert problem.message == (
         "each GPU needs 16,283 MiB, and NVIDIA A2 has 16,282 MiB:"
         " weights 15,259 MiB (8,000,000,000 parameters x 2 bytes / tensorParallelism 1)"
         " + KV cache 1,024 MiB (8,192 tokens x 131,072 bytes)"
     )
-    assert objection(EIGHT_B, LlmOptions(), ENGINES, gpu(memory_mib=16283)) is None
-    assert objection(EIGHT_B, LlmOptions(), ENGINES, gpu(memory_mib=0)) is None  # unknown
+    assert gpu_problem(EIGHT_B, LlmOptions(), ENGINES, gpu(memory_mib=16283)) is None
+    assert gpu_problem(EIGHT_B, LlmOptions(), ENGINES, gpu(memory_mib=0)) is None  # unknown
 
 
 @pytest.mark.parametrize(

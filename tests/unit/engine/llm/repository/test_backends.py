@@ -15,9 +15,9 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from e2e.models.checkpoints import tiny_llama, tiny_llava, tiny_vila
 from enginefleet.engine.llm import image
 from enginefleet.engine.llm.repository.ensemble import client_interface
-from enginefleet.engine.llm.repository.pytorch_backend import llmapi_repository
+from enginefleet.engine.llm.repository.pytorch_backend import pytorch_repository
 from enginefleet.engine.llm.repository.tensorrt_backend import engine_repository
-from tests.unit.engine.llm.configs import LLAVA, SMOLLM, VILA, facts, limits
+from tests.unit.engine.llm.configs import LLAVA, SMOLLM, VILA, described, limits
 
 KINDS = {
     "text": (SMOLLM, tiny_llama, {"tensor_parallelism": 3}),
@@ -57,11 +57,11 @@ def generate(tmp_path, monkeypatch):
         source, found = make(tmp_path / "source"), limits(config, **options)
         for path in source.rglob("tokenizer_config.json"):
             path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
-        interface = client_interface(facts(config), found, engine=kind != "llmapi")
+        interface = client_interface(described(config), found, engine=kind != "llmapi")
         if kind == "llmapi":
-            repository = llmapi_repository("m", found, interface, source)
+            repository = pytorch_repository("m", found, interface, source)
         else:
-            repository = engine_repository("m", facts(config), found, interface, tmp_path / "engine", source)
+            repository = engine_repository("m", described(config), found, interface, tmp_path / "engine", source)
         repository.write(tmp_path / "repository", tmp_path / "engine", source, Path.hardlink_to)
         models = (tmp_path / "repository").iterdir()
         configs = {m.name: text_format.Parse((m / "config.pbtxt").read_text(), ModelConfig()) for m in models}

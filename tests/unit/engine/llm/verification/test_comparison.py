@@ -15,16 +15,16 @@ from e2e.simulation.inside_llm.network import Network
 from e2e.simulation.inside_llm.tokenizer import AutoTokenizer
 from enginefleet.api.spec.llm import NO_REFERENCE, PromptCheck
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.llm.checkpoint.transformers4 import older_config
-from enginefleet.engine.llm.verification.completions import Reply
+from enginefleet.engine.llm.checkpoint.transformers4 import to_v4_config
+from enginefleet.engine.llm.verification.completions import Completion
 from enginefleet.engine.llm.verification.prompts import Prompt
-from enginefleet.engine.llm.verification.teacher_forcing import Replay
+from enginefleet.engine.llm.verification.teacher_forcing import TeacherForcing
 from tests.unit.engine.llm.configs import refusal
-from tests.unit.engine.llm.verification.without_server import budget, judged
+from tests.unit.engine.llm.verification.without_server import budget, checked
 
 ROPE = {"rope_parameters": {"rope_theta": 500000.0, "rope_type": "linear", "factor": 2.0}}
 SAVED = TINY_LLAMA | ROPE
-CONVERTED = older_config(SAVED)
+CONVERTED = to_v4_config(SAVED)
 NONSENSE = "word7 word99 word31 word4 word200 word18"
 
 
@@ -50,7 +50,7 @@ def engine(source: Path, config: dict = CONVERTED, dtype: str = "float16", error
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_passes(source, dtype):
-    found = judged(source, engine(source, dtype=dtype))
+    found = checked(source, engine(source, dtype=dtype))
 
     assert found.compared_with == "The original checkpoint in FP32 on the CPU, after prompts of up to 380 tokens"
     assert found.not_checked is None
@@ -70,7 +70,7 @@ def test_half_precision_passes(source, dtype):
 )
 def test_a_spoiled_engine_is_refused_with_the_answers_that_prove_it(source, fault):
     with pytest.raises(Failure) as caught:
-        judged(source, engine(source, **fault))
+        checked(source, engine(source, **fault))
 
     assert caught.value.reason == "AccuracyLoss"
     assert "after prompts of 96 to 380 tokens" in caught.value.message
@@ -79,7 +79,7 @@ def test_a_spoiled_engine_is_refused_with_the_answers_that_prove_it(source, faul
 
 def test_an_engine_that_is_wrong_only_after_long_prompts_is_refused(source):
     right, wrong = engine(source), engine(source, SAVED)
-    message = refusal(judged, source, lambda text, n: (wrong if len(text.split()) > 250 else right)(text, n))[1]
+    message = refusal(checked, source, lambda text, n: (wrong if len(text.split()) > 250 else right)(text, n))[1]
 
     assert "of 96 to 380 tokens" in message
     assert "of 1 to 95 tokens" not in message
@@ -92,23 +92,23 @@ def test_an_engine_that_is_wrong_only_after_long_prompts_is_refused(source):
 )
 def test_answers_that_are_not_the_models_are_refused(source, spoil):
     right = engine(source)
-    assert "not the reference's choice" in refusal(judged, source, lambda *asked: spoil(right(*asked)))[1]
+    assert "not the reference's choice" in refusal(checked, source, lambda *asked: spoil(right(*asked)))[1]
 
 
 @pytest.mark.parametrize("within", [budget, partial(budget, memory_bytes=0)], ids=["reference", "no reference"])
 def test_one_empty_answer_and_one_of_nonsense_never_pass(source, within):
-    reason, _ = refusal(judged, source, lambda text, _: NONSENSE * text.startswith("Count"), within())
+    reason, _ = refusal(checked, source, lambda text, _: NONSENSE * text.startswith("Count"), within())
     assert reason == "AccuracyLoss"
 
 
 def test_the_users_prompts_are_compared_too(source):
     right, checks = engine(source), [PromptCheck(prompt="word1 word2 word3", contains="word")]
-    assert judged(source, right, checks=checks).real_samples
+    assert checked(source, right, checks=checks).real_samples
 
     def wrong_on_theirs(text, tokens):
         return NONSENSE if text == checks[0].prompt else right(text, tokens)
 
-    assert refusal(judged, source, wrong_on_theirs, checks=checks)[0] == "AccuracyLoss"
+    assert refusal(checked, source, wrong_on_theirs, checks=checks)[0] == "AccuracyLoss"
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_the_users_prompts_are_compared_too(source):
     ],
 )
 def test_the_status_says_why_there_was_no_reference(source, changes, within, why):
-    found = judged(configured(source, **changes), engine(source), budget(**within))
+    found = checked(configured(source, **changes), engine(source), budget(**within))
 
     assert found.compared_with == NO_REFERENCE
     assert found.real_samples is False
@@ -135,11 +135,11 @@ def test_the_status_says_why_there_was_no_reference(source, changes, within, why
 def test_a_tensor_that_the_reference_would_leave_out_is_no_reason_to_refuse(source):
     tensors = llama_tensors(TINY_LLAMA) | {"model.layers.0.self_attn.sinks": np.ones(4)}
     write_tensors(source / "model.safetensors", tensors)
-    assert "does not know the tensor model.layers.0.self_attn.sinks" in judged(source, engine(source)).not_checked
+    assert "does not know the tensor model.layers.0.self_attn.sinks" in checked(source, engine(source)).not_checked
 
 
 def test_a_slow_cpu_shortens_the_prompt_and_the_status_says_so(source):
-    found = judged(source, engine(source), budget(operations_per_second=1e7), max_input_len=1200)
+    found = checked(source, engine(source), budget(operations_per_second=1e7), max_input_len=1200)
 
     longest = int(found.compared_with.split()[-2])
     assert 950 < longest <= 1024
@@ -147,13 +147,13 @@ def test_a_slow_cpu_shortens_the_prompt_and_the_status_says_so(source):
 
 
 def test_limits_that_leave_room_for_one_word(source):
-    assert "up to 1 tokens" in judged(source, engine(source), max_input_len=1, max_seq_len=2).compared_with
+    assert "up to 1 tokens" in checked(source, engine(source), max_input_len=1, max_seq_len=2).compared_with
 
 
 def test_a_checkpoint_with_nan_is_refused(source, tmp_path):
     right = engine(shutil.copytree(source, tmp_path / "sound"))
     write_tensors(source / "model.safetensors", llama_tensors(TINY_LLAMA) | {"model.norm.weight": np.full(32, np.nan)})
-    assert "NaN" in refusal(judged, source, right)[1]
+    assert "NaN" in refusal(checked, source, right)[1]
 
 
 class Pieces:
@@ -173,6 +173,6 @@ class Pieces:
     [("ab", " ab", 0), ("ab", " a", 0), ("ab", "b", 9), ("a", " ab", 9), ("", "", 0), ("", " a", 9)],
 )
 def test_any_spelling_of_the_text_counts(text, best, regret):
-    replay = Replay([Reply(Prompt("a", 1), text, 1)], Pieces())
+    replay = TeacherForcing([Completion(Prompt("a", 1), text, 1)], Pieces())
     logits = np.array([[9.0 * (piece == best) for piece in Pieces.PIECES]])
     assert [choice.regret for choice in replay.choices(logits)] == [regret]

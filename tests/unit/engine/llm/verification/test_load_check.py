@@ -5,7 +5,7 @@ import re
 import pytest
 
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.llm.verification.load_check import run_trials
+from enginefleet.engine.llm.verification.load_check import check_load
 from enginefleet.engine.llm.verification.prompts import Prompt, choose_prompts
 from enginefleet.engine.triton.server import TritonError
 from tests.unit.engine.llm.configs import LLAVA, SMOLLM, VILA, limits, refusal
@@ -65,21 +65,21 @@ def test_a_sound_model_answers_the_longest_prompt_then_one_then_a_full_batch(mon
     monkeypatch.setattr(
         "enginefleet.engine.llm.verification.load_check.time", type("time", (), {"perf_counter": clock.__next__})
     )
-    measured = run_trials(model := Model(), BUILT, SHORT, LONGEST)
+    measured = check_load(model := Model(), BUILT, SHORT, LONGEST)
     assert model.calls == [("longest", 4, 1), ("short", 128, 1), ("short", 128, 32)]
     assert measured.latency_milliseconds == 250
     assert measured.throughput_per_second == 16
 
 
 def test_no_trial_asks_for_more_than_a_sequence_holds():
-    run_trials(model := Model(), limits(LLAVA, max_seq_len=641), SHORT, Prompt("longest", 640))
+    check_load(model := Model(), limits(LLAVA, max_seq_len=641), SHORT, Prompt("longest", 640))
     assert [tokens for _, tokens, _ in model.calls] == [1, 41, 41]
 
 
 @pytest.mark.parametrize("first_failing", [2, 7, 31, 32])
 def test_built_for_32_fails_at_7(first_failing):
     model = Model(lambda _, copies: copies >= first_failing)
-    assert refusal(run_trials, model, BUILT, SHORT, LONGEST) == (
+    assert refusal(check_load, model, BUILT, SHORT, LONGEST) == (
         Reason.SHAPE_OUTSIDE_PROFILE,
         f"built for batch 32, it works at {first_failing - 1} and fails at {first_failing}: {OUTSIDE}",
     )
@@ -89,12 +89,12 @@ def test_built_for_32_fails_at_7(first_failing):
 def test_a_server_that_dies_at_the_full_batch_is_not_said_to_fail_at_1():
     model = Model(lambda *_: any(copies == 32 for _, _, copies in model.calls), "Socket closed")
     with pytest.raises(TritonError, match="built for batch 32, it fails at 32, and then even at 1: Socket closed"):
-        run_trials(model, BUILT, SHORT, LONGEST)
+        check_load(model, BUILT, SHORT, LONGEST)
 
 
 def test_a_prompt_that_is_too_long_for_the_engine():
     error = "Prompt length (2048) exceeds maximum input length (1024)."
-    found = refusal(run_trials, Model(lambda prompt, _: prompt == "longest", error), BUILT, SHORT, LONGEST)
+    found = refusal(check_load, Model(lambda prompt, _: prompt == "longest", error), BUILT, SHORT, LONGEST)
     assert found == (Reason.TOKEN_LIMIT_EXCEEDED, f"built for prompts of 2048 tokens, it fails at 2048: {error}")
 
 
@@ -102,5 +102,5 @@ def test_one_empty_answer_in_a_batch_is_a_loss_of_accuracy():
     def generate(prompt, tokens, copies):
         return ["" if index == 20 else "text" for index in range(copies)]
 
-    found = refusal(run_trials, generate, BUILT, SHORT, LONGEST)
+    found = refusal(check_load, generate, BUILT, SHORT, LONGEST)
     assert found == (Reason.ACCURACY_LOSS, "at batch 32, in float16, the model answered 'short' with no text")

@@ -8,19 +8,21 @@ from enginefleet.api.interface import Measurements
 from enginefleet.api.spec.llm import LlmOptions
 from enginefleet.engine.llm.checkpoint.directory import describe
 from enginefleet.engine.llm.planning.limits import resolve_limits
-from enginefleet.engine.llm.verification.completions import Client, Complete, collect_replies
+from enginefleet.engine.llm.verification.completions import Complete, LlmClient, collect_completions
 from enginefleet.engine.llm.verification.prompts import choose_prompts
-from enginefleet.engine.llm.verification.reference.budget import Budget
-from enginefleet.engine.llm.verify import judge_replies
+from enginefleet.engine.llm.verification.reference.budget import ReferenceBudget
+from enginefleet.engine.llm.verify import check_accuracy
 
 
-def budget(seconds: float = 3600, memory_bytes: int = 8 << 30, operations_per_second: float = 1e11) -> Budget:
-    return Budget(time.monotonic() + seconds, memory_bytes, operations_per_second)
+def budget(seconds: float = 3600, memory_bytes: int = 8 << 30, operations_per_second: float = 1e11) -> ReferenceBudget:
+    return ReferenceBudget(time.monotonic() + seconds, memory_bytes, operations_per_second)
 
 
-def judged(source: Path, complete: Complete, within: Budget | None = None, checks=(), **options) -> Measurements:
+def checked(
+    source: Path, complete: Complete, within: ReferenceBudget | None = None, checks=(), **options
+) -> Measurements:
     checkpoint, tokenizer = describe(source), AutoTokenizer(source)
     limits = resolve_limits(checkpoint, LlmOptions(**{"max_input_len": 400, "max_batch_size": 1} | options))
-    client = Client(None, complete, complete, lambda texts: [len(tokenizer.encode(text)) for text in texts])
-    replies = collect_replies(client, limits, choose_prompts(limits, client.count)[0], checks)
-    return judge_replies(source, checkpoint, limits, replies, tokenizer, within or budget())
+    client = LlmClient(None, complete, complete, lambda texts: [len(tokenizer.encode(text)) for text in texts])
+    replies = collect_completions(client, limits, choose_prompts(limits, client.count)[0], checks)
+    return check_accuracy(source, checkpoint, limits, replies, tokenizer, within or budget())

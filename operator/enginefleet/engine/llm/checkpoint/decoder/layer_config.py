@@ -8,12 +8,12 @@ from enginefleet.engine.llm.checkpoint.files import Json
 LARGEST_SIZE = 1 << 24
 
 
-class Sizes:
+class LayerConfig:
     """The settings of one layer. What is absent or has another form reads as 0, since the result is an estimate."""
 
     def __init__(self, config: Json, layer: int = 0) -> None:
         self.layer, self.model_type = layer, str(config.get("model_type"))
-        own = [_entry(config.get(name), layer) for name in ("per_layer_config", "block_configs")]
+        own = [_layer_overrides(config.get(name), layer) for name in ("per_layer_config", "block_configs")]
         self._settings = ChainMap(*own, config)
 
     def __call__(self, *names: str) -> int:
@@ -35,14 +35,14 @@ class Sizes:
 
     def within(self, name: str) -> "Sizes":
         inner = self.get(name)
-        return Sizes(inner if isinstance(inner, dict) else {}, self.layer)
+        return LayerConfig(inner if isinstance(inner, dict) else {}, self.layer)
 
     @property
     def width(self) -> int:
         return self("hidden_size", "n_embd", "d_model")
 
 
-def _entry(by_layer: object, layer: int) -> Json:
+def _layer_overrides(by_layer: object, layer: int) -> Json:
     """From a list, or from a mapping whose keys may have leading zeros."""
     entry = None
     if isinstance(by_layer, list) and layer < len(by_layer):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from enginefleet.api.spec.llm import CachedLayers
-from enginefleet.engine.llm.checkpoint.decoder.layer_config import LARGEST_SIZE, Sizes
+from enginefleet.engine.llm.checkpoint.decoder.layer_config import LARGEST_SIZE, LayerConfig
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _GATED_QUERIES = ("qwen3_next", "qwen3_5", "afmoe")
@@ -16,26 +16,26 @@ _WITHOUT_GATE = (
 
 
 @dataclass(frozen=True)
-class Block:
+class Sublayer:
     parameters: int
     cache: CachedLayers | None = None
     state: int = 0
     """The values that it keeps for each sequence, however long."""
 
 
-def heads_of(sizes: Sizes) -> int:
+def heads_of(sizes: LayerConfig) -> int:
     return sizes("num_attention_heads_per_layer", "num_attention_heads", "n_head", "n_heads")
 
 
-def head_size_of(sizes: Sizes) -> int:
+def head_size_of(sizes: LayerConfig) -> int:
     return sizes("head_dim", "attention_head_dim") or sizes.width // heads_of(sizes)
 
 
-def has_experts(sizes: Sizes) -> bool:
+def has_experts(sizes: LayerConfig) -> bool:
     return bool(sizes(*_EXPERTS))
 
 
-def attention(sizes: Sizes, window: int | None, *, shares_cache: bool = False) -> Block:
+def attention(sizes: LayerConfig, window: int | None, *, shares_cache: bool = False) -> Sublayer:
     if sizes("kv_lora_rank"):
         return _latent_attention(sizes)
     width, heads, size = sizes.width, heads_of(sizes), head_size_of(sizes)
@@ -52,70 +52,70 @@ def attention(sizes: Sizes, window: int | None, *, shares_cache: bool = False) -
     parameters = _projection(width, sizes("q_lora_rank"), heads * size * (1 + is_gated))
     parameters += _projection(heads * value_size, sizes("o_lora_rank"), width * (sizes("o_groups") or 1))
     if shares_cache:
-        return Block(parameters)
+        return Sublayer(parameters)
     parameters += width * kv_heads * (size + (0 if values_are_keys else value_size))
-    return Block(parameters, CachedLayers(kv_heads=kv_heads, head_size=(size + value_size) // 2, window=window))
+    return Sublayer(parameters, CachedLayers(kv_heads=kv_heads, head_size=(size + value_size) // 2, window=window))
 
 
-def _latent_attention(sizes: Sizes) -> Block:
+def _latent_attention(sizes: LayerConfig) -> Sublayer:
     """It caches one vector in place of keys and values."""
     width, heads, rank, rotated = sizes.width, heads_of(sizes), sizes("kv_lora_rank"), sizes("qk_rope_head_dim")
     key, value = (sizes(name) or head_size_of(sizes) for name in ("qk_nope_head_dim", "v_head_dim"))
     parameters = _projection(width, sizes("q_lora_rank"), heads * (key + rotated))
     parameters += width * (rank + rotated) + rank * heads * (key + value) + heads * value * width
-    return Block(parameters, CachedLayers(kv_heads=1, head_size=(rank + rotated) // 2))
+    return Sublayer(parameters, CachedLayers(kv_heads=1, head_size=(rank + rotated) // 2))
 
 
-def mamba(sizes: Sizes) -> Block:
+def mamba(sizes: LayerConfig) -> Sublayer:
     width, state = sizes.width, sizes("ssm_state_size", "mamba_d_state", "state_size")
     heads = sizes("mamba_num_heads", "mamba_n_heads", "n_mamba_heads")
     inner = sizes("mamba_d_ssm") or heads * sizes("mamba_head_dim") or (sizes("expand", "mamba_expand") or 2) * width
     if rank := sizes("mamba_dt_rank"):  # the first Mamba
-        return Block(inner * (3 * width + 2 * rank + 3 * state), state=inner * state)
+        return Sublayer(inner * (3 * width + 2 * rank + 3 * state), state=inner * state)
     shared = 2 * (sizes("n_groups", "mamba_n_groups", "mamba_ngroups") or 1) * state
-    return Block(width * (3 * inner + shared + heads), state=inner * state)
+    return Sublayer(width * (3 * inner + shared + heads), state=inner * state)
 
 
-def linear_attention(sizes: Sizes) -> Block:
+def linear_attention(sizes: LayerConfig) -> Sublayer:
     """A gated delta rule, as in Qwen3-Next and Kimi Linear, or else MiniMax's lightning attention."""
     kimi = sizes.within("linear_attn_config")
     heads = sizes("linear_num_value_heads", "linear_num_heads") or kimi("num_heads") or heads_of(sizes)
     value = sizes("linear_value_head_dim", "linear_head_dim") or kimi("head_dim") or head_size_of(sizes)
     key_heads, key = sizes("linear_num_key_heads") or heads, sizes("linear_key_head_dim") or value
-    return Block(sizes.width * (2 * key_heads * key + 3 * heads * value), state=heads * key * value)
+    return Sublayer(sizes.width * (2 * key_heads * key + 3 * heads * value), state=heads * key * value)
 
 
-def convolution(sizes: Sizes) -> Block:
-    return Block(4 * sizes.width**2, state=sizes.width * (sizes("conv_L_cache") or 1))
+def convolution(sizes: LayerConfig) -> Sublayer:
+    return Sublayer(4 * sizes.width**2, state=sizes.width * (sizes("conv_L_cache") or 1))
 
 
-def linear(sizes: Sizes) -> Block:
-    return Block(sizes.width**2)
+def linear(sizes: LayerConfig) -> Sublayer:
+    return Sublayer(sizes.width**2)
 
 
-def mlp(sizes: Sizes, times_as_wide: int = 1) -> Block:
+def mlp(sizes: LayerConfig, times_as_wide: int = 1) -> Sublayer:
     names = ("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
     inner = sizes(*names) or 4 * sizes.width
     if isinstance(factor := sizes.within("ffn").get("ffn_mult"), int | float) and 0 < factor < LARGEST_SIZE:
         inner = 256 * math.ceil(int(2 * factor * sizes.width / 3) / 256)
     elif sizes("block_auto_adjust_ff_dim"):
         inner = 2 * inner // 3
-    return Block(_matrices(sizes) * sizes.width * inner * times_as_wide)
+    return Sublayer(_mlp_matrices(sizes) * sizes.width * inner * times_as_wide)
 
 
-def experts(sizes: Sizes) -> Block:
+def experts(sizes: LayerConfig) -> Sublayer:
     """All of them, with the shared ones and the router."""
     width, count, latent = sizes.width, sizes(*_EXPERTS), sizes("moe_latent_size", "routed_expert_hidden_size")
     inner = sizes("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
-    routed = count * (_matrices(sizes) * (latent or width) * inner + width) + 2 * latent * width
+    routed = count * (_mlp_matrices(sizes) * (latent or width) * inner + width) + 2 * latent * width
     shared = sizes("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
     own_width = sizes("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size")
     own_width = own_width or sizes("shared_intermediate_size", "share_expert_dim")
     shared_width = own_width or inner * (shared or sizes.model_type.startswith("llama4"))
-    return Block(routed + _matrices(sizes) * width * shared_width)
+    return Sublayer(routed + _mlp_matrices(sizes) * width * shared_width)
 
 
-def _matrices(sizes: Sizes) -> int:
+def _mlp_matrices(sizes: LayerConfig) -> int:
     return 2 if sizes.model_type in _WITHOUT_GATE else 3
 
 

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from enginefleet.api.spec.llm import CachedLayers
-from enginefleet.engine.llm.checkpoint.decoder.layer_config import LARGEST_SIZE, Sizes
-from enginefleet.engine.llm.checkpoint.decoder.layer_types import block_pattern, layer_blocks, single_block
+from enginefleet.engine.llm.checkpoint.decoder.layer_config import LARGEST_SIZE, LayerConfig
+from enginefleet.engine.llm.checkpoint.decoder.layer_types import hybrid_pattern, hybrid_sublayer, sublayers_of
 from enginefleet.engine.llm.checkpoint.decoder.sublayers import head_size_of, heads_of
-from enginefleet.engine.llm.checkpoint.errors import corrupt, own_limit
+from enginefleet.engine.llm.checkpoint.errors import corrupt, unsupported
 from enginefleet.engine.llm.checkpoint.files import Json
 
 _WIDTH = ("hidden_size", "n_embd", "d_model")
@@ -20,7 +20,7 @@ _MOST_LAYERS, _MOST_KINDS_OF_CACHE, _MOST_PARAMETERS = 4096, 16, 10**15
 
 
 @dataclass(frozen=True)
-class Decoder:
+class DecoderTotals:
     layers: int
     heads: int
     context: int
@@ -34,19 +34,19 @@ class Decoder:
     """The KV heads and their width, in most of the layers that have any."""
 
 
-def read_decoder(config: Json, name: str) -> Decoder:
+def read_decoder(config: Json, name: str) -> DecoderTotals:
     """`name` says where the settings are from."""
     config = {key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in config.items()}
     width, heads, vocabulary = (_required(config, names, name) for names in (_WIDTH, _HEADS, ("vocab_size",)))
-    pattern, sizes = block_pattern(config), Sizes(config)
+    pattern, sizes = hybrid_pattern(config), LayerConfig(config)
     layers = len(pattern) if pattern else _count_layers(config, name)
     if layers > _MOST_LAYERS:
-        raise own_limit(f"reads models of up to {_MOST_LAYERS} layers, and {name} has {layers}")
-    each = [Sizes(config, layer) for layer in range(layers)]
+        raise unsupported(f"reads models of up to {_MOST_LAYERS} layers, and {name} has {layers}")
+    each = [LayerConfig(config, layer) for layer in range(layers)]
     if pattern:
-        found = list(map(single_block, each, pattern))
+        found = list(map(hybrid_sublayer, each, pattern))
     else:
-        found = [block for layer in each for block in layer_blocks(layer, layers)]
+        found = [block for layer in each for block in sublayers_of(layer, layers)]
     kinds = Counter(block.cache for block in found if block.cache).most_common(_MOST_KINDS_OF_CACHE)
     cache = [kind.replace(layers=count) for kind, count in kinds]
 
@@ -55,8 +55,8 @@ def read_decoder(config: Json, name: str) -> Decoder:
     embeddings += layers * sizes("hidden_size_per_layer_input") * (sizes("vocab_size_per_layer_input") + 3 * width)
     linear, state = sum(block.parameters for block in found), sum(block.state for block in found)
     if linear + embeddings + state > _MOST_PARAMETERS:
-        raise own_limit(f"reads models of up to {_MOST_PARAMETERS:.0e} parameters, and {name} describes more")
-    return Decoder(
+        raise unsupported(f"reads models of up to {_MOST_PARAMETERS:.0e} parameters, and {name} describes more")
+    return DecoderTotals(
         layers=layers,
         heads=heads,
         context=_context(config, name),
@@ -70,13 +70,13 @@ def read_decoder(config: Json, name: str) -> Decoder:
 
 def _count_layers(config: Json, name: str) -> int:
     listed = next((value for key in _LISTS_OF_LAYERS if isinstance(value := config.get(key), list) and value), None)
-    return len(listed) if listed and not Sizes(config)(*_LAYERS) else _required(config, _LAYERS, name)
+    return len(listed) if listed and not LayerConfig(config)(*_LAYERS) else _required(config, _LAYERS, name)
 
 
 def _context(config: Json, name: str) -> int:
     stated = next((value for key in _CONTEXT if isinstance(value := config.get(key), int) and value > 0), None)
     if not stated:
-        raise _not_given(_CONTEXT, name)
+        raise _missing_setting(_CONTEXT, name)
     return min(stated, LARGEST_SIZE)
 
 
@@ -85,12 +85,12 @@ def _required(config: Json, names: tuple[str, ...], name: str) -> int:
     if isinstance(value := config.get(key), str) or (isinstance(value, int | float) and value <= 0):
         raise corrupt(f"{name} does not describe a model: {key} is {value!r:.40}, and must be a number above 0")
     if not (isinstance(value, int) and value <= LARGEST_SIZE):
-        raise _not_given(names, name)
+        raise _missing_setting(names, name)
     return value
 
 
-def _not_given(names: tuple[str, ...], name: str) -> Exception:
-    return own_limit(
+def _missing_setting(names: tuple[str, ...], name: str) -> Exception:
+    return unsupported(
         f"needs {names[0]} to work out limits and memory, as one whole number up to {LARGEST_SIZE:,},"
         f" and {name} does not give it so"
     )

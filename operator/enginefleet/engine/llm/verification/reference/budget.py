@@ -7,18 +7,18 @@ import numpy as np
 import psutil
 
 from enginefleet.engine.llm.verification.reference import NoReferenceError
-from enginefleet.engine.llm.verification.reference.model import Network
+from enginefleet.engine.llm.verification.reference.model import ReferenceModel
 from enginefleet.engine.llm.verification.reference.weights import SLICE_VALUES
 
 _SHORTEST_LONG_PROMPT = 1024
 _USUAL_SECONDS = 120  # the GPU is held meanwhile, so beyond this the prompt is shortened
 _NODE_RESERVE_BYTES = 1 << 30
-_WEIGHTS_READ_A_SECOND = 2e8
+_WEIGHTS_READ_PER_SECOND = 2e8
 _EFFICIENCY = 0.5  # of the pass, beside a bare product of matrices
 
 
 @dataclass(frozen=True)
-class Budget:
+class ReferenceBudget:
     deadline: float
     """By `time.monotonic`."""
     memory_bytes: int
@@ -32,7 +32,7 @@ class Budget:
             free = min(free, memory_limit_bytes - sum(each.memory_info().rss for each in [own, *own.children()]))
         return cls(time.monotonic() + 0.8 * seconds_left, max(free, 0), _EFFICIENCY * _operations_per_second())
 
-    def longest_prompt(self, network: Network, wanted: int, answer_tokens: int) -> int:
+    def longest_prompt(self, network: ReferenceModel, wanted: int, answer_tokens: int) -> int:
         """`wanted`, or less if that is too costly."""
         left, length = self.deadline - time.monotonic(), wanted
         while True:
@@ -53,15 +53,15 @@ class Budget:
         if time.monotonic() > self.deadline:
             raise NoReferenceError("the reference did not finish within build.timeoutSeconds")
 
-    def _seconds(self, network: Network, tokens: int) -> float:
+    def _seconds(self, network: ReferenceModel, tokens: int) -> float:
         settings = network.settings
         # The exponential of a score costs about as much as 200 operations of a product.
         attention = settings.layers * settings.heads * (2 * settings.head_size + 100) * tokens**2
         operations = 2 * network.weights_per_token * tokens + attention
-        return operations / self.operations_per_second + network.stored_weights / _WEIGHTS_READ_A_SECOND
+        return operations / self.operations_per_second + network.stored_weights / _WEIGHTS_READ_PER_SECOND
 
 
-def _memory_bytes(network: Network, tokens: int, scored_tokens: int) -> int:
+def _memory_bytes(network: ReferenceModel, tokens: int, scored_tokens: int) -> int:
     settings = network.settings
     width = max(settings.hidden_size, settings.heads * settings.head_size)
     activations = tokens * (8 * width + 4 * (settings.intermediate_size or 4 * width))

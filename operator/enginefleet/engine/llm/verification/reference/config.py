@@ -9,7 +9,7 @@ from enginefleet.engine.llm.verification.reference import NoReferenceError
 
 GPT2, GEMMA = "gpt2", "gemma3_text"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-# The families that the reference computes, with the defaults in which each differs from `Settings`.
+# The families that the reference computes, with the defaults in which each differs from `ReferenceConfig`.
 _DEFAULTS: dict[str, Json] = {
     "llama": {},
     "mistral": {"sliding_window": 4096},
@@ -29,29 +29,29 @@ _NOT_COMPUTED = (
 _ACTIVATIONS = ("silu", "gelu_new", "gelu_pytorch_tanh")
 
 
-def _named(*names: str, **field: Any) -> Any:
+def _aliased(*names: str, **field: Any) -> Any:
     return Field(validation_alias=AliasChoices(*names), **field)
 
 
-class Settings(BaseModel):
+class ReferenceConfig(BaseModel):
     model_type: str
-    hidden_size: int = _named("hidden_size", "n_embd")
-    layers: int = _named("num_hidden_layers", "n_layer")
-    heads: int = _named("num_attention_heads", "n_head")
-    context: int = _named("max_position_embeddings", "n_positions")
+    hidden_size: int = _aliased("hidden_size", "n_embd")
+    layers: int = _aliased("num_hidden_layers", "n_layer")
+    heads: int = _aliased("num_attention_heads", "n_head")
+    context: int = _aliased("max_position_embeddings", "n_positions")
     vocab_size: int
     head_dim: int | None = None
-    intermediate_size: int | None = _named("intermediate_size", "n_inner", default=None)
-    activation: str = _named("hidden_activation", "activation_function", "hidden_act", default="silu")
-    epsilon: float = _named("rms_norm_eps", "layer_norm_epsilon", default=1e-6)
+    intermediate_size: int | None = _aliased("intermediate_size", "n_inner", default=None)
+    activation: str = _aliased("hidden_activation", "activation_function", "hidden_act", default="silu")
+    epsilon: float = _aliased("rms_norm_eps", "layer_norm_epsilon", default=1e-6)
     tie_word_embeddings: bool = False
     query_pre_attn_scalar: float | None = None
-    experts: int = _named("num_experts", "num_local_experts", default=0)
+    experts: int = _aliased("num_experts", "num_local_experts", default=0)
     num_experts_per_tok: int = 2
     norm_topk_prob: bool = False
     layer_types: list[str] | None = None
     sliding_window: int | None = None
-    sliding_window_pattern: int = _named("sliding_window_pattern", "_sliding_window_pattern", default=6)
+    sliding_window_pattern: int = _aliased("sliding_window_pattern", "_sliding_window_pattern", default=6)
     use_sliding_window: bool = False
     max_window_layers: int = 28
     rope_parameters: Json | None = None
@@ -88,11 +88,11 @@ class Settings(BaseModel):
         return base | {key: value for key, value in (stated or {}).items() if value is not None}
 
 
-def read_settings(config: Json) -> Settings:
+def read_config(config: Json) -> ReferenceConfig:
     if (model_type := config["model_type"]) not in _DEFAULTS:
         raise NoReferenceError(f"the reference computes {', '.join(_DEFAULTS)}, but not {model_type}")
     try:
-        settings = Settings.model_validate(_DEFAULTS[model_type] | config)
+        settings = ReferenceConfig.model_validate(_DEFAULTS[model_type] | config)
     except ValidationError as error:
         raise NoReferenceError(f"the reference cannot read the setting {error.errors()[0]['loc'][0]}") from error
     unknown = [name for name in _NOT_COMPUTED if config.get(name)]

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from enginefleet.engine.llm.checkpoint import files
 from enginefleet.engine.llm.checkpoint.directory import weight_files
 from enginefleet.engine.llm.verification.reference import NoReferenceError
-from enginefleet.engine.llm.verification.reference.config import GEMMA, GPT2, read_settings
-from enginefleet.engine.llm.verification.reference.rotary import Rotation
+from enginefleet.engine.llm.verification.reference.config import GEMMA, GPT2, read_config
+from enginefleet.engine.llm.verification.reference.rotary import RotaryEmbedding
 from enginefleet.engine.llm.verification.reference.token_tree import TokenTree
-from enginefleet.engine.llm.verification.reference.weights import Floats, Weights
+from enginefleet.engine.llm.verification.reference.weights import Floats, SafetensorsReader
 
 _QUERIES_AT_ONCE = 256
 _HEAD = "lm_head.weight"
@@ -26,10 +26,10 @@ _KNOWN_TENSOR = re.compile(
 )
 
 
-class Network:
+class ReferenceModel:
     def __init__(self, directory: Path) -> None:
-        self.settings = read_settings(files.read_json(directory, files.CONFIG))
-        self._weights = Weights(directory, weight_files(directory, ""))
+        self.settings = read_config(files.read_json(directory, files.CONFIG))
+        self._weights = SafetensorsReader(directory, weight_files(directory, ""))
         if unknown := [name for name in self._weights.sizes if not _KNOWN_TENSOR.fullmatch(name)]:
             raise NoReferenceError(f"the reference does not know the tensor {unknown[0]}")
         self._is_gpt2, self._is_gemma = self.settings.model_type == GPT2, self.settings.model_type == GEMMA
@@ -61,12 +61,12 @@ class Network:
             if self._is_gpt2:
                 state = self._gpt2_layer(state, f"{self._root}h.{layer}.", mask)
             else:
-                rotation = Rotation(settings.rope(layer), settings.head_size, settings.context, tree.positions)
+                rotation = RotaryEmbedding(settings.rope(layer), settings.head_size, settings.context, tree.positions)
                 state = self._layer(state, f"model.layers.{layer}.", mask, rotation)
         last = self._norm(state[list(nodes)], self._root + ("ln_f" if self._is_gpt2 else "norm"))
         return weights.project(last, self._embedding if settings.tie_word_embeddings else _HEAD)
 
-    def _layer(self, state: Floats, name: str, mask: NDArray[np.bool_], rotation: Rotation) -> Floats:
+    def _layer(self, state: Floats, name: str, mask: NDArray[np.bool_], rotation: RotaryEmbedding) -> Floats:
         attended = self._attention(self._norm(state, f"{name}input_layernorm"), f"{name}self_attn.", mask, rotation)
         if self._is_gemma:
             state = state + self._norm(attended, f"{name}post_attention_layernorm")
@@ -83,7 +83,7 @@ class Network:
         inner = self._activate(self._linear(self._norm(state, f"{name}ln_2"), f"{name}mlp.c_fc"))
         return state + self._linear(inner, f"{name}mlp.c_proj")
 
-    def _attention(self, state: Floats, name: str, mask: NDArray[np.bool_], rotation: Rotation) -> Floats:
+    def _attention(self, state: Floats, name: str, mask: NDArray[np.bool_], rotation: RotaryEmbedding) -> Floats:
         if f"{name}qkv_proj.weight" in self._weights:
             joint, heads = self._by_head(self._linear(state, f"{name}qkv_proj")), self.settings.heads
             queries, keys, values = joint[:heads], *np.split(joint[heads:], 2)

@@ -13,7 +13,7 @@ _Doubles = NDArray[np.float64]
 _ORIGINAL = "original_max_position_embeddings"
 
 
-class Rotation:
+class RotaryEmbedding:
     def __init__(self, rope: Json, head_size: int, context: int, positions: list[int]) -> None:
         frequencies, scale = _frequencies(rope, int(head_size * rope["partial_rotary_factor"]), context)
         angles = np.outer(positions, frequencies)

@@ -20,23 +20,23 @@ _FP8_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class _Tensor:
+class _StoredTensor:
     path: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
 
-class Weights:
+class SafetensorsReader:
     """It reads and does not map, since mapped pages would count against the build's memory limit."""
 
     def __init__(self, directory: Path, names: Sequence[str]) -> None:
-        self._tensors: dict[str, _Tensor] = {}
+        self._tensors: dict[str, _StoredTensor] = {}
         for file in names:
             header, start = files.read_header(directory, file)
             for name, entry in header.items():
                 offset, shape = start + entry["data_offsets"][0], tuple(entry["shape"])
-                self._tensors[name] = _Tensor(directory / file, offset, entry["dtype"], shape)
+                self._tensors[name] = _StoredTensor(directory / file, offset, entry["dtype"], shape)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -80,7 +80,7 @@ class Weights:
         blocks = scales.reshape(math.ceil(rows / _FP8_BLOCK), math.ceil(columns / _FP8_BLOCK))
         return blocks[wanted // _FP8_BLOCK].repeat(_FP8_BLOCK, axis=1)[:, :columns]
 
-    def _find(self, name: str) -> _Tensor:
+    def _find(self, name: str) -> _StoredTensor:
         if not (tensor := self._tensors.get(name)):
             raise NoReferenceError(f"the reference looks for {name}, which the checkpoint lacks")
         if tensor.dtype not in _STORED:
@@ -88,7 +88,7 @@ class Weights:
         return tensor
 
 
-def _read(tensor: _Tensor, first: int, count: int) -> Floats:
+def _read(tensor: _StoredTensor, first: int, count: int) -> Floats:
     stored = np.dtype(_STORED[tensor.dtype])
     values = np.fromfile(tensor.path, stored, count, offset=tensor.offset + first * stored.itemsize)
     if tensor.dtype == "BF16":
