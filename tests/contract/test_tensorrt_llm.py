@@ -92,7 +92,7 @@ def test_rope_types_and_keys_are_those_that_it_reads():
     assert {*rope.READ_KEYS, "rope_theta", "partial_rotary_factor"} <= read
 
 
-def test_architectures_and_quantisations_are_its_own():
+def test_architectures_and_quantizations_are_its_own():
     models = " ".join(path.read_text() for path in SOURCE.glob("_torch/models/*.py"))
     assert PYTORCH_ARCHITECTURES.issubset(re.findall(r"""register_auto_model\(\s*["'](\w+)""", models))
     by_name = {name for name, scheme in SCHEMES.items() if scheme.backend == "pytorch" and not scheme.is_newer} - {

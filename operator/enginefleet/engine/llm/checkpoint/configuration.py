@@ -104,9 +104,9 @@ def describe_config(
     if vision:
         _check_vision_language(text, visual_tokens, vision)
     language = read_decoder(text, name)
-    quantisation = read_quantization(kind.quantization_config or text.get("quantization_config"), exported, by_layer)
+    quantization = read_quantization(kind.quantization_config or text.get("quantization_config"), exported, by_layer)
     # In mixed precision the largest matrices have the fewest bits.
-    bits = min((scheme.bits for scheme in schemes_in(quantisation.name).values()), default=None)
+    bits = min((scheme.bits for scheme in schemes_in(quantization.name).values()), default=None)
     linear, other = language.linear_parameters, language.embedding_parameters + _tower_parameters(vision, kind)
     kv_heads, head_size = language.cached_shape
     is_uniform = language.cache == [CachedLayers(layers=language.layers, kv_heads=kv_heads, head_size=head_size)]
@@ -123,13 +123,13 @@ def describe_config(
         image_size=vision.image_size if vision else 0,
         architecture=next(iter(kind.architectures or []), None),
         has_own_code=bool(kind.auto_map) or None,
-        quantization=quantisation.name,
+        quantization=quantization.name,
         weight_bytes=int(linear * bits / 8) + 2 * other if bits else None,
         attention_window=_common_window(language.cache) if text.get("model_type") == "mistral" else None,
         not_for_engines=_setting_lost_in_engine(text) if model_type in ENGINE_FAMILIES else None,
-        needs_newer_runtime=quantisation.newer_form,
+        needs_newer_runtime=quantization.newer_form,
         kv_cache=None if is_uniform else language.cache,
-        kv_cache_bits=quantisation.cache_bits,
+        kv_cache_bits=quantization.cache_bits,
         recurrent_state=language.state or None,
     )
 
@@ -137,7 +137,7 @@ def describe_config(
 def _dtype(text: Json) -> Dtype:
     if (name := str(text.get("dtype") or text.get("torch_dtype") or "auto").removeprefix("torch.")) not in _DTYPES:
         raise unsupported(
-            f"serves weights in float16, bfloat16 and float32, or quantised, and the weights are {name:.40}"
+            f"serves weights in float16, bfloat16 and float32, or quantized, and the weights are {name:.40}"
         )
     return _DTYPES[name]
 

@@ -91,7 +91,7 @@ def _check_settings(directory: Path, part: str) -> None:
         if (directory / (part + name)).is_file():
             files.read_json(directory, part + name)
     if part and (directory / (name := part + files.QUANTIZATION)).is_file():
-        raise unsupported(f"does not serve a checkpoint of which one part is quantised, as {name} shows")
+        raise unsupported(f"does not serve a checkpoint of which one part is quantized, as {name} shows")
 
 
 def read_optional(directory: Path, name: str) -> files.Json | None:

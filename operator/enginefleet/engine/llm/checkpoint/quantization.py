@@ -1,4 +1,4 @@
-"""The quantised checkpoints that we serve, and the GPUs that have their arithmetic. Pure."""
+"""The quantized checkpoints that we serve, and the GPUs that have their arithmetic. Pure."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ _MODEL_OPTIMIZER, _MIXED, _SEPARATOR = "modelopt", "MIXED_PRECISION", "+"
 @dataclass(frozen=True)
 class QuantizationConfig:
     schemes: frozenset[str] = frozenset()
-    """Several in a checkpoint of mixed precision, and none where only the KV cache is quantised."""
+    """Several in a checkpoint of mixed precision, and none where only the KV cache is quantized."""
     cache_bits: int | None = None
     newer_form: str | None = None
     """Set where only TensorRT-LLM 1.3 reads the way in which it is saved."""
@@ -79,9 +79,9 @@ def read_quantization(stated: Json | None, exported: Json | None, by_layer: Json
             found = _read_quantization_config(stated, by_layer)
     except (LookupError, TypeError, AttributeError) as error:
         what = f"they have no {error}" if isinstance(error, KeyError) else "they have a form that it does not know"
-        raise unsupported(f"cannot read the settings of the checkpoint's quantisation: {what}") from error
+        raise unsupported(f"cannot read the settings of the checkpoint's quantization: {what}") from error
     if unknown := sorted(found.schemes - SCHEMES.keys()):
-        raise unsupported(f"serves only {', '.join(SCHEMES)}, and the checkpoint is quantised with {unknown[0]:.80}")
+        raise unsupported(f"serves only {', '.join(SCHEMES)}, and the checkpoint is quantized with {unknown[0]:.80}")
     newer = next((name for name in sorted(found.schemes) if SCHEMES[name].is_newer), found.newer_form)
     return QuantizationConfig(found.schemes, found.cache_bits, newer)
 

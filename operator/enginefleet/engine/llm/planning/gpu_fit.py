@@ -75,7 +75,7 @@ def _kv_cache(checkpoint: Checkpoint, limits: LlmLimits) -> Counter[int]:
     """By the number of tokens that layers keep, the bytes of one token in those layers."""
     cache, bits = Counter[int](), checkpoint.kv_cache_bits or 8 * _BYTES[limits.dtype]
     for kind in checkpoint.cached_layers:
-        cache[limits.fewest_tokens_within(kind.window)] += _values_per_token(kind, limits) * bits // 8
+        cache[limits.min_cached_tokens_within(kind.window)] += _values_per_token(kind, limits) * bits // 8
     return cache
 
 

@@ -38,16 +38,16 @@ class LlmLimits:
         return self.encoder_batch * self.visual_tokens
 
     @property
-    def most_cached_tokens(self) -> int:
+    def max_cached_tokens(self) -> int:
         """A full batch of the longest sequences. A larger KV cache would only take memory from others."""
         return self.max_batch_size * math.ceil(self.max_seq_len / _KV_BLOCK_TOKENS) * _KV_BLOCK_TOKENS
 
     @property
-    def fewest_cached_tokens(self) -> int:
+    def min_cached_tokens(self) -> int:
         """The longest sequence alone, or a full batch of short ones. Beyond that, requests wait their turn."""
-        return self.fewest_tokens_within(None)
+        return self.min_cached_tokens_within(None)
 
-    def fewest_tokens_within(self, window: int | None) -> int:
+    def min_cached_tokens_within(self, window: int | None) -> int:
         longest = min(self.max_seq_len, window or self.max_seq_len)
         return max(longest, self.max_batch_size * min(self.images * self.visual_tokens + _KV_BLOCK_TOKENS, longest))
 

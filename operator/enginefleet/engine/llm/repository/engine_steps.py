@@ -89,7 +89,7 @@ def _engine(interface: Interface, limits: LlmLimits) -> EnsembleStep:
         "gpt_model_type": "inflight_fused_batching",
         "gpt_model_path": _path(ENGINE_FILES),
         "batch_scheduler_policy": "guaranteed_no_evict",
-        "max_tokens_in_paged_kv_cache": min(limits.most_cached_tokens, 2**31 - 1),
+        "max_tokens_in_paged_kv_cache": min(limits.max_cached_tokens, 2**31 - 1),
         # For guided decoding, which is off. The backend refuses to load if they are absent.
         **dict.fromkeys(("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend"), ""),
     }

@@ -53,7 +53,7 @@ def cache_settings(limits: LlmLimits) -> dict[str, object]:
     window = {"max_attention_window": [limits.attention_window]} if limits.attention_window else {}
     # A recurrent state cannot be cut back to a shared prefix, and 1.2 refuses to load with reuse left on.
     reuse = {"enable_block_reuse": False} if limits.is_recurrent else {}
-    return {"max_tokens": limits.most_cached_tokens, **window, **reuse}
+    return {"max_tokens": limits.max_cached_tokens, **window, **reuse}
 
 
 def _model_yaml(limits: LlmLimits) -> str:

@@ -33,7 +33,7 @@ def compare_with_reference(
     if not all(name.startswith(_FP8) for name in schemes_in(checkpoint.quantization)):
         raise NoReferenceError(f"the reference does not read weights in {checkpoint.quantization}")
     network, wanted = ReferenceModel(source), max(reply.prompt.tokens for reply in replies)
-    longest = budget.longest_prompt(network, wanted, sum(reply.most_tokens for reply in replies))
+    longest = budget.longest_prompt(network, wanted, sum(reply.max_tokens for reply in replies))
     affordable = [reply for reply in replies if reply.prompt.tokens <= longest]
     replay = TeacherForcing(affordable, tokenizer)
     try:

@@ -38,7 +38,7 @@ class LlmClient:
 class Completion:
     prompt: Prompt
     text: str
-    most_tokens: int
+    max_tokens: int
     """What was asked for. With fewer, the model chose to end."""
 
 

@@ -43,7 +43,7 @@ class TeacherForcing:
             prompt = tokenizer.encode(reply.prompt.text)
             start, own = self.tree.add(prompt)[-1], set()
             for spelling in self._spellings(reply, prompt):
-                scored.update(self.tree.add(prompt + spelling[: reply.most_tokens - 1])[len(prompt) - 1 :])
+                scored.update(self.tree.add(prompt + spelling[: reply.max_tokens - 1])[len(prompt) - 1 :])
                 own.update(spelling)
             self._starts.append((reply, start, own))
         self.nodes = sorted(scored)
@@ -62,8 +62,8 @@ class TeacherForcing:
     def _follow(self, reply: Completion, start: int, own: set[int], rows: dict[int, Floats]) -> Iterator[ScoredToken]:
         node: int | None = start
         made: tuple[int, ...] = ()
-        while node in rows and len(made) < reply.most_tokens:
-            if 2 * len(made) > reply.most_tokens and _without_loose_spaces(self._decode(made)) == _without_loose_spaces(
+        while node in rows and len(made) < reply.max_tokens:
+            if 2 * len(made) > reply.max_tokens and _without_loose_spaces(self._decode(made)) == _without_loose_spaces(
                 reply.text
             ):
                 return  # the engine may have spent all its tokens on another spelling

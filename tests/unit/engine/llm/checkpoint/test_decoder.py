@@ -75,7 +75,7 @@ def test_memory_has_a_window_for_sliding_layers_and_a_state_for_each_request():
     assert cache_bytes(described(SUPER), max_batch_size=32, tensor_parallelism=2) == (kv_cache + 32 * state) // 2
 
 
-def test_a_quantised_cache_takes_less():
+def test_a_quantized_cache_takes_less():
     exported = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
     assert 2 * cache_bytes(describe_config(lambda _: LLAMA_8B, exported)) == cache_bytes(described(LLAMA_8B))
 

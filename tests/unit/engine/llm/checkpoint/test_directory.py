@@ -79,7 +79,7 @@ def test_newer_spellings_are_read():
 @pytest.mark.parametrize(
     ("config", "reason", "words"),
     [
-        (SMOLLM | {"quantization_config": {"quant_method": "awq"}}, UNSUPPORTED, "quantised with awq"),
+        (SMOLLM | {"quantization_config": {"quant_method": "awq"}}, UNSUPPORTED, "quantized with awq"),
         (SMOLLM | {"architectures": ["BertModel"]}, UNSUPPORTED, "['BertModel'] of config.json name no text gen"),
         (SMOLLM | {"torch_dtype": "int8"}, UNSUPPORTED, "the weights are int8"),
         (LLAVA | {"text_config": {"model_type": "qwen2"}}, UNSUPPORTED, "inside is of type qwen2"),
@@ -197,7 +197,7 @@ def test_pickled_weights_are_never_fetched(source, indexed):
     [
         ("config.json", None, Reason.SOURCE_NOT_FOUND, "there is no config.json"),
         ("config.json", TINY_LLAMA | {"hidden_size": "wide"}, CORRUPT, "hidden_size"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT8"}}, UNSUPPORTED, "is quantised with INT8"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT8"}}, UNSUPPORTED, "is quantized with INT8"),
         ("config.json", TINY_LLAMA | {"rope_parameters": {"rope_type": "new"}}, UNSUPPORTED, "rope type 'new'"),
         ("tokenizer.json", None, CORRUPT, "it needs tokenizer.json, or tokenizer.model, or vocab.json with merges.txt"),
     ],

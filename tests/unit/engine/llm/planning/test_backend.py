@@ -93,7 +93,7 @@ def test_every_expert_counts_as_in_the_published_sizes(family, billions):
     assert described(CONFIGS[family]).parameters == pytest.approx(billions * 1e9, rel=0.02)
 
 
-def test_memory_is_counted_by_the_size_of_the_quantised_weights():
+def test_memory_is_counted_by_the_size_of_the_quantized_weights():
     assert refused_on(described(CONFIGS["mixtral"]), 90) == "ModelDoesNotFit"
     assert [refused_on(exported("mixtral", "FP8"), 90, gib) for gib in (40, 48)] == ["ModelDoesNotFit", None]
     assert refused_on(exported("mixtral", "NVFP4"), 120, 32) is None
@@ -113,7 +113,7 @@ def test_a_class_without_the_arithmetic_is_skipped(checkpoint, serving):
     assert [sm for sm in (75, 80, 89, 90, 100, 120) if not refused_on(checkpoint, sm)] == serving
 
 
-def test_each_quantisation_goes_to_the_backend_that_reads_it():
+def test_each_quantization_goes_to_the_backend_that_reads_it():
     assert (
         backend(CONFIGS["qwen2"] | AWQ)
         == backend(CONFIGS["llama"] | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
