@@ -1,1 +1,1 @@
-"""From an ONNX file to a verified plan. Knows nothing of Kubernetes."""
+"""Builds TensorRT engines from models, and verifies them on a local Triton. It knows nothing of Kubernetes."""

@@ -1,4 +1,4 @@
-"""Which compilers a builder image has."""
+"""Reports the versions of TensorRT, TensorRT-LLM and CUDA in the builder image that this runs in."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from enginefleet.engine.tensorrt.bindings import llm_tensorrt_version, matching_
 
 
 def describe_image() -> dict[str, Any]:
-    """Loads TensorRT, and exits if the image is broken, so it is for a process of its own."""
+    """Returns the versions. It loads TensorRT and exits if the image is broken, so run it in a subprocess."""
     if not shutil.which("tritonserver"):
         sys.exit("error: this image has no tritonserver on its PATH")
     if llm_version := image.installed("tensorrt_llm"):

@@ -1,4 +1,4 @@
-"""How a build or verification child starts and ends."""
+"""The entry point that every build and verification subprocess shares: it reads the task and reports a failure."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 
 
 class StepFailure(Schema):
-    """What a child leaves in FAILURE_FILE when it knows the cause itself. Otherwise the cause is in its log."""
+    """The content of FAILURE_FILE, written when a step knows why it failed. Otherwise the cause is in its log."""
 
     reason: Reason
     message: str
@@ -24,7 +24,11 @@ class StepFailure(Schema):
 
 
 def run_task(step: Callable[[Task, Path], None], explained_by_log: type[Exception]) -> None:
-    # If the container runs out of memory, the kernel should take this process and leave the agent.
+    """Runs a step on the task from standard input, and exits.
+
+    `explained_by_log` is the exception whose cause TensorRT or Triton has already logged.
+    """
+    # If the container runs out of memory, the kernel should kill this process and not the agent.
     Path("/proc/self/oom_score_adj").write_text("1000")
     ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     try:
@@ -32,11 +36,11 @@ def run_task(step: Callable[[Task, Path], None], explained_by_log: type[Exceptio
     except Failure as failure:
         message = " ".join(failure.message.encode(errors="replace").decode().split())
         line = f"enginefleet: {failure.reason}: {message}"
-        verdict = StepFailure(reason=failure.reason, message=message, evidence=list(failure.evidence) or [line])
+        result = StepFailure(reason=failure.reason, message=message, evidence=list(failure.evidence) or [line])
         with suppress(OSError):
-            Path(FAILURE_FILE).write_text(verdict.model_dump_json(), encoding="utf-8")
+            Path(FAILURE_FILE).write_text(result.model_dump_json(), encoding="utf-8")
         sys.exit(line)
     except explained_by_log as error:
         sys.exit(f"error: {error}")
     sys.stdout.flush()
-    os._exit(0)  # the GPU is held for as long as the libraries take to unload
+    os._exit(0)  # a normal exit would hold the GPU until the libraries have unloaded

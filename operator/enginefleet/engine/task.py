@@ -1,4 +1,4 @@
-"""What the agent and its unprivileged child processes tell each other."""
+"""The task that the agent gives to a build or verification subprocess, and the files that it gets back."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,43 +20,44 @@ DECISIONS_FILE = "decisions.json"
 TIMING_CACHE_FILE = "timing.cache"
 VERIFIED_FILE = "verified.json"
 SUBJECT_FILE = "subject.txt"
-PLANS_DIRECTORY = "plans"  # of a repository, in ENGINE_DIRECTORY
+PLANS_DIRECTORY = "plans"  # in ENGINE_DIRECTORY, for a model repository
 PROGRESS_PREFIX = "progress: "
 
 
 class Task(Schema):
-    """Read from standard input. The child writes its results into its working directory.
+    """The input of a step, read from standard input. The step writes its results into its working directory.
 
-    A build leaves plain files under ENGINE_DIRECTORY, BUILT_FILE among them, and may update TIMING_CACHE_FILE.
-    A verification leaves VERIFIED_FILE. While SUBJECT_FILE exists, it names the part that a failure concerns.
+    A build leaves plain files under ENGINE_DIRECTORY, BUILT_FILE among them, and may update TIMING_CACHE_FILE. A
+    verification leaves VERIFIED_FILE. While SUBJECT_FILE exists, it names the model that a failure concerns.
     """
 
     model: str
     revision: Revision
     source: Path
     samples: Path | None = None
-    """The directory that holds SAMPLES_FILE, where that is not `source`."""
+    """The directory that holds SAMPLES_FILE, if that is not `source`."""
     graph_file: str = MODEL_FILE
     """The ONNX file, within `source`."""
     fixed_shapes: dict[str, list[int]] = {}
-    """Inputs whose dynamic axes a config.pbtxt fixes, wholly or in part."""
+    """The shapes of the inputs whose dynamic axes a config.pbtxt fixes, wholly or in part."""
     plan_keys: dict[str, str] = {}
-    """A repository's, on this GPU's class."""
+    """For a model repository, the key of the plan of each `MODEL/VERSION` on this GPU class."""
     earlier_plans: dict[str, Path] = {}
-    """Those that an earlier engine has, by key."""
+    """The plans of an earlier engine that can be reused, by key."""
     engine: Path | None = None
     """The ENGINE_DIRECTORY to verify."""
     published: EngineOptions | None = None
-    """The model's own options, where `revision` has other profiles for this GPU's class."""
+    """The model's own options, if `revision` has different profiles for this GPU class."""
     verbose: bool = False
     steady: bool = False
-    """Whether timing the engine may take seconds."""
+    """Whether to time the engine for seconds, for a steady figure, instead of briefly."""
     timeout_seconds: int = 3600
     memory_limit_bytes: int | None = None
-    """The limits at which the agent kills the child, so that it can leave out work that would pass them."""
+    """The agent kills the step at this limit or at the timeout, so the step can skip work that would exceed them."""
 
     @classmethod
     def on_class(cls, gpu_class: str, model: str, revision: Revision, source: Path) -> Self:
+        """Returns the task for one GPU class, with that class's overrides applied."""
         own = revision.for_class(gpu_class)
         published = revision.engine if own.engine.profiles != revision.engine.profiles else None
         return cls(
@@ -80,37 +81,39 @@ class Network(Schema):
 
 
 class Decisions(Schema):
-    """What was made of the graph before it was compiled. Stored with the plan, which is held to these ever after."""
+    """What `prepare` decided about the graph. It is stored with the plan, and every verification uses it."""
 
     profiles: list[dict[str, ShapeRange]]
     derived_inputs: list[str] = []
     """The inputs whose shapes the manifest left open."""
     between: list[dict[str, list[int]]] = []
-    """Shapes inside the profiles, odd where the graph allows it, that keep what the graph demands of its axes."""
+    """Valid shapes inside the profiles, with odd sizes where the graph allows them."""
     fp32_nodes: list[str] = []
     """The nodes that an FP16 conversion left in FP32."""
     loud_rows: dict[str, list[int]] = {}
-    """For each input that indexes an embedding table: the rows that lead to the largest values, loudest first."""
+    """For each input that indexes an embedding table, the rows that lead to the largest activations, worst first."""
     why_rows_mix: str | None = None
-    """Absent where the graph shows that no row of a batch affects another."""
+    """Why one row of a batch may affect another, or None if the graph shows that none does."""
 
 
 class BuildResult(Schema):
+    """The content of BUILT_FILE: how long the build took, and the GPU memory that its plan needs."""
+
     build_seconds: float
     weights_bytes: int = 0
     shares_weights: bool = True
-    """Triton loads a plan that has a dynamic axis once for each instance."""
+    """Whether instances share the weights. Triton loads a plan with a dynamic axis once for each instance."""
     instance_bytes: int = 0
     """The GPU memory for each instance's activations, inputs and outputs at the largest shapes."""
     plans: dict[str, "Built"] = {}
-    """A repository's, by key."""
+    """For a model repository, the result for each of its plans, by key."""
 
     def gpu_bytes(self, instances: int) -> int:
-        """Of one plan, beyond a CUDA context. 0 where the compiler did not say."""
+        """Returns the GPU memory of one plan, beyond a CUDA context. It is 0 if the compiler did not say."""
         return self.weights_bytes * (1 if self.shares_weights else instances) + instances * self.instance_bytes
 
     def needed_bytes(self, revision: Revision, plan_keys: Mapping[str, str]) -> int:
-        """The same for all that a pod loads: each served version of a repository's models has its own instances."""
+        """Returns the GPU memory of all plans that a pod loads. Each served version has its own instances."""
         if not self.plans:
             return self.gpu_bytes(revision.most_instances)
         instances = {member.name: member.instances or 1 for member in revision.members or []}
@@ -118,6 +121,8 @@ class BuildResult(Schema):
 
 
 class VerificationResult(Schema):
+    """The content of VERIFIED_FILE: the repository to publish, its interface, and what was measured."""
+
     repository: Repository
     interface: Interface
     measurements: Measurements
@@ -129,6 +134,7 @@ def stored_build(task: Task) -> BuildResult:
 
 
 def report_progress(fraction: float, phase: str) -> None:
+    """Prints a line that the agent reads back with `parse_progress`."""
     print(f"{PROGRESS_PREFIX}{int(fraction * 100)} {phase}", flush=True)
 
 

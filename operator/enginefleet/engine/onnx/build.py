@@ -1,4 +1,7 @@
-"""The build child: `python -m enginefleet.engine.onnx.build`. One process, one GPU, one plan."""
+"""The build step of an ONNX model, run as a subprocess: `python -m enginefleet.engine.onnx.build`.
+
+It prepares the graph and compiles one TensorRT plan, on the one GPU that is visible.
+"""
 
 import ctypes
 import time

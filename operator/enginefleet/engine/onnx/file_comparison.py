@@ -1,4 +1,4 @@
-"""The accuracy gate on a CPU, with a second ONNX file in the engine's place. For `enginefleet compare`."""
+"""Runs the accuracy check on a CPU, with a second ONNX file in the engine's place, for `enginefleet compare`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,6 +34,8 @@ _FATAL = 4
 
 @dataclass(frozen=True)
 class FileComparison:
+    """The result of comparing two files. `outputs` and `descriptions` are by output name."""
+
     measurements: Measurements
     outputs: dict[str, OutputStats]
     descriptions: dict[str, str]
@@ -46,28 +48,30 @@ class _RequestError(Failure):
 
 
 def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | None) -> FileComparison:
-    """Raises where the two cannot be compared at all."""
+    """Checks `other` as if it were an engine of `original`. Raises only if the two cannot be compared at all."""
     onnxruntime.set_default_logger_severity(_FATAL)  # what matters comes back as an exception
-    with _about(original):
+    with _naming_file(original):
         inputs, graph = check_onnx_file(original), read_inlined(original)
-    with _about(other):
-        second = read_inlined(other)
-        check_external_data(second, other.parent)
-        warnings = _check_interface(inputs, graph, second) + _why_not_built(other)
-        in_fp16, rounding = has_type(second, onnx.TensorProto.FLOAT16), quantized_graph(other, second)
-        engine = _Engine(other, [value.name for value in graph.graph.output], in_fp16)
+    with _naming_file(other):
+        other_graph = read_inlined(other)
+        check_external_data(other_graph, other.parent)
+        warnings = _check_interface(inputs, graph, other_graph) + _why_not_built(other)
+        in_fp16, quantized = has_type(other_graph, onnx.TensorProto.FLOAT16), quantized_graph(other, other_graph)
+        engine = _FileAsEngine(other, [value.name for value in graph.graph.output], in_fp16)
     check_samples(inputs, spec.validation)
     from_file = read_sample_file(samples, inputs, f"the file {samples}") if samples else []
     sampler = Sampler(graph, inputs, spec.validation.samples, from_file)
-    with _about(original), analyse(original, spec.build) as analysis:
-        reference = _loaded(lambda: reference_for(original, quantized_graph(original, graph)))
+    with _naming_file(original), analyse(original, spec.build) as analysis:
+        reference = _load(lambda: reference_for(original, quantized_graph(original, graph)))
         decisions = decide(analysis, spec.build)
         if in_fp16:
             decisions = decisions.replace(loud_rows=measure(analysis, decisions).loud_rows)
 
-    tolerance = spec.validation.max_relative_error or max(default_tolerance(m, spec.build) for m in (graph, second))
+    tolerance = spec.validation.max_relative_error or max(
+        default_tolerance(m, spec.build) for m in (graph, other_graph)
+    )
     in_fp16 = in_fp16 or computes_in_fp16(graph, spec.build)
-    comparison = OutputComparator(original, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
+    comparator = OutputComparator(original, graph, tolerance, in_fp16=in_fp16, quantized=quantized)
     outputs = [Tensor(name=value.name, datatype="", shape=[DYNAMIC]) for value in graph.graph.output]
     interface = describe_interface(
         Network(inputs=inputs, outputs=outputs),
@@ -77,34 +81,36 @@ def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | 
     )
 
     def trace(request: Arrays, output: str) -> str:
-        """Tensors are matched by name, which says something only of a converted copy."""
-        if in_fp16 and not rounding:
+        """Matches tensors by name, which is meaningful only for an FP16 copy of the same graph."""
+        if in_fp16 and not quantized:
             with suppress(Exception):  # the verdict stands without its explanation
                 found = first_wrong_tensor(original, other, request, output, tolerance)
                 return "" if found == ON_THE_CPU_IT_IS_RIGHT else found
         return ""
 
     failures: dict[str, Failure] = {}
-    gate = AccuracyCheck(
-        engine.infer, reference, sampler, comparison, decisions, interface, trace, _RequestError, failures
+    check = AccuracyCheck(
+        engine.infer, reference, sampler, comparator, decisions, interface, trace, _RequestError, failures
     )
     try:
-        gate.run(takes_any_shape=True)
+        check.run(takes_any_shape=True)
     except Failure as failure:
         if failure.reason is not Reason.ACCURACY_LOSS:
             raise
         failures[""] = failure
     return FileComparison(
-        gate.measurements(), comparison.figures, comparison.descriptions(), [*failures.values()], warnings
+        check.measurements(), comparator.stats, comparator.descriptions(), [*failures.values()], warnings
     )
 
 
-class _Engine:
+class _FileAsEngine:
+    """The second file on ONNX Runtime, with FP16 results rounded as a GPU would round them."""
+
     def __init__(self, path: Path, outputs: Sequence[str], in_fp16: bool) -> None:
         self._path, self._outputs, edited = path, outputs, None
         if in_fp16:
             round_every_result(edited := read_inlined(path))
-        self._reference = _loaded(lambda: OnnxRuntimeSession(path, edited, optimize=not in_fp16))
+        self._reference = _load(lambda: OnnxRuntimeSession(path, edited, optimize=not in_fp16))
 
     def infer(self, inputs: Arrays) -> Arrays:
         try:
@@ -116,8 +122,8 @@ class _Engine:
         return {name: answer[name] for name in self._outputs}
 
 
-def _loaded(load: Callable[[], OnnxRuntimeSession]) -> OnnxRuntimeSession:
-    """The gate's own remedy, to compare nothing, is of no use here."""
+def _load(load: Callable[[], OnnxRuntimeSession]) -> OnnxRuntimeSession:
+    """Loads a session. A failure omits the usual advice to turn the comparison off, which is of no use here."""
     try:
         return load()
     except Failure as failure:
@@ -126,7 +132,7 @@ def _loaded(load: Callable[[], OnnxRuntimeSession]) -> OnnxRuntimeSession:
 
 
 @contextmanager
-def _about(path: Path) -> Iterator[None]:
+def _naming_file(path: Path) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
@@ -134,7 +140,7 @@ def _about(path: Path) -> Iterator[None]:
 
 
 def _check_interface(inputs: Sequence[Tensor], original: onnx.ModelProto, other: onnx.ModelProto) -> list[str]:
-    """Raises unless it takes the original's requests and has its outputs. Returns the lesser differences."""
+    """Raises unless `other` takes the original's requests and has its outputs. Returns warnings for the rest."""
     ours, theirs = {t.name: t for t in inputs}, {t.name: t for t in graph_inputs(other)}
     if ours.keys() != theirs.keys():
         raise Failure(Reason.INVALID_GRAPH, f"its inputs are {list(theirs)}, but the original's are {list(ours)}")
@@ -157,6 +163,7 @@ def _check_interface(inputs: Sequence[Tensor], original: onnx.ModelProto, other:
 
 
 def _why_not_built(path: Path) -> list[str]:
+    """Returns a warning if a cluster would refuse to build this file."""
     try:
         check_onnx_file(path)
     except Failure as failure:

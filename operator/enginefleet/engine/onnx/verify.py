@@ -1,6 +1,7 @@
-"""The verification child: `python -m enginefleet.engine.onnx.verify`.
+"""The verification step of an ONNX model, run as a subprocess: `python -m enginefleet.engine.onnx.verify`.
 
-It tests the plan, the generated configuration and this node's GPU in one step, through Triton itself.
+It serves the plan from a local Triton, so the plan, its generated config.pbtxt and this node's GPU are tested together.
+It then runs the accuracy check, and measures speed and GPU memory.
 """
 
 from contextlib import suppress
@@ -46,10 +47,11 @@ from enginefleet.engine.triton.timing import averaged, measure
 
 
 def verify(task: Task, directory: Path) -> None:
-    (directory / VERIFIED_FILE).write_text(verified_plan(task, directory).model_dump_json(by_alias=True))
+    (directory / VERIFIED_FILE).write_text(verify_plan(task, directory).model_dump_json(by_alias=True))
 
 
-def verified_plan(task: Task, directory: Path) -> VerificationResult:
+def verify_plan(task: Task, directory: Path) -> VerificationResult:
+    """Raises unless the plan passes. Returns the repository, interface and measurements to publish."""
     assert task.engine is not None
     revision, validation, source = task.revision, task.revision.validation, task.graph
     network = Network.model_validate_json((task.engine / NETWORK_FILE).read_bytes())
@@ -60,10 +62,10 @@ def verified_plan(task: Task, directory: Path) -> VerificationResult:
     graph = read_inlined(source)
     sampler = Sampler(graph, network.inputs, validation.samples, from_file)
     tolerance = validation.max_relative_error or default_tolerance(graph, revision.engine)
-    in_fp16, rounding = computes_in_fp16(graph, revision.engine), quantized_graph(source, graph)
-    comparison = OutputComparator(source, graph, tolerance, in_fp16=in_fp16, rounding=rounding)
+    in_fp16, quantized = computes_in_fp16(graph, revision.engine), quantized_graph(source, graph)
+    comparator = OutputComparator(source, graph, tolerance, in_fp16=in_fp16, quantized=quantized)
     del graph
-    reference = reference_for(source, rounding) if validation.compare_outputs else None
+    reference = reference_for(source, quantized) if validation.compare_outputs else None
 
     @cache
     def rows_agree() -> bool:
@@ -72,11 +74,11 @@ def verified_plan(task: Task, directory: Path) -> VerificationResult:
 
     agree = rows_agree if reference else None
     interface = describe_interface(network, decisions, revision.triton, agree)
-    told = interface
+    reported = interface
     if published := published_decisions(task, directory):
-        told = as_published(interface, describe_interface(network, published, revision.triton, agree))
+        reported = as_published(interface, describe_interface(network, published, revision.triton, agree))
     if interface.joining and interface.joining.reason:
-        print(f"Triton will not join requests: {interface.joining.reason}")
+        print(f"Dynamic batching is off: {interface.joining.reason}")
     check_preferred_batches(interface.max_batch_size, revision.triton)
     by_profile = shapes_by_profile(interface, decisions.between, partial(_graph_takes, reference, sampler, interface))
     repository = Repository(
@@ -85,31 +87,34 @@ def verified_plan(task: Task, directory: Path) -> VerificationResult:
         launch=Launch(largest_request_bytes=largest_json_bytes([interface])),
     )
 
-    instances, footprint = revision.triton.instance_count, GpuMemoryMeter()
+    instances, memory_meter = revision.triton.instance_count, GpuMemoryMeter()
     dispatch = TritonDispatch(by_profile, cuda_graph_shapes(interface, revision.triton), instances)
     with serve(repository, task, directory) as client:
         model = ServedModel(client, task.model, interface)
-        trace = partial(_trace, task, directory, comparison.most_rounding if rounding else tolerance)
-        gate = AccuracyCheck(
-            model.infer, reference, sampler, comparison, decisions, interface, trace, TritonError, dispatch=dispatch
+        trace = partial(_trace, task, directory, comparator.max_quantization_error if quantized else tolerance)
+        check = AccuracyCheck(
+            model.infer, reference, sampler, comparator, decisions, interface, trace, TritonError, dispatch=dispatch
         )
-        style, timings = gate.run(), []
+        style, timings = check.run(), []
         for shapes in timed_shapes(interface, decisions.between, revision.triton):
             request = partial(model.infer, sampler.at(shapes, style))
             items = next(iter(shapes.values()))[0] if interface.max_batch_size else 1
-            timings.append(measure(request, model.work, items, instances, steady=task.steady))
-        footprint.at_peak()
+            timings.append(measure(request, model.compute_stats, items, instances, steady=task.steady))
+        memory_meter.record_peak()
 
-    # The gate may have left out the largest shapes, or some instances.
+    # The check may have skipped the largest shapes or some instances, so the compiler's estimate counts too.
     expected = stored_build(task).gpu_bytes(instances)
-    found = gate.measurements().model_dump(exclude_none=True)
-    measurements = averaged(timings).replace(**found, memory_mib=footprint.needed_mib(expected))
-    told = told.replace(comparisons=comparison.descriptions())
-    return VerificationResult(repository=repository, interface=told, measurements=measurements)
+    found = check.measurements().model_dump(exclude_none=True)
+    measurements = averaged(timings).replace(**found, memory_mib=memory_meter.needed_mib(expected))
+    reported = reported.replace(comparisons=comparator.descriptions())
+    return VerificationResult(repository=repository, interface=reported, measurements=measurements)
 
 
 def _graph_takes(reference: OnnxRuntimeSession | None, sampler: Sampler, interface: Interface, shapes: Shapes) -> bool:
-    """Without the original graph to try, only a profile's usual rows at another batch size are sure."""
+    """Whether the original graph runs at these shapes.
+
+    Without a reference to try, only a profile's `opt` shapes at another batch size are known to work.
+    """
     if not reference:
         usual = (all(p[name].opt[1:] == shape[1:] for name, shape in shapes.items()) for p in interface.accepted_shapes)
         return bool(interface.max_batch_size) and any(usual)
@@ -122,7 +127,7 @@ def _graph_takes(reference: OnnxRuntimeSession | None, sampler: Sampler, interfa
 
 
 def _trace(task: Task, directory: Path, tolerance: float, inputs: Arrays, output: str) -> str:
-    """The prepared graph is not kept with the plan, but comes out the same again."""
+    """Says where a wrong output began. The prepared graph is not stored with the plan, so it is prepared again."""
     source = task.graph
     with TemporaryDirectory(dir=directory) as scratch:
         try:

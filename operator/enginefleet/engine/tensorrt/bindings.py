@@ -1,4 +1,4 @@
-"""Check that TensorRT's Python bindings match the library beside them. The builder image's build runs this."""
+"""Checks that TensorRT's Python bindings match the image's libnvinfer. The builder image's Dockerfile runs this."""
 
 import shutil
 import sys
@@ -8,7 +8,7 @@ from enginefleet.serving.nvidia import libnvinfer_version
 
 
 def matching_version() -> str:
-    """The TensorRT version of this image. Exits, naming both versions, if bindings and library differ."""
+    """Returns the image's TensorRT version. Exits, naming both versions, if the bindings and the library differ."""
     try:
         import tensorrt_bindings
     except ImportError as error:
@@ -28,7 +28,7 @@ def _library_of(bindings: str) -> str:
 
 
 def llm_tensorrt_version() -> str | None:
-    """The TensorRT that a TensorRT-LLM image builds engines with, through bindings of its own. None if it cannot."""
+    """Returns the TensorRT version that a TensorRT-LLM image builds engines with, or None if it cannot build any."""
     if not shutil.which(image.BUILD_TOOL):
         return None
     if not (bindings := image.installed("tensorrt")):

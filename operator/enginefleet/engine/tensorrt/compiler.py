@@ -1,4 +1,4 @@
-"""Compile an ONNX graph with TensorRT 10 or 11. The only module that calls TensorRT."""
+"""Compiles an ONNX graph with TensorRT 10 or 11. No other module calls TensorRT's builder."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,22 +13,24 @@ from enginefleet.api.spec.build import EngineOptions, ShapeRange
 from enginefleet.diagnosis import Failure, Reason, diagnose
 
 _TRITON_TYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # the other names agree
-# Logged for each profile. Asking the engine instead would mean loading it onto the GPU.
+# TensorRT logs this for each profile. Asking the engine instead would mean loading it onto the GPU.
 _ACTIVATIONS = re.compile(r"Total Activation Memory: ([0-9]+)")
 
 
 class CompilerError(Exception):
-    """TensorRT gave up. The cause is in the lines that it logged before."""
+    """TensorRT failed. The cause is in the lines that it logged before."""
 
 
 @dataclass(frozen=True)
 class CompiledPlan:
+    """A serialized engine, with the updated timing cache and the network's inputs and outputs."""
+
     plan: memoryview
     timing_cache: memoryview
     inputs: list[Tensor]
     outputs: list[Tensor]
     activation_bytes: int
-    """Of the profile that needs the most."""
+    """The activation memory of the profile that needs the most."""
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
@@ -80,6 +82,7 @@ def compile_plan(
     *,
     verbose: bool,
 ) -> CompiledPlan:
+    """Builds a strongly typed engine. `report` gets the fraction that is done, and the current phase."""
     activations = [0]
     logger = _Logger(verbose, activations.append)
     trt.init_libnvinfer_plugins(logger, "")
@@ -100,7 +103,7 @@ def compile_plan(
                 " cannot describe: export it as a constant",
             )
 
-    # The graph need not state its outputs' shapes, so this may be news.
+    # The graph need not state its outputs' shapes, so an earlier check may have missed a scalar.
     if scalar := next((tensor for tensor in outputs if not tensor.shape), None):
         message = f"output {scalar.name!r} has no dimensions, which the graph does not state: export it with its shape"
         raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
@@ -121,7 +124,7 @@ def compile_plan(
 
 
 def _parse_failure(errors: Sequence[str]) -> Exception:
-    """The parser's own errors name the node and its operator, which the first lines of its log do not."""
+    """Diagnoses the parser's own errors. They name the node and its operator, which its first log lines do not."""
     for error in errors:
         print(f"[TRT] [E] {error}", flush=True)
     # An error's first line has the node and its second the cause. The rest is what followed from that.
@@ -132,7 +135,10 @@ def _parse_failure(errors: Sequence[str]) -> Exception:
 
 
 def _allow_unfused_attention(network: Any) -> None:
-    """Fused kernels exist only for some types, head sizes and GPUs. TensorRT still takes one where it can."""
+    """Lets attention run unfused, since fused kernels exist only for some types, head sizes and GPUs.
+
+    TensorRT still uses a fused kernel where it can.
+    """
     for index in range(network.num_layers):
         layer = network.get_layer(index)
         if layer.type.name == "ATTENTION_INPUT":  # by name, since older releases lack the type

@@ -1,1 +1,1 @@
-"""Triton on the build node: config.pbtxt, a local server, and the timing and GPU memory of what it serves."""
+"""Triton on the build node: config.pbtxt, a local server, and the speed and GPU memory of what it serves."""

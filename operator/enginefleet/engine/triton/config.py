@@ -1,4 +1,4 @@
-"""Generate config.pbtxt in full, through Triton's own protobuf, so that any name stays text."""
+"""Generates the config.pbtxt of a TensorRT plan. It uses Triton's own protobuf, so no name can inject a field."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ CONFIG_FILE = "config.pbtxt"
 
 
 def render_config(name: str, interface: Interface, options: TritonOptions, by_profile: Mapping[int, Shapes]) -> str:
-    """`by_profile` has the shapes for which Triton selects each profile."""
+    """Returns a complete config.pbtxt. `by_profile` has shapes for which Triton selects each profile, for warm-up."""
     batched = interface.max_batch_size > 0
     profiles = interface.accepted_shapes
     config = model_config_pb2.ModelConfig(
@@ -23,7 +23,7 @@ def render_config(name: str, interface: Interface, options: TritonOptions, by_pr
         max_batch_size=interface.max_batch_size,
         input=[_described(tensor, batched) for tensor in interface.inputs],
         output=[_described(tensor, batched) for tensor in interface.outputs],
-        # Triton loads only profile 0 unless told. The default kind puts instances on the one visible GPU.
+        # Triton loads only profile 0 by default. The default kind puts instances on the one visible GPU.
         instance_group=[{"count": options.instance_count, "profile": [str(i) for i in range(len(profiles))]}],
     )
     batcher = options.dynamic_batching
@@ -35,7 +35,7 @@ def render_config(name: str, interface: Interface, options: TritonOptions, by_pr
         config.optimization.cuda.graphs = True
     if options.warmup:
         for index, shapes in by_profile.items():
-            # The backend deals a warm-up's runs round the instances loaded so far, so the last one's reach them all.
+            # The backend rotates warm-up runs over the instances loaded so far, so the last warm-up reaches all.
             request = _warmup(interface.inputs, shapes, batched)
             config.model_warmup.add(name=f"profile {index}", count=options.instance_count, **request)
     return config_text(config)
@@ -49,7 +49,7 @@ def config_text(config: Any) -> str:
 def _described(tensor: Tensor, batched: bool) -> dict[str, Any]:
     described = {"name": tensor.name, "data_type": f"TYPE_{tensor.datatype}"}
     dims = tensor.shape[1:] if batched else tensor.shape
-    # Triton refuses empty dims, so a [batch] tensor travels as [batch, 1].
+    # Triton refuses empty dims, so a [batch] tensor is sent as [batch, 1].
     return described | ({"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}})
 
 

@@ -1,33 +1,37 @@
-"""How much of the GPU's memory a served engine takes, by NVML, which needs no CUDA context of its own."""
+"""Measures the GPU memory that a served engine takes. It uses NVML, which needs no CUDA context of its own."""
 
 import os
 from contextlib import suppress
 
 import pynvml
 
-_CONTEXT_BYTES = 518 << 20  # a bare one, on an H100
+_CONTEXT_BYTES = 518 << 20  # an empty CUDA context on an H100
 
 
 class GpuMemoryMeter:
-    """Make it before Triton starts, call `at_peak` while it runs, and read `taken_bytes` once it has gone.
+    """Measures the drop in a GPU's free memory while Triton runs.
 
-    NVML names processes by the host's IDs, which a container cannot match, so this goes by the free memory.
+    Create it before Triton starts, call `record_peak` while Triton runs, and read the result after it has exited.
+    NVML's figures by process are of no use, since they have the host's process IDs, which a container cannot match.
     """
 
     def __init__(self) -> None:
         self._before = self._peak = _free_bytes()
 
-    def at_peak(self) -> None:
+    def record_peak(self) -> None:
         self._peak = _free_bytes()
 
     def taken_bytes(self) -> int:
-        """0 where NVML will not say. A neighbour that grows or ends meanwhile makes it too high, not too low."""
+        """Returns the drop, or 0 if NVML has no figure.
+
+        Another process that grows or exits meanwhile makes it too high, never too low.
+        """
         if self._before is None or self._peak is None:
             return 0
         return max(self._before, _free_bytes() or 0, self._peak) - self._peak
 
     def needed_mib(self, expected_bytes: int) -> int | None:
-        """That, or what the compiler expects beyond a context, whichever is more."""
+        """Returns the larger of the measured memory and the compiler's estimate plus a CUDA context."""
         return -(-max(self.taken_bytes(), expected_bytes and _CONTEXT_BYTES + expected_bytes) >> 20) or None
 
 

@@ -1,4 +1,4 @@
-"""A server on loopback over a candidate repository, started as a pod would start it."""
+"""Runs Triton or `trtllm-serve` on loopback with a candidate repository, started as a pod would start it."""
 
 import os
 import shutil
@@ -30,10 +30,13 @@ class TritonError(Exception):
 
 
 class ServedModel:
+    """A gRPC client for one model on the local Triton."""
+
     def __init__(self, client: grpc.InferenceServerClient, name: str, interface: Interface) -> None:
         self._client, self._name, self._interface = client, name, interface
 
     def infer(self, inputs: Arrays) -> Arrays:
+        """Sends one request. The arrays have the graph's shapes, even where Triton needs `[batch, 1]`."""
         batched = self._interface.max_batch_size > 0
         request = []
         for tensor in self._interface.inputs:
@@ -48,11 +51,11 @@ class ServedModel:
         answer = {}
         for tensor in self._interface.outputs:
             array = response.as_numpy(tensor.name)
-            array = array.astype(np.float32) if tensor.datatype == "BF16" else array  # NumPy's own types compare
+            array = array.astype(np.float32) if tensor.datatype == "BF16" else array  # NumPy has no BF16
             answer[tensor.name] = array.reshape(-1) if batched and len(tensor.shape) == 1 else array
         return answer
 
-    def work(self) -> ComputeStats:
+    def compute_stats(self) -> ComputeStats:
         (counted,) = self._client.get_inference_statistics(self._name).model_stats
         batches = counted.batch_stats
         nanoseconds = sum(b.compute_input.ns + b.compute_infer.ns + b.compute_output.ns for b in batches)
@@ -61,13 +64,14 @@ class ServedModel:
 
 @contextmanager
 def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.InferenceServerClient]:
+    """Starts Triton, and yields a gRPC client for it."""
     with run_server(repository, task, directory) as port, grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
         yield client
 
 
 @contextmanager
 def run_server(repository: Repository, task: Task, directory: Path) -> Iterator[int]:
-    """Gives the server's only port, once it answers there."""
+    """Starts the server, yields its only port once it listens there, and kills it afterwards."""
     assert task.engine is not None
     root = directory / REPOSITORY_DIRECTORY
     # Triton refuses a label file that resolves outside its model's directory. Plans and checkpoints may be links.
@@ -101,7 +105,7 @@ def run_server(repository: Repository, task: Task, directory: Path) -> Iterator[
 
 
 def _kill(pid: int) -> None:
-    """MPI's ranks and Python models are processes of their own, and the latter leave shared memory behind."""
+    """Kills the server with its MPI ranks and Python models, and removes the shared memory that the latter leave."""
     try:
         server = psutil.Process(pid)
         processes = [server, *server.children(recursive=True)]
@@ -125,7 +129,7 @@ def _free_port() -> int:
 
 
 def _wait_for_port(server: subprocess.Popen[bytes], port: int, name: str) -> None:
-    """Either listens only once the model has loaded. The agent's time limit ends a wait that does not."""
+    """Waits until the server listens, which it does once the model has loaded. The agent's timeout ends a hang."""
     while server.poll() is None:
         with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
             return

@@ -1,4 +1,13 @@
-"""Compare each output in the way that its nature allows, and keep the record for the status."""
+"""Compares each output of an engine with the expected one, in the way that suits that output.
+
+Most outputs are measured directly by `metrics/criteria.py`. Some can differ between two correct engines, and get an
+allowance first:
+
+- after a TopK, an ArgMax or a threshold, nearly equal scores may fall either way (`near_ties.py`);
+- tiny values and probabilities may underflow in FP16 (`metrics/tolerance.py`);
+- a quantized graph has rounding noise of its own (`quantization_error.py`);
+- a random output can only be compared in distribution (`metrics/stochastic_outputs.py`).
+"""
 
 import time
 from collections import defaultdict
@@ -31,19 +40,23 @@ from enginefleet.engine.onnx.accuracy.quantization_error import (
 from enginefleet.engine.onnx.graph.nms import MAX_NMS_CANDIDATES
 from enginefleet.engine.onnx.graph.nodes import describe_nodes
 
-_FEWEST_DRAWS, _MOST_DRAWS, _SECONDS_A_ROUND, _SECONDS_OF_DRAWS = 6, 48, 0.5, 5
-_FEWEST_ROUNDINGS, _MOST_ROUNDINGS = 2, 12
-_ROUGH = 0.25
+_MIN_DRAWS, _MAX_DRAWS = 6, 48  # runs of a random output in one round
+_SECONDS_PER_ROUND, _SECONDS_FOR_ALL_DRAWS = 0.5, 5
+_MIN_QUANTIZED_RUNS, _MAX_QUANTIZED_RUNS = 2, 12
+_ROUGH_TOLERANCE = 0.25
 
 
 class WrongOutputError(Failure):
+    """One or more outputs of a response are wrong. `messages` has a sentence for each, by name."""
+
     def __init__(self, messages: dict[str, str]) -> None:
-        """One for each wrong output."""
         super().__init__(Reason.ACCURACY_LOSS, ". ".join(messages.values()))
         self.messages = messages
 
 
 class OutputComparator:
+    """Compares the responses of one engine with the expected ones, and keeps statistics for each output."""
+
     def __init__(
         self,
         path: Path,
@@ -51,33 +64,33 @@ class OutputComparator:
         tolerance: float,
         *,
         in_fp16: bool,
-        rounding: QuantizedGraph | None = None,
+        quantized: QuantizedGraph | None = None,
     ) -> None:
-        """`rounding` is that of the quantized graph that the engine was made from."""
-        self.tolerance, self._in_fp16, self._rounding = tolerance, in_fp16, rounding
-        self._is_own_reference = bool(rounding and rounding.path == path)
-        self.most_rounding = max(MAX_QUANTIZATION_ERROR, tolerance)
-        natures = traits_of(model.graph)
-        self._natures, self._ties = natures.outputs, NearTies(path, natures)
-        self._parts = probability_segments(model, natures.probabilities)
-        causes = {index for n in self._natures.values() for index in (n.random, n.choice) if index is not None}
+        """`model` is the original graph, read from `path`. `quantized` is given if the engine's graph is quantized."""
+        self.tolerance, self._in_fp16, self._quantized = tolerance, in_fp16, quantized
+        self._is_own_reference = bool(quantized and quantized.path == path)
+        self.max_quantization_error = max(MAX_QUANTIZATION_ERROR, tolerance)
+        graph_traits = traits_of(model.graph)
+        self._traits, self._ties = graph_traits.outputs, NearTies(path, graph_traits)
+        self._segments = probability_segments(model, graph_traits.probabilities)
+        causes = {index for n in self._traits.values() for index in (n.random, n.choice) if index is not None}
         self._node_names = {index: describe_nodes([model.graph.node[index]]) for index in causes}
-        self.figures = {name: OutputStats() for name in self._natures}
-        self._damage: dict[str, QuantizationError] = defaultdict(QuantizationError)
+        self.stats = {name: OutputStats() for name in self._traits}
+        self._quantization_errors: dict[str, QuantizationError] = defaultdict(QuantizationError)
         self._drawing_seconds = 0.0
 
     @property
     def largest_error(self) -> float | None:
-        return max((figures.error for figures in self.figures.values() if figures.error is not None), default=None)
+        return max((stats.error for stats in self.stats.values() if stats.error is not None), default=None)
 
     @property
     def repeatable_outputs(self) -> dict[str, bool]:
-        """Those that are not random, each with whether it follows a near tie."""
-        return {name: nature.has_steps for name, nature in self._natures.items() if nature.random is None}
+        """The outputs that are not random, each with whether a near tie can change it."""
+        return {name: traits.has_steps for name, traits in self._traits.items() if traits.random is None}
 
     @property
     def has_compared(self) -> bool:
-        return any(figures.is_compared for figures in self.figures.values())
+        return any(stats.is_compared for stats in self.stats.values())
 
     def check(
         self,
@@ -88,145 +101,170 @@ class OutputComparator:
         original: Infer,
         distinct_rows: int | None = None,
     ) -> None:
-        """Raises unless every output passes. Without `expected`, only NaN and Inf fail."""
-        own = None
-        if self._rounding and expected:
-            own = QuantizedRuns(self._rounding, inputs, expected if self._is_own_reference else None, distinct_rows)
+        """Runs the engine on one request, and raises unless every output passes.
+
+        Without `expected`, only NaN and Inf fail. `original` is run again only for random outputs. `distinct_rows` is
+        given if the batch repeats its first rows.
+        """
+        quantized_runs = None
+        if self._quantized and expected:
+            quantized_runs = QuantizedRuns(
+                self._quantized, inputs, expected if self._is_own_reference else None, distinct_rows
+            )
         faults = {}
         for name, actual in engine(inputs).items():
             if expected is None:
                 faults[name] = _malformed(actual, label)
-            elif self._natures[name].random is None:
-                findings = self._with_room(name, inputs, actual, expected[name], own)
-                self.figures[name].add(findings)
-                faults[name] = findings.fault(label)
+            elif self._traits[name].random is None:
+                errors = self._compare(name, inputs, actual, expected[name], quantized_runs)
+                self.stats[name].add(errors)
+                faults[name] = errors.fault(label)
             else:
                 fault = _malformed(actual, label) if np.isfinite(expected[name]).all() else None
-                faults[name] = fault or self._fault_of_draws(name, label, inputs, engine, original)
-        self._refuse(faults)
+                faults[name] = fault or self._distribution_fault(name, label, inputs, engine, original)
+        self._raise_faults(faults)
 
     def check_roughly(self, label: str, inputs: Arrays, expected: Arrays, engine: Infer) -> None:
-        """For inputs that the model may not be made for: only an overflow, or what comes of one, fails."""
-        faults, standard = {}, Criteria(max(_ROUGH, self.tolerance))
+        """Raises only for a gross error, such as an overflow. It is for inputs that the model may not be made for."""
+        faults, criteria = {}, Criteria(max(_ROUGH_TOLERANCE, self.tolerance))
         for name, actual in engine(inputs).items():
-            nature = self._natures[name]
-            is_small = nature.is_probability or is_tiny(expected[name])
-            # A quantized graph cuts off what is beyond its calibration.
-            if nature.random is None and nature.choice is None and not is_small and not self._rounding:
-                faults[name] = standard.as_a_whole(actual, expected[name]).fault(label)
+            traits = self._traits[name]
+            is_tiny_or_probability = traits.is_probability or is_tiny(expected[name])
+            # A quantized graph clips values beyond its calibrated range.
+            if traits.random is None and traits.choice is None and not is_tiny_or_probability and not self._quantized:
+                faults[name] = criteria.measure_overall(actual, expected[name]).fault(label)
             else:
                 faults[name] = _malformed(actual, label)
-        self._refuse(faults)
+        self._raise_faults(faults)
 
-    def check_rounding(self, inputs: str) -> None:
-        """Raises if a quantized graph is itself too far from the float one, whatever the engine does."""
+    def check_quantization_error(self, inputs: str) -> None:
+        """Raises if a quantized graph is itself too far from its float graph. `inputs` names what it was run on."""
         faults = {}
-        for name, damage in self._damage.items():
-            self.figures[name].own_rounding = damage.worst
-            if damage.worst > self.most_rounding:
+        for name, error in self._quantization_errors.items():
+            self.stats[name].quantization_error = error.worst
+            if error.worst > self.max_quantization_error:
                 faults[name] = (
-                    f"is spoiled by the quantization itself: on {inputs}, even a CPU is {damage.worst:.2g} off the"
-                    f" float graph, and the limit is {self.most_rounding:g}. Calibrate on real inputs, give those as"
-                    " samples, and quantize fewer nodes"
+                    f"is spoiled by the quantization itself: on {inputs}, even a CPU is {error.worst:.2g} off the"
+                    f" float graph, and the limit is {self.max_quantization_error:g}. Calibrate on real inputs, give"
+                    " those as samples, and quantize fewer nodes"
                 )
-        self._refuse(faults)
+        self._raise_faults(faults)
 
     def descriptions(self) -> dict[str, str]:
-        return {name: self._description(name)[:LONGEST_REASON] for name in self._natures}
+        """Returns how each output was compared, for `status.interface.comparisons`."""
+        return {name: self._description(name)[:LONGEST_REASON] for name in self._traits}
 
-    def _refuse(self, faults: Mapping[str, str | None]) -> None:
+    def _raise_faults(self, faults: Mapping[str, str | None]) -> None:
         wrong = {name: f"output {name!r} {fault}" for name, fault in faults.items() if fault}
         for name, message in wrong.items():
-            self.figures[name].fault = self.figures[name].fault or message
+            self.stats[name].fault = self.stats[name].fault or message
         if wrong:
             raise WrongOutputError(wrong)
 
-    def _with_room(
-        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], own: QuantizedRuns | None
-    ) -> OutputErrors:
-        """Measures the answer, with room for what a quantized graph's own runs do to it."""
-        nature, is_whole = self._natures[name], expected.dtype.kind in "biu"
-        self.figures[name].is_whole = is_whole
-        is_open = nature.has_other_ties or (is_whole and nature.has_steps and nature.choice is None)
-        spares = is_open or (is_whole and self.tolerance >= LOOSE_TOLERANCE)
-        standard = Criteria(self.tolerance, self.tolerance * spares, self._parts.get(name, ()))
-        if not own:
-            return self._measure(name, inputs, actual, expected, standard)
-        if nature.choice is not None:
-            return self._after_rounded_choices(name, inputs, actual, expected, standard, own)
-        if is_whole:  # as integers that a last QuantizeLinear writes
-            actual, expected = actual.astype(np.float32), expected.astype(np.float32)
-            self.figures[name].is_whole = False
-        self._damage[name].add(*own.first(1, name)[0], standard.parts)
-        for count in (_FEWEST_ROUNDINGS, _MOST_ROUNDINGS):  # more runs only if the first leave too little room
-            with np.errstate(invalid="ignore"):
-                runs = [a.astype(np.float32) - exact for a, exact in own.first(count, name) if a.shape == exact.shape]
-            deviations = [np.nan_to_num(run, posinf=0, neginf=0) for run in runs if run.shape == expected.shape]
-            findings = self._measure(name, inputs, actual, expected, replace(standard, deviations=deviations))
-            if not findings.fault():
-                break
-        return findings
-
-    def _after_rounded_choices(
+    def _compare(
         self,
         name: str,
         inputs: Arrays,
         actual: NDArray[Any],
         expected: NDArray[Any],
-        standard: Criteria,
-        own: QuantizedRuns,
+        quantized_runs: QuantizedRuns | None,
     ) -> OutputErrors:
-        """Widens the tolerance until the graph's own runs pass at half of it."""
+        """Measures an output that is not random. For a quantized graph, its rounding noise widens the limits."""
+        traits, is_integer = self._traits[name], expected.dtype.kind in "biu"
+        self.stats[name].is_integer = is_integer
+        has_untested_ties = traits.has_untested_ties or (is_integer and traits.has_steps and traits.choice is None)
+        has_exemption = has_untested_ties or (is_integer and self.tolerance >= LOOSE_TOLERANCE)
+        criteria = Criteria(self.tolerance, self.tolerance * has_exemption, self._segments.get(name, ()))
+        if not quantized_runs:
+            return self._measure(name, inputs, actual, expected, criteria)
+        if traits.choice is not None:
+            return self._compare_quantized_choices(name, inputs, actual, expected, criteria, quantized_runs)
+        if is_integer:  # such as what a final QuantizeLinear writes: these are measurements, not indices
+            actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+            self.stats[name].is_integer = False
+        self._quantization_errors[name].add(*quantized_runs.first(1, name)[0], criteria.segments)
+        for count in (_MIN_QUANTIZED_RUNS, _MAX_QUANTIZED_RUNS):  # make more runs only if it fails with the first few
+            with np.errstate(invalid="ignore"):
+                runs = [
+                    a.astype(np.float32) - exact
+                    for a, exact in quantized_runs.first(count, name)
+                    if a.shape == exact.shape
+                ]
+            deviations = [np.nan_to_num(run, posinf=0, neginf=0) for run in runs if run.shape == expected.shape]
+            errors = self._measure(name, inputs, actual, expected, replace(criteria, deviations=deviations))
+            if not errors.fault():
+                break
+        return errors
+
+    def _compare_quantized_choices(
+        self,
+        name: str,
+        inputs: Arrays,
+        actual: NDArray[Any],
+        expected: NDArray[Any],
+        criteria: Criteria,
+        quantized_runs: QuantizedRuns,
+    ) -> OutputErrors:
+        """Measures an output that follows a choice in a quantized graph.
+
+        The tolerance doubles until the graph's own runs on the CPU pass at half of it.
+        """
 
         def measure(answer: NDArray[Any], right: NDArray[Any], tolerance: float) -> OutputErrors:
-            return self._measure(name, inputs, answer, right, replace(standard, tolerance=tolerance, spared=tolerance))
+            return self._measure(
+                name, inputs, answer, right, replace(criteria, tolerance=tolerance, exempt_share=tolerance)
+            )
 
-        findings, tolerance = measure(actual, expected, self.tolerance), self.tolerance
-        while findings.fault() and tolerance < self.most_rounding:
-            if not any(measure(*pair, tolerance / 2).fault() for pair in own.first(_MOST_ROUNDINGS, name)):
+        errors, tolerance = measure(actual, expected, self.tolerance), self.tolerance
+        while errors.fault() and tolerance < self.max_quantization_error:
+            if not any(
+                measure(*pair, tolerance / 2).fault() for pair in quantized_runs.first(_MAX_QUANTIZED_RUNS, name)
+            ):
                 break
-            tolerance = min(2 * tolerance, self.most_rounding)
-            findings = measure(actual, expected, tolerance)
-        return findings
+            tolerance = min(2 * tolerance, self.max_quantization_error)
+            errors = measure(actual, expected, tolerance)
+        return errors
 
     def _measure(
-        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], standard: Criteria
+        self, name: str, inputs: Arrays, actual: NDArray[Any], expected: NDArray[Any], criteria: Criteria
     ) -> OutputErrors:
-        if not (findings := standard.measure(actual, expected)).fault():
-            return findings
-        nature, sound = self._natures[name], expected
-        has_ties = nature.choice is not None and not np.isnan(actual).any()
+        """Measures an output. If it fails, measures it again with allowance for near ties and for underflow."""
+        if not (errors := criteria.measure(actual, expected)).fault():
+            return errors
+        traits, acceptable = self._traits[name], expected
+        has_ties = traits.choice is not None and not np.isnan(actual).any()
         if has_ties:
-            sound = self._ties.nearest_sound_answer(name, inputs, actual, expected, TieMargin(standard.tolerance))
-        is_small = is_tiny(sound) or (nature.is_probability and sound.dtype.kind == "f")
-        if is_small and actual.shape == sound.shape and np.isfinite(actual).all():
-            self.figures[name].has_tiny_values = True
-            options = {"is_probability": nature.is_probability, "in_fp16": self._in_fp16}
-            sound = nearest_resolvable(actual, sound, standard.tolerance, **options)
-        if sound is not expected:
-            findings = standard.measure(actual, sound)
-        if has_ties and findings.is_near and findings.fault():
-            # Few choices may need more than the usual error to explain them, and none more than a value's limit.
-            nearness = TieMargin(standard.tolerance, is_wide=True)
-            wide = self._ties.nearest_sound_answer(name, inputs, actual, expected, nearness)
+            acceptable = self._ties.nearest_acceptable(name, inputs, actual, expected, TieMargin(criteria.tolerance))
+        is_tiny_or_probability = is_tiny(acceptable) or (traits.is_probability and acceptable.dtype.kind == "f")
+        if is_tiny_or_probability and actual.shape == acceptable.shape and np.isfinite(actual).all():
+            self.stats[name].has_tiny_values = True
+            options = {"is_probability": traits.is_probability, "in_fp16": self._in_fp16}
+            acceptable = nearest_resolvable(actual, acceptable, criteria.tolerance, **options)
+        if acceptable is not expected:
+            errors = criteria.measure(actual, acceptable)
+        if has_ties and errors.passes_overall and errors.fault():
+            # A few choices may need more than the typical error to explain them, but none more than a value's limit.
+            margin = TieMargin(criteria.tolerance, is_wide=True)
+            wide = self._ties.nearest_acceptable(name, inputs, actual, expected, margin)
             if wide.shape == actual.shape:
                 with np.errstate(invalid="ignore"):
-                    is_nearer = np.abs(wide.astype(float) - actual) < np.abs(sound.astype(float) - actual)
-                whole = OutputErrors(findings.error, findings.limit)
-                findings = standard.in_detail(whole, actual, np.where(is_nearer, wide, sound))
-        return findings
+                    is_nearer = np.abs(wide.astype(float) - actual) < np.abs(acceptable.astype(float) - actual)
+                overall = OutputErrors(errors.error, errors.limit)
+                errors = criteria.measure_locally(overall, actual, np.where(is_nearer, wide, acceptable))
+        return errors
 
-    def _fault_of_draws(self, name: str, label: str, inputs: Arrays, engine: Infer, original: Infer) -> str | None:
-        if self.figures[name].rounds_of_draws >= 2 and self._drawing_seconds > _SECONDS_OF_DRAWS:
+    def _distribution_fault(self, name: str, label: str, inputs: Arrays, engine: Infer, original: Infer) -> str | None:
+        """Runs both sides repeatedly, and says how a random output's distribution differs, if it does."""
+        if self.stats[name].rounds_of_draws >= 2 and self._drawing_seconds > _SECONDS_FOR_ALL_DRAWS:
             return None
-        self.figures[name].rounds_of_draws += 1
-        # Chance hides how much of a difference is a quantized graph's own.
-        tolerance = self.most_rounding if self._rounding else self.tolerance
-        for fewest in (_FEWEST_DRAWS, _MOST_DRAWS // 2, _MOST_DRAWS):  # chance can fail one round, but not three
+        self.stats[name].rounds_of_draws += 1
+        # The randomness hides how much of a difference is due to quantization.
+        tolerance = self.max_quantization_error if self._quantized else self.tolerance
+        for fewest in (_MIN_DRAWS, _MAX_DRAWS // 2, _MAX_DRAWS):  # chance can fail one round, but not three
             started = time.monotonic()
             actual: list[NDArray[Any]] = []
             expected: list[NDArray[Any]] = []
-            while len(actual) < (_MOST_DRAWS if time.monotonic() - started < _SECONDS_A_ROUND else fewest):
+            while len(actual) < (_MAX_DRAWS if time.monotonic() - started < _SECONDS_PER_ROUND else fewest):
                 actual.append(engine(inputs)[name])
                 expected.append(original(inputs)[name])
             self._drawing_seconds += time.monotonic() - started
@@ -235,17 +273,17 @@ class OutputComparator:
         return f"is random, but over {len(actual)} runs at {label} its {fault} is not the original's"
 
     def _description(self, name: str) -> str:
-        nature, figures = self._natures[name], self.figures[name]
-        if nature.random is not None and figures.rounds_of_draws:
-            how = f"Size, magnitude, mean and spread over repeated runs of {figures.rounds_of_draws} requests"
-            return f"{how}, since it depends on {self._node_names[nature.random]}"
-        parts = figures.summary()
-        if figures.has_tiny_values:
-            allowed = "a small error in a probability's logit" if nature.is_probability else "what FP16 cannot hold"
+        traits, stats = self._traits[name], self.stats[name]
+        if traits.random is not None and stats.rounds_of_draws:
+            how = f"Size, magnitude, mean and spread over repeated runs of {stats.rounds_of_draws} requests"
+            return f"{how}, since it depends on {self._node_names[traits.random]}"
+        parts = stats.summary()
+        if stats.has_tiny_values:
+            allowed = "a small error in a probability's logit" if traits.is_probability else "what FP16 cannot hold"
             parts.append(f"Where values are tiny, {allowed} does not count")
-        if nature.choice is not None and figures.requests:
-            parts.append(f"Near ties may fall either way in {self._node_names[nature.choice]}")
-        if nature.follows_suppression and figures.requests:
+        if traits.choice is not None and stats.requests:
+            parts.append(f"Near ties may fall either way in {self._node_names[traits.choice]}")
+        if traits.follows_suppression and stats.requests:
             parts.append(f"As in TensorRT, boxes come by score, from each item's best {MAX_NMS_CANDIDATES:,} scores")
         return ". ".join(parts)
 

@@ -1,4 +1,4 @@
-"""The original graph on ONNX Runtime: the answer that an engine is held to."""
+"""Runs an ONNX graph on ONNX Runtime's CPU provider, which gives the answers that an engine is compared with."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import onnx.inliner
 import onnxruntime
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.arrays import Arrays
+from enginefleet.engine.arrays import Arrays, shapes_of
 from enginefleet.engine.onnx.accuracy import batch_isolation
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.graph.nms import has_nms, with_tensorrt_nms
@@ -24,22 +24,26 @@ _TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int3
 
 
 class OnnxRuntimeSession:
+    """A graph on ONNX Runtime, adapted to behave as it does under TensorRT and Triton."""
+
     def __init__(self, path: Path, edited: onnx.ModelProto | None = None, *, optimize: bool = True) -> None:
-        """`edited` runs in place of the graph in the file, with the same external data."""
+        """If `edited` is given, it runs in place of the graph at `path`, with that graph's external data."""
         self.is_edited = edited is not None
         graph = edited or read_graph(path)
         has_integer_kernels, edited = computes_on_integers(graph), _adapted(graph) or edited
         del graph  # ONNX Runtime reads its own copy of the weights
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # an input that fails is often just a trial; errors are raised anyway
-        # Spinning threads, an arena kept at its peak and second copies of weights would take from this node's pods.
+        # Fatal only: a failing input is often just a trial, and errors are raised anyway.
+        options.log_severity_level = 4
+        # Spinning threads, a memory arena and prepacked weights would take CPU and memory from this node's pods.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.enable_cpu_mem_arena = False
-        # Integer kernels saturate on processors without VNNI. The cure for that can fail on a shared INT8 constant.
+        # Integer kernels saturate on processors without VNNI. This setting prevents that, but can fail on a shared INT8
+        # constant, so it is set only where needed.
         if has_integer_kernels:
             options.add_session_config_entry("session.x64quantprecision", "1")
-        # It would also round the other input of a MatMul whose weights are quantized.
+        # Otherwise ONNX Runtime would also round the other input of a MatMul whose weights are quantized.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -52,7 +56,7 @@ class OnnxRuntimeSession:
             raise _unloadable(path, error) from error
 
     def run(self, inputs: Arrays, *, keep_scalars: bool = False) -> Arrays:
-        """Scalars come and go with the shape [1], as they do through Triton."""
+        """Runs one request. Scalars have the shape [1], as they do through Triton, unless `keep_scalars` is set."""
         names = [output.name for output in self._session.get_outputs()]
         scalars = {value.name for value in self._session.get_inputs() if not value.shape}
         feed = {name: a.reshape(()) if name in scalars and not keep_scalars else a for name, a in inputs.items()}
@@ -61,10 +65,9 @@ class OnnxRuntimeSession:
         try:
             outputs = self._session.run(names, feed)
         except Exception as error:
-            shapes = {name: list(array.shape) for name, array in inputs.items()}
             raise Failure(
                 Reason.INVALID_SAMPLES,
-                f"the original graph itself fails on inputs of shapes {shapes}: {error}",
+                f"the original graph itself fails on inputs of shapes {shapes_of(inputs)}: {error}",
             ) from error
         return dict(zip(names, outputs if keep_scalars else map(np.atleast_1d, outputs), strict=True))
 
@@ -75,12 +78,12 @@ class OnnxRuntimeSession:
 
 
 def _adapted(model: onnx.ModelProto) -> onnx.ModelProto | None:
-    """The model in a form that ONNX Runtime runs on a CPU as TensorRT would. None if it has that form already."""
+    """Returns the model in a form that ONNX Runtime runs as TensorRT would, or None if it has that form already."""
     has_bf16 = has_type(model, onnx.TensorProto.BFLOAT16)
     if not (has_bf16 or is_too_new(model) or has_nms(model)):
         return None
     model = with_supported_opset(model)
-    if has_bf16:  # it has few kernels for BF16, and takes no such array
+    if has_bf16:  # ONNX Runtime has few BF16 kernels, and takes no BF16 array
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
         upcast_to_fp32(model, onnx.TensorProto.BFLOAT16)
     return with_tensorrt_nms(model) if has_nms(model) else model

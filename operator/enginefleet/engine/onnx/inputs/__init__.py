@@ -1,1 +1,1 @@
-"""The inputs that a graph is run on: the user's samples, or generated ones."""
+"""The inputs that a graph is run on: the user's samples, or generated ones that resemble real data."""

@@ -1,4 +1,4 @@
-"""What a graph does with its inputs first, which says more about them than their names do."""
+"""Finds what a graph first does with each input, which often says more about the input than its name does."""
 
 import math
 from collections import defaultdict
@@ -15,11 +15,11 @@ MAX_PIXEL = 255
 _KEEP_VALUES = DATA_MOVEMENT - {"Gather", "GatherElements", "Split"} | {"Cast"}
 # Exporters wrap negative ids and clamp large ones, and some models keep several ids in one input.
 _KEEP_IDS = DATA_MOVEMENT | family("Abs Cast Clip Concat Max Min Mod Where")
-_SMALL = 64  # values, as in a shape
+_SMALL = 64  # the number of values up to which a constant may be a shape
 
 
 class InputUsage:
-    """The model may be as it was written, with Constant nodes."""
+    """The first uses of a graph's inputs. The model need not be normalized, so it may have Constant nodes."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self._nodes = model, list(in_execution_order(model.graph))
@@ -32,20 +32,20 @@ class InputUsage:
         self._shapes = self._constant_shapes()
 
     def table_rows(self, node: onnx.NodeProto) -> int | None:
-        """For a Gather from weights, however they were reshaped, cast or scaled: how many rows it can pick from."""
+        """Returns the number of rows that a Gather from weights can pick, however those were reshaped or scaled."""
         if node.op_type != "Gather" or not (shape := self._shapes.get(node.input[0])):
             return None
         return shape[attribute(node, "axis", 0) % len(shape)] or None
 
     def lookups(self, name: str) -> list[onnx.NodeProto]:
-        """The Gather nodes that take this input's values as the rows of a table."""
+        """Returns the Gather nodes that use this input's values as row indices of a table."""
         return [node for node, index in self._reached(name, _KEEP_IDS) if index == 1 and self.table_rows(node)]
 
     def smallest_table(self, name: str) -> int | None:
         return min(filter(None, map(self.table_rows, self.lookups(name))), default=None)
 
     def is_scaled_as_pixels(self, name: str) -> bool:
-        """Whether the graph first divides it by 255, or by half of that."""
+        """Whether the graph first divides the input by 255, or by half of that."""
         for node, index in self._reached(name, _KEEP_VALUES):
             if index or node.op_type not in ("Div", "Mul") or (by := self._constants.get(node.input[1])) is None:
                 continue
@@ -56,7 +56,7 @@ class InputUsage:
         return False
 
     def is_filtered_as_sound(self, name: str) -> bool:
-        """Whether it goes into a Fourier transform, or into a convolution along one axis of one channel."""
+        """Whether the input goes into an STFT, or into a one-dimensional convolution of one channel."""
         for node, index in self._reached(name, _KEEP_VALUES | {"Pad"}):
             kernel = self._shapes.get(node.input[1], []) if node.op_type == "Conv" else []
             if not index and (node.op_type == "STFT" or (len(kernel) == 3 and kernel[1] == 1)):
@@ -64,7 +64,7 @@ class InputUsage:
         return False
 
     def _reached(self, name: str, through: Set[str]) -> Iterator[tuple[onnx.NodeProto, int]]:
-        """The nodes that get the input's values, and as which of their inputs."""
+        """Yields each node that gets the input's values through these operators, with the index of its input."""
         pending, seen = [name], {name}
         while pending:
             for node in self._readers[alias := pending.pop()]:
@@ -78,7 +78,7 @@ class InputUsage:
                     seen.update(node.output)
 
     def _constant_shapes(self) -> dict[str, list[int]]:
-        """Of the weights, and of what follows from them alone. ONNX infers them without the large ones' values."""
+        """Returns the shapes of the weights and of all that is computed from them alone, without large values."""
         shapes = {name: list(tensor.dims) for name, tensor in self._constants.items()}
         known, graph = {"", *shapes}, onnx.GraphProto()
         for node in self._nodes:

@@ -1,4 +1,8 @@
-"""The requests that an engine must answer."""
+"""The labelled requests that the accuracy check sends: profile corners, the user's samples and outlier tokens.
+
+An *outlier row* is a row of an embedding table that leads to unusually large activations. It may be the only token that
+overflows FP16, and random ids would hardly ever include it.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +16,13 @@ from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
 from enginefleet.engine.task import Decisions
 
 OutlierRows = Mapping[str, Sequence[int]]
+"""For each input that indexes an embedding table, its outlier rows, worst first."""
 
-_MOST_SAMPLE_REQUESTS = _MOST_LOUD_REQUESTS = 24
+_MAX_SAMPLE_REQUESTS = _MAX_OUTLIER_REQUESTS = 24
 
 
 def corner_shapes(profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Shapes]]:
-    """Each profile's smallest, usual and largest shapes, once."""
+    """Yields each profile's min, opt and max shapes, without repeats."""
     seen = []
     for index, profile in enumerate(profiles):
         for corner in ("min", "opt", "max"):
@@ -28,65 +33,71 @@ def corner_shapes(profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Sh
 
 
 def sample_requests(samples: Sequence[Arrays], profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Arrays]]:
-    """Each sample that a profile takes as it is, and then the others in as many requests as their rows need."""
-    parts = (part for index, sample in enumerate(samples) for part in _parts(f"sample {index}", sample, profiles))
-    yield from ((f"sample {index}", sample) for index, sample in enumerate(samples) if _fit(sample, profiles))
-    yield from islice(parts, _MOST_SAMPLE_REQUESTS)
+    """Yields each sample that fits a profile whole, and then the others, split by rows into several requests."""
+    pieces = (
+        piece for index, sample in enumerate(samples) for piece in _split_rows(f"sample {index}", sample, profiles)
+    )
+    yield from (
+        (f"sample {index}", sample) for index, sample in enumerate(samples) if _fits_a_profile(sample, profiles)
+    )
+    yield from islice(pieces, _MAX_SAMPLE_REQUESTS)
 
 
 def outlier_requests(sampler: Sampler, decisions: Decisions) -> Iterator[tuple[str, Arrays]]:
-    """The rows of embedding tables that lead to the largest values, which random ids would hardly ever draw."""
-    if not (loud := decisions.loud_rows):
+    """Yields requests that hold the outlier rows of the embedding tables."""
+    if not (outliers := decisions.loud_rows):
         return
-    loudest = ", ".join(f"{rows[0]} in {name!r}" for name, rows in loud.items())
+    worst = ", ".join(f"{rows[0]} in {name!r}" for name, rows in outliers.items())
     for index, profile in enumerate(decisions.profiles):
         smallest = _fewest_rows(profile, "min")
-        yield f"the min shapes of profile {index}, with only {loudest}", _filled(sampler, smallest, loud)
+        yield f"the min shapes of profile {index}, with only {worst}", _filled(sampler, smallest, outliers)
         if not index:
-            mixed = mixed_with_outliers(sampler.unpadded_at(_fewest_rows(profile, "opt")), loud)
-            for inputs in islice(mixed, _MOST_LOUD_REQUESTS):
-                yield f"a request with the loudest rows of its embedding tables (first {loudest})", inputs
+            mixed = mixed_with_outliers(sampler.unpadded_at(_fewest_rows(profile, "opt")), outliers)
+            for inputs in islice(mixed, _MAX_OUTLIER_REQUESTS):
+                yield f"a request with the outlier rows of its embedding tables (first {worst})", inputs
         if (longest := _fewest_rows(profile, "max")) != smallest:
-            yield f"the longest row of profile {index}, with only {loudest}", _filled(sampler, longest, loud)
+            yield f"the longest row of profile {index}, with only {worst}", _filled(sampler, longest, outliers)
 
 
-def filled_with_outlier(inputs: Arrays, loud: OutlierRows) -> Arrays:
-    """The loudest row of each table meets the others', and every position. No mean over tokens dilutes it."""
-    return inputs | {name: np.full_like(inputs[name], rows[0]) for name, rows in loud.items()}
+def filled_with_outlier(inputs: Arrays, outliers: OutlierRows) -> Arrays:
+    """Returns the request with each table's worst row at every position, so that no mean over tokens dilutes it."""
+    return inputs | {name: np.full_like(inputs[name], rows[0]) for name, rows in outliers.items()}
 
 
-def mixed_with_outliers(inputs: Arrays, loud: OutlierRows) -> Iterator[Arrays]:
-    """As many requests as it takes to send each loud row once, spread among the other tokens, from the last back."""
-    room = {name: max(inputs[name].size // 2, 1) for name in loud}
-    for request in range(max(math.ceil(len(rows) / room[name]) for name, rows in loud.items())):
-        mixed = {name: inputs[name].copy() for name in loud}
+def mixed_with_outliers(inputs: Arrays, outliers: OutlierRows) -> Iterator[Arrays]:
+    """Yields enough requests to send each outlier row once, spread among the other tokens from the last one back."""
+    room = {name: max(inputs[name].size // 2, 1) for name in outliers}
+    for request in range(max(math.ceil(len(rows) / room[name]) for name, rows in outliers.items())):
+        mixed = {name: inputs[name].copy() for name in outliers}
         for name, array in mixed.items():
-            rows = loud[name][request * room[name] :][: min(room[name], array.size)]
+            rows = outliers[name][request * room[name] :][: min(room[name], array.size)]
             array.flat[np.linspace(array.size - 1, 0, len(rows)).astype(int)] = rows
         yield inputs | mixed
 
 
-def _filled(sampler: Sampler, shapes: Shapes, loud: OutlierRows) -> Arrays:
-    return filled_with_outlier(sampler.unpadded_at(shapes), loud)
+def _filled(sampler: Sampler, shapes: Shapes, outliers: OutlierRows) -> Arrays:
+    return filled_with_outlier(sampler.unpadded_at(shapes), outliers)
 
 
 def _fewest_rows(profile: ResolvedProfile, corner: str) -> Shapes:
+    """Returns the shapes of a profile's corner, with the smallest batch."""
     return {name: [shapes.min[0], *getattr(shapes, corner)[1:]] for name, shapes in profile.items()}
 
 
-def _parts(label: str, sample: Arrays, profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Arrays]]:
-    if _fit(sample, profiles):
+def _split_rows(label: str, sample: Arrays, profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Arrays]]:
+    """Splits a sample that fits no profile into the largest batches that do."""
+    if _fits_a_profile(sample, profiles):
         return
     rows = max(map(len, sample.values()))
     long = [name for name, array in sample.items() if len(array) == rows]
     for step in sorted({profile[long[0]].max[0] for profile in profiles} - {0}, reverse=True):
-        if not _fit(sample | {name: sample[name][:step] for name in long}, profiles):
+        if not _fits_a_profile(sample | {name: sample[name][:step] for name in long}, profiles):
             continue
         for start in range(0, rows, step):
-            if _fit(part := sample | {name: sample[name][start : start + step] for name in long}, profiles):
-                yield f"{label}, from row {start}", part
+            if _fits_a_profile(piece := sample | {name: sample[name][start : start + step] for name in long}, profiles):
+                yield f"{label}, from row {start}", piece
         return
 
 
-def _fit(inputs: Arrays, profiles: Sequence[ResolvedProfile]) -> bool:
+def _fits_a_profile(inputs: Arrays, profiles: Sequence[ResolvedProfile]) -> bool:
     return any(fits(shapes_of(inputs), profile) for profile in profiles)

@@ -1,4 +1,4 @@
-"""Read the `.npz` file of `validation.samplesUri`. Its content is a tenant's: never unpickled, and bounded."""
+"""Reads the `.npz` file of `validation.samplesUri`. It is a tenant's, so it is never unpickled and has limits."""
 
 import zipfile
 import zlib
@@ -23,7 +23,7 @@ _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowErr
 
 
 class _InvalidError(Exception):
-    """Completes "the file ..."."""
+    """A fault of the file, worded to follow "the file"."""
 
 
 def numpy_type(tensor: Tensor) -> np.dtype[Any]:
@@ -33,10 +33,13 @@ def numpy_type(tensor: Tensor) -> np.dtype[Any]:
 def read_sample_file(
     path: Path, inputs: Sequence[Tensor], called: str = "the file of validation.samplesUri"
 ) -> list[Arrays]:
-    """An array named `INPUT` belongs to the one sample, and one named `LABEL/INPUT` to the sample of that label."""
+    """Returns the file's samples. `called` is how a message refers to the file.
+
+    An array named `INPUT` belongs to the only sample, and one named `LABEL/INPUT` to the sample with that label.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
-            samples = _members(archive, inputs)
+            samples = _sample_entries(archive, inputs)
             return [
                 {tensor.name: _read(archive, sample[tensor.name], tensor) for tensor in inputs} for sample in samples
             ]
@@ -49,14 +52,14 @@ def read_sample_file(
     raise Failure(Reason.INVALID_SAMPLES, f"{called} {fault}")
 
 
-def _members(archive: zipfile.ZipFile, inputs: Sequence[Tensor]) -> list[dict[str, zipfile.ZipInfo]]:
+def _sample_entries(archive: zipfile.ZipFile, inputs: Sequence[Tensor]) -> list[dict[str, zipfile.ZipInfo]]:
     names = [tensor.name for tensor in inputs]
-    arrays = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    arrays = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
     samples: dict[str, dict[str, zipfile.ZipInfo]] = defaultdict(dict)
-    for key, member in arrays.items():
+    for key, entry in arrays.items():
         label, _, name = ("", "", key) if key in names else key.partition("/")
         if name in names:
-            samples[label][name] = member
+            samples[label][name] = entry
     if len(names) == 1 and list(arrays) == [_UNNAMED]:
         samples[""][names[0]] = arrays[_UNNAMED]
 
@@ -65,17 +68,17 @@ def _members(archive: zipfile.ZipFile, inputs: Sequence[Tensor]) -> list[dict[st
         raise _InvalidError(f"holds {found}, but each sample needs the model's inputs: {', '.join(names)}")
     if len(samples) > MOST_SAMPLES:
         raise _InvalidError(f"holds {len(samples)} samples; the limit is {MOST_SAMPLES}")
-    members = [member for sample in samples.values() for member in sample.values()]
-    # zipfile stops at a member's stated size, but reads the other methods' streams without a bound.
-    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+    entries = [entry for sample in samples.values() for entry in sample.values()]
+    # zipfile stops at an entry's stated size, but decompresses the other methods without a bound.
+    if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
         raise _InvalidError("is compressed in another way than numpy.savez_compressed does it")
-    if (size := sum(member.file_size for member in members)) > LARGEST_UNPACKED_BYTES:
+    if (size := sum(entry.file_size for entry in entries)) > LARGEST_UNPACKED_BYTES:
         raise _InvalidError(f"unpacks to {size >> 20} MiB; the limit is {LARGEST_UNPACKED_BYTES >> 20} MiB")
     return list(samples.values())
 
 
-def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, tensor: Tensor) -> NDArray[Any]:
-    with archive.open(member) as file:
+def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, tensor: Tensor) -> NDArray[Any]:
+    with archive.open(entry) as file:
         try:
             array = np.lib.format.read_array(file, allow_pickle=False)
         except ValueError as error:
@@ -86,7 +89,7 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, tensor: Tensor) -> 
 
 
 def _shaped(array: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
-    """The first axis may be left out, or hold more rows than one request takes."""
+    """Checks the array's shape. Its first axis may be left out, or hold more rows than one request takes."""
     given = list(array.shape)
     if array.ndim == len(tensor.shape) - 1 and tensor.shape[0] in (1, DYNAMIC):
         array = array[np.newaxis]
@@ -103,7 +106,7 @@ def _typed(array: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
         raise _InvalidError(f"gives {tensor.name!r} values of type {array.dtype}, which are not real numbers")
     with np.errstate(all="ignore"):
         typed = array.astype(numpy_type(tensor), order="C", copy=False)
-    # Minus infinity is how a mask may be spelled.
+    # A mask may use minus infinity.
     kept = np.isfinite(typed) | np.isneginf(array) if tensor.datatype in _FLOATS else typed == array
     if not kept.all():
         raise _InvalidError(f"gives {tensor.name!r} the value {array[~kept][0]}, which is no valid {tensor.datatype}")

@@ -1,7 +1,7 @@
-"""Invented sound and pictures, with the structure of real ones.
+"""Generates speech and images that have the structure of real ones.
 
-White noise has as much energy at every frequency, and no quiet or flat parts. Real signals are nothing like that, and
-a network's filters are made for real ones: there they cancel, or add up, far more than they do on noise.
+White noise has the same energy at every frequency, and no quiet or flat parts. A network's filters are trained on real
+signals, where they cancel or add up far more than on noise. So noise would hide FP16 overflows.
 """
 
 import math
@@ -20,8 +20,10 @@ _SHAPES = 12
 
 
 def speech(shape: Sequence[int], random: np.random.Generator) -> Signal:
-    """From -1 to 1, along the longest axis after the batch's. Each row has a voice of its own, and every second one
-    is on the telephone."""
+    """Returns audio from -1 to 1, along the longest axis after the batch's.
+
+    Each row has a different voice, and every second row is limited to the telephone band.
+    """
     time = max(range(len(shape)), key=lambda axis: (axis > 0, shape[axis], axis))
     others = [size for axis, size in enumerate(shape) if axis != time]
     rows = np.empty((math.prod(others), shape[time]), np.float32)
@@ -31,7 +33,7 @@ def speech(shape: Sequence[int], random: np.random.Generator) -> Signal:
 
 
 def _utterance(length: int, random: np.random.Generator, *, on_the_telephone: bool) -> Signal:
-    """Vowels, hisses and pauses over a room's noise. It starts in a vowel, so that a short one is not silent."""
+    """Returns vowels, hisses and pauses over room noise. It starts in a vowel, so that a short one is not silent."""
     pitch, count = random.uniform(90, 240), length // _SYLLABLE + 2
     kinds = ["vowel", *random.choice(["vowel", "hiss", "pause"], count - 1, p=[0.6, 0.15, 0.25])]
     sound = np.concatenate([_syllable(kind, pitch, random) for kind in kinds])[_SYLLABLE // 3 :][:length]
@@ -60,7 +62,7 @@ def _syllable(kind: str, pitch: float, random: np.random.Generator) -> NDArray[n
 
 
 def pictures(shape: Sequence[int], random: np.random.Generator) -> Signal:
-    """From 0 to 1. The sides are the last two axes, or the two before a last one that holds colours."""
+    """Returns images from 0 to 1. Height and width are the last two axes, or the two before a last axis of colours."""
     colours_last = len(shape) > 2 and shape[-1] <= 4 < shape[-3 if len(shape) > 3 else -2]
     planar = [*shape[:-3], shape[-1], *shape[-3:-1]] if colours_last else list(shape)
     colours = planar[-3] if len(planar) > 3 or colours_last else 1
@@ -71,7 +73,7 @@ def pictures(shape: Sequence[int], random: np.random.Generator) -> Signal:
 
 
 def _picture(colours: int, height: int, width: int, random: np.random.Generator) -> Signal:
-    """A texture, under flat and textured shapes with sharp edges, and rows of strokes as in print."""
+    """Returns a texture under flat and textured shapes with sharp edges, and rows of strokes like printed text."""
     texture = _texture(height, width, random)
     tint = _texture(height, width, random) * random.standard_normal((colours, 1, 1), np.float32)
     picture = 0.45 + 0.2 * texture + 0.06 * tint
@@ -90,7 +92,7 @@ def _picture(colours: int, height: int, width: int, random: np.random.Generator)
 
 
 def _texture(height: int, width: int, random: np.random.Generator) -> Signal:
-    """Noise whose amplitude falls as 1/f, as a photograph's does, with a variance of 1."""
+    """Returns noise with a variance of 1 whose amplitude falls as 1/f, as a photograph's does."""
     frequency = np.hypot(np.fft.fftfreq(height)[:, np.newaxis], np.fft.rfftfreq(width)).astype(np.float32)
     frequency[0, 0] = np.inf
     noise = random.standard_normal((height, width), np.float32)

@@ -1,4 +1,8 @@
-"""Find the probabilities in an output that joins them with other values, as a detector's joins scores with boxes."""
+"""Finds the probabilities in an output that concatenates them with other values.
+
+A detector often puts scores and boxes in one tensor. Probabilities have limits of their own, so their ranges are
+measured separately.
+"""
 
 import math
 from collections.abc import Set
@@ -9,43 +13,50 @@ import onnx
 from onnx import helper
 
 _KEEP_AXES = {"Cast", "Identity", "Transpose", "QuantizeLinear", "DequantizeLinear"}
-_LARGEST_KEPT = 1024  # values; shape inference reads only small tensors
+_MAX_KEPT_VALUES = 1024  # shape inference reads the values of small tensors only
 
 
 @dataclass(frozen=True)
 class Segment:
+    """A range of indices along one axis of an output."""
+
     axis: int
     start: int
     stop: int | None
-    """As in a slice. Either counts from the end where a dynamic size comes before it."""
+    """The end, as in a Python slice. Either bound counts from the end if a dynamic size comes before it."""
 
     def index(self, rank: int) -> tuple[slice, ...]:
         return tuple(slice(self.start, self.stop) if axis == self.axis % rank else slice(None) for axis in range(rank))
 
 
 def probability_segments(model: onnx.ModelProto, probabilities: Set[str]) -> dict[str, list[Segment]]:
-    """By output, as far as the sizes of the parts are known. `probabilities` names the tensors that hold such."""
+    """Returns, for each output that a Concat makes, its segments of probabilities, as far as their sizes are known.
+
+    `probabilities` names the tensors that hold probabilities.
+    """
     producers = {name: node for node in model.graph.node for name in node.output}
-    joins = {}
+    concats = {}
     for output in model.graph.output:
-        node, orders = producers.get(output.name), list[list[int]]()
+        node, permutations = producers.get(output.name), list[list[int]]()
         while node and node.op_type in _KEEP_AXES:
             if node.op_type == "Transpose":
-                orders.insert(0, [axis for attribute in node.attribute for axis in attribute.ints])
+                permutations.insert(0, [axis for attribute in node.attribute for axis in attribute.ints])
             node = producers.get(node.input[0])
         if node and node.op_type == "Concat" and not probabilities.isdisjoint(node.input):
-            joins[output.name] = node, orders
-    shapes = _shapes(model) if joins else {}
-    return {name: _parts(node, orders, shapes, probabilities) for name, (node, orders) in joins.items()}
+            concats[output.name] = node, permutations
+    shapes = _inferred_shapes(model) if concats else {}
+    return {
+        name: _segments(node, permutations, shapes, probabilities) for name, (node, permutations) in concats.items()
+    }
 
 
-def _parts(
-    node: onnx.NodeProto, orders: list[list[int]], shapes: dict[str, list[int]], probabilities: Set[str]
+def _segments(
+    node: onnx.NodeProto, permutations: list[list[int]], shapes: dict[str, list[int]], probabilities: Set[str]
 ) -> list[Segment]:
     axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
     sizes = [shapes[name][axis] if shapes.get(name) else 0 for name in node.input]
-    for order in orders:  # a Transpose without one reverses the axes
-        axis = order.index(axis % len(order)) if order else -1 - axis
+    for permutation in permutations:  # a Transpose without one reverses the axes
+        axis = permutation.index(axis % len(permutation)) if permutation else -1 - axis
 
     def edge(place: int) -> int | None:
         return sum(sizes[:place]) if all(sizes[:place]) else -sum(sizes[place:]) if all(sizes[place:]) else None
@@ -54,17 +65,17 @@ def _parts(
     return [Segment(axis, start, stop or None) for start, stop in edges if start is not None and stop is not None]
 
 
-def _shapes(model: onnx.ModelProto) -> dict[str, list[int]]:
-    """0 for a size that is not fixed."""
+def _inferred_shapes(model: onnx.ModelProto) -> dict[str, list[int]]:
+    """Returns the shape of each tensor, with 0 for a size that is not fixed."""
     graph = model.graph
-    light = helper.make_graph(graph.node, "light", graph.input, graph.output)
+    weightless = helper.make_graph(graph.node, "light", graph.input, graph.output)
     for tensor in graph.initializer:
-        if math.prod(tensor.dims) <= _LARGEST_KEPT:
-            light.initializer.append(tensor)
+        if math.prod(tensor.dims) <= _MAX_KEPT_VALUES:
+            weightless.initializer.append(tensor)
         else:
-            light.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            weightless.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
-        whole = helper.make_model(light, opset_imports=model.opset_import)
-        light = onnx.shape_inference.infer_shapes(whole, data_prop=True).graph
-    values = (*light.input, *light.value_info, *light.output)
+        whole = helper.make_model(weightless, opset_imports=model.opset_import)
+        weightless = onnx.shape_inference.infer_shapes(whole, data_prop=True).graph
+    values = (*weightless.input, *weightless.value_info, *weightless.output)
     return {value.name: [max(dim.dim_value, 0) for dim in value.type.tensor_type.shape.dim] for value in values}

@@ -1,7 +1,8 @@
-"""How much an output varies around each of its values: the yardstick for that value's error.
+"""Estimates how much an output varies around each of its values, which is the scale for that value's error.
 
-Each index of each axis is a slice: a row, a token, a channel or a line of pixels. A value's spread is the output's own,
-times a factor for each slice that holds the value. So a score gets the spread of scores, even beside pixel boxes.
+A *slice* is all values with one index on one axis: a row, a token, a channel or a line of pixels. A value's *spread* is
+the typical variation of the whole output, times a factor for each slice that holds the value. So a detector's score is
+measured against the variation of scores, even where it lies beside boxes in pixels.
 """
 
 from dataclasses import dataclass
@@ -12,23 +13,28 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
 
-_FEWEST_DISTINCT = 6  # fewer values may lie close together by chance
-_SAMPLED, _SAMPLED_IN_ALL = 256, 1 << 14
-_OUTLIER = 3  # spreads
+_MIN_DISTINCT = 6  # fewer values may lie close together by chance
+_SAMPLED_PER_SLICE, _SAMPLED_IN_ALL = 256, 1 << 14
+_OUTLIER = 3  # in spreads
 
 
 @dataclass(frozen=True)
 class Spread:
+    """The variation of an output around each of its values."""
+
     around: Floats
-    """For each value."""
+    """The spread of each value."""
     distance: Floats
-    """Of each value from its slice's median, on the axis where those fit best. A peak has an error of its own size."""
+    """Each value's distance from its slice's median, on the axis whose medians fit best.
+
+    It counts because the error of a peak scales with the peak.
+    """
     contrast: float
-    """How far values typically lie from the median, in spreads. It is large where channels differ but hardly vary."""
+    """The typical distance from the median, in spreads. It is large where channels differ but hardly vary."""
 
 
 def spread_of(values: Floats) -> Spread:
-    """NaN marks the values to leave out."""
+    """Returns the spread of an output. NaN marks the values to leave out."""
     median = float(np.nan_to_num(_centres(sample_of(values)[np.newaxis]))[0])
     axes = [axis for axis, size in enumerate(values.shape) if 1 < size < values.size]
     centres = {axis: _centres(_sampled(values, axis)) for axis in axes}
@@ -44,7 +50,7 @@ def spread_of(values: Floats) -> Spread:
     around = np.full([1] * values.ndim, typical if typical > 0 else abs(median) or 1, values.dtype)
     for axis in axes:
         units, near = _sampled(np.broadcast_to(around, values.shape), axis), _sampled(nearest, axis)
-        # A channel may lie at the median of every row by chance, so it is quiet only if it also stays near its own.
+        # A channel may lie at every row's median by chance, so its spread is small only if it stays near its own too.
         own = np.fmax(near, np.abs(_sampled(values, axis) - centres[axis][:, np.newaxis]))
         own[np.isnan(near)] = np.nan
         factors = np.maximum(_factors(near / units), np.minimum(_factors(own / units), 1))
@@ -56,7 +62,7 @@ def spread_of(values: Floats) -> Spread:
 
 
 def sample_of(values: Floats) -> Floats:
-    """Enough values for a median, from the same places in all arrays of one shape."""
+    """Returns enough values for a median, taken from the same places in all arrays of one shape."""
     return _sampled(values[np.newaxis], 0, _SAMPLED_IN_ALL).ravel()
 
 
@@ -69,8 +75,8 @@ def _along(vector: Floats, axis: int, rank: int) -> Floats:
     return vector.reshape([-1 if index == axis else 1 for index in range(rank)])
 
 
-def _sampled(values: Floats, axis: int, most: int = _SAMPLED) -> Floats:
-    """One row for each slice. Evenly spaced places could all fall into one channel."""
+def _sampled(values: Floats, axis: int, most: int = _SAMPLED_PER_SLICE) -> Floats:
+    """Returns a row of values for each slice. They are picked at random, since a stride could hit only one channel."""
     moved = np.moveaxis(values, axis, 0)
     if (size := values.size // len(moved)) <= most:
         return moved.reshape(len(moved), size)
@@ -80,26 +86,28 @@ def _sampled(values: Floats, axis: int, most: int = _SAMPLED) -> Floats:
 
 
 def _distinct(rows: Floats) -> Floats:
-    """Each row in order, with its repeats turned into NaN at the end."""
+    """Returns each row sorted, with its repeated values turned into NaN at the end."""
     ordered = np.sort(rows, axis=1)
     ordered[:, 1:][ordered[:, 1:] == ordered[:, :-1]] = np.nan
     return np.sort(ordered, axis=1)
 
 
 def _medians(ordered: Floats) -> tuple[Floats, NDArray[np.intp]]:
+    """Returns the median and the number of values of each row that `_distinct` gave."""
     counts = np.count_nonzero(~np.isnan(ordered), axis=1)
     return ordered[np.arange(len(ordered)), np.maximum(counts - 1, 0) // 2], counts
 
 
 def _centres(rows: Floats) -> Floats:
+    """Returns the median of each row's distinct values, or NaN where they are too few."""
     medians, counts = _medians(_distinct(rows))
-    return np.where(counts >= _FEWEST_DISTINCT, medians, np.nan)
+    return np.where(counts >= _MIN_DISTINCT, medians, np.nan)
 
 
 def _factors(distances: Floats) -> Floats:
-    """A slice is quiet only if all of it is, and loud only if most of it is."""
+    """Returns each slice's factor. It is small only if all distances are small, and large only if most are large."""
     ordered = _distinct(distances)
     medians, counts = _medians(ordered)
     mean_squares = np.nansum(np.square(np.minimum(ordered, _OUTLIER)), axis=1) / np.maximum(counts, 1)
     factors = np.fmax(medians, np.sqrt(mean_squares)).astype(distances.dtype)
-    return np.asarray(np.maximum(factors, np.where(counts >= _FEWEST_DISTINCT - 1, 1e-12, 1)), distances.dtype)
+    return np.asarray(np.maximum(factors, np.where(counts >= _MIN_DISTINCT - 1, 1e-12, 1)), distances.dtype)
