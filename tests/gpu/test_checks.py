@@ -25,7 +25,7 @@ from enginefleet.serving.nvidia import Cuda
 footprint, cuda = Footprint(), Cuda()
 cuda.open_context(cuda.devices()[0])
 cuda.call("cuMemAlloc_v2", ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(1 << 30))
-footprint.at_peak()
+footprint.record_peak()
 print(footprint.taken_bytes() >> 20)
 """
 

@@ -52,7 +52,7 @@ def verify_model(tmp_path, monkeypatch):
 
         monkeypatch.setattr(verify, "serve", lambda *_: nullcontext())
         monkeypatch.setattr(
-            verify, "ServedModel", lambda *_: SimpleNamespace(infer=infer, work=lambda: ComputeStats(0, 0))
+            verify, "ServedModel", lambda *_: SimpleNamespace(infer=infer, compute_stats=lambda: ComputeStats(0, 0))
         )
         verify.verify(order.replace(engine=engine, published=published), tmp_path)
         return VerificationResult.model_validate_json((tmp_path / VERIFIED_FILE).read_bytes())

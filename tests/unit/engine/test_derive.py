@@ -177,7 +177,7 @@ def test_a_profile_is_derived_and_runs_at_its_corners_and_between(tmp_path, name
     path = tmp_path / "model.onnx"
     sampler, reference = Sampler(read_graph(path), check_onnx_file(path), []), OnnxRuntimeSession(path)
     for shapes in [{name: getattr(r, corner) for name, r in profile.items()} for corner in CORNERS] + decisions.between:
-        reference.run(sampler.seeded_at(shapes))
+        reference.run(sampler.generated_at(shapes))
 
 
 def test_shapes_between_the_corners_are_odd_where_they_may_be(tmp_path):

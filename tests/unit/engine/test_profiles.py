@@ -71,7 +71,7 @@ def test_the_suggested_profile_works_when_pasted_in(tmp_path, model, limit):
 
     sampler = Sampler(read_graph(path), inputs, [])
     corners = [{name: getattr(shapes, corner) for name, shapes in profiles[0].items()} for corner in CORNERS]
-    answers = [OnnxRuntimeSession(path).run(sampler.seeded_at(shapes)) for shapes in corners]
+    answers = [OnnxRuntimeSession(path).run(sampler.generated_at(shapes)) for shapes in corners]
     assert [len(next(iter(answer.values()))) for answer in (answers[0], answers[-1])] == [1, limit or 8]
 
 

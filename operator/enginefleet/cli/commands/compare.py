@@ -108,7 +108,7 @@ def _as_json(verdict: "Verdict | None") -> Json:
             "relativeError": _number(figures.error),
             "limit": _number(figures.limit),
             "shareOfLimit": {kind: _number(share) for kind, share in figures.shares.items()},
-            "ownRounding": _number(figures.own_rounding),
+            "ownRounding": _number(figures.quantization_error),
             "comparison": verdict.descriptions[name],
         }
         for name, figures in verdict.outputs.items()

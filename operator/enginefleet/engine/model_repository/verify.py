@@ -28,7 +28,7 @@ from enginefleet.engine.model_repository.served.engine_config import engine_conf
 from enginefleet.engine.model_repository.served.files import engine_files, merge_files, unchanged_files
 from enginefleet.engine.model_repository.source.contents import RepositoryContents, entry_model, read_repository
 from enginefleet.engine.model_repository.source.layout import naming_model
-from enginefleet.engine.onnx.verify import verified_plan
+from enginefleet.engine.onnx.verify import verify_plan
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult, stored_build
 from enginefleet.engine.triton.gpu_memory import GpuMemoryMeter
@@ -43,7 +43,7 @@ def verify(task: Task, directory: Path) -> None:
     results: dict[str, list[VerificationResult]] = defaultdict(list)
     for graph in graphs:
         with working_on(graph, directory) as scratch:
-            results[graph.model.name].append(verified_plan(task_of(graph, task, scratch), scratch))
+            results[graph.model.name].append(verify_plan(task_of(graph, task, scratch), scratch))
 
     interfaces, configs = found.interfaces(), {}
     for name, graph in {graph.model.name: graph for graph in graphs}.items():
@@ -57,7 +57,7 @@ def verify(task: Task, directory: Path) -> None:
     expected_bytes = 0
     if graphs:
         with serve(ours, task, directory):
-            footprint.at_peak()
+            footprint.record_peak()
         expected_bytes = stored_build(task).needed_bytes(task.revision, task.plan_keys)
     entry = entry_model(task.model, list(interfaces.values()))
     signature = {name: getattr(entry, name) for name in Signature.model_fields}

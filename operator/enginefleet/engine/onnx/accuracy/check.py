@@ -223,7 +223,7 @@ class AccuracyCheck:
         if self.sampler.samples or not self.reference:
             return
         shapes = self._cheapest_shapes()
-        inputs, usual = self.sampler.seeded_at(shapes, ValueStyle.LARGE), self.sampler.seeded_at(shapes)
+        inputs, usual = self.sampler.generated_at(shapes, ValueStyle.LARGE), self.sampler.generated_at(shapes)
         if not (larger := [name for name in inputs if inputs[name].max(initial=0) > 9 * usual[name].max(initial=1)]):
             return
         try:

@@ -43,7 +43,7 @@ class ShapeProbe:
 
     def _run(self, shapes: Mapping[str, Sequence[int]], fills: Sequence[int]) -> str | None:
         assert self._reference
-        seeded, faults = self._sampler.seeded_at(shapes), []
+        seeded, faults = self._sampler.generated_at(shapes), []
         for fill in (None, *fills):
             try:
                 self._reference.run({n: a if fill is None else np.full_like(a, fill) for n, a in seeded.items()})

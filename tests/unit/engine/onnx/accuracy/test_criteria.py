@@ -52,13 +52,13 @@ def test_what_fails_and_why(actual, expected, words):
 def test_one_wrong_whole_number_fails_unless_a_tie_may_be_behind_it():
     one_off = ([999] + [1000] * 199, [1000] * 200, np.int64)
     assert "has 999 in place of 1000 at [0]" in judged(*one_off).fault()
-    assert judged(*one_off, spared=0.01).fault() is None
-    assert "relative error 0.5 " in judged([999, 1000], [1000, 1000], np.int64, spared=0.01).fault()
+    assert judged(*one_off, exempt_share=0.01).fault() is None
+    assert "relative error 0.5 " in judged([999, 1000], [1000, 1000], np.int64, exempt_share=0.01).fault()
 
 
 def test_no_tie_is_behind_a_whole_row_of_wrong_numbers():
     expected = np.arange(2000).reshape(200, 10)
-    assert "row 7" in judged(expected * (np.arange(200) != 7)[:, None], expected, np.int64, spared=0.01).fault()
+    assert "row 7" in judged(expected * (np.arange(200) != 7)[:, None], expected, np.int64, exempt_share=0.01).fault()
 
 
 def test_the_default_tolerance_follows_the_coarsest_arithmetic():

@@ -218,7 +218,7 @@ def test_from_a_tolerance_of_a_tenth_each_value_may_be_off_by_that_share(name):
 
 
 def test_a_large_output_is_judged_in_pieces(monkeypatch):
-    monkeypatch.setattr("enginefleet.engine.onnx.accuracy.metrics.criteria._MOST_AT_ONCE", 10_000)
+    monkeypatch.setattr("enginefleet.engine.onnx.accuracy.metrics.criteria._MAX_CHUNK_VALUES", 10_000)
     assert Criteria(0.01).measure(rounded("frames"), right("frames")).fault() is None
     assert "of its values from index 30 of axis 0" in Criteria(0.01).measure(*spoiled("frames: one frame flat")).fault()
 

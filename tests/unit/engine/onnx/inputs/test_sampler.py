@@ -69,14 +69,15 @@ def test_other_whole_numbers_stay_in_a_safe_range(kind, dtype, low, high):
 def test_values_follow_an_inputs_name(declared, shape, usual, large):
     name = declared.split()[-1]
     seeds = sampler(parse(f"g ({declared}) => (float[1] y) {{ y = Identity({name}) }}"))
-    drawn = [seeds.seeded_at({name: shape}, style)[name] for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)]
+    drawn = [seeds.generated_at({name: shape}, style)[name] for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)]
     assert [(array.min(), array.max()) for array in drawn] == [usual, large]
 
 
 def test_sound_for_a_log_spectrum_is_also_tried_at_16_bits():
     seeds = sampler(parse("g (float[b, num_samples] x) => (float[b, n] y) { power = Mul(x, x) y = Log(power) }"))
     peaks = [
-        abs(seeds.seeded_at({"x": [2, 90_000]}, style)["x"]).max() for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)
+        abs(seeds.generated_at({"x": [2, 90_000]}, style)["x"]).max()
+        for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)
     ]
     assert peaks == [1, 32_767]
 
