@@ -8,7 +8,7 @@ from enginefleet.api.spec.build import EngineOptions
 from enginefleet.controller.decide.rollout.interface_losses import interface_losses
 from enginefleet.engine.model_repository.source.contents import read_repository
 from enginefleet.formats import FORMATS
-from tests.unit.controller.test_llm_placement import EIGHT_B, LLM_RUNTIME
+from tests.unit.controller.decide.placement.test_language_models import EIGHT_B, LLM_RUNTIME
 from tests.unit.engine.model_repository.repositories import ports, saved
 
 X = {"name": "x", "datatype": "FP32", "shape": [-1, 4]}

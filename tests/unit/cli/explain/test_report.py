@@ -12,7 +12,7 @@ from enginefleet.cli.members import RepositoryModelRow
 from enginefleet.controller.decide.status.build_logs import choose_log
 from enginefleet.controller.views import Role
 from enginefleet.kube import kinds
-from tests.unit.controller.test_llm_placement import llm_world
+from tests.unit.controller.decide.placement.test_language_models import llm_world
 from tests.unit.controller.toy.cluster import Cluster
 from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, TWO_RUNTIMES, V100, World, serving
 

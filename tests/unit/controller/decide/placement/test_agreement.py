@@ -1,7 +1,7 @@
 """A language model without a reference is kept off the GPUs whose answers differ from the others'."""
 
 from enginefleet.api.spec.llm import NO_REFERENCE
-from tests.unit.controller.test_llm_placement import A100, H100, llm_world
+from tests.unit.controller.decide.placement.test_language_models import A100, H100, llm_world
 from tests.unit.controller.world import gpu
 
 L40 = gpu("NVIDIA L40", 89, memory_mib=49152, memory_pools=True)
