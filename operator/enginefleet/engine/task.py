@@ -105,7 +105,7 @@ class BuildResult(Schema):
     """Whether instances share the weights. Triton loads a plan with a dynamic axis once for each instance."""
     instance_bytes: int = 0
     """The GPU memory for each instance's activations, inputs and outputs at the largest shapes."""
-    plans: dict[str, "Built"] = {}
+    plans: dict[str, "BuildResult"] = {}
     """For a model repository, the result for each of its plans, by key."""
 
     def gpu_bytes(self, instances: int) -> int:

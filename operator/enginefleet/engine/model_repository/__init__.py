@@ -1,1 +1,4 @@
-"""The models of a Triton repository that a team brings. Their own code is read as files, and never run."""
+"""Serves a user's own Triton model repository: its ONNX models get engines, and the others are served unchanged.
+
+The user's code is read as files here, and never run.
+"""

@@ -1,4 +1,7 @@
-"""The build child of a repository: `python -m enginefleet.engine.model_repository.build`. One plan for each graph."""
+"""The build step of a model repository, run as a subprocess: `python -m enginefleet.engine.model_repository.build`.
+
+It compiles one plan for each served version of each ONNX model, and reuses the plans that have not changed.
+"""
 
 import shutil
 import time
@@ -24,12 +27,12 @@ from enginefleet.engine.tensorrt.compiler import CompilerError
 
 
 def build(task: Task, directory: Path) -> None:
-    started, found, options = time.monotonic(), read_repository(task.source), task.revision.models or {}
-    check_image_backends(found, options)
+    started, contents, options = time.monotonic(), read_repository(task.source), task.revision.models or {}
+    check_image_backends(contents, options)
     (plans := directory / ENGINE_DIRECTORY / PLANS_DIRECTORY).mkdir(parents=True)
     for key, earlier in task.earlier_plans.items():
         shutil.copytree(earlier, plans / key)
-    graphs = found.compiled(options)
+    graphs = contents.compiled(options)
     for index, graph in enumerate(graphs):
         if (plan := plans / task.plan_keys[graph.name]).exists():
             print(f"{graph.name} has not changed, and keeps its plan")
@@ -42,13 +45,13 @@ def build(task: Task, directory: Path) -> None:
             (scratch / TIMING_CACHE_FILE).rename(directory / TIMING_CACHE_FILE)
             (scratch / ENGINE_DIRECTORY).rename(plan)
 
-    parts = {
+    results = {
         key: BuildResult.model_validate_json((plans / key / BUILT_FILE).read_bytes()) for key in task.plan_keys.values()
     }
     built = BuildResult(
         build_seconds=round(time.monotonic() - started, 1),
-        instance_bytes=sum(part.instance_bytes for part in parts.values()),
-        plans=parts,
+        instance_bytes=sum(result.instance_bytes for result in results.values()),
+        plans=results,
     )
     (plans.parent / BUILT_FILE).write_text(built.model_dump_json(by_alias=True))
 

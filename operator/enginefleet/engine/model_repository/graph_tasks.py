@@ -1,4 +1,4 @@
-"""A repository's task, split into one for each graph, as if that were a model of its own."""
+"""Splits the task of a repository into one for each ONNX graph, as if that graph were a model of its own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from enginefleet.engine.task import PLANS_DIRECTORY, SUBJECT_FILE, Task
 
 
 def task_of(graph: ModelGraph, task: Task, scratch: Path) -> Task:
+    """Returns the task for one graph, with the options from its config.pbtxt and from `spec.models`."""
     revision, own = task.revision, task.revision.options_of(graph.model.name)
     engine, validation = graph.engine_options(revision.engine, own), graph.validation(revision.validation, own)
     triton = _with_cuda_graphs(revision.triton, graph.model.config, engine.max_batch_size or 0)
@@ -29,7 +30,10 @@ def task_of(graph: ModelGraph, task: Task, scratch: Path) -> Task:
 
 
 def _with_cuda_graphs(options: TritonOptions, config: Config, largest_batch: int) -> TritonOptions:
-    """The gate must meet the graphs that pods will capture, and preferred batch sizes each get one."""
+    """Returns options under which the accuracy check tests the CUDA graphs that pods will capture.
+
+    Triton captures one for each preferred batch size.
+    """
     if not config.optimization.cuda.graphs:
         return options.replace(cuda_graphs=False)
     preferred = [*config.dynamic_batching.preferred_batch_size, *config.sequence_batching.oldest.preferred_batch_size]
@@ -39,7 +43,7 @@ def _with_cuda_graphs(options: TritonOptions, config: Config, largest_batch: int
 
 @contextmanager
 def working_on(graph: ModelGraph, directory: Path) -> Iterator[Path]:
-    """Gives a directory for it. A crash, too, is then laid to this model."""
+    """Yields a scratch directory. Meanwhile SUBJECT_FILE names the model, so that even a crash is attributed to it."""
     subject = f"model {graph.model.name!r}" + f", version {graph.version}" * (len(graph.model.versions) > 1)
     (directory / SUBJECT_FILE).write_text(subject, encoding="utf-8")
     print(f"Working on {subject}", flush=True)

@@ -1,4 +1,4 @@
-"""For `validate` and `import`: what a cluster would refuse in a repository, and what would change in its pod."""
+"""Checks a repository for `validate` and `import`: what a cluster would refuse, and what would differ in a pod."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -34,53 +34,57 @@ _NOT_FOR_TENSORRT = (
 
 
 def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryReport]:
-    found, options = read_repository(path), spec.models or {}
-    # What an administrator has put in any other runtime is known only in the cluster.
+    """Raises what a cluster would. Otherwise yields a line for each check that was skipped, and then the report."""
+    contents, options = read_repository(path), spec.models or {}
+    # The backends of any other runtime are known only in the cluster.
     is_stock = spec.runtimes == ["default"]
     check_backends(
-        found, options, STOCK_BACKENDS if is_stock else [m.backend for m in found.models], "NVIDIA's Triton image"
+        contents, options, STOCK_BACKENDS if is_stock else [m.backend for m in contents.models], "NVIDIA's Triton image"
     )
-    graphs = found.compiled(options)
+    graphs = contents.compiled(options)
     compiled = {graph.model.name for graph in graphs}
-    for model in found.models:
+    for model in contents.models:
         with naming_model(model.name):
             check_python_syntax(path, model, is_stock_image=is_stock)
 
-    pod, notes = unchanged_files(found, compiled, {}), defaultdict[str | None, list[Note]](list)
+    pod, notes = unchanged_files(contents, compiled, {}), defaultdict[str | None, list[Note]](list)
     for graph in graphs:
         with naming_model(graph.model.name):
             notes[graph.model.name] += _check_engine(spec, path, graph)
-    for model in found.models:
+    for model in contents.models:
         with naming_model(model.name):
             notes[model.name] += _config_notes(path, model, pod.source_files, for_engine=model.name in compiled)
-    for name, note in file_notes(found, compiled, pod):
+    for name, note in file_notes(contents, compiled, pod):
         notes[name].append(note)
 
     yield from skipped_checks() if graphs else ()
     yield RepositoryReport(
-        [ModelReport(m.name, TENSORRT if m.name in compiled else m.backend, m.versions) for m in found.models],
-        [text for m in found.models for text in sentences(notes[m.name], f"model {m.name!r}: ")]
+        [ModelReport(m.name, TENSORRT if m.name in compiled else m.backend, m.versions) for m in contents.models],
+        [text for m in contents.models for text in sentences(notes[m.name], f"model {m.name!r}: ")]
         + sentences(notes[None]),
     )
 
 
 def _check_engine(spec: ModelSpec, root: Path, graph: ModelGraph) -> list[Note]:
+    """Raises if no engine can be built from the graph. Otherwise returns notes on how the engine will differ."""
     field, own = f"spec.models.{graph.model.name}", (spec.models or {}).get(graph.model.name) or ModelOptions()
-    alone = spec.replace(build=graph.engine_options(spec.build, own), validation=graph.validation(spec.validation, own))
+    graph_spec = spec.replace(
+        build=graph.engine_options(spec.build, own), validation=graph.validation(spec.validation, own)
+    )
     try:
         graph.check_compilable()
         with TemporaryDirectory() as scratch:
-            decisions = checked_decisions(alone, served_graph(graph, root, Path(scratch)), graph.fixed_shapes)
-        check_samples(graph.inputs, alone.validation)
+            decisions = checked_decisions(graph_spec, served_graph(graph, root, Path(scratch)), graph.fixed_shapes)
+        check_samples(graph.inputs, graph_spec.validation)
     except Failure as failure:
         if failure.reason is Reason.INVALID_PROFILE and own.profiles:
             raise FieldFailure(failure.reason, f"{field}.profiles", failure.message) from None
         if failure.reason not in _NOT_FOR_TENSORRT:
             raise
-        message = f"{failure.message}. With `backend: {ONNX_RUNTIME}` here, it is served as it is"
+        message = f"{failure.message}. With `backend: {ONNX_RUNTIME}` here, it is served unchanged"
         raise FieldFailure(failure.reason, field, message) from None
     return [
-        *accelerator_notes(graph.model.config, alone.build),
+        *accelerator_notes(graph.model.config, graph_spec.build),
         *batch_notes(graph, decisions.why_rows_mix, for_engine=True),
         *profile_notes(graph, decisions.profiles, decisions.derived_inputs),
     ]

@@ -1,15 +1,15 @@
-"""What `validate` and `import` say of a repository's model. Pure."""
+"""The report that `validate` and `import` print for a model repository."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-_MOST_SUBJECTS = 12
+_MAX_SUBJECTS = 12
 
 
 @dataclass(frozen=True)
 class Note:
-    """A field or a file that does not work in the pod as it did on the team's own Triton."""
+    """A warning about a field or a file that works differently in a pod than on the user's own Triton."""
 
     subject: str
     why: str
@@ -19,7 +19,7 @@ class Note:
 class ModelReport:
     name: str
     backend: str
-    """In the pod."""
+    """The backend that serves the model in a pod."""
     versions: list[int]
 
 
@@ -30,7 +30,7 @@ class RepositoryReport:
 
 
 def sentences(notes: Iterable[Note], prefix: str = "") -> list[str]:
-    """One for each reason, with all that it holds for."""
+    """Returns one sentence for each reason, which lists all the subjects that it applies to."""
     subjects: dict[str, dict[str, None]] = defaultdict(dict)
     for note in notes:
         subjects[note.why][note.subject] = None
@@ -38,8 +38,8 @@ def sentences(notes: Iterable[Note], prefix: str = "") -> list[str]:
 
 
 def _listed(subjects: list[str]) -> str:
-    """A configuration's fields are all named, but a directory may hold thousands of files."""
-    more = len(subjects) - _MOST_SUBJECTS
+    """Lists all fields, but only the first few files, since a directory may hold thousands."""
+    more = len(subjects) - _MAX_SUBJECTS
     if more <= 0 or not any("/" in subject for subject in subjects):
         return ", ".join(subjects)
-    return f"{', '.join(subjects[:_MOST_SUBJECTS])} and {more} more"
+    return f"{', '.join(subjects[:_MAX_SUBJECTS])} and {more} more"

@@ -1,7 +1,7 @@
-"""The verification child of a repository: `python -m enginefleet.engine.model_repository.verify`.
+"""The verification step of a model repository: `python -m enginefleet.engine.model_repository.verify`.
 
-Each plan passes the gate by itself. Then Triton loads them all, with the configurations that pods will have.
-The other models first run in the tenant's own pod.
+Each plan passes the accuracy check by itself. Then Triton loads them all, with the configurations that pods will have.
+The other models may hold the tenant's code, so they first run in the tenant's own pod.
 """
 
 from collections import defaultdict
@@ -37,69 +37,72 @@ from enginefleet.engine.triton.server import TritonError, serve
 
 
 def verify(task: Task, directory: Path) -> None:
-    found, options = read_repository(task.source), task.revision.models or {}
-    check_image_backends(found, options)
-    graphs = found.compiled(options)
+    contents, options = read_repository(task.source), task.revision.models or {}
+    check_image_backends(contents, options)
+    graphs = contents.compiled(options)
     results: dict[str, list[VerificationResult]] = defaultdict(list)
     for graph in graphs:
         with working_on(graph, directory) as scratch:
             results[graph.model.name].append(verify_plan(task_of(graph, task, scratch), scratch))
 
-    interfaces, configs = found.interfaces(), {}
+    interfaces, configs = contents.interfaces(), {}
     for name, graph in {graph.model.name: graph for graph in graphs}.items():
-        gated = [result.interface for result in results[name]]
-        configs[name] = engine_config(graph, gated)
-        interfaces[name] = engine_interface(graph, configs[name], gated)
-    edited = _guard_uncompiled(found, configs, interfaces, directory)
-    found.check_ensembles(interfaces)
+        verified_interfaces = [result.interface for result in results[name]]
+        configs[name] = engine_config(graph, verified_interfaces)
+        interfaces[name] = engine_interface(graph, configs[name], verified_interfaces)
+    edited = _decide_unchanged_batching(contents, configs, interfaces, directory)
+    contents.check_ensembles(interfaces)
 
-    ours, footprint = engine_files(graphs, configs, task.plan_keys), GpuMemoryMeter()
+    engines, memory_meter = engine_files(graphs, configs, task.plan_keys), GpuMemoryMeter()
     expected_bytes = 0
     if graphs:
-        with serve(ours, task, directory):
-            footprint.record_peak()
+        with serve(engines, task, directory):
+            memory_meter.record_peak()
         expected_bytes = stored_build(task).needed_bytes(task.revision, task.plan_keys)
     entry = entry_model(task.model, list(interfaces.values()))
     signature = {name: getattr(entry, name) for name in Signature.model_fields}
     is_stateful = any(model.sequence_idle_seconds for model in interfaces.values())
-    repository = merge_files(ours, unchanged_files(found, configs, edited), is_stateful=is_stateful)
+    repository = merge_files(engines, unchanged_files(contents, configs, edited), is_stateful=is_stateful)
     launch = repository.launch.replace(largest_request_bytes=largest_json_bytes(interfaces.values()))
     verified = VerificationResult(
         repository=repository.replace(launch=launch),
         interface=Interface(entry=entry.name, models=list(interfaces.values()), **signature),
-        measurements=_in_a_row(list(results.values())).replace(
-            **_what_was_checked(found, results), memory_mib=footprint.needed_mib(expected_bytes)
+        measurements=_combined_measurements(list(results.values())).replace(
+            **_coverage(contents, results), memory_mib=memory_meter.needed_mib(expected_bytes)
         ),
     )
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
 
 
-def _guard_uncompiled(
-    found: RepositoryContents, compiled: Mapping[str, Config], interfaces: dict[str, ModelInterface], directory: Path
+def _decide_unchanged_batching(
+    contents: RepositoryContents, compiled: Mapping[str, Config], interfaces: dict[str, ModelInterface], directory: Path
 ) -> dict[str, Config]:
-    """Gives the configurations that must change beside those of the engines, and updates their interfaces."""
+    """Decides dynamic batching for the ONNX models that have no engine, and updates `interfaces` to match.
+
+    Returns the configurations that must be edited for that, those of ensembles included.
+    """
     edited: dict[str, Config] = {}
-    for model in (model for model in found.models if model.name not in compiled):
+    for model in (model for model in contents.models if model.name not in compiled):
         with naming_model(model.name):
-            graphs = onnx_runtime_batching.graphs_of(found.root, model)
+            graphs = onnx_runtime_batching.graphs_of(contents.root, model)
         if graphs:
             with working_on(graphs[-1], directory) as scratch:
-                verdict = onnx_runtime_batching.decide_batching(found.root, graphs, scratch)
+                decision = onnx_runtime_batching.decide_batching(contents.root, graphs, scratch)
             interfaces[model.name] = interfaces[model.name].replace(
-                joining=verdict.joining, max_batch_size=verdict.max_batch_size
+                joining=decision.joining, max_batch_size=decision.max_batch_size
             )
-            edited |= {model.name: verdict.config} if verdict.config else {}
-    ensembles = narrowed_ensembles({model.name: model.config for model in found.models}, {**compiled, **edited})
+            edited |= {model.name: decision.config} if decision.config else {}
+    ensembles = narrowed_ensembles({model.name: model.config for model in contents.models}, {**compiled, **edited})
     interfaces |= {name: interfaces[name].replace(max_batch_size=1) for name in ensembles}
     return edited | ensembles
 
 
-def _what_was_checked(
-    found: RepositoryContents, results: Mapping[str, Sequence[VerificationResult]]
+def _coverage(
+    contents: RepositoryContents, results: Mapping[str, Sequence[VerificationResult]]
 ) -> dict[str, str | bool | None]:
-    """Over every version of every engine."""
+    """Returns the status fields that say what was and was not checked, over every version of every engine."""
     measured = [(name, result.measurements) for name, versions in results.items() for result in versions]
-    others = [model.name for model in found.models if model.name not in results and model.backend != ENSEMBLE]
+    others = [model.name for model in contents.models if model.name not in results and model.backend != ENSEMBLE]
     gaps = [f"the answers of the models that have no engine: {', '.join(others)}"] if others else []
     gaps += [f"{name}: {own.not_checked}" for name, own in measured if own.not_checked]
     return {
@@ -113,8 +116,8 @@ def _listed(texts: Iterable[str | None]) -> str | None:
     return shorten("; ".join(dict.fromkeys(filter(None, texts))), LONGEST_REASON) or None
 
 
-def _in_a_row(models: Sequence[Sequence[VerificationResult]]) -> Measurements:
-    """As if a request passed through the highest version of each engine once."""
+def _combined_measurements(models: Sequence[Sequence[VerificationResult]]) -> Measurements:
+    """Returns the largest error, and the speed of a request that passes once through each model's newest engine."""
     errors = [result.measurements.relative_error for versions in models for result in versions]
     newest = [versions[-1].measurements for versions in models]
     speeds = [measured.speed for measured in newest if measured.speed]

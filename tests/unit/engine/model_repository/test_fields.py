@@ -81,13 +81,13 @@ def stating(path):
 
 def test_whatever_an_engine_loses_is_named_and_whatever_works_is_kept():
     for path, decision in FIELD_RULES.items():
-        stripped, fate = stating(path), decision.engine.fate
+        stripped, handling = stating(path), decision.engine.handling
         strip_for_engine(stripped)
         named = [note.subject for note in field_notes(stating(path), (), for_engine=True)]
-        if fate in (Handling.WORKS, Handling.NAMED, Handling.DROPPED):
-            assert (stripped == stating(path)) == (fate is not Handling.DROPPED), path
-            assert bool(named) == (fate is not Handling.WORKS), path
-        if decision.carried.fate in (Handling.NAMED, Handling.PATH):
+        if handling in (Handling.WORKS, Handling.WARNED, Handling.DROPPED):
+            assert (stripped == stating(path)) == (handling is not Handling.DROPPED), path
+            assert bool(named) == (handling is not Handling.WORKS), path
+        if decision.unchanged.handling in (Handling.WARNED, Handling.PATH):
             assert list(field_notes(stating(path), (), for_engine=False)), path
 
 
@@ -122,10 +122,10 @@ def test_a_field_that_our_schema_lacks_is_refused_by_its_name(tmp_path):
         (NET + parameter("intra_op_thread_count", 2), "parameters[intra_op_thread_count]: an engine has no such"),
         (f"{NET} version_policy {{ specific {{ versions: [1, 4] }} }}", "version 4 has no files"),
         (f"{NET} version_policy {{}}", "write `all {}`"),
-        (accelerated(precision_mode="INT8"), "[precision_mode]: 'INT8' is no value for `precision`"),
-        (accelerated(max_workspace_size_bytes="1GB"), "'1GB' is no value for `workspaceMiB`"),
+        (accelerated(precision_mode="INT8"), "[precision_mode]: 'INT8' is not a valid value for `precision`"),
+        (accelerated(max_workspace_size_bytes="1GB"), "'1GB' is not a valid value for `workspaceMiB`"),
         (accelerated("cuda", use_tf32=0), "[use_tf32]: an engine has no such"),
-        (accelerated(trt_profile_min_shapes="x:1x4"), "[trt_profile_min_shapes]: 'x:1x4' is no value"),
+        (accelerated(trt_profile_min_shapes="x:1x4"), "[trt_profile_min_shapes]: 'x:1x4' is not a valid value"),
         (accelerated(**{f"trt_profile_{c}_shapes": "old:1x4" for c in ("min", "opt", "max")}), "has other profiles"),
     ],
     ids=lambda value: value[:30],

@@ -29,7 +29,7 @@ from tests.unit.engine.model_repository.repositories import (
         ("net/batchstrategy.so", "batchstrategy.so: this is left out"),
         ("net/1/libtriton_onnxruntime.so", "1/libtriton_onnxruntime.so: this is left out"),
         ("net/0/model.onnx", "0/: version_policy does not serve this version"),
-        ("net/002/model.onnx", "002/: Triton takes this for no version"),
+        ("net/002/model.onnx", "002/: Triton does not read this name as a version"),
         ("before/1/.cache/hub/weights", "1/.cache/: a directory of this name is not fetched"),
         ("common/text.py", "common/: this is left out"),
         (".envs/text.tar.gz", ".envs/: this is left out"),

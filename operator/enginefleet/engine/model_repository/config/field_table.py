@@ -1,4 +1,4 @@
-"""What becomes of each field of Triton's ModelConfig: in an engine's configuration, and in a model without an engine.
+"""The table of what happens to each field of Triton's ModelConfig, in an engine and in a model served unchanged.
 
 A path names a field, and `path[KEY]` one entry of a map. The keys are those that the backends of Triton 26.05 read.
 """
@@ -8,30 +8,37 @@ from enum import Enum, auto
 
 
 class Handling(Enum):
+    """What happens to a field."""
+
     WORKS = auto()
     REWRITTEN = auto()
-    """An engine's configuration gets a value of its own. The fields inside have their own decisions."""
+    """The engine's configuration gets its own value. The fields inside have their own rules."""
     OPTION = auto()
-    """An option of the spec takes its place. `accelerator.py` translates it."""
+    """An option in the spec replaces it. `tensorrt_accelerator.py` translates it."""
     DROPPED = auto()
-    NAMED = auto()
-    """It stays, but may not have the effect that it had."""
+    """It is removed, with a warning."""
+    WARNED = auto()
+    """It stays, with a warning that it may not have the effect that it had."""
     PATH = auto()
-    """It stays, and is named if it is a path that a pod does not have."""
+    """It stays, with a warning if it is a path that a pod does not have."""
     NEEDS_ONNX_RUNTIME = auto()
     REFUSED = auto()
 
 
 @dataclass(frozen=True)
 class FieldRule:
-    fate: Handling
+    """How a field is handled, with the reason for the user."""
+
+    handling: Handling
     why: str = ""
 
 
 @dataclass(frozen=True)
 class FieldRules:
+    """The rule for a model that gets an engine, and the rule for one that is served unchanged."""
+
     engine: FieldRule
-    carried: FieldRule
+    unchanged: FieldRule
 
 
 ACCELERATORS = "optimization.execution_accelerators"
@@ -55,24 +62,24 @@ _NO_LIMITER, _NO_POLICY = _flag("a rate limiter", "--rate-limit"), _flag("host p
 _NO_DLA = "a pod is given no DLA core"
 
 
-def _decide(engine: FieldRule, carried: FieldRule, *groups: str) -> dict[str, FieldRules]:
-    """A group is a parent, a colon and the names in it. `[]` after the parent makes them keys."""
+def _rules(engine: FieldRule, unchanged: FieldRule, *groups: str) -> dict[str, FieldRules]:
+    """Returns these rules for each path. A group is `PARENT: NAME NAME ...`, and `PARENT[]` makes the names keys."""
     paths: list[str] = []
     for parent, _, names in (group.partition(":") for group in groups):
         form = parent.replace("[]", "[{}]") if parent.endswith("[]") else f"{parent}.{{}}".lstrip(".")
         paths += map(form.format, names.split())
-    return dict.fromkeys(paths, FieldRules(engine, carried))
+    return dict.fromkeys(paths, FieldRules(engine, unchanged))
 
 
-def _alike(outcome: FieldRule, *groups: str) -> dict[str, FieldRules]:
-    return _decide(outcome, outcome, *groups)
+def _same_rule(rule: FieldRule, *groups: str) -> dict[str, FieldRules]:
+    return _rules(rule, rule, *groups)
 
 
 _QUEUE_POLICY = "timeout_action default_timeout_microseconds allow_timeout_override max_queue_size"
 _GRAPH_SPEC = "optimization.cuda.graph_spec"
 
 FIELD_RULES: dict[str, FieldRules] = {
-    **_alike(
+    **_same_rule(
         _WORKS,
         ": name version_policy max_batch_size input output optimization dynamic_batching sequence_batching",
         ": ensemble_scheduling metric_tags parameters model_warmup model_transaction_policy response_cache",
@@ -104,9 +111,9 @@ FIELD_RULES: dict[str, FieldRules] = {
         "parameters[]: execution_context_allocation_strategy",
     ),
     # Clients and Python models read parameters of their own.
-    **_decide(_WORKS, _PATH, "parameters[]: *"),
-    # instances.py decides how many instances there are, and says so.
-    **_decide(
+    **_rules(_WORKS, _PATH, "parameters[]: *"),
+    # instance_groups.py decides the number of instances, and warns of changes.
+    **_rules(
         _REWRITTEN,
         _WORKS,
         ": platform backend default_model_filename instance_group",
@@ -115,78 +122,78 @@ FIELD_RULES: dict[str, FieldRules] = {
         f"{ACCELERATORS}: gpu_execution_accelerator",
         f"{GPU_ACCELERATOR}: name parameters",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.NEEDS_ONNX_RUNTIME, "no engine is built for ragged batches"),
         _WORKS,
         ": batch_input batch_output input.allow_ragged_batch",
         "batch_input: kind target_name data_type source_input",
         "batch_output: kind target_name source_input",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.NEEDS_ONNX_RUNTIME, "Triton's TensorRT backend takes no optional input"),
         _WORKS,
         "input: optional",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.NEEDS_ONNX_RUNTIME, "no engine is built for shape tensors"),
         _WORKS,
         ": input.is_shape_tensor output.is_shape_tensor",
     ),
-    **_alike(
+    **_same_rule(
         FieldRule(Handling.REFUSED, "every tensor is served in the linear format, so clients must send and read that"),
         ": input.is_non_linear_format_io output.is_non_linear_format_io",
     ),
-    **_alike(FieldRule(Handling.NAMED, _flag("a response cache", "--cache-config")), "response_cache: enable"),
-    **_alike(
-        FieldRule(Handling.NAMED, _flag("latency histograms", "--metrics-config")),
+    **_same_rule(FieldRule(Handling.WARNED, _flag("a response cache", "--cache-config")), "response_cache: enable"),
+    **_same_rule(
+        FieldRule(Handling.WARNED, _flag("latency histograms", "--metrics-config")),
         ": model_metrics model_metrics.metric_control",
         "model_metrics.metric_control: metric_identifier metric_identifier.family",
         "model_metrics.metric_control: histogram_options histogram_options.buckets",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.DROPPED, _NO_LIMITER),
-        FieldRule(Handling.NAMED, _NO_LIMITER),
+        FieldRule(Handling.WARNED, _NO_LIMITER),
         "instance_group: rate_limiter rate_limiter.priority rate_limiter.resources",
         "instance_group.rate_limiter.resources: name global count",
     ),
-    **_decide(
-        FieldRule(Handling.DROPPED, _NO_POLICY), FieldRule(Handling.NAMED, _NO_POLICY), "instance_group: host_policy"
+    **_rules(
+        FieldRule(Handling.DROPPED, _NO_POLICY), FieldRule(Handling.WARNED, _NO_POLICY), "instance_group: host_policy"
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.DROPPED, _NO_DLA),
-        FieldRule(Handling.NAMED, _NO_DLA),
+        FieldRule(Handling.WARNED, _NO_DLA),
         "instance_group: secondary_devices secondary_devices.kind secondary_devices.device_id",
     ),
-    **_decide(FieldRule(Handling.DROPPED, "an engine gets no passive instances"), _WORKS, "instance_group: passive"),
-    **_decide(
+    **_rules(FieldRule(Handling.DROPPED, "an engine gets no passive instances"), _WORKS, "instance_group: passive"),
+    **_rules(
         _OWN_PROFILES,
         _WORKS,
         f": instance_group.profile {_GRAPH_SPEC}",
         f"{_GRAPH_SPEC}: batch_size input input.dim graph_lower_bound",
         f"{_GRAPH_SPEC}.graph_lower_bound: batch_size input input.dim",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.DROPPED, "every kind of GPU gets an engine of one graph"), _WORKS, ": cc_model_filenames"
     ),
-    **_decide(_OWN_CODE, _WORKS, ": runtime"),
-    **_decide(
+    **_rules(_OWN_CODE, _WORKS, ": runtime"),
+    **_rules(
         FieldRule(Handling.DROPPED, "an engine is verified without it"), _WORKS, "optimization.cuda: output_copy_stream"
     ),
-    **_decide(_REWRITTEN, _WORKS, ": model_operations"),
-    **_decide(_OWN_CODE, _PATH, ": model_operations.op_library_filename", "parameters[]: TRITON_BATCH_STRATEGY_PATH"),
-    **_decide(
+    **_rules(_REWRITTEN, _WORKS, ": model_operations"),
+    **_rules(_OWN_CODE, _PATH, ": model_operations.op_library_filename", "parameters[]: TRITON_BATCH_STRATEGY_PATH"),
+    **_rules(
         FieldRule(
             Handling.DROPPED, "an agent would not find the files that were saved; spec.digest checks them instead"
         ),
         FieldRule(
-            Handling.NAMED, "the model loads only if the runtime's image has the agent; NVIDIA's has only `checksum`"
+            Handling.WARNED, "the model loads only if the runtime's image has the agent; NVIDIA's has only `checksum`"
         ),
         ": model_repository_agents model_repository_agents.agents",
         "model_repository_agents.agents: name parameters",
     ),
-    **_decide(_OF_PYTHON, _PATH, "parameters[]: EXECUTION_ENV_PATH"),
-    **_decide(_OF_PYTHON, _WORKS, "parameters[]: FORCE_CPU_ONLY_INPUT_TENSORS"),
-    **_decide(
+    **_rules(_OF_PYTHON, _PATH, "parameters[]: EXECUTION_ENV_PATH"),
+    **_rules(_OF_PYTHON, _WORKS, "parameters[]: FORCE_CPU_ONLY_INPUT_TENSORS"),
+    **_rules(
         _OF_ONNX_RUNTIME,
         _WORKS,
         "optimization: graph graph.level",
@@ -198,30 +205,30 @@ FIELD_RULES: dict[str, FieldRules] = {
         # The `cuda` accelerator passes on any key, and `tensorrt` has many that tune how it splits and builds a graph.
         f"{GPU_ACCELERATOR}.parameters[]: *",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.OPTION),
         _WORKS,
         f"{GPU_ACCELERATOR}.parameters[]: precision_mode max_workspace_size_bytes trt_builder_optimization_level",
         f"{GPU_ACCELERATOR}.parameters[]: trt_profile_min_shapes trt_profile_opt_shapes trt_profile_max_shapes",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.DROPPED, "an engine is not calibrated; for INT8, quantise the graph itself"),
         _PATH,
         f"{GPU_ACCELERATOR}.parameters[]: int8_calibration_table_name int8_use_native_calibration_table",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.DROPPED, "an engine's plugins come from its runtime"),
         _PATH,
         f"{GPU_ACCELERATOR}.parameters[]: trt_extra_plugin_lib_paths",
     ),
-    **_decide(
+    **_rules(
         FieldRule(Handling.DROPPED, _NO_DLA),
-        FieldRule(Handling.NAMED, _NO_DLA),
+        FieldRule(Handling.WARNED, _NO_DLA),
         f"{GPU_ACCELERATOR}.parameters[]: trt_dla_enable trt_dla_core",
     ),
-    **_decide(
+    **_rules(
         _OF_ONNX_RUNTIME,
-        FieldRule(Handling.NAMED, "a pod can write only under /tmp, and what it writes goes with the pod"),
+        FieldRule(Handling.WARNED, "a pod can write only under /tmp, and what it writes goes with the pod"),
         f"{GPU_ACCELERATOR}.parameters[]: trt_engine_cache_enable trt_engine_cache_path trt_timing_cache_enable",
         f"{GPU_ACCELERATOR}.parameters[]: trt_timing_cache_path trt_dump_subgraphs trt_dump_ep_context_model",
         f"{GPU_ACCELERATOR}.parameters[]: trt_ep_context_file_path",
@@ -229,6 +236,6 @@ FIELD_RULES: dict[str, FieldRules] = {
 }
 
 UNKNOWN_FIELD_RULES = FieldRules(
-    FieldRule(Handling.DROPPED, _NEWER), FieldRule(Handling.NAMED, f"{_NEWER}, and the runtime's Triton may not")
+    FieldRule(Handling.DROPPED, _NEWER), FieldRule(Handling.WARNED, f"{_NEWER}, and the runtime's Triton may not")
 )
-"""For a field that a later `tritonclient` has."""
+"""The rules for a field that only a later `tritonclient` has."""

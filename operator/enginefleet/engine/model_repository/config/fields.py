@@ -1,4 +1,4 @@
-"""Apply `field_table.py` to a configuration: refuse it, strip it for an engine, or name what changes. Pure."""
+"""Applies `field_table.py` to a configuration: refuses it, strips it for an engine, or warns of what changes."""
 
 import posixpath
 from collections.abc import Callable, Collection, Iterator
@@ -20,39 +20,42 @@ from enginefleet.engine.triton.config import CONFIG_FILE
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
 _LEFT_OUT = (Handling.REWRITTEN, Handling.OPTION, Handling.DROPPED)
-_LONGEST_PATH = 1024
+_MAX_PATH_LENGTH = 1024
 
 
 @dataclass(frozen=True)
 class StatedField:
-    """A field or a map's entry that a configuration states."""
+    """A field, or an entry of a map, that a configuration sets."""
 
     path: str
     value: Any
-    outcome: FieldRule
+    rule: FieldRule
     remove: Callable[[], object]
 
     @property
     def name(self) -> str:
-        """An accelerator's whole path would fill a line."""
+        """The path for a message. An accelerator's whole path would fill a line."""
         return self.path.removeprefix("optimization.execution_accelerators.")
 
 
 def stated_fields(message: Any, *, for_engine: bool, prefix: str = "") -> Iterator[StatedField]:
-    """Parents first. What lies inside a field that is named or refused as a whole is passed over."""
+    """Yields each field that is set, parents first.
 
-    def outcome_of(decision: FieldRules) -> FieldRule:
-        return decision.engine if for_engine else decision.carried
+    It skips the inside of one that is dropped, warned of or refused.
+    """
+
+    def rule_of(rules: FieldRules) -> FieldRule:
+        return rules.engine if for_engine else rules.unchanged
 
     for field, value in message.ListFields():
         path = prefix + field.name
-        outcome = outcome_of(FIELD_RULES.get(path, UNKNOWN_FIELD_RULES))
-        yield StatedField(path, value, outcome, partial(message.ClearField, field.name))
-        if outcome.fate not in (Handling.WORKS, Handling.REWRITTEN) or not field.message_type:
+        rule = rule_of(FIELD_RULES.get(path, UNKNOWN_FIELD_RULES))
+        yield StatedField(path, value, rule, partial(message.ClearField, field.name))
+        if rule.handling not in (Handling.WORKS, Handling.REWRITTEN) or not field.message_type:
             continue
         if other_keys := FIELD_RULES.get(f"{path}[*]"):
             for key in sorted(value):
-                own = outcome_of(FIELD_RULES.get(f"{path}[{key}]", other_keys))
+                own = rule_of(FIELD_RULES.get(f"{path}[{key}]", other_keys))
                 text = getattr(value[key], "string_value", value[key])
                 yield StatedField(f"{path}[{key}]", text, own, partial(value.pop, key))
             continue
@@ -63,38 +66,40 @@ def stated_fields(message: Any, *, for_engine: bool, prefix: str = "") -> Iterat
 
 
 def check_servable(config: Config) -> None:
-    for setting in stated_fields(config, for_engine=False):
-        if setting.outcome.fate is Handling.REFUSED:
-            raise invalid(f"{CONFIG_FILE} has {setting.name}, but {setting.outcome.why}")
+    """Raises if the configuration has a field that no pod can serve."""
+    for stated in stated_fields(config, for_engine=False):
+        if stated.rule.handling is Handling.REFUSED:
+            raise invalid(f"{CONFIG_FILE} has {stated.name}, but {stated.rule.why}")
 
 
 def check_for_engine(config: Config) -> None:
-    for setting in stated_fields(config, for_engine=True):
-        if setting.outcome.fate is Handling.NEEDS_ONNX_RUNTIME:
-            message = f"its {CONFIG_FILE} has {setting.name}, and {setting.outcome.why}"
+    """Raises if the configuration has a field that only ONNX Runtime can serve."""
+    for stated in stated_fields(config, for_engine=True):
+        if stated.rule.handling is Handling.NEEDS_ONNX_RUNTIME:
+            message = f"its {CONFIG_FILE} has {stated.name}, and {stated.rule.why}"
             raise Failure(Reason.UNSUPPORTED_DATA_TYPE, message)
 
 
 def strip_for_engine(config: Config) -> None:
-    for setting in reversed([*stated_fields(config, for_engine=True)]):
-        if setting.outcome.fate in _LEFT_OUT:
-            setting.remove()
+    for stated in reversed([*stated_fields(config, for_engine=True)]):
+        if stated.rule.handling in _LEFT_OUT:
+            stated.remove()
 
 
 def field_notes(config: Config, files: Collection[str], *, for_engine: bool) -> Iterator[Note]:
-    """`files` are those of the pod's repository."""
-    for setting in stated_fields(config, for_engine=for_engine):
-        if setting.outcome.fate in (Handling.DROPPED, Handling.NAMED):
-            yield Note(setting.name, setting.outcome.why)
-        elif setting.outcome.fate is Handling.PATH:
-            for text in [setting.value] if isinstance(setting.value, str) else setting.value:
+    """Yields a warning for each field that does not work as before. `files` are those of the pod's repository."""
+    for stated in stated_fields(config, for_engine=for_engine):
+        if stated.rule.handling in (Handling.DROPPED, Handling.WARNED):
+            yield Note(stated.name, stated.rule.why)
+        elif stated.rule.handling is Handling.PATH:
+            for text in [stated.value] if isinstance(stated.value, str) else stated.value:
                 if why := _why_not_found(text, files):
-                    yield Note(setting.name, why)
+                    yield Note(stated.name, why)
 
 
 def _why_not_found(text: str, files: Collection[str]) -> str | None:
-    """None for what is no path, or one that the pod has."""
-    if len(text) > _LONGEST_PATH or "://" in text or text.startswith("$$TRITON_MODEL_DIRECTORY") or "/" not in text:
+    """Says why a pod cannot open this path. Returns None if it can, or if the text is not a path."""
+    if len(text) > _MAX_PATH_LENGTH or "://" in text or text.startswith("$$TRITON_MODEL_DIRECTORY") or "/" not in text:
         return None
     parts, firsts = posixpath.normpath(text).split("/"), {file.partition("/")[0] for file in files}
     tails = ("/".join(parts[start:]) for start, part in enumerate(parts) if part in firsts)

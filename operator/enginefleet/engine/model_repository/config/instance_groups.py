@@ -1,4 +1,4 @@
-"""Fit a model's instance groups to a pod, which has one GPU. Pure."""
+"""Fits a model's `instance_group` to a pod, which has one GPU."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _FIELD = "instance_group"
 
 
 def _is_on_cpu(group: Any) -> bool:
-    """ONNX Runtime's backend uses no GPU for KIND_MODEL either."""
+    """Whether the group runs on the CPU. With ONNX Runtime's backend, KIND_MODEL does too."""
     return group.kind in (group.KIND_CPU, group.KIND_MODEL)
 
 
@@ -20,7 +20,7 @@ def is_cpu_only(config: Config) -> bool:
 
 
 def _on_one_gpu(config: Config) -> list[Any]:
-    """The groups that name no GPU, and those of the GPU that has the most instances."""
+    """Returns the groups that name no GPU, and those of the GPU that has the most instances."""
     counts: Counter[int] = Counter()
     for group in config.instance_group:
         counts.update(dict.fromkeys(group.gpus, 0 if group.passive else group.count or 1))
@@ -29,7 +29,7 @@ def _on_one_gpu(config: Config) -> list[Any]:
 
 
 def engine_instances(config: Config) -> int:
-    """A count for the CPU follows its cores, and says nothing of how many copies a GPU should hold."""
+    """Returns the engine's instance count. CPU groups do not count, since their size follows the CPU's cores."""
     groups = (group for group in _on_one_gpu(config) if not (group.passive or _is_on_cpu(group)))
     return sum(max(group.count, 1) for group in groups) or 1
 
@@ -54,4 +54,6 @@ def instance_notes(config: Config, *, for_engine: bool) -> Iterator[Note]:
         what = f"it moves from the CPU to {there}" if is_cpu_only(config) else f"only its {there} remain"
         yield Note(f"{_FIELD}.kind", f"{what}. With `backend: onnxruntime` in spec.models, it stays on the CPU")
     if _names_other_gpus(config):
-        yield Note(f"{_FIELD}.gpus", "a pod has one GPU, which gets the instances of one. For more, raise replicas")
+        yield Note(
+            f"{_FIELD}.gpus", "a pod has one GPU, so only the instances of one GPU are kept. For more, raise replicas"
+        )

@@ -1,4 +1,4 @@
-"""Read and write config.pbtxt with Triton's own schema, and say what shapes it gives."""
+"""Reads a config.pbtxt with Triton's own schema, and answers questions about it."""
 
 import codecs
 import posixpath
@@ -14,14 +14,14 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.triton.config import CONFIG_FILE
 
 Config = Any
-"""A `ModelConfig`, for which there are no type stubs."""
+"""Triton's `ModelConfig`, for which there are no type stubs."""
 TensorConfig = Any
-"""One of its inputs or outputs."""
+"""One entry of a `ModelConfig`'s `input` or `output`."""
 
 NO_BATCH_AXIS = BatchingStatus(enabled=False, reason=f"its {CONFIG_FILE} has no batch axis")
-_LARGEST_BYTES = 1 << 20
+_MAX_CONFIG_BYTES = 1 << 20
 _DEFAULT_IDLE_SECONDS = 1.0
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _NO_SUCH_FIELD = " It is misspelt, misplaced, or newer than the schema of tritonclient {}: correct it or leave it out"
 
 
@@ -30,25 +30,25 @@ def invalid(message: str) -> Failure:
 
 
 def read_config(path: Path) -> Config:
-    """An absent file says nothing."""
+    """Returns the parsed file, or an empty configuration if there is no file."""
     config = model_config_pb2.ModelConfig()
     if not path.is_file():
         return config
-    if (size := path.stat().st_size) > _LARGEST_BYTES:
+    if (size := path.stat().st_size) > _MAX_CONFIG_BYTES:
         raise Failure(Reason.MODEL_TOO_LARGE, f"{CONFIG_FILE} has {size} bytes; the limit is 1 MiB")
     try:
         return text_format.Parse(path.read_text(encoding=bom_encoding(path) or "utf-8", errors="replace"), config)
     except text_format.ParseError as error:
-        said = " ".join(str(error).split())
-        hint = _NO_SUCH_FIELD.format(version("tritonclient")) * ("has no field named" in said)
-        raise invalid(f"{CONFIG_FILE} cannot be read at {said[:300]}{hint}") from error
+        complaint = " ".join(str(error).split())
+        hint = _NO_SUCH_FIELD.format(version("tritonclient")) * ("has no field named" in complaint)
+        raise invalid(f"{CONFIG_FILE} cannot be read at {complaint[:300]}{hint}") from error
 
 
 def bom_encoding(path: Path) -> str | None:
-    """Of a file that starts with a byte-order mark, which Triton cannot read."""
+    """Returns the encoding of a file that starts with a byte-order mark. Triton cannot read such a file."""
     with path.open("rb") as file:
         start = file.read(3)
-    return next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None)
+    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
 
 
 def copy_of(config: Config) -> Config:
@@ -65,45 +65,46 @@ def sequence_idle_seconds(config: Config) -> float | None:
 
 
 def is_ragged(config: Config) -> bool:
-    """Whether Triton gives the graph a batch as one run of elements, or tensors that describe the batch."""
-    return bool(config.batch_input or config.batch_output or any(port.allow_ragged_batch for port in config.input))
+    """Whether the model uses ragged batching: its inputs are concatenated, or Triton adds tensors about the batch."""
+    return bool(config.batch_input or config.batch_output or any(entry.allow_ragged_batch for entry in config.input))
 
 
-def complete_tensor_config(port: TensorConfig, tensor: Tensor, is_batched: bool) -> None:
-    """Fills in what the configuration leaves out, as Triton would."""
-    port.data_type = "TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}"
-    if not port.dims:
-        port.dims[:] = tensor.shape[is_batched:] or [1]
+def complete_tensor_config(entry: TensorConfig, tensor: Tensor, is_batched: bool) -> None:
+    """Fills in the type and dims that the configuration leaves out, as Triton's auto-completion would."""
+    entry.data_type = "TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}"
+    if not entry.dims:
+        entry.dims[:] = tensor.shape[is_batched:] or [1]
         if is_batched and not tensor.shape[1:]:  # Triton refuses empty dims
-            port.reshape.SetInParent()
+            entry.reshape.SetInParent()
 
 
-def datatype(port: TensorConfig) -> str:
-    """As Triton's protocol spells it."""
-    name: str = model_config_pb2.DataType.Name(port.data_type).removeprefix("TYPE_")
+def datatype(entry: TensorConfig) -> str:
+    """Returns the type as the inference protocol spells it."""
+    name: str = model_config_pb2.DataType.Name(entry.data_type).removeprefix("TYPE_")
     return "BYTES" if name == "STRING" else name
 
 
-def inner_dims(port: TensorConfig) -> list[int]:
-    """What the model itself sees, without a batch axis."""
-    return list(port.reshape.shape if port.HasField("reshape") else port.dims)
+def inner_dims(entry: TensorConfig) -> list[int]:
+    """Returns the shape that the model itself sees, after any `reshape` and without the batch axis."""
+    return list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
 
 
-def client_tensor(config: Config, port: TensorConfig) -> Tensor:
-    shape = [DYNAMIC] * (config.max_batch_size > 0) + list(port.dims)
+def client_tensor(config: Config, entry: TensorConfig) -> Tensor:
+    """Returns the tensor as a client sends or receives it."""
+    shape = [DYNAMIC] * (config.max_batch_size > 0) + list(entry.dims)
     return Tensor(
-        name=port.name, datatype=datatype(port), shape=shape, optional=getattr(port, "optional", None) or None
+        name=entry.name, datatype=datatype(entry), shape=shape, optional=getattr(entry, "optional", None) or None
     )
 
 
 def named_files(config: Config) -> list[str]:
-    """Labels and data that Triton itself reads, from the model's directory."""
-    warmups = (given for warmup in config.model_warmup for given in warmup.inputs.values())
-    states = (first for state in config.sequence_batching.state for first in state.initial_state)
+    """Returns the label, warm-up and initial state files that Triton reads from the model's directory."""
+    warmups = (warmup_input for warmup in config.model_warmup for warmup_input in warmup.inputs.values())
+    states = (initial for state in config.sequence_batching.state for initial in state.initial_state)
     return [
-        *(posixpath.normpath(port.label_filename) for port in config.output if port.label_filename),
-        *(f"warmup/{given.input_data_file}" for given in warmups if given.input_data_file),
-        *(f"initial_state/{first.data_file}" for first in states if first.data_file),
+        *(posixpath.normpath(entry.label_filename) for entry in config.output if entry.label_filename),
+        *(f"warmup/{warmup_input.input_data_file}" for warmup_input in warmups if warmup_input.input_data_file),
+        *(f"initial_state/{initial.data_file}" for initial in states if initial.data_file),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The options of a spec that stand for the settings of ONNX Runtime's TensorRT accelerator. Pure."""
+"""Translates the settings of ONNX Runtime's TensorRT accelerator into the options of `spec.models`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -14,12 +14,12 @@ from enginefleet.engine.profiles.from_spec import CORNERS
 
 
 def _precision(mode: str) -> str | None:
-    """The accelerator's FP32 allows TF32, as an engine without a precision does."""
+    """Returns no precision for FP32, since the accelerator's FP32 allows TF32, as an engine without one does."""
     return {"FP16": "fp16", "FP32": None}[mode]
 
 
 def _profiles(*corners: str) -> list[dict[str, dict[str, list[int]]]]:
-    """From `a:1x3,b:1`, where a name that comes again begins the next profile."""
+    """Parses shapes such as `a:1x3,b:1`. A name that is repeated begins the next profile."""
     profiles: list[dict[str, dict[str, list[int]]]] = []
     for corner, text in zip(CORNERS, corners, strict=True):
         seen: list[str] = []
@@ -40,12 +40,12 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
 
 
 def _stated(config: Config) -> dict[str, Any]:
-    found = (setting for setting in stated_fields(config, for_engine=True) if setting.outcome.fate is Handling.OPTION)
+    found = (setting for setting in stated_fields(config, for_engine=True) if setting.rule.handling is Handling.OPTION)
     return {setting.path.partition("[")[2].removesuffix("]"): setting for setting in found}
 
 
 def _translated(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """Less what a spec cannot say."""
+    """Returns the options, without those whose values a spec cannot express."""
     options = {}
     for option, (keys, translate) in _OPTIONS.items():
         with suppress(KeyError, ValueError):  # pydantic's errors among them
@@ -59,14 +59,14 @@ def accelerator_options(config: Config) -> ModelOptions:
 
 
 def accelerator_notes(config: Config, built: EngineOptions) -> Iterator[Note]:
-    """Of the settings that the engine's options do not follow."""
+    """Yields a warning for each accelerator setting that the engine's options do not follow."""
     stated = _stated(config)
     translated = _translated(stated)
     for option, (keys, _) in _OPTIONS.items():
         field, wanted, used = ModelOptions.model_fields[option].alias, translated.get(option), getattr(built, option)
         for setting in (stated[key] for key in keys if key in stated):
             if option not in translated:
-                yield Note(setting.name, f"{setting.value!r} is no value for `{field}` in spec.models")
+                yield Note(setting.name, f"{setting.value!r} is not a valid value for `{field}` in spec.models")
             elif option == "profiles" and wanted != used:
                 yield Note(setting.name, "the engine has other profiles, which `profiles` in spec.models can set")
             elif wanted not in (None, used):

@@ -1,4 +1,4 @@
-"""Name each file of a repository that a pod lacks, or does not use as the team's own Triton may have."""
+"""Warns of each file of a repository that a pod lacks, or uses differently than the user's own Triton may have."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -17,14 +17,14 @@ _OTHER_CONFIGS = f"the pod's Triton reads only {CONFIG_FILE} (it has no --model-
 
 
 def file_notes(
-    found: RepositoryContents, compiled: Collection[str], pod: Repository
+    contents: RepositoryContents, compiled: Collection[str], pod: Repository
 ) -> Iterator[tuple[str | None, Note]]:
-    """Each with its model's name. Every file that `pod` lacks is named, but for litter and what an engine replaces."""
-    models = {model.name: model for model in found.models}
+    """Yields each warning with its model's name. Ignored files, and those that an engine replaces, get none."""
+    models = {model.name: model for model in contents.models}
     replaced = {f"{name}/{CONFIG_FILE}" for name in compiled}
-    replaced.update(file for graph in found.graphs for file in (graph.file, *graph.weights))
+    replaced.update(file for graph in contents.graphs for file in (graph.file, *graph.weights))
     kept = {*pod.texts, *pod.source_files.values(), *replaced}
-    for path in sorted(name for name, _ in walk(found.root) if not name.endswith(("/", *_PLACEHOLDERS))):
+    for path in sorted(name for name, _ in walk(contents.root) if not name.endswith(("/", *_PLACEHOLDERS))):
         name, _, file = path.partition("/")
         if not (model := models.get(name)):
             if file and is_repository_file(path):
@@ -36,13 +36,17 @@ def file_notes(
             yield name, Note(file, _OTHER_CONFIGS)
         elif path not in kept:
             yield name, _left_out(model, file)
-        elif path not in pod.executables and _is_program(found.root / path):
+        elif path not in pod.executables and _is_program(contents.root / path):
             yield name, Note(file, "in the pod, only the files in a bin/ directory are executable")
 
 
 def _left_out(model: ModelDirectory, file: str) -> Note:
     if (version := version_of(file)) not in model.versions and (first := file.partition("/")[0]).isdecimal():
-        why = "Triton takes this for no version" if version is None else "version_policy does not serve this version"
+        why = (
+            "Triton does not read this name as a version"
+            if version is None
+            else "version_policy does not serve this version"
+        )
         return Note(f"{first}/", f"{why}, so it is left out")
     if file.endswith(PLAN_SUFFIXES) or file == f"{version}/{model.config.default_model_filename}":
         how = "Set `precision` and `profiles` in spec.models as the plan had them"
@@ -53,7 +57,7 @@ def _left_out(model: ModelDirectory, file: str) -> Note:
 
 
 def _is_program(path: Path) -> bool:
-    """By its first bytes too, since some file systems call every file executable."""
+    """Whether the file is an executable. Its first bytes count too, since some file systems mark every file as one."""
     if path.suffix == ".py" or ".so" in path.suffixes or not os.access(path, os.X_OK):
         return False
     with path.open("rb") as file:

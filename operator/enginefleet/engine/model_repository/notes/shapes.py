@@ -1,4 +1,4 @@
-"""Name what changes in the batches and shapes that an ONNX model takes. Pure."""
+"""Warns of changes in the batches and shapes that an ONNX model accepts."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +11,7 @@ from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 
 def batch_notes(graph: ModelGraph, why_rows_mix: str | None, *, for_engine: bool) -> Iterator[Note]:
+    """Yields a warning for each field that is affected if batching has to be turned off."""
     config = graph.model.config
     if graph.fixed_batch and for_engine and graph.fixed_batch == 1:
         return
@@ -23,12 +24,12 @@ def batch_notes(graph: ModelGraph, why_rows_mix: str | None, *, for_engine: bool
         return
     yield Note(config.WhichOneof("scheduling_choice") or "max_batch_size", why)
     if not is_stateful(config):
-        yield from (Note("input.format", why) for port in config.input if port.format)
+        yield from (Note("input.format", why) for entry in config.input if entry.format)
         yield from (Note("model_warmup", why) for _ in config.model_warmup)
 
 
 def profile_notes(graph: ModelGraph, profiles: Sequence[ResolvedProfile], derived: Sequence[str]) -> Iterator[Note]:
-    """ONNX Runtime takes any size on a dynamic axis, and an engine only those of its profiles."""
+    """Yields warnings about shapes: ONNX Runtime takes any size on a dynamic axis, but an engine only its profiles'."""
     shapes = {tensor.name: tensor.shape for tensor in graph.inputs} | graph.fixed_shapes
     for name in (name for name in derived if DYNAMIC in shapes[name][graph.model.config.max_batch_size > 0 :]):
         ranges = " or ".join(f"{profile[name].min} to {profile[name].max}" for profile in profiles)

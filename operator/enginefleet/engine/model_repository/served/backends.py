@@ -1,4 +1,4 @@
-"""The backends that a runtime has."""
+"""Checks that a runtime has the Triton backends that a repository's models need."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ from enginefleet.engine.model_repository.served.onnx_runtime_config import onnx_
 from enginefleet.engine.model_repository.source.contents import RepositoryContents
 from enginefleet.engine.model_repository.source.layout import PYTHON_FILE, ModelDirectory, naming_model
 
-# Of the `-py3` image. TensorFlow's left it with 25.03.
+# The backends of NVIDIA's `-py3` image, which has had no TensorFlow backend since 25.03.
 STOCK_BACKENDS = (
     "dali",
     "fil",

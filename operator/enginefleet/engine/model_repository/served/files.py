@@ -1,4 +1,4 @@
-"""The repository that pods mount: engines in the place of graphs, and everything else as it was saved."""
+"""Lists the files of the repository that pods mount: engines in place of graphs, and the rest as it was saved."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,14 +11,18 @@ from enginefleet.engine.task import MODEL_FILE, PLAN_FILE, PLANS_DIRECTORY
 from enginefleet.engine.triton.config import CONFIG_FILE, config_text
 from enginefleet.engine.triton.repository import Launch, Repository
 
-# Triton would cut a stream in the middle of its sequences. The router, which such a model has, moves clients instead.
-_NO_AGEING = "--grpc-max-connection-age=0"
+# Otherwise Triton would close a gRPC stream in the middle of a sequence. Such a model always has a router, which
+# rebalances the clients instead.
+_NO_MAX_CONNECTION_AGE = "--grpc-max-connection-age=0"
 
 
 def engine_files(
     graphs: Sequence[ModelGraph], configs: Mapping[str, Config], plan_keys: Mapping[str, str]
 ) -> Repository:
-    """With only the files that a configuration names: Triton would run a backend's library that lay beside a plan."""
+    """Returns the plans, their configurations and the files that those name.
+
+    Nothing else is included, since Triton would load a backend's library that lay beside a plan.
+    """
     named = [f"{name}/{file}" for name, config in configs.items() for file in named_files(config)]
     return Repository(
         texts={f"{name}/{CONFIG_FILE}": config_text(config) for name, config in configs.items()},
@@ -27,12 +31,18 @@ def engine_files(
     )
 
 
-def unchanged_files(found: RepositoryContents, compiled: Collection[str], edited: Mapping[str, Config]) -> Repository:
-    """`edited` take the place of the configurations that were saved."""
-    paths = {file: file for file in files_of(found.root) if "/" not in file}
+def unchanged_files(
+    contents: RepositoryContents, compiled: Collection[str], edited: Mapping[str, Config]
+) -> Repository:
+    """Returns all other files. The configurations in `edited` replace those that were saved."""
+    paths = {file: file for file in files_of(contents.root) if "/" not in file}
     texts: dict[str, str] = {}
-    for model in found.models:
-        own = {file: file for file in model.files if _is_loose(file)} if model.name in compiled else _kept(model)
+    for model in contents.models:
+        own = (
+            {file: file for file in model.files if _stays_beside_engine(file)}
+            if model.name in compiled
+            else _unchanged_paths(model)
+        )
         paths |= {f"{model.name}/{file}": f"{model.name}/{original}" for file, original in own.items()}
         if model.name in compiled:
             continue
@@ -40,7 +50,7 @@ def unchanged_files(found: RepositoryContents, compiled: Collection[str], edited
         texts |= {
             f"{model.name}/{v}/.keep": "" for v in model.versions if not any(f.startswith(f"{v}/") for f in model.files)
         }
-        saved, config = found.root / model.name / CONFIG_FILE, copy_of(edited.get(model.name, model.config))
+        saved, config = contents.root / model.name / CONFIG_FILE, copy_of(edited.get(model.name, model.config))
         move_to_first_gpu(config)
         if config != model.config or (saved.is_file() and bom_encoding(saved)):
             texts[f"{model.name}/{CONFIG_FILE}"] = config_text(config)
@@ -52,8 +62,11 @@ def unchanged_files(found: RepositoryContents, compiled: Collection[str], edited
     )
 
 
-def _kept(model: ModelDirectory) -> dict[str, str]:
-    """Of a model without an engine. No plan of the team's may reach a pod, so its graph gets the usual name."""
+def _unchanged_paths(model: ModelDirectory) -> dict[str, str]:
+    """Maps each path in the pod to the saved file, for a model without an engine.
+
+    A prebuilt plan must not reach a pod, so it is left out and its graph gets the default file name.
+    """
     if not model.was_plan:
         return {file: file for file in model.files}
     named = {model.config.default_model_filename, *model.config.cc_model_filenames.values()}
@@ -61,16 +74,19 @@ def _kept(model: ModelDirectory) -> dict[str, str]:
     return {file: file for file in others} | {f"{v}/{MODEL_FILE}": graph for v, graph in model.graphs.items()}
 
 
-def merge_files(ours: Repository, theirs: Repository, *, is_stateful: bool) -> Repository:
+def merge_files(engines: Repository, unchanged: Repository, *, is_stateful: bool) -> Repository:
     return Repository(
-        texts=theirs.texts | ours.texts,
-        engine_files=ours.engine_files,
-        source_files=theirs.source_files | ours.source_files,
-        executables=theirs.executables,
-        launch=Launch(tenant_models=True, arguments=[_NO_AGEING] * is_stateful),
+        texts=unchanged.texts | engines.texts,
+        engine_files=engines.engine_files,
+        source_files=unchanged.source_files | engines.source_files,
+        executables=unchanged.executables,
+        launch=Launch(tenant_models=True, arguments=[_NO_MAX_CONNECTION_AGE] * is_stateful),
     )
 
 
-def _is_loose(file: str) -> bool:
-    """Beside an engine, for Python models to read. A library there could take the place of the backend that passed."""
+def _stays_beside_engine(file: str) -> bool:
+    """Whether a file of a model with an engine is kept, for Python models to read.
+
+    A library is not, since it could replace the backend that was verified.
+    """
     return file != CONFIG_FILE and not file.partition("/")[0].isdecimal() and not file.endswith(".so")

@@ -1,4 +1,7 @@
-"""Whether Triton may join the requests of an ONNX model that is served as it is, with no engine."""
+"""Decides whether dynamic batching is safe for an ONNX model that is served unchanged, without an engine.
+
+It is safe only if the graph shows that no row of a batch affects another.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,44 +20,46 @@ from enginefleet.engine.model_repository.served.onnx_runtime_config import onnx_
 from enginefleet.engine.model_repository.source.graphs import ModelGraph, read_graphs
 from enginefleet.engine.model_repository.source.layout import ModelDirectory
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
-from enginefleet.engine.onnx.graph.normalize import drop_unused_constants, normalize
+from enginefleet.engine.onnx.graph.normalize import normalize
 from enginefleet.engine.onnx.graph.weights import load_structure
 from enginefleet.engine.onnx.shapes.axes import find_axes
 from enginefleet.engine.onnx.shapes.inference import infer_types
 from enginefleet.engine.triton.config import CONFIG_FILE
 
 _OPENVINO = "openvino"
-_DEFAULT_BATCH = 4  # Triton's, where it completes a configuration
+_DEFAULT_BATCH = 4  # the `max_batch_size` that Triton's auto-completion sets
 
 
 @dataclass(frozen=True)
 class BatchingDecision:
+    """Whether a model's requests are batched, and the configuration that ensures it."""
+
     joining: BatchingStatus
     max_batch_size: int
     config: Config | None = None
-    """What takes the place of the saved configuration."""
+    """The configuration that replaces the saved one, or None if that stays."""
 
 
 def graphs_of(root: Path, model: ModelDirectory) -> list[ModelGraph]:
-    """Of each served version. Empty for a model that is not ONNX."""
+    """Returns the graph of each served version, or none for a model that is not ONNX."""
     if model.backend == _OPENVINO and (file := model.config.default_model_filename).endswith(".onnx"):
         model = replace(model, graphs={version: f"{version}/{file}" for version in model.versions})
     return read_graphs(root, model)
 
 
 def decide_batching(root: Path, graphs: list[ModelGraph], scratch: Path) -> BatchingDecision:
-    """Triton has one configuration for all versions, so the rows of each must stay apart."""
+    """Allows batching only if it is safe in every version, since Triton has one configuration for them all."""
     if (loadable := onnx_runtime_config(graphs[-1])) == graphs[-1].model.config:
-        return _judge(root, graphs, scratch)
+        return _decide(root, graphs, scratch)
     model = replace(graphs[-1].model, config=loadable)
-    verdict = _judge(root, [replace(graph, model=model) for graph in graphs], scratch)
-    return replace(verdict, config=verdict.config or loadable)
+    decision = _decide(root, [replace(graph, model=model) for graph in graphs], scratch)
+    return replace(decision, config=decision.config or loadable)
 
 
-def _judge(root: Path, graphs: list[ModelGraph], scratch: Path) -> BatchingDecision:
+def _decide(root: Path, graphs: list[ModelGraph], scratch: Path) -> BatchingDecision:
     saved = graphs[-1].model.config
-    is_whole = bool(saved.input and saved.output)
-    config = copy_of(saved) if is_whole else _completed([_as_loaded(root, graph) for graph in graphs])
+    is_complete = bool(saved.input and saved.output)
+    config = copy_of(saved) if is_complete else _completed([_as_loaded(root, graph) for graph in graphs])
     if not config.max_batch_size:
         return BatchingDecision(NO_BATCH_AXIS, 0, None if config == saved else config)
     for graph in graphs:
@@ -64,14 +69,14 @@ def _judge(root: Path, graphs: list[ModelGraph], scratch: Path) -> BatchingDecis
             return BatchingDecision(
                 BatchingStatus(enabled=False, reason=reason[:LONGEST_REASON]), config.max_batch_size, config
             )
-    if is_whole and not saved.WhichOneof("scheduling_choice"):
+    if is_complete and not saved.WhichOneof("scheduling_choice"):
         joining = BatchingStatus(enabled=False, reason=f"its {CONFIG_FILE} has no dynamic_batching")
         return BatchingDecision(joining, config.max_batch_size)
     return BatchingDecision(BatchingStatus(enabled=True), config.max_batch_size)
 
 
 def _as_loaded(root: Path, graph: ModelGraph) -> ModelGraph:
-    """ONNX Runtime infers the shapes that a graph leaves out, and Triton goes by those."""
+    """Returns the graph with the output shapes that ONNX Runtime infers, since Triton goes by those."""
     import onnxruntime  # `validate` does without it
 
     options = onnxruntime.SessionOptions()
@@ -89,7 +94,7 @@ def _as_loaded(root: Path, graph: ModelGraph) -> ModelGraph:
 
 
 def _completed(graphs: list[ModelGraph]) -> Config:
-    """With the inputs, outputs and batch size that ONNX Runtime's backend would fill in."""
+    """Returns the configuration with the inputs, outputs and batch size that ONNX Runtime's backend would fill in."""
     newest, config = graphs[-1], copy_of(graphs[-1].model.config)
     could_batch = [graph.has_dynamic_first_axis for graph in graphs]
     if not (config.max_batch_size or any(could_batch)):
@@ -98,21 +103,23 @@ def _completed(graphs: list[ModelGraph]) -> Config:
         config.backend = config.backend or newest.model.backend
     if newest.is_batched is not False and all(could_batch):
         config.max_batch_size = config.max_batch_size or _DEFAULT_BATCH
-    for ports, tensors in ((config.input, newest.inputs), (config.output, newest.outputs)):
-        for tensor in [] if ports else tensors:
-            complete_tensor_config(ports.add(name=tensor.name), tensor, config.max_batch_size > 0)
+    for entries, tensors in ((config.input, newest.inputs), (config.output, newest.outputs)):
+        for tensor in [] if entries else tensors:
+            complete_tensor_config(entries.add(name=tensor.name), tensor, config.max_batch_size > 0)
     return config
 
 
 def why_rows_may_mix(root: Path, graph: ModelGraph, scratch: Path) -> str | None:
-    """Without TensorRT's limits on types and operators, which may be why the model has no engine."""
+    """Says why one row may affect another, or returns None.
+
+    It skips TensorRT's limits on types and operators, which may be the reason that the model has no engine.
+    """
     if is_ragged(graph.model.config):
         return "the graph does not show where one request of a ragged batch ends"
     if graph.model.config.cc_model_filenames:
         return "the files that cc_model_filenames names are not analysed"
     try:
         model = normalize(load_structure(root / graph.file, scratch / "weights"))
-        drop_unused_constants(model)
         return why_rows_mix(model, find_axes(model, infer_types(model), graph.inputs))
     except Exception as error:  # its backend may well run it
         return f"the graph cannot be analysed ({type(error).__name__}: {error})"

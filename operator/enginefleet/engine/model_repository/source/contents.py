@@ -1,4 +1,4 @@
-"""Read a whole repository, and refuse what Triton would. No tensor of weights is kept."""
+"""Reads a whole repository, and refuses what Triton would. No weights are kept in memory."""
 
 import posixpath
 from collections.abc import Collection, Mapping, Sequence
@@ -23,11 +23,14 @@ _OWN_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 
 @dataclass(frozen=True)
 class RepositoryContents:
+    """A repository's models, and the graph of each served version of its ONNX models."""
+
     root: Path
     models: list[ModelDirectory]
     graphs: list[ModelGraph]
 
     def members(self) -> list[RepositoryModel]:
+        """Returns what a revision records of each model."""
         return [
             RepositoryModel(
                 name=model.name,
@@ -39,11 +42,12 @@ class RepositoryContents:
         ]
 
     def compiled(self, options: Mapping[str, ModelOptions]) -> list[ModelGraph]:
+        """Returns the graphs that get an engine: all but those that `spec.models` leaves on ONNX Runtime."""
         kept = {name for name, own in options.items() if own.backend == ONNX_RUNTIME}
         return [graph for graph in self.graphs if graph.model.name not in kept]
 
     def interfaces(self) -> dict[str, ModelInterface]:
-        """As the files have them."""
+        """Returns each model's interface as its files give it, before any engine is built."""
         newest = {graph.model.name: graph for graph in self.graphs}
         return {model.name: _interface(model, newest.get(model.name)) for model in self.models}
 
@@ -60,13 +64,13 @@ def read_repository(root: Path) -> RepositoryContents:
         with naming_model(model.name):
             graphs += read_graphs(root, model)
             _check_named_files(root, model, [other.name for other in models])
-    found = RepositoryContents(root, models, graphs)
-    found.check_ensembles(found.interfaces())
-    return found
+    contents = RepositoryContents(root, models, graphs)
+    contents.check_ensembles(contents.interfaces())
+    return contents
 
 
 def entry_model(name: str, models: Sequence[ModelInterface]) -> ModelInterface:
-    """The model that clients most likely call."""
+    """Returns the model that clients most likely call: the one of this name, or else an outermost ensemble or model."""
     steps = {step for model in models for step in model.steps or []}
     return min(models, key=lambda model: (model.name != name, model.name in steps, model.backend != ENSEMBLE))
 
@@ -75,8 +79,8 @@ def _interface(model: ModelDirectory, graph: ModelGraph | None) -> ModelInterfac
     config = model.config
     is_implied = bool(graph and graph.is_batched and not config.max_batch_size)
 
-    def stated(ports: Sequence[object]) -> list[Tensor]:
-        tensors = (client_tensor(config, port) for port in ports)
+    def stated(entries: Sequence[object]) -> list[Tensor]:
+        tensors = (client_tensor(config, entry) for entry in entries)
         if graph and graph.fixed_batch:
             return [tensor.replace(shape=[graph.fixed_batch, *tensor.shape[1:]]) for tensor in tensors]
         return [tensor.replace(shape=[DYNAMIC] * is_implied + tensor.shape) for tensor in tensors]
@@ -85,7 +89,7 @@ def _interface(model: ModelDirectory, graph: ModelGraph | None) -> ModelInterfac
     if graph:  # Triton completes these from the graph
         known = {tensor.name: tensor for tensor in (*graph.inputs, *graph.outputs)}
         inputs, outputs = (
-            [t if port.data_type and port.dims else known.get(port.name, t) for port, t in zip(*side, strict=True)]
+            [t if entry.data_type and entry.dims else known.get(entry.name, t) for entry, t in zip(*side, strict=True)]
             for side in ((config.input, inputs), (config.output, outputs))
         )
         inputs, outputs = inputs or graph.inputs, outputs or graph.outputs
@@ -108,6 +112,6 @@ def _check_named_files(root: Path, model: ModelDirectory, names: Collection[str]
     packed = model.config.parameters.get("EXECUTION_ENV_PATH")
     if model.backend == PYTHON and packed and packed.string_value.startswith(_OWN_DIRECTORY):
         path = posixpath.normpath(f"{model.name}/{packed.string_value.removeprefix(_OWN_DIRECTORY)}")
-        is_carried = path.partition("/")[0] in names or ("/" not in path and (root / path).is_file())
-        if not (is_carried and (root / path).exists()):
+        is_in_pod = path.partition("/")[0] in names or ("/" not in path and (root / path).is_file())
+        if not (is_in_pod and (root / path).exists()):
             raise invalid(f"its EXECUTION_ENV_PATH is {path!r}, which is neither in a model nor a file beside them")

@@ -1,4 +1,4 @@
-"""Find a repository's models as Triton would: their backends, the versions that are served, and their files."""
+"""Finds a repository's models as Triton would: their backends, their served versions and their files."""
 
 import re
 from collections import defaultdict
@@ -28,7 +28,7 @@ _PLATFORMS = {
     "tensorflow_graphdef": "tensorflow",
     ENSEMBLE: ENSEMBLE,
 }
-_USUAL_FILES = {
+_DEFAULT_FILES = {
     "model.savedmodel": "tensorflow",
     "model.graphdef": "tensorflow",
     "model.plan": TENSORRT,
@@ -43,21 +43,24 @@ PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 
 @dataclass(frozen=True)
 class ModelDirectory:
+    """One model of a repository, as the user saved it."""
+
     name: str
     config: Config
     backend: str
     versions: list[int]
-    """Those that are served, from the lowest."""
+    """The versions that are served, in ascending order."""
     files: list[str]
-    """From its own directory, without the versions that are not served."""
+    """Its files, relative to its directory, without those of versions that are not served."""
     graphs: dict[int, str]
-    """An ONNX model's graph for each version, among `files`."""
+    """For an ONNX model, the graph file of each version."""
     was_plan: bool = False
-    """Whether the team's own Triton served a plan in place of the graph."""
+    """Whether the user's own Triton served a prebuilt plan in place of the graph."""
 
 
 @contextmanager
 def naming_model(name: str) -> Iterator[None]:
+    """Prefixes the model's name to any failure that is raised inside."""
     try:
         yield
     except Failure as failure:
@@ -72,7 +75,7 @@ def files_of(root: Path) -> list[str]:
 
 
 def read_models(root: Path) -> list[ModelDirectory]:
-    """A directory with neither a configuration nor a version is no model. Triton would refuse it, so it is left out."""
+    """Returns the models by name. It skips a directory without a config.pbtxt or a version, which Triton refuses."""
     directories: dict[str, list[str]] = defaultdict(list)
     for name, slash, rest in (file.partition("/") for file in files_of(root)):
         directories[name if slash else ""].append(rest if slash else name)
@@ -117,10 +120,10 @@ def _model(name: str, config: Config, files: Sequence[str]) -> ModelDirectory:
     # Git keeps an empty directory only by a hidden file in it, and object stores keep none.
     filled = {version: names for version, names in contents.items() if any(n[0] != "." for n in names)}
     backend = _stated_backend(config) or _guessed_backend(name, config, filled)
-    versions = _served(config, filled or contents)
+    versions = _served_versions(config, filled or contents)
     graphs = {}
     if backend in (ONNX_RUNTIME, TENSORRT):
-        graphs = {version: f"{version}/{_graph(config, backend, version, filled)}" for version in versions}
+        graphs = {version: f"{version}/{_graph_file(config, backend, version, filled)}" for version in versions}
     for version in versions if backend == PYTHON else ():
         if (code := config.default_model_filename or PYTHON_FILE) not in filled.get(version, []):
             raise invalid(f"there is no {version}/{code}")
@@ -139,7 +142,7 @@ def _guessed_backend(name: str, config: Config, contents: dict[int, list[str]]) 
     present = {file.partition("/")[0] for files in contents.values() for file in files}
     if config.default_model_filename:
         present = {f"model{PurePosixPath(config.default_model_filename).suffix}"}
-    if found := next((backend for file, backend in _USUAL_FILES.items() if file in present), None):
+    if found := next((backend for file, backend in _DEFAULT_FILES.items() if file in present), None):
         return found
     if CONFIG_FILE in present:
         raise invalid(f"its {CONFIG_FILE} lies in a version's directory, and belongs beside that")
@@ -148,20 +151,20 @@ def _guessed_backend(name: str, config: Config, contents: dict[int, list[str]]) 
     raise invalid(f"no backend is named in {CONFIG_FILE}, and no version has a file such as {MODEL_FILE} or model.py")
 
 
-def _served(config: Config, present: Collection[int]) -> list[int]:
+def _served_versions(config: Config, present: Collection[int]) -> list[int]:
     policy = config.version_policy
     if policy.HasField("specific"):
         wanted: list[int] = sorted(set(policy.specific.versions))
         served = [version for version in wanted if version in present or not present]
-        if wanted and not served:  # Triton passes over one that is absent, and serves the others
+        if wanted and not served:  # Triton skips an absent version, and serves the others
             raise invalid(f"version_policy names version {wanted[0]}, which has no files")
         return served or [1]
     versions = sorted(present) or [1]
     return versions if policy.HasField("all") else versions[-(policy.latest.num_versions or 1) :]
 
 
-def _graph(config: Config, backend: str, version: int, contents: dict[int, list[str]]) -> str:
-    """A plan's ONNX file may lie beside it, under any name."""
+def _graph_file(config: Config, backend: str, version: int, contents: dict[int, list[str]]) -> str:
+    """Returns a version's ONNX file. Beside a prebuilt plan, it may have any name."""
     files, named = contents.get(version, []), config.default_model_filename or MODEL_FILE
     graphs = [file for file in files if file.endswith(".onnx")]
     if backend == ONNX_RUNTIME:

@@ -1,4 +1,4 @@
-"""Cut a graph down to the outputs that its config.pbtxt lists. The TensorRT backend refuses a plan that has others."""
+"""Prunes a graph to the outputs that its config.pbtxt lists. Triton's TensorRT backend refuses a plan with others."""
 
 from collections.abc import Callable, Collection, MutableSequence
 from pathlib import Path
@@ -15,7 +15,7 @@ _Item = TypeVar("_Item")
 
 
 def served_graph(graph: ModelGraph, root: Path, scratch: Path) -> Path:
-    """The file to compile and to compare with: the graph's own, or a pruned copy in a new directory of `scratch`."""
+    """Returns the file to compile and to compare with: the graph's own, or a pruned copy under `scratch`."""
     if (outputs := graph.kept_outputs) is None:
         return root / graph.file
     (directory := scratch / "pruned").mkdir()

@@ -246,8 +246,8 @@ class AccuracyCheck:
         if output := output_changed_by_neighbours(self.engine, self.sampler, shapes, self.style, self.engine_error):
             raise Failure(
                 Reason.ACCURACY_LOSS,
-                f"in the engine, a row of output {output!r} changes with the other rows of its batch, so requests"
-                " must not be joined: set triton.dynamicBatching.enabled to false",
+                f"in the engine, a row of output {output!r} changes with the other rows of its batch, so dynamic"
+                " batching is unsafe: set triton.dynamicBatching.enabled to false",
             )
 
     def _reference_answer(self, inputs: Arrays) -> Arrays | None:
