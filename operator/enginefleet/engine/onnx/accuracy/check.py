@@ -86,7 +86,7 @@ class AccuracyCheck:
                 self._try_alternating()  # a stale answer may be the cause, and has a clearer message
             raise
         with self._explaining(None):
-            self.comparator.check_quantization_error("the samples" if self.sampler.samples else "seeded inputs")
+            self.comparator.check_quantization_error("the samples" if self.sampler.samples else "generated inputs")
         self._try_alternating()
         self._try_outlier_tokens()
         self._try_large_values()
