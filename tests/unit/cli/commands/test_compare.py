@@ -80,7 +80,9 @@ def test_a_quantized_copy_gets_room_for_its_rounding_unless_that_ruins_it(compar
     figures = compare(original, quantized(original))["outputs"]["y"]
     assert figures["passed"]
     assert 0.05 < figures["ownRounding"] < figures["limit"]
-    assert "too far off through the quantization itself" in problem(compare(original, quantized(original, gain=40)))
+    assert "loses too much accuracy in the quantization itself" in problem(
+        compare(original, quantized(original, gain=40))
+    )
 
 
 def test_a_form_that_tensorrt_does_not_take_gets_its_figures_and_a_warning(compare, tmp_path):

@@ -144,7 +144,7 @@ class OutputComparator:
             self.stats[name].quantization_error = error.worst
             if error.worst > self.max_quantization_error:
                 faults[name] = (
-                    f"is too far off through the quantization itself: on {inputs}, even a CPU is {error.worst:.2g} off the"
+                    f"loses too much accuracy in the quantization itself: on {inputs}, even a CPU is {error.worst:.2g} off the"
                     f" float graph, and the limit is {self.max_quantization_error:g}. Calibrate on real inputs, give"
                     " those as samples, and quantize fewer nodes"
                 )

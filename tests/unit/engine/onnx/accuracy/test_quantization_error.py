@@ -80,7 +80,7 @@ def test_a_broken_engine_fails(verify_model, tmp_path, spoil):
 @pytest.mark.parametrize("gain", [40, 0.05], ids=["too-coarse", "cut-off"])
 def test_a_file_that_its_calibration_ruined_is_refused_unless_the_user_accepts_that(verify_model, tmp_path, gain):
     path = quantized(deep(tmp_path), gain)
-    assert "is too far off through the quantization itself: on generated inputs" in refusal(verify_model, path)
+    assert "loses too much accuracy in the quantization itself: on generated inputs" in refusal(verify_model, path)
     assert (
         verify_model(path, {"maxRelativeError": 2}, precision=None, fault=on_a_gpu(path)).measurements.relative_error
         > 0.4
