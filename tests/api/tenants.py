@@ -12,6 +12,7 @@ from enginefleet.kube.kinds import Kind
 from tests.chart.helm import render
 
 _RBAC = "rbac.authorization.k8s.io"
+_ROLES = ("view", "edit", "admin")
 NAMESPACE = Kind("v1", "Namespace", "namespaces")
 _CLUSTER_ROLE = Kind(f"{_RBAC}/v1", "ClusterRole", "clusterroles")
 
@@ -41,12 +42,12 @@ def user(kubeconfig: Path, name: str) -> Path:
 
 
 def tenant(kubeconfig: Path, namespace: str, role: str = "admin") -> Path:
-    """With `view` or `admin` in this namespace alone. No controller aggregates roles here, so each part is bound."""
+    """Returns the kubeconfig of a user with a role in one namespace. No controller aggregates roles here."""
     kube, name = Kube(kubeconfig=str(kubeconfig)), f"{namespace}-{role}"
     put(kube, NAMESPACE.manifest({"name": namespace}))
     for manifest in render("--show-only=templates/user-rbac.yaml"):
         put(kube, manifest)
-    for level in ("view", "edit", "admin") if role == "admin" else ("view",):
+    for level in _ROLES[: _ROLES.index(role) + 1]:
         for part in kube.list(_CLUSTER_ROLE, label_selector=f"{_RBAC}/aggregate-to-{level}=true"):
             binding = {
                 "metadata": {"namespace": namespace, "name": f"{name}-{part['metadata']['name']}"},

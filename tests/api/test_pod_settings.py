@@ -1,23 +1,11 @@
-"""`enginefleet validate` refuses a spec exactly when the API server refuses one of the objects made from it."""
-
-import json
+"""`validate --server` refuses the pod settings that the CRD lets through, and `validate` the common ones offline."""
 
 import pytest
-from kubernetes import config, dynamic
-from kubernetes.dynamic.exceptions import DynamicApiError
 
-from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import History
-from enginefleet.api.source.fetch import PinnedSource
-from enginefleet.api.spec.pod import Resources
-from enginefleet.controller.decide.rollout.target import choose_target
-from enginefleet.controller.manifests import router
-from enginefleet.controller.manifests.routing import Routing
-from enginefleet.controller.manifests.serving import deployment
-from enginefleet.controller.manifests.source_pod import FetchTarget, source_pod
-from enginefleet.kube import kinds
+from enginefleet.cli.validation.server.dry_run import ServerCheck
+from enginefleet.kube.client import Kube
+from tests.api.tenants import tenant
 from tests.api.test_crds import manifest, validated
-from tests.unit.controller.world import DIGEST, SETTINGS
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -42,7 +30,7 @@ wish = under(f"affinity.nodeAffinity.{_PREFERRED}", "[{weight: 1, preference: ..
 near = under(f"affinity.podAffinity.{_REQUIRED}", "[{topologyKey: zone, ...}]", "[0]")
 apart = whole("affinity.podAntiAffinity")
 
-BAD = [
+COMMON = [
     label("{team: a b}", ".team"),
     label("{team: -a}", ".team"),
     label("{team: größe}", ".team"),
@@ -54,6 +42,17 @@ BAD = [
     label("{Example.com/a: a}", ".Example.com/a"),
     label(f"{{{_LONG * 4}/a: a}}", f".{_LONG * 4}/a"),
     annotation("{a b: c}", ".a b"),
+    selector("{nvidia.com/gpu.product: NVIDIA L4}", ".nvidia.com/gpu.product"),
+    selector("{gpu type: l4}", ".gpu type"),
+    source("{secretRef: {name: a}}", ".secretRef"),
+    resources("{limits: {gpu: 1}}", ".limits.gpu"),
+    resources("{limits: {Memory: 1Gi}}", ".limits.Memory"),
+    resources("{requests: {memory: 1Gi}, limits: {memory: 1G}}", ".requests.memory"),
+    source_resources("{requests: {cpu: 2}, limits: {cpu: 1}}", ".requests.cpu"),
+    whole("router")("{enabled: true, resources: {limits: {ram: 1Gi}}}", ".resources.limits.ram"),
+    source_resources("{limits: {storage: 1Gi}}", ".limits.storage"),
+]
+RARE = [
     *(
         annotation(f"{{{key}: '{value}'}}", f".{key}")
         for key, value in [
@@ -65,8 +64,6 @@ BAD = [
             ("seccomp.security.alpha.kubernetes.io/pod", "unconfined"),
         ]
     ),
-    selector("{nvidia.com/gpu.product: NVIDIA L4}", ".nvidia.com/gpu.product"),
-    selector("{gpu type: l4}", ".gpu type"),
     toleration("{value: a}", ".key"),
     toleration("{key: 'gpu=true'}", ".key"),
     toleration("{key: gpu, value: 'a:NoSchedule'}", ".value"),
@@ -77,7 +74,6 @@ BAD = [
     variable("{name: GRÖSSE}", ".name"),
     variable("{name: A, value: a, valueFrom: {fieldRef: {fieldPath: metadata.name}}}", ".valueFrom"),
     source("{}"),
-    source("{secretRef: {name: a}}", ".secretRef"),
     source("{secretKeyRef: a}", ".secretKeyRef"),
     source("{secretKeyRef: {name: a}}", ".secretKeyRef.key"),
     source("{secretKeyRef: {key: a}}", ".secretKeyRef.name"),
@@ -93,10 +89,7 @@ BAD = [
     source("{resourceFieldRef: {resource: cpu}}", ".resourceFieldRef.resource"),
     source("{resourceFieldRef: {resource: limits.cpu, divisor: 1Mi}}", ".resourceFieldRef.divisor"),
     source("{resourceFieldRef: {resource: limits.memory, divisor: 1MB}}", ".resourceFieldRef.divisor"),
-    resources("{limits: {gpu: 1}}", ".limits.gpu"),
-    resources("{limits: {Memory: 1Gi}}", ".limits.Memory"),
     resources("{requests: {cpu: -1}}", ".requests.cpu"),
-    resources("{requests: {memory: 1Gi}, limits: {memory: 1G}}", ".requests.memory"),
     resources("{requests: {example.com/nic: 1}}", ".requests.example.com/nic"),
     resources("{requests: {example.com/nic: 1}, limits: {example.com/nic: 2}}", ".requests.example.com/nic"),
     resources("{limits: {example.com/nic: 500m}}", ".limits.example.com/nic"),
@@ -104,9 +97,6 @@ BAD = [
     resources("{limits: {cpu: 1, hugepages-2Mi: 3Mi}}", ".limits.hugepages-2Mi"),
     resources("{limits: {cpu: 1, hugepages-big: 2Mi}}", ".limits.hugepages-big"),
     resources("{requests: {cpu: 1, hugepages-2Mi: 2Mi}}", ".requests.hugepages-2Mi"),
-    source_resources("{requests: {cpu: 2}, limits: {cpu: 1}}", ".requests.cpu"),
-    whole("router")("{enabled: true, resources: {limits: {ram: 1Gi}}}", ".resources.limits.ram"),
-    source_resources("{limits: {storage: 1Gi}}", ".limits.storage"),
     whole("acceleratorSelector.resourceName")("nvidia.com/mig-1g.5gb+me"),
     whole("runtimeClassName")("NVIDIA"),
     whole("priorityClassName")("high priority"),
@@ -173,46 +163,35 @@ GOOD = [
 ]
 
 
-def objects_of(document):
-    """The last is what the Deployment's controller creates. The operator applies the others."""
-    metadata = {"name": "model", "namespace": "default", "uid": "1"}
-    model = InferenceModel.model_validate(document | {"metadata": metadata})
-    release = choose_target(model, History(), PinnedSource(request="", digest=DIGEST), SETTINGS).release
-    serving = deployment(model, release, 1, None).body
-    template = serving["spec"]["template"]
-    routers = router.objects(model, model.spec.router, Routing(), release.pod, SETTINGS) if model.spec.router else []
-    return [
-        *((desired.kind, desired.body) for desired in routers),
-        (kinds.POD, source_pod(model, FetchTarget(), model.spec.source_resources or Resources(), SETTINGS).body),
-        (kinds.DEPLOYMENT, serving),
-        (kinds.POD, kinds.POD.manifest(template["metadata"] | {"name": "pod"}, spec=template["spec"])),
-    ]
-
-
 @pytest.fixture(scope="module")
-def refusal(kubeconfig):
-    client = dynamic.DynamicClient(config.new_client_from_config(str(kubeconfig)), discoverer=lambda *_: None)
-
-    def first(document):
-        options = {"query_params": [("dryRun", "All")], "field_manager": "test", "serialize": False}
-        try:
-            for kind, body in objects_of(document):
-                path = kind.path("default", body["metadata"]["name"])
-                client.request("patch", path, body=body, content_type="application/apply-patch+yaml", **options)
-        except DynamicApiError as error:
-            return json.loads(error.body)["message"]
-        return None
-
-    return first
+def dry_run(kubeconfig):
+    """The server's check alone, so that it is also asked about what the offline check would refuse."""
+    check = ServerCheck(Kube(kubeconfig=str(tenant(kubeconfig, "pod-settings", "edit"))), "pod-settings", [], print)
+    return lambda change: check.check(manifest(change))
 
 
-@pytest.mark.parametrize(("change", "field"), BAD, ids=[change[5:150] for change, _ in BAD])
-def test_both_refuse_and_validate_names_the_field(refusal, change, field):
-    assert refusal(manifest(change))
+def cases(listed):
+    return pytest.mark.parametrize(("change", "field"), listed, ids=[change[5:150] for change, _ in listed])
+
+
+@cases(COMMON + RARE)
+def test_the_server_refuses_and_the_users_field_is_named(dry_run, change, field):
+    (problem,) = dry_run(change)
+    # The API server may name the field, what holds it, or a neighbour in the same map.
+    assert field.startswith(problem.field) or problem.field.rpartition(".")[0] in holders(field)
+    assert field.split(".")[1].partition("[")[0] == problem.field.split(".")[1].partition("[")[0]
+
+
+def holders(field):
+    return {field.rpartition(".")[0], field.partition(".requests.")[0]}
+
+
+@cases(COMMON)
+def test_a_common_mistake_is_found_offline(change, field):
     assert validated(manifest(change)) == [field]
 
 
 @pytest.mark.parametrize("change", [change for change, _ in GOOD])
-def test_both_accept(refusal, change):
-    assert refusal(manifest(change)) is None
+def test_both_accept(dry_run, change):
+    assert dry_run(change) == []
     assert validated(manifest(change)) == []

@@ -1,4 +1,4 @@
-"""How subcommands reach a cluster: with kubectl's flags, and with errors as one plain line."""
+"""Connects subcommands to a cluster with kubectl's flags, and reports API errors as one line."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +20,7 @@ _HINTS: dict[int | None, str] = {
 
 @contextmanager
 def api_errors() -> Iterator[None]:
+    """Turns an API error into a one-line message and exit status 1."""
     try:
         yield
     except ApiError as error:
@@ -27,11 +28,19 @@ def api_errors() -> Iterator[None]:
         raise click.ClickException(f"{str(error).strip()}{hint}") from error
 
 
-def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Passes `kube` to the command."""
+def kubeconfig_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --context and --kubeconfig to a command."""
+    context = click.option("--context", help="The kubeconfig context to use.")
+    file = click.option(
+        "--kubeconfig", type=click.Path(exists=True, dir_okay=False), help="The kubeconfig file to use."
+    )
+    return context(file(command))
 
-    @click.option("--context", help="The kubeconfig context to use.")
-    @click.option("--kubeconfig", type=click.Path(exists=True, dir_okay=False))
+
+def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --context and --kubeconfig to a command, and passes it a client as `kube`."""
+
+    @kubeconfig_options
     @wraps(command)
     def connected(context: str | None, kubeconfig: str | None, **options: Any) -> None:
         with api_errors():
@@ -41,9 +50,9 @@ def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
-    """Passes `kube` and `namespace` to the command."""
+    """Does what `cluster_options` does, and also adds --namespace, which it passes as `namespace`."""
 
-    @click.option("--namespace", "-n", help="By default, the context's.")
+    @click.option("--namespace", "-n", help="The namespace to use. By default, the context's.")
     @cluster_options
     @wraps(command)
     def in_namespace(kube: Kube, namespace: str | None, **options: Any) -> None:

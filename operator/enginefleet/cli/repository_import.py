@@ -5,8 +5,9 @@ from pathlib import Path
 from enginefleet.api.names import API_VERSION
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.repository import MAX_MODEL_OPTIONS, ONNX_RUNTIME, ModelOptions
-from enginefleet.cli.commands.validate import check_model
-from enginefleet.cli.validation.offline import ManifestProblem, check_document, problem_of
+from enginefleet.cli.validation.local_model import check_model
+from enginefleet.cli.validation.offline import check_document
+from enginefleet.cli.validation.problem import ManifestProblem, problem_of
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.model_repository.config.instance_groups import is_cpu_only
 from enginefleet.engine.model_repository.config.tensorrt_accelerator import accelerator_options
@@ -35,15 +36,15 @@ def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[Manif
         if findings:
             return spec, findings, []
         checked = check_model(parsed, directory)
-        field = checked.findings[0].field if checked.findings else ""
+        field = checked.problems[0].field if checked.problems else ""
         if name := next((name for name in wanted if field == f"spec.models.{name}"), None):
-            refused[name] = f"an engine for {checked.findings[0].message}"
+            refused[name] = f"an engine for {checked.problems[0].message}"
         elif name := next((name for name in wanted if field == f"spec.models.{name}.profiles"), None):
             wanted[name] = wanted[name].replace(profiles=None)
         else:
             on_cpu = [name for name, _ in fitting if wanted[name].backend == ONNX_RUNTIME]
             notes = [f"an engine for model {name!r}: its instance_group keeps it on the CPU" for name in on_cpu]
-            return spec, checked.findings, [*refused.values(), *notes, *checked.repository.notes]
+            return spec, checked.problems, [*refused.values(), *notes, *checked.repository.notes]
 
 
 def _options_for(model: ModelDirectory) -> ModelOptions:

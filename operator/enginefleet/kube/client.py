@@ -6,7 +6,7 @@ import os
 import random
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from http import HTTPStatus
 from typing import Any, Self
@@ -28,14 +28,16 @@ _WATCH_SECONDS = 300
 _PAGE_SIZE = 50
 _LONGEST_RETRY_AFTER_SECONDS = 40  # API Priority and Fairness asks for 32 at most
 _PATIENCE_SECONDS = 60
+_DRY_RUN = (("dryRun", "All"), ("fieldValidation", "Strict"))
 
 
 class ApiError(Exception):
     """`status` is None where the API server did not answer. `retry_after` is in seconds, and above 0 only for a 429."""
 
-    def __init__(self, status: int | None, message: str, retry_after: float = 0) -> None:
+    def __init__(self, status: int | None, message: str, retry_after: float = 0, causes: Sequence[Json] = ()) -> None:
         super().__init__(message)
         self.status, self.retry_after = status, retry_after
+        self.causes = causes  # for an invalid object, each `field` at fault with its `message`
 
 
 class Kube:
@@ -131,6 +133,21 @@ class Kube:
             "patch", path, body=body, content_type=content_type, field_manager=manager, force_conflicts=True
         )
 
+    def dry_run_create(self, kind: Kind, body: Json) -> Json:
+        """Returns what `create` would store, or raises what it would. Unknown fields are refused."""
+        return self._json("post", kind.path(body["metadata"]["namespace"]), body=body, query_params=[*_DRY_RUN])
+
+    def dry_run_patch(self, kind: Kind, metadata: Json, patch: Sequence[Json]) -> Json:
+        """Returns what a JSON patch would store, or raises what it would. Unknown fields are refused."""
+        path, content_type = kind.path(metadata["namespace"], metadata["name"]), "application/json-patch+json"
+        return self._json("patch", path, body=patch, content_type=content_type, query_params=[*_DRY_RUN])
+
+    def dry_run_apply(self, kind: Kind, body: Json, manager: str) -> Json:
+        """Returns what `apply` would store, or raises what it would."""
+        path = kind.path(body["metadata"]["namespace"], body["metadata"]["name"])
+        options = {"field_manager": manager, "force_conflicts": True, "query_params": [*_DRY_RUN]}
+        return self._json("patch", path, body=body, content_type="application/apply-patch+yaml", **options)
+
     def merge(self, kind: Kind, namespace: str, name: str, patch: Json, subresource: str = "") -> Json:
         path = kind.path(namespace, name) + subresource
         return self._json("patch", path, body=patch, content_type="application/merge-patch+json")
@@ -213,7 +230,7 @@ class Kube:
         try:
             return self._client.request(method, path, serialize=False, **options)
         except DynamicApiError as error:
-            raise ApiError(error.status or None, _explanation(error), _retry_after(error)) from error
+            raise ApiError(error.status or None, _explanation(error), _retry_after(error), _causes(error)) from error
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error, "reason", None) or error
             where = self._client.client.configuration.host
@@ -225,6 +242,13 @@ def _explanation(error: DynamicApiError) -> str:
         return str(error.summary())
     except (ValueError, AttributeError):  # a proxy's page, which called itself JSON
         return f"{error.status} {error.reason}"
+
+
+def _causes(error: DynamicApiError) -> list[Json]:
+    try:
+        return list(json.loads(error.body)["details"]["causes"])
+    except (ValueError, KeyError, TypeError):
+        return []
 
 
 def _retry_after(error: DynamicApiError) -> float:

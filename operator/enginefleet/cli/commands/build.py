@@ -17,8 +17,8 @@ from enginefleet.api.revision import CONVERTER_VERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
 from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.cli.commands.prepare import model_arguments, read_spec, report, show_interface
-from enginefleet.cli.validation.offline import problem_of
 from enginefleet.cli.validation.pins import check_pins
+from enginefleet.cli.validation.problem import problem_of
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, VERIFIED_FILE, Task, VerificationResult
 from enginefleet.formats import FORMATS

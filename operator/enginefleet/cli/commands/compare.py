@@ -12,7 +12,7 @@ import click
 from enginefleet.api.schema import Json
 from enginefleet.cli.commands.prepare import ONNX_RUNTIME_MISSING, read_spec, report
 from enginefleet.cli.output import output_option, wrapped
-from enginefleet.cli.validation.offline import ManifestProblem
+from enginefleet.cli.validation.problem import ManifestProblem
 from enginefleet.diagnosis import Failure
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _finding(failure: Failure) -> ManifestProblem:
     return ManifestProblem(failure.reason.value, "", failure.message)
 
 
-def _show(verdict: "Verdict", other: Path) -> None:
+def _show(verdict: "FileComparison", other: Path) -> None:
     found = verdict.measurements
     click.echo(f"Compared with: {found.compared_with}")
     click.echo(f"Inputs: {'your samples' if found.real_samples else 'seeded; give real ones with --samples'}")
@@ -98,7 +98,7 @@ def _show(verdict: "Verdict", other: Path) -> None:
     click.echo(f"The gate {'refuses' if verdict.failures else 'passes'} {other}")
 
 
-def _as_json(verdict: "Verdict | None") -> Json:
+def _as_json(verdict: "FileComparison | None") -> Json:
     if not verdict:
         return {"outputs": {}, "warnings": []}
     outputs = {

@@ -8,6 +8,7 @@ import click
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
+from enginefleet.api.phases import is_asleep
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.explain.nodes import Explanation, explain_node, release_for, wanted_releases
 from enginefleet.cli.explain.report import ModelReport, ReportEntry, print_report
@@ -59,7 +60,7 @@ def _explain_nodes(
     gpu_nodes = {raw["metadata"]["name"]: GpuNodeView.parse(raw) for raw in kube.list(GPU_NODE)}
     agents = [Pod.parse(raw) for raw in kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}")]
     releases = wanted_releases(model, gpu_nodes.values())
-    asleep = model.status.history.is_asleep
+    asleep = is_asleep(model.status.history)
 
     def explained(name: str) -> Explanation:
         node, gpu_node, here = nodes[name], gpu_nodes.get(name), [pod for pod in (*pods, *agents) if pod.node == name]

@@ -10,7 +10,8 @@ from enginefleet.cli.kserve.draft import ImportedModel, manifest_of
 from enginefleet.cli.kserve.section import NotImportableError
 from enginefleet.cli.kserve.translate import translate
 from enginefleet.cli.manifests import UnreadableManifestError, as_yaml, read_file
-from enginefleet.cli.validation.offline import ManifestProblem, check_document
+from enginefleet.cli.validation.offline import check_document
+from enginefleet.cli.validation.problem import ManifestProblem
 
 
 @click.command("import")

@@ -11,8 +11,9 @@ import click
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
 from enginefleet.cli.manifests import UnreadableManifestError, read_file
-from enginefleet.cli.validation.offline import ManifestProblem, check_document, looks_like_inference_model, problem_of
+from enginefleet.cli.validation.offline import check_document, looks_like_inference_model
 from enginefleet.cli.validation.pins import check_pins
+from enginefleet.cli.validation.problem import ManifestProblem, problem_of
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats import FORMATS

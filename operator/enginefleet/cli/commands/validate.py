@@ -1,33 +1,24 @@
-"""`enginefleet validate`: check manifests, and a model against them, without a cluster or a GPU."""
+"""`enginefleet validate`: checks manifests offline, against a local model, and against a cluster."""
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from pkgutil import resolve_name
 
 import click
 
-from enginefleet.api.model import ModelSpec
 from enginefleet.api.schema import Json
-from enginefleet.api.spec.llm import Checkpoint
-from enginefleet.cli.commands.prepare import ONNX_RUNTIME_MISSING
+from enginefleet.cli.cluster import api_errors, kubeconfig_options
 from enginefleet.cli.manifests import UnreadableManifestError, read_file
-from enginefleet.cli.validation.offline import ManifestProblem, check_document, looks_like_inference_model, problem_of
-from enginefleet.cli.validation.pins import check_digest, model_digest
-from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.llm.planning.summary import summarize
-from enginefleet.engine.model_repository.report import RepositoryReport
-from enginefleet.formats import FORMATS
+from enginefleet.cli.output import echo_json, output_option
+from enginefleet.cli.validation.local_model import ValidationResult, check_pinned_model
+from enginefleet.cli.validation.offline import check_document, looks_like_inference_model
+from enginefleet.cli.validation.problem import ManifestProblem, invalid_spec
+from enginefleet.cli.validation.server.dry_run import ServerCheck
+from enginefleet.kube.client import Kube
 
-
-@dataclass(frozen=True)
-class Checked:
-    findings: list[ManifestProblem]
-    repository: RepositoryReport = field(default_factory=RepositoryReport)
-    digest: str | None = None
-    checkpoint: Checkpoint | None = None
-    summary: Sequence[str] = ()
+_NOT_CHECKED = (
+    "Not checked offline: most rules for pods, and the cluster's policies and quotas. Add --server for those."
+)
 
 
 @click.command()
@@ -41,50 +32,55 @@ class Checked:
 @click.option(
     "--model",
     type=click.Path(exists=True, path_type=Path),
-    help="A local copy to check as well: the ONNX file, the repository, or the checkpoint or just its config.json.",
+    help="A local copy of the model to check too: an ONNX file, a Triton repository, or a checkpoint or its "
+    "config.json.",
 )
-@click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", show_default=True)
-def validate(files: Sequence[Path], model: Path | None, output: str) -> None:
-    """Check InferenceModel manifests without a cluster or a GPU.
+@click.option(
+    "--server",
+    is_flag=True,
+    help="Also send the model, and the pods made from it, to the cluster as a dry run. Nothing is stored.",
+)
+@click.option("--namespace", "-n", help="The namespace for manifests that name none. By default, the context's.")
+@kubeconfig_options
+@output_option
+def validate(
+    files: Sequence[Path],
+    model: Path | None,
+    server: bool,
+    namespace: str | None,
+    context: str | None,
+    kubeconfig: str | None,
+    as_json: bool,
+) -> None:
+    """Check InferenceModel manifests, offline or against a cluster.
 
-    Takes files, directories and `-` as kubectl does, and exits 1 on a problem.
+    Takes files, directories and `-` as kubectl does, and exits 1 on a problem. Offline it applies the CRD's schema and
+    finds common mistakes. With --server, the API server also applies its rules for pods, its policies and its quotas.
     """
-    contents = {file: _read(file) for file in _expanded(files)}
-    checked = [result for file, content in contents.items() for result in _check_file(file, content, model)]
-    if not any(contents.values()):  # as a failed export leaves it, and kubectl refuses it
-        empty = ManifestProblem(Reason.INVALID_SPEC.value, "", "there is no Kubernetes object here")
-        checked = [(", ".join(map(str, files)), Checked([empty]))]
-    problems = [(where, finding) for where, one in checked for finding in one.findings]
-    if output == "json":
-        located = [f if len(checked) == 1 else replace(f, message=f"{where}: {f.message}") for where, f in problems]
-        report: Json = {"valid": not problems, "problems": [asdict(f) for f in located]}
-        report |= next(({"digest": one.digest} for _, one in checked if one.digest), {})
-        report |= next((asdict(one.repository) for _, one in checked if one.repository.models), {})
-        report |= next(({"checkpoint": one.checkpoint.to_json()} for _, one in checked if one.checkpoint), {})
-        click.echo(json.dumps(report, indent=2))
+    if not server and (namespace or context or kubeconfig):
+        raise click.UsageError("--namespace, --context and --kubeconfig need --server")
+    contents = {file: _read(file) for file in _expand_directories(files)}
+    with api_errors():
+        documents = [document for content in contents.values() if isinstance(content, list) for document in content]
+        cluster = ServerCheck(Kube(context, kubeconfig), namespace, documents, _note) if server else None
+        results = [found for file, content in contents.items() for found in _check_file(file, content, model, cluster)]
+    if not any(contents.values()):  # a failed export leaves an empty file, which kubectl refuses too
+        empty = invalid_spec("", "there is no Kubernetes object here")
+        results = [(", ".join(map(str, files)), ValidationResult([empty]))]
+    if as_json:
+        echo_json(_as_json(results))
     else:
-        for where, one in checked:
-            _show(where, one)
-    if not checked:
+        for where, result in results:
+            _show(where, result)
+    if not results:
         click.echo("No InferenceModel found, so nothing was checked.", err=True)
-    if problems:
+    elif not (server or as_json or all(result.problems for _, result in results)):
+        click.echo(_NOT_CHECKED, err=True)
+    if any(result.problems for _, result in results):
         raise SystemExit(1)
 
 
-def _show(where: str, checked: Checked) -> None:
-    click.echo(f"{where}: {click.style('invalid', fg='red') if checked.findings else click.style('valid', fg='green')}")
-    for line in (*checked.findings, *checked.summary):
-        click.echo(f"  {line}")
-    for model in checked.repository.models:
-        versions = f"version{'s' * (len(model.versions) > 1)} {', '.join(map(str, model.versions))}"
-        click.echo(f"  model {model.name}: {model.backend}; {versions}")
-    if checked.digest:
-        click.echo(f"  digest: {checked.digest}")
-    for note in checked.repository.notes:
-        click.echo(f"  {click.style('note', fg='yellow')}: {note}")
-
-
-def _expanded(paths: Sequence[Path]) -> Iterator[Path]:
+def _expand_directories(paths: Sequence[Path]) -> Iterator[Path]:
     for path in paths:
         yield from (
             sorted(p for p in path.iterdir() if p.suffix in (".yaml", ".yml", ".json")) if path.is_dir() else [path]
@@ -95,46 +91,51 @@ def _read(path: Path) -> list[Json] | ManifestProblem:
     try:
         return read_file(path)
     except UnreadableManifestError as error:
-        return ManifestProblem(Reason.INVALID_SPEC.value, "", str(error))
+        return invalid_spec("", str(error))
 
 
-def _check_file(path: Path, content: list[Json] | ManifestProblem, model: Path | None) -> Iterator[tuple[str, Checked]]:
+def _check_file(
+    path: Path, content: list[Json] | ManifestProblem, model: Path | None, cluster: ServerCheck | None
+) -> Iterator[tuple[str, ValidationResult]]:
+    """Yields the result for each InferenceModel, with its file and name."""
     if isinstance(content, ManifestProblem):
-        yield str(path), Checked([content])
+        yield str(path), ValidationResult([content])
         return
     for document in filter(looks_like_inference_model, content):
-        spec, findings = check_document(document)
+        spec, problems = check_document(document)
         metadata = document.get("metadata")
         where = f"{path}: {metadata.get('name', '?') if isinstance(metadata, dict) else '?'}"
-        checked = check_model(spec, model) if model else Checked([])
-        if spec and model and not checked.findings and (digest := model_digest(spec, model)):
-            checked = replace(checked, findings=_check_pins(spec, digest), digest=digest)
-        yield where, replace(checked, findings=findings + checked.findings)
+        if cluster and not problems:
+            problems = cluster.check(document)
+        result = check_pinned_model(spec, model) if model else ValidationResult([])
+        yield where, replace(result, problems=problems + result.problems)
 
 
-def _check_pins(spec: ModelSpec, digest: str) -> list[ManifestProblem]:
-    try:
-        check_digest(spec, digest)
-    except Failure as failure:
-        return [problem_of(failure)]
-    return []
+def _as_json(results: Sequence[tuple[str, ValidationResult]]) -> Json:
+    problems = [
+        problem if len(results) == 1 else replace(problem, message=f"{where}: {problem.message}")
+        for where, result in results
+        for problem in result.problems
+    ]
+    report: Json = {"valid": not problems, "problems": [*map(asdict, problems)]}
+    report |= next(({"digest": one.digest} for _, one in results if one.digest), {})
+    report |= next((asdict(one.repository) for _, one in results if one.repository.models), {})
+    report |= next(({"checkpoint": one.checkpoint.to_json()} for _, one in results if one.checkpoint), {})
+    return report
 
 
-def check_model(spec: ModelSpec | None, path: Path) -> Checked:
-    repository = RepositoryReport()
-    guesses = (candidate for candidate in FORMATS.values() if candidate.looks_like_own(path))
-    model_format = FORMATS[spec.model_format.name] if spec else next(guesses)
-    try:
-        description = model_format.describe_local(path, spec.sha256 if spec else None)
-        if spec:
-            model_format.check_spec(spec, description)
-            for said in (said for check in model_format.local_checks for said in resolve_name(check)(spec, path)):
-                if isinstance(said, RepositoryReport):
-                    repository = said
-                else:
-                    click.echo(f"{said}: {ONNX_RUNTIME_MISSING}", err=True)
-    except Failure as failure:
-        return Checked([problem_of(failure)])
-    if spec and (checkpoint := description.checkpoint):
-        return Checked([], checkpoint=checkpoint, summary=summarize(checkpoint, spec.build.llm))
-    return Checked([], repository)
+def _show(where: str, result: ValidationResult) -> None:
+    click.echo(f"{where}: {click.style('invalid', fg='red') if result.problems else click.style('valid', fg='green')}")
+    for line in (*result.problems, *result.summary):
+        click.echo(f"  {line}")
+    for model in result.repository.models:
+        versions = f"version{'s' * (len(model.versions) > 1)} {', '.join(map(str, model.versions))}"
+        click.echo(f"  model {model.name}: {model.backend}; {versions}")
+    if result.digest:
+        click.echo(f"  digest: {result.digest}")
+    for note in result.repository.notes:
+        click.echo(f"  {click.style('note', fg='yellow')}: {note}")
+
+
+def _note(text: str) -> None:
+    click.echo(f"Note: {text}", err=True)

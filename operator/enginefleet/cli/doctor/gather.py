@@ -4,25 +4,21 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from importlib.metadata import version
 
-import click
-
 from enginefleet.api.crd.definitions import is_current
 from enginefleet.api.names import GROUP, ROLE_LABEL
 from enginefleet.api.schema import Json
 from enginefleet.cli.doctor.cluster_state import ClusterState, Installation, PrometheusState
+from enginefleet.cli.installed_operator import OPERATOR, operator_namespace, operator_settings
 from enginefleet.controller.election import LEASE_NAME
-from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import GpuNodeView, Node, Pod
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import Kind
 
-OPERATOR = "enginefleet-operator"
 _OURS = "app.kubernetes.io/name=enginefleet"
 _PROMETHEUS_API = "monitoring.coreos.com/v1"
 
 _NAMESPACE = Kind("v1", "Namespace", "namespaces")
-_BINDING = Kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings")
 _DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets")
 _RUNTIME_CLASS = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")
 _DEVICE_CLASS = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
@@ -38,17 +34,14 @@ def gather(kube: Kube, planned_namespace: str) -> ClusterState:
     kubernetes = kube.document("/version")["gitVersion"]
     groups = frozenset(group["name"] for group in kube.document("/apis")["groups"])
     nodes = list(kube.list(kinds.NODE))
-    # Anyone can give a Deployment the operator's name, but only an administrator this binding.
-    binding = kube.get(_BINDING, "", OPERATOR)
-    namespace = next(
-        (s["namespace"] for s in (binding or {}).get("subjects", []) if "namespace" in s), planned_namespace
-    )
+    installed_in = operator_namespace(kube)
+    namespace = installed_in or planned_namespace
     crds = (
         kube.get(kinds.DEFINITION, "", f"{kind.plural}.{GROUP}") for kind in (kinds.INFERENCE_MODEL, kinds.GPU_NODE)
     )
     policies = _if_served(kube, _CLUSTER_POLICY) if "nvidia.com" in groups else []
     labels = {_name(raw): raw["metadata"].get("labels", {}) for raw in kube.list(_NAMESPACE)}
-    installation = _installation(kube, namespace) if binding else None
+    installation = _installation(kube, namespace) if installed_in else None
     would_close = installation and installation.predates_policies
     return ClusterState(
         now=datetime.now(UTC),
@@ -82,7 +75,7 @@ def _installation(kube: Kube, namespace: str) -> Installation | None:
     )
     return Installation(
         operator=operator,
-        settings=_settings(operator),
+        settings=operator_settings(operator),
         lease=kube.get(kinds.LEASE, namespace, LEASE_NAME),
         agent_sets=list(kube.list(_DAEMON_SET, namespace, label_selector=_OURS)),
         pods=[
@@ -90,18 +83,6 @@ def _installation(kube: Kube, namespace: str) -> Installation | None:
         ],
         refusals={event["involvedObject"].get("name", ""): event.get("message", "") for event in events},
     )
-
-
-def _settings(operator: Json) -> Settings:
-    variables = (entry for c in operator["spec"]["template"]["spec"]["containers"] for entry in c.get("env", []))
-    text = next((entry.get("value", "") for entry in variables if entry["name"] == "ENGINEFLEET_SETTINGS"), "")
-    try:
-        return Settings.model_validate_json(text.replace("$$", "$"))
-    except ValueError as error:
-        raise click.ClickException(
-            f"ENGINEFLEET_SETTINGS of the Deployment {OPERATOR} is not what this release's chart writes. "
-            f"`helm upgrade` writes it anew.\n{error}"
-        ) from error
 
 
 def _monitoring(kube: Kube, namespace: str) -> PrometheusState:

@@ -16,6 +16,7 @@ import click
 
 from enginefleet.api.interface import Interface, Signature
 from enginefleet.api.model import InferenceModel
+from enginefleet.api.protocols import protocol_named
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model
 from enginefleet.cli.infer import protocol, snippets
@@ -63,11 +64,11 @@ def call_model(kube: Kube, namespace: str, name: str, question: InferOptions, ti
         raise click.ClickException(
             f"no pod of {name} is ready. {said}\nSee `enginefleet explain {name} -n {namespace}`"
         )
-    is_openai = interface.protocol == "openai"
-    if question.input_file if is_openai else question.messages:
-        raise click.UsageError(f"{name} takes {'--message, not --input' if is_openai else '--input, not --message'}")
+    is_chat = protocol_named(interface.protocol).is_chat
+    if question.input_file if is_chat else question.messages:
+        raise click.UsageError(f"{name} takes {'--message, not --input' if is_chat else '--input, not --message'}")
     interface = _repository_model_interface(interface, question.member) if question.member else interface
-    request = [] if is_openai else _request(model, interface, question.input_file)
+    request = [] if is_chat else _request(model, interface, question.input_file)
     if not model.status.available_replicas:
         click.echo(f"No Triton pod is ready, so the answer waits for one to start, {timeout} s at most.", err=True)
     post, service = partial(_post, kube, model, route, timeout), f"service/{model.short_name}"
@@ -78,7 +79,7 @@ def call_model(kube: Kube, namespace: str, name: str, question: InferOptions, ti
         "url": _url_of(model.status.url, question.member),
         "portForward": shlex.join(["kubectl", "port-forward", "-n", namespace, service, str(route.service_port)]),
     }
-    if is_openai:
+    if is_chat:
         chat(model, post, question.messages, report, route.service_port, as_json)
         return
     began, called, address = time.monotonic(), interface.entry or name, f"localhost:{route.service_port}"

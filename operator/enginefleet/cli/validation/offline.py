@@ -1,9 +1,8 @@
-"""The API server's checks of an InferenceModel, without an API server."""
+"""Checks an InferenceModel without a cluster: against its CRD, and for common mistakes in its pod settings."""
 
 import difflib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
@@ -15,31 +14,17 @@ from enginefleet.api.crd.definitions import openapi_schema
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import API_VERSION, GROUP
 from enginefleet.api.schema import Json, RuleError
-from enginefleet.cli.validation.metadata import metadata_faults
-from enginefleet.cli.validation.pod_settings import pod_faults
-from enginefleet.diagnosis import Failure, FieldFailure, Reason
+from enginefleet.cli.validation.common_mistakes import metadata_faults, pod_faults
+from enginefleet.cli.validation.problem import ManifestProblem, invalid_spec
+from enginefleet.diagnosis import Failure
 
 # pydantic reports a value that fits neither side of `int | str` twice, each time with the side added to its path.
 _QUANTITY_ALTERNATIVES = (("int_type", "int"), ("string_type", "str"))
 _MOST_FAULTS = 100  # describing one takes a search for a likely spelling
 
 
-@dataclass(frozen=True)
-class ManifestProblem:
-    reason: str
-    field: str
-    message: str
-
-    def __str__(self) -> str:
-        return f"{self.field or 'file'}: {self.message} ({self.reason})"
-
-
-def problem_of(failure: Failure) -> ManifestProblem:
-    field = failure.field if isinstance(failure, FieldFailure) else "spec.storageUri"
-    return ManifestProblem(failure.reason.value, field, failure.message)
-
-
 def looks_like_inference_model(document: Json) -> bool:
+    """Whether the document is meant as one of our InferenceModels, even if its header is misspelt."""
     kind, group = str(document.get("kind")), str(document.get("apiVersion")).partition("/")[0]
     # Other projects have an InferenceModel too, so the group decides, typing errors and all.
     near = difflib.get_close_matches(group, [GROUP], cutoff=0.75) or (kind == "InferenceModel" and "." not in group)
@@ -47,13 +32,14 @@ def looks_like_inference_model(document: Json) -> bool:
 
 
 def check_document(document: Json) -> tuple[ModelSpec | None, list[ManifestProblem]]:
+    """Returns the document's spec, or None if it cannot be parsed, and all its problems."""
     faults = [
         (field, f"must be {wanted}, not {document[field]!r}" if field in document else f"is required: {wanted}")
         for field, wanted in (("apiVersion", API_VERSION), ("kind", "InferenceModel"))
         if document.get(field) != wanted
     ]
     unknown = [key for key in document if key not in ("apiVersion", "kind", "metadata", "spec", "status")]
-    faults += [(key, _unknown([key])) for key in unknown[:_MOST_FAULTS]]
+    faults += [(key, _unknown_field([key])) for key in unknown[:_MOST_FAULTS]]
     faults += islice(metadata_faults(document.get("metadata")), _MOST_FAULTS)
     spec = None
     try:
@@ -63,11 +49,11 @@ def check_document(document: Json) -> tuple[ModelSpec | None, list[ManifestProbl
         # Of two messages for one field the last is shown, and the CRD's is the one that kubectl would show.
         faults = [*pod_faults(spec), *faults]
     except ValidationError as error:
-        faults += [_described(fault) for fault in error.errors(include_url=False)[:_MOST_FAULTS]]
+        faults += [_field_and_message(fault) for fault in error.errors(include_url=False)[:_MOST_FAULTS]]
     if len(faults) >= _MOST_FAULTS:
         faults[_MOST_FAULTS:] = [("", f"of its problems, only the first {_MOST_FAULTS} are listed")]
-    findings = [ManifestProblem(Reason.INVALID_SPEC.value, field, message) for field, message in dict(faults).items()]
-    return spec, findings + (_size_findings(spec) if spec else [])
+    problems = [invalid_spec(field, message) for field, message in dict(faults).items()]
+    return spec, problems + (_size_problems(spec) if spec else [])
 
 
 @cache
@@ -75,7 +61,7 @@ def _schema() -> Json:
     return openapi_schema(InferenceModel)
 
 
-def _size_findings(spec: ModelSpec) -> list[ManifestProblem]:
+def _size_problems(spec: ModelSpec) -> list[ManifestProblem]:
     try:
         spec.check_size()
     except Failure as failure:
@@ -83,13 +69,14 @@ def _size_findings(spec: ModelSpec) -> list[ManifestProblem]:
     return []
 
 
-def _described(fault: ErrorDetails) -> tuple[str, str]:
+def _field_and_message(fault: ErrorDetails) -> tuple[str, str]:
+    """Rewords one of pydantic's errors."""
     path: list[int | str] = ["spec", *fault["loc"]]
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, RuleError):
         path, message = path + ([cause.rule.field] if cause.rule.field else []), cause.rule.message
     elif fault["type"] == "extra_forbidden":
-        message = _unknown(path)
+        message = _unknown_field(path)
     elif (fault["type"], path[-1]) in _QUANTITY_ALTERNATIVES:
         path, message = path[:-1], 'must be a whole number, or text such as "0.5" or "500m"'
     elif fault["type"] == "missing":
@@ -101,8 +88,8 @@ def _described(fault: ErrorDetails) -> tuple[str, str]:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:], message
 
 
-def _unknown(path: Sequence[int | str]) -> str:
-    """Suggests a neighbour with a like name, or else the same name elsewhere in the spec."""
+def _unknown_field(path: Sequence[int | str]) -> str:
+    """Returns the message for an unknown field. It suggests a similar sibling, or the same name elsewhere."""
     root = node = _schema()
     for step in path[:-1]:
         node = node.get("properties", {}).get(step) or node.get("items") or node.get("additionalProperties") or {}

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.source.pinning import unpinned_files
 from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.formats import FORMATS
 
@@ -23,7 +22,7 @@ def check_pins(spec: ModelSpec, path: Path) -> None:
 
 
 def check_digest(spec: ModelSpec, digest: str) -> None:
-    if message := unpinned_files(spec, digest):
+    if message := FORMATS[spec.model_format.name].unpinned_files(spec, digest):
         raise FieldFailure(Reason.UNPINNED_FILES, "spec.sha256", message)
     # With samples, `digest` may be that of the model and the samples together, which only the cluster has.
     if spec.digest and spec.digest.lower() != digest and not spec.validation.samples_uri:

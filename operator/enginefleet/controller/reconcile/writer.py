@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from enginefleet.api.names import API_VERSION, ROLE_LABEL, fingerprint
-from enginefleet.api.problem import Problem, Scope
+from enginefleet.api.problem import Problem, RefusedWrite, Scope
 from enginefleet.api.schema import Json
 from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.decide.objects.drift import apply_fingerprint
@@ -20,7 +20,7 @@ from enginefleet.kube.kinds import POD
 
 logger = logging.getLogger(__name__)
 
-_MANAGER = "enginefleet-operator"
+FIELD_MANAGER = "enginefleet-operator"
 _LONGEST_DELAY_SECONDS = 15
 _SLOW_SECONDS = 3
 _MOST_UNSENT_EVENTS = 64  # of one model
@@ -136,9 +136,9 @@ class Writer:
                     raise ApiError(HTTPStatus.UNPROCESSABLE_ENTITY, message)
                 if kind == POD:
                     return found or self._kube.create(kind, write.body)
-                return self._kube.apply(kind, write.body, _MANAGER)
+                return self._kube.apply(kind, write.body, FIELD_MANAGER)
             case Verb.APPLY:
-                return self._kube.apply(kind, write.body, _MANAGER)
+                return self._kube.apply(kind, write.body, FIELD_MANAGER)
             case Verb.POST:
                 return self._kube.create(kind, write.body)
             case Verb.SET_STATUS:
@@ -164,8 +164,9 @@ def _refusal(write: Write, error: ApiError, earlier: _Refusal | None, is_slow: b
     verdict = None if is_overtaken else _VERDICTS.get(error.status)
     is_certain = verdict or is_slow or attempts > 2
     message = str(error) if name in str(error) else f"{kind.name} {name}: {error}"
+    problem = RefusedWrite.of(verdict or Reason.WRITE_FAILED, message, scope=Scope.MODEL)
     return _Refusal(
-        problem=Problem.of(verdict or Reason.WRITE_FAILED, message, scope=Scope.MODEL) if is_certain else None,
+        problem=problem.replace(object_name=name) if is_certain else None,
         body_hash=fingerprint(write.body),
         attempts=attempts,
         retry_at=now + max(back_off(attempts + 4 * is_slow, _LONGEST_DELAY_SECONDS), error.retry_after),

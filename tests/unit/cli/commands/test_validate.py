@@ -105,6 +105,19 @@ def test_a_slip_in_the_header_is_not_taken_for_another_kind(right, wrong, field)
     assert [found for _, found, _ in problems(GOOD.replace(right, wrong))] == [field]
 
 
+def test_offline_text_says_what_was_not_checked_and_json_does_not():
+    text, report = (CliRunner().invoke(main, ["validate", "-", "-o", form], input=GOOD) for form in ("text", "json"))
+    assert text.stdout == "-: model: valid\n"
+    assert "Add --server" in text.stderr
+    assert json.loads(report.output) == {"valid": True, "problems": []}
+
+
+def test_a_flag_for_the_cluster_needs_server():
+    result = CliRunner().invoke(main, ["validate", "-", "--namespace=team"], input=GOOD)
+    assert result.exit_code == 2
+    assert "need --server" in result.stderr
+
+
 def test_another_projects_kind_of_the_same_name_is_left_alone():
     other = BAD.replace("enginefleet.dev", "inference.networking.x-k8s.io")
     result = CliRunner().invoke(main, ["validate", "-"], input=other)

@@ -12,6 +12,7 @@ from enginefleet.controller.decide.placement.scheduling import why_not_schedulab
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import LimitsOf, QuotasOf
 from enginefleet.controller.views.policy import Limit, Quota
+from enginefleet.formats import FORMATS
 from enginefleet.kube.quantity import Amounts, format_quantity
 
 _MIB = 1000 << 20  # amounts are in thousandths
@@ -28,35 +29,42 @@ def with_requests(
     """
     if known := next((known for known in history.releases if known.id == release.id), None):
         return known
-    own = release.pod.resources or Resources()
-    # Kubernetes makes a lone limit the request too.
-    named = {*(own.requests or {}), *(own.limits or {})}
-    if named >= _STEPS.keys():
+    if _named(release) >= _STEPS.keys():
         return release
     limits = workload.context.look_up(LimitsOf(workload.model.namespace))
     quotas = workload.context.look_up(QuotasOf(workload.model.namespace))
     if limits is None or quotas is None:
         return None
+    wanted = {
+        name: min([amount, *_node_shares(name, release, fleet), *_quota_shares(name, quotas, workload)])
+        for name, amount in estimate(release.revision, source.size_bytes if source else 0).items()
+    }
+    return requesting(release, wanted, limits, quotas)
+
+
+def requesting(release: Release, wanted: Amounts, limits: Sequence[Limit], quotas: Sequence[Quota]) -> Release:
+    """Returns the release with requests near `wanted`, where neither its spec nor the namespace sets them."""
+    named = _named(release)
     named |= {name for limit in limits if limit.applies_to == "Container" for name in limit.default_request}
     if not named & _STEPS.keys() and _admits_only_best_effort(quotas):
         return release
-
-    requests = {}
-    for name, amount in estimate(release.revision, source.size_bytes if source else 0).items():
-        most = min([amount, *_node_shares(name, release, fleet), *_quota_shares(name, quotas, workload)])
-        if name not in named:
-            requests[name] = format_quantity(max(most - most % _STEPS[name], _STEPS[name], _least(name, limits)))
+    requests = {
+        name: format_quantity(max(most - most % _STEPS[name], _STEPS[name], _least(name, limits)))
+        for name, most in wanted.items()
+        if name not in named
+    }
     return release.replace(requests=requests)
 
 
+def _named(release: Release) -> set[str]:
+    """Returns the resources that the spec names. A limit counts, since Kubernetes makes it the request too."""
+    own = release.pod.resources or Resources()
+    return {*(own.requests or {}), *(own.limits or {})}
+
+
 def estimate(revision: Revision, source_bytes: int) -> Amounts:
-    """An engine passes through the host's memory as it loads, and each rank of a language model keeps a core busy."""
-    if revision.checkpoint:
-        ranks = revision.gpus_per_pod
-        return {"cpu": 1000 * ranks, "memory": 4096 * _MIB * ranks + 1000 * source_bytes // 2}
-    options = [revision.triton, *(override.triton_options(revision.triton) for override in revision.overrides)]
-    instances = max(triton.instance_count for triton in options)
-    return {"cpu": 100 + 100 * instances, "memory": 1024 * _MIB + 1000 * source_bytes}
+    needed = FORMATS[revision.format].pod_requests(revision, source_bytes)
+    return {"cpu": needed.millicores, "memory": 1000 * needed.memory_bytes}
 
 
 def _node_shares(name: str, release: Release, fleet: Fleet) -> Iterator[int]:
@@ -74,7 +82,7 @@ def _quota_shares(name: str, quotas: Sequence[Quota], workload: Workload) -> Ite
     """For every replica and one more, which a rollout adds."""
     ours = sum(pod.demands.requests.get(name, 0) for pod in workload.running)
     rooms = (quota.room[key] for quota in quotas if (key := f"requests.{name}") in quota.room)
-    return ((room + ours) // (workload.model.spec.replicas + 1) for room in rooms)
+    return ((room + ours) // (workload.wanted_replicas + 1) for room in rooms)
 
 
 def _least(name: str, limits: Sequence[Limit]) -> int:

@@ -36,11 +36,11 @@ def choose_target(model: InferenceModel, history: History, source: PinnedSource 
         _check(model.spec, source, settings)
     except Failure as failure:
         return Target(problem=Problem.from_failure(failure, scope=Scope.MODEL), weights_digest=weights)
-    release = _release(model, history, _revision(model, history, source, settings), settings) if source else None
+    release = release_of(model, history, source, settings) if source else None
     return Target(release, weights_digest=weights)
 
 
-def attempt_at(model: InferenceModel, release: Release) -> str:
+def attempt_id(model: InferenceModel, release: Release) -> str:
     """A rollout that failed is not tried again while this stays the same."""
     return fingerprint([release.id, model.retry_token])
 
@@ -85,20 +85,20 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
     ).named_for(model.metadata)
 
 
-def _release(model: InferenceModel, history: History, revision: Revision, settings: Settings) -> Release:
+def release_of(model: InferenceModel, history: History, source: PinnedSource, settings: Settings) -> Release:
+    """Builds the release for the model's spec and this source, without checking that they fit each other."""
     spec = model.spec
     runtime_class = spec.runtime_class_name or settings.serving.runtime_class_name or None
     return Release(
         template=TEMPLATE_VERSION,
-        revision=revision,
+        revision=_revision(model, history, source, settings),
         pod=spec.pod_settings().replace(runtime_class_name=runtime_class),
         preferred_classes=spec.accelerator_selector.preferred_classes,
         drain_seconds=spec.rollout.drain_seconds,
         dra=settings.serving.dra.enabled,
         platform=Platform(
             assigned_user_ids=settings.assigned_user_ids,
-            # Python's backend and NCCL need more than 64 MiB of shared memory, and MPI needs /tmp.
-            empty_dirs=settings.serving.empty_dirs or spec.is_llm or spec.is_repository,
+            empty_dirs=settings.serving.empty_dirs or FORMATS[spec.model_format.name].needs_empty_dirs,
             mps=settings.mps,
         ),
         restarted_at=history.restarted_at,
