@@ -70,7 +70,7 @@ def test_an_axis_that_the_configuration_fixes_is_built_at_that_size(tmp_path):
     assert profile["x"].max == [8, 3000]
 
 
-def gated(*, joins):
+def verified_interface(*, joins):
     x, y = (Tensor(name=name, datatype="FP32", shape=[-1, 4]) for name in "xy")
     shapes = {"x": {"min": [1, 4], "opt": [4, 4], "max": [8, 4]}}
     return Interface(inputs=[x], outputs=[y], accepted_shapes=[shapes], joining=BatchingStatus(enabled=joins))
@@ -121,7 +121,7 @@ STATE = 'state { input_name: "before" output_name: "after" data_type: TYPE_FP32 
     ],
 )
 def test_clients_keep_their_shapes_and_rows_that_mix_are_never_joined(tmp_path, given, joins, expected):
-    config = engine_config(graph_with(tmp_path, given), [gated(joins=joins)])
+    config = engine_config(graph_with(tmp_path, given), [verified_interface(joins=joins)])
     assert config == text_format.Parse(expected, type(config)())
 
 
@@ -134,7 +134,7 @@ def test_an_agent_loads_no_file_of_the_tenants_but_labels(tmp_path):
         "net/notes.txt": "",
     }
     found = read_repository(saved(tmp_path, extra | {"before/triton_python_backend_stub": b"", "README.md": ""}))
-    configs = {"net": engine_config(found.graphs[0], [gated(joins=True)])}
+    configs = {"net": engine_config(found.graphs[0], [verified_interface(joins=True)])}
     assert list(engine_files(found.graphs, configs, {"net/1": "key"}).source_files) == ["net/labels.txt"]
     rest = unchanged_files(found, configs, {})
     assert {"README.md", "net/notes.txt", "before/1/model.py", "all/config.pbtxt"} <= rest.source_files.keys()

@@ -19,7 +19,7 @@ from tests.unit.engine.model_repository.repositories import (
     validate,
     verified,
 )
-from tests.unit.engine.model_repository.test_engine_config import gated, graph_with
+from tests.unit.engine.model_repository.test_engine_config import graph_with, verified_interface
 
 NET = f'backend: "onnxruntime" max_batch_size: 8 {ports()}'
 PLAN = 'platform: "tensorrt_plan"'
@@ -140,7 +140,7 @@ def test_nothing_is_said_of_what_works(tmp_path):
     config += parameter("classes", "cat/dog") + parameter("execution_context_allocation_strategy", "STATIC")
     assert said(alone(tmp_path, config)) == ""
     assert imported_spec(tmp_path)[1] == ""
-    served = engine_config(graph_with(tmp_path, config), [gated(joins=True)])
+    served = engine_config(graph_with(tmp_path, config), [verified_interface(joins=True)])
     assert served.parameters == parsed(config).parameters
     assert served.metric_tags == {"team": "a"}
 
@@ -170,7 +170,8 @@ def test_a_model_on_the_cpu_stays_there_or_becomes_one_instance(tmp_path, kind):
     assert "from the CPU to 1 instance on the GPU" in said(tmp_path)
     assert [member.instances for member in read_repository(tmp_path).members()] == [None]
     assert [
-        g.count for g in engine_config(read_repository(tmp_path).graphs[0], [gated(joins=True)]).instance_group
+        g.count
+        for g in engine_config(read_repository(tmp_path).graphs[0], [verified_interface(joins=True)]).instance_group
     ] == [1]
 
 
@@ -202,7 +203,9 @@ def fixed(rows):
 @pytest.mark.parametrize(("rows", "batch", "dims"), [(1, 1, [4]), (3, 0, [3, 4])])
 def test_a_fixed_first_axis_may_stand_for_the_batch(tmp_path, rows, batch, dims):
     spec, _ = imported_spec(alone(tmp_path, f"{PLAN} max_batch_size: {rows} {ports()}", fixed(rows)))
-    engine = gated(joins=False).replace(accepted_shapes=[{"x": dict.fromkeys(("min", "opt", "max"), (rows, 4))}])
+    engine = verified_interface(joins=False).replace(
+        accepted_shapes=[{"x": dict.fromkeys(("min", "opt", "max"), (rows, 4))}]
+    )
     served = engine_config(
         read_repository(tmp_path).graphs[0], [type(engine).model_validate(engine.model_dump(warnings=False))]
     )
@@ -260,7 +263,7 @@ def test_a_batcher_that_is_turned_off_is_named_and_takes_the_image_format_along(
     for options in ({}, KEPT):
         notes = said(alone(tmp_path, config, MIXING), models=options)
         assert "dynamic_batching, input.format: each request runs alone" in notes
-    assert not engine_config(read_repository(tmp_path).graphs[0], [gated(joins=False)]).input[0].format
+    assert not engine_config(read_repository(tmp_path).graphs[0], [verified_interface(joins=False)]).input[0].format
 
 
 def test_an_engines_limits_are_named_and_a_warm_up_beyond_them_goes(tmp_path):
@@ -272,7 +275,7 @@ def test_an_engines_limits_are_named_and_a_warm_up_beyond_them_goes(tmp_path):
     assert "input 'x': the engine takes only [1, 1] to [8, " in notes
     assert "model_warmup '70000'" in notes
     assert ("model_warmup '4'" in notes) is False
-    (kept,) = engine_config(read_repository(tmp_path).graphs[0], [gated(joins=True)]).model_warmup
+    (kept,) = engine_config(read_repository(tmp_path).graphs[0], [verified_interface(joins=True)]).model_warmup
     assert kept.name == "4"
     assert kept.count == 3
 
