@@ -1,4 +1,4 @@
-"""The build and verification children on this machine: NVIDIA's compiler, the real Triton and the stand-in backend."""
+"""Runs the build and verification steps here, with NVIDIA's compiler, the real Triton and the stand-in backend."""
 
 import os
 import subprocess
@@ -19,8 +19,8 @@ exec {root}/{server}/bin/tritonserver --backend-directory={backends} "$@"
 """
 _BACKEND = "import sys\nsys.path.append({!r})\nfrom simulation.inside.backend import TritonPythonModel\n"
 # This machine is no Triton image, so its backends are elsewhere.
-_CHILD = """import pathlib, runpy, sys
-from enginefleet.engine.model_repository import backends
+_STEP = """import pathlib, runpy, sys
+from enginefleet.engine.model_repository.served import backends
 backends._BACKENDS_DIRECTORY = pathlib.Path(sys.argv[2])
 runpy.run_module(sys.argv[1], run_name="__main__")
 """
@@ -31,7 +31,7 @@ class SimulatedGpu:
     directory: Path
     gpu: gpus.Gpu
     log: str = ""
-    """Of the last child."""
+    """The output of the last step."""
 
     def __post_init__(self):
         root, tools = _installed(), self.directory / "tools"
@@ -60,7 +60,7 @@ class SimulatedGpu:
         return BuildResult.model_validate_json((self.engine / BUILT_FILE).read_bytes())
 
     def verify(self, task: Task) -> VerificationResult | None:
-        """None if the engine does not pass."""
+        """Returns the result, or None if the engine does not pass."""
         directory = self.directory / f"verify-{len([*self.directory.glob('verify-*')])}"
         if not self._run("verify", task.replace(engine=self.engine), directory):
             return None
@@ -70,7 +70,7 @@ class SimulatedGpu:
         directory.mkdir()
         module = f"enginefleet.engine.{'model_repository' if task.revision.members else 'onnx'}.{step}"
         done = subprocess.run(
-            [sys.executable, "-c", _CHILD, module, self.directory / "tools/backends"],
+            [sys.executable, "-c", _STEP, module, self.directory / "tools/backends"],
             input=task.model_dump_json(),
             cwd=directory,
             env=os.environ | self.environment,

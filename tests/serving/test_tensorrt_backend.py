@@ -89,7 +89,7 @@ def test_each_instance_takes_its_outputs_and_its_copy_of_a_dynamic_plan(node, tm
 
 
 @pytest.mark.long
-def test_the_gate_and_the_warm_up_run_each_of_three_profiles_that_overlap(node, tmp_path):
+def test_the_accuracy_check_and_the_warm_up_run_each_of_three_profiles_that_overlap(node, tmp_path):
     model = parse("g (float[n, t, 8] x) => (float[n, t, 8] y) { y = MatMul(x, w) }", w=normal(8, 8))
     profiles = [{"x": span([1, 1, 8], [16, 64, 8], [4, 16, 8])}, {"x": span([1, 1, 8], [16, 64, 8], [4, 9, 8])}]
     profiles.append({"x": span([1, 1, 8], [16, 64, 8], [7, 12, 8])})

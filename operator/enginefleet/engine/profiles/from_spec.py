@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from enginefleet.api.interface import DYNAMIC, Tensor
 from enginefleet.api.spec.build import EngineOptions, ShapeRange
@@ -32,6 +32,17 @@ def profiles_from_spec(inputs: Sequence[Tensor], options: EngineOptions) -> list
 
 def profile_field(options: EngineOptions, index: int) -> str:
     return f"spec.build.profiles[{index}]" if options.profiles else "spec.build.profiles"
+
+
+def corner_shapes(profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, dict[str, list[int]]]]:
+    """Yields each profile's min, opt and max shapes, without repeats."""
+    seen = []
+    for index, profile in enumerate(profiles):
+        for corner in CORNERS:
+            shapes = {name: getattr(shape_range, corner) for name, shape_range in profile.items()}
+            if shapes not in seen:
+                seen.append(shapes)
+                yield f"the {corner} shapes of profile {index}", shapes
 
 
 def fits(shapes: Mapping[str, Sequence[int]], profile: ResolvedProfile) -> bool:

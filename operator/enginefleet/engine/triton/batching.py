@@ -1,4 +1,4 @@
-"""Decide whether Triton may treat the first axis as a batch, and whether it may join requests."""
+"""Decides whether Triton may treat the first axis as the batch axis, and whether dynamic batching is safe."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 
 def largest_batch(tensors: Sequence[Tensor], profiles: Sequence[ResolvedProfile]) -> int:
-    """0 unless every input and output leads with a dynamic axis, on whose range the inputs agree."""
+    """Returns `max_batch_size`. It is 0 unless all tensors start with a dynamic axis whose range the inputs share."""
     leading = all(tensor.shape[:1] == [DYNAMIC] for tensor in tensors)
     agreed = all(len({(r.min[0], r.opt[0], r.max[0]) for r in profile.values()}) == 1 for profile in profiles)
     if not (leading and agreed):
@@ -20,9 +20,10 @@ def largest_batch(tensors: Sequence[Tensor], profiles: Sequence[ResolvedProfile]
 
 
 def dynamic_batches_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int) -> bool:
-    """Triton's batcher knows only max_batch_size.
+    """Whether every batch that the dynamic batcher can form fits a profile.
 
-    Given "32 short or 4 long", it would join five valid long requests into a batch that no profile takes.
+    The batcher knows only `max_batch_size`. With profiles for 32 short or 4 long rows, it would combine five valid long
+    requests into a batch that neither takes.
     """
     for profile in profiles:
         wider = [other for other in profiles if all(_covers(other[name], profile[name]) for name in profile)]

@@ -1,4 +1,4 @@
-"""Which profile Triton's TensorRT backend runs a request on, and whether as a CUDA graph. Pure.
+"""Predicts which profile Triton's TensorRT backend runs a request on, and whether it uses a CUDA graph.
 
 The rules are those of `src/instance_state.cc` in triton-inference-server/tensorrt_backend.
 """
@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from enginefleet.api.interface import Interface
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.arrays import Shapes, value_count
-from enginefleet.engine.onnx.inputs.request_cases import corner_shapes
-from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
+from enginefleet.engine.profiles.from_spec import ResolvedProfile, corner_shapes, fits
 
-_MOST_CANDIDATES, _MOST_TRIALS = 5000, 8
+_MAX_CANDIDATES, _MAX_TRIALS = 5000, 8
 _GRAPH_BATCHES_WITHOUT_A_BATCHER = (2, 3, 4, 6, 8, 12, 16)
 
 
 def selected_profile(shapes: Shapes, interface: Interface) -> int | None:
-    """The first of those whose `opt` is nearest. The backend holds each axis of `opt` against the axis before it."""
+    """Returns the first fitting profile whose `opt` is nearest, or None if none fits.
+
+    The backend measures the distance with the axes off by one: each axis of `opt` against the request's axis before it.
+    """
 
     def distance(index: int) -> int:
         return sum(
@@ -38,9 +40,9 @@ def selected_profile(shapes: Shapes, interface: Interface) -> int | None:
 def shapes_by_profile(
     interface: Interface, between: Sequence[Shapes], is_valid: Callable[[Shapes], bool]
 ) -> dict[int, Shapes]:
-    """For each profile that Triton can be brought to select: such shapes, as near to its `opt` as were found.
+    """Returns, for each profile that Triton can be made to select, such shapes near the profile's `opt`.
 
-    The graph takes the corners and `between`. `is_valid` says whether it takes other shapes.
+    The graph is known to take the profiles' corners and `between`. `is_valid` says whether it takes other shapes.
     """
     profiles, found = interface.accepted_shapes, {}
     known = [*(shapes for _, shapes in corner_shapes(profiles)), *between]
@@ -53,18 +55,18 @@ def shapes_by_profile(
         if ready := selecting(index, known):
             found[index] = ready[0]
             continue
-        mixed = selecting(index, itertools.islice(_mixed(profile, profiles, known), _MOST_CANDIDATES))
-        if valid := next(filter(is_valid, mixed[:_MOST_TRIALS]), None):
+        candidates = selecting(index, itertools.islice(_candidate_shapes(profile, profiles, known), _MAX_CANDIDATES))
+        if valid := next(filter(is_valid, candidates[:_MAX_TRIALS]), None):
             found[index] = valid
     return found
 
 
 def cuda_graph_shapes(interface: Interface, options: TritonOptions) -> list[Shapes]:
-    """Each profile's `opt`, at a few batch sizes."""
+    """Returns the shapes that get a CUDA graph: each profile's `opt`, at a few batch sizes."""
     if not options.cuda_graphs:
         return []
-    is_joined = interface.joining and interface.joining.enabled
-    others = options.dynamic_batching.preferred_batch_sizes if is_joined else _GRAPH_BATCHES_WITHOUT_A_BATCHER
+    is_batched = interface.joining and interface.joining.enabled
+    others = options.dynamic_batching.preferred_batch_sizes if is_batched else _GRAPH_BATCHES_WITHOUT_A_BATCHER
     batches = sorted({1, interface.max_batch_size, *others}) if interface.max_batch_size else [None]
     return [
         shapes
@@ -75,7 +77,10 @@ def cuda_graph_shapes(interface: Interface, options: TritonOptions) -> list[Shap
 
 
 def timed_shapes(interface: Interface, between: Sequence[Shapes], options: TritonOptions) -> list[Shapes]:
-    """The first profile's `opt`. With CUDA graphs, also the nearest shapes that differ from it in having a graph."""
+    """Returns the shapes to time: the first profile's `opt`.
+
+    With CUDA graphs it adds the nearest shapes on the other side, so that one has a graph and one has none.
+    """
     profile, graphs = interface.accepted_shapes[0], cuda_graph_shapes(interface, options)
     usual = _opt_at(profile, None)
     if not graphs:
@@ -95,8 +100,10 @@ def _distance_from_opt(shapes: Shapes, profile: ResolvedProfile) -> float:
     return sum(abs(math.log((size + 1) / (usual + 1))) for size, usual in pairs)
 
 
-def _mixed(profile: ResolvedProfile, profiles: Sequence[ResolvedProfile], known: Sequence[Shapes]) -> Iterator[Shapes]:
-    """Shapes in the profile, with each axis at a size where the selection may turn, or that the graph is known to take.
+def _candidate_shapes(
+    profile: ResolvedProfile, profiles: Sequence[ResolvedProfile], known: Sequence[Shapes]
+) -> Iterator[Shapes]:
+    """Yields shapes in the profile, with each axis at a known size or at one where the selection may change.
 
     Axes that have the same size in all known shapes move together.
     """

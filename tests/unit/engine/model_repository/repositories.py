@@ -46,7 +46,7 @@ PIPELINE: Files = {
 
 
 def saved(directory: Path, changes: Files | None = None) -> Path:
-    """PIPELINE, less the files that are changed to None."""
+    """Writes PIPELINE with these changes. A file that is changed to None is left out."""
     files = PIPELINE | (changes or {})
     return write(directory, {name: content for name, content in files.items() if content is not None})
 
@@ -68,14 +68,14 @@ def validate(directory: Path, **spec) -> dict:
 
 
 def said(directory: Path, **spec) -> str:
-    """The notes of a repository that is valid."""
+    """Returns the warnings of `validate` for a repository that is valid."""
     report = validate(directory, **spec)
     assert report["valid"], report
     return "\n".join(report["notes"])
 
 
 def imported_spec(directory: Path) -> tuple[dict | None, str]:
-    """With what `enginefleet import` says on stderr."""
+    """Returns the spec that `enginefleet import` writes, and what it prints on stderr."""
     result = CliRunner().invoke(main, ["import", str(directory), "--storage-uri=s3://b/m"], catch_exceptions=False)
     return None if result.exit_code else yaml.safe_load(result.stdout)["spec"], result.stderr
 
@@ -90,7 +90,7 @@ MIXING = graph("mean = ReduceMean<axes = [0]>(x) y = Add(x, mean)")
 
 
 def verified(directory: Path, monkeypatch, files: Files) -> VerificationResult:
-    """What an agent makes of a repository whose ONNX models all have `backend: onnxruntime`."""
+    """Returns the verification result of a repository whose ONNX models all have `backend: onnxruntime`."""
     source, backends = write(directory / "source", files), directory / "backends"
     write(backends, {f"{name}/library": "" for name in STOCK_BACKENDS})
     monkeypatch.setattr("enginefleet.engine.model_repository.served.backends._BACKENDS_DIRECTORY", backends)

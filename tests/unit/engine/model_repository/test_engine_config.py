@@ -70,10 +70,10 @@ def test_an_axis_that_the_configuration_fixes_is_built_at_that_size(tmp_path):
     assert profile["x"].max == [8, 3000]
 
 
-def verified_interface(*, joins):
+def verified_interface(*, batches):
     x, y = (Tensor(name=name, datatype="FP32", shape=[-1, 4]) for name in "xy")
     shapes = {"x": {"min": [1, 4], "opt": [4, 4], "max": [8, 4]}}
-    return Interface(inputs=[x], outputs=[y], accepted_shapes=[shapes], joining=BatchingStatus(enabled=joins))
+    return Interface(inputs=[x], outputs=[y], accepted_shapes=[shapes], joining=BatchingStatus(enabled=batches))
 
 
 ENGINE = 'name: "net" backend: "tensorrt" instance_group { count: 1 profile: "0" }'
@@ -84,7 +84,7 @@ STATE = 'state { input_name: "before" output_name: "after" data_type: TYPE_FP32 
 
 
 @pytest.mark.parametrize(
-    ("given", "joins", "expected"),
+    ("given", "batches", "expected"),
     [
         (None, True, f"{BATCHED} dynamic_batching {{}}"),
         (None, False, f"{ENGINE} {ports(dims='[-1, 4]')}"),
@@ -120,8 +120,8 @@ STATE = 'state { input_name: "before" output_name: "after" data_type: TYPE_FP32 
         ),
     ],
 )
-def test_clients_keep_their_shapes_and_rows_that_mix_are_never_joined(tmp_path, given, joins, expected):
-    config = engine_config(graph_with(tmp_path, given), [verified_interface(joins=joins)])
+def test_clients_keep_their_shapes_and_rows_that_mix_are_never_batched(tmp_path, given, batches, expected):
+    config = engine_config(graph_with(tmp_path, given), [verified_interface(batches=batches)])
     assert config == text_format.Parse(expected, type(config)())
 
 
@@ -134,7 +134,7 @@ def test_an_agent_loads_no_file_of_the_tenants_but_labels(tmp_path):
         "net/notes.txt": "",
     }
     found = read_repository(saved(tmp_path, extra | {"before/triton_python_backend_stub": b"", "README.md": ""}))
-    configs = {"net": engine_config(found.graphs[0], [verified_interface(joins=True)])}
+    configs = {"net": engine_config(found.graphs[0], [verified_interface(batches=True)])}
     assert list(engine_files(found.graphs, configs, {"net/1": "key"}).source_files) == ["net/labels.txt"]
     rest = unchanged_files(found, configs, {})
     assert {"README.md", "net/notes.txt", "before/1/model.py", "all/config.pbtxt"} <= rest.source_files.keys()

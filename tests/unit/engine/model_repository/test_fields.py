@@ -55,7 +55,7 @@ def alone(directory, config, model=DOUBLE, **files):
     return saved(directory, gone | {"net/config.pbtxt": config, "net/1/model.onnx": model} | files)
 
 
-def test_every_field_of_the_schema_has_a_decision_and_no_other_has():
+def test_the_table_has_rules_for_exactly_the_fields_of_the_schema():
     assert set(paths(ModelConfig.DESCRIPTOR)) == {path.partition("[")[0] for path in FIELD_RULES}
 
 
@@ -80,14 +80,14 @@ def stating(path):
 
 
 def test_whatever_an_engine_loses_is_named_and_whatever_works_is_kept():
-    for path, decision in FIELD_RULES.items():
-        stripped, handling = stating(path), decision.engine.handling
+    for path, rules in FIELD_RULES.items():
+        stripped, handling = stating(path), rules.engine.handling
         strip_for_engine(stripped)
         named = [note.subject for note in field_notes(stating(path), (), for_engine=True)]
         if handling in (Handling.WORKS, Handling.WARNED, Handling.DROPPED):
             assert (stripped == stating(path)) == (handling is not Handling.DROPPED), path
             assert bool(named) == (handling is not Handling.WORKS), path
-        if decision.unchanged.handling in (Handling.WARNED, Handling.PATH):
+        if rules.unchanged.handling in (Handling.WARNED, Handling.PATH):
             assert list(field_notes(stating(path), (), for_engine=False)), path
 
 
@@ -140,7 +140,7 @@ def test_nothing_is_said_of_what_works(tmp_path):
     config += parameter("classes", "cat/dog") + parameter("execution_context_allocation_strategy", "STATIC")
     assert said(alone(tmp_path, config)) == ""
     assert imported_spec(tmp_path)[1] == ""
-    served = engine_config(graph_with(tmp_path, config), [verified_interface(joins=True)])
+    served = engine_config(graph_with(tmp_path, config), [verified_interface(batches=True)])
     assert served.parameters == parsed(config).parameters
     assert served.metric_tags == {"team": "a"}
 
@@ -171,7 +171,7 @@ def test_a_model_on_the_cpu_stays_there_or_becomes_one_instance(tmp_path, kind):
     assert [member.instances for member in read_repository(tmp_path).members()] == [None]
     assert [
         g.count
-        for g in engine_config(read_repository(tmp_path).graphs[0], [verified_interface(joins=True)]).instance_group
+        for g in engine_config(read_repository(tmp_path).graphs[0], [verified_interface(batches=True)]).instance_group
     ] == [1]
 
 
@@ -203,13 +203,13 @@ def fixed(rows):
 @pytest.mark.parametrize(("rows", "batch", "dims"), [(1, 1, [4]), (3, 0, [3, 4])])
 def test_a_fixed_first_axis_may_stand_for_the_batch(tmp_path, rows, batch, dims):
     spec, _ = imported_spec(alone(tmp_path, f"{PLAN} max_batch_size: {rows} {ports()}", fixed(rows)))
-    engine = verified_interface(joins=False).replace(
+    engine = verified_interface(batches=False).replace(
         accepted_shapes=[{"x": dict.fromkeys(("min", "opt", "max"), (rows, 4))}]
     )
     served = engine_config(
         read_repository(tmp_path).graphs[0], [type(engine).model_validate(engine.model_dump(warnings=False))]
     )
-    assert ("models" in spec) is False
+    assert "models" not in spec
     assert read_repository(tmp_path).interfaces()["net"].inputs[0].shape == [rows, 4]
     assert served.max_batch_size == batch
     assert served.input[0].dims == dims
@@ -222,7 +222,7 @@ def test_a_batch_that_the_graph_cannot_take_has_a_remedy_that_works(tmp_path):
     assert validate(alone(tmp_path, f"{PLAN} {ports(dims='[1, 4]')}", fixed(1)))["valid"]
 
 
-def test_no_plan_of_the_teams_reaches_a_pod(tmp_path, monkeypatch):
+def test_no_prebuilt_plan_reaches_a_pod(tmp_path, monkeypatch):
     config = f'{PLAN} max_batch_size: 1 {ports()} default_model_filename: "a.bin" instance_group {{ profile: "0" }}'
     files = {"net/config.pbtxt": config, "net/1/a.bin": b"plan", "net/1/t4.plan": b"plan", "net/1/a.onnx": fixed(1)}
     config, placed = pod_config(tmp_path, monkeypatch, files)
@@ -248,7 +248,7 @@ def test_what_only_onnx_runtime_can_do_stays_there(tmp_path, config, model, word
     spec, notes = imported_spec(tmp_path)
     assert spec["models"] == KEPT
     assert words in notes
-    assert validate(tmp_path, **spec)["valid"] is True
+    assert validate(tmp_path, **spec)["valid"]
 
 
 @pytest.mark.parametrize("field", ["is_non_linear_format_io", "is_shape_tensor"])
@@ -263,7 +263,7 @@ def test_a_batcher_that_is_turned_off_is_named_and_takes_the_image_format_along(
     for options in ({}, KEPT):
         notes = said(alone(tmp_path, config, MIXING), models=options)
         assert "dynamic_batching, input.format: each request runs alone" in notes
-    assert not engine_config(read_repository(tmp_path).graphs[0], [verified_interface(joins=False)]).input[0].format
+    assert not engine_config(read_repository(tmp_path).graphs[0], [verified_interface(batches=False)]).input[0].format
 
 
 def test_an_engines_limits_are_named_and_a_warm_up_beyond_them_goes(tmp_path):
@@ -274,8 +274,8 @@ def test_an_engines_limits_are_named_and_a_warm_up_beyond_them_goes(tmp_path):
     notes = said(alone(tmp_path, config, graph("y = Relu(x)", "(float[n, t] x) => (float[n, t] y)")))
     assert "input 'x': the engine takes only [1, 1] to [8, " in notes
     assert "model_warmup '70000'" in notes
-    assert ("model_warmup '4'" in notes) is False
-    (kept,) = engine_config(read_repository(tmp_path).graphs[0], [verified_interface(joins=True)]).model_warmup
+    assert "model_warmup '4'" not in notes
+    (kept,) = engine_config(read_repository(tmp_path).graphs[0], [verified_interface(batches=True)]).model_warmup
     assert kept.name == "4"
     assert kept.count == 3
 
@@ -291,7 +291,7 @@ def test_an_engines_limits_are_named_and_a_warm_up_beyond_them_goes(tmp_path):
         ("https://example.test/before/1", None),
     ],
 )
-def test_a_path_of_the_teams_machine_is_named(tmp_path, path, words):
+def test_a_path_on_the_users_machine_is_named(tmp_path, path, words):
     config = f'backend: "python" max_batch_size: 8 {ports()} {parameter("vocabulary", path)}'
     notes = said(saved(tmp_path, {"before/config.pbtxt": config}))
     assert words in notes if words else not notes

@@ -1,4 +1,4 @@
-"""The row guard of ONNX models that are served as they are."""
+"""Dynamic batching of ONNX models that are served unchanged is turned off where their rows may mix."""
 
 import pytest
 from google.protobuf import text_format
@@ -82,10 +82,10 @@ def served(directory, monkeypatch, config, *versions):
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
-def test_rows_that_may_mix_are_not_joined(tmp_path, monkeypatch, config, versions, expected, reason):
+def test_rows_that_may_mix_are_not_batched(tmp_path, monkeypatch, config, versions, expected, reason):
     found, joining = served(tmp_path, monkeypatch, config, *versions)
     assert found == text_format.Parse(expected, ModelConfig())
-    assert joining.enabled is False, joining
+    assert not joining.enabled, joining
     assert reason in joining.reason, joining
 
 

@@ -103,11 +103,9 @@ def test_a_repository_as_it_is_really_saved_has_the_same_models(tmp_path):
     clean, really = saved(tmp_path / "clean"), saved(tmp_path / "really", untidy | litter)
     (really / "net/3").mkdir()
     assert read_repository(really).members() == read_repository(clean).members()
-    assert (
-        validate(really)["digest"]
-        == validate(saved(tmp_path / "tidier", untidy))["digest"]
-        != validate(clean)["digest"]
-    )
+    digest = validate(really)["digest"]
+    assert digest == validate(saved(tmp_path / "tidier", untidy))["digest"]
+    assert digest != validate(clean)["digest"]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +124,5 @@ def test_the_version_policy_chooses_what_is_built(tmp_path, policy, versions):
 def test_digest_pins_every_file(tmp_path):
     digest = validate(saved(tmp_path))["digest"]
     assert validate(tmp_path, digest=digest.upper())["valid"]
-    assert (
-        only_problem(validate(saved(tmp_path, {"before/1/model.py": "pass"}), digest=digest))[0] == "ChecksumMismatch"
-    )
+    edited = saved(tmp_path, {"before/1/model.py": "pass"})
+    assert only_problem(validate(edited, digest=digest))[0] == "ChecksumMismatch"

@@ -1,4 +1,4 @@
-"""The build child, with NVIDIA's real parser and compiler (TensorRT-RTX) aimed at a simulated L4."""
+"""The build step, with NVIDIA's real parser and compiler (TensorRT-RTX) for a simulated L4."""
 
 import os
 import subprocess

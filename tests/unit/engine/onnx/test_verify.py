@@ -1,4 +1,4 @@
-"""The accuracy gate as a whole. FP16 arithmetic on the CPU stands in for Triton."""
+"""The verification step as a whole. FP16 arithmetic on the CPU stands in for Triton."""
 
 from pathlib import Path
 
@@ -116,21 +116,21 @@ def test_a_file_of_samples_replaces_the_noise(verify_model, tmp_path):
 
 
 def test_the_status_says_what_was_compared_and_what_was_not(verify_model):
-    def told(*arguments, **options):
+    def reported(*arguments, **options):
         found = verify_model(*arguments, **options).measurements
         return found.compared_with, found.real_samples, found.not_checked
 
-    assert told(dense()) == ("The original graph, on ONNX Runtime", False, None)
-    assert told(dense(), {"compareOutputs": False})[::2] == (
+    assert reported(dense()) == ("The original graph, on ONNX Runtime", False, None)
+    assert reported(dense(), {"compareOutputs": False})[::2] == (
         "Nothing",
         "Whether the answers are right, since validation.compareOutputs is false",
     )
     long = {"samples": [{"x": {"shape": [1, 9, 8], "data": normal(72).tolist()}}]}
-    found = told(per_token(), long, profiles=[{"x": span([1, 1, 8], [2, 4, 8])}])
+    found = reported(per_token(), long, profiles=[{"x": span([1, 1, 8], [2, 4, 8])}])
     assert found[1:] == (True, "Sample 0 as it is: it fits no profile")
     variance = "m = ReduceMean<axes = [1]>(x) d = Sub(x, m) s = ReduceL2<axes = [1]>(d) y = Div(d, s)"
     standardized = parse(f"g (float[1, t] x) => (float[1, t] y) {{ {variance} }}")
-    found = told(standardized, profiles=[{"x": span([1, 1], [1, 64])}])
+    found = reported(standardized, profiles=[{"x": span([1, 1], [1, 64])}])
     assert found[2] == "The min shapes of profile 0: the original graph has no answer"
 
 
@@ -162,7 +162,7 @@ def test_an_axis_of_time_is_served_without_batching(verify_model):
     assert "dynamic_batching" not in "".join(verified.repository.texts.values())
 
 
-def test_an_engine_whose_rows_mix_only_beside_a_loud_one_fails(verify_model):
+def test_an_engine_whose_rows_mix_only_beside_large_values_fails(verify_model):
     def leak(answer, inputs):
         return {"y": answer["y"] + np.float32(np.abs(inputs["x"]).max() > 50)}
 
@@ -170,7 +170,7 @@ def test_an_engine_whose_rows_mix_only_beside_a_loud_one_fails(verify_model):
 
 
 def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(verify_model, monkeypatch):
-    def spoil_one_row(answer, _):
+    def corrupt_one_row(answer, _):
         answer["y"][40:41] = 0
         return answer
 
@@ -188,7 +188,7 @@ def test_the_reference_answers_a_few_rows_of_a_large_batch_and_all_are_checked(v
     verify_model(per_token(), **options)
     assert max(batches) == 3
     assert max(len(request["x"]) for request in verify_model.requests) == 64
-    assert "relative error" in refusal(verify_model, per_token(), fault=spoil_one_row, **options)
+    assert "relative error" in refusal(verify_model, per_token(), fault=corrupt_one_row, **options)
 
 
 def test_an_operator_that_the_reference_lacks_is_named(tmp_path):

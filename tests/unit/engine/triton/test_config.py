@@ -1,3 +1,5 @@
+"""The config.pbtxt that is generated for a TensorRT plan."""
+
 import pytest
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2

@@ -1,4 +1,4 @@
-"""A speed is the server's, whatever the client adds and however the machine stumbles."""
+"""The measured speed is the server's, without the client's overhead or the machine's disturbances."""
 
 from itertools import cycle
 from types import SimpleNamespace
@@ -10,7 +10,7 @@ from enginefleet.engine.triton.timing import ComputeStats, measure
 
 
 class Server:
-    """On a clock of its own. The client adds 3 ms to each request."""
+    """A server with a simulated clock. The client adds 3 ms to each request."""
 
     def __init__(self, monkeypatch, *milliseconds):
         self.now, self.counted, self._milliseconds = 0, ComputeStats(0, 0), cycle(milliseconds)

@@ -25,12 +25,11 @@ from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.stale_outputs import AlternatingRequests, two_requests
 from enginefleet.engine.onnx.inputs.generator import ValueStyle
 from enginefleet.engine.onnx.inputs.request_cases import (
-    corner_shapes,
     outlier_requests,
     sample_requests,
 )
 from enginefleet.engine.onnx.inputs.sampler import Sampler
-from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
+from enginefleet.engine.profiles.from_spec import ResolvedProfile, corner_shapes, fits
 from enginefleet.engine.task import Decisions
 
 _MAX_REQUEST_VALUES = 2**27  # over a request's inputs; gRPC carries 2 GiB

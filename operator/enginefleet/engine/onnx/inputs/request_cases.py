@@ -1,4 +1,4 @@
-"""The labelled requests that the accuracy check sends: profile corners, the user's samples and outlier tokens.
+"""The labelled requests that the accuracy check makes from the user's samples, and from outlier tokens.
 
 An *outlier row* is a row of an embedding table that leads to unusually large activations. It may be the only token that
 overflows FP16, and random ids would hardly ever include it.
@@ -19,17 +19,6 @@ OutlierRows = Mapping[str, Sequence[int]]
 """For each input that indexes an embedding table, its outlier rows, worst first."""
 
 _MAX_SAMPLE_REQUESTS = _MAX_OUTLIER_REQUESTS = 24
-
-
-def corner_shapes(profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Shapes]]:
-    """Yields each profile's min, opt and max shapes, without repeats."""
-    seen = []
-    for index, profile in enumerate(profiles):
-        for corner in ("min", "opt", "max"):
-            shapes = {name: getattr(shape_range, corner) for name, shape_range in profile.items()}
-            if shapes not in seen:
-                seen.append(shapes)
-                yield f"the {corner} shapes of profile {index}", shapes
 
 
 def sample_requests(samples: Sequence[Arrays], profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, Arrays]]:

@@ -1,4 +1,4 @@
-"""Outputs that no two sound engines give alike. Each kind passes as it is, and fails once it is spoiled."""
+"""Outputs that can differ between two correct engines. Each kind passes as it is, and fails once it is corrupted."""
 
 import numpy as np
 import pytest
@@ -103,12 +103,12 @@ def noisy_beside_small():
 
 
 def at(where, change):
-    def spoil(y):
+    def corrupt(y):
         y = y.copy()
         y[where] = change(y[where])
         return y
 
-    return spoil
+    return corrupt
 
 
 KINDS = [
@@ -140,12 +140,12 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize(("model", "words", "spoil"), KINDS, ids=[kind[0].__name__ for kind in KINDS])
-def test_a_sound_engine_passes_and_a_spoiled_one_does_not(verify_model, model, words, spoil):
+@pytest.mark.parametrize(("model", "words", "corrupt"), KINDS, ids=[kind[0].__name__ for kind in KINDS])
+def test_a_correct_engine_passes_and_a_corrupted_one_does_not(verify_model, model, words, corrupt):
     assert words in verify_model(model(), max_batch_size=4).interface.comparisons["y"]
 
     with pytest.raises(Failure, match="output 'y'") as raised:
-        verify_model(model(), max_batch_size=4, fault=lambda answer, _: {"y": spoil(answer["y"])})
+        verify_model(model(), max_batch_size=4, fault=lambda answer, _: {"y": corrupt(answer["y"])})
     assert raised.value.reason is Reason.ACCURACY_LOSS
 
 
@@ -180,7 +180,7 @@ def test_an_output_beside_a_random_one_is_compared_exactly(verify_model):
         verify_model(model, fault=lambda answer, _: {"scores": answer["scores"] * np.float32(1.03)})
 
 
-def test_a_coin_that_falls_alike_twice_is_not_taken_for_rows_that_mix(verify_model):
+def test_a_random_output_that_repeats_by_chance_is_not_taken_for_rows_that_mix(verify_model):
     body = "toss = RandomUniformLike(scores) y = Less(toss, odds)"
     for _ in range(8):
         assert verify_model(

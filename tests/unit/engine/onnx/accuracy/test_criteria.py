@@ -1,3 +1,5 @@
+"""The overall error of an output, the faults that fail it at any tolerance, and the default tolerance."""
+
 import numpy as np
 import pytest
 from numpy import inf, nan
@@ -10,8 +12,8 @@ from tests.onnx_models import dense, parse
 LOWEST = float(np.finfo(np.float32).min)
 
 
-def judged(actual, expected, dtype=np.float32, **standard):
-    return Criteria(0.01, **standard).measure(np.array(actual, dtype), np.array(expected, dtype))
+def measured(actual, expected, dtype=np.float32, **criteria):
+    return Criteria(0.01, **criteria).measure(np.array(actual, dtype), np.array(expected, dtype))
 
 
 @pytest.mark.parametrize(
@@ -27,7 +29,7 @@ def judged(actual, expected, dtype=np.float32, **standard):
     ids=["plain", "small", "zeros", "empty", "same-infinity", "masked-in-fp16"],
 )
 def test_what_passes_and_with_which_error(actual, expected, error):
-    found = judged(actual, expected)
+    found = measured(actual, expected)
     assert found.fault() is None
     assert found.error == pytest.approx(error, abs=1e-6)
 
@@ -46,19 +48,19 @@ def test_what_passes_and_with_which_error(actual, expected, error):
     ids=["error", "beside-a-mask", "nan", "overflow", "other-sign", "mask-lost", "shape"],
 )
 def test_what_fails_and_why(actual, expected, words):
-    assert words in judged(actual, expected).fault("the test")
+    assert words in measured(actual, expected).fault("the test")
 
 
-def test_one_wrong_whole_number_fails_unless_a_tie_may_be_behind_it():
+def test_one_wrong_integer_fails_unless_a_near_tie_may_explain_it():
     one_off = ([999] + [1000] * 199, [1000] * 200, np.int64)
-    assert "has 999 in place of 1000 at [0]" in judged(*one_off).fault()
-    assert judged(*one_off, exempt_share=0.01).fault() is None
-    assert "relative error 0.5 " in judged([999, 1000], [1000, 1000], np.int64, exempt_share=0.01).fault()
+    assert "has 999 in place of 1000 at [0]" in measured(*one_off).fault()
+    assert measured(*one_off, exempt_share=0.01).fault() is None
+    assert "relative error 0.5 " in measured([999, 1000], [1000, 1000], np.int64, exempt_share=0.01).fault()
 
 
-def test_no_tie_is_behind_a_whole_row_of_wrong_numbers():
+def test_no_near_tie_explains_a_whole_row_of_wrong_integers():
     expected = np.arange(2000).reshape(200, 10)
-    assert "row 7" in judged(expected * (np.arange(200) != 7)[:, None], expected, np.int64, exempt_share=0.01).fault()
+    assert "row 7" in measured(expected * (np.arange(200) != 7)[:, None], expected, np.int64, exempt_share=0.01).fault()
 
 
 def test_the_default_tolerance_follows_the_coarsest_arithmetic():

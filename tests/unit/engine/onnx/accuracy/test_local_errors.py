@@ -1,4 +1,4 @@
-"""Outputs like those of real models, each spoiled in many ways. Rounding passes, and no spoiled one does."""
+"""Outputs like those of real models, each corrupted in many ways. Rounding passes, and no corrupted output does."""
 
 from functools import cache
 
@@ -23,7 +23,7 @@ def softmax(logits):
 
 
 def head(logits):
-    """A detector's: four coordinates in pixels, and then the scores."""
+    """Returns a detector's output: four coordinates in pixels, and then the scores."""
     return np.concatenate([640 * sigmoid(logits[:, :4]), sigmoid(2 * logits[:, 4:] - 5)], axis=1)
 
 
@@ -63,32 +63,32 @@ def right(name: str) -> np.ndarray:
 
 @cache
 def rounded(name: str, error: float = 0.002) -> np.ndarray:
-    """With the noise of earlier layers, and then stored in FP16."""
+    """Returns the output with the noise of earlier layers, stored in FP16."""
     last_layers, shape = OUTPUTS[name]
     return last_layers(noise(*shape) + error * noise(*shape, seed=1)).astype(np.float16).astype(np.float32)
 
 
 def at(where, change):
-    def spoil(y):
+    def corrupt(y):
         y[where] = change(y[where])
 
-    return spoil
+    return corrupt
 
 
 def swap(first, second):
-    def spoil(y):
+    def corrupt(y):
         y[first], y[second] = y[second].copy(), y[first].copy()
 
-    return spoil
+    return corrupt
 
 
 def top_two_swapped(rows):
-    def spoil(y):
+    def corrupt(y):
         for row in y.reshape(-1, y.shape[-1])[rows]:
             second, first = np.argsort(row)[-2:]
             row[[first, second]] = row[[second, first]]
 
-    return spoil
+    return corrupt
 
 
 def top_lowered(y):
@@ -97,11 +97,11 @@ def top_lowered(y):
 
 
 def one_falls(start: float, end: float, where=np.s_[...]):
-    def spoil(y):
+    def corrupt(y):
         part = y[where]
         part[np.unravel_index(np.abs(part - start).argmin(), part.shape)] = end
 
-    return spoil
+    return corrupt
 
 
 def lost(values):
@@ -117,7 +117,7 @@ def shifted(axis):
 
 
 _ = np.s_
-SPOILED = {
+CORRUPTIONS = {
     "detector: scores zeroed": at(_[:, 4:], lost),
     "detector: scores halved": at(_[:, 4:], lambda s: s / 2),
     "detector: one class lost": at(_[:, 9], lost),
@@ -176,9 +176,9 @@ SPOILED = {
 }
 
 
-def spoiled(case: str) -> tuple[np.ndarray, np.ndarray]:
+def corrupted(case: str) -> tuple[np.ndarray, np.ndarray]:
     name = case.partition(":")[0]
-    SPOILED[case](actual := rounded(name).copy(order="C"))
+    CORRUPTIONS[case](actual := rounded(name).copy(order="C"))
     return actual, right(name)
 
 
@@ -195,20 +195,20 @@ def test_bf16_passes_at_its_tolerance(name):
 
 
 @pytest.mark.parametrize("tolerance", [0.01, 0.05])
-@pytest.mark.parametrize("case", SPOILED)
-def test_a_spoiled_output_fails(case, tolerance):
-    assert Criteria(tolerance).measure(*spoiled(case)).fault()
+@pytest.mark.parametrize("case", CORRUPTIONS)
+def test_a_corrupted_output_fails(case, tolerance):
+    assert Criteria(tolerance).measure(*corrupted(case)).fault()
 
 
 def test_the_norm_alone_would_pass_most_of_them():
-    passed = [sum(relative_error(*spoiled(case)) <= limit for case in SPOILED) for limit in (0.01, 0.05)]
-    assert passed[0] > len(SPOILED) / 2
-    assert passed[1] > len(SPOILED) * 0.8
+    passed = [sum(relative_error(*corrupted(case)) <= limit for case in CORRUPTIONS) for limit in (0.01, 0.05)]
+    assert passed[0] > len(CORRUPTIONS) / 2
+    assert passed[1] > len(CORRUPTIONS) * 0.8
 
 
-@pytest.mark.parametrize("case", SPOILED)
+@pytest.mark.parametrize("case", CORRUPTIONS)
 def test_a_large_enough_tolerance_lets_it_pass(case):
-    assert Criteria(10).measure(*spoiled(case)).fault() is None
+    assert Criteria(10).measure(*corrupted(case)).fault() is None
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
@@ -217,10 +217,12 @@ def test_from_a_tolerance_of_a_tenth_each_value_may_be_off_by_that_share(name):
     assert Criteria(0.1).measure(expected * (1 + 0.099 * np.sign(noise(*expected.shape))), expected).fault() is None
 
 
-def test_a_large_output_is_judged_in_pieces(monkeypatch):
+def test_a_large_output_is_measured_in_chunks(monkeypatch):
     monkeypatch.setattr("enginefleet.engine.onnx.accuracy.metrics.criteria._MAX_CHUNK_VALUES", 10_000)
     assert Criteria(0.01).measure(rounded("frames"), right("frames")).fault() is None
-    assert "of its values from index 30 of axis 0" in Criteria(0.01).measure(*spoiled("frames: one frame flat")).fault()
+    assert (
+        "of its values from index 30 of axis 0" in Criteria(0.01).measure(*corrupted("frames: one frame flat")).fault()
+    )
 
 
 @pytest.mark.parametrize("mask", [-np.inf, -3e38, -1e9, -1e4])
@@ -247,4 +249,4 @@ def test_a_near_tie_may_fall_either_way():
     ],
 )
 def test_the_message_says_where(case, words):
-    assert words in Criteria(0.01).measure(*spoiled(case)).fault()
+    assert words in Criteria(0.01).measure(*corrupted(case)).fault()

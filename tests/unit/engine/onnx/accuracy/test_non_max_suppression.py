@@ -1,4 +1,7 @@
-"""Detectors in the gate. The engine's NonMaxSuppression is written here in NumPy, from TensorRT's description of it."""
+"""Detectors in the accuracy check.
+
+The engine's NonMaxSuppression is written in NumPy, from TensorRT's documentation.
+"""
 
 import numpy as np
 import onnx
@@ -36,7 +39,7 @@ def anchors(count):
 
 
 class Detector:
-    """It gives its scores too, so that the engine's own, in FP16, can be suppressed."""
+    """A detector that also outputs its scores, so that the suppression can run on the engine's own FP16 ones."""
 
     def __init__(self, classes, count, most, threshold):
         self.most, self.threshold, self.anchors = most, threshold, anchors(count)
@@ -60,11 +63,11 @@ class Detector:
             threshold=np.float32([threshold]),
         )
 
-    def engine(self, spoil=lambda found: found, **changes):
+    def engine(self, corrupt=lambda found: found, **changes):
         def answers(answer, _):
             boxes = np.repeat(self.anchors, len(answer["scores"]), axis=0)
             settings = {"most": self.most, "threshold": self.threshold} | changes
-            found = spoil(tensorrt_nms(boxes, answer["scores"], **settings))
+            found = corrupt(tensorrt_nms(boxes, answer["scores"], **settings))
             return {"found": found, "where": self.anchors[0, found[:, 2]], "kind": found[:, 1]}
 
         return answers
@@ -96,14 +99,14 @@ def test_a_right_detector_of_several_classes_passes(verify_model, detector, prec
     ],
     ids=["other-class", "lost-class", "other-item", "worst-first", "no-suppression", "threshold", "too-few", "limit"],
 )
-def test_a_wrong_one_does_not(verify_model, fault):
+def test_a_wrong_detector_fails(verify_model, fault):
     with pytest.raises(Failure, match="output 'found'") as raised:
         verify_model(FEW.model, fault=fault, profiles=PROFILES)
     assert raised.value.reason is Reason.ACCURACY_LOSS
 
 
 @pytest.mark.parametrize(
-    ("output", "spoil"),
+    ("output", "corrupt"),
     [
         ("kind", lambda kind: (kind + 1) % 8),
         ("kind", lambda kind: np.where(kind == 3, 2, kind)),
@@ -112,10 +115,10 @@ def test_a_wrong_one_does_not(verify_model, fault):
     ],
     ids=["other-class", "two-classes-as-one", "boxes-twice", "worst-first"],
 )
-def test_a_wrong_output_fails_even_where_every_place_in_the_list_is_a_near_tie(verify_model, output, spoil):
+def test_a_wrong_output_fails_even_where_every_place_in_the_list_is_a_near_tie(verify_model, output, corrupt):
     dense, profiles = Detector(8, 150, 150, 0.3), [{"x": span([1, 24], [1, 24])}]
     with pytest.raises(Failure, match=f"AccuracyLoss: output '{output}'"):
-        verify_model(dense.model, fault=lambda answer, _: {output: spoil(answer[output])}, profiles=profiles)
+        verify_model(dense.model, fault=lambda answer, _: {output: corrupt(answer[output])}, profiles=profiles)
 
 
 def test_boxes_whose_overlap_is_near_the_limit_may_both_stay(verify_model):
@@ -154,7 +157,7 @@ def test_the_reference_orders_and_limits_as_tensorrt(tmp_path, opset, threshold,
 
 
 def best_300():
-    """As DETR ends. It gives its scores too, so that the engine's own, in FP16, decide the order."""
+    """Returns a graph that ends as DETR does. It also outputs its scores, so that FP16 ones decide the order."""
     return parse(
         """g (float[n, 24] x) => (float[n, 4000] scores, int64[n, 300] kind, float[n, 300, 4] where) {
             logits = MatMul(x, w) scores = Sigmoid(logits) best, places = TopK(scores, k)
@@ -173,10 +176,10 @@ def test_a_right_list_from_top_k_passes(verify_model, precision):
 
 
 @pytest.mark.parametrize(
-    ("output", "spoil"),
+    ("output", "corrupt"),
     [("kind", np.zeros_like), ("kind", lambda kind: (kind + 1) % 8), ("where", lambda where: where[:, ::-1])],
     ids=["one-class", "other-class", "worst-first"],
 )
-def test_a_wrong_one_fails_among_near_ties_too(verify_model, output, spoil):
+def test_a_wrong_list_from_top_k_fails_among_near_ties(verify_model, output, corrupt):
     with pytest.raises(Failure, match=f"AccuracyLoss: output '{output}'"):
-        verify_model(best_300(), fault=lambda answer, _: {output: spoil(answer[output])}, profiles=PROFILES)
+        verify_model(best_300(), fault=lambda answer, _: {output: corrupt(answer[output])}, profiles=PROFILES)

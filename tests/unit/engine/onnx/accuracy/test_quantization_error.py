@@ -1,4 +1,4 @@
-"""A quantized graph is judged against its float graph. The engine rounds otherwise than the CPU, as a GPU would."""
+"""A quantized engine is compared with the float graph. It rounds differently from the CPU, as a GPU would."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,20 +37,20 @@ def quantized(source: Path, gain: float = 1, operators=("MatMul",), **extra) -> 
     return path
 
 
-def on_a_gpu(path: Path, spoil=lambda y: y):
+def on_a_gpu(path: Path, corrupt=lambda y: y):
     round_differently(model := read_graph(path))
     run = OnnxRuntimeSession(path, model).run
-    return lambda _, inputs: {name: spoil(answer) for name, answer in run(inputs).items()}
+    return lambda _, inputs: {name: corrupt(answer) for name, answer in run(inputs).items()}
 
 
-def refusal(verify_model, path: Path, spoil=lambda y: y, validation=None) -> str:
+def refusal(verify_model, path: Path, corrupt=lambda y: y, validation=None) -> str:
     with pytest.raises(Failure) as raised:
-        verify_model(path, validation, precision=None, fault=on_a_gpu(path, spoil))
+        verify_model(path, validation, precision=None, fault=on_a_gpu(path, corrupt))
     assert raised.value.reason is Reason.ACCURACY_LOSS
     return raised.value.message
 
 
-def test_a_sound_engine_passes_though_it_is_far_from_the_cpus_run(verify_model, tmp_path):
+def test_a_correct_engine_passes_though_it_is_far_from_the_cpus_run(verify_model, tmp_path):
     path = quantized(source := deep(tmp_path))
     engine = on_a_gpu(path)(None, INPUTS)["y"]
     assert relative_error(engine, OnnxRuntimeSession(path).run(INPUTS)["y"]) > 0.05
@@ -64,7 +64,7 @@ def test_a_sound_engine_passes_though_it_is_far_from_the_cpus_run(verify_model, 
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "corrupt",
     [
         lambda y: y * np.float32(1.25),
         lambda y: y * (np.arange(48) != 7),
@@ -73,18 +73,16 @@ def test_a_sound_engine_passes_though_it_is_far_from_the_cpus_run(verify_model, 
     ],
     ids=["scaled", "channel-lost", "token-lost", "shifted"],
 )
-def test_a_broken_engine_fails(verify_model, tmp_path, spoil):
-    assert "output 'y' " in refusal(verify_model, quantized(deep(tmp_path)), spoil)
+def test_a_broken_engine_fails(verify_model, tmp_path, corrupt):
+    assert "output 'y' " in refusal(verify_model, quantized(deep(tmp_path)), corrupt)
 
 
 @pytest.mark.parametrize("gain", [40, 0.05], ids=["too-coarse", "cut-off"])
 def test_a_file_that_its_calibration_ruined_is_refused_unless_the_user_accepts_that(verify_model, tmp_path, gain):
     path = quantized(deep(tmp_path), gain)
     assert "loses too much accuracy in the quantization itself: on generated inputs" in refusal(verify_model, path)
-    assert (
-        verify_model(path, {"maxRelativeError": 2}, precision=None, fault=on_a_gpu(path)).measurements.relative_error
-        > 0.4
-    )
+    accepted = verify_model(path, {"maxRelativeError": 2}, precision=None, fault=on_a_gpu(path))
+    assert accepted.measurements.relative_error > 0.4
 
 
 def test_scores_that_are_quantized_in_the_steps_of_boxes_are_refused(verify_model, tmp_path):
@@ -122,7 +120,7 @@ def test_where_the_file_has_the_float_weights_the_float_graph_is_the_original(tm
     ],
     ids=["moved-between", "rescaled", "an-output"],
 )
-def test_only_what_does_nothing_but_round_is_taken_out(tmp_path, output, body, is_pair):
+def test_the_float_graph_lacks_only_pairs_that_do_nothing_but_round(tmp_path, output, body, is_pair):
     scales = {"s": np.float32(0.1), "same": np.float32(0.1), "other": np.float32(0.2), "z": np.int8(0)}
     path = save(model := parse(f"g (float[4, 4] x) => ({output}[4, 4] y) {{ {body} }}", **scales), tmp_path)
     assert bool(quantized_graph(path, model)) == is_pair

@@ -1,3 +1,5 @@
+"""The `.npz` file of `validation.samplesUri`: what is accepted, and how a bad one is refused."""
+
 import io
 import zipfile
 

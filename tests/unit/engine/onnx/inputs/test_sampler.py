@@ -1,3 +1,5 @@
+"""The inputs of the accuracy check: generated values that suit each input, and the user's samples at any shape."""
+
 import numpy as np
 import pytest
 
@@ -5,8 +7,9 @@ from enginefleet.api.spec.build import Validation
 from enginefleet.engine.onnx.graph.loading import graph_inputs
 from enginefleet.engine.onnx.inputs.generator import ValueStyle
 from enginefleet.engine.onnx.inputs.name_hints import InputKind, guess_input_kind
-from enginefleet.engine.onnx.inputs.request_cases import corner_shapes, sample_requests
+from enginefleet.engine.onnx.inputs.request_cases import sample_requests
 from enginefleet.engine.onnx.inputs.sampler import Sampler
+from enginefleet.engine.profiles.from_spec import corner_shapes
 from tests.onnx_models import encoder, normal, parse, small
 from tests.unit.engine.specs import span
 
@@ -46,7 +49,7 @@ def test_positions_count_up_within_their_table():
     ("kind", "dtype", "low", "high"),
     [("uint8", np.uint8, 0, 255), ("int8", np.int8, -128, 127), ("int32", np.int32, 1, 1), ("bool", np.bool_, 0, 1)],
 )
-def test_other_whole_numbers_stay_in_a_safe_range(kind, dtype, low, high):
+def test_other_integers_stay_in_a_safe_range(kind, dtype, low, high):
     model = parse(f"g ({kind}[b, n] x) => ({kind}[b, n] y) {{ y = Identity(x) }}")
     drawn = sampler(model).at({"x": [64, 64]})["x"]
     assert drawn.dtype == dtype
@@ -68,15 +71,15 @@ def test_other_whole_numbers_stay_in_a_safe_range(kind, dtype, low, high):
 )
 def test_values_follow_an_inputs_name(declared, shape, usual, large):
     name = declared.split()[-1]
-    seeds = sampler(parse(f"g ({declared}) => (float[1] y) {{ y = Identity({name}) }}"))
-    drawn = [seeds.generated_at({name: shape}, style)[name] for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)]
+    source = sampler(parse(f"g ({declared}) => (float[1] y) {{ y = Identity({name}) }}"))
+    drawn = [source.generated_at({name: shape}, style)[name] for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)]
     assert [(array.min(), array.max()) for array in drawn] == [usual, large]
 
 
 def test_sound_for_a_log_spectrum_is_also_tried_at_16_bits():
-    seeds = sampler(parse("g (float[b, num_samples] x) => (float[b, n] y) { power = Mul(x, x) y = Log(power) }"))
+    source = sampler(parse("g (float[b, num_samples] x) => (float[b, n] y) { power = Mul(x, x) y = Log(power) }"))
     peaks = [
-        abs(seeds.generated_at({"x": [2, 90_000]}, style)["x"]).max()
+        abs(source.generated_at({"x": [2, 90_000]}, style)["x"]).max()
         for style in (ValueStyle.SUGGESTED, ValueStyle.LARGE)
     ]
     assert peaks == [1, 32_767]
@@ -97,8 +100,8 @@ def test_sound_for_a_log_spectrum_is_also_tried_at_16_bits():
         ("batch_size", 1, InputKind.UNKNOWN),
     ],
 )
-def test_a_name_has_one_meaning(name, rank, meaning):
-    assert guess_input_kind(name, rank) is meaning
+def test_a_name_suggests_one_kind_of_input(name, rank, expected_kind):
+    assert guess_input_kind(name, rank) is expected_kind
 
 
 @pytest.mark.parametrize(
