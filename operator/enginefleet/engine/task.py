@@ -80,7 +80,7 @@ class Network(Schema):
     outputs: list[Tensor]
 
 
-class Decisions(Schema):
+class BuildDecisions(Schema):
     """What `prepare` decided about the graph. It is stored with the plan, and every verification uses it."""
 
     profiles: list[dict[str, ShapeRange]]

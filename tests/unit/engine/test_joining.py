@@ -5,7 +5,7 @@ from enginefleet.api.spec.build import EngineOptions, TritonOptions
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
 from enginefleet.engine.onnx.interface import describe_interface
 from enginefleet.engine.onnx.prepare import analyse
-from enginefleet.engine.task import Decisions, Network
+from enginefleet.engine.task import BuildDecisions, Network
 from tests.onnx_models import normal, save, small
 from tests.unit.engine.specs import span, tensor
 
@@ -83,7 +83,7 @@ MIXED = {
     "scan-over-rows": (SCAN.format(0, 1), "Scan"),
 }
 NETWORK = Network(inputs=[tensor("x", -1, 4)], outputs=[tensor("y", -1, 4)])
-DECISIONS = Decisions(profiles=[{"x": span([1, 4], [8, 4])}], derived_inputs=["x"])
+DECISIONS = BuildDecisions(profiles=[{"x": span([1, 4], [8, 4])}], derived_inputs=["x"])
 
 
 def saved(body, directory, opset=17):

@@ -13,7 +13,7 @@ from enginefleet.engine.model_repository.config.instance_groups import instance_
 from enginefleet.engine.model_repository.config.tensorrt_accelerator import accelerator_notes
 from enginefleet.engine.model_repository.notes.files import file_notes
 from enginefleet.engine.model_repository.notes.shapes import batch_notes, profile_notes
-from enginefleet.engine.model_repository.report import ModelReport, Note, RepositoryReport, sentences
+from enginefleet.engine.model_repository.report import ModelListing, Note, RepositoryReport, sentences
 from enginefleet.engine.model_repository.served.backends import STOCK_BACKENDS, check_backends
 from enginefleet.engine.model_repository.served.files import unchanged_files
 from enginefleet.engine.model_repository.served.onnx_runtime_batching import graphs_of, why_rows_may_mix
@@ -59,7 +59,7 @@ def check_repository(spec: ModelSpec, path: Path) -> Iterator[str | RepositoryRe
 
     yield from skipped_checks() if graphs else ()
     yield RepositoryReport(
-        [ModelReport(m.name, TENSORRT if m.name in compiled else m.backend, m.versions) for m in contents.models],
+        [ModelListing(m.name, TENSORRT if m.name in compiled else m.backend, m.versions) for m in contents.models],
         [text for m in contents.models for text in sentences(notes[m.name], f"model {m.name!r}: ")]
         + sentences(notes[None]),
     )

@@ -16,7 +16,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class ModelReport:
+class ModelListing:
     name: str
     backend: str
     """The backend that serves the model in a pod."""
@@ -25,7 +25,7 @@ class ModelReport:
 
 @dataclass(frozen=True)
 class RepositoryReport:
-    models: list[ModelReport] = field(default_factory=list)
+    models: list[ModelListing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 

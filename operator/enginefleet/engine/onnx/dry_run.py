@@ -12,13 +12,13 @@ from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface
 from enginefleet.engine.onnx.prepare import analyse, decide, prepare
 from enginefleet.engine.profiles.class_overrides import as_published, blamed_on_override, overridden_profiles
-from enginefleet.engine.task import MODEL_FILE, Decisions, Network
+from enginefleet.engine.task import MODEL_FILE, BuildDecisions, Network
 from enginefleet.engine.triton.batching import check_preferred_batches
 
 _FATAL = 4
 
 
-def dry_run(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface, Decisions]:
+def dry_run(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface, BuildDecisions]:
     onnxruntime.set_default_logger_severity(_FATAL)  # what matters comes back as an exception
     decisions = prepare(source, spec.build, directory)
     model = read_graph(directory / MODEL_FILE)

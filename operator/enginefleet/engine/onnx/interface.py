@@ -6,16 +6,16 @@ from pathlib import Path
 from enginefleet.api.interface import LONGEST_REASON, BatchingStatus, Interface
 from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.onnx.prepare import analyse, decide
-from enginefleet.engine.task import DECISIONS_FILE, Decisions, Network, Task
+from enginefleet.engine.task import DECISIONS_FILE, BuildDecisions, Network, Task
 from enginefleet.engine.triton.batching import dynamic_batching_status, largest_batch
 
 
-def stored_decisions(task: Task) -> Decisions:
+def stored_decisions(task: Task) -> BuildDecisions:
     assert task.engine is not None
-    return Decisions.model_validate_json((task.engine / DECISIONS_FILE).read_bytes())
+    return BuildDecisions.model_validate_json((task.engine / DECISIONS_FILE).read_bytes())
 
 
-def published_decisions(task: Task, scratch: Path) -> Decisions | None:
+def published_decisions(task: Task, scratch: Path) -> BuildDecisions | None:
     """What the classes without an override make of the graph. None if this class has the same profiles."""
     if task.published is None:
         return None
@@ -24,7 +24,7 @@ def published_decisions(task: Task, scratch: Path) -> Decisions | None:
 
 
 def describe_interface(
-    network: Network, decisions: Decisions, options: TritonOptions, rows_agree: Callable[[], bool] | None
+    network: Network, decisions: BuildDecisions, options: TritonOptions, rows_agree: Callable[[], bool] | None
 ) -> Interface:
     """`rows_agree` tries the original graph on samples. It is None where the outputs are not to be compared."""
     batch, reason = largest_batch([*network.inputs, *network.outputs], decisions.profiles), decisions.why_rows_mix

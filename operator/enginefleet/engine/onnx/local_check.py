@@ -9,7 +9,7 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
 from enginefleet.engine.onnx.prepare import Shapes, analyse, decide
 from enginefleet.engine.profiles.class_overrides import blamed_on_override, check_covered, overridden_profiles
-from enginefleet.engine.task import Decisions
+from enginefleet.engine.task import BuildDecisions
 from enginefleet.engine.triton.batching import check_preferred_batches, largest_batch
 
 
@@ -22,7 +22,7 @@ def skipped_checks() -> list[str]:
     return [] if find_spec("onnxruntime") else ["The profiles are checked against the graph, but not run"]
 
 
-def checked_decisions(spec: ModelSpec, path: Path, fixed: Shapes | None = None) -> Decisions:
+def checked_decisions(spec: ModelSpec, path: Path, fixed: Shapes | None = None) -> BuildDecisions:
     with analyse(path, spec.build, fixed=fixed) as analysis:
         if spec.validation.compare_outputs and (nodes := plugin_nodes(analysis.model)):
             message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"

@@ -30,7 +30,7 @@ from enginefleet.engine.onnx.profiles.probe import ShapeProbe
 from enginefleet.engine.onnx.shapes.axes import InputAxes, find_axes
 from enginefleet.engine.onnx.shapes.inference import infer_types
 from enginefleet.engine.profiles.from_spec import check_batch_limit, profiles_from_spec
-from enginefleet.engine.task import MODEL_FILE, Decisions
+from enginefleet.engine.task import MODEL_FILE, BuildDecisions
 
 if TYPE_CHECKING:
     from enginefleet.engine.onnx.fp16.calibration.activations import Activations
@@ -48,7 +48,7 @@ class GraphAnalysis:
     """The nodes that `build.keepFp32` names."""
 
 
-def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes | None = None) -> Decisions:
+def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes | None = None) -> BuildDecisions:
     """Writes MODEL_FILE and its weights into `directory`. The result depends on nothing but these arguments."""
     with analyse(source, options, directory, fixed) as analysis:
         model, info = analysis.model, analysis.axes.info
@@ -64,7 +64,7 @@ def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes
     return decisions
 
 
-def measure(analysis: GraphAnalysis, decisions: Decisions) -> "Survey":
+def measure(analysis: GraphAnalysis, decisions: BuildDecisions) -> "Survey":
     from enginefleet.engine.onnx.fp16.calibration.activations import survey  # `validate` does without ONNX Runtime
 
     return survey(analysis.model, analysis.inputs, analysis.axes, decisions.profiles)
@@ -111,15 +111,15 @@ def _narrow(model: onnx.ModelProto, fixed: Shapes) -> None:
                 axis.dim_value = size
 
 
-def decide(analysis: GraphAnalysis, options: EngineOptions) -> Decisions:
+def decide(analysis: GraphAnalysis, options: EngineOptions) -> BuildDecisions:
     """The profiles, and whether rows mix."""
     model, inputs = analysis.model, analysis.inputs
     written, probe = profiles_from_spec(inputs, options), ShapeProbe(analysis.source, model, inputs)
 
-    def on(axes: InputAxes) -> Decisions:
+    def on(axes: InputAxes) -> BuildDecisions:
         deriver = ProfileDeriver(axes, inputs, options, probe)
         profiles = [deriver.complete(profile, index) for index, profile in enumerate(written)]
-        return Decisions(
+        return BuildDecisions(
             profiles=profiles,
             derived_inputs=[tensor.name for tensor in inputs if any(tensor.name not in given for given in written)],
             between=[shapes for profile in profiles for shapes in deriver.between(profile)],

@@ -30,7 +30,7 @@ from enginefleet.engine.onnx.inputs.request_cases import (
 )
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.profiles.from_spec import ResolvedProfile, corner_shapes, fits
-from enginefleet.engine.task import Decisions
+from enginefleet.engine.task import BuildDecisions
 
 _MAX_REQUEST_VALUES = 2**27  # over a request's inputs; gRPC carries 2 GiB
 _SMALL_ROW_VALUES = 256
@@ -60,7 +60,7 @@ class AccuracyCheck:
     """The source of the expected answers, or None with `validation.compareOutputs: false`."""
     sampler: Sampler
     comparator: OutputComparator
-    decisions: Decisions
+    decisions: BuildDecisions
     interface: Interface
     trace: Callable[[Arrays, str], str]
     """Takes a request and the name of its wrong output, and returns a sentence on where the error began."""
@@ -279,7 +279,7 @@ class AccuracyCheck:
                 self.failures[output] = failure
 
 
-def cheapest_profile(decisions: Decisions, profile: ResolvedProfile) -> ResolvedProfile:
+def cheapest_profile(decisions: BuildDecisions, profile: ResolvedProfile) -> ResolvedProfile:
     """Returns the profile with `opt` set to its cheapest known shapes whose rows are larger than the minimum."""
     inside = [shapes for shapes in decisions.between if fits(shapes, profile)]
     fuller = [shapes for shapes in inside if any(shapes[name][1:] != profile[name].min[1:] for name in profile)]

@@ -13,7 +13,7 @@ import numpy as np
 from enginefleet.engine.arrays import Arrays, Shapes, shapes_of
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
-from enginefleet.engine.task import Decisions
+from enginefleet.engine.task import BuildDecisions
 
 OutlierRows = Mapping[str, Sequence[int]]
 """For each input that indexes an embedding table, its outlier rows, worst first."""
@@ -32,7 +32,7 @@ def sample_requests(samples: Sequence[Arrays], profiles: Sequence[ResolvedProfil
     yield from islice(pieces, _MAX_SAMPLE_REQUESTS)
 
 
-def outlier_requests(sampler: Sampler, decisions: Decisions) -> Iterator[tuple[str, Arrays]]:
+def outlier_requests(sampler: Sampler, decisions: BuildDecisions) -> Iterator[tuple[str, Arrays]]:
     """Yields requests that hold the outlier rows of the embedding tables."""
     if not (outliers := decisions.loud_rows):
         return
