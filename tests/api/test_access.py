@@ -38,7 +38,7 @@ def manifest(peers):
 def test_a_sound_peer_makes_a_policy_that_is_stored_as_it_was_sent(kube, peers):
     assert check_document(manifest(peers))[1] == []
     model = InferenceModel.model_validate(kube.apply(INFERENCE_MODEL, manifest(peers), "user"))
-    policy = network_policy(model, {}, SETTINGS, has_metrics_on_http=False).body
+    policy = network_policy(model, {}, SETTINGS).body
     assert kube.apply(NETWORK_POLICY, policy, "operator")["spec"] == policy["spec"]
 
 

@@ -21,6 +21,8 @@ from enginefleet.api.spec.router_rules import ROUTER_RULES
 from enginefleet.api.spec.service import ServiceSettings
 from enginefleet.api.spec.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
 
+SHA256_PATTERN = r"^[0-9a-fA-F]{64}$"
+
 
 class ModelFormat(Schema):
     name: Literal["onnx", "triton", "tensorrt-llm"] = "onnx"
@@ -33,10 +35,10 @@ class SourceSpec(Schema):
     `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]` or `pvc://CLAIM/PATH`. External data is fetched from
     beside it.
     For `triton`, the repository's directory. For `tensorrt-llm`, the checkpoint's directory, such as `hf://OWNER/REPO`."""
-    sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
+    sha256: str | None = Field(None, pattern=SHA256_PATTERN)
     """The checksum that the ONNX file must have. A model with external data needs `digest` instead. For a checkpoint,
     the value of `status.source.digest`."""
-    digest: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
+    digest: str | None = Field(None, pattern=SHA256_PATTERN)
     """The digest that all the model's files together must have, in any format. It is the value of
     `status.source.digest`, and `enginefleet validate --model` prints it. Files that nodes hold under this digest are
     not downloaded again."""
@@ -99,18 +101,6 @@ class ModelSpec(PodSettings, SourceSpec):
     def runtimes(self) -> list[str]:
         return list(dict.fromkeys([self.runtime, *(self.fallback_runtimes or [])]))
 
-    @property
-    def is_llm(self) -> bool:
-        return self.model_format.name == "tensorrt-llm"
-
-    @property
-    def is_repository(self) -> bool:
-        return self.model_format.name == "triton"
-
-    @property
-    def speaks_openai(self) -> bool:
-        return self.protocol == "openai"
-
     def check_size(self) -> None:
         check_size("build, validation and acceleratorSelector", self.build, self.validation, self.accelerator_selector)
         check_size("classOverrides", *self.class_overrides)
@@ -157,5 +147,5 @@ class InferenceModel(Resource):
         samples = [spec.validation.samples_uri] if spec.validation.samples_uri else []
         digest = [["digest", spec.digest.lower()]] if spec.digest else []
         sha256 = (spec.sha256 or "").lower()
-        chat = ["chat template"] if spec.speaks_openai else []
+        chat = ["chat template"] if spec.protocol == "openai" else []
         return fingerprint([spec.model_format.name, spec.storage_uri, sha256, refetch, *samples, *digest, *chat])

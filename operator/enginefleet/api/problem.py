@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import Self
 
+from pydantic import Field
+
 from enginefleet.api.schema import Schema
 from enginefleet.diagnosis import Failure, Reason, diagnose_text
 
@@ -68,3 +70,9 @@ class Problem(Schema):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"
+
+
+class RefusedWrite(Problem):
+    """The problem that the API server did not accept a write to one of a model's objects."""
+
+    object_name: str = Field("", exclude=True)

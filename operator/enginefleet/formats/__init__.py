@@ -1,4 +1,4 @@
-"""All that differs between model formats. Sharing, caching, rollout and diagnosis know only `Format`."""
+"""Everything that differs between model formats. Sharing, caching, rollout and diagnosis know only `Format`."""
 
 from enginefleet.formats.base import Format
 from enginefleet.formats.llm import TensorrtLlm

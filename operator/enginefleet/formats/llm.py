@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint, served by TensorRT-LLM: as engines, or by its PyTorch backend."""
+"""The format `tensorrt-llm`: a Hugging Face checkpoint, served as engines or by TensorRT-LLM's PyTorch backend."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,13 +10,14 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse, ModelDescription
+from enginefleet.api.spec.llm import DEFAULT_BATCH
 from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.llm.checkpoint import directory as checkpoint
 from enginefleet.engine.llm.checkpoint import files
 from enginefleet.engine.llm.planning.backend import check_intent, choose_backend
 from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, gpu_problem
 from enginefleet.engine.llm.planning.limits import resolve_limits
-from enginefleet.formats.base import Downloads
+from enginefleet.formats.base import Downloads, HostResources
 from enginefleet.transfer.tree import file_digests, joint_digest
 
 _CONFIG_FILE, _LARGEST_CONFIG_BYTES = "config.json", 16 << 20
@@ -25,11 +26,18 @@ _CONFIG_FILE, _LARGEST_CONFIG_BYTES = "config.json", 16 << 20
 class TensorrtLlm:
     build_step = "enginefleet.engine.llm.build"
     verify_step = "enginefleet.engine.llm.verify"
+    graph_file: str | None = None
     late_files: tuple[str, ...] = files.CHAT_TEMPLATES
     local_checks: tuple[str, ...] = ()
+    needs_empty_dirs = True  # NCCL needs more than 64 MiB of shared memory, and MPI needs /tmp
+    has_several_models = False
+    has_many_streams = True
+
+    def intended_use(self, spec: ModelSpec, runtimes: Sequence[Runtime]) -> IntendedUse:
+        return IntendedUse(options=spec.build.llm, protocol=spec.protocol or "triton", runtimes=list(runtimes))
 
     def entry_uri(self, storage_uri: str) -> str:
-        # Elsewhere a question mark is part of a name.
+        # Only a web URL has a query. In other schemes, a question mark is part of a name.
         path, mark, query = storage_uri.partition("?") if storage_uri.startswith("http") else (storage_uri, "", "")
         return f"{path.removesuffix(f'/{_CONFIG_FILE}').rstrip('/')}/{_CONFIG_FILE}{mark}{query}"
 
@@ -40,15 +48,15 @@ class TensorrtLlm:
         )
         if sha256:
             digests = file_digests(config.parent)
-            earlier = {name: digest for name, digest in digests.items() if name not in self.late_files}
-            if sha256.lower() not in (found := joint_digest(digests), joint_digest(earlier)):
+            essential = {name: digest for name, digest in digests.items() if name not in self.late_files}
+            if sha256.lower() not in (found := joint_digest(digests), joint_digest(essential)):
                 raise Failure(Reason.CHECKSUM_MISMATCH, f"the checkpoint has the digest {found}, not {sha256.lower()}")
 
     def describe_fetched(self, directory: Path) -> ModelDescription:
         return ModelDescription(checkpoint=checkpoint.describe(directory))
 
     def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
-        """The configuration is enough, so that limits can be tried before 100 GB are downloaded."""
+        """Needs only the configuration, so that limits can be tried before the weights are downloaded."""
         return ModelDescription(checkpoint=checkpoint.describe_local(path))
 
     def looks_like_own(self, path: Path) -> bool:
@@ -57,11 +65,12 @@ class TensorrtLlm:
     def check_spec(self, spec: ModelSpec, description: ModelDescription) -> None:
         assert description.checkpoint is not None
         try:
-            check_intent(
-                description.checkpoint, IntendedUse(options=spec.build.llm, protocol=spec.protocol or "triton")
-            )
+            check_intent(description.checkpoint, self.intended_use(spec, []))
         except Failure as failure:
             raise FieldFailure(failure.reason, "spec.build.llm", failure.message) from failure
+
+    def unpinned_files(self, spec: ModelSpec, model_digest: str) -> str | None:
+        return None  # a checkpoint's `sha256` is the digest of all its files
 
     def why_not_runtime(self, runtime: Runtime, spec: ModelSpec, description: ModelDescription) -> str | None:
         if not runtime.tensorrt_llm_version:
@@ -81,6 +90,15 @@ class TensorrtLlm:
     def build_bytes(self, revision: Revision, source_bytes: int) -> int:
         assert revision.checkpoint is not None
         return bytes_per_gpu(revision.checkpoint, revision.engine.llm)
+
+    def pod_requests(self, revision: Revision, source_bytes: int) -> HostResources:
+        # Each rank keeps a core busy, and the weights pass through the host's memory as they load.
+        ranks = revision.gpus_per_pod
+        return HostResources(1000 * ranks, (4 << 30) * ranks + source_bytes // 2)
+
+    def request_limit(self, revision: Revision, interface: Interface | None, speed: float | None) -> int:
+        """Allows one full batch running and one waiting."""
+        return 2 * (revision.engine.llm.max_batch_size or DEFAULT_BATCH)
 
     def lost_limits(self, before: Revision, after: Revision) -> list[str]:
         if not (before.checkpoint and after.checkpoint):

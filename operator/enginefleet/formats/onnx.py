@@ -1,16 +1,17 @@
-"""One ONNX graph, with its external data, compiled into one TensorRT plan."""
+"""The format `onnx`: one graph, with its external data, compiled into one TensorRT plan."""
 
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from enginefleet.api.gpunode import Gpu
-from enginefleet.api.interface import DYNAMIC, Interface, Tensor
+from enginefleet.api.interface import DYNAMIC, Interface, Signature, Tensor
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse, ModelDescription
+from enginefleet.api.spec.router import DEFAULT_REQUEST_LIMIT, WORK_SECONDS
 from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.export_advice import CONFIG, advice_from, not_onnx, other_format
 from enginefleet.engine.onnx.inputs.inline_samples import check_samples
@@ -19,17 +20,24 @@ from enginefleet.engine.profiles.class_overrides import blamed_on_override, chec
 from enginefleet.engine.profiles.from_spec import check_batch_limit, profiles_from_spec
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.engine.triton.batching import check_preferred_batches, largest_batch
-from enginefleet.formats.base import Downloads
+from enginefleet.formats.base import Downloads, HostResources
 from enginefleet.transfer.tree import file_digest
 
 
 class Onnx:
-    """`engine.graph` is imported late: it loads onnx and numpy, which the operator and the agent do without."""
+    """Imports the graph loader late, since it needs onnx and numpy, which the operator and the agent do without."""
 
     build_step = "enginefleet.engine.onnx.build"
     verify_step = "enginefleet.engine.onnx.verify"
+    graph_file: str | None = MODEL_FILE
     late_files: tuple[str, ...] = ()
     local_checks: tuple[str, ...] = ("enginefleet.engine.onnx.local_check:check_graph",)
+    needs_empty_dirs = False
+    has_several_models = False
+    has_many_streams = False
+
+    def intended_use(self, spec: ModelSpec, runtimes: Sequence[Runtime]) -> IntendedUse | None:
+        return None
 
     def entry_uri(self, storage_uri: str) -> str:
         return storage_uri
@@ -75,6 +83,26 @@ class Onnx:
                     _check_batches(inputs, spec.replace(build=options))
             check_samples(inputs, spec.validation)
 
+    def unpinned_files(self, spec: ModelSpec, model_digest: str) -> str | None:
+        # A lone file's digest is its SHA-256, so a digest that differs from `sha256` covers more files.
+        is_fixed = spec.digest or (spec.storage_uri.startswith("oci://") and "@sha256:" in spec.storage_uri)
+        if is_fixed or not spec.sha256 or spec.sha256.lower() == model_digest:
+            return None
+        return f"sha256 pins the ONNX file, but not the weights beside it. To pin all files, set digest: {model_digest}"
+
+    def pod_requests(self, revision: Revision, source_bytes: int) -> HostResources:
+        options = [revision.triton, *(override.triton_options(revision.triton) for override in revision.overrides)]
+        instances = max(triton.instance_count for triton in options)
+        # An engine passes through the host's memory as it loads.
+        return HostResources(100 + 100 * instances, (1 << 30) + source_bytes)
+
+    def request_limit(self, revision: Revision, interface: Interface | None, speed: float | None) -> int:
+        """Allows each instance one full batch running and one waiting, or `WORK_SECONDS` of work if that is more."""
+        models: Sequence[Signature] = interface.models or [interface] if interface else []
+        batches = sum(max(m.max_batch_size, 1) if not m.joining or m.joining.enabled else 1 for m in models)
+        by_speed = min(math.ceil(speed * WORK_SECONDS), DEFAULT_REQUEST_LIMIT) if speed else DEFAULT_REQUEST_LIMIT
+        return max(2 * batches * revision.most_instances, by_speed)
+
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         # A mask of zeros hides everything, and a mean over nothing is NaN.
         masks = {tensor.name: [1.0] for tensor in interface.inputs if guess_input_kind(tensor.name) is InputKind.MASK}
@@ -104,7 +132,7 @@ def _not_a_file(directory: Path) -> Failure:
 
 
 def _check_batches(inputs: list[Tensor], spec: ModelSpec) -> None:
-    """As far as that can be done before the rest of a profile is derived."""
+    """Checks the batch sizes, as far as is possible before the rest of a profile is derived."""
     profiles, limit = profiles_from_spec(inputs, spec.build), spec.build.max_batch_size
     if all(len(profile) == len(inputs) for profile in profiles):
         check_batch_limit(profiles, limit)

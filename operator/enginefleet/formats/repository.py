@@ -1,25 +1,29 @@
-"""A Triton repository: each ONNX model in it becomes an engine, and the rest is carried as it is."""
+"""The format `triton`: a model repository. Each ONNX model becomes an engine, and the rest is served unchanged."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.revision import Revision
 from enginefleet.api.source.fetch import TERMINATION_MESSAGE_BYTES, IntendedUse, ModelDescription
 from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.model_repository.source.ignored_files import is_repository_file
 from enginefleet.formats.base import Downloads
 from enginefleet.formats.onnx import Onnx
 
-_LONGEST_DESCRIPTION = TERMINATION_MESSAGE_BYTES - 512  # the rest is for the digest, the version and the certificate
+_MAX_DESCRIPTION_BYTES = TERMINATION_MESSAGE_BYTES - 512  # the rest is for the digest, the version and the certificate
 
 
 class TritonRepository(Onnx):
-    """`engine.members.survey` is imported late, for the same reason as `engine.graph`."""
+    """Imports the repository's reader late, for the same reason as `Onnx`."""
 
     build_step = "enginefleet.engine.model_repository.build"
     verify_step = "enginefleet.engine.model_repository.verify"
+    graph_file: str | None = None
     local_checks: tuple[str, ...] = ("enginefleet.engine.model_repository.local_check:check_repository",)
+    needs_empty_dirs = True  # the Python backend needs more than 64 MiB of shared memory
+    has_several_models = True
 
     def entry_uri(self, storage_uri: str) -> str:
         return f"{storage_uri.rstrip('/')}/"
@@ -36,8 +40,10 @@ class TritonRepository(Onnx):
         if not path.is_dir():
             raise Failure(Reason.INVALID_SPEC, f"{path} is a file, but the format triton takes a directory")
         description = ModelDescription(members=read_repository(path).members())
-        if (size := len(description.model_dump_json(by_alias=True, exclude_none=True).encode())) > _LONGEST_DESCRIPTION:
-            message = f"the names and versions of the models take {size} bytes to list, above {_LONGEST_DESCRIPTION}"
+        if (
+            size := len(description.model_dump_json(by_alias=True, exclude_none=True).encode())
+        ) > _MAX_DESCRIPTION_BYTES:
+            message = f"the names and versions of the models take {size} bytes to list, above {_MAX_DESCRIPTION_BYTES}"
             raise Failure(Reason.MODEL_TOO_LARGE, f"{message}: split the repository, or serve fewer versions")
         return description
 
@@ -49,6 +55,10 @@ class TritonRepository(Onnx):
         for name in (name for name in spec.models or {} if name not in graphs):
             message = f"{name!r} is no ONNX model of the repository, which has {', '.join(graphs) or 'none'}"
             raise FieldFailure(Reason.INVALID_SPEC, f"spec.models.{name}", message)
+
+    def request_limit(self, revision: Revision, interface: Interface | None, speed: float | None) -> int:
+        # The speed was measured for just one of the repository's models.
+        return super().request_limit(revision, interface, None)
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         texts = {tensor.name: ["Hello, world."] for tensor in interface.inputs if tensor.datatype == "BYTES"}

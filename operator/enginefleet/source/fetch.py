@@ -19,7 +19,7 @@ from enginefleet.api.source.fetch import (
 )
 from enginefleet.api.termination import TerminationMessage
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE
+from enginefleet.engine.task import SAMPLES_FILE
 from enginefleet.formats import FORMATS
 from enginefleet.source.base import FetchContext
 from enginefleet.source.credentials.redaction import redact
@@ -37,8 +37,8 @@ from enginefleet.transfer.offer import ADDRESS_VARIABLE, samples_beside
 from enginefleet.transfer.progress import serving_progress
 from enginefleet.transfer.tree import joint_digest, tree_bytes
 
-_WORTH_KEEPING = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)  # finished files, for the container's next run
-_SIGNS_OF_A_CUT = (
+_RESUMABLE_REASONS = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)  # finished files, for the container's next run
+_TRUNCATION_REASONS = (
     Reason.CORRUPT_ONNX,
     Reason.MISSING_EXTERNAL_DATA,
     Reason.CORRUPT_CHECKPOINT,
@@ -48,39 +48,41 @@ _SIGNS_OF_A_CUT = (
 )
 
 
-def fetch(request: FetchRequest, tally: DownloadTracker | None = None) -> FetchResult:
+def fetch(request: FetchRequest, tracker: DownloadTracker | None = None) -> FetchResult:
     """Fill `request.directory`, or leave it empty and raise a Failure that holds no credentials."""
     settings = read_settings(request)
     directory = Path(request.directory)
     scratch = directory.with_name(f"{directory.name}.partial")
     try:
-        fetched = _fetch_whole(request, settings, scratch, tally or DownloadTracker())
+        fetched = _fetch_retrying_truncation(request, settings, scratch, tracker or DownloadTracker())
         shutil.rmtree(scratch)
         return fetched
     except Exception as error:
         failure = as_failure(error)
     if directory.is_dir():
         _empty(directory)
-    if failure.reason not in _WORTH_KEEPING:
+    if failure.reason not in _RESUMABLE_REASONS:
         shutil.rmtree(scratch, ignore_errors=True)
     raise Failure(failure.reason, redact(failure.message, [request.uri, request.samples_uri or ""], settings))
 
 
-def _fetch_whole(request: FetchRequest, settings: FetchSettings, scratch: Path, tally: DownloadTracker) -> FetchResult:
+def _fetch_retrying_truncation(
+    request: FetchRequest, settings: FetchSettings, scratch: Path, tracker: DownloadTracker
+) -> FetchResult:
     """A reply that states no size looks whole wherever it is cut, so only its content can raise the doubt."""
-    arrivals = []
+    attempts = []
     while True:
         _empty(Path(request.directory))  # A restarted container finds what the last one left.
-        tally.sinks = []
+        tracker.files = []
         try:
-            return _fetch(request, settings, FileSaver(request.policy, scratch, tally))
+            return _fetch(request, settings, FileSaver(request.policy, scratch, tracker))
         except Failure as failure:
-            if failure.reason not in _SIGNS_OF_A_CUT or not (sizes := tally.unmeasured()):
+            if failure.reason not in _TRUNCATION_REASONS or not (sizes := tracker.unsized_files()):
                 raise
-            arrivals.append(sizes)
-            if len(arrivals) < ATTEMPTS:
+            attempts.append(sizes)
+            if len(attempts) < ATTEMPTS:
                 continue
-            if arrivals[-2] == sizes:
+            if attempts[-2] == sizes:
                 raise
             message = f"the source states no size, and each of {ATTEMPTS} downloads broke off: {failure.message}"
             raise Failure(Reason.SOURCE_UNAVAILABLE, message) from failure
@@ -110,7 +112,7 @@ def _fetch_model(context: FetchContext, directory: Path) -> FetchResult:
     try:
         model_format.collect(downloader, request.sha256, request.intent)
     except Failure as failure:
-        raise explain_not_onnx(failure, at_entry, directory) if request.format == "onnx" else failure from None
+        raise explain_not_onnx(failure, at_entry, directory) if model_format.graph_file else failure from None
     description = model_format.describe_fetched(directory)
     digests = context.saver.digests(directory)
     essential = _without(digests, model_format.late_files)
@@ -121,7 +123,7 @@ def _fetch_model(context: FetchContext, directory: Path) -> FetchResult:
     digest = joint_digest(digests)
     return FetchResult(
         digest=digest,
-        sha256=digests[MODEL_FILE] if request.format == "onnx" and len(digests) > 1 else None,
+        sha256=digests[model_format.graph_file] if model_format.graph_file and len(digests) > 1 else None,
         version=downloader.version,
         size_bytes=tree_bytes(directory),
         **dict(description.replace(model_digest=essential if essential != digest else None)),
@@ -159,7 +161,7 @@ def termination_message(fetched: FetchResult) -> bytes:
     return next(message for message in messages if len(message) <= TERMINATION_MESSAGE_BYTES)
 
 
-def last_words(failure: Failure) -> TerminationMessage:
+def failure_message(failure: Failure) -> TerminationMessage:
     message = failure.message.encode(errors="replace").decode()  # a file's name need not be text
     return TerminationMessage(
         stage=Stage.FETCH,
@@ -172,13 +174,13 @@ def last_words(failure: Failure) -> TerminationMessage:
 
 def main(message_path: Path) -> int:
     logging.disable()  # The libraries' warnings quote whole URLs.
-    tally, address = DownloadTracker(), os.environ.get(ADDRESS_VARIABLE)
+    tracker, address = DownloadTracker(), os.environ.get(ADDRESS_VARIABLE)
     try:
-        with serving_progress(address, tally.progress) if address else nullcontext():
-            fetched = fetch(FetchRequest.model_validate_json(os.environ[REQUEST_VARIABLE]), tally)
+        with serving_progress(address, tracker.progress) if address else nullcontext():
+            fetched = fetch(FetchRequest.model_validate_json(os.environ[REQUEST_VARIABLE]), tracker)
     except Failure as failure:
         print(f"enginefleet: {failure}", file=sys.stderr)
-        message_path.write_text(last_words(failure).line(), encoding="utf-8")
+        message_path.write_text(failure_message(failure).line(), encoding="utf-8")
         return 1
     print(f"fetched {fetched.size_bytes} bytes with the digest {fetched.digest}")
     message_path.write_bytes(termination_message(fetched))

@@ -215,7 +215,7 @@ def test_the_rebuild_of_an_upgrade_is_held_only_if_it_breaks_clients(monkeypatch
     monkeypatch.setattr(agents, "_interface", lambda built: before if built["conversion"] == old else after)
     cluster = Cluster(alike(2)).serve()
     for module in (revision, target):
-        monkeypatch.setattr(module, "CONVERSION", old + 1)
+        monkeypatch.setattr(module, "CONVERTER_VERSION", old + 1)
     cluster.restart_operator()
     cluster.run(200)
     assert is_held(cluster) == held

@@ -1,4 +1,4 @@
-"""An upgrade is a rollout. A value of golden.json may change only with `CONVERSION` or `TEMPLATE`."""
+"""An upgrade is a rollout. golden.json may change only with `CONVERTER_VERSION` or `TEMPLATE_VERSION`."""
 
 import json
 from pathlib import Path
@@ -69,9 +69,9 @@ def earlier(request, monkeypatch):
     def make(nodes, then=lambda _: None, *, models_first=True, **spec):
         cluster = Cluster(nodes)
         with monkeypatch.context() as old:
-            for module, name in ((target, "TEMPLATE"), (serving, "TEMPLATE")):
+            for module, name in ((target, "TEMPLATE_VERSION"), (serving, "TEMPLATE_VERSION")):
                 old.setattr(module, name, request.param)
-            for module, name in ((target, "CONVERSION"), (revision, "CONVERSION")):
+            for module, name in ((target, "CONVERTER_VERSION"), (revision, "CONVERTER_VERSION")):
                 old.setattr(module, name, request.param)
             for module in (serving, router):
                 old.setattr(module, "pod_labels", common.selector)

@@ -6,7 +6,6 @@ import pytest
 
 from e2e.models.checkpoints import tiny_llama
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.source.pinning import unpinned_files
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
 from enginefleet.source.local import local_digest
@@ -30,7 +29,7 @@ def test_a_local_checkpoint_has_the_digest_of_what_is_fetched(pod, site, web, na
 
 def test_only_a_checksum_that_leaves_files_out_is_faulted():
     spec = ModelSpec(storage_uri="s3://bucket/m.onnx", sha256="A" * 64)
-    assert unpinned_files(spec, "b" * 64).endswith(f"set digest: {'b' * 64}")
-    assert unpinned_files(spec, "a" * 64) is None
+    assert FORMATS["onnx"].unpinned_files(spec, "b" * 64).endswith(f"set digest: {'b' * 64}")
+    assert FORMATS["onnx"].unpinned_files(spec, "a" * 64) is None
     for change in ({"sha256": None}, {"digest": "b" * 64}, {"storage_uri": f"oci://r.test/m@sha256:{'c' * 64}"}):
-        assert unpinned_files(spec.replace(**change), "b" * 64) is None
+        assert FORMATS["onnx"].unpinned_files(spec.replace(**change), "b" * 64) is None

@@ -4,8 +4,6 @@ from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import fingerprint
 from enginefleet.api.source.fetch import PinnedSource, PinOrigin
 
-UNPINNED_FILES = "UnpinnedFiles"
-
 
 def model_origin(model: InferenceModel) -> PinOrigin:
     spec = model.spec
@@ -34,11 +32,3 @@ def checksums_match(spec: ModelSpec, pinned: PinnedSource) -> bool:
 def checksums_identify(spec: ModelSpec, pinned: PinnedSource) -> bool:
     """Whether the spec's checksums admit these files and no others, so that a download could bring nothing new."""
     return checksums_match(spec, pinned) and bool(spec.digest or (spec.sha256 or "").lower() == pinned.own_digest)
-
-
-def unpinned_files(spec: ModelSpec, model_digest: str) -> str | None:
-    """A lone file's digest is its SHA-256, so a digest that differs from `sha256` covers more."""
-    is_fixed = spec.digest or (spec.storage_uri.startswith("oci://") and "@sha256:" in spec.storage_uri)
-    if is_fixed or spec.is_llm or not spec.sha256 or spec.sha256.lower() == model_digest:
-        return None
-    return f"sha256 pins the ONNX file, but not the weights beside it. To pin all files, set digest: {model_digest}"

@@ -9,6 +9,7 @@ from enginefleet.api.names import fingerprint, slug
 from enginefleet.api.schema import Schema, ValidationRule
 
 COMPUTE_CAPABILITY_PATTERN = r"^[0-9]{1,2}\.[0-9]$"
+RESOURCE_NAME_PATTERN = r"^[a-z0-9.-]+/[A-Za-z0-9._+-]+$"
 ComputeCapability = Annotated[str, Field(pattern=COMPUTE_CAPABILITY_PATTERN, max_length=4)]
 ClassName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")]
 _BRAND_WORDS = {"nvidia", "geforce", "tesla"}
@@ -94,7 +95,7 @@ class GpuFilter(_GpuSelector):
     products: list[str] = Field([], max_length=32)
     """The products to use, each as whole words of its name, such as `A100` or `RTX 4090`. Case is ignored, and so are
     `NVIDIA`, `GeForce` and `Tesla` beside a model number. By default, any product is used."""
-    resource_name: str | None = Field(None, pattern=r"^[a-z0-9.-]+/[A-Za-z0-9._+-]+$", max_length=253)
+    resource_name: str | None = Field(None, pattern=RESOURCE_NAME_PATTERN, max_length=253)
     """The extended resource that a pod requests, such as `nvidia.com/mig-1g.5gb`. The default is the chart's
     `serving.gpuResource`."""
 

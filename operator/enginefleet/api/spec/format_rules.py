@@ -51,7 +51,7 @@ def _not_for_repository(field: str, message: str, cel: str, is_given: Callable[[
     return ValidationRule(
         message,
         f"!{_has_format(_REPOSITORY)} || !({cel})",
-        lambda spec: not (spec.is_repository and is_given(spec)),
+        lambda spec: not (spec.model_format.name == _REPOSITORY and is_given(spec)),
         field,
     )
 
@@ -113,7 +113,7 @@ FORMAT_RULES = (
     ValidationRule(
         "openai is only for modelFormat.name: tensorrt-llm",
         f"{_has_format(_LLM)} || !has(self.protocol) || self.protocol != 'openai'",
-        lambda spec: spec.is_llm or not spec.speaks_openai,
+        lambda spec: spec.model_format.name == _LLM or spec.protocol != "openai",
         field="protocol",
     ),
     *(

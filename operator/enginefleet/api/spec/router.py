@@ -9,6 +9,12 @@ MAX_ROUTED_PODS = 256
 """Each router checks each pod several times a second, on its one thread."""
 
 
+DEFAULT_REQUEST_LIMIT = 32
+"""How many requests a router sends a pod at once, where nothing tells how many keep it busy."""
+WORK_SECONDS = 2
+"""A router sends a pod as many requests at once as it answers in this time, and queues the rest."""
+
+
 class RouterSettings(Schema):
     enabled: bool = True
     """Whether HAProxy balances each request over the pods, by requests in flight weighted by each GPU's speed.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
-from enginefleet.api.protocols import HTTP_PORT, PORTS
+from enginefleet.api.protocols import PORTS, ServingProtocol
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.access import LabelRequirement, LabelSelector, Peer, in_namespaces
 from enginefleet.controller.manifests.common import Desired, OnDrift, owned_metadata, selector
@@ -27,14 +27,14 @@ def policy_name(short_name: str) -> str:
 
 
 def network_policy(
-    model: InferenceModel, labels: Mapping[str, str], settings: Settings, *, has_metrics_on_http: bool
+    model: InferenceModel, labels: Mapping[str, str], settings: Settings, protocols: Iterable[ServingProtocol] = ()
 ) -> Desired:
     """It has no owner, or Kubernetes would delete it while a deleted model's pods still answer."""
     metadata = owned_metadata(model, Role.SERVER, policy_name(model.short_name), labels)
     del metadata["ownerReferences"]
     callers = [Peer(pod_selector=LabelSelector()), *(model.spec.access.from_ or []), *settings.access.from_]
     client_ports = [*PORTS.values(), *_MESH_TUNNELS]
-    metrics_ports = [PORTS["metrics"], ADMIN_PORT, *([HTTP_PORT] if has_metrics_on_http else [])]
+    metrics_ports = dict.fromkeys([PORTS["metrics"], ADMIN_PORT, *(each.metrics_port for each in protocols)])
     own_routers = {"podSelector": {"matchLabels": selector(model, Role.ROUTER)}}
     ingress = [
         # A node port or a load balancer may give a call any source address, and a rule with no peers admits all.

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, RELEASE_LABEL, fingerprint
+from enginefleet.api.protocols import OPENAI, PORTS
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.pod import PodSettings, Resources
+from enginefleet.api.spec.router import WORK_SECONDS
 from enginefleet.controller.manifests import haproxy
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
@@ -22,7 +24,6 @@ from enginefleet.controller.manifests.common import (
     selector,
 )
 from enginefleet.controller.manifests.routing import Routing
-from enginefleet.controller.manifests.serving import ALL_READY, LONGEST_STREAM_SECONDS, OPENAI_HEALTH, PORTS
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.controller.views.router import ADMIN_PORT
@@ -34,7 +35,6 @@ FITTED_ANNOTATION = f"{GROUP}/resources-fitted"
 """On the Deployment, if the operator chose its pods' resources."""
 KUBELET_PORT = 8405
 DEFAULT_RESOURCES = Resources(requests={"cpu": "100m", "memory": "64Mi"}, limits={"memory": "512Mi"})
-_LAST_REQUEST_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,18 @@ def service_name(model: InferenceModel, release: str = "") -> str:
     return f"{model.short_name}-pods-{fingerprint([model.name, release, ''], 10)}"
 
 
+def is_router_object(model: InferenceModel, object_name: str) -> bool:
+    """Whether this names the router's Deployment, its budget, one of its pods, or the Service that it looks up."""
+    return object_name.startswith(name(model)) or object_name == service_name(model)
+
+
 def objects(
-    model: InferenceModel, size: RouterSize, routing: Routing, pod: PodSettings, settings: Settings
+    model: InferenceModel,
+    size: RouterSize,
+    routing: Routing,
+    pod: PodSettings,
+    settings: Settings,
+    narrowing: Mapping[str, str] = {},
 ) -> list[Desired]:
     metadata = owned_metadata(model, Role.ROUTER, name(model), pod.pod_labels or {})
     own_pods = {"matchLabels": selector(model, Role.ROUTER)}
@@ -67,19 +77,25 @@ def objects(
     }
     fitted = {} if model.spec.router_settings.resources else {"annotations": {FITTED_ANNOTATION: "true"}}
     return [
-        *services(model, routing, pod),
+        *services(model, routing, pod, narrowing),
         Desired(DISRUPTION_BUDGET, DISRUPTION_BUDGET.manifest(metadata, spec=budget)),
         Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata | fitted, spec=deployment)),
     ]
 
 
-def services(model: InferenceModel, routing: Routing, pod: PodSettings) -> list[Desired]:
-    """Routers look the first one up, for pods that the routes lack. The others make a canary known to a mesh."""
+def services(
+    model: InferenceModel, routing: Routing, pod: PodSettings, narrowing: Mapping[str, str] = {}
+) -> list[Desired]:
+    """Builds the headless Services of the Triton pods. `narrowing` holds further labels for all of their selectors.
+
+    Routers look the first one up, for pods that the routes lack. The others make a canary known to a service mesh.
+    """
     established = routing.established_release
     others = [route.release for route in routing.routes if established not in (None, route.release)]
+    releases = {service_name(model): established} | {service_name(model, release): release for release in others}
     return [
-        _headless(model, pod, service_name(model), {RELEASE_LABEL: established} if established else {}),
-        *(_headless(model, pod, service_name(model, release), {RELEASE_LABEL: release}) for release in others),
+        _headless(model, pod, own_name, ({RELEASE_LABEL: release} if release else {}) | dict(narrowing))
+        for own_name, release in releases.items()
     ]
 
 
@@ -109,7 +125,7 @@ def _pod_template(
         "labelSelector": {"matchLabels": selector(model, Role.ROUTER)},
         "matchLabelKeys": ["pod-template-hash"],
     }
-    last_request = LONGEST_STREAM_SECONDS if routing.is_openai else _LAST_REQUEST_SECONDS
+    last_request = routing.protocol.longest_request_seconds
     longest_wait = router.wake_timeout_seconds + router.queue_timeout_seconds
     annotations = outside_mesh(pod.pod_annotations or {}, ADMIN_PORT, KUBELET_PORT)
     return {
@@ -133,24 +149,24 @@ def _variables(model: InferenceModel, routing: Routing, settings: Settings) -> d
     spec, router = model.spec, model.spec.router_settings
     # From 3.1 on, a connection whose calls wait may buffer 16 kB for each call that it is allowed. Tensors would fill
     # that. Prompts and the steps of sequences do not, and their clients keep many streams open.
-    has_many_streams = routing.sequences or routing.is_llm
+    has_many_streams = routing.sequences or routing.has_many_streams
     switches = {
         "MAY_SLEEP": routing.may_sleep,
         "STATEFUL": routing.sequences,
-        "OPENAI": routing.is_openai,
-        "REPOSITORY": routing.is_repository,
+        "OPENAI": routing.protocol is OPENAI,
+        "REPOSITORY": routing.has_several_models,
     }
     return {
         "MODEL": model.name,
         "MODEL_UID": model.metadata.uid,
         "PODS_NAME": f"{service_name(model)}.{model.namespace}.svc.{settings.router.cluster_domain}",
-        "HEALTH_PATH": OPENAI_HEALTH if routing.is_openai else ALL_READY,
-        # While the protocol changes, pods of the other one still serve, and answer that they do not know the path.
-        "HEALTHY_STATUSES": "200,400,404" if routing.is_openai else "200,404",
+        "HEALTH_PATH": routing.protocol.ready_path,
+        "HEALTHY_STATUSES": routing.protocol.healthy_statuses,
         "CALLS_PER_CONNECTION": "1000" if has_many_streams else "100",
         "DRAIN_SECONDS": str(spec.rollout.drain_seconds),
         "HOLD_SECONDS": str(router.wake_timeout_seconds),
         "QUEUE_SECONDS": str(router.queue_timeout_seconds),
+        "WORK_SECONDS": str(WORK_SECONDS),
     } | {switch: "1" for switch, is_on in switches.items() if is_on}
 
 

@@ -8,13 +8,13 @@ from statistics import fmean
 from urllib.parse import quote
 
 from enginefleet.api.names import GROUP, fingerprint
+from enginefleet.api.protocols import TRITON, ServingProtocol
+from enginefleet.api.spec.router import DEFAULT_REQUEST_LIMIT
 
 SEQUENCES_LABEL = f"{GROUP}/sequences"
 """On a Triton pod: `active` on the sequence pod, and on a former one the Unix time at which it stopped being that."""
 SEQUENCE_POD = {SEQUENCES_LABEL: "active"}
 
-DEFAULT_REQUEST_LIMIT = 32
-"""The requests that a router gives a pod at once, where nothing is known of how many keep it busy."""
 _WEIGHT_OF_FASTEST = 128
 
 
@@ -57,10 +57,10 @@ class Routing:
     endpoints: tuple[Endpoint, ...] = ()
     may_sleep: bool = False
     sequences: Sequences | None = None
-    # These three hold if they do for any release that gets requests. The spec may name one that is held back.
-    is_openai: bool = False
-    is_llm: bool = False
-    is_repository: bool = False
+    # The next three cover every release that gets requests, and not the spec, which may name one that is held back.
+    protocol: ServingProtocol = TRITON
+    has_many_streams: bool = False
+    has_several_models: bool = False
 
     @property
     def id(self) -> str:

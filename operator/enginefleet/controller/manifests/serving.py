@@ -18,6 +18,7 @@ from enginefleet.api.names import (
     RELEASE_LABEL,
     REVISION_LABEL,
 )
+from enginefleet.api.protocols import TRITON, ServingProtocol, protocol_named
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.pod import (
     Affinity,
@@ -41,6 +42,7 @@ from enginefleet.controller.manifests.common import (
 )
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
+from enginefleet.formats import FORMATS
 from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET
 from enginefleet.serving.drain import DRAIN_SIGNAL, UID_VARIABLE
 from enginefleet.serving.launcher import LAUNCHER_FILE
@@ -48,16 +50,11 @@ from enginefleet.serving.launcher import LAUNCHER_FILE
 TEMPLATE_VERSION = 3
 """The version of the Deployment and its pod template."""
 
-HTTP_PORT = 8000
-PORTS = {"http": HTTP_PORT, "grpc": 8001, "metrics": 8002}
 _RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
 _EMPTY_DIRS: dict[str, tuple[str, Json]] = {"shm": ("/dev/shm", {"medium": "Memory"}), "tmp": ("/tmp", {})}
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
-ALL_READY, OPENAI_HEALTH = "/v2/health/ready", "/health"
-_TRITON_EXIT_SECONDS = 30
 _LONGEST_LOAD_SECONDS = 1800
-LONGEST_STREAM_SECONDS = 600
 
 
 def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
@@ -118,9 +115,8 @@ def gpu_claim_template(model: InferenceModel, release: Release, products: Sequen
 def pod_template(model: InferenceModel, release: Release) -> Json:
     pod, revision = release.pod, release.revision.name
     ours = pod_labels(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id}
-    annotations, is_openai = _annotations(release), release.revision.protocol == "openai"
-    ours |= {PROTOCOL_LABEL: "openai"} if is_openai else {}
-    last_request = LONGEST_STREAM_SECONDS if is_openai else _TRITON_EXIT_SECONDS
+    annotations, protocol = _annotations(release), protocol_named(release.revision.protocol)
+    ours |= {} if protocol is TRITON else {PROTOCOL_LABEL: protocol.name}
     return {
         "metadata": {"labels": (pod.pod_labels or {}) | ours} | ({"annotations": annotations} if annotations else {}),
         "spec": pod_spec(
@@ -130,9 +126,9 @@ def pod_template(model: InferenceModel, release: Release) -> Json:
             affinity=_affinity(release),
             runtimeClassName=pod.runtime_class_name,
             priorityClassName=pod.priority_class_name,
-            terminationGracePeriodSeconds=release.drain_seconds + last_request + 5,
+            terminationGracePeriodSeconds=release.drain_seconds + protocol.longest_request_seconds + 5,
             resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": revision}] if release.dra else None,
-            containers=[_triton(model, release) | (_openai_server() if is_openai else {})],
+            containers=[_server(model, release, protocol)],
             volumes=[
                 {"name": "engines", "persistentVolumeClaim": {"claimName": revision, "readOnly": True}},
                 *({"name": name, "emptyDir": _EMPTY_DIRS[name][1]} for name in _empty_dirs(release)),
@@ -168,25 +164,27 @@ def _affinity(release: Release) -> Affinity:
     return affinity.replace(node_affinity=nodes.replace(preferred=[*(nodes.preferred or []), *preferred] or None))
 
 
-def _triton(model: InferenceModel, release: Release) -> Json:
+def _server(model: InferenceModel, release: Release, protocol: ServingProtocol) -> Json:
     drain = release.drain_seconds
     # Ageing moves a gRPC client to a live pod within the drain. A router needs none, and a large answer that is under
     # way as Triton closes the connection can be cut.
-    ageing = [f"--grpc-max-connection-age={drain * 250}"] if release.ages_connections else []
+    ageing = (
+        [f"--grpc-max-connection-age={drain * 250}"] if release.ages_connections and "grpc" in protocol.ports else []
+    )
+    has_several_models = FORMATS[release.revision.format].has_several_models
+    ready_path = protocol.ready_path if has_several_models else protocol.model_ready_path.format(model=model.name)
     return {
         "name": "triton",
         "image": release.revision.runtime.triton_image,
         "command": ["python3", "-I", f"{_MOUNT_PATH}/{LAUNCHER_FILE}"],
-        "args": [*ageing, f"--exit-timeout-secs={_TRITON_EXIT_SECONDS}"],
+        "args": [*ageing, *protocol.flags],
         "env": plain(_environment(release)),
-        "ports": [{"name": name, "containerPort": port} for name, port in PORTS.items()],
+        "ports": [{"name": name, "containerPort": port} for name, port in protocol.ports.items()],
         "resources": _resources(release),
         "securityContext": CONTAINER_SECURITY,
-        "startupProbe": _probe(ALL_READY, period=1, failures=_LONGEST_LOAD_SECONDS),
-        "readinessProbe": _probe(
-            ALL_READY if release.revision.members else f"/v2/models/{model.name}/ready", period=2, failures=3
-        ),
-        "livenessProbe": _probe("/v2/health/live", period=10, failures=6),
+        "startupProbe": _probe(protocol.ready_path, period=1, failures=_LONGEST_LOAD_SECONDS),
+        "readinessProbe": _probe(ready_path, period=2, failures=3),
+        "livenessProbe": _probe(protocol.live_path, period=10, failures=6),
         "lifecycle": {
             "preStop": {
                 "exec": {"command": ["sh", "-c", f"kill -{DRAIN_SIGNAL.name.removeprefix('SIG')} 1; sleep {drain}"]}
@@ -197,17 +195,6 @@ def _triton(model: InferenceModel, release: Release) -> Json:
             {"name": "engines", "mountPath": _MOUNT_PATH, "readOnly": True},
             *({"name": name, "mountPath": _EMPTY_DIRS[name][0]} for name in _empty_dirs(release)),
         ],
-    }
-
-
-def _openai_server() -> Json:
-    """It has one port, and takes none of Triton's flags."""
-    return {
-        "args": [f"--port={HTTP_PORT}"],
-        "ports": [{"name": "http", "containerPort": HTTP_PORT}],
-        "startupProbe": _probe(OPENAI_HEALTH, period=1, failures=_LONGEST_LOAD_SECONDS),
-        "readinessProbe": _probe(OPENAI_HEALTH, period=2, failures=3),
-        "livenessProbe": _probe(OPENAI_HEALTH, period=10, failures=6),
     }
 
 

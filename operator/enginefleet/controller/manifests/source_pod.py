@@ -21,6 +21,7 @@ from enginefleet.controller.manifests.common import (
 )
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
+from enginefleet.formats import FORMATS
 from enginefleet.kube.kinds import POD
 from enginefleet.transfer.offer import ADDRESS_VARIABLE
 from enginefleet.transfer.server import PORT
@@ -77,16 +78,15 @@ def settings_hash(model: InferenceModel, download: FetchTarget, settings: Settin
     """What a download that runs well can do without, but one that fails should be given at once."""
     spec = model.spec
     ours = [settings.image, settings.source.to_json(), settings.assigned_user_ids]
-    wanted = [intent.to_json()] if (intent := _intent(model, settings)) else []
+    wanted = [intent.to_json()] if (intent := _intended_use(model, settings)) else []
     pins = [sorted(download.parts), download.model and download.model.digest, download.samples_digest]
     return fingerprint([*ours, pins, plain(spec.source_resources), spec.pod_labels, spec.pod_annotations, *wanted])
 
 
-def _intent(model: InferenceModel, settings: Settings) -> IntendedUse | None:
-    if not (spec := model.spec).is_llm:
-        return None
+def _intended_use(model: InferenceModel, settings: Settings) -> IntendedUse | None:
+    spec = model.spec
     runtimes = [settings.runtimes[name] for name in spec.runtimes if name in settings.runtimes]
-    return IntendedUse(options=spec.build.llm, protocol=spec.protocol or "triton", runtimes=runtimes)
+    return FORMATS[spec.model_format.name].intended_use(spec, runtimes)
 
 
 def source_pod(
@@ -116,7 +116,9 @@ def source_pod(
         format=spec.model_format.name,
         sha256=spec.sha256,
         expected_digest=spec.digest if not pinned or (spec.digest or "").lower() == pinned.own_digest else None,
-        intent=None if pinned else _intent(model, settings),  # what serves may need the files, whatever the spec says
+        intent=None
+        if pinned
+        else _intended_use(model, settings),  # what serves may need the files, whatever the spec says
         samples_uri=spec.validation.samples_uri,
         parts=sorted(download.parts),
         inputs=pinned.inputs if pinned and SourcePart.MODEL not in download.parts else None,

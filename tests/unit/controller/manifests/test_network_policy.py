@@ -8,6 +8,7 @@ import pytest
 from e2e.cluster.policy_rules import Objects, rules_for
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
+from enginefleet.api.protocols import OPENAI, TRITON
 from enginefleet.controller.manifests.network_policy import network_policy
 from tests.unit.controller.world import SETTINGS
 
@@ -21,13 +22,13 @@ def ours(role):
     return {MODEL_LABEL: "m", ROLE_LABEL: role}
 
 
-def reachable(namespace, labels, role="router", *, is_openai=False, **spec):
+def reachable(namespace, labels, role="router", *, protocol=TRITON, **spec):
     def pod(where, own_labels, address):
         metadata = {"namespace": where, "labels": own_labels}
         return {"metadata": metadata, "spec": {"nodeName": "n"}, "status": {"podIP": address}}
 
     raw = {"metadata": {"namespace": "team", "name": "m"}, "spec": {"storageUri": "https://a.test/m.onnx", **spec}}
-    policy = network_policy(InferenceModel.model_validate(raw), {}, SETTINGS, has_metrics_on_http=is_openai).body
+    policy = network_policy(InferenceModel.model_validate(raw), {}, SETTINGS, [protocol]).body
     namespaces = [{"metadata": {"name": n, "labels": {"kubernetes.io/metadata.name": n}}} for n in (namespace, "team")]
     pods = [pod("team", ours(role), "10.0.0.1"), pod(namespace, labels, "10.0.0.2")]
     rules = rules_for("n", Objects(pods, namespaces, [policy]))
@@ -50,7 +51,7 @@ def test_no_label_lets_a_stranger_in(role, labels, access):
         ("team", {}, {}, CLIENT),
         ("team", ours("router"), {}, PORTS),
         ("monitoring", PROMETHEUS, {}, {8002, 8404}),
-        ("monitoring", PROMETHEUS, {"is_openai": True}, {8000, 8002, 8404}),
+        ("monitoring", PROMETHEUS, {"protocol": OPENAI}, {8000, 8002, 8404}),
         ("system", {ROLE_LABEL: "operator"}, {}, {8002, 8404, 8443}),
         ("system", {ROLE_LABEL: "agent"}, {}, {8002, 8404, 8443}),
         ("shop", {}, {"access": {"from": [SHOP]}}, CLIENT),

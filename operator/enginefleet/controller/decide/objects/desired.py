@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from enginefleet.api.model_status import History
-from enginefleet.api.names import MODEL_UID_LABEL, ROLE_LABEL
+from enginefleet.api.names import MODEL_UID_LABEL
 from enginefleet.api.spec.pod import PodSettings
 from enginefleet.controller.decide.common.namespace_limits import pvc_size
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.making_room.handover import PodPlan
+from enginefleet.controller.decide.rollout.making_room.plan import PodPlan
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.traffic.access import wanted_policy
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
@@ -21,7 +21,7 @@ from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.service import service
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
-from enginefleet.kube.kinds import CLAIM, DEPLOYMENT, SERVICE, VOLUME
+from enginefleet.kube.kinds import CLAIM, DEPLOYMENT, VOLUME
 
 _NUDGE_SECONDS, _NUDGE_SECONDS_IN_HANDOVER = 30, 2
 
@@ -55,16 +55,24 @@ def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, cont
 def for_traffic(
     history: History, traffic: TrafficPlan, workload: Workload, snapshot: ModelSnapshot
 ) -> Iterator[Desired]:
-    """Services select by the model's UID too, or the draining pods of a deleted model would answer for this one."""
-    for desired in _services_and_router(history, traffic, workload, snapshot):
-        selector = desired.body["spec"]["selector"] if desired.kind == SERVICE else None
-        if selector and _all_have_the_uid(Role(selector[ROLE_LABEL]), snapshot):
-            selector[MODEL_UID_LABEL] = snapshot.model.metadata.uid
-        yield desired
+    """Yields the model's Service and its router."""
+    model, pod = snapshot.model, _proven_settings(history, workload)
+    role = Role.ROUTER if traffic.through_router else Role.SERVER
+    yield service(model, pod.pod_labels or {}, role, {**traffic.only_pods_with, **_uid_selector(role, snapshot)})
+    if not traffic.routing:
+        return
+    servers = _uid_selector(Role.SERVER, snapshot)
+    if traffic.routers:
+        yield from router.objects(model, traffic.routers, traffic.routing, pod, snapshot.settings, servers)
+    else:  # router pods that drain must still find the Triton pods
+        yield from router.services(model, traffic.routing, pod, servers)
 
 
-def _all_have_the_uid(role: Role, snapshot: ModelSnapshot) -> bool:
-    """The pods of an earlier template lack the label, and serve until they are replaced."""
+def _uid_selector(role: Role, snapshot: ModelSnapshot) -> dict[str, str]:
+    """Returns the selector that keeps a Service off the draining pods of a deleted model of the same name.
+
+    It is empty while pods of an earlier template, which lack the label, still serve.
+    """
     uid = snapshot.model.metadata.uid
     labels = [pod.metadata.labels for pod in snapshot.pods(role) if pod.is_live and pod.deployment]
     labels += [
@@ -72,20 +80,7 @@ def _all_have_the_uid(role: Role, snapshot: ModelSnapshot) -> bool:
         for found in snapshot.owned(DEPLOYMENT, role).values()
         if any(owner.uid == uid for owner in found.metadata.owner_references)
     ]
-    return all(MODEL_UID_LABEL in found for found in labels)
-
-
-def _services_and_router(
-    history: History, traffic: TrafficPlan, workload: Workload, snapshot: ModelSnapshot
-) -> Iterator[Desired]:
-    model, pod = snapshot.model, _proven_settings(history, workload)
-    yield service(
-        model, pod.pod_labels or {}, Role.ROUTER if traffic.through_router else Role.SERVER, traffic.only_pods_with
-    )
-    if traffic.routing and traffic.routers:
-        yield from router.objects(model, traffic.routers, traffic.routing, pod, snapshot.settings)
-    elif traffic.routing:  # router pods that drain must still find the Triton pods
-        yield from router.services(model, traffic.routing, pod)
+    return {MODEL_UID_LABEL: uid} if all(MODEL_UID_LABEL in found for found in labels) else {}
 
 
 def for_serving(history: History, moves: PodPlan, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:

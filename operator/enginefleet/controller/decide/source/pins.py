@@ -8,6 +8,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.revision import Revision
 from enginefleet.api.source.fetch import FetchResult, PinnedSamples, PinnedSource, PinOrigin, SourcePart
 from enginefleet.api.source.pinning import checksums_identify, checksums_match, model_origin, samples_origin
+from enginefleet.formats import FORMATS
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Pins:
         source, origin, uri = self.model, model_origin(model), model.spec.validation.samples_uri
         if source.origin and source.origin.uri != origin.uri:
             source = source.replace(version=None)  # it means nothing at another URI
-        if source.format == "onnx" and not source.includes_samples:
+        # A format with late files uses `model_digest` for the digest without those.
+        if not (FORMATS[source.format].late_files or source.includes_samples):
             source = source.replace(model_digest=source.digest if self.samples else None)
         samples = self.samples.replace(origin=samples_origin(model, uri)) if self.samples and uri else None
         return source.replace(request=model.source_request, origin=origin, samples=samples)

@@ -10,13 +10,14 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailedAttempt, FailureInfo
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.source.fetch import FetchProgress, FetchResult, PinnedSource, SourcePart
-from enginefleet.api.source.pinning import model_origin, unpinned_files
+from enginefleet.api.source.pinning import model_origin
 from enginefleet.controller.decide.source.pins import Pins, earlier_pins, recall_pins, with_origin
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import source_pod_name
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
 from enginefleet.diagnosis import Reason
+from enginefleet.formats import FORMATS
 from enginefleet.transfer.offer import MODEL_PATH, SAMPLES_PATH
 from enginefleet.transfer.server import base_url
 
@@ -85,7 +86,7 @@ def _refusal(model: InferenceModel, pinned: PinnedSource | None) -> FailureInfo 
     """Files that are already pinned for this very `sha256` stay in service, and the status only warns."""
     if not pinned or (pinned.origin and pinned.origin.checksums == model_origin(model).checksums):
         return None
-    message = unpinned_files(model.spec, pinned.own_digest)
+    message = FORMATS[model.spec.model_format.name].unpinned_files(model.spec, pinned.own_digest)
     return (
         FailureInfo(**dict(Problem.of(Reason.UNPINNED_FILES, message, Stage.FETCH, Scope.MODEL))) if message else None
     )

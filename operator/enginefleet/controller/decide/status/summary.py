@@ -7,44 +7,47 @@ from urllib.parse import quote
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
-from enginefleet.api.protocols import HTTP_PORT
+from enginefleet.api.phases import Phase, phase_of
+from enginefleet.api.protocols import HTTP_PORT, protocol_named
 from enginefleet.api.source.fetch import PinnedSource
-from enginefleet.api.source.pinning import UNPINNED_FILES, unpinned_files
-from enginefleet.controller.decide.common import waiting
 from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_status
-from enginefleet.controller.decide.status.decisions import Decisions, failures_in, wait_in
-from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, StateSummary, judge
+from enginefleet.controller.decide.status.decisions import Decisions
+from enginefleet.controller.decide.status.failures import current_failures
+from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, StateSummary, derive_state
+from enginefleet.controller.decide.status.wait import current_wait, time_wait
 from enginefleet.controller.decide.traffic.access import access_status
 from enginefleet.controller.manifests.common import selector
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
+from enginefleet.diagnosis import Reason
+from enginefleet.formats import FORMATS
 
 
-def summarise(situation: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
+def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     """Returns all current failures too, of which the status shows the first."""
-    model, workload, rollout = situation.snapshot.model, situation.workload, situation.rollout
-    failures = failures_in(situation)
-    wait = wait_in(situation, failures)
-    named, overdue = waiting.timed(wait, model.status, workload.context)
+    model, workload, rollout = decisions.snapshot.model, decisions.workload, decisions.rollout
+    failures = current_failures(decisions)
+    wait = current_wait(decisions, failures)
+    named, overdue = time_wait(wait, model.status, workload.context)
     if wait and overdue:
         failures.insert(0 if wait.reason in NEEDS_A_PERSON else len(failures), FailureInfo(**dict(overdue)))
-    verdict = judge(situation, failures, wait, bool(overdue))
+    summary = derive_state(decisions, failures, wait, bool(overdue))
 
     shown = rollout.target or rollout.deployed
     classes = _classes(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
     counted = [entry for entry in classes if entry.state != SKIPPED]
     history = rollout.history
-    is_established = history.failed_rollout or (verdict.ready and history.canary_percent is None)
+    is_established = history.failed_rollout or (summary.ready and phase_of(history) is not Phase.CANARY)
     serving = history.deployed if is_established else history.outgoing or history.last_good
     interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
-    warnings = _warnings(situation.snapshot, situation.source.current) + recent_crashes(workload.live, workload.context)
+    warnings = _warnings(decisions.snapshot, decisions.source.current) + recent_crashes(workload.live, workload.context)
     status = ModelStatus(
-        state=ModelState.SUSPENDED if model.spec.suspend else verdict.state,
+        state=ModelState.SUSPENDED if model.spec.suspend else summary.state,
         url=_url(model, interface),
-        access=access_status(situation.snapshot, situation.network_policy),
+        access=access_status(decisions.snapshot, decisions.network_policy),
         observed_generation=model.metadata.generation,
         replicas=len(workload.live),
         available_replicas=len(workload.available),
@@ -53,21 +56,21 @@ def summarise(situation: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         target_revision=rollout.target.release.revision.name if rollout.target else None,
         serving_revision=serving.revision.name if serving else None,
         canary=canary_status(history, workload),
-        conditions=_conditions(model, verdict, workload.context.now),
+        conditions=_conditions(model, summary, workload.context.now),
         last_failure_info=_stamped(failures, model.status.last_failure_info, workload.context.now),
         warnings=warnings or None,
         waiting=named,
-        fetch_progress=situation.source.progress,
-        placeholders=situation.placeholders.count,
-        operator_namespace=situation.snapshot.settings.namespace,
+        fetch_progress=decisions.source.progress,
+        placeholders=decisions.placeholders.count,
+        operator_namespace=decisions.snapshot.settings.namespace,
         gpu_classes=classes,
         interface=interface,
         interface_change=rollout.interface_change,
-        source=situation.source.pinned,
+        source=decisions.source.pinned,
         history=history.replace(
-            failed_fetch=situation.source.stalled,
-            earlier_sources=situation.source.earlier,
-            misplaced=situation.placeholders.misplaced,
+            failed_fetch=decisions.source.stalled,
+            earlier_sources=decisions.source.earlier,
+            misplaced=decisions.placeholders.misplaced,
         ),
     )
     return status, failures
@@ -75,9 +78,8 @@ def summarise(situation: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
 
 def _url(model: InferenceModel, interface: Interface | None) -> str:
     host = f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}"
-    if (interface or model.spec).protocol == "openai":
-        return f"{host}/v1"
-    return f"{host}/v2/models/{quote((interface and interface.entry) or model.name, safe='')}"
+    path = protocol_named((interface or model.spec).protocol).base_path
+    return host + path.format(model=quote((interface and interface.entry) or model.name, safe=""))
 
 
 def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[ClassStatus]:
@@ -95,19 +97,22 @@ def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[
 
 def _warnings(snapshot: ModelSnapshot, source: PinnedSource | None) -> list[Notice]:
     spec = snapshot.model.spec
+    model_format = FORMATS[spec.model_format.name]
     classes = [gpu_class for runtime, gpu_class in snapshot.fleet.pools if runtime in spec.runtimes]
     messages = {
         "UnknownPreferredClass": unknown_preferences(spec.accelerator_selector.preferred_classes, classes),
-        UNPINNED_FILES: unpinned_files(spec, source.model_digest or source.digest) if source else None,
+        Reason.UNPINNED_FILES.value: model_format.unpinned_files(spec, source.model_digest or source.digest)
+        if source
+        else None,
     }
     return [Notice(reason=reason, message=message) for reason, message in messages.items() if message]
 
 
-def _conditions(model: InferenceModel, verdict: StateSummary, now: datetime) -> list[Condition]:
+def _conditions(model: InferenceModel, summary: StateSummary, now: datetime) -> list[Condition]:
     """As Flux reads them: `Reconciling` and `Stalled` are present only while true, and never together."""
-    truths = {"Ready": verdict.ready}
-    if not verdict.ready:
-        truths["Stalled" if verdict.stalled else "Reconciling"] = True
+    truths = {"Ready": summary.ready}
+    if not summary.ready:
+        truths["Stalled" if summary.stalled else "Reconciling"] = True
     conditions = []
     for kind, truth in truths.items():
         before = model.status.condition(kind)
@@ -116,8 +121,8 @@ def _conditions(model: InferenceModel, verdict: StateSummary, now: datetime) -> 
             Condition(
                 type=kind,
                 status="True" if truth else "False",
-                reason=verdict.reason,
-                message=verdict.message,
+                reason=summary.reason,
+                message=summary.message,
                 observed_generation=model.metadata.generation,
                 last_transition_time=before.last_transition_time if before and unchanged else now,
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, PROTOCOL_LABEL
-from enginefleet.api.protocols import PORTS
+from enginefleet.api.protocols import PORTS, protocol_named
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.access import NAMESPACE_NAME_LABEL, AccessStatus
 from enginefleet.controller.manifests.common import Desired
@@ -20,9 +20,10 @@ _OPERATORS = {"In": "in", "NotIn": "notin"}
 def wanted_policy(snapshot: ModelSnapshot, labels: Mapping[str, str]) -> Desired | None:
     if not snapshot.settings.access.network_policies:
         return None
-    pods = snapshot.pods(Role.SERVER)
-    is_openai = snapshot.model.spec.speaks_openai or any(PROTOCOL_LABEL in pod.metadata.labels for pod in pods)
-    return network_policy(snapshot.model, labels, snapshot.settings, has_metrics_on_http=is_openai)
+    # During a rollout, the pods may speak another protocol than the spec.
+    names = [pod.metadata.labels.get(PROTOCOL_LABEL) for pod in snapshot.pods(Role.SERVER)]
+    protocols = {protocol_named(name) for name in (snapshot.model.spec.protocol, *names)}
+    return network_policy(snapshot.model, labels, snapshot.settings, protocols)
 
 
 def is_models_policy(key: ObjectKey, found: OwnedObject | Pod) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import ROLE_LABEL
-from enginefleet.api.problem import Problem
+from enginefleet.api.problem import Problem, RefusedWrite
 from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.lookups import CountersAt
 from enginefleet.controller.manifests import router
@@ -17,8 +17,7 @@ from enginefleet.kube.kinds import DEPLOYMENT, SERVICE
 
 
 def is_about_routers(refusal: Problem, model: InferenceModel) -> bool:
-    """A refused write names its object."""
-    return router.name(model) in refusal.message or router.service_name(model) in refusal.message
+    return isinstance(refusal, RefusedWrite) and router.is_router_object(model, refusal.object_name)
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,28 @@
 """The routes that a model's routers should have, and how each router gets them."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
-from enginefleet.api.interface import Interface, Signature
-from enginefleet.api.model_status import History
+from enginefleet.api.interface import Interface
+from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, MODEL_UID_LABEL, RELEASE_LABEL
+from enginefleet.api.phases import Phase, phase_of
+from enginefleet.api.protocols import TRITON, protocol_named
 from enginefleet.api.revision import Revision
-from enginefleet.api.spec.llm import DEFAULT_BATCH
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.class_status import class_statuses
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.traffic.sequences import sequences_of
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
-from enginefleet.controller.manifests.routing import DEFAULT_REQUEST_LIMIT, SEQUENCE_POD, Endpoint, Route, Routing
+from enginefleet.controller.manifests.routing import SEQUENCE_POD, Endpoint, Route, Routing
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.raw import parse_unix_time
+from enginefleet.formats import FORMATS
 
 _WRITTEN_ANNOTATION = f"{GROUP}/routes-written"
 _DELIVERY = timedelta(seconds=3)
-_FEWEST_AT_ONCE, _WORK_SECONDS = 4, 2
+_MIN_REQUEST_LIMIT = 4
 
 
 def routing_of(
@@ -41,22 +42,26 @@ def routing_of(
     )
     # The status still knows the interface while no agent reports it.
     sequences = sequences_of([model.status.interface, *(found.interface for found in placements.values())])
-    revisions = [
-        release.revision for release in (history.deployed, history.roll and history.last_good_before) if release
-    ]
+    revisions = [release.revision for release in (history.deployed, _last_good_in_rollout(history)) if release]
+    protocols = [protocol_named(revision.protocol) for revision in revisions]
+    formats = [FORMATS[revision.format] for revision in revisions]
     return Routing(
         routes=tuple(_routes(history, placements, model.status.interface)),
         endpoints=tuple(endpoints),
         may_sleep=bool(model.spec.sleep_after_seconds),
         sequences=sequences,
-        is_openai=any(revision.protocol == "openai" for revision in revisions),
-        is_llm=any(revision.checkpoint for revision in revisions),
-        is_repository=any(revision.members for revision in revisions),
+        protocol=next((protocol for protocol in protocols if protocol is not TRITON), TRITON),
+        has_many_streams=any(each.has_many_streams for each in formats),
+        has_several_models=any(each.has_several_models for each in formats),
     )
 
 
+def _last_good_in_rollout(history: History) -> Release | None:
+    return history.last_good_before if phase_of(history).is_rolling_out else None
+
+
 def _routes(history: History, placements: Mapping[str, Placement], known: Interface | None) -> Iterator[Route]:
-    shares = [(history.last_good_before if history.roll else None, None), (history.deployed, history.canary_percent)]
+    shares = [(_last_good_in_rollout(history), None), (history.deployed, history.canary_percent)]
     for release, percent in shares:
         for part in placements[release.id].parts if release else ():
             classes = (entry for entry in class_statuses(part, ()) if entry.copies.available)
@@ -66,23 +71,13 @@ def _routes(history: History, placements: Mapping[str, Placement], known: Interf
                 for name, speed in speeds.items()
             }
             yield Route(part.release.id, speeds, percent, limits)
-    if history.canary_percent is None:  # beside a canary, only the releases that are named get requests
+    if phase_of(history) is not Phase.CANARY:  # beside a canary, only the releases that are named get requests
         yield from (Route(release, {}, 0) for release in history.withdrawn)
 
 
 def requests_at_once(revision: Revision, interface: Interface | None, speed: float | None) -> int:
-    """Enough to keep a pod busy: for each instance a full batch at work and one waiting, or two seconds of work."""
-    if revision.checkpoint:
-        return max(2 * (revision.engine.llm.max_batch_size or DEFAULT_BATCH), _FEWEST_AT_ONCE)
-    models: Sequence[Signature] = interface.models or [interface] if interface else []
-    batches = sum(max(model.max_batch_size, 1) if not model.joining or model.joining.enabled else 1 for model in models)
-    # A repository's speed is that of one of its models.
-    by_speed = (
-        min(math.ceil(speed * _WORK_SECONDS), DEFAULT_REQUEST_LIMIT)
-        if speed and not revision.members
-        else DEFAULT_REQUEST_LIMIT
-    )
-    return max(2 * batches * revision.most_instances, by_speed, _FEWEST_AT_ONCE)
+    """Returns how many requests a router sends one pod at once."""
+    return max(FORMATS[revision.format].request_limit(revision, interface, speed), _MIN_REQUEST_LIMIT)
 
 
 def route_annotations(routing: Routing, routers: Routers) -> Iterator[tuple[Pod, Mapping[str, str | None]]]:

@@ -14,7 +14,7 @@ local CHECKS = "check inter 1s fall 2 rise 1 agent-check agent-inter 1s agent-po
 -- the earlier ones, which are idle, HAProxy would close each new connection after its first call.
 local GRPC = (" proto h2 pool-low-conn 32 pool-conn-name date(0,ms),div(%d)"):format(os.getenv("DRAIN_SECONDS") * 50)
 -- A pod is given as much work as it does in this time, or its group's limit if that is more.
-local WORK_SECONDS = 2
+local WORK_SECONDS = tonumber(os.getenv("WORK_SECONDS"))
 -- Longer than all of a request's tries to connect.
 local RETIRED_SECONDS = 15
 

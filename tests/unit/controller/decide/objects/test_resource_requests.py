@@ -1,6 +1,5 @@
 import pytest
 
-from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.controller.decide.objects.resource_requests import estimate
 from enginefleet.controller.views.demands import Demands
 from enginefleet.kube import kinds
@@ -39,7 +38,7 @@ def test_the_estimate_grows_with_the_model():
     revision = World().plan.placements[0].release.revision
     assert estimate(revision, 3 << 30) == amounts({"cpu": "200m", "memory": "4Gi"})
     sharded = revision.engine.replace(llm=revision.engine.llm.replace(tensor_parallelism=2))
-    llm = revision.replace(checkpoint=Checkpoint.model_construct(), engine=sharded)
+    llm = revision.replace(format="tensorrt-llm", engine=sharded)
     assert estimate(llm, 16 << 30) == amounts({"cpu": "2", "memory": "16Gi"})
 
 

@@ -324,7 +324,12 @@ def test_files_that_were_pinned_with_their_samples_serve_from_the_nodes(cluster)
 def test_stored_pins_hold_through_edits_that_ask_for_no_other_files(stored):
     model = InferenceModel.model_validate_json(stored.read_text())
     digest = model.status.source.digest
-    edits = [{}, {"digest": digest}, {"sha256": digest}, {"protocol": "openai" if model.spec.is_llm else "triton"}]
+    edits = [
+        {},
+        {"digest": digest},
+        {"sha256": digest},
+        {"protocol": "openai" if model.spec.model_format.name == "tensorrt-llm" else "triton"},
+    ]
     for edit in edits:
         assert recall_pins(model.replace(spec=model.spec.replace(**edit))).model.digest == digest
     assert recall_pins(model.replace(spec=model.spec.replace(storage_uri=OTHER_URI))).model is None

@@ -168,7 +168,7 @@ def test_routers_fit_the_quota_and_leave_room_for_a_rollout(hard, routers):
 
 
 def test_a_model_too_large_for_the_router_serves_without(monkeypatch):
-    monkeypatch.setattr("enginefleet.controller.decide.traffic.plan.MOST_ROUTED_PODS", 2)
+    monkeypatch.setattr("enginefleet.controller.decide.traffic.plan.MAX_ROUTED_PODS", 2)
     cluster = Cluster(alike(3)).serve(replicas=2)
     assert cluster.serve(replicas=3).service_leads_to() == "server"
     assert len(cluster.behind_service()) == 3
