@@ -917,17 +917,10 @@ spec:
                     selector:
                       description: The GPU classes that it is for.
                       properties:
-                        classes:
-                          description: Names of GPU classes, such as `t4-sm75`.
-                          items:
-                            pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
-                            type: string
-                            maxLength: 4096
-                          maxItems: 32
-                          type: array
                         products:
-                          description: Whole words of the product as the class's name has it, such as `A100` or
-                            `RTX 4090`.
+                          description: Whole words of the product name, such as `A100` or `RTX 4090`, as in `acceleratorSelector.products`.
+                            They are looked for in the name of the GPU class, which has no brand, so `GeForce` alone
+                            matches nothing.
                           items:
                             maxLength: 64
                             minLength: 1
@@ -938,12 +931,20 @@ spec:
                           maxLength: 4
                           pattern: ^[0-9]{1,2}\.[0-9]$
                           type: string
-                          description: The oldest GPU that matches, such as `"8.0"`.
+                          description: The lowest compute capability that matches, such as `"8.0"`.
                         maxComputeCapability:
                           maxLength: 4
                           pattern: ^[0-9]{1,2}\.[0-9]$
                           type: string
-                          description: The newest GPU that matches.
+                          description: The highest compute capability that matches.
+                        classes:
+                          description: Names of GPU classes, such as `t4-sm75`.
+                          items:
+                            pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                            type: string
+                            maxLength: 4096
+                          maxItems: 32
+                          type: array
                       type: object
                       x-kubernetes-validations:
                       - fieldPath: .minComputeCapability
@@ -1027,33 +1028,34 @@ spec:
                 type: array
               acceleratorSelector:
                 properties:
-                  minComputeCapability:
-                    maxLength: 4
-                    pattern: ^[0-9]{1,2}\.[0-9]$
-                    type: string
-                    description: The oldest GPU to use, such as `"8.0"`.
-                  maxComputeCapability:
-                    maxLength: 4
-                    pattern: ^[0-9]{1,2}\.[0-9]$
-                    type: string
-                    description: The newest GPU to use.
                   products:
-                    description: Whole words of the product names to use, such as `A100` or `RTX 4090`. By default,
-                      any.
+                    description: The products to use, each as whole words of its name, such as `A100` or `RTX 4090`.
+                      Case is ignored, and so are `NVIDIA`, `GeForce` and `Tesla` beside a model number. By default,
+                      any product is used.
                     items:
                       type: string
                       maxLength: 4096
                     maxItems: 32
                     type: array
+                  minComputeCapability:
+                    maxLength: 4
+                    pattern: ^[0-9]{1,2}\.[0-9]$
+                    type: string
+                    description: The lowest compute capability that matches, such as `"8.0"`.
+                  maxComputeCapability:
+                    maxLength: 4
+                    pattern: ^[0-9]{1,2}\.[0-9]$
+                    type: string
+                    description: The highest compute capability that matches.
                   resourceName:
                     maxLength: 253
                     pattern: ^[a-z0-9.-]+/[A-Za-z0-9._+-]+$
                     type: string
-                    description: The extended resource that a pod asks for, such as `nvidia.com/mig-1g.5gb`. By
-                      default, the chart's `serving.gpuResource`.
+                    description: The extended resource that a pod requests, such as `nvidia.com/mig-1g.5gb`. The
+                      default is the chart's `serving.gpuResource`.
                   preferredClasses:
-                    description: GPU classes to fill first, best first, named as `kubectl get gpunodes -o wide`
-                      shows them.
+                    description: The GPU classes to fill first, in order of preference. `kubectl get gpunodes -o
+                      wide` shows their names.
                     items:
                       pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
                       type: string
@@ -2933,29 +2935,30 @@ spec:
                           gpus:
                             description: The GPUs that may serve it.
                             properties:
-                              minComputeCapability:
-                                maxLength: 4
-                                pattern: ^[0-9]{1,2}\.[0-9]$
-                                type: string
-                                description: The oldest GPU to use, such as `"8.0"`.
-                              maxComputeCapability:
-                                maxLength: 4
-                                pattern: ^[0-9]{1,2}\.[0-9]$
-                                type: string
-                                description: The newest GPU to use.
                               products:
-                                description: Whole words of the product names to use, such as `A100` or `RTX 4090`.
-                                  By default, any.
+                                description: The products to use, each as whole words of its name, such as `A100`
+                                  or `RTX 4090`. Case is ignored, and so are `NVIDIA`, `GeForce` and `Tesla` beside
+                                  a model number. By default, any product is used.
                                 items:
                                   type: string
                                 maxItems: 32
                                 type: array
+                              minComputeCapability:
+                                maxLength: 4
+                                pattern: ^[0-9]{1,2}\.[0-9]$
+                                type: string
+                                description: The lowest compute capability that matches, such as `"8.0"`.
+                              maxComputeCapability:
+                                maxLength: 4
+                                pattern: ^[0-9]{1,2}\.[0-9]$
+                                type: string
+                                description: The highest compute capability that matches.
                               resourceName:
                                 maxLength: 253
                                 pattern: ^[a-z0-9.-]+/[A-Za-z0-9._+-]+$
                                 type: string
-                                description: The extended resource that a pod asks for, such as `nvidia.com/mig-1g.5gb`.
-                                  By default, the chart's `serving.gpuResource`.
+                                description: The extended resource that a pod requests, such as `nvidia.com/mig-1g.5gb`.
+                                  The default is the chart's `serving.gpuResource`.
                             type: object
                           after:
                             description: 'For a fallback: the runtimes that come first. It is only for GPUs that
@@ -2970,16 +2973,10 @@ spec:
                                 selector:
                                   description: The GPU classes that it is for.
                                   properties:
-                                    classes:
-                                      description: Names of GPU classes, such as `t4-sm75`.
-                                      items:
-                                        pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
-                                        type: string
-                                      maxItems: 32
-                                      type: array
                                     products:
-                                      description: Whole words of the product as the class's name has it, such as
-                                        `A100` or `RTX 4090`.
+                                      description: Whole words of the product name, such as `A100` or `RTX 4090`,
+                                        as in `acceleratorSelector.products`. They are looked for in the name of
+                                        the GPU class, which has no brand, so `GeForce` alone matches nothing.
                                       items:
                                         maxLength: 64
                                         minLength: 1
@@ -2990,12 +2987,19 @@ spec:
                                       maxLength: 4
                                       pattern: ^[0-9]{1,2}\.[0-9]$
                                       type: string
-                                      description: The oldest GPU that matches, such as `"8.0"`.
+                                      description: The lowest compute capability that matches, such as `"8.0"`.
                                     maxComputeCapability:
                                       maxLength: 4
                                       pattern: ^[0-9]{1,2}\.[0-9]$
                                       type: string
-                                      description: The newest GPU that matches.
+                                      description: The highest compute capability that matches.
+                                    classes:
+                                      description: Names of GPU classes, such as `t4-sm75`.
+                                      items:
+                                        pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                                        type: string
+                                      maxItems: 32
+                                      type: array
                                   type: object
                                 precision:
                                   enum:
@@ -4079,29 +4083,30 @@ spec:
                           gpus:
                             description: The GPUs that may serve it.
                             properties:
-                              minComputeCapability:
-                                maxLength: 4
-                                pattern: ^[0-9]{1,2}\.[0-9]$
-                                type: string
-                                description: The oldest GPU to use, such as `"8.0"`.
-                              maxComputeCapability:
-                                maxLength: 4
-                                pattern: ^[0-9]{1,2}\.[0-9]$
-                                type: string
-                                description: The newest GPU to use.
                               products:
-                                description: Whole words of the product names to use, such as `A100` or `RTX 4090`.
-                                  By default, any.
+                                description: The products to use, each as whole words of its name, such as `A100`
+                                  or `RTX 4090`. Case is ignored, and so are `NVIDIA`, `GeForce` and `Tesla` beside
+                                  a model number. By default, any product is used.
                                 items:
                                   type: string
                                 maxItems: 32
                                 type: array
+                              minComputeCapability:
+                                maxLength: 4
+                                pattern: ^[0-9]{1,2}\.[0-9]$
+                                type: string
+                                description: The lowest compute capability that matches, such as `"8.0"`.
+                              maxComputeCapability:
+                                maxLength: 4
+                                pattern: ^[0-9]{1,2}\.[0-9]$
+                                type: string
+                                description: The highest compute capability that matches.
                               resourceName:
                                 maxLength: 253
                                 pattern: ^[a-z0-9.-]+/[A-Za-z0-9._+-]+$
                                 type: string
-                                description: The extended resource that a pod asks for, such as `nvidia.com/mig-1g.5gb`.
-                                  By default, the chart's `serving.gpuResource`.
+                                description: The extended resource that a pod requests, such as `nvidia.com/mig-1g.5gb`.
+                                  The default is the chart's `serving.gpuResource`.
                             type: object
                           after:
                             description: 'For a fallback: the runtimes that come first. It is only for GPUs that
@@ -4116,16 +4121,10 @@ spec:
                                 selector:
                                   description: The GPU classes that it is for.
                                   properties:
-                                    classes:
-                                      description: Names of GPU classes, such as `t4-sm75`.
-                                      items:
-                                        pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
-                                        type: string
-                                      maxItems: 32
-                                      type: array
                                     products:
-                                      description: Whole words of the product as the class's name has it, such as
-                                        `A100` or `RTX 4090`.
+                                      description: Whole words of the product name, such as `A100` or `RTX 4090`,
+                                        as in `acceleratorSelector.products`. They are looked for in the name of
+                                        the GPU class, which has no brand, so `GeForce` alone matches nothing.
                                       items:
                                         maxLength: 64
                                         minLength: 1
@@ -4136,12 +4135,19 @@ spec:
                                       maxLength: 4
                                       pattern: ^[0-9]{1,2}\.[0-9]$
                                       type: string
-                                      description: The oldest GPU that matches, such as `"8.0"`.
+                                      description: The lowest compute capability that matches, such as `"8.0"`.
                                     maxComputeCapability:
                                       maxLength: 4
                                       pattern: ^[0-9]{1,2}\.[0-9]$
                                       type: string
-                                      description: The newest GPU that matches.
+                                      description: The highest compute capability that matches.
+                                    classes:
+                                      description: Names of GPU classes, such as `t4-sm75`.
+                                      items:
+                                        pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                                        type: string
+                                      maxItems: 32
+                                      type: array
                                   type: object
                                 precision:
                                   enum:
@@ -5152,29 +5158,30 @@ spec:
                           gpus:
                             description: The GPUs that may serve it.
                             properties:
-                              minComputeCapability:
-                                maxLength: 4
-                                pattern: ^[0-9]{1,2}\.[0-9]$
-                                type: string
-                                description: The oldest GPU to use, such as `"8.0"`.
-                              maxComputeCapability:
-                                maxLength: 4
-                                pattern: ^[0-9]{1,2}\.[0-9]$
-                                type: string
-                                description: The newest GPU to use.
                               products:
-                                description: Whole words of the product names to use, such as `A100` or `RTX 4090`.
-                                  By default, any.
+                                description: The products to use, each as whole words of its name, such as `A100`
+                                  or `RTX 4090`. Case is ignored, and so are `NVIDIA`, `GeForce` and `Tesla` beside
+                                  a model number. By default, any product is used.
                                 items:
                                   type: string
                                 maxItems: 32
                                 type: array
+                              minComputeCapability:
+                                maxLength: 4
+                                pattern: ^[0-9]{1,2}\.[0-9]$
+                                type: string
+                                description: The lowest compute capability that matches, such as `"8.0"`.
+                              maxComputeCapability:
+                                maxLength: 4
+                                pattern: ^[0-9]{1,2}\.[0-9]$
+                                type: string
+                                description: The highest compute capability that matches.
                               resourceName:
                                 maxLength: 253
                                 pattern: ^[a-z0-9.-]+/[A-Za-z0-9._+-]+$
                                 type: string
-                                description: The extended resource that a pod asks for, such as `nvidia.com/mig-1g.5gb`.
-                                  By default, the chart's `serving.gpuResource`.
+                                description: The extended resource that a pod requests, such as `nvidia.com/mig-1g.5gb`.
+                                  The default is the chart's `serving.gpuResource`.
                             type: object
                           after:
                             description: 'For a fallback: the runtimes that come first. It is only for GPUs that
@@ -5189,16 +5196,10 @@ spec:
                                 selector:
                                   description: The GPU classes that it is for.
                                   properties:
-                                    classes:
-                                      description: Names of GPU classes, such as `t4-sm75`.
-                                      items:
-                                        pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
-                                        type: string
-                                      maxItems: 32
-                                      type: array
                                     products:
-                                      description: Whole words of the product as the class's name has it, such as
-                                        `A100` or `RTX 4090`.
+                                      description: Whole words of the product name, such as `A100` or `RTX 4090`,
+                                        as in `acceleratorSelector.products`. They are looked for in the name of
+                                        the GPU class, which has no brand, so `GeForce` alone matches nothing.
                                       items:
                                         maxLength: 64
                                         minLength: 1
@@ -5209,12 +5210,19 @@ spec:
                                       maxLength: 4
                                       pattern: ^[0-9]{1,2}\.[0-9]$
                                       type: string
-                                      description: The oldest GPU that matches, such as `"8.0"`.
+                                      description: The lowest compute capability that matches, such as `"8.0"`.
                                     maxComputeCapability:
                                       maxLength: 4
                                       pattern: ^[0-9]{1,2}\.[0-9]$
                                       type: string
-                                      description: The newest GPU that matches.
+                                      description: The highest compute capability that matches.
+                                    classes:
+                                      description: Names of GPU classes, such as `t4-sm75`.
+                                      items:
+                                        pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                                        type: string
+                                      maxItems: 32
+                                      type: array
                                   type: object
                                 precision:
                                   enum:

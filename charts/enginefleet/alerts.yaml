@@ -37,7 +37,7 @@ rules:
   - alert: FailedEngineServing
     by: [namespace, model, gpu_class, reason]
     expr: enginefleet_model_failure{reason="ServingFailedEngine"}
-    summary: Pods serve an engine from before an upgrade, whose rebuild fails the accuracy gate.
+    summary: Pods serve an engine from before an upgrade, whose rebuild fails the accuracy check.
     description: >-
       Clients of {{ $labels.namespace }}/{{ $labels.model }} may be getting wrong answers
       {{- with $labels.gpu_class }} on {{ . }}{{ end }}.

@@ -153,7 +153,9 @@ def create(kubeconfig):
 
 
 def test_the_generated_files_are_current():
-    stale = [path for path, content in generated_files().items() if (REPOSITORY / path).read_text() != content]
+    stale = [
+        path for path, content in generated_files(REPOSITORY).items() if (REPOSITORY / path).read_text() != content
+    ]
     assert not stale, "run `make generate`"
 
 

@@ -1,7 +1,7 @@
-"""A bound for every number and length of a spec that has no tighter one of its own.
+"""The default bounds, for every integer and length of a spec that has no bound of its own.
 
-They are in the CRD and not in the types, which must still read whatever an earlier CRD let in. The API server
-likewise lets a stored value stay for as long as it is not changed.
+They are in the CRD and not in the types, which must still read whatever an earlier CRD let in. The API server likewise
+lets a stored value stay for as long as it is not changed.
 """
 
 import re
@@ -9,22 +9,31 @@ from collections.abc import Iterator
 
 from enginefleet.api.schema import Json
 
-# A real number has none: the API server would compare a whole one with the bound as 64-bit integers.
+# Floating-point numbers get none: the API server would compare a whole one with the bound as 64-bit integers.
 _BY_TYPE: dict[str, Json] = {
     "integer": {"minimum": -(2**31), "maximum": 2**31 - 1},
     "string": {"maxLength": 4096},
     "array": {"maxItems": 5000},
     "map": {"maxProperties": 1000},
 }
-_FREE_TEXT, _LONGEST_FREE_TEXT = ("value", "podAnnotations"), 256 << 10
+_FREE_TEXT, _MAX_FREE_TEXT = ("value", "podAnnotations"), 256 << 10
 _QUANTITY = r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$"
 
 
+def describe_default_bounds() -> str:
+    return (
+        f"32-bit integers,\nstrings of {_BY_TYPE['string']['maxLength']} characters ({_MAX_FREE_TEXT >> 10} KiB for the"
+        f" value of a variable, a toleration or a pod annotation),\nlists of {_BY_TYPE['array']['maxItems']} items and"
+        f" maps of {_BY_TYPE['map']['maxProperties']} entries"
+    )
+
+
 def bounded(node: Json, name: str = "") -> Json:
+    """Returns the schema with the default bounds added. `name` is that of the field which it describes."""
     if node.get("x-kubernetes-int-or-string"):
         return node | {"maxLength": 64, "pattern": _QUANTITY}
     kind = "map" if "additionalProperties" in node else "" if "enum" in node else node["type"]
-    bounds = {"maxLength": _LONGEST_FREE_TEXT} if kind == "string" and name in _FREE_TEXT else _BY_TYPE.get(kind, {})
+    bounds = {"maxLength": _MAX_FREE_TEXT} if kind == "string" and name in _FREE_TEXT else _BY_TYPE.get(kind, {})
     node = node | {key: bound for key, bound in bounds.items() if key not in node}
     if "properties" in node:
         node["properties"] = {field: bounded(child, field) for field, child in node["properties"].items()}
@@ -32,7 +41,7 @@ def bounded(node: Json, name: str = "") -> Json:
 
 
 def out_of_bounds(value: object, node: Json, path: str) -> Iterator[tuple[str, str]]:
-    """Each field that the API server would refuse for a bound, and why. `value` must have the right types."""
+    """Yields each field that the API server would refuse for a bound, and why. `value` must have the right types."""
     if isinstance(value, int | float) and not node.get("minimum", value) <= value <= node.get("maximum", value):
         yield path, f"must be from {node['minimum']} to {node['maximum']}"
     elif isinstance(value, str) and node.get("pattern") == _QUANTITY and not re.fullmatch(_QUANTITY, value):

@@ -1,4 +1,4 @@
-"""CustomResourceDefinitions, generated from the pydantic models."""
+"""Builds the CustomResourceDefinitions from the pydantic models."""
 
 from typing import Any
 
@@ -67,16 +67,17 @@ def _fields(node: object, path: str = "") -> set[str]:
     return own.union(*(_fields(child, f"{path}/{name}") for name, child in node.items()))
 
 
-def openapi_schema(kind: type[Resource]) -> Json:
+def openapi_schema(kind: type[Resource], *, with_default_bounds: bool = True) -> Json:
+    """Returns the structural schema of a kind. `bounds.py` says what the default bounds are."""
     source = kind.model_json_schema()
     fields = source["properties"]
-    # Defaults in the user's spec show in `kubectl explain`. Elsewhere they would only be stored and compared.
+    # Defaults in the user's spec show in `kubectl explain`. Elsewhere, they would only be stored and compared.
     spec = _structural(fields["spec"], source["$defs"], enforce=kind is InferenceModel)
     properties = {
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
         "metadata": {"type": "object"},
-        "spec": bounded(spec) if kind is InferenceModel else spec,
+        "spec": bounded(spec) if kind is InferenceModel and with_default_bounds else spec,
         "status": _structural(fields["status"], source["$defs"], enforce=False),
     }
     required = {"required": ["spec"]} if "spec" in source["required"] else {}
@@ -84,7 +85,7 @@ def openapi_schema(kind: type[Resource]) -> Json:
 
 
 def _structural(node: Json, known: Json, *, enforce: bool) -> Json:
-    """JSON Schema as the API server takes it: no references, no nullable unions, no constants."""
+    """Converts JSON Schema to the form that the API server takes: no references, nullable unions or constants."""
     node = dict(node)
     if "anyOf" in node:
         (choice,) = (choice for choice in node.pop("anyOf") if choice != {"type": "null"})
