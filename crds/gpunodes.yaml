@@ -53,8 +53,9 @@ spec:
           spec:
             properties:
               revisions:
-                description: Revisions that this node should hold.
+                description: The revisions that this node should hold.
                 items:
+                  description: Tells a node to hold one revision.
                   properties:
                     namespace:
                       description: The model's namespace.
@@ -63,14 +64,14 @@ spec:
                       description: The model's name.
                       type: string
                     token:
-                      description: The model's transfer token, which opens its files to peers.
+                      description: The model's transfer token, which a peer must show to download the model's files.
                       type: string
                     logTokenHash:
                       description: The SHA-256 of the model's `status.logToken`.
                       type: string
                     owner:
-                      description: Marks the model's files in the cache, and outlasts its tokens. Without it, the
-                        assignment opens nothing.
+                      description: The ID that marks the model's files in the cache. It outlasts the tokens. An
+                        assignment without it gives peers no access.
                       type: string
                     revision:
                       properties:
@@ -88,11 +89,12 @@ spec:
                             tensorrtVersion:
                               pattern: ^[0-9]+(\.[0-9]+){3}$
                               type: string
-                              description: Left out only where TensorRT-LLM runs without TensorRT.
+                              description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                                runs without TensorRT.
                             tensorrtLlmVersion:
                               type: string
-                              description: Set for a runtime that serves the format `tensorrt-llm`, and then no
-                                other.
+                              description: The TensorRT-LLM version in that image. A runtime that has one serves
+                                only the format `tensorrt-llm`.
                             plugins:
                               description: TensorRT plugin libraries that builds and pods load.
                               items:
@@ -112,18 +114,18 @@ spec:
                           required:
                           - tritonImage
                           type: object
-                          description: That runtime, as the chart defined it.
+                          description: The chart's definition of that runtime.
                         sourceDigest:
                           description: The digest of the model's files.
                           type: string
                         modelDigest:
                           type: string
-                          description: 'Set where the source has validation samples or a chat template, which shape
-                            no engine: its digest without.'
+                          description: The digest of the model's files without validation samples or a chat template,
+                            which affect no engine. It is absent if there are neither.
                         samplesDigest:
                           type: string
-                          description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
-                            among the source's files.
+                          description: The SHA-256 of the file at `validation.samplesUri`. It is absent where that
+                            file is among the source's files.
                         format:
                           description: The spec's `modelFormat.name`.
                           type: string
@@ -134,20 +136,20 @@ spec:
                           - openai
                           type: string
                         conversion:
-                          description: The version of the steps before the compiler, and of the gate, in the release
-                            that named the revision.
+                          description: The converter version when the revision was named. It covers the steps before
+                            the compiler, and the accuracy check.
                           type: integer
                         rebuild:
                           description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                           type: string
                         checkpoint:
-                          description: A language model's configuration.
+                          description: The configuration of a language model.
                           properties:
                             modelType:
-                              description: '`model_type` in its config.json, such as `llama`.'
+                              description: The `model_type` in its config.json, such as `llama`.
                               type: string
                             dtype:
-                              description: The type of its weights.
+                              description: The data type of its weights.
                               enum:
                               - float16
                               - bfloat16
@@ -157,22 +159,23 @@ spec:
                               description: The most tokens that it can attend to.
                               type: integer
                             layers:
-                              description: Its decoder layers.
+                              description: The number of decoder layers.
                               type: integer
                             heads:
-                              description: Attention heads in each layer.
+                              description: The number of attention heads in each layer.
                               type: integer
                             kvHeads:
-                              description: Key and value heads in each layer, or in most of those with a KV cache.
+                              description: The number of key and value heads in each layer, or in most of those
+                                with a KV cache.
                               type: integer
                             headSize:
                               description: The width of one head.
                               type: integer
                             parameters:
-                              description: The number of its weights.
+                              description: The number of parameters.
                               type: integer
                             visualTokens:
-                              description: For each image. 0 for a text model.
+                              description: The number of tokens that each image takes. It is 0 for a text model.
                               type: integer
                             imageSize:
                               description: The height and width, in pixels, that the vision encoder takes.
@@ -182,52 +185,56 @@ spec:
                               description: The first of its `architectures`, such as `LlamaForCausalLM`.
                             hasOwnCode:
                               type: boolean
-                              description: Whether an `auto_map` offers code of its own, which is never fetched.
+                              description: Whether its `auto_map` names custom code, which is never fetched.
                             quantization:
                               type: string
-                              description: Such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ.
+                              description: The quantization, such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers
+                                differ.
                             weightBytes:
                               type: integer
-                              description: The size of quantised weights.
+                              description: The size of the weights, if they are quantized.
                             attentionWindow:
                               type: integer
                               description: The most tokens that each layer attends to, where that is fewer than
                                 the context.
                             notForEngines:
                               type: string
-                              description: A setting that an engine would lose.
+                              description: A setting of the checkpoint that a TensorRT engine would lose, if it
+                                has one.
                             needsNewerRuntime:
                               type: string
-                              description: A setting that TensorRT-LLM reads only from 1.3.
+                              description: A setting of the checkpoint that TensorRT-LLM reads only from 1.3, if
+                                it has one.
                             kvCache:
                               items:
-                                description: Layers whose KV caches are alike.
+                                description: A group of layers whose KV caches have the same shape.
                                 properties:
                                   layers:
-                                    description: How many there are.
+                                    description: The number of layers in the group.
                                     type: integer
                                   kvHeads:
-                                    description: Key and value heads in each.
+                                    description: The number of key and value heads in each layer.
                                     type: integer
                                   headSize:
                                     description: The width of one head.
                                     type: integer
                                   window:
                                     type: integer
-                                    description: The most tokens that each keeps, if it has a sliding window.
+                                    description: The most tokens that each layer keeps, if it has a sliding window.
                                 required:
                                 - kvHeads
                                 - headSize
                                 type: object
                               type: array
-                              description: Set unless every layer keeps every token in the same shape.
+                              description: The KV cache by group of layers. It is absent if every layer keeps every
+                                token in the same shape.
                             kvCacheBits:
                               type: integer
-                              description: For each value of a quantised KV cache.
+                              description: The bits for each value of the KV cache, if it is quantized.
                             recurrentState:
                               type: integer
-                              description: The values that Mamba and linear-attention layers keep for each request,
-                                in place of a KV cache.
+                              description: The number of values that Mamba and linear-attention layers keep for
+                                each request, in place of a KV cache.
                           required:
                           - modelType
                           - dtype
@@ -242,26 +249,27 @@ spec:
                           items:
                             properties:
                               name:
-                                description: Its directory, and the name that clients call.
+                                description: The model's directory, which is also the name that clients call.
                                 type: string
                               backend:
-                                description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                description: The backend in the source repository, such as `python`, `ensemble`
+                                  or `onnxruntime`.
                                 type: string
                               graphs:
                                 additionalProperties:
                                   type: string
                                 type: object
-                                description: 'For an ONNX model, by served version: a hash of the graph and of what
-                                  its config.pbtxt says of its shapes.'
+                                description: For each served version of an ONNX model, a hash of its graph and of
+                                  the shapes in its config.pbtxt.
                               instances:
                                 type: integer
-                                description: For an ONNX model, its instance count if that is above 1.
+                                description: The instance count of an ONNX model, if it is above 1.
                             required:
                             - name
                             - backend
                             type: object
                           type: array
-                          description: A repository's models.
+                          description: The models of a Triton repository.
                         models:
                           additionalProperties:
                             properties:
@@ -270,14 +278,14 @@ spec:
                                 - tensorrt
                                 - onnxruntime
                                 type: string
-                                description: '`onnxruntime` serves the ONNX file as it is, and builds no engine
-                                  for it.'
+                                description: With `onnxruntime`, the ONNX file is served unchanged, and no engine
+                                  is built for it.
                               precision:
                                 enum:
                                 - fp32
                                 - fp16
                                 type: string
-                                description: In place of `build.precision`.
+                                description: Overrides `build.precision`.
                               keepFp32:
                                 items:
                                   maxLength: 256
@@ -285,7 +293,7 @@ spec:
                                   type: string
                                 maxItems: 64
                                 type: array
-                                description: In place of `build.keepFp32`.
+                                description: Overrides `build.keepFp32`.
                               profiles:
                                 items:
                                   additionalProperties:
@@ -324,33 +332,34 @@ spec:
                                   type: object
                                 maxItems: 16
                                 type: array
-                                description: In place of `build.profiles`.
+                                description: Overrides `build.profiles`.
                               maxBatchSize:
                                 maximum: 65536
                                 minimum: 1
                                 type: integer
-                                description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                                description: Overrides `max_batch_size` in the model's config.pbtxt, and `build.maxBatchSize`.
                               workspaceMiB:
                                 minimum: 1
                                 type: integer
-                                description: In place of `build.workspaceMiB`.
+                                description: Overrides `build.workspaceMiB`.
                               optimizationLevel:
                                 maximum: 5
                                 minimum: 0
                                 type: integer
-                                description: In place of `build.optimizationLevel`.
+                                description: Overrides `build.optimizationLevel`.
                               validation:
                                 properties:
                                   maxRelativeError:
                                     exclusiveMinimum: true
                                     type: number
-                                    description: The largest relative L2 error of any output against ONNX Runtime,
-                                      beyond a quantized graph's own rounding. The limits for single values, slices
-                                      and decisions grow with it. The default depends on the precision.
+                                    description: The largest relative L2 error that any output may have against
+                                      ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
+                                      values, slices and decisions grow with it. The default depends on the precision.
                                     minimum: 0
                                   samples:
-                                    description: Inputs by name, used in place of seeded ones, and repeated or cut
-                                      to each profile's shapes.
+                                    description: Sample requests, each of which maps an input's name to a tensor.
+                                      They replace the generated inputs, and are repeated or cut to fit each profile's
+                                      shapes.
                                     items:
                                       additionalProperties:
                                         properties:
@@ -380,24 +389,25 @@ spec:
                                   samplesUri:
                                     maxLength: 4096
                                     type: string
-                                    description: An `.npz` file of real inputs by name, fetched like the model and
-                                      with its credentials.
+                                    description: The URI of an `.npz` file of real inputs, by name. It is fetched
+                                      like the model, with the same credentials. Not for a repository.
                                   compareOutputs:
-                                    description: Set to false only for a graph with plugins, which ONNX Runtime
-                                      cannot run. NaN and Inf still fail.
+                                    description: Whether outputs are compared with ONNX Runtime's. Turn it off only
+                                      for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf still
+                                      fail the check.
                                     type: boolean
                                   prompts:
                                     items:
                                       properties:
                                         prompt:
-                                          description: 'With `protocol: openai` and a chat template, a user''s message.
-                                            Otherwise, text to continue.'
+                                          description: 'The text to continue. With `protocol: openai` and a chat
+                                            template, it is sent as a user''s message.'
                                           maxLength: 4096
                                           minLength: 1
                                           type: string
                                         contains:
-                                          description: What the first 64 tokens of the greedy answer must contain,
-                                            in any case of letters.
+                                          description: Text that the first 64 tokens of the greedy answer must contain.
+                                            Case is ignored.
                                           maxLength: 256
                                           minLength: 1
                                           type: string
@@ -407,10 +417,10 @@ spec:
                                       type: object
                                     maxItems: 16
                                     type: array
-                                    description: 'For a language model: prompts with a known answer. The fields
-                                      above are for ONNX.'
+                                    description: For a language model, prompts with a known answer. The other fields
+                                      of `validation` are for ONNX graphs.
                                 type: object
-                                description: In place of the spec's `validation`.
+                                description: Overrides the spec's `validation`.
                             type: object
                           maxProperties: 16
                           type: object
@@ -423,12 +433,12 @@ spec:
                               - fp32
                               - fp16
                               type: string
-                              description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                keeps the graph''s types. Both forbid TF32. By default the graph is built as it
-                                is.'
+                              description: '`fp16` converts the graph, and keeps the types of its inputs and outputs.
+                                `fp32` keeps all of the graph''s types. Both turn TF32 off. By default, the graph
+                                is built as it is.'
                             keepFp32:
-                              description: 'With `fp16`, more nodes to leave in FP32: operator types, or node names
-                                in which `*` and `?` are wildcards.'
+                              description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
+                                type, or a node name in which `*` and `?` are wildcards.
                               items:
                                 maxLength: 256
                                 minLength: 1
@@ -436,8 +446,9 @@ spec:
                               maxItems: 64
                               type: array
                             profiles:
-                              description: Optimization profiles. Each maps an input's name, or `"*"` for every
-                                other dynamic input, to its shapes. What is left out is derived from the graph.
+                              description: TensorRT optimization profiles. Each maps an input's name, or `"*"` for
+                                every other dynamic input, to its range of shapes. What is left out is derived from
+                                the graph.
                               items:
                                 additionalProperties:
                                   properties:
@@ -479,16 +490,17 @@ spec:
                               maximum: 65536
                               minimum: 1
                               type: integer
-                              description: The largest batch. A derived profile otherwise takes 8.
+                              description: The largest batch. Without it, a derived profile uses 8.
                             workspaceMiB:
                               minimum: 1
                               type: integer
-                              description: GPU scratch memory that the engine may use. By default, TensorRT's choice.
+                              description: The GPU scratch memory that the engine may use. By default, TensorRT
+                                chooses.
                             optimizationLevel:
                               maximum: 5
                               minimum: 0
                               type: integer
-                              description: TensorRT's builder optimization level. Higher levels build for longer.
+                              description: TensorRT's builder optimization level. Higher levels take longer to build.
                             llm:
                               properties:
                                 backend:
@@ -497,74 +509,78 @@ spec:
                                   - pytorch
                                   type: string
                                   description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
-                                    itself. By default, engines where the runtime can build them for this checkpoint.'
+                                    itself. The default is `tensorrt` where the runtime can build engines for this
+                                    checkpoint.'
                                 maxBatchSize:
                                   maximum: 65536
                                   minimum: 1
                                   type: integer
-                                  description: Requests that generate at once. 8 by default.
+                                  description: The number of requests that generate at once. The default is 8.
                                 maxInputLen:
                                   maximum: 16777216
                                   minimum: 1
                                   type: integer
-                                  description: The longest prompt in tokens, visual tokens included. By default,
-                                    maxSeqLen less room for an answer.
+                                  description: The longest prompt in tokens, visual tokens included. The default
+                                    is `maxSeqLen` less room for an answer.
                                 maxSeqLen:
                                   maximum: 16777216
                                   minimum: 2
                                   type: integer
-                                  description: The longest prompt and answer together. By default, the checkpoint's
-                                    context length, up to 8192.
+                                  description: The longest prompt and answer together, in tokens. The default is
+                                    the checkpoint's context length, up to 8192.
                                 maxNumTokens:
                                   maximum: 16777216
                                   minimum: 1
                                   type: integer
-                                  description: Tokens that one step may process, over the whole batch. By default
-                                    8192, or the longest prompt.
+                                  description: The number of tokens that one step may process, over the whole batch.
+                                    The default is 8192, or the longest prompt if that is more.
                                 maxImagesPerRequest:
                                   maximum: 64
                                   minimum: 1
                                   type: integer
-                                  description: For a vision-language model. 1 by default.
+                                  description: The number of images that a request to a vision-language model may
+                                    have. The default is 1.
                                 dtype:
                                   enum:
                                   - float16
                                   - bfloat16
                                   - float32
                                   type: string
-                                  description: By default the checkpoint's, but `float16` in place of `float32`
-                                    and for a vision-language model.
+                                  description: The data type to compute in. The default is the checkpoint's, but
+                                    `float16` in place of `float32` and for a vision-language model.
                                 tensorParallelism:
-                                  description: GPUs of one class, on one node, that share the model in each pod.
+                                  description: The number of GPUs over which each pod splits the model. They must
+                                    be of one class, on one node.
                                   maximum: 16
                                   minimum: 1
                                   type: integer
                               type: object
-                              description: The limits of a `tensorrt-llm` model. The six fields above are for `onnx`.
+                              description: The options of a `tensorrt-llm` model, which takes these in place of
+                                `precision`, `keepFp32`, `profiles`, `maxBatchSize`, `workspaceMiB` and `optimizationLevel`.
                           type: object
                         triton:
                           properties:
                             dynamicBatching:
                               properties:
                                 enabled:
-                                  description: Whether Triton joins requests into batches, where the model has a
-                                    batch axis.
+                                  description: Whether Triton combines requests into batches, where the model has
+                                    a batch axis.
                                   type: boolean
                                 maxQueueDelayMicroseconds:
-                                  description: How long a request may wait for others.
+                                  description: How long a request may wait for others to fill its batch.
                                   minimum: 0
                                   type: integer
                                 preferredBatchSizes:
-                                  description: Batch sizes that Triton tries to form.
+                                  description: The batch sizes that Triton tries to form.
                                   items:
                                     minimum: 1
                                     type: integer
                                   maxItems: 16
                                   type: array
                               type: object
-                              description: Triton's dynamic batcher.
+                              description: The settings of Triton's dynamic batcher.
                             instanceCount:
-                              description: Copies of the model that run side by side on a pod's GPU.
+                              description: The number of model instances that run side by side on a pod's GPU.
                               maximum: 64
                               minimum: 1
                               type: integer
@@ -582,13 +598,13 @@ spec:
                             maxRelativeError:
                               exclusiveMinimum: true
                               type: number
-                              description: The largest relative L2 error of any output against ONNX Runtime, beyond
-                                a quantized graph's own rounding. The limits for single values, slices and decisions
-                                grow with it. The default depends on the precision.
+                              description: The largest relative L2 error that any output may have against ONNX Runtime,
+                                beyond a quantized graph's own rounding. The limits for single values, slices and
+                                decisions grow with it. The default depends on the precision.
                               minimum: 0
                             samples:
-                              description: Inputs by name, used in place of seeded ones, and repeated or cut to
-                                each profile's shapes.
+                              description: Sample requests, each of which maps an input's name to a tensor. They
+                                replace the generated inputs, and are repeated or cut to fit each profile's shapes.
                               items:
                                 additionalProperties:
                                   properties:
@@ -618,24 +634,25 @@ spec:
                             samplesUri:
                               maxLength: 4096
                               type: string
-                              description: An `.npz` file of real inputs by name, fetched like the model and with
-                                its credentials.
+                              description: The URI of an `.npz` file of real inputs, by name. It is fetched like
+                                the model, with the same credentials. Not for a repository.
                             compareOutputs:
-                              description: Set to false only for a graph with plugins, which ONNX Runtime cannot
-                                run. NaN and Inf still fail.
+                              description: Whether outputs are compared with ONNX Runtime's. Turn it off only for
+                                a graph with plugins, which ONNX Runtime cannot run. NaN and Inf still fail the
+                                check.
                               type: boolean
                             prompts:
                               items:
                                 properties:
                                   prompt:
-                                    description: 'With `protocol: openai` and a chat template, a user''s message.
-                                      Otherwise, text to continue.'
+                                    description: 'The text to continue. With `protocol: openai` and a chat template,
+                                      it is sent as a user''s message.'
                                     maxLength: 4096
                                     minLength: 1
                                     type: string
                                   contains:
-                                    description: What the first 64 tokens of the greedy answer must contain, in
-                                      any case of letters.
+                                    description: Text that the first 64 tokens of the greedy answer must contain.
+                                      Case is ignored.
                                     maxLength: 256
                                     minLength: 1
                                     type: string
@@ -645,8 +662,8 @@ spec:
                                 type: object
                               maxItems: 16
                               type: array
-                              description: 'For a language model: prompts with a known answer. The fields above
-                                are for ONNX.'
+                              description: For a language model, prompts with a known answer. The other fields of
+                                `validation` are for ONNX graphs.
                           type: object
                           description: The spec's `validation`.
                         gpus:
@@ -678,8 +695,8 @@ spec:
                                 The default is the chart's `serving.gpuResource`.
                           type: object
                         after:
-                          description: 'For a fallback: the runtimes that come first. It is only for GPUs that none
-                            of them can serve.'
+                          description: For a fallback runtime, the runtimes that come before it. The revision is
+                            only for GPUs that none of them can serve.
                           items:
                             type: string
                           type: array
@@ -688,7 +705,8 @@ spec:
                           items:
                             properties:
                               selector:
-                                description: The GPU classes that it is for.
+                                description: The GPU classes that this entry applies to. A class must meet every
+                                  field that is set.
                                 properties:
                                   products:
                                     description: Whole words of the product name, such as `A100` or `RTX 4090`,
@@ -723,7 +741,7 @@ spec:
                                 - fp32
                                 - fp16
                                 type: string
-                                description: In place of `build.precision`.
+                                description: Overrides `build.precision`.
                               profiles:
                                 items:
                                   additionalProperties:
@@ -763,13 +781,13 @@ spec:
                                 maxItems: 16
                                 minItems: 1
                                 type: array
-                                description: In place of `build.profiles`. Each of the model's own profiles must
-                                  lie within one of these, since a client cannot choose its pod.
+                                description: Overrides `build.profiles`. Each of the model's own profiles must lie
+                                  within one of these, since a client cannot choose its pod.
                               instanceCount:
                                 maximum: 64
                                 minimum: 1
                                 type: integer
-                                description: In place of `triton.instanceCount`.
+                                description: Overrides `triton.instanceCount`.
                             required:
                             - selector
                             type: object
@@ -780,10 +798,11 @@ spec:
                       - runtime
                       - sourceDigest
                       type: object
-                      description: What to build and verify.
+                      description: The revision to build and verify.
                     engines:
                       description: One order for each of the node's GPU classes that the revision may use.
                       items:
+                        description: Tells a node how to get the engine for one GPU class.
                         properties:
                           gpuClass:
                             description: The GPU class that needs the engine.
@@ -793,18 +812,18 @@ spec:
                               for them.
                             type: boolean
                           peers:
-                            description: Other nodes that have it.
+                            description: The nodes to copy the engine from.
                             items:
                               description: A place to download a source or an engine from.
                               properties:
                                 url:
-                                  description: The agent or source pod that has the files.
+                                  description: The URL of the files, at an agent or a source pod.
                                   type: string
                                 certificate:
                                   description: The SHA-256 of the server's certificate.
                                   type: string
                                 token:
-                                  description: Opens the model's files there.
+                                  description: The token that the server asks for.
                                   type: string
                                 digest:
                                   description: The digest that the files must have.
@@ -826,13 +845,13 @@ spec:
                         description: A place to download a source or an engine from.
                         properties:
                           url:
-                            description: The agent or source pod that has the files.
+                            description: The URL of the files, at an agent or a source pod.
                             type: string
                           certificate:
                             description: The SHA-256 of the server's certificate.
                             type: string
                           token:
-                            description: Opens the model's files there.
+                            description: The token that the server asks for.
                             type: string
                           digest:
                             description: The digest that the files must have.
@@ -854,22 +873,25 @@ spec:
                       description: The model's `build.shareGpu`.
                       type: boolean
                     shareEngine:
-                      description: False where each node compiles its own.
+                      description: 'Whether the engine is shared with other nodes. It is false with `build.scope:
+                        Node`.'
                       type: boolean
                     urgent:
-                      description: Whether pods wait for this revision.
+                      description: Whether pods are waiting for this revision.
                       type: boolean
                     verboseLog:
-                      description: The spec's `build.verboseLog`.
+                      description: The model's `build.verboseLog`.
                       type: boolean
                     steadySpeed:
-                      description: Whether a router weights by the speed, so that timing it is worth some seconds.
+                      description: Whether the engine is timed for some seconds, because a router weights pods by
+                        their speed.
                       type: boolean
                     retry:
-                      description: A new value forgets earlier failures.
+                      description: A hash of the model's `enginefleet.dev/retry` annotation. A new value clears
+                        earlier failures.
                       type: string
                     recheck:
-                      description: A new value has the plans on disk hashed again.
+                      description: A new value makes the agent verify the checksums of the plans on disk again.
                       type: string
                   required:
                   - namespace
@@ -880,16 +902,18 @@ spec:
                   type: object
                 type: array
               retain:
-                description: 'Revisions to keep on disk though not assigned: a pod mounts them, or a rollback may
-                  need them.'
+                description: Revisions to keep on disk although they are not assigned, since a pod mounts them or
+                  a rollback may need them.
                 items:
                   type: string
                 type: array
               protocolVersion:
-                description: The operator's. An agent with another leaves the node and its last report as they are.
+                description: The operator's protocol version. An agent with another version leaves the node and
+                  its last report as they are.
                 type: integer
             type: object
-            description: Absent until the operator has spoken, so that a new GpuNode never empties the cache.
+            description: What the node should hold. It is absent until the operator writes it, so a new GpuNode
+              never empties the cache.
           status:
             properties:
               runtimes:
@@ -903,10 +927,12 @@ spec:
                         tensorrtVersion:
                           pattern: ^[0-9]+(\.[0-9]+){3}$
                           type: string
-                          description: Left out only where TensorRT-LLM runs without TensorRT.
+                          description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                            runs without TensorRT.
                         tensorrtLlmVersion:
                           type: string
-                          description: Set for a runtime that serves the format `tensorrt-llm`, and then no other.
+                          description: The TensorRT-LLM version in that image. A runtime that has one serves only
+                            the format `tensorrt-llm`.
                         plugins:
                           description: TensorRT plugin libraries that builds and pods load.
                           items:
@@ -929,7 +955,7 @@ spec:
                       description: The runtime that this agent was started for.
                     tensorrtVersion:
                       type: string
-                      description: The version found in the builder image.
+                      description: The TensorRT version that was found in the builder image.
                     driverVersion:
                       type: string
                       description: The version of the node's NVIDIA driver.
@@ -938,16 +964,16 @@ spec:
                       description: The directory on the node that holds this runtime's engines.
                     url:
                       type: string
-                      description: Where peers download from.
+                      description: The URL from which peers download.
                     certificate:
                       type: string
                       description: The SHA-256 of the certificate at `url`.
                     problems:
-                      description: What is wrong with the node, rather than with one usable GPU.
+                      description: What is wrong with the node itself, rather than with one of its GPUs.
                       items:
                         properties:
                           reason:
-                            description: One word for the cause. docs/reference/reasons.md lists them.
+                            description: The cause, in one word. docs/reference/reasons.md lists the reasons.
                             type: string
                           message:
                             description: What happened.
@@ -956,7 +982,7 @@ spec:
                             description: What to do about it.
                             type: string
                           evidence:
-                            description: The log lines that prove it.
+                            description: The log lines that show the cause.
                             items:
                               type: string
                             type: array
@@ -980,7 +1006,7 @@ spec:
                             - GPU
                             type: string
                           transient:
-                            description: Whether it is retried without anyone's help.
+                            description: Whether it is retried automatically.
                             type: boolean
                         required:
                         - reason
@@ -993,41 +1019,41 @@ spec:
                         description: A whole GPU, or one MIG instance.
                         properties:
                           uuid:
-                            description: The driver's ID for it.
+                            description: The driver's ID for the GPU.
                             type: string
                           product:
-                            description: Its product name, such as `NVIDIA L4`.
+                            description: The product name, such as `NVIDIA L4`.
                             type: string
                           sm:
-                            description: Its compute capability without the dot, such as 89.
+                            description: The compute capability without the dot, such as 89.
                             type: integer
                           gpuClass:
-                            description: Its GPU class, such as `l4-sm89`. GPUs of one class run the same engine.
+                            description: The GPU class, such as `l4-sm89`. GPUs of one class run the same engine.
                             type: string
                           memoryMib:
-                            description: Its memory, in MiB.
+                            description: The GPU's memory, in MiB.
                             type: integer
                           migProfile:
                             type: string
-                            description: For a MIG instance, its profile, such as `1g.5gb`.
+                            description: The profile of a MIG instance, such as `1g.5gb`.
                           vgpu:
                             description: Whether it is a hypervisor's virtual GPU.
                             type: boolean
                           memoryPools:
                             type: boolean
-                            description: Whether it offers CUDA memory pools. Absent where unknown.
+                            description: Whether it supports CUDA memory pools. It is absent if that is unknown.
                           exclusive:
-                            description: Whether it takes one process at a time, with no MPS server that the agent
-                              could join. No build shares it.
+                            description: Whether it takes one process at a time, and has no MPS server that the
+                              agent could use. No build shares such a GPU with a pod.
                             type: boolean
                           unifiedMemory:
-                            description: Whether it has no memory of its own, as a GB10. `memoryMiB` is then the
-                              node's.
+                            description: Whether it has no memory of its own, like a GB10. `memoryMiB` is then the
+                              node's memory.
                             type: boolean
                           problem:
                             properties:
                               reason:
-                                description: One word for the cause. docs/reference/reasons.md lists them.
+                                description: The cause, in one word. docs/reference/reasons.md lists the reasons.
                                 type: string
                               message:
                                 description: What happened.
@@ -1036,7 +1062,7 @@ spec:
                                 description: What to do about it.
                                 type: string
                               evidence:
-                                description: The log lines that prove it.
+                                description: The log lines that show the cause.
                                 items:
                                   type: string
                                 type: array
@@ -1060,7 +1086,7 @@ spec:
                                 - GPU
                                 type: string
                               transient:
-                                description: Whether it is retried without anyone's help.
+                                description: Whether it is retried automatically.
                                 type: boolean
                             required:
                             - reason
@@ -1070,7 +1096,7 @@ spec:
                           limitation:
                             properties:
                               reason:
-                                description: One word for the cause. docs/reference/reasons.md lists them.
+                                description: The cause, in one word. docs/reference/reasons.md lists the reasons.
                                 type: string
                               message:
                                 description: What happened.
@@ -1079,7 +1105,7 @@ spec:
                                 description: What to do about it.
                                 type: string
                               evidence:
-                                description: The log lines that prove it.
+                                description: The log lines that show the cause.
                                 items:
                                   type: string
                                 type: array
@@ -1103,7 +1129,7 @@ spec:
                                 - GPU
                                 type: string
                               transient:
-                                description: Whether it is retried without anyone's help.
+                                description: Whether it is retried automatically.
                                 type: boolean
                             required:
                             - reason
@@ -1130,39 +1156,40 @@ spec:
                             description: The reference that the engine's answers were compared with.
                           realSamples:
                             type: boolean
-                            description: Whether the inputs were the user's own, and not seeded ones.
+                            description: Whether the inputs were the user's own samples, rather than generated ones.
                           notChecked:
                             maxLength: 400
                             type: string
                             description: What verification left out, and why.
                           latencyMilliseconds:
                             type: number
-                            description: The median time of a request at the first profile's usual shape, through
-                              Triton on loopback. For a language model, of one short prompt and an answer of up
-                              to 128 tokens.
+                            description: The median time of a request at the first profile's `opt` shape, through
+                              Triton on loopback. For a language model, it is the time of one short prompt with
+                              an answer of up to 128 tokens.
                           throughputPerSecond:
                             type: number
-                            description: Batch items a second in the same run, from one client. For a language model,
-                              requests a second at full batch.
+                            description: The batch items answered each second in the same run, with one client.
+                              For a language model, it is the requests each second at full batch.
                           greedyAnswer:
                             maxLength: 60
                             type: string
-                            description: For a language model, how it goes on counting.
+                            description: For a language model, its greedy answer to a prompt that starts counting.
                           answerHashes:
                             maxLength: 128
                             type: string
-                            description: For a language model, two hex digits for its answer to each of a fixed
-                              set of prompts. GPUs are compared by them.
+                            description: For a language model, two hexadecimal digits for its answer to each of
+                              a fixed set of prompts. They show whether GPUs agree.
                           speed:
                             properties:
                               requestsPerSecond:
-                                description: What one pod answers at the first profile's usual shape, by Triton's
-                                  own clock. For a language model, at full batch.
+                                description: The requests that one pod answers each second, by Triton's own clock.
+                                  It is measured at the first profile's `opt` shape, or for a language model at
+                                  full batch.
                                 type: number
                               basis:
-                                description: '`Steady`: timed for seconds on a GPU that no pod had. `Brief`: timed
-                                  there for up to half a second. `BusyGpu`: timed beside a pod, so perhaps too low.
-                                  A better figure replaces a worse one.'
+                                description: How it was timed. `Steady` is for seconds on a GPU that no pod had,
+                                  and `Brief` for up to half a second there. `BusyGpu` is beside a pod, so the figure
+                                  may be too low. A more reliable figure replaces a less reliable one.
                                 enum:
                                 - Steady
                                 - Brief
@@ -1172,11 +1199,11 @@ spec:
                             - requestsPerSecond
                             - basis
                             type: object
-                            description: The figure by which the router weights the class.
+                            description: The speed by which the router weights pods of this GPU class.
                           memoryMiB:
                             type: integer
-                            description: The GPU memory that Triton held after the largest shapes. Builds beside
-                              a pod leave it that much.
+                            description: The GPU memory that Triton held after the largest shapes. A build beside
+                              a pod leaves it that much.
                           revision:
                             description: The revision's name.
                             type: string
@@ -1192,7 +1219,7 @@ spec:
                             - Ready
                             - Failed
                             type: string
-                            description: How far the node has got. Only `Ready` lets pods start.
+                            description: The engine's state on this node. Pods can start only once it is `Ready`.
                           since:
                             format: date-time
                             type: string
@@ -1200,7 +1227,7 @@ spec:
                               for it.
                           progress:
                             type: integer
-                            description: Percent of the build, while it runs.
+                            description: The percentage of the build that is done, while it runs.
                           reason:
                             type: string
                             description: What a waiting engine waits for.
@@ -1210,7 +1237,7 @@ spec:
                           problem:
                             properties:
                               reason:
-                                description: One word for the cause. docs/reference/reasons.md lists them.
+                                description: The cause, in one word. docs/reference/reasons.md lists the reasons.
                                 type: string
                               message:
                                 description: What happened.
@@ -1219,7 +1246,7 @@ spec:
                                 description: What to do about it.
                                 type: string
                               evidence:
-                                description: The log lines that prove it.
+                                description: The log lines that show the cause.
                                 items:
                                   type: string
                                 type: array
@@ -1243,7 +1270,7 @@ spec:
                                 - GPU
                                 type: string
                               transient:
-                                description: Whether it is retried without anyone's help.
+                                description: Whether it is retried automatically.
                                 type: boolean
                             required:
                             - reason
@@ -1251,15 +1278,15 @@ spec:
                             type: object
                             description: The last failure. It stays while the next attempt runs.
                           attempts:
-                            description: Failed attempts so far.
+                            description: The number of failed attempts so far.
                             type: integer
                           retry:
-                            description: A hash of the assignment's `retry` and of the GPUs when it failed. A change
-                              forgets the failure.
+                            description: A hash of the assignment's `retry` and of the node's GPUs at the failure.
+                              The failure is cleared when either changes.
                             type: string
                           origin:
                             type: string
-                            description: '`Compiled`, `Peer`, `Store` or `Cache`.'
+                            description: 'Where the engine came from: `Compiled`, `Peer`, `Store` or `Cache`.'
                           digest:
                             type: string
                             description: The digest of the engine's files, which a peer checks its copy against.
@@ -1274,26 +1301,26 @@ spec:
                       type: array
                     interfaces:
                       additionalProperties:
-                        description: What clients send and get.
+                        description: What clients send to a revision, and what they get back.
                         properties:
                           inputs:
                             description: The tensors of a request.
                             items:
                               properties:
                                 name:
-                                  description: The name that requests and answers use.
+                                  description: The name that requests and responses use.
                                   type: string
                                 datatype:
-                                  description: As Triton's protocol spells it, such as `FP32`.
+                                  description: The data type, as Triton's protocol spells it, such as `FP32`.
                                   type: string
                                 shape:
-                                  description: -1 marks a dynamic dimension.
+                                  description: The shape, in which -1 marks a dynamic dimension.
                                   items:
                                     type: integer
                                   type: array
                                 optional:
                                   type: boolean
-                                  description: True for an input that a request may leave out.
+                                  description: Whether a request may leave this input out.
                               required:
                               - name
                               - datatype
@@ -1301,23 +1328,23 @@ spec:
                               type: object
                             type: array
                           outputs:
-                            description: The tensors of an answer.
+                            description: The tensors of a response.
                             items:
                               properties:
                                 name:
-                                  description: The name that requests and answers use.
+                                  description: The name that requests and responses use.
                                   type: string
                                 datatype:
-                                  description: As Triton's protocol spells it, such as `FP32`.
+                                  description: The data type, as Triton's protocol spells it, such as `FP32`.
                                   type: string
                                 shape:
-                                  description: -1 marks a dynamic dimension.
+                                  description: The shape, in which -1 marks a dynamic dimension.
                                   items:
                                     type: integer
                                   type: array
                                 optional:
                                   type: boolean
-                                  description: True for an input that a request may leave out.
+                                  description: Whether a request may leave this input out.
                               required:
                               - name
                               - datatype
@@ -1325,10 +1352,11 @@ spec:
                               type: object
                             type: array
                           maxBatchSize:
-                            description: 0 where Triton does not batch.
+                            description: Triton's `max_batch_size`, which is 0 for a model without a batch axis.
                             type: integer
                           acceptedShapes:
-                            description: A request must fit one of these, batch axis included.
+                            description: The ranges of shapes, batch axis included, of which a request must fit
+                              one.
                             items:
                               additionalProperties:
                                 properties:
@@ -1373,16 +1401,16 @@ spec:
                           joining:
                             properties:
                               enabled:
-                                description: Whether Triton joins requests into batches.
+                                description: Whether Triton combines requests into batches.
                                 type: boolean
                               reason:
                                 maxLength: 400
                                 type: string
-                                description: Why it does not.
+                                description: Why dynamic batching is off.
                             required:
                             - enabled
                             type: object
-                            description: Whether requests are joined, and why not.
+                            description: Whether dynamic batching is on, and if not, why.
                           comparisons:
                             additionalProperties:
                               maxLength: 400
@@ -1395,35 +1423,36 @@ spec:
                             - triton
                             - openai
                             type: string
-                            description: '`openai` where clients speak that API, and so send no tensors.'
+                            description: It is `openai` if clients use that API, and so send no tensors.
                           chat:
                             type: boolean
-                            description: 'With `openai`: whether the checkpoint has a chat template, without which
-                              only `/v1/completions` answers.'
+                            description: With `openai`, whether the checkpoint has a chat template. Without one,
+                              only `/v1/completions` answers.
                           entry:
                             type: string
                             description: For a repository, the model that `url` and the fields above describe.
                           models:
                             items:
+                              description: The interface of one model of a repository.
                               properties:
                                 inputs:
                                   description: The tensors of a request.
                                   items:
                                     properties:
                                       name:
-                                        description: The name that requests and answers use.
+                                        description: The name that requests and responses use.
                                         type: string
                                       datatype:
-                                        description: As Triton's protocol spells it, such as `FP32`.
+                                        description: The data type, as Triton's protocol spells it, such as `FP32`.
                                         type: string
                                       shape:
-                                        description: -1 marks a dynamic dimension.
+                                        description: The shape, in which -1 marks a dynamic dimension.
                                         items:
                                           type: integer
                                         type: array
                                       optional:
                                         type: boolean
-                                        description: True for an input that a request may leave out.
+                                        description: Whether a request may leave this input out.
                                     required:
                                     - name
                                     - datatype
@@ -1431,23 +1460,23 @@ spec:
                                     type: object
                                   type: array
                                 outputs:
-                                  description: The tensors of an answer.
+                                  description: The tensors of a response.
                                   items:
                                     properties:
                                       name:
-                                        description: The name that requests and answers use.
+                                        description: The name that requests and responses use.
                                         type: string
                                       datatype:
-                                        description: As Triton's protocol spells it, such as `FP32`.
+                                        description: The data type, as Triton's protocol spells it, such as `FP32`.
                                         type: string
                                       shape:
-                                        description: -1 marks a dynamic dimension.
+                                        description: The shape, in which -1 marks a dynamic dimension.
                                         items:
                                           type: integer
                                         type: array
                                       optional:
                                         type: boolean
-                                        description: True for an input that a request may leave out.
+                                        description: Whether a request may leave this input out.
                                     required:
                                     - name
                                     - datatype
@@ -1455,10 +1484,12 @@ spec:
                                     type: object
                                   type: array
                                 maxBatchSize:
-                                  description: 0 where Triton does not batch.
+                                  description: Triton's `max_batch_size`, which is 0 for a model without a batch
+                                    axis.
                                   type: integer
                                 acceptedShapes:
-                                  description: A request must fit one of these, batch axis included.
+                                  description: The ranges of shapes, batch axis included, of which a request must
+                                    fit one.
                                   items:
                                     additionalProperties:
                                       properties:
@@ -1503,16 +1534,16 @@ spec:
                                 joining:
                                   properties:
                                     enabled:
-                                      description: Whether Triton joins requests into batches.
+                                      description: Whether Triton combines requests into batches.
                                       type: boolean
                                     reason:
                                       maxLength: 400
                                       type: string
-                                      description: Why it does not.
+                                      description: Why dynamic batching is off.
                                   required:
                                   - enabled
                                   type: object
-                                  description: Whether requests are joined, and why not.
+                                  description: Whether dynamic batching is on, and if not, why.
                                 comparisons:
                                   additionalProperties:
                                     maxLength: 400
@@ -1524,7 +1555,7 @@ spec:
                                   description: The name that clients call.
                                   type: string
                                 backend:
-                                  description: What serves it, such as `tensorrt`, `python` or `ensemble`.
+                                  description: The backend that serves it, such as `tensorrt`, `python` or `ensemble`.
                                   type: string
                                 versions:
                                   description: The versions that are served. The other fields describe the highest.
@@ -1538,11 +1569,11 @@ spec:
                                   description: The models that an ensemble calls.
                                 sequenceIdleSeconds:
                                   type: number
-                                  description: 'Set for a stateful model, which has `sequence_batching`: how long
-                                    Triton keeps a sequence that gets no request.'
+                                  description: How long Triton keeps a sequence that gets no request. Only a stateful
+                                    model, which has `sequence_batching`, has this.
                                 decoupled:
                                   type: boolean
-                                  description: True for a model with a decoupled transaction policy, which refuses
+                                  description: Whether the model has a decoupled transaction policy, and so refuses
                                     HTTP's `infer` and unary gRPC calls.
                               required:
                               - inputs
@@ -1552,15 +1583,15 @@ spec:
                               - versions
                               type: object
                             type: array
-                            description: Each model of a repository.
+                            description: For a repository, the interface of each of its models.
                         required:
                         - inputs
                         - outputs
                         type: object
-                      description: By revision, for each one on disk.
+                      description: The inputs and outputs of each revision on disk, by the revision's name.
                       type: object
                     sources:
-                      description: Keys of the sources on disk.
+                      description: The cache keys of the sources on disk.
                       items:
                         type: string
                       type: array
@@ -1571,7 +1602,7 @@ spec:
                           description: The extended resource, such as `nvidia.com/gpu`.
                           type: string
                         count:
-                          description: How many of it.
+                          description: How many units of the resource to reserve.
                           type: integer
                       required:
                       - resource
@@ -1581,15 +1612,16 @@ spec:
                       additionalProperties:
                         type: integer
                       type: object
-                      description: By resource name, the GPUs that no pod has, other than holders and placeholders.
-                        Absent where unknown.
+                      description: The number of GPUs that no pod has, apart from holder and placeholder pods, by
+                        resource name. It is absent if that is unknown.
                     podClasses:
                       additionalProperties:
                         type: string
                       description: On a node with several GPU classes, the class that each Triton pod got, by `namespace/name`.
                       type: object
                     protocolVersion:
-                      description: The agent's. A node gets new work only once this is the operator's.
+                      description: The agent's protocol version. The node gets new work only while it equals the
+                        operator's.
                       type: integer
                   required:
                   - runtime
@@ -1601,13 +1633,13 @@ spec:
               summary:
                 properties:
                   gpus:
-                    description: How many there are of each product.
+                    description: The number of GPUs of each product.
                     type: string
                   sm:
-                    description: Their compute capabilities, without the dot.
+                    description: The GPUs' compute capabilities, without the dot.
                     type: string
                   classes:
-                    description: Their GPU classes.
+                    description: The node's GPU classes.
                     type: string
                   driver:
                     description: The driver's version.
@@ -1616,7 +1648,7 @@ spec:
                     description: Engines that are ready, out of all that the node reports, such as `3/4`.
                     type: string
                   problem:
-                    description: The reasons of all that is wrong with the node, its GPUs and its engines.
+                    description: The reasons of all current problems with the node, its GPUs and its engines.
                     type: string
                 required:
                 - gpus
@@ -1628,4 +1660,4 @@ spec:
                 type: object
                 description: The columns of `kubectl get`, written by the operator.
             type: object
-            description: What the node's agents have found and made.
+            description: The GPUs that the node's agents found, and the state of their engines.

@@ -67,28 +67,30 @@ spec:
           spec:
             properties:
               storageUri:
-                description: 'The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
-                  `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]` or `pvc://CLAIM/PATH`. External data
-                  is fetched from beside it. For `triton`, the repository''s directory. For `tensorrt-llm`, the
-                  checkpoint''s directory, such as `hf://OWNER/REPO`.'
+                description: Where the model is. For `onnx` it names the file, as `https://HOST/PATH`, `http://HOST/PATH`,
+                  `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`, `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]`
+                  or `pvc://CLAIM/PATH`, and external data is fetched from beside it. For `triton` it names the
+                  repository's directory, which cannot be on a web server. For `tensorrt-llm` it names the checkpoint's
+                  directory, such as `hf://OWNER/REPO`.
                 maxLength: 4096
                 type: string
               sha256:
                 pattern: ^[0-9a-fA-F]{64}$
                 type: string
-                description: The checksum that the ONNX file must have. A model with external data needs `digest`
-                  instead. For a checkpoint, the value of `status.source.digest`.
+                description: The SHA-256 that the ONNX file must have. A model with external data, and a repository,
+                  need `digest` instead. For a checkpoint, it takes the value of `status.source.digest`.
                 maxLength: 4096
               digest:
                 pattern: ^[0-9a-fA-F]{64}$
                 type: string
-                description: The digest that all the model's files together must have, in any format. It is the
-                  value of `status.source.digest`, and `enginefleet validate --model` prints it. Files that nodes
-                  hold under this digest are not downloaded again.
+                description: The digest that all of the model's files must have together, in any format. `status.source.digest`
+                  shows it, and `enginefleet validate --model` prints it. Files that nodes already hold under this
+                  digest are not downloaded again.
                 maxLength: 4096
               secretName:
                 type: string
-                description: A Secret in the model's namespace with credentials, a proxy or a CA for the download.
+                description: The name of a Secret in the model's namespace with credentials, a proxy or a CA for
+                  the download.
                 maxLength: 4096
               sourceResources:
                 properties:
@@ -109,28 +111,28 @@ spec:
                     description: 'The most that the container may use, by resource name, such as `memory: 4Gi`.'
                     maxProperties: 1000
                 type: object
-                description: CPU and memory of the pod that fetches the model. By default the chart's `source.resources`,
+                description: The CPU and memory of the pod that fetches the model. The default is the chart's `source.resources`,
                   fitted to the namespace's limit ranges and quotas.
               nodeSelector:
                 additionalProperties:
                   type: string
                   maxLength: 4096
                 type: object
-                description: Labels that a node needs, both to build and to serve.
+                description: The labels that a node needs, both to build and to serve the model.
                 maxProperties: 1000
               tolerations:
                 items:
                   properties:
                     key:
                       type: string
-                      description: The taint's key. Left out, with the operator `Exists`, every key.
+                      description: The taint's key. If it is left out and the operator is `Exists`, every key matches.
                       maxLength: 4096
                     operator:
                       enum:
                       - Equal
                       - Exists
                       type: string
-                      description: '`Equal`, the default, compares `value`. `Exists` takes any value.'
+                      description: '`Equal`, the default, compares `value`. `Exists` matches any value.'
                     value:
                       type: string
                       description: The taint's value.
@@ -142,7 +144,7 @@ spec:
                       - PreferNoSchedule
                       - NoExecute
                       type: string
-                      description: The taint's effect. Left out, every effect.
+                      description: The taint's effect. If it is left out, every effect matches.
                     tolerationSeconds:
                       type: integer
                       description: With `NoExecute`, how long a pod stays after the taint appears. By default, for
@@ -151,7 +153,7 @@ spec:
                       maximum: 2147483647
                   type: object
                 type: array
-                description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
+                description: The pods' tolerations. The taint `nvidia.com/gpu` is always tolerated.
                 maxItems: 5000
               affinity:
                 properties:
@@ -160,7 +162,7 @@ spec:
                       requiredDuringSchedulingIgnoredDuringExecution:
                         properties:
                           nodeSelectorTerms:
-                            description: 'Alternatives: a node must match one of them.'
+                            description: The terms, of which a node must match at least one.
                             items:
                               properties:
                                 matchExpressions:
@@ -185,8 +187,8 @@ spec:
                                           type: string
                                           maxLength: 4096
                                         type: array
-                                        description: One or more for `In` and `NotIn`, one whole number for `Gt`
-                                          and `Lt`, and otherwise none.
+                                        description: The values to compare with. `In` and `NotIn` need at least
+                                          one, `Gt` and `Lt` need one integer, and the other operators take none.
                                         maxItems: 5000
                                     required:
                                     - key
@@ -217,8 +219,8 @@ spec:
                                           type: string
                                           maxLength: 4096
                                         type: array
-                                        description: One or more for `In` and `NotIn`, one whole number for `Gt`
-                                          and `Lt`, and otherwise none.
+                                        description: The values to compare with. `In` and `NotIn` need at least
+                                          one, `Gt` and `Lt` need one integer, and the other operators take none.
                                         maxItems: 5000
                                     required:
                                     - key
@@ -267,8 +269,8 @@ spec:
                                           type: string
                                           maxLength: 4096
                                         type: array
-                                        description: One or more for `In` and `NotIn`, one whole number for `Gt`
-                                          and `Lt`, and otherwise none.
+                                        description: The values to compare with. `In` and `NotIn` need at least
+                                          one, `Gt` and `Lt` need one integer, and the other operators take none.
                                         maxItems: 5000
                                     required:
                                     - key
@@ -299,8 +301,8 @@ spec:
                                           type: string
                                           maxLength: 4096
                                         type: array
-                                        description: One or more for `In` and `NotIn`, one whole number for `Gt`
-                                          and `Lt`, and otherwise none.
+                                        description: The values to compare with. `In` and `NotIn` need at least
+                                          one, `Gt` and `Lt` need one integer, and the other operators take none.
                                         maxItems: 5000
                                     required:
                                     - key
@@ -316,7 +318,7 @@ spec:
                           - preference
                           type: object
                         type: array
-                        description: What the scheduler favours, beside `acceleratorSelector.preferredClasses`.
+                        description: What the scheduler prefers, in addition to `acceleratorSelector.preferredClasses`.
                         maxItems: 5000
                     type: object
                     description: 'As in a pod: the nodes to run on, by their labels.'
@@ -329,7 +331,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     description: 'As in a pod: the pods to keep away from.'
                 type: object
-                description: As in a pod. Required node affinity also limits where engines are built.
+                description: The Triton pods' affinity. Required node affinity also limits where engines are built.
               resources:
                 properties:
                   requests:
@@ -349,8 +351,8 @@ spec:
                     description: 'The most that the container may use, by resource name, such as `memory: 4Gi`.'
                     maxProperties: 1000
                 type: object
-                description: CPU and memory of the Triton container. Its GPUs are added for you. For either one
-                  that is not named here and has no default in the namespace, a request is derived from the model.
+                description: The CPU and memory of the Triton container. Its GPUs are added automatically. Where
+                  neither this field nor the namespace gives CPU or memory, a request is estimated from the model.
               env:
                 items:
                   properties:
@@ -360,7 +362,7 @@ spec:
                       maxLength: 4096
                     value:
                       type: string
-                      description: Its value.
+                      description: The variable's value.
                       maxLength: 262144
                     valueFrom:
                       type: object
@@ -370,32 +372,34 @@ spec:
                   - name
                   type: object
                 type: array
-                description: Environment of the Triton container.
+                description: The environment variables of the Triton container.
                 maxItems: 5000
               runtimeClassName:
                 type: string
-                description: As in a pod. By default, the chart's `serving.runtimeClassName`.
+                description: The Triton pods' RuntimeClass. The default is the chart's `serving.runtimeClassName`.
                 maxLength: 4096
               priorityClassName:
                 type: string
-                description: As in a pod.
+                description: The priority class of the Triton pods and the router pods.
                 maxLength: 4096
               serviceAccountName:
                 type: string
-                description: The service account of the Triton pods and of the pod that fetches the model.
+                description: The service account of the Triton pods, the router pods and the pod that fetches the
+                  model.
                 maxLength: 4096
               imagePullSecrets:
                 items:
                   properties:
                     name:
-                      description: A Secret in the model's namespace.
+                      description: The name of a Secret in the model's namespace.
                       type: string
                       maxLength: 4096
                   required:
                   - name
                   type: object
                 type: array
-                description: As in a pod, for the Triton image and for the operator's image, which fetches the model.
+                description: 'The pull Secrets for the images of the model''s pods: Triton''s, the router''s, and
+                  the operator''s, which fetches the model. They also log in to the registry of an `oci://` URI.'
                 maxItems: 5000
               podLabels:
                 additionalProperties:
@@ -415,8 +419,8 @@ spec:
                 properties:
                   name:
                     default: onnx
-                    description: 'What is at `storageUri`: an ONNX file, a Triton repository, or a Hugging Face
-                      checkpoint for TensorRT-LLM.'
+                    description: 'What `storageUri` holds: an ONNX file (`onnx`), a Triton model repository (`triton`),
+                      or a Hugging Face checkpoint (`tensorrt-llm`).'
                     enum:
                     - onnx
                     - triton
@@ -429,10 +433,12 @@ spec:
                 - triton
                 - openai
                 type: string
-                description: 'What clients speak: Triton''s own, by default, or for a language model OpenAI''s API.'
+                description: 'The API that clients use: Triton''s own (the default), or OpenAI''s, which is only
+                  for `tensorrt-llm`.'
               runtime:
                 default: default
-                description: 'One of the chart''s `runtimes`: a Triton image and its TensorRT.'
+                description: The name of one of the chart's `runtimes`, each of which is a Triton image with its
+                  TensorRT version.
                 type: string
                 maxLength: 4096
               fallbackRuntimes:
@@ -441,17 +447,20 @@ spec:
                   type: string
                 maxItems: 4
                 type: array
-                description: Further runtimes. A GPU class that `runtime` cannot serve takes the first of these
-                  that can.
+                description: Further runtimes, in order. A GPU class that `runtime` cannot serve uses the first
+                  of these that can.
               replicas:
                 default: 1
-                description: Triton pods, each on one GPU, or on `build.llm.tensorParallelism` GPUs.
+                description: The number of Triton pods. Each uses one GPU, or `build.llm.tensorParallelism` GPUs.
+                  The router takes at most 256, so a larger model serves without it, and cannot ask for it, for
+                  a canary or for sleep.
                 maximum: 10000
                 minimum: 0
                 type: integer
               suspend:
                 default: false
-                description: Holds back every change but `replicas`. What serves keeps serving.
+                description: Whether changes to the spec are held back, except those to `replicas`, `service` and
+                  `access`. The current release keeps serving.
                 type: boolean
               build:
                 properties:
@@ -460,11 +469,12 @@ spec:
                     - fp32
                     - fp16
                     type: string
-                    description: '`fp16` converts the graph and keeps its input and output types. `fp32` keeps the
-                      graph''s types. Both forbid TF32. By default the graph is built as it is.'
+                    description: '`fp16` converts the graph, and keeps the types of its inputs and outputs. `fp32`
+                      keeps all of the graph''s types. Both turn TF32 off. By default, the graph is built as it
+                      is.'
                   keepFp32:
-                    description: 'With `fp16`, more nodes to leave in FP32: operator types, or node names in which
-                      `*` and `?` are wildcards.'
+                    description: With `fp16`, further nodes to keep in FP32. Each entry is an operator type, or
+                      a node name in which `*` and `?` are wildcards.
                     items:
                       maxLength: 256
                       minLength: 1
@@ -472,8 +482,8 @@ spec:
                     maxItems: 64
                     type: array
                   profiles:
-                    description: Optimization profiles. Each maps an input's name, or `"*"` for every other dynamic
-                      input, to its shapes. What is left out is derived from the graph.
+                    description: TensorRT optimization profiles. Each maps an input's name, or `"*"` for every other
+                      dynamic input, to its range of shapes. What is left out is derived from the graph.
                     items:
                       additionalProperties:
                         properties:
@@ -530,17 +540,17 @@ spec:
                     maximum: 65536
                     minimum: 1
                     type: integer
-                    description: The largest batch. A derived profile otherwise takes 8.
+                    description: The largest batch. Without it, a derived profile uses 8.
                   workspaceMiB:
                     minimum: 1
                     type: integer
-                    description: GPU scratch memory that the engine may use. By default, TensorRT's choice.
+                    description: The GPU scratch memory that the engine may use. By default, TensorRT chooses.
                     maximum: 2147483647
                   optimizationLevel:
                     maximum: 5
                     minimum: 0
                     type: integer
-                    description: TensorRT's builder optimization level. Higher levels build for longer.
+                    description: TensorRT's builder optimization level. Higher levels take longer to build.
                   llm:
                     properties:
                       backend:
@@ -548,47 +558,49 @@ spec:
                         - tensorrt
                         - pytorch
                         type: string
-                        description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint itself. By
-                          default, engines where the runtime can build them for this checkpoint.'
+                        description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint itself. The
+                          default is `tensorrt` where the runtime can build engines for this checkpoint.'
                       maxBatchSize:
                         maximum: 65536
                         minimum: 1
                         type: integer
-                        description: Requests that generate at once. 8 by default.
+                        description: The number of requests that generate at once. The default is 8.
                       maxInputLen:
                         maximum: 16777216
                         minimum: 1
                         type: integer
-                        description: The longest prompt in tokens, visual tokens included. By default, maxSeqLen
+                        description: The longest prompt in tokens, visual tokens included. The default is `maxSeqLen`
                           less room for an answer.
                       maxSeqLen:
                         maximum: 16777216
                         minimum: 2
                         type: integer
-                        description: The longest prompt and answer together. By default, the checkpoint's context
-                          length, up to 8192.
+                        description: The longest prompt and answer together, in tokens. The default is the checkpoint's
+                          context length, up to 8192.
                       maxNumTokens:
                         maximum: 16777216
                         minimum: 1
                         type: integer
-                        description: Tokens that one step may process, over the whole batch. By default 8192, or
-                          the longest prompt.
+                        description: The number of tokens that one step may process, over the whole batch. The default
+                          is 8192, or the longest prompt if that is more.
                       maxImagesPerRequest:
                         maximum: 64
                         minimum: 1
                         type: integer
-                        description: For a vision-language model. 1 by default.
+                        description: The number of images that a request to a vision-language model may have. The
+                          default is 1.
                       dtype:
                         enum:
                         - float16
                         - bfloat16
                         - float32
                         type: string
-                        description: By default the checkpoint's, but `float16` in place of `float32` and for a
-                          vision-language model.
+                        description: The data type to compute in. The default is the checkpoint's, but `float16`
+                          in place of `float32` and for a vision-language model.
                       tensorParallelism:
                         default: 1
-                        description: GPUs of one class, on one node, that share the model in each pod.
+                        description: The number of GPUs over which each pod splits the model. They must be of one
+                          class, on one node.
                         maximum: 16
                         minimum: 1
                         type: integer
@@ -604,18 +616,20 @@ spec:
                       message: must not be above maxNumTokens, since each request of a batch takes a token of every
                         step
                       rule: '!has(self.maxBatchSize) || !has(self.maxNumTokens) || self.maxBatchSize <= self.maxNumTokens'
-                    description: The limits of a `tensorrt-llm` model. The six fields above are for `onnx`.
+                    description: The options of a `tensorrt-llm` model, which takes these in place of `precision`,
+                      `keepFp32`, `profiles`, `maxBatchSize`, `workspaceMiB` and `optimizationLevel`.
                   scope:
                     default: Class
-                    description: With `Class`, one node of each GPU class compiles and the others copy. With `Node`,
-                      each compiles.
+                    description: With `Class`, one node of each GPU class compiles the engine and the others copy
+                      it. With `Node`, each node compiles its own.
                     enum:
                     - Class
                     - Node
                     type: string
                   shareGpu:
                     default: true
-                    description: Whether a build may use the free memory of a serving GPU when no GPU is free.
+                    description: Whether a build may use the free memory of a GPU that is serving, when no GPU is
+                      free.
                     type: boolean
                   timeoutSeconds:
                     default: 3600
@@ -625,8 +639,8 @@ spec:
                     type: integer
                   verboseLog:
                     default: false
-                    description: Whether the next build and verification log TensorRT's and Triton's verbose lines.
-                      It starts neither.
+                    description: Whether the next build and verification log TensorRT's and Triton's verbose output.
+                      Changing it starts no build.
                     type: boolean
                 type: object
                 description: How engines are compiled.
@@ -635,13 +649,13 @@ spec:
                   maxRelativeError:
                     exclusiveMinimum: true
                     type: number
-                    description: The largest relative L2 error of any output against ONNX Runtime, beyond a quantized
-                      graph's own rounding. The limits for single values, slices and decisions grow with it. The
-                      default depends on the precision.
+                    description: The largest relative L2 error that any output may have against ONNX Runtime, beyond
+                      a quantized graph's own rounding. The limits for single values, slices and decisions grow
+                      with it. The default depends on the precision.
                     minimum: 0
                   samples:
-                    description: Inputs by name, used in place of seeded ones, and repeated or cut to each profile's
-                      shapes.
+                    description: Sample requests, each of which maps an input's name to a tensor. They replace the
+                      generated inputs, and are repeated or cut to fit each profile's shapes.
                     items:
                       additionalProperties:
                         properties:
@@ -671,24 +685,25 @@ spec:
                   samplesUri:
                     maxLength: 4096
                     type: string
-                    description: An `.npz` file of real inputs by name, fetched like the model and with its credentials.
+                    description: The URI of an `.npz` file of real inputs, by name. It is fetched like the model,
+                      with the same credentials. Not for a repository.
                   compareOutputs:
                     default: true
-                    description: Set to false only for a graph with plugins, which ONNX Runtime cannot run. NaN
-                      and Inf still fail.
+                    description: Whether outputs are compared with ONNX Runtime's. Turn it off only for a graph
+                      with plugins, which ONNX Runtime cannot run. NaN and Inf still fail the check.
                     type: boolean
                   prompts:
                     items:
                       properties:
                         prompt:
-                          description: 'With `protocol: openai` and a chat template, a user''s message. Otherwise,
-                            text to continue.'
+                          description: 'The text to continue. With `protocol: openai` and a chat template, it is
+                            sent as a user''s message.'
                           maxLength: 4096
                           minLength: 1
                           type: string
                         contains:
-                          description: What the first 64 tokens of the greedy answer must contain, in any case of
-                            letters.
+                          description: Text that the first 64 tokens of the greedy answer must contain. Case is
+                            ignored.
                           maxLength: 256
                           minLength: 1
                           type: string
@@ -698,25 +713,27 @@ spec:
                       type: object
                     maxItems: 16
                     type: array
-                    description: 'For a language model: prompts with a known answer. The fields above are for ONNX.'
+                    description: For a language model, prompts with a known answer. The other fields of `validation`
+                      are for ONNX graphs.
                 type: object
-                description: What an engine must pass on a node before it serves there.
+                description: The accuracy check that an engine must pass on a node before it serves there.
               triton:
                 properties:
                   dynamicBatching:
                     properties:
                       enabled:
                         default: true
-                        description: Whether Triton joins requests into batches, where the model has a batch axis.
+                        description: Whether Triton combines requests into batches, where the model has a batch
+                          axis.
                         type: boolean
                       maxQueueDelayMicroseconds:
                         default: 0
-                        description: How long a request may wait for others.
+                        description: How long a request may wait for others to fill its batch.
                         minimum: 0
                         type: integer
                         maximum: 2147483647
                       preferredBatchSizes:
-                        description: Batch sizes that Triton tries to form.
+                        description: The batch sizes that Triton tries to form.
                         items:
                           minimum: 1
                           type: integer
@@ -724,10 +741,10 @@ spec:
                         maxItems: 16
                         type: array
                     type: object
-                    description: Triton's dynamic batcher.
+                    description: The settings of Triton's dynamic batcher.
                   instanceCount:
                     default: 1
-                    description: Copies of the model that run side by side on a pod's GPU.
+                    description: The number of model instances that run side by side on a pod's GPU.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -740,7 +757,7 @@ spec:
                     description: Whether each instance runs a request on each profile before the pod is ready.
                     type: boolean
                 type: object
-                description: Triton's model configuration. A change here compiles nothing.
+                description: Triton's model configuration, for the format `onnx`. A change here compiles nothing.
               models:
                 additionalProperties:
                   properties:
@@ -749,13 +766,14 @@ spec:
                       - tensorrt
                       - onnxruntime
                       type: string
-                      description: '`onnxruntime` serves the ONNX file as it is, and builds no engine for it.'
+                      description: With `onnxruntime`, the ONNX file is served unchanged, and no engine is built
+                        for it.
                     precision:
                       enum:
                       - fp32
                       - fp16
                       type: string
-                      description: In place of `build.precision`.
+                      description: Overrides `build.precision`.
                     keepFp32:
                       items:
                         maxLength: 256
@@ -763,7 +781,7 @@ spec:
                         type: string
                       maxItems: 64
                       type: array
-                      description: In place of `build.keepFp32`.
+                      description: Overrides `build.keepFp32`.
                     profiles:
                       items:
                         additionalProperties:
@@ -817,34 +835,34 @@ spec:
                         type: object
                       maxItems: 16
                       type: array
-                      description: In place of `build.profiles`.
+                      description: Overrides `build.profiles`.
                     maxBatchSize:
                       maximum: 65536
                       minimum: 1
                       type: integer
-                      description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                      description: Overrides `max_batch_size` in the model's config.pbtxt, and `build.maxBatchSize`.
                     workspaceMiB:
                       minimum: 1
                       type: integer
-                      description: In place of `build.workspaceMiB`.
+                      description: Overrides `build.workspaceMiB`.
                       maximum: 2147483647
                     optimizationLevel:
                       maximum: 5
                       minimum: 0
                       type: integer
-                      description: In place of `build.optimizationLevel`.
+                      description: Overrides `build.optimizationLevel`.
                     validation:
                       properties:
                         maxRelativeError:
                           exclusiveMinimum: true
                           type: number
-                          description: The largest relative L2 error of any output against ONNX Runtime, beyond
-                            a quantized graph's own rounding. The limits for single values, slices and decisions
+                          description: The largest relative L2 error that any output may have against ONNX Runtime,
+                            beyond a quantized graph's own rounding. The limits for single values, slices and decisions
                             grow with it. The default depends on the precision.
                           minimum: 0
                         samples:
-                          description: Inputs by name, used in place of seeded ones, and repeated or cut to each
-                            profile's shapes.
+                          description: Sample requests, each of which maps an input's name to a tensor. They replace
+                            the generated inputs, and are repeated or cut to fit each profile's shapes.
                           items:
                             additionalProperties:
                               properties:
@@ -874,25 +892,25 @@ spec:
                         samplesUri:
                           maxLength: 4096
                           type: string
-                          description: An `.npz` file of real inputs by name, fetched like the model and with its
-                            credentials.
+                          description: The URI of an `.npz` file of real inputs, by name. It is fetched like the
+                            model, with the same credentials. Not for a repository.
                         compareOutputs:
                           default: true
-                          description: Set to false only for a graph with plugins, which ONNX Runtime cannot run.
-                            NaN and Inf still fail.
+                          description: Whether outputs are compared with ONNX Runtime's. Turn it off only for a
+                            graph with plugins, which ONNX Runtime cannot run. NaN and Inf still fail the check.
                           type: boolean
                         prompts:
                           items:
                             properties:
                               prompt:
-                                description: 'With `protocol: openai` and a chat template, a user''s message. Otherwise,
-                                  text to continue.'
+                                description: 'The text to continue. With `protocol: openai` and a chat template,
+                                  it is sent as a user''s message.'
                                 maxLength: 4096
                                 minLength: 1
                                 type: string
                               contains:
-                                description: What the first 64 tokens of the greedy answer must contain, in any
-                                  case of letters.
+                                description: Text that the first 64 tokens of the greedy answer must contain. Case
+                                  is ignored.
                                 maxLength: 256
                                 minLength: 1
                                 type: string
@@ -902,20 +920,23 @@ spec:
                             type: object
                           maxItems: 16
                           type: array
-                          description: 'For a language model: prompts with a known answer. The fields above are
-                            for ONNX.'
+                          description: For a language model, prompts with a known answer. The other fields of `validation`
+                            are for ONNX graphs.
                       type: object
-                      description: In place of the spec's `validation`.
+                      description: Overrides the spec's `validation`.
                   type: object
                 maxProperties: 16
                 type: object
-                description: 'For a Triton repository: other options for some of its ONNX models, by name.'
+                description: For a Triton repository, options that differ for some of its ONNX models, by model
+                  name.
               classOverrides:
-                description: Other options for some GPU classes. A class takes the first entry that matches it.
+                description: Options that differ for some GPU classes. A class uses the first entry that matches
+                  it. Not for `tensorrt-llm`.
                 items:
                   properties:
                     selector:
-                      description: The GPU classes that it is for.
+                      description: The GPU classes that this entry applies to. A class must meet every field that
+                        is set.
                       properties:
                         products:
                           description: Whole words of the product name, such as `A100` or `RTX 4090`, as in `acceleratorSelector.products`.
@@ -956,7 +977,7 @@ spec:
                       - fp32
                       - fp16
                       type: string
-                      description: In place of `build.precision`.
+                      description: Overrides `build.precision`.
                     profiles:
                       items:
                         additionalProperties:
@@ -1011,13 +1032,13 @@ spec:
                       maxItems: 16
                       minItems: 1
                       type: array
-                      description: In place of `build.profiles`. Each of the model's own profiles must lie within
+                      description: Overrides `build.profiles`. Each of the model's own profiles must lie within
                         one of these, since a client cannot choose its pod.
                     instanceCount:
                       maximum: 64
                       minimum: 1
                       type: integer
-                      description: In place of `triton.instanceCount`.
+                      description: Overrides `triton.instanceCount`.
                   required:
                   - selector
                   type: object
@@ -1068,7 +1089,7 @@ spec:
                   message: must not be above maxComputeCapability
                   rule: '!has(self.minComputeCapability) || !has(self.maxComputeCapability) || double(self.minComputeCapability)
                     <= double(self.maxComputeCapability)'
-                description: Which GPUs to use.
+                description: Which GPUs may serve the model.
               placement:
                 properties:
                   spareNodes:
@@ -1120,12 +1141,12 @@ spec:
                 properties:
                   enabled:
                     default: true
-                    description: Whether HAProxy balances each request over the pods, by requests in flight weighted
-                      by each GPU's speed. A repository with a stateful model always has the router.
+                    description: Whether HAProxy balances each request over the pods, by their requests in flight
+                      and the speed of their GPUs. A repository with a stateful model always has the router.
                     type: boolean
                   replicas:
                     default: 2
-                    description: Router pods. They need no GPU.
+                    description: The number of router pods. They need no GPU.
                     maximum: 100
                     minimum: 1
                     type: integer
@@ -1160,29 +1181,29 @@ spec:
                         description: 'The most that the container may use, by resource name, such as `memory: 4Gi`.'
                         maxProperties: 1000
                     type: object
-                    description: CPU and memory of each router pod. By default it requests 100m and 64Mi, and is
-                      limited to 512Mi, as far as the namespace's quotas and limit ranges allow.
+                    description: The CPU and memory of each router pod. By default it requests 100m and 64Mi, and
+                      is limited to 512Mi, as far as the namespace's quotas and limit ranges allow.
                 type: object
-                description: The HAProxy pods that balance, queue and hold the model's requests. They are there
-                  unless this turns them off.
+                description: The HAProxy pods that balance, queue and hold the model's requests. They run unless
+                  `enabled` is false.
               canaryTrafficPercent:
                 maximum: 100
                 minimum: 0
                 type: integer
-                description: The share of requests that a new release gets, while the last good one keeps the rest.
-                  100, or removing the field, promotes it. Needs the router.
+                description: The percentage of requests that a new release gets, while the last good one gets the
+                  rest. Set it to 100, or remove it, to promote the new release. It needs the router.
               sleepAfterSeconds:
                 maximum: 31622400
                 minimum: 1
                 type: integer
-                description: After this long without a request the model gives up its GPUs, until the next one.
-                  Needs the router.
+                description: How long the model may go without a request before it scales to zero. The next request
+                  wakes it. It needs the router.
               service:
                 properties:
                   type:
                     default: ClusterIP
-                    description: As in a Service. `NodePort` and `LoadBalancer` open the model and its metrics to
-                      everyone, inside the cluster too, whatever `access` says. Triton asks for no credentials.
+                    description: The Service's type. `NodePort` and `LoadBalancer` open the model and its metrics
+                      to everyone, inside the cluster too, whatever `access` says. Triton asks for no credentials.
                     enum:
                     - ClusterIP
                     - NodePort
@@ -1194,7 +1215,7 @@ spec:
                       type: string
                     maxProperties: 32
                     type: object
-                    description: Annotations of the Service, such as those that make a cloud's load balancer internal.
+                    description: The Service's annotations, such as those that make a cloud's load balancer internal.
                   labels:
                     additionalProperties:
                       maxLength: 63
@@ -1202,7 +1223,7 @@ spec:
                       type: string
                     maxProperties: 32
                     type: object
-                    description: Labels of the Service, beside `podLabels`.
+                    description: The Service's labels, in addition to `podLabels`.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .annotations
@@ -1237,16 +1258,16 @@ spec:
                                 type: string
                               maxProperties: 16
                               type: object
-                              description: Labels that must all be there.
+                              description: Labels that must all be present, with these values.
                             matchExpressions:
                               items:
                                 properties:
                                   key:
-                                    description: The label's name.
+                                    description: The label's key.
                                     maxLength: 317
                                     type: string
                                   operator:
-                                    description: How its value is compared with `values`.
+                                    description: How the label's value is compared with `values`.
                                     enum:
                                     - In
                                     - NotIn
@@ -1260,7 +1281,8 @@ spec:
                                       type: string
                                     maxItems: 256
                                     type: array
-                                    description: One or more for `In` and `NotIn`, and otherwise none.
+                                    description: The values to compare with. `In` and `NotIn` need at least one,
+                                      and the other operators take none.
                                 required:
                                 - key
                                 - operator
@@ -1286,7 +1308,7 @@ spec:
                               '.', with a letter or digit at each end
                             rule: '!has(self.matchLabels) || self.matchLabels.all(key, key.matches(''^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'')
                               && !key.matches(''^[^/]{254}''))'
-                          description: The pods of the namespaces with these labels. `kubernetes.io/metadata.name`
+                          description: Selects the pods of the namespaces with these labels. `kubernetes.io/metadata.name`
                             holds a namespace's name, and `{}` selects every namespace.
                         podSelector:
                           properties:
@@ -1297,16 +1319,16 @@ spec:
                                 type: string
                               maxProperties: 16
                               type: object
-                              description: Labels that must all be there.
+                              description: Labels that must all be present, with these values.
                             matchExpressions:
                               items:
                                 properties:
                                   key:
-                                    description: The label's name.
+                                    description: The label's key.
                                     maxLength: 317
                                     type: string
                                   operator:
-                                    description: How its value is compared with `values`.
+                                    description: How the label's value is compared with `values`.
                                     enum:
                                     - In
                                     - NotIn
@@ -1320,7 +1342,8 @@ spec:
                                       type: string
                                     maxItems: 256
                                     type: array
-                                    description: One or more for `In` and `NotIn`, and otherwise none.
+                                    description: The values to compare with. `In` and `NotIn` need at least one,
+                                      and the other operators take none.
                                 required:
                                 - key
                                 - operator
@@ -1346,12 +1369,12 @@ spec:
                               '.', with a letter or digit at each end
                             rule: '!has(self.matchLabels) || self.matchLabels.all(key, key.matches(''^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'')
                               && !key.matches(''^[^/]{254}''))'
-                          description: Only the pods with these labels. Without `namespaceSelector`, it selects
+                          description: Selects the pods with these labels. Without `namespaceSelector`, it selects
                             in the model's own namespace.
                         ipBlock:
                           properties:
                             cidr:
-                              description: Such as `10.0.0.0/16` or `2001:db8::/64`.
+                              description: A range of addresses, such as `10.0.0.0/16` or `2001:db8::/64`.
                               maxLength: 43
                               type: string
                             except:
@@ -1360,7 +1383,7 @@ spec:
                                 type: string
                               maxItems: 16
                               type: array
-                              description: Smaller ranges inside it that are left out.
+                              description: Smaller ranges inside `cidr` that are left out.
                           required:
                           - cidr
                           type: object
@@ -1374,7 +1397,7 @@ spec:
                             rule: '!has(self.except) || !isCIDR(self.cidr) || self.except.all(part, isCIDR(part)
                               && cidr(part) == cidr(part).masked() && cidr(self.cidr).containsCIDR(cidr(part)) &&
                               cidr(part).prefixLength() > cidr(self.cidr).prefixLength())'
-                          description: Addresses outside the pod network.
+                          description: Selects addresses outside the pod network.
                       type: object
                       x-kubernetes-validations:
                       - message: a peer needs either namespaceSelector and podSelector, or one of them, or else
@@ -1382,9 +1405,9 @@ spec:
                         rule: has(self.ipBlock) != (has(self.namespaceSelector) || has(self.podSelector))
                     maxItems: 32
                     type: array
-                    description: Peers, as in a NetworkPolicy, that may call the model beside the pods of its own
+                    description: NetworkPolicy peers that may call the model, in addition to the pods of its own
                       namespace and the chart's `access.from`. Unlike in a NetworkPolicy, an empty list admits nobody
-                      more.
+                      else.
                 type: object
                 description: Who may call the model from outside its namespace. A change applies at once, also under
                   `suspend`, and restarts nothing.
@@ -1525,11 +1548,11 @@ spec:
               access:
                 properties:
                   open:
-                    description: Whether anyone who reaches the model may call it.
+                    description: Whether anyone who can reach the model may call it.
                     type: boolean
                   callers:
-                    description: Who may call it, in words. It holds only where the cluster's network plugin enforces
-                      NetworkPolicies.
+                    description: Who may call the model, in words. This is true only where the cluster's network
+                      plugin enforces NetworkPolicies.
                     items:
                       type: string
                     type: array
@@ -1614,7 +1637,7 @@ spec:
               lastFailureInfo:
                 properties:
                   reason:
-                    description: One word for the cause. docs/reference/reasons.md lists them.
+                    description: The cause, in one word. docs/reference/reasons.md lists the reasons.
                     type: string
                   message:
                     description: What happened.
@@ -1623,7 +1646,7 @@ spec:
                     description: What to do about it.
                     type: string
                   evidence:
-                    description: The log lines that prove it.
+                    description: The log lines that show the cause.
                     items:
                       type: string
                     type: array
@@ -1646,7 +1669,7 @@ spec:
                     - GPU
                     type: string
                   transient:
-                    description: Whether it is retried without anyone's help.
+                    description: Whether it is retried automatically.
                     type: boolean
                   gpuClass:
                     type: string
@@ -1730,38 +1753,39 @@ spec:
                       description: The reference that the engine's answers were compared with.
                     realSamples:
                       type: boolean
-                      description: Whether the inputs were the user's own, and not seeded ones.
+                      description: Whether the inputs were the user's own samples, rather than generated ones.
                     notChecked:
                       maxLength: 400
                       type: string
                       description: What verification left out, and why.
                     latencyMilliseconds:
                       type: number
-                      description: The median time of a request at the first profile's usual shape, through Triton
-                        on loopback. For a language model, of one short prompt and an answer of up to 128 tokens.
+                      description: The median time of a request at the first profile's `opt` shape, through Triton
+                        on loopback. For a language model, it is the time of one short prompt with an answer of
+                        up to 128 tokens.
                     throughputPerSecond:
                       type: number
-                      description: Batch items a second in the same run, from one client. For a language model,
-                        requests a second at full batch.
+                      description: The batch items answered each second in the same run, with one client. For a
+                        language model, it is the requests each second at full batch.
                     greedyAnswer:
                       maxLength: 60
                       type: string
-                      description: For a language model, how it goes on counting.
+                      description: For a language model, its greedy answer to a prompt that starts counting.
                     answerHashes:
                       maxLength: 128
                       type: string
-                      description: For a language model, two hex digits for its answer to each of a fixed set of
-                        prompts. GPUs are compared by them.
+                      description: For a language model, two hexadecimal digits for its answer to each of a fixed
+                        set of prompts. They show whether GPUs agree.
                     speed:
                       properties:
                         requestsPerSecond:
-                          description: What one pod answers at the first profile's usual shape, by Triton's own
-                            clock. For a language model, at full batch.
+                          description: The requests that one pod answers each second, by Triton's own clock. It
+                            is measured at the first profile's `opt` shape, or for a language model at full batch.
                           type: number
                         basis:
-                          description: '`Steady`: timed for seconds on a GPU that no pod had. `Brief`: timed there
-                            for up to half a second. `BusyGpu`: timed beside a pod, so perhaps too low. A better
-                            figure replaces a worse one.'
+                          description: How it was timed. `Steady` is for seconds on a GPU that no pod had, and `Brief`
+                            for up to half a second there. `BusyGpu` is beside a pod, so the figure may be too low.
+                            A more reliable figure replaces a less reliable one.
                           enum:
                           - Steady
                           - Brief
@@ -1771,11 +1795,11 @@ spec:
                       - requestsPerSecond
                       - basis
                       type: object
-                      description: The figure by which the router weights the class.
+                      description: The speed by which the router weights pods of this GPU class.
                     memoryMiB:
                       type: integer
-                      description: The GPU memory that Triton held after the largest shapes. Builds beside a pod
-                        leave it that much.
+                      description: The GPU memory that Triton held after the largest shapes. A build beside a pod
+                        leaves it that much.
                     name:
                       description: The GPU class.
                       type: string
@@ -1834,19 +1858,19 @@ spec:
                     items:
                       properties:
                         name:
-                          description: The name that requests and answers use.
+                          description: The name that requests and responses use.
                           type: string
                         datatype:
-                          description: As Triton's protocol spells it, such as `FP32`.
+                          description: The data type, as Triton's protocol spells it, such as `FP32`.
                           type: string
                         shape:
-                          description: -1 marks a dynamic dimension.
+                          description: The shape, in which -1 marks a dynamic dimension.
                           items:
                             type: integer
                           type: array
                         optional:
                           type: boolean
-                          description: True for an input that a request may leave out.
+                          description: Whether a request may leave this input out.
                       required:
                       - name
                       - datatype
@@ -1854,23 +1878,23 @@ spec:
                       type: object
                     type: array
                   outputs:
-                    description: The tensors of an answer.
+                    description: The tensors of a response.
                     items:
                       properties:
                         name:
-                          description: The name that requests and answers use.
+                          description: The name that requests and responses use.
                           type: string
                         datatype:
-                          description: As Triton's protocol spells it, such as `FP32`.
+                          description: The data type, as Triton's protocol spells it, such as `FP32`.
                           type: string
                         shape:
-                          description: -1 marks a dynamic dimension.
+                          description: The shape, in which -1 marks a dynamic dimension.
                           items:
                             type: integer
                           type: array
                         optional:
                           type: boolean
-                          description: True for an input that a request may leave out.
+                          description: Whether a request may leave this input out.
                       required:
                       - name
                       - datatype
@@ -1878,10 +1902,10 @@ spec:
                       type: object
                     type: array
                   maxBatchSize:
-                    description: 0 where Triton does not batch.
+                    description: Triton's `max_batch_size`, which is 0 for a model without a batch axis.
                     type: integer
                   acceptedShapes:
-                    description: A request must fit one of these, batch axis included.
+                    description: The ranges of shapes, batch axis included, of which a request must fit one.
                     items:
                       additionalProperties:
                         properties:
@@ -1926,16 +1950,16 @@ spec:
                   joining:
                     properties:
                       enabled:
-                        description: Whether Triton joins requests into batches.
+                        description: Whether Triton combines requests into batches.
                         type: boolean
                       reason:
                         maxLength: 400
                         type: string
-                        description: Why it does not.
+                        description: Why dynamic batching is off.
                     required:
                     - enabled
                     type: object
-                    description: Whether requests are joined, and why not.
+                    description: Whether dynamic batching is on, and if not, why.
                   comparisons:
                     additionalProperties:
                       maxLength: 400
@@ -1948,35 +1972,36 @@ spec:
                     - triton
                     - openai
                     type: string
-                    description: '`openai` where clients speak that API, and so send no tensors.'
+                    description: It is `openai` if clients use that API, and so send no tensors.
                   chat:
                     type: boolean
-                    description: 'With `openai`: whether the checkpoint has a chat template, without which only
-                      `/v1/completions` answers.'
+                    description: With `openai`, whether the checkpoint has a chat template. Without one, only `/v1/completions`
+                      answers.
                   entry:
                     type: string
                     description: For a repository, the model that `url` and the fields above describe.
                   models:
                     items:
+                      description: The interface of one model of a repository.
                       properties:
                         inputs:
                           description: The tensors of a request.
                           items:
                             properties:
                               name:
-                                description: The name that requests and answers use.
+                                description: The name that requests and responses use.
                                 type: string
                               datatype:
-                                description: As Triton's protocol spells it, such as `FP32`.
+                                description: The data type, as Triton's protocol spells it, such as `FP32`.
                                 type: string
                               shape:
-                                description: -1 marks a dynamic dimension.
+                                description: The shape, in which -1 marks a dynamic dimension.
                                 items:
                                   type: integer
                                 type: array
                               optional:
                                 type: boolean
-                                description: True for an input that a request may leave out.
+                                description: Whether a request may leave this input out.
                             required:
                             - name
                             - datatype
@@ -1984,23 +2009,23 @@ spec:
                             type: object
                           type: array
                         outputs:
-                          description: The tensors of an answer.
+                          description: The tensors of a response.
                           items:
                             properties:
                               name:
-                                description: The name that requests and answers use.
+                                description: The name that requests and responses use.
                                 type: string
                               datatype:
-                                description: As Triton's protocol spells it, such as `FP32`.
+                                description: The data type, as Triton's protocol spells it, such as `FP32`.
                                 type: string
                               shape:
-                                description: -1 marks a dynamic dimension.
+                                description: The shape, in which -1 marks a dynamic dimension.
                                 items:
                                   type: integer
                                 type: array
                               optional:
                                 type: boolean
-                                description: True for an input that a request may leave out.
+                                description: Whether a request may leave this input out.
                             required:
                             - name
                             - datatype
@@ -2008,10 +2033,10 @@ spec:
                             type: object
                           type: array
                         maxBatchSize:
-                          description: 0 where Triton does not batch.
+                          description: Triton's `max_batch_size`, which is 0 for a model without a batch axis.
                           type: integer
                         acceptedShapes:
-                          description: A request must fit one of these, batch axis included.
+                          description: The ranges of shapes, batch axis included, of which a request must fit one.
                           items:
                             additionalProperties:
                               properties:
@@ -2056,16 +2081,16 @@ spec:
                         joining:
                           properties:
                             enabled:
-                              description: Whether Triton joins requests into batches.
+                              description: Whether Triton combines requests into batches.
                               type: boolean
                             reason:
                               maxLength: 400
                               type: string
-                              description: Why it does not.
+                              description: Why dynamic batching is off.
                           required:
                           - enabled
                           type: object
-                          description: Whether requests are joined, and why not.
+                          description: Whether dynamic batching is on, and if not, why.
                         comparisons:
                           additionalProperties:
                             maxLength: 400
@@ -2077,7 +2102,7 @@ spec:
                           description: The name that clients call.
                           type: string
                         backend:
-                          description: What serves it, such as `tensorrt`, `python` or `ensemble`.
+                          description: The backend that serves it, such as `tensorrt`, `python` or `ensemble`.
                           type: string
                         versions:
                           description: The versions that are served. The other fields describe the highest.
@@ -2091,11 +2116,11 @@ spec:
                           description: The models that an ensemble calls.
                         sequenceIdleSeconds:
                           type: number
-                          description: 'Set for a stateful model, which has `sequence_batching`: how long Triton
-                            keeps a sequence that gets no request.'
+                          description: How long Triton keeps a sequence that gets no request. Only a stateful model,
+                            which has `sequence_batching`, has this.
                         decoupled:
                           type: boolean
-                          description: True for a model with a decoupled transaction policy, which refuses HTTP's
+                          description: Whether the model has a decoupled transaction policy, and so refuses HTTP's
                             `infer` and unary gRPC calls.
                       required:
                       - inputs
@@ -2105,7 +2130,7 @@ spec:
                       - versions
                       type: object
                     type: array
-                    description: Each model of a repository.
+                    description: For a repository, the interface of each of its models.
                 required:
                 - inputs
                 - outputs
@@ -2135,39 +2160,40 @@ spec:
                 description: Present while the target revision refuses requests, or lacks outputs, that the one
                   before it had.
               source:
+                description: The bytes that `storageUri` resolved to.
                 properties:
                   inputs:
                     items:
                       properties:
                         name:
-                          description: The name that requests and answers use.
+                          description: The name that requests and responses use.
                           type: string
                         datatype:
-                          description: As Triton's protocol spells it, such as `FP32`.
+                          description: The data type, as Triton's protocol spells it, such as `FP32`.
                           type: string
                         shape:
-                          description: -1 marks a dynamic dimension.
+                          description: The shape, in which -1 marks a dynamic dimension.
                           items:
                             type: integer
                           type: array
                         optional:
                           type: boolean
-                          description: True for an input that a request may leave out.
+                          description: Whether a request may leave this input out.
                       required:
                       - name
                       - datatype
                       - shape
                       type: object
                     type: array
-                    description: An ONNX graph's inputs, unless there are too many to report.
+                    description: The inputs of an ONNX graph, unless there are too many to report.
                   checkpoint:
-                    description: A language model's configuration.
+                    description: The configuration of a language model.
                     properties:
                       modelType:
-                        description: '`model_type` in its config.json, such as `llama`.'
+                        description: The `model_type` in its config.json, such as `llama`.
                         type: string
                       dtype:
-                        description: The type of its weights.
+                        description: The data type of its weights.
                         enum:
                         - float16
                         - bfloat16
@@ -2177,22 +2203,23 @@ spec:
                         description: The most tokens that it can attend to.
                         type: integer
                       layers:
-                        description: Its decoder layers.
+                        description: The number of decoder layers.
                         type: integer
                       heads:
-                        description: Attention heads in each layer.
+                        description: The number of attention heads in each layer.
                         type: integer
                       kvHeads:
-                        description: Key and value heads in each layer, or in most of those with a KV cache.
+                        description: The number of key and value heads in each layer, or in most of those with a
+                          KV cache.
                         type: integer
                       headSize:
                         description: The width of one head.
                         type: integer
                       parameters:
-                        description: The number of its weights.
+                        description: The number of parameters.
                         type: integer
                       visualTokens:
-                        description: For each image. 0 for a text model.
+                        description: The number of tokens that each image takes. It is 0 for a text model.
                         type: integer
                       imageSize:
                         description: The height and width, in pixels, that the vision encoder takes.
@@ -2202,51 +2229,53 @@ spec:
                         description: The first of its `architectures`, such as `LlamaForCausalLM`.
                       hasOwnCode:
                         type: boolean
-                        description: Whether an `auto_map` offers code of its own, which is never fetched.
+                        description: Whether its `auto_map` names custom code, which is never fetched.
                       quantization:
                         type: string
-                        description: Such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ.
+                        description: The quantization, such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ.
                       weightBytes:
                         type: integer
-                        description: The size of quantised weights.
+                        description: The size of the weights, if they are quantized.
                       attentionWindow:
                         type: integer
                         description: The most tokens that each layer attends to, where that is fewer than the context.
                       notForEngines:
                         type: string
-                        description: A setting that an engine would lose.
+                        description: A setting of the checkpoint that a TensorRT engine would lose, if it has one.
                       needsNewerRuntime:
                         type: string
-                        description: A setting that TensorRT-LLM reads only from 1.3.
+                        description: A setting of the checkpoint that TensorRT-LLM reads only from 1.3, if it has
+                          one.
                       kvCache:
                         items:
-                          description: Layers whose KV caches are alike.
+                          description: A group of layers whose KV caches have the same shape.
                           properties:
                             layers:
-                              description: How many there are.
+                              description: The number of layers in the group.
                               type: integer
                             kvHeads:
-                              description: Key and value heads in each.
+                              description: The number of key and value heads in each layer.
                               type: integer
                             headSize:
                               description: The width of one head.
                               type: integer
                             window:
                               type: integer
-                              description: The most tokens that each keeps, if it has a sliding window.
+                              description: The most tokens that each layer keeps, if it has a sliding window.
                           required:
                           - kvHeads
                           - headSize
                           type: object
                         type: array
-                        description: Set unless every layer keeps every token in the same shape.
+                        description: The KV cache by group of layers. It is absent if every layer keeps every token
+                          in the same shape.
                       kvCacheBits:
                         type: integer
-                        description: For each value of a quantised KV cache.
+                        description: The bits for each value of the KV cache, if it is quantized.
                       recurrentState:
                         type: integer
-                        description: The values that Mamba and linear-attention layers keep for each request, in
-                          place of a KV cache.
+                        description: The number of values that Mamba and linear-attention layers keep for each request,
+                          in place of a KV cache.
                     required:
                     - modelType
                     - dtype
@@ -2261,35 +2290,36 @@ spec:
                     items:
                       properties:
                         name:
-                          description: Its directory, and the name that clients call.
+                          description: The model's directory, which is also the name that clients call.
                           type: string
                         backend:
-                          description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                          description: The backend in the source repository, such as `python`, `ensemble` or `onnxruntime`.
                           type: string
                         graphs:
                           additionalProperties:
                             type: string
                           type: object
-                          description: 'For an ONNX model, by served version: a hash of the graph and of what its
-                            config.pbtxt says of its shapes.'
+                          description: For each served version of an ONNX model, a hash of its graph and of the
+                            shapes in its config.pbtxt.
                         instances:
                           type: integer
-                          description: For an ONNX model, its instance count if that is above 1.
+                          description: The instance count of an ONNX model, if it is above 1.
                       required:
                       - name
                       - backend
                       type: object
                     type: array
-                    description: A Triton repository's models.
+                    description: The models of a Triton repository.
                   modelDigest:
                     type: string
-                    description: 'Set for a model with validation samples or a chat template: the digest of its
-                      files without those.'
+                    description: The digest of the model's files without its validation samples or its chat template,
+                      if it has either.
                   request:
-                    description: A hash of the fields that were resolved.
+                    description: A hash of all the spec's fields that bear on the model's files and its samples.
                     type: string
                   origin:
-                    description: Those of them that concern the model.
+                    description: Hashes of the URI, the annotation and the checksums that the model's files were
+                      pinned for.
                     properties:
                       uri:
                         description: A hash of the URI.
@@ -2308,7 +2338,7 @@ spec:
                     type: string
                   sha256:
                     type: string
-                    description: 'Where weights lie beside the ONNX file: the SHA-256 of that file alone.'
+                    description: The SHA-256 of the ONNX file alone, if it has weights beside it.
                   version:
                     type: string
                     description: The commit or object version that was read, where the source has one.
@@ -2318,7 +2348,7 @@ spec:
                   samples:
                     properties:
                       origin:
-                        description: What was resolved.
+                        description: Hashes of the URI and the annotation that the samples were pinned for.
                         properties:
                           uri:
                             description: A hash of the URI.
@@ -2334,20 +2364,19 @@ spec:
                         type: object
                       digest:
                         type: string
-                        description: The SHA-256 of the file. Absent where 0.2.0 pinned it as one of the model's
-                          files.
+                        description: The SHA-256 of the file. It is absent where 0.2.0 pinned the samples as one
+                          of the model's files.
                       sizeBytes:
                         description: The size of the file.
                         type: integer
                     required:
                     - origin
                     type: object
-                    description: The bytes that `validation.samplesUri` resolved to.
+                    description: The pin of the file at `validation.samplesUri`.
                 required:
                 - request
                 - digest
                 type: object
-                description: The bytes that `storageUri` resolved to.
               history:
                 properties:
                   deployed:
@@ -2369,11 +2398,12 @@ spec:
                               tensorrtVersion:
                                 pattern: ^[0-9]+(\.[0-9]+){3}$
                                 type: string
-                                description: Left out only where TensorRT-LLM runs without TensorRT.
+                                description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                                  runs without TensorRT.
                               tensorrtLlmVersion:
                                 type: string
-                                description: Set for a runtime that serves the format `tensorrt-llm`, and then no
-                                  other.
+                                description: The TensorRT-LLM version in that image. A runtime that has one serves
+                                  only the format `tensorrt-llm`.
                               plugins:
                                 description: TensorRT plugin libraries that builds and pods load.
                                 items:
@@ -2393,18 +2423,18 @@ spec:
                             required:
                             - tritonImage
                             type: object
-                            description: That runtime, as the chart defined it.
+                            description: The chart's definition of that runtime.
                           sourceDigest:
                             description: The digest of the model's files.
                             type: string
                           modelDigest:
                             type: string
-                            description: 'Set where the source has validation samples or a chat template, which
-                              shape no engine: its digest without.'
+                            description: The digest of the model's files without validation samples or a chat template,
+                              which affect no engine. It is absent if there are neither.
                           samplesDigest:
                             type: string
-                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
-                              among the source's files.
+                            description: The SHA-256 of the file at `validation.samplesUri`. It is absent where
+                              that file is among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -2415,20 +2445,20 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler, and of the gate, in the release
-                              that named the revision.
+                            description: The converter version when the revision was named. It covers the steps
+                              before the compiler, and the accuracy check.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                             type: string
                           checkpoint:
-                            description: A language model's configuration.
+                            description: The configuration of a language model.
                             properties:
                               modelType:
-                                description: '`model_type` in its config.json, such as `llama`.'
+                                description: The `model_type` in its config.json, such as `llama`.
                                 type: string
                               dtype:
-                                description: The type of its weights.
+                                description: The data type of its weights.
                                 enum:
                                 - float16
                                 - bfloat16
@@ -2438,22 +2468,23 @@ spec:
                                 description: The most tokens that it can attend to.
                                 type: integer
                               layers:
-                                description: Its decoder layers.
+                                description: The number of decoder layers.
                                 type: integer
                               heads:
-                                description: Attention heads in each layer.
+                                description: The number of attention heads in each layer.
                                 type: integer
                               kvHeads:
-                                description: Key and value heads in each layer, or in most of those with a KV cache.
+                                description: The number of key and value heads in each layer, or in most of those
+                                  with a KV cache.
                                 type: integer
                               headSize:
                                 description: The width of one head.
                                 type: integer
                               parameters:
-                                description: The number of its weights.
+                                description: The number of parameters.
                                 type: integer
                               visualTokens:
-                                description: For each image. 0 for a text model.
+                                description: The number of tokens that each image takes. It is 0 for a text model.
                                 type: integer
                               imageSize:
                                 description: The height and width, in pixels, that the vision encoder takes.
@@ -2463,52 +2494,56 @@ spec:
                                 description: The first of its `architectures`, such as `LlamaForCausalLM`.
                               hasOwnCode:
                                 type: boolean
-                                description: Whether an `auto_map` offers code of its own, which is never fetched.
+                                description: Whether its `auto_map` names custom code, which is never fetched.
                               quantization:
                                 type: string
-                                description: Such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ.
+                                description: The quantization, such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers
+                                  differ.
                               weightBytes:
                                 type: integer
-                                description: The size of quantised weights.
+                                description: The size of the weights, if they are quantized.
                               attentionWindow:
                                 type: integer
                                 description: The most tokens that each layer attends to, where that is fewer than
                                   the context.
                               notForEngines:
                                 type: string
-                                description: A setting that an engine would lose.
+                                description: A setting of the checkpoint that a TensorRT engine would lose, if it
+                                  has one.
                               needsNewerRuntime:
                                 type: string
-                                description: A setting that TensorRT-LLM reads only from 1.3.
+                                description: A setting of the checkpoint that TensorRT-LLM reads only from 1.3,
+                                  if it has one.
                               kvCache:
                                 items:
-                                  description: Layers whose KV caches are alike.
+                                  description: A group of layers whose KV caches have the same shape.
                                   properties:
                                     layers:
-                                      description: How many there are.
+                                      description: The number of layers in the group.
                                       type: integer
                                     kvHeads:
-                                      description: Key and value heads in each.
+                                      description: The number of key and value heads in each layer.
                                       type: integer
                                     headSize:
                                       description: The width of one head.
                                       type: integer
                                     window:
                                       type: integer
-                                      description: The most tokens that each keeps, if it has a sliding window.
+                                      description: The most tokens that each layer keeps, if it has a sliding window.
                                   required:
                                   - kvHeads
                                   - headSize
                                   type: object
                                 type: array
-                                description: Set unless every layer keeps every token in the same shape.
+                                description: The KV cache by group of layers. It is absent if every layer keeps
+                                  every token in the same shape.
                               kvCacheBits:
                                 type: integer
-                                description: For each value of a quantised KV cache.
+                                description: The bits for each value of the KV cache, if it is quantized.
                               recurrentState:
                                 type: integer
-                                description: The values that Mamba and linear-attention layers keep for each request,
-                                  in place of a KV cache.
+                                description: The number of values that Mamba and linear-attention layers keep for
+                                  each request, in place of a KV cache.
                             required:
                             - modelType
                             - dtype
@@ -2523,26 +2558,27 @@ spec:
                             items:
                               properties:
                                 name:
-                                  description: Its directory, and the name that clients call.
+                                  description: The model's directory, which is also the name that clients call.
                                   type: string
                                 backend:
-                                  description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                  description: The backend in the source repository, such as `python`, `ensemble`
+                                    or `onnxruntime`.
                                   type: string
                                 graphs:
                                   additionalProperties:
                                     type: string
                                   type: object
-                                  description: 'For an ONNX model, by served version: a hash of the graph and of
-                                    what its config.pbtxt says of its shapes.'
+                                  description: For each served version of an ONNX model, a hash of its graph and
+                                    of the shapes in its config.pbtxt.
                                 instances:
                                   type: integer
-                                  description: For an ONNX model, its instance count if that is above 1.
+                                  description: The instance count of an ONNX model, if it is above 1.
                               required:
                               - name
                               - backend
                               type: object
                             type: array
-                            description: A repository's models.
+                            description: The models of a Triton repository.
                           models:
                             additionalProperties:
                               properties:
@@ -2551,14 +2587,14 @@ spec:
                                   - tensorrt
                                   - onnxruntime
                                   type: string
-                                  description: '`onnxruntime` serves the ONNX file as it is, and builds no engine
-                                    for it.'
+                                  description: With `onnxruntime`, the ONNX file is served unchanged, and no engine
+                                    is built for it.
                                 precision:
                                   enum:
                                   - fp32
                                   - fp16
                                   type: string
-                                  description: In place of `build.precision`.
+                                  description: Overrides `build.precision`.
                                 keepFp32:
                                   items:
                                     maxLength: 256
@@ -2566,7 +2602,7 @@ spec:
                                     type: string
                                   maxItems: 64
                                   type: array
-                                  description: In place of `build.keepFp32`.
+                                  description: Overrides `build.keepFp32`.
                                 profiles:
                                   items:
                                     additionalProperties:
@@ -2605,33 +2641,34 @@ spec:
                                     type: object
                                   maxItems: 16
                                   type: array
-                                  description: In place of `build.profiles`.
+                                  description: Overrides `build.profiles`.
                                 maxBatchSize:
                                   maximum: 65536
                                   minimum: 1
                                   type: integer
-                                  description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                                  description: Overrides `max_batch_size` in the model's config.pbtxt, and `build.maxBatchSize`.
                                 workspaceMiB:
                                   minimum: 1
                                   type: integer
-                                  description: In place of `build.workspaceMiB`.
+                                  description: Overrides `build.workspaceMiB`.
                                 optimizationLevel:
                                   maximum: 5
                                   minimum: 0
                                   type: integer
-                                  description: In place of `build.optimizationLevel`.
+                                  description: Overrides `build.optimizationLevel`.
                                 validation:
                                   properties:
                                     maxRelativeError:
                                       exclusiveMinimum: true
                                       type: number
-                                      description: The largest relative L2 error of any output against ONNX Runtime,
-                                        beyond a quantized graph's own rounding. The limits for single values, slices
-                                        and decisions grow with it. The default depends on the precision.
+                                      description: The largest relative L2 error that any output may have against
+                                        ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
+                                        values, slices and decisions grow with it. The default depends on the precision.
                                       minimum: 0
                                     samples:
-                                      description: Inputs by name, used in place of seeded ones, and repeated or
-                                        cut to each profile's shapes.
+                                      description: Sample requests, each of which maps an input's name to a tensor.
+                                        They replace the generated inputs, and are repeated or cut to fit each profile's
+                                        shapes.
                                       items:
                                         additionalProperties:
                                           properties:
@@ -2661,24 +2698,25 @@ spec:
                                     samplesUri:
                                       maxLength: 4096
                                       type: string
-                                      description: An `.npz` file of real inputs by name, fetched like the model
-                                        and with its credentials.
+                                      description: The URI of an `.npz` file of real inputs, by name. It is fetched
+                                        like the model, with the same credentials. Not for a repository.
                                     compareOutputs:
-                                      description: Set to false only for a graph with plugins, which ONNX Runtime
-                                        cannot run. NaN and Inf still fail.
+                                      description: Whether outputs are compared with ONNX Runtime's. Turn it off
+                                        only for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf
+                                        still fail the check.
                                       type: boolean
                                     prompts:
                                       items:
                                         properties:
                                           prompt:
-                                            description: 'With `protocol: openai` and a chat template, a user''s
-                                              message. Otherwise, text to continue.'
+                                            description: 'The text to continue. With `protocol: openai` and a chat
+                                              template, it is sent as a user''s message.'
                                             maxLength: 4096
                                             minLength: 1
                                             type: string
                                           contains:
-                                            description: What the first 64 tokens of the greedy answer must contain,
-                                              in any case of letters.
+                                            description: Text that the first 64 tokens of the greedy answer must
+                                              contain. Case is ignored.
                                             maxLength: 256
                                             minLength: 1
                                             type: string
@@ -2688,10 +2726,10 @@ spec:
                                         type: object
                                       maxItems: 16
                                       type: array
-                                      description: 'For a language model: prompts with a known answer. The fields
-                                        above are for ONNX.'
+                                      description: For a language model, prompts with a known answer. The other
+                                        fields of `validation` are for ONNX graphs.
                                   type: object
-                                  description: In place of the spec's `validation`.
+                                  description: Overrides the spec's `validation`.
                               type: object
                             maxProperties: 16
                             type: object
@@ -2704,12 +2742,12 @@ spec:
                                 - fp32
                                 - fp16
                                 type: string
-                                description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
-                                  is.'
+                                description: '`fp16` converts the graph, and keeps the types of its inputs and outputs.
+                                  `fp32` keeps all of the graph''s types. Both turn TF32 off. By default, the graph
+                                  is built as it is.'
                               keepFp32:
-                                description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
-                                  names in which `*` and `?` are wildcards.'
+                                description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
+                                  type, or a node name in which `*` and `?` are wildcards.
                                 items:
                                   maxLength: 256
                                   minLength: 1
@@ -2717,8 +2755,9 @@ spec:
                                 maxItems: 64
                                 type: array
                               profiles:
-                                description: Optimization profiles. Each maps an input's name, or `"*"` for every
-                                  other dynamic input, to its shapes. What is left out is derived from the graph.
+                                description: TensorRT optimization profiles. Each maps an input's name, or `"*"`
+                                  for every other dynamic input, to its range of shapes. What is left out is derived
+                                  from the graph.
                                 items:
                                   additionalProperties:
                                     properties:
@@ -2760,17 +2799,18 @@ spec:
                                 maximum: 65536
                                 minimum: 1
                                 type: integer
-                                description: The largest batch. A derived profile otherwise takes 8.
+                                description: The largest batch. Without it, a derived profile uses 8.
                               workspaceMiB:
                                 minimum: 1
                                 type: integer
-                                description: GPU scratch memory that the engine may use. By default, TensorRT's
-                                  choice.
+                                description: The GPU scratch memory that the engine may use. By default, TensorRT
+                                  chooses.
                               optimizationLevel:
                                 maximum: 5
                                 minimum: 0
                                 type: integer
-                                description: TensorRT's builder optimization level. Higher levels build for longer.
+                                description: TensorRT's builder optimization level. Higher levels take longer to
+                                  build.
                               llm:
                                 properties:
                                   backend:
@@ -2779,75 +2819,78 @@ spec:
                                     - pytorch
                                     type: string
                                     description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
-                                      itself. By default, engines where the runtime can build them for this checkpoint.'
+                                      itself. The default is `tensorrt` where the runtime can build engines for
+                                      this checkpoint.'
                                   maxBatchSize:
                                     maximum: 65536
                                     minimum: 1
                                     type: integer
-                                    description: Requests that generate at once. 8 by default.
+                                    description: The number of requests that generate at once. The default is 8.
                                   maxInputLen:
                                     maximum: 16777216
                                     minimum: 1
                                     type: integer
-                                    description: The longest prompt in tokens, visual tokens included. By default,
-                                      maxSeqLen less room for an answer.
+                                    description: The longest prompt in tokens, visual tokens included. The default
+                                      is `maxSeqLen` less room for an answer.
                                   maxSeqLen:
                                     maximum: 16777216
                                     minimum: 2
                                     type: integer
-                                    description: The longest prompt and answer together. By default, the checkpoint's
-                                      context length, up to 8192.
+                                    description: The longest prompt and answer together, in tokens. The default
+                                      is the checkpoint's context length, up to 8192.
                                   maxNumTokens:
                                     maximum: 16777216
                                     minimum: 1
                                     type: integer
-                                    description: Tokens that one step may process, over the whole batch. By default
-                                      8192, or the longest prompt.
+                                    description: The number of tokens that one step may process, over the whole
+                                      batch. The default is 8192, or the longest prompt if that is more.
                                   maxImagesPerRequest:
                                     maximum: 64
                                     minimum: 1
                                     type: integer
-                                    description: For a vision-language model. 1 by default.
+                                    description: The number of images that a request to a vision-language model
+                                      may have. The default is 1.
                                   dtype:
                                     enum:
                                     - float16
                                     - bfloat16
                                     - float32
                                     type: string
-                                    description: By default the checkpoint's, but `float16` in place of `float32`
-                                      and for a vision-language model.
+                                    description: The data type to compute in. The default is the checkpoint's, but
+                                      `float16` in place of `float32` and for a vision-language model.
                                   tensorParallelism:
-                                    description: GPUs of one class, on one node, that share the model in each pod.
+                                    description: The number of GPUs over which each pod splits the model. They must
+                                      be of one class, on one node.
                                     maximum: 16
                                     minimum: 1
                                     type: integer
                                 type: object
-                                description: The limits of a `tensorrt-llm` model. The six fields above are for
-                                  `onnx`.
+                                description: The options of a `tensorrt-llm` model, which takes these in place of
+                                  `precision`, `keepFp32`, `profiles`, `maxBatchSize`, `workspaceMiB` and `optimizationLevel`.
                             type: object
                           triton:
                             properties:
                               dynamicBatching:
                                 properties:
                                   enabled:
-                                    description: Whether Triton joins requests into batches, where the model has
-                                      a batch axis.
+                                    description: Whether Triton combines requests into batches, where the model
+                                      has a batch axis.
                                     type: boolean
                                   maxQueueDelayMicroseconds:
-                                    description: How long a request may wait for others.
+                                    description: How long a request may wait for others to fill its batch.
                                     minimum: 0
                                     type: integer
                                   preferredBatchSizes:
-                                    description: Batch sizes that Triton tries to form.
+                                    description: The batch sizes that Triton tries to form.
                                     items:
                                       minimum: 1
                                       type: integer
                                     maxItems: 16
                                     type: array
                                 type: object
-                                description: Triton's dynamic batcher.
+                                description: The settings of Triton's dynamic batcher.
                               instanceCount:
-                                description: Copies of the model that run side by side on a pod's GPU.
+                                description: The number of model instances that run side by side on a pod's GPU.
                                 maximum: 64
                                 minimum: 1
                                 type: integer
@@ -2865,13 +2908,13 @@ spec:
                               maxRelativeError:
                                 exclusiveMinimum: true
                                 type: number
-                                description: The largest relative L2 error of any output against ONNX Runtime, beyond
-                                  a quantized graph's own rounding. The limits for single values, slices and decisions
-                                  grow with it. The default depends on the precision.
+                                description: The largest relative L2 error that any output may have against ONNX
+                                  Runtime, beyond a quantized graph's own rounding. The limits for single values,
+                                  slices and decisions grow with it. The default depends on the precision.
                                 minimum: 0
                               samples:
-                                description: Inputs by name, used in place of seeded ones, and repeated or cut to
-                                  each profile's shapes.
+                                description: Sample requests, each of which maps an input's name to a tensor. They
+                                  replace the generated inputs, and are repeated or cut to fit each profile's shapes.
                                 items:
                                   additionalProperties:
                                     properties:
@@ -2901,24 +2944,25 @@ spec:
                               samplesUri:
                                 maxLength: 4096
                                 type: string
-                                description: An `.npz` file of real inputs by name, fetched like the model and with
-                                  its credentials.
+                                description: The URI of an `.npz` file of real inputs, by name. It is fetched like
+                                  the model, with the same credentials. Not for a repository.
                               compareOutputs:
-                                description: Set to false only for a graph with plugins, which ONNX Runtime cannot
-                                  run. NaN and Inf still fail.
+                                description: Whether outputs are compared with ONNX Runtime's. Turn it off only
+                                  for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf still fail
+                                  the check.
                                 type: boolean
                               prompts:
                                 items:
                                   properties:
                                     prompt:
-                                      description: 'With `protocol: openai` and a chat template, a user''s message.
-                                        Otherwise, text to continue.'
+                                      description: 'The text to continue. With `protocol: openai` and a chat template,
+                                        it is sent as a user''s message.'
                                       maxLength: 4096
                                       minLength: 1
                                       type: string
                                     contains:
-                                      description: What the first 64 tokens of the greedy answer must contain, in
-                                        any case of letters.
+                                      description: Text that the first 64 tokens of the greedy answer must contain.
+                                        Case is ignored.
                                       maxLength: 256
                                       minLength: 1
                                       type: string
@@ -2928,8 +2972,8 @@ spec:
                                   type: object
                                 maxItems: 16
                                 type: array
-                                description: 'For a language model: prompts with a known answer. The fields above
-                                  are for ONNX.'
+                                description: For a language model, prompts with a known answer. The other fields
+                                  of `validation` are for ONNX graphs.
                             type: object
                             description: The spec's `validation`.
                           gpus:
@@ -2961,8 +3005,8 @@ spec:
                                   The default is the chart's `serving.gpuResource`.
                             type: object
                           after:
-                            description: 'For a fallback: the runtimes that come first. It is only for GPUs that
-                              none of them can serve.'
+                            description: For a fallback runtime, the runtimes that come before it. The revision
+                              is only for GPUs that none of them can serve.
                             items:
                               type: string
                             type: array
@@ -2971,7 +3015,8 @@ spec:
                             items:
                               properties:
                                 selector:
-                                  description: The GPU classes that it is for.
+                                  description: The GPU classes that this entry applies to. A class must meet every
+                                    field that is set.
                                   properties:
                                     products:
                                       description: Whole words of the product name, such as `A100` or `RTX 4090`,
@@ -3006,7 +3051,7 @@ spec:
                                   - fp32
                                   - fp16
                                   type: string
-                                  description: In place of `build.precision`.
+                                  description: Overrides `build.precision`.
                                 profiles:
                                   items:
                                     additionalProperties:
@@ -3046,13 +3091,13 @@ spec:
                                   maxItems: 16
                                   minItems: 1
                                   type: array
-                                  description: In place of `build.profiles`. Each of the model's own profiles must
+                                  description: Overrides `build.profiles`. Each of the model's own profiles must
                                     lie within one of these, since a client cannot choose its pod.
                                 instanceCount:
                                   maximum: 64
                                   minimum: 1
                                   type: integer
-                                  description: In place of `triton.instanceCount`.
+                                  description: Overrides `triton.instanceCount`.
                               required:
                               - selector
                               type: object
@@ -3070,19 +3115,20 @@ spec:
                             additionalProperties:
                               type: string
                             type: object
-                            description: Labels that a node needs, both to build and to serve.
+                            description: The labels that a node needs, both to build and to serve the model.
                           tolerations:
                             items:
                               properties:
                                 key:
                                   type: string
-                                  description: The taint's key. Left out, with the operator `Exists`, every key.
+                                  description: The taint's key. If it is left out and the operator is `Exists`,
+                                    every key matches.
                                 operator:
                                   enum:
                                   - Equal
                                   - Exists
                                   type: string
-                                  description: '`Equal`, the default, compares `value`. `Exists` takes any value.'
+                                  description: '`Equal`, the default, compares `value`. `Exists` matches any value.'
                                 value:
                                   type: string
                                   description: The taint's value.
@@ -3093,14 +3139,14 @@ spec:
                                   - PreferNoSchedule
                                   - NoExecute
                                   type: string
-                                  description: The taint's effect. Left out, every effect.
+                                  description: The taint's effect. If it is left out, every effect matches.
                                 tolerationSeconds:
                                   type: integer
                                   description: With `NoExecute`, how long a pod stays after the taint appears. By
                                     default, for ever.
                               type: object
                             type: array
-                            description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
+                            description: The pods' tolerations. The taint `nvidia.com/gpu` is always tolerated.
                           affinity:
                             properties:
                               nodeAffinity:
@@ -3108,7 +3154,7 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     properties:
                                       nodeSelectorTerms:
-                                        description: 'Alternatives: a node must match one of them.'
+                                        description: The terms, of which a node must match at least one.
                                         items:
                                           properties:
                                             matchExpressions:
@@ -3131,8 +3177,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -3159,8 +3206,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -3205,8 +3253,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -3233,8 +3282,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -3249,7 +3299,7 @@ spec:
                                       - preference
                                       type: object
                                     type: array
-                                    description: What the scheduler favours, beside `acceleratorSelector.preferredClasses`.
+                                    description: What the scheduler prefers, in addition to `acceleratorSelector.preferredClasses`.
                                 type: object
                                 description: 'As in a pod: the nodes to run on, by their labels.'
                               podAffinity:
@@ -3261,7 +3311,8 @@ spec:
                                 x-kubernetes-preserve-unknown-fields: true
                                 description: 'As in a pod: the pods to keep away from.'
                             type: object
-                            description: As in a pod. Required node affinity also limits where engines are built.
+                            description: The Triton pods' affinity. Required node affinity also limits where engines
+                              are built.
                           resources:
                             properties:
                               requests:
@@ -3276,9 +3327,9 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
-                              either one that is not named here and has no default in the namespace, a request is
-                              derived from the model.
+                            description: The CPU and memory of the Triton container. Its GPUs are added automatically.
+                              Where neither this field nor the namespace gives CPU or memory, a request is estimated
+                              from the model.
                           env:
                             items:
                               properties:
@@ -3287,7 +3338,7 @@ spec:
                                   type: string
                                 value:
                                   type: string
-                                  description: Its value.
+                                  description: The variable's value.
                                 valueFrom:
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
@@ -3297,29 +3348,30 @@ spec:
                               - name
                               type: object
                             type: array
-                            description: Environment of the Triton container.
+                            description: The environment variables of the Triton container.
                           runtimeClassName:
                             type: string
-                            description: As in a pod. By default, the chart's `serving.runtimeClassName`.
+                            description: The Triton pods' RuntimeClass. The default is the chart's `serving.runtimeClassName`.
                           priorityClassName:
                             type: string
-                            description: As in a pod.
+                            description: The priority class of the Triton pods and the router pods.
                           serviceAccountName:
                             type: string
-                            description: The service account of the Triton pods and of the pod that fetches the
-                              model.
+                            description: The service account of the Triton pods, the router pods and the pod that
+                              fetches the model.
                           imagePullSecrets:
                             items:
                               properties:
                                 name:
-                                  description: A Secret in the model's namespace.
+                                  description: The name of a Secret in the model's namespace.
                                   type: string
                               required:
                               - name
                               type: object
                             type: array
-                            description: As in a pod, for the Triton image and for the operator's image, which fetches
-                              the model.
+                            description: 'The pull Secrets for the images of the model''s pods: Triton''s, the router''s,
+                              and the operator''s, which fetches the model. They also log in to the registry of
+                              an `oci://` URI.'
                           podLabels:
                             additionalProperties:
                               type: string
@@ -3347,13 +3399,14 @@ spec:
                         description: The chart's settings for Triton pods.
                         properties:
                           assignedUserIds:
-                            description: Whether admission chooses the pod's user.
+                            description: Whether admission assigns the pod's user ID.
                             type: boolean
                           emptyDirs:
-                            description: Whether `/tmp` and `/dev/shm` are volumes.
+                            description: Whether `/tmp` and `/dev/shm` are emptyDir volumes.
                             type: boolean
                           mps:
-                            description: Whether the device plugin mounts `/dev/shm`.
+                            description: Whether GPUs are shared through MPS, for which the device plugin mounts
+                              `/dev/shm`.
                             type: boolean
                         type: object
                       requests:
@@ -3388,11 +3441,12 @@ spec:
                                 tensorrtVersion:
                                   pattern: ^[0-9]+(\.[0-9]+){3}$
                                   type: string
-                                  description: Left out only where TensorRT-LLM runs without TensorRT.
+                                  description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                                    runs without TensorRT.
                                 tensorrtLlmVersion:
                                   type: string
-                                  description: Set for a runtime that serves the format `tensorrt-llm`, and then
-                                    no other.
+                                  description: The TensorRT-LLM version in that image. A runtime that has one serves
+                                    only the format `tensorrt-llm`.
                                 plugins:
                                   description: TensorRT plugin libraries that builds and pods load.
                                   items:
@@ -3438,7 +3492,7 @@ spec:
                       failure:
                         properties:
                           reason:
-                            description: One word for the cause. docs/reference/reasons.md lists them.
+                            description: The cause, in one word. docs/reference/reasons.md lists the reasons.
                             type: string
                           message:
                             description: What happened.
@@ -3447,7 +3501,7 @@ spec:
                             description: What to do about it.
                             type: string
                           evidence:
-                            description: The log lines that prove it.
+                            description: The log lines that show the cause.
                             items:
                               type: string
                             type: array
@@ -3471,7 +3525,7 @@ spec:
                             - GPU
                             type: string
                           transient:
-                            description: Whether it is retried without anyone's help.
+                            description: Whether it is retried automatically.
                             type: boolean
                           gpuClass:
                             type: string
@@ -3517,11 +3571,12 @@ spec:
                               tensorrtVersion:
                                 pattern: ^[0-9]+(\.[0-9]+){3}$
                                 type: string
-                                description: Left out only where TensorRT-LLM runs without TensorRT.
+                                description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                                  runs without TensorRT.
                               tensorrtLlmVersion:
                                 type: string
-                                description: Set for a runtime that serves the format `tensorrt-llm`, and then no
-                                  other.
+                                description: The TensorRT-LLM version in that image. A runtime that has one serves
+                                  only the format `tensorrt-llm`.
                               plugins:
                                 description: TensorRT plugin libraries that builds and pods load.
                                 items:
@@ -3541,18 +3596,18 @@ spec:
                             required:
                             - tritonImage
                             type: object
-                            description: That runtime, as the chart defined it.
+                            description: The chart's definition of that runtime.
                           sourceDigest:
                             description: The digest of the model's files.
                             type: string
                           modelDigest:
                             type: string
-                            description: 'Set where the source has validation samples or a chat template, which
-                              shape no engine: its digest without.'
+                            description: The digest of the model's files without validation samples or a chat template,
+                              which affect no engine. It is absent if there are neither.
                           samplesDigest:
                             type: string
-                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
-                              among the source's files.
+                            description: The SHA-256 of the file at `validation.samplesUri`. It is absent where
+                              that file is among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -3563,20 +3618,20 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler, and of the gate, in the release
-                              that named the revision.
+                            description: The converter version when the revision was named. It covers the steps
+                              before the compiler, and the accuracy check.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                             type: string
                           checkpoint:
-                            description: A language model's configuration.
+                            description: The configuration of a language model.
                             properties:
                               modelType:
-                                description: '`model_type` in its config.json, such as `llama`.'
+                                description: The `model_type` in its config.json, such as `llama`.
                                 type: string
                               dtype:
-                                description: The type of its weights.
+                                description: The data type of its weights.
                                 enum:
                                 - float16
                                 - bfloat16
@@ -3586,22 +3641,23 @@ spec:
                                 description: The most tokens that it can attend to.
                                 type: integer
                               layers:
-                                description: Its decoder layers.
+                                description: The number of decoder layers.
                                 type: integer
                               heads:
-                                description: Attention heads in each layer.
+                                description: The number of attention heads in each layer.
                                 type: integer
                               kvHeads:
-                                description: Key and value heads in each layer, or in most of those with a KV cache.
+                                description: The number of key and value heads in each layer, or in most of those
+                                  with a KV cache.
                                 type: integer
                               headSize:
                                 description: The width of one head.
                                 type: integer
                               parameters:
-                                description: The number of its weights.
+                                description: The number of parameters.
                                 type: integer
                               visualTokens:
-                                description: For each image. 0 for a text model.
+                                description: The number of tokens that each image takes. It is 0 for a text model.
                                 type: integer
                               imageSize:
                                 description: The height and width, in pixels, that the vision encoder takes.
@@ -3611,52 +3667,56 @@ spec:
                                 description: The first of its `architectures`, such as `LlamaForCausalLM`.
                               hasOwnCode:
                                 type: boolean
-                                description: Whether an `auto_map` offers code of its own, which is never fetched.
+                                description: Whether its `auto_map` names custom code, which is never fetched.
                               quantization:
                                 type: string
-                                description: Such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ.
+                                description: The quantization, such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers
+                                  differ.
                               weightBytes:
                                 type: integer
-                                description: The size of quantised weights.
+                                description: The size of the weights, if they are quantized.
                               attentionWindow:
                                 type: integer
                                 description: The most tokens that each layer attends to, where that is fewer than
                                   the context.
                               notForEngines:
                                 type: string
-                                description: A setting that an engine would lose.
+                                description: A setting of the checkpoint that a TensorRT engine would lose, if it
+                                  has one.
                               needsNewerRuntime:
                                 type: string
-                                description: A setting that TensorRT-LLM reads only from 1.3.
+                                description: A setting of the checkpoint that TensorRT-LLM reads only from 1.3,
+                                  if it has one.
                               kvCache:
                                 items:
-                                  description: Layers whose KV caches are alike.
+                                  description: A group of layers whose KV caches have the same shape.
                                   properties:
                                     layers:
-                                      description: How many there are.
+                                      description: The number of layers in the group.
                                       type: integer
                                     kvHeads:
-                                      description: Key and value heads in each.
+                                      description: The number of key and value heads in each layer.
                                       type: integer
                                     headSize:
                                       description: The width of one head.
                                       type: integer
                                     window:
                                       type: integer
-                                      description: The most tokens that each keeps, if it has a sliding window.
+                                      description: The most tokens that each layer keeps, if it has a sliding window.
                                   required:
                                   - kvHeads
                                   - headSize
                                   type: object
                                 type: array
-                                description: Set unless every layer keeps every token in the same shape.
+                                description: The KV cache by group of layers. It is absent if every layer keeps
+                                  every token in the same shape.
                               kvCacheBits:
                                 type: integer
-                                description: For each value of a quantised KV cache.
+                                description: The bits for each value of the KV cache, if it is quantized.
                               recurrentState:
                                 type: integer
-                                description: The values that Mamba and linear-attention layers keep for each request,
-                                  in place of a KV cache.
+                                description: The number of values that Mamba and linear-attention layers keep for
+                                  each request, in place of a KV cache.
                             required:
                             - modelType
                             - dtype
@@ -3671,26 +3731,27 @@ spec:
                             items:
                               properties:
                                 name:
-                                  description: Its directory, and the name that clients call.
+                                  description: The model's directory, which is also the name that clients call.
                                   type: string
                                 backend:
-                                  description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                  description: The backend in the source repository, such as `python`, `ensemble`
+                                    or `onnxruntime`.
                                   type: string
                                 graphs:
                                   additionalProperties:
                                     type: string
                                   type: object
-                                  description: 'For an ONNX model, by served version: a hash of the graph and of
-                                    what its config.pbtxt says of its shapes.'
+                                  description: For each served version of an ONNX model, a hash of its graph and
+                                    of the shapes in its config.pbtxt.
                                 instances:
                                   type: integer
-                                  description: For an ONNX model, its instance count if that is above 1.
+                                  description: The instance count of an ONNX model, if it is above 1.
                               required:
                               - name
                               - backend
                               type: object
                             type: array
-                            description: A repository's models.
+                            description: The models of a Triton repository.
                           models:
                             additionalProperties:
                               properties:
@@ -3699,14 +3760,14 @@ spec:
                                   - tensorrt
                                   - onnxruntime
                                   type: string
-                                  description: '`onnxruntime` serves the ONNX file as it is, and builds no engine
-                                    for it.'
+                                  description: With `onnxruntime`, the ONNX file is served unchanged, and no engine
+                                    is built for it.
                                 precision:
                                   enum:
                                   - fp32
                                   - fp16
                                   type: string
-                                  description: In place of `build.precision`.
+                                  description: Overrides `build.precision`.
                                 keepFp32:
                                   items:
                                     maxLength: 256
@@ -3714,7 +3775,7 @@ spec:
                                     type: string
                                   maxItems: 64
                                   type: array
-                                  description: In place of `build.keepFp32`.
+                                  description: Overrides `build.keepFp32`.
                                 profiles:
                                   items:
                                     additionalProperties:
@@ -3753,33 +3814,34 @@ spec:
                                     type: object
                                   maxItems: 16
                                   type: array
-                                  description: In place of `build.profiles`.
+                                  description: Overrides `build.profiles`.
                                 maxBatchSize:
                                   maximum: 65536
                                   minimum: 1
                                   type: integer
-                                  description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                                  description: Overrides `max_batch_size` in the model's config.pbtxt, and `build.maxBatchSize`.
                                 workspaceMiB:
                                   minimum: 1
                                   type: integer
-                                  description: In place of `build.workspaceMiB`.
+                                  description: Overrides `build.workspaceMiB`.
                                 optimizationLevel:
                                   maximum: 5
                                   minimum: 0
                                   type: integer
-                                  description: In place of `build.optimizationLevel`.
+                                  description: Overrides `build.optimizationLevel`.
                                 validation:
                                   properties:
                                     maxRelativeError:
                                       exclusiveMinimum: true
                                       type: number
-                                      description: The largest relative L2 error of any output against ONNX Runtime,
-                                        beyond a quantized graph's own rounding. The limits for single values, slices
-                                        and decisions grow with it. The default depends on the precision.
+                                      description: The largest relative L2 error that any output may have against
+                                        ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
+                                        values, slices and decisions grow with it. The default depends on the precision.
                                       minimum: 0
                                     samples:
-                                      description: Inputs by name, used in place of seeded ones, and repeated or
-                                        cut to each profile's shapes.
+                                      description: Sample requests, each of which maps an input's name to a tensor.
+                                        They replace the generated inputs, and are repeated or cut to fit each profile's
+                                        shapes.
                                       items:
                                         additionalProperties:
                                           properties:
@@ -3809,24 +3871,25 @@ spec:
                                     samplesUri:
                                       maxLength: 4096
                                       type: string
-                                      description: An `.npz` file of real inputs by name, fetched like the model
-                                        and with its credentials.
+                                      description: The URI of an `.npz` file of real inputs, by name. It is fetched
+                                        like the model, with the same credentials. Not for a repository.
                                     compareOutputs:
-                                      description: Set to false only for a graph with plugins, which ONNX Runtime
-                                        cannot run. NaN and Inf still fail.
+                                      description: Whether outputs are compared with ONNX Runtime's. Turn it off
+                                        only for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf
+                                        still fail the check.
                                       type: boolean
                                     prompts:
                                       items:
                                         properties:
                                           prompt:
-                                            description: 'With `protocol: openai` and a chat template, a user''s
-                                              message. Otherwise, text to continue.'
+                                            description: 'The text to continue. With `protocol: openai` and a chat
+                                              template, it is sent as a user''s message.'
                                             maxLength: 4096
                                             minLength: 1
                                             type: string
                                           contains:
-                                            description: What the first 64 tokens of the greedy answer must contain,
-                                              in any case of letters.
+                                            description: Text that the first 64 tokens of the greedy answer must
+                                              contain. Case is ignored.
                                             maxLength: 256
                                             minLength: 1
                                             type: string
@@ -3836,10 +3899,10 @@ spec:
                                         type: object
                                       maxItems: 16
                                       type: array
-                                      description: 'For a language model: prompts with a known answer. The fields
-                                        above are for ONNX.'
+                                      description: For a language model, prompts with a known answer. The other
+                                        fields of `validation` are for ONNX graphs.
                                   type: object
-                                  description: In place of the spec's `validation`.
+                                  description: Overrides the spec's `validation`.
                               type: object
                             maxProperties: 16
                             type: object
@@ -3852,12 +3915,12 @@ spec:
                                 - fp32
                                 - fp16
                                 type: string
-                                description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
-                                  is.'
+                                description: '`fp16` converts the graph, and keeps the types of its inputs and outputs.
+                                  `fp32` keeps all of the graph''s types. Both turn TF32 off. By default, the graph
+                                  is built as it is.'
                               keepFp32:
-                                description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
-                                  names in which `*` and `?` are wildcards.'
+                                description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
+                                  type, or a node name in which `*` and `?` are wildcards.
                                 items:
                                   maxLength: 256
                                   minLength: 1
@@ -3865,8 +3928,9 @@ spec:
                                 maxItems: 64
                                 type: array
                               profiles:
-                                description: Optimization profiles. Each maps an input's name, or `"*"` for every
-                                  other dynamic input, to its shapes. What is left out is derived from the graph.
+                                description: TensorRT optimization profiles. Each maps an input's name, or `"*"`
+                                  for every other dynamic input, to its range of shapes. What is left out is derived
+                                  from the graph.
                                 items:
                                   additionalProperties:
                                     properties:
@@ -3908,17 +3972,18 @@ spec:
                                 maximum: 65536
                                 minimum: 1
                                 type: integer
-                                description: The largest batch. A derived profile otherwise takes 8.
+                                description: The largest batch. Without it, a derived profile uses 8.
                               workspaceMiB:
                                 minimum: 1
                                 type: integer
-                                description: GPU scratch memory that the engine may use. By default, TensorRT's
-                                  choice.
+                                description: The GPU scratch memory that the engine may use. By default, TensorRT
+                                  chooses.
                               optimizationLevel:
                                 maximum: 5
                                 minimum: 0
                                 type: integer
-                                description: TensorRT's builder optimization level. Higher levels build for longer.
+                                description: TensorRT's builder optimization level. Higher levels take longer to
+                                  build.
                               llm:
                                 properties:
                                   backend:
@@ -3927,75 +3992,78 @@ spec:
                                     - pytorch
                                     type: string
                                     description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
-                                      itself. By default, engines where the runtime can build them for this checkpoint.'
+                                      itself. The default is `tensorrt` where the runtime can build engines for
+                                      this checkpoint.'
                                   maxBatchSize:
                                     maximum: 65536
                                     minimum: 1
                                     type: integer
-                                    description: Requests that generate at once. 8 by default.
+                                    description: The number of requests that generate at once. The default is 8.
                                   maxInputLen:
                                     maximum: 16777216
                                     minimum: 1
                                     type: integer
-                                    description: The longest prompt in tokens, visual tokens included. By default,
-                                      maxSeqLen less room for an answer.
+                                    description: The longest prompt in tokens, visual tokens included. The default
+                                      is `maxSeqLen` less room for an answer.
                                   maxSeqLen:
                                     maximum: 16777216
                                     minimum: 2
                                     type: integer
-                                    description: The longest prompt and answer together. By default, the checkpoint's
-                                      context length, up to 8192.
+                                    description: The longest prompt and answer together, in tokens. The default
+                                      is the checkpoint's context length, up to 8192.
                                   maxNumTokens:
                                     maximum: 16777216
                                     minimum: 1
                                     type: integer
-                                    description: Tokens that one step may process, over the whole batch. By default
-                                      8192, or the longest prompt.
+                                    description: The number of tokens that one step may process, over the whole
+                                      batch. The default is 8192, or the longest prompt if that is more.
                                   maxImagesPerRequest:
                                     maximum: 64
                                     minimum: 1
                                     type: integer
-                                    description: For a vision-language model. 1 by default.
+                                    description: The number of images that a request to a vision-language model
+                                      may have. The default is 1.
                                   dtype:
                                     enum:
                                     - float16
                                     - bfloat16
                                     - float32
                                     type: string
-                                    description: By default the checkpoint's, but `float16` in place of `float32`
-                                      and for a vision-language model.
+                                    description: The data type to compute in. The default is the checkpoint's, but
+                                      `float16` in place of `float32` and for a vision-language model.
                                   tensorParallelism:
-                                    description: GPUs of one class, on one node, that share the model in each pod.
+                                    description: The number of GPUs over which each pod splits the model. They must
+                                      be of one class, on one node.
                                     maximum: 16
                                     minimum: 1
                                     type: integer
                                 type: object
-                                description: The limits of a `tensorrt-llm` model. The six fields above are for
-                                  `onnx`.
+                                description: The options of a `tensorrt-llm` model, which takes these in place of
+                                  `precision`, `keepFp32`, `profiles`, `maxBatchSize`, `workspaceMiB` and `optimizationLevel`.
                             type: object
                           triton:
                             properties:
                               dynamicBatching:
                                 properties:
                                   enabled:
-                                    description: Whether Triton joins requests into batches, where the model has
-                                      a batch axis.
+                                    description: Whether Triton combines requests into batches, where the model
+                                      has a batch axis.
                                     type: boolean
                                   maxQueueDelayMicroseconds:
-                                    description: How long a request may wait for others.
+                                    description: How long a request may wait for others to fill its batch.
                                     minimum: 0
                                     type: integer
                                   preferredBatchSizes:
-                                    description: Batch sizes that Triton tries to form.
+                                    description: The batch sizes that Triton tries to form.
                                     items:
                                       minimum: 1
                                       type: integer
                                     maxItems: 16
                                     type: array
                                 type: object
-                                description: Triton's dynamic batcher.
+                                description: The settings of Triton's dynamic batcher.
                               instanceCount:
-                                description: Copies of the model that run side by side on a pod's GPU.
+                                description: The number of model instances that run side by side on a pod's GPU.
                                 maximum: 64
                                 minimum: 1
                                 type: integer
@@ -4013,13 +4081,13 @@ spec:
                               maxRelativeError:
                                 exclusiveMinimum: true
                                 type: number
-                                description: The largest relative L2 error of any output against ONNX Runtime, beyond
-                                  a quantized graph's own rounding. The limits for single values, slices and decisions
-                                  grow with it. The default depends on the precision.
+                                description: The largest relative L2 error that any output may have against ONNX
+                                  Runtime, beyond a quantized graph's own rounding. The limits for single values,
+                                  slices and decisions grow with it. The default depends on the precision.
                                 minimum: 0
                               samples:
-                                description: Inputs by name, used in place of seeded ones, and repeated or cut to
-                                  each profile's shapes.
+                                description: Sample requests, each of which maps an input's name to a tensor. They
+                                  replace the generated inputs, and are repeated or cut to fit each profile's shapes.
                                 items:
                                   additionalProperties:
                                     properties:
@@ -4049,24 +4117,25 @@ spec:
                               samplesUri:
                                 maxLength: 4096
                                 type: string
-                                description: An `.npz` file of real inputs by name, fetched like the model and with
-                                  its credentials.
+                                description: The URI of an `.npz` file of real inputs, by name. It is fetched like
+                                  the model, with the same credentials. Not for a repository.
                               compareOutputs:
-                                description: Set to false only for a graph with plugins, which ONNX Runtime cannot
-                                  run. NaN and Inf still fail.
+                                description: Whether outputs are compared with ONNX Runtime's. Turn it off only
+                                  for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf still fail
+                                  the check.
                                 type: boolean
                               prompts:
                                 items:
                                   properties:
                                     prompt:
-                                      description: 'With `protocol: openai` and a chat template, a user''s message.
-                                        Otherwise, text to continue.'
+                                      description: 'The text to continue. With `protocol: openai` and a chat template,
+                                        it is sent as a user''s message.'
                                       maxLength: 4096
                                       minLength: 1
                                       type: string
                                     contains:
-                                      description: What the first 64 tokens of the greedy answer must contain, in
-                                        any case of letters.
+                                      description: Text that the first 64 tokens of the greedy answer must contain.
+                                        Case is ignored.
                                       maxLength: 256
                                       minLength: 1
                                       type: string
@@ -4076,8 +4145,8 @@ spec:
                                   type: object
                                 maxItems: 16
                                 type: array
-                                description: 'For a language model: prompts with a known answer. The fields above
-                                  are for ONNX.'
+                                description: For a language model, prompts with a known answer. The other fields
+                                  of `validation` are for ONNX graphs.
                             type: object
                             description: The spec's `validation`.
                           gpus:
@@ -4109,8 +4178,8 @@ spec:
                                   The default is the chart's `serving.gpuResource`.
                             type: object
                           after:
-                            description: 'For a fallback: the runtimes that come first. It is only for GPUs that
-                              none of them can serve.'
+                            description: For a fallback runtime, the runtimes that come before it. The revision
+                              is only for GPUs that none of them can serve.
                             items:
                               type: string
                             type: array
@@ -4119,7 +4188,8 @@ spec:
                             items:
                               properties:
                                 selector:
-                                  description: The GPU classes that it is for.
+                                  description: The GPU classes that this entry applies to. A class must meet every
+                                    field that is set.
                                   properties:
                                     products:
                                       description: Whole words of the product name, such as `A100` or `RTX 4090`,
@@ -4154,7 +4224,7 @@ spec:
                                   - fp32
                                   - fp16
                                   type: string
-                                  description: In place of `build.precision`.
+                                  description: Overrides `build.precision`.
                                 profiles:
                                   items:
                                     additionalProperties:
@@ -4194,13 +4264,13 @@ spec:
                                   maxItems: 16
                                   minItems: 1
                                   type: array
-                                  description: In place of `build.profiles`. Each of the model's own profiles must
+                                  description: Overrides `build.profiles`. Each of the model's own profiles must
                                     lie within one of these, since a client cannot choose its pod.
                                 instanceCount:
                                   maximum: 64
                                   minimum: 1
                                   type: integer
-                                  description: In place of `triton.instanceCount`.
+                                  description: Overrides `triton.instanceCount`.
                               required:
                               - selector
                               type: object
@@ -4218,19 +4288,20 @@ spec:
                             additionalProperties:
                               type: string
                             type: object
-                            description: Labels that a node needs, both to build and to serve.
+                            description: The labels that a node needs, both to build and to serve the model.
                           tolerations:
                             items:
                               properties:
                                 key:
                                   type: string
-                                  description: The taint's key. Left out, with the operator `Exists`, every key.
+                                  description: The taint's key. If it is left out and the operator is `Exists`,
+                                    every key matches.
                                 operator:
                                   enum:
                                   - Equal
                                   - Exists
                                   type: string
-                                  description: '`Equal`, the default, compares `value`. `Exists` takes any value.'
+                                  description: '`Equal`, the default, compares `value`. `Exists` matches any value.'
                                 value:
                                   type: string
                                   description: The taint's value.
@@ -4241,14 +4312,14 @@ spec:
                                   - PreferNoSchedule
                                   - NoExecute
                                   type: string
-                                  description: The taint's effect. Left out, every effect.
+                                  description: The taint's effect. If it is left out, every effect matches.
                                 tolerationSeconds:
                                   type: integer
                                   description: With `NoExecute`, how long a pod stays after the taint appears. By
                                     default, for ever.
                               type: object
                             type: array
-                            description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
+                            description: The pods' tolerations. The taint `nvidia.com/gpu` is always tolerated.
                           affinity:
                             properties:
                               nodeAffinity:
@@ -4256,7 +4327,7 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     properties:
                                       nodeSelectorTerms:
-                                        description: 'Alternatives: a node must match one of them.'
+                                        description: The terms, of which a node must match at least one.
                                         items:
                                           properties:
                                             matchExpressions:
@@ -4279,8 +4350,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -4307,8 +4379,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -4353,8 +4426,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -4381,8 +4455,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -4397,7 +4472,7 @@ spec:
                                       - preference
                                       type: object
                                     type: array
-                                    description: What the scheduler favours, beside `acceleratorSelector.preferredClasses`.
+                                    description: What the scheduler prefers, in addition to `acceleratorSelector.preferredClasses`.
                                 type: object
                                 description: 'As in a pod: the nodes to run on, by their labels.'
                               podAffinity:
@@ -4409,7 +4484,8 @@ spec:
                                 x-kubernetes-preserve-unknown-fields: true
                                 description: 'As in a pod: the pods to keep away from.'
                             type: object
-                            description: As in a pod. Required node affinity also limits where engines are built.
+                            description: The Triton pods' affinity. Required node affinity also limits where engines
+                              are built.
                           resources:
                             properties:
                               requests:
@@ -4424,9 +4500,9 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
-                              either one that is not named here and has no default in the namespace, a request is
-                              derived from the model.
+                            description: The CPU and memory of the Triton container. Its GPUs are added automatically.
+                              Where neither this field nor the namespace gives CPU or memory, a request is estimated
+                              from the model.
                           env:
                             items:
                               properties:
@@ -4435,7 +4511,7 @@ spec:
                                   type: string
                                 value:
                                   type: string
-                                  description: Its value.
+                                  description: The variable's value.
                                 valueFrom:
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
@@ -4445,29 +4521,30 @@ spec:
                               - name
                               type: object
                             type: array
-                            description: Environment of the Triton container.
+                            description: The environment variables of the Triton container.
                           runtimeClassName:
                             type: string
-                            description: As in a pod. By default, the chart's `serving.runtimeClassName`.
+                            description: The Triton pods' RuntimeClass. The default is the chart's `serving.runtimeClassName`.
                           priorityClassName:
                             type: string
-                            description: As in a pod.
+                            description: The priority class of the Triton pods and the router pods.
                           serviceAccountName:
                             type: string
-                            description: The service account of the Triton pods and of the pod that fetches the
-                              model.
+                            description: The service account of the Triton pods, the router pods and the pod that
+                              fetches the model.
                           imagePullSecrets:
                             items:
                               properties:
                                 name:
-                                  description: A Secret in the model's namespace.
+                                  description: The name of a Secret in the model's namespace.
                                   type: string
                               required:
                               - name
                               type: object
                             type: array
-                            description: As in a pod, for the Triton image and for the operator's image, which fetches
-                              the model.
+                            description: 'The pull Secrets for the images of the model''s pods: Triton''s, the router''s,
+                              and the operator''s, which fetches the model. They also log in to the registry of
+                              an `oci://` URI.'
                           podLabels:
                             additionalProperties:
                               type: string
@@ -4495,13 +4572,14 @@ spec:
                         description: The chart's settings for Triton pods.
                         properties:
                           assignedUserIds:
-                            description: Whether admission chooses the pod's user.
+                            description: Whether admission assigns the pod's user ID.
                             type: boolean
                           emptyDirs:
-                            description: Whether `/tmp` and `/dev/shm` are volumes.
+                            description: Whether `/tmp` and `/dev/shm` are emptyDir volumes.
                             type: boolean
                           mps:
-                            description: Whether the device plugin mounts `/dev/shm`.
+                            description: Whether GPUs are shared through MPS, for which the device plugin mounts
+                              `/dev/shm`.
                             type: boolean
                         type: object
                       requests:
@@ -4536,11 +4614,12 @@ spec:
                                 tensorrtVersion:
                                   pattern: ^[0-9]+(\.[0-9]+){3}$
                                   type: string
-                                  description: Left out only where TensorRT-LLM runs without TensorRT.
+                                  description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                                    runs without TensorRT.
                                 tensorrtLlmVersion:
                                   type: string
-                                  description: Set for a runtime that serves the format `tensorrt-llm`, and then
-                                    no other.
+                                  description: The TensorRT-LLM version in that image. A runtime that has one serves
+                                    only the format `tensorrt-llm`.
                                 plugins:
                                   description: TensorRT plugin libraries that builds and pods load.
                                   items:
@@ -4592,11 +4671,12 @@ spec:
                               tensorrtVersion:
                                 pattern: ^[0-9]+(\.[0-9]+){3}$
                                 type: string
-                                description: Left out only where TensorRT-LLM runs without TensorRT.
+                                description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                                  runs without TensorRT.
                               tensorrtLlmVersion:
                                 type: string
-                                description: Set for a runtime that serves the format `tensorrt-llm`, and then no
-                                  other.
+                                description: The TensorRT-LLM version in that image. A runtime that has one serves
+                                  only the format `tensorrt-llm`.
                               plugins:
                                 description: TensorRT plugin libraries that builds and pods load.
                                 items:
@@ -4616,18 +4696,18 @@ spec:
                             required:
                             - tritonImage
                             type: object
-                            description: That runtime, as the chart defined it.
+                            description: The chart's definition of that runtime.
                           sourceDigest:
                             description: The digest of the model's files.
                             type: string
                           modelDigest:
                             type: string
-                            description: 'Set where the source has validation samples or a chat template, which
-                              shape no engine: its digest without.'
+                            description: The digest of the model's files without validation samples or a chat template,
+                              which affect no engine. It is absent if there are neither.
                           samplesDigest:
                             type: string
-                            description: The SHA-256 of the file at `validation.samplesUri`. Absent where that lies
-                              among the source's files.
+                            description: The SHA-256 of the file at `validation.samplesUri`. It is absent where
+                              that file is among the source's files.
                           format:
                             description: The spec's `modelFormat.name`.
                             type: string
@@ -4638,20 +4718,20 @@ spec:
                             - openai
                             type: string
                           conversion:
-                            description: The version of the steps before the compiler, and of the gate, in the release
-                              that named the revision.
+                            description: The converter version when the revision was named. It covers the steps
+                              before the compiler, and the accuracy check.
                             type: integer
                           rebuild:
                             description: A hash of the model's `enginefleet.dev/rebuild` annotation.
                             type: string
                           checkpoint:
-                            description: A language model's configuration.
+                            description: The configuration of a language model.
                             properties:
                               modelType:
-                                description: '`model_type` in its config.json, such as `llama`.'
+                                description: The `model_type` in its config.json, such as `llama`.
                                 type: string
                               dtype:
-                                description: The type of its weights.
+                                description: The data type of its weights.
                                 enum:
                                 - float16
                                 - bfloat16
@@ -4661,22 +4741,23 @@ spec:
                                 description: The most tokens that it can attend to.
                                 type: integer
                               layers:
-                                description: Its decoder layers.
+                                description: The number of decoder layers.
                                 type: integer
                               heads:
-                                description: Attention heads in each layer.
+                                description: The number of attention heads in each layer.
                                 type: integer
                               kvHeads:
-                                description: Key and value heads in each layer, or in most of those with a KV cache.
+                                description: The number of key and value heads in each layer, or in most of those
+                                  with a KV cache.
                                 type: integer
                               headSize:
                                 description: The width of one head.
                                 type: integer
                               parameters:
-                                description: The number of its weights.
+                                description: The number of parameters.
                                 type: integer
                               visualTokens:
-                                description: For each image. 0 for a text model.
+                                description: The number of tokens that each image takes. It is 0 for a text model.
                                 type: integer
                               imageSize:
                                 description: The height and width, in pixels, that the vision encoder takes.
@@ -4686,52 +4767,56 @@ spec:
                                 description: The first of its `architectures`, such as `LlamaForCausalLM`.
                               hasOwnCode:
                                 type: boolean
-                                description: Whether an `auto_map` offers code of its own, which is never fetched.
+                                description: Whether its `auto_map` names custom code, which is never fetched.
                               quantization:
                                 type: string
-                                description: Such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ.
+                                description: The quantization, such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers
+                                  differ.
                               weightBytes:
                                 type: integer
-                                description: The size of quantised weights.
+                                description: The size of the weights, if they are quantized.
                               attentionWindow:
                                 type: integer
                                 description: The most tokens that each layer attends to, where that is fewer than
                                   the context.
                               notForEngines:
                                 type: string
-                                description: A setting that an engine would lose.
+                                description: A setting of the checkpoint that a TensorRT engine would lose, if it
+                                  has one.
                               needsNewerRuntime:
                                 type: string
-                                description: A setting that TensorRT-LLM reads only from 1.3.
+                                description: A setting of the checkpoint that TensorRT-LLM reads only from 1.3,
+                                  if it has one.
                               kvCache:
                                 items:
-                                  description: Layers whose KV caches are alike.
+                                  description: A group of layers whose KV caches have the same shape.
                                   properties:
                                     layers:
-                                      description: How many there are.
+                                      description: The number of layers in the group.
                                       type: integer
                                     kvHeads:
-                                      description: Key and value heads in each.
+                                      description: The number of key and value heads in each layer.
                                       type: integer
                                     headSize:
                                       description: The width of one head.
                                       type: integer
                                     window:
                                       type: integer
-                                      description: The most tokens that each keeps, if it has a sliding window.
+                                      description: The most tokens that each layer keeps, if it has a sliding window.
                                   required:
                                   - kvHeads
                                   - headSize
                                   type: object
                                 type: array
-                                description: Set unless every layer keeps every token in the same shape.
+                                description: The KV cache by group of layers. It is absent if every layer keeps
+                                  every token in the same shape.
                               kvCacheBits:
                                 type: integer
-                                description: For each value of a quantised KV cache.
+                                description: The bits for each value of the KV cache, if it is quantized.
                               recurrentState:
                                 type: integer
-                                description: The values that Mamba and linear-attention layers keep for each request,
-                                  in place of a KV cache.
+                                description: The number of values that Mamba and linear-attention layers keep for
+                                  each request, in place of a KV cache.
                             required:
                             - modelType
                             - dtype
@@ -4746,26 +4831,27 @@ spec:
                             items:
                               properties:
                                 name:
-                                  description: Its directory, and the name that clients call.
+                                  description: The model's directory, which is also the name that clients call.
                                   type: string
                                 backend:
-                                  description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                  description: The backend in the source repository, such as `python`, `ensemble`
+                                    or `onnxruntime`.
                                   type: string
                                 graphs:
                                   additionalProperties:
                                     type: string
                                   type: object
-                                  description: 'For an ONNX model, by served version: a hash of the graph and of
-                                    what its config.pbtxt says of its shapes.'
+                                  description: For each served version of an ONNX model, a hash of its graph and
+                                    of the shapes in its config.pbtxt.
                                 instances:
                                   type: integer
-                                  description: For an ONNX model, its instance count if that is above 1.
+                                  description: The instance count of an ONNX model, if it is above 1.
                               required:
                               - name
                               - backend
                               type: object
                             type: array
-                            description: A repository's models.
+                            description: The models of a Triton repository.
                           models:
                             additionalProperties:
                               properties:
@@ -4774,14 +4860,14 @@ spec:
                                   - tensorrt
                                   - onnxruntime
                                   type: string
-                                  description: '`onnxruntime` serves the ONNX file as it is, and builds no engine
-                                    for it.'
+                                  description: With `onnxruntime`, the ONNX file is served unchanged, and no engine
+                                    is built for it.
                                 precision:
                                   enum:
                                   - fp32
                                   - fp16
                                   type: string
-                                  description: In place of `build.precision`.
+                                  description: Overrides `build.precision`.
                                 keepFp32:
                                   items:
                                     maxLength: 256
@@ -4789,7 +4875,7 @@ spec:
                                     type: string
                                   maxItems: 64
                                   type: array
-                                  description: In place of `build.keepFp32`.
+                                  description: Overrides `build.keepFp32`.
                                 profiles:
                                   items:
                                     additionalProperties:
@@ -4828,33 +4914,34 @@ spec:
                                     type: object
                                   maxItems: 16
                                   type: array
-                                  description: In place of `build.profiles`.
+                                  description: Overrides `build.profiles`.
                                 maxBatchSize:
                                   maximum: 65536
                                   minimum: 1
                                   type: integer
-                                  description: In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`.
+                                  description: Overrides `max_batch_size` in the model's config.pbtxt, and `build.maxBatchSize`.
                                 workspaceMiB:
                                   minimum: 1
                                   type: integer
-                                  description: In place of `build.workspaceMiB`.
+                                  description: Overrides `build.workspaceMiB`.
                                 optimizationLevel:
                                   maximum: 5
                                   minimum: 0
                                   type: integer
-                                  description: In place of `build.optimizationLevel`.
+                                  description: Overrides `build.optimizationLevel`.
                                 validation:
                                   properties:
                                     maxRelativeError:
                                       exclusiveMinimum: true
                                       type: number
-                                      description: The largest relative L2 error of any output against ONNX Runtime,
-                                        beyond a quantized graph's own rounding. The limits for single values, slices
-                                        and decisions grow with it. The default depends on the precision.
+                                      description: The largest relative L2 error that any output may have against
+                                        ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
+                                        values, slices and decisions grow with it. The default depends on the precision.
                                       minimum: 0
                                     samples:
-                                      description: Inputs by name, used in place of seeded ones, and repeated or
-                                        cut to each profile's shapes.
+                                      description: Sample requests, each of which maps an input's name to a tensor.
+                                        They replace the generated inputs, and are repeated or cut to fit each profile's
+                                        shapes.
                                       items:
                                         additionalProperties:
                                           properties:
@@ -4884,24 +4971,25 @@ spec:
                                     samplesUri:
                                       maxLength: 4096
                                       type: string
-                                      description: An `.npz` file of real inputs by name, fetched like the model
-                                        and with its credentials.
+                                      description: The URI of an `.npz` file of real inputs, by name. It is fetched
+                                        like the model, with the same credentials. Not for a repository.
                                     compareOutputs:
-                                      description: Set to false only for a graph with plugins, which ONNX Runtime
-                                        cannot run. NaN and Inf still fail.
+                                      description: Whether outputs are compared with ONNX Runtime's. Turn it off
+                                        only for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf
+                                        still fail the check.
                                       type: boolean
                                     prompts:
                                       items:
                                         properties:
                                           prompt:
-                                            description: 'With `protocol: openai` and a chat template, a user''s
-                                              message. Otherwise, text to continue.'
+                                            description: 'The text to continue. With `protocol: openai` and a chat
+                                              template, it is sent as a user''s message.'
                                             maxLength: 4096
                                             minLength: 1
                                             type: string
                                           contains:
-                                            description: What the first 64 tokens of the greedy answer must contain,
-                                              in any case of letters.
+                                            description: Text that the first 64 tokens of the greedy answer must
+                                              contain. Case is ignored.
                                             maxLength: 256
                                             minLength: 1
                                             type: string
@@ -4911,10 +4999,10 @@ spec:
                                         type: object
                                       maxItems: 16
                                       type: array
-                                      description: 'For a language model: prompts with a known answer. The fields
-                                        above are for ONNX.'
+                                      description: For a language model, prompts with a known answer. The other
+                                        fields of `validation` are for ONNX graphs.
                                   type: object
-                                  description: In place of the spec's `validation`.
+                                  description: Overrides the spec's `validation`.
                               type: object
                             maxProperties: 16
                             type: object
@@ -4927,12 +5015,12 @@ spec:
                                 - fp32
                                 - fp16
                                 type: string
-                                description: '`fp16` converts the graph and keeps its input and output types. `fp32`
-                                  keeps the graph''s types. Both forbid TF32. By default the graph is built as it
-                                  is.'
+                                description: '`fp16` converts the graph, and keeps the types of its inputs and outputs.
+                                  `fp32` keeps all of the graph''s types. Both turn TF32 off. By default, the graph
+                                  is built as it is.'
                               keepFp32:
-                                description: 'With `fp16`, more nodes to leave in FP32: operator types, or node
-                                  names in which `*` and `?` are wildcards.'
+                                description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
+                                  type, or a node name in which `*` and `?` are wildcards.
                                 items:
                                   maxLength: 256
                                   minLength: 1
@@ -4940,8 +5028,9 @@ spec:
                                 maxItems: 64
                                 type: array
                               profiles:
-                                description: Optimization profiles. Each maps an input's name, or `"*"` for every
-                                  other dynamic input, to its shapes. What is left out is derived from the graph.
+                                description: TensorRT optimization profiles. Each maps an input's name, or `"*"`
+                                  for every other dynamic input, to its range of shapes. What is left out is derived
+                                  from the graph.
                                 items:
                                   additionalProperties:
                                     properties:
@@ -4983,17 +5072,18 @@ spec:
                                 maximum: 65536
                                 minimum: 1
                                 type: integer
-                                description: The largest batch. A derived profile otherwise takes 8.
+                                description: The largest batch. Without it, a derived profile uses 8.
                               workspaceMiB:
                                 minimum: 1
                                 type: integer
-                                description: GPU scratch memory that the engine may use. By default, TensorRT's
-                                  choice.
+                                description: The GPU scratch memory that the engine may use. By default, TensorRT
+                                  chooses.
                               optimizationLevel:
                                 maximum: 5
                                 minimum: 0
                                 type: integer
-                                description: TensorRT's builder optimization level. Higher levels build for longer.
+                                description: TensorRT's builder optimization level. Higher levels take longer to
+                                  build.
                               llm:
                                 properties:
                                   backend:
@@ -5002,75 +5092,78 @@ spec:
                                     - pytorch
                                     type: string
                                     description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
-                                      itself. By default, engines where the runtime can build them for this checkpoint.'
+                                      itself. The default is `tensorrt` where the runtime can build engines for
+                                      this checkpoint.'
                                   maxBatchSize:
                                     maximum: 65536
                                     minimum: 1
                                     type: integer
-                                    description: Requests that generate at once. 8 by default.
+                                    description: The number of requests that generate at once. The default is 8.
                                   maxInputLen:
                                     maximum: 16777216
                                     minimum: 1
                                     type: integer
-                                    description: The longest prompt in tokens, visual tokens included. By default,
-                                      maxSeqLen less room for an answer.
+                                    description: The longest prompt in tokens, visual tokens included. The default
+                                      is `maxSeqLen` less room for an answer.
                                   maxSeqLen:
                                     maximum: 16777216
                                     minimum: 2
                                     type: integer
-                                    description: The longest prompt and answer together. By default, the checkpoint's
-                                      context length, up to 8192.
+                                    description: The longest prompt and answer together, in tokens. The default
+                                      is the checkpoint's context length, up to 8192.
                                   maxNumTokens:
                                     maximum: 16777216
                                     minimum: 1
                                     type: integer
-                                    description: Tokens that one step may process, over the whole batch. By default
-                                      8192, or the longest prompt.
+                                    description: The number of tokens that one step may process, over the whole
+                                      batch. The default is 8192, or the longest prompt if that is more.
                                   maxImagesPerRequest:
                                     maximum: 64
                                     minimum: 1
                                     type: integer
-                                    description: For a vision-language model. 1 by default.
+                                    description: The number of images that a request to a vision-language model
+                                      may have. The default is 1.
                                   dtype:
                                     enum:
                                     - float16
                                     - bfloat16
                                     - float32
                                     type: string
-                                    description: By default the checkpoint's, but `float16` in place of `float32`
-                                      and for a vision-language model.
+                                    description: The data type to compute in. The default is the checkpoint's, but
+                                      `float16` in place of `float32` and for a vision-language model.
                                   tensorParallelism:
-                                    description: GPUs of one class, on one node, that share the model in each pod.
+                                    description: The number of GPUs over which each pod splits the model. They must
+                                      be of one class, on one node.
                                     maximum: 16
                                     minimum: 1
                                     type: integer
                                 type: object
-                                description: The limits of a `tensorrt-llm` model. The six fields above are for
-                                  `onnx`.
+                                description: The options of a `tensorrt-llm` model, which takes these in place of
+                                  `precision`, `keepFp32`, `profiles`, `maxBatchSize`, `workspaceMiB` and `optimizationLevel`.
                             type: object
                           triton:
                             properties:
                               dynamicBatching:
                                 properties:
                                   enabled:
-                                    description: Whether Triton joins requests into batches, where the model has
-                                      a batch axis.
+                                    description: Whether Triton combines requests into batches, where the model
+                                      has a batch axis.
                                     type: boolean
                                   maxQueueDelayMicroseconds:
-                                    description: How long a request may wait for others.
+                                    description: How long a request may wait for others to fill its batch.
                                     minimum: 0
                                     type: integer
                                   preferredBatchSizes:
-                                    description: Batch sizes that Triton tries to form.
+                                    description: The batch sizes that Triton tries to form.
                                     items:
                                       minimum: 1
                                       type: integer
                                     maxItems: 16
                                     type: array
                                 type: object
-                                description: Triton's dynamic batcher.
+                                description: The settings of Triton's dynamic batcher.
                               instanceCount:
-                                description: Copies of the model that run side by side on a pod's GPU.
+                                description: The number of model instances that run side by side on a pod's GPU.
                                 maximum: 64
                                 minimum: 1
                                 type: integer
@@ -5088,13 +5181,13 @@ spec:
                               maxRelativeError:
                                 exclusiveMinimum: true
                                 type: number
-                                description: The largest relative L2 error of any output against ONNX Runtime, beyond
-                                  a quantized graph's own rounding. The limits for single values, slices and decisions
-                                  grow with it. The default depends on the precision.
+                                description: The largest relative L2 error that any output may have against ONNX
+                                  Runtime, beyond a quantized graph's own rounding. The limits for single values,
+                                  slices and decisions grow with it. The default depends on the precision.
                                 minimum: 0
                               samples:
-                                description: Inputs by name, used in place of seeded ones, and repeated or cut to
-                                  each profile's shapes.
+                                description: Sample requests, each of which maps an input's name to a tensor. They
+                                  replace the generated inputs, and are repeated or cut to fit each profile's shapes.
                                 items:
                                   additionalProperties:
                                     properties:
@@ -5124,24 +5217,25 @@ spec:
                               samplesUri:
                                 maxLength: 4096
                                 type: string
-                                description: An `.npz` file of real inputs by name, fetched like the model and with
-                                  its credentials.
+                                description: The URI of an `.npz` file of real inputs, by name. It is fetched like
+                                  the model, with the same credentials. Not for a repository.
                               compareOutputs:
-                                description: Set to false only for a graph with plugins, which ONNX Runtime cannot
-                                  run. NaN and Inf still fail.
+                                description: Whether outputs are compared with ONNX Runtime's. Turn it off only
+                                  for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf still fail
+                                  the check.
                                 type: boolean
                               prompts:
                                 items:
                                   properties:
                                     prompt:
-                                      description: 'With `protocol: openai` and a chat template, a user''s message.
-                                        Otherwise, text to continue.'
+                                      description: 'The text to continue. With `protocol: openai` and a chat template,
+                                        it is sent as a user''s message.'
                                       maxLength: 4096
                                       minLength: 1
                                       type: string
                                     contains:
-                                      description: What the first 64 tokens of the greedy answer must contain, in
-                                        any case of letters.
+                                      description: Text that the first 64 tokens of the greedy answer must contain.
+                                        Case is ignored.
                                       maxLength: 256
                                       minLength: 1
                                       type: string
@@ -5151,8 +5245,8 @@ spec:
                                   type: object
                                 maxItems: 16
                                 type: array
-                                description: 'For a language model: prompts with a known answer. The fields above
-                                  are for ONNX.'
+                                description: For a language model, prompts with a known answer. The other fields
+                                  of `validation` are for ONNX graphs.
                             type: object
                             description: The spec's `validation`.
                           gpus:
@@ -5184,8 +5278,8 @@ spec:
                                   The default is the chart's `serving.gpuResource`.
                             type: object
                           after:
-                            description: 'For a fallback: the runtimes that come first. It is only for GPUs that
-                              none of them can serve.'
+                            description: For a fallback runtime, the runtimes that come before it. The revision
+                              is only for GPUs that none of them can serve.
                             items:
                               type: string
                             type: array
@@ -5194,7 +5288,8 @@ spec:
                             items:
                               properties:
                                 selector:
-                                  description: The GPU classes that it is for.
+                                  description: The GPU classes that this entry applies to. A class must meet every
+                                    field that is set.
                                   properties:
                                     products:
                                       description: Whole words of the product name, such as `A100` or `RTX 4090`,
@@ -5229,7 +5324,7 @@ spec:
                                   - fp32
                                   - fp16
                                   type: string
-                                  description: In place of `build.precision`.
+                                  description: Overrides `build.precision`.
                                 profiles:
                                   items:
                                     additionalProperties:
@@ -5269,13 +5364,13 @@ spec:
                                   maxItems: 16
                                   minItems: 1
                                   type: array
-                                  description: In place of `build.profiles`. Each of the model's own profiles must
+                                  description: Overrides `build.profiles`. Each of the model's own profiles must
                                     lie within one of these, since a client cannot choose its pod.
                                 instanceCount:
                                   maximum: 64
                                   minimum: 1
                                   type: integer
-                                  description: In place of `triton.instanceCount`.
+                                  description: Overrides `triton.instanceCount`.
                               required:
                               - selector
                               type: object
@@ -5293,19 +5388,20 @@ spec:
                             additionalProperties:
                               type: string
                             type: object
-                            description: Labels that a node needs, both to build and to serve.
+                            description: The labels that a node needs, both to build and to serve the model.
                           tolerations:
                             items:
                               properties:
                                 key:
                                   type: string
-                                  description: The taint's key. Left out, with the operator `Exists`, every key.
+                                  description: The taint's key. If it is left out and the operator is `Exists`,
+                                    every key matches.
                                 operator:
                                   enum:
                                   - Equal
                                   - Exists
                                   type: string
-                                  description: '`Equal`, the default, compares `value`. `Exists` takes any value.'
+                                  description: '`Equal`, the default, compares `value`. `Exists` matches any value.'
                                 value:
                                   type: string
                                   description: The taint's value.
@@ -5316,14 +5412,14 @@ spec:
                                   - PreferNoSchedule
                                   - NoExecute
                                   type: string
-                                  description: The taint's effect. Left out, every effect.
+                                  description: The taint's effect. If it is left out, every effect matches.
                                 tolerationSeconds:
                                   type: integer
                                   description: With `NoExecute`, how long a pod stays after the taint appears. By
                                     default, for ever.
                               type: object
                             type: array
-                            description: As in a pod. The taint `nvidia.com/gpu` is always tolerated.
+                            description: The pods' tolerations. The taint `nvidia.com/gpu` is always tolerated.
                           affinity:
                             properties:
                               nodeAffinity:
@@ -5331,7 +5427,7 @@ spec:
                                   requiredDuringSchedulingIgnoredDuringExecution:
                                     properties:
                                       nodeSelectorTerms:
-                                        description: 'Alternatives: a node must match one of them.'
+                                        description: The terms, of which a node must match at least one.
                                         items:
                                           properties:
                                             matchExpressions:
@@ -5354,8 +5450,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -5382,8 +5479,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -5428,8 +5526,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -5456,8 +5555,9 @@ spec:
                                                     items:
                                                       type: string
                                                     type: array
-                                                    description: One or more for `In` and `NotIn`, one whole number
-                                                      for `Gt` and `Lt`, and otherwise none.
+                                                    description: The values to compare with. `In` and `NotIn` need
+                                                      at least one, `Gt` and `Lt` need one integer, and the other
+                                                      operators take none.
                                                 required:
                                                 - key
                                                 - operator
@@ -5472,7 +5572,7 @@ spec:
                                       - preference
                                       type: object
                                     type: array
-                                    description: What the scheduler favours, beside `acceleratorSelector.preferredClasses`.
+                                    description: What the scheduler prefers, in addition to `acceleratorSelector.preferredClasses`.
                                 type: object
                                 description: 'As in a pod: the nodes to run on, by their labels.'
                               podAffinity:
@@ -5484,7 +5584,8 @@ spec:
                                 x-kubernetes-preserve-unknown-fields: true
                                 description: 'As in a pod: the pods to keep away from.'
                             type: object
-                            description: As in a pod. Required node affinity also limits where engines are built.
+                            description: The Triton pods' affinity. Required node affinity also limits where engines
+                              are built.
                           resources:
                             properties:
                               requests:
@@ -5499,9 +5600,9 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of the Triton container. Its GPUs are added for you. For
-                              either one that is not named here and has no default in the namespace, a request is
-                              derived from the model.
+                            description: The CPU and memory of the Triton container. Its GPUs are added automatically.
+                              Where neither this field nor the namespace gives CPU or memory, a request is estimated
+                              from the model.
                           env:
                             items:
                               properties:
@@ -5510,7 +5611,7 @@ spec:
                                   type: string
                                 value:
                                   type: string
-                                  description: Its value.
+                                  description: The variable's value.
                                 valueFrom:
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
@@ -5520,29 +5621,30 @@ spec:
                               - name
                               type: object
                             type: array
-                            description: Environment of the Triton container.
+                            description: The environment variables of the Triton container.
                           runtimeClassName:
                             type: string
-                            description: As in a pod. By default, the chart's `serving.runtimeClassName`.
+                            description: The Triton pods' RuntimeClass. The default is the chart's `serving.runtimeClassName`.
                           priorityClassName:
                             type: string
-                            description: As in a pod.
+                            description: The priority class of the Triton pods and the router pods.
                           serviceAccountName:
                             type: string
-                            description: The service account of the Triton pods and of the pod that fetches the
-                              model.
+                            description: The service account of the Triton pods, the router pods and the pod that
+                              fetches the model.
                           imagePullSecrets:
                             items:
                               properties:
                                 name:
-                                  description: A Secret in the model's namespace.
+                                  description: The name of a Secret in the model's namespace.
                                   type: string
                               required:
                               - name
                               type: object
                             type: array
-                            description: As in a pod, for the Triton image and for the operator's image, which fetches
-                              the model.
+                            description: 'The pull Secrets for the images of the model''s pods: Triton''s, the router''s,
+                              and the operator''s, which fetches the model. They also log in to the registry of
+                              an `oci://` URI.'
                           podLabels:
                             additionalProperties:
                               type: string
@@ -5570,13 +5672,14 @@ spec:
                         description: The chart's settings for Triton pods.
                         properties:
                           assignedUserIds:
-                            description: Whether admission chooses the pod's user.
+                            description: Whether admission assigns the pod's user ID.
                             type: boolean
                           emptyDirs:
-                            description: Whether `/tmp` and `/dev/shm` are volumes.
+                            description: Whether `/tmp` and `/dev/shm` are emptyDir volumes.
                             type: boolean
                           mps:
-                            description: Whether the device plugin mounts `/dev/shm`.
+                            description: Whether GPUs are shared through MPS, for which the device plugin mounts
+                              `/dev/shm`.
                             type: boolean
                         type: object
                       requests:
@@ -5611,11 +5714,12 @@ spec:
                                 tensorrtVersion:
                                   pattern: ^[0-9]+(\.[0-9]+){3}$
                                   type: string
-                                  description: Left out only where TensorRT-LLM runs without TensorRT.
+                                  description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                                    runs without TensorRT.
                                 tensorrtLlmVersion:
                                   type: string
-                                  description: Set for a runtime that serves the format `tensorrt-llm`, and then
-                                    no other.
+                                  description: The TensorRT-LLM version in that image. A runtime that has one serves
+                                    only the format `tensorrt-llm`.
                                 plugins:
                                   description: TensorRT plugin libraries that builds and pods load.
                                   items:
@@ -5695,39 +5799,40 @@ spec:
                     description: The good revision before the last, which nodes keep on disk for a quick way back.
                   earlierSources:
                     additionalProperties:
+                      description: 'A pin: the record of the bytes that a model''s URI gave.'
                       properties:
                         inputs:
                           items:
                             properties:
                               name:
-                                description: The name that requests and answers use.
+                                description: The name that requests and responses use.
                                 type: string
                               datatype:
-                                description: As Triton's protocol spells it, such as `FP32`.
+                                description: The data type, as Triton's protocol spells it, such as `FP32`.
                                 type: string
                               shape:
-                                description: -1 marks a dynamic dimension.
+                                description: The shape, in which -1 marks a dynamic dimension.
                                 items:
                                   type: integer
                                 type: array
                               optional:
                                 type: boolean
-                                description: True for an input that a request may leave out.
+                                description: Whether a request may leave this input out.
                             required:
                             - name
                             - datatype
                             - shape
                             type: object
                           type: array
-                          description: An ONNX graph's inputs, unless there are too many to report.
+                          description: The inputs of an ONNX graph, unless there are too many to report.
                         checkpoint:
-                          description: A language model's configuration.
+                          description: The configuration of a language model.
                           properties:
                             modelType:
-                              description: '`model_type` in its config.json, such as `llama`.'
+                              description: The `model_type` in its config.json, such as `llama`.
                               type: string
                             dtype:
-                              description: The type of its weights.
+                              description: The data type of its weights.
                               enum:
                               - float16
                               - bfloat16
@@ -5737,22 +5842,23 @@ spec:
                               description: The most tokens that it can attend to.
                               type: integer
                             layers:
-                              description: Its decoder layers.
+                              description: The number of decoder layers.
                               type: integer
                             heads:
-                              description: Attention heads in each layer.
+                              description: The number of attention heads in each layer.
                               type: integer
                             kvHeads:
-                              description: Key and value heads in each layer, or in most of those with a KV cache.
+                              description: The number of key and value heads in each layer, or in most of those
+                                with a KV cache.
                               type: integer
                             headSize:
                               description: The width of one head.
                               type: integer
                             parameters:
-                              description: The number of its weights.
+                              description: The number of parameters.
                               type: integer
                             visualTokens:
-                              description: For each image. 0 for a text model.
+                              description: The number of tokens that each image takes. It is 0 for a text model.
                               type: integer
                             imageSize:
                               description: The height and width, in pixels, that the vision encoder takes.
@@ -5762,52 +5868,56 @@ spec:
                               description: The first of its `architectures`, such as `LlamaForCausalLM`.
                             hasOwnCode:
                               type: boolean
-                              description: Whether an `auto_map` offers code of its own, which is never fetched.
+                              description: Whether its `auto_map` names custom code, which is never fetched.
                             quantization:
                               type: string
-                              description: Such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ.
+                              description: The quantization, such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers
+                                differ.
                             weightBytes:
                               type: integer
-                              description: The size of quantised weights.
+                              description: The size of the weights, if they are quantized.
                             attentionWindow:
                               type: integer
                               description: The most tokens that each layer attends to, where that is fewer than
                                 the context.
                             notForEngines:
                               type: string
-                              description: A setting that an engine would lose.
+                              description: A setting of the checkpoint that a TensorRT engine would lose, if it
+                                has one.
                             needsNewerRuntime:
                               type: string
-                              description: A setting that TensorRT-LLM reads only from 1.3.
+                              description: A setting of the checkpoint that TensorRT-LLM reads only from 1.3, if
+                                it has one.
                             kvCache:
                               items:
-                                description: Layers whose KV caches are alike.
+                                description: A group of layers whose KV caches have the same shape.
                                 properties:
                                   layers:
-                                    description: How many there are.
+                                    description: The number of layers in the group.
                                     type: integer
                                   kvHeads:
-                                    description: Key and value heads in each.
+                                    description: The number of key and value heads in each layer.
                                     type: integer
                                   headSize:
                                     description: The width of one head.
                                     type: integer
                                   window:
                                     type: integer
-                                    description: The most tokens that each keeps, if it has a sliding window.
+                                    description: The most tokens that each layer keeps, if it has a sliding window.
                                 required:
                                 - kvHeads
                                 - headSize
                                 type: object
                               type: array
-                              description: Set unless every layer keeps every token in the same shape.
+                              description: The KV cache by group of layers. It is absent if every layer keeps every
+                                token in the same shape.
                             kvCacheBits:
                               type: integer
-                              description: For each value of a quantised KV cache.
+                              description: The bits for each value of the KV cache, if it is quantized.
                             recurrentState:
                               type: integer
-                              description: The values that Mamba and linear-attention layers keep for each request,
-                                in place of a KV cache.
+                              description: The number of values that Mamba and linear-attention layers keep for
+                                each request, in place of a KV cache.
                           required:
                           - modelType
                           - dtype
@@ -5822,35 +5932,37 @@ spec:
                           items:
                             properties:
                               name:
-                                description: Its directory, and the name that clients call.
+                                description: The model's directory, which is also the name that clients call.
                                 type: string
                               backend:
-                                description: As saved, such as `python`, `ensemble` or `onnxruntime`.
+                                description: The backend in the source repository, such as `python`, `ensemble`
+                                  or `onnxruntime`.
                                 type: string
                               graphs:
                                 additionalProperties:
                                   type: string
                                 type: object
-                                description: 'For an ONNX model, by served version: a hash of the graph and of what
-                                  its config.pbtxt says of its shapes.'
+                                description: For each served version of an ONNX model, a hash of its graph and of
+                                  the shapes in its config.pbtxt.
                               instances:
                                 type: integer
-                                description: For an ONNX model, its instance count if that is above 1.
+                                description: The instance count of an ONNX model, if it is above 1.
                             required:
                             - name
                             - backend
                             type: object
                           type: array
-                          description: A Triton repository's models.
+                          description: The models of a Triton repository.
                         modelDigest:
                           type: string
-                          description: 'Set for a model with validation samples or a chat template: the digest of
-                            its files without those.'
+                          description: The digest of the model's files without its validation samples or its chat
+                            template, if it has either.
                         request:
-                          description: A hash of the fields that were resolved.
+                          description: A hash of all the spec's fields that bear on the model's files and its samples.
                           type: string
                         origin:
-                          description: Those of them that concern the model.
+                          description: Hashes of the URI, the annotation and the checksums that the model's files
+                            were pinned for.
                           properties:
                             uri:
                               description: A hash of the URI.
@@ -5869,7 +5981,7 @@ spec:
                           type: string
                         sha256:
                           type: string
-                          description: 'Where weights lie beside the ONNX file: the SHA-256 of that file alone.'
+                          description: The SHA-256 of the ONNX file alone, if it has weights beside it.
                         version:
                           type: string
                           description: The commit or object version that was read, where the source has one.
@@ -5879,7 +5991,7 @@ spec:
                         samples:
                           properties:
                             origin:
-                              description: What was resolved.
+                              description: Hashes of the URI and the annotation that the samples were pinned for.
                               properties:
                                 uri:
                                   description: A hash of the URI.
@@ -5895,15 +6007,15 @@ spec:
                               type: object
                             digest:
                               type: string
-                              description: The SHA-256 of the file. Absent where 0.2.0 pinned it as one of the model's
-                                files.
+                              description: The SHA-256 of the file. It is absent where 0.2.0 pinned the samples
+                                as one of the model's files.
                             sizeBytes:
                               description: The size of the file.
                               type: integer
                           required:
                           - origin
                           type: object
-                          description: The bytes that `validation.samplesUri` resolved to.
+                          description: The pin of the file at `validation.samplesUri`.
                       required:
                       - request
                       - digest
@@ -5919,7 +6031,7 @@ spec:
                       problem:
                         properties:
                           reason:
-                            description: One word for the cause. docs/reference/reasons.md lists them.
+                            description: The cause, in one word. docs/reference/reasons.md lists the reasons.
                             type: string
                           message:
                             description: What happened.
@@ -5928,7 +6040,7 @@ spec:
                             description: What to do about it.
                             type: string
                           evidence:
-                            description: The log lines that prove it.
+                            description: The log lines that show the cause.
                             items:
                               type: string
                             type: array
@@ -5952,7 +6064,7 @@ spec:
                             - GPU
                             type: string
                           transient:
-                            description: Whether it is retried without anyone's help.
+                            description: Whether it is retried automatically.
                             type: boolean
                           gpuClass:
                             type: string
@@ -5982,7 +6094,7 @@ spec:
                       problem:
                         properties:
                           reason:
-                            description: One word for the cause. docs/reference/reasons.md lists them.
+                            description: The cause, in one word. docs/reference/reasons.md lists the reasons.
                             type: string
                           message:
                             description: What happened.
@@ -5991,7 +6103,7 @@ spec:
                             description: What to do about it.
                             type: string
                           evidence:
-                            description: The log lines that prove it.
+                            description: The log lines that show the cause.
                             items:
                               type: string
                             type: array
@@ -6015,7 +6127,7 @@ spec:
                             - GPU
                             type: string
                           transient:
-                            description: Whether it is retried without anyone's help.
+                            description: Whether it is retried automatically.
                             type: boolean
                           gpuClass:
                             type: string
@@ -6082,11 +6194,12 @@ spec:
                       router:
                         properties:
                           enabled:
-                            description: Whether HAProxy balances each request over the pods, by requests in flight
-                              weighted by each GPU's speed. A repository with a stateful model always has the router.
+                            description: Whether HAProxy balances each request over the pods, by their requests
+                              in flight and the speed of their GPUs. A repository with a stateful model always has
+                              the router.
                             type: boolean
                           replicas:
-                            description: Router pods. They need no GPU.
+                            description: The number of router pods. They need no GPU.
                             maximum: 100
                             minimum: 1
                             type: integer
@@ -6116,8 +6229,8 @@ spec:
                                 description: 'The most that the container may use, by resource name, such as `memory:
                                   4Gi`.'
                             type: object
-                            description: CPU and memory of each router pod. By default it requests 100m and 64Mi,
-                              and is limited to 512Mi, as far as the namespace's quotas and limit ranges allow.
+                            description: The CPU and memory of each router pod. By default it requests 100m and
+                              64Mi, and is limited to 512Mi, as far as the namespace's quotas and limit ranges allow.
                         type: object
                         description: The spec's `router`.
                       canaryTrafficPercent:
@@ -6175,6 +6288,6 @@ spec:
                 description: The operator's own record, from which it restores the last good revision. Not for programs
                   to read.
             type: object
-            description: What the operator has made of the spec.
+            description: The model's state, as the operator last saw it.
         required:
         - spec

@@ -1,1 +1,4 @@
-"""The two kinds, InferenceModel and GpuNode. These models are the one source of the CRDs and their reference."""
+"""The types of the two kinds, InferenceModel and GpuNode. The CRDs and the field reference are generated from them.
+
+A field's docstring is its text in `kubectl explain`.
+"""

@@ -1,4 +1,4 @@
-"""GpuNode: the channel between the operator, which writes the spec, and one node's agents, which report."""
+"""GpuNode, the channel between the operator, which writes the spec, and one node's agents, which write the status."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -15,44 +15,50 @@ from enginefleet.api.tokens import owner_of
 from enginefleet.diagnosis import Reason
 
 PROTOCOL_VERSION = 1
-"""Raised whenever an operator and an agent of the release before would misread each other."""
+"""The version of this channel. Raise it whenever an operator and an agent of the last release would misread each
+other."""
 
 
 class Offer(Schema):
     """A place to download a source or an engine from."""
 
     url: str
-    """The agent or source pod that has the files."""
+    """The URL of the files, at an agent or a source pod."""
     certificate: str
     """The SHA-256 of the server's certificate."""
     token: str
-    """Opens the model's files there."""
+    """The token that the server asks for."""
     digest: str
     """The digest that the files must have."""
 
 
 class EngineOrder(Schema):
+    """Tells a node how to get the engine for one GPU class."""
+
     gpu_class: str
     """The GPU class that needs the engine."""
     compile: bool = False
     """Whether this node may compile. Otherwise it copies from `peers`, or waits for them."""
     peers: list[Offer] = []
-    """Other nodes that have it."""
+    """The nodes to copy the engine from."""
 
 
 class Assignment(Schema):
+    """Tells a node to hold one revision."""
+
     namespace: str
     """The model's namespace."""
     model: str
     """The model's name."""
     token: str
-    """The model's transfer token, which opens its files to peers."""
+    """The model's transfer token, which a peer must show to download the model's files."""
     log_token_hash: str = ""
     """The SHA-256 of the model's `status.logToken`."""
     owner: str = ""
-    """Marks the model's files in the cache, and outlasts its tokens. Without it, the assignment opens nothing."""
+    """The ID that marks the model's files in the cache. It outlasts the tokens. An assignment without it gives peers no
+    access."""
     revision: Revision
-    """What to build and verify."""
+    """The revision to build and verify."""
     engines: list[EngineOrder]
     """One order for each of the node's GPU classes that the revision may use."""
     sources: list[Offer] = []
@@ -64,56 +70,58 @@ class Assignment(Schema):
     share_gpu: bool = True
     """The model's `build.shareGpu`."""
     share_engine: bool = True
-    """False where each node compiles its own."""
+    """Whether the engine is shared with other nodes. It is false with `build.scope: Node`."""
     urgent: bool = False
-    """Whether pods wait for this revision."""
+    """Whether pods are waiting for this revision."""
     verbose_log: bool = False
-    """The spec's `build.verboseLog`."""
+    """The model's `build.verboseLog`."""
     steady_speed: bool = False
-    """Whether a router weights by the speed, so that timing it is worth some seconds."""
+    """Whether the engine is timed for some seconds, because a router weights pods by their speed."""
     retry: str = ""
-    """A new value forgets earlier failures."""
+    """A hash of the model's `enginefleet.dev/retry` annotation. A new value clears earlier failures."""
     recheck: str = ""
-    """A new value has the plans on disk hashed again."""
+    """A new value makes the agent verify the checksums of the plans on disk again."""
 
     @property
     def cache_owner(self) -> str:
-        """An assignment that an earlier release wrote has the legacy token, and no `owner`."""
+        """The `owner`, which an assignment from before 0.3.0 lacks. Its legacy token then gives it."""
         return self.owner or owner_of(self.token)
 
 
 class GpuNodeSpec(Schema):
     revisions: list[Assignment] = []
-    """Revisions that this node should hold."""
+    """The revisions that this node should hold."""
     retain: list[str] = []
-    """Revisions to keep on disk though not assigned: a pod mounts them, or a rollback may need them."""
+    """Revisions to keep on disk although they are not assigned, since a pod mounts them or a rollback may need them."""
     protocol_version: int = 0
-    """The operator's. An agent with another leaves the node and its last report as they are."""
+    """The operator's protocol version. An agent with another version leaves the node and its last report as they
+    are."""
 
 
 class Gpu(Schema):
     """A whole GPU, or one MIG instance."""
 
     uuid: str
-    """The driver's ID for it."""
+    """The driver's ID for the GPU."""
     product: str
-    """Its product name, such as `NVIDIA L4`."""
+    """The product name, such as `NVIDIA L4`."""
     sm: int
-    """Its compute capability without the dot, such as 89."""
+    """The compute capability without the dot, such as 89."""
     gpu_class: str
-    """Its GPU class, such as `l4-sm89`. GPUs of one class run the same engine."""
+    """The GPU class, such as `l4-sm89`. GPUs of one class run the same engine."""
     memory_mib: int = 0
-    """Its memory, in MiB."""
+    """The GPU's memory, in MiB."""
     mig_profile: str | None = None
-    """For a MIG instance, its profile, such as `1g.5gb`."""
+    """The profile of a MIG instance, such as `1g.5gb`."""
     vgpu: bool = False
     """Whether it is a hypervisor's virtual GPU."""
     memory_pools: bool | None = None
-    """Whether it offers CUDA memory pools. Absent where unknown."""
+    """Whether it supports CUDA memory pools. It is absent if that is unknown."""
     exclusive: bool = False
-    """Whether it takes one process at a time, with no MPS server that the agent could join. No build shares it."""
+    """Whether it takes one process at a time, and has no MPS server that the agent could use. No build shares such a
+    GPU with a pod."""
     unified_memory: bool = False
-    """Whether it has no memory of its own, as a GB10. `memoryMiB` is then the node's."""
+    """Whether it has no memory of its own, like a GB10. `memoryMiB` is then the node's memory."""
     problem: Problem | None = None
     """Why this GPU is not used."""
     limitation: Problem | None = None
@@ -121,7 +129,7 @@ class Gpu(Schema):
 
     @property
     def is_sound(self) -> bool:
-        """Whether it works, if not with this runtime, then perhaps with the one before."""
+        """Whether the GPU itself works. It may still be too old, or have too old a driver, for this runtime."""
         return self.problem is None or self.problem.reason in (Reason.UNSUPPORTED_SM, Reason.DRIVER_TOO_OLD)
 
 
@@ -144,11 +152,11 @@ class EngineReport(Measurements):
     gpu_class: str
     """The GPU class that the engine is for."""
     state: EngineState
-    """How far the node has got. Only `Ready` lets pods start."""
+    """The engine's state on this node. Pods can start only once it is `Ready`."""
     since: datetime | None = None
     """When the engine was verified, or else when the node began to wait or work for it."""
     progress: int | None = None
-    """Percent of the build, while it runs."""
+    """The percentage of the build that is done, while it runs."""
     reason: str | None = None
     """What a waiting engine waits for."""
     message: str | None = None
@@ -156,11 +164,12 @@ class EngineReport(Measurements):
     problem: Problem | None = None
     """The last failure. It stays while the next attempt runs."""
     attempts: int = 0
-    """Failed attempts so far."""
+    """The number of failed attempts so far."""
     retry: str = ""
-    """A hash of the assignment's `retry` and of the GPUs when it failed. A change forgets the failure."""
+    """A hash of the assignment's `retry` and of the node's GPUs at the failure. The failure is cleared when either
+    changes."""
     origin: str | None = None
-    """`Compiled`, `Peer`, `Store` or `Cache`."""
+    """Where the engine came from: `Compiled`, `Peer`, `Store` or `Cache`."""
     digest: str | None = None
     """The digest of the engine's files, which a peer checks its copy against."""
     build_seconds: float | None = None
@@ -173,60 +182,61 @@ class Reservation(Schema):
     resource: str
     """The extended resource, such as `nvidia.com/gpu`."""
     count: int
-    """How many of it."""
+    """How many units of the resource to reserve."""
 
 
 class AgentReport(Schema):
     runtime: Runtime
     """The runtime that this agent was started for."""
     tensorrt_version: str | None = None
-    """The version found in the builder image."""
+    """The TensorRT version that was found in the builder image."""
     driver_version: str | None = None
     """The version of the node's NVIDIA driver."""
     cache_path: str | None = None
     """The directory on the node that holds this runtime's engines."""
     url: str | None = None
-    """Where peers download from."""
+    """The URL from which peers download."""
     certificate: str | None = None
     """The SHA-256 of the certificate at `url`."""
     problems: list[Problem] = []
-    """What is wrong with the node, rather than with one usable GPU."""
+    """What is wrong with the node itself, rather than with one of its GPUs."""
     gpus: list[Gpu] = []
     """Each whole GPU or MIG instance of the node."""
     engines: list[EngineReport] = []
     """One entry for each revision and GPU class that the node holds or works on."""
     interfaces: dict[str, Interface] = {}
-    """By revision, for each one on disk."""
+    """The inputs and outputs of each revision on disk, by the revision's name."""
     sources: list[str] = []
-    """Keys of the sources on disk."""
+    """The cache keys of the sources on disk."""
     reservation: Reservation | None = None
     """GPUs to keep from the scheduler while a build runs."""
     free_gpus: dict[str, int] | None = None
-    """By resource name, the GPUs that no pod has, other than holders and placeholders. Absent where unknown."""
+    """The number of GPUs that no pod has, apart from holder and placeholder pods, by resource name. It is absent if
+    that is unknown."""
     pod_classes: dict[str, str] = {}
     """On a node with several GPU classes, the class that each Triton pod got, by `namespace/name`."""
     protocol_version: int = 0
-    """The agent's. A node gets new work only once this is the operator's."""
+    """The agent's protocol version. The node gets new work only while it equals the operator's."""
 
 
 class NodeSummary(Schema):
     gpus: str
-    """How many there are of each product."""
+    """The number of GPUs of each product."""
     sm: str
-    """Their compute capabilities, without the dot."""
+    """The GPUs' compute capabilities, without the dot."""
     classes: str
-    """Their GPU classes."""
+    """The node's GPU classes."""
     driver: str
     """The driver's version."""
     engines: str
     """Engines that are ready, out of all that the node reports, such as `3/4`."""
     problem: str
-    """The reasons of all that is wrong with the node, its GPUs and its engines."""
+    """The reasons of all current problems with the node, its GPUs and its engines."""
 
 
 _AS_WRITTEN = Field(
     json_schema_extra={
-        # Or the API server would record and compare an owner for each field of each report at every write.
+        # Otherwise the API server would track an owner for each field of each report, at every write.
         "x-kubernetes-map-type": "atomic",
         # CRDs are upgraded first, and must hide nothing from the operator and the agents that still run.
         "x-kubernetes-preserve-unknown-fields": True,
@@ -245,6 +255,7 @@ class GpuNode(Resource):
     """The GPUs of one node, and the engines that it holds. Written by enginefleet, not by users."""
 
     spec: GpuNodeSpec | None = None
-    """Absent until the operator has spoken, so that a new GpuNode never empties the cache."""
+    """What the node should hold. It is absent until the operator writes it, so a new GpuNode never empties the
+    cache."""
     status: GpuNodeStatus = GpuNodeStatus()
-    """What the node's agents have found and made."""
+    """The GPUs that the node's agents found, and the state of their engines."""

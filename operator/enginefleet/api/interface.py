@@ -1,4 +1,4 @@
-"""A network's inputs and outputs, and what was measured of an engine."""
+"""A model's inputs and outputs, and what verification measured of its engine."""
 
 from enum import StrEnum
 from typing import Annotated, Self
@@ -11,18 +11,18 @@ from enginefleet.api.spec.build import ShapeRange
 
 DYNAMIC = -1
 LONGEST_REASON, LONGEST_ANSWER = 400, 60
-_MOST_TENSORS = 4096  # more than fit an interface's limit in bytes
+_MAX_TENSORS = 4096  # more than fit in an interface's limit in bytes
 
 
 class Tensor(Schema):
     name: str
-    """The name that requests and answers use."""
+    """The name that requests and responses use."""
     datatype: str
-    """As Triton's protocol spells it, such as `FP32`."""
+    """The data type, as Triton's protocol spells it, such as `FP32`."""
     shape: list[int]
-    """-1 marks a dynamic dimension."""
+    """The shape, in which -1 marks a dynamic dimension."""
     optional: bool | None = None
-    """True for an input that a request may leave out."""
+    """Whether a request may leave this input out."""
 
     @property
     def is_dynamic(self) -> bool:
@@ -31,61 +31,65 @@ class Tensor(Schema):
 
 class BatchingStatus(Schema):
     enabled: bool
-    """Whether Triton joins requests into batches."""
+    """Whether Triton combines requests into batches."""
     reason: str | None = Field(None, max_length=LONGEST_REASON)
-    """Why it does not."""
+    """Why dynamic batching is off."""
 
 
 class Signature(Schema):
+    """The inputs, outputs and limits of one Triton model."""
+
     inputs: list[Tensor]
     """The tensors of a request."""
     outputs: list[Tensor]
-    """The tensors of an answer."""
+    """The tensors of a response."""
     max_batch_size: int = 0
-    """0 where Triton does not batch."""
+    """Triton's `max_batch_size`, which is 0 for a model without a batch axis."""
     accepted_shapes: list[dict[str, ShapeRange]] = []
-    """A request must fit one of these, batch axis included."""
-    derived_inputs: list[str] | None = Field(None, max_length=_MOST_TENSORS)
+    """The ranges of shapes, batch axis included, of which a request must fit one."""
+    derived_inputs: list[str] | None = Field(None, max_length=_MAX_TENSORS)
     """The inputs whose accepted shapes were derived from the graph, since `build.profiles` left them open."""
     joining: BatchingStatus | None = None
-    """Whether requests are joined, and why not."""
+    """Whether dynamic batching is on, and if not, why."""
     comparisons: dict[str, Annotated[str, Field(max_length=LONGEST_REASON)]] | None = Field(
-        None, max_length=_MOST_TENSORS
+        None, max_length=_MAX_TENSORS
     )
     """How each output was compared with the original graph's."""
 
 
 class ModelInterface(Signature):
+    """The interface of one model of a repository."""
+
     name: str
     """The name that clients call."""
     backend: str
-    """What serves it, such as `tensorrt`, `python` or `ensemble`."""
+    """The backend that serves it, such as `tensorrt`, `python` or `ensemble`."""
     versions: list[int]
     """The versions that are served. The other fields describe the highest."""
     steps: list[str] | None = None
     """The models that an ensemble calls."""
     sequence_idle_seconds: float | None = None
-    """Set for a stateful model, which has `sequence_batching`: how long Triton keeps a sequence that gets no
-    request."""
+    """How long Triton keeps a sequence that gets no request. Only a stateful model, which has `sequence_batching`, has
+    this."""
     decoupled: bool | None = None
-    """True for a model with a decoupled transaction policy, which refuses HTTP's `infer` and unary gRPC calls."""
+    """Whether the model has a decoupled transaction policy, and so refuses HTTP's `infer` and unary gRPC calls."""
 
 
 class Interface(Signature):
-    """What clients send and get."""
+    """What clients send to a revision, and what they get back."""
 
     protocol: ProtocolName | None = None
-    """`openai` where clients speak that API, and so send no tensors."""
+    """It is `openai` if clients use that API, and so send no tensors."""
     chat: bool | None = None
-    """With `openai`: whether the checkpoint has a chat template, without which only `/v1/completions` answers."""
+    """With `openai`, whether the checkpoint has a chat template. Without one, only `/v1/completions` answers."""
     entry: str | None = None
     """For a repository, the model that `url` and the fields above describe."""
     models: list[ModelInterface] | None = None
-    """Each model of a repository."""
+    """For a repository, the interface of each of its models."""
 
 
 class SpeedBasis(StrEnum):
-    """The best first."""
+    """How a speed was measured, from the most reliable to the least."""
 
     STEADY = "Steady"
     BRIEF = "Brief"
@@ -94,11 +98,11 @@ class SpeedBasis(StrEnum):
 
 class Speed(Schema):
     requests_per_second: float
-    """What one pod answers at the first profile's usual shape, by Triton's own clock.
-    For a language model, at full batch."""
+    """The requests that one pod answers each second, by Triton's own clock. It is measured at the first profile's `opt`
+    shape, or for a language model at full batch."""
     basis: SpeedBasis
-    """`Steady`: timed for seconds on a GPU that no pod had. `Brief`: timed there for up to half a second.
-    `BusyGpu`: timed beside a pod, so perhaps too low. A better figure replaces a worse one."""
+    """How it was timed. `Steady` is for seconds on a GPU that no pod had, and `Brief` for up to half a second there.
+    `BusyGpu` is beside a pod, so the figure may be too low. A more reliable figure replaces a less reliable one."""
 
     @classmethod
     def of(cls, requests_per_second: float, basis: SpeedBasis) -> Self:
@@ -111,20 +115,21 @@ class Measurements(Schema):
     compared_with: str | None = Field(None, max_length=LONGEST_REASON)
     """The reference that the engine's answers were compared with."""
     real_samples: bool | None = None
-    """Whether the inputs were the user's own, and not seeded ones."""
+    """Whether the inputs were the user's own samples, rather than generated ones."""
     not_checked: str | None = Field(None, max_length=LONGEST_REASON)
     """What verification left out, and why."""
     latency_milliseconds: float | None = None
-    """The median time of a request at the first profile's usual shape, through Triton on loopback.
-    For a language model, of one short prompt and an answer of up to 128 tokens."""
+    """The median time of a request at the first profile's `opt` shape, through Triton on loopback. For a language
+    model, it is the time of one short prompt with an answer of up to 128 tokens."""
     throughput_per_second: float | None = None
-    """Batch items a second in the same run, from one client. For a language model, requests a second at full batch."""
+    """The batch items answered each second in the same run, with one client. For a language model, it is the requests
+    each second at full batch."""
     greedy_answer: str | None = Field(None, max_length=LONGEST_ANSWER)
-    """For a language model, how it goes on counting."""
+    """For a language model, its greedy answer to a prompt that starts counting."""
     answer_hashes: str | None = Field(None, max_length=128)
-    """For a language model, two hex digits for its answer to each of a fixed set of prompts. GPUs are compared by
-    them."""
+    """For a language model, two hexadecimal digits for its answer to each of a fixed set of prompts. They show whether
+    GPUs agree."""
     speed: Speed | None = None
-    """The figure by which the router weights the class."""
+    """The speed by which the router weights pods of this GPU class."""
     memory_mib: int | None = Field(None, alias="memoryMiB")
-    """The GPU memory that Triton held after the largest shapes. Builds beside a pod leave it that much."""
+    """The GPU memory that Triton held after the largest shapes. A build beside a pod leaves it that much."""

@@ -1,4 +1,4 @@
-"""InferenceModel: the one object that a user writes."""
+"""InferenceModel, the only object that a user writes."""
 
 from typing import Annotated, Literal
 
@@ -26,65 +26,73 @@ SHA256_PATTERN = r"^[0-9a-fA-F]{64}$"
 
 class ModelFormat(Schema):
     name: Literal["onnx", "triton", "tensorrt-llm"] = "onnx"
-    """What is at `storageUri`: an ONNX file, a Triton repository, or a Hugging Face checkpoint for TensorRT-LLM."""
+    """What `storageUri` holds: an ONNX file (`onnx`), a Triton model repository (`triton`), or a Hugging Face
+    checkpoint (`tensorrt-llm`)."""
 
 
 class SourceSpec(Schema):
+    """The fields of a spec that say where the model's files come from."""
+
     storage_uri: str = Field(max_length=4096)
-    """The ONNX file: `https://`, `http://`, `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`,
-    `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]` or `pvc://CLAIM/PATH`. External data is fetched from
-    beside it.
-    For `triton`, the repository's directory. For `tensorrt-llm`, the checkpoint's directory, such as `hf://OWNER/REPO`."""
+    """Where the model is. For `onnx` it names the file, as `https://HOST/PATH`, `http://HOST/PATH`,
+    `hf://OWNER/REPO[@REVISION]/PATH`, `s3://BUCKET/KEY`, `gs://BUCKET/OBJECT`, `oci://REGISTRY/REPOSITORY:TAG[/PATH]`
+    or `pvc://CLAIM/PATH`, and external data is fetched from beside it. For `triton` it names the repository's
+    directory, which cannot be on a web server. For `tensorrt-llm` it names the checkpoint's directory, such as
+    `hf://OWNER/REPO`."""
     sha256: str | None = Field(None, pattern=SHA256_PATTERN)
-    """The checksum that the ONNX file must have. A model with external data needs `digest` instead. For a checkpoint,
-    the value of `status.source.digest`."""
+    """The SHA-256 that the ONNX file must have. A model with external data, and a repository, need `digest` instead.
+    For a checkpoint, it takes the value of `status.source.digest`."""
     digest: str | None = Field(None, pattern=SHA256_PATTERN)
-    """The digest that all the model's files together must have, in any format. It is the value of
-    `status.source.digest`, and `enginefleet validate --model` prints it. Files that nodes hold under this digest are
-    not downloaded again."""
+    """The digest that all of the model's files must have together, in any format. `status.source.digest` shows it, and
+    `enginefleet validate --model` prints it. Files that nodes already hold under this digest are not downloaded
+    again."""
     secret_name: str | None = None
-    """A Secret in the model's namespace with credentials, a proxy or a CA for the download."""
+    """The name of a Secret in the model's namespace with credentials, a proxy or a CA for the download."""
     source_resources: Resources | None = None
-    """CPU and memory of the pod that fetches the model. By default the chart's `source.resources`, fitted to the
-    namespace's limit ranges and quotas."""
+    """The CPU and memory of the pod that fetches the model. The default is the chart's `source.resources`, fitted to
+    the namespace's limit ranges and quotas."""
 
 
 class ModelSpec(PodSettings, SourceSpec):
     model_format: ModelFormat = ModelFormat()
     """The model's format."""
     protocol: ProtocolName | None = None
-    """What clients speak: Triton's own, by default, or for a language model OpenAI's API."""
+    """The API that clients use: Triton's own (the default), or OpenAI's, which is only for `tensorrt-llm`."""
     runtime: str = "default"
-    """One of the chart's `runtimes`: a Triton image and its TensorRT."""
+    """The name of one of the chart's `runtimes`, each of which is a Triton image with its TensorRT version."""
     fallback_runtimes: list[Annotated[str, Field(max_length=63)]] | None = Field(None, max_length=4)
-    """Further runtimes. A GPU class that `runtime` cannot serve takes the first of these that can."""
+    """Further runtimes, in order. A GPU class that `runtime` cannot serve uses the first of these that can."""
     replicas: int = Field(1, ge=0, le=10000)
-    """Triton pods, each on one GPU, or on `build.llm.tensorParallelism` GPUs."""
+    """The number of Triton pods. Each uses one GPU, or `build.llm.tensorParallelism` GPUs. The router takes at most
+    256, so a larger model serves without it, and cannot ask for it, for a canary or for sleep."""
     suspend: bool = False
-    """Holds back every change but `replicas`. What serves keeps serving."""
+    """Whether changes to the spec are held back, except those to `replicas`, `service` and `access`. The current
+    release keeps serving."""
     build: Build = Build()
     """How engines are compiled."""
     validation: Validation = Validation()
-    """What an engine must pass on a node before it serves there."""
+    """The accuracy check that an engine must pass on a node before it serves there."""
     triton: TritonOptions = TritonOptions()
-    """Triton's model configuration. A change here compiles nothing."""
+    """Triton's model configuration, for the format `onnx`. A change here compiles nothing."""
     models: OptionsByModel | None = None
-    """For a Triton repository: other options for some of its ONNX models, by name."""
+    """For a Triton repository, options that differ for some of its ONNX models, by model name."""
     class_overrides: ClassOverrides = []
-    """Other options for some GPU classes. A class takes the first entry that matches it."""
+    """Options that differ for some GPU classes. A class uses the first entry that matches it. Not for
+    `tensorrt-llm`."""
     accelerator_selector: AcceleratorSelector = AcceleratorSelector()
-    """Which GPUs to use."""
+    """Which GPUs may serve the model."""
     placement: PlacementOptions | None = None
     """Which nodes hold the engines."""
     rollout: Rollout = Rollout()
     """How pods are replaced."""
     router: RouterSettings | None = None
-    """The HAProxy pods that balance, queue and hold the model's requests. They are there unless this turns them off."""
+    """The HAProxy pods that balance, queue and hold the model's requests. They run unless `enabled` is false."""
     canary_traffic_percent: int | None = Field(None, ge=0, le=100)
-    """The share of requests that a new release gets, while the last good one keeps the rest. 100, or removing the
-    field, promotes it. Needs the router."""
+    """The percentage of requests that a new release gets, while the last good one gets the rest. Set it to 100, or
+    remove it, to promote the new release. It needs the router."""
     sleep_after_seconds: int | None = Field(None, ge=1, le=366 * 86400)
-    """After this long without a request the model gives up its GPUs, until the next one. Needs the router."""
+    """How long the model may go without a request before it scales to zero. The next request wakes it. It needs the
+    router."""
     service: ServiceSettings = ServiceSettings()
     """The Service in front of the pods. A change applies at once, also under `suspend`, and restarts nothing."""
     access: Access = Access()
@@ -102,6 +110,7 @@ class ModelSpec(PodSettings, SourceSpec):
         return list(dict.fromkeys([self.runtime, *(self.fallback_runtimes or [])]))
 
     def check_size(self) -> None:
+        """Raises a Failure if a part of the spec is too large to store in GpuNodes or in the status."""
         check_size("build, validation and acceleratorSelector", self.build, self.validation, self.accelerator_selector)
         check_size("classOverrides", *self.class_overrides)
         check_size("models", *(self.models or {}).values())
@@ -117,31 +126,32 @@ class InferenceModel(Resource):
     spec: ModelSpec
     """What to serve, and how."""
     status: ModelStatus = ModelStatus()
-    """What the operator has made of the spec."""
+    """The model's state, as the operator last saw it."""
 
     @property
     def short_name(self) -> str:
-        """The name of the model's Deployment and Service."""
+        """The name of the model's Service, and the start of the names of its other objects."""
         return short_name(self.name)
 
     @property
     def retry_token(self) -> str:
-        asked = self.metadata.annotations.get(RETRY_ANNOTATION)
-        return fingerprint(asked) if asked else ""
+        return self._annotation_hash(RETRY_ANNOTATION)
 
     @property
     def rebuild_token(self) -> str:
-        asked = self.metadata.annotations.get(REBUILD_ANNOTATION)
-        return fingerprint(asked) if asked else ""
+        return self._annotation_hash(REBUILD_ANNOTATION)
 
     @property
     def refetch_token(self) -> str:
-        asked = self.metadata.annotations.get(REFETCH_ANNOTATION)
-        return fingerprint(asked) if asked else ""
+        return self._annotation_hash(REFETCH_ANNOTATION)
+
+    def _annotation_hash(self, key: str) -> str:
+        value = self.metadata.annotations.get(key)
+        return fingerprint(value) if value else ""
 
     @property
     def source_request(self) -> str:
-        """A hash of all that bears on the source. Stored pins are recognised by it, so it must stay as it is."""
+        """A hash of every field that bears on the source. Stored pins are recognised by it, so it must not change."""
         refetch = self.metadata.annotations.get(REFETCH_ANNOTATION, "")
         spec = self.spec
         samples = [spec.validation.samples_uri] if spec.validation.samples_uri else []

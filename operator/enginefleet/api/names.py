@@ -1,4 +1,4 @@
-"""Every label, annotation and derived name. Users' selectors and scripts depend on these staying put."""
+"""Every label, annotation and derived name. Users' selectors and scripts depend on them, so they must not change."""
 
 import hashlib
 import json
@@ -18,10 +18,10 @@ MODEL_LABEL = f"{GROUP}/model"
 MODEL_UID_LABEL = f"{GROUP}/model-uid"  # tells a model's pods from those of a deleted model of its name
 REVISION_LABEL = f"{GROUP}/revision"
 RUNTIME_LABEL = f"{GROUP}/runtime"
-PROTOCOL_LABEL = f"{GROUP}/protocol"  # on a pod that speaks another than Triton's
+PROTOCOL_LABEL = f"{GROUP}/protocol"  # on a pod whose protocol is not Triton's
 RELEASE_LABEL = f"{GROUP}/release"
 GPU_CLASS_LABEL = f"{GROUP}/gpu-class"  # on a running Triton pod, whose class is known only at launch
-NAMESPACE_LABEL = f"{GROUP}/namespace"  # the model's, on what is made for it in the operator's namespace
+NAMESPACE_LABEL = f"{GROUP}/namespace"  # the model's namespace, on its objects in the operator's namespace
 
 RETRY_ANNOTATION = f"{GROUP}/retry"
 REFETCH_ANNOTATION = f"{GROUP}/refetch"
@@ -36,7 +36,7 @@ PLACEHOLDER_CONTAINER = "enginefleet-placeholder"
 DEFAULT_GPU_RESOURCE = "nvidia.com/gpu"
 UNPRIVILEGED_ID = 65532
 
-_LONGEST_PLAIN_NAME = 46
+_MAX_PLAIN_NAME_LENGTH = 46
 
 
 def is_our_node_label(key: str) -> bool:
@@ -44,17 +44,18 @@ def is_our_node_label(key: str) -> bool:
 
 
 def fingerprint(value: object, length: int = 16) -> str:
+    """Returns a stable hash of a JSON value, as `length` hexadecimal digits."""
     canonical = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()[:length]
 
 
 def holder_prefix(node: str, runtime: str) -> str:
-    """The start of the names of the pods that reserve GPUs for this agent."""
+    """Returns the start of the names of the pods that reserve GPUs for this agent."""
     return f"enginefleet-holder-{fingerprint([node, runtime], 10)}-"
 
 
 def revision_stem(revision: str) -> str:
-    """The short name of the revision's model."""
+    """Returns the short name of the revision's model."""
     return revision.rpartition("-")[0]
 
 
@@ -63,8 +64,8 @@ def slug(text: str) -> str:
 
 
 def short_name(name: str) -> str:
-    """The name itself where it is a fit name for a Service, with room for a suffix; else a fit stand-in."""
-    if len(name) <= _LONGEST_PLAIN_NAME and re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name):
+    """Returns the name itself if it is valid for a Service and leaves room for a suffix, or else a hashed form."""
+    if len(name) <= _MAX_PLAIN_NAME_LENGTH and re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name):
         return name
-    stem = slug(name if name[:1].isalpha() else f"m-{name}")[: _LONGEST_PLAIN_NAME - 9].rstrip("-")
+    stem = slug(name if name[:1].isalpha() else f"m-{name}")[: _MAX_PLAIN_NAME_LENGTH - 9].rstrip("-")
     return f"{stem}-{fingerprint(name, 8)}"

@@ -1,4 +1,4 @@
-"""How a failure is written into a status."""
+"""The form in which a failure is written into a status."""
 
 from enum import StrEnum
 from typing import Self
@@ -8,7 +8,7 @@ from pydantic import Field
 from enginefleet.api.schema import Schema
 from enginefleet.diagnosis import Failure, Reason, diagnose_text
 
-_LONGEST_MESSAGE = 1500
+_MAX_MESSAGE_LENGTH = 1500
 
 
 class Stage(StrEnum):
@@ -21,7 +21,7 @@ class Stage(StrEnum):
 
 
 class Scope(StrEnum):
-    """How far a failure reaches, and so where another try could go better."""
+    """How far a failure reaches, which decides whether another node should try."""
 
     MODEL = "Model"
     CLASS = "Class"
@@ -31,19 +31,19 @@ class Scope(StrEnum):
 
 class Problem(Schema):
     reason: str
-    """One word for the cause. docs/reference/reasons.md lists them."""
+    """The cause, in one word. docs/reference/reasons.md lists the reasons."""
     message: str
     """What happened."""
     remedy: str = ""
     """What to do about it."""
     evidence: list[str] = []
-    """The log lines that prove it."""
+    """The log lines that show the cause."""
     stage: Stage = Stage.CHECK
     """The step that failed."""
     scope: Scope | None = None
     """What is at fault: the model, the model on this GPU class, one node, or one GPU."""
     transient: bool = False
-    """Whether it is retried without anyone's help."""
+    """Whether it is retried automatically."""
 
     @classmethod
     def of(cls, reason: Reason, message: str, stage: Stage = Stage.CHECK, scope: Scope | None = None) -> Self:
@@ -53,7 +53,7 @@ class Problem(Schema):
     def from_failure(cls, failure: Failure, stage: Stage = Stage.CHECK, scope: Scope | None = None) -> Self:
         return cls(
             reason=failure.reason.value,
-            message=failure.message[:_LONGEST_MESSAGE],
+            message=failure.message[:_MAX_MESSAGE_LENGTH],
             remedy=failure.reason.remedy,
             evidence=list(failure.evidence),
             stage=stage,
@@ -63,7 +63,7 @@ class Problem(Schema):
 
     @classmethod
     def from_log(cls, log: str, stage: Stage, scope: Scope | None = None) -> Self:
-        """The root cause in the log of something that is known to have failed."""
+        """Returns the root cause in the log of something that is known to have failed."""
         diagnosis = diagnose_text(log, failed=True)
         assert diagnosis is not None
         return cls.from_failure(Failure.diagnosed(diagnosis), stage, scope)

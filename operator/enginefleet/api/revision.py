@@ -1,6 +1,6 @@
-"""What a pod serves, and the two hashes that name it and its engines.
+"""A revision, which is what a pod serves, and the two hashes that name it and its engines.
 
-Changing either hash rebuilds every engine or restarts every pod in every cluster. Tests pin both.
+Changing either hash rebuilds every engine or restarts every pod in every cluster. Golden tests pin both.
 """
 
 from enginefleet.api.names import fingerprint, short_name
@@ -16,7 +16,8 @@ from enginefleet.api.spec.repository import ONNX_RUNTIME, ModelOptions, OptionsB
 _HASH_VERSION = 1
 
 CONVERTER_VERSION = 3
-"""The version of the steps before the compiler, and of the gate. Raising it rebuilds and rolls out every model."""
+"""The version of the steps before the compiler, and of the accuracy check. Raising it rebuilds and rolls out every
+model."""
 
 
 class Revision(Schema):
@@ -25,25 +26,27 @@ class Revision(Schema):
     runtime_name: str
     """The spec's `runtime`."""
     runtime: Runtime
-    """That runtime, as the chart defined it."""
+    """The chart's definition of that runtime."""
     source_digest: str
     """The digest of the model's files."""
     model_digest: str | None = None
-    """Set where the source has validation samples or a chat template, which shape no engine: its digest without."""
+    """The digest of the model's files without validation samples or a chat template, which affect no engine. It is
+    absent if there are neither."""
     samples_digest: str | None = None
-    """The SHA-256 of the file at `validation.samplesUri`. Absent where that lies among the source's files."""
+    """The SHA-256 of the file at `validation.samplesUri`. It is absent where that file is among the source's files."""
     format: str = "onnx"
     """The spec's `modelFormat.name`."""
     protocol: ProtocolName = "triton"
     """The spec's `protocol`."""
     conversion: int = 1
-    """The version of the steps before the compiler, and of the gate, in the release that named the revision."""
+    """The converter version when the revision was named. It covers the steps before the compiler, and the accuracy
+    check."""
     rebuild: str = ""
     """A hash of the model's `enginefleet.dev/rebuild` annotation."""
     checkpoint: Checkpoint | None = None
-    """A language model's configuration."""
+    """The configuration of a language model."""
     members: list[RepositoryModel] | None = None
-    """A repository's models."""
+    """The models of a Triton repository."""
     models: OptionsByModel | None = None
     """The spec's `models`."""
     engine: EngineOptions = EngineOptions()
@@ -55,13 +58,14 @@ class Revision(Schema):
     gpus: GpuFilter = GpuFilter()
     """The GPUs that may serve it."""
     after: list[str] = []
-    """For a fallback: the runtimes that come first. It is only for GPUs that none of them can serve."""
+    """For a fallback runtime, the runtimes that come before it. The revision is only for GPUs that none of them can
+    serve."""
     overrides: ClassOverrides = []
     """The spec's `classOverrides`."""
 
     @property
     def weights_digest(self) -> str:
-        """Differs between two revisions exactly when their models do."""
+        """A digest that differs between two revisions exactly when their models do."""
         return self.model_digest or self.source_digest
 
     @property
@@ -70,7 +74,8 @@ class Revision(Schema):
 
     @property
     def is_outdated(self) -> bool:
-        """Whether another release of enginefleet made it. Nodes keep its engines, and can make no more."""
+        """Whether it has another converter version than this release's. Nodes keep its engines, but can build no
+        more."""
         return self.conversion != CONVERTER_VERSION
 
     def can_be_made_by(self, runtime: Runtime) -> bool:
@@ -80,7 +85,7 @@ class Revision(Schema):
         return next((override for override in self.overrides if override.selector.matches(gpu_class)), None)
 
     def for_class(self, gpu_class: str) -> "Revision":
-        """With the options that hold on this class."""
+        """Returns the revision with this class's entry of `classOverrides` applied."""
         if not (override := self.override_for(gpu_class)):
             return self
         models = self.models and {
@@ -91,21 +96,22 @@ class Revision(Schema):
 
     @property
     def most_instances(self) -> int:
-        return max([self.triton.instance_count, *(member.instances or 1 for member in self.members or [])])
+        return max([self.triton.instance_count, *(model.instances or 1 for model in self.members or [])])
 
-    def options_of(self, member: str) -> ModelOptions:
-        return (self.models or {}).get(member) or ModelOptions()
+    def options_of(self, model: str) -> ModelOptions:
+        return (self.models or {}).get(model) or ModelOptions()
 
     def plan_keys(self, gpu_class: str) -> dict[str, str]:
-        """For each `MODEL/VERSION` of a repository that becomes an engine: a hash of all that shapes its plan."""
+        """Returns, for each `MODEL/VERSION` of a repository that becomes an engine, a hash of all that shapes its
+        plan."""
         keys, revision = {}, self.for_class(gpu_class)
-        for member in self.members or []:
-            own = revision.options_of(member.name)
-            for version, graph in (member.graphs or {}).items() if own.backend != ONNX_RUNTIME else ():
-                # Unlike the defaults, these two outrank config.pbtxt and must fit the graph.
-                insisted = own.model_dump(include={"max_batch_size", "profiles"}, exclude_none=True)
+        for model in self.members or []:
+            own = revision.options_of(model.name)
+            for version, graph in (model.graphs or {}).items() if own.backend != ONNX_RUNTIME else ():
+                # Unlike the spec's defaults, these two options override config.pbtxt and must fit the graph.
+                explicit = own.model_dump(include={"max_batch_size", "profiles"}, exclude_none=True)
                 options = own.engine_options(revision.engine).without_defaults()
-                keys[f"{member.name}/{version}"] = self._key([graph, sorted(insisted)], options, "", gpu_class)
+                keys[f"{model.name}/{version}"] = self._key([graph, sorted(explicit)], options, "", gpu_class)
         return keys
 
     def named_for(self, model: Metadata) -> "Revision":
@@ -113,7 +119,7 @@ class Revision(Schema):
         return self.replace(name=f"{short_name(model.name)}-{content}")
 
     def engine_key(self, namespace: str, gpu_class: str) -> str:
-        """A repository's engine is its plans together, so its other files may change."""
+        """Returns the engine's cache key. A repository's covers only its plans, so its other files may change."""
         if self.members:
             return self._key(sorted({*self.plan_keys(gpu_class).values()}), {}, namespace, gpu_class)
         options = self.for_class(gpu_class).engine.without_defaults()
@@ -129,8 +135,8 @@ class Revision(Schema):
             "tensorrt-llm": self.runtime.tensorrt_llm_version,
             "class": gpu_class,
         }
-        since_added = self.model_dump(include={"conversion", "rebuild"}, exclude_defaults=True)
-        return fingerprint([_HASH_VERSION, inputs | since_added], 32)
+        later_fields = self.model_dump(include={"conversion", "rebuild"}, exclude_defaults=True)
+        return fingerprint([_HASH_VERSION, inputs | later_fields], 32)
 
     def source_key(self, namespace: str) -> str:
         return fingerprint([_HASH_VERSION, namespace, self.source_digest], 32)
@@ -141,6 +147,6 @@ class Revision(Schema):
         )
 
     def source_digests(self, namespace: str) -> dict[str, str]:
-        """By key, the digest of each entry that a node needs among its cached sources."""
+        """Returns the digest of each cached source that a node needs, by cache key."""
         entries = {self.source_key(namespace): self.source_digest, self.samples_key(namespace): self.samples_digest}
         return {key: digest for key, digest in entries.items() if key and digest}

@@ -16,8 +16,8 @@ class Runtime(Schema):
     triton_image: str
     """The image of the serving pods."""
     tensorrt_version: str | None = Field(None, pattern=r"^[0-9]+(\.[0-9]+){3}$")
-    """Left out only where TensorRT-LLM runs without TensorRT."""
+    """The TensorRT version in that image. It is absent only where TensorRT-LLM runs without TensorRT."""
     tensorrt_llm_version: str | None = None
-    """Set for a runtime that serves the format `tensorrt-llm`, and then no other."""
+    """The TensorRT-LLM version in that image. A runtime that has one serves only the format `tensorrt-llm`."""
     plugins: list[Plugin] = []
     """TensorRT plugin libraries that builds and pods load."""

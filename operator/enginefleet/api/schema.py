@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class ValidationRule:
-    """One check, twice: in CEL for the API server, and in Python for `enginefleet validate`."""
+    """One check, written twice: in CEL for the API server, and in Python for `enginefleet validate`."""
 
     message: str
     cel: str
@@ -36,6 +36,8 @@ def _add_rules(schema: Json, kind: type["Schema"]) -> None:
 
 
 class Schema(BaseModel):
+    """An immutable API type, whose fields are camelCase in JSON."""
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         validate_by_name=True,
@@ -48,7 +50,7 @@ class Schema(BaseModel):
     rules: ClassVar[tuple[ValidationRule, ...]] = ()
 
     @model_validator(mode="after")
-    def _obey_rules(self) -> Self:
+    def _check_rules(self) -> Self:
         for rule in self.rules:
             if not rule.holds(self):
                 raise RuleError(rule)
@@ -58,7 +60,7 @@ class Schema(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     def without_defaults(self) -> Json:
-        """What hashes are taken of: a field added later, left at its default, then changes no hash."""
+        """Returns the form that is hashed, so that a new field changes no hash while it has its default."""
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
     def replace(self, **changes: object) -> Self:

@@ -1,4 +1,4 @@
-"""How far a cause reaches, for when the place where it arose knows no better, as with another program's log."""
+"""The default scope of each reason, for a failure that was reported without one, such as from another program's log."""
 
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.diagnosis import Reason
@@ -61,6 +61,9 @@ _SCOPES = {reason.value: scope for scope, reasons in _REASONS.items() for reason
 
 
 def with_default_scope(problem: Problem) -> Problem:
-    """Of the causes not listed, one that passes may well spare another node, and one that lasts another class."""
+    """Returns the problem with a scope.
+
+    For a reason that is not listed, a transient failure is taken to be the node's, and a lasting one the class's.
+    """
     usual = _SCOPES.get(problem.reason, Scope.NODE if problem.transient else Scope.CLASS)
     return problem if problem.scope else problem.replace(scope=usual)

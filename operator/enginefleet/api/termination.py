@@ -1,4 +1,4 @@
-"""What our own containers leave in their termination message, as data."""
+"""The structured termination message that our own containers leave when they fail."""
 
 from typing import Self
 
@@ -9,31 +9,31 @@ from enginefleet.api.schema import Schema
 from enginefleet.diagnosis import Failure, Reason
 
 # The kubelet keeps 4,096 bytes, and less where sidecars share the pod's 12 KiB.
-_LONGEST_LINE_BYTES = 2000
+_MAX_LINE_BYTES = 2000
 
 
 class TerminationMessage(Schema):
-    """One line of JSON. The lines after it are another program's, such as Triton's."""
+    """The first line of the message, in JSON. Any lines after it are another program's, such as Triton's."""
 
     stage: Stage
     scope: Scope | None = None
     reason: Reason | None = None
-    """Absent where the cause is in the other program's lines."""
+    """The cause. It is absent if it must be diagnosed from the other program's lines."""
     message: str = ""
     evidence: list[str] = []
     gpu_class: str | None = None
 
     def line(self) -> str:
-        """With the texts cut until the whole fits."""
+        """Returns the line, with its texts shortened until it fits."""
         line = self.model_dump_json(by_alias=True, exclude_defaults=True)
-        if len(line.encode()) <= _LONGEST_LINE_BYTES:
+        if len(line.encode()) <= _MAX_LINE_BYTES:
             return line
         length = max(map(len, [self.message, *self.evidence])) * 3 // 4
         return self.replace(message=self.message[:length], evidence=[e[:length] for e in self.evidence[:5]]).line()
 
     @classmethod
     def split(cls, termination_message: str) -> tuple[Self | None, str]:
-        """Ours, if there are any, and the rest."""
+        """Returns the parsed first line, or None if it is not ours, and the rest of the text."""
         first, _, rest = termination_message.partition("\n")
         try:
             return cls.model_validate_json(first), rest

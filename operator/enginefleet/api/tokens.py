@@ -13,11 +13,11 @@ from enginefleet.api.schema import Metadata
 @dataclass(frozen=True, slots=True)
 class Tokens:
     transfer: str = field(repr=False)
-    """Opens the model's files. It is stored only in GpuNodes, which tenants cannot read."""
+    """The token for the model's files. It is stored only in GpuNodes, which tenants cannot read."""
     log: str = field(repr=False)
-    """Opens its build logs. It is stored in the model's status."""
+    """The token for the model's build logs. It is stored in the model's status."""
     rotation: str
-    """What they were made for: see `wanted_rotation`."""
+    """The `wanted_rotation` for which the tokens were generated."""
 
     @classmethod
     def generate(cls, model: Metadata) -> Self:
@@ -25,7 +25,8 @@ class Tokens:
 
 
 def wanted_rotation(model: Metadata) -> str:
-    """It covers the UID, so that a model that is restored or copied with its status gets tokens of its own."""
+    """Returns a hash that changes when the tokens must. It covers the UID, so a restored or copied model gets its
+    own."""
     return fingerprint([model.uid, model.annotations.get(ROTATE_ANNOTATION, "")])
 
 
@@ -38,10 +39,10 @@ def matches(token: str, expected_hash: str) -> bool:
 
 
 def legacy_token(model: Metadata) -> str:
-    """What agents before 0.3.0 take for the transfer token. It is no secret, and opens nothing on later agents."""
+    """Returns what agents before 0.3.0 use as the transfer token. It is no secret, and later agents refuse it."""
     return fingerprint(["transfer", model.uid], 32)
 
 
 def owner_of(token: str) -> str:
-    """The name under which a model's files lie in the agents' caches, from its legacy token."""
+    """Returns the ID that marks a model's files in the agents' caches, given its legacy token."""
     return fingerprint(["owner", token], 32)

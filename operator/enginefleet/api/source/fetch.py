@@ -1,4 +1,4 @@
-"""What the operator asks of a source pod, and what the pod answers."""
+"""The request that the operator gives a source pod, the pod's result, and the pins that are made from it."""
 
 from enum import StrEnum
 
@@ -14,7 +14,7 @@ TERMINATION_MESSAGE_BYTES = 4096
 
 
 class SourcePart(StrEnum):
-    """What is fetched, pinned and cached apart."""
+    """The parts of a source, each of which is fetched, pinned and cached by itself."""
 
     MODEL = "model"
     SAMPLES = "samples"
@@ -24,7 +24,7 @@ class SourcePolicy(Schema):
     """The administrator's limits on where models come from."""
 
     schemes: list[str] = []
-    """Empty allows every scheme."""
+    """The URI schemes that are allowed. Empty allows all."""
     hosts: list[str] = []
     """Glob patterns for the hosts that may be contacted, after redirects too. Empty allows every host."""
     allow_local_addresses: bool = False
@@ -33,20 +33,20 @@ class SourcePolicy(Schema):
 
 
 class ModelDescription(Schema):
-    """What a model's files say of it, so that its spec is checked before any GPU is used."""
+    """What was read from a model's files, so that its spec can be checked before any GPU is used."""
 
     inputs: list[Tensor] | None = None
-    """An ONNX graph's inputs, unless there are too many to report."""
+    """The inputs of an ONNX graph, unless there are too many to report."""
     checkpoint: Checkpoint | None = None
-    """A language model's configuration."""
+    """The configuration of a language model."""
     members: list[RepositoryModel] | None = None
-    """A Triton repository's models."""
+    """The models of a Triton repository."""
     model_digest: str | None = None
-    """Set for a model with validation samples or a chat template: the digest of its files without those."""
+    """The digest of the model's files without its validation samples or its chat template, if it has either."""
 
 
 class IntendedUse(Schema):
-    """What a checkpoint is wanted for, so that it can be refused before its weights are downloaded."""
+    """How a checkpoint will be served, so that it can be refused before its weights are downloaded."""
 
     options: LlmOptions = LlmOptions()
     protocol: ProtocolName = "triton"
@@ -54,25 +54,27 @@ class IntendedUse(Schema):
 
 
 class FetchRequest(Schema):
+    """What a source pod is to download. The operator passes it as JSON in `REQUEST_VARIABLE`."""
+
     uri: str
     format: str = "onnx"
     sha256: str | None = None
     expected_digest: str | None = None
-    """`spec.digest`."""
+    """The spec's `digest`."""
     intent: IntendedUse | None = None
     samples_uri: str | None = None
     parts: list[SourcePart] = list(SourcePart)
-    """What to download. The nodes have the rest."""
+    """The parts to download. The nodes already have the others."""
     inputs: list[Tensor] | None = None
-    """The pinned graph's, for samples that are fetched without it."""
+    """The inputs of the pinned graph, to check samples that are fetched without it."""
     samples_digest: str | None = None
-    """Set once the samples are pinned."""
+    """The digest of the samples, once they are pinned."""
     digest: str | None = None
-    """Set when the source is fetched again: the tree digest that was pinned."""
+    """The pinned digest of the model's files, when they are fetched again."""
     version: str | None = None
-    """Set when the source is fetched again: the commit or object version that was pinned."""
+    """The pinned commit or object version, when the files are fetched again."""
     directory: str
-    """Receives the model's files, and nothing else."""
+    """The directory that receives the model's files, and nothing else."""
     identity: str | None = None
     """Where to write the TLS identity with which the pod then offers the files."""
     secret_directory: str | None = None
@@ -83,9 +85,9 @@ class FetchRequest(Schema):
     pull_secret_directories: list[str] = []
     """Where `imagePullSecrets` are mounted, for an `oci://` URI."""
     claim_directory: str | None = None
-    """Where the claim of a `pvc://` URI is mounted."""
+    """Where the PVC of a `pvc://` URI is mounted."""
     samples_claim_directory: str | None = None
-    """Where the claim of a `pvc://` URI of samples is mounted, if it is not the model's."""
+    """Where the PVC of the samples' `pvc://` URI is mounted."""
     ca_bundle: str | None = None
     """The administrator's extra certificate authorities, in PEM."""
     policy: SourcePolicy = SourcePolicy()
@@ -104,12 +106,12 @@ class FetchedSamples(Schema):
 
 
 class FetchResult(ModelDescription):
-    """The fetcher's termination message, of which the kubelet keeps 4,096 bytes."""
+    """The termination message of a successful fetch, of which the kubelet keeps 4,096 bytes."""
 
     digest: str
-    """Empty where only the samples were asked for."""
+    """The digest of the model's files. It is empty if only the samples were asked for."""
     sha256: str | None = None
-    """Where weights lie beside the ONNX file: the checksum of that file alone."""
+    """The SHA-256 of the ONNX file alone, if it has weights beside it."""
     version: str | None = None
     size_bytes: int
     samples: FetchedSamples | None = None
@@ -118,7 +120,7 @@ class FetchResult(ModelDescription):
 
 
 class PinOrigin(Schema):
-    """What a pin was made for. These are hashes, since a URI may hold a password."""
+    """The parts of the spec that a pin was made for. They are hashed, since a URI may hold a password."""
 
     uri: str
     """A hash of the URI."""
@@ -128,34 +130,36 @@ class PinOrigin(Schema):
     """A hash of `sha256` and `digest`."""
 
     def holds_for(self, wanted: "PinOrigin") -> bool:
-        """Whether `wanted` asks for no new download. Taking the annotation `refetch` away asks for none."""
+        """Whether `wanted` needs no new download. Removing the annotation `refetch` needs none."""
         return self.uri == wanted.uri and wanted.refetch in ("", self.refetch)
 
 
 class PinnedSamples(Schema):
     origin: PinOrigin
-    """What was resolved."""
+    """Hashes of the URI and the annotation that the samples were pinned for."""
     digest: str | None = None
-    """The SHA-256 of the file. Absent where 0.2.0 pinned it as one of the model's files."""
+    """The SHA-256 of the file. It is absent where 0.2.0 pinned the samples as one of the model's files."""
     size_bytes: int = 0
     """The size of the file."""
 
 
 class PinnedSource(ModelDescription):
+    """A pin: the record of the bytes that a model's URI gave."""
+
     request: str
-    """A hash of the fields that were resolved."""
+    """A hash of all the spec's fields that bear on the model's files and its samples."""
     origin: PinOrigin | None = None
-    """Those of them that concern the model."""
+    """Hashes of the URI, the annotation and the checksums that the model's files were pinned for."""
     digest: str
     """The SHA-256 of the file, or of the list of files where there are several."""
     sha256: str | None = None
-    """Where weights lie beside the ONNX file: the SHA-256 of that file alone."""
+    """The SHA-256 of the ONNX file alone, if it has weights beside it."""
     version: str | None = None
     """The commit or object version that was read, where the source has one."""
     size_bytes: int = 0
     """The size of all files."""
     samples: PinnedSamples | None = None
-    """The bytes that `validation.samplesUri` resolved to."""
+    """The pin of the file at `validation.samplesUri`."""
 
     @property
     def format(self) -> str:

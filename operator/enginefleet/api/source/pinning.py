@@ -1,4 +1,4 @@
-"""What a spec asks to have pinned, and whether its checksums pin all that its author may think they do."""
+"""Compares a pin with what a spec asks for."""
 
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.names import fingerprint
@@ -20,7 +20,7 @@ def samples_origin(model: InferenceModel, uri: str) -> PinOrigin:
 
 
 def checksums_match(spec: ModelSpec, pinned: PinnedSource) -> bool:
-    """Whether these files are known to have the checksums that the spec gives, if it gives any."""
+    """Whether the pinned files are known to have the checksums that the spec gives, if it gives any."""
     sha256s = (pinned.sha256,) if pinned.sha256 else (pinned.digest, pinned.model_digest)
     return (
         pinned.format == spec.model_format.name
@@ -30,5 +30,5 @@ def checksums_match(spec: ModelSpec, pinned: PinnedSource) -> bool:
 
 
 def checksums_identify(spec: ModelSpec, pinned: PinnedSource) -> bool:
-    """Whether the spec's checksums admit these files and no others, so that a download could bring nothing new."""
+    """Whether the spec's checksums match these files and no others, so that a download could bring nothing new."""
     return checksums_match(spec, pinned) and bool(spec.digest or (spec.sha256 or "").lower() == pinned.own_digest)

@@ -1,4 +1,4 @@
-"""The hosts of the clouds' own image registries. Each pattern is for a whole host name, with no port."""
+"""The host names of the clouds' image registries. Each pattern matches a whole host name, without a port."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Who may call a model. A peer is a NetworkPolicy's, and is checked here as the API server checks one there."""
+"""Who may call a model. Peers have a NetworkPolicy's form, and are checked as the API server checks them there."""
 
 import re
 from ipaddress import IPv4Network, IPv6Network, ip_network
@@ -15,11 +15,11 @@ _Cidr = Annotated[str, Field(max_length=43)]
 
 class LabelRequirement(Schema):
     key: LabelKey
-    """The label's name."""
+    """The label's key."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
-    """How its value is compared with `values`."""
+    """How the label's value is compared with `values`."""
     values: list[LabelValue] | None = Field(None, max_length=256)
-    """One or more for `In` and `NotIn`, and otherwise none."""
+    """The values to compare with. `In` and `NotIn` need at least one, and the other operators take none."""
 
     rules = (
         key_rule("key"),
@@ -34,14 +34,14 @@ class LabelRequirement(Schema):
 
 class LabelSelector(Schema):
     match_labels: dict[str, LabelValue] | None = Field(None, max_length=16)
-    """Labels that must all be there."""
+    """Labels that must all be present, with these values."""
     match_expressions: list[LabelRequirement] | None = Field(None, max_length=8)
     """Requirements that must all hold."""
 
     rules = (map_keys_rule("match_labels"),)
 
 
-def _range(text: str) -> IPv4Network | IPv6Network | None:
+def _parse_cidr(text: str) -> IPv4Network | IPv6Network | None:
     try:
         found = ip_network(text) if re.fullmatch("[0-9a-fA-F.:]+/(0|[1-9][0-9]*)", text) else None
     except ValueError:
@@ -49,12 +49,12 @@ def _range(text: str) -> IPv4Network | IPv6Network | None:
     return None if isinstance(found, IPv6Network) and found.network_address.ipv4_mapped else found
 
 
-def _is_range_in_cel(text: str) -> str:
+def _is_cidr_in_cel(text: str) -> str:
     return f"isCIDR({text}) && cidr({text}) == cidr({text}).masked()"
 
 
-def _has_sound_exceptions(block: "IpBlock") -> bool:
-    whole, parts = _range(block.cidr), map(_range, block.except_ or [])
+def _has_valid_exceptions(block: "IpBlock") -> bool:
+    whole, parts = _parse_cidr(block.cidr), map(_parse_cidr, block.except_ or [])
     return not whole or all(
         part and part.network_address in whole and part.prefixlen > whole.prefixlen for part in parts
     )
@@ -62,22 +62,22 @@ def _has_sound_exceptions(block: "IpBlock") -> bool:
 
 class IpBlock(Schema):
     cidr: _Cidr
-    """Such as `10.0.0.0/16` or `2001:db8::/64`."""
+    """A range of addresses, such as `10.0.0.0/16` or `2001:db8::/64`."""
     except_: list[_Cidr] | None = Field(None, alias="except", max_length=16)
-    """Smaller ranges inside it that are left out."""
+    """Smaller ranges inside `cidr` that are left out."""
 
     rules = (
         ValidationRule(
             "must be a range's first address and prefix length, such as 10.0.0.0/16, or 10.0.0.7/32 for one address",
-            _is_range_in_cel("self.cidr"),
-            lambda block: _range(block.cidr) is not None,
+            _is_cidr_in_cel("self.cidr"),
+            lambda block: _parse_cidr(block.cidr) is not None,
             "cidr",
         ),
         ValidationRule(
             "each must be a smaller range inside cidr, such as 10.0.1.0/24 in 10.0.0.0/16",
-            f"!has(self.except) || !isCIDR(self.cidr) || self.except.all(part, {_is_range_in_cel('part')} && "
+            f"!has(self.except) || !isCIDR(self.cidr) || self.except.all(part, {_is_cidr_in_cel('part')} && "
             "cidr(self.cidr).containsCIDR(cidr(part)) && cidr(part).prefixLength() > cidr(self.cidr).prefixLength())",
-            _has_sound_exceptions,
+            _has_valid_exceptions,
             "except",
         ),
     )
@@ -85,12 +85,12 @@ class IpBlock(Schema):
 
 class Peer(Schema):
     namespace_selector: LabelSelector | None = None
-    """The pods of the namespaces with these labels. `kubernetes.io/metadata.name` holds a namespace's name, and `{}`
-    selects every namespace."""
+    """Selects the pods of the namespaces with these labels. `kubernetes.io/metadata.name` holds a namespace's name, and
+    `{}` selects every namespace."""
     pod_selector: LabelSelector | None = None
-    """Only the pods with these labels. Without `namespaceSelector`, it selects in the model's own namespace."""
+    """Selects the pods with these labels. Without `namespaceSelector`, it selects in the model's own namespace."""
     ip_block: IpBlock | None = None
-    """Addresses outside the pod network."""
+    """Selects addresses outside the pod network."""
 
     rules = (
         ValidationRule(
@@ -108,12 +108,13 @@ def in_namespaces(*names: str) -> Peer:
 
 class Access(Schema):
     from_: list[Peer] | None = Field(None, alias="from", max_length=32)
-    """Peers, as in a NetworkPolicy, that may call the model beside the pods of its own namespace and the chart's
-    `access.from`. Unlike in a NetworkPolicy, an empty list admits nobody more."""
+    """NetworkPolicy peers that may call the model, in addition to the pods of its own namespace and the chart's
+    `access.from`. Unlike in a NetworkPolicy, an empty list admits nobody else."""
 
 
 class AccessStatus(Schema):
     open: bool = False
-    """Whether anyone who reaches the model may call it."""
+    """Whether anyone who can reach the model may call it."""
     callers: list[str] = []
-    """Who may call it, in words. It holds only where the cluster's network plugin enforces NetworkPolicies."""
+    """Who may call the model, in words. This is true only where the cluster's network plugin enforces
+    NetworkPolicies."""

@@ -1,4 +1,4 @@
-"""The parts of an InferenceModel that shape its engines and their Triton configuration."""
+"""The parts of a spec that shape a model's engines, their accuracy check and their Triton configuration."""
 
 import math
 from typing import Annotated, Literal
@@ -15,7 +15,7 @@ Shape = Annotated[list[Annotated[int, Field(ge=0, le=2**31 - 1)]], Field(max_len
 
 
 def _ordered(low: str, high: str) -> ValidationRule:
-    # CEL has no zip before Kubernetes 1.33, so the rule counts the axes out.
+    # CEL has no zip before Kubernetes 1.33, so the rule lists the axes.
     return ValidationRule(
         f"{low} must not be above {high} in any dimension",
         f"{list(range(MAX_RANK))}.all(i, i >= size(self.{low}) || i >= size(self.{high})"
@@ -49,35 +49,39 @@ Profile = Annotated[dict[str, ShapeRange], Field(min_length=1, max_length=128)]
 
 
 class EngineOptions(Schema):
-    """Everything that changes the compiled plan."""
+    """The options that change the compiled plan."""
 
     precision: Literal["fp32", "fp16"] | None = None
-    """`fp16` converts the graph and keeps its input and output types. `fp32` keeps the graph's types.
-    Both forbid TF32. By default the graph is built as it is."""
+    """`fp16` converts the graph, and keeps the types of its inputs and outputs. `fp32` keeps all of the graph's types.
+    Both turn TF32 off. By default, the graph is built as it is."""
     keep_fp32: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=64)
-    """With `fp16`, more nodes to leave in FP32: operator types, or node names in which `*` and `?` are wildcards."""
+    """With `fp16`, further nodes to keep in FP32. Each entry is an operator type, or a node name in which `*` and `?`
+    are wildcards."""
     profiles: list[Profile] = Field([], max_length=MAX_PROFILES)
-    """Optimization profiles. Each maps an input's name, or `"*"` for every other dynamic input, to its shapes.
-    What is left out is derived from the graph."""
+    """TensorRT optimization profiles. Each maps an input's name, or `"*"` for every other dynamic input, to its range
+    of shapes. What is left out is derived from the graph."""
     max_batch_size: int | None = Field(None, ge=1, le=65536)
-    """The largest batch. A derived profile otherwise takes 8."""
+    """The largest batch. Without it, a derived profile uses 8."""
     workspace_mib: int | None = Field(None, ge=1, alias="workspaceMiB")
-    """GPU scratch memory that the engine may use. By default, TensorRT's choice."""
+    """The GPU scratch memory that the engine may use. By default, TensorRT chooses."""
     optimization_level: int | None = Field(None, ge=0, le=5)
-    """TensorRT's builder optimization level. Higher levels build for longer."""
+    """TensorRT's builder optimization level. Higher levels take longer to build."""
     llm: LlmOptions = LlmOptions()
-    """The limits of a `tensorrt-llm` model. The six fields above are for `onnx`."""
+    """The options of a `tensorrt-llm` model, which takes these in place of `precision`, `keepFp32`, `profiles`,
+    `maxBatchSize`, `workspaceMiB` and `optimizationLevel`."""
 
 
 class Build(EngineOptions):
     scope: Literal["Class", "Node"] = "Class"
-    """With `Class`, one node of each GPU class compiles and the others copy. With `Node`, each compiles."""
+    """With `Class`, one node of each GPU class compiles the engine and the others copy it. With `Node`, each node
+    compiles its own."""
     share_gpu: bool = True
-    """Whether a build may use the free memory of a serving GPU when no GPU is free."""
+    """Whether a build may use the free memory of a GPU that is serving, when no GPU is free."""
     timeout_seconds: int = Field(3600, ge=1, le=86400)
     """The time after which a build or a verification is killed."""
     verbose_log: bool = False
-    """Whether the next build and verification log TensorRT's and Triton's verbose lines. It starts neither."""
+    """Whether the next build and verification log TensorRT's and Triton's verbose output. Changing it starts no
+    build."""
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**{name: getattr(self, name) for name in EngineOptions.model_fields})
@@ -91,37 +95,41 @@ class SampleTensor(Schema):
 
     @property
     def is_whole(self) -> bool:
+        """Whether `data` has exactly as many values as `shape` needs."""
         return math.prod(self.shape) == len(self.data)
 
 
 class Validation(Schema):
     max_relative_error: float | None = Field(None, gt=0)
-    """The largest relative L2 error of any output against ONNX Runtime, beyond a quantized graph's own rounding. The
-    limits for single values, slices and decisions grow with it. The default depends on the precision."""
+    """The largest relative L2 error that any output may have against ONNX Runtime, beyond a quantized graph's own
+    rounding. The limits for single values, slices and decisions grow with it. The default depends on the precision."""
     samples: list[Annotated[dict[str, SampleTensor], Field(max_length=128)]] = Field([], max_length=8)
-    """Inputs by name, used in place of seeded ones, and repeated or cut to each profile's shapes."""
+    """Sample requests, each of which maps an input's name to a tensor. They replace the generated inputs, and are
+    repeated or cut to fit each profile's shapes."""
     samples_uri: str | None = Field(None, max_length=4096)
-    """An `.npz` file of real inputs by name, fetched like the model and with its credentials."""
+    """The URI of an `.npz` file of real inputs, by name. It is fetched like the model, with the same credentials. Not
+    for a repository."""
     compare_outputs: bool = True
-    """Set to false only for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf still fail."""
+    """Whether outputs are compared with ONNX Runtime's. Turn it off only for a graph with plugins, which ONNX Runtime
+    cannot run. NaN and Inf still fail the check."""
     prompts: list[PromptCheck] | None = Field(None, max_length=16)
-    """For a language model: prompts with a known answer. The fields above are for ONNX."""
+    """For a language model, prompts with a known answer. The other fields of `validation` are for ONNX graphs."""
 
 
 class DynamicBatching(Schema):
     enabled: bool = True
-    """Whether Triton joins requests into batches, where the model has a batch axis."""
+    """Whether Triton combines requests into batches, where the model has a batch axis."""
     max_queue_delay_microseconds: int = Field(0, ge=0)
-    """How long a request may wait for others."""
+    """How long a request may wait for others to fill its batch."""
     preferred_batch_sizes: list[Annotated[int, Field(ge=1)]] = Field([], max_length=16)
-    """Batch sizes that Triton tries to form."""
+    """The batch sizes that Triton tries to form."""
 
 
 class TritonOptions(Schema):
     dynamic_batching: DynamicBatching = DynamicBatching()
-    """Triton's dynamic batcher."""
+    """The settings of Triton's dynamic batcher."""
     instance_count: int = Field(1, ge=1, le=64)
-    """Copies of the model that run side by side on a pod's GPU."""
+    """The number of model instances that run side by side on a pod's GPU."""
     cuda_graphs: bool = False
     """Whether Triton captures CUDA graphs."""
     warmup: bool = False

@@ -1,4 +1,4 @@
-"""The rules of a spec that depend on its model format."""
+"""The validation rules of a spec that depend on its model format."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from enginefleet.api.spec.llm import LlmOptions
 
 _ONNX, _REPOSITORY, _LLM = "onnx", "triton", "tensorrt-llm"
 _GRAPHS = (_ONNX, _REPOSITORY)
-_ELSEWHERE: dict[tuple[str, ...], str] = {
+_ONLY_FOR_MESSAGES: dict[tuple[str, ...], str] = {
     _GRAPHS: "is only for ONNX; tensorrt-llm takes build.llm and validation.prompts",
     (_ONNX,): "is only for ONNX; tensorrt-llm takes build.llm, and a repository's models have their config.pbtxt",
     (_REPOSITORY,): "is only for modelFormat.name: triton",
@@ -26,7 +26,7 @@ def _has_format(name: str) -> str:
 
 
 def _uri_rule(name: str, pattern: str, message: str) -> ValidationRule:
-    """`pattern` must mean the same in RE2 and in Python."""
+    """Builds the rule for one format's `storageUri`. `pattern` must mean the same in RE2 and in Python."""
     return ValidationRule(
         message,
         f"!{_has_format(name)} || self.storageUri.matches('{pattern}')",
@@ -36,11 +36,11 @@ def _uri_rule(name: str, pattern: str, message: str) -> ValidationRule:
 
 
 def _only_for(names: tuple[str, ...], path: str, attribute: str, default: object) -> ValidationRule:
-    """An option that another format would ignore must be left at its default."""
+    """Builds the rule that an option keeps its default in the formats that would ignore it."""
     parent, dot, _ = path.partition(".")
     allowed = " || ".join([*map(_has_format, names), *([f"!has(self.{parent})"] if dot else [])])
     return ValidationRule(
-        _ELSEWHERE[names],
+        _ONLY_FOR_MESSAGES[names],
         f"{allowed} || {_is_default(f'self.{path}', default)}",
         lambda spec: spec.model_format.name in names or attrgetter(attribute)(spec) == default,
         field=path,

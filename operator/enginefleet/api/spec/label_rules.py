@@ -27,14 +27,14 @@ def _is_key_in_cel(variable: str) -> str:
 
 
 def key_rule(field: str) -> ValidationRule:
-    """For a field that holds a label's key."""
+    """Builds the rule for a field that holds a label's key."""
     return ValidationRule(
         f"the name, {_KEY_FORM}", _is_key_in_cel(f"self.{field}"), lambda owner: _is_key(getattr(owner, field)), field
     )
 
 
 def map_keys_rule(field: str) -> ValidationRule:
-    """For a field that maps the keys of labels or annotations to values."""
+    """Builds the rule for a field that maps the keys of labels or annotations to values."""
     name = to_camel(field)
     return ValidationRule(
         f"each name, {_KEY_FORM}",

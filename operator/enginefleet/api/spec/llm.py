@@ -1,4 +1,4 @@
-"""A language model's build limits, and what its checkpoint says of itself."""
+"""A language model's build options, and the facts that are read from its checkpoint."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from enginefleet.api.schema import Schema, ValidationRule
 Dtype = Literal["float16", "bfloat16", "float32"]
 Backend = Literal["tensorrt", "pytorch"]
 DEFAULT_BATCH = 8
-_MOST_TOKENS = 1 << 24
+_MAX_TOKENS = 1 << 24
 
 
 def _within_a_step(name: str, field: str, why: str) -> ValidationRule:
@@ -23,22 +23,24 @@ def _within_a_step(name: str, field: str, why: str) -> ValidationRule:
 
 class LlmOptions(Schema):
     backend: Backend | None = None
-    """`tensorrt` compiles engines, and `pytorch` loads the checkpoint itself. By default, engines where the runtime
-    can build them for this checkpoint."""
+    """`tensorrt` compiles engines, and `pytorch` loads the checkpoint itself. The default is `tensorrt` where the
+    runtime can build engines for this checkpoint."""
     max_batch_size: int | None = Field(None, ge=1, le=65536)
-    """Requests that generate at once. 8 by default."""
-    max_input_len: int | None = Field(None, ge=1, le=_MOST_TOKENS)
-    """The longest prompt in tokens, visual tokens included. By default, maxSeqLen less room for an answer."""
-    max_seq_len: int | None = Field(None, ge=2, le=_MOST_TOKENS)
-    """The longest prompt and answer together. By default, the checkpoint's context length, up to 8192."""
-    max_num_tokens: int | None = Field(None, ge=1, le=_MOST_TOKENS)
-    """Tokens that one step may process, over the whole batch. By default 8192, or the longest prompt."""
+    """The number of requests that generate at once. The default is 8."""
+    max_input_len: int | None = Field(None, ge=1, le=_MAX_TOKENS)
+    """The longest prompt in tokens, visual tokens included. The default is `maxSeqLen` less room for an answer."""
+    max_seq_len: int | None = Field(None, ge=2, le=_MAX_TOKENS)
+    """The longest prompt and answer together, in tokens. The default is the checkpoint's context length, up to 8192."""
+    max_num_tokens: int | None = Field(None, ge=1, le=_MAX_TOKENS)
+    """The number of tokens that one step may process, over the whole batch. The default is 8192, or the longest prompt
+    if that is more."""
     max_images_per_request: int | None = Field(None, ge=1, le=64)
-    """For a vision-language model. 1 by default."""
+    """The number of images that a request to a vision-language model may have. The default is 1."""
     dtype: Dtype | None = None
-    """By default the checkpoint's, but `float16` in place of `float32` and for a vision-language model."""
+    """The data type to compute in. The default is the checkpoint's, but `float16` in place of `float32` and for a
+    vision-language model."""
     tensor_parallelism: int = Field(1, ge=1, le=16)
-    """GPUs of one class, on one node, that share the model in each pod."""
+    """The number of GPUs over which each pod splits the model. They must be of one class, on one node."""
 
     rules = (
         ValidationRule(
@@ -53,61 +55,61 @@ class LlmOptions(Schema):
 
 
 class CachedLayers(Schema):
-    """Layers whose KV caches are alike."""
+    """A group of layers whose KV caches have the same shape."""
 
     layers: int = 1
-    """How many there are."""
+    """The number of layers in the group."""
     kv_heads: int
-    """Key and value heads in each."""
+    """The number of key and value heads in each layer."""
     head_size: int
     """The width of one head."""
     window: int | None = None
-    """The most tokens that each keeps, if it has a sliding window."""
+    """The most tokens that each layer keeps, if it has a sliding window."""
 
 
 class Checkpoint(Schema):
-    """What a Hugging Face checkpoint's configuration says, as far as limits and memory depend on it."""
+    """The facts in a Hugging Face checkpoint's configuration on which limits and memory depend."""
 
     model_type: str
-    """`model_type` in its config.json, such as `llama`."""
+    """The `model_type` in its config.json, such as `llama`."""
     dtype: Dtype
-    """The type of its weights."""
+    """The data type of its weights."""
     context_length: int
     """The most tokens that it can attend to."""
     layers: int
-    """Its decoder layers."""
+    """The number of decoder layers."""
     heads: int
-    """Attention heads in each layer."""
+    """The number of attention heads in each layer."""
     kv_heads: int
-    """Key and value heads in each layer, or in most of those with a KV cache."""
+    """The number of key and value heads in each layer, or in most of those with a KV cache."""
     head_size: int
     """The width of one head."""
     parameters: int
-    """The number of its weights."""
+    """The number of parameters."""
     visual_tokens: int = 0
-    """For each image. 0 for a text model."""
+    """The number of tokens that each image takes. It is 0 for a text model."""
     image_size: int = 0
     """The height and width, in pixels, that the vision encoder takes."""
     architecture: str | None = None
     """The first of its `architectures`, such as `LlamaForCausalLM`."""
     has_own_code: bool | None = None
-    """Whether an `auto_map` offers code of its own, which is never fetched."""
+    """Whether its `auto_map` names custom code, which is never fetched."""
     quantization: str | None = None
-    """Such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ."""
+    """The quantization, such as `FP8` or `NVFP4`, or `FP8+NVFP4` where layers differ."""
     weight_bytes: int | None = None
-    """The size of quantised weights."""
+    """The size of the weights, if they are quantized."""
     attention_window: int | None = None
     """The most tokens that each layer attends to, where that is fewer than the context."""
     not_for_engines: str | None = None
-    """A setting that an engine would lose."""
+    """A setting of the checkpoint that a TensorRT engine would lose, if it has one."""
     needs_newer_runtime: str | None = None
-    """A setting that TensorRT-LLM reads only from 1.3."""
+    """A setting of the checkpoint that TensorRT-LLM reads only from 1.3, if it has one."""
     kv_cache: list[CachedLayers] | None = None
-    """Set unless every layer keeps every token in the same shape."""
+    """The KV cache by group of layers. It is absent if every layer keeps every token in the same shape."""
     kv_cache_bits: int | None = None
-    """For each value of a quantised KV cache."""
+    """The bits for each value of the KV cache, if it is quantized."""
     recurrent_state: int | None = None
-    """The values that Mamba and linear-attention layers keep for each request, in place of a KV cache."""
+    """The number of values that Mamba and linear-attention layers keep for each request, in place of a KV cache."""
 
     @property
     def cached_layers(self) -> list[CachedLayers]:
@@ -118,12 +120,12 @@ class Checkpoint(Schema):
 
 class PromptCheck(Schema):
     prompt: str = Field(min_length=1, max_length=4096)
-    """With `protocol: openai` and a chat template, a user's message. Otherwise, text to continue."""
+    """The text to continue. With `protocol: openai` and a chat template, it is sent as a user's message."""
     contains: str = Field(min_length=1, max_length=256)
-    """What the first 64 tokens of the greedy answer must contain, in any case of letters."""
+    """Text that the first 64 tokens of the greedy answer must contain. Case is ignored."""
 
 
 NO_REFERENCE = "Only the answers of other GPU classes, where there are any"
-"""`comparedWith` of a language model for which no reference could be run."""
+"""The `comparedWith` of a language model for which no reference could be run."""
 HASH_DIGITS = 2
-"""For each answer in `answerHashes`."""
+"""The number of hexadecimal digits for each answer in `answerHashes`."""

@@ -1,4 +1,4 @@
-"""Options that differ by GPU class."""
+"""`classOverrides`: the options that differ by GPU class."""
 
 from typing import Annotated, Literal
 
@@ -11,14 +11,14 @@ from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, Profile, Tri
 
 class ClassOverride(Schema):
     selector: ClassSelector
-    """The GPU classes that it is for."""
+    """The GPU classes that this entry applies to. A class must meet every field that is set."""
     precision: Literal["fp32", "fp16"] | None = None
-    """In place of `build.precision`."""
+    """Overrides `build.precision`."""
     profiles: Annotated[list[Profile], Field(min_length=1, max_length=MAX_PROFILES)] | None = None
-    """In place of `build.profiles`. Each of the model's own profiles must lie within one of these, since a client
-    cannot choose its pod."""
+    """Overrides `build.profiles`. Each of the model's own profiles must lie within one of these, since a client cannot
+    choose its pod."""
     instance_count: int | None = Field(None, ge=1, le=64)
-    """In place of `triton.instanceCount`."""
+    """Overrides `triton.instanceCount`."""
 
     rules = (
         ValidationRule(

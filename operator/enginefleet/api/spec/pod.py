@@ -1,4 +1,4 @@
-"""The chosen pod fields that an InferenceModel exposes, named as core Kubernetes names them."""
+"""The pod fields that an InferenceModel exposes, under their names in core Kubernetes."""
 
 from typing import Annotated, Literal
 
@@ -12,13 +12,13 @@ CoreObject = Annotated[Json, WithJsonSchema({"type": "object", "x-kubernetes-pre
 
 class Toleration(Schema):
     key: str | None = None
-    """The taint's key. Left out, with the operator `Exists`, every key."""
+    """The taint's key. If it is left out and the operator is `Exists`, every key matches."""
     operator: Literal["Equal", "Exists"] | None = None
-    """`Equal`, the default, compares `value`. `Exists` takes any value."""
+    """`Equal`, the default, compares `value`. `Exists` matches any value."""
     value: str | None = None
     """The taint's value."""
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
-    """The taint's effect. Left out, every effect."""
+    """The taint's effect. If it is left out, every effect matches."""
     toleration_seconds: int | None = None
     """With `NoExecute`, how long a pod stays after the taint appears. By default, for ever."""
 
@@ -29,7 +29,8 @@ class NodeSelectorRequirement(Schema):
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
     """How its value is compared with `values`."""
     values: list[str] | None = None
-    """One or more for `In` and `NotIn`, one whole number for `Gt` and `Lt`, and otherwise none."""
+    """The values to compare with. `In` and `NotIn` need at least one, `Gt` and `Lt` need one integer, and the other
+    operators take none."""
 
 
 class NodeSelectorTerm(Schema):
@@ -41,7 +42,7 @@ class NodeSelectorTerm(Schema):
 
 class NodeSelector(Schema):
     node_selector_terms: list[NodeSelectorTerm] = Field(min_length=1)
-    """Alternatives: a node must match one of them."""
+    """The terms, of which a node must match at least one."""
 
 
 class PreferredSchedulingTerm(Schema):
@@ -57,7 +58,7 @@ class NodeAffinity(Schema):
     preferred: list[PreferredSchedulingTerm] | None = Field(
         None, alias="preferredDuringSchedulingIgnoredDuringExecution"
     )
-    """What the scheduler favours, beside `acceleratorSelector.preferredClasses`."""
+    """What the scheduler prefers, in addition to `acceleratorSelector.preferredClasses`."""
 
 
 class Affinity(Schema):
@@ -80,36 +81,37 @@ class EnvVar(Schema):
     name: str
     """The variable's name."""
     value: str | None = None
-    """Its value."""
+    """The variable's value."""
     value_from: CoreObject | None = None
     """As in a pod: a Secret, a ConfigMap or a field of the pod to take the value from."""
 
 
 class LocalReference(Schema):
     name: str
-    """A Secret in the model's namespace."""
+    """The name of a Secret in the model's namespace."""
 
 
 class PodSettings(Schema):
     node_selector: dict[str, str] | None = None
-    """Labels that a node needs, both to build and to serve."""
+    """The labels that a node needs, both to build and to serve the model."""
     tolerations: list[Toleration] | None = None
-    """As in a pod. The taint `nvidia.com/gpu` is always tolerated."""
+    """The pods' tolerations. The taint `nvidia.com/gpu` is always tolerated."""
     affinity: Affinity | None = None
-    """As in a pod. Required node affinity also limits where engines are built."""
+    """The Triton pods' affinity. Required node affinity also limits where engines are built."""
     resources: Resources | None = None
-    """CPU and memory of the Triton container. Its GPUs are added for you. For either one that is not named here and
-    has no default in the namespace, a request is derived from the model."""
+    """The CPU and memory of the Triton container. Its GPUs are added automatically. Where neither this field nor the
+    namespace gives CPU or memory, a request is estimated from the model."""
     env: list[EnvVar] | None = None
-    """Environment of the Triton container."""
+    """The environment variables of the Triton container."""
     runtime_class_name: str | None = None
-    """As in a pod. By default, the chart's `serving.runtimeClassName`."""
+    """The Triton pods' RuntimeClass. The default is the chart's `serving.runtimeClassName`."""
     priority_class_name: str | None = None
-    """As in a pod."""
+    """The priority class of the Triton pods and the router pods."""
     service_account_name: str | None = None
-    """The service account of the Triton pods and of the pod that fetches the model."""
+    """The service account of the Triton pods, the router pods and the pod that fetches the model."""
     image_pull_secrets: list[LocalReference] | None = None
-    """As in a pod, for the Triton image and for the operator's image, which fetches the model."""
+    """The pull Secrets for the images of the model's pods: Triton's, the router's, and the operator's, which fetches
+    the model. They also log in to the registry of an `oci://` URI."""
     pod_labels: dict[str, str] | None = None
     """Extra labels on the model's pods."""
     pod_annotations: dict[str, str] | None = None
@@ -117,11 +119,11 @@ class PodSettings(Schema):
 
 
 class Platform(Schema):
-    """What the chart says of the cluster, as far as it shapes a Triton pod."""
+    """The chart's facts about the cluster that shape a Triton pod."""
 
     assigned_user_ids: bool = False
-    """Whether admission chooses the pod's user."""
+    """Whether admission assigns the pod's user ID."""
     empty_dirs: bool = True
-    """Whether `/tmp` and `/dev/shm` are volumes."""
+    """Whether `/tmp` and `/dev/shm` are emptyDir volumes."""
     mps: bool = False
-    """Whether the device plugin mounts `/dev/shm`."""
+    """Whether GPUs are shared through MPS, for which the device plugin mounts `/dev/shm`."""

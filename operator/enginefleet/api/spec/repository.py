@@ -1,4 +1,4 @@
-"""The models of a Triton repository: what its files say of them, and what a spec may say."""
+"""The models of a Triton repository: what was read from their files, and the options that a spec may give them."""
 
 from typing import Annotated, Literal
 
@@ -8,38 +8,38 @@ from enginefleet.api.schema import Schema
 from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, Profile, Validation
 
 MAX_MODELS = 32
-MAX_MODEL_OPTIONS = 16  # entries of `models`; more would cost the API server too much
+MAX_MODEL_OPTIONS = 16  # entries of `models`; more would cost the API server too much to validate
 ONNX_RUNTIME, TENSORRT, ENSEMBLE = "onnxruntime", "tensorrt", "ensemble"
 
 
 class RepositoryModel(Schema):
     name: str
-    """Its directory, and the name that clients call."""
+    """The model's directory, which is also the name that clients call."""
     backend: str
-    """As saved, such as `python`, `ensemble` or `onnxruntime`."""
+    """The backend in the source repository, such as `python`, `ensemble` or `onnxruntime`."""
     graphs: dict[str, str] | None = None
-    """For an ONNX model, by served version: a hash of the graph and of what its config.pbtxt says of its shapes."""
+    """For each served version of an ONNX model, a hash of its graph and of the shapes in its config.pbtxt."""
     instances: int | None = None
-    """For an ONNX model, its instance count if that is above 1."""
+    """The instance count of an ONNX model, if it is above 1."""
 
 
 class ModelOptions(Schema):
     backend: Literal["tensorrt", "onnxruntime"] | None = None
-    """`onnxruntime` serves the ONNX file as it is, and builds no engine for it."""
+    """With `onnxruntime`, the ONNX file is served unchanged, and no engine is built for it."""
     precision: Literal["fp32", "fp16"] | None = None
-    """In place of `build.precision`."""
+    """Overrides `build.precision`."""
     keep_fp32: list[Annotated[str, Field(min_length=1, max_length=256)]] | None = Field(None, max_length=64)
-    """In place of `build.keepFp32`."""
+    """Overrides `build.keepFp32`."""
     profiles: list[Profile] | None = Field(None, max_length=MAX_PROFILES)
-    """In place of `build.profiles`."""
+    """Overrides `build.profiles`."""
     max_batch_size: int | None = Field(None, ge=1, le=65536)
-    """In place of `max_batch_size` in its config.pbtxt, and of `build.maxBatchSize`."""
+    """Overrides `max_batch_size` in the model's config.pbtxt, and `build.maxBatchSize`."""
     workspace_mib: int | None = Field(None, ge=1, alias="workspaceMiB")
-    """In place of `build.workspaceMiB`."""
+    """Overrides `build.workspaceMiB`."""
     optimization_level: int | None = Field(None, ge=0, le=5)
-    """In place of `build.optimizationLevel`."""
+    """Overrides `build.optimizationLevel`."""
     validation: Validation | None = None
-    """In place of the spec's `validation`."""
+    """Overrides the spec's `validation`."""
 
     def engine_options(self, base: EngineOptions) -> EngineOptions:
         given = {name: getattr(self, name, None) for name in EngineOptions.model_fields}

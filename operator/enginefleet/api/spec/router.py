@@ -1,4 +1,4 @@
-"""The HAProxy behind a model's Service."""
+"""The settings of the HAProxy pods behind a model's Service."""
 
 from pydantic import Field
 
@@ -6,7 +6,7 @@ from enginefleet.api.schema import Schema
 from enginefleet.api.spec.pod import Resources
 
 MAX_ROUTED_PODS = 256
-"""Each router checks each pod several times a second, on its one thread."""
+"""The most Triton pods behind a router, which checks each several times a second on its one thread."""
 
 
 DEFAULT_REQUEST_LIMIT = 32
@@ -17,14 +17,14 @@ WORK_SECONDS = 2
 
 class RouterSettings(Schema):
     enabled: bool = True
-    """Whether HAProxy balances each request over the pods, by requests in flight weighted by each GPU's speed.
-    A repository with a stateful model always has the router."""
+    """Whether HAProxy balances each request over the pods, by their requests in flight and the speed of their GPUs. A
+    repository with a stateful model always has the router."""
     replicas: int = Field(2, ge=1, le=100)
-    """Router pods. They need no GPU."""
+    """The number of router pods. They need no GPU."""
     wake_timeout_seconds: int = Field(300, ge=1, le=3000)
     """How long a request is held while no pod is ready, before it gets 503 or `UNAVAILABLE`."""
     queue_timeout_seconds: int = Field(30, ge=1, le=3000)
     """How long a request may wait while all pods are busy, before it gets 503 or `UNAVAILABLE`."""
     resources: Resources | None = None
-    """CPU and memory of each router pod. By default it requests 100m and 64Mi, and is limited to 512Mi, as far as
+    """The CPU and memory of each router pod. By default it requests 100m and 64Mi, and is limited to 512Mi, as far as
     the namespace's quotas and limit ranges allow."""

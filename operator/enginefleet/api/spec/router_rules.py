@@ -1,4 +1,4 @@
-"""The rules of a spec that depend on its router."""
+"""The validation rules of a spec that depend on its router."""
 
 from pydantic.alias_generators import to_snake
 

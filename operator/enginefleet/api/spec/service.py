@@ -8,8 +8,8 @@ from enginefleet.api.names import GROUP
 from enginefleet.api.schema import Schema, ValidationRule
 from enginefleet.api.spec.label_rules import LabelValue, map_keys_rule
 
-_MOST_ENTRIES = 32
-_LONGEST_ANNOTATION = 4096  # all of them then fit in the 256 KiB that an object's annotations may take
+_MAX_ENTRIES = 32
+_MAX_ANNOTATION_LENGTH = 4096  # all of them then fit in the 256 KiB that an object's annotations may take
 
 
 def _key_rules(field: str) -> tuple[ValidationRule, ...]:
@@ -26,13 +26,13 @@ def _key_rules(field: str) -> tuple[ValidationRule, ...]:
 
 class ServiceSettings(Schema):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
-    """As in a Service. `NodePort` and `LoadBalancer` open the model and its metrics to everyone, inside the cluster
+    """The Service's type. `NodePort` and `LoadBalancer` open the model and its metrics to everyone, inside the cluster
     too, whatever `access` says. Triton asks for no credentials."""
-    annotations: dict[str, Annotated[str, Field(max_length=_LONGEST_ANNOTATION)]] | None = Field(
-        None, max_length=_MOST_ENTRIES
+    annotations: dict[str, Annotated[str, Field(max_length=_MAX_ANNOTATION_LENGTH)]] | None = Field(
+        None, max_length=_MAX_ENTRIES
     )
-    """Annotations of the Service, such as those that make a cloud's load balancer internal."""
-    labels: dict[str, LabelValue] | None = Field(None, max_length=_MOST_ENTRIES)
-    """Labels of the Service, beside `podLabels`."""
+    """The Service's annotations, such as those that make a cloud's load balancer internal."""
+    labels: dict[str, LabelValue] | None = Field(None, max_length=_MAX_ENTRIES)
+    """The Service's labels, in addition to `podLabels`."""
 
     rules = (*_key_rules("annotations"), *_key_rules("labels"))

@@ -1,4 +1,4 @@
-"""A GpuNode holds a part of each model on its node, within etcd's 1.5 MiB. No one model may fill it."""
+"""Limits on the size of a spec. A GpuNode holds part of each model on its node, and must fit etcd's 1.5 MiB."""
 
 from enginefleet.api.schema import Schema
 from enginefleet.diagnosis import Failure, Reason
