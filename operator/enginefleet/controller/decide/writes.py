@@ -1,4 +1,4 @@
-"""The writes that make the cluster match a plan, in their order. Nothing is written that is already right."""
+"""Lists, in order, the writes that make the cluster match a plan. Nothing is written that is already right."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -41,12 +41,12 @@ from enginefleet.kube.kinds import (
 )
 
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
-_CLAIM_PROTECTION = "kubernetes.io/pvc-protection"
+_PVC_PROTECTION = "kubernetes.io/pvc-protection"
 
 
 class Verb(Enum):
     CREATE = auto()
-    """Unless something that is not ours has the name."""
+    """Creates the object, unless one that is not ours has its name."""
     POST = auto()
     APPLY = auto()
     PATCH = auto()
@@ -65,13 +65,13 @@ class Write:
     key: ObjectKey
     body: Json = field(default_factory=dict)
     subject: Metadata | None = None
-    """Of the very object that is meant, where another might take its name."""
+    """The metadata of the exact object that is meant, in case another has taken its name."""
     must_come_first: bool = False
-    """Whether the writes after it wait for it, unless it is refused for good."""
+    """Whether the later writes wait for this one, unless it is refused for good."""
     may_be_overtaken: bool = False
-    """Whether a refusal means only that the object has moved on, which its watch is about to tell."""
+    """Whether a refusal means only that the object has changed, which its watch is about to report."""
     needs: ObjectKey | None = None
-    """An object that an earlier write creates. While that is refused, this one is not made."""
+    """An object that an earlier write creates. While that write is refused, this one is skipped."""
 
 
 def for_status(plan: ModelPlan) -> Iterator[Write]:
@@ -82,7 +82,7 @@ def for_status(plan: ModelPlan) -> Iterator[Write]:
 
 
 def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectKey, str]) -> list[Write]:
-    """A successor is given its claim on a GPU before the Deployments let any pod stop."""
+    """Returns the writes for a model's objects. A new pod is nominated for its GPU before any old pod may stop."""
     live = snapshot.objects
     ensured = [write for d in plan.objects for write in _ensure(d, live.get(d.key), applied.get(d.key))]
     ensured = _no_pod_before_its_policy(ensured, snapshot)
@@ -97,8 +97,8 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
             for pod, annotations in plan.traffic.route_annotations
         ),
         *(write for write in ensured if write.key[0] != DEPLOYMENT),
-        *_handing_over(plan, snapshot),
-        *_restarts_taken_back(plan),
+        *_handover_writes(plan, snapshot),
+        *_restart_rollbacks(plan),
         *_class_labels(plan),
         *_token_hashes(plan, live),
         *(write for write in ensured if write.key[0] == DEPLOYMENT),
@@ -108,6 +108,7 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
 
 
 def for_absent_model(model: object, live: LiveObjects, settings: Settings) -> Iterator[Write]:
+    """Yields the deletions for a model that is gone, or the status for one whose spec cannot be read."""
     if model is None:
         yield from (_delete(key, live[key]) for key in _surplus(live, settings, owner=None))
     elif isinstance(model, UnreadableModel) and not model.has_been_told:
@@ -137,10 +138,10 @@ def for_events(plan: ModelPlan, now: datetime) -> Iterator[Write]:
 
 
 def for_node(plan: NodePlan, snapshot: NodeSnapshot) -> tuple[list[Write], list[Write]]:
-    """Those that something waits for, and the chores."""
+    """Returns the urgent writes, which something waits for, and those that can wait."""
     node, gpu_node = snapshot.node, snapshot.gpu_node
     urgent: list[Write] = []
-    chores: list[Write] = []
+    deferrable: list[Write] = []
     # Labels first: files must not go from a node while pods may still be sent there.
     if node and (plan.labels or plan.annotations):
         urgent.append(
@@ -158,28 +159,28 @@ def for_node(plan: NodePlan, snapshot: NodeSnapshot) -> tuple[list[Write], list[
     ]
     urgent += [write for holder in plan.holders for write in _ensure(holder, snapshot.holders.get(holder.key))]
     if not gpu_node:
-        return urgent, chores
+        return urgent, deferrable
     key = (GPU_NODE, "", gpu_node.name)
     if not (node and gpu_node.describes(node)):
-        return [*urgent, Write(Verb.DELETE, key, subject=Metadata(name=gpu_node.name, uid=gpu_node.uid))], chores
+        return [*urgent, Write(Verb.DELETE, key, subject=Metadata(name=gpu_node.name, uid=gpu_node.uid))], deferrable
     if plan.spec and (gpu_node.spec, gpu_node.owner_uid) != (plan.spec, node.uid):
         owner = {"apiVersion": NODE.api_version, "kind": NODE.name, "name": node.name, "uid": node.uid}
         spec: Json = {"revisions": [], "retain": []} | plan.spec.without_defaults()
-        (chores if plan.only_tidies else urgent).append(
+        (deferrable if plan.only_tidies else urgent).append(
             Write(Verb.PATCH, key, {"metadata": {"ownerReferences": [owner]}, "spec": spec})
         )
     if plan.summary and plan.summary != gpu_node.summary:
-        chores.append(Write(Verb.PATCH_STATUS, key, {"status": {"summary": plan.summary.to_json()}}))
-    return urgent, chores
+        deferrable.append(Write(Verb.PATCH_STATUS, key, {"status": {"summary": plan.summary.to_json()}}))
+    return urgent, deferrable
 
 
 def _ensure(desired: Desired, live: OwnedObject | Pod | None, applied: str | None = None) -> Iterator[Write]:
     if live is None:
         yield Write(Verb.CREATE, desired.key, desired.body if desired.kind == POD else with_applied_hash(desired))
     elif live.metadata.deletion_timestamp:
-        # A deleted claim stays for as long as pods use it, and bars new ones. Its host path needs no protection.
-        if desired.kind == CLAIM and isinstance(live, OwnedObject) and _CLAIM_PROTECTION in live.finalizers:
-            others = [name for name in live.finalizers if name != _CLAIM_PROTECTION]
+        # A deleted PVC stays for as long as pods use it, and blocks new ones. Its host path needs no protection.
+        if desired.kind == CLAIM and isinstance(live, OwnedObject) and _PVC_PROTECTION in live.finalizers:
+            others = [name for name in live.finalizers if name != _PVC_PROTECTION]
             yield Write(Verb.PATCH, desired.key, {"metadata": {"finalizers": others}})
     elif must_be_replaced(desired, live):
         yield _delete(desired.key, live)
@@ -198,14 +199,14 @@ def _ensure(desired: Desired, live: OwnedObject | Pod | None, applied: str | Non
 
 
 def _no_pod_before_its_policy(writes: list[Write], snapshot: ModelSnapshot) -> list[Write]:
-    """A model that already serves without one, as after an upgrade, must go on healing and scaling."""
+    """Makes a new model's pods wait for its NetworkPolicy. One that serves without it must still heal and scale."""
     policy = next((write.key for write in writes if write.key[0] == NETWORK_POLICY), None)
     if not policy or snapshot.owned(DEPLOYMENT):
         return writes
     return [replace(write, needs=policy) if write.key[0] in (POD, DEPLOYMENT) else write for write in writes]
 
 
-def _handing_over(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
+def _handover_writes(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
     nominations = [(_key(pod), node) for pod, node in plan.pod_plan.nominations]
     if (handover := plan.pod_plan.handover) and handover.is_open:
         for key in (desired.key for desired in plan.objects if desired.role == Role.HOLDER):
@@ -222,7 +223,7 @@ def _handing_over(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
         yield Write(Verb.PATCH_STATUS, key, body, must_come_first=True, may_be_overtaken=True)
 
 
-def _restarts_taken_back(plan: ModelPlan) -> Iterator[Write]:
+def _restart_rollbacks(plan: ModelPlan) -> Iterator[Write]:
     for name, (_, earlier) in plan.restarts.items():
         template = {"metadata": {"annotations": {RESTART_ANNOTATION: earlier}}}
         yield Write(Verb.PATCH, (DEPLOYMENT, plan.model.namespace, name), {"spec": {"template": template}})
@@ -235,7 +236,7 @@ def _class_labels(plan: ModelPlan) -> Iterator[Write]:
 
 
 def _token_hashes(plan: ModelPlan, live: LiveObjects) -> Iterator[Write]:
-    """A source pod takes a new token as it runs, and keeps what it has downloaded."""
+    """Gives a running source pod the hash of a new token, so that it keeps what it has downloaded."""
     for desired in (desired for desired in plan.objects if desired.role == Role.SOURCE):
         pod, wanted = live.get(desired.key), token_hash(plan.tokens.transfer)
         if isinstance(pod, Pod) and pod.is_live and pod.metadata.annotations.get(TOKEN_HASH_ANNOTATION) != wanted:
@@ -243,7 +244,7 @@ def _token_hashes(plan: ModelPlan, live: LiveObjects) -> Iterator[Write]:
 
 
 def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
-    """A release that was given up is only ever scaled down, so its template is not kept."""
+    """Deletes surplus objects, and scales down the Deployment of an abandoned release, whose template is not kept."""
     wanted = {desired.key for desired in plan.objects}
     shares = {(DEPLOYMENT, plan.model.namespace, name): count for name, count in plan.pod_plan.replicas.items()}
     for key in dict.fromkeys([*shares, *_surplus(snapshot.objects, snapshot.settings, plan.model.metadata.uid)]):
@@ -257,7 +258,7 @@ def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
 
 
 def _surplus(live: LiveObjects, settings: Settings, owner: str | None) -> list[ObjectKey]:
-    """What we made, and no pod mounts. Kubernetes itself collects what a deleted model owned."""
+    """Returns the operator's objects that no pod mounts. Kubernetes itself collects what a deleted model owned."""
     pods = (found for found in live.values() if isinstance(found, Pod))
     mounted = {pod.revision for pod in pods if pod.role == Role.SERVER and pod.is_live and pod.revision}
 

@@ -1,1 +1,1 @@
-"""Pure builders of the objects that the operator owns."""
+"""Builds the Kubernetes objects that the operator owns. Nothing here reads or writes the cluster."""

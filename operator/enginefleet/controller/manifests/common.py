@@ -1,4 +1,4 @@
-"""What all of the operator's objects have in common."""
+"""The labels, metadata and pod fields that all of the operator's objects share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,17 +42,21 @@ _UNMESHED_PORTS = ("traffic.sidecar.istio.io/excludeInboundPorts", "config.linke
 
 
 class OnDrift(Enum):
+    """What to do when the live object differs from the desired one."""
+
     APPLY = auto()
     APPLY_EXACTLY = auto()
-    """A field that was added to the spec is drift too, since it can widen a selector."""
+    """Like APPLY, but a field that was added to the spec is drift too, since it can widen a selector."""
     REPLACE = auto()
     LEAVE = auto()
     SCALE = auto()
-    """A Deployment gets its replicas and annotations, and keeps its pod template."""
+    """Only a Deployment's replicas and annotations are set. It keeps its pod template."""
 
 
 @dataclass(frozen=True)
 class Desired:
+    """An object that should exist."""
+
     kind: Kind
     body: Json
     on_drift: OnDrift = OnDrift.APPLY
@@ -96,7 +100,7 @@ def revision_metadata(model: InferenceModel, release: Release) -> Json:
 
 
 def pod_spec(settings: PodSettings, *, assigned_ids: bool = False, **fields: object) -> Json:
-    """The fields that all of a model's pods share, less any that is empty."""
+    """Builds a pod spec from `fields` and those that all of a model's pods share. Empty fields are left out."""
     spec = {
         "securityContext": _POD_SECURITY | ({} if assigned_ids else _OUR_USER),
         "automountServiceAccountToken": False,
@@ -109,19 +113,20 @@ def pod_spec(settings: PodSettings, *, assigned_ids: bool = False, **fields: obj
 
 
 def outside_mesh(annotations: Mapping[str, str], *ports: int) -> dict[str, str]:
-    """A mesh in strict mode would refuse the operator, the agents and Prometheus, which are not part of it."""
+    """Adds annotations that keep these ports out of a mesh, which may refuse the operator, agents and Prometheus."""
     numbers = [str(port) for port in ports]
     return {**annotations, **{key: ",".join(filter(None, [annotations.get(key), *numbers])) for key in _UNMESHED_PORTS}}
 
 
 def plain(value: object) -> object:
+    """Returns the value with each API type converted to JSON."""
     if isinstance(value, list):
         return [plain(item) for item in value]
     return value.to_json() if isinstance(value, Schema) else value
 
 
 def also_requiring(affinity: NodeAffinity | None, *requirements: NodeSelectorRequirement) -> NodeAffinity:
-    """Terms are alternatives, so the requirements go into each."""
+    """Returns the affinity with these requirements added to each of its terms, since terms are alternatives."""
     affinity = affinity or NodeAffinity()
     terms = affinity.required.node_selector_terms if affinity.required else [NodeSelectorTerm()]
     terms = [term.replace(match_expressions=[*(term.match_expressions or []), *requirements]) for term in terms]
@@ -129,5 +134,5 @@ def also_requiring(affinity: NodeAffinity | None, *requirements: NodeSelectorReq
 
 
 def literal(text: str) -> str:
-    """Kubernetes would expand $(NAME) in a variable or an argument."""
+    """Escapes text for a variable or an argument, in which Kubernetes would expand $(NAME)."""
     return text.replace("$", "$$")

@@ -1,4 +1,4 @@
-"""Pods that ask for a GPU and do nothing with it: holders keep it, placeholders wake autoscalers."""
+"""Builds the pods that request a GPU and leave it idle. Holders reserve it, and placeholders trigger an autoscaler."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -40,7 +40,7 @@ from enginefleet.controller.views import GpuNodeView, Role
 from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, POD
 from enginefleet.kube.quantity import Amounts, amounts, format_quantity
 
-_MOST_HOLDERS = 64
+_MAX_HOLDERS = 64
 # A tight CPU limit would throttle the container's start for seconds.
 _SLEEPER_LIMITS = amounts({"cpu": "1", "memory": "32Mi"})
 
@@ -48,19 +48,20 @@ _SLEEPER_LIMITS = amounts({"cpu": "1", "memory": "32Mi"})
 @dataclass(frozen=True)
 class PlaceholderShape:
     requests: Amounts = field(default_factory=dict)
-    """Those of the Triton pod, since Karpenter makes the smallest node that will do."""
+    """The Triton pod's requests, since Karpenter creates the smallest node that fits."""
     avoided_classes: Sequence[str] = ()
     avoided_nodes: Sequence[str] = ()
 
 
 def build_holders(node: GpuNodeView, runtime: str, reservation: Reservation, settings: Settings) -> list[Desired]:
-    names = (f"{holder_prefix(node.name, runtime)}{index}" for index in range(min(reservation.count, _MOST_HOLDERS)))
+    """Builds the holder pods that reserve GPUs while an agent compiles."""
+    names = (f"{holder_prefix(node.name, runtime)}{index}" for index in range(min(reservation.count, _MAX_HOLDERS)))
     metadata = {"namespace": settings.namespace, "labels": {ROLE_LABEL: Role.HOLDER.value}}
     return [_holder(metadata | {"name": name}, node, reservation.resource, 1, settings) for name in names]
 
 
 def handover_holders(release: Release, node: str, snapshot: ModelSnapshot) -> list[Desired]:
-    """One, unless the node has gone."""
+    """Builds the holder pod that keeps an old pod's GPUs for its replacement, unless the node has gone."""
     if not (gpu_node := snapshot.fleet.gpu_nodes.get(node)):
         return []
     metadata = _on_behalf_of(snapshot.model, Role.HOLDER, snapshot.settings)
@@ -71,7 +72,8 @@ def handover_holders(release: Release, node: str, snapshot: ModelSnapshot) -> li
 def placeholders(
     model: InferenceModel, release: Release, count: int, shape: PlaceholderShape, settings: Settings
 ) -> Desired:
-    """No autoscaler makes a node for a pod that needs a ready label, so these ask for a node without one."""
+    """Builds the placeholders' Deployment. They need no ready label, since no autoscaler adds a node for a pod that
+    does."""
     absent = [READY_LABEL_PREFIX + part.revision.name for part in release.parts]
     absent += [CLASS_LABEL_PREFIX + name for name in shape.avoided_classes]
     requirements = [NodeSelectorRequirement(key=label, operator="DoesNotExist") for label in absent]
@@ -110,7 +112,7 @@ def placeholders(
 
 
 def _on_behalf_of(model: InferenceModel, role: Role, settings: Settings) -> Json:
-    """In the operator's namespace, where they use up none of the tenant's quota."""
+    """Builds metadata in the operator's namespace, where a pod uses none of the tenant's quota."""
     return {
         "name": f"enginefleet-{role}-{fingerprint([model.namespace, model.short_name], 12)}",
         "namespace": settings.namespace,

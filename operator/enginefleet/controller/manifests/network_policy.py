@@ -1,4 +1,4 @@
-"""The NetworkPolicy that closes a model's routers, Triton pods and source pod. One serves all: their ports differ."""
+"""Builds the one NetworkPolicy for a model's routers, Triton pods and source pod, whose ports tell them apart."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -22,14 +22,17 @@ _AMBIENT_PROBES = ("169.254.7.127/32", "fd16:9254:7127:1337:ffff:ffff:ffff:ffff/
 
 
 def policy_name(short_name: str) -> str:
-    """A user's own policy is likely to have the model's plain name."""
+    """Returns a prefixed name, since a user's own policy is likely to have the model's plain name."""
     return f"enginefleet-model-{short_name}"
 
 
 def network_policy(
     model: InferenceModel, labels: Mapping[str, str], settings: Settings, protocols: Iterable[ServingProtocol] = ()
 ) -> Desired:
-    """It has no owner, or Kubernetes would delete it while a deleted model's pods still answer."""
+    """Builds the policy for pods of these protocols.
+
+    It has no owner, or Kubernetes would delete it while a deleted model's pods still answer.
+    """
     metadata = owned_metadata(model, Role.SERVER, policy_name(model.short_name), labels)
     del metadata["ownerReferences"]
     callers = [Peer(pod_selector=LabelSelector()), *(model.spec.access.from_ or []), *settings.access.from_]
@@ -64,7 +67,7 @@ def _tcp(ports: Iterable[int]) -> list[Json]:
 
 
 def _as_stored(value: object, field: str = "") -> object:
-    """The API server drops empty lists and maps. An empty selector stays, since it selects everything."""
+    """Drops empty lists and maps, as the API server does. An empty selector stays, since it selects everything."""
     if isinstance(value, list):
         return [_as_stored(item) for item in value]
     if isinstance(value, dict) and field != "matchLabels":

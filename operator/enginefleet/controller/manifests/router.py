@@ -1,7 +1,8 @@
-"""A model's router: HAProxy's Deployment, and the headless Services that name the Triton pods.
+"""Builds a model's router: HAProxy's Deployment, and the headless Services that list the Triton pods.
 
 The configuration is part of the pod template. The routes are not: the operator writes them into an annotation of each
-running pod, which the kubelet turns into a file within a second. So no pod, weight or share restarts a router.
+running pod, which the kubelet turns into a file within a second. So no change of pods, weights or shares restarts a
+router.
 """
 
 from collections.abc import Mapping
@@ -32,7 +33,7 @@ from enginefleet.serving.drain import AGENT_PORT
 
 ROUTES_ANNOTATION = f"{GROUP}/{haproxy.ROUTES_FILE}"
 FITTED_ANNOTATION = f"{GROUP}/resources-fitted"
-"""On the Deployment, if the operator chose its pods' resources."""
+"""Marks a Deployment whose pods' resources the operator chose."""
 KUBELET_PORT = 8405
 DEFAULT_RESOURCES = Resources(requests={"cpu": "100m", "memory": "64Mi"}, limits={"memory": "512Mi"})
 
@@ -44,7 +45,7 @@ class RouterSize:
 
 
 def name(model: InferenceModel) -> str:
-    """The hash keeps it apart from the objects of a model that is named NAME-router."""
+    """Returns the router's name. Its hash avoids a clash with the objects of a model that is named NAME-router."""
     return f"{model.short_name}-router-{fingerprint(model.name, 6)}"
 
 
@@ -65,6 +66,7 @@ def objects(
     settings: Settings,
     narrowing: Mapping[str, str] = {},
 ) -> list[Desired]:
+    """Builds all of the router's objects. `narrowing` is passed to `services`."""
     metadata = owned_metadata(model, Role.ROUTER, name(model), pod.pod_labels or {})
     own_pods = {"matchLabels": selector(model, Role.ROUTER)}
     budget = {"selector": own_pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
@@ -147,8 +149,8 @@ def _pod_template(
 
 def _variables(model: InferenceModel, routing: Routing, settings: Settings) -> dict[str, str]:
     spec, router = model.spec, model.spec.router_settings
-    # From 3.1 on, a connection whose calls wait may buffer 16 kB for each call that it is allowed. Tensors would fill
-    # that. Prompts and the steps of sequences do not, and their clients keep many streams open.
+    # From HAProxy 3.1, a connection whose calls wait may buffer 16 kB for each call that it is allowed. Tensors would
+    # fill that. Prompts and the steps of sequences do not, and their clients keep many streams open.
     has_many_streams = routing.sequences or routing.has_many_streams
     switches = {
         "MAY_SLEEP": routing.may_sleep,
@@ -171,7 +173,7 @@ def _variables(model: InferenceModel, routing: Routing, settings: Settings) -> d
 
 
 def _haproxy(size: RouterSize, variables: Mapping[str, str], settings: Settings) -> Json:
-    """The image's stop signal makes HAProxy finish its requests first."""
+    """Builds the container. The image's stop signal makes HAProxy finish its requests before it exits."""
     return {
         "name": "haproxy",
         "image": settings.router.image,

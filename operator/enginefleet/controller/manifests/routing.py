@@ -1,4 +1,4 @@
-"""Where a model's requests should go, as the routers are told it."""
+"""A model's routing table, and the text form in which its routers read it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from enginefleet.api.protocols import TRITON, ServingProtocol
 from enginefleet.api.spec.router import DEFAULT_REQUEST_LIMIT
 
 SEQUENCES_LABEL = f"{GROUP}/sequences"
-"""On a Triton pod: `active` on the sequence pod, and on a former one the Unix time at which it stopped being that."""
+"""A label of Triton pods: `active` on the sequence pod, and on a former one the Unix time at which it stopped."""
 SEQUENCE_POD = {SEQUENCES_LABEL: "active"}
 
 _WEIGHT_OF_FASTEST = 128
@@ -20,14 +20,16 @@ _WEIGHT_OF_FASTEST = 128
 
 @dataclass(frozen=True)
 class Route:
+    """The settings for the pods of one release."""
+
     release: str
     """The value of its pods' release label."""
     speeds: Mapping[str, float | None]
-    """By GPU class. None where there is no figure."""
+    """The requests a second that a pod answers, by GPU class. None means that nothing was measured."""
     percent: int | None = None
-    """The routes that have one are the canary, and together get that share. The others share the rest."""
+    """The canary's share of requests, which all routes that have one get together. The others share the rest."""
     limits: Mapping[str, int] = field(default_factory=dict)
-    """By GPU class, the requests that keep a pod busy. A router queues the others."""
+    """The concurrent requests that keep a pod busy, by GPU class. A router queues any more."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Endpoint:
 
     address: str
     release: str
-    """Empty, like the class, where it is not known."""
+    """The pod's release. Like `gpu_class`, it is empty if it is not known."""
     gpu_class: str = ""
     has_sequences: bool = False
 
@@ -68,7 +70,7 @@ class Routing:
 
     @property
     def text(self) -> str:
-        """What `routes.lua` reads."""
+        """The file that `routes.lua` reads."""
         return "\n".join([f"id {self.id}", *self._lines])
 
     @property
@@ -76,12 +78,12 @@ class Routing:
         return next((route.percent for route in self.routes if route.percent is not None), None)
 
     def is_established(self, release: str | None) -> bool:
-        """Whether its pods get requests, and are no canary."""
+        """Whether the release's pods get requests, and are not the canary."""
         return self.canary_percent is None or any(r.release == release and r.percent is None for r in self.routes)
 
     @property
     def established_release(self) -> str | None:
-        """Beside a canary, the only release that a Service may select. Otherwise None, for any."""
+        """The only release that a Service may select while there is a canary. Otherwise None, which allows any."""
         if self.canary_percent is None:
             return None
         return next((route.release for route in self.routes if route.percent is None), "none")
@@ -95,12 +97,12 @@ class Routing:
         if self.sequences:
             lines.append(f"sequence_idle_seconds {self.sequences.idle_seconds}")
             lines += [f"stateless {quote(name, safe='')}" for name in self.sequences.stateless]
-            if len(keepers := [endpoint.address for endpoint in self.endpoints if endpoint.has_sequences]) == 1:
-                lines.append(f"sequence_pod {keepers[0]}")
+            if len(stateful := [endpoint.address for endpoint in self.endpoints if endpoint.has_sequences]) == 1:
+                lines.append(f"sequence_pod {stateful[0]}")
         return lines
 
     def _groups(self) -> Iterator[str]:
-        """A line for each release and class. The group of neither is for the pods that a router finds in DNS."""
+        """Yields a line for each release and class, and one with neither for the pods that a router finds in DNS."""
         routes = {route.release: route for route in self.routes if route.percent != 0}
         speeds = [speed for route in routes.values() for speed in route.speeds.values() if speed] or [1.0]
         most = max(

@@ -1,4 +1,4 @@
-"""The Service through which clients reach a model."""
+"""Builds the Service through which clients reach a model."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,8 @@ from enginefleet.kube.kinds import SERVICE
 def service(
     model: InferenceModel, labels: Mapping[str, str], role: Role = Role.SERVER, narrowing: Mapping[str, str] = {}
 ) -> Desired:
-    """`role` is that of the pods behind it. It has the cluster's first IP family, as Triton listens on only one."""
+    """Builds the Service for the pods of `role`. It has only the cluster's first IP family, as Triton listens on
+    one."""
     asked = model.spec.service
     metadata = owned_metadata(model, Role.SERVER, model.short_name, {**labels, **(asked.labels or {})})
     if asked.annotations:

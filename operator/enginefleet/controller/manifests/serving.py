@@ -1,4 +1,4 @@
-"""A model's Triton Deployment, and what stands around it.
+"""Builds a model's Triton Deployment, its disruption budget and its ResourceClaimTemplate.
 
 A change to the pod template needs a new `TEMPLATE_VERSION`, so that an upgrade rolls it out by the ordinary rules.
 """
@@ -54,7 +54,7 @@ _RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
 _MOUNT_PATH = "/engines"
 _EMPTY_DIRS: dict[str, tuple[str, Json]] = {"shm": ("/dev/shm", {"medium": "Memory"}), "tmp": ("/tmp", {})}
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
-_LONGEST_LOAD_SECONDS = 1800
+_MAX_LOAD_SECONDS = 1800
 
 
 def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
@@ -68,7 +68,7 @@ def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desir
 
 
 def deployment_name(model: InferenceModel, release: Release) -> str:
-    """0.1.0 stored releases whose Deployment has the model's own name."""
+    """Returns the Deployment's name. One with the first template, which 0.1.0 created, has the model's own name."""
     return model.short_name if release.template == 1 else f"{model.short_name}-{release.id}"
 
 
@@ -77,7 +77,8 @@ def is_deployment_of(model: InferenceModel, name: str) -> bool:
 
 
 def deployment(model: InferenceModel, release: Release, replicas: int, nudge: str | None) -> Desired:
-    """One that was made from an earlier template is only scaled, since a new template would restart its pods."""
+    """Builds the Deployment. One with an earlier template is only scaled, since a new template would restart its
+    pods."""
     own_pods = selector(model, Role.SERVER) | {RELEASE_LABEL: release.id}
     spec = {
         "replicas": replicas,
@@ -97,7 +98,7 @@ def deployment(model: InferenceModel, release: Release, replicas: int, nudge: st
 
 
 def gpu_claim_template(model: InferenceModel, release: Release, products: Sequence[str], settings: Settings) -> Desired:
-    """Replaced under the same name as classes gain an engine, which restarts no pod."""
+    """Builds the DRA template. It is replaced under the same name as classes gain an engine, which restarts no pod."""
     expression = f'device.attributes["gpu.nvidia.com"].productName in {json.dumps(products)}'
     request = {
         "deviceClassName": settings.serving.dra.device_class,
@@ -138,7 +139,8 @@ def pod_template(model: InferenceModel, release: Release) -> Json:
 
 
 def _empty_dirs(release: Release) -> list[str]:
-    """Under MPS, ours would cover the /dev/shm that the device plugin mounts."""
+    """Returns the names of the emptyDir volumes. Under MPS, ours would hide the /dev/shm that the device plugin
+    mounts."""
     platform = release.platform
     return [name for name in _EMPTY_DIRS if platform.empty_dirs and not (platform.mps and name == "shm")]
 
@@ -166,8 +168,8 @@ def _affinity(release: Release) -> Affinity:
 
 def _server(model: InferenceModel, release: Release, protocol: ServingProtocol) -> Json:
     drain = release.drain_seconds
-    # Ageing moves a gRPC client to a live pod within the drain. A router needs none, and a large answer that is under
-    # way as Triton closes the connection can be cut.
+    # A maximum connection age moves a gRPC client to a live pod within the drain. A router needs none, and a large
+    # answer can be cut off when Triton closes the connection.
     ageing = (
         [f"--grpc-max-connection-age={drain * 250}"] if release.ages_connections and "grpc" in protocol.ports else []
     )
@@ -182,7 +184,7 @@ def _server(model: InferenceModel, release: Release, protocol: ServingProtocol) 
         "ports": [{"name": name, "containerPort": port} for name, port in protocol.ports.items()],
         "resources": _resources(release),
         "securityContext": CONTAINER_SECURITY,
-        "startupProbe": _probe(protocol.ready_path, period=1, failures=_LONGEST_LOAD_SECONDS),
+        "startupProbe": _probe(protocol.ready_path, period=1, failures=_MAX_LOAD_SECONDS),
         "readinessProbe": _probe(ready_path, period=2, failures=3),
         "livenessProbe": _probe(protocol.live_path, period=10, failures=6),
         "lifecycle": {
@@ -199,7 +201,7 @@ def _server(model: InferenceModel, release: Release, protocol: ServingProtocol) 
 
 
 def _environment(release: Release) -> list[EnvVar]:
-    """The API server refuses to apply a name twice, so the last one wins, as it would in the container."""
+    """Returns each variable once, since the API server refuses to apply a name twice. The last value wins."""
     ours = [
         EnvVar(name="HOME", value="/tmp"),
         # The launcher listens on the IP family of this address.

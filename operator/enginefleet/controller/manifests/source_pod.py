@@ -1,4 +1,4 @@
-"""The pod that fetches a model as its tenant, and then offers it to the agents."""
+"""Builds the source pod, which fetches a model with its tenant's credentials and then serves it to the agents."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ _NATIVE_SIDECAR = ("sidecar.istio.io/nativeSidecar", "config.alpha.linkerd.io/pr
 # EKS and GKE go by the service account alone. Azure's webhook sees only pods with this label.
 _AZURE_IDENTITY = {"azure.workload.identity/use": "true"}
 _FILES, _IDENTITY = "/data/model", "/data/identity.pem"
-# KServe keeps S3's endpoint in the Secret's annotations, which only the API server tells, if the tenant allows it.
+# KServe keeps S3's endpoint in the Secret's annotations. The pod needs a token to read those, if the tenant allows it.
 _TOKEN: Json = {
     "projected": {
         "sources": [
@@ -43,7 +43,7 @@ _TOKEN: Json = {
         ]
     }
 }
-# A variable could not be changed without a new pod, and so a new download.
+# This is a file, since changing a variable would take a new pod, and so a new download.
 _TOKEN_HASH: Json = {
     "downwardAPI": {
         "items": [{"path": "token-hash", "fieldRef": {"fieldPath": f"metadata.annotations['{TOKEN_HASH_ANNOTATION}']"}}]
@@ -53,7 +53,7 @@ _TOKEN_HASH: Json = {
 
 @dataclass(frozen=True)
 class FetchTarget:
-    """What a pod is to fetch, and the pins that the bytes must match."""
+    """The parts that a source pod is to fetch, and the pins that their bytes must match."""
 
     parts: frozenset[SourcePart] = frozenset(SourcePart)
     model: PinnedSource | None = None
@@ -61,7 +61,7 @@ class FetchTarget:
 
 
 def source_pod_name(model: InferenceModel) -> str:
-    """A pod cannot be edited, so whatever should start a new download gives a new name."""
+    """Returns a name that changes with whatever should start a new download, since a pod cannot be edited."""
     spec = model.spec
     access = [
         spec.secret_name,
@@ -69,13 +69,13 @@ def source_pod_name(model: InferenceModel) -> str:
         plain(spec.image_pull_secrets),
         plain(spec.tolerations),
     ]
-    # The protocol is in it, so that an upgrade ends the pods that take an earlier release's token.
+    # The protocol version is included, so that an upgrade replaces the pods that accept an earlier release's token.
     request = fingerprint([model.metadata.uid, model.source_request, model.retry_token, access, PROTOCOL_VERSION], 8)
     return f"{model.short_name}-source-{request}"
 
 
 def settings_hash(model: InferenceModel, download: FetchTarget, settings: Settings) -> str:
-    """What a download that runs well can do without, but one that fails should be given at once."""
+    """Hashes the settings whose change restarts a failing download, but leaves a healthy one running."""
     spec = model.spec
     ours = [settings.image, settings.source.to_json(), settings.assigned_user_ids]
     wanted = [intent.to_json()] if (intent := _intended_use(model, settings)) else []
@@ -93,7 +93,7 @@ def source_pod(
     model: InferenceModel, download: FetchTarget, resources: Resources, settings: Settings, token_hash: str = ""
 ) -> Desired:
     spec, pinned = model.spec, download.model
-    # A part that is not fetched needs no claim, which may be gone.
+    # A part that is not fetched needs no PVC, which may be gone.
     uris = (
         spec.storage_uri if SourcePart.MODEL in download.parts else "",
         (spec.validation.samples_uri or "") if SourcePart.SAMPLES in download.parts else "",
@@ -101,7 +101,7 @@ def source_pod(
     private: dict[str, Json] = {}
     if spec.secret_name:
         private["secret"] = {"secret": {"secretName": spec.secret_name}}
-    claim, samples_claim = map(_claim_of, uris)
+    claim, samples_claim = map(_pvc_of, uris)
     for volume, name in {"claim": claim, "samples": samples_claim if samples_claim != claim else None}.items():
         if name:
             private[volume] = {"persistentVolumeClaim": {"claimName": name, "readOnly": True}}
@@ -170,7 +170,7 @@ def source_pod(
 
 
 def _annotations(model: InferenceModel, download: FetchTarget, settings: Settings) -> dict[str, str]:
-    """The model's own are written for its Triton pods too, so the chart's, for this pod alone, come after them."""
+    """Returns the pod's annotations. The chart's are for this pod alone, so they override the model's."""
     return (
         outside_mesh(model.spec.pod_annotations or {}, PORT)  # the offer has its own TLS and token
         | dict.fromkeys(_NATIVE_SIDECAR, "true")
@@ -179,7 +179,7 @@ def _annotations(model: InferenceModel, download: FetchTarget, settings: Setting
     )
 
 
-def _claim_of(uri: str) -> str | None:
+def _pvc_of(uri: str) -> str | None:
     scheme, _, location = uri.partition("://")
     return location.partition("/")[0] if scheme == "pvc" else None
 

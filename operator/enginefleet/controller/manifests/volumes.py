@@ -1,4 +1,4 @@
-"""A revision's directory as a volume and a claim, since `restricted` pods may not mount a host path."""
+"""Builds the PersistentVolume and PVC for a revision's directory, since `restricted` pods may not mount a host path."""
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release

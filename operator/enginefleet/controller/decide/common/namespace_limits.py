@@ -1,4 +1,4 @@
-"""Fit what the operator makes in a tenant's namespace to that namespace's limit ranges and quotas."""
+"""Fits what the operator creates in a tenant's namespace to that namespace's limit ranges and quotas."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,14 @@ from enginefleet.controller.views.policy import Limit, Quota
 from enginefleet.kube.quantity import amounts, format_quantity
 
 _LIMITS_IF_REQUIRED = amounts({"cpu": "1", "memory": "2Gi"})
-_SMALLEST_CLAIM = amounts({"storage": "1Mi"})["storage"]  # only for binding; a host path has no size
+_MIN_PVC_SIZE = amounts({"storage": "1Mi"})["storage"]  # only for binding; a host path has no size
 
 
 def fit_resources(asked: Resources, limits: Sequence[Limit], quotas: Sequence[Quota]) -> Resources:
-    """A limit is set only where a policy asks for one, or would set a default that a download could exceed."""
+    """Returns resources that the namespace admits.
+
+    A limit is added only where a policy requires one, or would set a default that a download could exceed.
+    """
     requests: dict[str, Quantity] = dict(asked.requests or {})
     ceilings: dict[str, Quantity] = dict(asked.limits or {})
     rules = [limit for limit in limits if limit.applies_to in ("Container", "Pod")]
@@ -36,4 +39,4 @@ def fit_resources(asked: Resources, limits: Sequence[Limit], quotas: Sequence[Qu
 
 def pvc_size(limits: Sequence[Limit]) -> str:
     least = (limit.least.get("storage", 0) for limit in limits if limit.applies_to == "PersistentVolumeClaim")
-    return format_quantity(max([_SMALLEST_CLAIM, *least]))
+    return format_quantity(max([_MIN_PVC_SIZE, *least]))

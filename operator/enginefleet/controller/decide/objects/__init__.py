@@ -1,1 +1,1 @@
-"""The objects that a model should have, and the writes that bring them about."""
+"""Decides which objects a model should have, and the writes that bring them about."""

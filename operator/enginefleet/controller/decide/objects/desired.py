@@ -1,4 +1,4 @@
-"""The objects that a model should have."""
+"""Lists the objects that a model should have, from the builders in `manifests`."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -31,20 +31,20 @@ def for_access(history: History, workload: Workload, snapshot: ModelSnapshot) ->
 
 
 def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, context: PlanContext) -> Iterator[Desired]:
-    """Made while the engines build, so that the claim is bound by the time a pod needs it."""
-    model, claims = snapshot.model, snapshot.owned(CLAIM)
+    """Yields each revision's volume and PVC. They are created during the build, to be bound before a pod needs them."""
+    model, pvcs = snapshot.model, snapshot.owned(CLAIM)
     by_revision: dict[str, Placement] = {}
     for placement in placements:
         by_revision.setdefault(placement.release.revision.name, placement)
     for name, placement in by_revision.items():
         release = placement.release
-        size = claims[name].spec["resources"]["requests"]["storage"] if name in claims else None
+        size = pvcs[name].spec["resources"]["requests"]["storage"] if name in pvcs else None
         if not size:
             if (limits := context.look_up(LimitsOf(model.namespace))) is None:
                 continue
             size = pvc_size(limits)
         volume = snapshot.owned(VOLUME).get(volumes.volume_name(release.revision))
-        is_unbound = name not in claims and volume is not None and volume.phase == "Available"
+        is_unbound = name not in pvcs and volume is not None and volume.phase == "Available"
         yield volumes.volume(model, release.revision, size, snapshot.settings, may_be_replaced=is_unbound)
         yield volumes.claim(model, release, size)
         if release.dra and placement.ready_classes:
@@ -84,6 +84,7 @@ def _uid_selector(role: Role, snapshot: ModelSnapshot) -> dict[str, str]:
 
 
 def for_serving(history: History, moves: PodPlan, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+    """Yields the Triton Deployments, their disruption budget, and any holder pod that a rollout needs."""
     model = snapshot.model
     if history.deployed:
         yield serving.disruption_budget(model, _proven_settings(history, workload).pod_labels or {})
@@ -104,13 +105,17 @@ def for_autoscaler(target: Target, placeholders: Placeholders, snapshot: ModelSn
 
 
 def _proven_settings(history: History, workload: Workload) -> PodSettings:
-    """From what serves, so that an edit which the API server refuses cannot cost the Service."""
+    """Returns the pod settings of what already serves, so that an edit which the API server refuses spares the
+    Service."""
     proven = history.last_good or (history.deployed if workload.of(history.deployed).deployments else None)
     return proven.pod if proven else workload.model.spec
 
 
 def _nudge(history: History, own: Workload) -> str | None:
-    """A ReplicaSet whose pod was refused backs off for up to 16 minutes, but tries at once when it is changed."""
+    """Returns a value that changes regularly while the Deployment's pods are refused.
+
+    A ReplicaSet whose pod was refused backs off for up to 16 minutes, but tries again at once when it is changed.
+    """
     if not own.refusal:
         return None
     is_awaited = history.handover and history.handover.is_open and history.handover.freed_at

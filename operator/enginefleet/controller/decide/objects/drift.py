@@ -1,4 +1,4 @@
-"""Compare an object that should exist with the one that does."""
+"""Compares an object that should exist with the one that does."""
 
 from enginefleet.api.names import GROUP, fingerprint
 from enginefleet.api.schema import Json
@@ -10,7 +10,7 @@ _HASH_ANNOTATION = f"{GROUP}/applied"
 
 
 def with_applied_hash(desired: Desired) -> Json:
-    """With a hash of itself, by which a field that we stopped setting is noticed."""
+    """Returns the object with a hash of itself, which reveals a field that the operator has stopped setting."""
     metadata = desired.body["metadata"]
     annotations = metadata.get("annotations", {}) | {_HASH_ANNOTATION: fingerprint(desired.body)}
     return desired.body | {"metadata": metadata | {"annotations": annotations}}
@@ -34,12 +34,14 @@ def must_be_replaced(desired: Desired, live: OwnedObject | Pod) -> bool:
 
 
 def apply_fingerprint(body: Json, live: OwnedObject) -> str:
-    """Of an apply. What an admission webhook rewrites looks like drift, but is not worth a second write."""
+    """Hashes an apply and its result. What an admission webhook rewrites looks like drift, but needs no second
+    write."""
     return fingerprint([body, live.spec, live.metadata.labels])
 
 
 def _contains(live: object, wanted: object, field: str = "") -> bool:
-    """The API server adds defaults, drops empty values and respells amounts; none of that is drift."""
+    """Whether `live` has all of `wanted`. The API server adds defaults, drops empty values and normalises
+    quantities."""
     if isinstance(wanted, dict) and isinstance(live, dict):
         if field in ("requests", "limits"):
             return all(millis(live.get(name)) == millis(value) for name, value in wanted.items())

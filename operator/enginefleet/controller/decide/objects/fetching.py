@@ -1,4 +1,4 @@
-"""Run a source pod while something is not pinned, or while a node lacks what no other node can give it."""
+"""Runs a source pod while something is not pinned, or while a node lacks files that no other node can give it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +31,10 @@ from enginefleet.kube.kinds import POD
 def plan_fetch(
     source: SourceState, target: Target, placements: Sequence[Placement], snapshot: ModelSnapshot, context: PlanContext
 ) -> SourceState:
-    """A pod that is left out of `pods` is deleted, and the next plan makes another if one is still needed."""
+    """Adds the source pod to the state, if one is needed.
+
+    A pod that is left out of `pods` is deleted, and the next plan creates another if one is still needed.
+    """
     model, pod = snapshot.model, source.pod
     if model.spec.suspend:
         return source
@@ -64,6 +67,7 @@ def plan_fetch(
 def _lacking(
     source: SourceState, pinned: PinnedSource, placements: Sequence[Placement], snapshot: ModelSnapshot
 ) -> frozenset[SourcePart]:
+    """Returns the pinned parts that some node needs from the source pod."""
     model, parts = snapshot.model, set()
     for placement in placements:
         revision = placement.release.revision
@@ -77,12 +81,12 @@ def _lacking(
             if key and lacks_source(model, key, placement, placements, is_offered=is_offered):
                 parts.add(part)
     if SourcePart.MODEL in parts and pinned.includes_samples and pinned.samples and not pinned.samples.digest:
-        parts.add(SourcePart.SAMPLES)  # they were among the model's files, which come back without them
+        parts.add(SourcePart.SAMPLES)  # they were pinned among the model's files, but are now fetched separately
     return frozenset(parts)
 
 
 def _pod(download: FetchTarget, snapshot: ModelSnapshot, context: PlanContext) -> Desired | None:
-    """None until the namespace's limits and quotas are known."""
+    """Builds the source pod, or returns None until the namespace's limits and quotas are known."""
     model = snapshot.model
     resources = model.spec.source_resources or snapshot.settings.source.resources
     if not (model.spec.source_resources or (POD, model.namespace, source_pod_name(model)) in snapshot.objects):

@@ -1,4 +1,4 @@
-"""The CPU and memory that a Triton pod requests where its owner and its namespace say nothing."""
+"""Chooses the CPU and memory that a Triton pod requests where neither its spec nor its namespace gives any."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -17,15 +17,15 @@ from enginefleet.kube.quantity import Amounts, format_quantity
 
 _MIB = 1000 << 20  # amounts are in thousandths
 _STEPS = {"cpu": 10, "memory": 16 * _MIB}
-_NODES_LOOKED_AT = 16  # of each class; a pool's nodes are mostly alike
+_NODES_SAMPLED = 16  # of each class; a pool's nodes are mostly alike
 
 
 def with_requests(
     release: Release, source: PinnedSource | None, history: History, workload: Workload, fleet: Fleet
 ) -> Release | None:
-    """Worked out until the release is deployed. After that, a new quota or node must not restart its pods.
+    """Returns the release with its requests, or None while the namespace's limits and quotas are not known.
 
-    None while the namespace's limits and quotas are not known.
+    The requests are fixed once the release is deployed, since a new quota or node must not restart its pods.
     """
     if known := next((known for known in history.releases if known.id == release.id), None):
         return known
@@ -68,18 +68,19 @@ def estimate(revision: Revision, source_bytes: int) -> Amounts:
 
 
 def _node_shares(name: str, release: Release, fleet: Fleet) -> Iterator[int]:
-    """Half of what a node has for the pod's GPUs, so that an estimate leaves no GPU without room for its pod."""
+    """Yields half of each node's amount for a pod's share of its GPUs, so that no GPU is left without room for a
+    pod."""
     revision, runtimes = release.revision, {part.revision.runtime_name for part in release.parts}
     for (runtime, _), pool in fleet.pools.items():
         if runtime in runtimes and revision.gpus.admits(pool.sample.product, pool.sample.sm):
-            for node in (fleet.nodes[found] for found in islice(pool.walk(0), _NODES_LOOKED_AT)):
+            for node in (fleet.nodes[found] for found in islice(pool.walk(0), _NODES_SAMPLED)):
                 gpus = node.devices(release.gpu_resource) or len(fleet.agents(node.name)[runtime].gpus)
                 if name in node.allocatable and not why_not_schedulable(release.pod, node):
                     yield node.allocatable[name] * revision.gpus_per_pod // gpus // 2
 
 
 def _quota_shares(name: str, quotas: Sequence[Quota], workload: Workload) -> Iterator[int]:
-    """For every replica and one more, which a rollout adds."""
+    """Yields each quota's amount for one pod, out of all the replicas and the extra pod of a rollout."""
     ours = sum(pod.demands.requests.get(name, 0) for pod in workload.running)
     rooms = (quota.room[key] for quota in quotas if (key := f"requests.{name}") in quota.room)
     return ((room + ours) // (workload.wanted_replicas + 1) for room in rooms)
@@ -90,5 +91,5 @@ def _least(name: str, limits: Sequence[Limit]) -> int:
 
 
 def _admits_only_best_effort(quotas: Sequence[Quota]) -> bool:
-    """Such a quota overlooks a pod with no requests, and refuses one that has requests but no limits."""
+    """Whether a quota ignores a pod with no requests, but refuses one that has requests and no limits."""
     return any(quota.skips_best_effort and {"limits.cpu", "limits.memory"} & quota.room.keys() for quota in quotas)

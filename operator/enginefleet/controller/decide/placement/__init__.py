@@ -1,1 +1,1 @@
-"""Decides which nodes hold a release's engines."""
+"""Decides which nodes hold a release's engines, and what each of them is told to do."""

@@ -1,6 +1,6 @@
-"""Keep a language model off the GPUs whose answers clearly differ from the other GPUs'.
+"""Keeps a language model off the GPUs whose answers clearly differ from the other GPUs'.
 
-This is the check that is left where verification had no reference. An engine that passed a reference is never outvoted.
+This check stands in where verification had no reference. An engine that passed a reference is never outvoted.
 """
 
 from collections import Counter
@@ -17,9 +17,9 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.llm.verification.prompts import continues_counting
 
-_MOST_DIFFERENT = 0.4
-_FEWEST_ANSWERS = 20  # a short maxInputLen leaves so few that chance could turn that share
-_MOST_NAMED = 10
+_MAX_DIFFERENT_SHARE = 0.4
+_MIN_ANSWERS = 20  # a short maxInputLen leaves so few answers that chance alone could exceed that share
+_MAX_NAMED_CLASSES = 10
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
@@ -33,7 +33,7 @@ class _Vote:
 
 
 def without_outvoted(placement: Placement, nodes_with_pods: Collection[str]) -> Placement:
-    """An outvoted engine then counts as one that failed its verification."""
+    """Returns the placement with each outvoted engine marked as having failed its verification."""
     reports = [(e, e.report) for engines in placement.classes.values() for e in engines if e.is_ready and e.report]
     answered = [(engine, report) for engine, report in reports if report.answer_hashes]
     if len({report.answer_hashes for _, report in answered}) < 2:
@@ -44,9 +44,9 @@ def without_outvoted(placement: Placement, nodes_with_pods: Collection[str]) -> 
         if (own := [pair for pair in answered if pair[0].gpu_class == name])
     ]
     winner = min(votes, key=lambda vote: _rank(vote, votes)).report
-    allies = [vote.report.gpu_class for vote in votes if _agree(vote.report, winner)]
+    agreeing = [vote.report.gpu_class for vote in votes if _agree(vote.report, winner)]
     failed = {
-        (engine.node, engine.gpu_class): _failed(engine, report, winner, allies)
+        (engine.node, engine.gpu_class): _failed(engine, report, winner, agreeing)
         for engine, report in answered
         if report.compared_with == NO_REFERENCE and not _agree(report, winner)
     }
@@ -65,7 +65,7 @@ def _vote(answered: Sequence[tuple[NodeEngine, EngineReport]], nodes_with_pods: 
 
 
 def _rank(vote: _Vote, votes: Sequence[_Vote]) -> tuple[bool, int, bool, bool, datetime]:
-    """The likeliest to be right comes first. Where nothing shows that, the class that came first keeps its place."""
+    """Sorts the vote that is likeliest to be right first. In a tie, the class that was verified first wins."""
     report = vote.report
     return (
         report.compared_with == NO_REFERENCE,
@@ -82,20 +82,20 @@ def _differences(one: EngineReport, other: EngineReport) -> list[bool]:
 
 
 def _agree(one: EngineReport, other: EngineReport) -> bool:
-    """Rounding turns near ties, and so changes some answers: about one in seven in FP8."""
+    """Whether two engines' answers are close enough. Rounding flips near ties: about one answer in seven in FP8."""
     differences = _differences(one, other)
-    return sum(differences) <= _MOST_DIFFERENT * max(len(differences), _FEWEST_ANSWERS)
+    return sum(differences) <= _MAX_DIFFERENT_SHARE * max(len(differences), _MIN_ANSWERS)
 
 
-def _failed(engine: NodeEngine, report: EngineReport, winner: EngineReport, allies: Sequence[str]) -> NodeEngine:
+def _failed(engine: NodeEngine, report: EngineReport, winner: EngineReport, agreeing: Sequence[str]) -> NodeEngine:
     differences = _differences(report, winner)
     message = (
         f"{engine.gpu_class} answers {sum(differences)} of {len(differences)} prompts differently from"
-        f" {', '.join(allies[:_MOST_NAMED])}, which rounding does not explain, so it gets no pods"
+        f" {', '.join(agreeing[:_MAX_NAMED_CLASSES])}, which rounding does not explain, so it gets no pods"
     )
-    if len(allies) == 1 and winner.compared_with == NO_REFERENCE:
-        message += f". No reference and no other class confirms that {allies[0]} is right"
+    if len(agreeing) == 1 and winner.compared_with == NO_REFERENCE:
+        message += f". No reference and no other class confirms that {agreeing[0]} is right"
     evidence = [f"{each.gpu_class} goes on counting with {each.greedy_answer!r}" for each in (report, winner)]
-    scope = Scope.NODE if engine.gpu_class in allies else Scope.CLASS
+    scope = Scope.NODE if engine.gpu_class in agreeing else Scope.CLASS
     problem = Problem.of(Reason.ACCURACY_LOSS, message, Stage.VERIFY, scope).replace(evidence=evidence)
     return replace(engine, report=report.replace(state=EngineState.FAILED, problem=problem))

@@ -1,4 +1,4 @@
-"""Tell each node what to hold: who compiles, who copies, and from whom."""
+"""Builds each node's assignment for a revision: which nodes compile, which copy, and from whom."""
 
 import zlib
 from collections import Counter
@@ -20,45 +20,46 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.views.interning import compact, parse_shared
 
 FAN_OUT = 3
-"""How many nodes copy from one node at a time. Each then feeds as many again."""
-_BUILDERS_TRIED = 3  # so that a build that always fails backs off, rather than tour the fleet
+"""How many nodes copy from one node at a time. Each of them then serves as many again."""
+_BUILDERS_TRIED = 3  # so that a build that always fails backs off, rather than try every node
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class AssignmentInputs:
-    """What the rest of the model's plan adds to its assignments."""
+    """What the rest of the model's plan contributes to its assignments."""
 
     tokens: Tokens
     source: PinnedSource | None
     source_pod: Sequence[Offer]
     urgent: bool
     recheck: Mapping[str, str]
+    """By node, a value whose change makes the agent check its plans again."""
 
 
 def assign(
-    model: InferenceModel, placement: Placement, others: Sequence[Placement], needs: AssignmentInputs
+    model: InferenceModel, placement: Placement, others: Sequence[Placement], inputs: AssignmentInputs
 ) -> dict[str, Assignment]:
-    """By node. `others` are the model's other releases, whose files may serve this one."""
+    """Returns the assignments by node. `others` are the model's other releases, whose files this one may reuse."""
     revision = placement.release.revision
     orders = {
         (node, gpu_class): order
         for gpu_class in placement.classes
         for node, order in _order_class(
-            model, placement, [placement, *others], gpu_class, needs.tokens.transfer
+            model, placement, [placement, *others], gpu_class, inputs.tokens.transfer
         ).items()
     }
     template = Assignment(
         namespace=model.namespace,
         model=model.name,
-        token=needs.tokens.transfer,
-        log_token_hash=token_hash(needs.tokens.log),
+        token=inputs.tokens.transfer,
+        log_token_hash=token_hash(inputs.tokens.log),
         owner=owner_of(legacy_token(model.metadata)),
         revision=parse_shared(
             Revision, revision.without_defaults()
         ),  # so that comparing it with a node's costs nothing
         engines=[],
-        source_bytes=_source_bytes(model, revision, needs.source),
+        source_bytes=_source_bytes(model, revision, inputs.source),
         timeout_seconds=model.spec.build.timeout_seconds,
         share_gpu=model.spec.build.share_gpu,
         share_engine=model.spec.build.scope == "Class",
@@ -68,45 +69,50 @@ def assign(
     )
     compact(template)
     digests = revision.source_digests(model.namespace)
-    keepers = {
-        key: {str(keeper.agent.url): keeper for keeper in nodes_with_source(model, key, [placement, *others])}
+    suppliers = {
+        key: {str(supplier.agent.url): supplier for supplier in nodes_with_source(model, key, [placement, *others])}
         for key in digests
     }
 
     @cache
     def offer_at(key: str, url: str) -> Offer:
-        return _offer(template.token, keepers[key][url], f"sources/{key}", digests[key])
+        return _offer(template.token, suppliers[key][url], f"sources/{key}", digests[key])
 
     def offers_of(key: str, node: str, own: Sequence[EngineOrder]) -> list[Offer]:
-        peers = (offer_at(key, url) for url in _source_urls(node, own, keepers[key]))
-        return [*peers, *(offer for offer in needs.source_pod if offer.digest == digests[key])]
+        peers = (offer_at(key, url) for url in _source_urls(node, own, suppliers[key]))
+        return [*peers, *(offer for offer in inputs.source_pod if offer.digest == digests[key])]
 
     first_in_line = {engine.node for engines in placement.classes.values() for engine in engines[: FAN_OUT + 1]}
-    # An agent serves only the models that it is assigned, and these may have just the previous good revision.
-    sole_keepers = {
-        keeper.name
-        for found in keepers.values()
-        for keeper in found.values()
-        if not any(keeper.name in other.nodes for other in others)
+    # An agent serves files only for the models that it is assigned, and these nodes may hold nothing but the previous
+    # good revision.
+    only_sources = {
+        supplier.name
+        for found in suppliers.values()
+        for supplier in found.values()
+        if not any(supplier.name in other.nodes for other in others)
     }
     settled: dict[tuple[str, ...], Assignment] = {}
     assignments = {}
     for name, eligible in placement.nodes.items():
         if not (own := [orders[name, engine.gpu_class] for engine in eligible.wanted]):
             continue
-        lacking, recheck = [key for key in digests if key not in eligible.agent.sources], needs.recheck.get(name, "")
+        lacking, recheck = [key for key in digests if key not in eligible.agent.sources], inputs.recheck.get(name, "")
         has_work = any(order.compile or order.peers for order in own)
         if not (has_work or recheck) and all(engine.is_ready for engine in eligible.wanted):
             classes = tuple(order.gpu_class for order in own)
             assignments[name] = settled[classes] = settled.get(classes) or template.replace(engines=own)
-        # Telling a thousand nodes that they must wait would double the writes, so they hear when it is their turn.
+        # Telling every node that it must wait would double the writes, so a node is told when its turn comes.
         elif (
-            has_work or not lacking or name in first_in_line or name in sole_keepers or _knows(eligible, revision.name)
+            has_work
+            or not lacking
+            or name in first_in_line
+            or name in only_sources
+            or _has_reported(eligible, revision.name)
         ):
             assignments[name] = template.replace(
                 engines=own,
                 sources=[offer for key in lacking for offer in offers_of(key, name, own)] if has_work else [],
-                urgent=needs.urgent and not all(engine.is_ready for engine in eligible.wanted),
+                urgent=inputs.urgent and not all(engine.is_ready for engine in eligible.wanted),
                 recheck=recheck,
             )
     return assignments
@@ -117,22 +123,24 @@ def _source_bytes(model: InferenceModel, revision: Revision, pinned: PinnedSourc
     return next((pin.size_bytes for pin in pins if pin.digest == revision.source_digest), 0)
 
 
-def _knows(eligible: EligibleNode, revision: str) -> bool:
+def _has_reported(eligible: EligibleNode, revision: str) -> bool:
+    """Whether the node's agent has already reported on the revision."""
     return revision in eligible.agent.interfaces or any(engine.report for engine in eligible.engines)
 
 
-def _source_urls(node: str, orders: Sequence[EngineOrder], keepers: Collection[str]) -> list[str]:
-    """From the peers that feed the engine, so that FAN_OUT holds for sources too. Else from any two keepers."""
-    feeders = dict.fromkeys(peer.url.partition("/engines/")[0] for order in orders for peer in order.peers)
-    return [url for url in feeders if url in keepers] or _with_spare(list(keepers), zlib.crc32(node.encode()))
+def _source_urls(node: str, orders: Sequence[EngineOrder], suppliers: Collection[str]) -> list[str]:
+    """Returns the peers that supply the engine, so that FAN_OUT limits sources too, or else any two that have it."""
+    engine_peers = dict.fromkeys(peer.url.partition("/engines/")[0] for order in orders for peer in order.peers)
+    return [url for url in engine_peers if url in suppliers] or _with_spare(list(suppliers), zlib.crc32(node.encode()))
 
 
 def _with_spare(offers: Sequence[_T], first: int) -> list[_T]:
+    """Returns the offer at index `first`, and the next one as a backup."""
     return [offers[(first + step) % len(offers)] for step in range(min(2, len(offers)))]
 
 
 def nodes_with_source(model: InferenceModel, key: str, placements: Sequence[Placement]) -> list[EligibleNode]:
-    """Nodes that have this entry among their sources, and have used it for this model, whose token then opens it."""
+    """Returns the nodes that cache this source and have used it for this model, whose token then gives access to it."""
     using = [p for p in placements if key in p.release.revision.source_digests(model.namespace)]
     digest = using[0].release.revision.source_digests(model.namespace)[key]
     # The previous good revision has no placement, but nodes keep it.
@@ -143,7 +151,7 @@ def nodes_with_source(model: InferenceModel, key: str, placements: Sequence[Plac
         for placement in (placements if revisions else using)
         for name, eligible in placement.nodes.items()
         if eligible.agent_is_up and key in eligible.agent.sources
-        if (placement in using and any(_has_begun(engine) for engine in eligible.wanted))
+        if (placement in using and any(_is_past_fetching(engine) for engine in eligible.wanted))
         or any(revision in eligible.agent.interfaces for revision in revisions)
     }
     return list(found.values())
@@ -152,59 +160,67 @@ def nodes_with_source(model: InferenceModel, key: str, placements: Sequence[Plac
 def lacks_source(
     model: InferenceModel, key: str, placement: Placement, placements: Sequence[Placement], *, is_offered: bool
 ) -> bool:
-    """Whether some node needs this entry and cannot have it from a peer, or may be copying it from the pod."""
-    needy = [
+    """Whether some node needs this source and cannot get it from a peer, or may be copying it from the source pod."""
+    unready = [
         engine
         for eligible in placement.nodes.values()
         if key not in eligible.agent.sources
         for engine in eligible.wanted
         if not engine.is_ready
     ]
-    if any(engine.problem and engine.problem.stage == Stage.FETCH for engine in needy):
+    if any(engine.problem and engine.problem.stage == Stage.FETCH for engine in unready):
         return True
-    if is_offered and any(_may_be_copying(placement, engine) for engine in needy):
+    if is_offered and any(_may_be_copying(placement, engine) for engine in unready):
         return True
-    return bool(needy) and not nodes_with_source(model, key, placements)
+    return bool(unready) and not nodes_with_source(model, key, placements)
 
 
 def _order_class(
     model: InferenceModel, placement: Placement, placements: Sequence[Placement], gpu_class: str, token: str
 ) -> dict[str, EngineOrder]:
+    """Returns the order for each node of one GPU class."""
     engines = [engine for engine in placement.classes[gpu_class] if not engine.skipped]
     if model.spec.build.scope == "Node":
         return dict.fromkeys((engine.node for engine in engines), EngineOrder(gpu_class=gpu_class, compile=True))
     orders = dict.fromkeys((engine.node for engine in engines), EngineOrder(gpu_class=gpu_class))
     runtime = placement.release.revision.runtime
-    needy = [c for c in engines if not c.is_ready and placement.nodes[c.node].agent.runtime == runtime]
-    if not needy:
+    unready = [c for c in engines if not c.is_ready and placement.nodes[c.node].agent.runtime == runtime]
+    if not unready:
         return orders
     if offers := _engine_offers(model, placement, placements, gpu_class, token):
-        takers = [
-            c for c in needy if placement.nodes[c.node].agent_is_up and not (c.has_stalled or _is_blocked(placement, c))
+        copiers = [
+            c
+            for c in unready
+            if placement.nodes[c.node].agent_is_up and not (c.has_stalled or _is_blocked(placement, c))
         ]
-        for node, peers in _match_peers(placement, takers, offers).items():
+        for node, peers in _match_peers(placement, copiers, offers).items():
             orders[node] = EngineOrder(gpu_class=gpu_class, peers=peers)
     else:
         key = placement.release.revision.engine_key(model.namespace, gpu_class)
-        orders[_elect_builder(placement, needy, key, _with_plans(placement, placements, gpu_class)).node] = EngineOrder(
-            gpu_class=gpu_class, compile=True
+        orders[_elect_builder(placement, unready, key, _with_plans(placement, placements, gpu_class)).node] = (
+            EngineOrder(gpu_class=gpu_class, compile=True)
         )
     return orders
 
 
-def _match_peers(placement: Placement, takers: Sequence[NodeEngine], offers: Sequence[Offer]) -> dict[str, list[Offer]]:
-    """A node keeps its peers until it fails, since its download may be running. The rest share the free places."""
+def _match_peers(
+    placement: Placement, copiers: Sequence[NodeEngine], offers: Sequence[Offer]
+) -> dict[str, list[Offer]]:
+    """Returns the peers that each node copies from.
+
+    A node keeps its peers until it fails, since its download may be running. The others share the free places.
+    """
     valid = {offer.url: offer for offer in offers}
     load: Counter[str] = Counter()
     matched = {}
-    for engine in takers:
+    for engine in copiers:
         peers = placement.nodes[engine.node].gpu_node.order(placement.release.revision.name, engine.gpu_class).peers
         is_backing_off = engine.report is not None and engine.report.state == EngineState.FAILED
         is_valid = peers and (first := valid.get(peers[0].url)) and first == peers[0].replace(token=first.token)
         if is_valid and not is_backing_off and load[peers[0].url] < FAN_OUT:
             matched[engine.node] = [valid[peer.url] for peer in peers if peer.url in valid]
             load[peers[0].url] += 1
-    waiting = [engine for engine in takers if engine.node not in matched]
+    waiting = [engine for engine in copiers if engine.node not in matched]
     waiting.sort(key=lambda engine: (not _is_at_work(engine), _attempts(engine), engine.node))
     places = (index for turn in range(FAN_OUT) for index, offer in enumerate(offers) if load[offer.url] <= turn)
     return matched | {engine.node: _with_spare(offers, index) for engine, index in zip(waiting, places, strict=False)}
@@ -225,7 +241,7 @@ def _engine_offers(
 
 
 def _with_plans(placement: Placement, placements: Sequence[Placement], gpu_class: str) -> set[str]:
-    """The nodes that hold some of a repository's plans, and so would compile only the others."""
+    """Returns the nodes that hold some of a repository's plans, and so would compile only the others."""
     wanted = {*placement.release.revision.plan_keys(gpu_class).values()}
     sharing = (p for p in placements if wanted.intersection(p.release.revision.plan_keys(gpu_class).values()))
     return {engine.node for other in sharing for engine in other.classes.get(gpu_class, []) if engine.is_ready}
@@ -234,9 +250,10 @@ def _with_plans(placement: Placement, placements: Sequence[Placement], gpu_class
 def _elect_builder(
     placement: Placement, candidates: Sequence[NodeEngine], engine_key: str, with_plans: Collection[str]
 ) -> NodeEngine:
+    """Chooses the one node that compiles the engine for its GPU class."""
     revision = placement.release.revision.name
 
-    def fitness(engine: NodeEngine) -> tuple[object, ...]:
+    def rank(engine: NodeEngine) -> tuple[object, ...]:
         eligible = placement.nodes[engine.node]
         elected = eligible.gpu_node.order(revision, engine.gpu_class).compile
         return (
@@ -250,8 +267,8 @@ def _elect_builder(
             fingerprint([engine_key, engine.node]),  # two revisions that share an engine then share its builder
         )
 
-    shortlist = sorted(candidates, key=fitness)[:_BUILDERS_TRIED]
-    return min(shortlist, key=lambda engine: (*fitness(engine)[:4], _attempts(engine)))
+    shortlist = sorted(candidates, key=rank)[:_BUILDERS_TRIED]
+    return min(shortlist, key=lambda engine: (*rank(engine)[:4], _attempts(engine)))
 
 
 def _offer(token: str, eligible: EligibleNode, path: str, digest: str) -> Offer:
@@ -268,13 +285,13 @@ def _is_at_work(engine: NodeEngine) -> bool:
 
 
 def _may_be_copying(placement: Placement, engine: NodeEngine) -> bool:
-    """A node that has its order starts before it reports."""
+    """Whether the node may be downloading. One that has its order starts before it reports."""
     node = placement.nodes[engine.node]
     order = node.gpu_node.order(placement.release.revision.name, engine.gpu_class)
     return node.agent_is_up and (_is_at_work(engine) if engine.report else bool(order.compile or order.peers))
 
 
-def _has_begun(engine: NodeEngine) -> bool:
+def _is_past_fetching(engine: NodeEngine) -> bool:
     past_fetching = (EngineState.BUILDING, EngineState.VERIFYING, EngineState.READY, EngineState.FAILED)
     return engine.report is not None and engine.report.state in past_fetching
 

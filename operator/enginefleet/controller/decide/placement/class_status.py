@@ -1,4 +1,4 @@
-"""Sum a placement up by GPU class, so that a model's status does not grow with the fleet."""
+"""Summarises a placement by GPU class, so that a model's status does not grow with the fleet."""
 
 from collections.abc import Collection, Sequence
 from statistics import median_high
@@ -14,8 +14,8 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.diagnosis import Reason
 
 SKIPPED = "Skipped"
-_MOST_NAMED = 20
-_MOST_TELLING = (EngineState.BUILDING, EngineState.VERIFYING, EngineState.FETCHING, EngineState.FAILED)
+_MAX_NAMED_CLASSES = 20
+_STATES_BY_PRIORITY = (EngineState.BUILDING, EngineState.VERIFYING, EngineState.FETCHING, EngineState.FAILED)
 _MEASURED = (
     *("relative_error", "compared_with", "real_samples", "not_checked", "greedy_answer"),
     *("latency_milliseconds", "throughput_per_second", "build_seconds"),
@@ -30,12 +30,14 @@ def class_statuses(placement: Placement, load_failures: Sequence[FailureInfo]) -
 
 
 def unknown_preferences(preferred: Sequence[str], existing: Collection[str]) -> str | None:
-    """What to tell a user whose `preferredClasses` name a class that no node has."""
+    """Returns a warning if `preferredClasses` names a class that no node has."""
     if not (unknown := [name for name in dict.fromkeys(preferred) if name not in existing]):
         return None
     names = sorted(set(existing))
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    there = f"the GPU classes are {', '.join(names[:_MOST_NAMED])}{more}" if names else "no node has reported a GPU"
+    more = f" and {len(names) - _MAX_NAMED_CLASSES} more" if len(names) > _MAX_NAMED_CLASSES else ""
+    there = (
+        f"the GPU classes are {', '.join(names[:_MAX_NAMED_CLASSES])}{more}" if names else "no node has reported a GPU"
+    )
     return f"acceleratorSelector.preferredClasses names {', '.join(unknown)}, which no node has; {there}"
 
 
@@ -67,7 +69,7 @@ def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: 
     if failing:
         return status.replace(state=EngineState.FAILED.value, reason=failing[0].reason, message=failing[0].message)
     if unready := [engine.report for engine in wanted if not engine.is_ready]:
-        return _as_told_by(status, min(unready, key=_rank))
+        return _with_report(status, min(unready, key=_rank))
     status = status.replace(state=EngineState.READY.value)
     neighbours = (other for engine in wanted for other in placement.nodes[engine.node].engines)
     if not placement.release.dra and (broken := next((other for other in neighbours if other.problem), None)):
@@ -77,7 +79,7 @@ def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: 
 
 
 def _speed(reports: Sequence[EngineReport]) -> Speed | None:
-    """The middle one of the figures with the best basis."""
+    """Returns the median of the speeds that have the most reliable basis."""
     speeds = [report.speed for report in reports if report.speed]
     for basis in SpeedBasis:
         if rates := [speed.requests_per_second for speed in speeds if speed.basis == basis]:
@@ -86,13 +88,14 @@ def _speed(reports: Sequence[EngineReport]) -> Speed | None:
 
 
 def _rank(report: EngineReport | None) -> tuple[int, bool, bool]:
+    """Sorts first the unready report that best explains the class's state."""
     if report is None:
-        return len(_MOST_TELLING) + 1, True, True
-    place = _MOST_TELLING.index(report.state) if report.state in _MOST_TELLING else len(_MOST_TELLING)
+        return len(_STATES_BY_PRIORITY) + 1, True, True
+    place = _STATES_BY_PRIORITY.index(report.state) if report.state in _STATES_BY_PRIORITY else len(_STATES_BY_PRIORITY)
     return place, report.problem is None, report.reason == WaitReason.BUILDER
 
 
-def _as_told_by(status: ClassStatus, report: EngineReport | None) -> ClassStatus:
+def _with_report(status: ClassStatus, report: EngineReport | None) -> ClassStatus:
     if report is None:
         return status.replace(state=EngineState.WAITING.value, reason=WaitReason.AGENT.value, message=None)
     problem = report.problem

@@ -1,4 +1,4 @@
-"""Whether one node could hold a release, and with which of its GPUs."""
+"""Decides whether one node could hold a release, and with which of its GPUs."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,13 @@ from enginefleet.formats import FORMATS
 
 @dataclass(frozen=True, slots=True)
 class NodeEngine:
-    """One GPU class on one node."""
+    """The state of a revision's engine for one GPU class on one node."""
 
     node: str
     gpus: Sequence[Gpu]
     report: EngineReport | None
     skipped: Problem | None
+    """Why these GPUs are not used."""
 
     @property
     def gpu_class(self) -> str:
@@ -40,11 +41,12 @@ class NodeEngine:
 
     @property
     def has_stalled(self) -> bool:
+        """Whether the engine has a failure that is not retried."""
         return self.problem is not None and not self.problem.transient
 
     @property
     def is_doomed(self) -> bool:
-        """Whether any other node of the class would fail the same way."""
+        """Whether the engine has a lasting failure that every other node of the class would have too."""
         return self.problem is not None and self.has_stalled and not is_local(self.problem)
 
 
@@ -56,10 +58,10 @@ class EligibleNode:
     gpu_node: GpuNodeView
     agent: AgentReport
     agent_is_up: bool
-    """Whether the node's agent is running, and speaks the operator's protocol."""
+    """Whether the node's agent is running, and has the operator's protocol version."""
     engines: Sequence[NodeEngine]
     free_slots: int
-    """Further pods that its GPUs could take."""
+    """How many more pods its GPUs could take."""
 
     @property
     def name(self) -> str:
@@ -67,27 +69,30 @@ class EligibleNode:
 
     @property
     def wanted(self) -> list[NodeEngine]:
+        """The engines that the node should hold, which are those that are not skipped."""
         return [engine for engine in self.engines if not engine.skipped]
 
     @property
     def is_faulty(self) -> bool:
-        """Whether the node itself keeps it from making engines."""
+        """Whether a fault of the node itself keeps it from building engines."""
         stalled_here = any(engine.has_stalled and not engine.is_doomed for engine in self.engines)
         return stalled_here or any(problem.reason != Reason.GPU_LOST for problem in self.agent.problems)
 
     @property
     def is_promising(self) -> bool:
-        """Whether pods could come here, now or once it has its engines."""
+        """Whether pods could be scheduled here, now or once the node has its engines."""
         wanted = self.wanted
         can_hold = all(engine.is_ready for engine in wanted) or (self.agent_is_up and not self.is_faulty)
         return bool(wanted) and self.node.schedulable and can_hold
 
 
 def is_local(problem: Problem) -> bool:
+    """Whether the problem is confined to one node or one GPU."""
     return with_default_scope(problem).scope in (Scope.NODE, Scope.GPU)
 
 
 def eligible_node(fleet: Fleet, name: str, release: Release) -> EligibleNode | None:
+    """Returns the node as the release sees it, or None if the release cannot use it."""
     revision = release.revision
     agent = fleet.agent(name, revision.runtime_name)
     if agent is None or why_not_schedulable(release.pod, node := fleet.nodes[name]):
@@ -98,7 +103,7 @@ def eligible_node(fleet: Fleet, name: str, release: Release) -> EligibleNode | N
         return None
     usable = sum(len(engine.gpus) for engine in engines if not engine.skipped)
     offered = usable if release.dra else node.devices(release.gpu_resource)
-    # The agent sees everyone's pods, but a moment late; we see our own at once.
+    # The agent sees every pod, but a moment late. The operator sees its own pods at once.
     free = offered - sum(pod.demands.gpus for pod in fleet.pods_on(name, Role.SERVER) if not pod.has_ended)
     if agent.free_gpus is not None and not release.dra:
         free = min(free, agent.free_gpus.get(release.gpu_resource, 0))
@@ -113,7 +118,7 @@ def eligible_node(fleet: Fleet, name: str, release: Release) -> EligibleNode | N
 
 
 def engines_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[NodeEngine]:
-    """One for each GPU class that the model selects here. Empty where it selects none, or an earlier runtime does."""
+    """Returns an engine for each GPU class that the model selects on this node, and leaves to this runtime."""
     revision = release.revision
     agent = gpu_node.agents[revision.runtime_name]
     offered = agent.gpus if release.dra else gpus_behind(release.gpu_resource, agent.gpus, node)
@@ -124,23 +129,23 @@ def engines_on(node: Node, gpu_node: GpuNodeView, release: Release) -> list[Node
             by_class[gpu.gpu_class].append(gpu)
 
     reports = {name: gpu_node.engines.get((revision.name, name)) for name in by_class}
-    unfit = {name: _why_unfit(revision, members, reports[name]) for name, members in by_class.items()}
+    unfit = {name: _why_unfit(revision, of_class, reports[name]) for name, of_class in by_class.items()}
     left_out = None if release.dra else _why_left_out(node, revision, gpus, unfit)
     return [
-        NodeEngine(node.name, members, reports[name], skipped=unfit[name] or left_out)
-        for name, members in sorted(by_class.items())
+        NodeEngine(node.name, of_class, reports[name], skipped=unfit[name] or left_out)
+        for name, of_class in sorted(by_class.items())
     ]
 
 
-def _why_unfit(revision: Revision, members: Sequence[Gpu], report: EngineReport | None) -> Problem | None:
-    gpu, needed = members[0], revision.gpus_per_pod
-    # An agent whose new runtime cannot use a GPU still vouches for the engines that the old one verified on it.
-    is_vouched_for = report is not None and report.state == EngineState.READY
-    own_fault = next((m.problem for m in members if m.problem and not (is_vouched_for and m.is_sound)), None)
+def _why_unfit(revision: Revision, of_class: Sequence[Gpu], report: EngineReport | None) -> Problem | None:
+    gpu, needed = of_class[0], revision.gpus_per_pod
+    # An engine that the old runtime verified stays valid on a GPU that the agent's new runtime cannot use.
+    is_verified = report is not None and report.state == EngineState.READY
+    own_fault = next((m.problem for m in of_class if m.problem and not (is_verified and m.is_sound)), None)
     problem = own_fault or FORMATS[revision.format].why_not_gpu(revision, gpu)
     # One process can use only one MIG instance.
-    if not problem and needed > (1 if gpu.mig_profile else len(members)):
-        has = "only MIG instances" if gpu.mig_profile else len(members)
+    if not problem and needed > (1 if gpu.mig_profile else len(of_class)):
+        has = "only MIG instances" if gpu.mig_profile else len(of_class)
         return Problem.of(
             Reason.TOO_FEW_GPUS, f"a pod needs {needed} of {gpu.product}, and the node has {has}", scope=Scope.NODE
         )
@@ -150,7 +155,7 @@ def _why_unfit(revision: Revision, members: Sequence[Gpu], report: EngineReport 
 def _why_left_out(
     node: Node, revision: Revision, gpus: Sequence[Gpu], unfit: Mapping[str, Problem | None]
 ) -> Problem | None:
-    """The device plugin may give a pod any of these GPUs."""
+    """Returns why the whole node is unusable: the device plugin may give a pod any of its GPUs."""
     if bad := next((gpu for gpu in gpus if unfit.get(gpu.gpu_class, True)), None):
         problem = unfit.get(bad.gpu_class)
         given = f"its {bad.product} ({problem.reason if problem else 'acceleratorSelector excludes it'})"

@@ -1,4 +1,4 @@
-"""Which GPUs are left to a fallback runtime."""
+"""Decides which GPUs are left to a fallback runtime."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from enginefleet.controller.views import GpuNodeView, Role
 
 
 def gpus_left_to(release: Release, gpus: Sequence[Gpu], gpu_node: GpuNodeView) -> Sequence[Gpu]:
-    """Of one node's GPUs. A runtime that has no agent on the node serves none of them."""
+    """Returns those of one node's GPUs that no earlier runtime serves. One with no agent there serves none."""
     if not (earlier := [gpu_node.agents[name] for name in release.revision.after if name in gpu_node.agents]):
         return gpus
     if release.dra:
@@ -21,7 +21,7 @@ def gpus_left_to(release: Release, gpus: Sequence[Gpu], gpu_node: GpuNodeView) -
 
 
 def awaits_earlier_runtime(fleet: Fleet, node: str, revision: Revision) -> bool:
-    """On a new node, whichever agent reports first must not decide the runtime."""
+    """Whether an earlier runtime's agent has yet to report here. The first to report must not decide the runtime."""
     silent = set(revision.after) - fleet.agents(node).keys() if revision.after else None
     return bool(
         silent and any(pod.metadata.labels.get(RUNTIME_LABEL) in silent for pod in fleet.pods_on(node, Role.AGENT))
@@ -29,5 +29,5 @@ def awaits_earlier_runtime(fleet: Fleet, node: str, revision: Revision) -> bool:
 
 
 def _rules_out(agent: AgentReport, gpu: Gpu) -> bool:
-    """For its SM or its driver. A fault that may pass moves no model to another runtime."""
+    """Whether the runtime cannot use the GPU's SM or driver. A transient fault moves no model to another runtime."""
     return any(seen.uuid == gpu.uuid and seen.problem and seen.is_sound for seen in agent.gpus)

@@ -1,6 +1,6 @@
-"""Make room for pods on a node that Karpenter wants to replace.
+"""Makes room for the pods of a node that Karpenter wants to replace.
 
-It replaces a node only if its pods fit elsewhere, and no node that it could make has a ready label.
+Karpenter replaces a node only if its pods fit elsewhere, and no node that it could create has a ready label.
 """
 
 import math
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from enginefleet.api.model_status import History, Release
+from enginefleet.api.phases import phase_of
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node
 from enginefleet.controller.fleet import Fleet
@@ -16,22 +17,25 @@ from enginefleet.controller.lookups import BlockedDisruptions
 from enginefleet.controller.views import Role
 
 _POOL_LABEL = "karpenter.sh/nodepool"
-_STANDS_FOR = timedelta(minutes=15)  # Karpenter says it again for as long as it holds
+_EVENT_VALID_FOR = timedelta(minutes=15)  # Karpenter repeats the event for as long as it is true
 
 
 @dataclass(frozen=True)
 class NodeReplacement:
+    """A node that Karpenter cannot replace until this model's pods have somewhere else to go."""
+
     node: str
     own_pods: int
     slots: int
     """The free slots that the release's nodes must have. Every model on the node counts on the same ones."""
 
     def missing_pods(self, nodes: Mapping[str, EligibleNode]) -> int:
+        """Returns how many of the model's pods on the node still have nowhere to go."""
         free = sum(node.free_slots for node in nodes.values() if node.is_promising)
         return max(min(self.slots - free, self.own_pods), 0)
 
     def awaited(self, nodes: Mapping[str, EligibleNode]) -> set[str]:
-        """Karpenter removes empty nodes first, and would take these before it moved a pod there."""
+        """Returns the nodes to protect, since Karpenter would remove them as empty before it moved a pod there."""
         return {
             name
             for name, node in nodes.items()
@@ -40,8 +44,8 @@ class NodeReplacement:
 
 
 def find_replacement(release: Release, history: History, workload: Workload, fleet: Fleet) -> NodeReplacement | None:
-    """One node at a time, as Karpenter goes."""
-    if history.roll or not (history.deployed and release in history.deployed.parts):
+    """Returns the node to make room for, if any. Like Karpenter, this takes one node at a time."""
+    if phase_of(history).is_rolling_out or not (history.deployed and release in history.deployed.parts):
         return None
     placed = (pod for pod in workload.of(release).placed if pod.node in fleet.nodes)
     pods = [pod for pod in placed if _POOL_LABEL in fleet.nodes[pod.node].labels]
@@ -52,7 +56,7 @@ def find_replacement(release: Release, history: History, workload: Workload, fle
         pod.node
         for message, at in context.look_up(BlockedDisruptions()) or []
         for pod in pods
-        if f" {pod.metadata.namespace}/{pod.name} => " in message and not context.has_passed(_STANDS_FOR, at)
+        if f" {pod.metadata.namespace}/{pod.name} => " in message and not context.has_passed(_EVENT_VALID_FOR, at)
     }
     if not (named and (node := eligible_node(fleet, min(named), release))):
         return None

@@ -1,4 +1,4 @@
-"""What a model's plan wants of each of its nodes."""
+"""Derives from a model's placements what it requires of each node, and which pods must leave theirs."""
 
 from collections.abc import Sequence
 
@@ -16,8 +16,9 @@ from enginefleet.controller.views import Pod
 def node_requirements(
     placements: Sequence[Placement], source: SourceState, workload: Workload, tokens: Tokens
 ) -> dict[str, NodeRequirements]:
+    """Returns the requirements by node. The first placement is the newest release's."""
     model = workload.model
-    needs = AssignmentInputs(
+    inputs = AssignmentInputs(
         tokens=tokens,
         source=source.pinned,
         source_pod=source.offers,
@@ -31,23 +32,26 @@ def node_requirements(
         is_first = placement is placements[0] or "" != placement.release.part_of == placements[0].release.part_of
         for node in placement.ready_nodes:
             ready[node.name].add(revision.name)
-        for name, assignment in assign(model, placement, others, needs).items():
+        for name, assignment in assign(model, placement, others, inputs).items():
             agent = placement.nodes[name].agent
             is_current = agent.protocol_version == PROTOCOL_VERSION
-            # An upgraded agent can keep an older runtime's engines, but can make no more of them.
+            # An upgraded agent can keep an older runtime's engines, but can build no more of them.
             can_make = is_current and (is_first or agent.runtime == revision.runtime)
             if can_make or revision.name in agent.interfaces:
-                job = assignment if is_current else for_earlier_agent(assignment, model)
-                assignments[name].setdefault(revision.name, job)
+                adapted = assignment if is_current else for_earlier_agent(assignment, model)
+                assignments[name].setdefault(revision.name, adapted)
     awaited = {name for p in placements if p.replacement for name in p.replacement.awaited(p.nodes)}
     return {
-        name: NodeRequirements(tuple(jobs.values()), tuple(sorted(ready[name])), name in awaited)
-        for name, jobs in assignments.items()
+        name: NodeRequirements(tuple(by_revision.values()), tuple(sorted(ready[name])), name in awaited)
+        for name, by_revision in assignments.items()
     }
 
 
 def stranded_pods(placements: Sequence[Placement], workload: Workload) -> list[Pod]:
-    """Removing a label evicts nothing, so a pod that cannot start on its node, or answers wrongly, is deleted."""
+    """Returns the pods to delete because they cannot start on their node, or answer wrongly there.
+
+    Removing a node's ready label evicts nothing.
+    """
     known = {placement.release.revision.name for placement in placements}
     held = {(p.release.revision.name, node.name) for p in placements for node in p.ready_nodes}
     wrong = {(p.release.revision.name, name) for p in placements for name in p.outvoted}

@@ -1,4 +1,7 @@
-"""A pod has one image, so a release with `fallbackRuntimes` has a part, and a Deployment, for each runtime."""
+"""Places the parts of a release, and splits its replicas among them.
+
+A pod has one image, so a release with `fallbackRuntimes` has a part, and a Deployment, for each runtime.
+"""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -12,8 +15,8 @@ from enginefleet.controller.decide.placement.state import JointPlacement, Placem
 from enginefleet.controller.manifests.serving import deployment_name
 from enginefleet.controller.snapshot import ModelSnapshot
 
-_VERDICT_STANDS = timedelta(seconds=2)
-_FREE_GPU_IS_NO_USE = timedelta(seconds=30)
+_MOVE_TO_BETTER_AFTER = timedelta(seconds=2)
+_MOVE_TO_ANY_FREE_AFTER = timedelta(seconds=30)
 
 
 def place_parts(release: Release, snapshot: ModelSnapshot, history: History, workload: Workload) -> Placement:
@@ -25,21 +28,23 @@ def place_parts(release: Release, snapshot: ModelSnapshot, history: History, wor
 
 
 def split_replicas(total: int, placement: Placement, history: History, workload: Workload) -> dict[str, int]:
-    """A release's pods by Deployment. Pods that run stay, and the others go where there are GPUs for them."""
+    """Returns the replicas of each Deployment. Running pods stay, and the others go where there are GPUs for them."""
     if len(placement.parts) == 1:
         return {deployment_name(workload.model, placement.release): total}
-    shares = [_Share(part, workload.without(placement.release), workload) for part in placement.parts]
+    shares = [_PartReplicas(part, workload.without(placement.release), workload) for part in placement.parts]
     while sum(share.count for share in shares) > total:
-        max(reversed(shares), key=_Share.surplus).count -= 1
+        max(reversed(shares), key=_PartReplicas.surplus).count -= 1
     if not history.is_handing_over:  # the successor that waits has been promised a place
         for share in shares:
             _move_stuck_pod(share, [other for other in shares if other is not share])
     while sum(share.count for share in shares) < total:
-        max(shares, key=_Share.prospects).count += 1
+        max(shares, key=_PartReplicas.prospects).count += 1
     return {share.name: share.count for share in shares}
 
 
-class _Share:
+class _PartReplicas:
+    """The number of pods of one part, while it is being decided."""
+
     def __init__(self, part: Placement, outgoing: Workload, workload: Workload) -> None:
         self.name, self.own = deployment_name(workload.model, part.release), workload.of(part.release)
         self.count: int = sum(found.spec["replicas"] for found in self.own.deployments.values())
@@ -52,10 +57,11 @@ class _Share:
         return max(self.count - len(self.own.placed), 0)
 
     def surplus(self) -> tuple[bool, bool, bool]:
+        """Ranks highest the part that can best give up a pod."""
         return bool(self.count), bool(self.unplaced), self.count > len(self.own.available)
 
     def prospects(self, further: int = 1) -> tuple[bool, bool, bool]:
-        """Whether its waiting pods and `further` ones would find free GPUs, or those of another release's pods."""
+        """Ranks the part by whether its waiting pods and `further` ones would find free GPUs, or an old pod's."""
         waiting = self.unplaced + further
         return waiting <= self._free, waiting <= self._free + self._replaceable, self._has_nodes
 
@@ -63,11 +69,11 @@ class _Share:
         return bool(self.unplaced) and all(is_unschedulable(pod, self.own.context, span) for pod in self.own.pending)
 
 
-def _move_stuck_pod(share: _Share, others: Sequence[_Share]) -> None:
-    best = max(others, key=_Share.prospects)
-    # A node may have a free GPU and no memory, which only the scheduler's lasting verdict shows.
+def _move_stuck_pod(share: _PartReplicas, others: Sequence[_PartReplicas]) -> None:
+    best = max(others, key=_PartReplicas.prospects)
+    # A node may have a free GPU but no memory, which shows only in a pod that stays unschedulable.
     is_better = best.prospects() > share.prospects(0)
-    if (is_better and share.has_waited(_VERDICT_STANDS)) or (
-        best.prospects()[0] and share.own.pending and share.has_waited(_FREE_GPU_IS_NO_USE)
+    if (is_better and share.has_waited(_MOVE_TO_BETTER_AFTER)) or (
+        best.prospects()[0] and share.own.pending and share.has_waited(_MOVE_TO_ANY_FREE_AFTER)
     ):
         share.count, best.count = share.count - 1, best.count + 1

@@ -1,4 +1,4 @@
-"""How many pods ask an autoscaler for nodes on a model's behalf, and which nodes they must stay off."""
+"""Decides how many placeholder pods ask an autoscaler for nodes, and which nodes they must stay off."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from enginefleet.kube.quantity import Amounts
 
 _AGENT_STARTS_WITHIN = timedelta(minutes=15)
 _SIZING = ("cpu", "memory", "ephemeral-storage")
-_MOST_MISSES = 8  # an autoscaler that keeps bringing the wrong nodes is asked for no more
+_MAX_USELESS_NODES = 8  # an autoscaler that keeps bringing the wrong nodes is asked for no more
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Placeholders:
     shape: PlaceholderShape = field(default_factory=PlaceholderShape)
     misplaced: UnsuitableNodes | None = None
     stray_pods: Sequence[Pod] = ()
-    """Those on nodes that have no use for them."""
+    """The placeholder pods to delete, since their node is already in use or cannot serve the model."""
 
 
 def plan_placeholders(
@@ -42,14 +42,14 @@ def plan_placeholders(
     placed = [pod for pod in snapshot.pods(Role.PLACEHOLDER) if pod.node and pod.is_live]
     known = history.misplaced.nodes if history.misplaced and history.misplaced.release == target.release.id else []
     missed = sorted({*known, *(pod.node for pod in placed if _cannot_serve(pod, target, workload, snapshot))})
-    misplaced = UnsuitableNodes(release=target.release.id, nodes=missed[:_MOST_MISSES]) if missed else None
+    misplaced = UnsuitableNodes(release=target.release.id, nodes=missed[:_MAX_USELESS_NODES]) if missed else None
     useless = {*missed, *(node.name for node in target.open_nodes)}
     displaced = sum(part.replacement.missing_pods(part.nodes) for part in target.parts if part.replacement)
-    count = _unplaced_replicas(target, history, workload) + displaced if len(missed) < _MOST_MISSES else 0
+    count = _unplaced_replicas(target, history, workload) + displaced if len(missed) < _MAX_USELESS_NODES else 0
     if not count:
-        return Placeholders(misplaced=misplaced if len(missed) >= _MOST_MISSES else None)
+        return Placeholders(misplaced=misplaced if len(missed) >= _MAX_USELESS_NODES else None)
     classes = _unfit_classes(target, snapshot)
-    # Karpenter ignores a pod that names a node, so none is named that has gone, or that its class keeps out.
+    # Karpenter ignores a pod that names a node, so a node is named only if it exists and its class is not avoided.
     labels, nodes = {CLASS_LABEL_PREFIX + name for name in classes}, snapshot.fleet.nodes
     named = [name for name in missed if name in nodes and labels.isdisjoint(nodes[name].labels)]
     shape = PlaceholderShape(_requests(target.release, workload), classes, named)
@@ -57,18 +57,18 @@ def plan_placeholders(
 
 
 def _requests(release: Release, workload: Workload) -> Amounts:
-    """A pod that exists also shows the sidecars and defaults that admission adds."""
+    """Returns a Triton pod's requests. A running pod is preferred, since it includes what admission adds."""
     pods = [pod.demands for pod in workload.of(release).live]
     demands = pods[0] if pods else Demands.parse(pod_template(workload.model, release)["spec"], "")
     return {name: amount for name, amount in demands.requests.items() if name in _SIZING and amount > 0}
 
 
 def _unplaced_replicas(target: Placement, history: History, workload: Workload) -> int:
-    """Replicas that only a new node could take."""
+    """Returns the number of replicas that only a new node could take."""
     if target.doomed_classes and not target.ready_nodes:
         return 0  # more nodes would only fail the same way
     model, context = workload.model, workload.context
-    missing = model.spec.replicas - len(workload.placed)
+    missing = workload.wanted_replicas - len(workload.placed)
     if history.deployed:
         missing = min(missing, sum(is_unschedulable(pod, context) for pod in workload.pending))
     missing -= sum(
@@ -78,7 +78,8 @@ def _unplaced_replicas(target: Placement, history: History, workload: Workload) 
     )
     if missing <= 0 or history.deployed:
         return max(missing, 0)
-    # They run outside the tenant's quota, and must not ask for nodes that it would not let the model use.
+    # Placeholders run outside the tenant's quota, and must not ask for nodes that the quota would not let the model
+    # use.
     if (found := context.look_up(QuotasOf(model.namespace))) is None:
         return min(missing, model.status.placeholders or 0)
     quotas = [quota.room for quota in found if not quota.is_scoped]

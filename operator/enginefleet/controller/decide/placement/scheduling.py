@@ -1,4 +1,4 @@
-"""Whether the scheduler could ever put a model's pod on a node, and which GPUs the pod could get there."""
+"""Predicts whether the scheduler could ever put a model's pod on a node, and which GPUs the pod could get there."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,8 +10,8 @@ from enginefleet.controller.views import Node
 
 _VENDOR = "nvidia.com/"
 
-# These come and go. A cordoned node keeps its engines, and a starting one gets them early.
-_PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "karpenter.sh/", "ToBeDeleted")
+# These taints come and go. A cordoned node keeps its engines, and a starting one gets them early.
+_TRANSIENT_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "karpenter.sh/", "ToBeDeleted")
 
 
 def why_not_schedulable(pod: PodSettings, node: Node) -> str | None:
@@ -22,14 +22,14 @@ def why_not_schedulable(pod: PodSettings, node: Node) -> str | None:
     if required and not any(_matches(term, node) for term in required.node_selector_terms):
         return "the required node affinity does not match"
     for taint in node.taints:
-        binding = taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_PASSING_TAINTS)
+        binding = taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_TRANSIENT_TAINTS)
         if binding and not any(_tolerates(t, taint) for t in [GPU_TOLERATION, *(pod.tolerations or [])]):
             return f"the taint {taint['key']} is not tolerated"
     return None
 
 
 def gpus_behind(resource: str, gpus: Sequence[Gpu], node: Node) -> list[Gpu]:
-    """The GPUs that the device plugin may hand out under this resource name."""
+    """Returns the GPUs that the device plugin may hand out under this resource name."""
     # A node that offers no GPU at all may only be waiting for its device plugin, so it builds meanwhile.
     if not node.allocatable.get(resource) and _offered(node):
         return []

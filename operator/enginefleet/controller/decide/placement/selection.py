@@ -1,4 +1,4 @@
-"""Choose the nodes that hold a release: those with the model's pods, some spare ones, and more while pods wait."""
+"""Chooses the nodes that hold a release: those with the model's pods, some spare ones, and more while pods wait."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
 from enginefleet.api.model_status import History, Release
+from enginefleet.api.phases import phase_of
 from enginefleet.api.spec.rollout import PlacementOptions
 from enginefleet.controller.decide.common.pod_problems import is_unschedulable
 from enginefleet.controller.decide.common.workload import Workload
@@ -16,64 +17,71 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.fleet import PoolKey
 from enginefleet.controller.snapshot import ModelSnapshot
 
-_UNPROMISING_KEPT = 2  # of each class, so that a fault stays in sight and a cordon costs no engine
-_WIDEST = 64  # nodes added for pods that the scheduler cannot place, whatever their number
+_UNPROMISING_KEPT = 2  # of each class, so that a fault stays visible and a cordoned node keeps its engine
+_MAX_EXTRA_NODES = 64  # nodes added for pods that the scheduler cannot place, whatever their number
 _WIDEN_EVERY = timedelta(seconds=15)
 
 
 def place(release: Release, snapshot: ModelSnapshot, history: History, workload: Workload) -> Placement:
-    options, choice = snapshot.model.spec.placement or PlacementOptions(), _Choice(release, snapshot)
+    options, chooser = snapshot.model.spec.placement or PlacementOptions(), _NodeChooser(release, snapshot)
     if release.revision.is_outdated:
         name = release.revision.name
-        known = choice.examined({*snapshot.held.get(name, ()), *(pod.node for pod in workload.running)})
-        choice.take(node for node in known if name in node.agent.interfaces)
-        return Placement(release, choice.by_name())
+        known = chooser.eligible({*snapshot.held.get(name, ()), *(pod.node for pod in workload.running)})
+        chooser.take(node for node in known if name in node.agent.interfaces)
+        return Placement(release, chooser.by_name())
 
     replacement = find_replacement(release, history, workload, snapshot.fleet)
     if options.everywhere:
-        choice.take(choice.examined(node for key in choice.pools for node in snapshot.fleet.pools[key].walk(0)))
+        chooser.take(chooser.eligible(node for key in chooser.pools for node in snapshot.fleet.pools[key].walk(0)))
         return Placement(
-            release, choice.by_name(), is_everywhere=True, short_of=frozenset(choice.pools), replacement=replacement
+            release, chooser.by_name(), is_everywhere=True, short_of=frozenset(chooser.pools), replacement=replacement
         )
 
-    choice.take(choice.examined(pod.node for pod in workload.running))
-    has_pods = set(choice.nodes)
-    short_of = frozenset(key for key in choice.pools if not choice.take_spares(key, options.spare_nodes, has_pods))
+    chooser.take(chooser.eligible(pod.node for pod in workload.running))
+    has_pods = set(chooser.nodes)
+    short_of = frozenset(key for key in chooser.pools if not chooser.take_spares(key, options.spare_nodes, has_pods))
     to_come = _pods_to_come(release, history, workload, has_pods) + (replacement.slots if replacement else 0)
-    lacks_room = not choice.make_room(to_come)
-    stuck = 0 if history.is_handing_over else _reach(workload.of(release))
+    lacks_room = not chooser.make_room(to_come)
+    stuck = 0 if history.is_handing_over else _extra_nodes(workload.of(release))
     # While pods move, a node that has just lost its pod is about to get another.
-    is_moving = history.roll or workload.pending or len(workload.live) < snapshot.model.spec.replicas
+    is_moving = phase_of(history).is_rolling_out or workload.pending or len(workload.live) < workload.wanted_replicas
     staying = (
-        min(len(set(snapshot.held.get(release.revision.name, ())) - choice.nodes.keys()), _WIDEST) if is_moving else 0
+        min(len(set(snapshot.held.get(release.revision.name, ())) - chooser.nodes.keys()), _MAX_EXTRA_NODES)
+        if is_moving
+        else 0
     )
-    choice.take(islice(choice.candidates(choice.pools), max(stuck, staying, not choice.promising)))
+    chooser.take(islice(chooser.candidates(chooser.pools), max(stuck, staying, not chooser.promising)))
     return Placement(
-        release, choice.by_name(), short_of=short_of, wants_gpus=lacks_room or bool(stuck), replacement=replacement
+        release, chooser.by_name(), short_of=short_of, wants_gpus=lacks_room or bool(stuck), replacement=replacement
     )
 
 
 def _pods_to_come(release: Release, history: History, workload: Workload, usable_nodes: set[str]) -> int:
-    replicas = workload.model.spec.replicas
+    replicas = workload.wanted_replicas
     unplaced = replicas - sum(pod.node in usable_nodes for pod in workload.placed)
     replaces_pods = release != history.last_good_before and workload.without(release).placed
     return max(unplaced, 0) + bool(replaces_pods and not workload.of(release).has_unproven_pods)
 
 
-def _reach(workload: Workload) -> int:
-    """A node may have a free GPU and no memory, or lose each GPU that comes free. So the longer, the wider."""
+def _extra_nodes(workload: Workload) -> int:
+    """Returns how many nodes to add for unschedulable pods. The number doubles the longer they wait.
+
+    A node may have a free GPU but no memory, or may lose each GPU that becomes free to another pod.
+    """
     waiting = [pod.scheduled_at for pod in workload.pending if is_unschedulable(pod, workload.context)]
-    since, reach = min(filter(None, waiting), default=None), 2 * len(waiting)
-    while since and reach < _WIDEST and workload.context.has_passed(_WIDEN_EVERY, since):
-        since, reach = since + _WIDEN_EVERY, 2 * reach
-    return min(reach, _WIDEST)
+    since, extra = min(filter(None, waiting), default=None), 2 * len(waiting)
+    while since and extra < _MAX_EXTRA_NODES and workload.context.has_passed(_WIDEN_EVERY, since):
+        since, extra = since + _WIDEN_EVERY, 2 * extra
+    return min(extra, _MAX_EXTRA_NODES)
 
 
-class _Choice:
+class _NodeChooser:
+    """Collects the chosen nodes, and examines as few of the fleet's as it can."""
+
     def __init__(self, release: Release, snapshot: ModelSnapshot) -> None:
         revision, self._fleet, self._held = release.revision, snapshot.fleet, snapshot.held
         self._release, self._seed = release, zlib.crc32(snapshot.model.metadata.uid.encode())
-        self._examine = cache(lambda name: eligible_node(snapshot.fleet, name, release))
+        self._eligible_node = cache(lambda name: eligible_node(snapshot.fleet, name, release))
         self.nodes: dict[str, EligibleNode] = {}
         self.pools = sorted(
             key
@@ -82,11 +90,11 @@ class _Choice:
         )
 
     @cached_property
-    def _familiar(self) -> list[EligibleNode]:
-        """Nodes that have the model's other revisions have its source too, and often its engines."""
+    def _holding_model(self) -> list[EligibleNode]:
+        """The nodes that hold any of the model's revisions, best first. They have its source, and often its engines."""
         held = self._held.get(self._release.revision.name, ())
         return sorted(
-            self.examined({node for nodes in self._held.values() for node in nodes}),
+            self.eligible({node for nodes in self._held.values() for node in nodes}),
             key=lambda node: (
                 not all(engine.is_ready for engine in node.wanted),
                 not any(engine.report for engine in node.wanted),
@@ -103,26 +111,28 @@ class _Choice:
     def by_name(self) -> dict[str, EligibleNode]:
         return dict(sorted(self.nodes.items()))
 
-    def examined(self, names: Iterable[str]) -> Iterator[EligibleNode]:
-        return filter(None, map(self._examine, names))
+    def eligible(self, names: Iterable[str]) -> Iterator[EligibleNode]:
+        return filter(None, map(self._eligible_node, names))
 
     def take(self, nodes: Iterable[EligibleNode]) -> None:
         for node in nodes:
             self.nodes[node.name] = node
 
     def take_spares(self, key: PoolKey, count: int, has_pods: set[str]) -> bool:
-        """Returns whether there were enough."""
+        """Takes nodes of this pool until `count` of them have no pod. Returns whether there were enough."""
         have = sum(node.name not in has_pods and _has_class(node, key) for node in self.promising)
         found = list(islice(self.candidates([key]), max(count - have, 0)))
         self.take(found)
         is_enough = have + len(found) >= count
-        others = self._of_class(key) if not is_enough else (node for node in self._familiar if _has_class(node, key))
+        others = (
+            self._of_class(key) if not is_enough else (node for node in self._holding_model if _has_class(node, key))
+        )
         unpromising = {node.name: node for node in others if not (node.is_promising or node.name in has_pods)}
         self.take(sorted(unpromising.values(), key=lambda node: not node.wanted)[: min(count, _UNPROMISING_KEPT)])
         return is_enough
 
     def make_room(self, pods: int) -> bool:
-        """Take nodes until their free GPUs suffice, in the preferred classes as far as those go."""
+        """Takes nodes, of the preferred classes first, until they have GPUs for these pods. Returns whether they do."""
         preferred = [key for name in self._release.preferred_classes for key in self.pools if key[1] == name]
         for pools in [*(preferred[: rank + 1] for rank in range(len(preferred))), self.pools]:
             room = sum(node.free_slots for node in self.promising if any(_has_class(node, key) for key in pools))
@@ -135,24 +145,24 @@ class _Choice:
         return False
 
     def candidates(self, pools: list[PoolKey], *, only_free: bool = False) -> Iterator[EligibleNode]:
-        """Promising nodes not yet taken: the familiar ones, and then one of each class in turn."""
-        familiar = (node for node in self._familiar if any(_has_class(node, key) for key in pools))
-        strangers = chain.from_iterable(zip_longest(*(self._strangers(key, only_free) for key in pools)))
+        """Yields the promising nodes not yet taken: those that hold the model, and then one of each class in turn."""
+        holding = (node for node in self._holding_model if any(_has_class(node, key) for key in pools))
+        others = chain.from_iterable(zip_longest(*(self._from_pool(key, only_free) for key in pools)))
         seen = set()
-        for node in chain(familiar, strangers):
+        for node in chain(holding, others):
             is_new = node and node.name not in self.nodes and node.name not in seen
             if node and is_new and node.is_promising and (node.free_slots or not only_free):
                 seen.add(node.name)
                 yield node
 
     def _of_class(self, key: PoolKey) -> Iterator[EligibleNode]:
-        return chain((node for node in self._familiar if _has_class(node, key)), self._strangers(key, False))
+        return chain((node for node in self._holding_model if _has_class(node, key)), self._from_pool(key, False))
 
-    def _strangers(self, key: PoolKey, only_free: bool) -> Iterator[EligibleNode]:
-        for node in self.examined(self._fleet.pools[key].walk(self._seed, only_free=only_free)):
+    def _from_pool(self, key: PoolKey, only_free: bool) -> Iterator[EligibleNode]:
+        for node in self.eligible(self._fleet.pools[key].walk(self._seed, only_free=only_free)):
             yield node
             skipped = next((engine.skipped for engine in node.engines if engine.gpu_class == key[1]), None)
-            if skipped and not is_local(skipped):  # so would every other node of the class be
+            if skipped and not is_local(skipped):  # every other node of the class would be skipped too
                 return
 
 

@@ -1,4 +1,4 @@
-"""The nodes that hold a release, and how far each has got with it."""
+"""The nodes that hold a release, and how far each has got with its engines."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,20 +16,22 @@ from enginefleet.controller.fleet import PoolKey
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """The nodes that were chosen for one release."""
+
     release: Release
     nodes: Mapping[str, EligibleNode]
     is_everywhere: bool = False
     short_of: frozenset[PoolKey] = frozenset()
-    """Where it would take another node, if one became eligible."""
+    """The pools from which it would take another node, if one became eligible."""
     wants_gpus: bool = False
-    """Whether it would take a node on which a GPU came free."""
+    """Whether it would take a node on which a GPU became free."""
     replacement: NodeReplacement | None = None
     outvoted: frozenset[str] = frozenset()
     """The nodes with an engine that passed its verification, but whose answers differ from the other GPUs'."""
 
     @property
     def parts(self) -> Sequence["Placement"]:
-        """One for each runtime."""
+        """The placement of each of the release's runtimes."""
         return [self]
 
     @cached_property
@@ -46,28 +48,29 @@ class Placement:
 
     @cached_property
     def doomed_classes(self) -> set[str]:
+        """The GPU classes whose engine is ready nowhere, and would fail on any node."""
         doomed = {name for name, engines in self.classes.items() if any(engine.is_doomed for engine in engines)}
         return doomed - self.ready_classes
 
     @cached_property
     def ready_nodes(self) -> list[EligibleNode]:
-        """Those on which every GPU that a pod could get has its engine."""
+        """The nodes on which every GPU that a pod could get has its engine."""
         return [node for node in self.nodes.values() if self._is_ready(node)]
 
     @cached_property
     def open_nodes(self) -> list[EligibleNode]:
-        """The ready ones that the scheduler knows to be ready."""
+        """The ready nodes that already have the revision's ready label, so that the scheduler knows of them."""
         label = READY_LABEL_PREFIX + self.release.revision.name
         return [node for node in self.ready_nodes if label in node.node.labels]
 
     @cached_property
     def usable_nodes(self) -> dict[str, EligibleNode]:
-        """The open ones that take new pods, by name."""
+        """The open nodes that take new pods, by name."""
         return {node.name: node for node in self.open_nodes if node.node.schedulable}
 
     @cached_property
     def working_nodes(self) -> list[EligibleNode]:
-        """Those that should open with nobody's help."""
+        """The nodes that are not open yet, but should become so without anyone's help."""
         done = {node.name for node in self.open_nodes}
         return [
             node
@@ -97,7 +100,7 @@ class Placement:
 
 @dataclass(frozen=True, eq=False)
 class JointPlacement(Placement):
-    """Of a release with several runtimes. Each node is as the runtime that serves there sees it."""
+    """The placement of a release with several runtimes. Each node appears as the runtime that serves there sees it."""
 
     by_runtime: Sequence[Placement] = ()
 

@@ -1,4 +1,4 @@
-"""Which of the pins that a model remembers its spec asks for. Only what it has no pin for is read from its URI."""
+"""Finds, among the pins that a model remembers, those that its spec asks for. Only the rest is fetched."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,8 +13,10 @@ from enginefleet.formats import FORMATS
 
 @dataclass(frozen=True)
 class Pins:
+    """The pins of a model's files and of its samples, each None until it is made."""
+
     model: PinnedSource | None
-    """Still with the `origin` that it was made for, and none if it is new. Its own `samples` do not count."""
+    """This keeps the `origin` that it was made for, and has none if it is new. Its own `samples` are ignored."""
     samples: PinnedSamples | None
 
     def missing(self, model: InferenceModel) -> frozenset[SourcePart]:
@@ -25,9 +27,9 @@ class Pins:
         return frozenset(part for part, is_lacking in lacks.items() if is_lacking)
 
     def completed_by(self, fetched: FetchResult, model: InferenceModel) -> "Pins":
-        """What is pinned stays, whatever was fetched."""
+        """Returns these pins with the missing ones filled from a fetch. An existing pin is never replaced."""
         source, samples, uri = self.model, self.samples, model.spec.validation.samples_uri
-        # Files that were pinned together with their samples come back apart.
+        # Files that were pinned together with their samples are fetched again without them.
         is_same_model = source and source.includes_samples and fetched.digest == source.own_digest
         if fetched.digest and (not source or is_same_model):
             found = fetched.model_dump(exclude={"certificate", "samples"})
@@ -38,6 +40,7 @@ class Pins:
         return Pins(source, samples)
 
     def for_status(self, model: InferenceModel) -> PinnedSource:
+        """Returns both pins as `status.source`, marked as made for the current spec."""
         assert self.model
         source, origin, uri = self.model, model_origin(model), model.spec.validation.samples_uri
         if source.origin and source.origin.uri != origin.uri:
@@ -50,6 +53,7 @@ class Pins:
 
 
 def recall_pins(model: InferenceModel) -> Pins:
+    """Returns the remembered pins that fit the spec."""
     history, origin = model.status.history, model_origin(model)
     current = with_origin(model.status.source, model) if model.status.source else None
     earlier = {name: with_origin(pin, model) for name, pin in history.earlier_sources.items()}
@@ -76,7 +80,8 @@ def recall_pins(model: InferenceModel) -> Pins:
 def _candidates(
     model: InferenceModel, origin: PinOrigin, in_use: Sequence[PinnedSource], known: Sequence[PinnedSource]
 ) -> Iterator[PinnedSource]:
-    """The best first. A URI that no release uses any more is read again, since it may be meant to hold new files."""
+    """Yields the pins that fit, best first. A URI that no release uses any more is fetched again, as it may have
+    changed."""
     # Either the spec is as it was, or an edit has been reverted.
     yield from (pin for pin in in_use if pin.origin == origin)
     yield from (pin for pin in known if checksums_identify(model.spec, pin))
@@ -86,7 +91,7 @@ def _candidates(
 
 
 def earlier_pins(model: InferenceModel, pinned: PinnedSource | None) -> dict[str, PinnedSource]:
-    """By revision, the pins to remember once the status shows `pinned`: those whose files nodes keep."""
+    """Returns the pins to remember once the status shows `pinned`, by revision: those whose files nodes keep."""
     history, replaced = model.status.history, model.status.source and with_origin(model.status.source, model)
     revisions = [release.revision for release in history.releases]
     kept = {history.previous_revision, *(revision.name for revision in revisions)}
@@ -98,7 +103,10 @@ def earlier_pins(model: InferenceModel, pinned: PinnedSource | None) -> dict[str
 
 
 def with_origin(pin: PinnedSource, model: InferenceModel) -> PinnedSource:
-    """A pin that 0.1.0 or 0.2.0 stored has only one hash, of fields that need not all be the same today."""
+    """Returns the pin with its `origin`.
+
+    A pin that 0.1.0 or 0.2.0 stored has only the hash `request`, so this searches for the fields that gave that hash.
+    """
     if pin.origin:
         return pin
     spec = model.spec
@@ -122,7 +130,7 @@ def with_origin(pin: PinnedSource, model: InferenceModel) -> PinnedSource:
 
 
 def _pin_of(revision: Revision, model: InferenceModel) -> PinnedSource:
-    """For a release whose pin was replaced before the upgrade, and so is not remembered."""
+    """Reconstructs the pin of a release whose own was replaced before an upgrade, and so is not remembered."""
     uri = revision.validation.samples_uri
     return PinnedSource(
         request="",

@@ -1,4 +1,4 @@
-"""Pin a model's files and its samples once, from what its source pod reports."""
+"""Pins a model's files and its samples once, from what its source pod reports."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -25,14 +25,17 @@ from enginefleet.transfer.server import base_url
 @dataclass(frozen=True)
 class SourceState:
     pinned: PinnedSource | None
-    """Possibly of an earlier `storageUri`."""
+    """The pin for the status. It may be that of an earlier `storageUri`."""
     is_current: bool
+    """Whether `pinned` is what the spec asks for."""
     pins: Pins
-    """As much as is pinned of what the spec asks for."""
+    """The pins that exist so far for the current spec."""
     earlier: dict[str, PinnedSource]
+    """The pins of earlier revisions, by revision."""
     pod: Pod | None = None
     supplied: Mapping[SourcePart, Offer | None] | None = None
-    """Once the pod has fetched: the parts of which it has the pinned bytes, and where, if it has an address."""
+    """The parts whose pinned bytes the pod has, each with its offer once the pod has an address. It is None until the
+    pod has fetched."""
     problem: FailureInfo | None = None
     # `plan_fetch` adds the rest, and may add the problem.
     progress: FetchProgress | None = None
@@ -83,7 +86,7 @@ def _result(pod: Pod) -> FetchResult | None:
 
 
 def _refusal(model: InferenceModel, pinned: PinnedSource | None) -> FailureInfo | None:
-    """Files that are already pinned for this very `sha256` stay in service, and the status only warns."""
+    """Refuses a `sha256` that leaves files unpinned. Files already pinned for it keep serving, with only a warning."""
     if not pinned or (pinned.origin and pinned.origin.checksums == model_origin(model).checksums):
         return None
     message = FORMATS[model.spec.model_format.name].unpinned_files(model.spec, pinned.own_digest)
@@ -93,7 +96,10 @@ def _refusal(model: InferenceModel, pinned: PinnedSource | None) -> FailureInfo 
 
 
 def _supplied(token: str, pod: Pod, fetched: FetchResult, pinned: PinnedSource) -> dict[SourcePart, Offer | None]:
-    """The pod that made the pin was given no digest to check, so it has other bytes if its fetch ran again too late."""
+    """Returns the parts that the pod has with their pinned digest.
+
+    The pod that made the pin was given no digest to check, so it may have other bytes if its fetch ran again.
+    """
     found = {
         SourcePart.MODEL: (MODEL_PATH, fetched.digest, pinned.digest),
         SourcePart.SAMPLES: (SAMPLES_PATH, fetched.samples.digest if fetched.samples else "", pinned.samples_digest),

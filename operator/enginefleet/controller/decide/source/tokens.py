@@ -1,4 +1,4 @@
-"""Keep a model's tokens until its annotation asks for new ones."""
+"""Keeps a model's tokens until its annotation asks for new ones."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,10 @@ from enginefleet.api.tokens import Tokens, legacy_token, owner_of, token_hash
 
 
 def choose_tokens(model: InferenceModel, last: Tokens | None, assigned: Iterable[Assignment], fresh: Tokens) -> Tokens:
-    """`last` are those of the last plan. After a restart, the status has the log token, and the nodes the other."""
+    """Returns the tokens for this plan. `last` are those of the previous plan.
+
+    After a restart of the operator, the log token is recovered from the status and the transfer token from the nodes.
+    """
     if last and last.rotation == fresh.rotation:
         return last
     if not (log := model.status.log_token) or model.status.history.rotation != fresh.rotation:
@@ -17,7 +20,7 @@ def choose_tokens(model: InferenceModel, last: Tokens | None, assigned: Iterable
     # A node that a rotation has not reached yet has the old log token too. If no node has the transfer token,
     # nothing is lost with it.
     owner, log_hash = owner_of(legacy_token(model.metadata)), token_hash(log)
-    kept = (job.token for job in assigned if (job.owner, job.log_token_hash) == (owner, log_hash))
+    kept = (each.token for each in assigned if (each.owner, each.log_token_hash) == (owner, log_hash))
     return Tokens(next(kept, fresh.transfer), log, fresh.rotation)
 
 
@@ -26,5 +29,6 @@ def with_tokens(status: ModelStatus, tokens: Tokens) -> ModelStatus:
 
 
 def for_earlier_agent(assignment: Assignment, model: InferenceModel) -> Assignment:
-    """An agent that is yet to be upgraded names the files' owner after the token, so it must keep the one it has."""
+    """Adapts an assignment for an agent before 0.3.0, which derives the files' owner from the token, so needs the old
+    one."""
     return assignment.replace(token=legacy_token(model.metadata), owner="", log_token_hash="")

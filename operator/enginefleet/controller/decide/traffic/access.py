@@ -1,4 +1,4 @@
-"""Whether a model has a NetworkPolicy, when that goes, and who may call the model."""
+"""Decides whether a model has a NetworkPolicy and when that may be deleted, and reports who may call the model."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,7 +13,7 @@ from enginefleet.controller.snapshot import LiveObjects, ModelSnapshot, ObjectKe
 from enginefleet.controller.views import OwnedObject, Pod, Role
 from enginefleet.kube.kinds import DEPLOYMENT, NETWORK_POLICY
 
-_LONGEST_DESCRIPTION = 300
+_MAX_DESCRIPTION_LENGTH = 300
 _OPERATORS = {"In": "in", "NotIn": "notin"}
 
 
@@ -27,12 +27,13 @@ def wanted_policy(snapshot: ModelSnapshot, labels: Mapping[str, str]) -> Desired
 
 
 def is_models_policy(key: ObjectKey, found: OwnedObject | Pod) -> bool:
-    """A user's copy of it has its labels too, but not its name."""
+    """Whether this is the operator's NetworkPolicy. A user's copy of it has its labels too, but not its name."""
     return key[0] == NETWORK_POLICY and key[2] == policy_name(found.metadata.labels.get(MODEL_LABEL, ""))
 
 
 def has_pods_to_protect(live: LiveObjects) -> bool:
-    """A deleted model's pods answer while they drain, and its Deployments make pods until they are gone."""
+    """Whether any pod may still answer. A deleted model's pods drain, and its Deployments create more while they
+    exist."""
     return any(
         found.role in CLOSED_ROLES and (not found.has_ended if isinstance(found, Pod) else key[0] == DEPLOYMENT)
         for key, found in live.items()
@@ -40,7 +41,7 @@ def has_pods_to_protect(live: LiveObjects) -> bool:
 
 
 def access_status(snapshot: ModelSnapshot, policy: Desired | None) -> AccessStatus:
-    """While the API server refuses a write, the policy that it holds is what counts."""
+    """Reports who may call the model. While the API server refuses a write, the stored policy is what counts."""
     if not policy:
         return _open("the chart's access.networkPolicies is false")
     spec = policy.body["spec"]
@@ -55,7 +56,7 @@ def access_status(snapshot: ModelSnapshot, policy: Desired | None) -> AccessStat
         kind = snapshot.model.spec.service.type
         return _open(f"its Service is a {kind}" if kind != "ClusterIP" else "its NetworkPolicy could not be changed")
     peers = [peer for rule in rules for peer in rule["from"]]
-    callers = dict.fromkeys(_described(peer, snapshot.model)[:_LONGEST_DESCRIPTION] for peer in peers)
+    callers = dict.fromkeys(_described(peer, snapshot.model)[:_MAX_DESCRIPTION_LENGTH] for peer in peers)
     return AccessStatus(open={"namespaceSelector": {}} in peers, callers=list(callers))
 
 
@@ -77,7 +78,7 @@ def _described(peer: Json, model: InferenceModel) -> str:
 
 
 def _terms(selector: Json) -> Iterator[str]:
-    """As `kubectl --selector` takes them."""
+    """Yields the selector's terms, as `kubectl --selector` takes them."""
     yield from (f"{key}={value}" for key, value in sorted(selector.get("matchLabels", {}).items()))
     for requirement in selector.get("matchExpressions", []):
         key, operator = requirement["key"], requirement["operator"]

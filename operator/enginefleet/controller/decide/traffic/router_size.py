@@ -1,4 +1,4 @@
-"""How many router pods a model gets, and their resources, under its namespace's quotas and limit ranges."""
+"""Decides a model's router replicas and their resources, under its namespace's quotas and limit ranges."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,10 +17,13 @@ _LIMITS_IF_REQUIRED = amounts({"limits.cpu": "500m", "limits.memory": "512Mi"})
 
 
 def router_size(routers: Routers, workload: Workload, *, is_essential: bool) -> RouterSize | None:
-    """None while it is too early to tell. Routers that the model can do without leave room for its next rollout."""
+    """Returns the router's size, or None while it is too early to tell.
+
+    Routers that are not essential leave room in the quota for the model's next rollout.
+    """
     asked, live = workload.model.spec.router_settings, routers.deployment
     if not live and workload.replicas and not workload.live:
-        return None  # the Triton pods have the first claim on a quota
+        return None  # the Triton pods get the quota first
     running = RouterSize(0)
     if live:
         (container, *_) = live.spec["template"]["spec"]["containers"]
@@ -51,10 +54,10 @@ def router_size(routers: Routers, workload: Workload, *, is_essential: bool) -> 
 
 
 def _room_for(resources: Resources, quotas: Sequence[Quota], workload: Workload, most: int) -> int:
-    """How many more such pods fit, beside all the replicas and one successor."""
+    """Returns how many more router pods fit the quotas, beside all the replicas and the extra pod of a rollout."""
     own = _charges(Demands.parse({"containers": [{"resources": resources.to_json()}]}, ""))
     triton = _charges(workload.live[0].demands) if workload.live else {}
-    to_come = max(workload.model.spec.replicas - len(workload.live), 0) + 1
+    to_come = max(workload.wanted_replicas - len(workload.live), 0) + 1
     counts = (
         (room - to_come * triton.get(name, 0)) // own[name]
         for quota in quotas

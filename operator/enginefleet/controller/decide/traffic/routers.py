@@ -1,4 +1,4 @@
-"""A model's router pods, and what they have counted."""
+"""The observed state of a model's router pods, with their request counters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ def is_about_routers(refusal: Problem, model: InferenceModel) -> bool:
 @dataclass(frozen=True)
 class Routers:
     pods: Sequence[Pod]
-    """Stopping ones too, which keep their requests until those are answered."""
+    """The router pods. Stopping ones are included, since they keep their requests until those are answered."""
     are_in_front: bool
     """Whether the model's Service leads to them."""
     deployment: OwnedObject | None
     refusal: str | None
-    """Why the API server will not make them."""
+    """Why the API server refuses the router's objects or its pods."""
     context: PlanContext
 
     @classmethod
@@ -50,12 +50,13 @@ class Routers:
 
     @property
     def silent(self) -> list[Pod]:
-        """Ready ones that the operator cannot reach."""
+        """The ready routers that the operator cannot reach."""
         return [pod for pod in self.ready if pod.name not in self._answers]
 
     @property
     def have_no_sequence_pod(self) -> bool:
-        """Whether each one that may have clients, stopping ones too, says that it holds the steps of sequences."""
+        """Whether every router that may have clients, stopping or not, reports that it is holding sequence requests
+        back."""
         have_answered = all(pod.name in self._answers for pod in self.pods if pod.ready)
         return self.are_in_front and have_answered and self.counters.sequence_pods == 0
 
@@ -65,7 +66,7 @@ class Routers:
 
     @cached_property
     def counters_of_ready(self) -> RouterCounters:
-        """Of those that new connections go to."""
+        """The counters of the routers that new connections go to."""
         return RouterCounters.total(self._answers[pod.name] for pod in self.ready if pod.name in self._answers)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The routes that a model's routers should have, and how each router gets them."""
+"""Decides the routes that a model's routers should have, and delivers them as an annotation of each router pod."""
 
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
@@ -21,14 +21,14 @@ from enginefleet.controller.views.raw import parse_unix_time
 from enginefleet.formats import FORMATS
 
 _WRITTEN_ANNOTATION = f"{GROUP}/routes-written"
-_DELIVERY = timedelta(seconds=3)
+_DELIVERY_TIME = timedelta(seconds=3)
 _MIN_REQUEST_LIMIT = 4
 
 
 def routing_of(
     history: History, placements: Mapping[str, Placement], classes: Mapping[str, str | None], workload: Workload
 ) -> Routing:
-    """`classes` has, by name, the pods that lack the label of their GPU class."""
+    """Builds the routing. `classes` gives, by name, the GPU class of each pod that still lacks that label."""
     model = workload.model
     endpoints = (
         Endpoint(
@@ -81,19 +81,22 @@ def requests_at_once(revision: Revision, interface: Interface | None, speed: flo
 
 
 def route_annotations(routing: Routing, routers: Routers) -> Iterator[tuple[Pod, Mapping[str, str | None]]]:
-    """The kubelet can miss a change that comes while it writes the file, so a second one soon follows each."""
+    """Yields the annotations to set on each router pod.
+
+    The kubelet can miss a change that comes while it writes the file, so a second change soon follows each.
+    """
     context = routers.context
     for pod in (pod for pod in routers.pods if pod.is_live):
         if pod.metadata.annotations.get(ROUTES_ANNOTATION) != routing.text:
             # A pod that has not started needs no reminder, and the kubelet looks again when it does.
             written = str(int(context.now.timestamp())) if pod.ip else None
             yield pod, {ROUTES_ANNOTATION: routing.text, _WRITTEN_ANNOTATION: written}
-        elif (written_at := _written_at(pod)) and context.has_passed(_DELIVERY, written_at):
+        elif (written_at := _written_at(pod)) and context.has_passed(_DELIVERY_TIME, written_at):
             yield pod, {_WRITTEN_ANNOTATION: None}
 
 
 def are_in_force(routing: Routing, routers: Routers) -> bool:
-    """Whether each ready router says that it has these routes, or has had the time to get them."""
+    """Whether each ready router reports these routes, or has had the time to get them."""
     if any(pod.metadata.annotations.get(ROUTES_ANNOTATION) != routing.text for pod in routers.ready):
         return False
     return not any(map(_written_at, routers.ready)) or (

@@ -1,8 +1,8 @@
-"""Which pod keeps the state of a repository's sequences.
+"""Decides which pod keeps the state of a repository's sequences.
 
-Every single request that may reach a stateful model goes to one pod, the sequence pod, which a label names. The label
+Every unary request that may reach a stateful model goes to one pod, the sequence pod, which a label marks. The label
 moves only once nothing can reach the earlier pod. Otherwise a sequence could lose a step to the new pod, and then get
-an answer from the earlier one that looks right and lacks that step.
+an answer from the earlier one that looks right but lacks that step.
 """
 
 import math
@@ -20,18 +20,19 @@ from enginefleet.controller.manifests.routing import SEQUENCE_POD, SEQUENCES_LAB
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.raw import parse_unix_time
 
-_ASK_AGAIN = timedelta(seconds=0.5)
+_POLL_INTERVAL = timedelta(seconds=0.5)
 
 
 @dataclass(frozen=True)
 class SequencePodChoice:
     labels: Sequence[tuple[Pod, Mapping[str, str]]] = ()
+    """The labels to set on the pods that become, or stop being, the sequence pod."""
     why_vacant: str | None = None
     """Why no pod becomes the sequence pod, although one is ready."""
 
 
 def sequences_of(interfaces: Iterable[Interface | None]) -> Sequences | None:
-    """None unless a model is stateful. A model counts as stateless only if it is so in every release."""
+    """Returns None unless a model is stateful. A model counts as stateless only if it is so in every release."""
     repositories = [{model.name: model for model in found.models or []} for found in interfaces if found]
     idle = [model.sequence_idle_seconds for models in repositories for model in models.values()]
     if not any(idle):
@@ -42,7 +43,7 @@ def sequences_of(interfaces: Iterable[Interface | None]) -> Sequences | None:
 
 
 def _may_keep_state(name: str, models: Mapping[str, ModelInterface]) -> bool:
-    """The code of other backends' models can call any model of the repository."""
+    """Whether a request to this model may reach state. Backends that run code can call any model of the repository."""
     model = models[name]
     if model.backend == ENSEMBLE:
         return any(_may_keep_state(step, models) for step in model.steps or [])
@@ -60,8 +61,8 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
     ready = [pod for pod in established if pod.is_live and pod.ready]
     # A pod of the new release, and the oldest, is the least likely to be stopped next.
     ready.sort(key=lambda pod: (pod.deployment not in deployed, pod.ready_at, pod.name))
-    forgotten = timedelta(seconds=routing.sequences.idle_seconds) + drain
-    candidates = [pod for pod in ready if not (left := _left_at(pod)) or context.has_passed(forgotten, left)]
+    state_expiry = timedelta(seconds=routing.sequences.idle_seconds) + drain
+    candidates = [pod for pod in ready if not (left := _left_at(pod)) or context.has_passed(state_expiry, left)]
 
     def may_stay(pod: Pod) -> bool:
         if pod.is_live:
@@ -79,11 +80,11 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
     # A pod that is stopping and no longer ready has shut down, or has lost its node.
     earlier = (_left_at(pod) for pod in pods if pod.is_live or pod.ready)
     if any(left and not context.has_passed(drain, left) for left in earlier) and not routers.have_no_sequence_pod:
-        context.run_again_in(_ASK_AGAIN)
+        context.run_again_in(_POLL_INTERVAL)
         return SequencePodChoice(why_vacant="requests may still reach the pod that had the state of sequences")
     return SequencePodChoice([(candidates[0], SEQUENCE_POD)])
 
 
 def _left_at(pod: Pod) -> datetime | None:
-    """When it stopped being the sequence pod."""
+    """Returns when the pod stopped being the sequence pod."""
     return parse_unix_time(pod.metadata.labels.get(SEQUENCES_LABEL, ""))

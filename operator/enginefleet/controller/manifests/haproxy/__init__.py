@@ -1,4 +1,4 @@
-"""HAProxy's configuration and scripts. Every model has the same, with its own variables and routes."""
+"""HAProxy's configuration and scripts. Every model gets the same files, with its own variables and routes."""
 
 from importlib.resources import files
 
