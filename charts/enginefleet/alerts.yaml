@@ -1,6 +1,7 @@
-# What templates/monitoring.yaml makes its PrometheusRule from. Helm expands `expr`, and Prometheus the texts.
+# The alerts from which templates/monitoring.yaml builds its PrometheusRule. Helm expands `expr`, and Prometheus expands
+# the texts. Each `summary` is also shown in docs/reference/chart-values.md.
 
-# Has a result while a leader's queues move, of which it gives a sign several times a second.
+# This query has a result while a leader's queues are moving. The leader updates the timestamp several times a second.
 working: enginefleet_leader == 1 and time() - enginefleet_last_reconcile_timestamp_seconds < 120
 
 # `by` lists the labels that an alert keeps. It never names the operator's pod, which changes at a failover.

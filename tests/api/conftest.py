@@ -1,3 +1,5 @@
+"""The real API server that these tests share."""
+
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from e2e.cluster.shell import REPOSITORY, run, wait_until
 
 @pytest.fixture(scope="session")
 def kubeconfig() -> Iterator[Path]:
-    """An admin's way into one real API server, shared by the whole run, with the CRDs applied."""
+    """An admin's client of one real API server, shared by the whole run, with the CRDs applied."""
     with api_server() as path:
         kubectl = (toolchain.binary("kubectl"), f"--kubeconfig={path}", f"--cache-dir={path.parent / 'cache'}")
         run(*kubectl, "create", "--filename", REPOSITORY / "crds")

@@ -18,7 +18,7 @@ _CLUSTER_ROLE = Kind(f"{_RBAC}/v1", "ClusterRole", "clusterroles")
 
 
 def put(kube: Kube, manifest: dict) -> dict:
-    """With its status, which no controller or kubelet is here to write."""
+    """Creates the object with its status, which no controller or kubelet is here to write."""
     name = manifest["kind"]
     plural = re.sub("ys$", "ies", name.lower() + ("es" if name.endswith("s") else "s"))
     kind = Kind(manifest["apiVersion"], name, plural)

@@ -35,7 +35,7 @@ def manifest(peers):
         "{ipBlock: {cidr: 0.0.0.0/0, except: [10.0.0.0/8]}}, {ipBlock: {cidr: '2001:DB8::/64', except: []}}",
     ],
 )
-def test_a_sound_peer_makes_a_policy_that_is_stored_as_it_was_sent(kube, peers):
+def test_a_valid_peer_makes_a_policy_that_is_stored_as_it_was_sent(kube, peers):
     assert check_document(manifest(peers))[1] == []
     model = InferenceModel.model_validate(kube.apply(INFERENCE_MODEL, manifest(peers), "user"))
     policy = network_policy(model, {}, SETTINGS).body

@@ -37,7 +37,7 @@ def test_each_edit_reaches_the_same_service(kube):
     assert second["spec"]["selector"]["enginefleet.dev/role"] == "source"
     assert not second["metadata"].get("annotations")
     assert second["metadata"]["labels"]["team"] == "a"
-    assert ("tier" in second["metadata"]["labels"]) is False
+    assert "tier" not in second["metadata"]["labels"]
 
     third = applied(kube, type="ClusterIP")
     assert third["spec"]["type"] == "ClusterIP"

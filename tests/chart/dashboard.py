@@ -10,7 +10,7 @@ _OPTIONAL_PARTS = {"router": "_router_", "openai": "trtllm_"}
 
 
 def queries(part: str | None = None) -> list[str]:
-    """Those of an optional part's panels, or of all others, with each variable set to "All"."""
+    """Returns the queries of an optional part's panels, or of all others, with each variable set to "All"."""
     panels = json.loads(DASHBOARD.read_text(encoding="utf-8"))["panels"]
     found = [target["expr"] for panel in panels for target in panel.get("targets", [])]
     return [Template(query).substitute(_EVERYTHING) for query in found if _part_of(query) == part]

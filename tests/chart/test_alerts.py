@@ -78,7 +78,7 @@ def selector(labels):
 
 
 def series(metric, labels, pod, start, end, value):
-    """Present from minute `start` until before `end`. The value may be a function of the minute."""
+    """Builds a series that runs from minute `start` until before `end`. The value may be a function of the minute."""
     assert set(labels) == set(GAUGES[metric][0] if metric in GAUGES else ())
     samples = [str(value(minute) if callable(value) else value) for minute in range(start, end)]
     values = " ".join(["_"] * start + samples + ["stale"])
@@ -210,7 +210,7 @@ def test_a_failover_does_not_restart_the_wait(promtool):
     promtool(inputs, {14: [], 15: [alert_of(case)]})
 
 
-def test_a_failover_does_not_revive_what_was_mended(promtool):
+def test_a_failover_does_not_revive_what_was_fixed(promtool):
     case = CASES[0]
     inputs = [*replica("a", end=4), symptom(case, "a", 0, 3), *replica("b", start=8)]
     promtool(inputs, {2: [alert_of(case)]} | {minute: [] for minute in range(3, 10)})

@@ -1,3 +1,5 @@
+"""The Argo CD health check in the examples, run against each state of a model."""
+
 from datetime import UTC, datetime
 
 import pytest
@@ -13,7 +15,7 @@ SCRIPT = CONFIG["data"][f"resource.customizations.health.{GROUP}_InferenceModel"
 
 
 def status(state, holds, reason):
-    """As the operator writes it: `Ready` always, and `Reconciling` or `Stalled` only while true."""
+    """Builds a status as the operator writes it: `Ready` always, and `Reconciling` or `Stalled` only while true."""
     shared = {"reason": reason, "message": "why", "observed_generation": 2, "last_transition_time": datetime.now(UTC)}
     conditions = [Condition(type=kind, status=str(kind == holds), **shared) for kind in dict.fromkeys(["Ready", holds])]
     return ModelStatus(state=state, observed_generation=2, conditions=conditions).to_json()

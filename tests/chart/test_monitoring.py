@@ -1,3 +1,5 @@
+"""The chart's PodMonitors, PrometheusRule and dashboard, and the metrics that they use."""
+
 import json
 import re
 

@@ -1,3 +1,5 @@
+"""Each preset lets the agent see its platform's GPUs without requesting one."""
+
 import pytest
 
 from tests.chart.helm import CHART, PRESETS, ROOT, agent_pod, container, find, operator_pod, render
@@ -24,7 +26,10 @@ def test_agent_sees_gpus_without_taking_one(preset):
     agent = container(pod)
     variables = {entry["name"]: entry["value"] for entry in agent["env"] if entry["name"].startswith(("NVIDIA", "LD"))}
     reserves = any(argument.startswith("--pod-resources-socket") for argument in agent["args"])
-    assert (pod["spec"].get("runtimeClassName"), variables, reserves) == EXPECTED[preset]
+    runtime_class, expected_variables, expected_reserves = EXPECTED[preset]
+    assert pod["spec"].get("runtimeClassName") == runtime_class
+    assert variables == expected_variables
+    assert reserves == expected_reserves
     assert agent["securityContext"]["privileged"]
     assert "nvidia.com" not in str(agent["resources"])
     assert f"`{preset}.yaml`" in (ROOT / "docs/install.md").read_text()

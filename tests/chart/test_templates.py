@@ -1,3 +1,5 @@
+"""What the chart renders from its values, and which values its schema refuses."""
+
 import re
 
 import pytest

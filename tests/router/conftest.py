@@ -1,3 +1,5 @@
+"""The fixture that gives each test its own routers, pods and DNS."""
+
 import re
 
 import pytest

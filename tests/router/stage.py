@@ -174,7 +174,7 @@ class Haproxy:
         return HTTPConnection(self.address, port, timeout=30)
 
     def call(self, path=INFER, body=b"{}", port=8000):
-        """On a connection of its own. No body makes it a GET."""
+        """Sends a request on a new connection: a GET, unless there is a body."""
         connection = self.http(port)
         try:
             return exchange(connection, path, body)
@@ -198,7 +198,7 @@ class Haproxy:
         until(lambda: (counters := self.counters()) and counters.pods == count)
 
     def terminate(self):
-        """As the kubelet does."""
+        """Stops the router as the kubelet does."""
         self.follows_routes = False
         assert self.probe("/drain") == 200
         self.process.send_signal(signal.SIGUSR1)
@@ -334,7 +334,7 @@ class Stage(ExitStack):
                     self._dns.sendto(query[:2] + self._cache[query[12:]][1][2:], asker)
 
     def _answer(self, query):
-        """As CoreDNS, for which a headless Service with no ready pod is no name at all."""
+        """Answers like CoreDNS, for which a headless Service with no ready pod is no name at all."""
         labels, at = [], 12
         while length := query[at]:
             labels.append(query[at + 1 : at + 1 + length].decode())

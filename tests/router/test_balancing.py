@@ -1,3 +1,5 @@
+"""How the router spreads requests over pods and canaries, and what it counts."""
+
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor

@@ -1,3 +1,5 @@
+"""How the router holds requests while a model has no pod."""
+
 import asyncio
 import threading
 import time

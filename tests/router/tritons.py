@@ -21,7 +21,7 @@ _SERVER = f"{_SITE}/pytriton/tritonserver"
 
 
 def _installed() -> Path:
-    """In a virtual environment, which the Python backend finds by the PATH."""
+    """Installs Triton in a virtual environment, which the Python backend finds by the PATH."""
 
     def fill(root):
         venv.create(root, symlinks=True)

@@ -103,7 +103,7 @@ spec:
             timeoutSeconds: 10
           resources: {{ toJson $agent.resources }}
           securityContext:
-            # Root owns the cache. Every model is parsed and built by an unprivileged child.
+            # Root owns the cache. Every model is parsed and built by an unprivileged subprocess.
             runAsUser: 0
             readOnlyRootFilesystem: true
             {{- if $access.privileged }}
@@ -134,7 +134,7 @@ spec:
       volumes:
         - name: cache
           hostPath: {path: {{ quote $agent.cache.hostPath }}, type: DirectoryOrCreate}
-        # The usual token, but closed to the build children.
+        # The usual service account token, in a form that builds cannot read.
         - name: token
           projected:
             defaultMode: 256

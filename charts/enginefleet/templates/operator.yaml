@@ -6,7 +6,7 @@ metadata:
   labels: {{- include "enginefleet.labels" . | nindent 4 }}
 spec:
   replicas: {{ .Values.operator.replicas }}
-  # The Lease, not the rollout, keeps two from acting at once.
+  # The Lease keeps two operators from acting at once, so old and new pods may overlap.
   strategy:
     rollingUpdate: {maxSurge: 100%}
   selector:

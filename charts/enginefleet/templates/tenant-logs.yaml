@@ -1,6 +1,6 @@
 {{- with (.Values.tenantLogs).groups }}
-# `enginefleet logs` for those who have rights in their own namespace alone. The operator passes on a log only for
-# its model's token, which takes the right to read that model.
+# Lets `enginefleet logs` work for users with rights only in their own namespace. The operator relays a log only to a
+# caller with the model's token, and reading that takes the right to read the model.
 apiVersion: v1
 kind: Service
 metadata:

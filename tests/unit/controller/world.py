@@ -176,7 +176,7 @@ class World:
         self.step()
 
     def deployment(self):
-        """Of the deployed release."""
+        """Returns the Deployment of the deployed release."""
         deployed = self.status.history.deployed
         return deployed and self.object("Deployment", deployment_name(self.model, deployed))
 
@@ -197,7 +197,7 @@ class World:
         return next(iter(self.gpu_nodes[node].spec.revisions), None)
 
     def orders(self):
-        """For the target, by node and class."""
+        """Returns the orders for the target revision, by node and class."""
         jobs = ((node, job) for node, duty in self.plan.duties.items() for job in duty.assignments)
         target = self.status.target_revision
         return {(node, o.gpu_class): o for node, job in jobs if job.revision.name == target for o in job.engines}

@@ -100,12 +100,12 @@ def test_a_node_that_karpenter_would_replace_gets_a_successor_with_the_engine(pl
     cluster.run(60)
     assert cluster.holding() == {"old", "new"}
     assert cluster.status().placeholders == 0
-    assert is_guarded(cluster, "old") is False
-    assert is_guarded(cluster, "new") is True
+    assert not is_guarded(cluster, "old")
+    assert is_guarded(cluster, "new")
     cluster.remove_node("old")
     cluster.run(10)
     assert len(cluster.serving()) == 1
-    assert is_guarded(cluster, "new") is False
+    assert not is_guarded(cluster, "new")
     assert cluster.status().placeholders == 0
 
 
@@ -119,7 +119,7 @@ def test_room_is_made_for_every_model_on_the_node_until_karpenter_stops_asking()
     assert cluster.status().placeholders == 1
     cluster.run(900)
     assert cluster.status().placeholders == 0
-    assert is_guarded(cluster, "new") is False
+    assert not is_guarded(cluster, "new")
 
 
 @pytest.mark.parametrize("gpus", [[L4], []])
@@ -135,4 +135,4 @@ def test_placeholders_name_a_node_only_while_nothing_else_keeps_them_off_it(gpus
     cluster.remove_node("wrong")
     cluster.run(20)
     assert cluster.status().placeholders == 1
-    assert ("matchFields" in str(cluster.api.all(kinds.DEPLOYMENT))) is False
+    assert "matchFields" not in str(cluster.api.all(kinds.DEPLOYMENT))

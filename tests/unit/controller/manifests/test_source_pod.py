@@ -1,3 +1,5 @@
+"""The source pod's manifest."""
+
 import pytest
 
 from tests.unit.controller.world import World, alike

@@ -1,3 +1,5 @@
+"""The objects that a model gets, and how they are repaired and removed."""
+
 from copy import deepcopy
 
 import pytest
@@ -42,7 +44,7 @@ def test_drift(world, edit, drifted):
     ("asked", "stored", "drifted"),
     [("0.5", "500m", False), ("1024Mi", "1Gi", False), (2000, "2k", False), ("1e3", "1k", False), ("1G", "1Gi", True)],
 )
-def test_a_respelled_amount_is_no_drift(asked, stored, drifted):
+def test_a_normalised_quantity_is_no_drift(asked, stored, drifted):
     desired = wanted(serving(alike(1), ["n000"], resources={"requests": {"cpu": asked}}), "Deployment")
     live = deepcopy(with_applied_hash(desired))
     live["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]["cpu"] = stored
@@ -78,10 +80,10 @@ def test_a_pod_that_borrows_our_labels_stops_no_clean_up_and_is_no_replica(label
         cluster.run(10)
         assert len(cluster.api.list(kinds.POD, label_selector="enginefleet.dev/role in (holder)")) == (count or 0)
     assert cluster.status().replicas == 1
-    assert bool(cluster.api.get(kinds.POD, "team", "impostor")) is True
+    assert cluster.api.get(kinds.POD, "team", "impostor")
 
 
-def test_new_pods_start_after_the_claim_was_deleted():
+def test_new_pods_start_after_the_pvc_was_deleted():
     cluster = Cluster(alike(2)).serve()
     before = cluster.serving()
     cluster.api.delete(kinds.CLAIM, "team", cluster.status().serving_revision)

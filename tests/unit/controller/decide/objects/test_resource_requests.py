@@ -1,3 +1,5 @@
+"""The CPU and memory that a Triton pod requests by default."""
+
 import pytest
 
 from enginefleet.controller.decide.objects.resource_requests import estimate

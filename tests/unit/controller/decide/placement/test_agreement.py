@@ -66,7 +66,7 @@ def test_one_faulty_node_does_not_take_its_class_out():
     assert world.status.last_failure_info.scope == "Node"
 
 
-def test_a_pod_that_started_before_its_class_was_outvoted_is_sent_away():
+def test_a_pod_that_started_before_its_class_was_outvoted_is_deleted():
     world = llm_world(NODES)
     world.report("a100", **answers(40))
     world.add_pod("a100")

@@ -1,3 +1,5 @@
+"""Which node compiles an engine, and which peers the others copy from."""
+
 import pytest
 
 from enginefleet.api.problem import Problem, Stage
@@ -61,7 +63,7 @@ def test_a_broken_node_does_not_keep_the_build_from_healthy_ones(told_as):
     assert world.verdict[1] == "Reconciling"
 
 
-def test_a_passing_fault_tours_three_nodes_and_no_more():
+def test_a_transient_failure_is_tried_on_three_nodes_at_most():
     world, tried = World(alike(8)), []
     for _ in range(9):
         tried += world.compilers()
@@ -80,7 +82,7 @@ def test_two_revisions_that_share_an_engine_share_its_builder():
     assert len(set(builders)) == 1
 
 
-def test_copies_spread_in_waves_and_nodes_hear_only_when_it_is_their_turn():
+def test_copies_spread_in_waves_and_nodes_are_assigned_only_when_it_is_their_turn():
     world, waves = World(alike(40)), []
     assert len(world.orders()) <= 5
     world.report(*world.compilers())
@@ -114,7 +116,7 @@ def test_a_node_that_cannot_copy_gives_up_its_place_and_brings_the_source_pod_ba
     world.change_agent("n000", sources=[])
     world.step()
     assert sorted(world.feeders()) == ["n001", "n002", "n003"]
-    assert bool(world.object("Pod")) is True
+    assert world.object("Pod")
 
 
 def test_a_dead_peer_is_offered_to_nobody():

@@ -21,7 +21,7 @@ def speed(rate, basis):
         ([{"latency_milliseconds": 3}, speed(400, "Brief")], speed(400, "Brief")),
     ],
 )
-def test_a_class_shows_the_best_founded_of_its_nodes_speeds(reports, shown):
+def test_a_class_shows_the_most_reliable_of_its_nodes_speeds(reports, shown):
     world = World(alike(len(reports)))
     for node, fields in zip(list(world.nodes), reports, strict=True):
         world.report(node, **fields)

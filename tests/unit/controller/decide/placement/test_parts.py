@@ -68,7 +68,7 @@ def test_a_rollout_on_a_full_cluster_costs_one_replica_across_both_runtimes(limi
     assert len(cluster.deployments()) == 2
 
 
-def test_a_failing_change_is_taken_back_in_both_runtimes():
+def test_a_failing_change_is_rolled_back_in_both_runtimes():
     cluster = full()
     cluster.edit(**fate("crash"))
     cluster.run(200)

@@ -1,3 +1,5 @@
+"""Which nodes a pod could be scheduled on, and which GPUs it could get there."""
+
 import pytest
 
 from enginefleet.api.spec.pod import PodSettings

@@ -1,4 +1,4 @@
-"""A model costs what it uses."""
+"""Which nodes hold a release, and that a model's cost does not grow with the fleet."""
 
 import pytest
 

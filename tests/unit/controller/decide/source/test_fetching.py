@@ -1,3 +1,5 @@
+"""When a source pod runs, and what its failures lead to."""
+
 import json
 from dataclasses import replace
 
@@ -79,14 +81,14 @@ def test_a_broken_file_stalls_until_a_retry_and_scaling_is_none():
     assert world.object("Pod") is None
     world.annotate(RETRY_ANNOTATION, "1")
     assert world.verdict[0] == "Fetching"
-    assert bool(world.object("Pod")) is True
+    assert world.object("Pod")
 
 
 def test_a_lost_download_leaves_the_retry_to_the_kubelet():
     world = World(alike(1), pinned=False)
     run_source_pod(world, **failing(Reason.SOURCE_UNAVAILABLE))
     assert world.verdict[1:] == ("Reconciling", "SourceUnavailable")
-    assert bool(world.object("Pod")) is True
+    assert world.object("Pod")
 
 
 def test_a_profile_that_does_not_fit_is_found_before_any_gpu_is_used():

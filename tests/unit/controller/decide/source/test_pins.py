@@ -63,7 +63,7 @@ def await_canary(cluster):
 
 
 def as_stored_by_0_2_0(cluster, **source):
-    """Its pin had one hash for the spec, and one digest for the model and its samples."""
+    """Rewrites a pin as 0.2.0 stored it, with one hash for the spec, and one digest for the model and its samples."""
     raw = cluster.api.get(kinds.INFERENCE_MODEL, "team", "m")
     source = {"request": InferenceModel.model_validate(raw).source_request, "digest": OLD} | source
     cluster.api.merge(kinds.INFERENCE_MODEL, "team", "m", {"status": {"source": source}})
@@ -214,7 +214,7 @@ def test_taking_the_refetch_annotation_away_asks_for_nothing(cluster):
     assert good(cluster.serve(annotations={REFETCH_ANNOTATION: None})).source_digest == NEW
 
 
-def test_a_checksum_that_was_left_behind_keeps_its_files_and_is_told(cluster):
+def test_a_checksum_that_was_left_behind_keeps_its_files_with_a_warning(cluster):
     cluster.serve_old(digest=OLD).serve(storageUri=OTHER_URI)
     assert good(cluster).source_digest == OLD
     assert cluster.origin.downloads == []
@@ -271,7 +271,8 @@ def test_sha256_beside_external_weights_is_refused_with_the_digest_to_use(cluste
     cluster.run(120)
     assert cluster.reason() == "UnpinnedFiles"
     assert cluster.pods(role="source") == []
-    assert (len(cluster.serving()), len(cluster.origin.downloads)) == ((0, 1) if is_new else (1, 0))
+    assert len(cluster.serving()) == (0 if is_new else 1)
+    assert len(cluster.origin.downloads) == (1 if is_new else 0)
     assert cluster.status().last_failure_info.message.endswith(f"set digest: {OLD}")
     assert good(cluster.serve(digest=OLD)).source_digest == OLD
 
@@ -294,7 +295,7 @@ def test_a_stored_pin_holds_through_an_edit_that_came_with_the_upgrade(cluster):
     assert cluster.status().source.digest == OLD
 
 
-def test_files_that_were_pinned_with_their_samples_come_back_apart_once_no_node_has_them(cluster):
+def test_files_that_were_pinned_with_their_samples_are_fetched_separately_once_no_node_has_them(cluster):
     upgrade(cluster, ("old",), {"digest": digest_of("both"), "modelDigest": OLD}, **SAMPLES).serve()
     assert good(cluster).source_digest == OLD
     assert events(cluster, "WeightsChanged") == []
@@ -314,7 +315,7 @@ def test_files_that_were_pinned_with_their_samples_serve_from_the_nodes(cluster)
     cluster.serve(validation={"samplesUri": OTHER_SAMPLES_URI})
     assert good(cluster).source_digest == both
     assert good(cluster).weights_digest == OLD
-    assert bool(good(cluster).samples_digest) is True
+    assert good(cluster).samples_digest
     assert cluster.origin.downloads == [OTHER_SAMPLES_URI]
 
 

@@ -244,7 +244,7 @@ def test_a_canary_with_too_many_errors_is_withdrawn_at_once_and_tried_again_on_r
     cluster.routers.errors[canary] = 200
     cluster.until(cluster.reason, 5)
     assert cluster.reason() == "CanaryFailed"
-    assert (canary in cluster.releases_reached()) is False
+    assert canary not in cluster.releases_reached()
     cluster.run(60)
     assert len(cluster.behind_service()) == 4
     assert cluster.fewest_serving["m"] == 3
@@ -256,7 +256,7 @@ def test_a_canary_with_too_many_errors_is_withdrawn_at_once_and_tried_again_on_r
     assert reaches(cluster, "Canary").history.deployed.id == canary
 
 
-def test_a_canary_that_cannot_load_is_taken_back(routed):
+def test_a_canary_that_cannot_load_is_rolled_back(routed):
     cluster = routed(alike(2), replicas=2)
     cluster.edit(canaryTrafficPercent=50, **fate("crash"))
     cluster.run(150)
@@ -303,7 +303,7 @@ def test_an_idle_model_sleeps_with_its_engines_and_a_request_wakes_it(routed):
     assert readiness == {"True"}
 
 
-def test_a_wake_that_finds_no_gpu_says_why(routed):
+def test_a_wake_up_that_finds_no_gpu_says_why(routed):
     cluster = routed(alike(1), sleepAfterSeconds=30)
     rival = cluster.add_rival()
     reaches(cluster, "Sleeping")
@@ -331,7 +331,7 @@ def test_a_change_to_a_sleeping_model_is_tried_on_one_pod(routed, outcome, state
     assert (status.history.last_good != before) == (outcome == "fine")
 
 
-def test_a_model_whose_use_cannot_be_seen_stays_awake_and_says_so(routed):
+def test_a_model_whose_counters_cannot_be_read_stays_awake_and_says_so(routed):
     cluster = routed(alike(1), sleepAfterSeconds=30)
     cluster.routers.are_reachable = False
     cluster.run(200)
@@ -352,7 +352,7 @@ def test_a_canary_sleeps_too_and_is_still_a_canary_on_waking(routed):
 
 
 @pytest.mark.parametrize(
-    ("batch", "joins", "instances", "speed", "limit"),
+    ("batch", "is_batching", "instances", "speed", "limit"),
     [
         (8, False, 1, 0.2, 4),
         (8, False, 1, 10, 20),
@@ -361,7 +361,7 @@ def test_a_canary_sleeps_too_and_is_still_a_canary_on_waking(routed):
         (64, True, 3, 10, 384),
     ],
 )
-def test_a_pod_is_given_enough_to_fill_its_batches_and_no_long_queue(batch, joins, instances, speed, limit):
+def test_a_pod_is_given_enough_to_fill_its_batches_and_no_long_queue(batch, is_batching, instances, speed, limit):
     revision = World(triton={"instanceCount": instances}).plan.placements[0].release.revision
-    interface = Interface(inputs=[], outputs=[], max_batch_size=batch, joining=BatchingStatus(enabled=joins))
+    interface = Interface(inputs=[], outputs=[], max_batch_size=batch, joining=BatchingStatus(enabled=is_batching))
     assert requests_at_once(revision, interface, speed) == limit

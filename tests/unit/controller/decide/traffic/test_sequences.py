@@ -33,7 +33,7 @@ def test_a_model_is_stateless_if_it_can_reach_no_stateful_one_in_any_release():
 
 
 class Stateful(Cluster):
-    """Its routers learn late of a change, and it checks that a sequence can never leave a pod and come back."""
+    """A cluster whose routers learn late of a change. It checks that a sequence can never leave a pod and come back."""
 
     def __init__(self, monkeypatch, nodes):
         self.seen_at, self.left_at = {}, {}
