@@ -7,7 +7,12 @@ from itertools import product
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.revision import Revision
 from enginefleet.api.source.fetch import FetchResult, PinnedSamples, PinnedSource, PinOrigin, SourcePart
-from enginefleet.api.source.pinning import checksums_identify, checksums_match, model_origin, samples_origin
+from enginefleet.controller.decide.source.origins import (
+    checksums_identify,
+    checksums_match,
+    model_origin,
+    samples_origin,
+)
 from enginefleet.formats import FORMATS
 
 

@@ -10,7 +10,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailedAttempt, FailureInfo
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.source.fetch import FetchProgress, FetchResult, PinnedSource, SourcePart
-from enginefleet.api.source.pinning import model_origin
+from enginefleet.controller.decide.source.origins import model_origin
 from enginefleet.controller.decide.source.pins import Pins, earlier_pins, recall_pins, with_origin
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.source_pod import source_pod_name
