@@ -28,7 +28,7 @@ from e2e.cluster import toolchain
 from enginefleet.api import names
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.spec.pod import PodSettings
-from enginefleet.api.spec.router import RouterSettings
+from enginefleet.api.spec.router import RouterOptions
 from enginefleet.controller.manifests import haproxy, router
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Endpoint
 from enginefleet.controller.reconcile import router_client
@@ -263,7 +263,7 @@ class Stage(ExitStack):
     def router(self, routing, address=None, grpc_address=None, **spec):
         self.apply_services(routing)
         address = address or next(self._addresses)
-        model = MODEL.replace(spec=MODEL.spec.replace(router=RouterSettings(**spec)))
+        model = MODEL.replace(spec=MODEL.spec.replace(router=RouterOptions(**spec)))
         template = router.objects(model, router.RouterSize(1), routing, PodSettings(), SETTINGS)[-1].body["spec"][
             "template"
         ]

@@ -16,7 +16,7 @@ from enginefleet.api.spec.overrides import ClassOverrides
 from enginefleet.api.spec.pod import PodSettings, Resources
 from enginefleet.api.spec.repository import OptionsByModel
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
-from enginefleet.api.spec.router import RouterSettings
+from enginefleet.api.spec.router import RouterOptions
 from enginefleet.api.spec.router_rules import ROUTER_RULES
 from enginefleet.api.spec.service import ServiceSettings
 from enginefleet.api.spec.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
@@ -85,7 +85,7 @@ class ModelSpec(PodSettings, SourceSpec):
     """Which nodes hold the engines."""
     rollout: Rollout = Rollout()
     """How pods are replaced."""
-    router: RouterSettings | None = None
+    router: RouterOptions | None = None
     """The HAProxy pods that balance, queue and hold the model's requests. They run unless `enabled` is false."""
     canary_traffic_percent: int | None = Field(None, ge=0, le=100)
     """The percentage of requests that a new release gets, while the last good one gets the rest. Set it to 100, or
@@ -102,8 +102,8 @@ class ModelSpec(PodSettings, SourceSpec):
     rules = (*FORMAT_RULES, *ROUTER_RULES)
 
     @property
-    def router_settings(self) -> RouterSettings:
-        return self.router or RouterSettings()
+    def router_settings(self) -> RouterOptions:
+        return self.router or RouterOptions()
 
     @property
     def runtimes(self) -> list[str]:

@@ -16,7 +16,7 @@ from enginefleet.api.source.fetch import FetchProgress, PinnedSource
 from enginefleet.api.spec.access import AccessStatus
 from enginefleet.api.spec.pod import Platform, PodSettings
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
-from enginefleet.api.spec.router import RouterSettings
+from enginefleet.api.spec.router import RouterOptions
 
 MAX_LOSSES = 16
 
@@ -230,7 +230,7 @@ class Sleep(Schema):
 class LiveSettings(Schema):
     """The fields of a spec that act at once, with no new release."""
 
-    router: RouterSettings | None = None
+    router: RouterOptions | None = None
     """The spec's `router`."""
     canary_traffic_percent: int | None = None
     """The spec's `canaryTrafficPercent`."""

@@ -15,7 +15,7 @@ WORK_SECONDS = 2
 """A router sends a pod as many requests at once as it answers in this time, and queues the rest."""
 
 
-class RouterSettings(Schema):
+class RouterOptions(Schema):
     enabled: bool = True
     """Whether HAProxy balances each request over the pods, by their requests in flight and the speed of their GPUs. A
     repository with a stateful model always has the router."""
