@@ -55,7 +55,7 @@ class Reconciler:
             self._without_plan(key)
             return None
         snapshot, plan = planned
-        self._listen(key, plan.traffic.doorbells)
+        self._listen(key, plan.traffic.wake_addresses)
         # The status goes first, since it records the decisions that the objects carry out.
         for write in writes.for_status(plan):
             self._writer.write(write)

@@ -47,7 +47,7 @@ class TrafficPlan:
     """The labels to set on the pods that become, or stop being, the sequence pod."""
     route_annotations: Sequence[tuple[Pod, Mapping[str, str | None]]] = ()
     """The annotations to set on router pods."""
-    doorbells: frozenset[str] = frozenset()
+    wake_addresses: frozenset[str] = frozenset()
     """The addresses of the routers at which a request may come for the sleeping model."""
 
 
@@ -94,7 +94,7 @@ def plan_traffic(
         unlabelled=unlabelled,
         sequence_labels=succession.labels,
         route_annotations=annotations,
-        doorbells=frozenset(pod.ip for pod in routers.pods if pod.ip and is_asleep(history)),
+        wake_addresses=frozenset(pod.ip for pod in routers.pods if pod.ip and is_asleep(history)),
     )
 
 
