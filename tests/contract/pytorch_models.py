@@ -27,7 +27,7 @@ def save(directory: str, families: dict[str, dict], tokens: list[int]) -> dict[s
 
 
 def count(configs: dict[str, dict]) -> dict[str, tuple[dict, int]]:
-    """Each configuration as it would be saved, and its model's parameters. No weights are made."""
+    """Returns each configuration as it would be saved, and its model's parameter count. It allocates no weights."""
     counted = {}
     for name, fields in configs.items():
         with torch.device("meta"):
@@ -38,7 +38,7 @@ def count(configs: dict[str, dict]) -> dict[str, tuple[dict, int]]:
 
 
 def answer(source: str, prompts: list[tuple[str, int]], dtype: str, fault: str = "", **settings: object) -> list[str]:
-    """Greedy answers, each of up to so many tokens."""
+    """Returns the greedy answer to each prompt, of up to its number of tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=getattr(torch, dtype), **settings).eval()
     _FAULTS[fault](model)
@@ -55,7 +55,7 @@ def answer(source: str, prompts: list[tuple[str, int]], dtype: str, fault: str =
 
 
 def fp8_copy(source: str, target: str) -> None:
-    """As Model Optimizer exports FP8: a scale for each matrix of the layers."""
+    """Saves the weights in FP8 as Model Optimizer does, with one scale for each matrix."""
     tensors = load_file(Path(source, "model.safetensors"))
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors[name], tensors[f"{name}_scale"] = _to_fp8(tensors[name])
@@ -63,7 +63,7 @@ def fp8_copy(source: str, target: str) -> None:
 
 
 def save_fp8(file: str, scales: str) -> list:
-    """A matrix with a scale for the whole, for each row or for each block. Returns its values."""
+    """Saves an FP8 matrix with scales per matrix, per row or per block, and returns its values."""
     stored = (100 * torch.randn(300, 200) ** 3).clamp(-448, 448).to(torch.float8_e4m3fn)
     scale = torch.rand({"matrix": (), "rows": (300, 1), "blocks": (3, 2)}[scales])
     save_file({"a.weight": stored, "a.weight_scale_inv" if scales == "blocks" else "a.weight_scale": scale}, file)

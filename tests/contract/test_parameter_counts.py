@@ -1,4 +1,4 @@
-"""Our count of a configuration's weights, against the model that transformers builds from it."""
+"""Our estimate of a configuration's parameters matches the model that transformers builds from it."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The reference of language models against the real transformers and PyTorch, and its limits against a real model."""
+"""The reference matches transformers and PyTorch, and its limits tell a correct SmolLM2 from a faulty one."""
 
 import json
 import shutil
@@ -81,8 +81,8 @@ def test_fp8_weights_are_read_as_pytorch_reads_them(tmp_path, scales):
     np.testing.assert_allclose(found, from_pytorch, rtol=1e-6)
 
 
-def smollm_judged(source: Path | None = None, **engine: object):
-    """PyTorch plays the engine. A first round with no answers finds out what verification asks."""
+def smollm_checked(source: Path | None = None, **engine: object):
+    """Checks SmolLM2 with PyTorch as the engine. A first round without answers records the prompts."""
     asked = []
     with suppress(Failure):
         checked(checkpoints.smollm(), lambda *ask: asked.append(ask) or "", budget(memory_bytes=0), max_input_len=1024)
@@ -91,17 +91,17 @@ def smollm_judged(source: Path | None = None, **engine: object):
 
 
 def test_smollm_passes_in_bfloat16():
-    assert "after prompts of up to 1018 tokens" in smollm_judged(dtype="bfloat16").compared_with
+    assert "after prompts of up to 1018 tokens" in smollm_checked(dtype="bfloat16").compared_with
 
 
 def test_smollm_passes_in_fp8(tmp_path):
     source = shutil.copytree(checkpoints.smollm(), tmp_path / "fp8")
     pytorch("fp8_copy", source=checkpoints.smollm(), target=source)
     (source / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    assert smollm_judged(source, dtype="bfloat16", fault="fp8").not_checked is None
+    assert smollm_checked(source, dtype="bfloat16", fault="fp8").not_checked is None
 
 
 def test_smollm_with_the_default_rope_base_fails_on_the_long_prompts():
-    reason, message = refusal(smollm_judged, dtype="bfloat16", **rope(base=10000.0))
+    reason, message = refusal(smollm_checked, dtype="bfloat16", **rope(base=10000.0))
     assert reason == "AccuracyLoss"
     assert "after prompts of 255 to 1018 tokens" in message

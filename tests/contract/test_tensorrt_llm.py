@@ -1,7 +1,7 @@
-"""Our flags, keys and tables against TensorRT-LLM's own source, which is read and not run.
+"""Our flags, keys and tables match TensorRT-LLM's own source, which is read and not run.
 
-Its packages hold no source that can be had apart from a GPU's libraries, so `TENSORRT_LLM_SOURCE` must name the
-directory `tensorrt_llm` of a checkout or an image. Without that, these tests are not collected.
+Its packages cannot be installed without GPU libraries, so `TENSORRT_LLM_SOURCE` must name the `tensorrt_llm` directory
+of a checkout or an image. Without that, these tests are not collected.
 """
 
 import ast

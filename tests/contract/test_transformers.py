@@ -1,4 +1,4 @@
-"""What transformers 5 saves, as transformers 4.57 reads it once we have placed it."""
+"""transformers 4.57 reads the right settings from what transformers 5 saves, once we have rewritten the files."""
 
 import json
 from pathlib import Path
@@ -12,14 +12,14 @@ from enginefleet.engine.llm.checkpoint.transformers4 import runtime_files
 from tests.contract.transformers_releases import FAMILIES, READING, SAVING, as_read, python, saved_configurations
 
 
-def place(source: Path, target: Path) -> Path:
+def rewrite(source: Path, target: Path) -> Path:
     runtime_files(source, {name: name for name in list_files(source)}).write(target, source, source, Path.symlink_to)
     return target
 
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
-    return as_read(place(saved_configurations(), tmp_path_factory.mktemp("placed")))
+    return as_read(rewrite(saved_configurations(), tmp_path_factory.mktemp("placed")))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -28,8 +28,8 @@ def test_the_rope_base_arrives(read, family):
 
 
 @pytest.mark.long
-def test_transformers_5_reads_the_same_rope_settings_from_the_older_form(tmp_path):
-    saved, older = as_read(saved_configurations(), SAVING), as_read(place(saved_configurations(), tmp_path), SAVING)
+def test_transformers_5_reads_the_same_rope_settings_from_the_rewritten_files(tmp_path):
+    saved, older = as_read(saved_configurations(), SAVING), as_read(rewrite(saved_configurations(), tmp_path), SAVING)
 
     def rope(settings):
         return {
@@ -40,7 +40,7 @@ def test_transformers_5_reads_the_same_rope_settings_from_the_older_form(tmp_pat
         assert rope(older[family]["rope_parameters"]) == rope(saved[family]["rope_parameters"]), family
 
 
-def test_without_our_help_it_would_be_lost_in_silence(tmp_path):
+def test_without_the_rewrite_the_rope_base_is_silently_lost(tmp_path):
     (tmp_path / "qwen2").symlink_to(saved_configurations() / "qwen2")
     assert as_read(tmp_path)["qwen2"]["rope_theta"] == 10000
 
@@ -69,6 +69,6 @@ def test_a_tokenizer_loads_with_its_special_tokens_and_its_template(tmp_path):
     ask += "print(json.dumps([k.all_special_tokens, chat]))"
     with pytest.raises(CommandError):
         python(READING, ask, tmp_path / "saved")
-    special, chat = json.loads(python(READING, ask, place(tmp_path / "saved", tmp_path / "placed")))
+    special, chat = json.loads(python(READING, ask, rewrite(tmp_path / "saved", tmp_path / "placed")))
     assert "<|tool|>" in special
     assert "<|im_start|>user\nHi" in chat

@@ -1,4 +1,4 @@
-"""Two real releases of transformers: one saves today's checkpoints, and TensorRT-LLM 1.2 reads with the other."""
+"""Runs two real releases of transformers: one saves current checkpoints, and TensorRT-LLM 1.2 reads with the other."""
 
 import json
 import sys
@@ -53,7 +53,7 @@ def python(version: str, script: str, *arguments: str | Path, given: str = "") -
 
 @cache
 def saved_configurations() -> Path:
-    """A directory for each of FAMILIES. What is not given is the library's default, that of a published model."""
+    """Returns a directory with each family's configuration. Unset values are the defaults of a published model."""
     asked = json.dumps(FAMILIES)
     return cached(
         "saved-configurations", digest(SAVING, _SAVE, asked), lambda to: python(SAVING, _SAVE, to, given=asked)
@@ -61,7 +61,7 @@ def saved_configurations() -> Path:
 
 
 def as_read(directory: Path, version: str = READING) -> dict[str, dict]:
-    """The language model's settings, for each directory in this one."""
+    """Returns the language model's settings for each subdirectory, as this version of transformers reads them."""
     return json.loads(python(version, _READ, directory))
 
 

@@ -1,4 +1,4 @@
-"""Follows TensorRT's objects through a module's source, and holds each use against a description of the bindings.
+"""Follows TensorRT's objects through a module's source, and checks each use against a description of the bindings.
 
 Types come from the signatures that pybind11 writes into docstrings, so no list of names is kept by hand.
 """

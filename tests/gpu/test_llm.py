@@ -23,7 +23,6 @@ from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import FetchRequest
-from enginefleet.engine.llm.planning.limits import builds_engines
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.tensorrt.bindings import llm_tensorrt_version
 from enginefleet.formats import FORMATS
@@ -47,7 +46,7 @@ def llm_runtime() -> Runtime:
 
 @pytest.fixture(scope="module")
 def gpu(llm_runtime) -> Gpu:
-    """The largest, since LLaVA needs it."""
+    """The GPU with the most memory, since LLaVA needs it."""
     inventory = GpuDiscovery(llm_runtime).inventory(0)
     if not (usable := [gpu for gpu in inventory.gpus if not gpu.problem]):
         problems = [*inventory.problems, *(gpu.problem for gpu in inventory.gpus)]
@@ -117,7 +116,7 @@ def test_smollm_answers_a_question(deliver):
 
 
 def test_llava_sees_each_requests_own_image_at_the_full_batch(deliver, llm_runtime):
-    if not builds_engines(llm_runtime):
+    if not llm_runtime.tensorrt_version:
         pytest.skip(f"LLaVA needs engines, and TensorRT-LLM {llm_runtime.tensorrt_llm_version} builds none")
     spec, launcher = deliver("llava")
     colours = ["red", "blue"] * (spec.build.llm.max_batch_size // 2)

@@ -12,8 +12,9 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse, ModelDescription
 from enginefleet.api.spec.llm import DEFAULT_BATCH
 from enginefleet.diagnosis import Failure, FieldFailure, Reason
-from enginefleet.engine.llm.checkpoint import directory as checkpoint
 from enginefleet.engine.llm.checkpoint import files
+from enginefleet.engine.llm.checkpoint.directory import describe, describe_local
+from enginefleet.engine.llm.fetch import fetch_checkpoint
 from enginefleet.engine.llm.planning.backend import check_intent, choose_backend
 from enginefleet.engine.llm.planning.gpu_fit import bytes_per_gpu, gpu_problem
 from enginefleet.engine.llm.planning.limits import resolve_limits
@@ -43,7 +44,7 @@ class TensorrtLlm:
 
     def collect(self, downloads: Downloads, sha256: str | None, intent: IntendedUse | None = None) -> None:
         config = downloads.entry(_CONFIG_FILE, _LARGEST_CONFIG_BYTES, "the limit of 16 MiB for a configuration")
-        checkpoint.collect(
+        fetch_checkpoint(
             lambda name: config if name == _CONFIG_FILE else downloads.beside(name), downloads.several, intent
         )
         if sha256:
@@ -53,11 +54,11 @@ class TensorrtLlm:
                 raise Failure(Reason.CHECKSUM_MISMATCH, f"the checkpoint has the digest {found}, not {sha256.lower()}")
 
     def describe_fetched(self, directory: Path) -> ModelDescription:
-        return ModelDescription(checkpoint=checkpoint.describe(directory))
+        return ModelDescription(checkpoint=describe(directory))
 
     def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
         """Needs only the configuration, so that limits can be tried before the weights are downloaded."""
-        return ModelDescription(checkpoint=checkpoint.describe_local(path))
+        return ModelDescription(checkpoint=describe_local(path))
 
     def looks_like_own(self, path: Path) -> bool:
         return path.is_dir() or path.suffix == ".json"

@@ -1,4 +1,4 @@
-"""The build child of a language model: `python -m enginefleet.engine.llm.build`."""
+"""Compiles a language model's engines. The agent runs it as `python -m enginefleet.engine.llm.build`."""
 
 import shutil
 import time
@@ -17,7 +17,7 @@ from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, BuildResult, T
 
 def build(task: Task, directory: Path) -> None:
     started = time.monotonic()
-    # The revision's description may be as an earlier release read the files, without all that shapes an engine.
+    # Read the files again, since a description stored by an earlier release may lack settings that affect the engine.
     checkpoint, runtime = describe(task.source), task.revision.runtime
     backend = choose_backend(checkpoint, task.revision.engine.llm, runtime)
     limits = resolve_limits(checkpoint, task.revision.engine.llm)
@@ -40,7 +40,7 @@ def _compile(model_type: str, limits: LlmLimits, task: Task, directory: Path) ->
     for index, step in enumerate(steps):
         report_progress(index / len(steps), step.phase)
         image.run(step.command, directory)
-    shutil.rmtree(directory / CONVERTED)  # as large as the weights, and the agent is about to copy the engines
+    shutil.rmtree(directory / CONVERTED)  # frees as much disk as the weights take, before the agent copies
 
 
 if __name__ == "__main__":

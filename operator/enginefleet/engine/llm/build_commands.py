@@ -1,4 +1,4 @@
-"""The commands that turn a checkpoint into engines. Their paths are relative to the work directory."""
+"""Builds the commands that turn a checkpoint into engines. Their paths are relative to the work directory."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,18 +14,24 @@ LANGUAGE_ENGINE, VISION_ENGINE = "language", "vision"
 
 @dataclass(frozen=True)
 class BuildCommand:
+    """Holds one command, the progress message for it, and the files that it needs in the image."""
+
     phase: str
     command: list[str]
     needs: tuple[Path, ...] = ()
 
 
 def checkpoint_name(model_type: str) -> str:
-    """The converter picks a layout of weights by finding "llava" or "vila" in the path, so the path is ours."""
+    """Returns the name of the directory in which the tools find the checkpoint.
+
+    The converter picks the weights' layout by looking for "llava" or "vila" in the path, so the user's path is not
+    used.
+    """
     return "llava" if model_type == LLAVA else "checkpoint"
 
 
 def build_commands(model_type: str, limits: LlmLimits, *, verbose: bool = False) -> list[BuildCommand]:
-    """The vision encoder comes first: it is the quickest to build, and so to fail."""
+    """Returns the commands in order. The vision encoder comes first, because it is the quickest to fail."""
     encoder = ENGINE_FAMILIES[model_type].encoder
     vision = [_build_encoder(model_type, encoder, limits)] if encoder else []
     return [*vision, _convert(model_type, limits), _compile(limits, verbose)]

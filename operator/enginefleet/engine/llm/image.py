@@ -1,6 +1,6 @@
-"""Where NVIDIA's `-trtllm-python-py3` image keeps its tools, and how they are run.
+"""Locates and runs the tools in NVIDIA's `-trtllm-python-py3` image.
 
-They belong to the image's own Python, not to this package's environment, so each is a subprocess.
+They are installed in the image's own Python and not in this package's environment, so each runs as a subprocess.
 """
 
 import os
@@ -20,7 +20,7 @@ VILA_SOURCE = Path("/opt/VILA")  # not in NVIDIA's image: the administrator adds
 ENVIRONMENT = {
     # Upstream loads tokenizers with trust_remote_code, which must find nothing to download.
     "HF_HUB_OFFLINE": "1",
-    # PyTorch names its caches for the user, and the unprivileged ID is in no /etc/passwd.
+    # PyTorch names its cache directories after the user, and the unprivileged user ID is not in /etc/passwd.
     "USER": "enginefleet",
 }
 
@@ -39,18 +39,25 @@ class ToolError(Exception):
 
 
 def installed(distribution: str) -> str | None:
-    """The version of a package of the image's Python. Importing TensorRT-LLM would need a GPU."""
-    return ask_python(_VERSION, distribution).strip() or None
+    """Returns the version of a package in the image's Python, without importing it, which could need a GPU."""
+    command = [PYTHON, "-c", _VERSION, distribution]
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENT
+    )
+    if done.returncode:
+        raise ToolError(f"the image's {PYTHON} exited with status {done.returncode}")
+    return done.stdout.strip() or None
 
 
 def require(path: Path, purpose: str) -> Path:
+    """Returns the path, or reports a broken runtime if the image lacks it."""
     if not path.exists():
         raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {path}, which {purpose} needs")
     return path
 
 
 def model_code(template: str, name: str) -> dict[str, str]:
-    """The Python files of one of the image's Triton models, by their path in a repository that calls it `name`."""
+    """Returns the Python files of one of the image's Triton models, by their paths under the model name `name`."""
     entry = require(TRITON_MODELS / template / "1/model.py", "the Triton repository")
     return {f"{name}/1/{path.name}": path.read_text(encoding="utf-8") for path in sorted(entry.parent.glob("*.py"))}
 
@@ -62,17 +69,7 @@ def run(command: Sequence[str], directory: Path) -> None:
     except FileNotFoundError as error:
         raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {command[0]} on its PATH") from error
     tool = Path(command[1]).name if command[0] == PYTHON else command[0]
-    if status == -9:  # the agent would have killed this process too
+    if status == -9:  # the OOM killer, since the agent would have killed this process too
         raise Failure(Reason.HOST_OUT_OF_MEMORY, f"{tool} was ended by SIGKILL")
     if status:
         raise ToolError(f"{tool} exited with status {status}")
-
-
-def ask_python(script: str, *arguments: str) -> str:
-    command = [PYTHON, "-c", script, *arguments]
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENT
-    )
-    if done.returncode:
-        raise ToolError(f"the image's {PYTHON} exited with status {done.returncode}")
-    return done.stdout

@@ -1,4 +1,4 @@
-"""The verification child of a language model: `python -m enginefleet.engine.llm.verify`."""
+"""Verifies a language model on this node. The agent runs it as `python -m enginefleet.engine.llm.verify`."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ from enginefleet.engine.triton.repository import Repository
 from enginefleet.engine.triton.server import TritonError, run_server, serve
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
-_SENTENCE_TOKENS = 40  # a prompt ends at a chosen word, and so a little short of its limit
+_SENTENCE_TOKENS = 40  # a long prompt ends at a chosen word, and so up to this far short of its limit
 
 
 def verify(task: Task, directory: Path) -> None:
@@ -45,11 +45,11 @@ def verify(task: Task, directory: Path) -> None:
         with _served(task, repository, interface, tokenizer, directory) as client:
             short, longest = choose_prompts(limits, client.count)
             measurements = check_load(client.generate, limits, short, longest, steady=task.steady)
-            replies = collect_completions(client, limits, short, task.revision.validation.prompts or [])
-        # The server has ended, and left its memory to the reference.
+            completions = collect_completions(client, limits, short, task.revision.validation.prompts or [])
+        # The server has stopped, so its host memory is free for the reference.
         budget = ReferenceBudget.measure(deadline - time.monotonic(), task.memory_limit_bytes)
-        judged = check_accuracy(task.source, checkpoint, limits, replies, tokenizer, budget)
-    measurements = measurements.replace(**judged.model_dump(exclude_none=True, by_alias=False))
+        accuracy = check_accuracy(task.source, checkpoint, limits, completions, tokenizer, budget)
+    measurements = measurements.replace(**accuracy.model_dump(exclude_none=True, by_alias=False))
     verified = VerificationResult(repository=repository, interface=interface, measurements=measurements)
     (directory / VERIFIED_FILE).write_text(verified.model_dump_json(by_alias=True))
 
@@ -58,37 +58,37 @@ def check_accuracy(
     source: Path,
     checkpoint: Checkpoint,
     limits: LlmLimits,
-    replies: Completions,
+    completions: Completions,
     tokenizer: Tokenizer,
     budget: ReferenceBudget,
 ) -> Measurements:
-    """Raises AccuracyLoss, or says what was and was not checked."""
+    """Raises `AccuracyLoss` for wrong answers, and otherwise returns what was and was not checked."""
     try:
         longest = compare_with_reference(
-            source, checkpoint, [*replies.short, *replies.long, *replies.users], tokenizer, budget
+            source, checkpoint, [*completions.short, *completions.long, *completions.user], tokenizer, budget
         )
     except NoReferenceError as error:
         print(not_checked := f"The answers were not compared with the checkpoint's own: {error}")
         found = Measurements(compared_with=NO_REFERENCE, not_checked=not_checked[:LONGEST_REASON], real_samples=False)
     else:
-        is_whole = longest + _SENTENCE_TOKENS >= limits.max_input_len
+        is_complete = longest + _SENTENCE_TOKENS >= limits.max_input_len
         found = Measurements(
             compared_with=f"The original checkpoint in FP32 on the CPU, after prompts of up to {longest} tokens",
             not_checked=None
-            if is_whole
+            if is_complete
             else f"The answers to prompts of {longest + 1} to {limits.max_input_len} tokens",
-            real_samples=any(reply.prompt.tokens <= longest for reply in replies.users),
+            real_samples=any(completion.prompt.tokens <= longest for completion in completions.user),
         )
-    answers = {reply.prompt.text: reply.text for reply in replies.short}
+    answers = {completion.prompt.text: completion.text for completion in completions.short}
     check_not_garbage(answers, limits.dtype, matches_reference=found.compared_with != NO_REFERENCE)
-    counting = " ".join(replies.short[0].text.split())[:LONGEST_ANSWER]
-    return found.replace(greedy_answer=counting or None, answer_hashes=replies.hashes(tokenizer) or None)
+    counting = " ".join(completions.short[0].text.split())[:LONGEST_ANSWER]
+    return found.replace(greedy_answer=counting or None, answer_hashes=completions.hashes(tokenizer) or None)
 
 
 def _repository(
     task: Task, checkpoint: Checkpoint, limits: LlmLimits, engine: Path | None
 ) -> tuple[Repository, Interface, str]:
-    """With the place of its tokenizer."""
+    """Returns the files to serve, the interface that clients see, and the tokenizer's directory."""
     if task.revision.protocol == "openai":
         interface = Interface(inputs=[], outputs=[], protocol="openai", chat=has_chat_template(task.source))
         tokenizer = tokenizer_directory(task.model, has_engine=engine is not None)
@@ -105,6 +105,8 @@ def _repository(
 def _served(
     task: Task, repository: Repository, interface: Interface, tokenizer: Tokenizer, directory: Path
 ) -> Iterator[LlmClient]:
+    """Starts the server as a pod would, and yields a client for it."""
+
     def count(prompts: Sequence[str]) -> list[int]:
         return [len(tokenizer.encode(prompt)) for prompt in prompts]
 

@@ -1,4 +1,4 @@
-"""Configurations: published ones by name, and the sizes and layouts of those that are too closed or large for that."""
+"""Provides model configurations: published ones, and copies of the sizes of those that are gated or large."""
 
 import json
 from pathlib import Path

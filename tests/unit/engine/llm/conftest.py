@@ -1,4 +1,4 @@
-"""The source pod's fixtures, and with them its isolation from this machine's network and credentials."""
+"""Imports the source pod's fixtures, which also isolate tests from this machine's network and credentials."""
 
 from tests.unit.source.conftest import _isolated, dns, pauses, pod, site, web
 

@@ -1,4 +1,4 @@
-"""Configurations whose layers differ, with the sizes of published models."""
+"""Provides configurations whose layers differ from each other, with the sizes of published models."""
 
 _NEMOTRON_H = {"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h", "dtype": "bfloat16"}
 _MAMBA = {"mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8}
@@ -38,7 +38,7 @@ GEMMA_4 |= {"dtype": "bfloat16"}
 
 
 def searched(*blocks: tuple[dict, dict]) -> dict:
-    """As neural architecture search leaves a Llama: each layer's attention, and its MLP."""
+    """Returns a Llama from neural architecture search, given each layer's attention and MLP settings."""
     config = {"architectures": ["DeciLMForCausalLM"], "model_type": "nemotron-nas", "intermediate_size": None}
     config |= {"hidden_size": 512, "num_attention_heads": 8, "vocab_size": 1000, "max_position_embeddings": 4096}
     return config | {"block_configs": [{"attention": attention, "ffn": ffn} for attention, ffn in blocks]}

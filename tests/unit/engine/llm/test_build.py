@@ -1,13 +1,13 @@
-"""The commands that build engines and start Triton. docs/llm.md names upstream's source for each flag."""
+"""The build runs the right commands. docs/project/development.md names upstream's source for the flags."""
 
 import json
 import shlex
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
+from e2e.cluster.shell import REPOSITORY
 from e2e.models.checkpoints import tiny_llama
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
@@ -90,9 +90,9 @@ def test_the_llm_api_has_nothing_to_compile(tmp_path):
 
 
 @pytest.mark.parametrize(("partial", "bases"), [({}, [500000]), ({"partial_rotary_factor": 0.5}, [])])
-def test_what_the_first_release_pinned_and_cached_is_rebuilt_rightly(tmp_path, monkeypatch, partial, bases):
-    """Its description says nothing of a setting that an engine would lose."""
-    stored = Path(__file__).parents[2] / "stored/0.1.0/tensorrt-llm"
+def test_a_revision_stored_by_0_1_0_is_rebuilt_from_its_files(tmp_path, monkeypatch, partial, bases):
+    """Its stored description does not name a setting that an engine would lose."""
+    stored = REPOSITORY / "tests/stored/0.1.0/tensorrt-llm"
     revision = json.loads((stored / "inferencemodel.json").read_text())["status"]["history"]["deployed"]["revision"]
     source = shutil.copytree(next(stored.glob("cache/sources/*/*/config.json")).parent, tmp_path / "source")
     write_json(
@@ -119,7 +119,7 @@ def test_an_image_without_the_converter_is_broken(tmp_path, monkeypatch):
     assert "absent/llama/convert_checkpoint.py" in message
 
 
-def test_the_ways_in_which_a_tool_ends(tmp_path):
+def test_a_missing_killed_or_failing_tool_is_reported(tmp_path):
     assert refusal(image.run, [str(tmp_path / "absent")], tmp_path)[0] is Reason.RUNTIME_BROKEN
     killed = [sys.executable, "-c", "import signal; signal.raise_signal(9)"]
     assert refusal(image.run, killed, tmp_path)[0] is Reason.HOST_OUT_OF_MEMORY

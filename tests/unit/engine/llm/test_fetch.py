@@ -1,4 +1,4 @@
-"""A checkpoint through the source pod's real code, from servers on loopback."""
+"""The source pod's real code fetches a checkpoint from servers on loopback."""
 
 from pathlib import Path
 
@@ -56,7 +56,7 @@ def test_a_prefix_in_google_cloud_storage(pod, site):
     assert pod.files() == expected
 
 
-def test_a_directory_of_a_claim(pod, site):
+def test_a_directory_in_a_pvc(pod, site):
     expected = contents(tiny_vila(site / "m"))
     pod.fetch("pvc://claim/m", claim_directory=str(site), **LLM)
     assert pod.files() == expected

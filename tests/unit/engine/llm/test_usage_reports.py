@@ -1,4 +1,4 @@
-"""TensorRT-LLM's usage reports are off in builds and in verification. test_launcher.py has the pods."""
+"""TensorRT-LLM's usage reports are off in builds and in verification. The launcher's tests cover the pods."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from e2e.simulation.inside_llm.llm import USAGE_REPORT
 from enginefleet.agent.sandbox.environment import subprocess_environment
 
 
-def test_no_child_of_the_agent_reports_usage(tmp_path):
+def test_no_subprocess_of_the_agent_reports_usage(tmp_path):
     def log(environment):
         command = [sys.executable, "-c", "from e2e.simulation.inside_llm import llm; llm.report_usage()"]
         return subprocess.run(command, env=environment, cwd=REPOSITORY, capture_output=True, text=True, check=True)

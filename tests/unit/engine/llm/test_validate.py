@@ -1,15 +1,14 @@
-"""`enginefleet validate` on the examples, alone and against a checkpoint."""
-
-from pathlib import Path
+"""`enginefleet validate` checks the example manifests, alone and against a checkpoint."""
 
 import pytest
 import yaml
 
+from e2e.cluster.shell import REPOSITORY
 from e2e.models.checkpoints import tiny_llama, tiny_llava
 from tests.unit.cli.commands.test_validate import problems
 from tests.unit.engine.llm.configs import GPT2, LLAVA, SMOLLM, write_json
 
-EXAMPLES = Path(__file__).parents[3] / "examples"
+EXAMPLES = REPOSITORY / "examples"
 
 
 def example(name: str, **limits) -> str:

@@ -1,4 +1,4 @@
-"""A checkpoint has one verdict: from its directory, from its config.json, and from the source pod."""
+"""A checkpoint gets the same result from `validate` on its directory or its config.json, and from the source pod."""
 
 import json
 
@@ -19,7 +19,7 @@ from tests.unit.engine.llm.test_validate import example
 MODELOPT = {"producer": {"name": "modelopt"}}
 EXPORTED, BY_LAYER, CONFIG = "hf_quant_config.json", "quant_cfg.json", "config.json"
 UNLISTED_LAYERS = {"quantization": {"quant_algo": "MIXED_PRECISION"}}
-VALID, OURS, CORRUPT = None, "UnsupportedModel", "CorruptCheckpoint"
+VALID, UNSUPPORTED, CORRUPT = None, "UnsupportedModel", "CorruptCheckpoint"
 # The files that differ from a tiny Llama's, where None is an absent one.
 CASES = {
     "plain": ({}, VALID),
@@ -34,16 +34,16 @@ CASES = {
     "sizes of 0": ({CONFIG: TINY_LLAMA | {"head_dim": 0, "moe_intermediate_size": 0, "text_config": None}}, VALID),
     "a size with a point": ({CONFIG: TINY_LLAMA | {"max_position_embeddings": 4096.0}}, VALID),
     "a size for each layer": ({CONFIG: TINY_LLAMA | {"intermediate_size": [64, 32]}}, VALID),
-    "INT8": ({EXPORTED: {"quantization": {"quant_algo": "W8A8_SQ_PER_CHANNEL"}}}, OURS),
-    "one layer in INT8": ({EXPORTED: {"quantization": mixed("FP8", "INT8")}}, OURS),
-    "a new form of settings": ({EXPORTED: {"recipes": []}}, OURS),
-    "a new rope": ({CONFIG: TINY_LLAMA | {"rope_scaling": {"type": "spiral"}}}, OURS),
-    "a new layer": ({CONFIG: SUPER | {"hybrid_override_pattern": "M*Z"}}, OURS),
-    "a default left out": ({CONFIG: TINY_LLAMA | {"max_position_embeddings": None}}, OURS),
-    "a million layers": ({CONFIG: TINY_LLAMA | {"num_hidden_layers": 10**6}}, OURS),
-    "an encoder and a decoder": ({CONFIG: TINY_LLAMA | {"architectures": ["T5ForConditionalGeneration"]}}, OURS),
-    "another tokenizer": ({"tokenizer.json": None, "tekken.json": {}}, OURS),
-    "a tokenizer in code": ({"tokenizer.json": None, "tokenizer_config.json": {"auto_map": {"a": "b"}}}, OURS),
+    "INT8": ({EXPORTED: {"quantization": {"quant_algo": "W8A8_SQ_PER_CHANNEL"}}}, UNSUPPORTED),
+    "one layer in INT8": ({EXPORTED: {"quantization": mixed("FP8", "INT8")}}, UNSUPPORTED),
+    "a new form of settings": ({EXPORTED: {"recipes": []}}, UNSUPPORTED),
+    "a new rope": ({CONFIG: TINY_LLAMA | {"rope_scaling": {"type": "spiral"}}}, UNSUPPORTED),
+    "a new layer": ({CONFIG: SUPER | {"hybrid_override_pattern": "M*Z"}}, UNSUPPORTED),
+    "a default left out": ({CONFIG: TINY_LLAMA | {"max_position_embeddings": None}}, UNSUPPORTED),
+    "a million layers": ({CONFIG: TINY_LLAMA | {"num_hidden_layers": 10**6}}, UNSUPPORTED),
+    "an encoder and a decoder": ({CONFIG: TINY_LLAMA | {"architectures": ["T5ForConditionalGeneration"]}}, UNSUPPORTED),
+    "another tokenizer": ({"tokenizer.json": None, "tekken.json": {}}, UNSUPPORTED),
+    "a tokenizer in code": ({"tokenizer.json": None, "tokenizer_config.json": {"auto_map": {"a": "b"}}}, UNSUPPORTED),
     "mixed, with no layers": ({EXPORTED: UNLISTED_LAYERS}, CORRUPT),
     "settings cut short": ({EXPORTED: b'{"quantization": {'}, CORRUPT),
     "a template that is a page": ({"chat_template.jinja": b"<!DOCTYPE html>"}, CORRUPT),
@@ -56,7 +56,7 @@ def validated(model, *options):
 
 
 @pytest.mark.parametrize(("changes", "reason"), CASES.values(), ids=CASES)
-def test_one_verdict(tmp_path, changes, reason):
+def test_validate_and_fetch_agree(tmp_path, changes, reason):
     source = Source(tmp_path)
     tiny_llama(source.directory)
     for name, content in changes.items():
@@ -72,7 +72,7 @@ def test_one_verdict(tmp_path, changes, reason):
     else:
         assert json.loads(report).get("checkpoint") == source.collected().to_json()
     assert [found for found, _ in said] == [reason] * bool(reason)
-    if reason == OURS:
+    if reason == UNSUPPORTED:
         assert said[0][1].startswith("enginefleet ")
         assert "TensorRT-LLM" not in said[0][1]
 
@@ -84,10 +84,8 @@ def test_settings_beside_a_configuration_count_without_weights_and_stray_files_d
     (tmp_path / "other").mkdir()
     (tmp_path / "other/model.pt").touch()
     assert validated(tmp_path) == validated(tmp_path / CONFIG) == validated(tmp_path / EXPORTED)
-    described, memory, runtime = validated(tmp_path).splitlines()[1:]
-    assert described.endswith(
-        "layers: 88, of which 8 with a KV cache; about 120.7B parameters in FP8+NVFP4+W4A16_NVFP4"
-    )
+    summary, memory, runtime = validated(tmp_path).splitlines()[1:]
+    assert summary.endswith("layers: 88, of which 8 with a KV cache; about 120.7B parameters in FP8+NVFP4+W4A16_NVFP4")
     assert 60_000 < int(memory.split()[-2].replace(",", "")) < 70_000
     assert runtime == "  runtime: TensorRT-LLM 1.3 or later, for W4A16_NVFP4"
 

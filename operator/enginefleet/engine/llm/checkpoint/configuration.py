@@ -1,4 +1,4 @@
-"""Read the facts that limits and memory depend on from a checkpoint's configuration files."""
+"""Reads from a checkpoint's configuration files the facts that its limits and its memory depend on."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from enginefleet.api.spec.llm import CachedLayers, Checkpoint, Dtype
 from enginefleet.engine.export_advice import encoder_advice
-from enginefleet.engine.llm.checkpoint.decoder.layer_config import LARGEST_SIZE, LayerConfig
+from enginefleet.engine.llm.checkpoint.decoder.layer_config import MAX_SIZE, LayerConfig
 from enginefleet.engine.llm.checkpoint.decoder.totals import read_decoder
 from enginefleet.engine.llm.checkpoint.errors import corrupt, unsupported
 from enginefleet.engine.llm.checkpoint.families import (
@@ -31,7 +31,7 @@ from enginefleet.engine.llm.checkpoint.rope import (
 from enginefleet.engine.llm.checkpoint.transformers4 import needs_transformers_5, to_v4_config
 
 _ModelType = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
-_Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
+_Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 _DTYPES: dict[str, Dtype] = {"float16": "float16", "bfloat16": "bfloat16", "float32": "float32", "auto": "float32"}
 _INHERITED = ("dtype", "torch_dtype", "tie_word_embeddings")
@@ -57,6 +57,8 @@ _DEFAULTS: dict[str, Json] = {"llama": _LLAMA_DEFAULTS, "mistral": _LLAMA_DEFAUL
 
 
 class _TopLevelConfig(BaseModel):
+    """Holds the keys of config.json that say what kind of model it is."""
+
     model_type: _ModelType
     architectures: list[_ModelType] | None = None
     quantization_config: Json | None = None
@@ -75,62 +77,66 @@ class _VisionConfig(BaseModel):
 
 
 def check_model_type(config: Json) -> str:
-    """The model's type, if it is a kind of model that can be served at all."""
+    """Returns the configuration's `model_type`, or refuses a model that is not a text generator."""
     if "model_type" not in config and "architectures" not in config:
         raise corrupt(f"{CONFIG} does not describe a model: it has neither model_type nor architectures")
-    kind = _parse(_TopLevelConfig, config, CONFIG)
-    wraps_a_decoder = (kind.text_config or kind.vision_config is not None) and not kind.is_encoder_decoder
+    top = _parse(_TopLevelConfig, config, CONFIG)
+    wraps_a_decoder = (top.text_config or top.vision_config is not None) and not top.is_encoder_decoder
     endings = ("ForCausalLM", "LMHeadModel", *(["ForConditionalGeneration"] if wraps_a_decoder else []))
-    if kind.model_type not in (LLAVA, VILA) and not any(name.endswith(endings) for name in kind.architectures or []):
-        named = kind.architectures or []
+    if top.model_type not in (LLAVA, VILA) and not any(name.endswith(endings) for name in top.architectures or []):
+        named = top.architectures or []
         advice = encoder_advice(config)
         raise unsupported(
             f"serves only decoders that write text: the architectures {named} of {CONFIG} name no text generator"
             " of that kind" + (f". The model is {advice} in the format onnx" if advice else "")
         )
-    return kind.model_type
+    return top.model_type
 
 
 def describe_config(
     read: Callable[[str], Json], exported: Json | None = None, by_layer: Json | None = None
 ) -> Checkpoint:
-    """`read` gives a JSON file by its name. The others are Model Optimizer's two files. The sizes are estimates."""
+    """Describes a checkpoint from its configuration alone, so its sizes are estimates.
+
+    `read` returns a JSON file by name. `exported` and `by_layer` are the contents of Model Optimizer's
+    hf_quant_config.json and quant_cfg.json.
+    """
     config = read(CONFIG)
-    model_type, kind = check_model_type(config), _parse(_TopLevelConfig, config, CONFIG)
+    model_type, top = check_model_type(config), _parse(_TopLevelConfig, config, CONFIG)
     text, name = _text_config(model_type, config if needs_transformers_5(config) else to_v4_config(config), read)
-    if not has_rope_by_layer_type(text):  # each family that has those applies them in its own way
+    if not has_rope_by_layer_type(text):  # each family applies per-layer settings in its own way
         check_rope(to_v4_rope(text))
     vision, visual_tokens = _vision_encoder(model_type, config, read)
     if vision:
         _check_vision_language(text, visual_tokens, vision)
-    language = read_decoder(text, name)
-    quantization = read_quantization(kind.quantization_config or text.get("quantization_config"), exported, by_layer)
-    # In mixed precision the largest matrices have the fewest bits.
+    decoder = read_decoder(text, name)
+    quantization = read_quantization(top.quantization_config or text.get("quantization_config"), exported, by_layer)
+    # In mixed precision, assume the fewest bits, which the largest matrices have.
     bits = min((scheme.bits for scheme in schemes_in(quantization.name).values()), default=None)
-    linear, other = language.linear_parameters, language.embedding_parameters + _tower_parameters(vision, kind)
-    kv_heads, head_size = language.cached_shape
-    is_uniform = language.cache == [CachedLayers(layers=language.layers, kv_heads=kv_heads, head_size=head_size)]
+    linear, other = decoder.linear_parameters, decoder.embedding_parameters + _tower_parameters(vision, top)
+    kv_heads, head_size = decoder.cached_shape
+    is_uniform = decoder.cache == [CachedLayers(layers=decoder.layers, kv_heads=kv_heads, head_size=head_size)]
     return Checkpoint(
         model_type=model_type,
         dtype=_dtype(text),
-        context_length=language.context,
-        layers=language.layers,
-        heads=language.heads,
+        context_length=decoder.context,
+        layers=decoder.layers,
+        heads=decoder.heads,
         kv_heads=kv_heads,
         head_size=head_size,
         parameters=linear + other,
         visual_tokens=visual_tokens,
         image_size=vision.image_size if vision else 0,
-        architecture=next(iter(kind.architectures or []), None),
-        has_own_code=bool(kind.auto_map) or None,
+        architecture=next(iter(top.architectures or []), None),
+        has_own_code=bool(top.auto_map) or None,
         quantization=quantization.name,
         weight_bytes=int(linear * bits / 8) + 2 * other if bits else None,
-        attention_window=_common_window(language.cache) if text.get("model_type") == "mistral" else None,
+        attention_window=_common_window(decoder.cache) if text.get("model_type") == "mistral" else None,
         not_for_engines=_setting_lost_in_engine(text) if model_type in ENGINE_FAMILIES else None,
         needs_newer_runtime=quantization.newer_form,
-        kv_cache=None if is_uniform else language.cache,
+        kv_cache=None if is_uniform else decoder.cache,
         kv_cache_bits=quantization.cache_bits,
-        recurrent_state=language.state or None,
+        recurrent_state=decoder.state or None,
     )
 
 
@@ -147,7 +153,7 @@ def _common_window(cache: list[CachedLayers]) -> int | None:
 
 
 def _text_config(model_type: str, config: Json, read: Callable[[str], Json]) -> tuple[Json, str]:
-    """With the name of their place."""
+    """Returns the language model's configuration, and where it was found, for use in error messages."""
     if model_type == VILA:
         return to_v4_config(read(name := language_prefix(VILA) + CONFIG)), name
     if model_type != LLAVA and not config.get("text_config"):
@@ -158,7 +164,10 @@ def _text_config(model_type: str, config: Json, read: Callable[[str], Json]) -> 
 
 
 def _vision_encoder(model_type: str, config: Json, read: Callable[[str], Json]) -> tuple[_VisionConfig | None, int]:
-    """One that is built into an engine, and its tokens for each image. PyTorch's backend brings its own."""
+    """Returns the vision encoder that is built into an engine, if there is one, and its tokens for each image.
+
+    Other vision-language models run on the PyTorch backend, which loads their encoders itself.
+    """
     if model_type == LLAVA:
         vision = _parse(_VisionConfig, config.get("vision_config") or {}, f"vision_config in {CONFIG}")
         if vision.model_type != _CLIP:  # the builder drops the first token, which only in CLIP is not a patch
@@ -170,13 +179,15 @@ def _vision_encoder(model_type: str, config: Json, read: Callable[[str], Json]) 
     return None, 0
 
 
-def _tower_parameters(vision: _VisionConfig | None, kind: _TopLevelConfig) -> int:
-    tower = LayerConfig(vision.model_dump() if vision else kind.vision_config or {})
+def _tower_parameters(vision: _VisionConfig | None, top: _TopLevelConfig) -> int:
+    """Estimates the parameters of the vision encoder."""
+    tower = LayerConfig(vision.model_dump() if vision else top.vision_config or {})
     width = tower("embed_dim", "hidden_size", "vt_hidden_size", "width")
     return 12 * width**2 * tower("num_hidden_layers", "depth", "vt_num_hidden_layers", "layers")
 
 
 def _setting_lost_in_engine(text: Json) -> str | None:
+    """Names a setting that a compiled engine would ignore, if there is one."""
     if (scaling := rope_type(text.get("rope_scaling") or {})) not in ("default", *ENGINE_TYPES):
         return f"the rope type {scaling}"
     if isinstance(types := text.get("layer_types"), list) and any(name != types[0] for name in types):
@@ -193,18 +204,19 @@ def _check_vision_language(text: Json, visual_tokens: int, vision: _VisionConfig
 
 
 def _projected_side(vision: _VisionConfig, projector: Json) -> int:
+    """Returns the number of visual tokens along one side of an image, after VILA's projector."""
     side = vision.image_size // vision.patch_size
-    kind = projector.get("mm_projector_type")
-    if kind == "mlp_downsample":  # joins 2 x 2 patches, and pads an odd side
+    projector_type = projector.get("mm_projector_type")
+    if projector_type == "mlp_downsample":  # merges 2 x 2 patches, and pads an odd side
         return math.ceil(side / 2)
-    if kind in ("linear", "mlp2x_gelu"):
+    if projector_type in ("linear", "mlp2x_gelu"):
         return side
-    raise unsupported(f"does not know the number of visual tokens for the mm_projector_type {kind!r}")
+    raise unsupported(f"does not know the number of visual tokens for the mm_projector_type {projector_type!r}")
 
 
-def _parse(kind: type[_Parsed], fields: Json, name: str) -> _Parsed:
+def _parse(schema: type[_Parsed], fields: Json, name: str) -> _Parsed:
     try:
-        return kind.model_validate(fields)
+        return schema.model_validate(fields)
     except ValidationError as error:
-        faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        raise unsupported(f"cannot read {name}: {faults}") from error
+        problems = "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+        raise unsupported(f"cannot read {name}: {problems}") from error

@@ -1,4 +1,4 @@
-"""The files of a Hugging Face checkpoint: their names, and whether each is what it claims to be."""
+"""Names the files of a Hugging Face checkpoint, and reads them with checks for damage."""
 
 import json
 import math
@@ -15,7 +15,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 GENERATION_SETTINGS, VIDEO_SETTINGS = "generation_config.json", "video_preprocessor_config.json"
-# Any one of these makes a tokenizer.
+# Any one of these sets of files is enough for a tokenizer.
 VOCABULARIES = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 TOKENIZER_FILES = (
     *(name for names in VOCABULARIES for name in names),
@@ -24,17 +24,17 @@ TOKENIZER_FILES = (
     "added_tokens.json",
 )
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
-QUANTIZATION = "hf_quant_config.json"  # NVIDIA's Model Optimizer may say so here, and not in config.json
-LAYER_QUANTIZATION = "quant_cfg.json"  # and here for each layer, in a checkpoint of mixed precision
-OTHER_VOCABULARIES = ("tekken.json", "tiktoken.model", "spiece.model", "vocab.txt")
+QUANTIZATION = "hf_quant_config.json"  # NVIDIA's Model Optimizer may write its settings only here
+LAYER_QUANTIZATION = "quant_cfg.json"  # Model Optimizer's settings for each layer, in mixed precision
+UNSUPPORTED_VOCABULARIES = ("tekken.json", "tiktoken.model", "spiece.model", "vocab.txt")
 SETTINGS_FILES = (GENERATION_SETTINGS, "preprocessor_config.json", "processor_config.json", QUANTIZATION)
 JSON_FILES = (CONFIG, WEIGHTS_INDEX, LAYER_QUANTIZATION, *SETTINGS_FILES, *TOKENIZER_FILES)
 
-_LARGEST_JSON_BYTES = 100 << 20  # also the limit of a safetensors header
+_MAX_JSON_BYTES = 100 << 20  # also the limit of a safetensors header
 
 
 def check_content(directory: Path, name: str) -> Path:
-    """Refuses what servers and git hand out in place of a file."""
+    """Returns the file's path, or refuses it if it is missing, empty, a git-LFS pointer or a web page."""
     path = directory / name
     if not path.is_file():
         raise Failure(Reason.CORRUPT_CHECKPOINT, f"the checkpoint has no {name}")
@@ -51,12 +51,13 @@ def check_content(directory: Path, name: str) -> Path:
 
 def read_json(directory: Path, name: str) -> Json:
     path = check_content(directory, name)
-    if path.stat().st_size > _LARGEST_JSON_BYTES:
+    if path.stat().st_size > _MAX_JSON_BYTES:
         raise Failure(Reason.MODEL_TOO_LARGE, f"{name} has {path.stat().st_size} bytes; the limit is 100 MiB")
     return _parse(path.read_bytes(), name)
 
 
 def shard_names(index: Json, name: str) -> list[str]:
+    """Returns the weight files that a safetensors index lists, or refuses any that is not beside the index."""
     weight_map = index.get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map and all(isinstance(s, str) for s in weight_map.values())):
         raise Failure(Reason.CORRUPT_CHECKPOINT, f"{name} has no weight_map from tensors to files")
@@ -70,12 +71,12 @@ def shard_names(index: Json, name: str) -> list[str]:
 
 
 def read_header(directory: Path, name: str) -> tuple[Json, int]:
-    """The tensors of a safetensors file, and where their data start."""
+    """Returns the tensors that a safetensors file describes, and the offset at which their data starts."""
     path = check_content(directory, name)
     size = path.stat().st_size
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > min(size - 8, _LARGEST_JSON_BYTES):
+        if header_bytes > min(size - 8, _MAX_JSON_BYTES):
             raise Failure(Reason.CORRUPT_CHECKPOINT, f"{name} ({size} bytes) is cut short or is not safetensors")
         header = _parse(file.read(header_bytes), f"the header of {name}")
     header.pop("__metadata__", None)
@@ -83,7 +84,7 @@ def read_header(directory: Path, name: str) -> tuple[Json, int]:
 
 
 def count_parameters(directory: Path, name: str) -> int:
-    """From the header of a safetensors file, which must hold all the bytes that its header promises."""
+    """Counts the values in a safetensors file from its header, and refuses a file that is truncated."""
     (header, start), size = read_header(directory, name), (directory / name).stat().st_size
     try:
         needed = start + max(int(tensor["data_offsets"][1]) for tensor in header.values())
@@ -98,12 +99,13 @@ def count_parameters(directory: Path, name: str) -> int:
 
 
 def list_files(directory: Path) -> list[str]:
+    """Returns the sorted relative paths of all files under the directory."""
     return sorted(path.relative_to(directory).as_posix() for path in directory.rglob("*") if path.is_file())
 
 
 def _parse(text: bytes, name: str) -> Json:
     try:
-        parsed = json.loads(text)  # also after a byte-order mark, and in UTF-16
+        parsed = json.loads(text)  # accepts a byte-order mark and UTF-16
     except (ValueError, RecursionError) as error:
         raise Failure(Reason.CORRUPT_CHECKPOINT, f"{name} is not valid JSON: {error}") from error
     if not isinstance(parsed, dict):

@@ -1,4 +1,4 @@
-"""The quantized checkpoints that we serve, and the GPUs that have their arithmetic. Pure."""
+"""Reads a checkpoint's quantization settings, and lists the supported schemes with the GPUs that run them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,13 +10,15 @@ from enginefleet.engine.llm.checkpoint.files import LAYER_QUANTIZATION, QUANTIZA
 
 @dataclass(frozen=True)
 class QuantizationScheme:
+    """Describes one quantization format: its size, its range of compute capabilities and its backend."""
+
     bits: float
-    """For each weight of a linear layer, scales included."""
+    """The bits stored for each weight of a linear layer, scales included."""
     first_sm: int
     last_sm: int | None = None
     backend: Backend = "pytorch"
     is_newer: bool = False
-    """Whether it came during TensorRT-LLM 1.3."""
+    """Whether the scheme needs TensorRT-LLM 1.3."""
 
 
 SCHEMES = {
@@ -32,7 +34,7 @@ SCHEMES = {
     "W4A8_MXFP4_MXFP8": QuantizationScheme(4.25, 100),
     "W4A16_AWQ": QuantizationScheme(4.125, 80, 90),
     "W4A8_AWQ": QuantizationScheme(4.125, 89, 90),
-    # As AutoAWQ and AutoGPTQ save them. Only the converters read those.
+    # AutoAWQ and AutoGPTQ save these two, and only the engine converters read them.
     "AWQ": QuantizationScheme(4.25, 80, 90, "tensorrt"),
     "GPTQ": QuantizationScheme(4.25, 80, 90, "tensorrt"),
 }
@@ -49,11 +51,13 @@ _MODEL_OPTIMIZER, _MIXED, _SEPARATOR = "modelopt", "MIXED_PRECISION", "+"
 
 @dataclass(frozen=True)
 class QuantizationConfig:
+    """Says how one checkpoint is quantized."""
+
     schemes: frozenset[str] = frozenset()
-    """Several in a checkpoint of mixed precision, and none where only the KV cache is quantized."""
+    """The names of its schemes: several in mixed precision, and none if only the KV cache is quantized."""
     cache_bits: int | None = None
     newer_form: str | None = None
-    """Set where only TensorRT-LLM 1.3 reads the way in which it is saved."""
+    """A description of what only TensorRT-LLM 1.3 can read, if there is any such thing."""
 
     @property
     def name(self) -> str | None:
@@ -61,25 +65,29 @@ class QuantizationConfig:
 
 
 def schemes_in(name: str | None) -> dict[str, QuantizationScheme]:
-    """Those of a checkpoint's `quantization`."""
+    """Returns the schemes that a value of `Checkpoint.quantization` names."""
     return {part: SCHEMES[part] for part in (name or "").split(_SEPARATOR) if part in SCHEMES}
 
 
 def is_mixed_precision(stated: object) -> bool:
-    """Of Model Optimizer's settings, in either of their forms."""
+    """Whether Model Optimizer's settings, in either of their layouts, declare mixed precision."""
     inner = stated.get("quantization", stated) if isinstance(stated, dict) else None
     return isinstance(inner, dict) and inner.get("quant_algo") == _MIXED
 
 
 def read_quantization(stated: Json | None, exported: Json | None, by_layer: Json | None = None) -> QuantizationConfig:
-    """From `quantization_config` in config.json, and from the two files that NVIDIA's Model Optimizer exports."""
+    """Returns a checkpoint's quantization, or refuses one that is not supported.
+
+    `stated` is `quantization_config` in config.json. `exported` and `by_layer` are the contents of Model Optimizer's
+    hf_quant_config.json and quant_cfg.json.
+    """
     try:
         found = _read_model_optimizer(exported, by_layer, in_own_file=True) if exported else QuantizationConfig()
         if stated and not found.schemes and not (exported and _is_from_model_optimizer(stated)):
             found = _read_quantization_config(stated, by_layer)
     except (LookupError, TypeError, AttributeError) as error:
-        what = f"they have no {error}" if isinstance(error, KeyError) else "they have a form that it does not know"
-        raise unsupported(f"cannot read the settings of the checkpoint's quantization: {what}") from error
+        what = f"they have no {error}" if isinstance(error, KeyError) else "their layout is unknown"
+        raise unsupported(f"cannot read the checkpoint's quantization settings: {what}") from error
     if unknown := sorted(found.schemes - SCHEMES.keys()):
         raise unsupported(f"serves only {', '.join(SCHEMES)}, and the checkpoint is quantized with {unknown[0]:.80}")
     newer = next((name for name in sorted(found.schemes) if SCHEMES[name].is_newer), found.newer_form)
@@ -92,7 +100,7 @@ def _is_from_model_optimizer(settings: Json) -> bool:
 
 
 def _read_model_optimizer(saved: Json, by_layer: Json | None, *, in_own_file: bool) -> QuantizationConfig:
-    """Earlier releases of Model Optimizer put the settings under `quantization`, and later ones at the top."""
+    """Reads Model Optimizer's settings, which older releases nest under `quantization` and newer ones do not."""
     settings = saved.get("quantization", saved)
     names = [settings["quant_algo"]]
     if names == [_MIXED]:
@@ -123,6 +131,7 @@ def _read_quantization_config(settings: Json, by_layer: Json | None) -> Quantiza
 
 
 def _scheme_of_method(method: str, settings: Json) -> str:
+    """Returns the scheme for a `quant_method`, or for an unsupported variant a description to show in the error."""
     match method:
         case "fp8":
             has_blocks = settings.get("weight_block_size") == [128, 128]

@@ -1,45 +1,42 @@
-"""Rotary position settings, in the form that transformers 4 reads, or refused where they might be lost. Pure."""
+"""Converts rotary position embedding (RoPE) settings for transformers 4, and refuses any that could be lost."""
 
 from enginefleet.engine.llm.checkpoint.errors import corrupt, unsupported
 from enginefleet.engine.llm.checkpoint.files import Json
 
 KNOWN_TYPES = ("linear", "dynamic", "longrope", "llama3", "yarn", "mrope")
 ENGINE_TYPES = ("linear", "dynamic", "llama3", "yarn")
+"""The RoPE types that a compiled engine applies."""
 READ_KEYS = (
-    *(
-        "type",
-        "rope_type",
-        "factor",
-        "alpha",
-        "low_freq_factor",
-        "high_freq_factor",
-        "original_max_position_embeddings",
-    ),
-    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "short_factor", "long_factor"),
-    *("mrope_section", "mrope_interleaved"),
+    *("type", "rope_type", "factor", "alpha", "low_freq_factor", "high_freq_factor"),
+    *("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    *("short_factor", "long_factor", "mrope_section", "mrope_interleaved"),
 )
+"""The keys of `rope_scaling` that TensorRT-LLM reads."""
 _NEUTRAL_VALUES = {"truncate": True, "finetuned": True}
-_HARD_CODED_KEYS = {"gpt_oss": "truncate"}
+_HARD_CODED_KEYS = {"gpt_oss": "truncate"}  # the runtime's code for this model type already applies it
 _DEFAULT, _FULL, _SLIDING = "default", "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
 
 
 def to_v4_rope(config: Json) -> Json:
-    """transformers 5 keeps all in `rope_parameters`. Version 4 passes over that, and takes a default base."""
+    """Returns the configuration with its RoPE settings under the keys that transformers 4 reads.
+
+    transformers 5 saves them all in `rope_parameters`. Version 4 ignores that key, and silently uses a default base.
+    """
     if not (parameters := config.get("rope_parameters")):
         return config
     if not isinstance(parameters, dict):
         raise corrupt("rope_parameters is not a JSON object")
-    older = {key: value for key, value in config.items() if key != "rope_parameters"}
+    converted = {key: value for key, value in config.items() if key != "rope_parameters"}
     if has_rope_by_layer_type(config):
-        older["rope_local_base_freq"] = _local_base(str(config.get("model_type")), parameters)
+        converted["rope_local_base_freq"] = _local_base(str(config.get("model_type")), parameters)
         parameters = parameters[_FULL]
     scaling = dict(parameters)
-    older |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
-    older["rope_scaling"] = _to_v4_scaling(older, scaling)
+    converted |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    converted["rope_scaling"] = _to_v4_scaling(converted, scaling)
     if rope_type(scaling) == "longrope" and _ORIGINAL in scaling:
-        older[_ORIGINAL] = scaling[_ORIGINAL]
-    return older
+        converted[_ORIGINAL] = scaling[_ORIGINAL]
+    return converted
 
 
 def has_rope_by_layer_type(config: Json) -> bool:
@@ -52,7 +49,7 @@ def rope_type(scaling: Json) -> str:
 
 
 def check_rope(config: Json) -> None:
-    """Of a configuration in the older form."""
+    """Refuses a RoPE type or key that the runtime might ignore. `config` must be in transformers 4's form."""
     if not isinstance(scaling := config.get("rope_scaling") or {}, dict):
         raise corrupt("rope_scaling is not a JSON object")
     if (kind := rope_type(scaling)) not in (_DEFAULT, *KNOWN_TYPES):
@@ -64,6 +61,7 @@ def check_rope(config: Json) -> None:
 
 
 def _local_base(model_type: str, by_layer_type: Json) -> object:
+    """Returns the RoPE base of Gemma 3's sliding layers, the only per-layer setting that transformers 4 has."""
     local, full = by_layer_type.get(_SLIDING), by_layer_type.get(_FULL)
     is_gemma = model_type.startswith("gemma3") and by_layer_type.keys() == {_FULL, _SLIDING}
     if not (is_gemma and isinstance(local, dict) and rope_type(local) == _DEFAULT and isinstance(full, dict)):
@@ -91,6 +89,4 @@ def _to_v4_scaling(config: Json, scaling: Json) -> Json | None:
 
 
 def _unsupported_setting(setting: str) -> Exception:
-    return unsupported(
-        f"does not serve {setting}: it cannot be sure that the runtime applies that, as right answers need"
-    )
+    return unsupported(f"does not serve {setting}: the runtime might ignore it, and would then give wrong answers")

@@ -1,6 +1,6 @@
-"""A checkpoint's files as transformers 4 must find them, since TensorRT-LLM 1.2 reads them with it.
+"""Rewrites a checkpoint's JSON files for transformers 4, which TensorRT-LLM 1.2 reads them with.
 
-During 1.3 it moved to transformers 5, which reads that form too.
+TensorRT-LLM moved to transformers 5 during 1.3. That version reads the rewritten files too.
 """
 
 import json
@@ -19,12 +19,15 @@ _RENAMED_FOR_QWEN = {"num_local_experts": "num_experts"}
 
 
 def _runtime_config(config: Json) -> Json:
-    """Without its `auto_map`: the runtime would follow one even for an architecture that it knows."""
+    """Returns the configuration that the runtime gets.
+
+    `auto_map` is removed, because the runtime would follow it even for a built-in architecture.
+    """
     return _without_auto_map(config if needs_transformers_5(config) else to_v4_config(config))
 
 
 def needs_transformers_5(config: Json) -> bool:
-    """Whether only a runtime with transformers 5 can have this model."""
+    """Whether only a runtime with transformers 5 can load this model, so that its settings stay as they were saved."""
     architecture = str(next(iter(names), "")) if isinstance(names := config.get("architectures"), list) else ""
     if str(config.get("model_type")) in ENGINE_FAMILIES or architecture in PYTORCH_ARCHITECTURES:
         return False
@@ -38,41 +41,46 @@ def _without_auto_map(config: Json) -> Json:
 
 
 def to_v4_config(config: Json) -> Json:
-    older = dict(to_v4_rope(config))
+    """Returns the configuration with its RoPE settings, layer pattern and key names as transformers 4 reads them."""
+    converted = dict(to_v4_rope(config))
     if pattern := hybrid_pattern(config):
-        older |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        converted |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
     renamed = _RENAMED | (_RENAMED_FOR_QWEN if str(config.get("model_type")).startswith("qwen") else {})
-    older = {old: older[new] for new, old in renamed.items() if new in older} | older
-    if isinstance(text := older.get("text_config"), dict):
-        older["text_config"] = to_v4_config(text)
-    return older
+    converted = {old: converted[new] for new, old in renamed.items() if new in converted} | converted
+    if isinstance(text := converted.get("text_config"), dict):
+        converted["text_config"] = to_v4_config(text)
+    return converted
 
 
 def _to_v4_tokenizer(settings: Json) -> Json:
-    older = {key: value for key, value in settings.items() if key != "auto_map"}
+    converted = {key: value for key, value in settings.items() if key != "auto_map"}
     if settings.get("auto_map") or settings.get("tokenizer_class") == "TokenizersBackend":
-        older["tokenizer_class"] = _PLAIN_TOKENIZER
-    if isinstance(listed := older.get("extra_special_tokens"), list):  # version 4 takes only a mapping there
-        del older["extra_special_tokens"]
-        known = older.get("additional_special_tokens") or []
-        older["additional_special_tokens"] = [*known, *(token for token in listed if token not in known)]
-    return older
+        converted["tokenizer_class"] = _PLAIN_TOKENIZER
+    if isinstance(listed := converted.get("extra_special_tokens"), list):  # version 4 takes only a mapping there
+        del converted["extra_special_tokens"]
+        known = converted.get("additional_special_tokens") or []
+        converted["additional_special_tokens"] = [*known, *(token for token in listed if token not in known)]
+    return converted
 
 
 def runtime_files(source: Path, names: dict[str, str]) -> Repository:
-    """The source's files under new names. Those that need no change are linked."""
+    """Returns the checkpoint's files as the runtime must find them: rewritten where needed, and otherwise linked.
+
+    `names` maps each path in the result to a path in `source`.
+    """
     texts = {name: text for name, original in names.items() if (text := _rewritten(source, original))}
     return Repository(texts=texts, source_files={name: file for name, file in names.items() if name not in texts})
 
 
 def _rewritten(source: Path, name: str) -> str | None:
+    """Returns the file's new text, or None if the runtime can read it as it is."""
     if not name.endswith(".json"):
         return None
     if (kind := PurePosixPath(name).name) in (files.CONFIG, files.TOKENIZER_CONFIG, *files.SETTINGS_FILES):
         saved = files.read_json(source, name)
-        older = _to_v4_tokenizer(saved) if kind == files.TOKENIZER_CONFIG else _runtime_config(saved)
-        if older != saved:
-            return json.dumps(older, indent=2)
+        converted = _to_v4_tokenizer(saved) if kind == files.TOKENIZER_CONFIG else _runtime_config(saved)
+        if converted != saved:
+            return json.dumps(converted, indent=2)
     with (source / name).open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     # transformers reads neither UTF-16 nor past a byte-order mark.

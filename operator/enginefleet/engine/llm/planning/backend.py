@@ -1,4 +1,4 @@
-"""Choose between engines and PyTorch, or say why neither serves a checkpoint. Pure."""
+"""Chooses between TensorRT-LLM's TensorRT and PyTorch backends, or says why neither can serve a checkpoint."""
 
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse
@@ -9,15 +9,19 @@ from enginefleet.engine.llm.checkpoint.families import ENGINE_FAMILIES, NEWER_AR
 from enginefleet.engine.llm.checkpoint.quantization import schemes_in
 from enginefleet.engine.llm.planning.limits import resolve_limits
 
-_NEWER_VERSION = (1, 3)  # from here on a release may know architectures that ARCHITECTURES lacks
+_NEWER_VERSION = (1, 3)  # from this release on, TensorRT-LLM may have architectures that we do not list
 
 
 def tensorrt_llm_version(runtime: Runtime) -> tuple[int, ...]:
+    """Returns the major and minor version of the runtime's TensorRT-LLM."""
     return tuple(int(part) for part in (runtime.tensorrt_llm_version or "").split(".")[:2] if part.isdecimal())
 
 
 def check_intent(checkpoint: Checkpoint, intent: IntendedUse) -> None:
-    """Without runtimes, this refuses only what every runtime would."""
+    """Refuses a checkpoint that cannot be served with the intended options, protocol and runtimes.
+
+    If no runtimes are given, it refuses only what every runtime would.
+    """
     resolve_limits(checkpoint, intent.options)
     if intent.protocol == "openai" and checkpoint.visual_tokens:
         raise unsupported(f"serves {checkpoint.model_type} only with Triton's protocol: leave protocol out")
@@ -27,6 +31,10 @@ def check_intent(checkpoint: Checkpoint, intent: IntendedUse) -> None:
 
 
 def choose_backend(checkpoint: Checkpoint, options: LlmOptions, runtime: Runtime | None) -> Backend:
+    """Returns the backend that the options ask for, or else the first that can serve the checkpoint.
+
+    A `runtime` of None stands for any runtime.
+    """
     obstacles: dict[Backend, str | None] = {
         "tensorrt": _why_not_tensorrt(checkpoint, runtime),
         "pytorch": _why_not_pytorch(checkpoint, runtime),
@@ -34,14 +42,14 @@ def choose_backend(checkpoint: Checkpoint, options: LlmOptions, runtime: Runtime
     allowed = [options.backend] if options.backend else list(obstacles)
     if chosen := next((backend for backend in allowed if not obstacles[backend]), None):
         return chosen
-    told = "; ".join(str(obstacles[backend]) for backend in allowed)
+    causes = "; ".join(str(obstacles[backend]) for backend in allowed)
     other = "".join(f"; build.llm.backend: {name} would serve it" for name, why in obstacles.items() if not why)
     where = f"on TensorRT-LLM {runtime.tensorrt_llm_version}, " if runtime else ""
-    raise Failure(Reason.UNSUPPORTED_MODEL, f"{where}{told}{other}")
+    raise Failure(Reason.UNSUPPORTED_MODEL, f"{where}{causes}{other}")
 
 
 def why_newer_runtime(checkpoint: Checkpoint, options: LlmOptions) -> str | None:
-    """What keeps a checkpoint that 1.3 would be given from a runtime with 1.2."""
+    """Names what makes the checkpoint need TensorRT-LLM 1.3, or returns None if 1.2 can serve it."""
     if choose_backend(checkpoint, options, None) == "tensorrt":
         return None
     return (
@@ -50,9 +58,9 @@ def why_newer_runtime(checkpoint: Checkpoint, options: LlmOptions) -> str | None
 
 
 def _why_not_tensorrt(checkpoint: Checkpoint, runtime: Runtime | None) -> str | None:
-    # The agent holds this against its image: it reports a TensorRT only where there is `trtllm-build`.
+    # A runtime has a TensorRT version only if its image has `trtllm-build`. The agent checks that.
     if runtime and not runtime.tensorrt_version:
-        return "no engines are built, which takes a runtime with 1.2"
+        return "no engines are built, because that needs a runtime with 1.2"
     if not (family := ENGINE_FAMILIES.get(checkpoint.model_type)):
         return f"enginefleet builds engines for {', '.join(ENGINE_FAMILIES)}, not for {checkpoint.model_type}"
     if (name := checkpoint.quantization) and not (_is_read_by(name, "tensorrt") and family.in_llm_api):

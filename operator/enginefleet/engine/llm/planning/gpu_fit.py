@@ -1,4 +1,4 @@
-"""Whether a language model can run on a GPU: its arithmetic, and its memory. Pure."""
+"""Checks whether a GPU has the compute capability and the memory that a language model needs."""
 
 import math
 from collections import Counter
@@ -13,11 +13,12 @@ from enginefleet.engine.llm.checkpoint.quantization import schemes_in
 from enginefleet.engine.llm.planning.backend import tensorrt_llm_version
 from enginefleet.engine.llm.planning.limits import LlmLimits, resolve_limits
 
-_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+_DTYPE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 _AMPERE = 80
 
 
 def gpu_problem(checkpoint: Checkpoint, options: LlmOptions, runtime: Runtime, gpu: Gpu) -> Problem | None:
+    """Returns why this GPU cannot run the model, or None if it can."""
     limits, has = resolve_limits(checkpoint, options), f"{gpu.product} has {compute_capability_of(gpu.sm)}"
     if gpu.sm < _AMPERE and tensorrt_llm_version(runtime) >= (1,):
         message = f"TensorRT-LLM {runtime.tensorrt_llm_version} needs compute capability 8.0, and {has}"
@@ -29,14 +30,14 @@ def gpu_problem(checkpoint: Checkpoint, options: LlmOptions, runtime: Runtime, g
     if lacking := _why_dtype_unsupported(checkpoint, limits, gpu.sm):
         return Problem.of(Reason.DTYPE_NOT_ON_GPU, f"{lacking}, and {has}", scope=Scope.CLASS)
     if gpu.memory_mib and (needed := bytes_per_gpu(checkpoint, options)) > gpu.memory_mib << 20:
-        whole = f"{checkpoint.parameters:,} parameters x {_BYTES[limits.dtype]} bytes"
+        weights = f"{checkpoint.parameters:,} parameters x {_DTYPE_BYTES[limits.dtype]} bytes"
         if checkpoint.weight_bytes:
-            whole = f"{checkpoint.weight_bytes:,} bytes in {checkpoint.quantization}"
+            weights = f"{checkpoint.weight_bytes:,} bytes in {checkpoint.quantization}"
         return Problem.of(
             Reason.MODEL_DOES_NOT_FIT,
             f"each GPU needs {_mib(needed)}, and {gpu.product} has {gpu.memory_mib:,} MiB:"
             f" weights {_mib(_weight_bytes(checkpoint, limits))}"
-            f" ({whole} / tensorParallelism {limits.tensor_parallelism})"
+            f" ({weights} / tensorParallelism {limits.tensor_parallelism})"
             f"{_describe_cache(checkpoint, limits)}",
             scope=Scope.CLASS,
         )
@@ -44,7 +45,10 @@ def gpu_problem(checkpoint: Checkpoint, options: LlmOptions, runtime: Runtime, g
 
 
 def bytes_per_gpu(checkpoint: Checkpoint, options: LlmOptions) -> int:
-    """The weights and the smallest useful KV cache. Activations come on top, and only verification shows them."""
+    """Returns the memory for one GPU's share of the weights, the smallest useful KV cache and the recurrent state.
+
+    Activations come on top, and only verification shows whether they fit.
+    """
     limits = resolve_limits(checkpoint, options)
     cache = sum(tokens * size for tokens, size in _kv_cache(checkpoint, limits).items())
     return _weight_bytes(checkpoint, limits) + cache + _state_bytes(checkpoint, limits) * limits.max_batch_size
@@ -53,8 +57,8 @@ def bytes_per_gpu(checkpoint: Checkpoint, options: LlmOptions) -> int:
 def _describe_cache(checkpoint: Checkpoint, limits: LlmLimits) -> str:
     cache, state, batch = _kv_cache(checkpoint, limits), _state_bytes(checkpoint, limits), limits.max_batch_size
     terms = " + ".join(f"{tokens:,} tokens x {size:,} bytes" for tokens, size in cache.items())
-    words = f" + KV cache {_mib(sum(map(math.prod, cache.items())))} ({terms})" if cache else ""
-    return words + (f" + recurrent state {_mib(state * batch)} (maxBatchSize {batch} x {state:,} bytes)" * bool(state))
+    text = f" + KV cache {_mib(sum(map(math.prod, cache.items())))} ({terms})" if cache else ""
+    return text + (f" + recurrent state {_mib(state * batch)} (maxBatchSize {batch} x {state:,} bytes)" * bool(state))
 
 
 def _why_dtype_unsupported(checkpoint: Checkpoint, limits: LlmLimits, sm: int) -> str | None:
@@ -68,25 +72,25 @@ def _why_dtype_unsupported(checkpoint: Checkpoint, limits: LlmLimits, sm: int) -
 
 
 def _weight_bytes(checkpoint: Checkpoint, limits: LlmLimits) -> int:
-    return (checkpoint.weight_bytes or checkpoint.parameters * _BYTES[limits.dtype]) // limits.tensor_parallelism
+    return (checkpoint.weight_bytes or checkpoint.parameters * _DTYPE_BYTES[limits.dtype]) // limits.tensor_parallelism
 
 
 def _kv_cache(checkpoint: Checkpoint, limits: LlmLimits) -> Counter[int]:
-    """By the number of tokens that layers keep, the bytes of one token in those layers."""
-    cache, bits = Counter[int](), checkpoint.kv_cache_bits or 8 * _BYTES[limits.dtype]
+    """Maps each number of cached tokens to the bytes of one token, summed over the layers that cache that many."""
+    cache, bits = Counter[int](), checkpoint.kv_cache_bits or 8 * _DTYPE_BYTES[limits.dtype]
     for kind in checkpoint.cached_layers:
         cache[limits.min_cached_tokens_within(kind.window)] += _values_per_token(kind, limits) * bits // 8
     return cache
 
 
 def _values_per_token(kind: CachedLayers, limits: LlmLimits) -> int:
-    heads = math.ceil(kind.kv_heads / limits.tensor_parallelism)  # too few are copied to every rank
+    heads = math.ceil(kind.kv_heads / limits.tensor_parallelism)  # with more ranks than heads, heads are replicated
     return 2 * kind.layers * heads * kind.head_size
 
 
 def _state_bytes(checkpoint: Checkpoint, limits: LlmLimits) -> int:
-    """For each request."""
-    return (checkpoint.recurrent_state or 0) * _BYTES[limits.dtype] // limits.tensor_parallelism
+    """Returns the bytes of one request's recurrent state on one GPU."""
+    return (checkpoint.recurrent_state or 0) * _DTYPE_BYTES[limits.dtype] // limits.tensor_parallelism
 
 
 def _mib(size: int) -> str:

@@ -1,4 +1,4 @@
-"""Derive every limit of a language model from the few that its user gives."""
+"""Derives all of a language model's limits from its checkpoint and the few options that the user sets."""
 
 import math
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ from enginefleet.diagnosis import Failure, Reason
 _DEFAULT_TOKENS = 8192
 _ANSWER_TOKENS = 512
 _TEXT_BESIDE_IMAGES = 64  # the preprocessor's own template, and a short question
-_KV_BLOCK_TOKENS = 64  # a multiple of the block in which the cache is handed out
+_KV_BLOCK_TOKENS = 64  # a multiple of the KV cache's block size
 
 
 @dataclass(frozen=True)
 class LlmLimits:
+    """Holds `build.llm` with every default filled in, and the facts of the checkpoint that size its buffers."""
+
     max_batch_size: int
     max_input_len: int
     max_seq_len: int
@@ -21,11 +23,11 @@ class LlmLimits:
     dtype: Dtype
     tensor_parallelism: int
     images: int
-    """For each request. 0 for a text model."""
+    """The most images in one request, which is 0 for a text model."""
     visual_tokens: int
-    """For each image."""
+    """The number of tokens that one image takes."""
     attention_window: int | None = None
-    """Set where sequences may be longer than what the model attends to."""
+    """The sliding window of every layer, if it is shorter than `max_seq_len`."""
     is_recurrent: bool = False
     """Whether some layers keep a state for each request, in place of a KV cache."""
 
@@ -35,24 +37,27 @@ class LlmLimits:
 
     @property
     def prompt_table(self) -> int:
+        """The number of rows in the prompt table, which holds the visual tokens of a full batch."""
         return self.encoder_batch * self.visual_tokens
 
     @property
     def max_cached_tokens(self) -> int:
-        """A full batch of the longest sequences. A larger KV cache would only take memory from others."""
+        """The KV cache for a full batch of the longest sequences. A larger one would only waste memory."""
         return self.max_batch_size * math.ceil(self.max_seq_len / _KV_BLOCK_TOKENS) * _KV_BLOCK_TOKENS
 
     @property
     def min_cached_tokens(self) -> int:
-        """The longest sequence alone, or a full batch of short ones. Beyond that, requests wait their turn."""
+        """The smallest useful KV cache, which holds the longest sequence or a full batch of short ones."""
         return self.min_cached_tokens_within(None)
 
     def min_cached_tokens_within(self, window: int | None) -> int:
+        """Returns the smallest useful KV cache for layers with this sliding window."""
         longest = min(self.max_seq_len, window or self.max_seq_len)
         return max(longest, self.max_batch_size * min(self.images * self.visual_tokens + _KV_BLOCK_TOKENS, longest))
 
 
 def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> LlmLimits:
+    """Fills in the defaults, and refuses options that the checkpoint cannot meet."""
     _check_parallelism(checkpoint, options.tensor_parallelism)
     if options.max_images_per_request and not checkpoint.visual_tokens:
         message = f"maxImagesPerRequest is set, but a model of type {checkpoint.model_type} takes no image tensors"
@@ -65,8 +70,8 @@ def resolve_limits(checkpoint: Checkpoint, options: LlmOptions) -> LlmLimits:
     if images:
         _check_room_for_images(checkpoint, options, images, sequence)
 
-    roomy = max(shortest, sequence - min(_ANSWER_TOKENS, math.ceil(sequence / 4)))
-    prompt = options.max_input_len or min(roomy, options.max_num_tokens or roomy)
+    default_prompt = max(shortest, sequence - min(_ANSWER_TOKENS, math.ceil(sequence / 4)))
+    prompt = options.max_input_len or min(default_prompt, options.max_num_tokens or default_prompt)
     batch = options.max_batch_size or min(DEFAULT_BATCH, options.max_num_tokens or DEFAULT_BATCH)
     return LlmLimits(
         max_batch_size=batch,
@@ -113,16 +118,16 @@ def _check_lengths(checkpoint: Checkpoint, options: LlmOptions, sequence: int) -
 
 def _check_room_for_images(checkpoint: Checkpoint, options: LlmOptions, images: int, sequence: int) -> None:
     needed = images * checkpoint.visual_tokens + _TEXT_BESIDE_IMAGES
-    whole = "maxSeqLen" if options.max_seq_len else "the checkpoint's context length"
+    sequence_name = "maxSeqLen" if options.max_seq_len else "the checkpoint's context length"
     bounds = {
         f"maxInputLen is {options.max_input_len}": options.max_input_len,
         f"maxNumTokens is {options.max_num_tokens}": options.max_num_tokens,
-        f"{whole} is {sequence}, answer included": sequence - 1,
+        f"{sequence_name} is {sequence}, answer included": sequence - 1,
     }
-    for words, bound in bounds.items():
+    for description, bound in bounds.items():
         if bound and bound < needed:
             raise Failure(
                 Reason.TOKEN_LIMIT_EXCEEDED,
                 f"a prompt needs {images} x {checkpoint.visual_tokens} visual tokens"
-                f" + {_TEXT_BESIDE_IMAGES} of text = {needed}, but {words}",
+                f" + {_TEXT_BESIDE_IMAGES} of text = {needed}, but {description}",
             )

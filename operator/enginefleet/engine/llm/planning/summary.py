@@ -1,4 +1,4 @@
-"""What `enginefleet validate` says of a checkpoint that it accepts. Pure."""
+"""Describes an accepted checkpoint in the lines that `enginefleet validate` prints."""
 
 import math
 

@@ -1,4 +1,7 @@
-"""The models around an engine. Their tensors and parameters are those that the image's own code reads."""
+"""Defines the ensemble's steps for an engine: preprocessing, the vision encoder, the engine and postprocessing.
+
+Their tensors and parameters must match what the code in NVIDIA's image reads.
+"""
 
 from typing import Any
 
@@ -37,7 +40,7 @@ def _preprocessing(limits: LlmLimits) -> EnsembleStep:
         "multimodal_model_path": _path(VISION_FILES) if limits.images else "",
         "max_num_images": limits.images,
     }
-    # The ports without a wire are unused, but the model looks up their types when it loads.
+    # The unmapped tensors are unused, but the model looks up their types when it loads.
     inputs = [
         StepTensor(QUERY, "BYTES", [1], PROMPT),
         StepTensor(OUTPUT_LENGTH, "INT32", [1], MAX_TOKENS),
@@ -90,7 +93,7 @@ def _engine(interface: Interface, limits: LlmLimits) -> EnsembleStep:
         "gpt_model_path": _path(ENGINE_FILES),
         "batch_scheduler_policy": "guaranteed_no_evict",
         "max_tokens_in_paged_kv_cache": min(limits.max_cached_tokens, 2**31 - 1),
-        # For guided decoding, which is off. The backend refuses to load if they are absent.
+        # Guided decoding is off, but the backend refuses to load without these keys.
         **dict.fromkeys(("tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend"), ""),
     }
     if limits.attention_window:

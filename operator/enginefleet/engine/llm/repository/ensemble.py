@@ -1,4 +1,4 @@
-"""The model that clients call: its tensors, and the ensemble that passes them to the models behind it."""
+"""Defines the tensors that clients send, and renders the Triton ensemble that passes them to its steps."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -26,19 +26,19 @@ SAMPLING = {
 
 @dataclass(frozen=True)
 class StepTensor:
-    """A tensor of a model behind the ensemble."""
+    """Describes an input or output of one step."""
 
     name: str
     datatype: str
     dims: list[int]
-    wire: str | None = None
-    """The ensemble's tensor that it is joined to."""
+    ensemble_tensor: str | None = None
+    """The ensemble's tensor that it is mapped to, if any."""
     settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class EnsembleStep:
-    """A model behind the ensemble. Its name has an underscore, which no InferenceModel's can have."""
+    """Describes one model in the ensemble. Its name has an underscore, so it cannot equal an InferenceModel's."""
 
     name: str
     inputs: list[StepTensor]
@@ -48,7 +48,7 @@ class EnsembleStep:
 
 
 def client_interface(checkpoint: Checkpoint, limits: LlmLimits, *, engine: bool) -> Interface:
-    """One prompt a request: TensorRT-LLM forms the batches itself, from the requests that are in flight."""
+    """Returns the tensors of a request, which has one prompt because TensorRT-LLM batches requests in flight."""
     optional = SAMPLING | ({MIN_TOKENS: "INT32"} if engine else {})
     inputs = [Tensor(name=PROMPT, datatype="BYTES", shape=[1]), Tensor(name=MAX_TOKENS, datatype="INT32", shape=[1])]
     accepted = []
@@ -64,7 +64,7 @@ def client_interface(checkpoint: Checkpoint, limits: LlmLimits, *, engine: bool)
 
 
 def optional_inputs(interface: Interface, names: Mapping[str, str], **settings: object) -> list[StepTensor]:
-    """A port for each optional input of the interface, under the name that `names` has for it, if any."""
+    """Returns a step's input for each optional input of the interface, renamed as `names` says."""
     return [
         StepTensor(
             names.get(tensor.name, tensor.name), tensor.datatype, [1], tensor.name, {"optional": True, **settings}
@@ -74,43 +74,43 @@ def optional_inputs(interface: Interface, names: Mapping[str, str], **settings: 
     ]
 
 
-def render_configs(name: str, interface: Interface, stages: list[EnsembleStep]) -> dict[str, str]:
-    """By path in the repository."""
-    steps = [
+def render_configs(name: str, interface: Interface, steps: list[EnsembleStep]) -> dict[str, str]:
+    """Returns the `config.pbtxt` of the ensemble and of each step, by their paths in the repository."""
+    scheduling = [
         {
             "model_name": s.name,
             "model_version": -1,
             "input_map": _tensor_map(s.inputs),
             "output_map": _tensor_map(s.outputs),
         }
-        for s in stages
+        for s in steps
     ]
     ensemble = _render(
         name=name,
         platform="ensemble",
         input=[_tensor(t.name, t.datatype, t.shape) | {"optional": bool(t.optional)} for t in interface.inputs],
         output=[_tensor(t.name, t.datatype, t.shape) for t in interface.outputs],
-        ensemble_scheduling={"step": steps},
+        ensemble_scheduling={"step": scheduling},
     )
-    # Triton wants a version's directory even for an ensemble, which has nothing to put in it.
+    # Triton needs a version directory even for an ensemble, which has no files.
     texts = {f"{name}/config.pbtxt": ensemble, f"{name}/1/empty": ""}
-    return texts | {f"{stage.name}/config.pbtxt": _render_step(stage) for stage in stages}
+    return texts | {f"{step.name}/config.pbtxt": _render_step(step) for step in steps}
 
 
-def _render_step(stage: EnsembleStep) -> str:
+def _render_step(step: EnsembleStep) -> str:
     return _render(
-        name=stage.name,
-        input=[_tensor(port.name, port.datatype, port.dims) | dict(port.settings) for port in stage.inputs],
-        output=[_tensor(port.name, port.datatype, port.dims) for port in stage.outputs],
-        parameters={key: {"string_value": str(value)} for key, value in stage.parameters.items()},
-        # Each of these models places itself on the GPUs. Triton would start one on every GPU.
+        name=step.name,
+        input=[_tensor(tensor.name, tensor.datatype, tensor.dims) | dict(tensor.settings) for tensor in step.inputs],
+        output=[_tensor(tensor.name, tensor.datatype, tensor.dims) for tensor in step.outputs],
+        parameters={key: {"string_value": str(value)} for key, value in step.parameters.items()},
+        # These models choose their own GPUs. With KIND_GPU, Triton would start an instance on every GPU.
         instance_group=[{"count": 1, "kind": "KIND_CPU"}],
-        **stage.settings,
+        **step.settings,
     )
 
 
-def _tensor_map(ports: Iterable[StepTensor]) -> dict[str, str]:
-    return {port.name: port.wire for port in ports if port.wire}
+def _tensor_map(tensors: Iterable[StepTensor]) -> dict[str, str]:
+    return {tensor.name: tensor.ensemble_tensor for tensor in tensors if tensor.ensemble_tensor}
 
 
 def _tensor(name: str, datatype: str, dims: list[int]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The Triton repository in which TensorRT-LLM's LLM API loads the checkpoint itself."""
+"""Generates the Triton repository for the PyTorch backend, in which the LLM API loads the checkpoint itself."""
 
 from pathlib import Path
 
@@ -33,7 +33,7 @@ def pytorch_repository(name: str, limits: LlmLimits, interface: Interface, sourc
     return Repository(
         texts=texts | checkpoint.texts | {f"{MODEL}/1/model.yaml": _model_yaml(limits)},
         source_files=checkpoint.source_files,
-        # One Triton, whatever the parallelism: the LLM API starts its own workers.
+        # The LLM API starts its own workers, so one Triton is enough for any tensor parallelism.
         launch=Launch(environment=image.ENVIRONMENT),
     )
 
@@ -50,6 +50,7 @@ def _step(interface: Interface) -> EnsembleStep:
 
 
 def cache_settings(limits: LlmLimits) -> dict[str, object]:
+    """Returns the LLM API's `kv_cache_config`."""
     window = {"max_attention_window": [limits.attention_window]} if limits.attention_window else {}
     # A recurrent state cannot be cut back to a shared prefix, and 1.2 refuses to load with reuse left on.
     reuse = {"enable_block_reuse": False} if limits.is_recurrent else {}

@@ -1,4 +1,4 @@
-"""The Triton repository around a TensorRT-LLM engine."""
+"""Generates the Triton repository that serves a compiled TensorRT-LLM engine."""
 
 from pathlib import Path
 
@@ -16,8 +16,9 @@ from enginefleet.engine.triton.repository import Launch, Repository
 
 _TRITON_POOL_BYTES = 64 << 20  # Triton's default
 
-# The image's encoder joins MPI when it imports TensorRT-LLM. Only the first rank loads it, so it must be alone there.
-_ENCODER = '''"""Written by enginefleet: runs the stock encoder outside the MPI job of the Triton that started it."""
+# The image's encoder initializes MPI when it imports TensorRT-LLM. Only the first rank loads the encoder, so it
+# must not join Triton's MPI job.
+_WRAPPER = '''"""Written by enginefleet: runs the stock encoder outside the MPI job of the Triton that started it."""
 
 import os
 
@@ -30,7 +31,7 @@ import stock_encoder
 class TritonPythonModel(stock_encoder.TritonPythonModel):
     """The image's own encoder."""
 '''
-# It answers once for each image, where Triton needs one answer for each request.
+# The image's encoder sends one response for each image, but Triton needs one for each request.
 _SEVERAL_IMAGES = """
     def postprocess_output_tensors(self, features, requests, batch_sizes, image_counts, skipped, others):
         responses, start = [], 0
@@ -45,9 +46,9 @@ _SEVERAL_IMAGES = """
 def engine_repository(
     name: str, checkpoint: Checkpoint, limits: LlmLimits, interface: Interface, engine: Path, source: Path
 ) -> Repository:
-    part = language_prefix(checkpoint.model_type)
-    present = [file for file in (files.CONFIG, *files.TOKENIZER_FILES) if (source / (part + file)).is_file()]
-    tokenizer = runtime_files(source, {f"{engine_steps.TOKENIZER_FILES}/{file}": part + file for file in present})
+    prefix = language_prefix(checkpoint.model_type)
+    present = [file for file in (files.CONFIG, *files.TOKENIZER_FILES) if (source / (prefix + file)).is_file()]
+    tokenizer = runtime_files(source, {f"{engine_steps.TOKENIZER_FILES}/{file}": prefix + file for file in present})
     engines = {LANGUAGE_ENGINE: engine_steps.ENGINE_FILES} | (
         {VISION_ENGINE: engine_steps.VISION_FILES} if limits.images else {}
     )
@@ -70,17 +71,22 @@ def engine_repository(
 
 
 def _model_code(limits: LlmLimits) -> dict[str, str]:
+    """Returns the code of the Python steps, which is copied from the image."""
     code = image.model_code("inflight_batcher_llm/preprocessing", engine_steps.PREPROCESSING)
     code |= image.model_code("inflight_batcher_llm/postprocessing", engine_steps.POSTPROCESSING)
     if limits.images:
         code |= image.model_code("multimodal/multimodal_encoders", engine_steps.VISION)
         entry = f"{engine_steps.VISION}/1/model.py"
-        ours = _ENCODER + (_SEVERAL_IMAGES if limits.images > 1 else "")
-        code |= {f"{engine_steps.VISION}/1/stock_encoder.py": code[entry], entry: ours}
+        wrapper = _WRAPPER + (_SEVERAL_IMAGES if limits.images > 1 else "")
+        code |= {f"{engine_steps.VISION}/1/stock_encoder.py": code[entry], entry: wrapper}
     return code
 
 
 def _pool_flags(checkpoint: Checkpoint, limits: LlmLimits) -> list[str]:
-    """A batch's prompt tables pass from the encoder to the engine through Triton's pool, while the next is made."""
+    """Returns the flag that sizes Triton's CUDA memory pool, if the model takes images.
+
+    Prompt tables pass from the encoder to the engine through that pool. It must hold two batches' tables, since the
+    next is made while one is in use.
+    """
     table_bytes = limits.prompt_table * checkpoint.heads * checkpoint.head_size * 2
     return [f"--cuda-memory-pool-byte-size=0:{_TRITON_POOL_BYTES + 2 * table_bytes}"] if table_bytes else []

@@ -1,4 +1,4 @@
-"""The files and the arguments of `trtllm-serve`, the OpenAI server of NVIDIA's image."""
+"""Generates the files and arguments for `trtllm-serve`, the OpenAI-compatible server in NVIDIA's image."""
 
 from pathlib import Path
 
@@ -13,12 +13,15 @@ from enginefleet.engine.llm.repository.pytorch_backend import cache_settings
 from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
-# No model's name has an underscore.
+# These have an underscore, so they cannot equal an InferenceModel's name.
 _TOKENIZER, _OPTIONS = "tokenizer_files", "llm_options.yaml"
 
 
 def openai_repository(name: str, limits: LlmLimits, source: Path, engine: Path | None) -> Repository:
-    """The server calls the model by the name of its directory. Without an engine, PyTorch's backend serves."""
+    """Returns the server's files and arguments. It uses the PyTorch backend if `engine` is None.
+
+    The model's directory is called `name`, because the server names the model after it.
+    """
     present = files.list_files(source)
     names = {f"{name}/{file}": file for file in present}
     if engine:
@@ -53,7 +56,6 @@ def tokenizer_directory(name: str, *, has_engine: bool) -> str:
 
 
 def has_chat_template(source: Path) -> bool:
-    is_inline = (source / files.TOKENIZER_CONFIG).is_file() and files.read_json(source, files.TOKENIZER_CONFIG).get(
-        "chat_template"
-    )
+    has_config = (source / files.TOKENIZER_CONFIG).is_file()
+    is_inline = has_config and files.read_json(source, files.TOKENIZER_CONFIG).get("chat_template")
     return bool(is_inline) or any((source / name).is_file() for name in files.CHAT_TEMPLATES)

@@ -1,4 +1,4 @@
-"""Hold a language model's greedy answers against the reference's logits."""
+"""Compares a language model's greedy answers with the logits of the reference."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,60 +16,70 @@ from enginefleet.engine.llm.verification.reference.model import ReferenceModel
 from enginefleet.engine.llm.verification.teacher_forcing import ScoredToken, TeacherForcing
 from enginefleet.engine.llm.verification.tokenizer import Tokenizer
 
-# The largest mean regret, in logits. docs/llm.md has what sound and spoiled models come to.
+# docs/project/benchmarks.md has the mean logit gaps of correct and faulty models.
 _MAX_MEAN_GAP, _MAX_MEAN_GAP_IN_FP8 = 0.03, 0.06
 _FP8 = "FP8"
-_MAX_TOKEN_GAP = 3.0  # so that one token, such as one that rounding sent to another expert, refuses no engine
-_MIN_GROUP_TOKENS = 150  # a group with fewer still has the allowance of this many
+_MAX_TOKEN_GAP = 3.0  # caps an outlier, such as a token that rounding routed to another expert
+_MIN_GROUP_TOKENS = 150  # a smaller group is averaged as if it had this many
 _EVIDENCE_LINES, _QUOTED_CHARACTERS = 3, 60
 
 
 def compare_with_reference(
-    source: Path, checkpoint: Checkpoint, replies: Sequence[Completion], tokenizer: Tokenizer, budget: ReferenceBudget
+    source: Path,
+    checkpoint: Checkpoint,
+    completions: Sequence[Completion],
+    tokenizer: Tokenizer,
+    budget: ReferenceBudget,
 ) -> int:
-    """Returns the length of the longest prompt that could be compared."""
+    """Refuses answers that the reference would not give, and returns the length of the longest prompt compared.
+
+    It raises `NoReferenceError` if the reference cannot run this checkpoint within the budget.
+    """
     if checkpoint.visual_tokens:
         raise NoReferenceError("the reference takes no images, and this model needs one in each request")
     if not all(name.startswith(_FP8) for name in schemes_in(checkpoint.quantization)):
         raise NoReferenceError(f"the reference does not read weights in {checkpoint.quantization}")
-    network, wanted = ReferenceModel(source), max(reply.prompt.tokens for reply in replies)
-    longest = budget.longest_prompt(network, wanted, sum(reply.max_tokens for reply in replies))
-    affordable = [reply for reply in replies if reply.prompt.tokens <= longest]
-    replay = TeacherForcing(affordable, tokenizer)
+    model, wanted = ReferenceModel(source), max(completion.prompt.tokens for completion in completions)
+    longest = budget.longest_prompt(model, wanted, sum(completion.max_tokens for completion in completions))
+    affordable = [completion for completion in completions if completion.prompt.tokens <= longest]
+    forcing = TeacherForcing(affordable, tokenizer)
     try:
-        logits = network.logits(replay.tree, replay.nodes, budget.check_time)
+        logits = model.logits(forcing.tree, forcing.nodes, budget.check_time)
     except (LookupError, TypeError, ValueError) as error:
         raise NoReferenceError(f"the reference cannot fit the tensors to the configuration: {error!r}") from error
     if not np.isfinite(logits).all():
         raise Failure(Reason.ACCURACY_LOSS, "the checkpoint itself gives NaN or infinite logits, even in FP32")
-    _check_mean_gap(replay.choices(logits), _MAX_MEAN_GAP_IN_FP8 if checkpoint.quantization else _MAX_MEAN_GAP)
-    return max(reply.prompt.tokens for reply in affordable)
+    _check_mean_gap(forcing.score(logits), _MAX_MEAN_GAP_IN_FP8 if checkpoint.quantization else _MAX_MEAN_GAP)
+    return max(completion.prompt.tokens for completion in affordable)
 
 
-def _check_mean_gap(choices: Sequence[ScoredToken], allowed: float) -> None:
-    """Long prompts are judged apart, since a wrong rope setting leaves the short ones nearly right."""
-    longest = max(choice.reply.prompt.tokens for choice in choices)
+def _check_mean_gap(tokens: Sequence[ScoredToken], allowed: float) -> None:
+    """Refuses a mean logit gap above `allowed`.
+
+    Long and short prompts are averaged separately, since a wrong RoPE setting leaves the short ones nearly right.
+    """
+    longest = max(token.completion.prompt.tokens for token in tokens)
     middle, faults = longest // 4, []
-    for shortest, most in ((middle + 1, longest), (1, middle)):
-        if not (group := [choice for choice in choices if shortest <= choice.reply.prompt.tokens <= most]):
+    for shortest, limit in ((middle + 1, longest), (1, middle)):
+        if not (group := [token for token in tokens if shortest <= token.completion.prompt.tokens <= limit]):
             continue
-        regrets = [min(choice.regret, _MAX_TOKEN_GAP) for choice in group]
-        mean = fmean(regrets + [0] * (_MIN_GROUP_TOKENS - len(group)))
+        gaps = [min(token.gap, _MAX_TOKEN_GAP) for token in group]
+        mean = fmean(gaps + [0] * (_MIN_GROUP_TOKENS - len(group)))
         finding = (
-            f"after prompts of {shortest} to {most} tokens, {np.count_nonzero(regrets)} of {len(group)} tokens are not"
+            f"after prompts of {shortest} to {limit} tokens, {np.count_nonzero(gaps)} of {len(group)} tokens are not"
             f" the reference's choice, by {mean:.4f} logits on average, where rounding explains {allowed}"
         )
         print(f"Compared with the reference: {finding}")
         faults += [finding] * (mean > allowed)
     if faults:
-        worst = sorted(choices, key=lambda choice: -choice.regret)[:_EVIDENCE_LINES]
-        raise Failure(Reason.ACCURACY_LOSS, "; ".join(faults), [_evidence(choice) for choice in worst])
+        worst = sorted(tokens, key=lambda token: -token.gap)[:_EVIDENCE_LINES]
+        raise Failure(Reason.ACCURACY_LOSS, "; ".join(faults), [_evidence(token) for token in worst])
 
 
-def _evidence(choice: ScoredToken) -> str:
-    prompt, start = choice.reply.prompt, max(len(choice.before) - _QUOTED_CHARACTERS, 0)
-    answer = choice.reply.text[start : len(choice.before) + _QUOTED_CHARACTERS // 2]
+def _evidence(token: ScoredToken) -> str:
+    prompt, start = token.completion.prompt, max(len(token.before) - _QUOTED_CHARACTERS, 0)
+    answer = token.completion.text[start : len(token.before) + _QUOTED_CHARACTERS // 2]
     return (
-        f"after {prompt.tokens} tokens that end in {prompt.text[-_QUOTED_CHARACTERS:]!r}, the engine answered {answer!r}, but the"
-        f" reference prefers {choice.preferred[start:]!r} by {choice.regret:.1f} logits"
+        f"after {prompt.tokens} tokens that end in {prompt.text[-_QUOTED_CHARACTERS:]!r}, the engine answered"
+        f" {answer!r}, but the reference prefers {token.preferred[start:]!r} by {token.gap:.1f} logits"
     )

@@ -1,4 +1,4 @@
-"""Ask a served language model for the greedy answers by which it is judged."""
+"""Collects from a running server the greedy completions on which its accuracy is checked."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from enginefleet.engine.llm.verification.prompts import STORY, Prompt, image_pla
 from enginefleet.engine.llm.verification.tokenizer import Tokenizer
 
 Complete = Callable[[str, int], str]
-"""From a prompt and the most tokens wanted, to the greedy answer."""
+"""Returns the greedy answer to a prompt, of up to the given number of tokens."""
 
 _LONGEST_PROMPT = 4096
 _TOKENS_AFTER_LONG_PROMPT = 6
@@ -26,40 +26,49 @@ _MAX_CONCURRENCY = 8
 
 @dataclass(frozen=True)
 class LlmClient:
+    """Holds the calls that verification makes to a server, whichever protocol it speaks."""
+
     generate: Generate
     complete: Complete
     chat: Complete
-    """As `complete`, where the server has no chats."""
+    """Answers through the chat template, or like `complete` if the server has none."""
     count: Callable[[Sequence[str]], list[int]]
-    """The length of each text as the model will see it."""
+    """Returns the length of each text as the model sees it."""
 
 
 @dataclass(frozen=True)
 class Completion:
+    """Holds a prompt and the server's greedy answer to it."""
+
     prompt: Prompt
     text: str
     max_tokens: int
-    """What was asked for. With fewer, the model chose to end."""
+    """The number of tokens requested. An answer with fewer was ended by the model."""
 
 
 @dataclass(frozen=True)
 class Completions:
+    """Holds all the completions of one verification."""
+
     short: Sequence[Completion]
-    """To the prompt that counts, and then to the one that starts a story."""
+    """The answers to the counting prompt and to the story prompt, in that order."""
     long: Sequence[Completion]
-    """To ever longer beginnings of the passage."""
-    users: Sequence[Completion]
-    """To `validation.prompts`, as text to continue."""
+    """The answers to ever longer prefixes of the generated text."""
+    user: Sequence[Completion]
+    """The answers to `validation.prompts`, sent without a chat template."""
 
     def hashes(self, tokenizer: Tokenizer) -> str:
-        starts = (tokenizer.encode(reply.text, add_special_tokens=False)[:_HASHED_TOKENS] for reply in self.long)
+        """Returns a short hash of the start of each long answer, by which the operator compares nodes."""
+        starts = (
+            tokenizer.encode(completion.text, add_special_tokens=False)[:_HASHED_TOKENS] for completion in self.long
+        )
         return "".join(f"{zlib.crc32(str(start).encode()):08x}"[:HASH_DIGITS] for start in starts)
 
 
 def collect_completions(
     client: LlmClient, limits: LlmLimits, counting: Prompt, checks: Sequence[PromptCheck]
 ) -> Completions:
-    """Also holds the model to what `checks` expect."""
+    """Sends every prompt to the server, and refuses an answer that lacks what its entry in `checks` expects."""
     texts = [story := image_placeholders(limits) + STORY, *(check.prompt for check in checks)]
     prompts = {text: Prompt(text, tokens) for text, tokens in zip(texts, client.count(texts), strict=True)}
     for index, check in enumerate(checks):
@@ -69,14 +78,14 @@ def collect_completions(
 
     @cache
     def ask(complete: Complete, tokens: int, prompt: Prompt) -> Completion:
-        most = min(tokens, limits.max_seq_len - prompt.tokens)
-        return Completion(prompt, complete(prompt.text, most), most)
+        max_tokens = min(tokens, limits.max_seq_len - prompt.tokens)
+        return Completion(prompt, complete(prompt.text, max_tokens), max_tokens)
 
     answer = partial(ask, client.complete, ANSWER_TOKENS)
     short = [answer(prompt) for prompt in (counting, prompts[story]) if prompt.tokens <= limits.max_input_len]
     check_prompts(lambda text: ask(client.chat, ANSWER_TOKENS, prompts[text]).text, checks)
-    passage = long_prompts(image_placeholders(limits), min(limits.max_input_len, _LONGEST_PROMPT), client.count)
+    prefixes = long_prompts(image_placeholders(limits), min(limits.max_input_len, _LONGEST_PROMPT), client.count)
     # Several at once, so that an engine which mixes up the requests of a batch shows it.
     with ThreadPoolExecutor(min(limits.max_batch_size, _MAX_CONCURRENCY)) as pool:
-        long = list(pool.map(partial(ask, client.complete, _TOKENS_AFTER_LONG_PROMPT), passage))
+        long = list(pool.map(partial(ask, client.complete, _TOKENS_AFTER_LONG_PROMPT), prefixes))
     return Completions(short, long, [answer(prompts[check.prompt]) for check in checks])

@@ -1,4 +1,4 @@
-"""Hold a served language model to the limits that it was built for."""
+"""Checks that a running server handles the prompt length and the batch size that it was built for, and times it."""
 
 import time
 from bisect import bisect_left
@@ -11,7 +11,7 @@ from enginefleet.engine.llm.verification.prompts import Prompt
 from enginefleet.engine.triton.server import TritonError
 
 Generate = Callable[[str, int, int], list[str]]
-"""From a prompt, the tokens wanted and a number of simultaneous copies, to their answers."""
+"""Sends a number of copies of a prompt at once, each for the given number of tokens, and returns the answers."""
 
 # Long enough that the first request of a batch still generates when the last one arrives.
 _ANSWER_TOKENS = 128
@@ -22,6 +22,7 @@ _STEADY_RUNS = 3
 def check_load(
     generate: Generate, limits: LlmLimits, short: Prompt, longest: Prompt, *, steady: bool = False
 ) -> Measurements:
+    """Sends the longest prompt, one short request and a full batch, and returns the latency and the throughput."""
     tokens, batch = min(_ANSWER_TOKENS, limits.max_seq_len - short.tokens), limits.max_batch_size
 
     def seconds_at(copies: int) -> float:
@@ -58,6 +59,8 @@ def check_load(
 
 
 def _breaking_point(attempt: Callable[[int], object], batch: int) -> str:
+    """Finds by bisection the smallest batch that fails, and describes it."""
+
     def fails(copies: int) -> bool:
         try:
             attempt(copies)
@@ -70,7 +73,11 @@ def _breaking_point(attempt: Callable[[int], object], batch: int) -> str:
 
 
 def _diagnosed(finding: str, error: TritonError) -> Exception:
-    """A reply may name only a symptom. The cause is then left to be found in Triton's log."""
+    """Returns a failure with the error's reason if that is known.
+
+    Otherwise the error may be only a symptom, and it stays a `TritonError` so that the server's log is searched for the
+    cause.
+    """
     diagnosis = diagnose_text(f"error: {error}", failed=True)
     if diagnosis and diagnosis.reason is not Reason.UNKNOWN:
         return Failure(diagnosis.reason, f"{finding}: {error}")

@@ -1,4 +1,4 @@
-"""Ask the OpenAI server for text, on loopback."""
+"""Calls `trtllm-serve` on loopback to generate text."""
 
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
@@ -17,7 +17,10 @@ class OpenAiGenerator:
         self._url, self._name = f"http://127.0.0.1:{port}", name
 
     def check_closed(self) -> None:
-        """A release of the server that no longer runs under uvicorn would otherwise serve every route."""
+        """Refuses a server whose administrative routes are open.
+
+        They are closed by a hook in uvicorn, so a release that used another web server would serve every route.
+        """
         if (status := self._send("GET", "update_weights").status_code) != HTTPStatus.FORBIDDEN:
             message = f"this trtllm-serve's administrative routes cannot be closed: /update_weights answers {status}"
             raise Failure(Reason.RUNTIME_BROKEN, message)
@@ -38,23 +41,26 @@ class OpenAiGenerator:
 
     def _ask(self, path: str, tokens: int, **fields: object) -> Any:
         request = {"model": self._name, "max_tokens": tokens, "temperature": 0, **fields}
-        reply = self._send("POST", f"v1/{path}", request)
-        if not reply.ok:
-            raise TritonError(f"the server answered {reply.status_code}: {_message(reply)[:500]}")
-        return reply.json()["choices"][0]
+        response = self._send("POST", f"v1/{path}", request)
+        if not response.ok:
+            raise TritonError(f"the server answered {response.status_code}: {_message(response)[:500]}")
+        return response.json()["choices"][0]
 
     def _send(self, method: str, path: str, body: object = None) -> requests.Response:
         with requests.Session() as session:
-            session.trust_env = False  # a proxy is for the world outside
+            session.trust_env = False  # never send loopback requests to a proxy
             try:
                 return session.request(method, f"{self._url}/{path}", json=body)
             except requests.ConnectionError as error:
                 raise TritonError(f"the server dropped a request: {error}") from error
 
 
-def _message(reply: requests.Response) -> str:
-    """Without the JSON around it, whose `BadRequestError` would pass for a client's mistake: the client is us."""
+def _message(response: requests.Response) -> str:
+    """Returns an error's message without the JSON around it.
+
+    That JSON says `BadRequestError`, which would be diagnosed as a client's mistake although the request is our own.
+    """
     try:
-        return str(reply.json()["message"])
+        return str(response.json()["message"])
     except (ValueError, LookupError, TypeError):
-        return reply.text
+        return response.text

@@ -1,8 +1,9 @@
-"""By how much the reference prefers its own best token to each one that the engine chose.
+"""Measures each token's logit gap: how far the reference scores the engine's token below its own best token.
 
-The reference is given the engine's tokens (teacher forcing), so one turned near tie does not change all that follows.
-Servers return text, and several sequences of tokens can spell one text. So the likely spellings are computed, and each
-step takes the reference's best token that fits the text. An answer counts for as long as that token was computed.
+The reference is fed the engine's tokens (teacher forcing), so one flipped near tie does not change everything after it.
+Servers return text, and several token sequences can spell the same text. So logits are computed for the likely
+tokenizations, and each step takes the reference's best token that fits the text. An answer is scored until it leaves
+those tokenizations.
 """
 
 import re
@@ -24,67 +25,76 @@ _LOOSE_SPACE = re.compile(r"^ | (?=[.,?!']|n't)|(?<=') ")
 
 @dataclass(frozen=True)
 class ScoredToken:
-    reply: Completion
-    regret: float
-    """In logits, so the reference finds its own token e^regret times as likely."""
+    """Holds the reference's verdict on one token of an answer."""
+
+    completion: Completion
+    gap: float
+    """The logit gap. The reference finds its own best token e^gap times as likely."""
     before: str
-    """The answer so far."""
+    """The answer up to this token."""
     preferred: str
-    """The same with the reference's own token."""
+    """The answer up to this token, followed by the reference's best token."""
 
 
 class TeacherForcing:
-    def __init__(self, replies: Sequence[Completion], tokenizer: Tokenizer) -> None:
+    """Merges completions into one token tree for the reference to compute, and scores them from its logits."""
+
+    def __init__(self, completions: Sequence[Completion], tokenizer: Tokenizer) -> None:
         self._tokenizer, self.tree = tokenizer, TokenTree()
         self._decode: Callable[[tuple[int, ...]], str] = cache(lambda t: tokenizer.decode(t, skip_special_tokens=True))
         self._starts: list[tuple[Completion, int, set[int]]] = []
         scored: set[int] = set()
-        for reply in replies:
-            prompt = tokenizer.encode(reply.prompt.text)
+        for completion in completions:
+            prompt = tokenizer.encode(completion.prompt.text)
             start, own = self.tree.add(prompt)[-1], set()
-            for spelling in self._spellings(reply, prompt):
-                scored.update(self.tree.add(prompt + spelling[: reply.max_tokens - 1])[len(prompt) - 1 :])
-                own.update(spelling)
-            self._starts.append((reply, start, own))
+            for tokens in self._tokenizations(completion, prompt):
+                scored.update(self.tree.add(prompt + tokens[: completion.max_tokens - 1])[len(prompt) - 1 :])
+                own.update(tokens)
+            self._starts.append((completion, start, own))
         self.nodes = sorted(scored)
-        """Those of the tree whose logits are needed."""
+        """The nodes of the tree whose logits are needed."""
 
-    def choices(self, logits: Floats) -> list[ScoredToken]:
+    def score(self, logits: Floats) -> list[ScoredToken]:
+        """Scores every token of every answer. `logits` has one row for each of `nodes`."""
         rows = dict(zip(self.nodes, logits, strict=True))
-        return [choice for reply, start, own in self._starts for choice in self._follow(reply, start, own, rows)]
+        return [
+            scored for completion, start, own in self._starts for scored in self._follow(completion, start, own, rows)
+        ]
 
-    def _spellings(self, reply: Completion, prompt: list[int]) -> Iterator[list[int]]:
-        yield self._tokenizer.encode(reply.text, add_special_tokens=False)
-        for gap in ("",) if reply.text[:1].isspace() else ("", " "):
-            if (joined := self._tokenizer.encode(reply.prompt.text + gap + reply.text))[: len(prompt)] == prompt:
+    def _tokenizations(self, completion: Completion, prompt: list[int]) -> Iterator[list[int]]:
+        """Yields the likely tokenizations of the answer: by itself, and as a continuation of the prompt."""
+        yield self._tokenizer.encode(completion.text, add_special_tokens=False)
+        for space in ("",) if completion.text[:1].isspace() else ("", " "):
+            joined = self._tokenizer.encode(completion.prompt.text + space + completion.text)
+            if joined[: len(prompt)] == prompt:
                 yield joined[len(prompt) :]
 
-    def _follow(self, reply: Completion, start: int, own: set[int], rows: dict[int, Floats]) -> Iterator[ScoredToken]:
+    def _follow(
+        self, completion: Completion, start: int, own: set[int], rows: dict[int, Floats]
+    ) -> Iterator[ScoredToken]:
+        """Walks down the tree along one answer, and scores each token. `own` holds the answer's tokens."""
         node: int | None = start
-        made: tuple[int, ...] = ()
-        while node in rows and len(made) < reply.max_tokens:
-            if 2 * len(made) > reply.max_tokens and _without_loose_spaces(self._decode(made)) == _without_loose_spaces(
-                reply.text
-            ):
-                return  # the engine may have spent all its tokens on another spelling
+        generated: tuple[int, ...] = ()
+        while node in rows and len(generated) < completion.max_tokens:
+            is_past_half = 2 * len(generated) > completion.max_tokens
+            if is_past_half and _normalized(self._decode(generated)) == _normalized(completion.text):
+                return  # the engine may have spent all its tokens on another tokenization
             scores = rows[node]
             best = np.argpartition(scores, -min(_CANDIDATES, len(scores)))[-_CANDIDATES:].tolist()
             ranked = sorted({*best, *(token for token in own if token < len(scores))}, key=lambda t: -scores[t])
-            fitting = next((token for token in ranked if self._fits(reply.text, made, token)), None)
-            # Where none fits, the engine's token is at best the next after the candidates.
-            regret = scores.max() - (scores[best].min() if fitting is None else scores[fitting])
-            yield ScoredToken(reply, float(regret), self._decode(made), self._decode((*made, ranked[0])))
+            fitting = next((token for token in ranked if self._fits(completion.text, generated, token)), None)
+            # If none fits, the engine's token scores at most as much as the last candidate.
+            gap = scores.max() - (scores[best].min() if fitting is None else scores[fitting])
+            yield ScoredToken(completion, float(gap), self._decode(generated), self._decode((*generated, ranked[0])))
             if fitting is None:
                 return
-            node, made = self.tree.child(node, fitting), (*made, fitting)
+            node, generated = self.tree.child(node, fitting), (*generated, fitting)
 
-    def _fits(self, text: str, made: tuple[int, ...], token: int) -> bool:
-        """A special token, such as the one that ends an answer, leaves no text and so always fits."""
-        spelt = self._decode((*made, token))
-        return _without_loose_spaces(text).startswith(_without_loose_spaces(spelt).rstrip("\ufffd")) or text.startswith(
-            spelt
-        )
+    def _fits(self, text: str, generated: tuple[int, ...], token: int) -> bool:
+        """Whether the token continues the text. A special token such as EOS has no text, and so always fits."""
+        decoded = self._decode((*generated, token))
+        return _normalized(text).startswith(_normalized(decoded).rstrip("\ufffd")) or text.startswith(decoded)
 
 
-def _without_loose_spaces(text: str) -> str:
+def _normalized(text: str) -> str:
     return _LOOSE_SPACE.sub("", text)

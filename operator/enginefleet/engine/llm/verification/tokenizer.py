@@ -1,4 +1,4 @@
-"""The tokenizer that the server uses, which belongs to the image's own Python and so runs as a subprocess."""
+"""Runs the server's own tokenizer. It is installed in the image's Python, and so runs as a subprocess."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from enginefleet.engine.llm import image
 from enginefleet.engine.triton.server import TritonError
 
-# Libraries print to standard output too, so the replies go to a copy of it.
+# Libraries print to standard output too, so the replies go to a duplicate of it, and the rest to standard error.
 _SERVE = """
 import json, os, sys
 replies = os.fdopen(os.dup(1), "w")
@@ -26,7 +26,7 @@ for line in sys.stdin:
 
 
 class Tokenizer(Protocol):
-    """As transformers has it."""
+    """Declares the methods of a transformers tokenizer that verification uses."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]: ...
 
@@ -56,7 +56,7 @@ class _SubprocessTokenizer:
 
 @contextmanager
 def image_tokenizer(directory: Path) -> Iterator[Tokenizer]:
-    """The directory is read at the first call."""
+    """Yields the tokenizer in the directory. It is loaded at the first call, so the files may be written later."""
     command, environment = [image.PYTHON, "-c", _SERVE, str(directory)], os.environ | image.ENVIRONMENT
     with ExitStack() as stack:
 

@@ -1,4 +1,4 @@
-"""Ask a served language model for text, and find out how many tokens it makes of a prompt."""
+"""Calls a language model over Triton's gRPC protocol, to generate text and to count a prompt's tokens."""
 
 import queue
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ class TritonGenerator:
         self._client, self._name, self._interface = client, name, interface
 
     def generate(self, prompt: str, tokens: int, copies: int = 1) -> list[str]:
-        """Sends all the copies before it waits for any, so that they generate side by side."""
+        """Sends all the copies before it waits for any, so that they run as one batch."""
         return self._ask(prompt, tokens, copies, {ensemble.MIN_TOKENS: [tokens]})
 
     def complete(self, prompt: str, tokens: int) -> str:
@@ -36,7 +36,7 @@ class TritonGenerator:
         return [result.as_numpy(ensemble.ANSWER).item().decode(errors="replace") for result in results]
 
     def _images(self) -> dict[str, Any]:
-        """As many as a request may have, of noise at the scale of normalised pixels."""
+        """Returns as many images as a request may have, filled with noise at the scale of normalized pixels."""
         ranges = [item for accepted in self._interface.accepted_shapes for item in accepted.items()]
         return {name: np.random.default_rng(0).standard_normal(shapes.max) for name, shapes in ranges}
 
@@ -45,7 +45,7 @@ class TritonGenerator:
 
 
 def count_by_preprocessor(client: grpc.InferenceServerClient, prompts: Sequence[str]) -> list[int]:
-    """With the visual tokens and the template that it adds."""
+    """Returns each prompt's length, including the visual tokens and the template that the preprocessor adds."""
     counts = []
     for prompt in prompts:
         request = [_input(engine_steps.QUERY, "BYTES", [[prompt]]), _input(engine_steps.OUTPUT_LENGTH, "INT32", [[1]])]

@@ -1,4 +1,4 @@
-"""Weights, KV cache and recurrent state of models whose layers differ."""
+"""The weights, KV cache and recurrent state are counted correctly for models whose layers differ."""
 
 import json
 
@@ -14,7 +14,7 @@ from tests.unit.engine.llm.configs import LLAMA_8B, described, limits, refusal, 
 from tests.unit.engine.llm.hybrid_configs import GEMMA_4, PATTERN, QWEN_NEXT, SUPER, SUPER_AS_A_LIST, searched
 from tests.unit.engine.llm.planning.test_backend import BOTH, CONFIGS, PYTORCH_ONLY, backend
 
-IN_NEWER_WORDS = [
+NEWER_LAYER_NAMES = [
     {"mamba": "linear_attention", "attention": "full_attention"}.get(name, name)
     for name in SUPER_AS_A_LIST["layers_block_type"]
 ]
@@ -28,7 +28,7 @@ def cache_bytes(checkpoint, **options):
     return bytes_per_gpu(checkpoint.replace(parameters=0, weight_bytes=None), LlmOptions(**options))
 
 
-def as_placed(tmp_path, config):
+def as_rewritten(tmp_path, config):
     write_json(tmp_path / "config.json", config)
     return json.loads(runtime_files(tmp_path, {"config.json": "config.json"}).texts["config.json"])
 
@@ -38,7 +38,7 @@ def as_placed(tmp_path, config):
     [
         (SUPER, 120.7, 88, [(8, 2, 128, None)]),
         (SUPER_AS_A_LIST, 120.7, 88, [(8, 2, 128, None)]),
-        (SUPER_AS_A_LIST | {"layers_block_type": IN_NEWER_WORDS}, 120.7, 88, [(8, 2, 128, None)]),
+        (SUPER_AS_A_LIST | {"layers_block_type": NEWER_LAYER_NAMES}, 120.7, 88, [(8, 2, 128, None)]),
         (QWEN_NEXT, 79.7, 48, [(12, 2, 256, None)]),
         (GEMMA_4, 30.7, 60, [(50, 16, 256, 1024), (10, 4, 512, None)]),
         (CONFIGS["gpt_oss"], 116.8, 36, [(18, 8, 64, 128), (18, 8, 64, None)]),
@@ -91,7 +91,7 @@ def test_a_120b_hybrid_fits_the_gpus_that_it_is_published_for():
 
 
 def test_a_list_of_layers_reaches_the_runtime_as_the_pattern_that_it_reads(tmp_path):
-    older = as_placed(tmp_path, SUPER_AS_A_LIST)
+    older = as_rewritten(tmp_path, SUPER_AS_A_LIST)
     assert older["hybrid_override_pattern"] == PATTERN
     assert older["num_hidden_layers"] == 88
     assert backend(SUPER) == "pytorch"
@@ -108,7 +108,7 @@ def test_rope_settings_by_layer_type_reach_a_newer_runtime_as_they_were_saved(tm
     assert backend(config, PYTORCH_ONLY) == "pytorch"
     assert "tries it on a runtime with 1.3 or later" in refusal(backend, config)[1]
     with_code = config | {"auto_map": {"AutoConfig": "code.Config"}}
-    assert as_placed(tmp_path, with_code) == config
+    assert as_rewritten(tmp_path, with_code) == config
 
 
 def test_no_engine_is_built_where_only_some_layers_slide():

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's configuration, and collecting its files whole or not at all."""
+"""A checkpoint's configuration is read, and its files are fetched only if they are complete and supported."""
 
 import codecs
 import json
@@ -9,8 +9,9 @@ import pytest
 
 from e2e.models.checkpoints import TINY_LLAMA, tiny_llama, tiny_vila, write_weights
 from enginefleet.diagnosis import Reason
-from enginefleet.engine.llm.checkpoint.directory import collect, describe
+from enginefleet.engine.llm.checkpoint.directory import describe
 from enginefleet.engine.llm.checkpoint.files import list_files
+from enginefleet.engine.llm.fetch import fetch_checkpoint
 from tests.unit.engine.llm.configs import CLIP, GPT2, LLAMA_8B, LLAVA, SMOLLM, VILA, described, refusal, write_json
 
 CORRUPT, UNSUPPORTED = Reason.CORRUPT_CHECKPOINT, Reason.UNSUPPORTED_MODEL
@@ -34,7 +35,7 @@ class Source:
         return shutil.copy(self / name, self.copy / name)
 
     def collected(self):
-        collect(self.fetch)
+        fetch_checkpoint(self.fetch)
         return describe(self.copy)
 
     def shard(self, *names: str) -> None:
@@ -59,12 +60,14 @@ def source(tmp_path) -> Source:
     ],
 )
 def test_the_configuration_alone_gives_the_shape_and_nearly_the_size(config, shape, published_parameters):
-    c = described(config)
-    assert (c.layers, c.heads, c.kv_heads, c.head_size, c.context_length, c.visual_tokens) == shape
-    assert c.parameters == pytest.approx(published_parameters, rel=0.01)
+    checkpoint = described(config)
+    names = ("layers", "heads", "kv_heads", "head_size", "context_length", "visual_tokens")
+    for name, value in zip(names, shape, strict=True):
+        assert getattr(checkpoint, name) == value, name
+    assert checkpoint.parameters == pytest.approx(published_parameters, rel=0.01)
 
 
-def test_vila_joins_four_patches_into_a_token():
+def test_vila_merges_four_patches_into_a_token():
     assert described(VILA).visual_tokens == 196  # 27 patches a side, padded to 28
     assert described(VILA).image_size == 384
 
@@ -129,7 +132,7 @@ def test_vila_is_three_checkpoints(tmp_path):
     ],
     ids=["pointer", "html", "empty"],
 )
-def test_what_stands_in_a_files_place_is_named(source, name, content, reason, words):
+def test_a_pointer_a_web_page_or_an_empty_file_is_named(source, name, content, reason, words):
     (source / name).write_bytes(content)
     found, message = refusal(source.collected)
     assert found is reason

@@ -1,4 +1,4 @@
-"""Current checkpoints, by configurations that the hub serves and that transformers 5 saves."""
+"""Each model family gets the right backend and GPUs. The configurations come from the Hub and transformers 5."""
 
 import json
 
@@ -40,7 +40,7 @@ def refused_on(checkpoint, sm, gib=80):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_engines_are_kept_where_they_were_built_and_pytorch_takes_the_rest(family):
+def test_engines_are_built_where_possible_and_pytorch_takes_the_rest(family):
     assert backend(CONFIGS[family]) == FAMILIES[family]
     assert backend(CONFIGS[family], PYTORCH_ONLY) == backend(CONFIGS[family], asked="pytorch") == "pytorch"
 
@@ -114,11 +114,8 @@ def test_a_class_without_the_arithmetic_is_skipped(checkpoint, serving):
 
 
 def test_each_quantization_goes_to_the_backend_that_reads_it():
-    assert (
-        backend(CONFIGS["qwen2"] | AWQ)
-        == backend(CONFIGS["llama"] | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
-        == "tensorrt"
-    )
+    assert backend(CONFIGS["qwen2"] | AWQ) == "tensorrt"
+    assert backend(CONFIGS["llama"] | {"quantization_config": {"quant_method": "gptq", "bits": 4}}) == "tensorrt"
     assert choose_backend(exported("llama", "FP8"), LlmOptions(), BOTH) == "pytorch"
     assert "only as NVIDIA's Model Optimizer exports it" in refusal(backend, CONFIGS["mixtral"] | AWQ)[1]
     assert (

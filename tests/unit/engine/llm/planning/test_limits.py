@@ -1,4 +1,4 @@
-"""Defaults, derived limits and refusals. The figures are worked out in the comments, or are published ones."""
+"""Limits get their defaults, and impossible ones are refused. The figures are published, or derived in comments."""
 
 from itertools import product
 
@@ -42,7 +42,8 @@ def gpu(product="NVIDIA A100", sm=80, **fields) -> Gpu:
 )
 def test_what_is_not_given_follows_from_what_is(config, options, expected):
     found = limits(config, **options)
-    assert (found.max_batch_size, found.max_input_len, found.max_seq_len, found.max_num_tokens) == expected
+    for name, value in zip(("max_batch_size", "max_input_len", "max_seq_len", "max_num_tokens"), expected, strict=True):
+        assert getattr(found, name) == value, name
 
 
 @pytest.mark.parametrize("config", [SMOLLM, LLAVA], ids=["text", "vision"])

@@ -1,4 +1,4 @@
-"""The generated Triton repositories, read back with Triton's own protobuf."""
+"""The generated Triton repositories are complete and consistent, as Triton's own protobuf reads them."""
 
 import codecs
 import os
@@ -89,7 +89,7 @@ def test_every_model_is_complete(generate, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_wire_of_the_ensemble_is_joined_at_both_ends(generate, kind):
+def test_every_tensor_of_the_ensemble_is_produced_and_consumed(generate, kind):
     _, configs = generate(kind)
     ensemble = configs["m"]
     made, used = {tensor.name: tensor.data_type for tensor in ensemble.input}, set()
@@ -98,13 +98,13 @@ def test_every_wire_of_the_ensemble_is_joined_at_both_ends(generate, kind):
         model = configs[step.model_name]
         inputs, outputs = ({tensor.name: tensor for tensor in side} for side in (model.input, model.output))
         assert {name for name, tensor in inputs.items() if not tensor.optional} <= set(step.input_map)
-        for port, wire in step.input_map.items():
-            assert made[wire] == inputs[port].data_type, wire
-            assert (wire in optional) == inputs[port].optional, wire
-            used.add(wire)
-        for port, wire in step.output_map.items():
-            assert wire not in made
-            made[wire] = outputs[port].data_type
+        for own, mapped in step.input_map.items():
+            assert made[mapped] == inputs[own].data_type, mapped
+            assert (mapped in optional) == inputs[own].optional, mapped
+            used.add(mapped)
+        for own, mapped in step.output_map.items():
+            assert mapped not in made
+            made[mapped] = outputs[own].data_type
     assert {name: made[name] for name in made.keys() - used} == {t.name: t.data_type for t in ensemble.output}
 
 

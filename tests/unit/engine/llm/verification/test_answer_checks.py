@@ -1,4 +1,4 @@
-"""Verification reads what a model answers."""
+"""Verification refuses garbage, and answers that lack their expected text."""
 
 import pytest
 

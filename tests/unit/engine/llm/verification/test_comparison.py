@@ -1,4 +1,4 @@
-"""An engine's answers against the original checkpoint. The engine is the simulation's, which shares no code with us."""
+"""An engine's answers are compared with the reference. The simulated engine shares no code with the reference."""
 
 import json
 import re
@@ -60,15 +60,15 @@ def test_half_precision_passes(source, dtype):
 @pytest.mark.parametrize(
     "fault",
     [
-        {"config": SAVED},  # as release 0.1.0 gave it to the converter
+        {"config": SAVED},  # not rewritten for transformers 4
         {"config": CONVERTED | {"rope_theta": 1e6}},
         {"config": CONVERTED | {"rope_scaling": None}},
         {"config": CONVERTED | {"num_hidden_layers": 1}},
         {"error": 0.1},
     ],
-    ids=["rope_parameters passed over", "twice the base", "scaling lost", "a layer lost", "weights 10% off"],
+    ids=["rope_parameters ignored", "twice the base", "scaling lost", "a layer lost", "weights 10% off"],
 )
-def test_a_spoiled_engine_is_refused_with_the_answers_that_prove_it(source, fault):
+def test_a_faulty_engine_is_refused_with_the_answers_that_prove_it(source, fault):
     with pytest.raises(Failure) as caught:
         checked(source, engine(source, **fault))
 
@@ -86,13 +86,13 @@ def test_an_engine_that_is_wrong_only_after_long_prompts_is_refused(source):
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "corrupt",
     [lambda _: "", lambda _: NONSENSE, lambda text: text.split()[0], lambda text: f"{text.split()[0]} {NONSENSE}"],
     ids=["empty", "nonsense", "ends after a token", "right only in its first token"],
 )
-def test_answers_that_are_not_the_models_are_refused(source, spoil):
+def test_answers_that_are_not_the_models_are_refused(source, corrupt):
     right = engine(source)
-    assert "not the reference's choice" in refusal(checked, source, lambda *asked: spoil(right(*asked)))[1]
+    assert "not the reference's choice" in refusal(checked, source, lambda *asked: corrupt(right(*asked)))[1]
 
 
 @pytest.mark.parametrize("within", [budget, partial(budget, memory_bytes=0)], ids=["reference", "no reference"])
@@ -169,10 +169,10 @@ class Pieces:
 
 
 @pytest.mark.parametrize(
-    ("text", "best", "regret"),
+    ("text", "best", "gap"),
     [("ab", " ab", 0), ("ab", " a", 0), ("ab", "b", 9), ("a", " ab", 9), ("", "", 0), ("", " a", 9)],
 )
-def test_any_spelling_of_the_text_counts(text, best, regret):
-    replay = TeacherForcing([Completion(Prompt("a", 1), text, 1)], Pieces())
+def test_any_tokenization_of_the_text_counts(text, best, gap):
+    forcing = TeacherForcing([Completion(Prompt("a", 1), text, 1)], Pieces())
     logits = np.array([[9.0 * (piece == best) for piece in Pieces.PIECES]])
-    assert [choice.regret for choice in replay.choices(logits)] == [regret]
+    assert [token.gap for token in forcing.score(logits)] == [gap]

@@ -1,4 +1,4 @@
-"""The prompts of a verification, and what it finds."""
+"""The load check sends prompts at the model's limits, and reports where a server fails."""
 
 import re
 
@@ -56,11 +56,11 @@ def test_prompts_place_every_image_and_count_its_tokens():
 
 def test_a_template_that_leaves_no_room_for_a_word():
     found = refusal(choose_prompts, limits(LLAVA, max_input_len=640), counter(lambda text: 650 + len(text)))
-    message = "a prompt of one word has 651 tokens once prepared, but maxInputLen is 640"
+    message = "a prompt of one word has 651 tokens after preprocessing, but maxInputLen is 640"
     assert found == (Reason.TOKEN_LIMIT_EXCEEDED, message)
 
 
-def test_a_sound_model_answers_the_longest_prompt_then_one_then_a_full_batch(monkeypatch):
+def test_a_working_model_answers_the_longest_prompt_then_one_then_a_full_batch(monkeypatch):
     clock = iter([0, 0.25, 1, 3])
     monkeypatch.setattr(
         "enginefleet.engine.llm.verification.load_check.time", type("time", (), {"perf_counter": clock.__next__})
@@ -71,13 +71,13 @@ def test_a_sound_model_answers_the_longest_prompt_then_one_then_a_full_batch(mon
     assert measured.throughput_per_second == 16
 
 
-def test_no_trial_asks_for_more_than_a_sequence_holds():
+def test_no_request_asks_for_more_than_a_sequence_holds():
     check_load(model := Model(), limits(LLAVA, max_seq_len=641), SHORT, Prompt("longest", 640))
     assert [tokens for _, tokens, _ in model.calls] == [1, 41, 41]
 
 
 @pytest.mark.parametrize("first_failing", [2, 7, 31, 32])
-def test_built_for_32_fails_at_7(first_failing):
+def test_the_smallest_failing_batch_is_reported(first_failing):
     model = Model(lambda _, copies: copies >= first_failing)
     assert refusal(check_load, model, BUILT, SHORT, LONGEST) == (
         Reason.SHAPE_OUTSIDE_PROFILE,

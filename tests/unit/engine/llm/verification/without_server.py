@@ -1,4 +1,4 @@
-"""The part of a verification that judges answers, with no server: any function may answer."""
+"""Runs the accuracy check without a server, on the answers of any function."""
 
 import time
 from pathlib import Path

@@ -1,15 +1,18 @@
-"""Read sizes from a language model's configuration, under the many names that families give them. Pure."""
+"""Reads one layer's settings from a model's configuration, under the many names that families give them."""
 
 from collections import ChainMap
 from typing import Any
 
 from enginefleet.engine.llm.checkpoint.files import Json
 
-LARGEST_SIZE = 1 << 24
+MAX_SIZE = 1 << 24
 
 
 class LayerConfig:
-    """The settings of one layer. What is absent or has another form reads as 0, since the result is an estimate."""
+    """Gives the settings of one layer, with any per-layer overrides applied.
+
+    A size that is missing or malformed reads as 0, because the totals are only estimates.
+    """
 
     def __init__(self, config: Json, layer: int = 0) -> None:
         self.layer, self.model_type = layer, str(config.get("model_type"))
@@ -17,23 +20,24 @@ class LayerConfig:
         self._settings = ChainMap(*own, config)
 
     def __call__(self, *names: str) -> int:
-        """The first of these that is set."""
+        """Returns the first of the named sizes that is set, or 0."""
         values = (self.of_layer(name) for name in names)
-        return next((value for value in values if isinstance(value, int) and 0 < value <= LARGEST_SIZE), 0)
+        return next((value for value in values if isinstance(value, int) and 0 < value <= MAX_SIZE), 0)
 
     def get(self, name: str) -> Any:
         return self._settings.get(name)
 
     def of_layer(self, name: str) -> Any:
-        """Many settings may be a list, with an entry for each layer."""
+        """Returns a setting, or this layer's entry if the setting is a list."""
         value = self.get(name)
         return value[self.layer % len(value)] if isinstance(value, list) and value else value
 
-    def lists(self, name: str, first: int = 0) -> bool | None:
-        """Whether this layer's number is in the list, if there is one."""
+    def is_listed_in(self, name: str, first: int = 0) -> bool | None:
+        """Whether the named list contains this layer's number, counting from `first`. It is None without a list."""
         return self.layer + first in numbers if isinstance(numbers := self.get(name), list) else None
 
-    def within(self, name: str) -> "Sizes":
+    def nested(self, name: str) -> "LayerConfig":
+        """Returns the settings in a nested object, which are empty if there is none."""
         inner = self.get(name)
         return LayerConfig(inner if isinstance(inner, dict) else {}, self.layer)
 
@@ -43,7 +47,7 @@ class LayerConfig:
 
 
 def _layer_overrides(by_layer: object, layer: int) -> Json:
-    """From a list, or from a mapping whose keys may have leading zeros."""
+    """Returns a layer's entry in a list, or in a mapping whose keys may have leading zeros."""
     entry = None
     if isinstance(by_layer, list) and layer < len(by_layer):
         entry = by_layer[layer]

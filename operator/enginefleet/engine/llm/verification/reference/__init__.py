@@ -1,8 +1,9 @@
-"""A checkpoint's own logits, computed in FP32 on the CPU from the files that the user gave.
+"""Computes a checkpoint's logits in FP32 on the CPU, as a reference that is independent of the engine.
 
-TensorRT-LLM reads checkpoints through the image's transformers, so that library cannot be the reference: it would
-share a misread setting. It would also hold the whole model in memory, where this holds one slice of one tensor.
-Nothing here imports the code that rewrites a configuration. tests/contract holds the results against transformers 5.
+TensorRT-LLM reads checkpoints through the image's transformers, so a reference built on that library would share any
+misread setting. It would also hold the whole model in memory, where this one holds one slice of one tensor. The
+reference reads the original configuration, never the rewritten one. tests/contract compares its logits with
+transformers 5.
 """
 
 

@@ -1,4 +1,4 @@
-"""What the reference needs of config.json, as either transformers 4 or 5 saves it."""
+"""Reads the settings that the reference needs from config.json, as either transformers 4 or 5 saves it."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from enginefleet.engine.llm.verification.reference import NoReferenceError
 
 GPT2, GEMMA = "gpt2", "gemma3_text"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-# The families that the reference computes, with the defaults in which each differs from `ReferenceConfig`.
+# The model types that the reference implements, with the defaults in which each differs from `ReferenceConfig`.
 _DEFAULTS: dict[str, Json] = {
     "llama": {},
     "mistral": {"sliding_window": 4096},
@@ -65,7 +65,7 @@ class ReferenceConfig(BaseModel):
         return self.head_dim or self.hidden_size // self.heads
 
     def window(self, layer: int) -> int | None:
-        """How many tokens the layer attends to, if not all."""
+        """Returns the layer's sliding window in tokens, or None if it attends to all."""
         if self.model_type == "llama" or (self.model_type.startswith("qwen") and not self.use_sliding_window):
             return None
         if self.layer_types:
@@ -77,7 +77,7 @@ class ReferenceConfig(BaseModel):
         return self.sliding_window if slides else None
 
     def rope(self, layer: int) -> Json:
-        """The layer's rotary settings, in the form of transformers 5."""
+        """Returns the layer's RoPE settings, in the form that transformers 5 uses."""
         is_local = self.model_type == GEMMA and self.window(layer) is not None
         base = {"rope_theta": self.rope_local_base_freq if is_local else self.rope_theta}
         base["partial_rotary_factor"] = self.partial_rotary_factor or 1
@@ -89,6 +89,7 @@ class ReferenceConfig(BaseModel):
 
 
 def read_config(config: Json) -> ReferenceConfig:
+    """Parses config.json, or raises `NoReferenceError` for a model type or a setting that is not implemented."""
     if (model_type := config["model_type"]) not in _DEFAULTS:
         raise NoReferenceError(f"the reference computes {', '.join(_DEFAULTS)}, but not {model_type}")
     try:

@@ -1,4 +1,4 @@
-"""The forward pass of a decoder."""
+"""Implements the forward pass of a decoder in NumPy."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from enginefleet.engine.llm.verification.reference.weights import Floats, Safete
 
 _QUERIES_AT_ONCE = 256
 _HEAD = "lm_head.weight"
-# A tensor of another name would have a part in the answer that the reference left out.
+# A tensor with any other name would affect the answer in a way that the reference does not compute.
 _KNOWN_TENSOR = re.compile(
     r"(.*\.)?((embed_tokens|lm_head|wte|wpe|norm|\w+_layernorm|[qk]_norm|ln_[12f]|\w+_proj|c_attn|c_fc|gate|w[123])"
     r"\.(weight|bias|weight_scale(_inv)?|(input|output|k|v|kv_cache)_scale)|attn\.(masked_)?bias|inv_freq|[kv]_scale)"
@@ -27,12 +27,14 @@ _KNOWN_TENSOR = re.compile(
 
 
 class ReferenceModel:
+    """Runs a checkpoint layer by layer, and reads each weight from disk when it is needed."""
+
     def __init__(self, directory: Path) -> None:
-        self.settings = read_config(files.read_json(directory, files.CONFIG))
+        self.config = read_config(files.read_json(directory, files.CONFIG))
         self._weights = SafetensorsReader(directory, weight_files(directory, ""))
         if unknown := [name for name in self._weights.sizes if not _KNOWN_TENSOR.fullmatch(name)]:
             raise NoReferenceError(f"the reference does not know the tensor {unknown[0]}")
-        self._is_gpt2, self._is_gemma = self.settings.model_type == GPT2, self.settings.model_type == GEMMA
+        self._is_gpt2, self._is_gemma = self.config.model_type == GPT2, self.config.model_type == GEMMA
         self._root = "transformer." * ("transformer.wte.weight" in self._weights) if self._is_gpt2 else "model."
         self._embedding = f"{self._root}{'wte' if self._is_gpt2 else 'embed_tokens'}.weight"
 
@@ -42,29 +44,29 @@ class ReferenceModel:
 
     @property
     def weights_per_token(self) -> int:
-        """A token passes only some of the experts."""
-        idle = 1 - self.settings.num_experts_per_tok / (self.settings.experts or math.inf)
+        """The number of weights that one token uses, which counts only its active experts."""
+        idle = 1 - self.config.num_experts_per_tok / (self.config.experts or math.inf)
         experts = sum(size for name, size in self._weights.sizes.items() if ".experts." in name)
         return self.stored_weights - int(idle * experts)
 
     def logits(self, tree: TokenTree, nodes: Sequence[int], before_layer: Callable[[], None] = lambda: None) -> Floats:
-        """A row for each of the nodes: the scores of the token after it."""
-        settings, weights, visible = self.settings, self._weights, cache(tree.visible)
+        """Returns one row for each of the nodes, with the logits of the token that follows it."""
+        config, weights, visible = self.config, self._weights, cache(tree.visible)
         state = weights.look_up(self._embedding, tree.tokens)
         if self._is_gpt2:
             state += weights.look_up(f"{self._root}wpe.weight", tree.positions)
         elif self._is_gemma:
-            state *= math.sqrt(settings.hidden_size)
-        for layer in range(settings.layers):
+            state *= math.sqrt(config.hidden_size)
+        for layer in range(config.layers):
             before_layer()
-            mask = visible(settings.window(layer))
+            mask = visible(config.window(layer))
             if self._is_gpt2:
                 state = self._gpt2_layer(state, f"{self._root}h.{layer}.", mask)
             else:
-                rotation = RotaryEmbedding(settings.rope(layer), settings.head_size, settings.context, tree.positions)
+                rotation = RotaryEmbedding(config.rope(layer), config.head_size, config.context, tree.positions)
                 state = self._layer(state, f"model.layers.{layer}.", mask, rotation)
         last = self._norm(state[list(nodes)], self._root + ("ln_f" if self._is_gpt2 else "norm"))
-        return weights.project(last, self._embedding if settings.tie_word_embeddings else _HEAD)
+        return weights.project(last, self._embedding if config.tie_word_embeddings else _HEAD)
 
     def _layer(self, state: Floats, name: str, mask: NDArray[np.bool_], rotation: RotaryEmbedding) -> Floats:
         attended = self._attention(self._norm(state, f"{name}input_layernorm"), f"{name}self_attn.", mask, rotation)
@@ -85,7 +87,7 @@ class ReferenceModel:
 
     def _attention(self, state: Floats, name: str, mask: NDArray[np.bool_], rotation: RotaryEmbedding) -> Floats:
         if f"{name}qkv_proj.weight" in self._weights:
-            joint, heads = self._by_head(self._linear(state, f"{name}qkv_proj")), self.settings.heads
+            joint, heads = self._by_head(self._linear(state, f"{name}qkv_proj")), self.config.heads
             queries, keys, values = joint[:heads], *np.split(joint[heads:], 2)
         else:
             queries, keys, values = (self._by_head(self._linear(state, f"{name}{part}_proj")) for part in "qkv")
@@ -95,7 +97,7 @@ class ReferenceModel:
 
     def _attend(self, queries: Floats, keys: Floats, values: Floats, mask: NDArray[np.bool_]) -> Floats:
         heads, tokens, size = queries.shape
-        scale, group = 1 / math.sqrt(self.settings.query_pre_attn_scalar or size), heads // len(keys)
+        scale, group = 1 / math.sqrt(self.config.query_pre_attn_scalar or size), heads // len(keys)
         attended = np.empty((tokens, heads, size), np.float32)
         for start in range(0, tokens, _QUERIES_AT_ONCE):
             stop = start + _QUERIES_AT_ONCE
@@ -119,8 +121,8 @@ class ReferenceModel:
 
     def _experts(self, state: Floats, name: str) -> Floats:
         shares = _softmax(self._linear(state, f"{name}gate"))
-        np.put_along_axis(shares, np.argsort(shares)[:, : -self.settings.num_experts_per_tok], 0, axis=1)
-        if self.settings.norm_topk_prob:
+        np.put_along_axis(shares, np.argsort(shares)[:, : -self.config.num_experts_per_tok], 0, axis=1)
+        if self.config.norm_topk_prob:
             shares /= shares.sum(axis=1, keepdims=True)
         mixed = np.zeros_like(state)
         for expert, share in enumerate(shares.T):
@@ -136,7 +138,7 @@ class ReferenceModel:
     def _norm(self, state: Floats, name: str) -> Floats:
         if self._is_gpt2:
             state = state - state.mean(axis=-1, keepdims=True)
-        state = state / np.sqrt(np.square(state).mean(axis=-1, keepdims=True) + self.settings.epsilon)
+        state = state / np.sqrt(np.square(state).mean(axis=-1, keepdims=True) + self.config.epsilon)
         state *= self._weights.whole(f"{name}.weight") + (1 if self._is_gemma else 0)
         return self._with_bias(state, name)
 
@@ -146,9 +148,9 @@ class ReferenceModel:
         return state
 
     def _activate(self, state: Floats) -> Floats:
-        """SiLU and the usual form of GELU are both x (1 + tanh f(x)) / 2, which cannot overflow."""
-        result = state * np.float32(0.5 if self.settings.activation == "silu" else math.sqrt(2 / math.pi))
-        if self.settings.activation != "silu":
+        """Applies SiLU or the tanh form of GELU. Both equal x (1 + tanh f(x)) / 2, which cannot overflow."""
+        result = state * np.float32(0.5 if self.config.activation == "silu" else math.sqrt(2 / math.pi))
+        if self.config.activation != "silu":
             result *= 1 + 0.044715 * np.square(state)
         np.tanh(result, out=result)
         result += 1
@@ -157,11 +159,11 @@ class ReferenceModel:
         return result
 
     def _by_head(self, state: Floats) -> Floats:
-        return state.reshape(len(state), -1, self.settings.head_size).swapaxes(0, 1)
+        return state.reshape(len(state), -1, self.config.head_size).swapaxes(0, 1)
 
 
 def _softmax(scores: Floats) -> Floats:
-    """In place. The floor keeps results from being subnormal, which CPUs multiply many times more slowly."""
+    """Applies softmax in place. The floor avoids subnormal results, which CPUs multiply many times more slowly."""
     scores -= scores.max(axis=-1, keepdims=True)
     np.exp(np.maximum(scores, -50, out=scores), out=scores)
     scores /= scores.sum(axis=-1, keepdims=True)

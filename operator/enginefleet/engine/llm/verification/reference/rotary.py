@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Implements rotary position embeddings (RoPE) for the reference."""
 
 import math
 
@@ -20,14 +20,14 @@ class RotaryEmbedding:
         self._cos, self._sin = ((scale * part).astype(np.float32) for part in (np.cos(angles), np.sin(angles)))
 
     def __call__(self, heads: Floats) -> Floats:
-        """Of the shape [heads, tokens, head size]."""
+        """Rotates queries or keys of the shape [heads, tokens, head size]."""
         cos, sin, half = self._cos, self._sin, self._cos.shape[1]
         first, second, rest = np.split(heads, [half, 2 * half], axis=-1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def _frequencies(rope: Json, width: int, context: int) -> tuple[_Doubles, float]:
-    """With the factor by which queries and keys grow."""
+    """Returns the rotation frequencies, and the factor by which queries and keys are scaled."""
     plain = float(rope["rope_theta"]) ** -(np.arange(0, width, 2) / width)
     match kind := rope.get("rope_type") or rope.get("type") or "default":
         case "default" | "dynamic" if "alpha" not in rope:  # dynamic scaling begins beyond the context length
@@ -41,7 +41,7 @@ def _frequencies(rope: Json, width: int, context: int) -> tuple[_Doubles, float]
             return plain * (kept + (1 - kept) / rope["factor"]), 1.0
         case "yarn":
             return _yarn(rope, plain, context)
-    # Among them is longrope, where libraries differ on the length at which its second set of factors applies.
+    # longrope is left out, because libraries disagree on the length at which its second set of factors applies.
     raise NoReferenceError(f"the reference does not compute the rope type {kind}")
 
 

@@ -1,4 +1,4 @@
-"""Sequences of tokens with their common beginnings merged, so that one pass over the weights computes them all."""
+"""Merges token sequences by their common prefixes, so that one pass over the weights computes them all."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ _ROOT = -1
 
 
 class TokenTree:
-    """Each node is a token, and comes after its parent."""
+    """Holds a prefix tree whose nodes are tokens. Each node is numbered after its parent."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -17,7 +17,7 @@ class TokenTree:
         self._nodes: dict[tuple[int, int], int] = {}
 
     def add(self, tokens: Sequence[int]) -> list[int]:
-        """Returns their nodes."""
+        """Adds a sequence, and returns the node of each of its tokens."""
         nodes = [_ROOT]
         for position, token in enumerate(tokens):
             nodes.append(self._nodes.setdefault((nodes[-1], token), len(self.tokens)))
@@ -30,7 +30,7 @@ class TokenTree:
         return self._nodes.get((node, token))
 
     def visible(self, window: int | None) -> NDArray[np.bool_]:
-        """A row for each node, true for itself and for those before it in its own sequence."""
+        """Returns the attention mask, in which each node sees itself and its ancestors within the window."""
         mask, positions = np.eye(len(self.tokens), dtype=bool), np.array(self.positions)
         for (parent, _), node in self._nodes.items():
             if parent != _ROOT:

@@ -1,4 +1,4 @@
-"""Tensors of safetensors files, read a slice at a time as FP32."""
+"""Reads the tensors of safetensors files as FP32, one slice at a time."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class _StoredTensor:
 
 
 class SafetensorsReader:
-    """It reads and does not map, since mapped pages would count against the build's memory limit."""
+    """Reads tensors by name. It avoids mmap, since mapped pages would count against the build's memory limit."""
 
     def __init__(self, directory: Path, names: Sequence[str]) -> None:
         self._tensors: dict[str, _StoredTensor] = {}
@@ -54,7 +54,7 @@ class SafetensorsReader:
         return np.stack([found[row] for row in rows])
 
     def project(self, inputs: Floats, name: str) -> Floats:
-        """By a matrix of the shape [outputs, inputs]."""
+        """Multiplies the inputs by the transpose of the named matrix, whose shape is [outputs, inputs]."""
         rows, columns = self._find(name).shape
         outputs, step = np.empty((len(inputs), rows), np.float32), max(SLICE_VALUES // columns, 1)
         for start in range(0, rows, step):
@@ -72,7 +72,7 @@ class SafetensorsReader:
         return values
 
     def _scales(self, name: str, wanted: NDArray[np.int_]) -> Floats:
-        """FP8 has a scale for the whole matrix, for each row, or for each block."""
+        """Returns the FP8 scales of the wanted rows, which are stored per matrix, per row or per block."""
         rows, columns = self._find(name).shape
         scales = self.whole(f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale")
         if scales.size in (1, rows):
@@ -94,7 +94,7 @@ def _read(tensor: _StoredTensor, first: int, count: int) -> Floats:
     if tensor.dtype == "BF16":
         widened: NDArray[np.uint32] = np.left_shift(values, 16, dtype=np.uint32)
         return widened.view(np.float32)
-    if tensor.dtype == _FP8:  # its bits are those of an FP16 that is 256 times smaller, but for the place of the sign
+    if tensor.dtype == _FP8:  # apart from the sign's position, its bits are those of an FP16 256 times smaller
         wide = values.astype(np.uint16)
         return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).view(np.float16).astype(np.float32) * np.float32(256)
     return values.astype(np.float32, copy=False)
