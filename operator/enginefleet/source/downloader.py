@@ -36,7 +36,7 @@ class Downloader:
             self._entry = choose_entry(self.listing(), name, self._uri)
         return self._pinned_or_newest(lambda: self._save(self._entry or None, name, SizeLimit(limit_bytes, limit)))
 
-    def sibling_path(self, name: str) -> Path | None:
+    def beside(self, name: str) -> Path | None:
         try:
             return self._save(sibling_path(self._entry, name), name)
         except Failure as failure:
