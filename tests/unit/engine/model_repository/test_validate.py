@@ -9,7 +9,7 @@ from tests.unit.engine.model_repository.repositories import DOUBLE, PIPELINE, en
 BEFORE = step("before", "x", "between")
 ONNX = 'backend: "onnxruntime" max_batch_size: 8'
 FAULTS = {
-    "step 2 calls 'nett', which is no model": {"all/config.pbtxt": ensemble(BEFORE, step("nett", "between", "y"))},
+    "step 2 calls 'nett', which is not a model": {"all/config.pbtxt": ensemble(BEFORE, step("nett", "between", "y"))},
     "calls version 2 of 'net', which serves [1]": {
         "all/config.pbtxt": ensemble(BEFORE, step("net", "between", "y", version=2))
     },

@@ -135,7 +135,8 @@ class AccuracyCheck:
 
     def _planned_shapes(self) -> list[tuple[str, Shapes]]:
         """Returns the labelled shapes to try, smallest first: those fail sooner, and are cheaper to trace."""
-        planned = [*corner_shapes(self.decisions.profiles), *((f"the shapes {s}", s) for s in self.decisions.between)]
+        planned: list[tuple[str, Shapes]] = [*corner_shapes(self.decisions.profiles)]
+        planned += [(f"the shapes {shapes}", shapes) for shapes in self.decisions.between]
         if self.dispatch:
             for index in range(len(self.decisions.profiles)):
                 if index not in self.dispatch.by_profile:

@@ -108,9 +108,8 @@ class OutputComparator:
         """
         quantized_runs = None
         if self._quantized and expected:
-            quantized_runs = QuantizedRuns(
-                self._quantized, inputs, expected if self._is_own_reference else None, distinct_rows
-            )
+            exact = expected if self._is_own_reference else None
+            quantized_runs = QuantizedRuns(self._quantized, inputs, exact, distinct_rows)
         faults = {}
         for name, actual in engine(inputs).items():
             if expected is None:
@@ -144,9 +143,9 @@ class OutputComparator:
             self.stats[name].quantization_error = error.worst
             if error.worst > self.max_quantization_error:
                 faults[name] = (
-                    f"loses too much accuracy in the quantization itself: on {inputs}, even a CPU is {error.worst:.2g} off the"
-                    f" float graph, and the limit is {self.max_quantization_error:g}. Calibrate on real inputs, give"
-                    " those as samples, and quantize fewer nodes"
+                    f"loses too much accuracy in the quantization itself: on {inputs}, even a CPU is"
+                    f" {error.worst:.2g} off the float graph, and the limit is {self.max_quantization_error:g}."
+                    " Calibrate on real inputs, give those as samples, and quantize fewer nodes"
                 )
         self._raise_faults(faults)
 
@@ -184,12 +183,9 @@ class OutputComparator:
             self.stats[name].is_integer = False
         self._quantization_errors[name].add(*quantized_runs.first(1, name)[0], criteria.segments)
         for count in (_MIN_QUANTIZED_RUNS, _MAX_QUANTIZED_RUNS):  # make more runs only if it fails with the first few
+            pairs = quantized_runs.first(count, name)
             with np.errstate(invalid="ignore"):
-                runs = [
-                    a.astype(np.float32) - exact
-                    for a, exact in quantized_runs.first(count, name)
-                    if a.shape == exact.shape
-                ]
+                runs = [answer.astype(np.float32) - exact for answer, exact in pairs if answer.shape == exact.shape]
             deviations = [np.nan_to_num(run, posinf=0, neginf=0) for run in runs if run.shape == expected.shape]
             errors = self._measure(name, inputs, actual, expected, replace(criteria, deviations=deviations))
             if not errors.fault():
@@ -211,15 +207,13 @@ class OutputComparator:
         """
 
         def measure(answer: NDArray[Any], right: NDArray[Any], tolerance: float) -> OutputErrors:
-            return self._measure(
-                name, inputs, answer, right, replace(criteria, tolerance=tolerance, exempt_share=tolerance)
-            )
+            widened = replace(criteria, tolerance=tolerance, exempt_share=tolerance)
+            return self._measure(name, inputs, answer, right, widened)
 
         errors, tolerance = measure(actual, expected, self.tolerance), self.tolerance
         while errors.fault() and tolerance < self.max_quantization_error:
-            if not any(
-                measure(*pair, tolerance / 2).fault() for pair in quantized_runs.first(_MAX_QUANTIZED_RUNS, name)
-            ):
+            pairs = quantized_runs.first(_MAX_QUANTIZED_RUNS, name)
+            if not any(measure(*pair, tolerance / 2).fault() for pair in pairs):
                 break
             tolerance = min(2 * tolerance, self.max_quantization_error)
             errors = measure(actual, expected, tolerance)

@@ -86,7 +86,7 @@ def test_sound_for_a_log_spectrum_is_also_tried_at_16_bits():
 
 
 @pytest.mark.parametrize(
-    ("name", "rank", "meaning"),
+    ("name", "rank", "expected_kind"),
     [
         ("attentionMask", 2, InputKind.MASK),
         ("pixel_mask", 3, InputKind.MASK),
