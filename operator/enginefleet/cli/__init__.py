@@ -1,1 +1,1 @@
-"""The `enginefleet` command. Heavy libraries are imported by the subcommand that needs them."""
+"""The `enginefleet` command. To keep start-up fast, a subcommand imports heavy libraries only when it runs."""

@@ -1,4 +1,4 @@
-"""The `enginefleet` command."""
+"""The entry point of the `enginefleet` command."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""Read manifests as kubectl reads them, and write them so that it reads the same."""
+"""Reads manifests as kubectl reads them, and writes YAML that kubectl reads back unchanged."""
 
 import json
 import re
@@ -15,19 +15,21 @@ from enginefleet.api.schema import Json
 
 LARGEST_FILE_BYTES = 16 << 20
 MOST_VALUES = 500_000  # PyYAML needs about 600 bytes for each, before it returns the first
-_MOST_LEVELS = 100  # its C code recurses, and would overflow the stack
+_MOST_LEVELS = 100  # PyYAML's C code recurses, and deeper nesting would overflow the stack
 _JSON_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{\[]|[^\s"{}\[\],:]+')
 _WITH_ALIASES = "with its aliases written out"
 _NOT_SPACE = re.compile(r"\S")
 
 
 class UnreadableManifestError(Exception):
-    pass
+    """A file cannot be read as Kubernetes objects."""
 
 
 class _Loader(yaml.CSafeLoader):
-    """Where kubectl's YAML differs from PyYAML's: `1e-2` is a number, `y` and `n` are booleans, and a date, `12:30`
-    and `=` are text."""
+    """Reads YAML as kubectl does.
+
+    Unlike in PyYAML, `1e-2` is a number, `y` and `n` are booleans, and a date, `12:30` and `=` are text.
+    """
 
     bool_values = yaml.CSafeLoader.bool_values | {"y": True, "n": False}
 
@@ -42,7 +44,7 @@ class _Loader(yaml.CSafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the text that only kubectl would take for a number or a boolean."""
+    """Also quotes text that kubectl, unlike PyYAML, would read as a number or a boolean."""
 
 
 _FLOAT, _STARTS_OF_NUMBERS = "tag:yaml.org,2002:float", list("-+.0123456789")
@@ -57,7 +59,7 @@ def as_yaml(documents: Iterable[Json]) -> str:
 
 
 def _check_size(text: str) -> None:
-    """Counts the parser's events, which takes no memory, and stops at the first limit."""
+    """Refuses a document that is too large or too deep. It only counts the parser's events, so it uses no memory."""
     values = characters = 0
     anchors: dict[str | None, tuple[int, int]] = {}
     unfinished: list[tuple[str | None, int, int]] = []
@@ -102,7 +104,7 @@ def _check_mappings(node: yaml.Node) -> None:
 
 
 def _check_keys(keys: list[yaml.ScalarNode]) -> None:
-    """Of a key given twice kubectl keeps the last without a word, and the first is then believed to be in force."""
+    """Refuses a duplicate key. kubectl would silently keep the last, while a reader may go by the first."""
     lines: dict[str, int] = {}
     for key in keys:
         line = key.start_mark.line + 1
@@ -123,6 +125,7 @@ def _given_twice(key: str, where: str = "") -> UnreadableManifestError:
 
 
 def read_file(path: Path) -> list[Json]:
+    """Returns the Kubernetes objects in a YAML or JSON file, or in standard input for `-`."""
     try:
         with click.open_file(path, "rb") as file:
             return read_objects(file.read(LARGEST_FILE_BYTES + 1))
@@ -142,9 +145,9 @@ def read_objects(content: bytes) -> list[Json]:
         # The scanner may notice a broken token only on a later line.
         mark = (error.context_mark if isinstance(error, yaml.scanner.ScannerError) else None) or error.problem_mark
         assert mark is not None
-        raise _on_line(error.problem, text, mark.line) from error
+        raise _syntax_error(error.problem, text, mark.line) from error
     except yaml.reader.ReaderError as error:
-        raise _on_line(error.reason, text, text.encode().count(b"\n", 0, error.position)) from error
+        raise _syntax_error(error.reason, text, text.encode().count(b"\n", 0, error.position)) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UnreadableManifestError(f"not YAML or JSON: {' '.join(str(error).split())}") from error
 
@@ -157,9 +160,9 @@ def _decoded(content: bytes) -> str:
         raise UnreadableManifestError(f"not YAML or JSON: line {line} is not {error.encoding.upper()} text") from error
 
 
-def _on_line(problem: str | None, text: str, index: int) -> UnreadableManifestError:
+def _syntax_error(problem: str | None, text: str, index: int) -> UnreadableManifestError:
     line = "".join(text.splitlines()[index : index + 1])[:80]
-    # Quoted, a tab or a no-break space shows.
+    # The line is quoted, so that a tab or a no-break space is visible.
     return UnreadableManifestError(f"not YAML or JSON: {problem} on line {index + 1}: {line!r}")
 
 
@@ -202,7 +205,7 @@ def _key_as_sent(key: object) -> str:
 
 
 def _as_sent(value: Any) -> Any:
-    """What the API server would see: keys are text, `8.0` is 8, and a null field is no field."""
+    """Returns the value as the API server would get it: keys are text, `8.0` is 8, and null fields are dropped."""
     if isinstance(value, dict):
         return {_key_as_sent(key): _as_sent(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

@@ -1,13 +1,26 @@
-"""What `status` and `explain` both say of a model as a whole. Pure."""
+"""The warnings, notes and repository models that `status` and `explain` both show."""
 
+from enginefleet.api.interface import ModelInterface, Tensor
 from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import ModelStatus
+from enginefleet.api.schema import Schema
+
+
+class RepositoryModelRow(Schema):
+    """One model of a Triton repository."""
+
+    name: str
+    backend: str
+    versions: str = ""
+    tensors: str = ""
+    note: str = ""
 
 
 def warnings_of(model: InferenceModel) -> list[str]:
     status, warnings = model.status, []
     if status.conditions and status.observed_generation < model.metadata.generation:
         warnings.append("the operator has not yet seen the latest change, so this describes the spec before it")
-    # The message of a change that is held lists its losses already.
+    # The message of a change that awaits approval already lists what it would break.
     if (change := status.interface_change) and not change.approve_command:
         warnings.append(change.summary)
     return warnings + [notice.message for notice in status.warnings or []]
@@ -22,3 +35,31 @@ def notes_of(model: InferenceModel) -> list[str]:
     if status.access and status.access.callers:
         notes.append(f"May be called by: {'; '.join(status.access.callers)}")
     return notes
+
+
+def repository_rows(status: ModelStatus) -> list[RepositoryModelRow]:
+    """Returns a row for each model that is served, or until then for each that was fetched."""
+    if status.interface and status.interface.models:
+        return [_served_row(model) for model in status.interface.models]
+    fetched = (status.source and status.source.members) or []
+    return [RepositoryModelRow(name=model.name, backend=model.backend, note="fetched") for model in fetched]
+
+
+def _served_row(model: ModelInterface) -> RepositoryModelRow:
+    note = f"calls {', '.join(model.steps)}" if model.steps else ""
+    if model.joining:
+        batching = f"dynamic batching, up to {model.max_batch_size}"
+        note = batching if model.joining.enabled else f"no dynamic batching: {model.joining.reason}"
+    if model.sequence_idle_seconds:
+        note = "; ".join(filter(None, ["stateful", note]))
+    return RepositoryModelRow(
+        name=model.name,
+        backend=model.backend,
+        versions=", ".join(map(str, model.versions)),
+        tensors=f"{_names(model.inputs)} -> {_names(model.outputs)}" if model.inputs else "",
+        note=note,
+    )
+
+
+def _names(tensors: list[Tensor]) -> str:
+    return ", ".join(tensor.name for tensor in tensors)

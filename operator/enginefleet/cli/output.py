@@ -1,4 +1,4 @@
-"""What the commands print alike: JSON for programs, and lists and paragraphs for people."""
+"""Output helpers that the commands share."""
 
 import json
 import re
@@ -14,15 +14,16 @@ _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 
 
 def output_option(command: _Command) -> _Command:
-    """Passes `as_json` to the command."""
+    """Adds --output to a command, and passes it `as_json`."""
     return click.option(
         "--output",
         "-o",
         "as_json",
         type=click.Choice(["text", "json"]),
         default="text",
+        show_default=True,
         callback=lambda _context, _option, chosen: chosen == "json",
-        help="Text for people, or JSON for programs.",
+        help="The output format.",
     )(command)
 
 
@@ -31,13 +32,19 @@ def echo_json(document: object, *, on_one_line: bool = False) -> None:
 
 
 def listed(names: Sequence[str]) -> str:
+    """Joins the first few names, and counts the rest."""
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def wrapped(start: str, text: str, indent: int = 4) -> str:
-    """A command in backticks stays on one line, so that it can be pasted."""
-    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", _NO_BREAK_SPACE), text)
+    """Wraps a paragraph. A command in backticks stays on one line, so that it can be pasted."""
+    unbreakable = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", _NO_BREAK_SPACE), text)
     return textwrap.fill(
-        glued, 100, initial_indent=start, subsequent_indent=" " * indent, break_on_hyphens=False, break_long_words=False
+        unbreakable,
+        100,
+        initial_indent=start,
+        subsequent_indent=" " * indent,
+        break_on_hyphens=False,
+        break_long_words=False,
     ).replace(_NO_BREAK_SPACE, " ")

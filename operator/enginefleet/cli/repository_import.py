@@ -1,4 +1,4 @@
-"""The spec that serves a local Triton repository most nearly as the team's own Triton did."""
+"""Derives a spec that serves a local Triton repository as closely as possible to how plain Triton does."""
 
 from pathlib import Path
 
@@ -17,13 +17,16 @@ _UNCOMPILED = ModelOptions(backend="onnxruntime")
 
 
 def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[ManifestProblem], list[str]]:
-    """With what is wrong, and what is not carried over. A graph that TensorRT cannot take stays on ONNX Runtime."""
+    """Returns the spec, its problems, and notes on what is not carried over.
+
+    A graph that TensorRT cannot compile stays on ONNX Runtime.
+    """
     base: Json = {"modelFormat": {"name": "triton"}, "storageUri": storage_uri}
     try:
         models = [model for model in read_models(directory) if model.graphs]
     except Failure as failure:
         return base, [problem_of(failure)], []
-    # `models` has room for few entries, so the weightiest come first. What has no room is named.
+    # `models` has room for few entries, so those that keep a model on the CPU come first. A note names the rest.
     wanted = {model.name: _options_for(model) for model in sorted(models, key=lambda m: not is_cpu_only(m.config))}
     refused: dict[str, str] = {}
     while True:
@@ -32,9 +35,9 @@ def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[Manif
         options = dict(fitting) | {name: _UNCOMPILED.without_defaults() for name in refused}
         spec = base | ({"models": dict(sorted(options.items()))} if options else {})
         head = {"apiVersion": API_VERSION, "kind": "InferenceModel", "metadata": {"name": "models"}}
-        parsed, findings = check_document(head | {"spec": spec})
-        if findings:
-            return spec, findings, []
+        parsed, problems = check_document(head | {"spec": spec})
+        if problems:
+            return spec, problems, []
         checked = check_model(parsed, directory)
         field = checked.problems[0].field if checked.problems else ""
         if name := next((name for name in wanted if field == f"spec.models.{name}"), None):

@@ -1,4 +1,4 @@
-"""`enginefleet build`: what an agent does for a model, on this machine's GPU and without a cluster."""
+"""`enginefleet build`: builds and verifies an engine as an agent would, on this machine's GPU."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import CONVERTER_VERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
 from enginefleet.api.spec.accelerators import gpu_class_name
-from enginefleet.cli.commands.prepare import model_arguments, read_spec, report, show_interface
+from enginefleet.cli.onnx_file import batching_json, model_arguments, read_spec, report, require_samples, show_interface
 from enginefleet.cli.validation.pins import check_pins
 from enginefleet.cli.validation.problem import problem_of
 from enginefleet.diagnosis import Failure
@@ -35,19 +35,19 @@ _ONNX = FORMATS["onnx"]
 @click.option("--samples", type=_FILE, help="An .npz file of real inputs, in place of validation.samplesUri.")
 @click.option("--plugin", "plugins", type=_FILE, multiple=True, help="A TensorRT plugin library. May be repeated.")
 def build(
-    model: Path, manifest: Path | None, out: Path, output: str, samples: Path | None, plugins: Sequence[Path]
+    model: Path, manifest: Path | None, out: Path, as_json: bool, samples: Path | None, plugins: Sequence[Path]
 ) -> None:
-    """Compile an ONNX file on this machine's first visible GPU, and verify it through Triton.
+    """Compile and verify an ONNX file on this machine's GPU.
 
-    Runs in the builder image. Makes OUT a Triton model repository, logs to OUT/build.log, and exits 1 on a problem.
+    Run it in the builder image. It uses the first visible GPU, verifies the engine through Triton, writes a Triton
+    model repository to OUT and its log to OUT/build.log, and exits 1 on a problem.
     """
     if not (find_spec("tensorrt_bindings") and shutil.which("tritonserver")):
         raise click.ClickException("this command needs TensorRT and Triton: run it in the builder image")
-    name, spec, findings = read_spec(manifest)
+    name, spec, problems = read_spec(manifest)
     verified = None
-    if spec and not findings:
-        if spec.validation.samples_uri and not samples:
-            raise click.UsageError("the manifest has validation.samplesUri: give that file with --samples")
+    if spec and not problems:
+        require_samples(spec, samples)
         try:
             _ONNX.check_spec(spec, _ONNX.describe_local(model, spec.sha256))
             check_pins(spec, model)
@@ -58,18 +58,17 @@ def build(
                 task = task.replace(verbose=spec.build.verbose_log)
                 verified = _build_and_verify(task, spec.build.timeout_seconds, Path(scratch), out)
         except Failure as failure:
-            findings = [problem_of(failure)]
+            problems = [problem_of(failure)]
             click.echo(f"Remedy: {failure.reason.remedy}", err=True)
         except OSError as error:
             raise click.ClickException(str(error)) from error
-    if verified and output == "text":
+    if verified and not as_json:
         _show(verified, out)
     interface = verified.interface if verified else None
     report(
-        findings,
-        output,
-        profiles=interface.to_json()["acceptedShapes"] if interface else [],
-        dynamicBatching=bool(interface and interface.joining and interface.joining.enabled),
+        problems,
+        as_json,
+        **batching_json(interface),
         interface=interface and interface.to_json(),
         measurements=verified and verified.measurements.to_json(),
     )
@@ -79,7 +78,7 @@ def _gpu_class() -> str:
     try:
         device = Cuda().devices()[0]
     except CudaError as error:
-        raise click.ClickException(f"classOverrides depend on the GPU, and there is none to ask: {error}") from error
+        raise click.ClickException(f"classOverrides depend on the GPU, and none was found: {error}") from error
     return gpu_class_name(device.name, device.sm, platform.machine())
 
 
@@ -98,7 +97,7 @@ def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) ->
 
 
 def _copy_source(model: Path, samples: Path | None, scratch: Path) -> Path:
-    """Copies, laid out as a fetched source is. The children run unprivileged, and may not read the originals."""
+    """Copies the files into the layout of a fetched source, where the unprivileged subprocesses can read them."""
     from enginefleet.engine.onnx.graph.loading import external_files, read_graph
 
     source = scratch / "source"
@@ -112,7 +111,7 @@ def _copy_source(model: Path, samples: Path | None, scratch: Path) -> Path:
 
 
 def _build_and_verify(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> VerificationResult:
-    """The repository is written only once the engine has passed."""
+    """Builds and verifies the engine, and writes the repository only if it passes."""
     from enginefleet.agent.sandbox.isolation import why_not_isolated
     from enginefleet.agent.sandbox.runner import Sandbox
 
@@ -122,7 +121,7 @@ def _build_and_verify(task: Task, timeout_seconds: int, scratch: Path, out: Path
     say_once = cache(lambda phase: click.echo(phase, err=True))
     # The file is the user's own, and `docker run` grants no right to make namespaces.
     if failure := why_not_isolated():
-        say_once(f"Building with this command's own network, since {failure.message}")
+        say_once(f"Building without network isolation, since {failure.message}")
     log, never = out / LOG_FILE, threading.Event()
     sandbox = Sandbox([gpu], timeout_seconds, None, log, never, lambda _, at: say_once(at), isolate=not failure)
 

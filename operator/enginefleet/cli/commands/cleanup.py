@@ -1,4 +1,4 @@
-"""`enginefleet cleanup`: remove what `helm uninstall` leaves."""
+"""`enginefleet cleanup`: removes what `helm uninstall` leaves behind."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from enginefleet.controller.views import Node, OwnedObject, Role
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, INFERENCE_MODEL, LEASE, NETWORK_POLICY, NODE, POD, VOLUME, Kind
 
-# The arguments are the runtimes. One that left the chart earlier is known by its layout, and anything else stays.
+# The script's arguments are the runtimes' names. The directory of a runtime that was removed from the chart earlier is
+# recognised by its layout. Anything else stays.
 _WIPE = """
 for runtime; do rm -rf -- "/cache/$runtime"; done
 for directory in /cache/*; do
@@ -32,7 +33,7 @@ rm -f /cache/GPU-*.lock /cache/MIG-*.lock
 
 
 @click.command()
-@click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("--yes", is_flag=True, help="Do not ask for confirmation.")
 @click.option(
     "--image",
     help="Any image with sh and rm, for the pods that empty the caches. By default, the runtime's Triton image.",
@@ -40,9 +41,10 @@ rm -f /cache/GPU-*.lock /cache/MIG-*.lock
 @click.option("--timeout", default=600, show_default=True, help="Seconds to wait for each step.")
 @with_cluster
 def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: int) -> None:
-    """Delete every model, volume, NetworkPolicy, node label and cached file, after `helm uninstall`.
+    """Remove what `helm uninstall` leaves behind.
 
-    The pods that empty the nodes' caches run in --namespace, which must allow host paths.
+    Deletes every model, volume, NetworkPolicy, node label and cached file of enginefleet. The pods that empty the
+    nodes' caches run in --namespace, which must allow host paths.
     """
     daemons = f"{ROLE_LABEL} in (operator,{Role.AGENT})"
     if any("deletionTimestamp" not in pod["metadata"] for pod in kube.list(POD, label_selector=daemons)):
@@ -61,7 +63,7 @@ def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: i
     _delete_all(kube, LEASE, field_selector=f"metadata.name={LEASE_NAME}")
     click.echo("Waiting for the pods to drain and the volumes to go")
     ours = f"{ROLE_LABEL},{ROLE_LABEL}!=cleanup"
-    if not _wait(lambda: not any(any(kube.list(kind, label_selector=ours)) for kind in (POD, VOLUME)), timeout):
+    if not _wait_until(lambda: not any(any(kube.list(kind, label_selector=ours)) for kind in (POD, VOLUME)), timeout):
         raise click.ClickException(f"some remain: see `kubectl get pods,pv -A -l {ROLE_LABEL}`, then run this again")
     for policy in [*map(OwnedObject.parse, kube.list(NETWORK_POLICY, label_selector=ROLE_LABEL))]:
         key = (NETWORK_POLICY, policy.metadata.namespace, policy.metadata.name)
@@ -79,10 +81,11 @@ def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: i
             kube.delete(GPU_NODE, "", gpu_node.name, gpu_node.metadata.uid)
     if failed:
         raise click.ClickException(f"the cache was not emptied on {', '.join(failed)}. Run this again once they are up")
-    click.echo("Done. `kubectl delete -f crds/` removes the two definitions, which are all that is left.")
+    click.echo("Done. `kubectl delete -f crds/` removes the two CRDs, which are all that is left.")
 
 
 def _empty_caches(kube: Kube, namespace: str, nodes: list[GpuNode], image: str | None, timeout: int) -> list[str]:
+    """Runs a pod on each node that deletes its cache, and returns the nodes where that did not succeed."""
     click.echo(f"Emptying the cache on {len(nodes)} nodes")
     selector = f"{ROLE_LABEL}=cleanup"
     _delete_all(kube, POD, label_selector=selector)
@@ -95,7 +98,7 @@ def _empty_caches(kube: Kube, namespace: str, nodes: list[GpuNode], image: str |
         pods = kube.list(POD, namespace, label_selector=selector)
         return sorted({pod["spec"]["nodeName"] for pod in pods if pod["status"].get("phase") not in phases})
 
-    _wait(lambda: not not_in("Succeeded", "Failed"), timeout)
+    _wait_until(lambda: not not_in("Succeeded", "Failed"), timeout)
     failed = not_in("Succeeded")
     _delete_all(kube, POD, label_selector=selector)
     return failed
@@ -126,7 +129,7 @@ def _delete_all(kube: Kube, kind: Kind, **selectors: str) -> None:
         kube.delete(kind, metadata.get("namespace", ""), metadata["name"], metadata["uid"])
 
 
-def _wait(is_done: Callable[[], bool], seconds: int) -> bool:
+def _wait_until(is_done: Callable[[], bool], seconds: int) -> bool:
     deadline = time.monotonic() + seconds
     while not (done := is_done()) and time.monotonic() < deadline:
         time.sleep(1)

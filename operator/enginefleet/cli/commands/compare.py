@@ -1,16 +1,15 @@
-"""`enginefleet compare`: hold one ONNX file to another with the accuracy gate, without a cluster or a GPU."""
+"""`enginefleet compare`: runs the accuracy check on two ONNX files, without a cluster or a GPU."""
 
 import io
 import math
 from contextlib import redirect_stdout
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from enginefleet.api.schema import Json
-from enginefleet.cli.commands.prepare import ONNX_RUNTIME_MISSING, read_spec, report
+from enginefleet.cli.onnx_file import MANIFEST_FILE, read_spec, report, require_onnx_runtime, require_samples
 from enginefleet.cli.output import output_option, wrapped
 from enginefleet.cli.validation.problem import ManifestProblem
 from enginefleet.diagnosis import Failure
@@ -24,14 +23,18 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("original", type=_FILE)
 @click.argument("other", type=_FILE)
-@click.option("--samples", type=_FILE, help="An .npz file of real inputs. Without it, inputs are seeded.")
-@click.option("--max-relative-error", type=float, help="As validation.maxRelativeError.")
+@click.option("--samples", type=_FILE, help="An .npz file of real inputs. Without it, inputs are generated.")
+@click.option(
+    "--max-relative-error",
+    type=float,
+    help="The limit on an output's relative error, as in validation.maxRelativeError.",
+)
 @click.option(
     "--filename",
     "-f",
     "manifest",
-    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
-    help="A manifest with one InferenceModel, or `-`, for its profiles and validation.",
+    type=MANIFEST_FILE,
+    help="A manifest with one InferenceModel, or `-`, whose profiles and validation settings apply.",
 )
 @output_option
 def compare(
@@ -42,64 +45,63 @@ def compare(
     manifest: Path | None,
     as_json: bool,
 ) -> None:
-    """Judge the ONNX file OTHER, such as a quantized or FP16 copy, as the gate would judge an engine of ORIGINAL.
+    """Check the accuracy of one ONNX file against another, on the CPU.
 
-    Runs on the CPU. Prints each output's figures, and exits 1 if OTHER would be refused.
+    OTHER, such as a quantized or FP16 copy, gets the accuracy check that an engine of ORIGINAL would get. Prints each
+    output's error, and exits 1 if OTHER fails.
     """
     if max_relative_error is not None and not 0 < max_relative_error < math.inf:
         raise click.BadParameter("it must be a number above 0", param_hint="--max-relative-error")
-    if not find_spec("onnxruntime"):
-        raise click.ClickException(ONNX_RUNTIME_MISSING)
+    require_onnx_runtime()
     from enginefleet.engine.onnx.file_comparison import compare_files
 
-    _, spec, findings = read_spec(manifest)
-    verdict = None
-    if spec and not findings:
-        if spec.validation.samples_uri and not samples:
-            raise click.UsageError("the manifest has validation.samplesUri: give that file with --samples")
+    _, spec, problems = read_spec(manifest)
+    comparison = None
+    if spec and not problems:
+        require_samples(spec, samples)
         if max_relative_error:
             spec = spec.replace(validation=spec.validation.replace(max_relative_error=max_relative_error))
         try:
-            with redirect_stdout(io.StringIO()):  # the gate's log of requests
-                verdict = compare_files(original, other, spec, samples)
-            findings = list(map(_finding, verdict.failures))
+            with redirect_stdout(io.StringIO()):  # the accuracy check logs each request
+                comparison = compare_files(original, other, spec, samples)
+            problems = list(map(_problem, comparison.failures))
         except Failure as failure:
-            findings = [_finding(failure)]
+            problems = [_problem(failure)]
         except OSError as error:
             raise click.ClickException(str(error)) from error
     if as_json:
-        report(findings, "json", **_as_json(verdict))
+        report(problems, as_json, **_as_json(comparison))
         return
-    if verdict:
-        _show(verdict, other)
-    for finding in findings:
-        click.echo(str(finding) if finding.field else f"{finding.reason}: {finding.message}")
-    if findings:
+    if comparison:
+        _show(comparison, other)
+    for problem in problems:
+        click.echo(str(problem) if problem.field else f"{problem.reason}: {problem.message}")
+    if problems:
         raise SystemExit(1)
 
 
-def _finding(failure: Failure) -> ManifestProblem:
+def _problem(failure: Failure) -> ManifestProblem:
     return ManifestProblem(failure.reason.value, "", failure.message)
 
 
-def _show(verdict: "FileComparison", other: Path) -> None:
-    found = verdict.measurements
+def _show(comparison: "FileComparison", other: Path) -> None:
+    found = comparison.measurements
     click.echo(f"Compared with: {found.compared_with}")
-    click.echo(f"Inputs: {'your samples' if found.real_samples else 'seeded; give real ones with --samples'}")
-    for name, figures in verdict.outputs.items():
+    click.echo(f"Inputs: {'your samples' if found.real_samples else 'generated; give real ones with --samples'}")
+    for name, figures in comparison.outputs.items():
         state = "fails" if figures.fault else "passes" if figures.is_compared else "was not compared"
         click.echo(f"Output {name} {state}")
         if figures.is_compared:
-            click.echo(wrapped("    ", verdict.descriptions[name]))
+            click.echo(wrapped("    ", comparison.descriptions[name]))
     if found.not_checked:
         click.echo(wrapped("Not checked: ", found.not_checked))
-    for warning in verdict.warnings:
+    for warning in comparison.warnings:
         click.echo(wrapped("Warning: ", warning))
-    click.echo(f"The gate {'refuses' if verdict.failures else 'passes'} {other}")
+    click.echo(f"{other} {'fails' if comparison.failures else 'passes'} the accuracy check")
 
 
-def _as_json(verdict: "FileComparison | None") -> Json:
-    if not verdict:
+def _as_json(comparison: "FileComparison | None") -> Json:
+    if not comparison:
         return {"outputs": {}, "warnings": []}
     outputs = {
         name: {
@@ -109,13 +111,13 @@ def _as_json(verdict: "FileComparison | None") -> Json:
             "limit": _number(figures.limit),
             "shareOfLimit": {kind: _number(share) for kind, share in figures.shares.items()},
             "ownRounding": _number(figures.quantization_error),
-            "comparison": verdict.descriptions[name],
+            "comparison": comparison.descriptions[name],
         }
-        for name, figures in verdict.outputs.items()
+        for name, figures in comparison.outputs.items()
     }
-    return {**verdict.measurements.to_json(), "outputs": outputs, "warnings": verdict.warnings}
+    return {**comparison.measurements.to_json(), "outputs": outputs, "warnings": comparison.warnings}
 
 
 def _number(value: float | None) -> float | None:
-    """JSON has no infinity."""
+    """Rounds to three digits. Infinity and NaN become None, since JSON has neither."""
     return float(f"{value:.3g}") if value is not None and math.isfinite(value) else None

@@ -21,7 +21,7 @@ _address = click.option(
     default="127.0.0.1",
     show_default=True,
     show_envvar=True,
-    help="Where to listen.",
+    help="The IP address to listen on.",
 )
 
 
@@ -31,59 +31,64 @@ _address = click.option(
     envvar="ENGINEFLEET_SETTINGS",
     required=True,
     show_envvar=True,
-    help="JSON, as the chart renders it.",
+    help="The operator's settings, as the JSON that the chart renders.",
 )
 @_address
-@click.option("--metrics-port", default=8080, show_default=True)
-@click.option("--health-port", default=8081, show_default=True)
-@click.option("--logs-port", default=0, help="Where tenants get build logs. By default, nowhere.")
+@click.option("--metrics-port", default=8080, show_default=True, help="The port for Prometheus metrics.")
+@click.option("--health-port", default=8081, show_default=True, help="The port for health probes.")
+@click.option("--logs-port", default=0, help="The port that relays build logs to tenants. By default there is none.")
 def operator(settings: str, address: str, metrics_port: int, health_port: int, logs_port: int) -> None:
-    """Run the operator."""
+    """Run the operator. The chart does this."""
     from enginefleet.controller.main import run_operator
 
     _start_logging()
     with api_errors():
-        run_operator(_parsed(Settings, settings, "--settings"), address, metrics_port, health_port, logs_port)
+        run_operator(_parse_json(Settings, settings, "--settings"), address, metrics_port, health_port, logs_port)
 
 
 @click.command()
 @click.option("--node", envvar="NODE_NAME", required=True, show_envvar=True, help="This node's name.")
-@click.option("--runtime-name", default="default", show_default=True)
+@click.option("--runtime-name", default="default", show_default=True, help="The runtime's name in the chart.")
 @click.option(
     "--runtime",
     envvar="ENGINEFLEET_RUNTIME",
     required=True,
     show_envvar=True,
-    help="JSON, as the chart renders it.",
+    help="The runtime's definition, as the JSON that the chart renders.",
 )
 @click.option(
     "--cache",
     type=click.Path(path_type=Path, resolve_path=True),
     default="/var/lib/enginefleet",
     show_default=True,
+    help="The directory for models and engines.",
 )
-@click.option("--cache-quota-mib", type=click.IntRange(1), default=102400, show_default=True)
+@click.option(
+    "--cache-quota-mib", type=click.IntRange(1), default=102400, show_default=True, help="The cache's size limit."
+)
 @_address
-@click.option("--port", default=8443, show_default=True, help="Where peers download from.")
+@click.option("--port", default=8443, show_default=True, help="The port from which other agents download.")
 @click.option(
     "--pod-resources-socket",
     type=click.Path(path_type=Path),
-    help="The kubelet's. Without it, no GPU is reserved.",
+    help="The kubelet's pod-resources socket. Without it, no GPU is reserved.",
 )
-@click.option("--engine-store", metavar="s3://BUCKET/PREFIX")
+@click.option(
+    "--engine-store", metavar="s3://BUCKET/PREFIX", help="An object store through which agents share engines."
+)
 @click.option(
     "--memory-limit-bytes",
     envvar="MEMORY_LIMIT_BYTES",
     type=int,
     show_envvar=True,
-    help="For agent and build together.",
+    help="The container's memory limit, which the agent and its builds share.",
 )
 @click.option(
     "--build-memory-base-mib",
     type=click.IntRange(1),
     default=8192,
     show_default=True,
-    help="The part of a build's memory limit that does not follow the model.",
+    help="The fixed part of a build's memory limit. The rest grows with the model's size.",
 )
 @click.option(
     "--check-interval",
@@ -106,7 +111,7 @@ def agent(
     build_memory_base_mib: int,
     check_interval: float,
 ) -> None:
-    """Run the agent of one GPU node."""
+    """Run the agent of one GPU node. The chart does this."""
     from enginefleet.agent.main import run_agent
     from enginefleet.agent.settings import AgentSettings
 
@@ -114,7 +119,7 @@ def agent(
     settings = AgentSettings(
         node=node,
         runtime_name=runtime_name,
-        runtime=_parsed(Runtime, runtime, "--runtime"),
+        runtime=_parse_json(Runtime, runtime, "--runtime"),
         cache=cache,
         cache_quota_bytes=cache_quota_mib << 20,
         address=address,
@@ -129,7 +134,7 @@ def agent(
         run_agent(settings)
 
 
-def _parsed(kind: type[_Parsed], text: str, option: str) -> _Parsed:
+def _parse_json(kind: type[_Parsed], text: str, option: str) -> _Parsed:
     try:
         return kind.model_validate_json(text)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""`enginefleet diagnose`: explains a log without a cluster."""
+"""`enginefleet diagnose`: finds the root cause in a log, without a cluster."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ from typing import IO
 
 import click
 
+from enginefleet.cli.output import output_option
 from enginefleet.diagnosis import Diagnosis, diagnose_stream
 from enginefleet.diagnosis.logs import EmptyLogError
 
@@ -18,18 +19,11 @@ _EMPTY = "Nothing to diagnose: the log is empty. If the container has restarted,
 
 @click.command()
 @click.argument("log", metavar="[FILE|-]", type=click.File("rb"), default="-")
-@click.option(
-    "--output",
-    "-o",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    show_default=True,
-    help="Format of the result.",
-)
-def diagnose(log: IO[bytes], output: str) -> None:
+@output_option
+def diagnose(log: IO[bytes], as_json: bool) -> None:
     """Find the root cause in a TensorRT, Triton or Kubernetes log.
 
-    Reads FILE or standard input, plain or gzipped, and exits 0 whenever it could be read.
+    Reads FILE or standard input, plain or gzipped, and exits 0 if the log could be read, whatever it shows.
 
     \b
       enginefleet diagnose build.log
@@ -41,11 +35,11 @@ def diagnose(log: IO[bytes], output: str) -> None:
     try:
         diagnosis = diagnose_stream(log)
     except EmptyLogError:
-        click.echo(json.dumps(_NO_REASON | {"empty": True}, indent=2) if output == "json" else _EMPTY)
+        click.echo(json.dumps(_NO_REASON | {"empty": True}, indent=2) if as_json else _EMPTY)
         return
     except (OSError, EOFError, zlib.error) as error:
         raise click.ClickException(f"Cannot read the log: {error}") from error
-    click.echo(_as_json(diagnosis) if output == "json" else _as_text(diagnosis))
+    click.echo(_as_json(diagnosis) if as_json else _as_text(diagnosis))
 
 
 def _as_json(diagnosis: Diagnosis | None) -> str:

@@ -1,4 +1,4 @@
-"""`enginefleet doctor`: whether a cluster is fit for enginefleet, before or after the install."""
+"""`enginefleet doctor`: checks whether a cluster can run enginefleet, before or after the install."""
 
 import sys
 from collections.abc import Sequence
@@ -29,12 +29,15 @@ _LEVEL_WIDTH, _CHECK_WIDTH = 9, 15
     "-n",
     default="enginefleet",
     show_default=True,
-    help="Where the chart is to go. Once it is installed, it is found.",
+    help="The namespace that the chart will be installed in. An installed chart is found wherever it is.",
 )
 @output_option
 @cluster_options
 def doctor(kube: Kube, namespace: str, as_json: bool) -> None:
-    """Check a cluster, before or after the install. Exits 1 if a check fails."""
+    """Check whether a cluster can run enginefleet.
+
+    Run it before or after the install. It exits 1 if a check fails.
+    """
     try:
         cluster = gather(kube, namespace)
     except ApiError as error:
@@ -55,8 +58,8 @@ def doctor(kube: Kube, namespace: str, as_json: bool) -> None:
         }
         echo_json({"sound": is_sound, **facts, "findings": [finding.to_json() for finding in findings]})
     else:
-        is_in = "is installed in" if cluster.installation else "is not installed yet. Checking for"
-        click.echo(f"enginefleet {is_in} namespace {cluster.namespace}.\n")
+        state = "is installed in" if cluster.installation else "is not installed yet. Checking for"
+        click.echo(f"enginefleet {state} namespace {cluster.namespace}.\n")
         _show(findings)
     sys.exit(0 if is_sound else 1)
 

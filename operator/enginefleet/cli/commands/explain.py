@@ -1,4 +1,4 @@
-"""`enginefleet explain`: why a model, or one node, is not serving, and what to do."""
+"""`enginefleet explain`: says why a model, or one node, is not serving, and what to do."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,7 @@ from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.explain.nodes import Explanation, explain_node, release_for, wanted_releases
 from enginefleet.cli.explain.report import ModelReport, ReportEntry, print_report
 from enginefleet.cli.explain.tenant_view import explain_classes, explain_own_nodes
-from enginefleet.cli.members import repository_rows
-from enginefleet.cli.model_summary import notes_of, warnings_of
+from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
 from enginefleet.cli.output import echo_json, output_option
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 from enginefleet.kube.client import ApiError, Kube
@@ -23,7 +22,7 @@ from enginefleet.kube.kinds import GPU_NODE, NODE, POD
 _NO_POD_THERE = "has no pod of this model. Only someone who may read nodes can see why"
 _OUTDATED = (
     "An earlier release of enginefleet made the engines that serve. They are replaced by ones that have passed today's "
-    "accuracy gate, as soon as nothing holds the rollout."
+    "accuracy check, as soon as nothing blocks the rollout."
 )
 
 
@@ -33,7 +32,7 @@ _OUTDATED = (
 @output_option
 @with_cluster
 def explain(kube: Kube, namespace: str, name: str, only_node: str | None, as_json: bool) -> None:
-    """Say why a model, or one node, is not serving, and what to do about it."""
+    """Say why a model is not serving, and what to do about it."""
     model = read_model(kube, namespace, name)
     pods: list[Pod] = []
     try:
@@ -44,16 +43,17 @@ def explain(kube: Kube, namespace: str, name: str, only_node: str | None, as_jso
         if error.status != HTTPStatus.FORBIDDEN:
             raise
         nodes = None
-    account = build_report(model, pods, nodes, only_node)
+    report = build_report(model, pods, nodes, only_node)
     if as_json:
-        echo_json(account.to_json())
+        echo_json(report.to_json())
     else:
-        print_report(account)
+        print_report(report)
 
 
 def _explain_nodes(
     kube: Kube, model: InferenceModel, pods: Sequence[Pod], only_node: str | None
 ) -> dict[str, Explanation]:
+    """Explains each GPU node, or just `only_node`. It needs the right to read nodes, GpuNodes and all pods."""
     nodes = {raw["metadata"]["name"]: Node.parse(raw) for raw in kube.list(NODE)}
     if only_node and only_node not in nodes:
         raise click.ClickException(f"there is no node {only_node!r}")
@@ -73,6 +73,7 @@ def _explain_nodes(
 def build_report(
     model: InferenceModel, pods: Sequence[Pod], all_nodes: Mapping[str, Explanation] | None, only_node: str | None
 ) -> ModelReport:
+    """Builds the report. `all_nodes` is None for a user who may not read nodes, who gets the GPU classes instead."""
     status, ready = model.status, model.status.condition("Ready")
     classes = explain_classes(status) if all_nodes is None and not only_node else {}
     nodes = explain_own_nodes(pods) if all_nodes is None else all_nodes
@@ -81,7 +82,7 @@ def build_report(
         had_failure = failure is not None and failure.node == only_node
         nodes = {only_node: nodes.get(only_node, Explanation("is not serving" if had_failure else _NO_POD_THERE))}
         failure = failure if failure and failure.node in (None, only_node) else None
-    told = {problem.reason for found in (*classes.values(), *nodes.values()) for problem in found.problems}
+    reported = {problem.reason for found in (*classes.values(), *nodes.values()) for problem in found.problems}
     revision = status.history.deployed.revision if status.history.deployed else None
 
     def entries(explanations: Mapping[str, Explanation], flag: str) -> list[ReportEntry]:
@@ -103,7 +104,7 @@ def build_report(
         message=ready.message if ready else "not yet seen by the operator. Is it running?",
         warnings=warnings_of(model),
         notes=notes_of(model),
-        problems=[failure] if failure and failure.reason not in told else [],
+        problems=[failure] if failure and failure.reason not in reported else [],
         rebuild_would_change=[_OUTDATED] if revision and revision.is_outdated else [],
         models=repository_rows(status),
         gpu_classes=entries(classes, "--gpu-class"),

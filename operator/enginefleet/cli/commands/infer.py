@@ -1,4 +1,4 @@
-"""`enginefleet infer`: one request through a port-forward, and how to send it from a program."""
+"""`enginefleet infer`: sends one request through a port-forward, and shows how to send it from a program."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +18,15 @@ from enginefleet.kube.client import Kube
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help='Your own inputs by name: JSON such as {"x": [[1, 2, 3]]}, a request in Triton\'s JSON, or an .npz file.',
 )
-@click.option("--model", "member", help="For a repository, the model to call. By default, the one at `status.url`.")
+@click.option(
+    "--model", "repository_model", help="For a repository, the model to call. By default, the one at `status.url`."
+)
 @click.option(
     "--message",
     "-m",
     "messages",
     multiple=True,
-    help="What to say in a chat, once for each turn. By default, what you type.",
+    help="A chat message. Repeat it for each turn. Without it, you are prompted.",
 )
 @click.option(
     "--timeout",
@@ -40,15 +42,15 @@ def infer(
     namespace: str,
     name: str,
     input_file: Path | None,
-    member: str | None,
+    repository_model: str | None,
     messages: Sequence[str],
     timeout: int,
     as_json: bool,
 ) -> None:
-    """Send a model one request, and print a curl and a Python call that do the same.
+    """Send a model one request.
 
-    With a model that speaks OpenAI's API, this holds a chat.
+    It also prints the same call for curl and Python. With a model that speaks OpenAI's API, it starts a chat.
     """
     from enginefleet.cli.infer.client import InferOptions, call_model
 
-    call_model(kube, namespace, name, InferOptions(input_file, member, messages), timeout, as_json)
+    call_model(kube, namespace, name, InferOptions(input_file, repository_model, messages), timeout, as_json)

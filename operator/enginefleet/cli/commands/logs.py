@@ -1,4 +1,4 @@
-"""`enginefleet logs`: the full log of a build, from the node that ran it."""
+"""`enginefleet logs`: prints the full log of a build, from the node that ran it."""
 
 from http import HTTPStatus
 from urllib.parse import urlencode
@@ -15,13 +15,15 @@ from enginefleet.kube.kinds import GPU_NODE, POD, SERVICE
 from enginefleet.transfer.server import PORT, TOKEN_HEADER, base_url
 
 RELAY = "https:enginefleet-logs:logs"
-"""The chart's Service and its port, as a proxy's path and its Role both name them."""
+"""The Service and port that relay logs to tenants, as they appear in a proxy path and in the chart's Role."""
 
 
 @click.command()
 @click.argument("name", metavar="MODEL")
-@click.option("--node", help="By default, a node where it failed, or else one that compiled it.")
-@click.option("--gpu-class", help="As `enginefleet status` names it.")
+@click.option(
+    "--node", help="The node whose log to print. By default one where the build failed, or else one that compiled it."
+)
+@click.option("--gpu-class", help="The GPU class whose log to print, as `enginefleet status` names it.")
 @with_cluster
 def logs(kube: Kube, namespace: str, name: str, node: str | None, gpu_class: str | None) -> None:
     """Print the full log of a model's latest build and verification."""
@@ -39,7 +41,7 @@ def logs(kube: Kube, namespace: str, name: str, node: str | None, gpu_class: str
 
 
 def _from_agent(kube: Kube, model: InferenceModel, node: str | None, gpu_class: str | None) -> tuple[str, bytes]:
-    """An administrator's way, which needs no operator."""
+    """Returns a heading and the log, read from the agent. It needs an administrator's rights, and no operator."""
     log = choose_log(model, map(GpuNodeView.parse, kube.list(GPU_NODE)), node, gpu_class)
     labelled = kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}", field_selector=f"spec.nodeName={log.node}")
     # Any tenant can put that label on a pod, and would be sent the model's log token.
@@ -56,18 +58,19 @@ def _from_agent(kube: Kube, model: InferenceModel, node: str | None, gpu_class: 
 
 
 def _from_operator(kube: Kube, model: InferenceModel, node: str | None, gpu_class: str | None) -> tuple[str, bytes]:
+    """Returns a heading and the log, relayed by the operator. A tenant may do this."""
     if not (system := model.status.operator_namespace):
         raise click.ClickException(f"the operator has not seen {model.name} yet, or is too old to give tenants logs")
-    asked = {"namespace": model.namespace, "model": model.name, "node": node, "gpuClass": gpu_class}
-    query = urlencode({key: value for key, value in asked.items() if value})
+    parameters = {"namespace": model.namespace, "model": model.name, "node": node, "gpuClass": gpu_class}
+    query = urlencode({key: value for key, value in parameters.items() if value})
     try:
         answer = kube.read(f"{SERVICE.path(system, RELAY)}/proxy/log?{query}", _credentials(model))
     except ApiError as error:
-        said: dict[int | None, str] = {
+        causes: dict[int | None, str] = {
             HTTPStatus.NOT_FOUND: str(error),
             HTTPStatus.FORBIDDEN: "you may not ask for build logs. The chart's tenantLogs.groups says who may",
         }
-        cause = said.get(error.status, f"the operator, which passes logs on to tenants, does not answer: {error}")
+        cause = causes.get(error.status, f"the operator, which passes logs on to tenants, does not answer: {error}")
         raise click.ClickException(cause) from error
     heading, _, log = answer.partition(b"\n")
     return heading.decode(errors="replace"), log

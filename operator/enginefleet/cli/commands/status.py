@@ -1,4 +1,4 @@
-"""`enginefleet status`: each model's GPU classes as a table."""
+"""`enginefleet status`: shows each model's GPU classes as a table."""
 
 import time
 from collections import defaultdict
@@ -15,8 +15,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model, with_cluster
-from enginefleet.cli.members import repository_rows
-from enginefleet.cli.model_summary import notes_of, warnings_of
+from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
 from enginefleet.cli.output import echo_json, listed, output_option
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL
@@ -36,11 +35,11 @@ _BUSY_MARK = "*"
 @click.command()
 @click.argument("name", metavar="[MODEL]", required=False)
 @click.option("--watch", "-w", is_flag=True, help="Keep showing changes until Ctrl-C.")
-@click.option("--all-namespaces", "-A", is_flag=True)
+@click.option("--all-namespaces", "-A", is_flag=True, help="Show the models of all namespaces.")
 @output_option
 @with_cluster
 def status(kube: Kube, namespace: str, name: str | None, watch: bool, all_namespaces: bool, as_json: bool) -> None:
-    """Show how far each GPU class has got with a model."""
+    """Show each model's state, and its engine for each GPU class."""
 
     def read() -> list[InferenceModel]:
         if name:
@@ -55,7 +54,7 @@ def status(kube: Kube, namespace: str, name: str | None, watch: bool, all_namesp
 
 
 def _show_json(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
-    """A watch prints one line for each change."""
+    """Prints the models as JSON. With `watch`, it prints one line for each change."""
     shown = None
     while True:
         if (document := {"models": [*map(_as_json, read())]}) != shown:
@@ -66,8 +65,8 @@ def _show_json(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
 
 
 def _as_json(model: InferenceModel) -> Json:
-    told = {key: value for key, value in model.status.to_json().items() if key != "history"}
-    return {"namespace": model.namespace, "name": model.name, "generation": model.metadata.generation, **told}
+    fields = {key: value for key, value in model.status.to_json().items() if key != "history"}
+    return {"namespace": model.namespace, "name": model.name, "generation": model.metadata.generation, **fields}
 
 
 def _show_tables(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
@@ -113,7 +112,7 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
         parts.append(table)
     if any(entry.speed and entry.speed.basis == SpeedBasis.BUSY_GPU for entry in model.status.gpu_classes):
         parts.append(Text(f"{_BUSY_MARK} Timed on a GPU that was serving, so perhaps too low", "dim"))
-    parts += [Text(line, "dim") for line in _checks(model.status.gpu_classes)]
+    parts += [Text(line, "dim") for line in _accuracy_notes(model.status.gpu_classes)]
     if members := repository_rows(model.status):
         table = Table("MODEL", "BACKEND", "VERSIONS", "NOTE", box=None, pad_edge=False)
         for line in members:
@@ -129,16 +128,19 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
     return parts
 
 
-def _checks(classes: Sequence[ClassStatus]) -> Iterator[str]:
-    """What each class's engine was compared with. The classes are named only where they differ."""
-    told, verified = defaultdict(list), [entry for entry in classes if entry.compared_with or entry.not_checked]
+def _accuracy_notes(classes: Sequence[ClassStatus]) -> Iterator[str]:
+    """Yields what the engines were compared with, and what was not checked. Classes are named only if they differ."""
+    classes_by_line, verified = (
+        defaultdict(list),
+        [entry for entry in classes if entry.compared_with or entry.not_checked],
+    )
     for entry in verified:
         if entry.compared_with:
             inputs = {True: " (on real samples)", False: " (on no real samples)", None: ""}[entry.real_samples]
-            told["Compared with", entry.compared_with + inputs].append(entry.name)
+            classes_by_line["Compared with", entry.compared_with + inputs].append(entry.name)
         if entry.not_checked:
-            told["Not checked", entry.not_checked].append(entry.name)
-    for (label, text), names in told.items():
+            classes_by_line["Not checked", entry.not_checked].append(entry.name)
+    for (label, text), names in classes_by_line.items():
         yield f"{label}: {text}" if len(names) == len(verified) else f"{label}, on {listed(names)}: {text}"
 
 

@@ -1,4 +1,4 @@
-"""All that the checks know of a cluster."""
+"""The state of a cluster, as far as `doctor`'s checks need it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,18 +18,20 @@ _PCI_LABEL = "feature.node.kubernetes.io/pci-10de.present"
 
 @dataclass(frozen=True)
 class Installation:
+    """The objects of an installed chart."""
+
     operator: Json
-    """The Deployment."""
+    """The operator's Deployment."""
     settings: Settings
     lease: Json | None = None
     agent_sets: Sequence[Json] = ()
     pods: Sequence[Pod] = ()
     refusals: Mapping[str, str] = field(default_factory=dict)
-    """By the name of a DaemonSet or ReplicaSet, why it last could not create a pod."""
+    """Why each DaemonSet or ReplicaSet, by name, last failed to create a pod."""
 
     @property
     def predates_policies(self) -> bool:
-        """Whether its chart is of a release that made no NetworkPolicies."""
+        """Whether the installed release is one that creates no NetworkPolicies."""
         return "access" not in self.settings.model_fields_set
 
 
@@ -40,7 +42,7 @@ class PrometheusState:
     ours: Mapping[str, Sequence[Json]] = field(default_factory=dict)
     """The chart's objects, by kind."""
     refusal: str | None = None
-    """Why these could not be read."""
+    """The API server's message, if the user may not read these objects."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class ClusterState:
     own_version: str
     kubernetes: str
     namespace: str
-    """Where the chart is, or is to go."""
+    """The namespace in which the chart is installed, or will be."""
     namespace_labels: Mapping[str, str] = field(default_factory=dict)
     api_groups: frozenset[str] = frozenset()
     nodes: Sequence[Node] = ()
@@ -58,22 +60,22 @@ class ClusterState:
     runtime_classes: Sequence[str] = ()
     device_classes: Sequence[str] = ()
     gpu_operator: Json | None = None
-    """The spec of its ClusterPolicy."""
+    """The spec of the GPU Operator's ClusterPolicy, if that is installed."""
     current_definitions: Mapping[str, bool] = field(default_factory=dict)
     """For each of our CRDs that exists, whether it has every field of this release."""
     installation: Installation | None = None
     monitoring: PrometheusState | None = None
-    """None without the Prometheus operator."""
+    """The Prometheus operator's objects, or None if it is not installed."""
     labels_by_namespace: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     daemon_sets: Sequence[Json] = ()
-    """Of the whole cluster."""
+    """The DaemonSets of all namespaces."""
     models: Sequence[Json] = ()
     network_policies: Sequence[Json] = ()
-    """These and the models are read only where an upgrade would close models."""
+    """Like `models`, these are read only if the installed release predates NetworkPolicies."""
 
     @cached_property
     def nodes_with_gpus(self) -> list[Node]:
-        """By any sign, since each is missing when something else is broken."""
+        """The nodes with any sign of a GPU. Each sign can be missing when something is broken."""
         return [
             node
             for node in self.nodes
@@ -83,7 +85,7 @@ class ClusterState:
         ]
 
     def reports(self, runtime: str) -> dict[str, AgentReport]:
-        """By node, from the agents that still have a pod there."""
+        """Returns the reports of a runtime's agents by node, for the nodes where an agent still has a pod."""
         found = {}
         for node in self.nodes:
             gpu_node = self.gpu_nodes.get(node.name)

@@ -1,4 +1,4 @@
-"""What one check found."""
+"""The results of `doctor`'s checks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,23 +13,25 @@ class FindingLevel(StrEnum):
     NOTE = "note"
     """Nothing is known to be wrong, but there is something to do or to know."""
     WARNING = "warning"
-    """Models can be served, but not on every GPU, or unwatched, or to other callers than is meant."""
+    """Models can be served, but not on every GPU, without monitoring, or to unintended callers."""
     FAILED = "failed"
 
 
 class Finding(Schema):
+    """One line of `doctor`'s output."""
+
     check: str
     level: FindingLevel
     message: str
     remedy: str | None = None
     evidence: list[str] = []
     nodes: list[str] = []
-    """All that the message speaks of. It names only the first few."""
+    """All the nodes concerned. The message names only the first few."""
 
 
 @dataclass(frozen=True)
 class DoctorCheck:
-    """Makes findings, and none but `ok` without a remedy."""
+    """Creates the findings of one named check. All but `ok` need a remedy."""
 
     name: str
 

@@ -1,4 +1,4 @@
-"""Read a cluster. Nothing here writes to it."""
+"""Reads the state of a cluster, and writes nothing."""
 
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -96,7 +96,7 @@ def _monitoring(kube: Kube, namespace: str) -> PrometheusState:
 
 
 def _if_served(kube: Kube, kind: Kind, namespace: str = "", **selectors: str) -> list[Json]:
-    """A cluster that lacks the kind has none of it."""
+    """Lists the objects of a kind, or none if the cluster does not have the kind."""
     try:
         return list(kube.list(kind, namespace, **selectors))
     except ApiError as error:

@@ -1,4 +1,4 @@
-"""Which of the chart's presets fits a cluster. A test holds these facts to the presets' own files."""
+"""Picks the chart's preset that fits a cluster. A test checks these facts against the presets' files."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from enginefleet.cli.doctor.cluster_state import GKE_LABEL, PRESENT_LABEL, Clust
 @dataclass(frozen=True)
 class Preset:
     name: str
-    sign: str
-    """What shows that it fits."""
+    why: str
+    """What in the cluster shows that the preset fits."""
     runtime_class: str = ""
     node_label: str = PRESENT_LABEL
 
@@ -19,7 +19,10 @@ class Preset:
 
 
 def fitting_preset(cluster: ClusterState) -> Preset | None:
-    """The GPU Operator brings its own toolkit and plugin to any cloud, so it counts before the nodes' image."""
+    """Returns the preset that fits, if any does.
+
+    The GPU Operator brings its own toolkit and device plugin to any cloud, so it outranks the nodes' image.
+    """
     nodes = cluster.nodes_with_gpus
     systems = [cluster.operating_systems.get(node.name, "") for node in nodes]
     if "security.openshift.io" in cluster.api_groups:

@@ -1,4 +1,4 @@
-"""Kubernetes' label selectors."""
+"""Evaluates Kubernetes label selectors."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Why one node does or does not serve a model, by the operator's own rules. Pure."""
+"""Works out why a node does or does not serve a model, with the operator's own placement rules."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 
 @dataclass(frozen=True)
 class Explanation:
+    """Why a node or a GPU class is in its state. `has_log` says whether `enginefleet logs` shows more."""
+
     summary: str
     problems: Sequence[Problem] = ()
     has_log: bool = False
 
 
 def wanted_releases(model: InferenceModel, gpu_nodes: Collection[GpuNodeView]) -> list[Release]:
-    """What the spec asks for, on its own runtime and then on each fallback that a GPU class is left to."""
+    """Returns the release that the spec asks for on its own runtime, then on each fallback runtime in use."""
     status, deployed = model.status, model.status.history.deployed
     names = {model.spec.runtime: status.target_revision or (deployed.revision.name if deployed else "")}
     left = {entry.runtime: entry.revision for entry in status.gpu_classes if entry.runtime and entry.revision}
@@ -45,7 +47,7 @@ def wanted_releases(model: InferenceModel, gpu_nodes: Collection[GpuNodeView]) -
 def _unassigned_revision(
     model: InferenceModel, name: str, runtime: str, reported: Mapping[str, Runtime], after: list[str]
 ) -> Revision:
-    """Before any node has an assignment, only what selects and rules out GPUs matters."""
+    """Builds a stand-in for a revision that no node is assigned yet, with only the fields that select GPUs."""
     spec, status = model.spec, model.status
     return Revision(
         name=name,
@@ -62,7 +64,7 @@ def _unassigned_revision(
 
 
 def release_for(releases: Sequence[Release], node: Node, gpu_node: GpuNodeView | None) -> Release:
-    """The first whose runtime can use the node, or else the model's own."""
+    """Returns the first release whose runtime can use the node, or else that of the model's own runtime."""
     for release in releases:
         has_agent = gpu_node and release.revision.runtime_name in gpu_node.agents
         if gpu_node and has_agent and not all(engine.skipped for engine in engines_on(node, gpu_node, release)):
@@ -73,10 +75,10 @@ def release_for(releases: Sequence[Release], node: Node, gpu_node: GpuNodeView |
 def explain_node(
     release: Release, node: Node, gpu_node: GpuNodeView | None, pods: Sequence[Pod], *, asleep: bool = False
 ) -> Explanation:
-    """`pods` are the model's Triton pods and the agents on this node."""
+    """Explains one node. `pods` are the model's Triton pods and the agents' pods on it."""
     servers = [pod for pod in pods if pod.role == Role.SERVER and pod.is_live]
-    if told := explain_pods(servers, _find_obstacle(release, node, gpu_node, pods)):
-        return told
+    if explanation := explain_pods(servers, _find_obstacle(release, node, gpu_node, pods)):
+        return explanation
     if not node.schedulable:
         return Explanation("holds the engine, but is cordoned or not ready")
     if not (release.dra or node.allocatable.get(release.gpu_resource)):
@@ -86,26 +88,27 @@ def explain_node(
     return Explanation("holds the engine, but no replica was placed here. Raise `replicas`, or free one of its GPUs")
 
 
-def explain_pods(servers: Sequence[Pod], found: Explanation | None = None) -> Explanation | None:
-    """Of one node's live Triton pods, and of what else was `found` in the way there."""
+def explain_pods(servers: Sequence[Pod], obstacle: Explanation | None = None) -> Explanation | None:
+    """Explains a node from its live Triton pods and any other obstacle. Returns None if it has neither."""
     serving = sum(pod.ready for pod in servers)
     if problems := [problem for pod in servers if (problem := reported_problem(pod, Stage.LOAD))]:
-        found = Explanation("a Triton pod cannot start", problems[:1])
+        obstacle = Explanation("a Triton pod cannot start", problems[:1])
     if serving:
         headline = f"serving, with {serving} pod{'s' * (serving > 1)}"
         return (
-            Explanation(f"{headline}, but {found.summary}", found.problems, found.has_log)
-            if found
+            Explanation(f"{headline}, but {obstacle.summary}", obstacle.problems, obstacle.has_log)
+            if obstacle
             else Explanation(headline)
         )
-    if found:
-        return Explanation(f"not serving: {found.summary}", found.problems, found.has_log)
+    if obstacle:
+        return Explanation(f"not serving: {obstacle.summary}", obstacle.problems, obstacle.has_log)
     return Explanation("a Triton pod is starting") if servers else None
 
 
 def _find_obstacle(
     release: Release, node: Node, gpu_node: GpuNodeView | None, pods: Sequence[Pod]
 ) -> Explanation | None:
+    """Returns what keeps the node from holding the release's engine, if anything does."""
     runtime = release.revision.runtime_name
     if why := why_not_schedulable(release.pod, node):
         return Explanation(why)

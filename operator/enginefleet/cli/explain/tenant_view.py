@@ -1,4 +1,4 @@
-"""What a model's own status and pods tell, for a reader who may not see nodes. Pure."""
+"""Explains a model from its own status and pods, for a user who may not read nodes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ def explain_classes(status: ModelStatus) -> dict[str, Explanation]:
 
 
 def explain_own_nodes(pods: Sequence[Pod]) -> dict[str, Explanation]:
-    """The nodes that have one of the model's Triton pods."""
+    """Explains the nodes that run one of the model's Triton pods."""
     by_node = defaultdict(list)
     for pod in pods:
         if pod.node and pod.is_live:
             by_node[pod.node].append(pod)
-    return {node: told for node in sorted(by_node) if (told := explain_pods(by_node[node]))}
+    return {node: explanation for node in sorted(by_node) if (explanation := explain_pods(by_node[node]))}
 
 
 def _explain_class(entry: ClassStatus, status: ModelStatus) -> Explanation:

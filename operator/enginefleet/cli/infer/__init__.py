@@ -1,1 +1,1 @@
-"""What `enginefleet infer` does. It loads numpy and onnx, which the operator and the agent do without."""
+"""What `enginefleet infer` does. It is imported late, since it loads numpy and onnx."""

@@ -1,4 +1,4 @@
-"""Hold a chat with a model that speaks OpenAI's API, and show how a program would."""
+"""Chats with a model that speaks OpenAI's API, and shows how a program would call it."""
 
 import json
 import shlex
@@ -21,7 +21,7 @@ _DATA, _END = b"data: ", b"[DONE]"
 
 
 def chat(model: InferenceModel, post: Post, messages: Sequence[str], report: Json, port: int, as_json: bool) -> None:
-    """A checkpoint without a chat template continues each text by itself."""
+    """Runs the chat. For a checkpoint without a chat template, each message is a separate completion."""
     has_template = bool(model.status.interface and model.status.interface.chat)
     path = "/v1/chat/completions" if has_template else "/v1/completions"
     is_typed = not (messages or as_json) and sys.stdin.isatty()
@@ -54,12 +54,14 @@ def chat(model: InferenceModel, post: Post, messages: Sequence[str], report: Jso
 
 
 def _typed() -> Iterator[str]:
+    """Prompts for messages until an empty line."""
     click.echo("An empty line ends the chat.")
     while line := click.prompt("you", default="", show_default=False).strip():
         yield line
 
 
 def _pieces(response: HTTPResponse) -> Iterator[str]:
+    """Yields the text of a streamed answer as it arrives."""
     for data in (line.removeprefix(_DATA).strip() for line in response if line.startswith(_DATA)):
         if data == _END:
             return
@@ -69,6 +71,7 @@ def _pieces(response: HTTPResponse) -> Iterator[str]:
 
 
 def _calls(name: str, host: str, path: str, has_template: bool) -> Json:
+    """Returns the same request as a curl command and as a Python program."""
     field, value = ("messages", [{"role": "user", "content": _GREETING}]) if has_template else ("prompt", _GREETING)
     body = shlex.quote(json.dumps({"model": name, field: value}))
     api, text = ("chat.completions", "message.content") if has_template else ("completions", "text")

@@ -1,4 +1,4 @@
-"""Send one request where the Service would, and show the answer."""
+"""Sends one request to a pod behind a model's Service, and prints the answer."""
 
 import http.client
 import math
@@ -41,7 +41,7 @@ _VALUES_SHOWN = 4
 
 @dataclass(frozen=True)
 class ForwardTarget:
-    """Where `kubectl port-forward service/NAME` would lead."""
+    """The pod and port to which `kubectl port-forward service/NAME` would connect."""
 
     service_port: int
     pod: str
@@ -50,40 +50,44 @@ class ForwardTarget:
 
 @dataclass(frozen=True)
 class InferOptions:
+    """The flags that say what to send."""
+
     input_file: Path | None = None
-    member: str | None = None
+    repository_model: str | None = None
     messages: Sequence[str] = ()
 
 
-def call_model(kube: Kube, namespace: str, name: str, question: InferOptions, timeout: int, as_json: bool) -> None:
+def call_model(kube: Kube, namespace: str, name: str, options: InferOptions, timeout: int, as_json: bool) -> None:
     model = read_model(kube, namespace, name)
-    route, interface = _find_target(kube, model), model.status.interface
-    if not (route and interface):
+    target, interface = _find_target(kube, model), model.status.interface
+    if not (target and interface):
         ready = model.status.condition("Ready")
-        said = f"It is {model.status.state}: {ready.message}" if ready else "The operator has not seen it yet"
+        detail = f"It is {model.status.state}: {ready.message}" if ready else "The operator has not seen it yet"
         raise click.ClickException(
-            f"no pod of {name} is ready. {said}\nSee `enginefleet explain {name} -n {namespace}`"
+            f"no pod of {name} is ready. {detail}\nSee `enginefleet explain {name} -n {namespace}`"
         )
     is_chat = protocol_named(interface.protocol).is_chat
-    if question.input_file if is_chat else question.messages:
+    if options.input_file if is_chat else options.messages:
         raise click.UsageError(f"{name} takes {'--message, not --input' if is_chat else '--input, not --message'}")
-    interface = _repository_model_interface(interface, question.member) if question.member else interface
-    request = [] if is_chat else _request(model, interface, question.input_file)
+    interface = (
+        _repository_model_interface(interface, options.repository_model) if options.repository_model else interface
+    )
+    request = [] if is_chat else _request(model, interface, options.input_file)
     if not model.status.available_replicas:
         click.echo(f"No Triton pod is ready, so the answer waits for one to start, {timeout} s at most.", err=True)
-    post, service = partial(_post, kube, model, route, timeout), f"service/{model.short_name}"
+    post, service = partial(_post, kube, model, target, timeout), f"service/{model.short_name}"
     report: Json = {
         "namespace": namespace,
         "model": name,
-        "pod": route.pod,
-        "url": _url_of(model.status.url, question.member),
-        "portForward": shlex.join(["kubectl", "port-forward", "-n", namespace, service, str(route.service_port)]),
+        "pod": target.pod,
+        "url": _url_of(model.status.url, options.repository_model),
+        "portForward": shlex.join(["kubectl", "port-forward", "-n", namespace, service, str(target.service_port)]),
     }
     if is_chat:
-        chat(model, post, question.messages, report, route.service_port, as_json)
+        chat(model, post, options.messages, report, target.service_port, as_json)
         return
-    began, called, address = time.monotonic(), interface.entry or name, f"localhost:{route.service_port}"
-    answer = _send(post, called, request, route.pod)
+    began, called, address = time.monotonic(), interface.entry or name, f"localhost:{target.service_port}"
+    answer = _send(post, called, request, target.pod)
     report |= {
         "seconds": round(time.monotonic() - began, 4),
         "curl": snippets.curl_call(address, called, request, interface.outputs),
@@ -104,7 +108,7 @@ def _find_target(kube: Kube, model: InferenceModel) -> ForwardTarget | None:
 
 
 def forward_target(service: Json, pods: Sequence[Json]) -> ForwardTarget | None:
-    """The newest pod, since `status.interface` describes the newest release."""
+    """Picks the newest ready pod, since `status.interface` describes the newest release."""
     ready = (raw for raw in pods if (pod := Pod.parse(raw)).ready and pod.is_live)
     for raw in sorted(ready, key=lambda raw: raw["metadata"]["creationTimestamp"], reverse=True):
         named = {
@@ -120,14 +124,14 @@ def forward_target(service: Json, pods: Sequence[Json]) -> ForwardTarget | None:
 def _repository_model_interface(interface: Interface, name: str) -> Interface:
     models = {model.name: model for model in interface.models or []}
     if name not in models:
-        known = f"its models are {', '.join(models)}" if models else "it is no repository"
+        known = f"its models are {', '.join(models)}" if models else "it is not a repository"
         raise click.ClickException(f"there is no model {name!r} in it: {known}")
     return Interface(entry=name, **{field: getattr(models[name], field) for field in Signature.model_fields})
 
 
-def _url_of(url: str | None, member: str | None) -> str | None:
-    """`status.url` ends with the name of the repository's entry model."""
-    return f"{url.rpartition('/')[0]}/{quote(member, safe='')}" if url and member else url
+def _url_of(url: str | None, repository_model: str | None) -> str | None:
+    """Returns the URL of the model that is called. `status.url` ends with the name of a repository's entry model."""
+    return f"{url.rpartition('/')[0]}/{quote(repository_model, safe='')}" if url and repository_model else url
 
 
 def _request(model: InferenceModel, interface: Interface, input_file: Path | None) -> list[TensorData]:
@@ -143,28 +147,28 @@ def _request(model: InferenceModel, interface: Interface, input_file: Path | Non
 def _post(
     kube: Kube,
     model: InferenceModel,
-    route: ForwardTarget,
+    target: ForwardTarget,
     timeout: int,
     path: str,
     body: bytes,
     headers: dict[str, str],
 ) -> Iterator[http.client.HTTPResponse]:
     try:
-        with kube.port_forward(model.namespace, route.pod, route.pod_port) as tunnel:
+        with kube.port_forward(model.namespace, target.pod, target.pod_port) as tunnel:
             tunnel.settimeout(timeout)
-            connection = http.client.HTTPConnection(model.short_name, route.service_port)
+            connection = http.client.HTTPConnection(model.short_name, target.service_port)
             connection.sock = tunnel
             connection.request("POST", path, body, headers)
             with connection.getresponse() as response:
                 if response.status != HTTPStatus.OK:
-                    said = protocol.error_message(response.read())
-                    raise click.ClickException(f"pod {route.pod} answered {response.status}: {said}")
+                    detail = protocol.error_message(response.read())
+                    raise click.ClickException(f"pod {target.pod} answered {response.status}: {detail}")
                 yield response
     except TimeoutError as error:
         hint = f"Raise --timeout, or see `enginefleet explain {model.name} -n {model.namespace}`"
-        raise click.ClickException(f"pod {route.pod} did not answer in {timeout} s. {hint}") from error
+        raise click.ClickException(f"pod {target.pod} did not answer in {timeout} s. {hint}") from error
     except (OSError, http.client.HTTPException) as error:
-        raise click.ClickException(f"the connection to pod {route.pod} broke off: {error}") from error
+        raise click.ClickException(f"the connection to pod {target.pod} broke off: {error}") from error
 
 
 def _send(post: Post, called: str, request: Sequence[TensorData], pod: str) -> list[TensorData]:
@@ -177,7 +181,7 @@ def _send(post: Post, called: str, request: Sequence[TensorData], pod: str) -> l
 
 
 def _data(value: TensorData) -> list[object]:
-    """JSON has no NaN or infinity, so those become null."""
+    """Returns the values as a flat list. NaN and infinity become None, since JSON has neither."""
     if not is_float(value.datatype):
         return list(value.array.ravel().tolist())
     return [number if math.isfinite(number) else None for number in value.array.astype(float).ravel().tolist()]
@@ -187,8 +191,8 @@ def _show(report: Json, request: Sequence[TensorData], answer: Sequence[TensorDa
     def heading(text: str) -> None:
         click.echo(f"\n{click.style(text, bold=True)}")
 
-    whose = click.style(f"{report['namespace']}/{report['model']}", bold=True)
-    click.echo(f"{whose} answered in {report['seconds']:.2f} s, through a port-forward to pod {report['pod']}.\n")
+    subject = click.style(f"{report['namespace']}/{report['model']}", bold=True)
+    click.echo(f"{subject} answered in {report['seconds']:.2f} s, through a port-forward to pod {report['pod']}.\n")
     rows = [
         (label, value.name, value.datatype, str(value.shape), _first_values(value))
         for label, values in (("sent", request), ("got", answer))

@@ -1,4 +1,4 @@
-"""Triton's HTTP protocol, in its binary form, which alone can carry FP16. Pure."""
+"""Encodes and decodes Triton's HTTP protocol in its binary form, since the JSON form cannot carry FP16."""
 
 import json
 import struct
@@ -23,7 +23,7 @@ def tensor_metadata(value: TensorData) -> Json:
 
 
 def encode(values: Sequence[TensorData]) -> tuple[bytes, dict[str, str]]:
-    """The body and the headers."""
+    """Returns the body and the headers of an inference request."""
     payloads = [_packed(value) for value in values]
     inputs = [
         tensor_metadata(value) | {"parameters": {"binary_data_size": len(payload)}}
@@ -45,10 +45,10 @@ def decode(body: bytes, header_length: str | None) -> list[TensorData]:
 
 
 def error_message(body: bytes) -> str:
-    """The server's own words, or those of a router in front of it."""
+    """Extracts the message from an error response of Triton or of the router."""
     try:
-        said = json.loads(body)
-        return str(said.get("error") or said["message"])
+        answer = json.loads(body)
+        return str(answer.get("error") or answer["message"])
     except (ValueError, KeyError, AttributeError):
         return " ".join(body[:300].decode(errors="replace").split())
 

@@ -1,4 +1,4 @@
-"""A request as a `curl` command and as a Python program, short enough to paste. Pure."""
+"""Writes a request as a `curl` command and as a Python program, both short enough to paste."""
 
 import json
 import shlex
@@ -17,7 +17,7 @@ _NOT_IN_JSON = ("FP16", "BF16")  # Triton takes and gives these only as bytes
 
 
 def zeroed_inputs(values: Sequence[TensorData]) -> list[str]:
-    """The inputs for which the snippets have zeros in place of the request's values."""
+    """Returns the inputs for which the snippets send zeros in place of the request's values."""
     return [value.name for value in values if not _is_written_out(value) and value.array.any()]
 
 
@@ -61,6 +61,7 @@ def python_call(address: str, model: str, values: Sequence[TensorData], outputs:
 
 
 def _is_written_out(value: TensorData) -> bool:
+    """Whether a snippet spells out the tensor's values."""
     if value.datatype == "BYTES":
         return True
     most = _MOST_VALUES if value.array.any() else _MOST_ZEROS
@@ -68,7 +69,7 @@ def _is_written_out(value: TensorData) -> bool:
 
 
 def _plain(value: TensorData) -> np.ndarray:
-    """FP32's 0.1 would otherwise be printed with seventeen digits."""
+    """Returns the array for printing. Without this, FP32's 0.1 would be printed with seventeen digits."""
     return value.array.astype(str).astype(float) if is_float(value.datatype) else value.array
 
 

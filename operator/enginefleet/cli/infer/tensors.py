@@ -1,4 +1,4 @@
-"""The tensors of one request to a model: made up, or read from the user's file and checked."""
+"""The input tensors of a request: generated, or read from the user's file and checked."""
 
 import json
 import math
@@ -27,11 +27,13 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 
 class InputError(Exception):
-    pass
+    """The inputs cannot be read, or do not fit the model."""
 
 
 @dataclass(frozen=True)
 class TensorData:
+    """A named tensor with its values and its Triton datatype."""
+
     name: str
     datatype: str
     array: NDArray[Any]
@@ -41,20 +43,23 @@ class TensorData:
         return list(self.array.shape)
 
 
-def example_request(interface: Interface, fillings: Mapping[str, Sequence[float | str]]) -> list[TensorData]:
-    """At the smallest shapes of the first profile, which verification has tried. What has no filling gets zeros."""
+def example_request(interface: Interface, examples: Mapping[str, Sequence[float | str]]) -> list[TensorData]:
+    """Builds a request at the smallest shapes of the first profile, which verification has tried.
+
+    Inputs that `examples` lacks are zeros.
+    """
     profile, values = next(iter(interface.accepted_shapes), {}), []
     for tensor in (tensor for tensor in interface.inputs if not tensor.optional):
         smallest = [1 if size == DYNAMIC else size for size in tensor.shape]
         shape = profile[tensor.name].min if tensor.name in profile else smallest
         _check_size(f"the smallest {tensor.name}", math.prod(shape) * DTYPES[tensor.datatype].itemsize)
-        filling = np.array(fillings.get(tensor.name, [""] if tensor.datatype == "BYTES" else [0]))
-        values.append(_as_sent(interface, tensor, np.resize(filling.astype(DTYPES[tensor.datatype]), shape)))
+        example = np.array(examples.get(tensor.name, [""] if tensor.datatype == "BYTES" else [0]))
+        values.append(_as_sent(interface, tensor, np.resize(example.astype(DTYPES[tensor.datatype]), shape)))
     return values
 
 
 def read_inputs(path: Path) -> dict[str, Any]:
-    """By name, from `.npz`, from JSON of nested lists, or from a request of Triton's own protocol."""
+    """Reads inputs by name from an `.npz` file, from JSON of nested lists, or from a request in Triton's JSON."""
     _check_size("it", path.stat().st_size)
     try:
         if path.suffix == ".npz":
@@ -74,6 +79,7 @@ def read_inputs(path: Path) -> dict[str, Any]:
 
 
 def checked_request(interface: Interface, given: Mapping[str, Any]) -> list[TensorData]:
+    """Converts the user's inputs to the model's types, after checking their names, shapes and values."""
     known = [tensor.name for tensor in interface.inputs]
     if unknown := [name for name in given if name not in known]:
         raise InputError(f"the model has no input {unknown[0]!r}, only: {', '.join(known)}")
@@ -138,7 +144,7 @@ def _check_profiles(interface: Interface, shapes: Mapping[str, list[int]]) -> No
 
 
 def _needs_extra_axis(interface: Interface, tensor: Tensor) -> bool:
-    """Triton serves no tensor that has only the batch axis, so [batch] travels as [batch, 1]."""
+    """Whether the tensor has only a batch axis. Triton cannot serve that, so [batch] is sent as [batch, 1]."""
     return interface.max_batch_size > 0 and len(tensor.shape) == 1
 
 

@@ -1,1 +1,1 @@
-"""Translate KServe's services into InferenceModels. Whatever is not carried over is named. Pure."""
+"""Translates KServe's services into InferenceModels. A note names each setting that is not carried over."""

@@ -1,4 +1,4 @@
-"""What to say of each field of KServe's CRDs that is not carried over."""
+"""The advice to print for each field of KServe's CRDs that is not carried over."""
 
 RUNTIME = "`runtime` names one of the chart's runtimes"
 AUTOSCALER = "point a HorizontalPodAutoscaler at the InferenceModel"
@@ -11,7 +11,7 @@ _ROLLOUT = "`rollout` says how pods are replaced"
 _NO_FILES = "a pod has only the files under storageUri"
 _SECURITY = "the pods run unprivileged, as a user that the operator chooses"
 _CONFIDENTIAL = "an encrypted model is not decrypted, so storageUri must hold it in plain form"
-_ENSEMBLE = "make it a Python model of a Triton repository, and join the two in an ensemble"
+_ENSEMBLE = "make it a Python model of a Triton repository, and connect the two in an ensemble"
 _FIXED_POD = "the operator writes the pods, and has no such setting"
 
 

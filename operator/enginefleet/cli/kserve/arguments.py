@@ -1,4 +1,4 @@
-"""The arguments of a model server, wherever a container keeps them."""
+"""Finds and parses a model server's arguments in a container's command, args or shell script."""
 
 import re
 import shlex
@@ -21,11 +21,13 @@ class Flag:
 
     @property
     def key(self) -> str:
-        """The servers take dashes and underscores alike."""
+        """The flag's name with underscores, since the servers accept dashes and underscores alike."""
         return self.spelling.lstrip("-").replace("-", "_")
 
 
 class Arguments:
+    """A server's arguments. They are removed as they are imported, so that the rest can be reported."""
+
     def __init__(self, words: Sequence[str]) -> None:
         self.flags: list[Flag] = []
         self.positional: list[str] = []
@@ -39,7 +41,7 @@ class Arguments:
         return [flag for flag in self.flags if flag.key in keys]
 
     def last(self, *keys: str) -> str:
-        """Of a flag that is given twice, the last counts."""
+        """Returns a flag's value. If the flag is repeated, the last one counts."""
         return " ".join(found[-1].values) if (found := self.find(*keys)) else ""
 
     def drop(self, *keys: str) -> None:
@@ -54,7 +56,11 @@ class Arguments:
 def read_arguments(
     container: Section, variables: Mapping[str, str], notes: list[str], *, through_shell: bool
 ) -> Arguments:
-    """`through_shell`: an LLMInferenceService's own command has a shell split the arguments and MORE_ARGUMENTS."""
+    """Removes the container's command and args, and returns the server's arguments among them.
+
+    `through_shell` is for an LLMInferenceService, whose default command has a shell split the arguments and the
+    variable MORE_ARGUMENTS.
+    """
     command, arguments = (
         [_expanded(str(word), variables) for word in container.take(key, list) or []] for key in ("command", "args")
     )
@@ -72,7 +78,7 @@ def read_arguments(
 
 
 def _after_launcher(words: Sequence[str]) -> int:
-    """0 if the words do not name the server, as where the image's entry point starts it."""
+    """Returns the index after the server's name, or 0 if there is none, as when the image's entry point starts it."""
     for index, word in enumerate(words):
         name = word.rpartition("/")[2]
         if re.match("--(served.)?model", word):  # whose value may be any name

@@ -1,4 +1,4 @@
-"""An InferenceModel while it is put together, and when it is done."""
+"""An InferenceModel during an import, and the finished result."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -17,15 +17,19 @@ class ModelServer(Enum):
 
 @dataclass(frozen=True)
 class ImportedModel:
+    """A finished manifest, with a note for each setting that was not imported."""
+
     manifest: Json
-    left_behind: list[str]
+    not_imported: list[str]
 
 
 @dataclass
 class ModelDraft:
+    """The parts of an InferenceModel that have been imported so far."""
+
     name: str
     given_uri: str | None
-    """From `--storage-uri`. It replaces every storage form."""
+    """The value of `--storage-uri`, which overrides the service's own storage settings."""
     spec: Json = field(default_factory=dict)
     llm: Json = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

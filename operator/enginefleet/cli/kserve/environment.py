@@ -1,4 +1,4 @@
-"""What a container's variables become. `env` reaches only the server, and a download takes its own from a Secret."""
+"""Imports environment variables. `env` reaches only the server, and a download reads its settings from a Secret."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def literal_values(variables: Sequence[Json]) -> dict[str, str]:
 
 
 def import_download_variables(draft: ModelDraft, variables: Sequence[Json]) -> list[Json]:
-    """For a container that downloaded the model. Returns the variables that had no part in that."""
+    """Imports the variables with which a container downloaded the model, and returns the others."""
     names = _OF_DOWNLOADS.get(draft.spec["storageUri"].partition("://")[0], _PROXIES)
     others = []
     for variable in variables:
@@ -50,7 +50,8 @@ def import_variables(draft: ModelDraft, variables: Sequence[Json]) -> None:
         if why_not:
             draft.notes.append(f"the variable {name}: {why_not}")
         else:
-            _source(variable, "resourceFieldRef").pop("containerName", None)  # ours has another name
+            # The operator's container has another name.
+            _source(variable, "resourceFieldRef").pop("containerName", None)
             draft.spec.setdefault("env", []).append(variable)
 
 

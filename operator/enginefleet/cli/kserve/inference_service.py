@@ -1,4 +1,4 @@
-"""The predictor of an InferenceService."""
+"""Reads the predictor of an InferenceService."""
 
 from enginefleet.api.schema import Json
 from enginefleet.cli.kserve import advice
@@ -34,6 +34,7 @@ def read_predictor(draft: ModelDraft, spec: Section, service_name: str) -> KServ
 
 
 def _server(predictor: Section) -> tuple[ModelServer, Section]:
+    """Returns the server that the predictor runs, and the section that describes its container."""
     keys = [key for key in ("model", *_FRAMEWORK_KEYS) if key in predictor]
     if len(keys) > 1:
         raise NotImportableError(f"{predictor.path} has both {keys[0]} and {keys[1]}, and may have only one")

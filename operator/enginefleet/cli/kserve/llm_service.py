@@ -1,4 +1,4 @@
-"""An LLMInferenceService, with the LLMInferenceServiceConfigs that it builds on."""
+"""Reads an LLMInferenceService, with the LLMInferenceServiceConfigs that it builds on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -32,7 +32,7 @@ def read_llm_service(draft: ModelDraft, spec: Section, service_name: str) -> KSe
 
 
 def with_bases(draft: ModelDraft, content: object, configs: Mapping[str, object]) -> Json:
-    """Later configs override earlier ones, and the service overrides them all."""
+    """Merges the spec with its `baseRefs`. Later configs override earlier ones, and the spec overrides them all."""
     spec, absent = Section("spec", content), []
     merged: Json = {}
     for name in (str(reference.get("name")) for reference in spec.mappings("baseRefs")):
@@ -51,7 +51,7 @@ def with_bases(draft: ModelDraft, content: object, configs: Mapping[str, object]
 
 
 def _merged(base: Any, override: Any) -> Any:
-    """As a strategic merge patch does it: containers, variables and volumes are matched by name."""
+    """Merges as a strategic merge patch does: containers, variables and volumes are matched by name."""
     if isinstance(base, dict) and isinstance(override, dict):
         return base | {key: _merged(base.get(key), value) for key, value in override.items()}
     if (old := _by_name(base)) and (new := _by_name(override)):

@@ -1,4 +1,4 @@
-"""What labels and annotations become. Some are KServe's settings, and KServe copies the others to its pods."""
+"""Imports labels and annotations. Some are KServe's settings, and KServe copies the others to its pods."""
 
 import re
 
@@ -12,7 +12,7 @@ _RECORDS = ("kubectl.kubernetes.io/last-applied-configuration", "modelFormat")
 _ADVICE = {
     r"autoscaling\.knative\.dev/.*|serving\.kserve\.io/(autoscalerClass|metrics|targetUtil.*)": advice.AUTOSCALER,
     r"serving\.kserve\.io/exp-dra-.*|serving\.kserve\.io/gpu-resource-types": advice.GPUS,
-    r"storage\.kserve\.io/readonly": "a pod reads a copy of the model, and cannot write to the claim",
+    r"storage\.kserve\.io/readonly": "a pod reads a copy of the model, and cannot write to the PVC",
     r"networking\.(kserve\.io|knative\.dev)/visibility": "service.type and access.from say who may call the model",
     r"prometheus\.(kserve\.)?io/.*|serving\.kserve\.io/enable-(prom|metric).*": "the chart has the pods scraped",
     r"security\.opendatahub\.io/enable-auth": "no token is checked. Limit the callers with access.from",
@@ -24,7 +24,7 @@ _ADVICE = {
 
 
 def import_metadata(draft: ModelDraft, given: Section, reaching_pods: tuple[str, ...]) -> Json:
-    """`reaching_pods` has the prefixes of the keys that KServe copies to the pods."""
+    """Returns the model's metadata. `reaching_pods` has the prefixes of the keys that KServe copies to pods."""
     metadata: Json = {"name": draft.name} if draft.name else {}
     metadata |= {"namespace": namespace} if (namespace := given.take("namespace", str)) else {}
     for key, kept in _import_labels_and_annotations(draft, given).items():
@@ -51,6 +51,7 @@ def _import_labels_and_annotations(draft: ModelDraft, owner: Section) -> dict[st
 
 
 def _importable(draft: ModelDraft, kind: str, entries: Json) -> Json:
+    """Returns the entries that are kept, and adds a note for each other one."""
     kept = {}
     for key in (key for key in entries if key not in _RECORDS):
         if why_not := next((sentence for keys, sentence in _ADVICE.items() if re.fullmatch(keys, key)), None):

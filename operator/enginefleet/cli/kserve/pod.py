@@ -1,4 +1,4 @@
-"""Carry over a pod's placement, account and resources."""
+"""Imports a pod's placement, service account and resources."""
 
 import json
 import re
@@ -30,7 +30,7 @@ def import_placement(draft: ModelDraft, pod: Section) -> None:
 
 
 def import_resources(draft: ModelDraft, container: Section) -> int:
-    """Returns the number of GPUs, which are no longer among the resources."""
+    """Imports the container's resources except its GPUs, and returns the number of those."""
     resources = container.child("resources", advice.RESOURCES)
     sides: dict[str, Json] = {side: resources.take(side, dict) or {} for side in ("requests", "limits")}
     amounts = sides["requests"] | sides["limits"]

@@ -1,4 +1,4 @@
-"""Read a manifest by taking its fields out, so that whatever is left can be named."""
+"""Reads a manifest by removing the fields that are used, so that the remaining ones can be reported."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
@@ -11,11 +11,11 @@ UNKNOWN = "enginefleet does not know this field"
 
 
 class NotImportableError(Exception):
-    pass
+    """The service cannot be expressed as an InferenceModel."""
 
 
 class Section:
-    """One mapping of a manifest. `advice` has a sentence for each field that may be left in it."""
+    """One mapping of a manifest. `advice` has a sentence for each field that may remain unused."""
 
     def __init__(self, path: str, content: object, advice: Mapping[str, str] | None = None) -> None:
         self.path, self._advice = path, advice or {}
@@ -40,12 +40,12 @@ class Section:
         return [self._adopt(f"{key}[{index}]", item) for index, item in enumerate(self.take(key, list) or [])]
 
     def mappings(self, key: str) -> list[Json]:
-        """The items of a list, which stays to be named."""
+        """Returns the items of a list without removing it."""
         items = enumerate(self.peek(key, list) or [])
         return [_checked(f"{self.path}.{key}[{index}]", item, dict) for index, item in items]
 
     def item(self, key: str, is_wanted: Callable[[Json], object], advice: Mapping[str, str]) -> "Section":
-        """The first such item of a list, or an empty section. The other items stay."""
+        """Removes and returns the first wanted item of a list, or returns an empty section."""
         items = self.mappings(key)
         for index, item in enumerate(items):
             if is_wanted(item):
@@ -54,6 +54,7 @@ class Section:
         return self._adopt(key, {}, advice)
 
     def left(self) -> Iterator[str]:
+        """Yields a note for each field that was not removed, here and in the sections taken from this one."""
         for child in self._children:
             yield from child.left()
         for key, value in self._fields.items():

@@ -1,4 +1,4 @@
-"""What the arguments of Triton, of KServe's Hugging Face server and of vLLM become."""
+"""Imports the arguments of Triton, of KServe's Hugging Face server and of vLLM."""
 
 import re
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ _ADVICE = {
 
 
 def model_location(server: ModelServer, arguments: Arguments) -> str:
-    """The directory or the URI from which the server itself reads the model, if its arguments name one."""
+    """Returns the directory or URI from which the server reads the model, if its arguments name one."""
     if server is ModelServer.TRITON:
         if len({value for flag in arguments.find("model_repository", "model_store") for value in flag.values}) > 1:
             raise NotImportableError("Triton is given several repositories: make one service of each")
@@ -65,7 +65,10 @@ def model_location(server: ModelServer, arguments: Arguments) -> str:
 
 
 def check_task(draft: ModelDraft, server: ModelServer, arguments: Arguments) -> None:
-    """The servers work the task out from the checkpoint, which is not at hand here."""
+    """Refuses a model arguments_name arguments show that it does not generate text.
+
+    Without such arguments the servers infer the task from the checkpoint, which is not available here.
+    """
     stated = {key: arguments.take(key).lower() for key in ("task", "convert", "runner")}
     tasks = {key: task for key, task in stated.items() if task not in ("", "auto", "none")}
     if "text2text_generation" in tasks.values():
@@ -102,6 +105,7 @@ def import_limits(draft: ModelDraft, arguments: Arguments) -> None:
 
 
 def model_name_notes(draft: ModelDraft, arguments: Arguments, default: str) -> Iterator[str]:
+    """Yields a note if clients must send another model name than before."""
     flags = arguments.find("served_model_name") or arguments.find("model_name")
     arguments.drop("served_model_name", "model_name")
     names = [name for flag in flags for name in flag.values] or [default]
@@ -111,10 +115,10 @@ def model_name_notes(draft: ModelDraft, arguments: Arguments, default: str) -> I
 
 
 def unused_argument_notes(server: ModelServer, arguments: Arguments) -> Iterator[str]:
-    """A flag's value may be a key, so it is not shown."""
-    whose = "Triton's arguments" if server is ModelServer.TRITON else "the arguments of TensorRT-LLM's server"
+    """Yields a note for each argument that was not imported. Values are left out, since one may be an API key."""
+    arguments_name = "Triton's arguments" if server is ModelServer.TRITON else "the arguments of TensorRT-LLM's server"
     for word in arguments.positional:
-        yield f"the argument {word[:80]!r}: the operator sets {whose}"
+        yield f"the argument {word[:80]!r}: the operator sets {arguments_name}"
     for flag in {flag.spelling: flag for flag in arguments.flags}.values():
         known = (sentence for keys, sentence in _ADVICE.items() if re.fullmatch(keys, flag.key))
-        yield f"the argument {flag.spelling}: {next(known, f'the operator sets {whose}')}"
+        yield f"the argument {flag.spelling}: {next(known, f'the operator sets {arguments_name}')}"

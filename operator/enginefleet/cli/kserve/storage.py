@@ -1,4 +1,4 @@
-"""Find the one `storageUri` among KServe's ways to bring a model to its server."""
+"""Derives one `storageUri` from the several ways in which KServe brings a model to its server."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ MODELS = PurePosixPath("/mnt/models")
 _SCHEMES = ("http", "https", "s3", "gs", "hf", "oci", "pvc")
 _GIVE_URI = "give the model's address with --storage-uri"
 _COPY = f"Copy the model's files to s3://, gs://, hf://, oci:// or pvc://, and {_GIVE_URI}"
-_UNREADABLE = {
+_UNSUPPORTED = {
     r"(https?|s3|gs)://.*\.(zip|tar|tgz|tar\.gz)": "is an archive, which is not unpacked",
     r"https?://.*\.git(#.*)?": "is a git repository, which is not cloned",
     r"https://[^/]+\.(blob|file)\.(core\.windows|storage\.azure)\.net/.*(?<!\.onnx)": "is a directory in Azure Storage",
@@ -42,7 +42,7 @@ def predictor_mounts(draft: ModelDraft, predictor: Section, model: Section) -> I
 
 
 def _storage_spec(draft: ModelDraft, storage: Section, *, has_uri: bool) -> Iterator[Mount]:
-    """The bucket and the credentials are JSON in a Secret, unless `parameters` override them."""
+    """Reads a `storage` spec. Its bucket and credentials are JSON in a Secret, unless `parameters` override them."""
     key, path, parameters = storage.take("key", str), storage.take("path", str), storage.take("parameters", dict) or {}
     secret = draft.spec.pop("secretName", "storage-config")
     entry = f"the entry {key or 'default'} of the Secret {secret}"
@@ -74,7 +74,7 @@ def pvc_mounts(pod: Section, container: Section) -> Iterator[Mount]:
 
 
 def storage_uri(draft: ModelDraft, location: str, mounts: Sequence[Mount], *, is_repository: bool) -> str:
-    """`location` is what the server was told to read."""
+    """Returns the model's URI. `location` is the path or URI that the server was told to read."""
     if draft.given_uri:
         uri, used = draft.given_uri, list(mounts[:1])
     elif "://" in location:
@@ -88,6 +88,7 @@ def storage_uri(draft: ModelDraft, location: str, mounts: Sequence[Mount], *, is
 
 
 def _mounted_at(directory: PurePosixPath, mounts: Sequence[Mount], *, is_repository: bool) -> tuple[str, Mount]:
+    """Returns the URI of the files at a directory of the container, and the mount that provides them."""
     downloads = [mount for mount in mounts if not mount.is_volume]
     above = [mount for mount in mounts if directory.is_relative_to(mount.path)]
     below = [mount for mount in mounts if directory in mount.path.parents]
@@ -102,16 +103,16 @@ def _mounted_at(directory: PurePosixPath, mounts: Sequence[Mount], *, is_reposit
         return f"{mount.uri.rstrip('/')}/{inner}" if inner.parts else mount.uri, mount
     if len(downloads) == 1 and directory == MODELS:  # the runtime's own arguments must name the other path
         return downloads[0].uri, downloads[0]
-    raise NotImportableError(f"no storageUri or claim brings a model to {directory}: {_GIVE_URI}")
+    raise NotImportableError(f"no storageUri or PVC brings a model to {directory}: {_GIVE_URI}")
 
 
 def _check_supported(uri: str) -> str:
-    """The URI is not quoted, since it may be signed."""
+    """Returns the URI if it can be fetched. Errors do not quote it, since it may be signed."""
     scheme, found, _ = uri.partition("://")
     if scheme not in _SCHEMES:
         kind = f"has the scheme {scheme}://, which is not read" if found else "has no scheme"
         raise NotImportableError(f"the model's address {kind}. {_COPY}")
-    for pattern, fault in _UNREADABLE.items():
+    for pattern, fault in _UNSUPPORTED.items():
         if re.fullmatch(pattern, uri.partition("?")[0]):
             raise NotImportableError(
                 f"the model's address {fault}. {_GIVE_URI.capitalize() if scheme == 'hf' else _COPY}"

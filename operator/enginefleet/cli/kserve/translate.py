@@ -1,4 +1,4 @@
-"""Translate each service of a file, with the other objects in it that bear on that service."""
+"""Translates each service of a file, together with the related objects in that file."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _LLM_KEYS_FOR_PODS = ("k8s.v1.cni.cncf.io", "kueue.x-k8s.io")
 _OTHER_KINDS = {
     **dict.fromkeys(("ServingRuntime", "ClusterServingRuntime"), f"its settings are not read. {advice.RUNTIME}"),
     "TrainedModel": "put the model in the repository at storageUri",
-    "InferenceGraph": "join the models of one repository in an ensemble",
+    "InferenceGraph": "connect the models of one repository in an ensemble",
 }
 
 
@@ -36,7 +36,7 @@ def translate(documents: Sequence[Json], storage_uri: str | None, name: str | No
             raise NotImportableError(f"{service['kind']} {_name(service)}: {error}") from error
     for other in others:
         if instead := _OTHER_KINDS.get(kind := str(other.get("kind"))):
-            found[0].left_behind.append(f"the {kind} {_name(other)}: {instead}")
+            found[0].not_imported.append(f"the {kind} {_name(other)}: {instead}")
     return found
 
 
@@ -61,7 +61,7 @@ def _translate(service: Json, others: Sequence[Json], draft: ModelDraft) -> Impo
 
 
 def _import_account_secret(draft: ModelDraft, accounts: dict[str, Json]) -> None:
-    """KServe downloads with every Secret that the service account lists, `default` included."""
+    """Takes `secretName` from the service account. KServe downloads with all its Secrets, even for `default`."""
     if "secretName" in draft.spec or draft.spec["storageUri"].startswith(("pvc://", "oci://")):
         return
     name = draft.spec.get("serviceAccountName", "default")
@@ -82,7 +82,10 @@ def _client_notes(draft: ModelDraft) -> Iterator[str]:
 
 
 def _related_objects(service: Json, others: Sequence[Json], kind: str) -> dict[str, Json]:
-    """By name. A config may also lie in KServe's own namespace, but the service's own comes first."""
+    """Returns the objects of a kind that the service can use, by name.
+
+    A config may also be in KServe's namespace, but one in the service's namespace wins.
+    """
     namespace = _metadata(service).get("namespace")
     found = [other for other in others if other.get("kind") == kind]
     near = [other for other in found if _metadata(other).get("namespace") in (None, namespace)]

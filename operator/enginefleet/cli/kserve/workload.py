@@ -1,4 +1,4 @@
-"""What both kinds of service come down to: a pod, the server in it, and the files that it reads."""
+"""Imports what both kinds of service have: a pod, the model server in it, and the files that it reads."""
 
 from dataclasses import dataclass
 
@@ -18,9 +18,9 @@ class KServeWorkload:
     container: Section
     mounts: list[storage.Mount]
     model_name: str
-    """What clients send as `model`, unless an argument says otherwise."""
+    """The name that clients send as `model`, unless an argument says otherwise."""
     placeholders: dict[str, str]
-    """What KServe puts for each of its Go templates in the arguments."""
+    """The value that KServe substitutes for each Go template in the arguments."""
     through_shell: bool = False
 
 
@@ -43,8 +43,8 @@ def import_workload(draft: ModelDraft, workload: KServeWorkload) -> None:
     mounts += storage.pvc_mounts(pod, container)
     location = servers.model_location(server, arguments)
     uri = storage.storage_uri(draft, location, mounts, is_repository=not is_llm)
-    ours = "tensorrt-llm" if is_llm else "onnx" if uri.partition("?")[0].endswith(".onnx") else "triton"
-    draft.spec = {"modelFormat": {"name": ours}, "storageUri": uri} | draft.spec
+    model_format = "tensorrt-llm" if is_llm else "onnx" if uri.partition("?")[0].endswith(".onnx") else "triton"
+    draft.spec = {"modelFormat": {"name": model_format}, "storageUri": uri} | draft.spec
 
     read = (_URI_VARIABLE, MORE_ARGUMENTS) if workload.through_shell else (_URI_VARIABLE,)
     variables = [variable for variable in variables if str(variable.get("name")) not in values.keys() & read]
@@ -76,7 +76,10 @@ def _import_initializer(draft: ModelDraft, pod: Section) -> None:
 
 
 def _finish_language_model(draft: ModelDraft, gpus_in_use: int) -> None:
-    """The Hugging Face server spreads a model over all its GPUs, whatever its arguments say."""
+    """Completes the spec of a language model.
+
+    `gpus_in_use` is for the Hugging Face server, which spreads a model over all its GPUs whatever its arguments say.
+    """
     if gpus_in_use > 1:
         draft.llm["tensorParallelism"] = gpus_in_use
     draft.spec["protocol"] = "openai"

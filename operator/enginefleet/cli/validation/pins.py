@@ -1,4 +1,4 @@
-"""Check a spec's `sha256` and `digest` against the user's own copy of the model."""
+"""Checks a spec's `sha256` and `digest` against a local copy of the model."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from enginefleet.formats import FORMATS
 
 
 def model_digest(spec: ModelSpec, path: Path) -> str | None:
+    """Returns the digest of a copy that has passed its checks, or None if the copy lacks its weights."""
     from enginefleet.source.local import local_digest
 
     try:

@@ -137,5 +137,5 @@ def test_files_that_cannot_be_read_are_named(compare, tmp_path):
 
 
 def test_without_onnx_runtime_it_says_how_to_install_it(compare, monkeypatch):
-    monkeypatch.setattr("enginefleet.cli.commands.compare.find_spec", lambda _: None)
+    monkeypatch.setattr("enginefleet.cli.onnx_file.find_spec", lambda _: None)
     assert 'pip install ".[builder]"' in compare(layer(), layer(), as_json=False).stderr

@@ -47,7 +47,7 @@ def test_without_a_manifest_it_says_what_the_uri_alone_gives(tmp_path):
     assert run("prepare", save(dense(), tmp_path), "--out", tmp_path / "out").stdout.splitlines() == [
         "Profile 0",
         "  x: min [1, 32], opt [4, 32], max [8, 32] (derived)",
-        "Requests are joined, into batches of up to 8",
+        "Dynamic batching is on, with batches of up to 8",
         f"Wrote {tmp_path}/out/model.onnx",
     ]
 

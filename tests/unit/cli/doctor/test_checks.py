@@ -152,7 +152,7 @@ def test_a_sound_cluster(changes):
     ("changes", "start", "words"),
     [
         ({"kubernetes": "v1.9.11"}, "failed versions", "1.32 or later"),
-        ({"current_definitions": {"models": False, "nodes": True}}, "failed versions", "Helm upgrades no CRD"),
+        ({"current_definitions": {"models": False, "nodes": True}}, "failed versions", "Helm does not upgrade CRDs"),
         ({"current_definitions": {}}, "failed versions", "is missing"),
         (installed(operator=operator(version="0.9")), "warning versions", "the chart is at 0.9"),
         ({"api_groups": {"security.openshift.io"}}, "failed preset", "presets/openshift.yaml"),
@@ -179,7 +179,11 @@ def test_a_sound_cluster(changes):
         (installed(agent_sets=[], pods=[OPERATOR]), "failed agents", "has no DaemonSet"),
         (installed(agent_sets=agent_set(0), pods=[OPERATOR]), "failed agents", "no node matches"),
         (installed(agent_sets=agent_set(0), pods=[OPERATOR], refusals={"agents": "a webhook"}), "failed", "a webhook"),
-        (installed(agent_sets=agent_set(1), pods=[OPERATOR, A]), "warning agents", "so no model will (node b)"),
+        (
+            installed(agent_sets=agent_set(1), pods=[OPERATOR, A]),
+            "warning agents",
+            "so no model will run there (node b)",
+        ),
         (
             installed(pods=[OPERATOR, A, pod("agent", "b", ready_at=None, complaints=("ErrImagePull: not found",))]),
             "warning agents",

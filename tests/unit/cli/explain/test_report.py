@@ -8,7 +8,7 @@ from enginefleet.cli.commands.explain import build_report
 from enginefleet.cli.explain.nodes import explain_node, release_for, wanted_releases
 from enginefleet.cli.explain.report import print_report
 from enginefleet.cli.explain.tenant_view import REMEDIES
-from enginefleet.cli.members import RepositoryModelRow
+from enginefleet.cli.model_summary import RepositoryModelRow
 from enginefleet.controller.decide.status.build_logs import choose_log
 from enginefleet.controller.views import Role
 from enginefleet.kube import kinds

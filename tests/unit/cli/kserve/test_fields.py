@@ -97,7 +97,7 @@ def outcome(document):
         (result,) = translate([document], None, None)
     except NotImportableError as error:
         return None, {str(error)}
-    return result.manifest, set(result.left_behind)
+    return result.manifest, set(result.not_imported)
 
 
 def is_decided(kind, path, field):

@@ -1,4 +1,4 @@
-"""What `enginefleet doctor` does: `gather` reads a `ClusterState`, and pure checks turn it into findings."""
+"""The checks of `enginefleet doctor`. Each is a pure function from the cluster's state to findings."""
 
 from enginefleet.cli.doctor.checks import access, gpus, installation, monitoring, platform
 from enginefleet.cli.doctor.cluster_state import ClusterState

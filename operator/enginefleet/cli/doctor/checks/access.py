@@ -1,4 +1,4 @@
-"""Whether the cluster enforces the models' NetworkPolicies, and which models an upgrade would close."""
+"""Checks that the cluster enforces NetworkPolicies, and finds the models whose callers an upgrade would block."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,7 @@ from enginefleet.cli.doctor.selectors import selects
 from enginefleet.controller.views import Role
 
 _CHECK = DoctorCheck("access")
-# By the name of a DaemonSet or of its container.
+# Network plugins that enforce policies, by the name of their DaemonSet or its container.
 _ENFORCERS = (
     *("calico-node", "cilium-agent", "anetd", "azure-npm", "antrea-agent", "ovnkube-node", "kube-ovn-cni"),
     *("kube-router", "weave-npc", "kube-network-policies"),
@@ -30,7 +30,7 @@ _CLOUDS_WITHOUT = {
 
 
 def enforcement(cluster: ClusterState) -> Iterator[Finding]:
-    """No API tells whether policies are enforced, so this goes by the plugin's DaemonSet."""
+    """Recognises the network plugin by its DaemonSet, since no API says whether policies are enforced."""
     if cluster.installation and not cluster.installation.settings.access.network_policies:
         remedy = "Close the models with policies of your own, or set it to true. docs/security.md has the ports."
         yield _CHECK.found(
@@ -39,8 +39,10 @@ def enforcement(cluster: ClusterState) -> Iterator[Finding]:
         return
     words = set(_names_and_arguments(cluster.daemon_sets))
     enforcers = [name for name in _ENFORCERS if name in words] + ["aws-node"] * (_AWS_FLAG in words)
-    lacking = [told for name, told in _PLUGINS_WITHOUT.items() if name in words]
-    lacking += [told for label, told in _CLOUDS_WITHOUT.items() if any(label in node.labels for node in cluster.nodes)]
+    lacking = [advice for name, advice in _PLUGINS_WITHOUT.items() if name in words]
+    lacking += [
+        advice for label, advice in _CLOUDS_WITHOUT.items() if any(label in node.labels for node in cluster.nodes)
+    ]
     if enforcers:
         yield _CHECK.ok(f"{enforcers[0]} enforces NetworkPolicies")
     elif lacking:
@@ -56,7 +58,10 @@ def enforcement(cluster: ClusterState) -> Iterator[Finding]:
 
 
 def _names_and_arguments(daemon_sets: Sequence[Json]) -> Iterator[str]:
-    """GKE keeps a calico-node that matches no node, where enforcement is off."""
+    """Yields the names and arguments of the host-network DaemonSets that run on some node.
+
+    Where enforcement is off, GKE keeps a calico-node that matches no node.
+    """
     for found in daemon_sets:
         pod = found["spec"]["template"]["spec"]
         if pod.get("hostNetwork") and found.get("status", {}).get("desiredNumberScheduled"):
@@ -70,9 +75,10 @@ def upgrade(cluster: ClusterState) -> Iterator[Finding]:
         return
     closing = [model for model in cluster.models if _would_close(model, cluster.network_policies)]
     if names := sorted(f"{model['metadata']['namespace']}/{model['metadata']['name']}" for model in closing):
+        models = counted(len(names), "model")
         yield _CHECK.found(
             FindingLevel.WARNING,
-            f"the upgrade to {cluster.own_version} closes {counted(len(names), 'model')} to callers in other namespaces",
+            f"the upgrade to {cluster.own_version} closes {models} to callers in other namespaces",
             "Apply the new CRDs. Then name those callers, ingress controllers and gateways among them, in each model's "
             "access.from, or for all models in the chart's access.from. See docs/security.md.",
             evidence=names,
@@ -82,7 +88,10 @@ def upgrade(cluster: ClusterState) -> Iterator[Finding]:
 
 
 def _would_close(model: Json, policies: Sequence[Json]) -> bool:
-    """Policies add up, so one more takes nothing from a model that the user's own has already closed."""
+    """Whether the operator's NetworkPolicy would block callers that can reach the model now.
+
+    Policies add up, so one more blocks nobody if the user's own already select the model's pods.
+    """
     metadata, spec = model["metadata"], model["spec"]
     if spec.get("service", {}).get("type", "ClusterIP") != "ClusterIP" or "from" in spec.get("access", {}):
         return False

@@ -1,4 +1,4 @@
-"""Checks of drivers and GPUs: from the agents' reports, or before the install from NVIDIA's node labels."""
+"""Checks drivers and GPUs: from the agents' reports, or before the install from NVIDIA's node labels."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from enginefleet.diagnosis import Reason
 DEFAULT_TENSORRT, _DEFAULT_CUDA, _DEFAULT_DRIVER = "10.16.1.11", 13, 580
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 _PRODUCT_LABEL, _SM_LABELS = "nvidia.com/gpu.product", ("nvidia.com/gpu.compute.major", "nvidia.com/gpu.compute.minor")
-_LATER = "Run this again after the install, when the agents have looked."
+_LATER = "Run this again after the install, when the agents have reported."
 _DRIVER, _CLASSES = DoctorCheck("driver"), DoctorCheck("GPU classes")
 
 
@@ -42,16 +42,14 @@ def classes(cluster: ClusterState) -> Iterator[Finding]:
         for node, report in reports.items():
             for gpu in report.gpus:
                 by_class[gpu.gpu_class].append((node, gpu))
-        for name, members in sorted(by_class.items()):
+        for name, gpus in sorted(by_class.items()):
             subject = f"{name} with runtime {runtime}"
-            if usable := [node for node, gpu in members if not gpu.problem]:
+            if usable := [node for node, gpu in gpus if not gpu.problem]:
                 yield _CLASSES.ok(f"{subject}: {counted(len(usable), 'GPU')} on {counted(len(set(usable)), 'node')}")
-            faults = [
-                (node, gpu.problem) for node, gpu in members if gpu.problem and not _is_driver_problem(gpu.problem)
-            ]
+            faults = [(node, gpu.problem) for node, gpu in gpus if gpu.problem and not _is_driver_problem(gpu.problem)]
             yield from _grouped(_CLASSES, _level(reports), subject, faults)
             yield from _grouped(
-                _CLASSES, FindingLevel.NOTE, subject, [(n, g.limitation) for n, g in members if g.limitation]
+                _CLASSES, FindingLevel.NOTE, subject, [(n, g.limitation) for n, g in gpus if g.limitation]
             )
         if empty := [node for node, report in reports.items() if not (report.gpus or report.problems)]:
             remedy = "Keep the agents off such nodes with the chart's agent.nodeSelector, or check agent.gpuAccess."
@@ -67,7 +65,7 @@ def _node_problems(report: AgentReport) -> list[Problem]:
 
 
 def _level(reports: Mapping[str, AgentReport]) -> FindingLevel:
-    """A fault fails the cluster where it leaves a runtime without any GPU."""
+    """Returns `failed` if the runtime is left with no usable GPU, and otherwise `warning`."""
     sound = (report for report in reports.values() if all(p.reason == Reason.GPU_LOST for p in report.problems))
     return (
         FindingLevel.WARNING if any(not gpu.problem for report in sound for gpu in report.gpus) else FindingLevel.FAILED
@@ -77,6 +75,7 @@ def _level(reports: Mapping[str, AgentReport]) -> FindingLevel:
 def _grouped(
     check: DoctorCheck, level: FindingLevel, subject: str, faults: Iterable[tuple[str, Problem]]
 ) -> Iterator[Finding]:
+    """Yields one finding for each reason, with all the nodes that have it."""
     by_reason = defaultdict[str, dict[str, Problem]](dict)
     for node, problem in faults:
         by_reason[problem.reason][node] = problem
@@ -92,7 +91,7 @@ def _labelled_drivers(cluster: ClusterState) -> Iterator[Finding]:
     if new := sorted({f"r{branch}" for branch in branches.values() if branch >= _DEFAULT_DRIVER}):
         yield _DRIVER.ok(f"{listed(new)} suits the default runtime")
     if old := {node: f"r{branch}" for node, branch in branches.items() if branch < _DEFAULT_DRIVER}:
-        # No failure: another runtime, or forward compatibility, may do.
+        # This is only a warning, since another runtime or CUDA's forward compatibility may work.
         message = f"the driver is {listed(sorted(set(old.values())))}, and {needs}"
         yield _DRIVER.found(FindingLevel.WARNING, message, Reason.DRIVER_TOO_OLD.remedy, list(old))
     if unknown := list(labels.keys() - branches.keys()):

@@ -1,4 +1,4 @@
-"""Checks of enginefleet's own parts."""
+"""Checks enginefleet's own versions, operator and agents."""
 
 import re
 from collections import defaultdict
@@ -15,9 +15,9 @@ from enginefleet.controller.decide.common.pod_problems import reported_problem
 from enginefleet.controller.views import Pod
 
 OLDEST_KUBERNETES = (1, 32)
-_DEFINITIONS = 2
-_STALE_LEASE = timedelta(minutes=2)  # far above the lease, since this machine's clock is not the operator's
-_APPLY_DEFINITIONS = "Run `kubectl apply --server-side --force-conflicts -f crds/`. Helm upgrades no CRD."
+_CRD_COUNT = 2
+_STALE_LEASE = timedelta(minutes=2)  # far above the lease's duration, since this machine's clock may be off
+_APPLY_CRDS = "Run `kubectl apply --server-side --force-conflicts -f crds/`. Helm does not upgrade CRDs."
 
 
 def versions(cluster: ClusterState) -> Iterator[Finding]:
@@ -38,11 +38,9 @@ def versions(cluster: ClusterState) -> Iterator[Finding]:
         )
     if not all(cluster.current_definitions.values()):
         message = f"the CRDs lack fields of {cluster.own_version}, whose operator does nothing until they have them"
-        yield check.found(
-            FindingLevel.WARNING if is_other_release else FindingLevel.FAILED, message, _APPLY_DEFINITIONS
-        )
-    elif installed and len(cluster.current_definitions) < _DEFINITIONS:
-        yield check.found(FindingLevel.FAILED, "the CRD of InferenceModel or of GpuNode is missing", _APPLY_DEFINITIONS)
+        yield check.found(FindingLevel.WARNING if is_other_release else FindingLevel.FAILED, message, _APPLY_CRDS)
+    elif installed and len(cluster.current_definitions) < _CRD_COUNT:
+        yield check.found(FindingLevel.FAILED, "the CRD of InferenceModel or of GpuNode is missing", _APPLY_CRDS)
     elif installed and not is_other_release:
         yield check.ok(f"enginefleet {chart}, with its CRDs")
 
@@ -55,7 +53,7 @@ def operator(cluster: ClusterState) -> Iterator[Finding]:
     ready = sum(pod.ready for pod in pods)
     lease = installed.lease["spec"] if installed.lease else {}
     renewed = lease.get("holderIdentity") and lease.get("renewTime")
-    is_led = bool(renewed and cluster.now - datetime.fromisoformat(renewed) < _STALE_LEASE)
+    has_leader = bool(renewed and cluster.now - datetime.fromisoformat(renewed) < _STALE_LEASE)
     if not wanted:
         yield check.found(
             FindingLevel.FAILED, "it is scaled to zero", "Set the chart's operator.replicas, and `helm upgrade`."
@@ -67,9 +65,9 @@ def operator(cluster: ClusterState) -> Iterator[Finding]:
                 check, level, count, installed, f"deployment/{installed.operator['metadata']['name']}"
             )
         yield from _unready_findings(check, level, count, [pod for pod in pods if not pod.ready])
-    elif is_led:
-        yield check.ok(f"{counted(ready, 'pod')} ready, and one leads")
-    if ready and not is_led:
+    elif has_leader:
+        yield check.ok(f"{counted(ready, 'pod')} ready, and one is the leader")
+    if ready and not has_leader:
         remedy = f"Read `kubectl logs -n {cluster.namespace} -l enginefleet.dev/role=operator`."
         yield check.found(
             FindingLevel.FAILED, "by this machine's clock, no replica holds the lease, so none acts", remedy
@@ -89,9 +87,9 @@ def agents(cluster: ClusterState) -> Iterator[Finding]:
                 FindingLevel.FAILED, f"runtime {runtime} has no DaemonSet", "`helm upgrade` makes it again."
             )
     with_agent = {pod.node for runtime in installed.settings.runtimes for pod in cluster.agent_pods(runtime)}
-    if with_agent and (bare := [node.name for node in cluster.nodes_with_gpus if node.name not in with_agent]):
-        message = f"no agent runs on {counted(len(bare), 'GPU node')}, so no model will"
-        yield check.found(FindingLevel.WARNING, message, _selector_remedy(cluster), bare)
+    if with_agent and (without_agent := [node.name for node in cluster.nodes_with_gpus if node.name not in with_agent]):
+        message = f"no agent runs on {counted(len(without_agent), 'GPU node')}, so no model will run there"
+        yield check.found(FindingLevel.WARNING, message, _selector_remedy(cluster), without_agent)
 
 
 def _agents_of(
@@ -111,15 +109,14 @@ def _agents_of(
     if len(pods) < wanted or is_refused:
         yield _creation_failure(check, level, count, installed, f"daemonset/{found['metadata']['name']}")
     yield from _unready_findings(check, level, count, [pod for pod in pods if not pod.ready])
-    if silent := [pod.node for pod in ready if pod.node not in reports]:
-        remedy = (
-            f"Read its log: `kubectl logs -n {cluster.namespace} {next(p.name for p in ready if p.node in silent)}`."
-        )
+    if unreported := [pod.node for pod in ready if pod.node not in reports]:
+        example = next(pod.name for pod in ready if pod.node in unreported)
+        remedy = f"Read its log: `kubectl logs -n {cluster.namespace} {example}`."
         yield check.found(
             FindingLevel.WARNING if reports else FindingLevel.FAILED,
             f"{name}: an agent has not reported",
             remedy,
-            silent,
+            unreported,
         )
     elif len(ready) == len(pods) >= wanted and pods:
         yield check.ok(count)
@@ -137,14 +134,15 @@ def _selector_remedy(cluster: ClusterState) -> str:
 def _creation_failure(
     check: DoctorCheck, level: FindingLevel, count: str, installed: Installation, owner: str
 ) -> Finding:
+    """Returns the finding for a Deployment or DaemonSet that cannot create its pods."""
     name = owner.partition("/")[2]
-    refusals = [text for whose, text in installed.refusals.items() if name in (whose, whose.rpartition("-")[0])]
-    remedy = f"`kubectl describe -n {installed.settings.namespace} {owner}` says what refuses them. Lift that."
+    refusals = [text for creator, text in installed.refusals.items() if name in (creator, creator.rpartition("-")[0])]
+    remedy = f"`kubectl describe -n {installed.settings.namespace} {owner}` says what refuses them. Fix that."
     return check.found(level, f"{count}, since pods cannot be created", remedy, evidence=refusals[-1:])
 
 
 def _unready_findings(check: DoctorCheck, level: FindingLevel, count: str, pods: Sequence[Pod]) -> Iterator[Finding]:
-    """One finding for each cause."""
+    """Yields one finding for each reason why pods are not ready."""
     by_reason = defaultdict(list)
     for pod in pods:
         problem = reported_problem(pod, Stage.CHECK)

@@ -1,4 +1,4 @@
-"""Whether a Prometheus would scrape the operator and load its alerts."""
+"""Checks that a Prometheus would scrape the operator and load its alerts."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,13 +29,14 @@ def monitoring(cluster: ClusterState) -> Iterator[Finding]:
         )
     elif not found.servers:
         remedy = "Check that whatever reads PodMonitors and PrometheusRules here reads the chart's."
-        yield _CHECK.found(FindingLevel.NOTE, "the Prometheus operator's kinds exist, but no Prometheus does", remedy)
+        yield _CHECK.found(FindingLevel.NOTE, "the Prometheus operator's CRDs exist, but no Prometheus does", remedy)
     else:
         verdicts = [_verdict(cluster, server, found.ours) for server in found.servers]
         yield next((verdict for verdict in verdicts if verdict.level == FindingLevel.OK), verdicts[0])
 
 
 def _verdict(cluster: ClusterState, server: Json, ours: Mapping[str, Sequence[Json]]) -> Finding:
+    """Returns the finding for one Prometheus: the first thing that keeps it from the chart's objects, or ok."""
     metadata, spec = server["metadata"], server.get("spec", {})
     name, level = (
         f"Prometheus {metadata['namespace']}/{metadata['name']}",
@@ -43,7 +44,7 @@ def _verdict(cluster: ClusterState, server: Json, ours: Mapping[str, Sequence[Js
     )
     namespace_labels = cluster.namespace_labels or {NAMESPACE_NAME_LABEL: cluster.namespace}
     for kind, stem in _FIELDS.items():
-        # No selector of namespaces means its own alone, and no selector of objects means none.
+        # Without a namespace selector Prometheus reads only its own namespace. Without a selector it reads nothing.
         namespaces, selector = spec.get(f"{stem}NamespaceSelector"), spec.get(f"{stem}Selector")
         is_own = metadata["namespace"] == cluster.namespace
         if not (is_own if namespaces is None else selects(namespaces, namespace_labels)):
@@ -66,7 +67,7 @@ def _verdict(cluster: ClusterState, server: Json, ours: Mapping[str, Sequence[Js
 
 
 def _is_admitted(cluster: ClusterState, server: Json) -> bool:
-    """An address range cannot be judged before there is a pod, so it gets the benefit of the doubt."""
+    """Whether the NetworkPolicies let this Prometheus in. An ipBlock is taken to, as the pod's address is unknown."""
     settings = cluster.installation.settings if cluster.installation else None
     if settings and not settings.access.network_policies:
         return True

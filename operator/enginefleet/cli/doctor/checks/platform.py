@@ -1,4 +1,4 @@
-"""Checks of what the cluster must bring."""
+"""Checks what the cluster must provide: a device plugin, a runtime class and a Pod Security level."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def preset(cluster: ClusterState) -> Iterator[Finding]:
         return
     if fitting:
         remedy = f"Give `helm install` the flag `{fitting.flag}`. docs/install.md says what else it needs."
-        yield check.found(FindingLevel.NOTE, f"{fitting.name} fits, since {fitting.sign}", remedy)
+        yield check.found(FindingLevel.NOTE, f"{fitting.name} fits, since {fitting.why}", remedy)
     else:
         yield check.found(
             FindingLevel.WARNING,
@@ -45,7 +45,7 @@ def device_plugin(cluster: ClusterState) -> Iterator[Finding]:
     serving = installed.settings.serving if installed else ServingSettings()
     offers = {n.name: {name: n.devices(name) for name in n.allocatable if name.startswith(VENDOR)} for n in nodes}
     offered: Counter[str] = sum(map(Counter, offers.values()), Counter())
-    silent = [name for name, offer in offers.items() if not any(offer.values())]
+    without_gpus = [name for name, offer in offers.items() if not any(offer.values())]
     has_dra = serving.dra.device_class in cluster.device_classes
     if serving.dra.enabled:
         missing = f"serving.dra is enabled, but there is no DeviceClass {serving.dra.device_class}"
@@ -64,11 +64,11 @@ def device_plugin(cluster: ClusterState) -> Iterator[Finding]:
     else:
         if offered:
             amounts = ", ".join(f"{count} {name}" for name, count in sorted(offered.items()))
-            yield check.ok(f"{amounts} on {counted(len(nodes) - len(silent), 'node')}")
-        if silent:
+            yield check.ok(f"{amounts} on {counted(len(nodes) - len(without_gpus), 'node')}")
+        if without_gpus:
             remedy = "Install NVIDIA's device plugin, or read the log of its pod there. It needs a working driver."
-            message = f"no GPU is offered to pods on {counted(len(silent), 'GPU node')}"
-            yield check.found(FindingLevel.WARNING if offered else FindingLevel.FAILED, message, remedy, silent)
+            message = f"no GPU is offered to pods on {counted(len(without_gpus), 'GPU node')}"
+            yield check.found(FindingLevel.WARNING if offered else FindingLevel.FAILED, message, remedy, without_gpus)
         if offered and serving.gpu_resource not in offered:
             message = f"models ask for {serving.gpu_resource}, which no node offers"
             remedy = f"Set the chart's serving.gpuResource to one of: {listed(sorted(offered))}."
@@ -117,7 +117,7 @@ def pod_security(cluster: ClusterState) -> Iterator[Finding]:
     elif any(map(cluster.agent_pods, runtimes)):
         yield check.ok(f"namespace {namespace} has admitted the agents")
     else:
-        state = "names no level" if cluster.namespace_labels else "does not exist yet"
+        state = "has no Pod Security level" if cluster.namespace_labels else "does not exist yet"
         level_of = FindingLevel.FAILED if installed and "PodSecurity" in str(installed.refusals) else FindingLevel.NOTE
         first = "" if cluster.namespace_labels else "create the namespace and "
         remedy = f"The agents need the level privileged. If your cluster's default is stricter, {first}run {allow}."
