@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import IO, cast
 
+from enginefleet.diagnosis.analyzer import Findings
 from enginefleet.diagnosis.failure import Diagnosis
-from enginefleet.diagnosis.findings import Findings
 from enginefleet.diagnosis.lines import CHUNK_SIZE, chunks_of, clean_lines
 
 _GZIP_MAGIC = b"\x1f\x8b"
