@@ -279,8 +279,14 @@ class History(Schema):
     """A hash of the UID and the `enginefleet.dev/rotate-tokens` annotation that the tokens were made for."""
 
     @property
-    def is_asleep(self) -> bool:
-        return self.sleep is not None and not self.sleep.woken_at
+    def proven_pods(self) -> int:
+        """The most pods of the rollout under way that had stayed ready at one time."""
+        return self.roll.proven if self.roll else 0
+
+    @property
+    def pod_failure(self) -> FailureInfo | None:
+        """How a pod of the rollout under way has failed, since the rollout last made progress."""
+        return self.roll.failure if self.roll else None
 
     @property
     def releases(self) -> list[Release]:

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
+from enginefleet.api.phases import is_asleep
 from enginefleet.api.problem import Stage
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.cache.cluster import ClusterCache
@@ -85,11 +86,11 @@ def _model_samples(plan: PlanRecord) -> Iterator[Sample]:
     model, status = (plan.model.namespace, plan.model.name), plan.status
     ready = status.conditions[0]
     yield "model_ready", model, ready.status == "True"
-    yield "model_replicas_desired", model, plan.model.spec.replicas
+    yield "model_replicas_desired", model, plan.wanted_replicas
     yield "model_replicas_available", model, status.available_replicas
     is_stuck = ready.reason == HELD or any(failure.stage == Stage.SCHEDULE for failure in plan.failures)
-    is_blocked = ready.status != "True" and is_stuck and status.available_replicas >= plan.model.spec.replicas
-    if (missing := plan.model.spec.replicas - status.available_replicas) > 0 and not status.history.is_asleep:
+    is_blocked = ready.status != "True" and is_stuck and status.available_replicas >= plan.wanted_replicas
+    if (missing := plan.wanted_replicas - status.available_replicas) > 0 and not is_asleep(status.history):
         yield "model_replicas_missing", (*model, _bounded(ready.reason, plan)), missing
     if is_blocked:
         yield "model_rollout_blocked", (*model, _bounded(ready.reason, plan)), 1

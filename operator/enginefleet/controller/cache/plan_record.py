@@ -7,6 +7,7 @@ from typing import Self
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
+from enginefleet.api.phases import phase_of
 from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.placement.state import Placement
@@ -22,6 +23,7 @@ class PlanRecord:
     status: ModelStatus
     tokens: Tokens
     failures: Sequence[FailureInfo]
+    wanted_replicas: int
     duties: Mapping[str, NodeRequirements]
     revisions: frozenset[str]
     held: Mapping[str, set[str]]
@@ -48,6 +50,7 @@ class PlanRecord:
             status=status,
             tokens=plan.tokens,
             failures=plan.failures,
+            wanted_replicas=plan.wanted_replicas,
             duties=plan.duties,
             revisions=plan.revisions,
             held=held,
@@ -56,7 +59,8 @@ class PlanRecord:
             wants_nodes=frozenset[PoolKey]().union(*(placement.short_of for placement in placements)),
             wants_gpus=bool(status.placeholders) or any(placement.wants_gpus for placement in placements),
             is_spreading=is_spreading,
-            is_at_rest=is_well and not (status.history.roll or is_spreading or plan.traffic.unlabelled),
+            is_at_rest=is_well
+            and not (phase_of(status.history).is_rolling_out or is_spreading or plan.traffic.unlabelled),
         )
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import FailureInfo, ModelState, ModelStatus
+from enginefleet.api.model_status import FailureInfo, History, ModelState, ModelStatus
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.common.workload import Workload
@@ -18,14 +18,15 @@ from enginefleet.controller.decide.placement.node_requirements import node_requi
 from enginefleet.controller.decide.placement.parts import place_parts
 from enginefleet.controller.decide.placement.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.canary import follow_spec
-from enginefleet.controller.decide.rollout.making_room.handover import PodPlan
+from enginefleet.controller.decide.rollout import canary
+from enginefleet.controller.decide.rollout.making_room.plan import PodPlan
 from enginefleet.controller.decide.rollout.plan import plan_rollout
-from enginefleet.controller.decide.rollout.restarts import catch_up, restarts
-from enginefleet.controller.decide.rollout.sleep import follow_use
+from enginefleet.controller.decide.rollout.replicas import wanted_replicas
+from enginefleet.controller.decide.rollout.restarts import record_restart, requested_restarts
+from enginefleet.controller.decide.rollout.sleep import sleep_or_wake
 from enginefleet.controller.decide.rollout.suspension import settings_in_force, with_settings
-from enginefleet.controller.decide.rollout.target import choose_target
-from enginefleet.controller.decide.source.state import observe_source
+from enginefleet.controller.decide.rollout.target import Target, choose_target
+from enginefleet.controller.decide.source.state import SourceState, observe_source
 from enginefleet.controller.decide.source.tokens import with_tokens
 from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.decide.status.summary import summarise
@@ -43,6 +44,7 @@ class ModelPlan:
     status: ModelStatus
     tokens: Tokens
     failures: Sequence[FailureInfo]
+    wanted_replicas: int
     placements: Sequence[Placement]
     """The target's first, then those of the releases that serve or may have to again."""
     duties: Mapping[str, NodeRequirements]
@@ -60,59 +62,66 @@ class ModelPlan:
 
 
 def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
+    """Decides everything about one model from a snapshot of the cluster. It writes nothing and reads no clock."""
+    # Observe the settings in force, the model's pods and its routers.
     settings = settings_in_force(snapshot.model)
     snapshot = replace(snapshot, model=with_settings(snapshot.model, settings))
     model, context = snapshot.model, PlanContext(snapshot.now, snapshot.answers)
-    workload, routers = Workload.observe(snapshot, context), Routers.observe(snapshot, context)
-    # A model serves without its routers, so that they were refused is no failure of its own.
-    snapshot = replace(snapshot, refusals=[found for found in snapshot.refusals if not is_about_routers(found, model)])
-    history = catch_up(model.status.history, workload).replace(settings=settings)
+    routers = Routers.observe(snapshot, context)
+    workload = Workload.observe(snapshot, context, wanted_replicas(model))
+    snapshot = _without_router_refusals(snapshot)
+    history = record_restart(model.status.history, workload).replace(settings=settings)
 
+    # Work out which release the spec asks for.
     source = observe_source(snapshot)
     target = choose_target(model, history, source.current, snapshot.settings)
-    if target.release:
-        release = target.release.replace(ages_connections=is_unrouted(routers, workload))
-        sized = with_requests(release, source.current, history, workload, snapshot.fleet)
-        target = replace(target, release=sized or release, lacks_requests=not sized)
+    target = _fitted_to_cluster(target, source, history, routers, workload, snapshot)
 
-    history = follow_use(follow_spec(history, target.release, workload), routers, workload)
+    # Apply a canary's new share, and put the model to sleep or wake it.
+    history = canary.follow_spec(history, target.release, workload)
+    history = sleep_or_wake(history, routers, workload)
     workload = workload.with_history(history)
 
+    # Choose the nodes that hold each release.
     releases = {release.id: release for release in (target.release, *history.releases) if release}
     by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}
     placements = [part for placement in by_release.values() for part in placement.parts]
 
+    # Move the rollout on, and route the requests.
     rollout = plan_rollout(history, target, by_release, routers, workload, snapshot)
-    traffic = plan_traffic(rollout.history, by_release, routers, workload)
-    placeholders = plan_placeholders(rollout.target, rollout.history, workload, snapshot)
+    history = rollout.history
+    traffic = plan_traffic(history, by_release, routers, workload)
 
+    # Build the objects that the model should have.
+    placeholders = plan_placeholders(rollout.target, history, workload, snapshot)
     source = plan_fetch(source, target, placements, snapshot, context)
-    policy = desired.for_access(rollout.history, workload, snapshot)
-    wanted = [
+    policy = desired.for_access(history, workload, snapshot)
+    objects = [
         *([policy] if policy else []),  # before any pod
         *source.pods,
         *desired.for_revisions(placements, snapshot, context),
-        *desired.for_traffic(rollout.history, traffic, workload, snapshot),
-        *desired.for_serving(rollout.history, rollout.pod_plan, workload, snapshot),
+        *desired.for_traffic(history, traffic, workload, snapshot),
+        *desired.for_serving(history, rollout.pod_plan, workload, snapshot),
         *desired.for_autoscaler(target, placeholders, snapshot),
     ]
-    status, failures = summarise(
-        Decisions(snapshot, source, target, placements, workload, rollout, traffic, placeholders, policy)
-    )
 
-    revisions = [*(part.release.revision.name for part in placements), rollout.history.previous_revision]
+    # Report all that in the status, and say what each node must hold.
+    decisions = Decisions(snapshot, source, target, placements, workload, rollout, traffic, placeholders, policy)
+    status, failures = summarise(decisions)
+    revisions = [*(part.release.revision.name for part in placements), history.previous_revision]
     return ModelPlan(
         model=model,
         status=with_tokens(status, snapshot.tokens),
         tokens=snapshot.tokens,
         failures=failures,
+        wanted_replicas=workload.wanted_replicas,
         placements=placements,
         duties=node_requirements(placements, source, workload, snapshot.tokens),
         revisions=frozenset(filter(None, revisions)),
-        objects=wanted,
+        objects=objects,
         pod_plan=rollout.pod_plan,
         traffic=traffic,
-        restarts=restarts(workload),
+        restarts=requested_restarts(workload),
         unwanted_pods=[*stranded_pods(placements, workload), *placeholders.stray_pods],
         next_run=context.next_run,
         pending_lookups=context.pending_lookups,
@@ -126,3 +135,20 @@ def hold_model(snapshot: ModelSnapshot, problem: Problem) -> ModelPlan:
     plan = plan_model(replace(snapshot, model=held, refusals=[problem]))
     state = ModelState.DEGRADED if plan.status.available_replicas else ModelState.FAILED
     return replace(plan, status=plan.status.replace(state=state))
+
+
+def _without_router_refusals(snapshot: ModelSnapshot) -> ModelSnapshot:
+    """Drops the API server's refusals of the routers: a model serves without them, so they are not its failures."""
+    refusals = [refusal for refusal in snapshot.refusals if not is_about_routers(refusal, snapshot.model)]
+    return replace(snapshot, refusals=refusals)
+
+
+def _fitted_to_cluster(
+    target: Target, source: SourceState, history: History, routers: Routers, workload: Workload, snapshot: ModelSnapshot
+) -> Target:
+    """Adds the pod settings that depend on the cluster, and so are no part of the release's ID."""
+    if not target.release:
+        return target
+    release = target.release.replace(ages_connections=is_unrouted(routers, workload))
+    sized = with_requests(release, source.current, history, workload, snapshot.fleet)
+    return replace(target, release=sized or release, lacks_requests=not sized)

@@ -8,6 +8,7 @@ from functools import cached_property
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.api.phases import is_asleep
 from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.manifests.serving import deployment_name, is_deployment_of
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -21,26 +22,28 @@ class Workload:
     pods: Sequence[Pod]
     deployments: Mapping[str, OwnedObject]
     context: PlanContext
+    wanted_replicas: int
+    """How many pods should serve while the model is awake."""
     is_asleep: bool = False
     withdrawn: Collection[str] = ()
 
     @classmethod
-    def observe(cls, snapshot: ModelSnapshot, context: PlanContext) -> "Workload":
+    def observe(cls, snapshot: ModelSnapshot, context: PlanContext, wanted_replicas: int) -> "Workload":
         """Whatever only borrows our labels is none of ours to count, or to wait for."""
         model = snapshot.model
         deployments = {
             name: found for name, found in snapshot.owned(DEPLOYMENT).items() if is_deployment_of(model, name)
         }
         pods = [pod for pod in snapshot.pods(Role.SERVER) if is_deployment_of(model, pod.deployment or "")]
-        return cls(model, pods, deployments, context)
+        return cls(model, pods, deployments, context, wanted_replicas)
 
     def with_history(self, history: History) -> "Workload":
-        return replace(self, is_asleep=history.is_asleep, withdrawn=history.withdrawn)
+        return replace(self, is_asleep=is_asleep(history), withdrawn=history.withdrawn)
 
     @property
     def replicas(self) -> int:
         """Pods that should serve now."""
-        return 0 if self.is_asleep else self.model.spec.replicas
+        return 0 if self.is_asleep else self.wanted_replicas
 
     @cached_property
     def running(self) -> list[Pod]:

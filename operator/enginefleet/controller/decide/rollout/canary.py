@@ -9,62 +9,62 @@ from datetime import timedelta
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.model_status import CanaryStatus, History, Release
 from enginefleet.api.names import RELEASE_LABEL
+from enginefleet.api.phases import Phase, SleepPhase, is_asleep, phase_of, sleep_phase_of
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
+from enginefleet.controller.decide.rollout import transitions
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.views.router import ReleaseCounters
 from enginefleet.diagnosis import Failure, Reason
 
-_JUDGED_EVERY = timedelta(seconds=3)
-_FEWEST_ERRORS, _LEAST_EXCESS = 5, 0.01
-_DEVIATIONS = 3  # wide, since the same growing counts are judged again and again
-
-
-def asked_percent(spec: ModelSpec) -> int | None:
-    return None if spec.canary_traffic_percent == 100 else spec.canary_traffic_percent
+_CHECK_INTERVAL = timedelta(seconds=3)
+_MIN_ERRORS, _MIN_EXCESS_RATE = 5, 0.01
+_DEVIATIONS = 3  # wide, since the same growing counts are tested again and again
 
 
 def follow_spec(history: History, target: Release | None, workload: Workload) -> History:
-    """Take up a new share or a promotion, and forget the withdrawn canaries whose pods have gone."""
+    """Applies a new share or a promotion, and forgets the withdrawn canaries whose pods have gone."""
     present = {pod.metadata.labels.get(RELEASE_LABEL) for pod in workload.running}
     history = history.replace(withdrawn=[release for release in history.withdrawn if release in present])
     # The share belongs to the release that the spec names. An edit that drops both promotes nothing.
-    if history.canary_percent is None or target != history.deployed or workload.model.spec.suspend:
+    if phase_of(history) is not Phase.CANARY or target != history.deployed or workload.model.spec.suspend:
         return history
-    return history.replace(canary_percent=asked_percent(workload.model.spec))
+    percent = _percent_in(workload.model.spec)
+    return transitions.promote(history) if percent is None else history.replace(canary_percent=percent)
 
 
-def would_be_canary(release: Release, history: History, spec: ModelSpec) -> bool:
-    established = history.outgoing or history.last_good or (history.canary_percent is None and history.deployed)
+def starting_percent(release: Release, history: History, spec: ModelSpec) -> int | None:
+    """Returns the share that the release would start with as a canary, or None if it would roll out in full."""
+    has_baseline = history.outgoing or history.last_good or phase_of(history) not in (Phase.NOT_DEPLOYED, Phase.CANARY)
     is_new = release not in (history.outgoing, history.last_good)
-    return asked_percent(spec) is not None and bool(established) and is_new
+    return _percent_in(spec) if has_baseline and is_new else None
 
 
-def why_not_yet(history: History, routers: Routers, workload: Workload) -> ModelWait | None:
+def wait_before_start(history: History, routers: Routers, workload: Workload) -> ModelWait | None:
     if not routers.are_in_front and workload.available:
         return ModelWait(WaitReason.ROUTER, "a canary starts once the router has taken over the Service")
-    is_half_done = history.roll and not history.roll.alone and history.canary_percent is None
-    if is_half_done and workload.without(history.outgoing or history.last_good).proven:
+    is_replacing = phase_of(history) in (Phase.REPLACING, Phase.ROLLING_BACK)
+    if is_replacing and workload.without(history.outgoing or history.last_good).proven:
         return ModelWait(WaitReason.ROLLING_OUT, "a canary starts once the rollout under way has ended")
     return None
 
 
 def canary_replicas(history: History, workload: Workload) -> int:
     wanted = max(math.ceil(workload.replicas * (history.canary_percent or 0) / 100), min(workload.replicas, 1))
-    # On waking, the release that must serve has the first claim on the GPUs.
-    has_way = workload.of(history.last_good_before).available or not history.sleep
-    return wanted if has_way else min(wanted, len(workload.of(history.deployed).placed))
+    # On waking, the last good release gets its GPUs first.
+    may_grow = workload.of(history.last_good_before).available or sleep_phase_of(history) is SleepPhase.AWAKE
+    return wanted if may_grow else min(wanted, len(workload.of(history.deployed).placed))
 
 
 def may_take_a_gpu(history: History, workload: Workload) -> bool:
     """If the last good release is short already, an earlier canary may be why."""
-    is_whole = len(workload.of(history.last_good_before).available) >= workload.replicas
-    return is_whole and not workload.of(history.deployed).placed
+    has_all = len(workload.of(history.last_good_before).available) >= workload.replicas
+    return has_all and not workload.of(history.deployed).placed
 
 
-def lack_of_gpu(history: History, workload: Workload) -> ModelWait | None:
+def gpu_wait(history: History, workload: Workload) -> ModelWait | None:
     serving = len(workload.of(history.last_good_before).available)
     if workload.of(history.deployed).placed or serving >= workload.replicas:
         return None
@@ -73,9 +73,9 @@ def lack_of_gpu(history: History, workload: Workload) -> ModelWait | None:
 
 
 def too_many_errors(history: History, routers: Routers) -> Problem | None:
-    if not (history.canary_percent and history.deployed and history.last_good_before) or history.is_asleep:
+    if not (history.canary_percent and history.deployed and history.last_good_before) or is_asleep(history):
         return None
-    routers.context.run_again_in(_JUDGED_EVERY)
+    routers.context.run_again_in(_CHECK_INTERVAL)
     new, old = (
         routers.counters.of(part.id for part in of.parts) for of in (history.deployed, history.last_good_before)
     )
@@ -89,12 +89,14 @@ def too_many_errors(history: History, routers: Routers) -> Problem | None:
 
 
 def is_clearly_worse(new: ReleaseCounters, old: ReleaseCounters) -> bool:
-    return new.errors >= _FEWEST_ERRORS and _error_rates(new)[0] > _error_rates(old)[1] + _LEAST_EXCESS
+    return new.errors >= _MIN_ERRORS and _error_rates(new)[0] > _error_rates(old)[1] + _MIN_EXCESS_RATE
 
 
 def canary_status(history: History, workload: Workload) -> CanaryStatus | None:
-    if history.canary_percent is None or not history.deployed:
+    if phase_of(history) is not Phase.CANARY:
         return None
+    assert history.deployed
+    assert history.canary_percent is not None
     return CanaryStatus(
         revision=history.deployed.revision.name,
         traffic_percent=history.canary_percent,
@@ -103,10 +105,13 @@ def canary_status(history: History, workload: Workload) -> CanaryStatus | None:
     )
 
 
+def _percent_in(spec: ModelSpec) -> int | None:
+    return None if spec.canary_traffic_percent == 100 else spec.canary_traffic_percent
+
+
 def _error_rates(counters: ReleaseCounters) -> tuple[float, float]:
     """The lowest and the highest true rate that the counts make believable: Wilson's score interval."""
     errors, requests, padding = counters.errors, max(counters.requests, counters.errors), _DEVIATIONS**2
     spread = _DEVIATIONS * math.sqrt(errors * (requests - errors) / max(requests, 1) + padding / 4)
-    return (errors + padding / 2 - spread) / (requests + padding), (errors + padding / 2 + spread) / (
-        requests + padding
-    )
+    centre, total = errors + padding / 2, requests + padding
+    return (centre - spread) / total, (centre + spread) / total

@@ -111,8 +111,7 @@ def _is_approved(change: InterfaceChange, model: InferenceModel) -> bool:
 
 def _has_only_failed(history: History, workload: Workload) -> bool:
     """A first release whose pods have never answered has no clients to protect."""
-    roll = history.roll
-    return bool(roll and roll.failure and not (roll.proven or history.last_good_before or workload.available))
+    return bool(history.pod_failure and not (history.proven_pods or history.last_good_before or workload.available))
 
 
 def _approve_command(change: InterfaceChange, model: InferenceModel) -> str:

@@ -1,63 +1,61 @@
-"""How many pods each of a model's Deployments should have, worked out from what serves now."""
+"""Decides how many pods a model should have, and shares them among its Deployments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History
+from enginefleet.api.phases import Phase, phase_of
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.parts import split_replicas
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_replicas
-from enginefleet.controller.manifests.serving import deployment_name
+
+
+def wanted_replicas(model: InferenceModel) -> int:
+    """Returns how many pods should serve while the model is awake.
+
+    This is the only place where the operator reads the spec's replicas. The rest asks `Workload.wanted_replicas`.
+    """
+    return model.spec.replicas
 
 
 def share_replicas(
-    history: History, placements: Mapping[str, Placement], workload: Workload, most: int | None
+    history: History, placements: Mapping[str, Placement], workload: Workload, limit: int | None
 ) -> dict[str, int]:
-    """By Deployment. An old pod is given up only for a new one that has stayed ready.
-
-    `most` limits the deployed release.
-    """
-    roll, replicas = history.roll, workload.replicas
+    """Returns the replicas of each Deployment, by name. `limit` caps those of a release that is rolling out."""
     if not history.deployed:
         return {}
-    leader, shares = placements[history.deployed.id], dict.fromkeys(workload.names, 0)
-    if not roll:
-        return shares | split_replicas(replicas, leader, history, workload)
+    phase, last_good = phase_of(history), history.last_good_before
+    if phase is Phase.STABLE:
+        old, new = {}, workload.replicas
+    elif phase is Phase.CANARY and last_good:
+        old = split_replicas(workload.replicas, placements[last_good.id], history, workload)
+        new = canary_replicas(history, workload)
+    elif workload.is_asleep:  # one pod shows whether the change is good, before a request depends on it
+        old, new = {}, 1
+    else:
+        old, new = _rolling_update(history, placements, workload)
+    new = new if limit is None else min(new, limit)
+    deployed = split_replicas(new, placements[history.deployed.id], history, workload)
+    return dict.fromkeys(workload.names, 0) | old | deployed
 
-    def for_leader(count: int) -> dict[str, int]:
-        return split_replicas(count if most is None else min(count, most), leader, history, workload)
 
-    if history.canary_percent is not None and history.last_good_before:
-        shares |= split_replicas(replicas, placements[history.last_good_before.id], history, workload)
-        return shares | for_leader(canary_replicas(history, workload))
-    if workload.is_asleep:  # one pod shows whether the change is good, before a request depends on it
-        return shares | for_leader(1)
-
-    new, old = workload.of(history.deployed), workload.without(history.deployed)
-    fallback = None if roll.alone else history.last_good_before
-    owed = max(replicas - len(new.proven), 0)
-    # The fallback scales and heals. A release that was given up only keeps what still serves.
-    gap = max(owed - len(workload.of(fallback).available), 0)
-    for name in sorted(workload.without(history.deployed, fallback).names):
+def _rolling_update(
+    history: History, placements: Mapping[str, Placement], workload: Workload
+) -> tuple[dict[str, int], int]:
+    """Returns the old Deployments' replicas, and the deployed release's. One old pod goes for each proven new one."""
+    replicas, new, old = workload.replicas, workload.of(history.deployed), workload.without(history.deployed)
+    last_good = history.last_good_before if phase_of(history).needs_old_pods else None
+    unreplaced, shares = max(replicas - len(new.proven), 0), {}
+    # The last good release scales and replaces lost pods. An abandoned release keeps only pods that are still needed.
+    gap = max(unreplaced - len(workload.of(last_good).available), 0)
+    for name in sorted(workload.without(history.deployed, last_good).names):
         shares[name] = min(len(workload.only({name}).proven), gap)
-        gap, owed = gap - shares[name], owed - shares[name]
-    if fallback:
-        shares, owed = shares | split_replicas(owed, placements[fallback.id], history, workload), 0
+        gap, unreplaced = gap - shares[name], unreplaced - shares[name]
+    if last_good:
+        shares |= split_replicas(unreplaced, placements[last_good.id], history, workload)
+        unreplaced = 0
 
-    established = max(roll.proven, len(new.proven) + owed, 0 if old.available else len(new.available))
-    surge = max(min(roll.proven, replicas // 4), 1)
-    return shares | for_leader(min(max(established + surge, len(new.placed)), replicas))
-
-
-def without_preempting(
-    shares: Mapping[str, int], placements: Sequence[Placement], workload: Workload
-) -> dict[str, int]:
-    """The scheduler would find an extra pod of some priority its GPU by stopping another team's pod."""
-    allowed, room = dict(shares), max(workload.replicas - len(workload.running), 0)
-    for placement in placements:
-        name, live = deployment_name(workload.model, placement.release), len(workload.of(placement.release).live)
-        if placement.release.pod.priority_class_name and not placement.release.dra:
-            free = sum(node.free_slots for node in placement.usable_nodes.values()) - len(workload.pending)
-            allowed[name] = min(shares[name], live + max(room, free))
-        room = max(room - max(allowed[name] - live, 0), 0)
-    return allowed
+    established = max(history.proven_pods, len(new.proven) + unreplaced, 0 if old.available else len(new.available))
+    surge = max(min(history.proven_pods, replicas // 4), 1)
+    return shares, min(max(established + surge, len(new.placed)), replicas)

@@ -6,12 +6,12 @@ from enginefleet.controller.decide.common.workload import Workload
 RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 
 
-def catch_up(history: History, workload: Workload) -> History:
-    asked = (asked for asked, _ in restarts(workload).values())
+def record_restart(history: History, workload: Workload) -> History:
+    asked = (asked for asked, _ in requested_restarts(workload).values())
     return history.replace(restarted_at=max(asked, default=history.restarted_at))
 
 
-def restarts(workload: Workload) -> dict[str, tuple[str, str | None]]:
+def requested_restarts(workload: Workload) -> dict[str, tuple[str, str | None]]:
     """By Deployment, what `kubectl rollout restart` put into its template, and what its pods still have there.
 
     The Deployment would replace its pods by rules of its own, so that is taken back and a new release does it.

@@ -1,37 +1,41 @@
-"""A release that the spec no longer names, while its successor cannot be deployed yet."""
+"""Handles a deployed release that the spec no longer names, while the next one cannot be deployed yet."""
 
 from enginefleet.api.model_status import History, Release
+from enginefleet.api.phases import Phase, is_restored, phase_of
 from enginefleet.controller.decide.common.workload import Workload
-from enginefleet.controller.decide.rollout.deploy import start
+from enginefleet.controller.decide.rollout import transitions
 from enginefleet.controller.decide.rollout.target import Target
 
 
-def give_up(history: History, target: Target, workload: Workload) -> History:
-    """A canary, or a rollout of other weights, is taken back. Any other is only halted, so no pod is replaced twice."""
+def abandon(history: History, target: Target, workload: Workload) -> History:
+    """Restores the last good release in place of a superseded canary, or a superseded rollout of other weights.
+
+    Any other superseded rollout is only halted, by `pod_limit`, so that no pod is replaced twice.
+    """
     if workload.paused or not (history.last_good_before and _is_superseded(history, target.release)):
         return history
-    if history.canary_percent is None and _has_named_weights(history, target):
+    if phase_of(history) is not Phase.CANARY and _has_target_weights(history, target):
         return history
-    return start(history, history.last_good_before, workload, undoing=True)
+    return transitions.restore_last_good(history, workload)
 
 
-def most_pods(history: History, target: Target, workload: Workload) -> int | None:
-    """The limit for the deployed release, if its rollout is halted."""
+def pod_limit(history: History, target: Target, workload: Workload) -> int | None:
+    """Returns the most pods that the deployed release may have if its rollout is halted, and otherwise None."""
+    phase = phase_of(history)
     # A suspended canary keeps its pods, and any other suspended rollout stops where it is.
-    is_suspended = workload.model.spec.suspend and history.canary_percent is None
-    if not (history.roll and _is_superseded(history, None if is_suspended else target.release)):
+    is_suspended = workload.model.spec.suspend and phase is not Phase.CANARY
+    if not _is_superseded(history, None if is_suspended else target.release):
         return None
-    if not history.roll.alone:
-        # It still takes the place that was made for it, or that replica would be lost.
+    if phase.needs_old_pods:
+        # The release still takes a GPU that is being freed for it, or that replica would be lost.
         return len(workload.of(history.deployed).placed) + history.is_handing_over
-    has_served = history.roll.proven or workload.available
-    return None if has_served or _has_named_weights(history, target) else 0
+    has_served = history.proven_pods or workload.available
+    return None if has_served or _has_target_weights(history, target) else 0
 
 
 def _is_superseded(history: History, target: Release | None) -> bool:
-    """Whether the deployed release is neither the target, nor one that was gone back to."""
-    return bool(history.roll) and history.deployed not in (target, history.last_good) and not history.failed_rollout
+    return phase_of(history).is_rolling_out and history.deployed != target and not is_restored(history)
 
 
-def _has_named_weights(history: History, target: Target) -> bool:
+def _has_target_weights(history: History, target: Target) -> bool:
     return history.deployed is not None and history.deployed.revision.weights_digest == target.weights_digest

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model_status import ClassStatus, History, InterfaceChange, ModelState, ModelStatus
+from enginefleet.api.phases import Phase, SleepPhase, is_asleep, phase_of, sleep_phase_of
 from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.diagnosis import Reason
 
@@ -43,7 +44,7 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
         events.append(Event("Normal", "Ready", f"revision {after.serving_revision} serves"))
     if before.log_token and after.log_token != before.log_token:
         events.append(Event("Normal", "TokensRotated", "the model has a new transfer token and a new log token"))
-    return [*events, *_traffic_events(before.history, after.history)]
+    return [*events, *_phase_events(before.history, after.history)]
 
 
 def _source_events(status: ModelStatus, after: PinnedSource) -> Iterator[Event]:
@@ -72,14 +73,14 @@ def _interface_events(before: InterfaceChange | None, after: InterfaceChange) ->
         yield Event("Normal", "InterfaceChangeApproved", f"revision {after.revision} is no longer held")
 
 
-def _traffic_events(before: History, after: History) -> Iterator[Event]:
-    if after.is_asleep and not before.is_asleep:
+def _phase_events(before: History, after: History) -> Iterator[Event]:
+    if is_asleep(after) and not is_asleep(before):
         yield Event("Normal", "Sleeping", "the model is idle, and gives up its GPUs")
-    if before.is_asleep and after.sleep and after.sleep.woken_at:
+    if is_asleep(before) and sleep_phase_of(after) is SleepPhase.WAKING:
         yield Event("Normal", "Waking", "a request has come")
     if after.deployed and after.canary_percent != before.canary_percent:
         name = after.deployed.revision.name
-        if after.canary_percent is not None:
+        if phase_of(after) is Phase.CANARY:
             yield Event("Normal", "Canary", f"revision {name} is to get {after.canary_percent}% of the requests")
         elif after.deployed == before.deployed:
             yield Event("Normal", "Promoted", f"revision {name} replaces the last good one")

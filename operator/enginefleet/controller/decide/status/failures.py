@@ -4,32 +4,46 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from enginefleet.api.model_status import FailureInfo, History
+from enginefleet.api.phases import phase_of
 from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.pod_problems import (
     SCHEDULING_GRACE,
     is_unschedulable,
-    pod_problem,
     unschedulable_problem,
 )
+from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
+from enginefleet.controller.decide.rollout.deploy import Hold
+from enginefleet.controller.decide.rollout.sleep import wake_problem
+from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.fleet import Fleet
-from enginefleet.controller.views import Pod
 from enginefleet.diagnosis import Reason
 
 _LOOK_FOR_NODES_EVERY = timedelta(seconds=30)
 
 
-def load_failures(workload: Workload, placement: Placement | None, *, with_ended: bool) -> list[FailureInfo]:
-    """An evicted pod lingers after its successor is up, and is news only `with_ended`."""
-    return [
-        FailureInfo(**dict(problem), node=pod.node, gpu_class=_class_of(pod, placement))
-        for pod in (workload.pods if with_ended else workload.live)
-        if pod.node and (problem := pod_problem(pod, workload.context, Stage.LOAD))
+def current_failures(decisions: Decisions) -> list[FailureInfo]:
+    rollout, workload, history = decisions.rollout, decisions.workload, decisions.rollout.history
+    whole_model = [
+        decisions.target.problem,
+        decisions.source.problem,
+        wake_problem(history, workload),
+        *decisions.snapshot.refusals,
+        history.failed_rollout.problem if history.failed_rollout else None,
+        rollout.obstacle if isinstance(rollout.obstacle, Problem) else None,
+        rollout.obstacle.cause if isinstance(rollout.obstacle, Hold) else None,
+        _refused_pods(history, workload),
     ]
+    by_class = [failure for placement in decisions.placements for failure in _engine_failures(placement)]
+    is_gpu_coming = isinstance(rollout.obstacle, ModelWait) and rollout.obstacle.reason == WaitReason.STOPPING_POD
+    no_nodes = None if is_gpu_coming else _lack_of_nodes(rollout.target, history, workload, decisions.snapshot.fleet)
+    in_service = _failed_engines_in_service(rollout.target, history)
+    return _in_order(whole_model, [*by_class, *in_service, *rollout.failing_pods], no_nodes)
 
 
-def engine_failures(placement: Placement) -> list[FailureInfo]:
+def _engine_failures(placement: Placement) -> list[FailureInfo]:
     """One for each class, stage and reason."""
     found: dict[tuple[str, str, str], FailureInfo] = {}
     for name, engines in placement.classes.items():
@@ -39,14 +53,14 @@ def engine_failures(placement: Placement) -> list[FailureInfo]:
     return list(found.values())
 
 
-def failed_engines_in_service(target: Placement | None, history: History) -> Iterator[FailureInfo]:
+def _failed_engines_in_service(target: Placement | None, history: History) -> Iterator[FailureInfo]:
     """An upgrade rebuilds the engine that serves. If the gate refuses that build, it is a verdict on both."""
     serving = history.deployed.revision if history.deployed else None
     if not (target and serving and serving.is_outdated):
         return
     asked = target.release.revision
     rebuilt = serving.replace(conversion=asked.conversion)
-    for failure in (failure for part in target.parts for failure in engine_failures(part)):
+    for failure in (failure for part in target.parts for failure in _engine_failures(part)):
         name = failure.gpu_class or ""
         if failure.reason == Reason.ACCURACY_LOSS and rebuilt.engine_key("", name) == asked.engine_key("", name):
             reason = Reason.SERVING_FAILED_ENGINE
@@ -54,16 +68,16 @@ def failed_engines_in_service(target: Placement | None, history: History) -> Ite
             yield failure.replace(reason=reason.value, message=message, remedy=reason.remedy)
 
 
-def refused_pods(history: History, workload: Workload) -> Problem | None:
+def _refused_pods(history: History, workload: Workload) -> Problem | None:
     """While pods are replaced, a full quota is expected, and the hand-over deals with it."""
-    is_replacing = history.is_handing_over or (history.roll and workload.without(history.deployed).running)
+    is_replacing = _is_replacing_pods(history, workload)
     own = workload.of(history.deployed)
     if not own.refusal or (is_replacing and own.is_over_quota):
         return None
     return Problem.of(Reason.POD_REJECTED, own.refusal, Stage.LOAD, Scope.MODEL)
 
 
-def lack_of_nodes(target: Placement | None, history: History, workload: Workload, fleet: Fleet) -> Problem | None:
+def _lack_of_nodes(target: Placement | None, history: History, workload: Workload, fleet: Fleet) -> Problem | None:
     if target is None or target.working_nodes:
         return None
     # A node whose agent has gone may have lost its GPUs too, so a new model cannot count on it.
@@ -82,18 +96,23 @@ def lack_of_nodes(target: Placement | None, history: History, workload: Workload
         and abs(verified - context.now) < SCHEDULING_GRACE
         and not context.has_passed(SCHEDULING_GRACE, verified)
     )
-    if is_stale or history.is_handing_over or (history.roll and workload.without(history.deployed).running):
+    if is_stale or _is_replacing_pods(history, workload):
         return None
     pending = workload.of(history.deployed).pending
     return next((unschedulable_problem(pod) for pod in pending if is_unschedulable(pod, context)), None)
 
 
-def in_order(
+def _in_order(
     whole_model: Sequence[Problem | None], by_class: Sequence[FailureInfo], last: Problem | None
 ) -> list[FailureInfo]:
     """Causes before their effects, and what needs a person before what is retried."""
     problems = [*whole_model, *sorted(by_class, key=lambda failure: failure.transient), last]
     return [FailureInfo(**dict(problem)) for problem in problems if problem]
+
+
+def _is_replacing_pods(history: History, workload: Workload) -> bool:
+    has_old_pods = phase_of(history).is_rolling_out and bool(workload.without(history.deployed).running)
+    return history.is_handing_over or has_old_pods
 
 
 def _why_no_node(target: Placement, fleet: Fleet) -> Iterator[Problem]:
@@ -110,10 +129,3 @@ def _why_no_node(target: Placement, fleet: Fleet) -> Iterator[Problem]:
         yield from (problem for agent in agents for problem in agent.problems)
         message = f"{len(agents)} nodes have a running agent of runtime {runtime!r}, and none has a GPU"
     yield Problem.of(Reason.NO_ELIGIBLE_NODES, message, scope=Scope.MODEL)
-
-
-def _class_of(pod: Pod, placement: Placement | None) -> str | None:
-    node = placement.nodes.get(pod.node) if placement else None
-    classes = [engine.gpu_class for engine in node.engines] if node else []
-    said = pod.last_words and pod.last_words.gpu_class
-    return next((name for name in classes if len(classes) == 1 or name == said), None)

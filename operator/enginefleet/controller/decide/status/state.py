@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from enginefleet.api.model_status import FailureInfo, History, ModelState
+from enginefleet.api.phases import Phase, SleepPhase, phase_of, sleep_phase_of
 from enginefleet.api.problem import Stage
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.waiting import ModelWait
@@ -13,7 +14,7 @@ from enginefleet.controller.decide.rollout.deploy import Hold
 from enginefleet.controller.decide.status.decisions import Decisions
 
 NEEDS_A_PERSON = (WaitReason.DOWNTIME, WaitReason.PAUSED)
-_PHASES = {
+_STATE_WHILE_WAITING = {
     WaitReason.FETCHING: ModelState.FETCHING,
     WaitReason.ROLLING_OUT: ModelState.ROLLING_OUT,
     WaitReason.STOPPING_POD: ModelState.ROLLING_OUT,
@@ -32,45 +33,46 @@ class StateSummary:
     stalled: bool = False
 
 
-def judge(
-    situation: Decisions, failures: Sequence[FailureInfo], wait: ModelWait | None, is_overdue: bool
+def derive_state(
+    decisions: Decisions, failures: Sequence[FailureInfo], wait: ModelWait | None, is_overdue: bool
 ) -> StateSummary:
-    available = len(situation.workload.available)
+    available = len(decisions.workload.available)
     failure = next(iter(failures), None)
     told = f"{failure.gpu_class}: {failure.message}" if failure and failure.gpu_class else failure and failure.message
-    troubled = ModelState.DEGRADED if available or situation.workload.is_asleep else ModelState.FAILED
+    troubled = ModelState.DEGRADED if available or decisions.workload.is_asleep else ModelState.FAILED
 
-    if situation.is_serving:
-        well = _serving(situation.rollout.history, situation.workload)
+    if decisions.is_serving:
+        well = _serving(decisions.rollout.history, decisions.workload)
         if wait and not failure:
             return replace(well, message=f"{well.message}; {wait.message}")
         return replace(well, state=ModelState.DEGRADED, message=f"{well.message}; {told}") if failure else well
-    if isinstance(hold := situation.rollout.obstacle, Hold):
+    if isinstance(hold := decisions.rollout.obstacle, Hold):
         message = f"{hold.message}: {told}" if told else hold.message
         return StateSummary(troubled, failure.reason if failure else hold.reason, message, stalled=True)
     if wait and is_overdue:
         state = ModelState.DEGRADED if available else ModelState.PENDING
         return StateSummary(state, wait.reason.value, wait.message, stalled=wait.reason in NEEDS_A_PERSON)
     if wait:
-        is_rolling = situation.rollout.target is situation.rollout.deployed and wait.reason == WaitReason.REPLICA
-        state = _PHASES.get(wait.reason, ModelState.ROLLING_OUT if is_rolling else ModelState.BUILDING)
+        is_rolling = decisions.rollout.target is decisions.rollout.deployed and wait.reason == WaitReason.REPLICA
+        state = _STATE_WHILE_WAITING.get(wait.reason, ModelState.ROLLING_OUT if is_rolling else ModelState.BUILDING)
         return StateSummary(state, state.value, wait.message)
     if failure and told:
         if failure.stage == Stage.SCHEDULE:  # an autoscaler or an administrator may bring nodes
             return StateSummary(ModelState.DEGRADED if available else ModelState.PENDING, failure.reason, told)
-        is_stalled = not (failure.transient or _pods_progress(situation, failures))
+        is_stalled = not (failure.transient or _pods_progress(decisions, failures))
         return StateSummary(troubled, failure.reason, told, stalled=is_stalled)
-    if situation.rollout.history.deployed:
-        message = f"changes are held back; {available} of {situation.workload.replicas} replicas are available"
+    if phase_of(decisions.rollout.history) is not Phase.NOT_DEPLOYED:
+        message = f"changes are held back; {available} of {decisions.workload.replicas} replicas are available"
         return StateSummary(ModelState.SUSPENDED, "Suspended", message)
     return StateSummary(ModelState.SUSPENDED, "Suspended", "nothing was rolled out before the model was suspended")
 
 
 def _serving(history: History, workload: Workload) -> StateSummary:
     count = f"{len(workload.available)} of {workload.replicas} replicas are available"
-    if history.is_asleep:
+    sleep = sleep_phase_of(history)
+    if sleep is SleepPhase.ASLEEP:
         return StateSummary(ModelState.SLEEPING, "Sleeping", "it is idle, and the next request wakes it", ready=True)
-    if history.sleep:
+    if sleep is SleepPhase.WAKING:
         return StateSummary(ModelState.SLEEPING, "Waking", f"a request has woken it; {count}", ready=True)
     if canary := canary_status(history, workload):
         message = (
@@ -81,11 +83,12 @@ def _serving(history: History, workload: Workload) -> StateSummary:
     return StateSummary(ModelState.READY, "Serving", count, ready=True)
 
 
-def _pods_progress(situation: Decisions, failures: Sequence[FailureInfo]) -> bool:
+def _pods_progress(decisions: Decisions, failures: Sequence[FailureInfo]) -> bool:
     """Flux and Argo CD give up on `Stalled`, so a class that the pods can do without must not raise it."""
-    rollout = situation.rollout
+    rollout = decisions.rollout
     has_nodes = rollout.target is not None and rollout.target is rollout.deployed and bool(rollout.target.ready_nodes)
     only_engines = all(failure.gpu_class for failure in failures) and not rollout.failing_pods
-    starting = any(not (pod.ready or pod.complaints) for pod in situation.workload.placed)
-    is_remembered = rollout.history.roll and rollout.history.roll.failure
-    return (starting and not (is_remembered or situation.snapshot.refusals)) or (has_nodes and only_engines)
+    starting = any(not (pod.ready or pod.complaints) for pod in decisions.workload.placed)
+    return (starting and not (rollout.history.pod_failure or decisions.snapshot.refusals)) or (
+        has_nodes and only_engines
+    )

@@ -1,29 +1,24 @@
 """Let an old pod make way for its successor, and see to it that the successor gets its place."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from datetime import timedelta
 
 from enginefleet.api.model_status import Handover, History
+from enginefleet.api.phases import Phase, phase_of
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.pod_problems import unschedulable_problem
 from enginefleet.controller.decide.common.scheduling_gates import gate_wait
-from enginefleet.controller.decide.common.waiting import ModelWait, for_lookups
+from enginefleet.controller.decide.common.waiting import ModelWait, lookup_wait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.canary import lack_of_gpu, may_take_a_gpu
-from enginefleet.controller.decide.rollout.making_room.nominations import nominate
+from enginefleet.controller.decide.rollout.canary import gpu_wait, may_take_a_gpu
 from enginefleet.controller.decide.rollout.making_room.obstruction import (
     Successor,
-    find_successor,
     in_the_way,
-    room_is_coming,
 )
-from enginefleet.controller.decide.rollout.making_room.stopping_pods import wait_for_stopping_pod
-from enginefleet.controller.decide.rollout.replicas import without_preempting
+from enginefleet.controller.decide.rollout.making_room.stopping_pods import wait_for_all_pending, wait_for_stopping_pod
 from enginefleet.controller.lookups import PodsOn
-from enginefleet.controller.manifests.serving import deployment_name
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
 from enginefleet.diagnosis import Failure, Reason
@@ -31,17 +26,7 @@ from enginefleet.diagnosis import Failure, Reason
 _PLACE_IS_KEPT = timedelta(seconds=20)
 
 
-@dataclass(frozen=True)
-class PodPlan:
-    handover: Handover | None
-    replicas: Mapping[str, int]
-    """By Deployment."""
-    nominations: Sequence[tuple[Pod, str | None]] = field(default_factory=list)
-    """Pending pods, each with the node whose next free GPU is to be theirs."""
-    obstacle: ModelWait | Problem | None = None
-
-
-def review(history: History, workload: Workload) -> History:
+def track_handover(history: History, workload: Workload) -> History:
     """Follow the last hand-over until the place has changed hands, and then until its cost is made good."""
     if not (handover := history.handover):
         return history
@@ -64,7 +49,7 @@ def review(history: History, workload: Workload) -> History:
     return history.replace(handover=None) if is_made_good or handover.retry != workload.model.retry_token else history
 
 
-def lost_gpu(history: History, workload: Workload) -> Problem | None:
+def gpu_taken_problem(history: History, workload: Workload) -> Problem | None:
     """Where a place was made for a successor, and another pod got it."""
     handover = history.handover
     if not (handover and handover.freed_at and handover.node and not workload.of(history.deployed).has_unproven_pods):
@@ -85,65 +70,29 @@ def lost_gpu(history: History, workload: Workload) -> Problem | None:
     return Problem.from_failure(failure, Stage.SCHEDULE, Scope.MODEL)
 
 
-def make_way(
-    history: History,
-    shares: Mapping[str, int],
-    placements: Sequence[Placement],
-    workload: Workload,
-    snapshot: ModelSnapshot,
-) -> PodPlan:
-    """`placements` are those of the deployed release's parts and, while that one serves too, of the fallback's."""
-    leaders = [placement for placement in placements if _leads(placement, history)]
-    names = {placement: deployment_name(workload.model, placement.release) for placement in placements}
-    replicas = without_preempting(shares, placements, workload) if history.roll else dict(shares)
-    successors = {
-        placement: find_successor(placement, own, shares[name], snapshot, is_withheld=replicas[name] <= len(own.live))
-        for placement, name in names.items()
-        if len((own := workload.of(placement.release)).placed) < shares[name]
-    }
-    kept_out = [found for found in successors.values() if found and not room_is_coming(found, workload, snapshot)]
-    given_up, new = workload.without(*(placement.release for placement in placements)), workload.of(history.deployed)
-
-    # The fallback gets no GPU that the deployed release is about to ask for.
-    awaits_verdict = not (all(successors.get(part, True) for part in leaders) or snapshot.refusals or new.refusal)
-    is_busy = history.is_handing_over or workload.without(history.deployed).stopping or awaits_verdict
-    handover, obstacle = history.handover, None
-    if history.roll and not (is_busy or workload.paused):
-        handover, obstacle = _next_handover(history, kept_out, given_up, workload, snapshot)
-    elif not history.roll:
-        obstacle = next(filter(None, (_room_for_all(found, workload, snapshot) for found in kept_out)), None)
-
-    # The pods of a release that was given up keep their GPUs from other tenants, until those are handed over.
-    if is_busy or len(kept_out) < len(successors) or handover != history.handover or workload.context.lacks_lookups:
-        replicas |= {name: max(shares[name], len(given_up.only({name}).placed)) for name in given_up.deployments}
-    if workload.paused and history.last_good_before:
-        replicas |= {name: found.spec["replicas"] for name, found in new.deployments.items()}
-    if handover and handover.keep is not None and handover.deployment in replicas:
-        replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
-    return PodPlan(handover, replicas, nominate(handover, leaders, placements, workload, snapshot), obstacle)
-
-
-def _leads(placement: Placement, history: History) -> bool:
+def is_deployed(placement: Placement, history: History) -> bool:
     return history.deployed is not None and placement.release in history.deployed.parts
 
 
-def _next_handover(
-    history: History, successors: Sequence[Successor], given_up: Workload, workload: Workload, snapshot: ModelSnapshot
+def next_handover(
+    history: History, successors: Sequence[Successor], abandoned: Workload, workload: Workload, snapshot: ModelSnapshot
 ) -> tuple[Handover | None, ModelWait | Problem | None]:
     obstacle: ModelWait | Problem | None = None
-    is_canary = history.canary_percent is not None
+    is_canary = phase_of(history) is Phase.CANARY
     for successor in successors:
-        leads = _leads(successor.placement, history) and (not is_canary or may_take_a_gpu(history, workload))
-        idle = [pod for pod in given_up.live if pod not in given_up.proven]
+        leads = is_deployed(successor.placement, history) and (not is_canary or may_take_a_gpu(history, workload))
+        idle = [pod for pod in abandoned.live if pod not in abandoned.proven]
         old = workload.without(history.deployed).live if leads else idle
         old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
         if not (pod := in_the_way(successor, old, workload, snapshot)):
-            if wait := _room_for_all(successor, workload, snapshot) or gate_wait([successor.pod], workload.context):
+            if wait := wait_for_all_pending(successor, workload, snapshot) or gate_wait(
+                [successor.pod], workload.context
+            ):
                 obstacle = obstacle or wait
             elif leads and old and not workload.of(history.deployed).has_unproven_pods:
                 obstacle = _kept_out(successor)
-            elif is_canary and _leads(successor.placement, history):
-                obstacle = lack_of_gpu(history, workload)
+            elif is_canary and is_deployed(successor.placement, history):
+                obstacle = gpu_wait(history, workload)
             continue
         is_free = not pod.ready or (pod in idle and len(workload.available) > 1)
         coming = None if is_free else wait_for_stopping_pod(successor, workload, snapshot)
@@ -165,13 +114,7 @@ def _next_handover(
             owed=earlier if pod in idle or not pod.node else max(earlier, len(workload.available) + (not pod.ready)),
             retry=workload.model.retry_token,
         ), None
-    return history.handover, for_lookups(workload.context) or obstacle
-
-
-def _room_for_all(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> ModelWait | None:
-    """If fewer GPUs are coming free than pods are pending, the lack of GPUs is what the user must hear of."""
-    pending = len(workload.of(successor.placement.release).pending)
-    return wait_for_stopping_pod(successor, workload, snapshot, max(pending, 1))
+    return history.handover, lookup_wait(workload.context) or obstacle
 
 
 def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait | None:
@@ -179,7 +122,7 @@ def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait |
     spec, own = workload.model.spec, workload.only({pod.deployment or ""})
     patience = timedelta(seconds=min(spec.rollout.progress_deadline_seconds, 3600))
     starting = [other.scheduled_at for other in own.placed if not (other.ready or other.complaints)]
-    is_failing = history.roll and history.roll.failure and not history.failed_rollout
+    is_failing = history.pod_failure and not history.failed_rollout
     if (
         is_failing
         or workload.of(history.deployed).has_unproven_pods
@@ -191,7 +134,7 @@ def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait |
         return ModelWait(
             WaitReason.REPLICA, f"{len(workload.available)} pods serve, where {served} did before one made way"
         )
-    if len(workload.available) == 1 and history.canary_percent is not None:
+    if len(workload.available) == 1 and phase_of(history) is Phase.CANARY:
         return ModelWait(WaitReason.CAPACITY, "no GPU is spare, and a canary needs one beside the only pod that serves")
     if len(workload.available) == 1 and not spec.rollout.allow_downtime:
         return ModelWait(WaitReason.DOWNTIME, "no GPU is spare, and stopping the only pod needs rollout.allowDowntime")

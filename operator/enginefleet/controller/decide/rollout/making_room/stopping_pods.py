@@ -35,6 +35,12 @@ def wait_for_stopping_pod(
     return ModelWait(WaitReason.STOPPING_POD, message) if message else None
 
 
+def wait_for_all_pending(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> ModelWait | None:
+    """If fewer GPUs are coming free than pods are pending, the lack of GPUs is what the user must hear of."""
+    pending = len(workload.of(successor.placement.release).pending)
+    return wait_for_stopping_pod(successor, workload, snapshot, max(pending, 1))
+
+
 def _gpus_coming_free(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> Iterator[str]:
     """A sentence for each further pod that will fit."""
     context, release, ours = workload.context, successor.placement.release, {pod.metadata.uid for pod in workload.pods}
