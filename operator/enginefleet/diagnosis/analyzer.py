@@ -7,48 +7,48 @@ from functools import cache
 from enginefleet.diagnosis import outcomes
 from enginefleet.diagnosis.evidence import Evidence, excerpt, merged
 from enginefleet.diagnosis.failure import Diagnosis
-from enginefleet.diagnosis.phrases import Sign, SignFinder
+from enginefleet.diagnosis.phrases import LinePattern, PatternMatcher
 from enginefleet.diagnosis.reasons import Reason
 from enginefleet.diagnosis.rules import RULES
 from enginefleet.diagnosis.rules.consequences import CAUSES
-from enginefleet.diagnosis.rules.rule import Rule
+from enginefleet.diagnosis.rules.rule import DiagnosisRule
 from enginefleet.diagnosis.severity import Severity, is_error, severity_of
 
 _RULE_OF = {rule.sign: rule for rule in RULES}
-_HEALS = {
+_RESOLVED_BY = {
     healer: [rule.sign for rule in RULES if rule.healed_by is healer]
     for healer in (rule.healed_by for rule in RULES)
     if healer
 }
 # How our own processes end their logs. `Unknown` is left to the rules.
-_OWN_VERDICT = re.compile(rf"enginefleet: ({'|'.join(Reason)}): ")
+_OWN_REPORT = re.compile(rf"enginefleet: ({'|'.join(Reason)}): ")
 
 
 @cache
-def _finder() -> SignFinder:
-    return SignFinder(
+def _matcher() -> PatternMatcher:
+    return PatternMatcher(
         [
             *_RULE_OF,
-            *_HEALS,
+            *_RESOLVED_BY,
             *(sign for rule in RULES for sign in (rule.given, rule.refuted_by) if sign),
             outcomes.PASSED,
             outcomes.SERVER_STARTED,
-            outcomes.GAVE_UP,
+            outcomes.FATAL,
             outcomes.BARE_ERROR,
-            outcomes.COMPLAINT,
+            outcomes.ERROR_WORDS,
             outcomes.HARMLESS,
         ]
     )
 
 
-class Findings:
+class LogAnalyzer:
     def __init__(self) -> None:
-        self._find = _finder().find
+        self._find = _matcher().find
         self._line_number = 0
         self._last_line = ""
         self._verdict: Diagnosis | None = None
-        self._seen: dict[Sign, Evidence] = defaultdict(Evidence)
-        self._proven: set[Sign] = set()
+        self._seen: dict[LinePattern, Evidence] = defaultdict(Evidence)
+        self._proven: set[LinePattern] = set()
         self._errors = Evidence()
         self._complaints = Evidence()
 
@@ -72,7 +72,7 @@ class Findings:
             return self._verdict
         for refuted in (rule.sign for rule in RULES if rule.refuted_by in self._seen):
             self._forget(refuted)
-        gave_up = self._seen.get(outcomes.GAVE_UP)
+        gave_up = self._seen.get(outcomes.FATAL)
         if not (failed or gave_up or self._proven or self._errors.lines or self._complaints.lines):
             return None
         if rule := self._root_cause():
@@ -82,16 +82,16 @@ class Findings:
         return Diagnosis(Reason.UNKNOWN, evidence or tuple(filter(None, [excerpt(self._last_line)])))
 
     def _read_own_verdict(self, line: str) -> None:
-        match = _OWN_VERDICT.search(line)
+        match = _OWN_REPORT.search(line)
         if match is None or self._verdict:
             return
         if match[1] == Reason.UNKNOWN:
             self._errors.add(self._line_number, line)
-            self._seen[outcomes.GAVE_UP].add(self._line_number, line)
+            self._seen[outcomes.FATAL].add(self._line_number, line)
         else:
             self._verdict = Diagnosis(Reason(match[1]), (excerpt(line[match.start() :]),))
 
-    def _read_signs(self, line: str, signs: dict[Sign, str]) -> None:
+    def _read_signs(self, line: str, signs: dict[LinePattern, str]) -> None:
         severity = severity_of(line)
         for sign, keyword in signs.items():
             rule = _RULE_OF.get(sign)
@@ -107,49 +107,49 @@ class Findings:
             return
         if severity is Severity.ERROR or (outcomes.BARE_ERROR in signs and severity is not Severity.ROUTINE):
             self._errors.add(self._line_number, line)
-        elif severity is Severity.UNTAGGED and outcomes.COMPLAINT in signs:
-            self._complaints.add(self._line_number, line, signs[outcomes.COMPLAINT])
+        elif severity is Severity.UNTAGGED and outcomes.ERROR_WORDS in signs:
+            self._complaints.add(self._line_number, line, signs[outcomes.ERROR_WORDS])
 
-    def _stands_alone(self, signs: dict[Sign, str]) -> bool:
+    def _stands_alone(self, signs: dict[LinePattern, str]) -> bool:
         proven = (_RULE_OF[sign] for sign in signs if sign in self._proven)
         return all(rule.given or rule.refuted_by for rule in proven)
 
-    def _forget(self, sign: Sign) -> None:
+    def _forget(self, sign: LinePattern) -> None:
         self._proven.discard(sign)
         self._seen.pop(sign, None)
 
-    def _forgive(self, success: Sign) -> None:
+    def _forgive(self, success: LinePattern) -> None:
         """Forgets the trouble that a sign of success shows to have passed."""
         # Once something has given up, a success belongs to another model or another attempt.
-        if outcomes.GAVE_UP in self._seen and success not in outcomes.POD_PROGRESS:
+        if outcomes.FATAL in self._seen and success not in outcomes.POD_PROGRESS:
             return
-        healed = list(self._seen) if success is outcomes.PASSED else _HEALS.get(success, [])
+        healed = list(self._seen) if success is outcomes.PASSED else _RESOLVED_BY.get(success, [])
         for sign in healed:
             self._forget(sign)
         if success in (outcomes.PASSED, outcomes.ENGINE_BUILT, outcomes.SERVER_STARTED):
             self._errors, self._complaints = Evidence(), Evidence()
 
-    def _root_cause(self) -> Rule | None:
+    def _root_cause(self) -> DiagnosisRule | None:
         holding = [rule for rule in RULES if self._holds(rule)]
         best = holding.pop(0) if holding else None
         while best and (cause := next((rule for rule in holding if self._led_to(rule, best)), None)):
             holding.remove(best := cause)
         return best
 
-    def _led_to(self, cause: Rule, symptom: Rule) -> bool:
+    def _led_to(self, cause: DiagnosisRule, symptom: DiagnosisRule) -> bool:
         if cause.sign not in self._proven or cause.reason not in CAUSES.get(symptom.reason, ()):
             return False
         is_first = symptom.hint or self._first_line(cause) < self._first_line(symptom)
         return is_first and cause.reason is not symptom.reason
 
-    def _holds(self, rule: Rule) -> bool:
+    def _holds(self, rule: DiagnosisRule) -> bool:
         if rule.sign not in self._seen:
             return False
         # With no error to contradict it, a hint is the best account of a failure.
-        unexplained = not (self._proven or self._errors.lines or outcomes.GAVE_UP in self._seen)
+        unexplained = not (self._proven or self._errors.lines or outcomes.FATAL in self._seen)
         if not rule.hint and rule.sign not in self._proven:
             return unexplained
         return rule.given is None or rule.given in self._seen or (rule.hint and unexplained)
 
-    def _first_line(self, rule: Rule) -> int:
+    def _first_line(self, rule: DiagnosisRule) -> int:
         return min(self._seen[rule.sign].lines)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import IO, cast
 
-from enginefleet.diagnosis.analyzer import Findings
+from enginefleet.diagnosis.analyzer import LogAnalyzer
 from enginefleet.diagnosis.failure import Diagnosis
 from enginefleet.diagnosis.lines import CHUNK_SIZE, chunks_of, clean_lines
 
@@ -54,8 +54,8 @@ def _chunks_of_lines(lines: Iterable[str]) -> Iterator[str]:
         yield from chunks_of(line + "\n")
 
 
-def _read(chunks: Iterable[str]) -> Findings:
-    findings = Findings()
+def _read(chunks: Iterable[str]) -> LogAnalyzer:
+    findings = LogAnalyzer()
     for line in clean_lines(chunks):
         findings.read(line)
     return findings

@@ -1,33 +1,33 @@
 """Signs of how a run went, as opposed to why it failed."""
 
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 
 # The program's own verdict. Whatever it printed before, it survived.
-PASSED = Sign("^ passed tensorrt", "passed ... runtime ... command")
+PASSED = LinePattern("^ passed tensorrt", "passed ... runtime ... command")
 
-ENGINE_BUILT = Sign(
+ENGINE_BUILT = LinePattern(
     "engine (generation completed|built) in",
     "finished engine building in",
     "total time of building",
     "tensorrt export success",
 )
-SERVER_STARTED = Sign("started (httpservice|grpcinferenceservice) at")
+SERVER_STARTED = LinePattern("started (httpservice|grpcinferenceservice) at")
 # Ends the banner of an NVIDIA image that found a way to run on this driver, after it lists what did not work.
-COMPATIBILITY_MODE = Sign("deploy cuda-compatibility for details")
-POD_SCHEDULED = Sign("successfully assigned")
+COMPATIBILITY_MODE = LinePattern("deploy cuda-compatibility for details")
+POD_SCHEDULED = LinePattern("successfully assigned")
 # The kubelet turns to a pod's images and containers only after that.
-VOLUMES_MOUNTED = Sign(
+VOLUMES_MOUNTED = LinePattern(
     "(pulling|pulled|failed to pull) image",
     "already present on machine",
     "(created|started) container",
     "container (created|started)",
 )
-IMAGE_PULLED = Sign("successfully pulled image")
-POD_READY = Sign("^ containersready true $")
+IMAGE_PULLED = LinePattern("successfully pulled image")
+POD_READY = LinePattern("^ containersready true $")
 POD_PROGRESS = (POD_SCHEDULED, VOLUMES_MOUNTED, IMAGE_PULLED)
 
 # A failure that no later success undoes. These lines seldom say why.
-GAVE_UP = Sign(
+FATAL = LinePattern(
     "^ failed tensorrt",
     "failed ... runtime ... command",
     "traceback most recent call last",
@@ -56,7 +56,7 @@ GAVE_UP = Sign(
 )
 
 # Errors that come with no level when a program passes on only a library's message.
-BARE_ERROR = Sign(
+BARE_ERROR = LinePattern(
     "error code ... (internal error|api usage error|serialization|cuda runtime|cuda driver|myelin|cask)",
     "assertion failed",
     "assertion ... failed $",
@@ -80,7 +80,7 @@ BARE_ERROR = Sign(
 )
 
 # How any program words an error. On a line with no level, nothing else tells it from progress.
-COMPLAINT = Sign(
+ERROR_WORDS = LinePattern(
     "(error|errno|exception|fatal|panic|failed|failure|fails|aborted|aborting|crashed|killed)",
     "(cannot|can not|can t|could not|couldn t|unable to|not able to)",
     "(not found|no such file|does not exist|not supported|unsupported|not permitted|not allowed|not implemented)",
@@ -105,7 +105,7 @@ COMPLAINT = Sign(
 )
 
 # Printed as errors, yet they prove nothing: most also appear in runs that succeed.
-HARMLESS = Sign(
+HARMLESS = LinePattern(
     "tactic device request",
     "destroying a ... before destroying",
     "unable to register (cudnn|cufft|cublas) factory",

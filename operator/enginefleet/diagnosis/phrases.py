@@ -22,7 +22,7 @@ _COMMON = frozenset(
 _START, _END = b"^", b"$"
 
 
-class Sign:
+class LinePattern:
     """One thing that a log line can say: it has one of `phrases` and none of `unless`."""
 
     def __init__(self, *phrases: str, unless: Iterable[str] = ()) -> None:
@@ -31,31 +31,31 @@ class Sign:
     # Spelt out on first use, since most processes that import the rules never read a log.
     @cached_property
     def phrases(self) -> list["_Phrase"]:
-        return [_Phrase(text) for phrase in self._phrases for text in _spell_out(phrase)]
+        return [_Phrase(text) for phrase in self._phrases for text in _expand_alternatives(phrase)]
 
     @cached_property
     def exceptions(self) -> list["_Phrase"]:
-        return [_Phrase(text) for phrase in self._unless for text in _spell_out(phrase)]
+        return [_Phrase(text) for phrase in self._unless for text in _expand_alternatives(phrase)]
 
 
-class SignFinder:
+class PatternMatcher:
     """Files each phrase under its rarest word, so that a line meets only the few phrases it might have."""
 
-    def __init__(self, signs: Iterable[Sign]) -> None:
+    def __init__(self, signs: Iterable[LinePattern]) -> None:
         entries = [(phrase, sign) for sign in dict.fromkeys(signs) for phrase in sign.phrases]
         uses = Counter(word for phrase, _ in entries for word in phrase.words)
-        self._by_word: dict[bytes, list[tuple[_Phrase, Sign]]] = defaultdict(list)
+        self._by_word: dict[bytes, list[tuple[_Phrase, LinePattern]]] = defaultdict(list)
         for phrase, sign in entries:
             # Some words fill every log, however rare they are among the phrases: short ones, numbers and these.
             rarest = min(phrase.words, key=lambda word: (word in _COMMON, len(word) < 5, uses[word], -len(word), word))
             self._by_word[rarest].append((phrase, sign))
         self._keys = frozenset(self._by_word)
 
-    def find(self, line: str) -> dict[Sign, str]:
+    def find(self, line: str) -> dict[LinePattern, str]:
         """Maps each sign that the line shows to a word of the phrase that showed it."""
         words = _words(line)
         keys = self._keys.intersection(words)
-        found: dict[Sign, str] = {}
+        found: dict[LinePattern, str] = {}
         if not keys:
             return found
         present, sentence = set(words), b""
@@ -99,7 +99,7 @@ def _padded(words: list[bytes]) -> bytes:
     return b" %b " % b" ".join(words)
 
 
-def _spell_out(phrase: str) -> Iterator[str]:
+def _expand_alternatives(phrase: str) -> Iterator[str]:
     if re.search(r"\([^)]*\(", phrase):
         raise ValueError(f"alternatives do not nest: {phrase}")
     choices = (part.split("|") for part in re.split(r"[()]", phrase))

@@ -3,7 +3,7 @@
 import pytest
 
 from enginefleet.diagnosis import Reason, diagnose_text
-from enginefleet.diagnosis.phrases import Sign, SignFinder
+from enginefleet.diagnosis.phrases import LinePattern, PatternMatcher
 
 INSTALLER = "Starting installation of NVIDIA driver version 580.1 for Linux kernel version 6.8.0"
 MISSED_PROBE = "Warning  Unhealthy  1m  kubelet  Readiness probe failed: connection refused"
@@ -155,4 +155,4 @@ def test_a_failed_launch_is_the_reason_only_where_the_log_has_no_cause_for_it():
 
 def test_nested_alternatives_are_refused():
     with pytest.raises(ValueError, match="do not nest"):
-        SignFinder([Sign("(out of (gpu|host) memory|oom)")])
+        PatternMatcher([LinePattern("(out of (gpu|host) memory|oom)")])

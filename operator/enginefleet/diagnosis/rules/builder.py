@@ -1,12 +1,12 @@
 """TensorRT's optimiser, and the tools that check its engine's answers."""
 
 from enginefleet.diagnosis import outcomes
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import Rule
+from enginefleet.diagnosis.rules.rule import DiagnosisRule
 
-_NO_IMPLEMENTATION = Sign("could not find any implementation")
-_BUILD_FAILED = Sign(
+_NO_IMPLEMENTATION = LinePattern("could not find any implementation")
+_BUILD_FAILED = LinePattern(
     "could not find any implementation",
     "engine (building failed|could not be created)",
     "building engine failed",
@@ -17,16 +17,16 @@ _BUILD_FAILED = Sign(
 
 # Why the builder found no tactic. It drops some for these causes in most healthy builds.
 SHORTAGES = (
-    Rule(
+    DiagnosisRule(
         Reason.WORKSPACE_TOO_SMALL,
-        Sign(
+        LinePattern(
             "could not find any implementation ... insufficient workspace",
             "requires ... scratch space but only",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.WORKSPACE_TOO_SMALL,
-        Sign(
+        LinePattern(
             "exceeded mem budget",
             "workspace (size|) is (too small|not sufficient|insufficient)",
         ),
@@ -34,15 +34,15 @@ SHORTAGES = (
         given=_BUILD_FAILED,
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.GPU_OUT_OF_MEMORY,
-        Sign("requested amount of (gpu|) memory ... could not be allocated"),
+        LinePattern("requested amount of (gpu|) memory ... could not be allocated"),
         hint=True,
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.GPU_OUT_OF_MEMORY,
-        Sign(
+        LinePattern(
             "gpu memory allocation (error|failed)",
             "device memory is insufficient",
             "user allocator error",
@@ -52,9 +52,9 @@ SHORTAGES = (
         given=_BUILD_FAILED,
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.WORKSPACE_TOO_SMALL,
-        Sign(
+        LinePattern(
             "tactic ... due to (insufficient|insuficient) (memory|workspace)",
             "do not have sufficient workspace",
             "try increasing the workspace",
@@ -68,9 +68,9 @@ SHORTAGES = (
 )
 
 WRONG_ANSWERS = (
-    Rule(
+    DiagnosisRule(
         Reason.ACCURACY_LOSS,
-        Sign(
+        LinePattern(
             "(nan|inf) detected",
             "difference exceeds tolerance",
             "failed mismatched outputs",
@@ -86,9 +86,9 @@ WRONG_ANSWERS = (
 )
 
 INTERNAL = (
-    Rule(
+    DiagnosisRule(
         Reason.BUILDER_INTERNAL_ERROR,
-        Sign(
+        LinePattern(
             "myelincheckexception",
             "myelinversionmismatch",
             "nvrtc (compilation failure|error)",
@@ -114,9 +114,9 @@ INTERNAL = (
 )
 
 GUESSES = (
-    Rule(
+    DiagnosisRule(
         Reason.BUILDER_INTERNAL_ERROR,
-        Sign(
+        LinePattern(
             "error code (1|2|9) (internal error|myelin|cask)",
             unless=["assertion (engine|engineptr) nullptr failed"],
         ),
@@ -125,10 +125,10 @@ GUESSES = (
         healed_by=outcomes.ENGINE_BUILT,
     ),
     # A crash after the optimiser began, and before it finished.
-    Rule(
+    DiagnosisRule(
         Reason.BUILDER_INTERNAL_ERROR,
-        Sign("segmentation fault"),
-        given=Sign("local timing cache in use", "applying generic optimizations"),
+        LinePattern("segmentation fault"),
+        given=LinePattern("local timing cache in use", "applying generic optimizations"),
         refuted_by=outcomes.ENGINE_BUILT,
     ),
 )

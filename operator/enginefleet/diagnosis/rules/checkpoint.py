@@ -1,13 +1,13 @@
 """What TensorRT-LLM, and the Hugging Face libraries under it, say of a checkpoint that they cannot load."""
 
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import Rule
+from enginefleet.diagnosis.rules.rule import DiagnosisRule
 
 REFUSED = (
-    Rule(
+    DiagnosisRule(
         Reason.CORRUPT_CHECKPOINT,
-        Sign(
+        LinePattern(
             # The weights.
             "error while deserializing header",
             "(headertoolarge|headertoosmall|metadataincompletebuffer|invalidheaderdeserialization)",
@@ -37,9 +37,9 @@ REFUSED = (
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.UNSUPPORTED_MODEL,
-        Sign(
+        LinePattern(
             "unsupported model architecture",
             "(unknown|unsupported) architecture for automodelfor(causallm|multimodalencoder)",
             "model architecture(|s) ... (is|are) not supported",
@@ -58,19 +58,19 @@ REFUSED = (
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.SOURCE_NOT_FOUND,
-        Sign("please provide a hugging face model as the input", "can t load the configuration of"),
+        LinePattern("please provide a hugging face model as the input", "can t load the configuration of"),
         errors_only=True,
     ),
 )
 
 # The parsers of JSON name no file, so only the traceback tells whose it was.
 SUSPECTED = (
-    Rule(
+    DiagnosisRule(
         Reason.CORRUPT_CHECKPOINT,
-        Sign("jsondecodeerror", "exception (expected value|eof while parsing) ... line"),
+        LinePattern("jsondecodeerror", "exception (expected value|eof while parsing) ... line"),
         errors_only=True,
-        given=Sign("file ... (tokenization_utils_base|tokenization_utils_fast|tokenization_auto|utils hub) py"),
+        given=LinePattern("file ... (tokenization_utils_base|tokenization_utils_fast|tokenization_auto|utils hub) py"),
     ),
 )

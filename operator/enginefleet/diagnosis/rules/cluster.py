@@ -1,9 +1,9 @@
 """The events of the kubelet and the scheduler, once nothing more specific was found in their messages."""
 
 from enginefleet.diagnosis import outcomes
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import Rule
+from enginefleet.diagnosis.rules.rule import DiagnosisRule
 
 _NO_DEVICE = (
     "requested number of (devices|gpus) unavailable",
@@ -13,10 +13,10 @@ _NO_DEVICE = (
 )
 
 EVENTS = (
-    Rule(Reason.UNSCHEDULABLE, Sign(*_NO_DEVICE)),
-    Rule(
+    DiagnosisRule(Reason.UNSCHEDULABLE, LinePattern(*_NO_DEVICE)),
+    DiagnosisRule(
         Reason.IMAGE_PULL_FAILED,
-        Sign(
+        LinePattern(
             "(imagepullbackoff|errimagepull|errimageneverpull|invalidimagename|imageinspecterror)",
             "(failed to pull|back-off pulling|failed to pull and unpack) image",
             "(pull access denied for|manifest unknown|no matching manifest for)",
@@ -24,9 +24,9 @@ EVENTS = (
         ),
         healed_by=outcomes.IMAGE_PULLED,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.POD_EVICTED,
-        Sign(
+        LinePattern(
             "^ (evicted|preempted)",
             "(reason|warning|0 1|0 2) evicted",
             "preempted (by|in order to admit)",
@@ -35,9 +35,9 @@ EVENTS = (
             "taintmanagereviction marking for deletion",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.POD_REJECTED,
-        Sign(
+        LinePattern(
             "failedcreate",
             "createcontainerconfigerror",
             "is forbidden ... (exceeded quota|failed quota|violates podsecurity|serviceaccount|runtimeclass)",
@@ -50,9 +50,9 @@ EVENTS = (
             unless=_NO_DEVICE,
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.VOLUME_MOUNT_FAILED,
-        Sign(
+        LinePattern(
             "(failedmount|failedattachvolume|failedmapvolume)",
             "mountvolume (setup|mountdevice) failed",
             "unable to (attach or|) mount volumes",
@@ -61,9 +61,9 @@ EVENTS = (
         ),
         healed_by=outcomes.VOLUMES_MOUNTED,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.UNSCHEDULABLE,
-        Sign(
+        LinePattern(
             "^ unschedulable",
             "reason unschedulable",
             "failedscheduling",
@@ -80,15 +80,15 @@ EVENTS = (
 )
 
 GUESSES = (
-    Rule(Reason.PROBE_FAILED, Sign("failed (liveness|startup) probe")),
+    DiagnosisRule(Reason.PROBE_FAILED, LinePattern("failed (liveness|startup) probe")),
     # A pod that is ready has outlived the probes that it missed while it started.
-    Rule(
+    DiagnosisRule(
         Reason.PROBE_FAILED,
-        Sign(
+        LinePattern(
             "warning unhealthy ... probe (failed|errored)", "liveness probe (failed|errored)", "probe failed probetype"
         ),
         refuted_by=outcomes.POD_READY,
     ),
     # SIGKILL, where no probe explains it.
-    Rule(Reason.HOST_OUT_OF_MEMORY, Sign("(exit|exited with) (code|status) 137")),
+    DiagnosisRule(Reason.HOST_OUT_OF_MEMORY, LinePattern("(exit|exited with) (code|status) 137")),
 )

@@ -1,9 +1,9 @@
 """The GPU and its driver, in the words of CUDA, NVML, NCCL, the container toolkit and the driver's installer."""
 
 from enginefleet.diagnosis import outcomes
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import SKIPPED, Rule, cuda_code
+from enginefleet.diagnosis.rules.rule import SKIPPED, DiagnosisRule, cuda_code
 
 _SM_LOOKUP = (
     "(smverhex2dig|smverdig2hex|smversion|getsmversion|sm_version|trtsmtocask|computecapability|knb_packed_kernels)"
@@ -15,7 +15,7 @@ _STARTS_WITHOUT_DEVICE = (
     f"{_STARTS_WITHOUT} ... (no cuda-capable device|status 100)",
 )
 _STARTS_WITHOUT_DRIVER = f"{_STARTS_WITHOUT} ... (driver version is insufficient|status 35)"
-_GPU_NEEDED = Sign(
+_GPU_NEEDED = LinePattern(
     "(but no gpus are available|supports only gpu device|invalid or unsupported gpu id)",
     "(unable|failed) to (create|load) (tensorrt|trt|plan)",
     "(cuda|nvml|cuinit|cudagetdevicecount|cudasetdevice) ... (error|failure|failed|insufficient)",
@@ -25,9 +25,9 @@ _GPU_NEEDED = Sign(
 )
 
 FAULTS = (
-    Rule(
+    DiagnosisRule(
         Reason.GPU_LOST,
-        Sign(
+        LinePattern(
             "gpu is lost",
             "(nvml_error|error|nv_err)_gpu_is_lost",
             "nvmlerror_gpuislost",
@@ -36,9 +36,9 @@ FAULTS = (
             "xid 79",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.GPU_XID,
-        Sign(
+        LinePattern(
             "nvrm xid",
             "xidcriticalerror",
             "xid ... (unhealthy|on device)",
@@ -55,9 +55,9 @@ FAULTS = (
 )
 
 UNFIT = (
-    Rule(
+    DiagnosisRule(
         Reason.DRIVER_INSTALL_FAILED,
-        Sign(
+        LinePattern(
             "could not (resolve|locate) linux kernel version",
             "unable to (find|locate) (the|) kernel (source|header|headers|development)",
             "(unable to locate package|no match for argument|unable to find a match) ... (kernel|headers|modules)",
@@ -82,9 +82,9 @@ UNFIT = (
             "failed to (find nvidia driver source|load nvidia driver|load nvidia-peermem module)",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.DRIVER_INSTALL_FAILED,
-        Sign(
+        LinePattern(
             "unable to locate package",
             "(failed to fetch|failed to download metadata|unable to find a match|no match for argument)",
             "^ (error|fatal|e)",
@@ -93,15 +93,15 @@ UNFIT = (
             "key was rejected by service",
         ),
         hint=True,
-        given=Sign(
+        given=LinePattern(
             "starting installation of nvidia driver",
             "(installing linux kernel headers|compiling nvidia driver kernel modules)",
             "(unloading nvidia driver kernel modules|unmounting nvidia driver rootfs)",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.FABRIC_MANAGER_NOT_READY,
-        Sign(
+        LinePattern(
             "system not yet initialized",
             "(cuda_error_system_not_ready|cudaerrorsystemnotready)",
             "fabric manager ... (t match with driver version|not running|not installed|not started)",
@@ -111,9 +111,9 @@ UNFIT = (
             *cuda_code("802"),
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.UNSUPPORTED_SM,
-        Sign(
+        LinePattern(
             "unsupported sm",
             "sm ... is not supported by this tensorrt",
             "no kernel image is available",
@@ -141,9 +141,9 @@ UNFIT = (
         ),
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.DTYPE_NOT_ON_GPU,
-        Sign(
+        LinePattern(
             "(bf16|bfloat16|fp8|fp4) ... (requires|require|only supported on) ... (hardware|ampere|capability|gpus)",
             "(bf16|bfloat16|fp8|fp4) ... not supported (on|by|in) ... (hardware|gpu|gpus|device|platform|sm)",
             "unsupported data type pre sm 80",
@@ -152,9 +152,9 @@ UNFIT = (
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MIG_NOT_CONFIGURED,
-        Sign(
+        LinePattern(
             "(migenabled true|mig ... enabled) ... no mig (devices|instances)",
             "has no mig devices configured",
             "invalid mig configuration",
@@ -165,10 +165,10 @@ UNFIT = (
         ),
     ),
     # No driver at all also gives the old driver's error 35.
-    Rule(Reason.DRIVER_NOT_VISIBLE, Sign(*_STARTS_WITHOUT_DEVICE), hint=True, given=_GPU_NEEDED),
-    Rule(
+    DiagnosisRule(Reason.DRIVER_NOT_VISIBLE, LinePattern(*_STARTS_WITHOUT_DEVICE), hint=True, given=_GPU_NEEDED),
+    DiagnosisRule(
         Reason.DRIVER_NOT_VISIBLE,
-        Sign(
+        LinePattern(
             "found no nvidia driver",
             "(libcuda|libnvidia-ml) so ... (cannot open shared object|no such file|file too short|not found)",
             "(find|load|open|locate) (libcuda|libnvidia-ml) so",
@@ -194,9 +194,9 @@ UNFIT = (
             *cuda_code("34"),
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.DRIVER_TOO_OLD,
-        Sign(
+        LinePattern(
             "driver version is insufficient",
             "(cudaerrorinsufficientdriver|cuda_error_insufficient_driver)",
             "container was built for nvidia driver release",
@@ -217,10 +217,10 @@ UNFIT = (
         ),
         healed_by=outcomes.COMPATIBILITY_MODE,
     ),
-    Rule(Reason.DRIVER_TOO_OLD, Sign(_STARTS_WITHOUT_DRIVER), hint=True, given=_GPU_NEEDED),
-    Rule(
+    DiagnosisRule(Reason.DRIVER_TOO_OLD, LinePattern(_STARTS_WITHOUT_DRIVER), hint=True, given=_GPU_NEEDED),
+    DiagnosisRule(
         Reason.NVML_INIT_FAILURE,
-        Sign(
+        LinePattern(
             "failed to (initialize|init) nvml",
             "nvml (init|initialization) failed",
             "driver library version mismatch",
@@ -242,9 +242,9 @@ UNFIT = (
         ),
         healed_by=outcomes.COMPATIBILITY_MODE,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.DRIVER_NOT_VISIBLE,
-        Sign(
+        LinePattern(
             "no cuda-capable device is detected",
             "(cuda_error_no_device|cudaerrornodevice)",
             "no cuda gpus are available",
@@ -257,9 +257,9 @@ UNFIT = (
             unless=_STARTS_WITHOUT_DEVICE,
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.GPU_BUSY,
-        Sign(
+        LinePattern(
             "busy or unavailable",
             "(cuda_error_device_unavailable|cudaerrordevicesunavailable)",
             "(cuda_error_context_already_in_use|cudaerrordevicealreadyinuse)",
@@ -269,9 +269,9 @@ UNFIT = (
             *cuda_code("46|216"),
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.NO_PEER_ACCESS,
-        Sign(
+        LinePattern(
             "peer access is not supported between",
             "(cuda_error_peer_access_unsupported|cudaerrorpeeraccessunsupported)",
             "(cuda_error_too_many_peers|cudaerrortoomanypeers|peer mapping resources exhausted)",
@@ -282,9 +282,9 @@ UNFIT = (
             unless=["(warning|w) ... (some device pairs|custom all-reduce|fall back|fallback)"],
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MEMORY_POOLS_UNSUPPORTED,
-        Sign(
+        LinePattern(
             "(cudadevicegetdefaultmempool|cudamallocasync|cudamempoolcreate|cudamempoolsetattribute"
             "|cudadevicegetmempool|cudamallocfrompoolasync|cumemallocasync|cumempoolcreate"
             "|cudevicegetdefaultmempool|cumemgetallocationgranularity|mallocasync)"
@@ -299,9 +299,9 @@ UNFIT = (
 
 GUESSES = (
     # CUDA's errors 3 and 999 say only that the driver could not be used, whoever called it.
-    Rule(
+    DiagnosisRule(
         Reason.NVML_INIT_FAILURE,
-        Sign(
+        LinePattern(
             "(cuda|cudasetdevice|cuinit) ... initialization error",
             "(cudaerrorinitializationerror|cuda_error_not_initialized)",
             "(initialize|initialization|init|cudasetdevice) ... (cuda|) unknown error",
@@ -315,9 +315,9 @@ GUESSES = (
         healed_by=outcomes.COMPATIBILITY_MODE,
     ),
     # Whatever stops the container toolkit leaves the container without a GPU.
-    Rule(
+    DiagnosisRule(
         Reason.DRIVER_NOT_VISIBLE,
-        Sign(
+        LinePattern(
             "error running (prestart|createcontainer|) hook ... (nvidia|auto-detected mode)",
             "nvidia-container-(cli|runtime|runtime-hook) ... (error|did not terminate successfully)",
             "(cdi device injection failed|failed to inject cdi devices|failed to generate cdi spec)",
@@ -329,8 +329,8 @@ GUESSES = (
     ),
 )
 
-_OTHER_FAULT = Sign("failed to load ... (version|models)", "poll failed for model")
+_OTHER_FAULT = LinePattern("failed to load ... (version|models)", "poll failed for model")
 WITHOUT_GPU = (
-    Rule(Reason.DRIVER_NOT_VISIBLE, Sign(*_STARTS_WITHOUT_DEVICE), refuted_by=_OTHER_FAULT),
-    Rule(Reason.DRIVER_TOO_OLD, Sign(_STARTS_WITHOUT_DRIVER), refuted_by=_OTHER_FAULT),
+    DiagnosisRule(Reason.DRIVER_NOT_VISIBLE, LinePattern(*_STARTS_WITHOUT_DEVICE), refuted_by=_OTHER_FAULT),
+    DiagnosisRule(Reason.DRIVER_TOO_OLD, LinePattern(_STARTS_WITHOUT_DRIVER), refuted_by=_OTHER_FAULT),
 )

@@ -1,29 +1,29 @@
 """A built engine that TensorRT's runtime will not load, or trtexec cannot save."""
 
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import Rule
+from enginefleet.diagnosis.rules.rule import DiagnosisRule
 
-_SECOND_GPU = Sign("(gpu device|on gpu|on device) (1|2|3|4|5|6|7)")
+_SECOND_GPU = LinePattern("(gpu device|on gpu|on device) (1|2|3|4|5|6|7)")
 
 REFUSED = (
-    Rule(
+    DiagnosisRule(
         Reason.ENGINE_WRONG_SM,
-        Sign(
+        LinePattern(
             "(generated|built) on an incompatible device",
             "expecting compute ... got compute",
             "no compatible device was found for instantiating tensorrt engine",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MIXED_GPUS,
         # SM 0 is no GPU: that is a fault inside the builder.
-        Sign("compiled assuming that device ... was sm", unless=["is sm 0"]),
+        LinePattern("compiled assuming that device ... was sm", unless=["is sm 0"]),
     ),
-    Rule(Reason.MIXED_GPUS, Sign("cuda error (209|300) loading a module"), given=_SECOND_GPU),
-    Rule(
+    DiagnosisRule(Reason.MIXED_GPUS, LinePattern("cuda error (209|300) loading a module"), given=_SECOND_GPU),
+    DiagnosisRule(
         Reason.ENGINE_VERSION_MISMATCH,
-        Sign(
+        LinePattern(
             "not compatible with this version of tensorrt",
             "expecting library version",
             "version tag does not match",
@@ -42,9 +42,9 @@ REFUSED = (
             unless=["got 0 0 0"],
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MISSING_PLUGIN,
-        Sign(
+        LinePattern(
             "cannot deserialize plugin",
             "iplugincreator(|interface) not found in plugin registry",
             "serialized engine contains plugin but no plugin factory",
@@ -54,9 +54,9 @@ REFUSED = (
 )
 
 DAMAGED = (
-    Rule(
+    DiagnosisRule(
         Reason.ENGINE_WRITE_FAILED,
-        Sign(
+        LinePattern(
             "(saving|serializing|writing) (the|) engine (to file|) failed",
             "(failed|unable) to (save|write) (the|) (serialized|) (engine|plan)",
             "cannot (write|save) (to|) (the|) (engine|filestreamwriter)",
@@ -64,9 +64,9 @@ DAMAGED = (
             "(permissionerror|read-only file system) ... (engine|plan|trt) $",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.ENGINE_CORRUPT,
-        Sign(
+        LinePattern(
             "size specified in header does not match",
             "magic tag does not match",
             "(magictag|magictagread|sizeread|kexpected_magic_tag|kend_of_plan_marker) ... failed",
@@ -80,23 +80,23 @@ DAMAGED = (
             "failed to (verify a plan tag|read header from the stream)",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MISSING_PLUGIN,
-        Sign("(could not|cannot) find plugin", "(could not|failed to|unable to) load plugin library"),
-        healed_by=Sign("successfully created plugin", "engine (generation completed|built) in"),
+        LinePattern("(could not|cannot) find plugin", "(could not|failed to|unable to) load plugin library"),
+        healed_by=LinePattern("successfully created plugin", "engine (generation completed|built) in"),
     ),
 )
 
 GUESSES = (
-    Rule(
+    DiagnosisRule(
         Reason.ENGINE_VERSION_MISMATCH,
-        Sign("assertion failed"),
+        LinePattern("assertion failed"),
         errors_only=True,
-        given=Sign("(deserializeplugin|remaining_buffer_size)"),
+        given=LinePattern("(deserializeplugin|remaining_buffer_size)"),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.ENGINE_CORRUPT,
-        Sign("serialization (assertion|error)", "error code 1 serialization"),
+        LinePattern("serialization (assertion|error)", "error code 1 serialization"),
         errors_only=True,
     ),
 )

@@ -1,13 +1,13 @@
 """The model's files: fetching them, finding them and reading them."""
 
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import NOT_PERMITTED, Rule
+from enginefleet.diagnosis.rules.rule import NOT_PERMITTED, DiagnosisRule
 
 UNREADABLE = (
-    Rule(
+    DiagnosisRule(
         Reason.GIT_LFS_POINTER,
-        Sign(
+        LinePattern(
             "modelproto has no field named version",
             "git-lfs github com spec",
             "(is|be|like) a (git-lfs|git lfs|lfs) pointer",
@@ -15,9 +15,9 @@ UNREADABLE = (
             "invalid load key v",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MODEL_TOO_LARGE,
-        Sign(
+        LinePattern(
             "(exceeds|exceeded) maximum protobuf size",
             "protobuf ... (larger than 2gb|too large 2gb)",
             "(proto size|serialized model) is larger than the (2 gb|2gb|2gib) limit",
@@ -25,18 +25,18 @@ UNREADABLE = (
             unless=["warning", "(modelinferrequest|modelinferresponse)"],
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.UNSAFE_EXTERNAL_DATA,
-        Sign(
+        LinePattern(
             "points outside the directory",
             "relative paths to parent ... not allowed",
             "should be a relative path but it is an absolute path",
             "external data path ... escapes",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MISSING_EXTERNAL_DATA,
-        Sign(
+        LinePattern(
             "(weightscontext|onnx2trt_utils|importerutils) cpp ... failed to open file",
             "failed to open file ... (onnx data|onnx_data|weight|weights|bias)",
             "data of tensorproto ... should be stored in",
@@ -50,19 +50,21 @@ UNREADABLE = (
             unless=NOT_PERMITTED,
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MISSING_EXTERNAL_DATA,
-        Sign("failed to open file"),
+        LinePattern("failed to open file"),
         hint=True,
-        given=Sign("failed to import (initializer|initialzer)", "convertonnxweights"),
+        given=LinePattern("failed to import (initializer|initialzer)", "convertonnxweights"),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.SOURCE_NOT_FOUND,
-        Sign("input is not a regular file", "could not open file ... onnx $", "load model from ... file doesn t exist"),
+        LinePattern(
+            "input is not a regular file", "could not open file ... onnx $", "load model from ... file doesn t exist"
+        ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.CORRUPT_ONNX,
-        Sign(
+        LinePattern(
             "error parsing text-format ... modelproto",
             "protobuf parsing failed",
             "invalid_protobuf",
@@ -78,9 +80,9 @@ UNREADABLE = (
 )
 
 UNREACHABLE = (
-    Rule(
+    DiagnosisRule(
         Reason.SOURCE_UNAUTHORIZED,
-        Sign(
+        LinePattern(
             "(gatedrepoerror|cannot access gated repo|trying to access a gated repo)",
             "(401|403) client error",
             "http error (401|403)",
@@ -93,9 +95,9 @@ UNREACHABLE = (
             "(cannot|could not|failed to|unable to) (open|read) ... (onnx|engine|plan|safetensors) permission denied",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.SOURCE_NOT_FOUND,
-        Sign(
+        LinePattern(
             "(repository|entry|revision)notfounderror",
             "404 client error",
             "http error 404",
@@ -112,9 +114,9 @@ UNREACHABLE = (
             unless=NOT_PERMITTED,
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.SOURCE_UNAVAILABLE,
-        Sign(
+        LinePattern(
             "(incompleteread|chunkedencodingerror|endpointconnectionerror)",
             "httpsconnectionpool ... (max retries exceeded|read timed out)",
             "couldn t connect to https",
@@ -126,10 +128,12 @@ UNREACHABLE = (
 )
 
 GUESSES = (
-    Rule(Reason.CORRUPT_ONNX, Sign("failed to parse onnx model from file", "failed to parse the onnx model $")),
-    Rule(
+    DiagnosisRule(
+        Reason.CORRUPT_ONNX, LinePattern("failed to parse onnx model from file", "failed to parse the onnx model $")
+    ),
+    DiagnosisRule(
         Reason.SOURCE_NOT_FOUND,
-        Sign(
+        LinePattern(
             "(model|models|checkpoint|engine|onnx|repository) ... (does not exist|doesn t exist|no such file)",
             "(could not|cannot|can t|unable to) (find|open) (base path|model|the model|checkpoint|engine file)",
             "(model|engine|onnx|checkpoint) (file|path|directory) ... not found",

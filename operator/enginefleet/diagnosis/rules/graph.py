@@ -1,11 +1,11 @@
 """A graph that the ONNX parser or the network's validation refuses."""
 
 from enginefleet.diagnosis import outcomes
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import SKIPPED, Rule
+from enginefleet.diagnosis.rules.rule import SKIPPED, DiagnosisRule
 
-_PARSE_FAILED = Sign("failed to parse onnx", "parsing model failed", "while parsing node number")
+_PARSE_FAILED = LinePattern("failed to parse onnx", "parsing model failed", "while parsing node number")
 _QUANTISING = "(quantizelinear|dequantizelinear|quantdequantlinearhelper|importquantizelinear|importdequantizelinear)"
 _INTEGER_OPERATOR = (
     "(dynamicquantizelinear|matmulinteger|convinteger|qlinearconv|qlinearmatmul|qlinearadd|qlinearmul|qgemm"
@@ -19,9 +19,9 @@ _LAYER = (
 )
 
 UNSUPPORTED = (
-    Rule(
+    DiagnosisRule(
         Reason.UNSUPPORTED_QUANTIZATION,
-        Sign(
+        LinePattern(
             "only supports symmetric quantization",
             "(shiftisallzeros|non-zero zero point is not supported|supports only zero shifts)",
             "only allows ... quantization",
@@ -48,9 +48,9 @@ UNSUPPORTED = (
         errors_only=True,
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.UNSUPPORTED_DATA_TYPE,
-        Sign(
+        LinePattern(
             "unsupported (onnx|) (data type|datatype)",
             "found unsupported (datatype|input type)",
             "failed to convert onnx (date|data) type",
@@ -66,9 +66,9 @@ UNSUPPORTED = (
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.VERSION_CONFLICT,
-        Sign(
+        LinePattern(
             "only supports tensorrt inetworkdefinitions with an explicit batch dimension",
             "network must have explicit batch",
             "unsupported model ir version",
@@ -79,10 +79,12 @@ UNSUPPORTED = (
         errors_only=True,
     ),
     # The parser's code 8 usually blames an operator, but here it blames the graph's own input.
-    Rule(Reason.INVALID_GRAPH, Sign("addinput ... (parameter check failed|condition)"), errors_only=True),
-    Rule(
+    DiagnosisRule(
+        Reason.INVALID_GRAPH, LinePattern("addinput ... (parameter check failed|condition)"), errors_only=True
+    ),
+    DiagnosisRule(
         Reason.UNSUPPORTED_OPERATOR,
-        Sign(
+        LinePattern(
             "plugin not found are the plugin name",
             "(import|check)fallbackpluginimporter",
             "plugin was not found in the plugin registry",
@@ -108,19 +110,19 @@ UNSUPPORTED = (
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.UNSUPPORTED_OPERATOR,
-        Sign("no (importer|checker) registered for op", "(could not|cannot) find plugin"),
+        LinePattern("no (importer|checker) registered for op", "(could not|cannot) find plugin"),
         hint=True,
         given=_PARSE_FAILED,
-        healed_by=Sign("successfully created plugin"),
+        healed_by=LinePattern("successfully created plugin"),
     ),
 )
 
 SHAPES = (
-    Rule(
+    DiagnosisRule(
         Reason.TENSOR_TOO_LARGE,
-        Sign(
+        LinePattern(
             "(volume|volumes) ... (exceeds|exceed) (2|2147483647|2147483648|int32_max|the limit|range of)",
             "(exceeds|exceed) the maximum supported element count",
             "tensor ... (exceeds|more than) (2 31|2147483647|int32_max)",
@@ -133,9 +135,9 @@ SHAPES = (
         errors_only=True,
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MISSING_OPTIMIZATION_PROFILE,
-        Sign(
+        LinePattern(
             "no optimization profile(|s) (has|have) been defined",
             "missing dimensions in profile",
             "profile is missing values for shape",
@@ -145,9 +147,9 @@ SHAPES = (
             "does not have shapes set in this profile",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.INVALID_PROFILE,
-        Sign(
+        LinePattern(
             "in profile ... does not match network definition",
             "number of dimensions is ... but profile",
             "profile ... but (tensor|input) has",
@@ -171,9 +173,9 @@ SHAPES = (
 )
 
 INVALID = (
-    Rule(
+    DiagnosisRule(
         Reason.INVALID_GRAPH,
-        Sign(
+        LinePattern(
             "(invalid_graph|unsupported_graph|invalid_node|invalid node)",
             "^ (5|6|7) (assertion failed|invalid node)",
             "(topologically sorted|sort the model topologically|toposort|graph contains a cycle|contains cycle)",
@@ -204,15 +206,15 @@ INVALID = (
 )
 
 GUESSES = (
-    Rule(
+    DiagnosisRule(
         Reason.UNSUPPORTED_OPERATOR,
-        Sign("while parsing node number", "--- begin node ---", "(builtin_op_importers|onnxopimporters) cpp"),
+        LinePattern("while parsing node number", "--- begin node ---", "(builtin_op_importers|onnxopimporters) cpp"),
         errors_only=True,
     ),
     # TensorRT's code 4 is an invalid configuration. A parser that gave up leaves a network without outputs.
-    Rule(
+    DiagnosisRule(
         Reason.INVALID_GRAPH,
-        Sign(
+        LinePattern(
             "network must have at least one output",
             "network validation failed",
             "(network cpp|layers cpp|inetworkdefinition) ... (parameter check failed|error code)",

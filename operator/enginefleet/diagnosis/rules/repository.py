@@ -1,8 +1,8 @@
 """What Triton says of a repository that `enginefleet validate` would refuse, and of a Python model that cannot load."""
 
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import NOT_PERMITTED, Rule
+from enginefleet.diagnosis.rules.rule import NOT_PERMITTED, DiagnosisRule
 
 _PYTHON_FAILED = "(initialize python stub ...|version ... internal|unavailable internal|failed to create instance)"
 _EXCEPTION = (
@@ -12,10 +12,12 @@ _EXCEPTION = (
 
 REFUSED = (
     # Whatever went wrong with a value that was never filled in.
-    Rule(Reason.TRITON_CONFIG_INVALID, Sign("(failed to load ... version|unavailable|poll failed) ... ${")),
-    Rule(
+    DiagnosisRule(
+        Reason.TRITON_CONFIG_INVALID, LinePattern("(failed to load ... version|unavailable|poll failed) ... ${")
+    ),
+    DiagnosisRule(
         Reason.INVALID_REPOSITORY,
-        Sign(
+        LinePattern(
             "directory name must equal model name",
             "could not determine backend for model",
             "must specify (platform or|) backend for",
@@ -42,9 +44,9 @@ REFUSED = (
             unless=NOT_PERMITTED,
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.BACKEND_MISSING,
-        Sign(
+        LinePattern(
             "unable to find (backend library|python backend based backend library)",
             "unable to find ... for model ... searched",
             "unable to find ... for repo agent ... searched",
@@ -56,9 +58,9 @@ REFUSED = (
             ],
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.PYTHON_MODEL_FAILED,
-        Sign(
+        LinePattern(
             f"{_PYTHON_FAILED} (syntaxerror|indentationerror|taberror)",
             "has no attribute tritonpythonmodel",
             "does not implement execute method",
@@ -69,22 +71,22 @@ REFUSED = (
 
 # An exception may carry any other cause, and each ensemble that calls a failed model fails too.
 SUSPECTED = (
-    Rule(
+    DiagnosisRule(
         Reason.PYTHON_MODEL_FAILED,
-        Sign(
+        LinePattern(
             "failed to initialize python stub",
             f"{_PYTHON_FAILED} {_EXCEPTION}",
             unless=["(cuda|nccl|mpi|timeouterror|connectionerror|oserror)"],  # these may pass, or be the node's
         ),
         # TensorRT-LLM's own models are written in Python, and are not the user's to mend.
-        refuted_by=Sign("(tensorrt_llm|tensorrt-llm|trt-llm)"),
+        refuted_by=LinePattern("(tensorrt_llm|tensorrt-llm|trt-llm)"),
     ),
 )
 
 GUESSES = (
-    Rule(
+    DiagnosisRule(
         Reason.INVALID_REPOSITORY,
-        Sign(
+        LinePattern(
             "ensemble ... depends on ... (whose required version|which has no loaded version|which is not valid)",
             unless=["failed with error"],
         ),

@@ -1,9 +1,9 @@
 """Exhausted memory and disks, and the CUDA faults that look like them afterwards."""
 
 from enginefleet.diagnosis import outcomes
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import NOT_PERMITTED, SKIPPED, Rule, cuda_code
+from enginefleet.diagnosis.rules.rule import NOT_PERMITTED, SKIPPED, DiagnosisRule, cuda_code
 
 # Linux answers ENOSPC, EDQUOT and ENOMEM at these limits of its own too, however much disk and memory are free.
 _KERNEL_LIMITS = [
@@ -15,9 +15,9 @@ _KERNEL_LIMITS = [
 ]
 
 EXHAUSTED = (
-    Rule(
+    DiagnosisRule(
         Reason.SHARED_MEMORY_TOO_SMALL,
-        Sign(
+        LinePattern(
             "failed to increase the shared memory pool",
             "unable to initialize shared memory key",
             "use --shm-size flag",
@@ -32,16 +32,16 @@ EXHAUSTED = (
         ),
     ),
     # Python's exception names no path. Its traceback shows that the file was in /dev/shm.
-    Rule(
+    DiagnosisRule(
         Reason.SHARED_MEMORY_TOO_SMALL,
-        Sign("no space left on device"),
+        LinePattern("no space left on device"),
         hint=True,
-        given=Sign("_multiprocessing semlock", "multiprocessing shared_memory py", "_share_(fd|filename)_cpu_"),
+        given=LinePattern("_multiprocessing semlock", "multiprocessing shared_memory py", "_share_(fd|filename)_cpu_"),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.DISK_FULL,
-        Sign(
+        LinePattern(
             "no space left on device",
             "enospc",
             "disk quota exceeded",
@@ -55,9 +55,9 @@ EXHAUSTED = (
             unless=_KERNEL_LIMITS,
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.HOST_OUT_OF_MEMORY,
-        Sign(
+        LinePattern(
             "(oomkilled|oom-killed)",
             "(oom-kill|oom_kill|oomkilling|systemoom|invoked oom-killer)",
             "out of memory (kill|killed) process",
@@ -66,9 +66,9 @@ EXHAUSTED = (
             unless=["oomkilled false", "oom_kill 0"],
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.ILLEGAL_MEMORY_ACCESS,
-        Sign(
+        LinePattern(
             "illegal memory access",
             "illegal instruction was encountered",
             "misaligned address",
@@ -81,9 +81,9 @@ EXHAUSTED = (
             *cuda_code("700|710|714|715|716|718|719"),
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.GPU_OUT_OF_MEMORY,
-        Sign(
+        LinePattern(
             "(cuda|gpu|cudamalloc|cudamallocasync|cumemalloc|cumemcreate|cuctxcreate|myelin) ... out of memory",
             "(cuda_error_out_of_memory|cudaerrormemoryallocation|cnmem_status_out_of_memory)",
             "(cublas|cudnn)_status_alloc_failed",
@@ -106,9 +106,9 @@ EXHAUSTED = (
         ),
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.HOST_OUT_OF_MEMORY,
-        Sign(
+        LinePattern(
             "(std bad_alloc|bad allocation)",
             "^ memoryerror",
             "_arraymemoryerror",
@@ -128,16 +128,24 @@ EXHAUSTED = (
 )
 
 GUESSES = (
-    Rule(Reason.SHARED_MEMORY_TOO_SMALL, Sign("^ bus error", "signal 7 (received|bus error)", "signal bus error")),
-    Rule(
+    DiagnosisRule(
+        Reason.SHARED_MEMORY_TOO_SMALL, LinePattern("^ bus error", "signal 7 (received|bus error)", "signal bus error")
+    ),
+    DiagnosisRule(
         Reason.GPU_OUT_OF_MEMORY,
-        Sign("(cudamalloc|cudamallocasync|cumemalloc|mem_alloc) ... (failed|failure)", "resource_exhausted ... memory"),
+        LinePattern(
+            "(cudamalloc|cudamallocasync|cumemalloc|mem_alloc) ... (failed|failure)", "resource_exhausted ... memory"
+        ),
         errors_only=True,
         healed_by=outcomes.ENGINE_BUILT,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.KERNEL_LAUNCH_FAILED,
-        Sign("(enqueue|enqueuev2|enqueuev3) ... error code 1 ... (cask convolution execution|platform cuda error)"),
+        LinePattern(
+            "(enqueue|enqueuev2|enqueuev3) ... error code 1 ... (cask convolution execution|platform cuda error)"
+        ),
     ),
-    Rule(Reason.GPU_OUT_OF_MEMORY, Sign("out of memory", unless=[*SKIPPED, "(avoid|prevent|if)"]), hint=True),
+    DiagnosisRule(
+        Reason.GPU_OUT_OF_MEMORY, LinePattern("out of memory", unless=[*SKIPPED, "(avoid|prevent|if)"]), hint=True
+    ),
 )

@@ -2,24 +2,24 @@
 
 from dataclasses import dataclass
 
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class DiagnosisRule:
     reason: Reason
-    sign: Sign
+    sign: LinePattern
     # Healthy runs print it too: it explains a failure, but does not prove one.
     hint: bool = False
     # Warnings and progress reports use its words too, and say nothing by them.
     errors_only: bool = False
     # It holds only if the log also shows this.
-    given: Sign | None = None
+    given: LinePattern | None = None
     # A later line with this sign shows that the trouble passed.
-    healed_by: Sign | None = None
+    healed_by: LinePattern | None = None
     # A line with this sign, earlier or later, shows that the trouble passed.
-    refuted_by: Sign | None = None
+    refuted_by: LinePattern | None = None
 
 
 SKIPPED = ["tactic ... due to", "falling back"]

@@ -1,8 +1,8 @@
 """What Triton, its backends, TensorRT-LLM and their clients say of a configuration or a request."""
 
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import NOT_PERMITTED, Rule
+from enginefleet.diagnosis.rules.rule import NOT_PERMITTED, DiagnosisRule
 
 _LOAD_FAILED = [
     "failed to load",
@@ -12,9 +12,9 @@ _LOAD_FAILED = [
 ]
 
 REFUSED = (
-    Rule(
+    DiagnosisRule(
         Reason.PORT_IN_USE,
-        Sign(
+        LinePattern(
             "(address|socket ...) already in use",
             "eaddrinuse",
             "port is already (allocated|in use)",
@@ -22,9 +22,9 @@ REFUSED = (
             unless=["(cni|ipam|veth|bridge)"],  # a pod's IP address
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.PARALLELISM_MISMATCH,
-        Sign(
+        LinePattern(
             "(mpisize|worldsize|world_size|getsize) ... tp pp",
             "engine world size ... runtime world size",
             "(world_size|worldsize|world size) ... (must|should|expected to) (be|) (equal|match|the same)",
@@ -41,9 +41,9 @@ REFUSED = (
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MESSAGE_TOO_LARGE,
-        Sign(
+        LinePattern(
             "message larger than max",
             "message exceeds maximum size",
             "exception serializing (request|response)",  # all that gRPC's Python client says above 2 GiB
@@ -55,9 +55,9 @@ REFUSED = (
             "exceeds the maximum allowed (value|input size|data size)",
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.TOKEN_LIMIT_EXCEEDED,
-        Sign(
+        LinePattern(
             "(prompt|input|sequence|context) length ... (exceeds|exceed|must be less than|is greater than)",
             "(exceeds|exceed|exceeded|larger than) (the|) (max_num_tokens|max_input_len|max_seq_len)",
             "exceeds (the|) maximum (input|sequence|context) length",
@@ -69,14 +69,16 @@ REFUSED = (
             unless=["warning", "trt-llm w"],
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.TRITON_CONFIG_INVALID,
-        Sign("error parsing text-format ... modelconfig", "failed to read text proto from", "invalid config override"),
+        LinePattern(
+            "error parsing text-format ... modelconfig", "failed to read text proto from", "invalid config override"
+        ),
     ),
     # The same words, while a model loads, blame its configuration.
-    Rule(
+    DiagnosisRule(
         Reason.INVALID_REQUEST,
-        Sign(
+        LinePattern(
             "inference input ... data-type is ... expects",
             "expected ... inputs but got",
             "expected number of inputs between",
@@ -112,9 +114,9 @@ REFUSED = (
             unless=_LOAD_FAILED,
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.TRITON_CONFIG_MISMATCH,
-        Sign(
+        LinePattern(
             "but the model configuration (specifies|doesn t)",
             "configuration specified (max-batch|invalid profile)",
             "only supports max-batch",
@@ -164,9 +166,9 @@ REFUSED = (
             unless=["unexpected platform type ensemble"],
         ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.SHAPE_OUTSIDE_PROFILE,
-        Sign(
+        LinePattern(
             "satisfy any optimization profile(|s)",
             "satisfyprofile",
             "(profilemaxdims|profilemindims)",
@@ -192,31 +194,32 @@ REFUSED = (
 )
 
 SUSPECTED = (
-    Rule(
+    DiagnosisRule(
         Reason.PORT_IN_USE,
-        Sign("failed to start (http|grpc|metrics) service", "failed to bind", "no address added out of total"),
+        LinePattern("failed to start (http|grpc|metrics) service", "failed to bind", "no address added out of total"),
         errors_only=True,
-        refuted_by=Sign(
+        refuted_by=LinePattern(
             "(cannot assign requested address|address family not supported)",
             *(f"(bind|socket|listen) ... {errno}" for errno in NOT_PERMITTED),
         ),
     ),
     # Triton's wrappers around a backend's error, and what it says where it found no GPU that it can use.
-    Rule(
+    DiagnosisRule(
         Reason.TRITON_CONFIG_MISMATCH,
-        Sign(
+        LinePattern(
             "(autofill failed for model|unable to autofill for)",
             "tensorrt backend supports only gpu device",
             "specifies invalid or unsupported gpu id",
         ),
     ),
-    Rule(
-        Reason.SHAPE_OUTSIDE_PROFILE, Sign("(failed to|could not|couldn t) (set|assign) (the|) (input|binding|) shape")
+    DiagnosisRule(
+        Reason.SHAPE_OUTSIDE_PROFILE,
+        LinePattern("(failed to|could not|couldn t) (set|assign) (the|) (input|binding|) shape"),
     ),
     # TensorRT's runtime, called with tensors that are not set or do not fit each other.
-    Rule(
+    DiagnosisRule(
         Reason.INVALID_REQUEST,
-        Sign(
+        LinePattern(
             "(allinputdimensionsspecified|allinputshapesspecified|not all shapes are specified)",
             "(address is not set for|neither address or allocator is set for)",
             "(invalid tensor name|cannot find binding of given name)",
@@ -228,10 +231,10 @@ SUSPECTED = (
 )
 
 GUESSES = (
-    Rule(Reason.PARALLELISM_MISMATCH, Sign("invalid device ordinal"), errors_only=True),
-    Rule(
+    DiagnosisRule(Reason.PARALLELISM_MISMATCH, LinePattern("invalid device ordinal"), errors_only=True),
+    DiagnosisRule(
         Reason.TRITON_CONFIG_MISMATCH,
-        Sign(
+        LinePattern(
             "(unavailable|failed to load ...) invalid argument",
             "poll failed for model directory",
             "(model configuration is not provided|cannot find parameter with name)",
@@ -244,17 +247,17 @@ GUESSES = (
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.SHAPE_OUTSIDE_PROFILE,
-        Sign(
+        LinePattern(
             "(setbindingdimensions|setinputshape|validateinputbindings) ... (parameter check failed|condition)",
             "__len__ should return 0",  # the Python bindings' length of a shape that TensorRT refused
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.INVALID_REQUEST,
-        Sign(
+        LinePattern(
             "(executioncontext|iexecutioncontext) ... api usage error",
             "parameter check failed at ... (enqueue|enqueuev2|enqueuev3|execute|executev2|resolveslots)",
             "(statuscode|statusexception|statusruntimeexception|grpc_status|rpc error code) (invalid_argument|3)",
@@ -270,5 +273,9 @@ GUESSES = (
         errors_only=True,
     ),
     # The answer to every request for a model that failed to load.
-    Rule(Reason.INVALID_REQUEST, Sign("request for unknown model"), refuted_by=Sign("failed to load ... version")),
+    DiagnosisRule(
+        Reason.INVALID_REQUEST,
+        LinePattern("request for unknown model"),
+        refuted_by=LinePattern("failed to load ... version"),
+    ),
 )

@@ -1,8 +1,8 @@
 """An installation with a part that is missing, or is made for another version."""
 
-from enginefleet.diagnosis.phrases import Sign
+from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
-from enginefleet.diagnosis.rules.rule import Rule
+from enginefleet.diagnosis.rules.rule import DiagnosisRule
 
 _CUDA_LIBRARY = (
     "lib(cudart|cublas|cublaslt|cudnn|cudnn_ops_infer|cudnn_cnn_infer|cudnn_ops|cudnn_graph|cufft|curand|cusparse"
@@ -14,9 +14,9 @@ _FAST_MOVING = (
 )
 
 BROKEN = (
-    Rule(
+    DiagnosisRule(
         Reason.RUNTIME_BROKEN,
-        Sign(
+        LinePattern(
             "no module named tensorrt(|_bindings|_libs)",
             "(libnvinfer|libnvonnxparser|libnvinfer_plugin) so ... cannot open shared object",
             "unable to load library ... (libnvinfer_builder_resource|nvinfer_builder_resource)",
@@ -27,15 +27,17 @@ BROKEN = (
         ),
     ),
     # The builder has not seen a graph yet, so this is no fault of its optimiser.
-    Rule(
+    DiagnosisRule(
         Reason.RUNTIME_BROKEN,
-        Sign("error code 2 internal error"),
+        LinePattern("error code 2 internal error"),
         errors_only=True,
-        given=Sign("builder creation failed", "(createinferbuilder|createcaskkernellibraryimpl|validatecaskklibsize)"),
+        given=LinePattern(
+            "builder creation failed", "(createinferbuilder|createcaskkernellibraryimpl|validatecaskklibsize)"
+        ),
     ),
-    Rule(
+    DiagnosisRule(
         Reason.VERSION_CONFLICT,
-        Sign(
+        LinePattern(
             "(undefined symbol|symbol lookup error|undefined reference to ... nvinfer1)",
             "so ... version ... not found required by",
             "(tensorrt|tensorrt_bindings) ... has no attribute",
@@ -67,27 +69,27 @@ BROKEN = (
         ),
         errors_only=True,
     ),
-    Rule(
+    DiagnosisRule(
         Reason.MISSING_PYTHON_MODULE,
-        Sign("no module named", "modulenotfounderror", "requires the ... library but it was not found"),
+        LinePattern("no module named", "modulenotfounderror", "requires the ... library but it was not found"),
         errors_only=True,
     ),
 )
 
 SUSPECTED = (
     # Healthy runs warn of a small difference too.
-    Rule(
+    DiagnosisRule(
         Reason.VERSION_CONFLICT,
-        Sign("tensorrt was (linked|compiled) against ... but (loaded|is linked)"),
+        LinePattern("tensorrt was (linked|compiled) against ... but (loaded|is linked)"),
         hint=True,
-        given=Sign(
+        given=LinePattern(
             "(cublas|cudnn) (error in|failure)", "error code 1 (cublas|cudnn)", "cublasstatus cublas_status_success"
         ),
     ),
     # Code that calls an interface which has since changed.
-    Rule(
+    DiagnosisRule(
         Reason.VERSION_CONFLICT,
-        Sign(
+        LinePattern(
             "(cannot import name|got an unexpected keyword argument|unrecognized arguments|unknown option)",
             "attributeerror module ... has no attribute",
             "incompatible (function|constructor) arguments",
@@ -98,11 +100,15 @@ SUSPECTED = (
         errors_only=True,
     ),
     # ONNX Runtime only warns, and goes on without the GPU.
-    Rule(Reason.RUNTIME_BROKEN, Sign("failed to create (tensorrt|cuda)executionprovider")),
-    Rule(Reason.MISSING_PYTHON_MODULE, Sign("python stub ... importerror", "internal importerror"), errors_only=True),
-    Rule(
+    DiagnosisRule(Reason.RUNTIME_BROKEN, LinePattern("failed to create (tensorrt|cuda)executionprovider")),
+    DiagnosisRule(
+        Reason.MISSING_PYTHON_MODULE,
+        LinePattern("python stub ... importerror", "internal importerror"),
+        errors_only=True,
+    ),
+    DiagnosisRule(
         Reason.RUNTIME_BROKEN,
-        Sign(
+        LinePattern(
             "cannot open shared object file",
             "unable to load (shared|backend) library",
             "unable to find ... for cache searched",
