@@ -14,9 +14,9 @@ from enginefleet.diagnosis.rules.consequences import CAUSES
 from enginefleet.diagnosis.rules.rule import DiagnosisRule
 from enginefleet.diagnosis.severity import Severity, is_error, severity_of
 
-_RULE_OF = {rule.sign: rule for rule in RULES}
+_RULE_OF = {rule.pattern: rule for rule in RULES}
 _RESOLVED_BY = {
-    healer: [rule.sign for rule in RULES if rule.healed_by is healer]
+    healer: [rule.pattern for rule in RULES if rule.healed_by is healer]
     for healer in (rule.healed_by for rule in RULES)
     if healer
 }
@@ -30,7 +30,7 @@ def _matcher() -> PatternMatcher:
         [
             *_RULE_OF,
             *_RESOLVED_BY,
-            *(sign for rule in RULES for sign in (rule.given, rule.refuted_by) if sign),
+            *(pattern for rule in RULES for pattern in (rule.given, rule.refuted_by) if pattern),
             outcomes.PASSED,
             outcomes.SERVER_STARTED,
             outcomes.FATAL,
@@ -61,23 +61,23 @@ class LogAnalyzer:
         self._last_line = line
         if "enginefleet: " in line:
             self._read_own_verdict(line)
-        signs = self._find(line)
-        if signs:
-            self._read_signs(line, signs)
+        patterns = self._find(line)
+        if patterns:
+            self._read_patterns(line, patterns)
         elif not self._errors.is_full and is_error(line):
             self._errors.add(self._line_number, line)
 
     def conclude(self, *, failed: bool) -> Diagnosis | None:
         if self._verdict:
             return self._verdict
-        for refuted in (rule.sign for rule in RULES if rule.refuted_by in self._seen):
+        for refuted in (rule.pattern for rule in RULES if rule.refuted_by in self._seen):
             self._forget(refuted)
         gave_up = self._seen.get(outcomes.FATAL)
         if not (failed or gave_up or self._proven or self._errors.lines or self._complaints.lines):
             return None
         if rule := self._root_cause():
-            signs = [sign for sign in (rule.sign, rule.given) if sign in self._seen]
-            return Diagnosis(rule.reason, merged(self._seen[sign] for sign in signs))
+            patterns = [pattern for pattern in (rule.pattern, rule.given) if pattern in self._seen]
+            return Diagnosis(rule.reason, merged(self._seen[pattern] for pattern in patterns))
         evidence = merged([self._errors]) or merged([self._complaints, gave_up or Evidence()])
         return Diagnosis(Reason.UNKNOWN, evidence or tuple(filter(None, [excerpt(self._last_line)])))
 
@@ -91,41 +91,41 @@ class LogAnalyzer:
         else:
             self._verdict = Diagnosis(Reason(match[1]), (excerpt(line[match.start() :]),))
 
-    def _read_signs(self, line: str, signs: dict[LinePattern, str]) -> None:
+    def _read_patterns(self, line: str, patterns: dict[LinePattern, str]) -> None:
         severity = severity_of(line)
-        for sign, keyword in signs.items():
-            rule = _RULE_OF.get(sign)
+        for pattern, keyword in patterns.items():
+            rule = _RULE_OF.get(pattern)
             if rule and rule.errors_only and severity in (Severity.WARNING, Severity.ROUTINE):
                 continue
-            self._seen[sign].add(self._line_number, line, keyword)
+            self._seen[pattern].add(self._line_number, line, keyword)
             if rule is None:
-                self._forgive(sign)
+                self._forgive(pattern)
             elif not (rule.hint or severity is Severity.ROUTINE):
-                self._proven.add(sign)
+                self._proven.add(pattern)
         # A line that a rule has taken as proof stands or falls with that rule, unless other lines can void the rule.
-        if outcomes.HARMLESS in signs or not self._stands_alone(signs):
+        if outcomes.HARMLESS in patterns or not self._stands_alone(patterns):
             return
-        if severity is Severity.ERROR or (outcomes.BARE_ERROR in signs and severity is not Severity.ROUTINE):
+        if severity is Severity.ERROR or (outcomes.BARE_ERROR in patterns and severity is not Severity.ROUTINE):
             self._errors.add(self._line_number, line)
-        elif severity is Severity.UNTAGGED and outcomes.ERROR_WORDS in signs:
-            self._complaints.add(self._line_number, line, signs[outcomes.ERROR_WORDS])
+        elif severity is Severity.UNTAGGED and outcomes.ERROR_WORDS in patterns:
+            self._complaints.add(self._line_number, line, patterns[outcomes.ERROR_WORDS])
 
-    def _stands_alone(self, signs: dict[LinePattern, str]) -> bool:
-        proven = (_RULE_OF[sign] for sign in signs if sign in self._proven)
+    def _stands_alone(self, patterns: dict[LinePattern, str]) -> bool:
+        proven = (_RULE_OF[pattern] for pattern in patterns if pattern in self._proven)
         return all(rule.given or rule.refuted_by for rule in proven)
 
-    def _forget(self, sign: LinePattern) -> None:
-        self._proven.discard(sign)
-        self._seen.pop(sign, None)
+    def _forget(self, pattern: LinePattern) -> None:
+        self._proven.discard(pattern)
+        self._seen.pop(pattern, None)
 
     def _forgive(self, success: LinePattern) -> None:
-        """Forgets the trouble that a sign of success shows to have passed."""
+        """Forgets the trouble that a pattern of success shows to have passed."""
         # Once something has given up, a success belongs to another model or another attempt.
         if outcomes.FATAL in self._seen and success not in outcomes.POD_PROGRESS:
             return
         healed = list(self._seen) if success is outcomes.PASSED else _RESOLVED_BY.get(success, [])
-        for sign in healed:
-            self._forget(sign)
+        for pattern in healed:
+            self._forget(pattern)
         if success in (outcomes.PASSED, outcomes.ENGINE_BUILT, outcomes.SERVER_STARTED):
             self._errors, self._complaints = Evidence(), Evidence()
 
@@ -137,19 +137,19 @@ class LogAnalyzer:
         return best
 
     def _led_to(self, cause: DiagnosisRule, symptom: DiagnosisRule) -> bool:
-        if cause.sign not in self._proven or cause.reason not in CAUSES.get(symptom.reason, ()):
+        if cause.pattern not in self._proven or cause.reason not in CAUSES.get(symptom.reason, ()):
             return False
         is_first = symptom.hint or self._first_line(cause) < self._first_line(symptom)
         return is_first and cause.reason is not symptom.reason
 
     def _holds(self, rule: DiagnosisRule) -> bool:
-        if rule.sign not in self._seen:
+        if rule.pattern not in self._seen:
             return False
         # With no error to contradict it, a hint is the best account of a failure.
         unexplained = not (self._proven or self._errors.lines or outcomes.FATAL in self._seen)
-        if not rule.hint and rule.sign not in self._proven:
+        if not rule.hint and rule.pattern not in self._proven:
             return unexplained
         return rule.given is None or rule.given in self._seen or (rule.hint and unexplained)
 
     def _first_line(self, rule: DiagnosisRule) -> int:
-        return min(self._seen[rule.sign].lines)
+        return min(self._seen[rule.pattern].lines)

@@ -41,18 +41,18 @@ class LinePattern:
 class PatternMatcher:
     """Files each phrase under its rarest word, so that a line meets only the few phrases it might have."""
 
-    def __init__(self, signs: Iterable[LinePattern]) -> None:
-        entries = [(phrase, sign) for sign in dict.fromkeys(signs) for phrase in sign.phrases]
+    def __init__(self, patterns: Iterable[LinePattern]) -> None:
+        entries = [(phrase, pattern) for pattern in dict.fromkeys(patterns) for phrase in pattern.phrases]
         uses = Counter(word for phrase, _ in entries for word in phrase.words)
         self._by_word: dict[bytes, list[tuple[_Phrase, LinePattern]]] = defaultdict(list)
-        for phrase, sign in entries:
+        for phrase, pattern in entries:
             # Some words fill every log, however rare they are among the phrases: short ones, numbers and these.
             rarest = min(phrase.words, key=lambda word: (word in _COMMON, len(word) < 5, uses[word], -len(word), word))
-            self._by_word[rarest].append((phrase, sign))
+            self._by_word[rarest].append((phrase, pattern))
         self._keys = frozenset(self._by_word)
 
     def find(self, line: str) -> dict[LinePattern, str]:
-        """Maps each sign that the line shows to a word of the phrase that showed it."""
+        """Maps each pattern that the line shows to a word of the phrase that showed it."""
         words = _words(line)
         keys = self._keys.intersection(words)
         found: dict[LinePattern, str] = {}
@@ -60,13 +60,13 @@ class PatternMatcher:
             return found
         present, sentence = set(words), b""
         for key in sorted(keys):
-            for phrase, sign in self._by_word[key]:
-                if phrase.words <= present and sign not in found:
+            for phrase, pattern in self._by_word[key]:
+                if phrase.words <= present and pattern not in found:
                     sentence = sentence or _padded([_START, *words, _END])
                     if phrase.is_in(sentence) and not any(
-                        other.words <= present and other.is_in(sentence) for other in sign.exceptions
+                        other.words <= present and other.is_in(sentence) for other in pattern.exceptions
                     ):
-                        found[sign] = key.decode()
+                        found[pattern] = key.decode()
         return found
 
 

@@ -9,16 +9,16 @@ from enginefleet.diagnosis.reasons import Reason
 @dataclass(frozen=True, eq=False)
 class DiagnosisRule:
     reason: Reason
-    sign: LinePattern
+    pattern: LinePattern
     # Healthy runs print it too: it explains a failure, but does not prove one.
     hint: bool = False
     # Warnings and progress reports use its words too, and say nothing by them.
     errors_only: bool = False
     # It holds only if the log also shows this.
     given: LinePattern | None = None
-    # A later line with this sign shows that the trouble passed.
+    # A later line with this pattern shows that the trouble passed.
     healed_by: LinePattern | None = None
-    # A line with this sign, earlier or later, shows that the trouble passed.
+    # A line with this pattern, earlier or later, shows that the trouble passed.
     refuted_by: LinePattern | None = None
 
 
