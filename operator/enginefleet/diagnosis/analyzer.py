@@ -16,9 +16,9 @@ from enginefleet.diagnosis.severity import Severity, is_error, severity_of
 
 _RULE_OF = {rule.pattern: rule for rule in RULES}
 _RESOLVED_BY = {
-    healer: [rule.pattern for rule in RULES if rule.healed_by is healer]
-    for healer in (rule.healed_by for rule in RULES)
-    if healer
+    success: [rule.pattern for rule in RULES if rule.resolved_by is success]
+    for success in (rule.resolved_by for rule in RULES)
+    if success
 }
 # How our own processes end their logs. `Unknown` is left to the rules.
 _OWN_REPORT = re.compile(rf"enginefleet: ({'|'.join(Reason)}): ")
@@ -46,11 +46,11 @@ class LogAnalyzer:
         self._find = _matcher().find
         self._line_number = 0
         self._last_line = ""
-        self._verdict: Diagnosis | None = None
+        self._own_report: Diagnosis | None = None
         self._seen: dict[LinePattern, Evidence] = defaultdict(Evidence)
         self._proven: set[LinePattern] = set()
         self._errors = Evidence()
-        self._complaints = Evidence()
+        self._untagged_errors = Evidence()
 
     @property
     def is_empty(self) -> bool:
@@ -60,7 +60,7 @@ class LogAnalyzer:
         self._line_number += 1
         self._last_line = line
         if "enginefleet: " in line:
-            self._read_own_verdict(line)
+            self._read_own_report(line)
         patterns = self._find(line)
         if patterns:
             self._read_patterns(line, patterns)
@@ -68,28 +68,28 @@ class LogAnalyzer:
             self._errors.add(self._line_number, line)
 
     def conclude(self, *, failed: bool) -> Diagnosis | None:
-        if self._verdict:
-            return self._verdict
+        if self._own_report:
+            return self._own_report
         for refuted in (rule.pattern for rule in RULES if rule.refuted_by in self._seen):
             self._forget(refuted)
-        gave_up = self._seen.get(outcomes.FATAL)
-        if not (failed or gave_up or self._proven or self._errors.lines or self._complaints.lines):
+        fatal = self._seen.get(outcomes.FATAL)
+        if not (failed or fatal or self._proven or self._errors.lines or self._untagged_errors.lines):
             return None
         if rule := self._root_cause():
             patterns = [pattern for pattern in (rule.pattern, rule.given) if pattern in self._seen]
             return Diagnosis(rule.reason, merged(self._seen[pattern] for pattern in patterns))
-        evidence = merged([self._errors]) or merged([self._complaints, gave_up or Evidence()])
+        evidence = merged([self._errors]) or merged([self._untagged_errors, fatal or Evidence()])
         return Diagnosis(Reason.UNKNOWN, evidence or tuple(filter(None, [excerpt(self._last_line)])))
 
-    def _read_own_verdict(self, line: str) -> None:
+    def _read_own_report(self, line: str) -> None:
         match = _OWN_REPORT.search(line)
-        if match is None or self._verdict:
+        if match is None or self._own_report:
             return
         if match[1] == Reason.UNKNOWN:
             self._errors.add(self._line_number, line)
             self._seen[outcomes.FATAL].add(self._line_number, line)
         else:
-            self._verdict = Diagnosis(Reason(match[1]), (excerpt(line[match.start() :]),))
+            self._own_report = Diagnosis(Reason(match[1]), (excerpt(line[match.start() :]),))
 
     def _read_patterns(self, line: str, patterns: dict[LinePattern, str]) -> None:
         severity = severity_of(line)
@@ -99,7 +99,7 @@ class LogAnalyzer:
                 continue
             self._seen[pattern].add(self._line_number, line, keyword)
             if rule is None:
-                self._forgive(pattern)
+                self._forget_resolved(pattern)
             elif not (rule.hint or severity is Severity.ROUTINE):
                 self._proven.add(pattern)
         # A line that a rule has taken as proof stands or falls with that rule, unless other lines can void the rule.
@@ -108,7 +108,7 @@ class LogAnalyzer:
         if severity is Severity.ERROR or (outcomes.BARE_ERROR in patterns and severity is not Severity.ROUTINE):
             self._errors.add(self._line_number, line)
         elif severity is Severity.UNTAGGED and outcomes.ERROR_WORDS in patterns:
-            self._complaints.add(self._line_number, line, patterns[outcomes.ERROR_WORDS])
+            self._untagged_errors.add(self._line_number, line, patterns[outcomes.ERROR_WORDS])
 
     def _stands_alone(self, patterns: dict[LinePattern, str]) -> bool:
         proven = (_RULE_OF[pattern] for pattern in patterns if pattern in self._proven)
@@ -118,16 +118,16 @@ class LogAnalyzer:
         self._proven.discard(pattern)
         self._seen.pop(pattern, None)
 
-    def _forgive(self, success: LinePattern) -> None:
+    def _forget_resolved(self, success: LinePattern) -> None:
         """Forgets the trouble that a pattern of success shows to have passed."""
         # Once something has given up, a success belongs to another model or another attempt.
         if outcomes.FATAL in self._seen and success not in outcomes.POD_PROGRESS:
             return
-        healed = list(self._seen) if success is outcomes.PASSED else _RESOLVED_BY.get(success, [])
-        for pattern in healed:
+        resolved = list(self._seen) if success is outcomes.PASSED else _RESOLVED_BY.get(success, [])
+        for pattern in resolved:
             self._forget(pattern)
         if success in (outcomes.PASSED, outcomes.ENGINE_BUILT, outcomes.SERVER_STARTED):
-            self._errors, self._complaints = Evidence(), Evidence()
+            self._errors, self._untagged_errors = Evidence(), Evidence()
 
     def _root_cause(self) -> DiagnosisRule | None:
         holding = [rule for rule in RULES if self._holds(rule)]

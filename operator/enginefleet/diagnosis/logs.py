@@ -41,12 +41,12 @@ def diagnose_stream(stream: IO[bytes], *, failed: bool = False) -> Diagnosis | N
     try:
         log = gzip.GzipFile(fileobj=buffered) if buffered.peek().startswith(_GZIP_MAGIC) else buffered
         chunks = codecs.iterdecode(iter(partial(log.read, CHUNK_SIZE), b""), "utf-8", errors="ignore")
-        findings = _read(chunks)
+        analyzer = _read(chunks)
     finally:
         buffered.detach()
-    if findings.is_empty and not failed:
+    if analyzer.is_empty and not failed:
         raise EmptyLogError
-    return findings.conclude(failed=failed)
+    return analyzer.conclude(failed=failed)
 
 
 def _chunks_of_lines(lines: Iterable[str]) -> Iterator[str]:
@@ -55,7 +55,7 @@ def _chunks_of_lines(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _read(chunks: Iterable[str]) -> LogAnalyzer:
-    findings = LogAnalyzer()
+    analyzer = LogAnalyzer()
     for line in clean_lines(chunks):
-        findings.read(line)
-    return findings
+        analyzer.read(line)
+    return analyzer

@@ -7,7 +7,7 @@ from enum import Enum, auto
 class Severity(Enum):
     ERROR = auto()
     WARNING = auto()
-    TROUBLED = auto()  # the device plugin and Triton's Python stub report real faults at the information level
+    INFO_WITH_ERROR = auto()  # the device plugin and Triton's Python stub report real faults at the information level
     ROUTINE = auto()
     UNTAGGED = auto()
 
@@ -44,7 +44,7 @@ def severity_of(line: str) -> Severity:
         return Severity.ERROR
     if level == "W":
         return Severity.WARNING
-    return Severity.TROUBLED if _TROUBLE.search(line) else Severity.ROUTINE
+    return Severity.INFO_WITH_ERROR if _TROUBLE.search(line) else Severity.ROUTINE
 
 
 def is_error(line: str) -> bool:

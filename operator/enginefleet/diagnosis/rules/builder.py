@@ -32,13 +32,13 @@ SHORTAGES = (
         ),
         hint=True,
         given=_BUILD_FAILED,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     DiagnosisRule(
         Reason.GPU_OUT_OF_MEMORY,
         LinePattern("requested amount of (gpu|) memory ... could not be allocated"),
         hint=True,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     DiagnosisRule(
         Reason.GPU_OUT_OF_MEMORY,
@@ -50,7 +50,7 @@ SHORTAGES = (
         ),
         hint=True,
         given=_BUILD_FAILED,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     DiagnosisRule(
         Reason.WORKSPACE_TOO_SMALL,
@@ -63,7 +63,7 @@ SHORTAGES = (
         ),
         hint=True,
         given=_NO_IMPLEMENTATION,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
 )
 
@@ -109,7 +109,7 @@ INTERNAL = (
             ],
         ),
         errors_only=True,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
 )
 
@@ -122,7 +122,7 @@ GUESSES = (
         ),
         errors_only=True,
         given=_BUILD_FAILED,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     # A crash after the optimiser began, and before it finished.
     DiagnosisRule(

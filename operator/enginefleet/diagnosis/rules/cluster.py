@@ -22,7 +22,7 @@ EVENTS = (
             "(pull access denied for|manifest unknown|no matching manifest for)",
             "error response from daemon manifest for ... not found",
         ),
-        healed_by=outcomes.IMAGE_PULLED,
+        resolved_by=outcomes.IMAGE_PULLED,
     ),
     DiagnosisRule(
         Reason.POD_EVICTED,
@@ -59,7 +59,7 @@ EVENTS = (
             "multi-attach error",
             unless=["object ... not registered"],  # the kubelet has already dropped the pod
         ),
-        healed_by=outcomes.VOLUMES_MOUNTED,
+        resolved_by=outcomes.VOLUMES_MOUNTED,
     ),
     DiagnosisRule(
         Reason.UNSCHEDULABLE,
@@ -75,7 +75,7 @@ EVENTS = (
                 "is in the cache so can t be assumed",  # it has been scheduled
             ],
         ),
-        healed_by=outcomes.POD_SCHEDULED,
+        resolved_by=outcomes.POD_SCHEDULED,
     ),
 )
 

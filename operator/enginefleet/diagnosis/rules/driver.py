@@ -139,7 +139,7 @@ UNFIT = (
             *cuda_code("98|209"),
             unless=["warning fall back", "tactic ... due to", "warning ... fall back", "loading a module"],
         ),
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     DiagnosisRule(
         Reason.DTYPE_NOT_ON_GPU,
@@ -215,7 +215,7 @@ UNFIT = (
             *cuda_code("35|36|222|804"),
             unless=[_STARTS_WITHOUT_DRIVER],
         ),
-        healed_by=outcomes.COMPATIBILITY_MODE,
+        resolved_by=outcomes.COMPATIBILITY_MODE,
     ),
     DiagnosisRule(Reason.DRIVER_TOO_OLD, LinePattern(_STARTS_WITHOUT_DRIVER), hint=True, given=_GPU_NEEDED),
     DiagnosisRule(
@@ -240,7 +240,7 @@ UNFIT = (
             *cuda_code("803"),
             unless=["userwarning ... (initialize|init) nvml"],
         ),
-        healed_by=outcomes.COMPATIBILITY_MODE,
+        resolved_by=outcomes.COMPATIBILITY_MODE,
     ),
     DiagnosisRule(
         Reason.DRIVER_NOT_VISIBLE,
@@ -312,7 +312,7 @@ GUESSES = (
             "unable to get (number of cuda devices|cuda device properties|cuda device count)",
         ),
         errors_only=True,
-        healed_by=outcomes.COMPATIBILITY_MODE,
+        resolved_by=outcomes.COMPATIBILITY_MODE,
     ),
     # Whatever stops the container toolkit leaves the container without a GPU.
     DiagnosisRule(

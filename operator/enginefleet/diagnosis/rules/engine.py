@@ -83,7 +83,7 @@ DAMAGED = (
     DiagnosisRule(
         Reason.MISSING_PLUGIN,
         LinePattern("(could not|cannot) find plugin", "(could not|failed to|unable to) load plugin library"),
-        healed_by=LinePattern("successfully created plugin", "engine (generation completed|built) in"),
+        resolved_by=LinePattern("successfully created plugin", "engine (generation completed|built) in"),
     ),
 )
 

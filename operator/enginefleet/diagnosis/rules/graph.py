@@ -46,7 +46,7 @@ UNSUPPORTED = (
             "multi-input conv for explicit precision",
         ),
         errors_only=True,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     DiagnosisRule(
         Reason.UNSUPPORTED_DATA_TYPE,
@@ -115,7 +115,7 @@ UNSUPPORTED = (
         LinePattern("no (importer|checker) registered for op", "(could not|cannot) find plugin"),
         hint=True,
         given=_PARSE_FAILED,
-        healed_by=LinePattern("successfully created plugin"),
+        resolved_by=LinePattern("successfully created plugin"),
     ),
 )
 
@@ -133,7 +133,7 @@ SHAPES = (
             unless=SKIPPED,
         ),
         errors_only=True,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     DiagnosisRule(
         Reason.MISSING_OPTIMIZATION_PROFILE,
@@ -201,7 +201,7 @@ INVALID = (
             unless=[*SKIPPED, "(executioncontext|iexecutioncontext|shapemachine)"],
         ),
         errors_only=True,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
 )
 
@@ -223,6 +223,6 @@ GUESSES = (
             unless=["(executioncontext|iexecutioncontext|runtime|iruntime|plugin)"],
         ),
         errors_only=True,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
 )

@@ -104,7 +104,7 @@ EXHAUSTED = (
             # TensorRT 7 says "OutOfMemory Error in computeCosts" whenever it finds no tactic.
             unless=[*SKIPPED, "pinned", "cudahostalloc", "cudamallochost", "error in computecosts"],
         ),
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     DiagnosisRule(
         Reason.HOST_OUT_OF_MEMORY,
@@ -137,7 +137,7 @@ GUESSES = (
             "(cudamalloc|cudamallocasync|cumemalloc|mem_alloc) ... (failed|failure)", "resource_exhausted ... memory"
         ),
         errors_only=True,
-        healed_by=outcomes.ENGINE_BUILT,
+        resolved_by=outcomes.ENGINE_BUILT,
     ),
     DiagnosisRule(
         Reason.KERNEL_LAUNCH_FAILED,

@@ -17,7 +17,7 @@ class DiagnosisRule:
     # It holds only if the log also shows this.
     given: LinePattern | None = None
     # A later line with this pattern shows that the trouble passed.
-    healed_by: LinePattern | None = None
+    resolved_by: LinePattern | None = None
     # A line with this pattern, earlier or later, shows that the trouble passed.
     refuted_by: LinePattern | None = None
 
