@@ -41,8 +41,8 @@ def row(model: RealModel, image: str, scratch: Path) -> str:
     alone = build("alone", None)
     half = build("fp16", {"build": {"precision": "fp16"}}) if alone["valid"] else None
     profile, error = _in_fp16(model, path, scratch)
-    joined = ("yes" if alone["dynamicBatching"] else "no") if alone["valid"] else ""
-    return _line(model.name, model.kind, model.file, profile, joined, _verdict(alone), _verdict(half), error)
+    batched = ("yes" if alone["dynamicBatching"] else "no") if alone["valid"] else ""
+    return _line(model.name, model.kind, model.file, profile, batched, _verdict(alone), _verdict(half), error)
 
 
 def _in_fp16(model: RealModel, path: Path, scratch: Path) -> tuple[str, str]:

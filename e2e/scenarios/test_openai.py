@@ -77,7 +77,7 @@ def test_a_model_chats_and_streams_through_a_rollout_behind_the_router(lab, appl
 
     log = lab.kubectl("logs", "-l=enginefleet.dev/role=server", "--tail=-1")
     assert "Uvicorn running" in log
-    assert (USAGE_REPORT in log) is False
+    assert USAGE_REPORT not in log
 
     with client_of(lab) as client:
         assert requests.post(str(client.base_url.join("/release_memory")), timeout=10).status_code == 403
