@@ -46,9 +46,8 @@ def test_engines_are_built_where_possible_and_pytorch_takes_the_rest(family):
 
 
 def test_a_backend_that_cannot_serve_is_refused_with_the_one_that_can():
-    assert (
-        "not for mixtral; build.llm.backend: pytorch would" in refusal(backend, CONFIGS["mixtral"], asked="tensorrt")[1]
-    )
+    message = refusal(backend, CONFIGS["mixtral"], asked="tensorrt")[1]
+    assert "not for mixtral; build.llm.backend: pytorch would" in message
     assert "no engines are built" in refusal(backend, CONFIGS["llama"], PYTORCH_ONLY, "tensorrt")[1]
 
 
@@ -118,7 +117,5 @@ def test_each_quantization_goes_to_the_backend_that_reads_it():
     assert backend(CONFIGS["llama"] | {"quantization_config": {"quant_method": "gptq", "bits": 4}}) == "tensorrt"
     assert choose_backend(exported("llama", "FP8"), LlmOptions(), BOTH) == "pytorch"
     assert "only as NVIDIA's Model Optimizer exports it" in refusal(backend, CONFIGS["mixtral"] | AWQ)[1]
-    assert (
-        "with bitsandbytes"
-        in refusal(described, CONFIGS["llama"] | {"quantization_config": {"quant_method": "bitsandbytes"}})[1]
-    )
+    message = refusal(described, CONFIGS["llama"] | {"quantization_config": {"quant_method": "bitsandbytes"}})[1]
+    assert "with bitsandbytes" in message
