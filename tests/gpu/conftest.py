@@ -39,7 +39,7 @@ def gpu(inventory: Inventory) -> Gpu:
 
 @pytest.fixture
 def workspace() -> Iterator[Path]:
-    """Unlike pytest's directories, one that the sandbox's unprivileged user can enter."""
+    """A directory that the sandbox's unprivileged user can enter, unlike pytest's own."""
     with tempfile.TemporaryDirectory() as directory:
         Path(directory).chmod(0o755)
         yield Path(directory)

@@ -1,4 +1,4 @@
-"""A real CUDA fault ends only the sandbox's child."""
+"""A real CUDA fault ends only the sandboxed subprocess."""
 
 import ctypes
 

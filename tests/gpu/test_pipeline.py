@@ -22,7 +22,8 @@ from huggingface_hub import hf_hub_download
 from tritonclient import grpc
 
 from enginefleet.agent.cache.disk import Scratch
-from enginefleet.agent.cache.published import EngineManifest, PublishedRevisions, checksums
+from enginefleet.agent.cache.published import PublishedRevisions, checksums
+from enginefleet.agent.cache.records import EngineManifest
 from enginefleet.api.revision import Revision
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria
@@ -97,7 +98,7 @@ def publish(workspace: Path, gpu, runtime, verified: VerificationResult) -> Path
 
 @contextmanager
 def launched(launcher: Path):
-    """As a pod with IPv6, where the machine has that: the default family is what the cluster's scenarios use."""
+    """Runs the launcher as a pod with IPv6, if the machine has it. The cluster's scenarios cover IPv4."""
     host = "[::1]" if any(a.address == "::1" for a in psutil.net_if_addrs()["lo"]) else "127.0.0.1"
     with ExitStack() as stack:
         listeners = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))) for name in ENDPOINTS}

@@ -38,7 +38,7 @@ class Reply:
 
 
 def ranged(request: Request, content: bytes, headers: dict[str, str | None] | None = None) -> Reply:
-    """From a server that honours Range and If-Range."""
+    """Returns the reply of a server that honours Range and If-Range."""
     headers = {"Accept-Ranges": "bytes", "ETag": f'"{zlib.crc32(content)}"', **(headers or {})}
     asked = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers["Range"] or "")
     if not asked or request.headers["If-Range"] not in (None, headers["ETag"]):
@@ -52,7 +52,7 @@ class Server:
         self.host, self.port, self._tls = host, port, tls
         self.requests: list[Request] = []
         self.next_replies: list[Reply] = []
-        """Given, in order, in place of the server's own answers."""
+        """Replies that are sent, in order, in place of the server's own answers."""
         self.cut_after: int | None = None
         """Every longer body of bytes breaks off here."""
 
@@ -62,11 +62,11 @@ class Server:
 
     @property
     def gets(self) -> Counter[str]:
-        """By path, such as "/model.onnx"."""
+        """The number of GET requests by path, such as "/model.onnx"."""
         return Counter(request.path for request in self.requests if request.method == "GET")
 
     def answer(self, request: Request) -> Reply | None:
-        """None if the connection was used up otherwise."""
+        """Returns the reply, or None if the subclass has written to the connection itself."""
         raise NotImplementedError
 
     def __enter__(self) -> Self:

@@ -34,7 +34,7 @@ class Clouds(Server):
         self.logins: set[str] = set()
         """The pairs of USER:PASSWORD that are valid."""
         self.overrides: dict[str, Reply] = {}
-        """By host and path."""
+        """Replies that replace the usual ones, by host and path."""
         self.realm: str | None = None
 
     def hosts(self) -> set[str]:

@@ -27,7 +27,7 @@ class FileServer(Server):
 
 
 class RangeServer(FileServer):
-    """For small files, which it reads whole."""
+    """A file server that honours ranges. It reads each file whole, so it suits small ones."""
 
     def answer(self, request: Request) -> Reply:
         reply = super().answer(request)

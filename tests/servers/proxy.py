@@ -24,7 +24,7 @@ class ProxyServer(Server):
         self._authorization = credentials and f"Basic {base64.b64encode(credentials.encode()).decode()}"
         self._hosts = {host: host, **(hosts or {})}
         self.passed: list[str] = []
-        """Such as "GET http://host:80/path" and "CONNECT host:443"."""
+        """The requests that it forwarded, such as "GET http://host:80/path" and "CONNECT host:443"."""
 
     def answer(self, request: Request) -> Reply | None:
         if self._authorization and request.headers["Proxy-Authorization"] != self._authorization:

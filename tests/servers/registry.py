@@ -40,7 +40,7 @@ def registry_binary() -> Path:
 
 
 def _unpack(directory: Path) -> None:
-    """Installing the package would start a service."""
+    """Unpacks Debian's package, since installing it would start a service."""
     if os.geteuid() == 0:
         with locked("apt"):
             run("apt-get", "update")
@@ -51,7 +51,7 @@ def _unpack(directory: Path) -> None:
 
 
 def docker_config(place: str, password: str = PASSWORD) -> str:
-    """As `kubectl create secret docker-registry` writes it."""
+    """Returns a pull Secret's content, as `kubectl create secret docker-registry` writes it."""
     auth = base64.b64encode(f"{USER}:{password}".encode()).decode()
     return json.dumps({"auths": {place: {"username": USER, "password": password, "auth": auth}}})
 
@@ -99,7 +99,7 @@ def _encoded(content: bytes) -> bytes:
 
 
 class RegistryServer:
-    """Over plain HTTP. It asks for a password, or with `tokens` for a token. Each push returns a descriptor."""
+    """A plain HTTP registry that asks for a password, or with `tokens` for a token. Each push returns a descriptor."""
 
     def __init__(self, host: str = "127.0.0.1", *, port: int = 0, tokens: bool = False) -> None:
         self.host, self.port = host, port
@@ -112,7 +112,7 @@ class RegistryServer:
         return f"{self.host}:{self.port}"
 
     def push_image(self, name: str, *layers: bytes, on_top: Mapping[str, bytes] = {}) -> dict:
-        """Of tar archives, the lowest first. `on_top` adds files as olot does: a plain tar each, with a title."""
+        """Pushes tar layers, the lowest first. `on_top` adds files as olot does: a plain tar each, with a title."""
         added = [
             (tar((f"models/{path}", content)), f"{_OCI}.layer.v1.tar", {_TITLE: path.rpartition("/")[2]})
             for path, content in on_top.items()
@@ -123,7 +123,7 @@ class RegistryServer:
         return self.push(name, blobs + added, (config, f"{_OCI}.config.v1+json"))
 
     def push_artifact(self, name: str, files: Mapping[str, bytes]) -> dict:
-        """As `oras push` does."""
+        """Pushes files as `oras push` does."""
         return self.push(name, [(content, f"{_OCI}.layer.v1.tar", {_TITLE: path}) for path, content in files.items()])
 
     def push(

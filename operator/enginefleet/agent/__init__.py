@@ -1,1 +1,1 @@
-"""The DaemonSet's process: find the node's GPUs, then build, verify and publish what the GpuNode assigns."""
+"""The node agent: it discovers the node's GPUs, then builds, verifies and publishes what its GpuNode assigns."""

@@ -1,10 +1,10 @@
-"""What the node owes, and what stands in the way. Pure."""
+"""Describes the engines that are assigned to this node, and what keeps each from being built. It does no I/O."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from enginefleet.agent.cache.published import EngineManifest
+from enginefleet.agent.cache.records import EngineManifest
 from enginefleet.agent.gpus.inventory import Inventory
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu, Offer
 from enginefleet.api.names import fingerprint
@@ -15,7 +15,7 @@ from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 
 EngineId = tuple[str, str]
-"""A revision and a GPU class."""
+"""A revision's name and a GPU class."""
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 5, 600
 _COPIES_BEFORE_COMPILING = 2
@@ -23,6 +23,8 @@ _COPIES_BEFORE_COMPILING = 2
 
 @dataclass(frozen=True)
 class AssignedEngine:
+    """One engine that the node must hold: an assignment's revision on one GPU class, with that class's usable GPUs."""
+
     assignment: Assignment
     engine: EngineOrder
     gpus: Sequence[Gpu]
@@ -38,7 +40,7 @@ class AssignedEngine:
 
     @property
     def revision(self) -> Revision:
-        """With the options that hold on this class."""
+        """The revision, with the overrides for this GPU class applied."""
         return self.assignment.revision.for_class(self.gpu_class)
 
     @property
@@ -54,7 +56,7 @@ class AssignedEngine:
         return self.assignment.revision.source_digests(self.assignment.namespace)
 
     def offers_of(self, key: str) -> list[Offer]:
-        """The revision says which bytes it is made of. An offer of any others is none."""
+        """Returns the offers of a source whose digest is the one that the revision pins."""
         return [offer for offer in self.assignment.sources if offer.digest == self.source_digests[key]]
 
     @property
@@ -62,12 +64,12 @@ class AssignedEngine:
         return self.assignment.revision.engine_key(self.assignment.namespace, self.gpu_class)
 
     @property
-    def circumstances(self) -> str:
-        """While these stay the same, so does a permanent failure."""
+    def retry_key(self) -> str:
+        """A hash of the retry token, the driver and the GPUs. A permanent failure is retried only when it changes."""
         return fingerprint([self.assignment.retry, self.driver, sorted(gpu.uuid for gpu in self.gpus)])
 
     def is_met_by(self, manifest: EngineManifest | None) -> bool:
-        """A new driver or a swapped card asks for a new verification."""
+        """Whether the published engine was verified with this driver on all of these GPUs."""
         return (
             manifest is not None
             and manifest.driver_version == self.driver
@@ -80,23 +82,28 @@ class AssignedEngine:
 
 @dataclass(frozen=True)
 class FailedAttempt:
+    """The last failure of an engine's job, with the number of attempts so far."""
+
     problem: Problem
-    circumstances: str
+    retry_key: str
     attempts: int = 0
     failed_at: float = float("-inf")
     gpu_uuids: Collection[str] = ()
 
     def is_due(self, now: float) -> bool:
+        """Whether the failure is transient and its exponential back-off has passed."""
         delay = min(_FIRST_DELAY_SECONDS << min(max(self.attempts - 1, 0), 16), _LONGEST_DELAY_SECONDS)
         return self.problem.transient and now >= self.failed_at + delay
 
 
 @dataclass(frozen=True)
 class EngineWait:
+    """The reason why an engine's job cannot start yet."""
+
     reason: WaitReason | Reason
     message: str
     problem: Problem | None = None
-    """Set for a failed check, with a remedy, rather than a turn in a queue."""
+    """The failed check behind the wait, which has a remedy. It is None for a mere turn in a queue."""
 
     @classmethod
     def on(cls, problem: Problem) -> Self:
@@ -104,7 +111,10 @@ class EngineWait:
 
 
 def assigned_engines(assignments: Sequence[Assignment], inventory: Inventory, runtime: Runtime) -> list[AssignedEngine]:
-    """Those with pods waiting come first. An upgrade that a GPU cannot run takes no older engine from it."""
+    """Returns the assigned engines that this node has GPUs for, starting with those that pods are waiting for.
+
+    A GPU that cannot run the upgraded runtime still keeps the engines of the previous one.
+    """
     return [
         AssignedEngine(assignment, engine, gpus, inventory.driver or "")
         for assignment in sorted(assignments, key=lambda assignment: not assignment.urgent)
@@ -113,18 +123,22 @@ def assigned_engines(assignments: Sequence[Assignment], inventory: Inventory, ru
     ]
 
 
-def may_compile(order: AssignedEngine, failure: FailedAttempt | None) -> bool:
-    """Where peers cannot be reached, as under a strict network policy, compiling beats never serving."""
-    return order.engine.compile or bool(
+def may_compile(assigned: AssignedEngine, failure: FailedAttempt | None) -> bool:
+    """Whether this node may compile the engine: it was told to, or copying from its peers keeps failing.
+
+    Peers may be unreachable, as under a strict NetworkPolicy, and compiling is better than never serving.
+    """
+    return assigned.engine.compile or bool(
         failure and failure.problem.stage == Stage.FETCH and failure.attempts >= _COPIES_BEFORE_COMPILING
     )
 
 
-def missing_input(order: AssignedEngine, runtime: Runtime, cached: Collection[str]) -> EngineWait | None:
-    if order.assignment.revision.runtime != runtime:
+def missing_input(assigned: AssignedEngine, runtime: Runtime, cached: Collection[str]) -> EngineWait | None:
+    """Returns a wait if the job's runtime, source or engine is not available yet."""
+    if assigned.assignment.revision.runtime != runtime:
         return EngineWait(WaitReason.RUNTIME, f"this node's agent still runs {runtime.triton_image}")
-    if any(key not in cached and not order.offers_of(key) for key in order.source_digests):
+    if any(key not in cached and not assigned.offers_of(key) for key in assigned.source_digests):
         return EngineWait(WaitReason.SOURCE, "the model is being fetched")
-    if order.engine_key not in cached and not (order.engine.compile or order.engine.peers):
+    if assigned.engine_key not in cached and not (assigned.engine.compile or assigned.engine.peers):
         return EngineWait(WaitReason.BUILDER, "another node of this class compiles the engine")
     return None

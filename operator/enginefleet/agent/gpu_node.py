@@ -1,4 +1,4 @@
-"""The agent's view of its own GpuNode, the only object that it reads or writes."""
+"""Watches the agent's own GpuNode and writes its status. The agent touches no other object."""
 
 import logging
 import threading
@@ -17,6 +17,8 @@ _RESEND_SECONDS = 240
 
 
 class GpuNodeClient:
+    """Keeps `node` current from a watch, and writes one runtime's report into its status."""
+
     def __init__(self, kube: Kube, node: str, runtime_name: str, on_change: Callable[[], None]) -> None:
         self._kube, self._name, self._runtime_name, self._on_change = kube, node, runtime_name, on_change
         self.node: GpuNode | None = None
@@ -30,8 +32,8 @@ class GpuNodeClient:
         return self.node.status.runtimes.get(self._runtime_name) if self.node else None
 
     def send(self, report: AgentReport) -> bool:
-        """False if it must be tried again."""
-        if report == self._sent and self._still_stands():
+        """Writes the report unless it is already stored. Returns False if the write failed and must be retried."""
+        if report == self._sent and self._is_still_stored():
             return True
         # Either write touches only this runtime's entry.
         try:
@@ -42,14 +44,18 @@ class GpuNodeClient:
                 first = {"status": {"runtimes": {self._runtime_name: report.to_json()}}}
                 answer = self._kube.merge(GPU_NODE, "", self._name, first, "/status")
         except ApiError as error:
-            logger.warning("cannot report: %s", error)
+            logger.warning("cannot write the GpuNode's status: %s", error)
             return False
         self._sent, self._sent_at = report, time.monotonic()
         self._stored = GpuNodeStatus.model_validate(answer["status"]).runtimes[self._runtime_name]
         return True
 
-    def _still_stands(self) -> bool:
-        """Someone may have undone our write. An older CRD drops some fields, which an upgraded one would take."""
+    def _is_still_stored(self) -> bool:
+        """Whether the last report needs no rewrite.
+
+        Someone may have undone the write. An older CRD also prunes some fields, so a pruned report is sent again now
+        and then, in case the CRD has been upgraded.
+        """
         is_pruned = self._stored != self._sent
         return self.last_report == self._stored and not (
             is_pruned and time.monotonic() - self._sent_at > _RESEND_SECONDS

@@ -1,5 +1,6 @@
-"""Start the agent's threads, and reconcile for ever."""
+"""The agent's entry point: it starts the GpuNode watch and the transfer server, then reconciles until it is stopped."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -13,7 +14,6 @@ from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.cache.tokens import AssignedTokens
 from enginefleet.agent.gpu_node import GpuNodeClient
 from enginefleet.agent.gpus.inventory import RECHECK_SECONDS
-from enginefleet.agent.heap import return_free_memory, share_one_heap
 from enginefleet.agent.reconciler import Agent
 from enginefleet.agent.restart import RestartRule
 from enginefleet.agent.settings import AgentSettings
@@ -26,15 +26,16 @@ from enginefleet.transfer.server import HEALTH_PATH, TransferServer, base_url
 logger = logging.getLogger(__name__)
 
 _HUNG_SECONDS = 900  # above the longest check interval, plus hashing large plans
+_M_ARENA_MAX = -8
 
 
 def run_agent(settings: AgentSettings) -> None:
-    share_one_heap()
+    _use_one_malloc_arena()
     os.umask(0o022)  # Triton pods read what the agent publishes
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # every step can be cut off anywhere
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # every step is safe to interrupt
     changed = threading.Event()
-    channel = GpuNodeClient(Kube(), settings.node, settings.runtime_name, changed.set)
-    tokens = AssignedTokens(lambda: channel.node.spec if channel.node else None)
+    client = GpuNodeClient(Kube(), settings.node, settings.runtime_name, changed.set)
+    tokens = AssignedTokens(lambda: client.node.spec if client.node else None)
     cache = RuntimeCache(settings.cache / settings.runtime_name, settings.cache_quota_bytes, tokens)
     cache.scratch.clear()
     reconciled_at = float("-inf")
@@ -52,30 +53,46 @@ def run_agent(settings: AgentSettings) -> None:
 
     changed.wait()
     logger.info("runtime %s on node %s", settings.runtime_name, settings.node)
-    agent = Agent(settings, cache, channel.last_report, changed.set)
+    agent = Agent(settings, cache, client.last_report, changed.set)
     restart = RestartRule()
     while True:
         changed.clear()
-        assert channel.node is not None
-        if (spec := channel.node.spec) and spec.protocol_version != PROTOCOL_VERSION:
+        assert client.node is not None
+        if (spec := client.node.spec) and spec.protocol_version != PROTOCOL_VERSION:
             logger.info("waiting for the operator: it has protocol %d, not %d", spec.protocol_version, PROTOCOL_VERSION)
             reconciled_at = time.monotonic()
             changed.wait(settings.probe_seconds)
             continue
         report = agent.reconcile(spec)
-        is_sent = channel.send(report.replace(url=url, certificate=certificate))
-        return_free_memory()
+        is_sent = client.send(report.replace(url=url, certificate=certificate))
+        _release_free_memory()
         reconciled_at = time.monotonic()
         if cause := restart.cause(report, reconciled_at):
             sys.exit(f"{cause}\nExiting, so that a new container gets the node's present driver.")
-        changed.wait(_pause(report, settings.probe_seconds) if is_sent else RECHECK_SECONDS)
+        changed.wait(_poll_seconds(report, settings.probe_seconds) if is_sent else RECHECK_SECONDS)
 
 
-def _pause(report: AgentReport, at_rest: float) -> float:
-    """The kubelet, a lock and a back-off send no event, so they are polled while something is owed."""
-    owed = [engine for engine in report.engines if engine.state != EngineState.READY]
-    if any(engine.reason == WaitReason.RESERVING_GPU for engine in owed):
+def _poll_seconds(report: AgentReport, idle_seconds: float) -> float:
+    """Returns the time until the next reconcile.
+
+    The kubelet, the GPU locks and a back-off send no event, so they are polled while an engine is pending.
+    """
+    pending = [engine for engine in report.engines if engine.state != EngineState.READY]
+    if any(engine.reason == WaitReason.RESERVING_GPU for engine in pending):
         return 0.1
-    if owed:
+    if pending:
         return 1
-    return min(at_rest, RECHECK_SECONDS) if report.problems else at_rest
+    return min(idle_seconds, RECHECK_SECONDS) if report.problems else idle_seconds
+
+
+def _use_one_malloc_arena() -> None:
+    """Limits glibc to one malloc arena. Call it before any thread starts.
+
+    By default, each thread gets its own arena, up to eight per core, and each arena keeps its last freed blocks.
+    """
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def _release_free_memory() -> None:
+    """Returns the memory that a job has freed to the kernel. Otherwise, the agent on every GPU node would keep it."""
+    ctypes.CDLL(None).malloc_trim(0)

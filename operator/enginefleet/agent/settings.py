@@ -1,4 +1,4 @@
-"""How the chart configures an agent."""
+"""The agent's settings, which the chart passes as flags."""
 
 from dataclasses import dataclass
 from pathlib import Path

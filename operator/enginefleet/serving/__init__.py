@@ -1,1 +1,5 @@
-"""What runs inside a Triton pod. Standard library only, since the pod runs NVIDIA's stock image."""
+"""The code that runs inside a Triton pod.
+
+It uses only the standard library, since the pod runs NVIDIA's stock image. The folder stays flat, since the agent packs
+its files into launcher.pyz.
+"""

@@ -1,4 +1,4 @@
-"""The command that starts the server, the same for verification and for pods. It runs in the repository's parent."""
+"""Builds the server's command, which is the same for verification and for pods. It runs in the repository's parent."""
 
 import secrets
 import subprocess
@@ -13,6 +13,8 @@ WORKER_FLAG = "--model-control-mode=explicit"
 _CLOSED_APIS = "logging,trace,shared-memory,model-repository"
 _INPUT_SIZE_FLAG = "--http-max-input-size"
 _DEFAULT_INPUT_BYTES, _MOST_INPUT_BYTES = 64 << 20, 2**31 - 1  # the second is gRPC's limit too
+NO_USAGE_REPORTS = {"TRTLLM_NO_USAGE_STATS": "1"}
+"""Stops TensorRT-LLM 1.3 and later from sending NVIDIA the model's architecture, its settings and the GPUs."""
 
 
 def server_program(launch: Mapping[str, Any]) -> str:
@@ -20,7 +22,10 @@ def server_program(launch: Mapping[str, Any]) -> str:
 
 
 def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints: Sequence[str]) -> list[str]:
-    """`endpoints` are the flags of the process that answers clients."""
+    """Builds Triton's command, under mpirun if it has several ranks.
+
+    `endpoints` are the flags of the process that answers clients.
+    """
     command = ["tritonserver", f"--model-repository={REPOSITORY_DIRECTORY}"]
     # Our configurations are complete, and auto-completion would discard TensorRT's explanation of a bad plan.
     command += [] if launch.get("tenantModels") else ["--disable-auto-complete-config"]
@@ -37,7 +42,7 @@ def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints:
 
 
 def _input_size_flags(request_bytes: int) -> list[str]:
-    """Before 25.06, Triton has no such limit, and would refuse the flag."""
+    """Raises Triton's limit on HTTP requests if needed. Before 25.06, it has none, and would refuse the flag."""
     if request_bytes > _DEFAULT_INPUT_BYTES:
         with suppress(OSError):  # the caller reports a server that cannot start
             usage = subprocess.run(["tritonserver", "--help"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
@@ -47,20 +52,23 @@ def _input_size_flags(request_bytes: int) -> list[str]:
 
 
 def _restriction_flags() -> list[str]:
-    """Triton can only put an API behind a header, so that gets a new random value which is given to nobody."""
+    """Closes Triton's control APIs. It can only put them behind a header, so that gets a random, unshared value."""
     restriction = f"{_CLOSED_APIS}:closed-by-enginefleet={secrets.token_hex(32)}"
     return [f"--http-restricted-api={restriction}", f"--grpc-restricted-protocol={restriction}"]
 
 
 def openai_command(launch: Mapping[str, Any], host: str, flags: Sequence[str]) -> list[str]:
-    """One process, whatever the parallelism: it starts its own workers."""
+    """Builds the command for trtllm-serve inside our wrappers. It starts its own workers, so it needs no mpirun."""
     parts = (resources.files("enginefleet.serving") / name for name in ("openai_faults.py", "openai_routes.py"))
     wrapper = "\n".join(part.read_text(encoding="utf-8") for part in parts)
     return ["python3", "-c", wrapper, server_program(launch), *launch["arguments"], f"--host={host}", *flags]
 
 
 def listen_flags(pod_ip: str) -> list[str]:
-    """Triton's HTTP servers listen on one address family, by default IPv4. Probes come to the pod's first address."""
+    """Makes Triton listen on IPv6 if the pod's first address, which probes use, is IPv6.
+
+    Its HTTP servers listen on only one address family, by default IPv4.
+    """
     if ":" not in pod_ip:
         return []
     return ["--http-address=ipv6:[::]", "--metrics-address=ipv6:[::]", "--grpc-address=[::]"]

@@ -1,12 +1,12 @@
-"""Recognise a sticky CUDA error in Triton's log. Pure.
+"""Recognises a sticky CUDA error in Triton's log.
 
-After one, every CUDA call of the process fails, yet Triton lives on and stays ready. Only the process that has the
-CUDA context can see the error, so its log is the one sign.
+After one, every CUDA call of the process fails, yet Triton lives on and stays ready. Only the process that has the CUDA
+context can see the error, so its log is the only sign.
 """
 
 import re
 
-# A client's text gets into the log too, so a line counts only where a GPU library is what speaks.
+# A client's text gets into the log too, so a line counts only if a GPU library wrote it.
 _ENTRY = r"[IWE]\d{4} \S+ \d+ "
 _GPU_LIBRARIES = (
     _ENTRY + r"(logging|instance_state|backend_memory|backend_input_collector|backend_output_responder)\.cc:\d+\]",
@@ -35,7 +35,7 @@ _STICKY = {
 
 
 def sticky_error(line: str) -> str | None:
-    """Its reason, as a value of `Reason`."""
+    """Returns the `Reason` value of the sticky error in this log line, or None if it has none."""
     if not _FROM_GPU_LIBRARY.match(line):
         return None
     return next((reason for reason, words in _STICKY.items() if words.search(line)), None)

@@ -1,4 +1,4 @@
-"""Tell the routers whether this pod wants requests, by answering HAProxy's agent check.
+"""Tells the routers whether this pod wants requests, by answering HAProxy's agent check.
 
 A router then needs neither the operator nor DNS to learn that a pod is stopping, or that an address has passed to
 another model's pod.
@@ -15,7 +15,7 @@ DRAIN_SIGNAL = signal.SIGUSR1
 
 
 def serve_agent_checks(pod_ip: str, model_uid: str, draining: threading.Event) -> None:
-    """The pod's preStop hook sends the signal."""
+    """Answers agent checks in the background, and starts to drain at the signal from the pod's preStop hook."""
     signal.signal(DRAIN_SIGNAL, lambda *_: draining.set())
     start_agent_check_server(pod_ip, model_uid, draining)
 

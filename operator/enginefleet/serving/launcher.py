@@ -1,7 +1,7 @@
-"""Start Triton on the engine that was verified on this pod's GPU, or refuse and say why.
+"""Starts Triton on the engine that was verified on this pod's GPU, or refuses and says why.
 
-The device plugin cannot promise which of a node's GPUs a pod gets, so the choice is made here.
-A revision's directory holds this launcher and `engines/<GPU class>/{manifest.json,repository/}`.
+The device plugin cannot promise which of a node's GPUs a pod gets, so the choice is made here. A revision's directory
+holds this launcher and `engines/<GPU class>/{manifest.json,repository/}`.
 """
 
 import hashlib
@@ -18,13 +18,12 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
 
-from enginefleet.serving.command import listen_flags, openai_command, server_program, triton_command
+from enginefleet.serving.command import NO_USAGE_REPORTS, listen_flags, openai_command, server_program, triton_command
 from enginefleet.serving.drain import UID_VARIABLE, serve_agent_checks
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
 from enginefleet.serving.server_log import ServerLog
 from enginefleet.serving.shutdown import forward_signal, stop_or_kill
 from enginefleet.serving.tracebacks import python_failure
-from enginefleet.serving.usage_reports import NO_USAGE_REPORTS
 
 ManifestJson = Mapping[str, Any]
 
@@ -36,7 +35,7 @@ _LAST_LINES_SECONDS, _LINES_BEFORE_A_CRASH = 3, 3
 
 
 class LaunchError(Exception):
-    """`reason` and `scope` are values of `Reason` and `Scope`, which a pod does not have."""
+    """The server cannot be started. `reason` and `scope` are values of `Reason` and `Scope`, which a pod lacks."""
 
     def __init__(self, reason: str, message: str, scope: str = "Node") -> None:
         super().__init__(f"enginefleet: {reason}: {message}")
@@ -44,6 +43,7 @@ class LaunchError(Exception):
 
 
 def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, ManifestJson]) -> Path:
+    """Returns the directory of the engine that was verified on all of the pod's GPUs."""
     if not devices:
         raise LaunchError("DriverNotVisible", "this pod was given no GPU", _scope_of_no_gpu())
     if len(kinds := sorted({f"{device.name} (SM {device.sm})" for device in devices})) > 1:
@@ -66,7 +66,7 @@ def choose_engine(devices: Sequence[CudaDevice], manifests: Mapping[Path, Manife
 
 
 def _scope_of_no_gpu() -> str:
-    """The device plugin does not set this variable, so it comes from the model's `env`."""
+    """Blames the model if CUDA_VISIBLE_DEVICES is set: that comes from its `env`, not from the device plugin."""
     return "Model" if "CUDA_VISIBLE_DEVICES" in os.environ else "Node"
 
 
@@ -78,6 +78,7 @@ def _read_manifests(revision: Path) -> dict[Path, ManifestJson]:
 
 
 def check_engine(directory: Path, manifest: ManifestJson) -> None:
+    """Checks the image's TensorRT version and the files' checksums against the manifest."""
     if manifest["tensorrtVersion"]:
         _check_tensorrt(manifest["tensorrtVersion"])
     for name, checksum in manifest["checksums"].items():
@@ -107,6 +108,7 @@ def _check_file(path: Path, verified_with: str) -> None:
 
 
 def _run(directory: Path, manifest: ManifestJson, log: ServerLog) -> int:
+    """Runs the server until it ends, and returns its exit status as a shell would."""
     launch = manifest["verified"]["repository"]["launch"]
     pod_ip, plugins = os.environ.get("POD_IP", ""), [str(directory / plugin) for plugin in manifest["plugins"]]
     if launch.get("protocol") == "openai":
@@ -130,7 +132,7 @@ def _run(directory: Path, manifest: ManifestJson, log: ServerLog) -> int:
         signal.signal(stop, lambda number, _: forward_signal(triton, launch["ranks"], number))
 
     def replace_server() -> None:
-        """Only a new process gets a new CUDA context. The kubelet starts one, and the pod keeps its GPU."""
+        """Stops the server, since only a new process gets a new CUDA context. The pod keeps its GPU meanwhile."""
         draining.set()
         stop_or_kill(triton, launch["ranks"])
 
@@ -143,53 +145,53 @@ def _run(directory: Path, manifest: ManifestJson, log: ServerLog) -> int:
     for reader in readers:
         reader.start()
     status = triton.wait()
-    # Not to the end of the log: a process that Triton leaves behind holds it open.
+    # Do not wait for the end of the log: a process that Triton leaves behind holds it open.
     deadline = time.monotonic() + _LAST_LINES_SECONDS
     for reader in readers:
         reader.join(deadline - time.monotonic())
     return status if status >= 0 else 128 - status
 
 
-def _leave_word(last_words: Mapping[str, object], complaints: Sequence[str]) -> None:
-    """The first line is an `api.termination.LastWords`."""
-    text = "\n".join([json.dumps(last_words, ensure_ascii=False), *complaints])
+def _write_termination_message(fields: Mapping[str, object], error_lines: Sequence[str]) -> None:
+    """Writes `fields` as the JSON of a `TerminationMessage`, followed by the server's error lines."""
+    text = "\n".join([json.dumps(fields, ensure_ascii=False), *error_lines])
     with suppress(OSError):
         _TERMINATION_LOG.write_bytes(text.encode(errors="replace")[:_TERMINATION_LOG_BYTES])
 
 
 def main() -> None:
-    last_words: dict[str, object] = {"stage": "Load"}
-    complaints: list[str] = []
+    fields: dict[str, object] = {"stage": "Load"}
+    error_lines: list[str] = []
     status = 1
     try:
         manifests = _read_manifests(Path(sys.argv[0]).absolute().parent)
         directory = choose_engine(Cuda().devices(), manifests)
         manifest = manifests[directory]
-        last_words["gpuClass"] = manifest["gpuClass"]
+        fields["gpuClass"] = manifest["gpuClass"]
         print(f"GPU class: {manifest['gpuClass']}", flush=True)
         check_engine(directory, manifest)
         status = _run(directory, manifest, log := ServerLog())
-        complaints, tail = log.errors, list(log.tail)
-        if not complaints and status != 128 + signal.SIGKILL:  # a process that is killed cannot say why
-            complaints += [line.strip()[:_LONGEST_MESSAGE] for line in tail[-_LINES_BEFORE_A_CRASH:]]
+        error_lines, tail = log.errors, list(log.tail)
+        if not error_lines and status != 128 + signal.SIGKILL:  # a process that is killed cannot say why
+            error_lines += [line.strip()[:_LONGEST_MESSAGE] for line in tail[-_LINES_BEFORE_A_CRASH:]]
         if manifest["verified"]["repository"]["launch"].get("tenantModels"):
-            last_words |= python_failure(tail)
+            fields |= python_failure(tail)
         if log.sticky_error:
             (reason, line), status = log.sticky_error, status or 1
             message = "Triton was stopped after a CUDA error that makes every later request fail"
-            last_words |= {"scope": "GPU", "reason": reason, "message": message, "evidence": [line]}
-    except LaunchError as refusal:
-        print(refusal, file=sys.stderr)
-        last_words |= {
-            "scope": refusal.scope,
-            "reason": refusal.reason,
-            "message": refusal.message[:_LONGEST_MESSAGE],
-            "evidence": [str(refusal)[:_LONGEST_MESSAGE]],
+            fields |= {"scope": "GPU", "reason": reason, "message": message, "evidence": [line]}
+    except LaunchError as error:
+        print(error, file=sys.stderr)
+        fields |= {
+            "scope": error.scope,
+            "reason": error.reason,
+            "message": error.message[:_LONGEST_MESSAGE],
+            "evidence": [str(error)[:_LONGEST_MESSAGE]],
         }
     except CudaError as error:
         print(error, file=sys.stderr)
-        last_words["scope"] = _scope_of_no_gpu()
-        complaints.append(str(error))
+        fields["scope"] = _scope_of_no_gpu()
+        error_lines.append(str(error))
     if status:
-        _leave_word(last_words, complaints)
+        _write_termination_message(fields, error_lines)
     sys.exit(status)

@@ -1,7 +1,4 @@
-"""What the CUDA driver and libnvinfer say about this process's GPUs and TensorRT.
-
-Standard library only: the launcher runs this file in the stock Triton image.
-"""
+"""Asks the CUDA driver and libnvinfer about this process's GPUs and TensorRT version, through ctypes."""
 
 import ctypes
 import os
@@ -18,7 +15,7 @@ _MEMORY_POOLS_SUPPORTED = 115
 
 MPS_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 WITHOUT_MPS = {MPS_VARIABLE: os.devnull}
-"""For a mere question. An MPS server has one user, and CUDA keeps any other waiting until that server ends."""
+"""The environment for a probe. An MPS server has one user, and CUDA blocks any other until that server ends."""
 
 _START_SECONDS = 60
 _START_CUDA = """
@@ -43,6 +40,8 @@ class CudaDevice:
 
 
 class Cuda:
+    """A thin wrapper around the CUDA driver API."""
+
     def __init__(self) -> None:
         try:
             self._driver = ctypes.CDLL("libcuda.so.1")
@@ -87,15 +86,17 @@ class Cuda:
 
 @dataclass(frozen=True)
 class NewerCuda:
+    """The image's forward-compatible libcuda, with the environment that selects it."""
+
     version: int
-    """13010 for CUDA 13.1."""
+    """Its CUDA version, such as 13010 for CUDA 13.1."""
     environment: dict[str, str]
 
 
 def forward_compatibility(environment: Mapping[str, str]) -> NewerCuda | None:
-    """The image's own libcuda, if it starts on this environment's GPUs: data-centre ones, under an older driver.
+    """Returns the image's own libcuda if it works on these GPUs: data-centre ones, under an older driver.
 
-    The entry point of NVIDIA's images makes the same trial, but neither an agent nor a pod starts through it.
+    The entry point of NVIDIA's images runs the same test, but neither an agent nor a pod starts through it.
     """
     if not (root := environment.get("_CUDA_COMPAT_PATH")):
         return None
@@ -113,7 +114,7 @@ def forward_compatibility(environment: Mapping[str, str]) -> NewerCuda | None:
 
 
 def libnvinfer_version(major: int) -> str:
-    """The four-part version of the TensorRT library that Triton would load. Raises OSError without one."""
+    """Returns the four-part version of the TensorRT library that Triton would load. Raises OSError without one."""
     library = ctypes.CDLL(f"libnvinfer.so.{major}")
     parts = ("Major", "Minor", "Patch", "Build")
     return ".".join(str(getattr(library, f"getInferLib{part}Version")()) for part in parts)

@@ -1,7 +1,7 @@
-"""Make `trtllm-serve` own up to its faults: as status 500, in a counter, and by ending once it can serve nobody.
+"""Makes `trtllm-serve` report its own faults: as status 500, in a counter, and by exiting once it can serve nobody.
 
-It answers 400 for any exception, cuts a stream after the status 200, counts no failure, and stays healthy on a dead
-GPU. This file runs in the server's process before openai_routes.py, and like that imports nothing of ours.
+By itself, it answers 400 for any exception, cuts a stream after the status 200, counts no failure, and stays healthy on
+a dead GPU. This file runs in the server's process before openai_routes.py, and like it imports nothing of ours.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ Application = Callable[[Message, Any, Any], Awaitable[None]]
 
 _LAST_LINE = "enginefleet: error: trtllm-serve fails a request of our own: "
 _GENERATION = re.compile(r"/v1/(completions|chat/completions|responses)/?")
-_SERVERS_WORDS = re.compile(
+_SERVER_ERROR_TEXT = re.compile(
     r"CUDA (runtime |driver )?error|CUDA out of memory|CU(BLAS|DNN)_STATUS_|NCCL error|Encountered an error in forward"
 )
 _ERROR_EVENT = b'data: {"error"'
@@ -28,7 +28,7 @@ _COUNTER = "enginefleet_openai_requests_total"
 _SUCCESS, _CLIENT_ERROR, _SERVER_ERROR = "success", "client_error", "server_error"
 _PROBE_WAIT_SECONDS = 1  # a broken server fails at once, and a busy one must not hold up a refusal
 _PROBE_ATTEMPTS = 2  # one may share a batch that fails for another request's sake
-_LAST_CHANCES, _SECONDS_BETWEEN_CHANCES = 3, 1
+_RECOVERY_PROBES, _RECOVERY_PROBE_SECONDS = 3, 1
 _CONNECTION_KEYS = ("type", "asgi", "http_version", "scheme", "server", "client", "root_path")
 
 
@@ -40,7 +40,7 @@ class _Reply:
 
 
 def _error_in(status: int, body: bytes) -> str | None:
-    """The text of an exception that the server caught, from its whole answer or from an event of its stream."""
+    """Returns the text of an exception that the server caught, from its whole reply or from an event of its stream."""
     if status == HTTPStatus.OK and body == b"null":  # its handler returns nothing, and the server then exits
         return "Encountered an error in forward: the executor has ended"
     try:
@@ -71,7 +71,7 @@ def _error_reply(status: int, text: str) -> _Reply:
 
 
 class _Exchange:
-    """One request for text. Its status is held back until the first token, or until it is known to have failed."""
+    """One generation request. Its status is held back until the first token, or until it is known to have failed."""
 
     def __init__(self, receive: Any, send: Any) -> None:
         self._receive, self._send, self._start = receive, send, dict[str, Any]()
@@ -84,6 +84,7 @@ class _Exchange:
         return int(self._start.get("status", 0))
 
     def quotes(self, words: str) -> bool:
+        """Whether the client's request contains these words, so that an error may only be echoing them."""
         return words.encode() in b"".join(self._request)
 
     async def receive(self) -> Message:
@@ -104,13 +105,15 @@ class _Exchange:
 
 
 class _FaultReporter:
+    """ASGI middleware that tells a client's error from the server's by sending a probe request of its own."""
+
     def __init__(self, application: Application) -> None:
         self._application = application
         self._counts = dict.fromkeys((_SUCCESS, _CLIENT_ERROR, _SERVER_ERROR), 0)
         self._probe: asyncio.Task[None] | None = None
         self._countdown: asyncio.Task[None] | None = None
         self._fault: str | None = None
-        """Why our own request failed, until any request succeeds."""
+        """The error of the last probe request, until any request succeeds."""
 
     async def __call__(self, scope: Message, receive: Any, send: Any) -> None:
         path = scope["path"] if scope["type"] == "http" else ""
@@ -132,19 +135,19 @@ class _FaultReporter:
             if exchange.has_begun:
                 raise
         finally:
-            status = await self._settle(scope, exchange)
+            status = await self._record_outcome(scope, exchange)
         if exchange.error is not None and not exchange.has_begun:
             await _send_reply(send, _error_reply(status, exchange.error))
 
-    async def _settle(self, scope: Message, exchange: _Exchange) -> int:
-        """Counts the request, unless its client left before any answer. Returns the status that it deserves."""
+    async def _record_outcome(self, scope: Message, exchange: _Exchange) -> int:
+        """Counts the request, unless its client left before any answer, and returns the status that it should have."""
         status = exchange.status
         if exchange.error is not None:
-            probe, words = self._start_probe(scope), _SERVERS_WORDS.search(exchange.error)
+            probe, words = self._start_probe(scope), _SERVER_ERROR_TEXT.search(exchange.error)
             # Nothing that a client got wrong is found after the first token.
-            if not (is_servers := exchange.has_begun or bool(words and not exchange.quotes(words[0]))):
+            if not (is_server_error := exchange.has_begun or bool(words and not exchange.quotes(words[0]))):
                 await asyncio.wait([probe], timeout=_PROBE_WAIT_SECONDS)
-            status = 500 if is_servers or self._fault is not None else 400
+            status = 500 if is_server_error or self._fault is not None else 400
         elif not exchange.has_begun:
             return status
         self._counts[_SERVER_ERROR if status >= 500 else _CLIENT_ERROR if status >= 400 else _SUCCESS] += 1
@@ -166,8 +169,8 @@ class _FaultReporter:
             self._countdown = asyncio.create_task(self._exit_unless_it_recovers(scope))
 
     async def _exit_unless_it_recovers(self, scope: Message) -> None:
-        for _ in range(_LAST_CHANCES):
-            await asyncio.sleep(_SECONDS_BETWEEN_CHANCES)
+        for _ in range(_RECOVERY_PROBES):
+            await asyncio.sleep(_RECOVERY_PROBE_SECONDS)
             if self._fault is not None:
                 self._fault = await self._generate_one_token(scope)
             if self._fault is None:
@@ -176,11 +179,11 @@ class _FaultReporter:
         os._exit(1)  # an orderly exit would wait for workers that may never answer
 
     async def _generate_one_token(self, scope: Message) -> str | None:
-        """Returns the error. Verification has shown that this server answers such a request."""
+        """Sends the probe request, and returns its error, if any. Verification has shown that it normally works."""
         try:
-            model = json.loads((await self._ask(scope, "GET", "/v1/models")).body)["data"][0]["id"]
+            model = json.loads((await self._internal_request(scope, "GET", "/v1/models")).body)["data"][0]["id"]
             request = {"model": model, "prompt": "Hello", "max_tokens": 1, "temperature": 0}
-            reply = await self._ask(scope, "POST", "/v1/completions", json.dumps(request).encode())
+            reply = await self._internal_request(scope, "POST", "/v1/completions", json.dumps(request).encode())
         except Exception as error:
             return _text_of(error)
         if reply.status == HTTPStatus.INTERNAL_SERVER_ERROR:
@@ -188,16 +191,16 @@ class _FaultReporter:
         return _error_in(reply.status, reply.body)
 
     async def _metrics(self, scope: Message) -> _Reply:
-        """Asked for without the scraper's headers, the page is plain text, to which lines can be added."""
-        reply = await self._ask(scope, "GET", scope["path"])
+        """Returns the server's metrics plus our counter. Without the scraper's headers, they come as plain text."""
+        reply = await self._internal_request(scope, "GET", scope["path"])
         if reply.status == HTTPStatus.OK:
             lines = [f"# HELP {_COUNTER} Requests for text, by outcome.", f"# TYPE {_COUNTER} counter"]
             lines += [f'{_COUNTER}{{outcome="{outcome}"}} {count}' for outcome, count in self._counts.items()]
             reply.body += "".join(f"{line}\n" for line in lines).encode()
         return reply
 
-    async def _ask(self, scope: Message, method: str, path: str, body: bytes = b"") -> _Reply:
-        """A request of our own, as if on the connection of `scope`."""
+    async def _internal_request(self, scope: Message, method: str, path: str, body: bytes = b"") -> _Reply:
+        """Calls the application directly, as if on the connection of `scope`."""
         own = {key: scope[key] for key in _CONNECTION_KEYS if key in scope} | {"method": method, "path": path}
         own |= {"raw_path": path.encode(), "query_string": b"", "state": dict(scope.get("state", {}))}
         own["headers"] = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -222,6 +225,7 @@ class _FaultReporter:
 
 
 def report_faults() -> None:
+    """Wraps the application that uvicorn loads. trtllm-serve has no option for middleware."""
     config = importlib.import_module("uvicorn").Config
     load = config.load
 

@@ -1,7 +1,7 @@
-"""Run `trtllm-serve` with only its routes for inference, metadata, statistics and health.
+"""Runs `trtllm-serve` with only its routes for inference, metadata, statistics and health.
 
-It has no option that closes the others, such as `/update_weights`. This file is the main part of the image's
-`python3 -c`, so it imports nothing of ours. The check runs in the server's own process, and adds no hop.
+It has no option that closes the others, such as `/update_weights`. This file is the main part of the image's `python3
+-c`, so it imports nothing of ours. The check runs in the server's own process, and adds no hop.
 """
 
 import importlib
@@ -39,7 +39,7 @@ def _restricted(application: Application) -> Application:
 
 
 def main() -> None:
-    """The arguments are the server's own command."""
+    """Runs the server's own command, which is given as the arguments."""
     del sys.argv[0]
     script = shutil.which(sys.argv[0]) or sys.argv[0]
     sys.path[:] = [entry or str(Path(script).parent) for entry in sys.path]  # as if it had been started itself

@@ -1,4 +1,4 @@
-"""Pass the server's log on, and keep the lines that would explain its end: the kubelet's tail has only symptoms."""
+"""Forwards the server's log, and keeps the lines that would explain its exit. The log's tail shows only symptoms."""
 
 import re
 import threading
@@ -24,14 +24,14 @@ class ServerLog:
     def __init__(self) -> None:
         self.tail: deque[str] = deque(maxlen=_KEPT_LINES)
         self.sticky_error: tuple[str, str] | None = None
-        """The reason and the line of the first one."""
+        """The reason and the log line of the first sticky CUDA error."""
         self._has_started, self._lock = False, threading.Lock()
         self._first_errors: list[str] = []
         self._last_errors: deque[tuple[float, str]] = deque(maxlen=_ERRORS_BEFORE_A_CRASH)
 
     @property
     def errors(self) -> list[str]:
-        """A start that fails is explained by its first errors, and a server that has served by its last."""
+        """The first errors if the server never started, or else the most recent ones."""
         with self._lock:
             recent = [line for at, line in self._last_errors if time.monotonic() - at < _SECONDS_BEFORE_A_CRASH]
             return recent if self._has_started else list(self._first_errors)
@@ -39,7 +39,7 @@ class ServerLog:
     def follow(
         self, stream: IO[bytes], copy: IO[bytes], on_sticky_error: Callable[[], object] | None, *, has_errors: bool
     ) -> None:
-        """Both streams are read, since Triton logs some CUDA errors as mere information, on its standard output."""
+        """Copies and scans one stream. Standard output is scanned too, since Triton logs some CUDA errors as info."""
         for raw in stream:
             copy.write(raw)
             copy.flush()

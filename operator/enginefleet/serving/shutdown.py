@@ -1,4 +1,4 @@
-"""Stop a server so that it finishes the requests that it has."""
+"""Stops a server gracefully, so that it finishes the requests that it has."""
 
 import os
 import signal
@@ -14,7 +14,10 @@ _GRACE_SECONDS = 5
 
 
 def forward_signal(server: "subprocess.Popen[bytes]", ranks: int, number: int) -> None:
-    """mpirun kills its ranks a second after a signal, so it gets one only when the first rank has ended by itself."""
+    """Sends a signal to the server.
+
+    mpirun kills its ranks a second after a signal, so it gets one only when the first rank has ended by itself.
+    """
     if ranks > 1 and (leader := _leader(server.pid)):
         threading.Thread(target=_leader_first, args=(leader, server, number), daemon=True).start()
     else:
@@ -22,7 +25,7 @@ def forward_signal(server: "subprocess.Popen[bytes]", ranks: int, number: int) -
 
 
 def stop_or_kill(server: "subprocess.Popen[bytes]", ranks: int) -> None:
-    """For a server whose GPU work may never end."""
+    """Sends SIGTERM, and SIGKILL after a grace period, for a server whose GPU work may never end."""
     forward_signal(server, ranks, signal.SIGTERM)
     killer = threading.Timer(_GRACE_SECONDS, server.kill)
     killer.daemon = True
@@ -30,6 +33,7 @@ def stop_or_kill(server: "subprocess.Popen[bytes]", ranks: int) -> None:
 
 
 def _leader(mpirun: int) -> int | None:
+    """Returns the process ID of the rank that answers clients."""
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             parent = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])

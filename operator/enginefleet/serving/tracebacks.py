@@ -1,4 +1,4 @@
-"""Find the Python model that kept Triton from starting, in Triton's log. Pure."""
+"""Finds the traceback of a Python model that kept Triton from starting, in Triton's log."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _LONGEST_LINE = 200
 
 
 def python_failure(lines: Iterable[str]) -> dict[str, object]:
-    """As fields of an `api.termination.LastWords`. Empty if Python raised no exception."""
+    """Returns the failure as fields of a `TerminationMessage`, or nothing if Python raised no exception."""
     for entry in _ENTRY.split("".join(lines)):
         # Since 24.05, Triton writes an entry as one quoted line.
         text = entry.replace("\\n", "\n").replace('\\"', '"')

@@ -1,1 +1,1 @@
-"""Downloads a model with its tenant's credentials, within the administrator's policy."""
+"""The source pod's download: it fetches a model with the tenant's credentials, within the administrator's policy."""

@@ -1,4 +1,4 @@
-"""What each scheme is given, and what it must provide."""
+"""The interface that each URI scheme implements, and the context that it is given."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,16 +9,14 @@ from enginefleet.source.credentials.settings import FetchSettings
 from enginefleet.source.files.partial_file import PartialFile
 from enginefleet.source.files.saver import FileSaver
 from enginefleet.source.network.guard import NetworkGuard
-from enginefleet.transfer.cancellation import MIN_WINDOW_BYTES, WINDOW_SECONDS, RateMonitor
+from enginefleet.transfer.cancellation import RateMonitor
 from enginefleet.transfer.listing import ListingEntry
-
-CHUNK_BYTES = MIN_WINDOW_BYTES  # the libraries hand over nothing before a chunk is full
-CONNECT_SECONDS = 10
-READ_SECONDS = WINDOW_SECONDS + 30  # so that silence is always named by the least rate
 
 
 @dataclass(frozen=True)
 class FetchContext:
+    """The request, credentials, network guard and file saver of one fetch."""
+
     request: FetchRequest
     settings: FetchSettings
     guard: NetworkGuard
@@ -26,11 +24,13 @@ class FetchContext:
 
 
 class Source(Protocol):
-    version: str | None
-    """The commit or object version: the pinned one, or else the one that the entry came from."""
+    """A place that files can be downloaded from. Its entry is the file that the URI names, such as the ONNX file."""
 
-    def download(self, sibling: str | None, sink: PartialFile) -> None:
-        """Write the entry, such as the ONNX file, or the file at the path `sibling` relative to it.
+    version: str | None
+    """The commit or object version: the pinned one, or else the one that the entry was downloaded from."""
+
+    def download(self, sibling: str | None, target: PartialFile) -> None:
+        """Downloads the entry, or the file at the path `sibling` relative to it.
 
         Several threads call this at once, after a first call of this or of `listing` has ended.
         """
@@ -38,15 +38,18 @@ class Source(Protocol):
 
 @runtime_checkable
 class Listable(Protocol):
-    def listing(self, pace: RateMonitor) -> Iterator[ListingEntry]:
-        """All that lies in and below the entry's directory. The names are not yet checked."""
+    """A source that can list a directory, as a web server cannot."""
+
+    def listing(self, rate: RateMonitor) -> Iterator[ListingEntry]:
+        """Yields everything in and below the entry's directory. The names are not yet checked."""
 
 
 def split_uri(uri: str) -> tuple[str, str]:
-    """The bucket or claim, and the path as written: `?`, `#` and `%` are legal in an object's name."""
+    """Returns the bucket or PVC, and the path as written: `?`, `#` and `%` are legal in an object's name."""
     container, _, path = uri.partition("://")[2].partition("/")
     return container, path
 
 
 def sibling_path(path: str, sibling: str | None) -> str:
+    """Returns the path of `sibling` in the directory of `path`, or `path` itself if there is no sibling."""
     return path if sibling is None else path[: path.rfind("/") + 1] + sibling

@@ -1,4 +1,4 @@
-"""Brings the files that a format asks for from a source into a directory."""
+"""Downloads the files that a model format asks for, from any source, into a directory."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -16,10 +16,12 @@ from enginefleet.transfer.listing import ListingEntry, checked_listing
 _Result = TypeVar("_Result")
 
 LONE_FILE_MARK = ".enginefleet-tree"
-"""An empty file that joins a tree of one file, whose digest would otherwise leave out its name."""
+"""An empty file that is added to a directory of one file, whose digest would otherwise leave out its name."""
 
 
 class Downloader:
+    """Implements the formats' download interface (`formats.base`) over one source."""
+
     def __init__(self, context: FetchContext, directory: Path) -> None:
         self._source = open_source(context)
         self._uri, self._saver, self._directory = context.request.uri, context.saver, directory
@@ -45,12 +47,13 @@ class Downloader:
         return None
 
     def several(self, names: Sequence[str]) -> list[Path | None]:
-        return self._saver.together(self.beside, names)
+        return self._saver.in_parallel(self.beside, names)
 
     def tree(self, wanted: Callable[[str], bool] = lambda _: True) -> list[str]:
         sizes = {name: size for name, size in self.listing().items() if wanted(name)}
-        if (size := sum(sizes.values())) > self._saver.room.left:
-            raise Failure(Reason.MODEL_TOO_LARGE, f"{self._uri} holds {size} bytes, above {self._saver.room.limit}")
+        limit = self._saver.size_limit
+        if (size := sum(sizes.values())) > limit.left:
+            raise Failure(Reason.MODEL_TOO_LARGE, f"{self._uri} holds {size} bytes, above {limit.description}")
         largest_first = sorted(sizes, key=lambda name: -sizes[name])
         for name, path in zip(largest_first, self.several(largest_first), strict=True):
             if not path:
@@ -60,17 +63,18 @@ class Downloader:
         return list(sizes)
 
     def listing(self) -> dict[str, int]:
+        """Returns the sizes of the files in and below the entry's directory, with their names checked."""
         if not isinstance(source := self._source, Listable):
             message = "a web server cannot list a directory: use s3://, gs://, hf://, oci:// or pvc://"
             raise Failure(Reason.INVALID_SPEC, message)
 
-        def entries(pace: RateMonitor) -> Iterator[ListingEntry]:
-            for entry in source.listing(pace):
-                pace.count(MIN_WINDOW_BYTES)
+        def entries(rate: RateMonitor) -> Iterator[ListingEntry]:
+            for entry in source.listing(rate):
+                rate.count(MIN_WINDOW_BYTES)
                 yield entry
 
-        def listing(pace: RateMonitor) -> dict[str, int]:
-            return checked_listing(entries(pace), sibling_path(self._uri, ""))
+        def listing(rate: RateMonitor) -> dict[str, int]:
+            return checked_listing(entries(rate), sibling_path(self._uri, ""))
 
         return self._pinned_or_newest(lambda: call_with_retries("the list of files", listing))
 
@@ -80,7 +84,7 @@ class Downloader:
         except Failure as failure:
             if not (self._is_refetch and failure.reason in (Reason.SOURCE_NOT_FOUND, Reason.SOURCE_UNAUTHORIZED)):
                 raise
-        # Old versions expire, and reading one takes a permission of its own. The digest judges the newest.
+        # Old versions expire, and reading one needs an extra permission. The newest may have the same digest.
         self._source.version = None
         return read()
 
@@ -89,7 +93,7 @@ class Downloader:
 
 
 def choose_entry(names: Collection[str], usual_name: str, directory: str) -> str:
-    """A directory's only file of the kind, or else its only one with the usual name."""
+    """Returns a directory's only file with the right suffix, or else its only one with the usual name."""
     suffix = PurePosixPath(usual_name).suffix
     of_kind = [name for name in names if name.endswith(suffix)]
     for candidates in (of_kind, [name for name in of_kind if PurePosixPath(name).name == usual_name]):

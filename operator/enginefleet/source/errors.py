@@ -1,4 +1,4 @@
-"""From statuses and exceptions to failure reasons."""
+"""Maps HTTP statuses and exceptions to failure reasons."""
 
 import errno
 import ssl
@@ -7,11 +7,11 @@ from http.client import responses
 
 from enginefleet.diagnosis import Failure, Reason
 
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class RetryableFailure(Failure):
-    """A failure that is worth another try at once."""
+    """A transient failure that is worth retrying at once."""
 
 
 def status_failure(status: int, what: str, detail: str = "") -> Failure:
@@ -20,13 +20,14 @@ def status_failure(status: int, what: str, detail: str = "") -> Failure:
         return Failure(Reason.SOURCE_NOT_FOUND, message)
     if status in (401, 403, 407):
         return Failure(Reason.SOURCE_UNAUTHORIZED, message)
-    return (RetryableFailure if status in _PASSING_STATUSES else Failure)(Reason.SOURCE_UNAVAILABLE, message)
+    return (RetryableFailure if status in _TRANSIENT_STATUSES else Failure)(Reason.SOURCE_UNAVAILABLE, message)
 
 
 def network_failure(error: BaseException, what: str) -> Failure:
+    """Returns the failure for an exception from an HTTP library."""
     causes = list(_causes(error))
     for cause in causes:
-        if isinstance(cause, Failure):  # The guard's, wrapped by a library.
+        if isinstance(cause, Failure):  # a library has wrapped the network guard's refusal
             return cause
         if isinstance(cause, ssl.SSLCertVerificationError):
             return Failure(
@@ -45,6 +46,7 @@ def network_failure(error: BaseException, what: str) -> Failure:
 
 
 def as_failure(error: Exception) -> Failure:
+    """Returns the failure for any exception that ended a fetch."""
     for cause in _causes(error):
         if isinstance(cause, Failure):
             return cause

@@ -37,7 +37,7 @@ from enginefleet.transfer.offer import ADDRESS_VARIABLE, samples_beside
 from enginefleet.transfer.progress import serving_progress
 from enginefleet.transfer.tree import joint_digest, tree_bytes
 
-_RESUMABLE_REASONS = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)  # finished files, for the container's next run
+_RESUMABLE_REASONS = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)  # these keep finished files for a restart
 _TRUNCATION_REASONS = (
     Reason.CORRUPT_ONNX,
     Reason.MISSING_EXTERNAL_DATA,
@@ -49,7 +49,7 @@ _TRUNCATION_REASONS = (
 
 
 def fetch(request: FetchRequest, tracker: DownloadTracker | None = None) -> FetchResult:
-    """Fill `request.directory`, or leave it empty and raise a Failure that holds no credentials."""
+    """Downloads into `request.directory`, or leaves it empty and raises a Failure that holds no credentials."""
     settings = read_settings(request)
     directory = Path(request.directory)
     scratch = directory.with_name(f"{directory.name}.partial")
@@ -69,7 +69,10 @@ def fetch(request: FetchRequest, tracker: DownloadTracker | None = None) -> Fetc
 def _fetch_retrying_truncation(
     request: FetchRequest, settings: FetchSettings, scratch: Path, tracker: DownloadTracker
 ) -> FetchResult:
-    """A reply that states no size looks whole wherever it is cut, so only its content can raise the doubt."""
+    """Fetches, and starts over if a file of unknown size looks truncated.
+
+    A reply that states no size seems complete wherever it is cut off, so only its content can show that.
+    """
     attempts = []
     while True:
         _empty(Path(request.directory))  # A restarted container finds what the last one left.
@@ -156,12 +159,14 @@ def _empty(directory: Path) -> None:
 
 
 def termination_message(fetched: FetchResult) -> bytes:
+    """Encodes the result for the container's termination message, dropping optional fields until it fits."""
     forms = (fetched, fetched.replace(inputs=None), fetched.replace(inputs=None, version=None))
     messages = (form.model_dump_json(by_alias=True, exclude_none=True).encode() for form in forms)
     return next(message for message in messages if len(message) <= TERMINATION_MESSAGE_BYTES)
 
 
 def failure_message(failure: Failure) -> TerminationMessage:
+    """Builds the container's termination message for a failed fetch."""
     message = failure.message.encode(errors="replace").decode()  # a file's name need not be text
     return TerminationMessage(
         stage=Stage.FETCH,
@@ -190,4 +195,4 @@ def main(message_path: Path) -> int:
 if __name__ == "__main__":
     status = main(Path(sys.argv[1]))
     sys.stdout.flush()
-    os._exit(status)  # the offer would wait for the libraries to unload, and for a download that was given up
+    os._exit(status)  # a normal exit would wait for the libraries to unload, and for abandoned downloads

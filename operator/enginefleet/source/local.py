@@ -1,4 +1,4 @@
-"""The digest that a fetch would report, from the user's own copy of a model."""
+"""Computes the digest that a fetch would report, from the user's own copy of a model."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ _WEIGHTS = ".safetensors"  # one of these stands for its checkpoint
 
 
 class _LocalFiles:
-    """Notes what a format asks for, and copies nothing."""
+    """Implements the formats' download interface by noting which local files are asked for. It copies nothing."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -39,7 +39,7 @@ class _LocalFiles:
 
 
 def local_digest(model_format: Format, path: Path) -> str:
-    """Raises a Failure where the copy is not whole."""
+    """Returns the digest of the model at `path`. Raises a Failure if files are missing."""
     files = _LocalFiles(path)
     model_format.collect(files, None)
     return joint_digest({name: file_digest(file) for name, file in files.asked.items()})

@@ -1,4 +1,4 @@
-"""Look for a Hugging Face checkpoint where a source has no ONNX file, so that the failure can name it."""
+"""Looks for a Hugging Face checkpoint where a source has no ONNX file, so that the failure can say how to export it."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
 
 def explain_not_onnx(failure: Failure, context: FetchContext, directory: Path) -> Failure:
-    """A better failure for a download of the format onnx, or else the same."""
+    """Returns a more helpful failure if the ONNX source turns out to be a checkpoint, or else the same failure."""
     uri, file = context.request.uri, directory / MODEL_FILE
     if failure.reason not in _NO_GRAPH:
         return failure
@@ -35,7 +35,7 @@ def explain_not_onnx(failure: Failure, context: FetchContext, directory: Path) -
 
 
 def _directories(uri: str) -> Iterator[str]:
-    """Where the checkpoint may be that the user meant."""
+    """Yields the directories that may hold the checkpoint that the user meant."""
     is_file = uri.endswith(".onnx")
     yield sibling_path(uri, "") if is_file else f"{uri.rstrip('/')}/"
     if is_file and uri.rpartition("/")[0].endswith("/onnx"):  # where the hub's repositories keep an export

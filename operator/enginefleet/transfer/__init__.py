@@ -1,1 +1,1 @@
-"""Move a directory of files between pods: a source from its fetcher, or a source or engine from a peer."""
+"""Copies a directory of files between pods, and to and from the engine store."""

@@ -1,4 +1,4 @@
-"""What the source pod and the engine store both make of AWS_* variables."""
+"""Interprets the AWS_* variables, in the same way for the source pod and the engine store."""
 
 import os
 from collections.abc import Mapping
@@ -10,24 +10,24 @@ _CHOICES = {ADDRESSING_STYLE: ("auto", "virtual", "path"), REQUEST_PAYER: ("requ
 
 
 def region(*variables: Mapping[str, str]) -> str | None:
-    """botocore reads only the second of these."""
+    """Returns the first AWS_REGION or AWS_DEFAULT_REGION that is set. botocore reads only the second."""
     regions = (values.get(name) for values in variables for name in ("AWS_REGION", "AWS_DEFAULT_REGION"))
     return next(filter(None, regions), None)
 
 
 def keep_endpoint_to_s3() -> None:
-    """botocore would ask AWS_ENDPOINT_URL for the pod's role too. AWS_ENDPOINT_URL_STS still does that."""
+    """Limits AWS_ENDPOINT_URL to S3. botocore would also use it for STS, as AWS_ENDPOINT_URL_STS still does."""
     if endpoint := os.environ.pop("AWS_ENDPOINT_URL", None):
         os.environ.setdefault("AWS_ENDPOINT_URL_S3", endpoint)
 
 
 def addressing(variables: Mapping[str, str]) -> Any:
-    """For `Config(s3=...)`."""
+    """Returns the addressing style, as a value for botocore's `Config(s3=...)`."""
     return {"addressing_style": style} if (style := _choice(variables, ADDRESSING_STYLE)) else {}
 
 
 def payer(variables: Mapping[str, str]) -> dict[str, Any]:
-    """An argument for every request."""
+    """Returns the Requester Pays argument, which every request needs."""
     return {"RequestPayer": who} if (who := _choice(variables, REQUEST_PAYER)) else {}
 
 

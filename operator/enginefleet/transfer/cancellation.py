@@ -1,4 +1,4 @@
-"""Give up on work that is blocked in a library or in the kernel, where it cannot be asked to stop."""
+"""Abandons work that is too slow or cancelled, even if it is blocked in a library or in the kernel."""
 
 import contextvars
 import threading
@@ -12,18 +12,18 @@ from enginefleet.diagnosis import Failure, Reason
 _Result = TypeVar("_Result")
 
 CancelCheck = Callable[[], None]
-"""Raises once the work should stop. Long work calls it between blocks."""
+"""A function that raises once the work should stop. Long work calls it between blocks."""
 
 MIN_WINDOW_BYTES, WINDOW_SECONDS = 64 << 10, 60
 _POLL_SECONDS = 0.1
 
 
 def never_cancel() -> None:
-    """The check of work that nothing stops."""
+    """Does nothing. It is the default `CancelCheck`."""
 
 
 def run_cancellable(work: Callable[[], _Result], check: CancelCheck) -> _Result:
-    """Do the work on a thread, which is left behind when `check` raises."""
+    """Runs the work on a daemon thread, which is abandoned when `check` raises."""
     outcome: Future[_Result] = Future()
 
     def run() -> None:
@@ -43,7 +43,7 @@ def run_cancellable(work: Callable[[], _Result], check: CancelCheck) -> _Result:
 
 
 class RateMonitor:
-    """The least rate of a download. A read time-out is no limit, since each byte starts it anew."""
+    """Enforces a download's minimum rate. A read time-out cannot, since each byte restarts it."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -54,8 +54,8 @@ class RateMonitor:
         if self._bytes >= MIN_WINDOW_BYTES:
             self._bytes, self._since = 0, max(self._since, time.monotonic())
 
-    def excuse(self, seconds: float) -> None:
-        """The source has asked for a pause, so the window starts after it."""
+    def pause(self, seconds: float) -> None:
+        """Starts the next window after a pause that the source has asked for."""
         self._since = max(self._since, time.monotonic() + seconds)
 
     def check(self) -> None:

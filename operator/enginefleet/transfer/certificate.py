@@ -1,4 +1,4 @@
-"""A server's throw-away TLS identity. Its fingerprint travels through the Kubernetes API, so no CA is needed."""
+"""Creates a server's self-signed TLS certificate. Clients get its fingerprint through the Kubernetes API."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 
 def create_certificate(path: Path) -> str:
-    """Write a key and its certificate into one file, and return the certificate's SHA-256."""
+    """Writes a new key and its certificate into one file, and returns the certificate's SHA-256."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "enginefleet")])
     now = datetime.now(UTC)

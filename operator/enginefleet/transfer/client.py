@@ -1,4 +1,4 @@
-"""Download a directory from the server that an offer names, and from no impostor."""
+"""Downloads a directory from the server that an offer names, which must have the offer's certificate."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,18 +15,18 @@ from enginefleet.transfer.tree import DamagedTreeError, unpack
 
 
 class TokenRefused(Failure):
-    """The server does not know the offer's token, which passes if the tokens are being rotated."""
+    """The server does not know the offer's token. This is transient while tokens are being rotated."""
 
 
-class _PacedReader:
-    def __init__(self, response: urllib3.BaseHTTPResponse, pace: RateMonitor, check: CancelCheck) -> None:
-        self._response, self._pace, self._check = response, pace, check
+class _RateMonitoredReader:
+    def __init__(self, response: urllib3.BaseHTTPResponse, rate: RateMonitor, check: CancelCheck) -> None:
+        self._response, self._rate, self._check = response, rate, check
 
     def read(self, _: int) -> bytes:
-        """Less than tarfile asks for, which it allows."""
+        """Reads one small chunk. That is less than tarfile asks for, which it allows."""
         self._check()
         chunk = self._response.read(MIN_WINDOW_BYTES)
-        self._pace.count(len(chunk))
+        self._rate.count(len(chunk))
         return chunk
 
 
@@ -37,15 +37,18 @@ def download(
     check: CancelCheck = never_cancel,
     before_file: Callable[[int], None] | None = None,
 ) -> dict[str, str]:
-    """Returns the files' digests. A local fault, or what `check` and `before_file` raise, passes through as it is."""
-    pace = RateMonitor(offer.url)
+    """Downloads an offer into `directory`, and returns the files' digests.
+
+    A local error, or one that `check` or `before_file` raises, passes through unchanged.
+    """
+    rate = RateMonitor(offer.url)
 
     def check_both() -> None:
         check()
-        pace.check()
+        rate.check()
 
     def receive(response: urllib3.BaseHTTPResponse) -> dict[str, str]:
-        stream = cast(IO[bytes], _PacedReader(response, pace, check_both))
+        stream = cast(IO[bytes], _RateMonitoredReader(response, rate, check_both))
         return unpack(stream, directory, offer.digest, limit_bytes, check_both, before_file)
 
     return run_cancellable(lambda: _request(offer, receive), check_both)
@@ -61,10 +64,7 @@ def _request(offer: Offer, receive: Callable[[urllib3.BaseHTTPResponse], dict[st
         timeout=urllib3.Timeout(connect=3, read=30),
     )
     try:
-        with (
-            pool,
-            _get(pool, offer) as response,
-        ):
+        with pool, _get(pool, offer) as response:
             if response.status == 404 and "Retry-After" in response.headers:
                 raise TokenRefused(Reason.SOURCE_UNAVAILABLE, f"{offer.url} answered 404: it does not know the token")
             if response.status != 200:
@@ -74,7 +74,7 @@ def _request(offer: Offer, receive: Callable[[urllib3.BaseHTTPResponse], dict[st
         raise Failure(Reason.SOURCE_UNAVAILABLE, f"copying from {offer.url} failed: {error}") from error
 
 
-# A source pod is offered the moment it runs, a little before it listens. A refusal is one of these errors too.
+# A source pod is offered the moment it runs, a little before it listens. urllib3 raises this for a refusal too.
 @retry(
     retry=retry_if_exception_type(urllib3.exceptions.ConnectTimeoutError),
     stop=stop_after_delay(5),

@@ -1,4 +1,4 @@
-"""Which names a tree of files may have, whoever lists it."""
+"""Lists a tree of files, and checks that its names are safe to write, whichever source they come from."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ ListingEntry = tuple[str, int]
 
 
 def checked_listing(entries: Iterable[ListingEntry], tree: str) -> dict[str, int]:
-    """The files' sizes, in the order of their names. A listing that is too long is not read to its end."""
+    """Checks the names, and returns the files' sizes sorted by name. It stops reading a listing that is too long."""
     sizes = {}
     for count, (name, size) in enumerate(entries, 1):
         if count > MAX_NAMES:
@@ -26,7 +26,7 @@ def checked_listing(entries: Iterable[ListingEntry], tree: str) -> dict[str, int
         if clash := next((parent for parent in map(str, PurePosixPath(name).parents) if parent in sizes), None):
             raise Failure(Reason.UNSAFE_PATH, f"in {tree}, {clash!r} is both a file and a directory")
     if not sizes:
-        raise Failure(Reason.SOURCE_NOT_FOUND, f"{tree} is no directory, or holds no file")
+        raise Failure(Reason.SOURCE_NOT_FOUND, f"{tree} is not a directory, or holds no file")
     return dict(sorted(sizes.items()))
 
 
@@ -44,7 +44,7 @@ def check_name(name: str, tree: str) -> None:
 
 
 def walk(directory: Path, check_link: Callable[[str], object] = lambda _: None) -> Iterator[ListingEntry]:
-    """A link stands for what it leads to, once `check_link` has passed its name. Pipes and devices are left out."""
+    """Yields a local directory's entries, without pipes and devices. It follows a link if `check_link` accepts it."""
     pending = [("", [real_path(directory)])] if directory.is_dir() else []
     while pending:
         prefix, above = pending.pop()

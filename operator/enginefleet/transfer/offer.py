@@ -13,11 +13,13 @@ MODEL_PATH, SAMPLES_PATH = "/source", "/samples"
 
 
 def samples_beside(directory: Path) -> Path:
-    """Where a source pod keeps the validation samples of the model in `directory`."""
+    """Returns the directory in which a source pod keeps the validation samples of the model in `directory`."""
     return directory.with_name(f"{directory.name}.samples")
 
 
 def source_resolver(directory: Path, hash_file: Path) -> PathResolver:
+    """Returns a resolver that serves the model or its samples to whoever has the token."""
+
     def lookup(path: str, token: str) -> Path:
         # Read at each request, since the kubelet rewrites it when the tokens are rotated.
         if not matches(token, hash_file.read_text().strip()):

@@ -1,4 +1,4 @@
-"""Several jobs at once, each in the caller's context, where the guard of a download lives."""
+"""Runs work on several threads, each with the caller's context variables, which hold a download's network guard."""
 
 import contextvars
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ class ContextPool(ThreadPoolExecutor):
 def parallel_map(
     work: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int, stop: Callable[[], None] = lambda: None
 ) -> list[_Result]:
-    """At the first failure, starts no further job, calls `stop`, and waits for those that run."""
+    """Maps `work` over the items. At the first failure, it starts no more, calls `stop`, and waits for the rest."""
     with ContextPool(at_once) as pool:
         jobs = [pool.submit(work, item) for item in items]
         for job in as_completed(jobs):

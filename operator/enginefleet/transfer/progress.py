@@ -1,4 +1,7 @@
-"""How far a source pod's download has got. It holds no secret, so it is plain HTTP, on the port of the later offer."""
+"""Serves and reads a source pod's download progress.
+
+That holds no secret, so it is plain HTTP, on the port that later serves the files.
+"""
 
 import socket
 import socketserver
@@ -15,6 +18,7 @@ _OK = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n"
 
 
 def read_progress(pod_ip: str, port: int = PORT) -> FetchProgress | None:
+    """Returns a source pod's progress, or None if it gives no valid answer in time."""
     with suppress(OSError, ValueError):
         progress = FetchProgress.model_validate_json(get_from_pod(pod_ip, port, "/progress", _SECONDS, _LARGEST_BYTES))
         if all(0 <= size < 1 << 62 for size in (progress.received_bytes, progress.expected_bytes or 0)):
@@ -24,7 +28,7 @@ def read_progress(pod_ip: str, port: int = PORT) -> FetchProgress | None:
 
 @contextmanager
 def serving_progress(host: str, progress: Callable[[], FetchProgress], port: int = PORT) -> Iterator[int]:
-    """Gives the port."""
+    """Serves the progress from a background thread, and yields the port."""
 
     class Handler(socketserver.StreamRequestHandler):
         timeout = _SECONDS

@@ -1,4 +1,4 @@
-"""Serve directories and files over TLS to whoever holds their token."""
+"""Serves directories and files over TLS to whoever holds their token."""
 
 import logging
 import shutil
@@ -20,7 +20,7 @@ HEALTH_PATH = "/healthz"
 TOKEN_HEADER = "X-Enginefleet-Token"  # the API server's pod proxy would drop Authorization
 
 PathResolver = Callable[[str, str], Path | None]
-"""From a request's path and token to what it may read. It may raise UnknownTokenError."""
+"""Maps a request's path and token to the file or directory that it may read. It may raise UnknownTokenError."""
 
 
 class UnknownTokenError(Exception):
@@ -61,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class TlsServer(ThreadingHTTPServer):
+    """A threaded HTTPS server. The file `identity` holds its key and certificate."""
+
     request_queue_size = 128
 
     def __init__(self, host: str, port: int, identity: Path, handler: type[BaseHTTPRequestHandler]) -> None:
@@ -79,6 +81,8 @@ class TlsServer(ThreadingHTTPServer):
 
 
 class TransferServer(TlsServer):
+    """Serves what its resolver returns: a file as it is, and a directory as a tar stream."""
+
     def __init__(self, host: str, port: int, identity: Path, lookup: PathResolver) -> None:
         super().__init__(host, port, identity, _Handler)
         self.lookup = lookup

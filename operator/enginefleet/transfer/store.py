@@ -1,6 +1,6 @@
-"""The engine store: `python -m enginefleet.transfer.store get|put S3_URI DIRECTORY`.
+"""Copies an engine from or to the engine store: `python -m enginefleet.transfer.store get|put S3_URI DIRECTORY`.
 
-The agent runs this as a child, so that boto3 never sits in its memory.
+The agent runs this as a subprocess, so that boto3 never sits in its memory.
 """
 
 import argparse
@@ -41,7 +41,7 @@ _DIGEST_KEY = "enginefleet-digest"
 _FORMAT = "1"  # An uncompressed tar of plain files, and their tree digest.
 
 _PART_BYTES = 16 << 20
-_MOST_PARTS = 9000  # S3 allows 10,000, and the tar is a little larger than its files.
+_MAX_PARTS = 9000  # S3 allows 10,000, and the tar is a little larger than its files.
 
 
 class StoreError(Exception):
@@ -49,7 +49,7 @@ class StoreError(Exception):
 
 
 def get(uri: str, directory: Path) -> bool:
-    """Fill the empty directory, or leave it empty. False if the store has no such object."""
+    """Fills the empty directory, or leaves it empty on an error. Returns False if the store has no such object."""
     bucket, key = _split(uri)
     if any(directory.iterdir()):
         raise StoreError(f"{directory} is not empty")
@@ -72,12 +72,12 @@ def get(uri: str, directory: Path) -> bool:
 
 
 def put(uri: str, directory: Path) -> None:
-    """Streams through a pipe, since the disk may have no room for a second copy of a plan."""
+    """Uploads the directory as one tar, through a pipe, since the disk may have no room for a second copy."""
     bucket, key = _split(uri)
     if not (size := tree_bytes(directory)):
         raise StoreError(f"{directory} holds nothing to store")
     metadata = {_FORMAT_KEY: _FORMAT, _DIGEST_KEY: tree_digest(directory)}
-    config = TransferConfig(multipart_chunksize=max(_PART_BYTES, size // _MOST_PARTS), max_concurrency=4)
+    config = TransferConfig(multipart_chunksize=max(_PART_BYTES, size // _MAX_PARTS), max_concurrency=4)
     read_end, write_end = os.pipe()
     # The reader closes first, which releases the packer when an upload fails.
     with ThreadPoolExecutor(1) as pool, os.fdopen(read_end, "rb") as pipe:
@@ -88,7 +88,7 @@ def put(uri: str, directory: Path) -> None:
 
 
 class _Archive:
-    """Fails the upload if packing failed, where the bare pipe would just end early."""
+    """The reading end of the pipe. It fails the upload if packing failed, where a bare pipe would just end early."""
 
     def __init__(self, pipe: IO[bytes], packing: Future[None]) -> None:
         self._pipe = pipe
@@ -125,7 +125,7 @@ def _client(read_seconds: int) -> "S3Client":
 
 
 def _add_md5(params: dict[str, Any], **_: object) -> None:
-    """A bucket with Object Lock takes no upload without a checksum, and this is the one that every store knows."""
+    """Adds Content-MD5. A bucket with Object Lock needs a checksum, and this is the one that every store knows."""
     body, digest = params["body"], hashlib.md5(usedforsecurity=False)
     for block in blocks(body, never_cancel):
         digest.update(block)
@@ -134,8 +134,8 @@ def _add_md5(params: dict[str, Any], **_: object) -> None:
 
 
 @contextmanager
-def _private_authorities() -> Iterator[None]:
-    """The chart's source.caBundle, and the key ca.crt of the store's Secret, beside the default roots."""
+def _private_cas() -> Iterator[None]:
+    """Trusts the chart's source.caBundle and the key ca.crt of the store's Secret, as well as the default CAs."""
     with ExitStack() as stack:
         if private := list(filter(None, map(os.environ.get, ("ENGINEFLEET_CA_BUNDLE", "ca.crt")))):
             bundle = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
@@ -164,7 +164,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("directory", type=Path)
     options = parser.parse_args(arguments)
     try:
-        with _private_authorities():
+        with _private_cas():
             if options.action == "get":
                 return 0 if get(options.uri, options.directory) else EXIT_ABSENT
             put(options.uri, options.directory)

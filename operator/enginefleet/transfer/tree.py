@@ -1,4 +1,4 @@
-"""A directory as one digest, and as one tar stream."""
+"""Hashes a directory of files, and packs and unpacks it as a tar stream."""
 
 import hashlib
 import os
@@ -14,7 +14,8 @@ _BLOCK_BYTES = 1 << 20
 
 
 class DamagedTreeError(Exception):
-    pass
+    """A tar stream is truncated, unsafe, too large, or has the wrong digest."""
+
 
 
 def blocks(file: IO[bytes], check: CancelCheck) -> Iterator[bytes]:
@@ -36,7 +37,7 @@ def file_digests(directory: Path, check: CancelCheck = never_cancel) -> dict[str
 
 
 def joint_digest(digests: Mapping[str, str]) -> str:
-    """A lone file's own SHA-256, which its owner will recognise; else a hash of names and checksums."""
+    """Returns a hash of all names and checksums, or for a single file its own SHA-256, which its owner will know."""
     return next(iter(digests.values())) if len(digests) == 1 else fingerprint(digests, 64)
 
 
@@ -60,7 +61,7 @@ def pack(directory: Path, stream: IO[bytes]) -> None:
 
 
 def write_file(content: IO[bytes], target: Path, check: CancelCheck) -> str:
-    """Returns the digest of what it wrote."""
+    """Copies a stream into a file, and returns its SHA-256."""
     check()
     target.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
@@ -79,7 +80,7 @@ def unpack(
     check: CancelCheck = never_cancel,
     before_file: Callable[[int], None] | None = None,
 ) -> dict[str, str]:
-    """Write plain files inside `directory`, and nothing else, whoever sent the stream. Returns their digests."""
+    """Unpacks an untrusted tar stream, and returns the digests. It writes only plain files inside `directory`."""
     digests, root = {}, directory.resolve()
     try:
         with tarfile.open(fileobj=stream, mode="r|", bufsize=_BLOCK_BYTES) as archive:
@@ -104,7 +105,7 @@ def unpack(
 
 
 def tree_files(directory: Path) -> list[Path]:
-    """Not by `rglob`, which takes a directory that it cannot read for an empty one."""
+    """Lists the files below a directory. Unlike `rglob`, it raises if it cannot read a directory."""
 
     def unless_absent(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):

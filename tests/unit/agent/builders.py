@@ -1,4 +1,4 @@
-"""Small builders of what an agent is told."""
+"""Builds the assignments and assigned engines that the agent's tests use."""
 
 from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu

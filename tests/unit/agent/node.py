@@ -1,4 +1,4 @@
-"""A whole agent on one GPU. Its probes' answers are given, and its children are shell scripts."""
+"""A whole agent on one GPU. Its probes' answers are given, and its subprocesses are shell scripts."""
 
 import threading
 import time
@@ -38,7 +38,7 @@ class Node:
         }
         self.requests: list[str] = []
         self.spec = GpuNodeSpec()
-        self.children()
+        self.subprocesses()
         self.settings = AgentSettings(
             "one", "default", RUNTIME, directory / "cache", 1 << 30, "127.0.0.1", 0, None, None, None, 0, 8 << 30
         )
@@ -54,7 +54,7 @@ class Node:
         )
         self.agent = Agent(self.settings, self.cache, earlier, lambda: None)
 
-    def children(self, build=_BUILD, verify=_VERIFY, store="") -> None:
+    def subprocesses(self, build=_BUILD, verify=_VERIFY, store="") -> None:
         cases = f"*build) read -r task; {build};; *verify) read -r task; {verify};; *store*) {store};;"
         self.python.write_text(f'#!/bin/sh\ncase "$*" in {cases} esac\n')
         self.python.chmod(0o755)
@@ -72,7 +72,7 @@ class Node:
         return self.agent.reconcile(self.spec)
 
     def until(self, state: str):
-        """The first engine's report, once it has this state."""
+        """Returns the first engine's report, once it has this state."""
         deadline = time.monotonic() + 15
         while (engine := self.report().engines[0]).state != state:
             assert time.monotonic() < deadline, engine

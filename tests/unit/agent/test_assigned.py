@@ -31,11 +31,11 @@ def test_an_upgrade_that_the_gpu_cannot_run_leaves_it_the_older_engine(reason, u
 @pytest.mark.parametrize(("attempts", "delay"), [(1, 5), (2, 10), (7, 320), (8, 600), (10**6, 600)])
 def test_back_off_doubles_up_to_ten_minutes(attempts, delay):
     failure = FailedAttempt(LOST, "", attempts, failed_at=100)
-    assert failure.is_due(99 + delay) is False
-    assert failure.is_due(100 + delay) is True
+    assert not failure.is_due(99 + delay)
+    assert failure.is_due(100 + delay)
 
 
-def test_a_lasting_fault_is_never_due():
+def test_a_permanent_failure_is_never_retried():
     assert not FailedAttempt(WRONG, "").is_due(1e9)
 
 
@@ -54,17 +54,17 @@ def test_a_node_compiles_when_peers_stay_out_of_reach(problem, attempts, expecte
         (COPY, RUNTIME, ["source_key", "engine_key"], None),
     ],
 )
-def test_what_an_order_waits_for(engine, runtime, cached, reason):
+def test_a_missing_input_gives_its_wait_reason(engine, runtime, cached, reason):
     owed = order(engine=engine)
     wait = missing_input(owed, runtime, [getattr(owed, key) for key in cached])
     assert (wait and wait.reason) == reason
 
 
 @pytest.mark.parametrize(("change", "remembered"), [({}, True), ({"retry": "1"}, False), ({"driver": "590"}, False)])
-def test_a_failure_outlives_a_restart_but_not_its_circumstances(change, remembered):
-    ledger = AttemptTracker(None)
-    ledger.keep_only([order()])
-    ledger.record(order(), WRONG, "a")
-    restarted = AttemptTracker(AgentReport(runtime=RUNTIME, engines=[ledger.report(order(), None)]))
-    restarted.keep_only([order(**change)])
+def test_a_failure_survives_a_restart_but_not_a_new_retry_key(change, remembered):
+    attempts = AttemptTracker(None)
+    attempts.prune([order()])
+    attempts.record(order(), WRONG, "a")
+    restarted = AttemptTracker(AgentReport(runtime=RUNTIME, engines=[attempts.report(order(), None)]))
+    restarted.prune([order(**change)])
     assert (restarted.last_failure(order()) is not None) == remembered

@@ -1,6 +1,5 @@
 import pytest
 
-from enginefleet.agent import gpu_node
 from enginefleet.agent.gpu_node import GpuNodeClient
 from enginefleet.api.gpunode import AgentReport, GpuNode
 from enginefleet.kube.client import ApiError
@@ -10,17 +9,17 @@ REPORT = AgentReport(runtime=RUNTIME, protocol_version=1, free_gpus={"nvidia.com
 
 
 class Server:
-    """Keeps one report, less the fields that its CRD lacks, and tells the channel as a watch would."""
+    """Keeps one report, less the fields that its CRD lacks, and tells the client as a watch would."""
 
     def __init__(self, unknown):
         self.unknown, self.writes, self.is_down = unknown, 0, False
-        self.channel = GpuNodeClient(self, "one", "default", lambda: None)
+        self.client = GpuNodeClient(self, "one", "default", lambda: None)
         self.store(AgentReport(runtime=RUNTIME).to_json())
 
     def store(self, report):
         kept = {field: value for field, value in report.items() if field not in self.unknown}
         node = {"metadata": {"name": "one"}, "status": {"runtimes": {"default": kept}}}
-        self.channel.node = GpuNode.model_validate(node)
+        self.client.node = GpuNode.model_validate(node)
         return node
 
     def set_status(self, kind, metadata, report, below):
@@ -41,19 +40,19 @@ def _no_watch(monkeypatch):
 def test_a_report_is_written_once_and_a_pruned_one_again_after_minutes(monkeypatch, unknown, later):
     server = Server(unknown)
     for _ in range(3):
-        server.channel.send(REPORT)
+        server.client.send(REPORT)
     assert server.writes == 1
-    monkeypatch.setattr(channel, "_RESEND_SECONDS", -1)
-    server.channel.send(REPORT)
+    monkeypatch.setattr("enginefleet.agent.gpu_node._RESEND_SECONDS", -1)
+    server.client.send(REPORT)
     assert server.writes == later
 
 
 def test_a_write_that_was_undone_or_failed_is_made_again():
     server = Server([])
-    server.channel.send(REPORT)
+    server.client.send(REPORT)
     server.store(AgentReport(runtime=RUNTIME).to_json())
     server.is_down = True
-    assert not server.channel.send(REPORT)
+    assert not server.client.send(REPORT)
     server.is_down = False
-    assert server.channel.send(REPORT)
-    assert server.channel.last_report == REPORT
+    assert server.client.send(REPORT)
+    assert server.client.last_report == REPORT

@@ -35,7 +35,7 @@ def node(monkeypatch):
         Path(name).chmod(0o755)
         node = Node(Path(name))
         monkeypatch.setattr(sys, "executable", str(node.python))
-        monkeypatch.setattr(inventory, "_ask", lambda question, *_, **__: node.answers[question])
+        monkeypatch.setattr(inventory, "_run_probe", lambda question, *_, **__: node.answers[question])
         yield node
         if job := node.agent._job:
             job.cancelled.set()
@@ -51,7 +51,7 @@ def model(node):
 
 @pytest.fixture
 def trickling(model):
-    """Offers what never arrives."""
+    """Offers a download that never finishes."""
 
     def offer(server):
         certificate = ssl.PEM_cert_to_DER_cert(ssl.get_server_certificate((server.host, server.port)))
@@ -65,7 +65,7 @@ def verdict(engine):
     return engine.problem.reason, engine.problem.stage, engine.problem.scope
 
 
-def test_a_node_that_leaves_the_set_gives_the_files_up(node, model):
+def test_a_node_that_loses_its_assignment_removes_the_files(node, model):
     def files():
         return [path for path in node.settings.cache.glob("default/**/*") if path.is_file()]
 
@@ -95,13 +95,13 @@ def test_a_node_that_leaves_the_set_gives_the_files_up(node, model):
     ],
 )
 def test_a_failure_has_its_stage_and_scope(node, model, step, script, expected):
-    node.children(**{step: script})
+    node.subprocesses(**{step: script})
     node.assign(model)
     assert verdict(node.until("Failed")) == expected
 
 
-def test_a_childs_own_failure_is_data_whatever_its_log_says(node, model, monkeypatch):
-    monkeypatch.setattr(os, "geteuid", lambda: 1)  # the child stays this user, who can run this Python
+def test_a_failure_that_a_subprocess_reports_is_data_whatever_its_log_says(node, model, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1)  # the subprocess stays this user, who can run this Python
     code = """
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.step import run_task
@@ -110,16 +110,17 @@ def step(*_):
     raise Failure(Reason.ACCURACY_LOSS, "wrong")
 run_task(step, KeyError)
 """
-    node.children(verify=f'printf %s "$task" | {PYTHON} -c {shlex.quote(code)}')
+    node.subprocesses(verify=f'printf %s "$task" | {PYTHON} -c {shlex.quote(code)}')
     node.assign(model)
     engine = node.until("Failed")
-    assert (*verdict(engine), engine.problem.message) == ("AccuracyLoss", "Verify", "Class", "wrong")
+    assert verdict(engine) == ("AccuracyLoss", "Verify", "Class")
+    assert engine.problem.message == "wrong"
 
 
 @pytest.mark.parametrize(("step", "stage"), [("build", "Build"), ("verify", "Verify")])
-def test_a_child_is_held_to_a_memory_limit_that_follows_the_model(node, step, stage):
+def test_a_subprocess_is_held_to_a_memory_limit_that_follows_the_model(node, step, stage):
     node.restart(build_memory_base_bytes=32 << 20)
-    node.children(**{step: "head -c 100M /dev/zero | tail | sleep 60"})
+    node.subprocesses(**{step: "head -c 100M /dev/zero | tail | sleep 60"})
     node.assign(assignment(sources=[node.offer("source", 2 << 20)]))
     engine = node.until("Failed")
     assert verdict(engine) == ("HostOutOfMemory", stage, "Node")
@@ -140,7 +141,7 @@ def test_an_agent_that_cannot_isolate_builds_nothing_says_so_and_keeps_serving(n
     assert node.agent._job is None
 
 
-def test_a_missing_plugin_is_the_nodes_and_no_failed_fetch(node, model):
+def test_a_missing_plugin_is_the_nodes_and_not_a_failed_fetch(node, model):
     runtime = model.revision.runtime.model_validate(
         model.revision.runtime.to_json() | {"plugins": [{"path": "/absent.so", "sha256": "0" * 64}]}
     )
@@ -151,7 +152,7 @@ def test_a_missing_plugin_is_the_nodes_and_no_failed_fetch(node, model):
 
 @each_failed_probe
 def test_a_failed_probe_cancels_no_build(node, model, failed):
-    node.children(build="sleep 60")
+    node.subprocesses(build="sleep 60")
     node.assign(model)
     node.until("Building")
     node.answers["nvml"] = failed
@@ -165,7 +166,7 @@ def test_a_failed_probe_cancels_no_build(node, model, failed):
 @each_failed_probe
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_failed_probe_forgets_no_failure(node, model, failed, restarts):
-    node.children(build=UNSUPPORTED)
+    node.subprocesses(build=UNSUPPORTED)
     node.assign(model)
     before = node.until("Failed")
     if restarts:
@@ -208,7 +209,7 @@ def test_a_failed_read_removes_nothing(node, model, monkeypatch, name):
 
 
 @pytest.mark.parametrize("announced", [0, 2 << 20])
-def test_a_full_cache_is_no_failed_fetch(node, announced):
+def test_a_full_cache_is_not_a_failed_fetch(node, announced):
     node.restart(cache_quota_bytes=1 << 20)
     node.assign(assignment(sources=[node.offer(name, 2 << 20) for name in "ab"], source_bytes=announced))
     assert verdict(node.until("Failed")) == ("DiskFull", "Check", "Node")
@@ -221,7 +222,7 @@ def test_no_room_for_a_peers_engine_is_no_reason_to_compile(node, model):
     assert verdict(node.until("Failed")) == ("DiskFull", "Check", "Node")
 
 
-def test_a_damaged_cached_model_is_waited_for_and_no_failed_fetch(node, model):
+def test_a_damaged_cached_model_is_waited_for_and_not_a_failed_fetch(node, model):
     node.assign(model)
     node.until("Ready")
     if job := node.agent._job:
@@ -241,7 +242,8 @@ def test_a_plan_that_is_damaged_in_the_cache_too_stays_a_failure_to_load_until_i
     node.assign(model.replace(engines=[COMPILE.replace(compile=False)]))
     while (engine := node.report().engines[0]).state != "Failed" and engine.reason != "WaitingForBuilder":
         time.sleep(0.02)
-    assert (engine.state, *verdict(engine)) == ("Waiting", "EngineCorrupt", "Load", "Node")
+    assert engine.state == "Waiting"
+    assert verdict(engine) == ("EngineCorrupt", "Load", "Node")
     node.assign(model)
     assert node.until("Ready").origin == "Compiled"
 
@@ -256,7 +258,7 @@ def test_slow_work_that_is_cancelled_frees_the_node(node, model, trickling, slow
     stuck = assignment("stuck", sources=[trickling if slow == "copy" else node.offer("stuck", 11)])
     if slow == "store":
         node.restart(engine_store="s3://bucket")
-        node.children(store="exec sleep 60")
+        node.subprocesses(store="exec sleep 60")
     if slow == "hash":
         node.assign(stuck)
         node.until("Ready")

@@ -1,4 +1,4 @@
-"""When an agent gives its container up."""
+"""When an agent exits to get a new container."""
 
 from e2e.simulation import gpus
 from enginefleet.agent.restart import RestartRule
@@ -17,11 +17,11 @@ def failing(error):
 
 def test_a_new_driver_ends_the_container_before_any_gpu_is_dropped(node, monkeypatch):  # noqa: F811
     card, rule = gpus.l4(), RestartRule()
-    surveyor = node(card, driver_version="580.65.06")
+    discovery = node(card, driver_version="580.65.06")
     monkeypatch.setenv(gpus.LIBRARIES_VARIABLE, "580.65.06")
 
     def report():
-        found = surveyor.inventory(0)
+        found = discovery.inventory(0)
         return WELL.replace(gpus=found.gpus, problems=found.problems)
 
     assert rule.cause(report(), 0) is None
@@ -34,7 +34,7 @@ def test_a_new_driver_ends_the_container_before_any_gpu_is_dropped(node, monkeyp
     assert [bool(born_stale.cause(stale, now)) for now in (0, 599, 600)] == [False, False, True]
 
 
-def test_another_fault_of_the_driver_must_last():
+def test_another_driver_fault_restarts_the_agent_only_if_it_lasts():
     rule, unknown = RestartRule(), failing("Unknown Error")
     reports = {0: WELL, 1: unknown, 500: WELL, 501: unknown, 1100: unknown, 1101: unknown}
     assert [now for now, report in reports.items() if rule.cause(report, now)] == [1101]

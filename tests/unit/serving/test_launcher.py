@@ -13,7 +13,8 @@ import pytest
 
 from e2e.simulation import bases, gpus, host, libraries
 from enginefleet.agent.cache.disk import Scratch
-from enginefleet.agent.cache.published import EngineManifest, PublishedRevisions
+from enginefleet.agent.cache.published import PublishedRevisions
+from enginefleet.agent.cache.records import EngineManifest
 from enginefleet.api.problem import Problem
 from enginefleet.api.termination import TerminationMessage
 from enginefleet.engine.triton.repository import Launch
@@ -92,7 +93,7 @@ def refusal(launch, tmp_path):
         words, rest = TerminationMessage.split((tmp_path / "termination-log").read_text())
         problem = words.problem or Problem.from_log(rest, words.stage, words.scope)
         assert problem.stage == "Load"
-        assert bool(problem.evidence) is True
+        assert problem.evidence
         return f"{problem.reason} of the {problem.scope}"
 
     return reason
@@ -154,7 +155,7 @@ def test_an_abort_with_no_error_leaves_the_last_lines_as_evidence(launch, tmp_pa
 
 
 def test_a_process_that_triton_leaves_behind_does_not_keep_the_pod_up(launch, tmp_path):
-    """As the Python backend's do, for as long as their dead parent has not been waited for."""
+    """The Python backend's processes stay behind until their dead parent has been waited for."""
     with launch(RTX_4090, triton="(while [ ! -e $0.end ]; do sleep 0.1; done) & echo error >&2; exit 3") as launcher:
         try:
             assert launcher.wait(20) == 3
@@ -229,7 +230,7 @@ LIVES_ON = "while sleep 0.05; do :; done"
 
 
 def says(*lines):
-    """As Triton, which writes what is merely information to its standard output."""
+    """Imitates Triton, which writes what is merely information to its standard output."""
     return "".join(f"echo {shlex.quote(line)} >&{1 if line[0] == 'I' else 2}; " for line in lines)
 
 
@@ -265,7 +266,7 @@ def test_a_server_that_outlives_a_sticky_cuda_error_is_stopped(launch, tmp_path,
             launcher.terminate()
     cause = cause_in(tmp_path)
     assert cause.reason == reason
-    assert cause.transient is True
+    assert cause.transient
     assert cause.evidence == [line]
 
 
@@ -276,7 +277,7 @@ def test_a_server_that_hangs_as_it_stops_after_such_an_error_is_killed(launch, t
     assert cause_in(tmp_path).reason == "IllegalMemoryAccess"
 
 
-def test_neither_a_clients_text_nor_an_error_that_passes_stops_the_server(launch, tmp_path):
+def test_neither_a_clients_text_nor_a_transient_error_stops_the_server(launch, tmp_path):
     lines = says(
         entry("pb_stub.cc", f"{PYTHON} ValueError: cannot parse 'RuntimeError: CUDA error: {ILLEGAL}'"),
         entry("http_server.cc", f"unexpected inference input '{ILLEGAL}'"),

@@ -19,7 +19,6 @@ from tests.servers.s3 import S3Server
 _PAUSING = (
     "botocore.endpoint",
     "google.api_core.retry.retry_unary",
-    "huggingface_hub.file_download",
     "huggingface_hub.utils._http",
 )
 
@@ -81,7 +80,7 @@ def ranges(site: Path) -> Iterator[RangeServer]:
 
 @pytest.fixture
 def small_parts(monkeypatch: pytest.MonkeyPatch) -> int:
-    monkeypatch.setattr(sink, "PART_BYTES", 256 << 10)
+    monkeypatch.setattr(partial_file, "PART_BYTES", 256 << 10)
     monkeypatch.setattr("enginefleet.source.schemes.s3._PART_BYTES", 256 << 10)
     return 256 << 10
 
@@ -110,12 +109,14 @@ def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setattr("google.auth.compute_engine._metadata.is_on_gce", lambda *_, **__: False)
-    monkeypatch.setattr(saving, "sleep", lambda _: None)
+    # Unlike a source pod, this process has imported the library before a fetch sets the variable.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(saver, "sleep", lambda _: None)
 
 
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch: pytest.MonkeyPatch) -> list[float]:
-    """Those that the libraries would have made between their retries."""
+    """Records the pauses that the libraries would have made between their retries."""
     asked: list[float] = []
     clock = SimpleNamespace(**vars(time) | {"sleep": asked.append})
     for module in _PAUSING:

@@ -103,7 +103,7 @@ def test_a_long_listing_is_not_read_to_its_end():
     assert next(names) == (str(MAX_NAMES + 1), 0)
 
 
-def test_links_within_a_claim_arrive_as_files(pod, site):
+def test_links_within_a_pvc_arrive_as_files(pod, site):
     write(site, {"shared/1/model.onnx": b"graph", "repo/README": b"words"})
     (site / "repo" / "a").symlink_to("../shared")
     (site / "repo" / "NOTES").symlink_to("README")
@@ -112,7 +112,7 @@ def test_links_within_a_claim_arrive_as_files(pod, site):
 
 
 @pytest.mark.parametrize("target", ["../../secret", ".", "..", "link", "absent"])
-def test_a_link_may_not_leave_the_claim_or_go_round(pod, site, target):
+def test_a_link_may_not_leave_the_pvc_or_loop(pod, site, target):
     write(site, {"repo/README": b"words"})
     (site / "repo" / "link").symlink_to(target)
     assert pod.reason("pvc://claim/repo", claim_directory=str(site), **TREE) is Reason.UNSAFE_PATH

@@ -12,7 +12,7 @@ from enginefleet.api.termination import TerminationMessage
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.credentials.redaction import redact
 from enginefleet.source.credentials.settings import FetchSettings
-from enginefleet.source.fetch import last_words, termination_message
+from enginefleet.source.fetch import failure_message, termination_message
 from enginefleet.source.files.partial_file import PartialFile
 from tests.servers.base import Reply
 from tests.unit.source.models import model_bytes, write_model
@@ -54,7 +54,7 @@ def test_the_container_reports_a_failure_in_one_line(pod, web, tmp_path):
 
 @pytest.mark.parametrize("character", ["a", "\N{SNOWMAN}", "\x01", "\udc80"], ids=ascii)
 def test_a_long_failure_is_cut_inside_its_json(character):
-    line = last_words(Failure(Reason.SOURCE_NOT_FOUND, character * 9000)).line()
+    line = failure_message(Failure(Reason.SOURCE_NOT_FOUND, character * 9000)).line()
     assert len(line.encode()) <= 4096
     assert len(TerminationMessage.split(line)[0].message) > 100
 

@@ -61,7 +61,7 @@ def test_a_classifier_on_the_hub_gets_its_export_command(pod, site, hub, path):
 
 
 @pytest.mark.parametrize("path", ["tone", "tone/", "tone/model.onnx", "tone/best.pt"])
-def test_so_does_one_in_a_claim(pod, site, path):
+def test_a_classifier_in_a_pvc_gets_its_export_command(pod, site, path):
     checkpoint(site / "tone", "BertModel")
     failure = pod.failure(f"pvc://claim/{path}", claim_directory=str(site))
     assert failure.reason == Reason.NOT_ONNX
@@ -109,7 +109,7 @@ def test_a_directory_that_has_its_export_names_that_file(tmp_path):
     write_model(checkpoint(tmp_path) / "onnx" / "model.onnx")
     reason, message = problem("validate", "-", "--model", tmp_path)
     assert reason == "InvalidSpec"
-    assert message.endswith(f"such as {tmp_path}/onnx/model.onnx") is True
+    assert message.endswith(f"such as {tmp_path}/onnx/model.onnx")
 
 
 def test_a_classifier_that_is_given_as_a_language_model_gets_the_command_too(tmp_path):

@@ -50,7 +50,7 @@ def test_a_digest_of_the_model_and_its_samples_together_is_accepted(pod, site, w
     assert pod.reason(f"{web.url}/m.onnx", **asked) is Reason.CHECKSUM_MISMATCH
 
 
-def test_samples_come_from_the_models_claim_or_their_own(pod, site, samples, tmp_path):
+def test_samples_come_from_the_models_pvc_or_their_own(pod, site, samples, tmp_path):
     claims = {"claim_directory": str(site)}
     first = pod.fetch("pvc://a/m.onnx", samples_uri="pvc://a/s.npz", **claims)
     (tmp_path / "b").mkdir()

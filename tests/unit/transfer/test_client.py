@@ -56,7 +56,7 @@ def test_a_tree_arrives_whole(offer, target):
     ("change", "limit", "words"),
     [({"token": "wrong"}, 1 << 20, "404"), ({"digest": "0" * 64}, 1 << 20, "digest"), ({}, 100, "larger")],
 )
-def test_a_refused_or_wrong_copy_is_a_passing_failure(offer, target, change, limit, words):
+def test_a_refused_or_wrong_copy_is_a_transient_failure(offer, target, change, limit, words):
     with pytest.raises(Failure, match=words) as failure:
         download(offer.replace(**change), target, limit)
     assert failure.value.reason == Reason.SOURCE_UNAVAILABLE
@@ -70,7 +70,7 @@ def test_the_token_goes_to_no_server_with_another_certificate(offer, target, tok
 
 
 @pytest.mark.parametrize("length", [0, 100, 1024, 5000], ids=["empty", "in a header", "between files", "in a file"])
-def test_a_cut_stream_is_damage(tree, target, length):
+def test_a_truncated_stream_is_reported_as_damaged(tree, target, length):
     stream = io.BytesIO()
     pack(tree, stream)
     with pytest.raises(DamagedTreeError):

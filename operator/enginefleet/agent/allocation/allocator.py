@@ -1,4 +1,7 @@
-"""Get a GPU for a build and give it back: a reservation against the scheduler, a lock against other runtimes."""
+"""Acquires and releases a job's GPUs.
+
+A holder pod keeps the scheduler from giving them to a pod, and a file lock keeps out other runtimes' agents.
+"""
 
 import fcntl
 import time
@@ -20,58 +23,65 @@ _YIELD_SECONDS = 3
 
 
 class GpuAllocator:
-    def __init__(self, settings: AgentSettings, pod_resources: PodResourcesClient, budgeter: GpuMemoryTracker) -> None:
-        self._settings, self._pod_resources, self._budgeter = settings, pod_resources, budgeter
+    """Holds the GPU locks, and the reservation that asks the operator for holder pods."""
+
+    def __init__(
+        self, settings: AgentSettings, pod_resources: PodResourcesClient, gpu_memory: GpuMemoryTracker
+    ) -> None:
+        self._settings, self._pod_resources, self._gpu_memory = settings, pod_resources, gpu_memory
         self._locks = ExitStack()
         self._reserving_since: float | None = None
         self._yielding_until = 0.0
         self.reservation: Reservation | None = None
 
-    def acquire(self, order: AssignedEngine, inventory: Inventory, failed_on: Collection[str]) -> UseGpus | EngineWait:
+    def acquire(
+        self, assigned: AssignedEngine, inventory: Inventory, failed_on: Collection[str]
+    ) -> UseGpus | EngineWait:
+        """Locks GPUs for the engine's job, or returns what it must wait for. GPUs in `failed_on` are chosen last."""
         now = time.monotonic()
         if now < self._yielding_until:
             return EngineWait(WaitReason.QUEUED, "waiting pods get the GPU first")
         may_reserve = now - (self._reserving_since or now) < _RESERVE_SECONDS
         building: set[str] = set()
         while True:
-            choice = self._choose(order, inventory, building, failed_on, may_reserve=may_reserve)
+            choice = self._choose(assigned, inventory, building, failed_on, may_reserve=may_reserve)
             wanted = choice.gpu_uuids if isinstance(choice, UseGpus) else ()
             if not (locked := {uuid for uuid in wanted if not self._try_lock(uuid)}):
                 break
             self._locks.close()  # all or none, or two runtimes could each wait for the other's half
             building |= locked
         if isinstance(choice, ReserveGpus):
-            resource = order.assignment.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
+            resource = assigned.assignment.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
             self.reservation = Reservation(resource=resource, count=choice.count)
             self._reserving_since = self._reserving_since or now
-            return EngineWait(WaitReason.RESERVING_GPU, "a holder pod is taking a GPU from the scheduler")
+            return EngineWait(WaitReason.RESERVING_GPU, "a holder pod is reserving a GPU for the build")
         return choice
 
-    def would_reserve(self, order: AssignedEngine, inventory: Inventory) -> bool:
-        """Whether `acquire` would only begin to ask for a holder."""
+    def would_reserve(self, assigned: AssignedEngine, inventory: Inventory) -> bool:
+        """Whether `acquire` would only start a reservation."""
         if self.reservation:
             return False
-        choice = self._choose(order, inventory, may_reserve=True)
+        choice = self._choose(assigned, inventory, may_reserve=True)
         return isinstance(choice, ReserveGpus)
 
-    def obstacle(self, order: AssignedEngine, inventory: Inventory) -> EngineWait | None:
-        """What would stop a build here, so that the operator can ask another node."""
-        choice = self._choose(order, inventory, may_reserve=False)
+    def blocking_wait(self, assigned: AssignedEngine, inventory: Inventory) -> EngineWait | None:
+        """Returns what would keep a build from starting here, so that the operator can choose another node."""
+        choice = self._choose(assigned, inventory, may_reserve=False)
         return choice if isinstance(choice, EngineWait) else None
 
-    def borrow(self, uuids: Collection[str]) -> bool:
-        """Lock these, and leave them to the scheduler."""
+    def lock_without_reserving(self, uuids: Collection[str]) -> bool:
+        """Locks all of these GPUs or none, and returns whether it did. The scheduler may still give them to a pod."""
         if not (is_locked := all(map(self._try_lock, uuids))):
             self._locks.close()
         return is_locked
 
     def is_taken(self, uuids: Collection[str]) -> bool:
-        """Whether a pod has one of these now. Any thread may ask."""
+        """Whether a pod has one of these GPUs now. Any thread may call this."""
         allocations = self._pod_resources.read()
         return allocations is not None and any(uuid in allocations.serving for uuid in uuids)
 
     def unlock(self, *, pods_are_waiting: bool) -> None:
-        """Keeps the reservation for the next build, unless pods should have the GPU."""
+        """Releases the locks. The reservation stays for the next build, unless pods are waiting for the GPU."""
         self._locks.close()
         self._reserving_since = None
         if pods_are_waiting and self.reservation:
@@ -82,7 +92,7 @@ class GpuAllocator:
 
     def _choose(
         self,
-        order: AssignedEngine,
+        assigned: AssignedEngine,
         inventory: Inventory,
         building: Collection[str] = (),
         failed_on: Collection[str] = (),
@@ -90,11 +100,11 @@ class GpuAllocator:
         may_reserve: bool,
     ) -> UseGpus | ReserveGpus | EngineWait:
         allocations = self._pod_resources.read()
-        budget = self._budgeter.budget(order, allocations)
-        return choose_gpu(order, allocations, inventory.free_bytes, building, failed_on, may_reserve, budget)
+        budget = self._gpu_memory.budget(assigned, allocations)
+        return choose_gpu(assigned, allocations, inventory.free_bytes, building, failed_on, may_reserve, budget)
 
     def _try_lock(self, uuid: str) -> bool:
-        # Beside the runtimes' directories, whose names cannot hold a dot. The kernel frees it if we die.
+        # No runtime's directory has a dot in its name. The kernel releases the lock if the agent dies.
         path = self._settings.cache / f"{uuid}.lock"
         path.touch(0o600)
         with suppress(BlockingIOError):

@@ -1,4 +1,4 @@
-"""The GPU memory that serving pods may yet take, and that work beside them is known to need."""
+"""Works out how much GPU memory the serving pods may still take, and how much a job beside them needs."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -14,6 +14,8 @@ from enginefleet.api.names import revision_stem
 
 
 class GpuMemoryTracker:
+    """Builds memory budgets from the published engines' measurements and from jobs that ran out of memory."""
+
     def __init__(self, cache_root: Path) -> None:
         self._cache_root = cache_root
         self._assignments: Sequence[Assignment] = ()
@@ -21,41 +23,48 @@ class GpuMemoryTracker:
         self._needs: dict[tuple[EngineId, str], int] = {}
 
     def refresh(self, assignments: Sequence[Assignment], unmet: Collection[AssignedEngine]) -> None:
-        """`assignments` are those of all runtimes."""
+        """Takes the assignments of all runtimes, and forgets the needs of engines that are no longer pending."""
         self._assignments, self._manifests = assignments, None
-        owed = {(order.key, order.circumstances) for order in unmet}
-        self._needs = {key: needed for key, needed in self._needs.items() if key in owed}
+        pending = {(assigned.key, assigned.retry_key) for assigned in unmet}
+        self._needs = {key: needed for key, needed in self._needs.items() if key in pending}
 
-    def note_need(self, order: AssignedEngine, needed_bytes: int) -> None:
-        self._needs[order.key, order.circumstances] = needed_bytes
+    def record_need(self, assigned: AssignedEngine, needed_bytes: int) -> None:
+        self._needs[assigned.key, assigned.retry_key] = needed_bytes
 
-    def budget(self, order: AssignedEngine, allocations: GpuAllocations | None) -> GpuMemoryBudget:
-        promised, unknown = Counter[str](), set()
-        for manifest in () if allocations else self._published():  # any of them may be what runs there
+    def budget(self, assigned: AssignedEngine, allocations: GpuAllocations | None) -> GpuMemoryBudget:
+        reserved, unknown = Counter[str](), set()
+        for manifest in () if allocations else self._published():  # any of these may be serving
             for uuid in manifest.verified_gpus:
-                promised[uuid] = max(promised[uuid], (manifest.verified.measurements.memory_mib or 0) << 20)
-        for tenant in allocations.tenants if allocations else ():
-            if tenant.is_triton and (needed := recorded_need(tenant, self._published(), self._assignments)):
-                promised[tenant.gpu_uuid] += needed
+                reserved[uuid] = max(reserved[uuid], (manifest.verified.measurements.memory_mib or 0) << 20)
+        for container in allocations.containers if allocations else ():
+            if container.is_triton and (needed := recorded_need(container, self._published(), self._assignments)):
+                reserved[container.gpu_uuid] += needed
             else:
-                unknown.add(tenant.gpu_uuid)
-        return GpuMemoryBudget(promised, unknown, self._needs.get((order.key, order.circumstances), 0))
+                unknown.add(container.gpu_uuid)
+        return GpuMemoryBudget(reserved, unknown, self._needs.get((assigned.key, assigned.retry_key), 0))
 
     def _published(self) -> list[EngineManifest]:
-        """By every runtime, since the pod on a GPU may be another's."""
+        """Returns the manifests of every runtime, since the pod on a GPU may belong to another runtime."""
         if self._manifests is None:
             runtimes = [path for path in list_directory(self._cache_root) if path.is_dir()]
             self._manifests = [found for path in runtimes for found in manifests_in(path / REVISIONS_DIRECTORY)]
         return self._manifests
 
 
-def recorded_need(tenant: GpuContainer, manifests: Sequence[EngineManifest], assignments: Sequence[Assignment]) -> int:
-    """The kubelet gives a pod's name and no labels, so this is the most that any revision of its model needs."""
-    foreign = {job.revision.name for job in assignments if job.namespace != tenant.namespace}
+def recorded_need(
+    container: GpuContainer, manifests: Sequence[EngineManifest], assignments: Sequence[Assignment]
+) -> int:
+    """Returns the GPU memory that a Triton container needs, or 0 if that is unknown.
+
+    The kubelet gives a pod's name but no labels, so this is the most that any revision of its model needs.
+    """
+    other_namespaces = {
+        assignment.revision.name for assignment in assignments if assignment.namespace != container.namespace
+    }
     candidates = [
         (len(stem), manifest.verified.measurements.memory_mib or 0)
         for manifest in manifests
-        if tenant.gpu_uuid in manifest.verified_gpus and manifest.revision not in foreign
-        if tenant.pod.startswith(f"{(stem := revision_stem(manifest.revision))}-")
+        if container.gpu_uuid in manifest.verified_gpus and manifest.revision not in other_namespaces
+        if container.pod.startswith(f"{(stem := revision_stem(manifest.revision))}-")
     ]
     return max(candidates, default=(0, 0))[1] << 20

@@ -1,4 +1,4 @@
-"""Ask the kubelet which pod has which GPU."""
+"""Asks the kubelet's pod-resources API which container has which GPU."""
 
 import logging
 import threading
@@ -24,19 +24,24 @@ _GRACE_SECONDS = 15  # a kubelet restarts within this
 
 
 class PodResourcesClient:
+    """Reads the kubelet's GPU allocations, and keeps the latest in `latest`."""
+
     def __init__(self, socket: Path | None, holder_prefix: str) -> None:
         self._socket, self._holder_prefix = socket, holder_prefix
         self._failing_since: float | None = None
-        self._asking = threading.Lock()
+        self._lock = threading.Lock()
         self.latest: GpuAllocations | None = None
 
     def read(self) -> GpuAllocations | None:
-        """The last answer outlives a short silence. None where the kubelet cannot be asked."""
+        """Returns the current allocations, or None if the kubelet cannot be asked.
+
+        During a short outage, it returns the last ones.
+        """
         if not self._socket:
             return None
-        with self._asking:
+        with self._lock:
             try:
-                self.latest, self._failing_since = self._ask(), None
+                self.latest, self._failing_since = self._query(), None
             except grpc.RpcError as error:
                 if self._failing_since is None:
                     logger.warning("cannot ask the kubelet about GPUs: %s", error.details())
@@ -46,6 +51,8 @@ class PodResourcesClient:
             return self.latest
 
     def follow(self, on_change: Callable[[], None]) -> None:
+        """Polls in the background, and calls `on_change` when the allocations change."""
+
         def poll() -> None:
             seen = self.latest
             while True:
@@ -57,7 +64,7 @@ class PodResourcesClient:
             self.read()
             threading.Thread(target=poll, daemon=True).start()
 
-    def _ask(self) -> GpuAllocations:
+    def _query(self) -> GpuAllocations:
         # A new channel each time, since one that has failed backs off for up to two minutes.
         with grpc.insecure_channel(f"unix://{self._socket}") as channel:
 
@@ -75,7 +82,7 @@ def _allocations(
 ) -> GpuAllocations:
     taken: set[tuple[str, str]] = set()
     held: set[tuple[str, str]] = set()
-    tenants: set[GpuContainer] = set()
+    containers: set[GpuContainer] = set()
     holder_pods = 0
     for pod in listed.pod_resources:
         for container in pod.containers:
@@ -85,15 +92,15 @@ def _allocations(
                 held.update(gpus)
             else:
                 taken.update(gpus)
-                tenants.update(GpuContainer(pod.namespace, pod.name, container.name, uuid) for uuid in _uuids(gpus))
+                containers.update(GpuContainer(pod.namespace, pod.name, container.name, uuid) for uuid in _uuids(gpus))
     offered = _gpus(allocatable.devices)
     free = [resource for resource, _ in offered - taken]
     counts = {resource: free.count(resource) for resource, _ in sorted(offered)}
-    return GpuAllocations(_uuids(taken), _uuids(held), holder_pods, counts, tenants)
+    return GpuAllocations(_uuids(taken), _uuids(held), holder_pods, counts, containers)
 
 
 def _gpus(groups: Iterable[ContainerDevices]) -> set[tuple[str, str]]:
-    """Resource names and device IDs, less the other plugins' devices, such as network cards."""
+    """Returns resource names and device IDs, leaving out other plugins' devices, such as network cards."""
     return {
         (group.resource_name, device)
         for group in groups

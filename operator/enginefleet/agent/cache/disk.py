@@ -1,4 +1,4 @@
-"""Directory operations that a crash at any point leaves either done or undone."""
+"""Atomic file and directory operations: a crash at any point leaves each either done or not done."""
 
 import fcntl
 import os
@@ -10,22 +10,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 NOT_FOUND_ERRORS = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-"""Any other error says nothing about the file, so nothing may be concluded from it."""
+"""The errors that show a file to be absent. Any other error says nothing about whether it exists."""
 
-SEARCH_ONLY = 0o711  # a build child can enter what it is told the name of, and list nothing
+SEARCH_ONLY = 0o711  # a build can enter a directory whose name it is given, but list none
 _FICLONE = 0x40049409
 _COPY_BYTES = 64 << 20
 
 
 def list_directory(directory: Path) -> list[Path]:
-    """Unlike `Path.glob`, which takes a directory that it cannot read for an empty one."""
+    """Lists a directory, or nothing if it is absent. Unlike `Path.glob`, it raises if it cannot read it."""
     with suppress(*NOT_FOUND_ERRORS):
         return sorted(directory.iterdir())
     return []
 
 
 class Scratch:
-    """Where things are made before they appear, and put before they are removed. Emptied at each start."""
+    """A staging directory, for files before they are moved into place or deleted. It is emptied at each start."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -50,13 +50,13 @@ class Scratch:
             _delete(path.rename(self._directory / secrets.token_hex(16)))
 
     def install(self, staged: Path, target: Path) -> None:
-        """Make a finished directory appear at `target`. After `flush_tree`, it is whole even after a power cut."""
+        """Moves a finished directory to `target`. After `flush_tree`, it is complete even after a power cut."""
         self.remove(target)
         staged.rename(target)
         _flush(target.parent)
 
     def write(self, target: Path, content: bytes) -> None:
-        """A reader gets the old file or the new one. A link at `target` is replaced, not followed."""
+        """Replaces a file atomically. A symbolic link at `target` is replaced, not followed."""
         with self.directory() as staged:
             (draft := staged / "draft").write_bytes(content)
             _flush(draft)
@@ -65,7 +65,10 @@ class Scratch:
 
 
 def copy_file(origin: Path, target: Path, before_writing: Callable[[int], None] = lambda _: None) -> None:
-    """On XFS and Btrfs, the copy shares its blocks until either is written. Elsewhere it is written piece by piece."""
+    """Copies a file, as a reflink on XFS and Btrfs.
+
+    Elsewhere, it copies in pieces, and calls `before_writing` before each with the number of bytes that are left.
+    """
     with origin.open("rb") as reading, target.open("xb") as writing:
         with suppress(OSError):
             fcntl.ioctl(writing, _FICLONE, reading.fileno())
@@ -79,7 +82,7 @@ def copy_file(origin: Path, target: Path, before_writing: Callable[[int], None] 
 
 
 def _delete(path: Path) -> None:
-    """A pod or a build may have nested directories deeper than Python can descend, which `rm` can."""
+    """Deletes a tree. It falls back to `rm`, since a pod or a build may nest directories too deeply for Python."""
     with suppress(OSError, RecursionError):
         if path.is_symlink() or not path.is_dir():
             path.unlink()

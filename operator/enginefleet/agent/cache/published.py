@@ -1,7 +1,7 @@
-"""The revision directories that pods mount.
+"""Publishes and checks the revision directories that pods mount.
 
-Any pod of a model's namespace can mount one for writing. So they share no file with the cache, and the agent learns
-nothing from them: it only compares them with its own records, and repairs them.
+Any pod of a model's namespace can mount one for writing. So they share no file with the cache, and the agent trusts
+nothing in them: it only compares them with its own records, and repairs them.
 """
 
 import errno
@@ -35,16 +35,14 @@ from enginefleet.engine.triton.repository import Repository
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
-__all__ = ["REVISIONS_DIRECTORY", "EngineManifest", "Published", "checksums"]
-
 logger = logging.getLogger(__name__)
 
 REVISIONS_DIRECTORY = "revisions"
-_STRAYS_AT_ONCE = 1000
+_MAX_REMOVALS_AT_ONCE = 1000
 
 
 def checksums(repository: Repository, engine: Mapping[str, str], source: Mapping[str, str]) -> dict[str, str]:
-    """From the digests of the engine's and the source's files."""
+    """Returns the checksums of a Triton repository's files, from the digests of the engine's and the source's."""
     origins = ((engine, repository.engine_files), (source, repository.source_files))
     return {
         f"{REPOSITORY_DIRECTORY}/{name}": digests[str(PurePosixPath(original))]
@@ -54,16 +52,18 @@ def checksums(repository: Repository, engine: Mapping[str, str], source: Mapping
 
 
 class PublishedRevisions:
+    """The directory of published revisions, with the agent's record of each."""
+
     def __init__(self, directory: Path, scratch: Scratch) -> None:
         self._directory, self._scratch = directory, scratch
-        self._found_whole: dict[Path, tuple[object, ...]] = {}
-        self._changing = threading.Lock()  # a job publishes one class while the reconcile checks another
+        self._verified_stats: dict[Path, tuple[object, ...]] = {}
+        self._lock = threading.Lock()  # a job publishes one class while the reconcile checks another
 
     def revisions(self) -> set[str]:
         return revisions_in(self._directory)
 
     def manifests(self) -> list[EngineManifest]:
-        with self._changing:
+        with self._lock:
             records = [self._record(revision) for revision in sorted(self.revisions())]
         return [engine.manifest for record in records for engine in record.engines.values()]
 
@@ -76,7 +76,10 @@ class PublishedRevisions:
         copy: Callable[[Path, Path], None] = copy_file,
         recheck: str | None = None,
     ) -> None:
-        """With `recheck`, the files have just been hashed, so `is_whole` need not hash their copies."""
+        """Assembles an engine's directory in scratch space, and moves it into place.
+
+        Passing `recheck` says that the files have just been hashed, so `is_intact` need not hash their copies.
+        """
         repository, text = manifest.verified.repository, manifest.model_dump_json(by_alias=True, indent=2).encode()
         with self._scratch.directory() as staged:
             repository.write(staged / REPOSITORY_DIRECTORY, engine, source, lambda target, origin: copy(origin, target))
@@ -86,12 +89,12 @@ class PublishedRevisions:
                 shutil.copyfile(plugin.path, staged / name)
             (staged / MANIFEST_FILE).write_bytes(text)
             record = EngineRecord.of(manifest, text, staged)
-            vouched = {name: _looks(staged / name, recheck) for name in record.files} if recheck is not None else {}
+            hashed = {name: _stat_key(staged / name, recheck) for name in record.files} if recheck is not None else {}
             flush_tree(staged)  # this is the slow part, so it stays outside the lock
-            with self._changing:
+            with self._lock:
                 self._install(staged, record)
                 directory = self._directory / manifest.revision / ENGINES_DIRECTORY / manifest.gpu_class
-                self._found_whole |= {directory / name: looks for name, looks in vouched.items()}
+                self._verified_stats |= {directory / name: stat_key for name, stat_key in hashed.items()}
 
     def _install(self, staged: Path, engine: EngineRecord) -> None:
         revision, gpu_class = engine.manifest.revision, engine.manifest.gpu_class
@@ -111,32 +114,37 @@ class PublishedRevisions:
             self._scratch.install(staged, engines / gpu_class)
         self._save(revision, record.replace(engines=record.engines | {gpu_class: engine}))
 
-    def amend(self, key: tuple[str, str], measurements: Measurements) -> None:
-        """By revision and class. Only the record changes, since the launcher reads no figure."""
+    def update_measurements(self, key: tuple[str, str], measurements: Measurements) -> None:
+        """Replaces the measurements of a revision and GPU class.
+
+        Only the record changes, since the launcher reads none.
+        """
         revision, gpu_class = key
-        with self._changing:
+        with self._lock:
             record = self._record(revision)
             if engine := record.engines.get(gpu_class):
                 verified = engine.manifest.verified.replace(measurements=measurements)
                 engine = engine.replace(manifest=engine.manifest.replace(verified=verified))
                 self._save(revision, record.replace(engines=record.engines | {gpu_class: engine}))
 
-    def is_whole(self, manifest: EngineManifest, recheck: str) -> bool:
-        """Whether pods get the recorded files and no others. What lies beside the revision's engines is removed."""
+    def is_intact(self, manifest: EngineManifest, recheck: str) -> bool:
+        """Whether pods get the recorded files and no others. Unexpected files beside the engines are removed."""
         volume = self._directory / manifest.revision
-        with self._changing, suppress(TamperedError):
+        with self._lock, suppress(TamperedError):
             record = self._record(manifest.revision)
-            self._remove_strays(volume, "", {LAUNCHER_FILE, ENGINES_DIRECTORY})
-            self._remove_strays(volume, ENGINES_DIRECTORY, set(record.engines))
+            self._remove_unexpected(volume, "", {LAUNCHER_FILE, ENGINES_DIRECTORY})
+            self._remove_unexpected(volume, ENGINES_DIRECTORY, set(record.engines))
             if (engine := record.engines.get(manifest.gpu_class)) and self._has_launcher(volume, record, recheck):
-                return self._holds(volume, PurePosixPath(ENGINES_DIRECTORY, manifest.gpu_class), engine.files, recheck)
+                return self._has_exactly(
+                    volume, PurePosixPath(ENGINES_DIRECTORY, manifest.gpu_class), engine.files, recheck
+                )
         return False
 
-    def _remove_strays(self, volume: Path, inner: str, expected: set[str]) -> None:
+    def _remove_unexpected(self, volume: Path, inner: str, expected: set[str]) -> None:
         with open_beneath(volume, inner, stat.S_IFDIR) as directory:
-            if strays := names_in(directory, _STRAYS_AT_ONCE) - expected:
-                logger.warning("%s: removing %r, which this agent did not publish", volume.name, sorted(strays)[:3])
-            for name in strays:
+            if unexpected := names_in(directory, _MAX_REMOVALS_AT_ONCE) - expected:
+                logger.warning("%s: removing %r, which this agent did not publish", volume.name, sorted(unexpected)[:3])
+            for name in unexpected:
                 self._scratch.remove(directory / name)
 
     def _has_launcher(self, volume: Path, record: RevisionRecord, recheck: str) -> bool:
@@ -144,7 +152,7 @@ class PublishedRevisions:
             return bool(record.launcher and self._matches(volume, LAUNCHER_FILE, record.launcher, recheck))
         return False
 
-    def _holds(self, volume: Path, top: PurePosixPath, files: Mapping[str, FileRecord], recheck: str) -> bool:
+    def _has_exactly(self, volume: Path, top: PurePosixPath, files: Mapping[str, FileRecord], recheck: str) -> bool:
         expected: dict[PurePosixPath, set[str]] = {}
         for name in map(PurePosixPath, files):
             for parent, child in zip(name.parents, reversed(name.parts), strict=True):
@@ -156,18 +164,22 @@ class PublishedRevisions:
         return all(self._matches(volume, f"{top}/{name}", file, recheck) for name, file in files.items())
 
     def _matches(self, volume: Path, name: str, file: FileRecord, recheck: str) -> bool:
-        """Hashes a file only the first time, when it was touched, or when `recheck` is new."""
+        """Whether a file is the recorded one.
+
+        It is hashed only the first time, after a change, or if `recheck` is new.
+        """
         with open_beneath(volume, name, stat.S_IFREG) as path:
-            if self._found_whole.get(volume / name) == (looks := _looks(path, recheck)):
+            if self._verified_stats.get(volume / name) == (stat_key := _stat_key(path, recheck)):
                 return True
             if path.stat().st_size != file.size or digest_of(path, file.size) != file.sha256:
                 return False
-        self._found_whole[volume / name] = looks
+        self._verified_stats[volume / name] = stat_key
         return True
 
     def withdraw(self, manifest: EngineManifest) -> None:
+        """Removes one GPU class's engine from its revision."""
         volume = self._directory / manifest.revision
-        with self._changing:
+        with self._lock:
             record = self._record(manifest.revision)
             with suppress(TamperedError), open_beneath(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as engines:
                 self._scratch.remove(engines / manifest.gpu_class)
@@ -176,22 +188,26 @@ class PublishedRevisions:
 
     def remove(self, revision: str) -> None:
         volume = self._directory / revision
-        with self._changing:
+        with self._lock:
             self._scratch.remove(volume)
             self._scratch.remove(record_path(self._directory, revision))
-            self._found_whole = {path: looks for path, looks in self._found_whole.items() if volume not in path.parents}
+            self._verified_stats = {
+                path: stat_key for path, stat_key in self._verified_stats.items() if volume not in path.parents
+            }
 
     def _record(self, revision: str) -> RevisionRecord:
         record = read_record(self._directory, revision)
         if not record_path(self._directory, revision).exists() and (self._directory / revision).exists():
-            self._save_unless_full(revision, record)  # an earlier release's, whose directory is never read again
+            self._save_unless_full(
+                revision, record
+            )  # adopted from an earlier release, so its directory is read only once
         return record
 
     def _save(self, revision: str, record: RevisionRecord) -> None:
         self._scratch.write(record_path(self._directory, revision), record.model_dump_json(by_alias=True).encode())
 
     def _save_unless_full(self, revision: str, record: RevisionRecord) -> None:
-        """The reconcile must go on to make room. The next one comes back to this record."""
+        """Saves the record, but ignores a full disk: this reconcile must go on to make room, and the next saves it."""
         try:
             self._save(revision, record)
         except OSError as error:
@@ -199,12 +215,13 @@ class PublishedRevisions:
                 raise
 
 
-def _looks(path: Path, recheck: str) -> tuple[object, ...]:
-    """A writer can set the time of a modification back, but not that of a change."""
+def _stat_key(path: Path, recheck: str) -> tuple[object, ...]:
+    """Returns a value that changes with the file. It uses the ctime, since a writer can set the mtime back."""
     return recheck, (found := path.stat()).st_ino, found.st_size, found.st_ctime_ns
 
 
 def _launcher() -> bytes:
+    """Packs the `serving` package into the zip application that a Triton pod runs."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         archive.writestr("__main__.py", "from enginefleet.serving.launcher import main\n\nmain()\n")
         archive.writestr("enginefleet/__init__.py", "")

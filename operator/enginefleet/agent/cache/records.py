@@ -1,4 +1,4 @@
-"""The agent's own record of each published revision. It lies beside the directory that pods mount."""
+"""The agent's own record of each published revision, which is stored beside the directory that pods mount."""
 
 import hashlib
 import io
@@ -23,11 +23,11 @@ from enginefleet.serving.launcher import LAUNCHER_FILE
 
 ENGINES_DIRECTORY, MANIFEST_FILE = "engines", "manifest.json"
 _SUFFIX = ".json"  # a revision's name ends in a hash
-_MOST_CLASSES, _LARGEST_MANIFEST_BYTES, _LARGEST_LAUNCHER_BYTES = 16, 32 << 20, 1 << 20
+_MAX_CLASSES, _MAX_MANIFEST_BYTES, _MAX_LAUNCHER_BYTES = 16, 32 << 20, 1 << 20
 
 
 class EngineManifest(Schema):
-    """One verified engine of one revision. The launcher reads the copy in the engine's directory."""
+    """The description of one verified engine of one revision. The launcher reads the copy in the engine's directory."""
 
     format: int = 1
     revision: str
@@ -38,7 +38,7 @@ class EngineManifest(Schema):
     driver_version: str
     verified_gpus: list[str]
     checksums: dict[str, str]
-    """By path from the manifest's directory, for each file that is not one of the repository's texts."""
+    """The SHA-256 of each file except the repository's generated texts, by path from the manifest's directory."""
     plugins: list[str] = []
     owner: str
     source_key: str
@@ -61,11 +61,11 @@ class FileRecord(Schema):
 class EngineRecord(Schema):
     manifest: EngineManifest
     files: dict[str, FileRecord]
-    """All that the engine's directory holds, by path from there."""
+    """Every file in the engine's directory, by relative path."""
 
     @classmethod
     def of(cls, manifest: EngineManifest, manifest_text: bytes, directory: Path) -> Self:
-        """Only the sizes come from the directory."""
+        """Builds the record from the manifest. Only the files' sizes are read from the directory."""
         texts = manifest.verified.repository.texts
         files = {f"{REPOSITORY_DIRECTORY}/{name}": FileRecord.of(text.encode()) for name, text in texts.items()}
         for name, checksum in manifest.checksums.items():
@@ -79,7 +79,7 @@ class RevisionRecord(Schema):
     format: int = 1
     launcher: FileRecord | None = None
     engines: dict[str, EngineRecord] = {}
-    """By GPU class."""
+    """The revision's engines, by GPU class."""
 
 
 def record_path(revisions: Path, revision: str) -> Path:
@@ -96,21 +96,24 @@ def manifests_in(revisions: Path) -> list[EngineManifest]:
 
 
 def read_record(revisions: Path, revision: str) -> RevisionRecord:
-    """A record is written before its directory and removed after it, so only an earlier release's has none."""
+    """Reads a revision's record, or derives one from its directory.
+
+    A record is written before its directory and removed after it, so only an earlier release's directory has none.
+    """
     try:
         return RevisionRecord.model_validate_json(record_path(revisions, revision).read_bytes())
-    except ValidationError:  # as good as absent, so it is verified again
+    except ValidationError:  # treated as empty, so that the engines are verified again
         return RevisionRecord()
     except NOT_FOUND_ERRORS:
         return _adopt(revisions / revision)
 
 
 def _adopt(volume: Path) -> RevisionRecord:
-    """What the directory says is taken for its own revision alone, within bounds."""
+    """Derives a record from an untrusted directory, within size limits, and only for the directory's own revision."""
     engines = {}
     with suppress(TamperedError), open_beneath(volume, ENGINES_DIRECTORY, stat.S_IFDIR) as directory:
-        launcher = read_file(volume, LAUNCHER_FILE, _LARGEST_LAUNCHER_BYTES)
-        for gpu_class in sorted(names_in(directory, _MOST_CLASSES)):
+        launcher = read_file(volume, LAUNCHER_FILE, _MAX_LAUNCHER_BYTES)
+        for gpu_class in sorted(names_in(directory, _MAX_CLASSES)):
             with (
                 suppress(TamperedError, ValueError, Failure),
                 open_beneath(directory, gpu_class, stat.S_IFDIR) as engine,
@@ -123,7 +126,7 @@ def _adopt(volume: Path) -> RevisionRecord:
 
 
 def _adopt_engine(directory: Path, revision: str, gpu_class: str) -> EngineRecord:
-    text = read_file(directory, MANIFEST_FILE, _LARGEST_MANIFEST_BYTES)
+    text = read_file(directory, MANIFEST_FILE, _MAX_MANIFEST_BYTES)
     manifest = EngineManifest.model_validate_json(text)
     check_size("the interface", manifest.verified.interface)
     check_size("the figures", manifest.verified.measurements)

@@ -1,4 +1,4 @@
-"""One runtime's part of the node's disk, and what may leave it. docs/architecture.md has the layout."""
+"""One runtime's directory on the node, with its quota and eviction. docs/architecture.md has the layout."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ _SPARE_BYTES = 256 << 20
 
 
 def choose_evictions(entries: Sequence[CacheEntry], needed: Collection[str], shortfall: int) -> list[CacheEntry] | None:
-    """The least recently used entries that free `shortfall` bytes, or None if all of them would not."""
+    """Returns the least recently used entries that free `shortfall` bytes, or None if even all of them would not."""
     chosen = []
     for entry in sorted((e for e in entries if e.key not in needed), key=lambda e: e.last_used):
         if shortfall > 0:
@@ -30,6 +30,8 @@ def choose_evictions(entries: Sequence[CacheEntry], needed: Collection[str], sho
 
 
 class RuntimeCache:
+    """The sources, engines, published revisions, timing caches and logs of one runtime."""
+
     def __init__(self, directory: Path, quota_bytes: int, tokens: AssignedTokens | None = None) -> None:
         self._directory, self._quota_bytes = directory, quota_bytes
         self.tokens = tokens or AssignedTokens()
@@ -41,7 +43,7 @@ class RuntimeCache:
         self._removing = threading.Lock()
 
     def problem(self) -> Problem | None:
-        """Why nothing can be built here."""
+        """Returns a problem if the directory is not writable or its disk is full."""
         try:
             self._directory.mkdir(SEARCH_ONLY, parents=True, exist_ok=True)
         except OSError as error:
@@ -57,11 +59,14 @@ class RuntimeCache:
         return self._private("logs") / owner / revision / f"{gpu_class}.log"
 
     def timing_cache(self, namespace: str, gpu_class: str, tensorrt: str | None) -> Path:
-        # One for each namespace too: it is written by a process that has parsed a tenant's file.
+        # Namespaces share none, since it is written by a process that has parsed a tenant's file.
         return self._private("timing") / f"{gpu_class}-{tensorrt}-{fingerprint(namespace)}"
 
     def make_room(self, keep_bytes: int, write_bytes: int = 0) -> None:
-        """`keep_bytes` will count towards the quota. `write_bytes` are yet to be written, whether kept or not."""
+        """Evicts unused entries until new files fit, or raises DiskFull.
+
+        `keep_bytes` will count towards the quota. `write_bytes` are yet to be written to disk, whether kept or not.
+        """
         with self._removing:
             entries = [*self.sources.entries(), *self.engines.entries()]
             used, free = sum(e.size_bytes for e in entries), shutil.disk_usage(self._directory).free
@@ -78,16 +83,18 @@ class RuntimeCache:
                 self.scratch.remove(entry.path)
 
     def sweep(self, assignments: Sequence[Assignment], retain: Collection[str]) -> None:
-        """Remove what belongs to no model of this node. The rest stays until room is needed."""
+        """Removes what belongs to no model on this node. Other unused entries stay until their space is needed."""
         wanted = {assignment.revision.name for assignment in assignments} | set(retain)
         with self._removing:
             for revision in self.published.revisions() - wanted:
                 self.published.remove(revision)
             manifests = self.published.manifests()
             self._needed = {key for m in manifests for key in (m.source_key, m.engine_key)}
-            for job in assignments:
-                self._needed.update(job.revision.source_digests(job.namespace))
-                self._needed.update(job.revision.engine_key(job.namespace, e.gpu_class) for e in job.engines)
+            for assignment in assignments:
+                self._needed.update(assignment.revision.source_digests(assignment.namespace))
+                self._needed.update(
+                    assignment.revision.engine_key(assignment.namespace, e.gpu_class) for e in assignment.engines
+                )
             owners = {m.owner for m in manifests} | {assignment.cache_owner for assignment in assignments}
             for entry in [*self.sources.entries(), *self.engines.entries()]:
                 if entry.key not in self._needed and not entry.owners & owners:
@@ -99,12 +106,12 @@ class RuntimeCache:
             stale = [path for path in logs.glob("*/*") if path.name not in wanted]
             for path in stale + [path for path in logs.glob("*") if path.name not in owners]:
                 self.scratch.remove(path)
-        # Others fill the disk too, and no job would start to make room. `problem` reports what cannot be helped.
+        # If other programs fill the disk, no job starts to make room. `problem` reports a disk that stays full.
         with suppress(Failure, OSError):
             self.make_room(0)
 
     def shared_with(self, path: str, token: str) -> Path | None:
-        """What a peer, or `enginefleet logs`, may read at this URL path."""
+        """Returns what a peer, or `enginefleet logs`, may read at this URL path with this token."""
         match [part for part in path.split("/") if part.replace("-", "").isalnum()]:
             case ["sources" | "engines" as kind, key]:
                 owner = self.tokens.file_owner(token)

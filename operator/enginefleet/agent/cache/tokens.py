@@ -1,4 +1,4 @@
-"""Whose files and logs a token opens. The GpuNode's spec says so at each request, so a rotation acts at once."""
+"""Checks the tokens of requests for files and logs."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -9,31 +9,39 @@ from enginefleet.transfer.server import UnknownTokenError
 
 
 class AssignedTokens:
+    """Maps a token to the model that it belongs to. It reads the GpuNode's spec each time, so rotation is immediate."""
+
     def __init__(self, spec: Callable[[], GpuNodeSpec | None] = lambda: None) -> None:
         self._spec = spec
 
     def file_owner(self, token: str) -> str:
-        return self._owner(token, lambda job: token_hash(job.token))
+        return self._owner(token, lambda assignment: token_hash(assignment.token))
 
     def log_owner(self, token: str) -> str:
-        return self._owner(token, lambda job: job.log_token_hash)
+        return self._owner(token, lambda assignment: assignment.log_token_hash)
 
     def transfer_token(self, owner: str) -> str | None:
-        return next((job.token for job in self._assignments() if job.owner == owner), None)
+        return next((assignment.token for assignment in self._assignments() if assignment.owner == owner), None)
 
     def is_offered(self, url: str) -> bool:
-        """A peer that has lost its assignment refuses the token for good, and the operator stops offering it."""
-        jobs = self._assignments()
-        peers = (peer for job in jobs for order in job.engines for peer in order.peers)
-        return any(offer.url == url for offer in chain(peers, *(job.sources for job in jobs)))
+        """Whether the spec still offers this URL.
+
+        A peer that has lost its assignment refuses the token for good, and the operator stops offering it.
+        """
+        assignments = self._assignments()
+        peers = (peer for assignment in assignments for engine in assignment.engines for peer in engine.peers)
+        return any(offer.url == url for offer in chain(peers, *(assignment.sources for assignment in assignments)))
 
     def _owner(self, token: str, expected_hash: Callable[[Assignment], str]) -> str:
-        for job in self._assignments():
-            if matches(token, expected_hash(job)):
-                return job.owner
+        for assignment in self._assignments():
+            if matches(token, expected_hash(assignment)):
+                return assignment.owner
         raise UnknownTokenError
 
     def _assignments(self) -> list[Assignment]:
-        """One with no owner was written for an earlier release's agent, and anyone can derive its token."""
+        """Returns the assignments that have an owner.
+
+        One without was written for an earlier release's agent, and anyone can derive its token.
+        """
         spec = self._spec()
-        return [job for job in spec.revisions if job.owner] if spec else []
+        return [assignment for assignment in spec.revisions if assignment.owner] if spec else []

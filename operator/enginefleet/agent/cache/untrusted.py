@@ -1,4 +1,4 @@
-"""Reach into a directory that a pod may be changing at this moment, without being led out of it or made to wait."""
+"""Reads a directory that a pod may be changing at the same time, without following links or blocking."""
 
 import errno
 import hashlib
@@ -10,19 +10,20 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 
 _BLOCK_BYTES = 1 << 20
-# EAGAIN comes of a lease on the file.
+# A lease on the file causes EAGAIN.
 _TAMPERING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EAGAIN, errno.ENAMETOOLONG)
 
 
 class TamperedError(Exception):
-    """Something is missing, or of another kind. Other errors, such as a failing disk's, stay an `OSError`."""
+    """A file is missing or has the wrong type. Other errors, such as a failing disk's, stay an `OSError`."""
 
 
 @contextmanager
 def open_beneath(root: Path, inner: PurePosixPath | str, kind: int) -> Iterator[Path]:
-    """A path that keeps naming what is at `inner` now, which is of `kind` and was reached through no link.
+    """Yields a /proc path that keeps naming the file that is now at `inner`, like openat2 with RESOLVE_BENEATH.
 
-    `root` is trusted. Nothing is opened for reading here, since opening a device or a FIFO is not harmless.
+    The file must have the type `kind`, and be reached through no symbolic link. `root` is trusted. Nothing is opened
+    for reading here, since opening a device or a FIFO has side effects.
     """
     descriptor = -1
     try:
@@ -44,20 +45,20 @@ def open_beneath(root: Path, inner: PurePosixPath | str, kind: int) -> Iterator[
             os.close(descriptor)
 
 
-def names_in(directory: Path, most: int) -> set[str]:
+def names_in(directory: Path, limit: int) -> set[str]:
     with os.scandir(directory) as entries:
-        return {entry.name for entry in islice(entries, most)}
+        return {entry.name for entry in islice(entries, limit)}
 
 
-def read_file(root: Path, inner: str, most_bytes: int) -> bytes:
+def read_file(root: Path, inner: str, max_bytes: int) -> bytes:
     with open_beneath(root, inner, stat.S_IFREG) as path:
-        if (size := path.stat().st_size) > most_bytes:
+        if (size := path.stat().st_size) > max_bytes:
             raise TamperedError(inner)
         return b"".join(_blocks(path, size))
 
 
 def digest_of(path: Path, size: int) -> str:
-    """Of a pinned file. It reads no more than `size`, however the file grows."""
+    """Hashes a file from `open_beneath`. It reads no more than `size` bytes, however the file grows."""
     digest = hashlib.sha256()
     for block in _blocks(path, size):
         digest.update(block)

@@ -1,4 +1,4 @@
-"""Decide whether a GPU can run this runtime's engines."""
+"""Decides whether a GPU and its driver can run this runtime's engines."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.spec.accelerators import compute_capability_of
 from enginefleet.diagnosis import Reason
 
-# The first TensorRT that builds for each SM after Hopper; docs/project/development.md has the sources. Where they leave doubt,
-# the earlier release stands here: a build that fails says why, while a GPU that is barred is never tried.
+# The first TensorRT that builds for each SM after Hopper; docs/project/development.md has the sources.
+# In doubt, this lists the earlier release: a failed build says why, while a GPU that is ruled out is never tried.
 _FIRST_RELEASE = {100: (10, 8), 101: (10, 8), 120: (10, 8), 103: (10, 13), 110: (10, 13), 121: (10, 13)}
 _FIRST_RELEASE |= {107: (11, 3)}
 _HOPPER = 90
@@ -32,11 +32,11 @@ class NvmlDevice:
 
 @dataclass(frozen=True)
 class SoftwareStack:
-    """The software that a GPU would run under."""
+    """The versions of the driver, CUDA and TensorRT that a GPU would run under."""
 
     driver: str
     driver_cuda: int
-    """As NVML gives it: 12040 for CUDA 12.4."""
+    """The newest CUDA that the driver supports, in NVML's form: 12040 for CUDA 12.4."""
     tensorrt: str | None
     cuda_major: int
 
@@ -46,9 +46,9 @@ class SoftwareStack:
 
 
 def incompatibility(device: NvmlDevice, stack: SoftwareStack) -> Problem | None:
-    """What rules this GPU out before CUDA is even tried."""
-    if fault := _sm_fault(device.sm, stack):
-        message = f"{device.product} has compute capability {compute_capability_of(device.sm)}, {fault}"
+    """Returns the problem that rules this GPU out without even trying CUDA, if there is one."""
+    if why := _why_sm_unsupported(device.sm, stack):
+        message = f"{device.product} has compute capability {compute_capability_of(device.sm)}, {why}"
         return Problem.of(Reason.UNSUPPORTED_SM, message, scope=Scope.CLASS)
     if stack.driver_is_too_old:
         offered = f"{stack.driver_cuda // 1000}.{stack.driver_cuda % 1000 // 10}"
@@ -63,6 +63,7 @@ def incompatibility(device: NvmlDevice, stack: SoftwareStack) -> Problem | None:
 
 
 def without_memory_pools(device: NvmlDevice) -> Problem:
+    """Returns the limitation to report for a GPU that has no CUDA memory pools."""
     kind = "the vGPU" if device.vgpu else "the GPU"
     return Problem.of(
         Reason.MEMORY_POOLS_UNSUPPORTED,
@@ -71,7 +72,7 @@ def without_memory_pools(device: NvmlDevice) -> Problem:
     )
 
 
-def _sm_fault(sm: int, stack: SoftwareStack) -> str | None:
+def _why_sm_unsupported(sm: int, stack: SoftwareStack) -> str | None:
     if not (tensorrt := stack.tensorrt):
         is_dropped = stack.cuda_major >= 13 and sm < 75
         return f"too old for CUDA {stack.cuda_major}, which needs 7.5" if is_dropped else None

@@ -1,4 +1,4 @@
-"""Keep a current, checked list of the node's GPUs."""
+"""Keeps a current list of the node's GPUs, each checked against the runtime."""
 
 import json
 import os
@@ -27,28 +27,32 @@ RECHECK_SECONDS = 3
 
 @dataclass(frozen=True)
 class Inventory:
+    """The node's driver and GPUs at one moment, with the problems that were found."""
+
     tensorrt: str | None = None
     driver: str | None = None
     gpus: list[Gpu] = field(default_factory=list)
     free_bytes: Mapping[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
-    doubt: Problem | None = None
-    """A probe that has just failed. The GPUs that it hid are listed as they were last seen."""
+    probe_failure: Problem | None = None
+    """The failure of a probe that is still in its grace period. The GPUs that it hid are listed as last seen."""
 
     def usable(self, gpu_class: str, *, by_this_runtime: bool = True) -> list[Gpu]:
+        """Returns the GPUs of a class that this runtime can use, or without `by_this_runtime`, all the healthy ones."""
         of_class = (gpu for gpu in self.gpus if gpu.gpu_class == gpu_class)
         return [gpu for gpu in of_class if (not gpu.problem if by_this_runtime else gpu.is_sound)]
 
     def with_hidden_gpus_of(self, earlier: "Inventory") -> "Inventory":
+        """Returns this inventory, plus the healthy GPUs of `earlier` that a failed probe has hidden."""
         seen = {gpu.uuid: gpu for gpu in self.gpus}
         hidden = {gpu.uuid: gpu for gpu in earlier.gpus if gpu.is_sound and _is_hidden(seen.get(gpu.uuid))}
-        if not (self.doubt and hidden):
-            return replace(self, doubt=None)
+        if not (self.probe_failure and hidden):
+            return replace(self, probe_failure=None)
         return replace(
             self,
             driver=self.driver or earlier.driver,
             gpus=list((seen | hidden).values()),
-            problems=self.problems if self.doubt in self.problems else [*self.problems, self.doubt],
+            problems=self.problems if self.probe_failure in self.problems else [*self.problems, self.probe_failure],
         )
 
 
@@ -57,45 +61,48 @@ def _is_hidden(gpu: Gpu | None) -> bool:
 
 
 class GpuDiscovery:
+    """Runs the probes, and caches their results."""
+
     def __init__(self, runtime: Runtime, last_seen: Inventory | None = None) -> None:
         self._runtime = runtime
         self._image: Json | None = None
         self._passed: dict[tuple[str, str], Json] = {}
         self._newer_cuda: dict[tuple[str, str], NewerCuda | None] = {}
         self._inventory = last_seen or Inventory()
-        self._doubting_since: float | None = None
+        self._failing_since: float | None = None
         self._after_a_fault = False
-        self._surveyed_at = float("-inf")
+        self._discovered_at = float("-inf")
 
     def inventory(self, max_age_seconds: float) -> Inventory:
-        if self._inventory.doubt:
+        """Returns the inventory, probing again if it is older than `max_age_seconds`."""
+        if self._inventory.probe_failure:
             max_age_seconds = min(max_age_seconds, RECHECK_SECONDS)
-        if time.monotonic() - self._surveyed_at > max_age_seconds:
-            self._inventory = self._believed(self._survey())
-            self._surveyed_at = time.monotonic()
+        if time.monotonic() - self._discovered_at > max_age_seconds:
+            self._inventory = self._with_grace_period(self._discover())
+            self._discovered_at = time.monotonic()
         return self._inventory
 
-    def distrust(self, uuids: Collection[str]) -> None:
-        """Check these GPUs afresh, as after a fault on them."""
+    def recheck(self, uuids: Collection[str]) -> None:
+        """Discards the cached checks of these GPUs, after a job has failed on them."""
         self._passed = {key: answer for key, answer in self._passed.items() if key[0] not in uuids}
-        self._surveyed_at, self._after_a_fault = float("-inf"), True
+        self._discovered_at, self._after_a_fault = float("-inf"), True
 
-    def _believed(self, found: Inventory) -> Inventory:
-        """A failed probe takes a GPU away only if it keeps failing, or if it confirms why a job has just failed."""
+    def _with_grace_period(self, found: Inventory) -> Inventory:
+        """Keeps the GPUs that a failed probe hides, unless it keeps failing or confirms why a job has just failed."""
         now = time.monotonic()
         is_confirmed = self._after_a_fault and any(problem.reason == Reason.GPU_LOST for problem in found.problems)
-        if is_confirmed or now - (self._doubting_since or now) >= _GRACE_SECONDS:
-            found = replace(found, doubt=None)
-        believed = found.with_hidden_gpus_of(self._inventory)
-        self._doubting_since = (self._doubting_since or now) if believed.doubt else None
+        if is_confirmed or now - (self._failing_since or now) >= _GRACE_SECONDS:
+            found = replace(found, probe_failure=None)
+        inventory = found.with_hidden_gpus_of(self._inventory)
+        self._failing_since = (self._failing_since or now) if inventory.probe_failure else None
         self._after_a_fault = False
-        return believed
+        return inventory
 
-    def _survey(self) -> Inventory:
+    def _discover(self) -> Inventory:
         image, problems = self._check_image()
-        nvml = _ask("nvml", Scope.NODE)
+        nvml = _run_probe("nvml", Scope.NODE)
         if isinstance(nvml, Problem):
-            return Inventory(image["tensorrt"], problems=[nvml, *problems], doubt=nvml)
+            return Inventory(image["tensorrt"], problems=[nvml, *problems], probe_failure=nvml)
         unread = [Problem.from_log(error, Stage.CHECK, Scope.GPU) for error in nvml["errors"]]
         problems += unread
         devices = [NvmlDevice(**described) for described in nvml["gpus"]]
@@ -112,11 +119,11 @@ class GpuDiscovery:
             gpus=gpus,
             free_bytes={device.uuid: device.free_bytes for device in devices if device.free_bytes is not None},
             problems=problems,
-            doubt=failed[0] if failed else None,
+            probe_failure=failed[0] if failed else None,
         )
 
     def _check_image(self) -> tuple[Json, list[Problem]]:
-        image = self._image or _ask("runtime", Scope.NODE)
+        image = self._image or _run_probe("runtime", Scope.NODE)
         if isinstance(image, Problem):
             broken = Problem.from_failure(
                 Failure(Reason.RUNTIME_BROKEN, image.message, image.evidence), scope=Scope.NODE
@@ -144,8 +151,8 @@ class GpuDiscovery:
             newer = self._newer_cuda[key] = self._newer_cuda.get(key) or forward_compatibility(os.environ | alone)
             stack = replace(stack, driver_cuda=newer.version) if newer else stack
         # On an exclusive GPU, our context would be refused, or would keep a starting pod out.
-        question = "attributes" if device.exclusive else "cuda"
-        cuda = incompatibility(device, stack) or self._passed.get(key) or _ask(question, Scope.GPU, **alone)
+        kind = "attributes" if device.exclusive else "cuda"
+        cuda = incompatibility(device, stack) or self._passed.get(key) or _run_probe(kind, Scope.GPU, **alone)
         if isinstance(cuda, Problem):
             return gpu.replace(problem=cuda)
         self._passed[key] = cuda
@@ -154,12 +161,13 @@ class GpuDiscovery:
 
 
 def _can_join_mps() -> bool:
-    """The control daemon's socket, where CUDA looks for it."""
+    """Whether the MPS control daemon's socket is where CUDA looks for it."""
     return MPS_VARIABLE in os.environ and Path(os.environ[MPS_VARIABLE], "control").exists()
 
 
-def _ask(question: str, scope: Scope, **environment: str) -> Json | Problem:
-    command = [sys.executable, "-m", "enginefleet.agent.gpus.probe", question]
+def _run_probe(kind: str, scope: Scope, **environment: str) -> Json | Problem:
+    """Runs one probe in a new process, and returns its answer or the reason for its failure."""
+    command = [sys.executable, "-m", "enginefleet.agent.gpus.probe", kind]
     try:
         probe = subprocess.run(
             command,
@@ -175,5 +183,5 @@ def _ask(question: str, scope: Scope, **environment: str) -> Json | Problem:
         message = f"the driver did not answer in {_PROBE_TIMEOUT_SECONDS} seconds"
         return Problem.of(Reason.GPU_LOST, message, scope=scope)
     except (OSError, ValueError) as error:
-        return Problem.of(Reason.UNKNOWN, f"the {question} probe gave no answer: {error}", scope=Scope.NODE)
+        return Problem.of(Reason.UNKNOWN, f"the {kind} probe gave no answer: {error}", scope=Scope.NODE)
     return answer

@@ -1,7 +1,7 @@
-"""Ask the driver and the image what they have: `python -m enginefleet.agent.gpus.probe QUESTION`.
+"""Queries NVML, CUDA or the builder image, and prints JSON: `python -m enginefleet.agent.gpus.probe KIND`.
 
-Each question gets a fresh process: a lost GPU can hang the driver's libraries, a CUDA fault outlives its call,
-and a process never sees a driver that was installed after it loaded the last one.
+Each probe gets a new process: a lost GPU can hang the driver's libraries, a CUDA fault outlives its call, and a process
+never sees a driver that was installed after it loaded the last one.
 """
 
 import json
@@ -35,7 +35,7 @@ def probe_nvml() -> dict[str, Any]:
 
 
 def _devices(card: Any) -> list[dict[str, Any]]:
-    """The card itself, or its MIG instances."""
+    """Describes the card itself, or each of its MIG instances."""
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
     vgpu = mig_mode = False
     with suppress(pynvml.NVMLError_NotSupported):
@@ -72,11 +72,12 @@ def _memory(device: Any, *, is_card: bool) -> dict[str, Any]:
 
 
 def probe_cuda_without_context() -> dict[str, Any]:
-    """About the one GPU that CUDA_VISIBLE_DEVICES names."""
+    """Describes the one GPU that CUDA_VISIBLE_DEVICES names."""
     return {"memory_pools": Cuda().devices()[0].memory_pools}
 
 
 def probe_cuda() -> dict[str, Any]:
+    """Checks that a CUDA context can be created on the visible GPU, and describes it."""
     cuda = Cuda()
     try:
         cuda.open_context(cuda.devices()[0])
@@ -87,12 +88,12 @@ def probe_cuda() -> dict[str, Any]:
 
 
 def probe_runtime() -> dict[str, Any]:
-    from enginefleet.engine.builder_image import describe_image  # the other questions come often, and do without
+    from enginefleet.engine.builder_image import describe_image  # slow, and only needed here
 
     return describe_image()
 
 
-_QUESTIONS = {
+_PROBES = {
     "nvml": probe_nvml,
     "cuda": probe_cuda,
     "attributes": probe_cuda_without_context,
@@ -101,7 +102,7 @@ _QUESTIONS = {
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(_QUESTIONS[sys.argv[1]]()))
+        print(json.dumps(_PROBES[sys.argv[1]]()))
     except pynvml.NVMLError as nvml_error:
         sys.exit(f"Failed to initialize NVML: {nvml_error}")
     except CudaError as cuda_error:

@@ -1,4 +1,4 @@
-"""What the agent remembers of each engine that it owes: since when, and how it last failed."""
+"""Tracks each pending engine: since when it has been pending, and how its last attempt failed."""
 
 import logging
 import time
@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 class AttemptTracker:
+    """Remembers the failed attempts, and builds the status of the engines that are not ready."""
+
     def __init__(self, earlier: AgentReport | None) -> None:
         """Starts from the last report, so that a restart repeats no build that is known to fail."""
         reports = {(report.revision, report.gpu_class): report for report in (earlier.engines if earlier else [])}
@@ -25,43 +27,53 @@ class AttemptTracker:
             if report.problem
         }
 
-    def last_failure(self, order: AssignedEngine) -> FailedAttempt | None:
-        return self._failures.get(order.key)
+    def last_failure(self, assigned: AssignedEngine) -> FailedAttempt | None:
+        return self._failures.get(assigned.key)
 
-    def record(self, order: AssignedEngine, problem: Problem, gpu_uuids: Collection[str]) -> None:
-        logger.warning("%s: %s", order, problem)
-        attempts = earlier.attempts + 1 if (earlier := self.last_failure(order)) else 1
-        self._failures[order.key] = FailedAttempt(problem, order.circumstances, attempts, time.monotonic(), gpu_uuids)
+    def record(self, assigned: AssignedEngine, problem: Problem, gpu_uuids: Collection[str]) -> None:
+        logger.warning("%s: %s", assigned, problem)
+        attempts = earlier.attempts + 1 if (earlier := self.last_failure(assigned)) else 1
+        self._failures[assigned.key] = FailedAttempt(problem, assigned.retry_key, attempts, time.monotonic(), gpu_uuids)
 
-    def record_damage(self, order: AssignedEngine, problem: Problem) -> None:
-        """No attempt has failed, so the repair starts at once."""
-        logger.warning("%s: %s", order, problem)
-        self._failures[order.key] = FailedAttempt(problem, order.circumstances)
+    def record_damage(self, assigned: AssignedEngine, problem: Problem) -> None:
+        """Records that a published engine is damaged.
 
-    def keep_only(
+        No attempt has failed, so the repair starts without a back-off.
+        """
+        logger.warning("%s: %s", assigned, problem)
+        self._failures[assigned.key] = FailedAttempt(problem, assigned.retry_key)
+
+    def prune(
         self, unmet: Sequence[AssignedEngine], without_gpu: Collection[EngineId] = ()
     ) -> list[tuple[AssignedEngine, FailedAttempt]]:
-        """Forget what is met or no longer assigned. Returns the failures that new circumstances have lifted."""
-        now = datetime.now(UTC).replace(microsecond=0)
-        self._since = {order.key: self._since.get(order.key, now) for order in unmet}
-        failed = [(order, failure) for order in unmet if (failure := self.last_failure(order))]
-        kept: dict[EngineId, FailedAttempt] = {o.key: s for o, s in failed if s.circumstances == o.circumstances}
-        self._failures = kept | {key: self._failures[key] for key in without_gpu if key in self._failures}
-        return [(order, failure) for order, failure in failed if order.key not in kept]
+        """Forgets the engines that are ready or no longer assigned, and returns the failures that a new retry key has
+        cleared.
 
-    def report(self, order: AssignedEngine, doing: JobProgress | EngineWait | None) -> EngineReport:
+        The failures of engines in `without_gpu` are kept, since their GPUs may come back.
+        """
+        now = datetime.now(UTC).replace(microsecond=0)
+        self._since = {assigned.key: self._since.get(assigned.key, now) for assigned in unmet}
+        failed = [(assigned, failure) for assigned in unmet if (failure := self.last_failure(assigned))]
+        kept: dict[EngineId, FailedAttempt] = {
+            assigned.key: failure for assigned, failure in failed if failure.retry_key == assigned.retry_key
+        }
+        self._failures = kept | {key: self._failures[key] for key in without_gpu if key in self._failures}
+        return [(assigned, failure) for assigned, failure in failed if assigned.key not in kept]
+
+    def report(self, assigned: AssignedEngine, state: JobProgress | EngineWait | None) -> EngineReport:
+        """Builds the status of a pending engine. A `state` of None means that it has failed."""
         report = EngineReport(
-            revision=order.key[0],
-            gpu_class=order.gpu_class,
+            revision=assigned.key[0],
+            gpu_class=assigned.gpu_class,
             state=EngineState.FAILED,
-            since=self._since[order.key],
+            since=self._since[assigned.key],
         )
-        if failure := self.last_failure(order):
-            report = report.replace(problem=failure.problem, attempts=failure.attempts, retry=failure.circumstances)
-        if isinstance(doing, JobProgress):
-            return report.replace(state=doing.state, message=doing.message, progress=doing.progress)
-        if isinstance(doing, EngineWait):
-            if doing.problem:
-                report = report.replace(problem=doing.problem, retry="")
-            return report.replace(state=EngineState.WAITING, reason=str(doing.reason), message=doing.message)
+        if failure := self.last_failure(assigned):
+            report = report.replace(problem=failure.problem, attempts=failure.attempts, retry=failure.retry_key)
+        if isinstance(state, JobProgress):
+            return report.replace(state=state.state, message=state.message, progress=state.percent)
+        if isinstance(state, EngineWait):
+            if state.problem:
+                report = report.replace(problem=state.problem, retry="")
+            return report.replace(state=EngineState.WAITING, reason=str(state.reason), message=state.message)
         return report

@@ -1,4 +1,4 @@
-"""Replace a poor figure for an engine's speed, by verifying it again on a GPU that nobody wants."""
+"""Measures an engine's speed again on an idle GPU, when the first measurement was brief or shared its GPU."""
 
 import logging
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from enginefleet.agent.allocation.choice import GpuAllocations
 from enginefleet.agent.assigned import AssignedEngine, EngineId
-from enginefleet.agent.cache.published import EngineManifest
+from enginefleet.agent.cache.records import EngineManifest
 from enginefleet.agent.jobs.engine_job import EngineJob
 from enginefleet.agent.jobs.errors import JobError
 from enginefleet.agent.jobs.gpu_steps import GpuSteps
@@ -15,70 +15,78 @@ from enginefleet.api.interface import SpeedBasis
 
 logger = logging.getLogger(__name__)
 
-IDLE_SECONDS = 15  # a rollout hands a GPU on well within this
-_WATCH_SECONDS = 0.25  # the kubelet gives a pod its GPU before it even starts a container
+IDLE_SECONDS = 15  # a rollout passes a GPU to the next pod well within this
+_POLL_SECONDS = 0.25  # the kubelet gives a pod its GPU before it even starts a container
 
 
 class BenchmarkScheduler:
-    """Chooses what to time, and where. Each verification is repeated at most once."""
+    """Chooses which engine to benchmark, and on which GPUs. Each verification is repeated at most once."""
 
     def __init__(self) -> None:
         self._idle_since: dict[str, float] = {}
         self._done: set[tuple[EngineId, str]] = set()
 
     def observe(self, gpus: Sequence[Gpu], allocations: GpuAllocations | None, now: float) -> None:
-        """Without the kubelet, nothing would say that a pod is coming, so no GPU counts as idle."""
+        """Records which GPUs are idle.
+
+        Without the kubelet, no GPU counts as idle, since a new pod would go unnoticed.
+        """
         taken = {*allocations.serving, *allocations.held} if allocations else {gpu.uuid for gpu in gpus}
         idle = (gpu.uuid for gpu in gpus if gpu.uuid not in taken and not gpu.exclusive)
         self._idle_since = {uuid: self._idle_since.get(uuid, now) for uuid in idle}
 
     def interrupt(self) -> None:
+        """Restarts every GPU's idle time."""
         self._idle_since = {}
 
-    def finish(self, order: AssignedEngine) -> None:
-        self._done.add((order.key, order.circumstances))
+    def finish(self, assigned: AssignedEngine) -> None:
+        self._done.add((assigned.key, assigned.retry_key))
 
     def next_due(
         self, met: Sequence[AssignedEngine], manifests: Mapping[EngineId, EngineManifest], now: float
     ) -> tuple[AssignedEngine, list[str]] | None:
-        self._done &= {(order.key, order.circumstances) for order in met}
-        for order in met:
-            idle = [gpu.uuid for gpu in order.gpus if now - self._idle_since.get(gpu.uuid, now) >= IDLE_SECONDS]
-            count = order.assignment.revision.gpus_per_pod
-            is_new = (order.key, order.circumstances) not in self._done
-            if len(idle) >= count and is_new and _could_be_better(order, manifests[order.key]):
-                return order, idle[:count]
+        """Returns an engine that needs a benchmark, with GPUs that have been idle long enough for it."""
+        self._done &= {(assigned.key, assigned.retry_key) for assigned in met}
+        for assigned in met:
+            idle = [gpu.uuid for gpu in assigned.gpus if now - self._idle_since.get(gpu.uuid, now) >= IDLE_SECONDS]
+            count = assigned.assignment.revision.gpus_per_pod
+            is_new = (assigned.key, assigned.retry_key) not in self._done
+            if len(idle) >= count and is_new and _needs_benchmark(assigned, manifests[assigned.key]):
+                return assigned, idle[:count]
         return None
 
 
 class BenchmarkJob(EngineJob):
-    """Holds no GPU against the scheduler, and gives way at once. Its failure takes no engine out of service."""
+    """Verifies a published engine again, and keeps only the new measurements.
+
+    It reserves no GPU, and stops as soon as a pod gets one of its GPUs. If it fails, the engine keeps serving.
+    """
 
     _log_mode = "a"
 
-    def _deliver(self, steps: GpuSteps) -> None:
-        threading.Thread(target=self._give_way, daemon=True).start()
-        cache, order = self._cache, self.order
+    def _run_steps(self, steps: GpuSteps) -> None:
+        threading.Thread(target=self._cancel_when_gpu_is_taken, daemon=True).start()
+        cache, assigned = self._cache, self.assigned
         try:
             source = self._copier.source()
-            if not (source and (engine := self._copier.cached(cache.engines, order.engine_key))):
+            if not (source and (engine := self._copier.cached(cache.engines, assigned.engine_key))):
                 return
             measurements = steps.verify(source, engine, steady=True).measurements
         except JobError as error:
-            logger.warning("%s: keeps its speed, since timing it again failed: %s", order, error.problem)
+            logger.warning("%s: the benchmark failed, so the earlier speed stays: %s", assigned, error.problem)
             return
         if self._is_taken():
             self.cancelled.set()
         else:
-            cache.published.amend(order.key, measurements)
-            logger.info("%s: timed again", order)
+            cache.published.update_measurements(assigned.key, measurements)
+            logger.info("%s: benchmarked again", assigned)
 
-    def _give_way(self) -> None:
-        while not (self.cancelled.wait(_WATCH_SECONDS) or self.done):
+    def _cancel_when_gpu_is_taken(self) -> None:
+        while not (self.cancelled.wait(_POLL_SECONDS) or self.done):
             if self._is_taken():
                 self.cancelled.set()
 
 
-def _could_be_better(order: AssignedEngine, manifest: EngineManifest) -> bool:
+def _needs_benchmark(assigned: AssignedEngine, manifest: EngineManifest) -> bool:
     basis = speed.basis if (speed := manifest.verified.measurements.speed) else SpeedBasis.BRIEF
-    return basis == SpeedBasis.BUSY_GPU or (basis == SpeedBasis.BRIEF and order.assignment.steady_speed)
+    return basis == SpeedBasis.BUSY_GPU or (basis == SpeedBasis.BRIEF and assigned.assignment.steady_speed)

@@ -1,7 +1,12 @@
-"""Bring a job's source or engine into the cache without a GPU: from the cache itself, a pod, or the store."""
+"""Gets a job's source or engine without using a GPU: from the cache, a source pod, a peer or the engine store."""
 
+import logging
+import shutil
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +14,6 @@ from pathlib import Path
 from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.agent.cache.artifacts import Artifact, ArtifactCache
 from enginefleet.agent.cache.runtime_cache import RuntimeCache
-from enginefleet.agent.engine_store import use_store
 from enginefleet.agent.jobs.errors import COPY_REASONS, at_stage
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.watchdog import Watchdog
@@ -18,50 +22,57 @@ from enginefleet.api.problem import Scope, Stage
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.transfer.cancellation import CancelCheck
 from enginefleet.transfer.client import TokenRefused, download
+from enginefleet.transfer.store_exits import EXIT_ABSENT, EXIT_DISK_FULL
 from enginefleet.transfer.tree import file_digests, tree_bytes
 
 _ROTATION_SECONDS = 90  # for a new token to reach both ends. At worst, a source pod waits for the kubelet's next sync.
 _RETRY_SECONDS = 0.5
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class SourceFiles:
-    """A revision's files, which have just been found to have its digests."""
+    """A revision's model and samples, which have just been checked against its digests."""
 
     model: Artifact
     samples: Path | None
 
 
 class Copier:
-    def __init__(self, order: AssignedEngine, settings: AgentSettings, cache: RuntimeCache, watchdog: Watchdog) -> None:
-        self._order, self._settings, self._cache, self._watchdog = order, settings, cache, watchdog
-        store = settings.engine_store if order.assignment.share_engine else None
-        self._store_uri = f"{store.rstrip('/')}/{order.engine_key}" if store else None
+    """Copies one assigned engine's inputs into the cache."""
+
+    def __init__(
+        self, assigned: AssignedEngine, settings: AgentSettings, cache: RuntimeCache, watchdog: Watchdog
+    ) -> None:
+        self._assigned, self._settings, self._cache, self._watchdog = assigned, settings, cache, watchdog
+        store = settings.engine_store if assigned.assignment.share_engine else None
+        self._store_uri = f"{store.rstrip('/')}/{assigned.engine_key}" if store else None
 
     def source(self) -> SourceFiles | None:
-        """None if a part is neither in the cache nor offered."""
-        order, found = self._order, {}
-        for key, digest in order.source_digests.items():
+        """Returns the model and its samples, or None if either is neither cached nor offered."""
+        assigned, found = self._assigned, {}
+        for key, digest in assigned.source_digests.items():
             files = self.cached(self._cache.sources, key, digest)
-            if not files and (offers := order.offers_of(key)):
-                size_bytes = order.assignment.source_bytes if key == order.source_key else 0
+            if not files and (offers := assigned.offers_of(key)):
+                size_bytes = assigned.assignment.source_bytes if key == assigned.source_key else 0
                 files = self.from_offers(self._cache.sources, key, offers, size_bytes)
             if not files:
                 return None
             found[key] = files
-        model = found.pop(order.source_key)
+        model = found.pop(assigned.source_key)
         return SourceFiles(model, next((samples.files for samples in found.values()), None))
 
     @at_stage(Stage.CHECK, Scope.NODE)
     def cached(self, artifacts: ArtifactCache, key: str, digest: str | None = None) -> Artifact | None:
-        use = partial(artifacts.use, key, self._order.owner, digest=digest)
+        use = partial(artifacts.use, key, self._assigned.owner, digest=digest)
         return self._watchdog.run("hashing the cached files", use)
 
     @at_stage(Stage.FETCH, Scope.NODE)
     def from_offers(self, artifacts: ArtifactCache, key: str, offers: Sequence[Offer], size_bytes: int = 0) -> Artifact:
+        """Downloads from the first offer that works. A refused token is retried while tokens may be rotating."""
         self._cache.make_room(size_bytes, size_bytes)
         check = self._watchdog.start("the copy", Reason.SOURCE_TOO_SLOW)
-        # A failure here has the model downloaded again or the engine compiled, which a rotation must not cause.
+        # A failure here causes a new download or a compile, which a token rotation must not.
         deadline = time.monotonic() + _ROTATION_SECONDS
         while True:
             failures: list[tuple[Offer, Failure]] = []
@@ -79,8 +90,8 @@ class Copier:
             time.sleep(_RETRY_SECONDS)
 
     def _with_current_token(self, offer: Offer) -> Offer:
-        """The job's order dates from its start."""
-        current = self._cache.tokens.transfer_token(self._order.owner)
+        """Returns the offer with the GpuNode's current token, which may have rotated since the job started."""
+        current = self._cache.tokens.transfer_token(self._assigned.owner)
         return offer.replace(token=current) if current else offer
 
     def _from_offer(self, artifacts: ArtifactCache, key: str, offer: Offer, check: CancelCheck) -> Artifact:
@@ -95,7 +106,7 @@ class Copier:
         with self._cache.scratch.directory() as files:
             digests = download(offer, files, self._settings.cache_quota_bytes, check, make_room)
             self._cache.make_room(sum(sizes))
-            return artifacts.add(key, Artifact(files, digests), self._order.owner)
+            return artifacts.add(key, Artifact(files, digests), self._assigned.owner)
 
     @at_stage(Stage.FETCH, Scope.NODE)
     def from_store(self) -> Artifact | None:
@@ -104,7 +115,7 @@ class Copier:
                 return None
             self._cache.make_room(tree_bytes(files))
             digests = self._watchdog.run("hashing the stored engine", partial(file_digests, files))
-            return self._cache.engines.add(self._order.engine_key, Artifact(files, digests), self._order.owner)
+            return self._cache.engines.add(self._assigned.engine_key, Artifact(files, digests), self._assigned.owner)
 
     def to_store(self, engine: Artifact) -> None:
         self._use_store("put", engine.files)
@@ -112,4 +123,39 @@ class Copier:
     def _use_store(self, verb: str, files: Path) -> bool:
         if not self._store_uri:
             return False
-        return use_store(verb, self._store_uri, files, self._watchdog.start(f"the {verb} of {self._store_uri}"))
+        return _run_store(verb, self._store_uri, files, self._watchdog.start(f"the {verb} of {self._store_uri}"))
+
+
+def _run_store(verb: str, uri: str, files: Path, check: CancelCheck) -> bool:
+    """Runs `transfer.store` in a subprocess, which keeps boto3 out of the agent's memory, and returns whether it
+    worked.
+
+    The store only saves time, so its failure does not fail the job. A full disk does.
+    """
+    try:
+        status, stderr = _run_cancellable(
+            [sys.executable, "-m", "enginefleet.transfer.store", verb, uri, str(files)], check
+        )
+    except Failure as too_slow:
+        status, stderr = 1, too_slow.message
+    if status == EXIT_DISK_FULL:
+        raise Failure(Reason.DISK_FULL, stderr)
+    if status not in (0, EXIT_ABSENT):
+        logger.warning("the engine store failed: %s", stderr)
+        if verb == "get":
+            shutil.rmtree(files)
+            files.mkdir()
+    return status == 0
+
+
+def _run_cancellable(command: list[str], check: CancelCheck) -> tuple[int, str]:
+    """Runs a command until it ends or `check` raises, and returns its exit status and standard error."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace") as process:
+        try:
+            while True:
+                check()
+                with suppress(subprocess.TimeoutExpired):
+                    stderr = process.communicate(timeout=0.1)[1]
+                    return process.returncode, stderr.strip()
+        finally:
+            process.kill()

@@ -1,4 +1,4 @@
-"""Bring one engine of one revision onto this node: the order of the steps, and what follows when one fails."""
+"""The job that brings one engine onto this node: the order of its steps, and the fallbacks when one fails."""
 
 import logging
 import threading
@@ -27,26 +27,30 @@ from enginefleet.engine.task import BUILT_FILE, BuildResult, VerificationResult
 
 logger = logging.getLogger(__name__)
 
-_MORE_ROOM = 1.5  # than a build had that ran out of it, before it is tried again beside a pod
+_RETRY_MEMORY_FACTOR = 1.5  # a build that ran out of memory beside a pod waits for this many times as much
 
 
 @dataclass(frozen=True)
 class JobProgress:
+    """What a running job is doing, as the GpuNode's status shows it."""
+
     state: EngineState
     message: str
-    progress: int | None = None
+    percent: int | None = None
 
 
-class _NoRoomError(CancelledError):
-    """No failure: the job stops short of the memory that belongs to a pod, and waits for more."""
+class _NotEnoughGpuMemoryError(CancelledError):
+    """The job stopped before taking GPU memory that a serving pod needs. It waits for more, and has not failed."""
 
 
 class EngineJob(threading.Thread):
+    """A thread that fetches the source, copies or compiles the engine, verifies it, and publishes it."""
+
     _log_mode = "w"
 
     def __init__(
         self,
-        order: AssignedEngine,
+        assigned: AssignedEngine,
         gpu: UseGpus,
         may_compile: bool,
         settings: AgentSettings,
@@ -55,30 +59,30 @@ class EngineJob(threading.Thread):
         is_taken: Callable[[], bool],
     ) -> None:
         super().__init__(daemon=True)
-        self.order, self.gpu_uuids = order, gpu.gpu_uuids
-        self.activity = JobProgress(EngineState.FETCHING, "copying the model")
+        self.assigned, self.gpu_uuids = assigned, gpu.gpu_uuids
+        self.progress = JobProgress(EngineState.FETCHING, "copying the model")
         self.problem: Problem | None = None
         self.needed_bytes: int | None = None
-        """Set if it stopped since its GPU has less room than this."""
+        """The GPU memory that the job needs, if it stopped because less was available."""
         self.done = False
         self.cancelled = threading.Event()
         self._gpu, self._may_compile, self._is_taken = gpu, may_compile, is_taken
         self._settings, self._cache, self._on_change = settings, cache, on_change
-        self._watchdog = Watchdog(self.cancelled, order.assignment.timeout_seconds)
-        self._copier = Copier(order, settings, cache, self._watchdog)
+        self._watchdog = Watchdog(self.cancelled, assigned.assignment.timeout_seconds)
+        self._copier = Copier(assigned, settings, cache, self._watchdog)
 
     def run(self) -> None:
         try:
             with (
                 at_stage(Stage.CHECK, Scope.NODE),
-                closing(SubprocessPool(self._sandbox(), self._cache.scratch)) as children,
+                closing(SubprocessPool(self._sandbox(), self._cache.scratch)) as subprocesses,
             ):
                 base_bytes = self._settings.build_memory_base_bytes
-                self._deliver(GpuSteps(self.order, self._cache, children, self._watchdog, base_bytes))
-        except _NoRoomError:
-            logger.info("%s: does not fit beside the pods on its GPU", self.order)
+                self._run_steps(GpuSteps(self.assigned, self._cache, subprocesses, self._watchdog, base_bytes))
+        except _NotEnoughGpuMemoryError:
+            logger.info("%s: does not fit beside the pods on its GPU", self.assigned)
         except CancelledError:
-            logger.info("%s: cancelled", self.order)
+            logger.info("%s: cancelled", self.assigned)
         except JobError as error:
             self.problem = error.problem
         finally:
@@ -86,31 +90,31 @@ class EngineJob(threading.Thread):
             self._on_change()
 
     def _sandbox(self) -> Sandbox:
-        log = self._cache.log(self.order.owner, self.order.assignment.revision.name, self.order.gpu_class)
+        log = self._cache.log(self.assigned.owner, self.assigned.assignment.revision.name, self.assigned.gpu_class)
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open(self._log_mode) as file:
-            print(f"{self.order}, using {', '.join(self.gpu_uuids)}", file=file)
+            print(f"{self.assigned}, using {', '.join(self.gpu_uuids)}", file=file)
         return Sandbox(
             self.gpu_uuids,
-            self.order.assignment.timeout_seconds,
+            self.assigned.assignment.timeout_seconds,
             self._settings.memory_limit_bytes,
             log,
             self.cancelled,
             lambda percent, phase: self._report(EngineState.BUILDING, phase, percent),
         )
 
-    def _deliver(self, steps: GpuSteps) -> None:
-        self._watchdog.run("hashing the plugins", partial(check_plugins, self.order.assignment.revision.runtime))
-        steps.prepare(will_compile=self._may_compile and not self._cache.engines.get(self.order.engine_key))
+    def _run_steps(self, steps: GpuSteps) -> None:
+        self._watchdog.run("hashing the plugins", partial(check_plugins, self.assigned.assignment.revision.runtime))
+        steps.prepare(will_compile=self._may_compile and not self._cache.engines.get(self.assigned.engine_key))
         if not (source := self._copier.source()):
             logger.warning(
-                "%s: the cached files were not the pinned ones, so the node waits for them again", self.order
+                "%s: the cached files were not the pinned ones, so the node waits for them again", self.assigned
             )
             return
-        if not ((ready_made := self._ready_made_engine()) or self._may_compile):
-            logger.warning("%s: the cached engine was damaged, so the node waits for another", self.order)
+        if not ((existing := self._existing_engine()) or self._may_compile):
+            logger.warning("%s: the cached engine was damaged, so the node waits for another", self.assigned)
             return
-        engine, origin = ready_made or self._compile(steps, source)
+        engine, origin = existing or self._compile(steps, source)
         try:
             verified = self._verify(steps, source, engine)
         except JobError as error:
@@ -120,19 +124,19 @@ class EngineJob(threading.Thread):
             engine, origin = self._compile(steps, source)
             verified = self._verify(steps, source, engine)
         with at_stage(Stage.VERIFY, Scope.NODE):
-            publishing = partial(publish, self._cache, self.order, source.model, engine, origin, verified)
+            publishing = partial(publish, self._cache, self.assigned, source.model, engine, origin, verified)
             self._watchdog.run("publishing", publishing)
-        logger.info("%s: published (%s)", self.order, origin.lower())
+        logger.info("%s: published (%s)", self.assigned, origin.lower())
         self._on_change()
         if origin == "Compiled":
             self._copier.to_store(engine)
 
-    def _ready_made_engine(self) -> tuple[Artifact, str] | None:
-        """With its origin. None means that it has yet to be compiled."""
-        engines, key = self._cache.engines, self.order.engine_key
+    def _existing_engine(self) -> tuple[Artifact, str] | None:
+        """Returns the engine and its origin from the cache, a peer or the engine store, or None if none has it."""
+        engines, key = self._cache.engines, self.assigned.engine_key
         if cached := self._copier.cached(engines, key):
             return cached, "Cache"
-        if peers := self.order.engine.peers:
+        if peers := self.assigned.engine.peers:
             self._report(EngineState.FETCHING, "copying the engine from a peer")
             try:
                 return self._copier.from_offers(engines, key, peers), "Peer"
@@ -146,20 +150,22 @@ class EngineJob(threading.Thread):
         try:
             return steps.compile(source.model, self._gpu.workspace_mib), "Compiled"
         except JobError as error:
-            is_our_limit = self._gpu.workspace_mib != self.order.revision.engine.workspace_mib
+            is_our_limit = self._gpu.workspace_mib != self.assigned.revision.engine.workspace_mib
             lacks_memory = error.problem.reason in (Reason.GPU_OUT_OF_MEMORY, Reason.WORKSPACE_TOO_SMALL)
-            if self._gpu.room_bytes and is_our_limit and lacks_memory:
-                self._demand(int(_MORE_ROOM * self._gpu.room_bytes))
+            if self._gpu.available_bytes and is_our_limit and lacks_memory:
+                self._require_gpu_memory(int(_RETRY_MEMORY_FACTOR * self._gpu.available_bytes))
             raise
 
     @at_stage(Stage.VERIFY)
     def _verify(self, steps: GpuSteps, source: SourceFiles, engine: Artifact) -> VerificationResult:
         built, assignment = (
             BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes()),
-            self.order.assignment,
+            self.assigned.assignment,
         )
-        revision = self.order.revision
-        self._demand(CONTEXT_BYTES + built.needed_bytes(revision, revision.plan_keys(self.order.gpu_class)))
+        revision = self.assigned.revision
+        self._require_gpu_memory(
+            CONTEXT_BYTES + built.needed_bytes(revision, revision.plan_keys(self.assigned.gpu_class))
+        )
         self._report(EngineState.VERIFYING, "testing through Triton")
         steady = assignment.steady_speed and not assignment.verbose_log
         verified = steps.verify(source, engine, steady=steady)
@@ -168,12 +174,13 @@ class EngineJob(threading.Thread):
             return verified.replace(measurements=marked)
         return verified
 
-    def _demand(self, needed_bytes: int) -> None:
-        if self._gpu.room_bytes is not None and needed_bytes > self._gpu.room_bytes:
+    def _require_gpu_memory(self, needed_bytes: int) -> None:
+        """Stops the job if it shares its GPU and needs more memory than the pods leave."""
+        if self._gpu.available_bytes is not None and needed_bytes > self._gpu.available_bytes:
             self.needed_bytes = needed_bytes
-            raise _NoRoomError
+            raise _NotEnoughGpuMemoryError
 
-    def _report(self, state: EngineState, message: str, progress: int | None = None) -> None:
-        previous, self.activity = self.activity, JobProgress(state, message[:200], progress)
+    def _report(self, state: EngineState, message: str, percent: int | None = None) -> None:
+        previous, self.progress = self.progress, JobProgress(state, message[:200], percent)
         if state != previous.state:  # progress within a state can wait for the next tick
             self._on_change()

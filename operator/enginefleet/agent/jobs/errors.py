@@ -1,4 +1,4 @@
-"""Give whatever stops a job the stage and the scope of the place where it arose."""
+"""Turns any exception in a job into a Problem, with the stage and the scope of the code that raised it."""
 
 import errno
 import logging
@@ -17,6 +17,8 @@ COPY_REASONS = (Reason.SOURCE_UNAVAILABLE, Reason.SOURCE_TOO_SLOW)
 
 
 class JobError(Exception):
+    """A job's failure, with its stage and scope settled."""
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(str(problem))
         self.problem = problem
@@ -24,7 +26,7 @@ class JobError(Exception):
 
 @contextmanager
 def at_stage(stage: Stage, scope: Scope | None = None) -> Iterator[None]:
-    """The innermost one counts."""
+    """Reraises an exception as a JobError of this stage and scope. When these are nested, the innermost wins."""
     try:
         yield
     except (JobError, CancelledError):
@@ -35,7 +37,7 @@ def at_stage(stage: Stage, scope: Scope | None = None) -> Iterator[None]:
 
 def problem_of(error: Exception, stage: Stage, scope: Scope | None = None) -> Problem:
     failure = _as_failure(error)
-    # A failed fetch has the model downloaded again, or the engine compiled. Neither mends a fault of this node.
+    # A failed fetch causes a new download or a compile, and neither fixes a fault of this node.
     if stage == Stage.FETCH and failure.reason not in COPY_REASONS:
         stage = Stage.CHECK
     return with_default_scope(Problem.from_failure(failure, stage, scope))
@@ -48,5 +50,5 @@ def _as_failure(error: Exception) -> Failure:
         return Failure(Reason.DISK_FULL, str(error))
     if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EIO):
         return Failure(Reason.CACHE_NOT_WRITABLE, str(error))
-    logger.error("an unforeseen failure", exc_info=error)
+    logger.error("unexpected error", exc_info=error)
     return Failure(Reason.UNKNOWN, f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""The two steps of a job that need its GPUs, each in a child: compile an engine, and verify one."""
+"""The two steps of a job that need a GPU, each in a sandboxed subprocess: compiling an engine, and verifying it."""
 
 from functools import partial
 from pathlib import Path
@@ -30,54 +30,64 @@ from enginefleet.transfer.tree import tree_bytes
 
 
 class GpuSteps:
+    """Gives each subprocess its task, and collects its results."""
+
     def __init__(
-        self, order: AssignedEngine, cache: RuntimeCache, children: SubprocessPool, watchdog: Watchdog, base_bytes: int
+        self,
+        assigned: AssignedEngine,
+        cache: RuntimeCache,
+        subprocesses: SubprocessPool,
+        watchdog: Watchdog,
+        base_bytes: int,
     ) -> None:
-        self._order, self._cache, self._children, self._watchdog = order, cache, children, watchdog
-        self._revision, self._base_bytes = order.revision, base_bytes
+        self._assigned, self._cache, self._subprocesses, self._watchdog = assigned, cache, subprocesses, watchdog
+        self._revision, self._base_bytes = assigned.revision, base_bytes
         self._format = FORMATS[self._revision.format]
 
     def prepare(self, *, will_compile: bool) -> None:
-        self._children.expect(self._format.build_step if will_compile else self._format.verify_step)
+        """Starts the next step's subprocess early, so that it loads its libraries in the meantime."""
+        self._subprocesses.expect(self._format.build_step if will_compile else self._format.verify_step)
 
     @at_stage(Stage.BUILD)
     def compile(self, source: Artifact, workspace_mib: int | None) -> Artifact:
-        assignment, revision = self._order.assignment, self._revision
+        """Compiles the engine, and adds it to the cache."""
+        assignment, revision = self._assigned.assignment, self._revision
         self._cache.make_room(0, write_bytes=3 * assignment.source_bytes)
         if workspace_mib:
             revision = revision.replace(engine=revision.engine.replace(workspace_mib=workspace_mib))
         timing_cache = self._cache.timing_cache(
-            assignment.namespace, self._order.gpu_class, revision.runtime.tensorrt_version
+            assignment.namespace, self._assigned.gpu_class, revision.runtime.tensorrt_version
         )
-        with self._children.take(self._format.build_step) as child, self._cache.scratch.directory() as files:
+        with self._subprocesses.take(self._format.build_step) as process, self._cache.scratch.directory() as files:
             if timing_cache.exists():
-                lend = partial(copy_result, timing_cache, child.directory / TIMING_CACHE_FILE)
-                self._watchdog.run("copying the timing cache", lend)
+                copy = partial(copy_result, timing_cache, process.directory / TIMING_CACHE_FILE)
+                self._watchdog.run("copying the timing cache", copy)
             self.prepare(will_compile=False)
             task = self._task(source)
             earlier = self._watchdog.run("hashing the earlier plans", partial(self._earlier_plans, task))
-            child.run(task.replace(revision=revision, earlier_plans=earlier))
+            process.run(task.replace(revision=revision, earlier_plans=earlier))
             with at_stage(Stage.BUILD, Scope.NODE):
-                collect = partial(_collect, child.directory, files, timing_cache)
+                collect = partial(_collect, process.directory, files, timing_cache)
                 built = self._watchdog.run("copying the new engine", collect)
                 self._cache.make_room(tree_bytes(files))
-                return self._cache.engines.add(self._order.engine_key, built, self._order.owner)
+                return self._cache.engines.add(self._assigned.engine_key, built, self._assigned.owner)
 
     @at_stage(Stage.VERIFY)
     def verify(self, source: SourceFiles, engine: Artifact, *, steady: bool) -> VerificationResult:
+        """Tests the engine through Triton. With `steady`, its speed is measured at length."""
         built = BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes())
-        reference = reference_bytes(self._revision, built.instance_bytes, self._order.gpus[0].memory_mib << 20)
+        reference = reference_bytes(self._revision, built.instance_bytes, self._assigned.gpus[0].memory_mib << 20)
         task = self._task(source.model, reference).replace(samples=source.samples, engine=engine.files, steady=steady)
-        with self._children.take(self._format.verify_step) as child:
-            # A line of log for each request would be timed too.
-            child.run(task.replace(verbose=task.verbose and not steady))
-            verified = VerificationResult.model_validate_json(read_result(child.directory / VERIFIED_FILE))
+        with self._subprocesses.take(self._format.verify_step) as process:
+            # Verbose logging would slow the requests that are timed.
+            process.run(task.replace(verbose=task.verbose and not steady))
+            verified = VerificationResult.model_validate_json(read_result(process.directory / VERIFIED_FILE))
         check_size("the model's inputs, outputs and profiles", verified.interface)
         return verified
 
     def _earlier_plans(self, task: Task, check: CancelCheck) -> dict[str, Path]:
-        """Of a repository's networks that have not changed, in this model's other engines."""
-        engines, owner, missing = self._cache.engines, self._order.owner, set(task.plan_keys.values())
+        """Finds plans in this model's other cached engines for the networks of a repository that have not changed."""
+        engines, owner, missing = self._cache.engines, self._assigned.owner, set(task.plan_keys.values())
         found: dict[str, Path] = {}
         for entry in engines.entries() if missing else ():
             held = {key: path for key in missing if (path := entry.files / PLANS_DIRECTORY / key).is_dir()}
@@ -87,13 +97,14 @@ class GpuSteps:
         return found
 
     def _task(self, source: Artifact, more_bytes: int = 0) -> Task:
-        assignment = self._order.assignment
-        task = Task.on_class(self._order.gpu_class, assignment.model, assignment.revision, source.files)
+        assignment = self._assigned.assignment
+        task = Task.on_class(self._assigned.gpu_class, assignment.model, assignment.revision, source.files)
         limit = memory_limit(self._base_bytes, self._revision, tree_bytes(source.files)) + more_bytes
         return task.replace(verbose=assignment.verbose_log, memory_limit_bytes=limit)
 
 
 def _collect(work: Path, files: Path, timing_cache: Path, check: CancelCheck) -> Artifact:
+    """Copies the new engine and the timing cache out of the subprocess's directory."""
     if (work / TIMING_CACHE_FILE).exists():
         copy_result(work / TIMING_CACHE_FILE, files / TIMING_CACHE_FILE, check)
         (files / TIMING_CACHE_FILE).replace(timing_cache)

@@ -1,4 +1,4 @@
-"""A job's children. Each loads its libraries ahead of its task: while files are copied, or while the last one works."""
+"""Starts a job's subprocesses ahead of their tasks, so that they load their libraries while earlier steps run."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,13 +8,18 @@ from enginefleet.agent.sandbox.runner import Sandbox, SandboxedProcess
 
 
 class SubprocessPool:
+    """Holds at most one started subprocess that has no task yet."""
+
     def __init__(self, sandbox: Sandbox, scratch: Scratch) -> None:
         self._sandbox, self._scratch = sandbox, scratch
         self._waiting: dict[str, SandboxedProcess] = {}
         self._cleanup = ExitStack()
 
     def expect(self, module: str) -> None:
-        """A wrong guess costs only the child that was started for it."""
+        """Starts a subprocess for this module, in place of any other that waits.
+
+        A wrong guess costs only that start.
+        """
         if module not in self._waiting:
             self.close()
             directory = self._cleanup.enter_context(self._scratch.directory())
@@ -22,6 +27,7 @@ class SubprocessPool:
 
     @contextmanager
     def take(self, module: str) -> Iterator[SandboxedProcess]:
+        """Yields the module's subprocess, and cleans up after it."""
         self.expect(module)
         with self._cleanup.pop_all():
             yield self._waiting.pop(module)

@@ -1,12 +1,12 @@
-"""What a sandboxed child is given of the agent's environment and groups: all that a GPU needs, and no secret."""
+"""Chooses the environment variables and groups of a sandboxed subprocess: all that a GPU needs, and no secret."""
 
 import os
 import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from enginefleet.serving.command import NO_USAGE_REPORTS
 from enginefleet.serving.nvidia import forward_compatibility
-from enginefleet.serving.usage_reports import NO_USAGE_REPORTS
 
 # Prefixes of what NVIDIA's images set, and of what an administrator may add, for the libraries that a pod runs too.
 _INHERITED = (
@@ -14,7 +14,7 @@ _INHERITED = (
     *("NVIDIA_", "CUDA_", "_CUDA_", "CUBLAS_", "CUDNN_", "TRITON_", "TRT_", "TRTLLM_", "TLLM_"),
     *("NCCL_", "UCX_", "UCC_", "OPAL_", "OMPI_", "TIKTOKEN_"),
 )
-# Open MPI passes loopback over unless told, so TensorRT-LLM could not reach the workers that it spawns.
+# Open MPI skips loopback by default, so TensorRT-LLM could not reach the workers that it spawns.
 _OVER_LOOPBACK = dict.fromkeys(
     ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), "lo"
 )
@@ -33,6 +33,6 @@ def subprocess_environment(gpu_uuids: Sequence[str], directory: Path) -> dict[st
 
 
 def gpu_groups() -> list[int]:
-    """Some systems open the GPU's devices only to a group such as `video`. Root's own is never passed on."""
+    """Returns the groups that own the GPU devices, such as `video` on some systems. Root's group is left out."""
     found = (path.lstat() for pattern in _GPU_DEVICES for path in _DEVICES.glob(pattern) if not path.is_dir())
     return sorted({device.st_gid for device in found if device.st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL} - {0})

@@ -1,4 +1,4 @@
-"""How much of the node's memory a build may take, and how much it has taken."""
+"""Computes a build's host memory limit, and measures how much it uses."""
 
 import re
 from collections.abc import Iterable
@@ -9,23 +9,26 @@ import psutil
 
 from enginefleet.api.revision import Revision
 
-_TIMES_THE_FILES = 8
-# The reference's three rows, with three tensors of 16 heads' scores in FP32.
+_SOURCE_SIZE_FACTOR = 8
+# The reference runs three rows, each with three FP32 tensors of scores for 16 heads.
 _ATTENTION_BYTES_PER_PAIR = 3 * 3 * 16 * 4
-_HELD = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", re.MULTILINE)
+_USED = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", re.MULTILINE)
 
 
 def memory_limit(base_bytes: int, revision: Revision, source_bytes: int) -> int:
-    """docs/project/benchmarks.md has the measurements. TensorRT-LLM loads PyTorch beside TensorRT, once for each GPU."""
+    """Returns a subprocess's memory limit. docs/project/benchmarks.md has the measurements.
+
+    TensorRT-LLM loads PyTorch beside TensorRT, once for each GPU.
+    """
     libraries = 2 * revision.gpus_per_pod if revision.runtime.tensorrt_llm_version else 1
-    return libraries * base_bytes + _TIMES_THE_FILES * source_bytes
+    return libraries * base_bytes + _SOURCE_SIZE_FACTOR * source_bytes
 
 
 def reference_bytes(revision: Revision, instance_bytes: int, gpu_bytes: int) -> int:
-    """What a verification may take on top: ONNX Runtime holds in FP32 what the engine holds at its largest shapes.
+    """Returns the extra memory that a verification may use for its ONNX Runtime reference.
 
-    It also holds attention scores, which the engine never writes out. Both figures are the tenant's word, so the
-    GPU's size bounds them.
+    ONNX Runtime holds in FP32 what the engine holds at its largest shapes. It also holds attention scores, which the
+    engine never writes out. The tenant controls both figures, so the GPU's size bounds them.
     """
     written = [revision.engine.profiles, *(own.profiles or [] for own in (revision.models or {}).values())]
     shapes = (shapes.max for profiles in written for profile in profiles for shapes in profile.values())
@@ -34,9 +37,12 @@ def reference_bytes(revision: Revision, instance_bytes: int, gpu_bytes: int) -> 
 
 
 def used_bytes(processes: Iterable[psutil.Process]) -> int:
-    """Mapped files do not count: the kernel can drop them, and each MPI rank maps the same libraries and weights."""
+    """Returns the anonymous, shared and swapped memory of these processes.
+
+    Mapped files do not count: the kernel can drop them, and each MPI rank maps the same libraries and weights.
+    """
     total = 0
     for process in processes:
         with suppress(OSError):
-            total += sum(map(int, _HELD.findall(Path(f"/proc/{process.pid}/status").read_bytes()))) << 10
+            total += sum(map(int, _USED.findall(Path(f"/proc/{process.pid}/status").read_bytes()))) << 10
     return total

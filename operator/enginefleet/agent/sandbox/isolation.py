@@ -1,4 +1,4 @@
-"""Start a process that has no network but its own loopback, and can gain no privilege."""
+"""Starts a process that has no network but its own loopback, and can gain no privileges."""
 
 import ctypes
 import fcntl
@@ -19,9 +19,10 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def isolated(start: Callable[[], _Result]) -> _Result:
-    """Namespaces belong to a thread, and a process inherits those of the thread that starts it.
+    """Calls `start` in new network, UTS and IPC namespaces.
 
-    So `start` runs in a thread that ends with it, and the agent's own keep their network.
+    Namespaces belong to a thread, and a process inherits those of the thread that starts it. So `start` runs in a
+    short-lived thread, and the agent's other threads keep their network.
     """
 
     def confine_and_start() -> _Result:
@@ -33,6 +34,7 @@ def isolated(start: Callable[[], _Result]) -> _Result:
 
 
 def why_not_isolated() -> Failure | None:
+    """Returns the failure that `isolated` would raise here, or None if it works."""
     try:
         return isolated(lambda: None)
     except Failure as failure:

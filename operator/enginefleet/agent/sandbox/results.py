@@ -1,4 +1,4 @@
-"""Take what a child wrote. The agent is root, so it follows no link that the child left in place of a result."""
+"""Reads the files that a subprocess wrote. The agent is root, so it follows no symbolic link among them."""
 
 import os
 from pathlib import Path
@@ -12,16 +12,17 @@ _LARGEST_JSON_BYTES = 16 << 20
 
 def read_result(path: Path) -> bytes:
     with _open(path) as result:
-        return result.read(_LARGEST_JSON_BYTES) or b""  # None, of a pipe
+        return result.read(_LARGEST_JSON_BYTES) or b""  # an empty FIFO gives None
 
 
 def copy_result(path: Path | str, target: Path, check: CancelCheck, directory: int | None = None) -> str:
-    """Copied, not moved: the child may have kept a way to write to its own files. Returns the digest."""
+    """Copies a file and returns its digest. It is not moved, since the subprocess may still be able to write to it."""
     with _open(path, directory) as result:
         return write_file(result, target, check)
 
 
 def copy_results(top: Path, target: Path, check: CancelCheck = never_cancel) -> dict[str, str]:
+    """Copies a tree of files, and returns their digests by relative path."""
     digests = {}
     for parent, _, names, descriptor in os.fwalk(top):
         for name in names:

@@ -1,4 +1,4 @@
-"""Run one step in an unprivileged, isolated child pinned to its GPUs. Its death never takes the agent along."""
+"""Runs one step in an unprivileged, isolated subprocess that sees only its own GPUs. A crash there spares the agent."""
 
 import ctypes
 import os
@@ -36,17 +36,21 @@ _NODE_RESERVE_BYTES = 512 << 20  # above the kubelet's default, at which it star
 
 @dataclass(frozen=True)
 class SandboxedProcess:
+    """A started subprocess that waits for its task, and its working directory."""
+
     directory: Path
     run: Callable[[Task], None]
-    """Returns if the child succeeded, whatever it printed. Otherwise raises the cause."""
+    """Runs the task. It returns if the exit status is 0, whatever was printed, and otherwise raises the cause."""
 
 
 @dataclass(frozen=True)
 class Sandbox:
+    """Starts and supervises one job's subprocesses, within its time and memory limits."""
+
     gpu_uuids: Sequence[str]
     timeout_seconds: int
     memory_limit_bytes: int | None
-    """The container's. A task may have a lower one."""
+    """The container's memory limit. A task may have a lower one."""
     log: Path
     cancelled: threading.Event
     on_progress: Callable[[int, str], None]
@@ -55,46 +59,48 @@ class Sandbox:
 
     @contextmanager
     def prepare(self, module: str, directory: Path) -> Iterator[SandboxedProcess]:
-        """Start a child ahead of its task, so that it loads its libraries meanwhile."""
-        with self._start(module, directory) as child:
-            self._pids.add(child.pid)
+        """Starts a subprocess ahead of its task, so that it loads its libraries in the meantime."""
+        with self._start(module, directory) as process:
+            self._pids.add(process.pid)
             try:
-                yield SandboxedProcess(directory, partial(self._run, child, directory))
+                yield SandboxedProcess(directory, partial(self._run, process, directory))
             finally:
-                if child.returncode is None:  # it never got a task
-                    self._end(child)
+                if process.returncode is None:  # it never got a task
+                    self._kill(process)
 
-    def _run(self, child: subprocess.Popen[str], directory: Path, task: Task) -> None:
-        assert child.stdin is not None
-        assert child.stdout is not None
-        _hand_over(*directory.iterdir())
+    def _run(self, process: subprocess.Popen[str], directory: Path, task: Task) -> None:
+        assert process.stdin is not None
+        assert process.stdout is not None
+        _chown_to_sandbox(*directory.iterdir())
         limit = min(filter(None, [task.memory_limit_bytes, self.memory_limit_bytes]), default=None)
         with self.log.open("a+", errors="replace") as log:
             start = log.tell()
-            reader = threading.Thread(target=self._copy_log, args=(child.stdout, log), daemon=True)
+            reader = threading.Thread(target=self._copy_log, args=(process.stdout, log), daemon=True)
             reader.start()
             try:
-                with suppress(BrokenPipeError), child.stdin:
+                with suppress(BrokenPipeError), process.stdin:
                     limited = task.replace(timeout_seconds=self.timeout_seconds, memory_limit_bytes=limit)
-                    child.stdin.write(limited.model_dump_json(by_alias=True))
-                self._supervise(child, limit)
+                    process.stdin.write(limited.model_dump_json(by_alias=True))
+                self._supervise(process, limit)
             finally:
-                self._end(child)
+                self._kill(process)
                 reader.join(5)
-            if child.returncode:
+            if process.returncode:
                 log.seek(start)
-                raise _with_subject(directory, _own_verdict(directory) or _cause(log, child.returncode))
+                raise _with_subject(
+                    directory, _reported_failure(directory) or _failure_from_log(log, process.returncode)
+                )
 
-    def _end(self, child: subprocess.Popen[str]) -> None:
-        self._pids.remove(child.pid)
-        _end_with_descendants(child, spared=self._pids)
+    def _kill(self, process: subprocess.Popen[str]) -> None:
+        self._pids.remove(process.pid)
+        _kill_with_descendants(process, spared=self._pids)
 
     def _start(self, module: str, directory: Path) -> subprocess.Popen[str]:
         user: dict[str, Any] = {}
         if os.geteuid() == 0:
             user = {"user": UNPRIVILEGED_ID, "group": UNPRIVILEGED_ID, "extra_groups": gpu_groups()}
-        _hand_over(directory)
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its orphans become ours
+        _chown_to_sandbox(directory)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its orphans are reparented to the agent
         start: Callable[[], subprocess.Popen[str]] = partial(
             subprocess.Popen,
             [sys.executable, "-P", "-u", "-m", module],
@@ -109,11 +115,11 @@ class Sandbox:
         )
         return isolated(start) if self.isolate else start()
 
-    def _supervise(self, child: subprocess.Popen[str], limit: int | None) -> None:
+    def _supervise(self, process: subprocess.Popen[str], limit: int | None) -> None:
         deadline = time.monotonic() + self.timeout_seconds
         while True:
             with suppress(subprocess.TimeoutExpired):
-                child.wait(0.25)
+                process.wait(0.25)
                 return
             if self.cancelled.is_set():
                 raise CancelledError
@@ -128,7 +134,7 @@ class Sandbox:
                 raise Failure(Reason.HOST_OUT_OF_MEMORY, f"killed, since the node had only {left >> 20} MiB left")
 
     def _processes(self) -> Iterator[psutil.Process]:
-        """Orphans too, which have become our own children."""
+        """Yields the subprocesses and their descendants, including orphans that were reparented to the agent."""
         for ours in psutil.Process().children():
             if ours.pid in self._pids or _is_unprivileged(ours):
                 with suppress(psutil.Error):
@@ -149,20 +155,23 @@ class Sandbox:
 
 
 def _append(log: IO[str], text: str) -> None:
-    with suppress(OSError):  # On a full disk the pipe must still be drained, or the child would hang.
+    with suppress(OSError):  # On a full disk the pipe must still be drained, or the subprocess would hang.
         print(text, end="", file=log, flush=True)
 
 
-def _hand_over(*paths: Path) -> None:
+def _chown_to_sandbox(*paths: Path) -> None:
     for path in paths if os.geteuid() == 0 else ():
         os.chown(path, UNPRIVILEGED_ID, UNPRIVILEGED_ID, follow_symlinks=False)
 
 
-def _end_with_descendants(child: subprocess.Popen[str], spared: Collection[int]) -> None:
-    """All builds share one user, so nothing may outlive its own, not even in a session of its own."""
+def _kill_with_descendants(process: subprocess.Popen[str], spared: Collection[int]) -> None:
+    """Kills a subprocess and all that it started, even in other sessions.
+
+    All builds share one user, so no process may outlive its own build.
+    """
     with suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGKILL)
-    child.wait()
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
     while orphans := [
         ours for ours in psutil.Process().children() if ours.pid not in spared and _is_unprivileged(ours)
     ]:
@@ -177,21 +186,23 @@ def _is_unprivileged(process: psutil.Process) -> bool:
     return False
 
 
-def _own_verdict(directory: Path) -> Failure | None:
+def _reported_failure(directory: Path) -> Failure | None:
+    """Returns the failure that the subprocess wrote to its failure file, if any."""
     with suppress(OSError, ValidationError):
-        verdict = StepFailure.model_validate_json(read_result(directory / FAILURE_FILE))
-        return Failure(verdict.reason, verdict.message, [line[:_LONGEST_EVIDENCE] for line in verdict.evidence[:5]])
+        reported = StepFailure.model_validate_json(read_result(directory / FAILURE_FILE))
+        return Failure(reported.reason, reported.message, [line[:_LONGEST_EVIDENCE] for line in reported.evidence[:5]])
     return None
 
 
 def _with_subject(directory: Path, failure: Failure) -> Failure:
+    """Prefixes the message with what the subprocess was working on, if it recorded that."""
     with suppress(OSError):
         subject = read_result(directory / SUBJECT_FILE)[:_LONGEST_EVIDENCE].decode(errors="replace")
         return Failure(failure.reason, f"{subject}: {failure.message}", failure.evidence)
     return failure
 
 
-def _cause(log: IO[str], status: int) -> Failure:
+def _failure_from_log(log: IO[str], status: int) -> Failure:
     diagnosis = diagnose(log, failed=True)
     assert diagnosis is not None
     if diagnosis.reason is Reason.UNKNOWN and status < 0:

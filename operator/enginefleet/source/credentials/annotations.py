@@ -1,4 +1,4 @@
-"""The annotations of the pod's own Secret, which a volume leaves out, asked for as the tenant's service account."""
+"""Reads the Secret's KServe annotations from the API server, as the tenant's service account. A volume omits them."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 
 def with_annotations(secret: dict[str, str], name: str, token_directory: Path) -> tuple[dict[str, str], str]:
-    """The Secret's keys with KServe's annotations, and what to add to a failure if those could not be read."""
+    """Returns the Secret's keys plus those from its annotations, and a hint for failures if those were unreadable."""
     try:
         metadata = _get(token_directory, "secrets", name, _METADATA_ONLY)["metadata"]
     except Failure as failure:
@@ -25,7 +25,7 @@ def with_annotations(secret: dict[str, str], name: str, token_directory: Path) -
             f"the Secret's annotation serving.kserve.io/s3-endpoint is unknown, since {failure.message}: "
             "allow that with a Role, or add the key AWS_ENDPOINT_URL, or for AWS itself AWS_REGION"
         )
-        # With our own keys it may be no Secret of KServe's, and must work as it always has.
+        # A Secret with enginefleet's own keys may not be KServe's, and must work without annotations.
         if kserve.ACCESS_KEY in secret and "AWS_REGION" not in secret:
             raise Failure(failure.reason, unread) from failure
         return secret, "" if "AWS_REGION" in secret else f". If the store is not AWS: {unread}"

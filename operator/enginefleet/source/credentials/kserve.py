@@ -1,4 +1,4 @@
-"""KServe's Secrets, in our own terms. Nothing here touches the network."""
+"""Translates the keys and annotations of KServe's Secrets into enginefleet's keys. It does no I/O."""
 
 import json
 from collections.abc import Mapping
@@ -35,13 +35,13 @@ def is_on(value: str | None) -> bool:
 
 
 def keys_from_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
-    """As the keys that KServe takes in their place."""
+    """Returns the annotations' values under the Secret keys that KServe accepts in their place."""
     values = {key: annotations.get(f"serving.kserve.io/{name}", "").strip() for name, key in _ANNOTATIONS.items()}
     return {key: value for key, value in values.items() if value}
 
 
 def translate_keys(secret: Mapping[str, str]) -> dict[str, str]:
-    """Our own keys win."""
+    """Adds enginefleet's equivalent of each KServe key. A key that the Secret already has wins."""
     ours = {RENAMED[key]: value for key, value in secret.items() if key in RENAMED}
     if endpoint := secret.get(ENDPOINT):
         scheme = "https" if is_on(secret.get(USE_HTTPS) or "1") else "http"
@@ -52,6 +52,7 @@ def translate_keys(secret: Mapping[str, str]) -> dict[str, str]:
 
 
 def headers_for(secret: Mapping[str, str], host: str | None) -> dict[str, str]:
+    """Returns the Secret's extra HTTP headers, if they are meant for this host."""
     is_for_host = HEADERS in secret and secret.get(HOST, "").lower() == host
     return parse_headers(HEADERS, secret[HEADERS]) if is_for_host else {}
 
@@ -67,5 +68,5 @@ def parse_headers(key: str, text: str) -> dict[str, str]:
 
 
 def _is_line(text: object) -> bool:
-    """requests would quote any other value in its error."""
+    """Whether this is one line of printable ASCII. requests would quote any other value in its error."""
     return isinstance(text, str) and text.isascii() and text.isprintable() and text == text.strip()

@@ -1,4 +1,4 @@
-"""Keeps credentials out of messages, which end in status, events and logs."""
+"""Removes credentials from messages, which end up in the status, events and logs."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Credentials, proxies and certificate authorities, from the tenant's Secret and the pod's environment."""
+"""Reads credentials, proxies and certificate authorities from the tenant's Secret and the pod's environment."""
 
 import os
 import ssl
@@ -21,7 +21,7 @@ CA_KEY = "ca.crt"
 GOOGLE_KEY = "service-account.json"
 HTTP_KEYS = ("HTTP_AUTHORIZATION", "HTTP_BEARER_TOKEN")
 SAMPLES_KEYS = {f"SAMPLES_{key}": key for key in HTTP_KEYS}
-"""The keys for the web server of `validation.samplesUri`, and those of the model's that they stand in for."""
+"""Maps each key for the web server of `validation.samplesUri` to the model's key that it replaces."""
 SAMPLES_HEADERS = "SAMPLES_HTTP_HEADERS"
 CREDENTIAL_KEYS = (
     *HTTP_KEYS,
@@ -45,15 +45,17 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 @dataclass(frozen=True)
 class FetchSettings:
+    """The values from the tenant's Secret and from the administrator's environment. The tenant's come first."""
+
     tenant: Mapping[str, str] = field(repr=False)
     administrator: Mapping[str, str] = field(repr=False)
     hint: str = ""
-    """Ends the message of a failure at S3."""
+    """A hint for the end of the message if S3 fails."""
 
     def get(self, key: str) -> str | None:
         return self.tenant.get(key) or self.administrator.get(key)
 
-    def without(self, *keys: str) -> "Settings":
+    def without(self, *keys: str) -> "FetchSettings":
         tenant, administrator = (
             {key: value for key, value in values.items() if key not in keys}
             for values in (self.tenant, self.administrator)
@@ -90,7 +92,7 @@ def proxies(values: Mapping[str, str]) -> tuple[str, ...]:
 
 @contextmanager
 def network_environment(settings: FetchSettings, ca_bundle: str | None) -> Iterator[None]:
-    """Set the variables from which every library, its credential lookups too, takes proxies and roots."""
+    """Sets the variables from which every library, including its credential lookups, takes proxies and CAs."""
     before = dict(os.environ)
     with tempfile.TemporaryDirectory() as directory:
         try:

@@ -26,103 +26,111 @@ _Result = TypeVar("_Result")
 
 
 class DownloadTracker:
-    """The files of one fetch, from all of its sources."""
+    """Tracks the files of one fetch, from all of its sources, to report progress."""
 
     def __init__(self) -> None:
-        self.sinks: list[PartialFile] = []
+        self.files: list[PartialFile] = []
 
     def progress(self) -> FetchProgress:
-        begun = [sink for sink in self.sinks if sink.written or sink.announced]
-        sizes = [sink.announced for sink in begun if sink.announced is not None]
+        begun = [target for target in self.files if target.written or target.expected_size]
+        sizes = [target.expected_size for target in begun if target.expected_size is not None]
         expected = sum(sizes) if begun and len(sizes) == len(begun) else None
-        return FetchProgress(received_bytes=sum(sink.written for sink in begun), expected_bytes=expected)
+        return FetchProgress(received_bytes=sum(target.written for target in begun), expected_bytes=expected)
 
-    def unmeasured(self) -> dict[str, int]:
-        """What arrived of the files whose size the source did not state."""
-        return {sink.name: sink.written for sink in self.sinks if sink.announced is None and sink.path.exists()}
+    def unsized_files(self) -> dict[str, int]:
+        """Returns the bytes received of each file whose size the source did not state."""
+        return {
+            target.name: target.written
+            for target in self.files
+            if target.expected_size is None and target.path.exists()
+        }
 
 
 class FileSaver:
-    def __init__(self, policy: SourcePolicy, scratch: Path, tally: DownloadTracker) -> None:
+    """Saves the files of one fetch, which share the cluster's size limit for a model."""
+
+    def __init__(self, policy: SourcePolicy, scratch: Path, tracker: DownloadTracker) -> None:
         gib = policy.max_size_gib
-        self.room = SizeLimit(gib << 30, f"the cluster's limit of {gib} GiB a model (source.policy.maxSizeGib)")
-        self.scratch, self._tally = scratch, tally
-        self._shelf = scratch / "finished"
-        self._shelf.mkdir(parents=True, exist_ok=True)
+        self.size_limit = SizeLimit(gib << 30, f"the cluster's limit of {gib} GiB a model (source.policy.maxSizeGib)")
+        self.scratch, self._tracker = scratch, tracker
+        self._kept_directory = scratch / "finished"
+        self._kept_directory.mkdir(parents=True, exist_ok=True)
         self._digests: dict[tuple[int, int, int], str] = {}
         self._stopped = threading.Event()
 
     def save(self, path: Path, name: str, download: Callable[[PartialFile], None], *limits: SizeLimit) -> PartialFile:
+        """Runs `download` into `path` with retries, within `limits` and the limit for the model."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(PartialFile(path, name, [*limits, self.room], self._shelf)) as sink:
-            self._tally.sinks.append(sink)
+        with closing(PartialFile(path, name, [*limits, self.size_limit], self._kept_directory)) as target:
+            self._tracker.files.append(target)
             try:
-                _retried(lambda: self._attempt(sink, download), lambda: sink.written)
+                _retried(lambda: self._attempt(target, download), lambda: target.written)
             except Failure:
-                sink.remove()
+                target.remove()
                 raise
-        if sink.shelved and not sink.shelved.exists():
-            os.link(path, sink.shelved)
-        return sink
+        if target.kept_path and not target.kept_path.exists():
+            os.link(path, target.kept_path)
+        return target
 
-    def together(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    def in_parallel(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        """Maps `work` over the items on several threads. The first failure stops the other downloads."""
         try:
             return parallel_map(work, items, FILES_AT_ONCE, self._stopped.set)
         finally:
             self._stopped.clear()
 
     def digests(self, directory: Path) -> dict[str, str]:
-        """Reads only what a format has written or changed itself."""
+        """Returns the digests of a directory's files. It hashes only those that a format has written or changed."""
         return {
-            path.relative_to(directory).as_posix(): self._digests.get(_identity(path)) or file_digest(path)
+            path.relative_to(directory).as_posix(): self._digests.get(_stat_key(path)) or file_digest(path)
             for path in tree_files(directory)
         }
 
-    def _attempt(self, sink: PartialFile, download: Callable[[PartialFile], None]) -> None:
+    def _attempt(self, target: PartialFile, download: Callable[[PartialFile], None]) -> None:
         def check() -> None:
-            self._check_wanted()
-            sink.pace.check()
+            self._check_not_stopped()
+            target.rate.check()
 
-        sink.pace = RateMonitor(sink.name)
+        target.rate = RateMonitor(target.name)
         try:
-            run_cancellable(lambda: download(sink), check)
+            run_cancellable(lambda: download(target), check)
         except AlreadyOnDisk as found:
-            sink.adopt(found.path)
-        if sink.announced not in (None, sink.written):
-            message = f"{sink.name} arrived with {sink.written} bytes, not {sink.announced}"
+            target.adopt(found.path)
+        if target.expected_size not in (None, target.written):
+            message = f"{target.name} arrived with {target.written} bytes, not {target.expected_size}"
             raise RetryableFailure(Reason.SOURCE_UNAVAILABLE, message)
-        digest = file_digest(sink.path, self._check_wanted)  # while other files still arrive
-        if sink.sha256 not in (None, digest):
-            raise sink.spoilt(f"arrived with the SHA-256 {digest}, where the source states {sink.sha256}")
-        self._digests[_identity(sink.path)] = digest
+        digest = file_digest(target.path, self._check_not_stopped)  # while other files still arrive
+        if target.sha256 not in (None, digest):
+            raise target.corrupted(f"arrived with the SHA-256 {digest}, where the source states {target.sha256}")
+        self._digests[_stat_key(target.path)] = digest
 
-    def _check_wanted(self) -> None:
+    def _check_not_stopped(self) -> None:
         if self._stopped.is_set():
             raise Failure(Reason.SOURCE_UNAVAILABLE, "another file has failed")
 
 
-def call_with_retries(what: str, question: Callable[[RateMonitor], _Result]) -> _Result:
-    """For what is no file, such as a listing: the same least rate, and the same retries."""
+def call_with_retries(what: str, call: Callable[[RateMonitor], _Result]) -> _Result:
+    """Runs a request that is not for a file, such as a listing, with the same minimum rate and retries."""
 
     def attempt() -> _Result:
-        pace = RateMonitor(what)
-        return run_cancellable(lambda: question(pace), pace.check)
+        rate = RateMonitor(what)
+        return run_cancellable(lambda: call(rate), rate.check)
 
     return _retried(attempt, lambda: 0)
 
 
 def _retried(attempt: Callable[[], _Result], progress: Callable[[], int]) -> _Result:
-    """Briefly: the kubelet restarts the container afterwards, with a longer back-off."""
-    tries = RetryCounter(progress)
+    """Retries only briefly, since the kubelet then restarts the container with a longer back-off."""
+    retries = RetryCounter(progress)
     return Retrying(
         retry=retry_if_exception_type(RetryableFailure),
-        stop=lambda _: tries.fail(),
-        wait=lambda _: 0.25 * 2**tries.failures + random.uniform(0, 0.5),
+        stop=lambda _: retries.fail(),
+        wait=lambda _: 0.25 * 2**retries.failures + random.uniform(0, 0.5),
         sleep=sleep,
         reraise=True,
     )(attempt)
 
 
-def _identity(path: Path) -> tuple[int, int, int]:
+def _stat_key(path: Path) -> tuple[int, int, int]:
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns

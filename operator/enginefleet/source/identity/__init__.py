@@ -1,1 +1,1 @@
-"""Who the source pod is to each cloud: by the Secret's key, or else by its service account."""
+"""Gets cloud credentials from a key in the Secret, or else from the pod's workload identity."""

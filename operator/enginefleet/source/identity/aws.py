@@ -1,4 +1,4 @@
-"""AWS credentials, for S3 and for ECR."""
+"""Gets AWS credentials, for S3 and for ECR."""
 
 import re
 
@@ -7,18 +7,19 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CONNECT_SECONDS, FetchContext
+from enginefleet.source.base import FetchContext
 from enginefleet.source.credentials.settings import FetchSettings
 from enginefleet.source.errors import network_failure
 from enginefleet.source.network.guard import unguarded
+from enginefleet.source.network.session import CONNECT_SECONDS
 from enginefleet.transfer import aws
 
-_PASSING = ("IDPCommunicationError", "Throttling", "ThrottlingException", "RequestLimitExceeded")
+_TRANSIENT_CODES = ("IDPCommunicationError", "Throttling", "ThrottlingException", "RequestLimitExceeded")
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
 
 def session_for(settings: FetchSettings, region: str | None) -> boto3.Session:
-    """The Secret's keys if it has any, or else the default chain, which starts with the environment."""
+    """Returns a session with the Secret's keys, or else the default chain, which starts with the environment."""
     key, secret = map(settings.tenant.get, _KEYS)
     if bool(key) != bool(secret):
         raise Failure(Reason.SOURCE_UNAUTHORIZED, "the Secret needs both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
@@ -32,8 +33,9 @@ def session_for(settings: FetchSettings, region: str | None) -> boto3.Session:
 
 
 def registry_login(host: re.Match[str], context: FetchContext) -> str | None:
+    """Returns the Authorization header for ECR, or None if the pod has no AWS identity."""
     settings, region = context.settings, host["region"]
-    if settings.get("AWS_ENDPOINT_URL"):  # the keys are that store's
+    if settings.get("AWS_ENDPOINT_URL"):  # the keys are for that S3-compatible store, not for AWS
         settings = settings.without(*_KEYS)
     session = session_for(settings, aws.region(settings.administrator) or region)
     config = Config(
@@ -74,6 +76,6 @@ def _reason(error: BotoCoreError | ClientError) -> Reason:
     refused = (
         isinstance(error, ClientError)
         and error.response["ResponseMetadata"]["HTTPStatusCode"] < 500
-        and error_code(error) not in _PASSING
+        and error_code(error) not in _TRANSIENT_CODES
     )
     return Reason.SOURCE_UNAUTHORIZED if refused else Reason.SOURCE_UNAVAILABLE

@@ -1,4 +1,4 @@
-"""ACR's login, from the token and the variables that Microsoft Entra Workload ID gives a pod."""
+"""Logs in to ACR with the token and the variables that Microsoft Entra Workload ID gives a pod."""
 
 import os
 import re
@@ -7,12 +7,12 @@ from pathlib import Path
 import requests
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CONNECT_SECONDS, READ_SECONDS, FetchContext
+from enginefleet.source.base import FetchContext
 from enginefleet.source.errors import network_failure, status_failure
+from enginefleet.source.network.authorization import basic_authorization, parse_token
 from enginefleet.source.network.guard import unguarded
 from enginefleet.source.network.origins import host_of
-from enginefleet.source.network.session import checked_session
-from enginefleet.source.registry.pull_secrets import basic_authorization, parse_token
+from enginefleet.source.network.session import CONNECT_SECONDS, READ_SECONDS, checked_session
 
 _VARIABLES = ("AZURE_AUTHORITY_HOST", "AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
 _SCOPE = "https://containerregistry.azure.net/.default"  # good for nothing but registries
@@ -21,6 +21,7 @@ _USER = "00000000-0000-0000-0000-000000000000"
 
 
 def registry_login(host: re.Match[str], context: FetchContext) -> str | None:
+    """Returns the Authorization header for ACR, or None if the pod has no identity in the registry's cloud."""
     authority, tenant, client, file = values = [os.environ.get(name, "") for name in _VARIABLES]
     # The national clouds have other operators, so a token stays in the one that issued it.
     if not all(values) or not (host_of(authority) or "").endswith(_AUTHORITY_ENDINGS[host["cloud"]]):

@@ -1,4 +1,4 @@
-"""Google's access tokens, for Cloud Storage and for Artifact Registry."""
+"""Gets Google access tokens, for Cloud Storage and for Artifact Registry."""
 
 import json
 import re
@@ -14,10 +14,10 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.base import FetchContext
 from enginefleet.source.credentials.settings import GOOGLE_KEY
 from enginefleet.source.errors import network_failure
+from enginefleet.source.network.authorization import basic_authorization
 from enginefleet.source.network.guard import unguarded
 from enginefleet.source.network.origins import is_same_origin
 from enginefleet.source.network.session import checked_session
-from enginefleet.source.registry.pull_secrets import basic_authorization
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]  # with which GKE's nodes pull images too
 _GOOGLE_TOKEN_URI = "https://oauth2.googleapis.com/token"
@@ -25,12 +25,17 @@ _PROXY_HINT = ". Behind a proxy, NO_PROXY needs both metadata.google.internal an
 
 
 class GoogleIdentity:
+    """The Secret's service account key, or else the pod's default credentials."""
+
     def __init__(self, context: FetchContext) -> None:
         self._guard, self._key = context.guard, context.settings.get(GOOGLE_KEY)
         self._credentials = _key_credentials(self._key) if self._key else _pod_credentials()
 
     def token(self) -> str | None:
-        """None where there is neither a key nor a metadata server. The errors are the library's, for its retries."""
+        """Returns an access token, or None if there is neither a key nor a metadata server.
+
+        It raises the library's own errors, so that the library can retry them.
+        """
         if not self._credentials:
             return None
         if not self._credentials.valid:
@@ -41,13 +46,13 @@ class GoogleIdentity:
         return str(self._credentials.token)
 
     def failure(self, error: RefreshError) -> Failure:
-        passing = error.retryable or isinstance(error.__cause__, TransportError)
-        reason = Reason.SOURCE_UNAVAILABLE if passing else Reason.SOURCE_UNAUTHORIZED
+        is_transient = error.retryable or isinstance(error.__cause__, TransportError)
+        reason = Reason.SOURCE_UNAVAILABLE if is_transient else Reason.SOURCE_UNAUTHORIZED
         hint = _PROXY_HINT if self._guard.has_proxies and not self._key else ""
         return Failure(reason, f"cannot get a Google access token: {error.args[0]}{hint}")
 
     def _check_token_uri(self, url: str) -> None:
-        """A redirect would carry the signed assertion along, with which anyone can get an access token."""
+        """Refuses a redirect to another origin, which would get the signed assertion and with it an access token."""
         if not is_same_origin(json.loads(self._key or "{}")["token_uri"], url):
             raise Failure(Reason.SOURCE_FORBIDDEN, f"the token server of {GOOGLE_KEY} redirects to {url}")
         if url != _GOOGLE_TOKEN_URI:
@@ -55,6 +60,7 @@ class GoogleIdentity:
 
 
 def registry_login(host: re.Match[str], context: FetchContext) -> str | None:
+    """Returns the Authorization header for Artifact Registry, or None if the pod has no Google identity."""
     identity = GoogleIdentity(context)
     try:
         token = identity.token()
@@ -66,7 +72,7 @@ def registry_login(host: re.Match[str], context: FetchContext) -> str | None:
 
 
 def _key_credentials(key: str) -> Credentials:
-    """Service-account keys only: other credential files can name files to read and programs to run."""
+    """Loads a service account key. Other credential files are refused: they can name files and programs to run."""
     try:
         load = service_account.Credentials.from_service_account_info
         credentials: Credentials = load(json.loads(key), scopes=_SCOPES)  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Holds every request and every connection of a download to the policy, whichever library makes it."""
+"""Checks every request and every connection of a download against the policy, whichever library makes it."""
 
 import socket
 import sys
@@ -16,9 +16,11 @@ from enginefleet.source.network.policy import check_address, check_host
 
 @dataclass(frozen=True)
 class NetworkGuard:
+    """Checks the URLs that it is given, and through an audit hook, each connection that is made while `watching`."""
+
     policy: SourcePolicy
     administrator_proxies: tuple[str, ...] = ()
-    """These may be local, as a proxy on the node is."""
+    """The administrator's proxies, which may have local addresses, as a proxy on the node does."""
     tenant_proxies: tuple[str, ...] = ()
 
     @property
@@ -51,7 +53,7 @@ _active: ContextVar[NetworkGuard | None] = ContextVar("guard", default=None)
 
 
 def unguarded() -> AbstractContextManager[None]:
-    """For the cloud libraries' own credential lookups, which go to link-local addresses by design."""
+    """Suspends the guard for the cloud libraries' credential lookups, which go to link-local addresses by design."""
     return _activated(None)
 
 

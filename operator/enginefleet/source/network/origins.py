@@ -1,4 +1,4 @@
-"""An origin is a scheme, a host and a port. A credential is sent to its own alone."""
+"""Compares URL origins (scheme, host and port), so that a credential is sent only to its own."""
 
 from urllib3.util import parse_url
 
@@ -22,7 +22,7 @@ def host_of(url: str) -> str | None:
 
 
 def _origin(url: str) -> tuple[str, str, int] | None:
-    """By the parser that requests connects by, since urllib's reads some hosts differently."""
+    """Parses a URL with urllib3, as requests does when it connects. urllib reads some hosts differently."""
     try:
         parsed = parse_url(url)
     except ValueError:

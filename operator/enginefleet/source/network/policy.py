@@ -1,4 +1,4 @@
-"""Which schemes, hosts and addresses may be sources. Nothing here touches the network."""
+"""Decides which schemes, hosts and addresses a download may use. It does no I/O."""
 
 import socket
 from fnmatch import fnmatchcase

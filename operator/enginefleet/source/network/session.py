@@ -1,4 +1,4 @@
-"""Streaming over HTTP under the guard, for every scheme that can use requests."""
+"""Streams downloads with requests under the network guard, and holds the time-outs that all schemes use."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,11 +7,14 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter
 
-from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS
 from enginefleet.source.errors import network_failure, status_failure
 from enginefleet.source.files.partial_file import PARTS_AT_ONCE, FilePart, PartialFile
 from enginefleet.source.files.saver import FILES_AT_ONCE
+from enginefleet.transfer.cancellation import MIN_WINDOW_BYTES, WINDOW_SECONDS
 
+CHUNK_BYTES = MIN_WINDOW_BYTES  # the libraries return nothing until a chunk is full
+CONNECT_SECONDS = 10
+READ_SECONDS = WINDOW_SECONDS + 30  # so that a stall is always reported as too slow
 CONNECTIONS = FILES_AT_ONCE * PARTS_AT_ONCE
 
 
@@ -36,9 +39,9 @@ class _Session(requests.Session):
 
 
 def checked_session(check_url: Callable[[str], None], private_headers: Collection[str] = ()) -> requests.Session:
-    """A session that passes each URL, redirects included, to `check_url` first.
+    """Returns a session that first passes each URL, including those of redirects, to `check_url`.
 
-    A redirect to another origin loses the Authorization header, and the private ones.
+    A redirect to another origin loses the Authorization header and the `private_headers`.
     """
     session = _Session()
     session.private_headers = private_headers
@@ -49,6 +52,7 @@ def checked_session(check_url: Callable[[str], None], private_headers: Collectio
 
 @contextmanager
 def streaming_get(session: requests.Session, url: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
+    """Sends a GET request and yields its unread reply. A network error becomes a Failure."""
     headers = {**headers, "Accept-Encoding": "identity"}
     try:
         with session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, READ_SECONDS)) as reply:
@@ -57,42 +61,39 @@ def streaming_get(session: requests.Session, url: str, headers: Mapping[str, str
         raise network_failure(error, url) from error
 
 
-def stream(session: requests.Session, url: str, headers: Mapping[str, str], sink: PartialFile) -> None:
+def stream(session: requests.Session, url: str, headers: Mapping[str, str], target: PartialFile) -> None:
+    """Downloads a URL, in parallel parts if the server supports ranges, and resumes an earlier attempt if it can."""
+
     def restart(reply: requests.Response) -> bool:
-        """Whether this reply was the whole of it."""
+        """Starts the file anew from this reply, and returns whether the reply supplied all of it."""
         has_ranges = reply.headers.get("Accept-Ranges") == "bytes"
-        sink.start(_announced_size(reply), _strong_etag(reply), in_parts=has_ranges)
-        if is_whole := len(sink.parts) == 1:
-            copy_body(reply, sink.parts[0], sink)
+        target.start(_announced_size(reply), _strong_etag(reply), in_parts=has_ranges)
+        if is_whole := len(target.parts) == 1:
+            copy_body(reply, target.parts[0])
         return is_whole
 
     def resume(part: FilePart) -> None:
-        ranged = {**headers, "Range": part.range_from(part.written), "If-Range": sink.etag or ""}
+        ranged = {**headers, "Range": part.range_from(part.written), "If-Range": target.etag or ""}
         with streaming_get(session, url, ranged) as reply:
-            if reply.status_code == 200 and len(sink.parts) == 1:
-                sink.start(_announced_size(reply), _strong_etag(reply))
-                part = sink.parts[0]
-            copy_body(reply, part, sink)
+            if reply.status_code == 200 and len(target.parts) == 1:
+                target.start(_announced_size(reply), _strong_etag(reply))
+                part = target.parts[0]
+            copy_body(reply, part)
 
-    if not sink.resumable:
+    if not target.resumable:
         with streaming_get(session, url, headers) as reply:
             if reply.status_code != 200:
                 raise status_failure(reply.status_code, url)
             if restart(reply):
                 return
-    sink.fill(resume)
+    target.fill(resume)
 
 
-def copy_body(reply: requests.Response, part: FilePart, sink: PartialFile) -> None:
-    """A server may answer a request for a range with the whole file."""
-    if reply.status_code == 200:
-        if len(sink.parts) > 1:
-            raise sink.spoilt("changed during the download, or its server ignores ranges")
-        part.seek(0)
-    elif reply.status_code != 206:
+def copy_body(reply: requests.Response, part: FilePart) -> None:
+    """Writes a reply's body into a part of a file."""
+    if reply.status_code not in (200, 206):
         raise status_failure(reply.status_code, reply.url)
-    elif not reply.headers.get("Content-Range", "").startswith(f"bytes {part.start + part.written}-"):
-        raise sink.spoilt("arrived with another range than was asked for")
+    part.check_reply(reply.status_code, reply.headers.get("Content-Range", ""))
     for chunk in reply.iter_content(CHUNK_BYTES):
         part.write(chunk)
 

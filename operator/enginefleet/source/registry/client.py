@@ -1,4 +1,4 @@
-"""A repository in a registry, read by the OCI distribution protocol."""
+"""Reads manifests and blobs from a registry, by the OCI distribution protocol."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -11,12 +11,13 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 from requests.utils import parse_dict_header
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CHUNK_BYTES, FetchContext
+from enginefleet.source.base import FetchContext
 from enginefleet.source.errors import status_failure
 from enginefleet.source.files.partial_file import FilePart, PartialFile
-from enginefleet.source.network.session import checked_session, copy_body, streaming_get
+from enginefleet.source.network.authorization import parse_token
+from enginefleet.source.network.session import CHUNK_BYTES, checked_session, copy_body, streaming_get
 from enginefleet.source.registry.cloud_login import CloudLogin
-from enginefleet.source.registry.pull_secrets import logins_for, parse_token
+from enginefleet.source.registry.pull_secrets import logins_for
 from enginefleet.source.registry.reference import DIGEST, DOCKER_HUB, ImageReference
 
 _LARGEST_DOCUMENT_BYTES = 4 << 20  # as registries limit a manifest
@@ -37,6 +38,8 @@ class OciDescriptor(BaseModel):
 
 
 class OciManifest(BaseModel):
+    """An image manifest, or an index of them."""
+
     config: OciDescriptor | None = None
     layers: list[OciDescriptor] = []
     manifests: list[OciDescriptor] = []
@@ -47,6 +50,8 @@ class _ImageConfig(BaseModel):
 
 
 class RegistryClient:
+    """A client for one repository of a registry."""
+
     def __init__(self, reference: ImageReference, context: FetchContext) -> None:
         self._reference, self._guard = reference, context.guard
         plain = (context.settings.get("OCI_HTTP_REGISTRIES") or "").lower().replace(",", " ").split()
@@ -61,10 +66,10 @@ class RegistryClient:
         self._challenge = ""
 
     def manifest(self, version: str) -> tuple[str, OciManifest]:
-        """With its digest, as worked out here."""
+        """Returns the digest, computed here, and the manifest of a tag or digest."""
         what = f"the manifest {version} of {self._reference.registry}/{self._reference.repository}"
-        with self._getting(f"manifests/{version}", {"Accept": ", ".join(_MANIFEST_TYPES)}) as reply:
-            content = _document(reply, what)
+        with self._authorized_get(f"manifests/{version}", {"Accept": ", ".join(_MANIFEST_TYPES)}) as reply:
+            content = _read_document(reply, what)
         digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
         if ":" in version and digest != version:
             raise Failure(Reason.CHECKSUM_MISMATCH, f"{what} arrived with the digest {digest}")
@@ -75,31 +80,31 @@ class RegistryClient:
             raise Failure(Reason.UNUSABLE_IMAGE, f"{what} is malformed at {fault['loc']}: {fault['msg']}") from None
 
     def unpacked_digests(self, config: OciDescriptor) -> list[str]:
-        """`rootfs.diff_ids`: one for each layer of a container's image, and none in an artifact."""
-        with self._getting(f"blobs/{config.digest}", {}) as reply:
+        """Returns `rootfs.diff_ids`: one for each layer of a container image, and none for an artifact."""
+        with self._authorized_get(f"blobs/{config.digest}", {}) as reply:
             if reply.status_code == 404:  # some clients do not push an empty one
                 return []
-            content = _document(reply, f"the configuration of {self._reference.image}")
+            content = _read_document(reply, f"the configuration of {self._reference.image}")
         try:
             return _ImageConfig.model_validate_json(content).diff_ids
         except ValidationError:
             return []
 
-    def blob(self, layer: OciDescriptor, sink: PartialFile) -> None:
+    def blob(self, layer: OciDescriptor, target: PartialFile) -> None:
         def fetch(part: FilePart) -> None:
-            ranged = {"Range": part.range_from(part.written)} if part.written or len(sink.parts) > 1 else {}
-            with self._getting(f"blobs/{layer.digest}", ranged) as reply:
-                if reply.status_code == 404:  # which would pass for a file that the image does not have
+            ranged = {"Range": part.range_from(part.written)} if part.written or len(target.parts) > 1 else {}
+            with self._authorized_get(f"blobs/{layer.digest}", ranged) as reply:
+                if reply.status_code == 404:  # SourceNotFound would mean that the image has no such file
                     raise Failure(Reason.UNUSABLE_IMAGE, f"the registry lacks the layer {layer.digest}")
-                copy_body(reply, part, sink)
+                copy_body(reply, part)
 
-        sink.sha256 = layer.digest.removeprefix("sha256:")
-        sink.start(layer.size, layer.digest, in_parts=True)
-        sink.fill(fetch)
+        target.sha256 = layer.digest.removeprefix("sha256:")
+        target.start(layer.size, layer.digest, in_parts=True)
+        target.fill(fetch)
 
     @contextmanager
-    def _getting(self, path: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
-        """Logs in when challenged, also when a token runs out, with each login in turn."""
+    def _authorized_get(self, path: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
+        """Yields the reply to a GET request. If challenged, as when a token expires, it tries each login in turn."""
         authorization, candidates = self._authorization, None
         while True:
             with streaming_get(self._session, f"{self._url}/{path}", {**headers, **authorization}) as reply:
@@ -107,18 +112,19 @@ class RegistryClient:
                     self._authorization = authorization
                     yield reply
                     return
-            # Where a redirect has led, a challenge must not draw the registry's password.
+            # A challenge from a redirect's target must not get the registry's password.
             if is_own := reply.url.startswith(f"{self._url}/"):
-                # A password that has run out can get a 403, with no challenge.
+                # An expired password can get a 403, with no challenge.
                 self._challenge = reply.headers.get("WWW-Authenticate") or self._challenge
-            candidates = candidates or self._answers(self._challenge if is_own else "")
+            candidates = candidates or self._authorizations(self._challenge if is_own else "")
             if not (answer := next(candidates, None)):
                 logins = "each login for it" if self._logins else "a pull without a login, and there is none for it"
                 message = f"{self._reference.image} answered {reply.status_code} to {logins} in imagePullSecrets"
-                raise Failure(Reason.SOURCE_UNAUTHORIZED, message + (self._cloud.finding if self._cloud else ""))
+                raise Failure(Reason.SOURCE_UNAUTHORIZED, message + (self._cloud.failure_hint if self._cloud else ""))
             authorization = {"Authorization": answer}
 
-    def _answers(self, challenge: str) -> Iterator[str]:
+    def _authorizations(self, challenge: str) -> Iterator[str]:
+        """Yields the Authorization headers that could answer a WWW-Authenticate challenge."""
         kind, _, rest = challenge.partition(" ")
         fields = parse_dict_header(rest)  # type: ignore[no-untyped-call]
         if kind.lower() == "basic":
@@ -131,7 +137,9 @@ class RegistryClient:
                 with streaming_get(self._session, url, {"Authorization": login} if login else {}) as reply:
                     if reply.status_code in (401, 403):
                         continue
-                    token = parse_token(_document(reply, f"the token server {realm}"), realm, "token", "access_token")
+                    token = parse_token(
+                        _read_document(reply, f"the token server {realm}"), realm, "token", "access_token"
+                    )
                 yield f"Bearer {token}"
 
     def _cloud_logins(self, url: str) -> Iterator[str]:
@@ -144,7 +152,7 @@ class RegistryClient:
         self._guard.check_url(url)
 
 
-def _document(reply: requests.Response, what: str) -> bytes:
+def _read_document(reply: requests.Response, what: str) -> bytes:
     if reply.status_code != 200:
         raise status_failure(reply.status_code, what)
     content = b""

@@ -1,6 +1,7 @@
-"""The files that an image's layers add up to.
+"""Applies an image's layers in order, as a container runtime does, to find the files that they add up to.
 
-No name from a layer reaches the file system: contents get numbers, and paths and links exist only in a table.
+No name from a layer reaches the file system: contents are stored under numbers, and paths and links exist only in a
+table.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from enginefleet.source.registry.archives import open_layer
 from enginefleet.transfer.listing import MAX_NAMES
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
-_MOST_LINKS, _MOST_MEMBERS = 40, 1_000_000
+_MAX_LINKS, _MAX_MEMBERS = 40, 1_000_000
 _BLOCK_BYTES = 1 << 20
 
 _Remote = TypeVar("_Remote")
@@ -30,11 +31,11 @@ class _Link:
 
 
 class LayeredFiles(Generic[_Remote]):
-    """A file is on disk, or is a `_Remote` that its owner fetches when it is asked for."""
+    """The merged files of an image. Each is on disk, or is a `_Remote` that the caller downloads when needed."""
 
-    def __init__(self, root: str, directory: Path, room: SizeLimit) -> None:
-        """Only what lies below `root`, such as "/models/", is kept. The rest counts towards `room` all the same."""
-        self._root, self._directory, self._room = root, directory, room
+    def __init__(self, root: str, directory: Path, size_limit: SizeLimit) -> None:
+        """Keeps only the files below `root`, such as "/models/". The others still count towards `size_limit`."""
+        self._root, self._directory, self._size_limit = root, directory, size_limit
         self._entries: dict[str, Path | _Link | _Remote] = {}
         self._numbers = itertools.count()
 
@@ -45,18 +46,17 @@ class LayeredFiles(Generic[_Remote]):
         lower = set(self._entries)
         with open_layer(layer, what) as archive:
             for count, member in enumerate(iter(archive.next, None)):
-                if count >= _MOST_MEMBERS:
-                    raise Failure(Reason.MODEL_TOO_LARGE, f"{what} has more than {_MOST_MEMBERS} files")
-                self._room.take(max(member.size, 0), member.size)
+                if count >= _MAX_MEMBERS:
+                    raise Failure(Reason.MODEL_TOO_LARGE, f"{what} has more than {_MAX_MEMBERS} files")
+                self._size_limit.take(max(member.size, 0), member.size)
                 self._apply(member, archive, lower)
-                archive.members.clear()  # type: ignore[attr-defined]
 
     def find(self, name: str) -> Path | _Remote | None:
         found = self._entries.get(self._resolve(self._root + name))
         return None if isinstance(found, _Link) else found
 
     def names(self, directory: str) -> Iterator[str]:
-        """The files below a directory, from there, with links followed."""
+        """Yields the relative names of everything below a directory, following links."""
         pending = [("", [self._resolve(self._root + directory).rstrip("/") + "/"])]
         while pending:
             prefix, above = pending.pop()
@@ -92,7 +92,7 @@ class LayeredFiles(Generic[_Remote]):
                 self._put(path, self._store(content))
 
     def _hide(self, path: str, lower: set[str]) -> None:
-        """A layer hides only what the layers below it have."""
+        """Removes a path and all below it, but only what came from lower layers."""
         below = path.rstrip("/") + "/"
         for hidden in [other for other in lower if other == path or other.startswith(below)]:
             lower.remove(hidden)
@@ -114,7 +114,7 @@ class LayeredFiles(Generic[_Remote]):
         while rest:
             resolved = posixpath.normpath(posixpath.join(resolved, rest.pop(0)))
             if isinstance(link := self._entries.get(resolved), _Link):
-                if (links := links + 1) > _MOST_LINKS:
+                if (links := links + 1) > _MAX_LINKS:
                     raise Failure(Reason.UNSAFE_PATH, f"the link {path!r} leads in a circle")
                 resolved, rest = "/", link.target.split("/") + rest
         return resolved

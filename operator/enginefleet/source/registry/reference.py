@@ -1,4 +1,4 @@
-"""oci://[REGISTRY/]REPOSITORY[:TAG][@DIGEST][/PATH], read as a container runtime reads an image's name."""
+"""Parses oci://[REGISTRY/]REPOSITORY[:TAG][@DIGEST][/PATH] as a container runtime parses an image's name."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class ImageReference:
     registry: str
     repository: str
     version: str
-    """A digest, or else a tag."""
+    """The digest if the URI has one, or else the tag."""
     path: str
 
     @property

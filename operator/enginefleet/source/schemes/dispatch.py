@@ -1,5 +1,6 @@
-"""Picks a scheme's module, and imports no other: their libraries take long to load."""
+"""Opens the source for a URI. It imports only that scheme's module, since the libraries load slowly."""
 
+import os
 import re
 
 from enginefleet.diagnosis import Failure, Reason
@@ -10,7 +11,7 @@ from enginefleet.source.registry.reference import parse_reference
 
 
 def canonical_uri(uri: str) -> str:
-    """A repository or an image as a directory, to which a file's name can be added."""
+    """Rewrites the URI of a Hugging Face repository or an image as a directory, to which a file name can be added."""
     if uri.startswith("oci://"):
         return parse_reference(uri).uri
     return f"{uri}/" if re.fullmatch(r"hf://[^/]+/[^/]+?([@:]refs/pr/\d+)?", uri) else uri
@@ -25,6 +26,8 @@ def open_source(context: FetchContext) -> Source:
 
             return HttpSource(context)
         case "hf":
+            # The library reads this when it is imported. Its telemetry would call another endpoint than the source's.
+            os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
             from enginefleet.source.schemes.huggingface import HuggingFaceSource
 
             return HuggingFaceSource(context)

@@ -1,4 +1,4 @@
-"""http://HOST/PATH and https://HOST/PATH"""
+"""Downloads http://HOST/PATH and https://HOST/PATH from a web server."""
 
 from urllib.parse import parse_qsl, quote, urlsplit
 
@@ -31,11 +31,11 @@ class HttpSource:
                 self._headers["Authorization"] = header
         self._headers |= private
 
-    def download(self, sibling: str | None, sink: PartialFile) -> None:
+    def download(self, sibling: str | None, target: PartialFile) -> None:
         try:
-            stream(self._session, sibling_url(self._uri, sibling), self._headers, sink)
+            stream(self._session, sibling_url(self._uri, sibling), self._headers, target)
         except Failure as failure:
-            if sibling and failure.reason is Reason.SOURCE_UNAUTHORIZED and _signs_one_object(self._uri):
+            if sibling and failure.reason is Reason.SOURCE_UNAUTHORIZED and _is_presigned_for_one_object(self._uri):
                 raise Failure(
                     Reason.MISSING_EXTERNAL_DATA,
                     f"the presigned URL opens only one file, not {sibling!r} beside it: "
@@ -55,22 +55,25 @@ class HttpSource:
 
 
 def _has_checksum(request: FetchRequest) -> bool:
-    """Whether other bytes than the expected ones would be refused."""
+    """Whether the request pins a checksum, so that altered content would be refused."""
     if request.uri == request.samples_uri:
         return bool(request.samples_digest)
     return bool(request.sha256 or request.expected_digest or request.digest)
 
 
 def sibling_url(url: str, sibling: str | None) -> str:
-    """Keeps the query, which may open the whole directory, unless it can only be wrong for another file."""
+    """Returns the URL of a file beside `url`.
+
+    It keeps the query, which may grant access to the whole directory, unless that signs only one object.
+    """
     if sibling is None:
         return url
     parts = urlsplit(url)
-    query = "" if _signs_one_object(url) else parts.query
+    query = "" if _is_presigned_for_one_object(url) else parts.query
     return parts._replace(path=sibling_path(parts.path, quote(sibling)), query=query, fragment="").geturl()
 
 
-def _signs_one_object(url: str) -> bool:
+def _is_presigned_for_one_object(url: str) -> bool:
     query = dict(parse_qsl(urlsplit(url).query.lower()))
     azure_blob = "sig" in query and query.get("sr") in ("b", "bv", "bs")
     return azure_blob or not _ONE_OBJECT_SIGNATURES.isdisjoint(query)

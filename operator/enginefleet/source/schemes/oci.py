@@ -1,4 +1,4 @@
-"""oci://REGISTRY/REPOSITORY[:TAG][@DIGEST][/PATH]: an artifact, or an image with the model in /models."""
+"""Downloads oci://REGISTRY/REPOSITORY[:TAG][@DIGEST][/PATH]: an artifact, or an image with the model in /models."""
 
 import shutil
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ _MODELPACK_PATHS = ("org.cncf.model.filepath", "org.cnai.model.filepath")
 
 
 class OciSource:
+    """An image or artifact. Its archive layers are downloaded and unpacked at once, and its plain files on demand."""
+
     def __init__(self, context: FetchContext) -> None:
         self._reference = parse_reference(context.request.uri)
         self._registry, self._saver = RegistryClient(self._reference, context), context.saver
@@ -39,15 +41,15 @@ class OciSource:
         self._root = "/models/" if config and not all(_file_name(layer, in_image) for layer in manifest.layers) else "/"
         self._files = self._unpack(manifest.layers, in_image)
 
-    def download(self, sibling: str | None, sink: PartialFile) -> None:
+    def download(self, sibling: str | None, target: PartialFile) -> None:
         name = sibling_path(self._reference.path, sibling)
         if not (file := self._files.find(name)):
             raise Failure(Reason.SOURCE_NOT_FOUND, f"{self._reference.image} has no file {self._root}{name}")
         if isinstance(file, Path):
             raise AlreadyOnDisk(file)
-        self._registry.blob(file, sink)
+        self._registry.blob(file, target)
 
-    def listing(self, pace: RateMonitor) -> Iterator[ListingEntry]:
+    def listing(self, rate: RateMonitor) -> Iterator[ListingEntry]:
         directory, name = sibling_path(self._reference.path, ""), None
         for name in self._files.names(directory):
             file = self._files.find(directory + name)
@@ -61,14 +63,17 @@ class OciSource:
         except Failure as failure:
             if not (pinned and failure.reason is Reason.SOURCE_NOT_FOUND):
                 raise
-        # Registries collect what has lost its tag. The digest of the files judges the newest.
+        # Registries garbage-collect untagged manifests. The newest may still have the same files.
         return self._manifest(self._reference.version)
 
     def _manifest(self, version: str) -> tuple[str, OciManifest]:
         return call_with_retries("the image's manifest", lambda _: self._registry.manifest(version))
 
     def _has_tar_layers(self, config: OciDescriptor, layers: list[OciDescriptor]) -> bool:
-        """Artifacts borrow an image's config type, for registries that take no other. Only its content tells."""
+        """Whether this is a real container image.
+
+        Artifacts borrow an image's config type for registries that accept no other, so only the config's content tells.
+        """
         if all(_file_name(layer) == _file_name(layer, in_image=True) for layer in layers):
             return True  # no layer is in doubt
         return len(call_with_retries("the image's config", lambda _: self._registry.unpacked_digests(config))) == len(
@@ -79,17 +84,17 @@ class OciSource:
         directory = self._saver.scratch / fingerprint(self._reference.uri)
         shutil.rmtree(directory, ignore_errors=True)
         directory.mkdir()
-        room = SizeLimit(self._saver.room.left, self._saver.room.limit)
+        size_limit = SizeLimit(self._saver.size_limit.left, self._saver.size_limit.description)
         archives = {layer.digest: layer for layer in layers if not _file_name(layer, in_image)}
-        if (size := sum(layer.size for layer in archives.values())) > room.left:
-            raise Failure(Reason.MODEL_TOO_LARGE, f"the layers have {size} bytes, above {room.limit}")
+        if (size := sum(layer.size for layer in archives.values())) > size_limit.left:
+            raise Failure(Reason.MODEL_TOO_LARGE, f"the layers have {size} bytes, above {size_limit.description}")
 
         def save(layer: OciDescriptor) -> PartialFile:
             path = directory / layer.digest
             return self._saver.save(path, f"the layer {layer.digest}", partial(self._registry.blob, layer))
 
-        saved = dict(zip(archives, self._saver.together(save, archives.values()), strict=True))
-        files: LayeredFiles[OciDescriptor] = LayeredFiles(self._root, directory, room)
+        saved = dict(zip(archives, self._saver.in_parallel(save, archives.values()), strict=True))
+        files: LayeredFiles[OciDescriptor] = LayeredFiles(self._root, directory, size_limit)
         for layer in layers:
             if name := _file_name(layer, in_image):
                 files.add(name, layer)
@@ -101,7 +106,7 @@ class OciSource:
 
 
 def _file_name(layer: OciDescriptor, in_image: bool = False) -> str | None:
-    """Where the layer is one file as it stands, and no archive to unpack."""
+    """Returns the file's name if the layer is one plain file, or None if it is an archive to unpack."""
     annotations, kind = layer.annotations or {}, layer.media_type
     if kind.startswith(_MODELPACK_TYPES):
         names = map(annotations.get, (*_MODELPACK_PATHS, _TITLE))
@@ -112,7 +117,10 @@ def _file_name(layer: OciDescriptor, in_image: bool = False) -> str | None:
 
 
 def _for_linux(manifests: list[OciDescriptor]) -> OciDescriptor:
-    """The same on every node, so that the digest is. An attestation has the platform unknown/unknown."""
+    """Chooses the same manifest of an index on every node, so that the digest is the same.
+
+    It prefers linux/amd64, and so passes over attestations, which have the platform unknown/unknown.
+    """
 
     def rank(manifest: OciDescriptor) -> tuple[bool, bool]:
         platform = manifest.platform or {}

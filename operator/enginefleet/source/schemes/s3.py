@@ -1,4 +1,4 @@
-"""s3://BUCKET/KEY"""
+"""Downloads s3://BUCKET/KEY from S3 or an S3-compatible store."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +12,13 @@ from s3transfer.manager import TransferConfig, TransferManager
 from s3transfer.subscribers import BaseSubscriber
 
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.source.base import CHUNK_BYTES, CONNECT_SECONDS, READ_SECONDS, FetchContext, sibling_path, split_uri
+from enginefleet.source.base import FetchContext, sibling_path, split_uri
 from enginefleet.source.credentials.kserve import ACCELERATE, ANONYMOUS, VERIFY, is_on
 from enginefleet.source.errors import network_failure, status_failure
 from enginefleet.source.files.partial_file import PARTS_AT_ONCE, PartialFile
 from enginefleet.source.identity.aws import credentials_failure, error_code, session_for
 from enginefleet.source.network.guard import unguarded
-from enginefleet.source.network.session import CONNECTIONS
+from enginefleet.source.network.session import CHUNK_BYTES, CONNECT_SECONDS, CONNECTIONS, READ_SECONDS
 from enginefleet.transfer import aws
 from enginefleet.transfer.cancellation import RateMonitor
 from enginefleet.transfer.listing import ListingEntry
@@ -31,7 +31,7 @@ _LARGE_CHUNK_BYTES = 512 << 10  # each chunk of a part is a job for the library'
 
 
 class S3Source:
-    """botocore retries each request, and s3transfer fetches a large object in parts, and each cut part again."""
+    """An S3 bucket. botocore retries each request, and s3transfer fetches a large object in parts and retries each."""
 
     def __init__(self, context: FetchContext) -> None:
         self._bucket, self._key = split_uri(context.request.uri)
@@ -67,28 +67,28 @@ class S3Source:
         self._client.meta.events.register("before-sign.s3", self._refresh_credentials)
         self._client.meta.events.register("before-send", lambda request, **_: context.guard.check_url(request.url))
 
-    def download(self, sibling: str | None, sink: PartialFile) -> None:
+    def download(self, sibling: str | None, target: PartialFile) -> None:
         key, options = sibling_path(self._key, sibling), dict(self._payer)
         # VersionId takes a permission of its own, so a first fetch holds on to its object by the ETag.
         if sibling is None and self.version and self.version == self._pinned:
             options["VersionId"] = self.version
-        with self._asking(key):
+        with self._translating_errors(key):
             size, etag, version = self._describe(key, options)
             if sibling is None:
                 self.version = version
-            sink.start(size, etag)
+            target.start(size, etag)
             if size:
-                self._transfer(key, options, sink)
+                self._transfer(key, options, target)
 
-    def listing(self, pace: RateMonitor) -> Iterator[ListingEntry]:
+    def listing(self, rate: RateMonitor) -> Iterator[ListingEntry]:
         prefix = sibling_path(self._key, "")
-        with self._asking(prefix):
+        with self._translating_errors(prefix):
             paginator = self._client.get_paginator("list_objects_v2")
             for page in paginator.paginate(Bucket=self._bucket, Prefix=prefix, **self._payer):
                 yield from ((found["Key"].removeprefix(prefix), found["Size"]) for found in page.get("Contents", []))
 
     def _describe(self, key: str, options: dict[str, Any]) -> tuple[int, str | None, str | None]:
-        """By its first byte, since the refusal of a HEAD request gives no cause."""
+        """Returns an object's size, ETag and version. It gets the first byte, since a refused HEAD gives no cause."""
         try:
             reply = self._client.get_object(Bucket=self._bucket, Key=key, Range="bytes=0-0", **options)
         except ClientError as error:
@@ -102,30 +102,30 @@ class S3Source:
         version = reply.get("VersionId", "null")
         return int(whole or reply["ContentLength"]), reply.get("ETag"), None if version == "null" else version
 
-    def _transfer(self, key: str, options: dict[str, Any], sink: PartialFile) -> None:
+    def _transfer(self, key: str, options: dict[str, Any], target: PartialFile) -> None:
         config = TransferConfig(
             multipart_threshold=_PART_BYTES,
             multipart_chunksize=_PART_BYTES,
             max_request_concurrency=PARTS_AT_ONCE,
-            io_chunksize=CHUNK_BYTES if (sink.announced or 0) < _PART_BYTES else _LARGE_CHUNK_BYTES,
+            io_chunksize=CHUNK_BYTES if (target.expected_size or 0) < _PART_BYTES else _LARGE_CHUNK_BYTES,
             max_io_queue_size=PARTS_AT_ONCE,
         )
-        sink.parts[0].seek(0)
-        target = _Target(sink)
+        target.parts[0].seek(0)
+        writer = _Writer(target)
         try:
             with TransferManager(self._client, config, executor_cls=ContextPool) as manager:
-                manager.download(self._bucket, key, target, options, [target]).result()  # type: ignore[arg-type]
+                manager.download(self._bucket, key, writer, options, [writer]).result()  # type: ignore[arg-type]
         except (S3DownloadFailedError, S3ValidationError) as error:
-            raise sink.spoilt("changed during the download") from error
+            raise target.corrupted("changed during the download") from error
 
     @contextmanager
-    def _asking(self, key: str) -> Iterator[None]:
-        """No failure here is an Interruption: the libraries have retried."""
+    def _translating_errors(self, key: str) -> Iterator[None]:
+        """Turns the libraries' errors into failures. None is retryable, since the libraries have retried already."""
         what = f"s3://{self._bucket}/{key}"
         try:
             yield
         except ParamValidationError as error:
-            raise Failure(Reason.INVALID_SPEC, f"{self._bucket!r} is no bucket name") from error
+            raise Failure(Reason.INVALID_SPEC, f"{self._bucket!r} is not a valid bucket name") from error
         except ClientError as error:
             # Only the code: S3's messages can quote the key ID and the token.
             failure = status_failure(error.response["ResponseMetadata"]["HTTPStatusCode"], what, error_code(error))
@@ -136,7 +136,7 @@ class S3Source:
             raise Failure(failure.reason, failure.message + self._hint) from error
 
     def _refresh_credentials(self, **_: object) -> None:
-        """So that signing finds them fresh, and looks nothing up under the guard."""
+        """Refreshes the credentials before signing, so that no lookup happens under the network guard."""
         try:
             with unguarded():
                 if self._credentials:
@@ -145,16 +145,16 @@ class S3Source:
             raise credentials_failure(error) from error
 
 
-class _Target(BaseSubscriber):
-    """The sink as s3transfer wants it: a file that is written in any order, by one thread."""
+class _Writer(BaseSubscriber):
+    """Adapts a PartialFile to s3transfer, which writes from one thread and in any order."""
 
-    def __init__(self, sink: PartialFile) -> None:
-        self._sink, self._offset = sink, 0
+    def __init__(self, target: PartialFile) -> None:
+        self._target, self._offset = target, 0
         self._reached: dict[int, int] = {}
 
     def on_queued(self, future: Any, **_: Any) -> None:
-        future.meta.provide_transfer_size(self._sink.announced)
-        future.meta.provide_object_etag(self._sink.etag)
+        future.meta.provide_transfer_size(self._target.expected_size)
+        future.meta.provide_object_etag(self._target.etag)
 
     def seekable(self) -> bool:
         return True
@@ -163,8 +163,8 @@ class _Target(BaseSubscriber):
         self._offset = offset
 
     def write(self, chunk: bytes) -> None:
-        self._sink.write_at(self._offset, chunk)
+        self._target.write_at(self._offset, chunk)
         part, within = divmod(self._offset, _PART_BYTES)
         # A part that was cut comes again from its start.
-        self._sink.parts[0].written += within + len(chunk) - self._reached.get(part, 0)
+        self._target.parts[0].written += within + len(chunk) - self._reached.get(part, 0)
         self._reached[part] = within + len(chunk)

@@ -21,14 +21,14 @@ CASES = {
         UseGpus(("b",), 2560, True, 3584 << 20),
     ),
     "a stranger's memory is not the pod's": (
-        {"allocations": BOTH, "free": (0, 6.5), "budget": GpuMemoryBudget({"b": 6 << 30}, unknown={"b"})},
+        {"allocations": BOTH, "free": (0, 6.5), "budget": GpuMemoryBudget({"b": 6 << 30}, unknown_gpus={"b"})},
         "WaitingForGpuMemory",
     ),
     "a known need is waited for": (
-        {"allocations": BOTH, "budget": GpuMemoryBudget(known_need=11 << 30)},
+        {"allocations": BOTH, "budget": GpuMemoryBudget(known_need_bytes=11 << 30)},
         "WaitingForGpuMemory",
     ),
-    "an idle GPU may try whatever is known": ({"budget": GpuMemoryBudget(known_need=11 << 30)}, ReserveGpus(1)),
+    "an idle GPU may try whatever is known": ({"budget": GpuMemoryBudget(known_need_bytes=11 << 30)}, ReserveGpus(1)),
     "sharing is forbidden": ({"allocations": BOTH, "share_gpu": False}, "WaitingForGpu"),
     "too little memory": ({"free": (2, 2), "source_bytes": 1 << 30}, "GPUOutOfMemory"),
     "an idle GPU may try a model of any size": ({"source_bytes": 1 << 40}, ReserveGpus(1)),
@@ -51,5 +51,5 @@ def choose(allocations=GpuAllocations(), free=(10, 10), building="", failed_on="
 
 
 @pytest.mark.parametrize(("given", "expected"), CASES.values(), ids=CASES)
-def test_choice(given, expected):
+def test_a_job_uses_reserves_or_waits_for_a_gpu(given, expected):
     assert choose(**given) == expected

@@ -31,24 +31,24 @@ def shared(node, monkeypatch):  # noqa: F811
     """`give` tells which pod has the node's GPU of 20 GiB. Without one, a holder has it, until `idle`."""
 
     def give(pod=None, namespace="team", *, idle=False):
-        tenants = {GpuContainer(namespace, pod, "triton", "GPU-a")} if pod else set()
-        found = GpuAllocations({"GPU-a"} if pod else set(), set() if pod or idle else {"GPU-a"}, tenants=tenants)
+        containers = {GpuContainer(namespace, pod, "triton", "GPU-a")} if pod else set()
+        found = GpuAllocations({"GPU-a"} if pod else set(), set() if pod or idle else {"GPU-a"}, containers=containers)
         node.agent._pod_resources.latest = found
 
     monkeypatch.setattr(PodResourcesClient, "read", lambda self: self.latest)
-    monkeypatch.setattr(retiming, "IDLE_SECONDS", 0)
+    monkeypatch.setattr("enginefleet.agent.jobs.benchmark.IDLE_SECONDS", 0)
     node.give = give
     give()
     return node
 
 
-def beside_a_pod_that_needs(node, gib, **children):  # noqa: F811
+def beside_a_pod_that_needs(node, gib, **subprocesses):  # noqa: F811
     serving = assignment("serving", sources=[node.offer("one")])
-    node.children(verify=verifies(memory_mib=gib << 10))
+    node.subprocesses(verify=verifies(memory_mib=gib << 10))
     node.assign(serving)
     node.until("Ready")
     node.give("serving-abc-5d9c7b-x7k2p")
-    node.children(**{"verify": verifies()} | children)
+    node.subprocesses(**{"verify": verifies()} | subprocesses)
     node.assign(serving, assignment("next", sources=[node.offer("two")]))
 
 
@@ -78,7 +78,7 @@ def test_an_engine_that_turns_out_too_large_is_kept_and_not_loaded(shared):
     assert engine.reason == "WaitingForGpuMemory"
     assert engine.problem is None
     assert "needs 9216 MiB" in engine.message
-    shared.children(verify=verifies())
+    shared.subprocesses(verify=verifies())
     shared.give()
     assert shared.until("Ready").origin == "Cache"
 
@@ -99,11 +99,11 @@ def retimed(node):  # noqa: F811
     return job
 
 
-def test_a_busy_figure_is_marked_and_replaced_once_the_gpu_is_idle(shared):
+def test_a_speed_from_a_busy_gpu_is_marked_and_replaced_once_the_gpu_is_idle(shared):
     beside_a_pod_that_needs(shared, 1)
     before = shared.until("Ready")
     assert before.speed == Speed(requests_per_second=100, basis="BusyGpu")
-    shared.children(verify=f"""case "$task" in *'"steady":true'*) {verifies(250, "Steady")};; esac""")
+    shared.subprocesses(verify=f"""case "$task" in *'"steady":true'*) {verifies(250, "Steady")};; esac""")
     retimed(shared).join(10)
     after = shared.report().engines[0]
     assert after == before.replace(speed=Speed(requests_per_second=250, basis="Steady"))
@@ -111,10 +111,10 @@ def test_a_busy_figure_is_marked_and_replaced_once_the_gpu_is_idle(shared):
 
 
 @pytest.mark.parametrize("rival", ["pod", "build"])
-def test_timing_gives_way(shared, rival):
+def test_a_benchmark_yields_its_gpu(shared, rival):
     beside_a_pod_that_needs(shared, 1)
     shared.until("Ready")
-    shared.children(verify="sleep 60")
+    shared.subprocesses(verify="sleep 60")
     job = retimed(shared)
     if rival == "pod":
         shared.give("trainer")
@@ -126,10 +126,10 @@ def test_timing_gives_way(shared, rival):
     assert shared.report().engines[0].speed.basis == "BusyGpu"
 
 
-def test_timing_that_fails_withdraws_nothing_and_is_not_repeated(shared):
+def test_a_benchmark_that_fails_withdraws_nothing_and_is_not_repeated(shared):
     beside_a_pod_that_needs(shared, 1)
     before = shared.until("Ready")
-    shared.children(verify="exit 1")
+    shared.subprocesses(verify="exit 1")
     retimed(shared).join(10)
     assert shared.report().engines[0] == before
     assert shared.agent._job is None

@@ -1,4 +1,4 @@
-"""A root pod can mount its namespace's engine claims for writing. Nothing that it does there reaches further."""
+"""A root pod can mount its namespace's engine PVCs for writing. Nothing that it does there reaches further."""
 
 import fcntl
 import json
@@ -50,7 +50,7 @@ def nest(volume):
 
 
 def append_to_launcher(volume):
-    """It is still a valid archive."""
+    """Changes the launcher so that it is still a valid archive."""
     (volume / "launcher.pyz").write_bytes(b"#" + (volume / "launcher.pyz").read_bytes())
 
 
@@ -80,7 +80,7 @@ WRITES = {
 
 
 def contents(directory):
-    """Of plain files. Anything else is given by its type."""
+    """Returns the content of each plain file, and the type of anything else."""
     found = {}
     for parent, directories, names in os.walk(directory):
         for path in (Path(parent, name) for name in [*directories, *names]):
@@ -100,7 +100,7 @@ def all_ready(node):
 
 @pytest.fixture
 def volume(node):
-    """Of the model `m`, on a node that serves another namespace's too."""
+    """The revision directory of the model `m`, on a node that serves another namespace's too."""
     source = [node.offer("source")]
     node.assign(assignment(sources=source), assignment("other", sources=source).replace(namespace="strangers"))
     all_ready(node)
@@ -171,21 +171,21 @@ def test_an_earlier_releases_revision_is_adopted_once(stored, name):
     WRITES[name](volume)
     restarted = RuntimeCache(volume.parents[1], 1 << 20).published
     assert restarted.manifests() == [manifest]
-    assert restarted.is_whole(manifest, "") is False
+    assert not restarted.is_intact(manifest, "")
 
 
 @pytest.mark.parametrize("name", sorted(WRITES.keys() - {"the launcher", "figures and keys", "deep directories"}))
 def test_what_a_pod_wrote_before_the_upgrade_is_not_adopted(stored, name):
     cache, _, volume = stored
     WRITES[name](volume)
-    assert not any(cache.published.is_whole(manifest, "") for manifest in cache.published.manifests())
+    assert not any(cache.published.is_intact(manifest, "") for manifest in cache.published.manifests())
 
 
 def test_an_earlier_releases_hard_links_are_cut_before_the_cache_is_used(stored):
     cache, order, volume = stored
     (manifest,) = cache.published.manifests()
     engine = cache.engines.use(order.engine_key, order.owner)
-    assert cache.published.is_whole(manifest, "")
+    assert cache.published.is_intact(manifest, "")
     before = contents(engine.files)
     overwrite_and_hide(volume)
     assert contents(engine.files) == before

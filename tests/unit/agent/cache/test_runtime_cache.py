@@ -8,7 +8,8 @@ import pytest
 
 from enginefleet.agent.cache.artifacts import Artifact
 from enginefleet.agent.cache.disk import copy_file
-from enginefleet.agent.cache.published import EngineManifest, checksums
+from enginefleet.agent.cache.published import checksums
+from enginefleet.agent.cache.records import EngineManifest
 from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.diagnosis import Failure, Reason
@@ -97,18 +98,18 @@ def test_a_deleted_model_leaves_nothing_and_takes_nothing_along(cache, tmp_path)
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"x")])
 def test_damage_is_noticed(cache, tmp_path, name, damage):
     manifest = publish(cache)
-    assert cache.published.is_whole(manifest, "")
+    assert cache.published.is_intact(manifest, "")
     damage(next((tmp_path / "revisions").rglob(name)))
-    assert not cache.published.is_whole(manifest, "")
+    assert not cache.published.is_intact(manifest, "")
 
 
-def test_a_recheck_finds_rot_that_left_no_trace(cache, tmp_path, monkeypatch):
-    monkeypatch.setattr("enginefleet.agent.cache.published._looks", lambda _, recheck: recheck)
+def test_a_recheck_finds_corruption_that_stat_does_not_show(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("enginefleet.agent.cache.published._stat_key", lambda _, recheck: recheck)
     manifest = publish(cache)
-    cache.published.is_whole(manifest, "")
+    cache.published.is_intact(manifest, "")
     for plan in tmp_path.rglob("model.plan"):
         plan.write_bytes(b"q" * 100)
-    assert [cache.published.is_whole(manifest, recheck) for recheck in ("", "pod")] == [True, False]
+    assert [cache.published.is_intact(manifest, recheck) for recheck in ("", "pod")] == [True, False]
     assert cache.engines.use(manifest.engine_key, manifest.owner) is None
 
 
@@ -135,7 +136,7 @@ def test_a_crash_before_the_rename_publishes_nothing_and_the_next_start_recovers
     assert list(tmp_path.rglob(target)) == []
     assert list(tmp_path.glob("scratch/*"))
     restarted.scratch.clear()
-    assert restarted.published.is_whole(publish(restarted), "")
+    assert restarted.published.is_intact(publish(restarted), "")
     assert list(tmp_path.glob("scratch/*")) == []
 
 

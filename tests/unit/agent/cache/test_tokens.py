@@ -24,7 +24,7 @@ PATHS = ("/sources/key", "/engines/key", "/logs/m-1/l4-sm89")
 
 @pytest.fixture
 def serve(tmp_path):
-    """Gives the offer of a new server."""
+    """Returns the offer of a new server."""
     certificate = create_certificate(tmp_path / "identity.pem")
     with ExitStack() as stack:
 

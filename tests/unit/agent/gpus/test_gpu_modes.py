@@ -31,20 +31,20 @@ def test_a_build_does_not_try_to_share_an_exclusive_gpu(node):  # noqa: F811
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give the server another user")
 def test_the_check_does_not_queue_behind_another_users_mps_server(node, tmp_path, monkeypatch):  # noqa: F811
     card = gpus.l4().but(compute_mode="mps")
-    surveyor = node(card)
+    discovery = node(card)
     monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
     monkeypatch.setattr(inventory, "_PROBE_TIMEOUT_SECONDS", 20)
-    assert choose(surveyor.inventory(0), serving={card.uuid}).reason == "GPUBusy"
+    assert choose(discovery.inventory(0), serving={card.uuid}).reason == "GPUBusy"
 
     (tmp_path / "control").touch()
     os.chown(tmp_path / "control", 65532, 65532)
-    surveyor.distrust([card.uuid])
-    found = surveyor.inventory(0)
+    discovery.recheck([card.uuid])
+    found = discovery.inventory(0)
     assert verdicts(found) == [("l4-sm89", None)]
     assert choose(found, serving={card.uuid}).gpu_uuids == (card.uuid,)
 
 
-def test_a_gpu_with_unified_memory_has_the_nodes(node):  # noqa: F811
+def test_a_gpu_with_unified_memory_reports_the_nodes_memory(node):  # noqa: F811
     card = gpus.gb10()
     found = node(card).inventory(0)
 

@@ -1,4 +1,4 @@
-"""The Surveyor and its probes, over simulated NVML and CUDA libraries."""
+"""GPU discovery and its probes, over simulated NVML and CUDA libraries."""
 
 import os
 
@@ -13,7 +13,7 @@ from enginefleet.api.runtime import Runtime
 
 @pytest.fixture
 def node(tmp_path, monkeypatch):
-    """Installs the GPUs, and gives a Surveyor. The image has a tritonserver and bindings for CUDA 13."""
+    """Installs the GPUs, and returns a GpuDiscovery. The image has a tritonserver and bindings for CUDA 13."""
 
     def install(*cards, declared=bases.TENSORRT_VERSION, **driver) -> GpuDiscovery:
         variables = host.environment(tmp_path, Fixture(cards, **driver))
@@ -58,7 +58,7 @@ def test_each_gpu_of_a_mixed_node_is_judged_alone(node):
     assert l4.memory_pools is True
     assert l4.limitation is None
     assert inventory.free_bytes[used.uuid] == (23034 - 1024) << 20
-    assert vgpu.vgpu is True
+    assert vgpu.vgpu
     assert vgpu.memory_pools is False
     assert vgpu.limitation.reason == "MemoryPoolsUnsupported"
     assert "5.2, too old for TensorRT 10.16.1.11, which needs 7.5" in old.problem.message
@@ -77,17 +77,17 @@ def test_without_tensorrt_only_cuda_bounds_the_sm(sm, reason):
 
 def test_a_driver_upgrade_and_a_lost_gpu_are_noticed(node):
     first, second = gpus.l4(), gpus.t4()
-    surveyor = node(first, second, driver_version="550.54.15", cuda_driver_version=12040)
-    problem = surveyor.inventory(0).gpus[0].problem
+    discovery = node(first, second, driver_version="550.54.15", cuda_driver_version=12040)
+    problem = discovery.inventory(0).gpus[0].problem
     assert str(problem) == "DriverTooOld: driver 550.54.15 supports CUDA 12.4, but this runtime needs CUDA 13"
 
     node(first, second)
-    assert surveyor.inventory(60).driver == "550.54.15"
-    assert verdicts(surveyor.inventory(0)) == [("l4-sm89", None), ("t4-sm75", None)]
+    assert discovery.inventory(60).driver == "550.54.15"
+    assert verdicts(discovery.inventory(0)) == [("l4-sm89", None), ("t4-sm75", None)]
 
     node(first.but(lost=True), second)
-    surveyor.distrust(first.uuid)
-    inventory = surveyor.inventory(60)
+    discovery.recheck(first.uuid)
+    inventory = discovery.inventory(60)
     assert verdicts(inventory) == [("t4-sm75", None)]
     assert [problem.reason for problem in inventory.problems] == ["GPULost"]
 

@@ -36,7 +36,7 @@ def test_new_samples_are_copied_alone_and_given_to_the_verification(node):  # no
     model, samples = assignment(sources=[node.offer("model")]), node.offer("samples", 11)
     node.assign(model)
     node.until("Ready")
-    node.children(build="exit 1", verify='echo "$task"; exit 1')
+    node.subprocesses(build="exit 1", verify='echo "$task"; exit 1')
     revision = model.revision.replace(name="m-2", samples_digest=samples.digest)
     node.assign(model.replace(revision=revision, sources=[samples]))
     assert node.until("Failed").problem.stage == "Verify"

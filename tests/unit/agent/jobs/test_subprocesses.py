@@ -14,8 +14,8 @@ from tests.unit.agent.builders import assignment
 
 
 @pytest.fixture
-def children(monkeypatch):
-    """Each child waits for its task, and then writes its module's name and its process ID."""
+def subprocesses(monkeypatch):
+    """Each subprocess waits for its task, and then writes its module's name and its process ID."""
     with tempfile.TemporaryDirectory() as name:
         (directory := Path(name)).chmod(0o755)
         (program := directory / "python").write_text('#!/bin/sh\nread -r task\necho "$4 $$" >result\n')
@@ -25,9 +25,9 @@ def children(monkeypatch):
         yield SubprocessPool(sandbox, Scratch(directory / "scratch"))
 
 
-def expect(children, module):
+def expect(subprocesses, module):
     before = set(psutil.Process().children())
-    children.expect(module)
+    subprocesses.expect(module)
     (child,) = set(psutil.Process().children()) - before
     return child
 
@@ -37,22 +37,22 @@ def result_of(taken):
     return (taken.directory / "result").read_text().split()
 
 
-def test_the_next_child_outlives_the_last_ones_clean_up(children):
-    builder = expect(children, "build")
-    with children.take("build") as taken:
-        verifier = expect(children, "verify")
+def test_the_next_subprocess_survives_the_cleanup_of_the_last(subprocesses):
+    builder = expect(subprocesses, "build")
+    with subprocesses.take("build") as taken:
+        verifier = expect(subprocesses, "verify")
         assert result_of(taken) == ["build", str(builder.pid)]
     assert not taken.directory.exists()
-    with children.take("verify") as taken:
+    with subprocesses.take("verify") as taken:
         assert result_of(taken) == ["verify", str(verifier.pid)]
 
 
-def test_a_child_that_is_not_needed_is_ended(children):
-    builder = expect(children, "build")
-    with children.take("verify") as taken:
+def test_a_subprocess_that_is_not_needed_is_ended(subprocesses):
+    builder = expect(subprocesses, "build")
+    with subprocesses.take("verify") as taken:
         assert not builder.is_running()
         assert result_of(taken)[0] == "verify"
-    spare = expect(children, "verify")
-    children.close()
+    spare = expect(subprocesses, "verify")
+    subprocesses.close()
     assert not spare.is_running()
     assert not list(taken.directory.parent.iterdir())

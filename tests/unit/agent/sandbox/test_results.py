@@ -1,4 +1,4 @@
-"""A child's results are taken by root, so they may name nothing outside."""
+"""A subprocess's results are read by root, so they may name nothing outside."""
 
 import pytest
 from pydantic import ValidationError

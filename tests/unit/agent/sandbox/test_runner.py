@@ -42,14 +42,14 @@ def run(monkeypatch, tmp_path):
         yield run_script
 
 
-def test_the_child_has_one_gpu_no_privilege_and_none_of_the_agents_secrets(run, monkeypatch):
+def test_the_subprocess_has_one_gpu_no_privilege_and_none_of_the_agents_secrets(run, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
     log = run('echo "$(id -u) $CUDA_VISIBLE_DEVICES [$AWS_SECRET_ACCESS_KEY]"')
     assert log == f"{os.geteuid() or UNPRIVILEGED_ID} GPU-1 []\n"
 
 
 @needs_root
-def test_the_child_has_no_network_but_its_own_loopback(run):
+def test_the_subprocess_has_no_network_but_its_own_loopback(run):
     code = """
 import socket, sys
 print([name for _, name in socket.if_nameindex() if name == "lo" or name.startswith("e")])
@@ -71,7 +71,7 @@ def test_mpi_and_nccl_are_told_to_use_loopback_whatever_the_image_says(run, monk
 
 
 @needs_root
-def test_the_child_can_gain_no_privilege(run):
+def test_the_subprocess_can_gain_no_privilege(run):
     status = run("grep -E 'NoNewPrivs|Cap(Prm|Eff|Amb)' /proc/self/status")
     assert status.split()[1::2] == ["0" * 16] * 3 + ["1"]
     assert "NoNewPrivs:\t0" in Path("/proc/thread-self/status").read_text()
@@ -91,7 +91,7 @@ def test_a_mapped_file_is_not_counted_as_memory(run):
     run(f"truncate -s 80M weights; {PYTHON} -c '{code}' <weights", memory_limit_bytes=64 << 20)
 
 
-def test_the_child_keeps_what_nvidias_image_sets_but_its_python_path(run, monkeypatch):
+def test_the_subprocess_keeps_what_nvidias_image_sets_but_its_python_path(run, monkeypatch):
     kept = ["TRITON_PTXAS_PATH", "TRT_ROOT", "NCCL_DEBUG", "UCX_MEM_EVENTS", "LD_LIBRARY_PATH", "OPAL_PREFIX"]
     for name in [*kept, "PYTHONPATH"]:
         monkeypatch.setenv(name, "/set")
@@ -99,7 +99,7 @@ def test_the_child_keeps_what_nvidias_image_sets_but_its_python_path(run, monkey
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give the child another user")
-def test_the_child_can_open_a_gpu_that_is_kept_for_a_group(run, monkeypatch):
+def test_the_subprocess_can_open_a_gpu_that_is_kept_for_a_group(run, monkeypatch):
     with tempfile.TemporaryDirectory() as devices:
         Path(devices).chmod(0o755)
         monkeypatch.setattr("enginefleet.agent.sandbox.environment._DEVICES", Path(devices))
@@ -127,13 +127,13 @@ def test_the_exit_status_counts_before_the_log(run):
         ("kill -TERM $$", {}, Reason.UNKNOWN, "SIGTERM"),
     ],
 )
-def test_each_ending_is_named(run, script, limits, reason, words):
+def test_each_kind_of_exit_has_its_reason(run, script, limits, reason, words):
     with pytest.raises(Failure, match=words) as failure:
         run(script, **limits)
     assert failure.value.reason == reason
 
 
-def test_cancelling_kills_the_childs_children_too(run):
+def test_cancelling_kills_the_descendants_too(run):
     cancelled, started = threading.Event(), []
 
     def cancel(_, pid):
@@ -147,7 +147,7 @@ def test_cancelling_kills_the_childs_children_too(run):
 
 
 @pytest.mark.parametrize("filler", [r"yes $(printf %04000d 0)", r"yes $(printf %02000d 0 | sed s/0/é/g)"])
-def test_a_flood_is_cut_and_its_last_words_still_name_the_cause(run, tmp_path, filler):
+def test_an_oversized_log_is_cut_and_its_last_lines_still_name_the_cause(run, tmp_path, filler):
     with pytest.raises(Failure, match="illegal memory access"):
         run(f"{filler} | head -n 5000; {CUDA_FAULT}; exit 1")
     assert LOG_LIMIT_BYTES < (tmp_path / "log").stat().st_size < LOG_LIMIT_BYTES + (1 << 20)

@@ -1,4 +1,4 @@
-"""The least rate of a download, and its progress."""
+"""The minimum rate of a download, and its progress."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,6 @@ from e2e.cluster.shell import wait_until
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.source.fetch import fetch
 from enginefleet.source.files.saver import DownloadTracker
-from enginefleet.transfer import cancellation
 from enginefleet.transfer.progress import read_progress, serving_progress
 from tests.servers.base import Reply, Server
 from tests.servers.trickle import TrickleServer
@@ -26,22 +25,22 @@ from tests.servers.trickle import TrickleServer
     ],
     ids=["http", "hf", "s3", "gs"],
 )
-def test_a_trickle_hits_the_limit(pod, monkeypatch, uri, endpoint, head):
+def test_a_trickle_fails_the_minimum_rate(pod, monkeypatch, uri, endpoint, head):
     with TrickleServer(head) as server, ThreadPoolExecutor() as pool:
         if uri.startswith("hf") and head == TrickleServer.BODY:
             server.next_replies = [Reply(200, b"", {"X-Repo-Commit": "a" * 40, "Content-Length": None})] * 2
         failure = pool.submit(pod.failure, uri.format(url=server.url), {endpoint: server.url})
         wait_until("a request", lambda: server.requests, 60)  # loading a library may take longer than the window
-        monkeypatch.setattr(watch, "WINDOW_SECONDS", 0.3)
+        monkeypatch.setattr("enginefleet.transfer.cancellation.WINDOW_SECONDS", 0.3)
         assert str(failure.result(30)) == "SourceTooSlow: less than 64 KiB in 0.3 s arrived of model.onnx"
 
 
 def test_a_steady_download_outlasts_the_window_and_shows_its_progress(pod, monkeypatch):
-    monkeypatch.setattr(watch, "WINDOW_SECONDS", 1)
-    tally = DownloadTracker()
-    with ThreadPoolExecutor() as pool, serving_progress("127.0.0.1", tally.progress, port=0) as port:
+    monkeypatch.setattr("enginefleet.transfer.cancellation.WINDOW_SECONDS", 1)
+    tracker = DownloadTracker()
+    with ThreadPoolExecutor() as pool, serving_progress("127.0.0.1", tracker.progress, port=0) as port:
         with TrickleServer(TrickleServer.BODY, bytes(32 << 10)) as server:
-            fetching = pool.submit(fetch, pod.request(f"{server.url}/m.onnx"), tally)
+            fetching = pool.submit(fetch, pod.request(f"{server.url}/m.onnx"), tracker)
             wait_until("two windows' worth", lambda: read_progress("127.0.0.1", port).received_bytes > 3 << 20, 60)
             assert read_progress("127.0.0.1", port).expected_bytes == 100_000_000
             server.next_replies = [Reply(404)]
@@ -60,11 +59,11 @@ def test_reading_progress_gives_up(piece):
 
 
 @pytest.mark.parametrize("reply", [Reply(200, b"[]"), Reply(200, b'{"receivedBytes": -1}'), Reply(503, b"{}")])
-def test_another_answer_is_no_progress(reply):
+def test_an_invalid_answer_gives_no_progress(reply):
     with Server() as server:
         server.next_replies = [reply]
         assert read_progress("127.0.0.1", server.port) is None
 
 
-def test_a_name_is_no_pod_ip():
+def test_progress_is_read_only_from_an_ip_address():
     assert read_progress("") is None

@@ -43,7 +43,7 @@ def tls(site) -> Iterator[FileServer]:
 
 
 def credentials(server):
-    """Of each request. There must have been one."""
+    """Returns the credentials of each request, of which there must be at least one."""
     assert server.requests
     names = ("Authorization", "Proxy-Authorization", "X-Api-Key", "X-Amz-Security-Token")
     return {request.headers[name] for request in server.requests for name in names} - {None}
@@ -110,9 +110,8 @@ def test_samples_may_have_any_headers_of_their_own(pod, web, other):
     pod.fetch(secret=KSERVE | {"SAMPLES_HTTP_HEADERS": '{"X-Api-Key": "barley"}'}, **asked)
     assert credentials(web) == {"sesame"}
     assert credentials(other) == {"barley"}
-    assert (
-        "SAMPLES_HTTP_HEADERS in the Secret" in pod.failure(secret={"SAMPLES_HTTP_HEADERS": "barley"}, **asked).message
-    )
+    failure = pod.failure(secret={"SAMPLES_HTTP_HEADERS": "barley"}, **asked)
+    assert "SAMPLES_HTTP_HEADERS in the Secret" in failure.message
 
 
 @pytest.mark.parametrize("refusal", [Reply(404), Reply(200, b"<html>Sign in</html>")])
@@ -164,7 +163,7 @@ def test_a_proxys_password_stays_with_the_proxy(pod, web, tls, other):
     with ProxyServer(credentials="bob:hunter22", hosts={"other.test": "127.0.0.1"}) as proxy:
         secret = {"HTTP_PROXY": f"http://bob:hunter22@127.0.0.1:{proxy.port}", "NO_PROXY": "127.0.0.1"}
         pod.fetch(f"http://other.test:{web.port}/m.onnx", TRUST | secret, samples_uri=f"{other.url}/s.npz")
-    assert bool(proxy.passed) is True
+    assert proxy.passed
     assert credentials(tls) == set()
     assert credentials(other) == set()
 

@@ -88,7 +88,7 @@ def test_https_leads_to_plain_http_only_for_bytes_that_a_checksum_guards(pod, si
         assert failure.reason == Reason.SOURCE_FORBIDDEN
         assert web.requests == []
         assert "digest" in failure.message
-        assert ("private" in failure.message) is False
+        assert "private" not in failure.message
         for guard in ("sha256", "expected_digest", "digest"):
             secure.next_replies = [downgrade]
             assert pod.fetch(**asked, **{guard: checksum}).digest == checksum

@@ -214,7 +214,7 @@ def test_entras_refusal_is_quoted(pod, clouds, identity, monkeypatch):
     assert failure.message.endswith("AADSTS700213: no match.")
 
 
-def test_the_secrets_aws_keys_serve_unless_they_are_another_stores(pod, clouds, identity):
+def test_the_secrets_aws_keys_log_in_unless_they_are_another_stores(pod, clouds, identity):
     keys = TRUST | {"AWS_ACCESS_KEY_ID": "AKIAOFAUSER", "AWS_SECRET_ACCESS_KEY": "its-secret"}
     pod.fetch(f"oci://{ECR}/team/net:1", keys)
     assert clouds.hosts() == {ECR, ECR_API}
@@ -230,7 +230,7 @@ def test_the_administrators_s3_endpoint_is_not_asked_for_ecrs_password(pod, clou
     assert "other.test" not in clouds.hosts()
 
 
-def test_the_secrets_google_key_serves(pod, clouds):
+def test_the_secrets_google_key_logs_in(pod, clouds):
     with GcsServer(token="from-the-key") as google:
         clouds.logins.add("oauth2accesstoken:from-the-key")
         pod.fetch(f"oci://{GOOGLE}/team/net:1", TRUST | {"service-account.json": google.service_account_key()})

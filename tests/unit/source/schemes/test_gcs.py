@@ -110,6 +110,6 @@ def test_requester_pays_needs_a_project(pod, gcs):
     assert pod.fetch(URI, {"GCS_USER_PROJECT": "mine"}).version == "1"
 
 
-def test_kserves_name_for_the_key(pod, gcs):
+def test_the_key_is_accepted_under_kserves_name(pod, gcs):
     gcs.token = "sesame"
     assert pod.fetch(URI, {"gcloud-application-credentials.json": gcs.service_account_key()}).version == "1"

@@ -55,7 +55,7 @@ def test_weights_get_the_query_unless_it_signs_one_object(query, kept):
         (503, Reason.SOURCE_UNAVAILABLE, 4),
     ],
 )
-def test_statuses_have_reasons_and_only_passing_ones_are_retried(pod, web, status, reason, attempts):
+def test_statuses_have_reasons_and_only_transient_ones_are_retried(pod, web, status, reason, attempts):
     web.next_replies = [Reply(status)] * 9
     assert pod.reason(f"{web.url}/m.onnx") == reason
     assert len(web.requests) == attempts
@@ -146,14 +146,14 @@ def test_the_secrets_proxy_is_used_and_its_password_hidden(pod, site):
     assert "hunter" not in failure.message
 
 
-def unmeasured(content):
+def unsized(content):
     return Reply(200, content, {"Content-Length": None})
 
 
 @pytest.mark.parametrize("pinned", [False, True])
 def test_a_cut_with_no_length_is_tried_again(pod, web, pinned):
     content = model_bytes("w")
-    web.next_replies = list(map(unmeasured, [content[:20], content[:20], content, WEIGHTS[:3], content, WEIGHTS]))
+    web.next_replies = list(map(unsized, [content[:20], content[:20], content, WEIGHTS[:3], content, WEIGHTS]))
     pod.fetch(f"{web.url}/m.onnx", sha256=hashlib.sha256(content).hexdigest() if pinned else None)
     assert pod.files() == {"model.onnx": content, "w": WEIGHTS}
 
@@ -162,8 +162,8 @@ def test_a_cut_with_no_length_is_tried_again(pod, web, pinned):
     ("replies", "reason"),
     [
         ([Reply(200, model_bytes()[:20])], Reason.CORRUPT_ONNX),
-        ([unmeasured(model_bytes()[:20])] * 4, Reason.CORRUPT_ONNX),
-        ([unmeasured(model_bytes()[:size]) for size in (20, 30, 10, 25)], Reason.SOURCE_UNAVAILABLE),
+        ([unsized(model_bytes()[:20])] * 4, Reason.CORRUPT_ONNX),
+        ([unsized(model_bytes()[:size]) for size in (20, 30, 10, 25)], Reason.SOURCE_UNAVAILABLE),
     ],
 )
 def test_only_a_file_that_ends_in_the_same_place_is_corrupt(pod, web, replies, reason):

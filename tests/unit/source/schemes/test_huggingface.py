@@ -5,13 +5,13 @@ import pytest
 
 from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.diagnosis import Reason
-from enginefleet.transfer import cancellation
 from tests.servers.authority import PrivateAuthority
 from tests.servers.base import Reply, Server
 from tests.servers.files import FileServer
 from tests.servers.hub import HubServer
 from tests.servers.proxy import ProxyServer
 from tests.unit.source.models import WEIGHTS, write_model
+from tests.unit.source.test_fetch import run_container
 
 URI = "hf://acme/net/m.onnx"
 
@@ -103,7 +103,7 @@ def test_any_number_of_cuts_is_survived_while_bytes_arrive(pod, site, hub):
 def test_the_pause_that_the_hub_asks_for_is_kept_and_is_no_slow_download(pod, site, hub, monkeypatch, header):
     def pause(seconds):
         pauses.append(seconds)
-        monkeypatch.setattr(watch, "WINDOW_SECONDS", 0)
+        monkeypatch.setattr("enginefleet.transfer.cancellation.WINDOW_SECONDS", 0)
         time.sleep(0.3)
 
     pauses = []
@@ -158,3 +158,24 @@ def test_finished_shards_outlast_the_container(pod, site, hub, monkeypatch):
     assert pod.files() == {"model.onnx": content, "last": WEIGHTS}
     assert [count for path, count in hub.gets.items() if path.startswith("/blobs/")] == [1, 1]
     assert list(pod.directory.parent.iterdir()) == [pod.directory]
+
+
+def test_the_container_sends_no_telemetry_and_does_not_ask_for_xet(pod, site, hub, tmp_path):
+    write_model(site / "m.onnx")
+    hub.publish("acme/net", site)
+    assert run_container(pod.request(URI), tmp_path / "message").returncode == 0
+    assert {request.path.split("/")[1] for request in hub.requests} == {"acme", "blobs"}
+    assert {request.headers["Accept"] for request in hub.requests} == {"*/*"}
+
+
+def test_a_download_waits_out_a_rate_limit(pod, site, hub, monkeypatch, pauses):
+    def limited_once(request, answer=hub.answer):
+        is_first = request.path.startswith("/blobs/") and not pauses
+        return Reply(429, headers={"Retry-After": "200"}) if is_first else answer(request)
+
+    content = write_model(site / "m.onnx")
+    hub.publish("acme/net", site)
+    monkeypatch.setattr(hub, "answer", limited_once)
+    pod.fetch(URI)
+    assert pod.files() == {"model.onnx": content}
+    assert pauses == [201]

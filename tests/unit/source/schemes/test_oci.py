@@ -125,7 +125,7 @@ def push_zstd(registry, layer):
 
 
 def test_a_zstd_layer_may_have_many_frames_and_some_to_skip(pod, registry, login):
-    """As zstd:chunked and pzstd write them."""
+    """zstd:chunked and pzstd write such layers."""
     archive, skipped = tar(("models/m.onnx", MODEL), ("models/w", WEIGHTS)), b"\x53\x2a\x4d\x18\x02\0\0\0ab"
     frames = [zstd.compress(archive[start : start + 700]) for start in range(0, len(archive), 700)]
     pod.fetch(push_zstd(registry, skipped.join([b"", *frames, b""])), login)

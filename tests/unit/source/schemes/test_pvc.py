@@ -6,7 +6,7 @@ from enginefleet.diagnosis import Reason
 from tests.unit.source.models import WEIGHTS, model_bytes, write_model
 
 
-def test_a_model_is_copied_from_the_claim(pod, site):
+def test_a_model_is_copied_from_the_pvc(pod, site):
     content = write_model(site / "d" / "m.onnx", "deep/w")
     pod.fetch("pvc://claim/d/m.onnx", claim_directory=str(site))
     assert pod.files() == {"model.onnx": content, "deep/w": WEIGHTS}
@@ -22,7 +22,7 @@ def test_a_hugging_face_cache_can_be_read(pod, site):
 
 
 @pytest.mark.parametrize("path", ["../outside.onnx", "link.onnx"])
-def test_the_model_stays_in_the_claim(pod, site, path):
+def test_the_model_stays_in_the_pvc(pod, site, path):
     write_model(site.parent / "outside.onnx")
     (site / "link.onnx").symlink_to(site.parent / "outside.onnx")
     assert pod.reason(f"pvc://claim/{path}", claim_directory=str(site)) is Reason.SOURCE_FORBIDDEN

@@ -29,7 +29,7 @@ def test_keys_are_taken_as_written(pod, s3):
     assert pod.files() == {"model.onnx": model_bytes("w#+1"), "w#+1": WEIGHTS}
 
 
-def test_kserves_keys(pod, s3):
+def test_kserves_keys_are_accepted(pod, s3):
     secret = {"awsAccessKeyID": s3.access_key, "awsSecretAccessKey": s3.secret_key}
     pod.fetch("s3://plain/d 1?%20/m.onnx", secret | {"S3_ENDPOINT": f"{s3.host}:{s3.port}", "S3_USE_HTTPS": "0"})
     assert pod.files()["w#+1"] == WEIGHTS
