@@ -1,4 +1,4 @@
-"""Reads a log one line at a time, in constant memory, and weighs what it saw."""
+"""Reads a log one line at a time, in constant memory, and picks the rule that explains it."""
 
 import re
 from collections import defaultdict
@@ -20,7 +20,7 @@ _RESOLVED_BY = {
     for success in (rule.resolved_by for rule in RULES)
     if success
 }
-# How our own processes end their logs. `Unknown` is left to the rules.
+# The line with which enginefleet's own processes report a failure. If it says `Unknown`, the rules decide.
 _OWN_REPORT = re.compile(rf"enginefleet: ({'|'.join(Reason)}): ")
 
 
@@ -42,6 +42,8 @@ def _matcher() -> PatternMatcher:
 
 
 class LogAnalyzer:
+    """Keeps the evidence for each pattern that the lines so far have matched."""
+
     def __init__(self) -> None:
         self._find = _matcher().find
         self._line_number = 0
@@ -68,6 +70,7 @@ class LogAnalyzer:
             self._errors.add(self._line_number, line)
 
     def conclude(self, *, failed: bool) -> Diagnosis | None:
+        """Returns the root cause, or None if nothing failed. `failed` says that the run is known to have failed."""
         if self._own_report:
             return self._own_report
         for refuted in (rule.pattern for rule in RULES if rule.refuted_by in self._seen):
@@ -102,15 +105,15 @@ class LogAnalyzer:
                 self._forget_resolved(pattern)
             elif not (rule.hint or severity is Severity.ROUTINE):
                 self._proven.add(pattern)
-        # A line that a rule has taken as proof stands or falls with that rule, unless other lines can void the rule.
-        if outcomes.HARMLESS in patterns or not self._stands_alone(patterns):
+        # A line that proves a rule is not also kept as an unexplained error, unless other lines can void that rule.
+        if outcomes.HARMLESS in patterns or not self._may_stay_unexplained(patterns):
             return
         if severity is Severity.ERROR or (outcomes.BARE_ERROR in patterns and severity is not Severity.ROUTINE):
             self._errors.add(self._line_number, line)
         elif severity is Severity.UNTAGGED and outcomes.ERROR_WORDS in patterns:
             self._untagged_errors.add(self._line_number, line, patterns[outcomes.ERROR_WORDS])
 
-    def _stands_alone(self, patterns: dict[LinePattern, str]) -> bool:
+    def _may_stay_unexplained(self, patterns: dict[LinePattern, str]) -> bool:
         proven = (_RULE_OF[pattern] for pattern in patterns if pattern in self._proven)
         return all(rule.given or rule.refuted_by for rule in proven)
 
@@ -119,8 +122,8 @@ class LogAnalyzer:
         self._seen.pop(pattern, None)
 
     def _forget_resolved(self, success: LinePattern) -> None:
-        """Forgets the trouble that a pattern of success shows to have passed."""
-        # Once something has given up, a success belongs to another model or another attempt.
+        """Forgets the failures that a line of success shows to be over."""
+        # After a fatal error, a success belongs to another model or another attempt.
         if outcomes.FATAL in self._seen and success not in outcomes.POD_PROGRESS:
             return
         resolved = list(self._seen) if success is outcomes.PASSED else _RESOLVED_BY.get(success, [])
@@ -145,7 +148,7 @@ class LogAnalyzer:
     def _holds(self, rule: DiagnosisRule) -> bool:
         if rule.pattern not in self._seen:
             return False
-        # With no error to contradict it, a hint is the best account of a failure.
+        # With no error to contradict it, a hint is the best explanation of a failure.
         unexplained = not (self._proven or self._errors.lines or outcomes.FATAL in self._seen)
         if not rule.hint and rule.pattern not in self._proven:
             return unexplained

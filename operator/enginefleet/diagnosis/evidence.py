@@ -1,4 +1,4 @@
-"""Keeps a few distinct lines, each of readable length."""
+"""Collects the log lines that prove a failure: a few distinct ones, each of readable length."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ _HEX_DIGITS = b"0123456789abcdef"
 
 
 class Evidence:
-    """The first lines of one kind, without repeats."""
+    """The first few distinct lines that matched one pattern."""
 
     def __init__(self) -> None:
         self.lines: dict[int, str] = {}
@@ -29,7 +29,7 @@ class Evidence:
 
 
 def merged(parts: Iterable[Evidence]) -> tuple[str, ...]:
-    """The lines in the log's order; the earlier parts are kept where there are too many."""
+    """Returns the lines of all parts in the log's order. If there are too many, those of the earlier parts stay."""
     lines: dict[int, str] = {}
     for part in parts:
         for number, line in part.lines.items():

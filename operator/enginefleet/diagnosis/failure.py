@@ -1,4 +1,4 @@
-"""A failure, as found in a log and as raised by the product's own code."""
+"""The types for a failure: as found in a log, and as raised by enginefleet's own code."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,8 +30,9 @@ class Failure(Exception):
 
     @classmethod
     def diagnosed(cls, diagnosis: Diagnosis) -> "Failure":
-        proof = diagnosis.evidence[0] if diagnosis.evidence else "it failed without a word"
-        return cls(diagnosis.reason, proof.removeprefix(f"enginefleet: {diagnosis.reason}: "), diagnosis.evidence)
+        """Builds a failure whose message is the diagnosis's first line of evidence."""
+        line = diagnosis.evidence[0] if diagnosis.evidence else "it failed and printed nothing"
+        return cls(diagnosis.reason, line.removeprefix(f"enginefleet: {diagnosis.reason}: "), diagnosis.evidence)
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"

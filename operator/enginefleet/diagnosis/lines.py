@@ -1,4 +1,4 @@
-"""Turns a log into clean lines of bounded length, whatever carried it."""
+"""Splits a log into clean lines of bounded length, however it was captured."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -40,7 +40,7 @@ def clean_lines(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _unwrapped(lines: Iterable[str]) -> Iterator[str]:
-    """Triton's table of models cuts a status at the column's edge, even within a word."""
+    """Rejoins the rows of Triton's table of models, which wraps a status at the column's edge, even within a word."""
     row = ""
     for line in lines:
         if row and len(row) < CHUNK_SIZE and (rest := _REST_OF_CELL.fullmatch(line)):

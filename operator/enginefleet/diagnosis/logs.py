@@ -1,4 +1,4 @@
-"""Diagnoses a log, in whichever form the caller has it."""
+"""Diagnoses a log that is given as lines, as text or as a stream."""
 
 import codecs
 import gzip
@@ -28,14 +28,15 @@ def diagnose(lines: Iterable[str], *, failed: bool = False) -> Diagnosis | None:
 
 
 def diagnose_text(text: str, *, failed: bool = False) -> Diagnosis | None:
-    """`diagnose` for a whole log in one string."""
+    """Does what `diagnose` does, for a whole log in one string."""
     return _read(chunks_of(text)).conclude(failed=failed)
 
 
 def diagnose_stream(stream: IO[bytes], *, failed: bool = False) -> Diagnosis | None:
-    """`diagnose` for a binary file of any size, plain or gzipped, which is read to its end and left open.
+    """Does what `diagnose` does, for a binary file of any size, plain or gzipped.
 
-    Raises `EmptyLogError` if the file is blank and the run is not known to have failed.
+    The file is read to its end and left open. Raises `EmptyLogError` if it is blank and the run is not known to have
+    failed.
     """
     buffered = io.BufferedReader(cast(io.RawIOBase, stream))
     try:

@@ -1,8 +1,8 @@
-"""Signs of how a run went, as opposed to why it failed."""
+"""Patterns that show whether a run succeeded or failed, but not why."""
 
 from enginefleet.diagnosis.phrases import LinePattern
 
-# The program's own verdict. Whatever it printed before, it survived.
+# The program reports success, so no earlier error was fatal.
 PASSED = LinePattern("^ passed tensorrt", "passed ... runtime ... command")
 
 ENGINE_BUILT = LinePattern(
@@ -15,7 +15,7 @@ SERVER_STARTED = LinePattern("started (httpservice|grpcinferenceservice) at")
 # Ends the banner of an NVIDIA image that found a way to run on this driver, after it lists what did not work.
 COMPATIBILITY_MODE = LinePattern("deploy cuda-compatibility for details")
 POD_SCHEDULED = LinePattern("successfully assigned")
-# The kubelet turns to a pod's images and containers only after that.
+# The kubelet pulls images and starts containers only after it has mounted the volumes.
 VOLUMES_MOUNTED = LinePattern(
     "(pulling|pulled|failed to pull) image",
     "already present on machine",
@@ -79,7 +79,7 @@ BARE_ERROR = LinePattern(
     unless=["(w|v|i|warning|verbose|info) (trt|skipping)", "trt (w|v|i)", "tensorrt (warning|verbose|info)"],
 )
 
-# How any program words an error. On a line with no level, nothing else tells it from progress.
+# The words of error messages in general. On a line with no log level, only these tell an error from progress.
 ERROR_WORDS = LinePattern(
     "(error|errno|exception|fatal|panic|failed|failure|fails|aborted|aborting|crashed|killed)",
     "(cannot|can not|can t|could not|couldn t|unable to|not able to)",

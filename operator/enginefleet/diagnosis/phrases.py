@@ -23,12 +23,12 @@ _START, _END = b"^", b"$"
 
 
 class LinePattern:
-    """One thing that a log line can say: it has one of `phrases` and none of `unless`."""
+    """Matches a log line that has one of `phrases` and none of `unless`."""
 
     def __init__(self, *phrases: str, unless: Iterable[str] = ()) -> None:
         self._phrases, self._unless = phrases, unless
 
-    # Spelt out on first use, since most processes that import the rules never read a log.
+    # Expanded on first use, since most processes that import the rules never read a log.
     @cached_property
     def phrases(self) -> list["_Phrase"]:
         return [_Phrase(text) for phrase in self._phrases for text in _expand_alternatives(phrase)]
@@ -39,7 +39,7 @@ class LinePattern:
 
 
 class PatternMatcher:
-    """Files each phrase under its rarest word, so that a line meets only the few phrases it might have."""
+    """Indexes each phrase by its rarest word, so that a line is compared with only a few phrases."""
 
     def __init__(self, patterns: Iterable[LinePattern]) -> None:
         entries = [(phrase, pattern) for pattern in dict.fromkeys(patterns) for phrase in pattern.phrases]
@@ -52,7 +52,7 @@ class PatternMatcher:
         self._keys = frozenset(self._by_word)
 
     def find(self, line: str) -> dict[LinePattern, str]:
-        """Maps each pattern that the line shows to a word of the phrase that showed it."""
+        """Maps each pattern that matches the line to a word of the phrase that matched."""
         words = _words(line)
         keys = self._keys.intersection(words)
         found: dict[LinePattern, str] = {}

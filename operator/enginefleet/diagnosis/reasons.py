@@ -7,8 +7,8 @@ from typing import Self
 _TRANSIENT = True
 _PERMANENT = False
 
-# A permanent failure stands until the spec changes, so a remedy that lies elsewhere has one more step.
-# `retry` works on the files that were pinned, so a remedy that changes them names `refetch`.
+# A permanent failure is retried only when the spec changes, so a remedy outside the spec must name an annotation.
+# `retry` reuses the pinned files, so a remedy that changes the files names `refetch`.
 _REFETCH = (
     "If you change files at the same storageUri, set the annotation enginefleet.dev/refetch to a new value, and "
     "update any sha256 or digest."
@@ -50,9 +50,9 @@ class Reason(StrEnum):
     ENGINE_CORRUPT = (
         "EngineCorrupt",
         _TRANSIENT,
-        "The engine file is empty, cut short or not a plan of this TensorRT. An agent replaces its own by itself; if "
-        "that recurs, check the node's disk. Otherwise compare its size and checksum with the original, check that no "
-        "exporter put its own header before the plan, and rebuild it.",
+        "The engine file is empty, truncated or not a plan of this TensorRT version. In a cluster the agent replaces "
+        "it; if that recurs, check the node's disk. Elsewhere, compare its size and checksum with the original, check "
+        "that no exporter put its own header before the plan, and rebuild it.",
     )
     ENGINE_WRITE_FAILED = (
         "EngineWriteFailed",
@@ -94,7 +94,7 @@ class Reason(StrEnum):
         "BuilderInternalError",
         _PERMANENT,
         "TensorRT's optimiser failed on this graph. If it found no implementation for a node, first raise "
-        "build.workspaceMiB, if you set it. Otherwise try a newer TensorRT (runtime), build.precision: fp32 or "
+        "build.workspaceMiB, if you set it. Otherwise try a runtime with a newer TensorRT, build.precision: fp32 or "
         "narrower build.profiles, and report the layer to NVIDIA. For a verbose log (trtexec --verbose), "
         f"{_VERBOSE_LOG}.",
     )
@@ -107,41 +107,41 @@ class Reason(StrEnum):
     ACCURACY_LOSS = (
         "AccuracyLoss",
         _PERMANENT,
-        "The engine's outputs differ from the original model's, often since values overflow FP16. With "
+        "The engine's outputs differ from the original model's, often because values overflow FP16. With "
         "build.precision: fp16, add the node that goes wrong first, or its operator type, to build.keepFp32; or set "
-        "build.precision: fp32. If random inputs do not suit the model, give real ones in validation.samplesUri; if "
-        "the error is acceptable, raise validation.maxRelativeError. For a language model, try another "
-        "build.llm.dtype or build.llm.backend, check what validation.prompts expects, and leave out with "
-        "acceleratorSelector a GPU class whose answers differ from the others'.",
+        "build.precision: fp32. If generated inputs do not suit the model, give real ones in validation.samplesUri; "
+        "if the error is acceptable, raise validation.maxRelativeError. For a language model, try another "
+        "build.llm.dtype or build.llm.backend, check what validation.prompts expects, and use acceleratorSelector to "
+        "exclude a GPU class whose answers differ from the others'.",
     )
     SERVING_FAILED_ENGINE = (
         "ServingFailedEngine",
         _PERMANENT,
-        "The pods serve an engine that an earlier release of enginefleet passed, and its rebuild fails today's "
-        "accuracy gate, so clients may be getting wrong answers. No pod is stopped for that. Follow the remedy of "
-        "the model's AccuracyLoss, or set replicas to 0 until it is mended.",
+        "The pods serve an engine that an earlier release of enginefleet accepted, and its rebuild fails the current "
+        "accuracy check, so clients may be getting wrong answers. The pods keep running. Follow the remedy of the "
+        "model's AccuracyLoss, or set replicas to 0 until it is fixed.",
     )
     ENGINE_OUTDATED = (
         "EngineOutdated",
         _PERMANENT,
         "This node's driver, GPUs or files have changed, and an engine that an earlier release of enginefleet made "
-        "cannot be verified again. Let the model roll out: remove suspend, or mend what holds the rollout.",
+        "cannot be verified again. Let the model roll out: remove suspend, or fix what blocks the rollout.",
     )
 
     # The model
     UNSUPPORTED_OPERATOR = (
         "UnsupportedOperator",
         _PERMANENT,
-        "This TensorRT cannot import an operator of the graph, or this use of it, or the ONNX Runtime that checks its "
-        "engines cannot. Choose a newer TensorRT (runtime). Or export the model without it or with another opset, or "
-        f"fold constants with `polygraphy surgeon sanitize --fold-constants`. {_REFETCH} Only an operator that a "
-        "plugin supplies needs a runtime with that plugin together with validation.compareOutputs: false.",
+        "This TensorRT cannot import an operator as the graph uses it, or ONNX Runtime cannot run it for the accuracy "
+        "check. Choose a runtime with a newer TensorRT. Or export the model without it or with another opset, or fold "
+        f"constants with `polygraphy surgeon sanitize --fold-constants`. {_REFETCH} Only an operator that a plugin "
+        "supplies needs a runtime with that plugin together with validation.compareOutputs: false.",
     )
     UNSUPPORTED_DATA_TYPE = (
         "UnsupportedDataType",
         _PERMANENT,
-        "A tensor has a type that TensorRT or Triton cannot handle there. Export the model with FP32, FP16, BF16, "
-        f"INT8, UINT8, INT32, INT64 or BOOL inputs and outputs, and cast inside the graph. {_REFETCH}",
+        "A tensor has a type that TensorRT or Triton cannot handle in that place. Export the model with FP32, FP16, "
+        f"BF16, INT8, UINT8, INT32, INT64 or BOOL inputs and outputs, and cast inside the graph. {_REFETCH}",
     )
     UNSUPPORTED_QUANTIZATION = (
         "UnsupportedQuantization",
@@ -161,8 +161,8 @@ class Reason(StrEnum):
         "TensorTooLarge",
         _PERMANENT,
         "A tensor has more elements than TensorRT can index there, which for most layers is 2^31 - 1. Lower "
-        "build.maxBatchSize or the largest shapes in build.profiles (trtexec --maxShapes), or split the tensor in "
-        f"the graph. A newer TensorRT (runtime) lifts the limit for some layers. {_REFETCH}",
+        "build.maxBatchSize or the largest shapes in build.profiles (trtexec --maxShapes), or split the tensor in the "
+        f"graph. A runtime with a newer TensorRT lifts the limit for some layers. {_REFETCH}",
     )
     MISSING_EXTERNAL_DATA = (
         "MissingExternalData",
@@ -186,7 +186,7 @@ class Reason(StrEnum):
     CORRUPT_ONNX = (
         "CorruptONNX",
         _PERMANENT,
-        "The file is not a valid ONNX model: it may be cut short, a web page, a git-LFS pointer or another format. "
+        "The file is not a valid ONNX model: it may be truncated, a web page, a git-LFS pointer or another format. "
         "Check its size and first bytes, run onnx.checker.check_model on it, then download or export it again. "
         f"{_REFETCH}",
     )
@@ -215,7 +215,7 @@ class Reason(StrEnum):
         "ModelTooLarge",
         _PERMANENT,
         "The model or its manifest exceeds the size limit that the message names. Save a graph above 2 GiB with "
-        "external data. For larger files in all, ask the administrator to raise the chart value "
+        "external data. If the files are too large in total, ask the administrator to raise the chart value "
         "source.policy.maxSizeGib. Move long validation.samples to a file in validation.samplesUri, and long env "
         f"values to a ConfigMap. {_REFETCH}",
     )
@@ -223,8 +223,8 @@ class Reason(StrEnum):
         "MissingOptimizationProfile",
         _PERMANENT,
         "An input has dynamic dimensions, and no range to build for was given or could be derived. Give it min, opt "
-        "and max shapes in build.profiles (trtexec --minShapes, --optShapes, --maxShapes); the other inputs' are "
-        "derived. `enginefleet prepare MODEL.onnx -f MANIFEST --out DIR` tries them without a GPU.",
+        "and max shapes in build.profiles (trtexec --minShapes, --optShapes, --maxShapes); the other inputs' shapes "
+        "are derived. `enginefleet prepare MODEL.onnx -f MANIFEST --out DIR` tries them without a GPU.",
     )
     INVALID_PROFILE = (
         "InvalidProfile",
@@ -245,20 +245,19 @@ class Reason(StrEnum):
     INVALID_SPEC = (
         "InvalidSpec",
         _PERMANENT,
-        "Correct the field that the message names: `enginefleet validate FILE` finds it in the manifest, and `kubectl "
-        "explain inferencemodel.spec.FIELD` says what it takes. If the message is an admission policy's, give what "
-        "that asks for, such as a label in podLabels. If it names a key of the Secret, correct that, and set the "
-        "annotation enginefleet.dev/retry to a new value.",
+        "Correct the field that the message names: `enginefleet validate FILE --server` finds it in the manifest, and "
+        "`kubectl explain inferencemodel.spec.FIELD` says what it takes. If the message comes from an admission "
+        "policy, add what it asks for, such as a label in podLabels. If it names a key of the Secret, correct that, "
+        "and set the annotation enginefleet.dev/retry to a new value.",
     )
 
     # Serving
     SHAPE_OUTSIDE_PROFILE = (
         "ShapeOutsideProfile",
         _PERMANENT,
-        "A request's shape is outside the range that the engine was built for. Send smaller batches or "
-        "accepted shapes, or rebuild with wider build.profiles or build.maxBatchSize. For a multimodal "
-        "TensorRT-LLM engine, set --max_multimodal_len to batch size x visual tokens an image x images a "
-        "request.",
+        "A request's shape is outside the range that the engine was built for. Send smaller batches or accepted "
+        "shapes, or rebuild with wider build.profiles or build.maxBatchSize. For a multimodal TensorRT-LLM engine, "
+        "set --max_multimodal_len to batch size x visual tokens per image x images per request.",
     )
     TOKEN_LIMIT_EXCEEDED = (
         "TokenLimitExceeded",
@@ -300,14 +299,14 @@ class Reason(StrEnum):
     INVALID_REPOSITORY = (
         "InvalidRepository",
         _PERMANENT,
-        "Triton would not load this repository. Mend the model that the message names; `enginefleet validate MANIFEST "
+        "Triton would not load this repository. Fix the model that the message names; `enginefleet validate MANIFEST "
         f"--model DIRECTORY` checks a local copy. {_REFETCH}",
     )
     PREBUILT_ENGINE = (
         "PrebuiltEngine",
         _PERMANENT,
-        "A plan runs only on the GPU kind and TensorRT version that built it. Put its ONNX file there, as model.onnx, "
-        f"and an engine is built for each kind of GPU. {_REFETCH}",
+        "The model is a prebuilt TensorRT plan, which runs only on the GPU kind and TensorRT version that built it. "
+        f"Put its ONNX file there instead, as model.onnx, and an engine is built for each kind of GPU. {_REFETCH}",
     )
     BACKEND_MISSING = (
         "BackendMissing",
@@ -318,14 +317,14 @@ class Reason(StrEnum):
     PYTHON_MODEL_FAILED = (
         "PythonModelFailed",
         _PERMANENT,
-        "A Python model of the repository does not compile, or raised an exception while it loaded. Mend it at the "
+        "A Python model of the repository does not compile, or raised an exception while it loaded. Fix it at the "
         f"line shown; the pod's log has all that it printed. {_REFETCH}",
     )
     MISSING_PYTHON_MODULE = (
         "MissingPythonModule",
         _PERMANENT,
         "Python code imports a module that its interpreter does not have. In a model of Triton's Python backend, "
-        "correct the import, put the module beside the model's code, or name a packed environment, made for the "
+        "correct the import, put the module beside the model's code, or name a conda-pack environment, made for the "
         f"backend's Python version, in the parameter EXECUTION_ENV_PATH. {_REFETCH} Or install the package in an "
         "image, and name that in the chart value runtimes.<name>.",
     )
@@ -363,8 +362,8 @@ class Reason(StrEnum):
     CANARY_FAILED = (
         "CanaryFailed",
         _PERMANENT,
-        "The new release answered with clearly more server errors than the old one, so it gets no more requests. "
-        "Correct the change or take it back. If the errors had another cause, set the annotation "
+        "The canary answered with clearly more server errors than the previous release, so it gets no more requests. "
+        "Correct the change or roll it back. If the errors had another cause, set the annotation "
         "enginefleet.dev/retry to a new value to try it again.",
     )
     WAKE_TIMED_OUT = (
@@ -388,7 +387,7 @@ class Reason(StrEnum):
         _PERMANENT,
         "The source refused the download. Name a Secret with valid credentials in secretName or imagePullSecrets, "
         "give serviceAccountName a cloud identity that may read it, accept the model's licence if it is gated, or "
-        "make a file on a claim readable by all users; then set the annotation enginefleet.dev/retry to a new value.",
+        "make a file on a PVC readable by all users; then set the annotation enginefleet.dev/retry to a new value.",
     )
     SOURCE_FORBIDDEN = (
         "SourceForbidden",
@@ -400,14 +399,14 @@ class Reason(StrEnum):
         "SourceUnavailable",
         _TRANSIENT,
         "The download failed or was cut off. If retries fail too, check DNS, proxies, network policies and any "
-        "service mesh (docs/install.md) between the model's namespace and the host in storageUri. For a server "
-        "with a private certificate, put its authority in the key ca.crt of a Secret, and name that in secretName.",
+        "service mesh (docs/install.md) between the model's namespace and the host in storageUri. For a server with a "
+        "private certificate, put its CA certificate in the key ca.crt of a Secret, and name that in secretName.",
     )
     SOURCE_TOO_SLOW = (
         "SourceTooSlow",
         _TRANSIENT,
-        "The source sent almost nothing for a long time, so the download was given up. Check the server and any "
-        "proxy before it, or move the model to a faster source.",
+        "The source sent almost nothing for a long time, so the download was abandoned. Check the server and any "
+        "proxy in front of it, or move the model to a faster source.",
     )
     CHECKSUM_MISMATCH = (
         "ChecksumMismatch",
@@ -419,19 +418,19 @@ class Reason(StrEnum):
     UNPINNED_FILES = (
         "UnpinnedFiles",
         _PERMANENT,
-        "sha256 covers only the ONNX file, and this model keeps its weights in other files. Set digest, in its place, "
-        "to the value in the message.",
+        "sha256 covers only the ONNX file, and this model keeps its weights in other files. Remove sha256, and set "
+        "digest to the value in the message.",
     )
     UNSAFE_PATH = (
         "UnsafePath",
         _PERMANENT,
-        "The source has a name or a link that cannot be kept inside the model's directory. Rename or remove what the "
-        f"message names, or put the file itself in place of the link. {_REFETCH}",
+        "The source has a file name or a link that cannot be stored inside the model's directory. Rename or remove "
+        f"what the message names, or put the file itself in place of the link. {_REFETCH}",
     )
     UNUSABLE_IMAGE = (
         "UnusableImage",
         _PERMANENT,
-        "What the registry holds cannot be read as a model. Push it again, as an artifact of named files, or as an "
+        "The OCI image or artifact cannot be read as a model. Push it again, as an artifact of named files, or as an "
         f"image with the model in /models and layers that are plain, gzip or zstd. {_REFETCH}",
     )
     SOURCE_CHANGED = (
@@ -466,16 +465,15 @@ class Reason(StrEnum):
     ILLEGAL_MEMORY_ACCESS = (
         "IllegalMemoryAccess",
         _TRANSIENT,
-        "A CUDA kernel faulted, which makes every later CUDA call in that process fail. Retry in a fresh "
-        "process, on another GPU if there is one. If it recurs, try another TensorRT version (runtime) or "
-        "build.precision, check buffer sizes and plugins with compute-sanitizer, and look for Xid lines in "
-        "dmesg.",
+        "A CUDA kernel faulted, which makes every later CUDA call in that process fail. Retry in a fresh process, on "
+        "another GPU if there is one. If it recurs, try a runtime with another TensorRT version, or another "
+        "build.precision, check buffer sizes and plugins with compute-sanitizer, and look for Xid lines in dmesg.",
     )
     KERNEL_LAUNCH_FAILED = (
         "KernelLaunchFailed",
         _TRANSIENT,
-        "CUDA could not launch a kernel, which mostly follows an earlier fault in that process. A pod's Triton is "
-        "restarted by itself. If it recurs, read `kubectl logs --previous`, and look for Xid lines in the node's "
+        "CUDA could not launch a kernel, usually after an earlier fault in that process. In a pod, Triton is "
+        "restarted automatically. If it recurs, read `kubectl logs --previous`, and look for Xid lines in the node's "
         "dmesg.",
     )
     MEMORY_POOLS_UNSUPPORTED = (
@@ -560,18 +558,18 @@ class Reason(StrEnum):
     GPU_BUSY = (
         "GPUBusy",
         _TRANSIENT,
-        "The GPU takes no further process, usually since it is in exclusive mode and another one holds it. See which "
-        "with nvidia-smi, and wait for it or stop it, or let processes share the GPU with `nvidia-smi -c DEFAULT`. "
-        "If the device plugin shares the GPU through MPS, set the chart value mps.enabled.",
+        "The GPU accepts no further process, usually because it is in exclusive mode and another one holds it. See "
+        "which with nvidia-smi, and wait for it or stop it, or let processes share the GPU with `nvidia-smi -c "
+        "DEFAULT`. If the device plugin shares the GPU through MPS, set the chart value mps.enabled.",
     )
 
     # The node
     HOST_OUT_OF_MEMORY = (
         "HostOutOfMemory",
         _TRANSIENT,
-        "The process ran out of host memory or was killed at its limit. Raise that limit, or use a node with more RAM. "
-        "A build's limit follows the model: raise it with the chart value agent.buildMemoryBaseMiB, within "
-        "agent.resources. For serving it is resources, and for the download sourceResources.",
+        "The process ran out of host memory or was killed at its limit. Raise that limit, or use a node with more "
+        "RAM. A build's limit grows with the model's size: raise it with the chart value agent.buildMemoryBaseMiB, "
+        "within agent.resources. For Triton pods, set resources, and for the download, sourceResources.",
     )
     SHARED_MEMORY_TOO_SMALL = (
         "SharedMemoryTooSmall",
@@ -583,7 +581,7 @@ class Reason(StrEnum):
     DISK_FULL = (
         "DiskFull",
         _TRANSIENT,
-        "A disk or an allowance is full. If the message names the cache's quota, raise the chart value "
+        "A disk or a storage quota is full. If the message names the cache's quota, raise the chart value "
         "agent.cache.quotaMiB, or delete models. Otherwise free space on the node, raise the pod's ephemeral-storage "
         "limit (sourceResources for the download), or move the engine cache to a larger volume (chart value "
         "agent.cache.hostPath).",
@@ -597,14 +595,14 @@ class Reason(StrEnum):
     BUILD_NOT_ISOLATED = (
         "BuildNotIsolated",
         _TRANSIENT,
-        "The agent cannot cut a build off from the network, so it runs none. Its container needs the capabilities "
+        "The agent cannot isolate builds from the network, so it runs none. Its container needs the capabilities "
         "SYS_ADMIN and NET_ADMIN, and a seccomp profile that allows unshare. Exempt it from the policy that takes "
         "those away, or set the chart value agent.gpuAccess.privileged to true.",
     )
     UNUSABLE_GPU_ON_NODE = (
         "UnusableGPUOnNode",
         _PERMANENT,
-        "The node is left out: one of its GPUs cannot run this model, and the device plugin cannot choose which GPU a "
+        "The node is not used: one of its GPUs cannot run this model, and the device plugin cannot choose which GPU a "
         "pod gets. If acceleratorSelector excludes it, widen that. Otherwise remove that card or hide it from the "
         "device plugin and the agent, or choose a runtime that supports it.",
     )
@@ -657,14 +655,14 @@ class Reason(StrEnum):
     GPU_TAKEN = (
         "GPUTaken",
         _TRANSIENT,
-        "A pod was stopped to make way for its successor, and another pod took the GPU. The change goes on when a "
-        "GPU comes free. Free or add one, or give the model a higher priorityClassName.",
+        "An old pod was stopped to free a GPU for its replacement, and another pod took that GPU. The rollout "
+        "continues when a GPU is free. Free or add one, or give the model a higher priorityClassName.",
     )
     WRITE_FAILED = (
         "WriteFailed",
         _TRANSIENT,
-        "The API server could not take one of the model's objects. If the message names an admission webhook, "
-        "have its owner repair it; otherwise check the API server's health.",
+        "The API server failed to store one of the model's objects. If the message names an admission webhook, have "
+        "its owner repair it; otherwise check the API server's health.",
     )
     POD_EVICTED = (
         "PodEvicted",
@@ -678,14 +676,14 @@ class Reason(StrEnum):
         "Kubernetes cannot create, admit or configure the pod. Fix what the message names: a quota, a Pod Security "
         "level, a RuntimeClass, a missing service account or Secret (secretName), or the node's device plugin if "
         "Allocate failed. If a security context constraint refuses the user ID, as on OpenShift, set the chart value "
-        "assignedUserIds. If the cluster allows no NetworkPolicy of the operator's, see access.networkPolicies in "
-        "docs/security.md.",
+        "assignedUserIds. If the cluster does not let the operator create NetworkPolicies, see access.networkPolicies "
+        "in docs/security.md.",
     )
     VOLUME_MOUNT_FAILED = (
         "VolumeMountFailed",
         _TRANSIENT,
-        "A volume cannot be mounted. Check that the claim, Secret or host directory that the message names "
-        "exists, and that the volume can be attached to this node.",
+        "A volume cannot be mounted. Check that the PVC, Secret or host directory that the message names exists, and "
+        "that the volume can be attached to this node.",
     )
 
     # Anything else

@@ -1,4 +1,4 @@
-"""Tells from a line's form, in the formats of many loggers, whether it reports an error."""
+"""Reads a line's log level, in the formats of many loggers."""
 
 import re
 from enum import Enum, auto
@@ -7,7 +7,7 @@ from enum import Enum, auto
 class Severity(Enum):
     ERROR = auto()
     WARNING = auto()
-    INFO_WITH_ERROR = auto()  # the device plugin and Triton's Python stub report real faults at the information level
+    INFO_WITH_ERROR = auto()  # the device plugin and Triton's Python stub log real faults as info
     ROUTINE = auto()
     UNTAGGED = auto()
 
@@ -48,7 +48,7 @@ def severity_of(line: str) -> Severity:
 
 
 def is_error(line: str) -> bool:
-    """Asks `severity_of` only about lines that might be errors, since it is slow for a log's many others."""
+    """Whether the line's level is error. A cheap test comes first, since `severity_of` is slow for a whole log."""
     head = line[:_TAG_REACH].lower()
     suspect = head.startswith(_ERROR_STARTS) or any(map(head.__contains__, _ERROR_MARKS))
     return suspect and severity_of(line) is Severity.ERROR

@@ -139,7 +139,7 @@ def test_a_line_with_a_level_is_better_evidence_than_one_without():
         f"{INSTALLER}\nnvidia: module verification failed: signature missing - tainting kernel",
     ],
 )
-def test_the_words_of_trouble_in_a_healthy_log_are_no_failure(log):
+def test_error_words_in_a_healthy_log_are_no_failure(log):
     assert diagnose_text(log) is None
 
 

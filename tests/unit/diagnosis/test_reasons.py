@@ -1,3 +1,5 @@
+"""What holds for every reason and its remedy."""
+
 import pickle
 import re
 
@@ -16,7 +18,7 @@ def test_a_printed_failure_is_diagnosed_as_itself(reason: Reason) -> None:
     assert diagnosis.remedy.endswith(".")
 
 
-def test_only_passing_troubles_are_transient() -> None:
+def test_a_reason_says_whether_it_is_transient() -> None:
     assert Reason("GPUOutOfMemory").transient
     assert not Reason("UnsupportedOperator").transient
 
@@ -34,14 +36,14 @@ def test_no_remedy_sends_the_reader_of_explain_back_to_it(reason: Reason) -> Non
 
 
 _CHANGES_FILES = re.compile(
-    r"\bexport\b|\bsave\b|\bmend (it|the model)|\bpush it|(use|of) a checkpoint|safetensors|config\.pbtxt"
+    r"\bexport\b|\bsave\b|\bfix (it at|the model)|\bpush it|(use|of) a checkpoint|safetensors|config\.pbtxt"
     r"|model's directory|in the graph|EXECUTION_ENV_PATH",
     re.IGNORECASE,
 )
-CURED_IN_THE_FILES = [reason for reason in Reason if _CHANGES_FILES.search(reason.remedy)]
+FIXED_IN_THE_FILES = [reason for reason in Reason if _CHANGES_FILES.search(reason.remedy)]
 
 
-@pytest.mark.parametrize("reason", CURED_IN_THE_FILES)
+@pytest.mark.parametrize("reason", FIXED_IN_THE_FILES)
 def test_a_remedy_that_changes_the_files_says_refetch(reason: Reason) -> None:
     """`retry` builds again from the files that were pinned."""
     assert "enginefleet.dev/refetch" in reason.remedy
@@ -49,7 +51,7 @@ def test_a_remedy_that_changes_the_files_says_refetch(reason: Reason) -> None:
 
 
 def test_the_remedies_that_change_files_are_recognised() -> None:
-    assert {Reason.MISSING_PYTHON_MODULE, Reason.TRITON_CONFIG_INVALID, Reason.CORRUPT_ONNX} < {*CURED_IN_THE_FILES}
+    assert {Reason.MISSING_PYTHON_MODULE, Reason.TRITON_CONFIG_INVALID, Reason.CORRUPT_ONNX} < {*FIXED_IN_THE_FILES}
 
 
 @pytest.mark.parametrize("reason", Reason)

@@ -86,7 +86,7 @@ SHOWS_AS = {
 
 def test_each_reason_of_the_checks_has_upstreams_words():
     root = Path(engine.__file__).parent
-    sources = "".join(path.read_text() for part in ("members", "llm") for path in (root / part).rglob("*.py"))
+    sources = "".join(path.read_text() for part in ("model_repository", "llm") for path in (root / part).rglob("*.py"))
     given = {Reason[name] for name in re.findall(r"\bReason\.([A-Z_]+)", sources)} - {Reason.UNKNOWN}
     assert {Reason.INVALID_REPOSITORY, Reason.CORRUPT_CHECKPOINT, *SHOWS_AS} < given
     assert {SHOWS_AS.get(reason, reason) for reason in given} - WORDS.keys() == set()

@@ -1,8 +1,9 @@
-"""What a log must say for each reason, with root causes above their symptoms: the first rule that holds wins,
-unless `consequences.py` knows it to follow from one that showed earlier.
+"""The rules that map log lines to reasons, with root causes ranked above their symptoms.
 
-`phrases.py` describes the phrases. They come from the programs' own sources, so a new wording goes into the rule
-of its kind, as the part of the message that does not depend on the model, the machine or the version.
+The first rule that holds wins, unless `consequences.py` lists it as a symptom of one that matched an earlier line.
+
+`phrases.py` describes the pattern language. The phrases come from the programs' own sources. To add a message, put the
+part that does not depend on the model, the machine or the version into the rule of its kind.
 """
 
 from enginefleet.diagnosis.rules import (

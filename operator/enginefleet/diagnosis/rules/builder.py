@@ -1,4 +1,4 @@
-"""TensorRT's optimiser, and the tools that check its engine's answers."""
+"""Rules for TensorRT's optimiser, and for the tools that check an engine's outputs."""
 
 from enginefleet.diagnosis import outcomes
 from enginefleet.diagnosis.phrases import LinePattern

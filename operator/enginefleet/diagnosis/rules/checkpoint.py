@@ -1,4 +1,4 @@
-"""What TensorRT-LLM, and the Hugging Face libraries under it, say of a checkpoint that they cannot load."""
+"""Rules for a checkpoint that TensorRT-LLM, or the Hugging Face libraries under it, cannot load."""
 
 from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
@@ -65,7 +65,7 @@ REFUSED = (
     ),
 )
 
-# The parsers of JSON name no file, so only the traceback tells whose it was.
+# JSON parsers name no file, so only the traceback shows that it was a checkpoint's.
 SUSPECTED = (
     DiagnosisRule(
         Reason.CORRUPT_CHECKPOINT,

@@ -1,4 +1,4 @@
-"""The events of the kubelet and the scheduler, once nothing more specific was found in their messages."""
+"""Rules for the events of the kubelet and the scheduler. More specific rules for their messages rank higher."""
 
 from enginefleet.diagnosis import outcomes
 from enginefleet.diagnosis.phrases import LinePattern
@@ -81,7 +81,7 @@ EVENTS = (
 
 GUESSES = (
     DiagnosisRule(Reason.PROBE_FAILED, LinePattern("failed (liveness|startup) probe")),
-    # A pod that is ready has outlived the probes that it missed while it started.
+    # Probes that a pod failed while it started do not matter once it is ready.
     DiagnosisRule(
         Reason.PROBE_FAILED,
         LinePattern(

@@ -1,4 +1,4 @@
-"""Which failure leads to which. If both show, and the cause shows first, it wins whatever their rules' ranks."""
+"""Lists the failures that can cause each other one. A cause that is earlier in the log outranks its symptom."""
 
 from enginefleet.diagnosis.reasons import Reason
 

@@ -1,4 +1,4 @@
-"""The GPU and its driver, in the words of CUDA, NVML, NCCL, the container toolkit and the driver's installer."""
+"""Rules for the GPU and its driver: messages of CUDA, NVML, NCCL, the container toolkit and the driver's installer."""
 
 from enginefleet.diagnosis import outcomes
 from enginefleet.diagnosis.phrases import LinePattern
@@ -8,7 +8,7 @@ from enginefleet.diagnosis.rules.rule import SKIPPED, DiagnosisRule, cuda_code
 _SM_LOOKUP = (
     "(smverhex2dig|smverdig2hex|smversion|getsmversion|sm_version|trtsmtocask|computecapability|knb_packed_kernels)"
 )
-# Triton and its image say so at every start without a GPU, and go on.
+# Triton and its image print these at every start without a GPU, and keep running.
 _STARTS_WITHOUT = "(pinned memory pool will not be available|unable to read cuda capable devices)"
 _STARTS_WITHOUT_DEVICE = (
     "nvidia driver was not detected",

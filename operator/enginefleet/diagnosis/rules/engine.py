@@ -1,4 +1,4 @@
-"""A built engine that TensorRT's runtime will not load, or trtexec cannot save."""
+"""Rules for an engine that TensorRT's runtime will not load, or that trtexec cannot save."""
 
 from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason

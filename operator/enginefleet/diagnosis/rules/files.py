@@ -1,4 +1,4 @@
-"""The model's files: fetching them, finding them and reading them."""
+"""Rules for a model's files that cannot be fetched, found or read."""
 
 from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason

@@ -1,4 +1,4 @@
-"""A graph that the ONNX parser or the network's validation refuses."""
+"""Rules for a graph that TensorRT's ONNX parser or its network validation refuses."""
 
 from enginefleet.diagnosis import outcomes
 from enginefleet.diagnosis.phrases import LinePattern

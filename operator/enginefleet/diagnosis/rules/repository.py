@@ -1,4 +1,4 @@
-"""What Triton says of a repository that `enginefleet validate` would refuse, and of a Python model that cannot load."""
+"""Rules for Triton's messages about an invalid model repository, and about a Python model that cannot load."""
 
 from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
@@ -11,7 +11,7 @@ _EXCEPTION = (
 )
 
 REFUSED = (
-    # Whatever went wrong with a value that was never filled in.
+    # An unfilled ${placeholder} is the cause, whichever error quotes it.
     DiagnosisRule(
         Reason.TRITON_CONFIG_INVALID, LinePattern("(failed to load ... version|unavailable|poll failed) ... ${")
     ),
@@ -76,9 +76,9 @@ SUSPECTED = (
         LinePattern(
             "failed to initialize python stub",
             f"{_PYTHON_FAILED} {_EXCEPTION}",
-            unless=["(cuda|nccl|mpi|timeouterror|connectionerror|oserror)"],  # these may pass, or be the node's
+            unless=["(cuda|nccl|mpi|timeouterror|connectionerror|oserror)"],  # transient, or the node's fault
         ),
-        # TensorRT-LLM's own models are written in Python, and are not the user's to mend.
+        # TensorRT-LLM's own models are written in Python, and the user cannot fix them.
         refuted_by=LinePattern("(tensorrt_llm|tensorrt-llm|trt-llm)"),
     ),
 )

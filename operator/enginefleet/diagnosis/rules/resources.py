@@ -1,4 +1,4 @@
-"""Exhausted memory and disks, and the CUDA faults that look like them afterwards."""
+"""Rules for exhausted memory and disks, and for the CUDA faults that look like them afterwards."""
 
 from enginefleet.diagnosis import outcomes
 from enginefleet.diagnosis.phrases import LinePattern

@@ -1,4 +1,4 @@
-"""The form of a rule, and the phrases that several subjects share."""
+"""The type of a rule, and the phrases that several modules of rules share."""
 
 from dataclasses import dataclass
 
@@ -8,18 +8,20 @@ from enginefleet.diagnosis.reasons import Reason
 
 @dataclass(frozen=True, eq=False)
 class DiagnosisRule:
+    """Says that a log with a line that matches `pattern` failed for `reason`."""
+
     reason: Reason
     pattern: LinePattern
-    # Healthy runs print it too: it explains a failure, but does not prove one.
     hint: bool = False
-    # Warnings and progress reports use its words too, and say nothing by them.
+    """Whether healthy runs print such a line too. It then explains a failure, but does not prove one."""
     errors_only: bool = False
-    # It holds only if the log also shows this.
+    """Whether warnings and progress reports are ignored, because they use the same words harmlessly."""
     given: LinePattern | None = None
-    # A later line with this pattern shows that the trouble passed.
+    """Another line that the log must have for the rule to hold."""
     resolved_by: LinePattern | None = None
-    # A line with this pattern, earlier or later, shows that the trouble passed.
+    """A later line that shows that the failure was transient."""
     refuted_by: LinePattern | None = None
+    """An earlier or later line that shows that the failure was transient."""
 
 
 SKIPPED = ["tactic ... due to", "falling back"]
@@ -31,7 +33,7 @@ NOT_PERMITTED = [
 
 
 def cuda_code(codes: str) -> tuple[str, ...]:
-    """The ways in which CUDA's callers print a bare error number."""
+    """Returns the phrases with which CUDA's callers print one of these bare error numbers."""
     return (
         f"cuda error in ... ({codes}) $",
         "(cuda error|cuda error code|cuda failure|cuda initialization failure with error|cuda err|cudaerror"

@@ -1,4 +1,4 @@
-"""What Triton, its backends, TensorRT-LLM and their clients say of a configuration or a request."""
+"""Rules for what Triton, its backends, TensorRT-LLM and their clients say about a configuration or a request."""
 
 from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason

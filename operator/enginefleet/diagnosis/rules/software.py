@@ -1,4 +1,4 @@
-"""An installation with a part that is missing, or is made for another version."""
+"""Rules for an installation with a component that is missing, or is built for another version."""
 
 from enginefleet.diagnosis.phrases import LinePattern
 from enginefleet.diagnosis.reasons import Reason
