@@ -24,7 +24,7 @@ def definition(group, kind, plural, scope):
 
 
 def install(kube, *flags):
-    """What Helm would make, and then what the controllers, the kubelet, the operator and the agent would."""
+    """Creates what Helm would, and then what the controllers, the kubelet, the operator and the agent would."""
     manifests = helm.render("--set=monitoring.enabled=true,operator.replicas=1", *flags)
     for manifest in manifests:
         put(kube, manifest)
@@ -112,7 +112,7 @@ def test_from_an_empty_cluster_to_a_sound_one(kubeconfig, tmp_path):
         ),
     ],
 )
-def test_no_cluster_is_told_in_plain_words(kubeconfig, tmp_path, spoil, words):
+def test_an_unreachable_cluster_is_reported_plainly(kubeconfig, tmp_path, spoil, words):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         spoiled = spoil(json.loads(kubeconfig.read_text()), deaf.getsockname()[1])

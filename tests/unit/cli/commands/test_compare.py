@@ -1,3 +1,5 @@
+"""`enginefleet compare` on small ONNX files."""
+
 import json
 from pathlib import Path
 

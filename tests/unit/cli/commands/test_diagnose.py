@@ -1,3 +1,5 @@
+"""`enginefleet diagnose`: its inputs, outputs and errors."""
+
 import gzip
 import json
 from pathlib import Path
@@ -53,6 +55,6 @@ def test_an_empty_log_is_not_called_healthy(log: bytes) -> None:
     result = CliRunner().invoke(diagnose, input=log)
     assert result.exit_code == 0
     assert "the log is empty" in result.stdout
-    assert ("No failure" in result.output) is False
+    assert "No failure" not in result.output
     result = CliRunner().invoke(diagnose, ["-o", "json"], input=log)
     assert json.loads(result.stdout) == {"reason": None, "evidence": [], "remedy": None, "empty": True}

@@ -1,3 +1,5 @@
+"""`enginefleet logs`, as an administrator and as a tenant."""
+
 import threading
 from unittest.mock import Mock
 

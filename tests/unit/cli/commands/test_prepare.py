@@ -1,3 +1,5 @@
+"""`enginefleet prepare`, and the checks of an ONNX file that it shares with `validate --model`."""
+
 import json
 import os
 import subprocess

@@ -1,3 +1,5 @@
+"""The text and JSON of `enginefleet status`."""
+
 import json
 from unittest.mock import Mock
 

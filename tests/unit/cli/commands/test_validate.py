@@ -1,4 +1,4 @@
-"""How `enginefleet validate` reads and reports. tests/api/test_crds.py holds its verdicts against the API server's."""
+"""How `enginefleet validate` reads and reports. tests/api/test_crds.py compares its verdicts with the API server's."""
 
 import hashlib
 import json
@@ -40,7 +40,8 @@ FORMS = {
 def problems(content: str | bytes, *options) -> list[tuple[str, str, str]]:
     result = CliRunner().invoke(main, ["validate", "-", "--output", "json", *map(str, options)], input=content)
     report = json.loads(result.stdout)
-    assert (report["valid"], result.exit_code) == ((False, 1) if report["problems"] else (True, 0))
+    assert report["valid"] == (not report["problems"])
+    assert result.exit_code == (1 if report["problems"] else 0)
     return [(problem["reason"], problem["field"], problem["message"]) for problem in report["problems"]]
 
 
@@ -101,7 +102,7 @@ def test_a_message_says_what_to_write(line, field, message):
         ("  name: model", "  name: model\n  labels: {version: 1}", "metadata.labels.version"),
     ],
 )
-def test_a_slip_in_the_header_is_not_taken_for_another_kind(right, wrong, field):
+def test_a_typo_in_the_header_is_not_taken_for_another_kind(right, wrong, field):
     assert [found for _, found, _ in problems(GOOD.replace(right, wrong))] == [field]
 
 
@@ -192,7 +193,7 @@ def test_every_file_of_a_directory_is_reported_by_name(tmp_path):
         ),
     ],
 )
-def test_the_spec_is_held_against_the_model(tmp_path, lines, expected):
+def test_the_spec_is_checked_against_the_model(tmp_path, lines, expected):
     model = save(dense(), tmp_path)
     manifest = f"{GOOD}  {lines}\n".replace("SUM", hashlib.sha256(model.read_bytes()).hexdigest().upper())
     assert [problem[:2] for problem in problems(manifest, "--model", model)] == expected

@@ -1,3 +1,5 @@
+"""The checks of `enginefleet doctor`, on made-up cluster states."""
+
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -134,7 +136,7 @@ def troubles(changes):
         serving(empty_dirs=False) | {"gpu_operator": UPGRADES},
         {"gpu_operator": {"driver": UPGRADES["driver"] | {"enabled": False}}},
         {"gpu_nodes": reports(a={}, b={}, cpu={"problems": [NO_DRIVER]})},  # left by an agent that has gone
-        installed(refusals={"agents": "PodSecurity, before it was mended"}),
+        installed(refusals={"agents": "PodSecurity, before it was fixed"}),
         {"daemon_sets": [plugin("canal", "calico-node", "kube-flannel")]},
         {"daemon_sets": [plugin("aws-node", args=["--enable-network-policy=true"])]},
         on_gke(plugin("anetd")),

@@ -1,3 +1,5 @@
+"""What `enginefleet explain` finds, and how it prints that."""
+
 import re
 from dataclasses import replace
 
@@ -115,7 +117,7 @@ def printed(world, capsys, *, sees_nodes):
 
 
 @pytest.mark.parametrize("sees_nodes", [True, False])
-def test_a_failure_of_several_classes_is_told_once(capsys, sees_nodes):
+def test_a_failure_of_several_classes_is_printed_once(capsys, sees_nodes):
     world = World({"a": [A100], "l": [L4]})
     for node in world.nodes:
         world.fail(node, PERMANENT)
@@ -128,7 +130,7 @@ def test_a_failure_of_several_classes_is_told_once(capsys, sees_nodes):
 
 
 @pytest.mark.parametrize("sees_nodes", [True, False])
-def test_what_triton_repeats_is_told_once(capsys, sees_nodes):
+def test_what_triton_repeats_is_printed_once(capsys, sees_nodes):
     world, error = World({"n": [A100]}), "ModuleNotFoundError: No module named 'warp'"
     world.report("n")
     log = (

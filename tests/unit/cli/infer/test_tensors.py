@@ -1,3 +1,5 @@
+"""How `enginefleet infer` generates, reads and checks inputs."""
+
 import json
 import subprocess
 import sys
@@ -103,6 +105,6 @@ def test_the_example_of_a_language_model_fills_what_its_interface_needs(images, 
     assert request == {"max_tokens": [16]} | ({"image_input": np.zeros((1, 3, 2, 2)).tolist()} if images else {})
 
 
-def test_the_operator_and_the_agent_do_not_pay_for_numpy():
+def test_the_operator_and_the_agent_do_not_import_numpy():
     check = "import sys, enginefleet.cli.main; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

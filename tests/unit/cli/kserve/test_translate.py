@@ -49,7 +49,7 @@ def test_a_service_keeps_its_name_source_replicas_resources_placement_and_accoun
     assert "access.from" in callers
 
 
-def test_all_that_is_left_behind_is_listed():
+def test_all_that_is_not_imported_is_listed():
     triton = {"storageUri": "gs://a/b", "args": ["--log-verbose=1"], "resources": {"limits": {"nvidia.com/gpu": 2}}}
     predictor = {"triton": triton, "minReplicas": 0, "maxReplicas": 5, "newField": True, "logger": {}}
     given = service(
@@ -134,11 +134,11 @@ def test_a_storage_spec_is_completed_by_the_option_and_its_secret_is_not_taken_f
     given = service(predictor, annotations={"serving.kserve.io/storageSecretName": "stores"})
     assert "entry minio of the Secret stores: give the model's address with --storage-uri" in imported(given).said
     outcome = imported(given, options=["--storage-uri=s3://ml/a/b"])
-    assert ("secretName" in outcome.spec) is False
+    assert "secretName" not in outcome.spec
     assert unsaid(outcome, "Set secretName") == []
 
 
-def test_a_language_models_limits_are_carried_and_other_flags_are_spelt_as_given():
+def test_a_language_models_limits_are_imported_and_other_flags_are_spelt_as_given():
     flags = ("--max-model-len=32K", "--max_num_seqs", "64", "--dtype", "half", "--no-enable-prefix-caching")
     given = chat(*flags, "--model_name=old", "--api-key=sesame", resources={"limits": {"nvidia.com/gpu": "4"}})
     outcome = imported(given, options=["--name=new"])
@@ -165,7 +165,7 @@ def test_a_token_that_the_download_would_not_find_is_named_and_not_shown(variabl
     outcome = imported(chat("--model_id=a/b", env=[variable]))
     assert unsaid(outcome, "the key HF_TOKEN of the Secret in secretName") == []
     assert {"secretName", "env"} & outcome.spec.keys() == set()
-    assert ("hf_x" in outcome.said) is False
+    assert "hf_x" not in outcome.said
 
 
 def test_the_secret_of_a_service_account_in_the_same_file_is_found():
