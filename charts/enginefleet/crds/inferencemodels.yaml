@@ -1091,6 +1091,7 @@ spec:
                     <= double(self.maxComputeCapability)'
                 description: Which GPUs may serve the model.
               placement:
+                description: Which nodes hold the engines.
                 properties:
                   spareNodes:
                     default: 2
@@ -1104,8 +1105,8 @@ spec:
                     description: Whether every eligible node holds the engines.
                     type: boolean
                 type: object
-                description: Which nodes hold the engines.
               rollout:
+                description: How pods are replaced.
                 properties:
                   allowDowntime:
                     default: false
@@ -1136,7 +1137,6 @@ spec:
                       it rolls out, with a warning.
                     type: boolean
                 type: object
-                description: How pods are replaced.
               router:
                 properties:
                   enabled:
@@ -1528,6 +1528,8 @@ spec:
           status:
             properties:
               state:
+                description: The model's state in one word. `Degraded` means that pods serve while something has
+                  failed.
                 enum:
                 - Pending
                 - Fetching
@@ -1540,7 +1542,6 @@ spec:
                 - Canary
                 - Sleeping
                 type: string
-                description: One word for a glance. `Degraded` means that pods serve while something has failed.
               url:
                 type: string
                 description: 'Triton''s HTTP endpoint for this model; gRPC is on port 8001 of the same host. With
@@ -1565,7 +1566,7 @@ spec:
                 description: Triton pods that exist.
                 type: integer
               availableReplicas:
-                description: Triton pods that answer.
+                description: Triton pods that are ready.
                 type: integer
               selector:
                 type: string
@@ -1580,18 +1581,19 @@ spec:
                 type: string
                 description: The last revision that rolled out in full.
               canary:
+                description: The canary, present while a new release has only `canaryTrafficPercent` of the requests.
                 properties:
                   revision:
                     description: The canary's revision. `servingRevision` has the other requests.
                     type: string
                   trafficPercent:
-                    description: Its share of the requests.
+                    description: The canary's share of the requests.
                     type: integer
                   replicas:
-                    description: Pods that it should have, beside `spec.replicas` of the last good release.
+                    description: Pods that the canary should have, beside `spec.replicas` of the last good release.
                     type: integer
                   availableReplicas:
-                    description: Those that answer. Where no GPU is free, it has only one.
+                    description: The canary's ready pods. Where no GPU is free, it has only one.
                     type: integer
                 required:
                 - revision
@@ -1599,29 +1601,29 @@ spec:
                 - replicas
                 - availableReplicas
                 type: object
-                description: Present while a new release has only `canaryTrafficPercent` of the requests.
               conditions:
                 description: '`Ready`, and while they hold, `Reconciling` or `Stalled`.'
                 items:
+                  description: A standard Kubernetes condition.
                   properties:
                     type:
                       description: '`Ready`, `Reconciling` or `Stalled`.'
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
-                      description: One word for why.
+                      description: The cause, in one CamelCase word.
                       type: string
                     message:
-                      description: The detail.
+                      description: The details, for people to read.
                       type: string
                     observedGeneration:
-                      description: The generation that it describes.
+                      description: The generation that the condition describes.
                       type: integer
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -1635,6 +1637,7 @@ spec:
                   type: object
                 type: array
               lastFailureInfo:
+                description: The most severe current failure. It is absent once nothing fails.
                 properties:
                   reason:
                     description: The cause, in one word. docs/reference/reasons.md lists the reasons.
@@ -1673,42 +1676,44 @@ spec:
                     type: boolean
                   gpuClass:
                     type: string
-                    description: The GPU class that it happened on.
+                    description: The GPU class that the failure happened on.
                   node:
                     type: string
-                    description: One node that it happened on.
+                    description: One node that the failure happened on.
                   time:
                     format: date-time
                     type: string
-                    description: When it was first seen.
+                    description: When the failure was first seen.
                 required:
                 - reason
                 - message
                 type: object
-                description: The weightiest current failure. Absent once it is mended.
               warnings:
                 items:
+                  description: A warning about a model.
                   properties:
                     reason:
                       description: A fixed name, such as `UnknownPreferredClass`.
                       type: string
                     message:
-                      description: The detail.
+                      description: The details, for people to read.
                       type: string
                   required:
                   - reason
                   - message
                   type: object
                 type: array
-                description: 'What stops nothing: a likely mistake in the spec, or why a server was restarted in
-                  the last hour.'
+                description: 'Problems that block nothing: a likely mistake in the spec, or why a server was restarted
+                  in the last hour.'
               waiting:
+                description: What the model waits for. A wait that has lasted too long is in `lastFailureInfo` too,
+                  with a remedy.
                 properties:
                   reason:
                     description: What the model waits for. docs/reference/reasons.md lists the names.
                     type: string
                   message:
-                    description: The detail.
+                    description: The details, for people to read.
                     type: string
                   since:
                     description: When the wait began.
@@ -1719,8 +1724,6 @@ spec:
                 - message
                 - since
                 type: object
-                description: What the model waits for. A wait that has lasted too long is in `lastFailureInfo` too,
-                  with a remedy.
               fetchProgress:
                 properties:
                   receivedBytes:
@@ -1739,10 +1742,12 @@ spec:
                 description: Where the operator runs, and so where `enginefleet logs` asks for a build's log.
               logToken:
                 type: string
-                description: What `enginefleet logs` presents. It opens this model's build logs, and nothing else.
+                description: The token that `enginefleet logs` presents. It opens this model's build logs, and nothing
+                  else.
               gpuClasses:
                 description: The target revision on each GPU class.
                 items:
+                  description: The target revision's engine on one GPU class.
                   properties:
                     relativeError:
                       type: number
@@ -1807,30 +1812,30 @@ spec:
                       description: The GPU's product name.
                       type: string
                     computeCapability:
-                      description: Such as `8.6`.
+                      description: The CUDA compute capability, such as `8.6`.
                       type: string
                     state:
                       description: '`Waiting`, `Fetching`, `Building`, `Verifying`, `Ready`, `Failed` or `Skipped`.'
                       type: string
                     copies:
+                      description: How many nodes have the engine, should have it, and failed.
                       properties:
                         available:
                           description: Nodes that have verified the engine.
                           type: integer
                         total:
-                          description: Nodes that should have it.
+                          description: Nodes that should have the engine.
                           type: integer
                         failed:
-                          description: Nodes where building, verifying or loading it failed.
+                          description: Nodes where building, verifying or loading the engine failed.
                           type: integer
                       type: object
-                      description: Counts of nodes.
                     progress:
                       type: integer
-                      description: Percent of the build, while it runs.
+                      description: The build's progress in percent, while it runs.
                     reason:
                       type: string
-                      description: Why it failed, waits or is skipped.
+                      description: Why the class has failed, waits or is skipped.
                     message:
                       type: string
                       description: The detail of `reason`, or the build's current phase.
@@ -1839,7 +1844,7 @@ spec:
                       description: How long compiling took.
                     runtime:
                       type: string
-                      description: With `fallbackRuntimes`, the runtime that serves it.
+                      description: With `fallbackRuntimes`, the runtime that serves the class.
                     revision:
                       type: string
                       description: With `fallbackRuntimes`, that runtime's revision.
@@ -2136,9 +2141,11 @@ spec:
                 - outputs
                 type: object
               interfaceChange:
+                description: What clients lose, present while the target revision refuses requests or lacks outputs
+                  that the last one had.
                 properties:
                   revision:
-                    description: The revision that loses them.
+                    description: The revision that changes the interface.
                     type: string
                   losses:
                     description: Each model, version, tensor, type, shape or limit that clients could use before,
@@ -2152,13 +2159,11 @@ spec:
                     type: string
                   approveCommand:
                     type: string
-                    description: 'Present while the change is held: the command that sets that annotation.'
+                    description: The command that sets that annotation, present while the change is held.
                 required:
                 - revision
                 - losses
                 type: object
-                description: Present while the target revision refuses requests, or lacks outputs, that the one
-                  before it had.
               source:
                 description: The bytes that `storageUri` resolved to.
                 properties:
@@ -2378,6 +2383,8 @@ spec:
                 - digest
                 type: object
               history:
+                description: The operator's own record, from which it restores the last good revision. Not for programs
+                  to read.
                 properties:
                   deployed:
                     description: The newest release that has been given pods.
@@ -3393,7 +3400,7 @@ spec:
                         description: The spec's `rollout.drainSeconds`.
                         type: integer
                       dra:
-                        description: Whether pods claim a device, rather than ask the device plugin.
+                        description: Whether pods get GPUs through DRA, rather than from the device plugin.
                         type: boolean
                       platform:
                         description: The chart's settings for Triton pods.
@@ -3412,12 +3419,12 @@ spec:
                       requests:
                         additionalProperties:
                           type: string
-                        description: The CPU and memory that were derived for the pods. They are no part of the
-                          release's identity.
+                        description: The CPU and memory requests that were derived for the pods. They are no part
+                          of the release's ID.
                         type: object
                       agesConnections:
-                        description: Whether its pods end each gRPC connection within the drain. Set if no router
-                          stood before them when it was deployed. It is no part of the ID.
+                        description: Whether the pods close each gRPC connection within `drainSeconds`. It is set
+                          if the release was deployed with no router in front, and is no part of the release's ID.
                         type: boolean
                       template:
                         description: The version of the Deployment and its pod template, in the release of enginefleet
@@ -3429,9 +3436,10 @@ spec:
                       fallbackRuntimes:
                         description: The spec's `fallbackRuntimes`.
                         items:
+                          description: A runtime with its name.
                           properties:
                             name:
-                              description: Its name in the chart's `runtimes`.
+                              description: The runtime's name in the chart's `runtimes`.
                               type: string
                             runtime:
                               properties:
@@ -3466,30 +3474,31 @@ spec:
                               required:
                               - tritonImage
                               type: object
-                              description: As the chart defined it.
+                              description: The runtime as the chart defined it.
                           required:
                           - name
                           - runtime
                           type: object
                         type: array
                       partOf:
-                        description: For one runtime's part of a release, the ID of the whole.
+                        description: For one runtime's part of a release, the ID of the whole release.
                         type: string
                     required:
                     - revision
                     - drainSeconds
                     type: object
                   roll:
-                    description: Present until the deployed release is good.
+                    description: The rollout's progress, present until the deployed release is good.
                     properties:
                       since:
                         format: date-time
                         type: string
-                        description: When the deadline began to run. It stands still while no new pod is being tried.
+                        description: When the deadline began to run. It is absent while no new pod is being tried.
                       proven:
                         description: The most pods that had stayed ready at one time.
                         type: integer
                       failure:
+                        description: How a new pod has failed since then. It is kept after that pod has gone.
                         properties:
                           reason:
                             description: The cause, in one word. docs/reference/reasons.md lists the reasons.
@@ -3529,27 +3538,26 @@ spec:
                             type: boolean
                           gpuClass:
                             type: string
-                            description: The GPU class that it happened on.
+                            description: The GPU class that the failure happened on.
                           node:
                             type: string
-                            description: One node that it happened on.
+                            description: One node that the failure happened on.
                           time:
                             format: date-time
                             type: string
-                            description: When it was first seen.
+                            description: When the failure was first seen.
                         required:
                         - reason
                         - message
                         type: object
-                        description: What has gone wrong since then. It outlasts the pod that showed it.
                       alone:
                         description: Whether no other release has to serve meanwhile.
                         type: boolean
                       availableBefore:
-                        description: No longer set.
+                        description: No longer set. It is here so that an earlier status still opens.
                         type: integer
                       noSpareGpu:
-                        description: No longer set.
+                        description: No longer set. It is here so that an earlier status still opens.
                         type: boolean
                     type: object
                   lastGood:
@@ -4566,7 +4574,7 @@ spec:
                         description: The spec's `rollout.drainSeconds`.
                         type: integer
                       dra:
-                        description: Whether pods claim a device, rather than ask the device plugin.
+                        description: Whether pods get GPUs through DRA, rather than from the device plugin.
                         type: boolean
                       platform:
                         description: The chart's settings for Triton pods.
@@ -4585,12 +4593,12 @@ spec:
                       requests:
                         additionalProperties:
                           type: string
-                        description: The CPU and memory that were derived for the pods. They are no part of the
-                          release's identity.
+                        description: The CPU and memory requests that were derived for the pods. They are no part
+                          of the release's ID.
                         type: object
                       agesConnections:
-                        description: Whether its pods end each gRPC connection within the drain. Set if no router
-                          stood before them when it was deployed. It is no part of the ID.
+                        description: Whether the pods close each gRPC connection within `drainSeconds`. It is set
+                          if the release was deployed with no router in front, and is no part of the release's ID.
                         type: boolean
                       template:
                         description: The version of the Deployment and its pod template, in the release of enginefleet
@@ -4602,9 +4610,10 @@ spec:
                       fallbackRuntimes:
                         description: The spec's `fallbackRuntimes`.
                         items:
+                          description: A runtime with its name.
                           properties:
                             name:
-                              description: Its name in the chart's `runtimes`.
+                              description: The runtime's name in the chart's `runtimes`.
                               type: string
                             runtime:
                               properties:
@@ -4639,14 +4648,14 @@ spec:
                               required:
                               - tritonImage
                               type: object
-                              description: As the chart defined it.
+                              description: The runtime as the chart defined it.
                           required:
                           - name
                           - runtime
                           type: object
                         type: array
                       partOf:
-                        description: For one runtime's part of a release, the ID of the whole.
+                        description: For one runtime's part of a release, the ID of the whole release.
                         type: string
                     required:
                     - revision
@@ -5666,7 +5675,7 @@ spec:
                         description: The spec's `rollout.drainSeconds`.
                         type: integer
                       dra:
-                        description: Whether pods claim a device, rather than ask the device plugin.
+                        description: Whether pods get GPUs through DRA, rather than from the device plugin.
                         type: boolean
                       platform:
                         description: The chart's settings for Triton pods.
@@ -5685,12 +5694,12 @@ spec:
                       requests:
                         additionalProperties:
                           type: string
-                        description: The CPU and memory that were derived for the pods. They are no part of the
-                          release's identity.
+                        description: The CPU and memory requests that were derived for the pods. They are no part
+                          of the release's ID.
                         type: object
                       agesConnections:
-                        description: Whether its pods end each gRPC connection within the drain. Set if no router
-                          stood before them when it was deployed. It is no part of the ID.
+                        description: Whether the pods close each gRPC connection within `drainSeconds`. It is set
+                          if the release was deployed with no router in front, and is no part of the release's ID.
                         type: boolean
                       template:
                         description: The version of the Deployment and its pod template, in the release of enginefleet
@@ -5702,9 +5711,10 @@ spec:
                       fallbackRuntimes:
                         description: The spec's `fallbackRuntimes`.
                         items:
+                          description: A runtime with its name.
                           properties:
                             name:
-                              description: Its name in the chart's `runtimes`.
+                              description: The runtime's name in the chart's `runtimes`.
                               type: string
                             runtime:
                               properties:
@@ -5739,21 +5749,21 @@ spec:
                               required:
                               - tritonImage
                               type: object
-                              description: As the chart defined it.
+                              description: The runtime as the chart defined it.
                           required:
                           - name
                           - runtime
                           type: object
                         type: array
                       partOf:
-                        description: For one runtime's part of a release, the ID of the whole.
+                        description: For one runtime's part of a release, the ID of the whole release.
                         type: string
                     required:
                     - revision
                     - drainSeconds
                     type: object
                   handover:
-                    description: An old pod that made way for its successor.
+                    description: An old pod that is stopped to make room for a new one.
                     properties:
                       deployment:
                         description: The old pod's Deployment.
@@ -5762,7 +5772,7 @@ spec:
                         description: The old pod.
                         type: string
                       node:
-                        description: The node whose place changes hands.
+                        description: The old pod's node.
                         type: string
                       since:
                         description: When the handover began.
@@ -5770,17 +5780,18 @@ spec:
                         type: string
                       keep:
                         type: integer
-                        description: The most pods that the Deployment may have, until the place has changed hands.
+                        description: The most pods that the Deployment may have, until the new pod has taken the
+                          freed room.
                       reserve:
-                        description: Whether a holder keeps the GPU, since the successor cannot exist yet.
+                        description: Whether a holder pod keeps the GPU, since the new pod cannot be created yet.
                         type: boolean
                       freedAt:
                         format: date-time
                         type: string
                         description: When the old pod was seen to be gone.
                       owed:
-                        description: How many pods served before. No other pod that serves is stopped until that
-                          is made good.
+                        description: How many pods served before. No other serving pod is stopped until as many
+                          serve again.
                         type: integer
                       retry:
                         description: A hash of the model's `enginefleet.dev/retry` annotation at the time. A change
@@ -5796,7 +5807,7 @@ spec:
                     type: string
                   previousRevision:
                     type: string
-                    description: The good revision before the last, which nodes keep on disk for a quick way back.
+                    description: The good revision before the last, which nodes keep on disk for a quick rollback.
                   earlierSources:
                     additionalProperties:
                       description: 'A pin: the record of the bytes that a model''s URI gave.'
@@ -6029,6 +6040,7 @@ spec:
                         description: A hash of what was tried.
                         type: string
                       problem:
+                        description: What went wrong.
                         properties:
                           reason:
                             description: The cause, in one word. docs/reference/reasons.md lists the reasons.
@@ -6068,30 +6080,30 @@ spec:
                             type: boolean
                           gpuClass:
                             type: string
-                            description: The GPU class that it happened on.
+                            description: The GPU class that the failure happened on.
                           node:
                             type: string
-                            description: One node that it happened on.
+                            description: One node that the failure happened on.
                           time:
                             format: date-time
                             type: string
-                            description: When it was first seen.
+                            description: When the failure was first seen.
                         required:
                         - reason
                         - message
                         type: object
-                        description: What went wrong.
                     required:
                     - attempt
                     - problem
                     type: object
                   failedRollout:
-                    description: A rollout that was taken back, and is not tried again until something changes.
+                    description: A rollout that was rolled back, and is not tried again until something changes.
                     properties:
                       attempt:
                         description: A hash of what was tried.
                         type: string
                       problem:
+                        description: What went wrong.
                         properties:
                           reason:
                             description: The cause, in one word. docs/reference/reasons.md lists the reasons.
@@ -6131,19 +6143,18 @@ spec:
                             type: boolean
                           gpuClass:
                             type: string
-                            description: The GPU class that it happened on.
+                            description: The GPU class that the failure happened on.
                           node:
                             type: string
-                            description: One node that it happened on.
+                            description: One node that the failure happened on.
                           time:
                             format: date-time
                             type: string
-                            description: When it was first seen.
+                            description: When the failure was first seen.
                         required:
                         - reason
                         - message
                         type: object
-                        description: What went wrong.
                     required:
                     - attempt
                     - problem
@@ -6168,13 +6179,14 @@ spec:
                     type: string
                   canaryPercent:
                     type: integer
-                    description: Set while the deployed release is a canary.
+                    description: The deployed release's share of the requests, while it is a canary.
                   withdrawn:
                     description: The release labels of former canaries, whose pods get no requests.
                     items:
                       type: string
                     type: array
                   sleep:
+                    description: The model's sleep, from when it falls asleep until its pods are back.
                     properties:
                       since:
                         description: When the model gave up its GPUs.
@@ -6183,13 +6195,12 @@ spec:
                       wokenAt:
                         format: date-time
                         type: string
-                        description: When a request came for it.
+                        description: When a request woke the model.
                     required:
                     - since
                     type: object
-                    description: Set from when the model falls asleep until its pods are back.
                   settings:
-                    description: Those in force, which stay as they are while the model is suspended.
+                    description: The settings in force, which stay as they are while the model is suspended.
                     properties:
                       router:
                         properties:
@@ -6240,6 +6251,7 @@ spec:
                         type: integer
                         description: The spec's `sleepAfterSeconds`.
                       placement:
+                        description: The spec's `placement`.
                         properties:
                           spareNodes:
                             description: Nodes of each GPU class that hold the engines beside those that run the
@@ -6251,8 +6263,8 @@ spec:
                             description: Whether every eligible node holds the engines.
                             type: boolean
                         type: object
-                        description: The spec's `placement`.
                       rollout:
+                        description: The spec's `rollout`.
                         properties:
                           allowDowntime:
                             description: Whether the last pod may stop before its successor starts, when no GPU
@@ -6278,15 +6290,12 @@ spec:
                               it rolls out, with a warning.
                             type: boolean
                         type: object
-                        description: The spec's `rollout`.
                     type: object
                   rotation:
                     description: A hash of the UID and the `enginefleet.dev/rotate-tokens` annotation that the tokens
                       were made for.
                     type: string
                 type: object
-                description: The operator's own record, from which it restores the last good revision. Not for programs
-                  to read.
             type: object
             description: The model's state, as the operator last saw it.
         required:

@@ -7,10 +7,8 @@ the schema.
 
 import json
 from collections.abc import Iterator
-from functools import reduce
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -54,7 +52,9 @@ class _Chart:
         self._values: Json = yaml.safe_load(text)
         self._comments = dict(_comments(yaml.compose(text), text.splitlines(), ()))
         alerts = yaml.safe_load((chart / "alerts.yaml").read_text())["rules"]
-        self._summaries = {("monitoring", "alerts", alert["alert"]): alert["summary"] for alert in alerts}
+        self._summaries: dict[tuple[str, ...], str] = {
+            ("monitoring", "alerts", alert["alert"]): alert["summary"] for alert in alerts
+        }
 
     def children(self, path: tuple[str, ...], node: Json) -> Json:
         """Returns the schemas of the values below this one, unless it is shown whole."""
@@ -62,7 +62,8 @@ class _Chart:
             return {}
         node = self._resolved(node)
         if isinstance(each := node.get("additionalProperties"), dict):
-            return dict.fromkeys(self._default(path), each)
+            names = self._default(path)
+            return dict.fromkeys(names, each) if isinstance(names, dict) else {}
         return dict(node.get("properties", {}))
 
     def child_rows(self, path: tuple[str, ...], node: Json) -> Iterator[str]:
@@ -83,8 +84,11 @@ class _Chart:
             raise ValueError(f"describe {'.'.join(path)} once: in values.yaml if it is there, or else in the schema")
         return in_values or node["description"]
 
-    def _default(self, path: tuple[str, ...]) -> Any:
-        return reduce(lambda value, name: value.get(name), path, self._values)
+    def _default(self, path: tuple[str, ...]) -> object:
+        value: object = self._values
+        for name in path:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
 
     def _resolved(self, node: Json) -> Json:
         return self.schema["definitions"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
@@ -102,7 +106,7 @@ class _Chart:
         return f"{node['type']}, at least {node['minimum']}" if "minimum" in node else str(node["type"])
 
 
-def _comments(node: yaml.Node, lines: list[str], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+def _comments(node: yaml.Node | None, lines: list[str], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
     """Yields each key's path with the comment directly above it."""
     for key, value in node.value if isinstance(node, yaml.MappingNode) and not node.flow_style else ():
         above = takewhile(lambda line: line.startswith("#"), map(str.strip, reversed(lines[: key.start_mark.line])))
