@@ -1,6 +1,7 @@
 """The real operator against an API server of its own, whose audit log says who wrote what."""
 
 import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -67,14 +68,11 @@ def by_hand(stage, fleet):
     """The operator's reconciler with no watch at all, so that it misses every event."""
     kube, cache = Kube(kubeconfig=str(stage.kubeconfig)), ClusterCache(SETTINGS)
     cache.relist(kube)
-    reconciler = Reconciler(kube, cache, Metrics(cache), lambda: True, list)
+    reconciler = Reconciler(kube, cache, Metrics(cache), lambda: True, Mock())
 
     def reconcile():
-        everything = cache.index.everything()
-        for key in everything.models:
-            reconciler.reconcile_model(key)
-        for name in everything.nodes:
-            reconciler.reconcile_node(name)
+        for key in cache.index.everything():
+            reconciler.reconcile(key)
 
     return reconcile, lambda: cache.relist(kube)
 

@@ -119,7 +119,7 @@ def test_a_throttled_model_holds_no_thread_and_is_not_written_without_the_lease(
     cache, stopping, leading = ClusterCache(SETTINGS), threading.Event(), threading.Event()
     metrics = Metrics(cache)
     manager = Manager(Kube(kubeconfig=str(limited)), cache, metrics, leading.is_set)
-    manager._is_in_step = True  # a list would show it the other tests' models
+    manager._has_synced = True  # a list would show it the other tests' models
     for namespace in ("throttled", "unthrottled"):
         cache.observe(INFERENCE_MODEL, admin.create(INFERENCE_MODEL, model("operated", namespace)))
 

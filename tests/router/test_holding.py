@@ -91,18 +91,18 @@ def test_a_grpc_client_that_has_left_is_not_waited_for_and_probes_are_no_use(sta
 
 def test_any_number_of_sleeping_models_costs_the_operator_one_thread(stage):
     router, woken = stage.router(SLEEPER), SimpleQueue()
-    threads, doorbells = threading.active_count(), WakeWatcher(woken.put, lambda: True)
+    threads, watcher = threading.active_count(), WakeWatcher(woken.put, lambda: True)
     for number in range(200):
-        doorbells.listen(ModelKey("tenant", f"idle-{number}"), [stage.unused_address()])
-    doorbells.listen(key := ModelKey("tenant", "m"), [router.address])
+        watcher.watch(ModelKey("tenant", f"idle-{number}"), [stage.unused_address()])
+    watcher.watch(key := ModelKey("tenant", "m"), [router.address])
     assert threading.active_count() <= threads + 1
     with router.grpc() as channel:
         held = stub(channel).ModelInfer.future(request())
         assert woken.get(timeout=10) == key
         held.cancel()
     for number in range(200):
-        doorbells.listen(ModelKey("tenant", f"idle-{number}"), ())
-    doorbells.listen(key, ())
+        watcher.watch(ModelKey("tenant", f"idle-{number}"), ())
+    watcher.watch(key, ())
 
 
 @pytest.mark.long

@@ -1,3 +1,5 @@
+"""How the client, the work queue and the writer respond to a 429 from the API server."""
+
 import json
 import time
 from types import SimpleNamespace
@@ -8,6 +10,7 @@ from e2e.cluster.shell import wait_until
 from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.manager import Manager
 from enginefleet.controller.metrics import Metrics
+from enginefleet.controller.snapshot import NodeKey
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError, Kube
 from tests.servers.base import Reply, Server
@@ -68,9 +71,9 @@ def test_a_throttled_key_rests_as_long_as_it_was_told(throttled):
         runs.append(time.monotonic())
         raise ApiError(429, "Too many requests", 1)
 
-    manager._reconciler.reconcile_node = reconcile
-    manager._nodes.start(1)
-    wait_until("a second try", lambda: manager._nodes.add("n") or len(runs) > 1)
+    manager._reconciler.reconcile = reconcile
+    manager._queue.start(1)
+    wait_until("a second try", lambda: manager._queue.add(NodeKey("n")) or len(runs) > 1)
     assert manager.stop(5)
     assert runs[1] - runs[0] >= 1
 

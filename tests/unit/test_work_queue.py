@@ -1,8 +1,15 @@
+"""The work queue's order, its limits on threads, and its back-off."""
+
 import threading
 import time
 
+import pytest
+
 from e2e.cluster.shell import wait_until
 from enginefleet.controller.reconcile.work_queue import WorkQueue
+from enginefleet.controller.snapshot import ModelKey, NodeKey
+
+BAD, GOOD = NodeKey("bad"), NodeKey("good")
 
 
 def test_a_key_that_fails_backs_off_alone_and_no_event_hurries_it():
@@ -10,38 +17,48 @@ def test_a_key_that_fails_backs_off_alone_and_no_event_hurries_it():
 
     def work(key):
         runs.append((key, time.monotonic()))
-        if key == "bad":
+        if key == BAD:
             raise RuntimeError
 
     queue = WorkQueue(work, lambda key, _: errors.append(key))
     queue.start(1)
-    queue.add("bad")
+    queue.add(BAD)
     wait_until("the failure", lambda: errors)
-    queue.add("bad")
-    queue.add("good")
+    queue.add(BAD)
+    queue.add(GOOD)
     wait_until("two more tries", lambda: len(errors) >= 3)
     assert queue.stop(5)
-    first, second, third = [at for key, at in runs if key == "bad"][:3]
+    first, second, third = [at for key, at in runs if key == BAD][:3]
     assert second - first >= 0.5
     assert third - second >= 1
-    assert [key for key, _ in runs].count("good") == 1
+    assert [key for key, _ in runs].count(GOOD) == 1
 
 
-def test_a_slow_group_takes_only_its_share_of_the_threads():
+@pytest.mark.parametrize(
+    ("slow", "threads", "quick"),
+    [
+        ([ModelKey("slow", f"m{number}") for number in range(9)], 4, ModelKey("quick", "m")),
+        ([ModelKey(f"slow{number}", "m") for number in range(50)], 32, GOOD),
+        ([NodeKey(f"n{number}") for number in range(50)], 8, ModelKey("quick", "m")),
+    ],
+    ids=["a namespace", "all models", "all nodes"],
+)
+def test_slow_keys_take_only_their_share_of_the_threads(slow, threads, quick):
     release, started = threading.Event(), []
 
     def work(key):
         started.append(key)
-        if key[0] == "slow":
+        if key != quick:
             release.wait(60)
 
-    queue = WorkQueue(work, print, group_of=lambda key: key[0], share=2)
-    for key in [*(("slow", number) for number in range(9)), ("quick", 0)]:
+    queue = WorkQueue(work, print)
+    for key in [*slow, quick]:
         queue.add(key)
-    queue.start(3)
-    wait_until("the quick key", lambda: ("quick", 0) in started and len(started) == 3, 30)
+    queue.start()
+    wait_until("the quick key", lambda: quick in started and len(started) > threads, 30)
+    assert len(started) == threads + 1
     release.set()
-    wait_until("the others", lambda: len(started) == 10, 30)
+    wait_until("the others", lambda: len(started) == len(slow) + 1, 30)
     assert queue.stop(5)
 
 
@@ -56,27 +73,64 @@ def test_changes_during_a_run_give_one_more_and_so_does_its_own_wish():
 
     queue = WorkQueue(work, print)
     queue.start(4)
-    queue.add("key")
+    queue.add(GOOD)
     wait_until("three runs", lambda: len(runs) >= 3)
     time.sleep(0.2)
-    assert queue.stop(5) is True
+    assert queue.stop(5)
     assert len(runs) == 3
 
 
-def test_keys_that_are_put_off_wait_until_other_work_has_run_out_or_their_time_is_over():
-    release, runs = threading.Event(), []
-    patient = WorkQueue(runs.append, print)
-    busy = WorkQueue(lambda _: release.wait(60) and None, print, on_idle=patient.catch_up)
-    busy.add("work")
-    for key, seconds in (("large", 600), ("large", 600), ("small", 0.05)):
-        patient.put_off(key, seconds)
-    for queue in (busy, patient):
-        queue.start(1)
+def test_a_key_waits_for_its_turn_but_not_beyond_its_deadline():
+    release, runs, model = threading.Event(), [], ModelKey("team", "m")
+
+    def work(key):
+        release.wait(60 if key == model else 0)
+        runs.append(key)
+
+    queue = WorkQueue(work, print)
+    queue.add(model)
+    for name, seconds in (("large", 600), ("large", 600), ("small", 0.05)):
+        queue.add(NodeKey(name), within=seconds)
+    queue.start()
     wait_until("the small key", lambda: runs, 30)
-    assert runs == ["small"]
-    assert busy.is_idle is False
+    assert runs == [NodeKey("small")]
     release.set()
-    wait_until("the large key", lambda: len(runs) > 1, 30)
-    assert patient.stop(5) is True
-    assert busy.stop(5) is True
-    assert runs == ["small", "large"]
+    wait_until("the large key", lambda: len(runs) == 3, 30)
+    assert queue.stop(5)
+    assert runs == [NodeKey("small"), model, NodeKey("large")]
+
+
+def test_models_and_nodes_run_in_rounds_and_housekeeping_comes_last():
+    models, nodes = [ModelKey("team", f"m{n}") for n in range(6)], [NodeKey(f"n{n}") for n in range(20)]
+    housekeeping, runs = NodeKey("n0", housekeeping=True), []
+
+    def work(key):
+        is_first_run = key not in runs
+        runs.append(key)
+        for other in (nodes if key in models else models) if is_first_run and key != housekeeping else []:
+            queue.add(other, within=600)
+
+    queue = WorkQueue(work, print)
+    queue.add(housekeeping, within=6000, after=0.5)
+    for model in models:
+        queue.add(model, within=600)
+    queue.start()
+    wait_until("housekeeping", lambda: housekeeping in runs, 30)
+    assert queue.stop(5)
+    assert set(runs[:6]) == set(models)
+    assert set(runs[6:26]) == set(nodes)
+    assert set(runs[26:32]) == set(models)
+    assert runs[32:] == [housekeeping]
+
+
+@pytest.mark.parametrize(("keys", "lags"), [(ModelKey, False), (lambda _, name: NodeKey(name), True)])
+def test_a_namespace_that_waits_only_for_its_own_threads_is_no_lag(keys, lags):
+    release, started = threading.Event(), []
+    queue = WorkQueue(lambda key: started.append(key) or (release.wait(60) and None), print)
+    for number in range(20):
+        queue.add(keys("team", f"k{number}"))
+    queue.start()
+    wait_until("the first keys", lambda: len(started) >= 4, 30)
+    assert (queue.lag_seconds > 0) == lags
+    release.set()
+    assert queue.stop(5)

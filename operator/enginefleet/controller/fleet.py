@@ -1,12 +1,16 @@
-"""The nodes, by name and by GPU class, so that a model finds a few of them without reading all."""
+"""The cluster's nodes, indexed by name and by GPU class, so that a plan finds a few without reading them all."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from enginefleet.api.gpunode import AgentReport, Gpu
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 PoolKey = tuple[str, str]
 """A runtime and a GPU class."""
@@ -19,25 +23,34 @@ class Pool:
     sample: Gpu
     free: list[str] = field(default_factory=list)
     full: list[str] = field(default_factory=list)
+    """Both are sorted names: of the nodes that have a free GPU, and of those that have none."""
 
     def walk(self, seed: int, *, only_free: bool = False) -> Iterator[str]:
-        """Those with a free GPU first. Each seed starts elsewhere, so that models spread out."""
+        """Yields the nodes with a free GPU first. Each seed starts at another node, so that models spread out."""
         for names in [self.free] if only_free else [self.free, self.full]:
             yield from (names[(seed + step) % len(names)] for step in range(len(names)))
 
 
+@dataclass
 class Fleet:
-    def __init__(self) -> None:
-        self.nodes: dict[str, Node] = {}
-        self.gpu_nodes: dict[str, GpuNodeView] = {}
-        self.pools: dict[PoolKey, Pool] = {}
-        self.pods: dict[str, dict[tuple[str, str], Pod]] = {}
-        """Agents and Triton pods, by node."""
+    """The Nodes, the GpuNodes and the pods on them. Only the cache changes it, and each plan reads a copy."""
+
+    nodes: dict[str, Node] = field(default_factory=dict)
+    gpu_nodes: dict[str, GpuNodeView] = field(default_factory=dict)
+    pools: dict[PoolKey, Pool] = field(default_factory=dict)
+    pods: dict[str, Mapping[tuple[str, str], Pod]] = field(default_factory=dict)
+    """The agents and Triton pods of each node, by namespace and name."""
+
+    def copy(self) -> "Fleet":
+        """Returns a copy that later changes do not affect. It shares the views, which are immutable."""
+        pools = {key: Pool(pool.sample, pool.free.copy(), pool.full.copy()) for key, pool in self.pools.items()}
+        return Fleet(self.nodes.copy(), self.gpu_nodes.copy(), pools, self.pods.copy())
 
     def agent(self, node: str, runtime: str) -> AgentReport | None:
         return self.agents(node).get(runtime)
 
     def agents(self, node: str) -> Mapping[str, AgentReport]:
+        """Returns the node's reports by runtime, unless they are of an earlier machine with the same name."""
         gpu_node = self.gpu_nodes.get(node)
         return gpu_node.agents if gpu_node and gpu_node.describes(self.nodes.get(node)) else {}
 
@@ -45,17 +58,32 @@ class Fleet:
         return [pod for pod in self.pods.get(node, {}).values() if pod.role == role]
 
     def has(self, pod: Pod) -> bool:
+        """Whether the watch knows the pod, and it has not ended."""
         known = self.pods.get(pod.node, {}).get((pod.metadata.namespace, pod.name))
         return known is not None and not known.has_ended
 
     def agents_up(self, node: str) -> set[str]:
+        """Returns the runtimes whose agent pod is ready on the node."""
         pods = self.pods_on(node, Role.AGENT)
         return {pod.metadata.labels.get(RUNTIME_LABEL, "") for pod in pods if pod.ready and pod.is_live}
 
     def pools_of(self, node: str) -> dict[PoolKey, Gpu]:
         return {(runtime, gpu.gpu_class): gpu for runtime, agent in self.agents(node).items() for gpu in agent.gpus}
 
-    def leave_pools(self, node: str) -> None:
+    def put_node(self, name: str, node: Node | None, gpu_node: GpuNodeView | None) -> None:
+        """Replaces both views of a node. None removes one."""
+        self._leave_pools(name)
+        _put(self.nodes, name, node)
+        _put(self.gpu_nodes, name, gpu_node)
+        self._join_pools(name)
+
+    def put_pod(self, node: str, key: tuple[str, str], pod: Pod | None) -> None:
+        """Replaces or removes a pod. The node's mapping is replaced too, since copies of the fleet share it."""
+        pods = dict(self.pods.get(node, {}))
+        _put(pods, key, pod)
+        _put(self.pods, node, pods or None)
+
+    def _leave_pools(self, node: str) -> None:
         for key in self.pools_of(node):
             pool = self.pools[key]
             names = self._side(pool, node, key[0])
@@ -63,10 +91,17 @@ class Fleet:
             if not (pool.free or pool.full):
                 del self.pools[key]
 
-    def join_pools(self, node: str) -> None:
+    def _join_pools(self, node: str) -> None:
         for key, gpu in self.pools_of(node).items():
             insort(self._side(self.pools.setdefault(key, Pool(gpu)), node, key[0]), node)
 
     def _side(self, pool: Pool, node: str, runtime: str) -> list[str]:
         free = self.gpu_nodes[node].agents[runtime].free_gpus
         return pool.free if free is None or any(free.values()) else pool.full
+
+
+def _put(table: dict[_Key, _Value], key: _Key, value: _Value | None) -> None:
+    if value is None:
+        table.pop(key, None)
+    else:
+        table[key] = value

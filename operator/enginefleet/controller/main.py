@@ -45,7 +45,7 @@ def run_operator(settings: Settings, address: str, metrics_port: int, health_por
         LogRelay(cache, address, logs_port).start()
     threading.excepthook = _die
     election.start()
-    for loop in (manager.keep_cache, manager.lead):
+    for loop in (manager.sync_cache, manager.lead):
         threading.Thread(target=loop, args=(stopping,), daemon=True).start()
     host = f"[{address}]" if ":" in address else address
     try:

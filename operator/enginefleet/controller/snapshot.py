@@ -1,4 +1,4 @@
-"""All that one reconcile knows."""
+"""The inputs of a plan: a snapshot of the cluster for one model or for one node, and the keys that name them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,9 +23,25 @@ LiveObjects = Mapping[ObjectKey, OwnedObject | Pod]
 
 
 class ModelKey(NamedTuple):
+    """Identifies a model by what its objects' labels say, so that it also works for a deleted model."""
+
     namespace: str
     short_name: str
-    """All that its objects' labels tell of a model, also once it is gone."""
+
+
+class NodeKey(NamedTuple):
+    """Identifies a node in the work queue."""
+
+    name: str
+    housekeeping: bool = False
+    """Whether to make the writes that nothing waits for too, such as the GpuNode's summary."""
+
+    @property
+    def namespace(self) -> str:
+        return ""
+
+
+Key = ModelKey | NodeKey
 
 
 @dataclass(frozen=True)

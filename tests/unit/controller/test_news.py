@@ -1,10 +1,16 @@
-"""Which changes may wait, to be dealt with together with others."""
+"""Which changes may wait in the queue, and that a plan neither blocks the watches nor misses what they deliver."""
+
+import threading
 
 import pytest
 
+from enginefleet.controller.reconcile import reconciler
+from enginefleet.controller.snapshot import ModelKey, NodeKey
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster
 from tests.unit.controller.world import alike
+
+MODEL = ModelKey(NAMESPACE, "m")
 
 
 def status(cluster, **fields):
@@ -29,38 +35,94 @@ def report(cluster, state):
     ids=["its own counts", "a decision", "an edit", "an engine that is lost and comes back"],
 )
 def test_only_progress_can_wait(change, can_wait):
-    cluster, news = Cluster(alike(3)).serve(placement={"everywhere": True}), []
-    cluster.cache.on_change = news.append
+    cluster, changes = Cluster(alike(3)).serve(placement={"everywhere": True}), []
+    cluster.cache.on_change = changes.append
     change(cluster)
-    assert [touched.is_progress for touched in news if touched.models] == can_wait
+    assert [affected[MODEL] > 0 for affected in changes if MODEL in affected] == can_wait
 
 
-def with_a_stale_summary(is_spreading):
-    """Returns the cluster, and a function that runs it until the summary is mended and gives the seconds in all."""
-    cluster = Cluster(alike(40)).serve(placement={"everywhere": True})
-    cluster.run(10)
-    cluster.agents.step = lambda: None
-    if is_spreading:
-        report(cluster, "Fetching")
-    name, began = list(cluster.api.all(kinds.GPU_NODE))[-1]["metadata"]["name"], cluster.api.now
-    cluster.settle()
-    cluster.api.merge(kinds.GPU_NODE, "", name, {"status": {"summary": {"engines": "0/0"}}}, "/status")
-
-    def seconds_to_mend():
-        cluster.until(lambda: cluster.api.get(kinds.GPU_NODE, "", name)["status"]["summary"]["engines"] == "1/1")
-        return cluster.api.now - began
-
-    return cluster, seconds_to_mend
+def spy_on_queue(cluster):
+    """Returns a dict that gets the seconds that each key may wait, as the reconciler queues it."""
+    queued = {}
+    cluster.reconciler._enqueue = lambda key, within=0, after=0: queued.update({key: within})
+    return queued
 
 
-@pytest.mark.parametrize(("is_spreading", "seconds"), [(False, 1), (True, 9)])
-def test_a_summary_gives_way_to_a_model_that_is_spreading(is_spreading, seconds):
-    _, seconds_to_mend = with_a_stale_summary(is_spreading)
-    assert seconds_to_mend() == seconds
-
-
-def test_a_summary_waits_no_longer_than_the_spreading_lasts():
-    cluster, seconds_to_mend = with_a_stale_summary(is_spreading=True)
-    cluster.run(3)
+def test_a_label_is_removed_at_once_and_added_with_others():
+    cluster = Cluster(alike(3)).serve(placement={"everywhere": True})
+    queued = spy_on_queue(cluster)
+    report(cluster, "Fetching")
+    cluster.reconciler.reconcile(MODEL)
+    assert queued[NodeKey("n000")] == 0
     report(cluster, "Ready")
-    assert seconds_to_mend() <= 4
+    cluster.reconciler.reconcile(MODEL)
+    assert queued[NodeKey("n000")] > 0
+
+
+def summary(cluster):
+    return cluster.api.get(kinds.GPU_NODE, "", "n000")["status"]["summary"]["engines"]
+
+
+def with_a_stale_summary():
+    cluster = Cluster(alike(10)).serve(placement={"everywhere": True})
+    cluster.api.merge(kinds.GPU_NODE, "", "n000", {"status": {"summary": {"engines": "0/0"}}}, "/status")
+    return cluster
+
+
+def test_a_summary_is_written_a_second_after_the_change():
+    cluster = with_a_stale_summary()
+    cluster.settle()
+    assert summary(cluster) == "0/0"
+    cluster.run(1)
+    assert summary(cluster) == "1/1"
+
+
+def test_a_summary_queues_behind_the_work_of_a_model_that_is_on_every_node():
+    cluster = with_a_stale_summary()
+    queued = spy_on_queue(cluster)
+    cluster.reconciler.reconcile(NodeKey("n000"))
+    assert queued[NodeKey("n000", housekeeping=True)] > cluster.cache.index.plans[MODEL].slack_seconds
+
+
+def during_the_next_plan(monkeypatch, change):
+    """Makes the change on another thread, as a watch would, after the snapshot is taken."""
+    plan_model = reconciler.plan_model
+
+    def interrupted(snapshot):
+        monkeypatch.setattr(reconciler, "plan_model", plan_model)
+        before = repr(snapshot.fleet)
+        watch = threading.Thread(target=change, daemon=True)
+        watch.start()
+        watch.join(30)
+        seen.update(was_blocked=watch.is_alive(), snapshot_changed=repr(snapshot.fleet) != before)
+        return plan_model(snapshot)
+
+    seen = {}
+    monkeypatch.setattr(reconciler, "plan_model", interrupted)
+    return seen
+
+
+def test_a_watch_neither_waits_for_a_plan_nor_changes_its_snapshot(monkeypatch):
+    cluster = Cluster(alike(3)).serve()
+    node = cluster.pods()[0]["spec"]["nodeName"]
+    seen = during_the_next_plan(monkeypatch, lambda: cluster.remove_node(node))
+    cluster.reconciler.reconcile(MODEL)
+    assert seen == {"was_blocked": False, "snapshot_changed": False}
+
+
+@pytest.mark.parametrize(("node", "is_replanned"), [("n000", True), ("no-gpus", False)])
+def test_a_change_during_a_plan_is_matched_against_that_plan(monkeypatch, node, is_replanned):
+    cluster = Cluster(alike(1) | {"no-gpus": []}).serve()
+    cluster.restart_operator()  # so that there is no earlier plan for the change to match
+    queued = spy_on_queue(cluster)
+    plan_model = reconciler.plan_model
+
+    def interrupted(snapshot):
+        plan = plan_model(snapshot)
+        if not plan.pending_lookups:
+            cluster.cordon(node)
+        return plan
+
+    monkeypatch.setattr(reconciler, "plan_model", interrupted)
+    cluster.reconciler.reconcile(MODEL)
+    assert (MODEL in queued) == is_replanned

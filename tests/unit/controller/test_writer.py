@@ -1,5 +1,7 @@
 """Whatever the API server answers reaches the status, and costs only the object that it was about."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from enginefleet.api.names import READY_LABEL_PREFIX
@@ -17,9 +19,9 @@ def test_a_replica_that_loses_the_lease_stops_in_the_middle_of_a_plan():
     cluster = Cluster()
     cluster.edit()
     api, version = cluster.api, cluster.api.version
-    reconciler = Reconciler(api, cluster.cache, Metrics(cluster.cache), lambda: api.version == version, list)
+    reconciler = Reconciler(api, cluster.cache, Metrics(cluster.cache), lambda: api.version == version, Mock())
     with pytest.raises(NotLeadingError):
-        reconciler.reconcile_model(ModelKey("team", "m"))
+        reconciler.reconcile(ModelKey("team", "m"))
     assert api.version == version + 1
 
 

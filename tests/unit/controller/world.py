@@ -14,6 +14,7 @@ from enginefleet.api.schema import Metadata, OwnerReference
 from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.controller.cache.index import Index
+from enginefleet.controller.cache.plan_record import PlanRecord
 from enginefleet.controller.decide.model import plan_model
 from enginefleet.controller.decide.nodes import plan_node
 from enginefleet.controller.lookups import LimitsOf, QuotasOf
@@ -110,7 +111,7 @@ class World:
         """Returns whether a label changed, which a model waits for."""
         self.plan = plan_model(self.snapshot())
         self.model = self.model.replace(status=self.plan.status)
-        self.index.record(ModelKey(self.model.namespace, self.model.short_name), self.plan)
+        self.index.record(ModelKey(self.model.namespace, self.model.short_name), PlanRecord.of(self.plan))
         self.node_plans = {name: plan_node(self.index.node_snapshot(name)) for name in self.nodes}
         for name, plan in self.node_plans.items():
             node = self.nodes[name]

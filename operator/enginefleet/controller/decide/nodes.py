@@ -1,4 +1,4 @@
-"""What one Node and its GpuNode should say, given what the models' plans want of it."""
+"""Plans a node's labels, annotations, holder pods and GpuNode, from what the models' plans require of it."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -16,14 +16,21 @@ Patch = Mapping[str, str | None]
 
 @dataclass(frozen=True)
 class NodePlan:
+    """What a Node and its GpuNode should be. `labels` and `annotations` hold only the changes, and None removes."""
+
     labels: Patch
-    """Only what must change; None removes."""
     annotations: Patch
     spec: GpuNodeSpec | None = None
     only_tidies: bool = False
-    """Whether the spec just takes back the peers of engines that are done, and so can wait."""
+    """Whether the spec at most drops the peers of finished engines, which can wait for housekeeping."""
     summary: NodeSummary | None = None
     holders: Sequence[Desired] = ()
+
+    def needs_housekeeping(self, gpu_node: GpuNodeView | None) -> bool:
+        """Whether writes remain that nothing waits for: the summary, or a spec that only tidies."""
+        if not (gpu_node and self.summary):
+            return False
+        return self.summary != gpu_node.summary or (self.only_tidies and self.spec != gpu_node.spec)
 
 
 def plan_node(snapshot: NodeSnapshot) -> NodePlan:
@@ -33,24 +40,24 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
     if not (gpu_node and gpu_node.agents and gpu_node.describes(node)):
         return NodePlan(label_changes(node, {}), guard_changes(node, needed=False))
 
-    assignments = [*snapshot.unplanned, *(job for duty in snapshot.duties for job in duty.assignments)]
+    assignments = [*snapshot.unplanned, *(job for required in snapshot.duties for job in required.assignments)]
     assignments.sort(key=lambda job: (job.namespace, job.model))
     still_ready = (job.revision.name for job in snapshot.unplanned if _is_done(job, gpu_node))
     ready = [name for name in still_ready if READY_LABEL_PREFIX + name in node.labels]
-    ready += [name for duty in snapshot.duties for name in duty.ready]
+    ready += [name for required in snapshot.duties for name in required.ready]
     retained = sorted(set(snapshot.kept) - {job.revision.name for job in assignments})
     spec = GpuNodeSpec.model_construct(revisions=assignments, retain=retained, protocol_version=PROTOCOL_VERSION)
 
     agents = _current_agents(gpu_node, snapshot.settings.runtimes)
     up = {name: agent for name, agent in agents.items() if name in snapshot.agents_up}
     building = any(engine.state.is_at_work for agent in up.values() for engine in agent.engines)
-    needed = building or any(duty.is_awaited for duty in snapshot.duties)
+    needed = building or any(required.is_awaited for required in snapshot.duties)
     is_done = all(_is_done(job, gpu_node) for job in assignments)
     return NodePlan(
         labels=label_changes(node, node_labels(agents.values(), ready)),
         annotations=guard_changes(node, needed=needed),
         spec=spec,
-        only_tidies=is_done and gpu_node.spec is not None and _essence(spec) == _essence(gpu_node.spec),
+        only_tidies=is_done and gpu_node.spec is not None and _without_peers(spec) == _without_peers(gpu_node.spec),
         summary=_summary(agents.values()),
         holders=[
             pod
@@ -72,7 +79,7 @@ def node_labels(agents: Collection[AgentReport], ready_revisions: Collection[str
 
 
 def _current_agents(gpu_node: GpuNodeView, runtimes: Collection[str]) -> Mapping[str, AgentReport]:
-    """A removed runtime's entry stays for the pods that it still serves, but its news is old."""
+    """Leaves out removed runtimes, whose reports are stale and stay only for the pods that they still serve."""
     return {name: agent for name, agent in gpu_node.agents.items() if name in runtimes} or gpu_node.agents
 
 
@@ -82,7 +89,10 @@ def label_changes(node: Node, wanted: Mapping[str, str]) -> Patch:
 
 
 def guard_changes(node: Node, *, needed: bool) -> Patch:
-    """Our own annotation lists the guards that we set, so that an administrator's are never lifted."""
+    """Sets or removes the annotations that stop autoscalers from removing the node.
+
+    Our own annotation lists those that we set, so that an administrator's are never removed.
+    """
     ours = node.guards.get(GUARD_ANNOTATION)
     if needed and ours is None:
         missing = [key for key in SCALE_DOWN_GUARDS if key not in node.guards]
@@ -97,7 +107,7 @@ def _is_done(job: Assignment, gpu_node: GpuNodeView) -> bool:
     return all(report and report.state == EngineState.READY for report in reports)
 
 
-def _essence(spec: GpuNodeSpec) -> object:
+def _without_peers(spec: GpuNodeSpec) -> object:
     jobs = [(job.revision.name, job.token, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
     return spec.protocol_version, spec.retain, jobs
 

@@ -137,41 +137,32 @@ def for_events(plan: ModelPlan, now: datetime) -> Iterator[Write]:
         yield Write(Verb.POST, (EVENT, model.namespace, ""), body)
 
 
-def for_node(plan: NodePlan, snapshot: NodeSnapshot) -> tuple[list[Write], list[Write]]:
-    """Returns the urgent writes, which something waits for, and those that can wait."""
+def for_node(plan: NodePlan, snapshot: NodeSnapshot, *, housekeeping: bool) -> Iterator[Write]:
+    """Yields a node's writes. Those that nothing waits for are left out, except during `housekeeping`."""
     node, gpu_node = snapshot.node, snapshot.gpu_node
-    urgent: list[Write] = []
-    deferrable: list[Write] = []
     # Labels first: files must not go from a node while pods may still be sent there.
     if node and (plan.labels or plan.annotations):
-        urgent.append(
-            Write(
-                Verb.PATCH,
-                (NODE, "", node.name),
-                {"metadata": {"labels": plan.labels, "annotations": plan.annotations}},
-            )
-        )
+        metadata = {"labels": plan.labels, "annotations": plan.annotations}
+        yield Write(Verb.PATCH, (NODE, "", node.name), {"metadata": metadata})
     wanted = {holder.key for holder in plan.holders}
-    urgent += [
-        _delete(key, pod)
-        for key, pod in snapshot.holders.items()
-        if key not in wanted and not pod.metadata.deletion_timestamp
-    ]
-    urgent += [write for holder in plan.holders for write in _ensure(holder, snapshot.holders.get(holder.key))]
+    for key, pod in snapshot.holders.items():
+        if key not in wanted and not pod.metadata.deletion_timestamp:
+            yield _delete(key, pod)
+    for holder in plan.holders:
+        yield from _ensure(holder, snapshot.holders.get(holder.key))
     if not gpu_node:
-        return urgent, deferrable
+        return
     key = (GPU_NODE, "", gpu_node.name)
     if not (node and gpu_node.describes(node)):
-        return [*urgent, Write(Verb.DELETE, key, subject=Metadata(name=gpu_node.name, uid=gpu_node.uid))], deferrable
-    if plan.spec and (gpu_node.spec, gpu_node.owner_uid) != (plan.spec, node.uid):
+        yield Write(Verb.DELETE, key, subject=Metadata(name=gpu_node.name, uid=gpu_node.uid))
+        return
+    can_wait = plan.only_tidies and not housekeeping
+    if plan.spec and (gpu_node.owner_uid != node.uid or (not can_wait and gpu_node.spec != plan.spec)):
         owner = {"apiVersion": NODE.api_version, "kind": NODE.name, "name": node.name, "uid": node.uid}
         spec: Json = {"revisions": [], "retain": []} | plan.spec.without_defaults()
-        (deferrable if plan.only_tidies else urgent).append(
-            Write(Verb.PATCH, key, {"metadata": {"ownerReferences": [owner]}, "spec": spec})
-        )
-    if plan.summary and plan.summary != gpu_node.summary:
-        deferrable.append(Write(Verb.PATCH_STATUS, key, {"status": {"summary": plan.summary.to_json()}}))
-    return urgent, deferrable
+        yield Write(Verb.PATCH, key, {"metadata": {"ownerReferences": [owner]}, "spec": spec})
+    if housekeeping and plan.summary and plan.summary != gpu_node.summary:
+        yield Write(Verb.PATCH_STATUS, key, {"status": {"summary": plan.summary.to_json()}})
 
 
 def _ensure(desired: Desired, live: OwnedObject | Pod | None, applied: str | None = None) -> Iterator[Write]:

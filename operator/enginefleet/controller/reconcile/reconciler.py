@@ -1,34 +1,47 @@
-"""Reconcile one model or one node: gather, decide, act. Each returns in how many seconds it must run again."""
+"""Reconciles one model or one node: takes a snapshot, plans without the cache's lock, and writes the difference."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.controller.cache.cluster import ClusterCache
+from enginefleet.controller.cache.plan_record import PlanRecord
 from enginefleet.controller.decide import writes
 from enginefleet.controller.decide.model import ModelPlan, hold_model, plan_model
 from enginefleet.controller.decide.nodes import plan_node
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.reconcile.resolver import LookupResolver
 from enginefleet.controller.reconcile.writer import WriteHistory, Writer
-from enginefleet.controller.snapshot import ModelKey, ModelSnapshot
+from enginefleet.controller.snapshot import Key, ModelKey, ModelSnapshot, NodeKey
 from enginefleet.diagnosis import Reason
 from enginefleet.kube.client import Kube
 
 logger = logging.getLogger(__name__)
 
-_ROUNDS_OF_QUESTIONS = 6
-_CHORE_SECONDS, _CHORE_SECONDS_PER_NODE, _LONGEST_CHORE_SECONDS = 1, 0.2, 300
+_MAX_LOOKUP_ROUNDS = 6
+_HOUSEKEEPING_DELAY_SECONDS = 1  # since the node's next change often overtakes it
+_HOUSEKEEPING_SLACK_SECONDS_PER_NODE, _MAX_HOUSEKEEPING_SLACK_SECONDS = 0.2, 300
+
+
+class Enqueue(Protocol):
+    """Queues a key, as `WorkQueue.add` does."""
+
+    def __call__(self, key: Key, within: float = 0, after: float = 0) -> None: ...
 
 
 @dataclass
-class _Memory:
+class _ModelMemory:
+    """What one reconcile of a model leaves for the next."""
+
     lookups: LookupResolver
-    ledger: WriteHistory = field(default_factory=WriteHistory)
+    writes: WriteHistory = field(default_factory=WriteHistory)
 
 
 class Reconciler:
@@ -38,76 +51,85 @@ class Reconciler:
         cache: ClusterCache,
         metrics: Metrics,
         may_write: Callable[[], bool],
-        wake_nodes: Callable[[Collection[str]], None],
+        enqueue: Enqueue,
         clock: Callable[[], float] = time.time,
-        listen: Callable[[ModelKey, Collection[str]], None] = lambda _key, _addresses: None,
+        watch_routers: Callable[[ModelKey, Collection[str]], None] = lambda _key, _addresses: None,
     ) -> None:
-        self._kube, self._cache, self._metrics, self._wake_nodes = kube, cache, metrics, wake_nodes
+        self._kube, self._cache, self._metrics, self._enqueue = kube, cache, metrics, enqueue
         self._index, self._writer, self._clock = cache.index, Writer(kube, cache, may_write, clock), clock
-        self._listen = listen
-        self._memories: dict[ModelKey, _Memory] = {}
-        self._chores_since: dict[str, float] = {}
+        self._watch_routers = watch_routers
+        self._memories: dict[ModelKey, _ModelMemory] = {}
+        # Under the GIL, concurrent plans would be no faster. They would only be staler, and starve the watches.
+        self._planning = threading.Lock()
+        self._node_locks = WeakValueDictionary[str, threading.Lock]()
 
-    def reconcile_model(self, key: ModelKey) -> float | None:
-        memory = self._memories.setdefault(key, _Memory(LookupResolver(self._kube, self._clock)))
+    def reconcile(self, key: Key) -> float | None:
+        """Returns in how many seconds the key must be reconciled again, if at all."""
+        if isinstance(key, ModelKey):
+            return self._reconcile_model(key)
+        with self._cache.lock:
+            node_lock = self._node_locks.setdefault(key.name, threading.Lock())
+        with node_lock:  # a node's housekeeping has a key of its own, and must not undo a newer write
+            self._reconcile_node(key)
+        return None
+
+    def _reconcile_model(self, key: ModelKey) -> float | None:
+        memory = self._memories.setdefault(key, _ModelMemory(LookupResolver(self._kube, self._clock)))
         if not (planned := self._plan(key, memory)):
-            self._listen(key, ())
-            self._without_plan(key)
+            self._watch_routers(key, ())
+            self._reconcile_absent_model(key)
             return None
         snapshot, plan = planned
-        self._listen(key, plan.traffic.wake_addresses)
+        self._watch_routers(key, plan.traffic.wake_addresses)
         # The status goes first, since it records the decisions that the objects carry out.
         for write in writes.for_status(plan):
             self._writer.write(write)
         try:
             self._metrics.errors += self._writer.write_all(
-                writes.for_model(plan, snapshot, memory.ledger.applied), memory.ledger
+                writes.for_model(plan, snapshot, memory.writes.applied), memory.writes
             )
-        finally:  # the next plan starts from the new status, and would find nothing to tell
-            self._tell(plan, snapshot.now, memory.ledger)
-        memory.ledger.applied = {d.key: seen for d in plan.objects if (seen := memory.ledger.applied.get(d.key))}
+        finally:  # the next plan starts from the new status, and would find no change to report
+            self._post_events(plan, snapshot.now, memory.writes)
+        memory.writes.applied = {d.key: seen for d in plan.objects if (seen := memory.writes.applied.get(d.key))}
 
-        if memory.ledger.problems != snapshot.refusals:
+        if memory.writes.problems != snapshot.refusals:
             return 0
-        moments = (plan.next_run and plan.next_run.timestamp(), memory.ledger.retry_at)
+        moments = (plan.next_run and plan.next_run.timestamp(), memory.writes.retry_at)
         return min((moment - self._clock() for moment in moments if moment), default=None)
 
-    def reconcile_node(self, name: str) -> float | None:
+    def _reconcile_node(self, key: NodeKey) -> None:
         with self._cache.lock:
-            snapshot, spread = self._index.node_snapshot(name), self._index.widest_spread(name)
-        urgent, chores = writes.for_node(plan_node(snapshot), snapshot)
-        # Nobody waits for a chore, the next change often overtakes it, and it would stand in other nodes' way.
-        since = self._chores_since.pop(name, None) or self._clock()
-        due = since + min(_CHORE_SECONDS + spread * _CHORE_SECONDS_PER_NODE, _LONGEST_CHORE_SECONDS)
-        is_time = not urgent and due <= self._clock()
-        for write in chores if is_time else urgent:
+            snapshot, fleet_size = self._index.node_snapshot(key.name), len(self._index.fleet.gpu_nodes)
+        plan = plan_node(snapshot)
+        for write in writes.for_node(plan, snapshot, housekeeping=key.housekeeping):
             self._writer.write(write)
-        if chores and not is_time:
-            self._chores_since[name] = since
-            return max(due - self._clock(), 0)
-        return None
+        if not key.housekeeping and plan.needs_housekeeping(snapshot.gpu_node):
+            slack = min(fleet_size * _HOUSEKEEPING_SLACK_SECONDS_PER_NODE, _MAX_HOUSEKEEPING_SLACK_SECONDS)
+            self._enqueue(NodeKey(key.name, housekeeping=True), within=slack, after=_HOUSEKEEPING_DELAY_SECONDS)
 
-    def _plan(self, key: ModelKey, memory: _Memory) -> tuple[ModelSnapshot, ModelPlan] | None:
+    def _plan(self, key: ModelKey, memory: _ModelMemory) -> tuple[ModelSnapshot, ModelPlan] | None:
+        """Plans until no lookup is pending, and records the plan. Returns None for a deleted or unreadable model."""
         answers = dict(memory.lookups.fresh())
-        for rounds_left in reversed(range(_ROUNDS_OF_QUESTIONS)):
-            with self._cache.lock:
-                if not isinstance(model := self._index.model(key), InferenceModel):
-                    return None
-                snapshot = self._index.model_snapshot(model, datetime.fromtimestamp(int(self._clock()), UTC))
-                snapshot = replace(snapshot, answers=answers, refusals=memory.ledger.problems)
+        for rounds_left in reversed(range(_MAX_LOOKUP_ROUNDS)):
+            with self._planning:
+                with self._cache.lock:
+                    if not isinstance(model := self._index.model(key), InferenceModel):
+                        return None
+                    snapshot = self._index.model_snapshot(model, datetime.fromtimestamp(int(self._clock()), UTC))
+                    node_change_count = self._index.node_change_count
+                snapshot = replace(snapshot, answers=answers, refusals=memory.writes.problems)
                 plan = self._decide(snapshot)
                 if not (plan.pending_lookups and rounds_left):
-                    self._record(key, plan)
+                    self._record(key, PlanRecord.of(plan), node_change_count)
                     break
-            answers |= {question: memory.lookups.answer(question) for question in plan.pending_lookups}
+            answers |= {lookup: memory.lookups.answer(lookup) for lookup in plan.pending_lookups}
         return snapshot, plan
 
-    def _record(self, key: ModelKey, plan: ModelPlan | None) -> None:
-        spread = self._index.spread_of(key)
-        self._wake_nodes(self._index.record(key, plan))
-        # Chores that gave way to this model are due now. They go behind its last labels.
-        if spread and not self._index.spread_of(key):
-            self._wake_nodes([node for node in spread if self._index.widest_spread(node) < len(spread)])
+    def _record(self, key: ModelKey, plan: PlanRecord | None, node_change_count: int | None = None) -> None:
+        with self._cache.lock:
+            affected = self._index.record(key, plan, node_change_count)
+        for other, slack in affected.items():
+            self._enqueue(other, within=slack)
 
     def _decide(self, snapshot: ModelSnapshot) -> ModelPlan:
         try:
@@ -119,7 +141,7 @@ class Reconciler:
             message = f"the operator cannot act on this spec: {type(error).__name__}"
             return hold_model(snapshot, Problem.of(Reason.UNKNOWN, message, scope=Scope.MODEL))
 
-    def _without_plan(self, key: ModelKey) -> None:
+    def _reconcile_absent_model(self, key: ModelKey) -> None:
         del self._memories[key]
         with self._cache.lock:
             model = self._index.model(key)
@@ -129,10 +151,10 @@ class Reconciler:
         for write in left:
             self._writer.write(write)
 
-    def _tell(self, plan: ModelPlan, now: datetime, ledger: WriteHistory) -> None:
+    def _post_events(self, plan: ModelPlan, now: datetime, history: WriteHistory) -> None:
         events = list(writes.for_events(plan, now))
         for write in events:
             logger.info(
                 "%s/%s: %s: %s", plan.model.namespace, plan.model.name, write.body["reason"], write.body["message"]
             )
-        self._writer.post_events(events, ledger)
+        self._writer.post_events(events, history)

@@ -21,7 +21,7 @@ class WakeWatcher:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def listen(self, key: ModelKey, addresses: Collection[str]) -> None:
+    def watch(self, key: ModelKey, addresses: Collection[str]) -> None:
         """At these, and no longer at the model's others. No two threads plan one model, so this needs no lock."""
         earlier = {address: wait for address, wait in self._waits.pop(key, {}).items() if not wait.done()}
         for address in earlier.keys() - set(addresses):

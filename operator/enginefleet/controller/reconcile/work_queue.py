@@ -1,80 +1,74 @@
-"""Keys that are due, each worked on by one thread at a time and each with a back-off of its own."""
+"""The work queue, which decides when each model and each node is reconciled.
+
+Every key has a deadline, and the earliest deadline goes first. A key starts before its deadline only in its turn: when
+no earlier key waits and nothing of another group runs. Each namespace's models are a group, and so are the nodes.
+
+A large rollout therefore moves in rounds. All its models are planned, the nodes that they change line up behind them,
+and the models line up again behind those nodes. So one write serves many models, and one plan sees many reports.
+"""
 
 import heapq
-import logging
+import math
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Generic, TypeVar
 
-logger = logging.getLogger(__name__)
+from enginefleet.controller.snapshot import Key
 
-_Key = TypeVar("_Key", bound=Hashable)
-_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.5, 60
-_REST_PER_CPU_SECOND = 3  # so that one busy key takes a quarter of a core at most, and gathers its changes
+_NODE_THREADS, _MODEL_THREADS, _THREADS_PER_NAMESPACE = 8, 32, 4
+_NODES = ""  # their group, since they have no namespace
+_FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 60
+_COOLDOWN_PER_CPU_SECOND = 3  # so that one busy key takes a quarter of a core at most
+
+_Heap = list[tuple[float, int, Key]]
+"""Keys by time, and then by order of arrival."""
 
 
-def back_off(failures: int, longest: float = _LONGEST_DELAY_SECONDS) -> float:
-    return float(min(_FIRST_DELAY_SECONDS * 2 ** min(failures - 1, 16), longest))
+def backoff_seconds(failures: int, longest: float = _MAX_BACKOFF_SECONDS) -> float:
+    return float(min(_FIRST_BACKOFF_SECONDS * 2 ** min(failures - 1, 16), longest))
 
 
-class WorkQueue(Generic[_Key]):
-    """`work` returns in how many seconds its key is due again, if at all. A group gets `share` threads at most.
+class WorkQueue:
+    """Runs each key on one thread at a time. A key that is added several times before it starts runs once.
 
-    `on_error` may return how many seconds its key must rest at least. `on_idle` hears when the work has run out.
+    `work` returns in how many seconds its key must run again, if at all. If it raises, the key backs off, for at least
+    as many seconds as `on_error` returns.
     """
 
-    def __init__(
-        self,
-        work: Callable[[_Key], float | None],
-        on_error: Callable[[_Key, Exception], float | None],
-        group_of: Callable[[_Key], Hashable] = lambda key: key,
-        share: int = 1,
-        on_idle: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._work, self._on_error, self._group_of, self._share = work, on_error, group_of, share
-        self._on_idle = on_idle
+    def __init__(self, work: Callable[[Key], float | None], on_error: Callable[[Key, Exception], float | None]) -> None:
+        self._work, self._on_error = work, on_error
         self._changed = threading.Condition()
-        self._heap: list[tuple[float, int, _Key]] = []
-        self._order = count()
-        self._due: dict[_Key, float] = {}
-        self._not_before: dict[_Key, float] = {}
-        self._put_off: dict[_Key, None] = {}
-        self._failures: Counter[_Key] = Counter()
-        self._running: set[_Key] = set()
-        self._busy: Counter[Hashable] = Counter()
-        self._parked: defaultdict[Hashable, list[_Key]] = defaultdict(list)
-        self._threads: list[threading.Thread] = []
+        self._arrivals = count()
+        self._deadlines: dict[Key, float] = {}
+        self._lines: dict[str, _Heap] = {}
+        """The queued keys of each group. An entry is stale if its key is blocked or has another deadline."""
+        self._blocked_until: dict[Key, float] = {}
+        """The keys that run (until infinity), back off or cool down."""
+        self._timers: dict[Key, float] = {}
+        """When a key asked to run again."""
+        self._wakeups: _Heap = []
+        self._running: Counter[str] = Counter()
+        self._failures: Counter[Key] = Counter()
         self._is_stopping = False
 
-    def add(self, key: _Key, after_seconds: float = 0) -> None:
+    def add(self, key: Key, within: float = 0, after: float = 0) -> None:
+        """Queues the key with a deadline `within` seconds from now. A key that is idle first waits `after` seconds."""
         with self._changed:
-            due = max(time.monotonic() + after_seconds, self._not_before.get(key, 0))
-            if due < self._due.get(key, float("inf")):
-                self._due[key] = due
-                self._push(key)
+            now = time.monotonic()
+            if after and key not in self._deadlines and key not in self._blocked_until:
+                self._block(key, now + after)
+            if now + within < self._deadlines.get(key, math.inf):
+                self._deadlines[key] = now + within
+                self._line_up(key)
 
-    def put_off(self, key: _Key, at_most_seconds: float) -> None:
-        """Add the key, to run once `catch_up` is called or the time is over."""
-        with self._changed:
-            self._put_off[key] = None
-            self.add(key, at_most_seconds)
-
-    def catch_up(self) -> None:
-        with self._changed:
-            for key in self._put_off:
-                self.add(key)
-            self._put_off.clear()
-
-    def start(self, threads: int) -> None:
-        self._threads = [threading.Thread(target=self._serve, daemon=True) for _ in range(threads)]
-        for thread in self._threads:
-            thread.start()
+    def start(self, threads: int = _NODE_THREADS + _MODEL_THREADS) -> None:
+        for _ in range(threads):
+            threading.Thread(target=self._serve, daemon=True).start()
 
     def stop(self, seconds: float) -> bool:
-        """Returns whether all work has ended."""
+        """Starts no more work, and returns whether the running work ended within `seconds`."""
         with self._changed:
             self._is_stopping = True
             self._changed.notify_all()
@@ -82,68 +76,89 @@ class WorkQueue(Generic[_Key]):
 
     @property
     def lag_seconds(self) -> float:
-        """How long the first key in line has waited for a thread."""
+        """How far the first key is past its deadline. A namespace that uses its whole share delays only itself."""
         with self._changed:
-            return max(time.monotonic() - self._heap[0][0], 0) if self._heap else 0
-
-    @property
-    def is_idle(self) -> bool:
-        with self._changed:
-            now = time.monotonic()
-            return not self._running and all(due > now for due in self._due.values())
-
-    def _push(self, key: _Key) -> None:
-        heapq.heappush(self._heap, (self._due[key], next(self._order), key))
-        self._changed.notify()
-
-    def _take(self) -> _Key | None:
-        with self._changed:
-            while not self._is_stopping:
-                if not self._heap or self._heap[0][0] > time.monotonic():
-                    self._changed.wait(self._heap[0][0] - time.monotonic() if self._heap else None)
-                    continue
-                due, _, key = heapq.heappop(self._heap)
-                if self._due.get(key) != due or key in self._running:
-                    continue
-                if self._busy[group := self._group_of(key)] >= self._share:
-                    self._parked[group].append(key)
-                    continue
-                del self._due[key]
-                self._not_before.pop(key, None)
-                self._put_off.pop(key, None)
-                self._running.add(key)
-                self._busy[group] += 1
-                self._changed.notify()  # another thread must take over the wait for the next key
-                return key
-        return None
+            deadlines = (at for at, _, key in self._heads() if not self._uses_its_share(key.namespace))
+            return max(time.monotonic() - min(deadlines, default=math.inf), 0)
 
     def _serve(self) -> None:
         while (key := self._take()) is not None:
             cpu_before = time.thread_time()
             try:
-                again, has_failed = self._work(key), False
+                again = self._work(key)
             except Exception as error:
-                again, has_failed = self._on_error(key, error) or 0, True
-            self._finish(key, again, has_failed, _REST_PER_CPU_SECOND * (time.thread_time() - cpu_before))
-            if self.is_idle:
-                self._on_idle()
-
-    def _finish(self, key: _Key, again: float | None, has_failed: bool, rest: float) -> None:
-        with self._changed:
-            now, group = time.monotonic(), self._group_of(key)
-            self._running.remove(key)
-            self._busy -= Counter([group])
-            if has_failed:
                 self._failures[key] += 1
-                rest = max(back_off(self._failures[key]), again or 0)
+                again, pause = 0, max(backoff_seconds(self._failures[key]), self._on_error(key, error) or 0)
             else:
                 del self._failures[key]
-            asked = [self._due.pop(key, None), None if again is None else now + again]
-            if moments := [moment for moment in asked if moment is not None]:
-                self._not_before[key] = now + rest
-                self.add(key, min(moments) - now)
-            for parked in self._parked.pop(group, []):
-                if parked in self._due:
-                    self._push(parked)
+                pause = _COOLDOWN_PER_CPU_SECOND * (time.thread_time() - cpu_before)
+            self._finish(key, again, pause)
+
+    def _take(self) -> Key | None:
+        with self._changed:
+            while not self._is_stopping:
+                now = time.monotonic()
+                self._wake_up(now)
+                heads = sorted(self._heads())
+                for place, (deadline, _, key) in enumerate(heads):
+                    has_turn = place == 0 and self._running.keys() <= {key.namespace}
+                    if (has_turn or deadline <= now) and self._has_thread(key.namespace):
+                        del self._deadlines[key]
+                        self._timers.pop(key, None)
+                        self._blocked_until[key] = math.inf
+                        self._running[key.namespace] += 1
+                        self._changed.notify()  # another thread must look at the next key
+                        return key
+                times = (at for at, _, _ in [*heads, *self._wakeups[:1]] if at > now)
+                self._changed.wait(min((at - now for at in times), default=None))
+        return None
+
+    def _finish(self, key: Key, again: float | None, pause: float) -> None:
+        with self._changed:
+            now = time.monotonic()
+            self._running -= Counter([key.namespace])
+            self._block(key, now + pause)
+            if again is not None:
+                self._timers[key] = now + again
+                heapq.heappush(self._wakeups, (now + again, next(self._arrivals), key))
             if self._is_stopping:
                 self._changed.notify_all()
+
+    def _block(self, key: Key, until: float) -> None:
+        self._blocked_until[key] = until
+        heapq.heappush(self._wakeups, (until, next(self._arrivals), key))
+        self._changed.notify()
+
+    def _wake_up(self, now: float) -> None:
+        """Unblocks the keys whose pause is over, and queues those whose timer has fired."""
+        while self._wakeups and self._wakeups[0][0] <= now:
+            at, _, key = heapq.heappop(self._wakeups)
+            if self._blocked_until.get(key) == at:
+                del self._blocked_until[key]
+                self._line_up(key)
+            if self._timers.get(key) == at:
+                del self._timers[key]
+                self.add(key)
+
+    def _line_up(self, key: Key) -> None:
+        if key in self._deadlines and key not in self._blocked_until:
+            heapq.heappush(self._lines.setdefault(key.namespace, []), (self._deadlines[key], next(self._arrivals), key))
+            self._changed.notify()
+
+    def _heads(self) -> Iterator[tuple[float, int, Key]]:
+        """Yields the first key of each group, and drops the stale entries before it."""
+        for group, line in list(self._lines.items()):
+            while line and (self._deadlines.get(line[0][2]) != line[0][0] or line[0][2] in self._blocked_until):
+                heapq.heappop(line)
+            if line:
+                yield line[0]
+            else:
+                del self._lines[group]
+
+    def _uses_its_share(self, group: str) -> bool:
+        return group != _NODES and self._running[group] >= _THREADS_PER_NAMESPACE
+
+    def _has_thread(self, group: str) -> bool:
+        if group == _NODES:
+            return self._running[_NODES] < _NODE_THREADS
+        return not self._uses_its_share(group) and self._running.total() - self._running[_NODES] < _MODEL_THREADS

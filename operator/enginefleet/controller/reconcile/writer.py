@@ -11,7 +11,7 @@ from enginefleet.api.schema import Json
 from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.decide.objects.drift import apply_fingerprint
 from enginefleet.controller.decide.writes import Verb, Write
-from enginefleet.controller.reconcile.work_queue import back_off
+from enginefleet.controller.reconcile.work_queue import backoff_seconds
 from enginefleet.controller.snapshot import ObjectKey
 from enginefleet.controller.views import OwnedObject
 from enginefleet.diagnosis import Reason
@@ -169,7 +169,7 @@ def _refusal(write: Write, error: ApiError, earlier: _Refusal | None, is_slow: b
         problem=problem.replace(object_name=name) if is_certain else None,
         body_hash=fingerprint(write.body),
         attempts=attempts,
-        retry_at=now + max(back_off(attempts + 4 * is_slow, _LONGEST_DELAY_SECONDS), error.retry_after),
+        retry_at=now + max(backoff_seconds(attempts + 4 * is_slow, _LONGEST_DELAY_SECONDS), error.retry_after),
     )
 
 

@@ -5,4 +5,4 @@ from enginefleet.controller.views.node import GUARD_ANNOTATION, SCALE_DOWN_GUARD
 from enginefleet.controller.views.owned import OwnedObject
 from enginefleet.controller.views.pod import Pod, Role
 
-__all__ = ["GUARD_ANNOTATION", "SCALE_DOWN_GUARDS", "OwnedObject", "GpuNodeView", "Node", "Pod", "Role"]
+__all__ = ["GUARD_ANNOTATION", "SCALE_DOWN_GUARDS", "GpuNodeView", "Node", "OwnedObject", "Pod", "Role"]

@@ -37,17 +37,10 @@ class Cluster:
 
     def restart_operator(self, *, models_first=True):
         self._due, self._models_first = {}, models_first
-        self.cache = ClusterCache(
-            self.settings, lambda touched: self._wake([*sorted(touched.models), *sorted(touched.nodes)])
-        )
+        self.cache = ClusterCache(self.settings, self._on_change)
         self.metrics = Metrics(self.cache)
-        self._reconciler = Reconciler(
-            self.api,
-            self.cache,
-            self.metrics,
-            lambda: True,
-            lambda nodes: self._wake(sorted(nodes)),
-            lambda: self.api.now,
+        self.reconciler = Reconciler(
+            self.api, self.cache, self.metrics, lambda: True, self._enqueue, lambda: self.api.now
         )
         self.cache.relist(self.api)
         self.api.watch = self._watch
@@ -190,7 +183,8 @@ class Cluster:
 
     def request(self):
         self.routers.used_at, self.routers.is_held = self.api.now, not self.serving()
-        self._wake([ModelKey(NAMESPACE, "m")] * self.routers.is_held)  # as a doorbell would
+        if self.routers.is_held:
+            self._enqueue(ModelKey(NAMESPACE, "m"))  # as the WakeWatcher would
         self.run(1)
 
     def weights_of(self, pod):
@@ -227,8 +221,13 @@ class Cluster:
         if kind in self.cache.selectors and selects(self.cache.selectors[kind], raw["metadata"].get("labels", {})):
             self.cache.observe(kind, raw, deleted=deleted)
 
-    def _wake(self, keys):
-        self._due |= dict.fromkeys(keys, 0)
+    def _on_change(self, affected):
+        for key in sorted(affected, key=lambda key: (not isinstance(key, ModelKey), key)):
+            self._enqueue(key)
+
+    def _enqueue(self, key, within=0, after=0):
+        """Ignores the deadline, since reconciles take no time here and so nothing has to wait."""
+        self._due[key] = min(self.api.now + after, self._due.get(key, math.inf))
 
     def _operate(self):
         for _ in range(30):
@@ -238,10 +237,7 @@ class Cluster:
             for key in sorted(due, key=lambda key: isinstance(key, ModelKey) != self._models_first):
                 del self._due[key]
                 self.reconciles[key] += 1
-                reconcile = (
-                    self._reconciler.reconcile_model if isinstance(key, ModelKey) else self._reconciler.reconcile_node
-                )
-                if (again := reconcile(key)) is not None:
+                if (again := self.reconciler.reconcile(key)) is not None:
                     self._due.setdefault(key, self.api.now + again)
         raise AssertionError(f"the operator does not come to rest: {due}")
 
