@@ -22,6 +22,8 @@ MAX_LOSSES = 16
 
 
 class ModelState(StrEnum):
+    """The values of `status.state`."""
+
     PENDING = "Pending"
     FETCHING = "Fetching"
     BUILDING = "Building"
@@ -35,72 +37,82 @@ class ModelState(StrEnum):
 
 
 class Condition(Schema):
+    """A standard Kubernetes condition."""
+
     type: str
     """`Ready`, `Reconciling` or `Stalled`."""
     status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
+    """Whether the condition is true."""
     reason: str
-    """One word for why."""
+    """The cause, in one CamelCase word."""
     message: str = ""
-    """The detail."""
+    """The details, for people to read."""
     observed_generation: int = 0
-    """The generation that it describes."""
+    """The generation that the condition describes."""
     last_transition_time: datetime
     """When `status` last changed."""
 
 
 class FailureInfo(Problem):
+    """A failure, with where and when it happened."""
+
     gpu_class: str | None = None
-    """The GPU class that it happened on."""
+    """The GPU class that the failure happened on."""
     node: str | None = None
-    """One node that it happened on."""
+    """One node that the failure happened on."""
     time: datetime | None = None
-    """When it was first seen."""
+    """When the failure was first seen."""
 
 
 class Copies(Schema):
+    """How many nodes hold an engine."""
+
     available: int = 0
     """Nodes that have verified the engine."""
     total: int = 0
-    """Nodes that should have it."""
+    """Nodes that should have the engine."""
     failed: int = 0
-    """Nodes where building, verifying or loading it failed."""
+    """Nodes where building, verifying or loading the engine failed."""
 
 
 class ClassStatus(Measurements):
+    """The target revision's engine on one GPU class."""
+
     name: str
     """The GPU class."""
     product: str
     """The GPU's product name."""
     compute_capability: str
-    """Such as `8.6`."""
+    """The CUDA compute capability, such as `8.6`."""
     state: str
     """`Waiting`, `Fetching`, `Building`, `Verifying`, `Ready`, `Failed` or `Skipped`."""
     copies: Copies = Copies()
-    """Counts of nodes."""
+    """How many nodes have the engine, should have it, and failed."""
     progress: int | None = None
-    """Percent of the build, while it runs."""
+    """The build's progress in percent, while it runs."""
     reason: str | None = None
-    """Why it failed, waits or is skipped."""
+    """Why the class has failed, waits or is skipped."""
     message: str | None = None
     """The detail of `reason`, or the build's current phase."""
     build_seconds: float | None = None
     """How long compiling took."""
     runtime: str | None = None
-    """With `fallbackRuntimes`, the runtime that serves it."""
+    """With `fallbackRuntimes`, the runtime that serves the class."""
     revision: str | None = None
     """With `fallbackRuntimes`, that runtime's revision."""
 
 
 class NamedRuntime(Schema):
+    """A runtime with its name."""
+
     name: str
-    """Its name in the chart's `runtimes`."""
+    """The runtime's name in the chart's `runtimes`."""
     runtime: Runtime
-    """As the chart defined it."""
+    """The runtime as the chart defined it."""
 
 
 class Release(Schema):
-    """All that goes into a pod template."""
+    """A revision with its pod settings: all that goes into a pod template."""
 
     revision: Revision
     """The engines that the pods serve."""
@@ -111,14 +123,14 @@ class Release(Schema):
     drain_seconds: int
     """The spec's `rollout.drainSeconds`."""
     dra: bool = False
-    """Whether pods claim a device, rather than ask the device plugin."""
+    """Whether pods get GPUs through DRA, rather than from the device plugin."""
     platform: Platform = Platform()
     """The chart's settings for Triton pods."""
     requests: dict[str, str] = {}
-    """The CPU and memory that were derived for the pods. They are no part of the release's identity."""
+    """The CPU and memory requests that were derived for the pods. They are no part of the release's ID."""
     ages_connections: bool = False
-    """Whether its pods end each gRPC connection within the drain. Set if no router stood before them when it was
-    deployed. It is no part of the ID."""
+    """Whether the pods close each gRPC connection within `drainSeconds`. It is set if the release was deployed with
+    no router in front, and is no part of the release's ID."""
     template: int = 1
     """The version of the Deployment and its pod template, in the release of enginefleet that made them."""
     restarted_at: str = ""
@@ -126,11 +138,11 @@ class Release(Schema):
     fallback_runtimes: list[NamedRuntime] = []
     """The spec's `fallbackRuntimes`."""
     part_of: str = ""
-    """For one runtime's part of a release, the ID of the whole."""
+    """For one runtime's part of a release, the ID of the whole release."""
 
     @property
     def parts(self) -> list[Self]:
-        """One for each runtime, whose revision takes the GPU classes that the earlier runtimes cannot serve."""
+        """The release's parts, one for each runtime. Each takes the GPU classes that earlier runtimes cannot serve."""
         return self._parts if self.fallback_runtimes else [self]
 
     @cached_property
@@ -168,46 +180,47 @@ class FailedAttempt(Schema):
 
 
 class RolloutProgress(Schema):
-    """The deployed release is not good yet."""
+    """The progress of a rollout whose release is not good yet."""
 
     since: datetime | None = None
-    """When the deadline began to run. It stands still while no new pod is being tried."""
+    """When the deadline began to run. It is absent while no new pod is being tried."""
     proven: int = 0
     """The most pods that had stayed ready at one time."""
     failure: FailureInfo | None = None
-    """What has gone wrong since then. It outlasts the pod that showed it."""
+    """How a new pod has failed since then. It is kept after that pod has gone."""
     alone: bool = False
     """Whether no other release has to serve meanwhile."""
     available_before: int = 0
-    """No longer set."""
+    """No longer set. It is here so that an earlier status still opens."""
     no_spare_gpu: bool = False
-    """No longer set."""
+    """No longer set. It is here so that an earlier status still opens."""
 
 
 class Handover(Schema):
-    """An old pod that made way for its successor."""
+    """An old pod that is stopped to make room for a new one."""
 
     deployment: str
     """The old pod's Deployment."""
     pod: str
     """The old pod."""
     node: str = ""
-    """The node whose place changes hands."""
+    """The old pod's node."""
     since: datetime
     """When the handover began."""
     keep: int | None = None
-    """The most pods that the Deployment may have, until the place has changed hands."""
+    """The most pods that the Deployment may have, until the new pod has taken the freed room."""
     reserve: bool = False
-    """Whether a holder keeps the GPU, since the successor cannot exist yet."""
+    """Whether a holder pod keeps the GPU, since the new pod cannot be created yet."""
     freed_at: datetime | None = None
     """When the old pod was seen to be gone."""
     owed: int = 0
-    """How many pods served before. No other pod that serves is stopped until that is made good."""
+    """How many pods served before. No other serving pod is stopped until as many serve again."""
     retry: str = ""
     """A hash of the model's `enginefleet.dev/retry` annotation at the time. A change ends the handover."""
 
     @property
     def is_open(self) -> bool:
+        """Whether the freed room is still being kept for the new pod."""
         return self.keep is not None
 
 
@@ -221,10 +234,12 @@ class UnsuitableNodes(Schema):
 
 
 class Sleep(Schema):
+    """When a model fell asleep, and when it was woken."""
+
     since: datetime
     """When the model gave up its GPUs."""
     woken_at: datetime | None = None
-    """When a request came for it."""
+    """When a request woke the model."""
 
 
 class LiveSettings(Schema):
@@ -243,38 +258,40 @@ class LiveSettings(Schema):
 
 
 class History(Schema):
+    """The operator's only memory of a model. `api/phases.py` derives the rollout's phase from it."""
+
     deployed: Release | None = None
     """The newest release that has been given pods."""
     roll: RolloutProgress | None = None
-    """Present until the deployed release is good."""
+    """The rollout's progress, present until the deployed release is good."""
     last_good: Release | None = None
     """The last release whose pods all served and stayed ready."""
     outgoing: Release | None = None
     """A release that served, and was replaced before it had become good."""
     handover: Handover | None = None
-    """An old pod that made way for its successor."""
+    """An old pod that is stopped to make room for a new one."""
     restarted_at: str = ""
     """When `kubectl rollout restart` last asked for new pods."""
     previous_revision: str | None = None
-    """The good revision before the last, which nodes keep on disk for a quick way back."""
+    """The good revision before the last, which nodes keep on disk for a quick rollback."""
     earlier_sources: dict[str, PinnedSource] = {}
     """By revision, the pins that `status.source` has replaced, to which an edit may return."""
     failed_fetch: FailedAttempt | None = None
     """A download that is not tried again until something changes."""
     failed_rollout: FailedAttempt | None = None
-    """A rollout that was taken back, and is not tried again until something changes."""
+    """A rollout that was rolled back, and is not tried again until something changes."""
     misplaced: UnsuitableNodes | None = None
     """Nodes that a release's placeholders got, and that could not serve it."""
     used_approval: str = ""
     """The approval of the last interface change that rolled out in full. It approves no later one."""
     canary_percent: int | None = None
-    """Set while the deployed release is a canary."""
+    """The deployed release's share of the requests, while it is a canary."""
     withdrawn: list[str] = []
     """The release labels of former canaries, whose pods get no requests."""
     sleep: Sleep | None = None
-    """Set from when the model falls asleep until its pods are back."""
+    """The model's sleep, from when it falls asleep until its pods are back."""
     settings: LiveSettings | None = None
-    """Those in force, which stay as they are while the model is suspended."""
+    """The settings in force, which stay as they are while the model is suspended."""
     rotation: str = ""
     """A hash of the UID and the `enginefleet.dev/rotate-tokens` annotation that the tokens were made for."""
 
@@ -290,6 +307,7 @@ class History(Schema):
 
     @property
     def releases(self) -> list[Release]:
+        """The releases that serve or may have to again, the newest first."""
         return [release for release in (self.deployed, self.outgoing, self.last_good) if release]
 
     @property
@@ -298,39 +316,48 @@ class History(Schema):
 
     @property
     def last_good_before(self) -> Release | None:
-        """What serves until the deployed release is good, and again if it fails."""
+        """The last good release before the deployed one. It serves until that is good, and again if that fails.
+
+        It is `outgoing` if there is one, and otherwise `last_good`.
+        """
         return next((release for release in self.releases if release != self.deployed), None)
 
 
 class Waiting(Schema):
+    """What a model waits for."""
+
     reason: str
     """What the model waits for. docs/reference/reasons.md lists the names."""
     message: str
-    """The detail."""
+    """The details, for people to read."""
     since: datetime
     """When the wait began."""
 
 
 class CanaryStatus(Schema):
+    """A canary's share of the requests, and its pods."""
+
     revision: str
     """The canary's revision. `servingRevision` has the other requests."""
     traffic_percent: int
-    """Its share of the requests."""
+    """The canary's share of the requests."""
     replicas: int
-    """Pods that it should have, beside `spec.replicas` of the last good release."""
+    """Pods that the canary should have, beside `spec.replicas` of the last good release."""
     available_replicas: int
-    """Those that answer. Where no GPU is free, it has only one."""
+    """The canary's ready pods. Where no GPU is free, it has only one."""
 
 
 class InterfaceChange(Schema):
+    """What the target revision would take from the model's clients."""
+
     revision: str
-    """The revision that loses them."""
+    """The revision that changes the interface."""
     losses: list[str]
     """Each model, version, tensor, type, shape or limit that clients could use before, up to 16."""
     approval: str = ""
     """The value of the annotation `enginefleet.dev/approve-interface-change` that approves this change alone."""
     approve_command: str | None = None
-    """Present while the change is held: the command that sets that annotation."""
+    """The command that sets that annotation, present while the change is held."""
 
     @property
     def summary(self) -> str:
@@ -338,15 +365,17 @@ class InterfaceChange(Schema):
 
 
 class Notice(Schema):
+    """A warning about a model."""
+
     reason: str
     """A fixed name, such as `UnknownPreferredClass`."""
     message: str
-    """The detail."""
+    """The details, for people to read."""
 
 
 class ModelStatus(Schema):
     state: ModelState | None = None
-    """One word for a glance. `Degraded` means that pods serve while something has failed."""
+    """The model's state in one word. `Degraded` means that pods serve while something has failed."""
     url: str | None = None
     """Triton's HTTP endpoint for this model; gRPC is on port 8001 of the same host. With `protocol: openai`, the
     base URL for clients."""
@@ -357,7 +386,7 @@ class ModelStatus(Schema):
     replicas: int = 0
     """Triton pods that exist."""
     available_replicas: int = 0
-    """Triton pods that answer."""
+    """Triton pods that are ready."""
     selector: str | None = None
     """The label selector of the Triton pods, for the scale subresource."""
     engines: str | None = None
@@ -367,13 +396,13 @@ class ModelStatus(Schema):
     serving_revision: str | None = None
     """The last revision that rolled out in full."""
     canary: CanaryStatus | None = None
-    """Present while a new release has only `canaryTrafficPercent` of the requests."""
+    """The canary, present while a new release has only `canaryTrafficPercent` of the requests."""
     conditions: list[Condition] = []
     """`Ready`, and while they hold, `Reconciling` or `Stalled`."""
     last_failure_info: FailureInfo | None = None
-    """The weightiest current failure. Absent once it is mended."""
+    """The most severe current failure. It is absent once nothing fails."""
     warnings: list[Notice] | None = None
-    """What stops nothing: a likely mistake in the spec, or why a server was restarted in the last hour."""
+    """Problems that block nothing: a likely mistake in the spec, or why a server was restarted in the last hour."""
     waiting: Waiting | None = None
     """What the model waits for. A wait that has lasted too long is in `lastFailureInfo` too, with a remedy."""
     fetch_progress: FetchProgress | None = None
@@ -383,13 +412,13 @@ class ModelStatus(Schema):
     operator_namespace: str | None = None
     """Where the operator runs, and so where `enginefleet logs` asks for a build's log."""
     log_token: str | None = None
-    """What `enginefleet logs` presents. It opens this model's build logs, and nothing else."""
+    """The token that `enginefleet logs` presents. It opens this model's build logs, and nothing else."""
     gpu_classes: list[ClassStatus] = []
     """The target revision on each GPU class."""
     interface: Interface | None = None
     """The tensors and shapes that the pods accept."""
     interface_change: InterfaceChange | None = None
-    """Present while the target revision refuses requests, or lacks outputs, that the one before it had."""
+    """What clients lose, present while the target revision refuses requests or lacks outputs that the last one had."""
     source: PinnedSource | None = None
     """The bytes that `storageUri` resolved to."""
     history: History = History()

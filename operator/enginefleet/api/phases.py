@@ -24,7 +24,7 @@ class Phase(StrEnum):
     CANARY = "Canary"
     """The deployed release gets a share of the requests, beside all pods of the last good release."""
     ROLLING_BACK = "RollingBack"
-    """The last good release is deployed again, and its pods replace those of a failed or abandoned release."""
+    """The last good release is deployed again, in place of one that failed or that the spec no longer names."""
     STABLE = "Stable"
     """The deployed release is good, and only scales and replaces lost pods."""
 
@@ -32,11 +32,6 @@ class Phase(StrEnum):
     def is_rolling_out(self) -> bool:
         """Whether the deployed release has yet to become good."""
         return self not in (Phase.NOT_DEPLOYED, Phase.STABLE)
-
-    @property
-    def needs_old_pods(self) -> bool:
-        """Whether the pods of an earlier release must serve until the deployed one is good."""
-        return self in (Phase.REPLACING, Phase.CANARY, Phase.ROLLING_BACK)
 
 
 class SleepPhase(StrEnum):
@@ -57,14 +52,17 @@ def phase_of(history: History) -> Phase:
         return Phase.STABLE
     if history.canary_percent is not None:
         return Phase.CANARY
-    if history.roll.alone:
-        return Phase.STARTING
-    return Phase.ROLLING_BACK if is_restored(history) else Phase.REPLACING
+    if history.failed_rollout or history.deployed == history.last_good:
+        return Phase.ROLLING_BACK
+    return Phase.STARTING if history.roll.alone else Phase.REPLACING
 
 
-def is_restored(history: History) -> bool:
-    """Whether a rollout under way returns to an earlier release. That is `Starting` too, if no other pod serves."""
-    return bool(history.failed_rollout) or history.deployed == history.last_good
+def needs_old_pods(history: History) -> bool:
+    """Whether another release's pods must serve until the deployed one is good.
+
+    They must in `Replacing` and `Canary`, and in `RollingBack` if the abandoned release had pods that served.
+    """
+    return history.roll is not None and not history.roll.alone
 
 
 def sleep_phase_of(history: History) -> SleepPhase:
@@ -79,26 +77,26 @@ def is_asleep(history: History) -> bool:
 
 TRANSITIONS: dict[tuple[Phase, Phase], str] = {
     (Phase.NOT_DEPLOYED, Phase.STARTING): "the first release is built",
-    (Phase.NOT_DEPLOYED, Phase.REPLACING): "built, and pods from before serve",
+    (Phase.NOT_DEPLOYED, Phase.REPLACING): "built, and pods without a history serve",
     (Phase.STARTING, Phase.STABLE): "its pods stayed ready",
     (Phase.STARTING, Phase.REPLACING): "a change is built",
     (Phase.STARTING, Phase.CANARY): "a canary is built",
     (Phase.STARTING, Phase.ROLLING_BACK): "failed or reverted",
     (Phase.STABLE, Phase.REPLACING): "a change is built",
     (Phase.STABLE, Phase.CANARY): "a canary is built",
-    (Phase.STABLE, Phase.STARTING): "a change is built, and no old Deployment is left",
+    (Phase.STABLE, Phase.STARTING): "changed with no old Deployment left",
     (Phase.REPLACING, Phase.STABLE): "all pods are replaced",
     (Phase.REPLACING, Phase.ROLLING_BACK): "failed or reverted",
     (Phase.REPLACING, Phase.CANARY): "a canary is built before any pod is replaced",
-    (Phase.REPLACING, Phase.STARTING): "scaled to zero, or changed with no old pod left",
+    (Phase.REPLACING, Phase.STARTING): "scaled to zero",
     (Phase.CANARY, Phase.REPLACING): "promoted",
     (Phase.CANARY, Phase.ROLLING_BACK): "failed or reverted",
     (Phase.CANARY, Phase.STABLE): "promoted with no old pod left",
-    (Phase.CANARY, Phase.STARTING): "promoted at zero replicas, or withdrawn with no pod serving",
+    (Phase.CANARY, Phase.STARTING): "promoted at zero replicas",
     (Phase.ROLLING_BACK, Phase.STABLE): "all pods are restored",
     (Phase.ROLLING_BACK, Phase.REPLACING): "a change is built, or a retry",
     (Phase.ROLLING_BACK, Phase.CANARY): "a canary is built",
-    (Phase.ROLLING_BACK, Phase.STARTING): "scaled to zero, or changed with no old pod left",
+    (Phase.ROLLING_BACK, Phase.STARTING): "changed with no old Deployment left",
 }
 """Each allowed change of phase, with its usual cause. A model never returns to `NotDeployed`, becomes `Stable` only
 through a rollout, and is not rolled back once it is `Stable`."""

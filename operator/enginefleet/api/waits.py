@@ -1,4 +1,4 @@
-"""Everything that a model or an engine can wait for, how long that is normal, and what to do after that."""
+"""Everything that a model or an engine can wait for, with how long that is normal and the remedy after that."""
 
 from datetime import timedelta
 from enum import StrEnum
@@ -8,7 +8,7 @@ from enginefleet.api.problem import Problem, Stage
 
 
 class WaitReason(StrEnum):
-    """The value is the name used in statuses, events and metrics."""
+    """A reason to wait. Its value is the name used in statuses, events and metrics."""
 
     patience: timedelta
     stage: Stage
@@ -21,9 +21,10 @@ class WaitReason(StrEnum):
         return member
 
     def overdue(self, message: str) -> Problem:
+        """Builds the problem to report once the wait has lasted longer than `patience`."""
         return Problem(reason=self.value, message=message, remedy=self.remedy, stage=self.stage, transient=True)
 
-    # An engine on a node
+    # What an engine on a node waits for
     QUEUED = (
         "Queued",
         3600,
@@ -76,11 +77,11 @@ class WaitReason(StrEnum):
         "WaitingForAgent",
         300,
         Stage.BUILD,
-        "The node's agent has not taken the order: it is down, or older than the operator. Check that the agents' "
-        "DaemonSet is ready and up to date.",
+        "The node's agent has not taken up its assignment: it is down, or older than the operator. Check that the "
+        "agents' DaemonSet is ready and up to date.",
     )
 
-    # A model
+    # What a model waits for
     FETCHING = (
         "Fetching",
         1800,
@@ -98,8 +99,8 @@ class WaitReason(StrEnum):
         "WaitingForCapacity",
         15,
         Stage.SCHEDULE,
-        "The nodes that the change allows cannot carry the replicas that serve now. Uncordon or add nodes, widen "
-        "acceleratorSelector or nodeSelector, or lower replicas.",
+        "The nodes that the change allows have no room for the replicas that serve now. Uncordon or add nodes, "
+        "widen acceleratorSelector or nodeSelector, or lower replicas.",
     )
     ROLLING_OUT = (
         "RollingOut",
@@ -119,8 +120,8 @@ class WaitReason(StrEnum):
         "WaitingForDowntime",
         0,
         Stage.SCHEDULE,
-        "The only pod that serves is what keeps its successor out. Set rollout.allowDowntime: true, or make room "
-        "for a second pod.",
+        "The only pod that serves keeps the new pod from being scheduled. Set rollout.allowDowntime: true, or "
+        "make room for a second pod.",
     )
     REPLICA = (
         "WaitingForReplica",

@@ -1,4 +1,4 @@
-"""How a model's pods are replaced, and which nodes hold its engines."""
+"""The spec's `rollout` and `placement`."""
 
 from pydantic import Field
 
@@ -6,6 +6,8 @@ from enginefleet.api.schema import Schema
 
 
 class Rollout(Schema):
+    """How a model's pods are replaced."""
+
     allow_downtime: bool = False
     """Whether the last pod may stop before its successor starts, when no GPU is spare."""
     progress_deadline_seconds: int = Field(600, ge=1)
@@ -19,6 +21,8 @@ class Rollout(Schema):
 
 
 class PlacementOptions(Schema):
+    """Which nodes hold a model's engines."""
+
     spare_nodes: int = Field(2, ge=0, le=10000)
     """Nodes of each GPU class that hold the engines beside those that run the pods, so that a new pod starts at
     once."""

@@ -1,22 +1,28 @@
-"""A plan reads the time and asks its questions here, so that it knows when it must run again, and for what."""
+"""The clock and the lookups of one plan."""
 
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 from enginefleet.controller.lookups import Lookup, LookupResults
 
-_Answer = TypeVar("_Answer")
+_Result = TypeVar("_Result")
 
 
 class PlanContext:
-    def __init__(self, now: datetime, answers: LookupResults) -> None:
-        self.now, self._answers = now, answers
+    """Gives a plan the time and the results of lookups, and records from that when it must run again.
+
+    A plan does no I/O. It names what it needs with `look_up`, and the reconciler fetches that and plans again.
+    """
+
+    def __init__(self, now: datetime, results: LookupResults) -> None:
+        self.now, self._results = now, results
         self.next_run: datetime | None = None
         self.pending_lookups: set[Lookup[Any]] = set()
         self.failed_lookups: set[str] = set()
         """What the API server failed to list, such as "the namespace's LimitRanges"."""
 
     def has_passed(self, span: timedelta, since: datetime) -> bool:
+        """Whether `span` has passed. If not, the plan runs again when it has."""
         if self.now - since >= span:
             return True
         self.run_again_in(since - self.now + span)
@@ -27,15 +33,15 @@ class PlanContext:
 
     @property
     def lacks_lookups(self) -> bool:
-        """Whether an answer that the plan has asked for so far is yet to come, or could not be had."""
+        """Whether a lookup that the plan has asked for so far is pending or has failed."""
         return bool(self.pending_lookups or self.failed_lookups)
 
-    def look_up(self, question: Lookup[_Answer]) -> _Answer | None:
-        """None until it has been looked up, and where that failed."""
-        if question not in self._answers:
-            self.pending_lookups.add(question)
-        self.run_again_in(timedelta(seconds=question.poll_seconds))
-        answer: _Answer | None = self._answers.get(question)
-        if answer is None and question.subject and question in self._answers:
-            self.failed_lookups.add(question.subject)
-        return answer
+    def look_up(self, lookup: Lookup[_Result]) -> _Result | None:
+        """Returns the lookup's result, or None while it is pending and if it failed."""
+        if lookup not in self._results:
+            self.pending_lookups.add(lookup)
+        self.run_again_in(timedelta(seconds=lookup.poll_seconds))
+        result: _Result | None = self._results.get(lookup)
+        if result is None and lookup.subject and lookup in self._results:
+            self.failed_lookups.add(lookup.subject)
+        return result

@@ -1,4 +1,4 @@
-"""Everything that one model should have: source, placement, rollout, traffic, objects, status."""
+"""Plans one model: its source, placement, rollout, traffic, objects and status."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,25 +40,28 @@ from enginefleet.controller.views import Pod
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """Everything that one model should have. `writes.py` turns it into writes to the API server."""
+
     model: InferenceModel
     status: ModelStatus
     tokens: Tokens
     failures: Sequence[FailureInfo]
     wanted_replicas: int
     placements: Sequence[Placement]
-    """The target's first, then those of the releases that serve or may have to again."""
+    """The target's placement first, and then those of the releases that serve or may have to again."""
     duties: Mapping[str, NodeRequirements]
-    """By node, for each one in a placement."""
+    """What each node of a placement must hold, by node name."""
     revisions: frozenset[str]
-    """Those whose files stay on those nodes."""
+    """The revisions whose files those nodes keep."""
     objects: Sequence[Desired]
     pod_plan: PodPlan
     traffic: TrafficPlan
     restarts: Mapping[str, tuple[str, str | None]]
+    """The `kubectl rollout restart`s to undo, as `requested_restarts` returns them."""
     unwanted_pods: Sequence[Pod]
     next_run: datetime | None
     pending_lookups: Collection[Lookup[Any]]
-    """While there are any, the plan is provisional."""
+    """The lookups that have no result yet. While there are any, the plan is provisional."""
 
 
 def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
@@ -129,7 +132,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
 
 
 def hold_model(snapshot: ModelSnapshot, problem: Problem) -> ModelPlan:
-    """Keep what serves, as `suspend` would, and say why."""
+    """Plans a model as if it were suspended, which keeps what serves, and reports `problem` in its status."""
     model = snapshot.model
     held = model.replace(spec=model.spec.replace(suspend=True))
     plan = plan_model(replace(snapshot, model=held, refusals=[problem]))

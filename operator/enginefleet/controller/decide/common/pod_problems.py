@@ -1,4 +1,4 @@
-"""What is wrong with one pod."""
+"""Diagnoses one pod, from its status and its events."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,37 +14,39 @@ from enginefleet.controller.views.pod import Crash
 from enginefleet.diagnosis import Failure, Reason, diagnose_text
 from enginefleet.diagnosis.evidence import excerpt
 
-# For a moment a pod is unschedulable merely because a holder is leaving or a claim is binding.
+# A pod can be unschedulable for a moment merely because a holder pod is stopping or a PVC is being bound.
 SCHEDULING_GRACE = timedelta(seconds=5)
-_SILENT_START = timedelta(seconds=15)
-_CRASH_WARNING_LASTS = timedelta(hours=1)
+_READ_EVENTS_AFTER = timedelta(seconds=15)
+_CRASH_WARNING_DURATION = timedelta(hours=1)
 _LAST_LINES = 4
 
 
 def is_unschedulable(pod: Pod, context: PlanContext, grace: timedelta = SCHEDULING_GRACE) -> bool:
+    """Whether the scheduler has found no node for the pod for at least `grace`."""
     return bool(pod.unschedulable and pod.scheduled_at and context.has_passed(grace, pod.scheduled_at))
 
 
 def unschedulable_problem(pod: Pod, why: str | None = None) -> Problem:
-    words = pod.unschedulable or ""
-    failure = Failure(Reason.UNSCHEDULABLE, f"{why}: {words}" if why else words, [words[:1500]])
+    """Builds a problem from the scheduler's message, with `why` before it."""
+    message = pod.unschedulable or ""
+    failure = Failure(Reason.UNSCHEDULABLE, f"{why}: {message}" if why else message, [message[:1500]])
     return Problem.from_failure(failure, Stage.SCHEDULE, Scope.MODEL)
 
 
 def reported_problem(of: Pod | Crash, stage: Stage) -> Problem | None:
-    """What its status shows."""
-    words = of.last_words
-    if words and words.problem:
-        return words.problem
-    return _diagnosed("\n".join(of.complaints), stage, words.scope if words else None) if of.complaints else None
+    """Returns the problem that a pod's termination message or container statuses show."""
+    message = of.last_words
+    if message and message.problem:
+        return message.problem
+    return _diagnosed("\n".join(of.complaints), stage, message.scope if message else None) if of.complaints else None
 
 
 def recent_crashes(pods: Sequence[Pod], context: PlanContext) -> list[Notice]:
-    """A restart takes seconds and mends the pod, so a warning keeps the cause: the latest for each reason."""
+    """Returns a warning for the latest crash of each reason, since a restart hides the cause within seconds."""
     crashes = [(pod.last_crash, pod) for pod in pods if pod.last_crash]
     found = {}
     for crash, pod in sorted(crashes, key=lambda entry: (entry[0].at, entry[1].name)):
-        if not context.has_passed(_CRASH_WARNING_LASTS, crash.at) and (cause := reported_problem(crash, Stage.LOAD)):
+        if not context.has_passed(_CRASH_WARNING_DURATION, crash.at) and (cause := reported_problem(crash, Stage.LOAD)):
             proof = next((f": {line}" for line in cause.evidence if line not in cause.message), "")
             what = f"the pod {pod.name} on {pod.node} restarted at {crash.at:%H:%M:%S} UTC"
             found[cause.reason] = Notice(reason=cause.reason, message=f"{what}. {cause.message}{proof}. {cause.remedy}")
@@ -52,14 +54,22 @@ def recent_crashes(pods: Sequence[Pod], context: PlanContext) -> list[Notice]:
 
 
 def pod_problem(pod: Pod, context: PlanContext, stage: Stage) -> Problem | None:
+    """Returns why a pod is not ready, if that is a failure and not just a start in progress."""
     if pod.ready or pod.metadata.deletion_timestamp:
         return None
     if is_unschedulable(pod, context):
         return unschedulable_problem(pod)
     if problem := reported_problem(pod, stage):
         return problem
-    if pod.node and pod.is_live and not pod.ip and context.has_passed(_SILENT_START, pod.scheduled_at or context.now):
-        return _warned_of("\n".join(context.look_up(WarningsOf(pod.metadata.namespace, pod.metadata.uid)) or []), stage)
+    if (
+        pod.node
+        and pod.is_live
+        and not pod.ip
+        and context.has_passed(_READ_EVENTS_AFTER, pod.scheduled_at or context.now)
+    ):
+        return _problem_in_events(
+            "\n".join(context.look_up(WarningsOf(pod.metadata.namespace, pod.metadata.uid)) or []), stage
+        )
     return None
 
 
@@ -72,8 +82,8 @@ def _diagnosed(log: str, stage: Stage, scope: Scope | None) -> Problem:
 
 
 @lru_cache(maxsize=256)
-def _warned_of(events: str, stage: Stage) -> Problem | None:
-    """Warnings alone, such as a startup probe that a slow load misses, count only if they name a cause."""
+def _problem_in_events(events: str, stage: Stage) -> Problem | None:
+    """Diagnoses a pod's Warning events. Those that name no cause, such as a missed startup probe, are ignored."""
     found = diagnose_text(events)
     names_cause = found and found.reason not in (Reason.UNKNOWN, Reason.PROBE_FAILED)
     return _diagnosed(events, stage, None) if names_cause else None

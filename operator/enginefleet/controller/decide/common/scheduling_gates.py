@@ -1,4 +1,4 @@
-"""Pods that another controller, such as Kueue, holds back from the scheduler."""
+"""Recognises pods that a scheduling gate, such as Kueue's, holds back from the scheduler."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -20,6 +20,7 @@ def queue_of(pod: Pod) -> str | None:
 
 
 def gate_wait(pods: Sequence[Pod], context: PlanContext) -> ModelWait | None:
+    """Returns a wait for the first of the pods that a scheduling gate has held for a while."""
     if not (pod := next((pod for pod in sorted(pods, key=lambda pod: pod.name) if _is_held(pod, context)), None)):
         return None
     queue = f", in the LocalQueue {queue_of(pod)}" if queue_of(pod) else ""
@@ -28,7 +29,10 @@ def gate_wait(pods: Sequence[Pod], context: PlanContext) -> ModelWait | None:
 
 
 def full_queue(pod: Pod, snapshot: ModelSnapshot, context: PlanContext) -> Quota | None:
-    """The quota that the pod waits for, if only its model waits there. Else others would get what is freed."""
+    """Returns the quota of the Kueue ClusterQueue that the pod waits in, if only its model's pods wait there.
+
+    Otherwise another workload would get whatever quota an old pod frees.
+    """
     if not (_KUEUE_GATE in pod.scheduling_gates and (name := queue_of(pod)) and _is_held(pod, context)):
         return None
     queue = context.look_up(ClusterQueueOf(pod.metadata.namespace, name))

@@ -1,4 +1,4 @@
-"""Name what a model waits for, and call that a failure once it has lasted too long."""
+"""What a model waits for, as the steps of a plan report it."""
 
 from dataclasses import dataclass
 
@@ -13,5 +13,6 @@ class ModelWait:
 
 
 def lookup_wait(context: PlanContext) -> ModelWait | None:
+    """Returns a wait that names the lookups that have failed, if any have."""
     subjects = " or ".join(sorted(context.failed_lookups))
     return ModelWait(WaitReason.LOOKUP, f"the API server does not list {subjects}") if subjects else None

@@ -1,4 +1,4 @@
-"""A model's Triton pods and their Deployments."""
+"""A model's Triton pods and their Deployments, as one plan sees them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ from enginefleet.kube.kinds import DEPLOYMENT
 
 @dataclass(frozen=True)
 class Workload:
+    """A model's Triton pods and Deployments. `of`, `without` and `only` narrow it to some releases."""
+
     model: InferenceModel
     pods: Sequence[Pod]
     deployments: Mapping[str, OwnedObject]
@@ -26,10 +28,11 @@ class Workload:
     """How many pods should serve while the model is awake."""
     is_asleep: bool = False
     withdrawn: Collection[str] = ()
+    """The release labels of former canaries, whose pods get no requests."""
 
     @classmethod
     def observe(cls, snapshot: ModelSnapshot, context: PlanContext, wanted_replicas: int) -> "Workload":
-        """Whatever only borrows our labels is none of ours to count, or to wait for."""
+        """Collects the model's own Deployments and pods, and ignores others that only have its labels."""
         model = snapshot.model
         deployments = {
             name: found for name, found in snapshot.owned(DEPLOYMENT).items() if is_deployment_of(model, name)
@@ -42,48 +45,54 @@ class Workload:
 
     @property
     def replicas(self) -> int:
-        """Pods that should serve now."""
+        """How many pods should serve now, which is none while the model is asleep."""
         return 0 if self.is_asleep else self.wanted_replicas
 
     @cached_property
     def running(self) -> list[Pod]:
-        """Stopping pods included."""
+        """The pods that have not ended, including pending and stopping ones."""
         return [pod for pod in self.pods if not pod.has_ended]
 
     @cached_property
     def stopping(self) -> list[Pod]:
+        """The pods that are being deleted, and still hold a node's resources."""
         return [pod for pod in self.running if pod.node and not pod.is_live]
 
     @cached_property
     def live(self) -> list[Pod]:
+        """The pods that have not ended and are not being deleted."""
         return [pod for pod in self.pods if pod.is_live]
 
     @cached_property
     def placed(self) -> list[Pod]:
+        """The live pods that have been scheduled to a node."""
         return [pod for pod in self.live if pod.node]
 
     @cached_property
     def pending(self) -> list[Pod]:
+        """The live pods that have no node yet."""
         return [pod for pod in self.live if not pod.node]
 
     @cached_property
     def available(self) -> list[Pod]:
+        """The live pods that are ready."""
         return [pod for pod in self.live if pod.ready]
 
     @cached_property
     def proven(self) -> list[Pod]:
+        """The pods that have stayed ready for `rollout.minReadySeconds`, except those of a withdrawn canary."""
         span = timedelta(seconds=self.model.spec.rollout.min_ready_seconds)
         in_traffic = (pod for pod in self.available if pod.metadata.labels.get(RELEASE_LABEL) not in self.withdrawn)
         return [pod for pod in in_traffic if pod.ready_at and self.context.has_passed(span, pod.ready_at)]
 
     @property
     def has_unproven_pods(self) -> bool:
-        """Whether some pod has its node, and has yet to show that it stays ready."""
+        """Whether some pod has been scheduled, and has yet to show that it stays ready."""
         return len(self.proven) < len(self.placed)
 
     @property
     def refusal(self) -> str | None:
-        """Why a pod could not be created."""
+        """Why the API server refused to create a pod that one of the Deployments still lacks."""
         short = (
             found for name, found in self.deployments.items() if len(self.only({name}).live) < found.spec["replicas"]
         )
@@ -95,13 +104,16 @@ class Workload:
 
     @property
     def paused(self) -> str | None:
+        """The name of a Deployment that `kubectl rollout pause` has paused."""
         return next((name for name, found in self.deployments.items() if found.spec.get("paused")), None)
 
     @property
     def names(self) -> set[str]:
+        """The names of the Deployments, including deleted ones whose pods still run."""
         return {*self.deployments, *(pod.deployment or "" for pod in self.running)}
 
     def names_of(self, *releases: Release | None) -> set[str]:
+        """Returns the names of these releases' Deployments, one for each part."""
         return {deployment_name(self.model, part) for release in releases if release for part in release.parts}
 
     def of(self, release: Release | None) -> "Workload":

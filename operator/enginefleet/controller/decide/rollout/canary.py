@@ -1,6 +1,6 @@
-"""A canary is a rollout that stops at its first pods, beside all of the last good release's.
+"""Sizes and checks a canary: a rollout that stops at its first pods, beside all pods of the last good release.
 
-It takes one GPU at most from that release, so withdrawing it at any moment costs one replica at most.
+A canary takes at most one GPU from that release, so withdrawing it at any moment costs at most one replica.
 """
 
 import math
@@ -9,7 +9,7 @@ from datetime import timedelta
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.model_status import CanaryStatus, History, Release
 from enginefleet.api.names import RELEASE_LABEL
-from enginefleet.api.phases import Phase, SleepPhase, is_asleep, phase_of, sleep_phase_of
+from enginefleet.api.phases import Phase, SleepPhase, is_asleep, needs_old_pods, phase_of, sleep_phase_of
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.waiting import ModelWait
@@ -45,13 +45,14 @@ def starting_percent(release: Release, history: History, spec: ModelSpec) -> int
 def wait_before_start(history: History, routers: Routers, workload: Workload) -> ModelWait | None:
     if not routers.are_in_front and workload.available:
         return ModelWait(WaitReason.ROUTER, "a canary starts once the router has taken over the Service")
-    is_replacing = phase_of(history) in (Phase.REPLACING, Phase.ROLLING_BACK)
+    is_replacing = needs_old_pods(history) and phase_of(history) is not Phase.CANARY
     if is_replacing and workload.without(history.outgoing or history.last_good).proven:
         return ModelWait(WaitReason.ROLLING_OUT, "a canary starts once the rollout under way has ended")
     return None
 
 
 def canary_replicas(history: History, workload: Workload) -> int:
+    """Returns how many pods the canary should have: its share of the replicas, and at least one."""
     wanted = max(math.ceil(workload.replicas * (history.canary_percent or 0) / 100), min(workload.replicas, 1))
     # On waking, the last good release gets its GPUs first.
     may_grow = workload.of(history.last_good_before).available or sleep_phase_of(history) is SleepPhase.AWAKE
@@ -59,12 +60,16 @@ def canary_replicas(history: History, workload: Workload) -> int:
 
 
 def may_take_a_gpu(history: History, workload: Workload) -> bool:
-    """If the last good release is short already, an earlier canary may be why."""
+    """Whether an old pod may stop for the canary's first pod.
+
+    It may not while the last good release lacks a pod, since an earlier canary may be the reason.
+    """
     has_all = len(workload.of(history.last_good_before).available) >= workload.replicas
     return has_all and not workload.of(history.deployed).placed
 
 
 def gpu_wait(history: History, workload: Workload) -> ModelWait | None:
+    """Returns a wait if the canary has no GPU and may not take one."""
     serving = len(workload.of(history.last_good_before).available)
     if workload.of(history.deployed).placed or serving >= workload.replicas:
         return None
@@ -73,6 +78,7 @@ def gpu_wait(history: History, workload: Workload) -> ModelWait | None:
 
 
 def too_many_errors(history: History, routers: Routers) -> Problem | None:
+    """Returns a problem if the routers count clearly more errors for the canary than for the last good release."""
     if not (history.canary_percent and history.deployed and history.last_good_before) or is_asleep(history):
         return None
     routers.context.run_again_in(_CHECK_INTERVAL)
@@ -110,7 +116,7 @@ def _percent_in(spec: ModelSpec) -> int | None:
 
 
 def _error_rates(counters: ReleaseCounters) -> tuple[float, float]:
-    """The lowest and the highest true rate that the counts make believable: Wilson's score interval."""
+    """Returns the lowest and the highest true error rate that fit the counts, by Wilson's score interval."""
     errors, requests, padding = counters.errors, max(counters.requests, counters.errors), _DEVIATIONS**2
     spread = _DEVIATIONS * math.sqrt(errors * (requests - errors) / max(requests, 1) + padding / 4)
     centre, total = errors + padding / 2, requests + padding

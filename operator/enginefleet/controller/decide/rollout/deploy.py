@@ -81,5 +81,5 @@ def _missing_capacity(target: Placement, workload: Workload) -> ModelWait | None
         reason = WaitReason.BUILDING if target.working_nodes else WaitReason.CAPACITY
         cordoned = [node.name for node in target.open_nodes if node.name not in usable]
         note = f"; cordoned or not ready: {', '.join(cordoned[:3])}" if cordoned else ""
-        return ModelWait(reason, f"nodes with the new revision can carry {capacity} of {needed} replicas{note}")
+        return ModelWait(reason, f"nodes with the new revision have room for {capacity} of {needed} replicas{note}")
     return None

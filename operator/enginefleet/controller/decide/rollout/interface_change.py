@@ -1,4 +1,4 @@
-"""Whether the target release would break a model's clients, and whether it is held for that until it is approved."""
+"""Decides whether the target release would break a model's clients, and holds it until that is approved."""
 
 import shlex
 from collections.abc import Mapping
@@ -20,7 +20,10 @@ _FROM_GIT = "If you deploy from git, put that annotation in the manifest instead
 def interface_change(
     target: Placement | None, history: History, placements: Mapping[str, Placement], workload: Workload
 ) -> InterfaceChange | None:
-    """Against the release that clients know. It outlasts that release, and stays until the next revision."""
+    """Compares the target's interface with that of the release that clients know.
+
+    The result stays in the status after that release has gone, until the next revision.
+    """
     model, known = workload.model, _known_release(history)
     if not (target and known):
         earlier = model.status.interface_change
@@ -31,13 +34,16 @@ def interface_change(
         model.spec.rollout.hold_on_interface_change
         and not _is_approved(change, model)
         and change.revision not in (release.revision.name for release in history.releases)
-        and not _has_only_failed(history, workload)
+        and not _has_never_served(history, workload)
     )
     return change.replace(approve_command=_approve_command(change, model) if is_held else None)
 
 
 def use_up_approval(history: History, change: InterfaceChange | None, model: InferenceModel) -> History:
-    """An annotation stays in a manifest for good, and must not let the same loss through a second time."""
+    """Records an approval as used once its change has rolled out.
+
+    The annotation may stay in a manifest for good, and must not approve the same loss a second time.
+    """
     known = _known_release(history)
     if change and known and known.revision.name == change.revision and _is_approved(change, model):
         return history.replace(used_approval=change.approval)
@@ -51,6 +57,7 @@ def as_problem(change: InterfaceChange) -> Problem:
 
 
 def _known_release(history: History) -> Release | None:
+    """Returns the release whose interface clients rely on."""
     return history.outgoing or history.last_good or history.deployed
 
 
@@ -63,7 +70,7 @@ def _compare(known: Placement, target: Placement, history: History, model: Infer
         earlier = model.status.interface_change
         return earlier if earlier and earlier.revision == new.name else None
     if old.is_outdated:
-        before = _completed(before, after, has_same_files=old.source_digest == new.source_digest)
+        before = _with_unrecorded_fields(before, after, has_same_files=old.source_digest == new.source_digest)
     lost = [*interface_losses(before, after, model.name), *FORMATS[new.format].lost_limits(old, new)]
     if not lost:
         return None
@@ -77,8 +84,8 @@ def _compare(known: Placement, target: Placement, history: History, model: Infer
     )
 
 
-def _completed(before: Interface, after: Interface, *, has_same_files: bool) -> Interface:
-    """Earlier releases of enginefleet did not record these, nor the batch size that Triton fills in."""
+def _with_unrecorded_fields(before: Interface, after: Interface, *, has_same_files: bool) -> Interface:
+    """Fills in what an outdated revision's stored interface lacks, so that it is not reported as a loss."""
     rebuilt = {model.name: model for model in after.models or []}
     fields = ["sequence_idle_seconds", "decoupled", *["max_batch_size"] * has_same_files]
     models = [
@@ -89,7 +96,10 @@ def _completed(before: Interface, after: Interface, *, has_same_files: bool) -> 
 
 
 def _offered(interface: Interface, name: str) -> object:
-    """What clients can send and get afterwards. Narrowing a shape to 4 and to 2 loses the same largest request."""
+    """Returns what clients can send and get after the change, for the approval's hash.
+
+    The losses alone would not do: narrowing a shape to 4 and to 2 loses the same largest request.
+    """
     return [
         [
             model.name,
@@ -109,8 +119,8 @@ def _is_approved(change: InterfaceChange, model: InferenceModel) -> bool:
     return bool(change.approval) and model.metadata.annotations.get(APPROVE_ANNOTATION, "").strip() == change.approval
 
 
-def _has_only_failed(history: History, workload: Workload) -> bool:
-    """A first release whose pods have never answered has no clients to protect."""
+def _has_never_served(history: History, workload: Workload) -> bool:
+    """Whether this is a first release whose pods have never served, and so has no clients to protect."""
     return bool(history.pod_failure and not (history.proven_pods or history.last_good_before or workload.available))
 
 

@@ -1,4 +1,4 @@
-"""What one interface takes from the clients of another: models, versions, tensors, types or accepted shapes."""
+"""Lists what clients lose between two interfaces: models, versions, tensors, types or accepted shapes."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,7 +11,7 @@ _Request = dict[str, list[int]]
 
 
 def interface_losses(before: Interface, after: Interface, name: str = "") -> Iterator[str]:
-    """`name` is that of a model that is no repository."""
+    """Yields a sentence for each loss. `name` is the model's name, unless the interfaces are a repository's."""
     if before.protocol != after.protocol:
         yield f"the protocol is now {after.protocol or 'triton'}, not {before.protocol or 'triton'}"
         return
@@ -32,7 +32,7 @@ def interface_losses(before: Interface, after: Interface, name: str = "") -> Ite
 
 
 def models_of(interface: Interface, name: str) -> list[ModelInterface]:
-    """The models that clients can call, with each tensor in the shape that it travels in."""
+    """Returns the models that clients can call, with each tensor in the shape that it has in a request or response."""
     if interface.models:
         return interface.models
     own = {field: getattr(interface, field) for field in Signature.model_fields}
@@ -40,7 +40,7 @@ def models_of(interface: Interface, name: str) -> list[ModelInterface]:
     if not model.max_batch_size:
         return [model]
 
-    # Where Triton batches, a [batch] tensor travels as [batch, 1].
+    # Where Triton batches, a [batch] tensor is sent as [batch, 1].
     def padded(tensors: list[Tensor]) -> list[Tensor]:
         return [t.replace(shape=[*t.shape, 1]) if len(t.shape) == 1 else t for t in tensors]
 
@@ -52,7 +52,10 @@ def models_of(interface: Interface, name: str) -> list[ModelInterface]:
 
 
 def accepted_profiles(model: ModelInterface) -> list[dict[str, ShapeRange]]:
-    """Each with every input. One that no engine limits, as of a Python model, takes what its shape declares."""
+    """Returns the model's shape profiles, each with every input.
+
+    An input that no engine limits, such as a Python model's, accepts whatever its declared shape allows.
+    """
     declared = {tensor.name: _declared_range(tensor) for tensor in model.inputs}
     profiles = [declared | profile for profile in model.accepted_shapes or [{}]]
     if not model.max_batch_size:
@@ -74,16 +77,16 @@ def _with_batch_limit(shapes: ShapeRange, rows: int) -> ShapeRange:
 def _lost_tensors(before: Signature, after: Signature) -> Iterator[str]:
     inputs, outputs = {t.name: t for t in after.inputs}, {t.name: t for t in after.outputs}
     for old in before.inputs:
-        yield from _lost_of("input", old, inputs.get(old.name))
+        yield from _lost_tensor("input", old, inputs.get(old.name))
     was_required = {tensor.name for tensor in before.inputs if not tensor.optional}
     yield from (
         f"the input {t.name} is now required" for t in after.inputs if not (t.optional or t.name in was_required)
     )
     for old in before.outputs:
-        yield from _lost_of("output", old, outputs.get(old.name))
+        yield from _lost_tensor("output", old, outputs.get(old.name))
 
 
-def _lost_of(role: str, old: Tensor, new: Tensor | None) -> Iterator[str]:
+def _lost_tensor(role: str, old: Tensor, new: Tensor | None) -> Iterator[str]:
     if new is None:
         yield f"the {role} {old.name} is gone"
     elif new.datatype != old.datatype:
@@ -97,19 +100,23 @@ def _could_be_same(old: list[int], new: list[int]) -> bool:
 
 
 def _lost_shapes(before: ModelInterface, after: ModelInterface) -> Iterator[str]:
-    """A profile may have been split in several, so requests are tried: its corners, and just past each new one."""
-    profiles, told = accepted_profiles(after), set()
+    """Yields the input shapes that are no longer accepted.
+
+    A profile may have been split into several, so sample requests are tried: the old profile's corners, and the request
+    just past each new profile.
+    """
+    profiles, reported = accepted_profiles(after), set()
     for old in (profile for profile in accepted_profiles(before) if profile not in profiles):
         for request in [*_corners(old), *(_just_past(profile, old) for profile in profiles)]:
             refused = min((_refused(request, profile) for profile in profiles), key=len)
-            for name in (name for name in refused if name not in told):
-                told.add(name)
+            for name in (name for name in refused if name not in reported):
+                reported.add(name)
                 shape = [DYNAMIC if size == _UNBOUNDED else size for size in request[name]]
                 yield f"the input {name} no longer takes the shape {shape}"
 
 
 def _corners(profile: _Profile) -> Iterator[_Request]:
-    """The largest, the smallest and the usual request, and then the first two with one axis at its other end."""
+    """Yields the largest, smallest and optimal request, and then the first two with one axis at its other end."""
     largest, smallest, usual = ({name: getattr(s, end) for name, s in profile.items()} for end in ("max", "min", "opt"))
     yield from (largest, smallest, usual)
     for axis in range(max(map(len, largest.values()), default=0)):
@@ -118,7 +125,7 @@ def _corners(profile: _Profile) -> Iterator[_Request]:
 
 
 def _just_past(new: _Profile, old: _Profile) -> _Request:
-    """The request that `old` took which comes first after the largest of `new`."""
+    """Returns the request that `old` accepts and that comes first after the largest one of `new`."""
     request = {name: shapes.max for name, shapes in old.items()}
     for name, shapes in old.items():
         if name in new and len(new[name].max) == len(shapes.max):

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from enginefleet.api.model_status import FailureInfo, History, InterfaceChange, Release
-from enginefleet.api.phases import phase_of
+from enginefleet.api.phases import needs_old_pods
 from enginefleet.api.problem import Problem
 from enginefleet.controller.decide.common.waiting import ModelWait, lookup_wait
 from enginefleet.controller.decide.common.workload import Workload
@@ -78,7 +78,7 @@ def plan_rollout(
 
     # Each release gets its pods.
     deployed = placement_of(history.deployed)
-    last_good = placement_of(history.last_good_before) if phase_of(history).needs_old_pods else None
+    last_good = placement_of(history.last_good_before) if needs_old_pods(history) else None
     serving = [part for placement in (deployed, last_good) if placement for part in placement.parts]
     shares = share_replicas(history, placements, workload, superseded.pod_limit(history, target, workload))
     pod_plan = plan_pods(history, shares, serving, workload, snapshot) if serving else PodPlan(None, shares)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History
-from enginefleet.api.phases import Phase, phase_of
+from enginefleet.api.phases import Phase, needs_old_pods, phase_of
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.parts import split_replicas
 from enginefleet.controller.decide.placement.state import Placement
@@ -45,7 +45,7 @@ def _rolling_update(
 ) -> tuple[dict[str, int], int]:
     """Returns the old Deployments' replicas, and the deployed release's. One old pod goes for each proven new one."""
     replicas, new, old = workload.replicas, workload.of(history.deployed), workload.without(history.deployed)
-    last_good = history.last_good_before if phase_of(history).needs_old_pods else None
+    last_good = history.last_good_before if needs_old_pods(history) else None
     unreplaced, shares = max(replicas - len(new.proven), 0), {}
     # The last good release scales and replaces lost pods. An abandoned release keeps only pods that are still needed.
     gap = max(unreplaced - len(workload.of(last_good).available), 0)

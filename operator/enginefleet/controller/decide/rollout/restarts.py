@@ -1,4 +1,8 @@
-"""Take into a model's history what was done to its Deployments outside a plan."""
+"""Turns `kubectl rollout restart` into a new release.
+
+A Deployment would replace its pods by its own rules, which can lose replicas when no GPU is free. So the operator
+undoes the edit to the Deployment's template, and rolls out a release with the same annotation.
+"""
 
 from enginefleet.api.model_status import History
 from enginefleet.controller.decide.common.workload import Workload
@@ -7,15 +11,13 @@ RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 
 
 def record_restart(history: History, workload: Workload) -> History:
+    """Records the latest requested restart, which makes the target a new release."""
     asked = (asked for asked, _ in requested_restarts(workload).values())
     return history.replace(restarted_at=max(asked, default=history.restarted_at))
 
 
 def requested_restarts(workload: Workload) -> dict[str, tuple[str, str | None]]:
-    """By Deployment, what `kubectl rollout restart` put into its template, and what its pods still have there.
-
-    The Deployment would replace its pods by rules of its own, so that is taken back and a new release does it.
-    """
+    """Returns, by Deployment, the restart annotation in its template and the different one that its pods have."""
     found = {}
     for name, deployment in workload.deployments.items():
         asked = deployment.spec["template"]["metadata"].get("annotations", {}).get(RESTART_ANNOTATION)

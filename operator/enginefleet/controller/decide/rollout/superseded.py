@@ -1,7 +1,7 @@
 """Handles a deployed release that the spec no longer names, while the next one cannot be deployed yet."""
 
 from enginefleet.api.model_status import History, Release
-from enginefleet.api.phases import Phase, is_restored, phase_of
+from enginefleet.api.phases import Phase, needs_old_pods, phase_of
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.rollout import transitions
 from enginefleet.controller.decide.rollout.target import Target
@@ -21,12 +21,11 @@ def abandon(history: History, target: Target, workload: Workload) -> History:
 
 def pod_limit(history: History, target: Target, workload: Workload) -> int | None:
     """Returns the most pods that the deployed release may have if its rollout is halted, and otherwise None."""
-    phase = phase_of(history)
     # A suspended canary keeps its pods, and any other suspended rollout stops where it is.
-    is_suspended = workload.model.spec.suspend and phase is not Phase.CANARY
+    is_suspended = workload.model.spec.suspend and phase_of(history) is not Phase.CANARY
     if not _is_superseded(history, None if is_suspended else target.release):
         return None
-    if phase.needs_old_pods:
+    if needs_old_pods(history):
         # The release still takes a GPU that is being freed for it, or that replica would be lost.
         return len(workload.of(history.deployed).placed) + history.is_handing_over
     has_served = history.proven_pods or workload.available
@@ -34,7 +33,7 @@ def pod_limit(history: History, target: Target, workload: Workload) -> int | Non
 
 
 def _is_superseded(history: History, target: Release | None) -> bool:
-    return phase_of(history).is_rolling_out and history.deployed != target and not is_restored(history)
+    return phase_of(history) in (Phase.STARTING, Phase.REPLACING, Phase.CANARY) and history.deployed != target
 
 
 def _has_target_weights(history: History, target: Target) -> bool:

@@ -1,4 +1,4 @@
-"""`suspend` holds back the settings that need no rollout, by planning with the ones from before."""
+"""Makes `suspend` also hold back the settings that need no rollout, by planning with the earlier ones."""
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import LiveSettings

@@ -1,4 +1,4 @@
-"""The release that a model's spec asks for."""
+"""Builds the target: the release that a model's spec asks for."""
 
 from dataclasses import dataclass
 
@@ -17,16 +17,19 @@ from enginefleet.formats import FORMATS
 
 @dataclass(frozen=True)
 class Target:
+    """The release that the spec asks for, or why there is none."""
+
     release: Release | None = None
-    """None while the source is not pinned, or where the spec does not fit it."""
+    """The release, which is None until the source is pinned and if the spec does not fit it."""
     problem: Problem | None = None
     weights_digest: str | None = None
-    """The weights that the spec names, once they are pinned, even if the rest of the spec is refused."""
+    """The digest of the weights that the spec names, once they are pinned, even if the rest of the spec is refused."""
     lacks_requests: bool = False
-    """Whether the release's CPU and memory could not be worked out. It is built, but not deployed."""
+    """Whether the release's CPU and memory requests could not be derived. It is then built, but not deployed."""
 
 
 def choose_target(model: InferenceModel, history: History, source: PinnedSource | None, settings: Settings) -> Target:
+    """Returns the target. That of a suspended model is the release that is already deployed."""
     if model.spec.suspend:
         return Target(
             history.deployed, weights_digest=history.deployed.revision.weights_digest if history.deployed else None
@@ -41,12 +44,12 @@ def choose_target(model: InferenceModel, history: History, source: PinnedSource 
 
 
 def attempt_id(model: InferenceModel, release: Release) -> str:
-    """A rollout that failed is not tried again while this stays the same."""
+    """Identifies an attempt to roll out a release. A failed rollout is not tried again while this stays the same."""
     return fingerprint([release.id, model.retry_token])
 
 
 def _check(spec: ModelSpec, source: PinnedSource | None, settings: Settings) -> None:
-    """So that no download, and then no GPU, is spent on finding out that the spec does not fit."""
+    """Raises `Failure` if the spec does not fit its runtimes or its source, before a download or a GPU is spent."""
     spec.check_size()
     model_format = FORMATS[spec.model_format.name]
     for name in spec.runtimes:
@@ -62,7 +65,7 @@ def _check(spec: ModelSpec, source: PinnedSource | None, settings: Settings) -> 
 
 def _revision(model: InferenceModel, history: History, source: PinnedSource, settings: Settings) -> Revision:
     spec = model.spec
-    # Taking the annotation away asks for nothing.
+    # Removing the rebuild annotation must not cause another rebuild.
     rebuild = model.rebuild_token or next((release.revision.rebuild for release in history.releases), "")
     return Revision(
         conversion=CONVERTER_VERSION,

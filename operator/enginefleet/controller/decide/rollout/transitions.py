@@ -5,7 +5,7 @@ The other modules decide when a transition is due, and call one of these functio
 
 from enginefleet.api.model_status import FailedAttempt, FailureInfo, History, Release, RolloutProgress
 from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
-from enginefleet.api.phases import Phase, phase_of
+from enginefleet.api.phases import Phase, needs_old_pods, phase_of
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.rollout.target import attempt_id
@@ -15,8 +15,9 @@ _TRY_AGAIN = f"To try the same spec and files again, set the annotation {RETRY_A
 
 
 def deploy(history: History, release: Release, workload: Workload) -> History:
-    """Starts the rollout of a release. A release that already serves while `Starting` becomes the way back."""
-    if phase_of(history) is Phase.STARTING and workload.of(history.deployed).available:
+    """Starts the rollout of a release. One that serves alone, though not good yet, becomes the way back."""
+    is_only_release = phase_of(history).is_rolling_out and not needs_old_pods(history)
+    if is_only_release and workload.of(history.deployed).available:
         history = history.replace(outgoing=history.deployed)
     return _switch_to(release, history, workload)
 
@@ -33,7 +34,7 @@ def promote(history: History) -> History:
 
 
 def scale_to_zero(history: History) -> History:
-    """Returns a rollout to `Starting`: with no replicas nothing has to serve, and nothing can be proven."""
+    """Resets a rollout's progress: with no replicas no old pod has to serve, and no new one can be proven."""
     return history.replace(roll=RolloutProgress(alone=True))
 
 

@@ -1,4 +1,4 @@
-"""Which node's log of a model's build to show."""
+"""Chooses the node whose build log `enginefleet logs` shows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from enginefleet.controller.views import GpuNodeView
 
 
 class NoLogError(Exception):
-    pass
+    """There is no log to show. The message is for the user."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class BuildLog:
 
     @property
     def path(self) -> str:
-        """On the agent."""
+        """The URL path at which the node's agent serves the log."""
         return f"/logs/{self.engine.revision}/{self.engine.gpu_class}"
 
     @property
@@ -36,7 +36,7 @@ class BuildLog:
 def choose_log(
     model: InferenceModel, gpu_nodes: Iterable[GpuNodeView], node: str | None, gpu_class: str | None
 ) -> BuildLog:
-    """Its errors name only nodes that work for this model, since a tenant reads them."""
+    """Returns the most useful matching log. Tenants read the errors, so those name only this model's nodes."""
     revisions = {model.status.target_revision or model.status.serving_revision}
     revisions |= {entry.revision for entry in model.status.gpu_classes}
     builds = [
@@ -50,14 +50,15 @@ def choose_log(
         hint = f"See `enginefleet explain {model.name} -n {model.namespace}`"
         raise NoLogError(f"no node has begun to build {model.name}, so there is no log. {hint}")
     if matching := [b for b in builds if node in (None, b.node) and gpu_class in (None, b.engine.gpu_class)]:
-        return min(matching, key=_dullness)
+        return min(matching, key=_log_rank)
     known = sorted(f"{build.engine.gpu_class} on {build.node}" for build in builds)
     raise NoLogError(
         f"no such build of {model.name} is known, only: {', '.join(known[:10])}{', ...' * (len(known) > 10)}"
     )
 
 
-def _dullness(build: BuildLog) -> tuple[object, ...]:
+def _log_rank(build: BuildLog) -> tuple[object, ...]:
+    """Ranks failed builds first, then nodes that compiled, and last those that have not begun."""
     engine = build.engine
     has_compiled = engine.origin == "Compiled" or engine.state == EngineState.BUILDING
     return not engine.problem, not has_compiled, engine.state == EngineState.WAITING, build.node

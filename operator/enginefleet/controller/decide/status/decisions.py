@@ -1,10 +1,10 @@
-"""All that a plan has decided, and what follows from it: whether the model serves, what fails, what it waits for."""
+"""What the steps of a plan have decided, gathered for the status."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from enginefleet.api.phases import Phase, SleepPhase, phase_of, sleep_phase_of
+from enginefleet.api.phases import Phase, SleepPhase, needs_old_pods, phase_of, sleep_phase_of
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
@@ -19,6 +19,8 @@ from enginefleet.controller.snapshot import ModelSnapshot
 
 @dataclass(frozen=True)
 class Decisions:
+    """The results of a plan's steps, from which the status is derived."""
+
     snapshot: ModelSnapshot
     source: SourceState
     target: Target
@@ -39,16 +41,16 @@ class Decisions:
 
     @property
     def is_serving(self) -> bool:
-        """Whether what the spec asks for answers in full. A first release does before it has become good."""
+        """Whether all that the spec asks for serves. A `Starting` release does so before it has become good."""
         history, workload = self.rollout.history, self.workload
         is_deployed = self.target.release is not None and self.target.release == history.deployed
         if not (is_deployed and self.traffic.is_settled) or self.snapshot.refusals or self.awaits_deleted_model:
             return False
-        own, phase = workload.of(history.deployed), phase_of(history)
+        own = workload.of(history.deployed)
         is_sleeping = sleep_phase_of(history) is not SleepPhase.AWAKE and not is_wake_overdue(history, workload)
-        if phase is Phase.CANARY:
+        if phase_of(history) is Phase.CANARY:
             has_all = (own.proven and len(workload.available) >= workload.replicas) or not workload.replicas
             return bool(has_all or is_sleeping) and not history.pod_failure
-        is_done = not (phase.needs_old_pods or history.pod_failure)
+        is_done = not (needs_old_pods(history) or history.pod_failure)
         has_all = len(own.available) >= workload.replicas or is_sleeping
         return is_done and has_all and not workload.without(history.deployed).live

@@ -1,4 +1,4 @@
-"""The events that a change of status is worth."""
+"""Derives Kubernetes events from a change of a model's status."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -87,16 +87,16 @@ def _phase_events(before: History, after: History) -> Iterator[Event]:
 
 
 def _engine_events(before: ModelStatus, after: ModelStatus) -> Iterator[Event]:
-    """One of each for a revision, however many classes build it. The status has them class by class."""
+    """Yields each kind of event once for a revision, however many GPU classes build it."""
     revision = _revision_shown(after)
     is_same = revision == _revision_shown(before)
     if not is_same and revision == before.serving_revision:
-        return  # a change was taken back
+        return  # a change was rolled back
     earlier = before.gpu_classes if is_same else []
-    told = {entry.reason for entry in earlier if entry.copies.failed}
+    reported = {entry.reason for entry in earlier if entry.copies.failed}
     for entry in after.gpu_classes:
-        if entry.copies.failed and entry.reason and entry.reason not in told:
-            told.add(entry.reason)
+        if entry.copies.failed and entry.reason and entry.reason not in reported:
+            reported.add(entry.reason)
             yield Event("Warning", entry.reason, f"{entry.name}: {entry.message}")
 
     building = [entry.name for entry in after.gpu_classes if entry.state == EngineState.BUILDING]
@@ -107,13 +107,13 @@ def _engine_events(before: ModelStatus, after: ModelStatus) -> Iterator[Event]:
 
 
 def _revision_shown(status: ModelStatus) -> str | None:
-    """The one that `gpuClasses` describes."""
+    """Returns the revision that `status.gpuClasses` describes."""
     deployed = status.history.deployed
     return status.target_revision or (deployed.revision.name if deployed else None)
 
 
 def _verified_classes(classes: Sequence[ClassStatus]) -> list[str]:
-    """None of them while some class is still at work on its first engine."""
+    """Returns the classes that have a verified engine, or none while some class still works on its first."""
     wanted = [entry for entry in classes if entry.copies.total]
     have_ended = all(entry.copies.available or entry.copies.failed for entry in wanted)
     return [entry.name for entry in wanted if entry.copies.available] if have_ended else []

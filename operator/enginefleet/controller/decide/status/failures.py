@@ -1,4 +1,4 @@
-"""All that is wrong with a model, the weightiest first."""
+"""Collects a model's current failures, the most severe first."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -39,12 +39,12 @@ def current_failures(decisions: Decisions) -> list[FailureInfo]:
     by_class = [failure for placement in decisions.placements for failure in _engine_failures(placement)]
     is_gpu_coming = isinstance(rollout.obstacle, ModelWait) and rollout.obstacle.reason == WaitReason.STOPPING_POD
     no_nodes = None if is_gpu_coming else _lack_of_nodes(rollout.target, history, workload, decisions.snapshot.fleet)
-    in_service = _failed_engines_in_service(rollout.target, history)
-    return _in_order(whole_model, [*by_class, *in_service, *rollout.failing_pods], no_nodes)
+    in_service = _serving_engine_failures(rollout.target, history)
+    return _by_severity(whole_model, [*by_class, *in_service, *rollout.failing_pods], no_nodes)
 
 
 def _engine_failures(placement: Placement) -> list[FailureInfo]:
-    """One for each class, stage and reason."""
+    """Returns one failure for each GPU class, stage and reason."""
     found: dict[tuple[str, str, str], FailureInfo] = {}
     for name, engines in placement.classes.items():
         for engine in engines:
@@ -53,8 +53,11 @@ def _engine_failures(placement: Placement) -> list[FailureInfo]:
     return list(found.values())
 
 
-def _failed_engines_in_service(target: Placement | None, history: History) -> Iterator[FailureInfo]:
-    """An upgrade rebuilds the engine that serves. If the gate refuses that build, it is a verdict on both."""
+def _serving_engine_failures(target: Placement | None, history: History) -> Iterator[FailureInfo]:
+    """Yields a failure for each serving engine whose rebuild after an upgrade fails the accuracy check.
+
+    Both come from the same inputs, so the engine that serves is probably wrong too.
+    """
     serving = history.deployed.revision if history.deployed else None
     if not (target and serving and serving.is_outdated):
         return
@@ -64,12 +67,14 @@ def _failed_engines_in_service(target: Placement | None, history: History) -> It
         name = failure.gpu_class or ""
         if failure.reason == Reason.ACCURACY_LOSS and rebuilt.engine_key("", name) == asked.engine_key("", name):
             reason = Reason.SERVING_FAILED_ENGINE
-            message = f"revision {serving.name} still serves, and its rebuild fails the gate: {failure.message}"
+            message = (
+                f"revision {serving.name} still serves, and its rebuild fails the accuracy check: {failure.message}"
+            )
             yield failure.replace(reason=reason.value, message=message, remedy=reason.remedy)
 
 
 def _refused_pods(history: History, workload: Workload) -> Problem | None:
-    """While pods are replaced, a full quota is expected, and the hand-over deals with it."""
+    """Reports pods that the API server refuses. A full quota is expected while pods are replaced, and is handled."""
     is_replacing = _is_replacing_pods(history, workload)
     own = workload.of(history.deployed)
     if not own.refusal or (is_replacing and own.is_over_quota):
@@ -78,6 +83,7 @@ def _refused_pods(history: History, workload: Workload) -> Problem | None:
 
 
 def _lack_of_nodes(target: Placement | None, history: History, workload: Workload, fleet: Fleet) -> Problem | None:
+    """Reports that no node can hold the target, or that a pod of the deployed release is unschedulable."""
     if target is None or target.working_nodes:
         return None
     # A node whose agent has gone may have lost its GPUs too, so a new model cannot count on it.
@@ -85,12 +91,12 @@ def _lack_of_nodes(target: Placement | None, history: History, workload: Workloa
     nodes = (node for node in target.nodes.values() if history.deployed or runtimes & fleet.agents_up(node.name))
     engines = [engine for node in nodes for engine in node.engines]
     if not target.ready_nodes and all(engine.skipped for engine in engines):
-        workload.context.run_again_in(_LOOK_FOR_NODES_EVERY)  # a node without GPUs is in no class, and wakes no model
+        workload.context.run_again_in(_LOOK_FOR_NODES_EVERY)  # a node without GPUs is in no class, and triggers no plan
         causes = [engine.skipped for engine in engines if engine.skipped]
         cause = min(causes or _why_no_node(target, fleet), key=lambda p: p.reason != Reason.UNUSABLE_GPU_ON_NODE)
         return cause.replace(stage=Stage.SCHEDULE)
     verified, context = target.last_verified, workload.context
-    # The scheduler's verdicts from before a node gained its engine are stale.
+    # The scheduler's messages from before a node gained its engine are stale.
     is_stale = (
         verified
         and abs(verified - context.now) < SCHEDULING_GRACE
@@ -102,10 +108,10 @@ def _lack_of_nodes(target: Placement | None, history: History, workload: Workloa
     return next((unschedulable_problem(pod) for pod in pending if is_unschedulable(pod, context)), None)
 
 
-def _in_order(
+def _by_severity(
     whole_model: Sequence[Problem | None], by_class: Sequence[FailureInfo], last: Problem | None
 ) -> list[FailureInfo]:
-    """Causes before their effects, and what needs a person before what is retried."""
+    """Puts causes before their effects, and failures that need a person before those that are retried."""
     problems = [*whole_model, *sorted(by_class, key=lambda failure: failure.transient), last]
     return [FailureInfo(**dict(problem)) for problem in problems if problem]
 

@@ -1,4 +1,4 @@
-"""A model's state and its reason. The only place that derives them."""
+"""Derives a model's `status.state`, and the reason and message of its conditions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -38,17 +38,19 @@ def derive_state(
 ) -> StateSummary:
     available = len(decisions.workload.available)
     failure = next(iter(failures), None)
-    told = f"{failure.gpu_class}: {failure.message}" if failure and failure.gpu_class else failure and failure.message
-    troubled = ModelState.DEGRADED if available or decisions.workload.is_asleep else ModelState.FAILED
+    cause = f"{failure.gpu_class}: {failure.message}" if failure and failure.gpu_class else failure and failure.message
+    failed_state = ModelState.DEGRADED if available or decisions.workload.is_asleep else ModelState.FAILED
 
     if decisions.is_serving:
-        well = _serving(decisions.rollout.history, decisions.workload)
+        serving = _serving(decisions.rollout.history, decisions.workload)
         if wait and not failure:
-            return replace(well, message=f"{well.message}; {wait.message}")
-        return replace(well, state=ModelState.DEGRADED, message=f"{well.message}; {told}") if failure else well
+            return replace(serving, message=f"{serving.message}; {wait.message}")
+        return (
+            replace(serving, state=ModelState.DEGRADED, message=f"{serving.message}; {cause}") if failure else serving
+        )
     if isinstance(hold := decisions.rollout.obstacle, Hold):
-        message = f"{hold.message}: {told}" if told else hold.message
-        return StateSummary(troubled, failure.reason if failure else hold.reason, message, stalled=True)
+        message = f"{hold.message}: {cause}" if cause else hold.message
+        return StateSummary(failed_state, failure.reason if failure else hold.reason, message, stalled=True)
     if wait and is_overdue:
         state = ModelState.DEGRADED if available else ModelState.PENDING
         return StateSummary(state, wait.reason.value, wait.message, stalled=wait.reason in NEEDS_A_PERSON)
@@ -56,11 +58,11 @@ def derive_state(
         is_rolling = decisions.rollout.target is decisions.rollout.deployed and wait.reason == WaitReason.REPLICA
         state = _STATE_WHILE_WAITING.get(wait.reason, ModelState.ROLLING_OUT if is_rolling else ModelState.BUILDING)
         return StateSummary(state, state.value, wait.message)
-    if failure and told:
+    if failure and cause:
         if failure.stage == Stage.SCHEDULE:  # an autoscaler or an administrator may bring nodes
-            return StateSummary(ModelState.DEGRADED if available else ModelState.PENDING, failure.reason, told)
-        is_stalled = not (failure.transient or _pods_progress(decisions, failures))
-        return StateSummary(troubled, failure.reason, told, stalled=is_stalled)
+            return StateSummary(ModelState.DEGRADED if available else ModelState.PENDING, failure.reason, cause)
+        is_stalled = not (failure.transient or _may_still_progress(decisions, failures))
+        return StateSummary(failed_state, failure.reason, cause, stalled=is_stalled)
     if phase_of(decisions.rollout.history) is not Phase.NOT_DEPLOYED:
         message = f"changes are held back; {available} of {decisions.workload.replicas} replicas are available"
         return StateSummary(ModelState.SUSPENDED, "Suspended", message)
@@ -75,16 +77,20 @@ def _serving(history: History, workload: Workload) -> StateSummary:
     if sleep is SleepPhase.WAKING:
         return StateSummary(ModelState.SLEEPING, "Waking", f"a request has woken it; {count}", ready=True)
     if canary := canary_status(history, workload):
+        old_pods = len(workload.of(history.last_good_before).available)
         message = (
             f"the canary has {canary.traffic_percent}% of the requests and {canary.available_replicas} of "
-            f"{canary.replicas} pods, beside {len(workload.of(history.last_good_before).available)} of the last good release"
+            f"{canary.replicas} pods, beside {old_pods} of the last good release"
         )
         return StateSummary(ModelState.CANARY, "Canary", message, ready=True)
     return StateSummary(ModelState.READY, "Serving", count, ready=True)
 
 
-def _pods_progress(decisions: Decisions, failures: Sequence[FailureInfo]) -> bool:
-    """Flux and Argo CD give up on `Stalled`, so a class that the pods can do without must not raise it."""
+def _may_still_progress(decisions: Decisions, failures: Sequence[FailureInfo]) -> bool:
+    """Whether the pods may become ready despite the failures.
+
+    Flux and Argo CD give up on `Stalled`, so a GPU class that the pods can do without must not raise it.
+    """
     rollout = decisions.rollout
     has_nodes = rollout.target is not None and rollout.target is rollout.deployed and bool(rollout.target.ready_nodes)
     only_engines = all(failure.gpu_class for failure in failures) and not rollout.failing_pods

@@ -1,4 +1,4 @@
-"""Sum everything up in a model's status."""
+"""Builds a model's status from a plan's decisions."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -27,11 +27,11 @@ from enginefleet.formats import FORMATS
 
 
 def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
-    """Returns all current failures too, of which the status shows the first."""
+    """Returns the status, and all current failures, of which the status shows the first."""
     model, workload, rollout = decisions.snapshot.model, decisions.workload, decisions.rollout
     failures = current_failures(decisions)
     wait = current_wait(decisions, failures)
-    named, overdue = time_wait(wait, model.status, workload.context)
+    waiting, overdue = time_wait(wait, model.status, workload.context)
     if wait and overdue:
         failures.insert(0 if wait.reason in NEEDS_A_PERSON else len(failures), FailureInfo(**dict(overdue)))
     summary = derive_state(decisions, failures, wait, bool(overdue))
@@ -57,9 +57,9 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         serving_revision=serving.revision.name if serving else None,
         canary=canary_status(history, workload),
         conditions=_conditions(model, summary, workload.context.now),
-        last_failure_info=_stamped(failures, model.status.last_failure_info, workload.context.now),
+        last_failure_info=_last_failure(failures, model.status.last_failure_info, workload.context.now),
         warnings=warnings or None,
-        waiting=named,
+        waiting=waiting,
         fetch_progress=decisions.source.progress,
         placeholders=decisions.placeholders.count,
         operator_namespace=decisions.snapshot.settings.namespace,
@@ -83,7 +83,7 @@ def _url(model: InferenceModel, interface: Interface | None) -> str:
 
 
 def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[ClassStatus]:
-    """Each as the runtime that serves it sees it, or else as the first does."""
+    """Returns each GPU class's status, from the runtime that serves the class or else from the first runtime."""
     if len(placement.parts) == 1:
         return class_statuses(placement, failing_pods)
     seen = [
@@ -109,7 +109,7 @@ def _warnings(snapshot: ModelSnapshot, source: PinnedSource | None) -> list[Noti
 
 
 def _conditions(model: InferenceModel, summary: StateSummary, now: datetime) -> list[Condition]:
-    """As Flux reads them: `Reconciling` and `Stalled` are present only while true, and never together."""
+    """Builds conditions as Flux reads them: `Reconciling` and `Stalled` appear only while true, and never together."""
     truths = {"Ready": summary.ready}
     if not summary.ready:
         truths["Stalled" if summary.stalled else "Reconciling"] = True
@@ -130,7 +130,8 @@ def _conditions(model: InferenceModel, summary: StateSummary, now: datetime) -> 
     return conditions
 
 
-def _stamped(failures: Sequence[FailureInfo], before: FailureInfo | None, now: datetime) -> FailureInfo | None:
+def _last_failure(failures: Sequence[FailureInfo], before: FailureInfo | None, now: datetime) -> FailureInfo | None:
+    """Returns the most severe failure, with the time when it was first seen."""
     if not failures:
         return None
     same = before and (before.reason, before.gpu_class) == (failures[0].reason, failures[0].gpu_class)

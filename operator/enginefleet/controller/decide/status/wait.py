@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from enginefleet.api.model_status import FailureInfo, ModelStatus, Waiting
-from enginefleet.api.phases import phase_of
+from enginefleet.api.phases import needs_old_pods, phase_of
 from enginefleet.api.problem import Problem
 from enginefleet.api.source.fetch import FetchProgress
 from enginefleet.api.waits import WaitReason
@@ -26,7 +26,7 @@ _ENGINE_WAITS_BY_PRIORITY = (
 
 
 def current_wait(decisions: Decisions, failures: Sequence[FailureInfo]) -> ModelWait | None:
-    """Whatever is neither served nor failed waits for something."""
+    """Returns the wait to report. A model that neither serves in full nor has failed always has one."""
     rollout, target, workload = decisions.rollout, decisions.rollout.target, decisions.workload
     obstacle, phase = rollout.obstacle, phase_of(rollout.history)
     if isinstance(obstacle, ModelWait) and obstacle.reason not in (WaitReason.BUILDING, WaitReason.ROLLING_OUT):
@@ -55,13 +55,18 @@ def current_wait(decisions: Decisions, failures: Sequence[FailureInfo]) -> Model
         return None
     if decisions.awaits_deleted_model:
         return ModelWait(WaitReason.ROLLING_OUT, f"{count}; the pods of a deleted model of this name are stopping")
-    progress = f"; {len(workload.of(target.release).proven)} new pods have stayed ready" if phase.needs_old_pods else ""
+    progress = (
+        f"; {len(workload.of(target.release).proven)} new pods have stayed ready"
+        if needs_old_pods(rollout.history)
+        else ""
+    )
     return ModelWait(WaitReason.ROLLING_OUT, count + progress)
 
 
 def time_wait(
     wait: ModelWait | None, before: ModelStatus, context: PlanContext
 ) -> tuple[Waiting | None, Problem | None]:
+    """Returns the wait as the status shows it, and a problem if it has lasted longer than its reason allows."""
     if wait is None:
         return None, None
     earlier = before.waiting
@@ -84,7 +89,7 @@ def _fetch_wait(progress: FetchProgress | None) -> ModelWait:
 
 
 def _engine_wait(placement: Placement, otherwise: str) -> ModelWait:
-    """What holds up the class that is furthest behind."""
+    """Returns what holds up the first GPU class that lacks its engine and is not building it."""
     behind = placement.classes.keys() - placement.ready_classes or placement.classes.keys()
     for name in sorted(behind):
         engines = [engine for engine in placement.classes[name] if not (engine.skipped or engine.is_ready)]
@@ -93,7 +98,7 @@ def _engine_wait(placement: Placement, otherwise: str) -> ModelWait:
             continue
         if not any(placement.nodes[engine.node].agent_is_up and engine.report for engine in engines):
             return ModelWait(
-                WaitReason.AGENT, f"{name}: no agent has taken the order, on {engines[0].node} or elsewhere"
+                WaitReason.AGENT, f"{name}: no agent has taken up its assignment, on {engines[0].node} or elsewhere"
             )
         for reason in _ENGINE_WAITS_BY_PRIORITY:
             if report := next((report for report in reports if report.reason == reason), None):

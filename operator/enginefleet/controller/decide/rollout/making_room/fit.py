@@ -1,4 +1,4 @@
-"""Whether a pod would be let in if certain others left: by a node, and by its namespace's quotas."""
+"""Predicts whether a node, or a namespace's quotas, would admit a pod if certain other pods were gone."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -14,22 +14,26 @@ from enginefleet.controller.views.policy import Quota
 
 
 def could_ever_fit(pod: Pod, node: Node) -> bool:
+    """Whether the pod's requests fit the node when it is empty."""
     return all(amount <= node.allocatable.get(name, 0) for name, amount in pod.demands.requests.items())
 
 
 def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, context: PlanContext) -> bool | None:
-    """`leaving` are pod UIDs. None until the pods that matter have been looked up."""
+    """Whether the pod's requests and affinity fit the node once the pods with the UIDs in `leaving` are gone.
+
+    Returns None until the pods that matter have been looked up.
+    """
     if not could_ever_fit(pod, node):
         return False
     on_node = context.look_up(PodsOn(node.name))
-    drawn_to = [_in_reach(term, node, fleet, context) for term in pod.demands.attracted_by]
-    kept_from = [_in_reach(term, node, fleet, context) for term in pod.demands.repelled_by]
+    drawn_to = [_selected_in_domain(term, node, fleet, context) for term in pod.demands.attracted_by]
+    kept_from = [_selected_in_domain(term, node, fleet, context) for term in pod.demands.repelled_by]
     if on_node is None or None in drawn_to or None in kept_from:
         return None
 
     def staying(pods: Sequence[Pod] | None) -> list[Pod]:
         others = (other for other in pods or [] if other.metadata.uid not in (*leaving, pod.metadata.uid))
-        # An answer may be a moment older than what we know of our own pods.
+        # A lookup's result may be a moment older than the watch of the operator's own pods.
         return [other for other in others if other.role != Role.SERVER or fleet.has(other)]
 
     used: Counter[str] = Counter()
@@ -47,6 +51,7 @@ def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, context: 
 
 
 def is_within(quotas: Sequence[Quota], pod: Demands, leaving: Demands | None = None) -> bool:
+    """Whether the quotas have room for the pod, once the pod `leaving` is gone."""
     asked, freed = _usage(pod), _usage(leaving) if leaving else {}
     return all(
         asked[name] <= room + freed.get(name, 0)
@@ -57,7 +62,7 @@ def is_within(quotas: Sequence[Quota], pod: Demands, leaving: Demands | None = N
 
 
 def counts_ended_pods(quotas: Sequence[Quota], pods: Sequence[Pod], pod: Demands) -> bool:
-    """Whether a quota that keeps `pod` out counts more than `pods`, which are all that its namespace has left."""
+    """Whether a quota that refuses `pod` still counts pods that have ended. `pods` are all that the namespace has."""
     asked, total = _usage(pod), sum((Counter(_usage(other.demands)) for other in pods), Counter[str]())
     return any(
         name in asked and asked[name] > quota.room[name] and used > total[name]
@@ -71,9 +76,9 @@ def _usage(demands: Demands) -> dict[str, int]:
     return {f"{side}.{name}": amount for side, amounts in sides.items() for name, amount in amounts.items()}
 
 
-def _in_reach(term: PodTerm, node: Node, fleet: Fleet, context: PlanContext) -> list[Pod] | None:
-    """The pods that the term selects in the node's zone, or whatever its topology is."""
-    selector = ",".join(map(_spelled, term.requirements))
+def _selected_in_domain(term: PodTerm, node: Node, fleet: Fleet, context: PlanContext) -> list[Pod] | None:
+    """Returns the pods that an affinity term selects in the node's topology domain, such as its zone."""
+    selector = ",".join(map(_as_label_selector, term.requirements))
     found = [context.look_up(PodsMatching(namespace, selector)) for namespace in term.namespaces or [""]]
     if None in found:
         return None
@@ -89,7 +94,7 @@ def _selects(term: PodTerm, pod: Pod) -> bool:
     return is_in_scope and all(requirement_holds(requirement, pod.metadata.labels) for requirement in term.requirements)
 
 
-def _spelled(requirement: NodeSelectorRequirement) -> str:
+def _as_label_selector(requirement: NodeSelectorRequirement) -> str:
     if requirement.operator in ("In", "NotIn"):
         return f"{requirement.key} {requirement.operator.lower()} ({','.join(requirement.values or [])})"
     return f"{'!' * (requirement.operator == 'DoesNotExist')}{requirement.key}"

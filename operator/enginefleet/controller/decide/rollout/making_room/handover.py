@@ -1,4 +1,7 @@
-"""Let an old pod make way for its successor, and see to it that the successor gets its place."""
+"""Stops one old pod so that a new pod gets its GPU or quota, and follows that handover to its end.
+
+If a new pod cannot be scheduled, one old pod is stopped to make room. No other stops until it is replaced.
+"""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,7 +18,7 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import gpu_wait, may_take_a_gpu
 from enginefleet.controller.decide.rollout.making_room.obstruction import (
     Successor,
-    in_the_way,
+    blocking_pod,
 )
 from enginefleet.controller.decide.rollout.making_room.stopping_pods import wait_for_all_pending, wait_for_stopping_pod
 from enginefleet.controller.lookups import PodsOn
@@ -23,11 +26,11 @@ from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
 from enginefleet.diagnosis import Failure, Reason
 
-_PLACE_IS_KEPT = timedelta(seconds=20)
+_ROOM_KEPT_FOR = timedelta(seconds=20)
 
 
 def track_handover(history: History, workload: Workload) -> History:
-    """Follow the last hand-over until the place has changed hands, and then until its cost is made good."""
+    """Closes the handover once the freed room is taken or given up, and forgets it once the replica is back."""
     if not (handover := history.handover):
         return history
     if handover.keep is not None:
@@ -38,19 +41,19 @@ def track_handover(history: History, workload: Workload) -> History:
         is_taken_over = any(pod.scheduled_at and pod.scheduled_at >= handover.since for pod in others.placed)
         is_called_off = handover.deployment in workload.names_of(history.deployed)
         freed_at = handover.freed_at
-        if is_called_off or (freed_at and (is_taken_over or workload.context.has_passed(_PLACE_IS_KEPT, freed_at))):
+        if is_called_off or (freed_at and (is_taken_over or workload.context.has_passed(_ROOM_KEPT_FOR, freed_at))):
             handover = handover.replace(keep=None)
         return history.replace(handover=handover)
-    fallback = workload.of(history.last_good_before)
-    serving = len(fallback.available) + len(workload.without(history.last_good_before).proven)
-    is_made_good = (
+    last_good = workload.of(history.last_good_before)
+    serving = len(last_good.available) + len(workload.without(history.last_good_before).proven)
+    is_replaced = (
         serving >= min(handover.owed, workload.replicas) and not workload.of(history.deployed).has_unproven_pods
     )
-    return history.replace(handover=None) if is_made_good or handover.retry != workload.model.retry_token else history
+    return history.replace(handover=None) if is_replaced or handover.retry != workload.model.retry_token else history
 
 
 def gpu_taken_problem(history: History, workload: Workload) -> Problem | None:
-    """Where a place was made for a successor, and another pod got it."""
+    """Returns a problem if a GPU was freed for a new pod, and somebody else's pod took it."""
     handover = history.handover
     if not (handover and handover.freed_at and handover.node and not workload.of(history.deployed).has_unproven_pods):
         return None
@@ -71,34 +74,38 @@ def gpu_taken_problem(history: History, workload: Workload) -> Problem | None:
 
 
 def is_deployed(placement: Placement, history: History) -> bool:
+    """Whether the placement is that of a part of the deployed release."""
     return history.deployed is not None and placement.release in history.deployed.parts
 
 
 def next_handover(
     history: History, successors: Sequence[Successor], abandoned: Workload, workload: Workload, snapshot: ModelSnapshot
 ) -> tuple[Handover | None, ModelWait | Problem | None]:
+    """Chooses an old pod to stop for one of the `successors`, or else returns what they wait for."""
     obstacle: ModelWait | Problem | None = None
     is_canary = phase_of(history) is Phase.CANARY
     for successor in successors:
-        leads = is_deployed(successor.placement, history) and (not is_canary or may_take_a_gpu(history, workload))
+        may_stop_serving_pod = is_deployed(successor.placement, history) and (
+            not is_canary or may_take_a_gpu(history, workload)
+        )
         idle = [pod for pod in abandoned.live if pod not in abandoned.proven]
-        old = workload.without(history.deployed).live if leads else idle
+        old = workload.without(history.deployed).live if may_stop_serving_pod else idle
         old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
-        if not (pod := in_the_way(successor, old, workload, snapshot)):
+        if not (pod := blocking_pod(successor, old, workload, snapshot)):
             if wait := wait_for_all_pending(successor, workload, snapshot) or gate_wait(
                 [successor.pod], workload.context
             ):
                 obstacle = obstacle or wait
-            elif leads and old and not workload.of(history.deployed).has_unproven_pods:
-                obstacle = _kept_out(successor)
+            elif may_stop_serving_pod and old and not workload.of(history.deployed).has_unproven_pods:
+                obstacle = _no_room_problem(successor)
             elif is_canary and is_deployed(successor.placement, history):
                 obstacle = gpu_wait(history, workload)
             continue
-        is_free = not pod.ready or (pod in idle and len(workload.available) > 1)
-        coming = None if is_free else wait_for_stopping_pod(successor, workload, snapshot)
-        if workload.context.lacks_lookups:  # no pod stops on a guess
+        costs_nothing = not pod.ready or (pod in idle and len(workload.available) > 1)
+        coming = None if costs_nothing else wait_for_stopping_pod(successor, workload, snapshot)
+        if workload.context.lacks_lookups:  # no pod stops on incomplete information
             break
-        if not is_free and (wait := coming or _why_not_stop(pod, history, workload)):
+        if not costs_nothing and (wait := coming or _why_not_stop(pod, history, workload)):
             obstacle = obstacle or wait
             continue
         own = workload.only({pod.deployment or ""})
@@ -108,7 +115,7 @@ def next_handover(
             pod=pod.name,
             node=pod.node,
             since=workload.context.now,
-            # A ReplicaSet gives up pending pods first, then unready ones, and only then asks which we prefer.
+            # A ReplicaSet gives up pending pods first, then unready ones, and only then goes by deletion cost.
             keep=len(own.available if pod.ready else own.placed if pod.node else own.live) - 1,
             reserve=bool(pod.node) and not (successor.pod.name or successor.placement.release.dra),
             owed=earlier if pod in idle or not pod.node else max(earlier, len(workload.available) + (not pod.ready)),
@@ -118,7 +125,7 @@ def next_handover(
 
 
 def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait | None:
-    """A pod that serves may stop only when the last one that stopped has been made good."""
+    """Returns what must happen before this serving pod may stop, such as that the last one is replaced."""
     spec, own = workload.model.spec, workload.only({pod.deployment or ""})
     patience = timedelta(seconds=min(spec.rollout.progress_deadline_seconds, 3600))
     starting = [other.scheduled_at for other in own.placed if not (other.ready or other.complaints)]
@@ -132,7 +139,7 @@ def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait |
     if history.handover and history.handover.owed:
         served = min(history.handover.owed, workload.replicas)
         return ModelWait(
-            WaitReason.REPLICA, f"{len(workload.available)} pods serve, where {served} did before one made way"
+            WaitReason.REPLICA, f"{len(workload.available)} pods serve, where {served} did before one was stopped"
         )
     if len(workload.available) == 1 and phase_of(history) is Phase.CANARY:
         return ModelWait(WaitReason.CAPACITY, "no GPU is spare, and a canary needs one beside the only pod that serves")
@@ -141,8 +148,9 @@ def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait |
     return None
 
 
-def _kept_out(successor: Successor) -> Problem:
-    why = "the new pod would not be let in even if an old one stopped"
+def _no_room_problem(successor: Successor) -> Problem:
+    """Builds the problem for a new pod that stopping an old one would not help."""
+    why = "the new pod would not be admitted even if an old one stopped"
     if successor.quota_refusal:
         return Problem.of(Reason.POD_REJECTED, f"{why}: {successor.quota_refusal}", Stage.LOAD, Scope.MODEL)
     return (

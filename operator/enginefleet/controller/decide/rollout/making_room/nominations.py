@@ -1,7 +1,7 @@
-"""Keep a GPU that one of a model's pods gives up for another of its pods, rather than the oldest that waits.
+"""Keeps a GPU that one of a model's pods frees for another of its pods, and from other pending pods.
 
-The scheduler leaves room on a node for a pod whose `status.nominatedNodeName` names it. Every version but 1.34
-clears that field each time that it fails to place the pod, so it is set anew whenever it is missing.
+The scheduler leaves room on a node for a pod whose `status.nominatedNodeName` names it. Every version but 1.34 clears
+that field each time that it fails to place the pod, so it is set again whenever it is missing.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,20 +16,23 @@ from enginefleet.controller.views import Pod, Role
 
 def nominate(
     handover: Handover | None,
-    leaders: Sequence[Placement],
+    deployed: Sequence[Placement],
     placements: Sequence[Placement],
     workload: Workload,
     snapshot: ModelSnapshot,
 ) -> list[tuple[Pod, str | None]]:
-    """Only what must change. `placements` are the `leaders`, whose pods come first, and the fallback's."""
+    """Returns the nominations that must change.
+
+    `placements` are those of the `deployed` release, whose pods come first, and of the last good one.
+    """
     waiting = [(pod, placement) for placement in placements for pod in workload.of(placement.release).pending]
     gone = [pod.metadata.uid for pod in [*workload.stopping, *snapshot.pods(Role.HOLDER)]]
     chosen: dict[str, str] = {}
-    for name, leaving, heirs in _places(handover, leaders, placements, workload):
+    for name, leaving, entitled in _freed_gpus(handover, deployed, placements, workload):
         for pod, placement in sorted(
-            waiting, key=lambda entry: (entry[1] not in leaders, entry[0].nominated_node != name)
+            waiting, key=lambda entry: (entry[1] not in deployed, entry[0].nominated_node != name)
         ):
-            node = placement.usable_nodes.get(name) if placement in heirs and pod.name not in chosen else None
+            node = placement.usable_nodes.get(name) if placement in entitled and pod.name not in chosen else None
             # A nomination keeps all of a pod's requests from others, so it is only for one that will use them.
             if node and fits(pod, node.node, [*gone, *leaving], snapshot.fleet, workload.context):
                 chosen[pod.name] = name
@@ -41,19 +44,19 @@ def nominate(
     return [(pod, node) for pod, node in wanted if pod.nominated_node != node]
 
 
-def _places(
-    handover: Handover | None, leaders: Sequence[Placement], placements: Sequence[Placement], workload: Workload
+def _freed_gpus(
+    handover: Handover | None, deployed: Sequence[Placement], placements: Sequence[Placement], workload: Workload
 ) -> Iterator[tuple[str, list[str], Sequence[Placement]]]:
-    """Each node where a GPU may come free, the UID of a pod that has yet to stop there, and who may have it."""
-    leading, fallback = [part.release for part in leaders], [part for part in placements if part not in leaders]
-    if stopping := workload.without(*leading).stopping:
+    """Yields each node where a GPU may come free, the UIDs of pods yet to stop there, and who may have the GPU."""
+    new_releases, last_good = [part.release for part in deployed], [part for part in placements if part not in deployed]
+    if stopping := workload.without(*new_releases).stopping:
         yield from ((pod.node, [], placements) for pod in stopping)
     elif handover and handover.is_open and handover.node:
         leaving = [pod.metadata.uid for pod in workload.placed if pod.name == handover.pod and not handover.freed_at]
         yield handover.node, leaving, placements
-    elif handover and fallback:
-        # Should the successor be evicted, the release that made way gets its GPU back.
-        new = workload.only(workload.names_of(*leading))
-        on_trial = [pod for pod in new.running if pod.node == handover.node and pod not in new.proven]
-        if on_trial or any(pod.has_ended for pod in new.pods):
-            yield handover.node, [pod.metadata.uid for pod in on_trial], fallback
+    elif handover and last_good:
+        # If the new pod is evicted, the last good release gets its GPU back.
+        new = workload.only(workload.names_of(*new_releases))
+        unproven = [pod for pod in new.running if pod.node == handover.node and pod not in new.proven]
+        if unproven or any(pod.has_ended for pod in new.pods):
+            yield handover.node, [pod.metadata.uid for pod in unproven], last_good

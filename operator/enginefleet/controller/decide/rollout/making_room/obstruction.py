@@ -1,4 +1,4 @@
-"""Find the old pod that keeps a successor out, by its GPU, its memory, an affinity rule or a quota."""
+"""Finds the old pod that keeps a new one from being scheduled, by its GPU, its memory, an affinity rule or a quota."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,27 +16,29 @@ from enginefleet.controller.views import Node, Pod
 from enginefleet.controller.views.policy import Quota
 from enginefleet.kube.kinds import CLAIM
 
-_VERDICT_STANDS = timedelta(seconds=2)
-NODES_ASKED_AT_ONCE, _MOST_NODES_ASKED = 8, 32
+_UNSCHEDULABLE_GRACE = timedelta(seconds=2)
+NODE_LOOKUPS_AT_ONCE, _MAX_NODES_CHECKED = 8, 32
 _OUT_OF_DEVICES = "cannot allocate all claims"  # Kubernetes' own words
 
 
 @dataclass(frozen=True)
 class Successor:
-    """A pod of one release that is wanted, and is not let in."""
+    """A pod that a release should have, and that the scheduler or a quota does not admit."""
 
     placement: Placement
     pod: Pod
-    """Without a name where it has not been created, and is only what it would be."""
+    """The pending pod, or a nameless one made from the template if it has not been created."""
     quota_refusal: str | None = None
+    """The message of the quota that refuses the pod."""
     queue_quota: Quota | None = None
-    """Where it is Kueue's quota, not the namespace's, that is used up."""
+    """The ClusterQueue's quota, if that is what is used up and not the namespace's."""
 
 
 def find_successor(
     placement: Placement, own: Workload, wanted: int, snapshot: ModelSnapshot, *, is_withheld: bool
 ) -> Successor | None:
-    if waiting := next((pod for pod in own.pending if is_unschedulable(pod, own.context, _VERDICT_STANDS)), None):
+    """Returns the release's next pod, if it is blocked. `is_withheld` means that the operator has not asked for it."""
+    if waiting := next((pod for pod in own.pending if is_unschedulable(pod, own.context, _UNSCHEDULABLE_GRACE)), None):
         return Successor(placement, waiting)
     for pod in own.pending:
         if quota := full_queue(pod, snapshot, own.context):
@@ -50,11 +52,13 @@ def find_successor(
 
 
 def room_is_coming(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> bool:
-    """Whether it has a place, or is about to be offered one, that the scheduler's verdict does not know of."""
+    """Whether a node has room for the pod, or soon will, that the scheduler did not see at its last attempt."""
     if successor.quota_refusal:
         return False
     pod, placement, context = successor.pod, successor.placement, workload.context
-    if placement.last_verified and not context.has_passed(_VERDICT_STANDS, min(placement.last_verified, context.now)):
+    if placement.last_verified and not context.has_passed(
+        _UNSCHEDULABLE_GRACE, min(placement.last_verified, context.now)
+    ):
         return True
     reserved = (node for node in placement.open_nodes if node.agent.reservation)
     if any(node.free_slots and could_ever_fit(pod, node.node) for node in [*placement.working_nodes, *reserved]):
@@ -62,35 +66,38 @@ def room_is_coming(successor: Successor, workload: Workload, snapshot: ModelSnap
     likely = [
         node.node for node in placement.usable_nodes.values() if node.free_slots or node.name == pod.nominated_node
     ]
-    likely = [] if placement.release.dra else likely[:NODES_ASKED_AT_ONCE]
+    likely = [] if placement.release.dra else likely[:NODE_LOOKUPS_AT_ONCE]
     return True in [fits(pod, node, [], snapshot.fleet, context) for node in likely]
 
 
-def in_the_way(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
-    """The first of `old` that keeps it out, and without which it gets in."""
+def blocking_pod(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
+    """Returns the first pod of `old` that blocks the successor, and without which it would be admitted."""
     if successor.quota_refusal:
-        return _over_quota(successor, old, workload, snapshot)
-    if not _has_its_volume(successor, snapshot):
+        return _blocking_by_quota(successor, old, workload, snapshot)
+    if not _has_bound_pvc(successor, snapshot):
         return None
-    # The scheduler's count of devices is not in the pods, so there its word has to do.
+    # With DRA a pod's requests do not show its GPUs, so the scheduler's message has to be trusted.
     lacks_device = _OUT_OF_DEVICES in (successor.pod.unschedulable or "")
     for pod, node in _on_usable_nodes(successor, old):
         fits_without = fits(successor.pod, node, [pod.metadata.uid], snapshot.fleet, workload.context)
         if fits_without and (lacks_device or not fits(successor.pod, node, [], snapshot.fleet, workload.context)):
             return pod
-        if len(workload.context.pending_lookups) >= NODES_ASKED_AT_ONCE:
+        if len(workload.context.pending_lookups) >= NODE_LOOKUPS_AT_ONCE:
             break
     return None
 
 
 def refusing_quotas(successor: Successor, workload: Workload) -> list[Quota]:
+    """Returns the quotas that apply to the successor. A scoped one counts only if the refusal names it."""
     if successor.queue_quota:
         return [successor.queue_quota]
     found = workload.context.look_up(QuotasOf(workload.model.namespace, successor.quota_refusal)) or []
     return [quota for quota in found if not quota.is_scoped or f" {quota.name}," in (successor.quota_refusal or "")]
 
 
-def _over_quota(successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot) -> Pod | None:
+def _blocking_by_quota(
+    successor: Successor, old: Sequence[Pod], workload: Workload, snapshot: ModelSnapshot
+) -> Pod | None:
     quotas = refusing_quotas(successor, workload)
     with_node = {pod.name: node for pod, node in _on_usable_nodes(successor, old)}
     elsewhere = any(
@@ -117,9 +124,9 @@ def _over_quota(successor: Successor, old: Sequence[Pod], workload: Workload, sn
 def _on_usable_nodes(successor: Successor, pods: Sequence[Pod]) -> list[tuple[Pod, Node]]:
     nodes = successor.placement.usable_nodes
     found = [(pod, nodes[pod.node].node) for pod in pods if pod.node in nodes]
-    return [(pod, node) for pod, node in found if could_ever_fit(successor.pod, node)][:_MOST_NODES_ASKED]
+    return [(pod, node) for pod, node in found if could_ever_fit(successor.pod, node)][:_MAX_NODES_CHECKED]
 
 
-def _has_its_volume(successor: Successor, snapshot: ModelSnapshot) -> bool:
-    claim = snapshot.owned(CLAIM).get(successor.placement.release.revision.name)
-    return claim is not None and claim.phase == "Bound" and not claim.metadata.deletion_timestamp
+def _has_bound_pvc(successor: Successor, snapshot: ModelSnapshot) -> bool:
+    pvc = snapshot.owned(CLAIM).get(successor.placement.release.revision.name)
+    return pvc is not None and pvc.phase == "Bound" and not pvc.metadata.deletion_timestamp

@@ -72,7 +72,7 @@ def plan_pods(
 def _without_preempting(
     shares: Mapping[str, int], placements: Sequence[Placement], workload: Workload
 ) -> dict[str, int]:
-    """The scheduler would find an extra pod of some priority its GPU by stopping another team's pod."""
+    """Withholds surge pods that have a priority class and no free GPU, since they would preempt others' pods."""
     allowed, room = dict(shares), max(workload.replicas - len(workload.running), 0)
     for placement in placements:
         name, live = deployment_name(workload.model, placement.release), len(workload.of(placement.release).live)

@@ -1,4 +1,4 @@
-"""Find a GPU, or quota, that some stopping pod is about to free for a successor, so that no other pod need stop."""
+"""Finds a GPU or quota that a stopping pod is about to free for a new pod, so that no serving pod has to stop."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
@@ -11,7 +11,7 @@ from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node
 from enginefleet.controller.decide.rollout.making_room.fit import could_ever_fit, counts_ended_pods, fits, is_within
 from enginefleet.controller.decide.rollout.making_room.obstruction import (
-    NODES_ASKED_AT_ONCE,
+    NODE_LOOKUPS_AT_ONCE,
     Successor,
     refusing_quotas,
 )
@@ -26,7 +26,7 @@ _STUCK_AFTER = timedelta(seconds=30)  # past the end of its grace period
 def wait_for_stopping_pod(
     successor: Successor, workload: Workload, snapshot: ModelSnapshot, pods: int = 1
 ) -> ModelWait | None:
-    """None unless there will be room for this many `pods`."""
+    """Returns a wait if stopping pods will free room for this many `pods` like the successor."""
     if successor.quota_refusal:
         message = _quota_coming_free(successor, workload, snapshot)
     else:
@@ -36,21 +36,21 @@ def wait_for_stopping_pod(
 
 
 def wait_for_all_pending(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> ModelWait | None:
-    """If fewer GPUs are coming free than pods are pending, the lack of GPUs is what the user must hear of."""
+    """Returns a wait only if room is coming free for all pending pods. Otherwise the user must hear of the lack."""
     pending = len(workload.of(successor.placement.release).pending)
     return wait_for_stopping_pod(successor, workload, snapshot, max(pending, 1))
 
 
 def _gpus_coming_free(successor: Successor, workload: Workload, snapshot: ModelSnapshot) -> Iterator[str]:
-    """A sentence for each further pod that will fit."""
+    """Yields a message for each further pod that will fit."""
     context, release, ours = workload.context, successor.placement.release, {pod.metadata.uid for pod in workload.pods}
-    nodes = list(islice(_nodes_to_ask(successor, snapshot), NODES_ASKED_AT_ONCE))
+    nodes = list(islice(_candidate_nodes(successor, snapshot), NODE_LOOKUPS_AT_ONCE))
     found = [(node, context.look_up(PodsOn(node.name)) or []) for node in nodes]
     waited_since = _waited_since(workload)
     if _has_been_overtaken([pod for _, pods in found for pod in pods], successor.pod.scheduled_at or waited_since):
         return
     for node, pods in found:
-        leaving = [pod for pod in pods if pod.demands.gpus and _is_about_to_go(pod, context)]
+        leaving = [pod for pod in pods if pod.demands.gpus and _stops_soon(pod, context)]
         # The wait goes on for the moment between the pod's end and the scheduler's next try.
         if not (leaving or waited_since):
             continue
@@ -65,8 +65,11 @@ def _gpus_coming_free(successor: Successor, workload: Workload, snapshot: ModelS
         yield from [f"{gpu} {why}"] * ((_gpus_of(node, successor) - taken) // release.revision.gpus_per_pod)
 
 
-def _nodes_to_ask(successor: Successor, snapshot: ModelSnapshot) -> Iterator[EligibleNode]:
-    """First wherever a Triton pod is stopping. Other pods are not watched, so those count only where the engine is."""
+def _candidate_nodes(successor: Successor, snapshot: ModelSnapshot) -> Iterator[EligibleNode]:
+    """Yields the nodes to look at, first those where a Triton pod is stopping.
+
+    Other pods are not watched, so they are looked for only on nodes that have the engine.
+    """
     fleet, placement = snapshot.fleet, successor.placement
     watched = (name for name, pods in fleet.pods.items() if any(_is_stopping_server(pod) for pod in pods.values()))
     known = sorted(watched, key=lambda name: (name not in placement.usable_nodes, name))
@@ -89,7 +92,7 @@ def _quota_coming_free(successor: Successor, workload: Workload, snapshot: Model
     nodes = successor.placement.usable_nodes
     has_gpu = any(node.free_slots and could_ever_fit(pod, node.node) for node in nodes.values())
     for other in others:
-        if _is_about_to_go(other, context) and is_within(quotas, pod.demands, leaving=other.demands):
+        if _stops_soon(other, context) and is_within(quotas, pod.demands, leaving=other.demands):
             node = nodes.get(other.node)
             if has_gpu or (node and fits(pod, node.node, [other.metadata.uid], snapshot.fleet, context)):
                 return f"quota for a GPU is coming free: {other.named_for(namespace)} is stopping"
@@ -105,14 +108,17 @@ def _is_stopping_server(pod: Pod) -> bool:
     return bool(pod.metadata.deletion_timestamp) and pod.role == Role.SERVER and not pod.has_ended
 
 
-def _is_about_to_go(pod: Pod, context: PlanContext) -> bool:
-    """A pod's `deletionTimestamp` is the end of its grace period."""
+def _stops_soon(pod: Pod, context: PlanContext) -> bool:
+    """Whether the pod is stopping, and is neither slow nor stuck. `deletionTimestamp` is the grace period's end."""
     end = pod.metadata.deletion_timestamp
     return end is not None and end - context.now <= _LONGEST_WAIT and not context.has_passed(_STUCK_AFTER, end)
 
 
 def _has_been_overtaken(pods: Sequence[Pod], since: datetime | None) -> bool:
-    """Where other teams' jobs queue for GPUs, one of them is always stopping, and the next takes its place."""
+    """Whether another team's pod has taken a GPU since the wait began.
+
+    Where jobs queue for GPUs, one is always stopping and the next takes its place, so waiting would never end.
+    """
     foreign = (pod for pod in pods if pod.demands.gpus and not pod.role)
     return since is not None and any(pod.scheduled_at and pod.scheduled_at > since for pod in foreign)
 
