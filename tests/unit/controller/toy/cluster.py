@@ -14,6 +14,7 @@ from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import Agents, agent_name, as_seen_by
 from tests.unit.controller.toy.api import Api, merged, selects
 from tests.unit.controller.toy.kubernetes import Kubernetes, condition, is_live, is_ready
+from tests.unit.controller.toy.phase_log import PhaseLog
 from tests.unit.controller.toy.routers import Routers
 from tests.unit.controller.world import SETTINGS
 
@@ -31,6 +32,7 @@ class Cluster:
         self.origin, self.routers = self.kubernetes.origin, Routers(self.api)
         self.fewest_serving, self.reconciles, self._settled_at = {}, Counter(), -1
         self.after_each_change, self._weights = lambda: None, {}
+        self.phases = PhaseLog(self.api)
         self.restart_operator()
         for name, gpus in dict(nodes).items():
             self.add_node(name, gpus)
@@ -246,4 +248,5 @@ class Cluster:
         self._weights |= {job["revision"]["name"]: job["revision"]["sourceDigest"] for job in jobs}
         for name in (raw["metadata"]["name"] for raw in self.api.all(kinds.INFERENCE_MODEL)):
             self.fewest_serving[name] = min(len(self.serving(name)), self.fewest_serving.get(name, 1 << 30))
+        self.phases.check()
         self.after_each_change()
