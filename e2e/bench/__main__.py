@@ -29,7 +29,7 @@ TARGETS = {
     "repository_rebuilds": 0,
     "fetch_ratio": 1.5,
     "agent_idle_mb": 120,
-    "scale_floor_ratio": 3,
+    "scale_floor_ratio": 2,
     "scale_growth": 12,
     "operator_peak_mb": 260,
     "idle_writes": 0,

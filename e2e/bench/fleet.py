@@ -63,7 +63,7 @@ def _rest(stage: Stage, fleet: Fleet, operator: Process, seconds: float) -> dict
 
 
 def _edit_cpu_seconds(stage: Stage, fleet: Fleet, operator: Process) -> float:
-    """The median for a new precision, which takes a model through every step: placement, builds and a rollout."""
+    """Returns the median cost of a new precision, which takes a model through placement, builds and a rollout."""
 
     def edit(name: str) -> float:
         earlier, cpu, (old,) = len(stage.writes()), cpu_seconds(operator), set(fleet.revisions_served(name))
@@ -97,7 +97,7 @@ def _hand_over(stage: Stage, first: Process, standby: Process) -> dict[str, floa
 
 
 def _peak_once_calm(operator: Process) -> float:
-    """A new leader plans everything once, which no write shows."""
+    """Returns the peak memory after a new leader has planned everything once, which only its CPU use shows."""
 
     def is_calm() -> bool:
         cpu = cpu_seconds(operator)

@@ -1,4 +1,4 @@
-"""What an agent reports when its builds take no time: one report for each spec, with every job already done."""
+"""A simulated agent whose builds take no time: it answers each spec with one report, in which every job is done."""
 
 import json
 import zlib

@@ -1,4 +1,4 @@
-"""Nodes with their kubelets and agents, as far as they show at the API."""
+"""Simulates nodes with their kubelets and agents, as far as the API server can see them."""
 
 import queue
 import threading
@@ -62,12 +62,12 @@ class Fleet:
         return not (self._unready_models or self._stopping or self._unsummarised)
 
     def revisions_served(self, model: str) -> list[str]:
-        """One entry for each pod."""
+        """Returns the revision of each of the model's Triton pods."""
         pods = [labels for labels in self._pods.copy().values() if labels[ROLE_LABEL] == "server"]
         return [labels[REVISION_LABEL] for labels in pods if labels[MODEL_LABEL] == model]
 
     def send_heartbeats(self, seconds: float) -> None:
-        """One change of status from every node, spread over this time. A kubelet sends one in five minutes."""
+        """Sends one status update from every node, spread over this time. A kubelet sends one in five minutes."""
         started = time.monotonic()
         for index, node in enumerate(self.agents, 1):
             self._api.merge(NODE, "", node, {"status": kubelet.heartbeat(self._joined)}, "/status")
@@ -118,8 +118,8 @@ class Fleet:
         if spec != self._specs.get(node):
             self._specs[node] = spec
             self._on(node, partial(self._report, node))
-        owed = len(spec.get("revisions", []))
-        _mark(self._unsummarised, node, status.get("summary", {}).get("engines") != f"{owed}/{owed}")
+        assigned = len(spec.get("revisions", []))
+        _mark(self._unsummarised, node, status.get("summary", {}).get("engines") != f"{assigned}/{assigned}")
 
     def _on_node(self, raw: Json) -> None:
         if (node := raw["metadata"]["name"]) in self.agents:

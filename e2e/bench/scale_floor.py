@@ -22,7 +22,7 @@ def read_state(api: Api) -> State:
 
 
 def floor_seconds(state: State) -> float:
-    """Three writes a node and eight a model, on a fresh API server with the same idle nodes, and nobody watching."""
+    """Times three writes a node, and two a model plus its objects, on a fresh API server with nobody watching."""
     with open_stage(controllers=()) as stage:
         api = stage.api
         Fleet(api, len(state[NODE]))

@@ -1,4 +1,4 @@
-"""What both fleets measure of an operator process, and when it counts as at rest."""
+"""Measures an operator process, and decides when it is at rest. Both fleet benchmarks use it."""
 
 import re
 import subprocess
@@ -21,7 +21,7 @@ _QUIET_SECONDS = 5
 
 
 def start_fleet(stage: Stage, nodes: int) -> tuple[Fleet, Process]:
-    """Nodes with no model, and an operator that has labelled them."""
+    """Starts the nodes and an operator, and waits until it has labelled them. There is no model yet."""
     fleet = Fleet(stage.api, nodes)
     fleet.start()
     operator = stage.start_operator("first")
@@ -32,7 +32,7 @@ def start_fleet(stage: Stage, nodes: int) -> tuple[Fleet, Process]:
 
 
 def wait_for_rest(stage: Stage, fleet: Fleet) -> None:
-    """Silence alone proves nothing: an operator that is busy deciding writes nothing either."""
+    """Waits until the fleet is settled and the writes stop. Silence alone may just be an operator that is planning."""
 
     def is_at_rest() -> bool:
         return fleet.is_settled() and time.time() - stage.writes()[-1].at.timestamp() > _QUIET_SECONDS
@@ -41,7 +41,7 @@ def wait_for_rest(stage: Stage, fleet: Fleet) -> None:
 
 
 def failover_seconds(stage: Stage, leader: Process, model: str) -> float:
-    """From the leader's death to its standby's first repair."""
+    """Kills the leader, and returns the seconds until its standby's first repair."""
     started = time.monotonic()
     leader.kill()
     provoke_repair(stage, model)
@@ -49,7 +49,7 @@ def failover_seconds(stage: Stage, leader: Process, model: str) -> float:
 
 
 def provoke_repair(stage: Stage, model: str) -> None:
-    """Returns once the damage is mended."""
+    """Deletes the model's PodDisruptionBudget, and waits until it is back."""
 
     def is_mended() -> bool:
         try:
@@ -71,7 +71,7 @@ def memory_mb(process: Process, field: str) -> float:
 
 
 def note(step: str, operator: Process, writes: Sequence[Write] = ()) -> None:
-    """Progress, with what is needed to tell where a missed target was lost."""
+    """Prints progress, with the figures that help to explain a missed target."""
     cost = f"{cpu_seconds(operator):.1f} s of CPU so far, peak {memory_mb(operator, 'VmHWM'):.0f} MB"
     by_resource = dict(Counter(write.resource for write in writes))
     print(f"{time.strftime('%T')} {step}: {cost}, writes {by_resource}", file=sys.stderr)

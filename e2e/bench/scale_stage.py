@@ -32,7 +32,7 @@ SETTINGS = Settings(namespace=NAMESPACE, image="enginefleet:test", runtimes={"de
 
 WORKLOAD_CONTROLLERS = ("deployment", "replicaset", "persistentvolume-binder", "pvc-protection", "pv-protection")
 ALL_CONTROLLERS = (*WORKLOAD_CONTROLLERS, "disruption", "garbagecollector")
-"""All that act on the operator's objects. Tests go without the last two, so that what is removed is our doing."""
+"""The controllers that act on our objects. Tests omit the last two, so that only the operator deletes things."""
 
 _PARALLEL_WRITES = 8
 _OPERATORS = "operators"
@@ -111,7 +111,7 @@ class Stage:
         self._audit_bytes_read = 0
 
     def start_operator(self, name: str) -> subprocess.Popen[bytes]:
-        """Returns once it watches. Its name is its user in the audit log."""
+        """Starts an operator and waits until it is healthy. Its name is its user in the audit log."""
         kubeconfig, authority = self._plane.directory / f"{name}.kubeconfig", self._plane.authority
         identity = authority.issue(name, f"/O=system:masters/O={_OPERATORS}/CN={name}")
         authority.write_kubeconfig(kubeconfig, self._plane.url, identity)
@@ -136,7 +136,7 @@ class Stage:
         return (self._plane.directory / f"{operator}.log").read_text()
 
     def writes(self) -> list[Write]:
-        """Leases aside, in order of arrival."""
+        """Returns the operators' writes in order of arrival, except those to Leases."""
         with (self._plane.directory / "audit.log").open("rb") as audit:
             audit.seek(self._audit_bytes_read)
             *lines, unfinished = audit.read().split(b"\n")
@@ -150,8 +150,8 @@ class Stage:
             )
             for entry in map(json.loads, lines)
         )
-        news = [write for write in found if write.resource != "leases"]
-        self._writes = sorted(self._writes + news, key=lambda write: write.at)
+        added = [write for write in found if write.resource != "leases"]
+        self._writes = sorted(self._writes + added, key=lambda write: write.at)
         return self._writes
 
 

@@ -19,8 +19,8 @@ def test_only_the_pending_pods_that_are_nominated_for_the_node_are_found(kubecon
             uids[name] = created["metadata"]["uid"]
             kube.merge(POD, "default", name, {"status": {"nominatedNodeName": node}}, "/status")
         lookups = LookupResolver(kube, time.time)
-        wait_until("the API server's cache", lambda: lookups.answer(PodsNominatedFor("there")), 10)
-        assert [pod.name for pod in lookups.answer(PodsNominatedFor("here"))] == ["waits-here"]
+        wait_until("the API server's cache", lambda: lookups.resolve(PodsNominatedFor("there")), 10)
+        assert [pod.name for pod in lookups.resolve(PodsNominatedFor("here"))] == ["waits-here"]
     finally:
         for name, uid in uids.items():
             kube.delete(POD, "default", name, uid)

@@ -1,1 +1,1 @@
-"""The operator: cache the cluster, decide in pure functions (`decide`, `manifests`), write the difference."""
+"""The operator. It caches the cluster, plans in pure functions (`decide`, `manifests`), and writes the difference."""

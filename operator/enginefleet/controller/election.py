@@ -1,4 +1,4 @@
-"""Let one operator replica act at a time, through a Lease. kopf has no election of its own."""
+"""Leader election through a Lease, so that one operator replica acts at a time. kopf has none of its own."""
 
 import logging
 import threading
@@ -14,11 +14,13 @@ logger = logging.getLogger(__name__)
 
 LEASE_NAME = "enginefleet-operator"
 _LEASE_SECONDS = 15
-_ACTING_SECONDS = 9  # the rest of the lease lets a write that is under way arrive
+_ACTING_SECONDS = 9  # the rest of the lease is for writes in flight to arrive
 _RENEW_SECONDS = 1
 
 
 class Election:
+    """Takes and renews the Lease on a thread of its own."""
+
     def __init__(self, kube: Kube, namespace: str, identity: str) -> None:
         self._kube, self._namespace, self._identity = kube, namespace, identity
         self._acting_until = 0.0
@@ -27,14 +29,14 @@ class Election:
         self._thread = threading.Thread(target=self._campaign, daemon=True)
 
     def is_leader(self) -> bool:
-        """Runs out by itself, so a replica that is cut off or frozen stops before another starts."""
+        """Whether this replica may act. Leadership expires, so a frozen replica stops before another starts."""
         return time.monotonic() < self._acting_until
 
     def start(self) -> None:
         self._thread.start()
 
     def resign(self) -> None:
-        """Call once nothing writes any more. The successor then need not wait the lease out."""
+        """Releases the Lease, so that the standby need not wait for it to expire. Call it after the last write."""
         self._stopping.set()
         self._thread.join(_RENEW_SECONDS)
         self._acting_until = 0
@@ -47,13 +49,13 @@ class Election:
         while not self._stopping.is_set():
             started = time.monotonic()
             try:
-                if self._claim():
+                if self._acquire_or_renew():
                     self._acting_until = started + _ACTING_SECONDS
             except Exception as error:  # nothing may end this thread, or the replica would never lead again
                 logger.warning("cannot renew or take the lease: %r", error)
             self._stopping.wait(_RENEW_SECONDS)
 
-    def _claim(self) -> bool:
+    def _acquire_or_renew(self) -> bool:
         now = datetime.now(UTC).isoformat(timespec="microseconds")
         ours = {"holderIdentity": self._identity, "leaseDurationSeconds": _LEASE_SECONDS, "renewTime": now}
         lease = self._kube.get(LEASE, self._namespace, LEASE_NAME)

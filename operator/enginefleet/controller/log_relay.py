@@ -1,7 +1,7 @@
-"""Pass a build's log from its agent to a tenant, who may reach no pod in the operator's namespace.
+"""Relays a build's log from its agent to a tenant, who cannot reach pods in the operator's namespace.
 
-The API server lets any signed-in user ask. Only the model's log token gets an answer, and that takes the right to read
-the model.
+The API server proxies any authenticated user's request. Only one with the model's log token is answered, and reading
+that token takes the right to read the model.
 """
 
 import json
@@ -31,10 +31,10 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60
 
     def do_GET(self) -> None:
-        asked, token = dict(parse_qsl(urlsplit(self.path).query)), self.headers.get(TOKEN_HEADER, "")
+        query, token = dict(parse_qsl(urlsplit(self.path).query)), self.headers.get(TOKEN_HEADER, "")
         cache = self.server.cache
         with cache.lock:
-            model = cache.index.model(ModelKey(asked.get("namespace", ""), short_name(asked.get("model", ""))))
+            model = cache.index.model(ModelKey(query.get("namespace", ""), short_name(query.get("model", ""))))
             gpu_nodes = list(cache.index.fleet.gpu_nodes.values())
         # The same answer for a wrong token, so that a guess does not even confirm a name.
         if not (
@@ -43,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._refuse("the operator knows no such model")
             return
         try:
-            self._relay(choose_log(model, gpu_nodes, asked.get("node"), asked.get("gpuClass")), token)
+            self._relay(choose_log(model, gpu_nodes, query.get("node"), query.get("gpuClass")), token)
         except NoLogError as error:
             self._refuse(str(error))
 
@@ -67,23 +67,23 @@ class _Handler(BaseHTTPRequestHandler):
             with answer:
                 if answer.status != HTTPStatus.OK:
                     raise log.not_started()
-                self._begin(HTTPStatus.OK, "text/plain", f"{log.heading}\n")
+                self._respond(HTTPStatus.OK, "text/plain", f"{log.heading}\n")
                 try:
                     shutil.copyfileobj(answer, self.wfile)
                 except urllib3.exceptions.HTTPError:
                     self.wfile.write(b"\n[the agent broke off here]\n")
 
     def _refuse(self, message: str) -> None:
-        self._begin(HTTPStatus.NOT_FOUND, "application/json", json.dumps({"message": message}))
+        self._respond(HTTPStatus.NOT_FOUND, "application/json", json.dumps({"message": message}))
 
-    def _begin(self, status: HTTPStatus, content_type: str, text: str) -> None:
+    def _respond(self, status: HTTPStatus, content_type: str, text: str) -> None:
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.end_headers()
         self.wfile.write(text.encode())
 
     def log_message(self, format: str, *args: object) -> None:
-        """Anyone may ask, and the API server's audit log says who did."""
+        """Logs nothing, since anyone may send requests, and the API server's audit log records who did."""
 
     def handle(self) -> None:
         with suppress(OSError):  # the client left
@@ -91,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class LogRelay(TlsServer):
-    """On the standby too, whose cache is as good as the leader's."""
+    """The log server. It runs on the standby too, whose cache is as current as the leader's."""
 
     def __init__(self, cache: ClusterCache, host: str, port: int) -> None:
         self.cache = cache

@@ -1,4 +1,4 @@
-"""What a plan may ask about things that the operator does not watch, since watching them would cost far more."""
+"""The lookups that a plan can request, for things that would cost far more to watch than to read on demand."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,21 +10,23 @@ from enginefleet.controller.views import Pod
 from enginefleet.controller.views.policy import ClusterQueue, Limit, Quota
 from enginefleet.controller.views.router import RouterCounters
 
-_Answer = TypeVar("_Answer")
+_Result = TypeVar("_Result")
 
 
-class Lookup(Generic[_Answer]):
+class Lookup(Generic[_Result]):
+    """A request for something that is not cached. The reconciler resolves it, and plans again."""
+
     fresh_seconds: ClassVar[int] = 1
-    """How long an answer is used again."""
+    """How long a result is reused."""
     poll_seconds: ClassVar[int] = 15
-    """When a plan that depends on the answer runs again."""
+    """How soon a plan that depends on the result runs again."""
     subject: ClassVar[str] = ""
-    """Names the lookup in a model's status when it fails. Empty where a plan can do without the answer."""
+    """What the model's status calls the lookup when it fails. It is empty if a plan can do without the result."""
 
 
 @dataclass(frozen=True)
 class WarningsOf(Lookup[Sequence[str]]):
-    """A failed mount or runtime hook shows only in a pod's events."""
+    """A pod's Warning events, which are the only trace of a failed mount or runtime hook."""
 
     namespace: str
     pod_uid: str
@@ -33,18 +35,24 @@ class WarningsOf(Lookup[Sequence[str]]):
 
 @dataclass(frozen=True)
 class ProgressAt(Lookup[FetchProgress]):
+    """The download progress of the source pod at this address."""
+
     ip: str
     fresh_seconds, poll_seconds = 4, 5
 
 
 @dataclass(frozen=True)
 class CountersAt(Lookup[RouterCounters]):
+    """The request counters of the router pod at this address."""
+
     ip: str
     fresh_seconds, poll_seconds = 0, 60
 
 
 @dataclass(frozen=True)
 class PodsOn(Lookup[Sequence[Pod]]):
+    """All pods on a node that have not ended, from any namespace."""
+
     node: str
     subject = "the pods of a node"
 
@@ -68,7 +76,7 @@ class PodsMatching(Lookup[Sequence[Pod]]):
 class QuotasOf(Lookup[Sequence[Quota]]):
     namespace: str
     after: str | None = None
-    """A refusal or pods that the answer must include, so that one from before will not do."""
+    """Names the refusal or the pods that the result must reflect, so that an older result is not reused."""
     subject = "the namespace's ResourceQuotas"
 
 
@@ -80,7 +88,7 @@ class LimitsOf(Lookup[Sequence[Limit]]):
 
 @dataclass(frozen=True)
 class ClusterQueueOf(Lookup[ClusterQueue]):
-    """The one behind a LocalQueue of Kueue's."""
+    """The Kueue ClusterQueue behind a LocalQueue."""
 
     namespace: str
     local_queue: str
@@ -88,7 +96,7 @@ class ClusterQueueOf(Lookup[ClusterQueue]):
 
 @dataclass(frozen=True)
 class BlockedDisruptions(Lookup[Sequence[tuple[str, datetime]]]):
-    """Why Karpenter cannot replace a node, and when it last said so."""
+    """The message and last time of each event in which Karpenter says why it cannot replace a node."""
 
     fresh_seconds = poll_seconds = 120
 

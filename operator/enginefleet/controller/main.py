@@ -1,4 +1,4 @@
-"""Wire the operator together. kopf runs the watches and the process; it keeps nothing on any object."""
+"""The operator's entry point. kopf runs the watches and the process, and stores nothing on any object."""
 
 import asyncio
 import gc
@@ -28,13 +28,13 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def run_operator(settings: Settings, address: str, metrics_port: int, health_port: int, logs_port: int = 0) -> None:
-    # A plan makes objects by the thousand and few cycles, and each full collection walks the whole cache.
+    # A plan allocates thousands of objects but few cycles, and each full collection walks the whole cache.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    # Each router of a sleeping model takes a connection, and a container may start with room for only 1,024.
+    # Each router of a sleeping model takes a connection, and a container may start with a limit of 1,024.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     kube, cache = Kube(), ClusterCache(settings)
     metrics = Metrics(cache)
-    # A renewal that waited as long as a 429 asks would lose the lease.
+    # A renewal that honoured a 429's Retry-After would lose the lease.
     election = Election(kube.without_waiting(), settings.namespace, f"{socket.gethostname()}-{secrets.token_hex(4)}")
     manager = Manager(kube, cache, metrics, election.is_leader)
     stopping = threading.Event()
@@ -57,13 +57,13 @@ def run_operator(settings: Settings, address: str, metrics_port: int, health_por
 
 
 def _die(crash: threading.ExceptHookArgs) -> None:
-    """An operator that watches but has lost one of its threads must not look healthy."""
+    """Ends the process when a thread dies, since the health check would not notice."""
     logger.critical("a thread failed", exc_info=crash.exc_value)
     os._exit(1)
 
 
 class _NoDiffs(kopf.DiffBaseStorage):
-    """kopf would copy and compare each event's object, for a kind of handler that we do not have."""
+    """Turns off kopf's copying and diffing of each event's object, which only change handlers need."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
@@ -88,7 +88,7 @@ async def _watch(cache: ClusterCache, health_endpoint: str) -> None:
     settings.networking.error_backoffs = [1, 2, 4] + [5] * 120  # ten minutes without an API server
     kopf.on.login(registry=registry)(kopf.login_via_client)
     for kind, selector in cache.selectors.items():
-        _follow(kind, cache, registry)
+        _watch_kind(kind, cache, registry)
         if selector:
             settings.watching.label_selectors[kind.api_version, kind.plural] = selector
     for chatty in ("kopf.objects", "kopf.activities", "kopf._core", "aiohttp.access"):
@@ -102,7 +102,7 @@ async def _watch(cache: ClusterCache, health_endpoint: str) -> None:
     )
 
 
-def _follow(kind: Kind, cache: ClusterCache, registry: kopf.OperatorRegistry) -> None:
+def _watch_kind(kind: Kind, cache: ClusterCache, registry: kopf.OperatorRegistry) -> None:
     async def observe(event: kopf.RawEvent, **_: Any) -> None:
         cache.observe(kind, dict(event["object"]), deleted=event["type"] == "DELETED")
 

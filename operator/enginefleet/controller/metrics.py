@@ -1,6 +1,6 @@
-"""The operator's metrics, made from the current plans at each scrape so that no series outlives its cause.
+"""The operator's Prometheus metrics, built from the current plans at each scrape so that no series goes stale.
 
-Labels hold only names of models, classes, nodes and runtimes, and reasons from a fixed list.
+Labels hold only the names of models, GPU classes, nodes and runtimes, and reasons from a fixed list.
 """
 
 from collections import Counter
@@ -60,7 +60,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("enginefleet_leader", "1 on the replica that acts.", self.is_leader)
         yield GaugeMetricFamily(
             "enginefleet_last_reconcile_timestamp_seconds",
-            "When the queues were last seen to move.",
+            "When the work queue was last seen to keep up.",
             self.reconciled_at,
         )
         yield CounterMetricFamily("enginefleet_reconcile_errors", "Failed writes and reconciles.", self.errors)
@@ -91,9 +91,9 @@ def _model_samples(plan: PlanRecord) -> Iterator[Sample]:
     is_stuck = ready.reason == HELD or any(failure.stage == Stage.SCHEDULE for failure in plan.failures)
     is_blocked = ready.status != "True" and is_stuck and status.available_replicas >= plan.wanted_replicas
     if (missing := plan.wanted_replicas - status.available_replicas) > 0 and not is_asleep(status.history):
-        yield "model_replicas_missing", (*model, _bounded(ready.reason, plan)), missing
+        yield "model_replicas_missing", (*model, _reason_label(ready.reason, plan)), missing
     if is_blocked:
-        yield "model_rollout_blocked", (*model, _bounded(ready.reason, plan)), 1
+        yield "model_rollout_blocked", (*model, _reason_label(ready.reason, plan)), 1
     else:
         yield from (("model_wait_overdue", (*model, f.reason), 1) for f in plan.failures if f.reason in _WAITS)
     yield from (("model_restarted", (*model, w.reason), 1) for w in status.warnings or [] if w.reason in _REASONS)
@@ -115,7 +115,7 @@ def _class_samples(plan: PlanRecord) -> Iterator[Sample]:
         }
         yield from ((f"engine_{name}", labels, value) for name, value in measured.items() if value is not None)
         if (began := plan.pending_since.get(entry.name)) and entry.state != EngineState.FAILED:
-            reason = _bounded(entry.reason or entry.state, plan)
+            reason = _reason_label(entry.reason or entry.state, plan)
             yield "engine_pending_since_timestamp_seconds", (*labels, reason), began.timestamp()
 
 
@@ -142,8 +142,8 @@ def _fleet_samples(index: Index) -> Iterator[Sample]:
         yield "agent_up", key, key in reported and key[1] in fleet.agents_up(key[0])
 
 
-def _bounded(reason: str, plan: PlanRecord) -> str:
-    """A failure's reason may come from an agent of another version. The others name our own phases."""
+def _reason_label(reason: str, plan: PlanRecord) -> str:
+    """Limits a failure's reason to the known ones, since an agent of another version may have written it."""
     return _known(reason) if any(failure.reason == reason for failure in plan.failures) else reason
 
 

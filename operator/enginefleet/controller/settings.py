@@ -1,4 +1,4 @@
-"""How the chart configures the operator."""
+"""The operator's settings, which the Helm chart renders from its values."""
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from enginefleet.api.source.fetch import SourcePolicy
 from enginefleet.api.spec.access import Peer, in_namespaces
 from enginefleet.api.spec.pod import EnvVar, LocalReference, Resources
 
-# Where Prometheus and its kin are usually installed. Only who may create namespaces can take one of these names.
+# Where metrics scrapers are usually installed. Taking one of these names needs the right to create namespaces.
 MONITORING_NAMESPACES = (
     *("monitoring", "observability", "prometheus", "kube-prometheus-stack", "kube-system"),
     *("cattle-monitoring-system", "gmp-system", "openshift-monitoring", "openshift-user-workload-monitoring"),
@@ -50,8 +50,8 @@ class AccessSettings(Schema):
 class MonitoringSettings(Schema):
     from_: list[Peer] = Field([], alias="from")
 
-    def peers(self, charts_namespace: str) -> list[Peer]:
-        return self.from_ or [in_namespaces(charts_namespace, *MONITORING_NAMESPACES)]
+    def peers(self, operator_namespace: str) -> list[Peer]:
+        return self.from_ or [in_namespaces(operator_namespace, *MONITORING_NAMESPACES)]
 
 
 class Settings(Schema):
@@ -62,7 +62,7 @@ class Settings(Schema):
     cache_path: str = "/var/lib/enginefleet"
     runtimes: dict[str, Runtime]
     placeholder_priority_class: str = ""
-    """Empty turns placeholders off."""
+    """The PriorityClass of placeholder pods. An empty name turns them off."""
     assigned_user_ids: bool = False
     mps: bool = False
     source: SourceSettings = SourceSettings()

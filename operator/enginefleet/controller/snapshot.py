@@ -17,7 +17,7 @@ from enginefleet.controller.views import GpuNodeView, Node, OwnedObject, Pod, Ro
 from enginefleet.kube.kinds import Kind
 
 ObjectKey = tuple[Kind, str, str]
-"""Kind, namespace and name."""
+"""An object's kind, namespace and name."""
 
 LiveObjects = Mapping[ObjectKey, OwnedObject | Pod]
 
@@ -46,34 +46,36 @@ Key = ModelKey | NodeKey
 
 @dataclass(frozen=True)
 class ModelSnapshot:
+    """Everything that a model's plan may read."""
+
     now: datetime
     settings: Settings
     model: InferenceModel
     fleet: Fleet
     tokens: Tokens
     objects: LiveObjects = field(default_factory=dict)
-    """Those with the model's labels."""
+    """The objects that carry the model's labels."""
     held: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By revision, the nodes that have been chosen to hold it."""
     answers: LookupResults = field(default_factory=dict)
     refusals: Sequence[Problem] = ()
-    """Why the API server did not take some of its objects."""
+    """Why the API server refused some of the model's objects."""
 
     def pods(self, role: Role) -> list[Pod]:
         found = (entry for entry in self.objects.values() if isinstance(entry, Pod) and entry.role == role)
         return sorted(map(self._stopping_if_left_over, found), key=lambda pod: pod.name)
 
     def is_of_deleted_model(self, pod: Pod) -> bool:
-        """Whether it served a deleted model of the same name."""
+        """Whether the pod served a deleted model of the same name."""
         if pod.role not in (Role.SERVER, Role.ROUTER):
             return False
         if uid := pod.metadata.labels.get(MODEL_UID_LABEL):
             return uid != self.model.metadata.uid
-        made, born = pod.metadata.creation_timestamp, self.model.metadata.creation_timestamp
-        return bool(made and born and made < born)
+        pod_created, model_created = pod.metadata.creation_timestamp, self.model.metadata.creation_timestamp
+        return bool(pod_created and model_created and pod_created < model_created)
 
     def _stopping_if_left_over(self, pod: Pod) -> Pod:
-        """A deleted model's pod still has its GPU, and is no replica, even before the garbage collector deletes it."""
+        """Marks a deleted model's pod as terminating: it still has its GPU, but is no replica of this model."""
         if pod.is_live and self.is_of_deleted_model(pod):
             return replace(pod, metadata=pod.metadata.replace(deletion_timestamp=self.now))
         return pod
@@ -88,24 +90,26 @@ class ModelSnapshot:
 
 @dataclass(frozen=True)
 class NodeRequirements:
-    """What one model's plan wants of one node."""
+    """What one model's plan requires of one node."""
 
     assignments: Sequence[Assignment] = ()
     ready: Collection[str] = ()
-    """Revisions whose pods may come."""
+    """The revisions whose ready label the node should have."""
     is_awaited: bool = False
     """Whether pods are about to move here, so that no autoscaler should remove it."""
 
 
 @dataclass(frozen=True)
 class NodeSnapshot:
+    """Everything that a node's plan may read."""
+
     settings: Settings
     node: Node | None
     gpu_node: GpuNodeView | None
     agents_up: Collection[str] = ()
     holders: LiveObjects = field(default_factory=dict)
-    duties: Sequence[NodeRequirements] = ()
+    requirements: Sequence[NodeRequirements] = ()
     unplanned: Sequence[Assignment] = ()
-    """Those in its spec whose model exists but has no plan, which must not be taken for deleted."""
+    """The GpuNode's assignments whose model exists but has no plan yet, and must not be treated as deleted."""
     kept: Collection[str] = ()
-    """Revisions that a pod here mounts, or that a model may come back to."""
+    """The revisions that a pod here mounts, or that a model may roll back to."""

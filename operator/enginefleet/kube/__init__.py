@@ -1,1 +1,1 @@
-"""The edge to the Kubernetes API. Nothing else imports its client."""
+"""Access to the Kubernetes API. No other package imports the Kubernetes client library."""

@@ -27,12 +27,15 @@ _WRITE_SECONDS = 20  # less than a webhook may take, so that one that hangs is r
 _WATCH_SECONDS = 300
 _PAGE_SIZE = 50
 _LONGEST_RETRY_AFTER_SECONDS = 40  # API Priority and Fairness asks for 32 at most
-_PATIENCE_SECONDS = 60
+_RETRY_429_SECONDS = 60
 _DRY_RUN = (("dryRun", "All"), ("fieldValidation", "Strict"))
 
 
 class ApiError(Exception):
-    """`status` is None where the API server did not answer. `retry_after` is in seconds, and above 0 only for a 429."""
+    """A failed request.
+
+    `status` is None if the API server did not answer. `retry_after` is in seconds, and above 0 only for a 429.
+    """
 
     def __init__(self, status: int | None, message: str, retry_after: float = 0, causes: Sequence[Json] = ()) -> None:
         super().__init__(message)
@@ -41,6 +44,8 @@ class ApiError(Exception):
 
 
 class Kube:
+    """A client of the API server, which raises `ApiError` for every failure."""
+
     def __init__(self, context: str | None = None, kubeconfig: str | None = None) -> None:
         """Connects as kubectl would, or else as the pod's service account."""
         settings = Configuration()
@@ -64,16 +69,16 @@ class Kube:
         settings.connection_pool_maxsize = 48
         # Every path is known, so discovery would only cost requests and a cache file.
         self._client = DynamicClient(ApiClient(settings), discoverer=lambda *_: None)
-        self._patience = _PATIENCE_SECONDS
+        self._retry_429_seconds = _RETRY_429_SECONDS
 
     def without_waiting(self) -> Self:
-        """The same connections, but a 429 is raised at once, for the caller to come back after `retry_after`.
+        """Returns a client on the same connections that raises a 429 at once, for the caller to retry later.
 
-        For a thread that others need, and for a write that must not be sent after its writer's lease has run out.
+        It is for shared threads, and for writes that must not be sent after the writer's lease has expired.
         """
-        impatient = copy.copy(self)
-        impatient._patience = 0
-        return impatient
+        client = copy.copy(self)
+        client._retry_429_seconds = 0
+        return client
 
     def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
         try:
@@ -96,7 +101,7 @@ class Kube:
         return (item for page in self.pages(kind, namespace, **selectors) for item in page["items"])
 
     def follow(self, kind: Kind, name: str) -> Iterator[Json]:
-        """Each state of one cluster-scoped object, from its present one, for some minutes or until it is gone."""
+        """Yields one cluster-scoped object and then each update to it, for five minutes or until it is deleted."""
         selector = f"metadata.name={name}"
         listed = next(self.pages(kind, field_selector=selector))
         yield from listed["items"]
@@ -153,7 +158,7 @@ class Kube:
         return self._json("patch", path, body=patch, content_type="application/merge-patch+json")
 
     def set_status(self, kind: Kind, metadata: Metadata, value: Json, below: str = "") -> Json:
-        """Replace this very object's status, or the part of it at the JSON pointer `below`, whole."""
+        """Replaces the status of the object with this UID, or the part of the status at the JSON pointer `below`."""
         patch = [
             {"op": "test", "path": "/metadata/uid", "value": metadata.uid},
             {"op": "add", "path": f"/status{below}", "value": value},
@@ -162,7 +167,7 @@ class Kube:
         return self._json("patch", path, body=patch, content_type="application/json-patch+json")
 
     def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
-        """Delete this very object. It is no error if it is gone, or if another has taken its name."""
+        """Deletes the object with this UID. It is no error if it is gone, or if another has taken its name."""
         options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         try:
             self._json("delete", kind.path(namespace, name), body=options)
@@ -171,7 +176,7 @@ class Kube:
                 raise
 
     def document(self, path: str) -> Json:
-        """What is not an object, such as /version."""
+        """Returns the JSON at a path that is no resource, such as /version."""
         return self._json("get", path)
 
     def read(self, path: str, headers: dict[str, str]) -> bytes:
@@ -183,7 +188,7 @@ class Kube:
 
     @contextmanager
     def port_forward(self, namespace: str, pod: str, port: int) -> Iterator[socket.socket]:
-        """One connection to a port of the pod. An OSError on it is raised again with the kubelet's account of it."""
+        """Opens one connection to a port of the pod. If it breaks, the error gives the kubelet's explanation."""
         api, path = self._client.client, f"{POD.path(namespace, pod)}/portforward"
         _, url, headers, *_ = api.param_serialize(
             "GET", path, query_params=[("ports", port)], auth_settings=["BearerToken"]
@@ -198,8 +203,8 @@ class Kube:
             try:
                 yield tunnel.socket(port)
             except OSError as error:
-                if told := tunnel.error(port):
-                    raise ApiError(None, f"the port-forward to pod {pod} broke off: {told}") from error
+                if message := tunnel.error(port):
+                    raise ApiError(None, f"the port-forward to pod {pod} broke off: {message}") from error
                 raise
 
     def _json(self, method: str, path: str, **options: object) -> Json:
@@ -213,8 +218,8 @@ class Kube:
         return answer
 
     def _request(self, method: str, path: str, **options: object) -> Any:
-        """A 429 means that nothing was done, so any verb may be sent again."""
-        deadline = time.monotonic() + self._patience
+        """Sends a request, and retries after a 429. That is safe for any verb, since the server did nothing."""
+        deadline = time.monotonic() + self._retry_429_seconds
         while True:
             try:
                 return self._send(method, path, **options)
@@ -262,7 +267,7 @@ def _retry_after(error: DynamicApiError) -> float:
 def _refused_tunnel(pod: str, error: ApiException) -> ApiError:
     handshake = error.__context__
     try:
-        told = json.loads(getattr(handshake, "resp_body", None) or "")["message"]
+        message = json.loads(getattr(handshake, "resp_body", None) or "")["message"]
     except (ValueError, KeyError):
-        told = error.reason
-    return ApiError(getattr(handshake, "status_code", None), f"cannot forward a port of pod {pod}: {told}")
+        message = error.reason
+    return ApiError(getattr(handshake, "status_code", None), f"cannot forward a port of pod {pod}: {message}")

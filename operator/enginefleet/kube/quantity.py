@@ -1,4 +1,4 @@
-"""Kubernetes' amounts, such as 500m and 1Gi, as whole thousandths."""
+"""Converts Kubernetes quantities, such as 500m and 1Gi, to and from whole thousandths."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _LARGEST = 2**63  # where the API server caps them
 
 
 def millis(quantity: object) -> int | None:
-    """None for what is no amount."""
+    """Returns the quantity in thousandths, or None if it is invalid."""
     try:
         return math.ceil(max(min(parse_quantity(quantity), _LARGEST), -_LARGEST) * 1000)
     except (ValueError, ArithmeticError):

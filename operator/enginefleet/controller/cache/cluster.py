@@ -1,4 +1,4 @@
-"""The operator's copy of the cluster, fed by watches, by lists and by the answers to its own writes."""
+"""The operator's cache of the cluster, fed by watches, by periodic lists and by the responses to its own writes."""
 
 import logging
 import threading
@@ -23,7 +23,7 @@ _PARSERS: dict[Kind, Callable[[Json], object]] = {
     kinds.NODE: Node.parse,
     kinds.POD: Pod.parse,
 }
-_CHILD_KINDS = (
+_OWNED_KINDS = (
     kinds.DEPLOYMENT,
     kinds.SERVICE,
     kinds.DISRUPTION_BUDGET,
@@ -34,13 +34,15 @@ _CHILD_KINDS = (
 
 
 class ClusterCache:
+    """Keeps the newest view of each object, and calls `on_change` with the keys that a change affects."""
+
     def __init__(self, settings: Settings, on_change: Callable[[Affected], None] = lambda _: None) -> None:
-        child_kinds = _CHILD_KINDS + ((kinds.CLAIM_TEMPLATE,) if settings.serving.dra.enabled else ())
+        owned_kinds = _OWNED_KINDS + ((kinds.CLAIM_TEMPLATE,) if settings.serving.dra.enabled else ())
         self.selectors: dict[Kind, str | None] = dict.fromkeys(_PARSERS)
-        self.selectors |= dict.fromkeys((kinds.POD, *child_kinds), ROLE_LABEL)
+        self.selectors |= dict.fromkeys((kinds.POD, *owned_kinds), ROLE_LABEL)
         self.index, self.on_change = Index(settings), on_change
         self.lock = threading.RLock()
-        """Held while the index is read or changed."""
+        """Guards the index. It is never held during a plan or a request."""
         # Each entry is a resource version and a view. A deleted object stays as None until the next list, so
         # that a list that was already under way cannot bring it back.
         self._tables: dict[Kind, dict[tuple[str, str], tuple[int, Any]]] = {kind: {} for kind in self.selectors}
@@ -48,19 +50,23 @@ class ClusterCache:
     def observe(self, kind: Kind, raw: Json, *, deleted: bool = False) -> None:
         metadata = raw["metadata"]
         key, version = (metadata.get("namespace", ""), metadata["name"]), int(metadata["resourceVersion"])
-        if not (deleted or self._is_news(kind, key, version)):
+        if not (deleted or self._is_newer(kind, key, version)):
             return
         try:
             view = None if deleted else _PARSERS.get(kind, OwnedObject.parse)(raw)
-        except Exception as error:  # whatever a tenant has stored must stop nobody else
+        except Exception as error:  # one tenant's unreadable object must not stop the others
             logger.error("ignoring a change to %s %s, which cannot be read: %r", kind.name, "/".join(key), error)
             return
         with self.lock:
-            if self._is_news(kind, key, version + deleted):
+            if self._is_newer(kind, key, version + deleted):
                 self._set(kind, key, version, view)
 
     def observe_own_write(self, kind: Kind, raw: Json) -> None:
-        """A watch may skip our write and show its undoing first, which then looks like no change at all."""
+        """Records the response to a write.
+
+        If the watch has already delivered a later version, that may have undone the write and looked like no change
+        at all, so the object is reconciled again.
+        """
         self.observe(kind, raw)
         key = (raw["metadata"].get("namespace", ""), raw["metadata"]["name"])
         with self.lock:
@@ -69,7 +75,7 @@ class ClusterCache:
                 self.on_change(self.index.put((kind, *key), view, view))
 
     def relist(self, kube: Kube) -> None:
-        """A watch that expires drops its deletions, so only a list can prove that something is gone."""
+        """Lists every kind and drops what is gone, since an expired watch loses its deletions."""
         for kind, selector in self.selectors.items():
             seen, listed_at = set(), 0
             for page in kube.pages(kind, label_selector=selector):
@@ -83,7 +89,7 @@ class ClusterCache:
                     self._set(kind, key, listed_at, None)
                     del table[key]
 
-    def _is_news(self, kind: Kind, key: tuple[str, str], version: int) -> bool:
+    def _is_newer(self, kind: Kind, key: tuple[str, str], version: int) -> bool:
         return version > self._tables[kind].get(key, (0, None))[0]
 
     def _set(self, kind: Kind, key: tuple[str, str], version: int, view: object) -> None:

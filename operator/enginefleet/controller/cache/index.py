@@ -50,7 +50,7 @@ class Index:
         self._nodes_awaiting_plan: defaultdict[str, set[str]] = defaultdict(set)
         """By short name, the nodes that keep an unplanned model's files until its plan says otherwise."""
         self._assigned: dict[str, dict[str, bool]] = {}
-        """By revision and node: True where it is assigned, False where it is only retained."""
+        """For each revision and node, True if the GpuNode assigns the revision and False if it only retains it."""
         self._models_by_node: dict[str, dict[ModelKey, bool]] = {}
         self._model_by_revision: dict[str, ModelKey] = {}
         self.node_change_count = 0
@@ -112,7 +112,7 @@ class Index:
             gpu_node=gpu_node,
             agents_up=self.fleet.agents_up(name),
             holders=dict(self._holders.get(name, {})),
-            duties=[self.plans[key].duties[name] for key in sorted(self._models_by_node.get(name, {}))],
+            requirements=[self.plans[key].duties[name] for key in sorted(self._models_by_node.get(name, {}))],
             unplanned=[
                 job
                 for job in assignments
@@ -182,7 +182,7 @@ class Index:
         affected: Affected = {}
         kind, namespace, name = key
         labels, value = view.metadata.labels, view if is_there else None
-        # Anyone can put our labels on an object, but not in our namespace.
+        # Anyone can put our labels on an object, but not on one in the operator's namespace.
         is_ours = namespace == self.settings.namespace
         if isinstance(view, Pod) and view.node and (view.role == Role.SERVER or (is_ours and view.role == Role.AGENT)):
             self.fleet.put_pod(view.node, (namespace, name), view if is_there else None)

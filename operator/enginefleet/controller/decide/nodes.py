@@ -40,18 +40,18 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
     if not (gpu_node and gpu_node.agents and gpu_node.describes(node)):
         return NodePlan(label_changes(node, {}), guard_changes(node, needed=False))
 
-    assignments = [*snapshot.unplanned, *(job for required in snapshot.duties for job in required.assignments)]
+    assignments = [*snapshot.unplanned, *(job for required in snapshot.requirements for job in required.assignments)]
     assignments.sort(key=lambda job: (job.namespace, job.model))
     still_ready = (job.revision.name for job in snapshot.unplanned if _is_done(job, gpu_node))
     ready = [name for name in still_ready if READY_LABEL_PREFIX + name in node.labels]
-    ready += [name for required in snapshot.duties for name in required.ready]
+    ready += [name for required in snapshot.requirements for name in required.ready]
     retained = sorted(set(snapshot.kept) - {job.revision.name for job in assignments})
     spec = GpuNodeSpec.model_construct(revisions=assignments, retain=retained, protocol_version=PROTOCOL_VERSION)
 
     agents = _current_agents(gpu_node, snapshot.settings.runtimes)
     up = {name: agent for name, agent in agents.items() if name in snapshot.agents_up}
     building = any(engine.state.is_at_work for agent in up.values() for engine in agent.engines)
-    needed = building or any(required.is_awaited for required in snapshot.duties)
+    needed = building or any(required.is_awaited for required in snapshot.requirements)
     is_done = all(_is_done(job, gpu_node) for job in assignments)
     return NodePlan(
         labels=label_changes(node, node_labels(agents.values(), ready)),

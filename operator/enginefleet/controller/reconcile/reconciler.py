@@ -45,6 +45,8 @@ class _ModelMemory:
 
 
 class Reconciler:
+    """Brings one key at a time to its desired state. It may be called on many threads, for different keys."""
+
     def __init__(
         self,
         kube: Kube,
@@ -122,7 +124,7 @@ class Reconciler:
                 if not (plan.pending_lookups and rounds_left):
                     self._record(key, PlanRecord.of(plan), node_change_count)
                     break
-            answers |= {lookup: memory.lookups.answer(lookup) for lookup in plan.pending_lookups}
+            answers |= {lookup: memory.lookups.resolve(lookup) for lookup in plan.pending_lookups}
         return snapshot, plan
 
     def _record(self, key: ModelKey, plan: PlanRecord | None, node_change_count: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Answer a plan's questions, from the API server or from a model's source pod or router."""
+"""Resolves a plan's lookups, from the API server or from the model's source pod or routers."""
 
 import logging
 from collections.abc import Callable
@@ -33,31 +33,31 @@ _NOT_ENDED = "status.phase!=Failed,status.phase!=Succeeded"
 
 
 class LookupResolver:
-    """One model's."""
+    """Resolves one model's lookups, and caches each result for as long as its lookup allows."""
 
     def __init__(self, kube: Kube, clock: Callable[[], float]) -> None:
         self._kube, self._clock = kube, clock
         self._known: dict[Lookup[Any], tuple[float, object]] = {}
 
     def fresh(self) -> LookupResults:
-        self._known = {question: entry for question, entry in self._known.items() if entry[0] > self._clock()}
-        return {question: answer for question, (_, answer) in self._known.items()}
+        self._known = {lookup: entry for lookup, entry in self._known.items() if entry[0] > self._clock()}
+        return {lookup: result for lookup, (_, result) in self._known.items()}
 
-    def answer(self, question: Lookup[Any]) -> object:
-        """None where it cannot be had, so that the rest of the plan still goes ahead."""
+    def resolve(self, lookup: Lookup[Any]) -> object:
+        """Returns the result, or None if the lookup fails, so that the rest of the plan still goes ahead."""
         try:
-            answer = self._look_up(question)
+            result = self._look_up(lookup)
         except Exception as error:
             if isinstance(error, ApiError) and error.retry_after:
-                raise  # the answer is only a moment away, and a plan without it may differ
-            logger.warning("cannot look up %s: %r", question, error)
-            answer = None
-        self._known[question] = (self._clock() + question.fresh_seconds, answer)
-        return answer
+                raise  # a retry will soon succeed, and a plan without the result may differ
+            logger.warning("cannot look up %s: %r", lookup, error)
+            result = None
+        self._known[lookup] = (self._clock() + lookup.fresh_seconds, result)
+        return result
 
-    def _look_up(self, question: Lookup[Any]) -> object:
+    def _look_up(self, lookup: Lookup[Any]) -> object:
         listed = self._kube.list
-        match question:
+        match lookup:
             case WarningsOf(namespace, uid):
                 events = listed(kinds.EVENT, namespace, field_selector=f"involvedObject.uid={uid},type=Warning")
                 return [f"{event.get('reason', '')}: {event.get('message', '')}" for event in events]
@@ -84,8 +84,8 @@ class LookupResolver:
                 local = self._kube.get(kinds.LOCAL_QUEUE, namespace, name)
                 queue = local and self._kube.get(kinds.CLUSTER_QUEUE, "", local["spec"]["clusterQueue"])
                 return ClusterQueue.parse(queue) if queue else None
-        raise NotImplementedError(question)
+        raise NotImplementedError(lookup)
 
     def _pods(self, namespace: str, **selectors: str) -> list[Pod]:
-        """From the API server's cache, since etcd would read every pod of the cluster to find them."""
+        """Lists pods from the API server's watch cache, since etcd would read every pod of the cluster to find them."""
         return [Pod.parse(raw) for raw in self._kube.list(kinds.POD, namespace, resource_version="0", **selectors)]

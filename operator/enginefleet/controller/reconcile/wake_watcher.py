@@ -1,7 +1,4 @@
-"""Wait at a sleeping model's routers for its next request, which costs far less than planning it over and over.
-
-One thread does all the waiting, with one open connection for each router.
-"""
+"""Long-polls the routers of sleeping models for a request, which costs far less than planning those models often."""
 
 import asyncio
 import threading
@@ -15,6 +12,8 @@ _PAUSE_SECONDS = 1
 
 
 class WakeWatcher:
+    """Calls `wake` when a router holds a request. One thread keeps a connection open to each router."""
+
     def __init__(self, wake: Callable[[ModelKey], None], is_leader: Callable[[], bool]) -> None:
         self._wake, self._is_leader = wake, is_leader
         self._waits: dict[ModelKey, dict[str, Future[None]]] = {}
@@ -22,7 +21,7 @@ class WakeWatcher:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def watch(self, key: ModelKey, addresses: Collection[str]) -> None:
-        """At these, and no longer at the model's others. No two threads plan one model, so this needs no lock."""
+        """Sets which routers of the model are polled. It needs no lock, since no two threads plan one model."""
         earlier = {address: wait for address, wait in self._waits.pop(key, {}).items() if not wait.done()}
         for address in earlier.keys() - set(addresses):
             earlier[address].cancel()

@@ -1,4 +1,4 @@
-"""Carry out the writes that a plan decided on."""
+"""Sends a plan's writes to the API server, and tracks those that fail."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -21,10 +21,10 @@ from enginefleet.kube.kinds import POD
 logger = logging.getLogger(__name__)
 
 FIELD_MANAGER = "enginefleet-operator"
-_LONGEST_DELAY_SECONDS = 15
+_MAX_BACKOFF_SECONDS = 15
 _SLOW_SECONDS = 3
-_MOST_UNSENT_EVENTS = 64  # of one model
-_VERDICTS: dict[int | None, Reason] = {
+_MAX_UNSENT_EVENTS = 64  # of one model
+_REFUSAL_REASONS: dict[int | None, Reason] = {
     HTTPStatus.BAD_REQUEST: Reason.INVALID_SPEC,
     HTTPStatus.UNPROCESSABLE_ENTITY: Reason.INVALID_SPEC,
     HTTPStatus.FORBIDDEN: Reason.POD_REJECTED,
@@ -32,13 +32,13 @@ _VERDICTS: dict[int | None, Reason] = {
 
 
 class NotLeadingError(Exception):
-    pass
+    """This replica lost the lease before it could write."""
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class _FailedWrite:
     problem: Problem | None
-    """None after a single hiccup, which is not worth telling."""
+    """What the status reports. It is None while the failure may still be transient."""
     body_hash: str
     attempts: int
     retry_at: float
@@ -46,9 +46,9 @@ class _Refusal:
 
 @dataclass
 class WriteHistory:
-    """How one model's writes have gone."""
+    """One model's failed writes, applied objects and unsent events."""
 
-    refused: dict[tuple[ObjectKey, Verb], _Refusal] = field(default_factory=dict)
+    refused: dict[tuple[ObjectKey, Verb], _FailedWrite] = field(default_factory=dict)
     applied: dict[ObjectKey, str] = field(default_factory=dict)
     unsent_events: list[Write] = field(default_factory=list)
     events_due_at: float | None = None
@@ -71,55 +71,55 @@ class Writer:
 
     @property
     def _kube(self) -> Kube:
-        """Checked at every request, since the lease can run out in the middle of a plan."""
+        """The client, if this replica still leads. The lease can expire between two writes of one plan."""
         if not self._may_write():
             raise NotLeadingError
         return self._client
 
-    def write_all(self, writes: Sequence[Write], ledger: WriteHistory) -> int:
-        """Each object backs off alone, and why goes into the ledger. Returns how many writes failed."""
+    def write_all(self, writes: Sequence[Write], history: WriteHistory) -> int:
+        """Sends the writes, and returns how many failed. Each failed one backs off alone, recorded in `history`."""
         wanted = {(write.key, write.verb) for write in writes}
-        ledger.refused = {key: refusal for key, refusal in ledger.refused.items() if key in wanted}
+        history.refused = {key: refusal for key, refusal in history.refused.items() if key in wanted}
         failed = 0
         for write in writes:
-            earlier, began = ledger.refused.get((write.key, write.verb)), self._clock()
+            earlier, began = history.refused.get((write.key, write.verb)), self._clock()
             if earlier and earlier.body_hash == fingerprint(write.body) and began < earlier.retry_at:
                 continue
-            if (write.needs, Verb.CREATE) in ledger.refused:
+            if (write.needs, Verb.CREATE) in history.refused:
                 continue
             try:
                 result = self.write(write)
             except ApiError as error:
                 failed += 1
                 is_slow = self._clock() - began > _SLOW_SECONDS
-                refusal = ledger.refused[write.key, write.verb] = _refusal(
+                refusal = history.refused[write.key, write.verb] = _failed_write(
                     write, error, earlier, is_slow, self._clock()
                 )
                 # Several time-outs in a row would keep the first one out of the status for too long.
                 if (is_slow and not earlier) or (write.must_come_first and not refusal.problem):
                     break
             else:
-                ledger.refused.pop((write.key, write.verb), None)
+                history.refused.pop((write.key, write.verb), None)
                 if result and write.verb in (Verb.CREATE, Verb.APPLY) and write.key[0] != POD:
-                    ledger.applied[write.key] = apply_fingerprint(write.body, OwnedObject.parse(result))
+                    history.applied[write.key] = apply_fingerprint(write.body, OwnedObject.parse(result))
         return failed
 
-    def post_events(self, events: Sequence[Write], ledger: WriteHistory) -> None:
-        """An event comes from one change of the status and is never made again, so it waits for the API server."""
-        ledger.unsent_events = [*ledger.unsent_events, *events][-_MOST_UNSENT_EVENTS:]
-        if ledger.events_due_at and self._clock() < ledger.events_due_at:
+    def post_events(self, events: Sequence[Write], history: WriteHistory) -> None:
+        """Posts events, and keeps those that fail transiently, since no later plan would produce them again."""
+        history.unsent_events = [*history.unsent_events, *events][-_MAX_UNSENT_EVENTS:]
+        if history.events_due_at and self._clock() < history.events_due_at:
             return
-        while ledger.unsent_events:
+        while history.unsent_events:
             try:
-                self.write(ledger.unsent_events[0])
+                self.write(history.unsent_events[0])
             except ApiError as error:
-                if error.status not in _VERDICTS:
+                if error.status not in _REFUSAL_REASONS:
                     logger.warning("an event is delayed: %s", error)
-                    ledger.events_due_at = self._clock() + max(_LONGEST_DELAY_SECONDS, error.retry_after)
+                    history.events_due_at = self._clock() + max(_MAX_BACKOFF_SECONDS, error.retry_after)
                     return
                 logger.warning("an event is lost: %s", error)
-            ledger.unsent_events.pop(0)
-        ledger.events_due_at = None
+            history.unsent_events.pop(0)
+        history.events_due_at = None
 
     def write(self, write: Write) -> Json | None:
         result = self._request(write)
@@ -156,20 +156,22 @@ class Writer:
         return None
 
 
-def _refusal(write: Write, error: ApiError, earlier: _Refusal | None, is_slow: bool, now: float) -> _Refusal:
+def _failed_write(
+    write: Write, error: ApiError, earlier: _FailedWrite | None, is_slow: bool, now: float
+) -> _FailedWrite:
     kind, namespace, name = write.key
     logger.warning("cannot write %s %s/%s: %s", kind.name, namespace, name, error)
     attempts = earlier.attempts + 1 if earlier else 1
     is_overtaken = write.may_be_overtaken and error.status == HTTPStatus.UNPROCESSABLE_ENTITY
-    verdict = None if is_overtaken else _VERDICTS.get(error.status)
-    is_certain = verdict or is_slow or attempts > 2
+    reason = None if is_overtaken else _REFUSAL_REASONS.get(error.status)
+    is_certain = reason or is_slow or attempts > 2
     message = str(error) if name in str(error) else f"{kind.name} {name}: {error}"
-    problem = RefusedWrite.of(verdict or Reason.WRITE_FAILED, message, scope=Scope.MODEL)
-    return _Refusal(
+    problem = RefusedWrite.of(reason or Reason.WRITE_FAILED, message, scope=Scope.MODEL)
+    return _FailedWrite(
         problem=problem.replace(object_name=name) if is_certain else None,
         body_hash=fingerprint(write.body),
         attempts=attempts,
-        retry_at=now + max(backoff_seconds(attempts + 4 * is_slow, _LONGEST_DELAY_SECONDS), error.retry_after),
+        retry_at=now + max(backoff_seconds(attempts + 4 * is_slow, _MAX_BACKOFF_SECONDS), error.retry_after),
     )
 
 

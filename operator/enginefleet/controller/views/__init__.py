@@ -1,4 +1,7 @@
-"""The little that the operator keeps of each kind of object. Two views are equal when nothing of note changed."""
+"""Views: the few fields that the operator keeps of each kind of object.
+
+Two views are equal when nothing that matters has changed, so a heartbeat triggers no reconcile.
+"""
 
 from enginefleet.controller.views.gpu_node import GpuNodeView
 from enginefleet.controller.views.node import GUARD_ANNOTATION, SCALE_DOWN_GUARDS, Node

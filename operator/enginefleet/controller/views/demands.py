@@ -1,4 +1,4 @@
-"""What a pod asks of a node and of its namespace's quota."""
+"""The resources and pod affinity that a pod needs from a node and from its namespace's quota."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -18,14 +18,17 @@ class PodTerm:
     topology_key: str
     requirements: tuple[NodeSelectorRequirement, ...]
     namespaces: tuple[str, ...]
-    """Empty for all, which also stands in for a selector of namespaces."""
+    """The namespaces that it applies to. Empty means all, which is also assumed for a `namespaceSelector`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Demands:
+    """What the scheduler and the quotas count for a pod. Amounts are in thousandths."""
+
     requests: Amounts = field(default_factory=dict)
     limits: Amounts = field(default_factory=dict)
     claims: int = 0
+    """The number of its DRA ResourceClaims."""
     priority: int = 0
     attracted_by: tuple[PodTerm, ...] = ()
     repelled_by: tuple[PodTerm, ...] = ()
@@ -50,7 +53,7 @@ class Demands:
 
 
 def _total(spec: Json, *sides: str) -> dict[str, int]:
-    """As the scheduler adds up: containers and sidecars together, or the largest init container."""
+    """Sums resources as the scheduler does: containers plus sidecars, or the largest init container if more."""
 
     def of(container: Json) -> Counter[str]:
         resources: Mapping[str, Json] = container.get("resources", {})

@@ -1,3 +1,5 @@
+"""The view of a GpuNode. Parts that repeat across nodes are parsed once and shared."""
+
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,7 +35,7 @@ class GpuNodeView:
 
     @cached_property
     def engines(self) -> dict[tuple[str, str], EngineReport]:
-        """By revision and GPU class."""
+        """The engine reports of all runtimes, by revision and GPU class."""
         return {(e.revision, e.gpu_class): e for agent in self.agents.values() for e in agent.engines}
 
     @property
@@ -41,13 +43,13 @@ class GpuNodeView:
         return self.spec.revisions if self.spec else []
 
     def order(self, revision: str, gpu_class: str) -> EngineOrder:
-        """What the node was last told to do about this engine."""
+        """Returns what the node was last told to do about this engine."""
         jobs = (job for job in self.assignments if job.revision.name == revision)
         found = next((order for job in jobs for order in job.engines if order.gpu_class == gpu_class), None)
         return found or _no_order(gpu_class)
 
     def describes(self, node: Node | None) -> bool:
-        """A new machine that takes an old one's name has neither its GPUs nor its engines."""
+        """Whether it belongs to this Node, and not to an earlier machine with the same name."""
         return node is not None and self.owner_uid in (None, node.uid)
 
     @classmethod
@@ -75,7 +77,7 @@ def _spec(raw: Json) -> GpuNodeSpec:
 
 
 def _report(raw: Json) -> AgentReport:
-    """An engine that has not changed since the node's last report is not parsed again."""
+    """Parses an agent's report, reusing each engine that has not changed since the last one."""
     interfaces = {
         revision: parse_shared_ordered(Interface, found) for revision, found in raw.get("interfaces", {}).items()
     }

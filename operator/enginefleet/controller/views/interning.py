@@ -1,4 +1,4 @@
-"""One object for all equal values. A thousand nodes repeat the same few revisions, offers and interfaces."""
+"""Parses equal JSON into one shared object. A thousand nodes repeat the same revisions, offers and interfaces."""
 
 import hashlib
 import sys
@@ -15,17 +15,17 @@ _in_use: WeakValueDictionary[str | bytes, Any] = WeakValueDictionary()
 
 
 def parse_shared(kind: type[_Parsed], raw: Json, **parts: type[Schema]) -> _Parsed:
-    """Parses only what is not in use already. `parts` names fields, at any depth, that repeat more still."""
+    """Returns the shared object for this JSON. `parts` names fields, at any depth, that are shared on their own too."""
     return _once(fingerprint([kind.__name__, raw], 32), kind, raw, parts)
 
 
 def parse_shared_ordered(kind: type[_Parsed], raw: Json, **parts: type[Schema]) -> _Parsed:
-    """Several times quicker, for JSON from the API server, which keeps keys in one order."""
+    """Like `parse_shared`, but several times faster, for JSON whose keys keep one order, as the API server's do."""
     return _once(hashlib.blake2b(to_json([kind.__name__, raw]), digest_size=16).digest(), kind, raw, parts)
 
 
 def compact(parsed: _Parsed) -> _Parsed:
-    """pydantic's note of which fields were given is a third of an object's size, and nothing here reads it."""
+    """Drops pydantic's set of given fields, which is a third of an object's size and which nothing here reads."""
     parsed.model_fields_set.clear()
     return parsed
 

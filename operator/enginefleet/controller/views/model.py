@@ -1,3 +1,5 @@
+"""Parses an InferenceModel, or records why it cannot be read."""
+
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -9,11 +11,12 @@ from enginefleet.controller.views.raw import metadata_of
 
 @dataclass(frozen=True)
 class UnreadableModel:
-    """It exists, so all that it has is kept."""
+    """A stored model that fails validation. Its pods, engines and labels are all left as they are."""
 
     metadata: Metadata
     why: str
     has_been_told: bool
+    """Whether its status already says why."""
 
 
 def parse_model(raw: Json) -> InferenceModel | UnreadableModel:

@@ -1,3 +1,5 @@
+"""The view of a Node."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,6 +19,7 @@ class Node:
     uid: str
     labels: Mapping[str, str] = field(default_factory=dict)
     guards: Mapping[str, str] = field(default_factory=dict)
+    """The annotations that stop autoscalers from removing the node, and our own that lists those we set."""
     taints: tuple[Json, ...] = ()
     allocatable: Amounts = field(default_factory=dict)
     schedulable: bool = True
@@ -41,5 +44,5 @@ class Node:
 
 @lru_cache(maxsize=256)
 def _allocatable(quantities: tuple[tuple[str, str], ...]) -> Amounts:
-    """A fleet has few sizes of node, and each heartbeat repeats one."""
+    """Parses allocatable resources. It is cached, since a fleet has few node sizes and each heartbeat repeats one."""
     return amounts(dict(quantities))

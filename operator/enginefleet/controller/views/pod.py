@@ -1,3 +1,5 @@
+"""The view of a Pod, and the roles that enginefleet's pods have."""
+
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -13,6 +15,8 @@ _STILL_STARTING = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackO
 
 
 class Role(StrEnum):
+    """The values of the role label."""
+
     AGENT = "agent"
     SERVER = "server"
     ROUTER = "router"
@@ -23,7 +27,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Crash:
-    """The end of a server that the kubelet has started again, and that is ready once more."""
+    """The last termination of a Triton container that has since restarted and become ready."""
 
     at: datetime
     last_words: TerminationMessage | None
@@ -45,10 +49,11 @@ class Pod:
     unschedulable: str | None = None
     scheduling_gates: tuple[str, ...] = ()
     complaints: tuple[str, ...] = ()
-    """What the kubelet and other programs say is wrong, as lines to diagnose."""
+    """The error lines from the kubelet and from the containers, for diagnosis."""
     last_words: TerminationMessage | None = None
     last_crash: Crash | None = None
     init_result: str | None = None
+    """The termination message of a source pod's `fetch` container, once it has succeeded."""
     demands: Demands = _NOTHING
 
     @property
@@ -69,7 +74,7 @@ class Pod:
 
     @property
     def deployment(self) -> str | None:
-        """A ReplicaSet is named after its Deployment."""
+        """The name of the pod's Deployment, taken from its ReplicaSet's."""
         owners = (owner.name for owner in self.metadata.owner_references if owner.kind == "ReplicaSet")
         return next((name.rpartition("-")[0] for name in owners), None)
 
@@ -79,7 +84,7 @@ class Pod:
 
     @property
     def has_ended(self) -> bool:
-        """Kubernetes keeps a pod that a kubelet refused or evicted, but it holds no GPU and mounts nothing."""
+        """Whether it succeeded or failed. A rejected or evicted pod remains, but holds no GPU and mounts nothing."""
         return self.phase in ("Failed", "Succeeded")
 
     @property
@@ -87,7 +92,7 @@ class Pod:
         return not (self.metadata.deletion_timestamp or self.has_ended)
 
     def named_for(self, namespace: str) -> str:
-        """As a status in that namespace may call it. Another tenant's names are not this one's to see."""
+        """Returns how a status in that namespace refers to the pod, which hides other tenants' names."""
         return f"the pod {self.name}" if self.metadata.namespace == namespace else "another namespace's pod"
 
     @classmethod
@@ -96,7 +101,7 @@ class Pod:
         scheduled, ready = condition(status, "PodScheduled"), condition(status, "Ready")
         inits = status.get("initContainerStatuses", [])
         fetched = next((entry.get("state", {}).get("terminated") for entry in inits if entry["name"] == "fetch"), None)
-        last_words, complaints = _what_is_wrong(status)
+        last_words, complaints = _container_errors(status)
         is_ready, is_agent = ready.get("status") == "True", metadata.labels.get(ROLE_LABEL) == Role.AGENT
         return cls(
             metadata=metadata,
@@ -113,12 +118,12 @@ class Pod:
             last_words=last_words,
             last_crash=_last_crash(status),
             init_result=fetched.get("message") if fetched and fetched["exitCode"] == 0 else None,
-            # Every node has an agent, and what those ask for is of no interest.
+            # No plan reads an agent's demands, and every node has an agent.
             demands=_NOTHING if is_agent else Demands.parse(spec, metadata.namespace),
         )
 
 
-def _what_is_wrong(status: Json) -> tuple[TerminationMessage | None, tuple[str, ...]]:
+def _container_errors(status: Json) -> tuple[TerminationMessage | None, tuple[str, ...]]:
     last_words, lines = None, [f"{status['reason']}: {status.get('message', '')}"] if status.get("reason") else []
     for container in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]:
         if container.get("ready"):
@@ -135,7 +140,7 @@ def _what_is_wrong(status: Json) -> tuple[TerminationMessage | None, tuple[str, 
 
 
 def _last_crash(status: Json) -> Crash | None:
-    """A node's reboot also restarts containers, but leaves no message."""
+    """Returns Triton's last crash. A restart with no message and no OOM kill is ignored, as after a node's reboot."""
     for container in status.get("containerStatuses", []):
         ended = container.get("lastState", {}).get("terminated")
         if (

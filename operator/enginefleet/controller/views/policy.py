@@ -1,4 +1,4 @@
-"""A namespace's quotas and limit ranges, and Kueue's quotas."""
+"""Views of ResourceQuotas, LimitRanges and Kueue's ClusterQueues."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class Quota:
     is_scoped: bool = False
     skips_best_effort: bool = False
     used: Amounts = field(default_factory=dict)
-    """As Kubernetes last counted it, under the same names."""
+    """The usage that Kubernetes last counted, under the same names."""
 
     @classmethod
     def parse(cls, raw: Json) -> "Quota":
@@ -43,7 +43,7 @@ class Limit:
     default: Amounts
     ratio: Amounts
     default_request: Amounts
-    """The API server fills it in from `default`, `max` or `min`."""
+    """The default request, which the API server fills in from `default`, `max` or `min`."""
 
     @classmethod
     def parse(cls, raw: Json) -> "Limit":
@@ -54,7 +54,7 @@ class Limit:
 @dataclass(frozen=True)
 class ClusterQueue:
     quota: Quota
-    """What is left of its own, over all flavors. It is negative while the queue borrows from its cohort."""
+    """What is left of its nominal quota, over all flavors. It is negative while the queue borrows from its cohort."""
     pending_workloads: int
     is_active: bool
 

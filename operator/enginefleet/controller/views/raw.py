@@ -1,4 +1,4 @@
-"""Parts that the API server's objects have in common."""
+"""Helpers that read the common parts of the API server's JSON."""
 
 import sys
 from datetime import UTC, datetime
@@ -16,16 +16,16 @@ def parse_time(text: str | None) -> datetime | None:
 
 
 def parse_unix_time(text: str) -> datetime | None:
-    """From a label or an annotation, in which a tenant may have put anything."""
+    """Parses Unix seconds from a label or an annotation. Returns None for anything else that a tenant put there."""
     return datetime.fromtimestamp(int(text), UTC) if text.isdecimal() and len(text) <= 11 else None
 
 
 def metadata_of(raw: Json) -> Metadata:
-    return compact(Metadata.model_validate(sharing_files(raw["metadata"]) | {"resourceVersion": ""}))
+    return compact(Metadata.model_validate(with_interned_files(raw["metadata"]) | {"resourceVersion": ""}))
 
 
-def sharing_files(metadata: Json) -> Json:
-    """Every router pod has the same 30 kB of files in its annotations."""
+def with_interned_files(metadata: Json) -> Json:
+    """Interns the 30 kB of configuration files that every router pod has in its annotations."""
     annotations = metadata.get("annotations") or {}
     files = {key: sys.intern(text) for key, text in annotations.items() if key.endswith((".cfg", ".lua"))}
     return metadata | {"annotations": annotations | files} if files else metadata

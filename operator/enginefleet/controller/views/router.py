@@ -1,4 +1,4 @@
-"""What a router pod says of the requests that it has seen since it started."""
+"""The counters that a router pod reports, of the requests that it has seen since it started."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -26,16 +26,16 @@ class RouterCounters(Schema):
     pods: _Count = 0
     """Triton pods that pass its health check."""
     sequence_pods: _Count | None = None
-    """The sequence pods whose address it has. None for a router that knows of no stateful model."""
+    """How many sequence pods it has an address for. It is None if the router knows of no stateful model."""
     held: _Count = 0
     expired: _Count = 0
-    """Held requests that no pod came for."""
+    """Held requests that timed out before a pod was ready."""
     idle_seconds: _Seconds = 0
-    """0 while a request is held or in flight. If it was never used, since its start."""
+    """The time since the last request, or since the router's start. It is 0 while one is held or in flight."""
     uptime_seconds: _Seconds = 0
     was_used: bool = False
     releases: dict[str, ReleaseCounters] = {}
-    """By release label. The empty key has the pods of no known release."""
+    """The counters by release label. The empty key counts the pods of no known release."""
 
     def used_within(self, seconds: float) -> bool:
         return self.was_used and self.idle_seconds < seconds

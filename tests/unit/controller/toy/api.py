@@ -1,4 +1,4 @@
-"""Objects as JSON, behind the calls of `Kube`."""
+"""A fake API server, which keeps objects as JSON and has the methods of `Kube`."""
 
 import json
 from collections import defaultdict
@@ -22,7 +22,7 @@ def merged(target, patch):
 
 
 def selects(selector, labels):
-    """`key`, and `key in (value)`."""
+    """Whether the labels match a selector of terms like `key` and `key in (value)`."""
     terms = (term.partition(" in ") for term in filter(None, (selector or "").split(",")))
     return all(labels.get(key) == values[1:-1] if values else key in labels for key, _, values in terms)
 
@@ -40,7 +40,7 @@ class Api:
         return datetime.fromtimestamp(int(self.now + after), UTC).isoformat()
 
     def has_passed(self, seconds, since):
-        """If not, the clock will stop there."""
+        """Whether the time has passed. If not, the cluster's clock will stop at that moment."""
         moment = datetime.fromisoformat(since).timestamp() + seconds
         self.alarms |= {moment} if moment > self.now else set()
         return moment <= self.now
@@ -49,7 +49,7 @@ class Api:
         return list(self.objects[kind].values())
 
     def put(self, kind, raw):
-        """Stored objects are never changed in place."""
+        """Stores a new version of the object. Stored objects are never changed in place."""
         metadata = raw["metadata"]
         key = metadata.get("namespace", ""), metadata["name"]
         if raw != (old := self.objects[kind].get(key)):

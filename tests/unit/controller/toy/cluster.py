@@ -1,4 +1,4 @@
-"""The operator's own cache, index and reconciler in the toy cluster. Only what is woken, or due, is planned."""
+"""Runs the operator's real cache and reconciler in the toy cluster. Only keys that are queued or due are planned."""
 
 import math
 from collections import Counter
