@@ -71,7 +71,8 @@ class Agent:
         ours = self._settings.runtime_name
         assignments = [each for each in (spec.revisions if spec else []) if each.revision.runtime_name == ours]
         wanted = assigned_engines(assignments, inventory, self._settings.runtime)
-        if self._job and self._job.assigned.key not in {assigned.key for assigned in wanted}:
+        wanted_keys = {assigned.key for assigned in wanted}
+        if self._job and self._job.assigned.key not in wanted_keys:
             self._job.cancelled.set()
         if spec:
             self._cache.sweep(assignments + ([self._job.assigned.assignment] if self._job else []), spec.retain)
@@ -80,9 +81,7 @@ class Agent:
         manifests = self._intact_manifests(wanted)
         unmet = [assigned for assigned in wanted if not assigned.is_met_by(manifests.get(assigned.key))]
         in_spec = {(each.revision.name, engine.gpu_class) for each in assignments for engine in each.engines}
-        for assigned, cleared in self._attempts.prune(
-            unmet, without_gpu=in_spec - {assigned.key for assigned in wanted}
-        ):
+        for assigned, cleared in self._attempts.prune(unmet, without_gpu=in_spec - wanted_keys):
             # Verifying the same plan would only fail again.
             if cleared.problem.stage == Stage.VERIFY and cleared.problem.reason not in DISK_REASONS:
                 self._cache.engines.remove(assigned.engine_key)
@@ -94,13 +93,9 @@ class Agent:
         waits = {wait.reason for wait in states.values() if isinstance(wait, EngineWait)}
         if not self._job and WaitReason.RESERVING_GPU not in waits:
             self._allocator.drop_reservation()
-        is_wanted = bool(blocking_problem or waits & {WaitReason.QUEUED, WaitReason.RESERVING_GPU})
-        self._schedule_benchmark(
-            [assigned for assigned in wanted if assigned.key not in states],
-            manifests,
-            inventory,
-            should_yield=is_wanted,
-        )
+        met = [assigned for assigned in wanted if assigned.key not in states]
+        has_other_work = bool(blocking_problem or waits & {WaitReason.QUEUED, WaitReason.RESERVING_GPU})
+        self._schedule_benchmark(met, manifests, inventory, should_yield=has_other_work)
 
         engines = [
             self._attempts.report(assigned, states[assigned.key])
@@ -144,9 +139,8 @@ class Agent:
             if manifest and not self._cache.published.is_intact(manifest, assigned.assignment.recheck):
                 self._cache.published.withdraw(manifests.pop(assigned.key))
                 message = "the published engine was changed or damaged on disk"
-                self._attempts.record_damage(
-                    assigned, Problem.of(Reason.ENGINE_CORRUPT, message, Stage.LOAD, Scope.NODE)
-                )
+                damage = Problem.of(Reason.ENGINE_CORRUPT, message, Stage.LOAD, Scope.NODE)
+                self._attempts.record_damage(assigned, damage)
         return manifests
 
     def _advance(self, assigned: AssignedEngine, blocking_problem: Problem | None) -> JobProgress | EngineWait | None:
@@ -172,9 +166,8 @@ class Agent:
             return (None if self._job else self._allocator.blocking_wait(assigned, inventory)) or wait
         if self._job:
             return EngineWait(WaitReason.QUEUED, "this node is working on another engine")
-        if not self._allocator.would_reserve(
-            assigned, inventory
-        ):  # otherwise, the probe can run while the holder pod is scheduled
+        # Free memory must be current before a job starts, but a reservation need not wait for that probe.
+        if not self._allocator.would_reserve(assigned, inventory):
             inventory = self._discovery.inventory(_FRESH_MEMORY_SECONDS)
         if inventory.probe_failure:
             return EngineWait.on(inventory.probe_failure)

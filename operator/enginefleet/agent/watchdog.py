@@ -16,7 +16,6 @@ class CancelledError(Exception):
     """The job was stopped on purpose, so it has not failed."""
 
 
-
 @dataclass(frozen=True)
 class Watchdog:
     """Gives each step of a job a deadline of its own."""

@@ -17,7 +17,6 @@ class DamagedTreeError(Exception):
     """A tar stream is truncated, unsafe, too large, or has the wrong digest."""
 
 
-
 def blocks(file: IO[bytes], check: CancelCheck) -> Iterator[bytes]:
     while block := file.read(_BLOCK_BYTES):
         check()

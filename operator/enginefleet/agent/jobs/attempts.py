@@ -46,10 +46,10 @@ class AttemptTracker:
     def prune(
         self, unmet: Sequence[AssignedEngine], without_gpu: Collection[EngineId] = ()
     ) -> list[tuple[AssignedEngine, FailedAttempt]]:
-        """Forgets the engines that are ready or no longer assigned, and returns the failures that a new retry key has
-        cleared.
+        """Forgets the engines that are ready or no longer assigned.
 
-        The failures of engines in `without_gpu` are kept, since their GPUs may come back.
+        It returns the failures that a new retry key has cleared. Those of engines in `without_gpu` are kept, since
+        their GPUs may come back.
         """
         now = datetime.now(UTC).replace(microsecond=0)
         self._since = {assigned.key: self._since.get(assigned.key, now) for assigned in unmet}

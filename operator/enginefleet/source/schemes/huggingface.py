@@ -33,13 +33,13 @@ _URI = re.compile(r"hf://(?P<repo>[^/@:]+/[^/@:]+)([@:](?P<revision>refs/pr/\d+|
 _HUB = "https://huggingface.co"
 _HUB_TOKEN_PREFIX = "hf_"
 _LONGEST_PAUSE_SECONDS = 600
-_rate: ContextVar[RateMonitor] = ContextVar("pace")
+_rate: ContextVar[RateMonitor] = ContextVar("rate")
 
 
 class HuggingFaceSource:
     """A repository on the Hub or a mirror. The library resolves revisions, lists files and waits out rate limits.
 
-    Files come over plain HTTP, never through Xet, whose native code would bypass the network guard.
+    Files come by ordinary requests, never through Xet, whose native code would bypass the network guard.
     """
 
     def __init__(self, context: FetchContext) -> None:
