@@ -81,7 +81,7 @@ class AssignedEngine:
 
 
 @dataclass(frozen=True)
-class FailedAttempt:
+class LastFailure:
     """The last failure of an engine's job, with the number of attempts so far."""
 
     problem: Problem
@@ -123,7 +123,7 @@ def assigned_engines(assignments: Sequence[Assignment], inventory: Inventory, ru
     ]
 
 
-def may_compile(assigned: AssignedEngine, failure: FailedAttempt | None) -> bool:
+def may_compile(assigned: AssignedEngine, failure: LastFailure | None) -> bool:
     """Whether this node may compile the engine: it was told to, or copying from its peers keeps failing.
 
     Peers may be unreachable, as under a strict NetworkPolicy, and compiling is better than never serving.

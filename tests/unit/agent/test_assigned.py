@@ -1,6 +1,6 @@
 import pytest
 
-from enginefleet.agent.assigned import FailedAttempt, assigned_engines, may_compile, missing_input
+from enginefleet.agent.assigned import LastFailure, assigned_engines, may_compile, missing_input
 from enginefleet.agent.gpus.inventory import Inventory
 from enginefleet.agent.jobs.attempts import AttemptTracker
 from enginefleet.api.gpunode import AgentReport, EngineOrder
@@ -30,18 +30,18 @@ def test_an_upgrade_that_the_gpu_cannot_run_leaves_it_the_older_engine(reason, u
 
 @pytest.mark.parametrize(("attempts", "delay"), [(1, 5), (2, 10), (7, 320), (8, 600), (10**6, 600)])
 def test_back_off_doubles_up_to_ten_minutes(attempts, delay):
-    failure = FailedAttempt(LOST, "", attempts, failed_at=100)
+    failure = LastFailure(LOST, "", attempts, failed_at=100)
     assert not failure.is_due(99 + delay)
     assert failure.is_due(100 + delay)
 
 
 def test_a_permanent_failure_is_never_retried():
-    assert not FailedAttempt(WRONG, "").is_due(1e9)
+    assert not LastFailure(WRONG, "").is_due(1e9)
 
 
 @pytest.mark.parametrize(("problem", "attempts", "expected"), [(LOST, 1, False), (LOST, 2, True), (WRONG, 9, False)])
 def test_a_node_compiles_when_peers_stay_out_of_reach(problem, attempts, expected):
-    assert may_compile(order(engine=COPY), FailedAttempt(problem, "", attempts)) == expected
+    assert may_compile(order(engine=COPY), LastFailure(problem, "", attempts)) == expected
 
 
 @pytest.mark.parametrize(

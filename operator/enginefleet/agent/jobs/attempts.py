@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 
-from enginefleet.agent.assigned import AssignedEngine, EngineId, EngineWait, FailedAttempt
+from enginefleet.agent.assigned import AssignedEngine, EngineId, EngineWait, LastFailure
 from enginefleet.agent.jobs.engine_job import JobProgress
 from enginefleet.api.gpunode import AgentReport, EngineReport, EngineState
 from enginefleet.api.problem import Problem
@@ -22,18 +22,18 @@ class AttemptTracker:
         reports = {(report.revision, report.gpu_class): report for report in (earlier.engines if earlier else [])}
         self._since = {key: report.since for key, report in reports.items() if report.since}
         self._failures = {
-            key: FailedAttempt(with_default_scope(report.problem), report.retry, report.attempts)
+            key: LastFailure(with_default_scope(report.problem), report.retry, report.attempts)
             for key, report in reports.items()
             if report.problem
         }
 
-    def last_failure(self, assigned: AssignedEngine) -> FailedAttempt | None:
+    def last_failure(self, assigned: AssignedEngine) -> LastFailure | None:
         return self._failures.get(assigned.key)
 
     def record(self, assigned: AssignedEngine, problem: Problem, gpu_uuids: Collection[str]) -> None:
         logger.warning("%s: %s", assigned, problem)
         attempts = earlier.attempts + 1 if (earlier := self.last_failure(assigned)) else 1
-        self._failures[assigned.key] = FailedAttempt(problem, assigned.retry_key, attempts, time.monotonic(), gpu_uuids)
+        self._failures[assigned.key] = LastFailure(problem, assigned.retry_key, attempts, time.monotonic(), gpu_uuids)
 
     def record_damage(self, assigned: AssignedEngine, problem: Problem) -> None:
         """Records that a published engine is damaged.
@@ -41,11 +41,11 @@ class AttemptTracker:
         No attempt has failed, so the repair starts without a back-off.
         """
         logger.warning("%s: %s", assigned, problem)
-        self._failures[assigned.key] = FailedAttempt(problem, assigned.retry_key)
+        self._failures[assigned.key] = LastFailure(problem, assigned.retry_key)
 
     def prune(
         self, unmet: Sequence[AssignedEngine], without_gpu: Collection[EngineId] = ()
-    ) -> list[tuple[AssignedEngine, FailedAttempt]]:
+    ) -> list[tuple[AssignedEngine, LastFailure]]:
         """Forgets the engines that are ready or no longer assigned.
 
         It returns the failures that a new retry key has cleared. Those of engines in `without_gpu` are kept, since
@@ -54,7 +54,7 @@ class AttemptTracker:
         now = datetime.now(UTC).replace(microsecond=0)
         self._since = {assigned.key: self._since.get(assigned.key, now) for assigned in unmet}
         failed = [(assigned, failure) for assigned in unmet if (failure := self.last_failure(assigned))]
-        kept: dict[EngineId, FailedAttempt] = {
+        kept: dict[EngineId, LastFailure] = {
             assigned.key: failure for assigned, failure in failed if failure.retry_key == assigned.retry_key
         }
         self._failures = kept | {key: self._failures[key] for key in without_gpu if key in self._failures}
