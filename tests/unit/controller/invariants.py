@@ -1,4 +1,4 @@
-"""What must hold after every plan, whatever led to it."""
+"""Checks what must be true after every plan, whatever led to it."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Promise 2 as a check on the toy cluster: which pods may be behind a model's Service."""
+"""Checks which pods of the toy cluster may be behind a model's Service."""
 
 from enginefleet.api.names import MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.kube import kinds
@@ -9,11 +9,11 @@ from tests.unit.controller.toy.origin import USUAL_DIGEST
 class RightWeights:
     def __init__(self, cluster):
         self.cluster, self.digests = cluster, {}
-        """By URI."""
+        """The digest of the weights at each URI."""
         self._named, self._admitted, self._canaries = {}, set(), set()
 
     def wrong_pods(self, name, namespace):
-        """Those with weights that the spec does not name, and that are not the last good ones.
+        """Returns the pods with weights that the spec does not name, and that are not the last good ones.
 
         A pod that served before the spec changed may go on until it is replaced, unless it was a canary's.
         """

@@ -1,4 +1,8 @@
-"""Seeded histories of a small, full cluster that three models share. Promises 1 to 4 hold after every step."""
+"""Seeded histories of a small, full cluster that three models share.
+
+After every step, pods run only where their engine is verified, only the right weights serve, no change has cost more
+than one replica, and every failure and wait is reported.
+"""
 
 import os
 import random
@@ -32,8 +36,11 @@ EDITS = [
 ]
 
 
-class History:
-    """`entitled` is how many pods a model would have serving had nothing but changes happened to it."""
+class RandomHistory:
+    """Makes random things happen to a cluster.
+
+    `entitled` is how many pods a model would have serving if only edits had happened to it.
+    """
 
     subjects = tuple(MODELS)
 
@@ -54,13 +61,13 @@ class History:
         self.weights, self.earlier_specs = RightWeights(self.cluster), {name: [] for name in MODELS}
         self.cluster.after_each_change = self.check
 
-    def happenings(self):
+    def events(self):
         often = [self.edit_env] * 5 + [self.edit] * 3 + [self.add_rival] * 2
         often += [self.new_weights] * 4 + [self.revert] * 3 + [self.suspend, self.lose_file, self.recreate]
         return [*often, self.scale, self.change_quota, self.change_nodes, self.lose_pod, self.restart, self.retry]
 
     def step(self):
-        happen = self.random.choice(self.happenings())
+        happen = self.random.choice(self.events())
         name, seconds = self.random.choice(self.subjects), self.random.choice([1, 3, 8, 20, 45, 120])
         self.log.append((happen.__name__, name, happen(name), seconds))
         self.cluster.run(seconds)
@@ -79,7 +86,7 @@ class History:
         return self._edit(name, {"storageUri": uri} | more), is_missing
 
     def revert(self, name):
-        """As `git revert` would."""
+        """Restores the previous spec, as `git revert` would."""
         if not self.earlier_specs[name]:
             return None
         model, spec = self._model(name), self.earlier_specs[name].pop()
@@ -131,12 +138,12 @@ class History:
         else:
             self.cluster.add_node(f"late{len(self.log)}", [self.random.choice([A100, L4])])
         if what == "replace":
-            self._by_misfortune(lambda: self.cluster.remove_node(name))
+            self._by_accident(lambda: self.cluster.remove_node(name))
         return what, name
 
     def lose_pod(self, name):
         for pod in sorted(self.cluster.serving(name))[:1]:
-            self._by_misfortune(lambda pod=pod: self.cluster.api.delete(kinds.POD, MODELS[name], pod))
+            self._by_accident(lambda pod=pod: self.cluster.api.delete(kinds.POD, MODELS[name], pod))
 
     def restart(self, _):
         self.cluster.restart_operator(models_first=self.random.random() < 0.5)
@@ -170,7 +177,7 @@ class History:
         self.cluster.edit(name, MODELS[name], **spec)
         return spec
 
-    def _by_misfortune(self, act):
+    def _by_accident(self, act):
         before = {name: self._sound_pods(name) for name in MODELS}
         act()
         for name in self.entitled:
@@ -178,7 +185,7 @@ class History:
             self.served[name] = self._sound_pods(name)
 
     def _sound_pods(self, name):
-        """Those that serve and will go on to."""
+        """Counts the pods that serve and will go on serving."""
         uid = self._model(name)["metadata"]["uid"]
         own = (pod for pod in self.cluster.pods(name) if pod["metadata"]["labels"][MODEL_UID_LABEL] == uid)
         return sum(is_ready(pod) and "'die'" not in str(pod["spec"]) for pod in own)
@@ -213,7 +220,7 @@ class History:
                 assert pod["metadata"]["labels"][REVISION_LABEL] in own["interfaces"], self.log
 
 
-class RoutedHistory(History):
+class RoutedHistory(RandomHistory):
     """The model `m` has two runtimes and the router, and goes through canaries and sleep."""
 
     subjects = ("m", "m", "m", "sibling")
@@ -228,8 +235,8 @@ class RoutedHistory(History):
             canaryTrafficPercent=50,
         )
 
-    def happenings(self):
-        return [*super().happenings(), *[self.steer, self.new_canary] * 3, *[self.request] * 2, self.spoil_canary]
+    def events(self):
+        return [*super().events(), *[self.steer, self.new_canary] * 3, *[self.request] * 2, self.break_canary]
 
     def steer(self, _):
         field, values = self.random.choice(
@@ -243,7 +250,7 @@ class RoutedHistory(History):
     def request(self, _):
         self.cluster.request()
 
-    def spoil_canary(self, _):
+    def break_canary(self, _):
         if (history := self.cluster.status().history).canary_percent:
             self.cluster.routers.errors |= {part.id: 500 for part in history.deployed.parts}
 
@@ -262,7 +269,7 @@ class RoutedHistory(History):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold_through_a_random_history(seed, monkeypatch):
-    history = RoutedHistory(seed, monkeypatch) if seed % 3 == 2 else History(seed)
+    history = RoutedHistory(seed, monkeypatch) if seed % 3 == 2 else RandomHistory(seed)
     for _ in range(STEPS):
         history.step()
         history.check_at_rest()

@@ -27,12 +27,14 @@ def report(world, node, *arguments, **fields):
         world.report(node, *arguments, **fields)
 
 
-HAPPENINGS = {
+EVENTS = {
     "verified": report,
     "building": lambda world, node: report(world, node, "Building"),
     "blocked": lambda world, node: report(world, node, "Waiting", reason="WaitingForGpu"),
-    "passing fault": lambda world, node: report(world, node, "Failed", problem=TRANSIENT, attempts=1),
-    "lasting fault": lambda world, node: report(world, node, "Failed", world.agent(node).gpus[0], problem=PERMANENT),
+    "transient failure": lambda world, node: report(world, node, "Failed", problem=TRANSIENT, attempts=1),
+    "permanent failure": lambda world, node: report(
+        world, node, "Failed", world.agent(node).gpus[0], problem=PERMANENT
+    ),
     "agent stops or starts": toggle_agent,
     "pod serves": add_pod,
     "pod crashes": lambda world, node: add_pod(world, node, ready=False, complaints=("Error: exit code 1",)),
@@ -41,8 +43,10 @@ HAPPENINGS = {
     "seconds pass": lambda world, _: world.step(10),
     "the deadline passes": lambda world, _: world.step(601),
 }
-happening = st.tuples(st.sampled_from(["verified", "pod serves", *HAPPENINGS]), st.sampled_from(NAMES))
-histories = st.lists(st.one_of(happening, happening, happening, st.sampled_from(edits)), min_size=15, max_size=30)
+cluster_event = st.tuples(st.sampled_from(["verified", "pod serves", *EVENTS]), st.sampled_from(NAMES))
+histories = st.lists(
+    st.one_of(cluster_event, cluster_event, cluster_event, st.sampled_from(edits)), min_size=15, max_size=30
+)
 
 
 def state(world):
@@ -53,7 +57,7 @@ def live_through(world, event):
     if isinstance(event, dict):
         world.edit(**event)
     else:
-        HAPPENINGS[event[0]](world, event[1])
+        EVENTS[event[0]](world, event[1])
     world.step()
 
 

@@ -97,9 +97,11 @@ def templates(cluster):
 @pytest.mark.parametrize("models_first", [True, False])
 def test_until_its_agents_are_upgraded_a_model_keeps_all_it_has_and_scales(earlier, models_first):
     cluster = earlier(alike(4), replicas=2, models_first=models_first)
-    before = cluster.serving(), cluster.holding(), templates(cluster)
+    pods, holding, pod_templates = cluster.serving(), cluster.holding(), templates(cluster)
     cluster.run(400)
-    assert (cluster.serving(), cluster.holding(), templates(cluster)) == before
+    assert cluster.serving() == pods
+    assert cluster.holding() == holding
+    assert templates(cluster) == pod_templates
     assert cluster.agents.compiled == []
     assert cluster.reason() == "WaitingForAgent"
     for replicas in (0, 3):
@@ -122,12 +124,12 @@ def test_an_upgrade_rebuilds_from_the_nodes_own_source_and_rolls_out(earlier, ro
     assert status.state == "Ready"
     assert len(cluster.agents.compiled) == 1
     assert min(map(len, reached)) == fewest
-    assert status.history.last_good.revision.is_outdated is False
+    assert not status.history.last_good.revision.is_outdated
     assert old & cluster.serving() == set()
     assert all(MODEL_UID_LABEL in found["spec"]["selector"] for found in cluster.api.all(kinds.SERVICE))
 
 
-def test_an_engine_whose_rebuild_fails_the_gate_serves_on_with_a_reason_and_an_alert(earlier, monkeypatch):
+def test_an_engine_whose_rebuild_fails_the_accuracy_check_serves_on_with_a_reason_and_an_alert(earlier, monkeypatch):
     cluster = earlier(alike(3), replicas=2)
     pods, advance = cluster.serving(), cluster.agents._advance
 
@@ -176,7 +178,7 @@ def test_a_sleeping_model_is_upgraded_and_wakes_meanwhile(earlier):
     set_protocol(cluster, PROTOCOL_VERSION)
     cluster.run(300)
     assert cluster.status().state == "Sleeping"
-    assert cluster.status().history.last_good.revision.is_outdated is False
+    assert not cluster.status().history.last_good.revision.is_outdated
 
 
 def test_a_rollout_that_the_upgrade_meets_ends_with_the_new_engines(earlier):
@@ -193,5 +195,5 @@ def test_a_rollout_that_the_upgrade_meets_ends_with_the_new_engines(earlier):
     good = cluster.status().history.last_good
     assert cluster.status().state == "Ready"
     assert cluster.fewest_serving["m"] == 1
-    assert good.revision.is_outdated is False
+    assert not good.revision.is_outdated
     assert good.pod.env[0].value == "fine"

@@ -17,16 +17,16 @@ LIMITS = [
 
 @pytest.fixture
 def failing(monkeypatch):
-    """The kinds of question that the API server answers with an error."""
-    questions, look_up = set(), LookupResolver._look_up
+    """Holds the kinds of lookup that the API server answers with an error."""
+    lookups, look_up = set(), LookupResolver._look_up
 
-    def refuse(self, question):
-        if type(question) in questions:
+    def refuse(self, lookup):
+        if type(lookup) in lookups:
             raise ApiError(500, "etcdserver: request timed out")
-        return look_up(self, question)
+        return look_up(self, lookup)
 
     monkeypatch.setattr(LookupResolver, "_look_up", refuse)
-    return questions
+    return lookups
 
 
 def limited(nodes):
@@ -40,11 +40,11 @@ def requests_of(cluster):
     return [pod["spec"]["containers"][0]["resources"]["requests"] for pod in cluster.pods()]
 
 
-@pytest.mark.parametrize(("question", "named"), [(LimitsOf, "LimitRanges"), (QuotasOf, "ResourceQuotas")])
-def test_a_change_waits_for_the_namespaces_policy_while_what_serves_scales(failing, question, named):
+@pytest.mark.parametrize(("lookup", "named"), [(LimitsOf, "LimitRanges"), (QuotasOf, "ResourceQuotas")])
+def test_a_change_waits_for_the_namespaces_policy_while_what_serves_scales(failing, lookup, named):
     cluster = limited(3).serve()
     (first,) = cluster.serving()
-    failing.add(question)
+    failing.add(lookup)
     cluster.edit(replicas=2, triton={"warmup": True})
     cluster.run(120)
     assert first in cluster.serving()
@@ -54,12 +54,12 @@ def test_a_change_waits_for_the_namespaces_policy_while_what_serves_scales(faili
     assert named in cluster.status().waiting.message
     failing.clear()
     cluster.until(lambda: cluster.status().state == "Ready")
-    assert (first in cluster.serving()) is False
+    assert first not in cluster.serving()
     assert requests_of(cluster) == [{"cpu": "200m"}] * 2
     assert {claim["spec"]["resources"]["requests"]["storage"] for claim in cluster.api.all(kinds.CLAIM)} == {"5120Mi"}
 
 
-def test_a_new_model_gets_no_pod_on_a_guess(failing):
+def test_a_new_model_gets_no_pod_while_a_lookup_fails(failing):
     cluster = limited(1)
     failing.add(LimitsOf)
     cluster.edit()

@@ -1,3 +1,5 @@
+"""How a pod's crash is diagnosed."""
+
 import pytest
 
 from enginefleet.api.problem import Stage

@@ -1,4 +1,4 @@
-"""When a change is deployed, and what stays meanwhile."""
+"""When a change is deployed, and what keeps serving meanwhile."""
 
 import pytest
 
@@ -27,7 +27,7 @@ def test_the_first_pods_start_with_the_first_engine():
     assert deployed(world) == world.status.target_revision
 
 
-def test_a_roll_starts_when_the_new_nodes_can_carry_the_replicas():
+def test_a_rollout_starts_when_the_new_nodes_have_room_for_the_replicas():
     world = serving(alike(3), ["n000", "n001"])
     old = deployed(world)
     world.edit(build=FP16)
@@ -40,7 +40,7 @@ def test_a_roll_starts_when_the_new_nodes_can_carry_the_replicas():
 
 
 @pytest.mark.parametrize(("fails_on", "holds"), [("a", True), ("idle", False)])
-def test_a_failure_holds_the_roll_only_on_a_class_that_serves(fails_on, holds):
+def test_a_failure_holds_the_rollout_only_on_a_class_that_serves(fails_on, holds):
     world = serving({"a": [A100] * 2, "idle": [L4] * 2}, ["a"])
     old = deployed(world)
     world.edit(build=FP16)

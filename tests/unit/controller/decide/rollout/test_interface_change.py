@@ -32,7 +32,7 @@ def narrow(cluster, batch=4, seconds=100, **spec):
 
 
 def approve(cluster):
-    """By the command in the status."""
+    """Approves the change with the command in the status."""
     *command, annotation, overwrite = shlex.split(cluster.status().interface_change.approve_command)
     assert [*command, overwrite] == ["kubectl", "annotate", "imodel/m", "-n", NAMESPACE, "--overwrite"]
     patch = {"metadata": {"annotations": dict([annotation.split("=")])}}
@@ -50,7 +50,7 @@ def is_held(cluster):
 def test_a_change_is_held_by_default_and_rolls_out_once_it_is_approved():
     cluster = Cluster(alike(2)).serve()
     pods, change = cluster.serving(), narrow(cluster)
-    assert is_held(cluster) is True
+    assert is_held(cluster)
     assert cluster.serving() == pods
     assert len(cluster.deployments()) == 1
     assert change.losses == [LOSS]
@@ -96,7 +96,7 @@ def test_an_approval_is_for_one_change_alone():
     narrow(cluster, 4)
     assert not is_held(cluster)
 
-    # The annotation stays while the loss is made good, and then made again.
+    # The annotation stays while the loss is undone, and then made again.
     for _ in range(3):
         narrow(cluster, 8)
         assert not is_held(cluster)
@@ -114,11 +114,11 @@ def test_an_approval_from_staging_can_be_committed_with_the_change():
     assert warnings(production) == ["InterfaceChanged"]
 
 
-def test_a_held_model_scales_and_forgets_the_change_when_it_is_taken_back():
+def test_a_held_model_scales_and_forgets_the_change_when_it_is_reverted():
     cluster = Cluster(alike(3)).serve()
     narrow(cluster, replicas=2)
     pods = cluster.serving()
-    assert is_held(cluster) is True
+    assert is_held(cluster)
     assert len(pods) == 2
     assert narrow(cluster, None) is None
     assert cluster.status().state == "Ready"
@@ -150,7 +150,7 @@ def test_a_held_canary_gets_no_pod_and_no_share(monkeypatch):
     cluster = Cluster(alike(3)).serve(replicas=2, router={"enabled": True})
     pods = cluster.serving()
     narrow(cluster, canaryTrafficPercent=20)
-    assert is_held(cluster) is True
+    assert is_held(cluster)
     assert cluster.status().canary is None
     assert {pod["metadata"]["name"] for pod in cluster.pods()} == pods
     approve(cluster)
@@ -163,7 +163,7 @@ def test_a_sleeping_model_is_held_and_wakes_as_it_was(monkeypatch):
     served = cluster.status().serving_revision
     cluster.until(lambda: cluster.status().state == "Sleeping" and not cluster.pods())
     narrow(cluster)
-    assert is_held(cluster) is True
+    assert is_held(cluster)
     assert cluster.pods() == []
     cluster.request()
     cluster.until(cluster.serving)
@@ -178,7 +178,7 @@ def test_a_model_at_zero_replicas_is_held_and_stays_so_as_it_scales_up(first):
     narrow(cluster)
     assert is_held(cluster)
     narrow(cluster, replicas=1)
-    assert is_held(cluster) is True
+    assert is_held(cluster)
     assert len(cluster.serving()) == 1
 
 
@@ -194,7 +194,7 @@ def stored_interface(path):
     return stored["status"]["interface"]
 
 
-def with_members(**fields):
+def with_models(**fields):
     interface = stored_interface("0.2.0/triton")
     return interface | {"models": [model | {"acceptedShapes": []} | fields for model in interface["models"]]}
 
@@ -205,8 +205,8 @@ def with_members(**fields):
         (stored_interface("0.1.0/onnx"), stored_interface("0.2.0/onnx") | {"maxBatchSize": 0}, False),
         (stored_interface("0.1.0/tensorrt-llm"), stored_interface("0.2.0/tensorrt-llm"), False),
         # 0.2.0 recorded neither the batch that Triton fills in, nor that a model is stateful.
-        (with_members(maxBatchSize=0), with_members(maxBatchSize=4), False),
-        (with_members(), with_members(maxBatchSize=1, sequenceIdleSeconds=1), False),
+        (with_models(maxBatchSize=0), with_models(maxBatchSize=4), False),
+        (with_models(), with_models(maxBatchSize=1, sequenceIdleSeconds=1), False),
         (stored_interface("0.2.0/onnx"), stored_interface("0.2.0/onnx") | {"outputs": []}, True),
     ],
 )

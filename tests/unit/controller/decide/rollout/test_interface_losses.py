@@ -45,7 +45,7 @@ def text_model(*boxes):
     return Interface(inputs=[X | {"shape": [-1, -1]}], outputs=[], accepted_shapes=profiles)
 
 
-def test_a_corner_that_split_profiles_leave_out():
+def test_a_shape_that_split_profiles_leave_out_is_a_loss():
     whole, short = text_model(([1, 1], [8, 512])), ([1, 1], [8, 128])
     assert list(interface_losses(whole, text_model(short, ([1, 129], [8, 512])))) == []
     assert list(interface_losses(whole, text_model(short, ([4, 129], [8, 512])))) == [
@@ -53,7 +53,7 @@ def test_a_corner_that_split_profiles_leave_out():
     ]
 
 
-def test_a_tensor_of_one_axis_travels_in_another_shape_once_triton_stops_batching():
+def test_a_tensor_of_one_axis_is_sent_in_another_shape_once_triton_stops_batching():
     profile = {"x": {"min": [1], "opt": [1], "max": [8]}}
     alone = Interface(inputs=[X | {"shape": [-1]}], outputs=[Y | {"shape": [-1]}], accepted_shapes=[profile])
     assert list(interface_losses(alone.replace(max_batch_size=8), alone)) == [
@@ -63,7 +63,7 @@ def test_a_tensor_of_one_axis_travels_in_another_shape_once_triton_stops_batchin
     assert list(interface_losses(interface().replace(max_batch_size=8), interface())) == []
 
 
-def member(name="m", **fields):
+def repository_model(name="m", **fields):
     return {
         "name": name,
         "backend": "python",
@@ -81,28 +81,34 @@ def repository(*models):
 @pytest.mark.parametrize(
     ("after", "lost"),
     [
-        (repository(member("renamed")), ["the model m is gone"]),
-        (repository(member(versions=[2])), ["version 1 of m is gone"]),
-        (repository(member(maxBatchSize=4)), ["in m, the input x no longer takes the shape [8, 4]"]),
-        (repository(member(inputs=[X | {"shape": [-1, 5]}])), ["in m, the input x no longer takes the shape [8, 4]"]),
+        (repository(repository_model("renamed")), ["the model m is gone"]),
+        (repository(repository_model(versions=[2])), ["version 1 of m is gone"]),
+        (repository(repository_model(maxBatchSize=4)), ["in m, the input x no longer takes the shape [8, 4]"]),
         (
-            repository(member(inputs=[X | {"shape": [-1, 4, 1]}])),
+            repository(repository_model(inputs=[X | {"shape": [-1, 5]}])),
             ["in m, the input x no longer takes the shape [8, 4]"],
         ),
-        (repository(member(inputs=[X, X | {"name": "z"}])), ["in m, the input z is now required"]),
         (
-            repository(member(sequenceIdleSeconds=1)),
+            repository(repository_model(inputs=[X | {"shape": [-1, 4, 1]}])),
+            ["in m, the input x no longer takes the shape [8, 4]"],
+        ),
+        (repository(repository_model(inputs=[X, X | {"name": "z"}])), ["in m, the input z is now required"]),
+        (
+            repository(repository_model(sequenceIdleSeconds=1)),
             ["in m, requests must now belong to a sequence", "in m, the input x no longer takes the shape [8, 4]"],
         ),
-        (repository(member(decoupled=True)), ["in m, requests must now be streamed, since the model is decoupled"]),
+        (
+            repository(repository_model(decoupled=True)),
+            ["in m, requests must now be streamed, since the model is decoupled"],
+        ),
         (Interface(inputs=[], outputs=[], protocol="openai"), ["the protocol is now openai, not triton"]),
-        (repository(member(versions=[1, 2], maxBatchSize=0), member("added")), []),
-        (repository(member(inputs=[X | {"shape": [-1, -1]}], backend="onnxruntime")), []),
+        (repository(repository_model(versions=[1, 2], maxBatchSize=0), repository_model("added")), []),
+        (repository(repository_model(inputs=[X | {"shape": [-1, -1]}], backend="onnxruntime")), []),
         (interface(), []),
     ],
 )
 def test_what_the_clients_of_a_repository_lose(after, lost):
-    assert list(interface_losses(repository(member()), after, "m")) == lost
+    assert list(interface_losses(repository(repository_model()), after, "m")) == lost
 
 
 def test_the_losses_of_an_edited_config_pbtxt(tmp_path):
@@ -121,15 +127,15 @@ def test_the_losses_of_an_edited_config_pbtxt(tmp_path):
 
 
 def test_an_engine_has_limits_where_another_backend_had_none():
-    unlimited = repository(member(inputs=[X | {"shape": [-1, -1]}], outputs=[]))
+    unlimited = repository(repository_model(inputs=[X | {"shape": [-1, -1]}], outputs=[]))
     assert list(interface_losses(unlimited, text_model(([1, 1], [8, 512])), "m")) == [
         "in m, the input x no longer takes the shape [8, -1]"
     ]
 
 
 def test_one_file_that_becomes_a_repository_keeps_its_clients_only_under_its_own_name():
-    assert list(interface_losses(interface(), repository(member("m")), "m")) == []
-    assert list(interface_losses(interface(), repository(member("other")), "m")) == ["the model m is gone"]
+    assert list(interface_losses(interface(), repository(repository_model("m")), "m")) == []
+    assert list(interface_losses(interface(), repository(repository_model("other")), "m")) == ["the model m is gone"]
 
 
 def language_model(checkpoint=EIGHT_B, **llm):

@@ -1,4 +1,4 @@
-"""Promise 3, on a cluster whose GPUs are all taken."""
+"""No change costs more than one serving replica, on a cluster whose GPUs are all taken."""
 
 import pytest
 
@@ -20,7 +20,7 @@ ONE_A_NODE = {
 
 
 def full(replicas, **spec):
-    """With another team's pod waiting for the first GPU that comes free."""
+    """Returns a cluster with no free GPU, where another team's pod waits for the first that comes free."""
     cluster = Cluster(alike(replicas)).serve(replicas=replicas, **spec)
     cluster.rival = cluster.add_rival()["metadata"]["name"]
     cluster.run(2)
@@ -28,8 +28,8 @@ def full(replicas, **spec):
 
 
 def rolls_out(cluster):
-    """Returns the fewest pods that served meanwhile."""
-    old, told = cluster.serving(), len(cluster.api.all(kinds.EVENT))
+    """Runs until the rollout ends, and returns the fewest pods that served meanwhile."""
+    old, events_before = cluster.serving(), len(cluster.api.all(kinds.EVENT))
     cluster.run(1)
     set_status = cluster.api.set_status
 
@@ -41,7 +41,9 @@ def rolls_out(cluster):
     cluster.api.set_status = only_ready_once_the_old_pods_have_gone
     cluster.until(lambda: cluster.status().state == "Ready")
     assert len(cluster.serving() - old) == len(old)
-    assert [event["message"] for event in cluster.api.all(kinds.EVENT)[told:] if event["type"] == "Warning"] == []
+    assert [
+        event["message"] for event in cluster.api.all(kinds.EVENT)[events_before:] if event["type"] == "Warning"
+    ] == []
     return cluster.fewest_serving["m"]
 
 
@@ -151,7 +153,7 @@ def test_pods_that_die_soon_after_they_are_ready_give_a_rollback_and_one_steady_
     assert cluster.fewest_serving["m"] == gpus - 1
 
 
-def test_a_last_pod_that_fails_undoes_the_roll_too():
+def test_a_last_pod_that_fails_rolls_the_release_back_too():
     cluster = Cluster(alike(2)).serve(replicas=2, rollout=DEADLINE)
     good = cluster.status().history.last_good
     cluster.edit(**fate("fine"))
@@ -197,7 +199,7 @@ def test_under_a_full_quota_one_pod_stops_at_a_time(spare_gpus):
     assert cluster.pods(role="holder") == []
 
 
-def test_under_a_full_quota_a_bad_edit_is_undone():
+def test_under_a_full_quota_a_bad_edit_is_rolled_back():
     cluster = full(3, rollout=DEADLINE)
     cluster.set_quota(3)
     cluster.edit(**fate("crash"))
@@ -208,7 +210,7 @@ def test_under_a_full_quota_a_bad_edit_is_undone():
 
 
 @pytest.mark.parametrize("spec", [{"affinity": ONE_A_NODE}, {"resources": {"requests": {"memory": "40Gi"}}}])
-def test_an_old_pod_makes_way_when_it_is_not_its_gpu_that_is_wanted(spec):
+def test_an_old_pod_stops_if_its_affinity_or_memory_blocks_the_new_one(spec):
     cluster = Cluster({"a": [A100] * 2, "b": [A100] * 2}).serve(replicas=2, **spec)
     cluster.edit(**fate("fine"))
     assert rolls_out(cluster) == 1
@@ -266,7 +268,7 @@ def test_the_only_pod_waits_for_allow_downtime_and_the_deadline_waits_with_it():
     ],
     ids=["refused", "invalid", "inaccurate", "hanging", "suspended"],
 )
-def test_whatever_a_change_waits_for_the_release_that_serves_scales_and_heals(edit):
+def test_whatever_a_change_waits_for_the_release_that_serves_scales_and_replaces_lost_pods(edit):
     cluster = Cluster(alike(4)).serve()
     cluster.edit(**edit)
     cluster.run(30)
@@ -275,7 +277,7 @@ def test_whatever_a_change_waits_for_the_release_that_serves_scales_and_heals(ed
     cluster.api.delete(kinds.SERVICE, "team", "m")
     cluster.run(30)
     assert len(cluster.serving()) == 3
-    assert bool(cluster.api.get(kinds.SERVICE, "team", "m")) is True
+    assert cluster.api.get(kinds.SERVICE, "team", "m")
 
 
 def test_kubectl_rollout_restart_follows_the_same_rules():
@@ -311,7 +313,7 @@ def test_with_fewer_gpus_than_replicas_a_change_still_goes_through():
     assert cluster.status().history.roll is None
 
 
-def test_a_first_release_that_has_only_just_begun_to_serve_is_still_fallen_back_to():
+def test_a_first_release_that_has_only_just_begun_to_serve_is_still_rolled_back_to():
     cluster = Cluster(alike(2))
     cluster.edit(replicas=2, rollout=DEADLINE)
     cluster.until(lambda: cluster.status().state == "Ready")
@@ -333,7 +335,7 @@ def test_a_release_that_never_had_a_pod_is_not_good():
     assert cluster.reason() == "HostOutOfMemory"
 
 
-def test_a_mended_first_release_gets_the_gpus_of_the_broken_one():
+def test_a_fixed_first_release_gets_the_gpus_of_the_broken_one():
     cluster = Cluster(alike(3))
     cluster.edit(replicas=3, **fate("crash"))
     cluster.run(60)
@@ -342,7 +344,7 @@ def test_a_mended_first_release_gets_the_gpus_of_the_broken_one():
     cluster.until(lambda: cluster.status().state == "Ready", 30)
 
 
-def test_a_deadline_beyond_the_calendar_is_only_a_long_one():
+def test_a_deadline_too_large_for_a_date_does_not_overflow():
     cluster = full(2, rollout={"progressDeadlineSeconds": 888888888888})
     cluster.edit(**fate("crash"))
     cluster.run(5000)

@@ -21,12 +21,12 @@ def with_origin(cluster):
 
 
 def weights(cluster):
-    """Those that a request could get now."""
+    """Returns the weights that a request could get now."""
     return {content for content in "abc" if digest_of(content) in map(cluster.weights_of, cluster.behind_service())}
 
 
 def record_weights(cluster):
-    """From now on, all weights that a request could get."""
+    """Collects all weights that a request could get from now on."""
     seen = set()
     cluster.after_each_change = lambda: seen.update(weights(cluster))
     return seen
@@ -89,7 +89,7 @@ def half_rolled_out(nodes, **edit):
 
 
 @pytest.mark.parametrize("nodes", [4, 6])
-def test_a_rollout_of_weights_that_the_spec_no_longer_names_goes_back(nodes):
+def test_a_rollout_of_weights_that_the_spec_no_longer_names_is_rolled_back(nodes):
     cluster, new_pods = half_rolled_out(nodes, storageUri=B)
     cluster.origin.remove(C)
     had, seen = new_pods(), set()

@@ -1,3 +1,5 @@
+"""A model's state, failures, warnings and events."""
+
 import json
 
 from enginefleet.api.problem import Problem
@@ -10,8 +12,8 @@ from tests.unit.controller.toy.cluster import Cluster
 from tests.unit.controller.world import A100, L4, PERMANENT, TRANSIENT, World, alike, serving
 
 
-def test_the_way_to_ready_and_its_events():
-    world, told = World(alike(1), router={"enabled": False}), []
+def test_a_new_model_reports_each_state_and_event_until_it_is_ready():
+    world, reported = World(alike(1), router={"enabled": False}), []
     for act in (
         lambda: world.report("n000", "Building", progress=10),
         lambda: world.report("n000", "Building", progress=60),
@@ -22,8 +24,8 @@ def test_the_way_to_ready_and_its_events():
         before = world.status
         act()
         events = [event.reason for event in events_between(before, world.status)]
-        told.append((world.status.state, world.status.gpu_classes[0].progress, events))
-    assert told == [
+        reported.append((world.status.state, world.status.gpu_classes[0].progress, events))
+    assert reported == [
         ("Building", 10, ["Compiling"]),
         ("Building", 60, []),
         ("RollingOut", None, ["EngineVerified", "RollingOut"]),
@@ -32,7 +34,7 @@ def test_the_way_to_ready_and_its_events():
     ]
 
 
-def test_a_failed_class_warns_once_while_the_other_serves_and_clears_when_mended():
+def test_a_failed_class_warns_once_while_the_other_serves_and_clears_when_fixed():
     world = serving({"a": [A100], "l": [L4]}, ["a"], router={"enabled": False})
     before = world.status
     world.fail("l", PERMANENT)
@@ -61,7 +63,7 @@ def test_no_fitting_node_is_pending_since_one_may_come():
     assert world.verdict == ("Pending", "Reconciling", "NoEligibleNodes")
 
 
-def test_a_refused_object_is_never_ready():
+def test_a_model_with_a_refused_object_is_not_ready():
     world = serving(alike(1), ["n000"])
     world.refusals = [Problem.of(Reason.INVALID_SPEC, "the Service is not ours")]
     world.step()
@@ -92,26 +94,26 @@ def test_metric_labels_are_unique_and_hold_no_free_text():
     assert "MadeUp" not in str(series)
 
 
-def test_a_revision_is_told_once_however_many_classes_build_it_and_whatever_follows_it():
+def test_a_revision_is_reported_once_however_many_classes_build_it_and_whatever_follows_it():
     cluster = Cluster({"a": [A100], "l": [L4]}).serve(replicas=2)
     for uri in ("https://models.test/next.onnx", "https://models.test/last.onnx"):
         cluster.origin.put(uri, content=uri)
         cluster.edit(storageUri=uri)
         cluster.run(200)
-    told = [(event["reason"], event["message"]) for event in cluster.api.all(kinds.EVENT)]
-    verified = [message for reason, message in told if reason == "EngineVerified"]
+    reported = [(event["reason"], event["message"]) for event in cluster.api.all(kinds.EVENT)]
+    verified = [message for reason, message in reported if reason == "EngineVerified"]
     assert len(verified) == 3
-    assert len(told) == len(set(told))
+    assert len(reported) == len(set(reported))
     assert all("a100-sm80, l4-sm89" in message for message in verified)
 
 
-def test_a_crash_that_a_restart_has_mended_is_told_for_an_hour():
+def test_a_crash_that_a_restart_has_hidden_is_reported_for_an_hour():
     cluster = Cluster({"a": [A100]}).serve()
     (pod,) = cluster.pods()
-    words = TerminationMessage(
+    message = TerminationMessage(
         stage="Load", reason="IllegalMemoryAccess", message="Triton was stopped", evidence=["error 700"]
     )
-    ended = {"exitCode": 1, "message": words.line(), "finishedAt": cluster.api.stamp()}
+    ended = {"exitCode": 1, "message": message.line(), "finishedAt": cluster.api.stamp()}
     container = {"name": "triton", "ready": True, "lastState": {"terminated": ended}}
     cluster.api.change(kinds.POD, pod, {"status": {"containerStatuses": [container]}})
     cluster.run(3500)

@@ -19,7 +19,7 @@ def is_rolled_out(cluster, before):
 
 
 @pytest.mark.parametrize("nodes", [3, 4])
-def test_old_pods_make_way_one_at_a_time_in_a_queue_that_they_fill(nodes):
+def test_old_pods_stop_one_at_a_time_in_a_queue_that_they_fill(nodes):
     cluster, _ = queued(3, nodes)
     before = cluster.serving()
     cluster.edit(**fate("fine"))
@@ -28,7 +28,7 @@ def test_old_pods_make_way_one_at_a_time_in_a_queue_that_they_fill(nodes):
     assert len(cluster.serving()) == 3
 
 
-def test_the_only_pod_needs_leave_to_stop():
+def test_the_only_pod_stops_only_with_allow_downtime():
     cluster, _ = queued(1)
     before = cluster.serving()
     cluster.edit(**fate("fine"))

@@ -10,14 +10,14 @@ WAIT = "WaitingForStoppingPod"
 
 
 def beside_another_model(replicas=1, namespace="elsewhere", **spec):
-    """Every GPU is taken, and one of them by the model `hidden`."""
+    """Returns a cluster whose GPUs are all taken, one of them by the model `hidden`."""
     cluster = Cluster(alike(replicas + 1)).serve("hidden", namespace).serve(replicas=replicas, **spec)
     cluster.api.drain_seconds = 28
     return cluster, cluster.pods("hidden")[0]
 
 
 def watch(cluster, seconds, name="m"):
-    """Each wait and each failure that the status has shown."""
+    """Runs the cluster, and returns each wait and failure that the status has shown."""
     seen = set()
     for _ in range(seconds):
         cluster.run(1)
@@ -80,7 +80,7 @@ def test_no_pod_stops_for_a_gpu_that_is_coming_free(spec):
 
 
 @pytest.mark.long
-def test_nor_for_one_on_a_node_that_has_no_engine_yet():
+def test_no_pod_stops_for_a_gpu_coming_free_on_a_node_that_has_no_engine_yet():
     cluster = Cluster(alike(12)).serve("first", "elsewhere", replicas=9).serve("hidden", "elsewhere")
     cluster.serve(replicas=2, placement={"spareNodes": 0})
     assert cluster.pods("hidden")[0]["spec"]["nodeName"] not in cluster.holding()
@@ -93,7 +93,7 @@ def test_nor_for_one_on_a_node_that_has_no_engine_yet():
     assert cluster.fewest_serving["m"] == 2
 
 
-def test_nor_for_quota_that_is_coming_free():
+def test_no_pod_stops_for_quota_that_is_coming_free():
     cluster, other = beside_another_model(namespace="team", rollout={"allowDowntime": True})
     cluster.set_quota(2)
     cluster.delete("hidden")
