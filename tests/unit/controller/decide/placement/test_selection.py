@@ -82,7 +82,9 @@ def test_neither_an_edit_nor_another_models_pods_cost_more_in_a_larger_fleet(mon
         examined, examine = set(), selection.eligible_node
         with monkeypatch.context() as patch:
             patch.setattr(
-                selection, "eligible_node", lambda fleet, name, release: examined.add(name) or examine(fleet, name, release)
+                selection,
+                "eligible_node",
+                lambda fleet, name, release: examined.add(name) or examine(fleet, name, release),
             )
             cluster.reconciles.clear()
             cluster.edit(**fate("fine"))
