@@ -18,6 +18,7 @@ TREE = {"format": "tree"}
 
 class Tree:
     late_files = ()
+    graph_file = None
 
     def entry_uri(self, storage_uri):
         return storage_uri.rstrip("/") + "/"
