@@ -27,7 +27,7 @@ def served_graph(graph: ModelGraph, root: Path, scratch: Path) -> Path:
 
 
 def _prune(graph: onnx.GraphProto, outputs: Collection[str]) -> None:
-    """Inputs stay, read or not, since clients send them."""
+    """Removes all that these outputs do not need. Unused inputs stay, since clients send them."""
     producers = {name: node for node in graph.node for name in node.output if name}
     needed, pending = set[str](), set(outputs)
     while pending:
