@@ -117,5 +117,8 @@ def test_docs_list_every_metric_with_its_labels():
 def test_every_alert_has_a_runbook_and_its_defaults_listed():
     text = RUNBOOK.read_text()
     assert set(re.findall(r"^### (\w+)$", text, re.MULTILINE)) == rules().keys()
+    reference = (ROOT / "docs/reference/chart-values.md").read_text()
     for name, rule in rules().items():
-        assert f"| [{name}](#{name.lower()}) | {rule['for']} | {rule['labels']['severity']} |" in text
+        assert f"| [{name}](#{name.lower()}) |" in text
+        (row,) = (line for line in reference.splitlines() if line.startswith(f"| `monitoring.alerts.{name}` |"))
+        assert f'"for": "{rule["for"]}", "severity": "{rule["labels"]["severity"]}"' in row
