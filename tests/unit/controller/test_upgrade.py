@@ -108,7 +108,7 @@ def test_until_its_agents_are_upgraded_a_model_keeps_all_it_has_and_scales(earli
         cluster.edit(replicas=replicas)
         cluster.run(20)
         assert len(cluster.behind_service()) == replicas
-        assert templates(cluster) == before[2]
+        assert templates(cluster) == pod_templates
 
 
 @pytest.mark.parametrize("router", [None, ROUTER])

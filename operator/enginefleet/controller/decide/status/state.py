@@ -26,6 +26,8 @@ _STATE_WHILE_WAITING = {
 
 @dataclass(frozen=True)
 class StateSummary:
+    """A model's state, with the reason and message that its conditions share."""
+
     state: ModelState
     reason: str
     message: str
@@ -43,11 +45,9 @@ def derive_state(
 
     if decisions.is_serving:
         serving = _serving(decisions.rollout.history, decisions.workload)
-        if wait and not failure:
-            return replace(serving, message=f"{serving.message}; {wait.message}")
-        return (
-            replace(serving, state=ModelState.DEGRADED, message=f"{serving.message}; {cause}") if failure else serving
-        )
+        if not failure:
+            return replace(serving, message=f"{serving.message}; {wait.message}") if wait else serving
+        return replace(serving, state=ModelState.DEGRADED, message=f"{serving.message}; {cause}")
     if isinstance(hold := decisions.rollout.obstacle, Hold):
         message = f"{hold.message}: {cause}" if cause else hold.message
         return StateSummary(failed_state, failure.reason if failure else hold.reason, message, stalled=True)

@@ -55,11 +55,7 @@ def current_wait(decisions: Decisions, failures: Sequence[FailureInfo]) -> Model
         return None
     if decisions.awaits_deleted_model:
         return ModelWait(WaitReason.ROLLING_OUT, f"{count}; the pods of a deleted model of this name are stopping")
-    progress = (
-        f"; {len(workload.of(target.release).proven)} new pods have stayed ready"
-        if needs_old_pods(rollout.history)
-        else ""
-    )
+    progress = f"; {len(own.proven)} new pods have stayed ready" if needs_old_pods(rollout.history) else ""
     return ModelWait(WaitReason.ROLLING_OUT, count + progress)
 
 
@@ -70,7 +66,7 @@ def time_wait(
     if wait is None:
         return None, None
     earlier = before.waiting
-    # A rollout's message counts its pods, so a new one is progress.
+    # A rollout's message counts its pods, so a changed message is progress and restarts the clock.
     is_same = (
         earlier
         and earlier.reason == wait.reason

@@ -16,10 +16,7 @@ from enginefleet.controller.decide.common.waiting import ModelWait, lookup_wait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import gpu_wait, may_take_a_gpu
-from enginefleet.controller.decide.rollout.making_room.obstruction import (
-    Successor,
-    blocking_pod,
-)
+from enginefleet.controller.decide.rollout.making_room.obstruction import Successor, blocking_pod
 from enginefleet.controller.decide.rollout.making_room.stopping_pods import wait_for_all_pending, wait_for_stopping_pod
 from enginefleet.controller.lookups import PodsOn
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -46,9 +43,8 @@ def track_handover(history: History, workload: Workload) -> History:
         return history.replace(handover=handover)
     last_good = workload.of(history.last_good_before)
     serving = len(last_good.available) + len(workload.without(history.last_good_before).proven)
-    is_replaced = (
-        serving >= min(handover.owed, workload.replicas) and not workload.of(history.deployed).has_unproven_pods
-    )
+    new = workload.of(history.deployed)
+    is_replaced = serving >= min(handover.owed, workload.replicas) and not new.has_unproven_pods
     return history.replace(handover=None) if is_replaced or handover.retry != workload.model.retry_token else history
 
 
@@ -85,20 +81,19 @@ def next_handover(
     obstacle: ModelWait | Problem | None = None
     is_canary = phase_of(history) is Phase.CANARY
     for successor in successors:
-        may_stop_serving_pod = is_deployed(successor.placement, history) and (
-            not is_canary or may_take_a_gpu(history, workload)
-        )
+        is_new = is_deployed(successor.placement, history)
+        may_stop_serving_pod = is_new and (not is_canary or may_take_a_gpu(history, workload))
         idle = [pod for pod in abandoned.live if pod not in abandoned.proven]
         old = workload.without(history.deployed).live if may_stop_serving_pod else idle
+        # Pods whose loss costs least come first: pending, then abandoned, then unready ones.
         old = sorted(old, key=lambda pod: (bool(pod.node), pod not in idle, pod.ready, not pod.complaints, pod.name))
         if not (pod := blocking_pod(successor, old, workload, snapshot)):
-            if wait := wait_for_all_pending(successor, workload, snapshot) or gate_wait(
-                [successor.pod], workload.context
-            ):
+            wait = wait_for_all_pending(successor, workload, snapshot) or gate_wait([successor.pod], workload.context)
+            if wait:
                 obstacle = obstacle or wait
             elif may_stop_serving_pod and old and not workload.of(history.deployed).has_unproven_pods:
                 obstacle = _no_room_problem(successor)
-            elif is_canary and is_deployed(successor.placement, history):
+            elif is_canary and is_new:
                 obstacle = gpu_wait(history, workload)
             continue
         costs_nothing = not pod.ready or (pod in idle and len(workload.available) > 1)
