@@ -192,6 +192,13 @@ def test_a_full_quota_is_no_fault_of_the_manifest(team):
     assert "for now, the cluster refuses the Triton pod: exceeded quota" in result.stderr
 
 
+def test_a_full_quota_of_models_gives_no_verdict(team):
+    one = {"count/inferencemodels.enginefleet.dev": "1"}
+    team.put(QUOTA, spec={"hard": one}, status={"hard": one, "used": one})
+    wait_until("the quota", lambda: team.validate(model()).exit_code == 1, timeout=30)
+    assert "exceeded quota" in error_line(team.validate(model()))
+
+
 def test_a_policy_that_requires_a_label_names_pod_labels(team):
     team.policy("has(object.metadata.labels) && 'team' in object.metadata.labels", "the label team is required")
     assert "the label team is required" in team.problems()["spec.podLabels"]

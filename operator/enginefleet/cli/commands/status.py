@@ -113,9 +113,9 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
     if any(entry.speed and entry.speed.basis == SpeedBasis.BUSY_GPU for entry in model.status.gpu_classes):
         parts.append(Text(f"{_BUSY_MARK} Timed on a GPU that was serving, so perhaps too low", "dim"))
     parts += [Text(line, "dim") for line in _accuracy_notes(model.status.gpu_classes)]
-    if members := repository_rows(model.status):
+    if rows := repository_rows(model.status):
         table = Table("MODEL", "BACKEND", "VERSIONS", "NOTE", box=None, pad_edge=False)
-        for line in members:
+        for line in rows:
             table.add_row(*map(Text, (line.name, line.backend, line.versions, line.note)))
         parts.append(table)
     parts += [Text(note, "dim") for note in notes_of(model)]

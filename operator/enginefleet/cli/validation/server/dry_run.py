@@ -79,19 +79,15 @@ class ServerCheck:
         return installed_settings(self._kube)
 
     def _check(self, document: Json) -> list[ManifestProblem]:
-        metadata = document["metadata"]
-        stored = (
-            self._kube.get(INFERENCE_MODEL, metadata["namespace"], metadata["name"]) if "name" in metadata else None
-        )
+        namespace, name = document["metadata"]["namespace"], document["metadata"].get("name")
+        stored = self._kube.get(INFERENCE_MODEL, namespace, name) if name else None
         try:
             model = InferenceModel.model_validate(self._dry_run_model(document, stored))
         except ApiError as error:
-            if not refusals.is_refusal(error):
+            if not refusals.is_refusal(error) or refusals.would_fit_empty_quota(error):
                 raise
-            faults = refusals.faults_of(error) or [
-                ("", f"the cluster refuses the model: {refusals.explanation(error)}")
-            ]
-            return [invalid_spec(*fault) for fault in faults]
+            refused = f"the cluster refuses the model: {refusals.explanation(error)}"
+            return [invalid_spec(*fault) for fault in refusals.faults_of(error) or [("", refused)]]
         if settings := self._installed_settings:
             active = model.replace(spec=model.spec.replace(suspend=False))
             if problem := choose_target(active, History(), None, settings).problem:
@@ -162,8 +158,8 @@ class ServerCheck:
             return faults
         field, cause = self._eliminate(error, made, model, builder)
         # The chart can give a source pod the labels and resources that it seems to lack.
-        is_as_real = self._installed_settings or made.resources_field != "sourceResources"
-        if not field and made.kind == POD and made.is_needed and is_as_real:
+        is_built_as_by_operator = self._installed_settings or made.resources_field != "sourceResources"
+        if not field and made.kind == POD and made.is_needed and is_built_as_by_operator:
             field = refusals.missing_field(error, made)
         return {field: f"the cluster refuses {made.title}: {refusals.explanation(cause)}"} if field else {}
 
