@@ -2,11 +2,11 @@
 
 import json
 import shlex
-from pathlib import Path
 
 import pytest
 from rich.console import Console
 
+from e2e.cluster.shell import REPOSITORY
 from enginefleet.api import revision
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import APPROVE_ANNOTATION
@@ -190,7 +190,7 @@ def test_a_first_release_that_only_ever_failed_has_no_clients():
 
 
 def stored_interface(path):
-    stored = json.loads((Path(__file__).parents[2] / "stored" / path / "inferencemodel.json").read_text())
+    stored = json.loads((REPOSITORY / "tests/stored" / path / "inferencemodel.json").read_text())
     return stored["status"]["interface"]
 
 
