@@ -1,4 +1,4 @@
-"""Name a model that is given in place of an ONNX file, and say how to export it. Nothing here loads the model."""
+"""Recognizes a model that was given in place of an ONNX file, and says how to export it. The model is never loaded."""
 
 import json
 import re
@@ -17,8 +17,8 @@ _SIGNATURES = {
     rb"\x89HDF": "Keras weights in HDF5",
     rb"GGUF": "a GGUF file",
 }
-# By the ending of the class in `architectures`: what the model is, and Optimum's name for its task.
-_KINDS = {
+# Maps the suffix of the class in `architectures` to a description of the model and Optimum's name for its task.
+_TASKS = {
     "ForSequenceClassification": ("text classifier", "text-classification"),
     "ForTokenClassification": ("token classifier", "token-classification"),
     "ForQuestionAnswering": ("question-answering model", "question-answering"),
@@ -36,8 +36,11 @@ def export_command(model: str = "MODEL", task: str = "TASK") -> str:
 
 
 def export_advice(config: Json, model: str) -> str | None:
-    """None if `config` is not from transformers. `model` is a name on the hub, or a local directory."""
-    if not (name := _class_of(config)):
+    """Returns what a transformers configuration describes and how to serve it, or None for any other JSON.
+
+    `model` is a name on the Hugging Face Hub, or a local directory.
+    """
+    if not (name := _architecture(config)):
         return None
     if config.get("is_encoder_decoder") and name.endswith(("Model", _CONDITIONAL)):
         return f"a Hugging Face encoder-decoder ({name}). It exports as several graphs, which need a Triton repository"
@@ -49,23 +52,24 @@ def export_advice(config: Json, model: str) -> str | None:
 
 
 def encoder_advice(config: Json, model: str = "DIRECTORY") -> str | None:
-    """For the kinds of model that export as one file."""
-    name = _class_of(config) or ""
+    """Returns the export command for a model that exports as one ONNX file, or None for any other."""
+    name = _architecture(config) or ""
     if name.endswith(_GENERATORS) or (config.get("is_encoder_decoder") and name.endswith("Model")):
         return None
-    for kind, task in (found for ending, found in _KINDS.items() if name.endswith(ending)):
+    for kind, task in (found for ending, found in _TASKS.items() if name.endswith(ending)):
         command = export_command(model, task)
         return f"a Hugging Face {kind} ({name}). Export it with {command}, and use exported/model.onnx"
     return None
 
 
-def _class_of(config: Json) -> str | None:
+def _architecture(config: Json) -> str | None:
     names = config.get("architectures")
     name = names[0] if isinstance(names, list) and names else config.get("model_type")
     return name if isinstance(name, str) and re.fullmatch(r"[\w-]{1,80}", name) else None
 
 
 def advice_from(config: Path, model: str) -> str | None:
+    """Returns `export_advice` for a config.json, or None if the file cannot be read."""
     try:
         with config.open("rb") as file:
             content = json.loads(file.read(LARGEST_CONFIG_BYTES))
@@ -75,7 +79,7 @@ def advice_from(config: Path, model: str) -> str | None:
 
 
 def other_format(path: Path) -> str | None:
-    """What a file is that did not load as ONNX, by its first bytes."""
+    """Names the format of a file that did not load as ONNX, from its first bytes. Returns None if it is unknown."""
     with path.open("rb") as file:
         start = file.read(512)
     kind = next((kind for signature, kind in _SIGNATURES.items() if re.match(signature, start, re.DOTALL)), None)
@@ -83,6 +87,7 @@ def other_format(path: Path) -> str | None:
 
 
 def not_onnx(what: str, advice: str | None) -> Failure:
+    """Returns the failure for a model in another format, with general advice if there is no specific one."""
     if advice:
         return Failure(Reason.NOT_ONNX, f"{what}. The model is {advice}")
     unknown = (

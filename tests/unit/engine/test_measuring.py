@@ -151,7 +151,7 @@ def test_a_quiet_graph_loses_no_node_to_fp32(tmp_path):
 
 @pytest.mark.parametrize("row", [8990, 4321])
 def test_a_vocabulary_too_large_for_the_work_still_has_its_suspects_tried(tmp_path, monkeypatch, row):
-    monkeypatch.setattr(tables, "_WORK", 4e9)
+    monkeypatch.setattr(embeddings, "_TOTAL_WORK", 4e9)
     model = only_later(row) if row == 8990 else encoder("e = Gather(table, ids)", table=table_with(row))
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_value, value.type.tensor_type.shape.dim[1].dim_value = 1, 16

@@ -17,7 +17,7 @@ from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_graph
-from enginefleet.engine.onnx.graph.quantization import with_float_biases
+from enginefleet.engine.onnx.graph.quantized_biases import with_float_biases
 from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.prepare import prepare
 from enginefleet.engine.task import MODEL_FILE
@@ -67,13 +67,14 @@ def test_an_int32_bias_becomes_floats_and_the_answer_stays(tmp_path, options):
     model = read_graph(original)
     assert check_onnx_file(original)
 
-    assert with_float_biases(model, tmp_path)
+    adapted = with_float_biases(model, tmp_path)
 
-    assert not with_float_biases(model, tmp_path)
-    assert onnx.TensorProto.INT32 not in {tensor.data_type for tensor in model.graph.initializer}
-    onnx.save(model, adapted := tmp_path / "adapted.onnx")
-    onnx.checker.check_model(adapted, full_check=True)
-    before, after = (OnnxRuntimeSession(path).run(IMAGES)["y"] for path in (original, adapted))
+    assert adapted is not model
+    assert with_float_biases(adapted, tmp_path) is adapted
+    assert onnx.TensorProto.INT32 not in {tensor.data_type for tensor in adapted.graph.initializer}
+    onnx.save(adapted, saved := tmp_path / "adapted.onnx")
+    onnx.checker.check_model(saved, full_check=True)
+    before, after = (OnnxRuntimeSession(path).run(IMAGES)["y"] for path in (original, saved))
     assert np.linalg.norm(after - before) < 0.002 * np.linalg.norm(before)
 
 

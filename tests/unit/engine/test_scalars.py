@@ -20,7 +20,7 @@ def test_scalars_travel_as_one_value_and_stay_scalars_inside(tmp_path):
     )
     original = save(model, tmp_path / "original")
 
-    assert with_scalars_as_vectors(model)
+    model = with_scalars_as_vectors(model)
 
     onnx.checker.check_model(model, full_check=True)
     widened = save(model, tmp_path / "widened")
@@ -37,5 +37,5 @@ def test_scalars_travel_as_one_value_and_stay_scalars_inside(tmp_path):
 
 def test_a_graph_without_scalars_is_left_alone():
     model = dense()
-    assert not with_scalars_as_vectors(model)
+    assert with_scalars_as_vectors(model) is model
     assert model == dense()

@@ -1,4 +1,4 @@
-"""What an agent would decide about a model, as far as that needs no GPU. For the command line."""
+"""Makes an agent's decisions about a model without a GPU, for `enginefleet prepare`."""
 
 from pathlib import Path
 
@@ -15,15 +15,16 @@ from enginefleet.engine.profiles.class_overrides import as_published, blamed_on_
 from enginefleet.engine.task import MODEL_FILE, BuildDecisions, Network
 from enginefleet.engine.triton.batching import check_preferred_batches
 
-_FATAL = 4
+_LOG_ONLY_FATAL = 4
 
 
 def dry_run(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface, BuildDecisions]:
-    onnxruntime.set_default_logger_severity(_FATAL)  # what matters comes back as an exception
+    """Prepares the model into `directory`, and returns the interface that its engine would have."""
+    onnxruntime.set_default_logger_severity(_LOG_ONLY_FATAL)  # real errors are raised as exceptions anyway
     decisions = prepare(source, spec.build, directory)
     model = read_graph(directory / MODEL_FILE)
     inputs = graph_inputs(model)
-    # Only TensorRT's parser knows the outputs' shapes. Where rows do not mix, each leads with the batch.
+    # Only TensorRT's parser knows the outputs' shapes. If rows are independent, each starts with the batch axis.
     network = Network(
         inputs=inputs, outputs=[Tensor(name=o.name, datatype="", shape=[DYNAMIC]) for o in model.graph.output]
     )

@@ -65,7 +65,7 @@ def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | 
         reference = _load(lambda: reference_for(original, quantized_graph(original, graph)))
         decisions = decide(analysis, spec.build)
         if in_fp16:
-            decisions = decisions.replace(loud_rows=measure(analysis, decisions).loud_rows)
+            decisions = decisions.replace(loud_rows=measure(analysis, decisions).outlier_rows)
 
     tolerance = spec.validation.max_relative_error or max(
         default_tolerance(m, spec.build) for m in (graph, other_graph)

@@ -1,4 +1,4 @@
-"""What an engine offers its clients, from the decisions that were stored with it."""
+"""Describes an engine's interface to clients, from the decisions that were stored with it."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +16,7 @@ def stored_decisions(task: Task) -> BuildDecisions:
 
 
 def published_decisions(task: Task, scratch: Path) -> BuildDecisions | None:
-    """What the classes without an override make of the graph. None if this class has the same profiles."""
+    """Returns the decisions of the GPU classes without an override, or None if this class has their profiles."""
     if task.published is None:
         return None
     with analyse(task.graph, task.published, scratch) as analysis:
@@ -26,7 +26,10 @@ def published_decisions(task: Task, scratch: Path) -> BuildDecisions | None:
 def describe_interface(
     network: Network, decisions: BuildDecisions, options: TritonOptions, rows_agree: Callable[[], bool] | None
 ) -> Interface:
-    """`rows_agree` tries the original graph on samples. It is None where the outputs are not to be compared."""
+    """Returns the engine's tensors, accepted shapes and dynamic batching status.
+
+    `rows_agree` tests on the original graph that rows are independent. It is None if outputs are not compared.
+    """
     batch, reason = largest_batch([*network.inputs, *network.outputs], decisions.profiles), decisions.why_rows_mix
     if batch and not reason and rows_agree and not rows_agree():
         reason = "on samples, a row's answer depends on the other rows"

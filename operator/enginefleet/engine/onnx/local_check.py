@@ -1,4 +1,4 @@
-"""What an agent would refuse in an ONNX graph before it needs a GPU, for `enginefleet validate`."""
+"""Finds the errors in an ONNX model that need no GPU to find, for `enginefleet validate`."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -6,23 +6,27 @@ from pathlib import Path
 
 from enginefleet.api.model import ModelSpec
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.arrays import Shapes
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
-from enginefleet.engine.onnx.prepare import Shapes, analyse, decide
+from enginefleet.engine.onnx.prepare import analyse, decide
 from enginefleet.engine.profiles.class_overrides import blamed_on_override, check_covered, overridden_profiles
 from enginefleet.engine.task import BuildDecisions
 from enginefleet.engine.triton.batching import check_preferred_batches, largest_batch
 
 
 def check_graph(spec: ModelSpec, path: Path) -> Iterator[str]:
+    """Yields a note for each skipped check, and raises the Failure that an agent would report."""
     yield from skipped_checks()
     checked_decisions(spec, path)
 
 
 def skipped_checks() -> list[str]:
+    """Returns a note for each check that this installation cannot make."""
     return [] if find_spec("onnxruntime") else ["The profiles are checked against the graph, but not run"]
 
 
 def checked_decisions(spec: ModelSpec, path: Path, fixed: Shapes | None = None) -> BuildDecisions:
+    """Returns the decisions for a graph, after checking the spec and its class overrides against it."""
     with analyse(path, spec.build, fixed=fixed) as analysis:
         if spec.validation.compare_outputs and (nodes := plugin_nodes(analysis.model)):
             message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"

@@ -12,7 +12,7 @@ from enginefleet.engine.task import SAMPLES_FILE
 
 
 def check_onnx_file(path: Path) -> list[Tensor]:
-    """Check the file, its external data, its operators, its types and its samples, and return its inputs."""
+    """Checks the file, its external data, its operators, its types and its samples, and returns its inputs."""
     model = read_graph(path)
     check_external_data(model, path.parent)
     check_quantization(model, path.parent)

@@ -1,4 +1,7 @@
-"""A client cannot choose its pod, so a class with profiles of its own must take all the model's published shapes."""
+"""Checks the profiles in `classOverrides`.
+
+A client cannot choose its pod, so a GPU class with its own profiles must accept all of the model's published shapes.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +16,12 @@ _FIELD = "spec.classOverrides"
 
 
 def check_covered(published: Sequence[ResolvedProfile], own: Sequence[ResolvedProfile]) -> None:
-    """An input that either side has yet to derive is left out."""
+    """Raises a FieldFailure unless each published profile lies within one of the class's own.
+
+    An input whose range is not yet derived on either side is ignored.
+    """
     for index, wanted in enumerate(published):
-        if all(gaps := [_gap(wanted, profile) for profile in own]):
+        if all(gaps := [_uncovered_range(wanted, profile) for profile in own]):
             raise FieldFailure(
                 Reason.INVALID_PROFILE,
                 _FIELD,
@@ -25,7 +31,7 @@ def check_covered(published: Sequence[ResolvedProfile], own: Sequence[ResolvedPr
 
 
 def as_published(own: Interface, published: Interface) -> Interface:
-    """What clients are told of a class that may take more than the others."""
+    """Returns a class's interface with the model's published shapes, though the class itself may accept more."""
     check_covered(published.accepted_shapes, own.accepted_shapes)
     if bool(own.max_batch_size) != bool(published.max_batch_size):
         message = (
@@ -38,7 +44,7 @@ def as_published(own: Interface, published: Interface) -> Interface:
 
 
 def overridden_profiles(spec: ModelSpec) -> Iterator[tuple[int, EngineOptions]]:
-    """The position and the options of each override that has profiles."""
+    """Yields the index and the engine options of each override that has profiles."""
     for index, override in enumerate(spec.class_overrides):
         if override.profiles:
             yield index, override.engine_options(spec.build)
@@ -46,6 +52,7 @@ def overridden_profiles(spec: ModelSpec) -> Iterator[tuple[int, EngineOptions]]:
 
 @contextmanager
 def blamed_on_override(index: int) -> Iterator[None]:
+    """Attributes a FieldFailure inside the context to the profiles of this override."""
     try:
         yield
     except FieldFailure as failure:
@@ -53,12 +60,12 @@ def blamed_on_override(index: int) -> Iterator[None]:
         raise FieldFailure(failure.reason, f"{_FIELD}[{index}].profiles", message) from None
 
 
-def _gap(wanted: ResolvedProfile, profile: ResolvedProfile) -> str | None:
+def _uncovered_range(wanted: ResolvedProfile, profile: ResolvedProfile) -> str | None:
     for name, inner in wanted.items():
-        if (outer := profile.get(name)) and not _holds(outer, inner):
+        if (outer := profile.get(name)) and not _contains(outer, inner):
             return f"input {name!r} may be {inner.min} to {inner.max}, and it takes {outer.min} to {outer.max}"
     return None
 
 
-def _holds(outer: ShapeRange, inner: ShapeRange) -> bool:
+def _contains(outer: ShapeRange, inner: ShapeRange) -> bool:
     return all(a <= b for a, b in zip([*outer.min, *inner.max], [*inner.min, *outer.max], strict=True))

@@ -1,4 +1,4 @@
-"""Fit a spec's profiles and samples to a network's inputs. Pure, so the operator and the CLI use it too."""
+"""Resolves a spec's optimization profiles against a model's inputs, and suggests profiles in error messages."""
 
 import difflib
 import json
@@ -18,7 +18,10 @@ _ADVISED_LENGTH, _ADVISED_IMAGE_SIDE = (1, 64, 128), (224, 256, 512)
 
 
 def profiles_from_spec(inputs: Sequence[Tensor], options: EngineOptions) -> list[ResolvedProfile]:
-    """At least one profile, each with the ranges that the spec gives and those of the static inputs."""
+    """Returns at least one profile, each with the ranges that the spec gives and those of the static inputs.
+
+    A dynamic input for which the spec gives no range is left out, to be derived from the graph.
+    """
     try:
         return [
             _resolve(inputs, written, profile_field(options, index))
@@ -31,6 +34,7 @@ def profiles_from_spec(inputs: Sequence[Tensor], options: EngineOptions) -> list
 
 
 def profile_field(options: EngineOptions, index: int) -> str:
+    """Returns the path of the spec's field to blame for an error in this profile."""
     return f"spec.build.profiles[{index}]" if options.profiles else "spec.build.profiles"
 
 
@@ -46,6 +50,7 @@ def corner_shapes(profiles: Sequence[ResolvedProfile]) -> Iterator[tuple[str, di
 
 
 def fits(shapes: Mapping[str, Sequence[int]], profile: ResolvedProfile) -> bool:
+    """Whether the shapes are within the profile's ranges."""
     return all(
         low <= size <= high
         for name, shape in shapes.items()
@@ -73,6 +78,7 @@ def _range_of(tensor: Tensor, written: ResolvedProfile, field: str) -> ShapeRang
 
 
 def _contradiction(tensor: Tensor, given: ShapeRange) -> str | None:
+    """Returns how a range contradicts the input's declared shape, or None if it does not."""
     if len(given.min) != len(tensor.shape):
         return f"gives it {len(given.min)} dimensions"
     for axis, (size, low, high) in enumerate(zip(tensor.shape, given.min, given.max, strict=True)):
@@ -82,6 +88,7 @@ def _contradiction(tensor: Tensor, given: ShapeRange) -> str | None:
 
 
 def check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int | None) -> None:
+    """Raises a FieldFailure if `build.maxBatchSize` differs from the largest first dimension of every input."""
     largest = {name: max(profile[name].max[0] for profile in profiles) for name in profiles[0]}
     if max_batch_size and largest and max_batch_size not in largest.values():
         name, size = next(iter(largest.items()))
@@ -94,7 +101,7 @@ def check_batch_limit(profiles: Sequence[ResolvedProfile], max_batch_size: int |
 
 
 def profile_advice(inputs: Sequence[Tensor], options: EngineOptions) -> str:
-    """From the inputs' shapes alone."""
+    """Returns a sentence that suggests a profile, from the inputs' shapes alone."""
     largest_batch = options.max_batch_size or _ADVISED_BATCH
 
     def filled(tensor: Tensor, corner: int) -> list[int]:
@@ -114,10 +121,10 @@ def profile_advice(inputs: Sequence[Tensor], options: EngineOptions) -> str:
 
 
 def as_spec_value(profile: ResolvedProfile) -> str:
-    """As the value of `build.profiles`. The commonest range is the wildcard's, since a message has little room."""
+    """Formats a profile as a value for `build.profiles`. To keep it short, the most common range gets the wildcard."""
     ranges = {name: shapes.to_json() for name, shapes in profile.items()}
-    commonest = max(ranges.values(), key=list(ranges.values()).count)
-    others = {name: shapes for name, shapes in ranges.items() if shapes != commonest}
+    most_common = max(ranges.values(), key=list(ranges.values()).count)
+    others = {name: shapes for name, shapes in ranges.items() if shapes != most_common}
     return json.dumps(
-        [ranges if len(others) + 1 == len(ranges) else others | {WILDCARD: commonest}], ensure_ascii=False
+        [ranges if len(others) + 1 == len(ranges) else others | {WILDCARD: most_common}], ensure_ascii=False
     )

@@ -1,4 +1,4 @@
-"""Decides whether Triton may treat the first axis as the batch axis, and whether dynamic batching is safe."""
+"""Decides whether Triton may treat the first axis as a batch, and whether it may use dynamic batching."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,13 @@ from enginefleet.engine.profiles.from_spec import ResolvedProfile
 
 
 def largest_batch(tensors: Sequence[Tensor], profiles: Sequence[ResolvedProfile]) -> int:
-    """Returns `max_batch_size`. It is 0 unless all tensors start with a dynamic axis whose range the inputs share."""
-    leading = all(tensor.shape[:1] == [DYNAMIC] for tensor in tensors)
-    agreed = all(len({(r.min[0], r.opt[0], r.max[0]) for r in profile.values()}) == 1 for profile in profiles)
-    if not (leading and agreed):
+    """Returns Triton's max_batch_size.
+
+    It is 0 unless every tensor's first axis is dynamic, and each profile gives all inputs the same range for it.
+    """
+    all_dynamic = all(tensor.shape[:1] == [DYNAMIC] for tensor in tensors)
+    same_range = all(len({(r.min[0], r.opt[0], r.max[0]) for r in profile.values()}) == 1 for profile in profiles)
+    if not (all_dynamic and same_range):
         return 0
     batches = [_batch_range(profile) for profile in profiles]
     # A batch is never empty, so an axis that may be is something else, such as a list of boxes.
@@ -20,10 +23,10 @@ def largest_batch(tensors: Sequence[Tensor], profiles: Sequence[ResolvedProfile]
 
 
 def dynamic_batches_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int) -> bool:
-    """Whether every batch that the dynamic batcher can form fits a profile.
+    """Whether every batch that Triton's dynamic batcher could form fits a profile.
 
-    The batcher knows only `max_batch_size`. With profiles for 32 short or 4 long rows, it would combine five valid long
-    requests into a batch that neither takes.
+    The batcher knows only max_batch_size. With profiles for "32 short or 4 long", it would combine five valid long
+    requests into a batch that no profile accepts.
     """
     for profile in profiles:
         wider = [other for other in profiles if all(_covers(other[name], profile[name]) for name in profile)]
@@ -34,6 +37,7 @@ def dynamic_batches_fit(profiles: Sequence[ResolvedProfile], max_batch_size: int
 
 
 def dynamic_batching_status(interface: Interface, options: TritonOptions) -> BatchingStatus:
+    """Returns whether dynamic batching is enabled for a graph with independent rows, and if not, why."""
     if not interface.max_batch_size:
         return BatchingStatus(enabled=False, reason="the inputs and outputs share no first axis that could be a batch")
     if not options.dynamic_batching.enabled:
@@ -46,6 +50,7 @@ def dynamic_batching_status(interface: Interface, options: TritonOptions) -> Bat
 
 
 def check_preferred_batches(max_batch_size: int, options: TritonOptions) -> None:
+    """Raises a FieldFailure if a preferred batch size is above the largest batch."""
     batcher = options.dynamic_batching
     if batcher.enabled and 0 < max_batch_size < (largest := max(batcher.preferred_batch_sizes, default=0)):
         raise FieldFailure(

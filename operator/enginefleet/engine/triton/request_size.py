@@ -10,7 +10,7 @@ _JSON_BYTES_PER_VALUE, _JSON_ENVELOPE_BYTES = 32, 1 << 20
 
 
 def largest_json_bytes(models: Iterable[Signature]) -> int:
-    """Of the largest request that any of them declares. An axis that has no stated limit counts as 1."""
+    """Returns the JSON size of the largest request that any of the models declares. An unbounded axis counts as 1."""
 
     def values(model: Signature, tensor: Tensor) -> int:
         if largest := [profile[tensor.name].max for profile in model.accepted_shapes if tensor.name in profile]:

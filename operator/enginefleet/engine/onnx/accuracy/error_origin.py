@@ -129,12 +129,12 @@ def _fault(actual: _TensorSummary, expected: _TensorSummary, tolerance: float) -
 
 def _summarize_tensors(path: Path, inputs: Arrays, *, rounded: bool) -> dict[str, _TensorSummary]:
     model = read_inlined(path)
-    graph = model.graph
-    names = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name]
+    names = [name for node in model.graph.node if node.op_type != "Constant" for name in node.output if name]
     if rounded:
         round_every_result(model)
     else:
-        upcast_to_fp32(model, TensorProto.FLOAT16)
+        model = upcast_to_fp32(model, TensorProto.FLOAT16)
+    graph = model.graph
     constants = {
         "flat": [-1],
         "zero": np.zeros(1, np.float32),

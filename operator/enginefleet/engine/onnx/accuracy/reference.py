@@ -4,13 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx.inliner
 import onnxruntime
 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.arrays import Arrays, shapes_of
 from enginefleet.engine.onnx.accuracy import batch_isolation
-from enginefleet.engine.onnx.graph.loading import read_graph
+from enginefleet.engine.onnx.graph.loading import inlined, read_graph
 from enginefleet.engine.onnx.graph.nms import has_nms, with_tensorrt_nms
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
 from enginefleet.engine.onnx.graph.opsets import is_too_new, with_supported_opset
@@ -84,8 +83,7 @@ def _adapted(model: onnx.ModelProto) -> onnx.ModelProto | None:
         return None
     model = with_supported_opset(model)
     if has_bf16:  # ONNX Runtime has few BF16 kernels, and takes no BF16 array
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        upcast_to_fp32(model, onnx.TensorProto.BFLOAT16)
+        model = upcast_to_fp32(inlined(model), onnx.TensorProto.BFLOAT16)
     return with_tensorrt_nms(model) if has_nms(model) else model
 
 

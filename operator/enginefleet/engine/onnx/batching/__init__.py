@@ -1,1 +1,1 @@
-"""Decides whether dynamic batching is safe for a graph."""
+"""Proves from a graph that the rows of a batch are independent, which makes dynamic batching safe."""

@@ -1,6 +1,6 @@
-"""Whether the graph shows that each row of a batch is answered from that row alone.
+"""Checks that a graph computes each row of a batch from that row alone.
 
-The rows are followed from the inputs' first axis to the outputs'. What is not known to keep them apart mixes them.
+The batch axis is tracked from the inputs to the outputs. A node counts as mixing rows unless it is known not to.
 """
 
 import math
@@ -36,20 +36,24 @@ from enginefleet.engine.onnx.shapes.symbolic import (
 
 @dataclass(frozen=True)
 class RowAxis:
-    """Where a tensor has its rows. A reshape may have merged them with other axes, `outer` of which come first."""
+    """The axis that holds a tensor's rows.
+
+    If a reshape has merged other axes into it, `outer` is the product of those that come before the rows.
+    """
 
     axis: int = 0
     outer: Size = 1
 
 
-# Rows; or why they have been mixed; or None, for a tensor that is the same whatever the batch holds.
+# Where a tensor has its rows, or the reason why they are mixed, or None if it does not depend on the batch.
 RowState = RowAxis | str | None
 
-# The input that gives a shape, and so may hold the number of rows.
+# For each operator, the input that holds a shape. It may contain the batch size without mixing rows.
 _SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Slice": 2, "Tile": 1}
 
 
 def why_rows_mix(model: onnx.ModelProto, axes: InputAxes) -> str | None:
+    """Returns why one row of a batch may affect another, or None if the graph shows that none can."""
     firsts = {name: name_of(shape[0]) for name, shape in axes.shapes.items()}
     if not firsts:
         return "the model has no inputs"
@@ -57,19 +61,19 @@ def why_rows_mix(model: onnx.ModelProto, axes: InputAxes) -> str | None:
         if not first:
             return f"input {name!r} has no batch axis: its first is fixed, or follows from other axes"
     batch, *others = dict.fromkeys(filter(None, firsts.values()))
-    joined = dict.fromkeys(others, symbol(batch))
-    shapes = {name: tuple(substitute(size, joined) for size in shape) for name, shape in axes.shapes.items()}
+    unified = dict.fromkeys(others, symbol(batch))
+    shapes = {name: tuple(substitute(size, unified) for size in shape) for name, shape in axes.shapes.items()}
     for name, shape in shapes.items():
         if batch in symbols_of(*shape[1:]):
             return f"another axis of input {name!r} must grow with the first"
 
     tracker = _RowTracker(infer_shapes(model, axes.info.types, shapes) if others else axes.info, batch)
-    tracker.places = dict.fromkeys(shapes, RowAxis())
+    tracker.states = dict.fromkeys(shapes, RowAxis())
     tracker.walk(model.graph)
     for output in model.graph.output:
-        if isinstance(place := tracker.places.get(output.name), str):
-            return place
-        if place != RowAxis() or name_of(tracker.info.shapes[output.name][0]) != batch:
+        if isinstance(state := tracker.states.get(output.name), str):
+            return state
+        if state != RowAxis() or name_of(tracker.info.shapes[output.name][0]) != batch:
             return f"output {output.name!r} does not have one row for each row of the inputs"
     return None
 
@@ -77,56 +81,57 @@ def why_rows_mix(model: onnx.ModelProto, axes: InputAxes) -> str | None:
 class _RowTracker:
     def __init__(self, info: GraphInfo, batch: str) -> None:
         self.info, self.batch = info, batch
-        self.places: dict[str, RowState] = {}
+        self.states: dict[str, RowState] = {}
         self._row_indices = RowIndexTracker(batch)
 
     def walk(self, graph: onnx.GraphProto) -> None:
         for node in graph.node:
             op = OpView(node, self.info)
-            rule = {"If": self._if, "Loop": self._loop, "Scan": self._loop}.get(op.operator, self._plain)
+            rule = {"If": self._if, "Loop": self._loop, "Scan": self._loop}.get(op.operator, self._operator)
             try:
-                places = rule(op)
+                states = rule(op)
             except INFERENCE_ERRORS:
-                places = [f"it is not known whether {describe_node(node)} keeps the rows apart"] * len(node.output)
-            self.places.update((name, place) for name, place in zip(node.output, places, strict=True) if name)
+                states = [f"it is not known whether {describe_node(node)} keeps the rows apart"] * len(node.output)
+            self.states.update((name, state) for name, state in zip(node.output, states, strict=True) if name)
         for name in filter(self._row_indices.has, (value.name for value in graph.output)):
-            self.places[name] = f"{name!r} tells a row's place in the batch"
+            self.states[name] = f"{name!r} tells a row's place in the batch"
 
-    def _plain(self, op: OpView) -> list[RowState]:
+    def _operator(self, op: OpView) -> list[RowState]:
         count = len(op.node.output)
-        places = {index: place for index, name in enumerate(op.inputs) if (place := self.places.get(name))}
+        states = {index: state for index, name in enumerate(op.inputs) if (state := self.states.get(name))}
         if op.operator == "CastLike":
-            places.pop(1, None)
-        makes_row_indices = self._row_indices.note(op)
+            states.pop(1, None)
+        makes_row_indices = self._row_indices.visit(op)
         if makes_row_indices and op.operator == "Range":
             return [RowAxis()]
-        if not places:
+        if not states:
             return [None] * count
         if (symbols := self._symbols_in(op.node.output[0])) is not None:
             counted = f"the number of rows enters the answer, through {describe_node(op.node)}"
             return [counted if self.batch in symbols else None] * count
-        if (index := _SHAPE_INPUT.get(op.operator, -1)) in places and self._symbols_in(op.inputs[index]):
-            del places[index]
-        if mixed := [place for place in places.values() if isinstance(place, str)]:
+        if (index := _SHAPE_INPUT.get(op.operator, -1)) in states and self._symbols_in(op.inputs[index]):
+            del states[index]
+        if mixed := [state for state in states.values() if isinstance(state, str)]:
             return [mixed[0]] * count
-        rows = {index: place for index, place in places.items() if isinstance(place, RowAxis)}
+        rows = {index: state for index, state in states.items() if isinstance(state, RowAxis)}
         if self._row_indices.are_read_by(op) and not makes_row_indices:
             data = rows.pop(0, None)
             if not (data and data.outer == 1 and self._row_indices.picks_own_rows(op, data.axis)):
                 return [f"a row's place in the batch enters the answer, through {describe_node(op.node)}"] * count
-        is_crossing = any(mixes_along(op, index, place.axis) for index, place in rows.items())
-        crossed = f"{describe_node(op.node)} works across the first axis"
+        is_mixing = any(mixes_along(op, index, state.axis) for index, state in rows.items())
+        mixing = f"{describe_node(op.node)} works across the first axis"
         return [
-            None if not name else crossed if is_crossing else self._follow(op, rows, name) or crossed
+            None if not name else mixing if is_mixing else self._output_rows(op, rows, name) or mixing
             for name in op.node.output
         ]
 
     def _symbols_in(self, name: str) -> frozenset[str] | None:
-        """What a tensor's values follow from, if that is the inputs' shapes alone."""
+        """Returns the axes that a tensor's values depend on, or None if they depend on more than the inputs' shapes."""
         values = self.info.values.get(name)
         return None if values is None or UNKNOWN in (symbols := symbols_of(*values.flat)) else symbols
 
-    def _follow(self, op: OpView, rows: dict[int, RowAxis], output: str) -> RowAxis | None:
+    def _output_rows(self, op: OpView, rows: dict[int, RowAxis], output: str) -> RowAxis | None:
+        """Returns where an output has its rows, or None if the node does not keep them whole."""
         shape = self.info.shapes[output]
         found = [axis for axis, size in enumerate(shape) if self.batch in symbols_of(size)]
         if len(found) != 1:
@@ -136,10 +141,10 @@ class _RowTracker:
         axis = found[0]
         if op.operator in RESHAPING and 0 in rows:
             return self._reshaped(op.shape(), rows[0], shape, axis)
-        if not rows:  # one value, spread over the batch
+        if not rows:  # a value that is repeated for every row
             is_spread = op.operator in ("ConstantOfShape", "Expand", "Tile")
             return RowAxis(axis) if is_spread and divide_exactly(shape[axis], symbol(self.batch)) else None
-        layouts = {(op.shape(index)[place.axis], place.outer) for index, place in rows.items()}
+        layouts = {(op.shape(index)[state.axis], state.outer) for index, state in rows.items()}
         size, outer = layouts.pop()
         return RowAxis(axis, outer) if size == shape[axis] and not layouts else None
 
@@ -149,7 +154,7 @@ class _RowTracker:
         return RowAxis(axis, outer) if inner and self.batch not in symbols_of(inner) else None
 
     def _if(self, op: OpView) -> list[RowState]:
-        if condition := self.places.get(op.inputs[0]):
+        if condition := self.states.get(op.inputs[0]):
             reason = (
                 condition if isinstance(condition, str) else f"{describe_node(op.node)} decides for the whole batch"
             )
@@ -158,36 +163,37 @@ class _RowTracker:
         for branch in possible:
             self.walk(branch)
         pairs = zip(possible[0].output, possible[-1].output, strict=True)
-        return [_agreed(self.places.get(a.name), self.places.get(b.name)) for a, b in pairs]
+        return [_merge(self.states.get(a.name), self.states.get(b.name)) for a, b in pairs]
 
     def _loop(self, op: OpView) -> list[RowState]:
         body, count, skipped = op.attribute("body"), carried_count(op), 2 if op.operator == "Loop" else 0
         if self._row_indices.are_read_by(op):
             raise NotInferableError
-        entering = [self.places.get(name) for name in op.inputs]
-        for index, place in enumerate(entering[count:], count):
+        entering = [self.states.get(name) for name in op.inputs]
+        for index, state in enumerate(entering[count:], count):
             axis = scan_axis(op, "input", index - count) % len(op.shape(index))
-            if isinstance(place, RowAxis) and place.axis == axis:
+            if isinstance(state, RowAxis) and state.axis == axis:
                 return [f"{describe_node(op.node)} works across the first axis"] * len(op.node.output)
-            if isinstance(place, RowAxis):
-                entering[index] = RowAxis(place.axis - (place.axis > axis), place.outer)
-        self.places.update(zip((value.name for value in body.input), entering, strict=True))
+            if isinstance(state, RowAxis):
+                entering[index] = RowAxis(state.axis - (state.axis > axis), state.outer)
+        self.states.update(zip((value.name for value in body.input), entering, strict=True))
         self.walk(body)
-        leaving = [self.places.get(value.name) for value in body.output]
+        leaving = [self.states.get(value.name) for value in body.output]
         if skipped and (leaving.pop(0) or any(entering[:skipped])):
             return [f"the batch as a whole may decide how often {describe_node(op.node)} runs"] * len(op.node.output)
-        places = [_agreed(a, b) for a, b in zip(entering[skipped:count], leaving, strict=False)]
-        if mixed := [place for place in places if isinstance(place, str)]:
-            return [mixed[0]] * len(op.node.output)  # the next round may carry it anywhere
-        for index, (place, name) in enumerate(list(zip(leaving, op.node.output, strict=True))[len(places) :]):
+        states = [_merge(a, b) for a, b in zip(entering[skipped:count], leaving, strict=False)]
+        if mixed := [state for state in states if isinstance(state, str)]:
+            return [mixed[0]] * len(op.node.output)  # the next iteration may carry it into any output
+        for index, (state, name) in enumerate(list(zip(leaving, op.node.output, strict=True))[len(states) :]):
             axis = scan_axis(op, "output", index) % len(self.info.shapes[name])
-            places.append(
-                RowAxis(place.axis + (place.axis >= axis), place.outer) if isinstance(place, RowAxis) else place
+            states.append(
+                RowAxis(state.axis + (state.axis >= axis), state.outer) if isinstance(state, RowAxis) else state
             )
-        return places
+        return states
 
 
-def _agreed(a: RowState, b: RowState) -> RowState:
+def _merge(a: RowState, b: RowState) -> RowState:
+    """Returns the state of a tensor that comes from either of two branches or iterations."""
     if a != b and not isinstance(a, str) and not isinstance(b, str):
         raise NotInferableError
     return a if isinstance(a, str) else b

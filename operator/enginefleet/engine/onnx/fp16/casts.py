@@ -1,78 +1,78 @@
-"""Put the precision into the graph, where strongly typed builds expect it."""
+"""Inserts the Cast nodes that make a graph compute in mixed precision. A strongly typed build follows them."""
 
 from collections import ChainMap
 
 import onnx
+import onnx_ir as ir
 
 from enginefleet.engine.onnx.fp16.operands import may_be_computed
 from enginefleet.engine.onnx.fp16.precision import SHAPE_READERS, MixedPrecision
-from enginefleet.engine.onnx.graph.nodes import key_of, subgraphs
-from enginefleet.engine.onnx.graph.normalize import Names, drop_unused_constants, replace_nodes
+from enginefleet.engine.onnx.graph.rewriting import UniqueNames, add_initializer, insert_cast, new_node, to_ir, to_proto
 from enginefleet.engine.onnx.shapes.info import GraphInfo
 
-_FLOAT, _HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+_FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
-def insert_casts(model: onnx.ModelProto, info: GraphInfo, precision: MixedPrecision) -> frozenset[str]:
-    """A tensor keeps its name, in the type in which it is made. Every graph keeps its input and output types.
+def with_casts(
+    model: onnx.ModelProto, info: GraphInfo, precision: MixedPrecision
+) -> tuple[onnx.ModelProto, frozenset[str]]:
+    """Returns the converted model, and the names of the initializers that are to be stored in FP16.
 
-    Returns the constants that are to be stored in FP16.
+    A tensor keeps its name, in the type in which it is made. Every graph keeps its input and output types.
     """
-    caster = _Caster(model, info, precision)
-    caster.convert(model.graph, ChainMap())
-    model.graph.initializer.extend(caster.copies.values())
-    drop_unused_constants(model)
-    return precision.half_constants | {tensor.name for tensor in caster.copies.values()}
+    edited = to_ir(model)
+    inserter = _CastInserter(edited, info, precision)
+    inserter.convert(edited.graph, ChainMap())
+    converted = to_proto(edited)
+    return converted, precision.half_constants | {str(copy.name) for copy in inserter.half_copies.values()}
 
 
-class _Caster:
-    def __init__(self, model: onnx.ModelProto, info: GraphInfo, precision: MixedPrecision) -> None:
-        self._info, self._precision, self._names = info, precision, Names(model.graph)
-        self._halves = set(precision.half_constants)
-        self.copies: dict[str, onnx.TensorProto] = {}
-        """Of the FP32 constants that an FP16 node must get without a cast."""
+class _CastInserter:
+    def __init__(self, model: ir.Model, info: GraphInfo, precision: MixedPrecision) -> None:
+        self._main, self._info, self._precision = model.graph, info, precision
+        self._names = UniqueNames(model)
+        self._half_tensors = set(precision.half_constants)
+        self.half_copies: dict[ir.Value, ir.Value] = {}
+        """A copy of each FP32 initializer that an FP16 node must get without a cast."""
 
-    def convert(self, graph: onnx.GraphProto, casts: ChainMap[str, str]) -> None:
-        """`casts` has each tensor's copy in the other type, where this graph can see one."""
-        outputs = {value.name for value in graph.output}
-        nodes: list[onnx.NodeProto] = []
-        for node in graph.node:
-            half_inputs = self._precision.half_inputs.get(key_of(node), ())
-            for index, name in enumerate(node.input):
-                if (index in half_inputs) == (name in self._halves) or node.op_type in SHAPE_READERS:
+    def convert(self, graph: ir.Graph, casts: ChainMap[ir.Value, ir.Value]) -> None:
+        """Converts a graph and its subgraphs. `casts` maps a tensor to its cast, where this graph can see one."""
+        for node in list(graph):
+            key = next((value.name for value in node.outputs if value.name), "")
+            half_inputs = self._precision.half_inputs.get(key, ())
+            for index, value in enumerate(() if node.op_type in SHAPE_READERS else node.inputs):
+                if value is None or (index in half_inputs) == (value.name in self._half_tensors):
                     continue
-                if index in half_inputs and name in self._info.constants and not may_be_computed(node, index):
-                    node.input[index] = self._half_copy(name)
+                if index in half_inputs and value.is_initializer() and not may_be_computed(node.op_type, index):
+                    node.replace_input_with(index, self._half_copy(value))
                 else:
-                    node.input[index] = self._other(name, casts, nodes)
-            for body in subgraphs(node):
-                self.convert(body, casts.new_child())
-            nodes.append(node)
-            for index, name in enumerate(node.output if half_inputs else ()):
-                if name in outputs and self._info.element_type(name) == _FLOAT:
-                    node.output[index] = casts[name] = self._names.like(f"{name}/fp16")
-                    nodes.append(_cast(casts[name], name, _FLOAT))
-                elif self._info.element_type(name) == _FLOAT:
-                    self._halves.add(name)
-        for value in graph.output:
-            if value.name in self._halves:  # a branch hands on what was made outside it
-                value.name = self._other(value.name, casts, nodes)
-        replace_nodes(graph, nodes)
+                    node.replace_input_with(index, self._cast(value, graph, node, casts))
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.GRAPH:
+                    self.convert(attribute.as_graph(), casts.new_child())
+            if half_inputs:
+                self._convert_outputs(node, casts)
 
-    def _half_copy(self, name: str) -> str:
-        if name not in self.copies:
-            self.copies[name] = onnx.TensorProto()
-            self.copies[name].CopyFrom(self._info.constants[name])
-            self.copies[name].name = self._names.like(f"{name}/fp16")
-        return self.copies[name].name
+    def _convert_outputs(self, node: ir.Node, casts: ChainMap[ir.Value, ir.Value]) -> None:
+        for value in reversed(node.outputs):
+            if self._info.element_type(name := str(value.name)) != _FLOAT:
+                continue
+            if value.is_graph_output():
+                casts[insert_cast(value, _FLOAT, self._names.like(f"{name}/fp16"), f"{name}/Cast")] = value
+            else:
+                self._half_tensors.add(name)
 
-    def _other(self, name: str, casts: ChainMap[str, str], nodes: list[onnx.NodeProto]) -> str:
-        if name not in casts:
-            kind, suffix = (_FLOAT, "fp32") if name in self._halves else (_HALF, "fp16")
-            casts[name] = self._names.like(f"{name}/{suffix}")
-            nodes.append(_cast(name, casts[name], kind))
-        return casts[name]
+    def _half_copy(self, weight: ir.Value) -> ir.Value:
+        if weight not in self.half_copies:
+            assert weight.const_value is not None
+            name = self._names.like(f"{weight.name}/fp16")
+            self.half_copies[weight] = add_initializer(self._main, name, weight.const_value)
+        return self.half_copies[weight]
 
-
-def _cast(source: str, target: str, kind: int) -> onnx.NodeProto:
-    return onnx.helper.make_node("Cast", [source], [target], f"{target}/Cast", to=kind)
+    def _cast(self, value: ir.Value, graph: ir.Graph, reader: ir.Node, casts: ChainMap[ir.Value, ir.Value]) -> ir.Value:
+        if value not in casts:
+            kind, suffix = (_FLOAT, "fp32") if value.name in self._half_tensors else (_HALF, "fp16")
+            name = self._names.like(f"{value.name}/{suffix}")
+            graph.insert_before(reader, cast := new_node("Cast", [value], name, f"{name}/Cast", to=kind))
+            casts[value] = cast.outputs[0]
+        return casts[value]

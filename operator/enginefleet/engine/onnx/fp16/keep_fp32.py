@@ -10,17 +10,18 @@ from enginefleet.diagnosis import FieldFailure, Reason
 from enginefleet.engine.onnx.graph.nodes import in_execution_order, key_of, subgraphs
 
 
-def kept_nodes(written: Sequence[onnx.NodeProto], model: onnx.ModelProto, patterns: Sequence[str]) -> set[str]:
-    """The keys of the nodes that `build.keepFp32` means. `written` has the nodes as they were before inlining.
+def kept_nodes(before_inlining: Sequence[onnx.NodeProto], model: onnx.ModelProto, patterns: Sequence[str]) -> set[str]:
+    """Returns the keys of the nodes that the patterns match, by name or by operator type.
 
-    To name an If, a Loop or a function's call is to name all the nodes inside it.
+    A pattern that matches an If, a Loop or a function call also matches all nodes inside it. `before_inlining` has the
+    nodes as they are in the file.
     """
     nodes = list(in_execution_order(model.graph))
     producers = {name: node for node in nodes for name in node.output}
-    original = {name for node in written for name in node.output}
+    original = {name for node in before_inlining for name in node.output}
     pending: list[onnx.NodeProto] = []
     for index, pattern in enumerate(patterns):
-        if not (named := [node for node in (*written, *nodes) if _matches(pattern, node)]):
+        if not (named := [node for node in (*before_inlining, *nodes) if _matches(pattern, node)]):
             known = {word for node in nodes for word in (node.op_type, node.name or key_of(node))}
             guess = "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(pattern, known, 1))
             message = f"build.keepFp32 has {pattern!r}{guess}, which matches no node's name or operator type"
@@ -36,7 +37,7 @@ def kept_nodes(written: Sequence[onnx.NodeProto], model: onnx.ModelProto, patter
 
 
 def _matches(pattern: str, node: onnx.NodeProto) -> bool:
-    # Brackets are common in names, so they stay text. An atomic group keeps many stars from taking ages.
+    # Unlike in fnmatch, brackets are literal, since names often have them. Atomic groups prevent backtracking.
     first, *others = (re.escape(part).replace(r"\?", ".") for part in pattern.split("*"))
     expression = first + "".join(f"(?>.*?{part})" for part in others[:-1]) + "".join(f".*{p}" for p in others[-1:])
     return pattern == node.op_type or bool(re.fullmatch(expression, node.name or key_of(node)))

@@ -1,4 +1,4 @@
-"""Choose the nodes that may compute in FP16, and the constants that may be stored so."""
+"""Chooses the nodes that compute in FP16, and the constants that are stored in FP16."""
 
 from collections import defaultdict
 from collections.abc import Set
@@ -20,44 +20,53 @@ from enginefleet.engine.onnx.graph.operator_families import (
 from enginefleet.engine.onnx.shapes.info import GraphInfo, OpView
 
 SHAPE_READERS = family("Shape Size")
-_BULK = 0.9
-_SMALLEST_WEIGHT = 8  # values; a smaller constant is a setting
+_WANTED_FP16_SHARE = 0.9
+_SMALLEST_WEIGHT = 8  # elements; a smaller constant is a parameter, not a weight
 
-# They add up or divide inside, or their results are as good as indices.
-_DELICATE = NORMS | SOFTMAXES | (REDUCTIONS - family("ReduceMax ReduceMin"))
-_DELICATE |= family("""
+# These sum or divide internally, or their results are used like indices.
+_ALWAYS_FP32 = NORMS | SOFTMAXES | (REDUCTIONS - family("ReduceMax ReduceMin"))
+_ALWAYS_FP32 |= family("""
     Cast CastLike Ceil DequantizeLinear Floor GlobalAveragePool GlobalLpPool GridSample Log LpPool Mod NonMaxSuppression
     Pow QuantizeLinear Range Reciprocal RoiAlign Round Softplus Sqrt STFT TopK""")
-_SQUARING, _PASSING = family("Pow ReduceL2 ReduceSumSquare"), DATA_MOVEMENT | family("Cast Concat Neg")
+_SQUARING, _MAGNITUDE_PRESERVING = family("Pow ReduceL2 ReduceSumSquare"), DATA_MOVEMENT | family("Cast Concat Neg")
 
 
 @dataclass(frozen=True)
 class MixedPrecision:
+    """The parts of a graph that are converted to FP16."""
+
     half_inputs: dict[str, list[int]]
-    """For each node that computes in FP16, known by its first output: the inputs that it takes in FP16."""
+    """For the key of each node that computes in FP16, the indices of its FP16 inputs."""
     half_constants: frozenset[str]
     fp32_nodes: list[str]
+    """The names of the float nodes that stay in FP32."""
 
 
-def choose_precision(model: onnx.ModelProto, info: GraphInfo, kept: Set[str], loud: Set[str]) -> MixedPrecision:
-    """`kept` has the keys of the nodes that stay in FP32 with their weights. `loud` tensors are too large for FP16."""
+def choose_precision(
+    model: onnx.ModelProto, info: GraphInfo, kept: Set[str], near_overflow: Set[str]
+) -> MixedPrecision:
+    """Chooses FP16 for each node where it is both safe and useful.
+
+    The nodes whose keys are in `kept` stay in FP32 with their weights, as do those that touch a tensor in
+    `near_overflow`.
+    """
     ranges = RangeEstimates(model, info)
     ops = [OpView(node, info) for node in in_execution_order(model.graph)]
     ops = [op for op in ops if op.operator not in SHAPE_READERS and _touches_floats(op)]
     dequantized = {op.node.output[0] for op in ops if op.operator == "DequantizeLinear"}
     outputs = {value.name for graph in all_graphs(model.graph) for value in graph.output}
-    spectra = _spectra(ops, ranges)
+    transforms = _fourier_transforms(ops, ranges)
 
     half_inputs: dict[str, list[int]] = {}
     read_in_half: set[str] = set()
     for op in reversed(ops):
-        is_weighty = op.operator in PRODUCTS or (op.operator == "Gather" and op.inputs[0] in ranges.origins)
-        # FP16 would save nothing where the result is cast back at once, and may lose it: a tiny probability, say.
-        is_worthwhile = is_weighty or not read_in_half.isdisjoint(op.node.output)
+        has_weights = op.operator in PRODUCTS or (op.operator == "Gather" and op.inputs[0] in ranges.origins)
+        # FP16 saves nothing if the result is cast back at once, and may lose a value such as a tiny probability.
+        is_worthwhile = has_weights or not read_in_half.isdisjoint(op.node.output)
         is_quantized = not dequantized.isdisjoint(op.inputs[1:2] if op.operator in PRODUCTS else op.inputs)
-        is_free = not (key_of(op.node) in kept or key_of(op.node) in spectra or is_quantized)
-        is_free = is_free and loud.isdisjoint([*ranges.floats(op), *op.node.output])
-        if is_worthwhile and is_free and _is_safe(op, ranges) and (indices := half_operands(op)):
+        is_allowed = not (key_of(op.node) in kept or key_of(op.node) in transforms or is_quantized)
+        is_allowed = is_allowed and near_overflow.isdisjoint([*ranges.float_inputs(op), *op.node.output])
+        if is_worthwhile and is_allowed and _is_safe(op, ranges) and (indices := half_operands(op)):
             half_inputs[key_of(op.node)] = indices
             read_in_half.update(op.inputs[index] for index in indices)
 
@@ -70,21 +79,31 @@ def _touches_floats(op: OpView) -> bool:
     return FLOAT in kinds or onnx.TensorProto.UNDEFINED in kinds
 
 
-def _spectra(ops: list[OpView], ranges: RangeEstimates) -> set[str]:
-    """The products of a raw input that are squared at once. A Fourier transform adds a whole window up in phase."""
+def _fourier_transforms(ops: list[OpView], ranges: RangeEstimates) -> set[str]:
+    """Returns the keys of the matrix products of a raw input whose results are squared next.
+
+    Such a product is usually a Fourier transform, which can add up a whole window in phase.
+    """
     squared: set[str] = set()
     for op in reversed(ops):
         squares = op.operator in _SQUARING or (op.operator == "Mul" and len(set(op.inputs)) == 1)
-        if squares or (op.operator in _PASSING and not squared.isdisjoint(op.node.output)):
+        if squares or (op.operator in _MAGNITUDE_PRESERVING and not squared.isdisjoint(op.node.output)):
             squared.update(op.inputs)
     products = (op for op in ops if op.operator in PRODUCTS and key_of(op.node) in squared)
-    return {key_of(op.node) for op in products if any(ranges[name] is ValueRange.RAW for name in ranges.floats(op))}
+    return {
+        key_of(op.node) for op in products if any(ranges[name] is ValueRange.RAW for name in ranges.float_inputs(op))
+    }
 
 
 def _is_safe(op: OpView, ranges: RangeEstimates) -> bool:
-    given = [ranges[name] for name in ranges.floats(op)]
+    given = [ranges[name] for name in ranges.float_inputs(op)]
     result = ranges[key_of(op.node)]
-    if op.operator in _DELICATE or ranges.unfit(op) or result is ValueRange.CONSTANT or result >= ValueRange.RAW:
+    if (
+        op.operator in _ALWAYS_FP32
+        or ranges.unrepresentable(op)
+        or result is ValueRange.CONSTANT
+        or result >= ValueRange.RAW
+    ):
         return False
     if op.operator == "Div" and ranges[op.inputs[1]] is not ValueRange.CONSTANT:
         return False
@@ -96,9 +115,13 @@ def _is_safe(op: OpView, ranges: RangeEstimates) -> bool:
 def _half_constants(
     ops: list[OpView], half_inputs: dict[str, list[int]], kept: Set[str], ranges: RangeEstimates, outputs: set[str]
 ) -> frozenset[str]:
-    """Those that only FP16 nodes read. Then the largest that FP32 nodes need for range alone, up to the bulk."""
+    """Returns the constants to store in FP16.
+
+    First come those that only FP16 nodes read. Until the wanted share of all weights is reached, the largest of those
+    follow whose readers are in FP32 only for its range, not for its precision.
+    """
     readers: dict[str, list[bool]] = defaultdict(list)
-    precious = set(outputs)
+    fp32_only = set(outputs)
     for op in ops:
         key = key_of(op.node)
         is_precise = (
@@ -108,15 +131,15 @@ def _half_constants(
             if origin := ranges.origins.get(name):
                 if key not in ranges.origins:
                     readers[origin].append(index in half_inputs.get(key, ()))
-                needs_fp32 = index not in half_inputs.get(key, ()) and not may_be_computed(op.node, index)
-                if is_precise or name not in ranges.floats(op) or needs_fp32:
-                    precious.add(origin)
-    precious |= {ranges.origins[name] for name in outputs & ranges.origins.keys()}
+                needs_fp32 = index not in half_inputs.get(key, ()) and not may_be_computed(op.operator, index)
+                if is_precise or name not in ranges.float_inputs(op) or needs_fp32:
+                    fp32_only.add(origin)
+    fp32_only |= {ranges.origins[name] for name in outputs & ranges.origins.keys()}
     sizes = {name: ranges.size(name) for name in readers}
-    halved = {name for name in sizes.keys() - precious if all(readers[name])}
-    lacking = _BULK * sum(sizes.values()) - sum(sizes[name] for name in halved)
-    for name in sorted(sizes.keys() - precious - halved, key=lambda name: (-sizes[name], name)):
-        if lacking > 0 and sizes[name] >= _SMALLEST_WEIGHT and SMALLEST_FP16 <= ranges.peaks[name] <= LARGEST_FP16:
+    halved = {name for name in sizes.keys() - fp32_only if all(readers[name])}
+    missing = _WANTED_FP16_SHARE * sum(sizes.values()) - sum(sizes[name] for name in halved)
+    for name in sorted(sizes.keys() - fp32_only - halved, key=lambda name: (-sizes[name], name)):
+        if missing > 0 and sizes[name] >= _SMALLEST_WEIGHT and SMALLEST_FP16 <= ranges.peaks[name] <= LARGEST_FP16:
             halved.add(name)
-            lacking -= sizes[name]
+            missing -= sizes[name]
     return frozenset(halved)

@@ -1,4 +1,4 @@
-"""Read an ONNX file and check all that can be checked without a GPU."""
+"""Reads an ONNX file, its external data locations and its inputs, and refuses a file that is damaged or unsafe."""
 
 import math
 from collections.abc import Iterator
@@ -27,11 +27,11 @@ ONNX_TYPES = {name: code for code, name in _SERVABLE_TYPES.items()}
 
 
 def read_graph(path: Path) -> onnx.ModelProto:
-    """The model without its external data."""
+    """Reads a model without its external data."""
     size = path.stat().st_size
     if size > LARGEST_GRAPH_BYTES:
         raise Failure(Reason.MODEL_TOO_LARGE, f"the ONNX file has {size} bytes; the format allows 2 GiB")
-    _refuse_stand_ins(path, "the ONNX file")
+    _refuse_placeholder_file(path, "the ONNX file")
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:
@@ -43,24 +43,29 @@ def read_graph(path: Path) -> onnx.ModelProto:
 
 
 def read_inlined(path: Path) -> onnx.ModelProto:
-    """The same, with the nodes of its local functions in the graph."""
-    model = read_graph(path)
+    """Reads a model without its external data, and inlines its local functions."""
+    return inlined(read_graph(path))
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
 def check_external_data(model: onnx.ModelProto, directory: Path) -> None:
+    """Raises a Failure unless every external data file is in `directory` and is long enough."""
     for location, needed in external_files(model).items():
         _check_external_file(directory, location, needed)
 
 
 def graph_inputs(model: onnx.ModelProto) -> list[Tensor]:
+    """Returns the inputs that a client sends, with Triton's data types."""
     # Older exporters list the weights among the inputs.
     weights = {tensor.name for tensor in model.graph.initializer}
     return [served_tensor(value, "input") for value in model.graph.input if value.name not in weights]
 
 
 def external_files(model: onnx.ModelProto) -> dict[str, int]:
-    """Each file that holds weights, relative to the model, with the size that it must at least have."""
+    """Returns the minimum size of each external data file, by its path relative to the model."""
     files: dict[str, int] = {}
     for tensor in all_tensors(model):
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
@@ -80,7 +85,7 @@ def external_files(model: onnx.ModelProto) -> dict[str, int]:
 
 
 def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Every tensor, wherever it hides: initializers, attributes, subgraphs and functions."""
+    """Yields every tensor in a message: in initializers, attributes, subgraphs and functions."""
     if isinstance(message, onnx.TensorProto):
         yield message
         return
@@ -91,7 +96,7 @@ def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
 
 
 def _stored_bytes(tensor: onnx.TensorProto) -> int:
-    """0 for the rarer types, some of which pack several values into a byte."""
+    """Returns the tensor's size, or 0 for the rarer types, some of which pack several values into a byte."""
     if tensor.data_type not in _SERVABLE_TYPES:
         return 0
     return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
@@ -101,13 +106,13 @@ def _check_external_file(directory: Path, location: str, needed: int) -> None:
     path = directory / location
     if not path.is_file():
         raise Failure(Reason.MISSING_EXTERNAL_DATA, f"the weights file {location!r} is not beside the model")
-    _refuse_stand_ins(path, f"the weights file {location!r}")
+    _refuse_placeholder_file(path, f"the weights file {location!r}")
     if (size := path.stat().st_size) < needed:
         raise Failure(Reason.CORRUPT_ONNX, f"the weights file {location!r} is cut short: {size} of {needed} bytes")
 
 
-def _refuse_stand_ins(path: Path, what: str) -> None:
-    """The two things that servers hand out in place of a large file."""
+def _refuse_placeholder_file(path: Path, what: str) -> None:
+    """Refuses a git-LFS pointer or a web page, which servers return in place of a large file."""
     with path.open("rb") as file:
         start = file.read(256).decode("utf-8-sig", errors="replace").lstrip().lower()
     if start.startswith("version https://git-lfs"):
@@ -117,6 +122,7 @@ def _refuse_stand_ins(path: Path, what: str) -> None:
 
 
 def served_tensor(value: onnx.ValueInfoProto, role: str) -> Tensor:
+    """Describes an input or output as Triton serves it. Raises a Failure if Triton cannot."""
     kind = value.type.WhichOneof("value")
     described = value.type.tensor_type
     if kind != "tensor_type" or described.elem_type not in _SERVABLE_TYPES:

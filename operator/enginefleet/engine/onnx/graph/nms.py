@@ -1,85 +1,82 @@
-"""Give a graph's NonMaxSuppression TensorRT's order and limit, so that an engine can be compared with it.
+"""Gives a graph's NonMaxSuppression TensorRT's order and limit, so that an engine can be compared with it.
 
 ONNX leaves the order open. ONNX Runtime lists the boxes of each batch item by class, and TensorRT by falling score.
 TensorRT also looks at no more than an item's best 5,000 scores.
 """
 
-import copy
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes, operator, opset_of
-from enginefleet.engine.onnx.graph.normalize import Names, replace_nodes
+from enginefleet.engine.onnx.graph.loading import inlined
+from enginefleet.engine.onnx.graph.nodes import all_nodes, operator, opset_of
+from enginefleet.engine.onnx.graph.rewriting import UniqueNames, to_ir, to_proto
 
-SUPPRESSION = "NonMaxSuppression"
+_NMS = "NonMaxSuppression"
 MAX_NMS_CANDIDATES = 5000
 _LOWEST = np.finfo(np.float32).min
 
 
 def has_nms(model: onnx.ModelProto) -> bool:
-    return any(operator(node) == SUPPRESSION for node in all_nodes(model))
+    return any(operator(node) == _NMS for node in all_nodes(model))
 
 
-def with_tensorrt_nms(original: onnx.ModelProto) -> onnx.ModelProto:
-    """A changed copy."""
-    model = onnx.inliner.inline_local_functions(original) if original.functions else copy.deepcopy(original)
-    names, opset = Names(model.graph), opset_of(model)
-    for graph in reversed(list(all_graphs(model.graph))):  # a graph's nodes are copied with their subgraphs
-        nodes: list[onnx.NodeProto] = []
-        for node in graph.node:
-            nodes += _Rewrite(node, names, opset).nodes if operator(node) == SUPPRESSION else [node]
-        replace_nodes(graph, nodes)
-    return model
+def with_tensorrt_nms(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns the model with nodes around each NonMaxSuppression that make it behave as TensorRT's."""
+    edited = to_ir(inlined(model))
+    names = UniqueNames(edited)
+    for graph in list(edited.graphs()):
+        for node in [node for node in graph if node.op_type == _NMS and not node.domain]:
+            builder = _NmsBuilder()
+            result = builder.build(node, opset_of(model))
+            for value in (value for added in builder.tape.nodes for value in added.outputs):
+                value.name = names.like(str(node.outputs[0].name))
+            ir.convenience.replace_nodes_and_values(graph, node, [node], builder.tape.nodes, node.outputs, [result])
+    return to_proto(edited)
 
 
-class _Rewrite:
-    """Uses only what opset 10, the first with the operator, has in the same form as all later ones."""
+class _NmsBuilder:
+    """Builds the replacement, from operators that have had one form since opset 10, the first with NMS."""
 
-    def __init__(self, node: onnx.NodeProto, names: Names, opset: int) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self._names, self._stem = names, node.output[0]
-        boxes, scores, most, overlap, threshold = [*node.input, "", "", ""][:5]
-        best = self._only_the_best(scores, "Scatter" if opset < 11 else "ScatterElements")
-        inputs = [boxes, best, most, overlap, threshold or self._constant([_LOWEST], np.float32)]
-        selected = self._add(SUPPRESSION, *inputs)
-        self.nodes[-1].attribute.extend(node.attribute)
-        self.nodes[-1].name = node.name
-        self.nodes.append(helper.make_node("Identity", [self._by_item_and_score(selected, scores)], node.output))
+    def __init__(self) -> None:
+        self.tape = ir.tape.Tape()
 
-    def _only_the_best(self, scores: str, scatter: str) -> str:
-        flat = self._add("Flatten", scores, axis=1)
-        first = self._add("Slice", flat, self._constant([0]), self._constant([MAX_NMS_CANDIDATES]), self._constant([1]))
-        values, places = self._top(flat, self._length(first, 1))
-        nothing = self._add("Expand", self._constant(-np.inf, np.float32), self._add("Shape", flat))
-        return self._add("Reshape", self._add(scatter, nothing, places, values, axis=1), self._add("Shape", scores))
+    def build(self, node: ir.Node, opset: int) -> ir.Value:
+        boxes, scores, limit, overlap, threshold = [*node.inputs, None, None, None][:5]
+        assert scores is not None
+        best = self._keep_best_scores(scores, "Scatter" if opset < 11 else "ScatterElements")
+        inputs = [boxes, best, limit, overlap, threshold or self._constant([_LOWEST], np.float32)]
+        return self._sort_by_item_and_score(self.tape.op(_NMS, inputs, node.attributes, name=node.name), scores)
 
-    def _by_item_and_score(self, selected: str, scores: str) -> str:
-        """Each row of `selected` is an item, a class and a box."""
-        item, kind, box = (self._add("Gather", selected, self._constant(column), axis=1) for column in range(3))
-        row = self._add("Add", self._add("Mul", item, self._length(scores, 1)), kind)
-        place = self._add("Add", self._add("Mul", row, self._length(scores, 2)), box)
-        own = self._add("Gather", self._add("Reshape", scores, self._constant([-1])), place)
+    def _keep_best_scores(self, scores: ir.Value, scatter: str) -> ir.Value:
+        flat = self._op("Flatten", scores, axis=1)
+        first = self._op("Slice", flat, self._constant([0]), self._constant([MAX_NMS_CANDIDATES]), self._constant([1]))
+        values, indices = self._top_k(flat, self._length(first, 1))
+        blank = self._op("Expand", self._constant(-np.inf, np.float32), self._op("Shape", flat))
+        return self._op("Reshape", self._op(scatter, blank, indices, values, axis=1), self._op("Shape", scores))
+
+    def _sort_by_item_and_score(self, selected: ir.Value, scores: ir.Value) -> ir.Value:
+        """Sorts `selected`, whose rows are a batch item, a class and a box."""
+        item, label, box = (self._op("Gather", selected, self._constant(column), axis=1) for column in range(3))
+        row = self._op("Add", self._op("Mul", item, self._length(scores, 1)), label)
+        index = self._op("Add", self._op("Mul", row, self._length(scores, 2)), box)
+        selected_scores = self._op("Gather", self._op("Reshape", scores, self._constant([-1])), index)
         count = self._length(selected, 0)
-        _, by_score = self._top(own, count)
-        items = self._add("Cast", self._add("Gather", item, by_score), to=TensorProto.FLOAT)
-        _, by_item = self._top(self._add("Neg", items), count)  # TopK keeps equal values in their order
-        return self._add("Gather", selected, self._add("Gather", by_score, by_item))
+        _, by_score = self._top_k(selected_scores, count)
+        items = self._op("Cast", self._op("Gather", item, by_score), to=ir.DataType.FLOAT)
+        _, by_item = self._top_k(self._op("Neg", items), count)  # TopK keeps equal values in their order
+        return self._op("Gather", selected, self._op("Gather", by_score, by_item))
 
-    def _top(self, values: str, count: str) -> tuple[str, str]:
-        best = self._add("TopK", values, count)
-        self.nodes[-1].output.append(places := self._names.like(self._stem))
-        return best, places
+    def _top_k(self, values: ir.Value, count: ir.Value) -> list[ir.Value]:
+        return list(self.tape.op_multi_out("TopK", [values, count], num_outputs=2, name=""))
 
-    def _length(self, tensor: str, axis: int) -> str:
-        return self._add("Gather", self._add("Shape", tensor), self._constant([axis]))
+    def _length(self, tensor: ir.Value, axis: int) -> ir.Value:
+        return self._op("Gather", self._op("Shape", tensor), self._constant([axis]))
 
-    def _constant(self, value: object, kind: type = np.int64) -> str:
-        return self._add("Constant", value=numpy_helper.from_array(np.array(value, kind)))
+    def _constant(self, value: object, kind: type = np.int64) -> ir.Value:
+        return self._op("Constant", value=ir.tensor(np.array(value, kind)))
 
-    def _add(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(kind, inputs, [self._names.like(self._stem)], **attributes))
-        return str(self.nodes[-1].output[0])
+    def _op(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        return self.tape.op(kind, inputs, attributes, name="")

@@ -1,11 +1,11 @@
-"""ONNX's operators, in the families that the analysis treats alike."""
+"""Groups ONNX's operators into the families that the analyses treat alike."""
 
 
 def family(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# Each value of the first input gives one value in the same place. Any other input is a setting.
+# These map each element of the first input to one element of the output. Any other input is a parameter.
 POINTWISE = family("""
     Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh DequantizeLinear Dropout Elu
     Erf Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not QuantizeLinear
@@ -21,11 +21,11 @@ SOFTMAXES = family("Hardmax LogSoftmax Softmax")
 NORMS = family("""
     GroupNormalization InstanceNormalization LayerNormalization LpNormalization LRN MeanVarianceNormalization
     RMSNormalization""")
-# The same values in the same order.
+# These keep the values and their order.
 RESHAPING = family("Flatten Reshape Squeeze Unsqueeze")
-# Values of the first input, perhaps fewer or more often.
+# These only select, repeat or reorder the values of the first input.
 DATA_MOVEMENT = RESHAPING | family("Expand Gather GatherElements Identity Slice Split Tile Transpose")
 POOLS = family("AveragePool LpPool MaxPool")
 RECURRENT = family("GRU LSTM RNN")
-# Where a model's weights and its time are.
+# These multiply matrices, and account for most of a model's weights and run time.
 PRODUCTS = RECURRENT | family("Attention Conv ConvTranspose DeformConv Einsum Gemm MatMul")

@@ -1,43 +1,39 @@
-"""Triton serves no tensor without dimensions, so a scalar input or output travels with the shape [1]."""
+"""Gives scalar inputs and outputs the shape [1], since Triton serves no tensor without dimensions."""
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 from enginefleet.engine.onnx.graph.loading import is_scalar
-from enginefleet.engine.onnx.graph.nodes import all_graphs
+from enginefleet.engine.onnx.graph.rewriting import (
+    add_initializer,
+    new_node,
+    prepend_node,
+    to_ir,
+    to_proto,
+)
 
 
-def with_scalars_as_vectors(model: onnx.ModelProto) -> bool:
-    """Give them that shape, in place, and leave them scalars inside the graph. False if there are none."""
-    graph = model.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if is_scalar(value) and value.name not in weights]
-    outputs = [value for value in graph.output if is_scalar(value)]
-    inside = {value.name: f"{value.name}/scalar" for value in (*inputs, *outputs)}
-    if not inside:
-        return False
-    _rename(graph, inside)
+def with_scalars_as_vectors(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns the model with a Reshape at each scalar input and output. Inside the graph they stay scalars."""
+    scalars = {value.name for value in (*model.graph.input, *model.graph.output) if is_scalar(value)}
+    if not scalars:
+        return model
+    graph = (edited := to_ir(model)).graph
 
-    def reshape(value: onnx.ValueInfoProto, source: str, target: str, shape: list[int]) -> onnx.NodeProto:
-        value.type.tensor_type.shape.dim.add(dim_value=1)
-        graph.initializer.append(numpy_helper.from_array(np.array(shape, np.int64), f"{target}/shape"))
-        return helper.make_node("Reshape", [source, f"{target}/shape"], [target])
+    def reshape(source: ir.Value | None, output: str, shape: list[int]) -> ir.Node:
+        target = add_initializer(graph, f"{output}/shape", ir.tensor(np.array(shape, np.int64)))
+        return new_node("Reshape", [source, target], output)
 
-    for value in inputs:
-        graph.node.insert(0, reshape(value, value.name, inside[value.name], []))
-    graph.node.extend([reshape(value, inside[value.name], value.name, [1]) for value in outputs])
-    model.ir_version = max(model.ir_version, 4)  # before it, every initializer had to be an input too
-    return True
-
-
-def _rename(main: onnx.GraphProto, names: dict[str, str]) -> None:
-    for graph in all_graphs(main):
-        for node in graph.node:
-            node.input[:] = [names.get(name, name) for name in node.input]
-            node.output[:] = [names.get(name, name) for name in node.output]
-        own = () if graph is main else (*graph.input, *graph.output)
-        for value in (*graph.value_info, *own):
-            value.name = names.get(value.name, value.name)
-        for tensor in graph.initializer:
-            tensor.name = names.get(tensor.name, tensor.name)
+    for value in [value for value in graph.inputs if value.name in scalars]:
+        prepend_node(graph, node := reshape(None, f"{value.name}/scalar", []))
+        value.replace_all_uses_with(node.outputs[0])
+        node.replace_input_with(0, value)
+        value.shape = ir.Shape([1])
+    for index, value in enumerate(graph.outputs):
+        if value.name in scalars:
+            graph.append(node := reshape(value, value.name, [1]))
+            value.name += "/scalar"
+            graph.outputs[index] = vector = node.outputs[0]
+            vector.type, vector.shape = value.type, ir.Shape([1])
+    return to_proto(edited)

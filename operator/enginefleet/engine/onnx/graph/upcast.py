@@ -1,11 +1,13 @@
-"""Make a graph that was exported in FP16 or BF16 compute in FP32, which shows what it was meant to give."""
+"""Makes a graph that was exported in FP16 or BF16 compute in FP32, which gives the results that it approximates."""
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes
+from enginefleet.engine.onnx.graph.rewriting import insert_cast, to_ir, to_proto
 
+_FLOAT, _NARROW = ir.DataType.FLOAT, "/enginefleet/narrow"
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision", "stash_type")
 
 
@@ -19,41 +21,27 @@ def has_type(model: onnx.ModelProto, kind: int) -> bool:
     )
 
 
-def upcast_to_fp32(model: onnx.ModelProto, kind: int) -> None:
-    """Every tensor of this type becomes FP32, in place, also an input or an output. Functions are left alone."""
-    model.ir_version = max(model.ir_version, 4)  # before it, every initializer had to be an input too
-    for graph in reversed(list(all_graphs(model.graph))):
-        _widen_weights(graph, kind)
-        for index in reversed(range(len(graph.node))):
-            _widen_attributes(graph, index, kind)
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.type.tensor_type.elem_type == kind:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
+def upcast_to_fp32(model: onnx.ModelProto, kind: int) -> onnx.ModelProto:
+    """Returns the model with each tensor of this type in FP32, inputs and outputs too. Functions are not changed."""
+    edited = to_ir(model)
+    for graph in list(edited.graphs()):
+        for weight in list(graph.initializers.values()):
+            if weight.const_value is not None and weight.const_value.dtype == kind:
+                insert_cast(weight, _FLOAT, f"{weight.name}{_NARROW}")  # its values may be in another file
+        for node in list(graph):
+            _upcast_attributes(node, kind)
+        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+            if value.dtype == kind:
+                value.dtype = _FLOAT
+    return to_proto(edited)
 
 
-def _widen_weights(graph: onnx.GraphProto, kind: int) -> None:
-    """With casts, since the values may be in another file."""
-    weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == kind}
-    for index in reversed(range(len(graph.input))):
-        if graph.input[index].name in weights:
-            del graph.input[index]
-    for name, tensor in weights.items():
-        tensor.name = _insert_cast(graph, 0, name)
-
-
-def _widen_attributes(graph: onnx.GraphProto, index: int, kind: int) -> None:
-    node = graph.node[index]
-    for attribute in node.attribute:
-        if attribute.name in _TYPE_ATTRIBUTES and attribute.i == kind:
-            attribute.i = TensorProto.FLOAT
-        elif attribute.t.data_type == kind and attribute.t.data_location == TensorProto.EXTERNAL:
-            node.output[0] = _insert_cast(graph, index + 1, node.output[0])
-        elif attribute.t.data_type == kind:
-            attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(np.float32)))
-
-
-def _insert_cast(graph: onnx.GraphProto, index: int, name: str) -> str:
-    """Returns the name that the narrow tensor is to take."""
-    narrow = f"{name}/enginefleet/narrow"
-    graph.node.insert(index, helper.make_node("Cast", [narrow], [name], to=TensorProto.FLOAT))
-    return narrow
+def _upcast_attributes(node: ir.Node, kind: int) -> None:
+    for name, attribute in list(node.attributes.items()):
+        if name in _TYPE_ATTRIBUTES and attribute.value == kind:
+            node.attributes.add(ir.AttrInt64(name, _FLOAT))
+        elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == kind:
+            if isinstance(attribute.value, ir.ExternalTensor):
+                insert_cast(node.outputs[0], _FLOAT, f"{node.outputs[0].name}{_NARROW}")
+            else:
+                node.attributes.add(ir.AttrTensor(name, ir.tensor(attribute.value.numpy().astype(np.float32))))

@@ -1,6 +1,6 @@
-"""Keep a model's large tensors on disk, so that memory holds its structure and one tensor at a time.
+"""Keeps a model's large tensors on disk, so that memory holds only the graph and one tensor at a time.
 
-Such a tensor is external data whose location is an absolute path.
+A tensor on disk is ONNX external data whose location is an absolute path.
 """
 
 import math
@@ -22,31 +22,32 @@ _ALIGNMENT = 64
 
 
 def load_structure(path: Path, spill: Path) -> onnx.ModelProto:
-    """The model, with the large tensors that its own file holds moved to `spill`."""
+    """Reads a model, and moves the large tensors that are stored inside its file to the file `spill`."""
     model = read_graph(path)
     with spill.absolute().open("wb") as file:
         for tensor in all_tensors(model):
             try:
-                _place(tensor, path.parent, file)
+                _move_to_disk_or_memory(tensor, path.parent, file)
             except (KeyError, TypeError, ValueError) as error:
                 raise Failure(Reason.CORRUPT_ONNX, f"tensor {tensor.name!r} cannot be read: {error}") from error
     # Protobuf gives no memory back while any part of a message lives.
     return onnx.ModelProto.FromString(model.SerializeToString())
 
 
-def _place(tensor: onnx.TensorProto, directory: Path, spill: IO[bytes]) -> None:
-    is_plain, count = len(tensor.dims) > 1 and tensor.data_type != onnx.TensorProto.INT32, math.prod(tensor.dims)
-    is_large = count > (_LARGEST_INLINE if is_plain else _LARGEST_INLINE_BIAS)
+def _move_to_disk_or_memory(tensor: onnx.TensorProto, directory: Path, spill: IO[bytes]) -> None:
+    """Puts a large tensor on disk and a small one in memory, and checks that its data fits its shape."""
+    is_matrix, count = len(tensor.dims) > 1 and tensor.data_type != onnx.TensorProto.INT32, math.prod(tensor.dims)
+    is_large = count > (_LARGEST_INLINE if is_matrix else _LARGEST_INLINE_BIAS)
     if is_on_disk(tensor):
         location, offset, length = _extent(tensor)
-        _point(tensor, str(directory.absolute() / location), offset, length)
+        _set_external_data(tensor, str(directory.absolute() / location), offset, length)
         if not is_large:
             tensor.raw_data = b"".join(_chunks(tensor))
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     elif is_large and tensor.HasField("raw_data"):
         offset = spill.tell()
-        _point(tensor, spill.name, offset, spill.write(tensor.raw_data))
+        _set_external_data(tensor, spill.name, offset, spill.write(tensor.raw_data))
     if not is_on_disk(tensor):
         read(tensor)
     elif (length := _extent(tensor)[2]) != 4 * count and tensor.data_type == onnx.TensorProto.FLOAT:
@@ -64,7 +65,7 @@ def read(tensor: onnx.TensorProto) -> NDArray[Any]:
 
 
 def memory_mapped(tensor: onnx.TensorProto) -> NDArray[Any]:
-    """The same values, which take memory only while they are used."""
+    """Returns the tensor's values, mapped from disk where possible, so that they take memory only while in use."""
     kind = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if not is_on_disk(tensor) or (extent := _extent(tensor))[2] != math.prod(tensor.dims) * kind.itemsize:
         return read(tensor)
@@ -73,17 +74,18 @@ def memory_mapped(tensor: onnx.TensorProto) -> NDArray[Any]:
 
 
 def peak(tensor: onnx.TensorProto) -> float:
-    """The largest finite magnitude in an FP32 tensor."""
+    """Returns the largest finite magnitude in an FP32 tensor."""
     parts = (np.frombuffer(chunk, np.float32) for chunk in _chunks(tensor)) if is_on_disk(tensor) else [read(tensor)]
     return max((float(np.max(np.abs(part), initial=0, where=np.isfinite(part))) for part in parts), default=0)
 
 
 def weights_beside(path: Path) -> Path:
+    """Returns the path of the external data file that `save` writes for a model."""
     return path.with_name(f"{path.name}.weights")
 
 
 def save(model: onnx.ModelProto, path: Path, halved: frozenset[str] = frozenset()) -> None:
-    """Write the model, and its large tensors beside it. The FP32 tensors named in `halved` become FP16."""
+    """Writes the model, with its large tensors in a file beside it. The FP32 tensors named in `halved` become FP16."""
     weights = weights_beside(path)
     with weights.open("wb") as file:
         for tensor in all_tensors(model):
@@ -102,7 +104,7 @@ def _copy(tensor: onnx.TensorProto, file: IO[bytes], location: str, halve: bool)
     offset = file.tell()
     for chunk in _chunks(tensor):
         file.write(np.frombuffer(chunk, np.float32).astype(np.float16).tobytes() if halve else chunk)
-    _point(tensor, location, offset, file.tell() - offset)
+    _set_external_data(tensor, location, offset, file.tell() - offset)
     if halve:
         tensor.data_type = onnx.TensorProto.FLOAT16
 
@@ -116,6 +118,7 @@ def _chunks(tensor: onnx.TensorProto) -> Iterator[bytes]:
 
 
 def _extent(tensor: onnx.TensorProto) -> tuple[str, int, int]:
+    """Returns the file, offset and length of a tensor's external data."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     return (
@@ -125,7 +128,7 @@ def _extent(tensor: onnx.TensorProto) -> tuple[str, int, int]:
     )
 
 
-def _point(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+def _set_external_data(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL

@@ -1,1 +1,1 @@
-"""TensorRT optimization profiles."""
+"""Derives TensorRT optimization profiles from a graph, where the spec leaves them open."""

@@ -1,4 +1,4 @@
-"""The sizes of an engine's largest inputs and outputs: in GPU memory, and as the JSON of a request."""
+"""Estimates the GPU memory that a model instance needs for its inputs and outputs."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,10 @@ from enginefleet.engine.profiles.from_spec import ResolvedProfile
 def buffer_bytes(
     graph: Path, inputs: Sequence[Tensor], outputs: Sequence[Tensor], profiles: Sequence[ResolvedProfile]
 ) -> int:
-    """An instance allocates each input and output as it loads, at its largest in any profile.
+    """Returns the bytes that an instance allocates on loading: each input and output at its largest in any profile.
 
-    An axis that depends on values counts as 1. Triton allocates such an output as it grows, which verification sees.
+    An axis whose size depends on tensor values counts as 1. Triton grows such an output on demand, which verification
+    measures.
     """
     model = read_graph(graph)
     types = infer_types(model)

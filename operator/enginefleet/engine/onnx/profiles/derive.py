@@ -1,4 +1,4 @@
-"""Complete a spec's profiles from the graph, and try every corner on ONNX Runtime."""
+"""Completes a spec's optimization profiles from the graph, and tests their shapes on ONNX Runtime."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,94 +19,100 @@ from enginefleet.engine.profiles.from_spec import (
     profile_field,
 )
 
-# In values of the largest tensor. TensorRT's own limit is 2**31.
-_LARGEST_DERIVED, _LARGEST_TRIED = 2**30, 2**28
-# What the lengths are multiplied by, in turn, while a corner does not run.
+# Limits on the number of elements in the largest tensor. TensorRT's own limit is 2**31.
+_MAX_DERIVED_ELEMENTS, _MAX_TRIED_ELEMENTS = 2**30, 2**28
+# The factors by which lengths are scaled, in turn, until the graph runs.
 _LONGER, _SHORTER = (1, 2, 3, 4, 7, 8, 16, 32, 64, 128, 256, 512), (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32)
 _BISECTIONS = 10
-_BETWEEN = (0.13, 0.38, 0.77)
-_LONGEST_COMPLAINT = 300
+_FRACTIONS_BETWEEN = (0.13, 0.38, 0.77)
+_LONGEST_ERROR = 300
 
 
 @dataclass(frozen=True)
 class _Corner:
+    """A profile's min, opt or max point, as the sizes of the independent axes and as the inputs' shapes."""
+
     sizes: AxisSizes
     shapes: ShapeDict
 
 
 class ProfileDeriver:
+    """Searches for profile shapes that satisfy the graph's constraints and that the graph runs on."""
+
     def __init__(self, axes: InputAxes, inputs: Sequence[Tensor], options: EngineOptions, probe: ShapeProbe) -> None:
         self._axes, self._inputs, self._options, self._probe = axes, inputs, options, probe
         self._solver, self._kinds = SizeSolver(axes), dict(axes.kinds)
         if options.max_batch_size:  # the user says that the first axis is the batch
             self._kinds |= {name: AxisKind.BATCH for shape in axes.shapes.values() if (name := name_of(shape[0]))}
 
-    def complete(self, written: ResolvedProfile, index: int) -> ResolvedProfile:
+    def complete(self, given_ranges: ResolvedProfile, index: int) -> ResolvedProfile:
+        """Returns the profile with a range for every input. Raises a FieldFailure if the graph cannot run it."""
         field = profile_field(self._options, index)
-        if len(written) == len(self._inputs):
-            self._check(written, field)
-            return written
-        profile, fault = self._search(written, confirm=True)
+        if len(given_ranges) == len(self._inputs):
+            self._check(given_ranges, field)
+            return given_ranges
+        profile, error = self._search(given_ranges, run=True)
         if profile:
             return profile
-        guess, _ = self._search(written, confirm=False)
+        guess, _ = self._search(given_ranges, run=False)
         only_batches = self._options.max_batch_size and set(self._kinds.values()) == {AxisKind.BATCH}
         if guess and only_batches and not self._options.profiles:
-            return guess  # nothing was left to choose, so the values are at fault, which samples can mend
-        if any(tensor.is_dynamic and tensor.name in written for tensor in self._inputs):
-            message = f"the profile cannot be completed: {fault}. {self._advice()}"
+            return guess  # nothing was left to choose, so the generated values are the problem, which samples can fix
+        if any(tensor.is_dynamic and tensor.name in given_ranges for tensor in self._inputs):
+            message = f"the profile cannot be completed: {error}. {self._advice()}"
             raise FieldFailure(Reason.INVALID_PROFILE, field, message)
-        message = f"no profile can be derived: {fault}. {self._advice()}"
+        message = f"no profile can be derived: {error}. {self._advice()}"
         raise FieldFailure(Reason.MISSING_OPTIMIZATION_PROFILE, field, message)
 
     def between(self, profile: ResolvedProfile) -> Iterator[ShapeDict]:
-        """Odd shapes inside the profile. They are not tried here."""
-        low, high = (sizes_in(self._axes, _corner(profile, corner)) for corner in ("min", "max"))
-        seen = [_corner(profile, corner) for corner in CORNERS]
-        for share in _BETWEEN:
-            wanted = {name: min(int(low[name] + share * (high[name] - low[name])) | 1, high[name]) for name in low}
+        """Yields a few valid shapes inside the profile, with odd sizes where possible. They are not run here."""
+        low, high = (sizes_in(self._axes, _shapes_at(profile, corner)) for corner in ("min", "max"))
+        seen = [_shapes_at(profile, corner) for corner in CORNERS]
+        for fraction in _FRACTIONS_BETWEEN:
+            wanted = {name: min(int(low[name] + fraction * (high[name] - low[name])) | 1, high[name]) for name in low}
             sizes = self._solver.solve(wanted, low, {})
             if sizes and (shapes := self._solver.shapes(sizes)) not in seen and fits(shapes, profile):
                 seen.append(shapes)
                 yield shapes
 
-    def _search(self, written: ResolvedProfile, confirm: bool) -> tuple[ResolvedProfile | None, str]:
+    def _search(self, given_ranges: ResolvedProfile, run: bool) -> tuple[ResolvedProfile | None, str]:
+        """Returns a complete profile, or None and the reason. With `run`, each corner must run on ONNX Runtime."""
         corners: list[_Corner] = []
         for name in CORNERS:
             floor = (
                 corners[-1].sizes if corners else {n: int(kind is not AxisKind.PAST) for n, kind in self._kinds.items()}
             )
-            given, failed = _corner(written, name), []
+            given, failed = _shapes_at(given_ranges, name), []
             for corner in self._candidates(name, floor, given):
                 if corners and not _is_within(corners[-1].shapes, corner.shapes):
                     continue
-                if confirm and self._fault(corner, any_values=True):
+                if run and self._error_at(corner, any_values=True):
                     failed.append(corner)
                     continue
-                corners.append(self._largest(corner, failed[-1], given) if failed and name == "max" else corner)
+                corners.append(self._bisect(corner, failed[-1], given) if failed and name == "max" else corner)
                 break
             else:
-                fault = self._fault(failed[0], any_values=True) if failed else None
-                return None, fault or f"no {name} shapes meet all that the graph demands of its axes"
+                error = self._error_at(failed[0], any_values=True) if failed else None
+                return None, error or f"no {name} shapes meet all that the graph demands of its axes"
         return {
             tensor.name: ShapeRange(**{name: c.shapes[tensor.name] for name, c in zip(CORNERS, corners, strict=True)})
             for tensor in self._inputs
         }, ""
 
-    def _largest(self, good: _Corner, bad: _Corner, given: ShapeDict) -> _Corner:
-        """Bisects for a limit that the analysis did not see."""
+    def _bisect(self, good: _Corner, bad: _Corner, given: ShapeDict) -> _Corner:
+        """Returns the largest corner between `good` and `bad` that runs, for a limit that shape inference missed."""
         for _ in range(_BISECTIONS):
             middle = {name: max(size, (size + bad.sizes[name]) // 2) for name, size in good.sizes.items()}
             sizes = self._solver.solve(middle, good.sizes, given)
             if not sizes or sizes in (good.sizes, bad.sizes):
                 break
             corner = _Corner(sizes, self._solver.shapes(sizes) | given)
-            good, bad = (good, corner) if self._fault(corner, any_values=True) else (corner, bad)
+            good, bad = (good, corner) if self._error_at(corner, any_values=True) else (corner, bad)
         return good
 
     def _candidates(self, corner: str, floor: AxisSizes, given: ShapeDict) -> Iterator[_Corner]:
-        """The best first. The last is the corner before."""
-        usual, seen = {name: self._wanted(name, corner) for name in self._kinds}, []
+        """Yields the candidates for a corner, the best first. The last has the sizes of the previous corner."""
+        usual, seen = {name: self._wanted_size(name, corner) for name in self._kinds}, []
         batches = {name: size for name, size in usual.items() if self._kinds[name] is AxisKind.BATCH}
         scaled = [
             {name: size if factor == 1 else max(int(size * factor), 1) for name, size in usual.items()}
@@ -119,7 +125,7 @@ class ProfileDeriver:
                 continue
             if (
                 wanted is floor
-                or self._solver.largest_tensor(sizes) <= _LARGEST_DERIVED
+                or self._solver.largest_tensor(sizes) <= _MAX_DERIVED_ELEMENTS
                 or not self._can_shrink(sizes, floor, given)
             ):
                 seen.append(sizes)
@@ -129,7 +135,7 @@ class ProfileDeriver:
         shortest = self._solver.solve(floor, floor, given) or sizes
         return any(shortest[name] < size for name, size in sizes.items() if self._kinds[name] is not AxisKind.BATCH)
 
-    def _wanted(self, name: str, corner: str) -> int:
+    def _wanted_size(self, name: str, corner: str) -> int:
         kind = self._kinds[name]
         if kind is AxisKind.BATCH and corner != "min" and self._options.max_batch_size:
             return self._options.max_batch_size
@@ -138,36 +144,43 @@ class ProfileDeriver:
         return int(kind.value[CORNERS.index(corner)])
 
     def _check(self, profile: ResolvedProfile, field: str) -> None:
-        """A graph that runs at no shapes at all may only need real values, which is for the accuracy gate to find."""
+        """Raises a FieldFailure if the graph does not run on a profile that the spec gives in full.
+
+        A graph that runs at no shapes at all may only need real values, so it is left to the accuracy check.
+        """
         if not self._kinds:
             return
-        corners = {name: _Corner(sizes_in(self._axes, shapes := _corner(profile, name)), shapes) for name in CORNERS}
+        corners = {name: _Corner(sizes_in(self._axes, shapes := _shapes_at(profile, name)), shapes) for name in CORNERS}
         for name, corner in corners.items():
             unmet = unmet_constraints(self._axes.info.constraints, corner.sizes)
             is_suspect = bool(unmet) or self._solver.shapes(corner.sizes) != corner.shapes
-            fault = self._fault(corner, any_values=not is_suspect)
+            error = self._error_at(corner, any_values=not is_suspect)
             if limits := [constraint for constraint in unmet if not constraint.is_equality]:
-                # An unmet equality may be a broadcast. A limit is certain enough where the graph cannot be run.
-                fault = fault if self._can_try(corner) else f"{limits[0].node} cannot take {corner.shapes}"
-            if fault and (is_suspect or self._search({}, confirm=True)[0]):
-                message = f"the profile's {name} shapes are not for this graph: {fault}. {self._advice()}"
+                # An unmet equality may be a broadcast, but an exceeded limit is an error even without a run.
+                error = error if self._can_try(corner) else f"{limits[0].node} cannot take {corner.shapes}"
+            if error and (is_suspect or self._search({}, run=True)[0]):
+                message = f"the profile's {name} shapes are not for this graph: {error}. {self._advice()}"
                 raise FieldFailure(Reason.INVALID_PROFILE, field, message)
 
-    def _fault(self, corner: _Corner, any_values: bool) -> str | None:
+    def _error_at(self, corner: _Corner, any_values: bool) -> str | None:
+        """Returns ONNX Runtime's error at a corner, or None if the graph runs or cannot be tried."""
         if not self._can_try(corner):
             return None
-        shapes = self._affordable(corner).shapes
-        if not (complaint := self._probe.fault(shapes, any_values=any_values)):
+        shapes = self._reduced_for_probe(corner).shapes
+        if not (output := self._probe.error(shapes, any_values=any_values)):
             return None
         dynamic = [f"{tensor.name} {shapes[tensor.name]}" for tensor in self._inputs if tensor.is_dynamic]
-        return f"ONNX Runtime fails on {', '.join(dynamic[:4])} with: {complaint[-_LONGEST_COMPLAINT:]}"
+        return f"ONNX Runtime fails on {', '.join(dynamic[:4])} with: {output[-_LONGEST_ERROR:]}"
 
     def _can_try(self, corner: _Corner) -> bool:
-        return self._solver.largest_tensor(self._affordable(corner).sizes) <= _LARGEST_TRIED and self._probe.is_possible
+        return (
+            self._solver.largest_tensor(self._reduced_for_probe(corner).sizes) <= _MAX_TRIED_ELEMENTS
+            and self._probe.is_available
+        )
 
-    def _affordable(self, corner: _Corner) -> _Corner:
-        """With two rows, where all of them would take gigabytes."""
-        if self._solver.largest_tensor(corner.sizes) <= _LARGEST_TRIED:
+    def _reduced_for_probe(self, corner: _Corner) -> _Corner:
+        """Returns the corner, with a batch of two if the full batch would take gigabytes."""
+        if self._solver.largest_tensor(corner.sizes) <= _MAX_TRIED_ELEMENTS:
             return corner
         sizes = corner.sizes | {
             name: min(corner.sizes[name], 2) for name, k in self._kinds.items() if k is AxisKind.BATCH
@@ -176,14 +189,14 @@ class ProfileDeriver:
         return _Corner(sizes, after if before == corner.shapes else corner.shapes)
 
     def _advice(self) -> str:
-        for confirm, words in ((True, "that the graph runs"), (False, "to start from")):
-            if profile := self._search({}, confirm)[0]:
+        for run, words in ((True, "that the graph runs"), (False, "to start from")):
+            if profile := self._search({}, run)[0]:
                 dynamic = {tensor.name: profile[tensor.name] for tensor in self._inputs if DYNAMIC in tensor.shape}
                 return f"A value for build.profiles {words}: {as_spec_value(dynamic)}"
         return profile_advice(self._inputs, self._options)
 
 
-def _corner(profile: ResolvedProfile, corner: str) -> ShapeDict:
+def _shapes_at(profile: ResolvedProfile, corner: str) -> ShapeDict:
     return {name: getattr(shapes, corner) for name, shapes in profile.items()}
 
 

@@ -1,4 +1,4 @@
-"""Whether the original graph runs on inputs of given shapes."""
+"""Tests whether the original graph runs on ONNX Runtime with inputs of given shapes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,42 +14,48 @@ from enginefleet.diagnosis import Failure
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 
 if TYPE_CHECKING:
-    pass
+    from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 
 
 class ShapeProbe:
+    """Runs the graph on generated inputs, and remembers the result for each set of shapes."""
+
     def __init__(self, path: Path, model: onnx.ModelProto, inputs: Sequence[Tensor]) -> None:
         self._path, self._sampler = path, Sampler(model, inputs, [])
-        self._faults: dict[str, str | None] = {}
+        self._errors: dict[str, str | None] = {}
 
     @cached_property
-    def _reference(self) -> "Reference | None":
+    def _session(self) -> "OnnxRuntimeSession | None":
         try:
             from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 
             return OnnxRuntimeSession(self._path)
-        except (ImportError, Failure):  # `validate` does without ONNX Runtime, and so does a graph with plugins
+        except (ImportError, Failure):  # `validate` may lack ONNX Runtime, which also cannot load plugins
             return None
 
     @property
-    def is_possible(self) -> bool:
-        return self._reference is not None
+    def is_available(self) -> bool:
+        """Whether ONNX Runtime is installed and can load the graph."""
+        return self._session is not None
 
-    def fault(self, shapes: Mapping[str, Sequence[int]], *, any_values: bool) -> str | None:
-        """ONNX Runtime's complaint. With `any_values`, ones or zeros may stand in for seeded values that fail."""
-        if (key := repr((shapes, any_values))) not in self._faults:
-            self._faults[key] = self._run(shapes, (1, 0) if any_values else ())
-        return self._faults[key]
+    def error(self, shapes: Mapping[str, Sequence[int]], *, any_values: bool) -> str | None:
+        """Returns ONNX Runtime's error at these shapes, or None if the graph runs.
+
+        With `any_values`, all ones and all zeros are tried if the generated values fail.
+        """
+        if (key := repr((shapes, any_values))) not in self._errors:
+            self._errors[key] = self._run(shapes, (1, 0) if any_values else ())
+        return self._errors[key]
 
     def _run(self, shapes: Mapping[str, Sequence[int]], fills: Sequence[int]) -> str | None:
-        assert self._reference
-        seeded, faults = self._sampler.generated_at(shapes), []
+        assert self._session
+        generated, errors = self._sampler.generated_at(shapes), []
         for fill in (None, *fills):
             try:
-                self._reference.run({n: a if fill is None else np.full_like(a, fill) for n, a in seeded.items()})
+                self._session.run({n: a if fill is None else np.full_like(a, fill) for n, a in generated.items()})
             except Failure as failure:
-                faults.append(" ".join(str(failure.__cause__ or failure.message).split()))
+                errors.append(" ".join(str(failure.__cause__ or failure.message).split()))
             else:
                 return None
-        # A lack of memory is this machine's, and must not give it a profile of its own.
-        return None if re.search("bad_alloc|Failed to allocate", faults[0]) else faults[0]
+        # Running out of memory says nothing about the graph, and must not give this node another profile.
+        return None if re.search("bad_alloc|Failed to allocate", errors[0]) else errors[0]

@@ -1,1 +1,1 @@
-"""Symbolic shape inference over the inputs' dynamic axes."""
+"""Infers each tensor's shape as a formula of the inputs' dynamic axes, and the constraints on those axes."""

@@ -1,4 +1,4 @@
-"""Walk a graph once, and work out each tensor's shape and what each node demands of the inputs' axes."""
+"""Infers each tensor's symbolic shape, and each node's constraints on the inputs' axes, in one pass over a graph."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,20 +14,24 @@ from enginefleet.engine.onnx.shapes.rules import SHAPE_RULES
 from enginefleet.engine.onnx.shapes.symbolic import Formula, Size, symbols_of, unknown
 from enginefleet.engine.onnx.shapes.value_propagation import choose, upper_bound_of, value_of
 
-# A rule meets formulas where it needs numbers, and graphs that are wrong. Either way, its result is not known.
+# A rule raises these when it gets a formula where it needs a number, or an invalid node. Its result is then unknown.
 INFERENCE_ERRORS = (NotInferableError, ArithmeticError, LookupError, TypeError, ValueError)
-_REFUSED = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
+_ONNX_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
 def infer_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    """Drops the exporter's notes on inner tensors, which often hold the sizes of the one run that it traced."""
+    """Returns each tensor's type, as ONNX infers it.
+
+    It first removes the exporter's `value_info` from the model, which often holds the sizes of the one run that was
+    traced. Only that of custom operators' outputs is kept, since ONNX cannot infer those.
+    """
     opset = opset_of(model)
-    foreign = {name for node in all_nodes(model) if not schema_of(node, opset) for name in node.output}
+    custom = {name for node in all_nodes(model) if not schema_of(node, opset) for name in node.output}
     for graph in all_graphs(model.graph):
-        notes = onnx.GraphProto(value_info=[value for value in graph.value_info if value.name in foreign])
+        kept = onnx.GraphProto(value_info=[value for value in graph.value_info if value.name in custom])
         graph.ClearField("value_info")
-        graph.value_info.extend(notes.value_info)
-    with suppress(*_REFUSED):
+        graph.value_info.extend(kept.value_info)
+    with suppress(*_ONNX_ERRORS):
         model = onnx.shape_inference.infer_shapes(model)
     graphs = list(all_graphs(model.graph))
     types = {value.name: value.type for graph in graphs for value in (*graph.value_info, *graph.input, *graph.output)}
@@ -38,6 +42,7 @@ def infer_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
 
 
 def infer_shapes(model: onnx.ModelProto, types: dict[str, onnx.TypeProto], inputs: Mapping[str, Shape]) -> GraphInfo:
+    """Propagates the given input shapes, which may be symbolic, through the graph."""
     info = GraphInfo(opset_of(model), types, constants_of(model))
     info.shapes = {name: tuple(tensor.dims) for name, tensor in info.constants.items()} | dict(inputs)
     for name, shape in inputs.items():
@@ -50,7 +55,7 @@ def infer_shapes(model: onnx.ModelProto, types: dict[str, onnx.TypeProto], input
 
 
 def possible_branches(op: OpView) -> list[onnx.GraphProto]:
-    """Those of an If that may run."""
+    """Returns the branches of an If that may run: both, unless its condition is a known constant."""
     both = [op.attribute("then_branch"), op.attribute("else_branch")]
     with suppress(*INFERENCE_ERRORS):
         if not isinstance(condition := op.value().item(), Formula):
@@ -59,7 +64,7 @@ def possible_branches(op: OpView) -> list[onnx.GraphProto]:
 
 
 def carried_count(op: OpView) -> int:
-    """How many of a loop's inputs pass from one round to the next. Loop's first two count among them."""
+    """Returns how many inputs of a Loop or Scan are not scanned. Loop's trip count and condition are among them."""
     return len(op.inputs) - int(op.attribute("num_scan_inputs", 0))
 
 
@@ -70,7 +75,7 @@ def _walk(graph: onnx.GraphProto, info: GraphInfo) -> None:
         rule = _CONTROL_RULES.get(op.operator) or SHAPE_RULES.get(op.operator)
         with suppress(*INFERENCE_ERRORS):
             shapes = rule(op) if rule else []
-        for name, shape in zip(node.output, shapes or _inferred(op), strict=False):
+        for name, shape in zip(node.output, shapes or _infer_with_onnx(op), strict=False):
             if shape is not None:
                 info.shapes[name] = shape
         with suppress(*INFERENCE_ERRORS):
@@ -81,13 +86,13 @@ def _walk(graph: onnx.GraphProto, info: GraphInfo) -> None:
             info.upper_bounds[node.output[0]] = upper_bound_of(op)
 
 
-def _inferred(op: OpView) -> list[Shape | None]:
-    """By ONNX's own inference, to which a formula is just a name."""
+def _infer_with_onnx(op: OpView) -> list[Shape | None]:
+    """Infers a node's output shapes with ONNX's own rules, which see each formula as a named dimension."""
     info, names = op.info, [name for name in op.inputs if name]
     formulas = {repr(size): size for name in names for size in info.shapes.get(name, ()) if isinstance(size, Formula)}
     found: dict[str, onnx.TypeProto] = {}
     if schema := schema_of(op.node, info.opset):
-        with suppress(*INFERENCE_ERRORS, *_REFUSED):
+        with suppress(*INFERENCE_ERRORS, *_ONNX_ERRORS):
             types = {name: _as_type(info, name) for name in names}
             data = {name: _as_tensor(info, name) for name in names if _is_number(info, name)}
             opsets = [onnx.helper.make_opsetid("", info.opset)]
@@ -120,7 +125,7 @@ def _if(op: OpView) -> list[Shape | None]:
     info, possible = op.info, possible_branches(op)
     condition, constraints = info.value(op.inputs[0]), info.constraints
     if condition is not None and len(possible) > 1:
-        info.constraints = {}  # the shapes choose the branch, so what one demands need not always hold
+        info.constraints = {}  # the shapes choose the branch, so its constraints need not always hold
     for branch in possible:
         _walk(branch, info)
     info.constraints = constraints
@@ -143,32 +148,33 @@ def _loop(op: OpView) -> list[Shape | None]:
     skipped = len(entering)  # Loop's body takes a counter and a condition, and gives a condition
     entering += map(op.shape, range(skipped, count))
     trips = info.value(op.inputs[0]) if skipped else None
-    rounds, slices = trips.item() if trips is not None and symbols_of(trips.item()) else unknown(), []
+    iterations, slices = trips.item() if trips is not None and symbols_of(trips.item()) else unknown(), []
     for index in range(count, len(op.inputs)):
         shape = list(op.shape(index))
-        rounds = op.require_equal(rounds, shape.pop(scan_axis(op, "input", index - count)))
+        iterations = op.require_equal(iterations, shape.pop(scan_axis(op, "input", index - count)))
         slices.append(tuple(shape))
     results = [value.name for value in body.output][skipped // 2 :]
-    _enter(body, [*entering, *slices], info)
-    steady = [
+    _walk_body(body, [*entering, *slices], info)
+    stable = [
         tuple(a if a == b else unknown() for a, b in zip(shape, info.shapes[name], strict=True))
         for shape, name in zip(entering[skipped:], results, strict=False)
     ]
-    if steady != entering[skipped:]:
-        _enter(body, [*entering[:skipped], *steady, *slices], info)
-    shapes: list[Shape | None] = [*steady]
-    for index, name in enumerate(results[len(steady) :]):
+    if stable != entering[skipped:]:
+        _walk_body(body, [*entering[:skipped], *stable, *slices], info)
+    shapes: list[Shape | None] = [*stable]
+    for index, name in enumerate(results[len(stable) :]):
         axis = scan_axis(op, "output", index) % (len(info.shapes[name]) + 1)
-        shapes.append((*info.shapes[name][:axis], rounds, *info.shapes[name][axis:]))
+        shapes.append((*info.shapes[name][:axis], iterations, *info.shapes[name][axis:]))
     return shapes
 
 
 def scan_axis(op: OpView, side: str, index: int) -> int:
+    """Returns the axis along which a Scan slices an input or stacks an output. `side` is "input" or "output"."""
     axes = op.attribute(f"scan_{side}_axes")
     return int(axes[index]) if axes else 0
 
 
-def _enter(body: onnx.GraphProto, shapes: Sequence[Shape], info: GraphInfo) -> None:
+def _walk_body(body: onnx.GraphProto, shapes: Sequence[Shape], info: GraphInfo) -> None:
     info.shapes.update(zip((value.name for value in body.input), shapes, strict=True))
     _walk(body, info)
 

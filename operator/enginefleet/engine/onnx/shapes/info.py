@@ -1,4 +1,4 @@
-"""What is known of each tensor, in terms of the inputs' dynamic axes."""
+"""Holds the results of shape inference, and gives the rules a view of one node with those results."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,16 +13,16 @@ from enginefleet.engine.onnx.graph.weights import read
 from enginefleet.engine.onnx.shapes.symbolic import UNKNOWN, Formula, Size, atom_of, least, sides_of, symbols_of
 
 Shape = tuple[Size, ...]
-MAX_PROPAGATED_VALUES = 64  # enough for any shape, padding or split
+MAX_PROPAGATED_VALUES = 64  # enough for any tensor that holds a shape, pads or split sizes
 
 
 class NotInferableError(Exception):
-    """A rule needs what the analysis does not know."""
+    """A rule needs a shape or a value that has not been inferred."""
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """What a node needs in order to run: `left` equals `right`, or is at most that."""
+    """A condition for a node to run: `left` equals `right`, or is at most `right`."""
 
     left: Size
     right: Size
@@ -32,17 +32,20 @@ class Constraint:
 
 @dataclass
 class GraphInfo:
+    """What is known about each tensor of a graph, in terms of the inputs' dynamic axes."""
+
     opset: int
     types: dict[str, onnx.TypeProto]
     constants: dict[str, onnx.TensorProto]
     shapes: dict[str, Shape] = field(default_factory=dict)
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """Of the small tensors that follow from constants and shapes."""
+    """The values of the small tensors that depend only on constants and shapes."""
     upper_bounds: dict[str, Size] = field(default_factory=dict)
-    """The largest value, of the tensors that count positions."""
+    """The largest value of each tensor that holds positions or a mask."""
     columns: dict[str, list[str]] = field(default_factory=dict)
-    """Of a tensor of coordinates: the tensors that were put side by side to make it."""
+    """For each tensor of coordinates, the tensors that were concatenated to make its columns."""
     constraints: dict[Constraint, None] = field(default_factory=dict)
+    """The constraints on the axes, as an ordered set."""
 
     def element_type(self, name: str) -> int:
         return self.types[name].tensor_type.elem_type if name in self.types else onnx.TensorProto.UNDEFINED
@@ -55,13 +58,14 @@ class GraphInfo:
 
 
 class OpView:
-    """One node, as a rule sees it."""
+    """One node, with what is known about its inputs. The rules for each operator take it as their argument."""
 
     def __init__(self, node: onnx.NodeProto, info: GraphInfo) -> None:
         self.node, self.info = node, info
         self.operator, self.inputs = operator(node), list(node.input)
 
     def has(self, index: int) -> bool:
+        """Whether the node has the optional input at this index."""
         return index < len(self.inputs) and bool(self.inputs[index])
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -81,19 +85,20 @@ class OpView:
         return value
 
     def attribute_or_input(self, name: str, index: int, default: Any = None) -> Any:
-        """A list that older opsets give as an attribute, and newer ones as an input."""
+        """Returns a list that older opsets give as an attribute, and newer ones as an input."""
         return list(self.value(index).flat) if self.has(index) else self.attribute(name, default)
 
     def axis(self, default: int = 0) -> int:
+        """Returns the `axis` attribute as a non-negative index into the first input's shape."""
         return int(self.attribute("axis", default)) % len(self.shape())
 
     def require_equal(self, a: Size, b: Size) -> Size:
-        """Demand that two sizes are equal, and give the plainer."""
+        """Records that two sizes must be equal, and returns the simpler one."""
         if a == b:
             return a
         a, b = sorted((a, b), key=_complexity)
         for whole, part in ((a, b), (b, a)):
-            # A slice that is to be as long as was asked must not reach past the end.
+            # min(n, limit) == n, as for a slice that must have its full length, means n <= limit.
             if (atom := atom_of(part)) and atom.function is np.minimum and whole in atom.arguments:
                 self.require_at_most(whole, atom.arguments[atom.arguments[0] == whole])
                 return whole
@@ -105,6 +110,7 @@ class OpView:
             self._constrain(*sides_of(size - limit), is_equality=False)
 
     def broadcast(self, *shapes: Shape) -> Shape:
+        """Returns the shape that these broadcast to. A dynamic size is assumed not to be 1."""
         result = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, size in enumerate(shape, len(result) - len(shape)):

@@ -1,6 +1,6 @@
-"""The output shapes of the operators that compute sizes, or that demand something of them.
+"""Gives the output shapes of the operators that compute new sizes or constrain their inputs' sizes.
 
-ONNX's own inference only hands sizes on, which is enough for the others.
+ONNX's own inference only passes symbolic sizes through unchanged, which is enough for the other operators.
 """
 
 import math
@@ -21,15 +21,15 @@ from enginefleet.engine.onnx.shapes.symbolic import (
 )
 from enginefleet.engine.onnx.shapes.value_propagation import choose, is_below
 
-_TO_THE_END = 2**24  # exporters spell it with any large number
+_TO_THE_END = 2**24  # exporters write "slice to the end" as any large number
 
 
-def _with(shape: Shape, axis: int, size: Size) -> Shape:
+def _with_size(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _sizes(op: OpView, index: int) -> list[Size]:
-    """The values of an input that spells a shape. Where they come from data, only their number is known."""
+def _shape_input(op: OpView, index: int) -> list[Size]:
+    """Returns the values of an input that holds a shape. If they depend on data, only their number is known."""
     if op.info.value(op.inputs[index]) is not None:
         return list(op.value(index).flat)
     return [unknown() for _ in range(min(op.shape(index)[0], 64))]
@@ -40,7 +40,7 @@ def _norm(op: OpView) -> list[Shape]:
     if op.operator in ("LayerNormalization", "RMSNormalization"):
         return [op.broadcast(shape, op.shape(1))]
     if op.operator in ("BatchNormalization", "InstanceNormalization"):
-        return [_with(shape, 1, op.require_equal(shape[1], op.shape(1)[0]))]
+        return [_with_size(shape, 1, op.require_equal(shape[1], op.shape(1)[0]))]
     return [shape]
 
 
@@ -69,8 +69,7 @@ def _einsum(op: OpView) -> list[Shape]:
     return [tuple(size for letter in kept for size in sizes[letter])]
 
 
-def _window(op: OpView) -> list[Shape]:
-    """Convolutions and pools."""
+def _conv_or_pool(op: OpView) -> list[Shape]:
     batch, channels, *lengths = op.shape()
     count, groups, kernel = len(lengths), op.attribute("group", 1), op.attribute("kernel_shape")
     is_transposed = op.operator == "ConvTranspose"
@@ -123,7 +122,7 @@ def _split(op: OpView) -> list[Shape]:
         parts = [part] * (count - 1) + [shape[axis] - part * (count - 1) if op.attribute("num_outputs") else part]
         op.require_at_most(1, parts[-1])
     op.require_equal(sum(parts), shape[axis])
-    return [_with(shape, axis, part) for part in parts]
+    return [_with_size(shape, axis, part) for part in parts]
 
 
 def _slice(op: OpView) -> list[Shape]:
@@ -135,14 +134,14 @@ def _slice(op: OpView) -> list[Shape]:
     for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
         length = shape[axis]
         low, high = (0, length) if stride > 0 else (-1, length - 1)
-        span = _place(end, length, low, high) - _place(start, length, low, high)
+        span = _clamped_index(end, length, low, high) - _clamped_index(start, length, low, high)
         size = divide_up(span if stride > 0 else -span, abs(stride))
         op.require_at_most(0, size)
-        shape = _with(shape, axis % len(shape), size if isinstance(size, Formula) else max(size, 0))
+        shape = _with_size(shape, axis % len(shape), size if isinstance(size, Formula) else max(size, 0))
     return [shape]
 
 
-def _place(index: Size, length: Size, low: Size, high: Size) -> Size:
+def _clamped_index(index: Size, length: Size, low: Size, high: Size) -> Size:
     if not isinstance(index, Formula) and abs(index) >= _TO_THE_END:
         return high if index > 0 else low
     from_the_end = larger(length + index, low) if least(index) < 0 else low
@@ -150,7 +149,7 @@ def _place(index: Size, length: Size, low: Size, high: Size) -> Size:
 
 
 def _reshape(op: OpView) -> list[Shape]:
-    wanted, given = _sizes(op, 1), list(op.shape())
+    wanted, given = _shape_input(op, 1), list(op.shape())
     if not op.attribute("allowzero"):
         wanted = [given[axis] if size == 0 else size for axis, size in enumerate(wanted)]
     stated = []
@@ -221,7 +220,7 @@ def _resize(op: OpView) -> list[Shape]:
     if op.attribute("keep_aspect_ratio_policy", b"stretch") != b"stretch":
         raise NotInferableError
     if op.has(3):
-        sizes = _sizes(op, 3)
+        sizes = _shape_input(op, 3)
     else:
         scales = op.attribute_or_input("scales", 2 if op.has(2) else 1)
         sizes = [floor(shape[axis] * scale) for axis, scale in zip(axes, scales, strict=True)]
@@ -242,10 +241,10 @@ def _top_k(op: OpView) -> list[Shape]:
     shape, axis = op.shape(), op.axis(-1)
     count = op.value(1).item() if op.has(1) else op.attribute("k")
     op.require_at_most(count, shape[axis])
-    return [_with(shape, axis, count)] * 2
+    return [_with_size(shape, axis, count)] * 2
 
 
-def _blocks(op: OpView) -> list[Shape]:
+def _depth_and_space(op: OpView) -> list[Shape]:
     (batch, channels, *sides), block = op.shape(), op.attribute("blocksize")
     if op.operator == "DepthToSpace":
         return [(batch, divide(channels, block**2), *(side * block for side in sides))]
@@ -265,13 +264,13 @@ SHAPE_RULES: dict[str, Callable[[OpView], list[Shape]]] = {
     **dict.fromkeys(POINTWISE | SOFTMAXES | {"CumSum", "Trilu"}, lambda op: [op.shape()] * 2),
     **dict.fromkeys(BROADCASTING, lambda op: [op.broadcast(*op.shapes())]),
     **dict.fromkeys(NORMS | {"BatchNormalization"}, _norm),
-    **dict.fromkeys(POOLS | {"Conv", "ConvTranspose"}, _window),
+    **dict.fromkeys(POOLS | {"Conv", "ConvTranspose"}, _conv_or_pool),
     **dict.fromkeys(RECURRENT, _recurrent),
     "Concat": _concat,
-    "ConstantOfShape": lambda op: [tuple(_sizes(op, 0))],
-    "DepthToSpace": _blocks,
+    "ConstantOfShape": lambda op: [tuple(_shape_input(op, 0))],
+    "DepthToSpace": _depth_and_space,
     "Einsum": _einsum,
-    "Expand": lambda op: [op.broadcast(op.shape(), tuple(_sizes(op, 1)))],
+    "Expand": lambda op: [op.broadcast(op.shape(), tuple(_shape_input(op, 1)))],
     "Flatten": _flatten,
     "Gather": _gather,
     "GatherND": _gather_nd,
@@ -282,11 +281,11 @@ SHAPE_RULES: dict[str, Callable[[OpView], list[Shape]]] = {
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,
-    "SpaceToDepth": _blocks,
+    "SpaceToDepth": _depth_and_space,
     "Split": _split,
     "Squeeze": _squeeze,
     "STFT": _stft,
-    "Tile": lambda op: [tuple(a * b for a, b in zip(op.shape(), _sizes(op, 1), strict=True))],
+    "Tile": lambda op: [tuple(a * b for a, b in zip(op.shape(), _shape_input(op, 1), strict=True))],
     "TopK": _top_k,
     "Unsqueeze": _unsqueeze,
     "Upsample": _resize,

@@ -1,7 +1,7 @@
-"""Arithmetic on sizes that are not known yet, such as `batch * (height // 32)`.
+"""Computes with symbolic sizes, such as `batch * (height // 32)`.
 
-A formula is a polynomial, so that equal sizes compare equal however the graph computed them. Whatever is no sum
-or product is an atom of it. A formula without atoms is a plain number.
+A formula is a polynomial in canonical form, so equal sizes compare equal however the graph computed them. Any
+expression that is not a sum or a product is an atom of it. A formula without atoms becomes a plain number.
 """
 
 import hashlib
@@ -15,12 +15,14 @@ from typing import Any
 import numpy as np
 
 Size = Any  # a number or a Formula; after `substitute`, also an array of numbers
-_DEEPEST, _MAX_TERMS = 64, 64
+_MAX_DEPTH, _MAX_TERMS = 64, 64
 _serial = itertools.count()
 
 
 @dataclass(frozen=True, order=True)
 class Atom:
+    """A variable of a polynomial: a symbol, or a NumPy function applied to other sizes."""
+
     key: str
     least: float = field(default=-math.inf, compare=False)
     function: Callable[..., Any] | None = field(default=None, compare=False)
@@ -31,11 +33,13 @@ class Atom:
 
 
 Term = tuple[Atom, ...]
-UNKNOWN = "?"  # among the symbols of whatever depends on values, or on an operator that is not understood
+UNKNOWN = "?"  # the symbol of any size that depends on tensor values, or on an operator without a rule
 
 
 @dataclass(frozen=True)
 class Formula:
+    """A polynomial over atoms, with integer coefficients."""
+
     terms: tuple[tuple[Term, int], ...]
 
     @cached_property
@@ -66,11 +70,12 @@ class Formula:
 
 
 def symbol(name: str, least: int = 1) -> Formula:
-    return _alone(Atom(name, least, symbols=frozenset([name])))
+    return _as_formula(Atom(name, least, symbols=frozenset([name])))
 
 
 def unknown() -> Formula:
-    return _alone(Atom(f"{UNKNOWN}{next(_serial)}", 0, symbols=frozenset([UNKNOWN])))
+    """Returns a new size about which nothing is known."""
+    return _as_formula(Atom(f"{UNKNOWN}{next(_serial)}", 0, symbols=frozenset([UNKNOWN])))
 
 
 def symbols_of(*sizes: Size) -> frozenset[str]:
@@ -78,12 +83,12 @@ def symbols_of(*sizes: Size) -> frozenset[str]:
 
 
 def atom_of(size: Size) -> Atom | None:
-    """The atom that is the whole of this size."""
+    """Returns the atom that the size consists of, or None if it is anything but a single atom."""
     return size.atoms[0] if isinstance(size, Formula) and size.terms == (((size.atoms[0],), 1),) else None
 
 
 def name_of(size: Size) -> str | None:
-    """The symbol that is the whole of this size."""
+    """Returns the name of the symbol that the size consists of, or None if it is anything but a single symbol."""
     return atom.key if (atom := atom_of(size)) and atom.key in atom.symbols else None
 
 
@@ -92,13 +97,13 @@ def terms_of(size: Size) -> tuple[tuple[Term, int], ...]:
 
 
 def sides_of(difference: Size) -> tuple[Size, Size]:
-    """What is added and what is taken away, with nothing in common."""
+    """Splits a difference into its positive and its negative terms, so that it is the first minus the second."""
     added = _sum((term, factor) for term, factor in terms_of(difference) if factor > 0)
     return added, added - difference
 
 
 def least(size: Size) -> float:
-    """A bound below which the size never goes."""
+    """Returns a lower bound of the size."""
     if not isinstance(size, Formula):
         return float(size)
     if any(term and factor < 0 for term, factor in size.terms) or any(atom.least < 0 for atom in size.atoms):
@@ -107,17 +112,17 @@ def least(size: Size) -> float:
 
 
 def apply(function: Callable[..., Any], *arguments: Size, at_least: float = -math.inf, is_whole: bool = False) -> Size:
-    """`function` is one of numpy's."""
+    """Applies a NumPy function to sizes. The result is a new atom if any of them is symbolic."""
     formulas = [argument for argument in arguments if isinstance(argument, Formula)]
     if not formulas:
         with np.errstate(all="ignore"):
             result = function(*arguments)
         return result if np.ndim(result) else result.item()
     depth = 1 + max(atom.depth for formula in formulas for atom in formula.atoms)
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         return unknown()
     key = hashlib.sha256(repr((function.__name__, arguments)).encode()).hexdigest()[:16]
-    return _alone(Atom(key, at_least, function, arguments, symbols_of(*formulas), is_whole, depth))
+    return _as_formula(Atom(key, at_least, function, arguments, symbols_of(*formulas), is_whole, depth))
 
 
 def is_whole(size: Size) -> bool:
@@ -143,7 +148,7 @@ def floor(size: Size) -> Size:
 
 
 def divide(size: Size, by: Size) -> Size:
-    """Rounded down."""
+    """Divides two sizes, rounding down."""
     if (quotient := divide_exactly(size, by)) is not None:
         return quotient
     if isinstance(by, Formula) or by < 1:
@@ -158,7 +163,7 @@ def divide_up(size: Size, by: Size) -> Size:
 
 
 def divide_exactly(size: Size, by: Size) -> Size | None:
-    """Long division. None unless it leaves nothing over, whatever the symbols stand for."""
+    """Returns the quotient of a polynomial division, or None if it leaves a remainder."""
     quotient, (divisor, divisor_factor) = 0, terms_of(by)[-1]
     while size != 0:
         term, factor = terms_of(size)[-1]
@@ -173,7 +178,7 @@ def divide_exactly(size: Size, by: Size) -> Size | None:
 
 
 def substitute(size: Size, values: Mapping[str, Size], known: dict[Atom, Size] | None = None) -> Size:
-    """`known` may be shared between calls with the same values."""
+    """Replaces symbols by `values`. `known` is a cache, which calls with the same values may share."""
     if not isinstance(size, Formula):
         return size
     known = {} if known is None else known
@@ -181,7 +186,7 @@ def substitute(size: Size, values: Mapping[str, Size], known: dict[Atom, Size] |
         if atom in known:
             continue
         if atom.symbols.isdisjoint(values):
-            known[atom] = _alone(atom)
+            known[atom] = _as_formula(atom)
         elif atom.function:
             arguments = [substitute(argument, values, known) for argument in atom.arguments]
             known[atom] = apply(atom.function, *arguments, at_least=atom.least, is_whole=atom.is_whole)
@@ -190,7 +195,7 @@ def substitute(size: Size, values: Mapping[str, Size], known: dict[Atom, Size] |
     return sum(math.prod((known[atom] for atom in term), start=factor) for term, factor in size.terms)
 
 
-def _alone(atom: Atom) -> Formula:
+def _as_formula(atom: Atom) -> Formula:
     return Formula((((atom,), 1),))
 
 

@@ -1,4 +1,4 @@
-"""Follow the small tensors in which a graph computes shapes, and the positions that it counts."""
+"""Propagates the values of the small tensors in which a graph computes shapes, and the upper bounds of positions."""
 
 import math
 from collections.abc import Callable
@@ -32,6 +32,7 @@ def is_below(a: Size, b: Size) -> Size:
 
 
 def choose(condition: Size, a: Size, b: Size) -> Size:
+    """Returns `a` if the condition holds and `b` otherwise, as a formula if the condition is symbolic."""
     if a == b or not isinstance(condition, Formula):
         return a if a == b or condition else b
     return apply(np.where, condition, a, b, at_least=min(least(a), least(b)), is_whole=True)
@@ -39,13 +40,13 @@ def choose(condition: Size, a: Size, b: Size) -> Size:
 
 def _is_equal(a: Size, b: Size) -> Size:
     is_negative = any(not isinstance(size, Formula) and size < 0 for size in (a, b))
-    # Exporters look for -1 among sizes, which is never there.
+    # Exporters compare sizes with -1, which no real size equals.
     if a == b or least(a - b) > 0 or least(b - a) > 0 or is_negative:
         return a == b
     return apply(np.equal, a, b, at_least=0, is_whole=True)
 
 
-def _truncated(a: Size, b: Size) -> Size:
+def _divide_towards_zero(a: Size, b: Size) -> Size:
     return -divide(-a, b) if least(-a) > 0 else divide(a, b)
 
 
@@ -83,8 +84,8 @@ _FOLDS: dict[str, Callable[[Size, Size], Size]] = {
 
 
 def value_of(op: OpView, shape: Shape) -> Any:
-    """The values of the node's first output, whose shape is static, in any shape of that size."""
-    if function := _ARITHMETIC.get(op.operator) or _by_type(op):
+    """Returns the values of the node's first output, whose static shape is `shape`. The caller reshapes them."""
+    if function := _ARITHMETIC.get(op.operator) or _typed_arithmetic(op):
         return np.frompyfunc(function, len(op.inputs), 1)(*map(op.value, range(len(op.inputs))))
     if op.operator in RESHAPING or op.operator == "Identity":
         return op.value()
@@ -95,10 +96,11 @@ def value_of(op: OpView, shape: Shape) -> Any:
     raise NotInferableError
 
 
-def _by_type(op: OpView) -> Callable[..., Size] | None:
+def _typed_arithmetic(op: OpView) -> Callable[..., Size] | None:
+    """Returns the function for a Div or a Cast, which depends on the output's element type."""
     kind = op.info.element_type(op.node.output[0])
     if op.operator == "Div":
-        return (lambda a, b: apply(np.divide, a, b)) if kind in FLOATS else _truncated
+        return (lambda a, b: apply(np.divide, a, b)) if kind in FLOATS else _divide_towards_zero
     if op.operator != "Cast":
         return None
     if kind == onnx.TensorProto.BOOL:
@@ -136,7 +138,7 @@ _REARRANGEMENTS: dict[str, Callable[[OpView, Shape], Any]] = {
 
 
 def upper_bound_of(op: OpView) -> Size:
-    """The largest value that the node's first output can hold, where it counts positions or is a mask."""
+    """Returns the largest value of the node's first output, if that holds positions or a mask."""
     upper_bounds = op.info.upper_bounds
     if op.info.element_type(op.node.output[0]) == onnx.TensorProto.BOOL:
         return 1

@@ -1,1 +1,1 @@
-"""Run the float graph on invented inputs, to find what FP16 would spoil that no rule foresees."""
+"""Runs the FP32 graph on generated inputs, to find the FP16 overflows and rounding errors that no rule predicts."""

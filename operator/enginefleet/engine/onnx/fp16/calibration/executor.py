@@ -1,7 +1,7 @@
-"""Run a normalized graph on ONNX Runtime a few nodes at a time, so that every tensor can be looked at.
+"""Runs a normalized graph on ONNX Runtime a few nodes at a time, so that every tensor can be inspected.
 
-Memory holds one stretch of nodes with its weights, and the tensors that later nodes still read. Whatever the graph
-has in FP16 is computed in FP32, which shows what it was meant to give.
+Memory holds one chunk of nodes with its weights, and the tensors that later nodes still read. FP16 and BF16 tensors are
+computed in FP32, so that their true range shows.
 """
 
 import math
@@ -26,21 +26,23 @@ Array = NDArray[Any]
 Values = dict[str, Array]
 
 _CHUNK_NODES, _CHUNK_PRODUCTS, _CHUNK_WEIGHTS = 48, 3, 2**24
-_MAX_ROUNDS, _KEPT_SESSIONS = 1024, 4
-# Work is counted in multiplications. Writing a value and looking at it, and starting a node, take about this many.
+_MAX_ITERATIONS, _KEPT_SESSIONS = 1024, 4
+# Work is counted in multiplications. Writing and inspecting an element, and starting a node, cost about this many.
 _WORK_OF_A_VALUE, _WORK_OF_A_NODE = 50, 4_000_000
 _RANDOM = family("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
-# Their last input is a shape, which may come from invented values. No request is chosen to make a tensor this large.
-_FILLING, _MAX_VALUES = family("ConstantOfShape Expand"), 2**27
+# Their last input is a shape, which may come from generated values. No chosen input shape needs a tensor this large.
+_SIZED_BY_INPUT, _MAX_ELEMENTS = family("ConstantOfShape Expand"), 2**27
 _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 class UnrunnableError(Exception):
-    """ONNX Runtime lacks an operator, or the graph does not take these values."""
+    """ONNX Runtime lacks an operator, or the graph rejects the input values."""
 
 
 @dataclass(frozen=True)
 class NodeResult:
+    """The outputs of one execution of a node, with its estimated cost in multiplications."""
+
     node: onnx.NodeProto
     outputs: Values
     work: int
@@ -48,34 +50,39 @@ class NodeResult:
 
 @dataclass(frozen=True)
 class NodeEdits:
-    """Each node is known by its first output."""
+    """Changes to nodes for one run. Each node is identified by its key."""
 
     rounded_inputs: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """Which of a node's inputs are rounded to FP16."""
+    """The indices of each node's inputs that are rounded to FP16."""
     rounded_results: Set[str] = frozenset()
+    """The nodes whose first output is rounded to FP16."""
     indices: Mapping[str, Callable[[Array, Array], Array]] = field(default_factory=dict)
-    """The Gather nodes that take other indices: a function of the table, rows first, and of the graph's indices."""
+    """For a Gather, a function from its table (rows first) and its own indices to the indices to use instead."""
 
 
 class _Chunk(NamedTuple):
+    """Consecutive nodes that run in one ONNX Runtime session."""
+
     nodes: list[onnx.NodeProto]
-    spent: list[str]
+    dead: list[str]
     """The tensors that no later node reads."""
 
 
 class ChunkedExecutor:
+    """Runs a graph in chunks. It interprets If and Loop itself, so that their bodies can be inspected too."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self._constants = model, constants_of(model)
-        self._plans: dict[tuple[str, ...], list[_Chunk]] = {}
+        self._schedules: dict[tuple[str, ...], list[_Chunk]] = {}
         self._session = lru_cache(_KEPT_SESSIONS)(_session)
 
     def run(self, inputs: Mapping[str, Array], edits: NodeEdits | None = None) -> Iterator[NodeResult]:
-        """Every node that runs, also inside an If or a Loop. Raises UnrunnableError at the first that cannot."""
-        values = {name: _widened(array) for name, array in inputs.items()}
+        """Yields the result of every node that runs. Raises UnrunnableError at the first that cannot."""
+        values = {name: _as_fp32(array) for name, array in inputs.items()}
         return self._graph(self._model.graph, values, edits or NodeEdits())
 
     def _graph(self, graph: onnx.GraphProto, values: Values, edits: NodeEdits) -> Iterator[NodeResult]:
-        for nodes, spent in self._plan(graph, edits):
+        for nodes, dead in self._schedule(graph, edits):
             if operator(nodes[0]) == "If":
                 yield from self._branch(nodes[0], values, edits)
             elif operator(nodes[0]) == "Loop":
@@ -84,25 +91,25 @@ class ChunkedExecutor:
                 values |= self._compute(nodes, values, edits)
             for node in nodes:
                 yield NodeResult(node, {name: values[name] for name in node.output if name}, self._work(node, values))
-            for name in spent:
+            for name in dead:
                 del values[name]
 
-    def _plan(self, graph: onnx.GraphProto, edits: NodeEdits) -> list[_Chunk]:
-        if (key := (*map(key_of, graph.node[:1]), *edits.indices)) not in self._plans:
-            plan = [_Chunk(nodes, []) for nodes in self._chunks(graph, edits)]
+    def _schedule(self, graph: onnx.GraphProto, edits: NodeEdits) -> list[_Chunk]:
+        if (key := (*map(key_of, graph.node[:1]), *edits.indices)) not in self._schedules:
+            schedule = [_Chunk(nodes, []) for nodes in self._chunks(graph, edits)]
             own = {name for node in graph.node for name in node.output} - {"", *(value.name for value in graph.output)}
-            last = {name: s for s in plan for node in s.nodes for name in (*node.output, *names_needed(node))}
+            last = {name: s for s in schedule for node in s.nodes for name in (*node.output, *names_needed(node))}
             for name in own:
-                last[name].spent.append(name)
-            self._plans[key] = plan
-        return self._plans[key] if graph.node else []
+                last[name].dead.append(name)
+            self._schedules[key] = schedule
+        return self._schedules[key] if graph.node else []
 
     def _chunks(self, graph: onnx.GraphProto, edits: NodeEdits) -> Iterator[list[onnx.NodeProto]]:
         nodes: list[onnx.NodeProto] = []
         products = weights = 0
         for node in graph.node:
             is_full = len(nodes) >= _CHUNK_NODES or products >= _CHUNK_PRODUCTS or weights >= _CHUNK_WEIGHTS
-            starts = operator(node) in ("If", "Loop", *_FILLING) or key_of(node) in edits.indices
+            starts = operator(node) in ("If", "Loop", *_SIZED_BY_INPUT) or key_of(node) in edits.indices
             if nodes and (is_full or starts or operator(nodes[0]) in ("If", "Loop")):
                 yield nodes
                 nodes, products, weights = [], 0, 0
@@ -120,37 +127,40 @@ class ChunkedExecutor:
     def _loop(self, node: onnx.NodeProto, values: Values, edits: NodeEdits) -> Iterator[NodeResult]:
         body = attribute(node, "body")
         limit, condition, *carried = (self._value(name, values) if name else None for name in node.input)
-        state, rounds = [np.array(True) if condition is None else condition, *carried], []
-        for turn in count() if limit is None else range(limit.item()):
+        state, iterations = [np.array(True) if condition is None else condition, *carried], []
+        for iteration in count() if limit is None else range(limit.item()):
             if condition is not None and not np.all(state[0]):
                 break
-            if turn == _MAX_ROUNDS:
-                raise UnrunnableError(f"a loop has over {_MAX_ROUNDS} rounds")
-            values.update(zip((value.name for value in body.input), map(np.asarray, (turn, *state)), strict=True))
+            if iteration == _MAX_ITERATIONS:
+                raise UnrunnableError(f"a loop has over {_MAX_ITERATIONS} iterations")
+            values.update(zip((value.name for value in body.input), map(np.asarray, (iteration, *state)), strict=True))
             yield from self._graph(body, values, edits)
             results = [self._value(value.name, values) for value in body.output]
             state[:] = results[: len(state)]
-            rounds.append(results[len(state) :])
-        outputs = [*map(np.asarray, state[1:]), *map(np.stack, zip(*rounds, strict=True))]
+            iterations.append(results[len(state) :])
+        outputs = [*map(np.asarray, state[1:]), *map(np.stack, zip(*iterations, strict=True))]
         if len(outputs) != len(node.output):
-            raise UnrunnableError("a loop has no rounds")
+            raise UnrunnableError("a loop has no iterations")
         values.update(zip(node.output, outputs, strict=True))
 
     def _compute(self, nodes: list[onnx.NodeProto], values: Values, edits: NodeEdits) -> Values:
         made = [name for node in nodes for name in node.output if name]
         needed = sorted({name for node in nodes for name in names_needed(node)} - {"", *made})
         feed = {name: self._value(name, values) for name in needed}
-        if operator(nodes[0]) in _FILLING and math.prod(feed[nodes[0].input[-1]].ravel().tolist()) > _MAX_VALUES:
+        if (
+            operator(nodes[0]) in _SIZED_BY_INPUT
+            and math.prod(feed[nodes[0].input[-1]].ravel().tolist()) > _MAX_ELEMENTS
+        ):
             raise UnrunnableError("a tensor would be too large")
-        graph = onnx.GraphProto(name="stretch", output=[onnx.ValueInfoProto(name=name) for name in made])
+        graph = onnx.GraphProto(name="chunk", output=[onnx.ValueInfoProto(name=name) for name in made])
         for node in nodes:
-            graph.node.extend(_rewritten(node, edits, feed))
+            graph.node.extend(_edited(node, edits, feed))
         try:
             for name, array in feed.items():
                 kind = helper.np_dtype_to_tensor_dtype(array.dtype)
                 graph.input.append(helper.make_tensor_value_info(name, kind, None))
             model = onnx.ModelProto(graph=graph, ir_version=8, opset_import=self._model.opset_import)
-            # A session that is kept would go on drawing, where a new one starts from its seed.
+            # A cached session would continue its random sequence, whereas a new one starts from the seed.
             is_random = any(node.op_type in _RANDOM for node in nodes)
             session = (_session if is_random else self._session)(model.SerializeToString())
             return dict(zip(made, map(np.asarray, session.run(made, feed)), strict=True))
@@ -162,7 +172,7 @@ class ChunkedExecutor:
             return values[name]
         if name not in self._constants:
             raise UnrunnableError(f"{name!r} is no plain tensor")
-        return _widened(memory_mapped(self._constants[name]))
+        return _as_fp32(memory_mapped(self._constants[name]))
 
     def _work(self, node: onnx.NodeProto, values: Values) -> int:
         size, terms = sum(values[name].size for name in node.output if name), 0
@@ -181,11 +191,12 @@ def _session(model: bytes) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def _widened(array: Array) -> Array:
+def _as_fp32(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
 
 
-def _rewritten(original: onnx.NodeProto, edits: NodeEdits, feed: Values) -> list[onnx.NodeProto]:
+def _edited(original: onnx.NodeProto, edits: NodeEdits, feed: Values) -> list[onnx.NodeProto]:
+    """Returns a copy of the node that computes in FP32, with the edits applied. New indices are added to `feed`."""
     node, key = onnx.NodeProto(), key_of(original)
     node.CopyFrom(original)
     node.ClearField("name")
@@ -193,7 +204,7 @@ def _rewritten(original: onnx.NodeProto, edits: NodeEdits, feed: Values) -> list
         if given.name in ("to", "dtype") and given.i in _NARROW:
             given.i = TensorProto.FLOAT
         elif given.HasField("t"):
-            given.t.CopyFrom(onnx.numpy_helper.from_array(_widened(memory_mapped(given.t))))
+            given.t.CopyFrom(onnx.numpy_helper.from_array(_as_fp32(memory_mapped(given.t))))
     if node.op_type in _RANDOM and attribute(node, "seed") is None:  # so that every run draws the same
         node.attribute.append(helper.make_attribute("seed", float(zlib.crc32(key.encode()) % 2**20)))
     if key in edits.indices:
@@ -214,7 +225,7 @@ def _rewritten(original: onnx.NodeProto, edits: NodeEdits, feed: Values) -> list
 
 
 def _rounding(source: str, target: str) -> list[onnx.NodeProto]:
-    """Without the Identity, ONNX Runtime may drop both casts."""
+    """Returns nodes that round a tensor to FP16 and back. Without the Identity, ONNX Runtime may drop both casts."""
     return [
         helper.make_node("Cast", [source], [f"{target}/half"], to=TensorProto.FLOAT16),
         helper.make_node("Identity", [f"{target}/half"], [f"{target}/stored"]),

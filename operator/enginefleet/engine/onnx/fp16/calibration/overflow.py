@@ -1,4 +1,4 @@
-"""How large each float tensor gets."""
+"""Records which tensors come close to overflowing FP16 while a graph runs."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -8,28 +8,32 @@ import numpy as np
 from enginefleet.engine.onnx.fp16.calibration.executor import Array, NodeResult, UnrunnableError
 from enginefleet.engine.onnx.fp16.value_ranges import LARGEST_FP16
 
-# Real inputs reach further than invented ones.
+# Real inputs give larger values than generated ones.
 _HEADROOM = 8
 
 
 class OverflowMonitor:
     def __init__(self) -> None:
-        self.loud: set[str] = set()
-        """The tensors that came near the end of FP16."""
+        self.near_overflow: set[str] = set()
+        """The tensors whose peak, times the headroom, is above the largest FP16 value."""
 
-    def watch(self, run: Iterable[NodeResult], most_work: float, headroom: float = _HEADROOM) -> Iterator[NodeResult]:
-        """Hands the results on, until the work is spent. What ran before a node that cannot run still counts."""
+    def watch(self, run: Iterable[NodeResult], max_work: float, headroom: float = _HEADROOM) -> Iterator[NodeResult]:
+        """Yields the results of a run until `max_work` is spent. If a node cannot run, those before it still count."""
         with suppress(UnrunnableError):
             for result in run:
                 for name, array in result.outputs.items():
-                    if name not in self.loud and array.dtype.kind == "f" and _peak(array) * headroom > LARGEST_FP16:
-                        self.loud.add(name)
+                    if (
+                        name not in self.near_overflow
+                        and array.dtype.kind == "f"
+                        and _peak(array) * headroom > LARGEST_FP16
+                    ):
+                        self.near_overflow.add(name)
                 yield result
-                if (most_work := most_work - result.work) < 0:
+                if (max_work := max_work - result.work) < 0:
                     return
 
 
 def _peak(array: Array) -> float:
-    """FP16 has infinities too, so only finite values count."""
+    """Returns the largest finite magnitude. Infinities do not count, since FP16 can hold them."""
     peak = np.maximum(array.max(initial=0), -array.min(initial=0))
     return float(peak if np.isfinite(peak) else np.abs(array).max(initial=0, where=np.isfinite(array)))
