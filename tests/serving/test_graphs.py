@@ -5,8 +5,8 @@ import pytest
 from e2e.simulation import gpus
 from tests.onnx_models import save, small
 from tests.serving.simulated_gpu import SimulatedGpu
+from tests.unit.engine.onnx.graph.test_opsets_and_upcast import WEIGHTS, in_bf16, layer
 from tests.unit.engine.specs import task
-from tests.unit.engine.test_reference import WEIGHTS, in_bf16, layer
 
 _ONLY_AT_THE_ENDS = """(bfloat16[n, 64] x) => (bfloat16[n, 64] y) {
     wide = Cast<to = 1>(x) a = MatMul(wide, v) y = Cast<to = 16>(a)

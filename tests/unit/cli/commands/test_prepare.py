@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from enginefleet.cli.main import main
 from enginefleet.transfer.tree import file_digest
 from tests.onnx_models import dense, normal, save, small, unknown_operator
-from tests.unit.engine.test_derive import counted, decoder
+from tests.unit.engine.onnx.profiles.test_derive import counted, decoder
 
 
 def manifest(**spec):

@@ -22,8 +22,8 @@ from enginefleet.engine.task import (
     parse_progress,
 )
 from tests.onnx_models import dense, encoder, parse, save, unknown_operator
+from tests.unit.engine.onnx.fp16.test_precision import HAZARDS
 from tests.unit.engine.specs import span, task, tensor
-from tests.unit.engine.test_safe_fp16 import HAZARDS
 
 
 def build(directory: Path, model, external=None, verbose=False, **options) -> subprocess.CompletedProcess[str]:

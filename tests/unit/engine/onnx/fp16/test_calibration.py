@@ -13,7 +13,7 @@ from enginefleet.engine.onnx.fp16.calibration.executor import ChunkedExecutor, U
 from enginefleet.engine.onnx.graph.normalize import normalize
 from enginefleet.engine.onnx.prepare import analyse, prepare
 from tests.onnx_models import OVERFLOWING_SAMPLES, normal, overflowing, save, small
-from tests.unit.engine.test_safe_fp16 import HAZARDS, converted, error, share_in_fp16
+from tests.unit.engine.onnx.fp16.test_precision import HAZARDS, converted, error, share_in_fp16
 
 IDS = "(int64[b, t] ids) => (float[b, t, 16] y)"
 LAYERS = "a = MatMul(e, up) r = Relu(a) large = MatMul(r, down) n = LayerNormalization(large, gain) y = MatMul(n, w)"

@@ -17,7 +17,7 @@ def verdicts(directory: Path, processes: int, *modules: str) -> list[dict]:
     reports = [directory / f"{index}.jsonl" for index in range(processes)]
     children = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.unit.engine.node_cases", report, f"{index}/{processes}", *modules],
+            [sys.executable, "-m", "tests.unit.engine.onnx.node_cases", report, f"{index}/{processes}", *modules],
             cwd=REPOSITORY,
             env=environment,
         )
