@@ -89,7 +89,7 @@ def chained(blocks, axes):
 
 
 @pytest.mark.parametrize("examples", [25, pytest.param(60, marks=pytest.mark.long)])
-def test_every_derived_corner_runs_and_joined_rows_ignore_their_neighbours(examples):
+def test_every_derived_corner_runs_and_batched_rows_are_independent(examples):
     chains = given(st.lists(BLOCKS, min_size=1, max_size=4), st.sampled_from(["batch, time", "?, ?"]))
     so_many = settings(max_examples=examples, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
     so_many(chains(check_chain))()

@@ -32,7 +32,7 @@ def test_inputs_come_with_tritons_types_and_dynamic_axes(tmp_path):
     assert check_onnx_file(save(encoder(), tmp_path)) == [tensor(name, -1, -1, datatype="INT64") for name in names]
 
 
-def test_weights_that_an_old_exporter_lists_as_inputs_are_none(tmp_path):
+def test_initializers_that_an_old_exporter_lists_as_inputs_are_left_out(tmp_path):
     model = parse("g (float[?, 2] x, float[2] w) => (float[?, 2] y) { y = Add(x, w) }", w=normal(2))
     assert check_onnx_file(save(model, tmp_path)) == [tensor("x", -1, 2)]
 
@@ -50,7 +50,7 @@ def test_weights_that_an_old_exporter_lists_as_inputs_are_none(tmp_path):
     ],
     ids=["lfs", "lfs-from-windows", "html", "xml", "json", "empty"],
 )
-def test_what_a_server_sends_in_place_of_a_file(tmp_path, file, content, reason, words):
+def test_a_pointer_or_error_page_in_place_of_a_file_is_named(tmp_path, file, content, reason, words):
     path = save(dense(), tmp_path, "weights")
     (tmp_path / file).write_bytes(content)
     failure = refusal(path)

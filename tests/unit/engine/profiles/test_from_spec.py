@@ -27,7 +27,7 @@ def test_a_static_model_needs_nothing():
     assert profiles_from_spec([tensor("x", 2, 3)], EngineOptions()) == [{"x": span([2, 3], [2, 3])}]
 
 
-def test_a_name_beats_the_wildcard_which_leaves_static_inputs_alone():
+def test_a_name_overrides_the_wildcard_which_leaves_static_inputs_alone():
     short, long = span([1, 1], [8, 16]), span([1, 1], [8, 64])
     assert profiles_from_spec(TEXT, EngineOptions(profiles=[{"*": short, "mask": long}, {"*": long}])) == [
         {"ids": short, "mask": long, "scale": span([1], [1])},

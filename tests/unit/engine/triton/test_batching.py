@@ -25,7 +25,7 @@ UP_TO_8 = span([1, 4], [8, 4])
     ],
     ids=["plain", "two-profiles", "static-output", "static-input", "other-max", "other-opt", "may-be-empty"],
 )
-def test_the_largest_batch(tensors, profiles, expected):
+def test_largest_batch_needs_a_shared_dynamic_first_axis(tensors, profiles, expected):
     assert largest_batch(tensors, profiles) == expected
 
 
@@ -41,7 +41,7 @@ def test_the_largest_batch(tensors, profiles, expected):
     ],
     ids=["one", "by-batch", "by-length", "nested", "many-short-or-few-long", "gap"],
 )
-def test_requests_are_joined_only_if_every_sum_has_a_profile(ranges, fit):
+def test_dynamic_batching_needs_a_profile_for_every_batch_it_could_form(ranges, fit):
     assert dynamic_batches_fit([{"x": span(*limits)} for limits in ranges], 32) is fit
 
 
@@ -63,7 +63,7 @@ def test_requests_are_joined_only_if_every_sum_has_a_profile(ranges, fit):
     ],
     ids=["rows", "softmax", "mean", "longer", "forward", "backward", "reversed"],
 )
-def test_an_axis_whose_rows_mix_is_no_batch(tmp_path, body, apart, samples):
+def test_an_axis_whose_rows_mix_is_not_a_batch_axis(tmp_path, body, apart, samples):
     model = parse(f"g (float[n, 4] x) => (float[m, 4] y) {{ {body} }}")
     path = save(model, tmp_path)
     sampler = Sampler(model, check_onnx_file(path), Validation(samples=samples).samples)

@@ -95,7 +95,7 @@ def test_random_and_constant_outputs_are_not_taken_for_earlier_answers(verify_mo
     assert verify_model(parse(text), triton=GRAPHS).measurements.not_checked is None
 
 
-def test_nor_is_the_noise_of_a_plugin(verify_model):
+def test_a_plugins_noise_is_not_taken_for_an_earlier_answer(verify_model):
     random = np.random.default_rng(0)
 
     def noisy(answer, _):

@@ -96,12 +96,12 @@ def reason(path):
 
 
 @pytest.mark.parametrize("name", APART)
-def test_rows_are_followed_through(tmp_path, name):
+def test_independent_rows_are_recognized(tmp_path, name):
     assert reason(saved(APART[name], tmp_path)) is None
 
 
 @pytest.mark.parametrize("name", MIXED)
-def test_what_mixes_rows_is_named(tmp_path, name):
+def test_the_node_that_mixes_rows_is_named(tmp_path, name):
     body, words = MIXED[name]
     assert words in reason(saved(body, tmp_path))
 
@@ -111,7 +111,7 @@ def test_an_old_softmax_works_across_every_later_axis(tmp_path):
     assert [bool(reason(saved(body, tmp_path, opset))) for opset in (11, 13)] == [True, False]
 
 
-def test_inputs_whose_first_axes_have_different_names_still_join(tmp_path):
+def test_inputs_whose_first_axes_have_different_names_are_still_batched(tmp_path):
     model = small("(float[a, 16] x, float[b, 16] z) => (float[a, 16] y, float[b, 16] v) { y = Neg(x) v = Abs(z) }")
     assert reason(save(model, tmp_path)) is None
 
@@ -125,7 +125,7 @@ def test_inputs_whose_first_axes_have_different_names_still_join(tmp_path):
         (None, True, False, 8, "triton.dynamicBatching.enabled is false"),
     ],
 )
-def test_graph_samples_and_spec_must_all_allow_joining(mixing, agree, enabled, batch, words):
+def test_graph_samples_and_spec_must_all_allow_dynamic_batching(mixing, agree, enabled, batch, words):
     options = TritonOptions(dynamic_batching={"enabled": enabled})
     interface = describe_interface(NETWORK, DECISIONS.replace(why_rows_mix=mixing), options, lambda: agree)
     assert interface.max_batch_size == batch

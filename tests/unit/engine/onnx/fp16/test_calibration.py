@@ -136,7 +136,7 @@ IMPRECISE = {
 
 
 @pytest.mark.parametrize("name", IMPRECISE)
-def test_the_few_nodes_whose_rounding_spoils_the_output_stay_in_fp32(tmp_path, name):
+def test_the_few_nodes_whose_rounding_harms_the_output_stay_in_fp32(tmp_path, name):
     source, half, decisions = converted(IMPRECISE[name], tmp_path)
 
     assert error(source, half, {"x": normal(8, 64, 16)}) < 0.005
@@ -144,13 +144,13 @@ def test_the_few_nodes_whose_rounding_spoils_the_output_stay_in_fp32(tmp_path, n
     assert {"d", "y"}.isdisjoint(decisions.fp32_nodes)
 
 
-def test_a_quiet_graph_loses_no_node_to_fp32(tmp_path):
+def test_calibration_keeps_no_node_of_a_well_scaled_graph_in_fp32(tmp_path):
     _, _, decisions = converted(encoder("e = Gather(table, ids)", table=drawn(900, 16) / 8), tmp_path)
     assert decisions.fp32_nodes == ["n"]
 
 
 @pytest.mark.parametrize("row", [8990, 4321])
-def test_a_vocabulary_too_large_for_the_work_still_has_its_suspects_tried(tmp_path, monkeypatch, row):
+def test_a_vocabulary_too_large_for_the_work_budget_still_has_its_suspects_tried(tmp_path, monkeypatch, row):
     monkeypatch.setattr(embeddings, "_TOTAL_WORK", 4e9)
     model = only_later(row) if row == 8990 else encoder("e = Gather(table, ids)", table=table_with(row))
     for value in (*model.graph.input, *model.graph.output):
@@ -189,7 +189,7 @@ def test_a_file_in_fp16_that_one_token_overflows_is_refused_with_the_node(verify
     assert "MatMul node 'large'" in raised.value.message
 
 
-def test_the_gate_sends_the_loudest_token_to_a_converted_graph_which_answers_it(verify_model):
+def test_the_accuracy_check_sends_the_outlier_token_and_the_converted_graph_passes(verify_model):
     verify_model(LOUD["token"][0], max_batch_size=2)
     assert any((inputs["ids"] == 4321).all() for inputs in verify_model.requests)
 
@@ -227,7 +227,7 @@ def test_what_precedes_a_plugin_is_still_measured(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["in-a-branch", "in-a-loop", "in-a-function", "old-opset", "masked-scores"])
-def test_a_graph_run_in_stretches_gives_its_own_answer(tmp_path, name):
+def test_a_graph_run_in_chunks_gives_the_same_outputs(tmp_path, name):
     model, inputs = HAZARDS[name]
     source = save(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path)
     with analyse(source, EngineOptions()) as analysis:
@@ -256,7 +256,7 @@ def test_an_error_that_hides_in_the_whole_output_is_traced_to_a_node(tmp_path):
     assert "The tensor that is furthest off is 'lost'" in found
 
 
-def test_a_shape_made_of_invented_values_takes_no_memory():
+def test_a_huge_shape_from_generated_values_is_not_allocated():
     model = normalize(small("(int64[3] size) => (float[a, b, c] y) { whole = Abs(size) y = ConstantOfShape(whole) }"))
     stepper = ChunkedExecutor(model)
 

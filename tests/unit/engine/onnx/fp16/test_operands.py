@@ -45,7 +45,7 @@ def operand_types(graph: onnx.GraphProto, operator: str) -> list[str]:
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_attention_builds_and_passes_the_gate(verify_model, tmp_path, precision):
+def test_attention_builds_and_passes_the_accuracy_check(verify_model, tmp_path, precision):
     options = {"precision": precision, "profiles": [{"x": span([1, 2, 1, 16], [2, 2, 24, 16])}]}
     done = build(tmp_path, attention(), **options)
     assert done.returncode == 0, done.stdout
@@ -86,7 +86,7 @@ def test_a_constant_that_nodes_of_both_types_need_is_stored_twice(tmp_path):
     assert len(graph.initializer) == 4
 
 
-def test_a_setting_keeps_its_type_beside_data_in_fp16(tmp_path):
+def test_a_parameter_keeps_its_type_beside_data_in_fp16(tmp_path):
     text = """(float[n, 8, 16] x) => (float[n, 16, 16] y) {
         a = MatMul(x, w) b = Resize<coordinate_transformation_mode = "tf_crop_and_resize">(a, roi, scales)
         y = MatMul(b, w)

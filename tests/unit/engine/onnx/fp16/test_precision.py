@@ -229,7 +229,7 @@ def test_a_weight_beyond_fp16_stays_in_fp32(tmp_path):
     assert error(source, half, {"ids": np.array([1234])}) < 0.01
 
 
-def test_keep_fp32_mends_what_only_real_inputs_show(tmp_path):
+def test_keep_fp32_fixes_what_only_real_inputs_show(tmp_path):
     inputs = {"x": normal(4, 32) * 300}
     plain, mended = (
         error(*converted(overflowing(), tmp_path, keep_fp32=kept)[:2], inputs) for kept in ([], ["large", "y"])

@@ -95,7 +95,7 @@ def build(source: Path, **revision) -> subprocess.CompletedProcess[str]:
     [({}, None), ({"per_channel": True}, "fp16"), ({"op_types_to_quantize": ["Conv"]}, "fp16")],
     ids=["per-tensor", "per-channel-with-fp16", "in-part-with-fp16"],
 )
-def test_nvidias_compiler_builds_it_and_the_gate_passes_it(verify_model, tmp_path, options, precision):
+def test_a_quantized_graph_builds_and_passes_the_accuracy_check(verify_model, tmp_path, options, precision):
     source = quantized(tmp_path, **SYMMETRIC, **options)
     done = build(source, engine={"precision": precision})
     assert done.returncode == 0, done.stdout + done.stderr
@@ -118,7 +118,7 @@ def with_a_shared_scalar(directory: Path) -> Path:
     return path
 
 
-def test_a_scalar_that_several_nodes_read_builds_and_passes_the_gate(verify_model, tmp_path):
+def test_a_scalar_that_several_nodes_read_builds_and_passes_the_accuracy_check(verify_model, tmp_path):
     source = with_a_shared_scalar(tmp_path)
     done = build(source)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -8,7 +8,7 @@ from tests.onnx_models import dense, parse, save
 from tests.unit.engine.specs import tensor
 
 
-def test_scalars_travel_as_one_value_and_stay_scalars_inside(tmp_path):
+def test_scalars_are_served_with_one_dimension_and_stay_scalars_inside(tmp_path):
     model = parse(
         """g (float[n, 2] x, int64 row, bool negate) => (float[2] y, float total) {
             picked = Gather(x, row)

@@ -188,7 +188,7 @@ def test_max_batch_size_sets_the_batch_of_a_derived_profile(tmp_path):
     assert decided(counted(), tmp_path, max_batch_size=32).profiles == [{"ids": span([1, 1], [32, 77])}]
 
 
-def test_lengths_give_way_where_a_tensor_would_pass_tensorrts_limit(tmp_path):
+def test_lengths_shrink_if_a_tensor_would_exceed_tensorrts_limit(tmp_path):
     model = small(
         """(float[n, t, 1] x) => (float[n, t, 1] y) {
             u = Transpose<perm = [0, 2, 1]>(x) a = Mul(x, u) y = GlobalMaxPool(a) }"""
@@ -205,7 +205,7 @@ def test_a_partial_profile_is_completed_from_what_it_gives(tmp_path):
     assert decisions.derived_inputs == ["mask"]
 
 
-def test_the_parts_of_a_given_total_are_found(tmp_path):
+def test_axes_are_derived_from_a_given_axis_that_is_their_sum(tmp_path):
     written = {"mask": span([1, 8], [2, 51]), "x": span([1, 2, 1, 16], [2, 2, 1, 16])}
     assert decided(decoder(), tmp_path, profiles=[written]).profiles[0]["cache"] == span([1, 2, 7, 16], [2, 2, 50, 16])
 
