@@ -89,7 +89,7 @@ def test_a_key_waits_for_its_turn_but_not_beyond_its_deadline():
 
     queue = WorkQueue(work, print)
     queue.add(model)
-    for name, seconds in (("large", 600), ("large", 600), ("small", 0.05)):
+    for name, seconds in (("large", 100), ("large", 100), ("small", 0.05)):
         queue.add(NodeKey(name), within=seconds)
     queue.start()
     wait_until("the small key", lambda: runs, 30)
@@ -108,12 +108,12 @@ def test_models_and_nodes_run_in_rounds_and_housekeeping_comes_last():
         is_first_run = key not in runs
         runs.append(key)
         for other in (nodes if key in models else models) if is_first_run and key != housekeeping else []:
-            queue.add(other, within=600)
+            queue.add(other, within=50)
 
     queue = WorkQueue(work, print)
-    queue.add(housekeeping, within=6000, after=0.5)
+    queue.add(housekeeping, within=200)
     for model in models:
-        queue.add(model, within=600)
+        queue.add(model, within=50)
     queue.start()
     wait_until("housekeeping", lambda: housekeeping in runs, 30)
     assert queue.stop(5)
@@ -121,6 +121,17 @@ def test_models_and_nodes_run_in_rounds_and_housekeeping_comes_last():
     assert set(runs[6:26]) == set(nodes)
     assert set(runs[26:32]) == set(models)
     assert runs[32:] == [housekeeping]
+
+
+def test_a_key_that_keeps_changing_waits_for_a_pause_or_its_deadline(monkeypatch):
+    monkeypatch.setattr("enginefleet.controller.reconcile.work_queue._QUIET_SHARE", 0.9)
+    runs, began = [], time.monotonic()
+    queue = WorkQueue(lambda _: runs.append(time.monotonic()), print)
+    queue.start()
+    queue.add(GOOD, within=1)
+    wait_until("the deadline", lambda: queue.add(GOOD, within=600) or runs, 30)
+    assert queue.stop(5)
+    assert runs[0] - began >= 1
 
 
 @pytest.mark.parametrize(("keys", "lags"), [(ModelKey, False), (lambda _, name: NodeKey(name), True)])

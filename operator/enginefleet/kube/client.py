@@ -18,6 +18,7 @@ from kubernetes.client import ApiClient, ApiException, Configuration
 from kubernetes.dynamic import DynamicClient
 from kubernetes.dynamic.exceptions import DynamicApiError
 from kubernetes.stream.ws_client import portforward_call
+from pydantic_core import from_json
 
 from enginefleet.api.schema import Json, Metadata
 from enginefleet.kube.kinds import POD, Kind
@@ -157,14 +158,18 @@ class Kube:
         path = kind.path(namespace, name) + subresource
         return self._json("patch", path, body=patch, content_type="application/merge-patch+json")
 
+    def patch(self, kind: Kind, namespace: str, name: str, operations: Sequence[Json], subresource: str = "") -> Json:
+        """Sends a JSON patch, which costs the API server less than a merge patch if it replaces a large field."""
+        path = kind.path(namespace, name) + subresource
+        return self._json("patch", path, body=[*operations], content_type="application/json-patch+json")
+
     def set_status(self, kind: Kind, metadata: Metadata, value: Json, below: str = "") -> Json:
         """Replaces the status of the object with this UID, or the part of the status at the JSON pointer `below`."""
         patch = [
             {"op": "test", "path": "/metadata/uid", "value": metadata.uid},
             {"op": "add", "path": f"/status{below}", "value": value},
         ]
-        path = f"{kind.path(metadata.namespace, metadata.name)}/status"
-        return self._json("patch", path, body=patch, content_type="application/json-patch+json")
+        return self.patch(kind, metadata.namespace, metadata.name, patch, "/status")
 
     def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
         """Deletes the object with this UID. It is no error if it is gone, or if another has taken its name."""
@@ -210,7 +215,7 @@ class Kube:
     def _json(self, method: str, path: str, **options: object) -> Json:
         response = self._request(method, path, **options)
         try:
-            answer: Json = json.loads(response.data)
+            answer: Json = from_json(response.data)  # twice as fast as `json`
         except urllib3.exceptions.HTTPError as error:
             raise ApiError(None, f"the API server's answer broke off: {error}") from error
         except ValueError as error:

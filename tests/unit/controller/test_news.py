@@ -44,7 +44,7 @@ def test_only_progress_can_wait(change, can_wait):
 def spy_on_queue(cluster):
     """Returns a dict that gets the seconds that each key may wait, as the reconciler queues it."""
     queued = {}
-    cluster.reconciler._enqueue = lambda key, within=0, after=0: queued.update({key: within})
+    cluster.reconciler._enqueue = queued.__setitem__
     return queued
 
 
@@ -69,11 +69,9 @@ def with_a_stale_summary():
     return cluster
 
 
-def test_a_summary_is_written_a_second_after_the_change():
+def test_a_summary_is_written_once_nothing_else_waits():
     cluster = with_a_stale_summary()
     cluster.settle()
-    assert summary(cluster) == "0/0"
-    cluster.run(1)
     assert summary(cluster) == "1/1"
 
 
@@ -81,6 +79,7 @@ def test_a_summary_queues_behind_the_work_of_a_model_that_is_on_every_node():
     cluster = with_a_stale_summary()
     queued = spy_on_queue(cluster)
     cluster.reconciler.reconcile(NodeKey("n000"))
+    assert summary(cluster) == "0/0"
     assert queued[NodeKey("n000", housekeeping=True)] > cluster.cache.index.plans[MODEL].slack_seconds
 
 

@@ -51,6 +51,8 @@ class Verb(Enum):
     APPLY = auto()
     PATCH = auto()
     PATCH_STATUS = auto()
+    SET_FIELDS = auto()
+    """Replaces whole fields. The body maps their JSON pointers to their values."""
     SET_STATUS = auto()
     DELETE = auto()
 
@@ -160,7 +162,7 @@ def for_node(plan: NodePlan, snapshot: NodeSnapshot, *, housekeeping: bool) -> I
     if plan.spec and (gpu_node.owner_uid != node.uid or (not can_wait and gpu_node.spec != plan.spec)):
         owner = {"apiVersion": NODE.api_version, "kind": NODE.name, "name": node.name, "uid": node.uid}
         spec: Json = {"revisions": [], "retain": []} | plan.spec.without_defaults()
-        yield Write(Verb.PATCH, key, {"metadata": {"ownerReferences": [owner]}, "spec": spec})
+        yield Write(Verb.SET_FIELDS, key, {"/metadata/ownerReferences": [owner], "/spec": spec})
     if housekeeping and plan.summary and plan.summary != gpu_node.summary:
         yield Write(Verb.PATCH_STATUS, key, {"status": {"summary": plan.summary.to_json()}})
 

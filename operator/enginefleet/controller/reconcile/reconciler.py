@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Protocol
 from weakref import WeakValueDictionary
 
 from enginefleet.api.model import InferenceModel
@@ -26,14 +25,7 @@ from enginefleet.kube.client import Kube
 logger = logging.getLogger(__name__)
 
 _MAX_LOOKUP_ROUNDS = 6
-_HOUSEKEEPING_DELAY_SECONDS = 1  # since the node's next change often overtakes it
 _HOUSEKEEPING_SLACK_SECONDS_PER_NODE, _MAX_HOUSEKEEPING_SLACK_SECONDS = 0.2, 300
-
-
-class Enqueue(Protocol):
-    """Queues a key, as `WorkQueue.add` does."""
-
-    def __call__(self, key: Key, within: float = 0, after: float = 0) -> None: ...
 
 
 @dataclass
@@ -53,7 +45,7 @@ class Reconciler:
         cache: ClusterCache,
         metrics: Metrics,
         may_write: Callable[[], bool],
-        enqueue: Enqueue,
+        enqueue: Callable[[Key, float], None],
         clock: Callable[[], float] = time.time,
         watch_routers: Callable[[ModelKey, Collection[str]], None] = lambda _key, _addresses: None,
     ) -> None:
@@ -107,7 +99,7 @@ class Reconciler:
             self._writer.write(write)
         if not key.housekeeping and plan.needs_housekeeping(snapshot.gpu_node):
             slack = min(fleet_size * _HOUSEKEEPING_SLACK_SECONDS_PER_NODE, _MAX_HOUSEKEEPING_SLACK_SECONDS)
-            self._enqueue(NodeKey(key.name, housekeeping=True), within=slack, after=_HOUSEKEEPING_DELAY_SECONDS)
+            self._enqueue(NodeKey(key.name, housekeeping=True), slack)
 
     def _plan(self, key: ModelKey, memory: _ModelMemory) -> tuple[ModelSnapshot, ModelPlan] | None:
         """Plans until no lookup is pending, and records the plan. Returns None for a deleted or unreadable model."""
@@ -131,7 +123,7 @@ class Reconciler:
         with self._cache.lock:
             affected = self._index.record(key, plan, node_change_count)
         for other, slack in affected.items():
-            self._enqueue(other, within=slack)
+            self._enqueue(other, slack)
 
     def _decide(self, snapshot: ModelSnapshot) -> ModelPlan:
         try:

@@ -1,7 +1,8 @@
 """The work queue, which decides when each model and each node is reconciled.
 
 Every key has a deadline, and the earliest deadline goes first. A key starts before its deadline only in its turn: when
-no earlier key waits and nothing of another group runs. Each namespace's models are a group, and so are the nodes.
+no earlier key waits, nothing of another group runs, and its own changes have paused. Each namespace's models are a
+group, and so are the nodes.
 
 A large rollout therefore moves in rounds. All its models are planned, the nodes that they change line up behind them,
 and the models line up again behind those nodes. So one write serves many models, and one plan sees many reports.
@@ -21,6 +22,7 @@ _NODE_THREADS, _MODEL_THREADS, _THREADS_PER_NAMESPACE = 8, 32, 4
 _NODES = ""  # their group, since they have no namespace
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 60
 _COOLDOWN_PER_CPU_SECOND = 3  # so that one busy key takes a quarter of a core at most
+_QUIET_SHARE = 0.01  # of the time that a key may wait, for which its changes must pause before it starts early
 
 _Heap = list[tuple[float, int, Key]]
 """Keys by time, and then by order of arrival."""
@@ -42,6 +44,8 @@ class WorkQueue:
         self._changed = threading.Condition()
         self._arrivals = count()
         self._deadlines: dict[Key, float] = {}
+        self._quiet_at: dict[Key, float] = {}
+        """When each queued key's changes count as paused, unless another comes."""
         self._lines: dict[str, _Heap] = {}
         """The queued keys of each group. An entry is stale if its key is blocked or has another deadline."""
         self._blocked_until: dict[Key, float] = {}
@@ -53,12 +57,11 @@ class WorkQueue:
         self._failures: Counter[Key] = Counter()
         self._is_stopping = False
 
-    def add(self, key: Key, within: float = 0, after: float = 0) -> None:
-        """Queues the key with a deadline `within` seconds from now. A key that is idle first waits `after` seconds."""
+    def add(self, key: Key, within: float = 0) -> None:
+        """Queues the key, with a deadline `within` seconds from now unless it has an earlier one."""
         with self._changed:
             now = time.monotonic()
-            if after and key not in self._deadlines and key not in self._blocked_until:
-                self._block(key, now + after)
+            self._quiet_at[key] = now + within * _QUIET_SHARE
             if now + within < self._deadlines.get(key, math.inf):
                 self._deadlines[key] = now + within
                 self._line_up(key)
@@ -101,33 +104,30 @@ class WorkQueue:
                 self._wake_up(now)
                 heads = sorted(self._heads())
                 for place, (deadline, _, key) in enumerate(heads):
-                    has_turn = place == 0 and self._running.keys() <= {key.namespace}
+                    has_turn = place == 0 and self._running.keys() <= {key.namespace} and self._quiet_at[key] <= now
                     if (has_turn or deadline <= now) and self._has_thread(key.namespace):
-                        del self._deadlines[key]
+                        del self._deadlines[key], self._quiet_at[key]
                         self._timers.pop(key, None)
                         self._blocked_until[key] = math.inf
                         self._running[key.namespace] += 1
                         self._changed.notify()  # another thread must look at the next key
                         return key
-                times = (at for at, _, _ in [*heads, *self._wakeups[:1]] if at > now)
-                self._changed.wait(min((at - now for at in times), default=None))
+                times = [at for at, _, _ in [*heads, *self._wakeups[:1]]]
+                times += [self._quiet_at[key] for _, _, key in heads[:1]]
+                self._changed.wait(min((at - now for at in times if at > now), default=None))
         return None
 
     def _finish(self, key: Key, again: float | None, pause: float) -> None:
         with self._changed:
             now = time.monotonic()
             self._running -= Counter([key.namespace])
-            self._block(key, now + pause)
+            self._blocked_until[key] = now + pause
+            heapq.heappush(self._wakeups, (now + pause, next(self._arrivals), key))
             if again is not None:
                 self._timers[key] = now + again
                 heapq.heappush(self._wakeups, (now + again, next(self._arrivals), key))
             if self._is_stopping:
                 self._changed.notify_all()
-
-    def _block(self, key: Key, until: float) -> None:
-        self._blocked_until[key] = until
-        heapq.heappush(self._wakeups, (until, next(self._arrivals), key))
-        self._changed.notify()
 
     def _wake_up(self, now: float) -> None:
         """Unblocks the keys whose pause is over, and queues those whose timer has fired."""
@@ -143,7 +143,8 @@ class WorkQueue:
     def _line_up(self, key: Key) -> None:
         if key in self._deadlines and key not in self._blocked_until:
             heapq.heappush(self._lines.setdefault(key.namespace, []), (self._deadlines[key], next(self._arrivals), key))
-            self._changed.notify()
+            if self._has_thread(key.namespace):  # otherwise the next thread to finish will find it
+                self._changed.notify()
 
     def _heads(self) -> Iterator[tuple[float, int, Key]]:
         """Yields the first key of each group, and drops the stale entries before it."""

@@ -1,7 +1,8 @@
 """Sends a plan's writes to the API server, and tracks those that fail."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -145,15 +146,26 @@ class Writer:
                 assert write.subject
                 return self._kube.set_status(kind, write.subject, write.body)
             case Verb.PATCH | Verb.PATCH_STATUS:
-                try:
+                with _unless_gone():
                     return self._kube.merge(kind, namespace, name, write.body, write.verb.subresource)
-                except ApiError as error:
-                    if error.status != HTTPStatus.NOT_FOUND:
-                        raise
+            case Verb.SET_FIELDS:
+                operations = [{"op": "add", "path": path, "value": value} for path, value in write.body.items()]
+                with _unless_gone():
+                    return self._kube.patch(kind, namespace, name, operations)
             case Verb.DELETE:
                 assert write.subject
                 self._kube.delete(kind, namespace, name, write.subject.uid)
         return None
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    """Ignores a 404, since the watch is about to report the deletion."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
 
 
 def _failed_write(

@@ -1,9 +1,12 @@
 """A fake API server, which keeps objects as JSON and has the methods of `Kube`."""
 
+import copy
 import json
 from collections import defaultdict
 from datetime import UTC, datetime
+from functools import reduce
 from itertools import count
+from operator import getitem
 
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
@@ -109,6 +112,15 @@ class Api:
         if kind == kinds.POD and old["spec"].get("nodeName") and patch.get("status", {}).get("nominatedNodeName"):
             raise ApiError(422, "status.nominatedNodeName: Forbidden: may not be set on pods that are already bound")
         return self.put(kind, merged(old, patch))
+
+    def patch(self, kind, namespace, name, operations):
+        """Supports only `add`, below a field that exists."""
+        if not (raw := copy.deepcopy(self.get(kind, namespace, name))):
+            raise ApiError(404, f"{name} not found")
+        for operation in operations:
+            *parents, last = operation["path"].split("/")[1:]
+            reduce(getitem, parents, raw)[last] = operation["value"]
+        return self.put(kind, raw)
 
     def set_status(self, kind, metadata, value):
         return self.put(kind, self.get(kind, metadata.namespace, metadata.name) | {"status": value})

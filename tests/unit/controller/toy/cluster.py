@@ -227,9 +227,9 @@ class Cluster:
         for key in sorted(affected, key=lambda key: (not isinstance(key, ModelKey), key)):
             self._enqueue(key)
 
-    def _enqueue(self, key, within=0, after=0):
+    def _enqueue(self, key, _within=0):
         """Ignores the deadline, since reconciles take no time here and so nothing has to wait."""
-        self._due[key] = min(self.api.now + after, self._due.get(key, math.inf))
+        self._due[key] = 0
 
     def _operate(self):
         for _ in range(30):

@@ -1,4 +1,4 @@
-"""What Kubernetes' own controllers, scheduler and kubelets would do next."""
+"""Simulates Kubernetes' controllers, scheduler and kubelets, one step at a time."""
 
 from collections import Counter
 from functools import cache
@@ -38,7 +38,7 @@ def _counted(quantities):
 
 
 def _charge(pod, resource):
-    """What a quota counts. None for a limit that it demands and the pod lacks."""
+    """Returns what a quota counts for the pod, or None if the quota demands a limit that the pod lacks."""
     side, _, name = resource.partition(".")
     if side == "limits":
         return amounts(pod["spec"]["containers"][0].get("resources", {}).get("limits")).get(name)
@@ -46,7 +46,7 @@ def _charge(pod, resource):
 
 
 def fate(pod):
-    """A test chooses it through the model's `env`: `crash`, `die` or `hang`."""
+    """Returns how the pod fails, which a test chooses in the model's `env`: `crash`, `die` or `hang`."""
     return next((v.get("value") for v in pod["spec"]["containers"][0].get("env", []) if v["name"] == "FATE"), None)
 
 
@@ -122,7 +122,7 @@ class Kubernetes:
             self.api.change(kinds.DEPLOYMENT, deployment, {"status": {"conditions": refusal}})
 
     def _restart(self, pods, template):
-        """Returns those of the template. The others go once these are ready."""
+        """Returns the pods of the current template. The others are deleted once these are ready."""
         wanted = template["spec"]["containers"], template["metadata"]["labels"]
         current = [pod for pod in pods if (pod["spec"]["containers"], pod["metadata"]["labels"]) == wanted]
         for pod in pods if current and all(map(is_ready, current)) else []:
@@ -141,7 +141,7 @@ class Kubernetes:
                 self.api.remove(kinds.CLAIM, claim)
 
     def _schedule(self):
-        """The highest priority first, and then the oldest pod, whoever owns it."""
+        """Schedules pods by priority and then by age, whoever owns them."""
         pending = [pod for pod in self.api.all(kinds.POD) if not pod["spec"].get("nodeName")]
         pending = [pod for pod in pending if not pod["spec"].get("schedulingGates")]
         for pod in sorted(pending, key=lambda pod: -pod["spec"].get("priority", 0)):
@@ -167,7 +167,7 @@ class Kubernetes:
             self.api.change(kinds.POD, pod, {"status": status})
 
     def _preempt(self, pod, nodes):
-        """The newest pod of lower priority that is in its way, unless one is already leaving."""
+        """Preempts the newest pod of lower priority that is in the way, unless one is already terminating."""
         placed = [other for other in self.api.all(kinds.POD) if other["spec"].get("nodeName")]
         lower = [other for other in placed if other["spec"].get("priority", 0) < pod["spec"].get("priority", 0)]
         nodes = {node["metadata"]["name"]: node for node in nodes}

@@ -17,7 +17,7 @@ def digest_of(content):
 
 
 class Origin:
-    """A URI that nothing was put at has the files of USUAL_DIGEST."""
+    """Holds files by URI. Any other URI has the files of USUAL_DIGEST."""
 
     def __init__(self, api):
         self.api = api
@@ -36,12 +36,12 @@ class Origin:
         self._files[uri] = None
 
     def fetch_again(self, pod):
-        """As when the pod's sandbox is lost, and its init container runs again."""
+        """Runs the pod's init container again, as after its sandbox is lost."""
         self._fetched.discard(pod["metadata"]["uid"])
         self.api.change(kinds.POD, pod, {"status": self.status_of(pod)})
 
     def status_of(self, pod):
-        """The next status of a source pod that has started, or None if it stays as it is."""
+        """Returns the next status of a source pod that has started, or None if it stays as it is."""
         (text,) = (v["value"] for v in pod["spec"]["initContainers"][0]["env"] if v["name"] == REQUEST_VARIABLE)
         request = FetchRequest.model_validate_json(text)
         uris = {SourcePart.MODEL: request.uri, SourcePart.SAMPLES: request.samples_uri}

@@ -13,7 +13,7 @@ def routes_of(router):
 
 class Routers:
     current = None
-    """Those of the newest cluster."""
+    """The routers of the cluster that was created last."""
 
     def __init__(self, api):
         self.api, self.are_reachable, self.errors, self.used_at, self.is_held = api, True, {}, None, False
