@@ -1,4 +1,4 @@
-"""`python -m tests.unit.engine.onnx.node_cases REPORT INDEX/COUNT [MODULE...]` puts ONNX's node tests through `prepare`.
+"""`python -m tests.unit.engine.onnx.node_cases REPORT INDEX/COUNT [MODULE...]` runs `prepare` on ONNX's node tests.
 
 It needs the simulated TensorRT, whose parser is NVIDIA's. It takes every COUNT-th test of those modules of
 `onnx.backend.test.case.node`, or of all, and writes a line of JSON for each graph and precision.

@@ -1,4 +1,4 @@
-"""Chains of random blocks, each of which takes and gives [batch, time, 4]."""
+"""`prepare` on chains of random blocks, each of which takes and gives [batch, time, 4]."""
 
 import tempfile
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Reading an ONNX file and its external data, and refusing those that are damaged or cannot be served."""
+
 import onnx
 import pytest
 

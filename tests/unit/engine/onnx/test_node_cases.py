@@ -15,7 +15,7 @@ from e2e.simulation import gpus, host
 def verdicts(directory: Path, processes: int, *modules: str) -> list[dict]:
     environment = os.environ | host.environment(directory, gpus.Fixture((gpus.l4(),)))
     reports = [directory / f"{index}.jsonl" for index in range(processes)]
-    children = [
+    workers = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.unit.engine.onnx.node_cases", report, f"{index}/{processes}", *modules],
             cwd=REPOSITORY,
@@ -23,7 +23,7 @@ def verdicts(directory: Path, processes: int, *modules: str) -> list[dict]:
         )
         for index, report in enumerate(reports)
     ]
-    assert [child.wait() for child in children] == [0] * processes
+    assert [worker.wait() for worker in workers] == [0] * processes
     return [json.loads(line) for report in reports for line in report.read_text().splitlines()]
 
 
@@ -35,7 +35,7 @@ def in_fp16(found: list[dict]) -> set[str]:
     return {verdict["in_fp16"] for verdict in found if verdict.get("in_fp16")}
 
 
-def test_a_sample(tmp_path):
+def test_a_sample_of_the_node_tests_survives_prepare(tmp_path):
     found = verdicts(tmp_path, 1, "batch_normalization", "celu", "conv", "hammingwindow", "pad", "stft")
 
     assert faults(found) == []
@@ -43,7 +43,7 @@ def test_a_sample(tmp_path):
 
 
 @pytest.mark.long
-def test_all(tmp_path):
+def test_every_node_test_survives_prepare(tmp_path):
     found = verdicts(tmp_path, 2)
 
     refused = sum("refusal" in verdict for verdict in found)

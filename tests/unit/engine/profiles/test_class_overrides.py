@@ -39,7 +39,7 @@ def revision(*overrides, **parts):
         ({"products": ["4090"], "minComputeCapability": "10.0"}, False),
     ],
 )
-def test_selectors(selector, matches):
+def test_a_selector_matches_the_gpu_classes_that_it_names(selector, matches):
     assert ClassSelector(**selector).matches(gpu_class_name("NVIDIA GeForce RTX 4090", 89, "aarch64")) is matches
 
 

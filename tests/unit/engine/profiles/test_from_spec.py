@@ -1,3 +1,5 @@
+"""Resolving a spec's profiles and samples against a model's inputs."""
+
 import json
 
 import pytest

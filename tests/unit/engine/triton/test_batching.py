@@ -1,3 +1,5 @@
+"""When Triton may treat the first axis as a batch, and use dynamic batching."""
+
 import pytest
 
 from enginefleet.api.spec.build import Validation

@@ -1,4 +1,4 @@
-"""The gate meets every profile, instance and CUDA graph, by the rules that Triton's TensorRT backend has for them."""
+"""The accuracy check reaches every profile, instance and CUDA graph, by the rules of Triton's TensorRT backend."""
 
 from collections import deque
 

@@ -1,3 +1,5 @@
+"""Proving from a graph that the rows of a batch do not affect each other."""
+
 import pytest
 
 from enginefleet.api.interface import BatchingStatus

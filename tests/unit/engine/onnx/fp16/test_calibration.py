@@ -1,4 +1,4 @@
-"""What no rule foresees, and only a run of the float graph shows. ONNX's reference evaluator is the judge."""
+"""FP16 faults that only running the FP32 graph finds. ONNX's reference evaluator computes the FP16 results."""
 
 import numpy as np
 import onnx
@@ -48,9 +48,9 @@ def ids(*values):
     return {"ids": np.array([values])}
 
 
-LOUD = {
+OVERFLOWS = {
     "token": (encoder("e = Gather(table, ids)", table=table_with(4321)), ids(5, 4321, 9)),
-    "token-that-is-loud-only-later": (only_later(4321), ids(5, 4321, 9)),
+    "token-that-overflows-only-later": (only_later(4321), ids(5, 4321, 9)),
     "reshaped-table": (
         encoder("t = Reshape(flat, rows) e = Gather(t, ids)", flat=table_with(4321).ravel(), rows=[-1, 16]),
         ids(4321),
@@ -96,9 +96,9 @@ LOUD = {
 }
 
 
-@pytest.mark.parametrize("name", LOUD)
+@pytest.mark.parametrize("name", OVERFLOWS)
 def test_what_would_overflow_stays_in_fp32(tmp_path, name):
-    model, inputs = LOUD[name]
+    model, inputs = OVERFLOWS[name]
 
     source, half, _ = converted(model, tmp_path)
 
@@ -190,7 +190,7 @@ def test_a_file_in_fp16_that_one_token_overflows_is_refused_with_the_node(verify
 
 
 def test_the_accuracy_check_sends_the_outlier_token_and_the_converted_graph_passes(verify_model):
-    verify_model(LOUD["token"][0], max_batch_size=2)
+    verify_model(OVERFLOWS["token"][0], max_batch_size=2)
     assert any((inputs["ids"] == 4321).all() for inputs in verify_model.requests)
 
 
@@ -258,8 +258,8 @@ def test_an_error_that_hides_in_the_whole_output_is_traced_to_a_node(tmp_path):
 
 def test_a_huge_shape_from_generated_values_is_not_allocated():
     model = normalize(small("(int64[3] size) => (float[a, b, c] y) { whole = Abs(size) y = ConstantOfShape(whole) }"))
-    stepper = ChunkedExecutor(model)
+    executor = ChunkedExecutor(model)
 
-    assert [*stepper.run({"size": np.array([2, 3, 4])})][-1].outputs["y"].shape == (2, 3, 4)
+    assert [*executor.run({"size": np.array([2, 3, 4])})][-1].outputs["y"].shape == (2, 3, 4)
     with pytest.raises(UnrunnableError, match="too large"):
-        [*stepper.run({"size": np.array([640, 640, 640])})]
+        [*executor.run({"size": np.array([640, 640, 640])})]

@@ -1,4 +1,4 @@
-"""ONNX's reference evaluator is the judge here, since it really computes in FP16."""
+"""The rules that keep nodes in FP32. Results come from ONNX's reference evaluator, which really computes in FP16."""
 
 import math
 

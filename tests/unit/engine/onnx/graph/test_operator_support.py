@@ -1,3 +1,5 @@
+"""Operators that no TensorRT release supports, and those that a plugin may supply."""
+
 import json
 import os
 import subprocess

@@ -1,3 +1,5 @@
+"""Scalar inputs and outputs, which Triton serves with the shape [1]."""
+
 import numpy as np
 import onnx
 

@@ -1,4 +1,4 @@
-"""What the largest shapes take: of a GPU, and of a request."""
+"""The GPU memory and the request size that an engine's largest shapes need."""
 
 import json
 import os

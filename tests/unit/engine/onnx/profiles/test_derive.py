@@ -1,3 +1,5 @@
+"""Optimization profiles that are derived from a graph, wholly or in part."""
+
 import json
 
 import numpy as np
