@@ -57,7 +57,7 @@ class ModelSnapshot:
     """The objects that carry the model's labels."""
     held: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By revision, the nodes that have been chosen to hold it."""
-    answers: LookupResults = field(default_factory=dict)
+    lookup_results: LookupResults = field(default_factory=dict)
     refusals: Sequence[Problem] = ()
     """Why the API server refused some of the model's objects."""
 

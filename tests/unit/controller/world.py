@@ -99,7 +99,7 @@ class World:
             index.put((kinds.POD, pod.metadata.namespace, pod.name), None, pod)
         snapshot = index.model_snapshot(self.model, self.now)
         no_policies = {question(self.model.namespace): [] for question in (LimitsOf, QuotasOf)}
-        return replace(snapshot, refusals=self.refusals, answers=no_policies)
+        return replace(snapshot, refusals=self.refusals, lookup_results=no_policies)
 
     def step(self, seconds=0):
         self.now += timedelta(seconds=seconds)
@@ -199,7 +199,7 @@ class World:
 
     def orders(self):
         """Returns the orders for the target revision, by node and class."""
-        jobs = ((node, job) for node, duty in self.plan.duties.items() for job in duty.assignments)
+        jobs = ((node, job) for node, required in self.plan.requirements.items() for job in required.assignments)
         target = self.status.target_revision
         return {(node, o.gpu_class): o for node, job in jobs if job.revision.name == target for o in job.engines}
 

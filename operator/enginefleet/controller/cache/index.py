@@ -112,7 +112,7 @@ class Index:
             gpu_node=gpu_node,
             agents_up=self.fleet.agents_up(name),
             holders=dict(self._holders.get(name, {})),
-            requirements=[self.plans[key].duties[name] for key in sorted(self._models_by_node.get(name, {}))],
+            requirements=[self.plans[key].requirements[name] for key in sorted(self._models_by_node.get(name, {}))],
             unplanned=[
                 job
                 for job in assignments
@@ -128,7 +128,7 @@ class Index:
         the previous plan, so they are matched against this one here.
         """
         last = self.plans.pop(key, None)
-        before, after = last.duties if last else {}, plan.duties if plan else {}
+        before, after = last.requirements if last else {}, plan.requirements if plan else {}
         nodes = {node for node in before.keys() | after.keys() if not _is_same(before.get(node), after.get(node))}
         for node in before.keys() ^ after.keys():
             _put(self._models_by_node, node, key, node in after or None)
@@ -175,7 +175,7 @@ class Index:
     def _is_kept(self, revision: str, node: str) -> bool:
         """Whether the revision's model may still need its files on the node."""
         if owner := self._model_by_revision.get(revision):
-            return self.plans[owner].everywhere or node in self.plans[owner].duties
+            return self.plans[owner].everywhere or node in self.plans[owner].requirements
         return revision_stem(revision) in self._unplanned
 
     def _put_object(self, key: ObjectKey, view: OwnedObject | Pod, *, is_there: bool) -> Affected:

@@ -48,7 +48,7 @@ class PlanRecord:
     tokens: Tokens
     failures: Sequence[FailureInfo]
     wanted_replicas: int
-    duties: Mapping[str, NodeRequirements]
+    requirements: Mapping[str, NodeRequirements]
     revisions: frozenset[str]
     held: Mapping[str, set[str]]
     """The nodes of each revision."""
@@ -76,7 +76,7 @@ class PlanRecord:
             tokens=plan.tokens,
             failures=plan.failures,
             wanted_replicas=plan.wanted_replicas,
-            duties=plan.duties,
+            requirements=plan.requirements,
             revisions=plan.revisions,
             held=held,
             pending_since=_pending_since(placements[0]) if placements else {},
@@ -89,12 +89,12 @@ class PlanRecord:
     @property
     def slack_seconds(self) -> float:
         """How long the model's routine work may wait in the queue. A small model goes ahead of a large one."""
-        return min(len(self.duties) * _SLACK_SECONDS_PER_NODE, _MAX_SLACK_SECONDS)
+        return min(len(self.requirements) * _SLACK_SECONDS_PER_NODE, _MAX_SLACK_SECONDS)
 
     def is_affected_by(self, change: NodeChange) -> bool:
         if change.changes_pools:
             return True
-        uses_node = change.node in self.duties
+        uses_node = change.node in self.requirements
         if change.changes_eligibility:
             return uses_node or self.wants_gpus or not self.wants_nodes.isdisjoint(change.pools)
         return (

@@ -49,7 +49,7 @@ class ModelPlan:
     wanted_replicas: int
     placements: Sequence[Placement]
     """The target's placement first, and then those of the releases that serve or may have to again."""
-    duties: Mapping[str, NodeRequirements]
+    requirements: Mapping[str, NodeRequirements]
     """What each node of a placement must hold, by node name."""
     revisions: frozenset[str]
     """The revisions whose files those nodes keep."""
@@ -69,7 +69,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     # Observe the settings in force, the model's pods and its routers.
     settings = settings_in_force(snapshot.model)
     snapshot = replace(snapshot, model=with_settings(snapshot.model, settings))
-    model, context = snapshot.model, PlanContext(snapshot.now, snapshot.answers)
+    model, context = snapshot.model, PlanContext(snapshot.now, snapshot.lookup_results)
     routers = Routers.observe(snapshot, context)
     workload = Workload.observe(snapshot, context, wanted_replicas(model))
     snapshot = _without_router_refusals(snapshot)
@@ -119,7 +119,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         failures=failures,
         wanted_replicas=workload.wanted_replicas,
         placements=placements,
-        duties=node_requirements(placements, source, workload, snapshot.tokens),
+        requirements=node_requirements(placements, source, workload, snapshot.tokens),
         revisions=frozenset(filter(None, revisions)),
         objects=objects,
         pod_plan=rollout.pod_plan,

@@ -111,7 +111,7 @@ class Reconciler:
                         return None
                     snapshot = self._index.model_snapshot(model, datetime.fromtimestamp(int(self._clock()), UTC))
                     node_change_count = self._index.node_change_count
-                snapshot = replace(snapshot, answers=answers, refusals=memory.writes.problems)
+                snapshot = replace(snapshot, lookup_results=answers, refusals=memory.writes.problems)
                 plan = self._decide(snapshot)
                 if not (plan.pending_lookups and rounds_left):
                     self._record(key, PlanRecord.of(plan), node_change_count)

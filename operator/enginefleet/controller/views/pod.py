@@ -30,7 +30,7 @@ class Crash:
     """The last termination of a Triton container that has since restarted and become ready."""
 
     at: datetime
-    last_words: TerminationMessage | None
+    termination_message: TerminationMessage | None
     complaints: tuple[str, ...]
 
 
@@ -50,7 +50,7 @@ class Pod:
     scheduling_gates: tuple[str, ...] = ()
     complaints: tuple[str, ...] = ()
     """The error lines from the kubelet and from the containers, for diagnosis."""
-    last_words: TerminationMessage | None = None
+    termination_message: TerminationMessage | None = None
     last_crash: Crash | None = None
     init_result: str | None = None
     """The termination message of a source pod's `fetch` container, once it has succeeded."""
@@ -101,7 +101,7 @@ class Pod:
         scheduled, ready = condition(status, "PodScheduled"), condition(status, "Ready")
         inits = status.get("initContainerStatuses", [])
         fetched = next((entry.get("state", {}).get("terminated") for entry in inits if entry["name"] == "fetch"), None)
-        last_words, complaints = _container_errors(status)
+        termination_message, complaints = _container_errors(status)
         is_ready, is_agent = ready.get("status") == "True", metadata.labels.get(ROLE_LABEL) == Role.AGENT
         return cls(
             metadata=metadata,
@@ -115,7 +115,7 @@ class Pod:
             unschedulable=scheduled.get("message") if scheduled.get("reason") == "Unschedulable" else None,
             scheduling_gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
             complaints=complaints,
-            last_words=last_words,
+            termination_message=termination_message,
             last_crash=_last_crash(status),
             init_result=fetched.get("message") if fetched and fetched["exitCode"] == 0 else None,
             # No plan reads an agent's demands, and every node has an agent.
@@ -124,7 +124,10 @@ class Pod:
 
 
 def _container_errors(status: Json) -> tuple[TerminationMessage | None, tuple[str, ...]]:
-    last_words, lines = None, [f"{status['reason']}: {status.get('message', '')}"] if status.get("reason") else []
+    termination_message, lines = (
+        None,
+        [f"{status['reason']}: {status.get('message', '')}"] if status.get("reason") else [],
+    )
     for container in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]:
         if container.get("ready"):
             continue
@@ -134,9 +137,9 @@ def _container_errors(status: Json) -> tuple[TerminationMessage | None, tuple[st
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
         if ended and ended["exitCode"] != 0:
             ours, theirs = _termination(ended)
-            last_words = last_words or ours
+            termination_message = termination_message or ours
             lines += theirs
-    return last_words, tuple(lines)
+    return termination_message, tuple(lines)
 
 
 def _last_crash(status: Json) -> Crash | None:

@@ -106,7 +106,7 @@ def test_placeholders(nodes, dra, fails, expected):
     placeholders = world.placeholders()
     assert (placeholders and placeholders["spec"]["replicas"]) == expected
     assert world.status.placeholders == (expected or 0)
-    assert ("'operator': 'In'" in str(placeholders)) is False
+    assert "'operator': 'In'" not in str(placeholders)
 
 
 def test_only_taking_back_what_is_done_can_wait():

@@ -35,7 +35,7 @@ def unschedulable_problem(pod: Pod, why: str | None = None) -> Problem:
 
 def reported_problem(of: Pod | Crash, stage: Stage) -> Problem | None:
     """Returns the problem that a pod's termination message or container statuses show."""
-    message = of.last_words
+    message = of.termination_message
     if message and message.problem:
         return message.problem
     return _diagnosed("\n".join(of.complaints), stage, message.scope if message else None) if of.complaints else None

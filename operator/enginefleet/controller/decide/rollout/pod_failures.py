@@ -29,5 +29,5 @@ def pod_failures(placement: Placement | None, history: History, workload: Worklo
 def _class_of(pod: Pod, placement: Placement) -> str | None:
     node = placement.nodes.get(pod.node)
     classes = [engine.gpu_class for engine in node.engines] if node else []
-    reported = pod.last_words and pod.last_words.gpu_class
+    reported = pod.termination_message and pod.termination_message.gpu_class
     return next((name for name in classes if len(classes) == 1 or name == reported), None)

@@ -76,7 +76,7 @@ def test_two_revisions_that_share_an_engine_share_its_builder():
     for name, gpus in alike(20).items():
         world.add_node(name, gpus)
     world.edit(triton={"instanceCount": 2})
-    jobs = [(node, job) for node, duty in world.plan.duties.items() for job in duty.assignments]
+    jobs = [(node, job) for node, required in world.plan.requirements.items() for job in required.assignments]
     builders = [node for node, job in jobs if job.engines[0].compile]
     assert len(builders) == 2
     assert len(set(builders)) == 1

@@ -71,7 +71,7 @@ def test_a_preferred_class_is_filled_first_however_few_spares_it_has():
     cluster = Cluster(mixed(6))
     cluster.edit(replicas=5, acceleratorSelector={"preferredClasses": ["l4-sm89"]})
     cluster.run(4)
-    assert sum(node[0] == "l" for node in cluster.cache.index.plans[ModelKey("team", "m")].duties) == 5
+    assert sum(node[0] == "l" for node in cluster.cache.index.plans[ModelKey("team", "m")].requirements) == 5
 
 
 def test_neither_an_edit_nor_another_models_pods_cost_more_in_a_larger_fleet(monkeypatch):

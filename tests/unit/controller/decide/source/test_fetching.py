@@ -37,7 +37,7 @@ def fetch(world, digest, **fields):
 
 def failing(reason):
     words = TerminationMessage(stage=Stage.FETCH, reason=reason, message="in words that no rule knows")
-    return {"last_words": words, "complaints": ("Error: exit code 1",)}
+    return {"termination_message": words, "complaints": ("Error: exit code 1",)}
 
 
 def request_of(world):
@@ -130,6 +130,6 @@ def test_a_download_that_runs_is_left_alone_and_shows_its_progress():
     run_source_pod(world, node="n000", ip="10.0.0.9")
     world.settings = world.settings.replace(image="operator:2")
     answers = {ProgressAt("10.0.0.9"): FetchProgress(received_bytes=1500, expected_bytes=9000)}
-    plan = plan_model(replace(snapshot := world.snapshot(), answers=snapshot.answers | answers))
+    plan = plan_model(replace(snapshot := world.snapshot(), lookup_results=snapshot.lookup_results | answers))
     assert plan.status.waiting.message == "fetching the model: 1,500 of 9,000 bytes"
     assert "Pod" in [desired.kind.name for desired in plan.objects]
