@@ -103,7 +103,7 @@ class Reconciler:
 
     def _plan(self, key: ModelKey, memory: _ModelMemory) -> tuple[ModelSnapshot, ModelPlan] | None:
         """Plans until no lookup is pending, and records the plan. Returns None for a deleted or unreadable model."""
-        answers = dict(memory.lookups.fresh())
+        results = dict(memory.lookups.fresh())
         for rounds_left in reversed(range(_MAX_LOOKUP_ROUNDS)):
             with self._planning:
                 with self._cache.lock:
@@ -111,12 +111,12 @@ class Reconciler:
                         return None
                     snapshot = self._index.model_snapshot(model, datetime.fromtimestamp(int(self._clock()), UTC))
                     node_change_count = self._index.node_change_count
-                snapshot = replace(snapshot, lookup_results=answers, refusals=memory.writes.problems)
+                snapshot = replace(snapshot, lookup_results=results, refusals=memory.writes.problems)
                 plan = self._decide(snapshot)
                 if not (plan.pending_lookups and rounds_left):
                     self._record(key, PlanRecord.of(plan), node_change_count)
                     break
-            answers |= {lookup: memory.lookups.resolve(lookup) for lookup in plan.pending_lookups}
+            results |= {lookup: memory.lookups.resolve(lookup) for lookup in plan.pending_lookups}
         return snapshot, plan
 
     def _record(self, key: ModelKey, plan: PlanRecord | None, node_change_count: int | None = None) -> None:
