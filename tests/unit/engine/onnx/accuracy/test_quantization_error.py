@@ -90,7 +90,7 @@ def test_scores_that_are_quantized_in_the_steps_of_boxes_are_refused(verify_mode
     source = deep(tmp_path, "float[n, 20, 96] y", end, pixels=np.float32(640))
     path = quantized(source)
     verify_model(path, precision=None, fault=on_a_gpu(path))
-    assert "by the quantization itself" in refusal(
+    assert "in the quantization itself" in refusal(
         verify_model, quantized(source, operators=("MatMul", "Mul", "Concat", "Sigmoid"))
     )
 
