@@ -11,6 +11,7 @@ from enginefleet.api import revision
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import APPROVE_ANNOTATION
 from enginefleet.cli.commands import explain, status
+from enginefleet.cli.explain.report import print_report
 from enginefleet.controller.decide.rollout import target
 from enginefleet.kube import kinds
 from tests.unit.controller.toy import agents
@@ -75,7 +76,7 @@ def test_status_and_explain_print_the_command_on_one_line(capsys):
     model = InferenceModel.model_validate(cluster.api.get(kinds.INFERENCE_MODEL, NAMESPACE, "m"))
     Console(width=80).print(status.render([model]), crop=False)
     assert command in capsys.readouterr().out
-    explain.show(explain.build_report(model, [], None, None))
+    print_report(explain.build_report(model, [], None, None))
     assert command in (explained := capsys.readouterr().out)
     assert LOSS in explained
 

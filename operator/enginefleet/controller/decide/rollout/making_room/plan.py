@@ -53,7 +53,8 @@ def plan_pods(
     # The last good release gets no GPU that the deployed release is about to ask for.
     awaits_scheduler = not (all(successors.get(part, True) for part in deployed) or snapshot.refusals or new.refusal)
     is_busy = history.is_handing_over or workload.without(history.deployed).stopping or awaits_scheduler
-    handover, obstacle = history.handover, None
+    handover = history.handover
+    obstacle: ModelWait | Problem | None = None
     if not is_rolling_out:
         obstacle = next(filter(None, (wait_for_all_pending(found, workload, snapshot) for found in blocked)), None)
     elif not (is_busy or workload.paused):
