@@ -40,9 +40,9 @@ def describe_interface(
         accepted_shapes=decisions.profiles,
         derived_inputs=decisions.derived_inputs or None,
     )
-    joining = (
+    batching = (
         BatchingStatus(enabled=False, reason=reason[:LONGEST_REASON])
         if reason
         else dynamic_batching_status(interface, options)
     )
-    return interface.replace(joining=joining)
+    return interface.replace(joining=batching)

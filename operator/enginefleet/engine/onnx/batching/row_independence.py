@@ -11,9 +11,7 @@ import onnx
 from enginefleet.engine.onnx.batching.operator_axes import mixes_along
 from enginefleet.engine.onnx.batching.row_indices import RowIndexTracker
 from enginefleet.engine.onnx.graph.nodes import describe_node
-from enginefleet.engine.onnx.graph.operator_families import (
-    RESHAPING,
-)
+from enginefleet.engine.onnx.graph.operator_families import RESHAPING
 from enginefleet.engine.onnx.shapes.axes import InputAxes
 from enginefleet.engine.onnx.shapes.inference import (
     INFERENCE_ERRORS,

@@ -6,7 +6,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.graph.nodes import all_graphs, all_nodes, describe_node, names_needed
-from enginefleet.engine.onnx.graph.rewriting import UniqueNames, defined_values, to_ir, to_proto
+from enginefleet.engine.onnx.graph.rewriting import UniqueNames, defined_values, malformed_as_failure, to_ir, to_proto
 
 
 def normalize(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -24,7 +24,8 @@ def normalize(model: onnx.ModelProto) -> onnx.ModelProto:
         edited.graph.sort()
     except ValueError as error:
         raise Failure(Reason.CORRUPT_ONNX, f"the graph has a cycle, at or after {_first_unsorted(model)}") from error
-    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(edited)
+    with malformed_as_failure():
+        LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(edited)
     # onnx-ir's NameFixPass would let sibling subgraphs share a name, and would rename nodes that keepFp32 names.
     names, seen = UniqueNames(edited), set[str]()
     for value in list(defined_values(edited)):

@@ -25,7 +25,7 @@ def with_float_biases(model: onnx.ModelProto, directory: Path) -> onnx.ModelProt
         return model
     edited = to_ir(model)
     for graph in list(edited.graphs()):
-        for node in graph:
+        for node in list(graph):
             if (name := node.outputs[0].name) not in floats:
                 continue
             if node.outputs[0].is_graph_output():

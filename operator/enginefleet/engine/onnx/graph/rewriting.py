@@ -6,6 +6,7 @@ which ONNX's shape inference and ONNX Runtime take directly. Neither conversion 
 
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import onnx
@@ -19,18 +20,25 @@ from enginefleet.engine.onnx.graph.nodes import all_graphs, defined_in
 logging.getLogger("onnx_ir").setLevel(logging.ERROR)
 
 
+@contextmanager
+def malformed_as_failure() -> Iterator[None]:
+    """Reports what onnx-ir raises for a malformed graph as CorruptONNX, with the innermost error's message."""
+    try:
+        yield
+    except (ir.serde.SerdeError, IndexError, TypeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise Failure(Reason.CORRUPT_ONNX, f"the graph cannot be read: {cause}") from error
+
+
 def to_ir(model: onnx.ModelProto) -> ir.Model:
     """Returns the model in onnx-ir, with no initializer among its inputs. `model` must not be used afterwards."""
     graphs = list(all_graphs(model.graph))
     for graph in graphs[1:]:
         _copy_outer_outputs(graph)
-    try:
+    with malformed_as_failure():
         converted = ir.from_proto(model)
-    except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise Failure(Reason.CORRUPT_ONNX, f"the graph cannot be read: {cause}") from error
     # onnx-ir drops sparse initializers.
     converted.graph.meta["sparse"] = [tensor for graph in graphs for tensor in graph.sparse_initializer]
     converted.ir_version = max(converted.ir_version, 4)  # before 4, every initializer had to be an input too
@@ -45,7 +53,8 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
                 value.type = value.shape = None  # an annotation would be wrong once `save` stores the tensor in FP16
                 if not value.uses():
                     del graph.initializers[name]
-    converted = ir.to_proto(model)
+    with malformed_as_failure():
+        converted = ir.to_proto(model)
     converted.graph.sparse_initializer.extend(model.graph.meta["sparse"])
     return converted
 

@@ -21,7 +21,7 @@ def buffer_bytes(
     """
     model = read_graph(graph)
     types = infer_types(model)
-    traced = [infer_shapes(model, types, {name: tuple(r.max) for name, r in p.items()}).shapes for p in profiles]
+    by_profile = [infer_shapes(model, types, {name: tuple(r.max) for name, r in p.items()}).shapes for p in profiles]
 
     def values(tensor: Tensor, inferred: Sequence[Size] | None) -> int:
         if inferred is None or len(inferred) != len(tensor.shape):
@@ -30,7 +30,7 @@ def buffer_bytes(
         return math.prod(1 if isinstance(size, Formula) else int(size) for size in sizes)
 
     return sum(
-        max(values(tensor, shapes.get(tensor.name)) for shapes in traced) * _item_bytes(tensor)
+        max(values(tensor, shapes.get(tensor.name)) for shapes in by_profile) * _item_bytes(tensor)
         for tensor in (*inputs, *outputs)
     )
 

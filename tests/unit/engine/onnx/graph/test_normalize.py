@@ -76,6 +76,7 @@ def test_a_sparse_initializer_is_kept():
     [
         ("a = Relu(x) b = Add(a, c) c = Neg(b) y = Abs(c)", "has a cycle, at or after Add 'b'"),
         ("y = Relu(x) y = Neg(x)", "Output 'y' is redeclared"),
+        ("c = Constant<weight = 1>() y = Add(x, c)", "Unsupported constant node"),
     ],
 )
 def test_a_broken_graph_is_refused(body, words):
