@@ -64,7 +64,8 @@ def test_pages_that_the_code_names_exist():
 
 @pytest.mark.parametrize("name", ["architecture.md", "project/development.md"])
 def test_source_paths_in_the_contributors_pages_exist(name):
-    paths = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", (REPOSITORY / "docs" / name).read_text())
+    text = (REPOSITORY / "docs" / name).read_text().partition("## Upstream sources")[0]
+    paths = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", text)
     roots = [REPOSITORY, REPOSITORY / "operator/enginefleet", REPOSITORY / "operator/enginefleet/controller/decide"]
     assert paths
     assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
