@@ -7,6 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import set_client_factory
+from huggingface_hub.utils._http import default_client_factory
 
 from enginefleet.api.source.fetch import FetchRequest, FetchResult, SourcePolicy
 from enginefleet.diagnosis import Failure, Reason
@@ -98,7 +100,7 @@ def registry() -> Iterator[RegistryServer]:
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Iterator[None]:
     """No credentials, proxies or metadata lookups of this machine, and no pauses between retries."""
     for name in list(os.environ):
         if name.upper().endswith("_PROXY") or name.startswith(
@@ -112,6 +114,8 @@ def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
     # Unlike a source pod, this process has imported the library before a fetch sets the variable.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(saver, "sleep", lambda _: None)
+    yield
+    set_client_factory(default_client_factory)  # a fetch binds the library's global client to its own guard
 
 
 @pytest.fixture(autouse=True)
