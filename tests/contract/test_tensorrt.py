@@ -13,7 +13,7 @@ import enginefleet
 from e2e.cluster import toolchain
 from e2e.cluster.shell import cached, digest, run
 from e2e.simulation import libraries, packages
-from enginefleet.engine.onnx.graph.loading import ONNX_TYPES
+from enginefleet.engine.onnx.graph.loading import _SERVABLE_TYPES
 from tests.contract.usage import Usage
 
 PACKAGE = Path(enginefleet.__file__).parent
@@ -108,7 +108,7 @@ for name in ("INTERNAL_ERROR", "ERROR", "WARNING", "INFO", "VERBOSE"):
     compiler._Logger().log(getattr(trt.ILogger.Severity, name), name)
 """
     shapes, *log = run(sys.executable, "-c", script, env=image(version, version)).splitlines()
-    assert json.loads(shapes).items() >= {name: [-1, 2] for name in ONNX_TYPES}.items()
+    assert json.loads(shapes).items() >= {name: [-1, 2] for name in _SERVABLE_TYPES.values()}.items()
     assert log == ["[TRT] [E] INTERNAL_ERROR", "[TRT] [E] ERROR", "[TRT] [W] WARNING", "[TRT] [I] INFO"]
 
 

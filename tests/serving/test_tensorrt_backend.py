@@ -35,7 +35,7 @@ def repository(directory, config, model, **files) -> Task:
 def serving(node, order, verified, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | node.environment)
     (directory := node.directory / "pod").mkdir()
-    with serve(verified.repository, order.replace(engine=node.engine), directory) as client:
+    with serve(verified.repository, order.replace(engine=node.engine), directory, copy_source=True) as client:
         yield client
 
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.names import REBUILD_ANNOTATION, REFETCH_ANNOTATION, RETRY_ANNOTATION, fingerprint, short_name
-from enginefleet.api.protocols import ProtocolName
+from enginefleet.api.protocols import ProtocolName, protocol_named
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.spec.accelerators import AcceleratorSelector
 from enginefleet.api.spec.access import Access
@@ -16,8 +16,7 @@ from enginefleet.api.spec.overrides import ClassOverrides
 from enginefleet.api.spec.pod import PodSettings, Resources
 from enginefleet.api.spec.repository import OptionsByModel
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
-from enginefleet.api.spec.router import RouterOptions
-from enginefleet.api.spec.router_rules import ROUTER_RULES
+from enginefleet.api.spec.router import ROUTER_RULES, RouterOptions
 from enginefleet.api.spec.service import ServiceSettings
 from enginefleet.api.spec.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
 
@@ -157,5 +156,5 @@ class InferenceModel(Resource):
         samples = [spec.validation.samples_uri] if spec.validation.samples_uri else []
         digest = [["digest", spec.digest.lower()]] if spec.digest else []
         sha256 = (spec.sha256 or "").lower()
-        chat = ["chat template"] if spec.protocol == "openai" else []
+        chat = ["chat template"] if protocol_named(spec.protocol).is_chat else []
         return fingerprint([spec.model_format.name, spec.storage_uri, sha256, refetch, *samples, *digest, *chat])

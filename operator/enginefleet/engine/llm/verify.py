@@ -29,7 +29,7 @@ from enginefleet.engine.llm.verification.triton_client import TritonGenerator, c
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import VERIFIED_FILE, Task, VerificationResult
 from enginefleet.engine.triton.repository import Repository
-from enginefleet.engine.triton.server import TritonError, run_server, serve
+from enginefleet.engine.triton.server import TritonError, serve, serve_openai
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 
 _SENTENCE_TOKENS = 40  # a long prompt ends at a chosen word, and so up to this far short of its limit
@@ -111,7 +111,7 @@ def _served(
         return [len(tokenizer.encode(prompt)) for prompt in prompts]
 
     if interface.protocol == "openai":
-        with run_server(repository, task, directory) as port:
+        with serve_openai(repository, task, directory) as port:
             server = OpenAiGenerator(port, task.model)
             server.check_closed()
             yield LlmClient(server.generate, server.complete, server.chat if interface.chat else server.complete, count)

@@ -56,7 +56,7 @@ def verify(task: Task, directory: Path) -> None:
     engines, memory_meter = engine_files(graphs, configs, task.plan_keys), GpuMemoryMeter()
     expected_bytes = 0
     if graphs:
-        with serve(engines, task, directory):
+        with serve(engines, task, directory, copy_source=True):
             memory_meter.record_peak()
         expected_bytes = stored_build(task).needed_bytes(task.revision, task.plan_keys)
     entry = entry_model(task.model, list(interfaces.values()))

@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.task import Task
-from enginefleet.engine.triton.repository import Repository
+from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.engine.triton.timing import ComputeStats
 from enginefleet.serving.command import REPOSITORY_DIRECTORY, openai_command, server_program, triton_command
 
@@ -63,43 +63,60 @@ class ServedModel:
 
 
 @contextmanager
-def serve(repository: Repository, task: Task, directory: Path) -> Iterator[grpc.InferenceServerClient]:
-    """Starts Triton, and yields a gRPC client for it."""
-    with run_server(repository, task, directory) as port, grpc.InferenceServerClient(f"127.0.0.1:{port}") as client:
+def serve(
+    repository: Repository, task: Task, directory: Path, *, copy_source: bool = False
+) -> Iterator[grpc.InferenceServerClient]:
+    """Starts Triton, and yields a gRPC client for it.
+
+    `copy_source` copies the source's files in place of linking them, since Triton refuses a label file that resolves
+    outside its model's directory.
+    """
+    _write(repository, task, directory, repository.source_files if copy_source else ())
+    port, plugins = _free_port(), [plugin.path for plugin in task.revision.runtime.plugins]
+    flags = ["--allow-http=false", "--allow-metrics=false", "--grpc-address=127.0.0.1", f"--grpc-port={port}"]
+    command = triton_command(repository.launch.to_json(), plugins, [*flags, *["--log-verbose=1"] * task.verbose])
+    with (
+        _running("Triton", command, repository.launch, directory, port),
+        grpc.InferenceServerClient(f"127.0.0.1:{port}") as client,
+    ):
         yield client
 
 
 @contextmanager
-def run_server(repository: Repository, task: Task, directory: Path) -> Iterator[int]:
-    """Starts the server, yields its only port once it listens there, and kills it afterwards."""
+def serve_openai(repository: Repository, task: Task, directory: Path) -> Iterator[int]:
+    """Starts `trtllm-serve`, and yields its port."""
+    _write(repository, task, directory, ())
+    port = _free_port()
+    flags = [f"--port={port}", *["--log_level=verbose"] * task.verbose]
+    command = openai_command(repository.launch.to_json(), "127.0.0.1", flags)
+    with _running("trtllm-serve", command, repository.launch, directory, port):
+        yield port
+
+
+def _write(repository: Repository, task: Task, directory: Path, copied: Iterable[str]) -> None:
     assert task.engine is not None
     root = directory / REPOSITORY_DIRECTORY
-    # Triton refuses a label file that resolves outside its model's directory. Plans and checkpoints may be links.
-    copied = {root / name for name in repository.source_files} if task.revision.members else set()
+    copies = {root / name for name in copied}
 
     def place(target: Path, original: Path) -> None:
-        if target in copied:
+        if target in copies:
             shutil.copyfile(original, target)
         else:
             target.symlink_to(original)
 
     repository.write(root, task.engine, task.source, place)
-    port, launch = _free_port(), repository.launch
-    if launch.protocol == "openai":
-        command = openai_command(
-            launch.to_json(), "127.0.0.1", [f"--port={port}", *["--log_level=verbose"] * task.verbose]
-        )
-    else:
-        private = ["--allow-http=false", "--allow-metrics=false", "--grpc-address=127.0.0.1", f"--grpc-port={port}"]
-        plugins = [plugin.path for plugin in task.revision.runtime.plugins]
-        command = triton_command(launch.to_json(), plugins, [*private, *["--log-verbose=1"] * task.verbose])
+
+
+@contextmanager
+def _running(name: str, command: list[str], launch: Launch, directory: Path, port: int) -> Iterator[None]:
+    """Starts the server, waits until it listens, and kills it afterwards."""
     for program in (server_program(launch.to_json()), command[0]):
         if not shutil.which(program):
             raise Failure(Reason.RUNTIME_BROKEN, f"the builder image has no {program} on its PATH")
     with subprocess.Popen(command, cwd=directory, env=os.environ | launch.environment) as server:
         try:
-            _wait_for_port(server, port, "trtllm-serve" if launch.protocol == "openai" else "Triton")
-            yield port
+            _wait_for_port(server, port, name)
+            yield
         finally:
             _kill(server.pid)  # an orderly exit takes seconds
 

@@ -6,7 +6,7 @@ from tritonclient.grpc import model_config_pb2
 
 from enginefleet.api.interface import Interface
 from enginefleet.api.spec.build import TritonOptions
-from enginefleet.engine.onnx.graph.loading import ONNX_TYPES
+from enginefleet.engine.onnx.graph.loading import _SERVABLE_TYPES
 from enginefleet.engine.triton.batching import dynamic_batching_status
 from enginefleet.engine.triton.config import render_config
 from enginefleet.engine.triton.profile_selection import shapes_by_profile
@@ -60,7 +60,7 @@ def test_without_batching_every_axis_is_written_and_nothing_reshaped():
     assert not {"max_batch_size", "dynamic_batching"} & config.keys()
 
 
-@pytest.mark.parametrize("datatype", ONNX_TYPES)
+@pytest.mark.parametrize("datatype", _SERVABLE_TYPES.values())
 def test_triton_knows_every_type_that_the_model_check_admits(datatype):
     interface = UNBATCHED.replace(outputs=[tensor("y", 1, datatype=datatype)])
     assert parsed(interface)["output"][0]["data_type"] == f"TYPE_{datatype}"

@@ -79,7 +79,7 @@ def _kv_cache(checkpoint: Checkpoint, limits: LlmLimits) -> Counter[int]:
     """Maps each number of cached tokens to the bytes of one token, summed over the layers that cache that many."""
     cache, bits = Counter[int](), checkpoint.kv_cache_bits or 8 * _DTYPE_BYTES[limits.dtype]
     for kind in checkpoint.cached_layers:
-        cache[limits.min_cached_tokens_within(kind.window)] += _values_per_token(kind, limits) * bits // 8
+        cache[limits.min_cached_tokens(kind.window)] += _values_per_token(kind, limits) * bits // 8
     return cache
 
 

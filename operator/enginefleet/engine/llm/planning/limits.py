@@ -45,13 +45,8 @@ class LlmLimits:
         """The KV cache for a full batch of the longest sequences. A larger one would only waste memory."""
         return self.max_batch_size * math.ceil(self.max_seq_len / _KV_BLOCK_TOKENS) * _KV_BLOCK_TOKENS
 
-    @property
-    def min_cached_tokens(self) -> int:
-        """The smallest useful KV cache, which holds the longest sequence or a full batch of short ones."""
-        return self.min_cached_tokens_within(None)
-
-    def min_cached_tokens_within(self, window: int | None) -> int:
-        """Returns the smallest useful KV cache for layers with this sliding window."""
+    def min_cached_tokens(self, window: int | None) -> int:
+        """Returns the smallest useful KV cache with this window: the longest sequence, or a batch of short ones."""
         longest = min(self.max_seq_len, window or self.max_seq_len)
         return max(longest, self.max_batch_size * min(self.images * self.visual_tokens + _KV_BLOCK_TOKENS, longest))
 

@@ -23,7 +23,6 @@ _SERVABLE_TYPES: dict[int, str] = {
     onnx.TensorProto.INT64: "INT64",
     onnx.TensorProto.BOOL: "BOOL",
 }
-ONNX_TYPES = {name: code for code, name in _SERVABLE_TYPES.items()}
 
 
 def read_graph(path: Path) -> onnx.ModelProto:

@@ -58,7 +58,7 @@ def test_limits_that_are_accepted_never_contradict_each_other(config):
         accepted += 1
         assert checkpoint.visual_tokens < found.max_input_len < found.max_seq_len <= checkpoint.context_length
         assert max(found.max_input_len, found.max_batch_size) <= found.max_num_tokens
-        assert found.max_seq_len <= found.min_cached_tokens <= found.max_cached_tokens
+        assert found.max_seq_len <= found.min_cached_tokens(None) <= found.max_cached_tokens
         assert all(given in (None, getattr(found, name)) for name, given in zip(names[:3], values, strict=False))
     assert accepted > 100
 
