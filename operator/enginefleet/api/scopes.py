@@ -61,9 +61,6 @@ _SCOPES = {reason.value: scope for scope, reasons in _REASONS.items() for reason
 
 
 def with_default_scope(problem: Problem) -> Problem:
-    """Returns the problem with a scope.
-
-    For a reason that is not listed, a transient failure is taken to be the node's, and a lasting one the class's.
-    """
+    """Fills in the scope. For an unlisted reason, a transient failure is the node's and a lasting one the class's."""
     usual = _SCOPES.get(problem.reason, Scope.NODE if problem.transient else Scope.CLASS)
     return problem if problem.scope else problem.replace(scope=usual)

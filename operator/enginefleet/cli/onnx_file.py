@@ -47,7 +47,7 @@ def require_onnx_runtime() -> None:
 
 
 def require_samples(spec: ModelSpec, samples: Path | None) -> None:
-    """These commands fetch nothing, so they need a local copy of the samples that the spec names."""
+    """Requires a local copy of the samples that the spec names, since these commands fetch nothing."""
     if spec.validation.samples_uri and not samples:
         raise click.UsageError("the manifest has validation.samplesUri: give that file with --samples")
 

@@ -17,10 +17,7 @@ _UNCOMPILED = ModelOptions(backend="onnxruntime")
 
 
 def repository_spec(directory: Path, storage_uri: str) -> tuple[Json, list[ManifestProblem], list[str]]:
-    """Returns the spec, its problems, and notes on what is not carried over.
-
-    A graph that TensorRT cannot compile stays on ONNX Runtime.
-    """
+    """Returns the spec, its problems and notes on what differs. What TensorRT cannot compile stays on ONNX Runtime."""
     base: Json = {"modelFormat": {"name": "triton"}, "storageUri": storage_uri}
     try:
         models = [model for model in read_models(directory) if model.graphs]

@@ -22,8 +22,8 @@ class Pool:
 
     sample: Gpu
     free: list[str] = field(default_factory=list)
+    """The sorted names of the nodes with a free GPU. `full` has the others, sorted too."""
     full: list[str] = field(default_factory=list)
-    """Both are sorted names: of the nodes that have a free GPU, and of those that have none."""
 
     def walk(self, seed: int, *, only_free: bool = False) -> Iterator[str]:
         """Yields the nodes with a free GPU first. Each seed starts at another node, so that models spread out."""

@@ -94,11 +94,7 @@ async def _watch(cache: ClusterCache, health_endpoint: str) -> None:
     for chatty in ("kopf.objects", "kopf.activities", "kopf._core", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     await kopf.operator(
-        registry=registry,
-        settings=settings,
-        standalone=True,
-        clusterwide=True,
-        liveness_endpoint=health_endpoint,
+        registry=registry, settings=settings, standalone=True, clusterwide=True, liveness_endpoint=health_endpoint
     )
 
 

@@ -37,10 +37,7 @@ GAUGES = {
     "engine_build_seconds": (_CLASS, "How long compiling took."),
     "engine_relative_error": (_CLASS, "The measured relative L2 error."),
     "engine_latency_seconds": (_CLASS, "The median latency during verification."),
-    "engine_pending_since_timestamp_seconds": (
-        (*_CLASS, "reason"),
-        "When the longest wait for an engine began.",
-    ),
+    "engine_pending_since_timestamp_seconds": ((*_CLASS, "reason"), "When the longest wait for an engine began."),
     "gpus": (("gpu_class", "runtime"), "GPUs that agents have found."),
     "gpu_unusable": (("node", "runtime", "reason"), "GPUs, or whole nodes, that fail their checks."),
     "agent_up": (("node", "runtime"), "1 while the agent's pod is ready and the agent has reported."),

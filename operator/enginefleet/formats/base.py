@@ -17,7 +17,7 @@ class Downloads(Protocol):
     """Saves a source's files on behalf of `Format.collect`."""
 
     def entry(self, name: str, limit_bytes: int, limit: str) -> Path:
-        """Saves the file at `entry_uri` under this name. `limit` words `limit_bytes` for the error."""
+        """Saves the file at `entry_uri` under this name. `limit` describes `limit_bytes` in an error."""
 
     def beside(self, name: str) -> Path | None:
         """Saves the file at this path from the entry's directory. Returns None if the source has no such file."""

@@ -57,7 +57,7 @@ class TensorrtLlm:
         return ModelDescription(checkpoint=describe(directory))
 
     def describe_local(self, path: Path, sha256: str | None) -> ModelDescription:
-        """Needs only the configuration, so that limits can be tried before the weights are downloaded."""
+        """Describes a copy that may be only a configuration, so that limits can be tried before a download."""
         return ModelDescription(checkpoint=describe_local(path))
 
     def looks_like_own(self, path: Path) -> bool:

@@ -25,7 +25,7 @@ from enginefleet.transfer.tree import file_digest
 
 
 class Onnx:
-    """Imports the graph loader late, since it needs onnx and numpy, which the operator and the agent do without."""
+    """An ONNX graph. Its loader is imported late, since the operator and the agent do without onnx and numpy."""
 
     build_step = "enginefleet.engine.onnx.build"
     verify_step = "enginefleet.engine.onnx.verify"

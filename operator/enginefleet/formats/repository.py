@@ -16,7 +16,7 @@ _MAX_DESCRIPTION_BYTES = TERMINATION_MESSAGE_BYTES - 512  # the rest is for the 
 
 
 class TritonRepository(Onnx):
-    """Imports the repository's reader late, for the same reason as `Onnx`."""
+    """A Triton repository. Its reader is imported late, for the same reason as in `Onnx`."""
 
     build_step = "enginefleet.engine.model_repository.build"
     verify_step = "enginefleet.engine.model_repository.verify"

@@ -33,10 +33,7 @@ _DRY_RUN = (("dryRun", "All"), ("fieldValidation", "Strict"))
 
 
 class ApiError(Exception):
-    """A failed request.
-
-    `status` is None if the API server did not answer. `retry_after` is in seconds, and above 0 only for a 429.
-    """
+    """A failed request. `status` is None if no answer came. `retry_after`, in seconds, is above 0 only for a 429."""
 
     def __init__(self, status: int | None, message: str, retry_after: float = 0, causes: Sequence[Json] = ()) -> None:
         super().__init__(message)
@@ -165,7 +162,7 @@ class Kube:
 
     def set_status(self, kind: Kind, metadata: Metadata, value: Json, below: str = "") -> Json:
         """Replaces the status of the object with this UID, or the part of the status at the JSON pointer `below`."""
-        patch = [
+        patch: list[Json] = [
             {"op": "test", "path": "/metadata/uid", "value": metadata.uid},
             {"op": "add", "path": f"/status{below}", "value": value},
         ]
@@ -256,7 +253,7 @@ def _explanation(error: DynamicApiError) -> str:
 
 def _causes(error: DynamicApiError) -> list[Json]:
     try:
-        return list(json.loads(error.body)["details"]["causes"])
+        return list(json.loads(error.body or "")["details"]["causes"])
     except (ValueError, KeyError, TypeError):
         return []
 

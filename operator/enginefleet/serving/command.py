@@ -22,10 +22,7 @@ def server_program(launch: Mapping[str, Any]) -> str:
 
 
 def triton_command(launch: Mapping[str, Any], plugins: Sequence[str], endpoints: Sequence[str]) -> list[str]:
-    """Builds Triton's command, under mpirun if it has several ranks.
-
-    `endpoints` are the flags of the process that answers clients.
-    """
+    """Builds Triton's command, under mpirun for several ranks. `endpoints` are the flags of the rank that listens."""
     command = ["tritonserver", f"--model-repository={REPOSITORY_DIRECTORY}"]
     # Our configurations are complete, and auto-completion would discard TensorRT's explanation of a bad plan.
     command += [] if launch.get("tenantModels") else ["--disable-auto-complete-config"]

@@ -35,7 +35,7 @@ _LAST_LINES_SECONDS, _LINES_BEFORE_A_CRASH = 3, 3
 
 
 class LaunchError(Exception):
-    """The server cannot be started. `reason` and `scope` are values of `Reason` and `Scope`, which a pod lacks."""
+    """The server cannot be started. Its fields hold values of `Reason` and `Scope`, which a pod cannot import."""
 
     def __init__(self, reason: str, message: str, scope: str = "Node") -> None:
         super().__init__(f"enginefleet: {reason}: {message}")

@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.1
 
 
 def never_cancel() -> None:
-    """Does nothing. It is the default `CancelCheck`."""
+    """Does nothing, as the default `CancelCheck`."""
 
 
 def run_cancellable(work: Callable[[], _Result], check: CancelCheck) -> _Result:

@@ -168,15 +168,7 @@ def main(arguments: list[str]) -> int:
             if options.action == "get":
                 return 0 if get(options.uri, options.directory) else EXIT_ABSENT
             put(options.uri, options.directory)
-    except (
-        StoreError,
-        DamagedTreeError,
-        Boto3Error,
-        BotoCoreError,
-        ClientError,
-        OSError,
-        ValueError,
-    ) as error:
+    except (StoreError, DamagedTreeError, Boto3Error, BotoCoreError, ClientError, OSError, ValueError) as error:
         print(f"cannot {options.action} {options.uri}: {_describe(error)}", file=sys.stderr)
         return EXIT_DISK_FULL if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) else 1
     return 0

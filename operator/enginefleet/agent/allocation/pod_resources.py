@@ -33,10 +33,7 @@ class PodResourcesClient:
         self.latest: GpuAllocations | None = None
 
     def read(self) -> GpuAllocations | None:
-        """Returns the current allocations, or None if the kubelet cannot be asked.
-
-        During a short outage, it returns the last ones.
-        """
+        """Returns the allocations (the last ones during a short outage), or None if the kubelet cannot be asked."""
         if not self._socket:
             return None
         with self._lock:

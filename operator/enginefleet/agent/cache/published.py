@@ -115,10 +115,7 @@ class PublishedRevisions:
         self._save(revision, record.replace(engines=record.engines | {gpu_class: engine}))
 
     def update_measurements(self, key: tuple[str, str], measurements: Measurements) -> None:
-        """Replaces the measurements of a revision and GPU class.
-
-        Only the record changes, since the launcher reads none.
-        """
+        """Replaces an engine's measurements. Only the record changes, since the launcher reads none."""
         revision, gpu_class = key
         with self._lock:
             record = self._record(revision)
@@ -164,10 +161,7 @@ class PublishedRevisions:
         return all(self._matches(volume, f"{top}/{name}", file, recheck) for name, file in files.items())
 
     def _matches(self, volume: Path, name: str, file: FileRecord, recheck: str) -> bool:
-        """Whether a file is the recorded one.
-
-        It is hashed only the first time, after a change, or if `recheck` is new.
-        """
+        """Whether a file is the recorded one. It is hashed once, and again after a change or a new `recheck`."""
         with open_beneath(volume, name, stat.S_IFREG) as path:
             if self._verified_stats.get(volume / name) == (stat_key := _stat_key(path, recheck)):
                 return True

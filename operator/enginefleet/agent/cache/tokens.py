@@ -39,9 +39,6 @@ class AssignedTokens:
         raise UnknownTokenError
 
     def _assignments(self) -> list[Assignment]:
-        """Returns the assignments that have an owner.
-
-        One without was written for an earlier release's agent, and anyone can derive its token.
-        """
+        """Returns the assignments with an owner. The others are for older agents, and anyone can derive their token."""
         spec = self._spec()
         return [assignment for assignment in spec.revisions if assignment.owner] if spec else []

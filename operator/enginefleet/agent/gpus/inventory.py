@@ -17,7 +17,6 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.accelerators import gpu_class_name
 from enginefleet.diagnosis import Failure, Reason
-from enginefleet.engine.runtime_versions import version_mismatch
 from enginefleet.serving.nvidia import MPS_VARIABLE, WITHOUT_MPS, NewerCuda, forward_compatibility
 
 _PROBE_TIMEOUT_SECONDS = 60
@@ -130,7 +129,7 @@ class GpuDiscovery:
             )
             return {"tensorrt": None, "cuda_major": 0}, [broken]
         self._image = image
-        if message := version_mismatch(image, self._runtime):
+        if message := _version_mismatch(image, self._runtime):
             return image, [Problem.of(Reason.RUNTIME_BROKEN, message, scope=Scope.NODE)]
         return image, []
 
@@ -170,11 +169,7 @@ def _run_probe(kind: str, scope: Scope, **environment: str) -> Json | Problem:
     command = [sys.executable, "-m", "enginefleet.agent.gpus.probe", kind]
     try:
         probe = subprocess.run(
-            command,
-            env=os.environ | environment,
-            capture_output=True,
-            errors="replace",
-            timeout=_PROBE_TIMEOUT_SECONDS,
+            command, env=os.environ | environment, capture_output=True, errors="replace", timeout=_PROBE_TIMEOUT_SECONDS
         )
         if probe.returncode:
             return Problem.from_log(probe.stderr, Stage.CHECK, scope)
@@ -185,3 +180,15 @@ def _run_probe(kind: str, scope: Scope, **environment: str) -> Json | Problem:
     except (OSError, ValueError) as error:
         return Problem.of(Reason.UNKNOWN, f"the {kind} probe gave no answer: {error}", scope=Scope.NODE)
     return answer
+
+
+def _version_mismatch(described: Json, runtime: Runtime) -> str | None:
+    """Says which version from `builder_image.describe_image` differs from the chart's, if any does."""
+    versions = (
+        ("TensorRT-LLM", described["tensorrt_llm"], runtime.tensorrt_llm_version),
+        ("TensorRT", described["tensorrt"], runtime.tensorrt_version),
+    )
+    for library, found, declared in versions:
+        if found != declared:
+            return f"the builder image has {library} {found or 'none'}, but the chart says {declared or 'none'}"
+    return None

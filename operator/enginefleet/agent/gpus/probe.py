@@ -93,12 +93,7 @@ def probe_runtime() -> dict[str, Any]:
     return describe_image()
 
 
-_PROBES = {
-    "nvml": probe_nvml,
-    "cuda": probe_cuda,
-    "attributes": probe_cuda_without_context,
-    "runtime": probe_runtime,
-}
+_PROBES = {"nvml": probe_nvml, "cuda": probe_cuda, "attributes": probe_cuda_without_context, "runtime": probe_runtime}
 
 if __name__ == "__main__":
     try:

@@ -36,10 +36,7 @@ class AttemptTracker:
         self._failures[assigned.key] = LastFailure(problem, assigned.retry_key, attempts, time.monotonic(), gpu_uuids)
 
     def record_damage(self, assigned: AssignedEngine, problem: Problem) -> None:
-        """Records that a published engine is damaged.
-
-        No attempt has failed, so the repair starts without a back-off.
-        """
+        """Records a damaged engine. No attempt has failed, so the repair starts without a back-off."""
         logger.warning("%s: %s", assigned, problem)
         self._failures[assigned.key] = LastFailure(problem, assigned.retry_key)
 

@@ -27,10 +27,7 @@ class BenchmarkScheduler:
         self._done: set[tuple[EngineId, str]] = set()
 
     def observe(self, gpus: Sequence[Gpu], allocations: GpuAllocations | None, now: float) -> None:
-        """Records which GPUs are idle.
-
-        Without the kubelet, no GPU counts as idle, since a new pod would go unnoticed.
-        """
+        """Records the idle GPUs. Without the kubelet there are none, since a new pod would go unnoticed."""
         taken = {*allocations.serving, *allocations.held} if allocations else {gpu.uuid for gpu in gpus}
         idle = (gpu.uuid for gpu in gpus if gpu.uuid not in taken and not gpu.exclusive)
         self._idle_since = {uuid: self._idle_since.get(uuid, now) for uuid in idle}

@@ -16,10 +16,7 @@ class SubprocessPool:
         self._cleanup = ExitStack()
 
     def expect(self, module: str) -> None:
-        """Starts a subprocess for this module, in place of any other that waits.
-
-        A wrong guess costs only that start.
-        """
+        """Starts this module's subprocess in place of any that waits. A wrong guess costs only that start."""
         if module not in self._waiting:
             self.close()
             directory = self._cleanup.enter_context(self._scratch.directory())

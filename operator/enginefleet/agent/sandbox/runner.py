@@ -165,10 +165,7 @@ def _chown_to_sandbox(*paths: Path) -> None:
 
 
 def _kill_with_descendants(process: subprocess.Popen[str], spared: Collection[int]) -> None:
-    """Kills a subprocess and all that it started, even in other sessions.
-
-    All builds share one user, so no process may outlive its own build.
-    """
+    """Kills a subprocess's whole tree, across sessions. Builds share a user, so no process may outlive its own."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

@@ -51,7 +51,7 @@ def field_reference() -> str:
 
 
 def _rows(prefix: str, parent: Json, *, is_input: bool) -> Iterator[str]:
-    """Limits are shown only for the fields that a user writes."""
+    """Yields the table's rows. Limits are shown only for the fields that a user writes."""
     required = parent.get("required", [])
     for name, node in sorted(parent.get("properties", {}).items(), key=lambda item: item[0] not in required):
         default = f"`{json.dumps(node['default'])}`" if "default" in node else ""

@@ -52,8 +52,7 @@ def cleanup(kube: Kube, namespace: str, yes: bool, image: str | None, timeout: i
     models, gpu_nodes = list(kube.list(INFERENCE_MODEL)), read_gpu_nodes(kube)
     if not yes:
         click.confirm(
-            f"Delete {len(models)} models in all namespaces, and the engines on {len(gpu_nodes)} nodes?",
-            abort=True,
+            f"Delete {len(models)} models in all namespaces, and the engines on {len(gpu_nodes)} nodes?", abort=True
         )
 
     _delete_all(kube, INFERENCE_MODEL)

@@ -91,11 +91,7 @@ def operator(settings: str, address: str, metrics_port: int, health_port: int, l
     help="The fixed part of a build's memory limit. The rest grows with the model's size.",
 )
 @click.option(
-    "--check-interval",
-    type=click.FloatRange(1),
-    default=30,
-    show_default=True,
-    help="Seconds between GPU checks.",
+    "--check-interval", type=click.FloatRange(1), default=30, show_default=True, help="Seconds between GPU checks."
 )
 def agent(
     node: str,

@@ -44,10 +44,7 @@ class TensorData:
 
 
 def example_request(interface: Interface, examples: Mapping[str, Sequence[float | str]]) -> list[TensorData]:
-    """Builds a request at the smallest shapes of the first profile, which verification has tried.
-
-    Inputs that `examples` lacks are zeros.
-    """
+    """Builds a request at the first profile's min shapes, which were verified. Inputs not in `examples` are zeros."""
     profile, values = next(iter(interface.accepted_shapes), {}), []
     for tensor in (tensor for tensor in interface.inputs if not tensor.optional):
         smallest = [1 if size == DYNAMIC else size for size in tensor.shape]

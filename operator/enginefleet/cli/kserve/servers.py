@@ -65,7 +65,7 @@ def model_location(server: ModelServer, arguments: Arguments) -> str:
 
 
 def check_task(draft: ModelDraft, server: ModelServer, arguments: Arguments) -> None:
-    """Refuses a model arguments_name arguments show that it does not generate text.
+    """Refuses a model whose arguments show that it does not generate text.
 
     Without such arguments the servers infer the task from the checkpoint, which is not available here.
     """
@@ -116,9 +116,9 @@ def model_name_notes(draft: ModelDraft, arguments: Arguments, default: str) -> I
 
 def unused_argument_notes(server: ModelServer, arguments: Arguments) -> Iterator[str]:
     """Yields a note for each argument that was not imported. Values are left out, since one may be an API key."""
-    arguments_name = "Triton's arguments" if server is ModelServer.TRITON else "the arguments of TensorRT-LLM's server"
+    what = "Triton's arguments" if server is ModelServer.TRITON else "the arguments of TensorRT-LLM's server"
     for word in arguments.positional:
-        yield f"the argument {word[:80]!r}: the operator sets {arguments_name}"
+        yield f"the argument {word[:80]!r}: the operator sets {what}"
     for flag in {flag.spelling: flag for flag in arguments.flags}.values():
         known = (sentence for keys, sentence in _ADVICE.items() if re.fullmatch(keys, flag.key))
-        yield f"the argument {flag.spelling}: {next(known, f'the operator sets {arguments_name}')}"
+        yield f"the argument {flag.spelling}: {next(known, f'the operator sets {what}')}"

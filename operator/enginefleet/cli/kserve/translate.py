@@ -82,10 +82,7 @@ def _client_notes(draft: ModelDraft) -> Iterator[str]:
 
 
 def _related_objects(service: Json, others: Sequence[Json], kind: str) -> dict[str, Json]:
-    """Returns the objects of a kind that the service can use, by name.
-
-    A config may also be in KServe's namespace, but one in the service's namespace wins.
-    """
+    """Returns the objects of a kind by name. A config in the service's namespace overrides one in KServe's."""
     namespace = _metadata(service).get("namespace")
     found = [other for other in others if other.get("kind") == kind]
     near = [other for other in found if _metadata(other).get("namespace") in (None, namespace)]

@@ -55,7 +55,7 @@ class Index:
         self._model_by_revision: dict[str, ModelKey] = {}
         self.node_change_count = 0
         self._node_changes = deque[NodeChange](maxlen=_NODE_CHANGES_KEPT)
-        """The latest ones, newest first, for plans that were being made meanwhile."""
+        """The latest changes to nodes, newest first, for plans that were being made meanwhile."""
 
     def everything(self) -> Affected:
         nodes = {*self.fleet.nodes, *self.fleet.gpu_nodes, *self._holders}

@@ -80,12 +80,7 @@ def pod_labels(model: InferenceModel, role: Role) -> dict[str, str]:
 
 
 def owned_metadata(model: InferenceModel, role: Role, name: str, labels: Mapping[str, str] = {}) -> Json:
-    owner = {
-        "apiVersion": API_VERSION,
-        "kind": INFERENCE_MODEL.name,
-        "name": model.name,
-        "uid": model.metadata.uid,
-    }
+    owner = {"apiVersion": API_VERSION, "kind": INFERENCE_MODEL.name, "name": model.name, "uid": model.metadata.uid}
     return {
         "name": name,
         "namespace": model.namespace,

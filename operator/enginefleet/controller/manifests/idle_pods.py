@@ -72,8 +72,7 @@ def handover_holders(release: Release, node: str, snapshot: ModelSnapshot) -> li
 def placeholders(
     model: InferenceModel, release: Release, count: int, shape: PlaceholderShape, settings: Settings
 ) -> Desired:
-    """Builds the placeholders' Deployment. They need no ready label, since no autoscaler adds a node for a pod that
-    does."""
+    """Builds the placeholders' Deployment. It requires no ready label, or no autoscaler would add a node for it."""
     absent = [READY_LABEL_PREFIX + part.revision.name for part in release.parts]
     absent += [CLASS_LABEL_PREFIX + name for name in shape.avoided_classes]
     requirements = [NodeSelectorRequirement(key=label, operator="DoesNotExist") for label in absent]

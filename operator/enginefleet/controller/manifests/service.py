@@ -12,8 +12,7 @@ from enginefleet.kube.kinds import SERVICE
 def service(
     model: InferenceModel, labels: Mapping[str, str], role: Role = Role.SERVER, narrowing: Mapping[str, str] = {}
 ) -> Desired:
-    """Builds the Service for the pods of `role`. It has only the cluster's first IP family, as Triton listens on
-    one."""
+    """Builds the Service for the pods of `role`, on the cluster's first IP family, since Triton listens on only one."""
     asked = model.spec.service
     metadata = owned_metadata(model, Role.SERVER, model.short_name, {**labels, **(asked.labels or {})})
     if asked.annotations:

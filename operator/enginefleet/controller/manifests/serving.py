@@ -77,17 +77,13 @@ def is_deployment_of(model: InferenceModel, name: str) -> bool:
 
 
 def deployment(model: InferenceModel, release: Release, replicas: int, nudge: str | None) -> Desired:
-    """Builds the Deployment. One with an earlier template is only scaled, since a new template would restart its
-    pods."""
+    """Builds the Deployment. One with an earlier template is only scaled, since a new one would restart its pods."""
     own_pods = selector(model, Role.SERVER) | {RELEASE_LABEL: release.id}
     spec = {
         "replicas": replicas,
         "revisionHistoryLimit": 2,
         "selector": {"matchLabels": own_pods},
-        "strategy": {
-            "type": "RollingUpdate",
-            "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0},
-        },
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
         "template": pod_template(model, release),
     }
     labels = (release.pod.pod_labels or {}) | {RELEASE_LABEL: release.id}
@@ -100,10 +96,7 @@ def deployment(model: InferenceModel, release: Release, replicas: int, nudge: st
 def gpu_claim_template(model: InferenceModel, release: Release, products: Sequence[str], settings: Settings) -> Desired:
     """Builds the DRA template. It is replaced under the same name as classes gain an engine, which restarts no pod."""
     expression = f'device.attributes["gpu.nvidia.com"].productName in {json.dumps(products)}'
-    request = {
-        "deviceClassName": settings.serving.dra.device_class,
-        "selectors": [{"cel": {"expression": expression}}],
-    }
+    request = {"deviceClassName": settings.serving.dra.device_class, "selectors": [{"cel": {"expression": expression}}]}
     devices = {
         "requests": [{"name": "gpu", "exactly": request | {"count": release.revision.gpus_per_pod}}],
         "constraints": [{"matchAttribute": "gpu.nvidia.com/productName"}],
@@ -139,8 +132,7 @@ def pod_template(model: InferenceModel, release: Release) -> Json:
 
 
 def _empty_dirs(release: Release) -> list[str]:
-    """Returns the names of the emptyDir volumes. Under MPS, ours would hide the /dev/shm that the device plugin
-    mounts."""
+    """Returns the emptyDir volumes' names. Under MPS, ours would hide the /dev/shm that the device plugin mounts."""
     platform = release.platform
     return [name for name in _EMPTY_DIRS if platform.empty_dirs and not (platform.mps and name == "shm")]
 

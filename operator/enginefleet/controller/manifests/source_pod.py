@@ -63,12 +63,7 @@ class FetchTarget:
 def source_pod_name(model: InferenceModel) -> str:
     """Returns a name that changes with whatever should start a new download, since a pod cannot be edited."""
     spec = model.spec
-    access = [
-        spec.secret_name,
-        spec.service_account_name,
-        plain(spec.image_pull_secrets),
-        plain(spec.tolerations),
-    ]
+    access = [spec.secret_name, spec.service_account_name, plain(spec.image_pull_secrets), plain(spec.tolerations)]
     # The protocol version is included, so that an upgrade replaces the pods that accept an earlier release's token.
     request = fingerprint([model.metadata.uid, model.source_request, model.retry_token, access, PROTOCOL_VERSION], 8)
     return f"{model.short_name}-source-{request}"

@@ -22,10 +22,7 @@ class GpuMemoryMeter:
         self._peak = _free_bytes()
 
     def taken_bytes(self) -> int:
-        """Returns the drop, or 0 if NVML has no figure.
-
-        Another process that grows or exits meanwhile makes it too high, never too low.
-        """
+        """Returns the drop, or 0 if NVML has none. Another process that grows or exits can only make it too high."""
         if self._before is None or self._peak is None:
             return 0
         return max(self._before, _free_bytes() or 0, self._peak) - self._peak

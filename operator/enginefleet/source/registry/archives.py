@@ -58,10 +58,7 @@ class _BoundedTarFile(tarfile.TarFile):
 
 @contextmanager
 def open_layer(layer: Path, what: str) -> Iterator[tarfile.TarFile]:
-    """Opens a layer for reading, one member at a time.
-
-    Its first bytes tell the compression, since media types often do not.
-    """
+    """Opens a layer as a stream. Its first bytes tell the compression, since media types often do not."""
     try:
         with ExitStack() as stack:
             file = stack.enter_context(layer.open("rb"))

@@ -105,8 +105,7 @@ def for_autoscaler(target: Target, placeholders: Placeholders, snapshot: ModelSn
 
 
 def _proven_settings(history: History, workload: Workload) -> PodSettings:
-    """Returns the pod settings of what already serves, so that an edit which the API server refuses spares the
-    Service."""
+    """Returns the serving release's pod settings, so that an edit which the API server refuses spares the Service."""
     proven = history.last_good or (history.deployed if workload.of(history.deployed).deployments else None)
     return proven.pod if proven else workload.model.spec
 

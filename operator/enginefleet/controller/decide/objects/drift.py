@@ -34,14 +34,12 @@ def must_be_replaced(desired: Desired, live: OwnedObject | Pod) -> bool:
 
 
 def apply_fingerprint(body: Json, live: OwnedObject) -> str:
-    """Hashes an apply and its result. What an admission webhook rewrites looks like drift, but needs no second
-    write."""
+    """Hashes an apply and its result. A webhook's rewrite looks like drift, but needs no second write."""
     return fingerprint([body, live.spec, live.metadata.labels])
 
 
 def _contains(live: object, wanted: object, field: str = "") -> bool:
-    """Whether `live` has all of `wanted`. The API server adds defaults, drops empty values and normalises
-    quantities."""
+    """Whether `live` has all of `wanted`, allowing for defaults, dropped empty values and normalised quantities."""
     if isinstance(wanted, dict) and isinstance(live, dict):
         if field in ("requests", "limits"):
             return all(millis(live.get(name)) == millis(value) for name, value in wanted.items())

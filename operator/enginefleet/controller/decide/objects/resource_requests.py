@@ -68,8 +68,7 @@ def estimate(revision: Revision, source_bytes: int) -> Amounts:
 
 
 def _node_shares(name: str, release: Release, fleet: Fleet) -> Iterator[int]:
-    """Yields half of each node's amount for a pod's share of its GPUs, so that no GPU is left without room for a
-    pod."""
+    """Yields half of a pod's per-GPU share of each node, so that every GPU is left with room for a pod."""
     revision, runtimes = release.revision, {part.revision.runtime_name for part in release.parts}
     for (runtime, _), pool in fleet.pools.items():
         if runtime in runtimes and revision.gpus.admits(pool.sample.product, pool.sample.sm):

@@ -273,10 +273,7 @@ def _elect_builder(
 
 def _offer(token: str, eligible: EligibleNode, path: str, digest: str) -> Offer:
     return Offer(
-        url=f"{eligible.agent.url}/{path}",
-        certificate=eligible.agent.certificate or "",
-        token=token,
-        digest=digest,
+        url=f"{eligible.agent.url}/{path}", certificate=eligible.agent.certificate or "", token=token, digest=digest
     )
 
 

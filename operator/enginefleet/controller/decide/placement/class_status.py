@@ -44,10 +44,7 @@ def unknown_preferences(preferred: Sequence[str], existing: Collection[str]) -> 
 def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: Sequence[FailureInfo]) -> ClassStatus:
     gpu = engines[0].gpus[0]
     status = ClassStatus(
-        name=gpu.gpu_class,
-        product=gpu.product,
-        compute_capability=compute_capability_of(gpu.sm),
-        state=SKIPPED,
+        name=gpu.gpu_class, product=gpu.product, compute_capability=compute_capability_of(gpu.sm), state=SKIPPED
     )
     wanted = [engine for engine in engines if not engine.skipped]
     skipped = next((engine.skipped for engine in engines if engine.skipped), None)

@@ -48,10 +48,7 @@ def node_requirements(
 
 
 def stranded_pods(placements: Sequence[Placement], workload: Workload) -> list[Pod]:
-    """Returns the pods to delete because they cannot start on their node, or answer wrongly there.
-
-    Removing a node's ready label evicts nothing.
-    """
+    """Returns the pods that cannot start on their node or answer wrongly there. Removing a ready label evicts none."""
     known = {placement.release.revision.name for placement in placements}
     held = {(p.release.revision.name, node.name) for p in placements for node in p.ready_nodes}
     wrong = {(p.release.revision.name, name) for p in placements for name in p.outvoted}

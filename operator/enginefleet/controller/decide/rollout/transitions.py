@@ -15,7 +15,7 @@ _TRY_AGAIN = f"To try the same spec and files again, set the annotation {RETRY_A
 
 
 def deploy(history: History, release: Release, workload: Workload) -> History:
-    """Starts the rollout of a release. One that serves alone, though not good yet, becomes the way back."""
+    """Starts a rollout. If the previous release serves alone, though not good yet, a rollback returns to it."""
     is_only_release = phase_of(history).is_rolling_out and not needs_old_pods(history)
     if is_only_release and workload.of(history.deployed).available:
         history = history.replace(outgoing=history.deployed)

@@ -21,7 +21,7 @@ class Pins:
     """The pins of a model's files and of its samples, each None until it is made."""
 
     model: PinnedSource | None
-    """This keeps the `origin` that it was made for, and has none if it is new. Its own `samples` are ignored."""
+    """The pin of the model's files, with its first `origin`, or none if it is new. Its `samples` are ignored."""
     samples: PinnedSamples | None
 
     def missing(self, model: InferenceModel) -> frozenset[SourcePart]:
@@ -85,8 +85,7 @@ def recall_pins(model: InferenceModel) -> Pins:
 def _candidates(
     model: InferenceModel, origin: PinOrigin, in_use: Sequence[PinnedSource], known: Sequence[PinnedSource]
 ) -> Iterator[PinnedSource]:
-    """Yields the pins that fit, best first. A URI that no release uses any more is fetched again, as it may have
-    changed."""
+    """Yields the pins that fit, best first. A URI that no release uses may have changed, so it is fetched again."""
     # Either the spec is as it was, or an edit has been reverted.
     yield from (pin for pin in in_use if pin.origin == origin)
     yield from (pin for pin in known if checksums_identify(model.spec, pin))

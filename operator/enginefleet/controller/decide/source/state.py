@@ -34,8 +34,7 @@ class SourceState:
     """The pins of earlier revisions, by revision."""
     pod: Pod | None = None
     supplied: Mapping[SourcePart, Offer | None] | None = None
-    """The parts whose pinned bytes the pod has, each with its offer once the pod has an address. It is None until the
-    pod has fetched."""
+    """The pinned parts that the pod has, with their offers once it has an address. It is None until it has fetched."""
     problem: FailureInfo | None = None
     # `plan_fetch` adds the rest, and may add the problem.
     progress: FetchProgress | None = None

@@ -29,6 +29,5 @@ def with_tokens(status: ModelStatus, tokens: Tokens) -> ModelStatus:
 
 
 def for_earlier_agent(assignment: Assignment, model: InferenceModel) -> Assignment:
-    """Adapts an assignment for an agent before 0.3.0, which derives the files' owner from the token, so needs the old
-    one."""
+    """Gives an agent before 0.3.0 the legacy token, since it derives the files' owner from that."""
     return assignment.replace(token=legacy_token(model.metadata), owner="", log_token_hash="")

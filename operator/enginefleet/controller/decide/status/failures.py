@@ -7,11 +7,7 @@ from enginefleet.api.model_status import FailureInfo, History
 from enginefleet.api.phases import phase_of
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.common.pod_problems import (
-    SCHEDULING_GRACE,
-    is_unschedulable,
-    unschedulable_problem,
-)
+from enginefleet.controller.decide.common.pod_problems import SCHEDULING_GRACE, is_unschedulable, unschedulable_problem
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement

@@ -32,8 +32,7 @@ def is_models_policy(key: ObjectKey, found: OwnedObject | Pod) -> bool:
 
 
 def has_pods_to_protect(live: LiveObjects) -> bool:
-    """Whether any pod may still answer. A deleted model's pods drain, and its Deployments create more while they
-    exist."""
+    """Whether any pod may still answer. A deleted model's pods drain, and its Deployments may still create more."""
     return any(
         found.role in CLOSED_ROLES and (not found.has_ended if isinstance(found, Pod) else key[0] == DEPLOYMENT)
         for key, found in live.items()

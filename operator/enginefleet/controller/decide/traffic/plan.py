@@ -106,8 +106,7 @@ def is_unrouted(routers: Routers, workload: Workload) -> bool:
 
 
 def _narrowing(routing: Routing) -> Mapping[str, str]:
-    """Returns the labels for a Service without a router, which can neither pin a sequence nor limit a canary's
-    share."""
+    """Returns the labels for a Service with no router, which cannot pin a sequence or limit a canary's share."""
     if routing.sequences:
         return SEQUENCE_POD
     return {RELEASE_LABEL: routing.established_release} if routing.established_release else {}
@@ -133,8 +132,7 @@ def _why_unsettled(routing: Routing, routers: Routers, workload: Workload, obsta
 
 
 def _stays_ready(model: InferenceModel, routing: Routing) -> bool:
-    """Whether the model was ready and remains so while routes change. Only a new canary share must reach the routers
-    first."""
+    """Whether a ready model stays so while routes change. Only a new canary share must reach the routers first."""
     ready = model.status.condition("Ready")
     has_share = routing.canary_percent is None or model.status.observed_generation == model.metadata.generation
     return ready is not None and ready.status == "True" and has_share

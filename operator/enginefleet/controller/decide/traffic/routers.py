@@ -55,8 +55,7 @@ class Routers:
 
     @property
     def have_no_sequence_pod(self) -> bool:
-        """Whether every router that may have clients, stopping or not, reports that it is holding sequence requests
-        back."""
+        """Whether every router that may have clients, even a stopping one, reports holding sequence requests back."""
         have_answered = all(pod.name in self._answers for pod in self.pods if pod.ready)
         return self.are_in_front and have_answered and self.counters.sequence_pods == 0
 

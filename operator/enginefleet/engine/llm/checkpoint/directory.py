@@ -16,10 +16,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 def describe(directory: Path, *, weights: bool = True) -> Checkpoint:
-    """Describes the checkpoint in the directory.
-
-    With `weights=False`, only the configuration is read, and the number of parameters is estimated from it.
-    """
+    """Describes a checkpoint. With `weights=False`, its parameters are estimated from the configuration alone."""
     by_layer = _read_optional(directory, files.LAYER_QUANTIZATION) if has_mixed_precision(directory) else None
     checkpoint = describe_config(
         partial(files.read_json, directory), _read_optional(directory, files.QUANTIZATION), by_layer

@@ -19,10 +19,7 @@ _RENAMED_FOR_QWEN = {"num_local_experts": "num_experts"}
 
 
 def _runtime_config(config: Json) -> Json:
-    """Returns the configuration that the runtime gets.
-
-    `auto_map` is removed, because the runtime would follow it even for a built-in architecture.
-    """
+    """Returns the configuration without `auto_map`, which the runtime would follow even for a built-in architecture."""
     return _without_auto_map(config if needs_transformers_5(config) else to_v4_config(config))
 
 

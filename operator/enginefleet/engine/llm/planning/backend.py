@@ -31,10 +31,7 @@ def check_intent(checkpoint: Checkpoint, intent: IntendedUse) -> None:
 
 
 def choose_backend(checkpoint: Checkpoint, options: LlmOptions, runtime: Runtime | None) -> Backend:
-    """Returns the backend that the options ask for, or else the first that can serve the checkpoint.
-
-    A `runtime` of None stands for any runtime.
-    """
+    """Returns the requested backend, or else the first that can serve the checkpoint on `runtime` (None for any)."""
     obstacles: dict[Backend, str | None] = {
         "tensorrt": _why_not_tensorrt(checkpoint, runtime),
         "pytorch": _why_not_pytorch(checkpoint, runtime),

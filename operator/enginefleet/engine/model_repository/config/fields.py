@@ -39,10 +39,7 @@ class StatedField:
 
 
 def stated_fields(message: Any, *, for_engine: bool, prefix: str = "") -> Iterator[StatedField]:
-    """Yields each field that is set, parents first.
-
-    It skips the inside of one that is dropped, warned of or refused.
-    """
+    """Yields each field that is set, parents first, but nothing inside one that is dropped, warned of or refused."""
 
     def rule_of(rules: FieldRules) -> FieldRule:
         return rules.engine if for_engine else rules.unchanged

@@ -11,12 +11,7 @@ from enginefleet.engine.model_repository.config.ensembles import check_ensemble,
 from enginefleet.engine.model_repository.config.instance_groups import engine_instances
 from enginefleet.engine.model_repository.config.pbtxt import client_tensor, invalid, named_files, sequence_idle_seconds
 from enginefleet.engine.model_repository.source.graphs import ModelGraph, read_graphs
-from enginefleet.engine.model_repository.source.layout import (
-    PYTHON,
-    ModelDirectory,
-    naming_model,
-    read_models,
-)
+from enginefleet.engine.model_repository.source.layout import PYTHON, ModelDirectory, naming_model, read_models
 
 _OWN_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 

@@ -24,10 +24,7 @@ from enginefleet.engine.onnx.accuracy.comparator import OutputComparator, WrongO
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.stale_outputs import AlternatingRequests, two_requests
 from enginefleet.engine.onnx.inputs.generator import ValueStyle
-from enginefleet.engine.onnx.inputs.request_cases import (
-    outlier_requests,
-    sample_requests,
-)
+from enginefleet.engine.onnx.inputs.request_cases import outlier_requests, sample_requests
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.profiles.from_spec import ResolvedProfile, corner_shapes, fits
 from enginefleet.engine.task import BuildDecisions

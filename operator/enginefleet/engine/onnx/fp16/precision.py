@@ -117,8 +117,8 @@ def _half_constants(
 ) -> frozenset[str]:
     """Returns the constants to store in FP16.
 
-    First come those that only FP16 nodes read. Until the wanted share of all weights is reached, the largest of those
-    follow whose readers are in FP32 only for its range, not for its precision.
+    Those that only FP16 nodes read come first. Then, largest first and up to the wanted share of all weights, come
+    those whose readers need FP32 for its range and not for its precision.
     """
     readers: dict[str, list[bool]] = defaultdict(list)
     fp32_only = set(outputs)

@@ -5,13 +5,7 @@ import onnx
 import onnx_ir as ir
 
 from enginefleet.engine.onnx.graph.loading import is_scalar
-from enginefleet.engine.onnx.graph.rewriting import (
-    add_initializer,
-    new_node,
-    prepend_node,
-    to_ir,
-    to_proto,
-)
+from enginefleet.engine.onnx.graph.rewriting import add_initializer, new_node, prepend_node, to_ir, to_proto
 
 
 def with_scalars_as_vectors(model: onnx.ModelProto) -> onnx.ModelProto:

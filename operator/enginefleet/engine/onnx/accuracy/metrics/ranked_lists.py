@@ -30,7 +30,7 @@ def keeps_ranking(actual: NDArray[Any], variants: Sequence[NDArray[Any]], tolera
     random, noise = np.random.default_rng(0), tolerance * (actual.dtype.kind == "f")
 
     def identities(items: NDArray[Any], noise: float) -> NDArray[np.intp]:
-        """Returns the nearest original item to each item. `noise` confuses those that an engine's error would."""
+        """Returns the nearest original item to each item. `noise` blurs those that an engine's error would confuse."""
         values = items[:length, columns].astype(np.float64)
         values *= 1 + noise * random.uniform(-1, 1, values.shape)
         return np.asarray((np.square(known).sum(axis=1) - 2 * values @ known.T).argmin(axis=1))
