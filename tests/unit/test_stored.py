@@ -75,7 +75,7 @@ def test_a_stored_cache_is_kept_whole_and_meets_its_orders(release, tmp_path):
 
     (manifest,) = cache.published.manifests()
     assert order.is_met_by(manifest)
-    assert cache.published.is_whole(manifest, "")
+    assert cache.published.is_intact(manifest, "")
     owner = order.owner
     assert cache.sources.use(order.source_key, owner)
     assert cache.engines.use(order.engine_key, owner)
