@@ -20,13 +20,13 @@ print(json.dumps([vars(device) for device in Cuda().devices()]))
 """
 _TAKE_A_GIB = """
 import ctypes
-from enginefleet.engine.triton.gpu_memory import Footprint
+from enginefleet.engine.triton.gpu_memory import GpuMemoryMeter
 from enginefleet.serving.nvidia import Cuda
-footprint, cuda = Footprint(), Cuda()
+meter, cuda = GpuMemoryMeter(), Cuda()
 cuda.open_context(cuda.devices()[0])
 cuda.call("cuMemAlloc_v2", ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(1 << 30))
-footprint.record_peak()
-print(footprint.taken_bytes() >> 20)
+meter.record_peak()
+print(meter.taken_bytes() >> 20)
 """
 
 
@@ -72,7 +72,7 @@ def test_the_agents_own_visible_devices_change_nothing(runtime, inventory, monke
     assert GpuDiscovery(runtime).inventory(0).gpus == inventory.gpus
 
 
-def test_a_footprint_is_what_was_allocated_and_a_context(gpu):
+def test_the_measured_memory_is_what_was_allocated_and_a_context(gpu):
     if gpu.unified_memory or gpu.mig_profile:
         pytest.skip("needs a whole card with memory of its own")
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
