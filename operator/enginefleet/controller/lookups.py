@@ -20,6 +20,8 @@ class Lookup(Generic[_Result]):
     """How long a result is reused."""
     poll_seconds: ClassVar[int] = 15
     """How soon a plan that depends on the result runs again."""
+    is_prefetched: ClassVar[bool] = False
+    """Whether it is resolved before a plan if the last plan used it, which saves planning twice."""
     subject: ClassVar[str] = ""
     """What the model's status calls the lookup when it fails. It is empty if a plan can do without the result."""
 
@@ -78,12 +80,14 @@ class QuotasOf(Lookup[Sequence[Quota]]):
     after: str | None = None
     """Names the refusal or the pods that the result must reflect, so that an older result is not reused."""
     subject = "the namespace's ResourceQuotas"
+    is_prefetched = True
 
 
 @dataclass(frozen=True)
 class LimitsOf(Lookup[Sequence[Limit]]):
     namespace: str
     subject = "the namespace's LimitRanges"
+    is_prefetched = True
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class PlanContext:
     def __init__(self, now: datetime, results: LookupResults) -> None:
         self.now, self._results = now, results
         self.next_run: datetime | None = None
+        self.used_lookups: set[Lookup[Any]] = set()
         self.pending_lookups: set[Lookup[Any]] = set()
         self.failed_lookups: set[str] = set()
         """What the API server failed to list, such as "the namespace's LimitRanges"."""
@@ -38,6 +39,7 @@ class PlanContext:
 
     def look_up(self, lookup: Lookup[_Result]) -> _Result | None:
         """Returns the lookup's result, or None while it is pending and if it failed."""
+        self.used_lookups.add(lookup)
         if lookup not in self._results:
             self.pending_lookups.add(lookup)
         self.run_again_in(timedelta(seconds=lookup.poll_seconds))

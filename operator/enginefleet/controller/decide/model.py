@@ -60,6 +60,7 @@ class ModelPlan:
     """The `kubectl rollout restart`s to undo, as `requested_restarts` returns them."""
     unwanted_pods: Sequence[Pod]
     next_run: datetime | None
+    used_lookups: Collection[Lookup[Any]]
     pending_lookups: Collection[Lookup[Any]]
     """The lookups that have no result yet. While there are any, the plan is provisional."""
 
@@ -127,6 +128,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         restarts=requested_restarts(workload),
         unwanted_pods=[*stranded_pods(placements, workload), *placeholders.stray_pods],
         next_run=context.next_run,
+        used_lookups=context.used_lookups,
         pending_lookups=context.pending_lookups,
     )
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Any
 from weakref import WeakValueDictionary
 
 from enginefleet.api.model import InferenceModel
@@ -15,6 +16,7 @@ from enginefleet.controller.cache.plan_record import PlanRecord
 from enginefleet.controller.decide import writes
 from enginefleet.controller.decide.model import ModelPlan, hold_model, plan_model
 from enginefleet.controller.decide.nodes import plan_node
+from enginefleet.controller.lookups import Lookup
 from enginefleet.controller.metrics import Metrics
 from enginefleet.controller.reconcile.resolver import LookupResolver
 from enginefleet.controller.reconcile.writer import WriteHistory, Writer
@@ -34,6 +36,7 @@ class _ModelMemory:
 
     lookups: LookupResolver
     writes: WriteHistory = field(default_factory=WriteHistory)
+    prefetch: Collection[Lookup[Any]] = ()
 
 
 class Reconciler:
@@ -104,6 +107,7 @@ class Reconciler:
     def _plan(self, key: ModelKey, memory: _ModelMemory) -> tuple[ModelSnapshot, ModelPlan] | None:
         """Plans until no lookup is pending, and records the plan. Returns None for a deleted or unreadable model."""
         results = dict(memory.lookups.fresh())
+        results |= {lookup: memory.lookups.resolve(lookup) for lookup in memory.prefetch if lookup not in results}
         for rounds_left in reversed(range(_MAX_LOOKUP_ROUNDS)):
             with self._planning:
                 with self._cache.lock:
@@ -117,6 +121,7 @@ class Reconciler:
                     self._record(key, PlanRecord.of(plan), node_change_count)
                     break
             results |= {lookup: memory.lookups.resolve(lookup) for lookup in plan.pending_lookups}
+        memory.prefetch = [lookup for lookup in plan.used_lookups if lookup.is_prefetched]
         return snapshot, plan
 
     def _record(self, key: ModelKey, plan: PlanRecord | None, node_change_count: int | None = None) -> None:

@@ -4,8 +4,9 @@ Every key has a deadline, and the earliest deadline goes first. A key starts bef
 no earlier key waits, nothing of another group runs, and its own changes have paused. Each namespace's models are a
 group, and so are the nodes.
 
-A large rollout therefore moves in rounds. All its models are planned, the nodes that they change line up behind them,
-and the models line up again behind those nodes. So one write serves many models, and one plan sees many reports.
+When a model has its turn, all queued models go with it. A large rollout therefore moves in rounds: its models are
+planned together, the nodes that they change line up behind them, and the models line up again behind those nodes. So
+one write serves many models, and one plan sees many reports.
 """
 
 import heapq
@@ -106,16 +107,27 @@ class WorkQueue:
                 for place, (deadline, _, key) in enumerate(heads):
                     has_turn = place == 0 and self._running.keys() <= {key.namespace} and self._quiet_at[key] <= now
                     if (has_turn or deadline <= now) and self._has_thread(key.namespace):
-                        del self._deadlines[key], self._quiet_at[key]
-                        self._timers.pop(key, None)
-                        self._blocked_until[key] = math.inf
-                        self._running[key.namespace] += 1
-                        self._changed.notify()  # another thread must look at the next key
+                        self._begin(key)
+                        if deadline > now and key.namespace != _NODES:
+                            self._release_models()
                         return key
                 times = [at for at, _, _ in [*heads, *self._wakeups[:1]]]
                 times += [self._quiet_at[key] for _, _, key in heads[:1]]
                 self._changed.wait(min((at - now for at in times if at > now), default=None))
         return None
+
+    def _begin(self, key: Key) -> None:
+        del self._deadlines[key], self._quiet_at[key]
+        self._timers.pop(key, None)
+        self._blocked_until[key] = math.inf
+        self._running[key.namespace] += 1
+        self._changed.notify()  # another thread must look at the next key
+
+    def _release_models(self) -> None:
+        """Makes all queued models due. Models that plan from the same reports choose the same nodes."""
+        for key in [key for group, line in self._lines.items() if group != _NODES for _, _, key in sorted(line)]:
+            if key in self._deadlines:
+                self.add(key)
 
     def _finish(self, key: Key, again: float | None, pause: float) -> None:
         with self._changed:

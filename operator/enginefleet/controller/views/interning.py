@@ -12,6 +12,7 @@ from enginefleet.api.schema import Json, Schema
 
 _Parsed = TypeVar("_Parsed", bound=Schema)
 _in_use: WeakValueDictionary[str | bytes, Any] = WeakValueDictionary()
+_NO_FIELDS: set[str] = set()  # even an empty set takes 216 bytes, and a frozen model never changes its own
 
 
 def parse_shared(kind: type[_Parsed], raw: Json, **parts: type[Schema]) -> _Parsed:
@@ -26,7 +27,7 @@ def parse_shared_ordered(kind: type[_Parsed], raw: Json, **parts: type[Schema]) 
 
 def compact(parsed: _Parsed) -> _Parsed:
     """Drops pydantic's set of given fields, which is a third of an object's size and which nothing here reads."""
-    parsed.model_fields_set.clear()
+    object.__setattr__(parsed, "__pydantic_fields_set__", _NO_FIELDS)
     return parsed
 
 

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from enginefleet.controller.lookups import QuotasOf
 from enginefleet.controller.reconcile import reconciler
 from enginefleet.controller.snapshot import ModelKey, NodeKey
 from enginefleet.kube import kinds
@@ -125,3 +126,15 @@ def test_a_change_during_a_plan_is_matched_against_that_plan(monkeypatch, node, 
     monkeypatch.setattr(reconciler, "plan_model", interrupted)
     cluster.reconciler.reconcile(MODEL)
     assert (MODEL in queued) == is_replanned
+
+
+def test_a_model_is_planned_once_if_it_needs_the_same_namespace_policy_as_last_time(monkeypatch):
+    cluster, plans, plan_model = Cluster(alike(1)), [], reconciler.plan_model
+    cluster.agents.step = lambda: None  # until it is deployed, a release needs the quotas for its requests
+    cluster.edit()
+    cluster.run(10)
+    monkeypatch.setattr(reconciler, "plan_model", lambda snapshot: plans.append(plan_model(snapshot)) or plans[-1])
+    cluster.api.now += 5
+    cluster.reconciler.reconcile(MODEL)
+    (plan,) = plans
+    assert QuotasOf(NAMESPACE) in plan.used_lookups

@@ -145,3 +145,19 @@ def test_a_namespace_that_waits_only_for_its_own_threads_is_no_lag(keys, lags):
     assert (queue.lag_seconds > 0) == lags
     release.set()
     assert queue.stop(5)
+
+
+def test_all_queued_models_go_when_one_has_its_turn():
+    first, second, runs = ModelKey("team", "first"), ModelKey("other", "second"), []
+
+    def work(key):
+        runs.append(key)
+        time.sleep(0.2)
+
+    queue = WorkQueue(work, print)
+    for key in (first, GOOD, second):
+        queue.add(key, within=20)
+    queue.start()
+    wait_until("all three", lambda: len(runs) == 3, 30)
+    assert queue.stop(5)
+    assert runs[-1] == GOOD

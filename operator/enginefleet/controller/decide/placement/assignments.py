@@ -109,12 +109,13 @@ def assign(
             or name in only_sources
             or _has_reported(eligible, revision.name)
         ):
-            assignments[name] = template.replace(
+            assignment = template.replace(
                 engines=own,
                 sources=[offer for key in lacking for offer in offers_of(key, name, own)] if has_work else [],
                 urgent=inputs.urgent and not all(engine.is_ready for engine in eligible.wanted),
                 recheck=recheck,
             )
+            assignments[name] = compact(assignment)
     return assignments
 
 
@@ -194,7 +195,7 @@ def _order_class(
             if placement.nodes[c.node].agent_is_up and not (c.has_stalled or _is_blocked(placement, c))
         ]
         for node, peers in _match_peers(placement, copiers, offers).items():
-            orders[node] = EngineOrder(gpu_class=gpu_class, peers=peers)
+            orders[node] = compact(EngineOrder(gpu_class=gpu_class, peers=peers))
     else:
         key = placement.release.revision.engine_key(model.namespace, gpu_class)
         orders[_elect_builder(placement, unready, key, _with_plans(placement, placements, gpu_class)).node] = (
