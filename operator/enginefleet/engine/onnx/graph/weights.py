@@ -45,9 +45,10 @@ def _move_to_disk_or_memory(tensor: onnx.TensorProto, directory: Path, spill: IO
             tensor.raw_data = b"".join(_chunks(tensor))
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
-    elif is_large and tensor.HasField("raw_data"):
-        offset = spill.tell()
-        _set_external_data(tensor, spill.name, offset, spill.write(tensor.raw_data))
+    elif is_large and (tensor.HasField("raw_data") or tensor.data_type == onnx.TensorProto.FLOAT):
+        offset, data = spill.tell(), tensor.raw_data if tensor.HasField("raw_data") else read(tensor).tobytes()
+        tensor.ClearField("float_data")  # where older exporters put the values
+        _set_external_data(tensor, spill.name, offset, spill.write(data))
     if not is_on_disk(tensor):
         read(tensor)
     elif (length := _extent(tensor)[2]) != 4 * count and tensor.data_type == onnx.TensorProto.FLOAT:
