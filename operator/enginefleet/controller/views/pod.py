@@ -124,10 +124,8 @@ class Pod:
 
 
 def _container_errors(status: Json) -> tuple[TerminationMessage | None, tuple[str, ...]]:
-    termination_message, lines = (
-        None,
-        [f"{status['reason']}: {status.get('message', '')}"] if status.get("reason") else [],
-    )
+    termination_message = None
+    lines = [f"{status['reason']}: {status.get('message', '')}"] if status.get("reason") else []
     for container in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]:
         if container.get("ready"):
             continue
