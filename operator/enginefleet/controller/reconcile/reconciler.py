@@ -27,7 +27,8 @@ from enginefleet.kube.client import Kube
 logger = logging.getLogger(__name__)
 
 _MAX_LOOKUP_ROUNDS = 6
-_HOUSEKEEPING_SLACK_SECONDS_PER_NODE, _MAX_HOUSEKEEPING_SLACK_SECONDS = 0.2, 300
+# Housekeeping may wait far longer than any model's work, so it runs once the queue is otherwise empty.
+_HOUSEKEEPING_SLACK_SECONDS, _HOUSEKEEPING_SLACK_SECONDS_PER_NODE, _MAX_HOUSEKEEPING_SLACK_SECONDS = 50, 0.2, 300
 
 
 @dataclass
@@ -101,8 +102,8 @@ class Reconciler:
         for write in writes.for_node(plan, snapshot, housekeeping=key.housekeeping):
             self._writer.write(write)
         if not key.housekeeping and plan.needs_housekeeping(snapshot.gpu_node):
-            slack = min(fleet_size * _HOUSEKEEPING_SLACK_SECONDS_PER_NODE, _MAX_HOUSEKEEPING_SLACK_SECONDS)
-            self._enqueue(NodeKey(key.name, housekeeping=True), slack)
+            slack = _HOUSEKEEPING_SLACK_SECONDS + fleet_size * _HOUSEKEEPING_SLACK_SECONDS_PER_NODE
+            self._enqueue(NodeKey(key.name, housekeeping=True), min(slack, _MAX_HOUSEKEEPING_SLACK_SECONDS))
 
     def _plan(self, key: ModelKey, memory: _ModelMemory) -> tuple[ModelSnapshot, ModelPlan] | None:
         """Plans until no lookup is pending, and records the plan. Returns None for a deleted or unreadable model."""
