@@ -14,7 +14,7 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.fleet import PoolKey
 from enginefleet.controller.snapshot import NodeRequirements
 
-_SLACK_SECONDS_PER_NODE, _MAX_SLACK_SECONDS = 0.05, 30
+_SLACK_SECONDS_PER_NODE, _MAX_SLACK_SECONDS = 0.05, 60
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """The work queue, which decides when each model and each node is reconciled.
 
 Every key has a deadline, and the earliest deadline goes first. A key starts before its deadline only in its turn: when
-no earlier key waits, nothing of another group runs, and its own changes have paused. Each namespace's models are a
+no earlier key waits, nothing of another group runs, and a model's changes have paused. Each namespace's models are a
 group, and so are the nodes.
 
 When a model has its turn, all queued models go with it. A large rollout therefore moves in rounds: its models are
@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import count
 
-from enginefleet.controller.snapshot import Key
+from enginefleet.controller.snapshot import Key, ModelKey
 
 _NODE_THREADS, _MODEL_THREADS, _THREADS_PER_NAMESPACE = 8, 32, 4
 _NODES = ""  # their group, since they have no namespace
@@ -62,7 +62,9 @@ class WorkQueue:
         """Queues the key, with a deadline `within` seconds from now unless it has an earlier one."""
         with self._changed:
             now = time.monotonic()
-            self._quiet_at[key] = now + within * _QUIET_SHARE
+            # A node's changes come from plans, and it waits for those anyway.
+            is_debounced = isinstance(key, ModelKey) or key.housekeeping
+            self._quiet_at[key] = now + within * _QUIET_SHARE if is_debounced else now
             if now + within < self._deadlines.get(key, math.inf):
                 self._deadlines[key] = now + within
                 self._line_up(key)

@@ -123,13 +123,13 @@ def test_models_and_nodes_run_in_rounds_and_housekeeping_comes_last():
     assert runs[32:] == [housekeeping]
 
 
-def test_a_key_that_keeps_changing_waits_for_a_pause_or_its_deadline(monkeypatch):
+def test_a_model_that_keeps_changing_waits_for_a_pause_or_its_deadline(monkeypatch):
     monkeypatch.setattr("enginefleet.controller.reconcile.work_queue._QUIET_SHARE", 0.9)
     runs, began = [], time.monotonic()
     queue = WorkQueue(lambda _: runs.append(time.monotonic()), print)
     queue.start()
-    queue.add(GOOD, within=1)
-    wait_until("the deadline", lambda: queue.add(GOOD, within=600) or runs, 30)
+    queue.add(model := ModelKey("team", "m"), within=1)
+    wait_until("the deadline", lambda: queue.add(model, within=600) or runs, 30)
     assert queue.stop(5)
     assert runs[0] - began >= 1
 
