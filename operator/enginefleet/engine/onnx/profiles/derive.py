@@ -170,7 +170,9 @@ class ProfileDeriver:
         if not (output := self._probe.error(shapes, any_values=any_values)):
             return None
         dynamic = [f"{tensor.name} {shapes[tensor.name]}" for tensor in self._inputs if tensor.is_dynamic]
-        return f"ONNX Runtime fails on {', '.join(dynamic[:4])} with: {output[-_LONGEST_ERROR:]}"
+        if len(output) > _LONGEST_ERROR:  # the cause comes last
+            output = f"... {output[-_LONGEST_ERROR:].split(' ', 1)[-1]}"
+        return f"ONNX Runtime fails on {', '.join(dynamic[:4])} with: {output}"
 
     def _can_try(self, corner: _Corner) -> bool:
         return (

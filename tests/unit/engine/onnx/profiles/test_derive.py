@@ -232,6 +232,13 @@ def test_a_profile_that_the_graph_cannot_run_is_refused_with_one_that_can_be_pas
     assert decided(model, tmp_path, profiles=pasted).derived_inputs == []
 
 
+def test_a_long_error_of_onnx_runtime_is_cut_between_words(tmp_path):
+    model = small("(float[n, t] x) => (float[1] y) { y = GatherElements(table, far) }", table=normal(3), far=[7])
+    model.graph.node[0].name = " ".join(["abcdefghijklmnopqrstuvwxyz"] * 20)
+
+    assert " with: ... abcdefghijklmnopqrstuvwxyz " in refusal(model, tmp_path).message
+
+
 def test_an_axis_that_broadcasts_may_be_written_as_one(tmp_path):
     model = small("(float[n, t] x, float[n, u] gain) => (float[n, t] y) { y = Mul(x, gain) }")
     written = {"x": span([1, 1], [4, 90]), "gain": span([1, 1], [4, 1])}
