@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The images build while the tests that need none run. The planner's tests keep their own clock, so they can take the
 # CPU that the scenarios leave.
 test: $(INSTALLED)
-	$(MAKE) --jobs=3 --output-sync --no-print-directory supplies test-unit test-api lint test-engine
+	$(MAKE) --jobs=3 --output-sync --no-print-directory supplies test-engine test-api test-unit lint
 	$(MAKE) --jobs=2 --output-sync --no-print-directory test-scenarios test-planner
 
 test-long: $(INSTALLED)
