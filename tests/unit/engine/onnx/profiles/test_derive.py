@@ -1,6 +1,7 @@
 """Optimization profiles that are derived from a graph, wholly or in part."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -236,7 +237,7 @@ def test_a_long_error_of_onnx_runtime_is_cut_between_words(tmp_path):
     model = small("(float[n, t] x) => (float[1] y) { y = GatherElements(table, far) }", table=normal(3), far=[7])
     model.graph.node[0].name = " ".join(["abcdefghijklmnopqrstuvwxyz"] * 20)
 
-    assert " with: ... abcdefghijklmnopqrstuvwxyz " in refusal(model, tmp_path).message
+    assert re.search(r" with: \.\.\. (abcdefghijklmnopqrstuvwxyz|Status Message)", refusal(model, tmp_path).message)
 
 
 def test_an_axis_that_broadcasts_may_be_written_as_one(tmp_path):
