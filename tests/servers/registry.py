@@ -170,12 +170,13 @@ class RegistryServer:
         return reply
 
     def __enter__(self) -> Self:
-        with socket.create_server((self.host, self.port)) as probe:
-            self.port = probe.getsockname()[1]
         with ExitStack() as stack:
             self._home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="registry-")))
             if self.tokens:
                 stack.enter_context(self.tokens)
+            # The token server listens first, or it could be given the port that the probe has just released.
+            with socket.create_server((self.host, self.port)) as probe:
+                self.port = probe.getsockname()[1]
             process = stack.enter_context(self._start())
             stack.callback(process.kill)
             wait_until("the registry", lambda: process.poll() is not None or self._ready(), timeout=60)
