@@ -36,6 +36,8 @@ class ServingProtocol:
     """The server's flags in a pod."""
 
 
+_TRITON_EXIT_SECONDS = 30
+
 TRITON = ServingProtocol(
     name="triton",
     is_chat=False,
@@ -46,8 +48,8 @@ TRITON = ServingProtocol(
     model_ready_path="/v2/models/{model}/ready",
     live_path="/v2/health/live",
     healthy_statuses="200,404",
-    longest_request_seconds=30,
-    flags=("--exit-timeout-secs=30",),
+    longest_request_seconds=_TRITON_EXIT_SECONDS,
+    flags=(f"--exit-timeout-secs={_TRITON_EXIT_SECONDS}",),
 )
 OPENAI = ServingProtocol(
     name="openai",
