@@ -18,9 +18,9 @@ from typing import Any
 import urllib3
 
 from e2e.cluster import toolchain
-from e2e.cluster.control_plane import ControlPlane
+from e2e.cluster.control_plane import ControlPlane, create_crds
 from e2e.cluster.process import Daemon, kill_all
-from e2e.cluster.shell import REPOSITORY, run, wait_until
+from e2e.cluster.shell import wait_until
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json
 from enginefleet.controller.settings import Settings
@@ -171,9 +171,7 @@ def open_stage(controllers: Sequence[str] = WORKLOAD_CONTROLLERS) -> Iterator[St
             f"--audit-log-path={directory / 'audit.log'}",
             "--audit-log-maxsize=10000",
         )
-        kubectl = (toolchain.binary("kubectl"), f"--kubeconfig={plane.kubeconfig}", f"--cache-dir={directory}/cache")
-        run(*kubectl, "create", "--filename", REPOSITORY / "crds")
-        wait_until("the CRDs", lambda: run(*kubectl, "get", "inferencemodels,gpunodes", "--output=json"))
+        create_crds(plane.kubeconfig)
         if controllers:
             _start_controllers(plane, controllers)
         yield Stage(plane, cleanup)

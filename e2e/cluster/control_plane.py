@@ -147,6 +147,13 @@ def api_server() -> Iterator[Path]:
             kill_all(plane.directory)
 
 
+def create_crds(kubeconfig: Path) -> None:
+    """Returns once they are served. `kubectl wait` would fail on a CRD that has no conditions yet."""
+    kubectl = (toolchain.binary("kubectl"), f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig.parent / 'cache'}")
+    run(*kubectl, "create", "--filename", REPOSITORY / "crds")
+    wait_until("the CRDs", lambda: run(*kubectl, "get", "inferencemodels,gpunodes", "--output=json"))
+
+
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]

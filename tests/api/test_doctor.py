@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from e2e.cluster import shell, toolchain
 from e2e.cluster.shell import wait_until
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import DEFINITION, GPU_NODE, LEASE, NODE, POD
@@ -60,15 +61,9 @@ def test_from_an_empty_cluster_to_a_sound_one(kubeconfig, tmp_path):
     put(kube, definition("nvidia.com", "ClusterPolicy", "clusterpolicies", "Cluster"))
     for kind, plural in (("Prometheus", "es"), ("PodMonitor", "s"), ("PrometheusRule", "s")):
         put(kube, definition("monitoring.coreos.com", kind, kind.lower() + plural, "Namespaced"))
-    helm.run(
-        "kubectl",
-        f"--kubeconfig={kubeconfig}",
-        f"--cache-dir={tmp_path}",
-        "wait",
-        "--for=condition=Established",
-        "crd",
-        "--all",
-    )
+    kubectl = (toolchain.binary("kubectl"), f"--kubeconfig={kubeconfig}", f"--cache-dir={tmp_path}")
+    plurals = "clusterpolicies,prometheuses,podmonitors,prometheusrules"
+    wait_until("the CRDs", lambda: shell.run(*kubectl, "get", plurals, "--output=json"))
     wait_until("discovery", lambda: all(group in str(kube.document("/apis")) for group in ("nvidia.com", "coreos.com")))
     put(kube, {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "metadata": {"name": "policy"}, "spec": {}})
     release = {"matchLabels": {"release": "stack"}}

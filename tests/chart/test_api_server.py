@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import yaml
 
-from e2e.cluster.control_plane import api_server
-from tests.chart.helm import CHART, NAMESPACE, PRESETS, ROOT, render, run
+from e2e.cluster.control_plane import api_server, create_crds
+from tests.chart.helm import NAMESPACE, PRESETS, ROOT, render, run
 
 EXAMPLES = ROOT / "examples"
 OTHER_BRANCHES = (
@@ -22,8 +22,7 @@ def kubectl():
         cache = kubeconfig.parent / "cache"
         call = partial(run, "kubectl", f"--kubeconfig={kubeconfig}", f"--cache-dir={cache}", f"--namespace={NAMESPACE}")
         call("create", "namespace", NAMESPACE)
-        call("create", f"--filename={CHART / 'crds'}")
-        call("wait", "--for=condition=Established", "crd", "--all")
+        create_crds(kubeconfig)
         yield call
 
 
