@@ -148,7 +148,7 @@ def api_server() -> Iterator[Path]:
 
 
 def create_crds(kubeconfig: Path) -> None:
-    """Returns once they are served. `kubectl wait` would fail on a CRD that has no conditions yet."""
+    """Creates our CRDs and waits until they are served. `kubectl wait` fails on a CRD with no conditions yet."""
     kubectl = (toolchain.binary("kubectl"), f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig.parent / 'cache'}")
     run(*kubectl, "create", "--filename", REPOSITORY / "crds")
     wait_until("the CRDs", lambda: run(*kubectl, "get", "inferencemodels,gpunodes", "--output=json"))
