@@ -883,8 +883,8 @@ spec:
                       description: The model's `build.verboseLog`.
                       type: boolean
                     steadySpeed:
-                      description: Whether the engine is timed for some seconds, because a router weights pods by
-                        their speed.
+                      description: Whether the engine is timed for some seconds, because routing or autoscaling
+                        depends on its speed.
                       type: boolean
                     retry:
                       description: A hash of the model's `enginefleet.dev/retry` annotation. A new value clears
@@ -994,6 +994,7 @@ spec:
                             - Verify
                             - Load
                             - Schedule
+                            - Scale
                             type: string
                             description: The step that failed.
                           scope:
@@ -1074,6 +1075,7 @@ spec:
                                 - Verify
                                 - Load
                                 - Schedule
+                                - Scale
                                 type: string
                                 description: The step that failed.
                               scope:
@@ -1117,6 +1119,7 @@ spec:
                                 - Verify
                                 - Load
                                 - Schedule
+                                - Scale
                                 type: string
                                 description: The step that failed.
                               scope:
@@ -1195,6 +1198,33 @@ spec:
                                 - Brief
                                 - BusyGpu
                                 type: string
+                              shape:
+                                maxLength: 400
+                                type: string
+                                description: The request that was timed, such as `input_ids 1x128`.
+                              curve:
+                                items:
+                                  description: How one pod answers while it has a number of requests at once.
+                                  properties:
+                                    inFlight:
+                                      description: The requests that the pod has at once.
+                                      type: integer
+                                    latencyMs:
+                                      description: How long each takes, or for a language model its first token.
+                                      type: number
+                                    requestsPerSecond:
+                                      description: The requests that the pod answers each second, if each is followed
+                                        by another.
+                                      type: number
+                                  required:
+                                  - inFlight
+                                  - latencyMs
+                                  - requestsPerSecond
+                                  type: object
+                                maxItems: 8
+                                type: array
+                                description: Latency against load, from one request at a time to as many as the
+                                  pod can work on at once.
                             required:
                             - requestsPerSecond
                             - basis
@@ -1258,6 +1288,7 @@ spec:
                                 - Verify
                                 - Load
                                 - Schedule
+                                - Scale
                                 type: string
                                 description: The step that failed.
                               scope:

@@ -28,7 +28,7 @@ spec:
       jsonPath: .status.state
     - name: Replicas
       type: integer
-      jsonPath: .spec.replicas
+      jsonPath: .status.desiredReplicas
     - name: Available
       type: integer
       jsonPath: .status.availableReplicas
@@ -453,10 +453,46 @@ spec:
                 default: 1
                 description: The number of Triton pods. Each uses one GPU, or `build.llm.tensorParallelism` GPUs.
                   The router takes at most 256, so a larger model serves without it, and cannot ask for it, for
-                  a canary or for sleep.
+                  a canary or for sleep. With `autoscaling`, only 0 has an effect, which stops the model.
                 maximum: 10000
                 minimum: 0
                 type: integer
+              autoscaling:
+                description: 'Lets the operator choose the number of pods and their GPUs: the cheapest that hold
+                  a latency target. It needs the router.'
+                properties:
+                  minReplicas:
+                    default: 1
+                    description: The fewest pods while the model is awake. To scale to zero, set `sleepAfterSeconds`.
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  maxReplicas:
+                    description: The most pods. A rollout, a canary and a move to another GPU start their new pods
+                      beside these.
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  targetLatencyMs:
+                    description: The time in which 99% of requests should be answered, as the router sees it. For
+                      a language model, it is the time to the first token.
+                    maximum: 3600000
+                    minimum: 1
+                    type: integer
+                  scaleDownAfterSeconds:
+                    default: 120
+                    description: How long the load must have fitted cheaper pods before the operator gives up capacity.
+                    maximum: 3600
+                    minimum: 5
+                    type: integer
+                required:
+                - maxReplicas
+                - targetLatencyMs
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .maxReplicas
+                  message: must be at least minReplicas
+                  rule: self.maxReplicas >= self.minReplicas
               suspend:
                 default: false
                 description: Whether changes to the spec are held back, except those to `replicas`, `service` and
@@ -1514,6 +1550,9 @@ spec:
               message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.build) || !has(self.build.optimizationLevel)
+            - fieldPath: .autoscaling
+              message: needs the router, which router.enabled turns off
+              rule: '!has(self.autoscaling) || !has(self.router) || self.router.enabled'
             - fieldPath: .canaryTrafficPercent
               message: needs the router, which router.enabled turns off
               rule: '!has(self.canaryTrafficPercent) || !has(self.router) || self.router.enabled'
@@ -1562,6 +1601,10 @@ spec:
               observedGeneration:
                 description: The generation that this status describes.
                 type: integer
+              desiredReplicas:
+                type: integer
+                description: 'Triton pods that the model should have while it is awake: `spec.replicas`, or the
+                  choice of `autoscaling`.'
               replicas:
                 description: Triton pods that exist.
                 type: integer
@@ -1661,6 +1704,7 @@ spec:
                     - Verify
                     - Load
                     - Schedule
+                    - Scale
                     type: string
                     description: The step that failed.
                   scope:
@@ -1796,6 +1840,33 @@ spec:
                           - Brief
                           - BusyGpu
                           type: string
+                        shape:
+                          maxLength: 400
+                          type: string
+                          description: The request that was timed, such as `input_ids 1x128`.
+                        curve:
+                          items:
+                            description: How one pod answers while it has a number of requests at once.
+                            properties:
+                              inFlight:
+                                description: The requests that the pod has at once.
+                                type: integer
+                              latencyMs:
+                                description: How long each takes, or for a language model its first token.
+                                type: number
+                              requestsPerSecond:
+                                description: The requests that the pod answers each second, if each is followed
+                                  by another.
+                                type: number
+                            required:
+                            - inFlight
+                            - latencyMs
+                            - requestsPerSecond
+                            type: object
+                          maxItems: 8
+                          type: array
+                          description: Latency against load, from one request at a time to as many as the pod can
+                            work on at once.
                       required:
                       - requestsPerSecond
                       - basis
@@ -1855,6 +1926,96 @@ spec:
                   - state
                   type: object
                 type: array
+              capacity:
+                description: The load, capacity and cost of the pods that serve.
+                properties:
+                  pods:
+                    description: The ready pods.
+                    type: integer
+                  capacityPerSecond:
+                    description: The requests that these pods can answer each second within the latency target,
+                      or at all if there is none.
+                    type: number
+                  requestsPerSecond:
+                    type: number
+                    description: The requests that they got each second, lately.
+                  p99Ms:
+                    type: number
+                    description: The time within which they answered 99% of those requests.
+                  costPerHour:
+                    description: The price of their GPUs for an hour.
+                    type: number
+                  costPerMillionRequests:
+                    type: number
+                    description: What a million requests cost at that load.
+                  classes:
+                    description: The same for each GPU class whose speed is known.
+                    items:
+                      description: The load, capacity and cost of the pods on one GPU class.
+                      properties:
+                        pods:
+                          description: The ready pods.
+                          type: integer
+                        capacityPerSecond:
+                          description: The requests that these pods can answer each second within the latency target,
+                            or at all if there is none.
+                          type: number
+                        requestsPerSecond:
+                          type: number
+                          description: The requests that they got each second, lately.
+                        p99Ms:
+                          type: number
+                          description: The time within which they answered 99% of those requests.
+                        costPerHour:
+                          description: The price of their GPUs for an hour.
+                          type: number
+                        costPerMillionRequests:
+                          type: number
+                          description: What a million requests cost at that load.
+                        name:
+                          description: The GPU class.
+                          type: string
+                        pricePerHour:
+                          description: The price of one pod on this class, where no node's label overrides it.
+                          type: number
+                        notChosen:
+                          type: string
+                          description: Why autoscaling starts no pod on this class.
+                      required:
+                      - name
+                      - pricePerHour
+                      type: object
+                    type: array
+                  priced:
+                    description: Whether any GPU has a price. Otherwise each costs 1, so that costs are in GPU hours.
+                    type: boolean
+                  slowdown:
+                    description: How many times as long real requests take as those that verification timed.
+                    type: number
+                  observedAt:
+                    format: date-time
+                    type: string
+                    description: When load and latency last changed. They are absent while the routers cannot be
+                      read.
+                  lastStep:
+                    description: The latest scaling step.
+                    properties:
+                      time:
+                        description: When it was decided.
+                        format: date-time
+                        type: string
+                      reason:
+                        description: '`ScaledUp`, `ScaledDown` or `Moved`.'
+                        type: string
+                      message:
+                        description: The load, and the pods, capacity and cost before and after.
+                        type: string
+                    required:
+                    - time
+                    - reason
+                    - message
+                    type: object
+                type: object
               interface:
                 description: The tensors and shapes that the pods accept.
                 properties:
@@ -3522,6 +3683,7 @@ spec:
                             - Verify
                             - Load
                             - Schedule
+                            - Scale
                             type: string
                             description: The step that failed.
                           scope:
@@ -6064,6 +6226,7 @@ spec:
                             - Verify
                             - Load
                             - Schedule
+                            - Scale
                             type: string
                             description: The step that failed.
                           scope:
@@ -6127,6 +6290,7 @@ spec:
                             - Verify
                             - Load
                             - Schedule
+                            - Scale
                             type: string
                             description: The step that failed.
                           scope:
@@ -6199,6 +6363,95 @@ spec:
                     required:
                     - since
                     type: object
+                  scaling:
+                    description: The GPUs that were chosen for the pods, with `autoscaling` or `preferredClasses`.
+                    properties:
+                      mix:
+                        description: The pods that the model should have.
+                        items:
+                          description: The pods that a model should have in one group of GPUs.
+                          properties:
+                            group:
+                              description: The GPUs.
+                              properties:
+                                classes:
+                                  description: The GPU classes. With none, the group is any GPU that the scheduler
+                                    finds.
+                                  items:
+                                    type: string
+                                  type: array
+                                priceLabel:
+                                  description: The value of the nodes' label `enginefleet.dev/gpu-price`.
+                                  type: string
+                              type: object
+                            pods:
+                              description: The number of pods.
+                              type: integer
+                          required:
+                          - group
+                          - pods
+                          type: object
+                        type: array
+                      replicas:
+                        description: Their number, and that of the pods which leave once these have stayed ready.
+                        type: integer
+                      sizedFor:
+                        description: The requests a second for which the mix was chosen.
+                        type: number
+                      grownAt:
+                        format: date-time
+                        type: string
+                        description: When the mix last gained a pod.
+                      avoided:
+                        description: Groups whose free GPUs a pod could not be scheduled on.
+                        items:
+                          description: 'GPUs that are all alike to the operator: those of nodes with the same classes
+                            and the same price label.'
+                          properties:
+                            classes:
+                              description: The GPU classes. With none, the group is any GPU that the scheduler finds.
+                              items:
+                                type: string
+                              type: array
+                            priceLabel:
+                              description: The value of the nodes' label `enginefleet.dev/gpu-price`.
+                              type: string
+                          type: object
+                        type: array
+                      avoidedAt:
+                        format: date-time
+                        type: string
+                        description: When the last of those was found.
+                      slowdown:
+                        description: How many times as long real requests take as those that verification timed.
+                        type: number
+                      correctedAt:
+                        format: date-time
+                        type: string
+                        description: When `slowdown` last changed.
+                      missedAt:
+                        format: date-time
+                        type: string
+                        description: When the pods last missed the target at a load that they should have held.
+                      lastStep:
+                        description: The latest change of the mix.
+                        properties:
+                          time:
+                            description: When it was decided.
+                            format: date-time
+                            type: string
+                          reason:
+                            description: '`ScaledUp`, `ScaledDown` or `Moved`.'
+                            type: string
+                          message:
+                            description: The load, and the pods, capacity and cost before and after.
+                            type: string
+                        required:
+                        - time
+                        - reason
+                        - message
+                        type: object
+                    type: object
                   settings:
                     description: The settings in force, which stay as they are while the model is suspended.
                     properties:
@@ -6244,6 +6497,36 @@ spec:
                               64Mi, and is limited to 512Mi, as far as the namespace's quotas and limit ranges allow.
                         type: object
                         description: The spec's `router`.
+                      autoscaling:
+                        description: The spec's `autoscaling`.
+                        properties:
+                          minReplicas:
+                            description: The fewest pods while the model is awake. To scale to zero, set `sleepAfterSeconds`.
+                            maximum: 256
+                            minimum: 1
+                            type: integer
+                          maxReplicas:
+                            description: The most pods. A rollout, a canary and a move to another GPU start their
+                              new pods beside these.
+                            maximum: 256
+                            minimum: 1
+                            type: integer
+                          targetLatencyMs:
+                            description: The time in which 99% of requests should be answered, as the router sees
+                              it. For a language model, it is the time to the first token.
+                            maximum: 3600000
+                            minimum: 1
+                            type: integer
+                          scaleDownAfterSeconds:
+                            description: How long the load must have fitted cheaper pods before the operator gives
+                              up capacity.
+                            maximum: 3600
+                            minimum: 5
+                            type: integer
+                        required:
+                        - maxReplicas
+                        - targetLatencyMs
+                        type: object
                       canaryTrafficPercent:
                         type: integer
                         description: The spec's `canaryTrafficPercent`.

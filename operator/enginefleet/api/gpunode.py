@@ -76,7 +76,7 @@ class Assignment(Schema):
     verbose_log: bool = False
     """The model's `build.verboseLog`."""
     steady_speed: bool = False
-    """Whether the engine is timed for some seconds, because a router weights pods by their speed."""
+    """Whether the engine is timed for some seconds, because routing or autoscaling depends on its speed."""
     retry: str = ""
     """A hash of the model's `enginefleet.dev/retry` annotation. A new value clears earlier failures."""
     recheck: str = ""

@@ -11,6 +11,7 @@ from enginefleet.api.spec.build import ShapeRange
 
 DYNAMIC = -1
 LONGEST_REASON, LONGEST_ANSWER = 400, 60
+MAX_CURVE_POINTS = 8
 _MAX_TENSORS = 4096  # more than fit in an interface's limit in bytes
 
 
@@ -96,6 +97,17 @@ class SpeedBasis(StrEnum):
     BUSY_GPU = "BusyGpu"
 
 
+class CurvePoint(Schema):
+    """How one pod answers while it has a number of requests at once."""
+
+    in_flight: int
+    """The requests that the pod has at once."""
+    latency_ms: float
+    """How long each takes, or for a language model its first token."""
+    requests_per_second: float
+    """The requests that the pod answers each second, if each is followed by another."""
+
+
 class Speed(Schema):
     requests_per_second: float
     """The requests that one pod answers each second, by Triton's own clock. It is measured at the first profile's `opt`
@@ -103,6 +115,10 @@ class Speed(Schema):
     basis: SpeedBasis
     """How it was timed. `Steady` is for seconds on a GPU that no pod had, and `Brief` for up to half a second there.
     `BusyGpu` is beside a pod, so the figure may be too low. A more reliable figure replaces a less reliable one."""
+    shape: str | None = Field(None, max_length=LONGEST_REASON)
+    """The request that was timed, such as `input_ids 1x128`."""
+    curve: list[CurvePoint] | None = Field(None, max_length=MAX_CURVE_POINTS)
+    """Latency against load, from one request at a time to as many as the pod can work on at once."""
 
     @classmethod
     def of(cls, requests_per_second: float, basis: SpeedBasis) -> Self:

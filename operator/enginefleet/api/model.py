@@ -10,6 +10,7 @@ from enginefleet.api.protocols import ProtocolName, protocol_named
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.spec.accelerators import AcceleratorSelector
 from enginefleet.api.spec.access import Access
+from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.api.spec.build import Build, TritonOptions, Validation
 from enginefleet.api.spec.format_rules import FORMAT_RULES
 from enginefleet.api.spec.overrides import ClassOverrides
@@ -63,7 +64,11 @@ class ModelSpec(PodSettings, SourceSpec):
     """Further runtimes, in order. A GPU class that `runtime` cannot serve uses the first of these that can."""
     replicas: int = Field(1, ge=0, le=10000)
     """The number of Triton pods. Each uses one GPU, or `build.llm.tensorParallelism` GPUs. The router takes at most
-    256, so a larger model serves without it, and cannot ask for it, for a canary or for sleep."""
+    256, so a larger model serves without it, and cannot ask for it, for a canary or for sleep. With `autoscaling`,
+    only 0 has an effect, which stops the model."""
+    autoscaling: Autoscaling | None = None
+    """Lets the operator choose the number of pods and their GPUs: the cheapest that hold a latency target. It needs the
+    router."""
     suspend: bool = False
     """Whether changes to the spec are held back, except those to `replicas`, `service` and `access`. The current
     release keeps serving."""

@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, Self
 
+from enginefleet.api.capacity import CapacityStatus, ScalingRecord
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
 from enginefleet.api.problem import Problem
@@ -14,6 +15,7 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
 from enginefleet.api.source.fetch import FetchProgress, PinnedSource
 from enginefleet.api.spec.access import AccessStatus
+from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.api.spec.pod import Platform, PodSettings
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
 from enginefleet.api.spec.router import RouterOptions
@@ -247,6 +249,8 @@ class LiveSettings(Schema):
 
     router: RouterOptions | None = None
     """The spec's `router`."""
+    autoscaling: Autoscaling | None = None
+    """The spec's `autoscaling`."""
     canary_traffic_percent: int | None = None
     """The spec's `canaryTrafficPercent`."""
     sleep_after_seconds: int | None = None
@@ -290,6 +294,8 @@ class History(Schema):
     """The release labels of former canaries, whose pods get no requests."""
     sleep: Sleep | None = None
     """The model's sleep, from when it falls asleep until its pods are back."""
+    scaling: ScalingRecord | None = None
+    """The GPUs that were chosen for the pods, with `autoscaling` or `preferredClasses`."""
     settings: LiveSettings | None = None
     """The settings in force, which stay as they are while the model is suspended."""
     rotation: str = ""
@@ -383,6 +389,8 @@ class ModelStatus(Schema):
     """Who may call the model."""
     observed_generation: int = 0
     """The generation that this status describes."""
+    desired_replicas: int | None = None
+    """Triton pods that the model should have while it is awake: `spec.replicas`, or the choice of `autoscaling`."""
     replicas: int = 0
     """Triton pods that exist."""
     available_replicas: int = 0
@@ -415,6 +423,8 @@ class ModelStatus(Schema):
     """The token that `enginefleet logs` presents. It opens this model's build logs, and nothing else."""
     gpu_classes: list[ClassStatus] = []
     """The target revision on each GPU class."""
+    capacity: CapacityStatus | None = None
+    """The load, capacity and cost of the pods that serve."""
     interface: Interface | None = None
     """The tensors and shapes that the pods accept."""
     interface_change: InterfaceChange | None = None

@@ -11,6 +11,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 SM_LABEL = f"{GROUP}/sm"
 CLASS_LABEL_PREFIX = f"class.{GROUP}/"
 READY_LABEL_PREFIX = f"ready.{GROUP}/"
+GPU_PRICE_LABEL = f"{GROUP}/gpu-price"  # an administrator sets this one
 
 # On every object that the operator watches, so that the rest of the cluster costs it nothing.
 ROLE_LABEL = f"{GROUP}/role"
@@ -21,6 +22,7 @@ RUNTIME_LABEL = f"{GROUP}/runtime"
 PROTOCOL_LABEL = f"{GROUP}/protocol"  # on a pod whose protocol is not Triton's
 RELEASE_LABEL = f"{GROUP}/release"
 GPU_CLASS_LABEL = f"{GROUP}/gpu-class"  # on a running Triton pod, whose class is known only at launch
+GPU_GROUP_LABEL = f"{GROUP}/gpu-group"  # on a Triton pod that must run on certain GPUs
 NAMESPACE_LABEL = f"{GROUP}/namespace"  # the model's namespace, on its objects in the operator's namespace
 
 RETRY_ANNOTATION = f"{GROUP}/retry"

@@ -18,6 +18,7 @@ class Stage(StrEnum):
     VERIFY = "Verify"
     LOAD = "Load"
     SCHEDULE = "Schedule"
+    SCALE = "Scale"
 
 
 class Scope(StrEnum):

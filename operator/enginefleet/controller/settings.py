@@ -65,6 +65,8 @@ class Settings(Schema):
     """The PriorityClass of placeholder pods. An empty name turns them off."""
     assigned_user_ids: bool = False
     mps: bool = False
+    gpu_prices: dict[str, float] = {}
+    """The price of one GPU for an hour, by GPU class."""
     source: SourceSettings = SourceSettings()
     serving: ServingSettings = ServingSettings()
     router: RouterSettings = RouterSettings()

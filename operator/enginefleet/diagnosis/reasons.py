@@ -366,6 +366,25 @@ class Reason(StrEnum):
         "Correct the change or roll it back. If the errors had another cause, set the annotation "
         "enginefleet.dev/retry to a new value to try it again.",
     )
+    MAX_REPLICAS_REACHED = (
+        "MaxReplicasReached",
+        _TRANSIENT,
+        "The load needs more pods than autoscaling.maxReplicas allows. Raise it, relax autoscaling.targetLatencyMs, or "
+        "let the model use faster GPUs. `enginefleet plan MODEL --rate N` shows what a load needs.",
+    )
+    NO_GPU_FOR_LOAD = (
+        "NoGpuForLoad",
+        _TRANSIENT,
+        "The load needs more pods, and no GPU that can hold the latency target is free, or the namespace's quota "
+        "allows no more. Free or add GPUs, raise the quota, or relax autoscaling.targetLatencyMs.",
+    )
+    TOO_SLOW_FOR_TARGET = (
+        "TooSlowForTarget",
+        _TRANSIENT,
+        "Requests take longer than autoscaling.targetLatencyMs even on an idle pod, so more pods would not help. Relax "
+        "the target, send smaller requests, add a faster GPU class, or make the model faster, as with "
+        "build.precision: fp16.",
+    )
     WAKE_TIMED_OUT = (
         "WakeTimedOut",
         _TRANSIENT,

@@ -18,7 +18,7 @@ def definitions() -> list[Json]:
         short_names=["imodel"],
         columns=[
             _column("State", ".status.state"),
-            _column("Replicas", ".spec.replicas", "integer"),
+            _column("Replicas", ".status.desiredReplicas", "integer"),
             _column("Available", ".status.availableReplicas", "integer"),
             _column("Engines", ".status.engines"),
             _column("Reason", ".status.lastFailureInfo.reason"),

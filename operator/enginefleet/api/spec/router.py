@@ -39,6 +39,7 @@ def _needs_router(field: str) -> ValidationRule:
 
 
 ROUTER_RULES = (
+    _needs_router("autoscaling"),
     _needs_router("canaryTrafficPercent"),
     _needs_router("sleepAfterSeconds"),
     # A larger model that does not ask for the router serves without it.

@@ -64,7 +64,8 @@ def assign(
         share_gpu=model.spec.build.share_gpu,
         share_engine=model.spec.build.scope == "Class",
         verbose_log=model.spec.build.verbose_log,
-        steady_speed=model.spec.router_settings.enabled and len(placement.classes) > 1,
+        steady_speed=bool(model.spec.autoscaling)
+        or (model.spec.router_settings.enabled and len(placement.classes) > 1),
         retry=model.retry_token,
     )
     compact(template)

@@ -1,0 +1,1 @@
+"""Decides how many pods a model has, and on which GPUs."""
