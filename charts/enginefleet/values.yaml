@@ -42,6 +42,10 @@ imagePullSecrets: []
 # Whether admission assigns each pod's user ID, as on OpenShift. If so, only the agent's pods name a user.
 assignedUserIds: false
 
+# The price of one GPU for an hour, by GPU class, such as `{l4-sm89: 0.8}`. A node's label `enginefleet.dev/gpu-price`
+# overrides it. A class that is left out costs as much as the dearest, and with no prices every GPU costs the same.
+gpuPrices: {}
+
 # The agent DaemonSets, which build, verify and cache engines on each GPU node.
 agent:
   # The labels that a node needs to run an agent. Models are served only on such nodes.

@@ -92,8 +92,21 @@ def test_what_the_platform_asks_of_pods_reaches_the_operator():
     assert variable(agent, "CUDA_MPS_PIPE_DIRECTORY") == "/mps/nvidia.com/gpu/pipe"
 
 
+def test_prices_reach_the_operator_from_a_file_and_from_set():
+    in_file = {"gpuPrices": {"t4-sm75": 0.35, "a10-sm86": 1, "gh200-sm90-aarch64": 0}}
+    manifests = render("--set=gpuPrices.l4-sm89=0.8,gpuPrices.h100-sm90=7,gpuPrices.a10-sm86=null", values=in_file)
+    assert settings_of(manifests).gpu_prices == {
+        "t4-sm75": 0.35,
+        "gh200-sm90-aarch64": 0,
+        "l4-sm89": 0.8,
+        "h100-sm90": 7,
+    }
+
+
 def test_values_kept_from_the_first_chart_mean_the_defaults():
-    kept = render("--set=assignedUserIds=null,mps=null,serving.emptyDirs=null,agent.cache.selinuxContext=null")
+    kept = render(
+        "--set=assignedUserIds=null,mps=null,gpuPrices=null,serving.emptyDirs=null,agent.cache.selinuxContext=null"
+    )
     assert settings_of(kept) == settings_of(render())
     assert agent_pod(kept) == agent_pod(render())
 
@@ -178,6 +191,10 @@ def test_no_role_has_wildcards_or_secrets():
         ("agent.cache.hostPath=/", "hostPath"),
         ("agent.nodeSelector.gpu=true", "nodeSelector"),
         ("router.clusterDomain=a b", "clusterDomain"),
+        ("gpuPrices.l4-sm89=-1", "l4-sm89"),
+        ("gpuPrices.l4-sm89=-0.8", "l4-sm89"),
+        ("gpuPrices.l4-sm89=$0.8", "l4-sm89"),
+        ("gpuPrices.L4=1", "L4"),
         ("engineStore.uri=gs://bucket", "uri"),
         ("source.policy.schemes={ftp}", "schemes"),
         ("runtimes.default.tensorrtVersion=10.16", "tensorrtVersion"),

@@ -22,6 +22,12 @@ enginefleet.dev/role: operator
 {{- range $name, $runtime := .Values.runtimes }}
 {{- $_ := set $runtimes $name (include "enginefleet.runtime" $runtime | fromJson) }}
 {{- end }}
+{{- $prices := dict }}
+{{- range $class, $price := .Values.gpuPrices }}
+{{- if not (kindIs "invalid" $price) }}
+{{- $_ := set $prices $class (float64 $price) }}
+{{- end }}
+{{- end }}
 {{- dict
   "namespace" .Release.Namespace
   "image" .Values.operator.image
@@ -31,6 +37,7 @@ enginefleet.dev/role: operator
   "placeholderPriorityClass" (ternary "enginefleet-placeholder" "" .Values.placeholders.enabled)
   "assignedUserIds" (default false .Values.assignedUserIds)
   "mps" (default false (.Values.mps).enabled)
+  "gpuPrices" $prices
   "source" .Values.source
   "serving" .Values.serving
   "router" (default dict .Values.router)

@@ -33,6 +33,10 @@ rules:
   - apiGroups: [""]
     resources: [resourcequotas, limitranges]
     verbs: [list]
+  # To warn of one that targets a model with `autoscaling`.
+  - apiGroups: [autoscaling]
+    resources: [horizontalpodautoscalers]
+    verbs: [list]
   # To see whether a pod that Kueue holds back would get the quota of an old one.
   - apiGroups: [kueue.x-k8s.io]
     resources: [localqueues, clusterqueues]

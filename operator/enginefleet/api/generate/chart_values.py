@@ -18,6 +18,7 @@ from enginefleet.api.schema import Json
 _TABLE_HEAD = ["| Value | Type | Default | Meaning |", "|---|---|---|---|"]
 _TYPE_NAMES = {
     "strings": "map of strings",
+    "prices": "map of numbers, at least 0",
     "resources": "`requests` and `limits`",
     "env": "list of variables",
     "tolerations": "list of tolerations",
