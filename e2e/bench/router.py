@@ -39,7 +39,7 @@ def _goodputs(lab: Lab) -> dict[str, float]:
     kinds = (gpus.a100(), gpus.l4(), gpus.rtx_3090(), gpus.rtx_4090())
     four = [gpu.but(pass_milliseconds=wait) for gpu, wait in zip(kinds, _PASS_MILLISECONDS.values(), strict=True)]
     lab.hardware(one=four[:1], two=four[1:2], three=four[2:])
-    # A simulated pass takes as long for a batch as for one request, so batching would hide a GPU's speed.
+    # Without batching, a pod's capacity is one request for each pass, whatever the load.
     lab.serve_as_is("model", tiny.times(2), replicas=4, triton={"dynamicBatching": {"enabled": False}})
     lab.wait_ready("model", 240)
     await_steady_speeds(lab, "model")

@@ -25,7 +25,7 @@ def measure() -> dict[str, float]:
 
 def _overload(lab: Lab) -> dict[str, float]:
     lab.hardware(one=[gpus.l4().but(pass_milliseconds=_PASS_MILLISECONDS)])
-    # A simulated pass takes as long for a batch as for one request, so batching would hide the GPU's speed.
+    # Without batching, the pod's capacity is one request for each pass, whatever the load.
     lab.serve_as_is("model", tiny.times(2), triton={"dynamicBatching": {"enabled": False}})
     lab.wait_ready("model")
     (pod,) = lab.pods("model")

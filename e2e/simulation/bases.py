@@ -20,7 +20,7 @@ REISSUED_TENSORRT_VERSION = "10.14.1.48"
 _OFFERED_BINDINGS = ("10.4.0", f"{REISSUED_TENSORRT_VERSION}.post1", TENSORRT_VERSION, NEXT_TENSORRT_VERSION)
 
 _HERE = Path(__file__).parent
-_CODE = ("__init__.py", "gpus.py", "plan.py", "inside")
+_CODE = ("__init__.py", "gpus.py", "pass_time.py", "plan.py", "inside")
 # The bindings put this on the path of the product's own environment, so it holds no common package.
 _LIBRARY = "/opt/simulation"
 _SITE = "/opt/python"

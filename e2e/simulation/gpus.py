@@ -30,7 +30,7 @@ class Gpu:
     sm: int
     memory_mib: int
     uuid: str = field(default_factory=lambda: f"GPU-{uuid4()}")
-    # What one run of an engine waits, on top of computing. Made up: classes only have to differ.
+    # What a pass of one row at default precision waits, on top of computing; see pass_time.py. Made up for each class.
     pass_milliseconds: float = 4
     # Held by something outside the cluster. What its own processes hold comes on top; see driver/ledger.h.
     used_memory_mib: int = 0

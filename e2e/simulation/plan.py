@@ -12,6 +12,8 @@ import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from .pass_time import Precision
+
 _MAGIC = b"simplan1"
 # The magic, a checksum of all that follows the prefix, and the sizes of the three parts.
 _PREFIX = struct.Struct("<8sIQQQ")
@@ -48,6 +50,11 @@ class Header:
     fp16: bool
     # What the real compiler says that the largest shapes take, beyond inputs and weights.
     activation_bytes: int = 0
+    quantized: bool = False
+
+    @property
+    def precision(self) -> Precision:
+        return "int8" if self.quantized else "fp16" if self.fp16 else "default"
 
 
 @dataclass(frozen=True)

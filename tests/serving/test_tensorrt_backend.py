@@ -110,7 +110,7 @@ def test_cuda_graphs_are_timed_with_other_shapes_and_must_not_repeat_an_answer(n
     node.build(order := repository(tmp_path, config, dense()))
     verified = node.verify(order)
     assert verified, node.log
-    assert 1000 / 40 < verified.measurements.speed.requests_per_second < 1000 / 20  # a graph takes 10 ms
+    assert 1000 / 40 < verified.measurements.speed.requests_per_second < 1000 / 20  # a graph takes 13 ms
     assert re.findall(r"in turn at the shapes {'x': \[(\d)", node.log) == ["1", "3", "4"]
 
     node.gpu = node.gpu.but(stale_cuda_graphs=True)

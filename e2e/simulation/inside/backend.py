@@ -49,7 +49,8 @@ class TritonPythonModel:
             shapes = {name: value.shape for name, value in inputs.items()}
             index = select_profile(self.instance, self.profiles, shapes, self.batching)
             triton.Logger.log_verbose(f"Optimization profile {index} [{index}] is selected for {self.instance}")
-            outputs = self.engine.run(inputs, has_cuda_graph(self.config, self.profiles[index], shapes))
+            batch = len(next(iter(inputs.values()))) if self.batching else 1
+            outputs = self.engine.run(inputs, batch, has_cuda_graph(self.config, self.profiles[index], shapes))
         except EngineError as error:
             # The real backend counts a failure. The Python backend does so only for an error that is raised.
             raise triton.TritonModelException(str(error)) from None

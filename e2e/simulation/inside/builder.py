@@ -140,9 +140,9 @@ class Builder(rtx.Builder):
             {name: _range(profile, name, tensor) for name, tensor in inputs.items()}
             for profile in config.profiles or [None]
         ]
-        header = Header(
-            self._gpu.sm, self._gpu.name, self._version, inputs, outputs, profiles, fp16, self._logger.activation_bytes
-        )
+        quantized = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
+        gpu, activation_bytes = self._gpu, self._logger.activation_bytes
+        header = Header(gpu.sm, gpu.name, self._version, inputs, outputs, profiles, fp16, activation_bytes, quantized)
         return Plan(header, compiled, model.SerializeToString())
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from .. import plan
+from .. import pass_time, plan
 from . import machine
 
 _DESERIALIZE = "unable to create TensorRT engine: IRuntime::deserializeCudaEngine: Error Code"
-_CUDA_GRAPH_TIME = 0.25  # of a pass that is launched kernel by kernel; made up
 
 
 class EngineError(Exception):
@@ -51,7 +50,7 @@ class Engine:
         for name, size in self._largest_outputs().items():
             self._hold_output(name, size)
 
-    def run(self, inputs: Mapping[str, np.ndarray], as_cuda_graph: bool = False) -> dict[str, np.ndarray]:
+    def run(self, inputs: Mapping[str, np.ndarray], rows: int, as_cuda_graph: bool) -> dict[str, np.ndarray]:
         self._grow(sum(array.size for array in inputs.values()))
         try:
             gpu = machine.visible_gpus()[0]
@@ -63,7 +62,8 @@ class Engine:
         if as_cuda_graph and gpu.stale_cuda_graphs:
             key = tuple(inputs[name].shape for name in self.header.inputs)
             self._replayed[key], results = results, self._replayed.get(key, results)
-        time.sleep(gpu.pass_milliseconds / 1000 * (_CUDA_GRAPH_TIME if as_cuda_graph else 1))
+        passes = pass_time.engine_pass(rows, self.header.precision, as_cuda_graph=as_cuda_graph)
+        time.sleep(passes * gpu.pass_milliseconds / 1000)
         distorted = (_distort(result, gpu.inference_error) for result in results)
         return dict(zip(self.header.outputs, distorted, strict=True))
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..inside import machine
+from ..pass_time import llm_step
 from .engines import LlmError
 from .greedy import Continuation, Greedy
 from .network import Network
@@ -76,7 +77,8 @@ class Executor:
                 for generation in active:
                     generation.finish(error)
                 active = []
-            time.sleep(self._step_seconds)
+            prompt_tokens = sum(len(generation.prompt) for generation in active[before:])
+            time.sleep(llm_step(len(active), prompt_tokens) * self._step_seconds)
             active = [generation for generation in active if self._goes_on(generation)]
 
     def _goes_on(self, generation: Generation) -> bool:
