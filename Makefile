@@ -64,7 +64,7 @@ demo-down: $(INSTALLED)
 endif
 
 bench: $(INSTALLED)
-	$(BIN)/python -m e2e.bench $(ONLY)
+	$(BIN)/python -m e2e.bench $(ONLY) $(if $(TRACE),--trace="$$TRACE")
 
 generate: $(INSTALLED)
 	$(BIN)/python -m enginefleet.api.generate.files .

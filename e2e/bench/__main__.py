@@ -1,15 +1,20 @@
-"""`python -m e2e.bench [PART...]` measures, and merges the figures into build/bench.json."""
+"""`python -m e2e.bench [PART...] [--trace FILE:COLUMN]` measures, and merges the figures into build/bench.json."""
 
+import argparse
 import json
 import sys
+from collections.abc import Callable
+from functools import partial
 
 from e2e.bench import diagnosis, fleet, prepare, router, scale, serving, sources, traffic
+from e2e.bench.autoscale import contest, traces
 from e2e.cluster.shell import BUILD
 
 PARTS = {
     "serving": serving.measure,
     "traffic": traffic.measure,
     "router": router.measure,
+    "autoscale": contest.measure,
     "repository": sources.measure_rebuilds,
     "fetch": sources.measure_fetch,
     "scale": scale.measure,
@@ -26,6 +31,9 @@ TARGETS = {
     "router_added_ms": 1,
     "router_failed_requests": 0,
     "wake_ratio": 1.5,
+    "autoscale_cost_ratio": 1.3,
+    "autoscale_hpa_cost_ratio": 0.8,
+    "autoscale_step_ratio": 2,
     "repository_rebuilds": 0,
     "fetch_ratio": 1.5,
     "agent_idle_mb": 120,
@@ -42,7 +50,8 @@ TARGETS = {
     "prepare_growth": 15,
     "diagnose_peak_mb": 200,
 }
-FLOORS = {"router_goodput_share": 0.9, "router_gain": 2.5, "overload_goodput_share": 0.9}
+FLOORS = {"router_goodput_share": 0.9, "router_gain": 2.5, "overload_goodput_share": 0.9, "autoscale_on_time": 0.99}
+_SMOOTH_RISE = 0.25
 
 
 def _worse_of_both_fleets(figures: dict[str, float]) -> dict[str, float]:
@@ -51,16 +60,44 @@ def _worse_of_both_fleets(figures: dict[str, float]) -> dict[str, float]:
     return {key: max(values) for key, values in measured.items() if values}
 
 
+def verdicts(figures: dict[str, float]) -> dict[str, tuple[str, bool]]:
+    """Returns the target of each figure that has one, and whether it is missed."""
+    found = {key: (f"at most {limit}", figures[key] > limit) for key, limit in TARGETS.items() if key in figures}
+    found |= {key: (f"at least {floor}", figures[key] < floor) for key, floor in FLOORS.items() if key in figures}
+    if figures.get("autoscale_largest_rise", 0) > _SMOOTH_RISE:  # no autoscaler sees a burst coming
+        del found["autoscale_on_time"], found["autoscale_cost_ratio"]
+    return found
+
+
+def _chosen_parts() -> dict[str, Callable[[], dict[str, float]]]:
+    parser = argparse.ArgumentParser(prog="python -m e2e.bench")
+    parser.add_argument("parts", nargs="*", metavar="PART", default=list(PARTS), help=", ".join(PARTS))
+    parser.add_argument("--trace", metavar="FILE:COLUMN", help="requests in each second, for autoscale")
+    arguments = parser.parse_args()
+    if unknown := [part for part in arguments.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}, only {', '.join(PARTS)}")
+    parts = {part: PARTS[part] for part in arguments.parts}
+    if arguments.trace:
+        if "autoscale" not in parts:
+            parser.error("only the part autoscale takes a trace")
+        try:
+            parts["autoscale"] = partial(contest.measure, traces.read(arguments.trace))
+        except traces.TraceError as error:
+            parser.error(str(error))
+    return parts
+
+
 if __name__ == "__main__":
-    path = BUILD / "bench.json"
-    figures = json.loads(path.read_text()) if sys.argv[1:] and path.exists() else {}
-    for part in sys.argv[1:] or PARTS:
-        figures |= PARTS[part]()
+    parts, path = _chosen_parts(), BUILD / "bench.json"
+    figures = json.loads(path.read_text()) if parts.keys() != PARTS.keys() and path.exists() else {}
+    if "autoscale" in parts:  # the stored ones may be of another trace
+        figures = {key: value for key, value in figures.items() if not key.startswith("autoscale_")}
+    for measure in parts.values():
+        figures |= measure()
         figures |= _worse_of_both_fleets(figures)
         path.write_text(json.dumps(figures, indent=2) + "\n")
-    missed = [key for key, limit in TARGETS.items() if figures.get(key, 0) > limit]
-    missed += [key for key, floor in FLOORS.items() if figures.get(key, floor) < floor]
+    judged = verdicts(figures)
     for key, value in figures.items():
-        target = f"at most {TARGETS[key]}" if key in TARGETS else f"at least {FLOORS[key]}" if key in FLOORS else ""
-        print(f"{key:34}{value:>10.4g}  {target}{'  MISSED' if key in missed else ''}")
-    sys.exit(bool(missed))
+        target, is_missed = judged.get(key, ("", False))
+        print(f"{key:34}{value:>10.4g}  {target}{'  MISSED' if is_missed else ''}")
+    sys.exit(any(is_missed for _, is_missed in judged.values()))

@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterable
 
 from e2e.bench.goodput import goodput
+from e2e.bench.replica_start import replica_start_seconds
 from e2e.clients.load import steady_load
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.shell import wait_until
 from e2e.harness.changes import harmless_env
-from e2e.harness.fleet import connect, is_serving
+from e2e.harness.fleet import connect
 from e2e.harness.lab import Lab, open_lab
 from e2e.harness.routers import await_pods, await_steady_speeds, by_class
 from e2e.models import tiny
@@ -139,7 +140,7 @@ def _failures(lab: Lab) -> dict[str, float]:
 
 
 def _wakes(lab: Lab) -> dict[str, float]:
-    wakes, starts = [], []
+    wakes = []
     with lab.address("model", "http") as service:
         for _ in range(_WAKES):
             _await_sleep(lab)
@@ -148,17 +149,7 @@ def _wakes(lab: Lab) -> dict[str, float]:
     lab.edit("model", sleepAfterSeconds=None)
     lab.wait_ready("model")
     await_pods(lab, "router", 2)
-
-    def add_replica() -> None:
-        lab.edit("model", replicas=2)
-        while sum(map(is_serving, lab.pods("model"))) < 2:
-            time.sleep(0.1)
-
-    for _ in range(_WAKES):
-        await_pods(lab, "server", 1)
-        starts.append(_seconds(add_replica))
-        lab.edit("model", replicas=1)
-    wake, start = statistics.median(wakes), statistics.median(starts)
+    wake, start = statistics.median(wakes), replica_start_seconds(lab, "model")
     return {"wake_s": wake, "wake_replica_s": start, "wake_ratio": wake / start}
 
 

@@ -84,6 +84,7 @@ class ControlPlane:
             # Tests would otherwise spend their time waiting for these loops.
             "--pvclaimbinder-sync-period=1s",
             "--node-monitor-period=1s",
+            "--horizontal-pod-autoscaler-sync-period=1s",  # the autoscaling benchmark depends on this value
             "--kube-api-qps=200",
             "--kube-api-burst=400",
         )

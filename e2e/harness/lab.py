@@ -151,7 +151,7 @@ class Lab(Fleet):
 
 
 @contextmanager
-def open_lab(cluster: Cluster, *, keep: bool = False) -> Iterator[Lab]:
+def open_lab(cluster: Cluster, *, keep: bool = False, nodes: Sequence[str] = NODES) -> Iterator[Lab]:
     """With `keep`, a running cluster is used again and left running."""
     supplies = gather(cluster)
     with ExitStack() as stack:
@@ -160,7 +160,7 @@ def open_lab(cluster: Cluster, *, keep: bool = False) -> Iterator[Lab]:
         if keep and cluster.running:
             cluster.load_images(*supplies.images)
         else:
-            cluster.start([NodeSpec(name, [gpus.l4()]) for name in NODES], supplies.images)
+            cluster.start([NodeSpec(name, [gpus.l4()]) for name in nodes], supplies.images)
             minilm.start_hub(cluster)
         stack.enter_context(cluster.network())
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))

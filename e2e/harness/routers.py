@@ -28,14 +28,14 @@ def await_pods(fleet: Fleet, role: str, count: int, but: list[Json] | None = Non
     return all_pods(fleet, role)
 
 
-def _samples(router: Json, metric: str) -> list[Sample]:
+def _samples(router: Json, *metrics: str) -> list[Sample]:
     text = requests.get(f"http://{router['status']['podIP']}:{ADMIN_PORT}/metrics", timeout=5).text
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return [sample for sample in samples if sample.name == f"enginefleet_router_{metric}"]
+    return [sample for sample in samples if sample.name.removeprefix("enginefleet_router_") in metrics]
 
 
-def total(router: Json, metric: str) -> float:
-    return sum(sample.value for sample in _samples(router, metric))
+def total(router: Json, *metrics: str) -> float:
+    return sum(sample.value for sample in _samples(router, *metrics))
 
 
 def by_class(router: Json, metric: str) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""What autoscaling costs and how often it is on time. docs/project/benchmarks.md has the method."""
