@@ -1,5 +1,6 @@
 # Scales examples/minilm.yaml by the requests that wait in Triton's queue.
 # Take `replicas` out of the model's manifest, or each apply undoes the autoscaler's work.
+# A model's own `autoscaling`, as in minilm-autoscaled.yaml, needs no adapter. Give a model one or the other.
 #
 # It needs the chart's PodMonitors, and this under `rules.custom` in prometheus-adapter's chart:
 #

@@ -3,7 +3,10 @@
 from enginefleet.api.interface import ModelInterface, Tensor
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ModelStatus
+from enginefleet.api.phases import is_asleep
 from enginefleet.api.schema import Schema
+from enginefleet.api.spec.autoscaling import Autoscaling
+from enginefleet.controller.decide.rollout.suspension import settings_in_force
 
 
 class RepositoryModelRow(Schema):
@@ -28,6 +31,8 @@ def warnings_of(model: InferenceModel) -> list[str]:
 
 def notes_of(model: InferenceModel) -> list[str]:
     status, notes = model.status, []
+    if autoscaling := settings_in_force(model).autoscaling:
+        notes.append(_autoscaling_note(model, autoscaling))
     if canary := status.canary:
         notes.append(f"The canary is revision {canary.revision}. The other requests go to {status.serving_revision}")
     if status.placeholders:
@@ -35,6 +40,17 @@ def notes_of(model: InferenceModel) -> list[str]:
     if status.access and status.access.callers:
         notes.append(f"May be called by: {'; '.join(status.access.callers)}")
     return notes
+
+
+def _autoscaling_note(model: InferenceModel, autoscaling: Autoscaling) -> str:
+    if not model.spec.replicas:
+        return "Autoscaling starts no pod while `replicas` is 0"
+    least, most = autoscaling.min_replicas, autoscaling.max_replicas
+    pods = model.status.desired_replicas or least
+    return (
+        f"Autoscaling wants {pods} pod{'s' * (pods > 1)}{' when awake' * is_asleep(model.status.history)} "
+        f"({least} to {most}), for a p99 within {autoscaling.target_latency_ms} ms"
+    )
 
 
 def repository_rows(status: ModelStatus) -> list[RepositoryModelRow]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
+from rich.console import Console
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _NAMES_SHOWN = 5
@@ -29,6 +30,14 @@ def output_option(command: _Command) -> _Command:
 
 def echo_json(document: object, *, on_one_line: bool = False) -> None:
     click.echo(json.dumps(document, indent=None if on_one_line else 2, allow_nan=False))
+
+
+def table_console() -> Console:
+    """Returns a console that is wide enough not to wrap a table's rows in a pipe."""
+    console = Console()
+    if not console.is_terminal:
+        console.width = 160
+    return console
 
 
 def listed(names: Sequence[str]) -> str:

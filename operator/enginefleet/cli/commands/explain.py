@@ -15,6 +15,7 @@ from enginefleet.cli.explain.report import ModelReport, ReportEntry, print_repor
 from enginefleet.cli.explain.tenant_view import explain_classes, explain_own_nodes
 from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
 from enginefleet.cli.output import echo_json, output_option
+from enginefleet.controller.decide.rollout.suspension import settings_in_force
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, NODE, POD
@@ -61,10 +62,13 @@ def _explain_nodes(
     agents = [Pod.parse(raw) for raw in kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}")]
     releases = wanted_releases(model, gpu_nodes.values())
     asleep = is_asleep(model.status.history)
+    autoscaled = bool(settings_in_force(model).autoscaling and model.spec.replicas)
 
     def explained(name: str) -> Explanation:
         node, gpu_node, here = nodes[name], gpu_nodes.get(name), [pod for pod in (*pods, *agents) if pod.node == name]
-        return explain_node(release_for(releases, node, gpu_node), node, gpu_node, here, asleep=asleep)
+        return explain_node(
+            release_for(releases, node, gpu_node), node, gpu_node, here, asleep=asleep, autoscaled=autoscaled
+        )
 
     of_interest = [only_node] if only_node else sorted(nodes.keys() & {*gpu_nodes, *(pod.node for pod in agents)})
     return {name: explained(name) for name in of_interest}

@@ -1,11 +1,11 @@
-"""`enginefleet status`: shows each model's GPU classes as a table."""
+"""`enginefleet status`: shows each model's GPU classes, load and cost as tables."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import click
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
@@ -14,9 +14,10 @@ from enginefleet.api.interface import Speed, SpeedBasis
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus
 from enginefleet.api.schema import Json
+from enginefleet.cli.capacity_table import render_capacity
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
-from enginefleet.cli.output import echo_json, listed, output_option
+from enginefleet.cli.output import echo_json, listed, output_option, table_console
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL
 
@@ -39,7 +40,7 @@ _BUSY_MARK = "*"
 @output_option
 @with_cluster
 def status(kube: Kube, namespace: str, name: str | None, watch: bool, all_namespaces: bool, as_json: bool) -> None:
-    """Show each model's state, and its engine for each GPU class."""
+    """Show each model's state, and its engine, load and cost for each GPU class."""
 
     def read() -> list[InferenceModel]:
         if name:
@@ -70,9 +71,7 @@ def _as_json(model: InferenceModel) -> Json:
 
 
 def _show_tables(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
-    console = Console()
-    if not console.is_terminal:
-        console.width = 160
+    console = table_console()
     shown = read()
     if not (watch and console.is_terminal):
         console.print(render(shown), crop=False)
@@ -112,7 +111,9 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
         parts.append(table)
     if any(entry.speed and entry.speed.basis == SpeedBasis.BUSY_GPU for entry in model.status.gpu_classes):
         parts.append(Text(f"{_BUSY_MARK} Timed on a GPU that was serving, so perhaps too low", "dim"))
-    parts += [Text(line, "dim") for line in _accuracy_notes(model.status.gpu_classes)]
+    parts += [Text(line, "dim") for line in _verification_notes(model.status.gpu_classes)]
+    if model.status.capacity:
+        parts += render_capacity(model.status.capacity)
     if rows := repository_rows(model.status):
         table = Table("MODEL", "BACKEND", "VERSIONS", "NOTE", box=None, pad_edge=False)
         for line in rows:
@@ -128,18 +129,18 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
     return parts
 
 
-def _accuracy_notes(classes: Sequence[ClassStatus]) -> Iterator[str]:
-    """Yields what the engines were compared with, and what was not checked. Classes are named only if they differ."""
-    classes_by_line, verified = (
-        defaultdict(list),
-        [entry for entry in classes if entry.compared_with or entry.not_checked],
-    )
-    for entry in verified:
+def _verification_notes(classes: Sequence[ClassStatus]) -> Iterator[str]:
+    """Yields how the engines were timed and checked. Classes are named only if they differ."""
+    classes_by_line = defaultdict(list)
+    for entry in classes:
+        if entry.speed and entry.speed.shape:
+            classes_by_line["Speed measured with", entry.speed.shape].append(entry.name)
         if entry.compared_with:
             inputs = {True: " (on real samples)", False: " (on no real samples)", None: ""}[entry.real_samples]
             classes_by_line["Compared with", entry.compared_with + inputs].append(entry.name)
         if entry.not_checked:
             classes_by_line["Not checked", entry.not_checked].append(entry.name)
+    verified = set().union(*classes_by_line.values())
     for (label, text), names in classes_by_line.items():
         yield f"{label}: {text}" if len(names) == len(verified) else f"{label}, on {listed(names)}: {text}"
 

@@ -10,6 +10,7 @@ from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import api_errors, kubeconfig_options
 from enginefleet.cli.manifests import UnreadableManifestError, read_file
 from enginefleet.cli.output import echo_json, output_option
+from enginefleet.cli.validation.autoscaling import autoscaling_notes
 from enginefleet.cli.validation.local_model import ValidationResult, check_pinned_model
 from enginefleet.cli.validation.offline import check_document, looks_like_inference_model
 from enginefleet.cli.validation.problem import ManifestProblem, invalid_spec
@@ -59,7 +60,11 @@ def validate(
     with api_errors():
         documents = [document for content in contents.values() if isinstance(content, list) for document in content]
         cluster = ServerCheck(Kube(context, kubeconfig), namespace, documents, _note) if server else None
-        results = [found for file, content in contents.items() for found in _check_file(file, content, model, cluster)]
+        results = [
+            found
+            for file, content in contents.items()
+            for found in _check_file(file, content, documents, model, cluster)
+        ]
     if not any(contents.values()):  # a failed export leaves an empty file, which kubectl refuses too
         empty = invalid_spec("", "there is no Kubernetes object here")
         results = [(", ".join(map(str, files)), ValidationResult([empty]))]
@@ -91,9 +96,13 @@ def _read(path: Path) -> list[Json] | ManifestProblem:
 
 
 def _check_file(
-    path: Path, content: list[Json] | ManifestProblem, model: Path | None, cluster: ServerCheck | None
+    path: Path,
+    content: list[Json] | ManifestProblem,
+    documents: Sequence[Json],
+    model: Path | None,
+    cluster: ServerCheck | None,
 ) -> Iterator[tuple[str, ValidationResult]]:
-    """Yields the result for each InferenceModel, with its file and name."""
+    """Yields the result for each InferenceModel, with its file and name. `documents` are those of all files."""
     if isinstance(content, ManifestProblem):
         yield str(path), ValidationResult([content])
         return
@@ -101,6 +110,8 @@ def _check_file(
         spec, problems = check_document(document)
         metadata = document.get("metadata")
         where = f"{path}: {metadata.get('name', '?') if isinstance(metadata, dict) else '?'}"
+        for note in autoscaling_notes(document, spec, documents) if spec and not problems else ():
+            _note(f"{where}: {note}")
         if cluster and not problems:
             problems = cluster.check(document)
         result = check_pinned_model(spec, model) if model else ValidationResult([])

@@ -73,7 +73,13 @@ def release_for(releases: Sequence[Release], node: Node, gpu_node: GpuNodeView |
 
 
 def explain_node(
-    release: Release, node: Node, gpu_node: GpuNodeView | None, pods: Sequence[Pod], *, asleep: bool = False
+    release: Release,
+    node: Node,
+    gpu_node: GpuNodeView | None,
+    pods: Sequence[Pod],
+    *,
+    asleep: bool = False,
+    autoscaled: bool = False,
 ) -> Explanation:
     """Explains one node. `pods` are the model's Triton pods and the agents' pods on it."""
     servers = [pod for pod in pods if pod.role == Role.SERVER and pod.is_live]
@@ -85,6 +91,8 @@ def explain_node(
         return Explanation(f"holds the engine, but offers no {release.gpu_resource}. Check its device plugin")
     if asleep:
         return Explanation("holds the engine, for when the model wakes")
+    if autoscaled:
+        return Explanation("holds the engine, but autoscaling needs no pod here, or none of its GPUs is free")
     return Explanation("holds the engine, but no replica was placed here. Raise `replicas`, or free one of its GPUs")
 
 

@@ -1,7 +1,7 @@
 """The advice to print for each field of KServe's CRDs that is not carried over."""
 
 RUNTIME = "`runtime` names one of the chart's runtimes"
-AUTOSCALER = "point a HorizontalPodAutoscaler at the InferenceModel"
+AUTOSCALER = "set `autoscaling`, with minReplicas, maxReplicas and a targetLatencyMs"
 CANARY = "set canaryTrafficPercent with the model's next change"
 ADAPTERS = "LoRA adapters are not served. Merge each into a checkpoint of its own"
 ONE_NODE = "the model must fit the GPUs of one node, as many as build.llm.tensorParallelism"

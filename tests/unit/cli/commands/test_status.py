@@ -7,15 +7,17 @@ import pytest
 from click.testing import CliRunner
 from rich.console import Console
 
+from enginefleet.api.capacity import CapacityStatus, ClassUsage, ScalingStep
 from enginefleet.api.interface import Speed
 from enginefleet.api.model_status import ModelStatus
+from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.cli.commands.explain import build_report
 from enginefleet.cli.commands.status import render, status
-from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, gpu
+from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, gpu, serving
 
 
-def lines(*models):
-    console = Console(width=160, color_system=None)
+def lines(*models, width=160):
+    console = Console(width=width, color_system=None)
     with console.capture() as capture:
         console.print(render(models))
     return [" ".join(line.split()) for line in capture.get().splitlines()]
@@ -39,6 +41,9 @@ def test_each_class_has_a_row_and_users_text_stays_text():
         "l4-sm89 Building 0/1 ####...... 47% [/red] timing",
         "m60-sm52 Skipped 0/0 UnsupportedSM",
         "t4-sm75 Failed 0/1 AccuracyLoss",
+        "GPU CLASS PODS CAPACITY COST/HOUR",
+        "a100-sm80 0 0 req/s 0",
+        "Costs are in GPU hours, since no GPU has a price.",
         "May be called by: namespace team",
         "AccuracyLoss: see `enginefleet explain m -n team`",
     ]
@@ -59,11 +64,74 @@ def test_each_class_has_its_speed_and_a_doubtful_one_is_marked():
     world.report("a", speed=Speed(requests_per_second=1250, basis="Steady"))
     assert not any("*" in line for line in lines(world.model))
     world.report("l", speed=Speed(requests_per_second=0.5, basis="BusyGpu"))
-    assert lines(world.model)[2:-1] == [
+    assert lines(world.model)[2:5] == [
         "a100-sm80 Ready 1/1 1250 req/s",
         "l4-sm89 Ready 1/1 0.5 req/s*",
         "* Timed on a GPU that was serving, so perhaps too low",
     ]
+
+
+def with_status(model, **fields):
+    return model.replace(status=model.status.replace(**fields))
+
+
+def test_it_says_which_request_was_timed():
+    model = serving({"a": [A100], "l": [L4]}, ["a"]).model
+
+    def shapes(*timed):
+        speeds = [Speed(requests_per_second=9, basis="Steady", shape=shape) for shape in timed]
+        classes = [entry.replace(speed=speed) for entry, speed in zip(model.status.gpu_classes, speeds, strict=True)]
+        return [line for line in lines(with_status(model, gpu_classes=classes)) if line.startswith("Speed")]
+
+    assert shapes("ids 1x128", "ids 1x128") == ["Speed measured with: ids 1x128"]
+    assert shapes("ids 1x128", "ids 1x64")[1] == "Speed measured with, on l4-sm89: ids 1x64"
+
+
+def test_load_and_cost_fit_80_columns():
+    used = {"pods": 12, "capacity_per_second": 14400.4, "requests_per_second": 11250, "p99_ms": 41.26}
+    used |= {"cost_per_hour": 44.04, "cost_per_million_requests": 1.0874}
+    classes = [
+        ClassUsage(name="a100-sxm4-40gb-sm80", price_per_hour=3.67, **used),
+        ClassUsage(name="t4-sm75", price_per_hour=0.35, not_chosen="[b]too slow[/b]"),
+    ]
+    step = ScalingStep(time="2026-01-15T12:00:00Z", reason="ScaledUp", message="from 9 to 12 pods")
+    capacity = CapacityStatus(classes=classes, priced=True, slowdown=1.42, last_step=step, **used)
+    _, *shown, last_step = lines(World().model.replace(status=ModelStatus(capacity=capacity)), width=80)
+    assert shown == [
+        "GPU CLASS PODS LOAD/CAPACITY P99 COST/HOUR COST/MILLION",
+        "a100-sxm4-40gb-sm80 12 11250/14400 req/s 41.3 ms 44 1.09",
+        "t4-sm75 0 0 req/s 0",
+        "total 12 11250/14400 req/s 41.3 ms 44 1.09",
+        "Capacity allows for requests that take 1.42 times as long as those timed.",
+        "t4-sm75 is not chosen: [b]too slow[/b]",
+    ]
+    assert last_step.startswith("Last step, at 2026-01-1")
+    assert last_step.endswith("ScaledUp: from 9 to 12 pods")
+
+
+def test_without_load_or_prices_there_is_capacity_and_gpu_hours():
+    used = {"pods": 2, "capacity_per_second": 0.5, "cost_per_hour": 2}
+    capacity = CapacityStatus(classes=[ClassUsage(name="l4-sm89", price_per_hour=1, **used)], **used)
+    assert lines(World().model.replace(status=ModelStatus(capacity=capacity)))[1:] == [
+        "GPU CLASS PODS CAPACITY COST/HOUR",
+        "l4-sm89 2 0.5 req/s 2",
+        "Costs are in GPU hours, since no GPU has a price.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "note"),
+    [
+        (1, "Autoscaling wants 7 pods (2 to 9), for a p99 within 100 ms"),
+        (0, "Autoscaling starts no pod while `replicas` is 0"),
+    ],
+)
+def test_the_pods_of_an_autoscaled_model_are_the_operators_choice(replicas, note):
+    model = with_status(World().model, desired_replicas=7)
+    autoscaling = Autoscaling(min_replicas=2, max_replicas=9, target_latency_ms=100)
+    model = model.replace(spec=model.spec.replace(replicas=replicas, autoscaling=autoscaling))
+    assert note in lines(model)
+    assert note in build_report(model, [], None, None).notes
 
 
 @pytest.mark.parametrize(

@@ -205,3 +205,32 @@ def test_a_bad_model_is_reported_beside_a_bad_spec(tmp_path):
         ("InvalidSpec", "spec.replicas"),
         ("GitLFSPointer", "spec.storageUri"),
     ]
+
+
+AUTOSCALED = GOOD + "  autoscaling: {maxReplicas: 9, targetLatencyMs: 100}\n"
+IN_TEAM = AUTOSCALED.replace("metadata:\n", "metadata:\n  namespace: team\n")
+
+
+def hpa(name="model", kind="InferenceModel", **metadata):
+    spec = {"scaleTargetRef": {"kind": kind, "name": name}}
+    return {"kind": "HorizontalPodAutoscaler", "metadata": {"name": "h", **metadata}, "spec": spec}
+
+
+@pytest.mark.parametrize(
+    ("model", "other", "note"),
+    [
+        (AUTOSCALED + "  replicas: 3\n", hpa("another"), "spec.replicas: 3 has no effect"),
+        (AUTOSCALED, hpa(), "HorizontalPodAutoscaler h targets this model"),
+        (IN_TEAM, hpa(), "HorizontalPodAutoscaler h targets this model"),
+        (IN_TEAM, hpa(namespace="elsewhere"), None),
+        (AUTOSCALED + "  replicas: 0\n", hpa(kind="Deployment"), None),
+        (AUTOSCALED, hpa() | {"metadata": [], "spec": {"scaleTargetRef": "model"}}, None),
+        (GOOD + "  replicas: 3\n", hpa(), None),
+    ],
+)
+def test_what_has_no_effect_beside_autoscaling_is_noted(tmp_path, model, other, note):
+    (tmp_path / "model.yaml").write_text(model, encoding="utf-8")
+    (tmp_path / "other.json").write_text(json.dumps({"apiVersion": "autoscaling/v2"} | other))
+    result = CliRunner().invoke(main, ["validate", str(tmp_path), "-o", "json"])
+    assert json.loads(result.stdout)["valid"]
+    assert [note in line for line in result.stderr.splitlines()] == [True] * bool(note)

@@ -97,6 +97,7 @@ def test_a_node_of_a_fallback_runtime_is_judged_by_that_runtime():
     release = release_for(wanted_releases(model, fleet.gpu_nodes.values()), node, gpu_node)
     assert "holds the engine, but no replica" in explain_node(release, node, gpu_node, []).summary
     assert "when the model wakes" in explain_node(release, node, gpu_node, [], asleep=True).summary
+    assert "autoscaling needs no pod here" in explain_node(release, node, gpu_node, [], autoscaled=True).summary
     assert choose_log(model, fleet.gpu_nodes.values(), "old", None).engine.revision == release.revision.name
 
 

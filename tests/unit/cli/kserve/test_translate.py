@@ -58,7 +58,7 @@ def test_all_that_is_not_imported_is_listed():
     outcome = imported(given, kserve_object("TrainedModel", {}, name="extra"))
     assert outcome.spec["replicas"] == 1
     phrases = ("minReplicas: 0", "maxReplicas", "newField", "--log-verbose", "2 GPUs", "knative.dev/target", ".logger")
-    assert unsaid(outcome, *phrases, "spec.transformer", "TrainedModel extra") == []
+    assert unsaid(outcome, *phrases, "spec.transformer", "TrainedModel extra", "set `autoscaling`") == []
 
 
 def test_annotations_that_changed_the_pods_still_do():
