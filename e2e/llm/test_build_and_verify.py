@@ -57,6 +57,10 @@ def test_a_checkpoint_is_verified_to_its_limits(deliver, version, tmp_path):
     assert outcome["verified"]["measurements"]["comparedWith"].startswith("The original checkpoint")
     assert "Answered a prompt of 700 tokens" in outcome["log"]
     assert "Answered at batch 16" in outcome["log"]
+    alone, full = outcome["verified"]["measurements"]["speed"]["curve"]
+    assert (alone["inFlight"], full["inFlight"]) == (1, 16)
+    assert alone["requestsPerSecond"] < full["requestsPerSecond"]
+    assert gpus.l4().pass_milliseconds < alone["latencyMs"] < 1000 / alone["requestsPerSecond"] / 2
     assert USAGE_REPORT not in outcome["log"]
     assert outcome["answer"].startswith("a, a.")
     assert len(outcome["answer"]) > len("a, a.")

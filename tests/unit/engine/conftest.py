@@ -51,9 +51,10 @@ def verify_model(tmp_path, monkeypatch):
             return answer | fault(answer, inputs)
 
         monkeypatch.setattr(verify, "serve", lambda *_: nullcontext())
-        monkeypatch.setattr(
-            verify, "ServedModel", lambda *_: SimpleNamespace(infer=infer, compute_stats=lambda: ComputeStats(0, 0))
+        served = SimpleNamespace(
+            infer=infer, sender=lambda inputs: lambda: infer(inputs), compute_stats=lambda: ComputeStats(0, 0)
         )
+        monkeypatch.setattr(verify, "ServedModel", lambda *_: served)
         verify.verify(order.replace(engine=engine, published=published), tmp_path)
         return VerificationResult.model_validate_json((tmp_path / VERIFIED_FILE).read_bytes())
 

@@ -19,6 +19,7 @@ from enginefleet.engine.llm.repository.trtllm_serve import has_chat_template, op
 from enginefleet.engine.llm.verification.answer_checks import check_not_garbage
 from enginefleet.engine.llm.verification.comparison import compare_with_reference
 from enginefleet.engine.llm.verification.completions import Completions, LlmClient, collect_completions
+from enginefleet.engine.llm.verification.first_token import with_curve
 from enginefleet.engine.llm.verification.load_check import check_load
 from enginefleet.engine.llm.verification.openai_client import OpenAiGenerator
 from enginefleet.engine.llm.verification.prompts import choose_prompts
@@ -46,6 +47,7 @@ def verify(task: Task, directory: Path) -> None:
             short, longest = choose_prompts(limits, client.count)
             measurements = check_load(client.generate, limits, short, longest, steady=task.steady)
             completions = collect_completions(client, limits, short, task.revision.validation.prompts or [])
+            measurements = with_curve(measurements, client.generate, limits, short)
         # The server has stopped, so its host memory is free for the reference.
         budget = ReferenceBudget.measure(deadline - time.monotonic(), task.memory_limit_bytes)
         accuracy = check_accuracy(task.source, checkpoint, limits, completions, tokenizer, budget)

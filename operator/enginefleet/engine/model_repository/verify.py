@@ -19,6 +19,7 @@ from enginefleet.api.interface import (
     SpeedBasis,
 )
 from enginefleet.api.spec.repository import ENSEMBLE
+from enginefleet.engine.load_curve import chained, with_shape
 from enginefleet.engine.model_repository.config.batching import narrowed_ensembles
 from enginefleet.engine.model_repository.config.pbtxt import Config
 from enginefleet.engine.model_repository.graph_tasks import task_of, working_on
@@ -67,7 +68,7 @@ def verify(task: Task, directory: Path) -> None:
     verified = VerificationResult(
         repository=repository.replace(launch=launch),
         interface=Interface(entry=entry.name, models=list(interfaces.values()), **signature),
-        measurements=_combined_measurements(list(results.values())).replace(
+        measurements=_combined_measurements(results, configs).replace(
             **_coverage(contents, results), memory_mib=memory_meter.needed_mib(expected_bytes)
         ),
     )
@@ -116,17 +117,31 @@ def _listed(texts: Iterable[str | None]) -> str | None:
     return shorten("; ".join(dict.fromkeys(filter(None, texts))), LONGEST_REASON) or None
 
 
-def _combined_measurements(models: Sequence[Sequence[VerificationResult]]) -> Measurements:
+def _combined_measurements(
+    results: Mapping[str, Sequence[VerificationResult]], configs: Mapping[str, Config]
+) -> Measurements:
     """Returns the largest error, and the speed of a request that passes once through each model's newest engine."""
-    errors = [result.measurements.relative_error for versions in models for result in versions]
-    newest = [versions[-1].measurements for versions in models]
-    speeds = [measured.speed for measured in newest if measured.speed]
-    worst = max((speed.basis for speed in speeds), key=list(SpeedBasis).index, default=None)
+    errors = [result.measurements.relative_error for versions in results.values() for result in versions]
+    newest = {name: versions[-1].measurements for name, versions in results.items()}
+    speeds = {name: measured.speed for name, measured in newest.items() if measured.speed}
     return Measurements(
         relative_error=max((error for error in errors if error is not None), default=None),
-        latency_milliseconds=round(sum(measured.latency_milliseconds or 0 for measured in newest), 2) or None,
-        speed=worst and Speed.of(1 / sum(1 / speed.requests_per_second for speed in speeds), worst),
+        latency_milliseconds=round(sum(measured.latency_milliseconds or 0 for measured in newest.values()), 2) or None,
+        speed=_combined_speed(speeds, configs) if speeds else None,
     )
+
+
+def _combined_speed(speeds: Mapping[str, Speed], configs: Mapping[str, Config]) -> Speed:
+    worst = max((speed.basis for speed in speeds.values()), key=list(SpeedBasis).index)
+    combined = Speed.of(1 / sum(1 / speed.requests_per_second for speed in speeds.values()), worst)
+    # An engine is timed with a batcher if its graph allows one, but its own config.pbtxt may rule that out.
+    curves = [
+        speed.curve if configs[name].HasField("dynamic_batching") else speed.curve[:1]
+        for name, speed in speeds.items()
+        if speed.curve
+    ]
+    shape = "; ".join(f"{name}: {speed.shape}" for name, speed in speeds.items())
+    return with_shape(combined, shape).replace(curve=chained(curves))
 
 
 if __name__ == "__main__":

@@ -4,14 +4,16 @@ It serves the plan from a local Triton, so the plan, its generated config.pbtxt 
 It then runs the accuracy check, and measures speed and GPU memory.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from enginefleet.api.interface import Interface
+from enginefleet.api.interface import Interface, Measurements
 from enginefleet.diagnosis import Failure
-from enginefleet.engine.arrays import Arrays, Shapes
+from enginefleet.engine.arrays import Arrays, Shapes, repeat_rows
+from enginefleet.engine.load_curve import with_shape
 from enginefleet.engine.onnx.accuracy.check import AccuracyCheck, TritonDispatch, cheapest_profile
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
 from enginefleet.engine.onnx.accuracy.error_origin import first_wrong_tensor
@@ -43,7 +45,9 @@ from enginefleet.engine.triton.profile_selection import cuda_graph_shapes, shape
 from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.engine.triton.request_size import largest_json_bytes
 from enginefleet.engine.triton.server import ServedModel, TritonError, serve
-from enginefleet.engine.triton.timing import averaged, measure
+from enginefleet.engine.triton.timing import Batches, averaged, measure
+
+_MAX_TIMED_BYTES = 128 << 20  # of inputs and outputs in flight; the client and Triton each hold several copies
 
 
 def verify(task: Task, directory: Path) -> None:
@@ -95,19 +99,41 @@ def verify_plan(task: Task, directory: Path) -> VerificationResult:
         check = AccuracyCheck(
             model.infer, reference, sampler, comparator, decisions, interface, trace, TritonError, dispatch=dispatch
         )
-        style, timings = check.run(), []
-        for shapes in timed_shapes(interface, decisions.between, revision.triton):
-            request = partial(model.infer, sampler.at(shapes, style))
-            items = next(iter(shapes.values()))[0] if interface.max_batch_size else 1
-            timings.append(measure(request, model.compute_stats, items, instances, steady=task.steady))
+        style = check.run()
+        timed = [sampler.at(shapes, style) for shapes in timed_shapes(interface, decisions.between, revision.triton)]
+        speeds = _measure(model, interface, timed, instances, steady=task.steady)
         memory_meter.record_peak()
 
     # The check may have skipped the largest shapes or some instances, so the compiler's estimate counts too.
     expected = stored_build(task).gpu_bytes(instances)
     found = check.measurements().model_dump(exclude_none=True)
-    measurements = averaged(timings).replace(**found, memory_mib=memory_meter.needed_mib(expected))
+    measurements = speeds.replace(**found, memory_mib=memory_meter.needed_mib(expected))
     reported = reported.replace(comparisons=comparator.descriptions())
     return VerificationResult(repository=repository, interface=reported, measurements=measurements)
+
+
+def _measure(
+    model: ServedModel, interface: Interface, timed: Sequence[Arrays], instances: int, *, steady: bool
+) -> Measurements:
+    """Times each of the requests. The shape and the curve are the first one's."""
+    usual, timings = timed[0], []
+    for inputs in reversed(timed):  # the curve comes last, since a batch that fails may break the server
+        rows = len(next(iter(inputs.values()))) if interface.max_batch_size else 1
+        batches = _batches(model, interface, inputs, rows, instances) if inputs is usual else None
+        request = model.sender(inputs)
+        timings.append(measure(request, model.compute_stats, rows, instances, steady=steady, batches=batches))
+    measured = averaged(timings[::-1])
+    shape = ", ".join(f"{name} {'x'.join(map(str, array.shape))}" for name, array in usual.items())
+    return measured.replace(speed=measured.speed and with_shape(measured.speed, shape))
+
+
+def _batches(model: ServedModel, interface: Interface, inputs: Arrays, rows: int, instances: int) -> Batches | None:
+    """Returns the batches that copies of this request form, as far as the host's memory safely holds them."""
+    if not (interface.joining and interface.joining.enabled) or (most := interface.max_batch_size // rows) < 2:
+        return None
+    size = sum(array.nbytes for array in (*inputs.values(), *model.infer(inputs).values()))
+    most = max(min(most, _MAX_TIMED_BYTES // max(size * instances, 1)), 1)
+    return Batches(most, lambda copies: model.sender(repeat_rows(inputs, rows * copies)))
 
 
 def _graph_takes(reference: OnnxRuntimeSession | None, sampler: Sampler, interface: Interface, shapes: Shapes) -> bool:

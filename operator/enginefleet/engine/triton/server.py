@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -37,23 +37,29 @@ class ServedModel:
 
     def infer(self, inputs: Arrays) -> Arrays:
         """Sends one request. The arrays have the graph's shapes, even where Triton needs `[batch, 1]`."""
-        batched = self._interface.max_batch_size > 0
-        request = []
-        for tensor in self._interface.inputs:
-            array = inputs[tensor.name]
-            array = array[:, np.newaxis] if batched and array.ndim == 1 else array
-            request.append(grpc.InferInput(tensor.name, list(array.shape), tensor.datatype))
-            request[-1].set_data_from_numpy(array)
-        try:
-            response = self._client.infer(self._name, request)
-        except InferenceServerException as error:
-            raise TritonError(f"Triton refused a request: {error}") from error
-        answer = {}
+        batched, response, answer = self._interface.max_batch_size > 0, self.sender(inputs)(), {}
         for tensor in self._interface.outputs:
             array = response.as_numpy(tensor.name)
             array = array.astype(np.float32) if tensor.datatype == "BF16" else array  # NumPy has no BF16
             answer[tensor.name] = array.reshape(-1) if batched and len(tensor.shape) == 1 else array
         return answer
+
+    def sender(self, inputs: Arrays) -> Callable[[], grpc.InferResult]:
+        """Returns a function that sends these inputs. It converts no array, and so adds little to a timing."""
+        request = []
+        for tensor in self._interface.inputs:
+            array = inputs[tensor.name]
+            array = array[:, np.newaxis] if self._interface.max_batch_size and array.ndim == 1 else array
+            request.append(grpc.InferInput(tensor.name, list(array.shape), tensor.datatype))
+            request[-1].set_data_from_numpy(array)
+
+        def send() -> grpc.InferResult:
+            try:
+                return self._client.infer(self._name, request)
+            except InferenceServerException as error:
+                raise TritonError(f"Triton refused a request: {error}") from error
+
+        return send
 
     def compute_stats(self) -> ComputeStats:
         (counted,) = self._client.get_inference_statistics(self._name).model_stats

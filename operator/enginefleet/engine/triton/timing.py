@@ -7,9 +7,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from enginefleet.api.interface import Measurements, Speed, SpeedBasis
+from enginefleet.api.interface import CurvePoint, Measurements, Speed, SpeedBasis
+from enginefleet.engine.load_curve import curve_point, loads_up_to, timed_points
+
+Request = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -21,56 +24,112 @@ class ComputeStats:
 
 
 @dataclass(frozen=True)
+class Batches:
+    """The batches that Triton forms from up to `most` requests. `of` returns what sends one as a single request."""
+
+    most: int
+    of: Callable[[int], Request]
+
+
+@dataclass(frozen=True)
 class _TimeBudget:
     seconds: float
     min_rounds: int
     max_rounds: int
 
 
+@dataclass(frozen=True)
+class _Timing:
+    waited: list[float]
+    """What a lone client waited for each answer."""
+    compute: float
+    """What Triton counted for such a request."""
+
+    @property
+    def overhead(self) -> float:
+        return max(_lower_quartile(self.waited) - self.compute, 0)
+
+
 _BUDGETS = {SpeedBasis.BRIEF: _TimeBudget(0.5, 1, 50), SpeedBasis.STEADY: _TimeBudget(2, 5, 5000)}
+# The seconds are for all further points of a curve together, and the rounds for each.
+_CURVE_BUDGETS = {SpeedBasis.BRIEF: _TimeBudget(0.15, 1, 5), SpeedBasis.STEADY: _TimeBudget(1, 3, 50)}
 
 
 def measure(
-    request: Callable[[], object],
+    request: Request,
     compute_stats: Callable[[], ComputeStats],
     items: int,
     instances: int,
     *,
     steady: bool,
+    batches: Batches | None = None,
 ) -> Measurements:
-    """Measures latency, throughput and speed. `request` sends one request of `items` batch items.
+    """Measures latency, throughput, and speed with its curve. `request` sends one request of `items` batch items.
 
     With several instances, concurrent requests show how much of the work really runs in parallel.
     """
     basis = SpeedBasis.STEADY if steady else SpeedBasis.BRIEF
+    budget, curve_budget = _BUDGETS[basis], _CURVE_BUDGETS[basis]
+    if batches and not steady:  # a slow model's largest batch overruns the curve's budget, so this makes room
+        budget = replace(budget, seconds=budget.seconds - curve_budget.seconds)
+    alone = _alone(request, compute_stats, budget)
+    all_busy = _together(request, alone, instances, budget)
+
+    def point(load: int, seconds: float) -> CurvePoint:
+        return curve_point(load, seconds + alone.overhead, seconds)
+
+    most = instances * (batches.most if batches else 1)
+    loads = sorted({load if load < instances else load - load % instances for load in loads_up_to(most)})
+    end = time.perf_counter() + curve_budget.seconds
+
+    def time_point(load: int) -> CurvePoint | None:
+        if load in (1, instances):
+            return point(load, alone.compute if load == 1 else all_busy)
+        if (left := end - time.perf_counter()) <= 0 and load != most and not steady:
+            return None
+        share = replace(curve_budget, seconds=left / 3)
+        if not batches or load < instances:
+            return point(load, _together(request, alone, load, share))
+        batch = batches.of(load // instances)
+        return point(load, _together(batch, _alone(batch, compute_stats, share), instances, share))
+
+    curve = timed_points(loads[::-1], time_point)
+    return Measurements(
+        latency_milliseconds=round(statistics.median(alone.waited) * 1000, 2),
+        throughput_per_second=round(items / statistics.mean(alone.waited), 1),
+        speed=Speed.of(instances / all_busy, basis).replace(curve=curve),
+    )
+
+
+def averaged(measured: Sequence[Measurements]) -> Measurements:
+    """Returns the first measurements, with the rate of a mix that has equally many requests of each shape."""
+    speeds = [each.speed for each in measured if each.speed]
+    rate = statistics.harmonic_mean([speed.requests_per_second for speed in speeds])
+    mixed = Speed.of(rate, speeds[0].basis)
+    return measured[0].replace(speed=mixed.replace(curve=speeds[0].curve))
+
+
+def _alone(request: Request, compute_stats: Callable[[], ComputeStats], budget: _TimeBudget) -> _Timing:
     waited, computed, before = [], [], compute_stats()
-    for seconds in _rounds(request, _BUDGETS[basis]):
+    for seconds in _rounds(request, budget):
         waited.append(seconds)
         # Triton may count an execution only after it has answered.
         if (after := compute_stats()).executions > before.executions:
             computed.append((after.seconds - before.seconds) / (after.executions - before.executions))
             before = after
-    service = _lower_quartile(computed) or _lower_quartile(waited)
-    if instances > 1:
-        with ThreadPoolExecutor(instances) as clients:
-            together = [*_rounds(lambda: [*clients.map(lambda _: request(), range(instances))], _BUDGETS[basis])]
-        overhead = _lower_quartile(waited) - service
-        service = min(service, max(_lower_quartile(together) - overhead, service) / instances)
-    return Measurements(
-        latency_milliseconds=round(statistics.median(waited) * 1000, 2),
-        throughput_per_second=round(items / statistics.mean(waited), 1),
-        speed=Speed.of(1 / service, basis),
-    )
+    return _Timing(waited, _lower_quartile(computed) or _lower_quartile(waited))
 
 
-def averaged(measured: Sequence[Measurements]) -> Measurements:
-    """Returns the first measurements, with the speed of a mix that has equally many requests of each shape."""
-    speeds = [each.speed for each in measured if each.speed]
-    rate = statistics.harmonic_mean([speed.requests_per_second for speed in speeds])
-    return measured[0].replace(speed=Speed.of(rate, speeds[0].basis))
+def _together(request: Request, alone: _Timing, count: int, budget: _TimeBudget) -> float:
+    """Returns how long Triton computes for `count` requests at once, which is at most their time one by one."""
+    if count == 1:
+        return alone.compute
+    with ThreadPoolExecutor(count) as clients:
+        waited = [*_rounds(lambda: [*clients.map(lambda _: request(), range(count))], budget)]
+    return min(max(_lower_quartile(waited) - alone.overhead, alone.compute), alone.compute * count)
 
 
-def _rounds(send: Callable[[], object], budget: _TimeBudget) -> Iterator[float]:
+def _rounds(send: Request, budget: _TimeBudget) -> Iterator[float]:
     end = time.perf_counter() + budget.seconds
     for done in range(budget.max_rounds):
         if (started := time.perf_counter()) >= end and done >= budget.min_rounds:

@@ -5,7 +5,7 @@ import pytest
 from enginefleet.agent.allocation.choice import GpuAllocations, GpuContainer
 from enginefleet.agent.allocation.pod_resources import PodResourcesClient
 from enginefleet.agent.jobs import benchmark
-from enginefleet.api.interface import Interface, Measurements, Speed
+from enginefleet.api.interface import CurvePoint, Interface, Measurements, Speed
 from enginefleet.engine.task import VerificationResult
 from enginefleet.engine.triton.repository import Repository
 from tests.unit.agent.builders import assignment
@@ -14,8 +14,13 @@ from tests.unit.agent.test_reconciler import node  # noqa: F401
 GIB = 1 << 30
 
 
+def speed(rate, basis):
+    curve = [CurvePoint(in_flight=1, latency_ms=1000 / rate, requests_per_second=rate)]
+    return Speed(requests_per_second=rate, basis=basis, shape="x 1x4", curve=curve)
+
+
 def verifies(rate=100, basis="Brief", memory_mib=None):
-    measurements = Measurements(speed=Speed(requests_per_second=rate, basis=basis), memory_mib=memory_mib)
+    measurements = Measurements(speed=speed(rate, basis), memory_mib=memory_mib)
     verified = VerificationResult(
         repository=Repository(), interface=Interface(inputs=[], outputs=[]), measurements=measurements
     )
@@ -102,11 +107,11 @@ def retimed(node):  # noqa: F811
 def test_a_speed_from_a_busy_gpu_is_marked_and_replaced_once_the_gpu_is_idle(shared):
     beside_a_pod_that_needs(shared, 1)
     before = shared.until("Ready")
-    assert before.speed == Speed(requests_per_second=100, basis="BusyGpu")
+    assert before.speed == speed(100, "BusyGpu")
     shared.subprocesses(verify=f"""case "$task" in *'"steady":true'*) {verifies(250, "Steady")};; esac""")
     retimed(shared).join(10)
     after = shared.report().engines[0]
-    assert after == before.replace(speed=Speed(requests_per_second=250, basis="Steady"))
+    assert after == before.replace(speed=speed(250, "Steady"))
     assert shared.agent._job is None  # the other model's figure is brief, and it has no router
 
 

@@ -1,7 +1,6 @@
 """Summarises a placement by GPU class, so that a model's status does not grow with the fleet."""
 
 from collections.abc import Collection, Sequence
-from statistics import median_high
 
 from enginefleet.api.gpunode import EngineReport, EngineState
 from enginefleet.api.interface import Speed, SpeedBasis
@@ -76,11 +75,11 @@ def _class_status(placement: Placement, engines: Sequence[NodeEngine], failing: 
 
 
 def _speed(reports: Sequence[EngineReport]) -> Speed | None:
-    """Returns the median of the speeds that have the most reliable basis."""
+    """Returns the speed of the median node, among those whose speeds have the most reliable basis."""
     speeds = [report.speed for report in reports if report.speed]
     for basis in SpeedBasis:
-        if rates := [speed.requests_per_second for speed in speeds if speed.basis == basis]:
-            return Speed(requests_per_second=median_high(rates), basis=basis)
+        if alike := [speed for speed in speeds if speed.basis == basis]:
+            return sorted(alike, key=lambda speed: speed.requests_per_second)[len(alike) // 2]
     return None
 
 

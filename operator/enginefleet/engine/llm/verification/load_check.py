@@ -23,7 +23,7 @@ def check_load(
     generate: Generate, limits: LlmLimits, short: Prompt, longest: Prompt, *, steady: bool = False
 ) -> Measurements:
     """Sends the longest prompt, one short request and a full batch, and returns the latency and the throughput."""
-    tokens, batch = min(_ANSWER_TOKENS, limits.max_seq_len - short.tokens), limits.max_batch_size
+    tokens, batch = answer_tokens(limits, short), limits.max_batch_size
 
     def seconds_at(copies: int) -> float:
         started = time.perf_counter()
@@ -56,6 +56,11 @@ def check_load(
         throughput_per_second=round(batch / together, 1),
         speed=Speed.of(batch / together, SpeedBasis.STEADY if steady else SpeedBasis.BRIEF),
     )
+
+
+def answer_tokens(limits: LlmLimits, short: Prompt) -> int:
+    """Returns the length of the answers that are timed."""
+    return min(_ANSWER_TOKENS, limits.max_seq_len - short.tokens)
 
 
 def _breaking_point(attempt: Callable[[int], object], batch: int) -> str:

@@ -2,13 +2,14 @@
 
 import pytest
 
-from enginefleet.api.interface import Speed
+from enginefleet.api.interface import CurvePoint, Speed
 from enginefleet.controller.decide.placement.class_status import unknown_preferences
 from tests.unit.controller.world import A100, L4, World, alike
 
 
 def speed(rate, basis):
-    return {"speed": Speed(requests_per_second=rate, basis=basis)}
+    curve = [CurvePoint(in_flight=1, latency_ms=1000 / rate, requests_per_second=rate)]
+    return {"speed": Speed(requests_per_second=rate, basis=basis, shape="x 1x4", curve=curve)}
 
 
 @pytest.mark.parametrize(
