@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -31,6 +32,7 @@ LAUNCHER_FILE = "launcher.pyz"
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
 _LONGEST_MESSAGE = 300  # twice, at six bytes for the worst character, it still fits
+_CHECK_THREADS = 4
 _LAST_LINES_SECONDS, _LINES_BEFORE_A_CRASH = 3, 3
 
 
@@ -77,12 +79,28 @@ def _read_manifests(revision: Path) -> dict[Path, ManifestJson]:
         raise LaunchError("EngineCorrupt", f"an engine's manifest cannot be read: {error}") from error
 
 
-def check_engine(directory: Path, manifest: ManifestJson) -> None:
-    """Checks the image's TensorRT version and the files' checksums against the manifest."""
-    if manifest["tensorrtVersion"]:
-        _check_tensorrt(manifest["tensorrtVersion"])
-    for name, checksum in manifest["checksums"].items():
-        _check_file(directory / name, checksum)
+def _check_and_prepare(directory: Path, manifest: ManifestJson) -> dict[str, str]:
+    """Checks TensorRT's version and the files' checksums, and returns the server's environment.
+
+    Trying the image's libcuda takes a process, and large files take seconds, so these run side by side.
+    """
+    environment: dict[str, str] = (
+        NO_USAGE_REPORTS | os.environ | manifest["verified"]["repository"]["launch"]["environment"]
+    )
+    pool = ThreadPoolExecutor(_CHECK_THREADS)
+    try:
+        trial = pool.submit(forward_compatibility, environment)
+        files = [pool.submit(_check_file, directory / name, digest) for name, digest in manifest["checksums"].items()]
+        if manifest["tensorrtVersion"]:
+            _check_tensorrt(manifest["tensorrtVersion"])
+        for file in files:
+            file.result()
+        if newer := trial.result():
+            print(f"Using the image's own libcuda, for CUDA {newer.version // 1000}", flush=True)
+            return environment | newer.environment
+        return environment
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _check_tensorrt(built_with: str) -> None:
@@ -107,7 +125,7 @@ def _check_file(path: Path, verified_with: str) -> None:
         raise LaunchError("EngineCorrupt", f"{path.name} on disk no longer has the checksum it was verified with")
 
 
-def _run(directory: Path, manifest: ManifestJson, log: ServerLog) -> int:
+def _run(directory: Path, manifest: ManifestJson, environment: Mapping[str, str], log: ServerLog) -> int:
     """Runs the server until it ends, and returns its exit status as a shell would."""
     launch = manifest["verified"]["repository"]["launch"]
     pod_ip, plugins = os.environ.get("POD_IP", ""), [str(directory / plugin) for plugin in manifest["plugins"]]
@@ -115,10 +133,6 @@ def _run(directory: Path, manifest: ManifestJson, log: ServerLog) -> int:
         command = openai_command(launch, "::" if ":" in pod_ip else "0.0.0.0", sys.argv[1:])
     else:
         command = triton_command(launch, plugins, [*listen_flags(pod_ip), *sys.argv[1:]])
-    environment = NO_USAGE_REPORTS | os.environ | launch["environment"]
-    if newer := forward_compatibility(environment):
-        print(f"Using the image's own libcuda, for CUDA {newer.version // 1000}", flush=True)
-        environment |= newer.environment
     if not shutil.which(program := server_program(launch)):
         raise LaunchError("RuntimeBroken", f"this image has no {program} on its PATH", "Model")
     draining = threading.Event()
@@ -169,8 +183,8 @@ def main() -> None:
         manifest = manifests[directory]
         fields["gpuClass"] = manifest["gpuClass"]
         print(f"GPU class: {manifest['gpuClass']}", flush=True)
-        check_engine(directory, manifest)
-        status = _run(directory, manifest, log := ServerLog())
+        environment = _check_and_prepare(directory, manifest)
+        status = _run(directory, manifest, environment, log := ServerLog())
         error_lines, tail = log.errors, list(log.tail)
         if not error_lines and status != 128 + signal.SIGKILL:  # a process that is killed cannot say why
             error_lines += [line.strip()[:_LONGEST_MESSAGE] for line in tail[-_LINES_BEFORE_A_CRASH:]]

@@ -1,12 +1,15 @@
 """The launcher as the agent publishes it and a pod runs it: with no package installed, over a simulated driver."""
 
 import hashlib
+import json
 import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
+import zipfile
+import zipimport
 from pathlib import Path
 
 import pytest
@@ -137,6 +140,27 @@ def test_another_tensorrt_is_refused(refusal, version):
 def test_a_damaged_plan_is_refused(refusal, revision, damage):
     damage(revision / "engines/rtx-4090/repository/model/1/model.plan")
     assert refusal(RTX_4090) == "EngineCorrupt of the Node"
+
+
+def test_triton_does_not_start_before_the_last_file_is_checked(refusal, revision):
+    path = revision / "engines/rtx-4090/manifest.json"
+    manifest = json.loads(path.read_text())
+    with (path.parent / "large").open("wb") as large:
+        large.truncate(50 << 20)
+    manifest["checksums"]["large"] = "0" * 64
+    path.write_text(json.dumps(manifest))
+    assert refusal(RTX_4090) == "EngineCorrupt of the Node"
+
+
+def test_a_pod_runs_bytecode_if_it_is_for_its_python_and_else_the_source(revision, tmp_path):
+    def loaded_from(archive):
+        return Path(zipimport.zipimporter(f"{archive}/enginefleet/serving").get_filename("launcher")).name
+
+    with zipfile.ZipFile(revision / LAUNCHER_FILE) as ours, zipfile.ZipFile(tmp_path / "other.pyz", "w") as other:
+        for name in ours.namelist():
+            other.writestr(name, b"\0\0" + ours.read(name)[2:] if name.endswith(".pyc") else ours.read(name))
+    assert loaded_from(revision / LAUNCHER_FILE) == "launcher.pyc"
+    assert loaded_from(tmp_path / "other.pyz") == "launcher.py"
 
 
 def test_tritons_first_error_outlives_a_long_log(launch, tmp_path):

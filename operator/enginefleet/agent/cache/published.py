@@ -7,6 +7,7 @@ nothing in them: it only compares them with its own records, and repairs them.
 import errno
 import io
 import logging
+import marshal
 import shutil
 import stat
 import threading
@@ -14,6 +15,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import resources
+from importlib.util import MAGIC_NUMBER, source_hash
 from pathlib import Path, PurePosixPath
 
 from enginefleet.agent.cache.disk import Scratch, copy_file, flush_tree
@@ -221,5 +223,12 @@ def _launcher() -> bytes:
         archive.writestr("enginefleet/__init__.py", "")
         for source in resources.files("enginefleet.serving").iterdir():
             if source.name.endswith(".py"):
-                archive.writestr(f"enginefleet/serving/{source.name}", source.read_bytes())
+                archive.writestr(name := f"enginefleet/serving/{source.name}", text := source.read_bytes())
+                archive.writestr(f"{name}c", _bytecode(name, text))
     return content.getvalue()
+
+
+def _bytecode(name: str, source: bytes) -> bytes:
+    """Returns a .pyc file, which saves each pod compiling the source. A Python of another version ignores it."""
+    unchecked_hash = (1).to_bytes(4, "little")  # PEP 552
+    return MAGIC_NUMBER + unchecked_hash + source_hash(source) + marshal.dumps(compile(source, name, "exec"))
