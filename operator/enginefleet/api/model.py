@@ -110,6 +110,11 @@ class ModelSpec(PodSettings, SourceSpec):
         return self.router or RouterOptions()
 
     @property
+    def least_replicas(self) -> int:
+        """The pods that must serve for the model to be ready."""
+        return self.autoscaling.min_replicas if self.autoscaling and self.replicas else self.replicas
+
+    @property
     def runtimes(self) -> list[str]:
         return list(dict.fromkeys([self.runtime, *(self.fallback_runtimes or [])]))
 

@@ -49,6 +49,17 @@ class CountersAt(Lookup[RouterCounters]):
 
     ip: str
     fresh_seconds, poll_seconds = 0, 60
+    is_prefetched = True
+
+
+@dataclass(frozen=True)
+class ScaledByHpa(Lookup[Sequence[str]]):
+    """The names of the HorizontalPodAutoscalers whose target is this model."""
+
+    namespace: str
+    model: str
+    fresh_seconds = poll_seconds = 60
+    is_prefetched = True
 
 
 @dataclass(frozen=True)

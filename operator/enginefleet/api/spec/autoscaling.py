@@ -1,5 +1,7 @@
 """The spec's `autoscaling`."""
 
+from datetime import timedelta
+
 from pydantic import Field
 
 from enginefleet.api.schema import Schema, ValidationRule
@@ -27,3 +29,21 @@ class Autoscaling(Schema):
             field="maxReplicas",
         ),
     )
+
+    @property
+    def target_seconds(self) -> float:
+        return self.target_latency_ms / 1000
+
+    @property
+    def window(self) -> timedelta:
+        return timedelta(seconds=self.scale_down_after_seconds)
+
+    @property
+    def span_seconds(self) -> int:
+        """The time over which the present load and latency are averaged."""
+        return min(self.scale_down_after_seconds // 2, 60)
+
+    @property
+    def poll_interval(self) -> timedelta:
+        """How often the operator reads the routers, unless one reports a rise in load."""
+        return timedelta(seconds=min(max(self.scale_down_after_seconds // 8, 1), 15))

@@ -1,4 +1,4 @@
-"""Plans one model: its source, placement, rollout, traffic, objects and status."""
+"""Plans one model: its source, placement, scaling, rollout, traffic, objects and status."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailureInfo, History, ModelState, ModelStatus
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
+from enginefleet.controller.decide.common.prices import Prices
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.objects import desired
@@ -21,11 +22,12 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout import canary
 from enginefleet.controller.decide.rollout.making_room.plan import PodPlan
 from enginefleet.controller.decide.rollout.plan import plan_rollout
-from enginefleet.controller.decide.rollout.replicas import wanted_replicas
 from enginefleet.controller.decide.rollout.restarts import record_restart, requested_restarts
 from enginefleet.controller.decide.rollout.sleep import sleep_or_wake
 from enginefleet.controller.decide.rollout.suspension import settings_in_force, with_settings
 from enginefleet.controller.decide.rollout.target import Target, choose_target
+from enginefleet.controller.decide.scaling.deployments import Spread, spread_pods
+from enginefleet.controller.decide.scaling.plan import plan_scaling, wanted_replicas
 from enginefleet.controller.decide.source.state import SourceState, observe_source
 from enginefleet.controller.decide.source.tokens import with_tokens
 from enginefleet.controller.decide.status.decisions import Decisions
@@ -55,6 +57,7 @@ class ModelPlan:
     """The revisions whose files those nodes keep."""
     objects: Sequence[Desired]
     pod_plan: PodPlan
+    spread: Spread
     traffic: TrafficPlan
     restarts: Mapping[str, tuple[str, str | None]]
     """The `kubectl rollout restart`s to undo, as `requested_restarts` returns them."""
@@ -72,7 +75,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     snapshot = replace(snapshot, model=with_settings(snapshot.model, settings))
     model, context = snapshot.model, PlanContext(snapshot.now, snapshot.lookup_results)
     routers = Routers.observe(snapshot, context)
-    workload = Workload.observe(snapshot, context, wanted_replicas(model))
+    workload = Workload.observe(snapshot, context, wanted_replicas(model, model.status.history))
     snapshot = _without_router_refusals(snapshot)
     history = record_restart(model.status.history, workload).replace(settings=settings)
 
@@ -91,13 +94,21 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     by_release = {key: place_parts(release, snapshot, history, workload) for key, release in releases.items()}
     placements = [part for placement in by_release.values() for part in placement.parts]
 
+    # Choose the number of pods, and their GPUs.
+    scaling = plan_scaling(history, target.release, by_release, Prices(snapshot.settings.gpu_prices), routers, workload)
+    history = history.replace(scaling=scaling.record)
+    workload = replace(workload, wanted_replicas=wanted_replicas(model, history))
+
     # Move the rollout on, and route the requests.
     rollout = plan_rollout(history, target, by_release, routers, workload, snapshot)
     history = rollout.history
+    spread = spread_pods(rollout.pod_plan.replicas, history, by_release, scaling, workload)
     traffic = plan_traffic(history, by_release, routers, workload)
 
     # Build the objects that the model should have.
-    placeholders = plan_placeholders(rollout.target, history, workload, snapshot)
+    placeholders = plan_placeholders(
+        rollout.target, history, workload, snapshot, scaling.too_slow, scaling.wanted_instance_types
+    )
     source = plan_fetch(source, target, placements, snapshot, context)
     policy = desired.for_access(history, workload, snapshot)
     objects = [
@@ -105,12 +116,14 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         *source.pods,
         *desired.for_revisions(placements, snapshot, context),
         *desired.for_traffic(history, traffic, workload, snapshot),
-        *desired.for_serving(history, rollout.pod_plan, workload, snapshot),
+        *desired.for_serving(history, rollout.pod_plan, spread, workload, snapshot),
         *desired.for_autoscaler(target, placeholders, snapshot),
     ]
 
     # Report all that in the status, and say what each node must hold.
-    decisions = Decisions(snapshot, source, target, placements, workload, rollout, traffic, placeholders, policy)
+    decisions = Decisions(
+        snapshot, source, target, placements, workload, scaling, rollout, traffic, placeholders, policy
+    )
     status, failures = summarise(decisions)
     revisions = [*(part.release.revision.name for part in placements), history.previous_revision]
     return ModelPlan(
@@ -124,6 +137,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         revisions=frozenset(filter(None, revisions)),
         objects=objects,
         pod_plan=rollout.pod_plan,
+        spread=spread,
         traffic=traffic,
         restarts=requested_restarts(workload),
         unwanted_pods=[*stranded_pods(placements, workload), *placeholders.stray_pods],

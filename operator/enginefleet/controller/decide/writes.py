@@ -99,6 +99,7 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
             for pod, annotations in plan.traffic.route_annotations
         ),
         *(write for write in ensured if write.key[0] != DEPLOYMENT),
+        *_deletion_costs(plan, live),
         *_handover_writes(plan, snapshot),
         *_restart_rollbacks(plan),
         *_class_labels(plan),
@@ -199,6 +200,16 @@ def _no_pod_before_its_policy(writes: list[Write], snapshot: ModelSnapshot) -> l
     return [replace(write, needs=policy) if write.key[0] in (POD, DEPLOYMENT) else write for write in writes]
 
 
+def _deletion_costs(plan: ModelPlan, live: LiveObjects) -> Iterator[Write]:
+    """Marks the pods that must be the first to go when their Deployments shrink."""
+    names = [pod.name for pod in plan.spread.leaving]
+    names += [handover.pod] if (handover := plan.pod_plan.handover) and handover.is_open else []
+    for name in dict.fromkeys(names):
+        leaving = live.get(key := (POD, plan.model.namespace, name))
+        if isinstance(leaving, Pod) and leaving.is_live and _DELETION_COST not in leaving.metadata.annotations:
+            yield Write(Verb.PATCH, key, {"metadata": {"annotations": {_DELETION_COST: "-1000"}}}, must_come_first=True)
+
+
 def _handover_writes(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
     nominations = [(_key(pod), node) for pod, node in plan.pod_plan.nominations]
     if (handover := plan.pod_plan.handover) and handover.is_open:
@@ -207,9 +218,6 @@ def _handover_writes(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write
             nominations += (
                 [] if isinstance(holder, Pod) and (holder.node or holder.nominated_node) else [(key, handover.node)]
             )
-        leaving = snapshot.objects.get(key := (POD, plan.model.namespace, handover.pod))
-        if isinstance(leaving, Pod) and leaving.is_live and _DELETION_COST not in leaving.metadata.annotations:
-            yield Write(Verb.PATCH, key, {"metadata": {"annotations": {_DELETION_COST: "-1000"}}}, must_come_first=True)
     for key, node in nominations:
         # From 1.35, the API server refuses this once the pod is bound.
         body = {"status": {"nominatedNodeName": node}}
@@ -237,9 +245,9 @@ def _token_hashes(plan: ModelPlan, live: LiveObjects) -> Iterator[Write]:
 
 
 def _retirements(plan: ModelPlan, snapshot: ModelSnapshot) -> Iterator[Write]:
-    """Deletes surplus objects, and scales down the Deployment of an abandoned release, whose template is not kept."""
+    """Deletes surplus objects, and scales the Deployments that start no pod, whose templates are not kept."""
     wanted = {desired.key for desired in plan.objects}
-    shares = {(DEPLOYMENT, plan.model.namespace, name): count for name, count in plan.pod_plan.replicas.items()}
+    shares = {(DEPLOYMENT, plan.model.namespace, name): count for name, count in plan.spread.replicas.items()}
     for key in dict.fromkeys([*shares, *_surplus(snapshot.objects, snapshot.settings, plan.model.metadata.uid)]):
         found = snapshot.objects.get(key)
         if key in wanted or not found or found.metadata.deletion_timestamp:

@@ -40,6 +40,8 @@ from enginefleet.controller.views import GpuNodeView, Role
 from enginefleet.kube.kinds import DEPLOYMENT, GPU_NODE, POD
 from enginefleet.kube.quantity import Amounts, amounts, format_quantity
 
+INSTANCE_TYPE_LABEL = "node.kubernetes.io/instance-type"
+
 _MAX_HOLDERS = 64
 # A tight CPU limit would throttle the container's start for seconds.
 _SLEEPER_LIMITS = amounts({"cpu": "1", "memory": "32Mi"})
@@ -51,6 +53,8 @@ class PlaceholderShape:
     """The Triton pod's requests, since Karpenter creates the smallest node that fits."""
     avoided_classes: Sequence[str] = ()
     avoided_nodes: Sequence[str] = ()
+    instance_types: Sequence[str] = ()
+    """The only kinds of node that are wanted. An autoscaler knows this label of a node that it has yet to create."""
 
 
 def build_holders(node: GpuNodeView, runtime: str, reservation: Reservation, settings: Settings) -> list[Desired]:
@@ -76,6 +80,10 @@ def placeholders(
     absent = [READY_LABEL_PREFIX + part.revision.name for part in release.parts]
     absent += [CLASS_LABEL_PREFIX + name for name in shape.avoided_classes]
     requirements = [NodeSelectorRequirement(key=label, operator="DoesNotExist") for label in absent]
+    if shape.instance_types:
+        requirements += [
+            NodeSelectorRequirement(key=INSTANCE_TYPE_LABEL, operator="In", values=[*shape.instance_types])
+        ]
     nodes = also_requiring((release.pod.affinity or Affinity()).node_affinity, *requirements)
     if nodes.required and shape.avoided_nodes:
         elsewhere = [

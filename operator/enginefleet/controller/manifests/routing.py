@@ -54,11 +54,28 @@ class Sequences:
 
 
 @dataclass(frozen=True)
+class LoadWatch:
+    """What a router must remember of the load for the autoscaler."""
+
+    window_seconds: int
+    span_seconds: int
+    target_seconds: float
+    work_seconds: float
+    """How much work a pod is given at once. The rest waits in the router, where a new pod can take it."""
+    is_for_first_token: bool
+
+    def __str__(self) -> str:
+        timed = "first_token" if self.is_for_first_token else "answer"
+        return f"{self.window_seconds} {self.span_seconds} {self.target_seconds} {self.work_seconds} {timed}"
+
+
+@dataclass(frozen=True)
 class Routing:
     routes: tuple[Route, ...] = ()
     endpoints: tuple[Endpoint, ...] = ()
     may_sleep: bool = False
     sequences: Sequences | None = None
+    load: LoadWatch | None = None
     # The next three cover every release that gets requests, and not the spec, which may name one that is held back.
     protocol: ServingProtocol = TRITON
     has_many_streams: bool = False
@@ -94,6 +111,8 @@ class Routing:
         if self.canary_percent:
             releases = (route.release for route in self.routes if route.percent)
             lines.append(f"canary {self.canary_percent} {' '.join(releases)}")
+        if self.load:
+            lines.append(f"load {self.load}")
         if self.sequences:
             lines.append(f"sequence_idle_seconds {self.sequences.idle_seconds}")
             lines += [f"stateless {quote(name, safe='')}" for name in self.sequences.stateless]

@@ -5,18 +5,24 @@ A change to the pod template needs a new `TEMPLATE_VERSION`, so that an upgrade 
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
+from enginefleet.api.capacity import GpuGroup
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release
 from enginefleet.api.names import (
     CLASS_LABEL_PREFIX,
+    GPU_GROUP_LABEL,
+    GPU_PRICE_LABEL,
     GROUP,
     MODEL_UID_LABEL,
     PROTOCOL_LABEL,
     READY_LABEL_PREFIX,
     RELEASE_LABEL,
     REVISION_LABEL,
+    SM_LABEL,
+    fingerprint,
 )
 from enginefleet.api.protocols import TRITON, ServingProtocol, protocol_named
 from enginefleet.api.schema import Json
@@ -40,6 +46,7 @@ from enginefleet.controller.manifests.common import (
     revision_metadata,
     selector,
 )
+from enginefleet.controller.manifests.probes import server_probes
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.formats import FORMATS
@@ -50,11 +57,39 @@ from enginefleet.serving.launcher import LAUNCHER_FILE
 TEMPLATE_VERSION = 3
 """The version of the Deployment and its pod template."""
 
-_RELEASE_SUFFIX = re.compile("(-[0-9a-f]{10})?")
+_SUFFIX = re.compile("(?:(-[0-9a-f]{10})(?:-[0-9a-f]{5})?)?")  # of the release, and of the chosen GPUs
 _MOUNT_PATH = "/engines"
 _EMPTY_DIRS: dict[str, tuple[str, Json]] = {"shm": ("/dev/shm", {"medium": "Memory"}), "tmp": ("/tmp", {})}
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
-_MAX_LOAD_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class GpuChoice:
+    """The GPUs that a Deployment's pods must run on: those of a group, or any but some classes."""
+
+    group: GpuGroup
+    avoided_classes: tuple[str, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return fingerprint([self.group.classes, self.group.price_label, self.avoided_classes], 5)
+
+    def requirements(self) -> Iterator[NodeSelectorRequirement]:
+        for name in self.avoided_classes:
+            yield NodeSelectorRequirement(key=CLASS_LABEL_PREFIX + name, operator="DoesNotExist")
+        for name in self.group.classes:
+            yield NodeSelectorRequirement(key=CLASS_LABEL_PREFIX + name, operator="In", values=["true"])
+        if len(self.group.classes) == 1:
+            yield NodeSelectorRequirement(key=SM_LABEL, operator="NotIn", values=["mixed"])
+        if self.group.price_label:
+            yield NodeSelectorRequirement(key=GPU_PRICE_LABEL, operator="In", values=[self.group.price_label])
+        elif self.group.classes:
+            yield NodeSelectorRequirement(key=GPU_PRICE_LABEL, operator="DoesNotExist")
+
+
+def group_label(group: GpuGroup) -> str:
+    """Returns the value of `GPU_GROUP_LABEL` on the pods that must run in the group."""
+    return GpuChoice(group).id
 
 
 def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desired:
@@ -67,27 +102,32 @@ def disruption_budget(model: InferenceModel, labels: Mapping[str, str]) -> Desir
     return Desired(DISRUPTION_BUDGET, DISRUPTION_BUDGET.manifest(metadata, spec=spec))
 
 
-def deployment_name(model: InferenceModel, release: Release) -> str:
+def deployment_name(model: InferenceModel, release: Release, choice: GpuChoice | None = None) -> str:
     """Returns the Deployment's name. One with the first template, which 0.1.0 created, has the model's own name."""
-    return model.short_name if release.template == 1 else f"{model.short_name}-{release.id}"
+    name = model.short_name if release.template == 1 else f"{model.short_name}-{release.id}"
+    return f"{name}-{choice.id}" if choice else name
 
 
-def is_deployment_of(model: InferenceModel, name: str) -> bool:
-    return name.startswith(model.short_name) and bool(_RELEASE_SUFFIX.fullmatch(name, len(model.short_name)))
+def part_name(model: InferenceModel, name: str | None) -> str | None:
+    """Returns a Deployment's name without its choice of GPUs, or None if it is not the model's."""
+    found = name and name.startswith(model.short_name) and _SUFFIX.fullmatch(name, len(model.short_name))
+    return model.short_name + (found[1] or "") if found else None
 
 
-def deployment(model: InferenceModel, release: Release, replicas: int, nudge: str | None) -> Desired:
+def deployment(
+    model: InferenceModel, release: Release, replicas: int, nudge: str | None, choice: GpuChoice | None = None
+) -> Desired:
     """Builds the Deployment. One with an earlier template is only scaled, since a new one would restart its pods."""
-    own_pods = selector(model, Role.SERVER) | {RELEASE_LABEL: release.id}
+    own_pods = selector(model, Role.SERVER) | {RELEASE_LABEL: release.id} | _choice_label(choice)
     spec = {
         "replicas": replicas,
         "revisionHistoryLimit": 2,
         "selector": {"matchLabels": own_pods},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
-        "template": pod_template(model, release),
+        "template": pod_template(model, release, choice),
     }
     labels = (release.pod.pod_labels or {}) | {RELEASE_LABEL: release.id}
-    metadata = owned_metadata(model, Role.SERVER, deployment_name(model, release), labels)
+    metadata = owned_metadata(model, Role.SERVER, deployment_name(model, release, choice), labels)
     annotations = {"annotations": {f"{GROUP}/try-again": nudge}} if nudge else {}
     on_drift = OnDrift.APPLY if release.template == TEMPLATE_VERSION else OnDrift.SCALE
     return Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata | annotations, spec=spec), on_drift)
@@ -106,9 +146,11 @@ def gpu_claim_template(model: InferenceModel, release: Release, products: Sequen
     return Desired(CLAIM_TEMPLATE, CLAIM_TEMPLATE.manifest(metadata, spec=spec), OnDrift.REPLACE)
 
 
-def pod_template(model: InferenceModel, release: Release) -> Json:
+def pod_template(model: InferenceModel, release: Release, choice: GpuChoice | None = None) -> Json:
     pod, revision = release.pod, release.revision.name
-    ours = pod_labels(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id}
+    ours = (
+        pod_labels(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id} | _choice_label(choice)
+    )
     annotations, protocol = _annotations(release), protocol_named(release.revision.protocol)
     ours |= {} if protocol is TRITON else {PROTOCOL_LABEL: protocol.name}
     return {
@@ -117,7 +159,7 @@ def pod_template(model: InferenceModel, release: Release) -> Json:
             pod,
             assigned_ids=release.platform.assigned_user_ids,
             nodeSelector=pod.node_selector,
-            affinity=_affinity(release),
+            affinity=_affinity(release, choice),
             runtimeClassName=pod.runtime_class_name,
             priorityClassName=pod.priority_class_name,
             terminationGracePeriodSeconds=release.drain_seconds + protocol.longest_request_seconds + 5,
@@ -142,10 +184,14 @@ def _annotations(release: Release) -> dict[str, str]:
     return ({_SAFE_TO_EVICT: ",".join(volumes)} if volumes else {}) | (release.pod.pod_annotations or {})
 
 
-def _affinity(release: Release) -> Affinity:
+def _choice_label(choice: GpuChoice | None) -> dict[str, str]:
+    return {GPU_GROUP_LABEL: choice.id} if choice else {}
+
+
+def _affinity(release: Release, choice: GpuChoice | None) -> Affinity:
     affinity = release.pod.affinity or Affinity()
     ready = NodeSelectorRequirement(key=f"{READY_LABEL_PREFIX}{release.revision.name}", operator="In", values=["true"])
-    nodes = also_requiring(affinity.node_affinity, ready)
+    nodes = also_requiring(affinity.node_affinity, ready, *(choice.requirements() if choice else ()))
     preferred = [
         PreferredSchedulingTerm(
             weight=max(100 >> rank, 1),
@@ -176,9 +222,7 @@ def _server(model: InferenceModel, release: Release, protocol: ServingProtocol) 
         "ports": [{"name": name, "containerPort": port} for name, port in protocol.ports.items()],
         "resources": _resources(release),
         "securityContext": CONTAINER_SECURITY,
-        "startupProbe": _probe(protocol.ready_path, period=1, failures=_MAX_LOAD_SECONDS),
-        "readinessProbe": _probe(ready_path, period=2, failures=3),
-        "livenessProbe": _probe(protocol.live_path, period=10, failures=6),
+        **server_probes(protocol, ready_path),
         "lifecycle": {
             "preStop": {
                 "exec": {"command": ["sh", "-c", f"kill -{DRAIN_SIGNAL.name.removeprefix('SIG')} 1; sleep {drain}"]}
@@ -217,8 +261,3 @@ def _resources(release: Release) -> Json:
     if release.dra:
         return {**amounts, "claims": [{"name": "gpu"}]}
     return amounts | {"limits": amounts.get("limits", {}) | {gpu: str(release.revision.gpus_per_pod)}}
-
-
-def _probe(path: str, period: int, failures: int) -> Json:
-    target = {"path": path, "port": "http"}
-    return {"httpGet": target, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}

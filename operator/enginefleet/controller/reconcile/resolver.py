@@ -16,6 +16,7 @@ from enginefleet.controller.lookups import (
     PodsOn,
     ProgressAt,
     QuotasOf,
+    ScaledByHpa,
     WarningsOf,
 )
 from enginefleet.controller.reconcile import router_client
@@ -77,6 +78,12 @@ class LookupResolver:
                 return self._pods(namespace, label_selector=selector, field_selector=_NOT_ENDED)
             case QuotasOf(namespace):
                 return [*map(Quota.parse, listed(kinds.QUOTA, namespace))]
+            case ScaledByHpa(namespace, model):
+                targets = {
+                    hpa["metadata"]["name"]: hpa["spec"]["scaleTargetRef"] for hpa in listed(kinds.HPA, namespace)
+                }
+                wanted = {"kind": kinds.INFERENCE_MODEL.name, "name": model}
+                return sorted(name for name, target in targets.items() if wanted.items() <= target.items())
             case LimitsOf(namespace):
                 ranges = listed(kinds.LIMIT_RANGE, namespace)
                 return [Limit.parse(entry) for found in ranges for entry in found["spec"].get("limits") or []]

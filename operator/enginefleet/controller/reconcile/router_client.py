@@ -1,4 +1,4 @@
-"""Reads a router pod's request counters, and waits for it to hold a request."""
+"""Reads a router pod's request counters, and waits for it to need more pods."""
 
 import asyncio
 from contextlib import closing, suppress
@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from enginefleet.controller.views.router import ADMIN_PORT, RouterCounters
 from enginefleet.transfer.pod_http import get_from_pod
 
-_TIMEOUT_SECONDS, _MAX_RESPONSE_BYTES = 1.0, 16 << 10
+_TIMEOUT_SECONDS, _MAX_RESPONSE_BYTES = 1.0, 128 << 10
 
 
 def read(pod_ip: str) -> RouterCounters | None:
@@ -18,7 +18,7 @@ def read(pod_ip: str) -> RouterCounters | None:
 
 
 async def has_callers(pod_ip: str, wait_seconds: float = 20) -> bool:
-    """Long-polls the router. Returns True as soon as it holds a request, and False on a timeout or an error."""
+    """Long-polls the router. Returns True once it holds a request or its load rises, and otherwise False."""
     with suppress(OSError, ValueError, EOFError, asyncio.LimitOverrunError):
         async with asyncio.timeout(wait_seconds + _TIMEOUT_SECONDS):
             reader, writer = await asyncio.open_connection(pod_ip, ADMIN_PORT, limit=_MAX_RESPONSE_BYTES)

@@ -1,4 +1,4 @@
-"""Long-polls the routers of sleeping models for a request, which costs far less than planning those models often."""
+"""Long-polls the routers of sleeping and autoscaled models, which costs far less than planning those models often."""
 
 import asyncio
 import threading
@@ -12,7 +12,7 @@ _PAUSE_SECONDS = 1
 
 
 class WakeWatcher:
-    """Calls `wake` when a router holds a request. One thread keeps a connection open to each router."""
+    """Calls `wake` when a router holds a request or its load rises. One thread keeps a connection open to each."""
 
     def __init__(self, wake: Callable[[ModelKey], None], is_leader: Callable[[], bool]) -> None:
         self._wake, self._is_leader = wake, is_leader

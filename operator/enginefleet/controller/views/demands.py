@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from enginefleet.api.names import CLASS_LABEL_PREFIX, GPU_PRICE_LABEL, SM_LABEL
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.pod import NodeSelectorRequirement
 from enginefleet.kube.quantity import Amounts, amounts
@@ -32,12 +33,20 @@ class Demands:
     priority: int = 0
     attracted_by: tuple[PodTerm, ...] = ()
     repelled_by: tuple[PodTerm, ...] = ()
+    chosen_gpus: tuple[NodeSelectorRequirement, ...] = ()
+    """What its node affinity requires of a node's GPUs and their price."""
 
     @property
     def gpus(self) -> int:
         return (
             sum(count // 1000 for name, count in self.limits.items() if name.startswith("nvidia.com/")) or self.claims
         )
+
+    @property
+    def charges(self) -> dict[str, int]:
+        """What a quota counts, under names such as `requests.cpu`."""
+        sides = {"requests": self.requests, "limits": self.limits}
+        return {f"{side}.{name}": amount for side, found in sides.items() for name, amount in found.items()}
 
     @classmethod
     def parse(cls, spec: Json, namespace: str) -> "Demands":
@@ -49,6 +58,7 @@ class Demands:
             priority=spec.get("priority", 0),
             attracted_by=_terms(affinity.get("podAffinity", {}), namespace),
             repelled_by=_terms(affinity.get("podAntiAffinity", {}), namespace),
+            chosen_gpus=_gpu_requirements(affinity.get("nodeAffinity", {})),
         )
 
 
@@ -65,6 +75,17 @@ def _total(spec: Json, *sides: str) -> dict[str, int]:
     for container in inits:
         total |= of(container)
     return dict(total + Counter(amounts(spec.get("overhead"))))
+
+
+def _gpu_requirements(affinity: Json) -> tuple[NodeSelectorRequirement, ...]:
+    """Returns the requirements on the labels of GPUs that every term has, since terms are alternatives."""
+    terms = [term.get("matchExpressions", []) for term in affinity.get(_REQUIRED, {}).get("nodeSelectorTerms", [])]
+    return tuple(
+        NodeSelectorRequirement.model_validate(found)
+        for found in (terms[0] if terms else ())
+        if found["key"].startswith((CLASS_LABEL_PREFIX, GPU_PRICE_LABEL, SM_LABEL))
+        and all(found in term for term in terms)
+    )
 
 
 def _terms(affinity: Json, namespace: str) -> tuple[PodTerm, ...]:

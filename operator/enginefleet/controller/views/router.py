@@ -1,6 +1,8 @@
 """The counters that a router pod reports, of the requests that it has seen since it started."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, zip_longest
 from typing import Annotated
 
 from pydantic import Field
@@ -20,6 +22,60 @@ class ReleaseCounters(Schema):
     in_flight: _Count = 0
 
 
+class ClassLoad(Schema):
+    """The good answers of one GPU class's pods, in the last `RouterLoad.span_seconds`."""
+
+    answered: _Count = 0
+    timed: _Count = 0
+    """The answers whose latency the target covers. The next four fields are about these."""
+    seconds: _Seconds = 0
+    fastest: _Seconds | None = None
+    late: _Count = 0
+    buckets: dict[Annotated[int, Field(ge=0, le=400)], _Count] = {}
+    """A histogram, in which bucket `n` ends at 2 ** (n / 8) microseconds."""
+    pod_seconds: _Seconds = 0
+    in_flight_seconds: _Seconds = 0
+
+    def quantile_seconds(self, quantile: float) -> float | None:
+        """Returns the end of the bucket that holds the quantile, which is at most 9% above it."""
+        ordered = sorted(self.buckets)
+        counts = zip(ordered, accumulate(self.buckets[bucket] for bucket in ordered), strict=True)
+        return next((2 ** (bucket / 8) / 1e6 for bucket, count in counts if count >= quantile * self.timed), None)
+
+    @classmethod
+    def total(cls, parts: Iterable["ClassLoad"]) -> "ClassLoad":
+        each = list(parts)
+        summed = ("answered", "timed", "seconds", "late", "pod_seconds", "in_flight_seconds")
+        return cls().replace(
+            **{name: sum(getattr(one, name) for one in each) for name in summed},
+            fastest=min((one.fastest for one in each if one.fastest is not None), default=None),
+            buckets=sum((Counter(one.buckets) for one in each), Counter[int]()),
+        )
+
+
+class RouterLoad(Schema):
+    """The recent load of a model that is autoscaled."""
+
+    arrivals: list[_Count]
+    """The inference requests of each second, the latest first, for as much of the window as the router has seen."""
+    span_seconds: int = Field(ge=1)
+    queued: _Count = 0
+    """The requests that wait in the router."""
+    classes: dict[str, ClassLoad] = {}
+
+    @classmethod
+    def total(cls, routers: Sequence["RouterLoad"]) -> "RouterLoad":
+        def of_class(name: str) -> ClassLoad:
+            each = [one.classes[name] for one in routers if name in one.classes]
+            return ClassLoad.total(each).replace(pod_seconds=max(one.pod_seconds for one in each))  # the same pods
+
+        return routers[0].replace(
+            arrivals=[*map(sum, zip_longest(*(one.arrivals for one in routers), fillvalue=0))],
+            queued=sum(one.queued for one in routers),
+            classes={name: of_class(name) for name in {name for one in routers for name in one.classes}},
+        )
+
+
 class RouterCounters(Schema):
     routing: str = ""
     """The `Routing.id` that it runs."""
@@ -36,6 +92,8 @@ class RouterCounters(Schema):
     was_used: bool = False
     releases: dict[str, ReleaseCounters] = {}
     """The counters by release label. The empty key counts the pods of no known release."""
+    load: RouterLoad | None = None
+    """The load, if the routes ask for it. `total` leaves it out."""
 
     def used_within(self, seconds: float) -> bool:
         return self.was_used and self.idle_seconds < seconds

@@ -36,6 +36,8 @@ def _interface(revision):
 class Agents:
     def __init__(self, api):
         self.api, self.compiled, self._source_digests, self._owners = api, [], {}, {}
+        self.pass_seconds = {}
+        """By GPU class, how long a request of the verified shape takes. Other classes report no speed."""
 
     def step(self):
         pods = [pod for pod in self.api.all(kinds.POD) if pod["status"]["phase"] != "Failed"]
@@ -78,6 +80,8 @@ class Agents:
                 engine = self._advance(
                     node, engine, before.get((name, order["gpuClass"]), {}), job, order, has_source, report
                 )
+                if engine["state"] == "Ready" and (seconds := self.pass_seconds.get(order["gpuClass"])):
+                    engine = engine | {"speed": {"requestsPerSecond": 1 / seconds, "basis": "Steady"}}
                 engines.append(engine)
                 on_disk |= {name: _interface(job["revision"])} if engine["state"] == "Ready" else {}
         # A source stays for as long as the node has any revision of its model.

@@ -32,6 +32,8 @@ class Cluster:
         self.origin, self.routers = self.kubernetes.origin, Routers(self.api)
         self.fewest_serving, self.reconciles, self._settled_at = {}, Counter(), -1
         self.after_each_change, self._weights = lambda: None, {}
+        self.traffic = self.routers.traffic
+        self.traffic.pass_seconds = self.agents.pass_seconds
         self.phases = PhaseLog(self.api)
         self.restart_operator()
         for name, gpus in dict(nodes).items():
@@ -76,10 +78,13 @@ class Cluster:
                 return
         raise AssertionError("the cluster does not come to rest")
 
-    def add_node(self, name, gpus, memory="64Gi"):
+    def add_node(self, name, gpus, memory="64Gi", labels=None):
         allocatable = {"cpu": "16", "memory": memory, "pods": "110", names.DEFAULT_GPU_RESOURCE: str(len(gpus))}
         status = {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]}
-        self.api.put(kinds.NODE, {"metadata": {"name": name, "labels": {"host": name}}, "spec": {}, "status": status})
+        self.api.put(
+            kinds.NODE,
+            {"metadata": {"name": name, "labels": {"host": name} | (labels or {})}, "spec": {}, "status": status},
+        )
         gpus = [gpu.replace(uuid=f"GPU-{name}-{index}") for index, gpu in enumerate(gpus)]
         reports = {
             runtime: {
@@ -188,6 +193,25 @@ class Cluster:
         if self.routers.is_held:
             self._enqueue(ModelKey(NAMESPACE, "m"))  # as the WakeWatcher would
         self.run(1)
+
+    def load(self, rate, seconds, name="m"):
+        """Sends the model `rate` requests a second. Returns the share that was answered within its target."""
+        before = self.traffic.tally(name).copy()
+        for _ in range(seconds):
+            self.traffic.send(name, rate, [pod for pod in self.behind_service(name) if is_live(pod)])
+            if rate:
+                self.routers.used_at, self.routers.is_held = self.api.now, not self.serving(name)
+            if self.traffic.has_risen(name):
+                self._enqueue(ModelKey(NAMESPACE, name))  # as the WakeWatcher would
+            self.run(1)
+        tally = self.traffic.tally(name) - before
+        return tally["on time"] / max(tally["sent"], 1)
+
+    def classes_serving(self, name="m"):
+        return Counter(pod["metadata"]["labels"].get(names.GPU_CLASS_LABEL) for pod in self.pods(name) if is_ready(pod))
+
+    def events(self, *reasons):
+        return [event["message"] for event in self.api.all(kinds.EVENT) if event["reason"] in reasons]
 
     def weights_of(self, pod):
         return self._weights[pod["metadata"]["labels"][names.REVISION_LABEL]]

@@ -5,6 +5,7 @@ from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.views.router import ReleaseCounters, RouterCounters
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.kubernetes import condition
+from tests.unit.controller.toy.traffic import Traffic
 
 
 def routes_of(router):
@@ -17,6 +18,7 @@ class Routers:
 
     def __init__(self, api):
         self.api, self.are_reachable, self.errors, self.used_at, self.is_held = api, True, {}, None, False
+        self.traffic = Traffic(api)
         Routers.current = self
 
     def pods_behind(self, router):
@@ -40,6 +42,7 @@ class Routers:
             held=self.is_held,
             idle_seconds=self.api.now - (self.used_at or 0),
             was_used=self.used_at is not None,
+            load=self.traffic.report(router, routes),
             releases={
                 words[1]: ReleaseCounters(requests=1000, errors=self.errors.get(words[1], 0))
                 for words in routes

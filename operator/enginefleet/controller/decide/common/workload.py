@@ -10,7 +10,7 @@ from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import RELEASE_LABEL
 from enginefleet.api.phases import is_asleep
 from enginefleet.controller.decide.context import PlanContext
-from enginefleet.controller.manifests.serving import deployment_name, is_deployment_of
+from enginefleet.controller.manifests.serving import deployment_name, part_name
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import OwnedObject, Pod, Role
 from enginefleet.kube.kinds import DEPLOYMENT
@@ -18,7 +18,10 @@ from enginefleet.kube.kinds import DEPLOYMENT
 
 @dataclass(frozen=True)
 class Workload:
-    """A model's Triton pods and Deployments. `of`, `without` and `only` narrow it to some releases."""
+    """A model's Triton pods and Deployments. `of`, `without` and `only` narrow it to some releases.
+
+    A part of a release goes by the name of its own Deployment, and includes those that it has on chosen GPUs.
+    """
 
     model: InferenceModel
     pods: Sequence[Pod]
@@ -34,10 +37,8 @@ class Workload:
     def observe(cls, snapshot: ModelSnapshot, context: PlanContext, wanted_replicas: int) -> "Workload":
         """Collects the model's own Deployments and pods, and ignores others that only have its labels."""
         model = snapshot.model
-        deployments = {
-            name: found for name, found in snapshot.owned(DEPLOYMENT).items() if is_deployment_of(model, name)
-        }
-        pods = [pod for pod in snapshot.pods(Role.SERVER) if is_deployment_of(model, pod.deployment or "")]
+        deployments = {name: found for name, found in snapshot.owned(DEPLOYMENT).items() if part_name(model, name)}
+        pods = [pod for pod in snapshot.pods(Role.SERVER) if part_name(model, pod.deployment)]
         return cls(model, pods, deployments, context, wanted_replicas)
 
     def with_history(self, history: History) -> "Workload":
@@ -47,6 +48,11 @@ class Workload:
     def replicas(self) -> int:
         """How many pods should serve now, which is none while the model is asleep."""
         return 0 if self.is_asleep else self.wanted_replicas
+
+    @property
+    def needed_replicas(self) -> int:
+        """How many pods must serve for the model to be ready. Scaling adds and moves the others as a routine."""
+        return min(self.replicas, self.model.spec.least_replicas)
 
     @cached_property
     def running(self) -> list[Pod]:
@@ -94,7 +100,9 @@ class Workload:
     def refusal(self) -> str | None:
         """Why the API server refused to create a pod that one of the Deployments still lacks."""
         short = (
-            found for name, found in self.deployments.items() if len(self.only({name}).live) < found.spec["replicas"]
+            found
+            for name, found in self.deployments.items()
+            if sum(pod.deployment == name for pod in self.live) < found.spec["replicas"]
         )
         return next((found.cannot_create_pods for found in short if found.cannot_create_pods), None)
 
@@ -109,11 +117,24 @@ class Workload:
 
     @property
     def names(self) -> set[str]:
-        """The names of the Deployments, including deleted ones whose pods still run."""
-        return {*self.deployments, *(pod.deployment or "" for pod in self.running)}
+        """The names of the parts, including those whose Deployments are deleted and whose pods still run."""
+        return {self.part_name(name) for name in (*self.deployments, *(pod.deployment for pod in self.running))}
+
+    @property
+    def asked_replicas(self) -> int:
+        """The replicas that the Deployments have now."""
+        return sum(found.spec["replicas"] for found in self.deployments.values())
+
+    @property
+    def has_chosen_gpus(self) -> bool:
+        """Whether some Deployment is for chosen GPUs."""
+        return any(self.part_name(name) != name for name in self.deployments)
+
+    def part_name(self, deployment: str | None) -> str:
+        return part_name(self.model, deployment) or ""
 
     def names_of(self, *releases: Release | None) -> set[str]:
-        """Returns the names of these releases' Deployments, one for each part."""
+        """Returns the names of these releases' parts."""
         return {deployment_name(self.model, part) for release in releases if release for part in release.parts}
 
     def of(self, release: Release | None) -> "Workload":
@@ -123,5 +144,6 @@ class Workload:
         return self.only(self.names - self.names_of(*releases))
 
     def only(self, names: set[str]) -> "Workload":
-        deployments = {name: found for name, found in self.deployments.items() if name in names}
-        return replace(self, pods=[pod for pod in self.pods if pod.deployment in names], deployments=deployments)
+        deployments = {name: found for name, found in self.deployments.items() if self.part_name(name) in names}
+        pods = [pod for pod in self.pods if self.part_name(pod.deployment) in names]
+        return replace(self, pods=pods, deployments=deployments)

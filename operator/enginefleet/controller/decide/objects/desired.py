@@ -13,6 +13,7 @@ from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.making_room.plan import PodPlan
 from enginefleet.controller.decide.rollout.target import Target
+from enginefleet.controller.decide.scaling.deployments import Spread
 from enginefleet.controller.decide.traffic.access import wanted_policy
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
 from enginefleet.controller.lookups import LimitsOf
@@ -83,7 +84,9 @@ def _uid_selector(role: Role, snapshot: ModelSnapshot) -> dict[str, str]:
     return {MODEL_UID_LABEL: uid} if all(MODEL_UID_LABEL in found for found in labels) else {}
 
 
-def for_serving(history: History, moves: PodPlan, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Desired]:
+def for_serving(
+    history: History, moves: PodPlan, spread: Spread, workload: Workload, snapshot: ModelSnapshot
+) -> Iterator[Desired]:
     """Yields the Triton Deployments, their disruption budget, and any holder pod that a rollout needs."""
     model = snapshot.model
     if history.deployed:
@@ -93,8 +96,10 @@ def for_serving(history: History, moves: PodPlan, workload: Workload, snapshot: 
     if history.deployed and handover and handover.reserve and handover.is_open and not has_successor:
         yield from idle_pods.handover_holders(history.deployed, handover.node, snapshot)
     for release in (part for whole in (history.last_good_before, history.deployed) if whole for part in whole.parts):
-        if (count := moves.replicas.get(serving.deployment_name(model, release))) is not None:
+        if (count := spread.replicas.get(serving.deployment_name(model, release))) is not None:
             yield serving.deployment(model, release, count, _nudge(history, workload.of(release)))
+    for name, (release, choice) in spread.starting.items():
+        yield serving.deployment(model, release, spread.replicas[name], _nudge(history, workload.of(release)), choice)
 
 
 def for_autoscaler(target: Target, placeholders: Placeholders, snapshot: ModelSnapshot) -> Iterator[Desired]:

@@ -47,7 +47,7 @@ class _PartReplicas:
 
     def __init__(self, part: Placement, outgoing: Workload, workload: Workload) -> None:
         self.name, self.own = deployment_name(workload.model, part.release), workload.of(part.release)
-        self.count: int = sum(found.spec["replicas"] for found in self.own.deployments.values())
+        self.count = self.own.asked_replicas
         self._free = sum(node.free_slots for node in part.usable_nodes.values())
         self._replaceable = sum(pod.node in part.usable_nodes for pod in outgoing.running)
         self._has_nodes = bool(part.usable_nodes)

@@ -33,8 +33,14 @@ class Placeholders:
 
 
 def plan_placeholders(
-    target: Placement | None, history: History, workload: Workload, snapshot: ModelSnapshot
+    target: Placement | None,
+    history: History,
+    workload: Workload,
+    snapshot: ModelSnapshot,
+    too_slow: Sequence[str],
+    cheaper_types: Sequence[str],
 ) -> Placeholders:
+    """Asks for nodes for the pods that have none, and otherwise for one node of `cheaper_types`, if there are any."""
     if not target or target.release.dra or not snapshot.settings.placeholder_priority_class:
         return Placeholders()
     if target.release.revision.is_outdated:  # no new node could get its engines
@@ -45,14 +51,15 @@ def plan_placeholders(
     misplaced = UnsuitableNodes(release=target.release.id, nodes=missed[:_MAX_USELESS_NODES]) if missed else None
     useless = {*missed, *(node.name for node in target.open_nodes)}
     displaced = sum(part.replacement.missing_pods(part.nodes) for part in target.parts if part.replacement)
-    count = _unplaced_replicas(target, history, workload) + displaced if len(missed) < _MAX_USELESS_NODES else 0
+    needed = _unplaced_replicas(target, history, workload) + displaced
+    count = max(needed, min(len(cheaper_types), 1)) if len(missed) < _MAX_USELESS_NODES else 0
     if not count:
         return Placeholders(misplaced=misplaced if len(missed) >= _MAX_USELESS_NODES else None)
-    classes = _unfit_classes(target, snapshot)
+    classes = sorted({*_unfit_classes(target, snapshot), *too_slow})
     # Karpenter ignores a pod that names a node, so a node is named only if it exists and its class is not avoided.
     labels, nodes = {CLASS_LABEL_PREFIX + name for name in classes}, snapshot.fleet.nodes
     named = [name for name in missed if name in nodes and labels.isdisjoint(nodes[name].labels)]
-    shape = PlaceholderShape(_requests(target.release, workload), classes, named)
+    shape = PlaceholderShape(_requests(target.release, workload), classes, named, () if needed else cheaper_types)
     return Placeholders(count, shape, misplaced, [pod for pod in placed if pod.node in useless])
 
 

@@ -1,15 +1,18 @@
 """Chooses the nodes that hold a release: those with the model's pods, some spare ones, and more while pods wait."""
 
+import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
 from enginefleet.api.model_status import History, Release
+from enginefleet.api.names import GPU_PRICE_LABEL
 from enginefleet.api.phases import phase_of
 from enginefleet.api.spec.rollout import PlacementOptions
 from enginefleet.controller.decide.common.pod_problems import is_unschedulable
+from enginefleet.controller.decide.common.prices import Prices
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node, is_local
 from enginefleet.controller.decide.placement.node_replacement import find_replacement
@@ -34,7 +37,12 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
     if options.everywhere:
         chooser.take(chooser.eligible(node for key in chooser.pools for node in snapshot.fleet.pools[key].walk(0)))
         return Placement(
-            release, chooser.by_name(), is_everywhere=True, short_of=frozenset(chooser.pools), replacement=replacement
+            release,
+            chooser.by_name(),
+            is_everywhere=True,
+            short_of=frozenset(chooser.pools),
+            wants_gpus=_take_better_gpus(chooser, release, workload),
+            replacement=replacement,
         )
 
     chooser.take(chooser.eligible(pod.node for pod in workload.running))
@@ -42,6 +50,7 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
     short_of = frozenset(key for key in chooser.pools if not chooser.take_spares(key, options.spare_nodes, has_pods))
     to_come = _pods_to_come(release, history, workload, has_pods) + (replacement.slots if replacement else 0)
     lacks_room = not chooser.make_room(to_come)
+    wants_better = _take_better_gpus(chooser, release, workload)
     stuck = 0 if history.is_handing_over else _extra_nodes(workload.of(release))
     # While pods move, a node that has just lost its pod is about to get another.
     is_moving = phase_of(history).is_rolling_out or workload.pending or len(workload.live) < workload.wanted_replicas
@@ -52,8 +61,33 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
     )
     chooser.take(islice(chooser.candidates(chooser.pools), max(stuck, staying, not chooser.promising)))
     return Placement(
-        release, chooser.by_name(), short_of=short_of, wants_gpus=lacks_room or bool(stuck), replacement=replacement
+        release,
+        chooser.by_name(),
+        short_of=short_of,
+        wants_gpus=lacks_room or bool(stuck) or wants_better,
+        replacement=replacement,
     )
+
+
+def _take_better_gpus(chooser: "_NodeChooser", release: Release, workload: Workload) -> bool:
+    """Takes nodes with free GPUs that pods may grow or move to. Returns whether a pod waits for a preferred class."""
+    if workload.model.spec.autoscaling:
+        for key in chooser.pools:
+            chooser.take_cheapest_free(key)
+        return False
+    better = _better_classes(release, [chooser.nodes[pod.node] for pod in workload.placed if pod.node in chooser.nodes])
+    for key in (key for key in chooser.pools if key[1] in better):
+        if not any(node.free_slots and _has_class(node, key) for node in chooser.promising):
+            chooser.take(islice(chooser.candidates([key], only_free=True), 1))
+    return bool(better)
+
+
+def _better_classes(release: Release, nodes: Sequence[EligibleNode]) -> list[str]:
+    """Returns the classes that the release prefers to that of one of these nodes."""
+    preferred, used = release.preferred_classes, {engine.gpu_class for node in nodes for engine in node.wanted}
+    return preferred[
+        : max((preferred.index(name) if name in preferred else len(preferred) for name in used), default=0)
+    ]
 
 
 def _pods_to_come(release: Release, history: History, workload: Workload, usable_nodes: set[str]) -> int:
@@ -81,6 +115,7 @@ class _NodeChooser:
     def __init__(self, release: Release, snapshot: ModelSnapshot) -> None:
         revision, self._fleet, self._held = release.revision, snapshot.fleet, snapshot.held
         self._release, self._seed = release, zlib.crc32(snapshot.model.metadata.uid.encode())
+        self._prices = Prices(snapshot.settings.gpu_prices)
         self._eligible_node = cache(lambda name: eligible_node(snapshot.fleet, name, release))
         self.nodes: dict[str, EligibleNode] = {}
         self.pools = sorted(
@@ -130,6 +165,19 @@ class _NodeChooser:
         unpromising = {node.name: node for node in others if not (node.is_promising or node.name in has_pods)}
         self.take(sorted(unpromising.values(), key=lambda node: not node.wanted)[: min(count, _UNPROMISING_KEPT)])
         return is_enough
+
+    def take_cheapest_free(self, key: PoolKey) -> None:
+        """Takes the pool's cheapest node with a free GPU, unless one as cheap is taken."""
+
+        def price(name: str) -> float:
+            return self._prices.of(key[1], self._fleet.nodes[name].labels.get(GPU_PRICE_LABEL))
+
+        taken = (node.name for node in self.promising if node.free_slots and _has_class(node, key))
+        to_beat = min(map(price, taken), default=math.inf)
+        holding = (node.name for node in self._holding_model if _has_class(node, key))
+        free = chain(holding, self._fleet.pools[key].walk(self._seed, only_free=True))
+        cheaper = sorted((name for name in free if name in self._fleet.nodes and price(name) < to_beat), key=price)
+        self.take(islice((node for node in self.eligible(cheaper) if node.is_promising and node.free_slots), 1))
 
     def make_room(self, pods: int) -> bool:
         """Takes nodes, of the preferred classes first, until they have GPUs for these pods. Returns whether they do."""

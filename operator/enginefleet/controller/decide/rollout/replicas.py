@@ -1,8 +1,7 @@
-"""Decides how many pods a model should have, and shares them among its Deployments."""
+"""Shares the pods that a model should have among its releases."""
 
 from collections.abc import Mapping
 
-from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History
 from enginefleet.api.phases import Phase, needs_old_pods, phase_of
 from enginefleet.controller.decide.common.workload import Workload
@@ -11,18 +10,10 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_replicas
 
 
-def wanted_replicas(model: InferenceModel) -> int:
-    """Returns how many pods should serve while the model is awake.
-
-    This is the only place where the operator reads the spec's replicas. The rest asks `Workload.wanted_replicas`.
-    """
-    return model.spec.replicas
-
-
 def share_replicas(
     history: History, placements: Mapping[str, Placement], workload: Workload, limit: int | None
 ) -> dict[str, int]:
-    """Returns the replicas of each Deployment, by name. `limit` caps those of a release that is rolling out."""
+    """Returns the replicas of each part, by name. `limit` caps those of a release that is rolling out."""
     if not history.deployed:
         return {}
     phase, last_good = phase_of(history), history.last_good_before

@@ -21,7 +21,9 @@ def requested_restarts(workload: Workload) -> dict[str, tuple[str, str | None]]:
     found = {}
     for name, deployment in workload.deployments.items():
         asked = deployment.spec["template"]["metadata"].get("annotations", {}).get(RESTART_ANNOTATION)
-        earlier = [pod.metadata.annotations.get(RESTART_ANNOTATION) for pod in workload.only({name}).placed]
+        earlier = [
+            pod.metadata.annotations.get(RESTART_ANNOTATION) for pod in workload.placed if pod.deployment == name
+        ]
         if asked and (others := [value for value in earlier if value != asked]):
             found[name] = asked[:64], others[0]
     return found

@@ -73,4 +73,4 @@ def _must_wake(routers: Routers, asleep_for: timedelta) -> bool:
 
 def _has_woken(history: History, workload: Workload) -> bool:
     available = len(workload.available)
-    return available >= workload.wanted_replicas or (available > 0 and is_wake_overdue(history, workload))
+    return available >= workload.model.spec.least_replicas or (available > 0 and is_wake_overdue(history, workload))

@@ -56,6 +56,10 @@ class Curve:
         """Returns the highest rate at which 99% of requests meet the target, which is 0 if an idle pod misses it."""
         return _capacity(self, target_seconds)
 
+    def own_seconds(self, rate: float) -> float:
+        """Returns the latency of a request that waits for no other."""
+        return self._at(rate).seconds if rate < self.max_rate else math.inf
+
     def tail_seconds(self, rate: float) -> float:
         """Returns the latency that 99% of requests stay within."""
         if rate >= self.max_rate:

@@ -93,7 +93,7 @@ class _Search(Generic[_Key]):
                 self._extend([*counts, count], missing - count * lot.capacity, weight + count * lot.weight)
 
     def _may_improve(self, index: int, pods: int, missing: float, weight: float) -> bool:
-        """Whether the lots from `index` on could complete the mix, for less than the best one if pods were divisible."""
+        """Whether the lots from `index` on could complete the mix, and beat the best one if pods were divisible."""
         room, reach = self._most - pods, 0.0
         for lot in self._by_capacity[index]:
             reach, room = reach + min(lot.count, room) * lot.capacity, room - min(lot.count, room)

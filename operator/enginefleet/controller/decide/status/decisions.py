@@ -11,6 +11,7 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.plan import RolloutPlan
 from enginefleet.controller.decide.rollout.sleep import is_wake_overdue
 from enginefleet.controller.decide.rollout.target import Target
+from enginefleet.controller.decide.scaling.state import Scaling
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
 from enginefleet.controller.manifests.common import Desired
@@ -26,6 +27,7 @@ class Decisions:
     target: Target
     placements: Sequence[Placement]
     workload: Workload
+    scaling: Scaling
     rollout: RolloutPlan
     traffic: TrafficPlan
     placeholders: Placeholders
@@ -49,8 +51,8 @@ class Decisions:
         own = workload.of(history.deployed)
         is_sleeping = sleep_phase_of(history) is not SleepPhase.AWAKE and not is_wake_overdue(history, workload)
         if phase_of(history) is Phase.CANARY:
-            has_all = (own.proven and len(workload.available) >= workload.replicas) or not workload.replicas
+            has_all = (own.proven and len(workload.available) >= workload.needed_replicas) or not workload.replicas
             return bool(has_all or is_sleeping) and not history.pod_failure
         is_done = not (needs_old_pods(history) or history.pod_failure)
-        has_all = len(own.available) >= workload.replicas or is_sleeping
+        has_all = len(own.available) >= workload.needed_replicas or is_sleeping
         return is_done and has_all and not workload.without(history.deployed).live

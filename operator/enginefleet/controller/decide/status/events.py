@@ -78,6 +78,9 @@ def _phase_events(before: History, after: History) -> Iterator[Event]:
         yield Event("Normal", "Sleeping", "the model is idle, and gives up its GPUs")
     if is_asleep(before) and sleep_phase_of(after) is SleepPhase.WAKING:
         yield Event("Normal", "Waking", "a request has come")
+    step, last = (history.scaling and history.scaling.last_step for history in (after, before))
+    if step and step != last:
+        yield Event("Normal", step.reason, step.message)
     if after.deployed and after.canary_percent != before.canary_percent:
         name = after.deployed.revision.name
         if phase_of(after) is Phase.CANARY:

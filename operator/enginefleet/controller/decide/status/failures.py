@@ -70,10 +70,11 @@ def _serving_engine_failures(target: Placement | None, history: History) -> Iter
 
 
 def _refused_pods(history: History, workload: Workload) -> Problem | None:
-    """Reports pods that the API server refuses. A full quota is expected while pods are replaced, and is handled."""
+    """Reports pods that the API server refuses. Rollouts and scaling expect a full quota, and handle it."""
     is_replacing = _is_replacing_pods(history, workload)
     own = workload.of(history.deployed)
-    if not own.refusal or (is_replacing and own.is_over_quota):
+    is_scaling = history.scaling and len(own.live) >= workload.needed_replicas
+    if not own.refusal or ((is_replacing or is_scaling) and own.is_over_quota):
         return None
     return Problem.of(Reason.POD_REJECTED, own.refusal, Stage.LOAD, Scope.MODEL)
 
@@ -99,6 +100,9 @@ def _lack_of_nodes(target: Placement | None, history: History, workload: Workloa
         and not context.has_passed(SCHEDULING_GRACE, verified)
     )
     if is_stale or _is_replacing_pods(history, workload):
+        return None
+    # Scaling has its own words for a pod that it added, if the load suffers from the wait.
+    if history.scaling and len(workload.placed) >= workload.needed_replicas:
         return None
     pending = workload.of(history.deployed).pending
     return next((unschedulable_problem(pod) for pod in pending if is_unschedulable(pod, context)), None)

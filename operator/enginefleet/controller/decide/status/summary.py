@@ -9,18 +9,17 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
 from enginefleet.api.phases import Phase, phase_of
 from enginefleet.api.protocols import HTTP_PORT, protocol_named
-from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_status
+from enginefleet.controller.decide.status.capacity import capacity_status, hpa_conflict, invalid_price
 from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.decide.status.failures import current_failures
 from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, StateSummary, derive_state
 from enginefleet.controller.decide.status.wait import current_wait, time_wait
 from enginefleet.controller.decide.traffic.access import access_status
 from enginefleet.controller.manifests.common import selector
-from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
@@ -34,7 +33,10 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     waiting, overdue = time_wait(wait, model.status, workload.context)
     if wait and overdue:
         failures.insert(0 if wait.reason in NEEDS_A_PERSON else len(failures), FailureInfo(**dict(overdue)))
-    summary = derive_state(decisions, failures, wait, bool(overdue))
+    # A missed latency target explains neither a wait nor why the model is not ready.
+    missed = [FailureInfo(**dict(problem)) for problem in [decisions.scaling.problem] if problem]
+    summary = derive_state(decisions, failures + missed * decisions.is_serving, wait, bool(overdue))
+    failures += missed
 
     shown = rollout.target or rollout.deployed
     classes = _classes(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
@@ -43,12 +45,13 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     is_established = history.failed_rollout or (summary.ready and phase_of(history) is not Phase.CANARY)
     serving = history.deployed if is_established else history.outgoing or history.last_good
     interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
-    warnings = _warnings(decisions.snapshot, decisions.source.current) + recent_crashes(workload.live, workload.context)
+    warnings = _warnings(decisions) + recent_crashes(workload.live, workload.context)
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else summary.state,
         url=_url(model, interface),
         access=access_status(decisions.snapshot, decisions.network_policy),
         observed_generation=model.metadata.generation,
+        desired_replicas=workload.wanted_replicas,
         replicas=len(workload.live),
         available_replicas=len(workload.available),
         selector=",".join(f"{key}={value}" for key, value in selector(model, Role.SERVER).items()),
@@ -64,6 +67,7 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         placeholders=decisions.placeholders.count,
         operator_namespace=decisions.snapshot.settings.namespace,
         gpu_classes=classes,
+        capacity=capacity_status(decisions.scaling, workload),
         interface=interface,
         interface_change=rollout.interface_change,
         source=decisions.source.pinned,
@@ -95,12 +99,15 @@ def _classes(placement: Placement, failing_pods: Sequence[FailureInfo]) -> list[
     return [by_name[name] for name in sorted(by_name)]
 
 
-def _warnings(snapshot: ModelSnapshot, source: PinnedSource | None) -> list[Notice]:
+def _warnings(decisions: Decisions) -> list[Notice]:
+    snapshot, source = decisions.snapshot, decisions.source.current
     spec = snapshot.model.spec
     model_format = FORMATS[spec.model_format.name]
     classes = [gpu_class for runtime, gpu_class in snapshot.fleet.pools if runtime in spec.runtimes]
     messages = {
         "UnknownPreferredClass": unknown_preferences(spec.accelerator_selector.preferred_classes, classes),
+        "AutoscalerConflict": hpa_conflict(decisions.workload),
+        "InvalidGpuPrice": invalid_price(decisions.scaling, decisions.workload),
         Reason.UNPINNED_FILES.value: model_format.unpinned_files(spec, source.model_digest or source.digest)
         if source
         else None,

@@ -36,7 +36,9 @@ def current_wait(decisions: Decisions, failures: Sequence[FailureInfo]) -> Model
         if held := gate_wait(pods, workload.context) or lookup_wait(workload.context):
             return held
     is_working = bool(target and target.working_nodes) and not decisions.snapshot.refusals
-    lacks_only_traffic = not (decisions.traffic.is_settled or failures) and len(workload.available) >= workload.replicas
+    lacks_only_traffic = (
+        not (decisions.traffic.is_settled or failures) and len(workload.available) >= workload.needed_replicas
+    )
     if decisions.traffic.wait and (decisions.is_serving or lacks_only_traffic):
         return decisions.traffic.wait
     if decisions.is_serving or isinstance(obstacle, Hold) or (failures and not is_working):

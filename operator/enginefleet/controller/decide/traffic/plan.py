@@ -48,7 +48,7 @@ class TrafficPlan:
     route_annotations: Sequence[tuple[Pod, Mapping[str, str | None]]] = ()
     """The annotations to set on router pods."""
     wake_addresses: frozenset[str] = frozenset()
-    """The addresses of the routers at which a request may come for the sleeping model."""
+    """The addresses of the routers whose requests may wake the model, or make it grow."""
 
 
 def plan_traffic(
@@ -62,8 +62,10 @@ def plan_traffic(
     spec, unlabelled = workload.model.spec, list(_unlabelled(placements, workload))
     routing = routing_of(history, placements, {pod.name: found for pod, found in unlabelled}, workload)
     annotations = list(route_annotations(routing, routers))
-    is_needed = bool(phase_of(history) is Phase.CANARY or spec.sleep_after_seconds or routing.sequences)
-    is_too_large = workload.wanted_replicas > MAX_ROUTED_PODS
+    is_needed = bool(
+        phase_of(history) is Phase.CANARY or spec.sleep_after_seconds or spec.autoscaling or routing.sequences
+    )
+    is_too_large = spec.least_replicas > MAX_ROUTED_PODS
     if not (history.deployed and (is_needed or (spec.router_settings.enabled and not is_too_large))):
         size = router_size(routers, workload, is_essential=False) if routers.are_in_front else None
         too_large = f"{_WITHOUT_ROUTER}, since the router takes {MAX_ROUTED_PODS} replicas at most"
@@ -94,7 +96,7 @@ def plan_traffic(
         unlabelled=unlabelled,
         sequence_labels=succession.labels,
         route_annotations=annotations,
-        wake_addresses=frozenset(pod.ip for pod in routers.pods if pod.ip and is_asleep(history)),
+        wake_addresses=frozenset(pod.ip for pod in routers.pods if pod.ip and (is_asleep(history) or spec.autoscaling)),
     )
 
 
@@ -102,7 +104,7 @@ def is_unrouted(routers: Routers, workload: Workload) -> bool:
     """Whether clients would connect straight to the pods of a release that was deployed now."""
     spec = workload.model.spec
     has_fallen_back = bool(workload.available) and not routers.are_in_front
-    return has_fallen_back or not spec.router_settings.enabled or workload.wanted_replicas > MAX_ROUTED_PODS
+    return has_fallen_back or not spec.router_settings.enabled or spec.least_replicas > MAX_ROUTED_PODS
 
 
 def _narrowing(routing: Routing) -> Mapping[str, str]:
@@ -144,9 +146,9 @@ def _has_served_a_while(workload: Workload) -> bool:
 
 
 def _why_counters_unreadable(history: History, routers: Routers, model: InferenceModel) -> str | None:
-    """Names a router whose counters cannot be read, if sleep or a canary's error rate depends on them."""
+    """Names a router whose counters cannot be read, if sleep, scaling or a canary's error rate depends on them."""
     is_waking = sleep_phase_of(history) is SleepPhase.WAKING
-    if is_waking or not (model.spec.sleep_after_seconds or phase_of(history) is Phase.CANARY):
+    if is_waking or not (model.spec.sleep_after_seconds or model.spec.autoscaling or phase_of(history) is Phase.CANARY):
         return None
     return next((f"the operator cannot read the counters of the pod {pod.name}" for pod in routers.silent), None)
 

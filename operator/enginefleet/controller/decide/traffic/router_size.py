@@ -55,8 +55,8 @@ def router_size(routers: Routers, workload: Workload, *, is_essential: bool) -> 
 
 def _room_for(resources: Resources, quotas: Sequence[Quota], workload: Workload, most: int) -> int:
     """Returns how many more router pods fit the quotas, beside all the replicas and the extra pod of a rollout."""
-    own = _charges(Demands.parse({"containers": [{"resources": resources.to_json()}]}, ""))
-    triton = _charges(workload.live[0].demands) if workload.live else {}
+    own = Demands.parse({"containers": [{"resources": resources.to_json()}]}, "").charges
+    triton = workload.live[0].demands.charges if workload.live else {}
     to_come = max(workload.wanted_replicas - len(workload.live), 0) + 1
     counts = (
         (room - to_come * triton.get(name, 0)) // own[name]
@@ -65,8 +65,3 @@ def _room_for(resources: Resources, quotas: Sequence[Quota], workload: Workload,
         if own.get(name) and not quota.is_scoped
     )
     return max(min(counts, default=most), 0)
-
-
-def _charges(demands: Demands) -> dict[str, int]:
-    sides = {"requests": demands.requests, "limits": demands.limits}
-    return {f"{side}.{name}": amount for side, found in sides.items() for name, amount in found.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 
 from enginefleet.api.model import InferenceModel
@@ -12,7 +13,7 @@ from enginefleet.controller.lookups import CountersAt
 from enginefleet.controller.manifests import router
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import OwnedObject, Pod, Role
-from enginefleet.controller.views.router import RouterCounters
+from enginefleet.controller.views.router import RouterCounters, RouterLoad
 from enginefleet.kube.kinds import DEPLOYMENT, SERVICE
 
 
@@ -67,6 +68,21 @@ class Routers:
     def counters_of_ready(self) -> RouterCounters:
         """The counters of the routers that new connections go to."""
         return RouterCounters.total(self._answers[pod.name] for pod in self.ready if pod.name in self._answers)
+
+    @cached_property
+    def load(self) -> RouterLoad | None:
+        """The load that the routers report, which is too low if some cannot be read."""
+        reports = [answer.load for answer in self._answers.values() if answer.load]
+        return RouterLoad.total(reports) if reports and self.are_in_front else None
+
+    def have_seen_all_requests(self, window: timedelta) -> bool:
+        """Whether `load` is complete for this long: every ready router answers, and has been counting throughout."""
+        reports = [answer.load if (answer := self._answers.get(pod.name)) else None for pod in self.ready]
+        return (
+            bool(self.load and reports)
+            and all(report and len(report.arrivals) >= window.total_seconds() for report in reports)
+            and all(pod.ready_at and self.context.has_passed(window, pod.ready_at) for pod in self.ready)
+        )
 
     @cached_property
     def _answers(self) -> dict[str, RouterCounters]:

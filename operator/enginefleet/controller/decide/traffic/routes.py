@@ -4,18 +4,20 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
 from enginefleet.api.interface import Interface
+from enginefleet.api.model import ModelSpec
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.phases import Phase, phase_of
 from enginefleet.api.protocols import TRITON, protocol_named
 from enginefleet.api.revision import Revision
+from enginefleet.api.spec.router import WORK_SECONDS
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.class_status import class_statuses
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.traffic.sequences import sequences_of
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
-from enginefleet.controller.manifests.routing import SEQUENCE_POD, Endpoint, Route, Routing
+from enginefleet.controller.manifests.routing import SEQUENCE_POD, Endpoint, LoadWatch, Route, Routing
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.raw import parse_unix_time
 from enginefleet.formats import FORMATS
@@ -45,8 +47,10 @@ def routing_of(
     revisions = [release.revision for release in (history.deployed, _last_good_in_rollout(history)) if release]
     protocols = [protocol_named(revision.protocol) for revision in revisions]
     formats = [FORMATS[revision.format] for revision in revisions]
+    load = _load_watch(model.spec, is_language_model=any(each.has_many_streams for each in formats))
     return Routing(
-        routes=tuple(_routes(history, placements, model.status.interface)),
+        routes=tuple(_routes(history, placements, model.status.interface, load.work_seconds if load else WORK_SECONDS)),
+        load=load,
         endpoints=tuple(endpoints),
         may_sleep=bool(model.spec.sleep_after_seconds),
         sequences=sequences,
@@ -56,18 +60,34 @@ def routing_of(
     )
 
 
+def _load_watch(spec: ModelSpec, *, is_language_model: bool) -> LoadWatch | None:
+    if not (options := spec.autoscaling):
+        return None
+    # What all routers have given a pod must take well under the target.
+    work = round(min(options.target_seconds / 2 / spec.router_settings.replicas, WORK_SECONDS), 3)
+    return LoadWatch(
+        options.scale_down_after_seconds, options.span_seconds, options.target_seconds, work, is_language_model
+    )
+
+
 def _last_good_in_rollout(history: History) -> Release | None:
     return history.last_good_before if phase_of(history).is_rolling_out else None
 
 
-def _routes(history: History, placements: Mapping[str, Placement], known: Interface | None) -> Iterator[Route]:
+def _routes(
+    history: History, placements: Mapping[str, Placement], known: Interface | None, work_seconds: float
+) -> Iterator[Route]:
     shares = [(_last_good_in_rollout(history), None), (history.deployed, history.canary_percent)]
     for release, percent in shares:
         for part in placements[release.id].parts if release else ():
             classes = (entry for entry in class_statuses(part, ()) if entry.copies.available)
             speeds = {entry.name: entry.speed.requests_per_second if entry.speed else None for entry in classes}
             limits = {
-                name: requests_at_once(part.release.revision.for_class(name), part.interface or known, speed)
+                name: requests_at_once(
+                    part.release.revision.for_class(name),
+                    part.interface or known,
+                    speed and speed * work_seconds / WORK_SECONDS,
+                )
                 for name, speed in speeds.items()
             }
             yield Route(part.release.id, speeds, percent, limits)

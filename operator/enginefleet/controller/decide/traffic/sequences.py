@@ -60,7 +60,7 @@ def choose_sequence_pod(history: History, routing: Routing, routers: Routers, wo
     deployed = workload.names_of(history.deployed)
     ready = [pod for pod in established if pod.is_live and pod.ready]
     # A pod of the new release, and the oldest, is the least likely to be stopped next.
-    ready.sort(key=lambda pod: (pod.deployment not in deployed, pod.ready_at, pod.name))
+    ready.sort(key=lambda pod: (workload.part_name(pod.deployment) not in deployed, pod.ready_at, pod.name))
     state_expiry = timedelta(seconds=routing.sequences.idle_seconds) + drain
     candidates = [pod for pod in ready if not (left := _left_at(pod)) or context.has_passed(state_expiry, left)]
 

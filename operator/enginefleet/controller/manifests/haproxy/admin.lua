@@ -1,6 +1,6 @@
 -- Answers the operator, Prometheus and the kubelet. HAProxy loads this file, which loads the others.
 
-local pods, requests, routes = require("pods"), require("requests"), require("routes")
+local load, pods, requests, routes = require("load"), require("pods"), require("requests"), require("routes")
 local sequences = os.getenv("STATEFUL") and require("sequences")
 local now = routes.now
 
@@ -31,20 +31,12 @@ local function counters()
   local idle = (requests.note_use() and 0) or math.max(0, now() - (requests.last_use or started))
   return 200, (
     '{"routing":%s,"pods":%d,"sequencePods":%s,"held":%d,"expired":%d,"idleSeconds":%.3f,"uptimeSeconds":%.3f,'
-      .. '"wasUsed":%s,"releases":{%s}}'
+      .. '"wasUsed":%s,"releases":{%s},"load":%s}'
   ):format(
     quoted(pods.routes and pods.routes.id or ""), reached, sequences and sequences.pod_count() or "null",
     requests.held(), requests.expired, idle, math.max(0, now() - started), requests.last_use ~= nil,
-    table.concat(entries, ",")
+    table.concat(entries, ","), load.report(requests.held())
   )
-end
-
-local function queued()
-  local total = 0
-  for _, backend in ipairs({ "http_main", "http_canary", "grpc_main", "grpc_canary" }) do
-    total = total + core.backends[backend]:get_stats().qcur
-  end
-  return total
 end
 
 local function metrics()
@@ -81,15 +73,16 @@ local function metrics()
   family("weight", "gauge", "The weight of each pod.", function(group, put) put(group.weight) end)
   family("held_requests", "gauge", "Requests that wait for a pod to be ready.", requests.held())
   family("expired_requests_total", "counter", "Held requests that no pod came for.", requests.expired)
-  family("queued_requests", "gauge", "Requests that wait for a pod to have room.", queued())
+  family("queued_requests", "gauge", "Requests that wait for a pod to have room.", load.queued())
   family("shed_requests_total", "counter", "Requests that were refused since the pods were busy.", requests.shed)
   return 200, table.concat(lines, "\n") .. "\n"
 end
 
+-- Answers once requests need more pods than there are, with a number above 0.
 local function callers(applet)
   local deadline = now() + math.min(tonumber(applet.qs) or 0, 60)
-  while requests.held() == 0 and now() < deadline do core.msleep(20) end
-  return 200, tostring(requests.held())
+  while requests.held() == 0 and not load.has_risen and now() < deadline do core.msleep(20) end
+  return 200, tostring(math.max(requests.held(), load.has_risen and 1 or 0))
 end
 
 -- A router that cannot reach the pods must not get requests, nor take the place of one that can.

@@ -14,6 +14,7 @@ local CHECKS = "check inter 1s fall 2 rise 1 agent-check agent-inter 1s agent-po
 -- the earlier ones, which are idle, HAProxy would close each new connection after its first call.
 local GRPC = (" proto h2 pool-low-conn 32 pool-conn-name date(0,ms),div(%d)"):format(os.getenv("DRAIN_SECONDS") * 50)
 -- A pod is given as much work as it does in this time, or its group's limit if that is more.
+-- A latency target shortens it.
 local WORK_SECONDS = tonumber(os.getenv("WORK_SECONDS"))
 -- Longer than all of a request's tries to connect.
 local RETIRED_SECONDS = 15
@@ -90,7 +91,8 @@ end
 
 local function tune(server)
   local weight = server.is_for_sequences and 0 or server.group.weight
-  local limit = server.is_queued and math.max(server.group.limit, (server.rate or 0) * WORK_SECONDS) or 0
+  local seconds = routes.current.load and routes.current.load.work or WORK_SECONDS
+  local limit = server.is_queued and math.max(server.group.limit, math.floor((server.rate or 0) * seconds)) or 0
   if weight ~= server.weight then server.handle:set_weight(tostring(weight)) end
   server.weight = weight
   if routes.current.pods[server.address] and not server.is_listed then server.handle:set_ready() end

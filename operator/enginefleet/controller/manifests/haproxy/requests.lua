@@ -1,6 +1,6 @@
 -- Holds requests while no pod is ready, refuses those that would wait too long, and counts the others.
 
-local pods, routes = require("pods"), require("routes")
+local load, pods, routes = require("load"), require("pods"), require("routes")
 local now = routes.now
 
 local requests = {
@@ -116,8 +116,10 @@ core.register_fetches("record", function(txn)
   group.outcomes[outcome] = group.outcomes[outcome] + 1
   if outcome ~= "client_error" then group.requests = group.requests + 1 end
   if outcome == "server_error" then group.errors = group.errors + 1 end
-  if outcome == "ok" and not txn:get_var("txn.stream") then
-    local seconds = math.max(0, requests.last_use - txn:get_var("txn.began") / 1e6)
+  if outcome ~= "ok" then return 1 end
+  local seconds = not txn:get_var("txn.stream") and math.max(0, requests.last_use - txn:get_var("txn.began") / 1e6)
+  load.note_answer(group, seconds, txn:get_var("txn.events"))
+  if seconds then
     group.seconds, group.timed = group.seconds + seconds, group.timed + 1
     for index, bound in ipairs(requests.BUCKETS) do
       if seconds <= bound then

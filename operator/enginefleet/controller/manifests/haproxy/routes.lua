@@ -34,6 +34,11 @@ local function parse(text)
       for index = 7, #words do parsed.pods[words[index]] = group end
     elseif kind == "stateless" then
       parsed.stateless[value:gsub("%%(%x%x)", function(hex) return string.char(tonumber(hex, 16)) end)] = true
+    elseif kind == "load" then
+      parsed.load = {
+        window = tonumber(value), span = tonumber(words[3]), target = tonumber(words[4]), work = tonumber(words[5]),
+        first_token = words[6] == "first_token",
+      }
     elseif kind == "canary" then
       parsed.canary, parsed.canary_percent = line, tonumber(value)
     else

@@ -14,8 +14,9 @@ from enginefleet.controller.views.policy import Quota
 
 
 def could_ever_fit(pod: Pod, node: Node) -> bool:
-    """Whether the pod's requests fit the node when it is empty."""
-    return all(amount <= node.allocatable.get(name, 0) for name, amount in pod.demands.requests.items())
+    """Whether the pod's requests fit the node when it is empty, and the node has the GPUs that it must run on."""
+    has_gpus = all(requirement_holds(requirement, node.labels) for requirement in pod.demands.chosen_gpus)
+    return has_gpus and all(amount <= node.allocatable.get(name, 0) for name, amount in pod.demands.requests.items())
 
 
 def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, context: PlanContext) -> bool | None:
@@ -52,7 +53,7 @@ def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, context: 
 
 def is_within(quotas: Sequence[Quota], pod: Demands, leaving: Demands | None = None) -> bool:
     """Whether the quotas have room for the pod, once the pod `leaving` is gone."""
-    asked, freed = _usage(pod), _usage(leaving) if leaving else {}
+    asked, freed = pod.charges, leaving.charges if leaving else {}
     return all(
         asked[name] <= room + freed.get(name, 0)
         for quota in quotas
@@ -63,17 +64,12 @@ def is_within(quotas: Sequence[Quota], pod: Demands, leaving: Demands | None = N
 
 def counts_ended_pods(quotas: Sequence[Quota], pods: Sequence[Pod], pod: Demands) -> bool:
     """Whether a quota that refuses `pod` still counts pods that have ended. `pods` are all that the namespace has."""
-    asked, total = _usage(pod), sum((Counter(_usage(other.demands)) for other in pods), Counter[str]())
+    asked, total = pod.charges, sum((Counter(other.demands.charges) for other in pods), Counter[str]())
     return any(
         name in asked and asked[name] > quota.room[name] and used > total[name]
         for quota in quotas
         for name, used in quota.used.items()
     )
-
-
-def _usage(demands: Demands) -> dict[str, int]:
-    sides = {"requests": demands.requests, "limits": demands.limits}
-    return {f"{side}.{name}": amount for side, amounts in sides.items() for name, amount in amounts.items()}
 
 
 def _selected_in_domain(term: PodTerm, node: Node, fleet: Fleet, context: PlanContext) -> list[Pod] | None:

@@ -103,10 +103,10 @@ def next_handover(
         if not costs_nothing and (wait := coming or _why_not_stop(pod, history, workload)):
             obstacle = obstacle or wait
             continue
-        own = workload.only({pod.deployment or ""})
+        own = workload.only({workload.part_name(pod.deployment)})
         earlier = history.handover.owed if history.handover else 0
         return Handover(
-            deployment=pod.deployment or "",
+            deployment=workload.part_name(pod.deployment),
             pod=pod.name,
             node=pod.node,
             since=workload.context.now,
@@ -121,7 +121,7 @@ def next_handover(
 
 def _why_not_stop(pod: Pod, history: History, workload: Workload) -> ModelWait | None:
     """Returns what must happen before this serving pod may stop, such as that the last one is replaced."""
-    spec, own = workload.model.spec, workload.only({pod.deployment or ""})
+    spec, own = workload.model.spec, workload.only({workload.part_name(pod.deployment)})
     patience = timedelta(seconds=min(spec.rollout.progress_deadline_seconds, 3600))
     starting = [other.scheduled_at for other in own.placed if not (other.ready or other.complaints)]
     is_failing = history.pod_failure and not history.failed_rollout

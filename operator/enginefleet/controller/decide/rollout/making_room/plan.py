@@ -24,7 +24,7 @@ class PodPlan:
 
     handover: Handover | None
     replicas: Mapping[str, int]
-    """The replicas of each Deployment, by name."""
+    """The replicas of each part of a release, by name."""
     nominations: Sequence[tuple[Pod, str | None]] = ()
     """Pending pods, each with the value to set as its `status.nominatedNodeName`."""
     obstacle: ModelWait | Problem | None = None
@@ -62,9 +62,12 @@ def plan_pods(
 
     # The pods of an abandoned release keep their GPUs from other tenants, until those are handed over.
     if is_busy or len(blocked) < len(successors) or handover != history.handover or workload.context.lacks_lookups:
-        replicas |= {name: max(shares[name], len(abandoned.only({name}).placed)) for name in abandoned.deployments}
+        replicas |= {
+            name: max(shares[name], len(abandoned.only({name}).placed))
+            for name in map(workload.part_name, abandoned.deployments)
+        }
     if workload.paused and history.last_good_before:
-        replicas |= {name: found.spec["replicas"] for name, found in new.deployments.items()}
+        replicas |= {name: new.only({name}).asked_replicas for name in map(workload.part_name, new.deployments)}
     if handover and handover.keep is not None and handover.deployment in replicas:
         replicas[handover.deployment] = min(replicas[handover.deployment], handover.keep)
     return PodPlan(handover, replicas, nominate(handover, deployed, placements, workload, snapshot), obstacle)

@@ -1,0 +1,92 @@
+"""Learns from live latency how much longer real requests take than those that verification timed.
+
+The curves give the ratio between GPU classes. One factor, the slowdown, corrects the level of them all.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+
+from enginefleet.api.capacity import ScalingRecord
+from enginefleet.controller.decide.context import PlanContext
+from enginefleet.controller.decide.scaling.curve import QUANTILE, Curve, highest
+from enginefleet.controller.decide.scaling.load import peak_rate
+from enginefleet.controller.views.router import ClassLoad, RouterLoad
+
+_MIN_ANSWERS, _MIN_LATE = 10, 3
+_RANGE = (0.01, 1000)
+_TOLERANCE, _TOLERANCE_FAR_FROM_TARGET = 1.1, 1.3
+_STEP_AFTER_MISS, _MAX_FOR_MISSES = 1.25, 2
+_WINDOWS_KEPT_AFTER_MISS = 10
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the routers' latest answers say about the curves."""
+
+    slowdown: float
+    is_near_target: bool
+    is_unexplained_miss: bool
+    """Whether the pods missed the target, though they have not changed and should have held the load."""
+
+    def is_beyond_help(self, record: ScalingRecord) -> bool:
+        """Whether the target is still missed after much capacity was added for misses, so that queues are no cause."""
+        return self.is_unexplained_miss and record.slowdown >= self.slowdown * _MAX_FOR_MISSES
+
+
+def weigh(
+    load: RouterLoad, curves: Mapping[str, Curve], target_seconds: float, capacity: float, *, is_settled: bool
+) -> Evidence | None:
+    """Returns the evidence, or None if there are too few answers. Unless pods are settled, a queue proves nothing."""
+    classes = {
+        name: seen for name, seen in load.classes.items() if name in curves and seen.answered and seen.pod_seconds
+    }
+    total, recent = ClassLoad.total(classes.values()), load.arrivals[: load.span_seconds]
+    if total.answered < _MIN_ANSWERS:
+        return None
+    peak = peak_rate(recent, load.span_seconds)
+    burstiness = peak * len(recent) / sum(recent) if any(recent) else 1
+    each = [(seen.answered, _slowdown(seen, curves[name], burstiness, is_settled)) for name, seen in classes.items()]
+    is_missed = total.late >= _MIN_LATE and total.late > total.timed * (1 - QUANTILE)
+    return Evidence(
+        slowdown=sum(answered * slowdown for answered, slowdown in each) / total.answered,
+        is_near_target=(total.quantile_seconds(QUANTILE) or 0) > target_seconds / 2,
+        is_unexplained_miss=is_missed and is_settled and peak <= capacity,
+    )
+
+
+def corrected(
+    record: ScalingRecord, evidence: Evidence, window: timedelta, context: PlanContext, *, is_settled: bool
+) -> ScalingRecord:
+    """Raises the slowdown at once, and lowers it step by step. Small differences are noise, and change nothing."""
+    was, now = record.slowdown, context.now
+    tolerance = _TOLERANCE if evidence.is_near_target else _TOLERANCE_FAR_FROM_TARGET
+    has_new_answers = not record.corrected_at or now - record.corrected_at >= window / 2
+    has_missed = record.missed_at and now - record.missed_at < window * _WINDOWS_KEPT_AFTER_MISS
+    if evidence.slowdown > was * tolerance:
+        slowdown = evidence.slowdown
+    elif has_new_answers and evidence.is_unexplained_miss and not evidence.is_beyond_help(record):
+        slowdown, record = was * _STEP_AFTER_MISS, record.replace(missed_at=now)
+    elif (
+        has_new_answers
+        and is_settled
+        and evidence.slowdown < was / _TOLERANCE
+        and not (has_missed or evidence.is_near_target)
+    ):
+        slowdown = math.sqrt(was * evidence.slowdown)
+    else:
+        return record
+    return record.replace(slowdown=float(f"{slowdown:.3g}"), corrected_at=now)
+
+
+def _slowdown(seen: ClassLoad, curve: Curve, burstiness: float, is_settled: bool) -> float:
+    """Returns the slowdown at which the curve gives the latency that one class showed, at the load that it had."""
+    rate = seen.answered / seen.pod_seconds
+    if curve.streams:
+        stay = seen.in_flight_seconds / seen.answered
+        return highest(lambda factor: curve.slowed(factor).mean_seconds(rate) <= stay, *_RANGE)
+    # The fastest answer met no queue. The mean also shows requests of mixed sizes, and those that fill a batch alone.
+    least = highest(lambda factor: curve.slowed(factor).own_seconds(rate) <= (seen.fastest or 0), *_RANGE)
+    mean = seen.seconds / max(seen.timed, 1) if is_settled else 0
+    return highest(lambda factor: curve.slowed(factor).mean_seconds(rate * burstiness) <= mean, least, _RANGE[1])

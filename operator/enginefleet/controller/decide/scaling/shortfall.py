@@ -1,0 +1,51 @@
+"""Says why a model cannot meet its latency target, if it cannot."""
+
+from collections import Counter
+
+from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.spec.autoscaling import Autoscaling
+from enginefleet.controller.decide.scaling.load import peak_rate
+from enginefleet.controller.decide.scaling.policy import ANY_GPU, capacity_of
+from enginefleet.controller.decide.scaling.state import Scaling
+from enginefleet.controller.decide.scaling.steps import describe
+from enginefleet.controller.views.router import ClassLoad
+from enginefleet.diagnosis import Failure, Reason
+
+
+def why_target_is_missed(
+    options: Autoscaling, scaling: Scaling, *, is_quota_bound: bool, is_beyond_help: bool
+) -> Problem | None:
+    """Returns a problem only if the pods that were chosen and have GPUs will not meet the target either."""
+    target, load = f"the target of {options.target_latency_ms} ms", scaling.load
+    mix = scaling.mix - Counter({ANY_GPU: scaling.mix[ANY_GPU]})
+    idle = {name: curve.idle_seconds for name, curve in scaling.curves.items()}
+    lines = [f"an idle pod on {name} takes {seconds * 1000:.4g} ms" for name, seconds in sorted(idle.items())]
+    if not (fast := sorted(name for name in idle if idle[name] <= options.target_seconds)):
+        fastest = min(idle, key=idle.__getitem__)
+        message = f"no GPU class meets {target}: the fastest, {fastest}, takes {idle[fastest] * 1000:.4g} ms when idle"
+        return _problem(Reason.TOO_SLOW_FOR_TARGET, message, lines)
+    if slow := sorted({name for group in mix for name in group.classes}.difference(fast)):
+        message = f"only {', '.join(fast)} can meet {target}, and none is free, so pods run on {', '.join(slow)}"
+        return _problem(Reason.NO_GPU_FOR_LOAD, message, lines)
+    if not load:
+        return None
+
+    # The window's peak, so that the problem does not come and go with every burst.
+    rate, capacity = peak_rate(load.arrivals, load.span_seconds), capacity_of(mix, scaling.supplies)
+    numbers = f"the load is {rate:.3g} requests a second, and {describe(mix)} hold {capacity:.3g} within {target}"
+    if rate > capacity and mix.total() >= options.max_replicas:
+        return _problem(Reason.MAX_REPLICAS_REACHED, f"{numbers}; maxReplicas is {options.max_replicas}", [numbers])
+    if rate > capacity and (is_quota_bound or scaling.mix[ANY_GPU]):
+        why = "the namespace's quota admits no more pods" if is_quota_bound else "no other GPU is free"
+        return _problem(Reason.NO_GPU_FOR_LOAD, f"{numbers}; {why}", [numbers])
+    if is_beyond_help:
+        seen = ClassLoad.total(load.classes.values())
+        message = (
+            f"{seen.late} of the last {seen.timed} answers missed {target}, though the pods have capacity to spare"
+        )
+        return _problem(Reason.TOO_SLOW_FOR_TARGET, message, [numbers])
+    return None
+
+
+def _problem(reason: Reason, message: str, evidence: list[str]) -> Problem:
+    return Problem.from_failure(Failure(reason, message, evidence), Stage.SCALE, Scope.MODEL)
