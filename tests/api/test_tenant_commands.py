@@ -1,13 +1,13 @@
-"""`explain`, `logs` and `status` for someone who may view one namespace, under the chart's real RBAC."""
+"""`explain`, `logs`, `plan` and `status` for someone who may view one namespace, under the chart's real RBAC."""
 
 import json
 from functools import partial
 
 import pytest
 
-from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
+from enginefleet.api.names import GPU_PRICE_LABEL, MODEL_LABEL, ROLE_LABEL
 from enginefleet.kube.client import ApiError, Kube
-from enginefleet.kube.kinds import INFERENCE_MODEL, POD, SERVICE, Kind
+from enginefleet.kube.kinds import GPU_NODE, INFERENCE_MODEL, NODE, POD, SERVICE, Kind
 from tests.api.tenants import NAMESPACE, put, run, tenant
 from tests.chart import helm
 from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World
@@ -17,7 +17,7 @@ from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World
 def viewer(kubeconfig):
     path, kube = tenant(kubeconfig, "viewers", "view"), Kube(kubeconfig=str(kubeconfig))
     world = World({"a": [A100], "l": [L4], "m": [TOO_OLD]})
-    world.report("a")
+    world.report("a", speed={"requestsPerSecond": 100, "basis": "Steady"})
     world.fail("l", PERMANENT)
     status = world.status.replace(operator_namespace="relay", observed_generation=1).to_json()
     metadata = {"namespace": "viewers", "name": "m"}
@@ -67,6 +67,26 @@ def test_status_as_json(cli):
     assert model["name"] == "m"
     assert [entry["state"] for entry in model["gpuClasses"]] == ["Ready", "Failed", "Skipped"]
     assert "history" not in model
+
+
+def test_plan_assumes_unlimited_gpus_unless_one_may_read_nodes(kubeconfig, cli):
+    arguments = ("plan", "m", "--rate=500", "--latency-ms=1000", "--output=json")
+    assumed = json.loads(cli(*arguments).stdout)
+    assert (assumed["limitedToCluster"], assumed["requestsPerSecond"]) == (False, pytest.approx(500))
+
+    kube, agent = Kube(kubeconfig=str(kubeconfig)), World({"spot": [A100]}).agent("spot")
+    status = {"allocatable": {"nvidia.com/gpu": "1"}, "conditions": [{"type": "Ready", "status": "True"}]}
+    put(kube, NODE.manifest({"name": "spot", "labels": {GPU_PRICE_LABEL: "0.25"}}, status=status))
+    kube.merge(NODE, "", "spot", {"spec": {"taints": None}})  # no controller is here to see that it is ready
+    put(kube, GPU_NODE.manifest({"name": "spot"}, status={"runtimes": {"default": agent.to_json()}}))
+    try:
+        result = run(kubeconfig, *arguments, "--namespace=viewers")
+    finally:
+        for kind in (GPU_NODE, NODE):
+            kube.delete(kind, "", "spot", kube.get(kind, "", "spot")["metadata"]["uid"])
+    limited = json.loads(result.stdout)
+    assert (result.exit_code, limited["problem"]["reason"]) == (1, "NoGpuForLoad")
+    assert (limited["pods"], limited["costPerHour"], limited["priced"]) == (1, 0.25, True)
 
 
 def test_logs_may_reach_the_relay_and_nothing_else_in_its_namespace(kubeconfig, viewer, cli):

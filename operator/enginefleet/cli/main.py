@@ -12,6 +12,7 @@ from enginefleet.cli.commands.explain import explain
 from enginefleet.cli.commands.importing import import_
 from enginefleet.cli.commands.infer import infer
 from enginefleet.cli.commands.logs import logs
+from enginefleet.cli.commands.plan import plan
 from enginefleet.cli.commands.prepare import prepare
 from enginefleet.cli.commands.status import status
 from enginefleet.cli.commands.validate import validate
@@ -31,6 +32,7 @@ for command in (
     compare,
     build,
     status,
+    plan,
     infer,
     explain,
     logs,

@@ -47,7 +47,7 @@ class ObjectBuilder:
         spec, settings = model.spec, self.settings
         release = release_of(model, History(), _UNFETCHED, settings)
         release = requesting(release, _SMALLEST_REQUESTS, self.limits, self.quotas).parts[0]
-        triton = serving.deployment(model, release, spec.replicas, None).body
+        triton = serving.deployment(model, release, spec.least_replicas, None).body
         yield DryRunObject("the Triton pod", POD, _pod_of(triton), is_needed=spec.replicas > 0)
         yield DryRunObject("the Triton Deployment", DEPLOYMENT, triton)
 
@@ -62,7 +62,7 @@ class ObjectBuilder:
             resources = asked.resources or fit_resources(router.DEFAULT_RESOURCES, self.limits, self.quotas)
             made = router.objects(model, router.RouterSize(asked.replicas, resources), Routing(), release.pod, settings)
             pod = next(_pod_of(desired.body) for desired in made if desired.kind == DEPLOYMENT)
-            yield DryRunObject("the router pod", POD, pod, "router.resources", is_needed=False)
+            yield DryRunObject("the router pod", POD, pod, "router.resources", is_needed=bool(spec.autoscaling))
 
 
 def _pod_of(deployment: Json) -> Json:

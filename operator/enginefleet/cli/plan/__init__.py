@@ -1,0 +1,1 @@
+"""Works out the pods that a load would need, for `enginefleet plan`."""
