@@ -70,6 +70,14 @@ rules:
       {{ $labels.namespace }}/{{ $labels.model }} lacks replicas: {{ $labels.reason }}.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
+  - alert: LatencyTargetUnreachable
+    by: [namespace, model, reason]
+    expr: enginefleet_model_failure{stage="Scale"}
+    summary: Autoscaling cannot hold a model's latency target.
+    description: >-
+      {{ $labels.namespace }}/{{ $labels.model }} cannot meet its latency target: {{ $labels.reason }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
   - alert: RolloutBlocked
     by: [namespace, model, reason]
     expr: enginefleet_model_rollout_blocked
@@ -164,7 +172,7 @@ rules:
     summary: A model gets more requests than its pods can answer.
     description: >-
       Requests to {{ $labels.namespace }}/{{ $labels.model }} wait too long, and may get 503 or UNAVAILABLE.
-      Raise its replicas.
+      Raise its replicas, or see what limits its autoscaling.
 
   - alert: AgentSilent
     by: [node, runtime]

@@ -211,6 +211,7 @@ monitoring:
     EngineBuildStuck: {enabled: true, for: 1m, severity: warning, afterSeconds: 5400}
     GPUUnusable: {enabled: true, for: 5m, severity: warning}
     ModelReplicasMissing: {enabled: true, for: 15m, severity: warning}
+    LatencyTargetUnreachable: {enabled: true, for: 5m, severity: warning}
     RolloutBlocked: {enabled: true, for: 15m, severity: warning}
     InterfaceChangeHeld: {enabled: true, for: 1m, severity: warning}
     ModelWaitingTooLong: {enabled: true, for: 5m, severity: warning}

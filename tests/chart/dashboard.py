@@ -1,12 +1,17 @@
 """The Grafana dashboard's queries, as Prometheus would receive them."""
 
 import json
+import re
 from pathlib import Path
 from string import Template
 
 DASHBOARD = Path(__file__).parents[2] / "charts/enginefleet/dashboards/enginefleet.json"
 _EVERYTHING = {"namespace": ".*", "model": ".*", "__rate_interval": "1m"}
-_OPTIONAL_PARTS = {"router": "_router_", "openai": "trtllm_"}
+_OPTIONAL_PARTS = {
+    "router": "_router_",
+    "openai": "trtllm_",
+    "autoscaling": "_load_requests_|_latency_p99_|_latency_target_|_last_scaling_|_cost_per_request",
+}
 
 
 def queries(part: str | None = None) -> list[str]:
@@ -17,4 +22,4 @@ def queries(part: str | None = None) -> list[str]:
 
 
 def _part_of(query: str) -> str | None:
-    return next((part for part, word in _OPTIONAL_PARTS.items() if word in query), None)
+    return next((part for part, pattern in _OPTIONAL_PARTS.items() if re.search(pattern, query)), None)

@@ -39,6 +39,7 @@ CASES = [
     Case("EngineBuildStuck", "engine_pending_since_timestamp_seconds", CLASS | {"reason": "WaitingForGpu"}, 92, 0),
     Case("GPUUnusable", "gpu_unusable", AGENT | {"reason": "DriverTooOld"}, 5),
     Case("ModelReplicasMissing", "model_replicas_missing", MODEL | {"reason": "Unschedulable"}, 15, 2),
+    failure("LatencyTargetUnreachable", "Scale", "NoGpuForLoad", fires_after=5, gpu_class=""),
     Case("RolloutBlocked", "model_rollout_blocked", MODEL | {"reason": "WaitingForDowntime"}, 15),
     failure("InterfaceChangeHeld", "Check", "InterfaceChanged", fires_after=1, gpu_class=""),
     Case("ModelWaitingTooLong", "model_wait_overdue", MODEL | {"reason": "WaitingForGpu"}, 5),
@@ -202,6 +203,15 @@ def test_a_queue_that_never_empties_is_overload_though_nothing_is_refused(promto
         for model, values in (({"model": "bursty"}, "0 80 80 0 80 80 0 80 80 0"), ({}, "0 80x20"))
     ]
     promtool([*replica("a"), *inputs], {5: [], 8: [MODEL | {"alertname": "RouterOverloaded", "reason": "Overloaded"}]})
+
+
+def test_a_burst_that_passes_is_no_alert_and_each_reason_of_a_missed_target_is_one(promtool):
+    full, slow = (
+        failure("LatencyTargetUnreachable", "Scale", r, gpu_class="")
+        for r in ("MaxReplicasReached", "TooSlowForTarget")
+    )
+    inputs = [*replica("a"), symptom(full, "a", 0, 4), symptom(slow, "a", 5, 12), symptom(full, "a", 12, 20)]
+    promtool(inputs, {3: [], 5: [], 10: [alert_of(slow)], 17: [alert_of(full)]})
 
 
 def test_a_failover_does_not_restart_the_wait(promtool):

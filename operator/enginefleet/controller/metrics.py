@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from enginefleet.api.capacity import Usage
 from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.phases import is_asleep
@@ -24,15 +25,30 @@ from enginefleet.diagnosis import Reason
 _MODEL = ("namespace", "model")
 _CLASS = (*_MODEL, "gpu_class")
 _WAITS, _REASONS = frozenset(WaitReason), frozenset(Reason)
+# Each is exported for a whole model, and for its pods on each GPU class.
+_USAGE = {
+    "capacity_requests_per_second": "What the ready pods can answer, within the latency target if there is one.",
+    "load_requests_per_second": "What the pods got lately.",
+    "latency_p99_seconds": "The time within which the pods answered 99% of those requests.",
+    "cost_per_second": "The price of the pods' GPUs.",
+    "cost_per_request": "What one request costs at that load.",
+}
 GAUGES = {
     "model_ready": (_MODEL, "1 while the model's Ready condition is true."),
-    "model_replicas_desired": (_MODEL, "Replicas that the spec asks for."),
+    "model_replicas_desired": (_MODEL, "Replicas that the spec asks for, or that autoscaling chose."),
     "model_replicas_available": (_MODEL, "Triton pods that answer."),
-    "model_replicas_missing": ((*_MODEL, "reason"), "Replicas that are asked for and do not answer."),
+    "model_replicas_missing": ((*_MODEL, "reason"), "Replicas that must be there and do not answer."),
     "model_rollout_blocked": ((*_MODEL, "reason"), "1 while old pods serve, and a change finds no GPU or node."),
     "model_wait_overdue": ((*_MODEL, "reason"), "1 while a wait has lasted longer than is normal."),
     "model_restarted": ((*_MODEL, "reason"), "1 for an hour after a server has crashed and come back."),
     "model_failure": ((*_CLASS, "stage", "reason"), "1 for each current failure."),
+    "model_latency_target_seconds": (_MODEL, "The target of autoscaling."),
+    "model_slowdown_ratio": (_MODEL, "How many times as long real requests take as those that verification timed."),
+    "model_priced": (_MODEL, "1 if costs are in the currency of the prices, and 0 if in GPU hours."),
+    "model_last_scaling_timestamp_seconds": ((*_MODEL, "reason"), "When the latest scaling step was decided."),
+    **{f"model_{name}": (_MODEL, text) for name, text in _USAGE.items()},
+    **{f"class_{name}": (_CLASS, text) for name, text in _USAGE.items()},
+    "class_pods": (_CLASS, "The model's ready pods on a GPU class."),
     "engine_copies": ((*_CLASS, "state"), "Nodes of a class: available, failed and total."),
     "engine_build_seconds": (_CLASS, "How long compiling took."),
     "engine_relative_error": (_CLASS, "The measured relative L2 error."),
@@ -75,7 +91,11 @@ class Metrics(Collector):
 def samples_of(index: Index) -> list[Sample]:
     return [
         *_fleet_samples(index),
-        *(s for plan in index.plans.values() for s in (*_model_samples(plan), *_class_samples(plan))),
+        *(
+            s
+            for plan in index.plans.values()
+            for s in (*_model_samples(plan), *_class_samples(plan), *_capacity_samples(plan))
+        ),
     ]
 
 
@@ -85,11 +105,12 @@ def _model_samples(plan: PlanRecord) -> Iterator[Sample]:
     yield "model_ready", model, ready.status == "True"
     yield "model_replicas_desired", model, plan.wanted_replicas
     yield "model_replicas_available", model, status.available_replicas
+    # Pods that autoscaling wants beyond its minimum, and cannot have, are reported by a failure of stage Scale alone.
+    missing = plan.model.spec.least_replicas - status.available_replicas
     is_stuck = ready.reason == HELD or any(failure.stage == Stage.SCHEDULE for failure in plan.failures)
-    is_blocked = ready.status != "True" and is_stuck and status.available_replicas >= plan.wanted_replicas
-    if (missing := plan.wanted_replicas - status.available_replicas) > 0 and not is_asleep(status.history):
+    if missing > 0 and not is_asleep(status.history):
         yield "model_replicas_missing", (*model, _reason_label(ready.reason, plan)), missing
-    if is_blocked:
+    if ready.status != "True" and is_stuck and missing <= 0:
         yield "model_rollout_blocked", (*model, _reason_label(ready.reason, plan)), 1
     else:
         yield from (("model_wait_overdue", (*model, f.reason), 1) for f in plan.failures if f.reason in _WAITS)
@@ -114,6 +135,34 @@ def _class_samples(plan: PlanRecord) -> Iterator[Sample]:
         if (began := plan.pending_since.get(entry.name)) and entry.state != EngineState.FAILED:
             reason = _reason_label(entry.reason or entry.state, plan)
             yield "engine_pending_since_timestamp_seconds", (*labels, reason), began.timestamp()
+
+
+def _capacity_samples(plan: PlanRecord) -> Iterator[Sample]:
+    model = (plan.model.namespace, plan.model.name)
+    if autoscaling := plan.model.spec.autoscaling:
+        yield "model_latency_target_seconds", model, autoscaling.target_latency_ms / 1000
+    if not (capacity := plan.status.capacity):
+        return
+    yield "model_slowdown_ratio", model, capacity.slowdown
+    yield "model_priced", model, capacity.priced
+    if step := capacity.last_step:
+        yield "model_last_scaling_timestamp_seconds", (*model, step.reason), step.time.timestamp()
+    yield from _usage_samples("model", model, capacity)
+    for entry in capacity.classes:
+        yield "class_pods", (*model, entry.name), entry.pods
+        yield from _usage_samples("class", (*model, entry.name), entry)
+
+
+def _usage_samples(prefix: str, labels: tuple[str, ...], usage: Usage) -> Iterator[Sample]:
+    for name, value, divisor in (
+        ("capacity_requests_per_second", usage.capacity_per_second, 1),
+        ("load_requests_per_second", usage.requests_per_second, 1),
+        ("latency_p99_seconds", usage.p99_ms, 1000),
+        ("cost_per_second", usage.cost_per_hour, 3600),
+        ("cost_per_request", usage.cost_per_million_requests, 1_000_000),
+    ):
+        if value is not None:
+            yield f"{prefix}_{name}", labels, value / divisor
 
 
 def _fleet_samples(index: Index) -> Iterator[Sample]:
