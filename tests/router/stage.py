@@ -137,8 +137,21 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
                 self.reply(200 if pod.is_healthy else 503, f"{pod.name} {port}")
 
             def do_POST(self):
+                if self.path.endswith("_stream"):
+                    return self.stream()
                 answer = pod._work(len(self.rfile.read(int(self.headers["content-length"]))))
-                self.reply(*(pod.failure[:2] if pod.failure else (200, answer)))
+                return self.reply(*(pod.failure[:2] if pod.failure else (200, answer)))
+
+            def stream(self):
+                """Sends the headers at once, as uvicorn does, and then two tokens."""
+                size, self.close_connection = len(self.rfile.read(int(self.headers["content-length"]))), True
+                self.send_response_only(200)
+                self.send_header("content-type", "text/event-stream; charset=utf-8")
+                self.send_header("connection", "close")
+                self.end_headers()
+                for _ in range(2):
+                    self.wfile.flush()
+                    self.wfile.write(f"data: {pod._work(size)}\n\n".encode())
 
             def reply(self, status, text):
                 self.send_response_only(status)

@@ -53,6 +53,8 @@ function load.note_answer(group, seconds, has_events)
   if seconds > routes.current.load.target then own.late = own.late + 1 end
 end
 
+core.register_fetches("has_target", function() return routes.current.load and 1 or 0 end)
+
 function load.queued()
   local total = 0
   for _, backend in ipairs({ "http_main", "http_canary", "grpc_main", "grpc_canary" }) do
@@ -131,7 +133,7 @@ local function tick(asked)
   while first_tick < last_tick - asked.window * TICKS do totals[first_tick], first_tick = nil, first_tick + 1 end
   load.has_risen = has_risen()
   if last_tick // TICKS == previous // TICKS then return end
-  sample_pods(last_tick // TICKS)
+  sample_pods(previous // TICKS)
   for second in pairs(answers) do
     if second < last_tick // TICKS - asked.span then answers[second] = nil end
   end

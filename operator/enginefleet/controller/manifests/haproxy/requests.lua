@@ -117,7 +117,8 @@ core.register_fetches("record", function(txn)
   if outcome ~= "client_error" then group.requests = group.requests + 1 end
   if outcome == "server_error" then group.errors = group.errors + 1 end
   if outcome ~= "ok" then return 1 end
-  local seconds = not txn:get_var("txn.stream") and math.max(0, requests.last_use - txn:get_var("txn.began") / 1e6)
+  -- `now` is another clock than `date`, which `began` came from, and the two drift apart.
+  local seconds = not txn:get_var("txn.stream") and math.max(0, txn.f:date(0, "us") - txn:get_var("txn.began")) / 1e6
   load.note_answer(group, seconds, txn:get_var("txn.events"))
   if seconds then
     group.seconds, group.timed = group.seconds + seconds, group.timed + 1
