@@ -16,7 +16,7 @@ from enginefleet.serving.nvidia import CudaDevice
 _LIST_DEVICES = """
 import json
 from enginefleet.serving.nvidia import Cuda
-print(json.dumps([vars(device) for device in Cuda().devices()]))
+print(json.dumps([device._asdict() for device in Cuda().devices()]))
 """
 _TAKE_A_GIB = """
 import ctypes

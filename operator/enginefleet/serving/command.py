@@ -1,10 +1,9 @@
 """Builds the server's command, which is the same for verification and for pods. It runs in the repository's parent."""
 
-import secrets
+import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib import resources
 from typing import Any
 
 REPOSITORY_DIRECTORY = "repository"
@@ -50,12 +49,14 @@ def _input_size_flags(request_bytes: int) -> list[str]:
 
 def _restriction_flags() -> list[str]:
     """Closes Triton's control APIs. It can only put them behind a header, so that gets a random, unshared value."""
-    restriction = f"{_CLOSED_APIS}:closed-by-enginefleet={secrets.token_hex(32)}"
+    restriction = f"{_CLOSED_APIS}:closed-by-enginefleet={os.urandom(32).hex()}"
     return [f"--http-restricted-api={restriction}", f"--grpc-restricted-protocol={restriction}"]
 
 
 def openai_command(launch: Mapping[str, Any], host: str, flags: Sequence[str]) -> list[str]:
     """Builds the command for trtllm-serve inside our wrappers. It starts its own workers, so it needs no mpirun."""
+    from importlib import resources  # slow to import, and Triton's pods do not need it
+
     parts = (resources.files("enginefleet.serving") / name for name in ("openai_faults.py", "openai_routes.py"))
     wrapper = "\n".join(part.read_text(encoding="utf-8") for part in parts)
     return ["python3", "-c", wrapper, server_program(launch), *launch["arguments"], f"--host={host}", *flags]

@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -32,7 +31,6 @@ LAUNCHER_FILE = "launcher.pyz"
 _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4000  # the kubelet keeps no more
 _LONGEST_MESSAGE = 300  # twice, at six bytes for the worst character, it still fits
-_CHECK_THREADS = 4
 _LAST_LINES_SECONDS, _LINES_BEFORE_A_CRASH = 3, 3
 
 
@@ -80,27 +78,22 @@ def _read_manifests(revision: Path) -> dict[Path, ManifestJson]:
 
 
 def _check_and_prepare(directory: Path, manifest: ManifestJson) -> dict[str, str]:
-    """Checks TensorRT's version and the files' checksums, and returns the server's environment.
+    """Checks TensorRT's version and the files' checksums, and returns the server's environment."""
+    environment = {**NO_USAGE_REPORTS, **os.environ, **manifest["verified"]["repository"]["launch"]["environment"]}
 
-    Trying the image's libcuda takes a process, and large files take seconds, so these run side by side.
-    """
-    environment: dict[str, str] = (
-        NO_USAGE_REPORTS | os.environ | manifest["verified"]["repository"]["launch"]["environment"]
-    )
-    pool = ThreadPoolExecutor(_CHECK_THREADS)
-    try:
-        trial = pool.submit(forward_compatibility, environment)
-        files = [pool.submit(_check_file, directory / name, digest) for name, digest in manifest["checksums"].items()]
-        if manifest["tensorrtVersion"]:
-            _check_tensorrt(manifest["tensorrtVersion"])
-        for file in files:
-            file.result()
-        if newer := trial.result():
+    def try_newer_cuda() -> None:
+        if newer := forward_compatibility(environment):
             print(f"Using the image's own libcuda, for CUDA {newer.version // 1000}", flush=True)
-            return environment | newer.environment
-        return environment
-    finally:
-        pool.shutdown(cancel_futures=True)
+            environment.update(newer.environment)
+
+    trial = threading.Thread(target=try_newer_cuda, daemon=True)  # it waits for a process that starts CUDA
+    trial.start()
+    if manifest["tensorrtVersion"]:
+        _check_tensorrt(manifest["tensorrtVersion"])
+    for name, checksum in manifest["checksums"].items():
+        _check_file(directory / name, checksum)
+    trial.join()
+    return environment
 
 
 def _check_tensorrt(built_with: str) -> None:

@@ -4,10 +4,9 @@ import ctypes
 import os
 import subprocess
 import sys
-import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
@@ -30,8 +29,7 @@ class CudaError(Exception):
     """A driver call failed. The text is worded as CUDA words it, so that it can be diagnosed."""
 
 
-@dataclass(frozen=True)
-class CudaDevice:
+class CudaDevice(NamedTuple):
     handle: int
     uuid: str
     name: str
@@ -74,9 +72,8 @@ class Cuda:
             self._integer("cuDeviceGetAttribute", attribute, handle)
             for attribute in (_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR, _MEMORY_POOLS_SUPPORTED)
         )
-        return CudaDevice(
-            handle, str(uuid.UUID(bytes=identity.raw)), name.value.decode(), major * 10 + minor, bool(pools)
-        )
+        uuid = "-".join(identity.raw[start:end].hex() for start, end in ((0, 4), (4, 6), (6, 8), (8, 10), (10, 16)))
+        return CudaDevice(handle, uuid, name.value.decode(), major * 10 + minor, bool(pools))
 
     def _integer(self, function: str, *arguments: int) -> int:
         result = ctypes.c_int()
@@ -84,8 +81,7 @@ class Cuda:
         return result.value
 
 
-@dataclass(frozen=True)
-class NewerCuda:
+class NewerCuda(NamedTuple):
     """The image's forward-compatible libcuda, with the environment that selects it."""
 
     version: int
