@@ -103,14 +103,52 @@ def test_the_accuracy_check_and_the_warm_up_run_each_of_three_profiles_that_over
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("precision", "triton", "passes"),
+    [
+        (None, {}, {1: 1.09, 2: 1.27, 4: 1.63, 8: 2.35}),
+        ("fp16", {}, {1: 0.69, 2: 0.77, 4: 0.93, 8: 1.25}),
+        (None, {"instance_count": 2, "dynamic_batching": {"enabled": False}}, {1: 1.09, 2: 1.09}),
+        (None, {"instance_count": 2}, {1: 1.09, 2: 1.09, 4: 1.27, 8: 1.63, 16: 2.35}),
+    ],
+)
+def test_the_measured_curve_is_the_gpus(node, tmp_path, precision, triton, passes):
+    """A request has two rows, and `passes` has the time of each load in passes of one row."""
+    node.gpu = node.gpu.but(pass_milliseconds=200)
+    engine = {"precision": precision, "profiles": [{"x": span([1, 32], [16, 32], [2, 32])}]}
+    node.build(order := task(save(dense(), tmp_path / "source").parent, engine=engine, triton=triton))
+    verified = node.verify(order.replace(steady=True))
+    assert verified, node.log
+
+    speed = verified.measurements.speed
+    assert speed.shape == "x 2x32"
+    computed = {point.in_flight: point.in_flight / point.requests_per_second / 0.2 for point in speed.curve}
+    assert computed == pytest.approx(passes, rel=0.1)
+    assert {point.in_flight: point.latency_ms / 200 for point in speed.curve} == pytest.approx(passes, rel=0.15)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("scheduler", "most"), [("", 4), ("sequence_batching {}", 1)])
+def test_a_repositorys_curve_has_batches_only_if_its_config_forms_them(node, tmp_path, scheduler, most):
+    order = repository(tmp_path, f'backend: "onnxruntime" max_batch_size: 4 {scheduler}', dense())
+    engine = order.revision.engine.replace(profiles=[{"x": span([1, 32], [4, 32], [1, 32])}])
+    node.build(order := order.replace(revision=order.revision.replace(engine=engine)))
+    verified = node.verify(order)
+    assert verified, node.log
+    speed = verified.measurements.speed
+    assert (speed.shape, speed.curve[-1].in_flight) == ("net: x 1x32", most)
+
+
+@pytest.mark.long
 def test_cuda_graphs_are_timed_with_other_shapes_and_must_not_repeat_an_answer(node, tmp_path):
     config = 'backend: "onnxruntime" max_batch_size: 4 optimization { cuda { graphs: true } }'
     config += " dynamic_batching { preferred_batch_size: 3 }"
-    node.gpu = node.gpu.but(pass_milliseconds=40)
+    node.gpu = node.gpu.but(pass_milliseconds=120)
     node.build(order := repository(tmp_path, config, dense()))
     verified = node.verify(order)
     assert verified, node.log
-    assert 1000 / 40 < verified.measurements.speed.requests_per_second < 1000 / 20  # a graph takes 13 ms
+    # The graph of four rows takes 71 ms, and two rows without one take 131.
+    assert 1000 / 131 < verified.measurements.speed.requests_per_second < 1000 / 100
     assert re.findall(r"in turn at the shapes {'x': \[(\d)", node.log) == ["1", "3", "4"]
 
     node.gpu = node.gpu.but(stale_cuda_graphs=True)
