@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from functools import lru_cache
 
 GROUP = "enginefleet.dev"
 VERSION = "v1alpha1"
@@ -65,6 +66,7 @@ def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
 
 
+@lru_cache(maxsize=4096)
 def short_name(name: str) -> str:
     """Returns the name itself if it is valid for a Service and leaves room for a suffix, or else a hashed form."""
     if len(name) <= _MAX_PLAIN_NAME_LENGTH and re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name):

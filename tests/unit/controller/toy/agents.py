@@ -33,33 +33,46 @@ def _interface(revision):
     }
 
 
+def _uses_its_gpus(pod):
+    role = pod["metadata"].get("labels", {}).get(ROLE_LABEL)
+    return pod["status"]["phase"] != "Failed" and role not in ("holder", "placeholder")
+
+
+def _has_work(gpu_node):
+    """Whether the node's reports depend on the time or on other nodes."""
+    engines = (engine for report in gpu_node["status"]["runtimes"].values() for engine in report.get("engines", []))
+    jobs = gpu_node.get("spec", {}).get("revisions", [])
+    return any(engine["state"] not in ("Ready", "Failed") for engine in engines) or any(j.get("sources") for j in jobs)
+
+
 class Agents:
     def __init__(self, api):
         self.api, self.compiled, self._source_digests, self._owners = api, [], {}, {}
         self.pass_seconds = {}
         """By GPU class, how long a request of the verified shape takes. Other classes report no speed."""
+        self._finished = {}
 
     def step(self):
-        pods = [pod for pod in self.api.all(kinds.POD) if pod["status"]["phase"] != "Failed"]
-        pods = [
-            pod for pod in pods if pod["metadata"].get("labels", {}).get(ROLE_LABEL) not in ("holder", "placeholder")
-        ]
         for gpu_node in self.api.all(kinds.GPU_NODE):
             name = gpu_node["metadata"]["name"]
-            used = sum(asks(pod)[DEFAULT_GPU_RESOURCE] for pod in pods if pod["spec"].get("nodeName") == name) // 1000
+            pods = self.api.pods_by("node", name)
+            if self._finished.get(name) == (inputs := (gpu_node, pods, dict(self.pass_seconds))):
+                continue
+            used = sum(asks(pod)[DEFAULT_GPU_RESOURCE] for pod in pods if _uses_its_gpus(pod)) // 1000
             reports = dict(gpu_node["status"]["runtimes"])
             for runtime, report in reports.items():
                 if self.api.get(kinds.POD, "system", agent_name(name, runtime)):
                     report = self._next(name, runtime, report, gpu_node["spec"]) if "spec" in gpu_node else report
                     reports[runtime] = report | {"freeGpus": {DEFAULT_GPU_RESOURCE: len(report["gpus"]) - used}}
             self.api.put(kinds.GPU_NODE, gpu_node | {"status": gpu_node["status"] | {"runtimes": reports}})
+            self._finished[name] = None if _has_work(gpu_node) else inputs
 
     def opens(self, offer):
         """Whether the agent or source pod at the offer's URL takes its token."""
         host = urlsplit(offer["url"]).hostname
         if node := self.api.get(kinds.GPU_NODE, "", host):
             return any(job.get("owner") and job["token"] == offer["token"] for job in node["spec"]["revisions"])
-        pods = (pod["metadata"] for pod in self.api.all(kinds.POD) if pod["status"].get("podIP") == host)
+        pods = (pod["metadata"] for pod in self.api.pods_by("address", host))
         return any(matches(offer["token"], pod.get("annotations", {}).get(TOKEN_HASH_ANNOTATION, "")) for pod in pods)
 
     def _next(self, node, runtime, report, spec):

@@ -8,8 +8,17 @@ from functools import reduce
 from itertools import count
 from operator import getitem
 
+from enginefleet.api.names import MODEL_LABEL
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
+
+_POD_INDEXES = {
+    "namespace": lambda pod: pod["metadata"].get("namespace"),
+    "model": lambda pod: pod["metadata"].get("labels", {}).get(MODEL_LABEL),
+    "owner": lambda pod: next((owner.get("uid") for owner in pod["metadata"].get("ownerReferences", [])), None),
+    "node": lambda pod: pod.get("spec", {}).get("nodeName") or "",
+    "address": lambda pod: pod.get("status", {}).get("podIP"),
+}
 
 
 def merged(target, patch):
@@ -34,7 +43,7 @@ class Api:
     def __init__(self):
         self.now = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
         self.alarms, self.drain_seconds = set(), 4
-        self.objects = defaultdict(dict)
+        self.objects, self._pods = defaultdict(dict), defaultdict(dict)
         self.version, self._uids = 0, count()
         self.watch = lambda kind, raw, deleted: None
         self.admit = lambda kind, body: None
@@ -51,6 +60,10 @@ class Api:
     def all(self, kind):
         return list(self.objects[kind].values())
 
+    def pods_by(self, index, value):
+        """Returns the pods that have this value in one of `_POD_INDEXES`."""
+        return list(self._pods[index, value].values())
+
     def put(self, kind, raw):
         """Stores a new version of the object. Stored objects are never changed in place."""
         metadata = raw["metadata"]
@@ -60,6 +73,7 @@ class Api:
             born = {"uid": f"uid-{next(self._uids)}", "creationTimestamp": self.stamp()} if old is None else {}
             raw = raw | {"metadata": born | metadata | {"resourceVersion": str(self.version)}}
             self.objects[kind][key] = raw
+            self._index(kind, key, old, raw)
             self.watch(kind, raw, False)
         return raw
 
@@ -69,7 +83,9 @@ class Api:
         )
 
     def remove(self, kind, raw):
-        raw = self.objects[kind].pop((raw["metadata"].get("namespace", ""), raw["metadata"]["name"]))
+        key = raw["metadata"].get("namespace", ""), raw["metadata"]["name"]
+        raw = self.objects[kind].pop(key)
+        self._index(kind, key, raw, None)
         self.version += 1
         self.watch(kind, merged(raw, {"metadata": {"resourceVersion": str(self.version)}}), True)
 
@@ -80,7 +96,7 @@ class Api:
         fields = dict(term.split("=") for term in field_selector.split(",") if "odeName=" in term)
         return [
             raw
-            for raw in self.all(kind)
+            for raw in (self.pods_by("namespace", namespace) if namespace and kind == kinds.POD else self.all(kind))
             if namespace in ("", raw["metadata"].get("namespace"))
             and selects(label_selector, raw["metadata"].get("labels", {}))
             and all(raw[path.split(".")[0]].get(path.split(".")[1], "") == node for path, node in fields.items())
@@ -134,3 +150,10 @@ class Api:
             self.change(kind, raw, {"metadata": {"deletionTimestamp": self.stamp(self.drain_seconds)}})
         else:
             self.remove(kind, raw)
+
+    def _index(self, kind, key, old, new):
+        for index, value_of in _POD_INDEXES.items() if kind == kinds.POD else ():
+            if old and not (new and value_of(new) == value_of(old)):
+                del self._pods[index, value_of(old)][key]
+            if new:
+                self._pods[index, value_of(new)][key] = new

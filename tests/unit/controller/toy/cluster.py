@@ -157,8 +157,8 @@ class Cluster:
         return (failure := self.status(name).last_failure_info) and failure.reason
 
     def pods(self, name="m", role="server"):
-        selector = f"{names.MODEL_LABEL} in ({name}),{names.ROLE_LABEL} in ({role})"
-        return [pod for pod in self.api.list(kinds.POD, label_selector=selector) if is_live(pod)]
+        pods = self.api.pods_by("model", name)
+        return [pod for pod in pods if pod["metadata"]["labels"].get(names.ROLE_LABEL) == role and is_live(pod)]
 
     def serving(self, name="m"):
         return {pod["metadata"]["name"] for pod in self.pods(name) if is_ready(pod)}

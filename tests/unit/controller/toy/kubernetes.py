@@ -104,9 +104,8 @@ class Kubernetes:
         for deployment in self.api.all(kinds.DEPLOYMENT):
             metadata, spec, refusal = deployment["metadata"], deployment["spec"], []
             owner = {"kind": "ReplicaSet", "name": f"{metadata['name']}-5d9c7b", "uid": metadata["uid"]}
-            pods = [
-                p for p in self.api.all(kinds.POD) if p["metadata"].get("ownerReferences") == [owner] and is_live(p)
-            ]
+            owned = self.api.pods_by("owner", metadata["uid"])
+            pods = [pod for pod in owned if pod["metadata"]["ownerReferences"] == [owner] and is_live(pod)]
             pods = self._restart(pods, spec["template"]) if metadata["labels"][ROLE_LABEL] == "router" else pods
             for pod in sorted(pods, key=_first_to_go)[: max(len(pods) - spec["replicas"], 0)]:
                 self.api.delete(kinds.POD, metadata["namespace"], pod["metadata"]["name"])
@@ -119,7 +118,8 @@ class Kubernetes:
                     )
             except ApiError as error:
                 refusal = [{"type": "ReplicaFailure", "message": str(error)}]
-            self.api.change(kinds.DEPLOYMENT, deployment, {"status": {"conditions": refusal}})
+            if deployment.get("status", {}).get("conditions") != refusal:
+                self.api.change(kinds.DEPLOYMENT, deployment, {"status": {"conditions": refusal}})
 
     def _restart(self, pods, template):
         """Returns the pods of the current template. The others are deleted once these are ready."""
@@ -131,24 +131,28 @@ class Kubernetes:
         return current
 
     def _bind(self):
-        used = {(pod["metadata"]["namespace"], _claim(pod)) for pod in self.api.all(kinds.POD)}
         for claim in self.api.all(kinds.CLAIM):
             metadata = claim["metadata"]
             if "deletionTimestamp" not in metadata:
                 protected = {"finalizers": ["kubernetes.io/pvc-protection"]}
                 self.api.change(kinds.CLAIM, claim, {"metadata": protected, "status": {"phase": "Bound"}})
-            elif not metadata["finalizers"] or (metadata["namespace"], metadata["name"]) not in used:
+            elif not metadata["finalizers"] or metadata["name"] not in map(
+                _claim, self.api.pods_by("namespace", metadata["namespace"])
+            ):
                 self.api.remove(kinds.CLAIM, claim)
 
     def _schedule(self):
         """Schedules pods by priority and then by age, whoever owns them."""
-        pending = [pod for pod in self.api.all(kinds.POD) if not pod["spec"].get("nodeName")]
-        pending = [pod for pod in pending if not pod["spec"].get("schedulingGates")]
+        pending = [pod for pod in self.api.pods_by("node", "") if not pod["spec"].get("schedulingGates")]
         for pod in sorted(pending, key=lambda pod: -pod["spec"].get("priority", 0)):
             nodes = sorted(
                 self.api.all(kinds.NODE), key=lambda n: n["metadata"]["name"] != pod["status"].get("nominatedNodeName")
             )
-            verdicts = [(self._why_not(pod, node), node["metadata"]["name"]) for node in nodes]
+            verdicts = []
+            for node in nodes:
+                verdicts.append((self._why_not(pod, node), node["metadata"]["name"]))
+                if not verdicts[-1][0]:
+                    break
             scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": self.api.stamp()}
             if name := next((name for why, name in verdicts if not why), None):
                 status = {"conditions": [scheduled], "nominatedNodeName": None}
@@ -168,12 +172,12 @@ class Kubernetes:
 
     def _preempt(self, pod, nodes):
         """Preempts the newest pod of lower priority that is in the way, unless one is already terminating."""
+        if "priorityClassName" not in pod["spec"]:
+            return None
         placed = [other for other in self.api.all(kinds.POD) if other["spec"].get("nodeName")]
         lower = [other for other in placed if other["spec"].get("priority", 0) < pod["spec"].get("priority", 0)]
         nodes = {node["metadata"]["name"]: node for node in nodes}
-        for other in (
-            sorted(lower, key=lambda other: not is_live(other))[::-1] if "priorityClassName" in pod["spec"] else []
-        ):
+        for other in sorted(lower, key=lambda other: not is_live(other))[::-1]:
             if not self._why_not(pod, nodes[other["spec"]["nodeName"]], without=other):
                 return self.api.delete(kinds.POD, other["metadata"]["namespace"], other["metadata"]["name"])
         return None
@@ -191,7 +195,7 @@ class Kubernetes:
             return "node(s) didn't match Pod's node affinity/selector"
         others = [
             other
-            for other in self.api.all(kinds.POD)
+            for other in [*self.api.pods_by("node", name), *self.api.pods_by("node", "")]
             if other is not without
             and other["metadata"]["uid"] != pod["metadata"]["uid"]
             and other["status"]["phase"] != "Failed"
@@ -201,8 +205,8 @@ class Kubernetes:
                 and other["spec"].get("priority", 0) >= spec.get("priority", 0)
             )
         ]
-        used, room = sum(map(asks, [pod, *others]), Counter()), _counted(tuple(node["status"]["allocatable"].items()))
-        if short := [resource for resource in asks(pod) if used[resource] > room[resource]]:
+        asked, room = [*map(asks, [pod, *others])], _counted(tuple(node["status"]["allocatable"].items()))
+        if short := [resource for resource in asked[0] if sum(each[resource] for each in asked) > room[resource]]:
             return ", ".join(f"Insufficient {resource}" for resource in short)
         terms = (
             spec.get("affinity", {})
@@ -219,6 +223,8 @@ class Kubernetes:
 
     def _run(self):
         for pod in self.api.all(kinds.POD):
+            if is_ready(pod) and fate(pod) != "die" and not self.router_fate:
+                continue
             metadata, scheduled = pod["metadata"], condition(pod, "PodScheduled")
             role = metadata.get("labels", {}).get(ROLE_LABEL)
             if "deletionTimestamp" in metadata:

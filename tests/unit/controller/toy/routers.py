@@ -3,7 +3,6 @@
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
 from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.views.router import ReleaseCounters, RouterCounters
-from enginefleet.kube import kinds
 from tests.unit.controller.toy.kubernetes import condition
 from tests.unit.controller.toy.traffic import Traffic
 
@@ -24,11 +23,11 @@ class Routers:
     def pods_behind(self, router):
         groups = (words for words in routes_of(router) if words[0] == "group" and words[3] != "none")
         addresses = {address for words in groups for address in words[6:]}
-        pods = self.api.list(kinds.POD, router["metadata"]["namespace"])
+        pods = self.api.pods_by("namespace", router["metadata"]["namespace"])
         return [pod for pod in pods if pod["status"].get("podIP") in addresses and condition(pod, "Ready")]
 
     def read(self, address):
-        router = next((pod for pod in self.api.all(kinds.POD) if pod["status"].get("podIP") == address), None)
+        router = next(iter(self.api.pods_by("address", address)), None)
         if not (router and self.are_reachable):
             return None
         routes, pods = routes_of(router), self.pods_behind(router)

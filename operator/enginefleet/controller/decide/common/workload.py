@@ -146,4 +146,6 @@ class Workload:
     def only(self, names: set[str]) -> "Workload":
         deployments = {name: found for name, found in self.deployments.items() if self.part_name(name) in names}
         pods = [pod for pod in self.pods if self.part_name(pod.deployment) in names]
+        if (len(pods), len(deployments)) == (len(self.pods), len(self.deployments)):
+            return self  # with what it has cached
         return replace(self, pods=pods, deployments=deployments)

@@ -40,10 +40,12 @@ def apply_fingerprint(body: Json, live: OwnedObject) -> str:
 
 def _contains(live: object, wanted: object, field: str = "") -> bool:
     """Whether `live` has all of `wanted`, allowing for defaults, dropped empty values and normalised quantities."""
+    if live == wanted:
+        return True
     if isinstance(wanted, dict) and isinstance(live, dict):
         if field in ("requests", "limits"):
             return all(millis(live.get(name)) == millis(value) for name, value in wanted.items())
         return all(_contains(live.get(name), value, name) for name, value in wanted.items())
     if isinstance(wanted, list) and isinstance(live, list):
         return len(live) == len(wanted) and all(map(_contains, live, wanted))
-    return live == wanted or (live is None and not wanted)
+    return live is None and not wanted
