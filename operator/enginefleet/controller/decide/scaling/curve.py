@@ -30,6 +30,8 @@ class Curve:
     """The measurements, by rising rate."""
     streams: bool
     """Whether latency ends at the first token, while the request goes on occupying the pod."""
+    is_by_rows: bool = False
+    """Whether each request has one row, and shares a batch with others."""
 
     @classmethod
     def of(cls, speed: Speed, *, streams: bool) -> Self:
@@ -37,7 +39,19 @@ class Curve:
         points = measured[:1] or [_Point(speed.requests_per_second, 1 / speed.requests_per_second, 1)]
         for point in measured[1:]:
             points += [point] if point.rate > points[-1].rate else []
-        return cls(tuple(points), streams)
+        return cls(tuple(points), streams, bool(speed.batched))
+
+    def with_rows(self, rows: float) -> Self:
+        """Returns the curve for requests of this many rows on average, of which fewer fit a batch."""
+        if not self.is_by_rows or rows <= 1:
+            return self
+        points: list[_Point] = []
+        for requests in sorted({max(point.in_flight // rows, 1) for point in self.points}):
+            load = min(requests * rows, self.points[-1].in_flight)
+            rate = load / self._interpolated(load, lambda point: point.in_flight / point.rate) / rows
+            if not points or rate > points[-1].rate:
+                points.append(_Point(rate, self._interpolated(load, lambda point: point.seconds), requests))
+        return replace(self, points=tuple(points), is_by_rows=False)
 
     def slowed(self, factor: float) -> Self:
         """Returns the curve for requests that take `factor` times as long. A longer answer delays no first token."""
@@ -64,12 +78,16 @@ class Curve:
         """Returns the latency that 99% of requests stay within."""
         if rate >= self.max_rate:
             return math.inf
-        own, rest_of_pass, queue_chance, queue_seconds = self._parts(rate)
-        busy = min(rate * own, 1)
+        own, rest_of_pass, queue_chance, _ = self._parts(rate)
+        if rest_of_pass:  # the slowest requests are in batches that chance has made larger than usual
+            own = rest_of_pass = self._interpolated(1 + rate * own + math.sqrt(rate * own), lambda p: p.seconds)
+        busy, utilization = min(rate * own, 1), max(rate / self.max_rate, 1e-9)
+        # Long waits are likelier than the mean queue suggests.
+        tail_chance, tail_rate = queue_chance / math.sqrt(utilization), _decay(utilization) * self.max_rate
         return (
             own
             + rest_of_pass * (1 - (1 - QUANTILE) / max(busy, 1 - QUANTILE))
-            + queue_seconds * math.log(max(queue_chance / (1 - QUANTILE), 1))
+            + math.log(max(tail_chance / (1 - QUANTILE), 1)) / tail_rate
         )
 
     def mean_seconds(self, rate: float) -> float:
@@ -100,6 +118,21 @@ class Curve:
                 share = below / (below + above)
                 return _Point(rate, *(a + (b - a) * share for a, b in zip(low[1:], high[1:], strict=True)))
         return self.points[0]
+
+    def _interpolated(self, in_flight: float, value: Callable[[_Point], float]) -> float:
+        for low, high in pairwise(self.points):
+            if in_flight <= high.in_flight:
+                share = max(in_flight - low.in_flight, 0) / (high.in_flight - low.in_flight)
+                return value(low) + (value(high) - value(low)) * share
+        return value(self.points[-1])
+
+
+def _decay(utilization: float) -> float:
+    """Returns how fast the chance of a longer queue falls. It solves `utilization * (e ** decay - 1) = decay`."""
+    decay = -2 * math.log(utilization)
+    for _ in range(4):
+        decay = math.log1p(decay / utilization)
+    return decay
 
 
 def highest(holds: Callable[[float], bool], low: float, high: float) -> float:
