@@ -6,12 +6,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from enginefleet.controller.decide.scaling.curve import highest
+
 _Key = TypeVar("_Key", bound=Hashable)
 
-_NEW_POD_SURCHARGE = 1.1  # a move pays only if it saves more than this
+LEAST_SURCHARGE = 1.1  # no move pays that saves less than this
 _RANK_FACTOR = 1e4  # no price outweighs a place in `preferredClasses`
 _LOWEST_PRICE = 1e-3  # even a GPU that costs nothing is left to others while it is not needed
-_MAX_STEPS = 5000  # enough for an exact search of dozens of pods; beyond it the best mix so far is taken
+_MAX_STEPS = 2000  # enough for an exact search of dozens of pods; beyond it the best mix so far is taken
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,15 @@ class Supply(Generic[_Key]):
     free: int = 0
     rank: int = 0
     """The place in `preferredClasses`, where 0 is the first."""
+    surcharge: float = LEAST_SURCHARGE
+    """How many times its price a new pod counts for, since the pod that it replaces costs too until that has gone."""
 
     @property
     def weight(self) -> float:
         return max(self.price, _LOWEST_PRICE) * _RANK_FACTOR ** min(self.rank, 3) * (1 + self.rank)
 
     def weight_of(self, pods: int) -> float:
-        return self.weight * (pods + max(pods - self.running, 0) * (_NEW_POD_SURCHARGE - 1))
+        return self.weight * (pods + max(pods - self.running, 0) * (self.surcharge - 1))
 
 
 def cheapest_mix(supplies: Sequence[Supply[_Key]], load: float, least: int, most: int) -> Counter[_Key]:
@@ -40,7 +44,7 @@ def cheapest_mix(supplies: Sequence[Supply[_Key]], load: float, least: int, most
     lots = [
         _Lot(supply.key, supply.capacity, supply.weight * surcharge, min(count, most))
         for supply in supplies
-        for count, surcharge in ((supply.running, 1), (supply.free, _NEW_POD_SURCHARGE))
+        for count, surcharge in ((supply.running, 1), (supply.free, supply.surcharge))
         if count and supply.capacity
     ]
     largest: Counter[_Key] = Counter()
@@ -50,7 +54,7 @@ def cheapest_mix(supplies: Sequence[Supply[_Key]], load: float, least: int, most
         held += count * lot.capacity
     if held < load or largest.total() < least:
         return +largest
-    return _Search(lots, least, most).run(load) or +largest
+    return _Search(lots, load, least, most).run() or +largest
 
 
 @dataclass(frozen=True)
@@ -60,20 +64,38 @@ class _Lot(Generic[_Key]):
     weight: float
     count: int
 
+    def loss(self, worth: float) -> float:
+        return self.weight - worth * self.capacity
+
+
+def _bargains(lots: Sequence[_Lot[_Key]], worth: float, least: int, most: int) -> tuple[float, float]:
+    """Returns the capacity and weight of the `least` to `most` pods that gain most, if capacity has this worth."""
+    pods, capacity, weight = 0, 0.0, 0.0
+    for lot in sorted(lots, key=lambda lot: lot.loss(worth)):
+        count = max(min(lot.count, (most if lot.loss(worth) < 0 else least) - pods), 0)
+        pods, capacity, weight = pods + count, capacity + count * lot.capacity, weight + count * lot.weight
+    return capacity, weight
+
 
 class _Search(Generic[_Key]):
-    """A branch and bound over the lots, which tries those with the most capacity for their price first."""
+    """A branch and bound over the lots, which tries the best bargains first.
 
-    def __init__(self, lots: Sequence[_Lot[_Key]], least: int, most: int) -> None:
-        self._lots = sorted(lots, key=lambda lot: (lot.weight / lot.capacity, lot.weight))
-        self._least, self._most, self._steps = least, most, 0
+    Capacity is given the worth at which the bargains just hold the load. Unlike capacity for its price, that order also
+    suits a mix that `least` or `most` binds.
+    """
+
+    def __init__(self, lots: Sequence[_Lot[_Key]], load: float, least: int, most: int) -> None:
+        ratios = [lot.weight / lot.capacity for lot in lots] or [1]
+        self._worth = highest(lambda w: _bargains(lots, w, least, most)[0] < load, min(ratios) / 1e3, max(ratios) * 1e3)
+        self._lots = sorted(lots, key=lambda lot: lot.loss(self._worth))
+        self._load, self._least, self._most, self._steps = load, least, most, 0
         self._best: tuple[float, list[int]] = (math.inf, [])
         rests = [self._lots[index:] for index in range(len(lots))]
         self._by_capacity = [sorted(rest, key=lambda lot: -lot.capacity) for rest in rests]
-        self._lightest = [min(lot.weight for lot in rest) for rest in rests]
+        self._by_ratio = [sorted(rest, key=lambda lot: lot.weight / lot.capacity) for rest in rests]
 
-    def run(self, load: float) -> Counter[_Key]:
-        self._extend([], load, 0)
+    def run(self) -> Counter[_Key]:
+        self._extend([], self._load, 0)
         mix: Counter[_Key] = Counter()
         for lot, count in zip(self._lots, self._best[1], strict=False):
             mix[lot.key] += count
@@ -99,8 +121,11 @@ class _Search(Generic[_Key]):
             reach, room = reach + min(lot.count, room) * lot.capacity, room - min(lot.count, room)
         if reach < missing:
             return False
+        held, spent = _bargains(self._lots[index:], self._worth, self._least - pods, self._most - pods)
+        if weight + spent + self._worth * (missing - held) >= self._best[0]:
+            return False
         bound = 0.0
-        for lot in self._lots[index:]:
+        for lot in self._by_ratio[index]:
             share = max(min(missing / lot.capacity, lot.count), 0)
             bound, missing = bound + share * lot.weight, missing - share * lot.capacity
-        return weight + max(bound, max(self._least - pods, 1) * self._lightest[index]) < self._best[0]
+        return weight + bound < self._best[0]
