@@ -1,6 +1,6 @@
 """Decides whether a model's mix of pods grows, shrinks, moves or stays. It knows only numbers.
 
-The mix grows as soon as the load comes near its capacity. It gets cheaper only when the highest load of a whole window
+The mix grows as soon as the load exceeds its capacity. It gets cheaper only when the highest load of a whole window
 would have fitted with room to spare. The gap between the two keeps it from flapping.
 """
 
@@ -16,9 +16,10 @@ from enginefleet.controller.decide.scaling.mix import Supply, cheapest_mix
 ANY_GPU = GpuGroup()
 """The group of the pods for which no GPU is free. They wait for one, as any pending pod does."""
 
-GROW_AT, HEADROOM, SHRINK_AT = 1.05, 1.1, 1.15
-"""A mix grows when it holds less than `GROW_AT` times the load, to `HEADROOM` times. A cheaper one must hold
-`SHRINK_AT` times the window's peak."""
+HEADROOM, SHRINK_AT = 1.05, 1.1
+"""A mix that does not hold the load grows to `HEADROOM` times it. A cheaper one must hold `SHRINK_AT` times the
+window's peak."""
+_SURCHARGE_IN_GROWTH = 1.3
 
 Mix = Counter[GpuGroup]
 Supplies = Mapping[GpuGroup, Supply[GpuGroup]]
@@ -55,16 +56,16 @@ class Choice:
 def choose(last: Choice, supplies: Supplies, demand: Demand, limits: Limits) -> Choice:
     """Returns the next choice. The part of the last mix that cannot be had any more is chosen again."""
     kept, now = _attainable(last.mix, supplies, limits), demand.now or 0
-    must_grow = capacity_of(last.mix, supplies) < now * GROW_AT
+    must_grow = capacity_of(last.mix, supplies) < now
     load = last.sized_for if demand.peak is None else min(last.sized_for, max(demand.peak, now) * SHRINK_AT)
-    load = max(load, now * HEADROOM) if must_grow else load
+    load = max(load, now * HEADROOM if must_grow else now)
     is_whole = kept == last.mix and limits.least <= kept.total() <= limits.most
 
     if is_whole and not (must_grow or demand.reserve):
         return last if demand.peak is None else _cheaper(last, supplies, max(demand.peak, now) * SHRINK_AT, limits)
     may_replace = limits.may_stop_pods and (must_grow or demand.peak is not None)
     if may_replace or kept.total() > limits.most:
-        mix = _cheapest(supplies, load, limits)
+        mix = _cheapest(with_surcharge(supplies, _SURCHARGE_IN_GROWTH), load, limits)
     else:
         mix = _extended(kept, supplies, max(load, now + demand.reserve), limits)
     return Choice(mix + _waiting(mix, supplies, load, limits), load)
@@ -92,6 +93,10 @@ def pod_capacity(group: GpuGroup, supplies: Supplies) -> float:
 
 def cost_of(mix: Mapping[GpuGroup, int], supplies: Supplies) -> float:
     return sum(pods * supplies[group].price for group, pods in mix.items() if group in supplies)
+
+
+def with_surcharge(supplies: Supplies, surcharge: float) -> Supplies:
+    return {group: replace(supply, surcharge=surcharge) for group, supply in supplies.items()}
 
 
 def running_in(supplies: Supplies) -> Mix:
