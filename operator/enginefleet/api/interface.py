@@ -119,6 +119,8 @@ class Speed(Schema):
     """The request that was timed, such as `input_ids 1x128`."""
     curve: list[CurvePoint] | None = Field(None, max_length=MAX_CURVE_POINTS)
     """Latency against load, from one request at a time to as many as the pod can work on at once."""
+    batched: bool | None = None
+    """Whether Triton batches requests. Each request of the curve then has one row of `shape`."""
 
     @classmethod
     def of(cls, requests_per_second: float, basis: SpeedBasis) -> Self:
