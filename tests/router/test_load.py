@@ -1,12 +1,15 @@
 """What the router remembers of the load for the autoscaler."""
 
 import asyncio
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import onnx
 import pytest
 
+from e2e.models import tiny
 from enginefleet.controller.manifests.routing import LoadWatch, Route, Routing
 from enginefleet.controller.reconcile.router_client import has_callers
 from tests.router.stage import exchange, request, stub, until
@@ -78,6 +81,21 @@ def test_it_keeps_one_window_and_nothing_once_it_is_not_asked_to(stage):
     stage.reroute(router, replace(SCALED, load=None))
     assert router.counters().load is None
     assert router.call()[0] == 200
+
+
+@pytest.mark.long
+def test_it_learns_the_rows_of_a_request_from_the_real_triton(stage, tmp_path):
+    (version := tmp_path / "repository/m/1").mkdir(parents=True)
+    onnx.save(tiny.times(2), version / "model.onnx")
+    tensor = '{} {{ name: "{}" data_type: TYPE_FP32 dims: 4 }}'
+    config = f'backend: "onnxruntime" max_batch_size: 8 {tensor.format("input", "x")} {tensor.format("output", "y")}'
+    (version.parent / "config.pbtxt").write_text(config)
+    stage.tritons(1, tmp_path / "repository")
+    router = stage.router(replace(SCALED, load=replace(WATCH, span_seconds=2)))
+    router.await_pods(1)
+    for rows in (3, 1):
+        body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [rows, 4], "data": [0] * 4 * rows}]})
+        until(lambda b=body, r=rows: router.call(body=b)[0] == 200 and router.counters().load.rows_per_request == r, 20)
 
 
 @pytest.mark.long

@@ -106,14 +106,14 @@ def test_the_accuracy_check_and_the_warm_up_run_each_of_three_profiles_that_over
 @pytest.mark.parametrize(
     ("precision", "triton", "passes"),
     [
-        (None, {}, {1: 1.09, 2: 1.27, 4: 1.63, 8: 2.35}),
-        ("fp16", {}, {1: 0.69, 2: 0.77, 4: 0.93, 8: 1.25}),
+        (None, {}, {1: 1, 2: 1.09, 4: 1.27, 8: 1.63, 16: 2.35}),
+        ("fp16", {}, {1: 0.65, 2: 0.69, 4: 0.77, 8: 0.93, 16: 1.25}),
         (None, {"instance_count": 2, "dynamic_batching": {"enabled": False}}, {1: 1.09, 2: 1.09}),
-        (None, {"instance_count": 2}, {1: 1.09, 2: 1.09, 4: 1.27, 8: 1.63, 16: 2.35}),
+        (None, {"instance_count": 2}, {1: 1, 2: 1, 4: 1.09, 8: 1.27, 16: 1.63, 32: 2.35}),
     ],
 )
 def test_the_measured_curve_is_the_gpus(node, tmp_path, precision, triton, passes):
-    """A request has two rows, and `passes` has the time of each load in passes of one row."""
+    """The usual request has two rows, and `passes` has the time of each load in passes of one row."""
     node.gpu = node.gpu.but(pass_milliseconds=200)
     engine = {"precision": precision, "profiles": [{"x": span([1, 32], [16, 32], [2, 32])}]}
     node.build(order := task(save(dense(), tmp_path / "source").parent, engine=engine, triton=triton))

@@ -46,6 +46,8 @@ def basis_notes(*, priced: bool, slowdown: float) -> Iterator[str]:
 def render_capacity(capacity: CapacityStatus) -> Iterator[RenderableType]:
     yield usage_table([(entry.name, entry) for entry in capacity.classes], capacity)
     yield from (Text(note, "dim") for note in basis_notes(priced=capacity.priced, slowdown=capacity.slowdown))
+    if capacity.rows_per_request > 1:
+        yield Text(f"Capacity allows for requests of {figure(capacity.rows_per_request)} rows.", "dim")
     for entry in capacity.classes:
         if entry.not_chosen:
             yield Text(f"{entry.name} is not chosen: {entry.not_chosen}", "dim")

@@ -47,7 +47,10 @@ def plan_load(model: InferenceModel, rate: float, latency_ms: float, room: Mappi
     least, most = (limits.min_replicas, limits.max_replicas) if limits else (1, MAX_ROUTED_PODS)
     streams = FORMATS[model.spec.model_format.name].has_many_streams
     speeds = {entry.name: entry.speed for entry in model.status.gpu_classes if entry.speed}
-    curves = {name: Curve.of(speed, streams=streams).slowed(known.slowdown) for name, speed in speeds.items()}
+    curves = {
+        name: Curve.of(speed, streams=streams).with_rows(known.rows_per_request).slowed(known.slowdown)
+        for name, speed in speeds.items()
+    }
     capacities = {name: curve.capacity(latency_ms / 1000) for name, curve in curves.items()}
     unlimited = {PodKind(name): MAX_ROUTED_PODS + 1 for name in curves}
     supplies = list(_supplies(model, known, capacities, unlimited if room is None else room))

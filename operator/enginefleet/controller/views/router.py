@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, zip_longest
+from statistics import fmean
 from typing import Annotated
 
 from pydantic import Field
@@ -62,6 +63,8 @@ class RouterLoad(Schema):
     queued: _Count = 0
     """The requests that wait in the router."""
     classes: dict[str, ClassLoad] = {}
+    rows_per_request: float | None = Field(None, ge=1, le=1e9)
+    """The mean of late, by one pod's own statistics."""
 
     @classmethod
     def total(cls, routers: Sequence["RouterLoad"]) -> "RouterLoad":
@@ -71,6 +74,9 @@ class RouterLoad(Schema):
 
         return routers[0].replace(
             arrivals=[*map(sum, zip_longest(*(one.arrivals for one in routers), fillvalue=0))],
+            rows_per_request=fmean(rows)
+            if (rows := [*filter(None, (one.rows_per_request for one in routers))])
+            else None,
             queued=sum(one.queued for one in routers),
             classes={name: of_class(name) for name in {name for one in routers for name in one.classes}},
         )

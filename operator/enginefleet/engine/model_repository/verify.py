@@ -141,7 +141,8 @@ def _combined_speed(speeds: Mapping[str, Speed], configs: Mapping[str, Config]) 
         if speed.curve
     ]
     shape = "; ".join(f"{name}: {speed.shape}" for name, speed in speeds.items())
-    return with_shape(combined, shape).replace(curve=chained(curves))
+    batched = any(speed.batched and configs[name].HasField("dynamic_batching") for name, speed in speeds.items())
+    return with_shape(combined, shape).replace(curve=chained(curves), batched=batched or None)
 
 
 if __name__ == "__main__":

@@ -128,12 +128,12 @@ def _measure(
 
 
 def _batches(model: ServedModel, interface: Interface, inputs: Arrays, rows: int, instances: int) -> Batches | None:
-    """Returns the batches that copies of this request form, as far as the host's memory safely holds them."""
-    if not (interface.joining and interface.joining.enabled) or (most := interface.max_batch_size // rows) < 2:
+    """Returns the batches that rows like this request's form, as far as the host's memory safely holds them."""
+    if not (interface.joining and interface.joining.enabled) or interface.max_batch_size < 2:
         return None
     size = sum(array.nbytes for array in (*inputs.values(), *model.infer(inputs).values()))
-    most = max(min(most, _MAX_TIMED_BYTES // max(size * instances, 1)), 1)
-    return Batches(most, lambda copies: model.sender(repeat_rows(inputs, rows * copies)))
+    most = max(min(interface.max_batch_size, _MAX_TIMED_BYTES * rows // max(size * instances, 1)), 1)
+    return Batches(most, lambda count: model.sender(repeat_rows(inputs, count)))
 
 
 def _graph_takes(reference: OnnxRuntimeSession | None, sampler: Sampler, interface: Interface, shapes: Shapes) -> bool:

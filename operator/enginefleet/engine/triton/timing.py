@@ -25,7 +25,7 @@ class ComputeStats:
 
 @dataclass(frozen=True)
 class Batches:
-    """The batches that Triton forms from up to `most` requests. `of` returns what sends one as a single request."""
+    """The batches of up to `most` rows that Triton forms. `of` returns what sends one as a single request."""
 
     most: int
     of: Callable[[int], Request]
@@ -70,8 +70,8 @@ def measure(
     """
     basis = SpeedBasis.STEADY if steady else SpeedBasis.BRIEF
     budget, curve_budget = _BUDGETS[basis], _CURVE_BUDGETS[basis]
-    if batches and not steady:  # a slow model's largest batch overruns the curve's budget, so this makes room
-        budget = replace(budget, seconds=budget.seconds - curve_budget.seconds)
+    if batches and not steady:  # a slow model's first and last points overrun the curve's budget, so this makes room
+        budget = replace(budget, seconds=budget.seconds - 2 * curve_budget.seconds)
     alone = _alone(request, compute_stats, budget)
     all_busy = _together(request, alone, instances, budget)
 
@@ -83,21 +83,23 @@ def measure(
     end = time.perf_counter() + curve_budget.seconds
 
     def time_point(load: int) -> CurvePoint | None:
-        if load in (1, instances):
-            return point(load, alone.compute if load == 1 else all_busy)
-        if (left := end - time.perf_counter()) <= 0 and load != most and not steady:
+        rows, busy = max(load // instances, 1), min(load, instances)
+        is_usual = not batches or rows == items
+        if is_usual and busy in (1, instances):
+            return point(load, alone.compute if busy == 1 else all_busy)
+        if (left := end - time.perf_counter()) <= 0 and load not in (1, most) and not steady:
             return None
         share = replace(curve_budget, seconds=left / 3)
-        if not batches or load < instances:
-            return point(load, _together(request, alone, load, share))
-        batch = batches.of(load // instances)
-        return point(load, _together(batch, _alone(batch, compute_stats, share), instances, share))
+        if not batches or is_usual:
+            return point(load, _together(request, alone, busy, share))
+        batch = batches.of(rows)
+        return point(load, _together(batch, _alone(batch, compute_stats, share), busy, share))
 
-    curve = timed_points(loads[::-1], time_point)
+    curve = timed_points([*dict.fromkeys([1, *loads[::-1]])], time_point)
     return Measurements(
         latency_milliseconds=round(statistics.median(alone.waited) * 1000, 2),
         throughput_per_second=round(items / statistics.mean(alone.waited), 1),
-        speed=Speed.of(instances / all_busy, basis).replace(curve=curve),
+        speed=Speed.of(instances / all_busy, basis).replace(curve=curve, batched=bool(batches) or None),
     )
 
 
@@ -106,7 +108,7 @@ def averaged(measured: Sequence[Measurements]) -> Measurements:
     speeds = [each.speed for each in measured if each.speed]
     rate = statistics.harmonic_mean([speed.requests_per_second for speed in speeds])
     mixed = Speed.of(rate, speeds[0].basis)
-    return measured[0].replace(speed=mixed.replace(curve=speeds[0].curve))
+    return measured[0].replace(speed=speeds[0].replace(requests_per_second=mixed.requests_per_second))
 
 
 def _alone(request: Request, compute_stats: Callable[[], ComputeStats], budget: _TimeBudget) -> _Timing:

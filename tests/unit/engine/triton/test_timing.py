@@ -26,9 +26,11 @@ class Server:
         self.now += seconds + 0.003
         self.counted = ComputeStats(self.counted.executions + 1, self.counted.seconds + seconds)
 
-    def measure(self, instances=1, steady=False, most=None):
+    def measure(self, instances=1, steady=False, most=None, rows=1):
         batches = most and Batches(most, lambda copies: lambda: self.request(copies))
-        return measure(self.request, lambda: self.counted, 4, instances, steady=steady, batches=batches)
+        return measure(
+            lambda: self.request(rows), lambda: self.counted, rows, instances, steady=steady, batches=batches
+        )
 
     def curve(self, **options):
         return {p.in_flight: (p.latency_ms, p.requests_per_second) for p in self.measure(**options).speed.curve}
@@ -50,8 +52,9 @@ def test_only_a_steady_figure_takes_seconds(monkeypatch, steady, basis, seconds)
     assert server.now == pytest.approx(seconds, abs=0.06)
 
 
-def test_a_curve_has_the_latency_on_the_wire_and_the_rate_by_the_servers_clock(monkeypatch):
-    curve = Server(monkeypatch, 10).curve(most=6, steady=True)
+@pytest.mark.parametrize("usual_rows", [1, 4, 6])
+def test_a_curve_has_single_rows_with_their_latency_on_the_wire_and_rate_by_the_servers_clock(monkeypatch, usual_rows):
+    curve = Server(monkeypatch, 10).curve(most=6, steady=True, rows=usual_rows)
     assert curve == {1: (13, 100), 2: (14, 182), 4: (16, 308), 6: (18, 400)}
 
 
@@ -65,8 +68,8 @@ def test_a_curve_ends_at_what_the_pod_can_work_on_at_once(monkeypatch, instances
 
 @pytest.mark.parametrize("milliseconds", [1, 4, 10, 40, 80, 160])
 def test_a_brief_curve_adds_little_time_and_has_both_ends(monkeypatch, milliseconds):
-    (plain := Server(monkeypatch, milliseconds)).measure()
-    loads = [*(server := Server(monkeypatch, milliseconds)).curve(most=8)]
+    (plain := Server(monkeypatch, milliseconds)).measure(rows=4)
+    loads = [*(server := Server(monkeypatch, milliseconds)).curve(most=8, rows=4)]
     assert (loads[0], loads[-1]) == (1, 8)
     assert server.now - plain.now < 0.18
 

@@ -80,6 +80,7 @@ def _current(scaling: Scaling, options: Autoscaling | None, workload: Workload) 
         classes=classes,
         priced=bool(gpus.prices.by_class) or any(price_of_label(label) is not None for label in labels),
         slowdown=scaling.record.slowdown if scaling.record and options else 1,
+        rows_per_request=scaling.record.rows_per_request if scaling.record and options else 1,
         last_step=scaling.record.last_step if scaling.record else None,
     )
 

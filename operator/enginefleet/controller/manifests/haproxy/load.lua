@@ -2,7 +2,7 @@
 --
 -- The routes turn this on. The history is kept here, so that the operator can restart, and need not ask often.
 
-local pods, routes = require("pods"), require("routes")
+local pods, routes, rows = require("pods"), require("routes"), require("rows")
 local now = routes.now
 
 local load = { has_risen = false }
@@ -110,8 +110,9 @@ function load.report(held)
     table.insert(arrivals, between(last_tick - (age + 1) * TICKS, last_tick - age * TICKS))
   end
   reported_rate, load.has_risen = rate_over(4), false
-  return ('{"arrivals":[%s],"spanSeconds":%d,"queued":%d,"classes":%s}'):format(
-    table.concat(arrivals, ","), asked.span, load.queued() + held, json(latest_answers(asked.span))
+  return ('{"arrivals":[%s],"spanSeconds":%d,"queued":%d,"classes":%s,"rowsPerRequest":%s}'):format(
+    table.concat(arrivals, ","), asked.span, load.queued() + held, json(latest_answers(asked.span)),
+    rows.per_request or "null"
   )
 end
 
