@@ -110,8 +110,9 @@ def deployment_name(model: InferenceModel, release: Release, choice: GpuChoice |
 
 def part_name(model: InferenceModel, name: str | None) -> str | None:
     """Returns a Deployment's name without its choice of GPUs, or None if it is not the model's."""
-    found = name and name.startswith(model.short_name) and _SUFFIX.fullmatch(name, len(model.short_name))
-    return model.short_name + (found[1] or "") if found else None
+    stem = model.short_name
+    found = name and name.startswith(stem) and _SUFFIX.fullmatch(name, len(stem))
+    return stem + (found[1] or "") if found else None
 
 
 def deployment(
@@ -216,7 +217,7 @@ def _server(model: InferenceModel, release: Release, protocol: ServingProtocol) 
     return {
         "name": "triton",
         "image": release.revision.runtime.triton_image,
-        "command": ["python3", "-I", f"{_MOUNT_PATH}/{LAUNCHER_FILE}"],
+        "command": ["python3", "-I", "-S", f"{_MOUNT_PATH}/{LAUNCHER_FILE}"],
         "args": [*ageing, *protocol.flags],
         "env": plain(_environment(release)),
         "ports": [{"name": name, "containerPort": port} for name, port in protocol.ports.items()],
